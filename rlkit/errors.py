@@ -1,0 +1,34 @@
+"""The errors and warnings that callers may want to catch by name."""
+
+__all__ = [
+    "CaptureWarning",
+    "CheckpointError",
+    "EnvWorkerError",
+    "InexactResumeWarning",
+    "NonFiniteError",
+    "UnsupportedSpaceError",
+]
+
+
+class NonFiniteError(ValueError):
+    """A reward, observation, loss or gradient is NaN or infinite."""
+
+
+class UnsupportedSpaceError(TypeError):
+    """An algorithm was given a space that it cannot work with."""
+
+
+class EnvWorkerError(RuntimeError):
+    """A process that hosts envs died or stopped answering."""
+
+
+class CheckpointError(ValueError):
+    """A checkpoint cannot be written, read, or loaded into the given objects."""
+
+
+class CaptureWarning(UserWarning):
+    """A step runs in eager PyTorch, with the same results but more slowly."""
+
+
+class InexactResumeWarning(UserWarning):
+    """A run was resumed, but will not equal an unbroken run bit for bit."""
