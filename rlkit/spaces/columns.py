@@ -1,0 +1,130 @@
+"""Columns: an array with one row per env, or a nested dict of such arrays.
+
+A Dict space keeps its keys and a Tuple space gets the keys "0", "1", ... Values that do not stack
+become an object array.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.errors import UnsupportedSpaceError
+
+Columns = Any
+Path = tuple[str, ...]
+
+MAX_DEPTH = 64
+
+
+def children(space: spaces.Space | None) -> dict[str, spaces.Space] | None:
+    """The parts of a Dict or Tuple space under their column keys; None for any other space."""
+    if isinstance(space, spaces.Dict):
+        return {str(key): part for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return {str(position): part for position, part in enumerate(space.spaces)}
+    return None
+
+
+def walk(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
+    """Every leaf of a space with its path. Dict keys are sorted, as their order has no meaning."""
+    if len(path) > MAX_DEPTH:
+        raise UnsupportedSpaceError(
+            f"The space nests more than {MAX_DEPTH} levels deep. Flatten it."
+        )
+    parts = children(space)
+    if parts is None:
+        yield path, space
+        return
+    for key in sorted(parts) if isinstance(space, spaces.Dict) else parts:
+        yield from walk(parts[key], (*path, key))
+
+
+def pick(columns: Columns, path: Path) -> Any:
+    for key in path:
+        columns = columns[key]
+    return columns
+
+
+def nest(paths: Sequence[Path], values: Sequence[Any]) -> Columns:
+    """The inverse of picking each path."""
+    if not paths[0]:
+        return values[0]
+    root: dict[str, Any] = {}
+    for path, value in zip(paths, values, strict=True):
+        node = root
+        for key in path[:-1]:
+            node = node.setdefault(key, {})
+        node[path[-1]] = value
+    return root
+
+
+def keyed(value: Any, space: spaces.Space | None) -> Any:
+    """A value as envs give it, with its tuples and Batches turned into dicts by column key."""
+    parts = children(space)
+    if parts is None:
+        return value
+    if isinstance(value, np.ndarray | list) and len(value) and hasattr(value[0], "keys"):
+        return stack(list(value), space)
+    items = value.items() if hasattr(value, "items") else enumerate(value)
+    return {str(key): keyed(item, parts.get(str(key))) for key, item in items}
+
+
+def tree_map(function: Callable[[Any], Any], columns: Columns) -> Columns:
+    if isinstance(columns, dict):
+        return {key: tree_map(function, value) for key, value in columns.items()}
+    return function(columns)
+
+
+def take(columns: Columns, index: Any) -> Columns:
+    if isinstance(columns, dict):
+        return {key: take(value, index) for key, value in columns.items()}
+    return columns[index]
+
+
+def stack(items: Sequence[Any], space: spaces.Space | None = None) -> Columns:
+    """Copy one value per env into columns. The values decide shape and dtype, not the space."""
+    first = items[0]
+    if type(first) is not np.ndarray:
+        if isinstance(space, spaces.Tuple) and isinstance(first, tuple | list):
+            items = [dict(enumerate(item)) for item in items]
+            first = items[0]
+        if isinstance(first, dict):
+            keys = first.keys()
+            if not all(isinstance(item, dict) and item.keys() == keys for item in items):
+                return _objects(items)
+            parts = children(space) or {}
+            return {
+                str(key): stack([item[key] for item in items], parts.get(str(key))) for key in keys
+            }
+        if not isinstance(first, int | float | np.number | np.bool_ | list | tuple):
+            return _objects(items)
+    try:
+        array = np.array(items)
+    except ValueError:  # ragged
+        return _objects(items)
+    return array if array.dtype.kind in "biufc" else _objects(items)
+
+
+def _objects(items: Sequence[Any]) -> np.ndarray:
+    array = np.empty(len(items), dtype=object)
+    for row, item in enumerate(items):
+        array[row] = copy.deepcopy(item)
+    return array
+
+
+def unstack(columns: Columns, space: spaces.Space | None = None) -> list[Any]:
+    """One value per env, with dicts and tuples where the space has them."""
+    if not isinstance(columns, dict):
+        return list(columns)
+    parts = children(space) or {}
+    keys: list[Any] = list(columns)
+    if isinstance(space, spaces.Tuple):
+        return list(zip(*(unstack(columns[key], part) for key, part in parts.items()), strict=True))
+    rows = zip(*(unstack(columns[key], parts.get(key)) for key in keys), strict=True)
+    if isinstance(space, spaces.Dict):
+        original = {str(key): key for key in space.spaces}
+        keys = [original.get(key, key) for key in keys]
+    return [dict(zip(keys, row, strict=True)) for row in rows]

@@ -1,0 +1,145 @@
+"""What each leaf of an observation space is, and whether observations fit it."""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.errors import UnsupportedSpaceError
+from rlkit.spaces.action import MASK_KEYS
+from rlkit.spaces.columns import Columns, Path, pick, walk
+
+MIN_IMAGE_SIDE = 5
+
+
+class Fault(NamedTuple):
+    """The first bad row of a batch. `message` reads on from "env 3 returned"."""
+
+    row: int
+    message: str
+    non_finite: bool = False
+
+
+class ObservationLeaf:
+    """One array of an observation.
+
+    `kind` says how a network reads it: a "float" may be normalised, a "plain" leaf (integers,
+    bits, masks) is only cast, a "category" is one-hot encoded and an "image" is convolved.
+    """
+
+    kind: Literal["float", "plain", "category", "image"]
+
+    def __init__(self, path: Path, space: spaces.Space) -> None:
+        self.path = path
+        self.space = space
+        self.name = ".".join(("obs", *path))
+        self.shape = tuple(int(size) for size in space.shape or ())
+        self.size = math.prod(self.shape)
+        self.divisor = 1.0
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            self.kind = "category"
+            counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+            self.counts = np.asarray(counts, np.int64)
+            self.start = np.asarray(space.start, np.int64)
+        elif isinstance(space, spaces.MultiBinary):
+            self.kind = "plain"
+        elif isinstance(space, spaces.Box):
+            self.kind = self._box_kind(space)
+            if space.dtype == np.uint8 and self.size:
+                self.divisor = float(max(space.high.max(), 1))
+        else:
+            raise UnsupportedSpaceError(
+                f"{self.name} is {space}, which no built-in algorithm reads. Wrap the env so that "
+                "it observes Box, Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or "
+                "Tuple, or write a policy of your own on BasePolicy."
+            )
+
+    def _box_kind(self, space: spaces.Box) -> Literal["float", "plain", "image"]:
+        if len(self.path) == 1 and self.path[0] in MASK_KEYS:
+            return "plain"
+        rank = len(self.shape)
+        if rank == 3 or (rank in (2, 4) and space.dtype == np.uint8):
+            sides = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
+            if min(sides) >= MIN_IMAGE_SIDE:
+                return "image"
+        return "float" if np.issubdtype(space.dtype, np.floating) else "plain"
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether the last of an image's three axes is the channel: the odd one, or the short."""
+        if len(self.shape) < 3:
+            return False
+        first, middle, last = self.shape[-3:]
+        if min(first, last) >= MIN_IMAGE_SIDE and middle in (first, last):
+            return middle != last
+        return last < first
+
+    def find_fault(self, values: np.ndarray) -> Fault | None:
+        if values.dtype.kind not in "biuf":
+            for row, value in enumerate(values):
+                if np.shape(value) != self.shape:
+                    return self._shape_fault(row, np.shape(value))
+            row = next(
+                (r for r, v in enumerate(values) if np.asarray(v).dtype.kind not in "biuf"), 0
+            )
+            return Fault(row, f"{self.name} {values[row]!r}, which is not numeric")
+        if values.shape[1:] != self.shape:
+            return self._shape_fault(0, values.shape[1:])
+        # Searching the bytes is several times faster than `all()` on small arrays.
+        if values.dtype.kind == "f" and 0 in np.isfinite(values).tobytes():
+            where = tuple(int(axis) for axis in np.argwhere(~np.isfinite(values))[0])
+            position = str(list(where[1:])) if self.shape else ""
+            return Fault(where[0], f"{self.name}{position} {values[where]}", non_finite=True)
+        if self.kind == "category":
+            outside = (values < self.start) | (values >= self.start + self.counts)
+            if values.dtype.kind == "f":
+                outside |= values != values.round()
+            if 1 in outside.tobytes():
+                row = int(np.argwhere(outside)[0, 0])
+                return Fault(row, f"{self.name} {values[row]}, which is not in {self.space}")
+        return None
+
+    def _shape_fault(self, row: int, shape: tuple[int, ...]) -> Fault:
+        return Fault(row, f"{self.name} of shape {shape} where its space has shape {self.shape}")
+
+
+class ObservationCodec:
+    """Splits observations into the leaves of their space."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self.leaves = [ObservationLeaf(path, leaf) for path, leaf in walk(space)]
+        if not self.leaves:
+            raise UnsupportedSpaceError(f"The observation space {space} holds nothing to observe.")
+
+    def flatten(self, obs: Columns) -> list[np.ndarray]:
+        return [pick(obs, leaf.path) for leaf in self.leaves]
+
+    def find_fault(self, obs: Columns) -> Fault | None:
+        """The first row that a network cannot read. Bounds and dtypes are not enforced."""
+        for leaf in self.leaves:
+            try:
+                values = pick(obs, leaf.path)
+            except (KeyError, IndexError, TypeError):
+                return Fault(_row_without(obs, leaf.path), f"an observation without {leaf.name}")
+            if not isinstance(values, np.ndarray):
+                return Fault(0, f"a dict as {leaf.name}, where its space is {leaf.space}")
+            fault = leaf.find_fault(values)
+            if fault is not None:
+                return fault
+        return None
+
+
+def _row_without(obs: Columns, path: Path) -> int:
+    """Rows whose keys differ do not stack, so they arrive as an object array of dicts."""
+    for depth, key in enumerate(path):
+        if isinstance(obs, np.ndarray):
+            for row, item in enumerate(obs):
+                try:
+                    pick(item, path[depth:])
+                except (KeyError, IndexError, TypeError):
+                    return row
+            break
+        obs = obs.get(key, {})
+    return 0
