@@ -1,0 +1,87 @@
+"""A vector env whose envs take turns in this process."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlkit.env import rows
+from rlkit.env.columnar import ColumnarEnv, Step
+from rlkit.env.host import EnvHost, Transition
+from rlkit.env.hosted import EnvFn, HostedAdapter, HostedVectorEnv
+from rlkit.spaces import Columns, stack
+
+
+class DummyVectorEnv(HostedVectorEnv):
+    """Steps its envs one after another. For cheap envs this beats worker processes.
+
+    With `wait_num` or `timeout` it has the async interface, and every env is ready at once.
+    `replay=False` keeps a resumed run from replaying actions; a number caps how many are kept.
+    """
+
+    _own = ("_hosts",)
+
+    def __init__(
+        self,
+        env_fns: Sequence[EnvFn],
+        wait_num: int | None = None,
+        timeout: float | None = None,
+        *,
+        replay: bool | int = True,
+    ) -> None:
+        super().__init__(env_fns, wait_num, timeout, replay)
+        self._hosts: list[EnvHost] = []
+        try:
+            for env_id, make in enumerate(env_fns):
+                self._hosts.append(EnvHost(make, env_id, self._replay_limit))
+            if len({id(host.core) for host in self._hosts}) < self.env_num:
+                raise ValueError(
+                    "Two of env_fns returned the same env object. Each call must make a new env."
+                )
+        except BaseException:
+            self.close()
+            raise
+        self._read_spaces()
+
+    def _call(self, method: str, ids: list[int], arguments: list[tuple[Any, ...]]) -> list[Any]:
+        hosts = self._hosts
+        return [getattr(hosts[i], method)(*each) for i, each in zip(ids, arguments, strict=True)]
+
+    def _step(self, actions: list[Any], ids: list[int]) -> tuple[list[int], list[Transition]]:
+        self._check_open()
+        if self.is_async and not ids:
+            raise ValueError("No env is being stepped, so there is nothing to wait for.")
+        return ids, list(map(EnvHost.step, map(self._hosts.__getitem__, ids), actions))
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            for host in self._hosts:
+                host.close()
+
+    def _as_columnar(self) -> ColumnarEnv:
+        if self.env_num == 1 and self._behaves_like(HostedVectorEnv):
+            return _SingleAdapter(self)
+        return super()._as_columnar()
+
+
+class _SingleAdapter(HostedAdapter):
+    """One env, as off-policy training has: transposing rows would cost as much as a cheap step."""
+
+    def __init__(self, venv: DummyVectorEnv) -> None:
+        super().__init__(venv)
+        self._host = venv._hosts[0]
+
+    def step(self, actions: Columns, ids: np.ndarray) -> Step:
+        split = rows.split_actions(actions, self.action_space) if len(ids) else []
+        if len(split) != 1 or self.venv.is_closed:
+            return super().step(actions, ids)
+        obs, reward, terminated, truncated, info = self._host.step(split[0])
+        return Step(
+            ids,
+            obs[None] if type(obs) is np.ndarray else stack([obs], self.observation_space),
+            np.array((reward,)),
+            np.array((terminated,)),
+            np.array((truncated,)),
+            {**rows.stack_infos([info]), "env_id": ids} if info else {"env_id": ids},
+        )

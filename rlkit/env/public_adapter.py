@@ -1,0 +1,101 @@
+"""The columnar protocol over the public `reset` and `step`, for classes that users wrote."""
+
+from typing import Any
+
+import numpy as np
+
+from rlkit.env.columnar import ColumnarEnv, Step
+from rlkit.env.rows import RESTARTED, detach, split_actions, stack_infos, stack_public
+from rlkit.spaces import Columns, stack
+
+
+class VectorAdapter(ColumnarEnv):
+    """What all adapters of a vector env with rlkit's public interface share."""
+
+    def __init__(self, venv: Any) -> None:
+        self.venv = venv
+        self.num_envs = venv.env_num
+        self.is_async = getattr(venv, "is_async", False)
+        self.observation_space = self._space("observation_space")
+        self.action_space = self._space("action_space")
+
+    def _space(self, name: str) -> Any:
+        spaces = getattr(self.venv, name, None)
+        first = spaces[0] if isinstance(spaces, list) else spaces
+        return getattr(self.venv, f"single_{name}", first)
+
+    @property
+    def action_spaces(self) -> list[Any]:
+        spaces = getattr(self.venv, "action_space", None)
+        if isinstance(spaces, list) and spaces[0] == self.action_space:
+            return spaces
+        return super().action_spaces
+
+    def _is_ours(self) -> bool:
+        # Asked of the class, since a foreign wrapper may forward the lookup past its own state.
+        return hasattr(type(self.venv), "_snapshot")
+
+    def snapshot(self) -> dict[str, Any]:
+        return self.venv._snapshot() if self._is_ours() else {}
+
+    def restore(self, tree: dict[str, Any]) -> dict[int, str]:
+        if self._is_ours():
+            return self.venv._restore(tree)
+        reason = f"{type(self.venv).__name__} is not a subclass of BaseVectorEnv"
+        return dict.fromkeys(range(self.num_envs), reason)
+
+    def close(self) -> None:
+        self.venv.close()
+
+
+class PublicAdapter(VectorAdapter):
+    """Calls the public methods, so that whatever overrides them takes effect."""
+
+    def __init__(self, venv: Any) -> None:
+        super().__init__(venv)
+        # Envs that reset themselves sit at the bottom of a chain of wrappers, in a facade.
+        self._source: Any = getattr(venv, "_source", None)
+        self.can_pause = self._source is None or self._source.can_pause
+
+    def _columns(self, obs: Any, infos: Any, ids: np.ndarray) -> tuple[Columns, dict[str, Any]]:
+        if isinstance(obs, np.ndarray) and obs.dtype != object:
+            tupled = hasattr(self.observation_space, "spaces")
+            obs = stack(obs.tolist(), self.observation_space) if tupled else obs.copy()
+        else:
+            obs = detach(obs) if isinstance(obs, dict) else stack(list(obs), self.observation_space)
+        return obs, {**stack_infos([detach(info) for info in infos]), "env_id": ids}
+
+    def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
+        obs, infos = self.venv.reset(ids, **kwargs)
+        return self._columns(obs, infos, np.array(ids, np.int64))
+
+    def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
+        return self.reset(ids)
+
+    def step(self, actions: Columns, ids: np.ndarray) -> Step:
+        if not len(ids):
+            result = self.venv.step(None)
+        elif isinstance(actions, dict):
+            result = self.venv.step(stack_public(split_actions(actions, self.action_space)), ids)
+        else:
+            result = self.venv.step(detach(actions), ids)
+        obs, rew, terminated, truncated, infos = result
+        ids = np.array([info["env_id"] for info in infos] if self.is_async else ids, np.int64)
+        obs, info = self._columns(obs, infos, ids)
+        step = Step(
+            ids,
+            obs,
+            np.array(rew, np.float64),
+            np.array(terminated, bool),
+            np.array(truncated, bool),
+            info,
+        )
+        return mark_restarts(step)
+
+
+def mark_restarts(step: Step) -> Step:
+    """Turn the rows that report a lost episode into rows that are not real."""
+    if RESTARTED not in step.info:
+        return step
+    real = ~step.info.pop(RESTARTED)
+    return step._replace(real=real, truncated=step.truncated & real)

@@ -1,0 +1,169 @@
+"""Conversion between what single envs take and return (rows) and columns."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlkit.spaces import Columns, stack, unstack
+
+MASK_KEYS = ("action_mask", "mask")
+# The info key that marks a row as the first observation of an env whose episode was lost.
+RESTARTED = "env_restarted"
+
+_NUMBERS = (int, float, np.number, np.bool_)
+_IMMUTABLE = (*_NUMBERS, str, bytes, type(None))
+
+
+def detach(value: Any, *, objects: bool = False) -> Any:
+    """Copy arrays and containers, which envs reuse; other objects too if `objects` is set."""
+    if isinstance(value, _IMMUTABLE):
+        return value
+    if isinstance(value, np.ndarray) and not (objects and value.dtype == object):
+        return value.copy()
+    if isinstance(value, dict):
+        return {key: detach(item, objects=objects) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([detach(item, objects=objects) for item in value])
+    if objects or isinstance(value, set | bytearray) or hasattr(value, "__array__"):
+        return copy.deepcopy(value)
+    return value
+
+
+def object_array(items: Sequence[Any]) -> np.ndarray:
+    array = np.empty(len(items), dtype=object)
+    for row, item in enumerate(items):
+        array[row] = item
+    return array
+
+
+def stack_public(observations: Sequence[Any]) -> np.ndarray:
+    """Observations as users get them: one array, of objects if they are dicts or do not stack."""
+    if len(observations) and isinstance(observations[0], (*_NUMBERS, np.ndarray, list, tuple)):
+        return stack(observations)
+    return object_array(observations)
+
+
+def stack_rewards(rewards: Sequence[Any], ids: Sequence[int]) -> np.ndarray:
+    try:
+        return np.array(rewards, np.float64)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"Envs {list(ids)} returned the rewards {list(rewards)}. Each must be a number, or "
+            "all must be vectors of one length."
+        ) from None
+
+
+def stack_infos(infos: Sequence[dict[Any, Any]], is_mask: bool = False) -> dict[str, Any]:
+    """One column per key. A gap is zero or None, but allows every action in a mask."""
+    keys = {key: None for info in infos for key in info}
+    return {
+        str(key): _column([info.get(key) for info in infos], is_mask or key in MASK_KEYS)
+        for key in keys
+    }
+
+
+def _column(values: list[Any], is_mask: bool) -> Columns:
+    first = values[0]
+    if isinstance(first, _NUMBERS) and len(set(map(type, values))) == 1:
+        return np.array(values)
+    given = [value for value in values if value is not None]
+    if given and all(isinstance(value, dict) for value in given):
+        return stack_infos([value or {} for value in values], is_mask)
+    if given and all(isinstance(value, (*_NUMBERS, np.ndarray, list, tuple)) for value in given):
+        try:
+            numbers = np.array(given)
+        except (ValueError, TypeError):
+            if is_mask and all(isinstance(value, list | tuple) for value in given):
+                # One part per choice, of unequal lengths.
+                return stack_infos([dict(enumerate(value or ())) for value in values], is_mask)
+            return object_array(values)
+        if numbers.dtype.kind in "biufc":
+            if len(given) == len(values):
+                return numbers
+            column = np.full((len(values), *numbers.shape[1:]), is_mask, numbers.dtype)
+            column[[value is not None for value in values]] = numbers
+            return column
+    return object_array(values)
+
+
+def split_actions(actions: Any, space: Any) -> list[Any]:
+    """One action per env. Each is a copy, since some envs change their action in place."""
+    if type(actions) is np.ndarray:
+        if actions.ndim == 1 and actions.dtype.kind == "i":
+            # Envs check and compare Python integers several times faster than NumPy's.
+            return actions.tolist()
+        if actions.ndim and actions.dtype != object:
+            return list(actions.copy())
+    if isinstance(actions, dict):
+        return unstack(detach(actions), space)
+    if hasattr(actions, "keys"):
+        return unstack(_as_dict(actions), space)
+    try:
+        return [detach(action) for action in actions]
+    except TypeError:
+        raise TypeError(f"Expected one action per env, got {actions!r}.") from None
+
+
+def _as_dict(batch: Any) -> Any:
+    if hasattr(batch, "keys"):
+        return {key: _as_dict(value) for key, value in batch.items()}
+    return detach(batch)
+
+
+def check_ids(ids: Any, num_envs: int) -> list[int]:
+    """The env ids that a caller named with None (all), an integer or a sequence of integers."""
+    if ids is None:
+        return list(range(num_envs))
+    array = np.atleast_1d(ids)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(
+            f"Env ids must be integers, got {ids!r}. For a boolean mask, pass np.flatnonzero(mask)."
+        )
+    listed = array.tolist()
+    if listed and not 0 <= min(listed) <= max(listed) < num_envs:
+        raise IndexError(f"Env ids must be from 0 to {num_envs - 1}, got {listed}.")
+    if len(set(listed)) != len(listed):
+        raise ValueError(f"Each env may be named only once, got the ids {listed}.")
+    return listed
+
+
+def count_error(actions: int, envs: int) -> ValueError:
+    return ValueError(f"Got {actions} actions for {envs} envs. Give one action per env id.")
+
+
+def spread_seed(seed: Any, ids: Sequence[int]) -> list[int | None]:
+    """One seed per id: `seed + id` for an integer, so that no two envs run the same episodes."""
+    if seed is None:
+        return [None] * len(ids)
+    if np.ndim(seed) == 0:
+        first = _check_seed(seed)
+        return [first + env_id for env_id in ids]
+    if len(seed) != len(ids):
+        raise ValueError(
+            f"Got {len(seed)} seeds for {len(ids)} envs. Give one each, or one integer."
+        )
+    return [None if each is None else _check_seed(each) for each in seed]
+
+
+def _check_seed(seed: Any) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
+        raise TypeError(f"A seed must be an integer, got {seed!r}.")
+    if seed < 0:
+        raise ValueError(f"A seed must not be negative, got {seed}.")
+    return int(seed)
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, got {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}.")
+
+
+def check_seconds(name: str, value: Any) -> None:
+    if value is not None and not isinstance(value, int | float | np.number):
+        raise TypeError(f"{name} must be a number of seconds or None, got {value!r}.")
+    if value is not None and not value > 0:
+        raise ValueError(f"{name} must be a positive number of seconds, got {value}.")

@@ -1,0 +1,92 @@
+"""Pieces of env snapshots: plain data, generator states and fingerprints of observations."""
+
+import hashlib
+from collections import deque
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.spaces.columns import MAX_DEPTH
+
+_SCALARS = (type(None), bool, int, float, str, np.number, np.bool_)
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether a checkpoint can hold `value` without naming any class."""
+    if depth > MAX_DEPTH:
+        return False
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf"
+    if type(value) is dict:
+        return all(type(key) in (str, int) for key in value) and all(
+            is_plain(item, depth + 1) for item in value.values()
+        )
+    if type(value) in (list, tuple, deque):
+        return all(is_plain(item, depth + 1) for item in value)
+    return isinstance(value, _SCALARS)
+
+
+def has_hooks(env: Any) -> bool:
+    """Whether this very layer saves its own state. Wrappers may forward lookups; classes do not."""
+    return hasattr(type(env), "state_dict") and hasattr(type(env), "load_state_dict")
+
+
+def generator_state(owner: Any) -> dict[str, Any] | None:
+    """The state of `owner.np_random`. Reading it first creates it, so unseeded envs have one."""
+    generator = getattr(owner, "np_random", None)
+    return dict(generator.bit_generator.state) if type(generator) is np.random.Generator else None
+
+
+def set_generator_state(owner: Any, state: dict[str, Any] | None) -> None:
+    if state is not None:
+        owner.np_random.bit_generator.state = state
+
+
+def _nodes(space: Any) -> list[spaces.Space]:
+    """A space and all spaces inside it, each of which has its own generator."""
+    if not isinstance(space, spaces.Space):
+        return []
+    parts = getattr(space, "spaces", ())
+    parts = [parts[key] for key in sorted(parts, key=str)] if isinstance(parts, dict) else parts
+    inner = [getattr(space, name, None) for name in ("feature_space", "node_space", "edge_space")]
+    return [space, *(node for part in (*parts, *inner) for node in _nodes(part))]
+
+
+def space_state(space: Any) -> list[Any]:
+    return [generator_state(node) for node in _nodes(space)]
+
+
+def set_space_state(space: Any, states: list[Any]) -> None:
+    for node, state in zip(_nodes(space), states, strict=False):
+        set_generator_state(node, state)
+
+
+def fingerprint(value: Any) -> str:
+    """A digest that is equal for equal observations, in any process."""
+    digest = hashlib.sha256()
+    _feed(digest, value, 0)
+    return digest.hexdigest()
+
+
+def _feed(digest: Any, value: Any, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        return
+    if isinstance(value, dict):
+        value = sorted(value.items(), key=lambda item: str(item[0]))
+    elif hasattr(value, "__array__"):
+        value = np.asarray(value)
+        if value.dtype != object:
+            digest.update(f"{value.dtype}{value.shape}".encode() + value.tobytes())
+            return
+        value = value.ravel().tolist()
+    if isinstance(value, list | tuple):
+        for item in value:
+            _feed(digest, item, depth + 1)
+    elif isinstance(value, (*_SCALARS, bytes)):
+        digest.update(repr(value).encode())
+    else:
+        # Private attributes of an unknown object may be caches, which differ between equal objects.
+        fields = getattr(value, "__dict__", {})
+        public = {key: item for key, item in fields.items() if key[0] != "_" and is_plain(item)}
+        _feed(digest, (type(value).__name__, public), depth + 1)
