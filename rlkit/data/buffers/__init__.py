@@ -1,0 +1,1 @@
+"""Replay buffers: one segmented ring, and the samplers and policies built on it."""

@@ -1,0 +1,96 @@
+"""A buffer in which every finished episode is contiguous, though many envs write at once."""
+
+from typing import Any
+
+import numpy as np
+
+from rlkit.data.buffers.kernels import EPISODE_START, LENGTH, OPEN, SIZE
+from rlkit.data.buffers.replay import AddResult, ReplayBuffer
+from rlkit.data.buffers.table import Columns
+from rlkit.data.checks import check_count
+
+
+class CachedReplayBuffer(ReplayBuffer):
+    """The slots of `main_buffer`, then one cache per env; finished episodes move to the former.
+
+    `main_buffer` gives the options, and stays live: it holds exactly the finished episodes.
+    """
+
+    _one_ring = False
+
+    def __init__(
+        self,
+        main_buffer: ReplayBuffer,
+        cached_buffer_num: int,
+        max_episode_length: int,
+        *,
+        seed: Any = None,
+    ) -> None:
+        if type(main_buffer) is not ReplayBuffer:
+            raise TypeError(
+                f"main_buffer must be a plain ReplayBuffer, not {type(main_buffer).__name__}."
+            )
+        if len(main_buffer._store.rings) > 1:
+            raise ValueError("main_buffer already belongs to another CachedReplayBuffer.")
+        length = check_count("max_episode_length", max_episode_length)
+        caches = [length] * check_count("cached_buffer_num", cached_buffer_num)
+        self._store = main_buffer._store = main_buffer._store.with_more_rings(caches)
+        self._ring_count = len(self._store.rings)
+        self._size = self._store.size
+        self._rng = main_buffer._rng.spawn(1)[0] if seed is None else np.random.default_rng(seed)
+        self.sample_avail = main_buffer.sample_avail
+        self.main_buffer = main_buffer
+
+    @property
+    def buffer_num(self) -> int:
+        return self._ring_count - 1
+
+    cached_buffer_num = buffer_num
+
+    @property
+    def buffers(self) -> list[Any]:
+        """The main buffer, then a live view of each cache."""
+        return [self.main_buffer, *super().buffers[1:]]
+
+    @property
+    def cached_buffers(self) -> list[Any]:
+        return self.buffers[1:]
+
+    def _add(self, rows: dict[str, Columns], ids: np.ndarray) -> AddResult:
+        slots = self._cache(rows, ids, False)
+        returns, lengths, starts = self._episodes(ids + 1)
+        self._move_finished(ids + 1, slots, starts)
+        return slots, returns, lengths, starts
+
+    def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
+        slots = self._cache(rows, ids, lenient)
+        self._move_finished(ids + 1, slots, slots.copy())
+        return slots
+
+    def _cache(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
+        cursors = self._store.rings[ids + 1]
+        full = cursors[:, LENGTH] == cursors[:, SIZE]
+        if full.any():
+            raise ValueError(
+                f"The episode of env {ids[full][0]} is longer than max_episode_length="
+                f"{cursors[0, SIZE]}. Nothing was written. Raise it, or give the env a time limit."
+            )
+        return self._store.write(rows, ids + 1, lenient)
+
+    def _move_finished(self, rings: np.ndarray, slots: np.ndarray, starts: np.ndarray) -> None:
+        """Move the episodes that have ended, and correct `slots` and `starts` for them."""
+        store = self._store
+        finished = np.flatnonzero(store.rings[rings, OPEN] == 0)
+        for row in finished[np.argsort(rings[finished])]:
+            cache = slice(rings[row], rings[row] + 1)
+            slots[row] = store.extend(store, store.stored(cache))[-1]
+            starts[row] = store.rings[0, EPISODE_START]
+            store.rewind(cache)
+
+    def cut(self, ids: Any = None) -> None:
+        rings = self._store.cut(self._check_ids(ids) + 1)
+        self._move_finished(rings, rings.copy(), rings.copy())
+
+    def reset(self, keep_statistics: bool = False) -> None:
+        super().reset(keep_statistics)
+        self._store.table.erase(slice(self.main_buffer.maxsize, None))

@@ -1,0 +1,177 @@
+"""Hindsight experience replay (Andrychowicz et al. 2017): learn from the goals reached."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlkit.data.batch import Batch
+from rlkit.data.buffers.kernels import SIZE
+from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
+from rlkit.data.buffers.table import Columns, map_columns
+from rlkit.data.checks import check_count, check_real
+from rlkit.data.conversion import to_columns, to_numpy
+from rlkit.errors import NonFiniteError
+
+_GOAL_KEYS = ("achieved_goal", "desired_goal")
+
+
+class HERReplayBuffer(ReplayBuffer):
+    """Samples carry goals that their episode reached later. The stored data never changes.
+
+    Observations are dicts with the arrays `achieved_goal` and `desired_goal`.
+
+    Args:
+        compute_reward_fn: gives a reward for each row of `(achieved_goal, desired_goal)`.
+        horizon: the longest episode; goals come from at most this many steps ahead.
+        future_k: relabelled samples for each one that keeps its goal.
+        strategy: `"future"` takes the goal from a random later step, `"final"` from the last.
+
+    The other arguments are those of `ReplayBuffer`.
+    """
+
+    relabels = True
+    _unsaved = ("compute_reward_fn",)
+
+    def __init__(
+        self,
+        size: int,
+        compute_reward_fn: Callable[[np.ndarray, np.ndarray], Any],
+        horizon: int,
+        future_k: float = 8,
+        *,
+        strategy: str = "future",
+        **kwargs: Any,
+    ) -> None:
+        if not callable(compute_reward_fn):
+            raise TypeError(f"compute_reward_fn must be a function, not {compute_reward_fn!r}.")
+        if strategy not in ("future", "final"):
+            raise ValueError(f"strategy must be 'future' or 'final', not {strategy!r}.")
+        self.compute_reward_fn = compute_reward_fn
+        self.horizon = check_count("horizon", horizon)
+        self.future_p = 1 - 1 / (check_real("future_k", future_k) + 1)
+        self.strategy = strategy
+        super().__init__(size, **kwargs)
+
+    def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
+        for key in ("obs", "obs_next"):
+            _check_goals(key, rows.get(key))
+        return self._store.write(rows, ids, lenient)
+
+    def relabel(self, slots: np.ndarray) -> dict[str, Columns]:
+        """`obs`, the true `obs_next` and `rew` of those slots, most of them with a new goal."""
+        store, flat = self._store, slots.ravel()
+        _check_goals("obs", store.table.columns.get("obs"))
+        result = {
+            "obs": self.gather(flat, "obs"),
+            "obs_next": self.gather_next_obs(flat),
+            "rew": self.gather(flat, "rew"),
+        }
+        rows = np.flatnonzero(self._rng.random(len(flat)) < self.future_p)
+        if len(rows):
+            goals = self._achieved(self._goal_slots(flat[rows]))
+            result["rew"][rows] = self._rewards(flat[rows], goals)
+            for key in ("obs", "obs_next"):
+                old = result[key]["desired_goal"]
+                new = result[key]["desired_goal"] = old.astype(np.result_type(old, goals))
+                new[rows] = goals if self.stack_num == 1 else goals[:, None]
+        return map_columns(lambda array: array.reshape(slots.shape + array.shape[1:]), result)
+
+    def _goal_slots(self, slots: np.ndarray) -> np.ndarray:
+        longest = int(self._store.rings[0, SIZE])
+        later = self._store.windows(slots, 0, min(self.horizon, longest) - 1)
+        if self.strategy == "final":
+            return later[-1]
+        steps = 1 + np.count_nonzero(later[1:] != later[:-1], axis=0)
+        return later[self._rng.integers(steps), np.arange(len(slots))]
+
+    def _achieved(self, slots: np.ndarray) -> np.ndarray:
+        return self._store.next_frames(slots)["achieved_goal"]
+
+    def _rewards(self, slots: np.ndarray, goals: np.ndarray) -> np.ndarray:
+        rewards = np.asarray(to_numpy(self.compute_reward_fn(self._achieved(slots), goals)), float)
+        shape = (len(slots), *self._store.table.columns["rew"].shape[1:])
+        if rewards.size != np.prod(shape):
+            raise ValueError(
+                f"compute_reward_fn returned shape {rewards.shape} for {len(slots)} goals; "
+                f"it must return one reward per row, shape {shape}."
+            )
+        if not np.isfinite(rewards).all():
+            raise NonFiniteError("compute_reward_fn returned a reward that is NaN or infinite.")
+        return rewards.reshape(shape)
+
+    def _read_sample(self, slots: np.ndarray) -> Batch:
+        batch = self._read(slots)
+        if len(slots):
+            Batch.update(batch, self.relabel(slots))
+        return batch
+
+    def follow_goals(
+        self, batch: Batch, slots: np.ndarray, gamma: float, n_step: int
+    ) -> tuple[np.ndarray, "_GoalView"]:
+        """Discounted n-step rewards under a sample's goals, and this buffer as seen with them."""
+        goals = to_numpy(batch.obs.desired_goal)
+        goals = goals if self.stack_num == 1 else goals[:, -1]
+        stored = self._store.table.columns["obs"]["desired_goal"][slots]
+        changed = (goals != stored).reshape(len(slots), -1).any(1)
+        window, valid = self.windows(slots, 0, n_step - 1)
+        rewards = self.gather(window, "rew")
+        rewards[0] = to_numpy(batch.rew)
+        steps, rows = np.nonzero(valid[1:] & changed)
+        if len(rows):
+            rewards[steps + 1, rows] = self._rewards(window[steps + 1, rows], goals[rows])
+        rewards[~valid] = 0
+        total = np.tensordot(gamma ** np.arange(n_step), rewards, 1)
+        return total, _GoalView(self, window[-1], goals, changed)
+
+
+class HERVectorReplayBuffer(VectorReplayBuffer, HERReplayBuffer):
+    """A hindsight buffer with one ring per env.
+
+    Takes `total_size` and `buffer_num`, then the arguments of `HERReplayBuffer`.
+    """
+
+
+class _GoalView:
+    """What a target function gets in place of a hindsight buffer: rows with a sample's goals."""
+
+    def __init__(
+        self, buffer: HERReplayBuffer, slots: np.ndarray, goals: np.ndarray, changed: np.ndarray
+    ) -> None:
+        self._slots = slots
+        self._rows = buffer[slots]
+        self._rows.obs_next = buffer.gather_next_obs(slots)
+        for obs in (self._rows.obs, self._rows.obs_next):
+            obs.desired_goal = obs.desired_goal.astype(np.result_type(obs.desired_goal, goals))
+            obs.desired_goal[changed] = (goals if buffer.stack_num == 1 else goals[:, None])[
+                changed
+            ]
+
+    def __getitem__(self, slots: np.ndarray) -> Batch:
+        if not np.array_equal(slots, self._slots):
+            raise IndexError(
+                "With hindsight, target_q_fn may read only the slots that it is given."
+            )
+        return self._rows
+
+    def gather(self, slots: np.ndarray, key: str) -> Columns:
+        return to_columns(self[slots][key])
+
+    def gather_next_obs(self, slots: np.ndarray) -> Columns:
+        return self.gather(slots, "obs_next")
+
+    def __getattr__(self, key: str) -> Any:
+        raise AttributeError(
+            f"With hindsight, target_q_fn cannot use buffer.{key}, which has the stored goals. "
+            "Read buffer[indices], which has those of the sample."
+        )
+
+
+def _check_goals(name: str, obs: Columns) -> None:
+    if type(obs) is not dict or not all(isinstance(obs.get(k), np.ndarray) for k in _GOAL_KEYS):
+        raise ValueError(f"Hindsight needs {name!r} to be a dict with the arrays {_GOAL_KEYS}.")
+    achieved, desired = (obs[key].shape[1:] for key in _GOAL_KEYS)
+    if achieved != desired:
+        raise ValueError(
+            f"In {name!r}, achieved_goal has shape {achieved}, desired_goal {desired}."
+        )

@@ -1,0 +1,148 @@
+"""The cursors of a segmented ring, and the compiled loops that move and follow them.
+
+`rings` is an int64 array with one row per ring and the fields below. Rings lie end to end, and
+all but the first have the same size. Slots are checked here, since numba checks no bounds.
+"""
+
+import numpy as np
+
+from rlkit.data.jit import kernel
+
+START = 0  # The ring's first slot.
+SIZE = 1
+HEAD = 2  # Where the next transition goes, counted from START.
+LENGTH = 3
+OPEN = 4  # Whether the next transition continues an episode.
+EPISODE_START = 5
+EPISODE_LENGTH = 6
+FIELDS = 7
+
+
+@kernel
+def locate(rings: np.ndarray, ids: np.ndarray, slots: np.ndarray) -> int:
+    """Fill in the next slot of each ring. Returns their common HEAD if that is all rings, or -1."""
+    position = rings[0, HEAD] if len(ids) == len(rings) else -1
+    for row in range(len(ids)):
+        ring = ids[row]
+        if ring < 0 or ring >= len(rings):
+            raise IndexError("A ring id is out of range for this buffer.")
+        slots[row] = rings[ring, START] + rings[ring, HEAD]
+        if ring != row or rings[ring, HEAD] != position:
+            position = -1
+    return position
+
+
+@kernel
+def advance(
+    rings: np.ndarray,
+    ids: np.ndarray,
+    rew: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    done: np.ndarray,
+    returns: np.ndarray,
+) -> None:
+    """Account for the transitions just written at the heads of rings that `locate` accepted."""
+    for ring in ids:
+        slot = rings[ring, START] + rings[ring, HEAD]
+        continues = rings[ring, OPEN] != 0
+        if not continues:
+            rings[ring, EPISODE_START] = slot
+            rings[ring, EPISODE_LENGTH] = 0
+        for k in range(rew.shape[1]):
+            returns[ring, k] = rew[slot, k] + (returns[ring, k] if continues else 0.0)
+        done[slot] = terminated[slot] or truncated[slot]
+        rings[ring, EPISODE_LENGTH] += 1
+        rings[ring, OPEN] = 0 if done[slot] else 1
+        rings[ring, HEAD] += 1
+        if rings[ring, HEAD] == rings[ring, SIZE]:
+            rings[ring, HEAD] = 0
+        if rings[ring, LENGTH] < rings[ring, SIZE]:
+            rings[ring, LENGTH] += 1
+
+
+@kernel
+def _extent(rings: np.ndarray, slot: int) -> tuple[int, int, int, int]:
+    """The first, last, oldest and newest slot of the slot's ring. An unwritten slot is alone."""
+    last = len(rings) - 1
+    if slot < 0 or slot >= rings[last, START] + rings[last, SIZE]:
+        raise IndexError("A slot is out of range for this buffer.")
+    ring = 0 if slot < rings[0, SIZE] else 1 + (slot - rings[0, SIZE]) // rings[last, SIZE]
+    start, head, length = rings[ring, START], rings[ring, HEAD], rings[ring, LENGTH]
+    if slot >= start + length:
+        return slot, slot, slot, slot
+    oldest = start + head if head < length else start
+    newest = start + (head if head > 0 else length) - 1
+    return start, start + length - 1, oldest, newest
+
+
+@kernel
+def windows(
+    rings: np.ndarray, done: np.ndarray, slots: np.ndarray, before: int, out: np.ndarray
+) -> None:
+    """Fill `out[time, row]` with each slot's neighbours, clamped to its episode."""
+    for row in range(len(slots)):
+        first, last, oldest, newest = _extent(rings, slots[row])
+        slot = out[before, row] = slots[row]
+        for time in range(before - 1, -1, -1):
+            earlier = slot - 1 if slot > first else last
+            if slot != oldest and not done[earlier]:
+                slot = earlier
+            out[time, row] = slot
+        slot = slots[row]
+        for time in range(before + 1, len(out)):
+            if slot != newest and not done[slot]:
+                slot = slot + 1 if slot < last else first
+            out[time, row] = slot
+
+
+@kernel
+def nstep(
+    rings: np.ndarray,
+    rew: np.ndarray,
+    terminated: np.ndarray,
+    done: np.ndarray,
+    slots: np.ndarray,
+    gamma: float,
+    n_step: int,
+    reward_sum: np.ndarray,
+    discount: np.ndarray,
+    last_slots: np.ndarray,
+) -> None:
+    """Add up to `n_step` discounted rewards to `reward_sum`, which is flat [row * k]."""
+    width = rew.shape[1]
+    for row in range(len(slots)):
+        slot = slots[row]
+        first, last, _, newest = _extent(rings, slot)
+        factor = 1.0
+        for step in range(n_step):
+            for k in range(width):
+                reward_sum[row * width + k] += factor * rew[slot, k]
+            factor *= gamma
+            if step == n_step - 1 or slot == newest or done[slot]:
+                break
+            slot = slot + 1 if slot < last else first
+        discount[row] = 0.0 if terminated[slot] else factor
+        last_slots[row] = slot
+
+
+@kernel
+def pick(rings: np.ndarray, uniform: np.ndarray, slots: np.ndarray) -> int:
+    """Turn draws from [0, 1) into stored slots, all equally likely. Returns how many are stored."""
+    total = longest = 0
+    for ring in range(len(rings)):
+        total += rings[ring, LENGTH]
+        longest = max(longest, rings[ring, LENGTH])
+    if total == 0:
+        return 0
+    ends = np.empty(len(rings), np.int64)
+    for ring in range(len(rings)):
+        ends[ring] = rings[ring, LENGTH] + (ends[ring - 1] if ring else 0)
+    for row in range(len(slots)):
+        rank = min(int(uniform[row] * total), total - 1)
+        # Exact when the rings are level, as they nearly always are; never too far.
+        ring = rank // longest
+        while ends[ring] <= rank:
+            ring += 1
+        slots[row] = rings[ring, START] + rank - ends[ring] + rings[ring, LENGTH]
+    return total

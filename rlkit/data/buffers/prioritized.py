@@ -1,0 +1,133 @@
+"""Prioritised experience replay (Schaul et al. 2016), the proportional variant."""
+
+from typing import Any
+
+import numpy as np
+
+from rlkit.data.batch import Batch
+from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
+from rlkit.data.buffers.segment_tree import SegmentTree
+from rlkit.data.buffers.table import Columns
+from rlkit.data.checks import check_indices, check_real
+from rlkit.data.conversion import to_numpy
+from rlkit.errors import NonFiniteError
+
+# Keeps a transition with no error from never being drawn again.
+_EPSILON = float(np.finfo(np.float32).eps)
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """Samples in proportion to priority. Batches carry importance weights under `weight`.
+
+    Args:
+        alpha: how much errors matter; 0 is uniform.
+        beta: how much of the sampling bias the weights undo; 1 is all of it.
+        weight_norm: divide the weights by the largest in their batch.
+
+    The other arguments are those of `ReplayBuffer`.
+    """
+
+    def __init__(
+        self, size: int, alpha: float, beta: float, weight_norm: bool = True, **kwargs: Any
+    ) -> None:
+        self._alpha = check_real("alpha", alpha)
+        self.set_beta(beta)
+        super().__init__(size, **kwargs)
+        self.weight_norm = bool(weight_norm)
+        self.weight = SegmentTree(self.maxsize)
+        self._max_priority = 1.0
+
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    @property
+    def beta(self) -> float:
+        return self._beta
+
+    def set_beta(self, beta: float) -> None:
+        self._beta = check_real("beta", beta)
+
+    def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
+        slots = self._store.write(rows, ids, lenient)
+        self.weight._assign(slots, self._max_priority)
+        return slots
+
+    def update(self, buffer: Any) -> np.ndarray:
+        slots = super().update(buffer)
+        self.weight._assign(slots, self._max_priority)
+        return slots
+
+    def reset(self, keep_statistics: bool = False) -> None:
+        self.weight._assign(self._store.stored(), 0.0)
+        self._max_priority = 1.0
+        super().reset(keep_statistics)
+
+    def update_weight(self, index: Any, new_weight: Any) -> None:
+        """Set the priorities of those slots to `(|new_weight| + eps) ** alpha`."""
+        slots = check_indices(index, self._size).ravel()
+        errors = np.asarray(to_numpy(new_weight), float)
+        if errors.ndim and errors.size != slots.size:
+            raise ValueError(f"Got {errors.size} errors for {slots.size} slots; pass one each.")
+        errors = errors.ravel() if errors.ndim else np.full(slots.size, errors)
+        if not np.isfinite(errors).all():
+            row = np.argmin(np.isfinite(errors))
+            raise NonFiniteError(
+                f"The new priority of slot {slots[row]} is {errors[row]}. None was changed. "
+                "The value estimates have probably diverged."
+            )
+        if not self.weight._values.take(slots).all():
+            empty = slots[~self._store.holds(slots)]
+            if len(empty):
+                raise IndexError(f"Slot {empty[0]} holds no transition, so it has no priority.")
+        with np.errstate(over="ignore"):
+            priorities = (np.abs(errors) + _EPSILON) ** self._alpha
+        self.weight[slots] = priorities
+        self._max_priority = float(priorities.max(initial=self._max_priority))
+
+    def importance_weights(self, slots: np.ndarray) -> np.ndarray:
+        """`(p / p_min) ** -beta`, divided by the largest if `weight_norm`; 0 for empty slots."""
+        priorities = self.weight._values.take(slots)
+        smallest = priorities.min(initial=np.inf)
+        if smallest == 0:
+            weights, stored = np.zeros(np.shape(slots)), priorities > 0
+            weights[stored] = self.importance_weights(np.asarray(slots)[stored])
+            return weights
+        # Dividing by the batch's largest weight cancels the buffer's p_min.
+        return (
+            (smallest if self.weight_norm else self.weight.minimum()) / priorities
+        ) ** self._beta
+
+    def get_weight(self, index: Any) -> np.ndarray:
+        """`(p / p_min) ** -beta` for those slots, whatever `weight_norm` is."""
+        priorities = self.weight[index]
+        if not np.all(priorities):
+            raise IndexError("One of those slots holds no transition, so it has no weight.")
+        return (self.weight.minimum() / priorities) ** self._beta
+
+    def _read(self, slots: np.ndarray) -> Batch:
+        batch = super()._read(slots)
+        batch.weight = self.importance_weights(slots)
+        return batch
+
+    def _draw(self, count: int, rings: slice) -> np.ndarray:
+        if rings != self._rings:
+            return self._draw_among(count, self._store.stored(rings))
+        return self.weight._find(self._rng.random(count) * _positive(self.weight.reduce()))
+
+    def _draw_among(self, count: int, candidates: np.ndarray) -> np.ndarray:
+        priorities = self.weight._values[candidates]
+        return self._rng.choice(candidates, count, p=priorities / _positive(priorities.sum()))
+
+
+class PrioritizedVectorReplayBuffer(VectorReplayBuffer, PrioritizedReplayBuffer):
+    """One ring per env, with one tree of priorities over them all.
+
+    Takes `total_size` and `buffer_num`, then the arguments of `PrioritizedReplayBuffer`.
+    """
+
+
+def _positive(total: float) -> float:
+    if total <= 0:
+        raise ValueError("Cannot sample from an empty buffer; collect some steps first.")
+    return total

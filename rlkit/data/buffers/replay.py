@@ -1,0 +1,408 @@
+"""The replay buffer, with one ring or one ring per env."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from rlkit.data.batch import Batch, wrap
+from rlkit.data.buffers import kernels
+from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OPEN
+from rlkit.data.buffers.store import FIXED, Store
+from rlkit.data.buffers.table import Columns, Table, map_columns, take
+from rlkit.data.buffers.view import RingView
+from rlkit.data.checks import check_count, check_indices
+from rlkit.data.conversion import from_columns, to_columns
+
+_STACKED = ("obs", "obs_next", "info", "policy")
+_STANDARD = frozenset((*FIXED, *_STACKED))
+_REDRAWS = 8
+
+AddResult = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+
+class ReplayBuffer:
+    """A ring of `size` transitions; a new one replaces the oldest.
+
+    Args:
+        size: how many transitions it holds.
+        stack_num: frames of `obs`, `obs_next`, `info` and `policy` to stack when reading.
+        ignore_obs_next: store no `obs_next` column, which halves the memory for observations.
+        save_only_last_obs: store `obs[-1]`, for envs that stack frames themselves.
+        sample_avail: sample only transitions that have a full stack.
+        seed: seeds the sampling.
+    """
+
+    relabels: ClassVar[bool] = False
+    _shows_true_next = False
+    _one_ring: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        size: int,
+        stack_num: int = 1,
+        ignore_obs_next: bool = False,
+        save_only_last_obs: bool = False,
+        sample_avail: bool = False,
+        *,
+        seed: Any = None,
+    ) -> None:
+        sizes = self._ring_sizes(check_count("size", size))
+        stack_num = check_count("stack_num", stack_num)
+        self._store = Store(sizes, stack_num, bool(ignore_obs_next), bool(save_only_last_obs))
+        # A cached buffer's main buffer owns only the first ring of its store.
+        self._ring_count = len(sizes)
+        self._size = sum(sizes)
+        self._rng = np.random.default_rng(seed)
+        self.sample_avail = bool(sample_avail)
+
+    def _ring_sizes(self, size: int) -> list[int]:
+        return [size]
+
+    @property
+    def maxsize(self) -> int:
+        return self._size
+
+    @property
+    def buffer_num(self) -> int:
+        """How many envs can write to it."""
+        return self._ring_count
+
+    @property
+    def stack_num(self) -> int:
+        return self._store.stack_num
+
+    @stack_num.setter
+    def stack_num(self, value: int) -> None:
+        self._store.stack_num = check_count("stack_num", value)
+
+    @property
+    def ignore_obs_next(self) -> bool:
+        return self._store.finals is not None
+
+    @property
+    def save_only_last_obs(self) -> bool:
+        return self._store.save_only_last_obs
+
+    @property
+    def buffers(self) -> list[Any]:
+        """A live view of each ring."""
+        return [RingView(self, ring) for ring in range(self._ring_count)]
+
+    @property
+    def _rings(self) -> slice:
+        return slice(self._ring_count)
+
+    def __len__(self) -> int:
+        return sum(self._store.rings[: self._ring_count, LENGTH].tolist())
+
+    def __repr__(self) -> str:
+        keys = list(self._store.table.columns)
+        return f"{type(self).__name__}({len(self)} of {self._size} slots, keys {keys})"
+
+    def __getattr__(self, key: str) -> Any:
+        store = self.__dict__.get("_store")
+        if store is None or key not in store.table.columns:
+            raise AttributeError(f"{type(self).__name__} has no attribute or column {key!r}.")
+        return from_columns(map_columns(lambda a: a[: self._size], store.table.columns[key]))
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key in _STANDARD:
+            raise AttributeError(f"Cannot replace a column; assign to buffer.{key}[:] instead.")
+        super().__setattr__(key, value)
+
+    # Writing
+
+    def add(self, batch: Batch | dict[str, Any], buffer_ids: Any = None) -> AddResult:
+        """Add one transition, or one row for each of `buffer_ids` (by default, every ring).
+
+        Returns four arrays: the slot, the episode's return and length (both 0 until it ends),
+        and the slot of its start.
+        """
+        if not isinstance(batch, Batch | dict):
+            raise TypeError(f"add takes a Batch or a dict, not {type(batch).__name__}.")
+        single = buffer_ids is None and self._one_ring
+        rows = to_columns(batch if isinstance(batch, Batch) else Batch(batch), single)
+        for key in ("obs_next", "info", "policy"):
+            if key in batch and batch[key] is None:
+                rows[key] = {}
+        rows.pop("done", None)
+        return self._add(rows, self._check_ids(buffer_ids))
+
+    def _add(self, rows: dict[str, Columns], ids: np.ndarray) -> AddResult:
+        return self._write(rows, ids, False), *self._episodes(ids)
+
+    def _episodes(self, rings: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        store = self._store
+        cursors, returns = store.rings.take(rings, 0), store.returns.take(rings, 0)
+        is_open = cursors[:, OPEN] > 0
+        returns[is_open] = 0
+        reward_shape = store.table.columns["rew"].shape[1:] if store.table.columns else ()
+        lengths = np.where(is_open, 0, cursors[:, EPISODE_LENGTH])
+        return returns.reshape(len(rings), *reward_shape), lengths, cursors[:, EPISODE_START]
+
+    def _check_ids(self, ids: Any) -> np.ndarray:
+        count = self.buffer_num
+        if ids is None:
+            return np.arange(count)
+        array = np.asarray(ids)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise TypeError(f"buffer_ids must be a list of integers, not {ids!r:.200}.")
+        listed = array.tolist()
+        if listed and (min(listed) < 0 or max(listed) >= count):
+            raise IndexError(f"buffer_ids must lie between 0 and {count - 1}, but are {listed}.")
+        if len(set(listed)) < len(listed):
+            raise ValueError(f"buffer_ids {listed} repeat an id; add those rows one at a time.")
+        return array.astype(np.int64)
+
+    def write(self, rows: dict[str, Columns], ids: np.ndarray) -> np.ndarray:
+        """`add` for collectors: nested dicts of arrays and distinct int64 ids in, slots out.
+
+        An `info` key that changes shape becomes an object column here, where `add` refuses it:
+        whoever collects cannot mend the env.
+        """
+        return self._write(rows, ids, True)
+
+    def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
+        return self._store.write(rows, ids, lenient)
+
+    def cut(self, ids: Any = None) -> None:
+        """Mark the newest transition of those rings as truncated, if its episode is open."""
+        self._store.cut(self._check_ids(ids))
+
+    def update(self, buffer: "ReplayBuffer | RingView") -> np.ndarray:
+        """Append another buffer's transitions, oldest first, and return their slots.
+
+        An open episode that other transitions come to follow is marked as truncated.
+        """
+        if not self._one_ring:
+            raise NotImplementedError(
+                f"A {type(self).__name__} cannot tell which ring to append to; "
+                "merge into a ReplayBuffer instead."
+            )
+        if not isinstance(buffer, ReplayBuffer | RingView):
+            raise TypeError(f"update takes another buffer, not {type(buffer).__name__}.")
+        return self._store.extend(buffer._store, buffer._store.stored(buffer._rings))
+
+    def reset(self, keep_statistics: bool = False) -> None:
+        """Forget all transitions. `keep_statistics` lets `add` go on counting open episodes."""
+        self._store.clear(self._rings, keep_statistics)
+
+    def set_batch(self, batch: Batch) -> None:
+        """Replace all columns with copies from a Batch of `maxsize` rows. The cursors stay."""
+        store, size = self._store, self._size
+        if size != store.size:
+            raise ValueError("This buffer is part of a cached buffer; call set_batch on that.")
+        rows = to_columns(Batch(batch))
+        rows.pop("done", None)
+        if store.finals is not None and "obs_next" in rows:
+            raise ValueError("This buffer has ignore_obs_next=True; leave obs_next out.")
+        table, slots = Table(size, store.table.rings, FIXED), np.arange(size)
+        table.commit(*table.prepare(rows, size, store.stored, False), slots)
+        columns = table.columns
+        if store.table.columns and columns["rew"].shape != store.table.columns["rew"].shape:
+            raise ValueError(f"'rew' must keep its shape {store.table.columns['rew'].shape}.")
+        np.logical_or(columns["terminated"], columns["truncated"], out=columns["done"])
+        store.table = table
+        if store.finals is not None:
+            store.finals.release(slots)  # They followed the old observations.
+        filled = np.flatnonzero(store.rings[:, LENGTH])
+        store.rings[filled, OPEN] = ~columns["done"][store.newest(filled)]
+
+    @classmethod
+    def from_data(
+        cls, obs: Any, act: Any, rew: Any, terminated: Any, truncated: Any, done: Any, obs_next: Any
+    ) -> Self:
+        """A full buffer with copies of these columns."""
+        if cls.__init__ is not ReplayBuffer.__init__:
+            raise TypeError(f"Call ReplayBuffer.from_data, then update a {cls.__name__} with it.")
+        given = {"obs": obs, "act": act, "rew": rew, "obs_next": obs_next}
+        given |= {"terminated": terminated, "truncated": truncated}
+        # Datasets on disk offer `__array__`, but are not arrays.
+        batch = Batch({k: np.asarray(v) if _is_lazy(v) else v for k, v in given.items()})
+        buffer = cls(len(batch.rew))
+        buffer.set_batch(batch)
+        if not np.array_equal(np.asarray(done, bool), buffer.done):
+            raise ValueError("done must equal terminated | truncated in every row.")
+        buffer._store.fill()
+        return buffer
+
+    # Reading
+
+    def _slots(self, index: Any) -> np.ndarray:
+        if not isinstance(index, slice):
+            return check_indices(index, self._size)
+        if index == slice(None):
+            return self._available(self._rings)
+        return np.sort(self._store.stored(self._rings))[index]
+
+    def __getitem__(self, index: Any) -> Batch:
+        """Copies of the transitions in those slots; `[:]` is all of them, oldest first."""
+        return self._read(self._slots(index))
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self[slot] for slot in self._available(self._rings))
+
+    def _read(self, slots: np.ndarray) -> Batch:
+        store = self._store
+        columns, frames = store.table.columns, store.stack_num
+        if not columns:
+            if slots.size:
+                raise IndexError("The buffer is empty; add a transition before reading.")
+            return Batch()
+        stacks = slots if frames == 1 else store.history(slots, frames)
+        rows = {
+            k: take(column, stacks if k in _STACKED else slots) for k, column in columns.items()
+        }
+        if self._shows_true_next and (store.finals is not None or store.has("obs_next")):
+            rows["obs_next"] = store.next_obs(slots)
+        elif store.finals is not None:
+            following = store.windows(slots, 0, 1)[1, ...]
+            rows["obs_next"] = self._stack(following, "obs", frames)
+        for key in _STACKED:
+            rows.setdefault(key, {})
+        return wrap(rows)
+
+    def _stack(self, slots: np.ndarray, key: str, frames: int) -> Columns:
+        store = self._store
+        return take(
+            store.table.columns[key], slots if frames == 1 else store.history(slots, frames)
+        )
+
+    def get(
+        self, index: Any, key: str, default_value: Any = None, stack_num: int | None = None
+    ) -> Any:
+        """One column at those slots, stacked `stack_num` deep (by default as the buffer is)."""
+        slots = self._slots(index)
+        frames = self.stack_num if stack_num is None else check_count("stack_num", stack_num)
+        if key in self._store.table.columns:
+            return from_columns(self._stack(slots, key, frames))
+        if default_value is None:
+            raise KeyError(f"The buffer stores {list(self._store.table.columns)}, but no {key!r}.")
+        return default_value
+
+    def prev(self, index: Any) -> np.ndarray:
+        """The slots one step earlier; an episode's first or oldest slot gives itself."""
+        return self._store.windows(self._slots(index), 1, 0)[0]
+
+    def next(self, index: Any) -> np.ndarray:
+        """The slots one step later; an episode's last or newest slot gives itself."""
+        return self._store.windows(self._slots(index), 0, 1)[1]
+
+    def unfinished_index(self) -> np.ndarray:
+        """The newest slots of open episodes."""
+        store = self._store
+        newest = store.newest(np.flatnonzero(store.rings[self._rings, LENGTH]))
+        return newest[~store.core()[3][newest]]
+
+    # Reading for learners: int64 slots in, plain columns out
+
+    def has(self, key: str) -> bool:
+        return self._store.has(key)
+
+    def gather(self, slots: np.ndarray, key: str) -> Columns:
+        """One column at slots of any shape. Only `obs` is frame-stacked."""
+        store = self._store
+        if store.stack_num > 1 and key == "obs":
+            slots = store.history(slots, store.stack_num)
+        return take(store.table.columns[key], slots)
+
+    def gather_next_obs(self, slots: np.ndarray) -> Columns:
+        """The true next observations, stacked as the policy saw them: what targets need."""
+        return self._store.next_obs(slots)
+
+    def for_targets(self) -> Self:
+        """A view of the same data whose indexing shows `gather_next_obs` as `obs_next`."""
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _shows_true_next=True)
+        return view
+
+    def ends(self, slots: np.ndarray) -> np.ndarray:
+        """Whether each slot is done, or the newest of its ring."""
+        return self._store.ends(slots)
+
+    def windows(self, slots: np.ndarray, before: int, after: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each slot's neighbours in time and whether they exist, both [before + 1 + after, n].
+
+        Past the ends of an episode its first or last slot is repeated.
+        """
+        before, after = check_count("before", before, 0), check_count("after", after, 0)
+        window = self._store.windows(slots, before, after)
+        valid = np.ones(window.shape, bool)
+        moved = window[1:] != window[:-1]
+        valid[:before], valid[before + 1 :] = moved[:before], moved[before:]
+        return window, valid
+
+    # Sampling
+
+    def sample(self, batch_size: int | None) -> tuple[Batch, np.ndarray]:
+        """The transitions at `sample_indices(batch_size)`, and those slots."""
+        slots = self.sample_indices(batch_size)
+        return self._read_sample(slots), slots
+
+    def _read_sample(self, slots: np.ndarray) -> Batch:
+        return self._read(slots)
+
+    def sample_indices(self, batch_size: int | None) -> np.ndarray:
+        """Draw slots with replacement. 0 gives all, oldest first; `None` draws `len(self)`."""
+        return self._sample(batch_size, self._rings)
+
+    def _sample(self, count: int | None, rings: slice) -> np.ndarray:
+        if count is None:
+            count = int(self._store.rings[rings, LENGTH].sum())
+        elif type(count) is not int:
+            count = check_count("batch_size", count, -(2**63))
+        if count <= 0:
+            return self._available(rings) if count == 0 else np.zeros(0, np.int64)
+        slots = self._draw(count, rings)
+        if not self.sample_avail or self._store.stack_num == 1:
+            return slots
+        # Full stacks are the rule, so drawing again is far cheaper than listing them.
+        rows = np.flatnonzero(~self._full(slots))
+        for _ in range(_REDRAWS):
+            if not len(rows):
+                return slots
+            slots[rows] = self._draw(len(rows), rings)
+            rows = rows[~self._full(slots[rows])]
+        candidates = self._available(rings)
+        if not len(candidates):
+            raise ValueError(f"No stored transition has a full stack of {self.stack_num} yet.")
+        slots[rows] = self._draw_among(len(rows), candidates)
+        return slots
+
+    def _draw(self, count: int, rings: slice) -> np.ndarray:
+        slots = np.empty(count, np.int64)
+        if not kernels.pick(self._store.rings[rings], self._rng.random(count), slots):
+            raise ValueError("Cannot sample from an empty buffer; collect some steps first.")
+        return slots
+
+    def _draw_among(self, count: int, candidates: np.ndarray) -> np.ndarray:
+        return self._rng.choice(candidates, count)
+
+    def _available(self, rings: slice) -> np.ndarray:
+        slots = self._store.stored(rings)
+        return slots[self._full(slots)] if self.sample_avail and self.stack_num > 1 else slots
+
+    def _full(self, slots: np.ndarray) -> np.ndarray:
+        window = self._store.windows(slots, self.stack_num - 1, 0)
+        return window[0] != window[1]
+
+
+class VectorReplayBuffer(ReplayBuffer):
+    """`buffer_num` rings of `ceil(total_size / buffer_num)` slots, one per env, end to end.
+
+    The other arguments are those of `ReplayBuffer`.
+    """
+
+    _one_ring = False
+
+    def __init__(self, total_size: int, buffer_num: int, *args: Any, **kwargs: Any) -> None:
+        self._ring_count = check_count("buffer_num", buffer_num)
+        super().__init__(check_count("total_size", total_size), *args, **kwargs)
+
+    def _ring_sizes(self, size: int) -> list[int]:
+        return [-(-size // self._ring_count)] * self._ring_count
+
+
+def _is_lazy(value: Any) -> bool:
+    return hasattr(value, "__array__") and not hasattr(value, "detach")

@@ -1,0 +1,122 @@
+"""A sum tree: change values and sample in proportion to them, both in logarithmic time."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from rlkit.data.buffers.memory import check_fits
+from rlkit.data.checks import check_count, check_indices
+from rlkit.data.jit import kernel
+
+
+class SegmentTree:
+    """An array of `size` non-negative numbers, zero at first, with fast sums over ranges."""
+
+    def __init__(self, size: int) -> None:
+        self._size = check_count("size", size)
+        self._first_leaf = 1 << (self._size - 1).bit_length()
+        check_fits(16 * self._first_leaf, self._size)
+        # Node i has the children 2i and 2i + 1; the root is node 1.
+        self._sums = np.zeros(2 * self._first_leaf)
+        # The same tree for the smallest positive value; kept only once somebody has asked.
+        self._minima = np.zeros(0)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def _values(self) -> np.ndarray:
+        return self._sums[self._first_leaf : self._first_leaf + self._size]
+
+    def _indices(self, index: Any) -> np.ndarray:
+        if isinstance(index, slice):
+            return np.arange(*index.indices(self._size))
+        return check_indices(index, self._size, "Position")
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._values.take(self._indices(index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """If an index repeats, its last value holds."""
+        indices, values = self._indices(index), np.asarray(value, float)
+        if values.ndim and values.shape != indices.shape:
+            raise ValueError(f"Got values of shape {values.shape} for indices of {indices.shape}.")
+        allowed = (values >= 0) & (values <= sys.float_info.max / self._first_leaf)
+        if not allowed.all():
+            raise ValueError(
+                f"Priorities must be finite and not negative, but one is {values[~allowed][0]}. "
+                "None was changed."
+            )
+        self._assign(indices.ravel(), values.ravel() if values.ndim else float(values))
+
+    def _assign(self, indices: np.ndarray, values: Any) -> None:
+        nodes = indices + self._first_leaf
+        self._sums[nodes] = values
+        _refresh(self._sums, self._minima, nodes)
+
+    def reduce(self, start: int = 0, end: int | None = None) -> float:
+        """The sum of `tree[start:end]`."""
+        if start == 0 and end is None:
+            return float(self._sums[1])
+        start, end, _ = slice(start, end).indices(self._size)
+        low, high, total = start + self._first_leaf, end + self._first_leaf, 0.0
+        while low < high:
+            if low % 2:
+                total += self._sums[low]
+            if high % 2:
+                total += self._sums[high - 1]
+            low, high = (low + 1) // 2, high // 2
+        return float(total)
+
+    def minimum(self) -> float:
+        """The smallest positive value, or 0 if there is none."""
+        if not len(self._minima):
+            self._minima = np.zeros(len(self._sums))
+            _refresh(self._sums, self._minima, np.flatnonzero(self._values) + self._first_leaf)
+        return float(self._minima[1])
+
+    def get_prefix_sum_idx(self, value: Any) -> Any:
+        """The first index with a positive entry at which the running sum reaches `value`."""
+        values = np.array(value, float)
+        if not ((values >= 0) & (values < self._sums[1])).all():
+            raise ValueError(f"value must be at least 0 and below the sum, {self._sums[1]}.")
+        found = self._find(values.ravel())
+        return found.reshape(values.shape) if values.ndim else int(found[0])
+
+    def _find(self, values: np.ndarray) -> np.ndarray:
+        """Uses up `values`."""
+        nodes = np.ones(len(values), np.int64)
+        _descend(self._sums, values, nodes)
+        return nodes - self._first_leaf
+
+
+@kernel
+def _refresh(sums: np.ndarray, minima: np.ndarray, nodes: np.ndarray) -> None:
+    """Recompute the ancestors of the leaves `nodes`, which it uses up.
+
+    Sums are rebuilt from the children, never adjusted, so no rounding error builds up.
+    """
+    if len(minima):
+        for node in nodes:
+            minima[node] = sums[node]
+    while len(nodes) and nodes[0] > 1:
+        for row in range(len(nodes)):
+            node = nodes[row] = nodes[row] >> 1
+            sums[node] = sums[2 * node] + sums[2 * node + 1]
+            if len(minima):
+                left, right = minima[2 * node], minima[2 * node + 1]
+                minima[node] = left if right == 0 or 0 < left < right else right
+
+
+@kernel
+def _descend(sums: np.ndarray, values: np.ndarray, nodes: np.ndarray) -> None:
+    # Level by level and without branches, so that the cache misses of all rows overlap.
+    while len(nodes) and 2 * nodes[0] < len(sums):
+        for row in range(len(nodes)):
+            child = 2 * nodes[row]
+            left = sums[child]
+            # Rounding must never lead into an empty subtree.
+            go_right = ((left < values[row]) | (left == 0)) & (sums[child + 1] > 0)
+            values[row] -= left * go_right
+            nodes[row] = child + go_right

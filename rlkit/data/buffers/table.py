@@ -1,0 +1,275 @@
+"""Nested columns of one length, which appear and widen to suit what is written to them."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlkit.data.buffers.memory import check_fits
+from rlkit.data.leaves import NUMERIC_KINDS, object_array
+
+Columns = Any  # An array with one row per slot, or a nested dict of such.
+
+_MAX_PLANS = 256
+# Widening rows this large is costly enough to look at the values first.
+_LARGE_ROW_BYTES = 1024
+
+
+def take(columns: Columns, index: Any) -> Columns:
+    """Copies of the rows `index`, which may have any shape."""
+    if type(columns) is dict:
+        return {key: take(column, index) for key, column in columns.items()}
+    return columns.take(index, 0)
+
+
+def map_columns(function: Callable[..., Any], columns: Columns, *others: Columns) -> Columns:
+    if type(columns) is dict:
+        return {
+            key: map_columns(function, column, *(other[key] for other in others))
+            for key, column in columns.items()
+        }
+    return function(columns, *others)
+
+
+def arrays_in(columns: Columns) -> Iterator[np.ndarray]:
+    if type(columns) is dict:
+        for column in columns.values():
+            yield from arrays_in(column)
+    else:
+        yield columns
+
+
+def blank(column: np.ndarray) -> Any:
+    return None if column.dtype.hasobject else 0
+
+
+def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros, which take no memory until they are written; `None`s for objects."""
+    return np.empty(shape, object) if dtype == np.dtype(object) else np.zeros(shape, dtype)
+
+
+class Plan(NamedTuple):
+    """Where the arrays of one layout of rows go."""
+
+    columns: dict[str, Columns]  # The table's columns once this is written.
+    targets: list[np.ndarray]
+    lockstep: list[np.ndarray]  # The same targets as [position, ring, ...].
+    blanks: list[Any]  # What goes in the trailing targets, which the rows lack.
+
+
+class Table:
+    """Columns of `size` rows. Writing is split in two, so that a refusal changes nothing."""
+
+    def __init__(self, size: int, rings: int = 1, fixed: dict[str, Any] | None = None) -> None:
+        self.size = size
+        self.rings = rings
+        self.fixed = fixed or {}  # Required keys, whose dtypes never change.
+        self.columns: dict[str, Columns] = {}
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Plans hold views, which a copy would cut loose from their columns.
+        return {**vars(self), "_plans": {}}
+
+    def replace(self, columns: dict[str, Columns]) -> None:
+        self.columns = columns
+        self._plans = {}
+
+    def prepare(
+        self, rows: dict[str, Columns], count: int, used: Callable[[], np.ndarray], lenient: bool
+    ) -> tuple[Plan, list[Any]]:
+        """Check `count` rows and find their columns, without changing the table.
+
+        `used` gives the rows to keep if a column has to be replaced. With `lenient`, an `info`
+        key that changes shape becomes an object column and is not an error.
+        """
+        layout: list[Any] = [count]
+        values: list[Any] = []
+        _flatten(rows, layout, values)
+        plan = self._plans.get(tuple(layout))
+        if plan is None:
+            planner = _Planner(self, count, lenient)
+            plan = planner.plan(rows, used)
+            values = planner.values
+            if planner.reusable and plan.columns is self.columns:
+                if len(self._plans) >= _MAX_PLANS:
+                    self._plans.clear()
+                self._plans[tuple(layout)] = plan
+        return plan, values
+
+    def commit(self, plan: Plan, values: list[Any], slots: np.ndarray, position: int = -1) -> None:
+        """Write prepared rows. `position` is their common place if there is one in every ring."""
+        columns, targets, lockstep, blanks = plan
+        if columns is not self.columns:
+            self.replace(columns)
+        values += blanks
+        if position >= 0:
+            for target, value in zip(lockstep, values):  # noqa: B905 (strict= costs 0.2 µs)
+                target[position] = value
+        else:
+            for target, value in zip(targets, values):  # noqa: B905
+                target[slots] = value
+
+    def erase(self, index: Any) -> None:
+        for column in arrays_in(self.columns):
+            column[index] = blank(column)
+
+    def resized(self, size: int, source: np.ndarray, destination: np.ndarray) -> dict[str, Columns]:
+        """New columns of `size` rows, with the rows `source` at `destination`."""
+        check_fits(sum(a.nbytes for a in arrays_in(self.columns)) // self.size * size, size)
+
+        def move(column: np.ndarray) -> np.ndarray:
+            result = allocate((size, *column.shape[1:]), column.dtype)
+            result[destination] = column[source]
+            return result
+
+        return map_columns(move, self.columns)
+
+
+def _flatten(rows: dict[str, Columns], layout: list[Any], values: list[Any]) -> None:
+    for key, value in rows.items():
+        if type(value) is dict:
+            layout += (key, len(value))
+            _flatten(value, layout, values)
+        else:
+            layout += (key, value.dtype, value.shape)
+            values.append(value)
+
+
+class _NewColumn(NamedTuple):
+    owner: dict[str, Columns]
+    key: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class _Planner:
+    """Works out one Plan, on a copy of the table's dicts."""
+
+    def __init__(self, table: Table, count: int, lenient: bool) -> None:
+        self.table = table
+        self.count = count
+        self.lenient = lenient
+        self.places: list[tuple[dict[str, Columns], str]] = []
+        self.values: list[Any] = []
+        self.new: list[_NewColumn] = []
+        self.changed = False
+        self.reusable = True  # False once a decision rests on the values, not just the layout.
+
+    def plan(self, rows: dict[str, Columns], used: Callable[[], np.ndarray]) -> Plan:
+        table = self.table
+        missing = [key for key in table.fixed if key not in rows and key != "done"]
+        if missing:
+            raise ValueError(f"A transition needs the keys {missing}; this has {list(rows)}.")
+        columns = map_columns(lambda column: column, table.columns)
+        self._visit(rows, columns, "")
+        if "done" in table.fixed and "done" not in columns and "done" not in rows:
+            self.new.append(_NewColumn(columns, "done", (), np.dtype(bool)))
+        if self.new:
+            self._allocate(columns, used())
+        targets = [owner[key] for owner, key in self.places]
+        written = {id(target) for target in targets} | {id(columns.get("done"))}
+        absent = [column for column in arrays_in(columns) if id(column) not in written]
+        targets += absent
+        return Plan(
+            columns if self.changed or self.new else table.columns,
+            targets,
+            [
+                t.reshape(table.rings, len(t) // table.rings, *t.shape[1:]).swapaxes(0, 1)
+                for t in targets
+            ],
+            [blank(column) for column in absent],
+        )
+
+    def _visit(self, rows: dict[str, Columns], owner: dict[str, Columns], path: str) -> None:
+        for key, value in rows.items():
+            name, column = path + key, owner.get(key)
+            if type(value) is dict and self.table.fixed.get(name) is not None:
+                raise TypeError(f"{name!r} must be numeric, not a dict.")
+            if type(value) is not dict:
+                self._place(value, owner, key, name)
+            elif column is None or type(column) is dict:
+                self.changed |= column is None
+                self._visit(value, owner.setdefault(key, {}), name + ".")
+            elif next(arrays_in(value), None) is not None:
+                self._place_objects(value, owner, key, name)
+
+    def _place(self, value: np.ndarray, owner: dict[str, Columns], key: str, name: str) -> None:
+        if value.shape[:1] != (self.count,):
+            raise ValueError(
+                f"{name!r} has shape {value.shape}, but needs {self.count} row(s), one per id."
+            )
+        shape, column = value.shape[1:], owner.get(key)
+        dtype = value.dtype if value.dtype.kind in NUMERIC_KINDS else np.dtype(object)
+        fixed = self.table.fixed.get(name)
+        if fixed is not None:
+            if dtype.kind not in "biuf":
+                raise TypeError(f"{name!r} must be real numbers or flags, not {value!r:.200}.")
+            if fixed is bool and shape:
+                raise ValueError(f"{name!r} must be one flag per transition, not shape {shape}.")
+            dtype = np.dtype(fixed)
+        if next(arrays_in(column), None) is None:
+            self.new.append(_NewColumn(owner, key, shape, dtype))
+        elif type(column) is dict or column.shape[1:] != shape:
+            self._place_objects(value, owner, key, name)
+            return
+        elif not np.can_cast(dtype, column.dtype) and not self._holds(column, value):
+            self.new.append(_NewColumn(owner, key, shape, np.result_type(dtype, column.dtype)))
+        self.places.append((owner, key))
+        self.values.append(value)
+
+    def _holds(self, column: np.ndarray, value: np.ndarray) -> bool:
+        if column[0].nbytes < _LARGE_ROW_BYTES or value.dtype.kind not in "biuf":
+            return False
+        self.reusable = False
+        with np.errstate(invalid="ignore", over="ignore"):
+            return bool((value.astype(column.dtype) == value).all())
+
+    def _place_objects(
+        self, value: Columns, owner: dict[str, Columns], key: str, name: str
+    ) -> None:
+        """Rows that do not have their column's form fit only if it holds, or may hold, objects."""
+        self.reusable = False
+        column = owner[key]
+        optional = name.partition(".")[0] in ("info", "policy")
+        if optional and _is_objects(value) and all(item is None for item in value):
+            return
+        if not _is_objects(column):
+            if not (name.startswith("info.") and (self.lenient or _is_objects(value))):
+                raise ValueError(
+                    f"{name!r} has {_form(value)}, but the buffer stores it with {_form(column)}. "
+                    "Nothing was written. Keep the shape, or pass object arrays from the start."
+                )
+            self.new.append(_NewColumn(owner, key, (), np.dtype(object)))
+        if any(array.shape[:1] != (self.count,) for array in arrays_in(value)):
+            raise ValueError(f"{name!r} needs {self.count} row(s), one per id.")
+        self.places.append((owner, key))
+        self.values.append(_boxed(value, range(self.count)))
+
+    def _allocate(self, columns: dict[str, Columns], used: np.ndarray) -> None:
+        size = self.table.size
+        needed = sum(column.nbytes for column in arrays_in(columns))
+        for owner, key, shape, dtype in self.new:
+            needed += size * math.prod(shape) * dtype.itemsize
+            needed -= sum(old.nbytes for old in arrays_in(owner.get(key, {})))
+        check_fits(needed, size)
+        for owner, key, shape, dtype in self.new:
+            old = owner.get(key)
+            owner[key] = column = allocate((size, *shape), dtype)
+            if isinstance(old, np.ndarray) and old.shape == column.shape:
+                column[used] = old[used]
+            elif next(arrays_in(old), None) is not None:
+                column[used] = _boxed(old, used)
+
+
+def _is_objects(columns: Columns) -> bool:
+    return type(columns) is not dict and columns.dtype.hasobject and columns.ndim == 1
+
+
+def _form(columns: Columns) -> str:
+    return f"the keys {list(columns)}" if type(columns) is dict else f"shape {columns.shape[1:]}"
+
+
+def _boxed(columns: Columns, rows: Any) -> np.ndarray:
+    return object_array([take(columns, row) for row in rows])

@@ -1,0 +1,44 @@
+"""Check the numbers and indices that callers pass to buffers, before any kernel sees them."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    # Sizes are often written as 1e6.
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if not whole or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def check_real(name: str, value: Any, most: float = math.inf) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    number = float(value)
+    if not (0 <= number <= most and math.isfinite(number)):
+        allowed = "finite and not negative" if most == math.inf else f"between 0 and {most}"
+        raise ValueError(f"{name} must be {allowed}, not {value}.")
+    return number
+
+
+def check_indices(index: Any, size: int, noun: str = "Slot") -> np.ndarray:
+    """An int64 array, of the index's shape, within `[0, size)`. Negatives count from the end."""
+    array = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
+    if array.dtype == bool and array.shape == (size,):
+        return np.flatnonzero(array)
+    if array.size == 0:
+        return np.zeros(array.shape, np.int64)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"{noun}s must be integers or a mask of length {size}, not {index!r:.200}.")
+    low, high = int(array.min()), int(array.max())
+    if low < -size or high >= size:
+        raise IndexError(f"{noun} {high if high >= size else low} is out of range for size {size}.")
+    array = array.astype(np.int64, copy=False)
+    return np.where(array < 0, array + size, array) if low < 0 else array

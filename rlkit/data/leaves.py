@@ -1,0 +1,198 @@
+"""What a Batch does to one leaf: an array, a tensor, a torch distribution or a lone object."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributions import Distribution, Independent, TransformedDistribution
+
+NUMERIC_KINDS = "biufc"
+ARRAYS = (np.ndarray, torch.Tensor)
+NUMBERS = (Number, np.bool_)
+
+
+def object_array(items: Sequence[Any]) -> np.ndarray:
+    """One item per row. NumPy's own constructor would look inside the items."""
+    result = np.empty(len(items), object)
+    for row, item in enumerate(items):
+        result[row] = item[()] if isinstance(item, np.ndarray) and item.ndim == 0 else item
+    return result
+
+
+def shape_of(leaf: Any) -> tuple[int, ...]:
+    if isinstance(leaf, Distribution):
+        return tuple(leaf.batch_shape)
+    return tuple(leaf.shape) if isinstance(leaf, ARRAYS) else ()
+
+
+def blank_like(leaf: Any, shape: tuple[int, ...]) -> Any:
+    """Zeros, or `None`s for objects, of the leaf's own kind."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf.new_zeros(shape)
+    if isinstance(leaf, Distribution):
+        raise ValueError("a distribution has no zero value, so it must be in every part")
+    if isinstance(leaf, NUMBERS):
+        leaf = np.asarray(leaf)
+    if isinstance(leaf, np.ndarray) and leaf.dtype != object:
+        return np.zeros(shape, leaf.dtype)
+    return np.empty(shape, object) if shape else None
+
+
+def map_distributions(function: Callable[..., torch.Tensor], *parts: Any) -> Distribution:
+    """A distribution whose every parameter is `function` of that parameter of all `parts`."""
+    first = parts[0]
+    kind = type(first)
+    if any(type(part) is not kind for part in parts):
+        names = sorted({type(part).__name__ for part in parts})
+        raise TypeError(f"cannot combine values of the different types {names}")
+    if kind in (Independent, TransformedDistribution):
+        base = map_distributions(function, *(part.base_dist for part in parts))
+        if kind is Independent:
+            return Independent(base, first.reinterpreted_batch_ndims)
+        return TransformedDistribution(base, first.transforms)
+    arguments = {}
+    for name in _parameter_names(first):
+        values = [getattr(part, name) for part in parts]
+        is_batched = name in first.arg_constraints
+        arguments[name] = function(*values) if is_batched else values[0]
+    return kind(**arguments)
+
+
+def _parameter_names(distribution: Distribution) -> list[str]:
+    names = [n for n in inspect.signature(type(distribution)).parameters if n != "validate_args"]
+    if "probs" in names and "logits" in names:
+        # The form it was built from is exact; the other is clamped.
+        inner = getattr(distribution, "_categorical", distribution)
+        from_probs = vars(inner).get("probs", False) is getattr(inner, "_param", None)
+        names.remove("logits" if from_probs else "probs")
+    if "scale_tril" in names:
+        names = [name for name in names if not name.endswith("_matrix")]
+    batched = any(name in distribution.arg_constraints for name in names)
+    if not batched or not all(hasattr(distribution, name) for name in names):
+        raise TypeError(
+            f"cannot take rows of a {type(distribution).__name__}; "
+            "keep its parameters in the Batch instead"
+        )
+    return names
+
+
+def _all_tensors(parts: Sequence[Any]) -> bool:
+    count = sum(isinstance(part, torch.Tensor) for part in parts)
+    if 0 < count < len(parts):
+        raise TypeError("tensors are mixed with other values; convert them all to one kind")
+    return count > 0
+
+
+def stack(parts: Sequence[Any], axis: int) -> Any:
+    """Join on a new axis. What does not stack becomes an object array."""
+    if _all_tensors(parts):
+        if len({part.shape for part in parts}) > 1:
+            shapes = sorted({tuple(part.shape) for part in parts})
+            raise TypeError(f"cannot stack tensors of the different shapes {shapes}")
+        return torch.stack(list(parts), axis)
+    if isinstance(parts[0], Distribution):
+        return map_distributions(lambda *values: torch.stack(values, axis), *parts)
+    regular = all(isinstance(part, (np.ndarray, *NUMBERS)) for part in parts)
+    if regular and len({np.shape(part) for part in parts}) == 1:
+        return np.stack(parts, axis)
+    if axis != 0:
+        raise ValueError(f"values of different shapes stack only on axis 0, not on axis {axis}")
+    return object_array(parts)
+
+
+def concatenate(parts: Sequence[Any]) -> Any:
+    """Join on the first axis."""
+    if isinstance(parts[0], Distribution):
+        return map_distributions(lambda *values: torch.cat(values), *parts)
+    shapes = {shape_of(part)[1:] for part in parts}
+    if len(shapes) > 1:
+        if not any(isinstance(p, np.ndarray) and p.dtype == object and p.ndim == 1 for p in parts):
+            raise ValueError(f"the parts have rows of the different shapes {sorted(shapes)}")
+        return object_array([row for part in parts for row in part])
+    return torch.cat(list(parts)) if _all_tensors(parts) else np.concatenate(parts)
+
+
+def prepare_assignment(leaf: Any, index: Any, value: Any) -> Any:
+    """`value` in the form that `leaf[index]` takes. Raises where assigning would lose data."""
+    if not isinstance(leaf, ARRAYS):
+        raise IndexError("it holds a single value, which has no rows")
+    if isinstance(leaf, np.ndarray) and leaf.dtype == object:
+        if isinstance(value, np.ndarray) and value.ndim == 0:
+            value = value[()]
+        target = np.broadcast_to(False, leaf.shape)[index].shape
+        if not target:
+            return value
+    else:
+        target = tuple(leaf[index].shape)
+        if not isinstance(value, (*ARRAYS, *NUMBERS)):
+            raise ValueError(f"it holds {leaf.dtype} numbers and cannot take {value!r}")
+        if isinstance(leaf, torch.Tensor):
+            given = torch.as_tensor(value, device=leaf.device)
+            value, exact = given.to(leaf.dtype), not leaf.is_floating_point()
+        else:
+            given = value.detach().cpu().numpy() if torch.is_tensor(value) else np.asarray(value)
+            with np.errstate(invalid="ignore"):
+                value, exact = given.astype(leaf.dtype, copy=False), leaf.dtype.kind in "biu"
+        if exact and value is not given and (value != given).any():
+            raise ValueError(f"it holds {leaf.dtype}, which cannot represent the new value")
+    shape = shape_of(value)
+    while len(shape) > len(target) and shape[0] == 1:
+        shape = shape[1:]
+    fits = all(new in (1, old) for new, old in zip(shape[::-1], target[::-1], strict=False))
+    if len(shape) > len(target) or not fits:
+        raise ValueError(f"the selection has shape {target}, the new value {shape_of(value)}")
+    return value
+
+
+def equal(left: Any, right: Any) -> bool:
+    """Same shape and values; NaN equals NaN, so that a Batch equals its copy."""
+    if left is right:
+        return True
+    if isinstance(left, Distribution) or isinstance(right, Distribution):
+        if type(left) is not type(right):
+            return False
+        matches = []
+
+        def compare(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+            matches.append(equal(first, second))
+            return first
+
+        map_distributions(compare, left, right)
+        return all(matches)
+    left, right = (tensor_to_array(x) if torch.is_tensor(x) else x for x in (left, right))
+    if not isinstance(left, (np.ndarray, *NUMBERS)) or not isinstance(
+        right, (np.ndarray, *NUMBERS)
+    ):
+        return type(left) is type(right) and _equal_objects(left, right)
+    left, right = np.asarray(left), np.asarray(right)
+    if left.shape != right.shape:
+        return False
+    if left.dtype != object and right.dtype != object:
+        return bool(np.array_equal(left, right, equal_nan=True))
+    if left.ndim == 0:
+        return bool(left.item() == right.item())
+    return all(map(equal, left.flat, right.flat))
+
+
+def _equal_objects(left: Any, right: Any) -> bool:
+    if isinstance(left, dict):
+        return left.keys() == right.keys() and all(equal(left[key], right[key]) for key in left)
+    if isinstance(left, list | tuple):
+        return len(left) == len(right) and all(map(equal, left, right))
+    return bool(left == right)
+
+
+def tensor_to_array(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.dtype == torch.bfloat16:  # NumPy has no such type.
+        tensor = tensor.float()
+    return tensor.detach().cpu().numpy()
+
+
+def array_to_tensor(array: np.ndarray) -> torch.Tensor:
+    """Shares memory, unless the array is one that torch cannot share."""
+    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    return torch.from_numpy(array)
