@@ -1,6 +1,24 @@
 """Vector envs and wrappers. Importing this package does not import torch."""
 
 from rlkit.env.dummy import DummyVectorEnv
+from rlkit.env.make import make_envs
+from rlkit.env.subproc import ShmemVectorEnv, SubprocVectorEnv
 from rlkit.env.vector import BaseVectorEnv
+from rlkit.env.wrappers import (
+    ContinuousToDiscrete,
+    MultiDiscreteToDiscrete,
+    VectorEnvNormObs,
+    VectorEnvWrapper,
+)
 
-__all__ = ["BaseVectorEnv", "DummyVectorEnv"]
+__all__ = [
+    "BaseVectorEnv",
+    "ContinuousToDiscrete",
+    "DummyVectorEnv",
+    "MultiDiscreteToDiscrete",
+    "ShmemVectorEnv",
+    "SubprocVectorEnv",
+    "VectorEnvNormObs",
+    "VectorEnvWrapper",
+    "make_envs",
+]

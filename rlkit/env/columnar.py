@@ -41,6 +41,11 @@ class ColumnarEnv(ABC):
     def action_spaces(self) -> list[Any]:
         return [self.action_space] * self.num_envs
 
+    @property
+    def max_episode_steps(self) -> int | None:
+        """The longest time limit of the envs, if all declare one."""
+        return None
+
     @abstractmethod
     def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
         """Start new episodes, whatever the envs were doing. Steps in flight are discarded."""
@@ -60,6 +65,9 @@ class ColumnarEnv(ABC):
     @abstractmethod
     def restore(self, tree: dict[str, Any]) -> dict[int, str]:
         """Go back to a snapshot. Returns why, for each env that could not and so needs a reset."""
+
+    @abstractmethod
+    def render(self, **kwargs: Any) -> Any: ...
 
     @abstractmethod
     def close(self) -> None: ...

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import vector, wrappers
 
 from rlkit.env import state
-from rlkit.env.rows import detach
+from rlkit.env.rows import RESTARTED, detach
 
 # (obs, reward, terminated, truncated, info)
 Transition = tuple[Any, Any, Any, Any, Any]
@@ -104,6 +104,11 @@ class EnvHost:
         obs = obs.copy() if flat else detach(obs, objects=True)
         return obs, reward, terminated, truncated, self._read_info(info) if info else None
 
+    def step_afresh(self, action: Any) -> Transition:
+        """Answer a step that was meant for an env whose worker died. It earned no reward."""
+        obs, info = self.reset({})
+        return obs, None, False, True, {**info, RESTARTED: True}
+
     def _read_reward(self, reward: Any) -> Any:
         if isinstance(reward, int | float | np.number):
             return float(reward)
@@ -154,6 +159,9 @@ class EnvHost:
     def _time_limits(self) -> list[Any]:
         return [layer for layer in self._layers() if type(layer) is wrappers.TimeLimit]
 
+    def time_limit(self) -> int | None:
+        return min((layer._max_episode_steps for layer in self._time_limits()), default=None)
+
     def _outcome(self) -> str:
         return state.fingerprint((self._last, self._return, state.generator_state(self.core)))
 
@@ -200,9 +208,9 @@ class EnvHost:
         for key, value in tree["assigned"].items():
             self.set_attr(key, value)
         reason = tree.get("reason")
-        if "state" in tree:
+        if reason is None and "state" in tree:
             reason = self._load(tree)
-        elif "start" in tree:
+        elif reason is None and "start" in tree:
             reason = self._replay(tree)
         elif reason is None:
             self._start = None

@@ -119,6 +119,10 @@ class HostedVectorEnv(BaseVectorEnv):
     def render(self, **kwargs: Any) -> list[Any]:
         return self._call_each("render", None, kwargs)
 
+    def _time_limit(self) -> int | None:
+        limits = self._call_each("time_limit", None)
+        return None if None in limits else max(limits)
+
     def _as_columnar(self) -> ColumnarEnv:
         if self._behaves_like(HostedVectorEnv):
             return HostedAdapter(self)

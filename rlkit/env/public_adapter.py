@@ -31,6 +31,13 @@ class VectorAdapter(ColumnarEnv):
             return spaces
         return super().action_spaces
 
+    @property
+    def max_episode_steps(self) -> int | None:
+        return self.venv._time_limit() if hasattr(self.venv, "_time_limit") else None
+
+    def render(self, **kwargs: Any) -> Any:
+        return self.venv.render(**kwargs)
+
     def _is_ours(self) -> bool:
         # Asked of the class, since a foreign wrapper may forward the lookup past its own state.
         return hasattr(type(self.venv), "_snapshot")
@@ -55,7 +62,7 @@ class PublicAdapter(VectorAdapter):
         super().__init__(venv)
         # Envs that reset themselves sit at the bottom of a chain of wrappers, in a facade.
         self._source: Any = getattr(venv, "_source", None)
-        self.can_pause = self._source is None or self._source.can_pause
+        self.can_pause = self._source is None or self._source.columnar.can_pause
 
     def _columns(self, obs: Any, infos: Any, ids: np.ndarray) -> tuple[Columns, dict[str, Any]]:
         if isinstance(obs, np.ndarray) and obs.dtype != object:
@@ -70,7 +77,10 @@ class PublicAdapter(VectorAdapter):
         return self._columns(obs, infos, np.array(ids, np.int64))
 
     def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
-        return self.reset(ids)
+        if self._source is None:
+            return self.reset(ids)
+        with self._source.continuing():
+            return self.reset(ids)
 
     def step(self, actions: Columns, ids: np.ndarray) -> Step:
         if not len(ids):
@@ -90,6 +100,8 @@ class PublicAdapter(VectorAdapter):
             np.array(truncated, bool),
             info,
         )
+        if self._source is not None:
+            step = self._source.add_scores(step)
         return mark_restarts(step)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from rlkit.spaces import Columns, stack, unstack
 
-MASK_KEYS = ("action_mask", "mask")
+# Info keys that allow something, so that an env which leaves one out forbids nothing.
+PERMISSIONS = ("action_mask", "mask", "training_enabled")
 # The info key that marks a row as the first observation of an env whose episode was lost.
 RESTARTED = "env_restarted"
 
@@ -55,34 +56,31 @@ def stack_rewards(rewards: Sequence[Any], ids: Sequence[int]) -> np.ndarray:
         ) from None
 
 
-def stack_infos(infos: Sequence[dict[Any, Any]], is_mask: bool = False) -> dict[str, Any]:
-    """One column per key. A gap is zero or None, but allows every action in a mask."""
+def stack_infos(infos: Sequence[dict[Any, Any]], gap: bool = False) -> dict[str, Any]:
+    """One column per key. A gap is zero or None, but true under the keys of `PERMISSIONS`."""
     keys = {key: None for info in infos for key in info}
     return {
-        str(key): _column([info.get(key) for info in infos], is_mask or key in MASK_KEYS)
+        str(key): _column([info.get(key) for info in infos], gap or key in PERMISSIONS)
         for key in keys
     }
 
 
-def _column(values: list[Any], is_mask: bool) -> Columns:
+def _column(values: list[Any], gap: bool) -> Columns:
     first = values[0]
     if isinstance(first, _NUMBERS) and len(set(map(type, values))) == 1:
         return np.array(values)
     given = [value for value in values if value is not None]
     if given and all(isinstance(value, dict) for value in given):
-        return stack_infos([value or {} for value in values], is_mask)
+        return stack_infos([value or {} for value in values], gap)
     if given and all(isinstance(value, (*_NUMBERS, np.ndarray, list, tuple)) for value in given):
         try:
             numbers = np.array(given)
         except (ValueError, TypeError):
-            if is_mask and all(isinstance(value, list | tuple) for value in given):
-                # One part per choice, of unequal lengths.
-                return stack_infos([dict(enumerate(value or ())) for value in values], is_mask)
             return object_array(values)
         if numbers.dtype.kind in "biufc":
             if len(given) == len(values):
                 return numbers
-            column = np.full((len(values), *numbers.shape[1:]), is_mask, numbers.dtype)
+            column = np.full((len(values), *numbers.shape[1:]), gap, numbers.dtype)
             column[[value is not None for value in values]] = numbers
             return column
     return object_array(values)

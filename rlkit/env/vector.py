@@ -95,6 +95,9 @@ class BaseVectorEnv(ABC):
     def _as_columnar(self) -> ColumnarEnv:
         return PublicAdapter(self)
 
+    def _time_limit(self) -> int | None:
+        return None
+
     def _behaves_like(self, cls: type) -> bool:
         """Whether `step` and `reset` are still those of `cls`, so a faster route may skip them."""
         return all(

@@ -1,0 +1,121 @@
+"""Vector envs from an id or a function."""
+
+import difflib
+import functools
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+
+from rlkit.env import rows
+from rlkit.env.dummy import DummyVectorEnv
+from rlkit.env.facade import ForeignVectorEnv, pool_seeds
+from rlkit.env.subproc import ShmemVectorEnv, SubprocVectorEnv
+from rlkit.env.vector import BaseVectorEnv
+
+_PREFIX = "envpool:"
+_INSTALL = 'run `pip install ".[envpool]"` in a clone of rlkit'
+_VECTORIZERS: dict[str, Any] = {
+    "dummy": DummyVectorEnv,
+    "subprocess": SubprocVectorEnv,
+    "shmem": ShmemVectorEnv,
+}
+
+
+def make_envs(
+    env: str | Callable[..., Any],
+    num_envs: int = 1,
+    seed: int | None = None,
+    *,
+    vectorize: str | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    replay: bool | int = True,
+    **options: Any,
+) -> BaseVectorEnv:
+    """Make `num_envs` copies of an env.
+
+    `env` is a Gymnasium id, `"envpool:Pong-v5"` (an id that only envpool has needs no prefix), or
+    a function that makes an env; `env_kwargs` go to whichever makes it. `vectorize` is `"dummy"`
+    (the default), `"subprocess"` or `"shmem"`, and `options` go to that class. envpool vectorises
+    by itself. `replay=False` keeps a resumed run from replaying actions.
+    """
+    rows.check_count("num_envs", num_envs)
+    rows.spread_seed(seed, range(num_envs))
+    if vectorize is not None and vectorize not in _VECTORIZERS:
+        raise ValueError(f"vectorize must be one of {list(_VECTORIZERS)}, got {vectorize!r}.")
+    if not isinstance(env_kwargs, dict | None):
+        raise TypeError(f"env_kwargs must be a dict, got {env_kwargs!r}.")
+    kwargs = dict(env_kwargs or {})
+    if isinstance(env, str):
+        if (task := _envpool_task(env)) is not None:
+            if vectorize not in (None, "dummy") or options:
+                raise ValueError(
+                    f"envpool runs {task} in threads of its own, so it takes no "
+                    f"{', '.join(options) or 'vectorize'}. Set batch_size or num_threads in "
+                    "env_kwargs."
+                )
+            return _make_pool(task, num_envs, seed, kwargs)
+        # A spec travels with its entry point, so a new process need not know the id.
+        make = functools.partial(gymnasium.make, gymnasium.registry.get(env, env), **kwargs)
+    elif callable(env):
+        make = functools.partial(env, **kwargs)
+    else:
+        raise TypeError(
+            f"make_envs takes an id or a function that makes an env, got {env!r}. For an env of "
+            "your own, pass its class or `lambda: MyEnv(...)`."
+        )
+    cls = _VECTORIZERS[vectorize or "dummy"]
+    known = list(inspect.signature(cls).parameters)[1:]
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(
+            f"{cls.__name__} has no option {unknown[0]!r}; it has {', '.join(known)}. Choose the "
+            "class with vectorize=, and put the env's own settings in env_kwargs."
+        )
+    envs = cls([make] * num_envs, replay=replay, **options)
+    if seed is not None:
+        envs.seed(seed)
+    return envs
+
+
+def _envpool_task(name: str) -> str | None:
+    """The envpool task that an id names, or None if it is Gymnasium's."""
+    prefixed = name.startswith(_PREFIX)
+    versionless = {spec.id.rpartition("-v")[0] for spec in gymnasium.registry.values()}
+    # With any other prefix, Gymnasium imports the module that registers the id.
+    if not prefixed and (name in gymnasium.registry or name in versionless or ":" in name):
+        return None
+    task = name.removeprefix(_PREFIX)
+    installed = importlib.util.find_spec("envpool") is not None
+    if prefixed and not installed:
+        raise ImportError(f"{name!r} needs the envpool extra: {_INSTALL}.")
+    tasks = importlib.import_module("envpool").list_all_envs() if installed else []
+    if task in tasks:
+        return task
+    known = {each.lower(): each for each in [*tasks, *([] if prefixed else gymnasium.registry)]}
+    nearest = difflib.get_close_matches(task.lower(), known, n=3)
+    names = " or ".join(repr(_PREFIX * prefixed + known[each]) for each in nearest)
+    raise ValueError(
+        f"No env has the id {name!r}."
+        + (f" Did you mean {names}?" if nearest else "")
+        + ("" if installed else f" If it is one of envpool's, such as Atari's, {_INSTALL}.")
+    )
+
+
+def _make_pool(task: str, num_envs: int, seed: Any, kwargs: dict[str, Any]) -> BaseVectorEnv:
+    if taken := sorted(kwargs.keys() & {"num_envs", "seed", "env_seed"}):
+        raise ValueError(f"Give {taken[0]} as num_envs= or seed= of make_envs, not in env_kwargs.")
+    if "batch_size" in kwargs:
+        rows.check_count("batch_size", kwargs["batch_size"], least=0)
+        if kwargs["batch_size"] > num_envs:
+            raise ValueError(f"batch_size is {kwargs['batch_size']}, but num_envs is {num_envs}.")
+
+    def make(seeds: list[int]) -> Any:
+        envpool = importlib.import_module("envpool")
+        return envpool.make_gymnasium(task, num_envs=num_envs, seed=seeds, **kwargs)
+
+    envs = ForeignVectorEnv(make(pool_seeds(seed, num_envs)), remake=make)
+    envs.seed_spaces(seed)
+    return envs

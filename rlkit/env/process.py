@@ -1,0 +1,118 @@
+"""The parent's handle on one worker process: its requests, its health and its end."""
+
+import contextlib
+import os
+import signal
+import tempfile
+import time
+from collections import deque
+from multiprocessing import reduction
+from typing import Any, NamedTuple
+
+from rlkit.env.worker import Factories, decode, encode, serve
+
+_CLOSE_SECONDS = 3.0
+
+
+class Request(NamedTuple):
+    method: str
+    ids: list[int]
+    data: bytes
+
+
+def name_envs(ids: list[int]) -> str:
+    return f"env {ids[0]}" if len(ids) == 1 else f"envs {', '.join(map(str, ids))}"
+
+
+def _shared_memory() -> int:
+    """Memory with no name, which the system frees however its processes end."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("rlkit-env")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class WorkerProcess:
+    """Sends one request at a time, so that neither side can block the other on a full pipe."""
+
+    def __init__(self, context: Any, functions: dict[int, Any], limit: int, share: bool) -> None:
+        self.ids = list(functions)
+        self.pipe, far_end = context.Pipe()
+        # Not a daemon, because a daemon's envs could not start processes of their own.
+        self.process = context.Process(
+            target=serve,
+            args=(far_end, Factories(functions), self.ids, limit, share),
+            name=f"rlkit {name_envs(self.ids)}",
+        )
+        with far_end:
+            self.process.start()
+        self._shared = _shared_memory() if share else None
+        if self._shared is not None:
+            with contextlib.suppress(ConnectionError):  # A death shows when its answer is due.
+                reduction.send_handle(self.pipe, self._shared, self.process.pid)
+        self.requests = deque([Request("start", self.ids, b"")])
+        self.sent_at = time.monotonic()
+        self.warned = False
+
+    def submit(self, request: Request) -> None:
+        self.requests.append(request)
+        if len(self.requests) == 1:
+            self._send()
+
+    def _send(self) -> None:
+        self.sent_at, self.warned = time.monotonic(), False
+        with contextlib.suppress(ConnectionError):
+            self.pipe.send_bytes(self.requests[0].data)
+
+    def receive(self) -> tuple[Request, list[Any] | Exception] | None:
+        """The oldest request with its results, or None if the worker has died."""
+        try:
+            data = self.pipe.recv_bytes()
+        except (EOFError, OSError):
+            return None
+        request = self.requests.popleft()
+        try:
+            results = decode(data, self._shared)
+        except Exception as error:
+            error.add_note(f"While unpickling the {request.method} of {name_envs(request.ids)}.")
+            results = error
+        if self.requests:
+            self._send()
+        return request, results
+
+    def cause_of_death(self) -> str:
+        self.process.join(_CLOSE_SECONDS)
+        code = self.process.exitcode
+        if code is None:
+            return "closed its pipe"
+        if code >= 0:
+            return f"died with exit code {code}"
+        names = {member.value: member.name for member in signal.Signals}
+        return f"was killed by {names.get(-code, 'a signal')} (signal {-code})"
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+        if self._shared is not None:
+            os.close(self._shared)
+            self._shared = None
+
+
+def stop(workers: list[WorkerProcess]) -> None:
+    """Let workers close their envs, and kill those that do not in time."""
+    try:
+        for worker in workers:
+            with contextlib.suppress(OSError):
+                worker.pipe.send_bytes(encode(None))
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for worker in workers:
+            while worker.process.is_alive() and time.monotonic() < deadline:
+                # An unread answer could keep the worker from ever seeing the request to close.
+                with contextlib.suppress(EOFError, OSError):
+                    if worker.pipe.poll():
+                        worker.pipe.recv_bytes()
+                worker.process.join(0.02)
+    finally:
+        for worker in workers:
+            worker.kill()

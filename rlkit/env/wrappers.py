@@ -1,0 +1,217 @@
+"""Wrappers of vector envs, and wrappers that make the actions of a single env discrete."""
+
+import copy
+import math
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.env import rows
+from rlkit.env.columnar import ColumnarEnv, Step
+from rlkit.env.facade import as_vector_env
+from rlkit.env.public_adapter import VectorAdapter
+from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
+from rlkit.errors import NonFiniteError
+from rlkit.spaces import Columns
+from rlkit.utils import RunningMeanStd
+
+
+class VectorEnvWrapper(BaseVectorEnv):
+    """Passes everything on to `venv`. Override `reset` and `step` to change what they return."""
+
+    _own = ("venv",)
+
+    def __init__(self, venv: Any) -> None:
+        self.venv = as_vector_env(venv)
+        self.env_num = self.venv.env_num
+        self.is_async = self.venv.is_async
+        self.observation_space = list(self.venv.observation_space)
+        self.action_space = list(self.venv.action_space)
+
+    @property
+    def _source(self) -> Any:
+        return getattr(self.venv, "_source", None)
+
+    def reset(self, id: Ids = None, **kwargs: Any) -> ResetResult:
+        return self.venv.reset(id, **kwargs)
+
+    def step(self, action: Any, id: Ids = None) -> StepResult:
+        return self.venv.step(action, id)
+
+    def seed(self, seed: int | list[int] | None = None) -> list[int | None]:
+        return self.venv.seed(seed)
+
+    def get_env_attr(self, key: str, id: Ids = None) -> list[Any]:
+        return self.venv.get_env_attr(key, id)
+
+    def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
+        self.venv.set_env_attr(key, value, id)
+
+    def render(self, **kwargs: Any) -> list[Any]:
+        return self.venv.render(**kwargs)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.venv.close()
+
+    def _time_limit(self) -> int | None:
+        return self.venv._time_limit()
+
+    def _snapshot_envs(self) -> dict[str, Any]:
+        return {"inner": self.venv._snapshot()}
+
+    def _restore_envs(self, tree: dict[str, Any]) -> dict[int, str]:
+        if "inner" not in tree:
+            return self._all_inexact(f"it was saved without its {type(self).__name__}")
+        return self.venv._restore(tree["inner"])
+
+
+class VectorEnvNormObs(VectorEnvWrapper):
+    """Normalises observations by their running mean and variance, and clips them to ±10.
+
+    For evaluation, pass `update_obs_rms=False` and share the statistics with `set_obs_rms`.
+    """
+
+    _own = ("update_obs_rms", "obs_rms")
+
+    def __init__(self, venv: Any, update_obs_rms: bool = True) -> None:
+        super().__init__(venv)
+        self.update_obs_rms = update_obs_rms
+        self.obs_rms = RunningMeanStd()
+        self.observation_space = [self._normalized(space) for space in self.observation_space]
+
+    def _normalized(self, space: Any) -> spaces.Box | None:
+        if space is None:
+            return None
+        if not isinstance(space, spaces.Box):
+            raise TypeError(
+                f"VectorEnvNormObs takes Box observations, not {space}. Built-in policies "
+                "normalise any space with normalize_obs=True."
+            )
+        dtype = np.float64 if space.dtype == np.float64 else np.float32
+        return spaces.Box(-np.inf, np.inf, space.shape, dtype)
+
+    def get_obs_rms(self) -> RunningMeanStd:
+        return self.obs_rms
+
+    def set_obs_rms(self, obs_rms: RunningMeanStd) -> None:
+        """Use these very statistics, so that they follow the env that updates them."""
+        if not isinstance(obs_rms, RunningMeanStd):
+            raise TypeError(f"Expected a RunningMeanStd, as from get_obs_rms(), got {obs_rms!r}.")
+        self.obs_rms = obs_rms
+
+    def _normalize(self, obs: Any, ids: Any) -> np.ndarray:
+        if not len(ids):
+            return obs
+        if not isinstance(obs, np.ndarray) or obs.dtype == object:
+            raise TypeError(
+                f"VectorEnvNormObs needs arrays of one shape, but envs {list(map(int, ids))} "
+                f"returned {obs!r}."
+            )
+        finite = np.isfinite(obs)
+        if not finite.all():  # Clipping would hide an infinity.
+            env_id = ids[np.argwhere(~finite)[0, 0]]
+            raise NonFiniteError(f"Env {env_id} returned NaN or infinity in its observation (obs).")
+        if self.update_obs_rms:
+            self.obs_rms.update(obs)
+        return self.obs_rms.norm(obs)
+
+    def reset(self, id: Ids = None, **kwargs: Any) -> ResetResult:
+        obs, infos = self.venv.reset(id, **kwargs)
+        return self._normalize(obs, rows.check_ids(id, self.env_num)), infos
+
+    def step(self, action: Any, id: Ids = None) -> StepResult:
+        obs, rew, terminated, truncated, infos = self.venv.step(action, id)
+        obs = self._normalize(obs, [info["env_id"] for info in infos])
+        return obs, rew, terminated, truncated, infos
+
+    def _as_columnar(self) -> ColumnarEnv:
+        if self._behaves_like(VectorEnvNormObs):
+            return _NormalizingAdapter(self)
+        return super()._as_columnar()
+
+    def _snapshot_envs(self) -> dict[str, Any]:
+        return {**super()._snapshot_envs(), "obs_rms": copy.deepcopy(vars(self.obs_rms))}
+
+    def _restore_envs(self, tree: dict[str, Any]) -> dict[int, str]:
+        if "obs_rms" not in tree:
+            return self._all_inexact("it was saved without its VectorEnvNormObs")
+        # In place, because an evaluation env may share the object.
+        for key in vars(self.obs_rms):
+            setattr(self.obs_rms, key, copy.deepcopy(tree["obs_rms"][key]))
+        return super()._restore_envs(tree)
+
+
+class _NormalizingAdapter(VectorAdapter):
+    def __init__(self, venv: VectorEnvNormObs) -> None:
+        super().__init__(venv)
+        self._inner = venv.venv._as_columnar()
+        self.can_pause = self._inner.can_pause
+
+    def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
+        obs, info = self._inner.reset(ids, **kwargs)
+        return self.venv._normalize(obs, ids), info
+
+    def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
+        first = self._inner.restart(ids)
+        return None if first is None else (self.venv._normalize(first[0], ids), first[1])
+
+    def step(self, actions: Columns, ids: np.ndarray) -> Step:
+        step = self._inner.step(actions, ids)
+        return step._replace(obs=self.venv._normalize(step.obs, step.ids))
+
+
+class ContinuousToDiscrete(gymnasium.ActionWrapper):
+    """Offers `action_per_dim` evenly spaced values on each axis of a Box, as a MultiDiscrete."""
+
+    def __init__(self, env: gymnasium.Env, action_per_dim: int | list[int]) -> None:
+        super().__init__(env)
+        box = env.action_space
+        if not isinstance(box, spaces.Box) or not box.is_bounded():
+            raise TypeError(f"ContinuousToDiscrete needs a bounded Box of actions, not {box}.")
+        counts = np.asarray(action_per_dim)
+        if counts.dtype.kind not in "iu" or counts.shape not in ((), box.shape) or counts.min() < 2:
+            raise ValueError(
+                "action_per_dim must be an integer of at least 2, or one for each entry of the "
+                f"shape {box.shape}; got {action_per_dim!r}."
+            )
+        self._box = box
+        self._counts = np.broadcast_to(counts, box.shape).astype(np.int64)
+        self.action_space = spaces.MultiDiscrete(self._counts)
+
+    def action(self, action: Any) -> np.ndarray:
+        """The Box action for a choice, or for each of a batch of choices."""
+        choice = np.asarray(action)
+        fits = choice.shape[choice.ndim - self._counts.ndim :] == self._counts.shape
+        if not fits or not ((choice >= 0) & (choice < self._counts) & (choice % 1 == 0)).all():
+            raise ValueError(f"The action {action} is not in {self.action_space}.")
+        share = choice / (self._counts - 1)
+        value = self._box.low * (1 - share) + self._box.high * share
+        return (value if self._box.low.dtype.kind == "f" else value.round()).astype(self._box.dtype)
+
+
+class MultiDiscreteToDiscrete(gymnasium.ActionWrapper):
+    """Numbers all combinations of a MultiDiscrete, the last axis changing fastest."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        if not isinstance(env.action_space, spaces.MultiDiscrete):
+            raise TypeError(
+                f"MultiDiscreteToDiscrete needs MultiDiscrete actions, not {env.action_space}."
+            )
+        self._multi = env.action_space
+        self._total = math.prod(self._multi.nvec.ravel().tolist())
+        if self._total >= 2**63:
+            raise ValueError(f"{self._multi} has too many combinations for one Discrete space.")
+        self.action_space = spaces.Discrete(self._total)
+
+    def action(self, action: Any) -> np.ndarray:
+        """The combination with this number, or with each of a batch of numbers."""
+        number = np.asarray(action)
+        if not ((number >= 0) & (number < self._total) & (number % 1 == 0)).all():
+            raise ValueError(f"The action {action} is not in {self.action_space}.")
+        digits = np.unravel_index(number.astype(np.int64), self._multi.nvec.ravel())
+        choices = np.stack(digits, axis=-1).reshape(number.shape + self._multi.nvec.shape)
+        return (choices + self._multi.start).astype(self._multi.dtype)
