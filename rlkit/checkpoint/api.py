@@ -1,0 +1,158 @@
+"""`save`, `read` and `Checkpoint`: the entry points, which put the file's name on every error."""
+
+import contextlib
+import io
+import os
+import pathlib
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO, Self, overload
+
+from rlkit.checkpoint import container
+from rlkit.checkpoint.atomic import replace_file
+from rlkit.checkpoint.decode import Decoder
+from rlkit.checkpoint.document import ABSENT, Document
+from rlkit.checkpoint.encode import Encoder
+from rlkit.checkpoint.paths import Path, show
+from rlkit.checkpoint.slots import Slots
+from rlkit.errors import CheckpointError
+
+FilePath = str | os.PathLike[str]
+
+
+@overload
+def save(obj: Any, path: None = None, *, meta: Any = None) -> bytes: ...
+@overload
+def save(obj: Any, path: FilePath, *, meta: Any = None) -> None: ...
+def save(obj: Any, path: FilePath | None = None, *, meta: Any = None) -> bytes | None:
+    """Save all of `obj`'s state to the file `path`, or return the same bytes if there is none.
+
+    `meta` is a tree of plain values, arrays and spaces that can be read back on its own. A file
+    at `path` is replaced only once the new one is complete and on disk.
+    """
+    target = None if path is None else pathlib.Path(path)
+    with _explained("Cannot save" + ("" if target is None else f" {target}")):
+        meta_encoder, encoder = Encoder("meta", standalone=True), Encoder("state")
+        entries = meta_encoder.entries(meta, ("meta",)) | encoder.entries(obj)
+        if target is None:
+            memory = io.BytesIO()
+            container.write(memory, entries)
+        else:
+            try:
+                replace_file(target, lambda file: container.write(file, entries))
+            except OSError as error:
+                raise CheckpointError(
+                    f"{error.strerror or error}. Whatever was there before is unchanged."
+                ) from error
+    if dropped := [*meta_encoder.dropped, *encoder.dropped]:
+        places = "; ".join(f"{show(column)} holds {what}" for column, what in dropped)
+        warnings.warn(
+            f"Live objects in object arrays cannot be saved, and will load as None: {places}.",
+            stacklevel=2,
+        )
+    return memory.getvalue() if target is None else None
+
+
+def read(source: FilePath | bytes | bytearray | memoryview) -> "Checkpoint":
+    """Open a checkpoint, from a file or from bytes, and verify all of it. Only `meta` is loaded."""
+    return Checkpoint(source)
+
+
+class Checkpoint:
+    """A verified checkpoint, as `read` returns it.
+
+    It holds its file open until it is closed or collected, so it stays valid when a later save
+    takes over the name.
+    """
+
+    meta: Any
+    """The `meta` that was given to `save`."""
+
+    def __init__(self, source: FilePath | bytes | bytearray | memoryview) -> None:
+        if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+            raise TypeError(f"A checkpoint is a path or bytes, not a {type(source).__name__}.")
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the given bytes"
+        self._failure = f"Cannot load {name}"
+        with _explained(self._failure):
+            file = _open(source)
+        self._close = weakref.finalize(self, file.close)
+        try:
+            with _explained(self._failure):
+                self._container = container.Container(file)
+                self._container.size("state")
+            self.meta = self._load("meta", (), ABSENT, {})
+        except BaseException:
+            self.close()
+            raise
+
+    def restore(self, obj: Any, at: Sequence[str | int] = ()) -> None:
+        """Load into `obj` the saved object, or its part at the attribute path `at`.
+
+        Classes, parameter names and shapes are checked first: a mismatch changes nothing.
+        """
+        self._load("state", _as_path(at), obj, None)
+
+    def build(self, /, at: Sequence[str | int] = (), **slots: Any) -> Any:
+        """Make a new object from the saved one, or from its part at the attribute path `at`.
+
+        Only registered classes are created. Keywords supply, by attribute name, what the file
+        cannot: functions, `_unsaved` attributes, and instances of other classes to load into.
+        """
+        return self._load("state", _as_path(at), ABSENT, slots)
+
+    def close(self) -> None:
+        """Release the file. Objects that were loaded from it stay valid."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _load(self, name: str, at: Path, receiver: Any, slots: dict[str, Any] | None) -> Any:
+        with _explained(self._failure):
+            if not self._close.alive:
+                raise CheckpointError("it has been closed.")
+            document = Document(name, self._container.read_document(name))
+            decoder = Decoder(self._container, document, Slots(slots))
+            try:
+                result = decoder.plan(at, receiver)
+            except (CheckpointError, OSError, MemoryError):
+                raise
+            except Exception as error:
+                # Planning only reads, so whatever trips it is something in the file.
+                raise CheckpointError(
+                    f"its {name} is malformed at or after {show(decoder.path)} "
+                    f"({type(error).__name__}: {str(error)[:200]})."
+                ) from error
+            decoder.commit()
+            return result
+
+
+def _open(source: FilePath | bytes | bytearray | memoryview) -> BinaryIO:
+    if not isinstance(source, str | os.PathLike):
+        return io.BytesIO(bytes(source))
+    path = pathlib.Path(source)
+    if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+        raise CheckpointError("it is a folder or a device, not a checkpoint file.")
+    return path.open("rb", buffering=0)
+
+
+def _as_path(at: Sequence[str | int]) -> Path:
+    if isinstance(at, str) or not isinstance(at, Sequence):
+        raise TypeError(f"`at` is a tuple of names and positions: write ({at!r},).")
+    return tuple(at)
+
+
+@contextlib.contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"{failure}: {error}") from error.__cause__
+    except OSError as error:
+        raise CheckpointError(f"{failure}: {error.strerror or error}.") from error
+    except RecursionError:
+        raise CheckpointError(f"{failure}: it is nested too deeply.") from None

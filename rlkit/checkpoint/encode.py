@@ -1,0 +1,253 @@
+"""The walker: turn an object into a JSON document and the arrays that the document refers to.
+
+Whatever has an identity becomes a numbered node, and `["ref", number]` stands for it. That keeps
+shared references and cycles, and lets a reader load one part without the rest.
+"""
+
+import collections
+import enum
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit.checkpoint import arrays, classes, generators, spaces
+from rlkit.checkpoint.container import Entry, document_entry
+from rlkit.checkpoint.leaves import NOT_A_LEAF, encode_key, encode_leaf
+from rlkit.checkpoint.paths import Path, check_depth, show
+from rlkit.errors import CheckpointError
+
+DICTS: dict[str, type] = {
+    cls.__name__: cls
+    for cls in (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+}
+_MAX_INLINE_BYTES = 256
+_OPT_OUT = (
+    "Name the attribute in its class's `_unsaved` tuple, or give that class `_save_state` and "
+    "`_load_state` methods."
+)
+
+Node = dict[str, Any]
+
+
+class _UnstorableError(Exception):
+    """The value at hand cannot be stored. The message says what it is."""
+
+
+class Encoder:
+    """Walks one object. With `standalone`, only what loads without a receiver is accepted."""
+
+    def __init__(self, name: str, standalone: bool = False) -> None:
+        self._name = name
+        self._standalone = standalone
+        self._column: Path | None = None  # the object array that the walk is inside
+        self._nodes: list[Node] = []
+        # Values are held, or a temporary's id could be reused by another.
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._code: dict[int, tuple[int, Any]] = {}
+        self._storages: dict[int, list[tuple[Node, int]]] = collections.defaultdict(list)
+        self._entries: dict[str, Entry] = {}
+        self.dropped: dict[tuple[Path, str], None] = {}
+
+    def entries(self, obj: Any, path: Path = ()) -> dict[str, Entry]:
+        root = self._value(obj, path)
+        for sharers in self._storages.values():
+            if len(sharers) > 1:
+                for node, offset in sharers:
+                    node["shared_at"] = offset
+        document = document_entry({"root": root, "nodes": self._nodes})
+        return {self._name: document, **self._entries}
+
+    def _value(self, value: Any, path: Path) -> Any:
+        check_depth(path)
+        try:
+            return self._encode(value, path)
+        except _UnstorableError as error:
+            if self._column is not None:
+                self.dropped[self._column, str(error)] = None
+                return None
+            mend = "Use plain values there." if self._standalone else _OPT_OUT
+            raise CheckpointError(
+                f"{show(path)} is {error}, which cannot be stored. {mend}"
+            ) from None
+
+    def _encode(self, value: Any, path: Path) -> Any:
+        cls = type(value)
+        if isinstance(value, enum.Enum):
+            self._require_buildable(cls)
+        if not (cls is bytes and len(value) > _MAX_INLINE_BYTES):
+            leaf = encode_leaf(value)
+            if leaf is not NOT_A_LEAF:
+                return leaf
+        if cls is tuple:
+            return ["tuple", self._items(value, path)]
+        if isinstance(value, tuple) and hasattr(cls, "_fields"):
+            self._require_buildable(cls)
+            fields = self._fields(zip(cls._fields, value, strict=True), path)
+            return ["namedtuple", classes.class_name(cls), fields]
+        if classes.is_code(value):
+            if self._standalone or self._column is not None:
+                raise _UnstorableError("a function or class")
+            number, _ = self._code.setdefault(id(value), (len(self._code), value))
+            return ["code", str(getattr(value, "__qualname__", cls.__name__)), number]
+        fill = self._filler(value)
+        if id(value) not in self._seen:
+            number, node = len(self._nodes), Node()
+            self._seen[id(value)] = number, value
+            self._nodes.append(node)
+            entry = fill(node, value, path)
+            if entry is not None:
+                self._entries[f"{self._name}/{number}"] = entry
+        return ["ref", self._seen[id(value)][0]]
+
+    def _filler(self, value: Any) -> Any:
+        """The method that fills this value's node. Refusals come here, before a node exists."""
+        cls = type(value)
+        if cls in (list, collections.deque):
+            return self._sequence
+        if cls in (set, frozenset) or cls in DICTS.values():
+            for key in value:
+                self._check_key(key, cls)
+            return self._set if cls in (set, frozenset) else self._dict
+        if cls is bytes:
+            return self._bytes
+        if cls in (np.ndarray, np.memmap):
+            if not arrays.is_storable(value.dtype):
+                raise _UnstorableError(f"an array of dtype {value.dtype}")
+            return self._object_array if value.dtype.hasobject else self._array
+        if cls in (torch.Tensor, torch.nn.Parameter):
+            if value.layout != torch.strided or value.is_nested or value.is_meta:
+                raise _UnstorableError("a sparse, nested or meta tensor")
+            if arrays.torch_dtype_name(value.dtype) not in arrays.TORCH_DTYPES:
+                raise _UnstorableError(f"a tensor of dtype {value.dtype}")
+            return self._tensor
+        if cls is torch.Generator:
+            return self._torch_generator
+        if cls is np.random.Generator and generators.is_storable(value):
+            return self._generator
+        if cls in spaces.KINDS.values():
+            return self._space
+        if not (classes.has_hooks(cls) or classes.is_walkable(cls)):
+            raise _UnstorableError(f"a {classes.class_name(cls)}")
+        self._require_buildable(cls)
+        return self._hooked if classes.has_hooks(cls) else self._object
+
+    def _require_buildable(self, cls: type) -> None:
+        if self._standalone or self._column is not None:
+            name = classes.class_name(cls)
+            if classes.registered(name) is None:
+                raise _UnstorableError(f"a {name}")
+
+    def _check_key(self, key: Any, owner: type) -> None:
+        if isinstance(key, enum.Enum):
+            self._require_buildable(type(key))
+        if type(key) is not str and encode_key(key) is NOT_A_LEAF:
+            raise _UnstorableError(f"a {owner.__name__} keyed by {type(key).__name__}")
+
+    def _items(self, items: Iterable[Any], path: Path) -> list[Any]:
+        return [self._value(item, (*path, i)) for i, item in enumerate(items)]
+
+    def _fields(self, fields: Iterable[tuple[str, Any]], path: Path) -> dict[str, Any]:
+        return {name: self._value(value, (*path, name)) for name, value in fields}
+
+    def _pairs(self, items: dict[Any, Any], path: Path) -> list[Any]:
+        return [[encode_key(k), self._value(v, (*path, k))] for k, v in items.items()]
+
+    def _sequence(self, node: Node, value: Any, path: Path) -> None:
+        node.update(kind=type(value).__name__, items=self._items(value, path))
+        if isinstance(value, collections.deque):
+            node["maxlen"] = value.maxlen
+
+    def _set(self, node: Node, value: Any, path: Path) -> None:
+        # Sorted so that equal states give equal bytes.
+        node.update(kind=type(value).__name__, keys=sorted(map(encode_key, value), key=repr))
+
+    def _dict(self, node: Node, value: Any, path: Path) -> None:
+        node.update(kind=type(value).__name__, pairs=self._pairs(value, path))
+        if isinstance(value, collections.defaultdict):
+            node["factory"] = self._value(value.default_factory, (*path, "default_factory"))
+
+    def _bytes(self, node: Node, value: bytes, path: Path) -> Entry:
+        node["kind"] = "bytes"
+        return arrays.array_entry(np.frombuffer(value, np.uint8))
+
+    def _array(self, node: Node, value: np.ndarray, path: Path) -> Entry:
+        node["kind"] = "array"
+        # The order in memory decides the order of a sum, and so its last bits.
+        if value.flags.f_contiguous and not value.flags.c_contiguous:
+            node["transposed"], value = True, value.T
+        node.update(dtype=value.dtype.str, shape=value.shape)
+        return arrays.array_entry(value)
+
+    def _object_array(self, node: Node, value: np.ndarray, path: Path) -> Entry:
+        """One bit for each element, and the values of those that are not None."""
+        present, items = np.zeros(value.size, bool), []
+        outer = self._column
+        self._column = path if outer is None else outer
+        previous = encoded = None
+        for i, item in enumerate(value.reshape(-1)):
+            if item is None:
+                continue
+            if item is not previous:  # a column often repeats one env or one string
+                previous, encoded = item, self._value(item, (*path, i))
+            if encoded is not None:
+                present[i] = True
+                items.append(encoded)
+        self._column = outer
+        node.update(kind="object_array", shape=value.shape, values=items)
+        return arrays.array_entry(np.packbits(present))
+
+    def _tensor(self, node: Node, value: torch.Tensor, path: Path) -> Entry:
+        node.update(
+            kind="parameter" if isinstance(value, torch.nn.Parameter) else "tensor",
+            dtype=arrays.torch_dtype_name(value.dtype),
+            shape=list(value.shape),
+            device=str(value.device),
+            requires_grad=value.requires_grad and value.is_leaf,
+        )
+        if value.numel():
+            self._storages[value.untyped_storage().data_ptr()].append(
+                (node, int(value.storage_offset()))
+            )
+        return arrays.tensor_entry(value)
+
+    def _torch_generator(self, node: Node, value: torch.Generator, path: Path) -> Entry:
+        node.update(kind="torch_generator", device=value.device.type)
+        return arrays.tensor_entry(value.get_state())
+
+    def _generator(self, node: Node, value: np.random.Generator, path: Path) -> None:
+        node.update(kind="generator", state=self._value(generators.describe(value), path))
+
+    def _space(self, node: Node, value: Any, path: Path) -> None:
+        node.update(
+            kind="space",
+            space=type(value).__name__,
+            arguments=self._fields(spaces.arguments(value).items(), path),
+            pairs=self._pairs(spaces.members(value), path),
+            # The public `np_random` would seed a space that has no generator yet.
+            generator=self._value(value._np_random, (*path, "np_random")),
+        )
+
+    def _hooked(self, node: Node, value: Any, path: Path) -> None:
+        cls = type(value)
+        if not hasattr(cls, "_load_state"):
+            raise CheckpointError(
+                f"{show(path)} is a {cls.__name__}, which has `_save_state` but no `_load_state`."
+            )
+        node.update({"kind": "hooked", "class": classes.class_name(cls)})
+        node["state"] = self._value(cls._save_state(value), path)
+
+    def _object(self, node: Node, value: Any, path: Path) -> None:
+        cls = type(value)
+        node.update({"kind": "object", "class": classes.class_name(cls)})
+        tables = classes.state_of(value)
+        for name, item in tables["attributes"].items():
+            if type(name) is not str or classes.is_reserved(cls, name, classes.is_code(item)):
+                raise CheckpointError(
+                    f"{show((*path, name))} has the name of a method or a special attribute, "
+                    f"which a checkpoint may not set. {_OPT_OUT}"
+                )
+        node["tables"] = {name: self._fields(items.items(), path) for name, items in tables.items()}
+        if isinstance(value, torch.optim.Optimizer):
+            node["state"] = self._value(value.state_dict(), path)

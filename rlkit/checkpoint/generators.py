@@ -1,0 +1,55 @@
+"""NumPy's random generators as plain trees, and back."""
+
+from typing import Any
+
+import numpy as np
+
+_BIT_GENERATORS = {
+    name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+}
+_MAX_POOL_SIZE = 1024
+
+
+def is_storable(generator: np.random.Generator) -> bool:
+    return type(generator.bit_generator) in _BIT_GENERATORS.values()
+
+
+def describe(generator: np.random.Generator) -> dict[str, Any]:
+    """The state, and the seed sequence, which decides what `spawn` gives next."""
+    bits = generator.bit_generator
+    seeds = bits.seed_seq
+    return {
+        "state": bits.state,
+        "seeds": seeds.state if isinstance(seeds, np.random.SeedSequence) else None,
+    }
+
+
+def create(tree: dict[str, Any]) -> np.random.Generator:
+    state, seeds = tree["state"], tree["seeds"]
+    # NumPy uses these positions as indices in C, unchecked.
+    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+        raise ValueError("a generator's position is out of range")
+    bits = _BIT_GENERATORS[state["bit_generator"]](0 if seeds is None else _seed_sequence(seeds))
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+def copy_into(target: np.random.Generator, source: np.random.Generator) -> None:
+    # The pickling protocol is the only way to assign a seed sequence.
+    target.bit_generator.__setstate__(source.bit_generator.__getstate__())
+
+
+def _seed_sequence(seeds: dict[str, Any]) -> np.random.SeedSequence:
+    # NumPy flattens nested entropy and mixes it in quadratic time, so both are bounded first.
+    words = [*np.atleast_1d(_flat(seeds["entropy"])), *_flat(seeds["spawn_key"])]
+    if seeds["pool_size"] > _MAX_POOL_SIZE or sum(int(n).bit_length() for n in words) > 2**16:
+        raise ValueError("a generator's seed is too large")
+    return np.random.SeedSequence(**seeds)
+
+
+def _flat(numbers: Any) -> Any:
+    if isinstance(numbers, int | np.integer | np.ndarray):
+        return numbers
+    if type(numbers) in (list, tuple) and all(isinstance(n, int | np.integer) for n in numbers):
+        return numbers
+    raise ValueError("a generator's seed must be integers")

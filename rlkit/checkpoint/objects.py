@@ -1,0 +1,98 @@
+"""Check that saved attributes suit an object, a module or an optimiser, and prepare the write."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rlkit.checkpoint import classes
+from rlkit.checkpoint.document import ABSENT, mismatch
+from rlkit.checkpoint.paths import Path, show
+from rlkit.errors import CheckpointError
+
+_HOLDS = {"parameters": torch.Tensor, "buffers": torch.Tensor, "modules": torch.nn.Module}
+
+
+def plan_tables(
+    obj: Any, live: Any, encoded: dict[str, Any], saved: dict[tuple[str, str], Any], path: Path
+) -> Callable[[], None]:
+    """Give the function that writes `saved`, keyed by (table, name), into `obj`.
+
+    `live` is the object that `obj` takes the place of: itself, as a rule, or ABSENT.
+    """
+    cls, source = type(obj), obj if live is ABSENT else live
+    present, unsaved = classes.state_of(source), classes.opted_out(type(obj))
+    if set(encoded) != set(present):
+        raise mismatch(path, f"an object with {', '.join(encoded)}", f"a {cls.__name__}")
+    tables: dict[str, dict[str, Any]] = {table: {} for table in present}
+    for (table, name), value in saved.items():
+        if name not in unsaved:
+            tables[table][name] = value
+    attributes = tables.pop("attributes")
+    for name in attributes:
+        item = encoded["attributes"][name]
+        holds_code = type(item) is list and item[0] == "code"
+        if name in classes.internals(cls) or classes.is_reserved(cls, name, holds_code):
+            raise CheckpointError(
+                f"it tries to set {show((*path, name))}, a method or a special attribute."
+            )
+        if not classes.can_hold(obj, name):
+            raise CheckpointError(f"{show((*path, name))} is not an attribute of {cls.__name__}.")
+    for table, items in tables.items():
+        _check_table(table, items, None if live is ABSENT else present[table], path)
+
+    def write() -> None:
+        # Attributes that appeared after the save go, or the load would not undo them.
+        kept = {
+            name: value
+            for name, value in classes.attributes_of(source).items()
+            if name not in attributes
+            and (name not in present["attributes"] or classes.is_code(value))
+        }
+        classes.set_attributes(obj, attributes | kept)
+        if isinstance(obj, torch.nn.Module):
+            for table, items in tables.items():
+                vars(obj)[f"_{table}"].update(items)
+
+    return write
+
+
+def _check_table(
+    table: str, saved: dict[str, Any], present: dict[str, Any] | None, path: Path
+) -> None:
+    for name, value in saved.items():
+        if value is not None and not isinstance(value, _HOLDS[table]):
+            raise ValueError(f"a {type(value).__name__} is listed among the {table}, as {name!r}")
+    if present is None:
+        return
+    for name in (*saved, *present):
+        if name not in saved or name not in present:
+            raise _one_sided((*path, name), name in saved)
+        # A buffer may start as None and be filled on first use; weights and layers may not.
+        if table != "buffers" and saved[name] is not present[name]:
+            if saved[name] is None or present[name] is None:
+                raise _one_sided((*path, name), present[name] is None)
+            raise mismatch((*path, name), "one thing", "another, which cannot take its values")
+
+
+def _one_sided(path: Path, is_saved: bool) -> CheckpointError:
+    has, lacks = ("the checkpoint", "the object") if is_saved else ("the object", "the checkpoint")
+    return CheckpointError(
+        f"{show(path)} is in {has} but not in {lacks}. "
+        "Build the object with the settings that it was saved with."
+    )
+
+
+def plan_optimizer(optimizer: torch.optim.Optimizer, state: Any, path: Path) -> Callable[[], None]:
+    """Rehearse the load on a stand-in, so that torch's own checks come before any write."""
+    stand_in = object.__new__(type(optimizer))
+    vars(stand_in).update(vars(optimizer), defaults=dict(optimizer.defaults))
+    for name in vars(optimizer):
+        if name.endswith("_hooks"):
+            setattr(stand_in, name, collections.OrderedDict())
+    try:
+        torch.optim.Optimizer.load_state_dict(stand_in, state)
+    except ValueError as error:
+        raise CheckpointError(f"{show(path)} cannot take its saved state: {error}.") from None
+    return lambda: optimizer.load_state_dict(state)
