@@ -6,12 +6,17 @@ from rlkit.data.buffers.hindsight import HERReplayBuffer, HERVectorReplayBuffer
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.segment_tree import SegmentTree
+from rlkit.data.collector import AsyncCollector, Collector, CollectStats, Episode
 from rlkit.data.conversion import to_numpy, to_torch, to_torch_as
 from rlkit.data.returns import compute_episodic_return, compute_nstep_return
 
 __all__ = [
+    "AsyncCollector",
     "Batch",
     "CachedReplayBuffer",
+    "CollectStats",
+    "Collector",
+    "Episode",
     "HERReplayBuffer",
     "HERVectorReplayBuffer",
     "PrioritizedReplayBuffer",

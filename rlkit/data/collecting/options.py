@@ -1,0 +1,67 @@
+"""A collector's options, checked once."""
+
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+EXTRA_COLUMNS = ("episode_id", "step_index", "prev_act", "prev_rew")
+
+
+class CollectOptions:
+    def __init__(
+        self,
+        clip_rewards: Any,
+        horizon: int | None,
+        soft_horizon: bool,
+        whole_episodes: bool,
+        extra_columns: Iterable[str],
+    ) -> None:
+        self.clip_rewards = _reward_range(clip_rewards)
+        self.horizon = None if horizon is None else check_count("horizon", horizon)
+        self.soft_horizon = _flag("soft_horizon", soft_horizon)
+        if soft_horizon and horizon is None:
+            raise ValueError("soft_horizon=True needs a `horizon`: the length at which to cut.")
+        self.whole_episodes = _flag("whole_episodes", whole_episodes)
+        names = [extra_columns] if isinstance(extra_columns, str) else list(extra_columns)
+        for name in names:
+            if name not in EXTRA_COLUMNS:
+                raise ValueError(
+                    f"extra_columns has {name!r}. Choose from {', '.join(EXTRA_COLUMNS)}."
+                )
+        self.extra_columns = frozenset(names)
+        self.numbers_episodes = "episode_id" in names
+        self.stores_previous = "prev_act" in names or "prev_rew" in names
+
+    def clip(self, rew: np.ndarray) -> np.ndarray:
+        if isinstance(self.clip_rewards, tuple):
+            return np.minimum(np.maximum(rew, self.clip_rewards[0]), self.clip_rewards[1])
+        return np.sign(rew)
+
+
+def check_count(name: str, value: Any) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}. Give a whole number.")
+    if int(value) < 1:
+        raise ValueError(f"{name} is {value}. Give at least 1.")
+    return int(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r}. Give True or False.")
+    return bool(value)
+
+
+def _reward_range(value: Any) -> str | tuple[float, float] | None:
+    if value is None or (isinstance(value, str) and value == "sign"):
+        return value
+    if isinstance(value, tuple | list) and [isinstance(end, Real) for end in value] == [True] * 2:
+        low, high = map(float, value)
+        if low <= high and low < math.inf and high > -math.inf:
+            return low, high
+    raise ValueError(
+        f'clip_rewards is {value!r}. Give "sign", or a range (low, high) with low <= high.'
+    )

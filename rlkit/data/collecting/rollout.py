@@ -1,0 +1,314 @@
+"""The episodes in flight, and the one routine that moves them on by a step."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from rlkit.data.acting import Acting
+from rlkit.data.collecting.faults import fault_error, mask_fault, reward_fault
+from rlkit.data.collecting.hooks import HookCaller
+from rlkit.data.collecting.options import CollectOptions
+from rlkit.data.collecting.preprocess import PreprocessFn, preprocess_reset, preprocess_step
+from rlkit.data.collecting.random_actions import RandomActions, codec_for
+from rlkit.data.collecting.recorder import Recorder
+from rlkit.data.collecting.rows import as_objects, put_rows, take_rows
+from rlkit.data.collecting.situation import Situation
+from rlkit.data.collecting.tally import Tally
+from rlkit.env.columnar import ColumnarEnv, Step
+from rlkit.spaces import Columns, Fault
+
+NOBODY = np.zeros(0, np.int64)
+
+# Env ids: those that made a real transition, those whose stored episode ended with it, and those
+# whose reported episode did. The last two differ where a game has several lives.
+Outcome = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+class Rollout:
+    """Joins a policy, envs and a buffer for one step at a time.
+
+    Passing `all_envs` itself as the ids selects the path that copies nothing. Boolean arrays are
+    searched as bytes, which at these sizes is ten times faster than `any()`.
+    """
+
+    def __init__(
+        self, policy: Acting, env: ColumnarEnv, options: CollectOptions, seed: int | None
+    ) -> None:
+        self.env = env
+        self.options = options
+        self.all_envs = np.arange(env.num_envs, dtype=np.int64)
+        self.now = Situation(self.all_envs)
+        self.tally = Tally(env.num_envs)
+        self.hooks = HookCaller(self.tally)
+        self.recorder = Recorder(self.hooks)
+        spaces = [policy.action_space if space is None else space for space in env.action_spaces]
+        self.random_actions = RandomActions(spaces, seed)
+        codec = codec_for(spaces[0])
+        self.mask_codec = codec if codec is not None and codec.mask_size else None
+        self.waiting = np.zeros(env.num_envs, bool)
+        """Envs that reset themselves, and whose next row is a first observation."""
+        self.in_flight = np.zeros(env.num_envs, bool)
+        self.sent: Columns = None
+        """What was decided for the envs in flight."""
+
+    def prepare(
+        self,
+        policy: Acting,
+        preprocess_fn: PreprocessFn | None,
+        exploration_noise: bool,
+        random: bool,
+        render: float | None,
+        reset_kwargs: dict[str, Any] | None,
+    ) -> None:
+        """Take the settings that hold for one call of the collector."""
+        self.policy = policy
+        self.preprocess_fn = preprocess_fn
+        self.exploration_noise = exploration_noise
+        self.random = random
+        self.render = render
+        self.reset_kwargs = reset_kwargs
+        self.observation_codec = policy.observation_codec
+        self.reads_previous = policy.reads_previous
+        self.recorder.observe = policy.record_observations if policy.records_observations else None
+
+    def ready(self, wanted: np.ndarray | None = None) -> np.ndarray:
+        """The envs, among those wanted, that can take an action."""
+        idle = ~self.in_flight if wanted is None else wanted & ~self.in_flight
+        return idle.nonzero()[0] if 0 in idle.tobytes() else self.all_envs
+
+    def reset(self, envs: np.ndarray) -> None:
+        """Break off the episodes of `envs`, and start new ones."""
+        if envs is self.all_envs:
+            self.now.state = self.now.previous = None
+        self._abandon(envs)
+        self._begin(envs, *self.env.reset(envs, **self.reset_kwargs or {}))
+        self.in_flight[envs] = False
+
+    def step(self, envs: np.ndarray) -> Outcome:
+        """Act in `envs`, and store the transitions that come back."""
+        if not self.env.is_async:
+            rows, actions = self._decide(envs)
+            return self._absorb(envs, rows, self.env.step(actions, envs))
+        actions = NOBODY
+        if len(envs):
+            rows, actions = self._decide(envs)
+            del rows["obs"]
+            self.sent = put_rows(self.sent, envs, rows, len(self.all_envs))
+            self.in_flight[envs] = True
+        step = self.env.step(actions, envs)
+        if not len(step.ids):
+            return NOBODY, NOBODY, NOBODY
+        self.in_flight[step.ids] = False
+        return self._absorb(step.ids, take_rows({"obs": self.now.obs, **self.sent}, step.ids), step)
+
+    def _decide(self, envs: np.ndarray) -> tuple[dict[str, Columns], Columns]:
+        """The columns that are known before the step, and the envs' actions."""
+        now = self.now
+        if self.hooks.follows_episodes or self.options.numbers_episodes:
+            started = self.tally.number(envs[~self.waiting[envs]])
+            if self.hooks.follows_episodes:
+                self.hooks.start(started, now.obs, now.info)
+        obs, info, mask, state, previous = now.of(envs)
+        if self.random:
+            actions = self.random_actions.sample(envs, mask)
+            return {"obs": obs, "act": self.policy.map_action_inverse(actions)}, actions
+        act, actions, state, columns = self.policy.decide(
+            obs,
+            info,
+            mask,
+            state,
+            previous if self.reads_previous else None,
+            self.exploration_noise,
+        )
+        if state is not None or now.state is not None:
+            now.keep_state(envs, state)
+        return {"obs": obs, "act": act, **columns}, actions
+
+    def _absorb(self, envs: np.ndarray, rows: dict[str, Columns], step: Step) -> Outcome:
+        """Check what `envs` returned, complete their rows with it and store them."""
+        if self.render:
+            self.env.render()
+            time.sleep(self.render)
+        # Where the collector may end episodes too, `ended` keeps the envs' own verdict.
+        ended = over = done = None
+        if self.preprocess_fn is not None:
+            ended = step.terminated | step.truncated
+            step, rows = preprocess_step(self.preprocess_fn, step, rows)
+        _, obs, rew, terminated, truncated, info, real, score, game_over = step
+        options, now = self.options, self.now
+        if real is not None and 0 not in real.tobytes():
+            real = None
+        if 0 in np.isfinite(rew).tobytes():
+            raise self._error(reward_fault(rew), envs, real)
+        if self.observation_codec is not None and (fault := self.observation_codec.find_fault(obs)):
+            raise self._error(fault, envs, real)
+
+        if options.horizon is not None and (over := self._at_horizon(envs, real)) is not None:
+            ended = terminated | truncated if ended is None else ended
+            truncated = truncated | (over & ~terminated)
+        if 1 in terminated.tobytes() or 1 in truncated.tobytes():
+            done = terminated | truncated
+        if envs is not self.all_envs and _is_ragged(now.obs) and not _is_ragged(obs):
+            obs = as_objects(obs)  # A few envs' observations may stack where all do not.
+        rows["rew"] = rew if options.clip_rewards is None else options.clip(rew)
+        rows["terminated"], rows["truncated"] = terminated, truncated
+        rows["obs_next"], rows["info"] = obs, info
+        if (mask := self._find_mask(envs, obs, info)) is None:
+            now.see(envs, obs, info, None)
+        else:
+            rows["mask"], rows["mask_next"] = now.mask_of(envs, mask.shape[1]), mask
+            soft = over is not None and options.soft_horizon
+            self._see_masked(envs, rows, real, done & (ended | ~over) if soft else done)
+        if self.reads_previous or options.extra_columns:
+            self._add_history(envs, rows)
+        score = rew if score is None else score
+        self.tally.add(None if envs is self.all_envs else envs, score, real)
+
+        moved = self._store(envs, rows, score, real)
+        if done is None:
+            return moved, NOBODY, NOBODY
+        closed = envs[done]
+        if ended is None and game_over is None and not self.reset_kwargs:
+            self._close(closed, closed)
+            self._restart(closed)
+            return moved, closed, closed
+        ended = done if ended is None else ended
+        return moved, closed, self._end_unevenly(envs, done, ended, game_over, over)
+
+    def _store(
+        self, envs: np.ndarray, rows: dict[str, Columns], score: np.ndarray, real: np.ndarray | None
+    ) -> np.ndarray:
+        """Record the real rows and return their envs. The other rows start episodes."""
+        if real is not None:
+            fresh = envs[~real]
+            expected = self.waiting.take(fresh)
+            if 0 in expected.tobytes():
+                self._abandon(fresh[~expected])
+            self.waiting[fresh] = False
+            self.now.forget(fresh)
+            kept = real.nonzero()[0]
+            if not len(kept):
+                return NOBODY
+            envs, rows, score = envs.take(kept), take_rows(rows, kept), score.take(kept, 0)
+        if self.hooks.follows_episodes:
+            self.hooks.step(rows, envs, score)
+        self.recorder.record(rows, envs)
+        self.tally.steps += len(envs)
+        return envs
+
+    def _at_horizon(self, envs: np.ndarray, real: np.ndarray | None) -> np.ndarray | None:
+        over = self.tally.lens[envs] + 1 >= self.options.horizon
+        if real is not None:
+            over &= real
+        return over if 1 in over.tobytes() else None
+
+    def _find_mask(self, envs: np.ndarray, obs: Columns, info: Columns) -> np.ndarray | None:
+        if self.mask_codec is None:
+            return None
+        mask = self.mask_codec.find_mask(obs, info)
+        if mask is None and self.now.mask is not None:
+            return np.ones((len(envs), self.mask_codec.mask_size), bool)
+        return mask
+
+    def _find_blocked(self, mask: np.ndarray | None) -> int | None:
+        if mask is None or self.mask_codec is None:
+            return None
+        return self.mask_codec.find_blocked(mask)
+
+    def _see_masked(
+        self,
+        envs: np.ndarray,
+        rows: dict[str, Columns],
+        real: np.ndarray | None,
+        final: np.ndarray | None,
+    ) -> None:
+        seen = rows["obs_next"], rows["info"], rows["mask_next"]
+        if final is not None:
+            # A final mask may allow nothing, yet an env that resets itself needs one more action.
+            # So the policy goes on seeing the step before, until the new episode replaces it.
+            live = (~final).nonzero()[0]
+            envs, real, seen = take_rows((envs, real, seen), live)
+        if len(envs) and (row := self._find_blocked(seen[2])) is not None:
+            raise self._error(mask_fault(row), envs, real)
+        self.now.see(envs, *seen)
+
+    def _add_history(self, envs: np.ndarray, rows: dict[str, Columns]) -> None:
+        extra = self.options.extra_columns
+        if "episode_id" in extra:
+            rows["episode_id"] = self.tally.ids[envs]
+        if "step_index" in extra:
+            rows["step_index"] = self.tally.lens[envs]
+        if self.reads_previous or self.options.stores_previous:
+            previous = self.now.swap_previous(envs, (rows["act"], rows["rew"]))
+            for key, column in zip(("prev_act", "prev_rew"), previous, strict=True):
+                if self.reads_previous or key in extra:
+                    rows[key] = column
+
+    def _end_unevenly(
+        self,
+        envs: np.ndarray,
+        done: np.ndarray,
+        ended: np.ndarray,
+        game_over: np.ndarray | None,
+        over: np.ndarray | None,
+    ) -> np.ndarray:
+        """Go on from done rows of which some may be lost lives, or cut short by the collector.
+
+        `ended` marks the rows that the env itself ended, and `over` those at the horizon. Returns
+        the envs whose reported episode has finished.
+        """
+        finished = ended if game_over is None else ended & game_over
+        reset = done & ~ended
+        if over is not None:
+            reset = reset & ~over if self.options.soft_horizon else reset | (over & ~finished)
+        if self.reset_kwargs:
+            reset = reset | finished
+        finished = finished | reset if over is None else finished | reset | over
+        self._close(envs[done], envs[finished])
+        if len(again := envs[ended & ~reset]):
+            self._restart(again)
+        if len(anew := envs[reset]):
+            self._begin(anew, *self.env.reset(anew, **self.reset_kwargs or {}))
+        return envs[finished]
+
+    def _close(self, closed: np.ndarray, finished: np.ndarray) -> None:
+        if len(finished):
+            if self.hooks.follows_episodes:
+                self.hooks.end(finished)
+            self.tally.finish(finished)
+        self.now.forget(closed)
+
+    def _restart(self, envs: np.ndarray) -> None:
+        first = self.env.restart(envs)
+        if first is None:
+            self.waiting[envs] = True
+        else:
+            self._begin(envs, *first)
+
+    def _begin(self, envs: np.ndarray, obs: Columns, info: Columns) -> None:
+        """Take the first observations of new episodes."""
+        if self.preprocess_fn is not None:
+            obs, info = preprocess_reset(self.preprocess_fn, envs, obs, info)
+        if self.observation_codec is not None and (fault := self.observation_codec.find_fault(obs)):
+            raise fault_error(fault, envs[fault.row], 0)
+        mask = self._find_mask(envs, obs, info)
+        if (row := self._find_blocked(mask)) is not None:
+            raise fault_error(mask_fault(row), envs[row], 0)
+        self.now.see(envs, obs, info, mask)
+        self.waiting[envs] = False
+
+    def _abandon(self, envs: np.ndarray) -> None:
+        self.recorder.cut(envs)
+        self.hooks.drop(envs)
+        self.tally.drop(envs)
+        self.now.forget(envs)
+
+    def _error(self, fault: Fault, envs: np.ndarray, real: np.ndarray | None) -> ValueError:
+        env = envs[fault.row]
+        is_reset = real is not None and not real[fault.row]
+        return fault_error(fault, env, 0 if is_reset else self.tally.lens[env] + 1)
+
+
+def _is_ragged(obs: Columns) -> bool:
+    return isinstance(obs, np.ndarray) and obs.dtype == object

@@ -1,0 +1,306 @@
+"""Collectors: run a policy in envs, fill a buffer and report the finished episodes."""
+
+from collections.abc import Iterable
+from numbers import Real
+from time import perf_counter
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rlkit.data.acting import Acting
+from rlkit.data.collecting import quotas
+from rlkit.data.collecting.hooks import Episode
+from rlkit.data.collecting.options import CollectOptions, check_count
+from rlkit.data.collecting.preprocess import PreprocessFn
+from rlkit.data.collecting.rollout import Rollout
+from rlkit.data.collecting.saving import load_rollout, save_rollout
+from rlkit.data.collecting.stats import CollectStats
+from rlkit.env.columnar import as_columnar
+
+__all__ = ["AsyncCollector", "CollectStats", "Collector", "Episode"]
+
+_TOTALS = ("collect_step", "collect_episode", "collect_time")
+
+
+class Collector:
+    """Steps envs in lockstep with a policy, and stores each transition in a buffer.
+
+    The constructor resets the envs. A checkpoint of a collector holds its envs, open episodes,
+    recurrent state and generator, but not its policy, buffer, hooks or `preprocess_fn`.
+
+    Args:
+        policy: A `BasePolicy`.
+        env: A single env, an rlkit vector env, an envpool pool or a `gymnasium.vector` env.
+        buffer: Has a ring for each env. With None, only statistics are kept.
+        preprocess_fn: Called with the keywords `obs, info, env_id` after a reset, and `obs_next,
+            rew, done, info, policy, act, env_id` after a step. The keys it returns replace ours.
+        exploration_noise: Whether to pass actions through `policy.exploration_noise`.
+        seed: For `random=True`. By default it comes from the env's seeded action space.
+        clip_rewards: "sign", or a range `(low, high)`. Reported returns stay unclipped.
+        horizon: Truncate episodes at this length, and reset their env.
+        soft_horizon: At the horizon, end the episode but let the env go on without a reset.
+        whole_episodes: With `n_step`, each env plays on to the end of its episode.
+        extra_columns: Any of "episode_id", "step_index", "prev_act" and "prev_rew" to store too.
+        hooks: An object with any of the methods `on_episode_start(episode)`,
+            `on_episode_step(episode)`, `on_episode_end(episode)`, `on_trajectory(episode, batch)`
+            and `on_sample_end(stats)`.
+    """
+
+    _takes_async_envs: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        policy: Acting,
+        env: Any,
+        buffer: Any = None,
+        preprocess_fn: PreprocessFn | None = None,
+        exploration_noise: bool = False,
+        *,
+        seed: int | None = None,
+        clip_rewards: str | tuple[float, float] | None = None,
+        horizon: int | None = None,
+        soft_horizon: bool = False,
+        whole_episodes: bool = False,
+        extra_columns: Iterable[str] = (),
+        hooks: Any = None,
+    ) -> None:
+        options = CollectOptions(clip_rewards, horizon, soft_horizon, whole_episodes, extra_columns)
+        if isinstance(policy, type) or not hasattr(policy, "decide"):
+            raise TypeError(f"policy is {policy!r}. Pass an instance of a subclass of BasePolicy.")
+        if preprocess_fn is not None and not callable(preprocess_fn):
+            raise TypeError(f"preprocess_fn is {preprocess_fn!r}. Pass a function, or None.")
+        columnar = as_columnar(env)
+        if columnar.is_async and not self._takes_async_envs:
+            raise TypeError(
+                "This env is asynchronous, but Collector steps all envs together. Use "
+                "AsyncCollector, or build the env without wait_num, timeout or batch_size."
+            )
+        self.policy = policy
+        self.env = env
+        self.env_num = columnar.num_envs
+        self.preprocess_fn = preprocess_fn
+        self.exploration_noise = exploration_noise
+        self._rollout = Rollout(policy, columnar, options, seed)
+        # Envs whose state the collector no longer knows; the next `collect` resets them.
+        self._stale: np.ndarray | None = None
+        self._check_buffer(buffer)
+        self.hooks = hooks
+        self.reset_stat()
+        self.reset_env()
+        self.buffer = buffer
+
+    @property
+    def buffer(self) -> Any:
+        """Where transitions go. Another buffer can be assigned between calls."""
+        return self._rollout.recorder.buffer
+
+    @buffer.setter
+    def buffer(self, buffer: Any) -> None:
+        self._check_buffer(buffer)
+        if buffer is not self.buffer:
+            self._rollout.recorder.use(buffer)
+
+    @property
+    def hooks(self) -> Any:
+        return self._rollout.hooks.hooks
+
+    @hooks.setter
+    def hooks(self, hooks: Any) -> None:
+        self._rollout.hooks.bind(hooks)
+
+    def collect(
+        self,
+        n_step: int | None = None,
+        n_episode: int | None = None,
+        random: bool = False,
+        render: float | None = None,
+        *,
+        gym_reset_kwargs: dict[str, Any] | None = None,
+        equal_share: bool = False,
+    ) -> CollectStats:
+        """Collect `n_step` transitions or `n_episode` episodes.
+
+        If this raises, the next call cuts the open episodes and resets the envs.
+
+        Args:
+            n_step: Each env gives `ceil(n_step / env_num)` transitions.
+            n_episode: Exactly so many episodes finish, and then all envs are reset.
+            random: Sample the env's action space, under its mask, instead of asking the policy.
+            render: Render the envs after each step, and sleep for so many seconds.
+            gym_reset_kwargs: Passed to each `env.reset` during this call.
+            equal_share: Give each env its own quota of `n_episode`. Without it, envs with short
+                episodes give more of them, which biases an evaluation.
+        """
+        if type(n_step) is not int or n_step < 1 or n_episode is not None or equal_share:
+            n_step, n_episode = _check_request(n_step, n_episode, equal_share)
+        if render is not None or gym_reset_kwargs is not None:
+            _check_extras(render, gym_reset_kwargs)
+        started = perf_counter()
+        rollout = self._rollout
+        tally, hooks = rollout.tally, rollout.hooks
+        rollout.prepare(
+            self.policy,
+            self.preprocess_fn,
+            self.exploration_noise,
+            random,
+            render,
+            gym_reset_kwargs,
+        )
+        try:
+            if self._stale is not None:
+                rollout.reset(self._stale)
+                self._stale = None
+            if n_step is not None:
+                self._run_steps(n_step)
+            elif n_episode is not None:
+                self._run_episodes(n_episode, equal_share)
+            if hooks.held:
+                rollout.recorder.flush()
+        except BaseException:
+            # The envs may have moved without the collector seeing where to.
+            self._stale = rollout.all_envs
+            raise
+        finally:
+            stats = tally.report(perf_counter() - started)
+            self.collect_step += stats.n_collected_steps
+            self.collect_episode += stats.n_collected_episodes
+            self.collect_time += stats.collect_time
+        if hooks.on_sample_end is not None:
+            hooks.on_sample_end(stats)
+        return stats
+
+    def reset(
+        self, reset_buffer: bool = True, gym_reset_kwargs: dict[str, Any] | None = None
+    ) -> None:
+        """Reset the envs, the totals and, unless told not to, the buffer."""
+        self.reset_env(gym_reset_kwargs)
+        if reset_buffer:
+            self.reset_buffer()
+        self.reset_stat()
+
+    def reset_env(self, gym_reset_kwargs: dict[str, Any] | None = None) -> None:
+        """Start new episodes. The last stored transition of each open one becomes truncated."""
+        _check_extras(None, gym_reset_kwargs)
+        rollout = self._rollout
+        rollout.prepare(self.policy, self.preprocess_fn, False, False, None, gym_reset_kwargs)
+        self._stale = rollout.all_envs
+        rollout.reset(rollout.all_envs)
+        self._stale = None
+
+    def reset_buffer(self, keep_statistics: bool = False) -> None:
+        """Empty the buffer. Open episodes go on."""
+        self._rollout.hooks.held.clear()
+        if self.buffer is not None:
+            self.buffer.reset(keep_statistics=keep_statistics)
+
+    def reset_stat(self) -> None:
+        """Zero the totals `collect_step`, `collect_episode` and `collect_time`."""
+        self.collect_step = 0
+        self.collect_episode = 0
+        self.collect_time = 0.0
+
+    def buffer_size_for(self, n_step: int) -> int:
+        """The total size of a vector buffer that holds all that one `collect(n_step)` can store."""
+        options, env = self._rollout.options, self._rollout.env
+        share = -(-check_count("n_step", n_step) // self.env_num)
+        if not options.whole_episodes:
+            # Async envs race, so one of them may give every transition.
+            return (n_step if env.is_async else share) * self.env_num
+        limits = [limit for limit in (options.horizon, env.max_episode_steps) if limit]
+        if not limits:
+            raise ValueError(
+                "whole_episodes=True needs room for the longest episode, but the env declares no "
+                "time limit. Set `horizon` to the longest episode that you expect."
+            )
+        return (share - 1 + min(limits)) * self.env_num
+
+    def _run_steps(self, count: int) -> None:
+        rollout = self._rollout
+        if rollout.options.whole_episodes:
+            quotas.run_whole_episodes(rollout, count, self._ring_size())
+            if not rollout.env.can_pause:
+                rollout.reset(rollout.all_envs)
+        elif rollout.env.is_async:
+            quotas.run_steps(rollout, count)
+        else:
+            quotas.run_equal_steps(rollout, count)
+
+    def _run_episodes(self, count: int, equal_share: bool) -> None:
+        run = quotas.run_equal_episodes if equal_share else quotas.run_exact_episodes
+        run(self._rollout, count)
+        self._rollout.reset(self._rollout.all_envs)
+
+    def _ring_size(self) -> int | None:
+        # A cached buffer moves each finished episode out of its env's ring.
+        if self.buffer is None or hasattr(self.buffer, "main_buffer"):
+            return None
+        return self.buffer.maxsize // self.buffer.buffer_num
+
+    def _check_buffer(self, buffer: Any) -> None:
+        if buffer is None:
+            return
+        if isinstance(buffer, type) or not hasattr(buffer, "buffer_num"):
+            raise TypeError(f"buffer is {buffer!r}. Pass one of rlkit's replay buffers, or None.")
+        if buffer.buffer_num < self.env_num:
+            kind = TypeError if buffer.buffer_num == 1 else ValueError
+            raise kind(
+                f"This {type(buffer).__name__} can keep the episodes of {buffer.buffer_num} env(s) "
+                f"apart, but there are {self.env_num}. Use a vector buffer, such as "
+                f"VectorReplayBuffer(total_size={buffer.maxsize}, buffer_num={self.env_num})."
+            )
+
+    def _save_state(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self, name) for name in _TOTALS},
+            **save_rollout(self._rollout),
+            "stale": [] if self._stale is None else self._stale.tolist(),
+        }
+
+    def _load_state(self, tree: dict[str, Any]) -> None:
+        # The cut and the reset wait for the next `collect`, as the buffer may be restored later.
+        lost = load_rollout(self._rollout, tree)
+        stale = np.array(sorted({*lost, *tree["stale"]}), np.int64)
+        everyone = len(stale) == self.env_num
+        self._stale = self._rollout.all_envs if everyone else stale if len(stale) else None
+        for name in _TOTALS:
+            setattr(self, name, tree[name])
+
+
+class AsyncCollector(Collector):
+    """A collector that acts in whichever envs are ready, while the others are still stepping.
+
+    It gives at least the count asked for, resets nothing at the end of a call, and carries the
+    envs in flight over to the next one.
+    """
+
+    _takes_async_envs = True
+
+    def _run_episodes(self, count: int, equal_share: bool) -> None:
+        rollout = self._rollout
+        if not equal_share:
+            quotas.run_episodes(rollout, count)
+            return
+        quotas.run_equal_episodes(rollout, count)
+        if not rollout.env.can_pause:
+            rollout.reset(rollout.all_envs)
+
+
+def _check_request(n_step: Any, n_episode: Any, equal_share: bool) -> tuple[int | None, int | None]:
+    if (n_step is None) == (n_episode is None):
+        raise TypeError(
+            f"Give exactly one of n_step and n_episode; got n_step={n_step}, n_episode={n_episode}."
+        )
+    if n_step is None:
+        return None, check_count("n_episode", n_episode)
+    if equal_share:
+        raise ValueError("equal_share=True divides n_episode among the envs. Drop it with n_step.")
+    return check_count("n_step", n_step), None
+
+
+def _check_extras(render: Any, gym_reset_kwargs: Any) -> None:
+    if render is not None and not (isinstance(render, Real) and float(render) >= 0):
+        raise ValueError(f"render is {render!r}. Give the seconds to sleep after each frame.")
+    if gym_reset_kwargs is not None and not isinstance(gym_reset_kwargs, dict):
+        raise TypeError(
+            f"gym_reset_kwargs is {gym_reset_kwargs!r}. Give a dict of keywords for `env.reset`."
+        )
