@@ -26,7 +26,8 @@ class Step(NamedTuple):
 class ColumnarEnv(ABC):
     """Envs behind one interface that hides how each kind resets.
 
-    `ids` are distinct int64 env ids. A row that is not real, for an env in mid-episode, means that
+    `ids` are distinct int64 env ids, and none but an async step takes an empty list of them.
+    A row that is not real, for an env in mid-episode, means that
     the episode was lost: cut it, and start another from that row's observation.
     """
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlkit.env import rows
 from rlkit.env.columnar import ColumnarEnv, Step
-from rlkit.env.host import EnvHost, Transition
+from rlkit.env.host import EnvHost, Transition, check_distinct
 from rlkit.env.hosted import EnvFn, HostedAdapter, HostedVectorEnv
 from rlkit.spaces import Columns, stack
 
@@ -34,10 +34,7 @@ class DummyVectorEnv(HostedVectorEnv):
         try:
             for env_id, make in enumerate(env_fns):
                 self._hosts.append(EnvHost(make, env_id, self._replay_limit))
-            if len({id(host.core) for host in self._hosts}) < self.env_num:
-                raise ValueError(
-                    "Two of env_fns returned the same env object. Each call must make a new env."
-                )
+            check_distinct(self._hosts)
         except BaseException:
             self.close()
             raise

@@ -35,7 +35,7 @@ def _paths(keys: list[str], root: str) -> dict[tuple[str, ...], int]:
 
 
 class PoolAdapter(ColumnarEnv):
-    """A synchronous pool. Finished envs reset themselves on their next step, a row that is not real.
+    """A synchronous pool. A finished env resets on its next step, a row that is not real.
 
     Resetting them by hand would take a second call, and would end an Atari game at its first life.
     """
@@ -158,7 +158,7 @@ class PoolAdapter(ColumnarEnv):
 
 
 class AsyncPoolAdapter(PoolAdapter):
-    """A pool that answers `batch_size` envs at a time, and blocks for ever if fewer are in flight."""
+    """A pool that answers `batch_size` envs at a time, and hangs if fewer are in flight."""
 
     is_async = True
     can_pause = False

@@ -11,7 +11,7 @@ from rlkit.env import rows
 from rlkit.env.columnar import ColumnarEnv, Step, as_columnar
 from rlkit.env.public_adapter import VectorAdapter
 from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
-from rlkit.spaces import Columns, stack, unstack
+from rlkit.spaces import Columns, unstack
 
 PoolFn = Callable[[list[int]], Any]
 
@@ -23,7 +23,7 @@ class ForeignVectorEnv(BaseVectorEnv):
     that of a restarted worker. `remake` builds a pool from seeds, which envpool takes only then.
     """
 
-    _own = ("columnar", "_remake", "_seeds", "_scores", "_continuing")
+    _own = ("columnar", "_remake", "_seeds", "_score", "_life_lost", "_continuing")
 
     def __init__(self, env: Any, remake: PoolFn | None = None) -> None:
         self.columnar = as_columnar(env)
@@ -33,7 +33,8 @@ class ForeignVectorEnv(BaseVectorEnv):
         self.action_space = [copy.deepcopy(space) for space in self.columnar.action_spaces]
         self._remake = remake
         self._seeds: int | list[int] | None = None
-        self._scores: tuple[Any, Any] = (None, None)
+        self._score: np.ndarray | None = None  # Unclipped rewards that are not yet reported.
+        self._life_lost = np.zeros(self.env_num, bool)
         self._continuing = False
 
     @property
@@ -54,8 +55,23 @@ class ForeignVectorEnv(BaseVectorEnv):
             self._continuing = False
 
     def add_scores(self, step: Step) -> Step:
-        """Give back to the latest step what the five public results have no place for."""
-        return step._replace(score=self._scores[0], game_over=self._scores[1])
+        """Give back to a wrapper's step what the five public results have no place for."""
+        if self._score is not None:
+            step = step._replace(score=self._score[step.ids])
+            self._score[step.ids] = 0.0
+        if self._life_lost.any() and not self.is_async:
+            done = step.terminated | step.truncated
+            step = step._replace(game_over=done & ~self._life_lost[step.ids])
+        return step
+
+    def _next_life(self, ids: np.ndarray, goes_on: np.ndarray) -> ResetResult:
+        step = self.columnar.step(np.zeros(goes_on.sum(), np.int64), ids[goes_on])
+        obs = np.empty((len(ids), *step.obs.shape[1:]), step.obs.dtype)
+        infos = np.empty(len(ids), object)
+        obs[goes_on], infos[goes_on] = self._rows(step.obs, step.info)
+        if not goes_on.all():
+            obs[~goes_on], infos[~goes_on] = self._rows(*self.columnar.reset(ids[~goes_on]))
+        return obs, infos
 
     def _rows(self, obs: Columns, info: dict[str, Any]) -> ResetResult:
         if isinstance(obs, dict):
@@ -67,11 +83,12 @@ class ForeignVectorEnv(BaseVectorEnv):
         ids = np.array(rows.check_ids(id, self.env_num), np.int64)
         if not len(ids):
             return rows.object_array([]), rows.object_array([])
-        if self._continuing and self._pool is not None and not self.is_async:
-            space = self.single_action_space
-            ignored = stack([copy.deepcopy(space).sample()] * len(ids), space)
-            step = self.columnar.step(ignored, ids)
-            return self._rows(step.obs, step.info)
+        goes_on = self._life_lost[ids] & (self._continuing and not self.is_async)
+        self._life_lost[ids] = False
+        if goes_on.any():
+            return self._next_life(ids, goes_on)
+        if self._score is not None:
+            self._score[ids] = 0.0
         return self._rows(*self.reset_columns(ids, kwargs))
 
     def reset_columns(self, ids: np.ndarray, kwargs: dict[str, Any]) -> tuple[Columns, Any]:
@@ -90,8 +107,14 @@ class ForeignVectorEnv(BaseVectorEnv):
         ids = np.array([] if action is None else rows.check_ids(id, self.env_num), np.int64)
         if not (self.columnar.can_pause or self.is_async or len(ids) == self.env_num):
             raise ValueError("This gymnasium.vector env can only step all of its envs at once.")
-        step = self.columnar.step(np.array(action) if type(action) is list else action, ids)
-        self._scores = (step.score, step.game_over)
+        if type(action) is list and len(action):
+            action = rows.stack_public(action)
+        step = self.columnar.step(action, ids)
+        if step.score is not None:
+            self._score = np.zeros(self.env_num) if self._score is None else self._score
+            self._score[step.ids] += step.score
+        if step.game_over is not None:
+            self._life_lost[step.ids] = step.terminated & ~step.game_over
         obs, infos = self._rows(step.obs, step.info)
         truncated = step.truncated
         if step.real is not None:
@@ -162,7 +185,7 @@ class ForeignVectorEnv(BaseVectorEnv):
 
 
 class _DirectAdapter(VectorAdapter):
-    """Skips the rows of the public interface, and follows the facade when seeding remakes a pool."""
+    """Skips the rows of the public interface, and follows when seeding remakes a pool."""
 
     def __init__(self, venv: ForeignVectorEnv) -> None:
         super().__init__(venv)

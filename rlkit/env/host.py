@@ -1,7 +1,7 @@
 """One env, in whichever process it lives: checks what it returns and can replay its episode."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -253,6 +253,11 @@ class EnvHost:
                 "episodes, or draws random numbers from somewhere other than self.np_random"
             )
         return None
+
+
+def check_distinct(hosts: Collection[EnvHost]) -> None:
+    if len({id(host.core) for host in hosts}) < len(hosts):
+        raise ValueError("Two of env_fns returned the same env object. Each must make a new env.")
 
 
 def _is_info(value: Any) -> bool:

@@ -6,12 +6,14 @@ import signal
 import tempfile
 import time
 from collections import deque
-from multiprocessing import reduction
+from multiprocessing import reduction, util
 from typing import Any, NamedTuple
 
 from rlkit.env.worker import Factories, decode, encode, serve
 
-_CLOSE_SECONDS = 3.0
+# How long a worker gets to end. An idle one is closing its envs; a busy one may be stuck.
+_IDLE_SECONDS = 10.0
+_BUSY_SECONDS = 2.0
 
 
 class Request(NamedTuple):
@@ -44,6 +46,9 @@ class WorkerProcess:
             args=(far_end, Factories(functions), self.ids, limit, share),
             name=f"rlkit {name_envs(self.ids)}",
         )
+        self._shared: int | None = None
+        # A forked worker that kept these ends open would not notice the parent's death.
+        util.register_after_fork(self, WorkerProcess._release)
         with far_end:
             self.process.start()
         self._shared = _shared_memory() if share else None
@@ -81,7 +86,7 @@ class WorkerProcess:
         return request, results
 
     def cause_of_death(self) -> str:
-        self.process.join(_CLOSE_SECONDS)
+        self.process.join(_BUSY_SECONDS)
         code = self.process.exitcode
         if code is None:
             return "closed its pipe"
@@ -93,6 +98,9 @@ class WorkerProcess:
     def kill(self) -> None:
         self.process.kill()
         self.process.join()
+        self._release()
+
+    def _release(self) -> None:
         self.pipe.close()
         if self._shared is not None:
             os.close(self._shared)
@@ -105,8 +113,9 @@ def stop(workers: list[WorkerProcess]) -> None:
         for worker in workers:
             with contextlib.suppress(OSError):
                 worker.pipe.send_bytes(encode(None))
-        deadline = time.monotonic() + _CLOSE_SECONDS
+        began = time.monotonic()
         for worker in workers:
+            deadline = began + (_BUSY_SECONDS if worker.requests else _IDLE_SECONDS)
             while worker.process.is_alive() and time.monotonic() < deadline:
                 # An unread answer could keep the worker from ever seeing the request to close.
                 with contextlib.suppress(EOFError, OSError):

@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rlkit.env.columnar import ColumnarEnv, Step
-from rlkit.env.rows import RESTARTED, detach, split_actions, stack_infos, stack_public
+from rlkit.env.rows import RESTARTED, detach, object_array, split_actions, stack_infos
 from rlkit.spaces import Columns, stack
 
 
@@ -20,15 +21,15 @@ class VectorAdapter(ColumnarEnv):
         self.action_space = self._space("action_space")
 
     def _space(self, name: str) -> Any:
-        spaces = getattr(self.venv, name, None)
-        first = spaces[0] if isinstance(spaces, list) else spaces
+        each = getattr(self.venv, name, None)
+        first = each[0] if isinstance(each, list) else each
         return getattr(self.venv, f"single_{name}", first)
 
     @property
     def action_spaces(self) -> list[Any]:
-        spaces = getattr(self.venv, "action_space", None)
-        if isinstance(spaces, list) and spaces[0] == self.action_space:
-            return spaces
+        each = getattr(self.venv, "action_space", None)
+        if isinstance(each, list) and each[0] == self.action_space:
+            return each
         return super().action_spaces
 
     @property
@@ -66,8 +67,8 @@ class PublicAdapter(VectorAdapter):
 
     def _columns(self, obs: Any, infos: Any, ids: np.ndarray) -> tuple[Columns, dict[str, Any]]:
         if isinstance(obs, np.ndarray) and obs.dtype != object:
-            tupled = hasattr(self.observation_space, "spaces")
-            obs = stack(obs.tolist(), self.observation_space) if tupled else obs.copy()
+            tupled = isinstance(self.observation_space, spaces.Tuple)
+            obs = stack(list(map(tuple, obs)), self.observation_space) if tupled else obs.copy()
         else:
             obs = detach(obs) if isinstance(obs, dict) else stack(list(obs), self.observation_space)
         return obs, {**stack_infos([detach(info) for info in infos]), "env_id": ids}
@@ -86,7 +87,7 @@ class PublicAdapter(VectorAdapter):
         if not len(ids):
             result = self.venv.step(None)
         elif isinstance(actions, dict):
-            result = self.venv.step(stack_public(split_actions(actions, self.action_space)), ids)
+            result = self.venv.step(object_array(split_actions(actions, self.action_space)), ids)
         else:
             result = self.venv.step(detach(actions), ids)
         obs, rew, terminated, truncated, infos = result

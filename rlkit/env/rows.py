@@ -24,7 +24,10 @@ def detach(value: Any, *, objects: bool = False) -> Any:
     if isinstance(value, np.ndarray) and not (objects and value.dtype == object):
         return value.copy()
     if isinstance(value, dict):
-        return {key: detach(item, objects=objects) for key, item in value.items()}
+        return {
+            key: item if isinstance(item, _IMMUTABLE) else detach(item, objects=objects)
+            for key, item in value.items()
+        }
     if type(value) in (list, tuple):
         return type(value)([detach(item, objects=objects) for item in value])
     if objects or isinstance(value, set | bytearray) or hasattr(value, "__array__"):
@@ -41,7 +44,10 @@ def object_array(items: Sequence[Any]) -> np.ndarray:
 
 def stack_public(observations: Sequence[Any]) -> np.ndarray:
     """Observations as users get them: one array, of objects if they are dicts or do not stack."""
-    if len(observations) and isinstance(observations[0], (*_NUMBERS, np.ndarray, list, tuple)):
+    first = observations[0] if len(observations) else None
+    if isinstance(first, tuple) and len({getattr(p, "dtype", type(p)) for p in first}) > 1:
+        return object_array(observations)  # One array would give all parts one dtype.
+    if isinstance(first, (*_NUMBERS, np.ndarray, list, tuple)):
         return stack(observations)
     return object_array(observations)
 
@@ -58,6 +64,11 @@ def stack_rewards(rewards: Sequence[Any], ids: Sequence[int]) -> np.ndarray:
 
 def stack_infos(infos: Sequence[dict[Any, Any]], gap: bool = False) -> dict[str, Any]:
     """One column per key. A gap is zero or None, but true under the keys of `PERMISSIONS`."""
+    if len(infos) == 1:
+        return {
+            str(key): np.array((value,)) if isinstance(value, _NUMBERS) else _column([value], gap)
+            for key, value in infos[0].items()
+        }
     keys = {key: None for info in infos for key in info}
     return {
         str(key): _column([info.get(key) for info in infos], gap or key in PERMISSIONS)

@@ -265,7 +265,10 @@ class SubprocVectorEnv(HostedVectorEnv):
     def _snapshot_envs(self) -> dict[str, Any]:
         tree = super()._snapshot_envs()
         for env_id in self._stepping:
-            tree["envs"][env_id]["reason"] = "a step was in flight, as async timing has it"
+            tree["envs"][env_id]["reason"] = "one of its steps was in flight"
+        if self.timeout is not None or self.wait_num < self.env_num:
+            for each in tree["envs"]:
+                each["reason"] = "the order of asynchronous steps depends on timing"
         for env_id in self._lost:
             tree["envs"][env_id]["reason"] = "its worker had just been restarted"
         return tree

@@ -18,7 +18,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from rlkit.env.host import EnvHost
+from rlkit.env.host import EnvHost, check_distinct
 
 # A smaller array crosses the pipe in less time than two more system calls take.
 _SHARED_FROM_BYTES = 8192
@@ -111,6 +111,7 @@ def serve(pipe: Connection, factories: Factories, ids: list[int], limit: int, sh
         try:
             for env_id, make in factories.open().items():
                 hosts[env_id] = EnvHost(make, env_id, limit)
+            check_distinct(hosts.values())
         except Exception as error:
             pipe.send_bytes(encode([Failure(error, env_id)]))
             return
