@@ -1,7 +1,7 @@
 """A vector env whose envs take turns in this process."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class DummyVectorEnv(HostedVectorEnv):
     `replay=False` keeps a resumed run from replaying actions; a number caps how many are kept.
     """
 
-    _own = ("_hosts",)
+    _own: ClassVar[tuple[str, ...]] = ("_hosts",)
 
     def __init__(
         self,
@@ -48,7 +48,8 @@ class DummyVectorEnv(HostedVectorEnv):
         self._check_open()
         if self.is_async and not ids:
             raise ValueError("No env is being stepped, so there is nothing to wait for.")
-        return ids, list(map(EnvHost.step, map(self._hosts.__getitem__, ids), actions))
+        hosts = self._hosts
+        return ids, [hosts[env_id].step(actions[row]) for row, env_id in enumerate(ids)]
 
     def close(self) -> None:
         if not self.is_closed:

@@ -110,7 +110,7 @@ class PoolAdapter(ColumnarEnv):
             ids,
             obs,
             state[self._reward].astype(np.float64),
-            done > truncated,
+            done > truncated if 1 in truncated.tobytes() else done,
             truncated,
             info,
             ~was_finished if 1 in was_finished.tobytes() else None,

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,7 +23,14 @@ class ForeignVectorEnv(BaseVectorEnv):
     that of a restarted worker. `remake` builds a pool from seeds, which envpool takes only then.
     """
 
-    _own = ("columnar", "_remake", "_seeds", "_score", "_life_lost", "_continuing")
+    _own: ClassVar[tuple[str, ...]] = (
+        "columnar",
+        "_remake",
+        "_seeds",
+        "_score",
+        "_life_lost",
+        "_continuing",
+    )
 
     def __init__(self, env: Any, remake: PoolFn | None = None) -> None:
         self.columnar = as_columnar(env)
@@ -206,7 +213,7 @@ class _DirectAdapter(VectorAdapter):
 def pool_seeds(seed: int | list[int] | None, num_envs: int) -> list[int]:
     """Scattered seeds. Given `seed + i`, pools seeded 0 and 1 would share all streams but one."""
     seeds = rows.spread_seed(seed, range(num_envs))
-    if np.ndim(seed):
+    if not isinstance(seed, int | np.integer | None):
         words = [np.random.SeedSequence(each).generate_state(1)[0] for each in seeds]
     else:
         words = list(np.random.SeedSequence(seeds[0]).generate_state(num_envs))

@@ -154,7 +154,7 @@ class GymnasiumAdapter(ColumnarEnv):
             raise rows.count_error(len(given), len(ids))
         by_id = dict(zip(ids, given, strict=True))
         items = [by_id.get(env_id, given[0]) for env_id in range(self.num_envs)]
-        empty = create_empty_array(self.action_space, self.num_envs)
+        empty: Any = create_empty_array(self.action_space, self.num_envs)
         return concatenate(self.action_space, items, empty)
 
     def _fit(self, actions: np.ndarray) -> np.ndarray:
@@ -170,7 +170,7 @@ class GymnasiumAdapter(ColumnarEnv):
             return
         for source in self._returned:
             for key in ("action_mask", "mask") if isinstance(source, dict) else ():
-                if np.shape(source.get(key)) == (len(filler), self.action_space.n):
+                if np.shape(source.get(key, ())) == (len(filler), self.action_space.n):
                     filler[:] = source[key].argmax(axis=1) + self.action_space.start
 
     def snapshot(self) -> dict[str, Any]:
@@ -197,7 +197,7 @@ def _obs_columns(obs: Any, space: Any) -> Columns:
 
 def _info_columns(info: dict[str, Any], gap: bool = False) -> dict[str, Any]:
     """Drop Gymnasium's `_key` masks, and fill gaps as all other envs do."""
-    columns = {}
+    columns: dict[str, Any] = {}
     for key, value in info.items():
         if str(key).startswith("_") and key[1:] in info:
             continue

@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,11 +16,13 @@ from rlkit.spaces import Columns, stack
 
 EnvFn = Callable[[], Any]
 
+_BOOL = np.dtype(bool)
+
 
 class HostedVectorEnv(BaseVectorEnv):
     """A subclass says how to reach the `EnvHost` of each env."""
 
-    _own = ("wait_num", "timeout", "_replay_limit")
+    _own: ClassVar[tuple[str, ...]] = ("wait_num", "timeout", "_replay_limit")
 
     def __init__(
         self,
@@ -161,15 +163,16 @@ class HostedAdapter(VectorAdapter):
         if ready is not asked:
             ids = np.array(ready, np.int64)
         obs, rew, terminated, truncated, infos = zip(*results, strict=True)
+        info = {"env_id": ids}
         step = Step(
             ids,
             stack(obs, self.observation_space),
             rows.stack_rewards(rew, ready),
-            np.array(terminated, bool) if True in terminated else np.zeros(len(ready), bool),
-            np.array(truncated, bool) if True in truncated else np.zeros(len(ready), bool),
-            {"env_id": ids},
+            np.array(terminated) if any(terminated) else np.zeros(len(ready), _BOOL),
+            np.array(truncated) if any(truncated) else np.zeros(len(ready), _BOOL),
+            info,
         )
         if not any(infos):
             return step
-        step.info.update(rows.stack_infos([info or {} for info in infos]), env_id=ids)
+        info.update(rows.stack_infos([each or {} for each in infos]), env_id=ids)
         return mark_restarts(step)

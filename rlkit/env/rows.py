@@ -19,10 +19,10 @@ _IMMUTABLE = (*_NUMBERS, str, bytes, type(None))
 
 def detach(value: Any, *, objects: bool = False) -> Any:
     """Copy arrays and containers, which envs reuse; other objects too if `objects` is set."""
+    if isinstance(value, np.ndarray) and not (objects and value.dtype.hasobject):
+        return value.copy()
     if isinstance(value, _IMMUTABLE):
         return value
-    if isinstance(value, np.ndarray) and not (objects and value.dtype == object):
-        return value.copy()
     if isinstance(value, dict):
         return {
             key: item if isinstance(item, _IMMUTABLE) else detach(item, objects=objects)

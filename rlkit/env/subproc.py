@@ -36,7 +36,7 @@ class SubprocVectorEnv(HostedVectorEnv):
     """
 
     _share: ClassVar[bool] = False
-    _own = (
+    _own: ClassVar[tuple[str, ...]] = (
         *("step_timeout", "max_restarts", "restarts", "_context", "_functions", "_per_worker"),
         *("_workers", "_stop", "_stepping", "_ready", "_answers", "_lost", "_seeds", "_assigned"),
         "_reward",

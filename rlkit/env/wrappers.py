@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 import numpy as np
@@ -21,7 +21,7 @@ from rlkit.utils import RunningMeanStd
 class VectorEnvWrapper(BaseVectorEnv):
     """Passes everything on to `venv`. Override `reset` and `step` to change what they return."""
 
-    _own = ("venv",)
+    _own: ClassVar[tuple[str, ...]] = ("venv",)
 
     def __init__(self, venv: Any) -> None:
         self.venv = as_vector_env(venv)
@@ -74,7 +74,7 @@ class VectorEnvNormObs(VectorEnvWrapper):
     For evaluation, pass `update_obs_rms=False` and share the statistics with `set_obs_rms`.
     """
 
-    _own = ("update_obs_rms", "obs_rms")
+    _own: ClassVar[tuple[str, ...]] = ("update_obs_rms", "obs_rms")
 
     def __init__(self, venv: Any, update_obs_rms: bool = True) -> None:
         super().__init__(venv)

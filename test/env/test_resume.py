@@ -2,6 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from rlkit import checkpoint
 from rlkit.env import DummyVectorEnv, VectorEnvNormObs, VectorEnvWrapper, make_envs
 from rlkit.env.columnar import as_columnar
 from rlkit.env.state import fingerprint, is_plain
@@ -57,6 +58,21 @@ def test_resumed_envs_equal_unbroken_ones(task, before, vectorize):
         pytest.importorskip("mujoco")
     limit = {"max_episode_steps": 9}
     assert_resumes(lambda s: make_envs(task, 2, s, vectorize=vectorize, env_kwargs=limit), before)
+
+
+class Holder:
+    def __init__(self, tree):
+        self.tree = tree
+
+
+@pytest.mark.parametrize("task", ["CartPole-v1", "Pendulum-v1"])
+def test_snapshot_survives_a_checkpoint(task):
+    saved, resumed = (started(VectorEnvNormObs(make_envs(task, 2, seed))) for seed in (0, 9))
+    play(saved, 25)
+    loaded = Holder(None)
+    checkpoint.read(checkpoint.save(Holder(saved.snapshot()))).restore(loaded)
+    assert resumed.restore(loaded.tree) == {}
+    assert play(resumed, 30) == play(saved, 30)
 
 
 def test_unseeded_envs_resume():
