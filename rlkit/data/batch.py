@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch.distributions import Distribution
 
+from rlkit.checkpoint import register
 from rlkit.data import leaves
 from rlkit.data.leaves import ARRAYS, NUMBERS, NUMERIC_KINDS
 
 
+@register
 class Batch:
     """A dict of arrays, tensors and further Batches that is indexed like one array.
 
@@ -266,6 +268,16 @@ class Batch:
             return False
         return leaves.equal(self.__dict__, other.__dict__)
 
+    def _save_state(self) -> dict[str, Any]:
+        # As attributes, keys such as `values` would be refused for hiding a method.
+        return dict(self.__dict__)
+
+    def _load_state(self, tree: dict[str, Any]) -> None:
+        if type(tree) is not dict or not all(type(key) is str for key in tree):
+            raise ValueError("a Batch must be saved as a dict with string keys")
+        self.__dict__.clear()
+        self.__dict__.update(tree)
+
     def __repr__(self) -> str:
         lines = []
         for key, value in self.__dict__.items():
@@ -314,7 +326,8 @@ def parse(value: Any) -> Any:
         return np.array(value)
     if _are_rows(value):
         return Batch.stack(value)
-    return leaves.stack([item if isinstance(item, dict) else parse(item) for item in value], 0)
+    nested = (list, tuple, range, np.ndarray)
+    return leaves.stack([parse(item) if isinstance(item, nested) else item for item in value], 0)
 
 
 def _entries(source: "dict[str, Any] | Batch") -> dict[str, Any]:

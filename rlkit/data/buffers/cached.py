@@ -4,12 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.checkpoint import register
 from rlkit.data.buffers.kernels import EPISODE_START, LENGTH, OPEN, SIZE
 from rlkit.data.buffers.replay import AddResult, ReplayBuffer
+from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.table import Columns
 from rlkit.data.checks import check_count
 
 
+@register
 class CachedReplayBuffer(ReplayBuffer):
     """The slots of `main_buffer`, then one cache per env; finished episodes move to the former.
 
@@ -41,11 +44,18 @@ class CachedReplayBuffer(ReplayBuffer):
         self.sample_avail = main_buffer.sample_avail
         self.main_buffer = main_buffer
 
+    def _after_load(self) -> None:
+        super()._after_load()
+        main = self.main_buffer
+        require(type(main) is ReplayBuffer and main._store is self._store, "it has no main buffer")
+
     @property
     def buffer_num(self) -> int:
         return self._ring_count - 1
 
-    cached_buffer_num = buffer_num
+    @property
+    def cached_buffer_num(self) -> int:
+        return self.buffer_num
 
     @property
     def buffers(self) -> list[Any]:

@@ -5,17 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.checkpoint import register
 from rlkit.data.batch import Batch
 from rlkit.data.buffers.kernels import SIZE
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
+from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.table import Columns, map_columns
 from rlkit.data.checks import check_count, check_real
 from rlkit.data.conversion import to_columns, to_numpy
 from rlkit.errors import NonFiniteError
 
+_STRATEGIES = ("future", "final")
 _GOAL_KEYS = ("achieved_goal", "desired_goal")
 
 
+@register
 class HERReplayBuffer(ReplayBuffer):
     """Samples carry goals that their episode reached later. The stored data never changes.
 
@@ -45,13 +49,21 @@ class HERReplayBuffer(ReplayBuffer):
     ) -> None:
         if not callable(compute_reward_fn):
             raise TypeError(f"compute_reward_fn must be a function, not {compute_reward_fn!r}.")
-        if strategy not in ("future", "final"):
+        if strategy not in _STRATEGIES:
             raise ValueError(f"strategy must be 'future' or 'final', not {strategy!r}.")
         self.compute_reward_fn = compute_reward_fn
         self.horizon = check_count("horizon", horizon)
         self.future_p = 1 - 1 / (check_real("future_k", future_k) + 1)
         self.strategy = strategy
         super().__init__(size, **kwargs)
+
+    def _after_load(self) -> None:
+        super()._after_load()
+        if not callable(self.compute_reward_fn):
+            raise TypeError("code is never saved, so pass `compute_reward_fn=...` to load")
+        check_count("horizon", self.horizon)
+        check_real("future_p", self.future_p, 1)
+        require(self.strategy in _STRATEGIES, "its strategy is unknown")
 
     def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
         for key in ("obs", "obs_next"):
@@ -125,6 +137,7 @@ class HERReplayBuffer(ReplayBuffer):
         return total, _GoalView(self, window[-1], goals, changed)
 
 
+@register
 class HERVectorReplayBuffer(VectorReplayBuffer, HERReplayBuffer):
     """A hindsight buffer with one ring per env.
 

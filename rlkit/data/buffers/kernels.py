@@ -44,21 +44,17 @@ def advance(
 ) -> None:
     """Account for the transitions just written at the heads of rings that `locate` accepted."""
     for ring in ids:
-        slot = rings[ring, START] + rings[ring, HEAD]
-        continues = rings[ring, OPEN] != 0
-        if not continues:
-            rings[ring, EPISODE_START] = slot
-            rings[ring, EPISODE_LENGTH] = 0
+        head, size, continues = rings[ring, HEAD], rings[ring, SIZE], rings[ring, OPEN]
+        slot = rings[ring, START] + head
+        ended = done[slot] = terminated[slot] | truncated[slot]
         for k in range(rew.shape[1]):
             returns[ring, k] = rew[slot, k] + (returns[ring, k] if continues else 0.0)
-        done[slot] = terminated[slot] or truncated[slot]
-        rings[ring, EPISODE_LENGTH] += 1
-        rings[ring, OPEN] = 0 if done[slot] else 1
-        rings[ring, HEAD] += 1
-        if rings[ring, HEAD] == rings[ring, SIZE]:
-            rings[ring, HEAD] = 0
-        if rings[ring, LENGTH] < rings[ring, SIZE]:
-            rings[ring, LENGTH] += 1
+        if not continues:
+            rings[ring, EPISODE_START] = slot
+        rings[ring, EPISODE_LENGTH] = rings[ring, EPISODE_LENGTH] * continues + 1
+        rings[ring, OPEN] = not ended
+        rings[ring, HEAD] = head + 1 if head + 1 < size else 0
+        rings[ring, LENGTH] = min(rings[ring, LENGTH] + 1, size)
 
 
 @kernel

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.checkpoint import register
 from rlkit.data.batch import Batch
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
+from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.segment_tree import SegmentTree
 from rlkit.data.buffers.table import Columns
 from rlkit.data.checks import check_indices, check_real
@@ -16,6 +18,7 @@ from rlkit.errors import NonFiniteError
 _EPSILON = float(np.finfo(np.float32).eps)
 
 
+@register
 class PrioritizedReplayBuffer(ReplayBuffer):
     """Samples in proportion to priority. Batches carry importance weights under `weight`.
 
@@ -47,6 +50,14 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def set_beta(self, beta: float) -> None:
         self._beta = check_real("beta", beta)
+
+    def _after_load(self) -> None:
+        super()._after_load()
+        tree = self.weight
+        require(type(tree) is SegmentTree and len(tree) == self._size, "its tree has another size")
+        require(self._store.holds(np.flatnonzero(tree._values)).all(), "it ranks an empty slot")
+        for name in ("alpha", "beta", "max_priority"):
+            check_real(name, getattr(self, f"_{name}"))
 
     def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
         slots = self._store.write(rows, ids, lenient)
@@ -120,6 +131,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return self._rng.choice(candidates, count, p=priorities / _positive(priorities.sum()))
 
 
+@register
 class PrioritizedVectorReplayBuffer(VectorReplayBuffer, PrioritizedReplayBuffer):
     """One ring per env, with one tree of priorities over them all.
 

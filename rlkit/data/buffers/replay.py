@@ -1,18 +1,22 @@
 """The replay buffer, with one ring or one ring per env."""
 
+import os
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from rlkit import checkpoint
 from rlkit.data.batch import Batch, wrap
 from rlkit.data.buffers import kernels
-from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OPEN
+from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OPEN, SIZE
+from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.store import FIXED, Store
 from rlkit.data.buffers.table import Columns, Table, map_columns, take
 from rlkit.data.buffers.view import RingView
 from rlkit.data.checks import check_count, check_indices
 from rlkit.data.conversion import from_columns, to_columns
+from rlkit.errors import CheckpointError
 
 _STACKED = ("obs", "obs_next", "info", "policy")
 _STANDARD = frozenset((*FIXED, *_STACKED))
@@ -21,6 +25,7 @@ _REDRAWS = 8
 AddResult = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
+@checkpoint.register
 class ReplayBuffer:
     """A ring of `size` transitions; a new one replaces the oldest.
 
@@ -227,6 +232,33 @@ class ReplayBuffer:
         buffer._store.fill()
         return buffer
 
+    # Files
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint of the buffer, its generator included, but not its unused slots."""
+        checkpoint.save(self, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **slots: Any) -> Self:
+        """Read a saved buffer of this class or a subclass.
+
+        Code is never saved: a hindsight buffer needs `compute_reward_fn=` again.
+        """
+        checkpoint.register(cls)
+        with checkpoint.read(path) as saved:
+            buffer = saved.build(**slots)
+        if not isinstance(buffer, cls):
+            raise CheckpointError(f"{path} holds a {type(buffer).__name__}, not a {cls.__name__}.")
+        return buffer
+
+    def _after_load(self) -> None:
+        require(isinstance(self._store, Store), "it has no store")
+        sizes, count = self._store.rings[:, SIZE].tolist(), self._ring_count
+        fits = type(count) is type(self._size) is int and self._size == sum(sizes[:count])
+        require(fits and count == (1 if self._one_ring else len(sizes)), "its size is wrong")
+        require(isinstance(self._rng, np.random.Generator), "it has no generator")
+        require(type(self.sample_avail) is bool, "sample_avail is not a flag")
+
     # Reading
 
     def _slots(self, index: Any) -> np.ndarray:
@@ -388,6 +420,7 @@ class ReplayBuffer:
         return window[0] != window[1]
 
 
+@checkpoint.register
 class VectorReplayBuffer(ReplayBuffer):
     """`buffer_num` rings of `ceil(total_size / buffer_num)` slots, one per env, end to end.
 

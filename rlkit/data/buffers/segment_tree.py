@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.checkpoint import register
 from rlkit.data.buffers.memory import check_fits
 from rlkit.data.checks import check_count, check_indices
 from rlkit.data.jit import kernel
 
 
+@register
 class SegmentTree:
     """An array of `size` non-negative numbers, zero at first, with fast sums over ranges."""
 
@@ -24,6 +26,21 @@ class SegmentTree:
 
     def __len__(self) -> int:
         return self._size
+
+    def _save_state(self) -> dict[str, Any]:
+        used = self._values > 0
+        edges = np.flatnonzero(np.diff(used, prepend=False, append=False))
+        return {"size": self._size, "runs": edges.reshape(-1, 2), "values": self._values[used]}
+
+    def _load_state(self, tree: dict[str, Any]) -> None:
+        # The sums follow from the values alone, so they come back bit for bit.
+        loaded, runs, values = SegmentTree(tree["size"]), tree["runs"], tree["values"]
+        lengths = [stop - start for start, stop in runs.tolist()]
+        if sum(lengths) != len(values) or min(lengths, default=0) < 0:
+            raise ValueError("the tree is damaged: its values do not match their positions")
+        offsets = runs[:, 1] - np.cumsum(lengths, dtype=np.int64)
+        loaded[np.arange(len(values)) + np.repeat(offsets, lengths)] = values
+        self.__dict__ = vars(loaded)
 
     @property
     def _values(self) -> np.ndarray:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data.buffers import kernels
+from rlkit.checkpoint import register
+from rlkit.data.buffers import kernels, saving
 from rlkit.data.buffers.finals import Finals
 from rlkit.data.buffers.kernels import (
     EPISODE_LENGTH,
@@ -29,6 +30,7 @@ FIXED = {
 }
 
 
+@register
 class Store:
     """Rings of transitions, laid end to end. Ids and slots are int64 arrays, and trusted."""
 
@@ -49,6 +51,12 @@ class Store:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_seen": None, "_core": ()}
+
+    def _save_state(self) -> dict[str, Any]:
+        return saving.pack(self)
+
+    def _load_state(self, tree: dict[str, Any]) -> None:
+        self.__dict__ = vars(saving.unpack(Store, tree))
 
     def with_more_rings(self, sizes: list[int]) -> "Store":
         """A copy of this one-ring store, with empty rings after the first."""
@@ -167,7 +175,7 @@ class Store:
         rows = take(source.table.columns, origin)
         obs_next, known = None, np.flatnonzero(ends)
         if self.finals is None:
-            if source.finals is not None:
+            if source.finals is not None and (source.finals.table.columns or self.has("obs_next")):
                 rows["obs_next"] = source.next_frames(origin)
         elif source.has("obs_next"):
             obs_next = take(rows["obs_next"], known)

@@ -56,6 +56,7 @@ class Plan(NamedTuple):
     targets: list[np.ndarray]
     lockstep: list[np.ndarray]  # The same targets as [position, ring, ...].
     blanks: list[Any]  # What goes in the trailing targets, which the rows lack.
+    raw: list[tuple[memoryview, int]] | None  # Bytes and row size of each target, for one row.
 
 
 class Table:
@@ -67,14 +68,15 @@ class Table:
         self.fixed = fixed or {}  # Required keys, whose dtypes never change.
         self.columns: dict[str, Columns] = {}
         self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._latest: tuple[list[Any], Any] = ([], None)  # Comparing is cheaper than hashing.
 
     def __getstate__(self) -> dict[str, Any]:
         # Plans hold views, which a copy would cut loose from their columns.
-        return {**vars(self), "_plans": {}}
+        return {**vars(self), "_plans": {}, "_latest": ([], None)}
 
     def replace(self, columns: dict[str, Columns]) -> None:
         self.columns = columns
-        self._plans = {}
+        self._plans, self._latest = {}, ([], None)
 
     def prepare(
         self, rows: dict[str, Columns], count: int, used: Callable[[], np.ndarray], lenient: bool
@@ -87,8 +89,12 @@ class Table:
         layout: list[Any] = [count]
         values: list[Any] = []
         _flatten(rows, layout, values)
+        if layout == self._latest[0]:
+            return self._latest[1], values
         plan = self._plans.get(tuple(layout))
-        if plan is None:
+        if plan is not None:
+            self._latest = layout, plan
+        else:
             planner = _Planner(self, count, lenient)
             plan = planner.plan(rows, used)
             values = planner.values
@@ -100,12 +106,16 @@ class Table:
 
     def commit(self, plan: Plan, values: list[Any], slots: np.ndarray, position: int = -1) -> None:
         """Write prepared rows. `position` is their common place if there is one in every ring."""
-        columns, targets, lockstep, blanks = plan
+        columns, targets, lockstep, blanks, raw = plan
         if columns is not self.columns:
             self.replace(columns)
         values += blanks
-        if position >= 0:
-            for target, value in zip(lockstep, values):  # noqa: B905 (strict= costs 0.2 µs)
+        if raw is not None:
+            slot = slots.item()
+            for (memory, width), value in zip(raw, values):  # noqa: B905 (strict= is slow)
+                memory[slot * width : slot * width + width] = value.tobytes()
+        elif position >= 0:
+            for target, value in zip(lockstep, values):  # noqa: B905
                 target[position] = value
         else:
             for target, value in zip(targets, values):  # noqa: B905
@@ -171,16 +181,17 @@ class _Planner:
         targets = [owner[key] for owner, key in self.places]
         written = {id(target) for target in targets} | {id(columns.get("done"))}
         absent = [column for column in arrays_in(columns) if id(column) not in written]
+        blanks, raw = [blank(column) for column in absent], None
+        same_types = [t.dtype for t in targets] == [value.dtype for value in self.values]
         targets += absent
-        return Plan(
-            columns if self.changed or self.new else table.columns,
-            targets,
-            [
-                t.reshape(table.rings, len(t) // table.rings, *t.shape[1:]).swapaxes(0, 1)
-                for t in targets
-            ],
-            [blank(column) for column in absent],
-        )
+        if self.count == 1 and same_types and all(map(_is_small_and_numeric, targets)):
+            # For one short row, NumPy's assignment is nearly all overhead.
+            raw = [(t.reshape(-1).view(np.uint8).data, t[0].nbytes) for t in targets]
+            blanks = [np.zeros_like(column[:1]) for column in absent]
+        grid = (table.rings, table.size // table.rings)
+        lockstep = [t.reshape(grid + t.shape[1:]).swapaxes(0, 1) for t in targets]
+        changed = self.changed or self.new
+        return Plan(columns if changed else table.columns, targets, lockstep, blanks, raw)
 
     def _visit(self, rows: dict[str, Columns], owner: dict[str, Columns], path: str) -> None:
         for key, value in rows.items():
@@ -220,7 +231,7 @@ class _Planner:
         self.values.append(value)
 
     def _holds(self, column: np.ndarray, value: np.ndarray) -> bool:
-        if column[0].nbytes < _LARGE_ROW_BYTES or value.dtype.kind not in "biuf":
+        if column[:1].nbytes < _LARGE_ROW_BYTES or value.dtype.kind not in "biuf":
             return False
         self.reusable = False
         with np.errstate(invalid="ignore", over="ignore"):
@@ -261,6 +272,10 @@ class _Planner:
                 column[used] = old[used]
             elif next(arrays_in(old), None) is not None:
                 column[used] = _boxed(old, used)
+
+
+def _is_small_and_numeric(column: np.ndarray) -> bool:
+    return not column.dtype.hasobject and 0 < column[0].nbytes < _LARGE_ROW_BYTES
 
 
 def _is_objects(columns: Columns) -> bool:

@@ -1,0 +1,153 @@
+"""Turn a Store into a plain tree without its unwritten slots, and check such a tree on return.
+
+Kernels trust the cursors and the lengths of the columns, so nothing is taken from a file unseen.
+"""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlkit.data.buffers.finals import Finals
+from rlkit.data.buffers.kernels import (
+    EPISODE_LENGTH,
+    EPISODE_START,
+    FIELDS,
+    LENGTH,
+    OPEN,
+    SIZE,
+    START,
+)
+from rlkit.data.buffers.memory import check_fits
+from rlkit.data.buffers.table import Columns, allocate, arrays_in, map_columns
+from rlkit.data.checks import check_count
+from rlkit.data.leaves import NUMERIC_KINDS
+
+if TYPE_CHECKING:
+    from rlkit.data.buffers.store import Store
+
+
+def pack(store: "Store") -> dict[str, Any]:
+    spans = _spans(store.rings)
+
+    def pieces(column: np.ndarray) -> list[np.ndarray]:
+        views = [column[span] for span in spans] or [column[:0]]
+        # Joining objects copies references only, and a warning then names the column once.
+        return [np.concatenate(views)] if column.dtype.hasobject else views
+
+    finals = store.finals
+    return {
+        "rings": store.rings,
+        "returns": store.returns,
+        "stack_num": store.stack_num,
+        "save_only_last_obs": store.save_only_last_obs,
+        "columns": map_columns(pieces, store.table.columns),
+        "finals": finals
+        and {
+            "row_of": pieces(finals.row_of),
+            "size": finals.table.size,
+            "free": np.array(finals.free, np.int64),
+            "columns": finals.table.columns,
+        },
+    }
+
+
+def unpack(cls: type["Store"], tree: dict[str, Any]) -> "Store":
+    rings = tree["rings"]
+    _check_rings(rings)
+    sizes, spans = rings[:, SIZE].tolist(), _spans(rings)
+    size, saved = sum(sizes), tree["columns"]
+    require(type(saved) is dict and bool(saved or not spans), "it has cursors but no columns")
+    check_fits(size * sum(_row_bytes(pieces) for pieces in arrays_in(saved)), size)
+
+    stack_num = check_count("stack_num", tree["stack_num"])
+    store = cls(sizes, stack_num, tree["finals"] is not None, bool(tree["save_only_last_obs"]))
+    store.rings[:] = rings
+    columns = map_columns(lambda pieces: _assemble(pieces, spans, size), saved)
+    for key, dtype in store.table.fixed.items() if columns else ():
+        column = columns.get(key)
+        require(column is not None, f"the column {key!r} is missing")
+        if dtype is not None:
+            fits = _is_array(column, dtype) and (column.ndim == 1 or key == "rew")
+            require(fits, f"the column {key!r} has the wrong type or shape")
+    store.table.replace(columns)
+    shape = (len(rings), store.core()[0].shape[1])
+    require(_is_array(tree["returns"], float, shape), "the episode returns have the wrong shape")
+    store.returns[:] = tree["returns"]
+    if store.finals is not None:
+        _unpack_finals(store.finals, tree["finals"], spans)
+    return store
+
+
+def require(condition: Any, fault: str) -> None:
+    if not condition:
+        raise ValueError(f"the buffer is damaged: {fault}")
+
+
+def _is_array(value: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> bool:
+    return type(value) is np.ndarray and value.dtype == dtype and shape in (None, value.shape)
+
+
+def _spans(rings: np.ndarray) -> list[slice]:
+    """The stretches of slots that are in use."""
+    spans: list[slice] = []
+    for start, length in rings[:, [START, LENGTH]].tolist():
+        if length:
+            joins = bool(spans) and spans[-1].stop == start
+            spans.append(slice(spans.pop().start if joins else start, start + length))
+    return spans
+
+
+def _check_rings(rings: Any) -> None:
+    is_table = _is_array(rings, np.int64) and rings.shape[1:] == (FIELDS,) and len(rings)
+    require(is_table, "its cursors are not a table of integers")
+    start, size, head, length = rings[:, : LENGTH + 1].T
+    require(size.min() > 0 and sum(size.tolist()) < 2**60, "a ring has an impossible size")
+    laid_out = (start == size.cumsum() - size).all() and (size[1:] == size[-1]).all()
+    require(laid_out, "its rings do not lie end to end")
+    episode = rings[:, EPISODE_START] - start
+    valid = (head >= 0) & (head < size) & ((length == size) | (length == head))
+    valid &= (episode >= 0) & (episode < size) & (rings[:, EPISODE_LENGTH] >= 0)
+    require((valid & np.isin(rings[:, OPEN], (0, 1))).all(), "a cursor lies outside its ring")
+
+
+def _row_bytes(pieces: Any) -> int:
+    are_arrays = type(pieces) is list and {type(piece) for piece in pieces} == {np.ndarray}
+    require(are_arrays and all(piece.ndim for piece in pieces), "a column is not an array")
+    first = pieces[0]
+    alike = all((p.dtype, p.shape[1:]) == (first.dtype, first.shape[1:]) for p in pieces)
+    require(alike and first.dtype.kind in NUMERIC_KINDS + "O", "a column has no single type")
+    return first.itemsize * math.prod(first.shape[1:])
+
+
+def _assemble(pieces: list[np.ndarray], spans: list[slice], size: int) -> np.ndarray:
+    first, lengths = pieces[0], [span.stop - span.start for span in spans]
+    fits = [len(piece) for piece in pieces] in (lengths, [sum(lengths)])
+    require(fits, "the length of a column does not match the cursors")
+    if len(first) == size:
+        return np.require(first, requirements=["C", "W"])
+    if len(pieces) == 1:
+        pieces = np.split(first, np.cumsum(lengths[:-1], dtype=int))
+    column = allocate((size, *first.shape[1:]), first.dtype)
+    for span, piece in zip(spans, pieces, strict=False):
+        column[span] = piece
+    return column
+
+
+def _unpack_finals(finals: Finals, tree: dict[str, Any], spans: list[slice]) -> None:
+    size = check_count("size", tree["size"], finals.reserved)
+    columns: Columns = tree["columns"]
+    free = tree["free"]
+    _row_bytes(tree["row_of"])
+    row_of = _assemble(tree["row_of"], spans, len(finals.row_of))
+    require(_is_array(row_of, np.int64) and row_of.ndim == 1, "its final rows are not integers")
+    require(_is_array(free, np.int64) and free.ndim == 1, "its free rows are not integers")
+    used = np.concatenate([np.zeros(0, np.int64), *tree["row_of"]])
+    rows = np.sort(np.concatenate([used[used >= finals.reserved], free]))
+    whole = len(rows) == size - finals.reserved and (rows == np.arange(finals.reserved, size)).all()
+    require(whole and (used >= 0).all(), "its final observations do not match their slots")
+    has_all = type(columns) is dict and (list(columns) == ["obs_next"] or not used.any())
+    fits = all(type(a) is np.ndarray and a.shape[:1] == (size,) for a in arrays_in(columns))
+    require(has_all and fits, "its final observations are incomplete")
+    finals.row_of, finals.free, finals.table.size = row_of, free.tolist(), size
+    finals.table.replace(map_columns(np.ascontiguousarray, columns))
