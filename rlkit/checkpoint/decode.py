@@ -297,7 +297,8 @@ class Decoder:
             self._writes.append(plan_tables(obj, live, node["tables"], saved, path))
             if isinstance(obj, torch.optim.Optimizer):
                 state = self._value(node["state"], ABSENT, path)
-                self._hooks.append((path, plan_optimizer(obj, state, path)))
+                defaults = saved["attributes", "defaults"]
+                self._hooks.append((path, plan_optimizer(obj, state, defaults, path)))
         if hasattr(cls, "_after_load"):
             self._hooks.append((path, lambda: obj._after_load()))
         return obj

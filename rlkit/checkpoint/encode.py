@@ -32,7 +32,11 @@ Node = dict[str, Any]
 
 
 class _UnstorableError(Exception):
-    """The value at hand cannot be stored. The message says what it is."""
+    """The value at hand cannot be stored."""
+
+    def __init__(self, what: str, mend: str = _OPT_OUT) -> None:
+        super().__init__(what)
+        self.mend = mend
 
 
 class Encoder:
@@ -67,7 +71,7 @@ class Encoder:
             if self._column is not None:
                 self.dropped[self._column, str(error)] = None
                 return None
-            mend = "Use plain values there." if self._standalone else _OPT_OUT
+            mend = "Use plain values there." if self._standalone else error.mend
             raise CheckpointError(
                 f"{show(path)} is {error}, which cannot be stored. {mend}"
             ) from None
@@ -122,6 +126,8 @@ class Encoder:
             if arrays.torch_dtype_name(value.dtype) not in arrays.TORCH_DTYPES:
                 raise _UnstorableError(f"a tensor of dtype {value.dtype}")
             return self._tensor
+        if torch.nn.parameter.is_lazy(value):
+            raise _UnstorableError("a lazy tensor", "Run the module once, then save.")
         if cls is torch.Generator:
             return self._torch_generator
         if cls is np.random.Generator and generators.is_storable(value):

@@ -84,10 +84,12 @@ def _one_sided(path: Path, is_saved: bool) -> CheckpointError:
     )
 
 
-def plan_optimizer(optimizer: torch.optim.Optimizer, state: Any, path: Path) -> Callable[[], None]:
+def plan_optimizer(
+    optimizer: torch.optim.Optimizer, state: Any, defaults: Any, path: Path
+) -> Callable[[], None]:
     """Rehearse the load on a stand-in, so that torch's own checks come before any write."""
     stand_in = object.__new__(type(optimizer))
-    vars(stand_in).update(vars(optimizer), defaults=dict(optimizer.defaults))
+    vars(stand_in).update(vars(optimizer), defaults=dict.copy(defaults))
     for name in vars(optimizer):
         if name.endswith("_hooks"):
             setattr(stand_in, name, collections.OrderedDict())

@@ -18,7 +18,9 @@ def arguments(space: Any) -> dict[str, Any]:
     """What defines a space, apart from the spaces inside it."""
     match space:
         case spaces.Box():
-            return {"low": space.low, "high": space.high, "dtype": space.dtype}
+            # An integer Box stores an infinite bound as its dtype's limit, and flags it here.
+            bounded = np.stack([space.bounded_below, space.bounded_above])
+            return {"low": space.low, "high": space.high, "dtype": space.dtype, "bounded": bounded}
         case spaces.Discrete():
             return {"n": int(space.n), "start": int(space.start), "dtype": space.dtype}
         case spaces.MultiDiscrete():
@@ -56,7 +58,10 @@ def create(kind: str, given: dict[str, Any], inner: dict[Any, Any]) -> spaces.Sp
     match kind, given:
         case "Box", {"low": np.ndarray() as low, "high": np.ndarray() as high}:
             _check_numeric(given["dtype"], low, high)
-            return spaces.Box(low, high, low.shape, given["dtype"])
+            box = spaces.Box(low, high, low.shape, given["dtype"])
+            bounded = given["bounded"].astype(bool, casting="no").reshape(2, *low.shape)
+            box.bounded_below, box.bounded_above = bounded[0, ...], bounded[1, ...]
+            return box
         case "Discrete", {"n": int(n), "start": int(start), "dtype": np.dtype() as dtype}:
             extra: dict[str, Any] = {} if dtype == np.int64 else {"dtype": dtype}
             return spaces.Discrete(n, start=start, **extra)
