@@ -1,0 +1,101 @@
+"""An env for any pair of spaces, to test that data flows and that actions are legal."""
+
+import copy
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.spaces import ActionCodec, stack
+from rlkit.spaces.action import MASK_KEYS
+from rlkit.testing.strict_env import StrictEnv, Transition, check_choice, check_count
+
+
+class RandomEnv(StrictEnv):
+    """Random observations and rewards. An action outside the space or the mask is a ValueError.
+
+    An episode terminates at each step with `termination_probability`, and is truncated after
+    `length` steps.
+
+    `mask` is where a random action mask goes, under `mask_key`. In the observation it joins a Dict,
+    and any other space moves to the key "obs" of a new Dict. It has one flag for each option of
+    each discrete choice. With `blank_final_mask` it is all false once the episode is over.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        *,
+        length: int = 10,
+        termination_probability: float = 0.1,
+        mask: Literal["obs", "info"] | None = None,
+        mask_key: Literal["action_mask", "mask"] = "action_mask",
+        blank_final_mask: bool = False,
+    ) -> None:
+        for space in (observation_space, action_space):
+            if not isinstance(space, spaces.Space):
+                raise TypeError(f"RandomEnv takes two Gymnasium spaces, not {space!r}.")
+        if not 0 <= termination_probability <= 1:
+            raise ValueError(
+                f"termination_probability must be from 0 to 1, not {termination_probability}."
+            )
+        check_choice("mask", mask, ("obs", "info", None))
+        check_choice("mask_key", mask_key, MASK_KEYS)
+        if mask is None and (blank_final_mask or mask_key != "action_mask"):
+            raise ValueError("mask_key and blank_final_mask need mask='obs' or mask='info'.")
+        self.length = check_count("length", length, 1)
+        self.termination_probability = termination_probability
+        self.mask, self.mask_key, self.blank_final_mask = mask, mask_key, blank_final_mask
+        # Copies, because spaces hold generators and several envs may be given the same ones.
+        self.action_space = copy.deepcopy(action_space)
+        self.observation_space = copy.deepcopy(observation_space)
+        if mask is not None:
+            self._codec = ActionCodec(self.action_space)
+            if not self._codec.mask_size:
+                raise ValueError(f"A mask needs Discrete or MultiDiscrete actions: {action_space}.")
+        if mask == "obs":
+            space = self.observation_space
+            parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"obs": space}
+            parts[mask_key] = spaces.MultiBinary(self._codec.mask_size)
+            self.observation_space = spaces.Dict(list(parts.items()))
+        # Private, so that a caller who samples the observation space cannot change an episode.
+        self._sampler = copy.deepcopy(self.observation_space)
+
+    def _start(self) -> tuple[Any, dict[str, Any]]:
+        self._sampler.seed(int(self.np_random.integers(2**31)))
+        return self._observe(done=False)
+
+    def _advance(self, action: Any, step: int) -> Transition:
+        if self.mask is not None:
+            self._check_legal(action)
+        terminated = bool(self.np_random.random() < self.termination_probability)
+        truncated = step == self.length and not terminated
+        obs, info = self._observe(terminated or truncated)
+        return obs, float(self.np_random.uniform(-1, 1)), terminated, truncated, info
+
+    def _observe(self, done: bool) -> tuple[Any, dict[str, Any]]:
+        obs, info = self._sampler.sample(), dict[str, Any]()
+        if self.mask is not None:
+            self._legal = self.np_random.random(self._codec.mask_size) < 0.5
+            self._legal[self._options(self._codec.sample(self.np_random, 1))] = True
+            if done and self.blank_final_mask:
+                self._legal[:] = False
+            (obs if self.mask == "obs" else info)[self.mask_key] = self._legal.astype(np.int8)
+        return obs, info
+
+    def _check_legal(self, action: Any) -> None:
+        if not self._legal[self._options(stack([action], self.action_space))].all():
+            raise ValueError(
+                f"The action {action!r} is illegal under the mask {self._legal.astype(int)}."
+            )
+
+    def _options(self, actions: Any) -> list[int]:
+        """Where in the mask the choices of one action are, given as columns of one row."""
+        places, first = [], 0
+        for leaf, value in zip(self._codec.leaves, self._codec.flatten(actions), strict=True):
+            if leaf.mask_size:
+                for count, index in zip(leaf.counts, leaf.from_env(value).ravel(), strict=True):
+                    places.append(first + int(index))
+                    first += count
+        return places

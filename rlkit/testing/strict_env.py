@@ -1,0 +1,82 @@
+"""The base of the test envs, which raise on every misuse that a real env might let pass."""
+
+import numbers
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+Transition = tuple[Any, float, bool, bool, dict[str, Any]]
+
+
+class StrictEnv(gymnasium.Env):
+    """Checks actions and the order of calls. Subclasses draw only from `np_random`."""
+
+    steps: int | None = None
+    """Steps taken in this episode; None when no episode is running."""
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        if options:
+            raise ValueError(f"{type(self).__name__}.reset takes no options, but got {options}.")
+        super().reset(seed=seed)
+        self.steps = 0
+        return self._start()
+
+    def step(self, action: Any) -> Transition:
+        if self.steps is None:
+            raise RuntimeError(f"{type(self).__name__} has no episode running: reset it first.")
+        if not _contains(self.action_space, action):
+            raise ValueError(f"The action {action!r} is not in {self.action_space}.")
+        obs, reward, terminated, truncated, info = self._advance(action, self.steps + 1)
+        self.steps = None if terminated or truncated else self.steps + 1
+        return obs, reward, terminated, truncated, info
+
+    def _start(self) -> tuple[Any, dict[str, Any]]:
+        raise NotImplementedError
+
+    def _advance(self, action: Any, step: int) -> Transition:
+        """Take step number `step` of the episode, counting from 1."""
+        raise NotImplementedError
+
+
+def _contains(space: spaces.Space, action: Any) -> bool:
+    """As `space.contains`, which warns about anything but an array for a Box, even a scalar."""
+    if isinstance(space, spaces.Dict):
+        return (
+            isinstance(action, dict)
+            and action.keys() == space.spaces.keys()
+            and all(_contains(space[key], action[key]) for key in action)
+        )
+    if isinstance(space, spaces.Tuple):
+        return (
+            isinstance(action, tuple | list)
+            and len(action) == len(space)
+            and all(map(_contains, space.spaces, action))
+        )
+    if isinstance(space, spaces.Box) and not isinstance(action, np.ndarray):
+        array = np.asarray(action)
+        if not isinstance(action, np.generic) and np.can_cast(
+            array.dtype, space.dtype, "same_kind"
+        ):
+            array = array.astype(space.dtype)  # Python's numbers have no width to get wrong
+        action = array
+    try:
+        return bool(space.contains(action))
+    except OverflowError:
+        return False
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, not {value!r}.")

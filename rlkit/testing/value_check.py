@@ -1,0 +1,110 @@
+"""The faults of one observation or reward, taken alone."""
+
+import reprlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.testing.env_report import Severity
+
+
+class Fault(NamedTuple):
+    """`kind` tells faults apart, so that each is reported once; `message` follows "returned"."""
+
+    severity: Severity
+    check: str
+    kind: str
+    message: str
+
+
+def observation_faults(space: spaces.Space, value: Any, name: str = "obs") -> Iterator[Fault]:
+    def error(message: str) -> Fault:
+        return Fault("error", "observation", name, message)
+
+    if isinstance(space, spaces.Dict):
+        if not isinstance(value, dict):
+            yield error(f"a {type(value).__name__} as {name}, where its space is a Dict.")
+            return
+        if missing := [key for key in space.spaces if key not in value]:
+            yield error(f"{name} without the keys {missing} of its space.")
+        if extra := [key for key in value if key not in space.spaces]:
+            message = f"{name} with the keys {extra}, which its space lacks. Declare them."
+            yield Fault("warning", "observation", f"keys of {name}", message)
+        for key, inner in space.spaces.items():
+            if key in value:
+                yield from observation_faults(inner, value[key], f"{name}.{key}")
+    elif isinstance(space, spaces.Tuple):
+        if not isinstance(value, tuple | list) or len(value) != len(space):
+            yield error(f"{name} = {reprlib.repr(value)}, where its space has {len(space)} parts.")
+            return
+        for i, inner in enumerate(space.spaces):
+            yield from observation_faults(inner, value[i], f"{name}.{i}")
+    elif isinstance(
+        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+    ):
+        array = _numbers(value)
+        if array is None:
+            yield error(f"{name} = {reprlib.repr(value)}, which is not an array of numbers.")
+        elif array.shape != space.shape:
+            yield error(f"{name} of shape {array.shape}, where its space has shape {space.shape}.")
+        elif not np.isfinite(array).all():
+            yield _non_finite(array, name)
+        elif isinstance(space, spaces.Box):
+            yield from _box_faults(space, array, name, hasattr(value, "dtype"))
+        elif (array % 1).any() or not _is_option(space, array):
+            yield error(f"{name} = {array}, which is not in {space}.")
+    elif not space.contains(value):
+        yield error(f"{name} = {reprlib.repr(value)}, which is not in {space}.")
+
+
+def reward_faults(reward: Any) -> Iterator[Fault]:
+    array = _numbers(reward)
+    if array is None:
+        message = f"the reward {reprlib.repr(reward)}, which is not a number."
+        yield Fault("error", "reward", "type", message)
+    elif not np.isfinite(array).all():
+        yield _non_finite(array, "reward")
+    elif array.ndim:
+        message = f"a reward of shape {array.shape}. Built-in algorithms need one number."
+        yield Fault("warning", "reward", "shape", message)
+
+
+def _numbers(value: Any) -> np.ndarray | None:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def _first(array: np.ndarray, where: np.ndarray, name: str) -> tuple[tuple[int, ...], str]:
+    index = tuple(int(i) for i in np.unravel_index(np.argmax(where), array.shape))
+    return index, f"{name}{list(index) or ''} = {array[index]!s}"
+
+
+def _non_finite(array: np.ndarray, name: str) -> Fault:
+    return Fault("error", "non-finite", name, _first(array, ~np.isfinite(array), name)[1] + ".")
+
+
+def _box_faults(space: spaces.Box, array: np.ndarray, name: str, typed: bool) -> Iterator[Fault]:
+    if array.dtype != space.dtype and (typed or array.ndim):
+        message = f"{name} as {array.dtype}, where its space has {space.dtype}. Cast it."
+        yield Fault("warning", "dtype", name, message)
+    # In the space's own precision: 0.1 as a float64 is below 0.1 as a float32.
+    with np.errstate(over="ignore"):
+        cast = array.astype(space.dtype) if space.low.dtype.kind == "f" else array
+    outside = (cast < space.low) | (cast > space.high)
+    if outside.any():
+        index, text = _first(array, outside, name)
+        bounds = f"[{space.low[index]!s}, {space.high[index]!s}]"
+        yield Fault("warning", "bounds", name, f"{text}, outside its bounds {bounds}.")
+
+
+def _is_option(space: Any, array: np.ndarray) -> bool:
+    if isinstance(space, spaces.MultiBinary):
+        return bool(np.isin(array, (0, 1)).all())
+    index = array.astype(float) - space.start
+    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return bool(np.all((index >= 0) & (index < counts)))
