@@ -76,7 +76,7 @@ class Collector:
                 "AsyncCollector, or build the env without wait_num, timeout or batch_size."
             )
         self.policy = policy
-        self.env = env
+        self._env = env
         self.env_num = columnar.num_envs
         self.preprocess_fn = preprocess_fn
         self.exploration_noise = exploration_noise
@@ -88,6 +88,11 @@ class Collector:
         self.reset_stat()
         self.reset_env()
         self.buffer = buffer
+
+    @property
+    def env(self) -> Any:
+        """The env as it was given. Other envs need another collector."""
+        return self._env
 
     @property
     def buffer(self) -> Any:
@@ -204,8 +209,10 @@ class Collector:
         options, env = self._rollout.options, self._rollout.env
         share = -(-check_count("n_step", n_step) // self.env_num)
         if not options.whole_episodes:
-            # Async envs race, so one of them may give every transition.
-            return (n_step if env.is_async else share) * self.env_num
+            # One async env may outrun all others. Envs that cannot pause step on while the slowest
+            # spends up to every other step on a reset.
+            most = n_step if env.is_async else share if env.can_pause else 2 * share
+            return most * self.env_num
         limits = [limit for limit in (options.horizon, env.max_episode_steps) if limit]
         if not limits:
             raise ValueError(

@@ -5,6 +5,7 @@ import time
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from rlkit.data import Batch
 from rlkit.env import DummyVectorEnv
@@ -113,6 +114,11 @@ class Clock(gymnasium.Env):
 
 def vector(make, lengths, kind=DummyVectorEnv, options=None, **keywords):
     return kind([lambda n=n: make(n, **keywords) for n in lengths], **options or {})
+
+
+def self_resetting(make, lengths, **keywords):
+    """Envs that cannot pause, and spend a step on each reset."""
+    return VectorWrapper(SyncVectorEnv([lambda n=n: make(n, **keywords) for n in lengths]))
 
 
 class Walker(BasePolicy):

@@ -158,7 +158,8 @@ class HookCaller:
     def _episode(self, env: int) -> Episode:
         if env not in self.episodes:
             self.tally.number(np.array([env]))
-            self.episodes[env] = Episode(int(self.tally.ids[env]), env)
+            so_far = int(self.tally.lens[env]), _plain(self.tally.returns[env])
+            self.episodes[env] = Episode(int(self.tally.ids[env]), env, *so_far)
         return self.episodes[env]
 
 

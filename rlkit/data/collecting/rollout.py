@@ -17,8 +17,10 @@ from rlkit.data.collecting.situation import Situation
 from rlkit.data.collecting.tally import Tally
 from rlkit.env.columnar import ColumnarEnv, Step
 from rlkit.spaces import Columns, Fault
+from rlkit.spaces.action import MASK_KEYS
 
 NOBODY = np.zeros(0, np.int64)
+_MASK_KEYS = frozenset(MASK_KEYS)
 
 # Env ids: those that made a real transition, those whose stored episode ended with it, and those
 # whose reported episode did. The last two differ where a game has several lives.
@@ -131,7 +133,8 @@ class Rollout:
             self.env.render()
             time.sleep(self.render)
         # Where the collector may end episodes too, `ended` keeps the envs' own verdict.
-        ended = over = done = None
+        ended: Any = None
+        over = done = None
         if self.preprocess_fn is not None:
             ended = step.terminated | step.truncated
             step, rows = preprocess_step(self.preprocess_fn, step, rows)
@@ -158,8 +161,8 @@ class Rollout:
             now.see(envs, obs, info, None)
         else:
             rows["mask"], rows["mask_next"] = now.mask_of(envs, mask.shape[1]), mask
-            soft = over is not None and options.soft_horizon
-            self._see_masked(envs, rows, real, done & (ended | ~over) if soft else done)
+            goes_on = over & ~ended if over is not None and options.soft_horizon else None
+            self._see_masked(envs, rows, real, done if goes_on is None else done & ~goes_on)
         if self.reads_previous or options.extra_columns:
             self._add_history(envs, rows)
         score = rew if score is None else score
@@ -206,7 +209,8 @@ class Rollout:
     def _find_mask(self, envs: np.ndarray, obs: Columns, info: Columns) -> np.ndarray | None:
         if self.mask_codec is None:
             return None
-        mask = self.mask_codec.find_mask(obs, info)
+        may_have_mask = type(obs) is dict or not _MASK_KEYS.isdisjoint(info)
+        mask = self.mask_codec.find_mask(obs, info) if may_have_mask else None
         if mask is None and self.now.mask is not None:
             return np.ones((len(envs), self.mask_codec.mask_size), bool)
         return mask
