@@ -1,0 +1,48 @@
+"""Checks of the values and names that users give to a run."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int. Whole floats pass, because people write 1e6 steps."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if not isinstance(value, Integral) and not float(value).is_integer():
+        raise ValueError(f"{name} must be a whole number, not {value!r}.")
+    whole = int(value) if isinstance(value, Integral) else int(float(value))
+    if whole < least:
+        raise ValueError(f"{name} must be at least {least}, not {value!r}.")
+    return whole
+
+
+def optional_count(name: str, value: Any, least: int = 1) -> int | None:
+    return None if value is None else count(name, value, least)
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value!r}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, with a leading space; or nothing."""
+    known = list(known)
+    # Abbreviations look nothing like their long forms, which other libraries use.
+    initials = "".join(word[:1] for word in name.split("_"))
+    if len(initials) > 1 and initials in known:
+        return f" Did you mean {initials!r}?"
+    near = difflib.get_close_matches(name, known, n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""

@@ -1,0 +1,196 @@
+"""Measures a policy on envs of its own, leaving no trace on the run."""
+
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit.data import AsyncCollector, Collector, CollectStats
+from rlkit.env import BaseVectorEnv, make_envs
+from rlkit.env.columnar import as_columnar
+from rlkit.env.facade import as_vector_env
+from rlkit.trainer import checks
+
+EPISODES = 10
+MOST_ENVS = 10
+FALLBACK_HORIZON = 10_000
+"""A deterministic policy can circle for ever in an env with no time limit."""
+
+
+def is_live(env: Any) -> bool:
+    """Whether this is an env or a vector env, rather than the id or function that makes one."""
+    return not isinstance(env, type) and hasattr(env, "step")
+
+
+def collector_class(env: Any) -> type[Collector]:
+    return AsyncCollector if getattr(env, "is_async", False) else Collector
+
+
+class Evaluation:
+    """How and when a run is evaluated.
+
+    `env` is an id or a function, from which each evaluation makes fresh envs with the same seeds
+    (further keywords go to `make_envs`), or a live env, which is reseeded. So results depend on
+    the weights alone, and a checkpoint has nothing to save here.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        every: int | None = None,
+        every_iterations: int | None = None,
+        episodes: int | None = None,
+        steps: int | None = None,
+        num_envs: int | None = None,
+        deterministic: bool = True,
+        horizon: int | None = None,
+        parallel: bool = False,
+        seed: int = 0,
+        hooks: Any = None,
+        preprocess_fn: Any = None,
+        **env_options: Any,
+    ) -> None:
+        self.env = env
+        self.every = checks.optional_count("eval_every", every)
+        self.every_iterations = checks.optional_count("eval_every_iterations", every_iterations)
+        self.episodes, self.steps = _amount(episodes, steps, (EPISODES, None))
+        self.num_envs = checks.optional_count("eval_num_envs", num_envs)
+        self.deterministic = checks.flag("eval_deterministic", deterministic)
+        self.horizon = checks.optional_count("eval_horizon", horizon)
+        self.parallel = checks.flag("eval_parallel", parallel)
+        self.seed = checks.count("seed", seed, 0)
+        self.hooks = hooks
+        self.preprocess_fn = preprocess_fn
+        self.env_options = env_options
+        self._policy: Any = None
+        self._evaluators: dict[bool, Any] = {}
+        if not (isinstance(env, str) or callable(env) or is_live(env)):
+            raise TypeError(f"The env to evaluate on must be an id, a function or an env: {env!r}.")
+        if every is not None and every_iterations is not None:
+            raise ValueError("Give eval_every (env steps) or eval_every_iterations, not both.")
+        if parallel and not self.is_periodic:
+            raise ValueError("eval_parallel has no effect without eval_every.")
+        if is_live(env) and (parallel or num_envs is not None or env_options):
+            wanted = "parallel" if parallel else next(iter(env_options), "num_envs")
+            raise ValueError(
+                f"Evaluation with {wanted} makes its own envs, but was given a live one. "
+                "Give an id or a function that makes an env."
+            )
+
+    @property
+    def is_periodic(self) -> bool:
+        return self.every is not None or self.every_iterations is not None
+
+    def join(self, collector: Collector) -> None:
+        """Take from the training collector what must be the same here."""
+        if is_live(self.env) and self.env is collector.env:
+            raise ValueError(
+                "Evaluation needs envs of its own: resetting the training envs would change the "
+                "run. Make a second env for it."
+            )
+        if self.preprocess_fn is None:
+            self.preprocess_fn = collector.preprocess_fn
+
+    def is_due(self, iteration: int, steps_before: int, steps_after: int) -> bool:
+        if self.every is not None:
+            return steps_before // self.every != steps_after // self.every
+        return self.every_iterations is not None and iteration % self.every_iterations == 0
+
+    def run(
+        self,
+        policy: Any,
+        episodes: int | None = None,
+        steps: int | None = None,
+        deterministic: bool | None = None,
+        seed: int | None = None,
+    ) -> CollectStats:
+        episodes, steps = _amount(episodes, steps, (self.episodes, self.steps))
+        seed = self.seed if seed is None else checks.count("seed", seed, 0)
+        if deterministic is None:
+            deterministic = self.deterministic
+        env_seed, policy_seed, global_seed = derive_seeds(seed, 3)
+        evaluator = self._evaluator(policy, checks.flag("deterministic", deterministic))
+        evaluator.reseed(policy_seed)
+        with ExitStack() as stack:
+            stack.enter_context(_borrowed_global_generators(global_seed))
+            if is_live(self.env):
+                envs = as_vector_env(self.env)
+                seed_envs(envs, env_seed)
+            else:
+                count = self.num_envs or min(episodes or 1, MOST_ENVS)
+                envs = stack.enter_context(make_envs(self.env, count, env_seed, **self.env_options))
+            endless = as_columnar(envs).max_episode_steps is None
+            guarded = endless and self.horizon is None and steps is None
+            collector = collector_class(envs)(
+                evaluator,
+                envs,
+                preprocess_fn=self.preprocess_fn,
+                seed=policy_seed,
+                horizon=FALLBACK_HORIZON if guarded else self.horizon,
+                hooks=self.hooks,
+            )
+            stats = collector.collect(steps, episodes, equal_share=episodes is not None)
+        if guarded and stats.lens.max() >= FALLBACK_HORIZON:
+            warnings.warn(
+                f"An evaluation episode was cut after {FALLBACK_HORIZON:,} steps, because the env "
+                "declares no time limit. Set eval_horizon to choose the length.",
+                stacklevel=3,
+            )
+        return stats
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def _evaluator(self, policy: Any, deterministic: bool) -> Any:
+        """Kept between evaluations, since each new one compiles its acting step."""
+        if policy is not self._policy:
+            self._policy, self._evaluators = policy, {}
+        if deterministic not in self._evaluators:
+            self._evaluators[deterministic] = policy.evaluator(deterministic=deterministic)
+        return self._evaluators[deterministic]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_policy": None, "_evaluators": {}}
+
+
+def derive_seeds(seed: int, count: int) -> list[int]:
+    """Independent seeds, small enough for envpool's int32 even after an env's index is added."""
+    return [int(word) >> 2 for word in np.random.SeedSequence(seed).generate_state(count)]
+
+
+def seed_envs(envs: BaseVectorEnv, seed: int) -> None:
+    with suppress(ValueError):  # a pool that the user made keeps the seeds that it was made with
+        envs.seed(seed)
+
+
+def _amount(
+    episodes: int | None, steps: int | None, default: tuple[int | None, int | None]
+) -> tuple[int | None, int | None]:
+    if episodes is not None and steps is not None:
+        raise ValueError("Evaluate for a number of episodes or of steps, not both.")
+    if episodes is None and steps is None:
+        return default
+    return checks.optional_count("episodes", episodes), checks.optional_count("steps", steps)
+
+
+@contextmanager
+def _borrowed_global_generators(seed: int) -> Iterator[None]:
+    """Users' own policies and envs often draw from these, in training as in evaluation."""
+    states = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(devices=devices):
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            if devices:
+                torch.cuda.manual_seed_all(seed)
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -1,0 +1,122 @@
+"""One iteration's books: kept while a source works, then summarised as a record."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+from rlkit.data import CollectStats
+from rlkit.errors import NonFiniteError
+from rlkit.trainer.record import Result, Totals, mean, scalar_returns
+from rlkit.trainer.schedules import Scheduler
+
+
+class Iteration:
+    """A source's means to collect and update, which keep the run's books as they go.
+
+    An off-policy source calls these thousands of times a second, so they only append and add;
+    the trainer summarises once, at the end.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        totals: Totals,
+        scheduler: Scheduler,
+        on_update: Sequence[Callable[[Mapping[str, float]], None]],
+    ) -> None:
+        self.policy = policy
+        self.samples: list[CollectStats] = []
+        """Those that finished an episode."""
+        self.losses: list[Mapping[str, float]] = []
+        self.sampling_seconds = 0.0
+        self.learning_seconds = 0.0
+        self.data_age = 0.0
+        self._totals = totals
+        self._scheduler = scheduler
+        self._on_update = on_update
+        self._steps_before = totals.env_steps
+        self._new_episodes = 0
+        self._mean_losses: dict[str, float] = {}
+
+    def collect(self, collector: Any, n_step: int, random: bool = False) -> int:
+        """Bring the schedules up to date and collect. Returns the number of steps taken."""
+        totals = self._totals
+        self._scheduler.apply(totals.env_steps)
+        stats = collector.collect(n_step, None, random)
+        steps = stats.n_collected_steps
+        totals.env_steps += steps
+        totals.agent_steps += steps
+        self.sampling_seconds += stats.collect_time
+        if stats.n_collected_episodes:
+            self.samples.append(stats)
+        return steps
+
+    def update(self, buffer: Any) -> None:
+        started = perf_counter()
+        losses = self.policy.update(buffer)
+        self.learning_seconds += perf_counter() - started
+        if losses:
+            self.losses.append(losses)
+        for hook in self._on_update:
+            hook(losses)
+
+    def finish(self) -> None:
+        """Add the iteration to the run's totals."""
+        returns = [value for stats in self.samples for value in scalar_returns(stats).tolist()]
+        lengths = [value for stats in self.samples for value in stats.lens.tolist()]
+        self._new_episodes = len(returns)
+        self._totals.add_episodes(returns, lengths)
+        self._totals.iterations += 1
+        for name in dict.fromkeys(name for losses in self.losses for name in losses):
+            values = [losses[name] for losses in self.losses if name in losses]
+            try:
+                value = self._mean_losses[name] = sum(map(float, values)) / len(values)
+            except (TypeError, ValueError, RuntimeError):
+                raise TypeError(
+                    f"{type(self.policy).__name__}.update returned {values[0]!r} as {name!r}. "
+                    "Return one number for each name."
+                ) from None
+            # Built-in policies refuse such an update; a user's own may not, and must not be saved.
+            if "loss" in name and not math.isfinite(value):
+                raise NonFiniteError(
+                    f"{name} was {value} in iteration {self._totals.iterations}. The run was "
+                    "stopped before any checkpoint of these weights was written."
+                )
+
+    def result(self, seconds: float, evaluation_seconds: float, mark: dict[str, float]) -> Result:
+        """The record. `mark` holds the totals at the last restore."""
+        totals = self._totals
+        metrics: dict[str, list[float]] = {}
+        for stats in self.samples:
+            for name, values in stats.metrics.items():
+                metrics.setdefault(name, []).extend(values.tolist())
+        steps = totals.env_steps - self._steps_before
+        return {
+            "iteration": totals.iterations,
+            "env_steps": totals.env_steps,
+            "agent_steps": totals.agent_steps,
+            "gradient_steps": int(self.policy.gradient_steps),
+            "episodes": totals.episodes,
+            "new_episodes": self._new_episodes,
+            "return_mean": mean(totals.recent_returns),
+            "return_min": min(totals.recent_returns, default=None),
+            "return_max": max(totals.recent_returns, default=None),
+            "length_mean": mean(totals.recent_lengths),
+            "metrics": {name: sum(values) / len(values) for name, values in metrics.items()},
+            "losses": self._mean_losses,
+            "schedules": dict(self._scheduler.values),
+            "data_age": self.data_age,
+            "steps_per_second": steps / max(seconds - evaluation_seconds, 1e-9),
+            "time": {
+                "sampling": self.sampling_seconds,
+                "learning": self.learning_seconds,
+                "evaluation": evaluation_seconds,
+                "iteration": seconds,
+                "total": totals.seconds,
+            },
+            "since_restore": {name: value - mark[name] for name, value in totals.mark().items()},
+            "evaluation": totals.evaluation and totals.evaluation.copy(),
+            "recent_returns": list(totals.recent_returns),
+            "recent_lengths": list(totals.recent_lengths),
+        }

@@ -1,0 +1,54 @@
+"""When a run stops."""
+
+from typing import Any
+
+from rlkit.trainer import checks
+from rlkit.trainer.record import Totals, mean
+
+_FEWEST_EPISODES = 10
+"""One lucky episode at the start of a run is not a mean."""
+
+
+class Limits:
+    """Totals since the start of the run. The first one that is reached stops it."""
+
+    def __init__(
+        self,
+        steps: int | None = None,
+        iterations: int | None = None,
+        seconds: float | None = None,
+        target_return: float | None = None,
+    ) -> None:
+        self.steps = checks.optional_count("steps", steps, 0)
+        self.iterations = checks.optional_count("iterations", iterations, 0)
+        self.seconds = None if seconds is None else checks.number("seconds", seconds)
+        self.target_return = (
+            None if target_return is None else checks.number("target_return", target_return)
+        )
+        if self.seconds is not None and self.seconds < 0:
+            raise ValueError(f"seconds must be at least 0, not {seconds!r}.")
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def spent(self, totals: Totals) -> str | None:
+        """The name of a limit on effort that has been reached."""
+        used = {
+            "steps": totals.env_steps,
+            "iterations": totals.iterations,
+            "seconds": totals.seconds,
+        }
+        for name, value in used.items():
+            if (limit := getattr(self, name)) is not None and value >= limit:
+                return name
+        return None
+
+    def on_target(self, totals: Totals, evaluates: bool) -> bool:
+        """Judged by evaluation where the run has it, and else by recent training episodes."""
+        if self.target_return is None:
+            return False
+        if evaluates:
+            value = None if totals.evaluation is None else totals.evaluation["return_mean"]
+        else:
+            value = mean(totals.recent_returns) if totals.episodes >= _FEWEST_EPISODES else None
+        return value is not None and value >= self.target_return

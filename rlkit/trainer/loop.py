@@ -1,0 +1,360 @@
+"""The Trainer: one resumable step, and the loop that repeats it."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from pathlib import Path
+from time import perf_counter
+from typing import Any, ClassVar, Self, overload
+
+from rlkit import checkpoint
+from rlkit.data import CollectStats
+from rlkit.errors import InexactResumeWarning
+from rlkit.trainer import callbacks as callback_hooks
+from rlkit.trainer import checks, config
+from rlkit.trainer.callbacks import Callback
+from rlkit.trainer.evaluation import Evaluation
+from rlkit.trainer.folder import RunFolder, Saved, find, read_meta
+from rlkit.trainer.interrupts import HeldSignals
+from rlkit.trainer.iteration import Iteration
+from rlkit.trainer.limits import Limits
+from rlkit.trainer.loggers import Logger, as_loggers
+from rlkit.trainer.progress import Progress
+from rlkit.trainer.record import Result, Totals
+from rlkit.trainer.rounds import EvaluationRounds
+from rlkit.trainer.schedules import Scheduler
+from rlkit.trainer.sources import source_for
+
+KEEP_CHECKPOINTS = 3
+
+
+class Trainer:
+    """Drives a policy, and owns the run's counters, schedules, evaluation, logs and checkpoints.
+
+    `collector` is a Collector with a buffer, or a `Source` for another way to get data. `resume`
+    is a checkpoint to start from; only then may `run_dir` hold a run, the checkpoint's own.
+    `recipe` is how `rlkit.train` built the parts, kept in checkpoints for `rlkit.load`.
+    """
+
+    # Settings and handles belong to this process. The policy is saved beside the trainer.
+    _unsaved: ClassVar[tuple[str, ...]] = (
+        *("policy", "evaluation", "callbacks", "loggers", "progress", "recipe", "config"),
+        *("checkpoint_every", "checkpoint_buffer", "stop_reason", "_folder", "_hooks"),
+        *("_is_sampling", "_is_logging", "_is_closed", "_restored_at", "_saved_at"),
+        *("_rounds", "_added"),
+    )
+
+    def __init__(
+        self,
+        policy: Any,
+        collector: Any,
+        *,
+        schedules: Mapping[str, Any] | None = None,
+        schedule_steps: int | None = None,
+        iteration_steps: int | None = None,
+        evaluation: Evaluation | None = None,
+        callbacks: Callback | Iterable[Callback] = (),
+        loggers: Logger | Iterable[Logger] = (),
+        progress: bool = True,
+        run_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        keep_checkpoints: int | None = KEEP_CHECKPOINTS,
+        checkpoint_buffer: bool = True,
+        resume: Saved | None = None,
+        recipe: dict[str, Any] | None = None,
+    ) -> None:
+        self.policy = policy
+        self.source = source_for(policy, collector, iteration_steps)
+        self.evaluation = evaluation
+        self.callbacks = callback_hooks.as_callbacks(callbacks)
+        self.loggers = as_loggers(loggers)
+        self.progress = checks.flag("progress", progress)
+        self.checkpoint_every = checks.optional_count("checkpoint_every", checkpoint_every)
+        self.checkpoint_buffer = checks.flag("checkpoint_buffer", checkpoint_buffer)
+        self.recipe = recipe
+        keep = checks.optional_count("keep_checkpoints", keep_checkpoints)
+        if run_dir is None and (checkpoint_every is not None or keep != KEEP_CHECKPOINTS):
+            raise ValueError("checkpoint_every and keep_checkpoints need a run_dir to write to.")
+        if not checkpoint_buffer and not self.source.replays:
+            raise ValueError("checkpoint_buffer has no effect: this run has no replay buffer.")
+        if evaluation is not None:
+            if not isinstance(evaluation, Evaluation):
+                raise TypeError(f"evaluation must be an Evaluation(env, ...), not {evaluation!r}.")
+            evaluation.join(self.collector)
+
+        span = checks.optional_count("schedule_steps", schedule_steps)
+        self.scheduler = Scheduler(policy, schedules or {}, span)
+        self.totals = Totals()
+        self.limits = Limits()
+        self.result: Result | None = None
+        """The record of the latest iteration."""
+        self.stop_reason: str | None = None
+        """What ended the latest `run`: the name of a limit, "stop" or "signal"."""
+        self._folder = None if run_dir is None else RunFolder(Path(run_dir), keep)
+        self._is_sampling = self._is_logging = self._is_closed = False
+        self._restored_at = Totals().mark()
+        self._saved_at: int | None = None
+        self._hooks = callback_hooks.bind(self.callbacks, self)
+        self._rounds = EvaluationRounds(self, self._folder, self._hooks)
+        self._added: dict[str, list[float]] = {}
+
+        found = None if resume is None else find(resume)
+        if found is not None:
+            self.restore(found)
+        self.config = config.describe(
+            policy,
+            recipe,
+            schedules=self.scheduler.describe(),
+            schedule_steps=self.scheduler.span,
+            evaluation=None if evaluation is None else evaluation.settings(),
+        )
+        if self._folder is not None and not (found and self._folder.is_at(found.run_dir)):
+            self._folder.create(self.config)
+        callback_hooks.attach(self._hooks, self.collector)
+
+    @property
+    def collector(self) -> Any:
+        return self.source.collector
+
+    @property
+    def env_steps(self) -> int:
+        return self.totals.env_steps
+
+    @property
+    def iteration(self) -> int:
+        return self.totals.iterations
+
+    @property
+    def schedule_steps(self) -> int | None:
+        return self.scheduler.span
+
+    @property
+    def run_dir(self) -> Path | None:
+        return None if self._folder is None else self._folder.path
+
+    def run(
+        self,
+        steps: int | None = None,
+        *,
+        iterations: int | None = None,
+        seconds: float | None = None,
+        target_return: float | None = None,
+    ) -> Result | None:
+        """Iterate until a limit is reached, and return the latest record.
+
+        Limits are totals since the start of the run; with none, the last ones given hold.
+        """
+        limits = Limits(steps, iterations, seconds, target_return)
+        if limits.given():
+            self.limits = limits
+        elif not self.limits.given():
+            raise ValueError("Say when to stop: give steps, iterations, seconds or target_return.")
+        if self.scheduler.span is None and self.limits.steps:
+            self.scheduler.set_span(self.limits.steps)
+        self.stop_reason = self._reached()
+        if self.stop_reason is not None:
+            return self.result
+        self.scheduler.warn_if_decayed(self.env_steps, self.limits.steps)
+        with HeldSignals() as signals, self._working(), ExitStack() as cleanup:
+            cleanup.callback(self._rounds.close)
+            bar = None
+            if self.progress:
+                bar = cleanup.enter_context(closing(Progress(self.env_steps, self.limits.steps)))
+            while self.stop_reason is None:
+                result = self._step(in_run=True)
+                if bar is not None:
+                    bar.show(result)
+                reason = "signal" if signals.received else self._reached()
+                self.stop_reason = self.stop_reason or reason
+            if not signals.received:
+                self._rounds.wait()
+            if self._saved_at != self.iteration:
+                self._checkpoint()
+        return self.result
+
+    def step(self) -> Result:
+        """Do one iteration, with the evaluation, logs and checkpoint that fall due in it."""
+        with self._working():
+            return self._step(in_run=False)
+
+    def stop(self) -> None:
+        """End `run` after the present iteration."""
+        self.stop_reason = "stop"
+
+    def add_metric(self, name: str, value: float) -> None:
+        """Report a number in `result["metrics"]`. Several in one iteration are averaged."""
+        if not isinstance(name, str):
+            raise TypeError(f"A metric's name must be a string, not {name!r}.")
+        self._added.setdefault(name, []).append(float(value))
+
+    def schedule(self, name: str, schedule: Any) -> None:
+        """Set or replace the schedule of a float hyperparameter."""
+        self.scheduler.add(name, schedule, self.env_steps)
+
+    def evaluate(
+        self,
+        episodes: int | None = None,
+        *,
+        steps: int | None = None,
+        deterministic: bool | None = None,
+        seed: int | None = None,
+    ) -> CollectStats:
+        """Evaluate the present weights, here and now. The run is left as it was."""
+        if self.evaluation is None:
+            raise ValueError(
+                "This run has no env to evaluate on, and its training envs are in mid-episode. "
+                "Pass eval_env= to rlkit.train, or evaluation=Evaluation(env) to Trainer."
+            )
+        return self.evaluation.run(self.policy, episodes, steps, deterministic, seed)
+
+    @overload
+    def save(self, path: None = None, *, buffer: bool | None = None) -> bytes: ...
+    @overload
+    def save(self, path: str | os.PathLike[str], *, buffer: bool | None = None) -> None: ...
+    def save(
+        self, path: str | os.PathLike[str] | None = None, *, buffer: bool | None = None
+    ) -> bytes | None:
+        """Write the whole run to one file, or return it as bytes.
+
+        `buffer` says whether a replay buffer goes in; the default is `checkpoint_buffer`.
+        """
+        self._check_between_iterations("saved")
+        wanted = self.checkpoint_buffer if buffer is None else checks.flag("buffer", buffer)
+        has_buffer = wanted or not self.source.replays
+        meta = {
+            "kind": "trainer",
+            "policy": self.policy.recipe(),
+            "run": self.recipe,
+            "schedules": self.scheduler.describe(),
+            "has_buffer": has_buffer,
+            "env_steps": self.env_steps,
+        }
+        return checkpoint.save(self._parts(has_buffer), path, meta=meta)
+
+    def restore(self, saved: Saved) -> None:
+        """Load a checkpoint, from a file, a run folder or bytes, into this trainer's objects."""
+        self._check_between_iterations("restored")
+        found = find(saved)
+        meta = read_meta(found, "trainer")
+        self.scheduler.check_functions(n for n, text in meta["schedules"].items() if text is None)
+        self._rounds.close()
+        found.checkpoint.restore(self._parts(meta["has_buffer"]))
+        self._restored_at = self.totals.mark()
+        self._saved_at = None
+        self._added.clear()
+        if self._folder is not None:
+            self._folder.release()
+        if not meta["has_buffer"]:
+            self.source.forget_buffer()
+            warnings.warn(
+                "The resume is inexact: the checkpoint has no replay buffer, so the run collects "
+                "learning_starts steps again before it updates.",
+                InexactResumeWarning,
+                stacklevel=2,
+            )
+
+    def close(self, envs: bool = True) -> None:
+        """Close the loggers and the training envs. The policy can still act and be evaluated."""
+        if not self._is_closed:
+            self._is_closed = True
+            with ExitStack() as cleanup:
+                if envs:
+                    cleanup.callback(self.source.close)
+                cleanup.callback(self._rounds.close)
+                for logger in self.loggers:
+                    cleanup.callback(logger.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Trainer of {type(self.policy).__name__} at {self.env_steps:,} env steps>"
+
+    def _step(self, in_run: bool) -> Result:
+        started, totals, steps_before = perf_counter(), self.totals, self.env_steps
+        if steps_before:
+            self.scheduler.warn_if_spanless()
+        iteration = Iteration(self.policy, totals, self.scheduler, self._hooks["on_update_end"])
+        self._is_sampling = True
+        try:
+            self.source.iterate(iteration)
+        finally:
+            self._is_sampling = False
+        iteration.finish()
+        trained = perf_counter()
+        totals.seconds += trained - started
+        self._rounds.advance(steps_before)
+        if in_run and self.limits.spent(totals):  # no later record could carry the result
+            self._rounds.wait()
+        evaluated = perf_counter()
+        totals.seconds += evaluated - trained
+
+        result = self.result = iteration.result(
+            evaluated - started, evaluated - trained, self._restored_at
+        )
+        self._take_metrics(result)
+        for hook in self._hooks["on_result"]:
+            hook(result)
+            self._take_metrics(result)
+        if self._folder is not None:
+            self._folder.log(result)
+        for logger in self.loggers:
+            logger.write(result)
+        every = self.checkpoint_every
+        if every is not None and steps_before // every != self.env_steps // every:
+            self._checkpoint()
+        totals.seconds += perf_counter() - evaluated
+        return result
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        if self._is_closed:
+            raise ValueError("This trainer is closed, and so are its envs.")
+        self._check_between_iterations("stepped")
+        folder, was_training = self._folder, self.policy.training
+        with nullcontext() if folder is None else folder.writing(self.iteration, self.env_steps):
+            if not self._is_logging:
+                for logger in self.loggers:
+                    logger.start(self.config, self.run_dir)
+                self._is_logging = True
+            # Someone who called policy.eval() to watch it would otherwise train with no exploring.
+            if not was_training:
+                self.policy.train()
+            try:
+                yield
+            finally:
+                if not was_training:
+                    self.policy.eval()
+
+    def _check_between_iterations(self, done: str) -> None:
+        if self._is_sampling:
+            raise RuntimeError(
+                f"A run cannot be {done} in the middle of an iteration. Use the hook on_result."
+            )
+
+    def _parts(self, with_buffer: bool) -> dict[str, Any]:
+        buffer = {"buffer": self.collector.buffer} if with_buffer else {}
+        return {"policy": self.policy, **buffer, "trainer": self}
+
+    def _reached(self) -> str | None:
+        evaluates = self.evaluation is not None and self.evaluation.is_periodic
+        if self.limits.on_target(self.totals, evaluates):
+            return "target_return"
+        return self.limits.spent(self.totals)
+
+    def _take_metrics(self, result: Result) -> None:
+        result["metrics"].update({name: sum(v) / len(v) for name, v in self._added.items()})
+        self._added.clear()
+
+    def _checkpoint(self) -> None:
+        if self._folder is not None:
+            path = self._folder.step_path(self.env_steps)
+            self.save(path)
+            self._saved_at = self.iteration
+            self._folder.prune()
+            for hook in self._hooks["on_checkpoint"]:
+                hook(path)

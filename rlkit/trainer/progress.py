@@ -1,0 +1,76 @@
+"""Shows a run's progress: a bar in a terminal or notebook, and a line now and then in a pipe."""
+
+import sys
+from time import perf_counter
+from typing import Any
+
+from rlkit.trainer.record import Result
+
+_SECONDS_BETWEEN_LINES = 10.0
+_STYLE: dict[str, Any] = {"unit": " steps", "unit_scale": True}
+
+
+class Progress:
+    def __init__(self, env_steps: int, steps: int | None) -> None:
+        from tqdm import tqdm
+
+        class Bar(tqdm):
+            monitor_interval = 0  # its watchdog thread would outlive the run
+
+        self._format = tqdm.format_meter
+        self._first, self._steps = env_steps, steps
+        self._started = self._printed = perf_counter()
+        self._unprinted: Result | None = None
+        self._bar = None
+        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+            self._bar = Bar(
+                total=steps, initial=env_steps, dynamic_ncols=True, miniters=1, **_STYLE
+            )
+
+    def show(self, result: Result) -> None:
+        if self._bar is None:
+            self._unprinted = result
+            if perf_counter() - self._printed >= _SECONDS_BETWEEN_LINES:
+                self._print()
+        else:
+            self._bar.total = self._total(result)
+            self._bar.set_postfix_str(_returns(result), refresh=False)
+            self._bar.update(result["env_steps"] - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is None:
+            self._print()
+        else:
+            self._bar.close()
+
+    def _total(self, result: Result) -> int | None:
+        # The last iteration may overshoot, and tqdm drops the bar past its total.
+        return None if self._steps is None else max(self._steps, result["env_steps"])
+
+    def _print(self) -> None:
+        result, self._unprinted = self._unprinted, None
+        if result is not None:
+            self._printed = perf_counter()
+            line = self._format(
+                result["env_steps"],
+                self._total(result),
+                self._printed - self._started,
+                ascii=True,
+                postfix=_returns(result),
+                initial=self._first,
+                **_STYLE,
+            )
+            print(line, file=sys.stderr, flush=True)
+
+
+def _returns(result: Result) -> str:
+    evaluation = result["evaluation"]
+    shown = {
+        "return": result["return_mean"],
+        "eval": None if evaluation is None else evaluation["return_mean"],
+    }
+    return ", ".join(
+        f"{name}={value:.0f}" if abs(value) >= 100 else f"{name}={value:.3g}"
+        for name, value in shown.items()
+        if value is not None
+    )

@@ -1,0 +1,95 @@
+"""The totals of a run, and the record that each iteration returns."""
+
+from typing import Any, TypedDict
+
+import numpy as np
+
+from rlkit.data import CollectStats
+
+RECENT_EPISODES = 100
+
+
+class EvaluationResult(TypedDict):
+    env_steps: int
+    """The training step whose weights were evaluated."""
+    episodes: int
+    return_mean: float | None
+    return_std: float | None
+    return_min: float | None
+    return_max: float | None
+    length_mean: float | None
+    metrics: dict[str, float]
+
+
+class Result(TypedDict):
+    """One iteration, as plain data. docs/results.md says what each key means."""
+
+    iteration: int
+    env_steps: int
+    agent_steps: int
+    gradient_steps: int
+    episodes: int
+    new_episodes: int
+    return_mean: float | None
+    return_min: float | None
+    return_max: float | None
+    length_mean: float | None
+    recent_returns: list[float]
+    recent_lengths: list[int]
+    metrics: dict[str, float]
+    losses: dict[str, float]
+    schedules: dict[str, float]
+    data_age: float
+    steps_per_second: float
+    time: dict[str, float]
+    since_restore: dict[str, float]
+    evaluation: EvaluationResult | None
+
+
+class Totals:
+    """What a run has done since its start."""
+
+    def __init__(self) -> None:
+        self.iterations = 0
+        self.env_steps = 0
+        self.agent_steps = 0
+        self.episodes = 0
+        self.seconds = 0.0
+        self.recent_returns: list[float] = []
+        self.recent_lengths: list[int] = []
+        self.evaluation: EvaluationResult | None = None
+        """The latest periodic one."""
+
+    def mark(self) -> dict[str, float]:
+        return {"iterations": self.iterations, "env_steps": self.env_steps, "seconds": self.seconds}
+
+    def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
+        # The window grows to hold a whole iteration, so that the log misses no episode.
+        keep = max(RECENT_EPISODES, len(returns))
+        self.episodes += len(returns)
+        self.recent_returns = (self.recent_returns + returns)[-keep:]
+        self.recent_lengths = (self.recent_lengths + lengths)[-keep:]
+
+
+def scalar_returns(stats: CollectStats) -> np.ndarray:
+    """One number per episode: the mean of the parts, where rewards are vectors."""
+    returns = stats.returns
+    return returns if returns.ndim == 1 else returns.reshape(len(returns), -1).mean(axis=1)
+
+
+def mean(values: list[Any]) -> float | None:
+    return sum(values) / len(values) if values else None
+
+
+def summarise_evaluation(stats: CollectStats, env_steps: int) -> EvaluationResult:
+    returns = scalar_returns(stats).tolist()
+    return {
+        "env_steps": env_steps,
+        "episodes": len(returns),
+        "return_mean": mean(returns),
+        "return_std": float(np.std(returns)) if returns else None,
+        "return_min": min(returns, default=None),
+        "return_max": max(returns, default=None),
+        "length_mean": mean(stats.lens.tolist()),
+        "metrics": {name: float(values.mean()) for name, values in stats.metrics.items()},
+    }

@@ -1,0 +1,249 @@
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import rlkit
+from test.trainer.toys import Adder, PaysAction, ReplayAdder, Ticks, hook, make_trainer
+
+ROOT = Path(__file__).parents[2]
+
+
+def checkpoints(run_dir):
+    return sorted(path.name for path in (run_dir / "checkpoints").iterdir())
+
+
+def logged(run_dir):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    lines = (run_dir / "progress.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def drawn(run_dir, tag):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(run_dir)).Reload()
+    return [(event.step, event.value) for event in events.Scalars(tag)]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_no_run_dir_no_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_trainer(evaluation=rlkit.Evaluation(Ticks, every=10)).run(20)
+    assert not list(tmp_path.iterdir())
+
+
+def test_results_reach_json_lines_tensorboard_and_loggers(tmp_path):
+    calls = []
+
+    class Listener(rlkit.Logger):
+        def start(self, config, run_dir):
+            calls.append((config["versions"]["rlkit"], run_dir))
+
+        def write(self, result):
+            calls.append(result["env_steps"])
+
+        def close(self):
+            calls.append("closed")
+
+    evaluation = rlkit.Evaluation(Ticks, every=20)
+    with make_trainer(run_dir=tmp_path, evaluation=evaluation, loggers=Listener()) as trainer:
+        results = [trainer.step() for _ in range(3)]
+    assert logged(tmp_path) == results
+    assert drawn(tmp_path, "losses/loss") == [(10, 1), (20, 2), (30, 3)]
+    assert drawn(tmp_path, "evaluation/return_mean") == [(20, 5)]
+    assert calls == [(rlkit.__version__, tmp_path), 10, 20, 30, "closed"]
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["algorithm"].endswith(":Adder")
+    assert config["evaluation"]["every"] == 20
+
+
+def test_values_that_json_or_float32_lack_do_not_break_the_logs(tmp_path):
+    trainer = make_trainer(run_dir=tmp_path)
+    trainer.add_metric("odd", math.nan)
+    trainer.add_metric("vast", -1e300)
+    trainer.step()
+    assert logged(tmp_path)[0]["metrics"] == {"odd": None, "vast": -1e300}
+    assert drawn(tmp_path, "metrics/vast") == [(10, -math.inf)]
+
+
+def test_periodic_and_final_checkpoints_keep_the_last_few(tmp_path):
+    written = []
+    watch = hook(on_checkpoint=lambda trainer, path: written.append(path.name))
+    make_trainer(run_dir=tmp_path, checkpoint_every=25, keep_checkpoints=2, callbacks=watch).run(90)
+    assert written == [f"step-00000000{steps}.ckpt" for steps in (30, 50, 80, 90)]
+    assert checkpoints(tmp_path) == written[-2:]
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_best_checkpoint_holds_the_weights_that_scored_best(tmp_path, parallel):
+    def act(trainer, losses):
+        trainer.policy.action = [3, 9, 4, 5, 1][trainer.iteration]
+
+    def build():
+        evaluation = rlkit.Evaluation(PaysAction, every=10, parallel=parallel)
+        watch = hook(on_update_end=act)
+        return {"env": PaysAction, "evaluation": evaluation, "callbacks": watch}
+
+    make_trainer(run_dir=tmp_path, **build()).run(30)
+    assert drawn(tmp_path, "evaluation/return_mean") == [(10, 3), (20, 9), (30, 4)]
+    if not parallel:
+        make_trainer(run_dir=tmp_path, resume=tmp_path, **build()).run(50)
+    best = make_trainer(env=PaysAction, resume=tmp_path / "checkpoints/best.ckpt")
+    assert (best.env_steps, best.policy.action) == (20, 9)
+    assert "evaluating.ckpt" not in checkpoints(tmp_path)
+
+
+def test_resuming_from_an_earlier_checkpoint_logs_no_iteration_twice_and_loses_nothing(tmp_path):
+    make_trainer(run_dir=tmp_path, checkpoint_every=20).run(50)
+    with (tmp_path / "progress.jsonl").open("a") as file:
+        file.write('{"iteration": 6, "env_st')
+    before = contents(tmp_path)
+    trainer = make_trainer(run_dir=tmp_path, resume=tmp_path / "checkpoints/step-0000000020.ckpt")
+    assert contents(tmp_path) == before
+    result = trainer.run(30)
+    assert result["since_restore"]["env_steps"] == 10
+    assert [line["iteration"] for line in logged(tmp_path)] == [1, 2, 3]
+    assert drawn(tmp_path, "iteration") == [(10, 1), (20, 2), (30, 3)]
+    assert checkpoints(tmp_path) == ["step-0000000020.ckpt", "step-0000000030.ckpt"]
+    assert sorted(path.name for path in (tmp_path / "superseded/1").iterdir()) == [
+        "progress.jsonl",
+        "step-0000000040.ckpt",
+        "step-0000000050.ckpt",
+    ]
+
+
+def test_a_folder_stands_for_its_newest_good_checkpoint(tmp_path):
+    make_trainer(run_dir=tmp_path, checkpoint_every=10).run(20)
+    os.truncate(tmp_path / "checkpoints/step-0000000020.ckpt", 100)
+    with pytest.warns(UserWarning, match=r"cannot be read.*step-0000000020"):
+        assert make_trainer(resume=tmp_path).env_steps == 10
+    os.truncate(tmp_path / "checkpoints/step-0000000010.ckpt", 100)
+    with pytest.raises(rlkit.CheckpointError, match="No checkpoint of the run"):
+        make_trainer(resume=tmp_path)
+
+
+def test_a_second_run_in_the_folder_is_refused_and_changes_nothing(tmp_path):
+    first = make_trainer(run_dir=tmp_path)
+    with pytest.raises(FileExistsError, match="already holds a run"):
+        make_trainer(run_dir=tmp_path)
+    first.run(10)
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="already holds a run"):
+        make_trainer(run_dir=tmp_path, resume=first.save())
+    assert contents(tmp_path) == before
+
+
+def test_two_trainers_never_write_to_one_folder(tmp_path):
+    def intrude(trainer, result):
+        if trainer.iteration == 2:
+            with pytest.raises(FileExistsError, match="right now"):
+                make_trainer(run_dir=tmp_path, resume=tmp_path).step()
+
+    first = make_trainer(run_dir=tmp_path, checkpoint_every=10, callbacks=hook(on_result=intrude))
+    first.run(30)
+    make_trainer(run_dir=tmp_path, resume=tmp_path).run(40)
+    with pytest.raises(FileExistsError, match="Another trainer has gone on"):
+        first.step()
+    assert [line["iteration"] for line in logged(tmp_path)] == [1, 2, 3, 4]
+
+
+def test_a_non_finite_loss_leaves_the_last_checkpoint_good(tmp_path):
+    class Diverges(Adder):
+        def update(self, buffer):
+            self.lr = math.nan if self.gradient_steps == 2 else 1.0
+            return {**super().update(buffer), "value_loss": self.weight.item()}
+
+    with pytest.raises(rlkit.NonFiniteError, match="value_loss was nan in iteration 3"):
+        make_trainer(Diverges, run_dir=tmp_path, checkpoint_every=10).run(50)
+    assert make_trainer(Diverges, resume=tmp_path).policy.weight.item() == 2
+
+
+def test_without_the_buffer_a_resume_says_so_and_refills_it_with_the_policy():
+    trainer = make_trainer(ReplayAdder, iteration_steps=40, checkpoint_buffer=False)
+    trainer.step()
+    assert len(trainer.save()) < len(trainer.save(buffer=True))
+    with pytest.warns(rlkit.InexactResumeWarning, match="no replay buffer"):
+        trainer.restore(trainer.save())
+    assert trainer.step()["gradient_steps"] == 10
+    assert trainer.policy.sizes[5:] == [24, 28, 32, 36, 40]
+    assert not trainer.collector.buffer[:].act.any()
+
+
+@pytest.mark.parametrize(
+    ("number", "times", "ending", "saves"),
+    [
+        (signal.SIGINT, 1, KeyboardInterrupt, True),
+        (signal.SIGINT, 2, KeyboardInterrupt, False),
+        (signal.SIGTERM, 1, SystemExit, True),
+        (signal.SIGTERM, 2, SystemExit, True),  # as `timeout` sends it
+    ],
+)
+def test_a_signal_saves_at_the_boundary_and_a_second_ctrl_c_stops_at_once(
+    tmp_path, number, times, ending, saves
+):
+    def interrupt(trainer, stats):
+        for _ in range(times * (trainer.iteration == 1)):
+            signal.raise_signal(number)
+
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        before = signal.getsignal(number)
+        trainer = make_trainer(run_dir=tmp_path, callbacks=hook(on_sample_end=interrupt))
+        with pytest.raises(ending):
+            trainer.run(100)
+        assert signal.getsignal(number) is before
+    finally:
+        signal.signal(signal.SIGINT, outer)
+    assert checkpoints(tmp_path) == (["step-0000000020.ckpt"] if saves else [])
+
+
+def test_a_run_works_outside_the_main_thread():
+    trainer = make_trainer()
+    thread = threading.Thread(target=trainer.run, args=(20,))
+    thread.start()
+    thread.join()
+    assert trainer.env_steps == 20
+
+
+WANDB = """
+import sys, rlkit, wandb
+from test.trainer.toys import make_trainer
+
+with make_trainer(run_dir=sys.argv[1], loggers=rlkit.WandbLogger(mode="offline")) as trainer:
+    trainer.run(30)
+    print(wandb.run.summary["env_steps"], wandb.run.summary["losses/loss"])
+    print(wandb.run.config["versions"]["rlkit"])
+print(wandb.run)
+"""
+
+
+def test_weights_and_biases_offline(tmp_path):
+    import importlib.util
+
+    if importlib.util.find_spec("wandb") is None:
+        pytest.skip("wandb is not installed")
+    isolated = str(ROOT / "scripts/loopback-only")
+    if sys.platform != "linux" or subprocess.run([isolated, "true"]).returncode:
+        pytest.skip("wandb runs only without a network, and no network namespace can be made here")
+    done = subprocess.run(
+        [isolated, sys.executable, "-c", WANDB, str(tmp_path)],
+        cwd=ROOT,
+        env={**os.environ, "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.stdout.split() == ["30", "3", rlkit.__version__, "None"], done.stderr
+    assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
