@@ -129,6 +129,7 @@ def prepare_assignment(leaf: Any, index: Any, value: Any) -> Any:
         target = tuple(leaf[index].shape)
         if not isinstance(value, (*ARRAYS, *NUMBERS)):
             raise ValueError(f"it holds {leaf.dtype} numbers and cannot take {value!r}")
+        given: Any
         if isinstance(leaf, torch.Tensor):
             given = torch.as_tensor(value, device=leaf.device)
             value, exact = given.to(leaf.dtype), not leaf.is_floating_point()

@@ -34,11 +34,11 @@ def test_a_prioritized_vector_buffer_gives_the_same_samples_after_loading(tmp_pa
     buffer.save(tmp_path / "buffer")
     loaded = ReplayBuffer.load(tmp_path / "buffer")
     assert type(loaded) is PrioritizedVectorReplayBuffer
+    assert len(set(loaded.buffers[2][:].weight)) == 4
     for _ in range(3):
         for ours, theirs in ((buffer, loaded), (buffer.buffers[2], loaded.buffers[2])):
             (batch, slots), (other, other_slots) = ours.sample(20), theirs.sample(20)
             assert batch == other and slots.tolist() == other_slots.tolist()
-            assert len(set(batch.weight)) > 1
         rows = steps([7, 8, 9], 1, terminated=[True, False, False], obs_next=[1, 2, 3])
         np.testing.assert_array_equal(buffer.add(rows), loaded.add(rows))
     assert checkpoint.save(buffer) == checkpoint.save(loaded)

@@ -127,9 +127,10 @@ class ReplayBuffer:
         if not isinstance(batch, Batch | dict):
             raise TypeError(f"add takes a Batch or a dict, not {type(batch).__name__}.")
         single = buffer_ids is None and self._one_ring
-        rows = to_columns(batch if isinstance(batch, Batch) else Batch(batch), single)
+        batch = batch if isinstance(batch, Batch) else Batch(batch)
+        rows, entries = to_columns(batch, single), vars(batch)
         for key in ("obs_next", "info", "policy"):
-            if key in batch and batch[key] is None:
+            if entries.get(key, True) is None:
                 rows[key] = {}
         rows.pop("done", None)
         return self._add(rows, self._check_ids(buffer_ids))
@@ -140,17 +141,18 @@ class ReplayBuffer:
     def _episodes(self, rings: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         store = self._store
         cursors, returns = store.rings.take(rings, 0), store.returns.take(rings, 0)
-        is_open = cursors[:, OPEN] > 0
-        returns[is_open] = 0
-        reward_shape = store.table.columns["rew"].shape[1:] if store.table.columns else ()
-        lengths = np.where(is_open, 0, cursors[:, EPISODE_LENGTH])
-        return returns.reshape(len(rings), *reward_shape), lengths, cursors[:, EPISODE_START]
+        is_open, lengths = cursors[:, OPEN].astype(bool), cursors[:, EPISODE_LENGTH]
+        columns = store.table.columns
+        returns = returns.reshape(rings.shape + (columns["rew"].shape[1:] if columns else ()))
+        returns[is_open] = lengths[is_open] = 0
+        return returns, lengths, cursors[:, EPISODE_START]
 
     def _check_ids(self, ids: Any) -> np.ndarray:
         count = self.buffer_num
-        if ids is None:
-            return np.arange(count)
-        array = np.asarray(ids)
+        every = np.arange(count)
+        array = every if ids is None else np.asarray(ids)
+        if array.dtype == every.dtype and array.ndim == 1 and array.tobytes() == every.tobytes():
+            return every
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise TypeError(f"buffer_ids must be a list of integers, not {ids!r:.200}.")
         listed = array.tolist()

@@ -56,7 +56,7 @@ class Plan(NamedTuple):
     targets: list[np.ndarray]
     lockstep: list[np.ndarray]  # The same targets as [position, ring, ...].
     blanks: list[Any]  # What goes in the trailing targets, which the rows lack.
-    raw: list[tuple[memoryview, int]] | None  # Bytes and row size of each target, for one row.
+    raw: list[tuple[memoryview, int]] | None  # The targets' memory, for writing one row.
 
 
 class Table:
@@ -113,7 +113,10 @@ class Table:
         if raw is not None:
             slot = slots.item()
             for (memory, width), value in zip(raw, values):  # noqa: B905 (strict= is slow)
-                memory[slot * width : slot * width + width] = value.tobytes()
+                if width:
+                    memory[slot * width : slot * width + width] = value.tobytes()
+                else:
+                    memory[slot] = value.item()
         elif position >= 0:
             for target, value in zip(lockstep, values):  # noqa: B905
                 target[position] = value
@@ -186,7 +189,7 @@ class _Planner:
         targets += absent
         if self.count == 1 and same_types and all(map(_is_small_and_numeric, targets)):
             # For one short row, NumPy's assignment is nearly all overhead.
-            raw = [(t.reshape(-1).view(np.uint8).data, t[0].nbytes) for t in targets]
+            raw = [_raw(target) for target in targets]
             blanks = [np.zeros_like(column[:1]) for column in absent]
         grid = (table.rings, table.size // table.rings)
         lockstep = [t.reshape(grid + t.shape[1:]).swapaxes(0, 1) for t in targets]
@@ -211,7 +214,7 @@ class _Planner:
             raise ValueError(
                 f"{name!r} has shape {value.shape}, but needs {self.count} row(s), one per id."
             )
-        shape, column = value.shape[1:], owner.get(key)
+        shape, column = value.shape[1:], owner.get(key, {})
         dtype = value.dtype if value.dtype.kind in NUMERIC_KINDS else np.dtype(object)
         fixed = self.table.fixed.get(name)
         if fixed is not None:
@@ -276,6 +279,13 @@ class _Planner:
 
 def _is_small_and_numeric(column: np.ndarray) -> bool:
     return not column.dtype.hasobject and 0 < column[0].nbytes < _LARGE_ROW_BYTES
+
+
+def _raw(column: np.ndarray) -> tuple[memoryview, int]:
+    """The column as bytes and the size of a row; or, if its rows are plain numbers, those and 0."""
+    if column.ndim == 1 and column.dtype.isnative and column.dtype.char in "?bhilqBHILQfd":
+        return column.data, 0
+    return column.reshape(-1).view(np.uint8).data, column[0].nbytes
 
 
 def _is_objects(columns: Columns) -> bool:
