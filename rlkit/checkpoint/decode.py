@@ -177,7 +177,7 @@ class Decoder:
         return self._made[number]
 
     def _sequence(self, number: int, node: Node, live: Any, path: Path) -> Any:
-        fresh = [] if node["kind"] == "list" else collections.deque(maxlen=node["maxlen"])
+        fresh: Any = [] if node["kind"] == "list" else collections.deque(maxlen=node["maxlen"])
         result = self._claim(number, fresh, live)
         if type(node["items"]) is not list:
             raise ValueError("items must be a list")

@@ -191,13 +191,14 @@ class Encoder:
         present, items = np.zeros(value.size, bool), []
         outer = self._column
         self._column = path if outer is None else outer
-        previous = encoded = None
+        skipped = {id(None)}  # a column of live objects repeats a few envs many times
         for i, item in enumerate(value.reshape(-1)):
-            if item is None:
+            if id(item) in skipped:
                 continue
-            if item is not previous:  # a column often repeats one env or one string
-                previous, encoded = item, self._value(item, (*path, i))
-            if encoded is not None:
+            encoded = self._value(item, (*path, i))
+            if encoded is None:
+                skipped.add(id(item))
+            else:
                 present[i] = True
                 items.append(encoded)
         self._column = outer

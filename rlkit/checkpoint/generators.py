@@ -36,7 +36,8 @@ def create(tree: dict[str, Any]) -> np.random.Generator:
 
 def copy_into(target: np.random.Generator, source: np.random.Generator) -> None:
     # The pickling protocol is the only way to assign a seed sequence.
-    target.bit_generator.__setstate__(source.bit_generator.__getstate__())
+    bits: Any = target.bit_generator
+    bits.__setstate__(source.bit_generator.__getstate__())
 
 
 def _seed_sequence(seeds: dict[str, Any]) -> np.random.SeedSequence:

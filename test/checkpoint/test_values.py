@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from rlkit import checkpoint
-from rlkit.checkpoint import arrays
+from rlkit.checkpoint import arrays, classes
 from rlkit.errors import CheckpointError
 from test.checkpoint.support import Known, Thing, copy_of, exact, load, objects
 
@@ -231,6 +231,14 @@ def test_a_million_nones_take_a_bit_each():
         data = checkpoint.save(column)
     assert len(data) < 126_000
     assert np.array_equal(checkpoint.read(data).build(), column)
+
+
+def test_repeated_live_objects_are_examined_once_each(monkeypatch):
+    asked = []
+    monkeypatch.setattr(classes, "registered", asked.append)
+    with pytest.warns(UserWarning, match="Thing"):
+        checkpoint.save(objects(*[Thing(), Thing()] * 500))
+    assert len(asked) == 2
 
 
 def test_nesting_is_accepted_up_to_the_limit_and_refused_past_it():
