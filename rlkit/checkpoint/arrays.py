@@ -52,9 +52,12 @@ def array_entry(array: np.ndarray) -> Entry:
 
 def tensor_entry(tensor: torch.Tensor) -> Entry:
     def chunks() -> Iterator[np.ndarray]:
+        # One dense CPU buffer serves any strides and device. A new one for each piece would
+        # fragment the heap.
+        size = min(tensor.numel(), CHUNK_BYTES // tensor.itemsize)
+        staging = torch.empty(size, dtype=tensor.dtype, device="cpu")
         for piece in _pieces(tensor.detach()):
-            # A fresh tensor is dense and on the CPU, whatever the source's strides and device.
-            dense = torch.empty(piece.numel(), dtype=piece.dtype, device="cpu")
+            dense = staging[: piece.numel()]
             dense.view(piece.shape).copy_(piece)
             yield dense.view(torch.uint8).numpy()
 
