@@ -1,0 +1,41 @@
+# make demo    train and evaluate an agent
+# make test    run the tests; ARGS="test/data -x" goes to pytest
+# make lint    ruff, mypy and import-linter
+# make speed   time rlkit beside its peers; ARGS="--only dqn" goes to benchmarks/speed.py
+# Each first installs what it needs into .venv.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint speed
+.NOTPARALLEL:
+
+demo: $(VENV)/.core
+	$(BIN)/rlkit train ppo CartPole-v1
+
+# onnxruntime sends telemetry unless it is told not to.
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 ORT_DISABLE_TELEMETRY=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy rlkit
+	$(BIN)/lint-imports --no-cache
+
+speed: $(VENV)/.dev
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+# torch goes in first and alone, or pip would take the newest instead of the tested one.
+$(VENV)/.core: setup.cfg Makefile
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rlkit needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q $(TORCH)
+	$(BIN)/python -m pip install -q $(TORCH) -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(BIN)/python -m pip install -q $(TORCH) -e '.[dev,envpool,onnx,wandb]'
+	touch $@
