@@ -82,6 +82,12 @@ def read_meta(found: Found, *kinds: str) -> dict[str, Any]:
             "a policy alone; rlkit.load_policy reads it" if kind == "policy" else "something else"
         )
         raise CheckpointError(f"This checkpoint holds no {' or '.join(kinds)}, but {held}.")
+    policy = meta.get("policy")
+    is_sound = isinstance(policy, dict) and isinstance(policy.get("slots"), list)
+    if kind == "trainer":
+        is_sound &= isinstance(meta.get("schedules"), dict) and "has_buffer" in meta
+    if not is_sound:
+        raise CheckpointError(f"The checkpoint's description of its {kind} is malformed.")
     return meta
 
 

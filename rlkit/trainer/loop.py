@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, overload
 from rlkit import checkpoint
 from rlkit.data import CollectStats
 from rlkit.errors import InexactResumeWarning
+from rlkit.policy import BasePolicy
 from rlkit.trainer import callbacks as callback_hooks
 from rlkit.trainer import checks, config
 from rlkit.trainer.callbacks import Callback
@@ -47,7 +48,7 @@ class Trainer:
 
     def __init__(
         self,
-        policy: Any,
+        policy: BasePolicy,
         collector: Any,
         *,
         schedules: Mapping[str, Any] | None = None,
@@ -64,6 +65,8 @@ class Trainer:
         resume: Saved | None = None,
         recipe: dict[str, Any] | None = None,
     ) -> None:
+        if not isinstance(policy, BasePolicy):
+            raise TypeError(f"Trainer needs an instance of a BasePolicy subclass, not {policy!r}.")
         self.policy = policy
         self.source = source_for(policy, collector, iteration_steps)
         self.evaluation = evaluation
@@ -222,6 +225,7 @@ class Trainer:
         self._check_between_iterations("saved")
         wanted = self.checkpoint_buffer if buffer is None else checks.flag("buffer", buffer)
         has_buffer = wanted or not self.source.replays
+        self.policy.refresh()
         meta = {
             "kind": "trainer",
             "policy": self.policy.recipe(),
@@ -245,14 +249,14 @@ class Trainer:
         self._added.clear()
         if self._folder is not None:
             self._folder.release()
+        reasons = []
         if not meta["has_buffer"]:
             self.source.forget_buffer()
-            warnings.warn(
-                "The resume is inexact: the checkpoint has no replay buffer, so the run collects "
-                "learning_starts steps again before it updates.",
-                InexactResumeWarning,
-                stacklevel=2,
-            )
+            reasons.append("the checkpoint has no replay buffer, so the run warms up again")
+        if not self.policy.supports.exact_resume:
+            reasons.append(f"{type(self.policy).__name__} declares that it cannot resume exactly")
+        for reason in reasons:
+            warnings.warn(f"The resume is inexact: {reason}.", InexactResumeWarning, stacklevel=2)
 
     def close(self, envs: bool = True) -> None:
         """Close the loggers and the training envs. The policy can still act and be evaluated."""

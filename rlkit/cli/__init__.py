@@ -1,0 +1,85 @@
+"""The `rlkit` command. A subcommand is one row of `COMMANDS` and one function."""
+
+import importlib
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import rlkit
+from rlkit.cli.parsing import UsageError
+from rlkit.errors import EnvWorkerError
+
+__all__ = ["main"]
+
+# Name: the function, which takes the remaining arguments and returns the exit status; a summary.
+# Only the chosen one is imported, so that --help and --version do not wait for torch.
+COMMANDS = {
+    "train": ("rlkit.cli.runs:train", "train an algorithm on an env, then evaluate it"),
+    "resume": ("rlkit.cli.runs:resume", "go on with a saved run"),
+    "eval": ("rlkit.cli.runs:evaluate", "evaluate a saved run or policy"),
+    "check-env": ("rlkit.cli.inspection:check_env", "look for faults in an env"),
+    "list": ("rlkit.cli.inspection:list_algorithms", "show the algorithms and their presets"),
+}
+
+_EXPLAINED = (ValueError, TypeError, OSError, ImportError, MemoryError, EnvWorkerError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            return _dispatch(arguments)
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+        except Exception as error:
+            if os.environ.get("RLKIT_TRACEBACK") or not _is_for_the_user(error):
+                raise
+            print(f"rlkit: error: {_one_line(error)}", file=sys.stderr)
+            return 2 if isinstance(error, UsageError) else 1
+
+
+def _dispatch(arguments: list[str]) -> int:
+    name = arguments[0] if arguments else None
+    if name == "--version":
+        print(f"rlkit {rlkit.__version__}")
+        return 0
+    if name in (None, "-h", "--help"):
+        rows = "\n".join(f"  {command:<11}{doc}" for command, (_, doc) in COMMANDS.items())
+        print(
+            f"usage: rlkit [--version] COMMAND ...\n\ncommands:\n{rows}\n\n"
+            "`rlkit COMMAND --help` shows a command's options.",
+            file=sys.stdout if name else sys.stderr,
+        )
+        return 0 if name else 2
+    if name not in COMMANDS:
+        raise UsageError(f"There is no command {name!r}; there are {', '.join(COMMANDS)}.")
+    module, _, function = COMMANDS[name][0].partition(":")
+    return getattr(importlib.import_module(module), function)(arguments[1:])
+
+
+def _is_for_the_user(error: Exception) -> bool:
+    """Whether a line says it all. A fault in the user's own code needs its traceback."""
+    if type(error).__module__ == "gymnasium.error":
+        return True
+    frames = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
+    libraries = [Path(rlkit.__file__).parent, Path(sys.prefix), Path(sys.base_prefix)]
+    return isinstance(error, _EXPLAINED) and all(
+        frame.name.startswith("<") or any(map(frame.is_relative_to, libraries)) for frame in frames
+    )
+
+
+def _one_line(error: Exception) -> str:
+    # A worker's traceback travels in the message, and is unreadable without its line breaks.
+    text = str(error) or type(error).__name__
+    return text if isinstance(error, EnvWorkerError) else " ".join(text.split())
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"rlkit: warning: {message}", file=sys.stderr)

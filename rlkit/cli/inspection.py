@@ -1,0 +1,32 @@
+"""`rlkit list` and `rlkit check-env`."""
+
+from rlkit.cli.parsing import Parser, import_modules, resolve_env
+
+
+def list_algorithms(arguments: list[str]) -> int:
+    from rlkit.experiment.preset import named_tables
+    from rlkit.policy import algorithms
+
+    import_modules(arguments)
+    Parser("list", "Show the algorithms and the envs that they have presets for.").read(arguments)
+    for name, cls in sorted(algorithms().items()):
+        summary = (cls.__doc__ or cls.__name__).strip().splitlines()[0]
+        print(f"{name:<8}{summary}")
+        if tables := named_tables(cls):
+            print(f"{'':<8}presets: {', '.join(tables)}")
+    return 0
+
+
+def check_env(arguments: list[str]) -> int:
+    import_modules(arguments)
+    parser = Parser("check-env", "Step an env with random actions and report its faults.")
+    parser.add_argument("env", help="a Gymnasium id, module:Env-v0 or module:function")
+    parser.add_argument("--steps", type=int, help="how many steps to take")
+    parser.add_argument("--seed", type=int)
+    values = parser.read(arguments)
+
+    from rlkit.testing import check_env as check
+
+    report = check(resolve_env(values.pop("env")), **values)
+    print(report)
+    return 0 if report.ok else 1

@@ -1,0 +1,125 @@
+"""What the subcommands share: flags made from declarations, and the user's own modules."""
+
+import argparse
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import Any, NoReturn
+
+
+class UsageError(ValueError):
+    """The command line itself is wrong."""
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags that are not given are absent from the result, so that presets show through."""
+
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(
+            f"rlkit {command}",
+            description=description,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        self.add_argument(
+            "--import",
+            dest="modules",
+            action="append",
+            metavar="MODULE",
+            help="import this first: it may register envs and algorithms, and its variables fill "
+            "the slots of the same name",
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+    def read(self, arguments: Sequence[str]) -> dict[str, Any]:
+        values, extra = self.parse_known_args(_join_negative_values(arguments))
+        if extra:
+            flag = extra[0].partition("=")[0]
+            near = difflib.get_close_matches(flag, self._option_string_actions, n=1)
+            self.error(f"unknown argument {flag}" + (f" (did you mean {near[0]}?)" if near else ""))
+        found = vars(values)
+        found.pop("modules", None)
+        return found
+
+
+def add_flag(
+    group: Any, name: str, parse: Callable[[str], Any], doc: str, is_switch: bool = False
+) -> None:
+    """`--name VALUE`. A switch also stands alone, and has a `--no-name`."""
+
+    def read(text: str) -> Any:
+        try:
+            return parse(text)
+        except (TypeError, ValueError) as error:
+            raise argparse.ArgumentTypeError(f"{text!r}: {str(error).rstrip('.')}") from None
+
+    flag = name.replace("_", "-")
+    keywords: dict[str, Any] = {"dest": name, "type": read, "help": doc.replace("%", "%%")}
+    if is_switch:
+        group.add_argument(f"--{flag}", nargs="?", const=True, metavar="BOOL", **keywords)
+        group.add_argument(f"--no-{flag}", dest=name, action="store_false", help=argparse.SUPPRESS)
+    else:
+        group.add_argument(f"--{flag}", metavar="X", **keywords)
+
+
+def import_modules(arguments: Sequence[str]) -> list[ModuleType]:
+    """Import what `--import` names, before parsing: it may add algorithms, and so flags."""
+    names = [
+        following if word == "--import" else word.removeprefix("--import=")
+        for word, following in zip(arguments, [*arguments[1:], ""], strict=False)
+        if word == "--import" or word.startswith("--import=")
+    ]
+    return [_import(name) for name in names if name]
+
+
+def fill_slots(modules: Iterable[ModuleType], slots: Iterable[str]) -> dict[str, Any]:
+    """The modules' variables that are named like a slot."""
+    names = list(slots)
+    return {
+        name: vars(module)[name]
+        for module in modules
+        for name in names
+        if name in vars(module) and not isinstance(vars(module)[name], ModuleType)
+    }
+
+
+def resolve_env(text: str) -> Any:
+    """An id as it is, "module:Env-v0" after importing the module, or "module:function"."""
+    prefix, _, name = text.rpartition(":")
+    if prefix in ("", "envpool"):
+        return text
+    module = _import(prefix)
+    if name.isidentifier() and hasattr(module, name):
+        return getattr(module, name)
+    import gymnasium
+
+    if not any(name in (env_id, env_id.rpartition("-v")[0]) for env_id in gymnasium.registry):
+        raise UsageError(f"{prefix} neither defines {name!r} nor registers it as an env id.")
+    return name
+
+
+def _import(name: str) -> ModuleType:
+    # As `python -m` does, and an installed command does not.
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    module = name.removesuffix(".py")
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise UsageError(f"{name!r} is not a module name such as my_envs or project.envs.")
+    return importlib.import_module(module)
+
+
+def _join_negative_values(arguments: Sequence[str]) -> list[str]:
+    """argparse takes "-1e3" and "-1,1" for flags."""
+    joined: list[str] = []
+    for word in arguments:
+        follows_flag = bool(joined) and joined[-1].startswith("--") and "=" not in joined[-1]
+        if follows_flag and word[:1] == "-" and word[1:2] in tuple("0123456789."):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined

@@ -1,0 +1,111 @@
+"""Builds a run's parts from settled keywords, for new and loaded runs alike."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from rlkit.data import VectorReplayBuffer
+from rlkit.env import BaseVectorEnv, make_envs
+from rlkit.env.facade import as_vector_env
+from rlkit.experiment import env_ids, options, recipe
+from rlkit.trainer import Evaluation, Trainer, checks
+from rlkit.trainer.evaluation import collector_class, derive_seeds, is_live, seed_envs
+from rlkit.trainer.folder import Found
+
+_STREAMS = ("envs", "policy", "collector", "rollouts", "evaluation")
+
+
+def seed_for(part: str, settings: Mapping[str, Any]) -> int:
+    return derive_seeds(settings["seed"], len(_STREAMS))[_STREAMS.index(part)]
+
+
+def with_full_ids(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: env_ids.full_id(value)
+        if name in ("env", "eval_env") and type(value) is str
+        else value
+        for name, value in given.items()
+    }
+
+
+def assemble(
+    make_policy: Callable[[BaseVectorEnv], Any],
+    settings: Mapping[str, Any],
+    given: Mapping[str, Any],
+    schedules: Mapping[str, Any],
+    resume: Found | None = None,
+) -> Trainer:
+    """`given` are the user's own keywords among the `settings`."""
+    evaluation = make_evaluation(settings)
+    with ExitStack() as on_failure:
+        env, seed = settings["env"], seed_for("envs", settings)
+        if is_live(env):
+            envs = as_vector_env(env)
+            if given.get("num_envs") not in (None, len(envs)):
+                raise ValueError(
+                    f"num_envs is {given['num_envs']}, but the env that was given has {len(envs)}."
+                )
+            seed_envs(envs, seed)
+        else:
+            envs = make_envs(env, seed=seed, **_set(options.pick(settings, "env")))
+            on_failure.callback(envs.close)
+        policy = make_policy(envs)
+        collector = collector_class(envs)(
+            policy,
+            envs,
+            exploration_noise=True,
+            seed=seed_for("collector", settings),
+            **_set(options.pick(settings, "collector")),
+        )
+        collector.buffer = _make_buffer(policy, collector, settings)
+        trainer = Trainer(
+            policy,
+            collector,
+            schedules=schedules,
+            evaluation=evaluation,
+            resume=resume,
+            recipe=recipe.write({**settings, "num_envs": len(envs)}),
+            **options.pick(settings, "trainer"),
+        )
+        on_failure.pop_all()
+    return trainer
+
+
+def make_evaluation(settings: Mapping[str, Any]) -> Evaluation | None:
+    chosen = _set(options.pick(settings, "evaluation"))
+    keywords = {name.removeprefix("eval_"): value for name, value in chosen.items()}
+    if "env" not in keywords:
+        if is_live(env := settings["env"]):
+            return None
+        inherited = dict(_keywords(settings, "env_kwargs"))
+        if isinstance(env, str) and env.startswith(env_ids.ENVPOOL):
+            inherited.pop("batch_size", None)  # asynchronous results do not repeat
+        keywords.update(env=env, env_kwargs=inherited | _keywords(settings, "eval_env_kwargs"))
+    keywords.setdefault("horizon", settings.get("horizon"))
+    return Evaluation(
+        seed=seed_for("evaluation", settings),
+        preprocess_fn=settings.get("preprocess_fn"),
+        **keywords,
+    )
+
+
+def _make_buffer(policy: Any, collector: Any, settings: Mapping[str, Any]) -> Any:
+    num_envs = collector.env_num
+    buffer = policy.make_buffer(num_envs)
+    if policy.on_policy:
+        # Whole episodes overshoot, and asynchronous envs fill their rings unevenly.
+        steps = settings.get("iteration_steps") or buffer.maxsize
+        size = collector.buffer_size_for(checks.count("iteration_steps", steps))
+        if size > buffer.maxsize:
+            return VectorReplayBuffer(size, num_envs, seed=seed_for("rollouts", settings))
+    return buffer
+
+
+def _keywords(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(value := settings.get(name), dict | None):
+        raise TypeError(f"{name} must be a dict, not {value!r}.")
+    return value or {}
+
+
+def _set(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,166 @@
+"""Runs and policies from checkpoints. Nothing that a file names is ever imported."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
+
+from rlkit.data import CollectStats
+from rlkit.errors import CheckpointError
+from rlkit.experiment import assembly, options, recipe
+from rlkit.policy import BasePolicy, algorithms, rebuild
+from rlkit.trainer import Evaluation, Trainer, checks
+from rlkit.trainer.evaluation import is_live
+from rlkit.trainer.folder import Saved, find, read_meta
+
+FIXED = ("seed", "preset", "iteration_steps")
+_PERIODIC = ("eval_every", "eval_every_iterations", "eval_parallel")
+FOR_EVALUATION = (
+    *("env", "env_kwargs", "seed", "horizon", "preprocess_fn"),
+    *(name for name in options.names("evaluation") if name not in _PERIODIC),
+)
+
+
+def load(saved: Saved, **objects: Any) -> Trainer:
+    """Rebuild a run from a checkpoint file, a run folder or bytes, ready for `run`.
+
+    Keywords refill the slots of code that the run had, such as `env`, `callbacks` or `encoder`,
+    and may change settings and hyperparameters. A run from a folder goes on writing there, unless
+    `run_dir` names a new folder or is None.
+    """
+    found = find(saved)
+    meta = read_meta(found, "trainer")
+    given = assembly.with_full_ids({n: v for n, v in objects.items() if n in options.OPTIONS})
+    for name in given:
+        if name in FIXED:
+            raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
+        if options.OPTIONS[name].group == "limit":
+            raise ValueError(f"{name} has no effect on loading. Give it to trainer.run.")
+    defaults = recipe.read(_run_recipe(meta), given, options.OPTIONS)
+    if given.get("num_envs", meta["run"].get("num_envs")) != meta["run"].get("num_envs"):
+        raise ValueError("num_envs is part of the saved run, and cannot be changed.")
+    settings = options.settle({**defaults, "run_dir": found.run_dir}, given)
+
+    for_policy = (*_policy_slots(meta), "algorithm", "device", "capture")
+    changes = {n: v for n, v in objects.items() if n not in given and n not in for_policy}
+    functions = [name for name, text in meta["schedules"].items() if text is None]
+    if empty := [name for name in functions if name not in changes]:
+        raise recipe.empty_slots(empty, "; ".join(f"{name} had a schedule" for name in empty))
+    policy = rebuild(meta["policy"], **{n: v for n, v in objects.items() if n in for_policy})
+    _check_changes(policy, changes, meta["schedules"])
+
+    # Restoring needs something in each function's place; the real ones follow at the saved step.
+    stand_ins = {name: _constant(getattr(policy, name)) for name in functions}
+    trainer = assembly.assemble(lambda envs: policy, settings, given, stand_ins, found)
+    try:
+        if given.get("schedule_steps") is not None:
+            trainer.scheduler.set_span(given["schedule_steps"])
+        for name, value in changes.items():
+            if callable(value) or (isinstance(value, str) and ":" in value):
+                trainer.schedule(name, value)
+            else:
+                trainer.scheduler.remove(name)
+                setattr(policy, name, value)
+    except BaseException:
+        trainer.close()
+        raise
+    return trainer
+
+
+def load_policy(saved: Saved, **objects: Any) -> BasePolicy:
+    """The policy of a run, or one that was saved alone. No env is needed.
+
+    Keywords refill its slots, such as `encoder` or `algorithm`, and may set `device` and `capture`.
+    """
+    found = find(saved)
+    meta = read_meta(found, "trainer", "policy")
+    policy = rebuild(meta["policy"], **objects)
+    found.checkpoint.restore(policy, at=("policy",) if meta["kind"] == "trainer" else ())
+    return policy
+
+
+def evaluate(saved: Saved, episodes: int | None = None, **objects: Any) -> CollectStats:
+    """Evaluate a saved policy as its run would, with no training envs or replay buffer.
+
+    Keywords refill slots and change `seed` and the `eval_` settings. A policy that was saved alone
+    or trained from parts needs `env`.
+    """
+    found = find(saved)
+    usable = FOR_EVALUATION
+    given = assembly.with_full_ids({n: v for n, v in objects.items() if n in usable})
+    for name in objects:
+        if name in options.OPTIONS and name not in (*usable, "device", "capture"):
+            raise ValueError(f"{name} has no effect on evaluating a saved policy.")
+    if "env" in given and "eval_env" in given:
+        raise ValueError("Give env or eval_env, not both: here they mean the same.")
+    run = read_meta(found, "trainer", "policy").get("run")
+    defaults: dict[str, Any] = {"seed": 0, "env": None}
+    if run is not None:
+        defaults |= recipe.read(run, given, _still_needed(run, given, usable))
+    elif "env" not in given and "eval_env" not in given:
+        raise ValueError("This checkpoint names no env to evaluate on. Pass env= (or --env).")
+    if is_live(given.get("env")):
+        given["eval_env"] = given.pop("env")
+    evaluation = assembly.make_evaluation(options.settle(defaults, given))
+    policy = load_policy(found, **{n: v for n, v in objects.items() if n not in usable})
+    return cast(Evaluation, evaluation).run(policy, episodes)
+
+
+def slots(saved: Saved, to_evaluate: bool = False) -> list[str]:
+    """The names under which `load`, or `evaluate`, needs the user's code back."""
+    meta = read_meta(find(saved), "trainer", "policy")
+    of_run = [] if meta.get("run") is None else list(recipe.slots(meta["run"]))
+    if to_evaluate:
+        return [*_policy_slots(meta), *(name for name in of_run if name in FOR_EVALUATION)]
+    functions = [name for name, text in meta.get("schedules", {}).items() if text is None]
+    return [*_policy_slots(meta), *of_run, *functions]
+
+
+def saved_algorithm(saved: Saved) -> type[BasePolicy] | None:
+    """The class of the saved policy, if it is registered."""
+    return algorithms().get(read_meta(find(saved), "trainer", "policy")["policy"].get("algorithm"))
+
+
+def _policy_slots(meta: Mapping[str, Any]) -> list[str]:
+    unregistered = ["algorithm"] if meta["policy"].get("algorithm") is None else []
+    return [*unregistered, *meta["policy"].get("slots", ())]
+
+
+def _still_needed(run: Any, given: Mapping[str, Any], usable: Iterable[str]) -> list[str]:
+    """Leave out the saved settings of envs that are not the one to be evaluated on."""
+    slots = recipe.slots(run)
+    has_own = run.get("eval_env") is not None or "eval_env" in slots
+    if "eval_env" in given:
+        unneeded = ["env", "env_kwargs"] + ["eval_env_kwargs"] * ("eval_env" not in slots)
+    elif "env" not in given:
+        unneeded = ["env", "env_kwargs"] if has_own else []
+    elif is_live(given["env"]) or not ("env" in slots or given["env"] == run.get("env")):
+        unneeded = ["eval_env", "env_kwargs", "eval_env_kwargs"]
+    else:
+        unneeded = ["eval_env", "eval_env_kwargs"] if has_own else []
+    return [name for name in usable if name not in unneeded]
+
+
+def _run_recipe(meta: Mapping[str, Any]) -> Any:
+    if meta.get("run") is None:
+        raise CheckpointError(
+            "This run was built from parts, which a checkpoint does not describe. Build them "
+            "again and call trainer.restore(path), or use rlkit.load_policy(path)."
+        )
+    return meta["run"]
+
+
+def _check_changes(
+    policy: BasePolicy, changes: Mapping[str, Any], scheduled: Iterable[str]
+) -> None:
+    known = [*policy.hyperparameters, *scheduled]
+    for name in changes:
+        if name not in known:
+            raise TypeError(
+                f"Neither a run nor {type(policy).__name__} has a setting {name!r}."
+                + checks.suggestion(name, [*known, *options.OPTIONS])
+            )
+        if name in policy.hyperparameters and policy.hyperparameters[name].fixed:
+            raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
+
+
+def _constant(value: float) -> Callable[[int], float]:
+    return lambda env_steps: value

@@ -1,0 +1,148 @@
+"""The keywords of `rlkit.train` that are not hyperparameters, and how they combine."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from rlkit.trainer.evaluation import is_live
+
+
+class Option(NamedTuple):
+    group: str
+    """Who takes it: "run", "limit", "env", "collector", "evaluation" or "trainer"."""
+    parse: Callable[[str], Any] | None
+    """Reads it from the command line; None for the user's objects."""
+    doc: str
+
+
+def whole(text: str) -> int:
+    if not (value := float(text)).is_integer():
+        raise ValueError("expected a whole number")
+    return int(text) if text.isdigit() else int(value)
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError("expected true or false")
+    return text.lower() == "true"
+
+
+def _keywords(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("""expected a JSON object such as '{"g": 9.81}'""")
+    return value
+
+
+def _clip(text: str) -> Any:
+    return text if text == "sign" else tuple(map(float, text.split(",")))
+
+
+def _replay(text: str) -> bool | int:
+    return boolean(text) if text.isalpha() else whole(text)
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.split(","))
+
+
+OPTIONS = {
+    "env": Option("run", None, "what to train on"),
+    "seed": Option("run", whole, "fixes the whole run; drawn and recorded if not given"),
+    "preset": Option("run", str, "the env id or family whose preset to use, or 'default'"),
+    "device": Option("run", str, "the torch device of the policy"),
+    "capture": Option("run", boolean, "false runs every step in eager PyTorch"),
+    "steps": Option("limit", whole, "stop at this total of env steps"),
+    "iterations": Option("limit", whole, "stop at this total of iterations"),
+    "seconds": Option("limit", float, "stop at this total of training time"),
+    "target_return": Option("limit", float, "stop at this mean return"),
+    "num_envs": Option("env", whole, "envs to train on"),
+    "env_kwargs": Option("env", _keywords, "keywords for the env, as a JSON object"),
+    "vectorize": Option("env", str, "dummy, subprocess or shmem"),
+    "replay": Option("env", _replay, "false: never replay actions to restore the envs"),
+    "envs_per_worker": Option("env", whole, "envs in each worker process"),
+    "step_timeout": Option("env", float, "seconds after which a worker counts as dead"),
+    "max_restarts": Option("env", whole, "how often a dead worker is replaced"),
+    "context": Option("env", str, "the start method of worker processes"),
+    "wait_num": Option("env", whole, "step asynchronously, waiting for this many envs"),
+    "timeout": Option("env", float, "step asynchronously, waiting this many seconds"),
+    "clip_rewards": Option("collector", _clip, "sign, or LOW,HIGH"),
+    "horizon": Option("collector", whole, "truncate episodes at this length"),
+    "soft_horizon": Option("collector", boolean, "at the horizon, do not reset the env"),
+    "whole_episodes": Option("collector", boolean, "collect whole episodes only"),
+    "extra_columns": Option("collector", _words, "of episode_id,step_index,prev_act,prev_rew"),
+    "preprocess_fn": Option("collector", None, "edits what envs return, in evaluation too"),
+    "hooks": Option("collector", None, "the collector's own hooks"),
+    "eval_env": Option("evaluation", str, "what to evaluate on, if not the training env"),
+    "eval_env_kwargs": Option("evaluation", _keywords, "changes to env_kwargs for evaluation"),
+    "eval_every": Option("evaluation", whole, "env steps between evaluations; none for never"),
+    "eval_every_iterations": Option("evaluation", whole, "iterations between evaluations"),
+    "eval_episodes": Option("evaluation", whole, "episodes in an evaluation"),
+    "eval_steps": Option("evaluation", whole, "env steps in an evaluation, in place of episodes"),
+    "eval_num_envs": Option("evaluation", whole, "envs to evaluate on"),
+    "eval_vectorize": Option("evaluation", str, "dummy, subprocess or shmem"),
+    "eval_deterministic": Option("evaluation", boolean, "false: sample actions in evaluation"),
+    "eval_horizon": Option("evaluation", whole, "cut evaluation episodes at this length"),
+    "eval_parallel": Option("evaluation", boolean, "evaluate in another process meanwhile"),
+    "eval_hooks": Option("evaluation", None, "collector hooks for evaluation episodes"),
+    "run_dir": Option("trainer", str, "the folder for logs and checkpoints; without it, no files"),
+    "progress": Option("trainer", boolean, "show the progress bar"),
+    "schedule_steps": Option("trainer", whole, "the env steps that schedules span"),
+    "iteration_steps": Option("trainer", whole, "env steps in an off-policy iteration"),
+    "checkpoint_every": Option("trainer", whole, "env steps between checkpoints"),
+    "keep_checkpoints": Option("trainer", whole, "how many to keep; none for all"),
+    "checkpoint_buffer": Option("trainer", boolean, "false leaves the replay buffer out"),
+    "callbacks": Option("trainer", None, "instances of rlkit.Callback"),
+    "loggers": Option("trainer", None, "instances of rlkit.Logger"),
+}
+
+
+def names(group: str) -> list[str]:
+    return [name for name, option in OPTIONS.items() if option.group == group]
+
+
+def pick(settings: Mapping[str, Any], group: str) -> dict[str, Any]:
+    return {name: settings[name] for name in names(group) if name in settings}
+
+
+def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay the user's keywords over those of a preset or a saved run.
+
+    A default that cannot take effect is dropped; a keyword that cannot is an error.
+    """
+    settings = {**defaults, **given}
+
+    def drop(unusable: Iterable[str], why: str) -> None:
+        for name in unusable:
+            if given.get(name) is not None:
+                raise ValueError(f"{name} has no effect {why}.")
+            settings.pop(name, None)
+
+    def replaces(name: str, *others: str) -> None:
+        for other in others if name in given else ():
+            if other not in given:
+                settings.pop(other, None)
+
+    replaces("eval_every", "eval_every_iterations")
+    replaces("eval_every_iterations", "eval_every")
+    replaces("eval_episodes", "eval_steps")
+    replaces("eval_steps", "eval_episodes")
+    if settings.get("eval_every") is None and settings.get("eval_every_iterations") is None:
+        replaces("eval_every", "eval_parallel")
+    if settings.get("run_dir") is None:
+        drop(["checkpoint_every", "keep_checkpoints"], "without a run_dir to write to")
+    env, eval_env = settings["env"], settings.get("eval_env")
+    if is_live(env):
+        making = [name for name in names("env") if name != "num_envs"]
+        drop(making, "on an env that is already made: give an id or a function instead")
+        if eval_env is None:
+            drop(names("evaluation"), "with no env to evaluate on: give eval_env too")
+        elif eval_env is env:
+            raise ValueError("eval_env is the training env. Evaluation needs an env of its own.")
+    if is_live(eval_env):
+        unusable = ["eval_env_kwargs", "eval_num_envs", "eval_vectorize", "eval_parallel"]
+        drop(unusable, "on an eval_env that is already made: give an id or a function instead")
+    return settings

@@ -1,0 +1,114 @@
+"""A run's settings as a checkpoint holds them: plain values, and named slots for all else."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlkit.errors import CheckpointError
+from rlkit.experiment.env_ids import ENVPOOL
+from rlkit.experiment.options import OPTIONS
+from rlkit.trainer.loggers import code_name
+
+MOST_ENVS = 16_384
+MOST_WORKERS = 256
+_MOST_NESTING = 8
+_WORD = re.compile(r"[\w-]{0,200}")
+_ENV_IDS = ("env", "eval_env")
+_ENV_KEYWORDS = ("env_kwargs", "eval_env_kwargs")
+# Where the run lives and what it ran on belong to the machine, not to the file.
+_LOCAL = ("run_dir", "device", "capture")
+
+
+def write(settings: Mapping[str, Any]) -> dict[str, Any]:
+    recipe: dict[str, Any] = {}
+    held_by: dict[str, str] = {}
+    for name, value in settings.items():
+        if name in _LOCAL or (name in ("callbacks", "loggers") and value in ([], ())):
+            continue
+        if isinstance(value, np.generic):
+            value = value.item()
+        if _is_storable(name, value):
+            recipe[name] = value
+        elif name in _ENV_KEYWORDS:
+            held_by[name] = (
+                f"values for {', '.join(map(str, value))}, not all numbers or plain words"
+            )
+        else:
+            parts = value if isinstance(value, list | tuple) else [value]
+            held_by[name] = ", ".join(map(code_name, parts))
+    return {**recipe, "slots": held_by}
+
+
+def slots(recipe: Any) -> dict[str, str]:
+    """What each slot held, in words."""
+    if not isinstance(recipe, dict) or not isinstance(recipe.get("slots"), dict):
+        raise CheckpointError("The checkpoint's description of its run is malformed.")
+    return recipe["slots"]
+
+
+def read(recipe: Any, given: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Any]:
+    """The saved values of the `needed` settings. Their slots must be among those `given`."""
+    held_by = slots(recipe)
+    wanted = [name for name in needed if name not in given and name not in _LOCAL]
+    if empty := [name for name in wanted if name in held_by]:
+        held = "; ".join(f"{name} was {str(held_by[name])[:200]}" for name in empty)
+        raise empty_slots(empty, held)
+    values = {name: recipe[name] for name in wanted if name in recipe}
+    for name, value in values.items():
+        if not _is_storable(name, value):
+            raise CheckpointError(
+                f"The checkpoint holds a value for {name} that is never taken from a file. "
+                f"If you trust the run, pass {name}= yourself."
+            )
+        if name in _ENV_IDS and value is not None:
+            _check_registered(name, value)
+    for count, kind in (("num_envs", "vectorize"), ("eval_num_envs", "eval_vectorize")):
+        most = MOST_ENVS if values.get(kind) in (None, "dummy") else MOST_WORKERS
+        if isinstance(values.get(count), int | float) and values[count] > most:
+            raise CheckpointError(
+                f"The checkpoint asks for {values[count]} envs, and a file may ask for {most}. "
+                f"If you trust the run, pass {count}= yourself."
+            )
+    return values
+
+
+def empty_slots(names: list[str], held: str) -> CheckpointError:
+    return CheckpointError(
+        f"Code is never saved, and this run needs it back: {held}. Pass "
+        f"{', '.join(f'{name}=...' for name in names)} when loading, or on the command line "
+        f"--import a module that defines {', '.join(f'`{name}`' for name in names)}."
+    )
+
+
+def _check_registered(name: str, env_id: str) -> None:
+    # Gymnasium would import the module in "module:Env-v0". envpool only looks its ids up.
+    if not env_id.startswith(ENVPOOL) and (":" in env_id or env_id not in gymnasium.registry):
+        raise CheckpointError(
+            f"The run's {name} {env_id[:200]!r} is not a registered id, and loading imports "
+            "nothing that a file names. Import the module that registers it first (on the command "
+            f"line, --import MODULE), or pass {name}=."
+        )
+
+
+def _is_storable(name: str, value: Any) -> bool:
+    if value is None:
+        return True
+    if name in _ENV_IDS or name == "preset":
+        return isinstance(value, str)
+    return OPTIONS[name].parse is not None and _is_inert(value, _MOST_NESTING)
+
+
+def _is_inert(value: Any, depth: int) -> bool:
+    """Other strings may be paths, addresses or import names, which an env would act on."""
+    if type(value) is dict:
+        return depth > 0 and all(_is_inert(item, depth - 1) for item in (*value, *value.values()))
+    if type(value) in (list, tuple):
+        return depth > 0 and all(_is_inert(item, depth - 1) for item in value)
+    if isinstance(value, str):
+        return _WORD.fullmatch(value) is not None
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return value is None or type(value) in (bool, int, float)

@@ -1,0 +1,144 @@
+"""`rlkit.train`: a preset and the user's keywords become a run."""
+
+import inspect
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlkit.experiment import assembly, options
+from rlkit.experiment.preset import preset
+from rlkit.policy import BasePolicy, algorithms
+from rlkit.trainer import Trainer, checks
+from rlkit.trainer.evaluation import is_live
+from rlkit.trainer.folder import check_unused
+from rlkit.trainer.limits import Limits
+from rlkit.trainer.schedules import Schedule, as_schedule, first_value
+
+_FROM_THE_ENV = ("observation_space", "action_space")
+
+
+def train(
+    algorithm: str | type[BasePolicy], env: Any, steps: int | None = None, **keywords: Any
+) -> Trainer:
+    """Train an algorithm on an env from its preset, and return the trainer.
+
+    Args:
+        algorithm: A name such as "ppo", or a policy class.
+        env: A Gymnasium id, "envpool:Pong-v5", a function that makes an env, or any vector env.
+        steps: Env steps in all; by default the preset's. 0 builds the run without starting it.
+        **keywords: Hyperparameters, as values or schedules, and settings of the run such as
+            `seed`, `num_envs`, `run_dir` and `eval_every`. docs/training.md lists them.
+    """
+    trainer, limits = prepare(algorithm, env, steps, keywords)
+    if limits.steps != 0:
+        try:
+            trainer.run(**limits.given())
+        except BaseException:
+            # The caller never gets this trainer, so nobody else could close it.
+            trainer.close(envs=not is_live(env))
+            raise
+    return trainer
+
+
+def prepare(
+    algorithm: str | type[BasePolicy], env: Any, steps: int | None, keywords: Mapping[str, Any]
+) -> tuple[Trainer, Limits]:
+    cls = find_algorithm(algorithm)
+    known = [*options.OPTIONS, *cls.hyperparameters, *_own_arguments(cls)]
+    for name in keywords:
+        if name not in known:
+            raise TypeError(
+                f"Neither a run nor {cls.__name__} has a setting {name!r}."
+                + checks.suggestion(name, known)
+            )
+    given = assembly.with_full_ids({**keywords, "env": env})
+    if steps is not None:
+        given["steps"] = steps
+    defaults = preset(cls, given["env"], given)
+    if given.get("eval_env") is not None:
+        defaults.pop("eval_env_kwargs", None)
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        if isinstance(given.get(name), dict):
+            given[name] = {**defaults.get(name, {}), **given[name]}
+    if steps is None and (given.get("iterations"), given.get("seconds")) != (None, None):
+        defaults["schedule_steps"] = defaults.pop("steps", None)
+
+    merged = options.settle(defaults, given)
+    settings = {name: value for name, value in merged.items() if name in options.OPTIONS}
+    values = {name: value for name, value in merged.items() if name not in settings}
+    seed = settings.get("seed")
+    settings["seed"] = secrets.randbelow(2**31) if seed is None else checks.count("seed", seed, 0)
+    limits = _limits(cls, settings)
+    if settings.get("run_dir") is not None:
+        check_unused(Path(settings["run_dir"]))
+
+    schedules = {n: as_schedule(n, v) for n, v in values.items() if is_schedule(cls, n, v)}
+    values.update({name: first_value(name, schedule) for name, schedule in schedules.items()})
+    values.update({name: settings[name] for name in ("device", "capture") if name in settings})
+    if _takes(cls, "seed"):
+        values["seed"] = assembly.seed_for("policy", settings)
+
+    def make_policy(envs: Any) -> BasePolicy:
+        spaces = envs.single_observation_space, envs.single_action_space
+        return cls(**dict(zip(_FROM_THE_ENV, spaces, strict=True)), **values)
+
+    return assembly.assemble(make_policy, settings, given, schedules), limits
+
+
+def find_algorithm(algorithm: Any) -> type[BasePolicy]:
+    if isinstance(algorithm, type) and issubclass(algorithm, BasePolicy):
+        return algorithm
+    known = algorithms()
+    if not isinstance(algorithm, str):
+        raise TypeError(
+            f"The algorithm must be a name such as 'ppo' or a subclass of BasePolicy, not "
+            f"{type(algorithm).__name__}. To train a policy that you built, use rlkit.Trainer."
+        )
+    if algorithm not in known:
+        raise ValueError(
+            f"There is no algorithm {algorithm!r}; there are {', '.join(sorted(known))}."
+            + checks.suggestion(algorithm.lower(), known)
+        )
+    return known[algorithm]
+
+
+def is_schedule(cls: type[BasePolicy], name: str, value: Any) -> bool:
+    declared = cls.hyperparameters.get(name)
+    if isinstance(value, Schedule):
+        if declared is not None and (declared.kind is not float or declared.fixed):
+            raise ValueError(
+                f"{cls.__name__}'s {name} cannot be scheduled: only float hyperparameters that may "
+                "change during a run can."
+            )
+        return True
+    is_float = declared is not None and declared.kind is float
+    return is_float and (callable(value) or (isinstance(value, str) and ":" in value))
+
+
+def _limits(cls: type, settings: dict[str, Any]) -> Limits:
+    limits = Limits(**options.pick(settings, "limit"))
+    if not limits.given():
+        raise ValueError(f"{cls.__name__} has no preset to say how long to train. Give steps.")
+    if limits.steps == 0 and (others := [name for name in limits.given() if name != "steps"]):
+        raise ValueError(f"{others[0]} has no effect with steps=0. Give it to trainer.run.")
+    if settings.get("schedule_steps") is None:
+        settings["schedule_steps"] = limits.steps or None
+    return limits
+
+
+def _own_arguments(cls: type) -> list[str]:
+    """What a user's policy takes in its constructor, beside declared hyperparameters."""
+    return [
+        name
+        for base in cls.__mro__
+        if issubclass(base, BasePolicy) and "__init__" in vars(base)
+        for name, parameter in list(inspect.signature(base.__init__).parameters.items())[1:]
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        and name not in _FROM_THE_ENV
+    ]
+
+
+def _takes(cls: type, name: str) -> bool:
+    parameters = inspect.signature(cls).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
