@@ -1,0 +1,49 @@
+"""Changes to PyTorch's global settings that last for one block only."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+
+@contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    """Use this many threads, and then as many as before. None changes nothing."""
+    before = torch.get_num_threads()
+    if count in (None, before):
+        yield
+        return
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def drawing_from(generator: torch.Generator | None) -> Iterator[None]:
+    """Let `generator` stand in for PyTorch's global one."""
+    if generator is None:
+        yield
+        return
+    outer = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(outer)
+
+
+@contextmanager
+def in_mode(root: nn.Module, training: bool | None) -> Iterator[None]:
+    """Put a module tree in training or evaluation mode. None changes nothing."""
+    modes = [] if training is None else [(module, module.training) for module in root.modules()]
+    if any(mode != training for _, mode in modes):
+        root.train(bool(training))
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            vars(module)["training"] = mode

@@ -1,0 +1,209 @@
+"""`CapturedStep`: runs a PyTorch function natively where it can, and eagerly where it cannot."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.capture.graph import ArithmeticBound
+from rlkit.capture.program import Mismatch, Program, map_tree, to_numpy
+from rlkit.capture.settings import drawing_from, in_mode, torch_threads
+from rlkit.errors import CaptureWarning
+
+FIRST_CHECKS = 3
+CHECK_EVERY = 1000
+# Traces kept for one layout of inputs. A step that outdates this many in a row, each within
+# `SHORT_LIFE` calls, costs more to trace than to run eagerly.
+MAX_TRACES = 8
+SHORT_LIFE = 100
+MAX_LAYOUTS = 64
+# Parameters times rows below which more threads make an eager step slower.
+SINGLE_THREAD_WORK = 20_000_000
+
+# Tracing and checking patch classes and borrow the global generator.
+_TORCH_STATE = threading.RLock()
+
+
+def _flatten(tree: Any, layout: list[Any], arrays: list[np.ndarray]) -> None:
+    for name, value in tree.items():
+        if type(value) is not np.ndarray:
+            if hasattr(value, "items"):
+                layout.append(name)
+                _flatten(value, layout, arrays)
+                layout.append(None)
+                continue
+            value = value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
+        layout.append((name, value.shape, value.dtype))
+        arrays.append(value)
+
+
+def _for_torch(array: np.ndarray) -> np.ndarray:
+    """PyTorch has few operations for wide unsigned integers, and capture none for float16."""
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"A step takes numeric arrays, not one of dtype {array.dtype}.")
+    if array.dtype.kind == "u" and array.itemsize > 1:
+        return array.astype(np.int64)
+    return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+class CapturedStep:
+    """Calls `function` on a nested dict of arrays, and returns its outputs as arrays.
+
+    `function` takes the same dict with tensors and returns a dict of tensors. It may read and
+    update the parameters and buffers of `owner`, in place. Scalar outputs come back as numbers.
+
+    Args:
+        function: The step, in plain PyTorch.
+        owner: The module whose state the step uses. Its float attributes are inputs of the step;
+            a change to anything else that the step read from a module forces a new trace.
+        name: What warnings and the report call the step.
+        capture: If false, always run eagerly.
+        generator: The source of any noise that the step draws itself, as dropout does.
+        threads: PyTorch's thread count while the step runs eagerly. By default one for a small
+            network, and otherwise PyTorch's own setting.
+        training: The mode in which the owner's modules run the step. By default, their own.
+        prepare: Called before each trace and each eager run, to bring state that is derived from
+            the modules up to date.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[dict[str, Any]], dict[str, Any]],
+        owner: nn.Module,
+        *,
+        name: str = "step",
+        capture: bool = True,
+        generator: torch.Generator | None = None,
+        threads: int | None = None,
+        training: bool | None = None,
+        prepare: Callable[[], None] | None = None,
+    ) -> None:
+        self._function, self._owner, self.name = function, owner, name
+        self._generator, self._threads, self._prepare = generator, threads, prepare
+        self._training = training
+        self._eager_reason = None if capture else "capture is off"
+        self._programs: dict[tuple[Any, ...], list[Program]] = {}
+        self._eager_threads: dict[tuple[Any, ...], int | None] = {}
+        self._warned: set[str] = set()
+        self._lock = threading.Lock()
+
+    def __call__(self, inputs: Any) -> dict[str, Any]:
+        layout: list[Any] = []
+        arrays: list[np.ndarray] = []
+        _flatten(inputs, layout, arrays)
+        key = tuple(layout)
+        with self._lock:
+            programs = self._programs.get(key)
+            if programs:
+                program = programs[0]
+                calls = program.calls
+                routine = calls >= FIRST_CHECKS and (calls + 1) % CHECK_EVERY
+                if routine and not program.declined and program.outdated() is None:
+                    program.calls += 1
+                    return program.run(arrays, self._generator)
+            return self._call_with_care(key, inputs, [_for_torch(array) for array in arrays])
+
+    def report(self) -> str:
+        """How the step has run so far."""
+        if self._eager_reason:
+            return f"eager, because {self._eager_reason}"
+        current = [programs[0] for programs in self._programs.values() if programs]
+        for program in current:
+            if program.declined:
+                return f"eager, because {program.declined}"
+        if not current:
+            return "not run yet"
+        return f"native, {max(len(program.executable) for program in current)} kernels"
+
+    @contextmanager
+    def _torch_state(self, threads: int | None) -> Iterator[None]:
+        with (
+            _TORCH_STATE,
+            torch_threads(threads),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            drawing_from(self._generator),
+            in_mode(self._owner, self._training),
+        ):
+            yield
+
+    def _call_with_care(
+        self, key: tuple[Any, ...], inputs: Any, arrays: list[np.ndarray]
+    ) -> dict[str, Any]:
+        if self._prepare:
+            self._prepare()
+        layout = map_tree(lambda _: None, inputs)
+
+        def step(tensors: Sequence[Tensor]) -> dict[str, Any]:
+            remaining = iter(tensors)
+            return self._function(map_tree(lambda _: next(remaining), layout))
+
+        first = next(chain(self._owner.parameters(), self._owner.buffers()), None)
+        device = torch.device("cpu") if first is None else first.device
+        if device.type != "cpu":
+            self._eager_reason = self._eager_reason or f"it is on {device}"
+        elif self._eager_reason and self._eager_reason.startswith("it is on "):
+            self._eager_reason = None
+        program = None if self._eager_reason else self._program(key, step, arrays)
+        if program is not None:
+            program.calls += 1
+        if program is None or program.declined:
+            with self._torch_state(self._threads or self._suitable_threads(key, arrays)):
+                tensors = [torch.from_numpy(np.array(a, order="C")).to(device) for a in arrays]
+                return to_numpy(step(tensors))
+        with self._torch_state(1):
+            try:
+                if program.calls <= FIRST_CHECKS or not program.calls % CHECK_EVERY:
+                    return program.run_checked(arrays)
+                return program.run(arrays)
+            except Mismatch as mismatch:
+                self._give_up(str(mismatch))
+                return mismatch.outputs
+
+    def _program(self, key: tuple[Any, ...], step: Any, arrays: list[np.ndarray]) -> Program | None:
+        if key not in self._programs and len(self._programs) >= MAX_LAYOUTS:
+            self._give_up(f"its inputs have had more than {MAX_LAYOUTS} different shapes")
+            return None
+        programs = self._programs.setdefault(key, [])
+        for position, program in enumerate(programs):
+            if program.outdated() is None:
+                programs.insert(0, programs.pop(position))
+                return program
+        if len(programs) == MAX_TRACES and all(old.calls < SHORT_LIFE for old in programs):
+            self._give_up(
+                f"{programs[0].outdated()} keeps changing, and each change needs a new trace. "
+                "Floats of the policy may change freely, if only tensor arithmetic uses them"
+            )
+            return None
+        with self._torch_state(1):
+            program = Program(step, self._owner, arrays, sets_mode=self._training is not None)
+        programs[:] = [program, *programs[: MAX_TRACES - 1]]
+        if program.declined and not isinstance(program.declined, ArithmeticBound):
+            self._warn(str(program.declined))
+        return program
+
+    def _suitable_threads(self, key: tuple[Any, ...], arrays: list[np.ndarray]) -> int | None:
+        if key not in self._eager_threads:
+            rows = max((len(array) for array in arrays if array.ndim), default=1)
+            work = rows * sum(parameter.numel() for parameter in self._owner.parameters())
+            self._eager_threads[key] = 1 if work < SINGLE_THREAD_WORK else None
+        return self._eager_threads[key]
+
+    def _give_up(self, reason: str) -> None:
+        self._eager_reason = reason
+        self._programs.clear()
+        self._warn(reason)
+
+    def _warn(self, reason: str) -> None:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            message = f"{self.name} runs in eager PyTorch, which is slower, because {reason}."
+            warnings.warn(message, CaptureWarning, stacklevel=2)

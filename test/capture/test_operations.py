@@ -1,0 +1,297 @@
+"""Every rule against eager PyTorch, over strides, broadcasting, dtypes, NaN and infinity."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+from rlkit.capture import CapturedStep
+from rlkit.capture.pointwise import ARITHMETIC, PREDICATES
+from rlkit.capture.program import Program, to_numpy
+from rlkit.capture.rules import RULES
+
+pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
+
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, math.nan, math.inf, -math.inf, 1e-40, 30.0, -120.0]
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+    "gapped": lambda x: x.repeat(*[1] * (x.ndim - 1), 3)[..., 1::3],
+    "broadcast": lambda x: x[:1].expand(x.shape),
+}
+examples = settings(max_examples=4, derandomize=True, deadline=None, database=None)
+shapes = st.lists(st.sampled_from([1, 2, 3, 8, 13, 40]), min_size=1, max_size=3).map(tuple)
+layouts = st.sampled_from(sorted(LAYOUTS))
+floats = st.sampled_from([np.float32, np.float64])
+integers = st.sampled_from([np.int64, np.int32, np.int8, np.uint8])
+seeds = st.integers(0, 1000)
+
+
+def values(rng, shape, dtype=np.float32, special=True):
+    if not np.issubdtype(dtype, np.floating):
+        return rng.integers(-5, 9, shape).astype(dtype)
+    array = rng.normal(0, 2, shape)
+    if special:
+        array = np.where(rng.random(shape) < 0.2, rng.choice(SPECIAL, shape), array)
+    return array.astype(dtype)
+
+
+def compare(function, arrays, layout="contiguous", grad=False, owner=None, tolerance=2e-5):
+    """Run natively with no self-check in the way, then eagerly."""
+
+    def step(tensors):
+        if grad:
+            tensors = [t.detach().requires_grad_(t.is_floating_point()) for t in tensors]
+        result = function(*(LAYOUTS[layout](t) if t.ndim else t for t in tensors))
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        if grad:
+            weights = torch.arange(results[0].numel()).reshape(results[0].shape) % 3 + 1
+            sources = [t for t in tensors if t.requires_grad] + list(owner.parameters())
+            found = torch.autograd.grad((results[0] * weights).sum(), sources, allow_unused=True)
+            results += [g for g in found if g is not None]
+        return {str(n): value for n, value in enumerate(results)}
+
+    owner = owner or nn.Module()
+    program = Program(step, owner, arrays)
+    assert program.declined is None
+    saved = {name: value.clone() for name, value in owner.state_dict().items()}
+    got = program.run(arrays) | to_numpy(owner.state_dict())
+    owner.load_state_dict(saved)
+    want = to_numpy(step([torch.tensor(a) for a in arrays])) | to_numpy(owner.state_dict())
+    for key in want:
+        assert np.asarray(got[key]).dtype == np.asarray(want[key]).dtype
+        assert np.shape(got[key]) == np.shape(want[key])
+        np.testing.assert_allclose(got[key], want[key], tolerance, tolerance, err_msg=key)
+
+
+UNARY = {
+    name: getattr(torch, name)
+    for name in (
+        *("neg", "abs", "sign", "reciprocal", "sqrt", "rsqrt", "exp", "expm1", "log", "log2"),
+        *("log10", "log1p", "erf", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"),
+        *("atanh", "floor", "ceil", "trunc", "round", "tanh", "sigmoid", "relu", "square"),
+    )
+} | {
+    "hardtanh": F.hardtanh,
+    "leaky_relu": lambda x: F.leaky_relu(x, 0.2),
+    "elu": F.elu,
+    "selu": F.selu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "mish": F.mish,
+    "softplus": lambda x: F.softplus(x, 2.0),
+    "logsigmoid": F.logsigmoid,
+    "threshold": lambda x: F.threshold(x, 0.5, 7.0),
+    "clamp": lambda x: (x.clamp(-1, 2), x.clamp_min(0.5), x.clamp_max(0.5)),
+    "powers": lambda x: (x**3, x**-2, x**0, x**1.5, 2**x, 3 - x),
+    "nan_to_num": lambda x: x.nan_to_num(3.0, 4.0),
+}
+# PyTorch's own vector and scalar code disagree on these at infinity.
+FINITE_ONLY = {"gelu", "gelu_tanh", "mish", "sinh", "cosh"}
+
+
+@pytest.mark.parametrize("name", UNARY)
+@examples
+@given(shapes, layouts, floats, seeds)
+def test_function_of_one_tensor_equals_eager(name, shape, layout, dtype, seed):
+    rng = np.random.default_rng(seed)
+    compare(UNARY[name], [values(rng, shape, dtype, name not in FINITE_ONLY)], layout)
+
+
+@pytest.mark.parametrize("name", UNARY)
+def test_special_values_and_gradient_of_a_function_equal_eager(name):
+    if name not in FINITE_ONLY:
+        compare(UNARY[name], [np.array(SPECIAL, np.float32)])
+    compare(UNARY[name], [values(np.random.default_rng(0), (5, 9), special=False)], grad=True)
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"])
+def test_elementary_function_has_float32_accuracy(name):
+    size = np.geomspace(1e-30, 80, 20_000)
+    x = np.concatenate([size, -size]) if "log" not in name else np.concatenate([size, 1 / size])
+    x = x.astype(np.float32)
+    got = CapturedStep(lambda t: {"y": getattr(torch, name)(t["x"])}, nn.Module())({"x": x})["y"]
+    exact = getattr(torch, name)(torch.tensor(x, dtype=torch.float64)).numpy()
+    np.testing.assert_allclose(got, exact, rtol=1e-6 if name == "erf" else 4e-7)
+
+
+BINARY = {
+    "arithmetic": lambda a, b: (a * b, a + b, torch.sub(a, b, alpha=2), torch.rsub(a, b), a / b),
+    "extremes": lambda a, b: (torch.maximum(a, b), torch.minimum(a, b), a.clamp(min=b)),
+    "order": lambda a, b: (a < b, a <= b, a > b, a >= b, a == b, a != b, a > 0.5),
+    "logic": lambda a, b: (a.logical_and(b), a.logical_or(b), a.logical_xor(b), a.logical_not()),
+    "bits": lambda a, b: ((a > 0) & (b > 0), (a > 0) | (b > 0), (a > 0) ^ (b > 0), ~(a > 0)),
+    "finite": lambda a, b: (a.isfinite(), a.isnan(), b.isinf()),
+    "where": lambda a, b: (torch.where(a > 0, a, b), (a + b).masked_fill(b > 0, 3)),
+    "in_place": lambda a, b: (a + b).mul_(a).add_(b, alpha=3).clamp_(0, 9),
+    "booleans": lambda a, b: ((a > 0) + (b > 0), (a > 0) * b, 0.5 * ~(a > 0)),
+}
+
+
+@pytest.mark.parametrize("name", BINARY)
+@settings(examples, max_examples=10)
+@given(shapes, layouts, floats | integers, floats | integers, st.integers(0, 3), seeds)
+def test_function_of_two_tensors_broadcasts_and_promotes(name, shape, layout, a, b, drop, seed):
+    rng = np.random.default_rng(seed)
+    other = tuple(n if rng.random() < 0.6 else 1 for n in shape[drop:])
+    compare(BINARY[name], [values(rng, shape, a), values(rng, other, b)], layout)
+
+
+DIFFERENTIABLE = {
+    "lerp": lambda a, b: a.lerp(b, 0.3) + a.lerp(b, b.sigmoid()),
+    "addc": lambda a, b: a.addcmul(a, b, value=2).addcdiv(a, b.abs() + 1),
+    "atan2": torch.atan2,
+    "logaddexp": torch.logaddexp,
+    "xlogy": lambda a, b: torch.xlogy(a, b.abs()),
+    "pow": lambda a, b: a.abs() ** b.tanh(),
+    "extremes": lambda a, b: torch.minimum(a, b) + a.clamp(-b.abs(), b.abs()),
+    "mse": lambda a, b: F.mse_loss(a, b) + F.mse_loss(a, b, reduction="none"),
+    "huber": lambda a, b: F.huber_loss(a, b, delta=0.7, reduction="sum"),
+    "smooth_l1": lambda a, b: F.smooth_l1_loss(a, b, beta=0.5) + F.l1_loss(a, b),
+    "bce": lambda a, b: F.binary_cross_entropy_with_logits(a, b.detach().sigmoid()),
+    "cross_entropy": lambda a, b: F.cross_entropy(a, b.argmax(1), ignore_index=1),
+    "cat": lambda a, b: torch.cat([a, b, a[:, :1]], 1) * torch.stack([a, b], -1).sum(),
+    "slices": lambda a, b: a[1:, ::2] * b[0, -1] + a.unbind(1)[0].sum() + b.chunk(2)[0].mean(),
+    "rearrange": lambda a, b: a.flip(0).roll(2, 1) + b.roll(3) + a.t().reshape(a.shape),
+    "repeat": lambda a, b: a.repeat(2, 1, 3) + b.repeat_interleave(3, dim=1),
+    "pad": lambda a, b: F.pad(a, (2, -1, 0, 1), value=3.0),
+    "triangles": lambda a, b: a.tril(1) + b.triu(-1),
+    "gather": lambda a, b: a.gather(1, b.argsort(1)[:, :2]) + a.index_select(0, b.argmin(0)).sum(),
+    "index": lambda a, b: a[torch.arange(len(a)), b.argmax(1) - a.shape[1]] + a[:, [0, 1, 0]].sum(),
+    "apart": lambda a, b: a.repeat(3, 1, 1)[torch.tensor([[0], [2]]), :, torch.tensor([1, 0, 1])],
+    "scatter": lambda a, b: a.scatter(1, b.argmax(1, True), 2.0).scatter_add(1, (b > 0).long(), b),
+    "embedding": lambda a, b: F.embedding((b > 0).long(), a, padding_idx=0),
+    "vectors": lambda a, b: a @ b[0] + a[0] @ b[1] + F.cosine_similarity(a, b),
+    "batched": lambda a, b: torch.baddbmm(a[0, 0], a.repeat(2, 1, 1), b.t().repeat(2, 1, 1)),
+    "scaled_product": lambda a, b: torch.addmm(a[:, :1], a, b.t(), beta=2, alpha=0.5),
+    "normal": lambda a, b: torch.distributions.Normal(a, b.exp()).log_prob(b).tanh(),
+    "categorical": lambda a, b: torch.distributions.Categorical(logits=a).entropy(),
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@examples
+@given(st.sampled_from([(2, 3), (9, 17), (16, 8)]), st.sampled_from(sorted(LAYOUTS)[1:]), seeds)
+def test_operation_and_its_gradient_equal_eager(name, shape, layout, seed):
+    rng = np.random.default_rng(seed)
+    arrays = [values(rng, shape, special=False) for _ in range(2)]
+    compare(DIFFERENTIABLE[name], arrays, layout, grad=True, tolerance=2e-4)
+
+
+@examples
+@given(floats | integers, seeds)
+def test_whole_number_division_rounds_as_eager_does(dtype, seed):
+    rng = np.random.default_rng(seed)
+    a, b = values(rng, 50, dtype, special=False), values(rng, 50, dtype, special=False)
+    b[b == 0] = 3
+    compare(lambda a, b: (a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc"), a % 3), [a, b])
+
+
+REDUCTIONS = {
+    "sum": lambda x, d, k: (x.sum(d, k), x.sum(), x.sum((0, -1) if x.ndim > 1 else 0)),
+    "mean": lambda x, d, k: (x.mean(d, k), x.mean()),
+    "amax": lambda x, d, k: (x.amax(d, k), x.amin(d, k), x.max(), x.min()),
+    "max": lambda x, d, k: (*x.max(d, k), *x.min(d, k), x.argmax(d, k), x.argmin()),
+    "any": lambda x, d, k: ((x > 1).any(d, k), (x > -1).all(d, k), x.any(), (x > 0).sum(d)),
+    "logsumexp": lambda x, d, k: x.logsumexp(d, k),
+    "softmax": lambda x, d, k: x.softmax(d),
+    "log_softmax": lambda x, d, k: x.log_softmax(d),
+    "cumsum": lambda x, d, k: x.cumsum(d),
+    "sort": lambda x, d, k: (*x.sort(dim=d, descending=k, stable=True), x.topk(1, d, k)[0]),
+    "norm": lambda x, d, k: (x.norm(2, d, k), x.norm(1), torch.linalg.vector_norm(x, 3, d)),
+    "var": lambda x, d, k: (x.var(d, False, k), x.std(correction=0), *torch.var_mean(x, d, False)),
+}
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+@settings(examples, max_examples=8)
+@given(shapes, layouts, floats, st.booleans(), st.booleans(), seeds)
+def test_reduction_equals_eager(name, shape, layout, dtype, keep, special, seed):
+    rng = np.random.default_rng(seed)
+    axis, special = int(rng.integers(-len(shape), len(shape))), special and name != "var"
+    array = values(rng, shape, dtype, special)
+    grad = not special and name != "any"
+    compare(lambda x: REDUCTIONS[name](x, axis, keep), [array], layout, grad, None, 2e-4)
+
+
+@examples
+@given(shapes, layouts, integers, seeds)
+def test_integer_reductions_and_casts_equal_eager(shape, layout, dtype, seed):
+    def function(x):
+        casts = (x.to(t) for t in (torch.float32, torch.int16, torch.uint8, torch.bool))
+        return x.sum(0), x.prod(-1), x.amax(0), x.argmin(-1), (x * 1.5).long(), x.abs(), *casts
+
+    compare(function, [values(np.random.default_rng(seed), shape, dtype)], layout)
+
+
+def test_made_tensors_equal_eager():
+    def function(x):
+        made = torch.arange(2, 20, 3), torch.arange(0, 1, 0.25), torch.linspace(-1, 3, 9)
+        filled = torch.eye(3), torch.full((2,), 7), x.new_ones(2), torch.zeros_like(x), x[:0]
+        return *made, *filled, F.one_hot(x.argmax(), 5), x * torch.tensor([1.0, 2.0, 3.0])
+
+    compare(function, [np.float32([1, 5, 2])])
+
+
+def test_assignment_into_views_equals_eager_even_where_they_overlap():
+    def function(x):
+        y = x.clone()
+        y[1:] = y[:-1].clone()
+        y[:, 0] += y[:, 1]
+        y[y > 1] = 0.5
+        y[torch.tensor([0, 2])] = x[1]
+        before = y * 2
+        y.t()[2].zero_()
+        return y, before, y.index_add(0, torch.tensor([1, 1]), x[:2], alpha=2)
+
+    compare(function, [values(np.random.default_rng(0), (4, 5), special=False)])
+
+
+@settings(examples, max_examples=40)
+@given(*[st.sampled_from([1, 2, 5, 8, 17, 64, 130])] * 3, st.integers(0, 7), floats, seeds)
+def test_matrix_product_equals_eager_in_every_layout(rows, depth, columns, turns, dtype, seed):
+    def function(a, b, bias):
+        a = LAYOUTS["transposed"](a) if turns & 1 else a
+        b = LAYOUTS["transposed"](b) if turns & 2 else b
+        return torch.addmm(bias, a, b) if turns & 4 else a @ b
+
+    rng = np.random.default_rng(seed)
+    arrays = [values(rng, s, dtype, False) for s in ((rows, depth), (depth, columns), (columns,))]
+    arrays[0][0, 0] = rng.choice([1, math.nan, math.inf])
+    compare(function, arrays, tolerance=2e-4)
+
+
+LAYERS = {
+    "layer_norm": (lambda: nn.LayerNorm(12), (5, 3, 12)),
+    "plain_layer_norm": (lambda: nn.LayerNorm((3, 4), elementwise_affine=False), (3, 4)),
+    "rms_norm": (lambda: nn.RMSNorm(12), (5, 12)),
+    "batch_norm": (lambda: nn.BatchNorm1d(6), (10, 6)),
+    "batch_norm_of_images": (lambda: nn.BatchNorm2d(3), (4, 3, 5, 2)),
+    "frozen_batch_norm": (lambda: nn.BatchNorm1d(6).eval(), (10, 6)),
+    "wide_linear": (lambda: nn.Linear(256, 250), (70, 256)),
+    "convolution": (lambda: nn.Conv2d(3, 8, 3, stride=2), (2, 3, 9, 8)),
+    "padded_convolution": (lambda: nn.Conv2d(2, 4, (3, 2), padding=1, dilation=2), (3, 2, 7, 12)),
+    "convolution_in_time": (lambda: nn.Conv1d(2, 4, 3, padding=2, bias=False), (3, 2, 20)),
+    "gru_cell": (lambda: nn.GRUCell(5, 9), (4, 5)),
+    "lstm_cell": (lambda: nn.LSTMCell(5, 9), (4, 5)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer_its_gradients_and_its_statistics_equal_eager(name):
+    torch.manual_seed(0)
+    make, shape = LAYERS[name]
+    layer = make()
+    array = values(np.random.default_rng(0), shape, special=False)
+    compare(layer, [array], grad=True, owner=layer, tolerance=2e-4)
+
+
+def test_rules_name_real_operations():
+    for name in (*ARITHMETIC, *PREDICATES, *RULES):
+        assert hasattr(torch.ops.aten, name), name
