@@ -1,28 +1,81 @@
-"""The base of every policy: acting for a collector, and updating from a buffer."""
+"""The base of every policy: how it is built, how it acts, and how it updates from a buffer."""
 
-from typing import Any
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from torch import Tensor, nn
 
+from rlkit import checkpoint
+from rlkit.capture import CapturedStep
+from rlkit.capture.program import map_tree
+from rlkit.capture.settings import drawing_from, torch_threads
+from rlkit.data import returns
 from rlkit.data.acting import Decision
-from rlkit.data.batch import Batch
-from rlkit.spaces import Columns
+from rlkit.data.batch import Batch, wrap
+from rlkit.data.buffers.replay import VectorReplayBuffer
+from rlkit.nn import Actor
+from rlkit.nn.follower import Follower
+from rlkit.nn.mlp import Bodies
+from rlkit.policy import players, recipe, scaling, serving, updating
+from rlkit.policy.hyperparameters import Hyperparameter, declared_in, resolve
+from rlkit.policy.networks import make_actor
+from rlkit.policy.registry import ANY_ACTION, Supports, check_actions
+from rlkit.policy.replay import make_replay_buffer
+from rlkit.spaces import ActionCodec, Columns, ObservationCodec
+from rlkit.spaces.columns import pick
+
+_CACHES = ("_steps", "_player", "_servers", "_normalizers")
 
 
-def _columns(value: Any) -> Any:
-    if isinstance(value, Batch | dict):
-        return {key: _columns(item) for key, item in value.items()}
-    return (
-        value.detach().cpu().numpy().copy() if isinstance(value, torch.Tensor) else np.array(value)
+class BasePolicy(nn.Module):
+    """Subclass it in one of two ways.
+
+    Define `forward` and `learn`, and keep any networks and optimisers that you like. Or, as the
+    built-in algorithms do, define `build` and `learn`, and get spaces, masks, memory, capture and
+    export from an `Actor`.
+
+    Args:
+        action_space: Of one env.
+        observation_space: Of one env. A policy that defines `build` needs it.
+        action_scaling: Scale a Box action from [-1, 1] to the space's bounds. An Actor always does.
+        action_bound_method: How it is first brought into [-1, 1]: "clip", "tanh" or None.
+        seed: Fixes the initial weights and all noise. By default it is drawn from PyTorch.
+        device: Where the networks that `build` makes live.
+        capture: Run steps as native code where possible.
+        **hyperparameters: Values for those that the class declares.
+    """
+
+    hyperparameters: ClassVar[dict[str, Hyperparameter]] = {}
+    includes: ClassVar[tuple[dict[str, Any], ...]] = ()
+    supports: ClassVar[Supports] = Supports(ANY_ACTION, masks=False, memory=False, values=False)
+    on_policy: ClassVar[bool] = False
+    has_actor: ClassVar[bool] = False
+    _unsaved: ClassVar[tuple[str, ...]] = (
+        *_CACHES,
+        *("_arguments", "capture", "observation_codec", "action_codec", "encoder", "network"),
     )
 
+    compute_episodic_return = staticmethod(returns.compute_episodic_return)
+    compute_nstep_return = staticmethod(returns.compute_nstep_return)
 
-class BasePolicy(torch.nn.Module):
-    observation_codec = None
-    reads_previous = False
-    records_observations = False
+    # Hyperparameters and submodules are attributes whose types only the subclass knows.
+    __getattr__: Callable[[Any, str], Any]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.hyperparameters = declared_in(cls)
+        cls.has_actor = cls.build is not BasePolicy.build
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        policy = super().__new__(cls)
+        vars(policy)["_arguments"] = recipe.arguments_of(cls, args, kwargs)
+        return policy
 
     def __init__(
         self,
@@ -30,46 +83,341 @@ class BasePolicy(torch.nn.Module):
         observation_space: spaces.Space | None = None,
         action_scaling: bool = False,
         action_bound_method: str | None = "clip",
+        *,
+        seed: int | None = None,
+        device: str | torch.device = "cpu",
+        capture: bool = True,
+        **hyperparameters: Any,
     ) -> None:
         super().__init__()
+        vars(self).update(resolve(type(self), hyperparameters))
         self.action_space = action_space
-        self.observation_space = observation_space
-        self.action_scaling = action_scaling
-        self.action_bound_method = action_bound_method
+        self.observation_space: Any = observation_space
+        self.action_scaling, self.action_bound_method = action_scaling, action_bound_method
+        self.capture = bool(capture)
+        self.gradient_steps = 0
+        self.seed = int(torch.randint(2**31, ())) if seed is None else _SEED.check(seed)
+        self.rng = np.random.default_rng([self.seed, 0])
+        self.acting_noise, self.learning_noise, weights = (
+            torch.Generator().manual_seed(int(n)) for n in self.rng.integers(2**63, size=3)
+        )
+        self.observation_codec: Any = None
+        self.action_codec: Any = None
+        self.reads_previous = any(vars(self).get(f"previous_{x}") for x in ("action", "reward"))
+        self._after_load()
+        if not self.has_actor:
+            scaling.check_scaling(action_space, action_scaling, action_bound_method)
+            self.requested_device = _available(device)
+            return
+        if not all(isinstance(space, spaces.Space) for space in (observation_space, action_space)):
+            raise TypeError(
+                f"{type(self).__name__} needs the observation_space and action_space of one env. "
+                "A vector env has them as single_observation_space and single_action_space."
+            )
+        if action_bound_method != "clip":
+            raise ValueError(f"{type(self).__name__} bounds its actions itself; leave that out.")
+        self.observation_codec = ObservationCodec(self.observation_space)
+        self.action_codec = ActionCodec(action_space)
+        check_actions(type(self), self.action_codec)
+        with drawing_from(weights), torch_threads(1):
+            self.build()
+        self.to(_available(device))
+
+    # Building
+
+    def build(self) -> None:
+        """Make `self.actor`, other networks and optimisers. The seed fixes their weights."""
+
+    def make_actor(
+        self, head: Callable[..., nn.Module], orthogonal: bool = False, **options: Any
+    ) -> tuple[Actor, Bodies]:
+        """An Actor for the spaces and hyperparameters, and the maker of further hidden layers.
+
+        Its head is `head(in_features, self.action_codec, **options)`.
+        """
+        return make_actor(self, head, orthogonal, options)
+
+    def make_buffer(self, num_envs: int) -> VectorReplayBuffer:
+        """A buffer that suits this policy's hyperparameters."""
+        seed = [self.seed, 1]
+        if self.on_policy:
+            steps = getattr(self, "rollout_steps", 128)
+            return VectorReplayBuffer(steps * num_envs, num_envs, seed=seed)
+        return make_replay_buffer(self, num_envs, seed)
+
+    @property
+    def device(self) -> torch.device:
+        parameter = next(self.parameters(), None)
+        return self.requested_device if parameter is None else parameter.device
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        declared = self.hyperparameters.get(name)
+        if declared is not None:
+            if declared.fixed:
+                raise AttributeError(f"{name} is fixed once a policy is built. Make a new policy.")
+            vars(self)[name] = declared.check(value)
+        elif name == "device":
+            self.requested_device = _available(value)
+            self.to(self.requested_device)
+        else:
+            super().__setattr__(name, value)
+            if name in ("capture", "actor"):
+                self._after_load()
+
+    def settings(self) -> dict[str, Any]:
+        """The present value of each hyperparameter."""
+        return {name: vars(self)[name] for name in self.hyperparameters}
+
+    # Acting
+
+    def forward(self, batch: Batch, state: Any = None) -> Batch:
+        """The policy's own actions for `batch.obs`, as `act`, and maybe `state` and `policy`.
+
+        A built-in policy explores in training mode and is deterministic after `eval()`.
+        """
+        if not self.has_actor:
+            raise NotImplementedError(f"{type(self).__name__} must define forward, or build.")
+        rows = players.as_columns(batch)
+        mask = (
+            rows["mask"]
+            if "mask" in rows
+            else self.action_codec.find_mask(rows["obs"], rows.get("info"))
+        )
+        previous = (rows["prev_act"], rows["prev_rew"]) if "prev_act" in rows else None
+        state = None if state is None else players.as_columns(state)
+        outputs = self._own_player().play(rows["obs"], mask, state, previous, self.training)[1]
+        return Batch(act=outputs["act"], state=outputs.get("state"))
+
+    def act(
+        self,
+        obs: Any,
+        state: Any = None,
+        deterministic: bool = True,
+        *,
+        mask: Any = None,
+        info: Any = None,
+        prev_act: Any = None,
+        prev_rew: Any = None,
+        details: bool = False,
+    ) -> tuple[Any, ...]:
+        """The env action for one raw observation, or actions for a batch, and the next state.
+
+        It changes nothing that training depends on.
+
+        Args:
+            state: None at the start of an episode, then what the last call returned.
+            mask: The action mask, unless it is in `obs` or in `info`.
+            prev_act: The last env action, and `prev_rew` its reward, if the policy reads them.
+            details: Also return a Batch of `log_prob`, `value` and the `unscaled` action.
+        """
+        if deterministic not in self._servers:
+            self._servers[deterministic] = self.evaluator(deterministic, self.seed)
+        server = self._servers[deterministic]
+        return serving.act(server, obs, state, mask, info, prev_act, prev_rew, details)
+
+    def evaluator(self, deterministic: bool = True, seed: int = 0) -> players.Evaluator:
+        """What to give a Collector in place of this policy, to watch it without changing it."""
+        return players.Evaluator(self, deterministic, seed)
 
     def map_action(self, act: Any) -> Any:
-        space = self.action_space
-        if isinstance(space, spaces.Box) and isinstance(act, np.ndarray):
-            if self.action_bound_method is not None:
-                act = np.clip(act, -1, 1) if self.action_bound_method == "clip" else np.tanh(act)
-            if self.action_scaling:
-                act = space.low + (space.high - space.low) * (act + 1) / 2
-        return act
+        """The env's actions for the policy's own."""
+        if self.has_actor:
+            return self.action_codec.to_env(players.as_columns(act))
+        return scaling.scale(act, self.action_space, self.action_scaling, self.action_bound_method)
 
     def map_action_inverse(self, act: Any) -> Any:
-        space = self.action_space
-        if isinstance(space, spaces.Box) and self.action_scaling:
-            act = 2 * (act - space.low) / (space.high - space.low) - 1
-        return act
+        if self.has_actor:
+            return self.action_codec.from_env(act)
+        return scaling.unscale(
+            act, self.action_space, self.action_scaling, self.action_bound_method
+        )
 
     def exploration_noise(self, act: Any, batch: Batch) -> Any:
+        """Perturb own actions, for a collector with `exploration_noise=True`."""
         return act
 
-    def record_observations(self, obs: Columns) -> None:
-        pass
+    def explore(self, distribution: Any) -> Any:
+        """An Actor's action in training mode."""
+        return distribution.sample()
+
+    def log_prob(self, distribution: Any, act: Any) -> Tensor:
+        """The log-probability with which `explore` takes `act`."""
+        return distribution.log_prob(act)
+
+    def value(self, features: Tensor, distribution: Any) -> Tensor:
+        """The estimated return of each row, if the algorithm `supports` values."""
+        raise NotImplementedError(f"{type(self).__name__} declares values, but defines no `value`.")
+
+    @torch.no_grad()
+    def choose(self, view: Any, explore: bool, details: bool = False) -> dict[str, Any]:
+        """The acting step, in PyTorch: own `act`, `env_act`, and any `state`."""
+        features, state = self.actor.trunk.advance(view)
+        distribution = self.actor.distribution(features, view)
+        act = self.explore(distribution) if explore else distribution.mode()
+        outputs = {"act": act, "env_act": self.actor.to_env(act)}
+        if details:
+            outputs.update(self._details(features, distribution, act))
+        return {**outputs, "state": state} if state else outputs
+
+    @torch.no_grad()
+    def assess(self, view: Any) -> dict[str, Any]:
+        """Like `choose` with details, but for the actions that `view` holds."""
+        features, state = self.actor.trunk.advance(view)
+        outputs = self._details(features, self.actor.distribution(features, view), view["act"])
+        return {**outputs, "state": state} if state else outputs
+
+    def _details(self, features: Tensor, distribution: Any, act: Any) -> dict[str, Any]:
+        value = {"value": self.value(features, distribution)} if self.supports.values else {}
+        return {"log_prob": self.log_prob(distribution, act), **value}
+
+    # What a collector calls; see `rlkit.data.acting`
+
+    def acts_natively(self, exploration_noise: bool) -> bool:
+        """Whether the captured acting step does all that the public methods would."""
+        cls, own = type(self), vars(self)
+        return (
+            cls.has_actor
+            and cls.forward is BasePolicy.forward
+            and cls.map_action is BasePolicy.map_action
+            and not (
+                exploration_noise and cls.exploration_noise is not BasePolicy.exploration_noise
+            )
+            and not (own["_forward_hooks"] or own["_forward_pre_hooks"])
+            and own.keys().isdisjoint(("forward", "map_action", "exploration_noise"))
+        )
 
     def decide(
-        self, obs: Any, info: Any, mask: Any, state: Any, previous: Any, exploration_noise: bool
+        self,
+        obs: Columns,
+        info: Columns,
+        mask: np.ndarray | None,
+        state: Any,
+        previous: players.Previous,
+        exploration_noise: bool,
     ) -> Decision:
-        batch = Batch(obs=obs, info=info)
-        columns = {} if state is None else {"state": _columns(state)}
-        if mask is not None:
-            batch.mask = mask
-        with torch.no_grad():
-            result = self(batch, state)
-        act = _columns(result.act)
-        if exploration_noise:
-            act = self.exploration_noise(act, batch)
-        if "policy" in result:
-            columns["policy"] = _columns(result.policy)
-        return Decision(act, self.map_action(act), result.get("state"), columns)
+        if self.acts_natively(exploration_noise):
+            return (self._player or self._own_player()).decide(
+                obs, mask, state, previous, self.training
+            )
+        with drawing_from(None if self.has_actor else self.acting_noise):
+            return players.decide_by_forward(
+                self, obs, info, mask, state, previous, exploration_noise
+            )
+
+    def _own_player(self) -> players.Player:
+        if self._player is None:
+            self._player = players.Player(self, self.acting_noise)
+        return self._player
+
+    @property
+    def normalizers(self) -> list[Any]:
+        """The observation normalisers, each with the path of its leaf."""
+        if self._normalizers is None:
+            self._normalizers = self.actor.trunk.encoder.normalizers() if self.has_actor else []
+        return self._normalizers
+
+    @property
+    def records_observations(self) -> bool:
+        return self.training and bool(self.normalizers)
+
+    def record_observations(self, obs: Columns) -> None:
+        for path, normalizer in self.normalizers:
+            normalizer.record(pick(obs, path))
+
+    # Learning
+
+    def update(self, buffer: Any) -> dict[str, float]:
+        """Sample, `process_fn` and `learn`: once on a rollout, or `updates` times from replay."""
+        return updating.update(self, buffer)
+
+    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
+        """Add what `learn` needs to a sample, such as returns."""
+        return batch
+
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        """Change the weights, and return metrics. Under `priority` may be an error for each row."""
+        raise NotImplementedError(f"{type(self).__name__} must define learn.")
+
+    def captured(self, method: Callable[..., Any], training: bool = True) -> CapturedStep:
+        """One of this policy's methods as a step: a Batch of arrays in, a dict of arrays out.
+
+        The method gets float32 tensors on the policy's device and returns a dict of tensors.
+        """
+        key = getattr(method, "__func__", method), training
+        if key not in self._steps:
+            name = getattr(method, "__name__", "step")
+            self._steps[key] = self.new_step(method, name, self.learning_noise, training)
+        return self._steps[key]
+
+    def new_step(
+        self, function: Callable[..., Any], name: str, generator: torch.Generator, training: bool
+    ) -> CapturedStep:
+        def step(inputs: dict[str, Any]) -> dict[str, Any]:
+            tensors = map_tree(lambda x: x.float() if x.dtype == torch.float64 else x, inputs)
+            return function(wrap(tensors)) or {}
+
+        return CapturedStep(
+            step,
+            self,
+            name=f"{type(self).__name__}.{name}",
+            capture=self.capture,
+            generator=generator,
+            threads=vars(self).get("threads"),
+            training=training,
+            prepare=self.refresh if training else None,
+        )
+
+    def refresh(self) -> None:
+        """Fit optimisers and targets to networks that have been replaced."""
+        for child in self.children():
+            if isinstance(child, Follower):
+                child.refresh()
+
+    def capture_report(self) -> dict[str, str]:
+        """For each step that has run: "native, ..." or "eager, because ..."."""
+        acting = [self._player, *(server.player for server in self._servers.values())]
+        steps = [step for player in acting if player for step in player.steps.values()]
+        report = (
+            {"act": max((s.report() for s in steps), key=lambda r: "eager" in r)} if steps else {}
+        )
+        return report | {
+            step.name.partition(".")[2]: step.report() for step in self._steps.values()
+        }
+
+    # Saving and copying
+
+    def recipe(self) -> dict[str, Any]:
+        """What `rlkit.policy.rebuild` needs, as plain values."""
+        # Defaults may change between releases, so those that shape the networks are spelled out.
+        fixed = {n: v for n, v in self.settings().items() if self.hyperparameters[n].fixed}
+        spelled_out = fixed if type(self).__init__ is BasePolicy.__init__ else {}
+        return recipe.describe(type(self), {**spelled_out, **self._arguments})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the policy alone, for `rlkit.load_policy`."""
+        self.refresh()
+        checkpoint.save(self, path, meta={"kind": "policy", "policy": self.recipe()})
+
+    def _after_load(self) -> None:
+        self._steps: dict[Any, CapturedStep] = {}
+        self._servers: dict[bool, players.Evaluator] = {}
+        self._player: players.Player | None = None
+        self._normalizers: list[Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _CACHES}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._after_load()
+
+
+_SEED = Hyperparameter(None, "", int, name="seed")
+
+
+def _available(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, NotImplementedError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f"PyTorch cannot use the device {device!r} here: {reason}") from error

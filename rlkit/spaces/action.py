@@ -112,6 +112,7 @@ class ActionCodec:
         if not self.leaves:
             raise UnsupportedSpaceError(f"The action space {space} holds no action.")
         self.paths = [leaf.path for leaf in self.leaves]
+        self.dtypes = [leaf.dtype for leaf in self.leaves]
         counts = [count for leaf in self.leaves if leaf.mask_size for count in leaf.counts]
         self.mask_size = sum(counts)
         self._choice_starts = np.cumsum([0, *counts[:-1]])

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.spaces.action import MASK_KEYS
-from rlkit.spaces.columns import Columns, Path, pick, walk
+from rlkit.spaces.columns import Columns, Path, nest, pick, walk
 
 MIN_IMAGE_SIDE = 5
 
@@ -115,6 +115,9 @@ class ObservationCodec:
 
     def flatten(self, obs: Columns) -> list[np.ndarray]:
         return [pick(obs, leaf.path) for leaf in self.leaves]
+
+    def nest(self, values: list[np.ndarray]) -> Columns:
+        return nest([leaf.path for leaf in self.leaves], values)
 
     def find_fault(self, obs: Columns) -> Fault | None:
         """The first row that a network cannot read. Bounds and dtypes are not enforced."""

@@ -1,0 +1,21 @@
+"""The parts that algorithms are built from. Spaces, masks and memory are solved here, once."""
+
+from rlkit.nn.actor import Actor
+from rlkit.nn.critics import QEnsemble, ValueNetwork
+from rlkit.nn.heads import PolicyHead, QHead
+from rlkit.nn.mlp import MLP
+from rlkit.nn.normalizer import Normalizer
+from rlkit.nn.optimizer import Adam
+from rlkit.nn.target import Target
+
+__all__ = [
+    "MLP",
+    "Actor",
+    "Adam",
+    "Normalizer",
+    "PolicyHead",
+    "QEnsemble",
+    "QHead",
+    "Target",
+    "ValueNetwork",
+]

@@ -1,0 +1,200 @@
+"""Distributions over a policy's own actions.
+
+Unlike those of `torch.distributions`, they obey masks, do not branch on data, and draw their noise
+on the CPU whatever the device. Log-probabilities and entropies have one value per row.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rlkit.spaces.columns import Path, nest, pick
+
+# Far below any real logit, yet finite, so that 0 * log(0) is 0 and not NaN.
+_FORBIDDEN = -1e30
+_HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
+
+
+def uniform_like(x: Tensor) -> Tensor:
+    return torch.rand(x.shape, dtype=torch.float32).to(x.device)
+
+
+def normal_like(x: Tensor) -> Tensor:
+    return torch.randn(x.shape, dtype=torch.float32).to(x.device)
+
+
+class Distribution:
+    """Parameters are flat, `[rows, ...]`; actions are `[rows, *shape]`."""
+
+    shape: tuple[int, ...]
+
+    def mode(self) -> Any:
+        raise NotImplementedError
+
+    def sample(self) -> Any:
+        raise NotImplementedError
+
+    def log_prob(self, act: Any) -> Tensor:
+        raise NotImplementedError
+
+    def entropy(self) -> Tensor:
+        raise NotImplementedError
+
+    def _shaped(self, flat: Tensor) -> Tensor:
+        return flat.reshape(-1, *self.shape)
+
+    def _flat(self, act: Tensor) -> Tensor:
+        return act.reshape(-1, math.prod(self.shape))
+
+
+class Choices(Distribution):
+    """Scores `[rows, choices, options]`, of which only the `legal` ones can be chosen."""
+
+    def __init__(self, scores: Tensor, legal: Tensor | None, shape: tuple[int, ...]) -> None:
+        self.scores, self.legal, self.shape = scores, legal, shape
+
+    def restricted(self, values: Tensor, fill: float = -math.inf) -> Tensor:
+        return values if self.legal is None else values.masked_fill(~self.legal, fill)
+
+    def mode(self) -> Tensor:
+        return self._shaped(self.restricted(self.scores).argmax(-1))
+
+    def at(self, values: Tensor, act: Tensor) -> Tensor:
+        """`[rows, choices]`: for each choice, the entry of `values` at the chosen option."""
+        return values.gather(2, self._flat(act).long().unsqueeze(2)).squeeze(2)
+
+    def count_legal(self) -> Tensor:
+        """`[rows, choices]`."""
+        return self.restricted(torch.ones_like(self.scores), 0).sum(-1)
+
+
+class Categorical(Choices):
+    """Independent choices, with the scores as logits."""
+
+    def log_probs(self) -> Tensor:
+        return self.restricted(self.scores, _FORBIDDEN).log_softmax(-1)
+
+    def sample(self) -> Tensor:
+        gumbel = -(-uniform_like(self.scores).clamp_min(1e-20).log()).log()
+        return self._shaped(self.restricted(self.scores + gumbel).argmax(-1))
+
+    def log_prob(self, act: Tensor) -> Tensor:
+        return self.at(self.log_probs(), act).sum(1)
+
+    def entropy(self) -> Tensor:
+        log_probs = self.restricted(self.log_probs(), 0)
+        return -(log_probs.exp() * log_probs).sum((1, 2))
+
+    def outcomes(self) -> tuple[None, Tensor, Tensor]:
+        """Like `Squashed.outcomes`, but exact: every option of one choice, `[rows, options]`."""
+        log_probs = self.log_probs().squeeze(1)
+        return None, log_probs.exp(), self.restricted(log_probs.unsqueeze(1), 0).squeeze(1)
+
+
+class ActionValues(Choices):
+    """The scores are Q-values. As a distribution it is greedy, but for a chance `epsilon`."""
+
+    def of(self, act: Tensor) -> Tensor:
+        """`[rows, choices]`."""
+        return self.at(self.scores, act)
+
+    def sample(self, epsilon: Any = 0.0) -> Tensor:
+        noise = uniform_like(torch.cat([self.scores, self.scores[..., :1]], dim=-1))
+        random = self._shaped(self.restricted(noise[..., 1:]).argmax(-1))
+        return torch.where(self._shaped(noise[..., 0] < epsilon), random, self.mode())
+
+    def log_prob(self, act: Tensor, epsilon: Any = 0.0) -> Tensor:
+        greedy = (self._flat(act) == self._flat(self.mode())).float()
+        return (greedy * (1 - epsilon) + epsilon / self.count_legal()).log().sum(1)
+
+
+class Bernoulli(Distribution):
+    def __init__(self, logits: Tensor, shape: tuple[int, ...]) -> None:
+        self.logits, self.shape = logits, shape
+
+    def mode(self) -> Tensor:
+        return self._shaped((self.logits > 0).float())
+
+    def sample(self) -> Tensor:
+        return self._shaped((uniform_like(self.logits) < self.logits.sigmoid()).float())
+
+    def log_prob(self, act: Tensor) -> Tensor:
+        return (self._flat(act) * self.logits - F.softplus(self.logits)).sum(1)
+
+    def entropy(self) -> Tensor:
+        return (F.softplus(self.logits) - self.logits.sigmoid() * self.logits).sum(1)
+
+
+class Gaussian(Distribution):
+    def __init__(self, mean: Tensor, log_std: Tensor, shape: tuple[int, ...]) -> None:
+        self.mean, self.log_std, self.shape = mean, log_std, shape
+
+    def mode(self) -> Tensor:
+        return self._shaped(self.mean)
+
+    def sample(self) -> Tensor:
+        return self._shaped(self.mean + self.log_std.exp() * normal_like(self.mean))
+
+    def log_prob(self, act: Tensor) -> Tensor:
+        return self._density((self._flat(act) - self.mean) * (-self.log_std).exp())
+
+    def _density(self, noise: Tensor) -> Tensor:
+        return (-0.5 * noise * noise - self.log_std - _HALF_LOG_TAU).sum(1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + 0.5 + _HALF_LOG_TAU).expand_as(self.mean).sum(1)
+
+
+class Squashed(Gaussian):
+    """The tanh of a Gaussian (Haarnoja et al. 2018, appendix C)."""
+
+    def mode(self) -> Tensor:
+        return super().mode().tanh()
+
+    def sample(self) -> Tensor:
+        return super().sample().tanh()
+
+    def log_prob(self, act: Tensor) -> Tensor:
+        act = self._flat(act).clamp(-1 + 1e-6, 1 - 1e-6)
+        inner = 0.5 * (act.log1p() - (-act).log1p())
+        return super().log_prob(inner) - self._log_slope(inner)
+
+    def entropy(self) -> Tensor:
+        """An estimate from one sample: there is no closed form."""
+        return -self.outcomes()[2].squeeze(1)
+
+    def outcomes(self) -> tuple[Tensor, float, Tensor]:
+        """For expectations: one differentiable sample, its weight, and its log-probability."""
+        noise = normal_like(self.mean)
+        inner = self.mean + self.log_std.exp() * noise
+        log_prob = self._density(noise) - self._log_slope(inner)
+        return self._shaped(inner.tanh()), 1.0, log_prob.unsqueeze(1)
+
+    @staticmethod
+    def _log_slope(inner: Tensor) -> Tensor:
+        # log(1 - tanh(x)^2), in a form that stays exact where tanh saturates.
+        return (2 * (math.log(2) - inner - F.softplus(-2 * inner))).sum(1)
+
+
+class Joint(Distribution):
+    """Independent parts, one for each leaf of a nested action."""
+
+    def __init__(self, paths: Sequence[Path], parts: Sequence[Distribution]) -> None:
+        self.paths, self.parts = paths, parts
+
+    def mode(self) -> Any:
+        return nest(self.paths, [part.mode() for part in self.parts])
+
+    def sample(self) -> Any:
+        return nest(self.paths, [part.sample() for part in self.parts])
+
+    def log_prob(self, act: Any) -> Tensor:
+        pairs = zip(self.parts, self.paths, strict=True)
+        return torch.stack([part.log_prob(pick(act, path)) for part, path in pairs]).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self.parts]).sum(0)

@@ -1,0 +1,155 @@
+"""From observations to feature vectors, leaf by leaf."""
+
+import difflib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.nn.mlp import orthogonal, output_size
+from rlkit.nn.normalizer import Normalizer
+from rlkit.spaces import Columns, ObservationCodec, ObservationLeaf
+from rlkit.spaces.columns import nest
+
+# The smallest image that the network of Mnih et al. (2015) can read.
+NATURE_SIDE = 36
+
+
+def cnn(shape: Sequence[int], gain: float | None = None) -> nn.Sequential:
+    """The Nature DQN network for `[channels, height, width]`, or a smaller one for small images."""
+    channels, *sides = shape
+    if min(sides) >= NATURE_SIDE:
+        plan, features = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512
+    else:
+        plan, features = [(16, 3, 1 if min(sides) < 10 else 2, 1), (32, 3, 2, 1)], 128
+    network = nn.Sequential()
+    for filters, kernel, stride, padding in plan:
+        network.append(orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding), gain))
+        network.append(nn.ReLU())
+        channels, sides = filters, [(n + 2 * padding - kernel) // stride + 1 for n in sides]
+    linear = orthogonal(nn.Linear(channels * math.prod(sides), features), gain)
+    return network.extend([nn.Flatten(), linear, nn.ReLU()])
+
+
+class OneHot(nn.Module):
+    """`[..., choices]` of integers to `[..., options]`: one block of options for each choice."""
+
+    choice: Tensor
+    option: Tensor
+
+    def __init__(self, counts: Any, start: Any = 0) -> None:
+        super().__init__()
+        sizes = np.ravel(counts)
+        starts = np.broadcast_to(np.ravel(start), sizes.shape)
+        options = [np.arange(first, first + n) for first, n in zip(starts, sizes, strict=True)]
+        self.register_buffer("option", torch.tensor(np.concatenate(options)), persistent=False)
+        choice = torch.tensor(np.repeat(np.arange(len(sizes)), sizes))
+        self.register_buffer("choice", choice, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        chosen = x if x.shape[-1] == 1 else x.index_select(-1, self.choice)
+        return (chosen == self.option).float()
+
+
+class LeafReader(nn.Module):
+    """Makes one leaf ready for a network: float32, scaled, one-hot, or an image channels first."""
+
+    def __init__(self, leaf: ObservationLeaf, frames: int, normalize: bool) -> None:
+        super().__init__()
+        self.name, self.kind, self.divisor = leaf.name, leaf.kind, leaf.divisor
+        self.frames = (frames,) if frames > 1 else ()
+        self.shape, self.channels_last = leaf.shape, leaf.channels_last
+        self.transform: nn.Module | None = None
+        if leaf.kind == "category":
+            self.transform = OneHot(leaf.counts, leaf.start)
+        elif leaf.kind == "float" and normalize:
+            self.transform = Normalizer(leaf.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if tuple(x.shape[1:]) != self.frames + self.shape:
+            raise ValueError(
+                f"The policy reads {self.name} of shape {self.frames + self.shape} but was given "
+                f"{tuple(x.shape[1:])}. The buffer's stack_num must equal the policy's "
+                "frame_stack; policy.make_buffer(num_envs) makes a buffer that fits."
+            )
+        if self.kind == "category":
+            x = x.reshape(*x.shape[: 1 + len(self.frames)], math.prod(self.shape))
+        else:
+            x = x.float() if self.divisor == 1 else x.float() * (1 / self.divisor)
+        if self.kind == "image":
+            x = x.movedim(-1, -3) if self.channels_last else x
+            return x.unsqueeze(1) if x.ndim == 3 else x.flatten(1, -3)
+        x = x if self.transform is None else self.transform(x)
+        return x.unsqueeze(1) if x.ndim == 1 else x
+
+
+class Encoder(nn.Module):
+    """Joins the features of all leaves: a CNN's for an image, the values themselves otherwise.
+
+    `custom` is one module for the whole observation, or a dict of modules by dotted leaf name.
+    """
+
+    def __init__(
+        self,
+        codec: ObservationCodec,
+        custom: nn.Module | Mapping[str, nn.Module] | None = None,
+        frames: int = 1,
+        normalize: bool = False,
+        gain: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.paths = tuple(leaf.path for leaf in codec.leaves)
+        self.readers = nn.ModuleList(LeafReader(leaf, frames, normalize) for leaf in codec.leaves)
+        stack = (frames,) if frames > 1 else ()
+        examples = [
+            reader(torch.zeros(2, *stack, *leaf.shape))
+            for reader, leaf in zip(self.readers, codec.leaves, strict=True)
+        ]
+        advice = "It gets float32 tensors, with images channels first and categories one-hot."
+        self.whole = custom if isinstance(custom, nn.Module) else None
+        self.parts = nn.ModuleList()
+        if self.whole is not None:
+            self.size = output_size(self.whole, nest(self.paths, examples), "`encoder`", advice)
+            return
+        names = [".".join(path) for path in self.paths]
+        by_name = _by_leaf(custom, names)
+        self.size = 0
+        for name, leaf, example in zip(names, codec.leaves, examples, strict=True):
+            part = by_name.get(name)
+            if part is None:
+                part = cnn(example.shape[1:], gain) if leaf.kind == "image" else nn.Identity()
+            self.parts.append(part)
+            self.size += output_size(part, example, f"The encoder of {leaf.name}", advice)
+
+    def forward(self, leaves: Sequence[Tensor]) -> Tensor:
+        ready = [reader(leaf) for reader, leaf in zip(self.readers, leaves, strict=True)]
+        if self.whole is not None:
+            return self.whole(nest(self.paths, ready)).flatten(1)
+        features = [part(x).flatten(1) for part, x in zip(self.parts, ready, strict=True)]
+        return features[0] if len(features) == 1 else torch.cat(features, dim=1)
+
+    def normalizers(self) -> list[tuple[Columns, Normalizer]]:
+        """Each normaliser, with the path of its leaf."""
+        transforms = zip(self.paths, (reader.transform for reader in self.readers), strict=True)
+        return [(path, each) for path, each in transforms if isinstance(each, Normalizer)]
+
+
+def _by_leaf(custom: Any, names: list[str]) -> Mapping[str, nn.Module]:
+    if custom is None:
+        return {}
+    if not isinstance(custom, Mapping) or not all(
+        isinstance(m, nn.Module) for m in custom.values()
+    ):
+        raise TypeError(
+            "`encoder` must be a torch.nn.Module, or a dict of them by leaf name, "
+            f"not {custom!r:.100}."
+        )
+    for name in custom:
+        if name not in names:
+            nearest = difflib.get_close_matches(str(name), names, n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            raise ValueError(f"`encoder` names the leaf {name!r}, but there are {names}.{hint}")
+    return custom

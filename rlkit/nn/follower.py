@@ -1,0 +1,25 @@
+"""The base of modules whose state is derived from other parts of their policy."""
+
+from operator import attrgetter
+from typing import Any
+
+from torch import nn
+
+
+class Follower(nn.Module):
+    """Finds its sources by name each time, so it follows a part that the user has replaced."""
+
+    _unsaved = ("_owner",)
+    _owner: nn.Module
+
+    def __init__(self, owner: nn.Module, *names: str) -> None:
+        super().__init__()
+        vars(self)["_owner"] = owner  # past `__setattr__`, which would make it a child
+        self.names = names
+
+    def sources(self) -> list[Any]:
+        return [attrgetter(name)(self._owner) for name in self.names]
+
+    def refresh(self) -> None:
+        """Fit the derived state to the sources' present structure. Never part of a trace."""
+        raise NotImplementedError

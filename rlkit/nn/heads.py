@@ -1,0 +1,126 @@
+"""Output layers: from features and a mask to a distribution over actions."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.nn.distributions import (
+    ActionValues,
+    Bernoulli,
+    Categorical,
+    Distribution,
+    Gaussian,
+    Joint,
+    Squashed,
+)
+from rlkit.nn.mlp import orthogonal
+from rlkit.spaces import ActionCodec, ActionLeaf
+
+LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class ChoiceLayout(nn.Module):
+    """Arranges a flat row of options as `[choices, options]`, padding the shorter choices."""
+
+    index: Tensor
+    exists: Tensor
+
+    def __init__(self, leaf: ActionLeaf) -> None:
+        super().__init__()
+        counts = np.array(leaf.counts)
+        self.grid, self.ragged = (len(counts), int(counts.max())), len(set(leaf.counts)) > 1
+        options = np.arange(counts.max())
+        exists = options < counts[:, None]
+        index = np.where(exists, (counts.cumsum() - counts)[:, None] + options, 0)
+        self.register_buffer("index", torch.tensor(index.ravel()), persistent=False)
+        self.register_buffer("exists", torch.tensor(exists), persistent=False)
+
+    def forward(self, flat: Tensor) -> Tensor:
+        """`[..., all options]` to `[..., choices, options]`."""
+        return (flat.index_select(-1, self.index) if self.ragged else flat).unflatten(-1, self.grid)
+
+    def legal(self, mask: Tensor | None) -> Tensor | None:
+        if mask is None:
+            return self.exists if self.ragged else None
+        legal = self(mask) & self.exists
+        # A final observation may forbid everything. Its value must still be finite.
+        return (legal | ~legal.any(-1, keepdim=True)) & self.exists
+
+
+class _LeafHead(nn.Module):
+    def __init__(
+        self, in_features: int, leaf: ActionLeaf, squash: bool, log_std: float, gain: float | None
+    ) -> None:
+        super().__init__()
+        self.kind, self.shape, self.squash = leaf.kind, leaf.shape, squash
+        self.output = orthogonal(nn.Linear(in_features, leaf.mask_size or leaf.size), gain)
+        if leaf.kind == "choice":
+            self.layout = ChoiceLayout(leaf)
+        elif leaf.kind == "box" and squash:
+            self.spread = orthogonal(nn.Linear(in_features, leaf.size), gain)
+        elif leaf.kind == "box":
+            self.log_std = nn.Parameter(torch.full((leaf.size,), float(log_std)))
+
+    def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
+        output = self.output(features)
+        if self.kind == "choice":
+            return Categorical(self.layout(output), self.layout.legal(mask), self.shape)
+        if self.kind == "bits":
+            return Bernoulli(output, self.shape)
+        if self.squash:
+            return Squashed(output, self.spread(features).clamp(*LOG_STD_RANGE), self.shape)
+        return Gaussian(output, self.log_std, self.shape)
+
+
+class PolicyHead(nn.Module):
+    """A distribution for any action space: categorical, Bernoulli and Gaussian parts.
+
+    Args:
+        squash: Box actions are the tanh of a Gaussian whose spread depends on the features.
+            Otherwise the spread is a free parameter, and the env's action is clipped.
+        log_std: The first value of that parameter.
+        gain: Of orthogonal initial weights. A small one starts the policy near uniform.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        actions: ActionCodec,
+        squash: bool = False,
+        log_std: float = 0.0,
+        gain: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.paths, self.spans = tuple(actions.paths), tuple(actions.mask_spans)
+        self.leaves = nn.ModuleList(
+            _LeafHead(in_features, leaf, squash, log_std, gain) for leaf in actions.leaves
+        )
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Distribution:
+        parts = [
+            leaf(features, None if mask is None else mask[:, start:end])
+            for leaf, (start, end) in zip(self.leaves, self.spans, strict=True)
+        ]
+        return Joint(self.paths, parts) if self.paths[0] else parts[0]
+
+
+class QHead(nn.Module):
+    """Q-values for each option of each choice (Tavakoli et al. 2018 where there are several).
+
+    `dueling` adds a state value to advantages that have mean zero (Wang et al. 2016).
+    """
+
+    def __init__(self, in_features: int, actions: ActionCodec, dueling: bool = False) -> None:
+        super().__init__()
+        (leaf,) = actions.leaves
+        self.shape, self.layout = leaf.shape, ChoiceLayout(leaf)
+        self.output = nn.Linear(in_features, leaf.mask_size)
+        self.value = nn.Linear(in_features, 1) if dueling else None
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> ActionValues:
+        q = self.layout(self.output(features))
+        if self.value is not None:
+            exists = self.layout.exists
+            mean = (q * exists).sum(-1, keepdim=True) / exists.sum(-1, keepdim=True)
+            q = q - mean + self.value(features).unsqueeze(1)
+        return ActionValues(q, self.layout.legal(mask), self.shape)

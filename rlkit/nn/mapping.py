@@ -1,0 +1,56 @@
+"""`ActionCodec`'s mapping in PyTorch, so that it is captured and exported with the network."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.nn.encoders import OneHot
+from rlkit.spaces import ActionLeaf
+
+
+class LeafMapping(nn.Module):
+    """From a policy's own action to the env's, for one leaf."""
+
+    start: Tensor
+    center: Tensor
+    scale: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, leaf: ActionLeaf) -> None:
+        super().__init__()
+        self.kind, self.size = leaf.kind, leaf.mask_size or leaf.size
+        # PyTorch can hardly compute in wide unsigned types; callers cast those at the end.
+        wide = leaf.dtype.kind == "u" and leaf.dtype.itemsize > 1
+        self.dtype = torch.int64 if wide else torch.from_numpy(np.zeros(0, leaf.dtype)).dtype
+        constants: dict[str, Any] = {}
+        if leaf.kind == "choice":
+            self.one_hot = OneHot(leaf.counts)
+            constants = {"start": leaf.start}
+        elif leaf.kind == "box":
+            self.integer = leaf.integer
+            constants = {name: getattr(leaf, name) for name in ("center", "scale", "low", "high")}
+        for name, value in constants.items():
+            self.register_buffer(name, torch.tensor(value), persistent=False)
+
+    def forward(self, act: Tensor) -> Tensor:
+        if self.kind == "choice":
+            act = act + self.start
+        elif self.kind == "box":
+            act = self._scaled(act)
+        return act.to(self.dtype)
+
+    def _scaled(self, act: Tensor) -> Tensor:
+        act = self.center + self.scale * act.double()
+        return torch.minimum(
+            torch.maximum(act.round() if self.integer else act, self.low), self.high
+        )
+
+    def features(self, act: Tensor) -> Tensor:
+        """An action as a network's input. Own actions that the env cannot tell apart are equal."""
+        if self.kind == "box":
+            act = (self._scaled(act) - self.center) / torch.where(self.scale == 0, 1, self.scale)
+        act = act.unsqueeze(1) if act.ndim == 1 else act.flatten(1)
+        return self.one_hot(act) if self.kind == "choice" else act.float()

@@ -1,0 +1,90 @@
+"""Fully connected networks, ours or the user's."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlkit.capture.settings import in_mode
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "elu": nn.ELU,
+    "silu": nn.SiLU,
+    "gelu": nn.GELU,
+}
+
+
+def orthogonal(layer: Any, gain: float | None) -> Any:
+    """Initialise a linear or convolutional layer. A gain of None keeps PyTorch's own scheme."""
+    if gain is not None:
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class MLP(nn.Sequential):
+    """Hidden layers, each with its activation. It has no output layer; heads add their own."""
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden: Sequence[int],
+        activation: str = "relu",
+        gain: float | None = None,
+    ) -> None:
+        super().__init__()
+        for before, after in zip((in_features, *hidden), hidden, strict=False):
+            self.append(orthogonal(nn.Linear(before, after), gain))
+            self.append(ACTIVATIONS[activation]())
+
+
+def output_size(module: nn.Module, example: Any, what: str, advice: str) -> int:
+    """How many features `module` gives for each row of `example`, which has two rows."""
+    try:
+        with torch.no_grad(), in_mode(module, False):
+            output = module(example)
+    except (RuntimeError, TypeError, KeyError, ValueError) as error:
+        shape = tuple(example.shape[1:]) if isinstance(example, torch.Tensor) else list(example)
+        raise ValueError(f"{what} failed on rows of {shape}: {error}. {advice}") from error
+    if not isinstance(output, torch.Tensor) or output.ndim < 2 or len(output) != 2:
+        found = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
+        raise ValueError(f"{what} must return one tensor [rows, features]; 2 rows gave {found}.")
+    return math.prod(output.shape[1:])
+
+
+class Bodies:
+    """Makes the hidden layers of each network of a policy: MLPs, or the user's `network`."""
+
+    def __init__(
+        self,
+        hidden: Sequence[int],
+        activation: str,
+        network: nn.Module | Callable[[int], nn.Module] | None = None,
+        gain: float | None = None,
+    ) -> None:
+        self.hidden, self.activation, self.network, self.gain = hidden, activation, network, gain
+        self._template = copy.deepcopy(network) if isinstance(network, nn.Module) else None
+        self._made = 0
+
+    def make(self, in_features: int) -> tuple[nn.Module, int]:
+        """A new body, and the number of features that it gives."""
+        self._made += 1
+        if self.network is None:
+            body = MLP(in_features, self.hidden, self.activation, self.gain)
+            return body, (in_features, *self.hidden)[-1]
+        module: Any = self.network
+        if self._template is None:
+            module = self.network(in_features)
+        elif self._made > 1:
+            module = copy.deepcopy(self._template)
+            for part in module.modules():
+                getattr(part, "reset_parameters", lambda: None)()
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"`network` must give a torch.nn.Module, not {type(module).__name__}.")
+        advice = "Actor and critics may differ in input size: pass network=lambda in_features: ..."
+        return module, output_size(module, torch.zeros(2, in_features), "`network`", advice)

@@ -1,0 +1,99 @@
+"""Adam, written so that a whole gradient step can be captured."""
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.capture import require
+from rlkit.errors import NonFiniteError
+from rlkit.nn.follower import Follower
+
+
+class Adam(Follower):
+    """Adam (Kingma and Ba 2015) for the modules or parameters of `owner` that `names` name.
+
+    The moments are flat vectors, but parameters keep their own memory, so copying, moving and
+    loading a policy need no care. A loss or gradient that is not finite changes nothing.
+    """
+
+    first: Tensor
+    second: Tensor
+    steps: Tensor
+
+    def __init__(
+        self,
+        owner: nn.Module,
+        *names: str,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__(owner, *names)
+        self.betas, self.eps = betas, eps
+        self.sizes: dict[str, int] = {}
+        self.register_buffer("first", torch.zeros(0))
+        self.register_buffer("second", torch.zeros(0))
+        self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
+        self.refresh()
+
+    def _named_parameters(self) -> dict[str, Tensor]:
+        found: dict[int, tuple[str, Tensor]] = {}
+        for name, source in zip(self.names, self.sources(), strict=True):
+            named = (
+                source.named_parameters(name) if isinstance(source, nn.Module) else [(name, source)]
+            )
+            for path, parameter in named:
+                found.setdefault(id(parameter), (path, parameter))
+        return dict(found.values())
+
+    def refresh(self) -> None:
+        parameters = self._named_parameters()
+        sizes = {name: parameter.numel() for name, parameter in parameters.items()}
+        if list(sizes.items()) != list(self.sizes.items()):
+            for moment in ("first", "second"):
+                flat = getattr(self, moment)
+                old = dict(zip(self.sizes, flat.split(list(self.sizes.values())), strict=True))
+                kept = [
+                    old[n] if self.sizes.get(n) == k else flat.new_zeros(k)
+                    for n, k in sizes.items()
+                ]
+                setattr(self, moment, torch.cat([flat[:0], *kept]))
+            self.sizes = sizes
+
+    def minimize(self, loss: Tensor, lr: float, max_norm: float | None = None) -> None:
+        """One step down the gradient of `loss`, scaled down to `max_norm` if it is longer."""
+        self.step(self.gradient(loss, max_norm), lr)
+
+    def gradient(self, loss: Tensor, max_norm: float | None = None) -> Tensor:
+        """The checked, flat gradient. Frozen and unused parameters get zeros."""
+        what = f"the loss of {' and '.join(self.names)}"
+        require(loss.isfinite(), lambda: _diverged(what))
+        parameters = list(self._named_parameters().values())
+        free = [parameter for parameter in parameters if parameter.requires_grad]
+        found = iter(torch.autograd.grad(loss, free, materialize_grads=True) if free else ())
+        grads = [next(found) if p.requires_grad else torch.zeros_like(p) for p in parameters]
+        flat = torch.cat([grad.reshape(-1) for grad in grads])
+        norm = torch.linalg.vector_norm(flat)
+        require(norm.isfinite(), lambda: _diverged(f"the gradient of {what}"))
+        return flat if max_norm is None else flat * (max_norm / (norm + 1e-6)).clamp(max=1)
+
+    @torch.no_grad()
+    def step(self, gradient: Tensor, lr: float) -> None:
+        beta1, beta2 = self.betas
+        self.steps.add_(1)
+        self.first.copy_(self.first * beta1 + gradient * (1 - beta1))
+        self.second.copy_(self.second * beta2 + gradient * gradient * (1 - beta2))
+        steps = self.steps.double()
+        size, unbias = (lr / (1 - beta1**steps)).float(), (1 - beta2**steps).rsqrt().float()
+        change = size * self.first / (self.second.sqrt() * unbias + self.eps)
+        parameters = self._named_parameters().values()
+        for parameter, part in zip(
+            parameters, change.split(list(self.sizes.values())), strict=True
+        ):
+            if parameter.requires_grad:
+                parameter.sub_(part.view_as(parameter))
+
+
+def _diverged(what: str) -> NonFiniteError:
+    return NonFiniteError(
+        f"{what[0].upper()}{what[1:]} is NaN or infinite. This step changed no weights. Look for "
+        "huge rewards or observations, a learning rate that is too high, or a fault in a loss."
+    )

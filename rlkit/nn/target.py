@@ -1,0 +1,47 @@
+"""Target networks."""
+
+import copy
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from rlkit.nn.follower import Follower
+
+
+def _structure(module: nn.Module) -> list[Any]:
+    tensors = (*module.parameters(), *module.buffers())
+    return [*map(type, module.modules()), *(tensor.shape for tensor in tensors)]
+
+
+class Target(Follower):
+    """A frozen copy of the module of `owner` that `name` names. Call it as you would the module."""
+
+    def __init__(self, owner: nn.Module, name: str) -> None:
+        super().__init__(owner, name)
+        self.module = nn.Module()
+        self.refresh()
+
+    def refresh(self) -> None:
+        (source,) = self.sources()
+        if _structure(source) != _structure(self.module):
+            self.module = copy.deepcopy(source).requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """The copy stays in evaluation mode."""
+        self.training = mode
+        self.module.eval()
+        return self
+
+    @torch.no_grad()
+    def forward(self, *args: Any) -> Any:
+        return self.module(*args)
+
+    @torch.no_grad()
+    def follow(self, tau: float | None = None) -> None:
+        """Move the weights by the fraction `tau`, or all the way. Statistics are always copied."""
+        (source,) = self.sources()
+        for own, new in zip(self.module.parameters(), source.parameters(), strict=True):
+            own.copy_(new if tau is None else own + tau * (new - own))
+        for statistic, value in zip(self.module.buffers(), source.buffers(), strict=True):
+            statistic.copy_(value)

@@ -1,0 +1,106 @@
+"""The part of a policy that its actor and critics share: frames, encoders and memory.
+
+It reads a *view*, a Batch or dict of tensors with one row per step:
+
+- `obs`, and `prev_act` and `prev_rew` if they are inputs;
+- `state`, the stored state before each step. If that holds no frames, `obs` is already stacked;
+- `restart`, `[time, sequence]`, if the rows are sequences, time first. Where it is true, memory
+  goes on from the row's stored state;
+- `history` and `position`, if memory must first run over other rows, without gradients: their view,
+  and the rows of it after which this view starts.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.nn.encoders import Encoder
+from rlkit.nn.mapping import LeafMapping
+from rlkit.nn.memory import Memory
+from rlkit.spaces import ActionCodec, ObservationCodec
+from rlkit.spaces.columns import pick
+
+
+class Trunk(nn.Module):
+    """For a plain vector observation it has no parameters, so actor and critic share nothing."""
+
+    def __init__(
+        self,
+        observations: ObservationCodec,
+        actions: ActionCodec,
+        encoder: Encoder,
+        *,
+        frames: int = 1,
+        memory: str | None = None,
+        memory_size: int = 64,
+        previous_action: bool = False,
+        previous_reward: bool = False,
+    ) -> None:
+        super().__init__()
+        self.encoder, self.frames, self.previous_reward = encoder, frames, previous_reward
+        self.action_paths = tuple(actions.paths)
+        self.previous_action = nn.ModuleList(
+            LeafMapping(leaf) for leaf in actions.leaves if previous_action
+        )
+        self.size = encoder.size + previous_reward
+        self.size += sum(leaf.mask_size or leaf.size for leaf in actions.leaves if previous_action)
+        self.memory = Memory(memory, self.size, memory_size) if memory else None
+        self.state_layout: dict[str, tuple[tuple[int, ...], str]] = {}
+        if self.memory is not None:
+            self.size = memory_size
+            self.state_layout["memory"] = (self.memory.state_size,), "float32"
+        if frames > 1:
+            self.state_layout["started"] = (), "bool"
+            for number, leaf in enumerate(observations.leaves):
+                dtype = {"category": "int64"}.get(leaf.kind, "float32")
+                dtype = "uint8" if leaf.kind == "image" and leaf.space.dtype == np.uint8 else dtype
+                self.state_layout[f"frames{number}"] = (frames - 1, *leaf.shape), dtype
+
+    def initial_state(self, rows: int) -> dict[str, np.ndarray]:
+        """The state at the start of an episode. Empty for a policy that has none."""
+        layout = self.state_layout.items()
+        return {name: np.zeros((rows, *shape), dtype) for name, (shape, dtype) in layout}
+
+    def forward(self, view: Any) -> Tensor:
+        """Features `[rows, size]`."""
+        return self.advance(view)[0]
+
+    def advance(self, view: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        """The features of each row, and the state after it."""
+        leaves = [pick(view["obs"], path) for path in self.encoder.paths]
+        state: dict[str, Tensor] = {}
+        if "state" in view and "started" in view["state"]:
+            leaves = self._stacked(leaves, view["state"], state)
+        parts = [self.encoder(leaves)]
+        for mapping, path in zip(self.previous_action, self.action_paths, strict=False):
+            parts.append(mapping.features(pick(view["prev_act"], path)))  # type: ignore[operator]
+        if self.previous_reward:
+            parts.append(view["prev_rew"].float().unsqueeze(1))
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        if self.memory is not None:
+            features, state["memory"] = self._remember(self.memory, features, view)
+        return features, state
+
+    def _stacked(self, leaves: list[Tensor], before: Any, after: dict[str, Tensor]) -> list[Tensor]:
+        """Each leaf behind its earlier frames. An episode's first frame stands in for those."""
+        after["started"] = torch.ones_like(before["started"])
+        stacks = []
+        for number, leaf in enumerate(leaves):
+            frames = before[f"frames{number}"]
+            newest = leaf.unsqueeze(1).to(frames.dtype)
+            started = before["started"].reshape(-1, *[1] * leaf.ndim)
+            stacks.append(torch.cat([torch.where(started, frames, newest), newest], dim=1))
+            after[f"frames{number}"] = stacks[-1][:, 1:]
+        return stacks
+
+    def _remember(self, memory: Memory, x: Tensor, view: Any) -> tuple[Tensor, Tensor]:
+        stored = view["state"]["memory"] if "state" in view else None
+        restart = view.get("restart")
+        if "history" in view:
+            with torch.no_grad():
+                first = self.advance(view["history"])[1]["memory"][view["position"]]
+        else:
+            first = stored if restart is None else stored[: restart.shape[1]]  # type: ignore
+        return memory(x, first, stored, restart)

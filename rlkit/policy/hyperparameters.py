@@ -1,0 +1,139 @@
+"""Hyperparameters: declared once, with a type, a default and a line of meaning."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_EXPECTED = {
+    float: "a number",
+    int: "a whole number",
+    bool: "True or False",
+    str: "a name",
+    tuple: "a tuple of positive whole numbers, such as (64, 64)",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Hyperparameter:
+    default: Any
+    doc: str
+    kind: type
+    low: float = 0
+    high: float = math.inf
+    choices: tuple[str, ...] = ()
+    optional: bool = False
+    fixed: bool = False
+    needs: str | None = None
+    name: str = ""
+
+    def check(self, value: Any) -> Any:
+        """`value` as this hyperparameter's own type, or an error that says what it must be."""
+        if self.kind is object or (value is None and self.optional):
+            return value
+        if not _fits(value, self.kind):
+            raise TypeError(self._complaint(_EXPECTED[self.kind], value))
+        if self.kind is tuple:
+            return tuple(int(item) for item in value)
+        value = self.kind(value)
+        if self.choices and value not in self.choices:
+            raise ValueError(self._complaint(f"one of {', '.join(map(repr, self.choices))}", value))
+        if self.kind in (int, float) and not (
+            self.low <= value <= self.high and abs(value) < math.inf
+        ):
+            limits = f"between {self.low} and {self.high}"
+            limits = limits if self.high < math.inf else f"finite and at least {self.low}"
+            raise ValueError(self._complaint(limits, value))
+        return value
+
+    def parse(self, text: str) -> Any:
+        """A value as typed on a command line."""
+        word = text.strip().lower()
+        if word == "none" and self.optional:
+            return None
+        try:
+            if self.kind is tuple:
+                value: Any = [int(n) for n in word.strip("()[]").replace(",", " ").split()]
+            elif self.kind in (int, float):
+                value = float(word)
+            else:
+                value = _FLAGS[word] if self.kind is bool else word
+            return self.check(value)
+        except (KeyError, TypeError, ValueError) as error:
+            if str(error).startswith(f"{self.name} must") and isinstance(error, ValueError):
+                raise
+            raise ValueError(self._complaint(_EXPECTED[self.kind], text)) from None
+
+    def _complaint(self, expected: str, value: Any) -> str:
+        return f"{self.name} must be {expected}{' or None' * self.optional}, not {value!r}."
+
+
+def _fits(value: Any, kind: type) -> bool:
+    if kind is tuple:
+        return isinstance(value, tuple | list) and all(_fits(n, int) and n > 0 for n in value)
+    if isinstance(value, bool | np.bool_):
+        return kind is bool
+    if kind is int:
+        return isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    return isinstance(value, Real if kind is float else kind)
+
+
+def hyperparameter(default: T, doc: str, *, kind: type | None = None, **options: Any) -> T:
+    """Declare a hyperparameter in the body of a policy class.
+
+    Args:
+        default: Its value unless the constructor is given another. None makes it optional.
+        doc: One line of meaning, which `--help` shows.
+        kind: float, int, bool, str, tuple (of sizes) or object (code); by default the default's.
+        **options: `low` (by default 0), `high`, `choices`; `optional` allows None; `fixed` forbids
+            assigning it later; `needs` names the hyperparameter without which it has no effect.
+    """
+    kind = kind or (object if default is None else type(default))
+    options = {"optional": default is None, "fixed": kind is object, **options}
+    declaration: Any = Hyperparameter(
+        default, doc, kind if kind in _EXPECTED else object, **options
+    )
+    return declaration
+
+
+def declared_in(cls: Any) -> dict[str, Hyperparameter]:
+    """Those of a class and its bases. A plain value in a subclass changes the default."""
+    found: dict[str, Hyperparameter] = {}
+    for base in reversed(cls.__mro__):
+        groups = [*vars(base).get("includes", ()), vars(base)]
+        for name, value in (item for group in groups for item in group.items()):
+            if isinstance(value, Hyperparameter):
+                found[name] = dataclasses.replace(value, name=name)
+            elif name in found:
+                found[name] = dataclasses.replace(found[name], default=found[name].check(value))
+    return found
+
+
+def resolve(cls: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The value of every hyperparameter of `cls`."""
+    declared: dict[str, Hyperparameter] = cls.hyperparameters
+    for name in given:
+        if name not in declared:
+            hint = suggestion(name, [*declared, "seed", "device", "capture"])
+            raise TypeError(f"{cls.__name__} has no hyperparameter {name!r}.{hint}")
+    values = {name: each.check(given.get(name, each.default)) for name, each in declared.items()}
+    for name, each in declared.items():
+        if each.needs and not values[each.needs] and values[name] != each.default:
+            raise ValueError(
+                f"{name} has no effect without {each.needs}. Set that, or leave it out."
+            )
+    return values
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

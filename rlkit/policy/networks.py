@@ -1,0 +1,41 @@
+"""Builds the Actor that a policy's spaces and hyperparameters call for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from rlkit.nn import Actor
+from rlkit.nn.encoders import Encoder
+from rlkit.nn.mlp import Bodies
+from rlkit.nn.trunk import Trunk
+
+if TYPE_CHECKING:
+    from rlkit.policy.base import BasePolicy
+
+
+def make_actor(
+    policy: BasePolicy, head: Callable[..., nn.Module], orthogonal: bool, options: dict[str, Any]
+) -> tuple[Actor, Bodies]:
+    observations, actions = policy.observation_codec, policy.action_codec
+    if policy.memory and not policy.supports.memory:
+        raise ValueError(f"{type(policy).__name__} cannot train memory. Try frame_stack.")
+    if policy.network is not None and not callable(policy.network):
+        raise TypeError(f"`network` must be a module or make one, not {policy.network!r:.100}.")
+    gain = math.sqrt(2) if orthogonal else None
+    trunk = Trunk(
+        observations,
+        actions,
+        Encoder(observations, policy.encoder, policy.frame_stack, policy.normalize_obs, gain),
+        frames=policy.frame_stack,
+        memory=policy.memory,
+        memory_size=policy.memory_size,
+        previous_action=policy.previous_action,
+        previous_reward=policy.previous_reward,
+    )
+    bodies = Bodies(policy.hidden, policy.activation, policy.network, gain)
+    body, size = bodies.make(trunk.size)
+    return Actor(trunk, body, head(size, actions, **options), actions), bodies

@@ -1,0 +1,174 @@
+"""Runs a policy's acting step, for a collector, for evaluation or for `policy.act`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from rlkit.capture import CapturedStep
+from rlkit.capture.settings import drawing_from, in_mode
+from rlkit.data.acting import Decision
+from rlkit.data.batch import Batch
+from rlkit.policy.padding import bucket, call_padded
+from rlkit.spaces import Columns, tree_map
+from rlkit.spaces.columns import pick
+
+if TYPE_CHECKING:
+    from rlkit.policy.base import BasePolicy
+
+Previous = tuple[Columns, np.ndarray] | None
+
+
+def as_columns(value: Any) -> Columns:
+    """A copy of a Batch, dict, tensor or array, as nested dicts of arrays."""
+    if isinstance(value, Batch | dict):
+        return {key: as_columns(item) for key, item in value.items()}
+    return np.array(value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value)
+
+
+def no_previous(policy: BasePolicy, rows: int) -> tuple[Columns, np.ndarray]:
+    codec = policy.action_codec
+    zeros = [
+        np.zeros((rows, *leaf.shape), np.int64 if leaf.kind == "choice" else np.float32)
+        for leaf in codec.leaves
+    ]
+    return codec.nest(zeros), np.zeros(rows)
+
+
+def readable(policy: BasePolicy, obs: Columns) -> Columns:
+    """The leaves of `obs` that its space declares. An env may add keys of any kind."""
+    if type(obs) is not dict:
+        return obs
+    codec = policy.observation_codec
+    return codec.nest(codec.flatten(obs))
+
+
+class Player:
+    """The captured acting steps of a policy that has an Actor, with one source of noise."""
+
+    def __init__(self, policy: BasePolicy, generator: torch.Generator) -> None:
+        self.policy, self.generator = policy, generator
+        self.steps: dict[tuple[bool, bool], CapturedStep] = {}
+        self.first_path = policy.observation_codec.leaves[0].path
+        self.stateful = bool(policy.actor.trunk.state_layout)
+        # A replay buffer stacks frames itself. A rollout's buffer is emptied mid-episode, so
+        # there the frames are stored with the state.
+        self.stored = [
+            n for n in policy.actor.trunk.state_layout if policy.on_policy or n == "memory"
+        ]
+        self.casts = any(d.kind == "u" and d.itemsize > 1 for d in policy.action_codec.dtypes)
+
+    def play(
+        self,
+        obs: Columns,
+        mask: np.ndarray | None,
+        state: Any,
+        previous: Previous,
+        explore: bool,
+        details: bool = False,
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The view that the policy acted on, and the outputs of `BasePolicy.choose`."""
+        policy, rows = self.policy, len(pick(obs, self.first_path))
+        view = {"obs": readable(policy, obs)}
+        if mask is not None:
+            view["mask"] = mask
+        if self.stateful:
+            view["state"] = policy.actor.trunk.initial_state(rows) if state is None else state
+        if policy.reads_previous:
+            view["prev_act"], view["prev_rew"] = previous or no_previous(policy, rows)
+        step = self.steps.get((explore, details))
+        if step is None:
+            step = self.steps[explore, details] = policy.new_step(
+                lambda view: policy.choose(view, explore, details), "act", self.generator, False
+            )
+        outputs = call_padded(step, view, rows, bucket(rows))
+        if self.casts:
+            outputs["env_act"] = policy.action_codec.to_env(outputs["act"])
+        return view, outputs
+
+    def decide(
+        self, obs: Columns, mask: np.ndarray | None, state: Any, previous: Previous, explore: bool
+    ) -> Decision:
+        view, outputs = self.play(obs, mask, state, previous, explore)
+        columns = (
+            {"state": {name: view["state"][name] for name in self.stored}} if self.stored else {}
+        )
+        return Decision(outputs["act"], outputs["env_act"], outputs.get("state"), columns)
+
+
+def decide_by_forward(
+    policy: BasePolicy,
+    obs: Columns,
+    info: Columns,
+    mask: np.ndarray | None,
+    state: Any,
+    previous: Previous,
+    exploration_noise: bool,
+) -> Decision:
+    """Act through the public methods, which a user's policy defines or overrides."""
+    batch = Batch(obs=obs, info=info)
+    if mask is not None:
+        batch.mask = mask
+    if previous is not None:
+        batch.prev_act, batch.prev_rew = previous
+    columns = {} if state is None or isinstance(state, tuple) else {"state": as_columns(state)}
+    with torch.no_grad():
+        result = policy(batch, state)
+    if not isinstance(result, Batch | dict) or "act" not in result:
+        raise TypeError(
+            f"{type(policy).__name__}.forward must return a Batch with the key `act`, "
+            f"not {result!r:.200}."
+        )
+    act = as_columns(result["act"])
+    if exploration_noise:
+        act = as_columns(policy.exploration_noise(Batch(act) if type(act) is dict else act, batch))
+    if result.get("policy") is not None:
+        columns["policy"] = as_columns(result["policy"])
+    env_act = as_columns(policy.map_action(tree_map(np.copy, act)))
+    return Decision(act, env_act, result.get("state"), columns)
+
+
+class Evaluator:
+    """Stands in for a policy in a Collector: the live weights, its own noise, and no effects."""
+
+    records_observations = False
+
+    def __init__(self, policy: BasePolicy, deterministic: bool, seed: int) -> None:
+        self.policy, self.explore = policy, not deterministic
+        self.action_space, self.observation_codec = policy.action_space, policy.observation_codec
+        self.reads_previous = policy.reads_previous
+        self.map_action_inverse = policy.map_action_inverse
+        self.generator = torch.Generator().manual_seed(seed)
+        self.player = Player(policy, self.generator) if policy.has_actor else None
+
+    def reseed(self, seed: int) -> None:
+        self.generator.manual_seed(seed)
+
+    def decide(
+        self,
+        obs: Columns,
+        info: Columns,
+        mask: np.ndarray | None,
+        state: Any,
+        previous: Previous,
+        exploration_noise: bool,
+    ) -> Decision:
+        policy = self.policy
+        if self.player is not None and policy.acts_natively(exploration_noise):
+            return self.player.decide(obs, mask, state, previous, self.explore)
+        # An overridden `forward` may call the built-in one, which must use this noise too.
+        attributes = vars(policy)
+        own, attributes["_player"] = attributes.get("_player"), self.player
+        try:
+            noise = None if self.player else self.generator
+            with in_mode(policy, self.explore), drawing_from(noise):
+                return decide_by_forward(
+                    policy, obs, info, mask, state, previous, exploration_noise
+                )
+        finally:
+            attributes["_player"] = own
+
+    def record_observations(self, obs: Columns) -> None:
+        """Evaluation leaves the normalisers frozen."""

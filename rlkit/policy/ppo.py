@@ -1,0 +1,128 @@
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347).
+
+Beyond the paper, each by a hyperparameter: value clipping, dual clipping (Ye et al. 2020),
+advantages recomputed in each epoch (Andrychowicz et al. 2021), and an early stop on KL divergence.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit.data import Batch
+from rlkit.data.returns import gae
+from rlkit.nn import Adam, Normalizer, PolicyHead, ValueNetwork
+from rlkit.policy import shared
+from rlkit.policy.base import BasePolicy
+from rlkit.policy.hyperparameters import hyperparameter
+from rlkit.policy.losses import standardize
+from rlkit.policy.registry import Supports, register
+from rlkit.policy.rollouts import assess_rollout, minibatches
+from rlkit.policy.updating import mean_metrics
+
+
+@register("ppo")
+class PPO(BasePolicy):
+    """Proximal policy optimisation: on-policy, for any action space."""
+
+    on_policy = True
+    supports = Supports()
+    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT)
+
+    activation = "tanh"
+    max_grad_norm = 0.5
+    epochs = hyperparameter(10, "Passes over each rollout", low=1)
+    clip = hyperparameter(0.2, "How far from 1 the probability ratio is rewarded for moving")
+    dual_clip = hyperparameter(
+        None, "Largest ratio that a bad action is charged", kind=float, low=1
+    )
+    value_clip = hyperparameter(None, "How far a value is rewarded for moving", kind=float)
+    target_kl = hyperparameter(None, "An update stops at 1.5 times this divergence", kind=float)
+    value_weight = hyperparameter(0.5, "Of the critic's loss")
+    entropy_weight = hyperparameter(0.0, "Of the entropy bonus")
+    normalize_advantage = hyperparameter(True, "Standardise advantages in each minibatch")
+    recompute_advantage = hyperparameter(False, "Estimate advantages anew before each epoch")
+    normalize_returns = hyperparameter(
+        False, "Learn values in units of typical returns", fixed=True
+    )
+    log_std = hyperparameter(0.0, "Initial log spread of Box actions", low=-20, fixed=True)
+
+    def build(self) -> None:
+        self.actor, bodies = self.make_actor(PolicyHead, True, log_std=self.log_std, gain=0.01)
+        self.critic = ValueNetwork(self.actor.trunk.size, bodies)
+        self.return_statistics = Normalizer()
+        self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
+
+    def value(self, features: Tensor, distribution: Any) -> Tensor:
+        return self.critic(features).squeeze(1) * self.return_statistics.root_mean_square()
+
+    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
+        value, value_next, batch.log_prob = assess_rollout(self, batch)
+        self.estimate_advantages(batch, value, value_next)
+        batch.value = value / float(self.return_statistics.root_mean_square())
+        return batch
+
+    def estimate_advantages(self, batch: Batch, value: np.ndarray, value_next: np.ndarray) -> None:
+        batch.advantage = gae(
+            batch.rew, value, value_next, batch.terminated, batch.end, self.gamma, self.gae_lambda
+        )
+        batch.returns = batch.advantage + value
+
+    def actor_loss(self, ratio: Tensor, advantage: Tensor) -> Tensor:
+        """Clipped surrogate objective (eq. 7), one value per sample."""
+        clipped = ratio.clamp(1 - self.clip, 1 + self.clip)
+        objective = torch.minimum(ratio * advantage, clipped * advantage)
+        if self.dual_clip is not None:
+            floor = self.dual_clip * advantage
+            objective = torch.where(advantage < 0, torch.maximum(objective, floor), objective)
+        return -objective
+
+    def critic_loss(self, value: Tensor, old_value: Tensor, returns: Tensor) -> Tensor:
+        """Squared error, one value per sample."""
+        loss = (value - returns).square()
+        if self.value_clip is not None:
+            clipped = old_value + (value - old_value).clamp(-self.value_clip, self.value_clip)
+            loss = torch.maximum(loss, (clipped - returns).square())
+        return loss
+
+    def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
+        features = self.actor.trunk(batch)
+        distribution = self.actor.distribution(features, batch)
+        log_ratio = distribution.log_prob(batch.act) - batch.log_prob
+        ratio = log_ratio.exp()
+        scale = self.return_statistics.root_mean_square()
+        advantage = batch.advantage / scale
+        advantage = standardize(advantage) if self.normalize_advantage else advantage
+        value = self.critic(features).squeeze(1)
+
+        actor_loss = self.actor_loss(ratio, advantage).mean()
+        critic_loss = self.critic_loss(value, batch.value, batch.returns / scale).mean()
+        entropy = distribution.entropy().mean()
+        loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
+        self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
+        return {
+            "actor_loss": actor_loss,
+            "critic_loss": critic_loss,
+            "entropy": entropy,
+            "kl": (ratio - 1 - log_ratio).mean(),
+            "clip_fraction": ((ratio - 1).abs() > self.clip).float().mean(),
+        }
+
+    def learn(self, batch: Batch) -> dict[str, float]:
+        if self.normalize_returns:
+            self.return_statistics.record(batch.returns)
+            self.return_statistics.merge()
+        step, records = self.captured(self.gradient_step), []
+        for epoch in range(self.epochs):
+            if epoch and self.recompute_advantage:
+                self.estimate_advantages(batch, *assess_rollout(self, batch)[:2])
+            for minibatch in minibatches(self, batch, "log_prob", "value", "advantage", "returns"):
+                records.append(step(minibatch))
+                if self.target_kl is not None and records[-1]["kl"] > 1.5 * self.target_kl:
+                    break
+            else:
+                continue
+            break
+        self.gradient_steps += len(records)
+        return mean_metrics(records)

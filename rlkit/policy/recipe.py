@@ -1,0 +1,69 @@
+"""How to build a policy again, as plain values. Code is never saved: it is a named slot."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from rlkit.errors import CheckpointError
+from rlkit.policy.hyperparameters import suggestion
+from rlkit.policy.registry import algorithms
+
+# Where and how a policy runs is the loader's choice, not the file's.
+_PLACEMENT = ("device", "capture")
+
+
+def arguments_of(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A constructor call, all by keyword."""
+    names = list(inspect.signature(cls.__init__).parameters)[1:] if args else []  # type: ignore
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, tuple | list):
+        return type(value) in (tuple, list) and all(map(_is_plain, value))
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, bool | int | float | str | np.number | spaces.Space | None)
+
+
+def describe(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
+    arguments = {n: str(v) if isinstance(v, torch.device) else v for n, v in arguments.items()}
+    return {
+        "algorithm": next((name for name, other in algorithms().items() if other is cls), None),
+        "class": cls.__qualname__,
+        "arguments": {name: value for name, value in arguments.items() if _is_plain(value)},
+        "slots": [name for name, value in arguments.items() if not _is_plain(value)],
+    }
+
+
+def rebuild(recipe: Any, **objects: Any) -> Any:
+    """A fresh policy to load into. `objects` fill its slots, and may set `device` and `capture`."""
+    shape = {"class": str, "arguments": dict, "slots": list, "algorithm": str | None}
+    if not isinstance(recipe, dict) or not all(
+        isinstance(recipe.get(key, ...), kind) for key, kind in shape.items()
+    ):
+        raise CheckpointError("The checkpoint's description of its policy is damaged.")
+    cls = objects.pop("algorithm", None) or algorithms().get(recipe["algorithm"])
+    if not isinstance(cls, type):
+        raise CheckpointError(
+            f"The policy is a {recipe['class']}, and code is never saved. Pass its class as "
+            "algorithm=, or register it with rlkit.policy.register and import its module first."
+        )
+    slots, arguments = [str(name) for name in recipe["slots"]], dict(recipe["arguments"])
+    for name in objects:
+        if name not in (*slots, *_PLACEMENT):
+            hint = suggestion(name, [*slots, *_PLACEMENT])
+            raise TypeError(f"The saved {recipe['class']} has no slot {name!r}.{hint}")
+    if empty := [name for name in slots if name not in objects]:
+        raise CheckpointError(
+            f"The saved {recipe['class']} was built with {' and '.join(empty)}, and code is never "
+            f"saved. Pass {', '.join(f'{name}=...' for name in empty)} again."
+        )
+    if str(arguments.get("device")).startswith("cuda") and not torch.cuda.is_available():
+        arguments["device"] = "cpu"
+    return cls(**{**arguments, **objects})

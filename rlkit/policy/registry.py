@@ -1,0 +1,77 @@
+"""The algorithms that have a name, and what each declares that it supports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from rlkit.errors import UnsupportedSpaceError
+from rlkit.spaces import ActionCodec
+
+C = TypeVar("C", bound=type)
+
+ANY_ACTION = ("Discrete", "MultiDiscrete", "MultiBinary", "Box", "unbounded Box", "nested")
+
+_ALGORITHMS: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Supports:
+    """What an algorithm promises, and so what `rlkit.testing.check_policy` holds it to.
+
+    Attributes:
+        actions: Any of "Discrete", "MultiDiscrete", "MultiBinary", "Box", "unbounded Box", and
+            "nested" for Dicts and Tuples of those.
+        masks: It never takes an action that a mask forbids.
+        memory: It takes `memory=`.
+        values: It estimates the discounted return, given the hyperparameters `value_settings`.
+        exact_resume: A saved and loaded run goes on bit for bit.
+    """
+
+    actions: tuple[str, ...] = ANY_ACTION
+    masks: bool = True
+    memory: bool = True
+    values: bool = True
+    exact_resume: bool = True
+    value_settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def refusal(self, codec: ActionCodec) -> str | None:
+        """What is wrong with the first leaf that it cannot act in."""
+        for leaf in codec.leaves:
+            if leaf.label not in self.actions:
+                advice = ", which has no finite bounds" if leaf.label == "unbounded Box" else ""
+                return f"{leaf.name} is {leaf.space}{advice}"
+        nested = codec.leaves[0].path and "nested" not in self.actions
+        return f"{codec.leaves[0].name} is part of a Dict or Tuple" if nested else None
+
+
+def register(name: str) -> Callable[[C], C]:
+    """A class decorator that lets `rlkit.train`, the command line and checkpoints name a policy."""
+
+    def add(cls: C) -> C:
+        if not isinstance(name, str) or not name or name != name.lower():
+            raise ValueError(f"An algorithm's name must be a lower-case string, not {name!r}.")
+        old = _ALGORITHMS.get(name, cls)
+        # Running a notebook cell again makes a new class of the same name.
+        if (old.__module__, old.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise ValueError(f"{name!r} already names {old.__qualname__}. Choose another name.")
+        _ALGORITHMS[name] = cls
+        return cls
+
+    return add
+
+
+def algorithms() -> dict[str, Any]:
+    """Every registered policy class, by name."""
+    return dict(_ALGORITHMS)
+
+
+def check_actions(cls: Any, codec: ActionCodec) -> None:
+    refusal = cls.supports.refusal(codec)
+    if refusal:
+        able = [name for name, other in _ALGORITHMS.items() if not other.supports.refusal(codec)]
+        raise UnsupportedSpaceError(
+            f"{cls.__name__} acts in {' or '.join(cls.supports.actions)} spaces, but {refusal}. "
+            f"Algorithms that take this space: {', '.join(sorted(able)) or 'none'}."
+        )

@@ -1,0 +1,116 @@
+"""Off-policy data: a buffer that suits the policy, and n-step samples from it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlkit.data.batch import Batch, wrap
+from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
+from rlkit.data.buffers.replay import VectorReplayBuffer
+from rlkit.data.returns import nstep_window
+from rlkit.policy import views
+
+if TYPE_CHECKING:
+    from rlkit.policy.base import BasePolicy
+
+
+def make_replay_buffer(policy: BasePolicy, num_envs: int, seed: Any) -> VectorReplayBuffer:
+    size = getattr(policy, "buffer_size", 100_000)
+    options: dict[str, Any] = {"seed": seed, "stack_num": getattr(policy, "frame_stack", 1)}
+    if getattr(policy, "single_frames", False):
+        shape = policy.observation_space.shape
+        if options["stack_num"] > 1 or len(shape or ()) < 2:
+            raise ValueError(
+                "single_frames is for envs that stack frames themselves, on the first axis of a "
+                "Box. With frame_stack, frames are stored singly already."
+            )
+        options.update(stack_num=shape[0], save_only_last_obs=True, ignore_obs_next=True)
+    if not getattr(policy, "prioritized", False):
+        return VectorReplayBuffer(size, num_envs, **options)
+    options.update(alpha=policy.priority_alpha, beta=policy.priority_beta)
+    return PrioritizedVectorReplayBuffer(size, num_envs, **options)
+
+
+def sample_transitions(policy: BasePolicy, buffer: Any) -> tuple[Batch, np.ndarray]:
+    """A view with `act`, and its slots. The target is `rew + discount * value(next)`.
+
+    `rew` sums up to `n_step` rewards, and `next` is the view after them. `weight`, where there is
+    one, must multiply each row's loss.
+    """
+    weighted = isinstance(buffer, PrioritizedReplayBuffer)
+    if policy.prioritized:
+        if not weighted:
+            raise TypeError(
+                f"The policy has prioritized=True, but a {type(buffer).__name__} has no "
+                "priorities. Use policy.make_buffer(num_envs)."
+            )
+        buffer.set_beta(policy.priority_beta)
+    if policy.memory:
+        return _sample_sequences(policy, buffer, weighted)
+    slots = buffer.sample_indices(policy.batch_size)
+    data = _hindsight(policy, buffer, slots) if buffer.relabels else _rows(policy, buffer, slots)[0]
+    if weighted:
+        data["weight"] = buffer.importance_weights(slots)
+    return wrap(data), slots
+
+
+def _rows(policy: BasePolicy, buffer: Any, slots: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
+    rew, discount, last = nstep_window(buffer, slots, policy.gamma, policy.n_step)
+    data = views.present(policy, buffer, slots)
+    data["act"] = buffer.gather(slots, "act")
+    data["rew"] = rew if rew.ndim == 1 else views.scalar_rewards(rew)
+    data["discount"] = discount
+    data["next"] = views.following(policy, buffer, last)
+    return data, last
+
+
+def _hindsight(policy: BasePolicy, buffer: Any, slots: np.ndarray) -> dict[str, Any]:
+    relabelled = buffer.relabel(slots)
+    _, discount, last = nstep_window(buffer, slots, policy.gamma, policy.n_step)
+    rew, obs_next = relabelled["rew"], relabelled["obs_next"]
+    if policy.n_step > 1:
+        rew, seen = buffer.follow_goals(wrap(relabelled), slots, policy.gamma, policy.n_step)
+        obs_next = seen.gather_next_obs(last)
+    return {
+        **views.present(policy, buffer, slots, relabelled["obs"]),
+        "act": buffer.gather(slots, "act"),
+        "rew": views.scalar_rewards(rew),
+        "discount": discount,
+        "next": views.following(policy, buffer, last, obs_next),
+    }
+
+
+def _sample_sequences(policy: BasePolicy, buffer: Any, weighted: bool) -> tuple[Batch, np.ndarray]:
+    """Sequences around sampled slots, after a burn-in from the stored state (Kapturowski 2019)."""
+    if buffer.relabels:
+        raise ValueError("Hindsight replay gives each row its own goal, so it cannot train memory.")
+    length, burn_in = min(policy.sequence_length, policy.batch_size), policy.burn_in
+    centres = buffer.sample_indices(policy.batch_size // length)
+    count, lead = len(centres), length // 2
+    window, valid = buffer.windows(centres, burn_in + lead, length - lead + policy.n_step - 2)
+    # Before an episode's start the window repeats its first slot; each repeat starts afresh.
+    restart = np.ones_like(valid)
+    restart[1:] = window[1:] == window[:-1]
+
+    def sequence(part: slice, view: dict[str, Any] | None = None) -> dict[str, Any]:
+        slots = window[part].ravel()
+        view = views.present(policy, buffer, slots) if view is None else view
+        state = views.stored_state(policy, buffer, slots, ["memory"])
+        return {**view, "state": state, "restart": restart[part]}
+
+    trained = slice(burn_in, burn_in + length)
+    slots = window[trained].ravel()
+    data = sequence(trained, _rows(policy, buffer, slots)[0])
+    columns = np.arange(count)
+    if burn_in:
+        data.update(history=sequence(slice(burn_in)), position=(burn_in - 1) * count + columns)
+    # Where in the window each row's n steps end: n - 1 further on, or at the episode's last step.
+    final = len(valid) - 1 - valid[::-1].argmax(axis=0)
+    ends = np.minimum(np.arange(burn_in, burn_in + length)[:, None] + policy.n_step - 1, final)
+    data["next"].update(history=sequence(slice(None)), position=(ends * count + columns).ravel())
+    weight = valid[trained] / valid[trained].mean()
+    data["weight"] = (weight * (buffer.importance_weights(centres) if weighted else 1)).ravel()
+    # Repeated rows have no weight, and no say in priorities.
+    return wrap(data), np.where(valid[trained].ravel(), slots, -1)

@@ -1,0 +1,125 @@
+"""On-policy data: a whole rollout, its values, and its minibatches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlkit.data.batch import Batch, wrap
+from rlkit.policy import views
+from rlkit.policy.padding import bucket, call_padded
+from rlkit.spaces import Columns, take
+
+if TYPE_CHECKING:
+    from rlkit.policy.base import BasePolicy
+
+_VIEW = ("obs", "mask", "prev_act", "prev_rew", "state")
+# Rows evaluated at once. Two sizes keep both the padding and the number of traces small.
+_SMALL, _LARGE = 16, 256
+
+
+def read_rollout(policy: BasePolicy, buffer: Any) -> tuple[Batch, np.ndarray]:
+    """Every transition, oldest first, and its slot.
+
+    `end` marks the rows that the next row does not continue. `next` is the view after those of
+    them, `next.rows`, that still have a future.
+    """
+    if buffer.stack_num > 1:
+        buffer = _unstacked(policy, buffer)
+    slots = buffer.sample_indices(0)
+    data = views.present(policy, buffer, slots)
+    if layout := policy.actor.trunk.state_layout:
+        data["state"] = views.stored_state(policy, buffer, slots, layout)
+    data.update({key: buffer.gather(slots, key) for key in ("act", "terminated")})
+    data.update(rew=views.scalar_rewards(buffer.gather(slots, "rew")), end=buffer.ends(slots))
+    rows = np.flatnonzero(data["end"] & ~data["terminated"])
+    data["next"] = (
+        {**views.following(policy, buffer, slots[rows]), "rows": rows} if len(rows) else {}
+    )
+    return wrap(data), slots
+
+
+def _unstacked(policy: BasePolicy, buffer: Any) -> Any:
+    if buffer.save_only_last_obs:
+        return buffer  # its stacks are the env's own observations
+    if buffer.stack_num != policy.frame_stack:
+        raise ValueError(
+            f"The buffer has stack_num={buffer.stack_num} but the policy has frame_stack="
+            f"{policy.frame_stack}, so it would learn from other inputs than it acts on. Set both."
+        )
+    return _LastFrame(buffer)
+
+
+class _LastFrame:
+    """A stacking buffer, read frame by frame: an on-policy state holds the earlier frames."""
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer = buffer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._buffer, name)
+
+    def gather(self, slots: np.ndarray, key: str) -> Columns:
+        rows = self._buffer.gather(slots, key)
+        return take(rows, np.s_[:, -1]) if key == "obs" else rows
+
+    def gather_next_obs(self, slots: np.ndarray) -> Columns:
+        return take(self._buffer.gather_next_obs(slots), np.s_[:, -1])
+
+
+def _plain(batch: Batch, keys: Any) -> dict[str, Any]:
+    values = ((key, batch[key]) for key in keys if key in batch)
+    return {key: _plain(v, v.keys()) if isinstance(v, Batch) else v for key, v in values}
+
+
+def _joined(parts: list[Columns]) -> Columns:
+    if isinstance(parts[0], dict):
+        return {key: _joined([part[key] for part in parts]) for key in parts[0]}
+    return np.concatenate(parts)
+
+
+def _assess(policy: BasePolicy, view: dict[str, Any], rows: int) -> dict[str, Any]:
+    step, parts = policy.captured(policy.assess, training=False), []
+    for start in range(0, rows, _LARGE):
+        count = min(_LARGE, rows - start)
+        chunk = take(view, slice(start, start + count))
+        parts.append(call_padded(step, chunk, count, _SMALL if count <= _SMALL else _LARGE))
+    return _joined(parts)
+
+
+def assess_rollout(policy: BasePolicy, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Under the present weights: each row's value, its next value, and its log-probability."""
+    now = _assess(policy, _plain(batch, (*_VIEW, "act")), len(batch.rew))
+    value_next = np.roll(now["value"], -1)
+    if "rows" in batch.next:
+        rows = batch.next.rows
+        # The same inputs as above, so the same trace. The log-probabilities go unused.
+        view = {**_plain(batch.next, _VIEW), **take(_plain(batch, ["act"]), rows)}
+        if "state" in now:
+            view["state"] = take(now["state"], rows)
+        value_next[rows] = _assess(policy, view, len(rows))["value"]
+    return now["value"], value_next, now["log_prob"]
+
+
+def minibatches(policy: BasePolicy, batch: Batch, *extra: str) -> Iterator[dict[str, Any]]:
+    """One shuffled pass, in views of equal size with `act` and the `extra` columns.
+
+    With memory each holds sequences. The last is filled up from the start of the pass.
+    """
+    data, rows = _plain(batch, (*_VIEW, "act", *extra)), len(batch.rew)
+    length = min(policy.sequence_length, policy.batch_size) if policy.memory else 1
+    count = -(-rows // length)
+    size = policy.batch_size // length
+    if count < size:
+        size = count if rows % policy.rollout_steps == 0 else min(size, bucket(count))
+    starts = np.resize(policy.rng.permutation(count), (-(-count // size), size)) * length
+    if not policy.memory:
+        yield from (take(data, index) for index in starts)
+        return
+    # The last row of all is an end, so a sequence that wraps round restarts at row 0.
+    restart = np.roll(batch.end, 1)
+    for first in starts:
+        index = (first + np.arange(length)[:, None]) % rows
+        yield {**take(data, index.ravel()), "restart": restart[index]}

@@ -1,0 +1,38 @@
+"""Clipping and scaling the Box actions of a policy that has no Actor."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.errors import UnsupportedSpaceError
+
+
+def check_scaling(space: spaces.Space, scaling: bool, bound_method: str | None) -> None:
+    if bound_method not in ("clip", "tanh", None):
+        raise ValueError(
+            f"action_bound_method must be 'clip', 'tanh' or None, not {bound_method!r}."
+        )
+    if scaling and not (isinstance(space, spaces.Box) and space.is_bounded()):
+        raise UnsupportedSpaceError(
+            f"action_scaling needs a Box with finite bounds to scale to, not {space}."
+        )
+
+
+def scale(act: Any, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:
+    if isinstance(space, spaces.Box) and isinstance(act, np.ndarray):
+        if bound_method is not None:
+            act = np.clip(act, -1, 1) if bound_method == "clip" else np.tanh(act)
+        if scaling:
+            act = space.low + (space.high - space.low) * (act + 1) / 2
+    return act
+
+
+def unscale(act: Any, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:
+    if isinstance(space, spaces.Box) and isinstance(act, np.ndarray):
+        if scaling:
+            width = space.high - space.low
+            act = 2 * (act - space.low) / np.where(width == 0, 1, width) - 1
+        if bound_method == "tanh":
+            act = np.arctanh(np.clip(act, -1 + 1e-7, 1 - 1e-7))
+    return act

@@ -1,0 +1,172 @@
+"""`policy.act`: raw observations in, one or a batch, and env actions out."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlkit.data.batch import Batch, wrap
+from rlkit.errors import NonFiniteError, UnsupportedSpaceError
+from rlkit.policy.players import Evaluator, as_columns, no_previous
+from rlkit.spaces import ActionCodec, Columns, stack, take, tree_map, unstack
+from rlkit.spaces.columns import keyed, pick, walk
+
+if TYPE_CHECKING:
+    from rlkit.policy.base import BasePolicy
+
+
+def _with_rows(value: Any, single: bool) -> Columns:
+    return tree_map(lambda leaf: leaf[None], as_columns(value)) if single else as_columns(value)
+
+
+def _observations(policy: BasePolicy, obs: Any) -> tuple[Columns, int, bool]:
+    """Columns, their number of rows, and whether `obs` was a single observation."""
+    space = policy.observation_space
+    if space is None:
+        return stack([obs]), 1, True
+    path, leaf = next(walk(space))
+    try:
+        obs = as_columns(keyed(obs, space))
+        first = pick(obs, path)
+        single = first.ndim <= len(leaf.shape or ())
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(
+            f"act needs an observation of {space}, or a batch of them, not {obs!r:.200}. "
+            "Mind that `env.reset()` returns a pair: the observation and its info."
+        ) from error
+    obs, rows = _with_rows(obs, single), 1 if single else len(first)
+    codec = policy.observation_codec
+    if codec is not None:
+        fault = codec.find_fault(obs)
+        if fault is not None:
+            error_type = NonFiniteError if fault.non_finite else ValueError
+            raise error_type(
+                f"act was given {fault.message}{f' in row {fault.row}' * (not single)}."
+            )
+        if not rows or any(len(values) != rows for values in codec.flatten(obs)):
+            sizes = [len(values) for values in codec.flatten(obs)]
+            raise ValueError(f"act needs the same, positive number of rows in each leaf: {sizes}.")
+    return obs, rows, single
+
+
+def _infos(info: Any, single: bool) -> Columns:
+    if isinstance(info, list | np.ndarray) or (single and info):
+        rows = [info] if single else list(info)
+        keys = dict.fromkeys(key for row in rows for key in row)
+        return {str(key): stack([row.get(key) for row in rows]) for key in keys}
+    return as_columns(info or {})
+
+
+def _mask(policy: BasePolicy, obs: Columns, info: Columns, given: Any, single: bool) -> Any:
+    try:
+        codec = policy.action_codec or ActionCodec(policy.action_space)
+    except UnsupportedSpaceError:
+        return None
+    if given is None:
+        mask = codec.find_mask(obs, info)
+    elif single or isinstance(given, list):
+        mask = codec.read_mask(stack([given] if single else given), "mask")
+    else:
+        parts = dict(enumerate(given)) if isinstance(given, tuple) else given
+        mask = codec.read_mask(as_columns(keyed_parts(parts)), "mask")
+    if mask is None and policy.has_actor and policy.actor.trained_with_masks:
+        warnings.warn(
+            "This policy was trained with action masks but act was given none, so its action may "
+            "be illegal. Pass the env's info as info=, or the mask as mask=.",
+            stacklevel=4,
+        )
+    if mask is not None and (row := codec.find_blocked(mask)) is not None:
+        raise ValueError(f"The action mask{f' of row {row}' * (not single)} forbids every action.")
+    return mask
+
+
+def keyed_parts(value: Any) -> Any:
+    return {str(key): part for key, part in value.items()} if isinstance(value, dict) else value
+
+
+def _previous(policy: BasePolicy, act: Any, rew: Any, rows: int, single: bool, going: bool) -> Any:
+    zero_act, zero_rew = no_previous(policy, rows) if policy.has_actor else (None, None)
+    for name, value, switch in (
+        ("prev_act", act, "previous_action"),
+        ("prev_rew", rew, "previous_reward"),
+    ):
+        if value is None and going and getattr(policy, switch, False):
+            raise ValueError(f"This policy reads {name}, so after an episode's first step pass it.")
+    if not policy.reads_previous:
+        return None
+    if act is not None:
+        act = policy.action_codec.from_env(_with_rows(keyed(act, policy.action_space), single))
+        for leaf, values in zip(
+            policy.action_codec.leaves, policy.action_codec.flatten(act), strict=True
+        ):
+            if values.shape != (rows, *leaf.shape):
+                raise ValueError(f"prev_act must have shape {leaf.shape} for each observation.")
+    if rew is not None:
+        rew = np.asarray(rew, float).reshape(-1)
+        if len(rew) != rows or not np.isfinite(rew).all():
+            raise ValueError(f"prev_rew must hold {rows} finite reward(s), not {rew}.")
+    return zero_act if act is None else act, zero_rew if rew is None else rew
+
+
+def _state(policy: BasePolicy, state: Any, rows: int, single: bool) -> Any:
+    if state is None or not policy.has_actor:
+        return state
+    expected = policy.actor.trunk.initial_state(rows)
+    state = _with_rows(state, single) if isinstance(state, dict | Batch) else None
+    shapes = {name: values.shape for name, values in expected.items()}
+    if state is None or {name: np.shape(values) for name, values in state.items()} != shapes:
+        raise ValueError(
+            "state must be None at the start of an episode, and afterwards what the last call of "
+            f"act returned{' for these rows' if expected else ', which for this policy is None'}."
+        )
+    return {name: state[name].astype(values.dtype) for name, values in expected.items()}
+
+
+def act(
+    evaluator: Evaluator,
+    obs: Any,
+    state: Any,
+    mask: Any,
+    info: Any,
+    prev_act: Any,
+    prev_rew: Any,
+    details: bool,
+) -> tuple[Any, ...]:
+    policy = evaluator.policy
+    obs, rows, single = _observations(policy, obs)
+    info = _infos(info, single)
+    mask = _mask(policy, obs, info, mask, single)
+    if mask is not None and len(mask) != rows:
+        raise ValueError(f"act was given {rows} observation(s) but {len(mask)} mask(s).")
+    previous = _previous(policy, prev_act, prev_rew, rows, single, state is not None)
+    state = _state(policy, state, rows, single)
+    extra = None
+    if details:
+        if evaluator.player is None or not policy.acts_natively(False):
+            raise TypeError(
+                f"{type(policy).__name__} has its own forward or map_action, so act cannot know "
+                "its log-probabilities and values. Call the policy itself for what it returns."
+            )
+        outputs = evaluator.player.play(obs, mask, state, previous, evaluator.explore, True)[1]
+        action, state = outputs.pop("env_act"), outputs.pop("state", None)
+        extra = {"unscaled": outputs.pop("act"), **outputs}
+    else:
+        _, action, state, _ = evaluator.decide(obs, info, mask, state, previous, False)
+    if single:
+        action = unstack(action, policy.action_space)[0]
+        state = take(state, 0) if policy.has_actor and state is not None else state
+        extra = extra and take(extra, 0)
+    else:
+        action = _as_space(action, policy.action_space)
+    return (action, state) if extra is None else (action, state, wrap(extra))
+
+
+def _as_space(columns: Columns, space: Any) -> Any:
+    """A batch of actions as Gymnasium's vector envs take it: tuples and dicts of arrays."""
+    if not isinstance(columns, dict) or not hasattr(space, "spaces"):
+        return columns
+    if isinstance(space.spaces, tuple):
+        return tuple(_as_space(columns[str(n)], part) for n, part in enumerate(space.spaces))
+    return {key: _as_space(columns[str(key)], part) for key, part in space.spaces.items()}

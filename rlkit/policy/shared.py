@@ -1,0 +1,46 @@
+"""Hyperparameters that many algorithms have. A class takes a group by naming it in `includes`."""
+
+from typing import Any
+
+from rlkit.nn.mlp import ACTIVATIONS
+from rlkit.policy.hyperparameters import hyperparameter as declare
+
+NETWORK: dict[str, Any] = {
+    "hidden": declare((64, 64), "Sizes of the hidden layers of each network", fixed=True),
+    "activation": declare("relu", "Of those layers", choices=tuple(ACTIVATIONS), fixed=True),
+    "encoder": declare(None, "Your module for the observation, or a dict of modules by leaf"),
+    "network": declare(None, "Your hidden layers: a function from input size to module"),
+    "normalize_obs": declare(False, "Standardise float leaves by running statistics", fixed=True),
+    "frame_stack": declare(1, "How many of the latest observations it sees", low=1, fixed=True),
+    "previous_action": declare(False, "The last action is an input", fixed=True),
+    "previous_reward": declare(False, "The last reward is an input", fixed=True),
+    "memory": declare(None, "A recurrent layer", kind=str, choices=("lstm", "gru"), fixed=True),
+    "memory_size": declare(64, "Units of that layer", low=1, fixed=True, needs="memory"),
+    "sequence_length": declare(16, "Steps that gradients flow back", low=1, needs="memory"),
+    "threads": declare(None, "For eager steps; by default as suits", kind=int, low=1, fixed=True),
+}
+
+LEARNING: dict[str, Any] = {
+    "lr": declare(3e-4, "Adam's step size"),
+    "gamma": declare(0.99, "Discount per step", high=1),
+    "batch_size": declare(64, "Transitions in each gradient step", low=1),
+    "max_grad_norm": declare(None, "Longer gradients are scaled down to this", kind=float),
+}
+
+ROLLOUT: dict[str, Any] = {
+    "rollout_steps": declare(128, "Steps of each env between updates", low=1, fixed=True),
+    "gae_lambda": declare(0.95, "From one-step (0) to Monte Carlo (1) advantages", high=1),
+}
+
+REPLAY: dict[str, Any] = {
+    "buffer_size": declare(100_000, "Transitions kept for replay", low=1, fixed=True),
+    "learning_starts": declare(1000, "Random steps before the first update"),
+    "train_every": declare(1, "Env steps between updates", low=1),
+    "updates": declare(1, "Gradient steps in each update", low=1),
+    "n_step": declare(1, "Rewards summed before bootstrapping", low=1),
+    "prioritized": declare(False, "Replay large errors more often", fixed=True),
+    "priority_alpha": declare(0.6, "How much errors matter", fixed=True, needs="prioritized"),
+    "priority_beta": declare(0.4, "How much of the bias is undone", high=1, needs="prioritized"),
+    "burn_in": declare(4, "Steps that refresh memory before a sequence", needs="memory"),
+    "single_frames": declare(False, "Store one frame of an env's own stack per step", fixed=True),
+}

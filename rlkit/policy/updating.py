@@ -1,0 +1,75 @@
+"""`policy.update`: joins sampling, `process_fn` and `learn`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from rlkit.capture.settings import drawing_from
+from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
+from rlkit.policy.replay import sample_transitions
+from rlkit.policy.rollouts import read_rollout
+from rlkit.policy.views import check_learnable
+
+if TYPE_CHECKING:
+    from rlkit.policy.base import BasePolicy
+
+
+def mean_metrics(records: Sequence[dict[str, float]]) -> dict[str, float]:
+    if len(records) == 1:
+        return records[0]
+    values: dict[str, list[float]] = {}
+    for record in records:
+        for name, value in record.items():
+            values.setdefault(name, []).append(value)
+    return {name: sum(each) / len(each) for name, each in values.items()}
+
+
+def update(policy: BasePolicy, buffer: Any) -> dict[str, float]:
+    check_learnable(policy, buffer)
+    rounds = range(1 if policy.on_policy else getattr(policy, "updates", 1))
+    if not policy.has_actor:
+        with drawing_from(policy.learning_noise):
+            return mean_metrics([_learn_from_whole_rows(policy, buffer) for _ in rounds])
+    if buffer.has("mask"):
+        vars(policy.actor)["trained_with_masks"] = True
+    if policy.on_policy:
+        metrics = _learn(policy, buffer, *read_rollout(policy, buffer))
+        # Only now: the update must see the observations as acting saw them.
+        _merge_statistics(policy)
+        return metrics
+    _merge_statistics(policy)
+    return mean_metrics(
+        [_learn(policy, buffer, *sample_transitions(policy, buffer)) for _ in rounds]
+    )
+
+
+def _merge_statistics(policy: BasePolicy) -> None:
+    for _, normalizer in policy.normalizers:
+        normalizer.merge()
+
+
+def _learn(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> dict[str, Any]:
+    attributes = vars(policy)
+    before = attributes["gradient_steps"]
+    metrics = policy.learn(policy.process_fn(batch, buffer, slots))
+    if attributes["gradient_steps"] == before:  # a `learn` that takes several counts them itself
+        attributes["gradient_steps"] += 1
+    if type(metrics) is not dict:
+        metrics = {} if metrics is None else dict(getattr(metrics, "__dict__", None) or metrics)
+    priority = metrics.pop("priority", None)
+    if priority is not None and isinstance(buffer, PrioritizedReplayBuffer):
+        real = slots >= 0
+        buffer.update_weight(slots[real], priority[real])
+    return metrics
+
+
+def _learn_from_whole_rows(policy: BasePolicy, buffer: Any) -> dict[str, float]:
+    """For a policy with no Actor: every column, as `buffer.sample` gives them."""
+    batch, slots = buffer.sample(0 if policy.on_policy else getattr(policy, "batch_size", 0))
+    metrics = _learn(policy, buffer, batch, slots)
+    arrays = {n: v.detach().cpu() if torch.is_tensor(v) else v for n, v in metrics.items()}
+    return {name: float(np.mean(np.asarray(value))) for name, value in arrays.items()}
