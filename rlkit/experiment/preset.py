@@ -16,24 +16,24 @@ from rlkit.trainer import checks
 _FOLDER = Path(__file__).with_name("presets")
 
 
-def tables(cls: type) -> dict[str, Any]:
-    """The preset file of this algorithm, or else of the nearest base class that has one."""
+def _nearest(cls: type) -> tuple[type, dict[str, Any]]:
+    """This algorithm or the nearest base class that has a preset file, and that file."""
     registered = algorithms()
     for base in cls.__mro__:
         for name in (name for name, other in registered.items() if other is base):
             if (path := _FOLDER / f"{name}.toml").is_file():
-                return tomllib.loads(path.read_text(encoding="utf-8"))
-    return {}
+                return base, tomllib.loads(path.read_text(encoding="utf-8"))
+    return cls, {}
 
 
 def named_tables(cls: type) -> list[str]:
-    file = tables(cls)
+    _, file = _nearest(cls)
     return [*file.get("env", {}), *file.get("family", {})]
 
 
 def preset(cls: type, env: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults for `env`, or for the table that the keyword `preset` names."""
-    file = tables(cls)
+    owner, file = _nearest(cls)
     name = given.get("preset")
     if name is not None and name not in (known := ["default", *named_tables(cls)]):
         raise ValueError(
@@ -49,6 +49,10 @@ def preset(cls: type, env: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     for switch, extra in file.get("if", {}).items():
         if given.get(switch, values.get(switch)):
             values = {**extra, **values}
+    # A default that a subclass sets is its author's choice, made knowing the base and its preset.
+    for subclass in (base for base in cls.__mro__ if base not in owner.__mro__):
+        for key in vars(subclass).keys() & getattr(cls, "hyperparameters", {}).keys():
+            values.pop(key, None)
     if not isinstance(env, str):  # they are keywords of the env that the preset was written for
         values.pop("env_kwargs", None)
         values.pop("eval_env_kwargs", None)

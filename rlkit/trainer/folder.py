@@ -16,7 +16,7 @@ from rlkit import checkpoint
 from rlkit.errors import CheckpointError
 from rlkit.trainer import tensorboard
 from rlkit.trainer.loggers import plain, scalars, to_json
-from rlkit.trainer.record import Result
+from rlkit.trainer.record import EvaluationResult, Result
 
 CONFIG, PROGRESS, CHECKPOINTS, BEST = "config.json", "progress.jsonl", "checkpoints", "best.ckpt"
 _STEP_FILE = re.compile(r"step-(\d+)\.ckpt")
@@ -172,11 +172,11 @@ class RunFolder:
             numbers = scalars({**result, "evaluation": None, "since_restore": None})
             tensorboard.append_scalars(self._events, result["env_steps"], numbers)
 
-    def log_evaluation(self, evaluation: Any) -> None:
+    def log_evaluation(self, evaluation: EvaluationResult) -> None:
         """Drawn once, at the step whose weights it measured."""
         if self._events is not None:
-            numbers = scalars(evaluation, "evaluation/")
-            tensorboard.append_scalars(self._events, numbers.pop("evaluation/env_steps"), numbers)
+            numbers = scalars({**evaluation, "env_steps": None}, "evaluation/")
+            tensorboard.append_scalars(self._events, evaluation["env_steps"], numbers)
 
     def step_path(self, env_steps: int) -> Path:
         return self.path / CHECKPOINTS / f"step-{env_steps:010d}.ckpt"

@@ -56,7 +56,7 @@ def as_loggers(loggers: Logger | Iterable[Logger]) -> tuple[Logger, ...]:
     for logger in given:
         if not isinstance(logger, Logger):
             raise TypeError(f"loggers must be instances of rlkit.Logger, not {logger!r}.")
-    return given  # type: ignore[return-value]
+    return given
 
 
 def scalars(tree: Mapping[str, Any], prefix: str = "") -> dict[str, float]:

@@ -49,7 +49,7 @@ class EvaluationRounds:
             except BaseException:
                 self.close()
                 raise
-            self._note(stats, env_steps, self._folder and self._folder.candidate_path)
+            self._note(stats, env_steps, self._folder.candidate_path if self._folder else None)
 
     def close(self) -> None:
         """End the other process. The next parallel evaluation starts a new one."""

@@ -9,6 +9,9 @@ import pytest
 import torch
 
 import rlkit
+from rlkit.data import Batch
+from rlkit.env import make_envs
+from rlkit.policy import BasePolicy
 
 REPLAY = {"learning_starts": 60, "buffer_size": 200, "batch_size": 16, "iteration_steps": 50}
 ROLLOUTS = {"rollout_steps": 25, "batch_size": 25, "epochs": 2}
@@ -26,7 +29,7 @@ RUNS = {
 BREAK, END = 150, 300
 
 RESUME = """
-import json, sys, warnings, rlkit
+import sys, warnings, rlkit
 
 warnings.simplefilter("error", rlkit.InexactResumeWarning)
 if __name__ == "__main__":
@@ -71,6 +74,13 @@ def test_a_watched_and_resumed_run_in_workers_equals_a_plain_one(resumed, name):
     assert last == {key: plain.result[key] for key in last}
 
 
+def test_parallel_evaluation_gives_the_same_scores_and_weights():
+    watched = {"memory": None, "eval_every": 100, "eval_episodes": 2}
+    here, there = (run("ppo", END, eval_parallel=flag, **watched) for flag in (False, True))
+    assert there.result["evaluation"] == here.result["evaluation"] is not None
+    assert_same_weights(there.policy, here.policy)
+
+
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
 def test_a_seed_repeats_and_restoring_in_place_rewinds(name):
     algorithm, env, own = RUNS[name]
@@ -89,6 +99,38 @@ def test_a_seed_repeats_and_restoring_in_place_rewinds(name):
     assert trainer.env_steps == BREAK
     trainer.run(END)
     assert_same_weights(trainer.policy, twin.policy)
+
+
+class Reinforce(BasePolicy):
+    """Written with no thought of saving: its own optimiser, and torch's global generator."""
+
+    on_policy = True
+
+    def __init__(self, **keywords):
+        super().__init__(**keywords)
+        self.logits = torch.nn.Parameter(torch.zeros(2))
+        self.optimizer = torch.optim.Adam(self.parameters(), lr=0.1)
+
+    def forward(self, batch, state=None):
+        return Batch(act=torch.distributions.Categorical(logits=self.logits).sample([len(batch)]))
+
+    def learn(self, batch):
+        loss = -self.logits.log_softmax(0)[torch.as_tensor(batch.act)].mean()
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return {"loss": loss}
+
+
+def test_a_users_own_policy_on_a_live_env_resumes_exactly():
+    def envs():
+        return make_envs("CartPole-v1", 2)
+
+    unbroken = rlkit.train(Reinforce, envs(), 500, seed=0, progress=False)
+    loaded = rlkit.load(unbroken.save(), algorithm=Reinforce, env=envs())
+    assert loaded.run(1000)["recent_returns"] == unbroken.run(1000)["recent_returns"]
+    assert unbroken.policy.logits.any()
+    assert_same_weights(loaded.policy, unbroken.policy)
 
 
 def test_on_envpool_a_resume_works_and_says_that_it_is_inexact():

@@ -69,6 +69,32 @@ def test_keywords_override_the_preset_and_a_number_ends_its_schedule():
     assert build(lr="cosine:0.5,0").policy.lr == 0.5
 
 
+def test_a_default_that_a_subclass_sets_beats_the_preset():
+    class Slow(PPO):
+        lr = 1e-6
+
+    trainer = build(Slow)
+    assert (trainer.policy.lr, "lr" in trainer.scheduler.schedules) == (1e-6, False)
+    assert trainer.policy.gamma == build().policy.gamma != PPO.hyperparameters["gamma"].default
+
+
+def test_a_built_in_policy_that_diverges_leaves_good_weights_and_checkpoints(tmp_path):
+    class Diverges(PPO):
+        poison = 1.0
+
+        def actor_loss(self, ratio, advantage):
+            return super().actor_loss(ratio, advantage) * self.poison
+
+    trainer = build(Diverges, run_dir=tmp_path, checkpoint_every=1, epochs=1)
+    trainer.step()
+    trainer.policy.poison = float("nan")
+    with pytest.raises(rlkit.NonFiniteError):
+        trainer.run(10_000)
+    saved = rlkit.load_policy(tmp_path, algorithm=Diverges)
+    assert saved.poison == 1
+    assert all(map(torch.equal, saved.parameters(), trainer.policy.parameters()))
+
+
 def test_presets_reach_subclasses_and_named_tables_reach_factories():
     class Mine(PPO):
         pass
