@@ -65,9 +65,9 @@ class Emitter:
 
     def finish(self) -> Kernel:
         failed = self.fresh("load i1, ptr %failed")
-        status = self.let(f"zext i1 {failed} to i32")
+        status = self.let(f"zext i1 {failed} to i64")
         parameters = ", ".join(f"ptr noalias {name}" for name in self.pointers.values())
-        lines = "\n".join([*self.entry, *self.lines, f"ret i32 {status}"])
+        lines = "\n".join([*self.entry, *self.lines, f"ret i64 {status}"])
         body = f"({parameters}) nounwind alwaysinline {{\n{lines}\n}}"
         return Kernel(body, frozenset(self.declarations), list(self.pointers))
 

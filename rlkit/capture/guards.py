@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import repeat
-from operator import attrgetter, is_
+from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+
+from rlkit.capture.native import table_runner
 
 _MISSING = object()
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -70,44 +74,62 @@ class Snapshot:
         return changed
 
 
+def _c_function(name: str) -> int:
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
 class Guards:
-    """Flat lists of what must stay as it is, compared at C speed before each replay."""
+    """What must stay as it is. Before each replay, one native call compares nearly all of it.
+
+    Args:
+        inputs: The owner's attributes that are inputs of the step, and so may change.
+    """
 
     def __init__(
         self, owner: nn.Module, reads: dict[tuple[int, str], nn.Module], inputs: set[str]
     ) -> None:
         self.hooked: str | None = None
-        self._dicts: list[dict[Any, Any]] = []
-        self._keys: list[Any] = []
-        self._values: list[Any] = []
-        self._containers: list[Any] = []
-        self._lists: list[tuple[list[Any], list[Any]]] = []
+        self._sizes: dict[int, tuple[Any, int]] = {}
+        self._entries: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
         self._arrays: list[tuple[np.ndarray, bytes]] = []
-        self._classes: list[type] = []
-        self._class_keys: list[str] = []
         self._tensors: dict[int, Tensor] = {}
+        self._parameters: list[Tensor] = []
         for name in _HOOKS:
             self._hooks(getattr(torch_module, f"_global{name}"), "every module")
         for (_, name), module in reads.items():
             if module is not owner or name not in inputs:
                 self._attribute(module, name)
-        self._sizes = list(map(len, self._containers))
-        self._class_values = list(map(getattr, self._classes, self._class_keys))
-        self.watch([])
+        self.watch([], differentiates=False)
 
-    def watch(self, tensors: list[Tensor]) -> None:
-        """Also guard where these tensors keep their values."""
+    def watch(self, tensors: list[Tensor], differentiates: bool) -> None:
+        """Also guard where these tensors keep their values, and which of them get gradients."""
         self._tensors.update({id(tensor): tensor for tensor in tensors})
         self._addresses = list(map(Tensor.data_ptr, self._tensors.values()))
-        self._parameters = [t for t in self._tensors.values() if isinstance(t, nn.Parameter)]
-        self._settings = [(p.requires_grad, p._backward_hooks) for p in self._parameters]
+        if differentiates:
+            self._parameters = [t for t in self._tensors.values() if isinstance(t, nn.Parameter)]
+        self._settings = list(map(_autograd_settings, self._parameters))
         for _, hooks in self._settings:
             if hooks is not None:
                 self._hooks(hooks, "a parameter")
-        self._sizes = list(map(len, self._containers))
+        self._compile()
+
+    def _compile(self) -> None:
+        size, item, element = map(
+            _c_function, ("PyObject_Size", "PyDict_GetItem", "PyList_GetItem")
+        )
+        # Sizes come first, so that no list is read past its end.
+        rows = [(size, id(container), 0, length) for container, length in self._sizes.values()]
+        for container, key, value in self._entries.values():
+            lookup = (
+                (element, id(container), key)
+                if isinstance(container, list)
+                else (item, id(container), id(key))
+            )
+            rows.append((*lookup, 0 if value is _MISSING else id(value)))
+        self._first_difference = table_runner(rows, calls_python=True)
 
     def _hooks(self, hooks: dict[Any, Any], owner: str) -> None:
-        self._containers.append(hooks)
+        self._sizes[id(hooks)] = hooks, len(hooks)
         if hooks:
             self.hooked = owner
 
@@ -119,22 +141,19 @@ class Guards:
             self._entry(attributes, name, MAX_DEPTH)
         elif name == "forward" or (hasattr(kind, name) and not hasattr(nn.Module, name)):
             self._entry(attributes, name, 0)
-            if not kind.__module__.startswith("torch.") and not name.startswith("__"):
-                value = getattr(kind, name)
-                if value is getattr(kind, name):  # a class method is bound anew on each read
-                    self._classes.append(kind)
-                    self._class_keys.append(name)
-                    self._contents(value, MAX_DEPTH)
+            for base in kind.__mro__:
+                # `vars` of a class is a read-only proxy; this is the dict behind it.
+                self._entry(gc.get_referents(vars(base))[0], name, MAX_DEPTH)
+                if name in vars(base):
+                    break
         else:
             for registry in (module._parameters, module._buffers, module._modules):
                 if name in registry:
                     self._entry(registry, name, 1)
 
-    def _entry(self, mapping: dict[Any, Any], key: Any, depth: int) -> None:
-        value = mapping.get(key, _MISSING)
-        self._dicts.append(mapping)
-        self._keys.append(key)
-        self._values.append(value)
+    def _entry(self, container: Any, key: Any, depth: int) -> None:
+        value = _lookup(container, key)
+        self._entries[id(container), key] = container, key, value
         self._contents(value, depth)
 
     def _contents(self, value: Any, depth: int) -> None:
@@ -145,39 +164,40 @@ class Guards:
         elif isinstance(value, np.ndarray):
             if value.size <= MAX_ITEMS * MAX_ITEMS:
                 self._arrays.append((value, value.tobytes()))
-        elif isinstance(value, list | tuple):
-            if isinstance(value, list):
-                self._lists.append((value, list(value)))
-                self._containers.append(value)
+        elif isinstance(value, tuple):
             for item in value[:MAX_ITEMS]:
                 self._contents(item, depth - 1)
-        elif isinstance(mapping := getattr(value, "__dict__", None) or value, dict):
-            self._containers.append(mapping)
-            for key in list(mapping)[:MAX_ITEMS]:
-                self._entry(mapping, key, depth - 1)
+        elif isinstance(items := getattr(value, "__dict__", None) or value, dict | list):
+            self._sizes[id(items)] = items, len(items)
+            for key in islice(items if isinstance(items, dict) else range(len(items)), MAX_ITEMS):
+                self._entry(items, key, depth - 1)
 
     def broken(self) -> str | None:
         """The name of something that has changed, or None."""
-        if not all(
-            map(is_, map(dict.get, self._dicts, self._keys, repeat(_MISSING)), self._values)
-        ):
-            values = list(map(dict.get, self._dicts, self._keys, repeat(_MISSING)))
-            for key, new, old in zip(self._keys, values, self._values, strict=True):
-                if not _equal(new, old):
-                    return f"`{key}`"
-            self._values = values
-        if list(map(len, self._containers)) != self._sizes:
-            return "a container or a hook"
-        if not all(map(is_, map(getattr, self._classes, self._class_keys), self._class_values)):
-            return "a class attribute"
+        if self._first_difference() and (changed := self._changed_value()):
+            return changed
         if list(map(Tensor.data_ptr, self._tensors.values())) != self._addresses:
             return "a tensor's memory"
-        if list(map(_autograd_settings, self._parameters)) != self._settings:
+        if self._settings and list(map(_autograd_settings, self._parameters)) != self._settings:
             return "a parameter's settings"
-        for items, old in self._lists:
-            if not all(map(_equal, items, old)):
-                return "a list"
         for array, contents in self._arrays:
             if array.tobytes() != contents:
                 return "an array"
         return None
+
+    def _changed_value(self) -> str | None:
+        """Some object is not the one that was traced, but it may be an equal number or string."""
+        if any(len(container) != length for container, length in self._sizes.values()):
+            return "a container or a hook"
+        entries = {}
+        for place, (container, key, old) in self._entries.items():
+            entries[place] = container, key, _lookup(container, key)
+            if not _equal(entries[place][2], old):
+                return f"`{key}`" if isinstance(key, str) else "an item of a container"
+        self._entries = entries
+        self._compile()
+        return None
+
+
+def _lookup(container: Any, key: Any) -> Any:
+    return container[key] if isinstance(container, list) else dict.get(container, key, _MISSING)

@@ -1,4 +1,4 @@
-"""Compiles kernels with the LLVM that numba ships, and replays a table of them in one call."""
+"""Compiles kernels with the LLVM that numba ships, and keeps the machine code between runs."""
 
 import contextlib
 import ctypes
@@ -7,27 +7,18 @@ import hashlib
 import os
 import re
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
-import numpy as np
 
 from rlkit.capture.emitter import Kernel
-from rlkit.capture.expr import Buffer, Unsupported
-from rlkit.capture.fusion import fuse
-from rlkit.capture.graph import Loop, Statement
-from rlkit.capture.loops import loop_kernel
-from rlkit.capture.products import lay_out, product_kernel
+from rlkit.capture.expr import Unsupported
 
-ALIGNMENT = 64
-
-# Each row of the table is a kernel and the address of its pointers. The result is the number,
-# from 1, of the kernel that failed, or 0.
-_REPLAY = """(ptr %table, i64 %count) nounwind {
+# Calls the function in each row of a table with the row's two arguments, until one does not return
+# the row's last value. The result is the number of that row, from 1, or 0.
+_RUN_TABLE = """define i64 @rlkit_run_table(ptr %table, i64 %count) nounwind {
 start:
   br label %test
 test:
@@ -35,13 +26,15 @@ test:
   %finished = icmp eq i64 %done, %count
   br i1 %finished, label %succeed, label %run
 run:
-  %row = getelementptr [2 x ptr], ptr %table, i64 %done
-  %kernel = load ptr, ptr %row
-  %cell = getelementptr ptr, ptr %row, i64 1
-  %pointers = load ptr, ptr %cell
-  %status = call i32 %kernel(ptr %pointers)
+  %cells = getelementptr {ptr, ptr, ptr, i64}, ptr %table, i64 %done
+  %row = load {ptr, ptr, ptr, i64}, ptr %cells
+  %function = extractvalue {ptr, ptr, ptr, i64} %row, 0
+  %first = extractvalue {ptr, ptr, ptr, i64} %row, 1
+  %second = extractvalue {ptr, ptr, ptr, i64} %row, 2
+  %expected = extractvalue {ptr, ptr, ptr, i64} %row, 3
+  %result = call i64 %function(ptr %first, ptr %second)
   %number = add i64 %done, 1
-  %fine = icmp eq i32 %status, 0
+  %fine = icmp eq i64 %result, %expected
   br i1 %fine, label %test, label %fail
 succeed:
   ret i64 0
@@ -73,9 +66,7 @@ class _Compiler:
         )
         self.host = f"{llvmlite.__version__} {target.triple} {cpu} {features}"
         self.addresses: dict[str, int] = {}
-        self.load({"rlkit_replay": "define i64 @rlkit_replay" + _REPLAY})
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
-        self.replay = prototype(self.addresses["rlkit_replay"])
+        self.load({"rlkit_run_table": _RUN_TABLE})
 
     def compile(self, kernels: list[Kernel]) -> list[int]:
         names = ["k" + hashlib.sha256(kernel.body.encode()).hexdigest()[:32] for kernel in kernels]
@@ -110,6 +101,20 @@ class _Compiler:
 _compiler = functools.cache(_Compiler)
 
 
+def compile_kernels(kernels: list[Kernel]) -> list[int]:
+    """The address of each kernel. Its first argument is an array of its pointers."""
+    return _compiler().compile(kernels)
+
+
+def table_runner(rows: Sequence[Sequence[int]], calls_python: bool = False) -> Callable[[], int]:
+    """One native call that runs `rows`; see `_RUN_TABLE`. It holds the GIL if `calls_python`."""
+    table = (ctypes.c_uint64 * (4 * len(rows)))(*(cell for row in rows for cell in row))
+    kind = ctypes.PYFUNCTYPE if calls_python else ctypes.CFUNCTYPE
+    run = kind(ctypes.c_int64)(_compiler().addresses["rlkit_run_table"])
+    run.argtypes = None  # type: ignore[assignment]  # ready-made arguments need no conversion
+    return functools.partial(run, table, ctypes.c_int64(len(rows)))
+
+
 def _define(name: str, kernel: Kernel) -> str:
     """The kernel, and an entry that reads its pointers from an array."""
     count = len(kernel.pointers)
@@ -119,9 +124,9 @@ def _define(name: str, kernel: Kernel) -> str:
     )
     args = ", ".join(f"ptr %p{n}" for n in range(count))
     return (
-        f"define internal i32 @{name}.body{kernel.body}\n"
-        f"define i32 @{name}(ptr %pointers) nounwind {{\n{reads}"
-        f"%status = call i32 @{name}.body({args})\nret i32 %status\n}}"
+        f"define internal i64 @{name}.body{kernel.body}\n"
+        f"define i64 @{name}(ptr %pointers, ptr %unused) nounwind {{\n{reads}"
+        f"%status = call i64 @{name}.body({args})\nret i64 %status\n}}"
     )
 
 
@@ -141,65 +146,3 @@ def _cached(key: str, make: Callable[[], bytes]) -> bytes:
             file.write(hashlib.sha256(code).digest() + code)
         os.replace(file.name, folder / key)
     return code
-
-
-def _place(kernels: list[Kernel]) -> tuple[dict[Buffer, int], int]:
-    """Offsets of the scratch buffers in one block. Memory is reused at once, while in cache."""
-    last_use = {buffer: n for n, kernel in enumerate(kernels) for buffer, _ in kernel.pointers}
-    offsets: dict[Buffer, int] = {}
-    free: dict[int, list[int]] = defaultdict(list)
-    end = 0
-    for number, kernel in enumerate(kernels):
-        # One spare line each keeps equal blocks from competing for the same cache sets.
-        sizes = {
-            buffer: (buffer.size * buffer.dtype.itemsize // ALIGNMENT + 1) * ALIGNMENT
-            for buffer, _ in kernel.pointers
-            if buffer.address is None
-        }
-        for buffer, size in sizes.items():
-            if buffer not in offsets:
-                offsets[buffer] = free[size].pop() if free[size] else end
-                end = max(end, offsets[buffer] + size)
-        for buffer, size in sizes.items():
-            if last_use[buffer] == number:
-                free[size].append(offsets[buffer])
-    return offsets, end
-
-
-class Executable:
-    """Statements as native code. The memory of buffers with an address must outlive it."""
-
-    def __init__(self, statements: list[Statement]) -> None:
-        statements = lay_out(fuse(statements))
-        kernels = [loop_kernel(s) if isinstance(s, Loop) else product_kernel(s) for s in statements]
-        self._errors = [s.error if isinstance(s, Loop) else None for s in statements]
-        offsets, size = _place(kernels)
-        self._scratch = np.zeros(size + ALIGNMENT, np.uint8)
-        base = -(-self._scratch.ctypes.data // ALIGNMENT) * ALIGNMENT
-        pointers = [
-            (buffer.address or base + offsets.get(buffer, 0)) + offset * buffer.dtype.itemsize
-            for kernel in kernels
-            for buffer, offset in kernel.pointers
-        ]
-        self._pointers = np.array(pointers, np.uint64)
-        starts = np.cumsum([0, *(8 * len(kernel.pointers) for kernel in kernels)])[:-1]
-        rows = zip(_compiler().compile(kernels), starts + self._pointers.ctypes.data, strict=True)
-        self._table = np.array(list(rows), np.uint64)
-        self._replay: Any = _compiler().replay
-        self._args = ctypes.c_void_p(self._table.ctypes.data), ctypes.c_int64(len(kernels))
-
-    def __len__(self) -> int:
-        return len(self._table)
-
-    def run(self) -> None:
-        failed = self._replay(*self._args)
-        if failed:
-            error = self._errors[failed - 1]
-            raise (
-                error()
-                if error
-                else IndexError(
-                    "A captured step met an index out of range or an integer division by zero. "
-                    "Run with capture=False to see where."
-                )
-            )

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlkit.capture.executable import Executable
 from rlkit.capture.expr import Buffer, Load, Unsupported, dense_strides
 from rlkit.capture.guards import Guards, Snapshot, noting_reads
-from rlkit.capture.native import Executable
 from rlkit.capture.trace import NeedsValues, Tracer, Watcher, memory_of
 
 Step = Callable[[Sequence[Tensor]], dict[str, Any]]
@@ -102,7 +102,8 @@ class Program:
             reads = {key: module for key, module in reads.items() if key[1] not in self._unguarded}
             self.guards = Guards(self._owner, reads, set(names))
         self._keep_floats([name for name in names if (id(self._owner), name) in reads])
-        self.guards.watch([t for t in tracer.external.values() if t._base is None])
+        whole = [tensor for tensor in tracer.external.values() if tensor._base is None]
+        self.guards.watch(whole, tracer.escapes.differentiates)
         if tracer.failure:
             raise tracer.failure
         if self.guards.hooked:
@@ -144,7 +145,7 @@ class Program:
 
     def outdated(self) -> str | None:
         """What has changed since the trace, if anything. Brings the owner's floats up to date."""
-        floats = list(map(self._attributes.get, self._names))
+        floats = self._names and list(map(self._attributes.get, self._names))
         if floats != self._floats:
             for name, value in zip(self._names, floats, strict=True):
                 if type(value) not in (float, int, np.float64):

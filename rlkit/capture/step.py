@@ -178,10 +178,11 @@ class CapturedStep:
                 programs.insert(0, programs.pop(position))
                 return program
         if len(programs) == MAX_TRACES and all(old.calls < SHORT_LIFE for old in programs):
-            self._give_up(
+            restless = (
                 f"{programs[0].outdated()} keeps changing, and each change needs a new trace. "
                 "Floats of the policy may change freely, if only tensor arithmetic uses them"
             )
+            self._give_up(str(programs[0].declined or restless))
             return None
         with self._torch_state(1):
             program = Program(step, self._owner, arrays, sets_mode=self._training is not None)

@@ -84,10 +84,13 @@ class _Rewrites(TorchFunctionMode):
 class _Escapes(_Rewrites):
     """Catches the calls that take values out of PyTorch without an operation to show for it."""
 
+    differentiates = False
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in ("numpy", "tolist", "__array__", "__repr__", "__dlpack__", "register_hook"):
             raise Unsupported(f"it calls `{name}` on a tensor")
+        self.differentiates |= func is torch.autograd.grad
         if name == "backward":
             raise Unsupported("it calls `backward`; give the loss to `rlkit.nn.Adam.minimize`")
         return super().__torch_function__(func, types, args, kwargs)
@@ -169,6 +172,7 @@ class Tracer(Watcher):
     def __init__(self, floats: dict[str, Tensor]) -> None:
         super().__init__()
         self.graph = Graph()
+        self.escapes = _Escapes()
         self.external: dict[Buffer, Tensor] = {}
         self.draws: list[Callable[..., Any]] = []
         self.failure: Unsupported | None = None
@@ -177,7 +181,7 @@ class Tracer(Watcher):
         self._sources = {_storage(cell): frozenset([name]) for name, cell in floats.items()}
 
     def calls(self) -> TorchFunctionMode:
-        return _Escapes()
+        return self.escapes
 
     def undo(self) -> None:
         for memory, original in self._originals:

@@ -70,8 +70,11 @@ class Player:
         details: bool = False,
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The view that the policy acted on, and the outputs of `BasePolicy.choose`."""
-        policy, rows = self.policy, len(pick(obs, self.first_path))
-        view = {"obs": readable(policy, obs)}
+        policy = self.policy
+        if type(obs) is dict:
+            view, rows = {"obs": readable(policy, obs)}, len(pick(obs, self.first_path))
+        else:
+            view, rows = {"obs": obs}, len(obs)
         if mask is not None:
             view["mask"] = mask
         if self.stateful:
@@ -83,7 +86,7 @@ class Player:
             step = self.steps[explore, details] = policy.new_step(
                 lambda view: policy.choose(view, explore, details), "act", self.generator, False
             )
-        outputs = call_padded(step, view, rows, bucket(rows))
+        outputs = step(view) if rows == 1 else call_padded(step, view, rows, bucket(rows))
         if self.casts:
             outputs["env_act"] = policy.action_codec.to_env(outputs["act"])
         return view, outputs
