@@ -1,0 +1,65 @@
+"""Starts an entrant's worker, pinned and single-threaded, and talks to it."""
+
+import json
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from timing.venvs import ROOT, python_for
+
+_ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "NUMBA_NUM_THREADS": "1",
+    "JAX_PLATFORMS": "cpu",  # XLA sizes its thread pools by the cores that it is pinned to
+}
+
+
+class BenchmarkError(Exception):
+    """An entrant failed, or did other work than the workload asks for."""
+
+
+class Process:
+    def __init__(
+        self, row: str, entrant: str, cores: Sequence[int], variables: Mapping[str, str] = {}
+    ) -> None:
+        self.entrant = entrant
+        self._child = subprocess.Popen(
+            [python_for(entrant), "-m", "timing.worker", row, entrant],
+            cwd=ROOT / "benchmarks",
+            env={**os.environ, **_ONE_THREAD, **variables},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            process_group=0,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        )
+
+    def read(self) -> dict[str, Any]:
+        if not (line := self._child.stdout.readline()):
+            raise BenchmarkError(f"{self.entrant} ended early; its error is printed above.")
+        return json.loads(line)
+
+    def time(self, seconds: float) -> dict[str, Any]:
+        print(seconds, file=self._child.stdin, flush=True)
+        return self.read()
+
+    def move(self, cores: Sequence[int]) -> None:
+        for thread in Path(f"/proc/{self._child.pid}/task").iterdir():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), cores)
+
+    def close(self) -> None:
+        with suppress(BrokenPipeError):
+            self._child.stdin.close()
+        try:
+            self._child.wait(10)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._child.pid, signal.SIGKILL)  # with any env workers of its own
+            self._child.wait()
+        self._child.stdout.close()

@@ -1,0 +1,38 @@
+"""Builds the peers' virtual environments under `.peers/`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+# First and alone: any other package that asks for torch would take the newest, a CUDA build.
+_TORCH = "torch==2.13.0"
+_SHARED = "gymnasium==1.4.0 numpy==2.4.6 envpool==1.2.5"
+_SB3 = "stable-baselines3==2.9.2 sb3-contrib==2.9.2 sbx-rl==0.28.0 jax==0.10.2"
+_TIANSHOU_NEEDS = (
+    "numba==0.68.1 deepdiff h5py matplotlib overrides pandas pettingzoo sensai-utils "
+    "tensorboard tqdm"
+)
+_INSTALLS = {
+    "sb3": [_TORCH, f"{_TORCH} {_SHARED} {_SB3}"],
+    # Without its own pins, Tianshou runs on the same Gymnasium and torch as everyone else.
+    "tianshou": [_TORCH, f"{_TORCH} {_SHARED} {_TIANSHOU_NEEDS}", "--no-deps tianshou==2.1.0"],
+}
+_HOMES = {"sb3": "sb3", "sbx": "sb3", "tianshou": "tianshou"}
+
+
+def python_for(library: str) -> str:
+    """The interpreter that has a library. A peer's is built if it is missing or out of date."""
+    if library not in _HOMES:
+        return sys.executable
+    folder, installs = ROOT / ".peers" / _HOMES[library], _INSTALLS[_HOMES[library]]
+    python, stamp = folder / "bin" / "python", folder / "installs.json"
+    if not stamp.exists() or json.loads(stamp.read_text()) != installs:
+        print(f"Building {folder}, once.", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        for install in installs:
+            subprocess.run([python, "-m", "pip", "install", "-q", *install.split()], check=True)
+        stamp.write_text(json.dumps(installs))
+    return str(python)

@@ -1,0 +1,61 @@
+"""One entrant's process: `python -m timing.worker ROW ENTRANT`, in the entrant's environment.
+
+It warms up and says so. Then it times one stretch for each number of seconds that it reads, and
+is idle in between. Replies are lines of JSON.
+"""
+
+import importlib
+import importlib.metadata
+import json
+import os
+import sys
+import warnings
+from time import perf_counter
+from typing import Any
+
+from timing.runners import Job
+from timing.workloads import WORKLOADS
+
+_WARM_UP_SECONDS = 0.3
+
+
+def stretch(job: Job, seconds: float, least_updates: int = 0) -> dict[str, Any]:
+    work, updates, start = job.work(), job.updates(), perf_counter()
+    while True:
+        job.advance()
+        counts = {"work": job.work() - work, "updates": job.updates() - updates}
+        elapsed = perf_counter() - start
+        if elapsed >= seconds and counts["updates"] >= least_updates:
+            return {**counts, "seconds": elapsed}
+
+
+def main(row: str, entrant: str) -> None:
+    # Whatever a library prints goes to standard error, and cannot be taken for a reply.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def reply(message: dict[str, Any]) -> None:
+        print(json.dumps(message), file=replies, flush=True)
+
+    warnings.filterwarnings("ignore", ".*precision lowered")  # envpool's CartPole declares this
+    warnings.filterwarnings("ignore", "Stacking arrays")  # Tianshou, on envpool's info
+    workload = WORKLOADS[row]
+    library, _, variant = entrant.partition(":")
+    runner = importlib.import_module(f"timing.runners.{library}")
+    job = runner.build(workload, variant)
+    try:
+        first = stretch(job, 0, least_updates=int(workload.updates_per_step(entrant) > 0))
+        if not workload.startup:
+            stretch(job, _WARM_UP_SECONDS)  # the first chunk went on compiling
+        reply(first)
+        versions = {name: importlib.metadata.version(name) for name in runner.PACKAGES}
+        reply({"parameters": job.parameters, "versions": versions, "note": job.note()})
+        least_updates = workload.least_updates if library == "rlkit" else 0
+        for line in sys.stdin:
+            reply({**stretch(job, float(line), least_updates), "note": job.note()})
+    finally:
+        job.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

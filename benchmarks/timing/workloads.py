@@ -1,0 +1,245 @@
+"""What is timed, against whom, and the targets. Every runner reads its settings from here."""
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import pairwise
+from typing import NamedTuple
+
+PEERS = ("sb3", "sbx", "tianshou")
+LIMITS = ("envpool", "matmul")
+FASTEST = "fastest"
+VARIANTS = ("rlkit:loss", "rlkit:network")
+NAMES = {
+    "rlkit": "rlkit",
+    "rlkit:loss": "own loss",
+    "rlkit:network": "own network",
+    "sb3": "SB3",
+    "sbx": "SBX",
+    "tianshou": "Tianshou",
+    "envpool": "envpool alone",
+    "matmul": "matrix products alone",
+    "rltools": "RLtools",
+    FASTEST: "the fastest Python peer",
+}
+
+LR = 3e-4
+GAMMA = 0.99
+GAE_LAMBDA = 0.95
+CLIP = 0.2
+ENTROPY_WEIGHT = 0.01
+VALUE_WEIGHT = 0.5
+MAX_GRAD_NORM = 0.5
+BUFFER_SIZE = 100_000
+LEARNING_STARTS = 500
+EPSILON = 0.05
+TARGET_EVERY = 250  # gradient steps
+TAU = 0.005
+LSTM_UNITS = 64
+SEQUENCE_LENGTH = 128  # sb3-contrib has no such setting: its gradients can span a whole rollout
+
+
+class Target(NamedTuple):
+    """rlkit's rate is to be at least `ratio` times that of `against`."""
+
+    ratio: float
+    against: str
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    kind: str
+    """ppo, dqn, sac, collect, add, sample or prioritized."""
+    env: str = "CartPole-v1"
+    vectorize: str = "dummy"
+    """dummy, subprocess or envpool."""
+    num_envs: int = 1
+    steps: int = 0
+    """Steps per env between looks at the clock. For PPO, a rollout."""
+    epochs: int = 0
+    train_every: int = 1
+    batch_size: int = 64
+    hidden: tuple[int, ...] = (64, 64)
+    images: bool = False
+    lstm: bool = False
+    parameters: int = 0
+    """Trained weights, without target networks."""
+    cores: int = 1
+    seconds: float = 1.5
+    """The least length of a timed stretch."""
+    least_updates: int = 1000
+    """In a stretch of rlkit's, so that each includes a periodic check against eager PyTorch."""
+    startup: str | None = None
+    """cold or warm: time a new process up to the end of its first update."""
+    others: tuple[str, ...] = PEERS
+    first_step: tuple[Target, ...] = ()
+    goal: tuple[Target, ...] = ()
+
+    @property
+    def entrants(self) -> tuple[str, ...]:
+        return ("rlkit", *self.others)
+
+    @property
+    def chunk(self) -> int:
+        return self.steps * self.num_envs
+
+    def updates_per_step(self, entrant: str) -> Fraction:
+        if entrant in LIMITS:
+            return Fraction(0)
+        if self.kind == "ppo":
+            return Fraction(self.epochs, self.batch_size)
+        return Fraction(self.kind in ("dqn", "sac"), self.train_every)
+
+    def parameters_of(self, entrant: str) -> int:
+        if entrant in LIMITS:
+            return 0
+        if entrant == "rlkit:network":  # LayerNorm has a scale and a shift for each hidden unit
+            bodies = {"dqn": 1, "ppo": 2, "sac": 3}[self.kind]
+            return self.parameters + bodies * 2 * sum(self.hidden)
+        if entrant == "sb3" and self.lstm:  # torch.nn.LSTM adds two biases where one would do
+            return self.parameters + 4 * LSTM_UNITS
+        return self.parameters
+
+
+def _mlp(*sizes: int) -> int:
+    return sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
+
+
+def _actor_critic(inputs: int, outputs: int) -> int:
+    return _mlp(inputs, 64, 64, outputs) + _mlp(inputs, 64, 64, 1)
+
+
+def _pendulum_sac(width: int) -> int:
+    return _mlp(3, width, width, 2) + 2 * _mlp(4, width, width, 1) + 1
+
+
+_LSTM = 4 * LSTM_UNITS * (4 + LSTM_UNITS + 1)
+_NATURE_CNN = _mlp(4 * 8 * 8, 32) + _mlp(32 * 4 * 4, 64) + _mlp(64 * 3 * 3, 64) + _mlp(3136, 512)
+_PPO_8 = Workload(
+    "ppo-8", "ppo", num_envs=8, steps=128, epochs=4, batch_size=256, parameters=_actor_critic(4, 2)
+)
+_COLLECT = Workload("collect", "collect", parameters=_actor_critic(4, 2), least_updates=0)
+_BUFFER = Workload(
+    "add",
+    "add",
+    num_envs=64,
+    batch_size=256,
+    seconds=0.5,
+    least_updates=0,
+    others=("tianshou",),
+    first_step=(Target(5, "tianshou"),),
+)
+
+_ALL = (
+    Workload(
+        "ppo-1",
+        "ppo",
+        steps=2048,
+        epochs=10,
+        parameters=_actor_critic(4, 2),
+        others=(*VARIANTS, *PEERS),
+        first_step=(Target(8, "sb3"),),
+        goal=(Target(15, FASTEST),),
+    ),
+    replace(_PPO_8, first_step=(Target(3, "sb3"),), goal=(Target(5, FASTEST),)),
+    replace(
+        _PPO_8,
+        name="ppo-64",
+        vectorize="envpool",
+        num_envs=64,
+        steps=32,
+        batch_size=512,
+        first_step=(Target(10, "tianshou"),),
+        goal=(Target(20, "tianshou"), Target(3, FASTEST)),
+    ),
+    Workload(
+        "dqn",
+        "dqn",
+        steps=500,
+        train_every=4,
+        parameters=_mlp(4, 64, 64, 2),
+        others=(*VARIANTS, *PEERS),
+        first_step=(Target(8, "sb3"),),
+        goal=(Target(15, FASTEST),),
+    ),
+    Workload(
+        "sac-64",
+        "sac",
+        "Pendulum-v1",
+        steps=100,
+        batch_size=100,
+        parameters=_pendulum_sac(64),
+        others=(*VARIANTS, *PEERS),
+        first_step=(Target(8, "sb3"),),
+        goal=(Target(1, "rltools"),),
+    ),
+    Workload(
+        "sac-256",
+        "sac",
+        "Pendulum-v1",
+        steps=25,
+        batch_size=256,
+        hidden=(256, 256),
+        parameters=_pendulum_sac(256),
+        least_updates=0,  # here a check costs about two steps in a thousand
+        others=(*PEERS, "matmul"),
+        first_step=(Target(1.5, "sb3"),),
+        goal=(Target(1.3, "sbx"), Target(0.8, "matmul")),
+    ),
+    replace(
+        _COLLECT,
+        vectorize="envpool",
+        num_envs=64,
+        steps=32,
+        others=("tianshou", "envpool"),
+        first_step=(Target(15, "tianshou"),),
+        goal=(Target(0.6, "envpool"),),
+    ),
+    replace(_BUFFER, goal=(Target(20, "tianshou"),)),
+    replace(_BUFFER, name="sample", kind="sample", goal=(Target(8, "tianshou"),)),
+    replace(_BUFFER, name="prioritized", kind="prioritized", goal=(Target(8, "tianshou"),)),
+    replace(
+        _PPO_8,
+        name="ppo-lstm",
+        lstm=True,
+        parameters=_LSTM + _actor_critic(LSTM_UNITS, 2),
+        others=("sb3",),  # sb3-contrib; the other peers' PPO has no memory
+        goal=(Target(5, FASTEST),),
+    ),
+    Workload(
+        "ppo-mujoco",
+        "ppo",
+        "HalfCheetah-v4",
+        "envpool",
+        num_envs=16,
+        steps=128,
+        epochs=10,
+        parameters=_actor_critic(17, 6) + 6,
+        goal=(Target(5, FASTEST),),
+    ),
+    replace(
+        _PPO_8,
+        name="ppo-atari",
+        env="Pong-v5",
+        vectorize="envpool",
+        hidden=(),
+        images=True,
+        parameters=_NATURE_CNN + _mlp(512, 6) + _mlp(512, 1),
+        least_updates=0,
+        others=("sb3", "tianshou"),  # SBX cannot share one CNN between actor and critic
+        goal=(Target(1.3, FASTEST),),
+    ),
+    replace(
+        _COLLECT,
+        name="subproc",
+        vectorize="subprocess",
+        num_envs=16,
+        steps=64,
+        cores=2,
+        others=("sb3", "tianshou"),
+        goal=(Target(3, FASTEST),),
+    ),
+    replace(_PPO_8, name="startup-warm", startup="warm", goal=(Target(1 / 1.25, "sb3"),)),
+    replace(_PPO_8, name="startup-cold", startup="cold", others=("sb3",)),
+)
+WORKLOADS = {workload.name: workload for workload in _ALL}
