@@ -20,8 +20,8 @@ from rlkit.capture.expr import (
     rewrite,
 )
 
-# Past this many multiply-adds, arithmetic outweighs PyTorch's overhead and its threads win.
-# `benchmarks/capture.py` shows where the two cross.
+# Past this many multiply-adds a native step, which has one thread, gains about a quarter or less on
+# one thread of eager PyTorch, which can use more. `benchmarks/capture.py` measures it.
 MAX_MULTIPLY_ADDS = 1_000_000_000
 MAX_STATEMENTS = 100_000
 

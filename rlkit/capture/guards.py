@@ -118,6 +118,7 @@ class Guards:
             _c_function, ("PyObject_Size", "PyDict_GetItem", "PyList_GetItem")
         )
         # Sizes come first, so that no list is read past its end.
+        rows: list[tuple[int, ...]]
         rows = [(size, id(container), 0, length) for container, length in self._sizes.values()]
         for container, key, value in self._entries.values():
             lookup = (

@@ -145,7 +145,7 @@ class Program:
 
     def outdated(self) -> str | None:
         """What has changed since the trace, if anything. Brings the owner's floats up to date."""
-        floats = self._names and list(map(self._attributes.get, self._names))
+        floats = list(map(self._attributes.get, self._names))
         if floats != self._floats:
             for name, value in zip(self._names, floats, strict=True):
                 if type(value) not in (float, int, np.float64):

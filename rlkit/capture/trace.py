@@ -257,11 +257,12 @@ class Tracer(Watcher):
 
         result = func(*args, **kwargs)
         outputs = args[0] if in_place else result
+        values: Any
         if name in _RANDOM:
             values, sources = self._draw(func, args, kwargs, outputs), _DATA
         elif known != name:
             values = [
-                self._lower(func, known, out, *self._nth(n, args, operands), options)
+                self._lower(func, known, out, _nth(n, args), _nth(n, operands), options)
                 for n, out in enumerate(outputs)
             ]
         else:
@@ -274,10 +275,6 @@ class Tracer(Watcher):
                 earlier = self._sources.get(_storage(output), _DATA) if in_place else frozenset()
                 self._sources[_storage(output)] = sources | earlier
         return result
-
-    @staticmethod
-    def _nth(n: int, *sequences: Sequence[Any]) -> list[list[Any]]:
-        return [[a[n] if isinstance(a, list | tuple) else a for a in args] for args in sequences]
 
     def _lower(self, func: Any, name: str, out: Any, args: Any, operands: Any, options: Any) -> Any:
         try:
@@ -333,3 +330,8 @@ def _common_type(args: Sequence[Any]) -> torch.dtype:
     numbers = [arg for arg in args if isinstance(arg, Tensor | int | float)]
     dtype: torch.dtype = reduce(promote, numbers).dtype  # type: ignore[union-attr]
     return dtype
+
+
+def _nth(n: int, args: Sequence[Any]) -> list[Any]:
+    """The arguments with which a `_foreach_` operation treats its nth tensor."""
+    return [arg[n] if isinstance(arg, list | tuple) else arg for arg in args]

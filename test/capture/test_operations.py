@@ -239,6 +239,15 @@ def test_made_tensors_equal_eager():
     compare(function, [np.float32([1, 5, 2])])
 
 
+def test_operations_on_lists_of_tensors_equal_eager():
+    def function(a, b):
+        results = torch._foreach_mul([a, b], 3.0)
+        torch._foreach_lerp_(results, [a.exp(), b.abs()], 0.25)
+        return results
+
+    compare(function, [np.float32([1, 5, 2]), np.float32([[-1, 4]])])
+
+
 def test_assignment_into_views_equals_eager_even_where_they_overlap():
     def function(x):
         y = x.clone()
