@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from rlkit.capture.settings import drawing_from
 from rlkit.experiment import assembly, options
 from rlkit.experiment.preset import preset
 from rlkit.policy import BasePolicy, algorithms
@@ -81,7 +84,9 @@ def prepare(
 
     def make_policy(envs: Any) -> BasePolicy:
         spaces = envs.single_observation_space, envs.single_action_space
-        return cls(**dict(zip(_FROM_THE_ENV, spaces, strict=True)), **values)
+        # A user's constructor makes its networks from PyTorch's global generator.
+        with drawing_from(torch.Generator().manual_seed(assembly.seed_for("policy", settings))):
+            return cls(**dict(zip(_FROM_THE_ENV, spaces, strict=True)), **values)
 
     return assembly.assemble(make_policy, settings, given, schedules), limits
 
