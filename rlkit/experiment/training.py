@@ -12,6 +12,7 @@ from rlkit.capture.settings import drawing_from
 from rlkit.experiment import assembly, options
 from rlkit.experiment.preset import preset
 from rlkit.policy import BasePolicy, algorithms
+from rlkit.policy.hyperparameters import without_effect
 from rlkit.trainer import Trainer, checks
 from rlkit.trainer.evaluation import is_live
 from rlkit.trainer.folder import check_unused
@@ -84,6 +85,10 @@ def prepare(
 
     def make_policy(envs: Any) -> BasePolicy:
         spaces = envs.single_observation_space, envs.single_action_space
+        for name in without_effect(cls, values, envs.single_action_space):
+            if name not in given:
+                del values[name]
+                schedules.pop(name, None)
         # A user's constructor makes its networks from PyTorch's global generator.
         with drawing_from(torch.Generator().manual_seed(assembly.seed_for("policy", settings))):
             return cls(**dict(zip(_FROM_THE_ENV, spaces, strict=True)), **values)

@@ -23,7 +23,7 @@ from rlkit.nn import Actor
 from rlkit.nn.follower import Follower
 from rlkit.nn.mlp import Bodies
 from rlkit.policy import players, recipe, scaling, serving, updating
-from rlkit.policy.hyperparameters import Hyperparameter, declared_in, resolve
+from rlkit.policy.hyperparameters import Hyperparameter, declared_in, resolve, without_effect
 from rlkit.policy.networks import make_actor
 from rlkit.policy.registry import ANY_ACTION, Supports, check_actions
 from rlkit.policy.replay import make_replay_buffer
@@ -90,7 +90,7 @@ class BasePolicy(nn.Module):
         **hyperparameters: Any,
     ) -> None:
         super().__init__()
-        vars(self).update(resolve(type(self), hyperparameters))
+        vars(self).update(resolve(type(self), hyperparameters, action_space))
         self.action_space = action_space
         self.observation_space: Any = observation_space
         self.action_scaling, self.action_bound_method = action_scaling, action_bound_method
@@ -107,6 +107,8 @@ class BasePolicy(nn.Module):
         self._after_load()
         if not self.has_actor:
             scaling.check_scaling(action_space, action_scaling, action_bound_method)
+            if self.supports.actions != ANY_ACTION:
+                check_actions(type(self), ActionCodec(action_space))
             self.requested_device = _available(device)
             return
         if not all(isinstance(space, spaces.Space) for space in (observation_space, action_space)):
@@ -155,7 +157,9 @@ class BasePolicy(nn.Module):
         if declared is not None:
             if declared.fixed:
                 raise AttributeError(f"{name} is fixed once a policy is built. Make a new policy.")
-            vars(self)[name] = declared.check(value)
+            value = declared.check(value)
+            declared.check_effect(value, vars(self), self.action_space)
+            vars(self)[name] = value
         elif name == "device":
             self.requested_device = _available(value)
             self.to(self.requested_device)
@@ -390,6 +394,8 @@ class BasePolicy(nn.Module):
         """What `rlkit.policy.rebuild` needs, as plain values."""
         # Defaults may change between releases, so those that shape the networks are spelled out.
         fixed = {n: v for n, v in self.settings().items() if self.hyperparameters[n].fixed}
+        for name in without_effect(type(self), self.settings(), self.action_space):
+            fixed.pop(name, None)
         spelled_out = fixed if type(self).__init__ is BasePolicy.__init__ else {}
         return recipe.describe(type(self), {**spelled_out, **self._arguments})
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import numpy as np
+from gymnasium import spaces
+
+from rlkit.spaces.columns import walk
 
 T = TypeVar("T")
 
@@ -34,6 +37,8 @@ class Hyperparameter:
     optional: bool = False
     fixed: bool = False
     needs: str | None = None
+    unless: str | None = None
+    for_actions: str | None = None
     name: str = ""
 
     def check(self, value: Any) -> Any:
@@ -73,6 +78,22 @@ class Hyperparameter:
                 raise
             raise ValueError(self._complaint(_EXPECTED[self.kind], text)) from None
 
+    def idle(self, values: Mapping[str, Any], action_space: Any) -> str | None:
+        """Why it has no effect among these values of the others, if it has none."""
+        if self.needs and not values[self.needs]:
+            return f"without {self.needs}. Set that, or leave it out"
+        if self.unless and values[self.unless] is not None:
+            return f"beside {self.unless}, which takes its place. Leave one of them out"
+        if self.for_actions and isinstance(action_space, spaces.Space):
+            kind = getattr(spaces, self.for_actions)
+            if not any(isinstance(leaf, kind) for _, leaf in walk(action_space)):
+                return f"without a {self.for_actions} action. Leave it out"
+        return None
+
+    def check_effect(self, value: Any, values: Mapping[str, Any], action_space: Any) -> None:
+        if (why := self.idle(values, action_space)) and value != self.default:
+            raise ValueError(f"{self.name} has no effect {why}.")
+
     def _complaint(self, expected: str, value: Any) -> str:
         return f"{self.name} must be {expected}{' or None' * self.optional}, not {value!r}."
 
@@ -95,7 +116,9 @@ def hyperparameter(default: T, doc: str, *, kind: type | None = None, **options:
         doc: One line of meaning, which `--help` shows.
         kind: float, int, bool, str, tuple (of sizes) or object (code); by default the default's.
         **options: `low` (by default 0), `high`, `choices`; `optional` allows None; `fixed` forbids
-            assigning it later; `needs` names the hyperparameter without which it has no effect.
+            assigning it later. It has no effect without the hyperparameter that `needs` names,
+            beside the one that `unless` names, or if no action is a `for_actions`, such as "Box";
+            setting it is then an error.
     """
     kind = kind or (object if default is None else type(default))
     options = {"optional": default is None, "fixed": kind is object, **options}
@@ -118,7 +141,7 @@ def declared_in(cls: Any) -> dict[str, Hyperparameter]:
     return found
 
 
-def resolve(cls: Any, given: dict[str, Any]) -> dict[str, Any]:
+def resolve(cls: Any, given: dict[str, Any], action_space: Any = None) -> dict[str, Any]:
     """The value of every hyperparameter of `cls`."""
     declared: dict[str, Hyperparameter] = cls.hyperparameters
     for name in given:
@@ -127,11 +150,17 @@ def resolve(cls: Any, given: dict[str, Any]) -> dict[str, Any]:
             raise TypeError(f"{cls.__name__} has no hyperparameter {name!r}.{hint}")
     values = {name: each.check(given.get(name, each.default)) for name, each in declared.items()}
     for name, each in declared.items():
-        if each.needs and not values[each.needs] and values[name] != each.default:
-            raise ValueError(
-                f"{name} has no effect without {each.needs}. Set that, or leave it out."
-            )
+        each.check_effect(values[name], values, action_space)
     return values
+
+
+def without_effect(cls: Any, given: Mapping[str, Any], action_space: Any = None) -> list[str]:
+    """The hyperparameters among `given` that a preset, which cannot know, must leave out."""
+    declared: dict[str, Hyperparameter] = cls.hyperparameters
+    values = {name: given.get(name, each.default) for name, each in declared.items()}
+    return [
+        name for name in given if name in declared and declared[name].idle(values, action_space)
+    ]
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -46,7 +46,9 @@ class PPO(BasePolicy):
     normalize_returns = hyperparameter(
         False, "Learn values in units of typical returns", fixed=True
     )
-    log_std = hyperparameter(0.0, "Initial log spread of Box actions", low=-20, fixed=True)
+    log_std = hyperparameter(
+        0.0, "Initial log spread of Box actions", low=-20, fixed=True, for_actions="Box"
+    )
 
     def build(self) -> None:
         self.actor, bodies = self.make_actor(PolicyHead, True, log_std=self.log_std, gain=0.01)

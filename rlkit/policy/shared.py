@@ -6,8 +6,17 @@ from rlkit.nn.mlp import ACTIVATIONS
 from rlkit.policy.hyperparameters import hyperparameter as declare
 
 NETWORK: dict[str, Any] = {
-    "hidden": declare((64, 64), "Sizes of the hidden layers of each network", fixed=True),
-    "activation": declare("relu", "Of those layers", choices=tuple(ACTIVATIONS), fixed=True),
+    "hidden": declare(
+        (64, 64), "Sizes of each network's hidden layers", fixed=True, unless="network"
+    ),
+    "activation": declare(
+        "relu",
+        "Of those layers",
+        choices=tuple(ACTIVATIONS),
+        fixed=True,
+        needs="hidden",
+        unless="network",
+    ),
     "encoder": declare(None, "Your module for the observation, or a dict of modules by leaf"),
     "network": declare(None, "Your hidden layers: a function from input size to module"),
     "normalize_obs": declare(False, "Standardise float leaves by running statistics", fixed=True),

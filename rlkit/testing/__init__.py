@@ -1,5 +1,8 @@
 """Tools for testing your own algorithms and envs. ``docs/testing.md`` shows them in use."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from rlkit.testing.close import assert_close
 from rlkit.testing.env_check import check_env
 from rlkit.testing.envs import (
@@ -11,6 +14,9 @@ from rlkit.testing.envs import (
 )
 from rlkit.testing.random_env import RandomEnv
 
+if TYPE_CHECKING:
+    from rlkit.testing.policy_check import check_policy, policy_checks
+
 __all__ = [
     "BanditEnv",
     "ConstantRewardEnv",
@@ -20,4 +26,13 @@ __all__ = [
     "RecallEnv",
     "assert_close",
     "check_env",
+    "check_policy",
+    "policy_checks",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # These need torch, which the env workers that import this package should not pay for.
+    if name in ("check_policy", "policy_checks"):
+        return getattr(import_module("rlkit.testing.policy_check"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,99 @@
+"""The spaces on which a policy is checked, and small runs on them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Env, Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from rlkit.experiment.training import train
+from rlkit.policy.hyperparameters import without_effect
+from rlkit.spaces import ActionCodec
+from rlkit.trainer import Trainer
+
+_VECTOR = Box(-1, 1, (5,), np.float32)
+
+OBSERVATIONS: dict[str, Space] = {
+    "vector": _VECTOR,
+    "scalar": Box(-1, 1, (), np.float64),
+    "matrix": Box(-1, 1, (5, 5), np.float32),
+    "integers": Box(-3, 3, (2,), np.int32),
+    "float_image": Box(-1, 1, (84, 84, 1), np.float32),
+    "channels_first": Box(0, 255, (3, 8, 10), np.uint8),
+    "channels_last": Box(0, 255, (10, 8, 3), np.uint8),
+    "discrete": Discrete(5),
+    "discrete_start": Discrete(3, start=-1),
+    "multi_discrete": MultiDiscrete([[2, 3], [4, 1]], start=[[1, -1], [0, 5]]),
+    "multi_binary": MultiBinary([3, 10, 10]),
+    "tuple": Tuple([Discrete(10), _VECTOR]),
+    "dict": Dict(task=Discrete(10), position=_VECTOR),
+    "nested": Dict(
+        items=Tuple([Dict(held=MultiBinary(2)), Discrete(2)]),
+        camera=Box(0, 255, (6, 6), np.uint8),
+    ),
+}
+
+ACTIONS: dict[str, Space] = {
+    "discrete": Discrete(5),
+    "box": _VECTOR,
+    "discrete_start": Discrete(3, start=-1),
+    "multi_discrete": MultiDiscrete([1, 2, 3, 4]),
+    "multi_discrete_start": MultiDiscrete([[2, 3], [3, 2]], start=[[1, -1], [0, 5]]),
+    "multi_binary": MultiBinary([2, 2]),
+    "scalar_box": Box(0, 3, (), np.float64),
+    "tiny_box": Box(1e-4, 2e-4, (2, 2), np.float32),
+    "integer_box": Box(0, 3, (2, 3), np.int32),
+    "unbounded_box": Box(np.float32([-np.inf, 0, -1]), np.float32([np.inf, np.inf, 1])),
+    "tuple": Tuple([Discrete(2), Discrete(3), _VECTOR]),
+    "dict": Dict(
+        choice=Discrete(3),
+        parameters=Box(-1, 1, (1,), np.float32),
+        inner=Dict(a=Tuple([Discrete(2), Discrete(3)])),
+    ),
+}
+
+# Each applies if the algorithm has that hyperparameter.
+SMALL = {
+    "hidden": (16,),
+    "batch_size": 12,
+    "rollout_steps": 8,
+    "epochs": 2,
+    "buffer_size": 200,
+    "learning_starts": 12,
+    "train_every": 4,
+    "updates": 1,
+    "target_every": 3,
+    "memory_size": 8,
+    "sequence_length": 3,
+    "burn_in": 1,
+}
+
+
+class Subject:
+    """An algorithm under test, with the caller's `settings` for all of its runs."""
+
+    def __init__(self, cls: Any, settings: Mapping[str, Any]) -> None:
+        self.cls, self.settings = cls, settings
+        codecs = {name: ActionCodec(space) for name, space in ACTIONS.items()}
+        self.actions = [name for name in ACTIONS if not cls.supports.refusal(codecs[name])]
+        self.refused = [name for name in ACTIONS if name not in self.actions]
+        self.maskable = [n for n in self.actions if cls.supports.masks and codecs[n].mask_size]
+        # Only an Actor promises to read every observation.
+        self.observations = list(OBSERVATIONS) if cls.has_actor else ["vector"]
+
+    def start(self, env: Callable[[], Env], **wishes: Any) -> Trainer:
+        """A run that has not yet taken a step, with those `wishes` that the algorithm can use."""
+        declared = self.cls.hyperparameters
+        run = {"seed": 0, "num_envs": 2, "schedule_steps": 1000}
+        run |= {} if self.cls.on_policy else {"iteration_steps": 16}
+        values = {
+            name: value
+            for name, value in {**SMALL, **run, **wishes}.items()
+            if name in declared or name in run or name == "capture"
+        }
+        for name in without_effect(self.cls, {**values, **self.settings}):
+            values.pop(name, None)
+        return train(
+            self.cls, env, 0, eval_every=None, progress=False, **{**values, **self.settings}
+        )

@@ -1,0 +1,279 @@
+"""The conformance suite: holds an algorithm to what its `supports` declares."""
+
+import copy
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+
+from rlkit.errors import CaptureWarning, InexactResumeWarning, UnsupportedSpaceError
+from rlkit.experiment.loading import load, slots
+from rlkit.experiment.training import find_algorithm
+from rlkit.policy import BasePolicy
+from rlkit.spaces.action import MASK_KEYS
+from rlkit.testing.close import Tolerance, find_mismatch
+from rlkit.testing.envs import ConstantRewardEnv
+from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, Subject
+from rlkit.testing.random_env import RandomEnv
+from rlkit.trainer import Trainer
+
+VALUE_TOLERANCE = 0.1
+VALUE_STEPS = 12_000
+
+_FEATURES = {
+    "normalize_obs": True,
+    "normalize_returns": True,
+    "prioritized": True,
+    "n_step": 2,
+    "frame_stack": 2,
+    "previous_action": True,
+    "previous_reward": True,
+}
+
+
+def check_policy(
+    algorithm: str | type[BasePolicy], *, thorough: bool = False, **settings: Any
+) -> list[str]:
+    """Run all of `policy_checks` and return their names. An AssertionError lists those that fail."""
+    checks, failures = policy_checks(algorithm, thorough=thorough, **settings), []
+    for check in checks.values():
+        try:
+            check()
+        except AssertionError as failure:
+            failures.append(failure)
+    if failures:
+        listed = "".join(f"\n- {failure}" for failure in failures)
+        raise AssertionError(
+            f"{len(failures)} of {len(checks)} checks failed:{listed}"
+        ) from failures[0]
+    return list(checks)
+
+
+def policy_checks(
+    algorithm: str | type[BasePolicy], *, thorough: bool = False, **settings: Any
+) -> dict[str, Callable[[], None]]:
+    """The checks that apply to an algorithm, by name. Each stands alone and raises AssertionError.
+
+    Args:
+        algorithm: A registered name or a policy class.
+        thorough: Try every pair of spaces, and capture everywhere. By default each space is tried
+            once, and two runs are captured: a plain one, and one with every feature.
+        **settings: Keywords of `rlkit.train` for every run, such as a class's own arguments.
+    """
+    subject = Subject(find_algorithm(algorithm), settings)
+    if not subject.actions:
+        raise ValueError(f"{subject.cls.__name__}.supports declares no action space to check.")
+    return {
+        name: partial(_run, subject, name, check, *arguments)
+        for name, check, *arguments in _plan(subject, thorough)
+    }
+
+
+def _plan(subject: Subject, thorough: bool) -> Iterator[tuple[Any, ...]]:
+    def pairs(first: list[Any], second: list[Any]) -> list[tuple[Any, Any]]:
+        if thorough or not (first and second):
+            return list(itertools.product(first, second))
+        count = max(len(first), len(second))
+        return [(first[i % len(first)], second[i % len(second)]) for i in range(count)]
+
+    supports, actions = subject.cls.supports, subject.actions
+    for action in subject.refused:
+        yield f"refuses[{action}]", _refuses, action
+    for obs, action in pairs(subject.observations, actions):
+        yield f"spaces[{obs}-{action}]", _trains_and_acts, _env(obs, action), {"capture": thorough}
+    places = list(itertools.product(("obs", "info"), MASK_KEYS))
+    for (place, key), action in pairs(places, subject.maskable):
+        env = _env("vector", action, mask=place, mask_key=key, blank_final_mask=True)
+        yield f"masks[{place}-{key}-{action}]", _trains_and_acts, env, {"capture": thorough}
+    for kind in ("lstm", "gru") if supports.memory else ():
+        yield f"memory[{kind}]", _remembers, {"memory": kind, "capture": thorough}
+    # The first Discrete and the first Box action, as they often take different code.
+    simple = [action for action in actions if action in ("discrete", "box")] or actions[:1]
+    for ending, action in pairs(["terminated", "truncated"] * supports.values, simple):
+        yield f"values[{ending}-{action}]", _learns_values, ending, action
+
+    runs = {"plain": (_env("vector", simple[-1]), dict[str, Any]())}
+    for action in actions if thorough else (subject.maskable or actions)[-1:]:
+        masked = {"mask": "obs"} if action in subject.maskable else {}
+        env = _env("dict" if subject.cls.has_actor else "vector", action, **masked)
+        memory = {"memory": "lstm"} if supports.memory else {}
+        runs[f"combined-{action}"] = env, _FEATURES | memory
+    for name, (env, wishes) in runs.items():
+        if subject.cls.has_actor:
+            yield f"capture[{name}]", _captures, env, wishes
+        if supports.exact_resume:
+            captured = thorough or name == "plain"
+            yield f"resume[{name}]", _resumes, env, {**wishes, "capture": captured}
+
+
+def _env(obs: str, action: str, **options: Any) -> Callable[[], RandomEnv]:
+    return partial(RandomEnv, OBSERVATIONS[obs], ACTIONS[action], length=5, **options)
+
+
+def _run(subject: Subject, name: str, check: Callable[..., None], *arguments: Any) -> None:
+    __tracebackhide__ = True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", CaptureWarning)
+            warnings.simplefilter("error", InexactResumeWarning)
+            check(subject, *arguments)
+    except Exception as error:
+        kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
+        raise AssertionError(f"{subject.cls.__name__} fails {name}: {kind}{error}") from error
+
+
+def _require(condition: Any, complaint: str) -> None:
+    if not condition:
+        raise AssertionError(complaint)
+
+
+def _require_close(actual: Any, expected: Any, what: str, rtol: float, atol: float) -> None:
+    mismatch = find_mismatch(actual, expected, what, Tolerance(rtol, atol, equal_nan=False))
+    _require(mismatch is None, f"{mismatch}.")
+
+
+def _weights(policy: BasePolicy) -> np.ndarray:
+    parts = [parameter.detach().double().cpu().numpy().ravel() for parameter in policy.parameters()]
+    return np.concatenate([np.zeros(0), *parts])
+
+
+@contextmanager
+def _trained(subject: Subject, env: Any, wishes: dict[str, Any]) -> Iterator[Trainer]:
+    with subject.start(env, **wishes) as trainer:
+        before = _weights(trainer.policy)
+        while trainer.iteration < 2 or not trainer.policy.gradient_steps:
+            _require(trainer.iteration < 100, "it took no gradient step in 100 iterations.")
+            trainer.step()
+        after = _weights(trainer.policy)
+        _require(np.isfinite(after).all(), "training left weights that are NaN or infinite.")
+        _require(not after.size or (after != before).any(), "training changed no weight.")
+        yield trainer
+
+
+def _refuses(subject: Subject, action: str) -> None:
+    try:
+        subject.start(_env("vector", action)).close()
+    except UnsupportedSpaceError as error:
+        _require("action" in str(error), f"its refusal does not name the action: {error}")
+    else:
+        raise AssertionError(f"it takes {ACTIONS[action]}, which `supports.actions` leaves out.")
+
+
+def _trains_and_acts(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
+    """The env itself raises on an action outside its space or its mask."""
+    with _trained(subject, env, wishes) as trainer:
+        for deterministic in (True, False):
+            _play(trainer.policy, env, deterministic)
+
+
+def _play(policy: BasePolicy, make_env: Any, deterministic: bool, rows: int = 3) -> None:
+    """Two steps of `act` in a few envs, batched and one by one."""
+    envs = [make_env(termination_probability=0) for _ in range(rows)]
+    space, actions = envs[0].observation_space, batch_space(envs[0].action_space, rows)
+    obs, info = zip(*(env.reset(seed=seed) for seed, env in enumerate(envs)), strict=True)
+    state, states = None, [None] * rows
+    previous: dict[str, Any] = {}
+    each_previous: list[dict[str, Any]] = [{}] * rows
+    for _ in range(2):
+        batch = concatenate(space, obs, create_empty_array(space, rows))
+        batched, state = policy.act(batch, state, deterministic, info=list(info), **previous)
+        steps = []
+        for row, action in enumerate(iterate(actions, batched)):
+            alone, states[row] = policy.act(
+                obs[row], states[row], deterministic, info=info[row], **each_previous[row]
+            )
+            if deterministic:
+                _require_close(alone, action, "a single action, against a batch's,", 1e-4, 1e-5)
+            copy.deepcopy(envs[row]).step(alone)
+            steps.append(envs[row].step(action))
+            each_previous[row] = {"prev_act": action, "prev_rew": steps[-1][1]}
+        obs, rewards, _, _, info = zip(*steps, strict=True)
+        previous = {"prev_act": batched, "prev_rew": rewards}
+
+
+def _remembers(subject: Subject, wishes: dict[str, Any]) -> None:
+    env = _env("vector", subject.actions[0])
+    with _trained(subject, env, wishes) as trainer:
+        policy = trainer.policy
+        _play(policy, env, deterministic=True)
+        first, other, last = (env().reset(seed=seed)[0] for seed in range(3))
+        states = [policy.act(last, policy.act(obs)[1])[1] for obs in (first, other)]
+        _require(
+            find_mismatch(states[0], states[1], "state", Tolerance()),
+            "its state does not depend on earlier observations.",
+        )
+        if policy.has_actor:
+            with subject.start(env, **wishes) as fresh:
+                unchanged = torch.equal(
+                    policy.actor.trunk.memory.recurrent.weight,
+                    fresh.policy.actor.trunk.memory.recurrent.weight,
+                )
+            _require(not unchanged, "training does not reach the recurrent weights.")
+
+
+def _learns_values(subject: Subject, ending: Any, action: str) -> None:
+    make_env = partial(ConstantRewardEnv, ACTIONS[action], ending=ending)
+    env, gamma = make_env(), subject.settings.get("gamma", 0.5)
+    obs = np.stack([env.observation(step) for step in range(env.length)])
+    expected = np.array([env.value(gamma, step) for step in range(env.length)])
+    wishes = {"gamma": gamma, "lr": 5e-3, "tau": 0.2, "train_every": 2}
+    with subject.start(make_env, **{**wishes, **subject.cls.supports.value_settings}) as trainer:
+        in_a_row = 0
+        # Several times in a row, so that a value on its way to a wrong one does not pass.
+        while in_a_row < 3:
+            trainer.run(steps=trainer.env_steps + 64)
+            found = trainer.policy.act(obs, details=True)[2].value
+            in_a_row = in_a_row + 1 if np.abs(found - expected).max() < VALUE_TOLERANCE else 0
+            _require(
+                in_a_row or trainer.env_steps < VALUE_STEPS,
+                f"after {trainer.env_steps} steps of {ending} episodes with a reward of 1 and "
+                f"gamma={gamma}, its values are {found.round(2)} and not {expected}. Bootstrap "
+                "after a truncation, and not after a termination. If it needs other "
+                "hyperparameters to learn plain returns, give them as `supports.value_settings`.",
+            )
+
+
+def _captures(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
+    with _trained(subject, env, wishes) as trainer:
+        policy, collector = trainer.policy, trainer.collector
+        for step, report in policy.capture_report().items():
+            _require(report.startswith("native"), f"its step {step} runs {report}.")
+        collector.collect(n_step=16)
+        eager, start = copy.deepcopy(policy), _weights(policy)
+        eager.capture = False
+        _play(eager, env, deterministic=True)
+        expected = eager.update(copy.deepcopy(collector.buffer))
+        _require_close(policy.update(collector.buffer), expected, "captured metrics", 1e-2, 1e-3)
+        # As a whole, since Adam turns the rounding noise of a zero gradient into a full step.
+        error, change = (np.linalg.norm(w - _weights(eager)) for w in (_weights(policy), start))
+        _require(
+            error <= 0.05 * change,
+            f"an update moves the weights by {change:.2g}, and a captured one ends {error:.2g} "
+            "away from an eager one.",
+        )
+
+
+def _resumes(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
+    with _trained(subject, env, wishes) as unbroken:
+        saved = unbroken.save()
+        code = {**subject.settings, "env": env, "algorithm": subject.cls}
+        with load(saved, **{name: code[name] for name in slots(saved)}) as resumed:
+            for _ in range(3):
+                unbroken.step()
+                resumed.step()
+            ours, theirs = (
+                {"gradient_steps": run.policy.gradient_steps, **run.policy.state_dict()}
+                for run in (resumed, unbroken)
+            )
+            mismatch = find_mismatch(ours, theirs, "resumed", Tolerance())
+            _require(
+                mismatch is None,
+                f"{mismatch}. Keep all state in attributes, and draw noise only from PyTorch's "
+                "generator or `self.rng`.",
+            )
