@@ -1,17 +1,26 @@
 """Policies: `BasePolicy`, and one file per algorithm."""
 
+from rlkit.policy.a2c import A2C
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.dqn import DQN
 from rlkit.policy.hyperparameters import hyperparameter
+from rlkit.policy.impala import IMPALA
+from rlkit.policy.pg import PG
 from rlkit.policy.ppo import PPO
 from rlkit.policy.recipe import rebuild as rebuild
 from rlkit.policy.registry import Supports, algorithms, register
 from rlkit.policy.sac import SAC
+from rlkit.policy.td3 import DDPG, TD3
 
 __all__ = [
+    "A2C",
+    "DDPG",
     "DQN",
+    "IMPALA",
+    "PG",
     "PPO",
     "SAC",
+    "TD3",
     "BasePolicy",
     "Supports",
     "algorithms",

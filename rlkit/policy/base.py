@@ -56,6 +56,8 @@ class BasePolicy(nn.Module):
     supports: ClassVar[Supports] = Supports(ANY_ACTION, masks=False, memory=False, values=False)
     on_policy: ClassVar[bool] = False
     has_actor: ClassVar[bool] = False
+    stores_log_prob: bool = False
+    """Whether exploring fills the column `policy.log_prob`, for learning from stale rollouts."""
     _unsaved: ClassVar[tuple[str, ...]] = (
         *_CACHES,
         *("_arguments", "capture", "observation_codec", "action_codec", "encoder", "network"),
@@ -189,8 +191,10 @@ class BasePolicy(nn.Module):
         )
         previous = (rows["prev_act"], rows["prev_rew"]) if "prev_act" in rows else None
         state = None if state is None else players.as_columns(state)
-        outputs = self._own_player().play(rows["obs"], mask, state, previous, self.training)[1]
-        return Batch(act=outputs["act"], state=outputs.get("state"))
+        play, stores = self._own_player().play, self.training and self.stores_log_prob
+        outputs = play(rows["obs"], mask, state, previous, self.training, stores)[1]
+        stored = {"policy": players.behaviour(outputs)} if stores else {}
+        return Batch(act=outputs["act"], state=outputs.get("state"), **stored)
 
     def act(
         self,

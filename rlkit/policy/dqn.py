@@ -55,6 +55,10 @@ class DQN(BasePolicy):
         # `discount` is 0 after a termination only: a truncated episode still has a future.
         return batch.rew + batch.discount * target_values.of(best).mean(1)
 
+    def td_error(self, batch: Batch) -> Tensor:
+        """`[sample, choice]`."""
+        return self.actor(batch).of(batch.act) - self.td_target(batch).unsqueeze(1)
+
     def td_loss(self, error: Tensor) -> Tensor:
         """Huber loss, one value per entry of `error`, which is `[sample, choice]`."""
         return torch.where(error.abs() < 1, 0.5 * error.square(), error.abs() - 0.5)

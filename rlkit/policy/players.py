@@ -45,6 +45,12 @@ def readable(policy: BasePolicy, obs: Columns) -> Columns:
     return codec.nest(codec.flatten(obs))
 
 
+def behaviour(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The `policy` column. A buffer fills gaps with zeros, which `sampled` tells from real ones."""
+    log_prob = outputs["log_prob"]
+    return {"log_prob": log_prob, "sampled": np.ones(len(log_prob), bool)}
+
+
 class Player:
     """The captured acting steps of a policy that has an Actor, with one source of noise."""
 
@@ -94,10 +100,13 @@ class Player:
     def decide(
         self, obs: Columns, mask: np.ndarray | None, state: Any, previous: Previous, explore: bool
     ) -> Decision:
-        view, outputs = self.play(obs, mask, state, previous, explore)
+        stores = explore and self.policy.stores_log_prob
+        view, outputs = self.play(obs, mask, state, previous, explore, stores)
         columns = (
             {"state": {name: view["state"][name] for name in self.stored}} if self.stored else {}
         )
+        if stores:
+            columns["policy"] = behaviour(outputs)
         return Decision(outputs["act"], outputs["env_act"], outputs.get("state"), columns)
 
 

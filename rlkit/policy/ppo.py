@@ -60,7 +60,8 @@ class PPO(BasePolicy):
         return self.critic(features).squeeze(1) * self.return_statistics.root_mean_square()
 
     def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
-        value, value_next, batch.log_prob = assess_rollout(self, batch)
+        value, value_next, log_prob = assess_rollout(self, batch)
+        batch.log_prob = batch.get("log_prob", log_prob)  # stored, if other weights may have acted
         self.estimate_advantages(batch, value, value_next)
         batch.value = value / float(self.return_statistics.root_mean_square())
         return batch

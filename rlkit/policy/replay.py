@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from rlkit.data.batch import Batch, wrap
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
 from rlkit.data.buffers.replay import VectorReplayBuffer
 from rlkit.data.returns import nstep_window
 from rlkit.policy import views
+from rlkit.policy.padding import bucket
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
@@ -54,6 +57,31 @@ def sample_transitions(policy: BasePolicy, buffer: Any) -> tuple[Batch, np.ndarr
     if weighted:
         data["weight"] = buffer.importance_weights(slots)
     return wrap(data), slots
+
+
+def priorities(policy: BasePolicy, buffer: Any, slots: np.ndarray) -> np.ndarray:
+    """The priority that a gradient step would give each of those slots. No weight changes.
+
+    The policy defines `td_error(batch)`, `[sample, any]`. Memory starts from the stored state.
+    """
+    if not hasattr(policy, "td_error"):
+        raise TypeError(f"{type(policy).__name__} defines no td_error to take priorities from.")
+    if not len(slots):
+        return np.zeros(0, np.float32)
+    padded = np.resize(slots, bucket(len(slots)))
+    data, last = _rows(policy, buffer, padded)
+    if policy.memory:
+        data["state"] = views.stored_state(policy, buffer, padded, ["memory"])
+        history = views.present(policy, buffer, last)
+        history["state"] = views.stored_state(policy, buffer, last, ["memory"])
+        data["next"].update(history=history, position=np.arange(len(last)))
+    step = policy.captured(MethodType(_priority, policy), training=False)
+    return step(data)["priority"][: len(slots)]
+
+
+@torch.no_grad()
+def _priority(policy: BasePolicy, batch: Batch) -> dict[str, torch.Tensor]:
+    return {"priority": policy.td_error(batch).abs().mean(1)}
 
 
 def _rows(policy: BasePolicy, buffer: Any, slots: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:

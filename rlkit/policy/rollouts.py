@@ -24,7 +24,7 @@ def read_rollout(policy: BasePolicy, buffer: Any) -> tuple[Batch, np.ndarray]:
     """Every transition, oldest first, and its slot.
 
     `end` marks the rows that the next row does not continue. `next` is the view after those of
-    them, `next.rows`, that still have a future.
+    them, `next.rows`, that still have a future. `log_prob` is there if acting stored it.
     """
     if buffer.stack_num > 1:
         buffer = _unstacked(policy, buffer)
@@ -34,6 +34,13 @@ def read_rollout(policy: BasePolicy, buffer: Any) -> tuple[Batch, np.ndarray]:
         data["state"] = views.stored_state(policy, buffer, slots, layout)
     data.update({key: buffer.gather(slots, key) for key in ("act", "terminated")})
     data.update(rew=views.scalar_rewards(buffer.gather(slots, "rew")), end=buffer.ends(slots))
+    if buffer.has("policy") and "sampled" in (stored := buffer.gather(slots, "policy")):
+        if not stored["sampled"].all():
+            raise ValueError(
+                "Some actions of this rollout were random or deterministic, so their probability "
+                "is unknown. Empty the buffer, and collect with the policy in training mode."
+            )
+        data["log_prob"] = stored["log_prob"]
     rows = np.flatnonzero(data["end"] & ~data["terminated"])
     data["next"] = (
         {**views.following(policy, buffer, slots[rows]), "rows": rows} if len(rows) else {}
@@ -123,3 +130,26 @@ def minibatches(policy: BasePolicy, batch: Batch, *extra: str) -> Iterator[dict[
     for first in starts:
         index = (first + np.arange(length)[:, None]) % rows
         yield {**take(data, index.ravel()), "restart": restart[index]}
+
+
+def whole_rollout(policy: BasePolicy, batch: Batch, *extra: str) -> dict[str, Any]:
+    """Every row once, in a view like those of `minibatches`.
+
+    Rows that only fill it up to a common size have a `weight` of 0.
+    """
+    rows = len(batch.rew)
+    length = policy.sequence_length if policy.memory else 1
+    count = -(-rows // length)
+    count = count if rows % policy.rollout_steps == 0 else bucket(count)
+    position = np.arange(count) * length + np.arange(length)[:, None]
+    index = position % rows
+    view = take(_plain(batch, (*_VIEW, "act", *extra)), index.ravel())
+    view["weight"] = (position.ravel() < rows) * (position.size / rows)
+    return {**view, "restart": np.roll(batch.end, 1)[index]} if policy.memory else view
+
+
+def one_pass(policy: BasePolicy, batch: Batch, *extra: str) -> Iterator[dict[str, Any]]:
+    """`minibatches`, or the whole rollout at once if the policy's `batch_size` is None."""
+    if policy.batch_size is None:
+        return iter([whole_rollout(policy, batch, *extra)])
+    return minibatches(policy, batch, *extra)

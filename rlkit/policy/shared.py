@@ -41,6 +41,14 @@ ROLLOUT: dict[str, Any] = {
     "gae_lambda": declare(0.95, "From one-step (0) to Monte Carlo (1) advantages", high=1),
 }
 
+# After LEARNING, for policy gradients that take one step on each rollout.
+ONE_PASS: dict[str, Any] = {
+    "batch_size": declare(None, "Transitions per gradient step; by default all", kind=int, low=1),
+    "log_std": declare(
+        0.0, "Initial log spread of Box actions", low=-20, fixed=True, for_actions="Box"
+    ),
+}
+
 REPLAY: dict[str, Any] = {
     "buffer_size": declare(100_000, "Transitions kept for replay", low=1, fixed=True),
     "learning_starts": declare(1000, "Random steps before the first update"),

@@ -1,0 +1,43 @@
+"""The head of a deterministic actor for a bounded Box, which explores by added noise."""
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.nn.distributions import Distribution, Gaussian, normal_like
+from rlkit.spaces import ActionCodec
+
+_LEAST_NOISE = 1e-6
+
+
+class Point(Distribution):
+    """One action in [-1, 1]. As a distribution it is blurred by Gaussian `noise`, then clipped."""
+
+    def __init__(self, act: Tensor, shape: tuple[int, ...]) -> None:
+        self.act, self.shape = act, shape
+
+    def mode(self) -> Tensor:
+        return self._shaped(self.act)
+
+    def sample(self, noise: float = 0.0, limit: float | None = None) -> Tensor:
+        """`limit` bounds each coordinate's move."""
+        move = normal_like(self.act) * noise
+        move = move if limit is None else move.clamp(-limit, limit)
+        return self._shaped((self.act + move).clamp(-1, 1))
+
+    def log_prob(self, act: Tensor, noise: float = 0.0) -> Tensor:
+        """The density before clipping."""
+        log_std = (torch.zeros_like(self.act) + noise).clamp_min(_LEAST_NOISE).log()
+        return Gaussian(self.act, log_std, self.shape).log_prob(act)
+
+
+class DeterministicHead(nn.Module):
+    """The tanh of a linear layer."""
+
+    def __init__(self, in_features: int, actions: ActionCodec) -> None:
+        super().__init__()
+        (leaf,) = actions.leaves
+        self.shape = leaf.shape
+        self.output = nn.Linear(in_features, leaf.size)
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Point:
+        return Point(self.output(features).tanh(), self.shape)
