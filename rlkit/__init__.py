@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         NonFiniteError,
         UnsupportedSpaceError,
     )
-    from rlkit.experiment import evaluate, load, load_policy, train
+    from rlkit.experiment import evaluate, export, load, load_policy, train
     from rlkit.trainer import (
         Callback,
         Cosine,
@@ -45,6 +45,7 @@ __all__ = [
     "UnsupportedSpaceError",
     "WandbLogger",
     "evaluate",
+    "export",
     "load",
     "load_policy",
     "train",

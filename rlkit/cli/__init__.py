@@ -22,6 +22,7 @@ COMMANDS = {
     "train": ("rlkit.cli.runs:train", "train an algorithm on an env, then evaluate it"),
     "resume": ("rlkit.cli.runs:resume", "go on with a saved run"),
     "eval": ("rlkit.cli.runs:evaluate", "evaluate a saved run or policy"),
+    "export": ("rlkit.cli.exports:export", "write a policy as one .onnx or .pt2 file"),
     "check-env": ("rlkit.cli.inspection:check_env", "look for faults in an env"),
     "list": ("rlkit.cli.inspection:list_algorithms", "show the algorithms and their presets"),
 }

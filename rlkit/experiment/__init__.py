@@ -1,6 +1,7 @@
-"""Whole runs: `train` from a preset, and `load`, `load_policy` and `evaluate` from a file."""
+"""Whole runs: `train` from a preset; `load`, `load_policy`, `evaluate` and `export` from a file."""
 
+from rlkit.experiment.exports import export
 from rlkit.experiment.loading import evaluate, load, load_policy
 from rlkit.experiment.training import train
 
-__all__ = ["evaluate", "load", "load_policy", "train"]
+__all__ = ["evaluate", "export", "load", "load_policy", "train"]

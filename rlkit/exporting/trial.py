@@ -1,0 +1,125 @@
+"""Tries an exported file against `policy.act` on made-up inputs."""
+
+from typing import Any
+
+import numpy as np
+
+from rlkit.exporting.formats import Arrays, Runner
+from rlkit.exporting.signature import STARTED, Signature, dotted
+from rlkit.policy import BasePolicy
+from rlkit.spaces import ObservationLeaf
+from rlkit.spaces.columns import keyed, pick
+
+# Rows and steps. Neither number of rows is the traced one, so a size that was baked in shows.
+_EPISODES = ((1, 2), (13, 3))
+# Looser than what usually holds, since the rounding of a large network is no fault of the file.
+_TOLERANCE = 1e-4
+
+
+def find_difference(
+    run: Runner, policy: BasePolicy, signature: Signature, deterministic: bool
+) -> str | None:
+    """Where the file departs from the policy. Sampled actions are checked for legality only."""
+    rng = np.random.default_rng(0)
+    scales = {leaf.name: leaf.scale for leaf in policy.action_codec.leaves if leaf.kind == "box"}
+    near_ties = 0
+    for rows, steps in _EPISODES:
+        state = {name: signature.inputs[name].zeros(rows) for name in signature.state}
+        for step in range(steps):
+            inputs = {**_sample(policy, signature, rng, rows), **state}
+            expected, found = _act(policy, signature, inputs, first=step == 0), run(inputs)
+            for name, port in signature.outputs.items():
+                want, got = expected[name], found[name]
+                if (got.shape, got.dtype) != (want.shape, port.dtype):
+                    return f"{name} is {got.dtype}{got.shape}, not {port.dtype}{want.shape}"
+                if not deterministic and not name.startswith("next_state."):
+                    continue
+                scale = scales.get(name, abs(want) if port.dtype.kind == "f" else 0)
+                resolution = np.finfo(port.dtype).eps if port.dtype.kind == "f" else 0
+                allowed = _TOLERANCE * (1 + scale) + resolution * abs(want.astype(float))
+                close = abs(got.astype(float) - want) <= allowed
+                wrong = np.flatnonzero(~close.reshape(rows, -1).all(1))
+                # Rounding can tip one choice between two options that score nearly the same.
+                near_ties += len(wrong)
+                if len(wrong) and (port.dtype.kind == "f" or near_ties > 1):
+                    row = wrong[0]
+                    return f"{name} is {got[row]!s:.80} where policy.act gives {want[row]!s:.80}"
+            if not _is_legal(policy, signature, inputs, found):
+                return "it takes an action that the mask forbids"
+            state = {name: expected[f"next_{name}"] for name in signature.state}
+    return None
+
+
+def _sample(
+    policy: BasePolicy, signature: Signature, rng: np.random.Generator, rows: int
+) -> Arrays:
+    codec, normalizers = policy.action_codec, dict(policy.normalizers)
+    values = {
+        leaf.name: _observations(leaf, normalizers.get(leaf.path), rng, rows)
+        for leaf in policy.observation_codec.leaves
+    }
+    for path, act in zip(codec.paths, codec.flatten(codec.sample(rng, rows)), strict=True):
+        values[dotted("prev_act", path)] = act
+    values["prev_rew"] = rng.standard_normal(rows)
+    if signature.mask_parts:
+        mask = rng.random((rows, codec.mask_size)) < 0.5
+        mask[np.arange(rows)[:, None], _options(policy, codec.sample(rng, rows))] = True
+        for name in signature.mask_parts:
+            shape = signature.inputs[name].shape
+            part, mask = np.split(mask, [np.prod(shape, dtype=int)], axis=1)
+            values[name] = part.reshape(rows, *shape)
+    ports = signature.inputs.items()
+    return {name: values[name].astype(port.dtype) for name, port in ports if name in values}
+
+
+def _observations(
+    leaf: ObservationLeaf, normalizer: Any, rng: np.random.Generator, rows: int
+) -> np.ndarray:
+    shape, space = (rows, *leaf.shape), leaf.space
+    if leaf.kind == "category":
+        return leaf.start + rng.integers(leaf.counts, size=shape)
+    if normalizer is not None:
+        return normalizer.mean.numpy() + normalizer.var.numpy() ** 0.5 * rng.standard_normal(shape)
+    low, high = getattr(space, "low", 0), getattr(space, "high", 1)
+    if np.issubdtype(space.dtype, np.floating):
+        return np.clip(rng.standard_normal(shape), low, high)
+    return np.clip(rng.integers(leaf.divisor + 1, size=shape), low, high)
+
+
+def _options(policy: BasePolicy, act: Any) -> np.ndarray:
+    """`[rows, choices]`: where in a mask each choice of the env actions `act` lies."""
+    codec, own = policy.action_codec, policy.action_codec.from_env(act)
+    places = [
+        pick(own, leaf.path).reshape(-1, leaf.size) + np.cumsum([start, *leaf.counts[:-1]])
+        for leaf, (start, _) in zip(codec.leaves, codec.mask_spans, strict=True)
+        if leaf.mask_size
+    ]
+    return np.concatenate(places, axis=1)
+
+
+def _is_legal(policy: BasePolicy, signature: Signature, inputs: Arrays, outputs: Arrays) -> bool:
+    if not signature.mask_parts:
+        return True
+    codec = policy.action_codec
+    parts = [inputs[name].reshape(len(inputs[name]), -1) for name in signature.mask_parts]
+    taken = _options(policy, codec.nest([outputs[leaf.name] for leaf in codec.leaves]))
+    return bool(np.take_along_axis(np.concatenate(parts, axis=1), taken, axis=1).all())
+
+
+def _act(policy: BasePolicy, signature: Signature, inputs: Arrays, first: bool) -> Arrays:
+    """What the file should return."""
+    observations, actions = policy.observation_codec, policy.action_codec
+    obs = observations.nest([inputs[leaf.name] for leaf in observations.leaves])
+    trunk, extras = policy.actor.trunk, {"mask": inputs.get("mask")}
+    state = None if first else {key: inputs[f"state.{key}"] for key in trunk.state_layout}
+    if not first:
+        extras["prev_rew"] = inputs.get("prev_rew")
+        if trunk.previous_action:
+            names = [dotted("prev_act", path) for path in actions.paths]
+            extras["prev_act"] = actions.nest([inputs[name] for name in names])
+    act, state = policy.act(obs, state or None, **extras)
+    act = keyed(act, policy.action_space)
+    outputs = {leaf.name: pick(act, leaf.path) for leaf in actions.leaves}
+    if STARTED in signature.state:
+        outputs[f"next_{STARTED}"] = np.ones_like(inputs[STARTED])
+    return outputs | {f"next_state.{key}": value for key, value in (state or {}).items()}

@@ -1,0 +1,109 @@
+"""Traces a policy, tries the result, and only then puts the file in place."""
+
+import io
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import rlkit
+from rlkit.capture.settings import drawing_from
+from rlkit.checkpoint.atomic import replace_file
+from rlkit.errors import NonFiniteError
+from rlkit.exporting.formats import format_of
+from rlkit.exporting.signature import Signature
+from rlkit.exporting.step import Step, refusal, stand_in
+from rlkit.exporting.trial import find_difference
+from rlkit.policy import BasePolicy
+
+FORMAT_VERSION = 1
+
+
+def export_policy(
+    policy: BasePolicy,
+    path: str | os.PathLike[str],
+    deterministic: bool = True,
+    mask: bool | None = None,
+) -> dict[str, Any]:
+    """Write the file, and return the description that it holds. See `rlkit.export`."""
+    file_format, name = format_of(path), type(policy).__name__
+    if not isinstance(deterministic, bool):
+        raise TypeError(f"deterministic must be True or False, not {deterministic!r}.")
+    if not isinstance(mask, bool | None):
+        raise TypeError(f"mask must be True, False or None, not {mask!r:.100}.")
+    if (reason := refusal(policy)) is not None:
+        raise TypeError(reason)
+    for weight, values in policy.actor.named_parameters("actor"):
+        if not values.isfinite().all():
+            raise NonFiniteError(f"{weight} holds NaN or infinity. Export an earlier checkpoint.")
+    policy = stand_in(policy)
+    signature = Signature(policy, mask)
+    description = {
+        "format": FORMAT_VERSION,
+        "rlkit": rlkit.__version__,
+        "algorithm": name,
+        "deterministic": deterministic,
+        **signature.describe(),
+    }
+    with _quietly(), drawing_from(torch.Generator().manual_seed(0)):
+        try:
+            program = _trace(Step(policy, signature, not deterministic).eval(), signature)
+            data = file_format.encode(program, signature, json.dumps(description))
+            difference = find_difference(file_format.load(data), policy, signature, deterministic)
+        except Exception as error:
+            raise ValueError(
+                f"{name} cannot be exported to {os.fspath(path)}: {_gist(error)} A module of your "
+                "own must use only tensor operations that the format has, with no `if` on a "
+                "tensor's value, and `x.shape[0]` in place of `len(x)`. Nothing was written."
+            ) from error
+    if difference is not None:
+        raise ValueError(
+            f"The exported {name} would not act as the policy does: {difference}. Look for a "
+            "module or method that keeps state or draws noise of its own. Nothing was written."
+        )
+
+    def write(file: Any) -> None:
+        file.write(data)
+
+    try:
+        replace_file(Path(path), write)
+    except OSError as error:
+        raise OSError(f"Cannot write {os.fspath(path)}: {error}.") from error
+    return description
+
+
+def _trace(step: Step, signature: Signature) -> Any:
+    # With one row, PyTorch would take the batch size for a constant.
+    example = {name: torch.from_numpy(port.zeros(2)) for name, port in signature.inputs.items()}
+    batch = torch.export.Dim("batch")
+    # A trace that fails prints its graph so far.
+    with torch.no_grad(), redirect_stderr(io.StringIO()):
+        return torch.export.export(
+            step, (example,), dynamic_shapes=({name: {0: batch} for name in example},)
+        )
+
+
+def _gist(error: BaseException) -> str:
+    """The first line of the first cause. PyTorch wraps that in pages of advice."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line:.300}".rstrip(". :") + "."
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """PyTorch's exporters warn about their own code, and log as they go."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
