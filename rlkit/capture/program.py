@@ -22,7 +22,7 @@ Step = Callable[[Sequence[Tensor]], dict[str, Any]]
 def map_tree(function: Callable[[Any], Any], tree: Any) -> dict[str, Any]:
     return {
         key: map_tree(function, value) if hasattr(value, "items") else function(value)
-        for key, value in tree.items()
+        for key, value in type(tree).items(tree)
     }
 
 

@@ -33,7 +33,8 @@ _TORCH_STATE = threading.RLock()
 
 
 def _flatten(tree: Any, layout: list[Any], arrays: list[np.ndarray]) -> None:
-    for name, value in tree.items():
+    # Through the type, since a Batch's own key may be called "items".
+    for name, value in type(tree).items(tree):
         if type(value) is not np.ndarray:
             if hasattr(value, "items"):
                 layout.append(name)

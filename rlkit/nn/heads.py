@@ -42,7 +42,7 @@ class ChoiceLayout(nn.Module):
     def legal(self, mask: Tensor | None) -> Tensor | None:
         if mask is None:
             return self.exists if self.ragged else None
-        legal = self(mask) & self.exists
+        legal = self(mask.bool()) & self.exists
         # A final observation may forbid everything. Its value must still be finite.
         return (legal | ~legal.any(-1, keepdim=True)) & self.exists
 

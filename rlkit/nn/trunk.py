@@ -77,7 +77,7 @@ class Trunk(nn.Module):
         for mapping, path in zip(self.previous_action, self.action_paths, strict=False):
             parts.append(mapping.features(pick(view["prev_act"], path)))  # type: ignore[operator]
         if self.previous_reward:
-            parts.append(view["prev_rew"].float().unsqueeze(1))
+            parts.append(view["prev_rew"].float().reshape(-1, 1))
         features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if self.memory is not None:
             features, state["memory"] = self._remember(self.memory, features, view)

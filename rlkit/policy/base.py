@@ -25,6 +25,7 @@ from rlkit.nn.mlp import Bodies
 from rlkit.policy import players, recipe, scaling, serving, updating
 from rlkit.policy.hyperparameters import Hyperparameter, declared_in, resolve, without_effect
 from rlkit.policy.networks import make_actor
+from rlkit.policy.placement import available, in_float32, keeping_dtypes
 from rlkit.policy.registry import ANY_ACTION, Supports, check_actions
 from rlkit.policy.replay import make_replay_buffer
 from rlkit.spaces import ActionCodec, Columns, ObservationCodec
@@ -111,7 +112,7 @@ class BasePolicy(nn.Module):
             scaling.check_scaling(action_space, action_scaling, action_bound_method)
             if self.supports.actions != ANY_ACTION:
                 check_actions(type(self), ActionCodec(action_space))
-            self.requested_device = _available(device)
+            self.requested_device = available(device)
             return
         if not all(isinstance(space, spaces.Space) for space in (observation_space, action_space)):
             raise TypeError(
@@ -123,9 +124,9 @@ class BasePolicy(nn.Module):
         self.observation_codec = ObservationCodec(self.observation_space)
         self.action_codec = ActionCodec(action_space)
         check_actions(type(self), self.action_codec)
-        with drawing_from(weights), torch_threads(1):
+        with drawing_from(weights), torch_threads(1), torch.inference_mode(False), in_float32():
             self.build()
-        self.to(_available(device))
+            self.to(available(device))
 
     # Building
 
@@ -163,7 +164,7 @@ class BasePolicy(nn.Module):
             declared.check_effect(value, vars(self), self.action_space)
             vars(self)[name] = value
         elif name == "device":
-            self.requested_device = _available(value)
+            self.requested_device = available(value)
             self.to(self.requested_device)
         else:
             super().__setattr__(name, value)
@@ -320,9 +321,13 @@ class BasePolicy(nn.Module):
     @property
     def normalizers(self) -> list[Any]:
         """The observation normalisers, each with the path of its leaf."""
-        if self._normalizers is None:
-            self._normalizers = self.actor.trunk.encoder.normalizers() if self.has_actor else []
-        return self._normalizers
+        if not self.has_actor:
+            return []
+        # Past `nn.Module.__getattr__`, which is slow for something read at every step.
+        encoder: Any = vars(self)["_modules"]["actor"]._modules["trunk"]._modules["encoder"]
+        if self._normalizers[0] is not encoder:
+            self._normalizers = encoder, encoder.normalizers()
+        return self._normalizers[1]
 
     @property
     def records_observations(self) -> bool:
@@ -362,7 +367,8 @@ class BasePolicy(nn.Module):
     ) -> CapturedStep:
         def step(inputs: dict[str, Any]) -> dict[str, Any]:
             tensors = map_tree(lambda x: x.float() if x.dtype == torch.float64 else x, inputs)
-            return function(wrap(tensors)) or {}
+            with in_float32():
+                return function(wrap(tensors)) or {}
 
         return CapturedStep(
             step,
@@ -408,11 +414,22 @@ class BasePolicy(nn.Module):
         self.refresh()
         checkpoint.save(self, path, meta={"kind": "policy", "policy": self.recipe()})
 
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.refresh()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.refresh()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(keeping_dtypes(fn) if self.has_actor else fn, recurse)
+
     def _after_load(self) -> None:
         self._steps: dict[Any, CapturedStep] = {}
         self._servers: dict[bool, players.Evaluator] = {}
         self._player: players.Player | None = None
-        self._normalizers: list[Any] | None = None
+        self._normalizers: tuple[Any, list[Any]] = None, []
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _CACHES}
@@ -423,11 +440,3 @@ class BasePolicy(nn.Module):
 
 
 _SEED = Hyperparameter(None, "", int, name="seed")
-
-
-def _available(device: str | torch.device) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, NotImplementedError) as error:
-        reason = str(error).splitlines()[0]
-        raise ValueError(f"PyTorch cannot use the device {device!r} here: {reason}") from error

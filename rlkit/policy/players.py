@@ -13,7 +13,7 @@ from rlkit.data.acting import Decision
 from rlkit.data.batch import Batch
 from rlkit.policy.padding import bucket, call_padded
 from rlkit.spaces import Columns, tree_map
-from rlkit.spaces.columns import pick
+from rlkit.spaces.columns import entries, pick
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
@@ -24,7 +24,7 @@ Previous = tuple[Columns, np.ndarray] | None
 def as_columns(value: Any) -> Columns:
     """A copy of a Batch, dict, tensor or array, as nested dicts of arrays."""
     if isinstance(value, Batch | dict):
-        return {key: as_columns(item) for key, item in value.items()}
+        return {key: as_columns(item) for key, item in entries(value).items()}
     return np.array(value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value)
 
 

@@ -17,7 +17,13 @@ _PLACEMENT = ("device", "capture")
 
 def arguments_of(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A constructor call, all by keyword."""
-    names = list(inspect.signature(cls.__init__).parameters)[1:] if args else []  # type: ignore
+    names: list[str] = []
+    for base in cls.__mro__ if args else ():
+        if "__init__" in vars(base):
+            own = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
+            names += [p.name for p in own if p.kind is p.POSITIONAL_OR_KEYWORD]
+            if not any(p.kind is p.VAR_POSITIONAL for p in own):  # else it hands them on
+                break
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 

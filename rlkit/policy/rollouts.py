@@ -78,7 +78,7 @@ class _LastFrame:
 
 def _plain(batch: Batch, keys: Any) -> dict[str, Any]:
     values = ((key, batch[key]) for key in keys if key in batch)
-    return {key: _plain(v, v.keys()) if isinstance(v, Batch) else v for key, v in values}
+    return {key: _plain(v, vars(v)) if isinstance(v, Batch) else v for key, v in values}
 
 
 def _joined(parts: list[Columns]) -> Columns:

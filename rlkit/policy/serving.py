@@ -11,7 +11,8 @@ from rlkit.data.batch import Batch, wrap
 from rlkit.errors import NonFiniteError, UnsupportedSpaceError
 from rlkit.policy.players import Evaluator, as_columns, no_previous
 from rlkit.spaces import ActionCodec, Columns, stack, take, tree_map, unstack
-from rlkit.spaces.columns import keyed, pick, walk
+from rlkit.spaces.action import MASK_KEYS
+from rlkit.spaces.columns import entries, keyed, pick, walk
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
@@ -52,11 +53,24 @@ def _observations(policy: BasePolicy, obs: Any) -> tuple[Columns, int, bool]:
 
 
 def _infos(info: Any, single: bool) -> Columns:
-    if isinstance(info, list | np.ndarray) or (single and info):
-        rows = [info] if single else list(info)
+    if info is None:
+        return {}
+    listed = isinstance(info, list | tuple | np.ndarray)
+    rows = list(info) if listed else [info]
+    if not all(isinstance(row, dict | Batch) for row in rows) or (listed and single):
+        raise TypeError(
+            f"info must be the env's dict, or for a batch a list of them, not {info!r:.200}."
+        )
+    if listed or single:
+        rows = [entries(row) for row in rows]
         keys = dict.fromkeys(key for row in rows for key in row)
         return {str(key): stack([row.get(key) for row in rows]) for key in keys}
-    return as_columns(info or {})
+    columns = as_columns(info)
+    for key in MASK_KEYS:
+        # Gymnasium's vector envs fill in zeros for an env that gave no mask, and flag those that did.
+        if f"_{key}" in columns and isinstance(columns.get(key), np.ndarray):
+            columns[key][~columns[f"_{key}"]] = None if columns[key].dtype == object else 1
+    return columns
 
 
 def _mask(policy: BasePolicy, obs: Columns, info: Columns, given: Any, single: bool) -> Any:
@@ -70,7 +84,7 @@ def _mask(policy: BasePolicy, obs: Columns, info: Columns, given: Any, single: b
         mask = codec.read_mask(stack([given] if single else given), "mask")
     else:
         parts = dict(enumerate(given)) if isinstance(given, tuple) else given
-        mask = codec.read_mask(as_columns(keyed_parts(parts)), "mask")
+        mask = codec.read_mask(as_columns(_keyed_parts(parts)), "mask")
     if mask is None and policy.has_actor and policy.actor.trained_with_masks:
         warnings.warn(
             "This policy was trained with action masks but act was given none, so its action may "
@@ -82,8 +96,27 @@ def _mask(policy: BasePolicy, obs: Columns, info: Columns, given: Any, single: b
     return mask
 
 
-def keyed_parts(value: Any) -> Any:
+def _keyed_parts(value: Any) -> Any:
     return {str(key): part for key, part in value.items()} if isinstance(value, dict) else value
+
+
+def _own_actions(codec: ActionCodec, act: Any, rows: int, single: bool) -> Columns:
+    complaint = (
+        f"prev_act must be an action in {codec.space} for each observation, not {act!r:.200}."
+    )
+    try:
+        given = _with_rows(keyed(act, codec.space), single)
+        own = codec.from_env(given)
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(complaint) from error
+    for leaf in codec.leaves:
+        values = pick(own, leaf.path)
+        fits = pick(given, leaf.path).shape == (rows, *leaf.shape) and np.isfinite(values).all()
+        if fits and leaf.kind == "choice":
+            fits = ((values >= 0) & (values < np.reshape(leaf.counts, leaf.shape))).all()
+        if not fits:
+            raise ValueError(complaint)
+    return own
 
 
 def _previous(policy: BasePolicy, act: Any, rew: Any, rows: int, single: bool, going: bool) -> Any:
@@ -97,12 +130,7 @@ def _previous(policy: BasePolicy, act: Any, rew: Any, rows: int, single: bool, g
     if not policy.reads_previous:
         return None
     if act is not None:
-        act = policy.action_codec.from_env(_with_rows(keyed(act, policy.action_space), single))
-        for leaf, values in zip(
-            policy.action_codec.leaves, policy.action_codec.flatten(act), strict=True
-        ):
-            if values.shape != (rows, *leaf.shape):
-                raise ValueError(f"prev_act must have shape {leaf.shape} for each observation.")
+        act = _own_actions(policy.action_codec, act, rows, single)
     if rew is not None:
         rew = np.asarray(rew, float).reshape(-1)
         if len(rew) != rows or not np.isfinite(rew).all():
@@ -121,6 +149,8 @@ def _state(policy: BasePolicy, state: Any, rows: int, single: bool) -> Any:
             "state must be None at the start of an episode, and afterwards what the last call of "
             f"act returned{' for these rows' if expected else ', which for this policy is None'}."
         )
+    if "memory" in state and not np.isfinite(state["memory"]).all():
+        raise NonFiniteError("act was given a state that holds NaN or infinity.")
     return {name: state[name].astype(values.dtype) for name, values in expected.items()}
 
 

@@ -12,7 +12,7 @@ from rlkit.capture.settings import drawing_from
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
 from rlkit.policy.replay import sample_transitions
 from rlkit.policy.rollouts import read_rollout
-from rlkit.policy.views import check_learnable
+from rlkit.policy.views import check_learnable, check_masks
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
@@ -32,8 +32,10 @@ def update(policy: BasePolicy, buffer: Any) -> dict[str, float]:
     check_learnable(policy, buffer)
     rounds = range(1 if policy.on_policy else getattr(policy, "updates", 1))
     if not policy.has_actor:
-        with drawing_from(policy.learning_noise):
+        with drawing_from(policy.learning_noise), torch.enable_grad():
             return mean_metrics([_learn_from_whole_rows(policy, buffer) for _ in rounds])
+    if not policy.gradient_steps:
+        check_masks(policy, buffer)
     if buffer.has("mask"):
         vars(policy.actor)["trained_with_masks"] = True
     if policy.on_policy:
@@ -62,6 +64,8 @@ def _learn(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> di
         metrics = {} if metrics is None else dict(getattr(metrics, "__dict__", None) or metrics)
     priority = metrics.pop("priority", None)
     if priority is not None and isinstance(buffer, PrioritizedReplayBuffer):
+        if torch.is_tensor(priority):
+            priority = priority.detach().cpu().numpy()
         real = slots >= 0
         buffer.update_weight(slots[real], priority[real])
     return metrics

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlkit.policy.players import no_previous, readable
+from rlkit.spaces import take
+from rlkit.spaces.action import MASK_KEYS
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
@@ -17,6 +19,21 @@ def check_learnable(policy: BasePolicy, buffer: Any) -> None:
         raise ValueError(
             f"{type(policy).__name__}.update needs a buffer that holds transitions. Give the "
             "collector a buffer, and collect before you update."
+        )
+
+
+def check_masks(policy: BasePolicy, buffer: Any) -> None:
+    """Refuse a buffer, filled by hand, with masks that learning would not find."""
+    if not policy.action_codec.mask_size or (buffer.has("mask") and buffer.has("mask_next")):
+        return
+    if any(leaf.path[:1] in zip(MASK_KEYS) for leaf in policy.observation_codec.leaves):
+        return
+    nothing = np.zeros(0, np.int64)
+    sources = [buffer.gather(nothing, key) for key in ("obs", "info") if buffer.has(key)]
+    if buffer.has("mask") or any(type(s) is dict and "action_mask" in s for s in sources):
+        raise ValueError(
+            "The buffer has action masks, but not for both `obs` and `obs_next`. Store them as the "
+            "columns `mask` and `mask_next`, as a Collector does, or in the observation space."
         )
 
 
@@ -58,8 +75,9 @@ def _add_mask(policy: BasePolicy, view: Any, buffer: Any, slots: np.ndarray, key
     elif type(view["obs"]) is dict:
         # A buffer that no collector filled has its masks only in the observations.
         stacked = policy.frame_stack > 1 and not policy.on_policy
-        obs = {n: v[:, -1] if stacked else v for n, v in view["obs"].items() if type(v) is not dict}
-        if (mask := policy.action_codec.find_mask(obs)) is not None:
+        found = {name: view["obs"][name] for name in MASK_KEYS if name in view["obs"]}
+        mask = policy.action_codec.find_mask(take(found, np.s_[:, -1]) if stacked else found)
+        if mask is not None:
             view["mask"] = mask
 
 

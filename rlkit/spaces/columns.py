@@ -61,14 +61,25 @@ def nest(paths: Sequence[Path], values: Sequence[Any]) -> Columns:
     return root
 
 
+def entries(value: Any) -> dict[Any, Any]:
+    """A dict or a Batch as a dict. A Batch's key such as "items" hides the method of that name."""
+    return value if type(value) is dict else dict(type(value).items(value))
+
+
 def keyed(value: Any, space: spaces.Space | None) -> Any:
     """A value as envs give it, with its tuples and Batches turned into dicts by column key."""
     parts = children(space)
     if parts is None:
         return value
-    if isinstance(value, np.ndarray | list) and len(value) and hasattr(value[0], "keys"):
-        return stack(list(value), space)
-    items = value.items() if hasattr(value, "items") else enumerate(value)
+    if isinstance(space, spaces.Dict) and isinstance(value, np.ndarray | list | tuple):
+        if not len(value) or not all(hasattr(row, "keys") for row in value):
+            raise TypeError(f"A value of {space} is a dict.")
+        return stack([keyed(row, space) for row in value], space)
+    # One value of a Tuple is a tuple, so a list of tuples holds rows, unless a part is a tuple too.
+    rows = isinstance(value, list) and value and all(type(row) is tuple for row in value)
+    if rows and not all(isinstance(part, spaces.Tuple) for part in parts.values()):
+        return stack(value, space)
+    items = entries(value).items() if hasattr(value, "items") else enumerate(value)
     return {str(key): keyed(item, parts.get(str(key))) for key, item in items}
 
 

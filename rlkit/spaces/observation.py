@@ -12,6 +12,10 @@ from rlkit.spaces.columns import Columns, Path, nest, pick, walk
 
 MIN_IMAGE_SIDE = 5
 
+# Where the byte with the sign and the exponent's top seven bits lies, in each float of a type.
+_TOP_BYTES = {np.dtype("<f4"): slice(3, None, 4), np.dtype("<f8"): slice(7, None, 8)}
+_FEW = 512
+
 
 class Fault(NamedTuple):
     """The first bad row of a batch. `message` reads on from "env 3 returned"."""
@@ -19,6 +23,16 @@ class Fault(NamedTuple):
     row: int
     message: str
     non_finite: bool = False
+
+
+def all_finite(values: np.ndarray) -> bool:
+    """Searches bytes, which on small arrays takes a fraction of the time of any NumPy function."""
+    top = _TOP_BYTES.get(values.dtype)
+    if top is not None and values.size <= _FEW:
+        exponents = values.tobytes()[top]
+        if 0x7F not in exponents and 0xFF not in exponents:
+            return True
+    return 0 not in np.isfinite(values).tobytes()
 
 
 class ObservationLeaf:
@@ -46,8 +60,9 @@ class ObservationLeaf:
             self.kind = "plain"
         elif isinstance(space, spaces.Box):
             self.kind = self._box_kind(space)
-            if space.dtype == np.uint8 and self.size:
-                self.divisor = float(max(space.high.max(), 1))
+            high = float(space.high.max()) if self.size else 1
+            if space.dtype == np.uint8 or (self.kind == "image" and high == 255):
+                self.divisor = max(high, 1.0)
         else:
             raise UnsupportedSpaceError(
                 f"{self.name} is {space}, which no built-in algorithm reads. Wrap the env so that "
@@ -56,14 +71,14 @@ class ObservationLeaf:
             )
 
     def _box_kind(self, space: spaces.Box) -> Literal["float", "plain", "image"]:
-        if len(self.path) == 1 and self.path[0] in MASK_KEYS:
-            return "plain"
-        rank = len(self.shape)
-        if rank == 3 or (rank in (2, 4) and space.dtype == np.uint8):
+        rank, key = len(self.shape), self.path[0] if self.path else None
+        # What is only called "mask" may be a picture, such as a segmentation.
+        if key != "action_mask" and (rank == 3 or (rank in (2, 4) and space.dtype == np.uint8)):
             sides = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
             if min(sides) >= MIN_IMAGE_SIDE:
                 return "image"
-        return "float" if np.issubdtype(space.dtype, np.floating) else "plain"
+        is_float = np.issubdtype(space.dtype, np.floating) and key not in MASK_KEYS
+        return "float" if is_float else "plain"
 
     @property
     def channels_last(self) -> bool:
@@ -86,8 +101,7 @@ class ObservationLeaf:
             return Fault(row, f"{self.name} {values[row]!r}, which is not numeric")
         if values.shape[1:] != self.shape:
             return self._shape_fault(0, values.shape[1:])
-        # Searching the bytes is several times faster than `all()` on small arrays.
-        if values.dtype.kind == "f" and 0 in np.isfinite(values).tobytes():
+        if values.dtype.kind == "f" and not all_finite(values):
             where = tuple(int(axis) for axis in np.argwhere(~np.isfinite(values))[0])
             position = str(list(where[1:])) if self.shape else ""
             return Fault(where[0], f"{self.name}{position} {values[where]}", non_finite=True)
@@ -112,6 +126,8 @@ class ObservationCodec:
         self.leaves = [ObservationLeaf(path, leaf) for path, leaf in walk(space)]
         if not self.leaves:
             raise UnsupportedSpaceError(f"The observation space {space} holds nothing to observe.")
+        first = self.leaves[0]
+        self._plain_shape = None if first.path or first.kind == "category" else first.shape
 
     def flatten(self, obs: Columns) -> list[np.ndarray]:
         return [pick(obs, leaf.path) for leaf in self.leaves]
@@ -121,6 +137,9 @@ class ObservationCodec:
 
     def find_fault(self, obs: Columns) -> Fault | None:
         """The first row that a network cannot read. Bounds and dtypes are not enforced."""
+        plain = type(obs) is np.ndarray and obs.shape[1:] == self._plain_shape
+        if plain and obs.dtype in _TOP_BYTES and all_finite(obs):
+            return None
         for leaf in self.leaves:
             try:
                 values = pick(obs, leaf.path)

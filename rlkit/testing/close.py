@@ -82,7 +82,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.ndim == 0 and not _is_numeric(value):
         return _plain(value[()])
     if callable(getattr(type(value), "items", None)):
-        return dict(value.items())
+        return dict(type(value).items(value))
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value
