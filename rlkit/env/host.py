@@ -144,6 +144,9 @@ class EnvHost:
         setattr(owners[-1] if owners else self.core, key, detach(value))
         self._assigned[key] = detach(value)
 
+    def apply(self, function: Callable[[Any], Any]) -> Any:
+        return function(self.env)
+
     def render(self, kwargs: dict[str, Any]) -> Any:
         return detach(self.env.render(**kwargs))
 

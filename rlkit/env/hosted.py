@@ -118,6 +118,10 @@ class HostedVectorEnv(BaseVectorEnv):
     def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
         self._call_each("set_attr", id, key, value)
 
+    def foreach_env(self, function: Callable[[Any], Any], id: Ids = None) -> list[Any]:
+        """What `function(env)` returns for each env. It runs where the env does."""
+        return self._call_each("apply", id, function)
+
     def render(self, **kwargs: Any) -> list[Any]:
         return self._call_each("render", None, kwargs)
 

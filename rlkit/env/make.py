@@ -40,7 +40,9 @@ def make_envs(
     `env` is a Gymnasium id, `"envpool:Pong-v5"` (an id that only envpool has needs no prefix), or
     a function that makes an env; `env_kwargs` go to whichever makes it. `vectorize` is `"dummy"`
     (the default), `"subprocess"` or `"shmem"`, and `options` go to that class. envpool vectorises
-    by itself. `replay=False` keeps a resumed run from replaying actions.
+    by itself. `replay=False` keeps a resumed run from replaying actions. A function with a
+    parameter `vector_index` gets its env's number, and one with `worker_index` that of its rollout
+    worker, or 0.
     """
     rows.check_count("num_envs", num_envs)
     rows.spread_seed(seed, range(num_envs))
@@ -74,10 +76,23 @@ def make_envs(
             f"{cls.__name__} has no option {unknown[0]!r}; it has {', '.join(known)}. Choose the "
             "class with vectorize=, and put the env's own settings in env_kwargs."
         )
-    envs = cls([make] * num_envs, replay=replay, **options)
+    makers = [make] * num_envs
+    if takes_keyword(env, "worker_index") and "worker_index" not in getattr(env, "keywords", ()):
+        makers = [functools.partial(make, **{"worker_index": 0, **kwargs})] * num_envs
+    if takes_keyword(env, "vector_index"):
+        makers = [functools.partial(each, vector_index=i) for i, each in enumerate(makers)]
+    envs = cls(makers, replay=replay, **options)
     if seed is not None:
         envs.seed(seed)
     return envs
+
+
+def takes_keyword(env: Any, name: str) -> bool:
+    """Whether an env's function has a parameter of that name."""
+    try:
+        return callable(env) and name in inspect.signature(env).parameters
+    except (TypeError, ValueError):  # some built-in callables have no signature
+        return False
 
 
 def _envpool_task(name: str) -> str | None:

@@ -26,12 +26,23 @@ def name_envs(ids: list[int]) -> str:
     return f"env {ids[0]}" if len(ids) == 1 else f"envs {', '.join(map(str, ids))}"
 
 
-def _shared_memory() -> int:
+def shared_memory() -> int:
     """Memory with no name, which the system frees however its processes end."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("rlkit-env")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def cause_of_death(process: Any) -> str:
+    process.join(_BUSY_SECONDS)
+    code = process.exitcode
+    if code is None:
+        return "closed its pipe"
+    if code >= 0:
+        return f"died with exit code {code}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(-code, 'a signal')} (signal {-code})"
 
 
 class WorkerProcess:
@@ -51,7 +62,7 @@ class WorkerProcess:
         util.register_after_fork(self, WorkerProcess._release)
         with far_end:
             self.process.start()
-        self._shared = _shared_memory() if share else None
+        self._shared = shared_memory() if share else None
         if self._shared is not None:
             with contextlib.suppress(ConnectionError):  # A death shows when its answer is due.
                 reduction.send_handle(self.pipe, self._shared, self.process.pid)
@@ -86,14 +97,7 @@ class WorkerProcess:
         return request, results
 
     def cause_of_death(self) -> str:
-        self.process.join(_BUSY_SECONDS)
-        code = self.process.exitcode
-        if code is None:
-            return "closed its pipe"
-        if code >= 0:
-            return f"died with exit code {code}"
-        names = {member.value: member.name for member in signal.Signals}
-        return f"was killed by {names.get(-code, 'a signal')} (signal {-code})"
+        return cause_of_death(self.process)
 
     def kill(self) -> None:
         self.process.kill()

@@ -103,7 +103,7 @@ class Failure:
 
 def serve(pipe: Connection, factories: Factories, ids: list[int], limit: int, share: bool) -> None:
     """Host envs and answer `(method, ids, arguments)` requests until told to close."""
-    _isolate()
+    isolate()
     hosts: dict[int, EnvHost] = {}
     try:
         shared = reduction.recv_handle(pipe) if share else None
@@ -163,7 +163,7 @@ def _pickling_error(value: Any) -> Exception | None:
     return None
 
 
-def _isolate() -> None:
+def isolate() -> None:
     """Undo what a worker inherits from its parent but must not share with it."""
     # Ctrl-C and `timeout` signal a whole process group. The parent needs its envs alive to write a
     # checkpoint, and ends them itself afterwards.
