@@ -11,6 +11,9 @@ from rlkit.env.host import EnvHost, Transition, check_distinct
 from rlkit.env.hosted import EnvFn, HostedAdapter, HostedVectorEnv
 from rlkit.spaces import Columns, stack
 
+# The columns of one false and one true flag, which all steps share.
+_FLAGS = (np.frombuffer(b"\0", bool), np.frombuffer(b"\1", bool))
+
 
 class DummyVectorEnv(HostedVectorEnv):
     """Steps its envs one after another. For cheap envs this beats worker processes.
@@ -75,11 +78,20 @@ class _SingleAdapter(HostedAdapter):
         if len(split) != 1 or self.venv.is_closed:
             return super().step(actions, ids)
         obs, reward, terminated, truncated, info = self._host.step(split[0])
-        return Step(
+        if type(reward) is float:
+            rew = np.empty(1)
+            rew[0] = reward
+        else:
+            rew = reward[None]
+        fields = (
             ids,
             obs[None] if type(obs) is np.ndarray else stack([obs], self.observation_space),
-            np.array((reward,)),
-            np.array((terminated,)),
-            np.array((truncated,)),
+            rew,
+            _FLAGS[terminated],
+            _FLAGS[truncated],
             {**rows.stack_infos([info]), "env_id": ids} if info else {"env_id": ids},
+            None,
+            None,
+            None,
         )
+        return tuple.__new__(Step, fields)  # Skips a constructor that is written in Python.

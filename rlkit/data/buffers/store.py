@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit.checkpoint import register
 from rlkit.data.buffers import kernels, saving
+from rlkit.data.buffers.appender import Appender, append
 from rlkit.data.buffers.finals import Finals
 from rlkit.data.buffers.kernels import (
     EPISODE_LENGTH,
@@ -28,6 +29,8 @@ FIXED = {
     "truncated": bool,
     "done": bool,
 }
+
+_INT64 = np.dtype(np.int64)
 
 
 @register
@@ -85,11 +88,10 @@ class Store:
 
     def write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
         """Append one row to each of the rings `ids`, and return the slots."""
-        count, table, finals, rings = len(ids), self.table, self.finals, self.rings
-        slots = np.empty(count, np.int64)
+        count, appender, finals = len(ids), self.table.appender, self.finals
+        slots = np.empty(count, _INT64)
         if not count:
             return slots
-        position = kernels.locate(rings, ids, slots)
         if self.save_only_last_obs:
             rows = {key: _last_frame(key, value) for key, value in rows.items()}
         aside = None
@@ -98,18 +100,30 @@ class Store:
             obs_next = rows.pop("obs_next")
             if next(arrays_in(obs_next), None) is not None:
                 aside = finals.prepare(obs_next, count)
-        plan, values = table.prepare(rows, count, self.stored, lenient)
-        table.commit(plan, values, slots, position)
-        rew, terminated, truncated, done = self.core()
-        kernels.advance(rings, ids, rew, terminated, truncated, done, self.returns)
+        if appender is None or not append(appender.address, id(rows), ids, slots):
+            self._write_by_plan(rows, ids, slots, lenient)
         if finals is not None:
             finals.release(slots)
             if aside is not None:
                 finals.commit(aside, slots, ids)
-                ended = slots[done[slots]]
+                ended = slots[self.core()[3][slots]]
                 if len(ended):
                     finals.keep(ended)
         return slots
+
+    def _write_by_plan(
+        self, rows: dict[str, Columns], ids: np.ndarray, slots: np.ndarray, lenient: bool
+    ) -> None:
+        table, rings = self.table, self.rings
+        position = kernels.locate(rings, ids, slots)
+        plan, values = table.prepare(rows, len(ids), self.stored, lenient)
+        table.commit(plan, values, slots, position)
+        core = self.core()
+        kernels.advance(rings, ids, *core, self.returns)
+        if plan.verbatim:
+            if plan.appender is None:
+                plan.appender = Appender(rows, table.columns, (rings, *core, self.returns))
+            table.appender = plan.appender
 
     def cut(self, ids: np.ndarray) -> np.ndarray:
         """End the open episodes of those rings as truncated. Returns the rings that had one."""

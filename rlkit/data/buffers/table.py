@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,14 +50,16 @@ def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.empty(shape, object) if dtype == np.dtype(object) else np.zeros(shape, dtype)
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True)
+class Plan:
     """Where the arrays of one layout of rows go."""
 
     columns: dict[str, Columns]  # The table's columns once this is written.
     targets: list[np.ndarray]
     lockstep: list[np.ndarray]  # The same targets as [position, ring, ...].
     blanks: list[Any]  # What goes in the trailing targets, which the rows lack.
-    raw: list[tuple[memoryview, int]] | None  # The targets' memory, for writing one row.
+    verbatim: bool  # Whether copying bytes does it, for all rows of this layout.
+    appender: Any = None  # Kept here for the store, which makes it.
 
 
 class Table:
@@ -69,14 +72,15 @@ class Table:
         self.columns: dict[str, Columns] = {}
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._latest: tuple[list[Any], Any] = ([], None)  # Comparing is cheaper than hashing.
+        self.appender: Any = None  # That of the latest plan which has one.
 
     def __getstate__(self) -> dict[str, Any]:
         # Plans hold views, which a copy would cut loose from their columns.
-        return {**vars(self), "_plans": {}, "_latest": ([], None)}
+        return {**vars(self), "_plans": {}, "_latest": ([], None), "appender": None}
 
     def replace(self, columns: dict[str, Columns]) -> None:
         self.columns = columns
-        self._plans, self._latest = {}, ([], None)
+        self._plans, self._latest, self.appender = {}, ([], None), None
 
     def prepare(
         self, rows: dict[str, Columns], count: int, used: Callable[[], np.ndarray], lenient: bool
@@ -106,22 +110,14 @@ class Table:
 
     def commit(self, plan: Plan, values: list[Any], slots: np.ndarray, position: int = -1) -> None:
         """Write prepared rows. `position` is their common place if there is one in every ring."""
-        columns, targets, lockstep, blanks, raw = plan
-        if columns is not self.columns:
-            self.replace(columns)
-        values += blanks
-        if raw is not None:
-            slot = slots.item()
-            for (memory, width), value in zip(raw, values):  # noqa: B905 (strict= is slow)
-                if width:
-                    memory[slot * width : slot * width + width] = value.tobytes()
-                else:
-                    memory[slot] = value.item()
-        elif position >= 0:
-            for target, value in zip(lockstep, values):  # noqa: B905
+        if plan.columns is not self.columns:
+            self.replace(plan.columns)
+        values += plan.blanks
+        if position >= 0:
+            for target, value in zip(plan.lockstep, values):  # noqa: B905 (strict= is slow)
                 target[position] = value
         else:
-            for target, value in zip(targets, values):  # noqa: B905
+            for target, value in zip(plan.targets, values):  # noqa: B905
                 target[slots] = value
 
     def erase(self, index: Any) -> None:
@@ -184,17 +180,14 @@ class _Planner:
         targets = [owner[key] for owner, key in self.places]
         written = {id(target) for target in targets} | {id(columns.get("done"))}
         absent = [column for column in arrays_in(columns) if id(column) not in written]
-        blanks, raw = [blank(column) for column in absent], None
+        blanks = [blank(column) for column in absent]
         same_types = [t.dtype for t in targets] == [value.dtype for value in self.values]
         targets += absent
-        if self.count == 1 and same_types and all(map(_is_small_and_numeric, targets)):
-            # For one short row, NumPy's assignment is nearly all overhead.
-            raw = [_raw(target) for target in targets]
-            blanks = [np.zeros_like(column[:1]) for column in absent]
         grid = (table.rings, table.size // table.rings)
         lockstep = [t.reshape(grid + t.shape[1:]).swapaxes(0, 1) for t in targets]
         changed = self.changed or self.new
-        return Plan(columns if changed else table.columns, targets, lockstep, blanks, raw)
+        verbatim = self.reusable and same_types and not changed and all(map(_is_plain, targets))
+        return Plan(columns if changed else table.columns, targets, lockstep, blanks, verbatim)
 
     def _visit(self, rows: dict[str, Columns], owner: dict[str, Columns], path: str) -> None:
         for key, value in rows.items():
@@ -277,15 +270,8 @@ class _Planner:
                 column[used] = _boxed(old, used)
 
 
-def _is_small_and_numeric(column: np.ndarray) -> bool:
-    return not column.dtype.hasobject and 0 < column[0].nbytes < _LARGE_ROW_BYTES
-
-
-def _raw(column: np.ndarray) -> tuple[memoryview, int]:
-    """The column as bytes and the size of a row; or, if its rows are plain numbers, those and 0."""
-    if column.ndim == 1 and column.dtype.isnative and column.dtype.char in "?bhilqBHILQfd":
-        return column.data, 0
-    return column.reshape(-1).view(np.uint8).data, column[0].nbytes
+def _is_plain(column: np.ndarray) -> bool:
+    return not column.dtype.hasobject and column.flags.c_contiguous and column.flags.writeable
 
 
 def _is_objects(columns: Columns) -> bool:

@@ -18,6 +18,7 @@ from rlkit.data.collecting.tally import Tally
 from rlkit.env.columnar import ColumnarEnv, Step
 from rlkit.spaces import Columns, Fault
 from rlkit.spaces.action import MASK_KEYS
+from rlkit.spaces.observation import all_finite
 
 NOBODY = np.zeros(0, np.int64)
 _MASK_KEYS = frozenset(MASK_KEYS)
@@ -142,7 +143,7 @@ class Rollout:
         options, now = self.options, self.now
         if real is not None and 0 not in real.tobytes():
             real = None
-        if 0 in np.isfinite(rew).tobytes():
+        if not all_finite(rew):
             raise self._error(reward_fault(rew), envs, real)
         if self.observation_codec is not None and (fault := self.observation_codec.find_fault(obs)):
             raise self._error(fault, envs, real)
@@ -166,7 +167,7 @@ class Rollout:
         if self.reads_previous or options.extra_columns:
             self._add_history(envs, rows)
         score = rew if score is None else score
-        self.tally.add(None if envs is self.all_envs else envs, score, real)
+        self.tally.add(envs, score, real)
 
         moved = self._store(envs, rows, score, real)
         if done is None:

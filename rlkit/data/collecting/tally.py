@@ -3,6 +3,7 @@
 import numpy as np
 
 from rlkit.data.collecting.stats import CollectStats
+from rlkit.data.jit import light_kernel
 
 
 class Tally:
@@ -14,7 +15,6 @@ class Tally:
         self.ids = np.full(num_envs, -1, np.int64)
         """-1 until `number` is called, so that an episode that is never played uses up no id."""
         self.next_id = 0
-        self._ones = np.ones(num_envs, np.int64)
         self.steps = 0
         self.episodes = 0
         self.finished_returns: list[np.ndarray] = []
@@ -32,18 +32,11 @@ class Tally:
         self.episodes, self.finished_returns, self.finished_lens, self.metrics = 0, [], [], {}
         return stats
 
-    def add(self, envs: np.ndarray | None, score: np.ndarray, real: np.ndarray | None) -> None:
-        """Count one step of `envs` (None: all, in order) in the rows that are real."""
+    def add(self, envs: np.ndarray, score: np.ndarray, real: np.ndarray | None) -> None:
+        """Count one step of `envs` in the rows that are real."""
         if score.ndim > 1 or self.returns.ndim > 1:
             self._fit(score)
-        if real is not None:
-            score = score * real if score.ndim == 1 else (score.T * real).T
-        if envs is None:
-            self.returns += score
-            self.lens += self._ones if real is None else real
-        else:
-            self.returns[envs] += score
-            self.lens[envs] += 1 if real is None else real
+        _add(self.returns, self.lens, envs, score, real)
 
     def finish(self, envs: np.ndarray) -> None:
         self.episodes += len(envs)
@@ -74,3 +67,24 @@ class Tally:
                 f"{score.shape[1:]}. Return the same number of rewards at every step."
             )
         self.returns = np.zeros((len(self.lens), *score.shape[1:]))
+
+
+@light_kernel
+def _add(
+    returns: np.ndarray,
+    lens: np.ndarray,
+    envs: np.ndarray,
+    score: np.ndarray,
+    real: np.ndarray | None,
+) -> None:
+    width = returns.size // len(lens)
+    if score.size != len(envs) * width or (real is not None and len(real) != len(envs)):
+        raise ValueError("The envs did not return one reward each. Return one row per env id.")
+    for row in range(len(envs)):
+        env = envs[row]
+        if not 0 <= env < len(lens):
+            raise IndexError("The envs returned an env id that is out of range.")
+        if real is None or real[row]:
+            lens[env] += 1
+            for k in range(width):
+                returns.flat[env * width + k] += score.flat[row * width + k]

@@ -1,0 +1,138 @@
+"""What kernels can do with addresses, which they hold as integers. Nothing here checks them.
+
+Kernels keep the GIL, so an object that their caller holds stays where and as it is.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from rlkit.data.jit import light_kernel
+
+_WORD, _INT, _POINTER = ir.IntType(64), ir.IntType(32), cgutils.voidptr_t
+
+# Offsets in CPython's PyObject and NumPy's PyArrayObject, which their ABIs fix.
+TYPE = object.__basicsize__ - 8
+DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(TYPE + 8, TYPE + 64, 8)
+_C_CONTIGUOUS = 1
+_PY_EQ = 2
+
+
+def _call(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+@intrinsic
+def pointer(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], _POINTER)
+
+    return types.voidptr(types.int64), emit
+
+
+@intrinsic
+def word_at(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], _WORD.as_pointer()))
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def _int_at(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], _INT.as_pointer()))
+
+    return types.int32(types.int64), emit
+
+
+@intrinsic
+def _move(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        ends = [builder.inttoptr(address, _POINTER) for address in args[:2]]
+        cgutils.raw_memmove(builder, *ends, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def _clear(typing: Any, target: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], _POINTER), args[1], 0)
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Start loading the cache line of an address, which need not be valid."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for_reading, into_second_level, as_data = _INT(0), _INT(2), _INT(1)
+        arguments = [builder.inttoptr(args[0], _POINTER), for_reading, into_second_level, as_data]
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def dict_size(typing: Any, mapping: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, "PyDict_Size", _WORD, [builder.inttoptr(args[0], _POINTER)])
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def dict_item(typing: Any, mapping: Any, key: Any) -> Any:
+    """The value under a key, or 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        objects = [builder.inttoptr(address, _POINTER) for address in args]
+        return builder.ptrtoint(_call(builder, "PyDict_GetItem", _POINTER, objects), _WORD)
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def _equal(typing: Any, first: Any, second: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        objects = [builder.inttoptr(address, _POINTER) for address in args]
+        return _call(builder, "PyObject_RichCompareBool", _INT, [*objects, _INT(_PY_EQ)])
+
+    return types.int32(types.int64, types.int64), emit
+
+
+@light_kernel
+def has_rows_like(array: int, column: int, count: int) -> bool:
+    """Whether an array is `count` contiguous rows with the dtype and shape of a column's."""
+    ndim, shape = _int_at(array + _NDIM), word_at(array + _SHAPE)
+    if ndim != _int_at(column + _NDIM) or word_at(shape) != count:
+        return False
+    for axis in range(1, ndim):
+        if word_at(shape + 8 * axis) != word_at(word_at(column + _SHAPE) + 8 * axis):
+            return False
+    if not _int_at(array + _FLAGS) & _C_CONTIGUOUS:
+        return False
+    dtype, wanted = word_at(array + _DTYPE), word_at(column + _DTYPE)
+    return dtype == wanted or _equal(dtype, wanted) == 1
+
+
+@light_kernel
+def copy(target: int, source: int, size: int) -> None:
+    """Copy `size` bytes, or write zeros if `source` is 0."""
+    # A size that is known when compiling needs no call.
+    if not source:
+        _clear(target, size)
+    elif size == 1:
+        _move(target, source, 1)
+    elif size == 4:
+        _move(target, source, 4)
+    elif size == 8:
+        _move(target, source, 8)
+    else:
+        _move(target, source, size)
