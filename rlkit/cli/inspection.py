@@ -4,16 +4,19 @@ from rlkit.cli.parsing import Parser, import_modules, resolve_env
 
 
 def list_algorithms(arguments: list[str]) -> int:
-    from rlkit.experiment.preset import named_tables
+    from rlkit.experiment.preset import named_tables, variants
+    from rlkit.experiment.training import find_algorithm
     from rlkit.policy import algorithms
 
     import_modules(arguments)
     Parser("list", "Show the algorithms and the envs that they have presets for.").read(arguments)
-    for name, cls in sorted(algorithms().items()):
-        summary = (cls.__doc__ or cls.__name__).strip().splitlines()[0]
-        print(f"{name:<8}{summary}")
-        if tables := named_tables(cls):
-            print(f"{'':<8}presets: {', '.join(tables)}")
+    summaries = {name: file["summary"] for name, file in variants().items()}
+    for name, cls in algorithms().items():
+        summaries[name] = (cls.__doc__ or cls.__name__).strip().splitlines()[0]
+    for name, summary in sorted(summaries.items()):
+        print(f"{name:<10} {summary}")
+        if tables := named_tables(find_algorithm(name), name):
+            print(f"{'':<10} presets: {', '.join(tables)}")
     return 0
 
 

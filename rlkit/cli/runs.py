@@ -26,6 +26,7 @@ _TITLES = {
     "run": "the run",
     "limit": "stopping",
     "env": "envs",
+    "workers": "rollout workers",
     "collector": "collecting",
     "evaluation": "evaluation",
     "trainer": "logs, checkpoints and schedules",

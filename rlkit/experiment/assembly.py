@@ -5,12 +5,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from rlkit.data import VectorReplayBuffer
-from rlkit.env import BaseVectorEnv, make_envs
+from rlkit.env import make_envs
 from rlkit.env.facade import as_vector_env
-from rlkit.experiment import env_ids, options, recipe
+from rlkit.experiment import distributing, env_ids, options, recipe
 from rlkit.trainer import Evaluation, Trainer, checks
 from rlkit.trainer.evaluation import collector_class, derive_seeds, is_live, seed_envs
 from rlkit.trainer.folder import Found
+from rlkit.trainer.sources import Source
 
 _STREAMS = ("envs", "policy", "collector", "rollouts", "evaluation")
 
@@ -29,7 +30,7 @@ def with_full_ids(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def assemble(
-    make_policy: Callable[[BaseVectorEnv], Any],
+    make_policy: Callable[[Any], Any],
     settings: Mapping[str, Any],
     given: Mapping[str, Any],
     schedules: Mapping[str, Any],
@@ -39,7 +40,11 @@ def assemble(
     evaluation = make_evaluation(settings)
     with ExitStack() as on_failure:
         env, seed = settings["env"], seed_for("envs", settings)
-        if is_live(env):
+        envs: Any
+        if settings.get("num_workers"):
+            envs = distributing.start_workers(settings, given, seed)
+            on_failure.callback(envs.close)
+        elif is_live(env):
             envs = as_vector_env(env)
             if given.get("num_envs") not in (None, len(envs)):
                 raise ValueError(
@@ -50,14 +55,21 @@ def assemble(
             envs = make_envs(env, seed=seed, **_set(options.pick(settings, "env")))
             on_failure.callback(envs.close)
         policy = make_policy(envs)
-        collector = collector_class(envs)(
-            policy,
-            envs,
-            exploration_noise=True,
-            seed=seed_for("collector", settings),
-            **_set(options.pick(settings, "collector")),
-        )
-        collector.buffer = _make_buffer(policy, collector, settings)
+        if settings.get("num_workers"):
+            collector = distributing.collector_for(policy, envs, settings)
+        else:
+            collector = collector_class(envs)(
+                policy,
+                envs,
+                exploration_noise=True,
+                seed=seed_for("collector", settings),
+                **_set(options.pick(settings, "collector")),
+            )
+        for_trainer = options.pick(settings, "trainer")
+        if isinstance(collector, Source):
+            for_trainer.pop("iteration_steps", None)  # the source has taken it
+        else:
+            collector.buffer = _make_buffer(policy, collector, settings)
         trainer = Trainer(
             policy,
             collector,
@@ -65,7 +77,7 @@ def assemble(
             evaluation=evaluation,
             resume=resume,
             recipe=recipe.write({**settings, "num_envs": len(envs)}),
-            **options.pick(settings, "trainer"),
+            **for_trainer,
         )
         on_failure.pop_all()
     return trainer

@@ -35,8 +35,9 @@ def load(saved: Saved, **objects: Any) -> Trainer:
         if options.OPTIONS[name].group == "limit":
             raise ValueError(f"{name} has no effect on loading. Give it to trainer.run.")
     defaults = recipe.read(_run_recipe(meta), given, options.OPTIONS)
-    if given.get("num_envs", meta["run"].get("num_envs")) != meta["run"].get("num_envs"):
-        raise ValueError("num_envs is part of the saved run, and cannot be changed.")
+    for name in ("num_envs", "num_workers", "worker_gradients"):
+        if name in given and (given[name] or None) != (meta["run"].get(name) or None):
+            raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
     settings = options.settle({**defaults, "run_dir": found.run_dir}, given)
 
     for_policy = (*_policy_slots(meta), "algorithm", "device", "capture")

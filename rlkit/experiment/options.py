@@ -4,12 +4,13 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from rlkit.trainer import checks
 from rlkit.trainer.evaluation import is_live
 
 
 class Option(NamedTuple):
     group: str
-    """Who takes it: "run", "limit", "env", "collector", "evaluation" or "trainer"."""
+    """Who takes it: "run", "limit", "env", "workers", "collector", "evaluation" or "trainer"."""
     parse: Callable[[str], Any] | None
     """Reads it from the command line; None for the user's objects."""
     doc: str
@@ -69,6 +70,17 @@ OPTIONS = {
     "context": Option("env", str, "the start method of worker processes"),
     "wait_num": Option("env", whole, "step asynchronously, waiting for this many envs"),
     "timeout": Option("env", float, "step asynchronously, waiting this many seconds"),
+    "num_workers": Option("workers", whole, "processes that share out the envs and act in them"),
+    "backend": Option("workers", str, "local or ray"),
+    "address": Option("workers", str, "of the Ray cluster to join"),
+    "background": Option("workers", boolean, "sample while the learner works"),
+    "fragment_steps": Option("workers", whole, "steps of each env in an off-policy fragment"),
+    "worker_restarts": Option("workers", whole, "how often a dead rollout worker is replaced"),
+    "worker_timeout": Option("workers", float, "seconds after which a rollout worker is dead"),
+    "worker_variables": Option("workers", _keywords, "environment variables, as a JSON object"),
+    "worker_gradients": Option("workers", boolean, "workers send gradients, not transitions"),
+    "worker_priorities": Option("workers", boolean, "workers give transitions their priority"),
+    "exploration_spread": Option("workers", float, "how far the workers' exploration differs"),
     "clip_rewards": Option("collector", _clip, "sign, or LOW,HIGH"),
     "horizon": Option("collector", whole, "truncate episodes at this length"),
     "soft_horizon": Option("collector", boolean, "at the horizon, do not reset the env"),
@@ -134,6 +146,8 @@ def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
         replaces("eval_every", "eval_parallel")
     if settings.get("run_dir") is None:
         drop(["checkpoint_every", "keep_checkpoints"], "without a run_dir to write to")
+    if not checks.optional_count("num_workers", settings.get("num_workers"), 0):
+        drop([name for name in names("workers") if name != "num_workers"], "without num_workers")
     env, eval_env = settings["env"], settings.get("eval_env")
     if is_live(env):
         making = [name for name in names("env") if name != "num_envs"]

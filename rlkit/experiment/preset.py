@@ -1,9 +1,12 @@
 """Reads the presets: one TOML file per algorithm, whose tables hold keywords of `rlkit.train`.
 
 Later tables override earlier ones: `[default]`, `[family.NAME]`, `[env."ID"]`. A table `[if.NAME]`
-adds defaults to runs in which the setting NAME is on.
+adds defaults to runs in which the setting NAME is on. A file that begins with `algorithm` and
+`summary` is a variant: a name of its own for other settings of that algorithm.
 """
 
+import copy
+import functools
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,8 +19,20 @@ from rlkit.trainer import checks
 _FOLDER = Path(__file__).with_name("presets")
 
 
-def _nearest(cls: type) -> tuple[type, dict[str, Any]]:
-    """This algorithm or the nearest base class that has a preset file, and that file."""
+@functools.cache
+def variants() -> dict[str, dict[str, Any]]:
+    """The files of the variants, by name."""
+    files = {path.stem: tomllib.loads(path.read_text("utf-8")) for path in _FOLDER.glob("*.toml")}
+    return {name: file for name, file in files.items() if "algorithm" in file}
+
+
+def _nearest(cls: type, called: Any) -> tuple[type, dict[str, Any]]:
+    """This algorithm or the nearest base class that has a preset file, and that file.
+
+    `called` is what the user called the algorithm, and may be that of a variant.
+    """
+    if called in variants() and called not in algorithms():
+        return cls, copy.deepcopy(variants()[called])
     registered = algorithms()
     for base in cls.__mro__:
         for name in (name for name, other in registered.items() if other is base):
@@ -26,16 +41,16 @@ def _nearest(cls: type) -> tuple[type, dict[str, Any]]:
     return cls, {}
 
 
-def named_tables(cls: type) -> list[str]:
-    _, file = _nearest(cls)
+def named_tables(cls: type, called: Any = None) -> list[str]:
+    _, file = _nearest(cls, called)
     return [*file.get("env", {}), *file.get("family", {})]
 
 
-def preset(cls: type, env: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+def preset(cls: type, env: Any, given: Mapping[str, Any], called: Any = None) -> dict[str, Any]:
     """The defaults for `env`, or for the table that the keyword `preset` names."""
-    owner, file = _nearest(cls)
+    owner, file = _nearest(cls, called)
     name = given.get("preset")
-    if name is not None and name not in (known := ["default", *named_tables(cls)]):
+    if name is not None and name not in (known := ["default", *named_tables(cls, called)]):
         raise ValueError(
             f"{cls.__name__} has no preset {name!r}; it has {', '.join(known)}."
             + checks.suggestion(str(name), known)

@@ -19,7 +19,7 @@ _WORD = re.compile(r"[\w-]{0,200}")
 _ENV_IDS = ("env", "eval_env")
 _ENV_KEYWORDS = ("env_kwargs", "eval_env_kwargs")
 # Where the run lives and what it ran on belong to the machine, not to the file.
-_LOCAL = ("run_dir", "device", "capture")
+_LOCAL = ("run_dir", "device", "capture", "address")
 
 
 def write(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,6 +72,11 @@ def read(recipe: Any, given: Mapping[str, Any], needed: Iterable[str]) -> dict[s
                 f"The checkpoint asks for {values[count]} envs, and a file may ask for {most}. "
                 f"If you trust the run, pass {count}= yourself."
             )
+    if isinstance(workers := values.get("num_workers"), int | float) and workers > MOST_WORKERS:
+        raise CheckpointError(
+            f"The checkpoint asks for {workers} workers, and a file may ask for {MOST_WORKERS}. "
+            "If you trust the run, pass num_workers= yourself."
+        )
     return values
 
 
@@ -96,6 +101,8 @@ def _check_registered(name: str, env_id: str) -> None:
 def _is_storable(name: str, value: Any) -> bool:
     if value is None:
         return True
+    if name == "worker_variables":  # they can make a process load any code
+        return False
     if name in _ENV_IDS or name == "preset":
         return isinstance(value, str)
     return OPTIONS[name].parse is not None and _is_inert(value, _MOST_NESTING)

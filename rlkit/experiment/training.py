@@ -10,7 +10,7 @@ import torch
 
 from rlkit.capture.settings import drawing_from
 from rlkit.experiment import assembly, options
-from rlkit.experiment.preset import preset
+from rlkit.experiment.preset import preset, variants
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.trainer import Trainer, checks
@@ -59,7 +59,7 @@ def prepare(
     given = assembly.with_full_ids({**keywords, "env": env})
     if steps is not None:
         given["steps"] = steps
-    defaults = preset(cls, given["env"], given)
+    defaults = preset(cls, given["env"], given, algorithm)
     if given.get("eval_env") is not None:
         defaults.pop("eval_env_kwargs", None)
     for name in ("env_kwargs", "eval_env_kwargs"):
@@ -100,6 +100,7 @@ def find_algorithm(algorithm: Any) -> type[BasePolicy]:
     if isinstance(algorithm, type) and issubclass(algorithm, BasePolicy):
         return algorithm
     known = algorithms()
+    known = {**{name: known[file["algorithm"]] for name, file in variants().items()}, **known}
     if not isinstance(algorithm, str):
         raise TypeError(
             f"The algorithm must be a name such as 'ppo' or a subclass of BasePolicy, not "

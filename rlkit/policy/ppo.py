@@ -27,6 +27,7 @@ class PPO(BasePolicy):
     """Proximal policy optimisation: on-policy, for any action space."""
 
     on_policy = True
+    corrects_lag = True
     supports = Supports()
     includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT)
 

@@ -52,9 +52,10 @@ class Iteration:
             self.samples.append(stats)
         return steps
 
-    def update(self, buffer: Any) -> None:
+    def update(self, buffer: Any, learn: Callable[[Any], Any] | None = None) -> None:
+        """`learn` takes the place of `policy.update`, for data that is not a buffer."""
         started = perf_counter()
-        losses = self.policy.update(buffer)
+        losses = self.policy.update(buffer) if learn is None else learn(buffer)
         self.learning_seconds += perf_counter() - started
         if losses:
             self.losses.append(losses)

@@ -300,6 +300,9 @@ class Trainer:
         result = self.result = iteration.result(
             evaluated - started, evaluated - trained, self._restored_at
         )
+        if hasattr(self.collector, "report_workers"):
+            result["workers"] = self.collector.report_workers()
+            result["data_age"] += result["workers"]["lag"]
         self._take_metrics(result)
         for hook in self._hooks["on_result"]:
             hook(result)

@@ -1,6 +1,6 @@
 """The totals of a run, and the record that each iteration returns."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -19,6 +19,14 @@ class EvaluationResult(TypedDict):
     return_max: float | None
     length_mean: float | None
     metrics: dict[str, float]
+
+
+class WorkersResult(TypedDict):
+    healthy: int
+    restarts: int
+    lost_episodes: int
+    fragments: int
+    lag: float
 
 
 class Result(TypedDict):
@@ -44,6 +52,7 @@ class Result(TypedDict):
     time: dict[str, float]
     since_restore: dict[str, float]
     evaluation: EvaluationResult | None
+    workers: NotRequired[WorkersResult]
 
 
 class Totals:

@@ -1,0 +1,294 @@
+"""A collector whose steps are taken by rollout workers."""
+
+import warnings
+from collections.abc import Callable
+from time import perf_counter
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from rlkit.data import CollectStats
+from rlkit.data.collecting.hooks import HookCaller
+from rlkit.data.collecting.tally import Tally
+from rlkit.distributed import jobs, weights
+from rlkit.distributed.fragments import Fragment, join_stats, store
+from rlkit.distributed.pool import Call
+from rlkit.distributed.shipping import pack_code
+from rlkit.distributed.worker import Order, RolloutWorker
+from rlkit.distributed.workers import RolloutWorkers
+from rlkit.errors import CheckpointError, InexactResumeWarning
+from rlkit.policy import BasePolicy
+from rlkit.trainer import checks
+from rlkit.trainer.record import WorkersResult
+
+_EPISODE_HOOKS = ("on_episode_start", "on_episode_step", "on_episode_end", "on_trajectory")
+_COUNTERS = ("collect_step", "collect_episode", "collect_time", "_next_id")
+
+
+class WorkerCollector:
+    """Takes the place of a `Collector`: sends the weights out, and stores what comes back.
+
+    Args:
+        buffer: Has a ring for each env of all workers. With None, only statistics are kept.
+        fragment_steps: The steps of each env in one fragment. By default, an equal share of what
+            `collect` is asked for.
+        background: Each worker starts on its next fragment as soon as it has handed one over.
+        worker_priorities: Workers give each transition its first priority, by its error.
+        exploration_spread: Gives each worker its own level of exploration, from the policy's
+            `epsilon` or `action_noise` down to that raised to the power `1 + exploration_spread`.
+        hooks: The episode hooks run in the workers, each on a copy. `on_sample_end` runs here.
+        **options: Those of `Collector`, but for `seed`: the workers have theirs.
+    """
+
+    _job_class: type[jobs.Transitions] = jobs.Transitions
+    _samples_ahead = True
+
+    def __init__(
+        self,
+        policy: BasePolicy,
+        workers: RolloutWorkers,
+        buffer: Any = None,
+        *,
+        fragment_steps: int | None = None,
+        background: bool = False,
+        worker_priorities: bool = False,
+        exploration_spread: float | None = None,
+        hooks: Any = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(policy, BasePolicy):
+            raise TypeError(f"policy is {policy!r}. Pass an instance of a subclass of BasePolicy.")
+        if not isinstance(workers, RolloutWorkers):
+            raise TypeError(f"workers is {workers!r}. Pass RolloutWorkers(env, num_workers).")
+        if workers.lessons:
+            raise ValueError("These workers already sample for another collector. Start new ones.")
+        self.policy, self.env, self.env_num = policy, workers, len(workers)
+        self.fragment_steps = checks.optional_count("fragment_steps", fragment_steps)
+        self.background = checks.flag("background", background)
+        self.preprocess_fn = options.get("preprocess_fn")
+        self.buffer = buffer
+        if checks.flag("worker_priorities", worker_priorities):
+            self._job_class = jobs.PrioritizedTransitions
+        self._job = self._job_class(policy, options, exploration_spread)
+        if self.background and self._job.learns_from_rows:
+            _prepare_for_lag(policy)
+        self.collect_step = self.collect_episode = self._next_id = 0
+        self.collect_time = 0.0
+        self._latest: list[int | None] = [None] * workers.num_workers
+        self._under_way: dict[int, Call] = {}
+        self._lags: list[int] = []
+        self._trainer: Any = None
+        self._layout = weights.layout(policy)
+        workers.teach("join", self._pack_policy())
+        self._hooks = self._on_sample_end = None
+        if hooks is not None:
+            self.hooks = hooks
+
+    @property
+    def buffer(self) -> Any:
+        return self._buffer
+
+    @buffer.setter
+    def buffer(self, buffer: Any) -> None:
+        if buffer is not None and getattr(buffer, "buffer_num", 0) < self.env_num:
+            raise ValueError(
+                f"The buffer needs a ring for each of the {self.env_num} envs of all workers. Use "
+                f"policy.make_buffer({self.env_num})."
+            )
+        if buffer is not vars(self).get("_buffer"):
+            self._latest = [None] * self.env.num_workers
+        self._buffer = buffer
+
+    @property
+    def hooks(self) -> Any:
+        return self._hooks
+
+    @hooks.setter
+    def hooks(self, hooks: Any) -> None:
+        HookCaller(Tally(1)).bind(hooks)  # refuses a misspelt hook
+        found = {name: getattr(hooks, name, None) for name in _EPISODE_HOOKS}
+        remote = {name: hook for name, hook in found.items() if hook is not None}
+        packed, self._trainer = pack_code(
+            SimpleNamespace(**remote) if remote else None, "the episode hooks"
+        )
+        self.env.teach("use_hooks", packed)
+        self._hooks, self._on_sample_end = hooks, getattr(hooks, "on_sample_end", None)
+
+    def collect(
+        self, n_step: int | None = None, n_episode: None = None, random: bool = False
+    ) -> CollectStats:
+        """Store whole fragments until there are at least `n_step` transitions."""
+        started = perf_counter()
+        if n_episode is not None:
+            raise TypeError("Workers collect n_step. For whole episodes, set whole_episodes=True.")
+        return self._count(self.sample(checks.count("n_step", n_step), random), started)
+
+    def sample(self, n_step: int, random: bool = False) -> list[Fragment]:
+        """The fragments that `collect` would store. Their observations count in the normalisers."""
+        amount = self._steps_per_env(n_step), random
+        present = self._weights()
+        fragments: list[Fragment] = []
+        while (left := n_step - sum(each.stats.n_collected_steps for each in fragments)) > 0:
+            if self.background:
+                fragments += self._take_ready(present, amount, left)
+                if self._samples_ahead:
+                    self._keep_busy(present, amount)
+            else:
+                fragments += self._round(present, [amount] * self.env.num_workers)
+        return fragments
+
+    def reset_buffer(self, keep_statistics: bool = False) -> None:
+        """Empty the buffer. Open episodes go on."""
+        if self.buffer is not None:
+            self.buffer.reset(keep_statistics=keep_statistics)
+
+    def buffer_size_for(self, n_step: int) -> int:
+        """The total size of a vector buffer that holds all that one `collect(n_step)` can store."""
+        steps = self._steps_per_env(checks.count("n_step", n_step))
+        # In the background, one worker may outrun all others.
+        envs = min(self.env.env_counts) if self.background else self.env_num
+        fragments = -(-n_step // (steps * envs))
+        return fragments * max(self.env.pool.call("ring_size", steps)) * self.env_num
+
+    def foreach_worker(self, function: Callable[[RolloutWorker], Any]) -> list[Any]:
+        """What `function(worker)` returns in each worker, which first gets the present weights."""
+        return self.env.pool.call("apply", pack_code(function, "the function")[0], self._weights())
+
+    def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
+        """What `function(env)` returns for each env, in order."""
+        return self.env.foreach_env(function)
+
+    def report_workers(self) -> WorkersResult:
+        """For the result record. The lag is that of the fragments since the last report."""
+        pool, lags, self._lags = self.env.pool, self._lags, []
+        return {
+            "healthy": pool.healthy,
+            "restarts": len(pool.lost),
+            "lost_episodes": sum(self.env.env_counts[worker] for worker in pool.lost),
+            "fragments": len(lags),
+            "lag": sum(lags) / len(lags) if lags else 0.0,
+        }
+
+    def _steps_per_env(self, n_step: int) -> int:
+        return self.fragment_steps or -(-n_step // self.env_num)
+
+    def _pack_policy(self) -> np.ndarray:
+        return pack_code((weights.on_cpu(self.policy), self._job), "the policy")[0]
+
+    def _weights(self) -> weights.Weights:
+        if (layout := weights.layout(self.policy)) != self._layout:
+            self.policy.refresh()
+            packed = self._pack_policy()
+            self._drop_fragments()
+            self.env.lessons["join"] = (packed,)
+            self.env.pool.call("replace_policy", packed)
+            layout = weights.layout(self.policy)
+        self._layout = layout
+        return weights.pack(self.policy, self._job.needs_targets)
+
+    def _order(self, worker: int, present: weights.Weights, amount: Any) -> Call:
+        self._next_id += 1
+        order = Order(self._next_id, present, self.collect_step, amount)
+        return self.env.pool.submit(worker, "sample", order)
+
+    def _round(self, present: weights.Weights, amounts: list[Any]) -> list[Fragment]:
+        calls = [self._order(worker, present, amount) for worker, amount in enumerate(amounts)]
+        return [self._accept(fragment) for fragment in self.env.pool.results(calls)]
+
+    def _keep_busy(self, present: weights.Weights, amount: Any) -> None:
+        for worker in range(self.env.num_workers):
+            if worker not in self._under_way:
+                self._under_way[worker] = self._order(worker, present, amount)
+
+    def _take_ready(self, present: weights.Weights, amount: Any, wanted: int) -> list[Fragment]:
+        """The oldest finished fragments, up to the one that brings `wanted` steps."""
+        self._keep_busy(present, amount)
+        pool, fragments = self.env.pool, []
+        pool.poll(0.0)
+        while not (ready := [call for call in self._under_way.values() if call.is_done]):
+            pool.poll()
+        for call in ready:
+            del self._under_way[call.worker]
+            fragments.append(self._accept(call.result()))
+            if (wanted := wanted - fragments[-1].stats.n_collected_steps) <= 0:
+                break
+        return fragments
+
+    def _drop_fragments(self) -> None:
+        self.env.pool.results(list(self._under_way.values()))
+        self._under_way.clear()
+
+    def _accept(self, fragment: Fragment) -> Fragment:
+        normalizers = weights.normalizers_in(self.policy) if fragment.statistics else []
+        for normalizer, statistics in zip(normalizers, fragment.statistics, strict=True):
+            normalizer.pending.merge(statistics)
+        for method, arguments in fragment.notes:
+            getattr(self._trainer, method)(*arguments)
+        self._lags.append(self.policy.gradient_steps - fragment.gradient_steps)
+        return fragment
+
+    def _count(self, fragments: list[Fragment], started: float) -> CollectStats:
+        for fragment in fragments:
+            self._store(fragment)
+        stats = join_stats([fragment.stats for fragment in fragments], perf_counter() - started)
+        self.collect_step += stats.n_collected_steps
+        self.collect_episode += stats.n_collected_episodes
+        self.collect_time += stats.collect_time
+        if self._on_sample_end is not None:
+            self._on_sample_end(stats)
+        return stats
+
+    def _store(self, fragment: Fragment) -> None:
+        worker = fragment.worker_index - 1
+        first, count = self.env.first_envs[worker], self.env.env_counts[worker]
+        latest, self._latest[worker] = self._latest[worker], None
+        if self.buffer is not None:
+            for rows in fragment.rows:
+                # A fragment was lost on the way, or its worker is new.
+                if latest is None or fragment.follows != latest:
+                    self.buffer.cut(np.arange(first, first + count))
+                store(rows, self.buffer, first)
+        self._latest[worker] = fragment.id
+
+    def _save_state(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self, name) for name in _COUNTERS},
+            "env_counts": self.env.env_counts,
+            "latest": self._latest,
+            "had_fragments_under_way": bool(self._under_way),
+            "workers": self.env.pool.call("snapshot"),
+        }
+
+    def _load_state(self, tree: dict[str, Any]) -> None:
+        if tree["env_counts"] != self.env.env_counts:
+            raise CheckpointError(
+                f"Its workers had {tree['env_counts']} envs, but these have "
+                f"{self.env.env_counts}. Use the same num_workers and num_envs."
+            )
+        self._under_way.clear()
+        pool = self.env.pool
+        pool.results([pool.submit(w, "restore", saved) for w, saved in enumerate(tree["workers"])])
+        for name in _COUNTERS:
+            setattr(self, name, tree[name])
+        self._latest, self._lags = list(tree["latest"]), []
+        if tree["had_fragments_under_way"]:
+            warnings.warn(
+                "The resume is inexact: the workers sampled in the background, and the fragments "
+                "that were under way are lost.",
+                InexactResumeWarning,
+                stacklevel=2,
+            )
+
+
+def _prepare_for_lag(policy: BasePolicy) -> None:
+    on_policy = [each for each in weights.policies_in(policy) if each.on_policy]
+    for each in reversed(on_policy):
+        if not getattr(each, "corrects_lag", False):
+            raise ValueError(
+                f"{type(each).__name__} takes its data to come from its present weights, but "
+                "fragments sampled in the background come from older ones. Leave background off, "
+                "or use 'impala' or 'ppo', which correct for the lag."
+            )
+    for each in on_policy:
+        each.stores_log_prob = True

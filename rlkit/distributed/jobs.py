@@ -1,0 +1,115 @@
+"""What a worker does with its policy and envs when it is asked for a fragment."""
+
+from typing import Any
+
+from rlkit.data import CollectStats
+from rlkit.distributed.fragments import FragmentBuffer, Rows
+from rlkit.distributed.worker import Place
+from rlkit.policy.replay import priorities
+from rlkit.trainer import checks
+from rlkit.trainer.evaluation import collector_class
+
+# Room in an episode id for the episodes of one life of all workers.
+_IDS_PER_RESTART = 2**40
+
+_LEVELS = ("epsilon", "action_noise")
+
+Outcome = tuple[CollectStats, list[Rows], Any]
+
+
+class Transitions:
+    """Collects so many steps of each env, and sends them. `options` go to the collector.
+
+    A job is made at the learner, where it checks that it suits the policy, and copied to workers.
+    """
+
+    needs_targets = False
+    learns_from_rows = True
+    stack_num = 1
+
+    def __init__(self, policy: Any, options: dict[str, Any], spread: float | None) -> None:
+        self.options, self.spread = options, spread
+        if spread is not None:
+            if checks.number("exploration_spread", spread) < 0:
+                raise ValueError(f"exploration_spread must not be negative, but is {spread}.")
+            if not any(name in policy.hyperparameters for name in _LEVELS):
+                raise ValueError(
+                    f"exploration_spread has no effect on {type(policy).__name__}, which has "
+                    f"neither {' nor '.join(_LEVELS)}."
+                )
+
+    def adapt(self, policy: Any, place: Place) -> None:
+        """Set this worker's level of exploration (Horgan et al. 2018, section 4.1)."""
+        if self.spread is not None:
+            name = next(name for name in _LEVELS if name in policy.hyperparameters)
+            rank = (place.worker_index - 1) / max(1, place.num_workers - 1)
+            level = getattr(policy, name)
+            setattr(policy, name, level * min(level, 1.0) ** (self.spread * rank))
+
+    def make_collector(self, policy: Any, envs: Any, place: Place, seed: int) -> Any:
+        buffer = FragmentBuffer(len(envs), self.stack_num)
+        return collector_class(envs)(policy, envs, buffer, seed=seed, **self.options)
+
+    def ring_size(self, collector: Any, steps: int) -> int:
+        return collector.buffer_size_for(steps * collector.env_num) // collector.env_num
+
+    def collect(self, collector: Any, steps: int, random: bool) -> CollectStats:
+        collector.reset_buffer(keep_statistics=True)
+        collector.buffer.make_room(self.ring_size(collector, steps) * collector.env_num)
+        return collector.collect(steps * collector.env_num, random=random)
+
+    def run(self, collector: Any, place: Place, amount: tuple[int, bool]) -> Outcome:
+        stats = self.collect(collector, *amount)
+        return stats, [_numbered_for_the_run(collector.buffer.export(), place)], None
+
+
+class PrioritizedTransitions(Transitions):
+    """Also sends each transition's error. Its n steps and frames reach only as far as the fragment."""
+
+    needs_targets = True
+
+    def __init__(self, policy: Any, options: dict[str, Any], spread: float | None) -> None:
+        super().__init__(policy, options, spread)
+        if not hasattr(policy, "td_error"):
+            raise ValueError(
+                f"worker_priorities needs a td_error, which {type(policy).__name__} lacks."
+            )
+        if not policy.prioritized:
+            raise ValueError("worker_priorities has no effect without prioritized=True.")
+        self.stack_num = policy.frame_stack
+
+    def run(self, collector: Any, place: Place, amount: tuple[int, bool]) -> Outcome:
+        stats, (rows,), _ = super().run(collector, place, amount)
+        slots = collector.buffer.in_time_order()[0]
+        priority = priorities(collector.policy, collector.buffer, slots)
+        return stats, [rows._replace(priority=priority)], None
+
+
+class Gradient(Transitions):
+    """Sends the gradient for what it collected, and keeps the transitions to itself."""
+
+    learns_from_rows = False
+
+    def __init__(self, policy: Any, options: dict[str, Any], spread: float | None) -> None:
+        super().__init__(policy, options, spread)
+        if not hasattr(policy, "compute_gradient"):
+            raise ValueError(
+                f"worker_gradients needs compute_gradient and apply_gradient, as A2C has them, "
+                f"but {type(policy).__name__} has not."
+            )
+
+    def run(self, collector: Any, place: Place, amount: tuple[int, bool]) -> Outcome:
+        stats, buffer = self.collect(collector, *amount), collector.buffer
+        if not len(buffer):  # the env may have kept every step out of learning
+            return stats, [], None
+        return stats, [], (*collector.policy.compute_gradient(buffer), buffer.has("mask"))
+
+
+def _numbered_for_the_run(rows: Rows, place: Place) -> Rows:
+    columns = rows.columns
+    if "env_id" in columns.get("info", ()):
+        columns["info"]["env_id"] += place.first_env
+    if "episode_id" in columns:
+        columns["episode_id"] *= place.num_workers
+        columns["episode_id"] += place.worker_index - 1 + place.restarts * _IDS_PER_RESTART
+    return rows

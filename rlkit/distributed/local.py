@@ -1,0 +1,108 @@
+"""Workers as processes on this machine. Large arrays cross in shared memory, both ways."""
+
+import contextlib
+import multiprocessing
+import os
+import time
+from collections.abc import Mapping, Sequence
+from multiprocessing import reduction, util
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+
+from rlkit.distributed.backend import Lost
+from rlkit.distributed.worker import RolloutWorker, answer
+from rlkit.env.process import cause_of_death, shared_memory
+from rlkit.env.worker import decode, encode, isolate
+
+_SECONDS_TO_CLOSE = 10.0
+
+
+class Process:
+    """Requests and replies take turns, so one stretch of shared memory serves both."""
+
+    def __init__(self, context: Any, name: str, variables: Mapping[str, str]) -> None:
+        self.pipe, far_end = context.Pipe()
+        self.is_busy = False
+        self._shared: int | None = None
+        # Not a daemon, because a daemon's envs could not start processes of their own.
+        self.process = context.Process(target=serve, args=(far_end, dict(variables)), name=name)
+        # A forked worker that kept these ends open would not notice the parent's death.
+        util.register_after_fork(self, Process._release)
+        with far_end:
+            self.process.start()
+        if os.name == "posix":
+            self._shared = shared_memory()
+            with contextlib.suppress(ConnectionError):
+                reduction.send_handle(self.pipe, self._shared, self.process.pid)
+
+    def send(self, request: Any) -> None:
+        data = encode(request, self._shared)
+        self.is_busy = True
+        with contextlib.suppress(ConnectionError):
+            self.pipe.send_bytes(data)
+
+    def receive(self) -> Any:
+        data = None
+        with contextlib.suppress(EOFError, OSError):
+            if self.pipe.poll():
+                data = self.pipe.recv_bytes()
+        if data is None:
+            raise Lost(cause_of_death(self.process))
+        self.is_busy = False
+        return decode(data, self._shared)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self._release()
+
+    def _release(self) -> None:
+        self.pipe.close()
+        if self._shared is not None:
+            os.close(self._shared)
+            self._shared = None
+
+
+class LocalBackend:
+    def __init__(self, context: str | None) -> None:
+        if context not in (None, *(methods := multiprocessing.get_all_start_methods())):
+            raise ValueError(f"context must be None or one of {methods}, got {context!r}.")
+        self._context = multiprocessing.get_context(context)
+
+    def start(self, name: str, variables: Mapping[str, str]) -> Process:
+        return Process(self._context, name, variables)
+
+    def ready(self, links: Sequence[Process], seconds: float) -> list[Process]:
+        readable = wait([link.pipe for link in links], seconds)
+        # An env's own child processes can hold a dead worker's pipe open.
+        return [link for link in links if link.pipe in readable or not link.process.is_alive()]
+
+    def close(self, links: Sequence[Process]) -> None:
+        try:
+            idle = [link for link in links if not link.is_busy and not link.pipe.closed]
+            for link in idle:
+                link.send(None)
+            deadline = time.monotonic() + _SECONDS_TO_CLOSE
+            for link in idle:
+                link.process.join(max(0.0, deadline - time.monotonic()))
+        finally:
+            for link in links:
+                link.kill()
+
+
+def serve(pipe: Connection, variables: dict[str, str]) -> None:
+    """The worker's side."""
+    isolate()
+    os.environ.update(variables)
+    torch.set_num_threads(1)
+    worker = RolloutWorker()
+    try:
+        shared = reduction.recv_handle(pipe) if os.name == "posix" else None
+        while (request := decode(pipe.recv_bytes(), shared)) is not None:
+            pipe.send_bytes(answer(worker, request, lambda reply: encode(reply, shared)))
+    except (EOFError, ConnectionError):
+        pass  # The parent is gone.
+    finally:
+        worker.close()

@@ -1,0 +1,192 @@
+"""One rollout worker, whichever back end runs it: envs, a copy of the policy, and a collector."""
+
+import random
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+
+from rlkit import checkpoint
+from rlkit.distributed import weights
+from rlkit.distributed.fragments import Fragment
+from rlkit.distributed.shipping import TrainerStandIn, unpack_code
+from rlkit.env.worker import Failure
+from rlkit.trainer.evaluation import derive_seeds
+
+
+class Place(NamedTuple):
+    """Where a worker stands among the others."""
+
+    worker_index: int
+    num_workers: int
+    first_env: int
+    num_envs: int
+    seed: int | None
+    """That of the run's env 0. Each env adds its number."""
+    restarts: int
+
+
+class Order(NamedTuple):
+    """A request for one fragment."""
+
+    id: int
+    weights: weights.Weights
+    env_steps: int
+    amount: Any
+    """What the worker's job takes: for most, the steps of each env, and whether they are random."""
+
+
+class RolloutWorker:
+    """What `foreach_worker` passes to its function.
+
+    Attributes:
+        worker_index: From 1.
+        envs: Its vector env.
+        policy: Its copy of the policy, with the weights of its latest fragment.
+        env_steps: The run's total when that fragment was asked for.
+    """
+
+    def __init__(self) -> None:
+        self.worker_index = 0
+        self.env_steps = 0
+        self.envs: Any = None
+        self.policy: Any = None
+        self.collector: Any = None
+        self._job: Any = None
+        self._latest: int | None = None
+        self._trainer = TrainerStandIn(self)
+
+    def open_envs(self, place: Place, packed: np.ndarray) -> None:
+        self.worker_index, self.place = place.worker_index, place
+        make, spec = unpack_code(packed, self._trainer)
+        if spec is not None:  # the user's script may have registered the id itself
+            gymnasium.registry[spec.id] = spec
+        # Users' own envs and policies often draw from these, and forked workers would draw alike.
+        seed = self._seed(0)
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        self.envs = make(place)
+
+    def describe(self) -> Any:
+        return self.envs.single_observation_space, self.envs.single_action_space
+
+    def join(self, packed: np.ndarray) -> None:
+        """Take a policy, and the job that says what to do with it."""
+        policy, self._job = unpack_code(packed, self._trainer)
+        self._adopt(policy)
+        for number, each in enumerate(weights.policies_in(policy)):
+            seeds = derive_seeds(self._seed(1, number, each.seed), 3)
+            each.rng = np.random.default_rng(seeds[0])
+            each.acting_noise.manual_seed(seeds[1])
+            each.learning_noise.manual_seed(seeds[2])
+        self.collector = self._job.make_collector(policy, self.envs, self.place, self._seed(2))
+        self._latest = None
+
+    def replace_policy(self, packed: np.ndarray) -> None:
+        noise = self._noise()
+        self._adopt(unpack_code(packed, self._trainer)[0])
+        self._set_noise(noise)
+        self.collector.policy = self.policy
+
+    def use_hooks(self, packed: np.ndarray) -> None:
+        self.collector.hooks = unpack_code(packed, self._trainer)
+
+    def sample(self, order: Order) -> Fragment:
+        policy, job = self.policy, self._job
+        self._load(order.weights)
+        self.env_steps = order.env_steps
+        follows, self._latest = self._latest, None
+        try:
+            stats, rows, summary = job.run(self.collector, self.place, order.amount)
+        finally:
+            statistics = [each.take_pending() for each in weights.normalizers_in(policy)]
+            notes, self._trainer.notes = self._trainer.notes, []
+        self._latest = order.id
+        origin = order.id, follows, self.worker_index, policy.gradient_steps
+        return Fragment(*origin, stats, statistics, rows, summary, notes)
+
+    def ring_size(self, steps: int) -> int:
+        """The most rows that one ring can get from a fragment of so many steps per env."""
+        return self._job.ring_size(self.collector, steps)
+
+    def apply(self, packed: np.ndarray, present: weights.Weights | None) -> Any:
+        if present is not None:
+            self._load(present)
+        return unpack_code(packed, self._trainer)(self)
+
+    def snapshot(self) -> np.ndarray:
+        meta = {"latest": self._latest, "restarts": self.place.restarts, "noise": self._noise()}
+        return np.frombuffer(checkpoint.save(self.collector, meta=meta), np.uint8)
+
+    def restore(self, snapshot: np.ndarray) -> None:
+        with checkpoint.read(snapshot.tobytes()) as saved:
+            saved.restore(self.collector)
+            self._set_noise(saved.meta["noise"])
+            self._latest = saved.meta["latest"]
+            self.place = self.place._replace(restarts=int(saved.meta["restarts"]))
+
+    def close(self) -> None:
+        envs, self.envs = self.envs, None
+        if envs is not None:
+            envs.close()
+
+    def _load(self, present: weights.Weights) -> None:
+        weights.unpack(present, self.policy, self._job.needs_targets)
+        self._job.adapt(self.policy, self.place)
+
+    def _adopt(self, policy: Any) -> None:
+        self.policy = policy
+        for normalizer in weights.normalizers_in(policy):
+            normalizer.take_pending()  # those are the learner's to count
+
+    def _seed(self, *purpose: int) -> int:
+        place = self.place
+        words = [place.seed, place.worker_index, place.restarts, *purpose]
+        return int(
+            np.random.SeedSequence(None if place.seed is None else words).generate_state(1)[0]
+        )
+
+    def _noise(self) -> list[Any]:
+        return [
+            [
+                each.rng,
+                each.acting_noise.get_state().numpy(),
+                each.learning_noise.get_state().numpy(),
+            ]
+            for each in weights.policies_in(self.policy)
+        ]
+
+    def _set_noise(self, noise: list[Any]) -> None:
+        for each, states in zip(weights.policies_in(self.policy), noise, strict=True):
+            each.rng = states[0]
+            each.acting_noise.set_state(torch.from_numpy(states[1].copy()))
+            each.learning_noise.set_state(torch.from_numpy(states[2].copy()))
+
+
+def answer(worker: RolloutWorker, request: Any, encode: Callable[[Any], bytes]) -> bytes:
+    """The encoded reply to `(method, arguments)`: its result or its error, and its warnings."""
+    method, arguments = request
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        try:
+            outcome = getattr(worker, method)(*arguments)
+        except Exception as error:
+            outcome = _failure(error, worker)
+    notices = [(each.category, str(each.message)) for each in caught]
+    try:
+        return encode((outcome, notices))
+    except Exception as error:
+        error.add_note("All that leaves a worker must be picklable, an env's `info` included.")
+        return encode((_failure(error, worker), []))
+
+
+def _failure(error: Exception, worker: RolloutWorker) -> Failure:
+    failure = Failure(error, 0)
+    trace = "".join(traceback.format_exception(error))
+    failure.note = f"Raised in worker {worker.worker_index}, which counts its envs from 0:\n{trace}"
+    return failure

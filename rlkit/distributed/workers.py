@@ -1,0 +1,182 @@
+"""A set of rollout workers, and the envs that they hold between them."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import accumulate
+from typing import Any, Self
+
+import gymnasium
+
+from rlkit.distributed.actors import RayBackend
+from rlkit.distributed.backend import Backend
+from rlkit.distributed.local import LocalBackend
+from rlkit.distributed.pool import Pool, Request
+from rlkit.distributed.shipping import pack_code
+from rlkit.distributed.worker import Place, RolloutWorker
+from rlkit.env import make_envs
+from rlkit.env.make import takes_keyword
+from rlkit.trainer import checks
+from rlkit.trainer.evaluation import derive_seeds, is_live
+
+RESTARTS = 3
+TIMEOUT = 600.0
+
+
+class RolloutWorkers:
+    """Starts `num_workers` workers, and shares `num_envs` envs out among them.
+
+    Args:
+        env: An id, or a function that makes an env. Further keywords go to `make_envs`.
+        num_envs: In all; by default one for each worker.
+        seed: Env `i` of them all gets `seed + i`, as it would from `make_envs`.
+        backend: "local" for processes on this machine, or "ray".
+        address: Of the Ray cluster, unless this process has joined one or Ray can find one.
+        context: The start method of local processes.
+        worker_variables: Extra environment variables, set before a worker makes its envs.
+        worker_timeout: Seconds after which a worker that owes an answer counts as dead.
+        worker_restarts: How often in all a dead worker is replaced. One more death is an error.
+    """
+
+    def __init__(
+        self,
+        env: str | Callable[..., Any],
+        num_workers: int,
+        num_envs: int | None = None,
+        seed: int | None = None,
+        *,
+        backend: str = "local",
+        address: str | None = None,
+        context: str | None = None,
+        worker_variables: Mapping[str, str] | None = None,
+        worker_timeout: float | None = TIMEOUT,
+        worker_restarts: int = RESTARTS,
+        **env_options: Any,
+    ) -> None:
+        if is_live(env) or not (isinstance(env, str) or callable(env)):
+            raise TypeError(
+                f"Workers make their own envs, so they need an id or a function, not {env!r}."
+            )
+        count = self.num_workers = checks.count("num_workers", num_workers)
+        total = count if num_envs is None else checks.count("num_envs", num_envs)
+        if total < count:
+            raise ValueError(
+                f"num_envs is {total}, which leaves some of the {count} workers without an env. "
+                "It counts the envs of all workers together."
+            )
+        if worker_timeout is not None and checks.number("worker_timeout", worker_timeout) <= 0:
+            raise ValueError(f"worker_timeout must be positive or None, not {worker_timeout}.")
+        restarts = checks.count("worker_restarts", worker_restarts, 0)
+        variables = _checked_variables(worker_variables)
+        self.env_counts = [total // count + (worker < total % count) for worker in range(count)]
+        self.first_envs = [0, *accumulate(self.env_counts)][:-1]
+
+        has_processes = env_options.get("vectorize") in ("subprocess", "shmem")
+        if context is not None and has_processes:
+            env_options["context"] = context
+        elif context is not None and backend == "ray":
+            raise ValueError("context has no effect on Ray's actors.")
+        spec = gymnasium.registry.get(env) if isinstance(env, str) else None
+        packed = pack_code((partial(_make_envs, env, env_options), spec), "the env's function")[0]
+        seed = checks.optional_count("seed", seed, 0)
+        places = [
+            Place(worker + 1, count, first, envs, seed, 0)
+            for worker, (first, envs) in enumerate(
+                zip(self.first_envs, self.env_counts, strict=True)
+            )
+        ]
+        self.lessons: dict[str, tuple[Any, ...]] = {}
+        """The calls, by method, that a worker's successor must be given too."""
+        setup = partial(_setup, places, packed, self.lessons)
+        self.pool = Pool(
+            _backend(backend, address, context), count, setup, variables, worker_timeout, restarts
+        )
+        try:
+            self.single_observation_space, self.single_action_space = self._spaces()
+        except BaseException:
+            self.close()
+            raise
+
+    def __len__(self) -> int:
+        """The number of envs."""
+        return sum(self.env_counts)
+
+    def foreach_worker(self, function: Callable[[RolloutWorker], Any]) -> list[Any]:
+        """What `function(worker)` returns in each worker."""
+        return self.pool.call("apply", pack_code(function, "the function")[0], None)
+
+    def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
+        """What `function(env)` returns for each env, in order."""
+        results = self.foreach_worker(partial(_on_each_env, function))
+        return [result for of_worker in results for result in of_worker]
+
+    def teach(self, method: str, *arguments: Any) -> None:
+        """Call a method of every worker, and of those that replace them later."""
+        self.pool.call(method, *arguments)
+        self.lessons[method] = arguments
+
+    def close(self) -> None:
+        self.pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _spaces(self) -> Any:
+        first, *others = self.pool.call("describe")
+        for worker, spaces in enumerate(others, 2):
+            if spaces != first:
+                raise ValueError(
+                    f"The envs of worker {worker} have the spaces {spaces}, but those of worker 1 "
+                    f"have {first}. One policy acts in them all, so they must agree."
+                )
+        return first
+
+
+def _backend(name: str, address: str | None, context: str | None) -> Backend:
+    if name == "ray":
+        return RayBackend(address)
+    if name != "local":
+        raise ValueError(f"backend must be 'local' or 'ray', not {name!r}.")
+    if address is not None:
+        raise ValueError("address has no effect on local workers. Add backend='ray'.")
+    return LocalBackend(context)
+
+
+def _checked_variables(variables: Any) -> dict[str, str]:
+    variables = {} if variables is None else variables
+    if not isinstance(variables, Mapping) or not all(
+        isinstance(name, str) and isinstance(value, str) for name, value in variables.items()
+    ):
+        raise TypeError(f"worker_variables must be a dict of strings, not {variables!r}.")
+    for name, value in variables.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"{name!r} = {value!r} cannot be an environment variable.")
+    return dict(variables)
+
+
+def _setup(
+    places: list[Place], packed: Any, lessons: dict[str, Any], worker: int, restarts: int
+) -> list[Request]:
+    place = places[worker]._replace(restarts=restarts)
+    if restarts and place.seed is not None:
+        # The old seeds would repeat the old episodes, and perhaps the crash.
+        place = place._replace(seed=derive_seeds(place.seed, restarts)[-1])
+    return [("open_envs", (place, packed)), *lessons.items()]
+
+
+def _make_envs(env: Any, options: dict[str, Any], place: Place) -> Any:
+    if takes_keyword(env, "worker_index"):
+        env = partial(env, worker_index=place.worker_index)
+    seed = None if place.seed is None else place.seed + place.first_env
+    return make_envs(env, place.num_envs, seed, **options)
+
+
+def _on_each_env(function: Callable[[Any], Any], worker: RolloutWorker) -> list[Any]:
+    if not hasattr(worker.envs, "foreach_env"):
+        raise TypeError(
+            "These envs are not Python objects, so no function can be called on them. Use "
+            "foreach_worker, and `worker.envs`."
+        )
+    return worker.envs.foreach_env(function)
