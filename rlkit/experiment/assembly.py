@@ -104,7 +104,7 @@ def make_evaluation(settings: Mapping[str, Any]) -> Evaluation | None:
 def _make_buffer(policy: Any, collector: Any, settings: Mapping[str, Any]) -> Any:
     num_envs = collector.env_num
     buffer = policy.make_buffer(num_envs)
-    if policy.on_policy:
+    if policy.on_policy and not policy.evolves:
         # Whole episodes overshoot, and asynchronous envs fill their rings unevenly.
         steps = settings.get("iteration_steps") or buffer.maxsize
         size = collector.buffer_size_for(checks.count("iteration_steps", steps))

@@ -1,8 +1,10 @@
 """Policies: `BasePolicy`, and one file per algorithm."""
 
 from rlkit.policy.a2c import A2C
+from rlkit.policy.ars import ARS
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.dqn import DQN
+from rlkit.policy.es import ES
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.impala import IMPALA
 from rlkit.policy.pg import PG
@@ -14,8 +16,10 @@ from rlkit.policy.td3 import DDPG, TD3
 
 __all__ = [
     "A2C",
+    "ARS",
     "DDPG",
     "DQN",
+    "ES",
     "IMPALA",
     "PG",
     "PPO",

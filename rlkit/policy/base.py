@@ -26,6 +26,7 @@ from rlkit.policy import players, recipe, scaling, serving, updating
 from rlkit.policy.hyperparameters import Hyperparameter, declared_in, resolve, without_effect
 from rlkit.policy.networks import make_actor
 from rlkit.policy.placement import available, in_float32, keeping_dtypes
+from rlkit.policy.population import Scores
 from rlkit.policy.registry import ANY_ACTION, Supports, check_actions
 from rlkit.policy.replay import make_replay_buffer
 from rlkit.spaces import ActionCodec, Columns, ObservationCodec
@@ -56,6 +57,8 @@ class BasePolicy(nn.Module):
     includes: ClassVar[tuple[dict[str, Any], ...]] = ()
     supports: ClassVar[Supports] = Supports(ANY_ACTION, masks=False, memory=False, values=False)
     on_policy: ClassVar[bool] = False
+    evolves: ClassVar[bool] = False
+    """Whether it searches in weight space, with the `Population` that `build` makes."""
     has_actor: ClassVar[bool] = False
     stores_log_prob: bool = False
     """Whether exploring fills the column `policy.log_prob`, for learning from stale rollouts."""
@@ -142,8 +145,10 @@ class BasePolicy(nn.Module):
         """
         return make_actor(self, head, orthogonal, options)
 
-    def make_buffer(self, num_envs: int) -> VectorReplayBuffer:
+    def make_buffer(self, num_envs: int) -> Any:
         """A buffer that suits this policy's hyperparameters."""
+        if self.evolves:
+            return Scores(num_envs)
         seed = [self.seed, 1]
         if self.on_policy:
             steps = getattr(self, "rollout_steps", 128)
@@ -304,6 +309,8 @@ class BasePolicy(nn.Module):
         previous: players.Previous,
         exploration_noise: bool,
     ) -> Decision:
+        if self.evolves and self.training:
+            return self.population.decide(self, obs, info, mask, state, previous, exploration_noise)
         if self.acts_natively(exploration_noise):
             return (self._player or self._own_player()).decide(
                 obs, mask, state, previous, self.training
@@ -341,6 +348,8 @@ class BasePolicy(nn.Module):
 
     def update(self, buffer: Any) -> dict[str, float]:
         """Sample, `process_fn` and `learn`: once on a rollout, or `updates` times from replay."""
+        if self.evolves:
+            return self.population.update(self, buffer)
         return updating.update(self, buffer)
 
     def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:

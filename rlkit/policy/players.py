@@ -66,16 +66,10 @@ class Player:
         ]
         self.casts = any(d.kind == "u" and d.itemsize > 1 for d in policy.action_codec.dtypes)
 
-    def play(
-        self,
-        obs: Columns,
-        mask: np.ndarray | None,
-        state: Any,
-        previous: Previous,
-        explore: bool,
-        details: bool = False,
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The view that the policy acted on, and the outputs of `BasePolicy.choose`."""
+    def view(
+        self, obs: Columns, mask: np.ndarray | None, state: Any, previous: Previous
+    ) -> tuple[dict[str, Any], int]:
+        """The input of the acting step, and its number of rows."""
         policy = self.policy
         if type(obs) is dict:
             view, rows = {"obs": readable(policy, obs)}, len(pick(obs, self.first_path))
@@ -87,6 +81,20 @@ class Player:
             view["state"] = policy.actor.trunk.initial_state(rows) if state is None else state
         if policy.reads_previous:
             view["prev_act"], view["prev_rew"] = previous or no_previous(policy, rows)
+        return view, rows
+
+    def play(
+        self,
+        obs: Columns,
+        mask: np.ndarray | None,
+        state: Any,
+        previous: Previous,
+        explore: bool,
+        details: bool = False,
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The view that the policy acted on, and the outputs of `BasePolicy.choose`."""
+        policy = self.policy
+        view, rows = self.view(obs, mask, state, previous)
         step = self.steps.get((explore, details))
         if step is None:
             step = self.steps[explore, details] = policy.new_step(

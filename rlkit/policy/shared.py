@@ -1,5 +1,6 @@
 """Hyperparameters that many algorithms have. A class takes a group by naming it in `includes`."""
 
+from dataclasses import replace
 from typing import Any
 
 from rlkit.nn.mlp import ACTIVATIONS
@@ -47,6 +48,14 @@ ONE_PASS: dict[str, Any] = {
     "log_std": declare(
         0.0, "Initial log spread of Box actions", low=-20, fixed=True, for_actions="Box"
     ),
+}
+
+# In place of NETWORK and LEARNING, for search in weight space: no gradient flows through time.
+EVOLUTION: dict[str, Any] = {
+    **{name: each for name, each in NETWORK.items() if name != "sequence_length"},
+    "normalize_obs": replace(NETWORK["normalize_obs"], default=True),
+    "population_size": declare(32, "Episodes per update, in mirrored pairs", low=2, fixed=True),
+    "noise_std": declare(0.05, "Spread of the noise on each weight"),
 }
 
 REPLAY: dict[str, Any] = {

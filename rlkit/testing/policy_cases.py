@@ -59,6 +59,7 @@ SMALL = {
     "batch_size": 12,
     "rollout_steps": 8,
     "epochs": 2,
+    "population_size": 4,
     "buffer_size": 200,
     "learning_starts": 12,
     "train_every": 4,

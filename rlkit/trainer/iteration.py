@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from rlkit.data import CollectStats
 from rlkit.errors import NonFiniteError
+from rlkit.policy import population
 from rlkit.trainer.record import Result, Totals, mean, scalar_returns
 from rlkit.trainer.schedules import Scheduler
 
@@ -51,6 +54,18 @@ class Iteration:
         if stats.n_collected_episodes:
             self.samples.append(stats)
         return steps
+
+    def play(self, collector: Any, members: np.ndarray) -> np.ndarray:
+        """Bring the schedules up to date, and get the return of each member of a population."""
+        totals = self._totals
+        self._scheduler.apply(totals.env_steps)
+        returns, samples = population.play(collector, members)
+        for stats in samples:
+            totals.env_steps += stats.n_collected_steps
+            totals.agent_steps += stats.n_collected_steps
+            self.sampling_seconds += stats.collect_time
+        self.samples += samples
+        return returns
 
     def update(self, buffer: Any, learn: Callable[[Any], Any] | None = None) -> None:
         """`learn` takes the place of `policy.update`, for data that is not a buffer."""

@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any, ClassVar
 
+from rlkit.policy.population import Scores
 from rlkit.trainer import checks
 from rlkit.trainer.iteration import Iteration
 
@@ -46,6 +47,21 @@ class Rollouts(Source):
         if len(collector.buffer):  # the env may have kept every step out of learning
             iteration.update(collector.buffer)
         collector.reset_buffer(keep_statistics=True)
+
+
+class Generations(Source):
+    """Search in weight space: each member of the population plays an episode; then one update."""
+
+    def __init__(self, collector: Any) -> None:
+        self.collector = collector
+        if not isinstance(collector.buffer, Scores):
+            name = type(collector.policy).__name__
+            raise TypeError(f"{name} keeps only returns. Use policy.make_buffer(num_envs).")
+
+    def iterate(self, iteration: Iteration) -> None:
+        members, scores = iteration.policy.population.members, Scores(1)
+        scores.add(members, iteration.play(self.collector, members))
+        iteration.update(scores)
 
 
 class Replay(Source):
@@ -130,6 +146,13 @@ def source_for(policy: Any, collector: Any, iteration_steps: int | None) -> Sour
         raise ValueError(
             "The collector has no buffer to learn from. Give it policy.make_buffer(num_envs)."
         )
+    if policy.evolves:
+        if iteration_steps is not None:
+            raise ValueError(
+                f"iteration_steps has no effect on {type(policy).__name__}: its iteration is one "
+                "generation. Set population_size."
+            )
+        return Generations(collector)
     if not policy.on_policy:
         return Replay(collector, ITERATION_STEPS if iteration_steps is None else iteration_steps)
     rollout_steps = getattr(policy, "rollout_steps", None)
