@@ -46,11 +46,11 @@ def format_of(path: str | os.PathLike[str]) -> Format:
 
 
 def _encode_pt2(program: Any, signature: Signature, description: str) -> bytes:
-    # Stack traces hold this machine's paths, and examples would be pickled.
+    # Stack traces hold this machine's paths. The example inputs must stay: without them the
+    # loaded module checks its inputs by position, and refuses keys in another order.
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
             node.meta.pop("stack_trace", None)
-    program.example_inputs = None
     file = io.BytesIO()
     torch.export.save(program, file, extra_files={"rlkit.json": description})
     return file.getvalue()
