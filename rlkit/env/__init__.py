@@ -2,6 +2,7 @@
 
 from rlkit.env.dummy import DummyVectorEnv
 from rlkit.env.make import make_envs
+from rlkit.env.remote import RayVectorEnv
 from rlkit.env.subproc import ShmemVectorEnv, SubprocVectorEnv
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.env.wrappers import (
@@ -16,6 +17,7 @@ __all__ = [
     "ContinuousToDiscrete",
     "DummyVectorEnv",
     "MultiDiscreteToDiscrete",
+    "RayVectorEnv",
     "ShmemVectorEnv",
     "SubprocVectorEnv",
     "VectorEnvNormObs",

@@ -68,13 +68,15 @@ class Cluster:
                     "of yours, or call ray.init() first."
                 ) from error
             Cluster._is_ours, Cluster._address = True, address
-        elif address not in (None, "auto", Cluster._address):
-            if address != (present := ray.get_runtime_context().gcs_address):
+        else:
+            present = ray.get_runtime_context().gcs_address
+            if address not in (None, "auto", Cluster._address, present):
                 raise ValueError(
                     f"address is {address!r}, but this process has already joined the Ray cluster "
                     f"at {present}. Leave address out to use that one."
                 )
         Cluster._holds += 1
+        self._is_held = True
 
     def start(self, server: type, variables: Mapping[str, str]) -> RemoteServer:
         options = {"runtime_env": {"env_vars": dict(variables)}} if variables else {}
@@ -90,7 +92,9 @@ class Cluster:
 
     def close(self, servers: Sequence[RemoteServer]) -> None:
         """End these actors, letting the idle ones close their envs first, and give up the hold."""
-        ray = self._ray
+        if not self._is_held:
+            return
+        ray, self._is_held = self._ray, False
         try:
             if ray.is_initialized():
                 with contextlib.suppress(ray.exceptions.RayError):

@@ -82,9 +82,7 @@ class WorkerProcess:
 
     def receive(self) -> tuple[Request, list[Any] | Exception] | None:
         """The oldest request with its results, or None if the worker has died."""
-        try:
-            data = self.pipe.recv_bytes()
-        except (EOFError, OSError):
+        if (data := self._read()) is None:
             return None
         request = self.requests.popleft()
         try:
@@ -95,6 +93,23 @@ class WorkerProcess:
         if self.requests:
             self._send()
         return request, results
+
+    def _read(self) -> bytes | None:
+        try:
+            return self.pipe.recv_bytes()
+        except (EOFError, OSError):
+            return None
+
+    @property
+    def whereabouts(self) -> str:
+        return f"process {self.process.pid}"
+
+    def has_answer(self) -> bool:
+        return self.pipe.poll()
+
+    def has_died(self) -> bool:
+        # An env's own child processes can hold its pipe open after its death.
+        return not self.process.is_alive() and not self.has_answer()
 
     def cause_of_death(self) -> str:
         return cause_of_death(self.process)

@@ -77,7 +77,9 @@ class SubprocVectorEnv(HostedVectorEnv):
         self._reward: Any = 0.0  # Any recent reward, for its shape.
         self._workers: list[WorkerProcess] = []
         # Also runs on garbage collection and at exit, and never in a forked child.
-        self._stop = multiprocessing.util.Finalize(self, stop, (self._workers,), exitpriority=10)
+        self._stop = multiprocessing.util.Finalize(
+            self, self._stopper(), (self._workers,), exitpriority=10
+        )
         try:
             for first in range(0, self.env_num, envs_per_worker):
                 ids = range(first, min(first + envs_per_worker, self.env_num))
@@ -90,6 +92,14 @@ class SubprocVectorEnv(HostedVectorEnv):
     def _start(self, ids: Sequence[int]) -> WorkerProcess:
         functions = {env_id: self._functions[env_id] for env_id in ids}
         return WorkerProcess(self._context, functions, self._replay_limit, self._share)
+
+    def _stopper(self) -> Callable[[list[Any]], None]:
+        """What ends the workers. It must not keep this object alive."""
+        return stop
+
+    def _answering(self, workers: list[Any], seconds: float) -> list[Any]:
+        readable = wait([worker.pipe for worker in workers], seconds)
+        return [worker for worker in workers if worker.pipe in readable]
 
     def close(self) -> None:
         self.is_closed = True
@@ -185,10 +195,10 @@ class SubprocVectorEnv(HostedVectorEnv):
     def _poll(self, seconds: float) -> None:
         """Take in the answers that have come, and look after the workers that owe one."""
         busy = [(index, worker) for index, worker in enumerate(self._workers) if worker.requests]
-        readable = wait([worker.pipe for _, worker in busy], seconds)
+        answering = self._answering([worker for _, worker in busy], seconds)
         now = time.monotonic()
         for index, worker in busy:
-            if worker.pipe in readable:
+            if worker in answering:
                 self._take_answer(index)
             elif now - worker.sent_at > min(_POLL_SECONDS, self.step_timeout or _POLL_SECONDS):
                 self._check_health(index, now - worker.sent_at)
@@ -211,8 +221,7 @@ class SubprocVectorEnv(HostedVectorEnv):
     def _check_health(self, index: int, waited: float) -> None:
         worker = self._workers[index]
         request = worker.requests[0]
-        # An env's own child processes can hold its pipe open after its death.
-        if not worker.process.is_alive() and not worker.pipe.poll():
+        if worker.has_died():
             self._replace(index, worker.cause_of_death())
             return
         limit = float("inf")
@@ -223,11 +232,11 @@ class SubprocVectorEnv(HostedVectorEnv):
             advice = "" if self.step_timeout else " Set step_timeout to give up on a stuck env."
             warnings.warn(
                 f"The {request.method} of {name_envs(request.ids)} has taken {waited:.1f} s so far "
-                f"(process {worker.process.pid}).{advice}",
+                f"({worker.whereabouts}).{advice}",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        if waited > limit and not worker.pipe.poll():
+        if waited > limit and not worker.has_answer():
             self._replace(index, f"did not answer within step_timeout={self.step_timeout} s")
 
     def _replace(self, index: int, cause: str) -> None:

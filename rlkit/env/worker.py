@@ -107,17 +107,12 @@ def serve(pipe: Connection, factories: Factories, ids: list[int], limit: int, sh
     hosts: dict[int, EnvHost] = {}
     try:
         shared = reduction.recv_handle(pipe) if share else None
-        env_id = ids[0]
-        try:
-            for env_id, make in factories.open().items():
-                hosts[env_id] = EnvHost(make, env_id, limit)
-            check_distinct(hosts.values())
-        except Exception as error:
-            pipe.send_bytes(encode([Failure(error, env_id)]))
+        failures = open_hosts(hosts, factories, ids, limit)
+        pipe.send_bytes(encode(failures))
+        if failures:
             return
-        pipe.send_bytes(encode([]))
         while (request := decode(pipe.recv_bytes())) is not None:
-            pipe.send_bytes(_answer(hosts, *request, shared))  # type: ignore[call-arg]
+            pipe.send_bytes(answer(hosts, *request, shared))  # type: ignore[call-arg]
     except (EOFError, ConnectionError):
         pass  # The parent is gone.
     finally:
@@ -125,7 +120,21 @@ def serve(pipe: Connection, factories: Factories, ids: list[int], limit: int, sh
             host.close()
 
 
-def _answer(
+def open_hosts(
+    hosts: dict[int, EnvHost], factories: Factories, ids: list[int], limit: int
+) -> list[Failure]:
+    """Make the envs, and return the answer to the request "start"."""
+    env_id = ids[0]
+    try:
+        for env_id, make in factories.open().items():
+            hosts[env_id] = EnvHost(make, env_id, limit)
+        check_distinct(hosts.values())
+    except Exception as error:
+        return [Failure(error, env_id)]
+    return []
+
+
+def answer(
     hosts: dict[int, EnvHost], method: str, ids: list[int], arguments: list[Any], shared: int | None
 ) -> bytes:
     results = []
