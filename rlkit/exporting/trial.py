@@ -83,7 +83,7 @@ def _observations(
     low, high = getattr(space, "low", 0), getattr(space, "high", 1)
     if np.issubdtype(space.dtype, np.floating):
         return np.clip(rng.standard_normal(shape), low, high)
-    return np.clip(rng.integers(leaf.divisor + 1, size=shape), low, high)
+    return np.clip(rng.integers(int(leaf.divisor) + 1, size=shape), low, high)
 
 
 def _options(policy: BasePolicy, act: Any) -> np.ndarray:
@@ -110,7 +110,8 @@ def _act(policy: BasePolicy, signature: Signature, inputs: Arrays, first: bool) 
     """What the file should return."""
     observations, actions = policy.observation_codec, policy.action_codec
     obs = observations.nest([inputs[leaf.name] for leaf in observations.leaves])
-    trunk, extras = policy.actor.trunk, {"mask": inputs.get("mask")}
+    trunk = policy.actor.trunk
+    extras: dict[str, Any] = {"mask": inputs.get("mask")}
     state = None if first else {key: inputs[f"state.{key}"] for key in trunk.state_layout}
     if not first:
         extras["prev_rew"] = inputs.get("prev_rew")

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from rlkit.errors import CaptureWarning, InexactResumeWarning, UnsupportedSpaceError
 from rlkit.experiment.loading import load, slots
 from rlkit.experiment.training import find_algorithm
+from rlkit.exporting import export_policy, refusal
 from rlkit.policy import BasePolicy
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.testing.close import Tolerance, find_mismatch
@@ -107,6 +109,8 @@ def _plan(subject: Subject, thorough: bool) -> Iterator[tuple[Any, ...]]:
     for name, (env, wishes) in runs.items():
         if subject.cls.has_actor:
             yield f"capture[{name}]", _captures, env, wishes
+        if subject.cls.has_actor and (thorough or name != "plain"):
+            yield f"export[{name}]", _exports, env, {**wishes, "capture": False}
         if supports.exact_resume:
             captured = thorough or name == "plain"
             yield f"resume[{name}]", _resumes, env, {**wishes, "capture": captured}
@@ -257,6 +261,13 @@ def _captures(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
             f"an update moves the weights by {change:.2g}, and a captured one ends {error:.2g} "
             "away from an eager one.",
         )
+
+
+def _exports(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
+    """Export itself holds the file to `policy.act`. A policy's own `forward` rules it out."""
+    with _trained(subject, env, wishes) as trainer, tempfile.TemporaryDirectory() as folder:
+        if refusal(trainer.policy) is None:
+            export_policy(trainer.policy, f"{folder}/policy.pt2")
 
 
 def _resumes(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
