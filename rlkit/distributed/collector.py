@@ -61,6 +61,11 @@ class WorkerCollector:
             raise TypeError(f"policy is {policy!r}. Pass an instance of a subclass of BasePolicy.")
         if not isinstance(workers, RolloutWorkers):
             raise TypeError(f"workers is {workers!r}. Pass RolloutWorkers(env, num_workers).")
+        if policy.evolves and self._job_class is jobs.Transitions:
+            raise TypeError(
+                f"{type(policy).__name__} learns from returns, not transitions. Give num_workers "
+                "to rlkit.train."
+            )
         if workers.lessons:
             raise ValueError("These workers already sample for another collector. Start new ones.")
         self.policy, self.env, self.env_num = policy, workers, len(workers)
@@ -185,7 +190,7 @@ class WorkerCollector:
             self.env.pool.call("replace_policy", packed)
             layout = weights.layout(self.policy)
         self._layout = layout
-        return weights.pack(self.policy, self._job.needs_targets)
+        return weights.pack(self.policy, self._job.unneeded)
 
     def _order(self, worker: int, present: weights.Weights, amount: Any) -> Call:
         self._next_id += 1
@@ -220,9 +225,7 @@ class WorkerCollector:
         self._under_way.clear()
 
     def _accept(self, fragment: Fragment) -> Fragment:
-        normalizers = weights.normalizers_in(self.policy) if fragment.statistics else []
-        for normalizer, statistics in zip(normalizers, fragment.statistics, strict=True):
-            normalizer.pending.merge(statistics)
+        weights.add_pending(self.policy, fragment.statistics)
         for method, arguments in fragment.notes:
             getattr(self._trainer, method)(*arguments)
         self._lags.append(self.policy.gradient_steps - fragment.gradient_steps)

@@ -4,7 +4,9 @@ from typing import Any
 
 from rlkit.data import CollectStats
 from rlkit.distributed.fragments import FragmentBuffer, Rows
+from rlkit.distributed.weights import Kinds
 from rlkit.distributed.worker import Place
+from rlkit.nn import Adam, Target
 from rlkit.policy.replay import priorities
 from rlkit.trainer import checks
 from rlkit.trainer.evaluation import collector_class
@@ -23,7 +25,7 @@ class Transitions:
     A job is made at the learner, where it checks that it suits the policy, and copied to workers.
     """
 
-    needs_targets = False
+    unneeded: Kinds = (Adam, Target)
     learns_from_rows = True
     stack_num = 1
 
@@ -37,6 +39,9 @@ class Transitions:
                     f"exploration_spread has no effect on {type(policy).__name__}, which has "
                     f"neither {' nor '.join(_LEVELS)}."
                 )
+
+    def catch_up(self, policy: Any, amount: Any) -> None:
+        """Before the weights of an order are loaded."""
 
     def adapt(self, policy: Any, place: Place) -> None:
         """Set this worker's level of exploration (Horgan et al. 2018, section 4.1)."""
@@ -64,9 +69,9 @@ class Transitions:
 
 
 class PrioritizedTransitions(Transitions):
-    """Also sends each transition's error. Its n steps and frames reach only as far as the fragment."""
+    """Also sends each transition's error. Its n steps and frames end where the fragment does."""
 
-    needs_targets = True
+    unneeded = (Adam,)
 
     def __init__(self, policy: Any, options: dict[str, Any], spread: float | None) -> None:
         super().__init__(policy, options, spread)

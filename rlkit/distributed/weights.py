@@ -1,6 +1,7 @@
 """What goes out to workers: a copy of the policy once, and then its changing state."""
 
 import copy
+import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,11 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit.nn import Adam, Target
 from rlkit.policy import BasePolicy
+from rlkit.utils import RunningMeanStd
 
 _PLAIN = (bool, int, float, str, type(None), np.generic)
 _OWN = ("seed", "capture")
+
+Kinds = tuple[type, ...]
+"""Classes of modules, such as optimisers, whose tensors a worker has no use for."""
 
 
 class Weights(NamedTuple):
@@ -21,6 +25,8 @@ class Weights(NamedTuple):
     attributes: list[dict[str, Any]]
     """Of each policy in the tree: hyperparameters, counters, and other numbers and arrays."""
     training: bool
+    digest: bytes | None = None
+    """In place of the tensors, for a worker that should have them already."""
 
 
 def policies_in(policy: nn.Module) -> list[BasePolicy]:
@@ -34,6 +40,13 @@ def normalizers_in(policy: nn.Module) -> list[Any]:
     return list({id(normalizer): normalizer for normalizer in found}.values())
 
 
+def add_pending(policy: nn.Module, statistics: list[RunningMeanStd]) -> None:
+    """Count another's observations, from the policy's next merge on."""
+    if statistics:
+        for normalizer, each in zip(normalizers_in(policy), statistics, strict=True):
+            normalizer.pending.merge(each)
+
+
 def on_cpu(policy: BasePolicy) -> BasePolicy:
     if policy.device.type == "cpu":
         return policy
@@ -42,8 +55,8 @@ def on_cpu(policy: BasePolicy) -> BasePolicy:
     return policy
 
 
-def pack(policy: BasePolicy, with_targets: bool) -> Weights:
-    flat = [_bytes_of(tensor) for tensor in _tensors(policy, with_targets)]
+def pack(policy: BasePolicy, unneeded: Kinds) -> Weights:
+    flat = [_bytes_of(tensor) for tensor in _tensors(policy, unneeded)]
     attributes = [
         {
             name: value.copy() if isinstance(value, np.ndarray) else value
@@ -56,10 +69,17 @@ def pack(policy: BasePolicy, with_targets: bool) -> Weights:
     return Weights(tensors, attributes, policy.training)
 
 
-def unpack(weights: Weights, policy: BasePolicy, with_targets: bool) -> None:
-    """Write in place, so that captured steps stay valid."""
-    start = 0
-    for tensor in _tensors(policy, with_targets):
+def without_tensors(weights: Weights) -> Weights:
+    digest = hashlib.sha256(weights.tensors.data).digest()
+    return weights._replace(tensors=weights.tensors[:0], digest=digest)
+
+
+def unpack(weights: Weights, policy: BasePolicy, unneeded: Kinds) -> bool:
+    """Write in place, so that captured steps stay valid. False if the digest does not match."""
+    has_tensors, start = weights.digest is None, 0
+    if not has_tensors and without_tensors(pack(policy, unneeded)).digest != weights.digest:
+        return False
+    for tensor in _tensors(policy, unneeded) if has_tensors else ():
         part = weights.tensors[start : start + tensor.nbytes]
         if tensor.is_contiguous():
             _bytes_of(tensor)[:] = part
@@ -70,21 +90,22 @@ def unpack(weights: Weights, policy: BasePolicy, with_targets: bool) -> None:
         policy.train(weights.training)
     for each, attributes in zip(policies_in(policy), weights.attributes, strict=True):
         vars(each).update(attributes)
+    return True
 
 
 def layout(policy: BasePolicy) -> list[Any]:
     """Differs when a part has been replaced, so that workers need a new copy of the policy."""
-    return [*policy.modules(), *(tensor.shape for tensor in _tensors(policy, True))]
+    return [*policy.modules(), *(tensor.shape for tensor in _tensors(policy, ()))]
 
 
-def _tensors(module: nn.Module, with_targets: bool) -> Iterator[Tensor]:
-    if isinstance(module, Adam) or (isinstance(module, Target) and not with_targets):
+def _tensors(module: nn.Module, unneeded: Kinds) -> Iterator[Tensor]:
+    if isinstance(module, unneeded):
         return
     for table in (module._parameters, module._buffers):
         yield from (tensor for tensor in table.values() if tensor is not None)
     for child in module._modules.values():
         if child is not None:
-            yield from _tensors(child, with_targets)
+            yield from _tensors(child, unneeded)
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:

@@ -96,9 +96,12 @@ class RolloutWorker:
     def use_hooks(self, packed: np.ndarray) -> None:
         self.collector.hooks = unpack_code(packed, self._trainer)
 
-    def sample(self, order: Order) -> Fragment:
+    def sample(self, order: Order) -> Fragment | None:
+        """None if the order has only a digest of weights, and they are not this worker's."""
         policy, job = self.policy, self._job
-        self._load(order.weights)
+        job.catch_up(policy, order.amount)
+        if not self._load(order.weights):
+            return None
         self.env_steps = order.env_steps
         follows, self._latest = self._latest, None
         try:
@@ -135,9 +138,10 @@ class RolloutWorker:
         if envs is not None:
             envs.close()
 
-    def _load(self, present: weights.Weights) -> None:
-        weights.unpack(present, self.policy, self._job.needs_targets)
-        self._job.adapt(self.policy, self.place)
+    def _load(self, present: weights.Weights) -> bool:
+        if is_loaded := weights.unpack(present, self.policy, self._job.unneeded):
+            self._job.adapt(self.policy, self.place)
+        return is_loaded
 
     def _adopt(self, policy: Any) -> None:
         self.policy = policy

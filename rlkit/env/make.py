@@ -13,6 +13,7 @@ import gymnasium
 from rlkit.env import rows
 from rlkit.env.dummy import DummyVectorEnv
 from rlkit.env.facade import ForeignVectorEnv, pool_seeds
+from rlkit.env.remote import RayVectorEnv
 from rlkit.env.subproc import ShmemVectorEnv, SubprocVectorEnv
 from rlkit.env.vector import BaseVectorEnv
 
@@ -22,6 +23,7 @@ _VECTORIZERS: dict[str, Any] = {
     "dummy": DummyVectorEnv,
     "subprocess": SubprocVectorEnv,
     "shmem": ShmemVectorEnv,
+    "ray": RayVectorEnv,
 }
 
 
@@ -39,10 +41,10 @@ def make_envs(
 
     `env` is a Gymnasium id, `"envpool:Pong-v5"` (an id that only envpool has needs no prefix), or
     a function that makes an env; `env_kwargs` go to whichever makes it. `vectorize` is `"dummy"`
-    (the default), `"subprocess"` or `"shmem"`, and `options` go to that class. envpool vectorises
-    by itself. `replay=False` keeps a resumed run from replaying actions. A function with a
-    parameter `vector_index` gets its env's number, and one with `worker_index` that of its rollout
-    worker, or 0.
+    (the default), `"subprocess"`, `"shmem"` or `"ray"`, and `options` go to that class. envpool
+    vectorises by itself. `replay=False` keeps a resumed run from replaying actions. A function
+    with a parameter `vector_index` gets its env's number, and one with `worker_index` that of its
+    rollout worker, or 0.
     """
     rows.check_count("num_envs", num_envs)
     rows.spread_seed(seed, range(num_envs))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlkit.distributed import RolloutWorkers, WorkerCollector
+from rlkit.distributed.generations import PopulationCollector
 from rlkit.distributed.gradients import GradientCollector, Gradients
 from rlkit.experiment import options
 from rlkit.trainer import checks
@@ -41,7 +42,8 @@ def collector_for(policy: Any, workers: RolloutWorkers, settings: Mapping[str, A
         keywords.pop("fragment_steps", None)
         collector = GradientCollector(policy, workers, **keywords)
         return Gradients(collector, settings.get("iteration_steps"))
-    return WorkerCollector(policy, workers, **keywords)
+    cls = PopulationCollector if policy.evolves else WorkerCollector
+    return cls(policy, workers, **keywords)
 
 
 def _chosen(values: Mapping[str, Any]) -> dict[str, Any]:

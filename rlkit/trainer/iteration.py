@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -59,7 +60,8 @@ class Iteration:
         """Bring the schedules up to date, and get the return of each member of a population."""
         totals = self._totals
         self._scheduler.apply(totals.env_steps)
-        returns, samples = population.play(collector, members)
+        play = getattr(collector, "play", None) or partial(population.play, collector)
+        returns, samples = play(members)
         for stats in samples:
             totals.env_steps += stats.n_collected_steps
             totals.agent_steps += stats.n_collected_steps

@@ -1,0 +1,93 @@
+"""ES and ARS over workers, which exchange seeds and returns and each take the same step."""
+
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlkit.data import CollectStats
+from rlkit.distributed import jobs, weights
+from rlkit.distributed.collector import WorkerCollector
+from rlkit.distributed.fragments import join_stats
+from rlkit.distributed.worker import Place
+from rlkit.policy.population import Scores, play
+from rlkit.trainer.evaluation import collector_class
+from rlkit.utils import RunningMeanStd
+
+
+class Generation(NamedTuple):
+    """All that an update is made from."""
+
+    members: np.ndarray
+    returns: np.ndarray
+    statistics: list[list[RunningMeanStd]]
+    """Of each worker's observations."""
+
+
+class Share(NamedTuple):
+    members: np.ndarray
+    previous: Generation | None
+
+
+class Members(jobs.Transitions):
+    """Plays an episode for each of some members, and sends their returns."""
+
+    unneeded = ()
+
+    def make_collector(self, policy: Any, envs: Any, place: Place, seed: int) -> Any:
+        return collector_class(envs)(policy, envs, Scores(len(envs)), seed=seed, **self.options)
+
+    def catch_up(self, policy: Any, amount: Share) -> None:
+        if amount.previous is not None:
+            members, returns, statistics = amount.previous
+            for of_worker in statistics:
+                weights.add_pending(policy, of_worker)
+            scores = Scores(1)
+            scores.add(members, returns)
+            policy.population.members = members
+            policy.update(scores)
+
+    def run(self, collector: Any, place: Place, amount: Any) -> jobs.Outcome:
+        returns, stats = play(collector, amount.members)
+        return join_stats(stats, sum(each.collect_time for each in stats)), [], returns
+
+
+class PopulationCollector(WorkerCollector):
+    """Shares a generation out among the workers.
+
+    Weights go only to a worker whose own are not the learner's bit for bit: one that is new, or
+    whose machine rounds differently, or after a restore.
+    """
+
+    _job_class = Members
+
+    def __init__(self, policy: Any, workers: Any, **options: Any) -> None:
+        for name in ("background", "fragment_steps"):
+            if options.get(name):
+                raise ValueError(
+                    f"{name} has no effect on {type(policy).__name__}, which waits for the whole "
+                    "episodes of each generation."
+                )
+        super().__init__(policy, workers, Scores(len(workers)), **options)
+        self._previous: Generation | None = None
+        self.weights_sent = 0
+        """How often a worker had to be given the weights."""
+
+    def sample(self, n_step: int, random: bool = False) -> Any:
+        raise TypeError("These workers play whole generations. Use play(members).")
+
+    def play(self, members: np.ndarray) -> tuple[np.ndarray, list[CollectStats]]:
+        started, present, pool = perf_counter(), self._weights(), self.env.pool
+        previous, self._previous = self._previous, None
+        starts = [first * len(members) // self.env_num for first in self.env.first_envs]
+        shares = np.split(members, starts[1:])
+        brief = weights.without_tensors(present)
+        calls = [self._order(w, brief, Share(share, previous)) for w, share in enumerate(shares)]
+        for worker, fragment in enumerate(pool.results(calls)):
+            if fragment is None:
+                calls[worker] = self._order(worker, present, Share(shares[worker], None))
+                self.weights_sent += 1
+        fragments = [self._accept(fragment) for fragment in pool.results(calls)]
+        returns = np.concatenate([fragment.summary for fragment in fragments])
+        self._previous = Generation(members, returns, [each.statistics for each in fragments])
+        return returns, [self._count(fragments, started)]
