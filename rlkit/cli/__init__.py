@@ -78,7 +78,7 @@ def _is_for_the_user(error: Exception) -> bool:
 
 def _one_line(error: Exception) -> str:
     # A worker's traceback travels in the message, and is unreadable without its line breaks.
-    text = str(error) or type(error).__name__
+    text = " ".join([str(error) or type(error).__name__, *getattr(error, "__notes__", ())])
     return text if isinstance(error, EnvWorkerError) else " ".join(text.split())
 
 

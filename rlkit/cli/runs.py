@@ -17,7 +17,7 @@ from rlkit.data import CollectStats
 from rlkit.experiment import loading, options
 from rlkit.experiment.training import find_algorithm, prepare
 from rlkit.trainer import Trainer, WandbLogger
-from rlkit.trainer.folder import find
+from rlkit.trainer.folder import find, resume_command
 from rlkit.trainer.record import summarise_evaluation
 from rlkit.trainer.schedules import parse_schedule
 
@@ -82,14 +82,18 @@ def evaluate(arguments: list[str]) -> int:
 
 
 def _run_and_evaluate(trainer: Trainer, limits: Mapping[str, Any]) -> int:
+    steps_before = trainer.env_steps
     with trainer:
         try:
             trainer.run(**limits)
         except (KeyboardInterrupt, SystemExit):
-            saved = trainer.stop_reason == "signal" and trainer.run_dir is not None
-            advice = f" Go on with: rlkit resume {trainer.run_dir}" if saved else ""
+            saved = trainer.run_dir if trainer.stop_reason == "signal" else None
+            advice = "" if saved is None else f" Go on with: {resume_command(saved)}"
             print(f"Interrupted at {trainer.env_steps:,} env steps.{advice}", file=sys.stderr)
             raise
+    if steps_before and trainer.env_steps == steps_before:
+        flag = str(trainer.stop_reason).replace("_", "-")
+        print(f"The run had already reached its limit. To go on, raise --{flag}.")
     seed = (trainer.recipe or {}).get("seed")
     where = "" if trainer.run_dir is None else f", in {trainer.run_dir}"
     print(

@@ -106,6 +106,10 @@ class Collector:
             self._rollout.recorder.use(buffer)
 
     @property
+    def clip_rewards(self) -> str | tuple[float, float] | None:
+        return self._rollout.options.clip_rewards
+
+    @property
     def hooks(self) -> Any:
         return self._rollout.hooks.hooks
 

@@ -11,7 +11,7 @@ from rlkit.experiment import distributing, env_ids, options, recipe
 from rlkit.trainer import Evaluation, Trainer, checks
 from rlkit.trainer.evaluation import collector_class, derive_seeds, is_live, seed_envs
 from rlkit.trainer.folder import Found
-from rlkit.trainer.sources import Source
+from rlkit.trainer.sources import Rollouts, Source
 
 _STREAMS = ("envs", "policy", "collector", "rollouts", "evaluation")
 
@@ -79,6 +79,11 @@ def assemble(
             recipe=recipe.write({**settings, "num_envs": len(envs)}),
             **for_trainer,
         )
+        if resume is not None and isinstance(trainer.source, Rollouts):
+            # The saved buffer was sized for the saved options, and is empty between iterations.
+            roomier = _make_buffer(policy, collector, settings)
+            if roomier.maxsize > collector.buffer.maxsize:
+                collector.buffer = roomier
         on_failure.pop_all()
     return trainer
 
@@ -97,6 +102,7 @@ def make_evaluation(settings: Mapping[str, Any]) -> Evaluation | None:
     return Evaluation(
         seed=seed_for("evaluation", settings),
         preprocess_fn=settings.get("preprocess_fn"),
+        clip_rewards=settings.get("clip_rewards"),
         **keywords,
     )
 

@@ -14,7 +14,7 @@ from rlkit.trainer.folder import Saved, find, read_meta
 FIXED = ("seed", "preset", "iteration_steps")
 _PERIODIC = ("eval_every", "eval_every_iterations", "eval_parallel")
 FOR_EVALUATION = (
-    *("env", "env_kwargs", "seed", "horizon", "preprocess_fn"),
+    *("env", "env_kwargs", "seed", "horizon", "clip_rewards", "preprocess_fn"),
     *(name for name in options.names("evaluation") if name not in _PERIODIC),
 )
 

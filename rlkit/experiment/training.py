@@ -3,7 +3,6 @@
 import inspect
 import secrets
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -75,7 +74,7 @@ def prepare(
     settings["seed"] = secrets.randbelow(2**31) if seed is None else checks.count("seed", seed, 0)
     limits = _limits(cls, settings)
     if settings.get("run_dir") is not None:
-        check_unused(Path(settings["run_dir"]))
+        check_unused(checks.path("run_dir", settings["run_dir"]))
 
     schedules = {n: as_schedule(n, v) for n, v in values.items() if is_schedule(cls, n, v)}
     values.update({name: first_value(name, schedule) for name, schedule in schedules.items()})

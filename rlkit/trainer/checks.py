@@ -2,8 +2,10 @@
 
 import difflib
 import math
+import os
 from collections.abc import Iterable
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 
@@ -35,6 +37,15 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return value
+
+
+def path(name: str, value: Any) -> Path:
+    """With ~ expanded, as no shell does it in Python or after `--flag=`."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a string or a Path, not {value!r}.")
+    if value == "":  # usually a shell variable that is not set
+        raise ValueError(f"{name} is empty. For the working directory, write '.'.")
+    return Path(os.path.expanduser(value))
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -53,6 +53,7 @@ class Evaluation:
         seed: int = 0,
         hooks: Any = None,
         preprocess_fn: Any = None,
+        clip_rewards: Any = None,
         **env_options: Any,
     ) -> None:
         self.env = env
@@ -66,6 +67,8 @@ class Evaluation:
         self.seed = checks.count("seed", seed, 0)
         self.hooks = hooks
         self.preprocess_fn = preprocess_fn
+        self.clip_rewards = clip_rewards
+        """For a policy that reads its previous reward. Reported returns stay unclipped."""
         self.env_options = env_options
         self._policy: Any = None
         self._evaluators: dict[bool, Any] = {}
@@ -95,6 +98,20 @@ class Evaluation:
             )
         if self.preprocess_fn is None:
             self.preprocess_fn = collector.preprocess_fn
+        if self.clip_rewards is None:
+            self.clip_rewards = getattr(collector, "clip_rewards", None)
+
+    def check(self, policy: Any) -> None:
+        """Make and reset an env, so that a wrong setting stops a run at its start."""
+        with ExitStack() as stack:
+            stack.enter_context(_borrowed_global_generators(self.seed))
+            try:
+                self._collector(
+                    self._evaluator(policy, self.deterministic), self._envs(stack, 1, 0)
+                )
+            except (TypeError, ValueError) as error:
+                error.add_note("This is about the env to evaluate on.")
+                raise
 
     def is_due(self, iteration: int, steps_before: int, steps_after: int) -> bool:
         if self.every is not None:
@@ -118,22 +135,11 @@ class Evaluation:
         evaluator.reseed(policy_seed)
         with ExitStack() as stack:
             stack.enter_context(_borrowed_global_generators(global_seed))
-            if is_live(self.env):
-                envs = as_vector_env(self.env)
-                seed_envs(envs, env_seed)
-            else:
-                count = self.num_envs or min(episodes or 1, MOST_ENVS)
-                envs = stack.enter_context(make_envs(self.env, count, env_seed, **self.env_options))
+            envs = self._envs(stack, min(episodes or 1, MOST_ENVS), env_seed)
             endless = as_columnar(envs).max_episode_steps is None
             guarded = endless and self.horizon is None and steps is None
-            collector = collector_class(envs)(
-                evaluator,
-                envs,
-                preprocess_fn=self.preprocess_fn,
-                seed=policy_seed,
-                horizon=FALLBACK_HORIZON if guarded else self.horizon,
-                hooks=self.hooks,
-            )
+            horizon = FALLBACK_HORIZON if guarded else self.horizon
+            collector = self._collector(evaluator, envs, seed=policy_seed, horizon=horizon)
             stats = collector.collect(steps, episodes, equal_share=episodes is not None)
         if guarded and stats.lens.max() >= FALLBACK_HORIZON:
             warnings.warn(
@@ -145,6 +151,25 @@ class Evaluation:
 
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def _envs(self, stack: ExitStack, default_count: int, seed: int) -> BaseVectorEnv:
+        """Envs that are made here close with the stack."""
+        if is_live(self.env):
+            envs = as_vector_env(self.env)
+            seed_envs(envs, seed)
+            return envs
+        count = self.num_envs or default_count
+        return stack.enter_context(make_envs(self.env, count, seed, **self.env_options))
+
+    def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
+        return collector_class(envs)(
+            evaluator,
+            envs,
+            preprocess_fn=self.preprocess_fn,
+            clip_rewards=self.clip_rewards,
+            hooks=self.hooks,
+            **options,
+        )
 
     def _evaluator(self, policy: Any, deterministic: bool) -> Any:
         """Kept between evaluations, since each new one compiles its acting step."""

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shlex
 import sys
 import warnings
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from typing import IO, Any, NamedTuple
 
 from rlkit import checkpoint
 from rlkit.errors import CheckpointError
-from rlkit.trainer import tensorboard
+from rlkit.trainer import checks, tensorboard
 from rlkit.trainer.loggers import plain, scalars, to_json
 from rlkit.trainer.record import EvaluationResult, Result
 
@@ -48,7 +49,7 @@ def find(saved: Saved) -> Found:
         raise TypeError(
             f"Expected a path or the bytes of a checkpoint, not {type(saved).__name__}."
         )
-    path = Path(saved)
+    path = checks.path("The checkpoint's path", saved)
     if not path.is_dir():
         home = path.absolute().parent
         in_run = home.name == CHECKPOINTS and (home.parent / CONFIG).exists()
@@ -68,6 +69,11 @@ def find(saved: Saved) -> Found:
         return Found(found, path)
     if damaged:
         raise CheckpointError(f"No checkpoint of the run {path} can be read. {' '.join(damaged)}")
+    if (path / CONFIG).exists():
+        raise CheckpointError(
+            f"The run in {path} has no {CHECKPOINTS}/step-*.ckpt: it has not got as far as its "
+            "first. If it has stopped, start it again in an empty folder."
+        )
     raise CheckpointError(
         f"{path} has no {CHECKPOINTS}/step-*.ckpt. Give a run folder or a checkpoint file."
     )
@@ -98,10 +104,19 @@ def check_unused(path: Path) -> None:
         raise _taken(path)
 
 
+def resume_command(path: Path) -> str:
+    return f"rlkit resume {shlex.quote(str(path))}"
+
+
 def _taken(path: Path) -> FileExistsError:
+    if not numbered_checkpoints(path):
+        return FileExistsError(
+            f"{path} already holds a run, which has no checkpoint to go on from. Choose another "
+            "run_dir, or delete this one if its run has stopped."
+        )
     return FileExistsError(
         f"{path} already holds a run. Choose another run_dir, or go on with that run: "
-        f"rlkit.load({str(path)!r}) or `rlkit resume {path}`."
+        f"rlkit.load({str(path)!r}) or `{resume_command(path)}`."
     )
 
 
@@ -116,7 +131,7 @@ class RunFolder:
         self.best_return = -math.inf
         self._claim: bytes | None = None
         self._events: Path | None = None
-        self._is_locked = False
+        self._is_locked = self._has_jumped = False
 
     def is_at(self, path: Path | None) -> bool:
         return path is not None and path.resolve() == self.path.resolve()
@@ -133,7 +148,15 @@ class RunFolder:
 
     def release(self) -> None:
         """The trainer has jumped to another point, so its next write must rewind the folder."""
-        self._claim = None
+        if self._is_locked:
+            self._has_jumped = True
+        else:
+            self._claim = None
+
+    def follow(self, iteration: int, env_steps: int) -> None:
+        """Rewind, if the trainer jumped while it held the folder."""
+        if self._has_jumped:
+            self._rewind(iteration, env_steps)
 
     @contextmanager
     def writing(self, iteration: int, env_steps: int) -> Iterator[None]:
@@ -195,6 +218,7 @@ class RunFolder:
 
     def _rewind(self, iteration: int, env_steps: int) -> None:
         """Set aside what the folder holds of the run after this point. Nothing is deleted."""
+        self._has_jumped = False
         (self.path / CHECKPOINTS).mkdir(exist_ok=True)
         later = [path for steps, path in numbered_checkpoints(self.path) if steps > env_steps]
         progress = self.path / PROGRESS

@@ -43,7 +43,7 @@ class Trainer:
         *("policy", "evaluation", "callbacks", "loggers", "progress", "recipe", "config"),
         *("checkpoint_every", "checkpoint_buffer", "stop_reason", "_folder", "_hooks"),
         *("_is_sampling", "_is_logging", "_is_closed", "_restored_at", "_saved_at"),
-        *("_rounds", "_added"),
+        *("_is_running", "_rounds", "_added"),
     )
 
     def __init__(
@@ -85,6 +85,8 @@ class Trainer:
             if not isinstance(evaluation, Evaluation):
                 raise TypeError(f"evaluation must be an Evaluation(env, ...), not {evaluation!r}.")
             evaluation.join(self.collector)
+            if evaluation.is_periodic:
+                evaluation.check(policy)
 
         span = checks.optional_count("schedule_steps", schedule_steps)
         self.scheduler = Scheduler(policy, schedules or {}, span)
@@ -94,8 +96,8 @@ class Trainer:
         """The record of the latest iteration."""
         self.stop_reason: str | None = None
         """What ended the latest `run`: the name of a limit, "stop" or "signal"."""
-        self._folder = None if run_dir is None else RunFolder(Path(run_dir), keep)
-        self._is_sampling = self._is_logging = self._is_closed = False
+        self._folder = None if run_dir is None else RunFolder(checks.path("run_dir", run_dir), keep)
+        self._is_sampling = self._is_running = self._is_logging = self._is_closed = False
         self._restored_at = Totals().mark()
         self._saved_at: int | None = None
         self._hooks = callback_hooks.bind(self.callbacks, self)
@@ -103,6 +105,8 @@ class Trainer:
         self._added: dict[str, list[float]] = {}
 
         found = None if resume is None else find(resume)
+        # Before restoring: a collector with no hooks drops what they kept about open episodes.
+        callback_hooks.attach(self._hooks, self.collector)
         if found is not None:
             self.restore(found)
         self.config = config.describe(
@@ -114,7 +118,6 @@ class Trainer:
         )
         if self._folder is not None and not (found and self._folder.is_at(found.run_dir)):
             self._folder.create(self.config)
-        callback_hooks.attach(self._hooks, self.collector)
 
     @property
     def collector(self) -> Any:
@@ -158,9 +161,12 @@ class Trainer:
         self.stop_reason = self._reached()
         if self.stop_reason is not None:
             return self.result
-        self.scheduler.warn_if_decayed(self.env_steps, self.limits.steps)
+        if self.limits.steps is not None:
+            self.scheduler.warn_if_decayed(self.limits.steps - 1)
         with HeldSignals() as signals, self._working(), ExitStack() as cleanup:
             cleanup.callback(self._rounds.close)
+            cleanup.callback(setattr, self, "_is_running", False)
+            self._is_running = True
             bar = None
             if self.progress:
                 bar = cleanup.enter_context(closing(Progress(self.env_steps, self.limits.steps)))
@@ -234,16 +240,21 @@ class Trainer:
             "has_buffer": has_buffer,
             "env_steps": self.env_steps,
         }
-        return checkpoint.save(self._parts(has_buffer), path, meta=meta)
+        file = None if path is None else checks.path("The checkpoint's path", path)
+        return checkpoint.save(self._parts(has_buffer), file, meta=meta)
 
     def restore(self, saved: Saved) -> None:
         """Load a checkpoint, from a file, a run folder or bytes, into this trainer's objects."""
-        self._check_between_iterations("restored")
+        self._check_between_iterations("restored", self._rounds.is_reporting)
         found = find(saved)
         meta = read_meta(found, "trainer")
         self.scheduler.check_functions(n for n, text in meta["schedules"].items() if text is None)
         self._rounds.close()
+        limits = self.limits.given()
         found.checkpoint.restore(self._parts(meta["has_buffer"]))
+        if self._is_running:  # a hook rolled the run back, and it goes on as it was asked to
+            self.limits = Limits(**limits)
+            self.policy.train()
         self._restored_at = self.totals.mark()
         self._saved_at = None
         self._added.clear()
@@ -280,8 +291,11 @@ class Trainer:
 
     def _step(self, in_run: bool) -> Result:
         started, totals, steps_before = perf_counter(), self.totals, self.env_steps
+        if self._folder is not None:
+            self._folder.follow(self.iteration, steps_before)
         if steps_before:
             self.scheduler.warn_if_spanless()
+            self.scheduler.warn_if_decayed(steps_before)
         iteration = Iteration(self.policy, totals, self.scheduler, self._hooks["on_update_end"])
         self._is_sampling = True
         try:
@@ -337,8 +351,8 @@ class Trainer:
                 if not was_training:
                     self.policy.eval()
 
-    def _check_between_iterations(self, done: str) -> None:
-        if self._is_sampling:
+    def _check_between_iterations(self, done: str, is_busy: bool = False) -> None:
+        if self._is_sampling or is_busy:
             raise RuntimeError(
                 f"A run cannot be {done} in the middle of an iteration. Use the hook on_result."
             )
@@ -359,6 +373,7 @@ class Trainer:
 
     def _checkpoint(self) -> None:
         if self._folder is not None:
+            self._folder.follow(self.iteration, self.env_steps)
             path = self._folder.step_path(self.env_steps)
             self.save(path)
             self._saved_at = self.iteration

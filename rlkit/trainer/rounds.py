@@ -23,6 +23,8 @@ class EvaluationRounds:
         self._process: EvaluationProcess | None = None
         self._pending: int | None = None
         """The step whose weights the other process is evaluating."""
+        self.is_reporting = False
+        """Whether hooks are hearing of an evaluation, before its iteration has a record."""
 
     def advance(self, steps_before: int) -> None:
         """After an iteration: take a result that is ready, and start an evaluation that is due."""
@@ -62,7 +64,7 @@ class EvaluationRounds:
     def _note(self, stats: CollectStats, env_steps: int, weights: Path | None) -> None:
         """`weights` is the checkpoint of what was evaluated, if that is not the present state."""
         summary = self._trainer.totals.evaluation = summarise_evaluation(stats, env_steps)
-        folder, score = self._folder, summary["return_mean"]
+        folder, score, is_best = self._folder, summary["return_mean"], False
         if folder is not None:
             folder.log_evaluation(summary)
             if score is not None and score > folder.best_return:
@@ -71,7 +73,13 @@ class EvaluationRounds:
                 else:
                     weights.replace(folder.best_path)
                 folder.record_best(env_steps, score)
+                is_best = True
+        self.is_reporting = True
+        try:
+            if folder is not None and is_best:
                 for hook in self._hooks["on_checkpoint"]:
                     hook(folder.best_path)
-        for hook in self._hooks["on_evaluation"]:
-            hook(stats)
+            for hook in self._hooks["on_evaluation"]:
+                hook(stats)
+        finally:
+            self.is_reporting = False

@@ -163,6 +163,15 @@ def first_value(name: str, schedule: Schedule | Curve) -> float:
     return checks.number(f"The value of the function that schedules {name}", schedule(0))
 
 
+def _scales_learning(name: str) -> bool:
+    """Learning rates, and PPO's clip range, which presets decay along with the rate."""
+    return "lr" in name.split("_") or name == "clip"
+
+
+def _may_end_at_zero(schedule: Schedule | Curve) -> bool:
+    return not isinstance(schedule, Schedule) or schedule.points[-1][1] == 0
+
+
 class Scheduler:
     """Assigns scheduled values to a policy. A value that someone else assigns ends its schedule."""
 
@@ -173,6 +182,7 @@ class Scheduler:
         self.values: dict[str, float] = {}
         self._curves: list[tuple[str, Curve]] = []
         self._warned_of_span = False
+        self._warned_of_zero: set[str] = set()
         for name, schedule in schedules.items():
             self.add(name, schedule, 0)
 
@@ -193,6 +203,7 @@ class Scheduler:
             first_value(name, schedule)
         self.schedules[name] = schedule
         self.values[name] = before
+        self._warned_of_zero.discard(name)
         self._bind()
         self.apply(env_steps)
 
@@ -229,18 +240,27 @@ class Scheduler:
                 stacklevel=4,
             )
 
-    def warn_if_decayed(self, env_steps: int, steps: int | None) -> None:
-        """Warn if a learning rate will be zero for some of the way to `steps`."""
-        last = env_steps if steps is None else steps - 1
-        for name, curve in self._curves:
-            is_rate = "lr" in name.split("_") and getattr(self.policy, name) == self.values[name]
-            if is_rate and last > 0 and curve(last) == 0:
-                warnings.warn(
-                    f"The schedule of {name} has decayed to zero by step {last:,}, and nothing is "
-                    f"learnt while it is zero. To go on learning, assign trainer.policy.{name}, "
-                    f"or pass {name} to rlkit.load or `rlkit resume`.",
-                    stacklevel=4,
-                )
+    def warn_if_decayed(self, env_steps: int) -> None:
+        """Warn, once, of schedules that will have stopped the learning by this step."""
+        stalled = [
+            name
+            for name, curve in self._curves
+            if name not in self._warned_of_zero
+            and _scales_learning(name)
+            and getattr(self.policy, name) == self.values[name]
+            and _may_end_at_zero(self.schedules[name])
+            and env_steps > 0
+            and curve(env_steps) == 0
+        ]
+        if stalled:
+            self._warned_of_zero.update(stalled)
+            names = " and ".join(stalled)
+            warnings.warn(
+                f"The schedule of {names} has decayed to zero by step {env_steps:,}, and next to "
+                f"nothing is learnt from there on. To go on learning, assign {names} on "
+                f"trainer.policy, or pass {names} to rlkit.load or `rlkit resume`.",
+                stacklevel=4,
+            )
 
     def describe(self) -> dict[str, str | None]:
         """Each schedule as text; None for a function, which is never saved."""

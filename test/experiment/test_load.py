@@ -172,3 +172,45 @@ def test_saved_names_are_part_of_the_format():
         *("collector", "steps", "warmed", "unspent", "has_learnt"),
         *("batches", "batched_steps", "batched_stamps"),
     }
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"eval_env": "Acrobot-v1"}, r"shape \(6,\)"),
+        ({"eval_env_kwargs": {"colour": 1}}, "colour"),
+        ({"eval_vectorize": "threads"}, "vectorize must be"),
+    ],
+)
+def test_wrong_evaluation_settings_stop_a_run_before_it_trains(tmp_path, wrong, message):
+    with pytest.raises((TypeError, ValueError), match=f"(?s){message}.*env to evaluate on"):
+        small(steps=0, eval_every=10**6, run_dir=tmp_path, **wrong)
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_callbacks_keep_about_open_episodes_survives_loading():
+    class Counts(rlkit.Callback):
+        def on_episode_step(self, trainer, episode):
+            episode.data["steps"] = episode.data.get("steps", 0) + 1
+
+        def on_episode_end(self, trainer, episode):
+            episode.metrics["counted"] = episode.data["steps"]
+
+    def env():
+        return Ticks(12)
+
+    saved = small(env, schedule_steps=32, callbacks=[Counts()]).save()
+    assert rlkit.load(saved, env=env, callbacks=[Counts()]).step()["metrics"] == {"counted": 12}
+
+
+def test_a_loaded_run_can_change_to_whole_episodes():
+    trainer = rlkit.load(small(lr=1e-3, clip=0.2).save(), whole_episodes=True)
+    trainer.step()
+    result = trainer.step()
+    assert sum(result["recent_lengths"]) == result["env_steps"]
+
+
+def test_extending_with_a_new_rate_still_warns_of_a_clip_range_at_zero():
+    saved = small(lr="linear:1e-3,0", clip="linear:0.2,0").save()
+    with pytest.warns(UserWarning, match="of clip has decayed to zero"):
+        rlkit.load(saved, lr=1e-4).run(32)

@@ -140,3 +140,30 @@ def test_a_failure_in_the_evaluation_process_reaches_the_caller(fail, message):
 
     with pytest.raises(rlkit.EnvWorkerError, match=message):
         make_trainer(evaluation=Evaluation(Fails, every=10, parallel=True)).run(10)
+
+
+def test_a_policy_reads_the_same_clipped_rewards_as_in_training():
+    class Pays(Ticks):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, 50.0, *rest
+
+    def played(trainer, clip_rewards):
+        actions = []
+        noted = type("Noted", (), {"on_episode_step": lambda _, e: actions.append(e.act)})()
+        if clip_rewards == "as trained":
+            rlkit.evaluate(trainer.save(), 1, env=Pays, eval_hooks=noted)
+        elif clip_rewards == "from parts":
+            evaluation = Evaluation(Pays, hooks=noted)
+            rlkit.Trainer(trainer.policy, trainer.collector, evaluation=evaluation).evaluate(1)
+        else:
+            Evaluation(Pays, hooks=noted, clip_rewards=clip_rewards).run(trainer.policy, 1)
+        return np.ravel(actions).tolist()
+
+    Pays.action_space = property(lambda _: gymnasium.spaces.Box(-1, 1, (1,)), lambda *_: None)
+    settings = {"previous_reward": True, "clip_rewards": "sign", "capture": False}
+    trainer = rlkit.train("ppo", Pays, 0, seed=0, **settings)
+    clipped = played(trainer, "sign")
+    assert played(trainer, "as trained") == played(trainer, "from parts") == clipped
+    assert played(trainer, None) != clipped
+    assert trainer.evaluate(1).returns.tolist() == [250]

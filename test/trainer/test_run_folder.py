@@ -247,3 +247,63 @@ def test_weights_and_biases_offline(tmp_path):
     )
     assert done.stdout.split() == ["30", "3", rlkit.__version__, "None"], done.stderr
     assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+
+
+def test_a_hook_can_roll_a_run_back(tmp_path):
+    seen = []
+
+    def roll_back(trainer, result):
+        seen.append(result["iteration"])
+        if len(seen) == 6:
+            trainer.restore(saved)
+        assert len(seen) < 20, "the run lost its limit"
+
+    trainer = make_trainer(
+        run_dir=tmp_path,
+        checkpoint_every=10,
+        keep_checkpoints=2,
+        callbacks=hook(on_result=roll_back),
+    )
+    trainer.run(10)
+    saved = trainer.save()
+    trainer.run(70)
+    assert seen == [1, 2, 3, 4, 5, 6, 2, 3, 4, 5, 6, 7]
+    assert [line["iteration"] for line in logged(tmp_path)] == [1, 2, 3, 4, 5, 6, 7]
+    aside = tmp_path / "superseded" / "1"
+    assert [line["iteration"] for line in logged(aside)] == [2, 3, 4, 5, 6]
+    assert sorted(path.name for path in aside.glob("*.ckpt")) == [
+        "step-0000000040.ckpt",
+        "step-0000000050.ckpt",
+    ]
+
+
+def test_restoring_before_the_iteration_has_its_record_is_refused():
+    trainer = make_trainer(
+        evaluation=rlkit.Evaluation(Ticks, every=10),
+        callbacks=hook(on_evaluation=lambda trainer, stats: trainer.restore(trainer.save())),
+    )
+    with pytest.raises(RuntimeError, match=r"cannot be restored.*on_result"):
+        trainer.step()
+
+
+def test_a_tilde_is_the_home_folder_and_an_empty_name_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    trainer = make_trainer(run_dir="~/run")
+    trainer.run(10)
+    trainer.save("~/file")
+    trainer.restore("~/run")
+    assert sorted(os.listdir(tmp_path / "home")) == ["file", "run"]
+    with pytest.raises(ValueError, match="run_dir is empty"):
+        make_trainer(run_dir="")
+    assert os.listdir(tmp_path) == ["home"]
+
+
+def test_the_advice_about_a_taken_folder_can_be_followed(tmp_path):
+    folder = tmp_path / "my run"
+    trainer = make_trainer(run_dir=folder)
+    with pytest.raises(FileExistsError, match="no checkpoint to go on from"):
+        make_trainer(run_dir=folder)
+    trainer.run(10)
+    with pytest.raises(FileExistsError, match=r"rlkit resume '.*my run'"):
+        make_trainer(run_dir=folder)

@@ -100,3 +100,17 @@ def test_only_numbers_that_exist_can_be_scheduled():
         make_trainer(schedules={"rate": Linear(1, 0)})
     with pytest.raises(TypeError, match="must be Linear"):
         make_trainer(schedules={"lr": 0.1})
+
+
+@pytest.mark.parametrize(
+    "go", [lambda trainer: trainer.run(iterations=5), lambda t: [t.step() for _ in range(5)]]
+)
+def test_a_rate_that_reaches_zero_warns_once_whatever_drives_the_run(go):
+    with pytest.warns(UserWarning, match="lr has decayed to zero by step 20") as heard:
+        go(make_trainer(schedules={"lr": Linear(1, 0, until=20)}))
+    assert len(heard) == 1
+
+
+def test_a_rate_that_waits_at_zero_before_it_rises_does_not_warn():
+    with warnings.catch_warnings(action="error"):
+        make_trainer(schedules={"lr": "piecewise:0=0,20=0,30=1"}).run(iterations=5)
