@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Env, Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from rlkit.experiment.preset import preset
 from rlkit.experiment.training import train
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.spaces import ActionCodec
@@ -74,8 +75,10 @@ SMALL = {
 class Subject:
     """An algorithm under test, with the caller's `settings` for all of its runs."""
 
-    def __init__(self, cls: Any, settings: Mapping[str, Any]) -> None:
+    def __init__(self, cls: Any, settings: Mapping[str, Any], called: Any = None) -> None:
         self.cls, self.settings = cls, settings
+        self.algorithm = called or cls
+        self.defaults = preset(cls, None, {}, self.algorithm)
         codecs = {name: ActionCodec(space) for name, space in ACTIONS.items()}
         self.actions = [name for name in ACTIONS if not cls.supports.refusal(codecs[name])]
         self.refused = [name for name in ACTIONS if name not in self.actions]
@@ -88,13 +91,16 @@ class Subject:
         declared = self.cls.hyperparameters
         run = {"seed": 0, "num_envs": 2, "schedule_steps": 1000}
         run |= {} if self.cls.on_policy else {"iteration_steps": 16}
+        if self.defaults.get("num_workers") and wishes.get("num_workers") != 0:
+            run |= {"background": False, "iteration_steps": 16}  # timing must play no part
+            run |= {} if self.cls.on_policy else {"fragment_steps": 4}
         values = {
             name: value
             for name, value in {**SMALL, **run, **wishes}.items()
-            if name in declared or name in run or name == "capture"
+            if name in declared or name in run or name in ("capture", "num_workers")
         }
         for name in without_effect(self.cls, {**values, **self.settings}):
             values.pop(name, None)
         return train(
-            self.cls, env, 0, eval_every=None, progress=False, **{**values, **self.settings}
+            self.algorithm, env, 0, eval_every=None, progress=False, **{**values, **self.settings}
         )

@@ -63,12 +63,12 @@ def policy_checks(
     """The checks that apply to an algorithm, by name. Each stands alone and raises AssertionError.
 
     Args:
-        algorithm: A registered name or a policy class.
+        algorithm: A name or a policy class. A preset's workers run synchronously.
         thorough: Try every pair of spaces, and capture everywhere. By default each space is tried
             once, and two runs are captured: a plain one, and one with every feature.
         **settings: Keywords of `rlkit.train` for every run, such as a class's own arguments.
     """
-    subject = Subject(find_algorithm(algorithm), settings)
+    subject = Subject(find_algorithm(algorithm), settings, algorithm)
     if not subject.actions:
         raise ValueError(f"{subject.cls.__name__}.supports declares no action space to check.")
     return {
@@ -108,7 +108,7 @@ def _plan(subject: Subject, thorough: bool) -> Iterator[tuple[Any, ...]]:
         runs[f"combined-{action}"] = env, _FEATURES | memory
     for name, (env, wishes) in runs.items():
         if subject.cls.has_actor:
-            yield f"capture[{name}]", _captures, env, wishes
+            yield f"capture[{name}]", _captures, env, {**wishes, "num_workers": 0}
         if subject.cls.has_actor and (thorough or name != "plain"):
             yield f"export[{name}]", _exports, env, {**wishes, "capture": False}
         if supports.exact_resume:
