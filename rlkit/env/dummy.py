@@ -11,6 +11,7 @@ from rlkit.env.host import EnvHost, Transition, check_distinct
 from rlkit.env.hosted import EnvFn, HostedAdapter, HostedVectorEnv
 from rlkit.spaces import Columns, stack
 
+_INT64 = np.dtype(np.int64)
 # The columns of one false and one true flag, which all steps share.
 _FLAGS = (np.frombuffer(b"\0", bool), np.frombuffer(b"\1", bool))
 
@@ -73,9 +74,20 @@ class _SingleAdapter(HostedAdapter):
         super().__init__(venv)
         self._host = venv._hosts[0]
 
+    def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
+        if ids.tolist() != [0] or self.venv.is_closed:
+            return super().restart(ids)
+        obs, info = self._host.reset({})
+        columns = rows.stack_infos([info]) if info else {}
+        columns["env_id"] = ids
+        return stack([obs], self.observation_space), columns
+
     def step(self, actions: Columns, ids: np.ndarray) -> Step:
-        split = rows.split_actions(actions, self.action_space) if len(ids) else []
-        if len(split) != 1 or self.venv.is_closed:
+        if type(actions) is np.ndarray and actions.dtype is _INT64 and actions.ndim == 1:
+            split = actions.tolist()
+        else:
+            split = rows.split_actions(actions, self.action_space) if len(ids) else []
+        if len(split) != 1 or not len(ids) or self.venv.is_closed:
             return super().step(actions, ids)
         obs, reward, terminated, truncated, info = self._host.step(split[0])
         if type(reward) is float:

@@ -168,14 +168,18 @@ class HostedAdapter(VectorAdapter):
             ids = np.array(ready, np.int64)
         obs, rew, terminated, truncated, infos = zip(*results, strict=True)
         info = {"env_id": ids}
-        step = Step(
+        fields = (
             ids,
             stack(obs, self.observation_space),
             rows.stack_rewards(rew, ready),
             np.array(terminated) if any(terminated) else np.zeros(len(ready), _BOOL),
             np.array(truncated) if any(truncated) else np.zeros(len(ready), _BOOL),
             info,
+            None,
+            None,
+            None,
         )
+        step = tuple.__new__(Step, fields)  # Skips a constructor that is written in Python.
         if not any(infos):
             return step
         info.update(rows.stack_infos([each or {} for each in infos]), env_id=ids)

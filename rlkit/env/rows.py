@@ -104,7 +104,8 @@ def split_actions(actions: Any, space: Any) -> list[Any]:
             # Envs check and compare Python integers several times faster than NumPy's.
             return actions.tolist()
         if actions.ndim and actions.dtype != object:
-            return list(actions.copy())
+            # Iterating over an array ends by raising an IndexError, which is slow.
+            return [*map(actions.copy().__getitem__, range(len(actions)))]
     if isinstance(actions, dict):
         return unstack(detach(actions), space)
     if hasattr(actions, "keys"):

@@ -14,8 +14,9 @@ from rlkit.data.jit import light_kernel
 
 _WORD, _INT, _POINTER = ir.IntType(64), ir.IntType(32), cgutils.voidptr_t
 
-# Offsets in CPython's PyObject and NumPy's PyArrayObject, which their ABIs fix.
+# Offsets in CPython's objects and tuples and in NumPy's arrays, which their ABIs fix.
 TYPE = object.__basicsize__ - 8
+_ITEMS = tuple.__basicsize__
 DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(TYPE + 8, TYPE + 64, 8)
 _C_CONTIGUOUS = 1
 _PY_EQ = 2
@@ -72,8 +73,8 @@ def prefetch(typing: Any, address: Any) -> Any:
     """Start loading the cache line of an address, which need not be valid."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for_reading, into_second_level, as_data = _INT(0), _INT(2), _INT(1)
-        arguments = [builder.inttoptr(args[0], _POINTER), for_reading, into_second_level, as_data]
+        for_reading, into_all_levels, as_data = _INT(0), _INT(3), _INT(1)
+        arguments = [builder.inttoptr(args[0], _POINTER), for_reading, into_all_levels, as_data]
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
 
     return types.void(types.int64), emit
@@ -108,8 +109,41 @@ def _equal(typing: Any, first: Any, second: Any) -> Any:
 
 
 @light_kernel
-def has_rows_like(array: int, column: int, count: int) -> bool:
-    """Whether an array is `count` contiguous rows with the dtype and shape of a column's."""
+def item(parts: int, position: int) -> int:
+    """The object at a position of a tuple."""
+    return word_at(parts + _ITEMS + 8 * position)
+
+
+@light_kernel
+def data(array: int) -> Any:
+    return pointer(word_at(array + DATA))
+
+
+@light_kernel
+def length(array: int) -> int:
+    return word_at(word_at(array + _SHAPE))
+
+
+@light_kernel
+def item_bytes(array: int) -> int:
+    """The size of a number in an array that NumPy has laid out itself, in C order."""
+    return word_at(word_at(array + _STRIDES) + 8 * (_int_at(array + _NDIM) - 1))
+
+
+@light_kernel
+def row_bytes(array: int) -> int:
+    """The size of a row of such an array, which must have at least one."""
+    size = item_bytes(array)
+    for axis in range(1, _int_at(array + _NDIM)):
+        size *= word_at(word_at(array + _SHAPE) + 8 * axis)
+    return size
+
+
+@light_kernel
+def is_column_like(array: int, column: int, count: int) -> bool:
+    """Whether an object is `count` contiguous rows with the type, dtype and shape of a column's."""
+    if word_at(array + TYPE) != word_at(column + TYPE):
+        return False
     ndim, shape = _int_at(array + _NDIM), word_at(array + _SHAPE)
     if ndim != _int_at(column + _NDIM) or word_at(shape) != count:
         return False

@@ -55,13 +55,21 @@ class Appender:
 
 
 @kernel
-def append(appender: int, rows: int, ids: np.ndarray, slots: np.ndarray) -> bool:
-    """Write the dict at the address `rows` and fill in `slots`, or change nothing and say so."""
+def append(appender: int, rows: int, ring_ids: int, written: int) -> bool:
+    """Write rows and fill in their slots, or change nothing and say so.
+
+    The addresses are an Appender's, and those of a dict, its ids and a new int64 array as long.
+    """
     header = carray(pointer(appender), 10, np.int64)
     recipe = carray(pointer(appender + header.nbytes), (header[0], _FOUND + 1), np.int64)
     ring_count, size, width = header[1], header[2], header[3]
-    if not _find(recipe, rows, len(ids), size):
+    count = addresses.length(written)
+    if not (
+        addresses.is_column_like(ring_ids, written, count) and _find(recipe, rows, count, size)
+    ):
         return False
+    ids = carray(addresses.data(ring_ids), count, np.int64)
+    slots = carray(addresses.data(written), count, np.int64)
     rings = carray(pointer(header[4]), (ring_count, FIELDS), np.int64)
     locate(rings, ids, slots)
     for line in recipe:
@@ -92,7 +100,7 @@ def _find(recipe: np.ndarray, rows: int, count: int, size: int) -> bool:
         if not found or word_at(found + addresses.TYPE) != line[_TYPE]:
             return False
         if line[_COLUMN]:
-            if not addresses.has_rows_like(found, line[_COLUMN], count):
+            if not addresses.is_column_like(found, line[_COLUMN], count):
                 return False
             found = word_at(found + DATA)
             # A view of the column itself could be overwritten before all of it has been read.

@@ -6,7 +6,7 @@ all but the first have the same size. Slots are checked here, since numba checks
 
 import numpy as np
 
-from rlkit.data.jit import kernel
+from rlkit.data.jit import kernel, light_kernel
 
 START = 0  # The ring's first slot.
 SIZE = 1
@@ -18,7 +18,7 @@ EPISODE_LENGTH = 6
 FIELDS = 7
 
 
-@kernel
+@light_kernel
 def locate(rings: np.ndarray, ids: np.ndarray, slots: np.ndarray) -> int:
     """Fill in the next slot of each ring. Returns their common HEAD if that is all rings, or -1."""
     position = rings[0, HEAD] if len(ids) == len(rings) else -1
@@ -32,7 +32,7 @@ def locate(rings: np.ndarray, ids: np.ndarray, slots: np.ndarray) -> int:
     return position
 
 
-@kernel
+@light_kernel
 def advance(
     rings: np.ndarray,
     ids: np.ndarray,
@@ -57,7 +57,7 @@ def advance(
         rings[ring, LENGTH] = min(rings[ring, LENGTH] + 1, size)
 
 
-@kernel
+@light_kernel
 def _extent(rings: np.ndarray, slot: int) -> tuple[int, int, int, int]:
     """The first, last, oldest and newest slot of the slot's ring. An unwritten slot is alone."""
     last = len(rings) - 1
@@ -72,7 +72,7 @@ def _extent(rings: np.ndarray, slot: int) -> tuple[int, int, int, int]:
     return start, start + length - 1, oldest, newest
 
 
-@kernel
+@light_kernel
 def windows(
     rings: np.ndarray, done: np.ndarray, slots: np.ndarray, before: int, out: np.ndarray
 ) -> None:
@@ -92,7 +92,7 @@ def windows(
             out[time, row] = slot
 
 
-@kernel
+@light_kernel
 def nstep(
     rings: np.ndarray,
     rew: np.ndarray,

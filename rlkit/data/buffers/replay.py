@@ -9,6 +9,7 @@ import numpy as np
 from rlkit import checkpoint
 from rlkit.data.batch import Batch, wrap
 from rlkit.data.buffers import kernels
+from rlkit.data.buffers.gathering import gather
 from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OPEN, SIZE
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.store import FIXED, Store
@@ -21,6 +22,8 @@ from rlkit.errors import CheckpointError
 _STACKED = ("obs", "obs_next", "info", "policy")
 _STANDARD = frozenset((*FIXED, *_STACKED))
 _REDRAWS = 8
+# From these sizes on, reading a sample is mostly waiting for memory.
+_MANY_SLOTS, _MANY_ROWS = 2**16, 64
 
 AddResult = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
@@ -284,10 +287,15 @@ class ReplayBuffer:
             if slots.size:
                 raise IndexError("The buffer is empty; add a transition before reading.")
             return Batch()
-        stacks = slots if frames == 1 else store.history(slots, frames)
-        rows = {
-            k: take(column, stacks if k in _STACKED else slots) for k, column in columns.items()
-        }
+        if frames > 1:
+            stacks = store.history(slots, frames)
+            rows = {
+                k: take(part, stacks if k in _STACKED else slots) for k, part in columns.items()
+            }
+        elif store.size >= _MANY_SLOTS and slots.ndim == 1 and len(slots) >= _MANY_ROWS:
+            rows = gather(columns, slots)
+        else:
+            rows = take(columns, slots)
         if self._shows_true_next and (store.finals is not None or store.has("obs_next")):
             rows["obs_next"] = store.next_obs(slots)
         elif store.finals is not None:

@@ -100,7 +100,7 @@ class Store:
             obs_next = rows.pop("obs_next")
             if next(arrays_in(obs_next), None) is not None:
                 aside = finals.prepare(obs_next, count)
-        if appender is None or not append(appender.address, id(rows), ids, slots):
+        if appender is None or not append(appender.address, id(rows), id(ids), id(slots)):
             self._write_by_plan(rows, ids, slots, lenient)
         if finals is not None:
             finals.release(slots)
@@ -297,7 +297,8 @@ class Store:
 
     def next_obs(self, slots: np.ndarray) -> Columns:
         """The true next observation of each slot, stacked as the policy would have seen it."""
-        frames = self.next_frames(slots)
+        column = self.table.columns.get("obs_next")
+        frames = column.take(slots, 0) if type(column) is np.ndarray else self.next_frames(slots)
         if self.stack_num == 1:
             return frames
         index = self.history(slots, self.stack_num)

@@ -13,10 +13,11 @@ from rlkit.data.collecting.preprocess import PreprocessFn, preprocess_reset, pre
 from rlkit.data.collecting.random_actions import RandomActions, codec_for
 from rlkit.data.collecting.recorder import Recorder
 from rlkit.data.collecting.rows import as_objects, put_rows, take_rows
+from rlkit.data.collecting.screen import GOES_ON, SOME_DONE, UNSURE, example_for, screen
 from rlkit.data.collecting.situation import Situation
 from rlkit.data.collecting.tally import Tally
 from rlkit.env.columnar import ColumnarEnv, Step
-from rlkit.spaces import Columns, Fault
+from rlkit.spaces import Columns, Fault, ObservationCodec
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.observation import all_finite
 
@@ -54,6 +55,8 @@ class Rollout:
         self.in_flight = np.zeros(env.num_envs, bool)
         self.sent: Columns = None
         """What was decided for the envs in flight."""
+        self.observation_codec: ObservationCodec | None = None
+        self.obs_example: np.ndarray | None = None
 
     def prepare(
         self,
@@ -71,7 +74,8 @@ class Rollout:
         self.random = random
         self.render = render
         self.reset_kwargs = reset_kwargs
-        self.observation_codec = policy.observation_codec
+        if (codec := policy.observation_codec) is not self.observation_codec:
+            self.observation_codec, self.obs_example = codec, example_for(codec)
         self.reads_previous = policy.reads_previous
         self.recorder.observe = policy.record_observations if policy.records_observations else None
 
@@ -112,7 +116,9 @@ class Rollout:
             started = self.tally.number(envs[~self.waiting[envs]])
             if self.hooks.follows_episodes:
                 self.hooks.start(started, now.obs, now.info)
-        obs, info, mask, state, previous = now.of(envs)
+        obs, info, mask, state, previous = now.obs, now.info, now.mask, now.state, now.previous
+        if envs is not self.all_envs:
+            obs, info, mask, state, previous = take_rows((obs, info, mask, state, previous), envs)
         if self.random:
             actions = self.random_actions.sample(envs, mask)
             return {"obs": obs, "act": self.policy.map_action_inverse(actions)}, actions
@@ -140,25 +146,33 @@ class Rollout:
             ended = step.terminated | step.truncated
             step, rows = preprocess_step(self.preprocess_fn, step, rows)
         _, obs, rew, terminated, truncated, info, real, score, game_over = step
-        options, now = self.options, self.now
+        options, now, tally = self.options, self.now, self.tally
         if real is not None and 0 not in real.tobytes():
             real = None
-        if not all_finite(rew):
-            raise self._error(reward_fault(rew), envs, real)
-        if self.observation_codec is not None and (fault := self.observation_codec.find_fault(obs)):
-            raise self._error(fault, envs, real)
+        score = rew if score is None else score
+        verdict = UNSURE
+        if self.obs_example is not None and type(step) is Step:
+            parts = (step, envs, tally.returns, tally.lens, self.waiting, self.obs_example, None)
+            verdict = screen(id(parts))
+        if verdict == UNSURE:
+            self._check(envs, obs, rew, real)
+            tally.add(envs, score, real)
+            verdict = SOME_DONE if 1 in terminated.tobytes() + truncated.tobytes() else GOES_ON
 
         if options.horizon is not None and (over := self._at_horizon(envs, real)) is not None:
             ended = terminated | truncated if ended is None else ended
             truncated = truncated | (over & ~terminated)
-        if 1 in terminated.tobytes() or 1 in truncated.tobytes():
+        if verdict == SOME_DONE or over is not None:
             done = terminated | truncated
         if envs is not self.all_envs and _is_ragged(now.obs) and not _is_ragged(obs):
             obs = as_objects(obs)  # A few envs' observations may stack where all do not.
         rows["rew"] = rew if options.clip_rewards is None else options.clip(rew)
         rows["terminated"], rows["truncated"] = terminated, truncated
         rows["obs_next"], rows["info"] = obs, info
-        if (mask := self._find_mask(envs, obs, info)) is None:
+        unmasked = now.mask is None and type(obs) is not dict and _MASK_KEYS.isdisjoint(info)
+        if unmasked and envs is self.all_envs:
+            now.obs, now.info = obs, info
+        elif (mask := self._find_mask(envs, obs, info)) is None:
             now.see(envs, obs, info, None)
         else:
             rows["mask"], rows["mask_next"] = now.mask_of(envs, mask.shape[1]), mask
@@ -166,10 +180,15 @@ class Rollout:
             self._see_masked(envs, rows, real, done if goes_on is None else done & ~goes_on)
         if self.reads_previous or options.extra_columns:
             self._add_history(envs, rows)
-        score = rew if score is None else score
-        self.tally.add(envs, score, real)
 
-        moved = self._store(envs, rows, score, real)
+        moved = envs
+        if real is not None:
+            moved, rows, score = self._keep_real(envs, rows, score, real)
+        if count := len(moved):
+            if self.hooks.follows_episodes:
+                self.hooks.step(rows, moved, score)
+            self.recorder.record(rows, moved)
+            tally.steps += count
         if done is None:
             return moved, NOBODY, NOBODY
         closed = envs[done]
@@ -180,29 +199,29 @@ class Rollout:
         ended = done if ended is None else ended
         return moved, closed, self._end_unevenly(envs, done, ended, game_over, over)
 
-    def _store(
-        self, envs: np.ndarray, rows: dict[str, Columns], score: np.ndarray, real: np.ndarray | None
-    ) -> np.ndarray:
-        """Record the real rows and return their envs. The other rows start episodes."""
-        if real is not None:
-            fresh = envs[~real]
-            expected = self.waiting.take(fresh)
-            if 0 in expected.tobytes():
-                self._abandon(fresh[~expected])
-            self.waiting[fresh] = False
-            self.now.forget(fresh)
-            kept = real.nonzero()[0]
-            if not len(kept):
-                return NOBODY
-            envs, rows, score = envs.take(kept), take_rows(rows, kept), score.take(kept, 0)
-        if self.hooks.follows_episodes:
-            self.hooks.step(rows, envs, score)
-        self.recorder.record(rows, envs)
-        self.tally.steps += len(envs)
-        return envs
+    def _check(
+        self, envs: np.ndarray, obs: Columns, rew: np.ndarray, real: np.ndarray | None
+    ) -> None:
+        if not all_finite(rew):
+            raise self._error(reward_fault(rew), envs, real, counted=False)
+        if self.observation_codec is not None and (fault := self.observation_codec.find_fault(obs)):
+            raise self._error(fault, envs, real, counted=False)
+
+    def _keep_real(
+        self, envs: np.ndarray, rows: dict[str, Columns], score: np.ndarray, real: np.ndarray
+    ) -> tuple[np.ndarray, dict[str, Columns], np.ndarray]:
+        """The envs, rows and scores that are real. The other rows start episodes."""
+        fresh = envs[~real]
+        expected = self.waiting.take(fresh)
+        if 0 in expected.tobytes():
+            self._abandon(fresh[~expected])
+        self.waiting[fresh] = False
+        self.now.forget(fresh)
+        kept = real.nonzero()[0]
+        return envs.take(kept), take_rows(rows, kept), score.take(kept, 0)
 
     def _at_horizon(self, envs: np.ndarray, real: np.ndarray | None) -> np.ndarray | None:
-        over = self.tally.lens[envs] + 1 >= self.options.horizon
+        over = self.tally.lens[envs] >= self.options.horizon
         if real is not None:
             over &= real
         return over if 1 in over.tobytes() else None
@@ -235,7 +254,7 @@ class Rollout:
             live = (~final).nonzero()[0]
             envs, real, seen = take_rows((envs, real, seen), live)
         if len(envs) and (row := self._find_blocked(seen[2])) is not None:
-            raise self._error(mask_fault(row), envs, real)
+            raise self._error(mask_fault(row), envs, real, counted=True)
         self.now.see(envs, *seen)
 
     def _add_history(self, envs: np.ndarray, rows: dict[str, Columns]) -> None:
@@ -243,7 +262,7 @@ class Rollout:
         if "episode_id" in extra:
             rows["episode_id"] = self.tally.ids[envs]
         if "step_index" in extra:
-            rows["step_index"] = self.tally.lens[envs]
+            rows["step_index"] = self.tally.lens[envs] - 1
         if self.reads_previous or self.options.stores_previous:
             previous = self.now.swap_previous(envs, (rows["act"], rows["rew"]))
             for key, column in zip(("prev_act", "prev_rew"), previous, strict=True):
@@ -298,7 +317,7 @@ class Rollout:
         if self.observation_codec is not None and (fault := self.observation_codec.find_fault(obs)):
             raise fault_error(fault, envs[fault.row], 0)
         mask = self._find_mask(envs, obs, info)
-        if (row := self._find_blocked(mask)) is not None:
+        if mask is not None and (row := self._find_blocked(mask)) is not None:
             raise fault_error(mask_fault(row), envs[row], 0)
         self.now.see(envs, obs, info, mask)
         self.waiting[envs] = False
@@ -309,10 +328,12 @@ class Rollout:
         self.tally.drop(envs)
         self.now.forget(envs)
 
-    def _error(self, fault: Fault, envs: np.ndarray, real: np.ndarray | None) -> ValueError:
+    def _error(
+        self, fault: Fault, envs: np.ndarray, real: np.ndarray | None, counted: bool
+    ) -> ValueError:
         env = envs[fault.row]
         is_reset = real is not None and not real[fault.row]
-        return fault_error(fault, env, 0 if is_reset else self.tally.lens[env] + 1)
+        return fault_error(fault, env, 0 if is_reset else self.tally.lens[env] + (not counted))
 
 
 def _is_ragged(obs: Columns) -> bool:

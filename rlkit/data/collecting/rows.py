@@ -50,7 +50,14 @@ def put_rows(tree: Any, index: np.ndarray, rows: Any, size: int) -> Any:
     A key that one side lacks reads zero there, dtypes widen, and rows that differ in shape from
     the others turn their column into an object array.
     """
-    if rows is None:
+    if type(tree) is type(rows) is np.ndarray:
+        if tree.dtype is rows.dtype and tree.shape[1:] == rows.shape[1:]:
+            tree = tree.copy()
+            tree[index] = rows
+            return tree
+    elif type(tree) is type(rows) is dict and tree.keys() == rows.keys():
+        return {key: put_rows(part, index, rows[key], size) for key, part in tree.items()}
+    elif rows is None:
         return zero_rows(tree, index)
     if isinstance(rows, dict | Batch) and not isinstance(tree, np.ndarray):
         old = {} if tree is None else dict(tree.items())

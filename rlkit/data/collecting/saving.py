@@ -40,6 +40,7 @@ def load_rollout(rollout: Rollout, tree: dict[str, Any]) -> list[int]:
             f"The collector was saved with {saved_envs} envs, but this one has "
             f"{len(rollout.all_envs)}. Build it with {saved_envs}."
         )
+    _check_counts(tree["tally"], saved_envs)
     reasons = dict.fromkeys(np.flatnonzero(tree["in_flight"]).tolist(), "a step was in flight")
     reasons.update(dict.fromkeys(np.flatnonzero(rollout.in_flight).tolist(), "it is in mid-step"))
     reasons.update(
@@ -55,11 +56,20 @@ def load_rollout(rollout: Rollout, tree: dict[str, Any]) -> list[int]:
     rollout.hooks.held = dict(tree["held"])
     rollout.hooks.bind(rollout.hooks.hooks)
     rollout.recorder.has_written = tree["has_written"]
-    rollout.waiting = np.array(tree["waiting"])
+    rollout.waiting = np.array(tree["waiting"], bool)
     rollout.random_actions.rng = tree["rng"]
     if reasons:
         warnings.warn(_explain(reasons), InexactResumeWarning, stacklevel=2)
     return sorted(reasons)
+
+
+def _check_counts(tally: dict[str, Any], num_envs: int) -> None:
+    """Kernels write to these arrays."""
+    for name, dtype in (("returns", np.float64), ("lens", np.int64), ("ids", np.int64)):
+        array = tally[name]
+        fits = type(array) is np.ndarray and array.dtype == dtype and array.shape[:1] == (num_envs,)
+        if not fits or (name != "returns" and array.ndim > 1):
+            raise CheckpointError(f"The collector is damaged: its {name} do not match its envs.")
 
 
 def _unsaved_rows(obs: Columns) -> list[int]:

@@ -25,16 +25,11 @@ class Situation:
         self.state: Any = None
         self.previous: tuple[Columns, np.ndarray] | None = None
 
-    def of(self, envs: np.ndarray) -> tuple[Any, ...]:
-        """The rows of `envs`, in the order of `FIELDS`."""
-        columns = self.obs, self.info, self.mask, self.state, self.previous
-        return columns if envs is self.all_envs else take_rows(columns, envs)
-
     def see(self, envs: np.ndarray, obs: Columns, info: Columns, mask: np.ndarray | None) -> None:
         if envs is self.all_envs or len(self.all_envs) == len(envs) == 1:
             self.obs, self.info, self.mask = obs, info, mask
         elif len(envs):
-            self.obs, self.info = self._put((self.obs, self.info), envs, (obs, info))
+            self.obs, self.info = self._put(self.obs, envs, obs), self._put(self.info, envs, info)
             if mask is not None:
                 self.mask = self._put(self._masks(mask.shape[1]), envs, mask)
 

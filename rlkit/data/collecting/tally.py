@@ -36,13 +36,14 @@ class Tally:
         """Count one step of `envs` in the rows that are real."""
         if score.ndim > 1 or self.returns.ndim > 1:
             self._fit(score)
-        _add(self.returns, self.lens, envs, score, real)
+        count_step(self.returns, self.lens, envs, score, real)
 
     def finish(self, envs: np.ndarray) -> None:
         self.episodes += len(envs)
-        self.finished_returns.append(self.returns.take(envs, 0))
-        self.finished_lens.append(self.lens.take(envs))
-        self.drop(envs)
+        returns, lens = np.empty((len(envs), *self.returns.shape[1:])), np.empty(len(envs), int)
+        _hand_over(self.returns, self.lens, self.ids, envs, returns, lens)
+        self.finished_returns.append(returns)
+        self.finished_lens.append(lens)
 
     def drop(self, envs: np.ndarray) -> None:
         self.returns[envs] = 0
@@ -70,7 +71,26 @@ class Tally:
 
 
 @light_kernel
-def _add(
+def _hand_over(
+    returns: np.ndarray,
+    lens: np.ndarray,
+    ids: np.ndarray,
+    envs: np.ndarray,
+    final_returns: np.ndarray,
+    final_lens: np.ndarray,
+) -> None:
+    """Move out the counts of envs that `count_step` has accepted."""
+    width = returns.size // len(lens)
+    for row in range(len(envs)):
+        env = envs[row]
+        final_lens[row], lens[env], ids[env] = lens[env], 0, -1
+        for k in range(width):
+            final_returns.flat[row * width + k] = returns.flat[env * width + k]
+            returns.flat[env * width + k] = 0
+
+
+@light_kernel
+def count_step(
     returns: np.ndarray,
     lens: np.ndarray,
     envs: np.ndarray,

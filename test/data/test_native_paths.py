@@ -1,0 +1,131 @@
+"""The native shortcuts give what NumPy gives, and leave to it whatever they do not recognise."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from rlkit.data import VectorReplayBuffer
+from rlkit.data.buffers.gathering import gather
+from rlkit.data.collecting.screen import GOES_ON, SOME_DONE, UNSURE, example_for, screen
+from rlkit.env.columnar import Step
+from rlkit.spaces import ObservationCodec
+
+IDS = np.arange(2)
+OBS = np.arange(6, dtype=np.float32).reshape(2, 3)
+NO = np.zeros(2, bool)
+
+
+def rows(**changes):
+    flags = {"terminated": NO, "truncated": NO}
+    return {"obs": OBS, "act": IDS, "rew": np.ones(2), **flags, "info": {"a": IDS}, **changes}
+
+
+def practised(size=20):
+    buffer = VectorReplayBuffer(size, 2)
+    for _ in range(3):
+        buffer.write(rows(), IDS)
+    assert buffer._store.table.appender is not None
+    return buffer
+
+
+@pytest.mark.parametrize(
+    "obs",
+    [
+        OBS + 1,
+        OBS[::-1],
+        np.asfortranarray(OBS),
+        OBS.astype(">f4"),
+        OBS.astype(np.int32),
+        OBS.astype(float) / 3,
+        np.broadcast_to(OBS[1], (2, 3)),
+        pickle.loads(pickle.dumps(OBS)),
+    ],
+)
+def test_rows_of_any_memory_layout_or_type_are_stored_by_value(obs):
+    buffer = practised()
+    for _ in range(3):
+        slots = buffer.write(rows(obs=obs), IDS)
+        assert buffer.obs[slots].tolist() == obs.tolist()
+
+
+@pytest.mark.parametrize("obs", [OBS[:1], OBS.reshape(3, 2), OBS[:, :, None], {"x": OBS}])
+def test_rows_of_another_shape_are_refused_and_change_nothing(obs):
+    buffer = practised()
+    with pytest.raises(ValueError, match="'obs'"):
+        buffer.write(rows(obs=obs), IDS)
+    assert len(buffer) == 6
+
+
+def test_keys_that_come_and_go_are_stored_and_blanked():
+    buffer = practised(size=2)
+    for key in "bbbaaabab":
+        buffer.write(rows(info={key: IDS + 5}), IDS)
+        assert buffer.info[key].tolist() == [5, 6]
+        assert buffer.info["a" if key == "b" else "b"].tolist() == [0, 0]
+
+
+def test_a_view_of_the_column_is_read_before_it_is_overwritten():
+    buffer = practised(size=2)
+    buffer.write(rows(obs=buffer.obs), IDS[::-1].copy())
+    assert buffer.obs.tolist() == OBS[::-1].tolist()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))])
+def test_a_copy_writes_to_its_own_memory(duplicate):
+    buffer = practised()
+    other = duplicate(buffer)
+    for _ in range(3):
+        other.write(rows(), IDS)
+    assert (len(buffer), len(other), buffer.rew.sum(), other.rew.sum()) == (6, 12, 6, 12)
+
+
+def test_gathering_equals_taking():
+    rng = np.random.default_rng(0)
+    shapes = [(), (1,), (17,), (2, 3), (0,), (3, 0), (300,)]
+    columns = {
+        f"{shape} {dtype}": rng.integers(2, size=(50, *shape)).astype(dtype)
+        for shape in shapes
+        for dtype in (bool, np.float16, np.float32, np.int64, object)
+    }
+    slots = rng.integers(50, size=70)
+    for extra in ({}, {"strided": np.arange(100)[::2]}):
+        for index in (slots, slots[:1], slots[:0], slots - 50):
+            result = gather({"nested": columns | extra}, index)["nested"]
+            for key, column in (columns | extra).items():
+                np.testing.assert_array_equal(result[key], column[index], strict=True)
+    with pytest.raises(IndexError):
+        gather({"a": np.zeros(50)}, slots + 50)
+
+
+def test_a_large_buffer_samples_the_rows_of_its_slots():
+    buffer = practised(size=2**16)
+    batch, slots = buffer.sample(100)
+    assert batch.obs.tolist() == OBS[slots // 2**15].tolist()
+    assert batch.info.a.tolist() == (slots // 2**15).tolist()
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict", "counted"),
+    [
+        ({}, GOES_ON, [1, 2]),
+        ({"terminated": IDS == 1}, SOME_DONE, [1, 2]),
+        ({"truncated": IDS == 0}, SOME_DONE, [1, 2]),
+        ({"real": IDS == 1, "score": np.array([5.0, 7.0])}, GOES_ON, [0, 7]),
+        ({"rew": np.array([1, np.nan])}, UNSURE, [0, 0]),
+        ({"rew": np.ones((2, 2))}, UNSURE, [0, 0]),
+        ({"obs": np.where(OBS == 5, -np.inf, OBS)}, UNSURE, [0, 0]),
+        ({"obs": OBS[:, :2].copy()}, UNSURE, [0, 0]),
+        ({"obs": {"x": OBS}}, UNSURE, [0, 0]),
+        ({"terminated": IDS}, UNSURE, [0, 0]),
+    ],
+)
+def test_the_screen_counts_only_steps_that_are_in_order(changes, verdict, counted):
+    step = Step(IDS, OBS, np.array([1.0, 2.0]), NO, NO, {})._replace(**changes)
+    returns, lens = np.zeros(2), np.zeros(2, np.int64)
+    example = example_for(ObservationCodec(spaces.Box(-9, 9, (3,))))
+    parts = (step, IDS, returns, lens, NO, example, None)
+    assert screen(id(parts)) == verdict
+    assert (returns.tolist(), lens.tolist()) == (counted, [int(n > 0) for n in counted])
