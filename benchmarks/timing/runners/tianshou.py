@@ -76,6 +76,7 @@ def _ppo(workload: w.Workload, observations: Any, actions: Any, adam: FusedAdam)
             ),
             dist_fn=lambda moments: Independent(Normal(*moments), 1),
             action_space=actions,
+            action_scaling=False,
         )
     return PPO(
         policy=policy,
