@@ -1,0 +1,44 @@
+"""Ray is started only where no address but 127.0.0.1 exists: by default it probes others."""
+
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from rlkit.env import RayVectorEnv
+from test.distributed.toys import Counter
+
+ROOT = Path(__file__).parents[2]
+STAGES = ["ppo", "es", "vector env", "impala", "node removal", "nothing left"]
+
+
+def test_runs_train_on_two_nodes_survive_the_loss_of_one_and_leave_nothing(tmp_path):
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip("ray is not installed")
+    isolated = str(ROOT / "scripts/loopback-only")
+    if sys.platform != "linux" or subprocess.run([isolated, "true"]).returncode:
+        pytest.skip("Ray runs only without a network, and no network namespace can be made here")
+    log = tmp_path / "log"
+    with log.open("w") as output:
+        command = [isolated, sys.executable, "-m", "test.distributed.on_ray"]
+        process = subprocess.Popen(
+            command, cwd=ROOT, stdout=output, stderr=output, start_new_session=True
+        )
+        try:
+            process.wait(900)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    passed = [line for line in log.read_text().splitlines() if line in STAGES]
+    assert (process.returncode, passed) == (0, STAGES), log.read_text()
+
+
+def test_a_missing_ray_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ImportError, match=r"\[ray\]"):
+        RayVectorEnv([lambda: Counter(0, 0)])
