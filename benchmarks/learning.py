@@ -62,10 +62,10 @@ ROWS = [
     Row("a2c", "CartPole-v1", 200_000, 450),
     Row("ddpg", "Pendulum-v1", 20_000, -200),
     Row("td3", "Pendulum-v1", 20_000, -200),
-    Row("impala", "CartPole-v1", 500_000, 450, seeds=3, keywords={"num_workers": 2}),
-    Row("a3c", "CartPole-v1", 200_000, 150, seeds=3),
-    Row("apex-dqn", "CartPole-v1", 250_000, 150, seeds=3),
-    Row("apex-ddpg", "Pendulum-v1", 100_000, -300, seeds=3),
+    Row("impala", "CartPole-v1", 300_000, 450, seeds=3, keywords={"num_workers": 2}),
+    Row("a3c", "CartPole-v1", 150_000, 150, seeds=3),
+    Row("apex-dqn", "CartPole-v1", 150_000, 150, seeds=3),
+    Row("apex-ddpg", "Pendulum-v1", 50_000, -300, seeds=3),
 ]
 
 PAPERS = {
