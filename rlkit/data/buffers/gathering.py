@@ -8,9 +8,8 @@ from rlkit.data.buffers.table import Columns, take
 from rlkit.data.jit import light_kernel
 
 # The processor itself fetches ahead within longer rows.
-_SHORT_ROW_BYTES = 256
+_SHORT_ROW_BYTES = 128
 _ROWS_AHEAD = 32
-_CACHE_LINE = 64
 
 
 def gather(columns: dict[str, Columns], slots: np.ndarray) -> dict[str, Columns]:
@@ -50,8 +49,9 @@ def _fill(pairs: int, arrays: int, slots: np.ndarray) -> bool:
         for row in range(-_ROWS_AHEAD, count):
             if row + _ROWS_AHEAD < count:
                 first = source + slots[row + _ROWS_AHEAD] * width
-                for line in range(first & -_CACHE_LINE, first + width, _CACHE_LINE):
-                    addresses.prefetch(line)
+                # As many hints for every row, since a loop of varying length is mispredicted.
+                addresses.prefetch(first)
+                addresses.prefetch(first + width - 1)
             if row >= 0:
                 if not 0 <= slots[row] < size:
                     return False

@@ -118,8 +118,8 @@ class Store:
         position = kernels.locate(rings, ids, slots)
         plan, values = table.prepare(rows, len(ids), self.stored, lenient)
         table.commit(plan, values, slots, position)
-        core = self.core()
-        kernels.advance(rings, ids, *core, self.returns)
+        rew, terminated, truncated, done = core = self.core()
+        kernels.advance(rings, ids, rew, terminated, truncated, done, self.returns)
         if plan.verbatim:
             if plan.appender is None:
                 plan.appender = Appender(rows, table.columns, (rings, *core, self.returns))
