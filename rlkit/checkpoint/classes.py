@@ -130,6 +130,8 @@ def is_reserved(cls: type, name: str, holds_code: bool) -> bool:
 def state_of(obj: Any) -> dict[str, dict[str, Any]]:
     """An object's state by table: its attributes, and what torch keeps apart from them."""
     cls = type(obj)
+    if hasattr(cls, "_before_walk"):
+        obj._before_walk()
     tables: dict[str, dict[str, Any]] = {}
     if isinstance(obj, torch.nn.Module):
         tables = {table: vars(obj)[f"_{table}"] for table in MODULE_TABLES}

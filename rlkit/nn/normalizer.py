@@ -48,8 +48,9 @@ class Normalizer(nn.Module):
         """The statistics of the rows that await a merge, which this normaliser then forgets."""
         pending = self.pending
         if self.recorded:
-            pending.update(np.concatenate(self.recorded))
-            self.recorded.clear()
+            rows = np.concatenate(self.recorded)
+            self.recorded.clear()  # first, so that rows which are refused do not come back
+            pending.update(rows)
         vars(self)["pending"] = RunningMeanStd()
         return pending
 

@@ -11,7 +11,8 @@ from rlkit.nn.follower import Follower
 
 def _structure(module: nn.Module) -> list[Any]:
     tensors = (*module.parameters(), *module.buffers())
-    return [*map(type, module.modules()), *(tensor.shape for tensor in tensors)]
+    layers = [(type(layer), layer.extra_repr()) for layer in module.modules()]
+    return [*layers, *(tensor.shape for tensor in tensors)]
 
 
 class Target(Follower):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -70,8 +70,9 @@ class BasePolicy(nn.Module):
     compute_episodic_return = staticmethod(returns.compute_episodic_return)
     compute_nstep_return = staticmethod(returns.compute_nstep_return)
 
-    # Hyperparameters and submodules are attributes whose types only the subclass knows.
-    __getattr__: Callable[[Any, str], Any]
+    if TYPE_CHECKING:
+        # Hyperparameters and submodules are attributes whose types only the subclass knows.
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -420,8 +421,10 @@ class BasePolicy(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy alone, for `rlkit.load_policy`."""
-        self.refresh()
         checkpoint.save(self, path, meta={"kind": "policy", "policy": self.recipe()})
+
+    def _before_walk(self) -> None:
+        self.refresh()
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.refresh()

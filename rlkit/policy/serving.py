@@ -67,7 +67,7 @@ def _infos(info: Any, single: bool) -> Columns:
         return {str(key): stack([row.get(key) for row in rows]) for key in keys}
     columns = as_columns(info)
     for key in MASK_KEYS:
-        # Gymnasium's vector envs fill in zeros for an env that gave no mask, and flag those that did.
+        # Gymnasium's vector envs fill in zeros where an env gave no mask, and flag the others.
         if f"_{key}" in columns and isinstance(columns.get(key), np.ndarray):
             columns[key][~columns[f"_{key}"]] = None if columns[key].dtype == object else 1
     return columns

@@ -42,7 +42,7 @@ _FEATURES = {
 def check_policy(
     algorithm: str | type[BasePolicy], *, thorough: bool = False, **settings: Any
 ) -> list[str]:
-    """Run all of `policy_checks` and return their names. An AssertionError lists those that fail."""
+    """Run all `policy_checks` and return their names. An AssertionError lists any that fail."""
     checks, failures = policy_checks(algorithm, thorough=thorough, **settings), []
     for check in checks.values():
         try:

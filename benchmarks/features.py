@@ -1,0 +1,137 @@
+"""Evidence that spaces, masks and memory work together. Writes results/features.json.
+
+python benchmarks/features.py [images] [masks] [recall] [cartpole] [--seeds 5]
+"""
+
+import argparse
+import json
+import statistics
+import warnings
+from functools import partial
+from pathlib import Path
+
+import gymnasium
+from gymnasium.spaces import Box, Discrete
+
+import rlkit
+from rlkit.errors import CaptureWarning
+from rlkit.policy import algorithms
+from rlkit.testing import HiddenVelocityCartPole, ImageVectorEnv, RandomEnv, RecallEnv
+
+RESULTS = Path(__file__).with_name("results") / "features.json"
+MASKED_STEPS = 100_000
+
+RECALL = {
+    "ppo": {"steps": 30_000, "rollout_steps": 32, "batch_size": 128, "epochs": 4, "lr": 3e-3},
+    "dqn": {"steps": 20_000, "num_envs": 4, "train_every": 8, "lr": 3e-3, "n_step": 3},
+}
+CARTPOLE = {
+    "steps": 290_000,
+    "memory": "gru",
+    "memory_size": 32,
+    "hidden": (32,),
+    "normalize_obs": True,
+    "normalize_returns": True,
+    "previous_action": True,
+    "rollout_steps": 64,
+    "sequence_length": 8,
+    "epochs": 6,
+    "gamma": 0.98,
+    "gae_lambda": 0.9,
+    "lr": rlkit.Linear(2e-3, 0),
+}
+
+
+def score(algorithm, env, seeds, episodes, **keywords):
+    """The mean return of each seed's final policy, and whether all of its steps ran natively."""
+    returns, reports = [], []
+    for seed in seeds:
+        with rlkit.train(
+            algorithm, env, seed=seed, eval_every=None, progress=False, **keywords
+        ) as trainer:
+            returns.append(round(float(trainer.evaluate(episodes).returns.mean()), 3))
+            reports += trainer.policy.capture_report().values()
+    return {
+        "steps": trainer.env_steps,
+        "returns": returns,
+        "median": statistics.median(returns),
+        "captured": all(report.startswith("native") for report in reports),
+    }
+
+
+def images(seeds):
+    settings = {"steps": 20_000, "rollout_steps": 32, "batch_size": 64, "epochs": 4, "lr": 1e-3}
+    return score("ppo", ImageVectorEnv, seeds, 500, **settings)
+
+
+class Referee(gymnasium.Wrapper):
+    """Counts the actions that the last mask forbade, and plays a legal one in their place."""
+
+    def __init__(self, place, tally):
+        super().__init__(
+            RandomEnv(Box(-1, 1, (4,)), Discrete(6), mask=place, blank_final_mask=True)
+        )
+        self.place, self.tally = place, tally
+
+    def reset(self, **keywords):
+        return self._note(self.env.reset(**keywords))
+
+    def step(self, action):
+        self.tally["steps"] += 1
+        self.tally["illegal"] += not self.legal[action]
+        return self._note(self.env.step(action if self.legal[action] else self.legal.argmax()))
+
+    def _note(self, result):
+        self.legal = result[0 if self.place == "obs" else -1]["action_mask"]
+        return result
+
+
+def masks(seeds):
+    """Warm-up, exploration and evaluation, with half of the steps for each place of the mask."""
+    results = {}
+    for name, cls in sorted(algorithms().items()):
+        if not (cls.supports.masks and "Discrete" in cls.supports.actions):
+            continue
+        tally = results[name] = {"steps": 0, "illegal": 0}
+        light = {"hidden": (32,), "batch_size": 64, "train_every": 64, "epochs": 1}
+        keywords = {key: value for key, value in light.items() if key in cls.hyperparameters}
+        for place in ("obs", "info"):
+            env = partial(Referee, place, tally)
+            score(name, env, seeds[:1], 100, steps=MASKED_STEPS // 2, num_envs=16, **keywords)
+    return results
+
+
+def recall(seeds):
+    env, results = partial(RecallEnv, cues=4, delay=3), {}
+    for algorithm, settings in RECALL.items():
+        for memory in (None, "lstm", "gru"):
+            sizes = {"memory": memory, "memory_size": 32, "sequence_length": 8} if memory else {}
+            results[f"{algorithm}, {memory or 'no memory'}"] = score(
+                algorithm, env, seeds, 400, hidden=(32,), gamma=0.9, **settings, **sizes
+            )
+    return results
+
+
+def cartpole(seeds):
+    return score("ppo", HiddenVelocityCartPole, seeds, 20, **CARTPOLE)
+
+
+def main():
+    parts = {part.__name__: part for part in (images, masks, recall, cartpole)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
+    parser.add_argument("--seeds", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()!r}")
+    warnings.simplefilter("error", CaptureWarning)
+    for name in arguments.parts or parts:
+        result = parts[name](list(range(arguments.seeds)))
+        print(name, json.dumps(result), flush=True)
+        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+        RESULTS.parent.mkdir(exist_ok=True)
+        RESULTS.write_text(json.dumps({**results, name: result}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
