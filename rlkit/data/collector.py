@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rlkit.data.acting import Acting
+from rlkit.data.checks import check_count
 from rlkit.data.collecting import quotas
 from rlkit.data.collecting.hooks import Episode
-from rlkit.data.collecting.options import CollectOptions, check_count
+from rlkit.data.collecting.options import CollectOptions
 from rlkit.data.collecting.preprocess import PreprocessFn
 from rlkit.data.collecting.rollout import Rollout
 from rlkit.data.collecting.saving import load_rollout, save_rollout

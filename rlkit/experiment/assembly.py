@@ -9,7 +9,13 @@ from rlkit.env import make_envs
 from rlkit.env.facade import as_vector_env
 from rlkit.experiment import distributing, env_ids, options, recipe
 from rlkit.trainer import Evaluation, Trainer, checks
-from rlkit.trainer.evaluation import collector_class, derive_seeds, is_live, seed_envs
+from rlkit.trainer.evaluation import (
+    collector_class,
+    derive_seeds,
+    is_live,
+    seed_envs,
+    warn_if_other_actions,
+)
 from rlkit.trainer.folder import Found
 from rlkit.trainer.sources import Rollouts, Source
 
@@ -55,6 +61,7 @@ def assemble(
             envs = make_envs(env, seed=seed, **_set(options.pick(settings, "env")))
             on_failure.callback(envs.close)
         policy = make_policy(envs)
+        warn_if_other_actions(policy, envs)
         if settings.get("num_workers"):
             collector = distributing.collector_for(policy, envs, settings)
         else:

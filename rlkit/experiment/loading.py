@@ -7,7 +7,8 @@ from rlkit.data import CollectStats
 from rlkit.errors import CheckpointError
 from rlkit.experiment import assembly, options, recipe
 from rlkit.policy import BasePolicy, algorithms, rebuild
-from rlkit.trainer import Evaluation, Trainer, checks
+from rlkit.policy.hyperparameters import suggestion
+from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.evaluation import is_live
 from rlkit.trainer.folder import Saved, find, read_meta
 
@@ -157,7 +158,7 @@ def _check_changes(
         if name not in known:
             raise TypeError(
                 f"Neither a run nor {type(policy).__name__} has a setting {name!r}."
-                + checks.suggestion(name, [*known, *options.OPTIONS])
+                + suggestion(name, [*known, *options.OPTIONS])
             )
         if name in policy.hyperparameters and policy.hyperparameters[name].fixed:
             raise ValueError(f"{name} is part of the saved run, and cannot be changed.")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from rlkit.trainer import checks
+from rlkit.trainer import Callback, checks
 from rlkit.trainer.evaluation import is_live
 
 
@@ -138,6 +138,12 @@ def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
             if other not in given:
                 settings.pop(other, None)
 
+    for name in ("hooks", "eval_hooks"):
+        if isinstance(given.get(name), Callback):
+            raise TypeError(
+                f"{name} takes a collector's hooks, such as on_episode_end(self, episode), which "
+                "are given no trainer. Pass a Callback as callbacks=."
+            )
     replaces("eval_every", "eval_every_iterations")
     replaces("eval_every_iterations", "eval_every")
     replaces("eval_episodes", "eval_steps")

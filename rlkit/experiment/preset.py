@@ -14,7 +14,7 @@ from typing import Any
 
 from rlkit.experiment import env_ids
 from rlkit.policy import algorithms
-from rlkit.trainer import checks
+from rlkit.policy.hyperparameters import suggestion
 
 _FOLDER = Path(__file__).with_name("presets")
 
@@ -53,7 +53,7 @@ def preset(cls: type, env: Any, given: Mapping[str, Any], called: Any = None) ->
     if name is not None and name not in (known := ["default", *named_tables(cls, called)]):
         raise ValueError(
             f"{cls.__name__} has no preset {name!r}; it has {', '.join(known)}."
-            + checks.suggestion(str(name), known)
+            + suggestion(str(name), known)
         )
     layers = [file.get("default", {})]
     if name is not None or isinstance(env, str):

@@ -11,7 +11,7 @@ from rlkit.capture.settings import drawing_from
 from rlkit.experiment import assembly, options
 from rlkit.experiment.preset import preset, variants
 from rlkit.policy import BasePolicy, algorithms
-from rlkit.policy.hyperparameters import without_effect
+from rlkit.policy.hyperparameters import suggestion, without_effect
 from rlkit.trainer import Trainer, checks
 from rlkit.trainer.evaluation import is_live
 from rlkit.trainer.folder import check_unused
@@ -53,7 +53,7 @@ def prepare(
         if name not in known:
             raise TypeError(
                 f"Neither a run nor {cls.__name__} has a setting {name!r}."
-                + checks.suggestion(name, known)
+                + suggestion(name, known)
             )
     given = assembly.with_full_ids({**keywords, "env": env})
     if steps is not None:
@@ -108,7 +108,7 @@ def find_algorithm(algorithm: Any) -> type[BasePolicy]:
     if algorithm not in known:
         raise ValueError(
             f"There is no algorithm {algorithm!r}; there are {', '.join(sorted(known))}."
-            + checks.suggestion(algorithm.lower(), known)
+            + suggestion(algorithm.lower(), known)
         )
     return known[algorithm]
 

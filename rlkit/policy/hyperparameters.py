@@ -164,5 +164,11 @@ def without_effect(cls: Any, given: Mapping[str, Any], action_space: Any = None)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name, list(known), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    """A sentence that offers the nearest known name, with a leading space; or nothing."""
+    known = list(known)
+    # Abbreviations look nothing like their long forms, which other libraries use.
+    initials = "".join(word[:1] for word in name.split("_"))
+    if len(initials) > 1 and initials in known:
+        return f" Did you mean {initials!r}?"
+    near = difflib.get_close_matches(name, known, n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from rlkit.trainer import checks
+from rlkit.policy.hyperparameters import suggestion
 
 if TYPE_CHECKING:
     from rlkit.data import Batch, CollectStats, Episode
@@ -67,7 +67,7 @@ def as_callbacks(callbacks: Callback | Iterable[Callback]) -> tuple[Callback, ..
             if name.startswith("on_") and name not in HOOKS and callable(getattr(callback, name)):
                 raise ValueError(
                     f"{type(callback).__name__}.{name} would never be called: there is no such "
-                    f"hook.{checks.suggestion(name, HOOKS)}"
+                    f"hook.{suggestion(name, HOOKS)}"
                 )
     return given
 

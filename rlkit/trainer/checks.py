@@ -1,9 +1,7 @@
-"""Checks of the values and names that users give to a run."""
+"""Checks of the values that users give to a run."""
 
-import difflib
 import math
 import os
-from collections.abc import Iterable
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -46,14 +44,3 @@ def path(name: str, value: Any) -> Path:
     if value == "":  # usually a shell variable that is not set
         raise ValueError(f"{name} is empty. For the working directory, write '.'.")
     return Path(os.path.expanduser(value))
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, with a leading space; or nothing."""
-    known = list(known)
-    # Abbreviations look nothing like their long forms, which other libraries use.
-    initials = "".join(word[:1] for word in name.split("_"))
-    if len(initials) > 1 and initials in known:
-        return f" Did you mean {initials!r}?"
-    near = difflib.get_close_matches(name, known, n=1)
-    return f" Did you mean {near[0]!r}?" if near else ""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 
 from rlkit.data import AsyncCollector, Collector, CollectStats
 from rlkit.env import BaseVectorEnv, make_envs
@@ -28,6 +29,27 @@ def is_live(env: Any) -> bool:
 
 def collector_class(env: Any) -> type[Collector]:
     return AsyncCollector if getattr(env, "is_async", False) else Collector
+
+
+def warn_if_other_actions(policy: Any, envs: Any) -> None:
+    """A policy maps its outputs to the space that it was built for, whatever the env declares."""
+    own, other = getattr(policy, "action_space", None), getattr(envs, "single_action_space", None)
+    # Not by equality: envpool and Gymnasium give the same task different dtypes.
+    if isinstance(own, spaces.Box) and isinstance(other, spaces.Box):
+        ends = [own.low, own.high], [other.low, other.high]
+        differs = own.shape != other.shape or not np.allclose(*ends)
+    elif isinstance(own, spaces.Discrete) and isinstance(other, spaces.Discrete):
+        differs = bool(own.n != other.n or own.start != other.start)
+    elif isinstance(own, spaces.MultiDiscrete) and isinstance(other, spaces.MultiDiscrete):
+        differs = not np.array_equal([own.nvec, own.start], [other.nvec, other.start])
+    else:
+        differs = False
+    if differs:
+        warnings.warn(
+            f"The policy acts in {own}, but this env takes {other}. Its actions are not converted: "
+            "wrap the env as in training.",
+            stacklevel=3,
+        )
 
 
 class Evaluation:
@@ -162,6 +184,7 @@ class Evaluation:
         return stack.enter_context(make_envs(self.env, count, seed, **self.env_options))
 
     def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
+        warn_if_other_actions(self._policy, envs)
         return collector_class(envs)(
             evaluator,
             envs,

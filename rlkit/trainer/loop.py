@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self, overload
 
 from rlkit import checkpoint
 from rlkit.data import CollectStats
-from rlkit.errors import InexactResumeWarning
+from rlkit.errors import CheckpointError, InexactResumeWarning
 from rlkit.policy import BasePolicy
 from rlkit.trainer import callbacks as callback_hooks
 from rlkit.trainer import checks, config
@@ -239,6 +239,7 @@ class Trainer:
             "schedules": self.scheduler.describe(),
             "has_buffer": has_buffer,
             "env_steps": self.env_steps,
+            "num_envs": getattr(self.collector, "env_num", None),
         }
         file = None if path is None else checks.path("The checkpoint's path", path)
         return checkpoint.save(self._parts(has_buffer), file, meta=meta)
@@ -248,6 +249,12 @@ class Trainer:
         self._check_between_iterations("restored", self._rounds.is_reporting)
         found = find(saved)
         meta = read_meta(found, "trainer")
+        num_envs = getattr(self.collector, "env_num", None)
+        if meta.get("num_envs", num_envs) != num_envs:
+            raise CheckpointError(
+                f"The run was saved with {meta['num_envs']} envs, but this trainer has {num_envs}. "
+                "Nothing was loaded. Build it with as many, or use rlkit.load_policy."
+            )
         self.scheduler.check_functions(n for n, text in meta["schedules"].items() if text is None)
         self._rounds.close()
         limits = self.limits.given()

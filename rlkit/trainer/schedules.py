@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 from rlkit.errors import CheckpointError
+from rlkit.policy.hyperparameters import suggestion
 from rlkit.trainer import checks
 
 Position = int | str
@@ -284,18 +285,17 @@ class Scheduler:
                     "change during a run can."
                 )
         elif not hasattr(self.policy, name):
-            raise ValueError(
-                f"{owner} has no {name!r} to schedule.{checks.suggestion(name, declared)}"
-            )
+            raise ValueError(f"{owner} has no {name!r} to schedule.{suggestion(name, declared)}")
         else:
             checks.number(f"To be scheduled, {owner}.{name}", getattr(self.policy, name))
 
     def _bind(self) -> None:
-        self._curves = [(name, self._curve(s)) for name, s in self.schedules.items()]
+        self._curves = [(name, self._curve(name, s)) for name, s in self.schedules.items()]
 
-    def _curve(self, schedule: Schedule | Curve) -> Curve:
+    def _curve(self, name: str, schedule: Schedule | Curve) -> Curve:
         if not isinstance(schedule, Schedule):
-            return lambda env_steps: float(schedule(env_steps))
+            what = f"The value of the function that schedules {name}"
+            return lambda env_steps: checks.number(what, schedule(env_steps))
         if self.span is None and schedule.needs_span:
             return lambda env_steps: schedule.points[0][1]
         return schedule.curve(self.span or 1)

@@ -159,7 +159,7 @@ def test_saved_names_are_part_of_the_format():
     """Renaming any of these breaks old checkpoints, and needs a migration."""
     trainer = rlkit.train("dqn", "CartPole-v1", 0)
     assert set(checkpoint.read(trainer.save()).meta) == {
-        *("kind", "policy", "run", "schedules", "has_buffer", "env_steps")
+        *("kind", "policy", "run", "schedules", "has_buffer", "env_steps", "num_envs")
     }
     assert vars(trainer).keys() - set(trainer._unsaved) == {
         *("source", "scheduler", "totals", "limits", "result")
@@ -214,3 +214,37 @@ def test_extending_with_a_new_rate_still_warns_of_a_clip_range_at_zero():
     saved = small(lr="linear:1e-3,0", clip="linear:0.2,0").save()
     with pytest.warns(UserWarning, match="of clip has decayed to zero"):
         rlkit.load(saved, lr=1e-4).run(32)
+
+
+def test_a_run_with_other_envs_is_refused_before_anything_is_loaded():
+    trainer, twin = (small(steps=0, num_envs=3, schedule_steps=99) for _ in range(2))
+    with pytest.raises(rlkit.CheckpointError, match="saved with 2 envs"):
+        trainer.restore(small().save())
+    assert trainer.step()["env_steps"] == twin.step()["env_steps"] == 24
+    assert same_weights(trainer.policy, twin.policy)
+
+
+def test_an_env_with_other_actions_is_not_used_silently():
+    def wide():
+        bound = np.float32(9)
+        return gymnasium.wrappers.RescaleAction(gymnasium.make("Pendulum-v1"), -bound, bound)
+
+    saved = small("Pendulum-v1", 0).save()
+    message = r"acts in Box\(-2.0, 2.0.*takes Box\(-9.0, 9.0"
+    with pytest.warns(UserWarning, match=message):
+        rlkit.load(saved, env=wide)
+    with pytest.warns(UserWarning, match=message):
+        rlkit.evaluate(saved, 1, env=wide, eval_horizon=2)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"hooks": "my_hooks"}, "Pass one object"),
+        ({"eval_hooks": rlkit.Callback()}, "as callbacks="),
+        ({"lr": lambda steps: None if steps else 1e-3}, "function that schedules lr"),
+    ],
+)
+def test_code_of_the_wrong_kind_is_named(wrong, message):
+    with pytest.raises(TypeError, match=message):
+        small(steps=32, **wrong)

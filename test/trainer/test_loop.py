@@ -44,7 +44,7 @@ def test_record_is_plain_json_and_has_no_return_before_an_episode_ends():
     result = make_trainer(env=lambda: Ticks(length=99)).step()
     assert json.loads(json.dumps(result, allow_nan=False)) == result
     assert result["return_mean"] is None
-    assert result.keys() == rlkit.trainer.Result.__annotations__.keys()
+    assert result.keys() == rlkit.trainer.Result.__required_keys__
 
 
 def test_recent_episodes_are_the_last_hundred_or_a_whole_iteration():

@@ -168,10 +168,11 @@ def _plain(value: Any) -> Any:
 
 
 def _check_hooks(hooks: Any, found: list[Any]) -> None:
+    is_value = isinstance(hooks, type | dict | list | tuple | set | str | int | float)
     for name, hook in zip(HOOKS, found, strict=True):
         if hook is not None and not callable(hook):
             raise TypeError(f"hooks.{name} is {hook!r}, which cannot be called. Make it a method.")
-    if isinstance(hooks, type | dict | list | tuple) or (callable(hooks) and not any(found)):
+    if is_value or (callable(hooks) and not any(found)):
         raise TypeError(
             f"hooks is {hooks!r}. Pass one object that has any of the methods {', '.join(HOOKS)}."
         )

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
+
+from rlkit.data.checks import check_count
 
 EXTRA_COLUMNS = ("episode_id", "step_index", "prev_act", "prev_rew")
 
@@ -39,14 +41,6 @@ class CollectOptions:
         if isinstance(self.clip_rewards, tuple):
             return np.minimum(np.maximum(rew, self.clip_rewards[0]), self.clip_rewards[1])
         return np.sign(rew)
-
-
-def check_count(name: str, value: Any) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool):
-        raise TypeError(f"{name} is {value!r}. Give a whole number.")
-    if int(value) < 1:
-        raise ValueError(f"{name} is {value}. Give at least 1.")
-    return int(value)
 
 
 def _flag(name: str, value: Any) -> bool:
