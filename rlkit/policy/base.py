@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 import torch
@@ -70,6 +70,10 @@ class BasePolicy(nn.Module):
     compute_episodic_return = staticmethod(returns.compute_episodic_return)
     compute_nstep_return = staticmethod(returns.compute_nstep_return)
 
+    observation_space: Any
+    _player: players.Player | None
+    _normalizers: tuple[Any, list[Any]]
+
     if TYPE_CHECKING:
         # Hyperparameters and submodules are attributes whose types only the subclass knows.
         def __getattr__(self, name: str) -> Any: ...
@@ -99,7 +103,7 @@ class BasePolicy(nn.Module):
         super().__init__()
         vars(self).update(resolve(type(self), hyperparameters, action_space))
         self.action_space = action_space
-        self.observation_space: Any = observation_space
+        self.observation_space = observation_space
         self.action_scaling, self.action_bound_method = action_scaling, action_bound_method
         self.capture = bool(capture)
         self.gradient_steps = 0
@@ -125,7 +129,7 @@ class BasePolicy(nn.Module):
             )
         if action_bound_method != "clip":
             raise ValueError(f"{type(self).__name__} bounds its actions itself; leave that out.")
-        self.observation_codec = ObservationCodec(self.observation_space)
+        self.observation_codec = ObservationCodec(cast(spaces.Space, observation_space))
         self.action_codec = ActionCodec(action_space)
         check_actions(type(self), self.action_codec)
         with drawing_from(weights), torch_threads(1), torch.inference_mode(False), in_float32():
@@ -201,7 +205,7 @@ class BasePolicy(nn.Module):
         play, stores = self._own_player().play, self.training and self.stores_log_prob
         outputs = play(rows["obs"], mask, state, previous, self.training, stores)[1]
         stored = {"policy": players.behaviour(outputs)} if stores else {}
-        return Batch(act=outputs["act"], state=outputs.get("state"), **stored)
+        return Batch({"act": outputs["act"], "state": outputs.get("state"), **stored})
 
     def act(
         self,
@@ -440,8 +444,8 @@ class BasePolicy(nn.Module):
     def _after_load(self) -> None:
         self._steps: dict[Any, CapturedStep] = {}
         self._servers: dict[bool, players.Evaluator] = {}
-        self._player: players.Player | None = None
-        self._normalizers: tuple[Any, list[Any]] = None, []
+        self._player = None
+        self._normalizers = None, []
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _CACHES}
