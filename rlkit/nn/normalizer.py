@@ -59,7 +59,8 @@ class Normalizer(nn.Module):
         other = self.take_pending() if other is None else other
         if other.count:
             total, buffers = RunningMeanStd(), (self.mean, self.var, self.count)
-            total.mean, total.var, total.count = (b.cpu().numpy()[()] for b in buffers)
+            total.mean, total.var = self.mean.cpu().numpy(), self.var.cpu().numpy()
+            total.count = int(self.count)
             total.merge(other)
             for buffer, value in zip(buffers, (total.mean, total.var, total.count), strict=True):
                 buffer.copy_(torch.from_numpy(np.asarray(value)))

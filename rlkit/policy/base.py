@@ -275,18 +275,25 @@ class BasePolicy(nn.Module):
         act = self.explore(distribution) if explore else distribution.mode()
         outputs = {"act": act, "env_act": self.actor.to_env(act)}
         if details:
-            outputs.update(self._details(features, distribution, act))
+            outputs.update(self._details(self.critic_input(features, view), distribution, act))
         return {**outputs, "state": state} if state else outputs
 
     @torch.no_grad()
     def assess(self, view: Any) -> dict[str, Any]:
         """Like `choose` with details, but for the actions that `view` holds."""
         features, state = self.actor.trunk.advance(view)
-        outputs = self._details(features, self.actor.distribution(features, view), view["act"])
+        distribution = self.actor.distribution(features, view)
+        outputs = self._details(self.critic_input(features, view), distribution, view["act"])
         return {**outputs, "state": state} if state else outputs
 
-    def _details(self, features: Tensor, distribution: Any, act: Any) -> dict[str, Any]:
-        value = {"value": self.value(features, distribution)} if self.supports.values else {}
+    def critic_input(self, features: Tensor, view: Any) -> Tensor | None:
+        """What `value` gets as its features; None if the view lacks something that it needs."""
+        return features
+
+    def _details(self, features: Tensor | None, distribution: Any, act: Any) -> dict[str, Any]:
+        value = {}
+        if self.supports.values and features is not None:
+            value["value"] = self.value(features, distribution)
         return {"log_prob": self.log_prob(distribution, act), **value}
 
     # What a collector calls; see `rlkit.data.acting`

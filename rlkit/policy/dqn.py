@@ -31,7 +31,7 @@ class DQN(BasePolicy):
     train_every = 4
     epsilon = hyperparameter(0.1, "Chance of a random action while training", high=1)
     target_every = hyperparameter(100, "Gradient steps between copies to the target", low=1)
-    double = hyperparameter(True, "The online network picks the action that the target values")
+    double: Any = hyperparameter(True, "The online network picks the action that the target values")
     dueling = hyperparameter(False, "Learn state values and advantages apart", fixed=True)
 
     def build(self) -> None:

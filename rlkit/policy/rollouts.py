@@ -15,7 +15,7 @@ from rlkit.spaces import Columns, take
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
 
-_VIEW = ("obs", "mask", "prev_act", "prev_rew", "state")
+_VIEW = ("obs", "mask", "prev_act", "prev_rew", "state", "global_state")
 # Rows evaluated at once. Two sizes keep both the padding and the number of traces small.
 _SMALL, _LARGE = 16, 256
 
@@ -31,6 +31,11 @@ def read_rollout(policy: BasePolicy, buffer: Any) -> tuple[Batch, np.ndarray]:
     slots = buffer.sample_indices(0)
     data = views.present(policy, buffer, slots)
     if layout := policy.actor.trunk.state_layout:
+        if not buffer.has("state") and (buffer.prev(slots) != slots).any():
+            raise ValueError(
+                "This policy has memory or stacks frames, but the rollout has no column `state`. "
+                "Fill the buffer with a Collector that acts with this policy, and not at random."
+            )
         data["state"] = views.stored_state(policy, buffer, slots, layout)
     data.update({key: buffer.gather(slots, key) for key in ("act", "terminated")})
     data.update(rew=views.scalar_rewards(buffer.gather(slots, "rew")), end=buffer.ends(slots))

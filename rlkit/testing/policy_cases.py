@@ -14,6 +14,7 @@ from rlkit.spaces import ActionCodec
 from rlkit.trainer import Trainer
 
 _VECTOR = Box(-1, 1, (5,), np.float32)
+_STARTS = np.array([[1, -1], [0, 5]])
 
 OBSERVATIONS: dict[str, Space] = {
     "vector": _VECTOR,
@@ -25,7 +26,7 @@ OBSERVATIONS: dict[str, Space] = {
     "channels_last": Box(0, 255, (10, 8, 3), np.uint8),
     "discrete": Discrete(5),
     "discrete_start": Discrete(3, start=-1),
-    "multi_discrete": MultiDiscrete([[2, 3], [4, 1]], start=[[1, -1], [0, 5]]),
+    "multi_discrete": MultiDiscrete(np.array([[2, 3], [4, 1]]), start=_STARTS),
     "multi_binary": MultiBinary([3, 10, 10]),
     "tuple": Tuple([Discrete(10), _VECTOR]),
     "dict": Dict(task=Discrete(10), position=_VECTOR),
@@ -40,12 +41,12 @@ ACTIONS: dict[str, Space] = {
     "box": _VECTOR,
     "discrete_start": Discrete(3, start=-1),
     "multi_discrete": MultiDiscrete([1, 2, 3, 4]),
-    "multi_discrete_start": MultiDiscrete([[2, 3], [3, 2]], start=[[1, -1], [0, 5]]),
+    "multi_discrete_start": MultiDiscrete(np.array([[2, 3], [3, 2]]), start=_STARTS),
     "multi_binary": MultiBinary([2, 2]),
     "scalar_box": Box(0, 3, (), np.float64),
     "tiny_box": Box(1e-4, 2e-4, (2, 2), np.float32),
     "integer_box": Box(0, 3, (2, 3), np.int32),
-    "unbounded_box": Box(np.float32([-np.inf, 0, -1]), np.float32([np.inf, np.inf, 1])),
+    "unbounded_box": Box(np.array([-np.inf, 0, -1], "f"), np.array([np.inf, np.inf, 1], "f")),
     "tuple": Tuple([Discrete(2), Discrete(3), _VECTOR]),
     "dict": Dict(
         choice=Discrete(3),

@@ -185,7 +185,8 @@ def _play(policy: BasePolicy, make_env: Any, deterministic: bool, rows: int = 3)
     previous: dict[str, Any] = {}
     each_previous: list[dict[str, Any]] = [{}] * rows
     for _ in range(2):
-        batch = concatenate(space, obs, create_empty_array(space, rows))
+        empty: Any = create_empty_array(space, rows)
+        batch = concatenate(space, obs, empty)
         batched, state = policy.act(batch, state, deterministic, info=list(info), **previous)
         steps = []
         for row, action in enumerate(iterate(actions, batched)):

@@ -130,6 +130,11 @@ def test_ppo_learns_the_same_from_a_buffer_that_stacks_frames():
     assert_close(stacking.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
+def test_a_rollout_without_states_is_refused():
+    with pytest.raises(ValueError, match="no column `state`"):
+        make(PPO, memory="gru").update(filled(make(PPO)))
+
+
 def test_on_policy_statistics_stay_frozen_until_after_the_update():
     space = Dict(x=Box(5, 6, (2,)), action_mask=Box(0, 1, (3,)), image=Box(0, 1, (5, 5, 1)))
 
