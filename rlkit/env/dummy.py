@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rlkit.env import rows
+from rlkit.env.agents import has_agents
 from rlkit.env.columnar import ColumnarEnv, Step
 from rlkit.env.host import EnvHost, Transition, check_distinct
 from rlkit.env.hosted import EnvFn, HostedAdapter, HostedVectorEnv
@@ -62,7 +63,7 @@ class DummyVectorEnv(HostedVectorEnv):
                 host.close()
 
     def _as_columnar(self) -> ColumnarEnv:
-        if self.env_num == 1 and self._behaves_like(HostedVectorEnv):
+        if self.env_num == 1 and self._behaves_like(HostedVectorEnv) and not has_agents(self):
             return _SingleAdapter(self)
         return super()._as_columnar()
 

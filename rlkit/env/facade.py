@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rlkit.env import rows
+from rlkit.env.agents import is_pettingzoo
 from rlkit.env.columnar import ColumnarEnv, Step, as_columnar
+from rlkit.env.dummy import DummyVectorEnv
 from rlkit.env.public_adapter import VectorAdapter
 from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
 from rlkit.spaces import Columns, unstack
@@ -224,6 +226,8 @@ def as_vector_env(env: Any) -> BaseVectorEnv:
     """`env` itself if it has the public interface, or else a view of it that has."""
     if isinstance(env, BaseVectorEnv):
         return env
+    if is_pettingzoo(env):
+        return DummyVectorEnv([lambda: env])
     columnar = as_columnar(env)
     inner = getattr(columnar, "venv", None)
     return inner if isinstance(inner, BaseVectorEnv) else ForeignVectorEnv(columnar)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import vector, wrappers
 
-from rlkit.env import state
+from rlkit.env import agents, state
 from rlkit.env.rows import RESTARTED, detach
 
 # (obs, reward, terminated, truncated, info)
@@ -35,7 +35,7 @@ class EnvHost:
     """
 
     def __init__(self, make: Callable[[], Any], env_id: int, replay_limit: int) -> None:
-        self.env = env = make()
+        self.env = env = agents.adapt(make())
         if not (hasattr(env, "step") and hasattr(env, "reset")):
             raise TypeError(f"The function for env {env_id} returned {env!r}, which is not an env.")
         self.core = getattr(env, "unwrapped", env)
@@ -145,7 +145,7 @@ class EnvHost:
         self._assigned[key] = detach(value)
 
     def apply(self, function: Callable[[Any], Any]) -> Any:
-        return function(self.env)
+        return function(self.env.env if isinstance(self.env, agents.AgentEnv) else self.env)
 
     def render(self, kwargs: dict[str, Any]) -> Any:
         return detach(self.env.render(**kwargs))

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rlkit.env import rows
+from rlkit.env.agents import has_agents
 from rlkit.env.columnar import ColumnarEnv, Step
 from rlkit.env.host import REPLAY_LIMIT, Transition
 from rlkit.env.public_adapter import VectorAdapter, mark_restarts
@@ -130,6 +131,8 @@ class HostedVectorEnv(BaseVectorEnv):
         return None if None in limits else max(limits)
 
     def _as_columnar(self) -> ColumnarEnv:
+        if has_agents(self):
+            raise TypeError("These envs have many agents. Use multiagent.MultiAgentCollector.")
         if self._behaves_like(HostedVectorEnv):
             return HostedAdapter(self)
         return super()._as_columnar()

@@ -5,14 +5,15 @@ from typing import Any, cast
 
 from rlkit.data import CollectStats
 from rlkit.errors import CheckpointError
-from rlkit.experiment import assembly, options, recipe
+from rlkit.experiment import agents, assembly, options, recipe
+from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy, algorithms, rebuild
 from rlkit.policy.hyperparameters import suggestion
 from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.evaluation import is_live
 from rlkit.trainer.folder import Saved, find, read_meta
 
-FIXED = ("seed", "preset", "iteration_steps")
+FIXED = ("seed", "preset", "iteration_steps", "count_steps_by")
 _PERIODIC = ("eval_every", "eval_every_iterations", "eval_parallel")
 FOR_EVALUATION = (
     *("env", "env_kwargs", "seed", "horizon", "clip_rewards", "preprocess_fn"),
@@ -42,12 +43,16 @@ def load(saved: Saved, **objects: Any) -> Trainer:
     settings = options.settle({**defaults, "run_dir": found.run_dir}, given)
 
     for_policy = (*_policy_slots(meta), "algorithm", "device", "capture")
+    for_policy += agents.saving.KEYWORDS if agents.is_saved_set(meta) else ()
+    policy = _rebuild(meta, {n: v for n, v in objects.items() if n in for_policy})
     changes = {n: v for n, v in objects.items() if n not in given and n not in for_policy}
+    if isinstance(policy, MultiAgentPolicy):
+        changes = agents.by_policy(policy, changes, meta["schedules"])
     functions = [name for name, text in meta["schedules"].items() if text is None]
     if empty := [name for name in functions if name not in changes]:
         raise recipe.empty_slots(empty, "; ".join(f"{name} had a schedule" for name in empty))
-    policy = rebuild(meta["policy"], **{n: v for n, v in objects.items() if n in for_policy})
-    _check_changes(policy, changes, meta["schedules"])
+    if not isinstance(policy, MultiAgentPolicy):
+        _check_changes(policy, changes, meta["schedules"])
 
     # Restoring needs something in each function's place; the real ones follow at the saved step.
     stand_ins = {name: _constant(getattr(policy, name)) for name in functions}
@@ -71,10 +76,11 @@ def load_policy(saved: Saved, **objects: Any) -> BasePolicy:
     """The policy of a run, or one that was saved alone. No env is needed.
 
     Keywords refill its slots, such as `encoder` or `algorithm`, and may set `device` and `capture`.
+    Of a set of policies, `ids` names those to load.
     """
     found = find(saved)
     meta = read_meta(found, "trainer", "policy")
-    policy = rebuild(meta["policy"], **objects)
+    policy = _rebuild(meta, objects)
     found.checkpoint.restore(policy, at=("policy",) if meta["kind"] == "trainer" else ())
     return policy
 
@@ -119,6 +125,12 @@ def slots(saved: Saved, to_evaluate: bool = False) -> list[str]:
 def saved_algorithm(saved: Saved) -> type[BasePolicy] | None:
     """The class of the saved policy, if it is registered."""
     return algorithms().get(read_meta(find(saved), "trainer", "policy")["policy"].get("algorithm"))
+
+
+def _rebuild(meta: Mapping[str, Any], objects: Mapping[str, Any]) -> BasePolicy:
+    if agents.is_saved_set(meta):
+        return agents.rebuild(meta, **objects)
+    return rebuild(meta["policy"], **objects)
 
 
 def _policy_slots(meta: Mapping[str, Any]) -> list[str]:

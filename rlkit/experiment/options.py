@@ -103,6 +103,7 @@ OPTIONS = {
     "run_dir": Option("trainer", str, "the folder for logs and checkpoints; without it, no files"),
     "progress": Option("trainer", boolean, "show the progress bar"),
     "schedule_steps": Option("trainer", whole, "the env steps that schedules span"),
+    "count_steps_by": Option("trainer", str, "env, or agent: what limits and schedules count"),
     "iteration_steps": Option("trainer", whole, "env steps in an off-policy iteration"),
     "checkpoint_every": Option("trainer", whole, "env steps between checkpoints"),
     "keep_checkpoints": Option("trainer", whole, "how many to keep; none for all"),

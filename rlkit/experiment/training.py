@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from rlkit.capture.settings import drawing_from
-from rlkit.experiment import assembly, options
+from rlkit.env.agents import has_agents
+from rlkit.experiment import agents, assembly, options
 from rlkit.experiment.preset import preset, variants
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import suggestion, without_effect
@@ -48,7 +49,7 @@ def prepare(
     algorithm: str | type[BasePolicy], env: Any, steps: int | None, keywords: Mapping[str, Any]
 ) -> tuple[Trainer, Limits]:
     cls = find_algorithm(algorithm)
-    known = [*options.OPTIONS, *cls.hyperparameters, *_own_arguments(cls)]
+    known = [*options.OPTIONS, *cls.hyperparameters, *_own_arguments(cls), *agents.KEYWORDS]
     for name in keywords:
         if name not in known:
             raise TypeError(
@@ -69,7 +70,9 @@ def prepare(
 
     merged = options.settle(defaults, given)
     settings = {name: value for name, value in merged.items() if name in options.OPTIONS}
-    values = {name: value for name, value in merged.items() if name not in settings}
+    values = {
+        name: value for name, value in merged.items() if name not in (*settings, *agents.KEYWORDS)
+    }
     seed = settings.get("seed")
     settings["seed"] = secrets.randbelow(2**31) if seed is None else checks.count("seed", seed, 0)
     limits = _limits(cls, settings)
@@ -83,6 +86,15 @@ def prepare(
         values["seed"] = assembly.seed_for("policy", settings)
 
     def make_policy(envs: Any) -> BasePolicy:
+        if has_agents(envs):
+            seed = assembly.seed_for("policy", settings)
+            policies, own = agents.make_policies(
+                cls, values | schedules, given, envs, seed, is_schedule
+            )
+            schedules.clear()
+            schedules.update(own)
+            return policies
+        agents.check_single(given)
         spaces = envs.single_observation_space, envs.single_action_space
         for name in without_effect(cls, values, envs.single_action_space):
             if name not in given:

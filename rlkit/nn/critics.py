@@ -1,10 +1,14 @@
 """Networks that value states, or states and actions, from a trunk's features."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from rlkit.nn.encoders import Encoder
 from rlkit.nn.mlp import Bodies, orthogonal
 from rlkit.spaces import ActionCodec
+from rlkit.spaces.columns import pick
 
 
 class ValueNetwork(nn.Module):
@@ -17,6 +21,27 @@ class ValueNetwork(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.output(self.body(features))
+
+
+class CentralCritic(ValueNetwork):
+    """Values an agent's own features together with the global state, which only training has."""
+
+    def __init__(self, in_features: int, encoder: Encoder, bodies: Bodies) -> None:
+        super().__init__(in_features + encoder.size, bodies)
+        self.encoder = encoder
+
+    def join(self, features: Tensor, view: Any) -> Tensor | None:
+        """Its input, or None for a view that has no `global_state`."""
+        if "global_state" not in view:
+            return None
+        leaves = [pick(view["global_state"], path) for path in self.encoder.paths]
+        return torch.cat([features, self.encoder(leaves)], dim=1)
+
+    def observe(self, states: Any) -> None:
+        """Update any normalisers: after an update, so that all of it sees the same inputs."""
+        for path, normalizer in self.encoder.normalizers():
+            normalizer.record(pick(states, path))
+            normalizer.merge()
 
 
 class QEnsemble(nn.Module):

@@ -6,15 +6,32 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from gymnasium import spaces
 from torch import nn
 
 from rlkit.nn import Actor
+from rlkit.nn.critics import CentralCritic, ValueNetwork
 from rlkit.nn.encoders import Encoder
 from rlkit.nn.mlp import Bodies
 from rlkit.nn.trunk import Trunk
+from rlkit.spaces import ObservationCodec
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
+
+
+def make_critic(policy: BasePolicy, bodies: Bodies) -> ValueNetwork:
+    """A value network for the trunk's features and, with `central_critic`, the global state."""
+    size = policy.actor.trunk.size
+    if not policy.central_critic:
+        return ValueNetwork(size, bodies)
+    if not isinstance(policy.state_space, spaces.Space):
+        raise ValueError(
+            "central_critic needs the space of the env's global state. Use a PettingZoo env that "
+            "has `state_space` and `state()`, or pass state_space."
+        )
+    codec = ObservationCodec(policy.state_space)
+    return CentralCritic(size, Encoder(codec, None, 1, policy.normalize_obs, bodies.gain), bodies)
 
 
 def make_actor(

@@ -1,7 +1,8 @@
 """Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347).
 
 Beyond the paper, each by a hyperparameter: value clipping, dual clipping (Ye et al. 2020),
-advantages recomputed in each epoch (Andrychowicz et al. 2021), and an early stop on KL divergence.
+advantages recomputed in each epoch (Andrychowicz et al. 2021), an early stop on KL divergence,
+and a critic that reads the global state of an env with many agents (MAPPO, Yu et al. 2022).
 """
 
 from typing import Any
@@ -12,11 +13,12 @@ from torch import Tensor
 
 from rlkit.data import Batch
 from rlkit.data.returns import gae
-from rlkit.nn import Adam, Normalizer, PolicyHead, ValueNetwork
+from rlkit.nn import Adam, Normalizer, PolicyHead
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import standardize
+from rlkit.policy.networks import make_critic
 from rlkit.policy.registry import Supports, register
 from rlkit.policy.rollouts import assess_rollout, minibatches
 from rlkit.policy.updating import mean_metrics
@@ -50,15 +52,20 @@ class PPO(BasePolicy):
     log_std = hyperparameter(
         0.0, "Initial log spread of Box actions", low=-20, fixed=True, for_actions="Box"
     )
+    central_critic = hyperparameter(False, "The critic also reads the global state", fixed=True)
+    state_space = hyperparameter(None, "Of that state; a run fills it in", needs="central_critic")
 
     def build(self) -> None:
         self.actor, bodies = self.make_actor(PolicyHead, True, log_std=self.log_std, gain=0.01)
-        self.critic = ValueNetwork(self.actor.trunk.size, bodies)
+        self.critic = make_critic(self, bodies)
         self.return_statistics = Normalizer()
         self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
 
     def value(self, features: Tensor, distribution: Any) -> Tensor:
         return self.critic(features).squeeze(1) * self.return_statistics.root_mean_square()
+
+    def critic_input(self, features: Tensor, view: Any) -> Any:
+        return self.critic.join(features, view) if self.central_critic else features
 
     def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
         value, value_next, log_prob = assess_rollout(self, batch)
@@ -98,7 +105,7 @@ class PPO(BasePolicy):
         scale = self.return_statistics.root_mean_square()
         advantage = batch.advantage / scale
         advantage = standardize(advantage) if self.normalize_advantage else advantage
-        value = self.critic(features).squeeze(1)
+        value = self.critic(self.critic_input(features, batch)).squeeze(1)
 
         actor_loss = self.actor_loss(ratio, advantage).mean()
         critic_loss = self.critic_loss(value, batch.value, batch.returns / scale).mean()
@@ -128,5 +135,7 @@ class PPO(BasePolicy):
             else:
                 continue
             break
+        if self.central_critic:
+            self.critic.observe(batch.global_state)
         self.gradient_steps += len(records)
         return mean_metrics(records)

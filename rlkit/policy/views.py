@@ -50,6 +50,7 @@ def present(policy: BasePolicy, buffer: Any, slots: np.ndarray, obs: Any = None)
     """What the policy saw when it acted in those slots."""
     view = {"obs": readable(policy, buffer.gather(slots, "obs") if obs is None else obs)}
     _add_mask(policy, view, buffer, slots, "mask")
+    _add_global_state(policy, view, buffer, slots, "global_state")
     if policy.reads_previous:
         view["prev_act"], view["prev_rew"] = _previous(policy, buffer, slots)
     return view
@@ -61,12 +62,25 @@ def following(
     """What it saw, or would have seen, one step later."""
     view = {"obs": readable(policy, buffer.gather_next_obs(slots) if obs is None else obs)}
     _add_mask(policy, view, buffer, slots, "mask_next")
+    _add_global_state(policy, view, buffer, slots, "global_state_next")
     if policy.reads_previous:
         view["prev_act"], view["prev_rew"] = (
             buffer.gather(slots, "act"),
             buffer.gather(slots, "rew"),
         )
     return view
+
+
+def _add_global_state(
+    policy: BasePolicy, view: Any, buffer: Any, slots: np.ndarray, key: str
+) -> None:
+    if vars(policy).get("central_critic"):
+        if not buffer.has(key):
+            raise ValueError(
+                f"central_critic needs the column {key}, which the buffer lacks. Fill it with a "
+                "MultiAgentCollector."
+            )
+        view["global_state"] = buffer.gather(slots, key)
 
 
 def _add_mask(policy: BasePolicy, view: Any, buffer: Any, slots: np.ndarray, key: str) -> None:

@@ -12,8 +12,10 @@ from gymnasium import spaces
 
 from rlkit.data import AsyncCollector, Collector, CollectStats
 from rlkit.env import BaseVectorEnv, make_envs
+from rlkit.env.agents import has_agents
 from rlkit.env.columnar import as_columnar
 from rlkit.env.facade import as_vector_env
+from rlkit.multiagent import MultiAgentCollector
 from rlkit.trainer import checks
 
 EPISODES = 10
@@ -27,7 +29,9 @@ def is_live(env: Any) -> bool:
     return not isinstance(env, type) and hasattr(env, "step")
 
 
-def collector_class(env: Any) -> type[Collector]:
+def collector_class(env: Any) -> Any:
+    if has_agents(env):
+        return MultiAgentCollector
     return AsyncCollector if getattr(env, "is_async", False) else Collector
 
 
@@ -158,7 +162,7 @@ class Evaluation:
         with ExitStack() as stack:
             stack.enter_context(_borrowed_global_generators(global_seed))
             envs = self._envs(stack, min(episodes or 1, MOST_ENVS), env_seed)
-            endless = as_columnar(envs).max_episode_steps is None
+            endless = has_agents(envs) or as_columnar(envs).max_episode_steps is None
             guarded = endless and self.horizon is None and steps is None
             horizon = FALLBACK_HORIZON if guarded else self.horizon
             collector = self._collector(evaluator, envs, seed=policy_seed, horizon=horizon)

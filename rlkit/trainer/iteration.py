@@ -43,14 +43,19 @@ class Iteration:
         self._new_episodes = 0
         self._mean_losses: dict[str, float] = {}
 
-    def collect(self, collector: Any, n_step: int, random: bool = False) -> int:
+    @property
+    def steps(self) -> int:
+        """Of the whole run so far, by env or by agent as it counts them."""
+        return self._totals.steps
+
+    def collect(self, collector: Any, n_step: int, random: Any = False) -> int:
         """Bring the schedules up to date and collect. Returns the number of steps taken."""
         totals = self._totals
-        self._scheduler.apply(totals.env_steps)
+        self._scheduler.apply(totals.steps)
         stats = collector.collect(n_step, None, random)
         steps = stats.n_collected_steps
         totals.env_steps += steps
-        totals.agent_steps += steps
+        totals.agent_steps += getattr(stats, "n_agent_steps", steps)
         self.sampling_seconds += stats.collect_time
         if stats.n_collected_episodes:
             self.samples.append(stats)
@@ -59,7 +64,7 @@ class Iteration:
     def play(self, collector: Any, members: np.ndarray) -> np.ndarray:
         """Bring the schedules up to date, and get the return of each member of a population."""
         totals = self._totals
-        self._scheduler.apply(totals.env_steps)
+        self._scheduler.apply(totals.steps)
         play = getattr(collector, "play", None) or partial(population.play, collector)
         returns, samples = play(members)
         for stats in samples:

@@ -34,7 +34,7 @@ class Limits:
     def spent(self, totals: Totals) -> str | None:
         """The name of a limit on effort that has been reached."""
         used = {
-            "steps": totals.env_steps,
+            "steps": totals.steps,
             "iterations": totals.iterations,
             "seconds": totals.seconds,
         }

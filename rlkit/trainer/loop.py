@@ -11,9 +11,11 @@ from typing import Any, ClassVar, Self, overload
 from rlkit import checkpoint
 from rlkit.data import CollectStats
 from rlkit.errors import CheckpointError, InexactResumeWarning
+from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.trainer import callbacks as callback_hooks
 from rlkit.trainer import checks, config
+from rlkit.trainer.agent_source import agent_source
 from rlkit.trainer.callbacks import Callback
 from rlkit.trainer.evaluation import Evaluation
 from rlkit.trainer.folder import RunFolder, Saved, find, read_meta
@@ -54,6 +56,7 @@ class Trainer:
         schedules: Mapping[str, Any] | None = None,
         schedule_steps: int | None = None,
         iteration_steps: int | None = None,
+        count_steps_by: str = "env",
         evaluation: Evaluation | None = None,
         callbacks: Callback | Iterable[Callback] = (),
         loggers: Logger | Iterable[Logger] = (),
@@ -68,7 +71,8 @@ class Trainer:
         if not isinstance(policy, BasePolicy):
             raise TypeError(f"Trainer needs an instance of a BasePolicy subclass, not {policy!r}.")
         self.policy = policy
-        self.source = source_for(policy, collector, iteration_steps)
+        choose_source = agent_source if isinstance(policy, MultiAgentPolicy) else source_for
+        self.source = choose_source(policy, collector, iteration_steps)
         self.evaluation = evaluation
         self.callbacks = callback_hooks.as_callbacks(callbacks)
         self.loggers = as_loggers(loggers)
@@ -90,7 +94,7 @@ class Trainer:
 
         span = checks.optional_count("schedule_steps", schedule_steps)
         self.scheduler = Scheduler(policy, schedules or {}, span)
-        self.totals = Totals()
+        self.totals = Totals(count_steps_by)
         self.limits = Limits()
         self.result: Result | None = None
         """The record of the latest iteration."""
@@ -169,7 +173,7 @@ class Trainer:
             self._is_running = True
             bar = None
             if self.progress:
-                bar = cleanup.enter_context(closing(Progress(self.env_steps, self.limits.steps)))
+                bar = cleanup.enter_context(closing(Progress(self.totals, self.limits.steps)))
             while self.stop_reason is None:
                 result = self._step(in_run=True)
                 if bar is not None:
@@ -199,7 +203,7 @@ class Trainer:
 
     def schedule(self, name: str, schedule: Any) -> None:
         """Set or replace the schedule of a float hyperparameter."""
-        self.scheduler.add(name, schedule, self.env_steps)
+        self.scheduler.add(name, schedule, self.totals.steps)
 
     def evaluate(
         self,
@@ -297,7 +301,7 @@ class Trainer:
         return f"<Trainer of {type(self.policy).__name__} at {self.env_steps:,} env steps>"
 
     def _step(self, in_run: bool) -> Result:
-        started, totals, steps_before = perf_counter(), self.totals, self.env_steps
+        started, totals, steps_before = perf_counter(), self.totals, self.totals.steps
         if self._folder is not None:
             self._folder.follow(self.iteration, steps_before)
         if steps_before:
@@ -333,7 +337,7 @@ class Trainer:
         for logger in self.loggers:
             logger.write(result)
         every = self.checkpoint_every
-        if every is not None and steps_before // every != self.env_steps // every:
+        if every is not None and steps_before // every != totals.steps // every:
             self._checkpoint()
         totals.seconds += perf_counter() - evaluated
         return result

@@ -4,27 +4,28 @@ import sys
 from time import perf_counter
 from typing import Any
 
-from rlkit.trainer.record import Result
+from rlkit.trainer.record import Result, Totals
 
 _SECONDS_BETWEEN_LINES = 10.0
 _STYLE: dict[str, Any] = {"unit": " steps", "unit_scale": True}
 
 
 class Progress:
-    def __init__(self, env_steps: int, steps: int | None) -> None:
+    def __init__(self, totals: Totals, steps: int | None) -> None:
         from tqdm import tqdm
 
         class Bar(tqdm):
             monitor_interval = 0  # its watchdog thread would outlive the run
 
         self._format = tqdm.format_meter
-        self._first, self._steps = env_steps, steps
+        self._by_agent = totals.counts_agents
+        self._first, self._steps = totals.steps, steps
         self._started = self._printed = perf_counter()
         self._unprinted: Result | None = None
         self._bar = None
         if sys.stderr.isatty() or "ipykernel" in sys.modules:
             self._bar = Bar(
-                total=steps, initial=env_steps, dynamic_ncols=True, miniters=1, **_STYLE
+                total=steps, initial=totals.steps, dynamic_ncols=True, miniters=1, **_STYLE
             )
 
     def show(self, result: Result) -> None:
@@ -35,7 +36,10 @@ class Progress:
         else:
             self._bar.total = self._total(result)
             self._bar.set_postfix_str(_returns(result), refresh=False)
-            self._bar.update(result["env_steps"] - self._bar.n)
+            self._bar.update(self._done(result) - self._bar.n)
+
+    def _done(self, result: Result) -> int:
+        return result["agent_steps"] if self._by_agent else result["env_steps"]
 
     def close(self) -> None:
         if self._bar is None:
@@ -45,14 +49,14 @@ class Progress:
 
     def _total(self, result: Result) -> int | None:
         # The last iteration may overshoot, and tqdm drops the bar past its total.
-        return None if self._steps is None else max(self._steps, result["env_steps"])
+        return None if self._steps is None else max(self._steps, self._done(result))
 
     def _print(self) -> None:
         result, self._unprinted = self._unprinted, None
         if result is not None:
             self._printed = perf_counter()
             line = self._format(
-                result["env_steps"],
+                self._done(result),
                 self._total(result),
                 self._printed - self._started,
                 ascii=True,

@@ -58,7 +58,13 @@ class Result(TypedDict):
 class Totals:
     """What a run has done since its start."""
 
-    def __init__(self) -> None:
+    counts_agents = False
+
+    def __init__(self, count_steps_by: str = "env") -> None:
+        if count_steps_by not in ("env", "agent"):
+            raise ValueError(f'count_steps_by must be "env" or "agent", not {count_steps_by!r}.')
+        if count_steps_by == "agent":
+            self.counts_agents = True
         self.iterations = 0
         self.env_steps = 0
         self.agent_steps = 0
@@ -68,6 +74,11 @@ class Totals:
         self.recent_lengths: list[int] = []
         self.evaluation: EvaluationResult | None = None
         """The latest periodic one."""
+
+    @property
+    def steps(self) -> int:
+        """The count that limits, schedules and intervals go by."""
+        return self.agent_steps if self.counts_agents else self.env_steps
 
     def mark(self) -> dict[str, float]:
         return {"iterations": self.iterations, "env_steps": self.env_steps, "seconds": self.seconds}

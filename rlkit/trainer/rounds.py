@@ -21,6 +21,7 @@ class EvaluationRounds:
         self._folder = folder
         self._hooks = hooks
         self._process: EvaluationProcess | None = None
+        self._revision: int | None = None
         self._pending: int | None = None
         """The step whose weights the other process is evaluating."""
         self.is_reporting = False
@@ -31,10 +32,14 @@ class EvaluationRounds:
         trainer, evaluation = self._trainer, self._trainer.evaluation
         if evaluation is None:
             return
-        due = evaluation.is_due(trainer.iteration, steps_before, trainer.env_steps)
+        due = evaluation.is_due(trainer.iteration, steps_before, trainer.totals.steps)
         if due or (self._process is not None and self._process.is_ready()):
             self.wait()
         if due and evaluation.parallel:
+            # Weights are sent as a checkpoint, but a changed set of policies may bring new code.
+            if self._revision != (revision := getattr(trainer.policy, "revision", None)):
+                self._revision = revision
+                self.close()
             if self._folder is not None:  # training will have moved on before it proves best
                 trainer.save(self._folder.candidate_path, buffer=False)
             self._process = self._process or EvaluationProcess(evaluation, trainer.policy)

@@ -1,6 +1,7 @@
 """Hyperparameters that change with the number of env steps, and their text form."""
 
 import math
+import re
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
@@ -166,7 +167,7 @@ def first_value(name: str, schedule: Schedule | Curve) -> float:
 
 def _scales_learning(name: str) -> bool:
     """Learning rates, and PPO's clip range, which presets decay along with the rate."""
-    return "lr" in name.split("_") or name == "clip"
+    return "lr" in re.split("[_/]", name) or name == "clip"
 
 
 def _may_end_at_zero(schedule: Schedule | Curve) -> bool:
@@ -225,7 +226,7 @@ class Scheduler:
         policy, values = self.policy, self.values
         for name, curve in self._curves:
             present = values[name]
-            if getattr(policy, name) != present:
+            if getattr(policy, name, None) != present:
                 self.remove(name)
             elif (value := curve(env_steps)) != present:
                 setattr(policy, name, value)
@@ -265,6 +266,8 @@ class Scheduler:
 
     def describe(self) -> dict[str, str | None]:
         """Each schedule as text; None for a function, which is never saved."""
+        for name in [name for name in self.schedules if not hasattr(self.policy, name)]:
+            self.remove(name)  # that of a policy which has been removed from its set
         return {n: str(s) if isinstance(s, Schedule) else None for n, s in self.schedules.items()}
 
     def check_functions(self, names: Iterable[str]) -> None:

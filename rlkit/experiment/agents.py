@@ -1,0 +1,133 @@
+"""The policies of a run with many agents, from the keywords of `rlkit.train` or a checkpoint."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from rlkit.experiment import options
+from rlkit.experiment.preset import preset, variants
+from rlkit.multiagent import MultiAgentPolicy, SelfPlay, saving
+from rlkit.multiagent.members import read_spec
+from rlkit.multiagent.policy import have_equal_spaces, own_id
+from rlkit.policy import BasePolicy
+from rlkit.policy.hyperparameters import without_effect
+from rlkit.trainer.schedules import as_schedule, first_value
+
+KEYWORDS = (*saving.KEYWORDS, "policies_to_train")
+SHARED = "shared"
+_OF_THE_SET = ("seed", "device", "capture")
+
+
+def make_policies(
+    cls: type[BasePolicy],
+    values: Mapping[str, Any],
+    given: Mapping[str, Any],
+    envs: Any,
+    seed: int,
+    is_schedule: Callable[[type[BasePolicy], str, Any], bool],
+) -> tuple[MultiAgentPolicy, dict[str, Any]]:
+    """The set, and its schedules under the names "ID/NAME".
+
+    `values` are the run's hyperparameters, which hold for the policies of its algorithm `cls`.
+    Those of another algorithm start from their own preset.
+    """
+    observations, actions = envs.single_observation_space, envs.single_action_space
+    policies = MultiAgentPolicy(
+        {},
+        observation_space=observations,
+        action_space=actions,
+        max_policies_in_memory=given.get("max_policies_in_memory"),
+        seed=seed,
+    )
+    policies.placement = {name: values[name] for name in ("device", "capture") if name in values}
+    # Its pool belongs to one run, and the user may start another with the same object.
+    mapping, eval_mapping = (
+        copy.deepcopy(each) if isinstance(each, SelfPlay) else each
+        for each in (given.get("policy_mapping"), given.get("eval_policy_mapping"))
+    )
+    specs = _specs(given.get("policies"), cls, mapping, observations, actions)
+    played = policies.plan(specs, mapping, eval_mapping)
+    own = {name: value for name, value in values.items() if name not in _OF_THE_SET}
+    schedules, uses_own = {}, False
+    for policy_id, spec in specs.items():
+        if isinstance(spec, BasePolicy):
+            continue
+        name = spec[0] if isinstance(spec, tuple) and spec else spec
+        if isinstance(name, str) and name in variants():
+            algorithm = variants()[name]["algorithm"]
+            spec = (algorithm, *spec[1:]) if isinstance(spec, tuple) else algorithm
+        member, chosen = read_spec(policy_id, spec)
+        is_own = member is cls and not (isinstance(name, str) and name in variants())
+        uses_own |= is_own
+        keywords = {**(own if is_own else _defaults(member, name)), **chosen}
+        space = actions[actions.agents.index(played.get(policy_id, actions.agents)[0])]
+        for idle in without_effect(member, keywords, space):
+            if idle not in chosen and not (is_own and idle in given):
+                del keywords[idle]
+        for key, value in keywords.items():
+            if is_schedule(member, key, value):
+                schedule = schedules[f"{policy_id}/{key}"] = as_schedule(key, value)
+                keywords[key] = first_value(key, schedule)
+        specs[policy_id] = member, keywords
+    if not uses_own and (unused := [name for name in own if name in given]):
+        raise ValueError(
+            f"{unused[0]} has no effect: none of `policies` is to be built as a {cls.__name__}. "
+            "Give it to a policy, as in policies={id: (algorithm, {name: value})}."
+        )
+    policies.fill(specs, mapping, given.get("policies_to_train"), eval_mapping)
+    trained = policies.trained
+    return policies, {n: s for n, s in schedules.items() if n.partition("/")[0] in trained}
+
+
+def check_single(given: Mapping[str, Any]) -> None:
+    for name in KEYWORDS:
+        if given.get(name) is not None:
+            raise ValueError(f"{name} has no effect: the env is not a PettingZoo env.")
+
+
+def is_saved_set(meta: Mapping[str, Any]) -> bool:
+    return meta["policy"].get("algorithm") == saving.KIND
+
+
+def rebuild(meta: Mapping[str, Any], **objects: Any) -> MultiAgentPolicy:
+    return saving.rebuild(MultiAgentPolicy, meta["policy"], **objects)
+
+
+def by_policy(
+    policies: MultiAgentPolicy, changes: Mapping[str, Any], scheduled: Iterable[str]
+) -> dict[str, Any]:
+    """Changes on loading, with each bare name spelled out for the policies that it means."""
+    spelled = {}
+    for name, value in changes.items():
+        holders, field = policies.holders(name)
+        names = [f"{policy_id}/{field}" for policy_id in holders]
+        names += [each for each in scheduled if each.partition("/")[2] == name]
+        if not names:
+            raise TypeError(f"Neither a run nor a policy that it trains has a setting {name!r}.")
+        spelled.update(dict.fromkeys(names, value))
+    return spelled
+
+
+def _specs(
+    policies: Any, cls: type[BasePolicy], mapping: Any, observations: Any, actions: Any
+) -> dict[str, Any]:
+    if isinstance(policies, Mapping) and policies:
+        return {name: cls if spec is None else spec for name, spec in policies.items()}
+    if isinstance(policies, list | tuple) and policies:
+        return dict.fromkeys(policies, cls)
+    if policies is not None:
+        raise TypeError(f"policies must be a list of ids or a dict by id, not {policies!r:.100}.")
+    if isinstance(mapping, Mapping):
+        return dict.fromkeys(mapping.values(), cls)
+    if isinstance(mapping, SelfPlay):
+        return {mapping.learner: cls}
+    if mapping is not None:
+        raise ValueError("policy_mapping is a function, so list the ids that it gives: policies=.")
+    if have_equal_spaces(observations, actions):
+        return {SHARED: cls}
+    return {own_id(agent): cls for agent in actions.agents}
+
+
+def _defaults(cls: type[BasePolicy], called: Any) -> dict[str, Any]:
+    values = preset(cls, None, {}, called if isinstance(called, str) else None)
+    return {name: value for name, value in values.items() if name not in options.OPTIONS}

@@ -1,0 +1,451 @@
+"""A set of policies by id, with the mapping that seats them and the ids that learn."""
+
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.data.collecting.options import check_count
+from rlkit.env.agents import AgentSpaces
+from rlkit.multiagent import mapping as mappings
+from rlkit.multiagent import saving
+from rlkit.multiagent.buffers import PolicyBuffers
+from rlkit.multiagent.members import Member, build, read_spec
+from rlkit.multiagent.roster import Roster
+from rlkit.policy import BasePolicy, Supports
+from rlkit.policy.hyperparameters import suggestion
+
+
+class MultiAgentPolicy(BasePolicy):
+    """`policy[id]` is an ordinary policy. Mode, device and checkpoints cover every member.
+
+    Args:
+        policies: For each id, what `add` takes.
+        observation_space: The `single_observation_space` of a vector env of PettingZoo envs.
+        action_space: Its `single_action_space`.
+        policy_mapping: A dict from agent to id, a function `(agent, episode) -> id`, or
+            `SelfPlay`. By default the only policy plays all agents, or each plays its namesake.
+        policies_to_train: By default, all that can learn.
+        eval_policy_mapping: For evaluation, if it is to differ.
+        max_policies_in_memory: The least recently used wait on disk.
+        seed: With its id, fixes each policy that is built here.
+    """
+
+    def __init__(
+        self,
+        policies: Mapping[str, Any],
+        *,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        policy_mapping: Any = None,
+        policies_to_train: Iterable[str] | None = None,
+        eval_policy_mapping: Any = None,
+        max_policies_in_memory: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if not isinstance(observation_space, AgentSpaces) or not isinstance(
+            action_space, AgentSpaces
+        ):
+            raise TypeError(
+                "MultiAgentPolicy needs the single_observation_space and single_action_space of "
+                "make_envs(function that makes a PettingZoo env)."
+            )
+        if not isinstance(policies, Mapping):
+            raise TypeError(f"policies must be a dict by id, not {policies!r:.100}.")
+        super().__init__(action_space, observation_space, action_bound_method=None, seed=seed)
+        limit = max_policies_in_memory
+        self.roster = Roster(
+            None if limit is None else check_count("max_policies_in_memory", limit)
+        )
+        self.agents = tuple(action_space.agents)
+        self.revision = 0
+        """Changes whenever more than weights and hyperparameters does."""
+        self.serials: dict[str, int] = {}
+        """Tells each present policy from earlier ones of the same id."""
+        self.placement: dict[str, Any] = {}
+        """`device` and `capture` for the policies that are built here."""
+        self._arguments = {}
+        self._trained: tuple[str, ...] = ()
+        self._mapping = self._eval_mapping = None
+        self._past_steps = 0
+        self._collectors: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._code: dict[str, Any] = {}
+        if policies:
+            self.fill(policies, policy_mapping, policies_to_train, eval_policy_mapping)
+        elif (policy_mapping, policies_to_train, eval_policy_mapping) != (None,) * 3:
+            raise ValueError("policies is empty, so there is nothing to map or to train.")
+
+    def plan(self, ids: Iterable[str], mapping: Any, eval_mapping: Any) -> dict[str, list[Any]]:
+        """The agents that each policy will play, which tell what spaces to build it for."""
+        played: dict[str, list[Any]] = {}
+        both = {
+            "eval_policy_mapping": eval_mapping,
+            "policy_mapping": self._or_default(ids, mapping),
+        }
+        for name, each in both.items():
+            if each is not None:
+                played |= mappings.seats(mappings.checked(each, self.agents, name), self.agents)
+        return played
+
+    def fill(self, specs: Mapping[str, Any], mapping: Any, trained: Any, eval_mapping: Any) -> None:
+        played = self.plan(specs, mapping, eval_mapping)
+        for policy_id, spec in specs.items():
+            agent = None if isinstance(spec, BasePolicy) else played.get(policy_id, [None])[0]
+            self.add(policy_id, spec, agent=agent)
+        self.mapping, self.eval_mapping = self._or_default(specs, mapping), eval_mapping
+        if trained is not None:
+            self.trained = trained
+
+    def _or_default(self, ids: Iterable[str], mapping: Any) -> Any:
+        if mapping is not None:
+            return mapping
+        ids = list(ids)
+        mapping = {agent: ids[0] if len(ids) == 1 else own_id(agent) for agent in self.agents}
+        if not set(mapping.values()) <= set(ids):
+            raise ValueError(
+                f"Say which of the policies {ids} plays which of the agents {list(self.agents)}: "
+                "give policy_mapping."
+            )
+        return mapping
+
+    # Members
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return tuple(self.serials)
+
+    @property
+    def in_memory(self) -> tuple[str, ...]:
+        return tuple(self.roster.recent)
+
+    @property
+    def max_in_memory(self) -> int | None:
+        return self.roster.limit
+
+    def __getitem__(self, policy_id: str) -> BasePolicy:
+        self.check_id(policy_id, KeyError)
+        return self.roster.get(policy_id)
+
+    def __contains__(self, policy_id: object) -> bool:
+        return policy_id in self.serials
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.ids)
+
+    def add(
+        self,
+        policy_id: str,
+        policy: Any,
+        *,
+        agent: Any = None,
+        train: bool | None = None,
+        **hyperparameters: Any,
+    ) -> BasePolicy:
+        """Add a policy, and return it. It plays once the mapping names it.
+
+        Args:
+            policy: A policy, an algorithm's name or class, "random", or a function from an
+                observation to an action.
+            agent: Whose spaces to build it for, where the agents' differ.
+            train: By default it is trained if it can learn.
+        """
+        self._check_new(policy_id)
+        if not isinstance(policy, BasePolicy):
+            cls, keywords = read_spec(policy_id, policy)
+            policy = self._build(policy_id, cls, {**keywords, **hyperparameters}, agent)
+        elif hyperparameters or agent is not None:
+            given = next(iter(hyperparameters), "agent")
+            raise ValueError(f"{given} has no effect on {policy_id!r}, which is already built.")
+        elif isinstance(policy, MultiAgentPolicy) or any(
+            policy is m for m in self.roster.children()
+        ):
+            raise ValueError(
+                f"{policy_id!r} must be a policy of its own. Add a copy.deepcopy of one, or map "
+                "several agents to one id."
+            )
+        if policy.evolves:
+            raise ValueError(
+                f"{policy_id!r} is a {type(policy).__name__}, which scores whole episodes of "
+                "an env of its own. Choose an algorithm that learns from steps."
+            )
+        member = Member.of(policy)
+        if train and not member.learns:
+            raise ValueError(f"{policy_id!r} is a {member.cls.__name__}, which cannot be trained.")
+        if self.observation_space.takes_turns and getattr(policy, "corrects_lag", False):
+            # An update may come between a move and its outcome.
+            policy.stores_log_prob = True
+        self.roster.add(policy_id, member)
+        self.revision += 1
+        self.serials[policy_id] = self.revision
+        if member.learns if train is None else train:
+            self._trained += (policy_id,)
+        self._past_steps -= policy.gradient_steps
+        return policy
+
+    def remove(self, policy_id: str) -> None:
+        """Remove a policy and its buffer. It still finishes the episodes that it is playing."""
+        self.check_id(policy_id)
+        if self.is_mapped(policy_id):
+            raise ValueError(
+                f"The policy {policy_id!r} cannot be removed while it is mapped to an agent. "
+                "First assign a `mapping` (and `eval_mapping`) without it."
+            )
+        self._past_steps += self.peek(policy_id, "gradient_steps")
+        self._trained = tuple(other for other in self._trained if other != policy_id)
+        del self.serials[policy_id]
+        self.revision += 1
+        self.drop_retired()
+
+    def drop_retired(self) -> None:
+        """Let go of the removed policies whose last episodes have ended."""
+        if len(self.roster.members) > len(self.serials):
+            playing = {name for collector in self._collectors for name in collector.playing()}
+            for policy_id in self.roster.members.keys() - self.serials.keys() - playing:
+                self.roster.drop(policy_id)
+
+    def knows(self, policy_id: str) -> bool:
+        """Whether it is a member, or was removed and still has episodes to finish."""
+        return policy_id in self.roster.members
+
+    def peek(self, policy_id: str, name: str, default: Any = None) -> Any:
+        return self.roster.peek(policy_id, name, default)
+
+    def check_id(self, policy_id: Any, kind: type[Exception] = ValueError) -> None:
+        if not isinstance(policy_id, str) or policy_id not in self.serials:
+            hint = suggestion(str(policy_id), self.ids)
+            raise kind(f"There is no policy {policy_id!r}; there are {list(self.ids)}.{hint}")
+
+    def seed_for(self, policy_id: str) -> int:
+        entropy = [self.seed, zlib.crc32(policy_id.encode())]
+        return int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
+
+    def _check_new(self, policy_id: Any) -> None:
+        if not isinstance(policy_id, str) or not policy_id or set(policy_id) & set("./"):
+            raise ValueError(f"A policy's id is a string with no '.' or '/', not {policy_id!r}.")
+        if policy_id in self.serials:
+            raise ValueError(f"There is already a policy {policy_id!r}. Choose another id.")
+        self.drop_retired()
+        if self.knows(policy_id):
+            raise ValueError(
+                f"The removed policy {policy_id!r} is still finishing its episodes. Choose another "
+                "id, or call collector.reset_env() first."
+            )
+
+    def _build(self, policy_id: str, cls: Any, keywords: dict[str, Any], agent: Any) -> BasePolicy:
+        if agent is None and not have_equal_spaces(self.observation_space, self.action_space):
+            raise ValueError(
+                f"The agents' spaces differ, so it is not clear which {policy_id!r} is for. Map an "
+                "agent to it, or pass agent= to `add`."
+            )
+        if agent is not None and agent not in self.agents:
+            raise ValueError(f"There is no agent {agent!r}; there are {list(self.agents)}.")
+        number = 0 if agent is None else self.agents.index(agent)
+        arguments = {
+            "observation_space": self.observation_space[number],
+            "action_space": self.action_space[number],  # type: ignore[index]
+            **(self.placement if cls.has_actor else {}),
+            **keywords,
+        }
+        if arguments.get("central_critic") and arguments.get("state_space") is None:
+            arguments["state_space"] = self.observation_space.state_space
+        return build(cls, arguments, self.seed_for(policy_id))
+
+    # Who plays and who learns
+
+    @property
+    def mapping(self) -> Any:
+        """Assign it to change who plays, from each env's next episode on."""
+        return mappings.shown(self._mapping)
+
+    @mapping.setter
+    def mapping(self, mapping: Any) -> None:
+        self._mapping = self._checked(mapping, "policy_mapping")
+
+    @property
+    def eval_mapping(self) -> Any:
+        """Who plays in evaluation; None for the same as in training."""
+        return mappings.shown(self._eval_mapping)
+
+    @eval_mapping.setter
+    def eval_mapping(self, mapping: Any) -> None:
+        self.revision += 1
+        self._eval_mapping = None if mapping is None else self._checked(mapping, "eval_mapping")
+
+    @property
+    def trained(self) -> tuple[str, ...]:
+        """The ids of the policies that learn. Assign it to freeze some or to thaw them."""
+        return self._trained
+
+    @trained.setter
+    def trained(self, ids: Iterable[str]) -> None:
+        if isinstance(ids, str) or not isinstance(ids, Iterable):
+            raise TypeError(f"The policies to train must be a list of ids, not {ids!r}.")
+        wanted = list(ids)
+        for policy_id in wanted:
+            self.check_id(policy_id)
+            if not (member := self.roster.members[policy_id]).learns:
+                raise ValueError(
+                    f"{policy_id!r} is a {member.cls.__name__}, which cannot be trained."
+                )
+        self._trained = tuple(policy_id for policy_id in self.serials if policy_id in wanted)
+        self.revision += 1
+
+    def seats(self) -> dict[str, list[Any]]:
+        return mappings.seats(self._mapping, self.agents)
+
+    def is_mapped(self, policy_id: str) -> bool:
+        both = self._mapping, self._eval_mapping
+        return any(policy_id in mappings.seats(mapping, self.agents) for mapping in both)
+
+    def check_seat(self, policy_id: str, agent: Any) -> None:
+        if policy_id not in self.serials:
+            raise ValueError(
+                f"The mapping gives {agent!r} the policy {policy_id!r}, but there are only "
+                f"{list(self.ids)}. Add it, or change the mapping."
+                + suggestion(str(policy_id), self.ids)
+            )
+        for name in ("observation_space", "action_space"):
+            own, needed = self.peek(policy_id, name), getattr(self, name)[self.agents.index(agent)]
+            if own is not None and own != needed:
+                raise ValueError(
+                    f"The policy {policy_id!r} cannot play {agent!r}: its {name} is {own}, and the "
+                    f"agent's is {needed}. Give that agent a policy of its own."
+                )
+
+    def _checked(self, mapping: Any, name: str) -> Any:
+        mapping = mappings.checked(mapping, self.agents, name)
+        for policy_id, agents in mappings.seats(mapping, self.agents).items():
+            for agent in agents:
+                self.check_seat(policy_id, agent)
+        self.revision += 1
+        return mapping
+
+    # Hyperparameters: "lr" is that of every trained policy, and "ID/lr" that of one
+
+    def holders(self, name: str) -> tuple[list[str], str]:
+        roster = vars(self).get("_modules", {}).get("roster")
+        if roster is None or "_trained" not in vars(self):
+            return [], name
+        policy_id, slash, field = name.rpartition("/")
+        ids = [policy_id] if slash and policy_id in self.serials else () if slash else self._trained
+        return [each for each in ids if field in roster.members[each].cls.hyperparameters], field
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_modules", ()):
+            return self._modules[name]
+        holders, field = self.holders(name)
+        if not holders:
+            raise AttributeError(f"Neither this set nor a policy that it trains has {name!r}.")
+        return self.peek(holders[0], field)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        holders, field = self.holders(name)
+        for policy_id in holders:
+            self.roster.assign(policy_id, field, value)
+        if not holders:
+            super().__setattr__(name, value)
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            f"{policy_id}/{name}": self.peek(policy_id, name)
+            for policy_id in self.serials
+            for name in self.roster.members[policy_id].cls.hyperparameters
+        }
+
+    # What a trainer calls
+
+    @property
+    def gradient_steps(self) -> int:
+        """Of all policies, while they were members."""
+        return self._past_steps + sum(self.peek(name, "gradient_steps") for name in self.serials)
+
+    @gradient_steps.setter
+    def gradient_steps(self, value: int) -> None:
+        self._past_steps = value
+
+    @property
+    def supports(self) -> Supports:  # type: ignore[override]
+        members = self.roster.members.values() if "roster" in self._modules else ()
+        return Supports(exact_resume=all(member.cls.supports.exact_resume for member in members))
+
+    def make_buffer(self, num_envs: int) -> PolicyBuffers:  # type: ignore[override]
+        return PolicyBuffers(self, check_count("num_envs", num_envs))
+
+    def update(self, buffer: Any) -> dict[str, float]:
+        """Update each trained policy that has data in `buffer`, a set of buffers by id."""
+        losses = {}
+        for policy_id in [each for each in buffer if each in self._trained]:
+            if len(buffer[policy_id]):
+                try:
+                    metrics = self.roster.get(policy_id).update(buffer[policy_id])
+                except Exception as error:
+                    error.add_note(f"In the update of the policy {policy_id!r}.")
+                    raise
+                losses.update({f"{policy_id}/{name}": value for name, value in metrics.items()})
+        return losses
+
+    def evaluator(self, deterministic: bool = True, seed: int = 0) -> Any:
+        return Evaluators(self, deterministic, seed)
+
+    def act(self, *arguments: Any, **keywords: Any) -> Any:
+        raise TypeError(f"Ask one of the policies, as in policy[{self.ids[0]!r}].act(obs).")
+
+    forward = decide = act
+
+    def refresh(self) -> None:
+        for policy in self.roster.children():
+            policy.refresh()
+
+    def capture_report(self) -> dict[str, str]:
+        return {
+            f"{policy_id}/{step}": report
+            for policy_id in self.in_memory
+            for step, report in self.roster.members[policy_id].policy.capture_report().items()
+        }
+
+    def recipe(self) -> dict[str, Any]:
+        return saving.describe(self)
+
+    def _save_state(self) -> dict[str, Any]:
+        return saving.pack(self)
+
+    def _load_state(self, tree: dict[str, Any]) -> None:
+        saving.unpack(self, tree)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_collectors": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_collectors": weakref.WeakSet()})
+
+
+class Evaluators:
+    """Stands in for a set in a collector: the live weights, its own noise, and no effects."""
+
+    def __init__(self, policies: MultiAgentPolicy, deterministic: bool, seed: int) -> None:
+        self.policies, self.deterministic = policies, deterministic
+        self.reseed(seed)
+
+    def reseed(self, seed: int) -> None:
+        self.rng = np.random.default_rng(seed)
+
+    def get(self, policy_id: str) -> Any:
+        roster = self.policies.roster
+        policy, kept = roster.get(policy_id), roster.members[policy_id].evaluators
+        if self.deterministic not in kept:
+            kept[self.deterministic] = policy.evaluator(self.deterministic)
+        # Seeded for each use, so that it makes no difference whether it was on disk meanwhile.
+        kept[self.deterministic].reseed(int(self.rng.integers(2**31)))
+        return kept[self.deterministic]
+
+
+def own_id(agent: Any) -> str:
+    """The id of the policy that is named after an agent."""
+    return str(agent).replace(".", "_").replace("/", "_")
+
+
+def have_equal_spaces(*groups: Any) -> bool:
+    return all(space == group[0] for group in groups for space in group)

@@ -1,0 +1,129 @@
+"""Self-play: one learner against a pool of frozen snapshots of itself."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rlkit import checkpoint
+from rlkit.data.collecting.options import check_count
+from rlkit.multiagent.stats import AgentEpisode
+
+if TYPE_CHECKING:
+    from rlkit.multiagent.policy import MultiAgentPolicy
+
+_RULES = ("latest", "uniform", "losses")
+_MEMORY = 0.99
+"""What is left of an opponent's record after each further game against it."""
+
+
+@checkpoint.register
+class SelfPlay:
+    """A `policy_mapping`: the learner takes a random seat, and one opponent all the others.
+
+    Args:
+        every: Steps between snapshots. Until the first, the learner plays itself.
+        opponent: Which snapshot to play: the "latest", any ("uniform"), or in proportion to the
+            learner's recent "losses" against each.
+        pool_size: How many snapshots are kept. The oldest goes first.
+        mirror: The share of episodes in which the learner takes every seat.
+        learner: The id of the policy that learns.
+    """
+
+    def __init__(
+        self,
+        every: int = 10_000,
+        opponent: str = "uniform",
+        pool_size: int = 20,
+        mirror: float = 0.0,
+        learner: str = "shared",
+    ) -> None:
+        if opponent not in _RULES:
+            raise ValueError(f"opponent is {opponent!r}. Choose from {', '.join(_RULES)}.")
+        if not isinstance(mirror, int | float) or not 0 <= mirror <= 1:
+            raise ValueError(f"mirror is {mirror!r}. Give a share between 0 and 1.")
+        self.every = check_count("every", every)
+        self.pool_size = check_count("pool_size", pool_size)
+        self.opponent, self.mirror, self.learner = opponent, float(mirror), learner
+        self.pool: dict[str, tuple[float, float]] = {}
+        """For each snapshot, oldest first: the learner's recent losses and games against it."""
+        self.snapshots = 0
+
+    def chances(self) -> dict[str, float]:
+        """How likely each snapshot is to be the opponent."""
+        if self.opponent == "losses":
+            # One loss in two games is assumed, so that no snapshot's chance is ever zero.
+            weights = [(lost + 1) / (games + 2) for lost, games in self.pool.values()]
+        else:
+            weights = [float(self.opponent == "uniform")] * (len(self.pool) - 1) + [1.0]
+        total = sum(weights)
+        return {name: weight / total for name, weight in zip(self.pool, weights, strict=False)}
+
+    def assign(self, count: int, rng: np.random.Generator) -> list[str]:
+        """A policy for each of `count` seats."""
+        if not self.pool or rng.random() < self.mirror:
+            return [self.learner] * count
+        left = rng.random()
+        for opponent, chance in self.chances().items():  # noqa: B007
+            if (left := left - chance) < 0:
+                break
+        seats = [opponent] * count
+        seats[rng.integers(count)] = self.learner
+        return seats
+
+    def judge(self, episode: AgentEpisode) -> dict[str, float]:
+        """The metrics of a finished game, which the highest return wins."""
+        own, others = [], []
+        for agent, policy_id in episode.policies.items():
+            score = episode.returns.get(agent, 0.0)
+            if policy_id == self.learner:
+                own.append(score)
+            else:
+                others.append((score, policy_id))
+        if not own or not others:
+            return {}
+        best, opponent = max(others)
+        won, lost = float(max(own) > best), float(max(own) < best)
+        return {
+            "self_play/win_rate": won,
+            "self_play/loss_rate": lost,
+            f"self_play/{opponent}/win_rate": won,
+            f"self_play/{opponent}/loss_rate": lost,
+        }
+
+    def advance(
+        self,
+        policies: "MultiAgentPolicy",
+        metrics: Sequence[Mapping[str, np.ndarray]],
+        steps_before: int,
+        steps: int,
+    ) -> None:
+        """After an iteration: note how its games went, and take a snapshot if one is due."""
+        for name, (lost, games) in self.pool.items():
+            for each in metrics:
+                for loss in each.get(f"self_play/{name}/loss_rate", ()):
+                    lost, games = _MEMORY * lost + float(loss), _MEMORY * games + 1
+            self.pool[name] = lost, games
+        if self.opponent == "losses":
+            policies.revision += 1
+        if steps_before // self.every == steps // self.every:
+            return
+        self.snapshots += 1
+        while policies.knows(name := f"{self.learner}_v{self.snapshots}"):
+            self.snapshots += 1
+        snapshot = copy.deepcopy(policies[self.learner])
+        # Or every snapshot would draw the noise that the learner is about to draw.
+        snapshot.acting_noise.manual_seed(policies.seed_for(name))
+        policies.add(name, snapshot, train=False)
+        self.pool[name] = 0.0, 0.0
+        while len(self.pool) > self.pool_size:
+            del self.pool[oldest := next(iter(self.pool))]
+            if not policies.is_mapped(oldest):
+                policies.remove(oldest)
+
+    def _after_load(self) -> None:
+        SelfPlay(self.every, self.opponent, self.pool_size, self.mirror, self.learner)
+
+    def __repr__(self) -> str:
+        return f"SelfPlay(every={self.every}, opponent={self.opponent!r}, {len(self.pool)} in pool)"

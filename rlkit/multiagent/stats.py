@@ -1,0 +1,33 @@
+"""What a collector of many agents reports, and how its hooks see an episode."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlkit.data import Batch, CollectStats, Episode
+
+
+class AgentStats(CollectStats):
+    """`returns` are summed over the agents; `metrics` has them by agent and by policy."""
+
+    __slots__ = ("n_agent_steps",)
+
+    def __init__(self, *arguments: Any, n_agent_steps: int) -> None:
+        super().__init__(*arguments)
+        self.n_agent_steps = n_agent_steps
+
+
+@dataclass(eq=False)
+class AgentEpisode(Episode):
+    """`obs`, `act`, `rew` and `info` are dicts by agent, of those that the last step concerned."""
+
+    rng: np.random.Generator = field(default_factory=np.random.default_rng)
+    """For a mapping that draws at random. It is seeded and saved with the run."""
+    policies: dict[Any, str] = field(default_factory=dict)
+    returns: dict[Any, float] = field(default_factory=dict)
+    """So far, of each agent that has appeared."""
+    agent: Any = None
+    """During `on_trajectory`: whose trajectory it is."""
+    trajectories: dict[Any, Batch] = field(default_factory=dict)
+    """During `on_trajectory`: every agent's, over the same steps, before any edit."""

@@ -1,0 +1,201 @@
+"""One agent's passage through one episode, and the columns made from many such streams."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlkit.data.collecting.faults import mask_fault
+from rlkit.data.collecting.rows import check_rows, join_rows, put_rows, take_rows, zero_rows
+from rlkit.env.agents import Event
+from rlkit.env.rows import split_actions, stack_infos
+from rlkit.errors import NonFiniteError
+from rlkit.spaces import ActionCodec, Columns, Fault, ObservationCodec, stack, take
+
+
+class Stream:
+    """Between acting and its next event, `move` holds the first half of a transition."""
+
+    __slots__ = (
+        *("agent", "env", "global_state", "info", "mask", "move", "obs", "policy_id"),
+        *("previous", "ring", "state", "steps"),
+    )
+
+    def __init__(self, env: int, agent: int, ring: int, policy_id: str) -> None:
+        self.env, self.agent, self.ring, self.policy_id = env, agent, ring, policy_id
+        self.obs: Any = None
+        self.info: Any = None
+        self.mask: np.ndarray | None = None
+        self.global_state: Any = None
+        self.state: Any = None
+        self.previous: tuple[Any, float] | None = None
+        self.move: tuple[Any, Columns] | None = None
+        """Its own action, and the further columns of the decision with a first axis of 1."""
+        self.steps = 0
+
+
+class Layout:
+    """How the agents that one policy plays observe and act."""
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        observations: ObservationCodec | None,
+        actions: ActionCodec | None,
+        state_space: Any,
+        reads_previous: bool,
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.observations, self.actions = observations, actions
+        self.masks = actions if actions is not None and actions.mask_size else None
+        self.states = None if state_space is None else ObservationCodec(state_space)
+        self.reads_previous = reads_previous
+
+
+class StreamError(Exception):
+    """A fault in the event of one stream, which the collector puts into words."""
+
+    def __init__(self, stream: Stream, fault: Fault) -> None:
+        super().__init__(fault.message)
+        self.stream, self.fault = stream, fault
+
+    def explained(self, agent: Any, step: int) -> ValueError:
+        kind = NonFiniteError if self.fault.non_finite else ValueError
+        return kind(
+            f"env {self.stream.env} returned {self.fault.message} for {agent!r} at step {step} of "
+            "its episode. That step was not stored and no weights were changed; the next collect "
+            "restarts the open episodes."
+        )
+
+
+def read_events(
+    layout: Layout, streams: Sequence[Stream], events: Sequence[Event]
+) -> dict[str, Columns]:
+    """The second halves of transitions, checked: what those events say, as columns."""
+    _, observed, rewards, terminated, truncated, infos, states = zip(*events, strict=True)
+    if not math.isfinite(sum(rewards)):
+        for stream, reward in zip(streams, rewards, strict=True):
+            if not math.isfinite(reward):
+                raise StreamError(stream, Fault(0, f"reward {reward}", non_finite=True))
+    obs = stack(observed, layout.observation_space)
+    if layout.observations is not None and (fault := layout.observations.find_fault(obs)):
+        raise StreamError(streams[fault.row], fault)
+    info = stack_infos([each or {} for each in infos]) if any(infos) else {}
+    rows = {
+        "obs_next": obs,
+        "rew": np.array(rewards),
+        "terminated": np.array(terminated),
+        "truncated": np.array(truncated),
+        "info": info,
+    }
+    if layout.states is not None:
+        rows["global_state_next"] = stack(states, layout.states.space)
+        if fault := layout.states.find_fault(rows["global_state_next"]):
+            raise StreamError(streams[fault.row], fault._replace(message=_of_state(fault)))
+    if layout.masks is not None:
+        mask = layout.masks.find_mask(obs, info)
+        if mask is None and any(stream.mask is not None for stream in streams):
+            mask = np.ones((len(streams), layout.masks.mask_size), bool)
+        while mask is not None and (row := layout.masks.find_blocked(mask)) is not None:
+            if not (terminated[row] or truncated[row]):
+                raise StreamError(streams[row], mask_fault(row))
+            # An agent that is not on turn is shown no legal move, but may still have a future.
+            mask = put_rows(mask, np.array([row]), np.ones_like(mask[:1]), len(mask))
+        if mask is not None:
+            rows["mask_next"] = mask
+    return rows
+
+
+def _of_state(fault: Fault) -> str:
+    return f"a global state with {fault.message}"
+
+
+def first_halves(
+    layout: Layout, streams: Sequence[Stream], masked: bool, with_previous: bool
+) -> dict[str, Columns]:
+    """What the streams saw and did when they last acted."""
+    acts, extras = zip(*[stream.move for stream in streams], strict=True)  # type: ignore[misc]
+    rows = {"obs": observations(layout, streams), "act": stack(acts)}
+    if any(extras):
+        rows.update(join_rows(extras))
+    if masked:
+        rows["mask"] = masks(layout, streams, always=True)
+    if layout.states is not None:
+        rows["global_state"] = stack([s.global_state for s in streams], layout.states.space)
+    if with_previous:
+        zeros = zero_rows(take(rows["act"], slice(1)), slice(None))
+        rows["prev_act"], rows["prev_rew"] = _previous(streams, take(zeros, 0))
+    return rows
+
+
+def observations(layout: Layout, streams: Sequence[Stream]) -> Columns:
+    return stack([stream.obs for stream in streams], layout.observation_space)
+
+
+def masks(layout: Layout, streams: Sequence[Stream], always: bool = False) -> np.ndarray | None:
+    given = [stream.mask for stream in streams if stream.mask is not None]
+    if len(given) == len(streams):
+        return np.array(given)
+    if layout.masks is None or not (given or always):
+        return None
+    anything = np.ones(layout.masks.mask_size, bool)
+    return np.array([anything if stream.mask is None else stream.mask for stream in streams])
+
+
+def decide(
+    policy: Any, layout: Layout, streams: Sequence[Stream], exploration_noise: bool
+) -> list[Any]:
+    """One forward pass for all these streams. Returns their env actions."""
+    infos = [stream.info for stream in streams]
+    info = stack_infos([each or {} for each in infos]) if any(infos) else {}
+    info["env_id"] = np.array([stream.env for stream in streams])
+    previous = None
+    if layout.reads_previous and (known := next((s.previous for s in streams if s.previous), None)):
+        zeros = zero_rows(stack([known[0]]), slice(None))
+        previous = _previous(streams, take(zeros, 0))
+    act, env_act, state, columns = policy.decide(
+        observations(layout, streams),
+        info,
+        masks(layout, streams),
+        _joined_state(streams),
+        previous,
+        exploration_noise,
+    )
+    check_rows(state, len(streams))
+    for row, stream in enumerate(streams):
+        stream.move = take(act, row), columns and take(columns, slice(row, row + 1))
+        stream.state = None if state is None else take_rows(state, np.array([row]))
+    return split_actions(env_act, layout.action_space)
+
+
+def act_randomly(
+    policy: Any, layout: Layout, streams: Sequence[Stream], rng: np.random.Generator
+) -> list[Any]:
+    if layout.actions is None:
+        raise TypeError(f"Random actions cannot be drawn from {layout.action_space}.")
+    env_act = layout.actions.sample(rng, len(streams), masks(layout, streams))
+    act = policy.map_action_inverse(env_act)
+    for row, stream in enumerate(streams):
+        stream.move = take(act, row), {}
+    return split_actions(env_act, layout.action_space)
+
+
+def _previous(streams: Sequence[Stream], no_action: Any) -> tuple[Columns, np.ndarray]:
+    acts, rewards = zip(*[s.previous or (no_action, 0.0) for s in streams], strict=True)
+    return stack(acts), np.array(rewards)
+
+
+def _joined_state(streams: Sequence[Stream]) -> Any:
+    """The streams' recurrent states, which are zero for those that have not yet acted."""
+    known = [row for row, stream in enumerate(streams) if stream.state is not None]
+    if not known:
+        return None
+    states = [streams[row].state for row in known]
+    if type(states[0]) is dict and all(type(part) is np.ndarray for part in states[0].values()):
+        return put_rows(None, np.array(known), join_rows(states), len(streams))
+    joined = None
+    for row, state in zip(known, states, strict=True):
+        joined = put_rows(joined, np.array([row]), state, len(streams))
+    return joined
