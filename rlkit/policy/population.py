@@ -152,6 +152,8 @@ class Population:
                 f"{type(policy).__name__}'s members act through its Actor alone, so they would "
                 "skip your forward, map_action, exploration_noise or hook. Wrap the env instead."
             )
+        if "env_id" not in info:
+            raise ValueError("Members are seated by info['env_id']. Keep it in preprocess_fn.")
         size = sum(weight.numel() for weight in searched(policy.actor).values())
         if self._noise is None or self._noise.shape[1] != size:
             self._noise = np.stack([noise(member, size) for member in self.playing.tolist()])

@@ -176,6 +176,8 @@ def test_mistakes_are_named():
         scored(policy, [1, np.nan])
     with pytest.raises(ValueError, match="one return per member"):
         scored(policy, [1] * 5)
+    with pytest.raises(ValueError, match="Keep it in preprocess_fn"):
+        policy.decide(np.zeros((1, 2), np.float32), {}, None, None, None, False)
     policy.map_action = lambda act: act
     with pytest.raises(TypeError, match="skip your forward, map_action"):
         collector.collect(n_step=4)
