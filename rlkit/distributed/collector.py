@@ -12,7 +12,7 @@ from rlkit.data import CollectStats
 from rlkit.data.collecting.hooks import HookCaller
 from rlkit.data.collecting.tally import Tally
 from rlkit.distributed import jobs, weights
-from rlkit.distributed.fragments import Fragment, join_stats, store
+from rlkit.distributed.fragments import Fragment, joined_fields, store
 from rlkit.distributed.pool import Call
 from rlkit.distributed.shipping import pack_code
 from rlkit.distributed.worker import Order, RolloutWorker
@@ -68,16 +68,18 @@ class WorkerCollector:
             )
         if workers.lessons:
             raise ValueError("These workers already sample for another collector. Start new ones.")
-        self.policy, self.env, self.env_num = policy, workers, len(workers)
+        self.policy: Any = policy
+        self.env, self.env_num = workers, len(workers)
         self.fragment_steps = checks.optional_count("fragment_steps", fragment_steps)
         self.background = checks.flag("background", background)
         self.preprocess_fn = options.get("preprocess_fn")
+        self.clip_rewards = options.get("clip_rewards")
         self.buffer = buffer
         if checks.flag("worker_priorities", worker_priorities):
             self._job_class = jobs.PrioritizedTransitions
         self._job = self._job_class(policy, options, exploration_spread)
         if self.background and self._job.learns_from_rows:
-            _prepare_for_lag(policy)
+            self._prepare_for_lag()
         self.collect_step = self.collect_episode = self._next_id = 0
         self.collect_time = 0.0
         self._latest: list[int | None] = [None] * workers.num_workers
@@ -175,6 +177,16 @@ class WorkerCollector:
             "lag": sum(lags) / len(lags) if lags else 0.0,
         }
 
+    def _prepare_for_lag(self) -> None:
+        if self.policy.on_policy:
+            if not getattr(self.policy, "corrects_lag", False):
+                raise ValueError(
+                    f"{type(self.policy).__name__} takes its data to come from its present "
+                    "weights, but fragments sampled in the background come from older ones. "
+                    "Leave background off, or use 'impala' or 'ppo', which correct for the lag."
+                )
+            self.policy.stores_log_prob = True
+
     def _steps_per_env(self, n_step: int) -> int:
         return self.fragment_steps or -(-n_step // self.env_num)
 
@@ -182,14 +194,13 @@ class WorkerCollector:
         return pack_code((weights.on_cpu(self.policy), self._job), "the policy")[0]
 
     def _weights(self) -> weights.Weights:
-        if (layout := weights.layout(self.policy)) != self._layout:
+        if weights.layout(self.policy) != self._layout:
             self.policy.refresh()
             packed = self._pack_policy()
             self._drop_fragments()
             self.env.lessons["join"] = (packed,)
             self.env.pool.call("replace_policy", packed)
-            layout = weights.layout(self.policy)
-        self._layout = layout
+            self._layout = weights.layout(self.policy)
         return weights.pack(self.policy, self._job.unneeded)
 
     def _order(self, worker: int, present: weights.Weights, amount: Any) -> Call:
@@ -234,7 +245,7 @@ class WorkerCollector:
     def _count(self, fragments: list[Fragment], started: float) -> CollectStats:
         for fragment in fragments:
             self._store(fragment)
-        stats = join_stats([fragment.stats for fragment in fragments], perf_counter() - started)
+        stats = self._join([fragment.stats for fragment in fragments], perf_counter() - started)
         self.collect_step += stats.n_collected_steps
         self.collect_episode += stats.n_collected_episodes
         self.collect_time += stats.collect_time
@@ -247,12 +258,18 @@ class WorkerCollector:
         first, count = self.env.first_envs[worker], self.env.env_counts[worker]
         latest, self._latest[worker] = self._latest[worker], None
         if self.buffer is not None:
-            for rows in fragment.rows:
-                # A fragment was lost on the way, or its worker is new.
-                if latest is None or fragment.follows != latest:
-                    self.buffer.cut(np.arange(first, first + count))
-                store(rows, self.buffer, first)
+            self._write(fragment, first, count, latest is not None and fragment.follows == latest)
         self._latest[worker] = fragment.id
+
+    def _write(self, fragment: Fragment, first: int, count: int, goes_on: bool) -> None:
+        """`goes_on` is false if a fragment was lost on the way, or the worker is new."""
+        if fragment.rows is not None:
+            if not goes_on:
+                self.buffer.cut(np.arange(first, first + count))
+            store(fragment.rows, self.buffer, first)
+
+    def _join(self, parts: list[Any], seconds: float) -> CollectStats:
+        return CollectStats(*joined_fields(parts, seconds))
 
     def _save_state(self) -> dict[str, Any]:
         return {
@@ -282,16 +299,3 @@ class WorkerCollector:
                 InexactResumeWarning,
                 stacklevel=2,
             )
-
-
-def _prepare_for_lag(policy: BasePolicy) -> None:
-    on_policy = [each for each in weights.policies_in(policy) if each.on_policy]
-    for each in reversed(on_policy):
-        if not getattr(each, "corrects_lag", False):
-            raise ValueError(
-                f"{type(each).__name__} takes its data to come from its present weights, but "
-                "fragments sampled in the background come from older ones. Leave background off, "
-                "or use 'impala' or 'ppo', which correct for the lag."
-            )
-    for each in on_policy:
-        each.stores_log_prob = True

@@ -38,10 +38,9 @@ class Fragment:
     stats: CollectStats
     statistics: list[RunningMeanStd]
     """For each normaliser, those of this fragment's observations alone."""
-    rows: list[Rows] = field(default_factory=list)
-    """One table for each of the learner's buffers."""
+    rows: Rows | None = None
     summary: Any = None
-    """What a worker that sends no rows has made of them, such as a gradient."""
+    """What comes in place of `rows`, such as a gradient or the rows of many policies."""
     notes: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
     """The calls that callbacks made to the trainer."""
 
@@ -96,13 +95,14 @@ def _view(columns: Columns, part: slice) -> Any:
     return columns[part]
 
 
-def join_stats(parts: list[CollectStats], seconds: float) -> CollectStats:
+def joined_fields(parts: list[CollectStats], seconds: float) -> tuple[Any, ...]:
+    """The arguments of one `CollectStats` that holds all of these."""
     ended = [stats for stats in parts if stats.n_collected_episodes]
     metrics: dict[str, list[float]] = {}
     for stats in parts:
         for name, values in stats.metrics.items():
             metrics.setdefault(name, []).extend(values.tolist())
-    return CollectStats(
+    return (
         sum(stats.n_collected_steps for stats in parts),
         sum(stats.n_collected_episodes for stats in ended),
         seconds,

@@ -8,7 +8,7 @@ import numpy as np
 from rlkit.data import CollectStats
 from rlkit.distributed import jobs, weights
 from rlkit.distributed.collector import WorkerCollector
-from rlkit.distributed.fragments import join_stats
+from rlkit.distributed.fragments import joined_fields
 from rlkit.distributed.worker import Place
 from rlkit.policy.population import Scores, play
 from rlkit.trainer.evaluation import collector_class
@@ -49,7 +49,8 @@ class Members(jobs.Transitions):
 
     def run(self, collector: Any, place: Place, amount: Any) -> jobs.Outcome:
         returns, stats = play(collector, amount.members)
-        return join_stats(stats, sum(each.collect_time for each in stats)), [], returns
+        seconds = sum(each.collect_time for each in stats)
+        return CollectStats(*joined_fields(stats, seconds)), None, returns
 
 
 class PopulationCollector(WorkerCollector):

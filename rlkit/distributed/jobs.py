@@ -16,7 +16,7 @@ _IDS_PER_RESTART = 2**40
 
 _LEVELS = ("epsilon", "action_noise")
 
-Outcome = tuple[CollectStats, list[Rows], Any]
+Outcome = tuple[CollectStats, Rows | None, Any]
 
 
 class Transitions:
@@ -65,7 +65,8 @@ class Transitions:
 
     def run(self, collector: Any, place: Place, amount: tuple[int, bool]) -> Outcome:
         stats = self.collect(collector, *amount)
-        return stats, [_numbered_for_the_run(collector.buffer.export(), place)], None
+        rows = collector.buffer.export()
+        return stats, rows._replace(columns=numbered_for_the_run(rows.columns, place)), None
 
 
 class PrioritizedTransitions(Transitions):
@@ -84,10 +85,10 @@ class PrioritizedTransitions(Transitions):
         self.stack_num = policy.frame_stack
 
     def run(self, collector: Any, place: Place, amount: tuple[int, bool]) -> Outcome:
-        stats, (rows,), _ = super().run(collector, place, amount)
+        stats, rows, _ = super().run(collector, place, amount)
         slots = collector.buffer.in_time_order()[0]
         priority = priorities(collector.policy, collector.buffer, slots)
-        return stats, [rows._replace(priority=priority)], None
+        return stats, rows and rows._replace(priority=priority), None
 
 
 class Gradient(Transitions):
@@ -106,15 +107,16 @@ class Gradient(Transitions):
     def run(self, collector: Any, place: Place, amount: tuple[int, bool]) -> Outcome:
         stats, buffer = self.collect(collector, *amount), collector.buffer
         if not len(buffer):  # the env may have kept every step out of learning
-            return stats, [], None
-        return stats, [], (*collector.policy.compute_gradient(buffer), buffer.has("mask"))
+            return stats, None, None
+        return stats, None, (*collector.policy.compute_gradient(buffer), buffer.has("mask"))
 
 
-def _numbered_for_the_run(rows: Rows, place: Place) -> Rows:
-    columns = rows.columns
-    if "env_id" in columns.get("info", ()):
-        columns["info"]["env_id"] += place.first_env
-    if "episode_id" in columns:
-        columns["episode_id"] *= place.num_workers
-        columns["episode_id"] += place.worker_index - 1 + place.restarts * _IDS_PER_RESTART
+def numbered_for_the_run(rows: dict[str, Any], place: Place) -> dict[str, Any]:
+    """With env and episode ids that no other worker has."""
+    rows = dict(rows)
+    if "env_id" in rows.get("info", ()):
+        rows["info"] = {**rows["info"], "env_id": rows["info"]["env_id"] + place.first_env}
+    if "episode_id" in rows:
+        offset = place.worker_index - 1 + place.restarts * _IDS_PER_RESTART
+        rows["episode_id"] = rows["episode_id"] * place.num_workers + offset
     return rows

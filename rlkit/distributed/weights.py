@@ -29,9 +29,13 @@ class Weights(NamedTuple):
     """In place of the tensors, for a worker that should have them already."""
 
 
+def named_policies(policy: nn.Module) -> dict[str, BasePolicy]:
+    """The policy itself, and any members, by their paths."""
+    return {name: each for name, each in policy.named_modules() if isinstance(each, BasePolicy)}
+
+
 def policies_in(policy: nn.Module) -> list[BasePolicy]:
-    """The policy itself, and any members."""
-    return [module for module in policy.modules() if isinstance(module, BasePolicy)]
+    return list(named_policies(policy).values())
 
 
 def normalizers_in(policy: nn.Module) -> list[Any]:

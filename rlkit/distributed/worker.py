@@ -3,6 +3,7 @@
 import random
 import traceback
 import warnings
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -58,6 +59,7 @@ class RolloutWorker:
         self.collector: Any = None
         self._job: Any = None
         self._latest: int | None = None
+        self._spare_noise: dict[str, Any] = {}
         self._trainer = TrainerStandIn(self)
 
     def open_envs(self, place: Place, packed: np.ndarray) -> None:
@@ -79,11 +81,7 @@ class RolloutWorker:
         """Take a policy, and the job that says what to do with it."""
         policy, self._job = unpack_code(packed, self._trainer)
         self._adopt(policy)
-        for number, each in enumerate(weights.policies_in(policy)):
-            seeds = derive_seeds(self._seed(1, number, each.seed), 3)
-            each.rng = np.random.default_rng(seeds[0])
-            each.acting_noise.manual_seed(seeds[1])
-            each.learning_noise.manual_seed(seeds[2])
+        self._set_noise({})
         self.collector = self._job.make_collector(policy, self.envs, self.place, self._seed(2))
         self._latest = None
 
@@ -91,6 +89,7 @@ class RolloutWorker:
         noise = self._noise()
         self._adopt(unpack_code(packed, self._trainer)[0])
         self._set_noise(noise)
+        self._spare_noise = {}
         self.collector.policy = self.policy
 
     def use_hooks(self, packed: np.ndarray) -> None:
@@ -155,21 +154,29 @@ class RolloutWorker:
             np.random.SeedSequence(None if place.seed is None else words).generate_state(1)[0]
         )
 
-    def _noise(self) -> list[Any]:
-        return [
-            [
-                each.rng,
-                each.acting_noise.get_state().numpy(),
-                each.learning_noise.get_state().numpy(),
-            ]
-            for each in weights.policies_in(self.policy)
-        ]
+    def _noise(self) -> dict[str, Any]:
+        """The generators of each policy in the tree, by its path."""
+        noise = dict(self._spare_noise)
+        for name, each in weights.named_policies(self.policy).items():
+            generators = each.acting_noise, each.learning_noise
+            noise[name] = [each.rng, *(generator.get_state().numpy() for generator in generators)]
+        return noise
 
-    def _set_noise(self, noise: list[Any]) -> None:
-        for each, states in zip(weights.policies_in(self.policy), noise, strict=True):
-            each.rng = states[0]
-            each.acting_noise.set_state(torch.from_numpy(states[1].copy()))
-            each.learning_noise.set_state(torch.from_numpy(states[2].copy()))
+    def _set_noise(self, noise: dict[str, Any]) -> None:
+        """A policy that has none in `noise` gets generators that no other worker's copy has."""
+        policies = weights.named_policies(self.policy)
+        for name, each in policies.items():
+            if name in noise:
+                each.rng, acting, learning = noise[name]
+                each.acting_noise.set_state(torch.from_numpy(acting.copy()))
+                each.learning_noise.set_state(torch.from_numpy(learning.copy()))
+            else:
+                seeds = derive_seeds(self._seed(1, zlib.crc32(name.encode())), 3)
+                each.rng = np.random.default_rng(seeds[0])
+                each.acting_noise.manual_seed(seeds[1])
+                each.learning_noise.manual_seed(seeds[2])
+        # A worker may be restored before it is sent the members that the run has gained.
+        self._spare_noise = {name: noise[name] for name in noise.keys() - policies.keys()}
 
 
 def answer(worker: RolloutWorker, request: Any, encode: Callable[[Any], bytes]) -> bytes:

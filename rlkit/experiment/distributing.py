@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlkit.distributed import RolloutWorkers, WorkerCollector
+from rlkit.distributed.agents import AgentCollector
 from rlkit.distributed.generations import PopulationCollector
 from rlkit.distributed.gradients import GradientCollector, Gradients
 from rlkit.experiment import options
+from rlkit.multiagent import MultiAgentPolicy
 from rlkit.trainer import checks
 
 FRAGMENT_STEPS = 32
@@ -42,6 +44,10 @@ def collector_for(policy: Any, workers: RolloutWorkers, settings: Mapping[str, A
         keywords.pop("fragment_steps", None)
         collector = GradientCollector(policy, workers, **keywords)
         return Gradients(collector, settings.get("iteration_steps"))
+    if isinstance(policy, MultiAgentPolicy):
+        return AgentCollector(
+            policy, workers, settings.get("count_steps_by") == "agent", **keywords
+        )
     cls = PopulationCollector if policy.evolves else WorkerCollector
     return cls(policy, workers, **keywords)
 

@@ -50,7 +50,8 @@ class Agents(Source):
                     *(self._until_due(buffers, name, *pace) for name, pace in replays.items()),
                 ]
             )
-            iteration.collect(collector, rounds * envs, warming or False)
+            # Workers hand over whole fragments, which may hold more than was asked for.
+            rounds = -(-iteration.collect(collector, rounds * envs, warming or False) // envs)
             left -= rounds
             for name, length in rollouts.items():
                 self.waited[name] += rounds

@@ -1,7 +1,6 @@
 """What must work on a cluster of two nodes. test_ray.py runs this where only 127.0.0.1 exists."""
 
 import os
-import socket
 import sys
 import time
 import warnings
@@ -66,9 +65,8 @@ def others_in_this_network():
 
 
 def main():
-    if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] or (
-        len(Path("/proc/net/route").read_text().splitlines()) > 1
-    ):
+    routes = Path("/proc/net/route").read_text().splitlines()[1:]
+    if routes or "RAY_TMPDIR" not in os.environ:
         sys.exit("Ray calls out by default. Run this under scripts/loopback-only.")
     ppo = {"rollout_steps": 16, "epochs": 2, "normalize_obs": True}
     with bandit_run("ppo", 2000, **ppo) as local:

@@ -69,7 +69,7 @@ def test_fragments_have_a_fixed_length_or_whole_episodes_and_unique_ids(whole_ep
     assert [each.worker_index for each in fragments] == [1, 2, 1, 2]
     assert [each.stats.n_collected_steps for each in fragments] == [2 * steps] * 4
     assert len({each.id for each in fragments}) == 4
-    assert fragments[0].rows[0].columns["terminated"][-2:].all() == whole_episodes
+    assert fragments[0].rows.columns["terminated"][-2:].all() == whole_episodes
 
 
 def test_episode_ids_are_unique_across_workers():

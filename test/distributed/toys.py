@@ -56,12 +56,12 @@ def small_policy(envs, cls=PPO, **settings):
 
 SMALL = {
     "ppo": {"rollout_steps": 8, "epochs": 2},
-    "pg": {},
+    "pg": {"rollout_steps": 8},
     "a2c": {"rollout_steps": 8},
     "a3c": {"rollout_steps": 8, "iteration_steps": 32},
     "impala": {"rollout_steps": 8},
-    "es": {"population_size": 6},
-    "ars": {"population_size": 6},
+    "es": {"population_size": 6, "horizon": 12},
+    "ars": {"population_size": 6, "horizon": 12},
 }
 REPLAY = {"learning_starts": 16, "train_every": 8, "batch_size": 8, "iteration_steps": 32}
 CONTINUOUS = ("sac", "ddpg", "td3", "apex-ddpg")
