@@ -1,19 +1,28 @@
 """PettingZoo envs behind the single-env interface, so that any vector env can host them.
 
-Both kinds of env come to look alike. A step takes `[(agent, action), ...]` and observes a list of
-events: what each agent learns now about its last action. Agents go by their position in
-`possible_agents`, and those whose event is not final act next.
+Both kinds of env come to look alike. A step takes the action of the agent on turn, or
+`[(agent, action), ...]`, and observes a list of events: what each agent learns now about its last
+action. Agents go by their position in `possible_agents`; those whose event is not final act next.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
+from rlkit.env.rows import detach
 from rlkit.env.state import has_hooks
 
 # (agent, obs, reward since its last action, terminated, truncated, info, global state)
 Event = tuple[int, Any, float, bool, bool, Any, Any]
+
+
+class Events(list[Event]):
+    """They share nothing with the env, so the host's general and slow copy has nothing to do."""
+
+    def __deepcopy__(self, memo: Any) -> "Events":
+        return self
 
 
 class AgentSpaces(spaces.Tuple):
@@ -84,14 +93,14 @@ class AgentEnv:
             raise TypeError(f"The reset of {self.env} did not return (observations, infos).")
         if _is_over(events):
             raise ValueError(f"{self.env} has no agent that can act after its reset.")
-        return events, {}
+        return Events(events), {}
 
-    def step(self, actions: Sequence[tuple[int, Any]]) -> tuple[Any, float, bool, bool, None]:
+    def step(self, actions: Any) -> tuple[Any, float, bool, bool, None]:
         if self._steps_left is not None:
             self._steps_left -= 1
         cut = self._steps_left == 0
         if self._takes_turns:
-            self.env.step(actions[0][1])
+            self.env.step(actions)
             events = self._turns(cut)
         else:
             named = {self._agents[number]: action for number, action in actions}
@@ -103,7 +112,13 @@ class AgentEnv:
                     "(observations, rewards, terminations, truncations, infos)."
                 )
             events = self._round(acted, *result, cut)  # type: ignore[call-arg]
-        return events, sum([event[2] for event in events], 0.0), _is_over(events), False, None
+        return (
+            Events(events),
+            sum([event[2] for event in events], 0.0),
+            _is_over(events),
+            False,
+            None,
+        )
 
     def _turns(self, cut: bool) -> list[Event]:
         """Run the turns in which finished agents only learn how it ended, up to a real one."""
@@ -173,10 +188,11 @@ class AgentEnv:
         except (TypeError, ValueError):
             raise TypeError(f"{agent!r} got the reward {reward!r}. Give one number.") from None
         state = self._state() if state is None else state
+        obs, info = _copy(obs), detach(info) if info else None
         return self._numbers[agent], obs, reward, bool(terminated), bool(truncated), info, state
 
     def _state(self) -> Any:
-        return self.env.state() if self._with_state else None
+        return _copy(self.env.state()) if self._with_state else None
 
     def render(self) -> Any:
         return self.env.render()
@@ -194,6 +210,14 @@ class _SelfSavingAgentEnv(AgentEnv):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.env.load_state_dict(state["env"])
         self._with_state, self._steps_left = state["episode"]
+
+
+def _copy(obs: Any) -> Any:
+    if type(obs) is np.ndarray and not obs.dtype.hasobject:
+        return obs.copy()
+    if type(obs) is dict:
+        return {key: _copy(part) for key, part in obs.items()}
+    return detach(obs, objects=True)
 
 
 def _is_over(events: list[Event]) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit.data.collecting.options import CollectOptions
 from rlkit.data.collecting.random_actions import codec_for
+from rlkit.data.collecting.rows import take_rows
 from rlkit.env.agents import Event
 from rlkit.env.rows import RESTARTED
 from rlkit.multiagent import mapping as mappings
@@ -26,6 +27,7 @@ class Arena:
     def __init__(self, envs: Any, options: CollectOptions, rngs: list[np.random.Generator]) -> None:
         self.envs, self.options = envs, options
         self.agents = envs.single_action_space.agents
+        self.takes_turns = envs.single_action_space.takes_turns
         *self.rngs, self.action_rng = rngs
         self.games: list[Game | None] = [None] * len(envs)
         self.recorder = Recorder(self.agents)
@@ -108,7 +110,8 @@ class Arena:
             self.follow()  # A hook may have changed the policies.
         games: list[Any] = [self.games[env] for env in envs]
         actions = self._decide(games)
-        _, results = self.envs._step([actions[env] for env in envs], envs)
+        moves = [actions[env][0][1] if self.takes_turns else actions[env] for env in envs]
+        _, results = self.envs._step(moves, envs)
         if lost := [
             env for env, r in zip(envs, results, strict=True) if r[4] and RESTARTED in r[4]
         ]:
@@ -138,10 +141,8 @@ class Arena:
                 groups.setdefault(stream.policy_id, []).append(stream)
         for policy_id, streams in groups.items():
             layout, policy = self._layout(streams[0]), self.actors.get(policy_id)
-            if policy_id in self.random:
-                chosen = stream_rows.act_randomly(policy, layout, streams, self.action_rng)
-            else:
-                chosen = stream_rows.decide(policy, layout, streams, self.exploration_noise)
+            random = self.action_rng if policy_id in self.random else None
+            chosen = stream_rows.decide(policy, layout, streams, self.exploration_noise, random)
             for stream, action in zip(streams, chosen, strict=True):
                 actions[stream.env].append((stream.agent, action))
         return actions
@@ -157,7 +158,7 @@ class Arena:
                 policy.observation_codec,
                 codec_for(action_space),
                 getattr(policy, "state_space", None) if self.recorder.learns else None,
-                policy.reads_previous,
+                policy.reads_previous or self.options.stores_previous,
             )
         return layout
 
@@ -184,9 +185,10 @@ class Arena:
         episode, routed = game.episode, []
         game.acting = []
         if self.hooks.follows_episodes:
-            episode.obs, episode.rew, episode.info = (
-                {self.agents[event[0]]: event[field] for event in events} for field in (1, 2, 5)
-            )
+            named = [(self.agents[event[0]], event) for event in events]
+            episode.obs = {agent: event[1] for agent, event in named}
+            episode.rew = {agent: event[2] for agent, event in named}
+            episode.info = {agent: event[5] or {} for agent, event in named}
         for event in events:
             number, obs, reward, terminated, truncated = event[:5]
             agent, stream = self.agents[number], game.streams.get(number)
@@ -217,27 +219,39 @@ class Arena:
         if options.clip_rewards is not None:
             seen["rew"] = options.clip(seen["rew"])
         mask = seen.get("mask_next")
-        moved = [row for row, stream in enumerate(streams) if stream.move is not None]
-        with_previous = layout.reads_previous or options.stores_previous
-        if moved and self.recorder.wants(streams[0].policy_id):
-            movers = [streams[row] for row in moved]
-            rows = stream_rows.first_halves(layout, movers, mask is not None, with_previous)
-            rows.update(seen if len(moved) == len(streams) else take(seen, np.array(moved)))
-            rows["info"] = {**rows["info"], "env_id": np.array([s.env for s in movers])}
-            games: list[Any] = [self.games[stream.env] for stream in movers]
-            if "episode_id" in options.extra_columns:
-                rows["episode_id"] = np.array([game.episode.id for game in games])
-            if "step_index" in options.extra_columns:
-                rows["step_index"] = np.array([stream.steps for stream in movers])
-            self.recorder.record(movers, games, rows)
+        # Agents that wait for their turn may have acted in different batches.
+        batches: dict[int, list[int]] = {}
+        for row, stream in enumerate(streams):
+            if stream.move is not None:
+                batches.setdefault(id(stream.move[0]), []).append(row)
+        if batches and self.recorder.wants(streams[0].policy_id):
+            for moved in batches.values():
+                after = seen if len(moved) == len(streams) else take_rows(seen, np.array(moved))
+                self._record([streams[row] for row in moved], after)
         for row, (stream, event) in enumerate(zip(streams, events, strict=True)):
             if stream.move is not None:
-                if with_previous:
-                    stream.previous = stream.move[0], float(seen["rew"][row])
+                if layout.keeps_previous:
+                    batch, position = stream.move
+                    stream.previous = take(batch["act"], position), float(seen["rew"][row])
                 stream.move = None
                 stream.steps += 1
             stream.obs, stream.info, stream.global_state = event[1], event[5], event[6]
             stream.mask = None if mask is None else mask[row]
+
+    def _record(self, streams: list[Any], after: dict[str, Any]) -> None:
+        """Join the two halves of transitions whose first halves come from one batch."""
+        rows = take_rows(streams[0].move[0], np.array([stream.move[1] for stream in streams]))
+        rows.update(after)
+        rows["info"] = {**rows["info"], "env_id": np.array([stream.env for stream in streams])}
+        if ("mask" in rows) != ("mask_next" in rows):
+            anything = np.ones_like(rows.get("mask", rows.get("mask_next")))
+            rows = {"mask": anything, "mask_next": anything, **rows}
+        games: list[Any] = [self.games[stream.env] for stream in streams]
+        if "episode_id" in self.options.extra_columns:
+            rows["episode_id"] = np.array([game.episode.id for game in games])
+        if "step_index" in self.options.extra_columns:
+            rows["step_index"] = np.array([stream.steps for stream in streams])
+        self.recorder.record(streams, games, rows)
 
     def _finish(self, game: Game) -> int:
         episode = game.episode

@@ -30,8 +30,8 @@ class Stream:
         self.global_state: Any = None
         self.state: Any = None
         self.previous: tuple[Any, float] | None = None
-        self.move: tuple[Any, Columns] | None = None
-        """Its own action, and the further columns of the decision with a first axis of 1."""
+        self.move: tuple[dict[str, Columns], int] | None = None
+        """The columns of the batch in which it acted, and its row there."""
         self.steps = 0
 
 
@@ -45,13 +45,13 @@ class Layout:
         observations: ObservationCodec | None,
         actions: ActionCodec | None,
         state_space: Any,
-        reads_previous: bool,
+        keeps_previous: bool,
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.observations, self.actions = observations, actions
         self.masks = actions if actions is not None and actions.mask_size else None
         self.states = None if state_space is None else ObservationCodec(state_space)
-        self.reads_previous = reads_previous
+        self.keeps_previous = keeps_previous
 
 
 class StreamError(Exception):
@@ -112,73 +112,58 @@ def _of_state(fault: Fault) -> str:
     return f"a global state with {fault.message}"
 
 
-def first_halves(
-    layout: Layout, streams: Sequence[Stream], masked: bool, with_previous: bool
-) -> dict[str, Columns]:
-    """What the streams saw and did when they last acted."""
-    acts, extras = zip(*[stream.move for stream in streams], strict=True)  # type: ignore[misc]
-    rows = {"obs": observations(layout, streams), "act": stack(acts)}
-    if any(extras):
-        rows.update(join_rows(extras))
-    if masked:
-        rows["mask"] = masks(layout, streams, always=True)
-    if layout.states is not None:
-        rows["global_state"] = stack([s.global_state for s in streams], layout.states.space)
-    if with_previous:
-        zeros = zero_rows(take(rows["act"], slice(1)), slice(None))
-        rows["prev_act"], rows["prev_rew"] = _previous(streams, take(zeros, 0))
-    return rows
-
-
-def observations(layout: Layout, streams: Sequence[Stream]) -> Columns:
-    return stack([stream.obs for stream in streams], layout.observation_space)
-
-
-def masks(layout: Layout, streams: Sequence[Stream], always: bool = False) -> np.ndarray | None:
+def masks(streams: Sequence[Stream]) -> np.ndarray | None:
     given = [stream.mask for stream in streams if stream.mask is not None]
     if len(given) == len(streams):
         return np.array(given)
-    if layout.masks is None or not (given or always):
+    if not given:
         return None
-    anything = np.ones(layout.masks.mask_size, bool)
+    anything = np.ones_like(given[0])
     return np.array([anything if stream.mask is None else stream.mask for stream in streams])
 
 
 def decide(
-    policy: Any, layout: Layout, streams: Sequence[Stream], exploration_noise: bool
+    policy: Any,
+    layout: Layout,
+    streams: Sequence[Stream],
+    exploration_noise: bool,
+    random: np.random.Generator | None,
 ) -> list[Any]:
-    """One forward pass for all these streams. Returns their env actions."""
-    infos = [stream.info for stream in streams]
-    info = stack_infos([each or {} for each in infos]) if any(infos) else {}
-    info["env_id"] = np.array([stream.env for stream in streams])
-    previous = None
-    if layout.reads_previous and (known := next((s.previous for s in streams if s.previous), None)):
-        zeros = zero_rows(stack([known[0]]), slice(None))
-        previous = _previous(streams, take(zeros, 0))
-    act, env_act, state, columns = policy.decide(
-        observations(layout, streams),
-        info,
-        masks(layout, streams),
-        _joined_state(streams),
-        previous,
-        exploration_noise,
-    )
-    check_rows(state, len(streams))
-    for row, stream in enumerate(streams):
-        stream.move = take(act, row), columns and take(columns, slice(row, row + 1))
-        stream.state = None if state is None else take_rows(state, np.array([row]))
-    return split_actions(env_act, layout.action_space)
-
-
-def act_randomly(
-    policy: Any, layout: Layout, streams: Sequence[Stream], rng: np.random.Generator
-) -> list[Any]:
-    if layout.actions is None:
+    """One forward pass for all these streams, unless they act at `random`. Gives env actions."""
+    obs = stack([stream.obs for stream in streams], layout.observation_space)
+    mask, previous = masks(streams), None
+    if layout.keeps_previous and (known := next((s.previous for s in streams if s.previous), None)):
+        previous = _previous(streams, take(zero_rows(stack([known[0]]), slice(None)), 0))
+    if random is None:
+        infos = [stream.info for stream in streams]
+        info = stack_infos([each or {} for each in infos]) if any(infos) else {}
+        info["env_id"] = np.array([stream.env for stream in streams])
+        act, env_act, state, columns = policy.decide(
+            obs,
+            info,
+            mask,
+            _joined_state(streams),
+            previous if policy.reads_previous else None,
+            exploration_noise,
+        )
+    elif layout.actions is None:
         raise TypeError(f"Random actions cannot be drawn from {layout.action_space}.")
-    env_act = layout.actions.sample(rng, len(streams), masks(layout, streams))
-    act = policy.map_action_inverse(env_act)
+    else:
+        env_act = layout.actions.sample(random, len(streams), mask)
+        act, state, columns = policy.map_action_inverse(env_act), None, {}
+    rows = {"obs": obs, "act": act, **columns}
+    if mask is not None:
+        rows["mask"] = mask
+    if layout.states is not None:
+        rows["global_state"] = stack([s.global_state for s in streams], layout.states.space)
+    if layout.keeps_previous:
+        nothing = zero_rows(act, slice(None)), np.zeros(len(streams))
+        rows["prev_act"], rows["prev_rew"] = previous or nothing
+    if state is not None:
+        check_rows(state, len(streams))
     for row, stream in enumerate(streams):
-        stream.move = take(act, row), {}
+        stream.move = rows, row
+        stream.state = None if state is None else take_rows(state, np.array([row]))
     return split_actions(env_act, layout.action_space)
 
 
