@@ -83,7 +83,13 @@ def unpack(weights: Weights, policy: BasePolicy, unneeded: Kinds) -> bool:
     has_tensors, start = weights.digest is None, 0
     if not has_tensors and without_tensors(pack(policy, unneeded)).digest != weights.digest:
         return False
-    for tensor in _tensors(policy, unneeded) if has_tensors else ():
+    tensors = list(_tensors(policy, unneeded)) if has_tensors else []
+    if sum(tensor.nbytes for tensor in tensors) != len(weights.tensors):
+        raise RuntimeError(
+            "A worker's copy of the policy no longer has the shape of the learner's. Add and "
+            "replace networks and members in the learner only, such as in on_result."
+        )
+    for tensor in tensors:
         part = weights.tensors[start : start + tensor.nbytes]
         if tensor.is_contiguous():
             _bytes_of(tensor)[:] = part

@@ -100,6 +100,8 @@ class Subject:
             for name, value in {**SMALL, **run, **wishes}.items()
             if name in declared or name in run or name in ("capture", "num_workers")
         }
+        if self.defaults.get("worker_gradients"):  # each is that of a whole rollout
+            values.pop("batch_size", None)
         for name in without_effect(self.cls, {**values, **self.settings}):
             values.pop(name, None)
         return train(
