@@ -24,6 +24,10 @@ from rlkit.capture.expr import (
 # one thread of eager PyTorch, which can use more. `benchmarks/capture.py` measures it.
 MAX_MULTIPLY_ADDS = 1_000_000_000
 MAX_STATEMENTS = 100_000
+# Each product of a batch is a statement to compile. A larger batch, as in attention, is one plain
+# loop instead, whose multiply-adds count several times.
+MAX_PRODUCTS = 32
+LOOP_PENALTY = 20
 
 
 class ArithmeticBound(Unsupported):
@@ -142,9 +146,10 @@ class Graph:
         """`[..., m, k] @ [..., k, n]`, with one batch axis at most."""
         *batch, rows, depth = left.shape
         shape = (*batch, rows, right.shape[-1])
-        self.spend(math.prod(shape) * depth)
-        tiny = batch and rows * depth * shape[-1] < 512
-        if tiny or not depth or not left.dtype.is_floating_point:
+        tiny = rows * depth * shape[-1] < 512
+        many = math.prod(batch) > MAX_PRODUCTS
+        self.spend(math.prod(shape) * depth * (LOOP_PENALTY if many and not tiny else 1))
+        if (batch and tiny) or many or not depth or not left.dtype.is_floating_point:
             total = self.reduce("add", left.unsqueeze(-1) * right.unsqueeze(-3), [-2], keep=False)
             return total if addend is None else self.copy(total + addend)
         result = scratch(shape, left.dtype)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import json
+import threading
 import types
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -19,7 +22,7 @@ from rlkit.capture.native import table_runner
 
 _MISSING = object()
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_PLAIN = (bool, int, float, str, np.generic)
+_PLAIN = (bool, int, float, str, bytes, np.generic)
 _OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 # How far into plain containers and objects a guard looks, and how many of their items.
 MAX_DEPTH = 3
@@ -30,10 +33,12 @@ _autograd_settings = attrgetter("requires_grad", "_backward_hooks")
 
 @contextmanager
 def noting_reads(reads: dict[tuple[int, str], nn.Module]) -> Iterator[None]:
-    """Note each attribute that is read from any module."""
+    """Note each attribute that this thread reads from any module."""
+    thread = threading.get_ident()
 
     def get(module: nn.Module, name: str) -> Any:
-        reads[id(module), name] = module
+        if threading.get_ident() == thread:
+            reads[id(module), name] = module
         return object.__getattribute__(module, name)
 
     nn.Module.__getattribute__ = get  # type: ignore[method-assign, assignment]
@@ -47,31 +52,67 @@ def _equal(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, _PLAIN) and type(a) is type(b) and bool(a == b))
 
 
+def _state(value: Any) -> dict[Any, Any] | None:
+    """What Python may change in place in a value."""
+    if isinstance(value, dict):
+        return dict(value)
+    if isinstance(value, list | deque | set):
+        return dict(enumerate(value))
+    if isinstance(value, np.random.Generator):
+        return {0: json.dumps(value.bit_generator.state, default=np.ndarray.tolist)}
+    if isinstance(value, np.ndarray) and value.size <= MAX_ITEMS**2 and not value.dtype.hasobject:
+        return {0: value.tobytes()}
+    return None
+
+
 class Snapshot:
-    """The attributes of a module tree, to find and undo what a step assigns in Python."""
+    """The attributes of a module tree, to find and undo what a step changes in Python."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._saved: list[tuple[str, Any, Any]] = []
+        self._saved: list[tuple[tuple[int, str] | None, str, Any, dict[Any, Any]]] = []
         for prefix, module in root.named_modules():
             path = f"{prefix}." if prefix else ""
-            self._saved.append((path, vars(module), dict(vars(module))))
-            for name, value in vars(module).items():
-                if isinstance(value, list | dict):
-                    where = path if name in ("_buffers", "_modules") else f"{path}{name}."
-                    self._saved.append((where, value, value.copy()))
+            self._save(None, path, vars(module), 0)
+            for name, value in list(vars(module).items()):
+                if name in ("_parameters", "_buffers", "_modules"):
+                    self._save(None, path, value, 0)
+                else:
+                    self._save((id(module), name), f"{path}{name}.", value, MAX_DEPTH)
 
-    def undo(self) -> str | None:
-        """Put everything back. Returns the name of something that had changed."""
+    def _save(self, read: tuple[int, str] | None, path: str, value: Any, depth: int) -> None:
+        if isinstance(value, types.SimpleNamespace):
+            value = vars(value)
+        if (state := _state(value)) is not None:
+            self._saved.append((read, path, value, state))
+            for key, item in islice(state.items(), MAX_ITEMS if depth > 1 else 0):
+                self._save(read, f"{path}{key}.", item, depth - 1)
+
+    def undo(self, reads: dict[tuple[int, str], nn.Module]) -> str | None:
+        """Put back all that the step could reach. Returns the name of something that changed."""
         changed = None
-        for path, live, old in self._saved:
-            new, before = (c if isinstance(c, dict) else dict(enumerate(c)) for c in (live, old))
-            for key in new.keys() | before.keys():
-                if not _equal(new.get(key, _MISSING), before.get(key, _MISSING)):
+        for read, path, live, old in self._saved:
+            new = (_state(live) or {}) if read is None or read in reads else old
+            for key in new.keys() | old.keys():
+                if not _equal(new.get(key, _MISSING), old.get(key, _MISSING)):
                     changed = f"{path}{key}" if isinstance(live, dict) else path.rstrip(".")
-                    live.clear()
-                    live.update(old) if isinstance(live, dict) else live.extend(old)
+                    _put_back(live, old)
                     break
         return changed
+
+
+def _put_back(live: Any, state: dict[Any, Any]) -> None:
+    if isinstance(live, np.random.Generator):
+        live.bit_generator.state = json.loads(state[0])
+    elif isinstance(live, np.ndarray):
+        live[...] = np.frombuffer(state[0], live.dtype).reshape(live.shape)
+    elif isinstance(live, dict):
+        for key in live.keys() - state.keys():
+            del live[key]
+        for key, value in state.items():
+            live[key] = value
+    else:
+        live.clear()
+        (live.update if isinstance(live, set) else live.extend)(state.values())
 
 
 def _c_function(name: str) -> int:
@@ -92,6 +133,7 @@ class Guards:
         self._sizes: dict[int, tuple[Any, int]] = {}
         self._entries: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
         self._arrays: list[tuple[np.ndarray, bytes]] = []
+        self._collections: list[tuple[Any, list[Any]]] = []
         self._tensors: dict[int, Tensor] = {}
         self._parameters: list[Tensor] = []
         for name in _HOOKS:
@@ -148,9 +190,14 @@ class Guards:
                 if name in vars(base):
                     break
         else:
-            for registry in (module._parameters, module._buffers, module._modules):
+            registries = (module._parameters, module._buffers, module._modules)
+            for registry in registries:
                 if name in registry:
                     self._entry(registry, name, 1)
+                    return
+            if not hasattr(kind, name):  # `getattr` with a default: it must stay missing
+                for container in (attributes, *registries):
+                    self._entry(container, name, 0)
 
     def _entry(self, container: Any, key: Any, depth: int) -> None:
         value = _lookup(container, key)
@@ -165,6 +212,8 @@ class Guards:
         elif isinstance(value, np.ndarray):
             if value.size <= MAX_ITEMS * MAX_ITEMS:
                 self._arrays.append((value, value.tobytes()))
+        elif isinstance(value, set | deque):
+            self._collections.append((value, list(value)))
         elif isinstance(value, tuple):
             for item in value[:MAX_ITEMS]:
                 self._contents(item, depth - 1)
@@ -184,6 +233,9 @@ class Guards:
         for array, contents in self._arrays:
             if array.tobytes() != contents:
                 return "an array"
+        for collection, items in self._collections:
+            if len(collection) != len(items) or not all(map(is_, collection, items)):
+                return "a set or a deque"
         return None
 
     def _changed_value(self) -> str | None:

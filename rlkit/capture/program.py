@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from rlkit.capture.executable import Executable
 from rlkit.capture.expr import Buffer, Load, Unsupported, dense_strides
 from rlkit.capture.guards import Guards, Snapshot, noting_reads
-from rlkit.capture.trace import NeedsValues, Tracer, Watcher, memory_of
+from rlkit.capture.trace import NeedsValues, Tracer, memory_of
+from rlkit.capture.watcher import Watcher
 
 Step = Callable[[Sequence[Tensor]], dict[str, Any]]
 
@@ -66,7 +67,6 @@ class Program:
         self.declined: Unsupported | None = None
         self._step, self._owner, self._attributes = step, owner, vars(owner)
         self._inputs = [np.array(array, order="C") for array in arrays]
-        self._tensors = [torch.from_numpy(array) for array in self._inputs]
         names = [name for name, value in vars(owner).items() if type(value) is float]
         while True:
             try:
@@ -90,19 +90,19 @@ class Program:
         reads: dict[tuple[int, str], nn.Module] = {}
         try:
             with self._floats_as_tensors():
-                snapshot = Snapshot(self._owner)
+                snapshot, tensors = Snapshot(self._owner), self._tensors()
                 try:
                     with noting_reads(reads), tracer.watching():
-                        outputs = self._step(self._tensors)
+                        outputs = self._step(tensors)
                 finally:
-                    assigned = snapshot.undo()
+                    assigned = snapshot.undo(reads)
         finally:
             tracer.undo()
             torch.set_rng_state(random_state)
             reads = {key: module for key, module in reads.items() if key[1] not in self._unguarded}
             self.guards = Guards(self._owner, reads, set(names))
         self._keep_floats([name for name in names if (id(self._owner), name) in reads])
-        whole = [tensor for tensor in tracer.external.values() if tensor._base is None]
+        whole = [t if t._base is None else t._base for t in tracer.external.values()]
         self.guards.watch(whole, tracer.escapes.differentiates)
         if tracer.failure:
             raise tracer.failure
@@ -128,6 +128,10 @@ class Program:
             m for b, m in self._memory.items() if b in written and b.address not in inputs
         ]
         self.executable = Executable(tracer.graph.statements)
+
+    def _tensors(self) -> list[Tensor]:
+        """New for each run, since a step may change their shapes or ask for their gradients."""
+        return [torch.from_numpy(array) for array in self._inputs]
 
     def _keep_floats(self, names: list[str]) -> None:
         self._names, self._floats = names, [self._attributes[name] for name in names]
@@ -195,13 +199,13 @@ class Program:
 
     def _eager(self, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
         self._fill(arrays)
-        return to_numpy(self._step(self._tensors))
+        return to_numpy(self._step(self._tensors()))
 
     def _eager_as_traced(self, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
         self._fill(arrays)
-        watcher = Watcher()
+        watcher, tensors = Watcher(), self._tensors()
         with self._floats_as_tensors(), watcher.watching():
-            outputs = self._step(self._tensors)
+            outputs = self._step(tensors)
         if watcher.fingerprint != self._fingerprint:
             raise Mismatch(
                 "it depends on a value outside its modules, such as a global or a closure, that "

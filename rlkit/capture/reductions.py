@@ -138,6 +138,13 @@ def _softmax(g: Graph, out: Tensor, x: Load, axis: int, to_float: bool) -> Expr:
     return weight / g.reduce("add", weight, [axis])
 
 
+@rule("_safe_softmax")
+def _safe_softmax(g: Graph, out: Tensor, x: Load, axis: int, dtype: Any = None) -> Expr:
+    """Attention's softmax, which is zero where everything is masked."""
+    x = g.copy(x.to(out.dtype))
+    return where(g.reduce("max", x, [axis]).eq(-math.inf), 0, _softmax(g, out, x, axis, False))
+
+
 @rule("_log_softmax")
 def _log_softmax(g: Graph, out: Tensor, x: Load, axis: int, to_float: bool) -> Expr:
     shifted = x - g.reduce("max", x, [axis])

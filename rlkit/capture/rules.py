@@ -159,6 +159,25 @@ def _select_backward(
     return result
 
 
+@rule("unfold_backward")
+def _unfold_backward(
+    g: Graph, out: Tensor, grad: Load, shape: list[int], axis: int, size: int, step: int
+) -> Load:
+    result = g.full(shape, 0, grad.dtype)
+    starts = result.narrow(axis, 0, (shape[axis] - size) // step + 1, step)
+    windows = starts.strided((*starts.shape, size), (*starts.strides, result.strides[axis]))
+    g.assign(windows, grad, accumulate=True)
+    return result
+
+
+@rule("diagonal_backward")
+def _diagonal_backward(g: Graph, out: Tensor, grad: Load, shape: list[int], *place: int) -> Load:
+    result = g.full(shape, 0, grad.dtype)
+    view = torch.empty(shape, device="meta").diagonal(*place)
+    g.assign(result.strided(view.shape, view.stride(), int(view.storage_offset())), grad)
+    return result
+
+
 def _offset(x: Load, axis: int, index: Load, wrap: bool = False) -> Expr:
     """How far `index` moves along an axis of `x`, checked against its size."""
     size, position = x.shape[axis], index.to(torch.int64)

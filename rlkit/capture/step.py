@@ -50,6 +50,8 @@ def _for_torch(array: np.ndarray) -> np.ndarray:
     """PyTorch has few operations for wide unsigned integers, and capture none for float16."""
     if array.dtype.kind not in "biuf":
         raise TypeError(f"A step takes numeric arrays, not one of dtype {array.dtype}.")
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder())
     if array.dtype.kind == "u" and array.itemsize > 1:
         return array.astype(np.int64)
     return array.astype(np.float32) if array.dtype == np.float16 else array

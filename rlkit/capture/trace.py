@@ -5,7 +5,6 @@ Tensors are known by their storage, so views and in-place updates need no rules 
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
@@ -14,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlkit.capture import layers  # noqa: F401  (adds its rules, and those of `reductions`)
 from rlkit.capture.emitter import TYPES
@@ -22,13 +20,18 @@ from rlkit.capture.expr import Buffer, Load, Unsupported, checked, const, rewrit
 from rlkit.capture.graph import Graph, Loop, covers, scratch
 from rlkit.capture.pointwise import ARITHMETIC, PREDICATES
 from rlkit.capture.rules import RULES
+from rlkit.capture.watcher import Rewrites, Watcher, address_of, tensors_in
 
 _RANDOM = {"bernoulli", "exponential", "normal", "random", "uniform"}
 _RANDOM |= {name + like for name in ("rand", "randn", "randint") for like in ("", "_like")}
 # Stands for everything but the owner's floats, among the things that a value depends on.
 _DATA = frozenset([""])
 
-_active = threading.local()
+_EXPORTS = ("numpy", "tolist", "__array__", "__repr__", "__dlpack__", "register_hook")
+# Where these read a tensor on behalf of a constructor, the dispatcher is not told.
+_NUMBERS = ("__bool__", "__float__", "__index__", "__int__", "item")
+_CONSTRUCTORS = ("as_tensor", "asarray", "new_tensor", "tensor")
+_READS_DATA = "it branches on data or reads a tensor's value, as `.item()` does"
 
 
 class NeedsValues(Unsupported):
@@ -39,131 +42,40 @@ class NeedsValues(Unsupported):
         self.names = names
 
 
-def require(condition: Tensor, error: Callable[[], Exception]) -> None:
-    """Inside a step, stop with `error()` unless the boolean scalar `condition` holds.
-
-    A plain `if` would be a branch on data, which cannot be captured.
-    """
-    watcher = getattr(_active, "watcher", None)
-    if watcher is not None:
-        watcher.require(condition, error)
-    elif not condition:
-        raise error()
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _tensors(item)]
-    return [value] if isinstance(value, Tensor) else []
-
-
 def memory_of(tensor: Tensor) -> Tensor:
     """The whole storage under a tensor, as a flat tensor."""
     return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
 
 
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    if num_classes < 0:
-        raise Unsupported("it calls `one_hot` without `num_classes`, so shapes depend on data")
-    return torch.zeros(*tensor.shape, num_classes, dtype=torch.int64).scatter(
-        -1, tensor[..., None], 1
-    )
-
-
-class _Rewrites(TorchFunctionMode):
-    """Replaces `one_hot`, which checks its range by a branch on data."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_one_hot if func is torch.nn.functional.one_hot else func)(*args, **(kwargs or {}))
-
-
-class _Escapes(_Rewrites):
+class _Escapes(Rewrites):
     """Catches the calls that take values out of PyTorch without an operation to show for it."""
 
     differentiates = False
 
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("numpy", "tolist", "__array__", "__repr__", "__dlpack__", "register_hook"):
-            raise Unsupported(f"it calls `{name}` on a tensor")
+        if not self._tracer.paused:
+            with self._tracer.noting_failure():
+                self._check(func, [*args, *(kwargs or {}).values()])
         self.differentiates |= func is torch.autograd.grad
-        if name == "backward":
-            raise Unsupported("it calls `backward`; give the loss to `rlkit.nn.Adam.minimize`")
         return super().__torch_function__(func, types, args, kwargs)
 
-
-class Watcher(TorchDispatchMode):
-    """Notes a step's operations and their constants. Two runs that differ there are two steps."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.fingerprint: list[Any] = []
-        self.paused = False
-        self._names: dict[int, int] = {}
-        self._alive: list[Tensor] = []  # so that no address is used twice
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes over a second
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        # Argument checks of `torch.distributions` branch on data.
-        validate = torch.distributions.Distribution._validate_args
-        torch.distributions.Distribution.set_default_validate_args(False)
-        _active.watcher = self
-        try:
-            with self.calls(), self:
-                yield
-        finally:
-            _active.watcher = None
-            torch.distributions.Distribution.set_default_validate_args(validate)
-
-    def calls(self) -> TorchFunctionMode:
-        return _Rewrites()
-
-    def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
-        self.paused = True
-        holds = bool(condition)
-        self.paused = False
-        if not holds:
-            raise error()
-
-    def _describe(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            address = _storage(value)
-            return self._names.get(address, address), value.storage_offset()
-        if isinstance(value, list | tuple):
-            return [self._describe(item) for item in value]
-        return value if value == value else "nan"
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.paused:
-            return func(*args, **kwargs)
-        if func is torch.ops.aten.lift_fresh.default:
-            # A constant made from Python or NumPy values: only its contents identify it.
-            with torch._C.DisableTorchFunction():
-                self.fingerprint.append(args[0].numpy().tobytes())
-            self._name(args[0])
-            return func(*args)
-        self.fingerprint.append((func, self._describe([*args, *kwargs.values()])))
-        result = self.run(func, args, kwargs)
-        if not func.is_view and not func._schema.is_mutable:
-            for tensor in _tensors(result):
-                self._name(tensor)
-        return result
-
-    def _name(self, tensor: Tensor) -> None:
-        self._names.setdefault(_storage(tensor), -len(self._names))
-        self._alive.append(tensor)
-
-    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        return func(*args, **kwargs)
+    def _check(self, func: Any, args: list[Any]) -> None:
+        name = getattr(func, "__name__", "")
+        if name in _EXPORTS:
+            self._tracer.take_values(args[:1], f"it calls `{name}` on a tensor")
+            raise Unsupported(f"it calls `{name}` on a tensor")
+        if name in _NUMBERS:
+            self._tracer.take_values(args[:1])
+        elif name in _CONSTRUCTORS:
+            self._tracer.take_values(tensors_in([a for a in args if isinstance(a, list | tuple)]))
+        elif name == "__set__" and (field := func.__self__.__name__) in ("data", "grad"):
+            raise Unsupported(f"it assigns to `{field}` of a tensor; write in place, with `copy_`")
+        elif name == "backward":
+            raise Unsupported("it calls `backward`; give the loss to `rlkit.nn.Adam.minimize`")
 
 
 class Tracer(Watcher):
@@ -172,13 +84,14 @@ class Tracer(Watcher):
     def __init__(self, floats: dict[str, Tensor]) -> None:
         super().__init__()
         self.graph = Graph()
-        self.escapes = _Escapes()
+        self.escapes = _Escapes(self)
         self.external: dict[Buffer, Tensor] = {}
         self.draws: list[Callable[..., Any]] = []
         self.failure: Unsupported | None = None
         self._buffers: dict[int, Buffer] = {}
         self._originals: list[tuple[Tensor, Tensor]] = []
-        self._sources = {_storage(cell): frozenset([name]) for name, cell in floats.items()}
+        self._sources = {address_of(cell): frozenset([name]) for name, cell in floats.items()}
+        self._floats = dict(self._sources)
 
     def calls(self) -> TorchFunctionMode:
         return self.escapes
@@ -199,7 +112,7 @@ class Tracer(Watcher):
             raise Unsupported(f"it uses a {tensor.layout} tensor on {tensor.device}")
         if tensor.dtype not in TYPES:
             raise Unsupported(f"it uses a tensor of {tensor.dtype}")
-        address = _storage(tensor)
+        address = address_of(tensor)
         if not tensor.numel():
             buffer = Buffer(0, tensor.dtype)
         elif address in self._buffers:
@@ -215,7 +128,7 @@ class Tracer(Watcher):
         memory = memory_of(tensor)
         self._originals.append((memory, memory.clone()))
         self.paused = paused
-        buffer = Buffer(memory.numel(), tensor.dtype, _storage(tensor))
+        buffer = Buffer(memory.numel(), tensor.dtype, address_of(tensor))
         self.external[buffer] = tensor
         return buffer
 
@@ -224,23 +137,48 @@ class Tracer(Watcher):
             return [self._loads(item) for item in value]
         return self.load(value) if isinstance(value, Tensor) else value
 
-    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
         try:
             with torch._C.DisableTorchFunction():
-                return self._trace(func, args, kwargs)
+                yield
         except Unsupported as failure:
             self.failure = self.failure or failure  # the step may catch it
             raise
 
+    def _sources_of(self, tensors: list[Tensor]) -> frozenset[str]:
+        return frozenset().union(*(self._sources.get(address_of(t), _DATA) for t in tensors))
+
+    def take_values(self, tensors: list[Tensor], reason: str = _READS_DATA) -> None:
+        """Python reads these tensors, which it may do only if they are constant."""
+        if sources := self._sources_of(tensors):
+            raise Unsupported(reason) if sources & _DATA else NeedsValues(sources)
+
+    def _before_writing(self, tensor: Tensor) -> None:
+        """What Python makes anew for each call must not carry a write over to the next."""
+        address = address_of(tensor)
+        if address in self._floats:
+            raise NeedsValues(self._floats[address])
+        if address in self.constants and tensor.numel():
+            if not tensor.untyped_storage().resizable():
+                raise Unsupported("it writes to the memory of a NumPy array; `clone` it first")
+            self.constants.remove(address)
+            buffer = self._buffers[address]
+            copy = self.graph.copy(Load(buffer, (buffer.size,), (1,)))
+            assert copy.buffer is not None
+            self._buffers[address] = copy.buffer
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        with self.noting_failure():
+            return self._trace(func, args, kwargs)
+
     def _trace(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = func._opname
-        inputs = _tensors([*args, *kwargs.values()])
+        inputs = tensors_in([*args, *kwargs.values()])
         operands, options = self._loads(args), {key: self._loads(v) for key, v in kwargs.items()}
-        sources = frozenset().union(*(self._sources.get(_storage(t), _DATA) for t in inputs))
-        if name in ("_local_scalar_dense", "is_nonzero", "equal") and sources:
-            if not sources & _DATA:
-                raise NeedsValues(sources)
-            raise Unsupported("it branches on data or reads a tensor's value, as `.item()` does")
+        sources = self._sources_of(inputs)
+        if name in ("_local_scalar_dense", "is_nonzero", "equal"):
+            self.take_values(inputs)
         in_place = name.endswith("_") and not name.endswith("__")
         name = name.removesuffix("_") if in_place else name
         known = name.removeprefix("_foreach_")
@@ -255,6 +193,8 @@ class Tracer(Watcher):
         if "out" in kwargs or not any(known in t for t in (ARITHMETIC, PREDICATES, RULES, _RANDOM)):
             raise Unsupported(f"capture has no rule for the operation `{func}`")
 
+        for tensor in tensors_in(args[0]) if in_place else ():
+            self._before_writing(tensor)
         result = func(*args, **kwargs)
         outputs = args[0] if in_place else result
         values: Any
@@ -272,8 +212,8 @@ class Tracer(Watcher):
         for output, value in zip(outputs, values, strict=True):
             if output is not None and output.numel():
                 self._store(output, value, in_place)
-                earlier = self._sources.get(_storage(output), _DATA) if in_place else frozenset()
-                self._sources[_storage(output)] = sources | earlier
+                earlier = self._sources.get(address_of(output), _DATA) if in_place else frozenset()
+                self._sources[address_of(output)] = sources | earlier
         return result
 
     def _lower(self, func: Any, name: str, out: Any, args: Any, operands: Any, options: Any) -> Any:
@@ -281,7 +221,7 @@ class Tracer(Watcher):
             if name in RULES:
                 return RULES[name](self.graph, out, *operands, **options)
             dtype = _common_type(args) if name in PREDICATES else out.dtype
-            if name not in PREDICATES and any(o.dtype == torch.float64 for o in _tensors(args)):
+            if name not in PREDICATES and any(o.dtype == torch.float64 for o in tensors_in(args)):
                 dtype = torch.promote_types(dtype, _common_type(args))
             operands = [o.to(dtype) if isinstance(o, Load) else o for o in operands]
             return (PREDICATES.get(name) or ARITHMETIC[name])(*operands, **options)
@@ -292,7 +232,7 @@ class Tracer(Watcher):
         """Noise is drawn by PyTorch before each replay, and is an input of the native code."""
         mutable = func._schema.is_mutable
         shaped = mutable or func._opname.endswith("_like")
-        if _tensors(args[shaped:]) or kwargs.get("generator") is not None:
+        if tensors_in(args[shaped:]) or kwargs.get("generator") is not None:
             raise Unsupported(
                 f"`{func}` draws from a distribution that depends on data, or from a generator of "
                 "its own; draw plain noise and transform it"
@@ -310,7 +250,7 @@ class Tracer(Watcher):
         return self.load(noise)
 
     def _store(self, tensor: Tensor, value: Any, in_place: bool) -> None:
-        address = _storage(tensor)
+        address = address_of(tensor)
         # Memory that is wholly overwritten gets a new name, so most buffers are written only once.
         if not in_place or (self._buffers[address].address is None and covers(self.load(tensor))):
             size = tensor.untyped_storage().nbytes() // tensor.element_size()

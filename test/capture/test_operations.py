@@ -170,6 +170,9 @@ DIFFERENTIABLE = {
     "vectors": lambda a, b: a @ b[0] + a[0] @ b[1] + F.cosine_similarity(a, b),
     "batched": lambda a, b: torch.baddbmm(a[0, 0], a.repeat(2, 1, 1), b.t().repeat(2, 1, 1)),
     "scaled_product": lambda a, b: torch.addmm(a[:, :1], a, b.t(), beta=2, alpha=0.5),
+    "masked_attention": lambda a, b: F.scaled_dot_product_attention(
+        a[None, None], b[None, None], b[None, None], (b[:, :1] > 0) & (a[:, 0] > -1)
+    ),
     "normal": lambda a, b: torch.distributions.Normal(a, b.exp()).log_prob(b).tanh(),
     "categorical": lambda a, b: torch.distributions.Categorical(logits=a).entropy(),
 }
@@ -287,6 +290,13 @@ LAYERS = {
     "convolution": (lambda: nn.Conv2d(3, 8, 3, stride=2), (2, 3, 9, 8)),
     "padded_convolution": (lambda: nn.Conv2d(2, 4, (3, 2), padding=1, dilation=2), (3, 2, 7, 12)),
     "convolution_in_time": (lambda: nn.Conv1d(2, 4, 3, padding=2, bias=False), (3, 2, 20)),
+    "group_norm": (lambda: nn.GroupNorm(2, 6), (3, 6, 4, 5)),
+    "max_pool": (lambda: nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1)), (2, 3, 9, 8)),
+    "max_pool_in_time": (lambda: nn.MaxPool1d(2), (2, 3, 9)),
+    "average_pool": (lambda: nn.AvgPool2d((3, 2), 1, (1, 0)), (2, 3, 9, 8)),
+    "average_pool_in_time": (lambda: nn.AvgPool1d(2), (2, 3, 9)),
+    "global_pool": (lambda: nn.AdaptiveAvgPool2d(1), (2, 3, 5, 4)),
+    "attention": (lambda: nn.TransformerEncoderLayer(16, 2, 8, 0.0, batch_first=True), (20, 9, 16)),
     "gru_cell": (lambda: nn.GRUCell(5, 9), (4, 5)),
     "lstm_cell": (lambda: nn.LSTMCell(5, 9), (4, 5)),
 }
