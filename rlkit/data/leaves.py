@@ -194,6 +194,8 @@ def tensor_to_array(tensor: torch.Tensor) -> np.ndarray:
 
 def array_to_tensor(array: np.ndarray) -> torch.Tensor:
     """Shares memory, unless the array is one that torch cannot share."""
-    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder())
+    elif not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides):
         array = array.copy()
     return torch.from_numpy(array)

@@ -4,8 +4,12 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from torch import Tensor
 
+from rlkit.data.conversion import to_numpy
 from rlkit.errors import UnsupportedSpaceError
+
+_ARRAY_LIKE = (np.ndarray, Tensor, list, tuple)
 
 
 def check_scaling(space: spaces.Space, scaling: bool, bound_method: str | None) -> None:
@@ -20,7 +24,8 @@ def check_scaling(space: spaces.Space, scaling: bool, bound_method: str | None) 
 
 
 def scale(act: Any, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:
-    if isinstance(space, spaces.Box) and isinstance(act, np.ndarray):
+    if isinstance(space, spaces.Box) and isinstance(act, _ARRAY_LIKE):
+        act = act if isinstance(act, np.ndarray) else to_numpy(act)
         if bound_method is not None:
             act = np.clip(act, -1, 1) if bound_method == "clip" else np.tanh(act)
         if scaling:
@@ -29,7 +34,8 @@ def scale(act: Any, space: spaces.Space, scaling: bool, bound_method: str | None
 
 
 def unscale(act: Any, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:
-    if isinstance(space, spaces.Box) and isinstance(act, np.ndarray):
+    if isinstance(space, spaces.Box) and isinstance(act, _ARRAY_LIKE):
+        act = act if isinstance(act, np.ndarray) else to_numpy(act)
         if scaling:
             width = space.high - space.low
             act = 2 * (act - space.low) / np.where(width == 0, 1, width) - 1

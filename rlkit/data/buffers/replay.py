@@ -115,9 +115,13 @@ class ReplayBuffer:
         return from_columns(map_columns(lambda a: a[: self._size], store.table.columns[key]))
 
     def __setattr__(self, key: str, value: Any) -> None:
-        if key in _STANDARD:
+        own = vars(self)
+        column = own["_store"].table.columns.get(key) if "_store" in own else None
+        if key not in _STANDARD and (column is None or key in own or hasattr(type(self), key)):
+            super().__setattr__(key, value)
+        # `buffer.rew *= 2` has changed the column in place, and now assigns it to itself.
+        elif column is None or not _is_same_memory(getattr(self, key), value):
             raise AttributeError(f"Cannot replace a column; assign to buffer.{key}[:] instead.")
-        super().__setattr__(key, value)
 
     # Writing
 
@@ -445,6 +449,15 @@ class VectorReplayBuffer(ReplayBuffer):
 
     def _ring_sizes(self, size: int) -> list[int]:
         return [-(-size // self._ring_count)] * self._ring_count
+
+
+def _is_same_memory(column: Any, value: Any) -> bool:
+    if isinstance(column, Batch) and isinstance(value, Batch):
+        ours, theirs = vars(column), vars(value)
+        same_keys = ours.keys() == theirs.keys()
+        return same_keys and all(_is_same_memory(ours[key], theirs[key]) for key in ours)
+    arrays = type(column) is type(value) is np.ndarray
+    return arrays and column.__array_interface__ == value.__array_interface__
 
 
 def _is_lazy(value: Any) -> bool:
