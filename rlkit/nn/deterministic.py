@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from rlkit.nn.distributions import Distribution, Gaussian, normal_like
+from rlkit.nn.distributions import Distribution, Gaussian
+from rlkit.nn.noise import normal_like
 from rlkit.spaces import ActionCodec
 
 _LEAST_NOISE = 1e-6

@@ -1,7 +1,7 @@
 """Distributions over a policy's own actions.
 
-Unlike those of `torch.distributions`, they obey masks, do not branch on data, and draw their noise
-on the CPU whatever the device. Log-probabilities and entropies have one value per row.
+Unlike those of `torch.distributions`, they obey masks and do not branch on data.
+Log-probabilities and entropies have one value per row.
 """
 
 import math
@@ -12,19 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from rlkit.nn.noise import normal_like, uniform_like
 from rlkit.spaces.columns import Path, nest, pick
 
 # Far below any real logit, yet finite, so that 0 * log(0) is 0 and not NaN.
 _FORBIDDEN = -1e30
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
-
-
-def uniform_like(x: Tensor) -> Tensor:
-    return torch.rand(x.shape, dtype=torch.float32).to(x.device)
-
-
-def normal_like(x: Tensor) -> Tensor:
-    return torch.randn(x.shape, dtype=torch.float32).to(x.device)
 
 
 class Distribution:

@@ -334,7 +334,7 @@ class BasePolicy(nn.Module):
 
     def _own_player(self) -> players.Player:
         if self._player is None:
-            self._player = players.Player(self, self.acting_noise)
+            self._player = players.Player(self, self)
         return self._player
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from rlkit.capture import CapturedStep
 from rlkit.capture.settings import drawing_from, in_mode
 from rlkit.data.acting import Decision
 from rlkit.data.batch import Batch
+from rlkit.nn.noise import noise_sizes, supplied
 from rlkit.policy.padding import bucket, call_padded
 from rlkit.spaces import Columns, tree_map
 from rlkit.spaces.columns import entries, pick
@@ -52,10 +54,11 @@ def behaviour(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 class Player:
-    """The captured acting steps of a policy that has an Actor, with one source of noise."""
+    """The captured acting steps of a policy that has an Actor, with the noise of `source`."""
 
-    def __init__(self, policy: BasePolicy, generator: torch.Generator) -> None:
-        self.policy, self.generator = policy, generator
+    def __init__(self, policy: BasePolicy, source: BasePolicy | Evaluator) -> None:
+        self.policy, self.source = policy, source
+        self.noise_sizes = noise_sizes(policy.action_codec)
         self.steps: dict[tuple[bool, bool], CapturedStep] = {}
         self.first_path = policy.observation_codec.leaves[0].path
         self.stateful = bool(policy.actor.trunk.state_layout)
@@ -98,12 +101,24 @@ class Player:
         step = self.steps.get((explore, details))
         if step is None:
             step = self.steps[explore, details] = policy.new_step(
-                lambda view: policy.choose(view, explore, details), "act", self.generator, False
+                partial(self._choose, explore, details), "act", self.source.acting_noise, False
             )
+        if explore:
+            self._add_noise(view, rows)
         outputs = step(view) if rows == 1 else call_padded(step, view, rows, bucket(rows))
         if self.casts:
             outputs["env_act"] = policy.action_codec.to_env(outputs["act"])
         return view, outputs
+
+    def _add_noise(self, view: dict[str, Any], rows: int) -> None:
+        rng = self.source.rng
+        for kind, size in self.noise_sizes.items():
+            draw = rng.random if kind == "uniform" else rng.standard_normal
+            view[kind] = draw((rows, size), np.float32)
+
+    def _choose(self, explore: bool, details: bool, view: Batch) -> dict[str, Any]:
+        with supplied({kind: view[kind] for kind in self.noise_sizes if explore}):
+            return self.policy.choose(view, explore, details)
 
     def decide(
         self, obs: Columns, mask: np.ndarray | None, state: Any, previous: Previous, explore: bool
@@ -160,11 +175,13 @@ class Evaluator:
         self.action_space, self.observation_codec = policy.action_space, policy.observation_codec
         self.reads_previous = policy.reads_previous
         self.map_action_inverse = policy.map_action_inverse
-        self.generator = torch.Generator().manual_seed(seed)
-        self.player = Player(policy, self.generator) if policy.has_actor else None
+        self.acting_noise = torch.Generator()
+        self.reseed(seed)
+        self.player = Player(policy, self) if policy.has_actor else None
 
     def reseed(self, seed: int) -> None:
-        self.generator.manual_seed(seed)
+        self.rng = np.random.default_rng(seed)
+        self.acting_noise.manual_seed(seed)
 
     def decide(
         self,
@@ -182,7 +199,7 @@ class Evaluator:
         attributes = vars(policy)
         own, attributes["_player"] = attributes.get("_player"), self.player
         try:
-            noise = None if self.player else self.generator
+            noise = None if self.player else self.acting_noise
             with in_mode(policy, self.explore), drawing_from(noise):
                 return decide_by_forward(
                     policy, obs, info, mask, state, previous, exploration_noise

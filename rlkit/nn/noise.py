@@ -1,0 +1,55 @@
+"""The noise that distributions sample with. It is drawn on the CPU, whatever the device.
+
+One call into PyTorch's generator costs more than a small captured step, so an acting step gets its
+noise as an input, drawn by NumPy. Anywhere else, and past what was supplied, PyTorch draws it.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from rlkit.spaces import ActionCodec
+
+_supply: ContextVar[dict[str, Tensor] | None] = ContextVar("noise", default=None)
+
+
+def noise_sizes(actions: ActionCodec) -> dict[str, int]:
+    """How many numbers of each kind, per row, are enough to sample any head once."""
+    sizes = {"uniform": 0, "normal": 0}
+    for leaf in actions.leaves:
+        per_entry = max(leaf.counts) + 1 if leaf.kind == "choice" else 1
+        sizes["normal" if leaf.kind == "box" else "uniform"] += leaf.size * per_entry
+    return {kind: size for kind, size in sizes.items() if size}
+
+
+@contextmanager
+def supplied(noise: dict[str, Tensor]) -> Iterator[None]:
+    """Sample from these `[rows, numbers]`, each of which is used once."""
+    token = _supply.set(dict(noise))
+    try:
+        yield
+    finally:
+        _supply.reset(token)
+
+
+def _take(kind: str, x: Tensor) -> Tensor | None:
+    supply, size = _supply.get() or {}, math.prod(x.shape[1:])
+    left = supply.get(kind)
+    if left is None or left.shape[:1] != x.shape[:1] or left.shape[1] < size:
+        return None
+    supply[kind] = left[:, size:]
+    return left[:, :size].reshape(x.shape)
+
+
+def uniform_like(x: Tensor) -> Tensor:
+    noise = _take("uniform", x)
+    return torch.rand(x.shape, dtype=torch.float32).to(x.device) if noise is None else noise
+
+
+def normal_like(x: Tensor) -> Tensor:
+    noise = _take("normal", x)
+    return torch.randn(x.shape, dtype=torch.float32).to(x.device) if noise is None else noise
