@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pettingzoo
 
 import rlkit
 from rlkit.env import make_envs

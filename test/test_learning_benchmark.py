@@ -55,4 +55,5 @@ def test_the_docs_hold_the_table_of_the_committed_results():
 
 def test_every_built_in_algorithm_has_a_row():
     presets = {path.stem for path in (ROOT / "rlkit" / "experiment" / "presets").glob("*.toml")}
+    presets.remove("mappo")  # It needs many agents, and so is in benchmarks/multiagent.py.
     assert presets == {row.algorithm for row in learning.ROWS}

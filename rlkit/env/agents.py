@@ -122,8 +122,10 @@ class AgentEnv:
 
     def _turns(self, cut: bool) -> list[Event]:
         """Run the turns in which finished agents only learn how it ended, up to a real one."""
-        env, events = self.env, []
-        while env.agents:
+        env = self.env
+        events: list[Event] = []
+        # Reading an attribute through PettingZoo's wrappers is slow, and there is always one turn.
+        while not events or env.agents:
             agent = env.agent_selection
             obs, reward, terminated, truncated, info = env.last()
             events.append(self._event(agent, obs, reward, terminated, truncated or cut, info))
@@ -221,4 +223,7 @@ def _copy(obs: Any) -> Any:
 
 
 def _is_over(events: list[Event]) -> bool:
-    return all(event[3] or event[4] for event in events)
+    for event in events:  # noqa: SIM110
+        if not (event[3] or event[4]):
+            return False
+    return True

@@ -100,8 +100,10 @@ class EnvHost:
             terminated, truncated = bool(terminated), bool(truncated)
         self._return = self._return + reward
         self._last = (obs, terminated, truncated)
-        flat = type(obs) is np.ndarray and not obs.dtype.hasobject
-        obs = obs.copy() if flat else detach(obs, objects=True)
+        if type(obs) is np.ndarray and not obs.dtype.hasobject:
+            obs = obs.copy()
+        elif type(obs) is not agents.Events:
+            obs = detach(obs, objects=True)
         return obs, reward, terminated, truncated, self._read_info(info) if info else None
 
     def step_afresh(self, action: Any) -> Transition:

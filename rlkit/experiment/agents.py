@@ -7,8 +7,8 @@ from typing import Any
 from rlkit.experiment import options
 from rlkit.experiment.preset import preset, variants
 from rlkit.multiagent import MultiAgentPolicy, SelfPlay, saving
+from rlkit.multiagent.mapping import have_equal_spaces, own_id
 from rlkit.multiagent.members import read_spec
-from rlkit.multiagent.policy import have_equal_spaces, own_id
 from rlkit.policy import BasePolicy
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.trainer.schedules import as_schedule, first_value

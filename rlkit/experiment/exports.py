@@ -8,6 +8,7 @@ from rlkit.env import VectorEnvNormObs, VectorEnvWrapper
 from rlkit.experiment import recipe
 from rlkit.experiment.loading import load_policy
 from rlkit.exporting import export_policy, format_of
+from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.trainer import Trainer
 from rlkit.trainer.folder import Found, Saved, find
@@ -52,6 +53,8 @@ def export(
             "export needs a policy, a trainer, or the path or bytes of a saved one, "
             f"not a {type(source).__name__}."
         )
+    if isinstance(policy, MultiAgentPolicy):
+        policy = policy.only()
     description = export_policy(policy, path, deterministic, mask)
     if outside:
         warnings.warn(

@@ -12,8 +12,9 @@ from rlkit.env.agents import Event
 from rlkit.env.rows import RESTARTED
 from rlkit.multiagent import mapping as mappings
 from rlkit.multiagent import streams as stream_rows
+from rlkit.multiagent.evaluators import Evaluators
 from rlkit.multiagent.games import Game
-from rlkit.multiagent.policy import Evaluators, MultiAgentPolicy
+from rlkit.multiagent.policy import MultiAgentPolicy
 from rlkit.multiagent.recorder import Recorder
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.multiagent.stats import AgentEpisode

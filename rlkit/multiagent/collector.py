@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data.collecting.options import CollectOptions, check_count
+from rlkit.data.checks import check_count
+from rlkit.data.collecting.options import CollectOptions
 from rlkit.env.agents import has_agents
 from rlkit.env.facade import as_vector_env
 from rlkit.env.hosted import HostedVectorEnv
 from rlkit.errors import CheckpointError, InexactResumeWarning
 from rlkit.multiagent.arena import Arena
+from rlkit.multiagent.evaluators import Evaluators
 from rlkit.multiagent.games import Game
-from rlkit.multiagent.policy import Evaluators, MultiAgentPolicy
+from rlkit.multiagent.policy import MultiAgentPolicy
 from rlkit.multiagent.stats import AgentStats
 
 _TOTALS = ("collect_step", "collect_episode", "collect_time")
@@ -216,7 +218,8 @@ class MultiAgentCollector:
 
         The others wait, so policies are exchanged about once an episode instead of every step.
         """
-        arena, chosen = self._arena, []
+        arena = self._arena
+        chosen: list[int] = []
         needed: set[str] = set()
         arena.follow()
         if idle := [env for env in envs if arena.games[env] is None]:

@@ -14,6 +14,15 @@ TRIALS = 64
 """How many made-up episodes show what a function maps to."""
 
 
+def own_id(agent: Any) -> str:
+    """The id of the policy that is named after an agent."""
+    return str(agent).replace(".", "_").replace("/", "_")
+
+
+def have_equal_spaces(*groups: Any) -> bool:
+    return all(space == group[0] for group in groups for space in group)
+
+
 def checked(mapping: Any, agents: Sequence[Any], name: str) -> Any:
     """A mapping in the form that is kept."""
     if isinstance(mapping, Mapping):

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.data.collecting.options import check_count
+from rlkit.data.checks import check_count
 from rlkit.env.agents import AgentSpaces
 from rlkit.multiagent import mapping as mappings
 from rlkit.multiagent import saving
 from rlkit.multiagent.buffers import PolicyBuffers
+from rlkit.multiagent.evaluators import Evaluators
 from rlkit.multiagent.members import Member, build, read_spec
 from rlkit.multiagent.roster import Roster
 from rlkit.policy import BasePolicy, Supports
@@ -67,7 +68,7 @@ class MultiAgentPolicy(BasePolicy):
         """Tells each present policy from earlier ones of the same id."""
         self.placement: dict[str, Any] = {}
         """`device` and `capture` for the policies that are built here."""
-        self._arguments = {}
+        self._arguments: dict[str, Any] = {}
         self._trained: tuple[str, ...] = ()
         self._mapping = self._eval_mapping = None
         self._past_steps = 0
@@ -103,7 +104,9 @@ class MultiAgentPolicy(BasePolicy):
         if mapping is not None:
             return mapping
         ids = list(ids)
-        mapping = {agent: ids[0] if len(ids) == 1 else own_id(agent) for agent in self.agents}
+        mapping = {
+            agent: ids[0] if len(ids) == 1 else mappings.own_id(agent) for agent in self.agents
+        }
         if not set(mapping.values()) <= set(ids):
             raise ValueError(
                 f"Say which of the policies {ids} plays which of the agents {list(self.agents)}: "
@@ -235,7 +238,9 @@ class MultiAgentPolicy(BasePolicy):
             )
 
     def _build(self, policy_id: str, cls: Any, keywords: dict[str, Any], agent: Any) -> BasePolicy:
-        if agent is None and not have_equal_spaces(self.observation_space, self.action_space):
+        if agent is None and not mappings.have_equal_spaces(
+            self.observation_space, self.action_space
+        ):
             raise ValueError(
                 f"The agents' spaces differ, so it is not clear which {policy_id!r} is for. Map an "
                 "agent to it, or pass agent= to `add`."
@@ -347,6 +352,9 @@ class MultiAgentPolicy(BasePolicy):
             self.roster.assign(policy_id, field, value)
         if not holders:
             super().__setattr__(name, value)
+        if name == "capture" and "roster" in self._modules:
+            self.placement["capture"] = value
+            self.roster.set_capture(value)
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -371,7 +379,7 @@ class MultiAgentPolicy(BasePolicy):
         members = self.roster.members.values() if "roster" in self._modules else ()
         return Supports(exact_resume=all(member.cls.supports.exact_resume for member in members))
 
-    def make_buffer(self, num_envs: int) -> PolicyBuffers:  # type: ignore[override]
+    def make_buffer(self, num_envs: int) -> PolicyBuffers:
         return PolicyBuffers(self, check_count("num_envs", num_envs))
 
     def update(self, buffer: Any) -> dict[str, float]:
@@ -390,20 +398,29 @@ class MultiAgentPolicy(BasePolicy):
     def evaluator(self, deterministic: bool = True, seed: int = 0) -> Any:
         return Evaluators(self, deterministic, seed)
 
+    def only(self) -> BasePolicy:
+        """The one member, for what can take only an ordinary policy."""
+        if len(self.serials) != 1:
+            raise ValueError(
+                f"There are the policies {list(self.ids)}. Choose one: policy[id], or ids=[id] "
+                "when reading a saved run."
+            )
+        return self[self.ids[0]]
+
     def act(self, *arguments: Any, **keywords: Any) -> Any:
         raise TypeError(f"Ask one of the policies, as in policy[{self.ids[0]!r}].act(obs).")
 
     forward = decide = act
 
     def refresh(self) -> None:
-        for policy in self.roster.children():
+        for policy in self.roster.present().values():
             policy.refresh()
 
     def capture_report(self) -> dict[str, str]:
         return {
             f"{policy_id}/{step}": report
-            for policy_id in self.in_memory
-            for step, report in self.roster.members[policy_id].policy.capture_report().items()
+            for policy_id, policy in self.roster.present().items()
+            for step, report in policy.capture_report().items()
         }
 
     def recipe(self) -> dict[str, Any]:
@@ -420,32 +437,3 @@ class MultiAgentPolicy(BasePolicy):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_collectors": weakref.WeakSet()})
-
-
-class Evaluators:
-    """Stands in for a set in a collector: the live weights, its own noise, and no effects."""
-
-    def __init__(self, policies: MultiAgentPolicy, deterministic: bool, seed: int) -> None:
-        self.policies, self.deterministic = policies, deterministic
-        self.reseed(seed)
-
-    def reseed(self, seed: int) -> None:
-        self.rng = np.random.default_rng(seed)
-
-    def get(self, policy_id: str) -> Any:
-        roster = self.policies.roster
-        policy, kept = roster.get(policy_id), roster.members[policy_id].evaluators
-        if self.deterministic not in kept:
-            kept[self.deterministic] = policy.evaluator(self.deterministic)
-        # Seeded for each use, so that it makes no difference whether it was on disk meanwhile.
-        kept[self.deterministic].reseed(int(self.rng.integers(2**31)))
-        return kept[self.deterministic]
-
-
-def own_id(agent: Any) -> str:
-    """The id of the policy that is named after an agent."""
-    return str(agent).replace(".", "_").replace("/", "_")
-
-
-def have_equal_spaces(*groups: Any) -> bool:
-    return all(space == group[0] for group in groups for space in group)

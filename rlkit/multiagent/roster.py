@@ -38,6 +38,10 @@ class Roster(nn.Module):
             self.recent[policy_id] = self.recent.pop(policy_id)
         return policy
 
+    def present(self) -> dict[str, BasePolicy]:
+        """Those in memory. Asking does not count as a use."""
+        return {name: m.policy for name, m in self.members.items() if m.policy is not None}
+
     def peek(self, policy_id: str, name: str, default: Any = None) -> Any:
         """A hyperparameter, counter or space of a policy, which stays on disk if it is there."""
         member = self.members[policy_id]
@@ -53,11 +57,20 @@ class Roster(nn.Module):
         else:
             setattr(member.policy or self.get(policy_id), name, value)
 
+    def set_capture(self, capture: bool) -> None:
+        for member in self.members.values():
+            if member.cls.has_actor:
+                member.arguments["capture"] = capture
+                if member.policy is not None:
+                    member.policy.capture = capture
+
     def add(self, policy_id: str, member: Member) -> None:
         if member.policy is not None:
             if self.limit is not None:
                 self._check_unshared(policy_id, member.policy)
             self._make_room(policy_id)
+            if self.moved_to is not None:
+                member.policy.to(self.moved_to)
             self._modules[_child(policy_id)] = member.policy.train(self.training)
             self.recent[policy_id] = None
         self.members[policy_id] = member

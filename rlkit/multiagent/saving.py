@@ -170,7 +170,7 @@ def _member(policies: "MultiAgentPolicy", policy_id: str, recipe: Mapping[str, A
     if isinstance(spec := specs.get(policy_id), BasePolicy):
         return Member.of(spec)
     # A snapshot or a clone needs the same code as the policy that it was made from.
-    known = [] if spec is None else [read_spec(policy_id, spec)]
+    known: list[Any] = [] if spec is None else [read_spec(policy_id, spec)]
     known += [(member.cls, member.arguments) for member in policies.roster.members.values()]
     known += [(objects.get("algorithm"), {}), (algorithms().get(recipe["algorithm"]), {})]
     known += [(_OWN_CLASSES.get(recipe["class"]), {})]

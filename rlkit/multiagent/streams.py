@@ -98,12 +98,13 @@ def read_events(
         mask = layout.masks.find_mask(obs, info)
         if mask is None and any(stream.mask is not None for stream in streams):
             mask = np.ones((len(streams), layout.masks.mask_size), bool)
-        while mask is not None and (row := layout.masks.find_blocked(mask)) is not None:
-            if not (terminated[row] or truncated[row]):
-                raise StreamError(streams[row], mask_fault(row))
-            # An agent that is not on turn is shown no legal move, but may still have a future.
-            mask = put_rows(mask, np.array([row]), np.ones_like(mask[:1]), len(mask))
         if mask is not None:
+            mask = mask.copy()
+            while (row := layout.masks.find_blocked(mask)) is not None:
+                if not (terminated[row] or truncated[row]):
+                    raise StreamError(streams[row], mask_fault(row))
+                # An agent that is not on turn is shown no legal move, but may have a future.
+                mask[row] = True
             rows["mask_next"] = mask
     return rows
 

@@ -57,7 +57,7 @@ class PPO(BasePolicy):
 
     def build(self) -> None:
         self.actor, bodies = self.make_actor(PolicyHead, True, log_std=self.log_std, gain=0.01)
-        self.critic = make_critic(self, bodies)
+        self.critic: Any = make_critic(self, bodies)
         self.return_statistics = Normalizer()
         self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
 

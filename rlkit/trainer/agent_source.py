@@ -15,8 +15,6 @@ class Agents(Source):
     keeps the ratio of updates to data that it would have alone.
     """
 
-    replays = True
-
     def __init__(self, collector: Any, steps: int | None = None) -> None:
         self.collector = collector
         self.steps = checks.optional_count("iteration_steps", steps)
@@ -24,6 +22,11 @@ class Agents(Source):
         """On-policy: the steps of each env since the last update."""
         self.spent: dict[str, int] = {}
         """Off-policy: how many of its transitions have been warm-up or have earned an update."""
+
+    @property
+    def replays(self) -> bool:  # type: ignore[override]
+        members = self.collector.policy.roster.members.values()
+        return any(member.learns and not member.cls.on_policy for member in members)
 
     def iterate(self, iteration: Iteration) -> None:
         collector, policies = self.collector, iteration.policy
@@ -102,7 +105,7 @@ class Agents(Source):
         return max(1, (due - written) // buffers.buffer_num)
 
 
-def agent_source(policy: MultiAgentPolicy, collector: Any, iteration_steps: int | None) -> Source:
+def agent_source(policy: Any, collector: Any, iteration_steps: int | None) -> Source:
     if isinstance(collector, Source):
         return source_for(policy, collector, iteration_steps)
     if getattr(collector, "policy", None) is not policy:

@@ -1,3 +1,4 @@
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -215,6 +216,21 @@ def test_a_fault_names_its_agent_and_the_next_collect_starts_anew(edit, kind, wo
         cut, *rest = stream(collector, "all", ring)
         assert cut[4:] == (F, T)
         assert [row[2:] for row in rest] == [row[2:] for row in PARTY[agent]]
+
+
+def test_a_dead_env_worker_loses_only_its_episode(tmp_path):
+    class Dying(Party):
+        def step(self, actions):
+            if self.t == 1 and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os._exit(3)
+            return super().step(actions)
+
+    options = {"vectorize": "subprocess", "max_restarts": 1}
+    collector = collector_for(Dying, {"all": Parity}, env_options=options)
+    with collector.env, pytest.warns(RuntimeWarning, match="replaced"):
+        assert collector.collect(n_episode=1).returns.tolist() == [740]
+    assert stream(collector, "all", 0) == [(0, 0, 1, 1, F, T), *PARTY["host"]]
 
 
 def test_parts_for_one_agent_and_for_many_are_not_mixed():

@@ -262,9 +262,79 @@ def test_only_the_central_critic_can_value_what_the_global_state_shows():
 
 
 def test_a_member_exports_and_needs_no_global_state(tmp_path):
-    member = small_run(Party, 14, central_critic=True, normalize_obs=True).policy["shared"]
-    rlkit.export(member, tmp_path / "member.pt2")
-    assert (tmp_path / "member.pt2").exists()
+    trainer = small_run(Turns, 14, policies=["a", "b"], central_critic=True, normalize_obs=True)
+    with pytest.raises(ValueError, match="Choose one"):
+        rlkit.export(trainer, tmp_path / "b.pt2")
+    rlkit.export(trainer.save(), tmp_path / "b.pt2", ids=["b"])
+    obs = np.linspace(-500, 500, 9, dtype=np.float32)[:, None]
+    exported = torch.export.load(tmp_path / "b.pt2").module()({"obs": torch.from_numpy(obs)})
+    assert exported["action"].tolist() == trainer.policy["b"].act(obs)[0].tolist()
+
+
+def test_evaluation_in_another_process_follows_a_new_policy_and_mapping():
+    class Swap(rlkit.Callback):
+        def on_result(self, trainer, result):
+            if result["iteration"] == 1:
+                trainer.policy.add("script", lambda obs: 0)
+                trainer.policy.mapping = lambda agent, episode: "script"
+
+    trainer = small_run(Turns, 28, eval_every=14, eval_parallel=True, callbacks=Swap())
+    assert trainer.result["evaluation"]["metrics"]["policy/script/return"] == 31.5
+
+
+class Counting(Party):
+    """Remembers earlier episodes, which no replay could bring back."""
+
+    episodes = 0
+
+    def reset(self, seed=None, options=None):
+        self.episodes += 1
+        return super().reset()
+
+    def step(self, actions):
+        obs, rewards, *rest = super().step(actions)
+        return obs, dict.fromkeys(rewards, self.episodes), *rest
+
+    def state_dict(self):
+        return {"episodes": self.episodes, "t": self.t, "agents": list(self.agents)}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_an_env_with_state_hooks_resumes_through_them():
+    trainer = small_run(Counting, 14)
+    resumed = rlkit.load(trainer.save(), env=Counting)
+    assert resumed.step()["recent_returns"] == trainer.step()["recent_returns"]
+    assert resumed.result["recent_returns"] == [8, 8, 16, 16, 24, 24]
+
+
+def test_captured_runs_with_a_central_critic_resume_exactly_from_a_folder(tmp_path):
+    keywords = {"central_critic": True, "normalize_obs": True, "capture": True}
+    with small_run(Party, 14, run_dir=tmp_path / "run", **keywords):
+        pass
+    with rlkit.load(tmp_path / "run", env=Party) as resumed:
+        resumed.run(28)
+    assert same(all_weights(resumed), all_weights(small_run(Party, 28, **keywords)))
+    assert all("native" in report for report in resumed.policy.capture_report().values())
+
+
+def test_a_live_env_trains_and_ppo_and_dqn_both_learn_their_own_task():
+    class Choice(Party):
+        def step(self, actions):
+            obs, _, *rest = super().step(actions)
+            return obs, {a: float(act == (a == "host")) for a, act in actions.items()}, *rest
+
+    dqn = ("dqn", {**SMALL_DQN[1], "lr": 0.02, "gamma": 0.0, "batch_size": 16})
+    trainer = rlkit.train(
+        "ppo",
+        Choice(),
+        400,
+        eval_env=Choice,
+        policies={"host": "ppo", "early": dqn, "late": lambda obs: 0},
+        **{**SMALL, "num_envs": 1, "seed": 0, "rollout_steps": 40, "lr": 0.02, "gamma": 0.0},
+    )
+    assert trainer.evaluate(1).returns.tolist() == [8]
 
 
 @pytest.mark.parametrize(
