@@ -26,18 +26,17 @@ RECALL = {
     "dqn": {"steps": 20_000, "num_envs": 4, "train_every": 8, "lr": 3e-3, "n_step": 3},
 }
 CARTPOLE = {
-    "steps": 290_000,
+    "steps": 120_000,
     "memory": "gru",
     "memory_size": 32,
     "hidden": (32,),
     "normalize_obs": True,
     "normalize_returns": True,
     "previous_action": True,
-    "rollout_steps": 64,
-    "sequence_length": 8,
+    "rollout_steps": 128,
+    "sequence_length": 16,
     "epochs": 6,
-    "gamma": 0.98,
-    "gae_lambda": 0.9,
+    "entropy_weight": 0.003,
     "lr": rlkit.Linear(2e-3, 0),
 }
 
@@ -95,6 +94,7 @@ def masks(seeds):
         tally = results[name] = {"steps": 0, "illegal": 0}
         light = {"hidden": (32,), "batch_size": 64, "train_every": 64, "epochs": 1}
         keywords = {key: value for key, value in light.items() if key in cls.hyperparameters}
+        keywords["num_workers"] = 0  # the referees must count in this process
         for place in ("obs", "info"):
             env = partial(Referee, place, tally)
             score(name, env, seeds[:1], 100, steps=MASKED_STEPS // 2, num_envs=16, **keywords)

@@ -60,8 +60,8 @@ CHANGES = {
     "tune_temperature": False,
     "target_entropy": 5.0,
 }
-# These change how a run is computed and stored, not what it learns, and have tests of their own.
-SAME_RESULT = {"threads", "single_frames"}
+# The first two change how a run is computed and stored; the others need a multi-agent env.
+TESTED_ELSEWHERE = {"threads", "single_frames", "central_critic", "state_space"}
 SWITCHES = {"memory": "lstm", "prioritized": True, "hidden": (8,), "tune_temperature": True}
 BASE = {"lr": 0.05, "batch_size": 8, "rollout_steps": 8, "epochs": 2, "epsilon": 0.1}
 BASE |= {"learning_starts": 8, "train_every": 8, "buffer_size": 100}
@@ -83,7 +83,7 @@ def learnt(cls, *changes):
 
 @pytest.mark.parametrize(
     ("cls", "name"),
-    [(cls, name) for cls in CORE for name in cls.hyperparameters if name not in SAME_RESULT],
+    [(cls, name) for cls in CORE for name in cls.hyperparameters if name not in TESTED_ELSEWHERE],
 )
 def test_a_hyperparameter_changes_what_is_learnt(cls, name):
     needs = cls.hyperparameters[name].needs
