@@ -114,7 +114,8 @@ class SelfPlay:
             self.snapshots += 1
         snapshot = copy.deepcopy(policies[self.learner])
         # Or every snapshot would draw the noise that the learner is about to draw.
-        snapshot.acting_noise.manual_seed(policies.seed_for(name))
+        snapshot.rng = np.random.default_rng(seed := policies.seed_for(name))
+        snapshot.acting_noise.manual_seed(seed)
         policies.add(name, snapshot, train=False)
         self.pool[name] = 0.0, 0.0
         while len(self.pool) > self.pool_size:

@@ -215,6 +215,8 @@ def test_self_play_keeps_a_pool_of_frozen_snapshots_and_resumes_exactly():
     assert trainer.policy.ids == ("shared", "shared_v2", "shared_v3") and not league.pool
     snapshot = weights(trainer.policy["shared_v3"])
     assert same(snapshot, weights(trainer.policy["shared"]))
+    noise = [copy.deepcopy(trainer.policy[name].rng).random() for name in ("shared", "shared_v3")]
+    assert noise[0] != noise[1]
     resumed = rlkit.load(trainer.save(), env=tic_tac_toe)
     for each in (trainer, resumed):
         each.run(126)
