@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import json
 import threading
@@ -17,8 +16,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.utils.hooks import RemovableHandle
 
-from rlkit.capture.native import table_runner
+from rlkit.capture.native import python_function, table_runner, word_reader
+from rlkit.capture.tensor_words import tensor_words
 
 _MISSING = object()
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -28,7 +29,7 @@ _OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodTy
 MAX_DEPTH = 3
 MAX_ITEMS = 256
 
-_autograd_settings = attrgetter("requires_grad", "_backward_hooks")
+_autograd_settings = attrgetter("requires_grad")
 
 
 @contextmanager
@@ -115,10 +116,6 @@ def _put_back(live: Any, state: dict[Any, Any]) -> None:
         (live.update if isinstance(live, set) else live.extend)(state.values())
 
 
-def _c_function(name: str) -> int:
-    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
-
-
 class Guards:
     """What must stay as it is. Before each replay, one native call compares nearly all of it.
 
@@ -136,6 +133,9 @@ class Guards:
         self._collections: list[tuple[Any, list[Any]]] = []
         self._tensors: dict[int, Tensor] = {}
         self._parameters: list[Tensor] = []
+        # Every new hook takes a number, so these need a look only when that number has moved.
+        self._no_hooks: list[dict[Any, Any]] = []
+        self._hook_number = RemovableHandle.next_id
         for name in _HOOKS:
             self._hooks(getattr(torch_module, f"_global{name}"), "every module")
         for (_, name), module in reads.items():
@@ -150,14 +150,13 @@ class Guards:
         if differentiates:
             self._parameters = [t for t in self._tensors.values() if isinstance(t, nn.Parameter)]
         self._settings = list(map(_autograd_settings, self._parameters))
-        for _, hooks in self._settings:
-            if hooks is not None:
-                self._hooks(hooks, "a parameter")
+        for parameter in self._parameters:
+            self._hooks(parameter._backward_hooks or {}, "a parameter")
         self._compile()
 
     def _compile(self) -> None:
         size, item, element = map(
-            _c_function, ("PyObject_Size", "PyDict_GetItem", "PyList_GetItem")
+            python_function, ("PyObject_Size", "PyDict_GetItem", "PyList_GetItem")
         )
         # Sizes come first, so that no list is read past its end.
         rows: list[tuple[int, ...]]
@@ -169,12 +168,18 @@ class Guards:
                 else (item, id(container), id(key))
             )
             rows.append((*lookup, 0 if value is _MISSING else id(value)))
-        self._first_difference = table_runner(rows, calls_python=True)
+        tensors = list(self._tensors.values())
+        words = list(map(tensor_words, tensors))
+        self._storages = [t.untyped_storage() for t, w in zip(tensors, words, strict=True) if w]
+        rows += [(word_reader(), at, 0, value) for each in words for at, value in each or ()]
+        self._ask_torch = not all(words)
+        self._first_difference = table_runner(rows)
 
     def _hooks(self, hooks: dict[Any, Any], owner: str) -> None:
-        self._sizes[id(hooks)] = hooks, len(hooks)
         if hooks:
-            self.hooked = owner
+            self.hooked, self._sizes[id(hooks)] = owner, (hooks, len(hooks))
+        else:
+            self._no_hooks.append(hooks)
 
     def _attribute(self, module: nn.Module, name: str) -> None:
         attributes, kind = vars(module), type(module)
@@ -224,10 +229,13 @@ class Guards:
 
     def broken(self) -> str | None:
         """The name of something that has changed, or None."""
-        if self._first_difference() and (changed := self._changed_value()):
+        if (self._ask_torch or self._first_difference()) and (changed := self._changed_value()):
             return changed
-        if list(map(Tensor.data_ptr, self._tensors.values())) != self._addresses:
-            return "a tensor's memory"
+        if RemovableHandle.next_id != self._hook_number:
+            hooks = [*self._no_hooks, *(p._backward_hooks for p in self._parameters)]
+            if any(hooks) and not self.hooked:
+                return "a hook"
+            self._hook_number = RemovableHandle.next_id
         if self._settings and list(map(_autograd_settings, self._parameters)) != self._settings:
             return "a parameter's settings"
         for array, contents in self._arrays:
@@ -242,13 +250,16 @@ class Guards:
         """Some object is not the one that was traced, but it may be an equal number or string."""
         if any(len(container) != length for container, length in self._sizes.values()):
             return "a container or a hook"
+        if list(map(Tensor.data_ptr, self._tensors.values())) != self._addresses:
+            return "a tensor's memory"
         entries = {}
         for place, (container, key, old) in self._entries.items():
             entries[place] = container, key, _lookup(container, key)
             if not _equal(entries[place][2], old):
                 return f"`{key}`" if isinstance(key, str) else "an item of a container"
-        self._entries = entries
-        self._compile()
+        if self._first_difference():
+            self._entries = entries
+            self._compile()
         return None
 
 

@@ -1,5 +1,6 @@
 """Compiles kernels with the LLVM that numba ships, and keeps the machine code between runs."""
 
+import array
 import contextlib
 import ctypes
 import functools
@@ -16,31 +17,58 @@ import llvmlite.binding as llvm
 from rlkit.capture.emitter import Kernel
 from rlkit.capture.expr import Unsupported
 
-# Calls the function in each row of a table with the row's two arguments, until one does not return
-# the row's last value. The result is the number of that row, from 1, or 0.
-_RUN_TABLE = """define i64 @rlkit_run_table(ptr %table, i64 %count) nounwind {
+# A Python built-in whose `self` is a table, as bytes. It calls the function in each row with the
+# row's two arguments, until one does not return the row's last value, and returns the number of
+# that row, from 1, or 0. Through ctypes, the call alone would cost more than a small step.
+_RUNTIME = {
+    "rlkit_run_table": """
+declare ptr @PyBytes_AsString(ptr)
+declare ptr @PyLong_FromLongLong(i64)
+define ptr @rlkit_run_table(ptr %self, ptr %unused) nounwind {
 start:
+  %table = call ptr @PyBytes_AsString(ptr %self)
   br label %test
 test:
   %done = phi i64 [0, %start], [%number, %run]
-  %finished = icmp eq i64 %done, %count
-  br i1 %finished, label %succeed, label %run
-run:
   %cells = getelementptr {ptr, ptr, ptr, i64}, ptr %table, i64 %done
-  %row = load {ptr, ptr, ptr, i64}, ptr %cells
+  %row = load {ptr, ptr, ptr, i64}, ptr %cells, align 1
   %function = extractvalue {ptr, ptr, ptr, i64} %row, 0
+  %finished = icmp eq ptr %function, null
+  br i1 %finished, label %end, label %run
+run:
   %first = extractvalue {ptr, ptr, ptr, i64} %row, 1
   %second = extractvalue {ptr, ptr, ptr, i64} %row, 2
   %expected = extractvalue {ptr, ptr, ptr, i64} %row, 3
   %result = call i64 %function(ptr %first, ptr %second)
   %number = add i64 %done, 1
   %fine = icmp eq i64 %result, %expected
-  br i1 %fine, label %test, label %fail
-succeed:
-  ret i64 0
-fail:
-  ret i64 %number
-}"""
+  br i1 %fine, label %test, label %end
+end:
+  %failed = phi i64 [0, %test], [%number, %run]
+  %object = call ptr @PyLong_FromLongLong(i64 %failed)
+  ret ptr %object
+}""",
+    "rlkit_read_word": """
+define i64 @rlkit_read_word(ptr %address, ptr %unused) nounwind {
+  %word = load i64, ptr %address
+  ret i64 %word
+}""",
+}
+_METH_NOARGS = 4
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def python_function(name: str) -> int:
+    """The address of a function of CPython's C API."""
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
 
 
 def cache_folder() -> Path | None:
@@ -66,7 +94,12 @@ class _Compiler:
         )
         self.host = f"{llvmlite.__version__} {target.triple} {cpu} {features}"
         self.addresses: dict[str, int] = {}
-        self.load({"rlkit_run_table": _RUN_TABLE})
+        for name in ("PyBytes_AsString", "PyLong_FromLongLong"):
+            llvm.add_symbol(name, python_function(name))
+        self.load(_RUNTIME)
+        self.runner = _MethodDefinition(b"run", self.addresses["rlkit_run_table"], _METH_NOARGS)
+        # Built-ins point into this definition and this code until the interpreter is gone.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def compile(self, kernels: list[Kernel]) -> list[int]:
         names = ["k" + hashlib.sha256(kernel.body.encode()).hexdigest()[:32] for kernel in kernels]
@@ -106,13 +139,18 @@ def compile_kernels(kernels: list[Kernel]) -> list[int]:
     return _compiler().compile(kernels)
 
 
-def table_runner(rows: Sequence[Sequence[int]], calls_python: bool = False) -> Callable[[], int]:
-    """One native call that runs `rows`; see `_RUN_TABLE`. It holds the GIL if `calls_python`."""
-    table = (ctypes.c_uint64 * (4 * len(rows)))(*(cell for row in rows for cell in row))
-    kind = ctypes.PYFUNCTYPE if calls_python else ctypes.CFUNCTYPE
-    run = kind(ctypes.c_int64)(_compiler().addresses["rlkit_run_table"])
-    run.argtypes = None  # type: ignore[assignment]  # ready-made arguments need no conversion
-    return functools.partial(run, table, ctypes.c_int64(len(rows)))
+def word_reader() -> int:
+    """The address of a function that returns the 8 bytes at its first argument."""
+    return _compiler().addresses["rlkit_read_word"]
+
+
+def table_runner(rows: Sequence[Sequence[int]]) -> Callable[[], int]:
+    """A built-in function that runs `rows` while it holds the GIL; see `_RUNTIME`."""
+    table = array.array("Q", [cell for row in (*rows, (0, 0, 0, 0)) for cell in row]).tobytes()
+    kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    new_builtin = kind(python_function("PyCFunction_NewEx"))
+    runner: Callable[[], int] = new_builtin(ctypes.addressof(_compiler().runner), table, None)
+    return runner
 
 
 def _define(name: str, kernel: Kernel) -> str:

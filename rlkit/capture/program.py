@@ -17,6 +17,9 @@ from rlkit.capture.guards import Guards, Snapshot, noting_reads
 from rlkit.capture.trace import NeedsValues, Tracer, memory_of
 from rlkit.capture.watcher import Watcher
 
+FIRST_CHECKS = 3
+CHECK_EVERY = 1000
+
 Step = Callable[[Sequence[Tensor]], dict[str, Any]]
 
 
@@ -41,13 +44,6 @@ def to_numpy(outputs: dict[str, Any]) -> dict[str, Any]:
     return map_tree(convert, outputs)
 
 
-def _copied(arrays: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _copied(value) if type(value) is dict else value.copy() if value.ndim else value.item()
-        for key, value in arrays.items()
-    }
-
-
 class Mismatch(Unsupported):
     """The check failed. The step has run eagerly in its place, with these outputs."""
 
@@ -65,8 +61,8 @@ class Program:
         self.calls = 0
         self._unguarded = {"training"} if sets_mode else set()
         self.declined: Unsupported | None = None
-        self._step, self._owner, self._attributes = step, owner, vars(owner)
-        self._inputs = [np.array(array, order="C") for array in arrays]
+        self._step, self._owner, self.attributes = step, owner, vars(owner)
+        self.inputs = [np.array(array, order="C") for array in arrays]
         names = [name for name, value in vars(owner).items() if type(value) is float]
         while True:
             try:
@@ -84,7 +80,7 @@ class Program:
 
     def _trace(self, names: list[str]) -> None:
         # The owner's floats are inputs, so that a schedule needs no new trace.
-        self._cells = {n: torch.tensor(self._attributes[n], dtype=torch.float32) for n in names}
+        self._cells = {n: torch.tensor(self.attributes[n], dtype=torch.float32) for n in names}
         self._keep_floats(names)
         tracer, random_state = Tracer(self._cells), torch.get_rng_state()
         reads: dict[tuple[int, str], nn.Module] = {}
@@ -119,11 +115,11 @@ class Program:
             tracer.graph.assign(target, tracer.load(tensor))
             return array
 
-        self._outputs = map_tree(output, outputs)
-        self._fingerprint, self._draws = tracer.fingerprint, tracer.draws
+        self.outputs = map_tree(output, outputs)
+        self._fingerprint, self.draws = tracer.fingerprint, tracer.draws
         self._memory = {buffer: memory_of(tensor) for buffer, tensor in tracer.external.items()}
         written = {statement.target.buffer for statement in tracer.graph.statements}
-        inputs = {array.ctypes.data for array in self._inputs}
+        inputs = {array.ctypes.data for array in self.inputs}
         self._state = [
             m for b, m in self._memory.items() if b in written and b.address not in inputs
         ]
@@ -131,46 +127,40 @@ class Program:
 
     def _tensors(self) -> list[Tensor]:
         """New for each run, since a step may change their shapes or ask for their gradients."""
-        return [torch.from_numpy(array) for array in self._inputs]
+        return [torch.from_numpy(array) for array in self.inputs]
 
     def _keep_floats(self, names: list[str]) -> None:
-        self._names, self._floats = names, [self._attributes[name] for name in names]
         self._cells = {name: self._cells[name] for name in names}
-        self._cell_arrays = [cell.numpy() for cell in self._cells.values()]
+        self.floats = {name: cell.numpy() for name, cell in self._cells.items()}
 
     @contextmanager
     def _floats_as_tensors(self) -> Iterator[None]:
-        values = {name: self._attributes[name] for name in self._names}
-        self._attributes.update(self._cells)
+        values = {name: self.attributes[name] for name in self._cells}
+        self.attributes.update(self._cells)
         try:
             yield
         finally:
-            self._attributes.update(values)
+            self.attributes.update(values)
 
     def outdated(self) -> str | None:
         """What has changed since the trace, if anything. Brings the owner's floats up to date."""
-        floats = list(map(self._attributes.get, self._names))
-        if floats != self._floats:
-            for name, value in zip(self._names, floats, strict=True):
-                if type(value) not in (float, int, np.float64):
-                    return f"`{name}`"
-            for cell, value in zip(self._cell_arrays, floats, strict=True):
-                cell[()] = value
-            self._floats = floats
+        for name, cell in self.floats.items():
+            value = self.attributes.get(name)
+            if not isinstance(value, float | int) or isinstance(value, bool):
+                return f"`{name}`"
+            cell[()] = value
         return self.guards.broken()
 
     def _fill(self, arrays: Sequence[np.ndarray]) -> None:
-        for destination, array in zip(self._inputs, arrays):  # noqa: B905  (strict is slower)
+        for destination, array in zip(self.inputs, arrays, strict=True):
             destination[...] = array
 
-    def run(
-        self, arrays: Sequence[np.ndarray], generator: torch.Generator | None = None
-    ) -> dict[str, Any]:
+    def run(self, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
         self._fill(arrays)
-        for draw in self._draws:
-            draw(generator=generator)
+        for draw in self.draws:
+            draw()
         self.executable.run()
-        return _copied(self._outputs)
+        return map_tree(lambda array: array.copy() if array.ndim else array.item(), self.outputs)
 
     def _save(self) -> list[Tensor]:
         return [*(memory.clone() for memory in self._state), torch.get_rng_state()]

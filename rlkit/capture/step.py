@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.capture.graph import ArithmeticBound
-from rlkit.capture.program import Mismatch, Program, map_tree, to_numpy
+from rlkit.capture.program import CHECK_EVERY, FIRST_CHECKS, Mismatch, Program, map_tree, to_numpy
 from rlkit.capture.settings import drawing_from, in_mode, torch_threads
+from rlkit.capture.shortcut import Shortcut, make_shortcut
 from rlkit.errors import CaptureWarning
 
-FIRST_CHECKS = 3
-CHECK_EVERY = 1000
 # Traces kept for one layout of inputs. A step that outdates this many in a row, each within
 # `SHORT_LIFE` calls, costs more to trace than to run eagerly.
 MAX_TRACES = 8
@@ -32,22 +31,20 @@ SINGLE_THREAD_WORK = 20_000_000
 _TORCH_STATE = threading.RLock()
 
 
-def _flatten(tree: Any, layout: list[Any], arrays: list[np.ndarray]) -> None:
-    # Through the type, since a Batch's own key may be called "items".
-    for name, value in type(tree).items(tree):
-        if type(value) is not np.ndarray:
-            if hasattr(value, "items"):
-                layout.append(name)
-                _flatten(value, layout, arrays)
-                layout.append(None)
-                continue
-            value = value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
-        layout.append((name, value.shape, value.dtype))
-        arrays.append(value)
+def _flatten(tree: dict[str, Any], layout: list[Any], arrays: list[np.ndarray]) -> None:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            layout.append(name)
+            _flatten(value, layout, arrays)
+            layout.append(None)
+        else:
+            layout.append((name, value.shape, value.dtype))
+            arrays.append(value)
 
 
-def _for_torch(array: np.ndarray) -> np.ndarray:
+def _for_torch(value: Any) -> np.ndarray:
     """PyTorch has few operations for wide unsigned integers, and capture none for float16."""
+    array = value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"A step takes numeric arrays, not one of dtype {array.dtype}.")
     if not array.dtype.isnative:
@@ -94,25 +91,24 @@ class CapturedStep:
         self._training = training
         self._eager_reason = None if capture else "capture is off"
         self._programs: dict[tuple[Any, ...], list[Program]] = {}
+        self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
         self._eager_threads: dict[tuple[Any, ...], int | None] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
 
     def __call__(self, inputs: Any) -> dict[str, Any]:
-        layout: list[Any] = []
-        arrays: list[np.ndarray] = []
-        _flatten(inputs, layout, arrays)
-        key = tuple(layout)
         with self._lock:
-            programs = self._programs.get(key)
-            if programs:
-                program = programs[0]
-                calls = program.calls
-                routine = calls >= FIRST_CHECKS and (calls + 1) % CHECK_EVERY
-                if routine and not program.declined and program.outdated() is None:
-                    program.calls += 1
-                    return program.run(arrays, self._generator)
-            return self._call_with_care(key, inputs, [_for_torch(array) for array in arrays])
+            for shortcut in self._shortcuts.values():
+                outputs = shortcut(inputs)
+                if outputs is not None:
+                    return outputs
+            inputs = map_tree(_for_torch, inputs)
+            layout: list[Any] = []
+            arrays: list[np.ndarray] = []
+            _flatten(inputs, layout, arrays)
+            key = tuple(layout)
+            outputs = self._shortcuts[key](inputs) if key in self._shortcuts else None
+            return self._call_with_care(key, inputs, arrays) if outputs is None else outputs
 
     def report(self) -> str:
         """How the step has run so far."""
@@ -155,7 +151,12 @@ class CapturedStep:
             self._eager_reason = self._eager_reason or f"it is on {device}"
         elif self._eager_reason and self._eager_reason.startswith("it is on "):
             self._eager_reason = None
+        latest = self._programs.get(key, [])[:1]
         program = None if self._eager_reason else self._program(key, step, arrays)
+        if program is None or program.declined:
+            self._shortcuts.pop(key, None)
+        elif [program] != latest or key not in self._shortcuts:
+            self._shortcuts[key] = make_shortcut(program, inputs, self._generator)
         if program is not None:
             program.calls += 1
         if program is None or program.declined:
@@ -204,6 +205,7 @@ class CapturedStep:
     def _give_up(self, reason: str) -> None:
         self._eager_reason = reason
         self._programs.clear()
+        self._shortcuts.clear()
         self._warn(reason)
 
     def _warn(self, reason: str) -> None:

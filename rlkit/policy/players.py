@@ -68,6 +68,7 @@ class Player:
             n for n in policy.actor.trunk.state_layout if policy.on_policy or n == "memory"
         ]
         self.casts = any(d.kind == "u" and d.itemsize > 1 for d in policy.action_codec.dtypes)
+        self.plain = not (self.stateful or self.casts or policy.reads_previous)
 
     def view(
         self, obs: Columns, mask: np.ndarray | None, state: Any, previous: Previous
@@ -124,6 +125,14 @@ class Player:
         self, obs: Columns, mask: np.ndarray | None, state: Any, previous: Previous, explore: bool
     ) -> Decision:
         stores = explore and self.policy.stores_log_prob
+        step = self.steps.get((explore, False)) if self.plain and not stores else None
+        if step and mask is None and type(obs) is np.ndarray and len(obs) == 1:
+            # One env is how off-policy runs collect, and there this method's own cost counts.
+            view: dict[str, Any] = {"obs": obs}
+            if explore:
+                self._add_noise(view, 1)
+            outputs = step(view)
+            return Decision(outputs["act"], outputs["env_act"], None, {})
         view, outputs = self.play(obs, mask, state, previous, explore, stores)
         columns = (
             {"state": {name: view["state"][name] for name in self.stored}} if self.stored else {}

@@ -8,12 +8,19 @@ import pytest
 import torch
 from torch import nn
 
-from rlkit.capture import CapturedStep, native, pointwise, require
+from rlkit.capture import CapturedStep, native, pointwise, require, tensor_words
 from rlkit.errors import CaptureWarning
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
 
 X = {"x": np.float32([[1, -2], [3, 4]])}
+
+
+@pytest.fixture(autouse=True)
+def same_weights():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        yield
 
 
 class Model(nn.Module):
@@ -69,6 +76,7 @@ CHANGES = {
     "submodule": lambda m: setattr(m, "layer", nn.Linear(2, 2)),
     "parameter": lambda m: setattr(m.layer, "bias", nn.Parameter(torch.ones(2))),
     "data": lambda m: setattr(m.layer.bias, "data", torch.ones(2)),
+    "swapped": lambda m: torch.utils.swap_tensors(m.layer.bias, nn.Parameter(torch.ones(2))),
     "in place": lambda m: m.layer.weight.data.mul_(2),
     "state dict": lambda m: m.load_state_dict(Model().state_dict()),
     "assigned state dict": lambda m: m.load_state_dict(Model().state_dict(), assign=True),
@@ -87,6 +95,24 @@ def test_change_takes_effect_on_the_next_call(change):
     np.testing.assert_allclose(after, eager(model), rtol=1e-5)
     assert not np.allclose(after, before)
     assert step.report().startswith("native")
+
+
+def test_moved_memory_is_noticed_where_its_address_cannot_be_read_natively(monkeypatch):
+    monkeypatch.setattr(tensor_words, "_offsets", lambda: None)
+    model = Model()
+    step = warmed(model)
+    model.layer.bias.data = torch.ones(2)
+    np.testing.assert_allclose(step(X)["y"], eager(model), rtol=1e-5)
+
+
+def test_routine_calls_take_any_key_and_notice_another_layout():
+    key = "x'); raise SystemExit #"
+    step = CapturedStep(lambda inputs: {key: inputs[key] + len(inputs)}, nn.Module())
+    for _ in range(5):
+        assert step({key: np.float32([1])})[key].tolist() == [2]
+    assert step({key: np.float32([1]), "other": np.zeros(1)})[key].tolist() == [3]
+    assert step({key: np.float32([1, 5])})[key].tolist() == [2, 6]
+    assert step({key: np.int64([2**40 + 1])})[key].tolist() == [2**40 + 2]
 
 
 def test_scheduled_float_and_equal_values_need_no_new_trace():

@@ -1,0 +1,50 @@
+"""The words of memory that decide where a tensor's values are, for guards to read natively.
+
+Asking PyTorch for each address would cost more than a small step. Its structures are private, so
+they are not assumed: each word is found by its known value in a sample tensor, and then confirmed
+on the tensor itself. Where that fails, guards ask PyTorch.
+"""
+
+import ctypes
+import functools
+
+import torch
+from torch import Tensor
+
+# For each word: the structure that holds it, its value, and how many words to search.
+_Word = tuple[int, int, int]
+
+
+def _expected(tensor: Tensor) -> list[_Word]:
+    """In an order in which each word proves that the structure of the next is still alive."""
+    storage = tensor.untyped_storage()
+    return [
+        (id(tensor), tensor._cdata, 4),
+        (tensor._cdata, storage._cdata, 4),
+        (tensor._cdata, int(tensor.storage_offset()), 20),
+        (storage._cdata, storage.data_ptr(), 4),
+    ]
+
+
+def _read(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+@functools.cache
+def _offsets() -> list[int] | None:
+    sample = torch.zeros(100)[37:]
+    found = [
+        [offset for offset in range(0, 8 * span, 8) if _read(start + offset) == value]
+        for start, value, span in _expected(sample)
+    ]
+    return [offsets[0] for offsets in found] if all(len(each) == 1 for each in found) else None
+
+
+def tensor_words(tensor: Tensor) -> list[tuple[int, int]] | None:
+    """Addresses and their present values, to be compared in order, with the storage kept alive."""
+    offsets = _offsets()
+    if offsets is None or tensor.layout != torch.strided:
+        return None
+    pairs = zip(_expected(tensor), offsets, strict=True)
+    words = [(start + offset, value) for (start, value, _), offset in pairs]
+    return words if all(_read(address) == value for address, value in words) else None
