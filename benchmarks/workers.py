@@ -85,7 +85,7 @@ def scaling(name: str, env: Any, many: int, steps: int, target: float) -> dict[s
 
 
 def costs(name: str, algorithm: str, env: Any, repeats: int, **settings: Any) -> dict[str, Any]:
-    """The learner's processor seconds for one fragment, and the worker's seconds to sample it."""
+    """The processor seconds that one fragment takes, in the learner and in the worker."""
     common = {"num_workers": 1, "num_envs": ENVS, "background": False, "preset": "default"}
     with rlkit.train(algorithm, env, 0, seed=0, eval_every=None, **common, **settings) as trainer:
         policy, collector, rows = trainer.policy, trainer.collector, ENVS * STEPS
@@ -94,10 +94,14 @@ def costs(name: str, algorithm: str, env: Any, repeats: int, **settings: Any) ->
             action()
             return statistics.median(seconds(action, time.process_time) for _ in range(repeats))
 
+        def worker_clock() -> float:
+            return collector.env.foreach_worker(lambda worker: time.process_time())[0]
+
         whole = median(partial(collector.collect, rows))
         with_weights = median(partial(collector.foreach_worker, bool))
         broadcast = with_weights - median(partial(collector.env.foreach_worker, bool))
-        sampling = [collector.sample(rows)[0].stats.collect_time for _ in range(repeats)]
+        sample = partial(collector.sample, rows)
+        sampling = [seconds(sample, worker_clock) for _ in range(repeats)]
         updates = 1 if policy.on_policy else rows / policy.train_every
         return {
             "run": name,

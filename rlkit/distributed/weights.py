@@ -54,9 +54,9 @@ def add_pending(policy: nn.Module, statistics: list[RunningMeanStd]) -> None:
 def on_cpu(policy: BasePolicy) -> BasePolicy:
     if policy.device.type == "cpu":
         return policy
-    policy = copy.deepcopy(policy)
-    policy.device = "cpu"  # type: ignore[misc]
-    return policy
+    moved: Any = copy.deepcopy(policy)
+    moved.device = "cpu"
+    return moved
 
 
 def pack(policy: BasePolicy, unneeded: Kinds) -> Weights:

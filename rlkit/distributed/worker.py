@@ -149,7 +149,7 @@ class RolloutWorker:
 
     def _seed(self, *purpose: int) -> int:
         place = self.place
-        words = [place.seed, place.worker_index, place.restarts, *purpose]
+        words: Any = [place.seed, place.worker_index, place.restarts, *purpose]
         return int(
             np.random.SeedSequence(None if place.seed is None else words).generate_state(1)[0]
         )

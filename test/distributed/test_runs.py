@@ -13,7 +13,13 @@ from test.distributed.toys import Counter, small_run
 
 PRESETS = [name for name, file in sorted(variants().items()) if "num_workers" in file["default"]]
 ALGORITHMS = ["ppo", "dqn", "sac", "pg", "a2c", "ddpg", "td3", "impala", "es", "ars", *PRESETS]
-CHECKS = {f"{p}-{name}": check for p in PRESETS for name, check in policy_checks(p).items()}
+# The checks of capture use no workers, and so are those of the presets' own algorithms.
+CHECKS = {
+    f"{preset}-{name}": check
+    for preset in PRESETS
+    for name, check in policy_checks(preset).items()
+    if not name.startswith("capture")
+}
 
 
 def outcome(trainer):
