@@ -73,6 +73,16 @@ def test_ars_steps_along_its_best_directions_in_units_of_their_spread():
     np.testing.assert_allclose(weights(policy), 0.1 / (2 * 2) * (4 * a - 4 * c), rtol=1e-5)
 
 
+@pytest.mark.parametrize("cls", [ES, ARS])
+def test_captured_and_eager_agree_over_100_generations(cls):
+    captured, eager = (make(cls, hidden=(4,), capture=capture)[0] for capture in (True, False))
+    for returns in np.random.default_rng(0).normal(size=(100, 4)):
+        for policy in (captured, eager):
+            policy.update(scored(policy, returns))
+    np.testing.assert_allclose(weights(captured), weights(eager), atol=1e-4)
+    assert captured.capture_report()["gradient_step"].startswith("native")
+
+
 def test_equal_returns_leave_ars_where_it_is():
     policy, _ = make(ARS)
     policy.update(scored(policy, [500] * 4))

@@ -22,6 +22,7 @@ WITH_GRADIENTS = [
     name
     for name, cls in algorithms().items()
     if hasattr(cls, "gradient_step") and cls.__module__.startswith("rlkit.")
+    if not cls.evolves  # those refuse to learn twice from one generation; see test_evolution.py
 ]
 
 
