@@ -75,8 +75,8 @@ def cartpole(seed: int, second: Any = "ppo", steps: int = 300_000) -> dict[str, 
 
 
 def ppo_beside_dqn(seed: int) -> dict[str, Any]:
-    dqn = {"lr": 1e-3, "train_every": 8, "target_every": 50, "n_step": 3}
-    return cartpole(seed, ("dqn", dqn), 60_000)
+    dqn = {"lr": "linear:2e-3,0", "n_step": 3, "epsilon": "linear:1,0.04,16%"}  # as its preset
+    return cartpole(seed, ("dqn", dqn), 100_000)
 
 
 class IllegalMoves(rlkit.Callback):
