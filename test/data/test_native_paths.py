@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rlkit.data import VectorReplayBuffer
-from rlkit.data.buffers.gathering import gather
+from rlkit.data import ReplayBuffer, VectorReplayBuffer
+from rlkit.data.buffers.gathering import Gatherer
+from rlkit.data.buffers.segment_tree import SegmentTree
+from rlkit.data.buffers.weights import weigh
 from rlkit.data.collecting.screen import GOES_ON, SOME_DONE, UNSURE, example_for, screen
 from rlkit.env.columnar import Step
 from rlkit.spaces import ObservationCodec
@@ -84,7 +86,7 @@ def test_a_copy_writes_to_its_own_memory(duplicate):
 
 def test_gathering_equals_taking():
     rng = np.random.default_rng(0)
-    shapes = [(), (1,), (17,), (2, 3), (0,), (3, 0), (300,)]
+    shapes = [(), (1,), (9,), (16,), (17,), (24,), (2, 3), (8,), (0,), (3, 0), (300,)]
     columns = {
         f"{shape} {dtype}": rng.integers(2, size=(50, *shape)).astype(dtype)
         for shape in shapes
@@ -93,11 +95,11 @@ def test_gathering_equals_taking():
     slots = rng.integers(50, size=70)
     for extra in ({}, {"strided": np.arange(100)[::2]}):
         for index in (slots, slots[:1], slots[:0], slots - 50):
-            result = gather({"nested": columns | extra}, index)["nested"]
+            result = Gatherer({"nested": columns | extra}, len(index))(index)["nested"]
             for key, column in (columns | extra).items():
                 np.testing.assert_array_equal(result[key], column[index], strict=True)
     with pytest.raises(IndexError):
-        gather({"a": np.zeros(50)}, slots + 50)
+        Gatherer({"a": np.zeros(50)}, 70)(slots + 50)
 
 
 def test_a_large_buffer_samples_the_rows_of_its_slots():
@@ -105,6 +107,45 @@ def test_a_large_buffer_samples_the_rows_of_its_slots():
     batch, slots = buffer.sample(100)
     assert batch.obs.tolist() == OBS[slots // 2**15].tolist()
     assert batch.info.a.tolist() == (slots // 2**15).tolist()
+
+
+def test_a_large_buffer_samples_from_columns_that_changed_since_its_last_sample():
+    buffer = ReplayBuffer(2**16)
+    row = {"obs": 1, "act": 0, "rew": 0, "terminated": False, "truncated": False}
+    buffer.add(row)
+    buffer.sample(100)
+    twin = copy.deepcopy(buffer)
+    twin.obs[0] = 7
+    assert twin.sample(100)[0].obs.tolist() == [7] * 100
+    buffer.add(row | {"obs": 2.5, "info": {"new": 3}})
+    for count in (100, 200):
+        batch, slots = buffer.sample(count)
+        assert batch.obs.tolist() == (1 + 1.5 * slots).tolist()
+        assert batch.info.new.tolist() == (3 * slots).tolist()
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.4, 0.999, 1.0, 8.0, 50.0])
+@pytest.mark.parametrize("decades", [0, 1, 29, 300])
+def test_weights_equal_powers(beta, decades):
+    priorities = 10 ** np.random.default_rng(0).uniform(-decades / 2, decades / 2, 1001)
+    for given in (0.0, priorities.min() / 3):
+        weights = np.append(priorities, 0.0)
+        weigh(weights, given, beta)
+        expected = ((given or priorities.min()) / priorities) ** beta
+        np.testing.assert_allclose(weights, np.append(expected, 0), rtol=1e-12, atol=1e-300)
+        assert given or weights.max() == 1
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 16, 33, 64, 100, 5000])
+def test_a_descent_equals_a_search_of_running_sums(size):
+    values = np.random.default_rng(size).integers(3, size=size)
+    values[size // 2] = 1
+    tree = SegmentTree(size)
+    tree[:] = values
+    wanted = np.arange(0, values.sum(), 0.5)
+    expected = values.cumsum().searchsorted(np.maximum(wanted, 0.5))
+    assert tree.get_prefix_sum_idx(wanted).tolist() == expected.tolist()
+    assert tree._find(np.array([1.001]), tree.reduce()).tolist() == [values.nonzero()[0][-1]]
 
 
 @pytest.mark.parametrize(

@@ -158,8 +158,8 @@ def is_column_like(array: int, column: int, count: int) -> bool:
 
 @light_kernel
 def copy(target: int, source: int, size: int) -> None:
-    """Copy `size` bytes, or write zeros if `source` is 0."""
-    # A size that is known when compiling needs no call.
+    """Copy `size` bytes, or write zeros if `source` is 0. The two must not overlap."""
+    # A size that is known when compiling needs no call. Two such pieces may share bytes.
     if not source:
         _clear(target, size)
     elif size == 1:
@@ -168,5 +168,14 @@ def copy(target: int, source: int, size: int) -> None:
         _move(target, source, 4)
     elif size == 8:
         _move(target, source, 8)
+    elif 16 <= size <= 32:
+        _move(target, source, 16)
+        _move(target + size - 16, source + size - 16, 16)
+    elif 32 < size <= 64:
+        _move(target, source, 32)
+        _move(target + size - 32, source + size - 32, 32)
+    elif 64 < size <= 96:
+        _move(target, source, 64)
+        _move(target + size - 32, source + size - 32, 32)
     else:
         _move(target, source, size)

@@ -1,59 +1,77 @@
 """Reads scattered rows of all columns in one native call that asks for their memory early."""
 
+from typing import Any
+
 import numpy as np
 
 from rlkit.data.buffers import addresses
 from rlkit.data.buffers.addresses import DATA, item, word_at
 from rlkit.data.buffers.table import Columns, take
-from rlkit.data.jit import light_kernel
+from rlkit.data.jit import kernel
 
 # The processor itself fetches ahead within longer rows.
 _SHORT_ROW_BYTES = 128
-_ROWS_AHEAD = 32
+_ROWS_AHEAD = 12
 
 
-def gather(columns: dict[str, Columns], slots: np.ndarray) -> dict[str, Columns]:
-    """`take`, but faster for one axis of int64 slots in columns that are too long for the cache."""
-    if not len(slots):
-        return take(columns, slots)
-    pairs: list[np.ndarray] = []
-    rows = _lay_out(columns, slots, pairs)
-    held = tuple(pairs)
-    return rows if _fill(id(held), len(held), slots) else take(columns, slots)
+class Gatherer:
+    """`take`, but faster for `count` int64 slots in columns that are too long for the cache."""
+
+    def __init__(self, columns: dict[str, Columns], count: int) -> None:
+        self.columns, self.count = columns, count
+        self._short: list[np.ndarray] = []
+        self._layout = self._lay_out(columns)
+        self._sources = tuple(self._short)
+        self._shapes = [(count, *column.shape[1:]) for column in self._short]
+        self._dtypes = [column.dtype for column in self._short]
+
+    def _lay_out(self, columns: Columns) -> Any:
+        """Like `columns`, with each column of short rows replaced by its place in `_short`."""
+        if type(columns) is dict:
+            return {key: self._lay_out(column) for key, column in columns.items()}
+        if columns.dtype.hasobject or columns.strides[0] > _SHORT_ROW_BYTES:
+            return columns
+        self._short.append(columns)
+        return len(self._short) - 1
+
+    def __call__(self, slots: np.ndarray) -> dict[str, Columns]:
+        results = tuple(map(np.empty, self._shapes, self._dtypes))
+        fits = 0 < len(slots) == self.count
+        if fits and _fill(id(self._sources), id(results), len(results), slots):
+            return _assemble(self._layout, results, slots)
+        return take(self.columns, slots)
 
 
-def _lay_out(columns: Columns, slots: np.ndarray, pairs: list[np.ndarray]) -> dict[str, Columns]:
-    """The result. Each array that is still empty goes into `pairs`, after its column."""
-    rows: dict[str, Columns] = {}
-    count = len(slots)
-    for key, column in columns.items():
-        if type(column) is dict:
-            rows[key] = _lay_out(column, slots, pairs)
-        elif (dtype := column.dtype).hasobject or column.strides[0] > _SHORT_ROW_BYTES:
-            rows[key] = column.take(slots, 0)
-        else:
-            rows[key] = empty = np.empty((count,) + column.shape[1:], dtype)  # noqa: RUF005
-            pairs += (column, empty)
-    return rows
+def _assemble(layout: Any, results: tuple[np.ndarray, ...], slots: np.ndarray) -> Columns:
+    if type(layout) is not dict:
+        return layout.take(slots, 0)
+    return {
+        key: results[part] if type(part) is int else _assemble(part, results, slots)
+        for key, part in layout.items()
+    }
 
 
-@light_kernel
-def _fill(pairs: int, arrays: int, slots: np.ndarray) -> bool:
-    count = len(slots)
-    for position in range(0, arrays, 2):
-        column, result = item(pairs, position), item(pairs, position + 1)
-        size, width = addresses.length(column), addresses.row_bytes(result)
-        if not addresses.is_column_like(column, result, size):
+@kernel
+def _fill(columns: int, results: int, arrays: int, slots: np.ndarray) -> bool:
+    """`columns` and `results` are the addresses of tuples that the caller holds."""
+    count, lowest, highest = len(slots), slots.min(), slots.max()
+    places = np.empty((arrays, 3), np.int64)
+    for position in range(arrays):
+        column, result = item(columns, position), item(results, position)
+        size = addresses.length(column)
+        if lowest < 0 or highest >= size or not addresses.is_column_like(column, result, size):
             return False
-        source, target = word_at(column + DATA), word_at(result + DATA)
-        for row in range(-_ROWS_AHEAD, count):
-            if row + _ROWS_AHEAD < count:
-                first = source + slots[row + _ROWS_AHEAD] * width
-                # As many hints for every row, since a loop of varying length is mispredicted.
-                addresses.prefetch(first)
-                addresses.prefetch(first + width - 1)
+        places[position, 0] = word_at(column + DATA)
+        places[position, 1] = word_at(result + DATA)
+        places[position, 2] = addresses.row_bytes(result)
+    # Row by row, so that the columns which are slow to arrive overlap with those that are quick.
+    for row in range(-_ROWS_AHEAD, count):
+        coming, slot = slots[min(row + _ROWS_AHEAD, count - 1)], slots[max(row, 0)]
+        for position in range(arrays):
+            source, target, width = places[position, 0], places[position, 1], places[position, 2]
+            addresses.prefetch(source + coming * width)
+            if width > 8:
+                addresses.prefetch(source + coming * width + width - 1)
             if row >= 0:
-                if not 0 <= slots[row] < size:
-                    return False
-                addresses.copy(target + row * width, source + slots[row] * width, width)
+                addresses.copy(target + row * width, source + slot * width, width)
     return True

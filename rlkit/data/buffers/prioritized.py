@@ -10,6 +10,7 @@ from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.segment_tree import SegmentTree
 from rlkit.data.buffers.table import Columns
+from rlkit.data.buffers.weights import weigh
 from rlkit.data.checks import check_indices, check_real
 from rlkit.data.conversion import to_numpy
 from rlkit.errors import NonFiniteError
@@ -98,16 +99,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def importance_weights(self, slots: np.ndarray) -> np.ndarray:
         """`(p / p_min) ** -beta`, divided by the largest if `weight_norm`; 0 for empty slots."""
-        priorities = self.weight._values.take(slots)
-        smallest = priorities.min(initial=np.inf)
-        if smallest == 0:
-            weights, stored = np.zeros(np.shape(slots)), priorities > 0
-            weights[stored] = self.importance_weights(np.asarray(slots)[stored])
-            return weights
+        weights = self.weight._values.take(slots)
+        if weights.ndim != 1:
+            return self.importance_weights(np.ravel(slots)).reshape(weights.shape)[()]
         # Dividing by the batch's largest weight cancels the buffer's p_min.
-        return (
-            (smallest if self.weight_norm else self.weight.minimum()) / priorities
-        ) ** self._beta
+        weigh(weights, 0.0 if self.weight_norm else self.weight.minimum(), self._beta)
+        return weights
 
     def get_weight(self, index: Any) -> np.ndarray:
         """`(p / p_min) ** -beta` for those slots, whatever `weight_norm` is."""
@@ -117,14 +114,17 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return (self.weight.minimum() / priorities) ** self._beta
 
     def _read(self, slots: np.ndarray) -> Batch:
+        # First, while the draw has left the priorities in the cache.
+        weights = self.importance_weights(slots)
         batch = super()._read(slots)
-        batch.weight = self.importance_weights(slots)
+        batch.__dict__["weight"] = weights
         return batch
 
     def _draw(self, count: int, rings: slice) -> np.ndarray:
         if rings != self._rings:
             return self._draw_among(count, self._store.stored(rings))
-        return self.weight._find(self._rng.random(count) * _positive(self.weight.reduce()))
+        tree = self.weight
+        return tree._find(self._rng.random(count), _positive(tree.reduce()))
 
     def _draw_among(self, count: int, candidates: np.ndarray) -> np.ndarray:
         priorities = self.weight._values[candidates]

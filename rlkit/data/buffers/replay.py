@@ -9,7 +9,6 @@ import numpy as np
 from rlkit import checkpoint
 from rlkit.data.batch import Batch, wrap
 from rlkit.data.buffers import kernels
-from rlkit.data.buffers.gathering import gather
 from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OPEN, SIZE
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.store import FIXED, Store
@@ -297,7 +296,7 @@ class ReplayBuffer:
                 k: take(part, stacks if k in _STACKED else slots) for k, part in columns.items()
             }
         elif store.size >= _MANY_SLOTS and slots.ndim == 1 and len(slots) >= _MANY_ROWS:
-            rows = gather(columns, slots)
+            rows = store.gather(slots)
         else:
             rows = take(columns, slots)
         if self._shows_true_next and (store.finals is not None or store.has("obs_next")):
@@ -306,7 +305,8 @@ class ReplayBuffer:
             following = store.windows(slots, 0, 1)[1, ...]
             rows["obs_next"] = self._stack(following, "obs", frames)
         for key in _STACKED:
-            rows.setdefault(key, {})
+            if key not in rows:
+                rows[key] = {}
         return wrap(rows)
 
     def _stack(self, slots: np.ndarray, key: str, frames: int) -> Columns:

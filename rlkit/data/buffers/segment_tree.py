@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 
 from rlkit.checkpoint import register
+from rlkit.data.buffers.addresses import prefetch
 from rlkit.data.buffers.memory import check_fits
 from rlkit.data.checks import check_count, check_indices
-from rlkit.data.jit import kernel
+from rlkit.data.jit import kernel, light_kernel
+
+_LARGE_LEVELS = 9
+_LINE_BYTES = 64
 
 
 @register
@@ -20,7 +24,9 @@ class SegmentTree:
         self._first_leaf = 1 << (self._size - 1).bit_length()
         check_fits(16 * self._first_leaf, self._size)
         # Node i has the children 2i and 2i + 1; the root is node 1.
-        self._sums = np.zeros(2 * self._first_leaf)
+        # It starts on a cache line, which `_descend` gains from.
+        room = np.zeros(2 * self._first_leaf + _LINE_BYTES // 8)
+        self._sums = room[-room.ctypes.data % _LINE_BYTES // 8 :][: 2 * self._first_leaf]
         # The same tree for the smallest positive value; kept only once somebody has asked.
         self._minima = np.zeros(0)
 
@@ -75,7 +81,7 @@ class SegmentTree:
     def reduce(self, start: int = 0, end: int | None = None) -> float:
         """The sum of `tree[start:end]`."""
         if start == 0 and end is None:
-            return float(self._sums[1])
+            return self._sums.item(1)
         start, end, _ = slice(start, end).indices(self._size)
         low, high, total = start + self._first_leaf, end + self._first_leaf, 0.0
         while low < high:
@@ -101,11 +107,11 @@ class SegmentTree:
         found = self._find(values.ravel())
         return found.reshape(values.shape) if values.ndim else int(found[0])
 
-    def _find(self, values: np.ndarray) -> np.ndarray:
-        """Uses up `values`."""
-        nodes = np.ones(len(values), np.int64)
-        _descend(self._sums, values, nodes)
-        return nodes - self._first_leaf
+    def _find(self, values: np.ndarray, scale: float = 1.0) -> np.ndarray:
+        """`get_prefix_sum_idx(values * scale)`, without its checks."""
+        found = np.empty(len(values), np.int64)
+        _descend(self._sums, values, scale, found)
+        return found
 
 
 @kernel
@@ -127,13 +133,59 @@ def _refresh(sums: np.ndarray, minima: np.ndarray, nodes: np.ndarray) -> None:
 
 
 @kernel
-def _descend(sums: np.ndarray, values: np.ndarray, nodes: np.ndarray) -> None:
-    # Level by level and without branches, so that the cache misses of all rows overlap.
-    while len(nodes) and 2 * nodes[0] < len(sums):
-        for row in range(len(nodes)):
-            child = 2 * nodes[row]
-            left = sums[child]
-            # Rounding must never lead into an empty subtree.
-            go_right = ((left < values[row]) | (left == 0)) & (sums[child + 1] > 0)
-            values[row] -= left * go_right
-            nodes[row] = child + go_right
+def _descend(sums: np.ndarray, values: np.ndarray, scale: float, found: np.ndarray) -> None:
+    """Walk down for all values at once, level by level.
+
+    Reading and comparing are separate loops: in the first the cache misses of all rows overlap,
+    and the second is vectorised, so it has no branch to mispredict.
+    """
+    first_leaf, count = len(sums) // 2, len(values)
+    nodes, rests, lefts = np.ones(count, np.int64), values * scale, np.empty(count)
+    levels = 0
+    while 1 << levels < first_leaf:
+        levels += 1
+    for height in range(levels - 1, -1, -1):
+        # Eight nodes are one cache line, so two in three of the large levels are not read, but
+        # added up again from the third just as `_refresh` does it.
+        skipped = height % 3 if height < _LARGE_LEVELS else 0
+        if skipped == 2:
+            for row in range(count):
+                prefetch(sums.ctypes.data + _LINE_BYTES * nodes[row])
+            for row in range(count):
+                lefts[row] = _pair(sums, 8 * nodes[row]) + _pair(sums, 8 * nodes[row] + 2)
+        elif skipped == 1:
+            for row in range(count):
+                lefts[row] = _pair(sums, 4 * nodes[row])
+        else:
+            for row in range(count):
+                lefts[row] = _at(sums, 2 * nodes[row])
+        for row in range(count):
+            right = lefts[row] < rests[row]
+            rests[row] -= lefts[row] if right else 0.0
+            nodes[row] = 2 * nodes[row] + right
+    for row in range(count):
+        if _at(sums, nodes[row]) == 0:
+            nodes[row] = _descend_with_care(sums, values[row] * scale)
+        found[row] = nodes[row] - first_leaf
+
+
+@light_kernel
+def _descend_with_care(sums: np.ndarray, value: float) -> int:
+    """The leaf for a value that is 0, or that rounding has led into an empty subtree."""
+    node = 1
+    while 2 * node < len(sums):
+        node *= 2
+        if (sums[node] < value or sums[node] == 0) and sums[node + 1] > 0:
+            value -= sums[node]
+            node += 1
+    return node
+
+
+@light_kernel
+def _pair(sums: np.ndarray, node: int) -> float:
+    return _at(sums, node) + _at(sums, node + 1)
+
+
+@light_kernel
+def _at(sums: np.ndarray, node: int) -> float:
+    return sums[np.uint64(node)]  # An unsigned index needs no test for its sign.

@@ -9,6 +9,7 @@ from rlkit.checkpoint import register
 from rlkit.data.buffers import kernels, saving
 from rlkit.data.buffers.appender import Appender, append
 from rlkit.data.buffers.finals import Finals
+from rlkit.data.buffers.gathering import Gatherer
 from rlkit.data.buffers.kernels import (
     EPISODE_LENGTH,
     EPISODE_START,
@@ -234,6 +235,13 @@ class Store:
         cursors[:, EPISODE_START] = cursors[:, START]
         if not keep_statistics:
             cursors[:, OPEN] = 0
+
+    def gather(self, slots: np.ndarray) -> dict[str, Columns]:
+        """All columns at one axis of slots."""
+        table = self.table
+        if table.gatherer is None or table.gatherer.count != len(slots):
+            table.gatherer = Gatherer(table.columns, len(slots))
+        return table.gatherer(slots)
 
     def has(self, key: str) -> bool:
         """Whether the key holds data; a key that is only reserved does not."""

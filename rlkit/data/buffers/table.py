@@ -73,14 +73,17 @@ class Table:
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._latest: tuple[list[Any], Any] = ([], None)  # Comparing is cheaper than hashing.
         self.appender: Any = None  # That of the latest plan which has one.
+        self.gatherer: Any = None  # Kept for the store too, until the columns change.
 
     def __getstate__(self) -> dict[str, Any]:
         # Plans hold views, which a copy would cut loose from their columns.
-        return {**vars(self), "_plans": {}, "_latest": ([], None), "appender": None}
+        forgotten = {"_plans": {}, "_latest": ([], None), "appender": None, "gatherer": None}
+        return vars(self) | forgotten
 
     def replace(self, columns: dict[str, Columns]) -> None:
         self.columns = columns
-        self._plans, self._latest, self.appender = {}, ([], None), None
+        self._plans, self._latest = {}, ([], None)
+        self.appender = self.gatherer = None
 
     def prepare(
         self, rows: dict[str, Columns], count: int, used: Callable[[], np.ndarray], lenient: bool
