@@ -66,7 +66,7 @@ def make_shortcut(
     for name, cell in program.floats.items():
         value = source.let(f"{source.name(program.attributes)}.get({source.name(name)})")
         source.leave_if(f"not isinstance({value}, float) and type({value}) is not int")
-        source.lines.append(f"{source.name(memoryview(cell.reshape(1)))}[0] = {value}")
+        source.lines.append(f"{source.name(cell.reshape(1).data)}[0] = {value}")
     source.leave_if(f"{source.name(program.guards.broken)}()")
     source.lines.append(f"{this}.calls = {calls}")
     for destination, array in zip(program.inputs, arrays, strict=True):
