@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -226,20 +226,22 @@ def _agree(
     if outputs.keys() != expected.keys():
         return False
     for got, want in zip(_leaves(outputs), _leaves(expected), strict=True):
+        if np.array_equal(got, want):
+            continue
         size = np.abs(np.nan_to_num(np.asarray(want, float), posinf=0, neginf=0))
         slack = 1e-4 * (1 + np.median(size)) if size.size else 0
         if np.shape(got) != size.shape or not np.allclose(got, want, 1e-3, slack, equal_nan=True):
             return False
     # Adam turns the rounding noise of a zero gradient into a real step, so weights are compared as
     # a whole, against the size of the update.
-    error = change = magnitude = 0.0
-    for old, got, want in zip(before, after, expected_after, strict=True):
-        if not want.is_floating_point():
-            if not torch.equal(got, want):
-                return False
-            continue
-        old, got, want = (t.double().nan_to_num(0, 1e30, -1e30) for t in (old, got, want))
-        error += float((got - want).square().sum())
-        change += float((want - old).square().sum())
-        magnitude += float(want.square().sum())
-    return math.sqrt(error) <= 0.02 * math.sqrt(change) + 1e-6 * math.sqrt(magnitude)
+    floating = [tensor.is_floating_point() for tensor in after]
+    for is_float, got, want in zip(floating, after, expected_after, strict=True):
+        if not is_float and not torch.equal(got, want):
+            return False
+    if not any(floating):
+        return True
+    old, got, want = (
+        torch.cat(list(compress(tensors, floating))).double().nan_to_num(0, 1e30, -1e30)
+        for tensors in (before, after, expected_after)
+    )
+    return bool((got - want).norm() <= 0.02 * (want - old).norm() + 1e-6 * want.norm())

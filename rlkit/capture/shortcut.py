@@ -12,7 +12,7 @@ import torch
 
 from rlkit.capture.program import CHECK_EVERY, FIRST_CHECKS, Program
 
-Shortcut = Callable[[Any], dict[str, Any] | None]
+Shortcut = Callable[[Any, bool], dict[str, Any] | None]
 
 
 class _Source:
@@ -67,13 +67,13 @@ def make_shortcut(
         value = source.let(f"{source.name(program.attributes)}.get({source.name(name)})")
         source.leave_if(f"not isinstance({value}, float) and type({value}) is not int")
         source.lines.append(f"{source.name(cell.reshape(1).data)}[0] = {value}")
-    source.leave_if(f"{source.name(program.guards.broken)}()")
+    source.leave_if(f"guarded and {source.name(program.guards.broken)}()")
     source.lines.append(f"{this}.calls = {calls}")
     for destination, array in zip(program.inputs, arrays, strict=True):
         source.lines.append(f"{source.name(destination)}[...] = {array}")
     source.lines += [f"{source.name(d)}(generator={source.name(generator)})" for d in program.draws]
     source.lines.append(f"{source.name(program.executable.run)}()")
     source.lines.append(f"return {source.copies(program.outputs)}")
-    exec("\n    ".join(["def shortcut(inputs):", *source.lines]), source.constants)
+    exec("\n    ".join(["def shortcut(inputs, guarded):", *source.lines]), source.constants)
     shortcut: Shortcut = source.constants["shortcut"]
     return shortcut

@@ -92,22 +92,26 @@ class CapturedStep:
         self._eager_reason = None if capture else "capture is off"
         self._programs: dict[tuple[Any, ...], list[Program]] = {}
         self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+        self._last: Shortcut | None = None
         self._eager_threads: dict[tuple[Any, ...], int | None] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
 
-    def __call__(self, inputs: Any) -> dict[str, Any]:
+    def __call__(self, inputs: Any, unchanged: bool = False) -> dict[str, Any]:
+        """`unchanged` vouches that since the last call only floats and weights have changed."""
         with self._lock:
             for shortcut in self._shortcuts.values():
-                outputs = shortcut(inputs)
+                outputs = shortcut(inputs, not (unchanged and shortcut is self._last))
                 if outputs is not None:
+                    self._last = shortcut
                     return outputs
+            self._last = None
             inputs = map_tree(_for_torch, inputs)
             layout: list[Any] = []
             arrays: list[np.ndarray] = []
             _flatten(inputs, layout, arrays)
             key = tuple(layout)
-            outputs = self._shortcuts[key](inputs) if key in self._shortcuts else None
+            outputs = self._shortcuts[key](inputs, True) if key in self._shortcuts else None
             return self._call_with_care(key, inputs, arrays) if outputs is None else outputs
 
     def report(self) -> str:

@@ -1,11 +1,19 @@
 """All that a collector needs from a policy. `BasePolicy` provides it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium import spaces
 
 from rlkit.spaces import Columns, ObservationCodec
+
+Repeater = Callable[[np.ndarray], tuple[Columns, Columns]]
+"""A cheaper `decide`, from plain observations to own and env actions.
+
+A policy may offer one through a method `repeater(exploration_noise)`. It holds until the end of
+one `collect`, after a first `decide` and while no hook runs, so it need not look for changes.
+"""
 
 
 class Decision(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 
 from rlkit.capture import CapturedStep
 from rlkit.capture.settings import drawing_from, in_mode
-from rlkit.data.acting import Decision
+from rlkit.data.acting import Decision, Repeater
 from rlkit.data.batch import Batch
 from rlkit.nn.noise import noise_sizes, supplied
 from rlkit.policy.padding import bucket, call_padded
@@ -125,14 +125,6 @@ class Player:
         self, obs: Columns, mask: np.ndarray | None, state: Any, previous: Previous, explore: bool
     ) -> Decision:
         stores = explore and self.policy.stores_log_prob
-        step = self.steps.get((explore, False)) if self.plain and not stores else None
-        if step and mask is None and type(obs) is np.ndarray and len(obs) == 1:
-            # One env is how off-policy runs collect, and there this method's own cost counts.
-            view: dict[str, Any] = {"obs": obs}
-            if explore:
-                self._add_noise(view, 1)
-            outputs = step(view)
-            return Decision(outputs["act"], outputs["env_act"], None, {})
         view, outputs = self.play(obs, mask, state, previous, explore, stores)
         columns = (
             {"state": {name: view["state"][name] for name in self.stored}} if self.stored else {}
@@ -140,6 +132,21 @@ class Player:
         if stores:
             columns["policy"] = behaviour(outputs)
         return Decision(outputs["act"], outputs["env_act"], outputs.get("state"), columns)
+
+    def repeater(self, explore: bool) -> Repeater | None:
+        step = self.steps.get((explore, False))
+        if step is None or not self.plain or (explore and self.policy.stores_log_prob):
+            return None
+
+        def repeat(obs: np.ndarray) -> tuple[Columns, Columns]:
+            view, rows = {"obs": obs}, len(obs)
+            if explore:
+                self._add_noise(view, rows)
+            padded = rows & (rows - 1)
+            outputs = call_padded(step, view, rows, bucket(rows)) if padded else step(view, True)
+            return outputs["act"], outputs["env_act"]
+
+        return repeat
 
 
 def decide_by_forward(

@@ -11,6 +11,8 @@ from torch import nn
 
 import rlkit
 from rlkit.capture import step as capture_step
+from rlkit.data import Collector
+from rlkit.env import make_envs
 from rlkit.policy import DQN, PPO, SAC, algorithms
 from rlkit.testing import assert_close
 from test.policy.support import CORE, VECTOR, filled, make, train, weights
@@ -213,3 +215,38 @@ def test_positional_arguments_survive_a_constructor_that_hands_them_on(tmp_path)
 
     Relay("mine", Discrete(2), VECTOR).save(tmp_path / "policy")
     assert rlkit.load_policy(tmp_path / "policy", algorithm=Relay).observation_space == VECTOR
+
+
+@pytest.mark.parametrize("num_envs", [1, 3, 4])
+def test_long_collect_acts_as_single_steps_do(num_envs):
+    def actions(calls, steps):
+        envs = make_envs("CartPole-v1", num_envs=num_envs, seed=0)
+        policy = DQN(envs.single_action_space, envs.single_observation_space, seed=0, epsilon=0.5)
+        collector = Collector(policy, envs, policy.make_buffer(num_envs))
+        for _ in range(calls):
+            collector.collect(n_step=steps * num_envs)
+        return collector.buffer[:].act.tolist()
+
+    assert actions(1, 40) == actions(40, 1)
+
+
+def test_hook_that_replaces_a_layer_is_heard_on_the_next_step():
+    envs = make_envs("CartPole-v1", num_envs=1, seed=0)
+    policy = DQN(envs.single_action_space, envs.single_observation_space, seed=0, epsilon=0.0)
+    steps = []
+
+    def prefer(action):
+        layer = torch.nn.Linear(64, 2).requires_grad_(False)
+        layer.weight.zero_(), layer.bias.copy_(torch.eye(2)[action])
+        policy.actor.head.output = layer
+
+    class Hooks:
+        def on_episode_step(self, episode):
+            steps.append(episode)
+            if len(steps) == 6:
+                prefer(1)
+
+    prefer(0)
+    collector = Collector(policy, envs, policy.make_buffer(1), hooks=Hooks())
+    collector.collect(n_step=9)
+    assert collector.buffer[:].act.tolist() == [0] * 6 + [1] * 3

@@ -245,7 +245,8 @@ class Store:
 
     def has(self, key: str) -> bool:
         """Whether the key holds data; a key that is only reserved does not."""
-        return next(arrays_in(self.table.columns.get(key)), None) is not None
+        column = self.table.columns.get(key)
+        return column is not None and next(arrays_in(column), None) is not None
 
     def stored(self, rings: slice = slice(None)) -> np.ndarray:
         """The slots in use, oldest first, ring by ring."""

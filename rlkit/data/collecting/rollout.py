@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data.acting import Acting
+from rlkit.data.acting import Acting, Repeater
 from rlkit.data.collecting.faults import fault_error, mask_fault, reward_fault
 from rlkit.data.collecting.hooks import HookCaller
 from rlkit.data.collecting.options import CollectOptions
@@ -74,6 +74,8 @@ class Rollout:
         self.random = random
         self.render = render
         self.reset_kwargs = reset_kwargs
+        self.decisions = 0
+        self.repeat: Repeater | None = None
         if (codec := policy.observation_codec) is not self.observation_codec:
             self.observation_codec, self.obs_example = codec, example_for(codec)
         self.reads_previous = policy.reads_previous
@@ -122,6 +124,14 @@ class Rollout:
         if self.random:
             actions = self.random_actions.sample(envs, mask)
             return {"obs": obs, "act": self.policy.map_action_inverse(actions)}, actions
+        if mask is None and type(obs) is np.ndarray:
+            self.decisions += 1
+            if self.decisions == 2 and not (self.hooks.follows_episodes or self.preprocess_fn):
+                offer = getattr(self.policy, "repeater", None)
+                self.repeat = offer and offer(self.exploration_noise)
+            if self.repeat is not None:
+                act, actions = self.repeat(obs)
+                return {"obs": obs, "act": act}, actions
         act, actions, state, columns = self.policy.decide(
             obs,
             info,
