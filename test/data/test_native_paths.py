@@ -94,7 +94,7 @@ def test_gathering_equals_taking():
     }
     slots = rng.integers(50, size=70)
     for extra in ({}, {"strided": np.arange(100)[::2]}):
-        for index in (slots, slots[:1], slots[:0], slots - 50):
+        for index in (slots, slots[:1], slots[:0], slots - 50, slots[::2], slots.astype(np.int32)):
             result = Gatherer({"nested": columns | extra}, len(index))(index)["nested"]
             for key, column in (columns | extra).items():
                 np.testing.assert_array_equal(result[key], column[index], strict=True)

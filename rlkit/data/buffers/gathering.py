@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numba import carray
 
 from rlkit.data.buffers import addresses
 from rlkit.data.buffers.addresses import DATA, item, word_at
@@ -12,6 +13,7 @@ from rlkit.data.jit import kernel
 # The processor itself fetches ahead within longer rows.
 _SHORT_ROW_BYTES = 128
 _ROWS_AHEAD = 12
+_SLOTS = np.zeros(1, np.int64)
 
 
 class Gatherer:
@@ -22,6 +24,7 @@ class Gatherer:
         self._short: list[np.ndarray] = []
         self._layout = self._lay_out(columns)
         self._sources = tuple(self._short)
+        self._is_flat = all(type(part) is int for part in self._layout.values())
         self._shapes = [(count, *column.shape[1:]) for column in self._short]
         self._dtypes = [column.dtype for column in self._short]
 
@@ -36,10 +39,11 @@ class Gatherer:
 
     def __call__(self, slots: np.ndarray) -> dict[str, Columns]:
         results = tuple(map(np.empty, self._shapes, self._dtypes))
-        fits = 0 < len(slots) == self.count
-        if fits and _fill(id(self._sources), id(results), len(results), slots):
-            return _assemble(self._layout, results, slots)
-        return take(self.columns, slots)
+        if not _fill(id(self._sources), id(results), len(results), id(slots), id(_SLOTS)):
+            return take(self.columns, slots)
+        if self._is_flat:
+            return dict(zip(self._layout, results))  # noqa: B905 (strict= is slow)
+        return _assemble(self._layout, results, slots)
 
 
 def _assemble(layout: Any, results: tuple[np.ndarray, ...], slots: np.ndarray) -> Columns:
@@ -52,9 +56,15 @@ def _assemble(layout: Any, results: tuple[np.ndarray, ...], slots: np.ndarray) -
 
 
 @kernel
-def _fill(columns: int, results: int, arrays: int, slots: np.ndarray) -> bool:
-    """`columns` and `results` are the addresses of tuples that the caller holds."""
-    count, lowest, highest = len(slots), slots.min(), slots.max()
+def _fill(columns: int, results: int, arrays: int, index: int, example: int) -> bool:
+    """Takes the addresses of two tuples of `arrays` arrays, of the slots and of `_SLOTS`."""
+    count = addresses.length(item(results, 0)) if arrays else 0
+    if not (count and addresses.is_column_like(index, example, count)):
+        return False
+    slots = carray(addresses.data(index), count, np.int64)
+    lowest = highest = slots[0]
+    for row in range(count):
+        lowest, highest = min(lowest, slots[row]), max(highest, slots[row])
     places = np.empty((arrays, 3), np.int64)
     for position in range(arrays):
         column, result = item(columns, position), item(results, position)

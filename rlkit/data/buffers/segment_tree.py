@@ -133,14 +133,17 @@ def _refresh(sums: np.ndarray, minima: np.ndarray, nodes: np.ndarray) -> None:
 
 
 @kernel
-def _descend(sums: np.ndarray, values: np.ndarray, scale: float, found: np.ndarray) -> None:
-    """Walk down for all values at once, level by level.
+def _descend(sums: np.ndarray, values: np.ndarray, scale: float, nodes: np.ndarray) -> None:
+    """Walk down for all values at once, level by level, and leave their positions in `nodes`.
 
     Reading and comparing are separate loops: in the first the cache misses of all rows overlap,
     and the second is vectorised, so it has no branch to mispredict.
     """
     first_leaf, count = len(sums) // 2, len(values)
-    nodes, rests, lefts = np.ones(count, np.int64), values * scale, np.empty(count)
+    scratch = np.empty((2, count))
+    rests, lefts = scratch[0], scratch[1]
+    for row in range(count):
+        nodes[row], rests[row] = 1, values[row] * scale
     levels = 0
     while 1 << levels < first_leaf:
         levels += 1
@@ -166,7 +169,7 @@ def _descend(sums: np.ndarray, values: np.ndarray, scale: float, found: np.ndarr
     for row in range(count):
         if _at(sums, nodes[row]) == 0:
             nodes[row] = _descend_with_care(sums, values[row] * scale)
-        found[row] = nodes[row] - first_leaf
+        nodes[row] -= first_leaf
 
 
 @light_kernel
