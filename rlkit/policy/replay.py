@@ -117,7 +117,11 @@ def _sample_sequences(policy: BasePolicy, buffer: Any, weighted: bool) -> tuple[
     length, burn_in = min(policy.sequence_length, policy.batch_size), policy.burn_in
     centres = buffer.sample_indices(policy.batch_size // length)
     count, lead = len(centres), length // 2
-    window, valid = buffer.windows(centres, burn_in + lead, length - lead + policy.n_step - 2)
+    before, after = burn_in + lead, length - lead + policy.n_step - 2
+    reach = max(before, after, length - 1)
+    around, exists = buffer.windows(centres, reach, reach)
+    used = slice(reach - before, reach + after + 1)
+    window, valid = around[used], exists[used]
     # Before an episode's start the window repeats its first slot; each repeat starts afresh.
     restart = np.ones_like(valid)
     restart[1:] = window[1:] == window[:-1]
@@ -138,7 +142,12 @@ def _sample_sequences(policy: BasePolicy, buffer: Any, weighted: bool) -> tuple[
     final = len(valid) - 1 - valid[::-1].argmax(axis=0)
     ends = np.minimum(np.arange(burn_in, burn_in + length)[:, None] + policy.n_step - 1, final)
     data["next"].update(history=sequence(slice(None)), position=(ends * count + columns).ravel())
-    weight = valid[trained] / valid[trained].mean()
+    # Fewer sequences hold a row near its episode's edge. Were that not made up for, steps that
+    # end an episode would count for less than steps that go on, and values would be biased.
+    known = exists[reach - length + 1 : reach + length].cumsum(axis=0)
+    holders = known[length - 1 :].copy()
+    holders[1:] -= known[: length - 1]
+    weight = valid[trained] * length / holders
     data["weight"] = (weight * (buffer.importance_weights(centres) if weighted else 1)).ravel()
     # Repeated rows have no weight, and no say in priorities.
     return wrap(data), np.where(valid[trained].ravel(), slots, -1)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
-from rlkit.data import VectorReplayBuffer
+from rlkit.data import ReplayBuffer, VectorReplayBuffer
 from rlkit.policy import DQN, PPO
 from rlkit.policy.replay import sample_transitions
 from rlkit.policy.rollouts import read_rollout
@@ -100,7 +100,25 @@ def test_replayed_values_and_targets_equal_step_by_step_acting(settings):
     assert_close(policy.td_target(view)[real], list(map(target, slots[real])), atol=1e-5)
     if policy.memory:
         assert ((batch.weight > 0) == real).all()
-        assert_close(batch.weight.mean(), 1)
+
+
+@pytest.mark.parametrize(
+    ("length", "burn_in", "n_step"), [(1, 0, 1), (2, 0, 1), (5, 1, 3), (4, 9, 8), (16, 4, 1)]
+)
+def test_replayed_sequences_count_every_step_equally(length, burn_in, n_step):
+    class EachOnce(ReplayBuffer):
+        def sample_indices(self, batch_size):
+            return super().sample_indices(0)
+
+    buffer = EachOnce(50)  # it wraps round, and the last episode stays open
+    obs = np.zeros(3, np.float32)
+    row = {"obs": obs, "obs_next": obs, "act": 0, "rew": 0.0, "truncated": False}
+    for steps, ends in ((9, True), (1, True), (35, True), (2, True), (1, True), (6, False)):
+        for step in range(steps):
+            buffer.add({**row, "terminated": ends and step == steps - 1})
+    settings = {"sequence_length": length, "burn_in": burn_in, "n_step": n_step}
+    batch, slots = sample_transitions(make(DQN, memory="gru", batch_size=16, **settings), buffer)
+    assert_close(np.bincount(slots[slots >= 0], batch.weight[slots >= 0]), [length] * 50)
 
 
 @pytest.mark.parametrize(("burn_in", "mended"), [(0, False), (6, True)])
