@@ -111,9 +111,12 @@ def _own_actions(codec: ActionCodec, act: Any, rows: int, single: bool) -> Colum
         raise ValueError(complaint) from error
     for leaf in codec.leaves:
         values = pick(own, leaf.path)
-        fits = pick(given, leaf.path).shape == (rows, *leaf.shape) and np.isfinite(values).all()
-        if fits and leaf.kind == "choice":
-            fits = ((values >= 0) & (values < np.reshape(leaf.counts, leaf.shape))).all()
+        raw = pick(given, leaf.path)
+        fits = raw.shape == (rows, *leaf.shape) and raw.dtype.kind in "biuf"
+        fits = fits and np.isfinite(values).all()
+        if fits and leaf.kind != "box":
+            counts = np.reshape(leaf.counts, leaf.shape) if leaf.kind == "choice" else 2
+            fits = ((raw % 1 == 0) & (values >= 0) & (values < counts)).all()
         if not fits:
             raise ValueError(complaint)
     return own
@@ -145,13 +148,14 @@ def _state(policy: BasePolicy, state: Any, rows: int, single: bool) -> Any:
     state = _with_rows(state, single) if isinstance(state, dict | Batch) else None
     shapes = {name: values.shape for name, values in expected.items()}
     if state is None or {name: np.shape(values) for name, values in state.items()} != shapes:
+        stateful = expected or policy.reads_previous
         raise ValueError(
             "state must be None at the start of an episode, and afterwards what the last call of "
-            f"act returned{' for these rows' if expected else ', which for this policy is None'}."
+            f"act returned{' for these rows' if stateful else ', which for this policy is None'}."
         )
     if "memory" in state and not np.isfinite(state["memory"]).all():
         raise NonFiniteError("act was given a state that holds NaN or infinity.")
-    return {name: state[name].astype(values.dtype) for name, values in expected.items()}
+    return {name: state[name].astype(values.dtype) for name, values in expected.items()} or None
 
 
 def act(
@@ -184,6 +188,8 @@ def act(
         extra = {"unscaled": outputs.pop("act"), **outputs}
     else:
         _, action, state, _ = evaluator.decide(obs, info, mask, state, previous, False)
+    if state is None and policy.reads_previous:
+        state = {}  # tells the next call that the episode goes on, so it must get the last step
     if single:
         action = unstack(action, policy.action_space)[0]
         state = take(state, 0) if policy.has_actor and state is not None else state

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.errors import UnsupportedSpaceError
-from rlkit.spaces.columns import Columns, Path, nest, pick, walk
+from rlkit.spaces.columns import Columns, Path, children, nest, pick, walk
 
 MASK_KEYS = ("action_mask", "mask")
 
@@ -46,6 +46,8 @@ class ActionLeaf:
             self.bounded = space.bounded_below & space.bounded_above
             self.bounded &= (self.low > -_HUGE) & (self.high < _HUGE)
             self.integer = not np.issubdtype(self.dtype, np.floating)
+            if self.integer:  # as a float, the largest 64-bit integer is one too large to cast back
+                self.high = np.where(self.high < 2**62, self.high, np.nextafter(self.high, 0))
             low, high = np.where(self.bounded, self.low, 0), np.where(self.bounded, self.high, 0)
             self.center = np.asarray((low + high) / 2)
             # Half a unit more at each end gives every integer an equal share of [-1, 1].
@@ -154,7 +156,7 @@ class ActionCodec:
 
     def read_mask(self, value: Any, where: str, may_be_picture: bool = False) -> np.ndarray | None:
         """Flatten a mask that is flat, has one part per choice, or mirrors the action space."""
-        mask = _join(value)
+        mask = _join(value, self.space)
         if mask.shape[1] != self.mask_size:
             if may_be_picture and isinstance(value, np.ndarray) and value.ndim > 2:
                 return None
@@ -180,15 +182,22 @@ class ActionCodec:
         return None if position < 0 else position // open_choices.shape[1]
 
 
-def _join(value: Any) -> np.ndarray:
+def _parts(value: dict[Any, Any], space: spaces.Space | None) -> list[tuple[Any, Any]]:
+    """The parts of a mask in the order of the action's leaves, each with its space if known."""
+    parts = children(space) or {}
+    keys = sorted(value, key=str)
+    named = isinstance(space, spaces.Dict) and all(str(key) in parts for key in keys)
+    if not named and all(str(key).isdecimal() for key in keys):
+        keys.sort(key=int)
+    return [(value[key], parts.get(str(key))) for key in keys]
+
+
+def _join(value: Any, space: spaces.Space | None) -> np.ndarray:
     if isinstance(value, dict):
-        keys = sorted(value)
-        if keys and set(keys) == {str(position) for position in range(len(keys))}:
-            keys.sort(key=int)
-        return np.concatenate([_join(value[key]) for key in keys], axis=1)
+        return np.concatenate([_join(*part) for part in _parts(value, space)], axis=1)
     if value.dtype != object:
         return value.reshape(len(value), -1)
-    rows = [_join_row(row) for row in value]
+    rows = [_join_row(row, space) for row in value]
     width = max(len(row) for row in rows)
     if any(len(row) not in (0, width) for row in rows):
         raise ValueError(f"The envs' action masks differ in length: {[len(row) for row in rows]}.")
@@ -196,11 +205,12 @@ def _join(value: Any) -> np.ndarray:
     return np.array([row if len(row) else np.ones(width) for row in rows])
 
 
-def _join_row(value: Any) -> np.ndarray:
+def _join_row(value: Any, space: spaces.Space | None) -> np.ndarray:
     if value is None:
         return np.zeros(0)
-    if isinstance(value, dict):
-        value = [value[key] for key in sorted(value)]
     if isinstance(value, tuple | list):
-        return np.concatenate([_join_row(part) for part in value])
+        value = dict(enumerate(value))
+        space = space if isinstance(space, spaces.Tuple) else None
+    if isinstance(value, dict):
+        return np.concatenate([_join_row(*part) for part in _parts(value, space)])
     return np.ravel(value)

@@ -208,7 +208,8 @@ def _remembers(subject: Subject, wishes: dict[str, Any]) -> None:
         policy = trainer.policy
         _play(policy, env, deterministic=True)
         first, other, last = (env().reset(seed=seed)[0] for seed in range(3))
-        states = [policy.act(last, policy.act(obs)[1])[1] for obs in (first, other)]
+        previous = {"prev_act": policy.act(first)[0], "prev_rew": 0.0}
+        states = [policy.act(last, policy.act(obs)[1], **previous)[1] for obs in (first, other)]
         _require(
             find_mismatch(states[0], states[1], "state", Tolerance()),
             "its state does not depend on earlier observations.",

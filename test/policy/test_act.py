@@ -130,13 +130,43 @@ def test_bad_input_is_named(obs, given, error, message):
         make(PPO).act(obs, **given)
 
 
+@pytest.mark.parametrize("obs", [OBS, MANY])
+def test_a_policy_without_memory_misses_its_previous_action_too(obs):
+    policy = make(PPO, previous_action=True)
+    action, state = policy.act(obs)
+    with pytest.raises(ValueError, match="reads prev_act"):
+        policy.act(obs, state)
+    assert policy.act(obs, state, prev_act=action)[1] == state
+
+
+@pytest.mark.parametrize("name", [str, int])
+def test_numbered_parts_of_a_mask_reach_the_right_choice(name):
+    best = [int(n in (2, 11)) for n in range(12)]
+    parts = [np.int8([1 - option, option]) for option in best]
+    numbered = make(PPO, action_space=Dict({name(n): Discrete(2) for n in range(12)}))
+    mask = {name(n): part for n, part in enumerate(parts)}
+    assert numbered.act(OBS, mask=mask)[0] == {name(n): best[n] for n in range(12)}
+    actions = numbered.act(MANY[:2], info=[{"mask": mask}, {}])[0]
+    assert [actions[name(n)][0] for n in range(12)] == best
+    ordered = make(PPO, action_space=Tuple([Discrete(2)] * 12))
+    assert list(ordered.act(OBS, mask=tuple(parts))[0]) == best
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_the_largest_integer_action_does_not_wrap_round(dtype):
+    largest = np.iinfo(dtype).max
+    policy = make(PPO, action_space=Box(0, largest, (1,), dtype), hidden=())
+    set_linear(policy.actor.head.leaves[0].output, 0.0, 2.0)
+    assert largest - 4096 < int(policy.act(OBS)[0][0]) <= largest
+
+
 def test_bad_recurrent_input_is_named():
     policy = make(PPO, memory="gru", previous_action=True, previous_reward=True)
     good = {"state": policy.act(OBS)[1], "prev_act": 1, "prev_rew": 0.5}
     assert policy.act(OBS, **good)[1]["memory"].shape == (64,)
     bad = {
         "state": [policy.act(MANY)[1], {"memory": np.full(64, np.nan)}, {"h": OBS}],
-        "prev_act": [None, 3, -1, [1, 1], "left"],
+        "prev_act": [None, 3, -1, 1.5, [1, 1], "left", "1"],
         "prev_rew": [None, np.inf, [1, 2]],
     }
     for name, values in bad.items():

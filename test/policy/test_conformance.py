@@ -16,3 +16,7 @@ CHECKS = {
 @pytest.mark.parametrize("name", CHECKS)
 def test_conforms(name):
     CHECKS[name]()
+
+
+def test_the_memory_check_takes_a_policy_that_reads_the_previous_step():
+    policy_checks("ppo", previous_action=True, previous_reward=True)["memory[gru]"]()
