@@ -77,8 +77,8 @@ class Table:
 
     def __getstate__(self) -> dict[str, Any]:
         # Plans hold views, which a copy would cut loose from their columns.
-        forgotten = {"_plans": {}, "_latest": ([], None), "appender": None, "gatherer": None}
-        return vars(self) | forgotten
+        handles = {"appender": None, "gatherer": None}
+        return {**vars(self), "_plans": {}, "_latest": ([], None), **handles}
 
     def replace(self, columns: dict[str, Columns]) -> None:
         self.columns = columns

@@ -30,7 +30,7 @@ def weigh(priorities: np.ndarray, smallest: float, beta: float) -> None:
     count, lowest, highest = len(priorities), _INFINITY, 0
     # Numbers that are not negative are ordered as their bits are, and integers compare faster.
     for row in range(count):
-        bits = np.float64(priorities[row]).view(np.int64)
+        bits = int(np.float64(priorities[row]).view(np.int64))
         lowest, highest = min(lowest, bits if bits > 0 else _INFINITY), max(highest, bits)
     smallest = smallest or np.int64(lowest).view(np.float64)
     usual = smallest / np.int64(highest).view(np.float64) >= _LEAST_RATIO and beta <= _MOST_BETA
