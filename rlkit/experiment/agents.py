@@ -9,7 +9,7 @@ from rlkit.experiment.preset import preset, variants
 from rlkit.multiagent import MultiAgentPolicy, SelfPlay, saving
 from rlkit.multiagent.mapping import have_equal_spaces, own_id
 from rlkit.multiagent.members import read_spec
-from rlkit.policy import BasePolicy
+from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.trainer.schedules import as_schedule, first_value
 
@@ -75,8 +75,7 @@ def make_policies(
             "Give it to a policy, as in policies={id: (algorithm, {name: value})}."
         )
     policies.fill(specs, mapping, given.get("policies_to_train"), eval_mapping)
-    trained = policies.trained
-    return policies, {n: s for n, s in schedules.items() if n.partition("/")[0] in trained}
+    return policies, schedules
 
 
 def check_single(given: Mapping[str, Any]) -> None:
@@ -114,11 +113,11 @@ def _specs(
     if isinstance(policies, Mapping) and policies:
         return {name: cls if spec is None else spec for name, spec in policies.items()}
     if isinstance(policies, list | tuple) and policies:
-        return dict.fromkeys(policies, cls)
+        return _all_of(cls, policies)
     if policies is not None:
         raise TypeError(f"policies must be a list of ids or a dict by id, not {policies!r:.100}.")
     if isinstance(mapping, Mapping):
-        return dict.fromkeys(mapping.values(), cls)
+        return _all_of(cls, mapping.values())
     if isinstance(mapping, SelfPlay):
         return {mapping.learner: cls}
     if mapping is not None:
@@ -126,6 +125,17 @@ def _specs(
     if have_equal_spaces(observations, actions):
         return {SHARED: cls}
     return {own_id(agent): cls for agent in actions.agents}
+
+
+def _all_of(cls: type[BasePolicy], ids: Iterable[str]) -> dict[str, Any]:
+    specs = dict.fromkeys(ids, cls)
+    for name, other in {**algorithms(), "random": None}.items():
+        if name in specs and other is not cls:
+            raise ValueError(
+                f"{name!r} is only an id here, so that policy would be a {cls.__name__}. Say what "
+                f"each policy is, as in policies={{{name!r}: {name!r}, ...}}, or choose another id."
+            )
+    return specs
 
 
 def _defaults(cls: type[BasePolicy], called: Any) -> dict[str, Any]:

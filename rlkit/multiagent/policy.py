@@ -16,8 +16,17 @@ from rlkit.multiagent.buffers import PolicyBuffers
 from rlkit.multiagent.evaluators import Evaluators
 from rlkit.multiagent.members import Member, build, read_spec
 from rlkit.multiagent.roster import Roster
-from rlkit.policy import BasePolicy, Supports
+from rlkit.multiagent.self_play import SelfPlay
+from rlkit.policy import BasePolicy, Supports, algorithms
 from rlkit.policy.hyperparameters import suggestion
+
+_KEYWORDS = {
+    "policies": "Call `add` and `remove`.",
+    "policy_mapping": "Assign `mapping`.",
+    "eval_policy_mapping": "Assign `eval_mapping`.",
+    "policies_to_train": "Assign `trained`.",
+    "max_policies_in_memory": "Pass it to rlkit.load.",
+}
 
 
 class MultiAgentPolicy(BasePolicy):
@@ -276,6 +285,11 @@ class MultiAgentPolicy(BasePolicy):
 
     @eval_mapping.setter
     def eval_mapping(self, mapping: Any) -> None:
+        if isinstance(mapping, SelfPlay):
+            raise ValueError(
+                "A SelfPlay for evaluation would never get snapshots. Leave eval_policy_mapping "
+                "out to evaluate against the pool of the training mapping."
+            )
         self.revision += 1
         self._eval_mapping = None if mapping is None else self._checked(mapping, "eval_mapping")
 
@@ -351,10 +365,23 @@ class MultiAgentPolicy(BasePolicy):
         for policy_id in holders:
             self.roster.assign(policy_id, field, value)
         if not holders:
+            if "_code" in vars(self) and not hasattr(self, name):
+                self._check_new_attribute(name)
             super().__setattr__(name, value)
         if name == "capture" and "roster" in self._modules:
             self.placement["capture"] = value
             self.roster.set_capture(value)
+
+    def _check_new_attribute(self, name: str) -> None:
+        """Refuse what looks like a setting, and would be stored without any effect."""
+        if name in _KEYWORDS:
+            raise AttributeError(f"{name} is only a keyword. {_KEYWORDS[name]}")
+        classes = [*algorithms().values(), *(each.cls for each in self.roster.members.values())]
+        if "/" in name or any(name in cls.hyperparameters for cls in classes):
+            raise AttributeError(
+                f"Assigning {name!r} would have no effect: it names no hyperparameter of the "
+                f"trained policies {list(self._trained)}. Assign it on one, as policy[id].NAME."
+            )
 
     def settings(self) -> dict[str, Any]:
         return {

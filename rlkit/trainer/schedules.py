@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 from rlkit.errors import CheckpointError
+from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy.hyperparameters import suggestion
 from rlkit.trainer import checks
 
@@ -191,6 +192,12 @@ class Scheduler:
     def add(self, name: str, schedule: Any, env_steps: int) -> None:
         schedule = as_schedule(name, schedule)
         self._check_target(name)
+        bare = isinstance(self.policy, MultiAgentPolicy) and "/" not in name
+        if bare and (holders := self.policy.holders(name)[0]):
+            # Or it would compete with the members' own schedules, and lose.
+            for policy_id in holders:
+                self.add(f"{policy_id}/{name}", schedule, env_steps)
+            return
         before = getattr(self.policy, name)
         if isinstance(schedule, Schedule):
             if self.span is not None:
@@ -228,7 +235,7 @@ class Scheduler:
             present = values[name]
             if getattr(policy, name, None) != present:
                 self.remove(name)
-            elif (value := curve(env_steps)) != present:
+            elif (value := curve(env_steps)) != present and not self._waits(name):
                 setattr(policy, name, value)
                 values[name] = getattr(policy, name)
 
@@ -249,6 +256,7 @@ class Scheduler:
             for name, curve in self._curves
             if name not in self._warned_of_zero
             and _scales_learning(name)
+            and not self._waits(name)
             and getattr(self.policy, name) == self.values[name]
             and _may_end_at_zero(self.schedules[name])
             and env_steps > 0
@@ -277,6 +285,12 @@ class Scheduler:
                     f"The saved run schedules {name} with a function, and code is never saved. "
                     f"Give this trainer the function again as its schedule of {name}."
                 )
+
+    def _waits(self, name: str) -> bool:
+        """Whether it is of a member of a set that is not being trained."""
+        policy_id, slash, _ = name.partition("/")
+        of_member = bool(slash) and isinstance(self.policy, MultiAgentPolicy)
+        return of_member and policy_id not in self.policy.trained
 
     def _check_target(self, name: str) -> None:
         declared = getattr(self.policy, "hyperparameters", {})

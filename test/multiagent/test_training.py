@@ -85,6 +85,43 @@ def test_removing_a_mapped_policy_is_an_error(mapping):
     assert policy.ids == ("x", "y")
 
 
+def test_a_run_goes_on_after_a_policy_with_a_schedule_is_removed():
+    trainer = small_run(Turns, 14, policies=["a", "b"], lr="linear:1,0", schedule_steps=56)
+    trainer.policy.mapping = {"a": "a", "b": "a"}
+    trainer.policy.remove("b")
+    assert trainer.step()["schedules"] == {"a/lr": 0.75}
+
+
+def test_schedules_wait_while_their_policy_is_frozen():
+    keywords = {"policies": ["a", "b"], "lr": "linear:1,0", "schedule_steps": 56}
+    trainer = small_run(Turns, 28, policies_to_train=["a"], **keywords)
+    assert (trainer.policy["a"].lr, trainer.policy["b"].lr) == (0.75, 1)
+    trainer.policy.trained = ["b"]
+    for each in (rlkit.load(trainer.save(), env=Turns), trainer):
+        each.step()
+        assert (each.policy["a"].lr, each.policy["b"].lr) == (0.75, 0.5)
+
+
+def test_a_schedule_under_a_bare_name_replaces_those_of_the_trained_policies():
+    trainer = small_run(Turns, 14, policies=["a", "b"], lr="linear:1,0", schedule_steps=56)
+    trainer.schedule("lr", "linear:0.5,0")
+    assert trainer.step()["schedules"] == {"a/lr": 0.375, "b/lr": 0.375}
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("policy_mapping", "Assign `mapping`"),
+        ("policies_to_train", "Assign `trained`"),
+        ("epsilon", "no effect"),
+        ("nobody/lr", "no effect"),
+    ],
+)
+def test_an_assignment_that_would_have_no_effect_is_refused(name, words):
+    with pytest.raises(AttributeError, match=words):
+        setattr(small_run(Turns).policy, name, 0.5)
+
+
 def test_every_member_follows_mode_and_dtype():
     policy = small_run(Turns, policies=["a", "b"], max_policies_in_memory=1).policy
     policy.eval()
@@ -352,6 +389,9 @@ def test_a_live_env_trains_and_ppo_and_dqn_both_learn_their_own_task():
         (Turns, {"policies": {"a": None, "b": "random"}, "policies_to_train": ["b"]}, "cannot be"),
         (Turns, {"policies": {"a": "dqn", "b": "dqn"}}, "has no effect"),
         (Turns, {"policies": {"a": None, "b": "es"}}, "whole episodes"),
+        (Turns, {"policy_mapping": {"a": "ppo", "b": "random"}}, "'random' is only an id"),
+        (Turns, {"policies": ["ppo", "dqn"]}, "'dqn' is only an id"),
+        (Turns, {"eval_policy_mapping": SelfPlay()}, "never get snapshots"),
         (Turns, {"count_steps_by": "player"}, "count_steps_by"),
         (MIXED, {"policies": ["one"]}, "cannot play 'agent_1'"),
     ],
