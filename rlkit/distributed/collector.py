@@ -76,6 +76,11 @@ class WorkerCollector:
         self.clip_rewards = options.get("clip_rewards")
         self.buffer = buffer
         if checks.flag("worker_priorities", worker_priorities):
+            if self._job_class is not jobs.Transitions:
+                raise ValueError(
+                    "worker_priorities has no effect on workers that send gradients or returns, "
+                    "and no transitions. Set worker_priorities=False."
+                )
             self._job_class = jobs.PrioritizedTransitions
         self._job = self._job_class(policy, options, exploration_spread)
         if self.background and self._job.learns_from_rows:
@@ -85,6 +90,8 @@ class WorkerCollector:
         self._latest: list[int | None] = [None] * workers.num_workers
         self._under_way: dict[int, Call] = {}
         self._lags: list[int] = []
+        self._has_room_for: tuple[int, int] | None = None
+        self._overshoots = bool(background or fragment_steps or options.get("whole_episodes"))
         self._trainer: Any = None
         self._layout = weights.layout(policy)
         workers.teach("join", self._pack_policy())
@@ -129,7 +136,10 @@ class WorkerCollector:
         started = perf_counter()
         if n_episode is not None:
             raise TypeError("Workers collect n_step. For whole episodes, set whole_episodes=True.")
-        return self._count(self.sample(checks.count("n_step", n_step), random), started)
+        n_step = checks.count("n_step", n_step)
+        if self._overshoots and self._job_class is jobs.Transitions and self.policy.on_policy:
+            self._check_room(n_step)
+        return self._count(self.sample(n_step, random), started)
 
     def sample(self, n_step: int, random: bool = False) -> list[Fragment]:
         """The fragments that `collect` would store. Their observations count in the normalisers."""
@@ -176,6 +186,18 @@ class WorkerCollector:
             "fragments": len(lags),
             "lag": sum(lags) / len(lags) if lags else 0.0,
         }
+
+    def _check_room(self, n_step: int) -> None:
+        """Only once, as asking the workers waits for the fragments that are under way."""
+        if self.buffer is None or self._has_room_for == (n_step, self.buffer.maxsize):
+            return
+        if self.buffer.maxsize < (size := self.buffer_size_for(n_step)):
+            raise ValueError(
+                f"One worker may bring more than its share of {n_step} steps, and would overwrite "
+                f"part of the rollout in a buffer of {self.buffer.maxsize}. Set collector.buffer "
+                f"= VectorReplayBuffer({size}, {self.env_num})."
+            )
+        self._has_room_for = n_step, self.buffer.maxsize
 
     def _prepare_for_lag(self) -> None:
         if self.policy.on_policy:
@@ -276,6 +298,7 @@ class WorkerCollector:
             **{name: getattr(self, name) for name in _COUNTERS},
             "env_counts": self.env.env_counts,
             "latest": self._latest,
+            "restarts": self.env.pool.restarts,
             "had_fragments_under_way": bool(self._under_way),
             "workers": self.env.pool.call("snapshot"),
         }
@@ -288,6 +311,7 @@ class WorkerCollector:
             )
         self._under_way.clear()
         pool = self.env.pool
+        pool.restarts = max(pool.restarts, checks.count("restarts", tree["restarts"], 0))
         pool.results([pool.submit(w, "restore", saved) for w, saved in enumerate(tree["workers"])])
         for name in _COUNTERS:
             setattr(self, name, tree[name])

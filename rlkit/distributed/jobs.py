@@ -1,5 +1,6 @@
 """What a worker does with its policy and envs when it is asked for a fragment."""
 
+from itertools import takewhile
 from typing import Any
 
 from rlkit.data import CollectStats
@@ -103,6 +104,12 @@ class Gradient(Transitions):
                 f"worker_gradients needs compute_gradient and apply_gradient, as A2C has them, "
                 f"but {type(policy).__name__} has not."
             )
+        for cls in takewhile(lambda cls: "compute_gradient" not in vars(cls), type(policy).mro()):
+            if skipped := sorted(vars(cls).keys() & {"update", "learn", "gradient_step"}):
+                raise ValueError(
+                    f"With worker_gradients, {cls.__name__}.{skipped[0]} would never be called. "
+                    "Override differentiate or compute_gradient, or set worker_gradients=False."
+                )
 
     def run(self, collector: Any, place: Place, amount: tuple[int, bool]) -> Outcome:
         stats, buffer = self.collect(collector, *amount), collector.buffer

@@ -54,6 +54,8 @@ class Pool:
         self.timeout, self.max_restarts = timeout, max_restarts
         self.lost: list[int] = []
         """The worker of each restart so far."""
+        self.restarts = 0
+        """Also counts those before a resume, so that no successor repeats another's seeds."""
         self._backend, self._setup, self._variables = backend, setup, variables
         self._links: list[Link] = []
         self._calls: list[deque[Call]] = [deque() for _ in range(count)]
@@ -126,7 +128,7 @@ class Pool:
         self._warned.discard(call.worker)
 
     def _prepare(self, worker: int, owed: list[Call]) -> None:
-        setup = [Call(worker, request, True) for request in self._setup(worker, len(self.lost))]
+        setup = [Call(worker, request, True) for request in self._setup(worker, self.restarts)]
         self._calls[worker] = deque([*setup, *owed])
         self._send(setup[0])
 
@@ -178,6 +180,7 @@ class Pool:
                 f"{report} The limit of worker_restarts={self.max_restarts} is used up."
             )
         self.lost.append(worker)
+        self.restarts += 1
         self._links[worker] = self._backend.start(f"rlkit worker {worker + 1}", self._variables)
         self._prepare(worker, owed)
         warnings.warn(

@@ -104,8 +104,8 @@ def unpack(weights: Weights, policy: BasePolicy, unneeded: Kinds) -> bool:
 
 
 def layout(policy: BasePolicy) -> list[Any]:
-    """Differs when a part has been replaced, so that workers need a new copy of the policy."""
-    return [*policy.modules(), *(tensor.shape for tensor in _tensors(policy, ()))]
+    """Differs when a part has been replaced or frozen, so that workers need a new copy."""
+    return [*policy.modules(), *((each.shape, each.requires_grad) for each in _tensors(policy, ()))]
 
 
 def _tensors(module: nn.Module, unneeded: Kinds) -> Iterator[Tensor]:

@@ -122,15 +122,17 @@ class RolloutWorker:
         return unpack_code(packed, self._trainer)(self)
 
     def snapshot(self) -> np.ndarray:
-        meta = {"latest": self._latest, "restarts": self.place.restarts, "noise": self._noise()}
+        life = {"seed": self.place.seed, "restarts": self.place.restarts}
+        meta = {"latest": self._latest, "noise": self._noise(), **life}
         return np.frombuffer(checkpoint.save(self.collector, meta=meta), np.uint8)
 
     def restore(self, snapshot: np.ndarray) -> None:
         with checkpoint.read(snapshot.tobytes()) as saved:
             saved.restore(self.collector)
-            self._set_noise(saved.meta["noise"])
-            self._latest = saved.meta["latest"]
-            self.place = self.place._replace(restarts=int(saved.meta["restarts"]))
+            meta = saved.meta
+            self.place = self.place._replace(seed=meta["seed"], restarts=int(meta["restarts"]))
+            self._set_noise(meta["noise"])
+            self._latest = meta["latest"]
 
     def close(self) -> None:
         envs, self.envs = self.envs, None

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+import rlkit
 from rlkit.errors import EnvWorkerError
 from rlkit.testing import assert_close
 from test.distributed.toys import Counter, is_running, process_ids, small_run
@@ -70,6 +71,24 @@ def test_a_run_survives_the_killing_of_a_worker(algorithm):
         report = trainer.step()["workers"]
         assert (report["healthy"], report["restarts"]) == (2, 1)
     assert not any(map(is_running, survivors))
+
+
+def test_a_restart_after_a_resume_repeats_no_seed_of_an_earlier_one():
+    def seed_of_successor(trainer):
+        os.kill(process_ids(trainer.collector)[0], signal.SIGKILL)
+        with pytest.warns(RuntimeWarning, match="restart 1 of 3"):
+            trainer.step()
+        return trainer.collector.foreach_env(lambda env: env.first_seed)[0]
+
+    def places(trainer):
+        return trainer.collector.foreach_worker(lambda worker: worker.place)
+
+    with small_run("dqn", Counter) as trainer:
+        earlier = seed_of_successor(trainer)
+        saved, before = trainer.save(), places(trainer)
+    with rlkit.load(saved, env=Counter) as resumed:
+        assert places(resumed) == before
+        assert seed_of_successor(resumed) != earlier
 
 
 def test_one_death_too_many_is_an_error_that_leaves_nothing_running(trap):

@@ -12,7 +12,7 @@ import rlkit
 from rlkit.data import Collector, VectorReplayBuffer
 from rlkit.distributed import RolloutWorkers, WorkerCollector
 from rlkit.env import make_envs
-from rlkit.policy import DQN
+from rlkit.policy import A2C, DQN
 from rlkit.policy.replay import priorities
 from rlkit.testing import assert_close
 from test.distributed.toys import Counter, small_policy, small_run
@@ -164,6 +164,15 @@ def test_a_gradient_from_a_worker_is_the_update_of_a2c():
         assert_close(a3c.policy.state_dict(), a2c.policy.state_dict(), atol=1e-6)
 
 
+def test_an_override_that_gradients_from_workers_would_skip_is_refused():
+    class Own(A2C):
+        def gradient_step(self, batch):
+            return {}
+
+    with pytest.raises(ValueError, match=r"Own\.gradient_step would never be called"):
+        rlkit.train(Own, "CartPole-v1", 0, num_workers=1, worker_gradients=True)
+
+
 @pytest.mark.parametrize("algorithm", ["es", "ars"])
 def test_population_workers_follow_by_seeds_and_returns_and_get_weights_only_if_astray(algorithm):
     with small_run(algorithm, normalize_obs=True) as trainer:
@@ -218,6 +227,7 @@ def test_envpool_runs_inside_workers():
         ("ppo", {"worker_gradients": True}, ValueError, "compute_gradient"),
         ("ppo", {"exploration_spread": 7}, ValueError, "neither epsilon"),
         ("dqn", {"worker_priorities": True}, ValueError, "prioritized=True"),
+        ("apex-dqn", {"worker_gradients": True}, ValueError, "worker_priorities has no effect"),
         ("ppo", {"worker_variables": {"A": 1}}, TypeError, "dict of strings"),
         ("ppo", {"worker_timeout": 0}, ValueError, "positive"),
         ("ppo", {"env": Counter(0, 0)}, TypeError, "make their own envs"),
@@ -233,3 +243,35 @@ def test_settings_that_cannot_work_are_refused(algorithm, settings, error, words
 def test_a_buffer_with_too_few_rings_is_refused():
     with RolloutWorkers(Counter, 2) as workers, pytest.raises(ValueError, match="make_buffer"):
         WorkerCollector(small_policy(workers, DQN), workers, VectorReplayBuffer(10, 1))
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ({"background": True}, 32),
+        ({"fragment_steps": 20}, 40),
+        ({"whole_episodes": True, "horizon": 5}, 24),
+    ],
+)
+def test_a_rollout_that_would_overwrite_itself_is_refused(settings, size):
+    with RolloutWorkers(Counter, 2) as workers:
+        policy = small_policy(workers, rollout_steps=8)
+        collector = WorkerCollector(policy, workers, policy.make_buffer(2), **settings)
+        with pytest.raises(ValueError, match=rf"VectorReplayBuffer\({size}, 2\)"):
+            collector.collect(16)
+        collector.buffer = VectorReplayBuffer(size, 2)
+        assert collector.collect(16).n_collected_steps == len(collector.buffer)
+
+
+@pytest.mark.parametrize("algorithm", ["ars", "es", "a3c"])
+def test_weights_that_are_frozen_later_are_frozen_in_the_workers(algorithm):
+    def is_trained(holder):
+        return [weight.requires_grad for weight in holder.policy.actor.parameters()]
+
+    with small_run(algorithm) as trainer:
+        trainer.step()
+        frozen = next(trainer.policy.actor.parameters()).requires_grad_(False)
+        before = frozen.clone()
+        trainer.run(iterations=3)
+        assert trainer.collector.foreach_worker(is_trained) == [is_trained(trainer)] * 2
+        assert torch.equal(frozen, before)
