@@ -13,6 +13,7 @@ from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
+import numpy as np
 
 from rlkit.capture.emitter import Kernel
 from rlkit.capture.expr import Unsupported
@@ -47,6 +48,19 @@ end:
   %failed = phi i64 [0, %test], [%number, %run]
   %object = call ptr @PyLong_FromLongLong(i64 %failed)
   ret ptr %object
+}""",
+    # NumPy's `bitgen_t` holds a state and then its functions, of which the second gives 32 bits.
+    "rlkit_fill_uniform": """
+define i64 @rlkit_fill_uniform(ptr %bitgen, ptr %target) nounwind {
+  %parts = load {ptr, ptr, ptr}, ptr %bitgen
+  %state = extractvalue {ptr, ptr, ptr} %parts, 0
+  %next = extractvalue {ptr, ptr, ptr} %parts, 2
+  %bits = call i32 %next(ptr %state)
+  %high = lshr i32 %bits, 8
+  %whole = uitofp i32 %high to float
+  %value = fmul float %whole, 0x3E70000000000000
+  store float %value, ptr %target
+  ret i64 0
 }""",
     "rlkit_read_word": """
 define i64 @rlkit_read_word(ptr %address, ptr %unused) nounwind {
@@ -142,6 +156,13 @@ def compile_kernels(kernels: list[Kernel]) -> list[int]:
 def word_reader() -> int:
     """The address of a function that returns the 8 bytes at its first argument."""
     return _compiler().addresses["rlkit_read_word"]
+
+
+def uniform_filler(rng: np.random.Generator, target: np.ndarray) -> Callable[[], int]:
+    """`rng.random(out=target)` for a few float32s, at a tenth of the cost. Keep both alive."""
+    fill, bitgen = _compiler().addresses["rlkit_fill_uniform"], rng.bit_generator.ctypes
+    cells = range(target.ctypes.data, target.ctypes.data + target.nbytes, 4)
+    return table_runner([(fill, bitgen.bit_generator.value, cell, 0) for cell in cells])
 
 
 def table_runner(rows: Sequence[Sequence[int]]) -> Callable[[], int]:

@@ -8,11 +8,11 @@ from gymnasium import spaces
 
 from rlkit.spaces import Columns, ObservationCodec
 
-Repeater = Callable[[np.ndarray], tuple[Columns, Columns]]
+Repeater = Callable[[np.ndarray, bool], tuple[Columns, Columns]]
 """A cheaper `decide`, from plain observations to own and env actions.
 
-A policy may offer one through a method `repeater(exploration_noise)`. It holds until the end of
-one `collect`, after a first `decide` and while no hook runs, so it need not look for changes.
+A policy may offer one through a method `repeater(exploration_noise)`. It holds for one `collect`
+in which no hook runs. The flag is true after its first call, when it need not look for changes.
 """
 
 

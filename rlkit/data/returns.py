@@ -25,6 +25,9 @@ def nstep_window(
     """
     store = buffer._store
     rew, terminated, _, done = store.core()
+    if n_step == 1 and slots.ndim == 1 and store.has("rew"):
+        discount = np.array((gamma, 0.0)).take(terminated.take(slots).view(np.uint8))
+        return store.table.columns["rew"].take(slots, 0), discount, slots
     count = slots.size
     total, discount = np.zeros(count * rew.shape[1]), np.empty(count)
     last = np.empty(count, np.int64)

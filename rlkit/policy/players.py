@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rlkit.capture import CapturedStep
+from rlkit.capture.native import uniform_filler
 from rlkit.capture.settings import drawing_from, in_mode
 from rlkit.data.acting import Decision, Repeater
 from rlkit.data.batch import Batch
@@ -59,6 +60,10 @@ class Player:
     def __init__(self, policy: BasePolicy, source: BasePolicy | Evaluator) -> None:
         self.policy, self.source = policy, source
         self.noise_sizes = noise_sizes(policy.action_codec)
+        # One env's noise for a discrete choice is drawn in place: the same numbers, but cheaper.
+        in_place = policy.capture and "normal" not in self.noise_sizes
+        self.row = np.zeros((1, self.noise_sizes["uniform"]), np.float32) if in_place else None
+        self.row_rng: np.random.Generator | None = None
         self.steps: dict[tuple[bool, bool], CapturedStep] = {}
         self.first_path = policy.observation_codec.leaves[0].path
         self.stateful = bool(policy.actor.trunk.state_layout)
@@ -113,6 +118,12 @@ class Player:
 
     def _add_noise(self, view: dict[str, Any], rows: int) -> None:
         rng = self.source.rng
+        if rows == 1 and self.row is not None:
+            if rng is not self.row_rng:
+                self.row_rng, self.fill_row = rng, uniform_filler(rng, self.row)
+            self.fill_row()
+            view["uniform"] = self.row
+            return
         for kind, size in self.noise_sizes.items():
             draw = rng.random if kind == "uniform" else rng.standard_normal
             view[kind] = draw((rows, size), np.float32)
@@ -138,12 +149,12 @@ class Player:
         if step is None or not self.plain or (explore and self.policy.stores_log_prob):
             return None
 
-        def repeat(obs: np.ndarray) -> tuple[Columns, Columns]:
+        def repeat(obs: np.ndarray, again: bool) -> tuple[Columns, Columns]:
             view, rows = {"obs": obs}, len(obs)
             if explore:
                 self._add_noise(view, rows)
             padded = rows & (rows - 1)
-            outputs = call_padded(step, view, rows, bucket(rows)) if padded else step(view, True)
+            outputs = call_padded(step, view, rows, bucket(rows)) if padded else step(view, again)
             return outputs["act"], outputs["env_act"]
 
         return repeat

@@ -347,3 +347,13 @@ def test_damaged_or_unwritable_cache_is_harmless(tmp_path, monkeypatch):
     assert native._cached("key", lambda: b"third") == b"third"
     monkeypatch.setenv("RLKIT_CACHE_DIR", str(tmp_path / "key" / "below a file"))
     assert native._cached("key", lambda: b"fourth") == b"fourth"
+
+
+def test_native_uniform_numbers_are_numpys():
+    rng, reference = np.random.default_rng(3), np.random.default_rng(3)
+    row = np.zeros((1, 3), np.float32)
+    fill = native.uniform_filler(rng, row)
+    for _ in range(50):
+        fill()
+        np.testing.assert_array_equal(row, reference.random((1, 3), np.float32))
+        assert rng.integers(100) == reference.integers(100)

@@ -74,8 +74,10 @@ class Rollout:
         self.random = random
         self.render = render
         self.reset_kwargs = reset_kwargs
-        self.decisions = 0
-        self.repeat: Repeater | None = None
+        undisturbed = not (random or preprocess_fn or self.hooks.follows_episodes)
+        offer = getattr(policy, "repeater", None) if undisturbed else None
+        self.repeat: Repeater | None = offer and offer(exploration_noise)
+        self.repeated = False
         if (codec := policy.observation_codec) is not self.observation_codec:
             self.observation_codec, self.obs_example = codec, example_for(codec)
         self.reads_previous = policy.reads_previous
@@ -124,14 +126,10 @@ class Rollout:
         if self.random:
             actions = self.random_actions.sample(envs, mask)
             return {"obs": obs, "act": self.policy.map_action_inverse(actions)}, actions
-        if mask is None and type(obs) is np.ndarray:
-            self.decisions += 1
-            if self.decisions == 2 and not (self.hooks.follows_episodes or self.preprocess_fn):
-                offer = getattr(self.policy, "repeater", None)
-                self.repeat = offer and offer(self.exploration_noise)
-            if self.repeat is not None:
-                act, actions = self.repeat(obs)
-                return {"obs": obs, "act": act}, actions
+        if self.repeat is not None and mask is None and type(obs) is np.ndarray:
+            act, actions = self.repeat(obs, self.repeated)
+            self.repeated = True
+            return {"obs": obs, "act": act}, actions
         act, actions, state, columns = self.policy.decide(
             obs,
             info,
