@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 Array = TypeVar("Array", Tensor, np.ndarray)
@@ -20,3 +21,33 @@ def standardize(x: Array) -> Array:
 def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
     """One value per sample, whose gradient is the score-function estimate (Williams 1992)."""
     return -log_prob * advantage
+
+
+def huber(error: Tensor, kappa: float = 1.0) -> Tensor:
+    """Half the square of each error, continued by straight lines beyond `kappa`."""
+    clipped = error.detach().clamp(-kappa, kappa)
+    # Written so that the gradient is `clipped`, with no branch to differentiate.
+    return clipped * (error - 0.5 * clipped)
+
+
+def quantile_midpoints(quantiles: Tensor) -> Tensor:
+    """The fractions 1/2N, 3/2N, ... for which the N entries of the last axis stand."""
+    count = quantiles.shape[-1]
+    return (torch.arange(count, dtype=quantiles.dtype, device=quantiles.device) + 0.5) / count
+
+
+def quantile_huber_loss(
+    quantiles: Tensor, targets: Tensor, fractions: Tensor | None = None, kappa: float = 1.0
+) -> Tensor:
+    """Quantile regression with a Huber loss (Dabney et al. 2018, arXiv:1806.06923, eq. 3).
+
+    `quantiles` is `[..., N]` and `targets` is `[..., M]`; their leading axes broadcast, and are
+    the shape of the result. `fractions` broadcasts to `quantiles`, and is the midpoints by
+    default. The result is the mean over all N x M pairs; the paper's sum over N is N times that.
+    """
+    if fractions is None:
+        fractions = quantile_midpoints(quantiles)
+    error = targets.unsqueeze(-2) - quantiles.unsqueeze(-1)
+    fractions = fractions.unsqueeze(-1)
+    weight = torch.where(error < 0, 1 - fractions, fractions)
+    return (weight * huber(error, kappa)).mean((-2, -1)) / kappa
