@@ -45,23 +45,30 @@ class CentralCritic(ValueNetwork):
 
 
 class QEnsemble(nn.Module):
-    """Independent Q-networks for a Box or a Discrete action."""
+    """Independent Q-networks for a Box or a Discrete action. A Box's may have many `outputs`."""
 
     def __init__(
-        self, in_features: int, actions: ActionCodec, bodies: Bodies, size: int = 2
+        self,
+        in_features: int,
+        actions: ActionCodec,
+        bodies: Bodies,
+        size: int = 2,
+        outputs: int = 1,
     ) -> None:
         super().__init__()
         (leaf,) = actions.leaves
         self.discrete = leaf.kind == "choice"
         if not self.discrete and bodies.network is None and not bodies.hidden:
             raise ValueError("`hidden` is empty, so the critics would be linear in the action.")
-        inputs, outputs = (0, leaf.mask_size) if self.discrete else (leaf.size, 1)
+        if self.discrete and outputs != 1:
+            raise ValueError(f"A Discrete action has one value for each option, not {outputs}.")
+        self.inputs = in_features + (0 if self.discrete else leaf.size)
         self.members = nn.ModuleList(
-            ValueNetwork(in_features + inputs, bodies, outputs) for _ in range(size)
+            ValueNetwork(self.inputs, bodies, leaf.mask_size or outputs) for _ in range(size)
         )
 
     def forward(self, features: Tensor, act: Tensor | None = None) -> Tensor:
-        """`[members, rows, 1]`; or, with no discrete `act` given, `[members, rows, options]`."""
+        """`[members, rows, outputs]`; or, with no discrete `act`, `[members, rows, options]`."""
         if act is not None:
             act = act.reshape(len(features), -1)
             features = features if self.discrete else torch.cat([features, act], dim=1)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rlkit.capture.settings import in_mode
 
@@ -28,7 +28,10 @@ def orthogonal(layer: Any, gain: float | None) -> Any:
 
 
 class MLP(nn.Sequential):
-    """Hidden layers, each with its activation. It has no output layer; heads add their own."""
+    """Hidden layers, each with its activation. It has no output layer; heads add their own.
+
+    Any dropout, and then any layer normalisation, come before each activation.
+    """
 
     def __init__(
         self,
@@ -36,11 +39,58 @@ class MLP(nn.Sequential):
         hidden: Sequence[int],
         activation: str = "relu",
         gain: float | None = None,
+        dropout: float = 0.0,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         for before, after in zip((in_features, *hidden), hidden, strict=False):
             self.append(orthogonal(nn.Linear(before, after), gain))
+            if dropout:
+                self.append(nn.Dropout(dropout))
+            if layer_norm:
+                self.append(nn.LayerNorm(after))
             self.append(ACTIVATIONS[activation]())
+
+
+class Residual(nn.Sequential):
+    """Adds its layers' output to their input."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input + super().forward(input)
+
+
+class Simba(nn.Sequential):
+    """SimBa (Lee et al. 2025, arXiv:2410.09754): a linear layer, residual blocks, a layer norm.
+
+    There is one block for each entry of `hidden`. It normalises, widens fourfold and narrows again.
+    The remaining arguments are those of `MLP`, for the wide layer.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden: Sequence[int],
+        activation: str = "relu",
+        gain: float | None = None,
+        dropout: float = 0.0,
+        layer_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        if len(set(hidden)) != 1:
+            raise ValueError(
+                "SimBa has one residual block for each hidden size, so they must all be equal, as "
+                f"in (128, 128), and not {tuple(hidden)}."
+            )
+        width = hidden[0]
+        self.append(orthogonal(nn.Linear(in_features, width), 1.0))
+        for _ in hidden:
+            wide = MLP(width, (4 * width,), activation, gain, dropout, layer_norm)
+            narrow = orthogonal(nn.Linear(4 * width, width), gain)
+            self.append(Residual(nn.LayerNorm(width), wide, narrow))
+        self.append(nn.LayerNorm(width))
+
+
+ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {"mlp": MLP, "simba": Simba}
 
 
 def output_size(module: nn.Module, example: Any, what: str, advice: str) -> int:
@@ -58,7 +108,7 @@ def output_size(module: nn.Module, example: Any, what: str, advice: str) -> int:
 
 
 class Bodies:
-    """Makes the hidden layers of each network of a policy: MLPs, or the user's `network`."""
+    """Makes the hidden layers of each network of a policy: ours, or the user's `network`."""
 
     def __init__(
         self,
@@ -66,16 +116,26 @@ class Bodies:
         activation: str,
         network: nn.Module | Callable[[int], nn.Module] | None = None,
         gain: float | None = None,
+        architecture: str = "mlp",
     ) -> None:
+        self.architecture, self.dropout, self.layer_norm = architecture, 0.0, False
         self.hidden, self.activation, self.network, self.gain = hidden, activation, network, gain
         self._template = copy.deepcopy(network) if isinstance(network, nn.Module) else None
         self._made = 0
+
+    def varied(self, hidden: Sequence[int] | None, dropout: float, layer_norm: bool) -> "Bodies":
+        """A maker of other layers of the same architecture. None keeps the sizes."""
+        other = copy.copy(self)
+        other.hidden = self.hidden if hidden is None else hidden
+        other.dropout, other.layer_norm = dropout, layer_norm
+        return other
 
     def make(self, in_features: int) -> tuple[nn.Module, int]:
         """A new body, and the number of features that it gives."""
         self._made += 1
         if self.network is None:
-            body = MLP(in_features, self.hidden, self.activation, self.gain)
+            layers = self.hidden, self.activation, self.gain, self.dropout, self.layer_norm
+            body = ARCHITECTURES[self.architecture](in_features, *layers)
             return body, (in_features, *self.hidden)[-1]
         module: Any = self.network
         if self._template is None:
