@@ -16,19 +16,25 @@ from rlkit.spaces.columns import nest
 
 # The smallest image that the network of Mnih et al. (2015) can read.
 NATURE_SIDE = 36
+# For such images: filters, kernel, stride and padding of each layer, and the features at the end.
+# "small" is the network of Mnih et al. (2013), with a third of the arithmetic.
+CNNS = {
+    "nature": ([(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512),
+    "small": ([(16, 8, 4, 0), (32, 4, 2, 0)], 256),
+}
 
 
-def cnn(shape: Sequence[int], gain: float | None = None) -> nn.Sequential:
-    """The Nature DQN network for `[channels, height, width]`, or a smaller one for small images."""
+def cnn(shape: Sequence[int], gain: float | None = None, name: str = "nature") -> nn.Sequential:
+    """One of `CNNS` for `[channels, height, width]`, or a smaller network for small images."""
     channels, *sides = shape
     if min(sides) >= NATURE_SIDE:
-        plan, features = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512
+        plan, features = CNNS[name]
     else:
         plan, features = [(16, 3, 1 if min(sides) < 10 else 2, 1), (32, 3, 2, 1)], 128
     network = nn.Sequential()
     for filters, kernel, stride, padding in plan:
         network.append(orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding), gain))
-        network.append(nn.ReLU())
+        network.append(nn.ReLU(inplace=True))
         channels, sides = filters, [(n + 2 * padding - kernel) // stride + 1 for n in sides]
     linear = orthogonal(nn.Linear(channels * math.prod(sides), features), gain)
     return network.extend([nn.Flatten(), linear, nn.ReLU()])
@@ -62,6 +68,9 @@ class LeafReader(nn.Module):
         self.name, self.kind, self.divisor = leaf.name, leaf.kind, leaf.divisor
         self.frames = (frames,) if frames > 1 else ()
         self.shape, self.channels_last = leaf.shape, leaf.channels_last
+        # Convolutions learn faster if a pixel's channels lie together in memory. A user's own
+        # module is spared that layout, which breaks `view`.
+        self.interleave = False
         self.transform: nn.Module | None = None
         if leaf.kind == "category":
             self.transform = OneHot(leaf.counts, leaf.start)
@@ -75,13 +84,14 @@ class LeafReader(nn.Module):
                 f"{tuple(x.shape[1:])}. The buffer's stack_num must equal the policy's "
                 "frame_stack; policy.make_buffer(num_envs) makes a buffer that fits."
             )
+        if self.kind == "image":
+            x = x.movedim(-1, -3) if self.channels_last else x
+            x = x.unsqueeze(1) if x.ndim == 3 else x.flatten(1, -3)
+            x = x.movedim(1, -1).contiguous().movedim(-1, 1) if self.interleave else x
         if self.kind == "category":
             x = x.reshape(*x.shape[: 1 + len(self.frames)], math.prod(self.shape))
         else:
             x = x.float() if self.divisor == 1 else x.float() * (1 / self.divisor)
-        if self.kind == "image":
-            x = x.movedim(-1, -3) if self.channels_last else x
-            return x.unsqueeze(1) if x.ndim == 3 else x.flatten(1, -3)
         x = x if self.transform is None else self.transform(x)
         return x.unsqueeze(1) if x.ndim == 1 else x
 
@@ -99,10 +109,12 @@ class Encoder(nn.Module):
         frames: int = 1,
         normalize: bool = False,
         gain: float | None = None,
+        cnn_name: str = "nature",
     ) -> None:
         super().__init__()
         self.paths = tuple(leaf.path for leaf in codec.leaves)
-        self.readers = nn.ModuleList(LeafReader(leaf, frames, normalize) for leaf in codec.leaves)
+        readers = [LeafReader(leaf, frames, normalize) for leaf in codec.leaves]
+        self.readers = nn.ModuleList(readers)
         stack = (frames,) if frames > 1 else ()
         examples = [
             reader(torch.zeros(2, *stack, *leaf.shape))
@@ -117,12 +129,20 @@ class Encoder(nn.Module):
         names = [".".join(path) for path in self.paths]
         by_name = _by_leaf(custom, names)
         self.size = 0
-        for name, leaf, example in zip(names, codec.leaves, examples, strict=True):
+        for name, reader, example in zip(names, readers, examples, strict=True):
             part = by_name.get(name)
-            if part is None:
-                part = cnn(example.shape[1:], gain) if leaf.kind == "image" else nn.Identity()
+            if part is None and reader.kind == "image":
+                part = cnn(example.shape[1:], gain, cnn_name)
+                reader.interleave = min(example.shape[2:]) >= NATURE_SIDE
+            elif part is None:
+                part = nn.Identity()
             self.parts.append(part)
-            self.size += output_size(part, example, f"The encoder of {leaf.name}", advice)
+            self.size += output_size(part, example, f"The encoder of {reader.name}", advice)
+        if cnn_name != "nature" and not any(reader.interleave for reader in readers):
+            raise ValueError(
+                f"cnn has no effect without an image of {NATURE_SIDE} by {NATURE_SIDE} pixels "
+                "or more. Leave it out."
+            )
 
     def forward(self, leaves: Sequence[Tensor]) -> Tensor:
         ready = [reader(leaf) for reader, leaf in zip(self.readers, leaves, strict=True)]

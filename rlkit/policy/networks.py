@@ -43,10 +43,13 @@ def make_actor(
     if policy.network is not None and not callable(policy.network):
         raise TypeError(f"`network` must be a module or make one, not {policy.network!r:.100}.")
     gain = math.sqrt(2) if orthogonal else None
+    encoder = Encoder(
+        observations, policy.encoder, policy.frame_stack, policy.normalize_obs, gain, policy.cnn
+    )
     trunk = Trunk(
         observations,
         actions,
-        Encoder(observations, policy.encoder, policy.frame_stack, policy.normalize_obs, gain),
+        encoder,
         frames=policy.frame_stack,
         memory=policy.memory,
         memory_size=policy.memory_size,

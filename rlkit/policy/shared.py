@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from rlkit.nn.encoders import CNNS
 from rlkit.nn.mlp import ACTIVATIONS
 from rlkit.policy.hyperparameters import hyperparameter as declare
 
@@ -17,6 +18,9 @@ NETWORK: dict[str, Any] = {
         fixed=True,
         needs="hidden",
         unless="network",
+    ),
+    "cnn": declare(
+        "nature", "The network for large images", choices=tuple(CNNS), fixed=True, unless="encoder"
     ),
     "encoder": declare(None, "Your module for the observation, or a dict of modules by leaf"),
     "network": declare(None, "Your hidden layers: a function from input size to module"),
