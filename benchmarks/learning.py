@@ -40,6 +40,10 @@ class Row:
     """What the median over seeds should reach."""
     seeds: int = 5
     keywords: dict[str, Any] = field(default_factory=dict)
+    eval_every: int | None = None
+    """To report the best of periodic evaluations too, as some sources do."""
+    stop_at: float | None = None
+    """A mean return in evaluation that ends the run early."""
 
     @property
     def name(self) -> str:
@@ -66,6 +70,14 @@ ROWS = [
     Row("a3c", "CartPole-v1", 150_000, 150, seeds=3),
     Row("apex-dqn", "CartPole-v1", 150_000, 150, seeds=3),
     Row("apex-ddpg", "Pendulum-v1", 50_000, -300, seeds=3),
+    Row("ppo", "envpool:LunarLander-v3", 1_000_000, 200),
+    # The targets are CleanRL's means. It lists no Ant: that is Tianshou's less one deviation.
+    Row("ppo", "envpool:HalfCheetah-v4", 1_000_000, 1443, seeds=3, eval_every=100_000),
+    Row("ppo", "envpool:Hopper-v4", 1_000_000, 2383, seeds=3, eval_every=100_000),
+    Row("ppo", "envpool:Walker2d-v4", 1_000_000, 2288, seeds=3, eval_every=100_000),
+    Row("ppo", "envpool:Ant-v4", 1_000_000, 2179, seeds=3, eval_every=100_000),
+    Row("sac", "envpool:HalfCheetah-v4", 100_000, 2000, seeds=1),
+    Row("ppo", "envpool:Pong-v5", 2_000_000, 0, seeds=1, eval_every=100_000, stop_at=5),
 ]
 
 PAPERS = {
@@ -92,7 +104,7 @@ def start(row: Row, seed: int, **keywords: Any) -> rlkit.Trainer:
         steps=0,
         schedule_steps=row.steps,
         seed=seed,
-        eval_every=None,
+        eval_every=row.eval_every,
         progress=False,
         **row.keywords,
         **keywords,
@@ -119,12 +131,16 @@ def train(row: Row, seed: int, run_dir: Path) -> dict[str, Any]:
         shutil.rmtree(run_dir, ignore_errors=True)
         trainer = start(row, seed, run_dir=run_dir, keep_checkpoints=1)
     with trainer:
-        trainer.run(steps=row.steps)
+        early = {} if row.stop_at is None else {"target_return": row.stop_at}
+        trainer.run(steps=row.steps, **early)
         score = float(trainer.evaluate(EPISODES).returns.mean())
     with open(run_dir / "progress.jsonl", encoding="utf-8") as lines:
         records = [json.loads(line) for line in lines]
+    evaluations = [record["evaluation"] for record in records if record["evaluation"]]
     return {
         "score": round(score, 1),
+        "best": round(max([score, *(each["return_mean"] for each in evaluations)]), 1),
+        "training": records[-1]["return_mean"] and round(records[-1]["return_mean"], 1),
         "steps": trainer.env_steps,
         "curve": curve(records, row.steps),
     }
@@ -135,7 +151,8 @@ def curve(records: Sequence[dict[str, Any]], steps: int) -> list[float | None]:
     points = []
     for point in range(1, CURVE_POINTS + 1):
         earlier = [r for r in records if r["env_steps"] <= steps * point / CURVE_POINTS]
-        value = earlier[-1]["return_mean"] if earlier else None
+        reached = records[-1]["env_steps"] > steps * (point - 1) / CURVE_POINTS
+        value = earlier[-1]["return_mean"] if earlier and reached else None
         points.append(None if value is None else round(value, 1))
     return points
 
