@@ -4,9 +4,10 @@ Unlike those of `torch.distributions`, they obey masks and do not branch on data
 Log-probabilities and entropies have one value per row.
 """
 
+import copy
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -36,6 +37,18 @@ class Distribution:
 
     def entropy(self) -> Tensor:
         raise NotImplementedError
+
+    def kl(self, other: Any) -> Tensor:
+        """KL(self ‖ other), for a distribution of the same head on the same rows."""
+        raise NotImplementedError
+
+    def frozen(self) -> Self:
+        """A copy that takes no gradient, and stays as it is when the weights change."""
+        other = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                setattr(other, name, value.detach().clone())
+        return other
 
     def _shaped(self, flat: Tensor) -> Tensor:
         return flat.reshape(-1, *self.shape)
@@ -82,6 +95,10 @@ class Categorical(Choices):
         log_probs = self.restricted(self.log_probs(), 0)
         return -(log_probs.exp() * log_probs).sum((1, 2))
 
+    def kl(self, other: Any) -> Tensor:
+        log_probs = self.log_probs()
+        return (log_probs.exp() * self.restricted(log_probs - other.log_probs(), 0)).sum((1, 2))
+
     def outcomes(self) -> tuple[None, Tensor, Tensor]:
         """Like `Squashed.outcomes`, but exact: every option of one choice, `[rows, options]`."""
         log_probs = self.log_probs().squeeze(1)
@@ -121,6 +138,10 @@ class Bernoulli(Distribution):
     def entropy(self) -> Tensor:
         return (F.softplus(self.logits) - self.logits.sigmoid() * self.logits).sum(1)
 
+    def kl(self, other: Any) -> Tensor:
+        gap = self.logits.sigmoid() * (self.logits - other.logits)
+        return (gap - F.softplus(self.logits) + F.softplus(other.logits)).sum(1)
+
 
 class Gaussian(Distribution):
     def __init__(self, mean: Tensor, log_std: Tensor, shape: tuple[int, ...]) -> None:
@@ -140,6 +161,11 @@ class Gaussian(Distribution):
 
     def entropy(self) -> Tensor:
         return (self.log_std + 0.5 + _HALF_LOG_TAU).expand_as(self.mean).sum(1)
+
+    def kl(self, other: Any) -> Tensor:
+        log_ratio = self.log_std - other.log_std
+        distance = (self.mean - other.mean) * (-other.log_std).exp()
+        return (0.5 * ((2 * log_ratio).exp() + distance.square() - 1) - log_ratio).sum(1)
 
 
 class Squashed(Gaussian):
@@ -191,3 +217,10 @@ class Joint(Distribution):
 
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+    def kl(self, other: Any) -> Tensor:
+        pairs = zip(self.parts, other.parts, strict=True)
+        return torch.stack([ours.kl(theirs) for ours, theirs in pairs]).sum(0)
+
+    def frozen(self) -> Self:
+        return type(self)(self.paths, [part.frozen() for part in self.parts])

@@ -38,6 +38,16 @@ class Normalizer(nn.Module):
     def root_mean_square(self) -> Tensor:
         return (self.var + self.mean.square() + EPSILON).sqrt().float()
 
+    @torch.no_grad()
+    def absorb(self, rows: Tensor) -> None:
+        """Take in `rows` at once. Unlike `record`, it can be part of a captured step."""
+        rows, mean = rows.double(), rows.double().mean(0)
+        self.count.add_(len(rows))
+        share, shift = len(rows) / self.count.double(), mean - self.mean
+        within = (1 - share) * self.var + share * (rows - mean).square().mean(0)
+        self.var.copy_(within + share * (1 - share) * shift.square())
+        self.mean.add_(share * shift)
+
     def record(self, rows: np.ndarray) -> None:
         """Keep `rows` for the next merge. The caller must not change them afterwards."""
         self.recorded.append(rows)
