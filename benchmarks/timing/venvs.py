@@ -19,8 +19,9 @@ _INSTALLS = {
     "sb3": [_TORCH, f"{_TORCH} {_SHARED} {_SB3}"],
     # Without its own pins, Tianshou runs on the same Gymnasium and torch as everyone else.
     "tianshou": [_TORCH, f"{_TORCH} {_SHARED} {_TIANSHOU_NEEDS}", "--no-deps tianshou==2.1.0"],
+    "d3rlpy": [_TORCH, f"{_TORCH} numpy==2.4.6 d3rlpy==2.8.1"],
 }
-_HOMES = {"sb3": "sb3", "sbx": "sb3", "tianshou": "tianshou"}
+_HOMES = {"sb3": "sb3", "sbx": "sb3", "tianshou": "tianshou", "d3rlpy": "d3rlpy"}
 
 
 def python_for(library: str) -> str:
