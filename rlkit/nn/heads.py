@@ -39,6 +39,10 @@ class ChoiceLayout(nn.Module):
         """`[..., all options]` to `[..., choices, options]`."""
         return (flat.index_select(-1, self.index) if self.ragged else flat).unflatten(-1, self.grid)
 
+    def centered(self, grid: Tensor) -> Tensor:
+        """`[..., choices, options]`, less the mean of each choice's options."""
+        return grid - (grid * self.exists).sum(-1, keepdim=True) / self.exists.sum(-1, keepdim=True)
+
     def legal(self, mask: Tensor | None) -> Tensor | None:
         if mask is None:
             return self.exists if self.ragged else None
@@ -120,7 +124,5 @@ class QHead(nn.Module):
     def forward(self, features: Tensor, mask: Tensor | None = None) -> ActionValues:
         q = self.layout(self.output(features))
         if self.value is not None:
-            exists = self.layout.exists
-            mean = (q * exists).sum(-1, keepdim=True) / exists.sum(-1, keepdim=True)
-            q = q - mean + self.value(features).unsqueeze(1)
+            q = self.layout.centered(q) + self.value(features).unsqueeze(1)
         return ActionValues(q, self.layout.legal(mask), self.shape)

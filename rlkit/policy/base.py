@@ -22,6 +22,7 @@ from rlkit.data.buffers.replay import VectorReplayBuffer
 from rlkit.nn import Actor
 from rlkit.nn.follower import Follower
 from rlkit.nn.mlp import Bodies
+from rlkit.nn.noisy import exploring
 from rlkit.policy import players, recipe, scaling, serving, updating
 from rlkit.policy.hyperparameters import Hyperparameter, declared_in, resolve, without_effect
 from rlkit.policy.networks import make_actor
@@ -271,7 +272,8 @@ class BasePolicy(nn.Module):
     def choose(self, view: Any, explore: bool, details: bool = False) -> dict[str, Any]:
         """The acting step, in PyTorch: own `act`, `env_act`, and any `state`."""
         features, state = self.actor.trunk.advance(view)
-        distribution = self.actor.distribution(features, view)
+        with exploring(explore):
+            distribution = self.actor.distribution(features, view)
         act = self.explore(distribution) if explore else distribution.mode()
         outputs = {"act": act, "env_act": self.actor.to_env(act)}
         if details:

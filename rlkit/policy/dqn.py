@@ -1,21 +1,18 @@
 """Deep Q-learning (Mnih et al. 2015, doi:10.1038/nature14236).
 
 Beyond the paper: Adam, and by hyperparameters double Q-learning (van Hasselt et al. 2016), a
-dueling head, n-step returns and prioritised replay. A MultiDiscrete action has one branch of
-Q-values for each choice, and all branches share one target (Tavakoli et al. 2018).
+dueling head, noisy layers, n-step returns and prioritised replay. A MultiDiscrete action has one
+branch of Q-values for each choice, and all branches share one target (Tavakoli et al. 2018).
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlkit.data import Batch
 from rlkit.nn import Adam, QHead, Target
-from rlkit.policy import shared
+from rlkit.policy import q_learning, shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import weighted_mean
+from rlkit.policy.losses import huber, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 
@@ -24,36 +21,24 @@ class DQN(BasePolicy):
     """Deep Q-learning: off-policy, for Discrete and MultiDiscrete actions."""
 
     supports = Supports(actions=("Discrete", "MultiDiscrete"))
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING)
 
-    lr = 1e-3
-    max_grad_norm = 10.0
-    train_every = 4
-    epsilon = hyperparameter(0.1, "Chance of a random action while training", high=1)
-    target_every = hyperparameter(100, "Gradient steps between copies to the target", low=1)
-    double: Any = hyperparameter(True, "The online network picks the action that the target values")
-    dueling = hyperparameter(False, "Learn state values and advantages apart", fixed=True)
+    explore = q_learning.explore
+    log_prob = q_learning.log_prob
+    value = q_learning.value
+    update_target = q_learning.update_target
+    learn = q_learning.learn
 
     def build(self) -> None:
         self.actor, _ = self.make_actor(QHead, dueling=self.dueling)
         self.target = Target(self, "actor")
         self.optimizer = Adam(self, "actor")
 
-    def explore(self, distribution: Any) -> Tensor:
-        return distribution.sample(self.epsilon)
-
-    def log_prob(self, distribution: Any, act: Tensor) -> Tensor:
-        return distribution.log_prob(act, self.epsilon)
-
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
-        return distribution.of(distribution.mode()).mean(1)
-
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
-        target_values = self.target(batch.next)
-        best = (self.actor(batch.next) if self.double else target_values).mode()
+        following, best = q_learning.look_ahead(self, batch)
         # `discount` is 0 after a termination only: a truncated episode still has a future.
-        return batch.rew + batch.discount * target_values.of(best).mean(1)
+        return batch.rew + batch.discount * following.of(best).mean(1)
 
     def td_error(self, batch: Batch) -> Tensor:
         """`[sample, choice]`."""
@@ -61,7 +46,7 @@ class DQN(BasePolicy):
 
     def td_loss(self, error: Tensor) -> Tensor:
         """Huber loss, one value per entry of `error`, which is `[sample, choice]`."""
-        return torch.where(error.abs() < 1, 0.5 * error.square(), error.abs() - 0.5)
+        return huber(error)
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
         q = self.actor(batch).of(batch.act)
@@ -69,12 +54,3 @@ class DQN(BasePolicy):
         loss = weighted_mean(self.td_loss(error).mean(1), batch)
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
         return {"loss": loss, "q": weighted_mean(q.mean(1), batch), "priority": error.abs().mean(1)}
-
-    def update_target(self, batch: Batch) -> None:
-        self.target.follow()
-
-    def learn(self, batch: Batch) -> dict[str, Any]:
-        metrics = self.captured(self.gradient_step)(batch)
-        if (self.gradient_steps + 1) % self.target_every == 0:
-            self.captured(self.update_target)({})
-        return metrics

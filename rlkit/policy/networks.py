@@ -13,6 +13,7 @@ from rlkit.nn import Actor
 from rlkit.nn.critics import CentralCritic, ValueNetwork
 from rlkit.nn.encoders import Encoder
 from rlkit.nn.mlp import Bodies
+from rlkit.nn.noisy import make_noisy
 from rlkit.nn.trunk import Trunk
 from rlkit.spaces import ObservationCodec
 
@@ -58,4 +59,9 @@ def make_actor(
     )
     bodies = Bodies(policy.hidden, policy.activation, policy.network, gain)
     body, size = bodies.make(trunk.size)
-    return Actor(trunk, body, head(size, actions, **options), actions), bodies
+    actor = Actor(trunk, body, head(size, actions, **options), actions)
+    if "noisy_std" in policy.hyperparameters and policy.noisy:
+        # The user's own layers stay as they are.
+        hidden = body.modules() if policy.network is None else ()
+        make_noisy([*hidden, actor.head], policy.noisy_std)
+    return actor, bodies

@@ -14,6 +14,7 @@ from rlkit.capture.settings import drawing_from, in_mode
 from rlkit.data.acting import Decision, Repeater
 from rlkit.data.batch import Batch
 from rlkit.nn.noise import noise_sizes, supplied
+from rlkit.nn.noisy import noise_per_row
 from rlkit.policy.padding import bucket, call_padded
 from rlkit.spaces import Columns, tree_map
 from rlkit.spaces.columns import entries, pick
@@ -60,6 +61,8 @@ class Player:
     def __init__(self, policy: BasePolicy, source: BasePolicy | Evaluator) -> None:
         self.policy, self.source = policy, source
         self.noise_sizes = noise_sizes(policy.action_codec)
+        if for_weights := noise_per_row(policy.actor):
+            self.noise_sizes["normal"] = self.noise_sizes.get("normal", 0) + for_weights
         # One env's noise for a discrete choice is drawn in place: the same numbers, but cheaper.
         in_place = policy.capture and "normal" not in self.noise_sizes
         self.row = np.zeros((1, self.noise_sizes["uniform"]), np.float32) if in_place else None

@@ -74,3 +74,16 @@ REPLAY: dict[str, Any] = {
     "burn_in": declare(4, "Steps that refresh memory before a sequence", needs="memory"),
     "single_frames": declare(False, "Store one frame of an env's own stack per step", fixed=True),
 }
+
+# After LEARNING and REPLAY, for DQN and its relatives; see `rlkit.policy.q_learning`.
+Q_LEARNING: dict[str, Any] = {
+    "lr": 1e-3,
+    "max_grad_norm": 10.0,
+    "train_every": 4,
+    "epsilon": declare(0.1, "Chance of a random action while training", high=1),
+    "target_every": declare(100, "Gradient steps between copies to the target", low=1),
+    "double": declare(True, "The online network picks the action that the target values"),
+    "dueling": declare(False, "Learn state values and advantages apart", fixed=True),
+    "noisy": declare(False, "Explore by learned noise on the weights", fixed=True),
+    "noisy_std": declare(0.5, "Initial scale of that noise", fixed=True, needs="noisy"),
+}

@@ -1,0 +1,124 @@
+"""Output layers that give each action a distribution of returns, and act on its mean."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.nn.distributions import ActionValues
+from rlkit.nn.heads import ChoiceLayout
+from rlkit.spaces import ActionCodec
+
+
+class ActionReturns(ActionValues):
+    """Q-values, with the `atoms` behind them: `[rows, choices, options, atoms]`."""
+
+    def __init__(
+        self, q: Tensor, legal: Tensor | None, shape: tuple[int, ...], atoms: Tensor
+    ) -> None:
+        super().__init__(q, legal, shape)
+        self.atoms = atoms
+
+    def atoms_of(self, act: Tensor) -> Tensor:
+        """`[rows, choices, atoms]`."""
+        return _chosen(self.atoms, self._flat(act))
+
+
+class ImplicitReturns(ActionValues):
+    """Q-values, with a function from fractions to the quantiles behind them."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        legal: Tensor | None,
+        shape: tuple[int, ...],
+        quantiles: Callable[[Tensor], Tensor],
+    ) -> None:
+        super().__init__(q, legal, shape)
+        self.quantiles = quantiles
+
+    def quantiles_of(self, act: Tensor, fractions: Tensor) -> Tensor:
+        """`[rows, choices, count]`, for `fractions` of `[rows, count]`."""
+        return _chosen(self.quantiles(fractions), self._flat(act))
+
+
+def _chosen(atoms: Tensor, options: Tensor) -> Tensor:
+    index = options.long()[:, :, None, None].expand(-1, -1, 1, atoms.shape[-1])
+    return atoms.gather(2, index).squeeze(2)
+
+
+class _AtomHead(nn.Module):
+    """`count` outputs for each option. `dueling` is that of `QHead`, for each of them."""
+
+    def __init__(self, in_features: int, actions: ActionCodec, count: int, dueling: bool) -> None:
+        super().__init__()
+        (leaf,) = actions.leaves
+        self.shape, self.layout, self.count = leaf.shape, ChoiceLayout(leaf), count
+        self.output = nn.Linear(in_features, leaf.mask_size * count)
+        self.value = nn.Linear(in_features, count) if dueling else None
+
+    def atoms(self, features: Tensor) -> Tensor:
+        """`[..., choices, options, count]`."""
+        atoms = self.layout(self.output(features).unflatten(-1, (-1, self.count)).transpose(-1, -2))
+        if self.value is not None:
+            atoms = self.layout.centered(atoms) + self.value(features)[..., None, None]
+        return atoms.movedim(-3, -1)
+
+
+class QuantileHead(_AtomHead):
+    """The atoms are equally likely returns."""
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> ActionReturns:
+        quantiles = self.atoms(features)
+        return ActionReturns(quantiles.mean(-1), self.layout.legal(mask), self.shape, quantiles)
+
+
+class CategoricalHead(_AtomHead):
+    """The atoms are the logits of the returns in `support`."""
+
+    support: Tensor
+
+    def __init__(
+        self, in_features: int, actions: ActionCodec, support: Tensor, dueling: bool
+    ) -> None:
+        super().__init__(in_features, actions, len(support), dueling)
+        self.register_buffer("support", support)
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> ActionReturns:
+        logits = self.atoms(features)
+        q = (logits.softmax(-1) * self.support).sum(-1)
+        return ActionReturns(q, self.layout.legal(mask), self.shape, logits)
+
+
+class ImplicitHead(_AtomHead):
+    """Quantiles at any fraction, whose embedding multiplies the features.
+
+    A Q-value is the mean of the quantiles at the fractions `grid`.
+    """
+
+    frequencies: Tensor
+    grid: Tensor
+
+    def __init__(
+        self, in_features: int, actions: ActionCodec, cosines: int, grid: Tensor, dueling: bool
+    ) -> None:
+        super().__init__(in_features, actions, 1, dueling)
+        self.embedding = nn.Sequential(nn.Linear(cosines, in_features), nn.ReLU())
+        self.register_buffer("frequencies", math.pi * torch.arange(cosines), persistent=False)
+        self.register_buffer("grid", self.cosines(grid), persistent=False)
+
+    def cosines(self, fractions: Tensor) -> Tensor:
+        return (fractions.unsqueeze(-1) * self.frequencies).cos()
+
+    def quantiles(self, features: Tensor, fractions: Tensor) -> Tensor:
+        """`[rows, choices, options, count]`, for `fractions` of `[rows, count]`."""
+        mixed = features.unsqueeze(1) * self.embedding(self.cosines(fractions))
+        return self.atoms(mixed).squeeze(-1).movedim(1, -1)
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> ImplicitReturns:
+        # What follows the product is linear, so the mean embedding gives the mean quantile.
+        q = self.atoms(features * self.embedding(self.grid).mean(0)).squeeze(-1)
+        quantiles = partial(self.quantiles, features)
+        return ImplicitReturns(q, self.layout.legal(mask), self.shape, quantiles)

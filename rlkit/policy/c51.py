@@ -1,0 +1,101 @@
+"""Categorical Q-learning (Bellemare et al. 2017, arXiv:1707.06887).
+
+Beyond the paper, by hyperparameters: the other parts of Rainbow (Hessel et al. 2018), which is a
+preset. A MultiDiscrete action has one branch for each choice, and all branches share one target,
+the mixture of their distributions.
+"""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit.data import Batch
+from rlkit.nn import Adam, Target
+from rlkit.nn.return_heads import CategoricalHead
+from rlkit.policy import q_learning, shared
+from rlkit.policy.base import BasePolicy
+from rlkit.policy.hyperparameters import hyperparameter
+from rlkit.policy.losses import weighted_mean
+from rlkit.policy.registry import Supports, register
+
+
+def project(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
+    """Share each return's probability between the two nearest atoms of an even `support` (eq. 7).
+
+    All are `[..., atoms]`. A return beyond the support goes to its end.
+    """
+    last = len(support) - 1
+    position = ((returns - support[0]) / (support[-1] - support[0]) * last).clamp(0, last)
+    below = position.long().clamp(0, last - 1)
+    upper = probabilities * (position - below)
+    projected = torch.zeros_like(probabilities).scatter_add(-1, below, probabilities - upper)
+    return projected.scatter_add(-1, below + 1, upper)
+
+
+@register("c51")
+class C51(BasePolicy):
+    """Categorical Q-learning: DQN that learns the probabilities of a fixed set of returns."""
+
+    supports = Supports(("Discrete", "MultiDiscrete"), value_settings={"v_min": -1, "v_max": 4})
+    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING)
+
+    num_atoms = hyperparameter(101, "Evenly spaced returns that it can predict", low=2, fixed=True)
+    v_min = hyperparameter(-100.0, "The lowest of them", low=-math.inf, fixed=True)
+    v_max = hyperparameter(100.0, "The highest of them", low=-math.inf, fixed=True)
+
+    explore = q_learning.explore
+    log_prob = q_learning.log_prob
+    value = q_learning.value
+    update_target = q_learning.update_target
+
+    def build(self) -> None:
+        if self.v_min >= self.v_max:
+            raise ValueError(f"v_min must be below v_max, but they are {self.v_min}, {self.v_max}.")
+        support = torch.linspace(self.v_min, self.v_max, self.num_atoms)
+        self.actor, _ = self.make_actor(CategoricalHead, support=support, dueling=self.dueling)
+        self.target = Target(self, "actor")
+        self.optimizer = Adam(self, "actor")
+
+    @torch.no_grad()
+    def td_target(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns and their probabilities, both `[sample, atom]`, before the projection."""
+        following, best = q_learning.look_ahead(self, batch)
+        returns = batch.rew.unsqueeze(1) + batch.discount.unsqueeze(1) * self.actor.head.support
+        return returns, following.atoms_of(best).softmax(-1).mean(1)
+
+    def td_loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        """KL divergence `[sample, choice]` of `logits` from the probabilities `[sample, atom]`."""
+        target = target.unsqueeze(1)
+        return (target * (target.clamp_min(1e-30).log() - logits.log_softmax(-1))).sum(-1)
+
+    def td_error(self, batch: Batch) -> Tensor:
+        target = project(*self.td_target(batch), self.actor.head.support)
+        return self.td_loss(self.actor(batch).atoms_of(batch.act), target)
+
+    def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
+        values, (returns, probabilities) = self.actor(batch), self.td_target(batch)
+        target = project(returns, probabilities, self.actor.head.support)
+        errors = self.td_loss(values.atoms_of(batch.act), target)
+        loss = weighted_mean(errors.mean(1), batch)
+        self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
+        mean, slack = (returns * probabilities).sum(1), 1e-4 * (self.v_max - self.v_min)
+        return {
+            "loss": loss,
+            "q": weighted_mean(values.of(batch.act).mean(1), batch),
+            "clipped": ((mean < self.v_min - slack) | (mean > self.v_max + slack)).float().mean(),
+            "priority": errors.abs().mean(1),
+        }
+
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        metrics = q_learning.learn(self, batch)
+        if metrics.get("clipped", 0) > 0.5:
+            warnings.warn(
+                f"Most of {type(self).__name__}'s targets lie outside v_min={self.v_min:g} to "
+                f"v_max={self.v_max:g}, so it cannot tell good actions from better ones. Widen "
+                "that range to hold the env's discounted returns, or use qrdqn, which needs none.",
+                stacklevel=1,
+            )
+        return metrics
