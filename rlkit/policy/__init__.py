@@ -4,6 +4,7 @@ from rlkit.policy.a2c import A2C
 from rlkit.policy.ars import ARS
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.c51 import C51
+from rlkit.policy.crossq import CrossQ
 from rlkit.policy.dqn import DQN
 from rlkit.policy.es import ES
 from rlkit.policy.hyperparameters import hyperparameter
@@ -32,6 +33,7 @@ __all__ = [
     "SAC",
     "TD3",
     "BasePolicy",
+    "CrossQ",
     "Supports",
     "algorithms",
     "hyperparameter",
