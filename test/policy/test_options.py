@@ -55,6 +55,8 @@ CHANGES = {
     "target_every": 1,
     "double": False,
     "dueling": True,
+    "noisy": True,
+    "noisy_std": 2.0,
     "tau": 0.5,
     "temperature": 0.1,
     "tune_temperature": False,
@@ -63,6 +65,7 @@ CHANGES = {
 # The first two change how a run is computed and stored; the others need a multi-agent env.
 TESTED_ELSEWHERE = {"threads", "single_frames", "central_critic", "state_space"}
 SWITCHES = {"memory": "lstm", "prioritized": True, "hidden": (8,), "tune_temperature": True}
+SWITCHES |= {"noisy": True}
 BASE = {"lr": 0.05, "batch_size": 8, "rollout_steps": 8, "epochs": 2, "epsilon": 0.1}
 BASE |= {"learning_starts": 8, "train_every": 8, "buffer_size": 100}
 
