@@ -82,6 +82,10 @@ class BasePolicy(nn.Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.hyperparameters = declared_in(cls)
+        for name, declared in cls.hyperparameters.items():
+            # One from `includes` hides a method of its name, such as `double`, as any other does.
+            if callable(getattr(cls, name, None)):
+                setattr(cls, name, declared)
         cls.has_actor = cls.build is not BasePolicy.build
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
