@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rlkit.errors import (
         CaptureWarning,
         CheckpointError,
+        DatasetError,
         EnvWorkerError,
         InexactResumeWarning,
         NonFiniteError,
@@ -34,6 +35,7 @@ __all__ = [
     "CaptureWarning",
     "CheckpointError",
     "Cosine",
+    "DatasetError",
     "EnvWorkerError",
     "Evaluation",
     "InexactResumeWarning",

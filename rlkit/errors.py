@@ -3,6 +3,7 @@
 __all__ = [
     "CaptureWarning",
     "CheckpointError",
+    "DatasetError",
     "EnvWorkerError",
     "InexactResumeWarning",
     "NonFiniteError",
@@ -24,6 +25,10 @@ class EnvWorkerError(RuntimeError):
 
 class CheckpointError(ValueError):
     """A checkpoint cannot be written, read, or loaded into the given objects."""
+
+
+class DatasetError(ValueError):
+    """A dataset cannot be read or written. The message names the file, the place and the field."""
 
 
 class CaptureWarning(UserWarning):

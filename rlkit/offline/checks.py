@@ -1,0 +1,152 @@
+"""Find the first bad value of a column, and bring columns into the shape of their space."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.errors import DatasetError
+from rlkit.offline.log import Log, placed
+from rlkit.offline.rows import blocks, form, leaves
+from rlkit.spaces import Columns
+from rlkit.spaces.columns import Path, children
+
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def check_values(log: Log, columns: dict[str, Columns]) -> None:
+    """Refuse what is not finite, and give rewards and flags the types that a buffer needs."""
+    for key in ("rew", "terminated", "truncated"):
+        _require_numbers(log, (key,), columns[key])
+    for key in ("obs", "act", "rew", "obs_next"):
+        for path, values in leaves(columns.get(key, {}), (key,)):
+            if values.dtype.kind == "f":
+                _require(log, path, values, np.isfinite, "which is not a finite number.")
+    columns["rew"] = columns["rew"].astype(np.float64, copy=False)
+    for key in ("terminated", "truncated"):
+        flags = columns[key]
+        if flags.size != len(flags):
+            raise _error(log, (key,), f"has the shape {flags.shape[1:]}, but must be one flag.")
+        if flags.dtype != bool:
+            _require(log, (key,), flags, lambda a: (a == 0) | (a == 1), "but a flag is 0 or 1.")
+        columns[key] = flags.reshape(-1).astype(bool)
+
+
+def conform(log: Log, path: Path, values: Columns, space: spaces.Space) -> Columns:
+    """The values with the keys and shapes of the space. Flat rows are split up to fit."""
+    parts = children(space)
+    if parts is not None:
+        if type(values) is not dict:
+            values = _unflatten(values, space, parts)
+        if type(values) is not dict or values.keys() != parts.keys():
+            raise _misfit(log, path, values, space)
+        return {key: conform(log, (*path, key), values[key], parts[key]) for key in values}
+    if not isinstance(space, ARRAY_SPACES):
+        return values
+    if type(values) is dict:
+        raise _misfit(log, path, values, space)
+    _require_numbers(log, path, values)
+    shape, found = space.shape or (), values.shape[1:]
+    if found == shape:
+        return values
+    if len(found) <= 1 and math.prod(found) == math.prod(shape):
+        return values.reshape(len(values), *shape)
+    if isinstance(space, spaces.Discrete) and found == (space.n,):
+        _require(log, path, values, _is_one_hot, f"in a row that is not one-hot for {space}.")
+        return values.argmax(1) + space.start
+    raise _misfit(log, path, values, space)
+
+
+def check_members(log: Log, path: Path, values: Columns, space: spaces.Space) -> Columns:
+    """Refuse conforming values outside the space. Envs often observe past a Box, so that passes."""
+    if (parts := children(space)) is not None:
+        return {key: check_members(log, (*path, key), values[key], parts[key]) for key in values}
+    is_box = isinstance(space, spaces.Box)
+    if not isinstance(space, ARRAY_SPACES) or (is_box and path[0] != "act"):
+        return values
+    low, high = _bounds(space)
+    is_whole = np.dtype(space.dtype).kind != "f"
+
+    def is_inside(block: np.ndarray) -> np.ndarray:
+        if not is_whole:  # 0.4 is not outside a bound that is 0.4 as a float32.
+            with np.errstate(over="ignore"):
+                block = block.astype(space.dtype)
+        inside = (block >= low) & (block <= high)
+        return inside & (block == block.round()) if is_whole and block.dtype.kind == "f" else inside
+
+    name = "action_space" if path[0] == "act" else "observation_space"
+    advice = f"Mend the value, or pass the {name} that the data was logged with."
+    _require(log, path, values, is_inside, f"which is outside {space}. {advice}")
+    return values.astype(space.dtype) if is_whole and values.dtype.kind == "f" else values
+
+
+def narrow(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """Numbers that were parsed from text in the type that they stand for, if it can hold them."""
+    if dtype is None or values.dtype == dtype or values.dtype.kind not in "biuf":
+        return values
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(dtype)
+    fits = np.isfinite(cast) == np.isfinite(values) if cast.dtype.kind == "f" else cast == values
+    return cast if fits.all() else values
+
+
+def dtype_at(space: Any, path: Path) -> Any:
+    for key in path:
+        space = (children(space) or {}).get(key)
+    return space.dtype if isinstance(space, ARRAY_SPACES) else None
+
+
+def _bounds(space: Any) -> tuple[Any, Any]:
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.MultiBinary):
+        return 0, 1
+    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return space.start, space.start + (counts - 1)
+
+
+def _is_one_hot(block: np.ndarray) -> np.ndarray:
+    return ((block == 0) | (block == 1)) & (block.sum(1, keepdims=True) == 1)
+
+
+def _unflatten(values: np.ndarray, space: spaces.Space, parts: dict[str, Any]) -> Columns:
+    """Parts from rows that hold one number for each, or all in the order of `spaces.flatten`."""
+    if values.ndim != 2 or not space.is_np_flattenable:
+        return values
+    sizes = [spaces.flatdim(part) for part in parts.values()]
+    if values.shape[1] != sum(sizes):
+        if values.shape[1] != len(parts) or not isinstance(space, spaces.Tuple):
+            return values
+        sizes = [1] * len(parts)
+    return dict(zip(parts, np.split(values, np.cumsum(sizes[:-1], dtype=int), 1), strict=True))
+
+
+def _require_numbers(log: Log, path: Path, values: np.ndarray) -> None:
+    if values.dtype.kind in "biuf":
+        return
+    is_number = np.vectorize(lambda item: isinstance(item, int | float | np.number), [bool])
+    _require(log, path, values, is_number, "which is not a number.")
+    raise _error(log, path, f"is of type {values.dtype}, but must be real numbers.")
+
+
+def _require(
+    log: Log, path: Path, values: np.ndarray, test: Callable[[np.ndarray], Any], fault: str
+) -> None:
+    for span in blocks(values):
+        passed = test(values[span])
+        if not passed.all():
+            offset, component = divmod(int(passed.argmin()), passed[:1].size)
+            row = span.start + offset
+            value = values[row : row + 1].reshape(-1)[component]
+            shown = f"{value!s:.80}" if isinstance(value, np.generic) else f"{value!r:.80}"
+            raise placed(log.place(row), f"{log.field(path, row, component)} has {shown}, {fault}")
+
+
+def _misfit(log: Log, path: Path, values: Columns, space: spaces.Space) -> DatasetError:
+    return _error(log, path, f"has the shape {form(values)}, which does not fit {space}.")
+
+
+def _error(log: Log, path: Path, fault: str) -> DatasetError:
+    return placed(log.place(0), f"{log.field(path, 0)} {fault}")

@@ -1,0 +1,168 @@
+"""A dataset: whole, checked episodes in a replay buffer, with their spaces."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.data import ReplayBuffer
+from rlkit.data.buffers.whole import buffer_around, columns_of
+from rlkit.errors import DatasetError
+from rlkit.offline import checks, episodes
+from rlkit.offline.inference import infer_space
+from rlkit.offline.log import SPACES, Log, Options, at
+from rlkit.offline.rows import leaves, pruned
+from rlkit.spaces import ActionCodec, Columns
+
+
+class Dataset:
+    """Logged episodes, from a buffer whose `act` holds the actions as the env took them.
+
+    Open episodes become truncated, and a space that is not given is inferred. Arrays are shared
+    with a full buffer, where they need no change.
+    """
+
+    buffer: ReplayBuffer
+    """Full, with the episodes end to end from slot 0, and the true `obs_next` of each step."""
+    observation_space: spaces.Space
+    action_space: spaces.Space
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        observation_space: spaces.Space | None = None,
+        action_space: spaces.Space | None = None,
+    ) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(
+                f"A Dataset is made from a ReplayBuffer, not a {type(buffer).__name__}. "
+                "For files, call read_dataset."
+            )
+        log = Log(Options(*check_spaces(observation_space, action_space)))
+        log.open("The buffer", lambda _, row: f"transition {row}")
+        if len(buffer):
+            with at("The buffer"):
+                log.add(pruned(columns_of(buffer)), exact=True)
+        self._take(log)
+
+    @classmethod
+    def _from_log(cls, log: Log) -> Self:
+        dataset = cls.__new__(cls)
+        dataset._take(log)
+        return dataset
+
+    def _take(self, log: Log) -> None:
+        if not log.rows.count:
+            raise DatasetError(f"{log.files[0].name} holds no transitions.")
+        columns = log.rows.finish()
+        checks.check_values(log, columns)
+        log.fill_masks(columns)
+        self._formats = log.formats
+        self._inferred = [name for name in SPACES if log.spaces[name] is None]
+        for name, keys in zip(SPACES, (("obs", "obs_next"), ("act",)), strict=True):
+            setattr(self, name, _fit(log, name, columns, [key for key in keys if key in columns]))
+        episodes.settle(log, columns)
+        self.buffer = buffer_around(columns)
+        for note in log.notes:
+            warnings.warn(note, stacklevel=4)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The number of steps in each episode."""
+        return episodes.spans(self.buffer.done)[1]
+
+    @property
+    def returns(self) -> np.ndarray:
+        """The sum of each episode's rewards."""
+        return np.add.reduceat(self.buffer.rew, episodes.spans(self.buffer.done)[0])
+
+    def __len__(self) -> int:
+        return len(self.buffer)
+
+    def __repr__(self) -> str:
+        return f"Dataset({len(self):,} transitions, {len(self.lengths):,} episodes)"
+
+    def summary(self) -> str:
+        """Spaces, counts and returns, as `rlkit inspect` prints them."""
+        ended, count = int(self.buffer.terminated.sum()), len(self.lengths)
+        lines = {"format": ", ".join(dict.fromkeys(self._formats))}
+        for name in SPACES:
+            note = " (inferred)" if name in self._inferred else ""
+            lines[name.replace("_", " ")] = " ".join(f"{getattr(self, name)}{note}".split())
+        lines["transitions"] = f"{len(self):,}"
+        lines["episodes"] = f"{count:,} ({ended:,} terminated, {count - ended:,} truncated)"
+        returns = self.returns.reshape(count, -1).T
+        for index, values in enumerate(returns):
+            lines["return" if len(returns) == 1 else f"return {index}"] = _statistics(values, ".2f")
+        lines["length"] = _statistics(self.lengths, ".0f")
+        usual = ("obs", "obs_next", "act", "rew", "terminated", "truncated")
+        names = (".".join(path) for path, _ in leaves(self._columns()) if path[0] not in usual)
+        lines["other columns"] = ", ".join(n if n.isprintable() else repr(n) for n in names)
+        return "\n".join(f"{name:<19}{text}" for name, text in lines.items() if text)
+
+    def _columns(self) -> dict[str, Columns]:
+        return pruned(columns_of(self.buffer))
+
+
+def check_spaces(*given: Any) -> tuple[Any, ...]:
+    for name, space in zip(SPACES, given, strict=True):
+        if not isinstance(space, spaces.Space | None):
+            raise TypeError(f"{name} must be the Gymnasium space of one env, not {space!r:.200}.")
+    return given
+
+
+def _fit(log: Log, name: str, columns: dict[str, Columns], keys: list[str]) -> spaces.Space:
+    """The given, stored or inferred space, once the columns `keys` are known to fit it."""
+    space = log.spaces[name]
+    if space is None:
+        with at(log.files[0].name):
+            space = infer_space(name, *(columns[key] for key in keys))
+    for key in keys:
+        values = checks.conform(log, (key,), columns.pop(key), space)
+        if key == "act" and _are_scaled(log, values):
+            values = ActionCodec(space).to_env(values)
+        columns[key] = checks.check_members(log, (key,), values, space)
+    return space
+
+
+def _are_scaled(log: Log, act: Columns) -> bool:
+    """Whether these are a policy's own actions, as in a buffer that a collector filled."""
+    space, choice = log.spaces["action_space"], log.options.scaled_actions
+    if choice and space is None:
+        raise ValueError("scaled_actions=True needs the action_space to scale them to.")
+    if choice is not None or space is None or "buffer" not in log.formats:
+        return bool(choice)
+    try:
+        codec = ActionCodec(space)
+    except TypeError:
+        return False
+    differs, fits = False, True
+    for leaf, values in zip(codec.leaves, codec.flatten(act), strict=True):
+        if leaf.kind == "choice":
+            differs |= bool(leaf.start.any())
+            fits &= bool(values.min() >= 0 and (values.max(0).ravel() < leaf.counts).all())
+        elif leaf.kind == "box":
+            differs |= bool(leaf.center.any() or (leaf.scale != 1).any())
+            fits &= bool(((abs(values).max(0) <= 1) | ~leaf.bounded).all())
+    if not differs:
+        return False
+    if set(log.formats) != {"buffer"}:
+        raise DatasetError(
+            "Buffer files may hold a policy's own actions, and other formats hold the env's. Read "
+            "the buffers alone and write them as a dataset, or pass scaled_actions=False."
+        )
+    taken = f"a policy's own, and mapped to {space}" if fits else "the env's"
+    log.notes.append(
+        f"{log.files[0].name}: a buffer does not say whether its actions are a policy's own, as "
+        f"collectors store them, or the env's. By their range they are taken as {taken}. Pass "
+        "scaled_actions=True or False to read_dataset to settle it."
+    )
+    return fits
+
+
+def _statistics(values: np.ndarray, style: str) -> str:
+    return (
+        f"{values.mean():.2f} +/- {values.std():.2f} "
+        f"(min {values.min():{style}}, max {values.max():{style}})"
+    )

@@ -1,0 +1,160 @@
+"""Turn rows as they were logged into whole episodes, each step with its next observation."""
+
+import numpy as np
+
+from rlkit.errors import DatasetError
+from rlkit.offline.log import Log, Trait, placed
+from rlkit.offline.rows import blocks, leaves, select
+from rlkit.spaces import Columns, tree_map
+from rlkit.spaces.columns import pick
+
+
+def settle(log: Log, columns: dict[str, Columns]) -> None:
+    """Gather each episode's rows, mark every end, and fill in `obs_next`."""
+    marks = log.marks.finish()
+    rows = _Rows(log, columns, marks)
+    if (marks["episode"][1:] < marks["episode"][:-1]).any():
+        rows.reorder(np.argsort(marks["episode"], kind="stable"))
+    _mark_ends(rows)
+    _apply_time_limit(rows)
+    if rows.origin is not None:  # Episodes go in the order in which they began.
+        starts, lengths = spans(rows.ends())
+        rows.reorder(np.argsort(np.repeat(rows.origin[starts], lengths), kind="stable"))
+    if not rows.has(Trait.HAS_NEXT).all():
+        _derive_next(rows)
+
+
+def spans(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first row and the length of each episode."""
+    stops = np.flatnonzero(ends) + 1
+    lengths = np.diff(stops, prepend=0)
+    return stops - lengths, lengths
+
+
+class _Rows:
+    """Columns that may be reordered, and still know the place of each row in its file."""
+
+    def __init__(self, log: Log, columns: dict[str, Columns], marks: dict[str, Columns]) -> None:
+        self.log, self.columns, self.marks = log, columns, marks
+        self.origin: np.ndarray | None = None
+
+    def reorder(self, order: np.ndarray) -> None:
+        select(self.columns, order)
+        select(self.marks, order)
+        self.origin = order if self.origin is None else self.origin[order]
+
+    def moved(self, flags: np.ndarray) -> np.ndarray:
+        return flags if self.origin is None else flags[self.origin]
+
+    def has(self, trait: Trait) -> np.ndarray:
+        return self.moved(self.log.has(trait))
+
+    def ends(self) -> np.ndarray:
+        return self.columns["terminated"] | self.columns["truncated"]
+
+    def place(self, row: int) -> str:
+        return self.log.place(int(row if self.origin is None else self.origin[row]))
+
+    def note(self, rows: np.ndarray, text: str) -> None:
+        """Warn of the marked rows, at the first of them."""
+        if count := np.count_nonzero(rows):
+            others = f" (and {count - 1:,} more)" if count > 1 else ""
+            self.log.notes.append(f"{self.place(int(rows.argmax()))}{others}: {text}")
+
+
+def _mark_ends(rows: _Rows) -> None:
+    episode, truncated = rows.marks["episode"], rows.columns["truncated"]
+    last = np.append(episode[1:] != episode[:-1], True)
+    truncated |= last & ~rows.ends()
+    goes_on = ~rows.ends() & ~rows.has(Trait.IS_EXACT)
+    if not goes_on.any():
+        return
+    has_next = rows.has(Trait.HAS_NEXT)
+    jumps = goes_on & has_next & _jumps(rows.columns)
+    opens_file = np.zeros(len(last), bool)
+    opens_file[[file.start for file in rows.log.files if file.start < len(last)]] = True
+    closes_file = np.roll(rows.moved(opens_file), -1)
+    is_told = rows.has(Trait.TELLS_TRUNCATION | Trait.HAS_EPISODES) & ~closes_file
+    cuts = jumps & ~is_told
+    if "step" in rows.marks:
+        step, has_step = rows.marks["step"], rows.has(Trait.HAS_STEPS)
+        gaps = goes_on & has_step & np.roll(has_step, -1)
+        gaps[:-1] &= step[1:] != step[:-1] + 1
+        gap = np.flatnonzero(gaps)
+        restarts = step[gap + 1] <= np.minimum(step[gap], 1)
+        if len(lost := gap[~restarts & ~has_next[gap]]):
+            raise placed(
+                rows.place(lost[0] + 1),
+                f"step {step[lost[0] + 1]} follows step {step[lost[0]]}, so rows are missing or "
+                "out of order. Mend that, or pass columns={'step': None} if these are not steps.",
+            )
+        truncated[gap[restarts]] = True
+        cuts[gap[~restarts & jumps[gap]]] = True
+        cuts &= ~truncated
+    truncated |= cuts
+    text = "the next observation is not that of the following step, though no end is marked. "
+    rows.note(cuts & ~closes_file, text + "The episode is taken as truncated there.")
+    rows.note(
+        jumps & ~truncated,
+        text + "If rows are missing or shuffled, returns, n-step targets and memory will be wrong.",
+    )
+
+
+def _jumps(columns: dict[str, Columns]) -> np.ndarray:
+    """Where `obs_next` differs from the following `obs` by more than rounding."""
+    jumps = np.zeros(len(columns["rew"]), bool)
+    for path, after in leaves(columns.get("obs_next", {})):
+        if after.dtype.hasobject:
+            continue
+        following = pick(columns["obs"], path)[1:]
+        for span in blocks(following):
+            differs = after[span] != following[span]
+            if after.dtype.kind == "f":
+                differs[differs] = ~np.isclose(after[span][differs], following[span][differs])
+            jumps[span] |= differs.any(tuple(range(1, differs.ndim)))
+    return jumps
+
+
+def _apply_time_limit(rows: _Rows) -> None:
+    terminated, truncated = rows.columns["terminated"], rows.columns["truncated"]
+    limit, is_vague = rows.log.options.time_limit, ~rows.has(Trait.TELLS_TRUNCATION)
+    starts, lengths = spans(rows.ends())
+    if limit is not None:
+        at_limit = (np.arange(1, len(terminated) + 1) - np.repeat(starts, lengths)) % limit == 0
+        terminated &= ~(at_limit & is_vague)
+        truncated |= at_limit & ~terminated
+        return
+    longest = (starts + lengths - 1)[lengths == lengths.max()]
+    suspects = np.zeros(len(terminated), bool)
+    suspects[longest] = terminated[longest] & is_vague[longest]
+    if suspects.sum() > 1 and lengths.max() > 1:
+        rows.note(
+            suspects,
+            f"the longest episodes all end after {lengths.max()} steps, and the data does not tell "
+            f"time limits from terminations. If that is a limit, pass time_limit={lengths.max()}.",
+        )
+
+
+def _derive_next(rows: _Rows) -> None:
+    columns, ends, lacks = rows.columns, rows.ends(), ~rows.has(Trait.HAS_NEXT)
+    if "obs_next" not in columns:
+        columns["obs_next"] = tree_map(np.empty_like, columns["obs"])
+    for path, after in leaves(columns["obs_next"]):
+        obs = pick(columns["obs"], path)
+        for span in blocks(obs):
+            own = np.flatnonzero(lacks[span]) + span.start
+            # Nothing bootstraps from a terminal observation, so the one before stands in for it.
+            after[own] = obs[own + ~ends[own]]
+    unknown = lacks & ends & ~columns["terminated"]
+    if unknown.all():
+        raise DatasetError(
+            f"{rows.place(0)}: no step has a next observation, nor a step after it in its episode."
+        )
+    if unknown.any():
+        rows.note(
+            unknown,
+            "the episode is cut off here, and the data has no next observations. So this row "
+            "serves only as the final observation; its action and reward are left out.",
+        )
+        columns["truncated"][:-1] |= unknown[1:] & ~ends[:-1]
+        select(columns, ~unknown)

@@ -1,0 +1,56 @@
+"""Our own files: datasets, which are checkpoints of columns and spaces, and saved buffers."""
+
+from pathlib import Path
+from typing import Any
+
+from rlkit import checkpoint
+from rlkit.data import ReplayBuffer
+from rlkit.data.buffers.whole import columns_of
+from rlkit.errors import DatasetError
+from rlkit.offline.log import Log
+from rlkit.offline.rows import pruned
+from rlkit.spaces import Columns
+
+VERSION = 1
+
+
+def write(path: Path, columns: dict[str, Columns], spaces: dict[str, Any]) -> None:
+    checkpoint.save(columns, path, meta={"kind": "dataset", "version": VERSION, **spaces})
+
+
+def read(path: Path, log: Log) -> None:
+    log.open(str(path), lambda _, row: f"transition {row}")
+    log.reserve(path.stat().st_size)
+    with checkpoint.read(path) as saved:
+        meta = saved.meta if type(saved.meta) is dict else {}
+        if meta.get("kind") in ("trainer", "policy"):
+            raise DatasetError(
+                "it is the checkpoint of a run or a policy, not a dataset. Make one from it with "
+                "`rlkit record`, or save the run's buffer."
+            )
+        if meta.get("kind") != "dataset":
+            add_buffer(saved.build(), log)
+            return
+        check_version(meta.get("version"))
+        columns = saved.build()
+    if type(columns) is not dict:
+        raise DatasetError("it is damaged: it holds no columns.")
+    log.formats.append("rlkit")
+    log.store_spaces(meta)
+    log.add(columns, exact=True)
+
+
+def add_buffer(buffer: Any, log: Log) -> None:
+    if not isinstance(buffer, ReplayBuffer):
+        raise DatasetError(f"it holds a {type(buffer).__name__}, not a dataset or a buffer.")
+    log.formats.append("buffer")
+    if len(buffer):
+        log.add(pruned(columns_of(buffer)), exact=True)
+
+
+def check_version(version: Any) -> None:
+    if version != VERSION:
+        raise DatasetError(
+            f"it has dataset version {version!r:.40}, and this rlkit reads version {VERSION}. "
+            "Upgrade rlkit."
+        )

@@ -1,0 +1,217 @@
+"""What the readers fill: rows as the files have them, and where each row came from."""
+
+import bisect
+import contextlib
+import dataclasses
+import enum
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.data.buffers.memory import memory_limit
+from rlkit.errors import DatasetError
+from rlkit.offline.rows import Rows, form, leaves
+from rlkit.spaces import Columns
+from rlkit.spaces.columns import Path
+
+REQUIRED = ("obs", "act", "rew", "terminated", "truncated")
+SPACES = ("observation_space", "action_space")
+_MASKS = ("mask", "mask_next")
+
+Describe = Callable[[int, int], str]
+"""A place in a file, from the number that its reader gave some rows and an offset into them."""
+
+
+class Trait(enum.IntFlag):
+    """What a file says about some rows, and so what is left to work out."""
+
+    HAS_NEXT = 1
+    TELLS_TRUNCATION = 2
+    HAS_EPISODES = 4
+    HAS_STEPS = 8
+    IS_EXACT = 16
+    """Its format leaves no doubt about where episodes end."""
+    HAS_MASKS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keywords of `read_dataset`."""
+
+    observation_space: Any = None
+    action_space: Any = None
+    columns: Mapping[str, str | Sequence[str] | None] | None = None
+    decimal: str | None = None
+    policy_id: str | None = None
+    time_limit: int | None = None
+    scaled_actions: bool | None = None
+    max_bytes: int | None = None
+
+
+@dataclasses.dataclass
+class _File:
+    name: str
+    describe: Describe
+    names: dict[str, Any]
+    start: int
+
+
+class Log:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.spaces: dict[str, Any] = {name: getattr(options, name) for name in SPACES}
+        self.notes: list[str] = []
+        """Warnings for the user, given once all has been read."""
+        self.formats: list[str] = []
+        self.shared: dict[str, Any] = {}
+        """What a reader keeps from one file to the next."""
+        self.max_bytes = options.max_bytes or (memory_limit() or 2**40) // 2
+        self.files: list[_File] = []
+        self.rows, self.marks = Rows(), Rows()
+        self._bytes = 0
+        self._starts, self._numbers, self._traits = array("q"), array("q"), array("B")
+        self._episodes: dict[Any, int] = {}
+        self._stored_by: dict[str, str] = {}
+
+    def open(self, name: str, describe: Describe) -> None:
+        """Begin a file."""
+        self.files.append(_File(name, describe, {}, self.rows.count))
+
+    @property
+    def names(self) -> dict[str, Any]:
+        """What the present file calls each column: one name, or one for each component."""
+        return self.files[-1].names
+
+    def store_spaces(self, stored: Mapping[str, Any]) -> None:
+        """Take the spaces that the present file declares, unless the caller gave them."""
+        for name in SPACES:
+            space = stored.get(name)
+            if space is None or getattr(self.options, name) is not None:
+                continue
+            if not isinstance(space, spaces.Space):
+                raise DatasetError(f"its {name} is not a space.")
+            if self.spaces[name] is None:
+                self.spaces[name], self._stored_by[name] = space, self.files[-1].name
+            elif self.spaces[name] != space:
+                raise DatasetError(
+                    f"its {name} is {space}, but that of {self._stored_by[name]} is "
+                    f"{self.spaces[name]}. If they belong together, pass {name}=."
+                )
+
+    def reserve(self, size: int) -> None:
+        """Refuse `size` further bytes, before they are taken, if they are past the limit."""
+        if self._bytes + size > self.max_bytes:
+            raise DatasetError(
+                f"the data takes at least {self._bytes + size:,} bytes, and the limit is "
+                f"{self.max_bytes:,}. Read fewer files, or raise max_bytes."
+            )
+
+    def episode(self, key: Any) -> int:
+        """A number for an episode's id. Rows with one number belong together, even across files."""
+        return self._episodes.setdefault(key, len(self._episodes))
+
+    def add(
+        self,
+        columns: dict[str, Columns],
+        number: int = 0,
+        *,
+        episodes: Any = None,
+        steps: np.ndarray | None = None,
+        exact: bool = False,
+    ) -> None:
+        """Append rows, which have the `REQUIRED` columns but for `truncated`."""
+        count, size = self._measure(columns)
+        if not count:
+            return
+        self.reserve(size)
+        self._bytes += size
+        found = {
+            Trait.HAS_NEXT: "obs_next" in columns,
+            Trait.TELLS_TRUNCATION: "truncated" in columns,
+            Trait.HAS_EPISODES: episodes is not None,
+            Trait.HAS_STEPS: steps is not None,
+            Trait.IS_EXACT: exact,
+            Trait.HAS_MASKS: "mask" in columns,
+        }
+        marks = {"episode": np.empty(count, np.int32)}
+        marks["episode"][:] = self.episode(len(self.files)) if episodes is None else episodes
+        if steps is not None:
+            marks["step"] = steps
+        if "truncated" not in columns:
+            columns["truncated"] = np.zeros(count, bool)
+        start = self.rows.count
+        self.rows.append(columns, count)
+        self.marks.append(marks, count)
+        self._starts.append(start)
+        self._numbers.append(number)
+        self._traits.append(sum(trait for trait, has in found.items() if has))
+
+    def _measure(self, columns: dict[str, Columns]) -> tuple[int, int]:
+        for key in REQUIRED[:-1]:
+            if key not in columns:
+                raise DatasetError(f"{self.field((key,))} is missing.")
+        for key in REQUIRED[2:]:
+            if type(columns.get(key)) is dict:
+                raise DatasetError(f"{self.field((key,))} has keys, but must be numbers.")
+        count, size = np.shape(columns["rew"])[:1], 0
+        for path, values in leaves(columns):
+            if type(values) is not np.ndarray or not values.ndim:
+                raise DatasetError(f"{self.field(path)} must hold one value for each step.")
+            if count and values.shape[:1] != count:
+                raise DatasetError(
+                    f"{self.field(path)} has {len(values):,} rows, but {self.field(('rew',))} "
+                    f"has {count[0]:,}. Every column needs one row for each step."
+                )
+            size += values.nbytes
+        obs, after = columns["obs"], columns.get("obs_next", columns["obs"])
+        if form(after) != form(obs) and not any(a.dtype.hasobject for _, a in leaves(obs)):
+            raise DatasetError(
+                f"{self.field(('obs_next',))} has the shape {form(after)}, but "
+                f"{self.field(('obs',))} has {form(obs)}."
+            )
+        return count[0], size
+
+    def has(self, trait: Trait) -> np.ndarray:
+        """Whether each row has the trait."""
+        counts = np.diff(self._starts, append=self.rows.count)
+        return np.repeat(np.asarray(self._traits) & int(trait) > 0, counts)
+
+    def fill_masks(self, columns: dict[str, Columns]) -> None:
+        """Rows that came without masks allow every action."""
+        for key in _MASKS:
+            if type(columns.get(key)) is np.ndarray and not self.has(Trait.HAS_MASKS).all():
+                columns[key] = columns[key].copy()
+                columns[key][~self.has(Trait.HAS_MASKS)] = True
+
+    def field(self, path: Path, row: int | None = None, component: int = 0) -> str:
+        """A column as the file of that row, by default the present file, names it."""
+        names = (self.files[-1] if row is None else self._file_of(row)).names
+        name = names.get(".".join(path), ".".join((str(names.get(path[0], path[0])), *path[1:])))
+        return repr(name if isinstance(name, str) else name[min(component, len(name) - 1)])
+
+    def place(self, row: int) -> str:
+        part = bisect.bisect_right(self._starts, row) - 1
+        file = self._file_of(row)
+        return f"{file.name}, {file.describe(self._numbers[part], row - self._starts[part])}"
+
+    def _file_of(self, row: int) -> _File:
+        return self.files[bisect.bisect_right(self.files, row, key=lambda file: file.start) - 1]
+
+
+def placed(place: str, error: DatasetError | str) -> DatasetError:
+    """The error with a place before its message. Places nest, from the file inwards."""
+    joint = ", " if getattr(error, "has_place", False) else ": "
+    result = DatasetError(f"{place}{joint}{error}")
+    vars(result)["has_place"] = True
+    return result
+
+
+@contextlib.contextmanager
+def at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except DatasetError as error:
+        raise placed(place, error) from error.__cause__

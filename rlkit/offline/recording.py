@@ -1,0 +1,118 @@
+"""Play a policy and keep its episodes."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from rlkit.data import Collector
+from rlkit.data.acting import Decision
+from rlkit.env import BaseVectorEnv
+from rlkit.env.agents import has_agents
+from rlkit.offline import writing
+from rlkit.offline.dataset import Dataset
+from rlkit.offline.log import SPACES, Log, Options
+from rlkit.offline.rows import pruned
+from rlkit.policy import BasePolicy
+from rlkit.spaces import Columns, take, tree_map
+from rlkit.trainer import Evaluation
+
+_KEPT = ("obs", "rew", "terminated", "truncated", "obs_next", "mask", "mask_next")
+
+
+def record(
+    policy: BasePolicy,
+    env: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    episodes: int | None = None,
+    steps: int | None = None,
+    format: str | None = None,
+    seed: int = 0,
+    deterministic: bool = True,
+    overwrite: bool = False,
+    **options: Any,
+) -> Dataset:
+    """Play exactly so many `episodes` or `steps`, and write them to `path` if there is one.
+
+    The policy is not changed. `env` is an id, a function that makes an env, or a live env, which
+    is reseeded. `format` and `overwrite` are as for `write_dataset`. Further keywords, such as
+    `num_envs`, `env_kwargs` and `horizon`, are those of `rlkit.Evaluation`.
+    """
+    if not isinstance(policy, BasePolicy):
+        raise TypeError(
+            f"record takes the policy of one agent, such as trainer.policy or "
+            f"rlkit.load_policy(path), not a {type(policy).__name__}."
+        )
+    if (episodes is None) == (steps is None):
+        raise TypeError("Give exactly one of episodes and steps to record.")
+    if path is not None:  # Before the playing, which may take hours.
+        writing.prepare(path, format, overwrite, policy.observation_space, policy.action_space)
+    elif format is not None or overwrite:
+        raise ValueError("format and overwrite have no effect without a path.")
+    recording = _Recording(env, seed=seed, deterministic=deterministic, **options)
+    recording.tape = _Tape(steps)
+    recording.run(policy, episodes, steps)
+    dataset = Dataset._from_log(recording.tape.log)
+    if path is not None:
+        writing.write_dataset(dataset, path, format=format, overwrite=overwrite)
+    return dataset
+
+
+class _Tape:
+    """Stands in for a collector's buffer, and never overwrites."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.limit = limit
+        self.log = Log(Options())
+        self.log.open("The recording", lambda number, row: f"step {number + row}")
+        self.buffer_num = 0
+        self.cuts: dict[int, int] = {}
+
+    def write(self, rows: dict[str, Columns], ids: np.ndarray) -> None:
+        count = self.log.rows.count
+        wanted = slice(None if self.limit is None else int(self.limit) - count)
+        kept = {key: rows[key] for key in _KEPT if key in rows} | {"act": rows["env_act"]}
+        kept["info"] = {key: value for key, value in rows["info"].items() if key != "env_id"}
+        episodes = [self.log.episode((env, self.cuts.get(env))) for env in ids[wanted].tolist()]
+        columns = tree_map(np.copy, take(pruned(kept), wanted))
+        self.log.add(columns, count, episodes=episodes, exact=True)
+
+    def cut(self, ids: np.ndarray) -> None:
+        self.cuts.update(dict.fromkeys(ids.tolist(), self.log.rows.count))
+
+
+class _Witness:
+    """An evaluator whose decisions also store the actions that the env gets."""
+
+    repeater = None
+
+    def __init__(self, evaluator: Any) -> None:
+        self.evaluator = evaluator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.evaluator, name)
+
+    def decide(self, *arguments: Any) -> Decision:
+        decision = self.evaluator.decide(*arguments)
+        # An env may change the action that it is given.
+        return decision._replace(columns={"env_act": tree_map(np.copy, decision.env_act)})
+
+
+class _Recording(Evaluation):
+    tape: _Tape
+
+    def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
+        if has_agents(envs):
+            raise TypeError("record takes an env with one agent, but this one has several.")
+        self.tape.buffer_num = len(envs)
+        # After a preprocess_fn, observations are those that the policy was built for.
+        owners = (self._policy if self.preprocess_fn else envs, envs)
+        for name, owner in zip(SPACES, owners, strict=True):
+            own = getattr(self._policy, name)
+            self.tape.log.spaces[name] = _first(getattr(owner, f"single_{name}", None), own)
+        return super()._collector(_Witness(evaluator), envs, buffer=self.tape, **options)
+
+
+def _first(*spaces: Any) -> Any:
+    return next((space for space in spaces if space is not None), None)

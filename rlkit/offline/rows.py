@@ -1,0 +1,137 @@
+"""Nested columns that grow in place, so that reading takes little more memory than the data."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rlkit.data.buffers.table import allocate, arrays_in
+from rlkit.data.collecting.rows import as_objects
+from rlkit.errors import DatasetError
+from rlkit.spaces import Columns
+from rlkit.spaces.columns import MAX_DEPTH, Path
+
+_ALIKE = ("obs", "obs_next", "act", "rew")
+_BLOCK_BYTES = 2**20
+
+
+def leaves(columns: Columns, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if type(columns) is not dict:
+        yield path, columns
+        return
+    if len(path) > MAX_DEPTH:
+        raise DatasetError(f"{path[0]!r} is nested more than {MAX_DEPTH} levels deep.")
+    for key, part in columns.items():
+        yield from leaves(part, (*path, key))
+
+
+def put(columns: dict[str, Columns], path: Path, value: Any) -> None:
+    for key in path[:-1]:
+        columns = columns.setdefault(key, {})
+        if type(columns) is not dict:
+            break
+    if type(columns) is not dict or path[-1] in columns:
+        raise DatasetError(f"{'.'.join(path)!r} is given twice.")
+    columns[path[-1]] = value
+
+
+def pruned(columns: dict[str, Columns]) -> dict[str, Columns]:
+    """New dicts around the same arrays, without keys that hold nothing."""
+    result: dict[str, Columns] = {}
+    for path, array in leaves(columns):
+        put(result, path, array)
+    return result
+
+
+def form(columns: Columns) -> Any:
+    """The keys and the shape of one row."""
+    if type(columns) is dict:
+        return {key: form(part) for key, part in columns.items()}
+    return columns.shape[1:]
+
+
+def blocks(array: np.ndarray) -> Iterator[slice]:
+    """Stretches of rows that are small enough to make temporary copies of."""
+    step = max(1, _BLOCK_BYTES // max(1, array[:1].nbytes))
+    return (slice(start, min(start + step, len(array))) for start in range(0, len(array), step))
+
+
+def select(columns: dict[str, Columns], index: np.ndarray) -> None:
+    """Keep the rows `index`, letting go of each old array before the next one is copied."""
+    for key in columns:
+        if type(columns[key]) is dict:
+            select(columns[key], index)
+        else:
+            columns[key] = columns[key][index]
+
+
+class Rows:
+    """A key that some rows lack reads zero there, and dtypes widen to hold what comes."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._capacity = 0
+        self._columns: dict[str, Columns] = {}
+        self._is_borrowed = False
+
+    def append(self, rows: dict[str, Columns], count: int) -> None:
+        """The first rows are copied only when more follow, and are never changed."""
+        if not self.count:
+            self._columns, self._is_borrowed = pruned(rows), True
+            self.count = self._capacity = count
+            return
+        for key in _ALIKE:
+            if key in rows and key in self._columns:
+                self._check_alike(key, rows[key])
+        if self.count + count > self._capacity:
+            self._resize(self._columns, self.count + count + self.count // 16)
+        self._write(self._columns, rows, slice(self.count, self.count + count))
+        self.count += count
+
+    def finish(self) -> dict[str, Columns]:
+        if self._capacity > self.count:
+            self._resize(self._columns, self.count)
+        columns, self._columns = self._columns, {}
+        return columns
+
+    def _check_alike(self, key: str, new: Columns) -> None:
+        old = self._columns[key]
+        if form(old) != form(new) and not (_holds_objects(old) or _holds_objects(new)):
+            raise DatasetError(
+                f"{key!r} has the shape {form(new)}, but earlier rows have {form(old)}."
+            )
+
+    def _resize(self, columns: dict[str, Columns], capacity: int) -> None:
+        for key, old in columns.items():
+            if type(old) is dict:
+                self._resize(old, capacity)
+            elif self._is_borrowed or old.dtype.hasobject:
+                columns[key] = allocate((capacity, *old.shape[1:]), old.dtype)
+                columns[key][: self.count] = old[: self.count]
+            else:
+                # The system moves the pages of a large array instead of copying them.
+                old.resize((capacity, *old.shape[1:]), refcheck=False)
+        if columns is self._columns:
+            self._capacity, self._is_borrowed = capacity, False
+
+    def _write(self, columns: dict[str, Columns], rows: dict[str, Columns], span: slice) -> None:
+        for key, new in rows.items():
+            old = columns.get(key)
+            if type(new) is dict:
+                if next(arrays_in(new), None) is None:
+                    continue
+                if old is None or type(old) is dict:
+                    self._write(columns.setdefault(key, {}), new, span)
+                    continue
+            elif old is None:
+                old = columns[key] = allocate((self._capacity, *new.shape[1:]), new.dtype)
+            if type(old) is dict or type(new) is dict or old.shape[1:] != new.shape[1:]:
+                new = as_objects(new)
+                old = columns[key] = old if _holds_objects(old) else as_objects(old)
+            if new.dtype != old.dtype and not np.can_cast(new.dtype, old.dtype):
+                old = columns[key] = old.astype(np.promote_types(old.dtype, new.dtype))
+            old[span] = new
+
+
+def _holds_objects(columns: Columns) -> bool:
+    return type(columns) is not dict and columns.dtype.hasobject and columns.ndim == 1
