@@ -16,12 +16,13 @@ _TIANSHOU_NEEDS = (
     "tensorboard tqdm"
 )
 _INSTALLS = {
-    "sb3": [_TORCH, f"{_TORCH} {_SHARED} {_SB3}"],
+    "sb3": [_TORCH, f"{_TORCH} {_SHARED} {_SB3}", "box2d==2.3.10 pygame-ce==2.5.8"],
     # Without its own pins, Tianshou runs on the same Gymnasium and torch as everyone else.
     "tianshou": [_TORCH, f"{_TORCH} {_SHARED} {_TIANSHOU_NEEDS}", "--no-deps tianshou==2.1.0"],
     "d3rlpy": [_TORCH, f"{_TORCH} numpy==2.4.6 d3rlpy==2.8.1"],
+    "rltools": ["gymnasium==1.4.0 numpy==2.4.6 pybind11==3.1.0 rltools==2.2.1"],
 }
-_HOMES = {"sb3": "sb3", "sbx": "sb3", "tianshou": "tianshou", "d3rlpy": "d3rlpy"}
+_HOMES = {**{name: name for name in _INSTALLS}, "sbx": "sb3"}
 
 
 def python_for(library: str) -> str:
