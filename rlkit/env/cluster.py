@@ -78,6 +78,9 @@ class Cluster:
         Cluster._holds += 1
         self._is_held = True
 
+    def cpus(self) -> int:
+        return int(self._ray.cluster_resources().get("CPU", 0))
+
     def start(self, server: type, variables: Mapping[str, str]) -> RemoteServer:
         options = {"runtime_env": {"env_vars": dict(variables)}} if variables else {}
         actor = self._ray.remote(num_cpus=1, **options)(server).remote()

@@ -54,7 +54,7 @@ def make_envs(
         raise TypeError(f"env_kwargs must be a dict, got {env_kwargs!r}.")
     kwargs = dict(env_kwargs or {})
     if isinstance(env, str):
-        if (task := _envpool_task(env)) is not None:
+        if (task := envpool_task(env)) is not None:
             if vectorize not in (None, "dummy") or options:
                 raise ValueError(
                     f"envpool runs {task} in threads of its own, so it takes no "
@@ -97,7 +97,7 @@ def takes_keyword(env: Any, name: str) -> bool:
         return False
 
 
-def _envpool_task(name: str) -> str | None:
+def envpool_task(name: str) -> str | None:
     """The envpool task that an id names, or None if it is Gymnasium's."""
     prefixed = name.startswith(_PREFIX)
     versionless = {spec.id.rpartition("-v")[0] for spec in gymnasium.registry.values()}

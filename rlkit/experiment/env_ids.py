@@ -5,6 +5,8 @@ import importlib.util
 
 import gymnasium
 
+from rlkit.env.make import envpool_task
+
 ENVPOOL = "envpool:"
 
 
@@ -25,6 +27,12 @@ def full_id(name: str) -> str:
     if versions:
         return max(versions, key=lambda spec: spec.version or 0).id
     return ENVPOOL + name if _envpool_module(name) else name
+
+
+def known_id(name: str) -> str:
+    """The full id, or an error that names the nearest ones. No env is made."""
+    envpool_task(env_id := full_id(name))
+    return env_id
 
 
 def family(env_id: str) -> str | None:

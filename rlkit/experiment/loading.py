@@ -1,5 +1,6 @@
 """Runs and policies from checkpoints. Nothing that a file names is ever imported."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
@@ -14,7 +15,7 @@ from rlkit.trainer.evaluation import is_live
 from rlkit.trainer.folder import Saved, find, read_meta
 
 FIXED = ("seed", "preset", "iteration_steps", "count_steps_by")
-_PERIODIC = ("eval_every", "eval_every_iterations", "eval_parallel")
+_PERIODIC = ("eval_every", "eval_every_iterations", "eval_parallel", "video_every", "video_format")
 FOR_EVALUATION = (
     *("env", "env_kwargs", "seed", "horizon", "clip_rewards", "preprocess_fn"),
     *(name for name in options.names("evaluation") if name not in _PERIODIC),
@@ -85,11 +86,17 @@ def load_policy(saved: Saved, **objects: Any) -> BasePolicy:
     return policy
 
 
-def evaluate(saved: Saved, episodes: int | None = None, **objects: Any) -> CollectStats:
+def evaluate(
+    saved: Saved,
+    episodes: int | None = None,
+    *,
+    video: str | os.PathLike[str] | None = None,
+    **objects: Any,
+) -> CollectStats:
     """Evaluate a saved policy as its run would, with no training envs or replay buffer.
 
     Keywords refill slots and change `seed` and the `eval_` settings. A policy that was saved alone
-    or trained from parts needs `env`.
+    or trained from parts needs `env`. `video` names an .mp4 or .gif file in which to show it too.
     """
     found = find(saved)
     usable = FOR_EVALUATION
@@ -97,6 +104,8 @@ def evaluate(saved: Saved, episodes: int | None = None, **objects: Any) -> Colle
     for name in objects:
         if name in options.OPTIONS and name not in (*usable, "device", "capture"):
             raise ValueError(f"{name} has no effect on evaluating a saved policy.")
+    if video is None and "video_episodes" in given:
+        raise ValueError("video_episodes has no effect without video (or --video).")
     if "env" in given and "eval_env" in given:
         raise ValueError("Give env or eval_env, not both: here they mean the same.")
     run = read_meta(found, "trainer", "policy").get("run")
@@ -109,6 +118,8 @@ def evaluate(saved: Saved, episodes: int | None = None, **objects: Any) -> Colle
         given["eval_env"] = given.pop("env")
     evaluation = assembly.make_evaluation(options.settle(defaults, given))
     policy = load_policy(found, **{n: v for n, v in objects.items() if n not in usable})
+    if video is not None:
+        cast(Evaluation, evaluation).film(policy, video)
     return cast(Evaluation, evaluation).run(policy, episodes)
 
 

@@ -53,7 +53,7 @@ def _words(text: str) -> tuple[str, ...]:
 OPTIONS = {
     "env": Option("run", None, "what to train on"),
     "seed": Option("run", whole, "fixes the whole run; drawn and recorded if not given"),
-    "preset": Option("run", str, "the env id or family whose preset to use, or 'default'"),
+    "preset": Option("run", str, "a preset file, or the env id, family or 'default' to use"),
     "device": Option("run", str, "the torch device of the policy"),
     "capture": Option("run", boolean, "false runs every step in eager PyTorch"),
     "steps": Option("limit", whole, "stop at this total of env steps"),
@@ -100,6 +100,9 @@ OPTIONS = {
     "eval_horizon": Option("evaluation", whole, "cut evaluation episodes at this length"),
     "eval_parallel": Option("evaluation", boolean, "evaluate in another process meanwhile"),
     "eval_hooks": Option("evaluation", None, "collector hooks for evaluation episodes"),
+    "video_every": Option("evaluation", whole, "env steps between videos in the run's folder"),
+    "video_episodes": Option("evaluation", whole, "episodes in a video"),
+    "video_format": Option("evaluation", str, "mp4 or gif, for video_every"),
     "run_dir": Option("trainer", str, "the folder for logs and checkpoints; without it, no files"),
     "progress": Option("trainer", boolean, "show the progress bar"),
     "schedule_steps": Option("trainer", whole, "the env steps that schedules span"),
@@ -153,6 +156,9 @@ def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
         replaces("eval_every", "eval_parallel")
     if settings.get("run_dir") is None:
         drop(["checkpoint_every", "keep_checkpoints"], "without a run_dir to write to")
+        drop(["video_every"], "without a run_dir to write to")
+    if settings.get("video_every") is None:
+        drop(["video_format"], "without video_every")
     if not checks.optional_count("num_workers", settings.get("num_workers"), 0):
         drop([name for name in names("workers") if name != "num_workers"], "without num_workers")
     env, eval_env = settings["env"], settings.get("eval_env")

@@ -3,6 +3,7 @@
 Later tables override earlier ones: `[default]`, `[family.NAME]`, `[env."ID"]`. A table `[if.NAME]`
 adds defaults to runs in which the setting NAME is on. A file that begins with `algorithm` and
 `summary` is a variant: a name of its own for other settings of that algorithm.
+A user's own file, which the keyword `preset` names, takes the place of the algorithm's.
 """
 
 import copy
@@ -12,10 +13,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rlkit.experiment import env_ids
+from rlkit.experiment import env_ids, files, keywords, options
 from rlkit.policy import algorithms
 from rlkit.policy.hyperparameters import suggestion
+from rlkit.trainer import checks
 
+VERSION = 1
+_TABLES = ("family", "env", "if")
 _FOLDER = Path(__file__).with_name("presets")
 
 
@@ -50,6 +54,8 @@ def preset(cls: type, env: Any, given: Mapping[str, Any], called: Any = None) ->
     """The defaults for `env`, or for the table that the keyword `preset` names."""
     owner, file = _nearest(cls, called)
     name = given.get("preset")
+    if is_own_file := files.is_file_name(name):
+        owner, file, name = cls, _read_own(cls, checks.path("preset", name)), None
     if name is not None and name not in (known := ["default", *named_tables(cls, called)]):
         raise ValueError(
             f"{cls.__name__} has no preset {name!r}; it has {', '.join(known)}."
@@ -68,9 +74,47 @@ def preset(cls: type, env: Any, given: Mapping[str, Any], called: Any = None) ->
     for subclass in (base for base in cls.__mro__ if base not in owner.__mro__):
         for key in vars(subclass).keys() & getattr(cls, "hyperparameters", {}).keys():
             values.pop(key, None)
-    if not isinstance(env, str):  # they are keywords of the env that the preset was written for
+    # They are keywords of the env that the preset was written for.
+    if not isinstance(env, str) and not is_own_file:
         values.pop("env_kwargs", None)
         values.pop("eval_env_kwargs", None)
     return {
         key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
     }
+
+
+def _read_own(cls: Any, path: Path) -> dict[str, Any]:
+    file = files.read(path)
+    try:
+        if file.pop("version", VERSION) != VERSION:
+            raise ValueError(f"This rlkit reads version {VERSION} only. Upgrade it.")
+        meant = str(file.pop("algorithm", ""))
+        base = algorithms().get(variants().get(meant, {}).get("algorithm", meant))
+        if meant and (base is None or not issubclass(cls, base)):
+            raise ValueError(f"It is for {meant}, not {cls.__name__}.")
+        file.pop("summary", None)
+        for key, table in file.items():
+            if key not in ("default", *_TABLES) or not isinstance(table, dict):
+                raise ValueError(
+                    f"{key!r} is none of its tables: default, {', '.join(_TABLES)}. Put settings "
+                    "under [default]."
+                )
+            if key == "default":
+                file[key] = _read_table(cls, key, table)
+            else:
+                file[key] = {n: _read_table(cls, f"{key}.{n}", each) for n, each in table.items()}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The preset {path}: {error}") from None
+    return file
+
+
+def _read_table(cls: Any, name: str, table: Any) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise ValueError(f"{name} must be a table of settings.")
+    keywords.check_harmless(table)
+    plain = [key for key, option in options.OPTIONS.items() if option.parse and key != "preset"]
+    keywords.check_names(cls, table, [*plain, *cls.hyperparameters])
+    values = keywords.read(cls, table)
+    if ":" in str(values.get("eval_env")).removeprefix(env_ids.ENVPOOL):
+        raise ValueError("eval_env names a module, and a file never imports one. Give --eval-env.")
+    return values

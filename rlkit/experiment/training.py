@@ -1,6 +1,7 @@
 """`rlkit.train`: a preset and the user's keywords become a run."""
 
 import inspect
+import os
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from rlkit.capture.settings import drawing_from
 from rlkit.env.agents import has_agents
 from rlkit.experiment import agents, assembly, options
+from rlkit.experiment.keywords import check_names
 from rlkit.experiment.preset import preset, variants
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import suggestion, without_effect
@@ -49,16 +51,12 @@ def prepare(
     algorithm: str | type[BasePolicy], env: Any, steps: int | None, keywords: Mapping[str, Any]
 ) -> tuple[Trainer, Limits]:
     cls = find_algorithm(algorithm)
-    known = [*options.OPTIONS, *cls.hyperparameters, *_own_arguments(cls), *agents.KEYWORDS]
-    for name in keywords:
-        if name not in known:
-            raise TypeError(
-                f"Neither a run nor {cls.__name__} has a setting {name!r}."
-                + suggestion(name, known)
-            )
+    check_names(cls, keywords, keyword_names(cls))
     given = assembly.with_full_ids({**keywords, "env": env})
     if steps is not None:
         given["steps"] = steps
+    if isinstance(given.get("preset"), os.PathLike):
+        given["preset"] = os.fspath(given["preset"])
     defaults = preset(cls, given["env"], given, algorithm)
     if given.get("eval_env") is not None:
         defaults.pop("eval_env_kwargs", None)
@@ -123,6 +121,17 @@ def find_algorithm(algorithm: Any) -> type[BasePolicy]:
             + suggestion(algorithm.lower(), known)
         )
     return known[algorithm]
+
+
+def keyword_names(cls: type[BasePolicy]) -> list[str]:
+    return [*options.OPTIONS, *cls.hyperparameters, *_own_arguments(cls), *agents.KEYWORDS]
+
+
+def object_names(cls: type[BasePolicy]) -> list[str]:
+    """The keywords that take the user's code, which no flag or file can hold."""
+    of_run = [name for name, option in options.OPTIONS.items() if option.parse is None]
+    declared = [name for name, each in cls.hyperparameters.items() if each.kind is object]
+    return [*of_run, *declared, *agents.KEYWORDS]
 
 
 def is_schedule(cls: type[BasePolicy], name: str, value: Any) -> bool:

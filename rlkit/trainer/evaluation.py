@@ -1,9 +1,11 @@
 """Measures a policy on envs of its own, leaving no trace on the run."""
 
+import os
 import random
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from rlkit.env.agents import has_agents
 from rlkit.env.columnar import as_columnar
 from rlkit.env.facade import as_vector_env
 from rlkit.multiagent import MultiAgentCollector
-from rlkit.trainer import checks
+from rlkit.trainer import checks, video
 
 EPISODES = 10
 MOST_ENVS = 10
@@ -80,6 +82,9 @@ class Evaluation:
         hooks: Any = None,
         preprocess_fn: Any = None,
         clip_rewards: Any = None,
+        video_every: int | None = None,
+        video_episodes: int = 1,
+        video_format: str = "mp4",
         **env_options: Any,
     ) -> None:
         self.env = env
@@ -95,6 +100,9 @@ class Evaluation:
         self.preprocess_fn = preprocess_fn
         self.clip_rewards = clip_rewards
         """For a policy that reads its previous reward. Reported returns stay unclipped."""
+        self.video_every = checks.optional_count("video_every", video_every)
+        self.video_episodes = checks.count("video_episodes", video_episodes)
+        self.video_format = video.check_format(video_format)
         self.env_options = env_options
         self._policy: Any = None
         self._evaluators: dict[bool, Any] = {}
@@ -132,9 +140,13 @@ class Evaluation:
         with ExitStack() as stack:
             stack.enter_context(_borrowed_global_generators(self.seed))
             try:
-                self._collector(
-                    self._evaluator(policy, self.deterministic), self._envs(stack, 1, 0)
-                )
+                draws = self.video_every is not None
+                envs = self._drawing_envs(stack, 0) if draws else self._envs(stack, 1, 0)
+                self._collector(self._evaluator(policy, self.deterministic), envs, hooks=self.hooks)
+                if draws:
+                    if has_agents(envs):  # their collector resets them only when it collects
+                        envs.reset()
+                    video.frame_of(envs)
             except (TypeError, ValueError) as error:
                 error.add_note("This is about the env to evaluate on.")
                 raise
@@ -153,6 +165,28 @@ class Evaluation:
         seed: int | None = None,
     ) -> CollectStats:
         episodes, steps = _amount(episodes, steps, (self.episodes, self.steps))
+        return self._play(policy, episodes, steps, deterministic, seed)
+
+    def film(
+        self,
+        policy: Any,
+        file: str | os.PathLike[str],
+        deterministic: bool | None = None,
+        seed: int | None = None,
+    ) -> CollectStats:
+        """Write `video_episodes` episodes of one env to an .mp4 or .gif file."""
+        path = video.check_file(file)
+        return self._play(policy, self.video_episodes, None, deterministic, seed, path)
+
+    def _play(
+        self,
+        policy: Any,
+        episodes: int | None,
+        steps: int | None,
+        deterministic: bool | None,
+        seed: int | None,
+        film: Path | None = None,
+    ) -> CollectStats:
         seed = self.seed if seed is None else checks.count("seed", seed, 0)
         if deterministic is None:
             deterministic = self.deterministic
@@ -161,17 +195,24 @@ class Evaluation:
         evaluator.reseed(policy_seed)
         with ExitStack() as stack:
             stack.enter_context(_borrowed_global_generators(global_seed))
-            envs = self._envs(stack, min(episodes or 1, MOST_ENVS), env_seed)
+            if film is None:
+                envs, hooks = self._envs(stack, min(episodes or 1, MOST_ENVS), env_seed), self.hooks
+            else:
+                envs = self._drawing_envs(stack, env_seed)
+                hooks = stack.enter_context(video.filming(envs, film))
+                episodes = self.video_episodes * len(envs)
             endless = has_agents(envs) or as_columnar(envs).max_episode_steps is None
             guarded = endless and self.horizon is None and steps is None
             horizon = FALLBACK_HORIZON if guarded else self.horizon
-            collector = self._collector(evaluator, envs, seed=policy_seed, horizon=horizon)
+            collector = self._collector(
+                evaluator, envs, seed=policy_seed, horizon=horizon, hooks=hooks
+            )
             stats = collector.collect(steps, episodes, equal_share=episodes is not None)
         if guarded and stats.lens.max() >= FALLBACK_HORIZON:
             warnings.warn(
                 f"An evaluation episode was cut after {FALLBACK_HORIZON:,} steps, because the env "
                 "declares no time limit. Set eval_horizon to choose the length.",
-                stacklevel=3,
+                stacklevel=4,
             )
         return stats
 
@@ -187,6 +228,13 @@ class Evaluation:
         count = self.num_envs or default_count
         return stack.enter_context(make_envs(self.env, count, seed, **self.env_options))
 
+    def _drawing_envs(self, stack: ExitStack, seed: int) -> BaseVectorEnv:
+        if is_live(self.env):
+            return self._envs(stack, 1, seed)
+        options = video.drawing_options(self.env, self.env_options)
+        with video.headless():
+            return stack.enter_context(make_envs(self.env, 1, seed, **options))
+
     def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
         warn_if_other_actions(self._policy, envs)
         return collector_class(envs)(
@@ -194,7 +242,6 @@ class Evaluation:
             envs,
             preprocess_fn=self.preprocess_fn,
             clip_rewards=self.clip_rewards,
-            hooks=self.hooks,
             **options,
         )
 

@@ -168,7 +168,7 @@ class RunFolder:
         if self._is_locked:
             yield
             return
-        with (self.path / ".lock").open("a+b") as file, _locked(file, self.path):
+        with (self.path / ".lock").open("a+b") as file, locked(file, self.path):
             file.seek(0)
             if self._claim is None:
                 claim = os.urandom(8).hex().encode()
@@ -203,6 +203,9 @@ class RunFolder:
 
     def step_path(self, env_steps: int) -> Path:
         return self.path / CHECKPOINTS / f"step-{env_steps:010d}.ckpt"
+
+    def video_path(self, steps: int, video_format: str) -> Path:
+        return self.path / "videos" / f"step-{steps:010d}.{video_format}"
 
     def prune(self) -> None:
         if self.keep is not None:
@@ -255,7 +258,7 @@ def _split_log(path: Path, iteration: int) -> tuple[int, bytes]:
 
 
 @contextmanager
-def _locked(file: IO[bytes], folder: Path) -> Iterator[None]:
+def locked(file: IO[bytes], folder: Path) -> Iterator[None]:
     """An advisory lock, which the system drops if the process dies. Windows has only the claim."""
     if sys.platform == "win32":
         yield

@@ -89,7 +89,9 @@ class Trainer:
             if not isinstance(evaluation, Evaluation):
                 raise TypeError(f"evaluation must be an Evaluation(env, ...), not {evaluation!r}.")
             evaluation.join(self.collector)
-            if evaluation.is_periodic:
+            if evaluation.video_every is not None and run_dir is None:
+                raise ValueError("video_every needs a run_dir to write to.")
+            if evaluation.is_periodic or evaluation.video_every is not None:
                 evaluation.check(policy)
 
         span = checks.optional_count("schedule_steps", schedule_steps)
@@ -212,13 +214,19 @@ class Trainer:
         steps: int | None = None,
         deterministic: bool | None = None,
         seed: int | None = None,
+        video: str | os.PathLike[str] | None = None,
     ) -> CollectStats:
-        """Evaluate the present weights, here and now. The run is left as it was."""
+        """Evaluate the present weights, here and now. The run is left as it was.
+
+        `video` names an .mp4 or .gif file in which to show the policy as well.
+        """
         if self.evaluation is None:
             raise ValueError(
                 "This run has no env to evaluate on, and its training envs are in mid-episode. "
                 "Pass eval_env= to rlkit.train, or evaluation=Evaluation(env) to Trainer."
             )
+        if video is not None:
+            self.evaluation.film(self.policy, video, deterministic, seed)
         return self.evaluation.run(self.policy, episodes, steps, deterministic, seed)
 
     @overload

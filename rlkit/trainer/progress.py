@@ -23,7 +23,8 @@ class Progress:
         self._started = self._printed = perf_counter()
         self._unprinted: Result | None = None
         self._bar = None
-        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        # By the stream's own type: a script that merely imports ipykernel may write to a file.
+        if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
             self._bar = Bar(
                 total=steps, initial=totals.steps, dynamic_ncols=True, miniters=1, **_STYLE
             )

@@ -1,0 +1,79 @@
+"""The flags that stand for keywords of `rlkit.train`, made from their declarations."""
+
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
+
+from rlkit.cli.parsing import Parser, add_flag, fill_slots, resolve_env
+from rlkit.experiment import options
+from rlkit.trainer import WandbLogger
+from rlkit.trainer.schedules import parse_schedule
+
+ENV_HELP = "a Gymnasium id, envpool:Pong-v5, module:Env-v0 or module:function"
+_TITLES = {
+    "run": "the run",
+    "limit": "stopping",
+    "env": "envs",
+    "workers": "rollout workers",
+    "collector": "collecting",
+    "evaluation": "evaluation",
+    "trainer": "logs, checkpoints and schedules",
+}
+
+
+def first_word(arguments: list[str]) -> str | None:
+    """The first positional argument, which decides what other flags there are."""
+    words = iter(arguments)
+    for word in words:
+        if not word.startswith("-"):
+            return word
+        if word.startswith("--") and "=" not in word and word[:5] not in ("--no-", "--hel"):
+            next(words, None)
+    return None
+
+
+def add_options(parser: Parser, names: Iterable[str]) -> None:
+    groups = {key: parser.add_argument_group(title) for key, title in _TITLES.items()}
+    for name in names:
+        group, parse, doc = options.OPTIONS[name]
+        if parse is not None:
+            add_flag(groups[group], name, _or_none(parse), doc, parse is options.boolean)
+
+
+def add_wandb(parser: Parser) -> None:
+    parser.add_argument("--wandb", metavar="PROJECT", help="also log to Weights & Biases")
+
+
+def add_hyperparameters(parser: Parser, declared: Iterable[Any]) -> None:
+    group = parser.add_argument_group(
+        "hyperparameters",
+        "The preset may override a default. A float also takes a schedule, such as linear:1e-3,0.",
+    )
+    for each in declared:
+        if each.kind is not object:
+            parse = _or_schedule(each.parse) if each.kind is float else each.parse
+            doc = f"{each.doc} (default: {each.default})"
+            add_flag(group, each.name, parse, doc, each.kind is bool)
+
+
+def _or_none(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    return lambda text: None if text.lower() == "none" else parse(text)
+
+
+def _or_schedule(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    return lambda text: parse_schedule(text) if ":" in text else parse(text)
+
+
+def with_objects(
+    values: dict[str, Any], modules: list[ModuleType], slots: Iterable[str]
+) -> dict[str, Any]:
+    """Add what imported modules put in slots, and turn names of code into the code."""
+    for name in ("env", "eval_env"):
+        if values.get(name) is not None:
+            values[name] = resolve_env(values[name])
+    values = {**fill_slots(modules, slots), **values}
+    if (project := values.pop("wandb", None)) is not None:
+        own = values.get("loggers", ())
+        own = own if isinstance(own, list | tuple) else [own]
+        values["loggers"] = [*own, WandbLogger(project=project)]
+    return values

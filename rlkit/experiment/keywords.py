@@ -1,0 +1,50 @@
+"""Keywords of `rlkit.train` as a file gives them: checked, and with text read as flags are."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rlkit.experiment import options
+from rlkit.policy.hyperparameters import suggestion
+from rlkit.trainer.schedules import parse_schedule
+
+# They make a process load code, write files or call an address.
+_NEVER_FROM_A_FILE = ("worker_variables", "address", "run_dir")
+
+
+def check_names(cls: type, names: Iterable[Any], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            raise TypeError(
+                f"Neither a run nor {cls.__name__} has a setting {name!r}."
+                + suggestion(str(name).lower(), known)
+            )
+
+
+def check_harmless(names: Iterable[Any]) -> None:
+    for name in names:
+        if name in _NEVER_FROM_A_FILE:
+            flag = name.replace("_", "-")
+            raise ValueError(f"{name} is never taken from a file. Give --{flag} or {name}=.")
+
+
+def read(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _read(cls, name, value) for name, value in values.items()}
+
+
+def _read(cls: Any, name: str, value: Any) -> Any:
+    declared, option = cls.hyperparameters.get(name), options.OPTIONS.get(name)
+    if isinstance(value, list) and (declared is not None or option is not None):
+        value = tuple(value)
+    if option is not None:
+        if not isinstance(value, str) or option.parse is None:
+            return value
+        try:
+            return None if value.lower() == "none" else option.parse(value)
+        except ValueError as error:
+            raise ValueError(f"{name} is {value!r}: {error}.") from None
+    if declared is None or declared.kind is object or callable(value):
+        return value
+    if declared.kind is float and isinstance(value, str) and ":" in value:
+        return str(parse_schedule(value))
+    return declared.parse(value) if isinstance(value, str) else declared.check(value)

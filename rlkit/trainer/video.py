@@ -1,0 +1,217 @@
+"""Turns an env's frames into an .mp4 or .gif file, with no display."""
+
+import functools
+import importlib
+import inspect
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium.error import DependencyNotInstalled
+
+from rlkit.checkpoint.atomic import replace_file
+from rlkit.env.make import envpool_task
+from rlkit.extras import require
+from rlkit.trainer import checks
+
+FRAMES_PER_SECOND = 30
+"""For envs that declare no `render_fps`."""
+_FASTEST_GIF = 50  # browsers slow down anything faster
+_PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none"
+_ENCODINGS: dict[str, dict[str, Any]] = {
+    # Players need even sides, and padding keeps the pixels sharp where scaling would not.
+    "mp4": {"codec": "libx264", "output_params": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"]},
+    # Whole frames: ffmpeg's differences between frames go wrong when an earlier palette returns.
+    "gif": {
+        "codec": "gif",
+        "pix_fmt_out": "pal8",
+        "output_params": ["-vf", _PALETTE, "-gifflags", "0"],
+    },
+}
+_OPENGL = "On Debian or Ubuntu: apt-get install libegl1 libgl1-mesa-dri."
+_TRY_POOL = """
+import sys, envpool
+pool = envpool.make_gymnasium(sys.argv[1], num_envs=1, render_mode="rgb_array")
+pool.reset()
+pool.render()
+"""
+
+
+def check_format(name: Any) -> str:
+    if name not in _ENCODINGS:
+        raise ValueError(f"video_format must be {' or '.join(_ENCODINGS)}, not {name!r}.")
+    return name
+
+
+def check_file(file: Any) -> Path:
+    """The path, once it is known that such a video can be made."""
+    path = checks.path("video", file)
+    if path.suffix[1:].lower() not in _ENCODINGS:
+        raise ValueError(f"The name of a video must end in .mp4 or .gif, and {path} does not.")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of the video's file.")
+    _ffmpeg()
+    return path
+
+
+def drawing_options(env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords of `make_envs` for an env in this process that draws its frames."""
+    keywords = dict(options.get("env_kwargs") or {})
+    if isinstance(env, str):
+        if (task := envpool_task(env)) is not None:
+            _check_pool_draws(task)
+            keywords.pop("batch_size", None)
+        keywords["render_mode"] = "rgb_array"
+    else:
+        with suppress(TypeError, ValueError):  # it takes none, and may set the mode itself
+            inspect.signature(env).bind_partial(render_mode="rgb_array")
+            keywords["render_mode"] = "rgb_array"
+    return {"env_kwargs": keywords}
+
+
+@contextmanager
+def headless() -> Iterator[None]:
+    """Keep pygame and MuJoCo from looking for a screen or speakers that are not there."""
+    wanted = {"SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
+    if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY"))):
+        wanted["SDL_VIDEODRIVER"] = "dummy"
+        if "mujoco" in sys.modules:  # its import would fail on a machine with no EGL
+            wanted["MUJOCO_GL"] = "egl"
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def frame_of(envs: Any) -> np.ndarray:
+    """What the first env shows, as `[height, width, 3]` bytes."""
+    _ffmpeg()
+    try:
+        with headless():
+            frame = envs.render()[0]
+    except NotImplementedError:
+        frame = None
+    except DependencyNotInstalled:
+        require("pygame", "video", "Drawing this env")
+        raise
+    except Exception as error:
+        if os.environ.get("MUJOCO_GL") is None and _is_about_opengl(error):
+            raise OSError(f"MuJoCo needs OpenGL to draw, and got none. {_OPENGL}") from error
+        raise
+    if not isinstance(frame, np.ndarray):
+        raise ValueError(
+            f"A video needs images, but the env's render() returned {frame!r:.40}. Make it with "
+            'render_mode="rgb_array": a function that makes an env is given that keyword if it '
+            "takes it."
+        )
+    if frame.ndim == 2:
+        frame = frame[..., None]
+    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (1, 3, 4):
+        raise ValueError(
+            f"A video needs uint8 images of shape (height, width, 3), but the env's render() "
+            f"returned {frame.dtype} of shape {frame.shape}."
+        )
+    return np.ascontiguousarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)))
+
+
+class Camera:
+    """A collector's hooks that film the first env. Frames stream out, so none is kept."""
+
+    def __init__(self, envs: Any, draft: Path) -> None:
+        self._envs, self._draft = envs, draft
+        self._opening: np.ndarray | None = None
+        self._shape: tuple[int, ...] | None = None
+        self._writer: Any = None
+
+    def on_episode_start(self, episode: Any) -> None:
+        # Held back, because a collector also starts an episode that it never plays.
+        if episode.env_id == 0:
+            self._opening = frame_of(self._envs)
+
+    def on_episode_step(self, episode: Any) -> None:
+        if episode.env_id == 0:
+            if self._opening is not None:
+                self._write(self._opening)
+                self._opening = None
+            self._write(frame_of(self._envs))
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+    def _write(self, frame: np.ndarray) -> None:
+        if self._writer is None:
+            self._shape, kind, rate = frame.shape, self._draft.suffix[1:], _frame_rate(self._envs)
+            self._writer = _ffmpeg().write_frames(
+                str(self._draft),
+                frame.shape[1::-1],
+                fps=min(rate, _FASTEST_GIF) if kind == "gif" else rate,
+                quality=7 if kind == "mp4" else None,
+                macro_block_size=1,
+                ffmpeg_log_level="error",
+                **_ENCODINGS[kind],
+            )
+            self._writer.send(None)
+        if frame.shape != self._shape:
+            raise ValueError(
+                f"The env's frames changed shape from {self._shape} to {frame.shape}. Those of "
+                "one video must be alike."
+            )
+        self._writer.send(frame)
+
+
+@contextmanager
+def filming(envs: Any, path: Path) -> Iterator[Camera]:
+    """The file appears, or replaces an older one, only when it is whole."""
+    with tempfile.TemporaryDirectory() as folder:
+        draft = Path(folder, "video" + path.suffix.lower())
+        camera = Camera(envs, draft)
+        try:
+            yield camera
+        finally:
+            camera.close()
+        if not draft.exists() or not draft.stat().st_size:
+            raise OSError(f"ffmpeg could not encode {path}. Its own message is above.")
+        with draft.open("rb") as source:
+            replace_file(path, lambda file: shutil.copyfileobj(source, file))
+
+
+def _ffmpeg() -> Any:
+    return require("imageio_ffmpeg", "video", "Writing a video")
+
+
+def _frame_rate(envs: Any) -> float:
+    with suppress(AttributeError, KeyError, TypeError):
+        if (rate := float(envs.get_env_attr("metadata", 0)[0]["render_fps"])) > 0:
+            return rate
+    return FRAMES_PER_SECOND
+
+
+def _is_about_opengl(error: Exception) -> bool:
+    trace = error.__traceback__
+    while trace is not None:
+        if trace.tb_frame.f_code.co_name == "_get_opengl_backend":
+            return True
+        trace = trace.tb_next
+    return False
+
+
+@functools.cache
+def _check_pool_draws(task: str) -> None:
+    """Without OpenGL, envpool's MuJoCo ends the whole process, so another one tries first."""
+    module = importlib.import_module("envpool.registration").registry.specs[task][0]
+    if module.startswith("envpool.mujoco"):
+        trial = subprocess.run([sys.executable, "-c", _TRY_POOL, task], capture_output=True)
+        if trial.returncode:
+            said = (trial.stderr or trial.stdout).decode(errors="replace").strip()[-200:]
+            raise OSError(f"envpool needs OpenGL to draw {task}, and failed: {said} {_OPENGL}")
