@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.nn.trunk import NOISE
 from rlkit.policy import BasePolicy
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import Path, children
@@ -34,9 +35,10 @@ class Signature:
 
     Args:
         mask: Whether the mask is an input of its own; None decides by how the policy was trained.
+        explore: Whether the file samples, and so needs the state of any exploration noise.
     """
 
-    def __init__(self, policy: BasePolicy, mask: bool | None) -> None:
+    def __init__(self, policy: BasePolicy, mask: bool | None, explore: bool = False) -> None:
         observations, actions = policy.observation_codec.leaves, policy.action_codec.leaves
         trunk, options = policy.actor.trunk, policy.action_codec.mask_size
         _check_unique([leaf.name for leaf in (*observations, *actions)])
@@ -54,7 +56,7 @@ class Signature:
             self.inputs["mask"] = Port((options,), np.dtype(bool), "true for each legal option")
             self.mask_parts = ["mask"]
 
-        layout = dict(trunk.state_layout)
+        layout = {key: port for key, port in trunk.state_layout.items() if explore or key != NOISE}
         for leaf in actions if trunk.previous_action else ():
             port = Port(leaf.shape, leaf.dtype, "the last env action")
             self.inputs[dotted("prev_act", leaf.path)] = port

@@ -78,8 +78,8 @@ class Step(nn.Module):
             flags = [inputs[name].bool().unsqueeze(-1).flatten(1) for name in parts]
             view["mask"] = torch.cat(flags, dim=1)
         trunk = self.actor.trunk
-        if trunk.state_layout:
-            view["state"] = {key: inputs[f"state.{key}"] for key in trunk.state_layout}
+        if keys := [key for key in trunk.state_layout if f"state.{key}" in inputs]:
+            view["state"] = {key: inputs[f"state.{key}"] for key in keys}
         if trunk.previous_action:
             own = [
                 _own_action(mapping, inputs[dotted("prev_act", path)])

@@ -6,6 +6,7 @@ import numpy as np
 
 from rlkit.exporting.formats import Arrays, Runner
 from rlkit.exporting.signature import STARTED, Signature, dotted
+from rlkit.nn.trunk import NOISE
 from rlkit.policy import BasePolicy
 from rlkit.spaces import ObservationLeaf
 from rlkit.spaces.columns import keyed, pick
@@ -32,7 +33,8 @@ def find_difference(
                 want, got = expected[name], found[name]
                 if (got.shape, got.dtype) != (want.shape, port.dtype):
                     return f"{name} is {got.dtype}{got.shape}, not {port.dtype}{want.shape}"
-                if not deterministic and not name.startswith("next_state."):
+                drawn = name == f"next_state.{NOISE}" or not name.startswith("next_state.")
+                if drawn and not deterministic:
                     continue
                 scale = scales.get(name, abs(want) if port.dtype.kind == "f" else 0)
                 resolution = np.finfo(port.dtype).eps if port.dtype.kind == "f" else 0
@@ -112,7 +114,8 @@ def _act(policy: BasePolicy, signature: Signature, inputs: Arrays, first: bool) 
     obs = observations.nest([inputs[leaf.name] for leaf in observations.leaves])
     trunk = policy.actor.trunk
     extras: dict[str, Any] = {"mask": inputs.get("mask")}
-    state = None if first else {key: inputs[f"state.{key}"] for key in trunk.state_layout}
+    zeros = trunk.initial_state(len(inputs[observations.leaves[0].name]))
+    state = None if first else {key: inputs.get(f"state.{key}", zeros[key]) for key in zeros}
     if not first:
         extras["prev_rew"] = inputs.get("prev_rew")
         if trunk.previous_action:

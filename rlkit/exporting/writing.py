@@ -43,7 +43,7 @@ def export_policy(
         if not values.isfinite().all():
             raise NonFiniteError(f"{weight} holds NaN or infinity. Export an earlier checkpoint.")
     policy = stand_in(policy)
-    signature = Signature(policy, mask)
+    signature = Signature(policy, mask, not deterministic)
     description = {
         "format": FORMAT_VERSION,
         "rlkit": rlkit.__version__,

@@ -59,7 +59,9 @@ class QEnsemble(nn.Module):
         (leaf,) = actions.leaves
         self.discrete = leaf.kind == "choice"
         if not self.discrete and bodies.network is None and not bodies.hidden:
-            raise ValueError("`hidden` is empty, so the critics would be linear in the action.")
+            raise ValueError(
+                "`hidden` or `critic_hidden` is empty, so critics would be linear in the action."
+            )
         if self.discrete and outputs != 1:
             raise ValueError(f"A Discrete action has one value for each option, not {outputs}.")
         self.inputs = in_features + (0 if self.discrete else leaf.size)

@@ -21,7 +21,9 @@ class Point(Distribution):
 
     def sample(self, noise: float = 0.0, limit: float | None = None) -> Tensor:
         """`limit` bounds each coordinate's move."""
-        move = normal_like(self.act) * noise
+        return self._moved(normal_like(self.act) * noise, limit)
+
+    def _moved(self, move: Tensor, limit: float | None) -> Tensor:
         move = move if limit is None else move.clamp(-limit, limit)
         return self._shaped((self.act + move).clamp(-1, 1))
 
@@ -29,6 +31,26 @@ class Point(Distribution):
         """The density before clipping."""
         log_std = (torch.zeros_like(self.act) + noise).clamp_min(_LEAST_NOISE).log()
         return Gaussian(self.act, log_std, self.shape).log_prob(act)
+
+
+class OrnsteinUhlenbeck(Point):
+    """A Point whose noise lingers: each step keeps `1 - theta` of the last and adds a Gaussian.
+
+    `position` is the process with steps of spread 1, so that a new `noise` takes effect at once.
+    It is the last step's until `sample` moves it.
+    """
+
+    def __init__(self, point: Point, position: Tensor, theta: float) -> None:
+        super().__init__(point.act, point.shape)
+        self.position, self.kept = position, position * (1 - theta)
+
+    def sample(self, noise: float = 0.0, limit: float | None = None) -> Tensor:
+        self.position = self.kept + normal_like(self.act)
+        return self._moved(self.position * noise, limit)
+
+    def log_prob(self, act: Tensor, noise: float = 0.0) -> Tensor:
+        """The density before clipping, given the last step's noise."""
+        return Point(self.act + self.kept * noise, self.shape).log_prob(act, noise)
 
 
 class DeterministicHead(nn.Module):

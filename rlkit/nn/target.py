@@ -16,22 +16,28 @@ def _structure(module: nn.Module) -> list[Any]:
 
 
 class Target(Follower):
-    """A frozen copy of the module of `owner` that `name` names. Call it as you would the module."""
+    """A frozen copy of the module of `owner` that `name` names. Call it as you would the module.
 
-    def __init__(self, owner: nn.Module, name: str) -> None:
+    The copy stays in evaluation mode; but with `dropout`, its `nn.Dropout` layers drop units.
+    """
+
+    def __init__(self, owner: nn.Module, name: str, dropout: bool = False) -> None:
         super().__init__(owner, name)
-        self.module = nn.Module()
+        self.module, self.dropout = nn.Module(), dropout
         self.refresh()
 
     def refresh(self) -> None:
         (source,) = self.sources()
         if _structure(source) != _structure(self.module):
-            self.module = copy.deepcopy(source).requires_grad_(False).eval()
+            self.module = copy.deepcopy(source).requires_grad_(False)
+            self.train(self.training)
 
     def train(self, mode: bool = True) -> Self:
-        """The copy stays in evaluation mode."""
         self.training = mode
         self.module.eval()
+        for layer in self.module.modules() if self.dropout else ():
+            if isinstance(layer, nn.Dropout):
+                layer.train()
         return self
 
     @torch.no_grad()

@@ -22,6 +22,9 @@ from rlkit.nn.memory import Memory
 from rlkit.spaces import ActionCodec, ObservationCodec
 from rlkit.spaces.columns import pick
 
+NOISE = "noise"
+"""The entry of the state that a policy adds for exploration noise that outlasts a step."""
+
 
 class Trunk(nn.Module):
     """For a plain vector observation it has no parameters, so actor and critic share nothing."""

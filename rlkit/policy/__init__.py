@@ -17,6 +17,7 @@ from rlkit.policy.recipe import rebuild as rebuild
 from rlkit.policy.registry import Supports, algorithms, register
 from rlkit.policy.sac import SAC
 from rlkit.policy.td3 import DDPG, TD3
+from rlkit.policy.tqc import TQC
 
 __all__ = [
     "A2C",
@@ -32,6 +33,7 @@ __all__ = [
     "QRDQN",
     "SAC",
     "TD3",
+    "TQC",
     "BasePolicy",
     "CrossQ",
     "Supports",

@@ -57,7 +57,7 @@ def make_actor(
         previous_action=policy.previous_action,
         previous_reward=policy.previous_reward,
     )
-    bodies = Bodies(policy.hidden, policy.activation, policy.network, gain)
+    bodies = Bodies(policy.hidden, policy.activation, policy.network, gain, policy.architecture)
     body, size = bodies.make(trunk.size)
     actor = Actor(trunk, body, head(size, actions, **options), actions)
     if "noisy_std" in policy.hyperparameters and policy.noisy:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlkit.nn.encoders import CNNS
-from rlkit.nn.mlp import ACTIVATIONS
+from rlkit.nn.mlp import ACTIVATIONS, ARCHITECTURES
 from rlkit.policy.hyperparameters import hyperparameter as declare
 
 NETWORK: dict[str, Any] = {
@@ -15,6 +15,14 @@ NETWORK: dict[str, Any] = {
         "relu",
         "Of those layers",
         choices=tuple(ACTIVATIONS),
+        fixed=True,
+        needs="hidden",
+        unless="network",
+    ),
+    "architecture": declare(
+        "mlp",
+        "Plain layers, or one of SimBa's residual blocks for each hidden size",
+        choices=tuple(ARCHITECTURES),
         fixed=True,
         needs="hidden",
         unless="network",

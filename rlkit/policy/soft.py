@@ -41,6 +41,11 @@ CRITICS: dict[str, Any] = {
 def make_critics(policy: BasePolicy, bodies: Bodies, outputs: int = 1) -> QEnsemble:
     """The ensemble that the hyperparameters `CRITICS` call for."""
     bodies = bodies.varied(policy.critic_hidden, policy.critic_dropout, policy.critic_layer_norm)
+    if (bodies.dropout or bodies.layer_norm) and not bodies.hidden:
+        raise ValueError(
+            "critic_dropout and critic_layer_norm have no effect without hidden layers. Set "
+            "critic_hidden, or turn them off."
+        )
     size = policy.actor.trunk.size
     return QEnsemble(size, policy.action_codec, bodies, policy.num_critics, outputs)
 

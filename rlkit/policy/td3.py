@@ -1,7 +1,7 @@
 """TD3 (Fujimoto et al. 2018, arXiv:1802.09477), and DDPG (Lillicrap et al. 2016, arXiv:1509.02971).
 
 TD3 is DDPG with three additions, each a hyperparameter here, so `DDPG` only turns them off. Its
-noise is Gaussian, not Ornstein-Uhlenbeck. Unlike the papers, actor and critics step at once, so a
+noise is Gaussian unless `ou_noise` is set. Unlike the papers, actor and critics step at once, so a
 fault in either loss changes neither. Encoders and memory are shared, and trained by the critics
 alone (Yarats et al. 2021).
 """
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from rlkit.data import Batch
 from rlkit.nn import Adam, QEnsemble, Target
-from rlkit.nn.deterministic import DeterministicHead
+from rlkit.nn.deterministic import DeterministicHead, OrnsteinUhlenbeck
+from rlkit.nn.trunk import NOISE
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -33,6 +34,8 @@ class TD3(BasePolicy):
     buffer_size = 1_000_000
     tau = hyperparameter(0.005, "How far the targets move in each step of the actor", high=1)
     action_noise = hyperparameter(0.1, "Spread of exploration, for actions scaled to [-1, 1]")
+    ou_noise = hyperparameter(False, "Ornstein-Uhlenbeck noise: it lingers", fixed=True)
+    ou_theta = hyperparameter(0.15, "Share of it that fades per step", high=1, needs="ou_noise")
     num_critics = hyperparameter(2, "Targets take the lowest of their values", low=1, fixed=True)
     actor_every = hyperparameter(2, "Gradient steps of the critics for each of the actor", low=1)
     target_noise = hyperparameter(0.2, "Spread of the noise that smooths the target's action")
@@ -40,10 +43,24 @@ class TD3(BasePolicy):
 
     def build(self) -> None:
         self.actor, bodies = self.make_actor(DeterministicHead)
+        if self.ou_noise:
+            self.actor.trunk.state_layout[NOISE] = (self.action_codec.leaves[0].size,), "float32"
         self.critics = QEnsemble(self.actor.trunk.size, self.action_codec, bodies, self.num_critics)
         self.target_actor, self.target_critics = Target(self, "actor"), Target(self, "critics")
         self.actor_optimizer = Adam(self, "actor.body", "actor.head")
         self.critic_optimizer = Adam(self, "actor.trunk", "critics")
+
+    @torch.no_grad()
+    def choose(self, view: Any, explore: bool, details: bool = False) -> dict[str, Any]:
+        if NOISE not in view.get("state", ()):
+            return super().choose(view, explore, details)
+        features, state = self.actor.trunk.advance(view)
+        point = self.actor.distribution(features, view)
+        process = OrnsteinUhlenbeck(point, view["state"][NOISE], self.ou_theta)
+        act = self.explore(process) if explore else process.mode()
+        extra = self._details(self.critic_input(features, view), process, act) if details else {}
+        state[NOISE] = process.position
+        return {"act": act, "env_act": self.actor.to_env(act), **extra, "state": state}
 
     def explore(self, distribution: Any) -> Tensor:
         return distribution.sample(self.action_noise)
