@@ -9,6 +9,7 @@ import pytest
 import rlkit
 from benchmarks import learning
 from benchmarks.learning import Row
+from rlkit.policy import algorithms
 
 ROOT = Path(__file__).parents[1]
 ROW = Row("pg", "CartPole-v1", 512, 450, 2, {"rollout_steps": 16, "capture": False})
@@ -56,4 +57,5 @@ def test_the_docs_hold_the_table_of_the_committed_results():
 def test_every_built_in_algorithm_has_a_row():
     presets = {path.stem for path in (ROOT / "rlkit" / "experiment" / "presets").glob("*.toml")}
     presets.remove("mappo")  # It needs many agents, and so is in benchmarks/multiagent.py.
+    presets -= {n for n, cls in algorithms().items() if cls.needs_dataset}  # benchmarks/offline.py
     assert presets == {row.algorithm for row in learning.ROWS}

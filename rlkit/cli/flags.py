@@ -13,6 +13,7 @@ ENV_HELP = "a Gymnasium id, envpool:Pong-v5, module:Env-v0 or module:function"
 _TITLES = {
     "run": "the run",
     "limit": "stopping",
+    "dataset": "learning from a dataset",
     "env": "envs",
     "workers": "rollout workers",
     "collector": "collecting",

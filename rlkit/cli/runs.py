@@ -22,9 +22,9 @@ from rlkit.trainer.record import summarise_evaluation
 def train(arguments: list[str]) -> int:
     modules = import_modules(arguments)
     parser = Parser("train", "Train from a preset. `rlkit train ppo --help` adds hyperparameters.")
-    parser.usage = "rlkit train ALGORITHM ENV [options]"
+    parser.usage = "rlkit train ALGORITHM [ENV] [options]"
     parser.add_argument("algorithm", help="see `rlkit list`")
-    parser.add_argument("env", help=flags.ENV_HELP)
+    parser.add_argument("env", nargs="?", default=None, help=flags.ENV_HELP)
     flags.add_options(parser, options.OPTIONS)
     flags.add_wandb(parser)
     slots = []
@@ -41,7 +41,7 @@ def train(arguments: list[str]) -> int:
 def resume(arguments: list[str]) -> int:
     modules = import_modules(arguments)
     parser = _parser_of_saved("resume", "Go on with a run, by default to the limit that it had.")
-    flags.add_options(parser, (n for n in options.OPTIONS if n not in (*loading.FIXED, "num_envs")))
+    flags.add_options(parser, (n for n in options.OPTIONS if n not in loading.FIXED))
     flags.add_wandb(parser)
     if (path := flags.first_word(arguments)) is None:
         parser.read(arguments)
@@ -71,22 +71,22 @@ def evaluate(arguments: list[str]) -> int:
 
 
 def _run_and_evaluate(trainer: Trainer, limits: Mapping[str, Any]) -> int:
-    steps_before = trainer.env_steps
+    steps_before = trainer.steps
     with trainer:
         try:
             trainer.run(**limits)
         except (KeyboardInterrupt, SystemExit):
             saved = trainer.run_dir if trainer.stop_reason == "signal" else None
             advice = "" if saved is None else f" Go on with: {resume_command(saved)}"
-            print(f"Interrupted at {trainer.env_steps:,} env steps.{advice}", file=sys.stderr)
+            print(f"Interrupted at {trainer.totals.in_words()}.{advice}", file=sys.stderr)
             raise
-    if steps_before and trainer.env_steps == steps_before:
+    if steps_before and trainer.steps == steps_before:
         flag = str(trainer.stop_reason).replace("_", "-")
         print(f"The run had already reached its limit. To go on, raise --{flag}.")
     seed = (trainer.recipe or {}).get("seed")
     where = "" if trainer.run_dir is None else f", in {trainer.run_dir}"
     print(
-        f"Trained for {trainer.env_steps:,} env steps in {trainer.totals.seconds:.1f} s "
+        f"Trained for {trainer.totals.in_words()} in {trainer.totals.seconds:.1f} s "
         f"(seed {seed}{where})."
     )
     if trainer.evaluation is not None:

@@ -7,7 +7,7 @@ from typing import Any
 from rlkit.data import VectorReplayBuffer
 from rlkit.env import make_envs
 from rlkit.env.facade import as_vector_env
-from rlkit.experiment import distributing, env_ids, options, recipe
+from rlkit.experiment import datasets, distributing, env_ids, options, recipe
 from rlkit.trainer import Evaluation, Trainer, checks
 from rlkit.trainer.evaluation import (
     collector_class,
@@ -44,6 +44,8 @@ def assemble(
 ) -> Trainer:
     """`given` are the user's own keywords among the `settings`."""
     evaluation = make_evaluation(settings)
+    if options.is_offline(settings):
+        return _assemble_offline(make_policy, settings, given, schedules, resume, evaluation)
     with ExitStack() as on_failure:
         env, seed = settings["env"], seed_for("envs", settings)
         envs: Any
@@ -77,16 +79,20 @@ def assemble(
             for_trainer.pop("iteration_steps", None)  # the source has taken it
         else:
             collector.buffer = _make_buffer(policy, collector, settings)
+        source = collector
+        if (data := settings.get("dataset")) is not None:
+            source = datasets.make_source(policy, data, collector, settings, given, resume)
+            for_trainer.pop("iteration_steps", None)
         trainer = Trainer(
             policy,
-            collector,
+            source,
             schedules=schedules,
             evaluation=evaluation,
             resume=resume,
             recipe=recipe.write({**settings, "num_envs": len(envs)}),
             **for_trainer,
         )
-        if resume is not None and isinstance(trainer.source, Rollouts):
+        if resume and isinstance(getattr(trainer.source, "online", trainer.source), Rollouts):
             # The saved buffer was sized for the saved options, and is empty between iterations.
             roomier = _make_buffer(policy, collector, settings)
             if roomier.maxsize > collector.buffer.maxsize:
@@ -95,11 +101,39 @@ def assemble(
     return trainer
 
 
+def _assemble_offline(
+    make_policy: Callable[[Any], Any],
+    settings: Mapping[str, Any],
+    given: Mapping[str, Any],
+    schedules: Mapping[str, Any],
+    resume: Found | None,
+    evaluation: Evaluation | None,
+) -> Trainer:
+    # A saved policy knows its spaces.
+    envs, data = (
+        (None, settings["dataset"]) if resume else datasets.spaces_and_data(settings, given)
+    )
+    policy = make_policy(envs)
+    for_trainer = options.pick(settings, "trainer")
+    for_trainer.pop("iteration_steps", None)  # the source takes it
+    return Trainer(
+        policy,
+        datasets.make_source(policy, data, None, settings, given, resume),
+        schedules=schedules,
+        evaluation=evaluation,
+        resume=resume,
+        recipe=recipe.write(settings),
+        **for_trainer,
+    )
+
+
 def make_evaluation(settings: Mapping[str, Any]) -> Evaluation | None:
     chosen = _set(options.pick(settings, "evaluation"))
     keywords = {name.removeprefix("eval_"): value for name, value in chosen.items()}
+    if "env" not in keywords and is_live(settings["env"]) and options.is_offline(settings):
+        keywords["env"] = settings["env"]
     if "env" not in keywords:
-        if is_live(env := settings["env"]):
+        if (env := settings["env"]) is None or is_live(env):
             return None
         inherited = dict(_keywords(settings, "env_kwargs"))
         if isinstance(env, str) and env.startswith(env_ids.ENVPOOL):

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from rlkit.data import CollectStats
 from rlkit.errors import CheckpointError
-from rlkit.experiment import agents, assembly, options, recipe
+from rlkit.experiment import agents, assembly, datasets, options, recipe
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy, algorithms, rebuild
 from rlkit.policy.hyperparameters import suggestion
@@ -32,15 +32,21 @@ def load(saved: Saved, **objects: Any) -> Trainer:
     found = find(saved)
     meta = read_meta(found, "trainer")
     given = assembly.with_full_ids({n: v for n, v in objects.items() if n in options.OPTIONS})
+    given = datasets.with_absolute_paths(given)
     for name in given:
         if name in FIXED:
             raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
         if options.OPTIONS[name].group == "limit":
             raise ValueError(f"{name} has no effect on loading. Give it to trainer.run.")
     defaults = recipe.read(_run_recipe(meta), given, options.OPTIONS)
-    for name in ("num_envs", "num_workers", "worker_gradients"):
+    was_offline = "data" in meta and meta.get("num_envs") is None
+    for name in () if was_offline else ("num_envs", "num_workers", "worker_gradients"):
         if name in given and (given[name] or None) != (meta["run"].get(name) or None):
             raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
+    if (given.get("dataset", defaults.get("dataset")) is None) == ("data" in meta):
+        raise ValueError("A saved run cannot gain or lose a dataset. Start a new run.")
+    if "data" in meta and not was_offline and given.get("offline_steps", 0) is None:
+        raise ValueError("This run has collected, so it cannot become an offline one.")
     settings = options.settle({**defaults, "run_dir": found.run_dir}, given)
 
     for_policy = (*_policy_slots(meta), "algorithm", "device", "capture")
@@ -52,6 +58,7 @@ def load(saved: Saved, **objects: Any) -> Trainer:
     functions = [name for name, text in meta["schedules"].items() if text is None]
     if empty := [name for name in functions if name not in changes]:
         raise recipe.empty_slots(empty, "; ".join(f"{name} had a schedule" for name in empty))
+    datasets.check(type(policy), settings, changes)
     if not isinstance(policy, MultiAgentPolicy):
         _check_changes(policy, changes, meta["schedules"])
 
@@ -112,7 +119,7 @@ def evaluate(
     defaults: dict[str, Any] = {"seed": 0, "env": None}
     if run is not None:
         defaults |= recipe.read(run, given, _still_needed(run, given, usable))
-    elif "env" not in given and "eval_env" not in given:
+    if all(given.get(name, defaults.get(name)) is None for name in ("env", "eval_env")):
         raise ValueError("This checkpoint names no env to evaluate on. Pass env= (or --env).")
     if is_live(given.get("env")):
         given["eval_env"] = given.pop("env")

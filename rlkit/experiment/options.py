@@ -56,10 +56,13 @@ OPTIONS = {
     "preset": Option("run", str, "a preset file, or the env id, family or 'default' to use"),
     "device": Option("run", str, "the torch device of the policy"),
     "capture": Option("run", boolean, "false runs every step in eager PyTorch"),
-    "steps": Option("limit", whole, "stop at this total of env steps"),
+    "steps": Option("limit", whole, "stop at this total of env steps, and offline gradient steps"),
     "iterations": Option("limit", whole, "stop at this total of iterations"),
     "seconds": Option("limit", float, "stop at this total of training time"),
     "target_return": Option("limit", float, "stop at this mean return"),
+    "dataset": Option("dataset", str, "a file, folder or glob of episodes to learn from"),
+    "offline_steps": Option("dataset", whole, "gradient steps on it alone before collecting"),
+    "dataset_share": Option("dataset", float, "its part of each batch while collecting"),
     "num_envs": Option("env", whole, "envs to train on"),
     "env_kwargs": Option("env", _keywords, "keywords for the env, as a JSON object"),
     "vectorize": Option("env", str, "dummy, subprocess or shmem"),
@@ -116,12 +119,21 @@ OPTIONS = {
 }
 
 
+OFFLINE = "in a run that does not collect. To go on online, give an env and offline_steps"
+_FOR_EVALUATION_TOO = ("env_kwargs", "horizon", "preprocess_fn", "clip_rewards")
+
+
 def names(group: str) -> list[str]:
     return [name for name, option in OPTIONS.items() if option.group == group]
 
 
 def pick(settings: Mapping[str, Any], group: str) -> dict[str, Any]:
     return {name: settings[name] for name in names(group) if name in settings}
+
+
+def is_offline(settings: Mapping[str, Any]) -> bool:
+    """Whether the run learns from a dataset and never collects."""
+    return settings.get("dataset") is not None and settings.get("offline_steps") is None
 
 
 def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,13 +171,27 @@ def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
         drop(["video_every"], "without a run_dir to write to")
     if settings.get("video_every") is None:
         drop(["video_format"], "without video_every")
+    if settings.get("dataset") is None:
+        drop(["offline_steps", "dataset_share"], "without a dataset")
+    elif is_offline(settings):
+        groups = ("env", "workers", "collector", "hindsight")
+        collecting = [n for group in groups for n in names(group) if n not in _FOR_EVALUATION_TOO]
+        drop([*collecting, "checkpoint_buffer", "dataset_share"], OFFLINE)
+        if settings["env"] is None:
+            drop(["env_kwargs"], "with no env")
+        if settings["env"] is settings.get("eval_env") is None:
+            drop([*names("evaluation"), "horizon", "preprocess_fn"], "with no env to evaluate on")
+    elif settings["env"] is None:
+        raise ValueError("offline_steps has no effect with no env to go on in. Give one.")
     if not checks.optional_count("num_workers", settings.get("num_workers"), 0):
         drop([name for name in names("workers") if name != "num_workers"], "without num_workers")
     env, eval_env = settings["env"], settings.get("eval_env")
     if is_live(env):
         making = [name for name in names("env") if name != "num_envs"]
         drop(making, "on an env that is already made: give an id or a function instead")
-        if eval_env is None:
+        if is_offline(settings):
+            eval_env = env if eval_env is None else eval_env
+        elif eval_env is None:
             drop(names("evaluation"), "with no env to evaluate on: give eval_env too")
         elif eval_env is env:
             raise ValueError("eval_env is the training env. Evaluation needs an env of its own.")

@@ -103,6 +103,8 @@ def _is_storable(name: str, value: Any) -> bool:
         return True
     if name == "worker_variables":  # they can make a process load any code
         return False
+    if name == "dataset":  # only ever read, as data, and refused unless its hash is the saved one
+        return all(isinstance(each, str) for each in (value if type(value) is list else [value]))
     if name in _ENV_IDS or name == "preset":
         return isinstance(value, str)
     return OPTIONS[name].parse is not None and _is_inert(value, _MOST_NESTING)

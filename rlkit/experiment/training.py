@@ -10,7 +10,7 @@ import torch
 
 from rlkit.capture.settings import drawing_from
 from rlkit.env.agents import has_agents
-from rlkit.experiment import agents, assembly, options
+from rlkit.experiment import agents, assembly, datasets, options
 from rlkit.experiment.keywords import check_names
 from rlkit.experiment.preset import preset, variants
 from rlkit.policy import BasePolicy, algorithms
@@ -21,17 +21,16 @@ from rlkit.trainer.folder import check_unused
 from rlkit.trainer.limits import Limits
 from rlkit.trainer.schedules import Schedule, as_schedule, first_value
 
-_FROM_THE_ENV = ("observation_space", "action_space")
-
 
 def train(
-    algorithm: str | type[BasePolicy], env: Any, steps: int | None = None, **keywords: Any
+    algorithm: str | type[BasePolicy], env: Any = None, steps: int | None = None, **keywords: Any
 ) -> Trainer:
     """Train an algorithm on an env from its preset, and return the trainer.
 
     Args:
         algorithm: A name such as "ppo", or a policy class.
         env: A Gymnasium id, "envpool:Pong-v5", a function that makes an env, or any vector env.
+            A run with a `dataset` needs none; see docs/offline.md.
         steps: Env steps in all; by default the preset's. 0 builds the run without starting it.
         **keywords: Hyperparameters, as values or schedules, and settings of the run such as
             `seed`, `num_envs`, `run_dir` and `eval_every`. docs/training.md lists them.
@@ -52,12 +51,13 @@ def prepare(
 ) -> tuple[Trainer, Limits]:
     cls = find_algorithm(algorithm)
     check_names(cls, keywords, keyword_names(cls))
-    given = assembly.with_full_ids({**keywords, "env": env})
+    given = datasets.with_absolute_paths(assembly.with_full_ids({**keywords, "env": env}))
     if steps is not None:
         given["steps"] = steps
     if isinstance(given.get("preset"), os.PathLike):
         given["preset"] = os.fspath(given["preset"])
     defaults = preset(cls, given["env"], given, algorithm)
+    defaults |= datasets.default_mode(cls, given)
     if given.get("eval_env") is not None:
         defaults.pop("eval_env_kwargs", None)
     for name in ("env_kwargs", "eval_env_kwargs"):
@@ -68,9 +68,9 @@ def prepare(
 
     merged = options.settle(defaults, given)
     settings = {name: value for name, value in merged.items() if name in options.OPTIONS}
-    values = {
-        name: value for name, value in merged.items() if name not in (*settings, *agents.KEYWORDS)
-    }
+    datasets.check(cls, settings, keywords)
+    others = (*settings, *agents.KEYWORDS, *datasets.SPACES)
+    values = {name: value for name, value in merged.items() if name not in others}
     seed = settings.get("seed")
     settings["seed"] = secrets.randbelow(2**31) if seed is None else checks.count("seed", seed, 0)
     limits = _limits(cls, settings)
@@ -100,7 +100,7 @@ def prepare(
                 schedules.pop(name, None)
         # A user's constructor makes its networks from PyTorch's global generator.
         with drawing_from(torch.Generator().manual_seed(assembly.seed_for("policy", settings))):
-            return cls(**dict(zip(_FROM_THE_ENV, spaces, strict=True)), **values)
+            return cls(**dict(zip(datasets.SPACES, spaces, strict=True)), **values)
 
     return assembly.assemble(make_policy, settings, given, schedules), limits
 
@@ -124,14 +124,20 @@ def find_algorithm(algorithm: Any) -> type[BasePolicy]:
 
 
 def keyword_names(cls: type[BasePolicy]) -> list[str]:
-    return [*options.OPTIONS, *cls.hyperparameters, *_own_arguments(cls), *agents.KEYWORDS]
+    return [
+        *options.OPTIONS,
+        *cls.hyperparameters,
+        *_own_arguments(cls),
+        *agents.KEYWORDS,
+        *datasets.SPACES,
+    ]
 
 
 def object_names(cls: type[BasePolicy]) -> list[str]:
     """The keywords that take the user's code, which no flag or file can hold."""
     of_run = [name for name, option in options.OPTIONS.items() if option.parse is None]
     declared = [name for name, each in cls.hyperparameters.items() if each.kind is object]
-    return [*of_run, *declared, *agents.KEYWORDS]
+    return [*of_run, *declared, *agents.KEYWORDS, *datasets.SPACES]
 
 
 def is_schedule(cls: type[BasePolicy], name: str, value: Any) -> bool:
@@ -166,7 +172,7 @@ def _own_arguments(cls: type) -> list[str]:
         if issubclass(base, BasePolicy) and "__init__" in vars(base)
         for name, parameter in list(inspect.signature(base.__init__).parameters.items())[1:]
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        and name not in _FROM_THE_ENV
+        and name not in datasets.SPACES
     ]
 
 

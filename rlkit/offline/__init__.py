@@ -6,6 +6,7 @@
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.reading import read_dataset
 from rlkit.offline.recording import record
+from rlkit.offline.source import DatasetSource
 from rlkit.offline.writing import write_dataset
 
-__all__ = ["Dataset", "read_dataset", "record", "write_dataset"]
+__all__ = ["Dataset", "DatasetSource", "read_dataset", "record", "write_dataset"]

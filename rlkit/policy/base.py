@@ -60,6 +60,8 @@ class BasePolicy(nn.Module):
     on_policy: ClassVar[bool] = False
     evolves: ClassVar[bool] = False
     """Whether it searches in weight space, with the `Population` that `build` makes."""
+    needs_dataset: ClassVar[bool] = False
+    """Whether it is offline by default or, if `on_policy`, learns from demonstrations."""
     has_actor: ClassVar[bool] = False
     stores_log_prob: bool = False
     """Whether exploring fills the column `policy.log_prob`, for learning from stale rollouts."""

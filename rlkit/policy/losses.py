@@ -51,3 +51,8 @@ def quantile_huber_loss(
     fractions = fractions.unsqueeze(-1)
     weight = torch.where(error < 0, 1 - fractions, fractions)
     return (weight * huber(error, kappa)).mean((-2, -1)) / kappa
+
+
+def advantage_weighted_loss(log_prob: Tensor, advantage: Tensor, max_weight: float) -> Tensor:
+    """Cloning with the weight exp(advantage), which is bounded; one value per sample."""
+    return -advantage.exp().clamp(max=max_weight) * log_prob

@@ -36,14 +36,23 @@ def make_replay_buffer(policy: BasePolicy, num_envs: int, seed: Any) -> VectorRe
     return PrioritizedVectorReplayBuffer(size, num_envs, **options)
 
 
-def sample_transitions(policy: BasePolicy, buffer: Any) -> tuple[Batch, np.ndarray]:
+def draws_per_batch(policy: BasePolicy) -> int:
+    """Rows or, with memory, sequences."""
+    size = policy.batch_size
+    return size // min(policy.sequence_length, size) if policy.memory else size
+
+
+def sample_transitions(
+    policy: BasePolicy, buffer: Any, draws: int | None = None, uniform: bool = False
+) -> tuple[Batch, np.ndarray]:
     """A view with `act`, and its slots. The target is `rew + discount * value(next)`.
 
     `rew` sums up to `n_step` rewards, and `next` is the view after them. `weight`, where there is
-    one, must multiply each row's loss.
+    one, must multiply each row's loss. A policy with no `n_step` gets no targets. `uniform` says
+    that the buffer is meant to have no priorities.
     """
     weighted = isinstance(buffer, PrioritizedReplayBuffer)
-    if policy.prioritized:
+    if not uniform and vars(policy).get("prioritized"):
         if not weighted:
             raise TypeError(
                 f"The policy has prioritized=True, but a {type(buffer).__name__} has no "
@@ -51,8 +60,8 @@ def sample_transitions(policy: BasePolicy, buffer: Any) -> tuple[Batch, np.ndarr
             )
         buffer.set_beta(policy.priority_beta)
     if policy.memory:
-        return _sample_sequences(policy, buffer, weighted)
-    slots = buffer.sample_indices(policy.batch_size)
+        return _sample_sequences(policy, buffer, draws or draws_per_batch(policy), weighted)
+    slots = buffer.sample_indices(draws or policy.batch_size)
     data = _hindsight(policy, buffer, slots) if buffer.relabels else _rows(policy, buffer, slots)[0]
     if weighted:
         data["weight"] = buffer.importance_weights(slots)
@@ -85,9 +94,11 @@ def _priority(policy: BasePolicy, batch: Batch) -> dict[str, torch.Tensor]:
 
 
 def _rows(policy: BasePolicy, buffer: Any, slots: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
-    rew, discount, last = nstep_window(buffer, slots, policy.gamma, policy.n_step)
     data = views.present(policy, buffer, slots)
     data["act"] = buffer.gather(slots, "act")
+    if "n_step" not in vars(policy):
+        return data, slots
+    rew, discount, last = nstep_window(buffer, slots, policy.gamma, policy.n_step)
     data["rew"] = rew if rew.ndim == 1 else views.scalar_rewards(rew)
     data["discount"] = discount
     data["next"] = views.following(policy, buffer, last)
@@ -110,14 +121,15 @@ def _hindsight(policy: BasePolicy, buffer: Any, slots: np.ndarray) -> dict[str, 
     }
 
 
-def _sample_sequences(policy: BasePolicy, buffer: Any, weighted: bool) -> tuple[Batch, np.ndarray]:
+def _sample_sequences(
+    policy: BasePolicy, buffer: Any, count: int, weighted: bool
+) -> tuple[Batch, np.ndarray]:
     """Sequences around sampled slots, after a burn-in from the stored state (Kapturowski 2019)."""
     if buffer.relabels:
         raise ValueError("Hindsight replay gives each row its own goal, so it cannot train memory.")
     length, burn_in = min(policy.sequence_length, policy.batch_size), policy.burn_in
-    centres = buffer.sample_indices(policy.batch_size // length)
-    count, lead = len(centres), length // 2
-    before, after = burn_in + lead, length - lead + policy.n_step - 2
+    centres, lead, n_step = buffer.sample_indices(count), length // 2, vars(policy).get("n_step", 1)
+    before, after = burn_in + lead, length - lead + n_step - 2
     reach = max(before, after, length - 1)
     around, exists = buffer.windows(centres, reach, reach)
     used = slice(reach - before, reach + after + 1)
@@ -138,10 +150,12 @@ def _sample_sequences(policy: BasePolicy, buffer: Any, weighted: bool) -> tuple[
     columns = np.arange(count)
     if burn_in:
         data.update(history=sequence(slice(burn_in)), position=(burn_in - 1) * count + columns)
-    # Where in the window each row's n steps end: n - 1 further on, or at the episode's last step.
-    final = len(valid) - 1 - valid[::-1].argmax(axis=0)
-    ends = np.minimum(np.arange(burn_in, burn_in + length)[:, None] + policy.n_step - 1, final)
-    data["next"].update(history=sequence(slice(None)), position=(ends * count + columns).ravel())
+    if "next" in data:
+        # Where in the window each row's n steps end: n - 1 further on, or at the episode's end.
+        final = len(valid) - 1 - valid[::-1].argmax(axis=0)
+        ends = np.minimum(np.arange(burn_in, burn_in + length)[:, None] + n_step - 1, final)
+        position = (ends * count + columns).ravel()
+        data["next"].update(history=sequence(slice(None)), position=position)
     # Fewer sequences hold a row near its episode's edge. Were that not made up for, steps that
     # end an episode would count for less than steps that go on, and values would be biased.
     known = exists[reach - length + 1 : reach + length].cumsum(axis=0)

@@ -92,8 +92,9 @@ def _joined(parts: list[Columns]) -> Columns:
     return np.concatenate(parts)
 
 
-def _assess(policy: BasePolicy, view: dict[str, Any], rows: int) -> dict[str, Any]:
-    step, parts = policy.captured(policy.assess, training=False), []
+def in_chunks(policy: BasePolicy, method: Any, view: dict[str, Any], rows: int) -> dict[str, Any]:
+    """The outputs of a captured method that changes nothing, for any number of rows."""
+    step, parts = policy.captured(method, training=False), []
     for start in range(0, rows, _LARGE):
         count = min(_LARGE, rows - start)
         chunk = take(view, slice(start, start + count))
@@ -103,7 +104,7 @@ def _assess(policy: BasePolicy, view: dict[str, Any], rows: int) -> dict[str, An
 
 def assess_rollout(policy: BasePolicy, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Under the present weights: each row's value, its next value, and its log-probability."""
-    now = _assess(policy, _plain(batch, (*_VIEW, "act")), len(batch.rew))
+    now = in_chunks(policy, policy.assess, _plain(batch, (*_VIEW, "act")), len(batch.rew))
     value_next = np.roll(now["value"], -1)
     if "rows" in batch.next:
         rows = batch.next.rows
@@ -111,7 +112,7 @@ def assess_rollout(policy: BasePolicy, batch: Batch) -> tuple[np.ndarray, np.nda
         view = {**_plain(batch.next, _VIEW), **take(_plain(batch, ["act"]), rows)}
         if "state" in now:
             view["state"] = take(now["state"], rows)
-        value_next[rows] = _assess(policy, view, len(rows))["value"]
+        value_next[rows] = in_chunks(policy, policy.assess, view, len(rows))["value"]
     return now["value"], value_next, now["log_prob"]
 
 

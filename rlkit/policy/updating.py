@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from rlkit.capture.settings import drawing_from
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
+from rlkit.policy.mixing import Mixture, sample_mixed
 from rlkit.policy.replay import sample_transitions
 from rlkit.policy.rollouts import read_rollout
 from rlkit.policy.views import check_learnable, check_masks
@@ -29,8 +31,10 @@ def mean_metrics(records: Sequence[dict[str, float]]) -> dict[str, float]:
 
 
 def update(policy: BasePolicy, buffer: Any) -> dict[str, float]:
-    check_learnable(policy, buffer)
     rounds = range(1 if policy.on_policy else getattr(policy, "updates", 1))
+    if type(buffer) is Mixture:
+        return _update_with_dataset(policy, buffer, rounds)
+    check_learnable(policy, buffer)
     if not policy.has_actor:
         with drawing_from(policy.learning_noise), torch.enable_grad():
             return mean_metrics([_learn_from_whole_rows(policy, buffer) for _ in rounds])
@@ -49,15 +53,50 @@ def update(policy: BasePolicy, buffer: Any) -> dict[str, float]:
     )
 
 
+def _update_with_dataset(policy: BasePolicy, mixture: Mixture, rounds: range) -> dict[str, float]:
+    if policy.on_policy:
+        raise TypeError(
+            f"{type(policy).__name__} is on-policy, so its batches cannot hold a dataset. To use "
+            "one, override `update`, as GAIL does."
+        )
+
+    def learn() -> dict[str, Any]:
+        notes: dict[str, float] = {}
+        batch, slots = sample_mixed(policy, mixture, partial(_process, policy, notes))
+        return _step(policy, mixture.own, batch, slots) | notes
+
+    if not policy.has_actor:
+        with drawing_from(policy.learning_noise), torch.enable_grad():
+            return mean_metrics([_as_numbers(learn()) for _ in rounds])
+    if mixture.dataset.has("mask") or (mixture.own is not None and mixture.own.has("mask")):
+        vars(policy.actor)["trained_with_masks"] = True
+    if mixture.own is not None:
+        _merge_statistics(policy)
+    return mean_metrics([learn() for _ in rounds])
+
+
 def _merge_statistics(policy: BasePolicy) -> None:
     for _, normalizer in policy.normalizers:
         normalizer.merge()
 
 
 def _learn(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> dict[str, Any]:
+    notes: dict[str, float] = {}
+    metrics = _step(policy, buffer, _process(policy, notes, buffer, batch, slots), slots)
+    return metrics | notes if notes else metrics
+
+
+def _process(
+    policy: BasePolicy, notes: dict[str, float], buffer: Any, batch: Any, slots: np.ndarray
+) -> Any:
+    """Make a sample of one buffer ready to learn from. Metrics of that go into `notes`."""
+    return policy.process_fn(batch, buffer, slots)
+
+
+def _step(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> dict[str, Any]:
     attributes = vars(policy)
     before = attributes["gradient_steps"]
-    metrics = policy.learn(policy.process_fn(batch, buffer, slots))
+    metrics = policy.learn(batch)
     if attributes["gradient_steps"] == before:  # a `learn` that takes several counts them itself
         attributes["gradient_steps"] += 1
     if type(metrics) is not dict:
@@ -74,6 +113,9 @@ def _learn(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> di
 def _learn_from_whole_rows(policy: BasePolicy, buffer: Any) -> dict[str, float]:
     """For a policy with no Actor: every column, as `buffer.sample` gives them."""
     batch, slots = buffer.sample(0 if policy.on_policy else getattr(policy, "batch_size", 0))
-    metrics = _learn(policy, buffer, batch, slots)
+    return _as_numbers(_learn(policy, buffer, batch, slots))
+
+
+def _as_numbers(metrics: dict[str, Any]) -> dict[str, float]:
     arrays = {n: v.detach().cpu() if torch.is_tensor(v) else v for n, v in metrics.items()}
     return {name: float(np.mean(np.asarray(value))) for name, value in arrays.items()}

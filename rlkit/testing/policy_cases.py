@@ -7,8 +7,11 @@ import numpy as np
 from gymnasium import Env, Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from rlkit.experiment.datasets import ONLINE_ONLY
 from rlkit.experiment.preset import preset
 from rlkit.experiment.training import train
+from rlkit.offline import Dataset, record
+from rlkit.policy import BC
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.spaces import ActionCodec
 from rlkit.trainer import Trainer
@@ -79,6 +82,7 @@ class Subject:
     def __init__(self, cls: Any, settings: Mapping[str, Any], called: Any = None) -> None:
         self.cls, self.settings = cls, settings
         self.algorithm = called or cls
+        self.datasets: dict[Any, Dataset] = {}
         self.defaults = preset(cls, None, {}, self.algorithm)
         codecs = {name: ActionCodec(space) for name, space in ACTIONS.items()}
         self.actions = [name for name in ACTIONS if not cls.supports.refusal(codecs[name])]
@@ -102,8 +106,26 @@ class Subject:
         }
         if self.defaults.get("worker_gradients"):  # each is that of a whole rollout
             values.pop("batch_size", None)
+        if self.cls.needs_dataset:
+            values = self._with_dataset(values, env, wishes.get("offline_steps"))
         for name in without_effect(self.cls, {**values, **self.settings}):
             values.pop(name, None)
         return train(
             self.algorithm, env, 0, eval_every=None, progress=False, **{**values, **self.settings}
         )
+
+    def _with_dataset(
+        self, values: dict[str, Any], env: Callable[[], Env], offline_steps: int | None
+    ) -> dict[str, Any]:
+        """The run stays offline, unless it is on-policy or can do as `offline_steps` asks."""
+        if env not in self.datasets:
+            with env() as one:
+                untrained = BC(one.action_space, one.observation_space, seed=0, capture=False)
+            self.datasets[env] = record(untrained, env, steps=64, num_envs=8, deterministic=False)
+        values = {**values, "dataset": self.datasets[env]}
+        if self.cls.on_policy:
+            return values
+        if offline_steps and "n_step" in self.cls.hyperparameters:
+            return {**values, "offline_steps": offline_steps}
+        unused = ("num_envs", "num_workers", *ONLINE_ONLY)
+        return {n: v for n, v in values.items() if n not in unused} | {"iteration_steps": 4}

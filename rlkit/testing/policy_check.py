@@ -17,7 +17,9 @@ from rlkit.errors import CaptureWarning, InexactResumeWarning, UnsupportedSpaceE
 from rlkit.experiment.loading import load, slots
 from rlkit.experiment.training import find_algorithm
 from rlkit.exporting import export_policy, refusal
+from rlkit.offline import DatasetSource
 from rlkit.policy import BasePolicy
+from rlkit.policy.mixing import Mixture
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.testing.close import Tolerance, find_mismatch
 from rlkit.testing.envs import ConstantRewardEnv
@@ -36,6 +38,7 @@ _FEATURES = {
     "frame_stack": 2,
     "previous_action": True,
     "previous_reward": True,
+    "offline_steps": 3,
 }
 
 
@@ -233,12 +236,12 @@ def _learns_values(subject: Subject, ending: Any, action: str) -> None:
         in_a_row = 0
         # Several times in a row, so that a value on its way to a wrong one does not pass.
         while in_a_row < 3:
-            trainer.run(steps=trainer.env_steps + 64)
+            trainer.run(steps=trainer.steps + 64)
             found = trainer.policy.act(obs, details=True)[2].value
             in_a_row = in_a_row + 1 if np.abs(found - expected).max() < VALUE_TOLERANCE else 0
             _require(
-                in_a_row or trainer.env_steps < VALUE_STEPS,
-                f"after {trainer.env_steps} steps of {ending} episodes with a reward of 1 and "
+                in_a_row or trainer.steps < VALUE_STEPS,
+                f"after {trainer.steps} steps of {ending} episodes with a reward of 1 and "
                 f"gamma={gamma}, its values are {found.round(2)} and not {expected}. Bootstrap "
                 "after a truncation, and not after a termination. If it needs other "
                 "hyperparameters to learn plain returns, give them as `supports.value_settings`.",
@@ -250,12 +253,17 @@ def _captures(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
         policy, collector = trainer.policy, trainer.collector
         for step, report in policy.capture_report().items():
             _require(report.startswith("native"), f"its step {step} runs {report}.")
-        collector.collect(n_step=16)
+        data = None
+        if collector is not None:
+            collector.collect(n_step=16)
+            data = collector.buffer
+        if isinstance(source := trainer.source, DatasetSource):
+            data = Mixture(data, source.buffer, source.share)
         eager, start = copy.deepcopy(policy), _weights(policy)
         eager.capture = False
         _play(eager, env, deterministic=True)
-        expected = eager.update(copy.deepcopy(collector.buffer))
-        _require_close(policy.update(collector.buffer), expected, "captured metrics", 1e-2, 1e-3)
+        expected = eager.update(copy.deepcopy(data))
+        _require_close(policy.update(data), expected, "captured metrics", 1e-2, 1e-3)
         # As a whole, since Adam turns the rounding noise of a zero gradient into a full step.
         error, change = (np.linalg.norm(w - _weights(eager)) for w in (_weights(policy), start))
         _require(
@@ -275,7 +283,8 @@ def _exports(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
 def _resumes(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
     with _trained(subject, env, wishes) as unbroken:
         saved = unbroken.save()
-        code = {**subject.settings, "env": env, "algorithm": subject.cls}
+        code = {"dataset": subject.datasets.get(env), **subject.settings}
+        code |= {"env": env, "algorithm": subject.cls}
         with load(saved, **{name: code[name] for name in slots(saved)}) as resumed:
             for _ in range(3):
                 unbroken.step()

@@ -17,7 +17,7 @@ from rlkit import checkpoint
 from rlkit.errors import CheckpointError
 from rlkit.trainer import checks, tensorboard
 from rlkit.trainer.loggers import plain, scalars, to_json
-from rlkit.trainer.record import EvaluationResult, Result
+from rlkit.trainer.record import EvaluationResult, Result, position
 
 CONFIG, PROGRESS, CHECKPOINTS, BEST = "config.json", "progress.jsonl", "checkpoints", "best.ckpt"
 _STEP_FILE = re.compile(r"step-(\d+)\.ckpt")
@@ -193,13 +193,15 @@ class RunFolder:
             file.write(to_json(result) + "\n")
         if self._events is not None:
             numbers = scalars({**result, "evaluation": None, "since_restore": None})
-            tensorboard.append_scalars(self._events, result["env_steps"], numbers)
+            tensorboard.append_scalars(self._events, position(result), numbers)
 
     def log_evaluation(self, evaluation: EvaluationResult) -> None:
         """Drawn once, at the step whose weights it measured."""
         if self._events is not None:
-            numbers = scalars({**evaluation, "env_steps": None}, "evaluation/")
-            tensorboard.append_scalars(self._events, evaluation["env_steps"], numbers)
+            numbers = scalars(
+                {**evaluation, "env_steps": None, "offline_steps": None}, "evaluation/"
+            )
+            tensorboard.append_scalars(self._events, position(evaluation), numbers)
 
     def step_path(self, env_steps: int) -> Path:
         return self.path / CHECKPOINTS / f"step-{env_steps:010d}.ckpt"
@@ -212,11 +214,11 @@ class RunFolder:
             for _, path in numbered_checkpoints(self.path)[: -self.keep]:
                 path.unlink()
 
-    def record_best(self, env_steps: int, mean_return: float) -> None:
+    def record_best(self, counts: dict[str, int], mean_return: float) -> None:
         self.best_return = mean_return
         note = self.best_path.with_suffix(".json")
         draft = note.with_suffix(".tmp")
-        draft.write_text(to_json({"env_steps": env_steps, "return_mean": mean_return}) + "\n")
+        draft.write_text(to_json({**counts, "return_mean": mean_return}) + "\n")
         draft.replace(note)
 
     def _rewind(self, iteration: int, env_steps: int) -> None:

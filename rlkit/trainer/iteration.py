@@ -11,6 +11,7 @@ import numpy as np
 from rlkit.data import CollectStats
 from rlkit.errors import NonFiniteError
 from rlkit.policy import population
+from rlkit.policy.mixing import Mixture
 from rlkit.trainer.record import Result, Totals, mean, scalar_returns
 from rlkit.trainer.schedules import Scheduler
 
@@ -36,10 +37,12 @@ class Iteration:
         self.sampling_seconds = 0.0
         self.learning_seconds = 0.0
         self.data_age = 0.0
+        self.mixture: Mixture | None = None
+        """If set, the policy gets this in place of the buffer that a source updates from."""
         self._totals = totals
         self._scheduler = scheduler
         self._on_update = on_update
-        self._steps_before = totals.env_steps
+        self._steps_before = totals.position
         self._new_episodes = 0
         self._mean_losses: dict[str, float] = {}
 
@@ -47,6 +50,10 @@ class Iteration:
     def steps(self) -> int:
         """Of the whole run so far, by env or by agent as it counts them."""
         return self._totals.steps
+
+    @property
+    def offline_steps(self) -> int:
+        return self._totals.offline_steps
 
     def collect(self, collector: Any, n_step: int, random: Any = False) -> int:
         """Bring the schedules up to date and collect. Returns the number of steps taken."""
@@ -76,13 +83,23 @@ class Iteration:
 
     def update(self, buffer: Any, learn: Callable[[Any], Any] | None = None) -> None:
         """`learn` takes the place of `policy.update`, for data that is not a buffer."""
-        started = perf_counter()
+        started, buffer = perf_counter(), self.mixture or buffer
         losses = self.policy.update(buffer) if learn is None else learn(buffer)
         self.learning_seconds += perf_counter() - started
         if losses:
             self.losses.append(losses)
         for hook in self._on_update:
             hook(losses)
+
+    def learn_offline(self, data: Any, steps: int) -> None:
+        """Update until that many more gradient steps are taken. They count as steps of the run."""
+        policy, totals = self.policy, self._totals
+        goal = totals.offline_steps + steps
+        while totals.offline_steps < goal:
+            self._scheduler.apply(totals.steps)
+            before = policy.gradient_steps
+            self.update(data)
+            totals.offline_steps += max(1, policy.gradient_steps - before)
 
     def finish(self) -> None:
         """Add the iteration to the run's totals."""
@@ -114,10 +131,10 @@ class Iteration:
         for stats in self.samples:
             for name, values in stats.metrics.items():
                 metrics.setdefault(name, []).extend(values.tolist())
-        steps = totals.env_steps - self._steps_before
+        steps = totals.position - self._steps_before
         return {
             "iteration": totals.iterations,
-            "env_steps": totals.env_steps,
+            **totals.counts(),
             "agent_steps": totals.agent_steps,
             "gradient_steps": int(self.policy.gradient_steps),
             "episodes": totals.episodes,

@@ -88,7 +88,8 @@ class Trainer:
         if evaluation is not None:
             if not isinstance(evaluation, Evaluation):
                 raise TypeError(f"evaluation must be an Evaluation(env, ...), not {evaluation!r}.")
-            evaluation.join(self.collector)
+            if self.collector is not None:
+                evaluation.join(self.collector)
             if evaluation.video_every is not None and run_dir is None:
                 raise ValueError("video_every needs a run_dir to write to.")
             if evaluation.is_periodic or evaluation.video_every is not None:
@@ -112,7 +113,8 @@ class Trainer:
 
         found = None if resume is None else find(resume)
         # Before restoring: a collector with no hooks drops what they kept about open episodes.
-        callback_hooks.attach(self._hooks, self.collector)
+        if self.collector is not None:
+            callback_hooks.attach(self._hooks, self.collector)
         if found is not None:
             self.restore(found)
         self.config = config.describe(
@@ -121,6 +123,7 @@ class Trainer:
             schedules=self.scheduler.describe(),
             schedule_steps=self.scheduler.span,
             evaluation=None if evaluation is None else evaluation.settings(),
+            **self._data(),
         )
         if self._folder is not None and not (found and self._folder.is_at(found.run_dir)):
             self._folder.create(self.config)
@@ -132,6 +135,11 @@ class Trainer:
     @property
     def env_steps(self) -> int:
         return self.totals.env_steps
+
+    @property
+    def steps(self) -> int:
+        """What `run(steps=)` counts: env or agent steps, and gradient steps on a dataset alone."""
+        return self.totals.steps
 
     @property
     def iteration(self) -> int:
@@ -162,6 +170,9 @@ class Trainer:
             self.limits = limits
         elif not self.limits.given():
             raise ValueError("Say when to stop: give steps, iterations, seconds or target_return.")
+        judged = self.collector is not None or (self.evaluation and self.evaluation.is_periodic)
+        if self.limits.target_return is not None and not judged:
+            raise ValueError("target_return needs eval_every: an offline run plays no episodes.")
         if self.scheduler.span is None and self.limits.steps:
             self.scheduler.set_span(self.limits.steps)
         self.stop_reason = self._reached()
@@ -222,7 +233,7 @@ class Trainer:
         """
         if self.evaluation is None:
             raise ValueError(
-                "This run has no env to evaluate on, and its training envs are in mid-episode. "
+                "This run has no env to evaluate on; any that it trains on are in mid-episode. "
                 "Pass eval_env= to rlkit.train, or evaluation=Evaluation(env) to Trainer."
             )
         if video is not None:
@@ -252,6 +263,7 @@ class Trainer:
             "has_buffer": has_buffer,
             "env_steps": self.env_steps,
             "num_envs": getattr(self.collector, "env_num", None),
+            **self._data(),
         }
         file = None if path is None else checks.path("The checkpoint's path", path)
         return checkpoint.save(self._parts(has_buffer), file, meta=meta)
@@ -262,7 +274,9 @@ class Trainer:
         found = find(saved)
         meta = read_meta(found, "trainer")
         num_envs = getattr(self.collector, "env_num", None)
-        if meta.get("num_envs", num_envs) != num_envs:
+        # A run that was saved offline may go on with any envs.
+        was_offline = "data" in meta and meta.get("num_envs") is None
+        if not was_offline and meta.get("num_envs", num_envs) != num_envs:
             raise CheckpointError(
                 f"The run was saved with {meta['num_envs']} envs, but this trainer has {num_envs}. "
                 "Nothing was loaded. Build it with as many, or use rlkit.load_policy."
@@ -270,7 +284,7 @@ class Trainer:
         self.scheduler.check_functions(n for n, text in meta["schedules"].items() if text is None)
         self._rounds.close()
         limits = self.limits.given()
-        found.checkpoint.restore(self._parts(meta["has_buffer"]))
+        found.checkpoint.restore(self._parts(meta["has_buffer"] and not was_offline))
         if self._is_running:  # a hook rolled the run back, and it goes on as it was asked to
             self.limits = Limits(**limits)
             self.policy.train()
@@ -283,6 +297,8 @@ class Trainer:
         if not meta["has_buffer"]:
             self.source.forget_buffer()
             reasons.append("the checkpoint has no replay buffer, so the run warms up again")
+        if meta.get("data") != self.source.data:
+            reasons.append("the dataset is not the one that the run was saved with")
         if not self.policy.supports.exact_resume:
             reasons.append(f"{type(self.policy).__name__} declares that it cannot resume exactly")
         for reason in reasons:
@@ -306,7 +322,7 @@ class Trainer:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Trainer of {type(self.policy).__name__} at {self.env_steps:,} env steps>"
+        return f"<Trainer of {type(self.policy).__name__} at {self.totals.in_words()}>"
 
     def _step(self, in_run: bool) -> Result:
         started, totals, steps_before = perf_counter(), self.totals, self.totals.steps
@@ -356,7 +372,11 @@ class Trainer:
             raise ValueError("This trainer is closed, and so are its envs.")
         self._check_between_iterations("stepped")
         folder, was_training = self._folder, self.policy.training
-        with nullcontext() if folder is None else folder.writing(self.iteration, self.env_steps):
+        with (
+            nullcontext()
+            if folder is None
+            else folder.writing(self.iteration, self.totals.position)
+        ):
             if not self._is_logging:
                 for logger in self.loggers:
                     logger.start(self.config, self.run_dir)
@@ -377,8 +397,12 @@ class Trainer:
             )
 
     def _parts(self, with_buffer: bool) -> dict[str, Any]:
+        with_buffer &= self.collector is not None
         buffer = {"buffer": self.collector.buffer} if with_buffer else {}
         return {"policy": self.policy, **buffer, "trainer": self}
+
+    def _data(self) -> dict[str, Any]:
+        return {} if self.source.data is None else {"data": self.source.data}
 
     def _reached(self) -> str | None:
         evaluates = self.evaluation is not None and self.evaluation.is_periodic
@@ -392,8 +416,8 @@ class Trainer:
 
     def _checkpoint(self) -> None:
         if self._folder is not None:
-            self._folder.follow(self.iteration, self.env_steps)
-            path = self._folder.step_path(self.env_steps)
+            self._folder.follow(self.iteration, self.totals.position)
+            path = self._folder.step_path(self.totals.position)
             self.save(path)
             self._saved_at = self.iteration
             self._folder.prune()

@@ -4,7 +4,7 @@ import sys
 from time import perf_counter
 from typing import Any
 
-from rlkit.trainer.record import Result, Totals
+from rlkit.trainer.record import Result, Totals, position
 
 _SECONDS_BETWEEN_LINES = 10.0
 _STYLE: dict[str, Any] = {"unit": " steps", "unit_scale": True}
@@ -40,7 +40,7 @@ class Progress:
             self._bar.update(self._done(result) - self._bar.n)
 
     def _done(self, result: Result) -> int:
-        return result["agent_steps"] if self._by_agent else result["env_steps"]
+        return result["agent_steps"] if self._by_agent else position(result)
 
     def close(self) -> None:
         if self._bar is None:

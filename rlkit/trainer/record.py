@@ -1,5 +1,6 @@
 """The totals of a run, and the record that each iteration returns."""
 
+from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -12,6 +13,7 @@ RECENT_EPISODES = 100
 class EvaluationResult(TypedDict):
     env_steps: int
     """The training step whose weights were evaluated."""
+    offline_steps: NotRequired[int]
     episodes: int
     return_mean: float | None
     return_std: float | None
@@ -35,6 +37,7 @@ class Result(TypedDict):
     iteration: int
     env_steps: int
     agent_steps: int
+    offline_steps: NotRequired[int]
     gradient_steps: int
     episodes: int
     new_episodes: int
@@ -59,6 +62,8 @@ class Totals:
     """What a run has done since its start."""
 
     counts_agents = False
+    offline_steps = 0
+    """Gradient steps on a dataset alone, which count as steps of the run."""
 
     def __init__(self, count_steps_by: str = "env") -> None:
         if count_steps_by not in ("env", "agent"):
@@ -78,7 +83,23 @@ class Totals:
     @property
     def steps(self) -> int:
         """The count that limits, schedules and intervals go by."""
-        return self.agent_steps if self.counts_agents else self.env_steps
+        return self.agent_steps if self.counts_agents else self.position
+
+    @property
+    def position(self) -> int:
+        """What numbers checkpoints, and is the x axis of logs."""
+        return self.offline_steps + self.env_steps
+
+    def counts(self) -> Any:
+        """The keys by which a record gives its `position`."""
+        offline = {"offline_steps": self.offline_steps} if self.offline_steps else {}
+        return {"env_steps": self.env_steps, **offline}
+
+    def in_words(self) -> str:
+        offline, online = f"{self.offline_steps:,} offline steps", f"{self.env_steps:,} env steps"
+        if not self.offline_steps:
+            return online
+        return f"{offline} and {online}" if self.env_steps else offline
 
     def mark(self) -> dict[str, float]:
         return {"iterations": self.iterations, "env_steps": self.env_steps, "seconds": self.seconds}
@@ -91,6 +112,11 @@ class Totals:
         self.recent_lengths = (self.recent_lengths + lengths)[-keep:]
 
 
+def position(record: Mapping[str, Any]) -> int:
+    """How far the run was, at a result or at an evaluation."""
+    return record.get("offline_steps", 0) + record["env_steps"]
+
+
 def scalar_returns(stats: CollectStats) -> np.ndarray:
     """One number per episode: the mean of the parts, where rewards are vectors."""
     returns = stats.returns
@@ -101,10 +127,14 @@ def mean(values: list[Any]) -> float | None:
     return sum(values) / len(values) if values else None
 
 
-def summarise_evaluation(stats: CollectStats, env_steps: int) -> EvaluationResult:
+def summarise_evaluation(
+    stats: CollectStats, env_steps: int, offline_steps: int = 0
+) -> EvaluationResult:
     returns = scalar_returns(stats).tolist()
+    offline: Any = {"offline_steps": offline_steps} if offline_steps else {}
     return {
         "env_steps": env_steps,
+        **offline,
         "episodes": len(returns),
         "return_mean": mean(returns),
         "return_std": float(np.std(returns)) if returns else None,

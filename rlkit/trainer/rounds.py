@@ -22,7 +22,7 @@ class EvaluationRounds:
         self._hooks = hooks
         self._process: EvaluationProcess | None = None
         self._revision: int | None = None
-        self._pending: int | None = None
+        self._pending: dict[str, int] | None = None
         """The step whose weights the other process is evaluating."""
         self.is_reporting = False
         """Whether hooks are hearing of an evaluation, before its iteration has a record."""
@@ -48,19 +48,19 @@ class EvaluationRounds:
                 trainer.save(self._folder.candidate_path, buffer=False)
             self._process = self._process or EvaluationProcess(evaluation, trainer.policy)
             self._process.start(trainer.policy)
-            self._pending = trainer.env_steps
+            self._pending = trainer.totals.counts()
         elif due:
-            self._note(evaluation.run(trainer.policy), trainer.env_steps, None)
+            self._note(evaluation.run(trainer.policy), trainer.totals.counts(), None)
 
     def wait(self) -> None:
         if self._process is not None and self._pending is not None:
-            env_steps, self._pending = self._pending, None
+            counts, self._pending = self._pending, None
             try:
                 stats = self._process.result()
             except BaseException:
                 self.close()
                 raise
-            self._note(stats, env_steps, self._folder.candidate_path if self._folder else None)
+            self._note(stats, counts, self._folder.candidate_path if self._folder else None)
 
     def close(self) -> None:
         """End the other process. The next parallel evaluation starts a new one."""
@@ -70,9 +70,9 @@ class EvaluationRounds:
             if self._folder is not None:
                 self._folder.candidate_path.unlink(missing_ok=True)
 
-    def _note(self, stats: CollectStats, env_steps: int, weights: Path | None) -> None:
+    def _note(self, stats: CollectStats, counts: dict[str, int], weights: Path | None) -> None:
         """`weights` is the checkpoint of what was evaluated, if that is not the present state."""
-        summary = self._trainer.totals.evaluation = summarise_evaluation(stats, env_steps)
+        summary = self._trainer.totals.evaluation = summarise_evaluation(stats, **counts)
         folder, score, is_best = self._folder, summary["return_mean"], False
         if folder is not None:
             folder.log_evaluation(summary)
@@ -81,7 +81,7 @@ class EvaluationRounds:
                     self._trainer.save(folder.best_path, buffer=False)
                 else:
                     weights.replace(folder.best_path)
-                folder.record_best(env_steps, score)
+                folder.record_best(counts, score)
                 is_best = True
         self.is_reporting = True
         try:

@@ -16,6 +16,9 @@ class Source:
     replays: ClassVar[bool] = False
     """Whether the collector's buffer is a replay buffer, which a checkpoint may leave out."""
     collector: Any
+    """None for a source that does not collect."""
+    data: dict[str, Any] | None = None
+    """Plain values that identify a dataset which it reads, and which checkpoints leave out."""
 
     def iterate(self, iteration: Iteration) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define iterate(iteration).")

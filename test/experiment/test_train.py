@@ -11,6 +11,7 @@ import torch
 import rlkit
 from rlkit.env import make_envs
 from rlkit.experiment.preset import named_tables, preset
+from rlkit.offline import record
 from rlkit.policy import PPO, algorithms
 from test.trainer.toys import Adder, Ticks
 
@@ -58,7 +59,11 @@ def test_every_preset_table_holds_only_known_keywords(name):
     ],
 )
 def test_classic_control_presets_build(name, table):
-    assert build(name, table).config["num_envs"] >= 1
+    if algorithms()[name].needs_dataset:
+        data = record(build("ppo", table, capture=False).policy, table, steps=2)
+        assert build(name, table, dataset=data).config["data"]["transitions"] == 2
+    else:
+        assert build(name, table).config["num_envs"] >= 1
 
 
 def test_keywords_override_the_preset_and_a_number_ends_its_schedule():

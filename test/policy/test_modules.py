@@ -14,6 +14,7 @@ from rlkit.capture import step as capture_step
 from rlkit.data import Collector
 from rlkit.env import make_envs
 from rlkit.policy import DQN, PPO, SAC, algorithms
+from rlkit.policy.mixing import Mixture
 from rlkit.testing import assert_close
 from test.policy.support import CORE, VECTOR, filled, make, train, weights
 
@@ -50,6 +51,8 @@ def agree(captured, eager, buffer, updates):
 def test_captured_and_eager_agree_over_100_updates(name):
     captured, eager = (make(algorithms()[name], capture=capture) for capture in (True, False))
     buffer = filled(make(algorithms()[name]))
+    if captured.on_policy and captured.needs_dataset:
+        buffer = Mixture(buffer, filled(make(algorithms()[name], seed=1)), 0.5)
     agree(captured, eager, buffer, 100)
 
 

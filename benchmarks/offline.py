@@ -1,0 +1,181 @@
+"""Records datasets from rlkit's own PPO, trains on them from the presets, and reports the scores.
+
+    python benchmarks/offline.py run               # every row; or name some: iql '*/pendulum-*'
+    python benchmarks/offline.py table             # the Markdown table of docs/offline.md
+    python benchmarks/offline.py docs              # put it there
+
+A score is the mean return of 20 evaluation episodes after the last step. Datasets are kept under
+runs/offline/, and each row has one JSON file under benchmarks/results/offline/. Stop `run` at any
+time: finished datasets and seeds are kept. A row whose preset or dataset has changed is run anew.
+"""
+
+import argparse
+import fnmatch
+import json
+import re
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import rlkit
+from learning import EPISODES, HERE, read, write
+from rlkit.data import ReplayBuffer
+from rlkit.offline import Dataset, read_dataset, record, write_dataset
+
+SEEDS = 3
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """PPO is trained from its preset, and plays `episodes` after each number of steps."""
+
+    env: str
+    stages: tuple[int, ...]
+    episodes: int
+    deterministic: bool = False
+
+
+DATASETS = {
+    "cartpole-expert": Recipe("CartPole-v1", (100_000,), 10, deterministic=True),
+    "pendulum-expert": Recipe("Pendulum-v1", (200_000,), 20, deterministic=True),
+    "pendulum-mixed": Recipe("Pendulum-v1", (0, 20_000, 40_000, 60_000, 120_000), 40),
+    "cheetah-mixed": Recipe("envpool:HalfCheetah-v5", (0, 50_000, 100_000, 200_000, 300_000), 20),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    algorithm: str
+    dataset: str
+    steps: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.algorithm}/{self.dataset}"
+
+    @property
+    def stem(self) -> str:
+        return self.name.replace("/", "_")
+
+
+OFFLINE = ("bc", "td3bc", "cql", "iql", "awac")
+ROWS = [
+    Row("bc", "cartpole-expert", 5_000),
+    Row("cql", "cartpole-expert", 5_000),
+    Row("gail", "cartpole-expert", 50_000),
+    Row("gail", "pendulum-expert", 200_000),
+    *(Row(algorithm, "pendulum-mixed", 15_000) for algorithm in OFFLINE),
+    *(Row(algorithm, "cheetah-mixed", 30_000) for algorithm in OFFLINE),
+]
+
+
+def dataset(name: str, work: Path) -> Dataset:
+    recipe, path = DATASETS[name], work / f"{name}.rlkit"
+    if not path.exists():
+        settings = {"schedule_steps": recipe.stages[-1], "eval_every": None, "progress": False}
+        parts = []
+        with rlkit.train("ppo", recipe.env, steps=0, seed=0, **settings) as trainer:
+            for number, steps in enumerate(recipe.stages):
+                if steps:
+                    trainer.run(steps=steps)
+                how = {"episodes": recipe.episodes, "deterministic": recipe.deterministic}
+                parts.append(record(trainer.policy, recipe.env, seed=1000 + number, **how))
+                print(f"{name}, after {steps} steps: {parts[-1].returns.mean():.0f}", flush=True)
+        joined = ReplayBuffer(sum(len(part.buffer) for part in parts))
+        for part in parts:
+            joined.update(part.buffer)
+        work.mkdir(parents=True, exist_ok=True)
+        write_dataset(Dataset(joined, parts[0].observation_space, parts[0].action_space), path)
+    return read_dataset(path)
+
+
+def start(row: Row, data: Dataset, seed: int, **keywords: Any) -> rlkit.Trainer:
+    """Offline algorithms get no env, only the name of their preset. GAIL gets no rewards."""
+    env = DATASETS[row.dataset].env
+    if row.algorithm == "gail":
+        keywords.update(env=env, eval_every=None, clip_rewards=(0, 0))
+    elif env.startswith("envpool:"):
+        keywords.update(preset="mujoco", hidden=(64, 64))
+    else:
+        keywords.update(preset=env)
+    keywords.update(steps=0, schedule_steps=row.steps, seed=seed, progress=False)
+    return rlkit.train(row.algorithm, dataset=data, **keywords)
+
+
+def score(row: Row, trainer: rlkit.Trainer, seed: int) -> float:
+    evaluation = rlkit.Evaluation(DATASETS[row.dataset].env, episodes=EPISODES, seed=seed)
+    return round(float(evaluation.run(trainer.policy).returns.mean()), 1)
+
+
+def run(row: Row, results: Path, work: Path) -> None:
+    data, result = dataset(row.dataset, work), read(row, results)
+    with start(row, data, 0) as trainer:
+        settings = {
+            "steps": row.steps,
+            "dataset": {**trainer.config["data"], "return": round(np.mean(data.returns), 1)},
+            **trainer.policy.settings(),
+            **trainer.scheduler.describe(),
+        }
+    settings = json.loads(json.dumps(settings))
+    # A hyperparameter that is newer than the result does not outdate it.
+    if not result["settings"] or any(settings.get(n) != v for n, v in result["settings"].items()):
+        result = {"settings": settings, "runs": {}}
+    for seed in range(SEEDS):
+        if str(seed) not in result["runs"]:
+            with start(row, data, seed) as trainer:
+                trainer.run(steps=row.steps)
+                done = result["runs"][str(seed)] = {"score": score(row, trainer, seed)}
+            write(row, results, result)
+            print(f"{row.name}, seed {seed}: {done['score']}", flush=True)
+
+
+def table(rows: Sequence[Row], results: Path) -> str:
+    head = ["Dataset", "Transitions", "Mean return", "Algorithm", "Steps", "Median score"]
+    lines, before = [f"| {' | '.join(head)} | Each seed |", "|---" * 7 + "|"], None
+    for row in rows:
+        result = read(row, results)
+        if scores := [each["score"] for each in result["runs"].values()]:
+            data = result["settings"]["dataset"]
+            cells = [row.dataset, f"{data['transitions']:,}", f"{data['return']:.0f}"]
+            cells, before = [""] * 3 if before == row.dataset else cells, row.dataset
+            cells += [f"`{row.algorithm}`", f"{result['settings']['steps'] // 1000}k"]
+            cells += [f"**{statistics.median(scores):.0f}**", ", ".join(f"{s:.0f}" for s in scores)]
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("command", choices=["run", "table", "docs"])
+    parser.add_argument("rows", nargs="*", help="algorithms, or patterns of ALGORITHM/DATASET")
+    parser.add_argument("--results", type=Path, default=HERE / "results" / "offline")
+    parser.add_argument("--work", type=Path, default=HERE.parent / "runs" / "offline")
+    options = parser.parse_args(arguments)
+    rows = [] if options.rows else ROWS
+    for pattern in options.rows:
+        found = [r for r in ROWS if pattern == r.algorithm or fnmatch.fnmatch(r.name, pattern)]
+        if not found:
+            parser.error(f"no row matches {pattern!r}; there are {', '.join(r.name for r in ROWS)}")
+        rows += [row for row in found if row not in rows]
+    for row in rows if options.command == "run" else ():
+        run(row, options.results, options.work)
+    new = table(rows, options.results) + "\n"
+    if options.command == "docs":
+        page = HERE.parent / "docs" / "offline.md"
+        text = re.sub(r"^\| Dataset .*\n(\|.*\n)*", new, page.read_text("utf-8"), flags=re.M)
+        page.write_text(text, "utf-8")
+    print(new, end="")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The same command goes on from here.")

@@ -1,0 +1,116 @@
+"""The keywords of `rlkit.train` that bring a dataset into a run."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
+
+from rlkit.env import make_envs
+from rlkit.env.facade import as_vector_env
+from rlkit.errors import CheckpointError
+from rlkit.experiment import options
+from rlkit.offline import Dataset, read_dataset
+from rlkit.offline.source import DatasetSource, check_use
+from rlkit.policy import BasePolicy
+from rlkit.trainer import checks
+from rlkit.trainer.evaluation import is_live
+from rlkit.trainer.folder import Found
+
+SPACES = ("observation_space", "action_space")
+
+# Hyperparameters that only act on what a run collects itself.
+ONLINE_ONLY = (
+    *("buffer_size", "learning_starts", "train_every", "single_frames", "curiosity"),
+    *("prioritized", "priority_alpha", "priority_beta", "epsilon", "action_noise"),
+)
+
+
+def with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
+    """So that a run can be resumed from any working directory."""
+
+    def absolute(source: Any) -> Any:
+        is_path = isinstance(source, str | os.PathLike)
+        return str(checks.path("dataset", source).absolute()) if is_path else source
+
+    if (source := given.get("dataset")) is None:
+        return dict(given)
+    is_list = isinstance(source, list | tuple)
+    return {**given, "dataset": list(map(absolute, source)) if is_list else absolute(source)}
+
+
+def default_mode(cls: type[BasePolicy], given: Mapping[str, Any]) -> dict[str, Any]:
+    """An offline algorithm stays offline unless it is told when to stop; any other collects."""
+    if given.get("dataset") is None:
+        if cls.needs_dataset:
+            raise ValueError(
+                f"{cls.__name__} learns from a dataset. Pass dataset= (or --dataset): a file, a "
+                "folder or a glob. `rlkit record` makes one."
+            )
+        if given["env"] is None:
+            raise ValueError("Name an env to train on, or give a dataset to train with none.")
+        return {}
+    stays_offline = given["env"] is None or (cls.needs_dataset and not cls.on_policy)
+    return {"offline_steps": None if stays_offline else 0}
+
+
+def check(cls: type[BasePolicy], settings: Mapping[str, Any], keywords: Mapping[str, Any]) -> None:
+    """Refuse what cannot take effect, before any data is read."""
+    for name in SPACES:
+        if name in keywords and not (settings["env"] is settings.get("eval_env") is None):
+            raise ValueError(f"{name} has no effect beside an env, whose spaces are used.")
+    if settings.get("dataset") is None:
+        return
+    is_offline = options.is_offline(settings)
+    steps = checks.optional_count("offline_steps", settings.get("offline_steps"), 0)
+    check_use(cls, not is_offline, steps or 0, settings.get("dataset_share"))
+    for name in ONLINE_ONLY if is_offline else ():
+        if keywords.get(name):
+            raise ValueError(f"{name} has no effect {options.OFFLINE}.")
+
+
+def spaces_and_data(settings: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, Any]:
+    """For a new run that does not collect: a stand-in for its envs, and its dataset.
+
+    The spaces are those of the env that evaluates, or else given, or else the dataset's.
+    """
+    data, env, keywords = settings["dataset"], settings["env"], settings.get("env_kwargs")
+    if env is None:
+        env, keywords = settings.get("eval_env"), settings.get("eval_env_kwargs")
+    if env is not None:
+        with ExitStack() as stack:
+            if is_live(env):
+                envs = as_vector_env(env)
+            else:
+                envs = stack.enter_context(make_envs(env, 1, 0, env_kwargs=keywords))
+            pair = envs.single_observation_space, envs.single_action_space
+    else:
+        spaces = {name: given.get(name) for name in SPACES}
+        data = data if isinstance(data, Dataset) else read_dataset(data, **spaces)
+        pair = tuple(getattr(data, name) if s is None else s for name, s in spaces.items())
+    return SimpleNamespace(single_observation_space=pair[0], single_action_space=pair[1]), data
+
+
+def make_source(
+    policy: BasePolicy,
+    data: Any,
+    collector: Any,
+    settings: Mapping[str, Any],
+    given: Mapping[str, Any],
+    resume: Found | None,
+) -> DatasetSource:
+    source = DatasetSource(
+        policy,
+        data,
+        collector,
+        offline_steps=settings.get("offline_steps") or 0,
+        share=settings.get("dataset_share"),
+        iteration_steps=settings.get("iteration_steps"),
+        clip_rewards=settings.get("clip_rewards"),
+    )
+    if resume and resume.checkpoint.meta.get("data") != source.data and "dataset" not in given:
+        raise CheckpointError(
+            f"The dataset {settings['dataset']} has changed since the run was saved. Put it back, "
+            "or pass dataset= (or --dataset) to go on with other data."
+        )
+    return source

@@ -1,0 +1,117 @@
+"""A dataset as a policy learns from it: the columns that a collector would have written for it."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from rlkit.data import ReplayBuffer
+from rlkit.data.buffers.whole import buffer_around, columns_of
+from rlkit.data.collecting.options import CollectOptions
+from rlkit.offline.dataset import Dataset
+from rlkit.policy import BasePolicy
+from rlkit.policy.players import as_columns, readable
+from rlkit.spaces import ActionCodec, Columns, take, tree_map
+from rlkit.spaces.action import MASK_KEYS
+
+# They belong to the policy that acted, and would pass for those of the one that learns.
+_OF_THE_RECORDER = ("state", "policy", "prev_act", "prev_rew")
+_LEARNT_FROM = ("obs", "act", "rew", "terminated", "truncated", "obs_next", "mask", "mask_next")
+_ROWS_AT_ONCE = 65_536
+
+
+def buffer_for(policy: BasePolicy, dataset: Dataset, clip_rewards: Any = None) -> ReplayBuffer:
+    """A buffer to sample from. It shares the dataset's observations, and changes nothing in it."""
+    columns = {k: v for k, v in columns_of(dataset.buffer).items() if k not in _OF_THE_RECORDER}
+    columns["act"] = as_columns(policy.map_action_inverse(tree_map(np.copy, columns["act"])))
+    if clip_rewards is not None:
+        columns["rew"] = CollectOptions(clip_rewards, None, False, False, ()).clip(columns["rew"])
+    slots = np.arange(len(dataset))
+    before = dataset.buffer.prev(slots)
+    if policy.reads_previous:
+        for key in ("act", "rew"):
+            columns[f"prev_{key}"] = _shifted(columns[key], before, 0)
+    if policy.has_actor and policy.action_codec.mask_size:
+        _add_masks(policy.action_codec, columns, before, dataset.buffer.next(slots))
+    buffer = buffer_around(columns)
+    buffer.stack_num = getattr(policy, "frame_stack", 1)
+    return buffer
+
+
+def _shifted(columns: Columns, neighbours: np.ndarray, fill: Any) -> Columns:
+    """Each row's neighbour in its episode, or `fill` if it has none."""
+
+    def shift(column: np.ndarray) -> np.ndarray:
+        moved = column[neighbours]
+        moved[neighbours == np.arange(len(neighbours))] = fill
+        return moved
+
+    return tree_map(shift, columns)
+
+
+def _add_masks(
+    codec: ActionCodec, columns: dict[str, Columns], before: np.ndarray, after: np.ndarray
+) -> None:
+    """Complete `mask` and `mask_next`. Where the data does not say, nothing is forbidden."""
+    for key in ("mask", "mask_next"):
+        if key in columns:
+            columns[key] = codec.read_mask(columns[key], f"The dataset's column {key!r}")
+    mask = columns.get("mask")
+    if mask is not None:
+        if "mask_next" not in columns:
+            columns["mask_next"] = _shifted(mask, after, True)
+    elif (mask := codec.find_mask(columns["obs"])) is None:
+        # A step's `info` comes with the observation after it.
+        following = columns.get("mask_next")
+        following = codec.find_mask(None, columns.get("info")) if following is None else following
+        if following is None:
+            return
+        mask = _shifted(following, before, True)
+        columns.update(mask=mask, mask_next=following)
+    _check_legal(codec, columns["act"], mask, before)
+
+
+def _check_legal(codec: ActionCodec, act: Columns, mask: np.ndarray, before: np.ndarray) -> None:
+    rows = np.arange(len(mask))
+    parts = zip(codec.leaves, codec.flatten(act), codec.mask_spans, strict=True)
+    for leaf, chosen, (start, _) in parts:
+        if not leaf.mask_size:
+            continue
+        options = chosen.reshape(len(rows), -1) + start + np.cumsum([0, *leaf.counts[:-1]])
+        if len(illegal := np.flatnonzero(~mask[rows[:, None], options].all(1))):
+            row = illegal[0]
+            starts = np.flatnonzero((before == rows)[: row + 1])
+            raise ValueError(
+                f"In step {row - starts[-1]} of the dataset's episode {len(starts) - 1}, "
+                f"{leaf.name} is {leaf.to_env(chosen[row])}, which the mask "
+                f"{mask[row].astype(int)} forbids. Mend the action or the mask."
+            )
+
+
+def record_statistics(policy: BasePolicy, buffer: ReplayBuffer) -> None:
+    """Merge the observations into the policy's normalisers, as collecting them would have."""
+    if policy.normalizers:
+        obs = readable(policy, columns_of(buffer)["obs"])
+        for start in range(0, len(buffer), _ROWS_AT_ONCE):
+            policy.record_observations(take(obs, slice(start, start + _ROWS_AT_ONCE)))
+            for _, normalizer in policy.normalizers:
+                normalizer.merge()
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """A hash of all that is learnt from, by which a resumed run knows its data."""
+    columns, digest = columns_of(dataset.buffer), hashlib.sha256()
+    parts = {key: columns[key] for key in _LEARNT_FROM if key in columns}
+    if type(info := columns.get("info")) is dict:
+        parts["info"] = {key: info[key] for key in MASK_KEYS if key in info}
+
+    def add(name: str, part: Columns) -> None:
+        if type(part) is dict:
+            for key in sorted(part):
+                add(f"{name}.{key}", part[key])
+        elif not part.dtype.hasobject:
+            digest.update(f"{name} {part.dtype} {part.shape}".encode())
+            digest.update(np.ascontiguousarray(part).data)
+
+    add("", parts)
+    return digest.hexdigest()

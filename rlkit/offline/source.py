@@ -1,0 +1,134 @@
+"""A dataset as a run's source of data: alone, or beside a collector."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rlkit.multiagent import MultiAgentPolicy
+from rlkit.offline import replaying
+from rlkit.offline.dataset import Dataset
+from rlkit.offline.reading import read_dataset
+from rlkit.policy import BasePolicy
+from rlkit.policy.mixing import Mixture
+from rlkit.trainer import checks
+from rlkit.trainer.iteration import Iteration
+from rlkit.trainer.sources import ITERATION_STEPS, Replay, Source, source_for
+
+SHARE = 0.5
+
+
+class DatasetSource(Source):
+    """Give it to a Trainer in place of a collector.
+
+    With no `collector`, a step of the run is a gradient step on the dataset. With one, only the
+    first `offline_steps` are; then the run collects, and `share` of each batch is the dataset's.
+    An on-policy imitator gets the dataset beside each rollout.
+
+    Args:
+        dataset: A Dataset, or whatever `read_dataset` reads. It is not changed, and not saved.
+        iteration_steps: As for a Trainer.
+        clip_rewards: As for a Collector; by default the collector's own.
+    """
+
+    _unsaved: ClassVar[tuple[str, ...]] = (
+        *("buffer", "data", "share", "offline_steps", "_online"),
+    )
+
+    def __init__(
+        self,
+        policy: BasePolicy,
+        dataset: Any,
+        collector: Any = None,
+        *,
+        offline_steps: int = 0,
+        share: float | None = None,
+        iteration_steps: int | None = None,
+        clip_rewards: Any = None,
+    ) -> None:
+        self.offline_steps = checks.count("offline_steps", offline_steps, 0)
+        check_use(type(policy), collector is not None, self.offline_steps, share)
+        self.share = SHARE if share is None else checks.number("dataset_share", share)
+        if not 0 <= self.share <= 1:
+            raise ValueError(f"dataset_share must be between 0 and 1, not {share!r}.")
+        self.steps = checks.optional_count("iteration_steps", iteration_steps) or ITERATION_STEPS
+        self.online = None if collector is None else source_for(policy, collector, iteration_steps)
+        self._online = self.online
+        data = _fitted(dataset, policy.observation_space, policy.action_space)
+        if clip_rewards is None:
+            clip_rewards = getattr(collector, "clip_rewards", None)
+        self.buffer = replaying.buffer_for(policy, data, clip_rewards)
+        self.data = {"transitions": len(data), "sha256": replaying.fingerprint(data)}
+        self.rng = self.buffer._rng = np.random.default_rng([policy.seed, 2])
+        self.has_statistics = False
+
+    @property
+    def collector(self) -> Any:  # type: ignore[override]
+        return None if self.online is None else self.online.collector
+
+    @property
+    def replays(self) -> bool:  # type: ignore[override]
+        return self.online is not None and self.online.replays
+
+    def iterate(self, iteration: Iteration) -> None:
+        if not self.has_statistics:
+            replaying.record_statistics(iteration.policy, self.buffer)
+            self.has_statistics = True
+        done, online = iteration.offline_steps, self.online
+        if online is None or done < self.offline_steps:
+            left = self.steps if online is None else min(self.steps, self.offline_steps - done)
+            iteration.learn_offline(Mixture(None, self.buffer, 1.0), left)
+            return
+        if done and isinstance(online, Replay):
+            online.has_learnt = True  # so it warms up with its own actions, not random ones
+        iteration.mixture = Mixture(online.collector.buffer, self.buffer, self.share)
+        online.iterate(iteration)
+
+    def forget_buffer(self) -> None:
+        if self.online is not None:
+            self.online.forget_buffer()
+
+    def close(self) -> None:
+        if self.online is not None:
+            self.online.close()
+
+    def _after_load(self) -> None:
+        self.buffer._rng = self.rng
+        if self.online is None:  # the run was saved with no collector, and may have one now
+            self.online = self._online
+
+
+def _fitted(dataset: Any, observation_space: Any, action_space: Any) -> Dataset:
+    """The data, checked against the policy's spaces."""
+    if not isinstance(dataset, Dataset):
+        return read_dataset(dataset, observation_space=observation_space, action_space=action_space)
+    if (dataset.observation_space, dataset.action_space) == (observation_space, action_space):
+        return dataset
+    return Dataset(dataset.buffer, observation_space, action_space)
+
+
+def check_use(cls: type[BasePolicy], collects: bool, offline_steps: int, share: Any) -> None:
+    """Refuse what an algorithm cannot do with a dataset."""
+    name = cls.__name__
+    if issubclass(cls, MultiAgentPolicy):
+        raise ValueError("A dataset trains one policy, so it does not suit an env of many agents.")
+    if cls.evolves or (cls.on_policy and not cls.needs_dataset):
+        raise ValueError(
+            f"{name} learns only from its own episodes, so it has no use for a dataset. Try bc, "
+            "iql or gail, or an off-policy algorithm such as dqn or sac."
+        )
+    if cls.on_policy and (not collects or offline_steps):
+        raise ValueError(
+            f"{name} compares the dataset with its own episodes, so it needs an env and takes no "
+            "offline_steps. To imitate with no env, use bc."
+        )
+    if collects and cls.needs_dataset and not cls.on_policy and "n_step" not in cls.hyperparameters:
+        raise ValueError(
+            f"{name} does not learn from rewards, so it cannot go on online. Leave offline_steps "
+            "out, or use iql or awac."
+        )
+    if offline_steps and not collects:
+        raise ValueError("offline_steps has no effect with no env to go on in.")
+    if share is not None and (cls.on_policy or not collects):
+        raise ValueError(
+            "dataset_share has no effect: only an off-policy run that collects mixes its batches."
+        )
