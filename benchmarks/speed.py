@@ -1,34 +1,48 @@
-"""Time rlkit beside Stable-Baselines3, SBX and Tianshou. Linux only; use a quiet machine.
+"""Time rlkit beside Stable-Baselines3, SBX, Tianshou and RLtools. Linux only; use a quiet machine.
 
-Every library gets the same env, network, batch size and number of gradient steps, which is checked
-by counting. Each runs in its own process, and they take turns on one core with one thread. Warm-up
-is left out, and start-up has rows of its own. The peers are installed under .peers/ on first use.
+    python benchmarks/speed.py                    every part, and then the docs
+    python benchmarks/speed.py rows --only dqn    one workload
+
+rows      the workloads beside the peers, and where rlkit's time goes
+sizes     three of them at other widths and batch sizes
+updates   every algorithm's update, captured and eager
+growth    time per step with ten times the envs, or the buffer
+memory    bytes per stored transition
+long-run  memory and time per step through 10M steps
+solve     time to solve three tasks; it goes on from the seeds that are saved
+docs      rewrite the tables and the chart of docs/speed.md and README.md from the results
+
+The peers are installed under .peers/ on first use. docs/speed.md has the method.
 """
 
 import argparse
+import os
 import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
-from timing import report, results
+from timing import pages, results, solving
 from timing.measure import measure
-from timing.process import BenchmarkError
+from timing.process import BenchmarkError, output_of
+from timing.tasks import TASKS
 from timing.venvs import python_for
-from timing.workloads import WORKLOADS
+from timing.workloads import RESIZED, ROWS, WORKLOADS
 
-FIRST_STEP = "first-step"
+PARTS = ("rows", "sizes", "updates", "growth", "memory", "long-run", "solve", "docs")
+CHOOSABLE = {"rows": ROWS, "sizes": RESIZED, "solve": TASKS}
 
 
 def parse() -> argparse.Namespace:
-    entrants = list(dict.fromkeys(e for workload in WORKLOADS.values() for e in workload.entrants))
-    parser = argparse.ArgumentParser(description=__doc__)
+    rows = WORKLOADS | TASKS
+    entrants = list(dict.fromkeys(entrant for row in rows.values() for entrant in row.entrants))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument(
-        "--only",
-        nargs="+",
-        metavar="ROW",
-        choices=[*WORKLOADS, FIRST_STEP],
-        default=list(WORKLOADS),
-        help=f"of {', '.join(WORKLOADS)}; {FIRST_STEP} is every row with a first-step target",
+        "--only", nargs="+", metavar="ROW", choices=list(rows), help=f"of {', '.join(rows)}"
     )
     parser.add_argument(
         "--libraries",
@@ -38,53 +52,80 @@ def parse() -> argparse.Namespace:
         default=entrants,
         help=f"of {', '.join(entrants)}; the others keep their earlier figures",
     )
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each library (5)")
-    parser.add_argument("--seconds", type=float, help="the least length of a turn (1.5)")
+    parser.add_argument("--rounds", type=int, help="turns for each entrant (5; for sizes, 3)")
+    parser.add_argument("--seconds", type=float, help="the least length of a turn of a workload")
+    parser.add_argument("--again", action="store_true", help="solve saved seeds anew")
     parser.add_argument(
         "--results",
         type=Path,
-        default=Path(__file__).parent / "results" / "speed.json",
-        help="the file that figures are merged into (benchmarks/results/speed.json)",
+        default=results.FOLDER,
+        help="the folder that figures are merged into (benchmarks/results/speed)",
     )
     parser.add_argument("--report", action="store_true", help="only print the saved figures")
     arguments = parser.parse_args()
-    if arguments.rounds < 1 or not (arguments.seconds is None or arguments.seconds > 0):
+    if any(value is not None and value <= 0 for value in (arguments.rounds, arguments.seconds)):
         parser.error("--rounds and --seconds must be positive")
+    if unknown := [part for part in arguments.parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}; there are {', '.join(PARTS)}")
+    if arguments.only:
+        holding = [part for part, held in CHOOSABLE.items() if held.keys() & arguments.only]
+        if stray := [part for part in holding if part not in (arguments.parts or holding)]:
+            parser.error(f"--only names a row of the part {stray[0]!r}; name that part too")
+        arguments.parts = arguments.parts or holding
+    arguments.parts = [part for part in PARTS if part in (arguments.parts or PARTS)]
+    arguments.only = arguments.only or list(rows)
+    arguments.results = arguments.results.resolve()
     return arguments
 
 
+def time_row(row: str, entrants: list[str], arguments: argparse.Namespace) -> None:
+    figures = measure(WORKLOADS[row], entrants, arguments.rounds, arguments.seconds)
+    results.merge(arguments.results / "rows.json", row, figures)
+
+
+def write_docs(folder: Path) -> None:
+    for path, text in pages.render(folder).items():
+        path.write_text(text, "utf-8")
+
+
+def plan(part: str, arguments: argparse.Namespace) -> Iterator[tuple[str, Callable[[], object]]]:
+    path = arguments.results / f"{part}.json"
+    if part == "docs":
+        yield part, partial(write_docs, arguments.results)
+    elif part not in CHOOSABLE:
+        command = [sys.executable, "-m", f"timing.{part.replace('-', '_')}", str(path)]
+        command += [str(arguments.rounds or 5)] * (part in ("updates", "growth"))
+        yield part, partial(output_of, command, [max(os.sched_getaffinity(0))])
+    for name, row in CHOOSABLE.get(part, {}).items():
+        entrants = [entrant for entrant in row.entrants if entrant in arguments.libraries]
+        if name in arguments.only and entrants:
+            for entrant in entrants:
+                python_for(entrant)
+            if part == "solve":
+                yield name, partial(solving.run, path, row, entrants, arguments.again)
+            else:
+                yield name, partial(time_row, name, entrants, arguments)
+
+
 def main() -> int:
-    arguments = parse()
-    rows = [
-        row
-        for row, workload in WORKLOADS.items()
-        if row in arguments.only or (FIRST_STEP in arguments.only and workload.first_step)
-    ]
-    plan = {
-        row: entrants
-        for row in ([] if arguments.report else rows)
-        if (entrants := [e for e in WORKLOADS[row].entrants if e in arguments.libraries])
-    }
-    for entrant in {entrant for entrants in plan.values() for entrant in entrants}:
-        python_for(entrant)  # so that nothing is installed during a timing
-    status = 0
-    for row, entrants in plan.items():
+    arguments, failed = parse(), []
+    # The whole plan comes first, so that nothing is installed during a timing.
+    jobs = [] if arguments.report else [j for p in arguments.parts for j in plan(p, arguments)]
+    for name, job in jobs:
         began = perf_counter()
         try:
-            figures = measure(WORKLOADS[row], entrants, arguments.rounds, arguments.seconds)
+            job()
         except BenchmarkError as error:
-            print(f"{row} failed: {error}", file=sys.stderr)
-            rows.remove(row)  # or its earlier figures would pass for new ones
-            status = 1
+            print(f"{name} failed: {error}", file=sys.stderr)
+            failed.append(name)
         else:
-            results.merge(arguments.results, row, figures)
-            print(f"{row} took {perf_counter() - began:.0f} s.", file=sys.stderr)
-    saved = results.read(arguments.results)
-    if not saved.keys() & rows:
-        print("There are no figures for these rows and libraries.", file=sys.stderr)
-        return 1
-    print(report.table(saved, rows))
-    return status
+            print(f"{name} took {perf_counter() - began:.0f} s.", file=sys.stderr)
+    for name in pages.TABLES:
+        if ("rows" if name == "split" else name) in arguments.parts:
+            print(f"{pages.table(name, arguments.results)}\n")
+    if failed:
+        print(f"{', '.join(failed)} failed. Any figures for them are older.", file=sys.stderr)
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

@@ -8,15 +8,14 @@ from time import perf_counter
 from typing import Any
 
 from timing.process import BenchmarkError, Process
+from timing.results import Figures
 from timing.workloads import Workload
-
-Figures = dict[str, dict[str, Any]]
-"""By entrant: `rounds` (each with work, updates and seconds), parameters, versions and a note."""
 
 
 def measure(
-    workload: Workload, entrants: Sequence[str], rounds: int, seconds: float | None
+    workload: Workload, entrants: Sequence[str], rounds: int | None, seconds: float | None
 ) -> Figures:
+    rounds, seconds = rounds or workload.rounds, seconds or workload.seconds
     available = sorted(os.sched_getaffinity(0))
     if len(available) < workload.cores:
         raise BenchmarkError(f"It needs {workload.cores} cores, and there are {len(available)}.")
@@ -37,10 +36,12 @@ def measure(
             figures[entrant] = _describe(workload, process)
             process.move(cores)
         for entrant in _turns(entrants, rounds):
-            stretch = processes[entrant].time(seconds or workload.seconds)
+            stretch = processes[entrant].ask("time", seconds)
             _check_counts(workload, entrant, stretch)
             figures[entrant]["note"] = stretch.pop("note")
             figures[entrant]["rounds"].append(stretch)
+        if workload.is_profiled and "rlkit" in processes:
+            figures["rlkit"]["split"] = processes["rlkit"].ask("split", 2.5 * seconds)
     return figures
 
 

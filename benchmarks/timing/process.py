@@ -11,17 +11,33 @@ from typing import Any
 
 from timing.venvs import ROOT, python_for
 
-_ONE_THREAD = {
+_VARIABLES = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "NUMBA_NUM_THREADS": "1",
     "JAX_PLATFORMS": "cpu",  # XLA sizes its thread pools by the cores that it is pinned to
+    "PYTHONDONTWRITEBYTECODE": "",  # or a clone would be compiled at each start, and a peer not
 }
 
 
 class BenchmarkError(Exception):
     """An entrant failed, or did other work than the workload asks for."""
+
+
+def output_of(command: Sequence[str], cores: Sequence[int] = ()) -> str:
+    """Run a command to its end on one thread, and on `cores` if any are given."""
+    done = subprocess.run(
+        command,
+        cwd=ROOT / "benchmarks",
+        env={**os.environ, **_VARIABLES},
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=(lambda: os.sched_setaffinity(0, cores)) if cores else None,
+    )
+    if done.returncode:
+        raise BenchmarkError(f"{' '.join(command[1:])} failed; its error is printed above.")
+    return done.stdout
 
 
 class Process:
@@ -32,7 +48,7 @@ class Process:
         self._child = subprocess.Popen(
             [python_for(entrant), "-m", "timing.worker", row, entrant],
             cwd=ROOT / "benchmarks",
-            env={**os.environ, **_ONE_THREAD, **variables},
+            env={**os.environ, **_VARIABLES, **variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -45,8 +61,8 @@ class Process:
             raise BenchmarkError(f"{self.entrant} ended early; its error is printed above.")
         return json.loads(line)
 
-    def time(self, seconds: float) -> dict[str, Any]:
-        print(seconds, file=self._child.stdin, flush=True)
+    def ask(self, request: str, seconds: float) -> dict[str, Any]:
+        print(request, seconds, file=self._child.stdin, flush=True)
         return self.read()
 
     def move(self, cores: Sequence[int]) -> None:

@@ -1,88 +1,233 @@
-"""Results as a Markdown table, with each target and whether it is met."""
+"""Results as Markdown tables. Each function takes one results file, and gives "" if it is empty."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any
 
-from timing.measure import Figures
-from timing.workloads import FASTEST, NAMES, PEERS, VARIANTS, WORKLOADS, Target, Workload
-
-_LEGEND = (
-    "Env steps per second, unless a unit is given. A ratio is rlkit's speed over the other's: the "
-    "median of the rounds, then the lowest and the highest."
+from timing.ratios import against, meets_goal, rate, ratio
+from timing.results import Figures
+from timing.split import PARTS
+from timing.tasks import SEEDS, TASKS
+from timing.workloads import (
+    FASTEST,
+    FRAME_BYTES,
+    NAMES,
+    PEERS,
+    RESIZED,
+    RESIZED_ROWS,
+    ROWS,
+    SIZES,
+    VARIANTS,
+    Target,
+    Workload,
 )
+
+Results = dict[str, Any]
+HEADLINE = ("ppo-1", "ppo-8", "dqn", "sac-64", "sac-256", "ppo-atari")
+_LIBRARIES = (*PEERS, "rltools")
 _APART = "† The two were timed in different runs, not in turns."
 
 
-def table(results: dict[str, Any], rows: Iterable[str]) -> str:
-    rows = [row for row in rows if row in results]
-    header = ["Workload", "rlkit", *(NAMES[peer] for peer in PEERS), "First step", "Goal"]
-    lines = [header, ["---", *["---:"] * (1 + len(PEERS)), "---", "---"]]
-    for row in rows:
-        workload, figures = WORKLOADS[row], results[row]["entrants"]
-        for entrant in ("rlkit", *(variant for variant in VARIANTS if variant in figures)):
-            is_variant = entrant in VARIANTS
-            goal = () if is_variant else workload.goal
-            lines.append(
-                [
-                    f"`{row}`" + (f", {NAMES[entrant]}" if is_variant else ""),
-                    *(_speed(workload, figures, name) for name in (entrant, *PEERS)),
-                    "; ".join(_verdict(workload, figures, entrant, t) for t in workload.first_step),
-                    "; ".join(_verdict(workload, figures, entrant, t) for t in goal),
-                ]
-            )
-    text = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-    machines = dict.fromkeys(_machine(results[row]["machine"]) for row in rows)
-    versions = {
-        f"{name} {version}"
-        for row in rows
-        for figures in results[row]["entrants"].values()
-        for name, version in figures["versions"].items()
-    }
-    notes = [_LEGEND, *[_APART] * ("†" in text), *machines, ", ".join(sorted(versions)) + "."]
-    notes += [
-        f"`{row}`, {NAMES[entrant]}: {figures['note']}."
-        for row in rows
-        for entrant, figures in results[row]["entrants"].items()
-        if figures["note"]
-    ]
-    return f"{text}\n\n" + "\n".join(f"- {note}" for note in notes)
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]], *notes: str) -> str:
+    if not (rows := list(rows)):
+        return ""
+    lines = [header, ["---"] * len(header), *rows]
+    text = "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
+    notes = (*[_APART] * ("†" in text), *notes)
+    return "\n\n".join(filter(None, [text, "\n".join(f"- {note}" for note in notes)]))
 
 
-def _rates(figures: Figures, entrant: str) -> list[float]:
-    return [stretch["work"] / stretch["seconds"] for stretch in figures[entrant]["rounds"]]
+def _timed(results: Results, rows: Iterable[str]) -> list[tuple[str, Figures]]:
+    return [(row, results[row]["entrants"]) for row in rows if row in results]
+
+
+def _machines(results: Results) -> list[str]:
+    text = "{cpu} ({0}), {cores} cores, {memory_gib} GiB, {system}, Python {python}."
+    machines = (saved["machine"] for saved in results.values())
+    return list(dict.fromkeys(text.format(", ".join(m["vectors"]), **m) for m in machines))
 
 
 def _speed(workload: Workload, figures: Figures, entrant: str) -> str:
     if entrant not in figures:
         return ""
-    rate = median(_rates(figures, entrant))
+    speed = rate(figures, entrant)
     if workload.startup:
-        return f"{1 / rate:.1f} s"
-    return f"{rate:,.0f}" if workload.chunk else f"{1e6 / rate:,.1f} µs"
+        return f"{1 / speed:.1f} s"
+    return f"{speed:,.0f}" if workload.chunk else f"{1e6 / speed:,.1f} µs"
 
 
-def _verdict(workload: Workload, figures: Figures, entrant: str, target: Target) -> str:
-    wanted = f"{target.ratio:g} × {NAMES[target.against]}"
-    rivals = [target.against]
-    if target.against == FASTEST:
-        rivals = [peer for peer in PEERS if peer in workload.others]
-    if any(name not in figures for name in (entrant, *rivals)):
-        return f"{wanted}: not measured"
-    rival = max(rivals, key=lambda name: median(_rates(figures, name)))
-    ours, theirs = _rates(figures, entrant), _rates(figures, rival)
-    in_turns = figures[entrant]["taken"] == figures[rival]["taken"]
-    if not in_turns:
-        theirs = [median(theirs)] * len(ours)
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    middle = median(ratios)
-    return (
-        f"{wanted}: {'met' if middle >= target.ratio else '**missed**'}, "
-        f"{middle:.3g} ({min(ratios):.3g}–{max(ratios):.3g}){'' if in_turns else '†'}"
+def _verdicts(workload: Workload, figures: Figures, entrant: str, targets: Sequence[Target]) -> str:
+    def verdict(target: Target) -> str:
+        if (got := against(workload, figures, target.against, entrant)) is None:
+            return "not measured"
+        return f"{'met' if got.middle >= target.ratio else '**missed**'}, {got}"
+
+    return "; ".join(f"{t.ratio:g} × {NAMES[t.against]}: {verdict(t)}" for t in targets)
+
+
+def workloads(results: Results) -> str:
+    timed, lines = _timed(results, ROWS), []
+    for row, figures in timed:
+        workload = ROWS[row]
+        for entrant in ("rlkit", *(variant for variant in VARIANTS if variant in figures)):
+            is_variant = entrant in VARIANTS
+            lines.append(
+                [
+                    f"`{row}`" + (f", {NAMES[entrant]}" if is_variant else ""),
+                    *(_speed(workload, figures, name) for name in (entrant, *_LIBRARIES)),
+                    _verdicts(workload, figures, entrant, workload.first_step),
+                    _verdicts(workload, figures, entrant, () if is_variant else workload.goal),
+                ]
+            )
+    entries = [(row, *entry) for row, figures in timed for entry in figures.items()]
+    versions = {" ".join(pair) for *_, each in entries for pair in each["versions"].items()}
+    return _table(
+        ["Workload", "rlkit", *(NAMES[name] for name in _LIBRARIES), "First step", "Goal"],
+        lines,
+        *_machines(results),
+        ", ".join(sorted(versions)) + ".",
+        *(
+            f"`{row}`, {NAMES[name]}: {each['note']}."
+            for row, name, each in entries
+            if each["note"]
+        ),
     )
 
 
-def _machine(machine: dict[str, Any]) -> str:
-    return ("{cpu} ({0}), {cores} cores, {memory_gib} GiB, {system}, Python {python}.").format(
-        ", ".join(machine["vectors"]), **machine
-    )
+def headline(results: Results) -> str:
+    lines = []
+    for row, figures in _timed(results, HEADLINE):
+        workload = ROWS[row]
+        verdict = {True: "met", False: "**missed**", None: "not measured"}
+        goal = " and ".join(f"{t.ratio:g} × {NAMES[t.against]}" for t in workload.goal)
+        found = [against(workload, figures, name) for name in ("sb3", FASTEST, "rltools")]
+        lines.append(
+            [
+                workload.summary,
+                _speed(workload, figures, "rlkit"),
+                *(f"{got.middle:.3g}" if got else "" for got in found),
+                f"{goal}: {verdict[meets_goal(workload, figures)]}",
+            ]
+        )
+    header = ["Workload", "Env steps/s", "× SB3", "× fastest Python peer", "× RLtools (C++)"]
+    return _table([*header, "Goal"], lines)
+
+
+def split(results: Results) -> str:
+    lines = []
+    for row, figures in _timed(results, ROWS):
+        if (found := figures.get("rlkit", {}).get("split")) is None:
+            continue
+        step, shares = 1e6 / found["rate"], found["shares"]
+        envs, arithmetic = 1e6 / found["envs_rate"], step * shares["arithmetic"]
+        lines.append(
+            [
+                f"`{row}`",
+                *(f"{shares[part]:.0%}" for part in PARTS),
+                *(f"{time:,.1f}" for time in (step, envs, arithmetic)),
+                f"{(envs + arithmetic) / step:.0%}",
+            ]
+        )
+    times = ["Step, µs", "Env alone", "Arithmetic", "Share of the limit"]
+    return _table(["Workload", *map(str.capitalize, PARTS), *times], lines)
+
+
+def sizes(results: Results) -> str:
+    def cell(row: str, size: str) -> str:
+        names = (row, f"{row}/{size}")
+        base, got = (ratio(results.get(n, {}).get("entrants", {}), "rlkit", "sb3") for n in names)
+        if not (base and got):
+            return str(got or "")
+        change = got.middle / base.middle - 1
+        return f"{got}, " + (f"**{change:+.0%}**" if change < -0.2 else f"{change:+.0%}")
+
+    if not results.keys() & RESIZED:
+        return ""
+    base = [ratio(results.get(r, {}).get("entrants", {}), "rlkit", "sb3") for r in RESIZED_ROWS]
+    lines = [[s.replace("-", " "), *(cell(row, s) for row in RESIZED_ROWS)] for s in SIZES]
+    header = ["× SB3", *(f"`{row}`" for row in RESIZED_ROWS)]
+    return _table(header, [["as above", *(got or "" for got in base)], *lines])
+
+
+def updates(results: Results) -> str:
+    lines = []
+    for name, figures in _timed(results, sorted(results)):
+        facts = figures["captured"]
+        eager = f" (eager: {', '.join(facts['eager_steps'])})" if facts["eager_steps"] else ""
+        lines.append(
+            [
+                f"`{name}`",
+                facts["env"],
+                "-".join(map(str, facts["hidden"])),
+                facts["batch_size"] or "rollout",
+                f"{1e6 / rate(figures, 'captured'):,.0f}{eager}",
+                f"{1e6 / rate(figures, 'eager'):,.0f}",
+                ratio(figures, "captured", "eager"),
+            ]
+        )
+    header = ["Algorithm", "Preset", "Hidden", "Batch", "Captured, µs", "Eager, µs", "Ratio"]
+    return _table(header, lines)
+
+
+def solve(results: Results) -> str:
+    lines = []
+    for env, figures in _timed(results, TASKS):
+        task, cpu = TASKS[env], {}
+        for entrant in (name for name in reversed(task.entrants) if name in figures):
+            runs = figures[entrant]["runs"]
+            times = [run["cpu_seconds"] for run in runs]
+            cpu[entrant] = median(times)
+            solved = sum(run["solved"] for run in runs)
+            lines.append(
+                [
+                    f"{env} to {task.threshold:g}, {task.algorithm.upper()}",
+                    NAMES[entrant],
+                    f"{solved} of {len(runs)}" + " run" * (len(runs) < SEEDS),
+                    f"{median(run['steps'] for run in runs):,.0f}",
+                    f"{cpu[entrant]:.1f} ({min(times):.1f}–{max(times):.1f})",
+                    f"{cpu['sb3'] / cpu[entrant]:.1f}" if "sb3" in cpu and entrant != "sb3" else "",
+                    f"{median(run['seconds'] for run in runs):.1f}",
+                    median(run["load"] for run in runs),
+                ]
+            )
+    header = ["Task", "Library", "Seeds solved", "Env steps", "CPU, s", "× SB3", "Wall, s", "Load"]
+    return _table(header, lines)
+
+
+def growth(results: Results) -> str:
+    lines = [
+        [
+            row,
+            " → ".join(f"{each['size']:,}" for each in figures.values()),
+            " → ".join(f"{1e6 / rate(figures, name):.1f}" for name in figures),
+            ratio(figures, "small", "large"),
+        ]
+        for row, figures in _timed(results, results)
+    ]
+    return _table(["What grows", "Size", "Step, µs", "Time, large over small"], lines)
+
+
+def memory(results: Results) -> str:
+    def frames(size: float) -> str:
+        share = size / FRAME_BYTES
+        return f"{share:.3f}: {'met' if share <= 1.05 else '**missed**'}"
+
+    lines = [
+        [row, name, f"{each['bytes']:,.0f}", "" if row == "CartPole" else frames(each["bytes"])]
+        for row, figures in _timed(results, results)
+        for name, each in figures.items()
+    ]
+    return _table(["Env", "Buffer", "Bytes per transition", "Frames (goal: 1.05)"], lines)
+
+
+def long_run(results: Results) -> str:
+    if not results:
+        return ""
+    ((_, figures),) = _timed(results, results)
+    tenths = figures["rlkit"]["tenths"]
+    lines = [
+        ["Resident, MiB", *(f"{each['resident'] / 2**20:.1f}" for each in tenths)],
+        ["CPU per step, µs", *(f"{each['cpu_per_step'] * 1e6:.1f}" for each in tenths)],
+        ["Load", *(each["load"] for each in tenths)],
+    ]
+    return _table(["Env steps", *(f"{each['steps'] / 1e6:g}M" for each in tenths)], lines)

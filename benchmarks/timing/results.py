@@ -1,4 +1,4 @@
-"""The results file: figures by row and entrant, with the machine that gave them."""
+"""The results files: figures by row and entrant, with the machine that gave them."""
 
 import json
 import os
@@ -7,20 +7,28 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from timing.measure import Figures
+FOLDER = Path(__file__).resolve().parents[1] / "results" / "speed"
+
+Figures = dict[str, dict[str, Any]]
+"""By entrant. For a workload: `rounds` (each with work, updates and seconds), versions, a note."""
 
 
 def read(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
+def entrants_here(path: Path, row: str) -> Figures:
+    """A row's figures, if this machine gave them."""
+    saved = read(path).get(row, {})
+    return saved["entrants"] if saved.get("machine") == machine() else {}
+
+
 def merge(path: Path, row: str, figures: Figures) -> None:
     """Replace these entrants' figures. The others' stay, unless another machine gave them."""
-    results, here = read(path), machine()
-    kept = results[row]["entrants"] if results.get(row, {}).get("machine") == here else {}
+    results, kept = read(path), entrants_here(path, row)
     taken = datetime.now(UTC).isoformat(timespec="seconds")
     new = {entrant: {"taken": taken, **values} for entrant, values in figures.items()}
-    results[row] = {"machine": here, "entrants": kept | new}
+    results[row] = {"machine": machine(), "entrants": kept | new}
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(results, indent=1) + "\n")

@@ -1,7 +1,7 @@
 """One entrant's process: `python -m timing.worker ROW ENTRANT`, in the entrant's environment.
 
-It warms up and says so. Then it times one stretch for each number of seconds that it reads, and
-is idle in between. Replies are lines of JSON.
+It warms up and says so. Then it reads lines of `time SECONDS` or `split SECONDS`, and is idle in
+between. Replies are lines of JSON.
 """
 
 import importlib
@@ -10,23 +10,32 @@ import json
 import os
 import sys
 import warnings
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 from timing.runners import Job
-from timing.workloads import WORKLOADS
+from timing.split import profile
+from timing.workloads import WORKLOADS, Workload
 
 _WARM_UP_SECONDS = 0.3
 
 
 def stretch(job: Job, seconds: float, least_updates: int = 0) -> dict[str, Any]:
-    work, updates, start = job.work(), job.updates(), perf_counter()
+    work, updates, cpu, start = job.work(), job.updates(), process_time(), perf_counter()
     while True:
         job.advance()
         counts = {"work": job.work() - work, "updates": job.updates() - updates}
         elapsed = perf_counter() - start
         if elapsed >= seconds and counts["updates"] >= least_updates:
-            return {**counts, "seconds": elapsed}
+            return {**counts, "seconds": elapsed, "cpu_seconds": process_time() - cpu}
+
+
+def split(job: Job, workload: Workload, seconds: float) -> dict[str, Any]:
+    """rlkit's profile, and then the rate of its envs alone."""
+    shares = profile(job, sys.modules["rlkit"].__path__[0], seconds)
+    envs = importlib.import_module("timing.runners.envs").build(workload, "")
+    alone = stretch(envs, seconds / 8)
+    return {**shares, "envs_rate": alone["work"] / alone["seconds"]}
 
 
 def main(row: str, entrant: str) -> None:
@@ -51,8 +60,11 @@ def main(row: str, entrant: str) -> None:
         versions = {name: importlib.metadata.version(name) for name in runner.PACKAGES}
         reply({"parameters": job.parameters, "versions": versions, "note": job.note()})
         least_updates = workload.least_updates if library == "rlkit" else 0
-        for line in sys.stdin:
-            reply({**stretch(job, float(line), least_updates), "note": job.note()})
+        for request, seconds in map(str.split, sys.stdin):
+            if request == "split":
+                reply(split(job, workload, float(seconds)))
+            else:
+                reply({**stretch(job, float(seconds), least_updates), "note": job.note()})
     finally:
         job.close()
 

@@ -3,20 +3,22 @@
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import pairwise
+from math import ceil
 from typing import NamedTuple
 
 PEERS = ("sb3", "sbx", "tianshou")
-LIMITS = ("envpool", "matmul")
+LIMITS = ("envs", "matmul")
 FASTEST = "fastest"
 VARIANTS = ("rlkit:loss", "rlkit:network")
 NAMES = {
     "rlkit": "rlkit",
     "rlkit:loss": "own loss",
     "rlkit:network": "own network",
+    "rlkit:zoo": "rlkit, Zoo's sizes",
     "sb3": "SB3",
     "sbx": "SBX",
     "tianshou": "Tianshou",
-    "envpool": "envpool alone",
+    "envs": "envpool alone",
     "matmul": "matrix products alone",
     "rltools": "RLtools",
     FASTEST: "the fastest Python peer",
@@ -34,6 +36,7 @@ LEARNING_STARTS = 500
 EPSILON = 0.05
 TARGET_EVERY = 250  # gradient steps
 TAU = 0.005
+FRAME_BYTES = 84 * 84
 LSTM_UNITS = 64
 SEQUENCE_LENGTH = 128  # sb3-contrib has no such setting: its gradients can span a whole rollout
 
@@ -65,7 +68,8 @@ class Workload:
     parameters: int = 0
     """Trained weights, without target networks."""
     cores: int = 1
-    seconds: float = 1.5
+    rounds: int = 5
+    seconds: float = 1.0
     """The least length of a timed stretch."""
     least_updates: int = 1000
     """In a stretch of rlkit's, so that each includes a periodic check against eager PyTorch."""
@@ -83,11 +87,21 @@ class Workload:
     def chunk(self) -> int:
         return self.steps * self.num_envs
 
+    @property
+    def summary(self) -> str:
+        envs = f"{self.num_envs} env{'s' * (self.num_envs > 1)}"
+        network = "Nature CNN" if self.images else "-".join(map(str, self.hidden))
+        return f"{self.kind.upper()}, {self.env.partition('-')[0]}, {envs}, {network}"
+
+    @property
+    def is_profiled(self) -> bool:
+        return self.kind in ("ppo", "dqn", "sac") and bool(self.goal) and not self.startup
+
     def updates_per_step(self, entrant: str) -> Fraction:
         if entrant in LIMITS:
             return Fraction(0)
         if self.kind == "ppo":
-            return Fraction(self.epochs, self.batch_size)
+            return Fraction(self.epochs * ceil(self.chunk / self.batch_size), self.chunk)
         return Fraction(self.kind in ("dqn", "sac"), self.train_every)
 
     def parameters_of(self, entrant: str) -> int:
@@ -105,8 +119,8 @@ def _mlp(*sizes: int) -> int:
     return sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
 
 
-def _actor_critic(inputs: int, outputs: int) -> int:
-    return _mlp(inputs, 64, 64, outputs) + _mlp(inputs, 64, 64, 1)
+def _actor_critic(inputs: int, outputs: int, width: int = 64) -> int:
+    return _mlp(inputs, width, width, outputs) + _mlp(inputs, width, width, 1)
 
 
 def _pendulum_sac(width: int) -> int:
@@ -169,7 +183,7 @@ _ALL = (
         steps=100,
         batch_size=100,
         parameters=_pendulum_sac(64),
-        others=(*VARIANTS, *PEERS),
+        others=(*VARIANTS, *PEERS, "rltools"),
         first_step=(Target(8, "sb3"),),
         goal=(Target(1, "rltools"),),
     ),
@@ -191,9 +205,9 @@ _ALL = (
         vectorize="envpool",
         num_envs=64,
         steps=32,
-        others=("tianshou", "envpool"),
+        others=("tianshou", "envs"),
         first_step=(Target(15, "tianshou"),),
-        goal=(Target(0.6, "envpool"),),
+        goal=(Target(0.6, "envs"),),
     ),
     replace(_BUFFER, goal=(Target(20, "tianshou"),)),
     replace(_BUFFER, name="sample", kind="sample", goal=(Target(8, "tianshou"),)),
@@ -239,7 +253,37 @@ _ALL = (
         others=("sb3", "tianshou"),
         goal=(Target(3, FASTEST),),
     ),
-    replace(_PPO_8, name="startup-warm", startup="warm", goal=(Target(1 / 1.25, "sb3"),)),
+    replace(
+        _PPO_8, name="startup-warm", startup="warm", others=("sb3",), goal=(Target(0.8, "sb3"),)
+    ),
     replace(_PPO_8, name="startup-cold", startup="cold", others=("sb3",)),
 )
-WORKLOADS = {workload.name: workload for workload in _ALL}
+ROWS = {workload.name: workload for workload in _ALL}
+
+
+def _resized(row: str, size: str) -> Workload:
+    base, (what, _, number) = ROWS[row], size.partition("-")
+    width = int(number) if what == "width" else 64
+    parameters = {
+        "ppo": _actor_critic(4, 2, width),
+        "dqn": _mlp(4, width, width, 2),
+        "sac": _pendulum_sac(width),
+    }
+    return replace(
+        base,
+        name=f"{row}/{size}",
+        hidden=(width, width),
+        batch_size=int(number) if what == "batch" else base.batch_size,
+        parameters=parameters[base.kind],
+        rounds=3,
+        seconds=0.4,
+        others=("sb3",),
+        first_step=(),
+        goal=(),
+    )
+
+
+RESIZED_ROWS = ("ppo-1", "dqn", "sac-64")
+SIZES = ("width-48", "width-60", "width-80", "batch-50", "batch-200")  # 60 fills no vector evenly
+RESIZED = {f"{row}/{size}": _resized(row, size) for row in RESIZED_ROWS for size in SIZES}
+WORKLOADS = ROWS | RESIZED

@@ -102,9 +102,7 @@ def _eager_steps(policy: Any) -> str:
     return "; ".join(f"{step} is {how}" for step, how in report if how.startswith("eager"))
 
 
-def build(workload: w.Workload, variant: str) -> Job:
-    if workload.kind in buffers.KINDS:
-        return buffers.build(workload, rlkit.data)
+def make_trainer(workload: w.Workload, variant: str = "", **changes: Any) -> rlkit.Trainer:
     kind = "ppo" if workload.kind == "collect" else workload.kind
     env, keywords = workload.env, _hyperparameters(workload, kind)
     if variant == "network":
@@ -116,7 +114,7 @@ def build(workload: w.Workload, variant: str) -> Job:
         env, keywords["env_kwargs"] = f"envpool:{env}", {"num_threads": 1}
     elif workload.vectorize == "subprocess":
         keywords.update(vectorize="shmem", envs_per_worker=workload.num_envs // workload.cores)
-    trainer = rlkit.train(
+    return rlkit.train(
         _with_own_loss(kind) if variant == "loss" else kind,
         env,
         steps=0,
@@ -124,9 +122,14 @@ def build(workload: w.Workload, variant: str) -> Job:
         seed=0,
         num_envs=workload.num_envs,
         progress=False,
-        eval_every=None,
-        **keywords,
+        **{"eval_every": None, **keywords, **changes},
     )
+
+
+def build(workload: w.Workload, variant: str, **changes: Any) -> Job:
+    if workload.kind in buffers.KINDS:
+        return buffers.build(workload, rlkit.data)
+    trainer = make_trainer(workload, variant, **changes)
     policy, collector = trainer.policy, trainer.collector
     job = Job(
         advance=lambda: trainer.run(steps=trainer.env_steps + workload.chunk),

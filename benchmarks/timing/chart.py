@@ -1,0 +1,62 @@
+"""An SVG of rlkit's speed over the fastest Python peer's, row by row, beside the goals."""
+
+import math
+from typing import Any
+
+from timing.ratios import against, meets_goal, rate
+from timing.results import Figures
+from timing.workloads import FASTEST, NAMES, ROWS, Workload
+
+_TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100)
+_LEFT, _SPAN, _TOP, _LINE, _WIDTH = 110, 480, 58, 24, 840
+_STYLES = {True: ("#2166ac", "met"), False: ("#c2410c", "MISSED"), None: ("#777", "")}
+
+
+def _x(ratio: float) -> float:
+    low, high = _TICKS[0], _TICKS[-1]
+    return round(_LEFT + _SPAN * math.log(min(max(ratio, low), high) / low, high / low), 1)
+
+
+def _row(workload: Workload, figures: Figures) -> str:
+    got = against(workload, figures, FASTEST)
+    colour, verdict = _STYLES[meets_goal(workload, figures)]
+    start, end = sorted((_x(1), _x(got.middle)))
+    parts = [
+        f'<text x="{_LEFT - 10}" y="4" text-anchor="end">{workload.name}</text>',
+        f'<path d="M{start} 0H{end}" stroke="{colour}" stroke-width="14"/>',
+        f'<path d="M{_x(got.low)} -3v6m0 -3H{_x(got.high)}m0 -3v6" stroke="black" fill="none"/>',
+    ]
+    # A goal against another entrant is drawn at the speed that it asks for.
+    goals = [
+        goal.ratio * rate(figures, found.rival) / rate(figures, got.rival)
+        for goal in workload.goal
+        if (found := against(workload, figures, goal.against))
+    ]
+    if goals:
+        parts.append(f'<path d="M{_x(max(goals))} -5l-4 -6h8z"/>')
+    note = f"{got.middle:.3g} × {NAMES[got.rival]}" + f": goal {verdict}" * bool(verdict)
+    parts.append(f'<text x="{_LEFT + _SPAN + 16}" y="4" fill="{colour}">{note}</text>')
+    return "".join(parts)
+
+
+def chart(results: dict[str, Any]) -> str:
+    timed = [(ROWS[row], results[row]["entrants"]) for row in ROWS if row in results]
+    rows = [_row(*pair) for pair in timed if against(*pair, FASTEST)]
+    bottom = _TOP + _LINE * len(rows)
+    size = f'width="{_WIDTH}" height="{bottom + 24}"'
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
+        f'<rect {size} fill="white"/>',
+        '<text x="10" y="20" font-weight="bold">Speed, over the fastest Python peer</text>',
+        '<text x="10" y="37">Bars are medians, and whiskers span the rounds. A triangle is the '
+        "goal. The scale is logarithmic.</text>",
+    ]
+    for tick in _TICKS:
+        colour = "black" if tick == 1 else "#ddd"
+        parts.append(
+            f'<path d="M{_x(tick)} {_TOP - 10}V{bottom}" stroke="{colour}"/>'
+            f'<text x="{_x(tick)}" y="{bottom + 16}" text-anchor="middle">{tick:g}×</text>'
+        )
+    for number, row in enumerate(rows):
+        parts.append(f'<g transform="translate(0,{_TOP + 8 + number * _LINE})">{row}</g>')
+    return "\n".join([*parts, "</svg>\n"])

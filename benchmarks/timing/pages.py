@@ -1,0 +1,40 @@
+"""Puts the tables between the markers `<!-- speed:NAME -->` and `<!-- /speed -->` of the docs."""
+
+import re
+from pathlib import Path
+
+from timing import report, results
+from timing.chart import chart
+from timing.venvs import ROOT
+
+# By marker: the results file, and what makes a table of it.
+TABLES = {
+    "headline": ("rows", report.headline),
+    "rows": ("rows", report.workloads),
+    "split": ("rows", report.split),
+    "sizes": ("rows", report.sizes),
+    "updates": ("updates", report.updates),
+    "growth": ("growth", report.growth),
+    "memory": ("memory", report.memory),
+    "long-run": ("long-run", report.long_run),
+    "solve": ("solve", report.solve),
+}
+_MARKED = re.compile(r"(<!-- speed:([\w-]+) -->\n).*?(<!-- /speed -->)", re.DOTALL)
+
+
+def table(name: str, folder: Path) -> str:
+    file, make = TABLES[name]
+    return make(results.read(folder / f"{file}.json")) or "Not measured."
+
+
+def render(folder: Path) -> dict[Path, str]:
+    """What each file should hold, given the results in `folder`."""
+    pages = {
+        page: _MARKED.sub(
+            lambda found: f"{found[1]}{table(found[2], folder)}\n\n{found[3]}",
+            page.read_text("utf-8"),
+        )
+        for page in (ROOT / "README.md", ROOT / "docs" / "speed.md")
+    }
+    image = chart(results.read(folder / "rows.json"))
+    return {**pages, ROOT / "docs" / "images" / "speed.svg": image}
