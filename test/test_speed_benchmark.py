@@ -1,0 +1,80 @@
+"""The speed benchmark judges as it says, and the docs show what it measured."""
+
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+
+from timing import pages, report, results, solving, split
+from timing.chart import chart
+from timing.runners import Job
+from timing.tasks import TASKS
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The benchmark is for Linux.")
+
+
+def test_the_docs_hold_the_tables_and_the_chart_of_the_committed_results():
+    rendered = pages.render(results.FOLDER)
+    for path, text in rendered.items():
+        assert path.read_text("utf-8") == text, "Run `python benchmarks/speed.py docs`."
+    assert all(f"<!-- speed:{name} -->" in "".join(rendered.values()) for name in pages.TABLES)
+
+
+@pytest.mark.parametrize(
+    ("ours", "cell", "label"),
+    [([28, 29, 40], "**missed**, 14.5 (14–20)", "MISSED"), ([30] * 3, "met, 15 (15–15)", "met")],
+)
+def test_a_goal_is_judged_by_the_median_round_against_the_fastest_peer(tmp_path, ours, cell, label):
+    rates = {"rlkit": ours, "sb3": [1] * 3, "sbx": [2] * 3, "tianshou": [1] * 3}
+    figures = {
+        name: {"rounds": [{"work": n, "seconds": 1} for n in each], "versions": {}, "note": ""}
+        for name, each in rates.items()
+    }
+    results.merge(tmp_path / "rows.json", "dqn", figures)
+    saved = results.read(tmp_path / "rows.json")
+    assert f"15 × the fastest Python peer: {cell}" in report.workloads(saved)
+    assert f"× SBX: goal {label}" in "".join(ElementTree.fromstring(chart(saved)).itertext())
+
+
+def test_a_profile_charges_a_long_native_call_its_whole_time():
+    def spin(seconds):
+        end = time.perf_counter() + seconds
+        while time.perf_counter() < end:
+            pass
+
+    env, update = {"spin": spin}, {}
+    exec(compile("def step(): spin(0.02)", "/rlkit/env/dummy.py", "exec"), env)
+    # One call, which no signal handler can interrupt.
+    exec(compile("def step(): sum(range(10**6))", "/rlkit/policy/updating.py", "exec"), update)
+    seconds = [0.0, 0.0]
+
+    def advance():
+        for index, part in enumerate((env, update)):
+            began = time.perf_counter()
+            part["step"]()
+            seconds[index] += time.perf_counter() - began
+
+    shares = split.profile(Job(advance, lambda: 0), "/rlkit", 0.4)["shares"]
+    assert shares["updating"] == pytest.approx(seconds[1] / sum(seconds), abs=0.15)
+    assert shares["env"] == pytest.approx(seconds[0] / sum(seconds), abs=0.15)
+
+
+def test_solving_goes_on_from_the_saved_seeds(tmp_path, monkeypatch):
+    path, task, asked = tmp_path / "solve.json", TASKS["CartPole-v1"], []
+
+    def solve(task, entrant, seed):
+        asked.append(seed)
+        if asked == [0, 1, 2]:
+            raise KeyboardInterrupt
+        return {"seed": seed}
+
+    monkeypatch.setattr(solving, "solve", solve)
+    with pytest.raises(KeyboardInterrupt):
+        solving.run(path, task, ["sb3"], again=False)
+    solving.run(path, task, ["sb3"], again=False)
+    assert asked == [0, 1, 2, 2, 3, 4]
+    assert results.entrants_here(path, task.env)["sb3"]["runs"] == [{"seed": n} for n in range(5)]
