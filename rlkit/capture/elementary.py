@@ -18,6 +18,10 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this rounds a float32 to an integer and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2**23
 _SQRT_HALF_BITS = 0x3F3504F3
+# The minimax fit of tanh(x) / x on [0, 8], in powers of x². Past 8 it rises, and is above 1 / x at
+# 10. With rounding, its relative error stays under 3e-7.
+_TANH_NUMERATOR = (1.5292443e-08, 2.1939111e-05, 0.0035743127, 0.13446794, 1.0)
+_TANH_DENOMINATOR = (8.5476876e-07, 0.00034157175, 0.0261748, 0.46780124, 1.0)
 
 
 def library(name: str, *args: Expr) -> Expr:
@@ -80,9 +84,10 @@ def expm1(x: Expr) -> Expr:
 
 @_float32_only
 def tanh(x: Expr) -> Expr:
-    size = abs(x)
-    t = _small_expm1(where(size > 10, 10, size) * -2)
-    return apply("copysign", t / (t + 2), x)
+    x = _limit(x, -10, 10)
+    square = x * x
+    ratio = x * _polynomial(square, _TANH_NUMERATOR) / _polynomial(square, _TANH_DENOMINATOR)
+    return _limit(ratio, -1, 1)
 
 
 @_float32_only

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rlkit.capture.expr import Buffer, Expr, Load
+from rlkit.capture.expr import Buffer, Expr, Load, loads
 
 TYPES = {
     torch.float32: "float",
@@ -189,9 +189,19 @@ class Emitter:
                 self.lines.append(f"store {TYPES[_stored(dtype)]} {item}, ptr {place}")
         self.known = {text: v for text, v in self.known.items() if not text.startswith("load")}
 
-    def evaluate(self, root: Expr, indices: Sequence[str], axis: int, width: int) -> str:
-        """`root` at `width` consecutive places along `axis`, from `indices` on."""
-        done: dict[int, str] = {}
+    def evaluate(
+        self, root: Expr, indices: Sequence[str], axis: int, width: int, *given: tuple[Load, str]
+    ) -> str:
+        """`root` at `width` consecutive places along `axis`, from `indices` on.
+
+        Some loads may have `given` values.
+        """
+        done = {
+            id(node): value
+            for load, value in given
+            for node in loads(root)
+            if node.buffer is load.buffer
+        }
 
         def visit(node: Expr) -> str:
             if id(node) not in done:

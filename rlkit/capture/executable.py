@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from rlkit.capture.emitter import Kernel
+from rlkit.capture.epilogues import attach
 from rlkit.capture.expr import Buffer
 from rlkit.capture.fusion import fuse
 from rlkit.capture.graph import Loop, Statement
@@ -42,7 +43,7 @@ class Executable:
     """Statements as native code. The memory of buffers with an address must outlive it."""
 
     def __init__(self, statements: list[Statement]) -> None:
-        statements = lay_out(fuse(statements))
+        statements = attach(lay_out(fuse(statements)))
         kernels = [loop_kernel(s) if isinstance(s, Loop) else product_kernel(s) for s in statements]
         self._errors = [s.error if isinstance(s, Loop) else None for s in statements]
         offsets, size = _place(kernels)

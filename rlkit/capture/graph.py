@@ -59,13 +59,17 @@ class Loop:
 
 @dataclass
 class Product:
-    """`target = left @ right + addend`. `panel` is the depth of a `right` packed in panels."""
+    """`target = left @ right + addend`. `panel` is the depth of a `right` packed in panels.
+
+    With an `epilogue`, its value is stored instead, in which its load stands for that sum.
+    """
 
     target: Load
     left: Load
     right: Load
     addend: Load | None = None
     panel: int | None = None
+    epilogue: tuple[Load, Expr] | None = None
 
     def reads(self) -> list[Load]:
         return [self.left, self.right, *([self.addend] if self.addend else [])]

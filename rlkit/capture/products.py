@@ -146,4 +146,8 @@ def _multiply_tile(code: Emitter, product: Product, at: list[str], height: int, 
             code.set(total, kind, code.intrinsic("fma", args, dtype, full))
     for row, total in enumerate(totals):
         value = code.shuffle(kind, code.get(total, kind), "poison", range(width))
+        if product.epilogue:
+            place = [code.let(f"add nsw i64 {at[0]}, {row}"), at[1]]
+            result, expression = product.epilogue
+            value = code.evaluate(expression, place, 1, width, (result, value))
         code.write(value, row_of(target, row), dtype, width, target.strides[1])

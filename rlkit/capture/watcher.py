@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,6 +30,11 @@ def tensors_in(value: Any) -> list[Tensor]:
 def _contents(tensor: Tensor) -> bytes:
     dense = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.flatten())
     return dense.view(torch.uint8).numpy().tobytes()
+
+
+@functools.cache
+def _makes_tensors(func: Any) -> bool:
+    return not func.is_view and not func._schema.is_mutable
 
 
 class Rewrites(TorchFunctionMode):
@@ -103,7 +109,7 @@ class Watcher(TorchDispatchMode):
                 return result
         self.fingerprint.append((func, self._describe([*args, *kwargs.values()])))
         result = self.run(func, args, kwargs)
-        if not func.is_view and not func._schema.is_mutable:
+        if _makes_tensors(func):
             for tensor in tensors_in(result):
                 self._name(tensor)
         return result

@@ -314,3 +314,33 @@ def test_layer_its_gradients_and_its_statistics_equal_eager(name):
 def test_rules_name_real_operations():
     for name in (*ARITHMETIC, *PREDICATES, *RULES):
         assert hasattr(torch.ops.aten, name), name
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y, z: y.relu(),
+        lambda y, z: y * (1 - z * z),
+        lambda y, z: y * z[:, :1] + z[0],
+        lambda y, z: y.t().contiguous() * 2,
+        lambda y, z: y + y.flip(0),
+        lambda y, z: (y.relu(), y),
+        lambda y, z: z.clone().add_(y),
+    ],
+)
+@pytest.mark.parametrize("shape", [(13, 40), (12, 16), (3, 5)])
+def test_a_loop_that_follows_a_product_gives_the_same_when_joined_to_it(after, shape):
+    rng = np.random.default_rng(0)
+    arrays = [values(rng, s, special=False) for s in ((shape[0], 3), (3, shape[1]), shape)]
+    compare(lambda a, b, z: after(a @ b, z), arrays)
+
+
+def test_a_product_is_not_moved_past_a_change_of_its_operand():
+    def step(a, b):
+        a = a + 1
+        product = a @ b
+        a.mul_(0)
+        return product.relu(), a
+
+    rng = np.random.default_rng(0)
+    compare(step, [values(rng, shape, special=False) for shape in ((13, 3), (3, 40))])
