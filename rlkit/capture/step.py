@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from rlkit.capture.graph import ArithmeticBound
 from rlkit.capture.program import CHECK_EVERY, FIRST_CHECKS, Mismatch, Program, map_tree, to_numpy
+from rlkit.capture.routine import Routine
 from rlkit.capture.settings import drawing_from, in_mode, torch_threads
 from rlkit.capture.shortcut import Shortcut, make_shortcut
 from rlkit.errors import CaptureWarning
@@ -52,6 +53,15 @@ def _for_torch(value: Any) -> np.ndarray:
     if array.dtype.kind == "u" and array.itemsize > 1:
         return array.astype(np.int64)
     return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+def _read(inputs: Any) -> tuple[dict[str, Any], tuple[Any, ...], list[np.ndarray]]:
+    """The inputs as plain dicts, their layout, and their arrays."""
+    inputs = map_tree(_for_torch, inputs)
+    layout: list[Any] = []
+    arrays: list[np.ndarray] = []
+    _flatten(inputs, layout, arrays)
+    return inputs, tuple(layout), arrays
 
 
 class CapturedStep:
@@ -106,13 +116,18 @@ class CapturedStep:
                     self._last = shortcut
                     return outputs
             self._last = None
-            inputs = map_tree(_for_torch, inputs)
-            layout: list[Any] = []
-            arrays: list[np.ndarray] = []
-            _flatten(inputs, layout, arrays)
-            key = tuple(layout)
+            inputs, key, arrays = _read(inputs)
             outputs = self._shortcuts[key](inputs, True) if key in self._shortcuts else None
             return self._call_with_care(key, inputs, arrays) if outputs is None else outputs
+
+    def routine(self, inputs: Any) -> Routine | None:
+        """The trace that has run natively on inputs laid out like these, if there is one."""
+        key = _read(inputs)[1]
+        if (shortcut := self._shortcuts.get(key)) is None:
+            return None
+        return Routine(
+            self._programs[key][0], self._generator, lambda: self._shortcuts.get(key) is shortcut
+        )
 
     def report(self) -> str:
         """How the step has run so far."""

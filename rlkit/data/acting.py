@@ -1,6 +1,5 @@
 """All that a collector needs from a policy. `BasePolicy` provides it."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,12 +7,15 @@ from gymnasium import spaces
 
 from rlkit.spaces import Columns, ObservationCodec
 
-Repeater = Callable[[np.ndarray, bool], tuple[Columns, Columns]]
-"""A cheaper `decide`, from plain observations to own and env actions.
 
-A policy may offer one through a method `repeater(exploration_noise)`. It holds for one `collect`
-in which no hook runs. The flag is true after its first call, when it need not look for changes.
-"""
+class Repeating(Protocol):
+    """A cheaper `decide`, which a policy may offer through a method `repeater(exploration_noise)`.
+
+    It holds for one `collect` in which no hook runs, and so need not look for changes.
+    """
+
+    def act(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Own and env actions for plain observations, in arrays that the next call overwrites."""
 
 
 class Decision(NamedTuple):

@@ -1,6 +1,7 @@
 """The private protocol through which collectors reach every kind of env: arrays in and out."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -54,6 +55,14 @@ class ColumnarEnv(ABC):
     @abstractmethod
     def step(self, actions: Columns, ids: np.ndarray) -> Step:
         """Give each id its row of `actions`. Async envs return whichever rows are ready."""
+
+    def steppers(self) -> Sequence[Callable[[Any], Any]]:
+        """For synchronous envs in this process: a function for each, from action to transition."""
+        return ()
+
+    def columns(self, results: Sequence[Any], ids: np.ndarray) -> Step:
+        """What `steppers` gave, as a step."""
+        raise NotImplementedError
 
     def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
         """Go on after done rows: first observations, or None if the next step brings them."""

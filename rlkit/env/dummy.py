@@ -1,6 +1,6 @@
 """A vector env whose envs take turns in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -63,12 +63,21 @@ class DummyVectorEnv(HostedVectorEnv):
                 host.close()
 
     def _as_columnar(self) -> ColumnarEnv:
-        if self.env_num == 1 and self._behaves_like(HostedVectorEnv) and not has_agents(self):
-            return _SingleAdapter(self)
+        if self._behaves_like(HostedVectorEnv) and not has_agents(self):
+            return _SingleAdapter(self) if self.env_num == 1 else _DummyAdapter(self)
         return super()._as_columnar()
 
 
-class _SingleAdapter(HostedAdapter):
+class _DummyAdapter(HostedAdapter):
+    def __init__(self, venv: DummyVectorEnv) -> None:
+        super().__init__(venv)
+        self._steppers = [] if venv.is_async else [host.step for host in venv._hosts]
+
+    def steppers(self) -> Sequence[Callable[[Any], Transition]]:
+        return () if self.venv.is_closed else self._steppers
+
+
+class _SingleAdapter(_DummyAdapter):
     """One env, as off-policy training has: transposing rows would cost as much as a cheap step."""
 
     def __init__(self, venv: DummyVectorEnv) -> None:
@@ -90,7 +99,10 @@ class _SingleAdapter(HostedAdapter):
             split = rows.split_actions(actions, self.action_space) if len(ids) else []
         if len(split) != 1 or not len(ids) or self.venv.is_closed:
             return super().step(actions, ids)
-        obs, reward, terminated, truncated, info = self._host.step(split[0])
+        return self.columns((self._host.step(split[0]),), ids)
+
+    def columns(self, results: Sequence[Transition], ids: np.ndarray) -> Step:
+        obs, reward, terminated, truncated, info = results[0]
         if type(reward) is float:
             rew = np.empty(1)
             rew[0] = reward

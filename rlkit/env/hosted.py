@@ -167,8 +167,10 @@ class HostedAdapter(VectorAdapter):
         if len(split) != len(asked):
             raise rows.count_error(len(split), len(asked))
         ready, results = self.venv._step(split, asked)
-        if ready is not asked:
-            ids = np.array(ready, np.int64)
+        return self.columns(results, ids if ready is asked else np.array(ready, np.int64))
+
+    def columns(self, results: Sequence[Transition], ids: np.ndarray) -> Step:
+        ready = ids.tolist()
         obs, rew, terminated, truncated, infos = zip(*results, strict=True)
         info = {"env_id": ids}
         fields = (

@@ -16,7 +16,7 @@ from rlkit.capture import CapturedStep
 from rlkit.capture.program import map_tree
 from rlkit.capture.settings import drawing_from, torch_threads
 from rlkit.data import returns
-from rlkit.data.acting import Decision, Repeater
+from rlkit.data.acting import Decision, Repeating
 from rlkit.data.batch import Batch, wrap
 from rlkit.data.buffers.replay import VectorReplayBuffer
 from rlkit.nn import Actor
@@ -340,10 +340,10 @@ class BasePolicy(nn.Module):
                 self, obs, info, mask, state, previous, exploration_noise
             )
 
-    def repeater(self, exploration_noise: bool) -> Repeater | None:
+    def repeater(self, exploration_noise: bool) -> Repeating | None:
         usual = type(self).decide is BasePolicy.decide and not self.evolves
-        if usual and self._player and self.acts_natively(exploration_noise):
-            return self._player.repeater(self.training)
+        if usual and self.acts_natively(exploration_noise):
+            return (self._player or self._own_player()).repeater(self.training)
         return None
 
     def _own_player(self) -> players.Player:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from functools import partial
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from rlkit.capture import CapturedStep
-from rlkit.capture.native import uniform_filler
 from rlkit.capture.settings import drawing_from, in_mode
-from rlkit.data.acting import Decision, Repeater
+from rlkit.data.acting import Decision
 from rlkit.data.batch import Batch
 from rlkit.nn.noise import noise_sizes, supplied
 from rlkit.nn.noisy import noise_per_row
 from rlkit.policy.padding import bucket, call_padded
+from rlkit.policy.repeater import Repeater
 from rlkit.spaces import Columns, tree_map
 from rlkit.spaces.columns import entries, pick
 
@@ -63,11 +64,8 @@ class Player:
         self.noise_sizes = noise_sizes(policy.action_codec)
         if for_weights := noise_per_row(policy.actor):
             self.noise_sizes["normal"] = self.noise_sizes.get("normal", 0) + for_weights
-        # One env's noise for a discrete choice is drawn in place: the same numbers, but cheaper.
-        in_place = policy.capture and "normal" not in self.noise_sizes
-        self.row = np.zeros((1, self.noise_sizes["uniform"]), np.float32) if in_place else None
-        self.row_rng: np.random.Generator | None = None
-        self.steps: dict[tuple[bool, bool], CapturedStep] = {}
+        self.steps: dict[tuple[bool, bool | None], CapturedStep] = {}
+        self.repeaters: dict[bool, Repeater] = {}
         self.first_path = policy.observation_codec.leaves[0].path
         self.stateful = bool(policy.actor.trunk.state_layout)
         # A replay buffer stacks frames itself. A rollout's buffer is emptied mid-episode, so
@@ -76,7 +74,8 @@ class Player:
             n for n in policy.actor.trunk.state_layout if policy.on_policy or n == "memory"
         ]
         self.casts = any(d.kind == "u" and d.itemsize > 1 for d in policy.action_codec.dtypes)
-        self.plain = not (self.stateful or self.casts or policy.reads_previous)
+        nested = policy.action_codec.paths[0] != ()
+        self.plain = not (self.stateful or self.casts or nested or policy.reads_previous)
 
     def view(
         self, obs: Columns, mask: np.ndarray | None, state: Any, previous: Previous
@@ -109,27 +108,23 @@ class Player:
         view, rows = self.view(obs, mask, state, previous)
         step = self.steps.get((explore, details))
         if step is None:
-            step = self.steps[explore, details] = policy.new_step(
-                partial(self._choose, explore, details), "act", self.source.acting_noise, False
-            )
+            step = self.steps[explore, details] = self._new_step(explore, details)
         if explore:
-            self._add_noise(view, rows)
+            self.add_noise(view, rows)
         outputs = step(view) if rows == 1 else call_padded(step, view, rows, bucket(rows))
         if self.casts:
             outputs["env_act"] = policy.action_codec.to_env(outputs["act"])
         return view, outputs
 
-    def _add_noise(self, view: dict[str, Any], rows: int) -> None:
+    def add_noise(self, view: dict[str, Any], rows: int) -> None:
         rng = self.source.rng
-        if rows == 1 and self.row is not None:
-            if rng is not self.row_rng:
-                self.row_rng, self.fill_row = rng, uniform_filler(rng, self.row)
-            self.fill_row()
-            view["uniform"] = self.row
-            return
         for kind, size in self.noise_sizes.items():
             draw = rng.random if kind == "uniform" else rng.standard_normal
             view[kind] = draw((rows, size), np.float32)
+
+    def _new_step(self, explore: bool, details: bool) -> CapturedStep:
+        choose = partial(self._choose, explore, details)
+        return self.policy.new_step(choose, "act", self.source.acting_noise, False)
 
     def _choose(self, explore: bool, details: bool, view: Batch) -> dict[str, Any]:
         with supplied({kind: view[kind] for kind in self.noise_sizes if explore}):
@@ -148,19 +143,16 @@ class Player:
         return Decision(outputs["act"], outputs["env_act"], outputs.get("state"), columns)
 
     def repeater(self, explore: bool) -> Repeater | None:
-        step = self.steps.get((explore, False))
-        if step is None or not self.plain or (explore and self.policy.stores_log_prob):
+        if not self.plain or (explore and self.policy.stores_log_prob):
             return None
-
-        def repeat(obs: np.ndarray, again: bool) -> tuple[Columns, Columns]:
-            view, rows = {"obs": obs}, len(obs)
-            if explore:
-                self._add_noise(view, rows)
-            padded = rows & (rows - 1)
-            outputs = call_padded(step, view, rows, bucket(rows)) if padded else step(view, again)
-            return outputs["act"], outputs["env_act"]
-
-        return repeat
+        if (repeater := self.repeaters.get(explore)) is None:
+            # A step of its own, so that no other call writes to the arrays that it hands out.
+            step = self.steps[explore, None] = self._new_step(explore, False)
+            repeater = self.repeaters[explore] = Repeater(self, step, explore)
+        if repeater.thread != get_ident():
+            return None
+        repeater.renew()
+        return repeater
 
 
 def decide_by_forward(

@@ -128,8 +128,9 @@ class PPO(BasePolicy):
         for epoch in range(self.epochs):
             if epoch and self.recompute_advantage:
                 self.estimate_advantages(batch, *assess_rollout(self, batch)[:2])
-            for minibatch in minibatches(self, batch, "log_prob", "value", "advantage", "returns"):
-                records.append(step(minibatch))
+            columns = ("log_prob", "value", "advantage", "returns")
+            for number, minibatch in enumerate(minibatches(self, batch, *columns)):
+                records.append(step(minibatch, unchanged=number > 0))
                 if self.target_kl is not None and records[-1]["kl"] > 1.5 * self.target_kl:
                     break
             else:

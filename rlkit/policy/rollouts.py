@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from rlkit.data.batch import Batch, wrap
 from rlkit.policy import views
 from rlkit.policy.padding import bucket, call_padded
-from rlkit.spaces import Columns, take
+from rlkit.spaces import Columns, take, tree_map
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 _VIEW = ("obs", "mask", "prev_act", "prev_rew", "state", "global_state")
 # Rows evaluated at once. Two sizes keep both the padding and the number of traces small.
 _SMALL, _LARGE = 16, 256
+# Rows of small minibatches that are gathered in one call.
+_GATHERED = 1024
 
 
 def read_rollout(policy: BasePolicy, buffer: Any) -> tuple[Batch, np.ndarray]:
@@ -129,7 +132,11 @@ def minibatches(policy: BasePolicy, batch: Batch, *extra: str) -> Iterator[dict[
         size = count if rows % policy.rollout_steps == 0 else min(size, bucket(count))
     starts = np.resize(policy.rng.permutation(count), (-(-count // size), size)) * length
     if not policy.memory:
-        yield from (take(data, index) for index in starts)
+        together = max(1, _GATHERED // size)
+        for first in range(0, len(starts), together):
+            index = starts[first : first + together]
+            gathered = tree_map(methodcaller("take", index, 0), data)
+            yield from (take(gathered, number) for number in range(len(index)))
         return
     # The last row of all is an end, so a sequence that wraps round restarts at row 0.
     restart = np.roll(batch.end, 1)

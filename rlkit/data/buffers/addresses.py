@@ -142,13 +142,25 @@ def row_bytes(array: int) -> int:
 @light_kernel
 def is_column_like(array: int, column: int, count: int) -> bool:
     """Whether an object is `count` contiguous rows with the type, dtype and shape of a column's."""
+    return _is_like(array, column, 1) and length(array) == count
+
+
+@light_kernel
+def is_row_like(array: int, column: int) -> bool:
+    """Whether an object is one contiguous row with the type, dtype and shape of a column's."""
+    return _is_like(array, column, 0)
+
+
+@light_kernel
+def _is_like(array: int, column: int, leading: int) -> bool:
     if word_at(array + TYPE) != word_at(column + TYPE):
         return False
-    ndim, shape = _int_at(array + _NDIM), word_at(array + _SHAPE)
-    if ndim != _int_at(column + _NDIM) or word_at(shape) != count:
+    ndim, shape = _int_at(column + _NDIM), word_at(array + _SHAPE)
+    if _int_at(array + _NDIM) != ndim - 1 + leading:
         return False
     for axis in range(1, ndim):
-        if word_at(shape + 8 * axis) != word_at(word_at(column + _SHAPE) + 8 * axis):
+        size = word_at(shape + 8 * (axis - 1 + leading))
+        if size != word_at(word_at(column + _SHAPE) + 8 * axis):
             return False
     if not _int_at(array + _FLAGS) & _C_CONTIGUOUS:
         return False

@@ -246,6 +246,8 @@ class Store:
     def has(self, key: str) -> bool:
         """Whether the key holds data; a key that is only reserved does not."""
         column = self.table.columns.get(key)
+        if type(column) is np.ndarray:
+            return True
         return column is not None and next(arrays_in(column), None) is not None
 
     def stored(self, rings: slice = slice(None)) -> np.ndarray:
@@ -283,7 +285,7 @@ class Store:
     def next_frames(self, slots: np.ndarray) -> Columns:
         """The true next observation of each slot, as one frame."""
         columns = self.table.columns
-        if type(columns.get("obs_next")) is np.ndarray or self.has("obs_next"):
+        if self.has("obs_next"):
             return take(columns["obs_next"], slots)
         following = self.windows(slots, 0, 1)[1, ...]
         frames = take(columns["obs"], following.ravel())

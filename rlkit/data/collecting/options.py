@@ -36,6 +36,7 @@ class CollectOptions:
         self.extra_columns = frozenset(names)
         self.numbers_episodes = "episode_id" in names
         self.stores_previous = "prev_act" in names or "prev_rew" in names
+        self.leaves_steps_alone = not names and clip_rewards is None and horizon is None
 
     def clip(self, rew: np.ndarray) -> np.ndarray:
         if isinstance(self.clip_rewards, tuple):

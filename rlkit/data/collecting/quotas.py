@@ -3,6 +3,7 @@
 import numpy as np
 
 from rlkit.data.collecting.rollout import Rollout
+from rlkit.data.collecting.sprint import sprint
 
 
 def run_equal_steps(rollout: Rollout, count: int) -> None:
@@ -10,7 +11,7 @@ def run_equal_steps(rollout: Rollout, count: int) -> None:
     step, everyone = rollout.step, rollout.all_envs
     share = -(-count // len(everyone))
     owed = None
-    for _ in range(share):
+    for _ in range(sprint(rollout, share)):
         moved = step(everyone)[0]
         if moved is not everyone:
             if owed is None:

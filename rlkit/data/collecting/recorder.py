@@ -34,22 +34,22 @@ class Recorder:
                     return
                 rows, envs = take_rows(rows, kept), envs[kept]
         if self.hooks.on_trajectory is not None:
-            self.hooks.hold(rows, envs, self._write)
+            self.hooks.hold(rows, envs, self.write)
         else:
-            self._write(rows, envs)
+            self.write(rows, envs)
 
     def cut(self, envs: np.ndarray) -> None:
         """End the stored episodes of `envs` as truncated, where they are open."""
         if self.hooks.held:
-            self.hooks.release(envs, self._write, cut=True)
+            self.hooks.release(envs, self.write, cut=True)
         if self.buffer is not None:
             self.buffer.cut(envs)
 
     def flush(self) -> None:
         """Store the fragments of episodes that go on after this call."""
-        self.hooks.release(np.array(sorted(self.hooks.held)), self._write)
+        self.hooks.release(np.array(sorted(self.hooks.held)), self.write)
 
-    def _write(self, rows: dict[str, Columns], envs: np.ndarray) -> None:
+    def write(self, rows: dict[str, Columns], envs: np.ndarray) -> None:
         if self.buffer is None:
             return
         if not self.has_written:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data.acting import Acting, Repeater
+from rlkit.data.acting import Acting, Repeating
 from rlkit.data.collecting.faults import fault_error, mask_fault, reward_fault
 from rlkit.data.collecting.hooks import HookCaller
 from rlkit.data.collecting.options import CollectOptions
@@ -57,6 +57,8 @@ class Rollout:
         """What was decided for the envs in flight."""
         self.observation_codec: ObservationCodec | None = None
         self.obs_example: np.ndarray | None = None
+        self.staged: dict[str, Any] | None = None
+        """The rows that `sprint` uses again and again."""
 
     def prepare(
         self,
@@ -76,10 +78,10 @@ class Rollout:
         self.reset_kwargs = reset_kwargs
         undisturbed = not (random or preprocess_fn or self.hooks.follows_episodes)
         offer = getattr(policy, "repeater", None) if undisturbed else None
-        self.repeat: Repeater | None = offer and offer(exploration_noise)
-        self.repeated = False
+        self.repeater: Repeating | None = offer and offer(exploration_noise)
         if (codec := policy.observation_codec) is not self.observation_codec:
             self.observation_codec, self.obs_example = codec, example_for(codec)
+            self.staged = None
         self.reads_previous = policy.reads_previous
         self.recorder.observe = policy.record_observations if policy.records_observations else None
 
@@ -100,7 +102,7 @@ class Rollout:
         """Act in `envs`, and store the transitions that come back."""
         if not self.env.is_async:
             rows, actions = self._decide(envs)
-            return self._absorb(envs, rows, self.env.step(actions, envs))
+            return self.absorb(envs, rows, self.env.step(actions, envs))
         actions = NOBODY
         if len(envs):
             rows, actions = self._decide(envs)
@@ -111,7 +113,7 @@ class Rollout:
         if not len(step.ids):
             return NOBODY, NOBODY, NOBODY
         self.in_flight[step.ids] = False
-        return self._absorb(step.ids, take_rows({"obs": self.now.obs, **self.sent}, step.ids), step)
+        return self.absorb(step.ids, take_rows({"obs": self.now.obs, **self.sent}, step.ids), step)
 
     def _decide(self, envs: np.ndarray) -> tuple[dict[str, Columns], Columns]:
         """The columns that are known before the step, and the envs' actions."""
@@ -126,10 +128,9 @@ class Rollout:
         if self.random:
             actions = self.random_actions.sample(envs, mask)
             return {"obs": obs, "act": self.policy.map_action_inverse(actions)}, actions
-        if self.repeat is not None and mask is None and type(obs) is np.ndarray:
-            act, actions = self.repeat(obs, self.repeated)
-            self.repeated = True
-            return {"obs": obs, "act": act}, actions
+        if self.repeater is not None and mask is None and type(obs) is np.ndarray:
+            act, actions = self.repeater.act(obs)
+            return {"obs": obs, "act": act.copy()}, actions.copy()
         act, actions, state, columns = self.policy.decide(
             obs,
             info,
@@ -142,7 +143,7 @@ class Rollout:
             now.keep_state(envs, state)
         return {"obs": obs, "act": act, **columns}, actions
 
-    def _absorb(self, envs: np.ndarray, rows: dict[str, Columns], step: Step) -> Outcome:
+    def absorb(self, envs: np.ndarray, rows: dict[str, Columns], step: Step) -> Outcome:
         """Check what `envs` returned, complete their rows with it and store them."""
         if self.render:
             self.env.render()

@@ -54,15 +54,15 @@ def screen(parts: int) -> int:
         and is_column_like(terminated, flags, count)
         and is_column_like(truncated, flags, count)
         and (real == none or is_column_like(real, flags, count))
-        and _finite(carray(data(rew), count * width, np.float64))
+        and finite(carray(data(rew), count * width, np.float64))
     ):
         return UNSURE
     size = count * row_bytes(example)
     if item_bytes(example) == 4:
-        finite = _finite(carray(data(obs), size // 4, np.float32))
+        sound = finite(carray(data(obs), size // 4, np.float32))
     else:
-        finite = _finite(carray(data(obs), size // 8, np.float64))
-    if not finite:
+        sound = finite(carray(data(obs), size // 8, np.float64))
+    if not sound:
         return UNSURE
 
     count_step(
@@ -80,8 +80,8 @@ def screen(parts: int) -> int:
 
 
 @light_kernel
-def _finite(values: np.ndarray) -> bool:
-    finite = True
+def finite(values: np.ndarray) -> bool:
+    sound = True
     for position in range(len(values)):
-        finite &= np.isfinite(values[position])
-    return finite
+        sound &= np.isfinite(values[position])
+    return sound

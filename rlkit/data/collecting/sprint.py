@@ -1,0 +1,136 @@
+"""Runs of uneventful steps of envs in this process, with no array or dict made for any of them.
+
+A step is uneventful if each env returns a finite observation and reward, no end and no info. Any
+other step goes to `Rollout.absorb`, which is where every rule about episodes lives.
+"""
+
+import numpy as np
+from numba import carray
+
+from rlkit.data.buffers.addresses import (
+    DATA,
+    TYPE,
+    data,
+    is_row_like,
+    item,
+    item_bytes,
+    length,
+    pointer,
+    row_bytes,
+    word_at,
+)
+from rlkit.data.buffers.addresses import copy as copy_bytes
+from rlkit.data.buffers.replay import ReplayBuffer
+from rlkit.data.collecting.rollout import Rollout
+from rlkit.data.collecting.screen import finite
+from rlkit.data.jit import kernel
+from rlkit.env.rows import split_actions
+
+_FLOAT_VALUE = object.__basicsize__
+
+
+def sprint(rollout: Rollout, steps: int) -> int:
+    """Take up to so many steps of all envs, and return how many are left."""
+    env, now, tally, envs = rollout.env, rollout.now, rollout.tally, rollout.all_envs
+    repeater, example, buffer = rollout.repeater, rollout.obs_example, rollout.recorder.buffer
+    if (
+        repeater is None
+        or example is None
+        or not (steppers := env.steppers())
+        or not rollout.options.leaves_steps_alone
+        or rollout.render
+        or not (buffer is None or isinstance(buffer, ReplayBuffer))
+    ):
+        return steps
+    if rollout.staged is None:
+        rollout.staged = _staging(example, envs)
+    rows = rollout.staged
+    obs, obs_next, act, record = rows["obs"], rows["obs_next"], repeater.act, rollout.recorder.write
+    if rollout.recorder.observe is not None:
+
+        def record(rows: dict, envs: np.ndarray) -> None:
+            rollout.recorder.write({**rows, "obs": obs.copy()}, envs)
+
+    first, count, space = steppers[0], len(envs), env.action_space
+    while steps and _is_plain(rollout, obs):
+        obs[...], results, before = now.obs, None, steps
+        parts = (obs_next, rows["rew"], tally.returns, tally.lens, float, False, None)
+        try:
+            while steps:
+                rows["act"], actions = act(obs)
+                actions = split_actions(actions, space)
+                if count == 1:
+                    results = (first(actions[0]),)
+                else:
+                    results = tuple([step(actions[n]) for n, step in enumerate(steppers)])
+                if not _stage(id(results), id(parts)):
+                    break
+                record(rows, envs)
+                obs[...], results = obs_next, None
+                steps -= 1
+        finally:
+            tally.steps += (before - steps) * count
+            now.obs = obs.copy()
+        if results is not None:
+            steps -= 1
+            known = {"obs": now.obs, "act": rows["act"].copy()}
+            rollout.absorb(envs, known, env.columns(results, envs))
+    return steps
+
+
+def _staging(example: np.ndarray, envs: np.ndarray) -> dict:
+    obs = example.repeat(len(envs), 0)
+    flags = np.zeros(len(envs), bool)
+    return {
+        "obs": obs,
+        "act": None,
+        "rew": np.zeros(len(envs)),
+        "terminated": flags,
+        "truncated": flags,
+        "obs_next": obs.copy(),
+        "info": {"env_id": envs},
+    }
+
+
+def _is_plain(rollout: Rollout, obs: np.ndarray) -> bool:
+    """Whether the last step was plain but for its ends, so that the next one is likely to be."""
+    now = rollout.now
+    return (
+        now.mask is None
+        and len(now.info) == 1
+        and type(now.obs) is np.ndarray
+        and now.obs.dtype is obs.dtype
+        and now.obs.shape == obs.shape
+        and rollout.tally.returns.ndim == 1
+    )
+
+
+@kernel
+def _stage(results: int, parts: int) -> bool:
+    """Copy and count the transitions of an uneventful step, or count nothing and say so.
+
+    Takes the addresses of a tuple of the hosts' transitions, and of `parts` above.
+    """
+    obs_next, count = item(parts, 0), length(item(parts, 0))
+    rew, width = carray(data(item(parts, 1)), count, np.float64), row_bytes(obs_next)
+    number, false, none = item(parts, 4), item(parts, 5), item(parts, 6)
+    for row in range(count):
+        result = item(results, row)
+        obs, reward = item(result, 0), item(result, 1)
+        ordinary = item(result, 2) == false == item(result, 3) and item(result, 4) == none
+        if not (ordinary and word_at(reward + TYPE) == number and is_row_like(obs, obs_next)):
+            return False
+        copy_bytes(word_at(obs_next + DATA) + row * width, word_at(obs + DATA), width)
+        rew[row] = carray(pointer(reward + _FLOAT_VALUE), 1, np.float64)[0]
+    if item_bytes(obs_next) == 4:
+        sound = finite(carray(data(obs_next), count * width // 4, np.float32))
+    else:
+        sound = finite(carray(data(obs_next), count * width // 8, np.float64))
+    if not (sound and finite(rew)):
+        return False
+    returns = carray(data(item(parts, 2)), count, np.float64)
+    lens = carray(data(item(parts, 3)), count, np.int64)
+    for row in range(count):
+        returns[row] += rew[row]
+        lens[row] += 1
+    return True
