@@ -37,5 +37,5 @@ $(VENV)/.core: setup.cfg Makefile
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.core
-	$(BIN)/python -m pip install -q $(TORCH) -e '.[dev,envpool,multiagent,onnx,plot,ray,tune,video,wandb]'
+	$(BIN)/python -m pip install -q $(TORCH) -e '.[dev,envpool,multiagent,offline,onnx,plot,ray,tune,video,wandb]'
 	touch $@

@@ -23,6 +23,8 @@ COMMANDS = {
     "resume": ("rlkit.cli.runs:resume", "go on with a saved run"),
     "eval": ("rlkit.cli.runs:evaluate", "evaluate a saved run or policy"),
     "export": ("rlkit.cli.exports:export", "write a policy as one .onnx or .pt2 file"),
+    "record": ("rlkit.cli.datasets:record", "write a policy's episodes as a dataset"),
+    "inspect": ("rlkit.cli.datasets:inspect", "check a dataset; show its spaces and returns"),
     "check-env": ("rlkit.cli.inspection:check_env", "look for faults in an env"),
     "list": ("rlkit.cli.inspection:list_algorithms", "show the algorithms and their presets"),
 }

@@ -105,14 +105,22 @@ def evaluate(
     Keywords refill slots and change `seed` and the `eval_` settings. A policy that was saved alone
     or trained from parts needs `env`. `video` names an .mp4 or .gif file in which to show it too.
     """
+    if video is None and "video_episodes" in objects:
+        raise ValueError("video_episodes has no effect without video (or --video).")
+    policy, evaluation = for_evaluation(saved, **objects)
+    if video is not None:
+        evaluation.film(policy, video)
+    return evaluation.run(policy, episodes)
+
+
+def for_evaluation(saved: Saved, **objects: Any) -> tuple[BasePolicy, Evaluation]:
+    """A saved policy and the evaluation of its run, under the keywords of `evaluate`."""
     found = find(saved)
     usable = FOR_EVALUATION
     given = assembly.with_full_ids({n: v for n, v in objects.items() if n in usable})
     for name in objects:
         if name in options.OPTIONS and name not in (*usable, "device", "capture"):
             raise ValueError(f"{name} has no effect on evaluating a saved policy.")
-    if video is None and "video_episodes" in given:
-        raise ValueError("video_episodes has no effect without video (or --video).")
     if "env" in given and "eval_env" in given:
         raise ValueError("Give env or eval_env, not both: here they mean the same.")
     run = read_meta(found, "trainer", "policy").get("run")
@@ -125,9 +133,7 @@ def evaluate(
         given["eval_env"] = given.pop("env")
     evaluation = assembly.make_evaluation(options.settle(defaults, given))
     policy = load_policy(found, **{n: v for n, v in objects.items() if n not in usable})
-    if video is not None:
-        cast(Evaluation, evaluation).film(policy, video)
-    return cast(Evaluation, evaluation).run(policy, episodes)
+    return policy, cast(Evaluation, evaluation)
 
 
 def slots(saved: Saved, to_evaluate: bool = False) -> list[str]:

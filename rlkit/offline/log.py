@@ -19,6 +19,7 @@ from rlkit.spaces.columns import Path
 
 REQUIRED = ("obs", "act", "rew", "terminated", "truncated")
 SPACES = ("observation_space", "action_space")
+_SPACE_OF = {"obs": SPACES[0], "obs_next": SPACES[0], "act": SPACES[1]}
 _MASKS = ("mask", "mask_next")
 
 Describe = Callable[[int, int], str]
@@ -73,6 +74,7 @@ class Log:
         self.rows, self.marks = Rows(), Rows()
         self._bytes = 0
         self._starts, self._numbers, self._traits = array("q"), array("q"), array("B")
+        self._lines: dict[int, Any] = {}
         self._episodes: dict[Any, int] = {}
         self._stored_by: dict[str, str] = {}
 
@@ -84,6 +86,10 @@ class Log:
     def names(self) -> dict[str, Any]:
         """What the present file calls each column: one name, or one for each component."""
         return self.files[-1].names
+
+    def space_of(self, key: str) -> Any:
+        """The space of a column, as far as it is known yet."""
+        return self.spaces.get(_SPACE_OF.get(key, ""))
 
     def store_spaces(self, stored: Mapping[str, Any]) -> None:
         """Take the spaces that the present file declares, unless the caller gave them."""
@@ -116,13 +122,16 @@ class Log:
     def add(
         self,
         columns: dict[str, Columns],
-        number: int = 0,
+        number: int | np.ndarray = 0,
         *,
         episodes: Any = None,
         steps: np.ndarray | None = None,
         exact: bool = False,
     ) -> None:
-        """Append rows, which have the `REQUIRED` columns but for `truncated`."""
+        """Append rows, which have the `REQUIRED` columns but for `truncated`.
+
+        `number` is the line or episode of them all, or the line of each.
+        """
         count, size = self._measure(columns)
         if not count:
             return
@@ -146,18 +155,23 @@ class Log:
         self.rows.append(columns, count)
         self.marks.append(marks, count)
         self._starts.append(start)
-        self._numbers.append(number)
+        if isinstance(number, np.ndarray):
+            is_run = number[-1] - number[0] == count - 1
+            self._lines[start] = range(number[0], number[-1] + 1) if is_run else number
+        self._numbers.append(0 if isinstance(number, np.ndarray) else number)
         self._traits.append(sum(trait for trait, has in found.items() if has))
 
     def _measure(self, columns: dict[str, Columns]) -> tuple[int, int]:
         for key in REQUIRED[:-1]:
-            if key not in columns:
+            if next(leaves(columns.get(key, {})), None) is None:
                 raise DatasetError(f"{self.field((key,))} is missing.")
         for key in REQUIRED[2:]:
             if type(columns.get(key)) is dict:
                 raise DatasetError(f"{self.field((key,))} has keys, but must be numbers.")
         count, size = np.shape(columns["rew"])[:1], 0
         for path, values in leaves(columns):
+            if not all(type(key) is str for key in path):
+                raise DatasetError(f"the name {path!r:.80} is not text.")
             if type(values) is not np.ndarray or not values.ndim:
                 raise DatasetError(f"{self.field(path)} must hold one value for each step.")
             if count and values.shape[:1] != count:
@@ -189,13 +203,17 @@ class Log:
     def field(self, path: Path, row: int | None = None, component: int = 0) -> str:
         """A column as the file of that row, by default the present file, names it."""
         names = (self.files[-1] if row is None else self._file_of(row)).names
-        name = names.get(".".join(path), ".".join((str(names.get(path[0], path[0])), *path[1:])))
+        top = names.get(path[0], path[0])
+        name = names.get(
+            ".".join(path), ".".join((top if type(top) is str else path[0], *path[1:]))
+        )
         return repr(name if isinstance(name, str) else name[min(component, len(name) - 1)])
 
     def place(self, row: int) -> str:
         part = bisect.bisect_right(self._starts, row) - 1
-        file = self._file_of(row)
-        return f"{file.name}, {file.describe(self._numbers[part], row - self._starts[part])}"
+        file, start = self._file_of(row), self._starts[part]
+        number = self._lines[start][row - start] if start in self._lines else self._numbers[part]
+        return f"{file.name}, {file.describe(number, row - start)}"
 
     def _file_of(self, row: int) -> _File:
         return self.files[bisect.bisect_right(self.files, row, key=lambda file: file.start) - 1]

@@ -1,19 +1,182 @@
-"""`read_dataset`."""
+"""`read_dataset`: tell each file's format from its content, and hand it to that format's reader."""
 
+import gzip
+import itertools
+import zipfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from gymnasium import spaces
+
+from rlkit.data import hdf5
+from rlkit.data.buffers import hdf5_files
+from rlkit.data.checks import check_count
+from rlkit.errors import CheckpointError, DatasetError
+from rlkit.offline import sources
 from rlkit.offline.dataset import Dataset, check_spaces
-from rlkit.offline.formats import native
+from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, names, native, text
 from rlkit.offline.log import Log, Options, at
+
+_UNREAD = {
+    b"\x80": "a pickle, which could run code",
+    b"PAR1": "Parquet",
+    b"ARROW1": "Arrow",
+    b"\x93NUMPY": "a single NumPy array",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet",
+    b"BZh": "compressed with bzip2",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+}
 
 
 def read_dataset(
-    source: Any, *, observation_space: Any = None, action_space: Any = None
+    source: Any,
+    *,
+    observation_space: spaces.Space | None = None,
+    action_space: spaces.Space | None = None,
+    time_limit: int | None = None,
+    scaled_actions: bool | None = None,
+    columns: Mapping[str, str | Sequence[str] | None] | None = None,
+    decimal: str | None = None,
+    policy_id: str | None = None,
+    max_bytes: int | None = None,
 ) -> Dataset:
-    """Read one file or a list of them."""
-    log = Log(Options(*check_spaces(observation_space, action_space)))
-    for path in source if isinstance(source, list | tuple) else [source]:
+    """Read and check a file, a folder, a glob, or a list of those, in any known format.
+
+    Args:
+        observation_space, action_space: in place of those that are stored or inferred.
+        time_limit: episodes are truncated at this length, also where only `done` is logged.
+        scaled_actions: whether the actions are a policy's own, such as [-1, 1] for a Box, and are
+            to be mapped to `action_space`. By default only those of buffer files can be.
+        columns: for CSV, the name or names of each field's columns, such as
+            `{"obs": ["x", "speed"], "act": "force"}`. None says that there is no such column.
+        decimal: for CSV, "." or ",", where the numbers leave it open.
+        policy_id: the one policy to read from RLlib's multi-agent batches.
+        max_bytes: the most memory that the data may take; by default half of what there is.
+    """
+    check_spaces(observation_space, action_space)
+    _check_choices(scaled_actions, columns, decimal, policy_id)
+    options = Options(
+        observation_space,
+        action_space,
+        columns,
+        decimal,
+        policy_id,
+        None if time_limit is None else check_count("time_limit", time_limit),
+        scaled_actions,
+        None if max_bytes is None else check_count("max_bytes", max_bytes),
+    )
+    log = Log(options)
+    for path in sources.find_files(source, log):
+        before = log.rows.count
         with at(str(path)):
-            native.read(Path(path), log)
+            _read_file(path, log)
+        if log.rows.count == before and policy_id is None:
+            log.notes.append(f"{path} holds no transitions.")
+    policies = list(log.shared.get("policies", ()))
+    if policy_id is not None and policy_id not in policies:
+        raise DatasetError(f"{source} has the policies {policies}, but no {policy_id!r}.")
+    if policy_id is None and len(policies) > 1:
+        log.notes.append(f"{source}: the policies {policies} are joined. For one, pass policy_id=.")
+    if (columns is not None or decimal is not None) and "csv" not in log.formats:
+        raise ValueError(f"columns and decimal are for CSV, but {source} has none.")
     return Dataset._from_log(log)
+
+
+def _check_choices(scaled_actions: Any, columns: Any, decimal: Any, policy_id: Any) -> None:
+    if not isinstance(scaled_actions, bool | None):
+        raise TypeError(f"scaled_actions must be True or False, not {scaled_actions!r}.")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
+    if not isinstance(policy_id, str | None):
+        raise TypeError(f"policy_id must be a string, not {policy_id!r}.")
+    if not isinstance(columns, Mapping | None):
+        raise TypeError(f"columns must map fields to names, as in {{'act': 'force'}}: {columns!r}.")
+    for field, value in (columns or {}).items():
+        if field not in names.ALIASES:
+            raise ValueError(f"columns has {field!r}. The fields are {', '.join(names.ALIASES)}.")
+        listed = value if isinstance(value, list | tuple) else [value]
+        if value is not None and not (listed and all(isinstance(name, str) for name in listed)):
+            raise TypeError(f"columns[{field!r}] must be a name or a list of names, not {value!r}.")
+
+
+def _read_file(path: Path, log: Log) -> None:
+    with path.open("rb") as file:
+        start = file.read(64)
+        file.seek(0)
+        kind = sources.binary_kind(start)
+        try:
+            if kind == "rlkit" or (kind is None and path.suffix == ".rlkit"):
+                native.read(path, log)
+            elif kind == "hdf5" or (kind is None and path.suffix in (".hdf5", ".h5")):
+                _read_hdf5(path, log)
+            elif kind == "zip" or (kind is None and path.suffix in (".zip", ".npz")):
+                _read_zip(str(path), file, log)
+            elif kind == "gzip":
+                _read_text(str(path), gzip.GzipFile(fileobj=file), log)
+            else:
+                _read_text(str(path), file, log)
+        except CheckpointError as error:
+            raise DatasetError(str(error).removeprefix(f"Cannot load {path}: ")) from error
+
+
+def _read_hdf5(path: Path, log: Log) -> None:
+    with hdf5.reading(path) as file:
+        if hdf5_files.STATE in file:
+            log.open(str(path), lambda _, row: f"transition {row}")
+            tree = hdf5_files.read_entries(file, log.reserve)
+        elif path.name == minari.MAIN or minari.is_main_file(file):
+            return minari.read(path, file, log)
+        else:
+            return d4rl.read_hdf5(str(path), file, log)
+    native.add_buffer(hdf5_files.rebuild(tree, native.build_buffer), log)
+
+
+def _read_zip(name: str, file: IO[bytes], log: Log) -> None:
+    try:
+        archive = zipfile.ZipFile(file)
+    except (*text.ARCHIVE_ERRORS, ValueError) as error:
+        raise DatasetError(f"it is cut off, damaged or not a zip archive ({error}).") from error
+    with archive:
+        if any(member.endswith(".npy") for member in archive.namelist()):
+            return d4rl.read_npz(name, archive, log)
+        if "[Content_Types].xml" in archive.namelist() or "mimetype" in archive.namelist():
+            raise DatasetError("it is a spreadsheet. Save it as CSV.")
+        text.check_size(sum(member.file_size for member in archive.infolist()), log.max_bytes)
+        for member in sorted(archive.infolist(), key=lambda m: sources.in_order(m.filename)):
+            inner = Path(member.filename)
+            if member.filename.endswith("/") or any(map(sources.is_hidden, inner.parts)):
+                continue
+            if inner.suffix.lower() not in sources.SUFFIXES and len(archive.infolist()) > 1:
+                log.notes.append(f"{name}: {member.filename!r} is no dataset, and was left out.")
+                continue
+            with at(member.filename):
+                try:
+                    stream = archive.open(member)
+                except (*text.ARCHIVE_ERRORS, ValueError) as error:
+                    raise DatasetError(f"it cannot be unpacked ({error}).") from error
+                _read_text(f"{name}, {member.filename}", stream, log)
+    if not log.files:
+        raise DatasetError("it holds no JSON lines or CSV.")
+
+
+def _read_text(name: str, stream: Any, log: Log) -> None:
+    try:
+        start = stream.peek(64)[:64]
+    except text.ARCHIVE_ERRORS as error:
+        raise DatasetError(f"it is cut off or damaged ({error!s:.200}).") from error
+    if sources.binary_kind(start):
+        raise DatasetError("only JSON lines and CSV are read from an archive. Unpack it first.")
+    for magic, kind in _UNREAD.items():
+        if start.startswith(magic):
+            raise DatasetError(f"it is {kind}, and is not read. Convert it to NPZ or CSV.")
+    lines = text.lines(stream, log)
+    first = next((line for line in lines if line[1].strip()), None)
+    if first is None:
+        log.open(name, lambda line, _: f"line {line}")
+        return
+    opening = "".join(first[1][:200].split())
+    is_json = opening.startswith(("{", "[{")) or opening == "["
+    is_json |= name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
+    (json_lines if is_json else csv_table).read(name, itertools.chain([first], lines), log)

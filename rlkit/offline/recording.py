@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit.data import Collector
 from rlkit.data.acting import Decision
+from rlkit.data.collecting.options import CollectOptions
 from rlkit.env import BaseVectorEnv
 from rlkit.env.agents import has_agents
 from rlkit.offline import writing
@@ -46,6 +47,8 @@ def record(
         )
     if (episodes is None) == (steps is None):
         raise TypeError("Give exactly one of episodes and steps to record.")
+    if idle := [name for name in options if name.startswith(("every", "parallel", "video"))]:
+        raise TypeError(f"{idle[0]} has no effect on recording.")
     if path is not None:  # Before the playing, which may take hours.
         writing.prepare(path, format, overwrite, policy.observation_space, policy.action_space)
     elif format is not None or overwrite:
@@ -87,14 +90,20 @@ class _Witness:
 
     repeater = None
 
-    def __init__(self, evaluator: Any) -> None:
+    def __init__(self, evaluator: Any, clip_rewards: Any) -> None:
         self.evaluator = evaluator
+        self.options = CollectOptions(clip_rewards, None, False, False, ())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.evaluator, name)
 
-    def decide(self, *arguments: Any) -> Decision:
-        decision = self.evaluator.decide(*arguments)
+    def decide(
+        self, obs: Columns, info: Columns, mask: Any, state: Any, previous: Any, noise: bool
+    ) -> Decision:
+        # The policy sees its rewards clipped as in training, and the dataset keeps the env's.
+        if previous is not None and self.options.clip_rewards is not None:
+            previous = previous[0], self.options.clip(previous[1])
+        decision = self.evaluator.decide(obs, info, mask, state, previous, noise)
         # An env may change the action that it is given.
         return decision._replace(columns={"env_act": tree_map(np.copy, decision.env_act)})
 
@@ -111,7 +120,8 @@ class _Recording(Evaluation):
         for name, owner in zip(SPACES, owners, strict=True):
             own = getattr(self._policy, name)
             self.tape.log.spaces[name] = _first(getattr(owner, f"single_{name}", None), own)
-        return super()._collector(_Witness(evaluator), envs, buffer=self.tape, **options)
+        witness, self.clip_rewards = _Witness(evaluator, self.clip_rewards), None
+        return super()._collector(witness, envs, buffer=self.tape, **options)
 
 
 def _first(*spaces: Any) -> Any:

@@ -1,23 +1,88 @@
-"""`write_dataset`."""
+"""`write_dataset`: choose the format, and keep what is there from being lost."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
+from rlkit.extras import require
 from rlkit.offline.dataset import Dataset
-from rlkit.offline.formats import native
-from rlkit.offline.log import SPACES
+from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, native, space_json
+from rlkit.offline.log import SPACES, at
+
+WRITERS = {
+    "rlkit": native.write,
+    "jsonl": json_lines.write,
+    "minari": minari.write,
+    "hdf5": d4rl.write_hdf5,
+    "npz": d4rl.write_npz,
+    "csv": csv_table.write,
+}
+_ENDINGS = {
+    r"\.(jsonl?|ndjson)(\.gz)?": "jsonl",
+    r"-v\d+": "minari",
+    r"\.(hdf5|h5)": "hdf5",
+    r"\.npz": "npz",
+    r"\.csv": "csv",
+    r"\.rlkit": "rlkit",
+}
 
 
 def write_dataset(
-    dataset: Dataset, path: Any, *, format: str | None = None, overwrite: bool = False
+    dataset: Dataset,
+    path: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    overwrite: bool = False,
 ) -> None:
-    """Write a dataset. What is at `path` is replaced only with `overwrite`."""
-    prepare(path, format, overwrite)
-    native.write(Path(path), dataset._columns(), {name: getattr(dataset, name) for name in SPACES})
+    """Write a dataset. What is at `path` is replaced only with `overwrite`, once all is written.
+
+    `format` is "rlkit", "jsonl", "minari", "hdf5", "npz" or "csv". By default the ending of `path`
+    says which, as `-v0` does for Minari, and any other ending means "rlkit".
+    """
+    if not isinstance(dataset, Dataset):
+        raise TypeError(
+            f"write_dataset takes a Dataset, not a {type(dataset).__name__}. For a buffer, make "
+            "one with Dataset(buffer, observation_space, action_space)."
+        )
+    spaces = {name: getattr(dataset, name) for name in SPACES}
+    target, format = prepare(path, format, overwrite, *spaces.values())
+    with at(f"Cannot write {target}"):
+        WRITERS[format](target, dataset._columns(), spaces)
 
 
-def prepare(path: Any, format: str | None, overwrite: bool, *spaces: Any) -> None:
-    if format not in (None, "rlkit"):
-        raise ValueError(f"There is no format {format!r}.")
-    if Path(path).exists() and not overwrite:
-        raise FileExistsError(f"{path} exists. Choose another name, or pass overwrite=True.")
+def prepare(path: Any, format: str | None, overwrite: bool, *spaces: Any) -> tuple[Path, str]:
+    """The path and the format, once all that can be checked without the data has been."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise TypeError(f"A dataset is written to a path, not to {path!r:.200}.")
+    target = Path(path).expanduser()
+    endings = (kind for end, kind in _ENDINGS.items() if re.search(f"{end}$", target.name, re.I))
+    implied = next(endings, None)
+    format = {"json": "jsonl"}.get(format or "", format) or implied or "rlkit"
+    if format not in WRITERS:
+        raise ValueError(f"format must be one of {', '.join(WRITERS)}, not {format!r}.")
+    unwritten = re.search(r"\.(zip|gz|tsv|parquet|pkl|npy)$", target.name, re.I) and not implied
+    if unwritten or implied not in (None, format, "minari"):
+        raise ValueError(
+            f"{target.name} is no name for the format {format}. The endings are .rlkit, .jsonl, "
+            ".jsonl.gz, .hdf5, .npz, .csv and, for Minari, -v0."
+        )
+    if format in ("minari", "hdf5"):
+        require("h5py", "offline", "HDF5")
+    if format not in ("rlkit", "csv"):
+        with at(f"Cannot write {target}"):
+            for space in spaces:
+                if space is not None:
+                    space_json.encode(space)
+    if target.exists() and target.is_dir() != (format == "minari"):
+        wanted = "a folder" if format == "minari" else "a file"
+        raise FileExistsError(f"{target} exists, and the format {format} needs {wanted} there.")
+    files = [target / "data" / name for name in (minari.MAIN, minari.METADATA)]
+    if not overwrite and any(file.exists() for file in (files if target.is_dir() else [target])):
+        raise FileExistsError(
+            f"{target} exists. Choose another name, remove it, or pass overwrite=True."
+        )
+    folder = next(each for each in target.absolute().parents if each.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise PermissionError(f"Cannot write {target}: {folder} is not a folder that we may write.")
+    return target, format

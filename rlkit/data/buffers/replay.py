@@ -8,7 +8,7 @@ import numpy as np
 
 from rlkit import checkpoint
 from rlkit.data.batch import Batch, wrap
-from rlkit.data.buffers import kernels
+from rlkit.data.buffers import hdf5_files, kernels
 from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OPEN, SIZE
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.store import FIXED, Store
@@ -254,7 +254,23 @@ class ReplayBuffer:
         """
         checkpoint.register(cls)
         with checkpoint.read(path) as saved:
-            buffer = saved.build(**slots)
+            return cls._checked(saved.build(**slots), path)
+
+    def save_hdf5(self, path: str | os.PathLike[str], compression: str | None = None) -> None:
+        """Like `save`, but as HDF5 with a dataset for each numeric column, and no pickle.
+
+        `compression` is None, "gzip" or "lzf". It needs the extra `offline`.
+        """
+        hdf5_files.save(self, path, compression)
+
+    @classmethod
+    def load_hdf5(cls, path: str | os.PathLike[str], **slots: Any) -> Self:
+        """Like `load`, for what `save_hdf5` wrote."""
+        checkpoint.register(cls)
+        return cls._checked(hdf5_files.load(path, slots), path)
+
+    @classmethod
+    def _checked(cls, buffer: Any, path: str | os.PathLike[str]) -> Self:
         if not isinstance(buffer, cls):
             raise CheckpointError(f"{path} holds a {type(buffer).__name__}, not a {cls.__name__}.")
         return buffer

@@ -33,6 +33,6 @@ def buffer_around(columns: dict[str, Columns]) -> ReplayBuffer:
     """A full buffer that takes over checked columns of one length, without copying them."""
     buffer = ReplayBuffer(len(columns["rew"]))
     columns = {**columns, "done": columns["terminated"] | columns["truncated"]}
-    buffer._store.table.replace(map_columns(lambda a: np.require(a, None, "CW"), columns))
+    buffer._store.table.replace(map_columns(lambda a: np.require(a, None, ["C", "W"]), columns))
     buffer._store.fill()
     return buffer

@@ -6,7 +6,7 @@ from typing import Any
 from rlkit import checkpoint
 from rlkit.data import ReplayBuffer
 from rlkit.data.buffers.whole import columns_of
-from rlkit.errors import DatasetError
+from rlkit.errors import CheckpointError, DatasetError
 from rlkit.offline.log import Log
 from rlkit.offline.rows import pruned
 from rlkit.spaces import Columns
@@ -29,7 +29,7 @@ def read(path: Path, log: Log) -> None:
                 "`rlkit record`, or save the run's buffer."
             )
         if meta.get("kind") != "dataset":
-            add_buffer(saved.build(), log)
+            add_buffer(build_buffer(saved), log)
             return
         check_version(meta.get("version"))
         columns = saved.build()
@@ -38,6 +38,16 @@ def read(path: Path, log: Log) -> None:
     log.formats.append("rlkit")
     log.store_spaces(meta)
     log.add(columns, exact=True)
+
+
+def build_buffer(saved: checkpoint.Checkpoint) -> Any:
+    try:
+        return saved.build()
+    except CheckpointError as error:
+        if "compute_reward_fn" not in str(error):
+            raise
+    # Only the stored transitions are read, so a hindsight buffer's function is never called.
+    return saved.build(compute_reward_fn=lambda achieved, desired: None)
 
 
 def add_buffer(buffer: Any, log: Log) -> None:

@@ -1,0 +1,230 @@
+"""Find the header of a CSV file, and which of its columns make up each field."""
+
+import csv
+import functools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlkit.errors import DatasetError
+from rlkit.offline.checks import dtype_at
+from rlkit.offline.formats import names
+from rlkit.offline.log import Log, at
+from rlkit.spaces.columns import Path
+
+NAMES = {
+    "obs": "obs",
+    "obs_next": "next_obs",
+    "act": "action",
+    "rew": "reward",
+    "terminated": "terminated",
+    "truncated": "truncated",
+}
+MOST_TITLE_LINES = 100
+_SEPARATORS = ",;\t| "
+_WITH_PARTS = ("obs", "obs_next", "act", "rew")
+_PREFIXES = sorted(
+    [*(alias for field in _WITH_PARTS for alias in names.ALIASES[field]), "info", "infos"],
+    key=len,
+    reverse=True,
+)
+_COMPOUND = re.compile(f"({'|'.join(_PREFIXES).replace('_', '[ _-]+')})([ _.[\\d-].*)?", re.I)
+_INDICES = re.compile(r"(?:[ _-]\d{1,9}|\[\d{1,9}\]){1,32}$")
+_NO_COMPONENTS = re.compile(r"(log_?)?p(rob\w*)?|logits?\w*|mask\w*|dist\w*|id|name|time\w*")
+
+Index = tuple[int, ...] | str
+"""A column's place in its array, or the name of a component such as the x of `obs_x`."""
+
+
+class Header(NamedTuple):
+    separator: str
+    cells: list[str]
+    layout: dict[Path, np.ndarray]
+    """For each array of a row, the position of each of its values among the cells."""
+
+
+def split(lines: Any, separator: str) -> Any:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+
+
+def find(lines: Iterator[tuple[int, str]], log: Log) -> tuple[int, Header]:
+    """Read up to the first line that names the needed columns, and give its number too."""
+    chosen = log.options.columns or {}
+    best: tuple[int, int, str, list[str]] = (0, 0, "", [])
+    seen = 0
+    for number, line in lines:
+        for separator in _SEPARATORS:
+            try:
+                cells = [_clean(cell) for cell in next(split([line.strip("\n")], separator), [])]
+            except csv.Error:
+                continue
+            fields = {_field(cell) for cell in cells} | _chosen_fields(chosen, cells)
+            score = len(fields - {None, "info"})
+            # A title in prose may name the fields, but few of its words do.
+            if score > best[0] and (separator != " " or all(map(_field, cells[:2]))):
+                best = (score, number, separator, cells)
+        seen += not line.isspace()
+        if best[0] >= 4 or seen > MOST_TITLE_LINES:
+            break
+    score, number, separator, cells = best
+    if score < 2:
+        raise DatasetError(
+            "it is in no known format. As CSV, it needs a header that names its columns, such as "
+            "obs_0,obs_1,action,reward,terminated,truncated; for other names, pass columns=."
+        )
+    with at(f"line {number}"):
+        return number, Header(separator, cells, _layout(cells, log))
+
+
+def _clean(cell: str) -> str:
+    return cell.strip(" \t\xa0\ufeff\u200b#")
+
+
+def _listed(value: Any) -> list[str]:
+    return [] if value is None else [value] if isinstance(value, str) else list(value)
+
+
+def _chosen_fields(chosen: Any, cells: list[str]) -> set[str]:
+    present = {names.plain_name(cell) for cell in cells}
+    return {
+        field
+        for field, value in chosen.items()
+        if value is None or present & {names.plain_name(name) for name in _listed(value)}
+    }
+
+
+def _field(cell: str) -> str | None:
+    return _parse(cell)[0]
+
+
+@functools.lru_cache(4096)
+def _parse(cell: str) -> tuple[str | None, str, str]:
+    """The field that a name belongs to, the alias that says so, and the rest of the name."""
+    plain = names.plain_name(cell)
+    if plain in names.FIELD_OF:
+        return names.FIELD_OF[plain], plain, ""
+    match = _COMPOUND.fullmatch(cell)
+    if match is None:
+        return None, "", ""
+    alias, rest = names.plain_name(match[1]), match[2] or ""
+    field = names.FIELD_OF.get(alias, "info")
+    if field == "obs" and rest.lower().endswith("_next"):
+        return "obs_next", alias, rest[:-5]
+    return field, alias, rest
+
+
+def _place(rest: str, space: Any) -> tuple[Path, Index]:
+    if rest.startswith("."):
+        keys = tuple(rest[1:].split("."))
+        if dtype_at(space, keys) is not None:  # The key itself ends in a number.
+            return keys, ()
+    rest = f"_{rest}" if rest[:1].isdigit() else rest
+    match = _INDICES.search(rest)
+    index = tuple(map(int, re.findall(r"\d+", match[0]))) if match else ()
+    stem = rest[: match.start()] if match else rest
+    if stem.startswith("."):
+        return tuple(stem[1:].split(".")), index
+    return (), names.plain_name(rest[1:].rstrip("]")) if stem else index
+
+
+def _layout(cells: list[str], log: Log) -> dict[Path, np.ndarray]:
+    for name, count in Counter(map(names.plain_name, cells)).items():
+        if name and count > 1:
+            raise DatasetError(f"{count} columns are named {name!r}. Rename or remove one.")
+    chosen = dict(log.options.columns or {})
+    layout = _chosen_layout(chosen, cells)
+    used = {position for array in layout.values() for position in array.flat}
+    groups: dict[str, dict[str, list[tuple[Path, Index, int]]]] = {}
+    for position, cell in enumerate(cells):
+        field, alias, rest = _parse(cell)
+        if field is not None and field not in chosen and position not in used:
+            place = _place(rest, log.space_of(field))
+            if field != "info" or place[0]:
+                groups.setdefault(field, {}).setdefault(alias, []).append((*place, position))
+    if not all(map(names.is_fallback, groups.get("obs", ()))):
+        after = groups.get("obs_next", {})
+        groups["obs_next"] = {name: after[name] for name in after if not names.is_fallback(name)}
+    for field, by_alias in groups.items():
+        members = _members(field, by_alias, cells, log)
+        for keys in dict.fromkeys(keys for keys, _, _ in members):
+            own = {index: position for path, index, position in members if path == keys}
+            if len(own) < sum(path == keys for path, _, _ in members):
+                raise DatasetError(f"two columns stand for the same value of {field!r}.")
+            layout[field, *keys] = _arrange(own, cells)
+    never_ends = "terminated" in chosen and chosen["terminated"] is None
+    try:
+        names.require([*(path[0] for path in layout), *["terminated"] * never_ends], NAMES, cells)
+    except DatasetError as error:
+        raise DatasetError(f"{error} If it has another name, pass columns=.") from None
+    used = {position for array in layout.values() for position in array.flat}
+    for position, cell in enumerate(cells):
+        if position not in used:
+            layout["info", cell or f"column {position + 1}"] = np.array(position)
+    return layout
+
+
+def _chosen_layout(chosen: dict[str, Any], cells: list[str]) -> dict[Path, np.ndarray]:
+    positions = {names.plain_name(cell): position for position, cell in enumerate(cells)}
+    layout: dict[Path, np.ndarray] = {}
+    for field, value in chosen.items():
+        for name in _listed(value):
+            if names.plain_name(name) not in positions:
+                raise DatasetError(f"the column {name!r} is missing. There are {cells!r:.400}.")
+        if found := [positions[names.plain_name(name)] for name in _listed(value)]:
+            layout[(field,)] = np.array(found[0] if isinstance(value, str) else found)
+    return layout
+
+
+def _members(
+    field: str, by_alias: dict[str, list[Any]], cells: list[str], log: Log
+) -> list[tuple[Path, tuple[int, ...], int]]:
+    """The columns of a field. Beside `action` or `action_0`, `action_prob` is something else."""
+    exact = {a: [m for m in found if type(m[1]) is not str] for a, found in by_alias.items()}
+    named = {
+        alias: [m for m in found if not _NO_COMPONENTS.fullmatch(str(m[1]))]
+        for alias, found in by_alias.items()
+        if field != "rew"
+    }
+    for fallback, kind in ((False, exact), (False, named), (True, exact), (True, named)):
+        options = [m for a, m in kind.items() if m and names.is_fallback(a) == fallback]
+        if len(options) > 1:
+            first, second = (cells[members[0][2]] for members in options[:2])
+            raise DatasetError(f"{first!r} and {second!r} mean the same. Pass columns= to choose.")
+        if options:
+            break
+    else:
+        return []
+    members = options[0]
+    if kind is named:
+        # The first file and `obs` fix the order of named components, for the others to follow.
+        found = [name for _, name, _ in members]
+        order = log.shared.setdefault(f"{field.removesuffix('_next')} components", found)
+        if sorted(found) != sorted(order):
+            raise DatasetError(f"{NAMES[field]!r} has the components {found}, not {order}.")
+        return [((), (order.index(name),), position) for _, name, position in members]
+    is_numbered = all(len(keys) == 1 and keys[0].isdecimal() and not i for keys, i, _ in members)
+    if is_numbered and field != "info" and dtype_at(log.space_of(field), members[0][0]) is None:
+        return [((), (int(keys[0][:9]),), position) for keys, _, position in members]
+    return members
+
+
+def _arrange(own: dict[tuple[int, ...], int], cells: list[str]) -> np.ndarray:
+    """Positions in the shape of the array. Indices count from 0 or from 1."""
+    listed = [cells[position] for position in own.values()]
+    if len({len(index) for index in own}) > 1:
+        raise DatasetError(f"{listed!r:.200} do not make one array. Pass columns= to choose.")
+    indices = np.array(list(own), np.int64).reshape(len(own), -1)
+    first = np.minimum(indices.min(0), 1)
+    shape = (indices.max(0) - first + 1).tolist()
+    if math.prod(shape) != len(own):
+        places = (tuple(np.add(np.unravel_index(n, shape), first)) for n in range(len(own) + 1))
+        gap = next(p for p in places if p not in own) if math.prod(shape) < 2**62 else ()
+        raise DatasetError(
+            f"the column {'_'.join(map(str, (_parse(listed[0])[1], *gap)))!r} is missing among "
+            f"{listed!r:.200}."
+        )
+    return np.array([own[index] for index in sorted(own)]).reshape(shape)

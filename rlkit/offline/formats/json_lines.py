@@ -1,0 +1,340 @@
+"""RLlib's JSON lines: one batch of columns on each line."""
+
+import base64
+import contextlib
+import gzip
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.checkpoint.atomic import replace_file
+from rlkit.data.leaves import object_array
+from rlkit.errors import DatasetError
+from rlkit.offline.checks import as_meant, narrow
+from rlkit.offline.episodes import spans
+from rlkit.offline.formats import leftovers, names, native, pickled, space_json
+from rlkit.offline.log import Log, at, placed
+from rlkit.offline.rows import leaves, put
+from rlkit.spaces import Columns, take, tree_map, unstack
+from rlkit.spaces.columns import MAX_DEPTH, children
+
+HEADER = "rlkit"
+NAMES = {
+    "obs": "obs",
+    "obs_next": "new_obs",
+    "act": "actions",
+    "rew": "rewards",
+    "terminated": "terminateds",
+    "truncated": "truncateds",
+}
+_BOOKKEEPING = {"type", "count", "agent_index", "infos", "info", HEADER, leftovers.KEY}
+_LINE_BYTES = 2**20
+
+
+def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> None:
+    plain, others = leftovers.split(columns, text=True)
+    header = {
+        "version": native.VERSION,
+        "transitions": len(columns["rew"]),
+        **space_json.encode_both(given),
+        "dtypes": [[keys, values.dtype.name] for keys, values in leaves(plain)],
+    }
+    most = max(1, _LINE_BYTES // sum(values[:1].nbytes for _, values in leaves(columns)))
+
+    def batches() -> Iterator[dict[str, Any]]:
+        starts, lengths = spans(columns["terminated"] | columns["truncated"])
+        for episode, (start, length) in enumerate(np.stack([starts, lengths], 1).tolist()):
+            for first in range(0, length, most):
+                steps = list(range(first, min(first + most, length)))
+                span = slice(start + first, start + first + len(steps))
+                lists = tree_map(np.ndarray.tolist, take(plain, span))
+                batch = {NAMES[key]: part for key, part in lists.items() if key in NAMES}
+                batch |= {"eps_id": [episode] * len(steps), "t": steps}
+                if "info" in lists:
+                    batch["infos"] = unstack(lists["info"])
+                if others:
+                    packed = leftovers.pack(take(others, span)).tobytes()
+                    batch[leftovers.KEY] = base64.b64encode(packed).decode()
+                yield {"type": "SampleBatch", **({} if span.start else {HEADER: header}), **batch}
+
+    def fill(file: BinaryIO) -> None:
+        zips = path.suffix.lower() == ".gz"
+        with gzip.GzipFile("", "wb", 6, file, 0) if zips else contextlib.nullcontext(file) as out:
+            for batch in batches():
+                out.write(json.dumps(batch, separators=(",", ":")).encode() + b"\n")
+
+    replace_file(path, fill)
+
+
+def read(name: str, lines: Iterable[tuple[int, str]], log: Log) -> None:
+    log.open(name, lambda line, row: f"line {line}, step {row}")
+    log.formats.append("jsonl")
+    reader, start = _Reader(log), log.rows.count
+    for number, line in lines:
+        if not line.isspace():
+            try:
+                reader.read_line(number, line)
+            except DatasetError as error:
+                raise placed(f"line {number}", error) from error.__cause__
+    if reader.dtypes and reader.expected != log.rows.count - start:
+        log.notes.append(
+            f"{name} was written with {reader.expected:,} transitions, but has "
+            f"{log.rows.count - start:,}. Lines were lost or added."
+        )
+
+
+class _Reader:
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.dtypes: dict[tuple[str, ...], np.dtype] = {}
+        """Of each column, if we wrote the file."""
+        self.expected = 0
+
+    def read_line(self, number: int, line: str) -> None:
+        batch = _parse(line)
+        keys = {names.plain_name(key): key for key in batch}
+        if HEADER in keys:
+            self.read_header(batch[keys[HEADER]])
+        wanted = self.log.options.policy_id
+        if "policy_batches" not in keys:
+            if wanted is not None:
+                raise DatasetError("policy_id was given, but this is not a multi-agent batch.")
+            self.read_batch(number, batch, None)
+            return
+        batches = batch[keys["policy_batches"]]
+        if type(batches) is not dict or any(type(part) is not dict for part in batches.values()):
+            raise DatasetError("'policy_batches' must map each policy to its columns.")
+        policies = self.log.shared.setdefault("policies", {})
+        for policy, part in batches.items():
+            policies[policy] = None
+            if wanted in (None, policy):
+                try:
+                    self.read_batch(number, part, policy)
+                except DatasetError as error:
+                    several = wanted is None and len(policies) > 1
+                    advice = f" To read one of {list(policies)}, pass policy_id=." * several
+                    raise placed(f"policy {policy!r}", f"{error}{advice}") from error.__cause__
+
+    def read_header(self, header: Any) -> None:
+        try:
+            native.check_version(header["version"])
+            self.expected += int(header["transitions"])
+            self.dtypes = {tuple(keys): np.dtype(str(dtype)) for keys, dtype in header["dtypes"]}
+            if not all(keys and all(type(key) is str for key in keys) for keys in self.dtypes):
+                raise ValueError("a column has no name")
+        except DatasetError:
+            raise
+        except (LookupError, TypeError, ValueError, OverflowError, SyntaxError) as error:
+            raise DatasetError(f"{HEADER!r} is damaged ({error!r:.100}).") from None
+        self.log.store_spaces(space_json.decode_both(header))
+
+    def read_batch(self, number: int, batch: dict[str, Any], policy: str | None) -> None:
+        log, fields = self.log, names.assign(batch)
+        log.names.update(NAMES | fields | {"info": "infos"})
+        keys = {names.plain_name(key): key for key in batch}
+        if leftovers.KEY not in keys:
+            names.require(fields, NAMES, batch)
+        if type(batch.get(fields.get("rew", ""))) in (int, float):  # One step, not a batch.
+            batch = {key: [value] for key, value in batch.items()}
+        rewards = batch.get(fields.get("rew", ""))
+        if rewards == [] and all(batch[key] == [] for key in fields.values()):
+            return
+        count = len(rewards) if type(rewards) is list else -1
+        columns: dict[str, Columns] = {}
+        for field, key in fields.items():
+            converter = _Converter(log, key, count, strict=True)
+            columns[field] = converter.column(batch[key], log.space_of(field), 0)
+        info = columns["info"] = {}
+        for plain, key in keys.items():
+            if plain in ("info", "infos"):
+                found = _Converter(log, key, count, strict=False).column(batch[key], None, 0)
+                info.update(found if type(found) is dict else {key: found})
+            elif plain not in _BOOKKEEPING and key not in fields.values():
+                value = (
+                    batch[key] if type(batch[key]) in (list, dict, str) else [batch[key]] * count
+                )
+                info[key] = _Converter(log, key, count, strict=False).column(value, None, 0)
+        if "agent_index" in keys:
+            self.tell_agents_apart(columns, batch[keys["agent_index"]])
+        if "TimeLimit.truncated" in info and not self.dtypes and "truncated" not in columns:
+            log.names["truncated"] = "TimeLimit.truncated"
+            columns["truncated"] = info["TimeLimit.truncated"]
+        scope = (len(log.files) if self.dtypes else "RLlib", policy)
+        marks = names.take_marks(columns, log, scope) if "rew" in columns else {}
+        marks.setdefault("episodes", None if policy is None else log.episode(scope))
+        names.resolve_done(columns, log)
+        columns = self.typed(columns)
+        if leftovers.KEY in keys:
+            with at(repr(leftovers.KEY)):
+                leftovers.unpack_into(columns, _from_base64(batch[keys[leftovers.KEY]]))
+        log.add(columns, number, exact=bool(self.dtypes), **marks)
+
+    def tell_agents_apart(self, columns: dict[str, Columns], agents: Any) -> None:
+        agents = _Converter(self.log, "agent_index", -1, strict=True).column(agents, None, 0)
+        ids = columns.get("episode", np.zeros(np.shape(agents)[:1], int))
+        if not (type(ids) is type(agents) is np.ndarray and ids.shape == agents.shape):
+            raise DatasetError("'agent_index' and 'eps_id' differ in length.")
+        columns["info"]["agent_index"] = agents
+        self.log.names.setdefault("episode", "agent_index")
+        pairs = zip(ids.tolist(), agents.tolist(), strict=True)
+        columns["episode"] = object_array([f"{id_}/{agent}" for id_, agent in pairs])
+
+    def typed(self, columns: dict[str, Columns]) -> dict[str, Columns]:
+        found, result = dict(leaves(columns)), dict[str, Columns]()
+        for path in self.dtypes.keys() - found.keys():
+            raise DatasetError(f"{self.log.field(path)} is missing.")
+        for path, values in found.items():
+            if path in self.dtypes:
+                put(result, path, narrow(values, self.dtypes[path]))
+            else:
+                put(result, path, as_meant(self.log, path, values))
+        return result
+
+
+class _Converter:
+    """Makes columns of one JSON value. Unless it is `strict`, rows may differ in form."""
+
+    def __init__(self, log: Log, key: str, count: int, strict: bool) -> None:
+        self.log, self.key, self.count, self.strict = log, key, count, strict
+
+    def column(self, value: Any, space: Any, depth: int) -> Columns:
+        if depth > MAX_DEPTH:
+            raise DatasetError(f"{self.key!r} is nested more than {MAX_DEPTH} levels deep.")
+        if type(value) is str:
+            if not self.strict and not value.startswith("BCJNG"):
+                return object_array([value] * self.count)
+            try:
+                return pickled.unpack(value, self.log.reserve)
+            except DatasetError as error:
+                raise DatasetError(f"{self.key!r} {error}") from None
+        if type(value) is list and isinstance(space, spaces.Tuple):
+            value = self.by_position(value, len(space))
+        if type(value) is list and any(type(row) is dict for row in value):
+            value = self.by_key(value)
+        if type(value) is dict:
+            parts = children(space) or {}
+            return {
+                key: self.column(part, parts.get(key), depth + 1) for key, part in value.items()
+            }
+        if type(value) is not list:
+            raise DatasetError(
+                f"{self.key!r} is {value!r:.80}, but must list a value for each step."
+            )
+        return self.array(value)
+
+    def by_position(self, value: list[Any], size: int) -> Any:
+        """A Tuple's columns. RLlib lists those; other writers list the rows."""
+        if len(value) == size and all(type(p) is dict or _has(p, self.count) for p in value):
+            return {str(position): part for position, part in enumerate(value)}
+        if all(_has(row, size) for row in value):
+            return {str(position): [row[position] for row in value] for position in range(size)}
+        return value
+
+    def by_key(self, rows: list[Any]) -> Any:
+        is_dict = [type(row) is dict for row in rows]
+        keys = {key: None for row in rows if type(row) is dict for key in row}
+        if self.strict:
+            for step, row in enumerate(rows):
+                if not is_dict[step] or len(row) != len(keys):
+                    raise placed(f"step {step}", f"{self.key!r} lacks some of {list(keys)!r:.200}.")
+        elif not all(fits or row is None for fits, row in zip(is_dict, rows, strict=True)):
+            return rows
+        self.log.reserve(8 * len(keys) * len(rows))
+        return {key: [(row or {}).get(key) for row in rows] for key in keys}
+
+    def array(self, rows: list[Any]) -> np.ndarray:
+        try:
+            items = np.array(rows, object)
+        except ValueError:
+            items = object_array(rows)
+        kinds = set(map(type, items.reshape(-1).tolist()))
+        if not self.strict and items.ndim == 1 and kinds - {type(None)} <= {bool, int, float}:
+            items[np.equal(items, None)] = False  # type: ignore[call-overload]
+            kinds.discard(type(None))
+        if kinds <= {bool, int, float}:
+            wide = (
+                (float,) if float in kinds else (np.int64, np.uint64) if int in kinds else (bool,)
+            )
+            for dtype in wide:
+                with contextlib.suppress(OverflowError):
+                    return items.astype(dtype)
+        if kinds & {list, dict} or not self.strict:
+            _check_depth(self.key, rows)
+        if self.strict and list in kinds:
+            forms = [_shape(row) for row in rows]
+            usual = max(dict.fromkeys(forms[:100]), key=forms.count)
+            step = next((n for n, shape in enumerate(forms) if shape != usual), 0)
+            raise placed(
+                f"step {step}",
+                f"{self.key!r} is ragged: this row is {rows[step]!r:.80}. If it holds a Tuple, "
+                "pass its space.",
+            )
+        return items if self.strict else object_array(rows)
+
+
+def _has(value: Any, size: int) -> bool:
+    return type(value) is list and len(value) == size
+
+
+def _shape(row: Any) -> Any:
+    return (len(row), frozenset(map(_shape, row))) if type(row) is list else None
+
+
+def _check_depth(key: str, level: list[Any]) -> None:
+    for _ in range(MAX_DEPTH):
+        nested = (list(each.values()) if type(each) is dict else each for each in level)
+        level = [part for each in nested if type(each) is list for part in each]
+        if not level:
+            return
+    raise DatasetError(f"{key!r} is nested more than {MAX_DEPTH} levels deep.")
+
+
+def _from_base64(text: Any) -> bytes:
+    try:
+        return base64.b64decode(text, validate=True)
+    except (TypeError, ValueError):
+        raise DatasetError("it is not base64.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        keys = sorted(key for key, _ in pairs)
+        twice = next(key for key, after in itertools.pairwise(keys) if key == after)
+        raise DatasetError(f"{twice!r:.80} is given twice.")
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def _parse(line: str) -> dict[str, Any]:
+    try:
+        batch = _DECODER.decode(line)
+    except RecursionError:
+        raise DatasetError(f"it is nested more than {MAX_DEPTH} levels deep.") from None
+    except json.JSONDecodeError as error:
+        if line.strip() in ("{", "[", "[{"):
+            cause = "The JSON spans several lines. Put each batch on one line, as `jq -c` does."
+        elif not line.endswith("\n") and error.msg != "Extra data":
+            cause = "It is the last line, and seems cut off. Mend it or remove it."
+        else:
+            cause = "Each line must be one whole JSON object."
+        near = line[max(0, error.pos - 30) : error.pos + 10].strip()
+        raise DatasetError(
+            f"it is not JSON at character {error.pos + 1:,}, near {near!r} ({error.msg}). {cause}"
+        ) from None
+    except DatasetError:
+        raise
+    except ValueError as error:
+        raise DatasetError(f"it has a number that is too long ({error!s:.60}).") from None
+    if type(batch) is not dict:
+        raise DatasetError(
+            f"it is a JSON {type(batch).__name__}, but each line must be one object with columns."
+        )
+    return batch
