@@ -22,6 +22,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+
 import rlkit
 from rlkit.experiment.training import find_algorithm
 from rlkit.policy.registry import ANY_ACTION
@@ -29,6 +31,9 @@ from rlkit.policy.registry import ANY_ACTION
 HERE = Path(__file__).resolve().parent
 EPISODES = 20
 CURVE_POINTS = 25
+gymnasium.register("BitFlip15-v0", "rlkit.testing:BitFlipEnv", max_episode_steps=15)
+gymnasium.register("Maze-v0", "rlkit.testing:MazeEnv")
+_BITS: dict[str, Any] = {"hidden": (256,), "gamma": 0.9}
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Row:
     """To report the best of periodic evaluations too, as some sources do."""
     stop_at: float | None = None
     """A mean return in evaluation that ends the run early."""
+    control: bool = False
+    """It shows what happens without an add-on, and is not meant to reach the target."""
 
     @property
     def name(self) -> str:
@@ -73,6 +80,16 @@ ROWS = [
     Row("ars", "CartPole-v1", 200_000, 450, seeds=3),
     Row("pg", "CartPole-v1", 250_000, 450),
     Row("a2c", "CartPole-v1", 200_000, 450),
+    Row("npg", "CartPole-v1", 100_000, 450),
+    Row("trpo", "CartPole-v1", 100_000, 450),
+    Row("trpo", "Pendulum-v1", 100_000, -200),
+    Row("pqn", "CartPole-v1", 200_000, 450),
+    Row("pqn", "Acrobot-v1", 100_000, -100),
+    Row("dqn", "BitFlip15-v0", 30_000, -8, keywords={**_BITS, "hindsight": "future"}),
+    Row("dqn", "BitFlip15-v0", 30_000, -8, keywords=_BITS, control=True),
+    Row("ppo", "Maze-v0", 100_000, 0.9, keywords={"curiosity": "rnd"}),
+    Row("ppo", "Maze-v0", 100_000, 0.9, keywords={"curiosity": "icm"}),
+    Row("ppo", "Maze-v0", 100_000, 0.9, control=True),
     Row("ddpg", "Pendulum-v1", 20_000, -200),
     Row("td3", "Pendulum-v1", 20_000, -200),
     Row("ddpg", "MountainCarContinuous-v0", 20_000, 90),
@@ -107,6 +124,9 @@ PAPERS = {
     "ars": "Mania et al. 2018",
     "pg": "Williams 1992",
     "a2c": "Mnih et al. 2016",
+    "npg": "Kakade 2001",
+    "trpo": "Schulman et al. 2015",
+    "pqn": "Gallici et al. 2025",
     "ddpg": "Lillicrap et al. 2016",
     "td3": "Fujimoto et al. 2018",
     "tqc": "Kuznetsov et al. 2020",
@@ -233,7 +253,8 @@ def table(rows: Sequence[Row], results: Path) -> str:
         verdict = "not run"
         if scores:
             median = statistics.median(scores)
-            verdict = f"**{median:.0f}**" + " (short)" * (median < row.target)
+            note = " (control)" if row.control else " (short)" * (median < row.target)
+            verdict = f"**{median:.0f}**{note}"
             verdict += f" ({len(scores)} of {row.seeds} seeds)" * (len(scores) < row.seeds)
         label = ", ".join(f"`{part}`" for part in [row.algorithm, *row.name.split("/")[2:]])
         cells = [label, *description(row.algorithm), row.env, f"{steps / 1000:.0f}k"]

@@ -7,7 +7,7 @@ from typing import Any
 from rlkit.data import VectorReplayBuffer
 from rlkit.env import make_envs
 from rlkit.env.facade import as_vector_env
-from rlkit.experiment import datasets, distributing, env_ids, options, recipe
+from rlkit.experiment import datasets, distributing, env_ids, hindsight, options, recipe
 from rlkit.trainer import Evaluation, Trainer, checks
 from rlkit.trainer.evaluation import (
     collector_class,
@@ -64,6 +64,8 @@ def assemble(
             on_failure.callback(envs.close)
         policy = make_policy(envs)
         warn_if_other_actions(policy, envs)
+        if settings.get("hindsight") is not None:
+            hindsight.check_fit(policy, envs, settings)
         if settings.get("num_workers"):
             collector = distributing.collector_for(policy, envs, settings)
         else:
@@ -151,6 +153,10 @@ def make_evaluation(settings: Mapping[str, Any]) -> Evaluation | None:
 def _make_buffer(policy: Any, collector: Any, settings: Mapping[str, Any]) -> Any:
     num_envs = collector.env_num
     buffer = policy.make_buffer(num_envs)
+    if settings.get("hindsight") is not None:
+        return hindsight.make_buffer(
+            buffer, collector.env, settings, seed_for("rollouts", settings)
+        )
     if policy.on_policy and not policy.evolves:
         # Whole episodes overshoot, and asynchronous envs fill their rings unevenly.
         steps = settings.get("iteration_steps") or buffer.maxsize

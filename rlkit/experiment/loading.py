@@ -14,7 +14,10 @@ from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.evaluation import is_live
 from rlkit.trainer.folder import Saved, find, read_meta
 
-FIXED = ("seed", "preset", "iteration_steps", "count_steps_by")
+FIXED = (
+    *("seed", "preset", "iteration_steps", "count_steps_by"),
+    *("hindsight", "hindsight_goals", "hindsight_horizon"),
+)
 _PERIODIC = ("eval_every", "eval_every_iterations", "eval_parallel", "video_every", "video_format")
 FOR_EVALUATION = (
     *("env", "env_kwargs", "seed", "horizon", "clip_rewards", "preprocess_fn"),

@@ -10,7 +10,7 @@ from rlkit.trainer.evaluation import is_live
 
 class Option(NamedTuple):
     group: str
-    """Who takes it: "run", "limit", "env", "workers", "collector", "evaluation" or "trainer"."""
+    """Who takes it: run, limit, env, workers, collector, hindsight, evaluation or trainer."""
     parse: Callable[[str], Any] | None
     """Reads it from the command line; None for the user's objects."""
     doc: str
@@ -91,6 +91,10 @@ OPTIONS = {
     "extra_columns": Option("collector", _words, "of episode_id,step_index,prev_act,prev_rew"),
     "preprocess_fn": Option("collector", None, "edits what envs return, in evaluation too"),
     "hooks": Option("collector", None, "the collector's own hooks"),
+    "hindsight": Option("hindsight", str, "future or final: also replay the goals reached"),
+    "hindsight_goals": Option("hindsight", float, "relabelled samples for each real one"),
+    "hindsight_horizon": Option("hindsight", whole, "steps ahead that those goals may come from"),
+    "compute_reward_fn": Option("hindsight", None, "their reward, if not the env's compute_reward"),
     "eval_env": Option("evaluation", str, "what to evaluate on, if not the training env"),
     "eval_env_kwargs": Option("evaluation", _keywords, "changes to env_kwargs for evaluation"),
     "eval_every": Option("evaluation", whole, "env steps between evaluations; none for never"),
@@ -185,6 +189,8 @@ def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
         raise ValueError("offline_steps has no effect with no env to go on in. Give one.")
     if not checks.optional_count("num_workers", settings.get("num_workers"), 0):
         drop([name for name in names("workers") if name != "num_workers"], "without num_workers")
+    if settings.get("hindsight") is None:
+        drop(names("hindsight"), "without hindsight")
     env, eval_env = settings["env"], settings.get("eval_env")
     if is_live(env):
         making = [name for name in names("env") if name != "num_envs"]

@@ -17,6 +17,7 @@ from rlkit.policy.iql import IQL
 from rlkit.policy.iqn import IQN
 from rlkit.policy.pg import PG
 from rlkit.policy.ppo import PPO
+from rlkit.policy.pqn import PQN
 from rlkit.policy.qrdqn import QRDQN
 from rlkit.policy.recipe import rebuild as rebuild
 from rlkit.policy.registry import Supports, algorithms, register
@@ -24,6 +25,7 @@ from rlkit.policy.sac import SAC
 from rlkit.policy.td3 import DDPG, TD3
 from rlkit.policy.td3bc import TD3BC
 from rlkit.policy.tqc import TQC
+from rlkit.policy.trpo import NPG, TRPO
 
 __all__ = [
     "A2C",
@@ -39,13 +41,16 @@ __all__ = [
     "IMPALA",
     "IQL",
     "IQN",
+    "NPG",
     "PG",
     "PPO",
+    "PQN",
     "QRDQN",
     "SAC",
     "TD3",
     "TD3BC",
     "TQC",
+    "TRPO",
     "BasePolicy",
     "CrossQ",
     "Supports",

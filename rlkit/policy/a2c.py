@@ -101,6 +101,11 @@ class A2C(BasePolicy):
         check_learnable(self, buffer)
         if self.batch_size is not None:
             raise ValueError("batch_size has no effect on the gradient of a whole rollout.")
+        if self.curiosity:
+            raise ValueError(
+                "curiosity learns from transitions, which a gradient does not hold. Use update, "
+                "and in a run with workers, worker_gradients=False."
+            )
         batch, slots = read_rollout(self, buffer)
         view = whole_rollout(self, self.process_fn(batch, buffer, slots), "advantage", "returns")
         metrics = self.captured(self.differentiate)(view)

@@ -20,6 +20,7 @@ from rlkit.data.acting import Decision, Repeating
 from rlkit.data.batch import Batch, wrap
 from rlkit.data.buffers.replay import VectorReplayBuffer
 from rlkit.nn import Actor
+from rlkit.nn.curiosity import CURIOSITIES
 from rlkit.nn.follower import Follower
 from rlkit.nn.mlp import Bodies
 from rlkit.nn.noisy import exploring
@@ -123,7 +124,10 @@ class BasePolicy(nn.Module):
         self.action_codec: Any = None
         self.reads_previous = any(vars(self).get(f"previous_{x}") for x in ("action", "reward"))
         self._after_load()
+        curiosity = CURIOSITIES.get(self.settings().get("curiosity", ""))
         if not self.has_actor:
+            if curiosity:
+                raise ValueError(f"curiosity needs an Actor, and {type(self).__name__} has none.")
             scaling.check_scaling(action_space, action_scaling, action_bound_method)
             if self.supports.actions != ANY_ACTION:
                 check_actions(type(self), ActionCodec(action_space))
@@ -141,6 +145,9 @@ class BasePolicy(nn.Module):
         check_actions(type(self), self.action_codec)
         with drawing_from(weights), torch_threads(1), torch.inference_mode(False), in_float32():
             self.build()
+            if curiosity:
+                codecs = self.observation_codec, self.action_codec
+                self.curious = curiosity(*codecs, self.curiosity_hidden)
             self.to(available(device))
 
     # Building

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from rlkit.nn.curiosity import CURIOSITIES
 from rlkit.nn.encoders import CNNS
 from rlkit.nn.mlp import ACTIVATIONS, ARCHITECTURES
 from rlkit.policy.hyperparameters import hyperparameter as declare
@@ -49,9 +50,20 @@ LEARNING: dict[str, Any] = {
     "max_grad_norm": declare(None, "Longer gradients are scaled down to this", kind=float),
 }
 
+# Part of ROLLOUT and of REPLAY. `update` adds the bonus, so an algorithm need do nothing.
+CURIOSITY: dict[str, Any] = {
+    "curiosity": declare(
+        None, "Also reward surprise", kind=str, choices=tuple(CURIOSITIES), fixed=True
+    ),
+    "curiosity_weight": declare(0.01, "The reward for a typical surprise", needs="curiosity"),
+    "curiosity_lr": declare(1e-3, "Adam's step size, for the predictions", needs="curiosity"),
+    "curiosity_hidden": declare((64,), "Their hidden layers", fixed=True, needs="curiosity"),
+}
+
 ROLLOUT: dict[str, Any] = {
     "rollout_steps": declare(128, "Steps of each env between updates", low=1, fixed=True),
     "gae_lambda": declare(0.95, "From one-step (0) to Monte Carlo (1) advantages", high=1),
+    **CURIOSITY,
 }
 
 # After LEARNING, for policy gradients that take one step on each rollout.
@@ -81,6 +93,7 @@ REPLAY: dict[str, Any] = {
     "priority_beta": declare(0.4, "How much of the bias is undone", high=1, needs="prioritized"),
     "burn_in": declare(4, "Steps that refresh memory before a sequence", needs="memory"),
     "single_frames": declare(False, "Store one frame of an env's own stack per step", fixed=True),
+    **CURIOSITY,
 }
 
 # After LEARNING and REPLAY, for DQN and its relatives; see `rlkit.policy.q_learning`.

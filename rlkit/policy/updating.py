@@ -11,6 +11,7 @@ import torch
 
 from rlkit.capture.settings import drawing_from
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
+from rlkit.policy.curiosity import add_bonus
 from rlkit.policy.mixing import Mixture, sample_mixed
 from rlkit.policy.replay import sample_transitions
 from rlkit.policy.rollouts import read_rollout
@@ -40,6 +41,8 @@ def update(policy: BasePolicy, buffer: Any) -> dict[str, float]:
             return mean_metrics([_learn_from_whole_rows(policy, buffer) for _ in rounds])
     if not policy.gradient_steps:
         check_masks(policy, buffer)
+        if getattr(buffer, "relabels", False):
+            buffer.check_rewards()
     if buffer.has("mask"):
         vars(policy.actor)["trained_with_masks"] = True
     if policy.on_policy:
@@ -90,6 +93,8 @@ def _process(
     policy: BasePolicy, notes: dict[str, float], buffer: Any, batch: Any, slots: np.ndarray
 ) -> Any:
     """Make a sample of one buffer ready to learn from. Metrics of that go into `notes`."""
+    if "curious" in vars(policy)["_modules"]:
+        notes.update(add_bonus(policy, batch, buffer, slots))
     return policy.process_fn(batch, buffer, slots)
 
 

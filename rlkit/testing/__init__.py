@@ -13,15 +13,18 @@ from rlkit.testing.envs import (
     RecallEnv,
 )
 from rlkit.testing.random_env import RandomEnv
+from rlkit.testing.sparse_envs import BitFlipEnv, MazeEnv
 
 if TYPE_CHECKING:
     from rlkit.testing.policy_check import check_policy, policy_checks
 
 __all__ = [
     "BanditEnv",
+    "BitFlipEnv",
     "ConstantRewardEnv",
     "HiddenVelocityCartPole",
     "ImageVectorEnv",
+    "MazeEnv",
     "RandomEnv",
     "RecallEnv",
     "assert_close",

@@ -1,5 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al. 2017): learn from the goals reached."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from rlkit.data.conversion import to_columns, to_numpy
 from rlkit.errors import NonFiniteError
 
 _STRATEGIES = ("future", "final")
+_CHECKED = 256
 _GOAL_KEYS = ("achieved_goal", "desired_goal")
 
 
@@ -88,6 +90,19 @@ class HERReplayBuffer(ReplayBuffer):
                 new = result[key]["desired_goal"] = old.astype(np.result_type(old, goals))
                 new[rows] = goals if self.stack_num == 1 else goals[:, None]
         return map_columns(lambda array: array.reshape(slots.shape + array.shape[1:]), result)
+
+    def check_rewards(self) -> None:
+        """Warn if the function does not give the stored rewards for the stored goals."""
+        slots = self.sample_indices(0)[:_CHECKED]
+        goals = self._store.table.columns["obs"]["desired_goal"][slots]
+        stored, computed = self.gather(slots, "rew"), self._rewards(slots, goals)
+        if len(wrong := np.nonzero(~np.isclose(stored, computed, 1e-3, 1e-5))[0]):
+            warnings.warn(
+                f"The env paid {stored[wrong[0]]} for a step for which hindsight computes "
+                f"{computed[wrong[0]]}, so real and relabelled goals are rewarded differently. If "
+                "rewards are scaled or clipped, pass a compute_reward_fn that does the same.",
+                stacklevel=2,
+            )
 
     def _goal_slots(self, slots: np.ndarray) -> np.ndarray:
         longest = int(self._store.rings[0, SIZE])

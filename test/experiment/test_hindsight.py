@@ -1,0 +1,106 @@
+"""Hindsight replay as a setting of a run."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.wrappers import TimeLimit
+
+import rlkit
+from rlkit.errors import CheckpointError
+from rlkit.testing import BitFlipEnv, MazeEnv, RandomEnv, check_env
+from test.policy.support import weights
+
+BITS = partial(BitFlipEnv, bits=4)
+SMALL = {"learning_starts": 20, "iteration_steps": 40, "hidden": (8,), "capture": False}
+
+
+def start(env=BITS, steps=40, **settings):
+    settings = {**SMALL, "hindsight": "future", "seed": 0, "progress": False, **settings}
+    return rlkit.train("dqn", env, steps, **settings)
+
+
+def reward(achieved, desired):
+    return (achieved == desired).all(1) - 1.0
+
+
+def test_dqn_learns_to_flip_ten_bits():
+    settings = {"hindsight": "future", "hidden": (128,), "gamma": 0.9, "progress": False}
+    with rlkit.train("dqn", partial(BitFlipEnv, bits=10), 8000, seed=0, **settings) as trainer:
+        assert trainer.evaluate(20).returns.mean() > -6  # -4 at best; -10 without a success
+
+
+@pytest.mark.parametrize("where", [{}, {"vectorize": "subprocess"}, {"num_workers": 1}])
+def test_the_envs_own_reward_and_time_limit_are_used(where):
+    with start(lambda: TimeLimit(BITS(), 3), **where) as trainer:
+        buffer = trainer.collector.buffer
+        batch, slots = buffer.sample(200)
+    assert buffer.horizon == 3
+    np.testing.assert_array_equal(
+        batch.rew, reward(batch.obs_next.achieved_goal, batch.obs.desired_goal)
+    )
+    assert batch.rew.mean() > buffer.gather(slots, "rew").mean() + 0.2
+
+
+def test_settings_reach_the_buffer():
+    settings = {"hindsight": "final", "hindsight_goals": 1, "hindsight_horizon": 2}
+    with start(frame_stack=2, n_step=2, curiosity="rnd", **settings) as trainer:
+        buffer = trainer.collector.buffer
+    assert (buffer.strategy, buffer.future_p, buffer.horizon) == ("final", 0.5, 2)
+
+
+@pytest.mark.parametrize("code", [{}, {"compute_reward_fn": reward}])
+def test_a_run_resumes_exactly_and_only_a_given_function_is_a_slot(code):
+    with start(**code) as unbroken:
+        saved = unbroken.save()
+        unbroken.run(steps=80)
+    with rlkit.load(saved, env=BITS, **code) as resumed:
+        resumed.run(steps=80)
+    assert torch.equal(weights(resumed.policy), weights(unbroken.policy))
+    assert rlkit.load_policy(saved).gradient_steps
+    with pytest.raises(ValueError, match="hindsight is part of the saved run"):
+        rlkit.load(saved, env=BITS, hindsight=None)
+    if code:
+        with pytest.raises(CheckpointError, match="Pass compute_reward_fn="):
+            rlkit.load(saved, env=BITS)
+
+
+def test_a_function_that_disagrees_with_the_env_is_named():
+    with pytest.warns(UserWarning, match="paid -0.5 for a step for which hindsight computes -1"):
+        start(clip_rewards=(-0.5, 0.5)).close()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"hindsight": True}, "'future' or 'final'"),
+        ({"hindsight": None, "hindsight_goals": 2}, "no effect without hindsight"),
+        ({"hindsight_goals": -1}, "hindsight_goals must"),
+        ({"hindsight_horizon": 0}, "hindsight_horizon must"),
+        ({"memory": "gru"}, "cannot be used with memory"),
+        ({"prioritized": True}, "cannot be used with prioritized"),
+        ({"env": MazeEnv}, "a Dict with achieved_goal"),
+        ({"env": partial(RandomEnv, BITS().observation_space, BITS().action_space)}, "compute_rew"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training(settings, message):
+    with pytest.raises(ValueError, match=message):
+        start(steps=0, **settings)
+
+
+def test_an_on_policy_algorithm_is_refused():
+    with pytest.raises(ValueError, match="PPO does not have"):
+        rlkit.train("ppo", BITS, 0, hindsight="future")
+
+
+@pytest.mark.parametrize("env", [BitFlipEnv, MazeEnv])
+def test_the_sparse_envs_are_sound(env):
+    assert not check_env(env).findings
+
+
+def test_the_maze_pays_at_the_end_of_its_shortest_path():
+    env = MazeEnv()
+    env.reset()
+    moves = [2] * 2 + [1] * 8 + [2] * 6 + [3] * 8 + [2] * 2
+    assert [env.step(move)[1:3] for move in moves] == [(0, False)] * 25 + [(1, True)]
