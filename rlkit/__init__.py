@@ -19,6 +19,8 @@ if TYPE_CHECKING:
         UnsupportedSpaceError,
     )
     from rlkit.experiment import evaluate, export, load, load_policy, train
+    from rlkit.reporting import report
+    from rlkit.sweeping import sweep, tune
     from rlkit.trainer import (
         Callback,
         Cosine,
@@ -50,14 +52,19 @@ __all__ = [
     "export",
     "load",
     "load_policy",
+    "report",
+    "sweep",
     "train",
+    "tune",
 ]
+
+_HOMES = {"report": "rlkit.reporting", "sweep": "rlkit.sweeping", "tune": "rlkit.sweeping"}
 
 
 def _home(name: str) -> str:
     if name.endswith(("Error", "Warning")):
         return "rlkit.errors"
-    return "rlkit.experiment" if name.islower() else "rlkit.trainer"
+    return _HOMES.get(name, "rlkit.experiment" if name.islower() else "rlkit.trainer")
 
 
 def _subpackages() -> list[str]:

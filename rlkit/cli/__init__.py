@@ -1,5 +1,6 @@
 """The `rlkit` command. A subcommand is one row of `COMMANDS` and one function."""
 
+import difflib
 import importlib
 import os
 import signal
@@ -22,6 +23,9 @@ COMMANDS = {
     "train": ("rlkit.cli.runs:train", "train an algorithm on an env, then evaluate it"),
     "resume": ("rlkit.cli.runs:resume", "go on with a saved run"),
     "eval": ("rlkit.cli.runs:evaluate", "evaluate a saved run or policy"),
+    "sweep": ("rlkit.cli.sweeps:sweep", "run many seeds and settings, on cores or a cluster"),
+    "tune": ("rlkit.cli.sweeps:tune", "search hyperparameters and write a preset"),
+    "report": ("rlkit.cli.reports:report", "compare runs: a page, figures or tables"),
     "export": ("rlkit.cli.exports:export", "write a policy as one .onnx or .pt2 file"),
     "record": ("rlkit.cli.datasets:record", "write a policy's episodes as a dataset"),
     "inspect": ("rlkit.cli.datasets:inspect", "check a dataset; show its spaces and returns"),
@@ -62,7 +66,9 @@ def _dispatch(arguments: list[str]) -> int:
         )
         return 0 if name else 2
     if name not in COMMANDS:
-        raise UsageError(f"There is no command {name!r}; there are {', '.join(COMMANDS)}.")
+        near = difflib.get_close_matches(str(name), COMMANDS, n=1)
+        hint = f" Did you mean {near[0]!r}?" if near else ""
+        raise UsageError(f"There is no command {name!r}; there are {', '.join(COMMANDS)}.{hint}")
     module, _, function = COMMANDS[name][0].partition(":")
     return getattr(importlib.import_module(module), function)(arguments[1:])
 

@@ -2,12 +2,12 @@
 
 import argparse
 import difflib
-import importlib
-import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, NoReturn
+
+from rlkit.naming import import_module
+from rlkit.naming import resolve_env as resolve_env
 
 
 class UsageError(ValueError):
@@ -17,13 +17,15 @@ class UsageError(ValueError):
 class Parser(argparse.ArgumentParser):
     """Flags that are not given are absent from the result, so that presets show through."""
 
-    def __init__(self, command: str, description: str) -> None:
+    def __init__(self, command: str, description: str, imports: bool = True) -> None:
         super().__init__(
             f"rlkit {command}",
             description=description,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
+        if not imports:
+            return
         self.add_argument(
             "--import",
             dest="modules",
@@ -74,7 +76,7 @@ def import_modules(arguments: Sequence[str]) -> list[ModuleType]:
         for word, following in zip(arguments, [*arguments[1:], ""], strict=False)
         if word == "--import" or word.startswith("--import=")
     ]
-    return [_import(name) for name in names if name]
+    return [import_module(name) for name in names if name]
 
 
 def fill_slots(modules: Iterable[ModuleType], slots: Iterable[str]) -> dict[str, Any]:
@@ -86,31 +88,6 @@ def fill_slots(modules: Iterable[ModuleType], slots: Iterable[str]) -> dict[str,
         for name in names
         if name in vars(module) and not isinstance(vars(module)[name], ModuleType)
     }
-
-
-def resolve_env(text: str) -> Any:
-    """An id as it is, "module:Env-v0" after importing the module, or "module:function"."""
-    prefix, _, name = text.rpartition(":")
-    if prefix in ("", "envpool"):
-        return text
-    module = _import(prefix)
-    if name.isidentifier() and hasattr(module, name):
-        return getattr(module, name)
-    import gymnasium
-
-    if not any(name in (env_id, env_id.rpartition("-v")[0]) for env_id in gymnasium.registry):
-        raise UsageError(f"{prefix} neither defines {name!r} nor registers it as an env id.")
-    return name
-
-
-def _import(name: str) -> ModuleType:
-    # As `python -m` does, and an installed command does not.
-    if "" not in sys.path and os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    module = name.removesuffix(".py")
-    if not all(part.isidentifier() for part in module.split(".")):
-        raise UsageError(f"{name!r} is not a module name such as my_envs or project.envs.")
-    return importlib.import_module(module)
 
 
 def _join_negative_values(arguments: Sequence[str]) -> list[str]:

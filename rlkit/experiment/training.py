@@ -51,22 +51,8 @@ def prepare(
 ) -> tuple[Trainer, Limits]:
     cls = find_algorithm(algorithm)
     check_names(cls, keywords, keyword_names(cls))
-    given = datasets.with_absolute_paths(assembly.with_full_ids({**keywords, "env": env}))
-    if steps is not None:
-        given["steps"] = steps
-    if isinstance(given.get("preset"), os.PathLike):
-        given["preset"] = os.fspath(given["preset"])
-    defaults = preset(cls, given["env"], given, algorithm)
-    defaults |= datasets.default_mode(cls, given)
-    if given.get("eval_env") is not None:
-        defaults.pop("eval_env_kwargs", None)
-    for name in ("env_kwargs", "eval_env_kwargs"):
-        if isinstance(given.get(name), dict):
-            given[name] = {**defaults.get(name, {}), **given[name]}
-    if steps is None and (given.get("iterations"), given.get("seconds")) != (None, None):
-        defaults["schedule_steps"] = defaults.pop("steps", None)
-
-    merged = options.settle(defaults, given)
+    limit = {} if steps is None else {"steps": steps}
+    given, merged = over_preset(algorithm, {**keywords, "env": env, **limit})
     settings = {name: value for name, value in merged.items() if name in options.OPTIONS}
     datasets.check(cls, settings, keywords)
     others = (*settings, *agents.KEYWORDS, *datasets.SPACES)
@@ -103,6 +89,29 @@ def prepare(
             return cls(**dict(zip(datasets.SPACES, spaces, strict=True)), **values)
 
     return assembly.assemble(make_policy, settings, given, schedules), limits
+
+
+def over_preset(
+    algorithm: Any, keywords: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The user's keywords, `env` among them, spelled out; and those laid over the preset."""
+    cls = find_algorithm(algorithm)
+    given = datasets.with_absolute_paths(assembly.with_full_ids(keywords))
+    if isinstance(given.get("preset"), os.PathLike):
+        given["preset"] = os.fspath(given["preset"])
+    defaults = preset(cls, given["env"], given, algorithm)
+    defaults |= datasets.default_mode(cls, given)
+    if given.get("eval_env") is not None:
+        defaults.pop("eval_env_kwargs", None)
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        if isinstance(given.get(name), dict):
+            given[name] = {**defaults.get(name, {}), **given[name]}
+    if given.get("steps") is None and (given.get("iterations"), given.get("seconds")) != (
+        None,
+        None,
+    ):
+        defaults["schedule_steps"] = defaults.pop("steps", None)
+    return given, options.settle(defaults, given)
 
 
 def find_algorithm(algorithm: Any) -> type[BasePolicy]:

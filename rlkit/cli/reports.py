@@ -1,0 +1,60 @@
+"""`rlkit report`."""
+
+import os
+from typing import Any
+
+from rlkit import reporting
+from rlkit.cli.parsing import Parser, UsageError
+from rlkit.reporting.figures import FIGURES
+from rlkit.reporting.tables import TABLES
+
+
+def report(arguments: list[str]) -> int:
+    parser = Parser("report", "Compare runs over their seeds.", imports=False)
+    parser.usage = "rlkit report DIR... [--out FILE] [options]"
+    parser.add_argument(
+        "folders",
+        nargs="+",
+        metavar="DIR",
+        help="a run, or a folder with runs anywhere under it; NAME=DIR names their method",
+    )
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        help="the page (.html), a figure (.png, .pdf, .svg) or a table (.csv); without it, only "
+        "the scores are printed",
+    )
+    parser.add_argument(
+        "--part",
+        metavar="NAME",
+        help=f"which figure ({', '.join(FIGURES)}) or table ({', '.join(TABLES)}); by default "
+        "the first",
+    )
+    parser.add_argument(
+        "--score",
+        choices=("evaluation", "training"),
+        help="the final return to compare; by default evaluation, if every run has it",
+    )
+    values = parser.read(arguments)
+    if "part" in values and "out" not in values:
+        raise UsageError("--part has no effect without --out.")
+    named: dict[Any, list[str]] = {}
+    for word in values["folders"]:
+        name, folder = _split(word)
+        named.setdefault(name, []).append(folder)
+    result = reporting.report(named, score=values.get("score"))
+    if "out" in values:
+        result.save(values["out"], values.get("part"))
+    print(result)
+    if "out" in values:
+        print(f"Wrote {values['out']}.")
+    return 0
+
+
+def _split(word: str) -> tuple[str | None, str]:
+    """Names and folders both may hold "=", so the longest part that is a folder is taken as one."""
+    if not os.path.isdir(word):
+        for place, character in enumerate(word):
+            if character == "=" and os.path.isdir(os.path.expanduser(word[place + 1 :])):
+                return word[:place] or None, word[place + 1 :]
+    return None, word

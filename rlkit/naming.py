@@ -1,0 +1,38 @@
+"""The user's own code, by the names that the user typed. Never for names that a file gives."""
+
+import difflib
+import importlib
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+
+def import_module(name: str) -> ModuleType:
+    # As `python -m` does, and an installed command does not.
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    module = name.removesuffix(".py")
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise ValueError(f"{name!r} is not a module name such as my_envs or project.envs.")
+    return importlib.import_module(module)
+
+
+def resolve_env(text: str) -> Any:
+    """An id as it is, "module:Env-v0" after importing the module, or "module:function"."""
+    prefix, _, name = text.rpartition(":")
+    if prefix in ("", "envpool"):
+        return text
+    module = import_module(prefix)
+    if name.isidentifier() and hasattr(module, name):
+        return getattr(module, name)
+    import gymnasium
+
+    if not any(name in (env_id, env_id.rpartition("-v")[0]) for env_id in gymnasium.registry):
+        own = [each for each, value in vars(module).items() if callable(value)]
+        near = difflib.get_close_matches(name, [*own, *gymnasium.registry], n=1)
+        raise ValueError(
+            f"{prefix} neither defines {name!r} nor registers it as an env id."
+            + (f" Did you mean {near[0]!r}?" if near else "")
+        )
+    return name

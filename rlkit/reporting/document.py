@@ -1,0 +1,168 @@
+"""`rlkit.report`: run folders become a `Report`, which gives tables, figures and files."""
+
+import os
+from collections.abc import Iterable, Mapping
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from rlkit.reporting import figures, methods, page, runs, tables
+
+_SCORES = ("evaluation", "training")
+_IMAGES = ("png", "pdf", "svg")
+_UNEQUAL_BUDGETS = 1.1
+
+Folder = str | os.PathLike[str]
+Folders = Folder | Iterable[Folder]
+
+
+class Report:
+    """What `rlkit.report` returns. A notebook shows it as the page."""
+
+    def __init__(self, found: list[methods.Method], notes: list[str]) -> None:
+        self._methods = found
+        self.notes = notes
+        """What a reader must know, such as which runs were left out."""
+
+    def table(self, name: str = "scores") -> list[dict[str, Any]]:
+        """The rows of "scores", "comparisons", "runs", "curves" or "settings"."""
+        return tables.TABLES[_one_of("table", name, tables.TABLES)](self._methods)
+
+    def figure(self, name: str = "steps") -> Any:
+        """In matplotlib: "steps", "seconds", "evaluation", "scores", "comparisons" or "losses"."""
+        _one_of("figure", name, figures.FIGURES)
+        if (figure := figures.draw(name, self._methods, self._methods)) is None:
+            raise ValueError(f"These runs have nothing to show in the figure {name!r}.")
+        return figure
+
+    def save(self, file: Folder, part: str | None = None) -> None:
+        """Write the page (.html), or the figure (.png, .pdf, .svg) or table (.csv) `part`."""
+        path = _path(file)
+        kind, chosen = path.suffix[1:].lower(), () if part is None else (part,)
+        if kind in _IMAGES:
+            data = figures.encode(self.figure(*chosen), kind)
+        elif kind == "csv":
+            if not (rows := self.table(*chosen)):
+                raise ValueError(f"These runs have no rows for the table {part!r}.")
+            data = tables.as_csv(rows)
+        elif kind != "html":
+            raise ValueError(f"{path} must end in .html, .csv, .{', .'.join(_IMAGES)}.")
+        elif part is not None:
+            raise ValueError("part has no effect on a page, which has them all.")
+        else:
+            data = page.render(self._methods, self.notes).encode(errors="backslashreplace")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+
+    def __str__(self) -> str:
+        lines = []
+        for env, members in tables.by_env(self._methods).items():
+            lines.append(f"{env}: final {members[0].score} return, interquartile mean [95%]")
+            width = max(len(method.name) for method in members)
+            for row in tables.scores(members):
+                count = f"{row['runs']} run{'s' * (row['runs'] > 1)}"
+                lines.append(f"  {row['method']:<{width}}  {_estimate(row, 'iqm')}  ({count})")
+            for row in tables.comparisons(members) if len(members) <= 4 else ():
+                chance = _estimate(row, "probability")
+                lines.append(f"  P({row['method']} > {row['against']}) = {chance}")
+        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+
+    def _repr_html_(self) -> str:
+        # In a frame, so that the page's style stays out of the notebook's.
+        source = escape(page.render(self._methods, self.notes))
+        return (
+            f'<iframe sandbox srcdoc="{source}" style="width:100%;height:700px;border:0"></iframe>'
+        )
+
+
+def report(
+    folders: Folders | Mapping[str, Folders], out: Folder | None = None, *, score: str | None = None
+) -> Report:
+    """Compare the runs in or under some folders.
+
+    Args:
+        folders: One, several, or a dict from a method's name to its folders.
+        out: A file to write, as by `Report.save`.
+        score: Which final return to compare: "evaluation" or "training". By default the first, on
+            envs where the final weights of every run were evaluated.
+    """
+    if score is not None:
+        _one_of("score", score, _SCORES)
+    named = folders.items() if isinstance(folders, Mapping) else [(None, folders)]
+    found, notes = _read((name, path) for name, each in named for path in _paths(each))
+    grouped = methods.group(found)
+    for env, members in tables.by_env(grouped).items():
+        everyone = [run for method in members for run in method.runs]
+        kind = _choose_score(everyone, score)
+        for method in members:
+            method.score = kind
+            seeds = [run.seed for run in method.runs if run.seed is not None]
+            if len(set(map(str, seeds))) < len(seeds):
+                notes.append(
+                    f"{method.name} on {env} repeats a seed, so its interval is too narrow."
+                )
+        steps = [run.steps for run in everyone]
+        if max(steps) > _UNEQUAL_BUDGETS * min(steps):
+            notes.append(
+                f"The runs on {env} ended after {min(steps):,} to {max(steps):,} steps, so their "
+                "final scores had unequal budgets."
+            )
+    result = Report(grouped, notes)
+    if out is not None:
+        result.save(out)
+    return result
+
+
+def _read(sources: Iterable[tuple[str | None, Path]]) -> tuple[list[runs.Run], list[str]]:
+    found, notes, seen = [], [], set()
+    for name, source in sources:
+        if not (folders := list(runs.find(source))):
+            raise FileNotFoundError(f"There is no run in or under {source}: no progress.jsonl.")
+        for folder in folders:
+            if (name, folder.resolve()) not in seen:
+                seen.add((name, folder.resolve()))
+                try:
+                    run = runs.read(folder)
+                except runs.LeftOut as why:
+                    notes.append(f"{folder} was left out: {why}.")
+                    continue
+                run.method = run.method if name is None else str(name)
+                found.append(run)
+    if not found:
+        raise ValueError(" ".join(["There is no run to report on.", *notes[:3]]))
+    return found, notes
+
+
+def _choose_score(everyone: list[runs.Run], wanted: str | None) -> str:
+    """One kind for all, since the two are not comparable."""
+    lacks = []
+    for kind in _SCORES if wanted is None else (wanted,):
+        if not (without := [run for run in everyone if getattr(run, kind) is None]):
+            return kind
+        lacks.append(f"{without[0].path} has no final {kind} return")
+    raise ValueError(
+        f"The runs cannot be compared: {' and '.join(lacks)}. A sweep evaluates each run at its "
+        "end, and so does a run whose last step is a multiple of eval_every."
+    )
+
+
+def _one_of(what: str, name: str, known: Iterable[str]) -> str:
+    if name not in known:
+        raise ValueError(f"There is no {what} {name!r}; there are {', '.join(known)}.")
+    return name
+
+
+def _paths(folders: Folders) -> list[Path]:
+    several = [folders] if isinstance(folders, str | os.PathLike) else folders
+    return [_path(each) for each in several]
+
+
+def _path(name: Folder) -> Path:
+    if name == "":  # usually a shell variable that is not set
+        raise ValueError("A path is empty. For the working directory, write '.'.")
+    return Path(os.path.expanduser(name))
+
+
+def _estimate(row: dict[str, Any], key: str) -> str:
+    ends = f" [{tables.shown(row['low'])}, {tables.shown(row['high'])}]"
+    return tables.shown(row[key]) + ("" if row["low"] is None else ends)

@@ -1,0 +1,81 @@
+"""Sorts runs into methods: those with the same settings on one env, which differ by seed."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlkit.reporting import statistics
+from rlkit.reporting.runs import Run
+
+POINTS = 100
+AXES = ("steps", "seconds")
+_MOST_SETTINGS_IN_A_NAME = 2
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    middle: np.ndarray
+    low: Any
+    high: Any
+
+
+@dataclass
+class Method:
+    env: str
+    name: str
+    runs: list[Run]
+    score: str = "training"
+    """The kind of return by which the methods on this env are compared."""
+
+    @property
+    def scores(self) -> list[float]:
+        return [getattr(run, self.score) for run in self.runs]
+
+    def curve(self, name: str, axis: str) -> Curve | None:
+        """Over the stretch that every run covers, so that no run's end moves the line."""
+        if not all(name in run.curves for run in self.runs):
+            return None
+        lines = [run.curves[name][:, [AXES.index(axis), 2]].T for run in self.runs]
+        start, end = max(x[0] for x, _ in lines), min(x[-1] for x, _ in lines)
+        if start > end:
+            return None
+        grid = np.unique(np.concatenate([x[(start <= x) & (x <= end)] for x, _ in lines]))
+        if len(grid) > POINTS:
+            grid = np.linspace(start, end, POINTS)
+        return Curve(grid, *statistics.band(np.array([np.interp(grid, *line) for line in lines])))
+
+
+def group(runs: Iterable[Run]) -> list[Method]:
+    namesakes: dict[tuple[str, str], dict[str, list[Run]]] = {}
+    for run in runs:
+        kinds = namesakes.setdefault((run.env, run.method or run.algorithm), {})
+        kinds.setdefault(json.dumps(run.settings, sort_keys=True), []).append(run)
+    methods = []
+    for (env, name), kinds in namesakes.items():
+        keys = differing([each[0] for each in kinds.values()])
+        for members in kinds.values():
+            words = [f"{key}={as_text(members[0].settings.get(key))}" for key in keys]
+            if len(keys) > _MOST_SETTINGS_IN_A_NAME:
+                words = [f"({_place(members, kinds.values())})"]
+            methods.append(Method(env, " ".join([name, *words]), members))
+    return methods
+
+
+def differing(runs: Sequence[Run]) -> list[str]:
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    first = runs[0].settings
+    return [key for key in keys if any(run.settings.get(key) != first.get(key) for run in runs)]
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _place(members: Sequence[Run], kinds: Iterable[Sequence[Run]]) -> str:
+    """The first run's folder, from where the folders of all these runs part."""
+    root = os.path.commonpath([run.path.absolute() for each in kinds for run in each])
+    return os.path.relpath(members[0].path.absolute(), root)

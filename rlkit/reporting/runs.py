@@ -1,0 +1,159 @@
+"""Finds run folders and reads their logs. It needs neither torch nor a checkpoint."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_CONFIG, _PROGRESS, _TRIAL = "config.json", "progress.jsonl", "trial.json"
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+# Runs that differ in these alone are seeds of one method.
+_INCIDENTAL = {
+    "seed",
+    "versions",
+    "progress",
+    "preset",
+    "loggers",
+    "evaluation",
+    "keep_checkpoints",
+}
+_INCIDENTAL |= {"checkpoint_every", "video_every", "video_episodes", "video_format"}
+
+
+@dataclass
+class Run:
+    path: Path
+    algorithm: str
+    env: str
+    seed: Any
+    settings: dict[str, Any]
+    method: str | None = None
+    """What a sweep or the user called it."""
+    steps: int = 0
+    seconds: float = 0.0
+    """Of training, without evaluation."""
+    is_offline: bool = False
+    evaluation: float | None = None
+    """The mean return of the final weights, if they were evaluated."""
+    curves: dict[str, np.ndarray] = field(default_factory=dict)
+    """`[point, (steps, seconds, value)]`, under "training", "evaluation" and "losses/NAME"."""
+
+    @property
+    def training(self) -> float | None:
+        return float(self.curves["training"][-1, 2]) if "training" in self.curves else None
+
+
+class LeftOut(ValueError):
+    """A run cannot be compared. The message completes the sentence "It was left out: ..."."""
+
+
+def find(path: Path) -> Iterator[Path]:
+    """The run folders at or under `path`, in order."""
+    if not path.is_dir():
+        raise NotADirectoryError(
+            f"{path} is no folder. Give that of a run, or one that holds runs."
+        )
+    for folder, folders, names in os.walk(path):
+        is_run = _TRIAL in names or (_CONFIG in names and _PROGRESS in names)
+        kept = (name for name in folders if name != "superseded" and not name.startswith("."))
+        folders[:] = sorted(kept, key=lambda name: (len(name), name))
+        if is_run:
+            yield Path(folder)
+
+
+def read(folder: Path) -> Run:
+    name = _TRIAL
+    try:
+        trial = _json(folder / name) if (folder / name).exists() else None
+        if trial is not None and trial["version"] != 1:
+            raise LeftOut(f"its {name} is from a newer rlkit")
+        if trial is not None and "result" not in trial:
+            raise LeftOut(
+                f"it failed: {trial['error']}" if "error" in trial else "it is unfinished"
+            )
+        run = _describe(folder, _json(folder / (name := _CONFIG)))
+        name = _PROGRESS
+        points = _read_log(run, folder / name)
+        if trial is not None:
+            name, run.method = _TRIAL, str(trial["method"])
+            run.env = str(trial["settings"]["env"] or run.env)
+            if (final := trial["result"]["evaluation"]) is not None:
+                _add_evaluation(points, final)
+        points.pop("clock", None)
+        run.curves = {key: np.array(each, np.float64) for key, each in points.items()}
+    except LeftOut:
+        raise
+    except (*_MALFORMED, OSError) as error:
+        raise LeftOut(f"its {name} cannot be read ({type(error).__name__}: {error})") from None
+    if "evaluation" in run.curves and run.curves["evaluation"][-1, 0] == run.steps:
+        run.evaluation = float(run.curves["evaluation"][-1, 2])
+    if run.training is None and run.evaluation is None:
+        raise LeftOut("it has no return, from training or from evaluating its final weights")
+    return run
+
+
+def _json(path: Path) -> Any:
+    return json.loads(path.read_bytes())  # which knows UTF-8 with a BOM, and UTF-16
+
+
+def _describe(folder: Path, config: dict[str, Any]) -> Run:
+    slots = config.pop("slots", {})
+    # A schedule says more than the value that it starts from.
+    flat = {**config.pop("hyperparameters"), **(config.pop("schedules", None) or {})}
+    settings = {**config, **slots, **flat}
+    env = settings.pop("env", None) or settings.get("eval_env") or "unnamed env"
+    algorithm = settings["algorithm"].rpartition(":")[2].lower()
+    kept = {key: value for key, value in settings.items() if key not in _INCIDENTAL}
+    return Run(folder, algorithm, str(env), config.get("seed"), _without_seeds(kept))
+
+
+def _without_seeds(tree: dict[str, Any]) -> dict[str, Any]:
+    """Each member of a set of policies has its own."""
+    return {
+        key: _without_seeds(value) if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if key != "seed" and not key.endswith("/seed")
+    }
+
+
+def _read_log(run: Run, path: Path) -> dict[str, list[Any]]:
+    points: dict[str, list[Any]] = {}
+    evaluating = 0.0
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line) if line.strip() else None
+            except ValueError:
+                if line.endswith("\n"):
+                    raise LeftOut(f"line {number} of its {_PROGRESS} is not JSON") from None
+                break  # it is being written just now
+            if record is None:
+                continue
+            evaluating += record["time"]["evaluation"]
+            run.steps, run.seconds = _position(record), record["time"]["total"] - evaluating
+            run.is_offline = bool(record.get("offline_steps"))
+            values = {f"losses/{name}": value for name, value in record["losses"].items()}
+            for name, value in {"training": record["return_mean"], **values}.items():
+                if value is not None and math.isfinite(value):
+                    points.setdefault(name, []).append((run.steps, run.seconds, value))
+            points.setdefault("clock", []).append((run.steps, run.seconds, 0))
+            if record["evaluation"] is not None:
+                _add_evaluation(points, record["evaluation"])
+    return points
+
+
+def _position(record: dict[str, Any]) -> int:
+    return record.get("offline_steps", 0) + record["env_steps"]
+
+
+def _add_evaluation(points: dict[str, list[Any]], evaluation: dict[str, Any]) -> None:
+    """Records repeat the latest evaluation, and a parallel one arrives after its step."""
+    steps, earlier = _position(evaluation), points.get("evaluation", [])
+    if evaluation["return_mean"] is not None and not (earlier and earlier[-1][0] >= steps):
+        times = (seconds for at, seconds, _ in reversed(points.get("clock", [])) if at <= steps)
+        points["evaluation"] = [*earlier, (steps, next(times, 0.0), evaluation["return_mean"])]

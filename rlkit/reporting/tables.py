@@ -1,0 +1,117 @@
+"""A report's numbers as rows, and rows as CSV."""
+
+import csv
+import io
+from collections.abc import Sequence
+from itertools import combinations
+from statistics import fmean, median
+from typing import Any
+
+from rlkit.reporting import statistics
+from rlkit.reporting.methods import AXES, Method, as_text
+
+Rows = list[dict[str, Any]]
+ALL_ENVS = "all envs"
+
+
+def by_env(methods: Sequence[Method]) -> dict[str, list[Method]]:
+    return {m.env: [other for other in methods if other.env == m.env] for m in methods}
+
+
+def scores(methods: Sequence[Method]) -> Rows:
+    return [
+        {
+            "env": method.env,
+            "method": method.name,
+            "runs": len(method.runs),
+            "score": method.score,
+            **_named("iqm", statistics.interquartile_mean(method.scores)),
+            "mean": fmean(method.scores),
+            "min": min(method.scores),
+            "max": max(method.scores),
+            "steps": round(median(run.steps for run in method.runs)),
+            "seconds": median(run.seconds for run in method.runs),
+        }
+        for method in methods
+    ]
+
+
+def comparisons(methods: Sequence[Method]) -> Rows:
+    """Each pair once: the other way round, the probability is 1 minus this one."""
+    order = list(dict.fromkeys(method.name for method in methods))
+    rows = []
+    met: dict[tuple[str, str], list[Any]] = {}
+    for env, members in by_env(methods).items():
+        for one, other in combinations(sorted(members, key=lambda m: order.index(m.name)), 2):
+            rows.append((env, one.name, other.name, [(one.scores, other.scores)]))
+            met.setdefault((one.name, other.name), []).append((one.scores, other.scores))
+    envs = len(by_env(methods))
+    rows += [(ALL_ENVS, *names, pairs) for names, pairs in met.items() if len(pairs) == envs > 1]
+    return [
+        {"env": env, "method": one, "against": other}
+        | _named("probability", statistics.mean_improvement(pairs))
+        for env, one, other, pairs in rows
+    ]
+
+
+def runs(methods: Sequence[Method]) -> Rows:
+    fields = ("seed", "evaluation", "training", "steps", "seconds")
+    return [
+        {"env": method.env, "method": method.name}
+        | {name: getattr(run, name) for name in fields}
+        | {"folder": str(run.path)}
+        for method in methods
+        for run in method.runs
+    ]
+
+
+def curves(methods: Sequence[Method]) -> Rows:
+    rows = []
+    for method in methods:
+        for name in method.runs[0].curves:
+            for axis in AXES:
+                if (curve := method.curve(name, axis)) is not None:
+                    head = {"env": method.env, "method": method.name, "curve": name, "axis": axis}
+                    columns = [[None] * len(curve.x) if c is None else c.tolist() for c in curve]
+                    rows += [
+                        head | dict(zip(("x", "iqm", "low", "high"), point, strict=True))
+                        for point in zip(*columns, strict=True)
+                    ]
+    return rows
+
+
+def settings(methods: Sequence[Method]) -> Rows:
+    return [
+        {"env": method.env, "method": method.name, "setting": key}
+        | {"value": value if type(value) in (int, float) else as_text(value)}
+        for method in methods
+        for key, value in method.runs[0].settings.items()
+    ]
+
+
+TABLES = {each.__name__: each for each in (scores, comparisons, runs, curves, settings)}
+
+
+def shown(cell: Any) -> str:
+    """For people to read: with three digits or more."""
+    if isinstance(cell, float):
+        return f"{cell:,.1f}" if abs(cell) >= 10 else f"{cell:#.3g}"
+    return "-" if cell is None else f"{cell:,}" if type(cell) is int else str(cell)
+
+
+def as_csv(rows: Rows) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(rows[0])
+    writer.writerows([map(_inert, row.values()) for row in rows])
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
+
+
+def _named(name: str, estimate: statistics.Estimate) -> dict[str, Any]:
+    return dict(zip((name, "low", "high"), estimate, strict=True))

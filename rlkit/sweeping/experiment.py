@@ -1,0 +1,218 @@
+"""An experiment, from a file or a dict, checked and spelled out as trials."""
+
+import itertools
+import math
+import os
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rlkit import naming
+from rlkit.experiment import datasets, env_ids, files, keywords, options
+from rlkit.experiment.training import find_algorithm, keyword_names
+from rlkit.policy import algorithms
+from rlkit.policy.hyperparameters import suggestion
+from rlkit.sweeping import criteria
+from rlkit.sweeping.trial import Trial, describe, settings_of
+from rlkit.trainer import checks
+from rlkit.trainer.limits import Limits
+
+MOST_TRIALS = 10_000
+_KEYS = ("algorithm", "env", "seeds", "grid", "pass")
+_LONGEST_NAME = 100
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class Experiment:
+    """`overrides` beat all that the source says. `modules` are those that the user imported."""
+
+    def __init__(
+        self, source: Source, overrides: Mapping[str, Any], modules: Sequence[str]
+    ) -> None:
+        self.path: Path | None = None
+        if not isinstance(source, Mapping):
+            self.path = checks.path("The experiment", source)
+            source = files.read(self.path)
+        self.table = dict(source)
+        self.overrides = dict(overrides)
+        self.modules = modules
+        if isinstance(modules, str):
+            raise TypeError(f"modules must be a list of names, such as [{modules!r}].")
+        for module in modules:
+            naming.import_module(module)
+
+    @contextmanager
+    def blamed(self, part: str = "") -> Iterator[None]:
+        """Errors name the file and the part of it."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            where = ", ".join(str(each) for each in (self.path, part) if each)
+            if not where or type(error) not in (TypeError, ValueError):
+                raise
+            raise type(error)(f"{where}: {error}") from None
+
+    def parts(self) -> dict[str, dict[str, Any]]:
+        """Each named experiment laid over the shared keys, or those alone under the name ""."""
+        shared = dict(self.table)
+        with self.blamed():
+            named = _table("experiments", shared.pop("experiments", None)) or {"": {}}
+            return {
+                str(name): _lay(shared, _table(f"experiments.{name}", own))
+                for name, own in named.items()
+            }
+
+    def trials(self, first_seed: int = 0) -> list[Trial]:
+        trials: list[Trial] = []
+        for name, part in self.parts().items():
+            with self.blamed(name and f"experiment {name}"):
+                if self.path is not None:
+                    self.check_runs_no_code(part)
+                part = _lay(part, self.overrides)
+                trials += _expand(name, part, first_seed, MOST_TRIALS - len(trials))
+        taken: dict[str, Trial] = {}
+        with self.blamed():
+            for trial in trials:
+                if taken.setdefault(str(trial.folder).lower(), trial) is not trial:
+                    raise ValueError(
+                        f"Two trials would share the folder {trial.folder}. Leave out a repeated "
+                        "value, or give the experiments other names."
+                    )
+        return trials
+
+    def check_runs_no_code(self, part: Mapping[str, Any]) -> None:
+        grid = part["grid"]
+        keywords.check_harmless([*part, *grid])
+        for key in ("env", "eval_env"):
+            for values in (part.get(key), grid.get(key)):
+                for name in values if isinstance(values, list) else [values]:
+                    module = name.rpartition(":")[0] if isinstance(name, str) else ""
+                    if module not in ("", "envpool", *self.modules):
+                        raise ValueError(
+                            f"{key} is {name!r}, but a file never imports code by itself. If you "
+                            f"trust it, add --import {module} (in Python, modules=[{module!r}])."
+                        )
+
+
+def _lay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """A value given later takes its key out of the grid, and a grid given later beats a value."""
+    own_grid = _table("grid", over.get("grid"))
+    grid = {key: each for key, each in _table("grid", under.get("grid")).items() if key not in over}
+    return {
+        **{key: value for key, value in under.items() if key not in own_grid},
+        **over,
+        "grid": grid | own_grid,
+        "pass": _table("pass", under.get("pass")) | _table("pass", over.get("pass")),
+    }
+
+
+def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list[Trial]:
+    values = {key: value for key, value in part.items() if key not in _KEYS}
+    grid = part["grid"]
+    _check_shape(part, values)
+    called, envs = _several("algorithm", part["algorithm"]), _several("env", part.get("env"))
+    seeds = _seeds(part.get("seeds", 1), first_seed)
+    if (count := math.prod(map(len, (called, envs, seeds, *grid.values())))) > room:
+        raise ValueError(f"This is {count:,} trials, and a sweep may have {MOST_TRIALS:,} in all.")
+    trials = []
+    for env, algorithm, *point in itertools.product(envs, called, *grid.values()):
+        cls = find_algorithm(algorithm)
+        given = values | dict(zip(grid, point, strict=True))
+        keywords.check_names(cls, given, [*keyword_names(cls), *_KEYS, "experiments"])
+        given = keywords.read(cls, given)
+        labels = [f"{key}={_label(given[key])}" for key in grid]
+        if env is None and given.get("dataset") is None:
+            raise ValueError('There is no env. Add one, such as env = "CartPole-v1".')
+        if given.get("eval_env") is not None:
+            given["eval_env"] = _env(given["eval_env"])
+        if files.is_file_name(given.get("preset")):  # another machine starts in another folder
+            given["preset"] = str(checks.path("preset", given["preset"]).absolute())
+        words = [name] * bool(name) + [_name(algorithm)] * (not name or len(called) > 1)
+        method = " ".join([*words, *labels])
+        given = datasets.with_absolute_paths(given)
+        made = None if env is None else _env(env)
+        settings = settings_of(algorithm, made, given)
+        Limits(**options.pick(given, "limit"))
+        wanted = criteria.read(part["pass"], given.get("target_return"))
+        home = Path(_folder_name(settings["env"] or "no-env"), _folder_name(method))
+        trials += [
+            Trial(method, algorithm, made, seed, given, settings, wanted, home) for seed in seeds
+        ]
+    return trials
+
+
+def _check_shape(part: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    grid = part["grid"]
+    for key in (*values, *grid):
+        if key == "seed":
+            raise ValueError("A sweep has `seeds`: how many, or a list of them. Leave seed out.")
+        if key in ("stop", "hyperparameters", "config", "settings"):
+            raise ValueError(f"Settings and limits need no table `{key}`. Put them beside `env`.")
+        if key == "search":
+            raise ValueError("`search` is for rlkit tune, and belongs at the top of its file.")
+    if "algorithm" not in part:
+        near = [key for key in values if suggestion(str(key).lower(), ["algorithm"])]
+        hint = f" Did you mean that by {near[0]!r}?" if near else ""
+        raise ValueError(f'There is no algorithm. Add one, such as algorithm = "ppo".{hint}')
+    for key, choices in grid.items():
+        if key in _KEYS:
+            raise ValueError(f"{key} takes a list by itself. Put it above the grid.")
+        if key in values:
+            raise ValueError(f"{key} has both a value and a grid. Leave one out.")
+        if not isinstance(choices, list | tuple) or not choices:
+            raise ValueError(
+                f"The grid's {key} must be a list of values, not {choices!r}. A single value "
+                "goes above the grid."
+            )
+
+
+def _table(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise ValueError(f"{name} must be a table of keys and values, not {value!r:.60}.")
+    return dict(value or {})
+
+
+def _several(name: str, value: Any) -> list[Any]:
+    if isinstance(value, list | tuple) and not value:
+        raise ValueError(f"{name} is an empty list.")
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _seeds(seeds: Any, first: int) -> Sequence[int]:
+    if isinstance(seeds, list | tuple | range):
+        return [checks.count("Each seed", seed, 0) for seed in _several("seeds", list(seeds))]
+    return range(first, first + min(checks.count("seeds", seeds), 2**31))
+
+
+def _env(env: Any) -> Any:
+    if not isinstance(env, str) and not callable(env):
+        raise TypeError(f"Each trial makes its own env, so give an id or a function, not {env!r}.")
+    env = naming.resolve_env(env) if isinstance(env, str) else env
+    return env_ids.known_id(env) if isinstance(env, str) else env
+
+
+def _name(algorithm: Any) -> str:
+    named = (name for name, cls in algorithms().items() if cls is algorithm)
+    return algorithm if isinstance(algorithm, str) else next(named, algorithm.__name__)
+
+
+def _label(value: Any) -> str:
+    value = describe(value)
+    if isinstance(value, dict):
+        return ",".join(f"{key}:{_label(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        return ",".join(map(_label, value)) or "[]"
+    return value if isinstance(value, str) else str(value).lower()
+
+
+def _folder_name(text: str) -> str:
+    """One plain part of a path on every system, whatever the user called it."""
+    name = re.sub(r"[^\w=,.+-]|^[.-]|\.$", "_", text.replace(" ", ","))
+    if len(name.encode()) > _LONGEST_NAME:
+        start = name.encode()[:_LONGEST_NAME].decode(errors="ignore")
+        return f"{start}-{zlib.crc32(text.encode()):08x}"
+    return name

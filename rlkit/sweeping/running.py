@@ -1,0 +1,176 @@
+"""`rlkit.sweep`: runs trials side by side, skipping those that a folder already holds."""
+
+import dataclasses
+import sys
+import tempfile
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from rlkit.sweeping import criteria, places
+from rlkit.sweeping.experiment import Experiment, Source
+from rlkit.sweeping.trial import LOG, Outcome, Trial, earlier_result, note, open_folder
+from rlkit.trainer import checks
+from rlkit.trainer.folder import locked
+
+_SECONDS_BETWEEN_NEWS = 30.0
+
+
+def sweep(
+    experiment: Source,
+    run_dir: Any = None,
+    *,
+    jobs: int | None = None,
+    cluster: str | None = None,
+    retries: int = 0,
+    smoke: bool = False,
+    modules: Sequence[str] = (),
+    progress: bool = True,
+    **overrides: Any,
+) -> list[Outcome]:
+    """Run every trial of an experiment that `run_dir` does not hold yet, and say how each ended.
+
+    Args:
+        experiment: A TOML or YAML file, or a dict with the same keys. docs/sweeps.md lists them.
+        run_dir: Holds a folder for each trial. Without it, no files are kept.
+        jobs: How many trials run at once; by default, as many as there are cores for.
+        cluster: The address of a Ray cluster to run them on, or "auto".
+        retries: How often a trial that fails or misses its criteria is run again, on a new seed.
+        smoke: Run one iteration of each, on one seed, to find mistakes. No files are kept.
+        modules: Imported in every trial. A file may name envs of these modules only.
+        progress: False prints nothing.
+        **overrides: Keys of the experiment, in place of its own.
+    """
+    trials = Experiment(experiment, overrides, modules).trials()
+    with open_runner(run_dir, jobs, cluster, modules, progress, smoke) as runner:
+        return runner.run(trials, retries)
+
+
+@contextmanager
+def open_runner(
+    run_dir: Any,
+    jobs: int | None,
+    cluster: str | None,
+    modules: Sequence[str],
+    progress: bool,
+    smoke: bool = False,
+) -> Iterator["Runner"]:
+    jobs = checks.optional_count("jobs", jobs)
+    if cluster is not None and run_dir is None:
+        raise ValueError("Trials on a cluster need a run_dir that all of its nodes share.")
+    with ExitStack() as stack:
+        root = None if run_dir is None else checks.path("run_dir", run_dir).absolute()
+        if root is not None and root.is_file():
+            raise NotADirectoryError(f"run_dir {root} is a file. Choose a folder.")
+        is_kept = root is not None and not smoke
+        if root is not None and (is_kept or cluster is not None):
+            root.mkdir(parents=True, exist_ok=True)
+        if root is None or smoke:
+            scratch = tempfile.TemporaryDirectory(prefix=".rlkit-", dir=root if cluster else None)
+            root = Path(stack.enter_context(scratch))
+        stack.enter_context(locked(stack.enter_context((root / ".sweep.lock").open("ab")), root))
+        place = places.Cores() if cluster is None else places.Actors(cluster)
+        runner = Runner(
+            root, is_kept, place, jobs, modules, checks.flag("progress", progress), smoke
+        )
+        stack.callback(lambda: place.close(list(runner.running)))
+        yield runner
+
+
+@dataclasses.dataclass
+class Runner:
+    root: Path
+    is_kept: bool
+    place: Any
+    jobs: int | None
+    modules: Sequence[str]
+    progress: bool
+    smoke: bool
+    running: dict[Any, tuple[int, int, Trial]] = dataclasses.field(default_factory=dict)
+    """By job: the trial's position, the number of its attempt, and the trial."""
+
+    def width(self, trials: Sequence[Trial]) -> int:
+        """How many run at once."""
+        workers = max(trial.settings.get("num_workers") or 0 for trial in trials)
+        return self.jobs or max(1, self.place.cpus() // (1 + workers))
+
+    def run(self, trials: Sequence[Trial], retries: int = 0) -> list[Outcome]:
+        """The last attempt at each trial."""
+        retries = checks.count("retries", retries, 0)
+        if self.smoke:
+            firsts = {trial.home: trial for trial in reversed(trials)}
+            trials = [dataclasses.replace(each, criteria={}) for each in reversed(firsts.values())]
+        for trial in trials:  # a folder of another experiment stops the sweep before it starts
+            earlier_result(trial, self.root / trial.folder)
+        waiting = deque((position, 0, trial) for position, trial in enumerate(trials))
+        outcomes: dict[int, Outcome] = {}
+        # The same seed would only repeat the run, so each attempt takes one that no trial has.
+        stride, width = max(trial.seed for trial in trials) + 1, self.width(trials)
+        told = monotonic()
+
+        def end(position: int, attempt: int, trial: Trial, ending: Any, remark: str = "") -> None:
+            outcome = self._outcome(trial, ending)
+            if outcome.passed or attempt == retries:
+                outcomes[position] = outcome
+            else:
+                again = dataclasses.replace(trial, seed=trial.seed + stride)
+                waiting.appendleft((position, attempt + 1, again))
+                remark += f"; trying seed {again.seed}"
+            self.say(f"[{len(outcomes)}/{len(trials)}] {trial.folder}: {_verdict(outcome)}{remark}")
+
+        while waiting or self.running:
+            while waiting and len(self.running) < width:
+                *_, trial = entry = waiting.popleft()
+                folder = self.root / trial.folder
+                if (result := earlier_result(trial, folder)) is not None:
+                    end(*entry, {"result": result}, " (done before)")
+                    continue
+                request = places.request_for(trial, folder, self.smoke, self.modules)
+                open_folder(trial, folder)
+                self.running[self.place.start(request)] = entry
+            for job in self.place.ready(list(self.running), 0.5) if self.running else ():
+                ending = self.place.finish(job)
+                *_, trial = entry = self.running.pop(job)
+                note(trial, self.root / trial.folder, ending)
+                for text in ending.get("warnings", ()):
+                    warnings.warn(f"{trial.method}: {text}", stacklevel=3)
+                end(*entry, ending)
+                told = monotonic()
+            if monotonic() - told > _SECONDS_BETWEEN_NEWS:
+                told = monotonic()
+                for *_, trial in self.running.values():
+                    self.say(f"      {trial.folder}: {_last_line(self.root / trial.folder / LOG)}")
+        return [outcomes[position] for position in range(len(trials))]
+
+    def say(self, line: str) -> None:
+        if self.progress:
+            print(line, file=sys.stderr, flush=True)
+
+    def _outcome(self, trial: Trial, ending: dict[str, Any]) -> Outcome:
+        run_dir = self.root / trial.folder if self.is_kept else None
+        names = trial.method, trial.settings["env"], trial.seed, run_dir
+        if (result := ending.get("result")) is None:
+            return Outcome(*names, error=ending["error"])
+        numbers = {n: result[n] for n in ("return_mean", "training_return", "steps", "seconds")}
+        return Outcome(
+            *names, **numbers, shortfalls=(*criteria.shortfalls(trial.criteria, result),)
+        )
+
+
+def _verdict(outcome: Outcome) -> str:
+    if outcome.error is not None:
+        return f"FAILED: {outcome.error}"
+    score = "" if outcome.return_mean is None else f"return {outcome.return_mean:.2f} after "
+    missed = f"; MISSED: {' and '.join(outcome.shortfalls)}" if outcome.shortfalls else ""
+    return f"{score}{outcome.steps:,} steps, {outcome.seconds:.1f} s{missed}"
+
+
+def _last_line(log: Path) -> str:
+    with suppress(OSError, IndexError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 300))
+        return file.read().decode(errors="replace").splitlines()[-1]
+    return "running"
