@@ -17,6 +17,7 @@ _TITLES = {
     "env": "envs",
     "workers": "rollout workers",
     "collector": "collecting",
+    "hindsight": "hindsight replay",
     "evaluation": "evaluation",
     "trainer": "logs, checkpoints and schedules",
 }
