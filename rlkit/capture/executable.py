@@ -62,6 +62,9 @@ class Executable:
     def __len__(self) -> int:
         return len(self._errors)
 
+    def describe(self) -> str:
+        return f"native, {len(self)} kernels"
+
     def run(self) -> None:
         failed = self._run()
         if failed:

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit.capture.executable import Executable
-from rlkit.capture.expr import Buffer, Load, Unsupported, dense_strides
+from rlkit.capture.expr import Unsupported
 from rlkit.capture.guards import Guards, Snapshot, noting_reads
+from rlkit.capture.lowering import Lowering
 from rlkit.capture.trace import NeedsValues, Tracer, memory_of
 from rlkit.capture.watcher import Watcher
 
@@ -56,9 +56,14 @@ class Program:
     """Traces `step` without changing anything. If that fails, `declined` says why."""
 
     def __init__(
-        self, step: Step, owner: nn.Module, arrays: Sequence[np.ndarray], sets_mode: bool = False
+        self,
+        step: Step,
+        owner: nn.Module,
+        arrays: Sequence[np.ndarray],
+        sets_mode: bool = False,
+        back_end: Callable[[dict[str, Tensor]], Tracer] = Lowering,
     ) -> None:
-        self.calls = 0
+        self.calls, self._back_end = 0, back_end
         self._unguarded = {"training"} if sets_mode else set()
         self.declined: Unsupported | None = None
         self._step, self._owner, self.attributes = step, owner, vars(owner)
@@ -82,7 +87,7 @@ class Program:
         # The owner's floats are inputs, so that a schedule needs no new trace.
         self._cells = {n: torch.tensor(self.attributes[n], dtype=torch.float32) for n in names}
         self._keep_floats(names)
-        tracer, random_state = Tracer(self._cells), torch.get_rng_state()
+        tracer, random_state = self._back_end(self._cells), torch.get_rng_state()
         reads: dict[tuple[int, str], nn.Module] = {}
         try:
             with self._floats_as_tensors():
@@ -110,20 +115,15 @@ class Program:
         def output(value: Any) -> np.ndarray:
             tensor = torch.as_tensor(value)
             array: np.ndarray = torch.empty(tensor.shape, dtype=tensor.dtype).numpy()
-            buffer = Buffer(array.size, tensor.dtype, array.ctypes.data)
-            target = Load(buffer, array.shape, dense_strides(array.shape))
-            tracer.graph.assign(target, tracer.load(tensor))
+            tracer.deliver(tensor, array)
             return array
 
         self.outputs = map_tree(output, outputs)
         self._fingerprint, self.draws = tracer.fingerprint, tracer.draws
-        self._memory = {buffer: memory_of(tensor) for buffer, tensor in tracer.external.items()}
-        written = {statement.target.buffer for statement in tracer.graph.statements}
-        inputs = {array.ctypes.data for array in self.inputs}
-        self._state = [
-            m for b, m in self._memory.items() if b in written and b.address not in inputs
-        ]
-        self.executable = Executable(tracer.graph.statements)
+        self._memory = {address: memory_of(tensor) for address, tensor in tracer.external.items()}
+        changing = tracer.written() - {array.ctypes.data for array in self.inputs}
+        self._state = [memory for address, memory in self._memory.items() if address in changing]
+        self.executable = tracer.finish()
 
     def _tensors(self) -> list[Tensor]:
         """New for each run, since a step may change their shapes or ask for their gradients."""
@@ -241,7 +241,9 @@ def _agree(
     if not any(floating):
         return True
     old, got, want = (
-        torch.cat(list(compress(tensors, floating))).double().nan_to_num(0, 1e30, -1e30)
+        torch.cat([t.cpu() for t in compress(tensors, floating)])
+        .double()
+        .nan_to_num(0, 1e30, -1e30)
         for tensors in (before, after, expected_after)
     )
     return bool((got - want).norm() <= 0.02 * (want - old).norm() + 1e-6 * want.norm())

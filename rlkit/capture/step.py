@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -13,11 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlkit.capture.cuda import CudaGraphs
 from rlkit.capture.graph import ArithmeticBound
+from rlkit.capture.lowering import Lowering
 from rlkit.capture.program import CHECK_EVERY, FIRST_CHECKS, Mismatch, Program, map_tree, to_numpy
 from rlkit.capture.routine import Routine
 from rlkit.capture.settings import drawing_from, in_mode, torch_threads
 from rlkit.capture.shortcut import Shortcut, make_shortcut
+from rlkit.capture.tape import Taping
 from rlkit.errors import CaptureWarning
 
 # Traces kept for one layout of inputs. A step that outdates this many in a row, each within
@@ -27,6 +31,11 @@ SHORT_LIFE = 100
 MAX_LAYOUTS = 64
 # Parameters times rows below which more threads make an eager step slower.
 SINGLE_THREAD_WORK = 20_000_000
+
+BACK_ENDS: dict[str, Callable[[torch.device], Any]] = {
+    "cpu": lambda device: Lowering,
+    "cuda": lambda device: partial(Taping, target=CudaGraphs(device)),
+}
 
 # Tracing and checking patch classes and borrow the global generator.
 _TORCH_STATE = threading.RLock()
@@ -139,7 +148,7 @@ class CapturedStep:
                 return f"eager, because {program.declined}"
         if not current:
             return "not run yet"
-        return f"native, {max(len(program.executable) for program in current)} kernels"
+        return current[0].executable.describe()
 
     @contextmanager
     def _torch_state(self, threads: int | None) -> Iterator[None]:
@@ -160,18 +169,19 @@ class CapturedStep:
             self._prepare()
         layout = map_tree(lambda _: None, inputs)
 
-        def step(tensors: Sequence[Tensor]) -> dict[str, Any]:
-            remaining = iter(tensors)
-            return self._function(map_tree(lambda _: next(remaining), layout))
-
         first = next(chain(self._owner.parameters(), self._owner.buffers()), None)
         device = torch.device("cpu") if first is None else first.device
-        if device.type != "cpu":
+
+        def step(tensors: Sequence[Tensor]) -> dict[str, Any]:
+            remaining = iter(tensors)
+            return self._function(map_tree(lambda _: next(remaining).to(device), layout))
+
+        if device.type not in BACK_ENDS:
             self._eager_reason = self._eager_reason or f"it is on {device}"
         elif self._eager_reason and self._eager_reason.startswith("it is on "):
             self._eager_reason = None
         latest = self._programs.get(key, [])[:1]
-        program = None if self._eager_reason else self._program(key, step, arrays)
+        program = None if self._eager_reason else self._program(key, step, arrays, device)
         if program is None or program.declined:
             self._shortcuts.pop(key, None)
         elif [program] != latest or key not in self._shortcuts:
@@ -180,7 +190,7 @@ class CapturedStep:
             program.calls += 1
         if program is None or program.declined:
             with self._torch_state(self._threads or self._suitable_threads(key, arrays)):
-                tensors = [torch.from_numpy(np.array(a, order="C")).to(device) for a in arrays]
+                tensors = [torch.from_numpy(np.array(a, order="C")) for a in arrays]
                 return to_numpy(step(tensors))
         with self._torch_state(1):
             try:
@@ -191,7 +201,9 @@ class CapturedStep:
                 self._give_up(str(mismatch))
                 return mismatch.outputs
 
-    def _program(self, key: tuple[Any, ...], step: Any, arrays: list[np.ndarray]) -> Program | None:
+    def _program(
+        self, key: tuple[Any, ...], step: Any, arrays: list[np.ndarray], device: torch.device
+    ) -> Program | None:
         if key not in self._programs and len(self._programs) >= MAX_LAYOUTS:
             self._give_up(f"its inputs have had more than {MAX_LAYOUTS} different shapes")
             return None
@@ -208,7 +220,8 @@ class CapturedStep:
             self._give_up(str(programs[0].declined or restless))
             return None
         with self._torch_state(1):
-            program = Program(step, self._owner, arrays, sets_mode=self._training is not None)
+            back_end = BACK_ENDS[device.type](device)
+            program = Program(step, self._owner, arrays, self._training is not None, back_end)
         programs[:] = [program, *programs[: MAX_TRACES - 1]]
         if program.declined and not isinstance(program.declined, ArithmeticBound):
             self._warn(str(program.declined))

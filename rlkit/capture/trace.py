@@ -1,31 +1,23 @@
-"""Watches a step run in eager PyTorch and turns each operation into statements.
+"""Watches a step run in eager PyTorch, notes what it depends on, and can undo it.
 
 Tensors are known by their storage, so views and in-place updates need no rules of their own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rlkit.capture import layers  # noqa: F401  (adds its rules, and those of `reductions`)
-from rlkit.capture.emitter import TYPES
-from rlkit.capture.expr import Buffer, Load, Unsupported, checked, const, rewrite
-from rlkit.capture.graph import Graph, Loop, covers, scratch
-from rlkit.capture.pointwise import ARITHMETIC, PREDICATES
-from rlkit.capture.rules import RULES
+from rlkit.capture.expr import Unsupported
 from rlkit.capture.watcher import Rewrites, Watcher, address_of, tensors_in
 
-_RANDOM = {"bernoulli", "exponential", "normal", "random", "uniform"}
-_RANDOM |= {name + like for name in ("rand", "randn", "randint") for like in ("", "_like")}
 # Stands for everything but the owner's floats, among the things that a value depends on.
-_DATA = frozenset([""])
+DATA = frozenset([""])
 
 _EXPORTS = ("numpy", "tolist", "__array__", "__repr__", "__dlpack__", "register_hook")
 # Where these read a tensor on behalf of a constructor, the dispatcher is not told.
@@ -44,7 +36,7 @@ class NeedsValues(Unsupported):
 
 def memory_of(tensor: Tensor) -> Tensor:
     """The whole storage under a tensor, as a flat tensor."""
-    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
 class _Escapes(Rewrites):
@@ -78,17 +70,22 @@ class _Escapes(Rewrites):
             raise Unsupported("it calls `backward`; give the loss to `rlkit.nn.Adam.minimize`")
 
 
+class Replay(Protocol):
+    def run(self) -> None: ...
+
+    def describe(self) -> str: ...
+
+
 class Tracer(Watcher):
-    """Builds the graph, and keeps what it takes to undo the run that it watched."""
+    """A back end subclasses it, to turn the operations into something that can be run again."""
 
     def __init__(self, floats: dict[str, Tensor]) -> None:
         super().__init__()
-        self.graph = Graph()
         self.escapes = _Escapes(self)
-        self.external: dict[Buffer, Tensor] = {}
+        self.external: dict[int, Tensor] = {}
+        """The tensors that the step did not make itself, by address."""
         self.draws: list[Callable[..., Any]] = []
         self.failure: Unsupported | None = None
-        self._buffers: dict[int, Buffer] = {}
         self._originals: list[tuple[Tensor, Tensor]] = []
         self._sources = {address_of(cell): frozenset([name]) for name, cell in floats.items()}
         self._floats = dict(self._sources)
@@ -101,41 +98,14 @@ class Tracer(Watcher):
             if not torch.equal(memory, original):
                 memory.copy_(original)
 
-    def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
-        super().require(condition, error)
-        valid = self.load(condition)
-        target = scratch((), torch.bool)
-        self.graph.append(Loop(target, checked(valid, valid, 0), error=error))
-
-    def load(self, tensor: Tensor) -> Load:
-        if tensor.device.type != "cpu" or tensor.layout != torch.strided:
-            raise Unsupported(f"it uses a {tensor.layout} tensor on {tensor.device}")
-        if tensor.dtype not in TYPES:
-            raise Unsupported(f"it uses a tensor of {tensor.dtype}")
-        address = address_of(tensor)
-        if not tensor.numel():
-            buffer = Buffer(0, tensor.dtype)
-        elif address in self._buffers:
-            buffer = self._buffers[address]
-        else:
-            buffer = self._buffers[address] = self._outside(tensor)
-        if buffer.dtype != tensor.dtype or tensor.is_neg() or tensor._is_zerotensor():
-            raise Unsupported("it views a tensor's memory as another type")
-        return Load(buffer, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-
-    def _outside(self, tensor: Tensor) -> Buffer:
+    def _keep(self, tensor: Tensor) -> Tensor:
+        """Note a tensor from outside, and its values for `undo`. Returns its whole memory."""
         paused, self.paused = self.paused, True
         memory = memory_of(tensor)
         self._originals.append((memory, memory.clone()))
         self.paused = paused
-        buffer = Buffer(memory.numel(), tensor.dtype, address_of(tensor))
-        self.external[buffer] = tensor
-        return buffer
-
-    def _loads(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [self._loads(item) for item in value]
-        return self.load(value) if isinstance(value, Tensor) else value
+        self.external[address_of(tensor)] = tensor
+        return memory
 
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
@@ -147,131 +117,27 @@ class Tracer(Watcher):
             raise
 
     def _sources_of(self, tensors: list[Tensor]) -> frozenset[str]:
-        return frozenset().union(*(self._sources.get(address_of(t), _DATA) for t in tensors))
+        return frozenset().union(*(self._sources.get(address_of(t), DATA) for t in tensors))
 
     def take_values(self, tensors: list[Tensor], reason: str = _READS_DATA) -> None:
         """Python reads these tensors, which it may do only if they are constant."""
         if sources := self._sources_of(tensors):
-            raise Unsupported(reason) if sources & _DATA else NeedsValues(sources)
-
-    def _before_writing(self, tensor: Tensor) -> None:
-        """What Python makes anew for each call must not carry a write over to the next."""
-        address = address_of(tensor)
-        if address in self._floats:
-            raise NeedsValues(self._floats[address])
-        if address in self.constants and tensor.numel():
-            if not tensor.untyped_storage().resizable():
-                raise Unsupported("it writes to the memory of a NumPy array; `clone` it first")
-            self.constants.remove(address)
-            buffer = self._buffers[address]
-            copy = self.graph.copy(Load(buffer, (buffer.size,), (1,)))
-            assert copy.buffer is not None
-            self._buffers[address] = copy.buffer
+            raise Unsupported(reason) if sources & DATA else NeedsValues(sources)
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
         with self.noting_failure():
             return self._trace(func, args, kwargs)
 
     def _trace(self, func: Any, args: Any, kwargs: Any) -> Any:
-        name = func._opname
-        inputs = tensors_in([*args, *kwargs.values()])
-        operands, options = self._loads(args), {key: self._loads(v) for key, v in kwargs.items()}
-        sources = self._sources_of(inputs)
-        if name in ("_local_scalar_dense", "is_nonzero", "equal"):
-            self.take_values(inputs)
-        in_place = name.endswith("_") and not name.endswith("__")
-        name = name.removesuffix("_") if in_place else name
-        known = name.removeprefix("_foreach_")
-        if in_place and torch.Tag.inplace_view in func.tags and name not in ("resize", "set"):
-            return func(*args, **kwargs)
-        if (
-            func.is_view
-            or name in ("_unsafe_view", "_local_scalar_dense")
-            or "unsafe_split" in name
-        ):
-            return func(*args, **kwargs)
-        if "out" in kwargs or not any(known in t for t in (ARITHMETIC, PREDICATES, RULES, _RANDOM)):
-            raise Unsupported(f"capture has no rule for the operation `{func}`")
+        raise NotImplementedError
 
-        for tensor in tensors_in(args[0]) if in_place else ():
-            self._before_writing(tensor)
-        result = func(*args, **kwargs)
-        outputs = args[0] if in_place else result
-        values: Any
-        if name in _RANDOM:
-            values, sources = self._draw(func, args, kwargs, outputs), _DATA
-        elif known != name:
-            values = [
-                self._lower(func, known, out, _nth(n, args), _nth(n, operands), options)
-                for n, out in enumerate(outputs)
-            ]
-        else:
-            values = self._lower(func, name, outputs, args, operands, options)
-        if isinstance(outputs, Tensor):
-            outputs, values = [outputs], [values]
-        for output, value in zip(outputs, values, strict=True):
-            if output is not None and output.numel():
-                self._store(output, value, in_place)
-                earlier = self._sources.get(address_of(output), _DATA) if in_place else frozenset()
-                self._sources[address_of(output)] = sources | earlier
-        return result
+    def deliver(self, tensor: Tensor, array: Any) -> None:
+        """Have each replay copy a result of the step to a NumPy array."""
+        raise NotImplementedError
 
-    def _lower(self, func: Any, name: str, out: Any, args: Any, operands: Any, options: Any) -> Any:
-        try:
-            if name in RULES:
-                return RULES[name](self.graph, out, *operands, **options)
-            dtype = _common_type(args) if name in PREDICATES else out.dtype
-            if name not in PREDICATES and any(o.dtype == torch.float64 for o in tensors_in(args)):
-                dtype = torch.promote_types(dtype, _common_type(args))
-            operands = [o.to(dtype) if isinstance(o, Load) else o for o in operands]
-            return (PREDICATES.get(name) or ARITHMETIC[name])(*operands, **options)
-        except (TypeError, AttributeError, ZeroDivisionError) as error:
-            raise Unsupported(f"capture has no rule for this use of `{func}`") from error
+    def written(self) -> set[int]:
+        """The addresses, among `external`, that a replay may write to."""
+        raise NotImplementedError
 
-    def _draw(self, func: Any, args: Any, kwargs: Any, output: Tensor) -> Load:
-        """Noise is drawn by PyTorch before each replay, and is an input of the native code."""
-        mutable = func._schema.is_mutable
-        shaped = mutable or func._opname.endswith("_like")
-        if tensors_in(args[shaped:]) or kwargs.get("generator") is not None:
-            raise Unsupported(
-                f"`{func}` draws from a distribution that depends on data, or from a generator of "
-                "its own; draw plain noise and transform it"
-            )
-        noise, name = torch.empty_like(output), func._opname.removesuffix("_like")
-        if mutable:
-            draw = partial(getattr(noise, name), *args[1:])
-        elif name in ("rand", "randn"):
-            draw = partial(noise.uniform_ if name == "rand" else noise.normal_)
-        elif name == "randint":
-            draw = partial(noise.random_, *(args[1:] if shaped else args[:-1]))
-        else:
-            raise Unsupported(f"capture has no rule for `{func}`; use `rand`, `randn` or `randint`")
-        self.draws.append(draw)
-        return self.load(noise)
-
-    def _store(self, tensor: Tensor, value: Any, in_place: bool) -> None:
-        address = address_of(tensor)
-        # Memory that is wholly overwritten gets a new name, so most buffers are written only once.
-        if not in_place or (self._buffers[address].address is None and covers(self.load(tensor))):
-            size = tensor.untyped_storage().nbytes() // tensor.element_size()
-            self._buffers[address] = Buffer(size, tensor.dtype)
-        target = self.load(tensor)
-        value = const(value, target.dtype)
-        if len(value.shape) > target.rank:
-            value = rewrite(value, lambda load: load.strided((), ()))
-        self.graph.assign(target, value)
-
-
-def _common_type(args: Sequence[Any]) -> torch.dtype:
-    def promote(a: Any, b: Any) -> Tensor:
-        rank = max(getattr(value, "ndim", 0) for value in (a, b))
-        return torch.empty((1,) * rank, dtype=torch.result_type(a, b))
-
-    numbers = [arg for arg in args if isinstance(arg, Tensor | int | float)]
-    dtype: torch.dtype = reduce(promote, numbers).dtype  # type: ignore[union-attr]
-    return dtype
-
-
-def _nth(n: int, args: Sequence[Any]) -> list[Any]:
-    """The arguments with which a `_foreach_` operation treats its nth tensor."""
-    return [arg[n] if isinstance(arg, list | tuple) else arg for arg in args]
+    def finish(self) -> Replay:
+        raise NotImplementedError
