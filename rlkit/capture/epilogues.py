@@ -45,23 +45,22 @@ def attach(statements: list[Statement]) -> list[Statement]:
     """Move each product that only one short loop reads down into that loop."""
     writes = Counter(statement.target.buffer for statement in statements)
     readers = Counter(b for s in statements for b in {load.buffer for load in s.reads()})
-    waiting: dict[Buffer | None, int] = {}
+    waiting: dict[Buffer | None, tuple[int, Product]] = {}
     result: dict[int, Statement] = {}
     for number, statement in enumerate(statements):
         result[number], target = statement, statement.target
-        for load in statement.reads() if isinstance(statement, Loop) else ():
-            position = waiting.pop(load.buffer, None)
-            product = None if position is None else result[position]
-            if isinstance(product, Product) and (joined := _joined(product, statement)):
+        ready = [waiting.pop(load.buffer) for load in statement.reads() if load.buffer in waiting]
+        for position, product in ready:
+            if isinstance(statement, Loop) and (joined := _joined(product, statement)):
                 del result[position]
                 result[number] = joined
                 break
-        for buffer, position in list(waiting.items()):
-            if any(load.buffer is target.buffer for load in result[position].reads()):
+        for buffer, (_, product) in list(waiting.items()):
+            if any(load.buffer is target.buffer for load in product.reads()):
                 del waiting[buffer]
         if isinstance(statement, Product) and covers(target) and min(target.shape) > 1:
             private = target.buffer is not None and target.buffer.address is None
             once = writes[target.buffer] == readers[target.buffer] == 1
             if private and once and target.strides == tuple(dense_strides(target.shape)):
-                waiting[target.buffer] = number
+                waiting[target.buffer] = number, statement
     return list(result.values())

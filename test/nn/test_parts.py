@@ -138,3 +138,12 @@ def test_only_float_leaves_are_normalised():
     space = Dict(action_mask=masks, bits=MultiBinary(2), image=Box(0, 1, (5, 5, 1)), x=Box(0, 1))
     encoder = Encoder(ObservationCodec(space), normalize=True)
     assert [path for path, _ in encoder.normalizers()] == [("x",)]
+
+
+def test_the_small_cnn_reads_large_images_and_is_refused_elsewhere():
+    codec = ObservationCodec(spaces.Box(0, 255, (4, 84, 84), np.uint8))
+    encoder, frames = Encoder(codec, cnn_name="small"), torch.randint(256, (2, 4, 84, 84))
+    assert (encoder.size, Encoder(codec).size) == (256, 512)
+    torch.testing.assert_close(encoder([frames.byte()]), encoder.parts[0](frames / 255))
+    with pytest.raises(ValueError, match="cnn has no effect"):
+        Encoder(ObservationCodec(spaces.Box(0, 1, (4,))), cnn_name="small")

@@ -71,7 +71,7 @@ CHANGES = {
     "target_entropy": 5.0,
 }
 # The first two change how a run is computed and stored; the others need a multi-agent env.
-TESTED_ELSEWHERE = {"threads", "single_frames", "central_critic", "state_space"}
+TESTED_ELSEWHERE = {"cnn", "threads", "single_frames", "central_critic", "state_space"}
 SWITCHES = {"memory": "lstm", "prioritized": True, "hidden": (8,), "tune_temperature": True}
 SWITCHES |= {"noisy": True}
 BASE = {"lr": 0.05, "batch_size": 8, "rollout_steps": 8, "epochs": 2, "epsilon": 0.1}

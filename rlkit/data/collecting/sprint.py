@@ -4,6 +4,8 @@ A step is uneventful if each env returns a finite observation and reward, no end
 other step goes to `Rollout.absorb`, which is where every rule about episodes lives.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import carray
 
@@ -48,9 +50,10 @@ def sprint(rollout: Rollout, steps: int) -> int:
     obs, obs_next, act, record = rows["obs"], rows["obs_next"], repeater.act, rollout.recorder.write
     if rollout.recorder.observe is not None:
 
-        def record(rows: dict, envs: np.ndarray) -> None:
+        def record(rows: dict[str, Any], envs: np.ndarray) -> None:
             rollout.recorder.write({**rows, "obs": obs.copy()}, envs)
 
+    results: tuple[Any, ...] | None
     first, count, space = steppers[0], len(envs), env.action_space
     while steps and _is_plain(rollout, obs):
         obs[...], results, before = now.obs, None, steps
@@ -78,7 +81,7 @@ def sprint(rollout: Rollout, steps: int) -> int:
     return steps
 
 
-def _staging(example: np.ndarray, envs: np.ndarray) -> dict:
+def _staging(example: np.ndarray, envs: np.ndarray) -> dict[str, Any]:
     obs = example.repeat(len(envs), 0)
     flags = np.zeros(len(envs), bool)
     return {
