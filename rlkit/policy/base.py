@@ -124,7 +124,7 @@ class BasePolicy(nn.Module):
         self.action_codec: Any = None
         self.reads_previous = any(vars(self).get(f"previous_{x}") for x in ("action", "reward"))
         self._after_load()
-        curiosity = CURIOSITIES.get(self.settings().get("curiosity", ""))
+        curiosity = CURIOSITIES.get(vars(self).get("curiosity", ""))
         if not self.has_actor:
             if curiosity:
                 raise ValueError(f"curiosity needs an Actor, and {type(self).__name__} has none.")
