@@ -141,9 +141,9 @@ def test_only_float_leaves_are_normalised():
 
 
 def test_the_small_cnn_reads_large_images_and_is_refused_elsewhere():
-    codec = ObservationCodec(spaces.Box(0, 255, (4, 84, 84), np.uint8))
+    codec = ObservationCodec(Box(0, 255, (4, 84, 84), np.uint8))
     encoder, frames = Encoder(codec, cnn_name="small"), torch.randint(256, (2, 4, 84, 84))
     assert (encoder.size, Encoder(codec).size) == (256, 512)
     torch.testing.assert_close(encoder([frames.byte()]), encoder.parts[0](frames / 255))
     with pytest.raises(ValueError, match="cnn has no effect"):
-        Encoder(ObservationCodec(spaces.Box(0, 1, (4,))), cnn_name="small")
+        Encoder(ObservationCodec(Box(0, 1, (4,))), cnn_name="small")
