@@ -109,6 +109,7 @@ ROWS = [
     Row("ppo", "envpool:Walker2d-v4", 1_000_000, 2288, seeds=3, eval_every=100_000),
     Row("ppo", "envpool:Ant-v4", 1_000_000, 2179, seeds=3, eval_every=100_000),
     Row("sac", "envpool:HalfCheetah-v4", 100_000, 2000, seeds=1),
+    Row("crossq", "envpool:HalfCheetah-v4", 100_000, 2000, seeds=1),
     Row("ppo", "envpool:Pong-v5", 2_000_000, 0, seeds=1, eval_every=100_000, stop_at=5),
 ]
 
