@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import sys
+import weakref
 from pathlib import Path
 
 import rlkit
@@ -13,7 +14,7 @@ from timing import results
 CASES = {
     "CartPole": ("envpool:CartPole-v1", [(64, 100_000), (640, 100_000), (64, 1_000_000)]),
     "Pong": ("envpool:Pong-v5", [(4, 20_000)]),
-    "Breakout": ("envpool:Breakout-v5", [(4, 20_000)]),  # at random, a life is about 35 steps
+    "Breakout": ("envpool:Breakout-v5", [(4, 20_000)]),  # short lives, so many final frames
 }
 
 
@@ -30,8 +31,11 @@ def bytes_per_transition(env: str, num_envs: int, size: int) -> float:
         collector = trainer.collector
         collector.collect(n_step=size, random=True)
         stored, full = len(collector.buffer), resident()
-        collector.buffer = None
-        return (full - resident()) / stored
+        buffer, collector.buffer = weakref.ref(collector.buffer), None
+        freed = full - resident()
+        if buffer() is not None:
+            raise RuntimeError("Something still holds the buffer, so its memory was not counted.")
+        return freed / stored
 
 
 def main(path: Path) -> None:

@@ -79,6 +79,8 @@ def workloads(results: Results) -> str:
                     _verdicts(workload, figures, entrant, () if is_variant else workload.goal),
                 ]
             )
+    blank = [""] * (len(_LIBRARIES) + 2)
+    lines += [[f"`{row}`", "not measured", *blank] for row in ROWS if timed and row not in results]
     entries = [(row, *entry) for row, figures in timed for entry in figures.items()]
     versions = {" ".join(pair) for *_, each in entries for pair in each["versions"].items()}
     return _table(
