@@ -73,6 +73,9 @@ def commands(text):
 
 def shortened(words):
     """The last of two flags wins, and the page's own value is still parsed."""
+    if words[0] in ("sweep", "tune"):
+        few = ["--candidates", "1"] if words[0] == "tune" else []
+        return [*words, *few, "--seeds", "1", "--steps", "64", "--no-capture", "--eval-horizon=20"]
     if words[0] not in ("train", "resume"):
         return words
     return [*words, "--steps", "64" if words[0] == "train" else "128", "--eval-horizon", "20"]
@@ -104,6 +107,9 @@ def test_python_examples_run(page, tmp_path):
 @pytest.mark.parametrize("page", pages_with(commands))
 def test_command_lines_run(page, tmp_path):
     (tmp_path / "my_envs.py").write_text(MY_ENVS)
+    for match in FENCE.finditer(page.read_text("utf-8")):
+        if title := re.match(r' *```\w+ title="([\w.]+)"', match[0]):  # a file that commands read
+            (tmp_path / title[1]).write_text(match[3], "utf-8")
     done = run(RUN_COMMANDS, list(map(shortened, commands(page.read_text("utf-8")))), tmp_path)
     assert done.returncode == 0, done.stdout
 

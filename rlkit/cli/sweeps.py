@@ -16,6 +16,8 @@ from rlkit.experiment.training import find_algorithm, object_names
 from rlkit.sweeping import criteria, running, tuning
 from rlkit.sweeping.experiment import Experiment, Source
 
+_OF_RUNNING = ("run_dir", "jobs", "cluster", "retries", "smoke", "modules", "progress")
+
 
 def sweep(arguments: list[str]) -> int:
     parser = _parser("sweep", "Run seeds and settings side by side. Run it again to go on.")
@@ -76,9 +78,6 @@ def tune(arguments: list[str]) -> int:
     return 0
 
 
-_OF_RUNNING = ("run_dir", "jobs", "cluster", "retries", "smoke", "modules", "progress")
-
-
 def _parser(command: str, description: str) -> Parser:
     parser = Parser(command, f"{description} Flags override the file.")
     parser.usage = f"rlkit {command} FILE [options]\n       rlkit {command} ALGORITHM ENV [options]"
@@ -111,8 +110,10 @@ def _read(parser: Parser, arguments: list[str]) -> tuple[Source, dict[str, Any]]
     flags.add_options(parser, (name for name in options.OPTIONS if name not in ("seed", "run_dir")))
     what = flags.first_word([word for word in arguments if word not in ("--smoke", "--as-test")])
     is_file = what is not None and (files.is_file_name(what) or "." in what or Path(what).is_file())
-    classes = _algorithms_in(what, names) if is_file else what.split(",") if what else []
-    classes = list(map(find_algorithm, classes)) if not is_file else classes
+    if is_file:
+        classes = _algorithms_in(what, names)
+    else:
+        classes = [find_algorithm(name) for name in what.split(",")] if what else []
     declared = {name: each for cls in classes for name, each in cls.hyperparameters.items()}
     if declared:
         flags.add_hyperparameters(parser, declared.values())
@@ -123,9 +124,11 @@ def _read(parser: Parser, arguments: list[str]) -> tuple[Source, dict[str, Any]]
     for key in ("grid", "search"):
         if key in values:
             values[key] = {name.replace("-", "_"): given for name, *given in values[key]}
-    values = flags.with_objects(values, modules, (n for cls in classes for n in object_names(cls)))
     # Each trial's process must register these envs too.
-    names += [env.rpartition(":")[0] for env in envs if ":" in env.removeprefix("envpool:")]
+    named = [*envs, values.get("eval_env") or ""]
+    names += [env.rpartition(":")[0] for env in named if ":" in env.removeprefix("envpool:")]
+    slots = [name for cls in classes for name in object_names(cls) if name != "env"]
+    values = flags.with_objects(values, modules, slots)
     source = what if is_file else {"algorithm": what.split(","), "env": envs or None}
     return source, {**values, "modules": names}
 

@@ -8,7 +8,7 @@ from rlkit.policy.hyperparameters import suggestion
 from rlkit.trainer.schedules import parse_schedule
 
 # They make a process load code, write files or call an address.
-_NEVER_FROM_A_FILE = ("worker_variables", "address", "run_dir")
+NEVER_FROM_A_FILE = ("worker_variables", "address", "run_dir")
 
 
 def check_names(cls: type, names: Iterable[Any], known: Iterable[str]) -> None:
@@ -23,7 +23,7 @@ def check_names(cls: type, names: Iterable[Any], known: Iterable[str]) -> None:
 
 def check_harmless(names: Iterable[Any]) -> None:
     for name in names:
-        if name in _NEVER_FROM_A_FILE:
+        if name in NEVER_FROM_A_FILE:
             flag = name.replace("_", "-")
             raise ValueError(f"{name} is never taken from a file. Give --{flag} or {name}=.")
 

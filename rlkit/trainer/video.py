@@ -1,5 +1,6 @@
 """Turns an env's frames into an .mp4 or .gif file, with no display."""
 
+import ctypes.util
 import functools
 import importlib
 import inspect
@@ -8,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,9 +37,10 @@ _ENCODINGS: dict[str, dict[str, Any]] = {
         "output_params": ["-vf", _PALETTE, "-gifflags", "0"],
     },
 }
-_OPENGL = "On Debian or Ubuntu: apt-get install libegl1 libgl1-mesa-dri."
+_OPENGL = "On Debian or Ubuntu: apt-get install libegl1 libgl1-mesa-dri libosmesa6."
 _TRY_POOL = """
-import sys, envpool
+import ctypes, sys, envpool
+libraries = [ctypes.CDLL(name, ctypes.RTLD_GLOBAL) for name in sys.argv[2:]]
 pool = envpool.make_gymnasium(sys.argv[1], num_envs=1, render_mode="rgb_array")
 pool.reset()
 pool.render()
@@ -66,7 +69,7 @@ def drawing_options(env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     keywords = dict(options.get("env_kwargs") or {})
     if isinstance(env, str):
         if (task := envpool_task(env)) is not None:
-            _check_pool_draws(task)
+            _ready_pool_to_draw(task)
             keywords.pop("batch_size", None)
         keywords["render_mode"] = "rgb_array"
     else:
@@ -105,8 +108,9 @@ def frame_of(envs: Any) -> np.ndarray:
         require("pygame", "video", "Drawing this env")
         raise
     except Exception as error:
-        if os.environ.get("MUJOCO_GL") is None and _is_about_opengl(error):
-            raise OSError(f"MuJoCo needs OpenGL to draw, and got none. {_OPENGL}") from error
+        frames = traceback.extract_tb(error.__traceback__)
+        if any(frame.name == "_get_opengl_backend" for frame in frames):  # Gymnasium's
+            raise OSError(f"MuJoCo needs OpenGL to draw, and failed: {error}. {_OPENGL}") from error
         raise
     if not isinstance(frame, np.ndarray):
         raise ValueError(
@@ -197,21 +201,19 @@ def _frame_rate(envs: Any) -> float:
     return FRAMES_PER_SECOND
 
 
-def _is_about_opengl(error: Exception) -> bool:
-    trace = error.__traceback__
-    while trace is not None:
-        if trace.tb_frame.f_code.co_name == "_get_opengl_backend":
-            return True
-        trace = trace.tb_next
-    return False
-
-
 @functools.cache
-def _check_pool_draws(task: str) -> None:
+def _ready_pool_to_draw(task: str) -> None:
     """Without OpenGL, envpool's MuJoCo ends the whole process, so another one tries first."""
     module = importlib.import_module("envpool.registration").registry.specs[task][0]
-    if module.startswith("envpool.mujoco"):
-        trial = subprocess.run([sys.executable, "-c", _TRY_POOL, task], capture_output=True)
-        if trial.returncode:
-            said = (trial.stderr or trial.stdout).decode(errors="replace").strip()[-200:]
-            raise OSError(f"envpool needs OpenGL to draw {task}, and failed: {said} {_OPENGL}")
+    if not module.startswith("envpool.mujoco"):
+        return
+    # Its MuJoCo may not see the EGL that comes in its own wheel, but does see a loaded OSMesa.
+    osmesa = ctypes.util.find_library("OSMesa")
+    for libraries in ([], [osmesa]) if osmesa else ([],):
+        command = [sys.executable, "-c", _TRY_POOL, task, *libraries]
+        if (trial := subprocess.run(command, capture_output=True)).returncode == 0:
+            for library in libraries:
+                ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+            return
+    said = (trial.stderr or trial.stdout).decode(errors="replace").strip()[-200:]
+    raise OSError(f"envpool needs OpenGL to draw {task}, and failed: {said}. {_OPENGL}")
