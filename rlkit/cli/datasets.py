@@ -7,7 +7,7 @@ from rlkit.cli import flags
 from rlkit.cli.parsing import Parser, UsageError, add_flag, import_modules, resolve_env
 from rlkit.env import make_envs
 from rlkit.experiment import loading, options
-from rlkit.offline.writing import WRITERS
+from rlkit.offline.writing import WRITERS, prepare
 from rlkit.trainer.folder import find
 
 _OF_THE_RUN = ("env_kwargs", "horizon", "device", "capture")
@@ -70,18 +70,23 @@ def inspect(arguments: list[str]) -> int:
     add_flag(parser, "max_bytes", options.whole, "the most memory that the data may take")
     doc = "the actions are a policy's own, to be mapped to the space of --env"
     add_flag(parser, "scaled_actions", options.boolean, doc, is_switch=True)
+    add_flag(parser, "overwrite", options.boolean, "let --write replace a dataset", is_switch=True)
     values = parser.read(arguments)
+    target, overwrite = values.pop("write", None), values.pop("overwrite", False)
+    if target is not None:
+        prepare(target, None, overwrite)
+    elif overwrite:
+        raise UsageError("--overwrite has no effect without --write.")
     if "column" in values:
         values["columns"] = dict(map(_field_and_names, values.pop("column")))
     if "env" in values:
         with make_envs(resolve_env(values.pop("env"))) as envs:
             values["observation_space"] = envs.single_observation_space
             values["action_space"] = envs.single_action_space
-    target = values.pop("write", None)
     dataset = offline.read_dataset(values.pop("dataset"), **values)
     print(dataset.summary())
     if target is not None:
-        offline.write_dataset(dataset, target)
+        offline.write_dataset(dataset, target, overwrite=overwrite)
         print(f"Wrote {target}.")
     return 0
 

@@ -19,7 +19,7 @@ ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 def check_values(log: Log, columns: dict[str, Columns]) -> None:
     """Refuse what is not finite, and give rewards and flags the types that a buffer needs."""
     for key in ("rew", "terminated", "truncated"):
-        _require_numbers(log, (key,), columns[key])
+        require_numbers(log, (key,), columns[key])
     for key in ("obs", "act", "rew", "obs_next"):
         for path, values in leaves(columns.get(key, {}), (key,)):
             if values.dtype.kind == "f":
@@ -47,7 +47,7 @@ def conform(log: Log, path: Path, values: Columns, space: spaces.Space) -> Colum
         return values
     if type(values) is dict:
         raise _misfit(log, path, values, space)
-    _require_numbers(log, path, values)
+    require_numbers(log, path, values)
     shape, found = space.shape or (), values.shape[1:]
     if found == shape:
         return values
@@ -139,12 +139,12 @@ def _unflatten(values: np.ndarray, space: spaces.Space, parts: dict[str, Any]) -
     return dict(zip(parts, np.split(values, np.cumsum(sizes[:-1], dtype=int), 1), strict=True))
 
 
-def _require_numbers(log: Log, path: Path, values: np.ndarray) -> None:
+def require_numbers(log: Log, path: Path, values: np.ndarray, advice: str = "") -> None:
     if values.dtype.kind in "biuf":
         return
     is_number = np.vectorize(lambda item: isinstance(item, int | float | np.number), [bool])
-    _require(log, path, values, is_number, "which is not a number.")
-    raise _error(log, path, f"is of type {values.dtype}, but must be real numbers.")
+    _require(log, path, values, is_number, f"which is not a number.{advice}")
+    raise _error(log, path, f"is of type {values.dtype}, but must be real numbers.{advice}")
 
 
 def _require(

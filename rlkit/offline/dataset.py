@@ -116,8 +116,9 @@ def _fit(log: Log, name: str, columns: dict[str, Columns], keys: list[str]) -> s
     """The given, stored or inferred space, once the columns `keys` are known to fit it."""
     space = log.spaces[name]
     if space is None:
-        with at(log.files[0].name):
-            space = infer_space(name, *(columns[key] for key in keys))
+        for path, values in leaves({key: columns[key] for key in keys}):
+            checks.require_numbers(log, path, values, f" If that is meant, pass the {name}.")
+        space = infer_space(name, *(columns[key] for key in keys))
     for key in keys:
         values = checks.conform(log, (key,), columns.pop(key), space)
         if key == "act" and _are_scaled(log, values):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rlkit.data.buffers.table import map_columns
 from rlkit.errors import DatasetError
 from rlkit.offline.log import Log, Trait, placed
 from rlkit.offline.rows import blocks, leaves, select
@@ -139,6 +140,7 @@ def _derive_next(rows: _Rows) -> None:
     columns, ends, lacks = rows.columns, rows.ends(), ~rows.has(Trait.HAS_NEXT)
     if "obs_next" not in columns:
         columns["obs_next"] = tree_map(np.empty_like, columns["obs"])
+    columns["obs_next"] = map_columns(_widened, columns["obs_next"], columns["obs"])
     for path, after in leaves(columns["obs_next"]):
         obs = pick(columns["obs"], path)
         for span in blocks(obs):
@@ -158,3 +160,7 @@ def _derive_next(rows: _Rows) -> None:
         )
         columns["truncated"][:-1] |= unknown[1:] & ~ends[:-1]
         select(columns, ~unknown)
+
+
+def _widened(values: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return values.astype(np.result_type(values, other), copy=False)

@@ -3,7 +3,6 @@
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.errors import DatasetError
 from rlkit.offline.rows import blocks
 from rlkit.spaces import Columns
 
@@ -11,7 +10,7 @@ MOST_CHOICES = 10_000
 
 
 def infer_space(name: str, *seen: Columns) -> spaces.Space:
-    """The `name`d space for columns of one form. Only actions get bounds: those of the data."""
+    """The `name`d space for numbers of one form. Only actions get bounds: those of the data."""
     first, is_action = seen[0], name == "action_space"
     if type(first) is dict:
         parts = {key: infer_space(name, *(each[key] for each in seen)) for key in first}
@@ -20,8 +19,6 @@ def infer_space(name: str, *seen: Columns) -> spaces.Space:
             return spaces.Tuple([parts[key] for key in positions])
         return spaces.Dict(parts)
     dtype, shape = np.result_type(*seen), first.shape[1:]
-    if dtype.kind not in "biuf":
-        raise DatasetError(f"No {name} can be inferred from values that are not numbers. Pass one.")
     if dtype.kind == "b":
         return spaces.MultiBinary(shape) if shape else spaces.Discrete(2)
     if dtype.kind == "f":

@@ -80,7 +80,7 @@ def prepare(path: Any, format: str | None, overwrite: bool, *spaces: Any) -> tup
     files = [target / "data" / name for name in (minari.MAIN, minari.METADATA)]
     if not overwrite and any(file.exists() for file in (files if target.is_dir() else [target])):
         raise FileExistsError(
-            f"{target} exists. Choose another name, remove it, or pass overwrite=True."
+            f"{target} exists. Choose another name, or pass overwrite=True (--overwrite)."
         )
     folder = next(each for each in target.absolute().parents if each.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):

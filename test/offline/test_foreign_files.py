@@ -172,6 +172,7 @@ def test_tuples_are_read_however_they_are_laid_out(read, obs):
         ({"obs": [[0], [1]], "new_obs": [[1], [2]]}, r"line 3: 'obs' has the shape \(1,\)"),
         ({"new_obs": [[1, 0], [np.inf, 0]]}, "line 3, step 1: 'new_obs' has inf"),
         ({"rewards": [1, None]}, "line 3, step 1: 'rewards' has None"),
+        ({"obs": [[0, 1], [None, 1]]}, "line 3, step 1: 'obs' has None"),
         ({"actions": [0, "left"]}, "line 3, step 1: 'actions' has 'left'"),
         ({"actions": [2, 0]}, r"line 3, step 0: 'actions' has 2, which is outside Discrete\(2\)"),
         ({"actions": [0, 0.5]}, "line 3, step 1: 'actions' has 0.5, which is outside"),
@@ -182,6 +183,12 @@ def test_tuples_are_read_however_they_are_laid_out(read, obs):
 def test_bad_json_names_the_file_the_line_and_the_field(read, changes, message):
     with pytest.raises(DatasetError, match=f"log.json, {message}"):
         read(lines(batch()) + "\n" + lines(batch(**changes)), action_space=spaces.Discrete(2))
+
+
+def test_a_recurrent_policys_sequence_columns_are_left_out_aloud(read):
+    with pytest.warns(UserWarning, match="'(seq_lens|state_in_0)' is left out"):
+        dataset = read(lines(batch(seq_lens=[2], state_in_0=[[0.0, 1.0]])))
+    assert content(dataset) == content(read(lines(batch())))
 
 
 def test_a_cut_off_last_line_is_an_error(read):
@@ -310,6 +317,7 @@ def test_csv_columns_can_be_chosen_or_hold_lists(read):
         (CSV.replace("-2.25", ""), "line 3: 'obs_1' is empty"),
         (CSV.replace("-2.25", "n/a"), "line 3: 'obs_1' has 'n/a', which is not a number"),
         (CSV.replace(",2,0.25", ",3,0.25"), "line 3: 'action' has 3, which is outside"),
+        ("obs,action,reward,done\n1,1,(5),1\n", r"line 2: 'reward' has '\(5\)', which is not a"),
         (CSV[:-7], "line 4: .*'terminated' is missing. The last line seems cut off"),
         (CSV.replace("-2.25", "-2,25"), "line 3: it has 10 cell.*decimal commas"),
         (CSV.replace("1,1,1.5", "1,2,1.5"), "line 3: step 2 follows step 0"),

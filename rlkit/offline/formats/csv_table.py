@@ -24,6 +24,7 @@ from rlkit.offline.rows import leaves, put
 from rlkit.spaces import Columns
 
 _BLOCK_CELLS = 2**15
+_CAN_BE_CUT = ("obs", "obs_next", "act", "rew", "episode", "step")
 _TRUE = ("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "waar")
 _FALSE = ("false", "f", "no", "n", "falsch", "faux", "falso", "onwaar")
 _WORDS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
@@ -197,7 +198,7 @@ class _Table:
             return values
         with contextlib.suppress(KeyError):
             return np.array([_WORDS[cell.strip().lower()] for cell in cells])
-        if cells[0].lstrip()[:1] in ("[", "("):
+        if re.match(r"\s*(\[|\(.*, |\(.*,\))", cells[0]):  # To a spreadsheet, (5) is -5.
             return self.lists(lines, position, cells)
         for mark in ",.":
             self.see(mark, lines, position, cells)
@@ -257,13 +258,13 @@ class _Table:
                     f"decimal={mark!r}, or remove the separators of thousands.",
                 )
         line, cells = self.last
-        if cells and not self.last_line.endswith("\n") and cells[-1].strip():
-            last = self.header.cells[-1]
-            if names.FIELD_OF.get(names.plain_name(last)) not in names.FLAGS:
-                self.log.notes.append(
-                    f"{name}, line {line}: the file has no final line break, so {last!r} may be "
-                    f"cut off. It is read as {cells[-1]!r:.80}."
-                )
+        arrays = [part for keys, part in self.header.layout.items() if keys[0] in _CAN_BE_CUT]
+        is_unended = cells and not self.last_line.endswith("\n")
+        if is_unended and any(len(cells) - 1 in positions for positions in arrays):
+            self.log.notes.append(
+                f"{name}, line {line}: the file has no final line break, so "
+                f"{self.header.cells[-1]!r} may be cut off. It is read as {cells[-1]!r:.80}."
+            )
 
     def error(self, line: int, position: int, fault: str) -> DatasetError:
         return placed(f"line {line}", f"{self.header.cells[position]!r} {fault}")

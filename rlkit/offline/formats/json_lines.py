@@ -154,6 +154,10 @@ class _Reader:
             if plain in ("info", "infos"):
                 found = _Converter(log, key, count, strict=False).column(batch[key], None, 0)
                 info.update(found if type(found) is dict else {key: found})
+            elif "seq_lens" in keys and plain.startswith(("seq_lens", "state_in_")):
+                note = f"{log.files[-1].name}: {key!r} is left out, as it is stored by sequence."
+                if note not in log.notes:
+                    log.notes.append(note)
             elif plain not in _BOOKKEEPING and key not in fields.values():
                 value = (
                     batch[key] if type(batch[key]) in (list, dict, str) else [batch[key]] * count
