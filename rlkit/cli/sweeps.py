@@ -85,7 +85,7 @@ def _parser(command: str, description: str) -> Parser:
     parser.add_argument(
         "what", metavar="FILE|ALGORITHM", help=f".toml or .yaml; or a name{several}"
     )
-    parser.add_argument("env", nargs="*", metavar="ENV", help=flags.ENV_HELP)
+    parser.add_argument("env", nargs="*", default=[], metavar="ENV", help=flags.ENV_HELP)
     parser.add_argument("--run-dir", metavar="DIR", help="holds the trials; for a file, runs/NAME")
     add_flag(parser, "seeds", _seeds, "how many, or which: 5, or 3,4,7")
     add_flag(parser, "jobs", options.whole, "trials at once; by default, one for each core")
@@ -118,7 +118,7 @@ def _read(parser: Parser, arguments: list[str]) -> tuple[Source, dict[str, Any]]
     if declared:
         flags.add_hyperparameters(parser, declared.values())
     values = parser.read(arguments)
-    what, envs = values.pop("what"), values.pop("env", [])
+    what, envs = values.pop("what"), values.pop("env")
     if is_file and envs:
         raise UsageError(f"{what} names its own env. Leave {envs[0]} out.")
     for key in ("grid", "search"):

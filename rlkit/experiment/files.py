@@ -110,6 +110,8 @@ def _decode(data: bytes, path: Path) -> str:
 def _likely_cause(text: str) -> str:
     for number, line in enumerate(text.split("\n"), 1):
         code = line.partition("#")[0]
+        if code.startswith("```"):
+            return f" Line {number} is a Markdown fence: delete it."
         for characters, name in ((_BLANKS, "a no-break space"), (_QUOTES, "curly quotes")):
             if any(character in code for character in characters):
                 return f" Line {number} has {name}: type the plain kind."

@@ -29,7 +29,7 @@ class Report:
         return tables.TABLES[_one_of("table", name, tables.TABLES)](self._methods)
 
     def figure(self, name: str = "steps") -> Any:
-        """In matplotlib: "steps", "seconds", "evaluation", "scores", "comparisons" or "losses"."""
+        """A matplotlib figure, such as "steps" or "scores". docs/reports.md lists them."""
         _one_of("figure", name, figures.FIGURES)
         if (figure := figures.draw(name, self._methods, self._methods)) is None:
             raise ValueError(f"These runs have nothing to show in the figure {name!r}.")
@@ -54,7 +54,7 @@ class Report:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         lines = []
         for env, members in tables.by_env(self._methods).items():
             lines.append(f"{env}: final {members[0].score} return, interquartile mean [95%]")

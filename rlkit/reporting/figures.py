@@ -12,6 +12,7 @@ from typing import Any
 from rlkit.extras import require
 from rlkit.reporting import statistics, tables
 from rlkit.reporting.methods import AXES, Method
+from rlkit.reporting.runs import LOGGED
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
@@ -66,12 +67,12 @@ def _learning(axis: str, kind: str | None, methods: Sequence[Method], styles: St
     return _curves(panels, axis, styles, (4.8, 3.4))
 
 
-def _losses(methods: Sequence[Method], styles: Styles) -> Any:
+def _logged(key: str, methods: Sequence[Method], styles: Styles) -> Any:
     panels = []
     for env, members in (envs := tables.by_env(methods)).items():
         for name in dict.fromkeys(name for method in members for name in method.runs[0].curves):
-            if name.startswith("losses/"):
-                title = name.removeprefix("losses/")
+            if name.startswith(f"{key}/"):
+                title = name.removeprefix(f"{key}/")
                 panels.append((f"{env}: {title}" if len(envs) > 1 else title, "", name, members))
     return _curves(panels, "steps", styles, (3.2, 2.2))
 
@@ -188,5 +189,5 @@ FIGURES: dict[str, Callable[[Sequence[Method], Styles], Any]] = {
     "evaluation": partial(_learning, "steps", "evaluation"),
     "scores": _scores,
     "comparisons": _comparisons,
-    "losses": _losses,
+    **{key: partial(_logged, key) for key in LOGGED},
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 from rlkit.reporting import figures, tables
 from rlkit.reporting.methods import Method, as_text, differing
+from rlkit.reporting.runs import LOGGED
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8">
@@ -79,8 +80,9 @@ def _section(members: Sequence[Method], everyone: Sequence[Method]) -> list[str]
     if pairs:
         said = "The probability that a run of the method beats a run of the other; ties count half."
         parts += [_legend(said), _table(pairs)]
-    if any(name.startswith("losses/") for method in members for name in method.runs[0].curves):
-        parts += ["<h3>Losses</h3>", images("losses")]
+    for key in LOGGED:
+        if any(name.startswith(f"{key}/") for method in members for name in method.runs[0].curves):
+            parts += [f"<h3>{key.title()}</h3>", images(key)]
     parts.append("<h3>Settings</h3>")
     firsts = [method.runs[0] for method in members]
     if keys := differing(firsts):

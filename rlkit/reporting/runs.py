@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 _CONFIG, _PROGRESS, _TRIAL = "config.json", "progress.jsonl", "trial.json"
+LOGGED = ("losses", "metrics")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 # Runs that differ in these alone are seeds of one method.
 _INCIDENTAL = {
@@ -41,7 +42,7 @@ class Run:
     evaluation: float | None = None
     """The mean return of the final weights, if they were evaluated."""
     curves: dict[str, np.ndarray] = field(default_factory=dict)
-    """`[point, (steps, seconds, value)]`, under "training", "evaluation" and "losses/NAME"."""
+    """`[point, (steps, seconds, value)]`, under "training", "evaluation", "losses/NAME"..."""
 
     @property
     def training(self) -> float | None:
@@ -137,7 +138,7 @@ def _read_log(run: Run, path: Path) -> dict[str, list[Any]]:
             evaluating += record["time"]["evaluation"]
             run.steps, run.seconds = _position(record), record["time"]["total"] - evaluating
             run.is_offline = bool(record.get("offline_steps"))
-            values = {f"losses/{name}": value for name, value in record["losses"].items()}
+            values = {f"{key}/{n}": value for key in LOGGED for n, value in record[key].items()}
             for name, value in {"training": record["return_mean"], **values}.items():
                 if value is not None and math.isfinite(value):
                     points.setdefault(name, []).append((run.steps, run.seconds, value))

@@ -25,6 +25,7 @@ def write_run(folder, returns, seed=0, algorithm="PPO", env="Toy-v0", every=10, 
                 "env_steps": every * i,
                 "return_mean": value,
                 "losses": {"loss": 1 / i, "broken": None},
+                "metrics": {"agent/a/return": seed},
                 "time": {"total": 3.0 * i, "evaluation": 1.0},
                 "evaluation": {"env_steps": every * i, "return_mean": final} if evaluated else None,
             }
@@ -69,6 +70,7 @@ def test_curves_are_interpolated_over_the_stretch_that_all_runs_cover(tmp_path):
         *[("seconds", 2, 0), ("seconds", 4, 20)],
     ]
     assert report.figure("steps").axes[0].lines[-1].get_ydata().tolist() == [2.5, 10, 25]
+    assert report.figure("metrics").axes[0].lines[-1].get_ydata().tolist() == [0.5] * 3
     assert "unequal budgets" in report.notes[0]
 
 
@@ -116,7 +118,7 @@ def test_names_stay_text_in_the_page_the_figures_and_the_tables(runs, tmp_path):
     parser.feed(page)
     assert "script" not in tags and texts >= set(names)
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(sources) == 5 and all(each.startswith("data:image/svg") for each in sources)
+    assert len(sources) == 6 and all(each.startswith("data:image/svg") for each in sources)
     first = ElementTree.fromstring(base64.b64decode(sources[0].partition(",")[2]))
     assert set(first.itertext()) >= set(names)
     report.save(tmp_path / "a.csv")
