@@ -167,6 +167,7 @@ def test_tuples_are_read_however_they_are_laid_out(read, obs):
     ("changes", "message"),
     [
         ({"rewards": None}, "line 3: the column 'rewards' is missing"),
+        ({"new_obs": {}}, "line 3: 'new_obs' holds no values"),
         ({"actions": [0]}, "line 3: 'actions' has 1 rows, but 'rewards' has 2"),
         ({"obs": [[0, 1], [1]]}, "line 3, step 1: 'obs' is ragged"),
         ({"obs": [[0], [1]], "new_obs": [[1], [2]]}, r"line 3: 'obs' has the shape \(1,\)"),

@@ -89,7 +89,9 @@ def test_an_edited_csv_reads_as_its_text_says(words, tmp_path):
     write_dataset(dataset, file)
     versions = mutants(file.read_bytes(), words)
     for data, found in readings(file, versions, **spaces_of(dataset)):
-        rows = [line.split(",") for line in data.decode("latin1").split("\n") if line.strip()]
+        rows = [
+            line.split(",") for line in data.decode("latin1").lower().split("\n") if line.strip()
+        ]
         cells = [
             [float(row[n]) for n in (2, 3, 6, 7)] for row in rows if row[2:] and row[2][0] != "o"
         ]

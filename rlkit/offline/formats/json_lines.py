@@ -149,6 +149,8 @@ class _Reader:
         for field, key in fields.items():
             converter = _Converter(log, key, count, strict=True)
             columns[field] = converter.column(batch[key], log.space_of(field), 0)
+            if next(leaves(columns[field]), None) is None:
+                raise DatasetError(f"{key!r} holds no values.")
         info = columns["info"] = {}
         for plain, key in keys.items():
             if plain in ("info", "infos"):
