@@ -470,6 +470,8 @@ class BasePolicy(nn.Module):
         return super()._apply(keeping_dtypes(fn) if self.has_actor else fn, recurse)
 
     def _after_load(self) -> None:
+        for name, declared in self.hyperparameters.items():
+            vars(self).setdefault(name, declared.default)  # it may be newer than the file
         self._steps: dict[Any, CapturedStep] = {}
         self._servers: dict[bool, players.Evaluator] = {}
         self._player = None
