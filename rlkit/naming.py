@@ -7,6 +7,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from rlkit import extras
+
+# rlkit imports none of these itself, so their absence shows only in the user's modules.
+_MULTIAGENT = ("pettingzoo", "mpe2")
+
 
 def import_module(name: str) -> ModuleType:
     # As `python -m` does, and an installed command does not.
@@ -15,7 +20,12 @@ def import_module(name: str) -> ModuleType:
     module = name.removesuffix(".py")
     if not all(part.isidentifier() for part in module.split(".")):
         raise ValueError(f"{name!r} is not a module name such as my_envs or project.envs.")
-    return importlib.import_module(module)
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if str(error.name).partition(".")[0] in _MULTIAGENT:
+            raise extras.missing("multiagent", f"The module {module}", error) from error
+        raise
 
 
 def resolve_env(text: str) -> Any:

@@ -1,10 +1,10 @@
 """The way to a Ray cluster: joining it, and actors that answer one request at a time."""
 
 import contextlib
-import importlib
-import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
+
+from rlkit.extras import require
 
 _SECONDS_TO_CLOSE = 10.0
 
@@ -53,11 +53,7 @@ class Cluster:
                 f"address must be that of a running Ray cluster, such as 'host:6379', not "
                 f"{address!r}. To use this machine alone, call ray.init() first."
             )
-        if importlib.util.find_spec("ray") is None:
-            raise ImportError(
-                'Ray is not installed. Run `pip install ".[ray]"` in a clone of rlkit.'
-            )
-        ray = self._ray = importlib.import_module("ray")
+        ray = self._ray = require("ray", "ray", "Running on Ray")
         if not ray.is_initialized():
             try:
                 ray.init(address=address or "auto")

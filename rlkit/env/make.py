@@ -16,9 +16,9 @@ from rlkit.env.facade import ForeignVectorEnv, pool_seeds
 from rlkit.env.remote import RayVectorEnv
 from rlkit.env.subproc import ShmemVectorEnv, SubprocVectorEnv
 from rlkit.env.vector import BaseVectorEnv
+from rlkit.extras import advice, require
 
 _PREFIX = "envpool:"
-_INSTALL = 'run `pip install ".[envpool]"` in a clone of rlkit'
 _VECTORIZERS: dict[str, Any] = {
     "dummy": DummyVectorEnv,
     "subprocess": SubprocVectorEnv,
@@ -105,10 +105,8 @@ def envpool_task(name: str) -> str | None:
     if not prefixed and (name in gymnasium.registry or name in versionless or ":" in name):
         return None
     task = name.removeprefix(_PREFIX)
-    installed = importlib.util.find_spec("envpool") is not None
-    if prefixed and not installed:
-        raise ImportError(f"{name!r} needs the envpool extra: {_INSTALL}.")
-    tasks = importlib.import_module("envpool").list_all_envs() if installed else []
+    search = prefixed or importlib.util.find_spec("envpool") is not None
+    tasks = require("envpool", "envpool", repr(name)).list_all_envs() if search else []
     if task in tasks:
         return task
     known = {each.lower(): each for each in [*tasks, *([] if prefixed else gymnasium.registry)]}
@@ -117,7 +115,7 @@ def envpool_task(name: str) -> str | None:
     raise ValueError(
         f"No env has the id {name!r}."
         + (f" Did you mean {names}?" if nearest else "")
-        + ("" if installed else f" If it is one of envpool's, such as Atari's, {_INSTALL}.")
+        + ("" if search else f" If it is one of envpool's, such as Atari's, {advice('envpool')}.")
     )
 
 

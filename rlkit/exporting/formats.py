@@ -1,6 +1,5 @@
 """The file formats: how a traced step becomes bytes, and how those bytes are run."""
 
-import importlib.util
 import io
 import os
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from rlkit.exporting.signature import Signature
+from rlkit.extras import require
 
 Arrays = dict[str, np.ndarray]
 Runner = Callable[[Arrays], Arrays]
@@ -35,13 +35,10 @@ def format_of(path: str | os.PathLike[str]) -> Format:
             f"Cannot tell a format from the name {os.fspath(path)!r}. End it in .onnx, for "
             "onnxruntime, or in .pt2, for torch.export.load."
         )
-    if missing := [name for name in _ONNX_PACKAGES if importlib.util.find_spec(name) is None]:
-        raise ImportError(
-            f"Export to .onnx needs {', '.join(missing)}, from rlkit's `onnx` extra. Run "
-            f"`pip install {' '.join(_ONNX_PACKAGES)}`, or export to .pt2, which needs nothing."
-        )
     # onnxruntime reports to its maker unless this is set before anything imports it.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    for name in _ONNX_PACKAGES:
+        require(name, "onnx", "Export to .onnx, unlike .pt2,")
     return Format(_encode_onnx, _load_onnx)
 
 

@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from rlkit.extras import require
 from rlkit.trainer.record import Result
 
 
@@ -27,13 +28,7 @@ class WandbLogger(Logger):
     """Logs to Weights & Biases. The keywords go to `wandb.init`."""
 
     def __init__(self, **init_kwargs: Any) -> None:
-        try:
-            import wandb
-        except ImportError as error:
-            raise ImportError(
-                "Logging to Weights & Biases needs rlkit's extra `wandb`: pip install wandb"
-            ) from error
-        self._init = wandb.init
+        self._init = require("wandb", "wandb", "Logging to Weights & Biases").init
         self._init_kwargs = init_kwargs
         self._run: Any = None
 

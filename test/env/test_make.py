@@ -1,4 +1,4 @@
-import importlib.util
+import sys
 
 import gymnasium as gym
 import pytest
@@ -20,7 +20,7 @@ def test_id_registered_here_works_in_a_new_process(monkeypatch):
 
 
 def test_without_envpool_errors_give_the_nearest_id_and_the_install_command(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "envpool", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[envpool\]"'):
         make_envs("envpool:Pong-v5")
     with pytest.raises(ValueError, match=r'pip install "\.\[envpool\]"'):

@@ -218,7 +218,7 @@ def test_unknown_suffix_names_the_known_ones(tmp_path, capsys):
 @pytest.mark.parametrize("package", ["onnx", "onnxscript", "onnxruntime"])
 def test_missing_extra_names_the_install_command(tmp_path, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(ImportError, match=f"{package}.*`onnx` extra.*pip install"):
+    with pytest.raises(ImportError, match=f"extra `onnx`.*pip install.*{package}"):
         rlkit.export(small(), tmp_path / "policy.onnx")
 
 
