@@ -3,13 +3,14 @@
 # make lint    ruff, mypy and import-linter
 # make speed   time rlkit beside its peers; ARGS="--only dqn" goes to benchmarks/speed.py
 # Each first installs what it needs into .venv.
+# make check-install   install the last commit outside the clone, with no extras, and train there
 
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint speed
+.PHONY: demo test lint speed check-install
 .NOTPARALLEL:
 
 demo: $(VENV)/.core
@@ -28,6 +29,9 @@ lint: $(VENV)/.dev
 speed: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
+check-install:
+	scripts/check-install $(PYTHON) $(TORCH)
+
 # torch goes in first and alone, or pip would take the newest instead of the tested one.
 $(VENV)/.core: setup.cfg Makefile
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rlkit needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
@@ -37,5 +41,5 @@ $(VENV)/.core: setup.cfg Makefile
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.core
-	$(BIN)/python -m pip install -q $(TORCH) -e '.[dev,envpool,multiagent,offline,onnx,plot,ray,tune,video,wandb]'
+	$(BIN)/python -m pip install -q $(TORCH) -e '.[dev,docs,envpool,multiagent,offline,onnx,plot,ray,tune,video,wandb]'
 	touch $@
