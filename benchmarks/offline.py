@@ -67,11 +67,22 @@ OFFLINE = ("bc", "td3bc", "cql", "iql", "awac")
 ROWS = [
     Row("bc", "cartpole-expert", 5_000),
     Row("cql", "cartpole-expert", 5_000),
-    Row("gail", "cartpole-expert", 50_000),
+    Row("gail", "cartpole-expert", 100_000),
     Row("gail", "pendulum-expert", 200_000),
     *(Row(algorithm, "pendulum-mixed", 15_000) for algorithm in OFFLINE),
-    *(Row(algorithm, "cheetah-mixed", 30_000) for algorithm in OFFLINE),
+    *(Row(algorithm, "cheetah-mixed", 20_000) for algorithm in OFFLINE),
 ]
+
+# The MuJoCo presets are for a million steps. These changes fit them to a fiftieth of that.
+_SMALL = {"hidden": (64, 64), "batch_size": 128, "lr": "cosine:2e-3,0"}
+_NEAR = {**_SMALL, "gamma": 0.95, "tau": 0.02}
+SHORT_RUNS: dict[str, dict[str, Any]] = {
+    "bc": _SMALL,
+    "td3bc": {**_NEAR, "q_weight": 10.0},
+    "cql": {**_SMALL, "lr": 1e-3, "penalty_samples": 2},
+    "iql": {**_NEAR, "advantage_scale": 1.0, "expectile": 0.8},
+    "awac": _NEAR,
+}
 
 
 def dataset(name: str, work: Path) -> Dataset:
@@ -100,7 +111,7 @@ def start(row: Row, data: Dataset, seed: int, **keywords: Any) -> rlkit.Trainer:
     if row.algorithm == "gail":
         keywords.update(env=env, eval_every=None, clip_rewards=(0, 0))
     elif env.startswith("envpool:"):
-        keywords.update(preset="mujoco", hidden=(64, 64))
+        keywords = {"preset": "mujoco", **SHORT_RUNS[row.algorithm], **keywords}
     else:
         keywords.update(preset=env)
     keywords.update(steps=0, schedule_steps=row.steps, seed=seed, progress=False)

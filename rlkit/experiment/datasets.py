@@ -65,7 +65,7 @@ def check(cls: type[BasePolicy], settings: Mapping[str, Any], keywords: Mapping[
     steps = checks.optional_count("offline_steps", settings.get("offline_steps"), 0)
     check_use(cls, not is_offline, steps or 0, settings.get("dataset_share"))
     for name in ONLINE_ONLY if is_offline else ():
-        if keywords.get(name):
+        if name in keywords and keywords[name] is not None and keywords[name] is not False:
             raise ValueError(f"{name} has no effect {options.OFFLINE}.")
 
 

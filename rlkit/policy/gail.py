@@ -44,7 +44,7 @@ class GAIL(BasePolicy):
     value_weight = hyperparameter(0.5, "Of the critic's loss")
     entropy_weight = hyperparameter(0.0, "Of the entropy bonus")
     discriminator_lr = hyperparameter(1e-3, "Adam's step size for the discriminator")
-    discriminator_steps = hyperparameter(8, "Its gradient steps on each rollout", low=1)
+    discriminator_steps = hyperparameter(4, "Its gradient steps on each rollout", low=1)
     imitation_weight = hyperparameter(1.0, "Of the discriminator's reward")
     reward_weight = hyperparameter(0.0, "Of the env's own reward")
     log_std = hyperparameter(
