@@ -44,7 +44,7 @@ DATASETS = {
     "cartpole-expert": Recipe("CartPole-v1", (100_000,), 10, deterministic=True),
     "pendulum-expert": Recipe("Pendulum-v1", (200_000,), 20, deterministic=True),
     "pendulum-mixed": Recipe("Pendulum-v1", (0, 20_000, 40_000, 60_000, 120_000), 40),
-    "cheetah-mixed": Recipe("envpool:HalfCheetah-v5", (0, 50_000, 100_000, 200_000, 300_000), 20),
+    "reacher-mixed": Recipe("envpool:Reacher-v5", (0, 10_000, 20_000, 40_000, 80_000), 200),
 }
 
 
@@ -69,19 +69,20 @@ ROWS = [
     Row("cql", "cartpole-expert", 5_000),
     Row("gail", "cartpole-expert", 100_000),
     Row("gail", "pendulum-expert", 200_000),
-    *(Row(algorithm, "pendulum-mixed", 15_000) for algorithm in OFFLINE),
-    *(Row(algorithm, "cheetah-mixed", 20_000) for algorithm in OFFLINE),
+    *(Row(name, "pendulum-mixed", 15_000 if name == "td3bc" else 5_000) for name in OFFLINE),
+    *(Row(name, "reacher-mixed", 5_000) for name in OFFLINE),
 ]
 
-# The MuJoCo presets are for a million steps. These changes fit them to a fiftieth of that.
+# The MuJoCo presets are for a million steps. These changes fit them to short runs, and to
+# Reacher's small rewards.
 _SMALL = {"hidden": (64, 64), "batch_size": 128, "lr": "cosine:2e-3,0"}
 _NEAR = {**_SMALL, "gamma": 0.95, "tau": 0.02}
 SHORT_RUNS: dict[str, dict[str, Any]] = {
     "bc": _SMALL,
-    "td3bc": {**_NEAR, "q_weight": 10.0},
-    "cql": {**_SMALL, "lr": 1e-3, "penalty_samples": 2},
-    "iql": {**_NEAR, "advantage_scale": 1.0, "expectile": 0.8},
-    "awac": _NEAR,
+    "td3bc": _NEAR,
+    "cql": {**_NEAR, "lr": 1e-3, "penalty_samples": 2, "penalty_weight": 0.3, "temperature": 0.1},
+    "iql": {**_NEAR, "advantage_scale": 10.0, "expectile": 0.8},
+    "awac": {**_NEAR, "advantage_scale": 10.0},
 }
 
 

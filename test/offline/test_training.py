@@ -164,7 +164,16 @@ class CountingDQN(DQN):
 @pytest.mark.parametrize(("keywords", "share"), [({}, 0.5), ({"dataset_share": 0.2}, 0.2)])
 def test_an_online_algorithm_takes_its_share_of_each_batch_from_the_dataset(data, keywords, share):
     keywords = {**keywords, "dataset": changed(data, rew=np.full(len(data), 5.0))}
-    dqn = start(CountingDQN, CARTPOLE, batch_size=10, learning_starts=2, train_every=2, n_step=1, updates=1, **keywords)
+    dqn = start(
+        CountingDQN,
+        CARTPOLE,
+        batch_size=10,
+        learning_starts=2,
+        train_every=2,
+        n_step=1,
+        updates=1,
+        **keywords,
+    )
     own = rlkit.train(Counting, CARTPOLE, 0, iteration_steps=10, **keywords)
     for trainer in (dqn, own):
         result = trainer.step()
