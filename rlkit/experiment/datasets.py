@@ -22,7 +22,7 @@ SPACES = ("observation_space", "action_space")
 # Hyperparameters that only act on what a run collects itself.
 ONLINE_ONLY = (
     *("buffer_size", "learning_starts", "train_every", "single_frames", "curiosity"),
-    *("prioritized", "priority_alpha", "priority_beta", "epsilon", "action_noise"),
+    *("prioritized", "priority_alpha", "priority_beta"),
 )
 
 

@@ -47,6 +47,8 @@ class DatasetSource(Source):
     ) -> None:
         self.offline_steps = checks.count("offline_steps", offline_steps, 0)
         check_use(type(policy), collector is not None, self.offline_steps, share)
+        if not (policy.on_policy or getattr(policy, "batch_size", 0)):
+            raise ValueError(f"{type(policy).__name__} needs a batch_size to sample a dataset by.")
         self.share = SHARE if share is None else checks.number("dataset_share", share)
         if not 0 <= self.share <= 1:
             raise ValueError(f"dataset_share must be between 0 and 1, not {share!r}.")

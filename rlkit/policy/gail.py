@@ -107,7 +107,9 @@ class GAIL(BasePolicy):
     def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
         pairs = {"obs": as_columns(batch.obs), "act": as_columns(batch.act)}
         batch.imitation = in_chunks(self, self.judge, pairs, len(indices))["reward"]
-        rew = self.imitation_weight * batch.imitation + self.reward_weight * batch.rew
+        of_env = buffer.gather(indices, "rew").reshape(-1)
+        bonus = batch.rew - of_env  # for curiosity, if that is on
+        rew = self.imitation_weight * batch.imitation + self.reward_weight * of_env + bonus
         value, value_next, log_prob = assess_rollout(self, batch)
         batch.log_prob = batch.get("log_prob", log_prob)  # stored, if other weights may have acted
         batch.advantage = gae(

@@ -73,6 +73,8 @@ def _update_with_dataset(policy: BasePolicy, mixture: Mixture, rounds: range) ->
             return mean_metrics([_as_numbers(learn()) for _ in rounds])
     if mixture.dataset.has("mask") or (mixture.own is not None and mixture.own.has("mask")):
         vars(policy.actor)["trained_with_masks"] = True
+    if not policy.gradient_steps and getattr(mixture.own, "relabels", False):
+        mixture.own.check_rewards()
     if mixture.own is not None:
         _merge_statistics(policy)
     return mean_metrics([learn() for _ in rounds])

@@ -151,6 +151,13 @@ def test_gail_is_rewarded_for_passing_as_a_demonstration_and_not_by_the_env():
     assert float(policy.return_statistics.mean) == pytest.approx(-math.log(3 / 4))
 
 
+def test_gail_keeps_a_bonus_for_curiosity_while_it_drops_the_envs_reward():
+    policy = linear(GAIL, Discrete(2), imitation_weight=0.0, rollout_steps=1, curiosity="rnd")
+    metrics = policy.update(Mixture(one_step(0, terminated=True), one_step(1), 0.5))
+    assert metrics["curiosity_bonus"] > 0
+    assert float(policy.return_statistics.mean) == pytest.approx(metrics["curiosity_bonus"], 1e-4)
+
+
 def test_gail_without_demonstrations_says_so():
     with pytest.raises(ValueError, match="needs demonstrations"):
         linear(GAIL, Discrete(2)).update(one_step(0))
