@@ -1,6 +1,7 @@
 # make demo    train and evaluate an agent
 # make test    run the tests; ARGS="test/data -x" goes to pytest
 # make lint    ruff, mypy and import-linter
+# make docs    build the site into site/
 # make speed   time rlkit beside its peers; ARGS="--only dqn" goes to benchmarks/speed.py
 # Each first installs what it needs into .venv.
 # make check-install   install the last commit outside the clone, with no extras, and train there
@@ -10,7 +11,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint speed check-install
+.PHONY: demo test lint docs speed check-install
 .NOTPARALLEL:
 
 demo: $(VENV)/.core
@@ -25,6 +26,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy rlkit
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 speed: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py $(ARGS)

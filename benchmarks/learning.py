@@ -316,7 +316,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         page = HERE.parent / "docs" / "algorithms.md"
         text, new = page.read_text("utf-8"), table(rows, options.results) + "\n"
         page.write_text(re.sub(r"^\| Name .*\n(\|.*\n)*", new, text, count=1, flags=re.M), "utf-8")
-        (options.results / "curves.svg").write_text(curves(rows, options.results), "utf-8")
+        (page.parent / "images" / "learning.svg").write_text(curves(rows, options.results), "utf-8")
         return
     for row in rows if options.command == "run" else ():
         run(row, options.results, options.work)

@@ -3,16 +3,14 @@
 from rlkit.nn.actor import Actor
 from rlkit.nn.critics import QEnsemble, ValueNetwork
 from rlkit.nn.heads import PolicyHead, QHead
-from rlkit.nn.mlp import MLP
-from rlkit.nn.normalizer import Normalizer
+from rlkit.nn.mlp import MLP as MLP
+from rlkit.nn.normalizer import Normalizer as Normalizer
 from rlkit.nn.optimizer import Adam
 from rlkit.nn.target import Target
 
 __all__ = [
-    "MLP",
     "Actor",
     "Adam",
-    "Normalizer",
     "PolicyHead",
     "QEnsemble",
     "QHead",

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+__all__ = ["huber", "weighted_mean"]
+
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 

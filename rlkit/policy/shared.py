@@ -8,6 +8,8 @@ from rlkit.nn.encoders import CNNS
 from rlkit.nn.mlp import ACTIVATIONS, ARCHITECTURES
 from rlkit.policy.hyperparameters import hyperparameter as declare
 
+__all__ = ["LEARNING", "NETWORK", "REPLAY", "ROLLOUT"]
+
 NETWORK: dict[str, Any] = {
     "hidden": declare(
         (64, 64), "Sizes of each network's hidden layers", fixed=True, unless="network"
