@@ -120,8 +120,9 @@ class ICM(Curiosity):
         super().__init__(observations)
         self.action_paths = tuple(actions.paths)
         self.actions: Any = nn.ModuleList(LeafMapping(leaf) for leaf in actions.leaves)
+        taken = sum(leaf.mask_size or leaf.size for leaf in actions.leaves)
         self.features = self.embedding(hidden)
-        self.dynamics = _layers(FEATURES + sum(each.size for each in self.actions), hidden)
+        self.dynamics = _layers(FEATURES + taken, hidden)
         self.inverse = nn.Sequential(
             MLP(2 * FEATURES, hidden, "relu", _GAIN),
             PolicyHead((2 * FEATURES, *hidden)[-1], actions),
