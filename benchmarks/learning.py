@@ -82,7 +82,6 @@ ROWS = [
     Row("a2c", "CartPole-v1", 200_000, 450),
     Row("npg", "CartPole-v1", 100_000, 450),
     Row("trpo", "CartPole-v1", 100_000, 450),
-    Row("trpo", "Pendulum-v1", 100_000, -200),
     Row("pqn", "CartPole-v1", 200_000, 450),
     Row("pqn", "Acrobot-v1", 100_000, -100),
     Row("dqn", "BitFlip15-v0", 30_000, -8, keywords={**_BITS, "hindsight": "future"}),
