@@ -46,6 +46,7 @@ class C51(BasePolicy):
     v_min = hyperparameter(-100.0, "The lowest of them", low=-math.inf, fixed=True)
     v_max = hyperparameter(100.0, "The highest of them", low=-math.inf, fixed=True)
 
+    actor: Any  # its head has the `support`
     explore = q_learning.explore
     log_prob = q_learning.log_prob
     value = q_learning.value
