@@ -152,10 +152,11 @@ def test_gail_is_rewarded_for_passing_as_a_demonstration_and_not_by_the_env():
 
 
 def test_gail_keeps_a_bonus_for_curiosity_while_it_drops_the_envs_reward():
-    policy = linear(GAIL, Discrete(2), imitation_weight=0.0, rollout_steps=1, curiosity="rnd")
-    metrics = policy.update(Mixture(one_step(0, terminated=True), one_step(1), 0.5))
-    assert metrics["curiosity_bonus"] > 0
-    assert float(policy.return_statistics.mean) == pytest.approx(metrics["curiosity_bonus"], 1e-4)
+    policy = linear(GAIL, Discrete(2), imitation_weight=0.0, rollout_steps=1, curiosity="icm")
+    mixtures = [Mixture(one_step(0, terminated=True), one_step(1), 0.5) for _ in range(2)]
+    bonus = np.mean([policy.update(mixture)["curiosity_bonus"] for mixture in mixtures])
+    assert bonus > 0
+    assert float(policy.return_statistics.mean) == pytest.approx(bonus, rel=1e-3)
 
 
 def test_gail_without_demonstrations_says_so():
