@@ -1,15 +1,18 @@
 """benchmarks/learning.py stops and resumes, and the docs show what it measured."""
 
 import json
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 import rlkit
-from benchmarks import learning
-from benchmarks.learning import Row
-from rlkit.policy import algorithms
+
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+
+import learning
+from scores.catalogue import FROM_DATASETS, Row
 
 ROOT = Path(__file__).parents[1]
 ROW = Row("pg", "CartPole-v1", 512, 450, 2, {"rollout_steps": 16, "capture": False})
@@ -49,13 +52,13 @@ def test_a_row_without_results_says_so(tmp_path):
 
 
 def test_the_docs_hold_the_table_of_the_committed_results():
-    table = learning.table(learning.ROWS, ROOT / "benchmarks" / "results" / "learning")
+    results = ROOT / "benchmarks" / "results" / "learning"
     page = (ROOT / "docs" / "algorithms.md").read_text("utf-8")
-    assert table in page, "Run `python benchmarks/learning.py docs`."
+    for table in (learning.table, learning.mujoco_table):
+        assert table(learning.ROWS, results) in page, "Run `python benchmarks/learning.py docs`."
 
 
 def test_every_built_in_algorithm_has_a_row():
     presets = {path.stem for path in (ROOT / "rlkit" / "experiment" / "presets").glob("*.toml")}
     presets.remove("mappo")  # It needs many agents, and so is in benchmarks/multiagent.py.
-    presets -= {n for n, cls in algorithms().items() if cls.needs_dataset}  # benchmarks/offline.py
-    assert presets == {row.algorithm for row in learning.ROWS}
+    assert presets == {row.algorithm for row in learning.ROWS} | FROM_DATASETS.keys()
