@@ -32,8 +32,24 @@ plugins:
             # What is not public. test/test_public_api.py reads these too.
             filters:
               - "!^_"
-              - "!^(acts_natively|decide|repeater|normalizers|records_observations|record_observations)$"
-              - "!^(new_step|refresh|recipe|has_actor|stores_log_prob)$"
+              # Plumbing of the trainer and its sources
+              - "!^(curve|film|forget_buffer|is_due|is_periodic|iterate|join|needs_span|replays)$"
+              # Plumbing of buffers
+              - "!^(check_rewards|ends|follow_goals|for_targets|has|importance_weights|relabel)$"
+              - "!^(relabels)$"
+              # Plumbing between policies and collectors
+              - "!^(acts_natively|assess|corrects_lag|critic_input|decide|evolves|has_actor)$"
+              - "!^(new_step|normalizers|recipe|record_observations|records_observations|refresh)$"
+              - "!^(refusal|repeater|routine|stores_log_prob)$"
+              # Plumbing inside algorithms
+              - "!^(bounded|critic_step|descend|differentiate|discriminator_step|draw_fractions)$"
+              - "!^(estimate_advantages|expected_q|first|fisher_product|improve_actor|judge)$"
+              - "!^(objective|policy_gradient|pooled|second|soft_maximum|sources|take_step)$"
+              - "!^(td_error|try_step|update_target)$"
+              # Plumbing of many agents and workers
+              - "!^(advance|assign|chances|check_id|check_seat|drop_retired|fill|follows|holders)$"
+              - "!^(is_mapped|knows|notes|only|peek|plan|playing|report_workers|seats|seed_for)$"
+              - "!^(teach)$"
 
 validation:
   omitted_files: warn

@@ -1,0 +1,95 @@
+"""Pins what docs/api.md makes public. Run this file with Python to rewrite public_api.txt."""
+
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import yaml
+
+from rlkit.cli import COMMANDS
+from rlkit.experiment.options import OPTIONS
+from rlkit.experiment.preset import variants
+from rlkit.policy import algorithms
+
+ROOT = Path(__file__).parents[1]
+PINNED = ROOT / "test" / "public_api.txt"
+
+
+def public_objects():
+    for path in re.findall(r"(?m)^::: (\S+)", (ROOT / "docs" / "api.md").read_text("utf-8")):
+        found = pkgutil.resolve_name(path)
+        if inspect.ismodule(found):
+            yield from ((f"{path}.{name}", getattr(found, name)) for name in sorted(found.__all__))
+        else:
+            yield path, found
+
+
+def hidden_names():
+    """The pattern of the members that the API reference leaves out."""
+    plugins = yaml.safe_load((ROOT / "mkdocs.yml").read_text("utf-8"))["plugins"]
+    filters = plugins[-1]["mkdocstrings"]["handlers"]["python"]["options"]["filters"]
+    return re.compile("|".join(each.removeprefix("!") for each in filters))
+
+
+def signature(function):
+    """Names, kinds and defaults. Annotations print differently from one Python to the next."""
+    bare = [
+        each.replace(annotation=each.empty, default=default(each.default))
+        for each in inspect.signature(function).parameters.values()
+        if each.name not in ("self", "cls")
+    ]
+    return str(inspect.Signature(bare)).replace("Ellipsis", "...")
+
+
+def default(value):
+    plain = isinstance(value, int | float | str | tuple | None)
+    return value if plain or value is inspect.Parameter.empty else ...
+
+
+def members(cls, public):
+    """Those that it has from rlkit's own classes, unless a public base lists them."""
+    listed = {base for each in cls.__mro__[1:] if each in public for base in each.__mro__}
+    own = [b for b in cls.__mro__ if b not in listed and b.__module__.startswith("rlkit")]
+    return {name for base in own for name in (*inspect.get_annotations(base), *vars(base))}
+
+
+def describe():
+    objects, hidden = dict(public_objects()), hidden_names()
+    classes = [each for each in objects.values() if inspect.isclass(each)]
+    for path, value in objects.items():
+        if not inspect.isclass(value):
+            yield path + (signature(value) if callable(value) else "")
+            continue
+        base = next(b for b in value.__mro__[1:] if b in classes or "rlkit" not in b.__module__)
+        yield f"class {path}({base.__name__})"
+        own = members(value, classes)
+        if "__init__" in own:
+            yield f"  __init__{signature(value.__init__)}"
+        declared = getattr(value, "hyperparameters", {})
+        for name in sorted(own - declared.keys()):
+            if not hidden.search(name):
+                member = getattr(value, name, None)
+                yield f"  {name}{signature(member) if inspect.isroutine(member) else ''}"
+        if declared:
+            yield f"  hyperparameters: {' '.join(sorted(declared))}"
+    # Other tests register algorithms of their own.
+    built_in = [name for name, cls in algorithms().items() if cls in classes]
+    yield from (f"algorithm {name}" for name in sorted({*built_in, *variants()}))
+    yield from (f"keyword {name}" for name in sorted(OPTIONS))
+    yield from (f"command {name}" for name in sorted(COMMANDS))
+
+
+def test_public_names_and_signatures_are_the_pinned_ones():
+    advice = "If the change is meant, run `python test/test_public_api.py` and commit the result."
+    assert list(describe()) == PINNED.read_text("utf-8").splitlines(), advice
+
+
+def test_a_signature_shows_what_a_caller_depends_on():
+    def function(self, a: int, /, b=(1, 2), *, c=print, **rest) -> None: ...
+
+    assert signature(function) == "(a, /, b=(1, 2), *, c=..., **rest)"
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in describe()), "utf-8")
