@@ -33,7 +33,7 @@ plugins:
             filters:
               - "!^_"
               # Plumbing of the trainer and its sources
-              - "!^(curve|film|forget_buffer|is_due|is_periodic|iterate|join|needs_span|replays)$"
+              - "!^(check|curve|film|forget_buffer|is_due|is_periodic|iterate|join|needs_span|replays)$"
               # Plumbing of buffers
               - "!^(check_rewards|ends|follow_goals|for_targets|has|importance_weights|relabel)$"
               - "!^(relabels)$"

@@ -45,7 +45,8 @@ def read_dataset(
     """Read and check a file, a folder, a glob, or a list of those, in any known format.
 
     Args:
-        observation_space, action_space: in place of those that are stored or inferred.
+        observation_space: in place of the one that is stored or inferred.
+        action_space: likewise.
         time_limit: episodes are truncated at this length, also where only `done` is logged.
         scaled_actions: whether the actions are a policy's own, such as [-1, 1] for a Box, and are
             to be mapped to `action_space`. By default only those of buffer files can be.
