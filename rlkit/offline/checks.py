@@ -10,7 +10,7 @@ from gymnasium import spaces
 from rlkit.errors import DatasetError
 from rlkit.offline.log import Log, placed
 from rlkit.offline.rows import blocks, form, leaves
-from rlkit.spaces import Columns
+from rlkit.spaces import ActionCodec, Columns
 from rlkit.spaces.columns import Path, children
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -78,8 +78,21 @@ def check_members(log: Log, path: Path, values: Columns, space: spaces.Space) ->
 
     name = "action_space" if path[0] == "act" else "observation_space"
     advice = f"Mend the value, or pass the {name} that the data was logged with."
+    if is_box:
+        advice += (
+            " For a policy's own actions, not yet scaled or clipped, pass scaled_actions=True."
+        )
     _require(log, path, values, is_inside, f"which is outside {space}. {advice}")
-    return values.astype(space.dtype) if is_whole and values.dtype.kind == "f" else values
+    return values.astype(space.dtype) if is_whole and values.dtype.kind in "bf" else values
+
+
+def to_env(log: Log, act: Columns, space: spaces.Space) -> Columns:
+    """The env's actions for a policy's own, which conform to the space."""
+    codec = ActionCodec(space)
+    for leaf, values in zip(codec.leaves, codec.flatten(act), strict=True):
+        if leaf.kind != "box" and values.dtype.kind == "f":
+            _require(log, ("act", *leaf.path), values, lambda a: a % 1 == 0, "which is no choice.")
+    return codec.to_env(act)
 
 
 def narrow(values: np.ndarray, dtype: Any) -> np.ndarray:

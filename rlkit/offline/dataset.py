@@ -1,7 +1,7 @@
 """A dataset: whole, checked episodes in a replay buffer, with their spaces."""
 
 import warnings
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from gymnasium import spaces
@@ -20,7 +20,8 @@ class Dataset:
     """Logged episodes, from a buffer whose `act` holds the actions as the env took them.
 
     Open episodes become truncated, and a space that is not given is inferred. Arrays are shared
-    with a full buffer, where they need no change.
+    with a full buffer, where they need no change. A collector stores a policy's own actions:
+    `scaled_actions=True` maps those to the `action_space`.
     """
 
     buffer: ReplayBuffer
@@ -33,13 +34,16 @@ class Dataset:
         buffer: ReplayBuffer,
         observation_space: spaces.Space | None = None,
         action_space: spaces.Space | None = None,
+        *,
+        scaled_actions: bool | None = None,
     ) -> None:
         if not isinstance(buffer, ReplayBuffer):
             raise TypeError(
                 f"A Dataset is made from a ReplayBuffer, not a {type(buffer).__name__}. "
                 "For files, call read_dataset."
             )
-        log = Log(Options(*check_spaces(observation_space, action_space)))
+        log = Log(Options(observation_space, action_space, scaled_actions=scaled_actions))
+        log.may_be_scaled = True
         log.open("The buffer", lambda _, row: f"transition {row}")
         if len(buffer):
             with at("The buffer"):
@@ -105,13 +109,6 @@ class Dataset:
         return pruned(columns_of(self.buffer))
 
 
-def check_spaces(*given: Any) -> tuple[Any, ...]:
-    for name, space in zip(SPACES, given, strict=True):
-        if not isinstance(space, spaces.Space | None):
-            raise TypeError(f"{name} must be the Gymnasium space of one env, not {space!r:.200}.")
-    return given
-
-
 def _fit(log: Log, name: str, columns: dict[str, Columns], keys: list[str]) -> spaces.Space:
     """The given, stored or inferred space, once the columns `keys` are known to fit it."""
     space = log.spaces[name]
@@ -122,7 +119,7 @@ def _fit(log: Log, name: str, columns: dict[str, Columns], keys: list[str]) -> s
     for key in keys:
         values = checks.conform(log, (key,), columns.pop(key), space)
         if key == "act" and _are_scaled(log, values):
-            values = ActionCodec(space).to_env(values)
+            values = checks.to_env(log, values, space)
         columns[key] = checks.check_members(log, (key,), values, space)
     return space
 
@@ -132,8 +129,16 @@ def _are_scaled(log: Log, act: Columns) -> bool:
     space, choice = log.spaces["action_space"], log.options.scaled_actions
     if choice and space is None:
         raise ValueError("scaled_actions=True needs the action_space to scale them to.")
-    if choice is not None or space is None or "buffer" not in log.formats:
+    is_buffer, name = "buffer" in log.formats, log.files[0].name
+    if choice is not None or not (is_buffer or log.may_be_scaled):
         return bool(choice)
+    if space is None:
+        if is_buffer and any(values.dtype.kind == "f" for _, values in leaves(act)):
+            log.notes.append(
+                f"{name}: the actions are taken as the env's, but a collector stores a policy's "
+                "own. Pass the action_space to read_dataset, or scaled_actions=False."
+            )
+        return False
     try:
         codec = ActionCodec(space)
     except TypeError:
@@ -141,12 +146,20 @@ def _are_scaled(log: Log, act: Columns) -> bool:
     differs, fits = False, True
     for leaf, values in zip(codec.leaves, codec.flatten(act), strict=True):
         if leaf.kind == "choice":
-            differs |= bool(leaf.start.any())
+            differs |= is_buffer and bool(leaf.start.any())
             fits &= bool(values.min() >= 0 and (values.max(0).ravel() < leaf.counts).all())
         elif leaf.kind == "box":
             differs |= bool(leaf.center.any() or (leaf.scale != 1).any())
             fits &= bool(((abs(values).max(0) <= 1) | ~leaf.bounded).all())
-    if not differs:
+    # Actions that just span the space are the env's: it was inferred from them.
+    if not differs or space == infer_space("action_space", act):
+        return False
+    if not is_buffer:
+        if fits:
+            log.notes.append(
+                f"{name}: the actions are taken as the env's, in {space}, but they all lie in "
+                "[-1, 1] like a policy's own. Pass scaled_actions=True to map them, or False."
+            )
         return False
     if set(log.formats) != {"buffer"}:
         raise DatasetError(
@@ -155,7 +168,7 @@ def _are_scaled(log: Log, act: Columns) -> bool:
         )
     taken = f"a policy's own, and mapped to {space}" if fits else "the env's"
     log.notes.append(
-        f"{log.files[0].name}: a buffer does not say whether its actions are a policy's own, as "
+        f"{name}: a buffer does not say whether its actions are a policy's own, as "
         f"collectors store them, or the env's. By their range they are taken as {taken}. Pass "
         "scaled_actions=True or False to read_dataset to settle it."
     )

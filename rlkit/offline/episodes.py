@@ -16,8 +16,10 @@ def settle(log: Log, columns: dict[str, Columns]) -> None:
     rows = _Rows(log, columns, marks)
     if (marks["episode"][1:] < marks["episode"][:-1]).any():
         rows.reorder(np.argsort(marks["episode"], kind="stable"))
+    truncates = bool(columns["truncated"].any())
+    _note_autoreset(rows)
     _mark_ends(rows)
-    _apply_time_limit(rows)
+    _apply_time_limit(rows, truncates)
     if rows.origin is not None:  # Episodes go in the order in which they began.
         starts, lengths = spans(rows.ends())
         rows.reorder(np.argsort(np.repeat(rows.origin[starts], lengths), kind="stable"))
@@ -63,6 +65,31 @@ class _Rows:
             self.log.notes.append(f"{self.place(int(rows.argmax()))}{others}: {text}")
 
 
+def _note_autoreset(rows: _Rows) -> None:
+    """Warn if every episode seems to run into the next, as in the log of an env that resets itself.
+
+    It returns the first observation as `obs_next`, either at the end or in an idle step after it.
+    """
+    columns, ends = rows.columns, rows.ends() & rows.has(Trait.HAS_NEXT) & ~rows.has(Trait.IS_EXACT)
+    ends[-1] = False
+    last = np.flatnonzero(ends)
+    is_idle = not columns["rew"][last + 1].any()
+    if len(last) < 2 or not (is_idle or columns["truncated"][last].any()):
+        return
+    moves = False
+    for path, after in leaves(columns["obs_next"]):
+        if after.dtype.kind == "f":
+            obs = pick(columns["obs"], path)
+            if not all(np.array_equal(after[row], obs[row + 1]) for row in last):
+                return
+            moves |= not any(np.array_equal(after[row], obs[row]) for row in last)
+    rows.note(
+        ends & moves,
+        "the episode ends, but its next observation is the first of the following one. If the env "
+        "reset itself there, log the true final observation, and no step from it to the reset.",
+    )
+
+
 def _mark_ends(rows: _Rows) -> None:
     episode, truncated = rows.marks["episode"], rows.columns["truncated"]
     last = np.append(episode[1:] != episode[:-1], True)
@@ -72,9 +99,10 @@ def _mark_ends(rows: _Rows) -> None:
         return
     has_next = rows.has(Trait.HAS_NEXT)
     jumps = goes_on & has_next & _jumps(rows.columns)
-    opens_file = np.zeros(len(last), bool)
-    opens_file[[file.start for file in rows.log.files if file.start < len(last)]] = True
-    closes_file = np.roll(rows.moved(opens_file), -1)
+    counts = np.diff([file.start for file in rows.log.files], append=len(last))
+    numbers = np.arange(len(counts), dtype=np.min_scalar_type(len(counts)))
+    files = rows.moved(np.repeat(numbers, counts))
+    closes_file = files != np.roll(files, -1)
     is_told = rows.has(Trait.TELLS_TRUNCATION | Trait.HAS_EPISODES) & ~closes_file
     cuts = jumps & ~is_told
     if "step" in rows.marks:
@@ -116,13 +144,14 @@ def _jumps(columns: dict[str, Columns]) -> np.ndarray:
     return jumps
 
 
-def _apply_time_limit(rows: _Rows) -> None:
+def _apply_time_limit(rows: _Rows, truncates: bool) -> None:
     terminated, truncated = rows.columns["terminated"], rows.columns["truncated"]
     limit, is_vague = rows.log.options.time_limit, ~rows.has(Trait.TELLS_TRUNCATION)
     starts, lengths = spans(rows.ends())
     if limit is not None:
         at_limit = (np.arange(1, len(terminated) + 1) - np.repeat(starts, lengths)) % limit == 0
-        terminated &= ~(at_limit & is_vague)
+        # Flags that are never set were filled in, as RLlib does for its old files.
+        terminated &= ~(at_limit & (is_vague | (not truncates)))
         truncated |= at_limit & ~terminated
         return
     longest = (starts + lengths - 1)[lengths == lengths.max()]
@@ -132,7 +161,8 @@ def _apply_time_limit(rows: _Rows) -> None:
         rows.note(
             suspects,
             f"the longest episodes all end after {lengths.max()} steps, and the data does not tell "
-            f"time limits from terminations. If that is a limit, pass time_limit={lengths.max()}.",
+            f"time limits from terminations. If that is a limit, pass time_limit={lengths.max()} "
+            "to read_dataset.",
         )
 
 

@@ -51,6 +51,15 @@ class Options:
     scaled_actions: bool | None = None
     max_bytes: int | None = None
 
+    def __post_init__(self) -> None:
+        for name in SPACES:
+            if not isinstance(space := getattr(self, name), spaces.Space | None):
+                raise TypeError(
+                    f"{name} must be the Gymnasium space of one env, not {space!r:.200}."
+                )
+        if not isinstance(self.scaled_actions, bool | None):
+            raise TypeError(f"scaled_actions must be True or False, not {self.scaled_actions!r}.")
+
 
 @dataclasses.dataclass
 class _File:
@@ -67,6 +76,8 @@ class Log:
         self.notes: list[str] = []
         """Warnings for the user, given once all has been read."""
         self.formats: list[str] = []
+        self.may_be_scaled = False
+        """Whether the source often holds a policy's own actions in place of the env's."""
         self.shared: dict[str, Any] = {}
         """What a reader keeps from one file to the next."""
         self.max_bytes = options.max_bytes or (memory_limit() or 2**40) // 2

@@ -14,7 +14,7 @@ from rlkit.data.buffers import hdf5_files
 from rlkit.data.checks import check_count
 from rlkit.errors import CheckpointError, DatasetError
 from rlkit.offline import sources
-from rlkit.offline.dataset import Dataset, check_spaces
+from rlkit.offline.dataset import Dataset
 from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, names, native, text
 from rlkit.offline.log import Log, Options, at
 
@@ -56,8 +56,7 @@ def read_dataset(
         policy_id: the one policy to read from RLlib's multi-agent batches.
         max_bytes: the most memory that the data may take; by default half of what there is.
     """
-    check_spaces(observation_space, action_space)
-    _check_choices(scaled_actions, columns, decimal, policy_id)
+    _check_choices(columns, decimal, policy_id)
     options = Options(
         observation_space,
         action_space,
@@ -85,9 +84,7 @@ def read_dataset(
     return Dataset._from_log(log)
 
 
-def _check_choices(scaled_actions: Any, columns: Any, decimal: Any, policy_id: Any) -> None:
-    if not isinstance(scaled_actions, bool | None):
-        raise TypeError(f"scaled_actions must be True or False, not {scaled_actions!r}.")
+def _check_choices(columns: Any, decimal: Any, policy_id: Any) -> None:
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
     if not isinstance(policy_id, str | None):

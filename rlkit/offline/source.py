@@ -105,7 +105,7 @@ def _fitted(dataset: Any, observation_space: Any, action_space: Any) -> Dataset:
         return read_dataset(dataset, observation_space=observation_space, action_space=action_space)
     if (dataset.observation_space, dataset.action_space) == (observation_space, action_space):
         return dataset
-    return Dataset(dataset.buffer, observation_space, action_space)
+    return Dataset(dataset.buffer, observation_space, action_space, scaled_actions=False)
 
 
 def check_use(cls: type[BasePolicy], collects: bool, offline_steps: int, share: Any) -> None:

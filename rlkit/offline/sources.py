@@ -24,6 +24,20 @@ def find_files(source: Any, log: Log) -> list[Path]:
     return [path for each in sources for path in _files(each, log)]
 
 
+def absolute(source: Path) -> str:
+    """A source that names the same files from any working directory."""
+    text = str(source)
+    if source.is_absolute() or source.exists():
+        return str(source.absolute())
+    if _is_minari_id(text):
+        return str((minari.root() / text).absolute())
+    return os.path.join(glob.escape(os.getcwd()), text)
+
+
+def _is_minari_id(text: str) -> bool:
+    return bool(re.search(r"-v\d+$", text) and minari.data_folder(minari.root() / text))
+
+
 def binary_kind(start: bytes) -> str | None:
     """What a file's first 64 bytes say that it is."""
     if start[8:].startswith(b'{"__metadata__"'):
@@ -56,7 +70,7 @@ def _files(source: Any, log: Log) -> list[Path]:
         matches = [path]
     elif path.exists():
         raise OSError(f"{path} is a pipe or a device. Save the data to a file first.")
-    elif re.search(r"-v\d+$", text) and minari.data_folder(minari.root() / text):
+    elif _is_minari_id(text):
         matches = [minari.root() / text]
     else:
         matches = [Path(match) for match in sorted(glob.glob(text, recursive=True), key=in_order)]

@@ -43,7 +43,8 @@ def write_dataset(
     if not isinstance(dataset, Dataset):
         raise TypeError(
             f"write_dataset takes a Dataset, not a {type(dataset).__name__}. For a buffer, make "
-            "one with Dataset(buffer, observation_space, action_space)."
+            "one with Dataset(buffer, observation_space, action_space), and scaled_actions=True if "
+            "a collector filled it."
         )
     spaces = {name: getattr(dataset, name) for name in SPACES}
     target, format = prepare(path, format, overwrite, *spaces.values())

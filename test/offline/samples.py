@@ -48,7 +48,7 @@ def make(both=PLAIN, lengths=(3, 1, 4), seed=0, **extra):
         "terminated": np.isin(np.arange(count), stops[kinds != 1]),
         "truncated": np.isin(np.arange(count), stops[kinds != 0]),
     }
-    return Dataset(buffer_around(columns | extra), *both)
+    return Dataset(buffer_around(columns | extra), *both, scaled_actions=False)
 
 
 def content(dataset, without=()):

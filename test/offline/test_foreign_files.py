@@ -286,6 +286,8 @@ SAVED_AS = {
     "interleaved": "".join([*ROWS[:2], ROWS[3], ROWS[2]]),
     "trailing": CSV.replace("\n", ",\n"),
     "unended": CSV.strip(),
+    "savetxt": "# " + CSV.replace(",", " "),
+    "worded": CSV.replace("obs_0,obs_1", "obs_p,obs_distance"),
 }
 
 
@@ -319,6 +321,7 @@ def test_csv_columns_can_be_chosen_or_hold_lists(read):
         (CSV.replace("-2.25", "n/a"), "line 3: 'obs_1' has 'n/a', which is not a number"),
         (CSV.replace(",2,0.25", ",3,0.25"), "line 3: 'action' has 3, which is outside"),
         ("obs,action,reward,done\n1,1,(5),1\n", r"line 2: 'reward' has '\(5\)', which is not a"),
+        ("".join([ROWS[1], ROWS[0], *ROWS[2:]]), "line 1: it looks like a step.*line 2"),
         (CSV[:-7], "line 4: .*'terminated' is missing. The last line seems cut off"),
         (CSV.replace("-2.25", "-2,25"), "line 3: it has 10 cell.*decimal commas"),
         (CSV.replace("1,1,1.5", "1,2,1.5"), "line 3: step 2 follows step 0"),
@@ -335,6 +338,115 @@ def test_csv_doubts_are_settled_by_an_option_or_said_aloud(read):
     assert read("obs;action;reward;done\n1,250;1;1;1\n", "a.csv", decimal=",").buffer.obs == 1.25
     with pytest.warns(UserWarning, match=r"line 2: .*'reward' may be cut off"):
         read("obs,action,done,reward\n1,1,1,0.1", "a.csv")
+
+
+@pytest.mark.parametrize("name", ["obs_speed", "obs_time", "action_force"])
+def test_a_csv_column_that_is_left_out_of_its_field_is_named(read, name):
+    text = CSV.replace("action_prob", name)
+    with pytest.warns(UserWarning, match=rf"\['{name}'\] went under info"):
+        read(text, "a.csv")
+    read(text, "a.csv", columns={"obs": ["obs_0", "obs_1"], "act": "action"})
+
+
+@pytest.fixture(params=["csv", "json", "npz"])
+def read_columns(request, read, tmp_path):
+    def read_columns(columns, **options):
+        if request.param == "json":
+            return read(lines(columns), **options)
+        if request.param == "npz":
+            np.savez(tmp_path / "a.npz", **columns)
+            return read_dataset(tmp_path / "a.npz", **options)
+        header = [
+            "_".join((name, *map(str, index)))
+            for name, values in columns.items()
+            for index in np.ndindex(np.shape(values)[1:])
+        ]
+        rows = [header, *np.column_stack(list(columns.values())).tolist()]
+        return read("".join(",".join(map(str, row)) + "\n" for row in rows), "a.csv", **options)
+
+    return read_columns
+
+
+STEPS = {"obs": [0.5, 10.5, 1.5, 11.5], "action": [0, 1, 1, 0], "reward": [1, 2, 3, 4]}
+
+
+@pytest.mark.parametrize("more", [{}, {"episode": [0] * 4, "step": [0, 0, 1, 1]}])
+@pytest.mark.parametrize("name", ["env_id", "Agent_ID"])
+def test_envs_or_agents_that_share_a_log_keep_their_own_episodes(read_columns, name, more):
+    dataset = read_columns(STEPS | {"done": [0, 0, 1, 1], name: [0, 1, 0, 1], **more}, time_limit=9)
+    assert dataset.returns.tolist() == [4, 6]
+    assert dataset.buffer.obs_next[:, 0].tolist() == [1.5, 1.5, 11.5, 11.5]
+
+
+def test_a_mask_column_belongs_to_the_observation_of_its_row(read_columns):
+    masks = [[1, 0], [0, 1], [1, 1], [1, 0]]
+    columns = STEPS | {"done": [0, 0, 0, 1], "action_mask": masks}
+    assert read_columns(columns).buffer.mask.tolist() == masks
+    buffer = read_columns(columns | {"next_action_mask": masks[::-1]}).buffer
+    assert buffer.mask_next.tolist() == masks[::-1] and not buffer.has("info")
+    buffer = read_columns(STEPS | {"done": [0, 0, 0, 1], "mask": [1, 1, 1, 0]}).buffer
+    assert not buffer.has("mask") and list(buffer.info.keys()) == ["mask_column"]
+
+
+def test_a_column_and_an_info_of_one_name_are_both_kept(read):
+    own, following = [[1, 0], [0, 1]], [[0, 1], [1, 1]]
+    infos = [{"action_mask": mask, "x": 1} for mask in following]
+    buffer = read(lines(batch(action_mask=own, x=[2, 2], infos=infos))).buffer
+    assert buffer.mask.tolist() == own and buffer.info.action_mask.tolist() == following
+    assert buffer.info.x.tolist() == [1, 1] and buffer.info.x_column.tolist() == [2, 2]
+
+
+def test_gyms_time_limit_flag_tells_truncations(read_columns):
+    columns = {"next_obs": [10.5, 0, 11.5, 0], "done": [0, 1, 0, 1]}
+    buffer = read_columns(STEPS | columns | {"TimeLimit.truncated": [0, 1, 0, 0]}).buffer
+    assert buffer.terminated.tolist() == [0, 0, 0, 1] and buffer.truncated.tolist() == [0, 1, 0, 0]
+
+
+def test_a_time_limit_overrules_truncation_flags_that_are_never_set(read_columns):
+    columns = STEPS | {"next_obs": [10.5, 0, 11.5, 0], "terminated": [0, 1, 0, 1]}
+    assert not read_columns(columns | {"truncated": [0] * 4}, time_limit=2).buffer.terminated.any()
+    buffer = read_columns(columns | {"truncated": [0, 0, 0, 1]}, time_limit=2).buffer
+    assert buffer.terminated.tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"terminated": [0] * 5, "truncated": [1, 0, 1, 0, 0]},
+        {"terminated": [1, 0, 1, 0, 0], "truncated": [0] * 5, "reward": [1, 0, 1, 0, 1]},
+    ],
+    ids=["same step", "next step"],
+)
+def test_the_log_of_an_env_that_resets_itself_gets_a_warning(read_columns, changes):
+    seen = [0.5, 1.5, 2.5, 3.5, 4.5, 5.5]
+    columns = {"obs": seen[:-1], "next_obs": seen[1:], "action": [0] * 5, "reward": [1] * 5}
+    with pytest.warns(UserWarning, match=r"and 1 more.*reset itself"):
+        read_columns(columns | changes)
+
+
+def test_numbered_episodes_do_not_go_on_in_another_file(tmp_path):
+    for name, first in (("a", 0), ("b", 10)):
+        steps = [
+            {"episode": n // 2, "obs": first + n, "action": 0, "reward": 1, "done": n == 1}
+            for n in range(4)
+        ]
+        (tmp_path / f"{name}.jsonl").write_text(lines(*steps))
+    with pytest.warns(UserWarning, match="cut off here"):
+        buffer = read_dataset(tmp_path, time_limit=9).buffer
+    assert buffer.obs.tolist() == [0, 1, 2, 10, 11, 12]
+    assert buffer.obs_next.tolist() == [1, 1, 3, 11, 11, 13]
+
+
+def test_rllibs_normalised_actions_are_noticed_and_mapped_on_request(read):
+    space, text = spaces.Box(-2, 2, (1,)), lines(batch(actions=[[0.5], [-1.0]]))
+    with pytest.warns(UserWarning, match=r"taken as the env's.*scaled_actions=True"):
+        read(text, action_space=space)
+    text = text.replace("-1.0", "-2.5")
+    with pytest.raises(DatasetError, match=r"-2.5, which is outside.*scaled_actions=True"):
+        read(text, action_space=space)
+    assert read(text, action_space=space, scaled_actions=True).buffer.act.tolist() == [[1], [-2]]
+    with pytest.raises(DatasetError, match=r"step 1: 'actions' has 0.5, which is no choice"):
+        read(lines(batch(actions=[0, 0.5])), action_space=spaces.Discrete(2), scaled_actions=True)
 
 
 @pytest.mark.parametrize("text", ["", "\n\n", ROWS[0]])

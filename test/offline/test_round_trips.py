@@ -8,8 +8,10 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 from rlkit import DatasetError
+from rlkit.checkpoint.atomic import replace_file
 from rlkit.data import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.leaves import object_array
+from rlkit.experiment.datasets import with_absolute_paths
 from rlkit.offline import Dataset, read_dataset, write_dataset
 from rlkit.offline.formats import json_lines
 from test.offline.samples import FILES, NESTED, PLAIN, content, make, spaces_of
@@ -163,6 +165,13 @@ class TestWrittenByMinari:
         ):
             read_dataset("team/theirs-v0")
 
+    def test_an_entry_that_is_not_read_is_named(self, tmp_path):
+        write_with_minari(PLAIN, np.zeros((3, 2), np.float32), np.zeros((2, 1), np.float32))
+        with h5py.File(tmp_path / "team/theirs-v0/data/main_data.hdf5", "a") as file:
+            file["episode_4/costs"] = [0, 1]
+        with pytest.warns(UserWarning, match="'costs' is not read"):
+            read_dataset(tmp_path)
+
     def test_a_lost_episode_is_noticed(self, tmp_path):
         write_with_minari(PLAIN, np.zeros((3, 2), np.float32), np.zeros((2, 1), np.float32))
         with h5py.File(tmp_path / "team/theirs-v0/data/main_data.hdf5", "a") as file:
@@ -184,7 +193,8 @@ def two_rings(**options):
 @pytest.mark.parametrize("save", ["save", "save_hdf5"])
 def test_buffer_files_keep_episodes_apart_and_their_final_observations(save, lean, tmp_path):
     getattr(two_rings(ignore_obs_next=lean), save)(tmp_path / "buffer")
-    dataset = read_dataset(tmp_path)
+    with pytest.warns(UserWarning, match="taken as the env's, but a collector stores"):
+        dataset = read_dataset(tmp_path)
     assert dataset.buffer.obs_next[:, 0].tolist() == [2, 3, 4, 5, 6, 7]
     assert dataset.buffer.truncated.tolist() == [0, 0, 0, 1, 0, 1]
     assert dataset.returns.tolist() == [3, 7, 11]
@@ -198,12 +208,49 @@ def test_a_collectors_actions_are_mapped_to_the_envs(tmp_path):
     for scaled, act in ((True, 1), (False, 0.5)):
         dataset = read_dataset(tmp_path / "b", action_space=PLAIN[1], scaled_actions=scaled)
         assert dataset.buffer.act[0] == act
+        assert Dataset(two_rings(), None, PLAIN[1], scaled_actions=scaled).buffer.act[0] == act
+    with pytest.warns(UserWarning, match=r"taken as the env's.*scaled_actions=True"):
+        assert Dataset(two_rings(), None, PLAIN[1]).buffer.act[0] == 0.5
+
+
+@pytest.mark.parametrize("name", ["buffer", "a.csv"])
+def test_data_reads_the_same_under_the_spaces_that_were_inferred_from_it(name, tmp_path):
+    """A resumed run reads it so."""
+    two_rings().save(tmp_path / "buffer")
+    (tmp_path / "a.csv").write_text("obs,action,reward,done\n0.5,True,1,0\n1,False,1,1\n")
+    first = read_dataset(tmp_path / name, scaled_actions=False)
+    assert content(read_dataset(tmp_path / name, **spaces_of(first))) == content(first)
+
+
+def test_a_run_finds_minari_ids_and_globs_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    write_dataset(make(), tmp_path / "team/ours-v1")
+    write_dataset(make(lengths=(2,)), tmp_path / "run [1]/a.rlkit")
+    monkeypatch.chdir(tmp_path / "run [1]")
+    source = with_absolute_paths({"dataset": ["team/ours-v1", "*.rlkit", "a.rlkit"]})["dataset"]
+    monkeypatch.chdir(tmp_path / "team")
+    assert read_dataset(source).lengths.tolist() == [3, 1, 4, 2, 2]
+
+
+@pytest.mark.parametrize("full_at", ["main_data.hdf5", "metadata.json"])
+def test_a_failed_write_leaves_the_old_minari_dataset(full_at, tmp_path, monkeypatch):
+    def replace(path, fill):
+        if path.name == full_at:
+            raise OSError("No space left on device")
+        replace_file(path, fill)
+
+    write_dataset(make(), tmp_path / "a-v0")
+    for module in ("rlkit.data.hdf5", "rlkit.offline.formats.minari"):
+        monkeypatch.setattr(f"{module}.replace_file", replace)
+    with pytest.raises(OSError, match="No space"):
+        write_dataset(make(lengths=(2,)), tmp_path / "a-v0", overwrite=True)
+    assert content(read_dataset(tmp_path / "a-v0")) == content(make())
 
 
 def test_files_of_version_1_still_load():
     here = Path(__file__).parent / "version_1"
     for name in ("dataset.rlkit", "dataset.jsonl", "dataset.npz", "buffer.ckpt", "buffer.hdf5"):
-        dataset = read_dataset(here / name)
+        dataset = read_dataset(here / name, scaled_actions=False)
         assert dataset.buffer.obs_next[:, 0].tolist() == [2, 3, 4, 5, 6, 7]
         assert dataset.returns.tolist() == [3, 7, 11]
     assert ReplayBuffer.load_hdf5(here / "buffer.hdf5")[:] == two_rings()[:]

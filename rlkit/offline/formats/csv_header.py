@@ -13,7 +13,7 @@ import numpy as np
 from rlkit.errors import DatasetError
 from rlkit.offline.checks import dtype_at
 from rlkit.offline.formats import names
-from rlkit.offline.log import Log, at
+from rlkit.offline.log import Log, at, placed
 from rlkit.spaces.columns import Path
 
 NAMES = {
@@ -34,7 +34,9 @@ _PREFIXES = sorted(
 )
 _COMPOUND = re.compile(f"({'|'.join(_PREFIXES).replace('_', '[ _-]+')})([ _.[\\d-].*)?", re.I)
 _INDICES = re.compile(r"(?:[ _-]\d{1,9}|\[\d{1,9}\]){1,32}$")
-_NO_COMPONENTS = re.compile(r"(log_?)?p(rob\w*)?|logits?\w*|mask\w*|dist\w*|id|name|time\w*")
+_ABOUT_ACTIONS = re.compile(r"(log_?p|(log_?)?prob(s|abilit(y|ies))?|logits?|dist|masks?)(_\w+)?")
+_LABELS = re.compile(r"id|name|time|timestamp|masks?(_\d+)?")
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.I)
 
 Index = tuple[int, ...] | str
 """A column's place in its array, or the name of a component such as the x of `obs_x`."""
@@ -55,11 +57,12 @@ def find(lines: Iterator[tuple[int, str]], log: Log) -> tuple[int, Header]:
     """Read up to the first line that names the needed columns, and give its number too."""
     chosen = log.options.columns or {}
     best: tuple[int, int, str, list[str]] = (0, 0, "", [])
-    seen = 0
+    seen: list[tuple[int, str]] = []
     for number, line in lines:
+        line = line.strip("\n").removeprefix("# ")  # As `numpy.savetxt` writes a header.
         for separator in _SEPARATORS:
             try:
-                cells = [_clean(cell) for cell in next(split([line.strip("\n")], separator), [])]
+                cells = [_clean(cell) for cell in next(split([line], separator), [])]
             except csv.Error:
                 continue
             fields = {_field(cell) for cell in cells} | _chosen_fields(chosen, cells)
@@ -67,8 +70,9 @@ def find(lines: Iterator[tuple[int, str]], log: Log) -> tuple[int, Header]:
             # A title in prose may name the fields, but few of its words do.
             if score > best[0] and (separator != " " or all(map(_field, cells[:2]))):
                 best = (score, number, separator, cells)
-        seen += not line.isspace()
-        if best[0] >= 4 or seen > MOST_TITLE_LINES:
+        if line.strip():
+            seen.append((number, line[: 2**20]))
+        if best[0] >= 4 or len(seen) > MOST_TITLE_LINES:
             break
     score, number, separator, cells = best
     if score < 2:
@@ -77,7 +81,27 @@ def find(lines: Iterator[tuple[int, str]], log: Log) -> tuple[int, Header]:
             "obs_0,obs_1,action,reward,terminated,truncated; for other names, pass columns=."
         )
     with at(f"line {number}"):
-        return number, Header(separator, cells, _layout(cells, log))
+        header = Header(separator, cells, _layout(cells, log))
+    for earlier, line in seen:
+        if earlier < number and _is_data(line, header):
+            raise placed(
+                f"line {earlier}",
+                f"it looks like a step, but the header is below it, in line {number}. Move the "
+                "header to the top, or remove the line.",
+            )
+    return number, header
+
+
+def _is_data(line: str, header: Header) -> bool:
+    """Whether a line has a number wherever the header has a reward or an action."""
+    try:
+        cells = next(split([line], header.separator))
+    except csv.Error:
+        return False
+    arrays = (part for keys, part in header.layout.items() if keys[0] in ("act", "rew"))
+    return len(cells) == len(header.cells) and all(
+        _NUMBER.match(cells[position].strip(" [(")) for array in arrays for position in array.flat
+    )
 
 
 def _clean(cell: str) -> str:
@@ -124,7 +148,7 @@ def _place(rest: str, space: Any) -> tuple[Path, Index]:
             return keys, ()
     rest = f"_{rest}" if rest[:1].isdigit() else rest
     match = _INDICES.search(rest)
-    index = tuple(map(int, re.findall(r"\d+", match[0]))) if match else ()
+    index = _indices(match[0]) if match else ()
     stem = rest[: match.start()] if match else rest
     if stem.startswith("."):
         return tuple(stem[1:].split(".")), index
@@ -161,10 +185,42 @@ def _layout(cells: list[str], log: Log) -> dict[Path, np.ndarray]:
     except DatasetError as error:
         raise DatasetError(f"{error} If it has another name, pass columns=.") from None
     used = {position for array in layout.values() for position in array.flat}
-    for position, cell in enumerate(cells):
-        if position not in used:
-            layout["info", cell or f"column {position + 1}"] = np.array(position)
-    return layout
+    others = [position for position in range(len(cells)) if position not in used]
+    _note_lookalikes([cells[position] for position in others], groups, log)
+    return layout | _other_layout(others, cells)
+
+
+def _note_lookalikes(others: list[str], groups: dict[str, Any], log: Log) -> None:
+    """Warn of columns that are named like a part of an observation or action, but are none."""
+    found = []
+    for cell in others:
+        field, alias, rest = _parse(cell)
+        name = names.plain_name(rest).strip("_")
+        is_outranked = names.is_fallback(alias) and len(groups.get("obs", ())) > 1
+        is_known = field == "act" and _ABOUT_ACTIONS.fullmatch(name)
+        if field in ("obs", "act") and field in groups and not (is_outranked or is_known):
+            found.append(cell)
+    if found:
+        log.notes.append(
+            f"{log.files[-1].name}: {found!r:.200} went under info, and not into the observation "
+            "or the action. To settle what those hold, pass columns= to read_dataset."
+        )
+
+
+def _other_layout(positions: list[int], cells: list[str]) -> dict[Path, np.ndarray]:
+    """Each other column by itself, but for the flags of a mask."""
+    groups: dict[str, dict[tuple[int, ...], int]] = {}
+    for position in positions:
+        name, index = cells[position] or f"column {position + 1}", tuple[int, ...]()
+        match = _INDICES.search(name)
+        if match and names.plain_name(name[: match.start()]) in names.MASK_OF:
+            name, index = name[: match.start()], _indices(match[0])
+        groups.setdefault(name, {})[index] = position
+    return {(names.OTHERS, name): _arrange(own, cells) for name, own in groups.items()}
+
+
+def _indices(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))
 
 
 def _chosen_layout(chosen: dict[str, Any], cells: list[str]) -> dict[Path, np.ndarray]:
@@ -185,7 +241,7 @@ def _members(
     """The columns of a field. Beside `action` or `action_0`, `action_prob` is something else."""
     exact = {a: [m for m in found if type(m[1]) is not str] for a, found in by_alias.items()}
     named = {
-        alias: [m for m in found if not _NO_COMPONENTS.fullmatch(str(m[1]))]
+        alias: [m for m in found if _is_component(field, str(m[1]))]
         for alias, found in by_alias.items()
         if field != "rew"
     }
@@ -212,6 +268,10 @@ def _members(
     return members
 
 
+def _is_component(field: str, name: str) -> bool:
+    return not (_LABELS.fullmatch(name) or (field == "act" and _ABOUT_ACTIONS.fullmatch(name)))
+
+
 def _arrange(own: dict[tuple[int, ...], int], cells: list[str]) -> np.ndarray:
     """Positions in the shape of the array. Indices count from 0 or from 1."""
     listed = [cells[position] for position in own.values()]
@@ -223,8 +283,6 @@ def _arrange(own: dict[tuple[int, ...], int], cells: list[str]) -> np.ndarray:
     if math.prod(shape) != len(own):
         places = (tuple(np.add(np.unravel_index(n, shape), first)) for n in range(len(own) + 1))
         gap = next(p for p in places if p not in own) if math.prod(shape) < 2**62 else ()
-        raise DatasetError(
-            f"the column {'_'.join(map(str, (_parse(listed[0])[1], *gap)))!r} is missing among "
-            f"{listed!r:.200}."
-        )
+        name = "_".join(map(str, (_INDICES.sub("", listed[0]), *gap)))
+        raise DatasetError(f"the column {name!r} is missing among {listed!r:.200}.")
     return np.array([own[index] for index in sorted(own)]).reshape(shape)

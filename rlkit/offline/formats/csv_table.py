@@ -143,7 +143,7 @@ class _Table:
         log, cells = self.log, list(zip(*rows, strict=True))
         columns: dict[str, Columns] = {}
         for keys, positions in self.header.layout.items():
-            if keys[0] == "info" and not positions.ndim:
+            if keys[0] in ("info", names.OTHERS) and not positions.ndim:
                 values = self.anything(lines, int(positions), cells[positions])
                 if values is None:
                     continue
@@ -159,8 +159,10 @@ class _Table:
         if "terminated" not in columns and "done" not in columns:
             columns["terminated"] = np.zeros(len(lines), bool)
         try:
+            marks = names.take_marks(columns, log, len(log.files))
+            names.place_others(columns)
             names.resolve_done(columns, log)
-            log.add(columns, np.array(lines), **names.take_marks(columns, log, len(log.files)))
+            log.add(columns, np.array(lines), **marks)
         except DatasetError as error:
             raise placed(f"line {lines[0]}", error) from None
 

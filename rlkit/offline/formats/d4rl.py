@@ -108,23 +108,23 @@ def _add(name: str, tree: dict[str, Columns], log: Log) -> None:
         names.require(fields, NAMES, tree)
     log.names.update(NAMES | fields)
     columns = {field: tree.pop(key) for field, key in fields.items()}
-    for field in ("rew", *names.FLAGS, "episode", "step"):
+    for field in ("rew", *names.FLAGS):
         if not is_ours and np.shape(columns.get(field, ()))[1:] == (1,):
             columns[field] = columns[field][:, 0]
-    count, info = np.shape(columns.get("rew", ()))[:1], dict[str, Columns]()
+    count = np.shape(columns.get("rew", ()))[:1]
     for keys, values in leaves(tree):
         if values.shape[:1] == count and values.dtype.kind in "biufcO":
             is_info = len(keys) > 1 and names.plain_name(keys[0]) in ("info", "infos")
-            put(info, keys[is_info:], values)
+            put(columns, ("info" if is_info else names.OTHERS, *keys[is_info:]), values)
         else:
             log.notes.append(
                 f"{name}: {'/'.join(keys)!r} is left out, as it is not one row for each step."
             )
-    columns["info"] = info
     if packed is not None:
         leftovers.unpack_into(columns, packed)
-    names.resolve_done(columns, log)
     marks = names.take_marks(columns, log, len(log.files)) if "rew" in columns else {}
+    names.place_others(columns)
+    names.resolve_done(columns, log)
     log.add(columns, exact=is_ours, **marks)
 
 

@@ -32,7 +32,7 @@ NAMES = {
     "terminated": "terminateds",
     "truncated": "truncateds",
 }
-_BOOKKEEPING = {"type", "count", "agent_index", "infos", "info", HEADER, leftovers.KEY}
+_BOOKKEEPING = {"type", "count", "infos", "info", HEADER, leftovers.KEY}
 _LINE_BYTES = 2**20
 
 
@@ -100,6 +100,8 @@ class _Reader:
         keys = {names.plain_name(key): key for key in batch}
         if HEADER in keys:
             self.read_header(batch[keys[HEADER]])
+        if "type" in keys and not self.dtypes:
+            self.log.may_be_scaled = True  # RLlib normalises actions by default.
         wanted = self.log.options.policy_id
         if "policy_batches" not in keys:
             if wanted is not None:
@@ -152,6 +154,7 @@ class _Reader:
             if next(leaves(columns[field]), None) is None:
                 raise DatasetError(f"{key!r} holds no values.")
         info = columns["info"] = {}
+        others = columns[names.OTHERS] = {}
         for plain, key in keys.items():
             if plain in ("info", "infos"):
                 found = _Converter(log, key, count, strict=False).column(batch[key], None, 0)
@@ -164,14 +167,12 @@ class _Reader:
                 value = (
                     batch[key] if type(batch[key]) in (list, dict, str) else [batch[key]] * count
                 )
-                info[key] = _Converter(log, key, count, strict=False).column(value, None, 0)
-        if "agent_index" in keys:
-            self.tell_agents_apart(columns, batch[keys["agent_index"]])
-        if "TimeLimit.truncated" in info and not self.dtypes and "truncated" not in columns:
-            log.names["truncated"] = "TimeLimit.truncated"
-            columns["truncated"] = info["TimeLimit.truncated"]
-        scope = (len(log.files) if self.dtypes else "RLlib", policy)
+                others[key] = _Converter(log, key, count, strict=False).column(value, None, 0)
+        # RLlib's ids are random, and its episodes go on in the next file. Others count from 0.
+        spans_files = "eps_id" in keys and not self.dtypes
+        scope = ("RLlib" if spans_files else len(log.files), policy)
         marks = names.take_marks(columns, log, scope) if "rew" in columns else {}
+        names.place_others(columns)
         marks.setdefault("episodes", None if policy is None else log.episode(scope))
         names.resolve_done(columns, log)
         columns = self.typed(columns)
@@ -179,16 +180,6 @@ class _Reader:
             with at(repr(leftovers.KEY)):
                 leftovers.unpack_into(columns, _from_base64(batch[keys[leftovers.KEY]]))
         log.add(columns, number, exact=bool(self.dtypes), **marks)
-
-    def tell_agents_apart(self, columns: dict[str, Columns], agents: Any) -> None:
-        agents = _Converter(self.log, "agent_index", -1, strict=True).column(agents, None, 0)
-        ids = columns.get("episode", np.zeros(np.shape(agents)[:1], int))
-        if not (type(ids) is type(agents) is np.ndarray and ids.shape == agents.shape):
-            raise DatasetError("'agent_index' and 'eps_id' differ in length.")
-        columns["info"]["agent_index"] = agents
-        self.log.names.setdefault("episode", "agent_index")
-        pairs = zip(ids.tolist(), agents.tolist(), strict=True)
-        columns["episode"] = object_array([f"{id_}/{agent}" for id_, agent in pairs])
 
     def typed(self, columns: dict[str, Columns]) -> dict[str, Columns]:
         found, result = dict(leaves(columns)), dict[str, Columns]()

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from gymnasium import spaces
@@ -79,10 +79,17 @@ def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> Non
             group.attrs.update(id=index, total_steps=length)
             hdf5.write_tree(group, tree)
 
-    hdf5.write_file(path / "data" / MAIN, fill)
-    metadata["dataset_size"] = round((path / "data" / MAIN).stat().st_size / 1e6, 1)
-    text = json.dumps(metadata).encode()
-    replace_file(path / "data" / METADATA, lambda file: file.writelines([text]))
+    def fill_both(file: BinaryIO) -> None:
+        # Its room is taken first, so that a full disk cannot part new data from old metadata.
+        file.write(json.dumps(metadata).encode() + b" " * 64)
+        file.flush()
+        hdf5.write_file(path / "data" / MAIN, fill)
+        metadata["dataset_size"] = round((path / "data" / MAIN).stat().st_size / 1e6, 1)
+        file.seek(0)
+        file.write(json.dumps(metadata).encode())
+        file.truncate()
+
+    replace_file(path / "data" / METADATA, fill_both)
 
 
 def _dataset_id(path: Path) -> str:
@@ -199,6 +206,9 @@ def _columns(tree: Any, stored: dict[str, Any], is_ours: bool, log: Log) -> dict
         if values.shape[:1] in ((count,), (count + 1,)) and values.dtype.kind in "biufcO":
             put(columns, keys, values[len(values) - count :])
         elif (note := _left_out(log, keys)) not in log.notes:
+            log.notes.append(note)
+    for name in sorted(tree.keys() - {*NAMES.values(), "infos", leftovers.KEY}):
+        if (note := f"{log.files[-1].name}: {name!r:.80} is not read.") not in log.notes:
             log.notes.append(note)
     if leftovers.KEY in tree:
         leftovers.unpack_into(columns, tree[leftovers.KEY])

@@ -9,6 +9,7 @@ import numpy as np
 
 from rlkit.errors import DatasetError
 from rlkit.offline.log import Log
+from rlkit.offline.rows import put
 from rlkit.spaces import Columns
 
 _OBS = ("obs", "observation", "observations", "state", "states")
@@ -29,6 +30,14 @@ ALIASES = {
 }
 FIELD_OF = {alias: field for field, aliases in ALIASES.items() for alias in aliases}
 FLAGS = ("terminated", "truncated", "done")
+OTHERS = "others"
+"""Where a reader puts the columns that are no field, and that its file does not call `info`."""
+_MASKS = ("action_mask", "action_masks", "mask")
+MASK_OF = dict.fromkeys(_MASKS, "mask") | {
+    name: "mask_next" for mask in _MASKS for name in (f"next_{mask}", f"{mask}_next")
+}
+_TIMED_OUT = "TimeLimit.truncated"
+_ACTORS = ("env_id", "env_index", "env_idx", "agent_id", "agent_index")
 
 
 @functools.lru_cache(4096)
@@ -68,6 +77,9 @@ def require(found: Iterable[str], usual: dict[str, str], present: Iterable[str])
 
 def resolve_done(columns: dict[str, Columns], log: Log) -> None:
     """Replace `done` by the two flags. Values that are no flags stay, to be found and named."""
+    if "truncated" not in columns and _TIMED_OUT in columns["info"]:
+        log.names["truncated"] = _TIMED_OUT
+        columns["truncated"] = columns["info"][_TIMED_OUT]
     if "done" not in columns:
         return
     done: Any = columns.pop("done")
@@ -88,27 +100,55 @@ def resolve_done(columns: dict[str, Columns], log: Log) -> None:
         columns["truncated"] = np.where(is_cut, True, columns["truncated"])
 
 
+def place_others(columns: dict[str, Columns]) -> None:
+    """Move the `OTHERS` into `info`; but not masks, which there would be those of the next step."""
+    info = columns.setdefault("info", {})
+    for name, values in columns.pop(OTHERS, {}).items():
+        field = MASK_OF.get(plain_name(name))
+        # A single number named `mask` says, in many logs, that the episode goes on.
+        is_flags = type(values) is np.ndarray and values.ndim == 2 and values.shape[1] > 1
+        if field and (is_flags or "action" in name.lower()):
+            put(columns, (field,), values)
+        else:
+            put(info, (f"{name}_column" if field or name in info else name,), values)
+
+
 def take_marks(columns: dict[str, Columns], log: Log, scope: Any) -> dict[str, Any]:
-    """Remove the episode and step columns, and give them as the keywords of `Log.add`."""
+    """Remove the episode and step columns, and give them as the keywords of `Log.add`.
+
+    Envs and agents that write to one log each have their own episodes.
+    """
     marks: dict[str, Any] = {}
-    for field in ("episode", "step"):
-        if field not in columns:
-            continue
-        values = columns.pop(field)
-        if type(values) is not np.ndarray or values.shape != np.shape(columns["rew"])[:1]:
-            raise DatasetError(
-                f"{log.field((field,))} and {log.field(('rew',))} differ in length. Every column "
-                "needs one row for each step."
-            )
-        if field == "episode":
-            ids = values.tolist()
-            if not all(type(id_) in (int, float, str, tuple) and id_ == id_ for id_ in ids):
-                raise DatasetError(f"{log.field((field,))} must hold numbers or names.")
-            numbers = {id_: log.episode((scope, id_)) for id_ in dict.fromkeys(ids)}
-            marks["episodes"] = [numbers[id_] for id_ in ids]
-        elif values.dtype.kind in "iu":
-            marks["steps"] = values.astype(np.int64)
+    others = columns.setdefault(OTHERS, {})
+    actors = sorted(name for name in others if plain_name(name) in _ACTORS)
+    keys = [list(map(str, _ids(others[name], columns, repr(name), log))) for name in actors]
+    if "episode" in columns:
+        keys.append(_ids(columns.pop("episode"), columns, log.field(("episode",)), log))
+    if keys:
+        ids = list(zip(*keys, strict=True))
+        numbers = {id_: log.episode((scope, id_)) for id_ in dict.fromkeys(ids)}
+        marks["episodes"] = [numbers[id_] for id_ in ids]
+    if "step" in columns:
+        steps = _one_each(columns.pop("step"), columns, log.field(("step",)), log)
+        if steps.dtype.kind in "iu":
+            marks["steps"] = steps.astype(np.int64)
         else:  # Such as a time in seconds.
-            info = columns.setdefault("info", {})
-            info.setdefault(field, values)
+            others["step"] = steps
     return marks
+
+
+def _one_each(values: Columns, columns: dict[str, Columns], name: str, log: Log) -> np.ndarray:
+    count = np.shape(columns["rew"])[:1]
+    if type(values) is not np.ndarray or not count or values.shape not in (count, (*count, 1)):
+        raise DatasetError(
+            f"{name} and {log.field(('rew',))} differ in length. Every column needs one row for "
+            "each step."
+        )
+    return values.reshape(count)
+
+
+def _ids(values: Columns, columns: dict[str, Columns], name: str, log: Log) -> list[Any]:
+    ids = _one_each(values, columns, name, log).tolist()
+    if not all(type(id_) in (int, float, str, bytes) and id_ == id_ for id_ in ids):
+        raise DatasetError(f"{name} must hold numbers or names.")
+    return ids
