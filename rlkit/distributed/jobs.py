@@ -40,6 +40,8 @@ class Transitions:
                     f"exploration_spread has no effect on {type(policy).__name__}, which has "
                     f"neither {' nor '.join(_LEVELS)}."
                 )
+            if spread and not getattr(policy, name := _level_of(policy)):
+                raise ValueError(f"exploration_spread has no effect with {name}=0. Raise that.")
 
     def catch_up(self, policy: Any, amount: Any) -> None:
         """Before the weights of an order are loaded."""
@@ -47,7 +49,7 @@ class Transitions:
     def adapt(self, policy: Any, place: Place) -> None:
         """Set this worker's level of exploration (Horgan et al. 2018, section 4.1)."""
         if self.spread is not None:
-            name = next(name for name in _LEVELS if name in policy.hyperparameters)
+            name = _level_of(policy)
             rank = (place.worker_index - 1) / max(1, place.num_workers - 1)
             level = getattr(policy, name)
             setattr(policy, name, level * min(level, 1.0) ** (self.spread * rank))
@@ -116,6 +118,10 @@ class Gradient(Transitions):
         if not len(buffer):  # the env may have kept every step out of learning
             return stats, None, None
         return stats, None, (*collector.policy.compute_gradient(buffer), buffer.has("mask"))
+
+
+def _level_of(policy: Any) -> str:
+    return next(name for name in _LEVELS if name in policy.hyperparameters)
 
 
 def numbered_for_the_run(rows: dict[str, Any], place: Place) -> dict[str, Any]:

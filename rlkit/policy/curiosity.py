@@ -35,10 +35,10 @@ def add_bonus(policy: BasePolicy, batch: Batch, buffer: Any, slots: np.ndarray) 
         loss = float(np.mean([fit(take(steps, rows))["loss"] for rows in order]))
         batch.rew = batch.rew + bonus
     else:
-        # A sequence's filler rows have the slot -1 and no weight. Any real slot serves for them.
-        window, valid = buffer.windows(
-            np.where(slots < 0, slots.max(), slots), 0, policy.n_step - 1
-        )
+        # A sequence's filler rows have the slot -1 and no weight. The real ones take turns there,
+        # so that none counts for much more than the others in what the networks learn.
+        slots = np.where(slots < 0, np.resize(slots[slots >= 0], len(slots)), slots)
+        window, valid = buffer.windows(slots, 0, policy.n_step - 1)
         steps = _steps(policy, buffer, window.ravel())
         bonuses = policy.curiosity_weight * _surprise(policy, steps, window.size)
         bonus = bonuses[: len(slots)]

@@ -22,18 +22,33 @@ if TYPE_CHECKING:
 def make_replay_buffer(policy: BasePolicy, num_envs: int, seed: Any) -> VectorReplayBuffer:
     size = getattr(policy, "buffer_size", 100_000)
     options: dict[str, Any] = {"seed": seed, "stack_num": getattr(policy, "frame_stack", 1)}
-    if getattr(policy, "single_frames", False):
+    if single_frames := getattr(policy, "single_frames", False):
         shape = policy.observation_space.shape
         if options["stack_num"] > 1 or len(shape or ()) < 2:
             raise ValueError(
                 "single_frames is for envs that stack frames themselves, on the first axis of a "
                 "Box. With frame_stack, frames are stored singly already."
             )
-        options.update(stack_num=shape[0], save_only_last_obs=True, ignore_obs_next=True)
-    if not getattr(policy, "prioritized", False):
-        return VectorReplayBuffer(size, num_envs, **options)
-    options.update(alpha=policy.priority_alpha, beta=policy.priority_beta)
-    return PrioritizedVectorReplayBuffer(size, num_envs, **options)
+        options.update(stack_num=shape[0], save_only_last_obs=shape[0] > 1, ignore_obs_next=True)
+    if getattr(policy, "prioritized", False):
+        options.update(alpha=policy.priority_alpha, beta=policy.priority_beta)
+    cls = PrioritizedVectorReplayBuffer if "alpha" in options else VectorReplayBuffer
+    buffer = cls(size, num_envs, **options)
+    if single_frames:
+        buffer._check_rows = _check_stacks
+    return buffer
+
+
+def _check_stacks(rows: dict[str, Any]) -> None:
+    """Were the first axis colours or rows of pixels, replay would show what the env never did."""
+    moved = rows["obs_next"][:, :-1] == rows["obs"][:, 1:]
+    # An env may blank its final observation.
+    if not moved.all() and not moved[~(rows["terminated"] | rows["truncated"])].all():
+        raise ValueError(
+            "single_frames takes an observation's first axis for frames that move up by one in "
+            f"each step, but in these of shape {rows['obs'].shape[1:]} they do not. Set "
+            "single_frames=False; frame_stack can stack frames and store each once."
+        )
 
 
 def draws_per_batch(policy: BasePolicy) -> int:

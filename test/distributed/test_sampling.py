@@ -226,6 +226,7 @@ def test_envpool_runs_inside_workers():
         ("ppo", {"fragment_steps": 4}, ValueError, "share of one rollout"),
         ("ppo", {"worker_gradients": True}, ValueError, "compute_gradient"),
         ("ppo", {"exploration_spread": 7}, ValueError, "neither epsilon"),
+        ("dqn", {"exploration_spread": 7, "epsilon": 0}, ValueError, "with epsilon=0"),
         ("dqn", {"worker_priorities": True}, ValueError, "prioritized=True"),
         ("apex-dqn", {"worker_gradients": True}, ValueError, "worker_priorities has no effect"),
         ("ppo", {"worker_variables": {"A": 1}}, TypeError, "dict of strings"),

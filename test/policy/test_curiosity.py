@@ -8,8 +8,10 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import rlkit
+from rlkit.data import Batch
 from rlkit.nn import Normalizer
 from rlkit.policy import A2C, DQN, PG, PPO, SAC, BasePolicy, shared
+from rlkit.policy.curiosity import add_bonus
 from rlkit.testing import ConstantRewardEnv, MazeEnv, policy_checks
 from test.policy.support import buffer_of, filled, make, weights
 
@@ -53,6 +55,14 @@ def test_bonuses_are_discounted_over_n_steps_and_stop_with_the_episode():
     buffer = walk(0, 1, 2, 3, 4, ends=[2])
     seen = rewards_learnt_from(DQN, buffer, n_step=2, gamma=0.5, batch_size=64)
     assert seen == {0: 12 + 14 / 2, 1: 14, 2: 16 + 18 / 2, 3: 18}
+
+
+def test_no_one_step_stands_in_for_all_the_filler_rows_of_sequences():
+    policy = make(DQN, Box(0, 9, (1,)), curiosity="rnd", curiosity_weight=1)
+    policy.curious.surprise = lambda batch: batch.obs_next[:, 0]
+    slots = np.array([0, 1, -1, -1, -1, -1])
+    metrics = add_bonus(policy, Batch(rew=np.zeros(6)), walk(0, 1, 3), slots)
+    assert metrics["curiosity_bonus"] == 2
 
 
 @pytest.mark.parametrize("kind", ["rnd", "icm"])

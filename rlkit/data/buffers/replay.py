@@ -1,7 +1,7 @@
 """The replay buffer, with one ring or one ring per env."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -43,6 +43,9 @@ class ReplayBuffer:
     relabels: ClassVar[bool] = False
     _shows_true_next = False
     _one_ring: ClassVar[bool] = True
+    _check_rows: Callable[[dict[str, Columns]], None] | None = None
+    """Sees what collectors write, for a policy that has made assumptions about it."""
+    _unsaved: ClassVar[tuple[str, ...]] = ("_check_rows",)
 
     def __init__(
         self,
@@ -174,6 +177,8 @@ class ReplayBuffer:
         An `info` key that changes shape becomes an object column here, where `add` refuses it:
         whoever collects cannot mend the env.
         """
+        if self._check_rows is not None:
+            self._check_rows(rows)
         return self._write(rows, ids, True)
 
     def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
