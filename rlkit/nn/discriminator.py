@@ -23,7 +23,7 @@ class Discriminator(nn.Module):
         self.encoder = Encoder(observations, normalize=True, gain=bodies.gain)
         self.paths = tuple(actions.paths)
         self.mappings: Any = nn.ModuleList(LeafMapping(leaf) for leaf in actions.leaves)
-        size = self.encoder.size + sum(mapping.size for mapping in self.mappings)
+        size = self.encoder.size + sum(leaf.mask_size or leaf.size for leaf in actions.leaves)
         self.network = ValueNetwork(size, bodies)
 
     def forward(self, view: Any) -> Tensor:

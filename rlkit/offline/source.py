@@ -47,7 +47,7 @@ class DatasetSource(Source):
     ) -> None:
         self.offline_steps = checks.count("offline_steps", offline_steps, 0)
         check_use(type(policy), collector is not None, self.offline_steps, share)
-        if not (policy.on_policy or getattr(policy, "batch_size", 0)):
+        if not policy.on_policy and not hasattr(policy, "batch_size"):
             raise ValueError(f"{type(policy).__name__} needs a batch_size to sample a dataset by.")
         self.share = SHARE if share is None else checks.number("dataset_share", share)
         if not 0 <= self.share <= 1:
@@ -64,7 +64,7 @@ class DatasetSource(Source):
         self.has_statistics = False
 
     @property
-    def collector(self) -> Any:  # type: ignore[override]
+    def collector(self) -> Any:
         return None if self.online is None else self.online.collector
 
     @property

@@ -132,9 +132,11 @@ class Iteration:
             for name, values in stats.metrics.items():
                 metrics.setdefault(name, []).extend(values.tolist())
         steps = totals.position - self._steps_before
+        offline: Any = {"offline_steps": totals.offline_steps} if totals.offline_steps else {}
         return {
             "iteration": totals.iterations,
-            **totals.counts(),
+            "env_steps": totals.env_steps,
+            **offline,
             "agent_steps": totals.agent_steps,
             "gradient_steps": int(self.policy.gradient_steps),
             "episodes": totals.episodes,

@@ -35,9 +35,7 @@ class WandbLogger(Logger):
     def start(self, config: dict[str, Any], run_dir: Path | None) -> None:
         self._run = self._init(**{"config": config, "dir": run_dir, **self._init_kwargs})
         # Its own step may only grow, and ours goes back when an earlier checkpoint is restored.
-        axis = (
-            "gradient_steps" if "data" in config else "env_steps"
-        )  # a dataset takes none of those
+        axis = "gradient_steps" if "data" in config else "env_steps"
         self._run.define_metric("*", step_metric=axis)
 
     def write(self, result: Result) -> None:
