@@ -153,10 +153,10 @@ def table(rows: Sequence[Row], results: Path) -> str:
         result = read(row, results)
         if scores := [each["score"] for each in result["runs"].values()]:
             data = result["settings"]["dataset"]
-            cells = [row.dataset, f"{data['transitions']:,}", f"{data['return']:.0f}"]
+            cells = [row.dataset, f"{data['transitions']:,}", f"{data['return']:.1f}"]
             cells, before = [""] * 3 if before == row.dataset else cells, row.dataset
             cells += [f"`{row.algorithm}`", f"{result['settings']['steps'] // 1000}k"]
-            cells += [f"**{statistics.median(scores):.0f}**", ", ".join(f"{s:.0f}" for s in scores)]
+            cells += [f"**{statistics.median(scores):.1f}**", ", ".join(f"{s:.1f}" for s in scores)]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
