@@ -61,11 +61,11 @@ def sprint(rollout: Rollout, steps: int) -> int:
         try:
             while steps:
                 rows["act"], actions = act(obs)
-                actions = split_actions(actions, space)
+                split = split_actions(actions, space)
                 if count == 1:
-                    results = (first(actions[0]),)
+                    results = (first(split[0]),)
                 else:
-                    results = tuple([step(actions[n]) for n, step in enumerate(steppers)])
+                    results = tuple([step(split[n]) for n, step in enumerate(steppers)])
                 if not _stage(id(results), id(parts)):
                     break
                 record(rows, envs)
