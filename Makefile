@@ -17,8 +17,10 @@ TORCH := torch==2.13.0
 demo: $(VENV)/.core
 	$(BIN)/rlkit train ppo CartPole-v1
 
-# onnxruntime sends telemetry unless it is told not to.
+# onnxruntime sends telemetry unless it is told not to. Tests start many processes, and where
+# Python may not write bytecode, each would compile rlkit anew.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q rlkit
 	OMP_NUM_THREADS=1 ORT_DISABLE_TELEMETRY=1 $(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.dev

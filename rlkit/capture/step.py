@@ -29,6 +29,7 @@ from rlkit.errors import CaptureWarning
 MAX_TRACES = 8
 SHORT_LIFE = 100
 MAX_LAYOUTS = 64
+NOT_RUN = "not run yet"
 # Parameters times rows below which more threads make an eager step slower.
 SINGLE_THREAD_WORK = 20_000_000
 
@@ -147,7 +148,7 @@ class CapturedStep:
             if program.declined:
                 return f"eager, because {program.declined}"
         if not current:
-            return "not run yet"
+            return NOT_RUN
         return current[0].executable.describe()
 
     @contextmanager

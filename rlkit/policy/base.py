@@ -15,6 +15,7 @@ from rlkit import checkpoint
 from rlkit.capture import CapturedStep
 from rlkit.capture.program import map_tree
 from rlkit.capture.settings import drawing_from, torch_threads
+from rlkit.capture.step import NOT_RUN
 from rlkit.data import returns
 from rlkit.data.acting import Decision, Repeating
 from rlkit.data.batch import Batch, wrap
@@ -433,9 +434,8 @@ class BasePolicy(nn.Module):
         """For each step that has run: "native, ..." or "eager, because ..."."""
         acting = [self._player, *(server.player for server in self._servers.values())]
         steps = [step for player in acting if player for step in player.steps.values()]
-        report = (
-            {"act": max((s.report() for s in steps), key=lambda r: "eager" in r)} if steps else {}
-        )
+        ran = [how for step in steps if (how := step.report()) != NOT_RUN]
+        report = {"act": max(ran, key=lambda how: "eager" in how)} if ran else {}
         return report | {
             step.name.partition(".")[2]: step.report() for step in self._steps.values()
         }

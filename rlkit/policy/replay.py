@@ -162,6 +162,7 @@ def _sample_sequences(
     trained = slice(burn_in, burn_in + length)
     slots = window[trained].ravel()
     data = sequence(trained, _rows(policy, buffer, slots)[0])
+    count = len(centres)
     columns = np.arange(count)
     if burn_in:
         data.update(history=sequence(slice(burn_in)), position=(burn_in - 1) * count + columns)

@@ -18,8 +18,8 @@ QUIET = {"seed": 0, "progress": False, "eval_every": None}
 @pytest.mark.parametrize(
     ("algorithm", "env", "steps", "threshold"),
     [
-        ("ppo", "CartPole-v1", 30_000, 300),
-        ("ppo", "envpool:CartPole-v1", 30_000, 300),
+        ("ppo", "CartPole-v1", 50_000, 450),
+        ("ppo", "envpool:CartPole-v1", 50_000, 450),
         ("dqn", "CartPole-v1", 40_000, 150),
         ("sac", "Pendulum-v1", 10_000, -400),
     ],

@@ -65,6 +65,10 @@ CHANGES = {
     "critic_subset": 1,
     "actor_every": 2,
     "actor_value": "mean",
+    "curiosity": "rnd",
+    "curiosity_weight": 50.0,
+    "curiosity_lr": 0.5,
+    "curiosity_hidden": (4,),
     "tau": 0.5,
     "temperature": 0.1,
     "tune_temperature": False,
@@ -73,7 +77,7 @@ CHANGES = {
 # The first two change how a run is computed and stored; the others need a multi-agent env.
 TESTED_ELSEWHERE = {"cnn", "threads", "single_frames", "central_critic", "state_space"}
 SWITCHES = {"memory": "lstm", "prioritized": True, "hidden": (8,), "tune_temperature": True}
-SWITCHES |= {"noisy": True}
+SWITCHES |= {"noisy": True, "curiosity": "icm"}
 BASE = {"lr": 0.05, "batch_size": 8, "rollout_steps": 8, "epochs": 2, "epsilon": 0.1}
 BASE |= {"learning_starts": 8, "train_every": 8, "buffer_size": 100}
 
