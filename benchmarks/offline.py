@@ -10,7 +10,6 @@ time: finished datasets and seeds are kept. A row whose preset or dataset has ch
 """
 
 import argparse
-import fnmatch
 import json
 import re
 import statistics
@@ -23,9 +22,10 @@ from typing import Any
 import numpy as np
 
 import rlkit
-from learning import EPISODES, HERE, read, write
+from learning import EPISODES, HERE
 from rlkit.data import ReplayBuffer
 from rlkit.offline import Dataset, read_dataset, record, write_dataset
+from scores.results import is_outdated, read, select, write
 
 SEEDS = 3
 
@@ -134,8 +134,7 @@ def run(row: Row, results: Path, work: Path) -> None:
             **trainer.scheduler.describe(),
         }
     settings = json.loads(json.dumps(settings))
-    # A hyperparameter that is newer than the result does not outdate it.
-    if not result["settings"] or any(settings.get(n) != v for n, v in result["settings"].items()):
+    if is_outdated(result, settings):
         result = {"settings": settings, "runs": {}}
     for seed in range(SEEDS):
         if str(seed) not in result["runs"]:
@@ -170,12 +169,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--results", type=Path, default=HERE / "results" / "offline")
     parser.add_argument("--work", type=Path, default=HERE.parent / "runs" / "offline")
     options = parser.parse_args(arguments)
-    rows = [] if options.rows else ROWS
-    for pattern in options.rows:
-        found = [r for r in ROWS if pattern == r.algorithm or fnmatch.fnmatch(r.name, pattern)]
-        if not found:
-            parser.error(f"no row matches {pattern!r}; there are {', '.join(r.name for r in ROWS)}")
-        rows += [row for row in found if row not in rows]
+    rows = select(ROWS, options.rows, parser.error)
     for row in rows if options.command == "run" else ():
         run(row, options.results, options.work)
     new = table(rows, options.results) + "\n"
