@@ -264,9 +264,7 @@ class Batch:
         return map_leaves(reduce, self)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Batch):
-            return False
-        return leaves.equal(self.__dict__, other.__dict__)
+        return isinstance(other, Batch) and leaves.equal(_as_dicts(self), _as_dicts(other))
 
     def _save_state(self) -> dict[str, Any]:
         # As attributes, keys such as `values` would be refused for hiding a method.
@@ -333,6 +331,10 @@ def parse(value: Any) -> Any:
 def _entries(source: "dict[str, Any] | Batch") -> dict[str, Any]:
     # Never `source.items()`: a key may hide a method of the same name.
     return vars(source) if isinstance(source, Batch) else source
+
+
+def _as_dicts(batch: Batch) -> dict[str, Any]:
+    return {k: _as_dicts(v) if isinstance(v, Batch) else v for k, v in vars(batch).items()}
 
 
 def _are_rows(items: Any) -> bool:

@@ -42,3 +42,19 @@ def check_indices(index: Any, size: int, noun: str = "Slot") -> np.ndarray:
         raise IndexError(f"{noun} {high if high >= size else low} is out of range for size {size}.")
     array = array.astype(np.int64, copy=False)
     return np.where(array < 0, array + size, array) if low < 0 else array
+
+
+def check_buffer_ids(ids: Any, count: int) -> np.ndarray:
+    """Distinct int64 ids of rings, within `[0, count)`. `None` is all of them."""
+    every = np.arange(count)
+    array = every if ids is None else np.asarray(ids)
+    if array.dtype == every.dtype and array.ndim == 1 and array.tobytes() == every.tobytes():
+        return every
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"buffer_ids must be a list of integers, not {ids!r:.200}.")
+    listed = array.tolist()
+    if listed and (min(listed) < 0 or max(listed) >= count):
+        raise IndexError(f"buffer_ids must lie between 0 and {count - 1}, but are {listed}.")
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"buffer_ids {listed} repeat an id; add those rows one at a time.")
+    return array.astype(np.int64)

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit.data import CollectStats, VectorReplayBuffer
 from rlkit.data.buffers.kernels import LENGTH, START
+from rlkit.data.checks import check_buffer_ids
 from rlkit.spaces import Columns, take
 from rlkit.utils import RunningMeanStd
 
@@ -58,7 +59,7 @@ class FragmentBuffer(VectorReplayBuffer):
             super().__init__(size, self.buffer_num, self.stack_num)
 
     def cut(self, ids: Any = None) -> None:
-        ids = self._check_ids(ids)
+        ids = check_buffer_ids(ids, self.buffer_num)
         self._was_cut[ids[self._store.rings[ids, LENGTH] == 0]] = True
         super().cut(ids)
 

@@ -1,5 +1,7 @@
 """Arrays and assignments that are legal but unusual are taken at their meaning, or refused."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -34,6 +36,50 @@ def test_no_column_can_be_replaced_or_hidden(key):
         with pytest.raises(AttributeError, match=f"buffer.{key}"):
             setattr(buffer, key, value)
     assert buffer[:] == filled()[:]
+
+
+def with_info():
+    buffer = ReplayBuffer(2)
+    for n in (1, 2):
+        info = {"a": n, "inner": {"b": float(n)}}
+        buffer.add(Batch(obs=n, act=0, rew=n, terminated=False, truncated=False, info=info))
+    return buffer
+
+
+@pytest.mark.parametrize("of_ring", [False, True])
+@pytest.mark.parametrize(
+    ("change", "mend"),
+    [
+        (lambda b: setattr(b.info, "a", [5, 6]), r"a\[:\] = values"),
+        (lambda b: b.info.__setitem__("a", [5, 6]), r"a\[:\] = values"),
+        (lambda b: setattr(b.info.inner, "b", [5, 6]), r"b\[:\] = values"),
+        (lambda b: setattr(b, "rew", [5, 6]), r"rew\[:\] = values"),
+        (lambda b: setattr(b.info, "new", [5, 6]), "add or set_batch"),
+        (lambda b: b.info.update(a=[5, 6]), "add and set_batch"),
+        (lambda b: b.info.pop("a"), "add and set_batch"),
+        (lambda b: delattr(b.info, "a"), "add and set_batch"),
+        (lambda b: b.info.cat_(b.info), "add and set_batch"),
+        (lambda b: b.info.__itruediv__(2), "add and set_batch"),
+    ],
+)
+def test_a_change_that_would_not_reach_the_buffer_is_refused_with_its_mend(change, mend, of_ring):
+    buffer = with_info()
+    with pytest.raises((AttributeError, TypeError), match=mend):
+        change(buffer.buffers[0] if of_ring else buffer)
+    assert buffer[:] == with_info()[:]
+
+
+def test_a_nested_column_takes_rows_and_its_copy_is_a_plain_batch():
+    buffer = with_info()
+    buffer.info.a[:] = [5, 6]
+    buffer.info.a += 1
+    buffer.buffers[0].info.inner *= 2
+    buffer.info[0] = {"a": 9, "inner": {"b": 3}}
+    assert buffer.info == buffer[:].info == Batch(a=[9, 7], inner={"b": [3, 4]})
+    copy = deepcopy(buffer.info)
+    copy.inner.b = 0
+    assert type(copy) is Batch
+    assert buffer.info.inner.b.tolist() == [3, 4]
 
 
 def test_arrays_that_torch_cannot_share_are_copied():

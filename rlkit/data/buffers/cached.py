@@ -9,7 +9,7 @@ from rlkit.data.buffers.kernels import EPISODE_START, LENGTH, OPEN, SIZE
 from rlkit.data.buffers.replay import AddResult, ReplayBuffer
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.table import Columns
-from rlkit.data.checks import check_count
+from rlkit.data.checks import check_buffer_ids, check_count
 
 
 @register
@@ -98,7 +98,7 @@ class CachedReplayBuffer(ReplayBuffer):
             store.rewind(cache)
 
     def cut(self, ids: Any = None) -> None:
-        rings = self._store.cut(self._check_ids(ids) + 1)
+        rings = self._store.cut(check_buffer_ids(ids, self.buffer_num) + 1)
         self._move_finished(rings, rings.copy(), rings.copy())
 
     def reset(self, keep_statistics: bool = False) -> None:

@@ -10,11 +10,12 @@ from rlkit import checkpoint
 from rlkit.data.batch import Batch, wrap
 from rlkit.data.buffers import hdf5_files, kernels
 from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OPEN, SIZE
+from rlkit.data.buffers.raw import refuse_replacement, show_rows
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.store import FIXED, Store
-from rlkit.data.buffers.table import Columns, Table, map_columns, take
+from rlkit.data.buffers.table import Columns, Table, take
 from rlkit.data.buffers.view import RingView
-from rlkit.data.checks import check_count, check_indices
+from rlkit.data.checks import check_buffer_ids, check_count, check_indices
 from rlkit.data.conversion import from_columns, to_columns
 from rlkit.errors import CheckpointError
 
@@ -114,16 +115,15 @@ class ReplayBuffer:
         store = self.__dict__.get("_store")
         if store is None or key not in store.table.columns:
             raise AttributeError(f"{type(self).__name__} has no attribute or column {key!r}.")
-        return from_columns(map_columns(lambda a: a[: self._size], store.table.columns[key]))
+        return show_rows(store.table.columns[key], slice(self._size))
 
     def __setattr__(self, key: str, value: Any) -> None:
         own = vars(self)
         column = own["_store"].table.columns.get(key) if "_store" in own else None
         if key not in _STANDARD and (column is None or key in own or hasattr(type(self), key)):
             super().__setattr__(key, value)
-        # `buffer.rew *= 2` has changed the column in place, and now assigns it to itself.
-        elif column is None or not _is_same_memory(getattr(self, key), value):
-            raise AttributeError(f"Cannot replace a column; assign to buffer.{key}[:] instead.")
+        else:
+            refuse_replacement(key, None if column is None else getattr(self, key), value)
 
     # Writing
 
@@ -142,7 +142,7 @@ class ReplayBuffer:
             if entries.get(key, True) is None:
                 rows[key] = {}
         rows.pop("done", None)
-        return self._add(rows, self._check_ids(buffer_ids))
+        return self._add(rows, check_buffer_ids(buffer_ids, self.buffer_num))
 
     def _add(self, rows: dict[str, Columns], ids: np.ndarray) -> AddResult:
         return self._write(rows, ids, False), *self._episodes(ids)
@@ -155,21 +155,6 @@ class ReplayBuffer:
         returns = returns.reshape(rings.shape + (columns["rew"].shape[1:] if columns else ()))
         returns[is_open] = lengths[is_open] = 0
         return returns, lengths, cursors[:, EPISODE_START]
-
-    def _check_ids(self, ids: Any) -> np.ndarray:
-        count = self.buffer_num
-        every = np.arange(count)
-        array = every if ids is None else np.asarray(ids)
-        if array.dtype == every.dtype and array.ndim == 1 and array.tobytes() == every.tobytes():
-            return every
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise TypeError(f"buffer_ids must be a list of integers, not {ids!r:.200}.")
-        listed = array.tolist()
-        if listed and (min(listed) < 0 or max(listed) >= count):
-            raise IndexError(f"buffer_ids must lie between 0 and {count - 1}, but are {listed}.")
-        if len(set(listed)) < len(listed):
-            raise ValueError(f"buffer_ids {listed} repeat an id; add those rows one at a time.")
-        return array.astype(np.int64)
 
     def write(self, rows: dict[str, Columns], ids: np.ndarray) -> np.ndarray:
         """`add` for collectors: nested dicts of arrays and distinct int64 ids in, slots out.
@@ -186,7 +171,7 @@ class ReplayBuffer:
 
     def cut(self, ids: Any = None) -> None:
         """Mark the newest transition of those rings as truncated, if its episode is open."""
-        self._store.cut(self._check_ids(ids))
+        self._store.cut(check_buffer_ids(ids, self.buffer_num))
 
     def update(self, buffer: "ReplayBuffer | RingView") -> np.ndarray:
         """Append another buffer's transitions, oldest first, and return their slots.
@@ -470,15 +455,6 @@ class VectorReplayBuffer(ReplayBuffer):
 
     def _ring_sizes(self, size: int) -> list[int]:
         return [-(-size // self._ring_count)] * self._ring_count
-
-
-def _is_same_memory(column: Any, value: Any) -> bool:
-    if isinstance(column, Batch) and isinstance(value, Batch):
-        ours, theirs = vars(column), vars(value)
-        same_keys = ours.keys() == theirs.keys()
-        return same_keys and all(_is_same_memory(ours[key], theirs[key]) for key in ours)
-    arrays = type(column) is type(value) is np.ndarray
-    return arrays and column.__array_interface__ == value.__array_interface__
 
 
 def _is_lazy(value: Any) -> bool:

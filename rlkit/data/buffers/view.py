@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit.data.batch import Batch
 from rlkit.data.buffers.kernels import LENGTH, SIZE, START
+from rlkit.data.buffers.raw import refuse_replacement, show_rows
 from rlkit.data.buffers.store import Store
 from rlkit.data.checks import check_indices
 
@@ -15,16 +16,20 @@ if TYPE_CHECKING:
 
 
 class RingView:
-    """A live, read-only view whose slots count from the start of its ring."""
+    """A live view whose slots count from the start of its ring."""
 
     def __init__(self, buffer: "ReplayBuffer", ring: int) -> None:
         self._buffer = buffer
         self._rings = slice(ring, ring + 1)
-        self._start, self.maxsize = buffer._store.rings[ring, [START, SIZE]].tolist()
+        self._start, self._size = buffer._store.rings[ring, [START, SIZE]].tolist()
 
     @property
     def _store(self) -> Store:
         return self._buffer._store
+
+    @property
+    def maxsize(self) -> int:
+        return self._size
 
     @property
     def stack_num(self) -> int:
@@ -42,10 +47,16 @@ class RingView:
                 f"A ring has no attribute or column {key!r}. It is a view for reading; "
                 "write through the whole buffer."
             )
-        column = self._buffer.__getattr__(key)
-        if isinstance(column, Batch) and not vars(column):
-            return column
-        return column[self._start : self._start + self.maxsize]
+        rows = slice(self._start, self._start + self.maxsize)
+        return show_rows(self._store.table.columns[key], rows)
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key.startswith("_"):
+            super().__setattr__(key, value)
+        elif key in self._store.table.columns:
+            refuse_replacement(key, getattr(self, key), value, "buffers[i].")
+        else:
+            raise AttributeError(f"A ring is only a view; set {key!r} on the whole buffer.")
 
     def _slots(self, index: Any) -> np.ndarray:
         if not isinstance(index, slice):

@@ -1,0 +1,77 @@
+"""A buffer's raw columns, as `buffer.obs` shows them: open to writing, but never replaced."""
+
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from rlkit.checkpoint import register
+from rlkit.data.batch import Batch
+from rlkit.data.buffers.table import Columns
+
+
+def show_rows(columns: Columns, rows: slice) -> Any:
+    """Those rows of a column, or of a nested one, in the buffer's own memory."""
+    if type(columns) is not dict:
+        return columns[rows]
+    shown = object.__new__(RawColumns)
+    vars(shown).update({key: show_rows(column, rows) for key, column in columns.items()})
+    return shown
+
+
+def refuse_replacement(key: str, shown: Any, value: Any, outer: str = "") -> None:
+    """Let only `buffer.rew *= 2` pass, which changes a column and then assigns it to itself."""
+    if shown is None:
+        raise AttributeError(
+            f"Cannot create the column {key!r} by assignment; pass it to add or set_batch."
+        )
+    if not _is_same_memory(shown, value):
+        raise AttributeError(
+            f"Cannot replace the column {key!r}; assign to its rows, as in "
+            f"buffer.{outer}{key}[:] = values."
+        )
+
+
+@register
+class RawColumns(Batch):
+    """A nested column. It is made anew at each access, so a change to its keys would be lost."""
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        refuse_replacement(key, vars(self).get(key), value, "<column>.")
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, str):
+            setattr(self, index, value)
+        else:
+            super().__setitem__(index, value)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "These are a buffer's own columns, whose keys, length and types only add and "
+            "set_batch change. Assign to a column's rows with [:], or work on buffer[:], a copy."
+        )
+
+    __delattr__ = __delitem__ = pop = update = cat_ = stack_ = _refuse
+
+    def _overwrite(self, result: Batch) -> Self:
+        if not _has_same_types(self, result):
+            self._refuse()
+        return super()._overwrite(result)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy belongs to no buffer.
+        return Batch, (), vars(self)
+
+
+def _is_same_memory(column: Any, value: Any) -> bool:
+    if isinstance(column, Batch) and isinstance(value, Batch):
+        ours, theirs = vars(column), vars(value)
+        same_keys = ours.keys() == theirs.keys()
+        return same_keys and all(_is_same_memory(ours[key], theirs[key]) for key in ours)
+    arrays = type(column) is type(value) is np.ndarray
+    return arrays and column.__array_interface__ == value.__array_interface__
+
+
+def _has_same_types(column: Any, value: Any) -> bool:
+    if isinstance(column, Batch):
+        return all(_has_same_types(part, vars(value)[key]) for key, part in vars(column).items())
+    return (column.dtype, column.shape) == (value.dtype, value.shape)
