@@ -12,7 +12,9 @@ from torch.distributions import Distribution
 
 from rlkit.checkpoint import register
 from rlkit.data import leaves
-from rlkit.data.leaves import ARRAYS, NUMBERS, NUMERIC_KINDS
+from rlkit.data.assignment import plan_assignment
+from rlkit.data.joining import join
+from rlkit.data.leaves import ARRAYS, NUMBERS, NUMERIC_KINDS, Tree
 
 
 @register
@@ -99,7 +101,7 @@ class Batch:
         if isinstance(index, str):
             self.__dict__[index] = value
         elif isinstance(value, Batch):
-            _assign(self, index, value)
+            _assign(self, index, _as_tree(value))
         else:
             raise ValueError(f"Rows of a Batch take a dict or a Batch, not {type(value).__name__}.")
 
@@ -123,7 +125,7 @@ class Batch:
 
     def is_empty(self, recurse: bool = False) -> bool:
         """Whether it has no keys or, with `recurse`, only reserved ones."""
-        return _reserves(self) if recurse else not self.__dict__
+        return leaves.is_reserved(_as_tree(self)) if recurse else not self.__dict__
 
     @staticmethod
     def cat(batches: Sequence["dict[str, Any] | Batch"]) -> "Batch":
@@ -133,12 +135,12 @@ class Batch:
             lengths = [len(part) for part in parts]
         except TypeError as error:
             raise ValueError(f"{error} Use Batch.stack to join single rows.") from None
-        return _join(parts, lengths, 0, "")
+        return wrap(join([_as_tree(part) for part in parts], lengths, 0))
 
     @staticmethod
     def stack(batches: Any, axis: int = 0) -> "Batch":
         """Join on a new axis. On axis 0, a key that some parts lack is zero (or `None`) there."""
-        return _join(_parts(batches), None, axis, "")
+        return wrap(join([_as_tree(part) for part in _parts(batches)], None, axis))
 
     def cat_(self, batches: "Batch | Sequence[dict[str, Any] | Batch]") -> None:
         others = [batches] if isinstance(batches, dict | Batch) else batches
@@ -174,7 +176,7 @@ class Batch:
     def empty_(self, index: Any = None) -> Self:
         """Fill everything, or the rows `index`, with zeros (`None` for objects)."""
         if index is not None:
-            _assign(self, index, Batch())
+            _assign(self, index, {})
             return self
         for key, value in self.__dict__.items():
             if isinstance(value, Batch):
@@ -264,7 +266,7 @@ class Batch:
         return map_leaves(reduce, self)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Batch) and leaves.equal(_as_dicts(self), _as_dicts(other))
+        return isinstance(other, Batch) and leaves.equal(_as_tree(self), _as_tree(other))
 
     def _save_state(self) -> dict[str, Any]:
         # As attributes, keys such as `values` would be refused for hiding a method.
@@ -333,8 +335,8 @@ def _entries(source: "dict[str, Any] | Batch") -> dict[str, Any]:
     return vars(source) if isinstance(source, Batch) else source
 
 
-def _as_dicts(batch: Batch) -> dict[str, Any]:
-    return {k: _as_dicts(v) if isinstance(v, Batch) else v for k, v in vars(batch).items()}
+def _as_tree(batch: Batch) -> Tree:
+    return {k: _as_tree(v) if isinstance(v, Batch) else v for k, v in vars(batch).items()}
 
 
 def _are_rows(items: Any) -> bool:
@@ -343,10 +345,6 @@ def _are_rows(items: Any) -> bool:
 
 def _is_numeric(value: Any) -> bool:
     return isinstance(value, (np.ndarray, *NUMBERS)) and np.asarray(value).dtype != object
-
-
-def _reserves(value: Any) -> bool:
-    return isinstance(value, Batch) and all(map(_reserves, vars(value).values()))
 
 
 def _leaves(batch: Batch) -> Iterator[tuple[str, Any]]:
@@ -373,88 +371,17 @@ def _parts(batches: Any) -> list[Batch]:
     return [part if isinstance(part, Batch) else Batch(part) for part in parts]
 
 
-def _join(parts: list[Batch], lengths: list[int] | None, axis: int, path: str) -> Batch:
-    """Concatenate parts of the given lengths or, without lengths, stack them."""
-    joined: dict[str, Any] = {}
-    for key in dict.fromkeys(key for part in parts for key in vars(part)):
-        values = [vars(part).get(key, Batch()) for part in parts]
-        given = [value for value in values if value is not None and not _reserves(value)]
-        if not given and any(value is None for value in values):
-            joined[key] = np.empty(len(parts), object) if lengths is None else None
-        elif all(isinstance(value, Batch) for value in given):
-            nested = [Batch() if value is None else value for value in values]
-            joined[key] = _join(nested, lengths, axis, f"{path}{key}.")
-        else:
-            try:
-                joined[key] = _join_leaves(values, given, lengths, axis)
-            except (TypeError, ValueError) as error:
-                kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"Cannot join key {path + key!r}: {error}.") from None
-    return wrap(joined)
-
-
-def _join_leaves(values: list[Any], given: list[Any], lengths: list[int] | None, axis: int) -> Any:
-    if any(isinstance(value, Batch) for value in given):
-        raise ValueError("it is nested in some parts and a plain value in others")
-    model, shape = given[0], leaves.shape_of(given[0])
-    if lengths is None:
-        if axis != 0 and len(given) < len(values):
-            raise ValueError(f"some parts lack it, and gaps are filled on axis 0 only, not {axis}")
-        if len({leaves.shape_of(value) for value in given}) > 1:
-            model, shape = None, ()
-        filled = [leaves.blank_like(model, shape) if _reserves(v) else v for v in values]
-        return leaves.stack(filled, axis)
-    filled = []
-    for value, length in zip(values, lengths, strict=True):
-        if value is not None and not _reserves(value):
-            filled.append(value)
-        elif length:
-            filled.append(leaves.blank_like(model, (length, *shape[1:])))
-    return leaves.concatenate(filled)
-
-
-def _assign(target: Batch, index: Any, source: Batch) -> None:
+def _assign(target: Batch, index: Any, source: Tree) -> None:
     # Everything is checked first, so that a refused row changes nothing.
-    for owner, key, value in list(_plan_assignment(target, index, source, "")):
+    for (*outer, key), value in list(plan_assignment(_as_tree(target), index, source)):
+        owner = vars(target)
+        for step in outer:
+            owner = vars(owner[step])
         if isinstance(owner[key], Distribution):
             owner[key] = value
         else:
-            owner[key][index] = value
-
-
-def _plan_assignment(
-    target: Batch, index: Any, source: Batch, path: str
-) -> Iterator[tuple[dict[str, Any], str, Any]]:
-    owner = vars(target)
-    for key in vars(source):
-        if key not in owner:
-            raise ValueError(
-                f"Cannot assign key {path + key!r}, which the target lacks. "
-                "Create it for all rows first, or join with Batch.cat."
-            )
-
-    def replace_rows(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        result = old.clone()
-        result[index] = leaves.prepare_assignment(old, index, new)
-        return result
-
-    for key, leaf in owner.items():
-        value = vars(source).get(key, Batch())
-        if isinstance(leaf, Batch):
-            if not isinstance(value, Batch):
-                raise ValueError(f"Cannot assign a plain value to the nested key {path + key!r}.")
-            yield from _plan_assignment(leaf, index, value, f"{path}{key}.")
-        elif leaf is not None or not (value is None or _reserves(value)):
-            try:
-                if _reserves(value):
-                    value = leaves.blank_like(leaf, ())
-                if isinstance(leaf, Distribution):
-                    value = leaves.map_distributions(replace_rows, leaf, value)
-                else:
-                    value = leaves.prepare_assignment(leaf, index, value)
-            except (IndexError, TypeError, ValueError) as error:
-                raise type(error)(f"Cannot assign to key {path + key!r}: {error}.") from None
-            yield owner, key, value
+            # Only a leaf of objects takes a nested value, and keeps it as a Batch.
+            owner[key][index] = wrap(value) if type(value) is dict else value
 
 
 def _calculate(operation: Callable[[Any, Any], Any], batch: Batch, other: Any) -> Batch:

@@ -13,6 +13,14 @@ NUMERIC_KINDS = "biufc"
 ARRAYS = (np.ndarray, torch.Tensor)
 NUMBERS = (Number, np.bool_)
 
+Tree = dict[str, Any]
+"""A Batch as nested dicts of its leaves."""
+
+
+def is_reserved(value: Any) -> bool:
+    """Whether a part of a tree has keys at most, and no leaf."""
+    return type(value) is dict and all(map(is_reserved, value.values()))
+
 
 def object_array(items: Sequence[Any]) -> np.ndarray:
     """One item per row. NumPy's own constructor would look inside the items."""
@@ -113,39 +121,6 @@ def concatenate(parts: Sequence[Any]) -> Any:
             raise ValueError(f"the parts have rows of the different shapes {sorted(shapes)}")
         return object_array([row for part in parts for row in part])
     return torch.cat(list(parts)) if _all_tensors(parts) else np.concatenate(parts)
-
-
-def prepare_assignment(leaf: Any, index: Any, value: Any) -> Any:
-    """`value` in the form that `leaf[index]` takes. Raises where assigning would lose data."""
-    if not isinstance(leaf, ARRAYS):
-        raise IndexError("it holds a single value, which has no rows")
-    if isinstance(leaf, np.ndarray) and leaf.dtype == object:
-        if isinstance(value, np.ndarray) and value.ndim == 0:
-            value = value[()]
-        target = np.broadcast_to(False, leaf.shape)[index].shape
-        if not target:
-            return value
-    else:
-        target = tuple(leaf[index].shape)
-        if not isinstance(value, (*ARRAYS, *NUMBERS)):
-            raise ValueError(f"it holds {leaf.dtype} numbers and cannot take {value!r}")
-        given: Any
-        if isinstance(leaf, torch.Tensor):
-            given = torch.as_tensor(value, device=leaf.device)
-            value, exact = given.to(leaf.dtype), not leaf.is_floating_point()
-        else:
-            given = value.detach().cpu().numpy() if torch.is_tensor(value) else np.asarray(value)
-            with np.errstate(invalid="ignore"):
-                value, exact = given.astype(leaf.dtype, copy=False), leaf.dtype.kind in "biu"
-        if exact and value is not given and (value != given).any():
-            raise ValueError(f"it holds {leaf.dtype}, which cannot represent the new value")
-    shape = shape_of(value)
-    while len(shape) > len(target) and shape[0] == 1:
-        shape = shape[1:]
-    fits = all(new in (1, old) for new, old in zip(shape[::-1], target[::-1], strict=False))
-    if len(shape) > len(target) or not fits:
-        raise ValueError(f"the selection has shape {target}, the new value {shape_of(value)}")
-    return value
 
 
 def equal(left: Any, right: Any) -> bool:
