@@ -1,16 +1,12 @@
 """Vector envs and wrappers. Importing this package does not import torch."""
 
+from rlkit.env.action_wrappers import ContinuousToDiscrete, MultiDiscreteToDiscrete
 from rlkit.env.dummy import DummyVectorEnv
 from rlkit.env.make import make_envs
 from rlkit.env.remote import RayVectorEnv
 from rlkit.env.subproc import ShmemVectorEnv, SubprocVectorEnv
 from rlkit.env.vector import BaseVectorEnv
-from rlkit.env.wrappers import (
-    ContinuousToDiscrete,
-    MultiDiscreteToDiscrete,
-    VectorEnvNormObs,
-    VectorEnvWrapper,
-)
+from rlkit.env.wrappers import VectorEnvNormObs, VectorEnvWrapper
 
 __all__ = [
     "BaseVectorEnv",

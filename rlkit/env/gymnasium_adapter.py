@@ -13,6 +13,7 @@ from rlkit.env.columnar import ColumnarEnv, Step, is_envpool
 from rlkit.env.dummy import DummyVectorEnv
 from rlkit.env.envpool_adapter import PoolAdapter
 from rlkit.spaces import Columns, stack, take
+from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import children
 
 
@@ -169,7 +170,7 @@ class GymnasiumAdapter(ColumnarEnv):
         if not isinstance(self.action_space, spaces.Discrete):
             return
         for source in self._returned:
-            for key in ("action_mask", "mask") if isinstance(source, dict) else ():
+            for key in MASK_KEYS if isinstance(source, dict) else ():
                 if np.shape(source.get(key, ())) == (len(filler), self.action_space.n):
                     filler[:] = source[key].argmax(axis=1) + self.action_space.start
 
