@@ -58,8 +58,8 @@ class FragmentBuffer(VectorReplayBuffer):
         if size > self.maxsize:
             super().__init__(size, self.buffer_num, self.stack_num)
 
-    def cut(self, ids: Any = None) -> None:
-        ids = check_buffer_ids(ids, self.buffer_num)
+    def cut(self, buffer_ids: Any = None) -> None:
+        ids = check_buffer_ids(buffer_ids, self.buffer_num)
         self._was_cut[ids[self._store.rings[ids, LENGTH] == 0]] = True
         super().cut(ids)
 

@@ -97,8 +97,8 @@ class CachedReplayBuffer(ReplayBuffer):
             starts[row] = store.rings[0, EPISODE_START]
             store.rewind(cache)
 
-    def cut(self, ids: Any = None) -> None:
-        rings = self._store.cut(check_buffer_ids(ids, self.buffer_num) + 1)
+    def cut(self, buffer_ids: Any = None) -> None:
+        rings = self._store.cut(check_buffer_ids(buffer_ids, self.buffer_num) + 1)
         self._move_finished(rings, rings.copy(), rings.copy())
 
     def reset(self, keep_statistics: bool = False) -> None:

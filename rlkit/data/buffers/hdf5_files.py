@@ -9,9 +9,10 @@ import numpy as np
 
 from rlkit import checkpoint
 from rlkit.data import hdf5
-from rlkit.data.buffers.memory import check_fits
+from rlkit.data.buffers.memory import check_fits, memory_limit
 from rlkit.data.buffers.store import FIXED, Store
 from rlkit.data.buffers.table import Columns, allocate, arrays_in
+from rlkit.data.leaves import NUMERIC_KINDS
 from rlkit.errors import CheckpointError, DatasetError
 
 STATE = "rlkit_buffer"
@@ -40,13 +41,21 @@ def save(buffer: Any, path: str | os.PathLike[str], compression: str | None) -> 
         ) from error
 
 
-def load(path: str | os.PathLike[str], slots: dict[str, Any]) -> Any:
+def load(path: str | os.PathLike[str], objects: dict[str, Any]) -> Any:
     try:
         with hdf5.reading(Path(path)) as file:
-            tree = read_entries(file, lambda size: check_fits(size, 1))
-        return rebuild(tree, lambda saved: saved.build(**slots))
+            tree = read_entries(file, _reserve)
+        return rebuild(tree, lambda saved: saved.build(**objects))
     except (DatasetError, CheckpointError, OSError) as error:
         raise CheckpointError(f"Cannot load {path}: {error}") from error
+
+
+def _reserve(size: int) -> None:
+    if (limit := memory_limit()) is not None and size > limit:
+        raise DatasetError(
+            f"its columns take at least {size:,} bytes, but this process may use {limit:,}. Load "
+            "it where there is more memory."
+        )
 
 
 def read_entries(file: Any, reserve: Callable[[int], None]) -> dict[str, Any]:
@@ -92,7 +101,7 @@ def _split(columns: dict[str, Columns], slots: np.ndarray, size: int) -> tuple[A
             continue
         if type(column) is dict:
             arrays[key], rest[key], names[key] = _split(column, slots, size)
-        elif column.dtype.kind in "biufc":
+        elif column.dtype.kind in NUMERIC_KINDS:
             from_start = not len(slots) or slots[-1] == len(slots) - 1
             arrays[key] = column[: len(slots)] if from_start else column[slots]
             rest[key], names[key] = np.zeros((size, 0), bool), (column.dtype, column.shape[1:])
@@ -112,7 +121,7 @@ def _join(columns: Any, tree: Any, names: Any, slots: np.ndarray, size: int, pat
         fixed = columns[key] if FIXED.get(path + key) else None
         fits = type(values) is np.ndarray and values.shape[:1] == slots.shape
         found = (values.dtype, values.shape[1:]) if fits else None
-        if not fits or found != expected or values.dtype.kind not in "biufc":
+        if not fits or found != expected or values.dtype.kind not in NUMERIC_KINDS:
             raise DatasetError(
                 f"the column {path + key!r} is missing, or has another shape or type."
             )

@@ -169,9 +169,9 @@ class ReplayBuffer:
     def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
         return self._store.write(rows, ids, lenient)
 
-    def cut(self, ids: Any = None) -> None:
+    def cut(self, buffer_ids: Any = None) -> None:
         """Mark the newest transition of those rings as truncated, if its episode is open."""
-        self._store.cut(check_buffer_ids(ids, self.buffer_num))
+        self._store.cut(check_buffer_ids(buffer_ids, self.buffer_num))
 
     def update(self, buffer: "ReplayBuffer | RingView") -> np.ndarray:
         """Append another buffer's transitions, oldest first, and return their slots.
@@ -237,14 +237,14 @@ class ReplayBuffer:
         checkpoint.save(self, path)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **slots: Any) -> Self:
+    def load(cls, path: str | os.PathLike[str], **objects: Any) -> Self:
         """Read a saved buffer of this class or a subclass.
 
         Code is never saved: a hindsight buffer needs `compute_reward_fn=` again.
         """
         checkpoint.register(cls)
         with checkpoint.read(path) as saved:
-            return cls._checked(saved.build(**slots), path)
+            return cls._checked(saved.build(**objects), path)
 
     def save_hdf5(self, path: str | os.PathLike[str], compression: str | None = None) -> None:
         """Like `save`, but as HDF5 with a dataset for each numeric column, and no pickle.
@@ -254,10 +254,10 @@ class ReplayBuffer:
         hdf5_files.save(self, path, compression)
 
     @classmethod
-    def load_hdf5(cls, path: str | os.PathLike[str], **slots: Any) -> Self:
+    def load_hdf5(cls, path: str | os.PathLike[str], **objects: Any) -> Self:
         """Like `load`, for what `save_hdf5` wrote."""
         checkpoint.register(cls)
-        return cls._checked(hdf5_files.load(path, slots), path)
+        return cls._checked(hdf5_files.load(path, objects), path)
 
     @classmethod
     def _checked(cls, buffer: Any, path: str | os.PathLike[str]) -> Self:
