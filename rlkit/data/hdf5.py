@@ -15,7 +15,7 @@ from rlkit.extras import require
 from rlkit.spaces.columns import MAX_DEPTH
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
-MOST_ENTRIES = 100_000
+MAX_ENTRIES = 100_000
 _CHUNK_BYTES = 2**20
 _VARIABLE_BYTES = 64  # What Python spends on an item of variable length, at the least.
 
@@ -53,9 +53,9 @@ def read_tree(node: Any, reserve: Callable[[int], None], skip: str | None = None
     def read(node: Any, depth: int) -> Any:
         nonlocal size, entries
         entries += 1
-        if depth > MAX_DEPTH or entries > MOST_ENTRIES:
+        if depth > MAX_DEPTH or entries > MAX_ENTRIES:
             raise DatasetError(
-                f"{node.name:.80} is past the limit of {MAX_DEPTH} levels or {MOST_ENTRIES:,} "
+                f"{node.name:.80} is past the limit of {MAX_DEPTH} levels or {MAX_ENTRIES:,} "
                 "entries in a group."
             )
         if isinstance(node, h5py.Group):

@@ -10,7 +10,7 @@ from rlkit.env import make_envs
 from rlkit.env.facade import as_vector_env
 from rlkit.errors import CheckpointError
 from rlkit.experiment import options
-from rlkit.offline import Dataset, read_dataset, sources
+from rlkit.offline import Dataset, files, read_dataset
 from rlkit.offline.source import DatasetSource, check_use
 from rlkit.policy import BasePolicy
 from rlkit.trainer import checks
@@ -31,7 +31,7 @@ def with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
 
     def absolute(source: Any) -> Any:
         is_path = isinstance(source, str | os.PathLike)
-        return sources.absolute(checks.path("dataset", source)) if is_path else source
+        return files.absolute(checks.path("dataset", source)) if is_path else source
 
     if (source := given.get("dataset")) is None:
         return dict(given)

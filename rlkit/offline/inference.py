@@ -6,7 +6,7 @@ from gymnasium import spaces
 from rlkit.offline.rows import blocks
 from rlkit.spaces import Columns
 
-MOST_CHOICES = 10_000
+MAX_CHOICES = 10_000
 
 
 def infer_space(name: str, *seen: Columns) -> spaces.Space:
@@ -28,7 +28,7 @@ def infer_space(name: str, *seen: Columns) -> spaces.Space:
     if is_action or is_choice:
         low = np.min([each.min(0) for each in seen], 0)
         high = np.max([each.max(0) for each in seen], 0)
-        if is_choice and (low > -MOST_CHOICES).all() and (high < MOST_CHOICES).all():
+        if is_choice and (low > -MAX_CHOICES).all() and (high < MAX_CHOICES).all():
             start = np.minimum(low, 0).astype(np.int64)
             counts = high.astype(np.int64) - start + 1
             if shape in ((), (1,)):

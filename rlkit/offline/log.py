@@ -18,9 +18,10 @@ from rlkit.spaces import Columns
 from rlkit.spaces.columns import Path
 
 REQUIRED = ("obs", "act", "rew", "terminated", "truncated")
+MASKS = ("mask", "mask_next")
+LEARNT_FROM = (*REQUIRED, "obs_next", *MASKS)
 SPACES = ("observation_space", "action_space")
 _SPACE_OF = {"obs": SPACES[0], "obs_next": SPACES[0], "act": SPACES[1]}
-_MASKS = ("mask", "mask_next")
 
 Describe = Callable[[int, int], str]
 """A place in a file, from the number that its reader gave some rows and an offset into them."""
@@ -206,7 +207,7 @@ class Log:
 
     def fill_masks(self, columns: dict[str, Columns]) -> None:
         """Rows that came without masks allow every action."""
-        for key in _MASKS:
+        for key in MASKS:
             if type(columns.get(key)) is np.ndarray and not self.has(Trait.HAS_MASKS).all():
                 columns[key] = columns[key].copy()
                 columns[key][~self.has(Trait.HAS_MASKS)] = True

@@ -13,7 +13,7 @@ from rlkit.data import hdf5
 from rlkit.data.buffers import hdf5_files
 from rlkit.data.checks import check_count
 from rlkit.errors import CheckpointError, DatasetError
-from rlkit.offline import sources
+from rlkit.offline import files
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, names, native, text
 from rlkit.offline.log import Log, Options, at
@@ -68,7 +68,7 @@ def read_dataset(
         None if max_bytes is None else check_count("max_bytes", max_bytes),
     )
     log = Log(options)
-    for path in sources.find_files(source, log):
+    for path in files.find_files(source, log):
         before = log.rows.count
         with at(str(path)):
             _read_file(path, log)
@@ -103,7 +103,7 @@ def _read_file(path: Path, log: Log) -> None:
     with path.open("rb") as file:
         start = file.read(64)
         file.seek(0)
-        kind = sources.binary_kind(start)
+        kind = files.binary_kind(start)
         try:
             if kind == "rlkit" or (kind is None and path.suffix == ".rlkit"):
                 native.read(path, log)
@@ -142,11 +142,11 @@ def _read_zip(name: str, file: IO[bytes], log: Log) -> None:
         if "[Content_Types].xml" in archive.namelist() or "mimetype" in archive.namelist():
             raise DatasetError("it is a spreadsheet. Save it as CSV.")
         text.check_size(sum(member.file_size for member in archive.infolist()), log.max_bytes)
-        for member in sorted(archive.infolist(), key=lambda m: sources.in_order(m.filename)):
+        for member in sorted(archive.infolist(), key=lambda m: files.in_order(m.filename)):
             inner = Path(member.filename)
-            if member.filename.endswith("/") or any(map(sources.is_hidden, inner.parts)):
+            if member.filename.endswith("/") or any(map(files.is_hidden, inner.parts)):
                 continue
-            if inner.suffix.lower() not in sources.SUFFIXES and len(archive.infolist()) > 1:
+            if inner.suffix.lower() not in files.SUFFIXES and len(archive.infolist()) > 1:
                 log.notes.append(f"{name}: {member.filename!r} is no dataset, and was left out.")
                 continue
             with at(member.filename):
@@ -164,7 +164,7 @@ def _read_text(name: str, stream: Any, log: Log) -> None:
         start = stream.peek(64)[:64]
     except text.ARCHIVE_ERRORS as error:
         raise DatasetError(f"it is cut off or damaged ({error!s:.200}).") from error
-    if sources.binary_kind(start):
+    if files.binary_kind(start):
         raise DatasetError("only JSON lines and CSV are read from an archive. Unpack it first.")
     for magic, kind in _UNREAD.items():
         if start.startswith(magic):

@@ -12,13 +12,13 @@ from rlkit.env import BaseVectorEnv
 from rlkit.env.agents import has_agents
 from rlkit.offline import writing
 from rlkit.offline.dataset import Dataset
-from rlkit.offline.log import SPACES, Log, Options
+from rlkit.offline.log import LEARNT_FROM, SPACES, Log, Options
 from rlkit.offline.rows import pruned
 from rlkit.policy import BasePolicy
 from rlkit.spaces import Columns, take, tree_map
 from rlkit.trainer import Evaluation
 
-_KEPT = ("obs", "rew", "terminated", "truncated", "obs_next", "mask", "mask_next")
+_KEPT = [key for key in LEARNT_FROM if key != "act"]
 
 
 def record(

@@ -9,6 +9,7 @@ from rlkit.data import ReplayBuffer
 from rlkit.data.buffers.whole import buffer_around, columns_of
 from rlkit.data.collecting.options import CollectOptions
 from rlkit.offline.dataset import Dataset
+from rlkit.offline.log import LEARNT_FROM, MASKS
 from rlkit.policy import BasePolicy
 from rlkit.policy.players import as_columns, readable
 from rlkit.spaces import ActionCodec, Columns, take, tree_map
@@ -16,7 +17,6 @@ from rlkit.spaces.action import MASK_KEYS
 
 # They belong to the policy that acted, and would pass for those of the one that learns.
 _OF_THE_RECORDER = ("state", "policy", "prev_act", "prev_rew")
-_LEARNT_FROM = ("obs", "act", "rew", "terminated", "truncated", "obs_next", "mask", "mask_next")
 _ROWS_AT_ONCE = 65_536
 
 
@@ -53,7 +53,7 @@ def _add_masks(
     codec: ActionCodec, columns: dict[str, Columns], before: np.ndarray, after: np.ndarray
 ) -> None:
     """Complete `mask` and `mask_next`. Where the data does not say, nothing is forbidden."""
-    for key in ("mask", "mask_next"):
+    for key in MASKS:
         if key in columns:
             columns[key] = codec.read_mask(columns[key], f"The dataset's column {key!r}")
     mask = columns.get("mask")
@@ -101,7 +101,7 @@ def record_statistics(policy: BasePolicy, buffer: ReplayBuffer) -> None:
 def fingerprint(dataset: Dataset) -> str:
     """A hash of all that is learnt from, by which a resumed run knows its data."""
     columns, digest = columns_of(dataset.buffer), hashlib.sha256()
-    parts = {key: columns[key] for key in _LEARNT_FROM if key in columns}
+    parts = {key: columns[key] for key in LEARNT_FROM if key in columns}
     if type(info := columns.get("info")) is dict:
         parts["info"] = {key: info[key] for key in MASK_KEYS if key in info}
 

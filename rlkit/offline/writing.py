@@ -59,7 +59,7 @@ def prepare(path: Any, format: str | None, overwrite: bool, *spaces: Any) -> tup
     target = Path(path).expanduser()
     endings = (kind for end, kind in _ENDINGS.items() if re.search(f"{end}$", target.name, re.I))
     implied = next(endings, None)
-    format = {"json": "jsonl"}.get(format or "", format) or implied or "rlkit"
+    format = format or implied or "rlkit"
     if format not in WRITERS:
         raise ValueError(f"format must be one of {', '.join(WRITERS)}, not {format!r}.")
     unwritten = re.search(r"\.(zip|gz|tsv|parquet|pkl|npy)$", target.name, re.I) and not implied

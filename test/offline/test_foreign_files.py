@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 from rlkit import DatasetError
 from rlkit.offline import read_dataset
-from rlkit.offline.formats import pickled
+from rlkit.offline.formats import csv_table, pickled
 from test.offline.samples import content
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -327,6 +327,8 @@ def test_csv_columns_can_be_chosen_or_hold_lists(read):
         (CSV.replace("1,1,1.5", "1,2,1.5"), "line 3: step 2 follows step 0"),
         (SAVED_AS["semicolons"].replace("-2,25", "1.250"), "line 3: 'obs_1' has '1.250', but line"),
         ("obs;action;reward;done\n1,250;1;1;1\n", "line 2: 'obs' has '1,250', where .*thousands"),
+        ("obs;action;reward;done\n1,250,000;1;1;1\n", "line 2: 'obs' has .*of thousands"),
+        ("obs;action;reward;done\n[0,5 1,5];1;1;1\n", "line 2: 'obs' has .*may mark decimals"),
     ],
 )
 def test_bad_csv_names_the_line_and_the_column(read, text, message):
@@ -338,6 +340,48 @@ def test_csv_doubts_are_settled_by_an_option_or_said_aloud(read):
     assert read("obs;action;reward;done\n1,250;1;1;1\n", "a.csv", decimal=",").buffer.obs == 1.25
     with pytest.warns(UserWarning, match=r"line 2: .*'reward' may be cut off"):
         read("obs,action,done,reward\n1,1,1,0.1", "a.csv")
+
+
+def with_column(name, obs, *cells, separator=";"):
+    rows = [("obs", "action", "reward", "done", name), *((obs, 0, 1, 1, cell) for cell in cells)]
+    return "".join(separator.join(f'"{cell}"' for cell in row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize("name", ["cost", "info.cost", "step"])
+@pytest.mark.parametrize(
+    ("obs", "cell", "separator"),
+    [
+        ("1", "1,250", ","),
+        ("1", "1.250", ";"),
+        ("0.5", "1,250", ","),
+        ("0.5", "3,4", "\t"),
+        ("0,5", "1.250", "\t"),
+    ],
+)
+def test_a_doubtful_mark_is_refused_in_any_csv_column(read, name, obs, cell, separator):
+    with pytest.raises(DatasetError, match=f"line 3: '{name}' has '{cell}'.*thousands.*decimal="):
+        read(with_column(name, obs, "7", cell, separator=separator), "a.csv")
+
+
+@pytest.mark.parametrize("cells_at_once", [1, 100])
+@pytest.mark.parametrize(
+    ("obs", "cells", "decimal", "expected"),
+    [
+        ("0,5", ["1,250"], None, [1.25]),
+        ("0.5", ["1.250"], None, [1.25]),
+        ("0,5", ["0.5"], None, [0.5]),
+        ("1", ["1,250", "0,5"], None, [1.25, 0.5]),
+        ("1", ["1,250"], ",", [1.25]),
+        ("0.5", ["1,250"], ".", ["1,250"]),
+        ("1", ["1_2"], None, ["1_2"]),
+    ],
+)
+def test_an_info_column_reads_as_its_file_or_the_option_says(
+    read, monkeypatch, obs, cells, decimal, expected, cells_at_once
+):
+    monkeypatch.setattr(csv_table, "_BLOCK_CELLS", cells_at_once)
+    dataset = read(with_column("cost", obs, *cells), "a.csv", decimal=decimal)
+    assert dataset.buffer.info.cost.tolist() == expected
 
 
 @pytest.mark.parametrize("name", ["obs_speed", "obs_time", "action_force"])

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlkit.errors import DatasetError
-from rlkit.offline.checks import dtype_at
 from rlkit.offline.formats import names
+from rlkit.offline.formats.dtypes import dtype_at
 from rlkit.offline.log import Log, at, placed
 from rlkit.spaces.columns import Path
 
@@ -24,7 +24,7 @@ NAMES = {
     "terminated": "terminated",
     "truncated": "truncated",
 }
-MOST_TITLE_LINES = 100
+MAX_TITLE_LINES = 100
 _SEPARATORS = ",;\t| "
 _WITH_PARTS = ("obs", "obs_next", "act", "rew")
 _PREFIXES = sorted(
@@ -72,7 +72,7 @@ def find(lines: Iterator[tuple[int, str]], log: Log) -> tuple[int, Header]:
                 best = (score, number, separator, cells)
         if line.strip():
             seen.append((number, line[: 2**20]))
-        if best[0] >= 4 or len(seen) > MOST_TITLE_LINES:
+        if best[0] >= 4 or len(seen) > MAX_TITLE_LINES:
             break
     score, number, separator, cells = best
     if score < 2:

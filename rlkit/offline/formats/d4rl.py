@@ -131,10 +131,12 @@ def _add(name: str, tree: dict[str, Columns], log: Log) -> None:
 def _read_header(tree: dict[str, Columns], log: Log) -> None:
     try:
         header = json.loads(tree.pop(HEADER).tobytes())
-        version, expected = header["version"], set(header["arrays"])
+        native.check_version(header["version"])
+        expected = set(header["arrays"])
+    except DatasetError:
+        raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise DatasetError(f"{HEADER!r} is damaged.") from None
-    native.check_version(version)
     for missing in expected - {"/".join(keys) for keys, _ in leaves(tree)}:
         raise DatasetError(f"the column {missing!r} is missing.")
     log.store_spaces(space_json.decode_both(header))

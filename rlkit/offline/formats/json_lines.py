@@ -15,9 +15,9 @@ from gymnasium import spaces
 from rlkit.checkpoint.atomic import replace_file
 from rlkit.data.leaves import object_array
 from rlkit.errors import DatasetError
-from rlkit.offline.checks import as_meant, narrow
 from rlkit.offline.episodes import spans
 from rlkit.offline.formats import leftovers, names, native, pickled, space_json
+from rlkit.offline.formats.dtypes import as_meant, narrow
 from rlkit.offline.log import Log, at, placed
 from rlkit.offline.rows import leaves, put
 from rlkit.spaces import Columns, take, tree_map, unstack

@@ -21,7 +21,7 @@ from rlkit.spaces import Columns
 from rlkit.spaces.columns import MAX_DEPTH
 
 MAX_BYTES = 2**30
-MOST_OPCODES = 100_000
+MAX_OPCODES = 100_000
 _STEP = 2**20
 
 _LITERALS = re.compile(r"(SHORT_)?BIN(INT\d?|UNICODE8?|BYTES8?|STRING)|BYTEARRAY8|LONG1")
@@ -96,8 +96,8 @@ def _parse(data: bytearray) -> Any:
         return [stack.pop() for _ in range(count)][::-1]
 
     for count, (opcode, argument, _) in enumerate(pickletools.genops(bytes(data))):
-        if count > MOST_OPCODES:
-            raise _refusal(f"more than {MOST_OPCODES:,} opcodes")
+        if count > MAX_OPCODES:
+            raise _refusal(f"more than {MAX_OPCODES:,} opcodes")
         match opcode.name:
             case "PROTO" | "FRAME" | "STOP":
                 pass
@@ -142,12 +142,12 @@ class _Arrays:
     """Builds what was parsed, but no more of it than the pickle holds: its parts can repeat."""
 
     def __init__(self, size: int) -> None:
-        self.bytes_left, self.nodes_left = size, MOST_OPCODES
+        self.bytes_left, self.nodes_left = size, MAX_OPCODES
 
     def build(self, node: Any, depth: int) -> Columns:
         self.nodes_left -= 1
         if depth > MAX_DEPTH or self.nodes_left < 0:
-            raise _refusal(f"more than {MAX_DEPTH} levels or {MOST_OPCODES:,} parts")
+            raise _refusal(f"more than {MAX_DEPTH} levels or {MAX_OPCODES:,} parts")
         match node:
             case dict() | tuple():
                 items = node.items() if type(node) is dict else enumerate(node)
