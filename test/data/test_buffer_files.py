@@ -14,19 +14,8 @@ from rlkit.data import (
 )
 from rlkit.data.buffers import kernels, saving
 from rlkit.errors import CheckpointError
+from test.data.samples import prioritized
 from test.data.transitions import goal_reward, goal_step, step, steps
-
-
-def prioritized(count=5, seed=0):
-    buffer = PrioritizedVectorReplayBuffer(
-        12, 3, alpha=0.6, beta=0.4, ignore_obs_next=True, seed=seed
-    )
-    for t in range(count):
-        info = {"name": ["a", "b"]}
-        buffer.add(steps([t, -t], t, truncated=t == 2, obs_next=[t + 1, -t - 1], info=info), [0, 2])
-        slots = buffer.sample_indices(0)
-        buffer.update_weight(slots, slots + 0.3)
-    return buffer
 
 
 def test_a_prioritized_vector_buffer_gives_the_same_samples_after_loading(tmp_path):

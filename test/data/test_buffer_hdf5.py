@@ -3,22 +3,10 @@ import numpy as np
 import pytest
 
 from rlkit import checkpoint
-from rlkit.data import CachedReplayBuffer, HERReplayBuffer, ReplayBuffer
+from rlkit.data import HERReplayBuffer, ReplayBuffer
 from rlkit.errors import CheckpointError
-from test.data.test_buffer_files import prioritized
-from test.data.transitions import goal_reward, goal_step, steps
-
-
-def cached():
-    buffer = CachedReplayBuffer(ReplayBuffer(5), 2, 3)
-    buffer.add(steps([1, 2], terminated=[True, False], info={"a/b": [3, 4]}))
-    return buffer
-
-
-def hindsight():
-    buffer = HERReplayBuffer(5, goal_reward, 3)
-    buffer.add(goal_step(0))
-    return buffer
+from test.data.samples import cached, hindsight, prioritized
+from test.data.transitions import goal_reward, steps
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
@@ -55,3 +43,10 @@ def test_other_tools_see_the_columns_and_a_misfit_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-50])
     with pytest.raises(CheckpointError, match="cut off"):
         ReplayBuffer.load_hdf5(path)
+
+
+def test_a_file_too_large_for_memory_is_not_called_damaged(tmp_path, monkeypatch):
+    prioritized().save_hdf5(tmp_path / "a.hdf5")
+    monkeypatch.setattr("rlkit.data.buffers.hdf5_files.memory_limit", lambda: 100)
+    with pytest.raises(CheckpointError, match=r"a\.hdf5: its columns take .* may use 100"):
+        ReplayBuffer.load_hdf5(tmp_path / "a.hdf5")

@@ -3,6 +3,7 @@
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.data import VectorReplayBuffer
 from rlkit.data.buffers.whole import buffer_around
 from rlkit.offline import Dataset
 from rlkit.offline.rows import leaves
@@ -49,6 +50,15 @@ def make(both=PLAIN, lengths=(3, 1, 4), seed=0, **extra):
         "truncated": np.isin(np.arange(count), stops[kinds != 0]),
     }
     return Dataset(buffer_around(columns | extra), *both, scaled_actions=False)
+
+
+def two_rings(**options):
+    """Ring 0 has wrapped, and both hold an open episode."""
+    buffer = VectorReplayBuffer(8, 2, seed=0, **options)
+    for step, ring in enumerate([0, 0, 0, 0, 0, 1, 1]):
+        row = {"obs": [[step]], "act": [[0.5]], "rew": [step], "obs_next": [[step + 1]]}
+        buffer.add(row | {"terminated": [step == 2], "truncated": [False]}, [ring])
+    return buffer
 
 
 def content(dataset, without=()):

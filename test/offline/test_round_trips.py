@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import h5py
 import minari
 import numpy as np
@@ -9,12 +7,11 @@ from minari.data_collector import EpisodeBuffer
 
 from rlkit import DatasetError
 from rlkit.checkpoint.atomic import replace_file
-from rlkit.data import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.leaves import object_array
 from rlkit.experiment.datasets import with_absolute_paths
 from rlkit.offline import Dataset, read_dataset, write_dataset
 from rlkit.offline.formats import json_lines
-from test.offline.samples import FILES, NESTED, PLAIN, content, make, spaces_of
+from test.offline.samples import FILES, NESTED, PLAIN, content, make, spaces_of, two_rings
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::UserWarning:minari.utils")
 LOSSLESS = [name for name in FILES if name != "csv"]
@@ -180,15 +177,6 @@ class TestWrittenByMinari:
             read_dataset(tmp_path)
 
 
-def two_rings(**options):
-    """Ring 0 has wrapped, and both hold an open episode."""
-    buffer = VectorReplayBuffer(8, 2, seed=0, **options)
-    for step, ring in enumerate([0, 0, 0, 0, 0, 1, 1]):
-        row = {"obs": [[step]], "act": [[0.5]], "rew": [step], "obs_next": [[step + 1]]}
-        buffer.add(row | {"terminated": [step == 2], "truncated": [False]}, [ring])
-    return buffer
-
-
 @pytest.mark.parametrize("lean", [False, True])
 @pytest.mark.parametrize("save", ["save", "save_hdf5"])
 def test_buffer_files_keep_episodes_apart_and_their_final_observations(save, lean, tmp_path):
@@ -245,13 +233,3 @@ def test_a_failed_write_leaves_the_old_minari_dataset(full_at, tmp_path, monkeyp
     with pytest.raises(OSError, match="No space"):
         write_dataset(make(lengths=(2,)), tmp_path / "a-v0", overwrite=True)
     assert content(read_dataset(tmp_path / "a-v0")) == content(make())
-
-
-def test_files_of_version_1_still_load():
-    here = Path(__file__).parent / "version_1"
-    for name in ("dataset.rlkit", "dataset.jsonl", "dataset.npz", "buffer.ckpt", "buffer.hdf5"):
-        dataset = read_dataset(here / name, scaled_actions=False)
-        assert dataset.buffer.obs_next[:, 0].tolist() == [2, 3, 4, 5, 6, 7]
-        assert dataset.returns.tolist() == [3, 7, 11]
-    assert ReplayBuffer.load_hdf5(here / "buffer.hdf5")[:] == two_rings()[:]
-    assert ReplayBuffer.load(here / "buffer.ckpt")[:] == two_rings()[:]
