@@ -17,7 +17,7 @@ def join(parts: list[Tree], lengths: list[int] | None, axis: int, path: str = ""
         if not given and any(value is None for value in values):
             joined[key] = np.empty(len(parts), object) if lengths is None else None
         elif all(type(value) is dict for value in given):
-            nested = [{} if value is None else value for value in values]
+            nested: list[Tree] = [{} if value is None else value for value in values]
             joined[key] = join(nested, lengths, axis, f"{path}{key}.")
         else:
             try:
