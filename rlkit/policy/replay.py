@@ -10,13 +10,17 @@ import torch
 
 from rlkit.data.batch import Batch, wrap
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
-from rlkit.data.buffers.replay import VectorReplayBuffer
+from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
+from rlkit.data.buffers.transitions import reader_for
 from rlkit.data.returns import nstep_window
 from rlkit.policy import views
 from rlkit.policy.padding import bucket
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
+
+# Not their subclasses, which may sample or read in ways of their own.
+_PLAIN = (VectorReplayBuffer, PrioritizedVectorReplayBuffer, ReplayBuffer, PrioritizedReplayBuffer)
 
 
 def make_replay_buffer(policy: BasePolicy, num_envs: int, seed: Any) -> VectorReplayBuffer:
@@ -76,11 +80,36 @@ def sample_transitions(
         buffer.set_beta(policy.priority_beta)
     if policy.memory:
         return _sample_sequences(policy, buffer, draws or draws_per_batch(policy), weighted)
+    if sample := _sample_natively(policy, buffer, draws or policy.batch_size, weighted):
+        return sample
     slots = buffer.sample_indices(draws or policy.batch_size)
     data = _hindsight(policy, buffer, slots) if buffer.relabels else _rows(policy, buffer, slots)[0]
     if weighted:
         data["weight"] = buffer.importance_weights(slots)
     return wrap(data), slots
+
+
+def _sample_natively(
+    policy: BasePolicy, buffer: Any, count: int, weighted: bool
+) -> tuple[Batch, np.ndarray] | None:
+    """The sample that `_rows` would give, if it has only observations, actions and targets."""
+    own = vars(policy)
+    if type(buffer) not in _PLAIN or own["reads_previous"] or "n_step" not in own:
+        return None
+    if (reader := reader_for(buffer._store, count)) is None:
+        return None
+    gamma, n_step = own["gamma"], own["n_step"]
+    if weighted:
+        read = reader.read(buffer.sample_indices(count), gamma, n_step)
+    else:
+        read = reader.draw(buffer._rng, buffer._ring_count, gamma, n_step)
+    slots, obs, act, obs_next, rew, discount = read
+    batch, following = object.__new__(Batch), object.__new__(Batch)  # `wrap`, without its loop
+    vars(following)["obs"] = obs_next
+    vars(batch).update(obs=obs, act=act, rew=rew, discount=discount, next=following)
+    if weighted:
+        vars(batch)["weight"] = buffer.importance_weights(slots)
+    return batch, slots
 
 
 def priorities(policy: BasePolicy, buffer: Any, slots: np.ndarray) -> np.ndarray:

@@ -51,6 +51,8 @@ def update(policy: BasePolicy, buffer: Any) -> dict[str, float]:
         _merge_statistics(policy)
         return metrics
     _merge_statistics(policy)
+    if len(rounds) == 1:
+        return _learn(policy, buffer, *sample_transitions(policy, buffer))
     return mean_metrics(
         [_learn(policy, buffer, *sample_transitions(policy, buffer)) for _ in rounds]
     )

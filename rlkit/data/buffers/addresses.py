@@ -81,6 +81,19 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
+def next_double(typing: Any, bits: Any) -> Any:
+    """A draw from [0, 1). NumPy's `bitgen_t` holds a state and its functions; this is the third."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        words = builder.inttoptr(args[0], _WORD.as_pointer())
+        state, function = (builder.load(builder.gep(words, [_WORD(n)])) for n in (0, 3))
+        kind = ir.FunctionType(ir.DoubleType(), [_WORD])
+        return builder.call(builder.inttoptr(function, kind.as_pointer()), [state])
+
+    return types.float64(types.int64), emit
+
+
+@intrinsic
 def dict_size(typing: Any, mapping: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _call(builder, "PyDict_Size", _WORD, [builder.inttoptr(args[0], _POINTER)])

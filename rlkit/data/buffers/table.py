@@ -74,16 +74,17 @@ class Table:
         self._latest: tuple[list[Any], Any] = ([], None)  # Comparing is cheaper than hashing.
         self.appender: Any = None  # That of the latest plan which has one.
         self.gatherer: Any = None  # Kept for the store too, until the columns change.
+        self.reader: Any = None  # Likewise.
 
     def __getstate__(self) -> dict[str, Any]:
         # Plans hold views, which a copy would cut loose from their columns.
-        handles = {"appender": None, "gatherer": None}
+        handles = {"appender": None, "gatherer": None, "reader": None}
         return {**vars(self), "_plans": {}, "_latest": ([], None), **handles}
 
     def replace(self, columns: dict[str, Columns]) -> None:
         self.columns = columns
         self._plans, self._latest = {}, ([], None)
-        self.appender = self.gatherer = None
+        self.appender = self.gatherer = self.reader = None
 
     def prepare(
         self, rows: dict[str, Columns], count: int, used: Callable[[], np.ndarray], lenient: bool
