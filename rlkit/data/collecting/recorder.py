@@ -5,9 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.data.buffers.appender import Appender
+from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.collecting.hooks import HookCaller
 from rlkit.data.collecting.rows import take_rows
 from rlkit.spaces import Columns
+
+_PLAIN = (VectorReplayBuffer, ReplayBuffer)
 
 
 class Recorder:
@@ -48,6 +52,15 @@ class Recorder:
     def flush(self) -> None:
         """Store the fragments of episodes that go on after this call."""
         self.hooks.release(np.array(sorted(self.hooks.held)), self.write)
+
+    def appender(self) -> Appender | None:
+        """What may take the place of `write`, for rows that it accepts."""
+        buffer = self.buffer
+        if type(buffer) not in _PLAIN or self.observe or not self.has_written:
+            return None
+        store = buffer._store
+        edits_rows = store.finals is not None or store.save_only_last_obs
+        return None if edits_rows or buffer._check_rows else store.table.appender
 
     def write(self, rows: dict[str, Columns], envs: np.ndarray) -> None:
         if self.buffer is None:

@@ -57,8 +57,8 @@ class Rollout:
         """What was decided for the envs in flight."""
         self.observation_codec: ObservationCodec | None = None
         self.obs_example: np.ndarray | None = None
-        self.staged: dict[str, Any] | None = None
-        """The rows that `sprint` uses again and again."""
+        self.staged: tuple[dict[str, Any], np.ndarray] | None = None
+        """The rows and the slots that `sprint` uses again and again."""
 
     def prepare(
         self,

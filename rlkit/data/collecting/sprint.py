@@ -4,6 +4,7 @@ A step is uneventful if each env returns a finite observation and reward, no end
 other step goes to `Rollout.absorb`, which is where every rule about episodes lives.
 """
 
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from rlkit.data.buffers.addresses import (
     word_at,
 )
 from rlkit.data.buffers.addresses import copy as copy_bytes
+from rlkit.data.buffers.appender import append
 from rlkit.data.buffers.replay import ReplayBuffer
 from rlkit.data.collecting.rollout import Rollout
 from rlkit.data.collecting.screen import finite
@@ -29,47 +31,53 @@ from rlkit.data.jit import kernel
 from rlkit.env.rows import split_actions
 
 _FLOAT_VALUE = object.__basicsize__
+_INT64 = np.dtype(np.int64)
+# What became of a step: nothing; it is counted, and waits to be stored; or it is stored too, and
+# its next observations are the present ones.
+_EVENTFUL, _STAGED, _STORED = range(3)
 
 
 def sprint(rollout: Rollout, steps: int) -> int:
     """Take up to so many steps of all envs, and return how many are left."""
     env, now, tally, envs = rollout.env, rollout.now, rollout.tally, rollout.all_envs
-    repeater, example, buffer = rollout.repeater, rollout.obs_example, rollout.recorder.buffer
+    repeater, example, recorder = rollout.repeater, rollout.obs_example, rollout.recorder
     if (
         repeater is None
         or example is None
         or not (steppers := env.steppers())
         or not rollout.options.leaves_steps_alone
         or rollout.render
-        or not (buffer is None or isinstance(buffer, ReplayBuffer))
+        or not (recorder.buffer is None or isinstance(recorder.buffer, ReplayBuffer))
     ):
         return steps
     if rollout.staged is None:
-        rollout.staged = _staging(example, envs)
-    rows = rollout.staged
-    obs, obs_next, act, record = rows["obs"], rows["obs_next"], repeater.act, rollout.recorder.write
-    if rollout.recorder.observe is not None:
-
-        def record(rows: dict[str, Any], envs: np.ndarray) -> None:
-            rollout.recorder.write({**rows, "obs": obs.copy()}, envs)
-
+        rollout.staged = _staging(example, envs), np.empty_like(envs)
+    rows, slots = rollout.staged
+    obs, obs_next, act = rows["obs"], rows["obs_next"], repeater.act
     results: tuple[Any, ...] | None
     first, count, space = steppers[0], len(envs), env.action_space
     while steps and _is_plain(rollout, obs):
         obs[...], results, before = now.obs, None, steps
-        parts = (obs_next, rows["rew"], tally.returns, tally.lens, float, False, None)
+        counts = tally.returns, tally.lens
+        parts = (obs_next, rows["rew"], *counts, float, False, None, obs, rows, envs, slots)
+        appender = recorder.appender()
         try:
             while steps:
                 rows["act"], actions = act(obs)
-                split = split_actions(actions, space)
-                if count == 1:
-                    results = (first(split[0]),)
+                if count > 1:
+                    results = tuple(map(call, steppers, split_actions(actions, space)))
+                elif actions.dtype is _INT64 and actions.ndim == 1:
+                    results = (first(actions.item()),)
                 else:
-                    results = tuple([step(split[n]) for n, step in enumerate(steppers)])
-                if not _stage(id(results), id(parts)):
+                    results = (first(split_actions(actions, space)[0]),)
+                outcome = _stage(id(results), id(parts), appender.address if appender else 0)
+                if outcome == _EVENTFUL:
                     break
-                record(rows, envs)
-                obs[...], results = obs_next, None
+                if outcome == _STAGED:
+                    # A normaliser may keep the observations that it is shown.
+                    recorder.write({**rows, "obs": obs.copy()} if recorder.observe else rows, envs)
+                    obs[...], appender = obs_next, recorder.appender()
+                results = None
                 steps -= 1
         finally:
             tally.steps += (before - steps) * count
@@ -109,10 +117,10 @@ def _is_plain(rollout: Rollout, obs: np.ndarray) -> bool:
 
 
 @kernel
-def _stage(results: int, parts: int) -> bool:
-    """Copy and count the transitions of an uneventful step, or count nothing and say so.
+def _stage(results: int, parts: int, appender: int) -> int:
+    """Copy, count and if possible store the transitions of an uneventful step.
 
-    Takes the addresses of a tuple of the hosts' transitions, and of `parts` above.
+    Takes the addresses of a tuple of the hosts' transitions, of `parts` above and of any Appender.
     """
     obs_next, count = item(parts, 0), length(item(parts, 0))
     rew, width = carray(data(item(parts, 1)), count, np.float64), row_bytes(obs_next)
@@ -122,7 +130,7 @@ def _stage(results: int, parts: int) -> bool:
         obs, reward = item(result, 0), item(result, 1)
         ordinary = item(result, 2) == false == item(result, 3) and item(result, 4) == none
         if not (ordinary and word_at(reward + TYPE) == number and is_row_like(obs, obs_next)):
-            return False
+            return _EVENTFUL
         copy_bytes(word_at(obs_next + DATA) + row * width, word_at(obs + DATA), width)
         rew[row] = carray(pointer(reward + _FLOAT_VALUE), 1, np.float64)[0]
     if item_bytes(obs_next) == 4:
@@ -130,10 +138,13 @@ def _stage(results: int, parts: int) -> bool:
     else:
         sound = finite(carray(data(obs_next), count * width // 8, np.float64))
     if not (sound and finite(rew)):
-        return False
+        return _EVENTFUL
     returns = carray(data(item(parts, 2)), count, np.float64)
     lens = carray(data(item(parts, 3)), count, np.int64)
     for row in range(count):
         returns[row] += rew[row]
         lens[row] += 1
-    return True
+    if not (appender and append(appender, item(parts, 8), item(parts, 9), item(parts, 10))):
+        return _STAGED
+    copy_bytes(word_at(item(parts, 7) + DATA), word_at(obs_next + DATA), count * width)
+    return _STORED
