@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import vector, wrappers
 
@@ -19,6 +20,7 @@ REPLAY_LIMIT = 100_000
 _REMEMBERING = (wrappers.NormalizeObservation, wrappers.NormalizeReward, wrappers.Autoreset)
 # `gymnasium.make` adds these. Their only state that matters is the time limit's count.
 _STANDARD = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
+_CHECKED_STEPS = 2  # The checker looks at no later ones.
 
 _OLD_API = (
     "Gymnasium's API is `obs, info = reset(seed=None, options=None)` and `obs, reward, "
@@ -52,6 +54,10 @@ class EnvHost:
         self._steps = 0
         self._return: Any = 0.0
         self._last: Any = None
+        # Nobody else holds an env that was made from an id, so its wrappers stay as they are.
+        self._may_go_bare = getattr(make, "func", None) is gymnasium.make
+        self._bare_limit: Any = None
+        """The time limit, once `step` counts for it and passes by the idle wrappers within it."""
 
     def spaces(self) -> tuple[Any, Any]:
         return getattr(self.env, "observation_space", None), getattr(self.env, "action_space", None)
@@ -75,6 +81,10 @@ class EnvHost:
             raise TypeError(f"The reset of env {self._id} takes no seed. {_OLD_API}") from error
         if not (isinstance(result, tuple | list) and len(result) == 2 and _is_info(result[1])):
             raise TypeError(f"The reset of env {self._id} did not return (obs, info). {_OLD_API}")
+        if self._may_go_bare and self._steps >= _CHECKED_STEPS:
+            self._may_go_bare = False
+            if tuple(map(type, self._layers()))[:-1] == _STANDARD:
+                self._bare_limit = self.env
         self._pending_seed = None
         self._start = (generator, detach(kwargs) if kwargs else {})
         self._actions, self._steps, self._return = [], 0, 0.0
@@ -85,7 +95,8 @@ class EnvHost:
         self._steps += 1
         if self._steps <= self._limit:
             self._actions.append(action if type(action) is int else detach(action))
-        result = self.env.step(action)
+        limit = self._bare_limit
+        result = (self.env if limit is None else self.core).step(action)
         try:
             obs, reward, terminated, truncated, info = result
         except (TypeError, ValueError):
@@ -94,6 +105,10 @@ class EnvHost:
             raise TypeError(
                 f"The step of env {self._id} returned {count} values{old}, not 5. {_OLD_API}"
             ) from None
+        if limit is not None:
+            limit._elapsed_steps += 1
+            if limit._elapsed_steps >= limit._max_episode_steps:
+                truncated = True
         if type(reward) is not float:
             reward = self._read_reward(reward)
         if type(terminated) is not bool or type(truncated) is not bool:
@@ -147,6 +162,7 @@ class EnvHost:
         self._assigned[key] = detach(value)
 
     def apply(self, function: Callable[[Any], Any]) -> Any:
+        self._may_go_bare, self._bare_limit = False, None  # it may change the wrappers
         return function(self.env.env if isinstance(self.env, agents.AgentEnv) else self.env)
 
     def render(self, kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 import sys
 
 import gymnasium as gym
+import numpy as np
 import pytest
 
 from rlkit.env import make_envs
@@ -43,3 +44,25 @@ def test_without_envpool_errors_give_the_nearest_id_and_the_install_command(monk
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         make_envs(**{"env": Counter, **arguments})
+
+
+def test_passing_by_idle_wrappers_changes_no_step_and_no_time_limit():
+    envs = make_envs("CartPole-v1", seed=0, env_kwargs={"max_episode_steps": 12})
+    plain, ends = gym.make("CartPole-v1", max_episode_steps=12), set()
+    np.testing.assert_array_equal(envs.reset()[0][0], plain.reset(seed=0)[0])
+    for action in np.random.default_rng(0).integers(2, size=300).tolist():
+        got, want = envs.step([action]), plain.step(action)
+        np.testing.assert_equal([column[0] for column in got[:4]], list(want[:4]))
+        if any(want[2:4]):
+            ends.add(want[2:4])
+            np.testing.assert_array_equal(envs.reset()[0][0], plain.reset()[0])
+    assert ends >= {(True, False), (False, True)} and envs._hosts[0]._bare_limit is not None
+
+
+def test_wrapper_that_foreach_env_adds_is_not_passed_by():
+    envs = make_envs("CartPole-v1", seed=0)
+    for _ in range(2):
+        envs.reset()
+        assert [envs.step([0])[1][0] for _ in range(3)] == [1, 1, 1]
+    envs.foreach_env(lambda env: setattr(env, "env", gym.wrappers.ClipReward(env.env, 0, 0.5)))
+    assert envs.step([0])[1][0] == 0.5
