@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
+import sys
 import threading
 import types
 from collections import deque
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
-from rlkit.capture.native import python_function, table_runner, word_reader
+from rlkit.capture.native import python_function, rows_if_changed, table_runner, word_reader
 from rlkit.capture.tensor_words import tensor_words
 
 _MISSING = object()
@@ -28,6 +29,10 @@ _OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodTy
 # How far into plain containers and objects a guard looks, and how many of their items.
 MAX_DEPTH = 3
 MAX_ITEMS = 256
+
+# Up to CPython 3.12, the word after a dict's length changes whenever the dict does (PEP 509).
+_DICTS_COUNT_CHANGES = sys.version_info < (3, 13)
+_DICT_VERSION = object.__basicsize__ + 8
 
 _autograd_settings = attrgetter("requires_grad")
 
@@ -159,21 +164,32 @@ class Guards:
             python_function, ("PyObject_Size", "PyDict_GetItem", "PyList_GetItem")
         )
         # Sizes come first, so that no list is read past its end.
-        rows: list[tuple[int, ...]]
-        rows = [(size, id(container), 0, length) for container, length in self._sizes.values()]
+        questions: dict[int, tuple[Any, list[tuple[int, ...]]]] = {
+            id(container): (container, [(size, id(container), 0, length)])
+            for container, length in self._sizes.values()
+        }
         for container, key, value in self._entries.values():
             lookup = (
                 (element, id(container), key)
                 if isinstance(container, list)
                 else (item, id(container), id(key))
             )
-            rows.append((*lookup, 0 if value is _MISSING else id(value)))
+            asked = questions.setdefault(id(container), (container, []))[1]
+            asked.append((*lookup, 0 if value is _MISSING else id(value)))
+        rows: list[tuple[int, ...]] = []
+        blocks = []
+        for container, asked in questions.values():
+            if _DICTS_COUNT_CHANGES and type(container) is dict:
+                row, block = rows_if_changed(id(container) + _DICT_VERSION, asked)
+                asked = [row]
+                blocks.append(block)
+            rows += asked
         tensors = list(self._tensors.values())
         words = list(map(tensor_words, tensors))
         self._storages = [t.untyped_storage() for t, w in zip(tensors, words, strict=True) if w]
         rows += [(word_reader(), at, 0, value) for each in words for at, value in each or ()]
         self._ask_torch = not all(words)
-        self._first_difference = table_runner(rows)
+        self._first_difference, self._blocks = table_runner(rows), blocks
 
     def _hooks(self, hooks: dict[Any, Any], owner: str) -> None:
         if hooks:

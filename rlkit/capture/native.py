@@ -26,8 +26,13 @@ _RUNTIME = {
 declare ptr @PyBytes_AsString(ptr)
 declare ptr @PyLong_FromLongLong(i64)
 define ptr @rlkit_run_table(ptr %self, ptr %unused) nounwind {
-start:
   %table = call ptr @PyBytes_AsString(ptr %self)
+  %failed = call i64 @rlkit_run_rows(ptr %table)
+  %object = call ptr @PyLong_FromLongLong(i64 %failed)
+  ret ptr %object
+}
+define internal i64 @rlkit_run_rows(ptr %table) nounwind {
+start:
   br label %test
 test:
   %done = phi i64 [0, %start], [%number, %run]
@@ -46,8 +51,25 @@ run:
   br i1 %fine, label %test, label %end
 end:
   %failed = phi i64 [0, %test], [%number, %run]
-  %object = call ptr @PyLong_FromLongLong(i64 %failed)
-  ret ptr %object
+  ret i64 %failed
+}""",
+    # Runs the rows that follow the first word of `block`, unless they have passed since the word
+    # at `address` last changed.
+    "rlkit_run_if_changed": """
+define i64 @rlkit_run_if_changed(ptr %address, ptr %block) nounwind {
+  %word = load i64, ptr %address
+  %seen = load i64, ptr %block
+  %same = icmp eq i64 %word, %seen
+  br i1 %same, label %skip, label %run
+skip:
+  ret i64 0
+run:
+  %table = getelementptr i64, ptr %block, i64 1
+  %failed = call i64 @rlkit_run_rows(ptr %table)
+  %fine = icmp eq i64 %failed, 0
+  %kept = select i1 %fine, i64 %word, i64 %seen
+  store i64 %kept, ptr %block
+  ret i64 %failed
 }""",
     # NumPy's `bitgen_t` holds a state and then its functions, of which the second gives 32 bits.
     "rlkit_fill_uniform": """
@@ -158,6 +180,20 @@ def word_reader() -> int:
     return _compiler().addresses["rlkit_read_word"]
 
 
+def rows_if_changed(address: int, rows: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], object]:
+    """One row that stands for `rows`, which need no second run while a word stays the same.
+
+    The second result must outlive the row.
+    """
+    block = array.array("Q", [2**64 - 1, *_cells(rows)])
+    function = _compiler().addresses["rlkit_run_if_changed"]
+    return (function, address, block.buffer_info()[0], 0), block
+
+
+def _cells(rows: Sequence[Sequence[int]]) -> list[int]:
+    return [cell for row in (*rows, (0, 0, 0, 0)) for cell in row]
+
+
 def uniform_filler(rng: np.random.Generator, target: np.ndarray) -> Callable[[], int]:
     """`rng.random(out=target)` for a few float32s, at a tenth of the cost. Keep both alive."""
     fill, bitgen = _compiler().addresses["rlkit_fill_uniform"], rng.bit_generator.ctypes
@@ -167,7 +203,7 @@ def uniform_filler(rng: np.random.Generator, target: np.ndarray) -> Callable[[],
 
 def table_runner(rows: Sequence[Sequence[int]]) -> Callable[[], int]:
     """A built-in function that runs `rows` while it holds the GIL; see `_RUNTIME`."""
-    table = array.array("Q", [cell for row in (*rows, (0, 0, 0, 0)) for cell in row]).tobytes()
+    table = array.array("Q", _cells(rows)).tobytes()
     kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     new_builtin = kind(python_function("PyCFunction_NewEx"))
     runner: Callable[[], int] = new_builtin(ctypes.addressof(_compiler().runner), table, None)

@@ -41,9 +41,19 @@ def in_mode(root: nn.Module, training: bool | None) -> Iterator[None]:
     """Put a module tree in training or evaluation mode. None changes nothing."""
     modes = [] if training is None else [(module, module.training) for module in root.modules()]
     if any(mode != training for _, mode in modes):
-        root.train(bool(training))
+        _set_mode(root, bool(training))
     try:
         yield
     finally:
         for module, mode in modes:
             vars(module)["training"] = mode
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    """`module.train`, which is slow because it assigns through `Module.__setattr__`."""
+    if getattr(module.train, "__func__", None) is not nn.Module.train:
+        module.train(training)
+        return
+    vars(module)["training"] = training
+    for child in module.children():
+        _set_mode(child, training)
