@@ -87,11 +87,13 @@ class LeafReader(nn.Module):
         if self.kind == "image":
             x = x.movedim(-1, -3) if self.channels_last else x
             x = x.unsqueeze(1) if x.ndim == 3 else x.flatten(1, -3)
-            x = x.movedim(1, -1).contiguous().movedim(-1, 1) if self.interleave else x
+            x = torch.stack(x.unbind(1), -1).movedim(-1, 1) if self.interleave else x
         if self.kind == "category":
             x = x.reshape(*x.shape[: 1 + len(self.frames)], math.prod(self.shape))
-        else:
-            x = x.float() if self.divisor == 1 else x.float() * (1 / self.divisor)
+        elif self.divisor == 1:
+            x = x.float()
+        else:  # in place, since a second batch of images costs more in page faults than in work
+            x = x.to(torch.float32, copy=True).mul_(1 / self.divisor)
         x = x if self.transform is None else self.transform(x)
         return x.unsqueeze(1) if x.ndim == 1 else x
 

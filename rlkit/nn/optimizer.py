@@ -79,11 +79,12 @@ class Adam(Follower):
     def step(self, gradient: Tensor, lr: float) -> None:
         beta1, beta2 = self.betas
         self.steps.add_(1)
-        self.first.copy_(self.first * beta1 + gradient * (1 - beta1))
-        self.second.copy_(self.second * beta2 + gradient * gradient * (1 - beta2))
+        # Temporaries are reused, for large networks, which run eagerly.
+        self.first.copy_((self.first * beta1).add_(gradient * (1 - beta1)))
+        self.second.copy_((gradient * gradient).mul_(1 - beta2).add_(self.second * beta2))
         steps = self.steps.double()
         size, unbias = (lr / (1 - beta1**steps)).float(), (1 - beta2**steps).rsqrt().float()
-        change = size * self.first / (self.second.sqrt() * unbias + self.eps)
+        change = (size * self.first).div_(self.second.sqrt().mul_(unbias).add_(self.eps))
         parameters = self._named_parameters().values()
         for parameter, part in zip(
             parameters, change.split(list(self.sizes.values())), strict=True
