@@ -1,9 +1,11 @@
 """Compile kernels with numba, with a disk cache wherever one can be written."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -19,3 +21,25 @@ def kernel(function: Function, **options: Any) -> Function:
 def light_kernel(function: Function) -> Function:
     """A kernel that makes no arrays, and so is called without an allocation for each argument."""
     return kernel(function, _nrt=False)
+
+
+class _Notice(event.Listener):
+    """Explains the wait, once, to someone who is watching. Reading from the cache is no event."""
+
+    given = False
+
+    def on_start(self, started: Any) -> None:
+        if self.given or not started.data["dispatcher"].py_func.__module__.startswith("rlkit."):
+            return
+        self.given = True
+        if sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+            from tqdm import tqdm
+
+            tqdm.write("rlkit is compiling its kernels; later runs will reuse them.", sys.stderr)
+
+    def on_end(self, ended: Any) -> None:
+        """Only the start matters."""
+
+
+_NOTICE = _Notice()
+event.register("numba:compile", _NOTICE)

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import sys
 
+import numba
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rlkit.data import ReplayBuffer, VectorReplayBuffer
+from rlkit.data import ReplayBuffer, VectorReplayBuffer, jit
 from rlkit.data.buffers.gathering import Gatherer
 from rlkit.data.buffers.segment_tree import SegmentTree
 from rlkit.data.buffers.weights import weigh
@@ -170,3 +172,22 @@ def test_the_screen_counts_only_steps_that_are_in_order(changes, verdict, counte
     parts = (step, IDS, returns, lens, NO, example, None)
     assert screen(id(parts)) == verdict
     assert (returns.tolist(), lens.tolist()) == (counted, [int(n > 0) for n in counted])
+
+
+@pytest.mark.parametrize(
+    ("module", "terminal", "notices"),
+    [("rlkit.x", True, 1), ("rlkit.x", False, 0), ("my", True, 0)],
+)
+def test_compiling_our_kernels_is_announced_once_in_a_terminal(
+    module, terminal, notices, monkeypatch, capsys
+):
+    def double(x):
+        return 2 * x
+
+    double.__module__ = module
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    with numba.core.event.install_listener("numba:compile", jit._Notice()):
+        monkeypatch.setattr(jit._NOTICE, "given", True)
+        kernel = numba.njit(double)
+        assert (kernel(1), kernel(0.5)) == (2, 1.0)
+    assert capsys.readouterr().err.count("rlkit is compiling") == notices
