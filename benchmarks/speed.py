@@ -52,7 +52,7 @@ def parse() -> argparse.Namespace:
         default=entrants,
         help=f"of {', '.join(entrants)}; the others keep their earlier figures",
     )
-    parser.add_argument("--rounds", type=int, help="turns for each entrant (5; for sizes, 3)")
+    parser.add_argument("--rounds", type=int, default=5, help="turns for each entrant (5)")
     parser.add_argument("--seconds", type=float, help="the least length of a turn of a workload")
     parser.add_argument("--again", action="store_true", help="solve saved seeds anew")
     parser.add_argument(
@@ -94,7 +94,7 @@ def plan(part: str, arguments: argparse.Namespace) -> Iterator[tuple[str, Callab
         yield part, partial(write_docs, arguments.results)
     elif part not in CHOOSABLE:
         command = [sys.executable, "-m", f"timing.{part.replace('-', '_')}", str(path)]
-        command += [str(arguments.rounds or 5)] * (part in ("updates", "growth"))
+        command += [str(arguments.rounds)] * (part in ("updates", "growth"))
         yield part, partial(output_of, command, [max(os.sched_getaffinity(0))])
     for name, row in CHOOSABLE.get(part, {}).items():
         entrants = [entrant for entrant in row.entrants if entrant in arguments.libraries]

@@ -13,9 +13,9 @@ from timing.workloads import Workload
 
 
 def measure(
-    workload: Workload, entrants: Sequence[str], rounds: int | None, seconds: float | None
+    workload: Workload, entrants: Sequence[str], rounds: int, seconds: float | None
 ) -> Figures:
-    rounds, seconds = rounds or workload.rounds, seconds or workload.seconds
+    seconds = seconds or workload.seconds
     available = sorted(os.sched_getaffinity(0))
     if len(available) < workload.cores:
         raise BenchmarkError(f"It needs {workload.cores} cores, and there are {len(available)}.")

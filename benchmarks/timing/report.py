@@ -136,19 +136,18 @@ def split(results: Results) -> str:
 
 def sizes(results: Results) -> str:
     def cell(row: str, size: str) -> str:
-        names = (row, f"{row}/{size}")
+        names = (f"{row}/{SIZES[0]}", f"{row}/{size}")
         base, got = (ratio(results.get(n, {}).get("entrants", {}), "rlkit", "sb3") for n in names)
-        if not (base and got):
+        if not (base and got) or size == SIZES[0]:
             return str(got or "")
         change = got.middle / base.middle - 1
         return f"{got}, " + (f"**{change:+.0%}**" if change < -0.2 else f"{change:+.0%}")
 
     if not results.keys() & RESIZED:
         return ""
-    base = [ratio(results.get(r, {}).get("entrants", {}), "rlkit", "sb3") for r in RESIZED_ROWS]
     lines = [[s.replace("-", " "), *(cell(row, s) for row in RESIZED_ROWS)] for s in SIZES]
     header = ["× SB3", *(f"`{row}`" for row in RESIZED_ROWS)]
-    return _table(header, [["as above", *(got or "" for got in base)], *lines])
+    return _table(header, lines)
 
 
 def updates(results: Results) -> str:

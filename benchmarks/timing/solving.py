@@ -55,11 +55,12 @@ def solve(task: Task, entrant: str, seed: int) -> dict[str, Any]:
 
 
 def run(path: Path, task: Task, entrants: Sequence[str], again: bool) -> None:
-    """Each seed is saved as it ends. Saved ones are not run, unless `again`."""
-    for entrant in entrants:
-        saved = results.entrants_here(path, task.env).get(entrant)
-        runs = saved["runs"] if saved and not again else []
-        for seed in range(len(runs), SEEDS):
-            runs.append(solve(task, entrant, seed))
-            results.merge(path, task.env, {entrant: {"runs": runs}})
-            print(f"{task.env}, {entrant}: {runs[-1]}", file=sys.stderr)
+    """Entrants take turns, seed by seed. Saved seeds are not run, unless `again`."""
+    saved = {} if again else results.entrants_here(path, task.env)
+    done = {entrant: saved.get(entrant, {}).get("runs", []) for entrant in entrants}
+    for seed in range(SEEDS):
+        for entrant, runs in done.items():
+            if len(runs) == seed:
+                runs.append(solve(task, entrant, seed))
+                results.merge(path, task.env, {entrant: {"runs": runs}})
+                print(f"{task.env}, {entrant}: {runs[-1]}", file=sys.stderr)

@@ -68,7 +68,6 @@ class Workload:
     parameters: int = 0
     """Trained weights, without target networks."""
     cores: int = 1
-    rounds: int = 5
     seconds: float = 1.0
     """The least length of a timed stretch."""
     least_updates: int = 1000
@@ -275,7 +274,6 @@ def _resized(row: str, size: str) -> Workload:
         hidden=(width, width),
         batch_size=int(number) if what == "batch" else base.batch_size,
         parameters=parameters[base.kind],
-        rounds=3,
         seconds=0.4,
         others=("sb3",),
         first_step=(),
@@ -284,6 +282,7 @@ def _resized(row: str, size: str) -> Workload:
 
 
 RESIZED_ROWS = ("ppo-1", "dqn", "sac-64")
-SIZES = ("width-48", "width-60", "width-80", "batch-50", "batch-200")  # 60 fills no vector evenly
+# The first is the workload's own, timed again beside the others. 60 fills no vector evenly.
+SIZES = ("width-64", "width-48", "width-60", "width-80", "batch-50", "batch-200")
 RESIZED = {f"{row}/{size}": _resized(row, size) for row in RESIZED_ROWS for size in SIZES}
 WORKLOADS = ROWS | RESIZED
