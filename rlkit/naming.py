@@ -28,12 +28,17 @@ def import_module(name: str) -> ModuleType:
         raise
 
 
+def module_of(env: Any) -> str:
+    """The module that the name of an env would have imported, or ""."""
+    prefix = env.rpartition(":")[0] if isinstance(env, str) else ""
+    return "" if prefix == "envpool" else prefix
+
+
 def resolve_env(text: str) -> Any:
     """An id as it is, "module:Env-v0" after importing the module, or "module:function"."""
-    prefix, _, name = text.rpartition(":")
-    if prefix in ("", "envpool"):
+    if not (prefix := module_of(text)):
         return text
-    module = import_module(prefix)
+    module, name = import_module(prefix), text.rpartition(":")[2]
     if name.isidentifier() and hasattr(module, name):
         return getattr(module, name)
     import gymnasium

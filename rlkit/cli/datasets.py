@@ -4,11 +4,12 @@ from typing import Any
 
 from rlkit import offline
 from rlkit.cli import flags
-from rlkit.cli.parsing import Parser, UsageError, add_flag, import_modules, resolve_env
+from rlkit.cli.parsing import Parser, UsageError, add_flag, import_modules
 from rlkit.env import make_envs
 from rlkit.experiment import loading, options
+from rlkit.naming import resolve_env
 from rlkit.offline.writing import WRITERS, prepare
-from rlkit.trainer.folder import find
+from rlkit.trainer.finding import find
 
 _OF_THE_RUN = ("env_kwargs", "horizon", "device", "capture")
 _OWN = ("episodes", "steps", "format", "seed", "deterministic", "num_envs", "overwrite")

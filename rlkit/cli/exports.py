@@ -3,7 +3,7 @@
 from rlkit.cli.parsing import Parser, add_flag, fill_slots, import_modules
 from rlkit.experiment import exports, loading, options
 from rlkit.exporting import format_of
-from rlkit.trainer.folder import find
+from rlkit.trainer.finding import find
 
 
 def export(arguments: list[str]) -> int:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from rlkit.cli.parsing import Parser, add_flag, fill_slots, resolve_env
+from rlkit.cli.parsing import Parser, add_flag, fill_slots
 from rlkit.experiment import options
+from rlkit.naming import resolve_env
 from rlkit.trainer import WandbLogger
-from rlkit.trainer.schedules import parse_schedule
+from rlkit.trainer.schedules import is_schedule_text, parse_schedule
 
 ENV_HELP = "a Gymnasium id, envpool:Pong-v5, module:Env-v0 or module:function"
 _TITLES = {
@@ -37,9 +38,10 @@ def first_word(arguments: list[str]) -> str | None:
 def add_options(parser: Parser, names: Iterable[str]) -> None:
     groups = {key: parser.add_argument_group(title) for key, title in _TITLES.items()}
     for name in names:
-        group, parse, doc = options.OPTIONS[name]
-        if parse is not None:
-            add_flag(groups[group], name, _or_none(parse), doc, parse is options.boolean)
+        if (option := options.OPTIONS[name]).parse is not None:
+            add_flag(
+                groups[option.group], name, option.read, option.doc, option.parse is options.boolean
+            )
 
 
 def add_wandb(parser: Parser) -> None:
@@ -58,12 +60,8 @@ def add_hyperparameters(parser: Parser, declared: Iterable[Any]) -> None:
             add_flag(group, each.name, parse, doc, each.kind is bool)
 
 
-def _or_none(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    return lambda text: None if text.lower() == "none" else parse(text)
-
-
 def _or_schedule(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    return lambda text: parse_schedule(text) if ":" in text else parse(text)
+    return lambda text: parse_schedule(text) if is_schedule_text(text) else parse(text)
 
 
 def with_objects(

@@ -1,6 +1,7 @@
 """`rlkit list` and `rlkit check-env`."""
 
-from rlkit.cli.parsing import Parser, import_modules, resolve_env
+from rlkit.cli.parsing import Parser, import_modules
+from rlkit.naming import resolve_env
 
 
 def list_algorithms(arguments: list[str]) -> int:

@@ -7,7 +7,6 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from rlkit.naming import import_module
-from rlkit.naming import resolve_env as resolve_env
 
 
 class UsageError(ValueError):

@@ -15,7 +15,8 @@ from rlkit.data import CollectStats
 from rlkit.experiment import loading, options
 from rlkit.experiment.training import find_algorithm, object_names, prepare
 from rlkit.trainer import Trainer
-from rlkit.trainer.folder import find, resume_command
+from rlkit.trainer.finding import find
+from rlkit.trainer.folder import resume_command
 from rlkit.trainer.record import summarise_evaluation
 
 

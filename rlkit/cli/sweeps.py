@@ -13,7 +13,9 @@ from rlkit.cli import flags
 from rlkit.cli.parsing import Parser, UsageError, add_flag, import_modules
 from rlkit.experiment import files, options
 from rlkit.experiment.training import find_algorithm, object_names
+from rlkit.naming import module_of
 from rlkit.sweeping import criteria, running, tuning
+from rlkit.sweeping.attempt import LOG
 from rlkit.sweeping.experiment import Experiment, Source
 
 _OF_RUNNING = ("run_dir", "jobs", "cluster", "retries", "smoke", "modules", "progress")
@@ -51,7 +53,7 @@ def sweep(arguments: list[str]) -> int:
     failed = [each for each in outcomes if each.error is not None]
     missed = [each for each in outcomes if each.shortfalls]
     for each in (*failed, *missed):
-        log = f" See {each.run_dir / 'log.txt'}" if each.run_dir and each.error else ""
+        log = f" See {each.run_dir / LOG}" if each.run_dir and each.error else ""
         why = each.error or " and ".join(each.shortfalls)
         print(f"{each.method} on {each.env}, seed {each.seed}: {why}{log}")
     good = f"{len(outcomes) - len(failed) - len(missed) * is_test} of {len(outcomes)} trials"
@@ -125,8 +127,7 @@ def _read(parser: Parser, arguments: list[str]) -> tuple[Source, dict[str, Any]]
         if key in values:
             values[key] = {name.replace("-", "_"): given for name, *given in values[key]}
     # Each trial's process must register these envs too.
-    named = [*envs, values.get("eval_env") or ""]
-    names += [env.rpartition(":")[0] for env in named if ":" in env.removeprefix("envpool:")]
+    names += filter(None, map(module_of, [*envs, values.get("eval_env")]))
     slots = [name for cls in classes for name in object_names(cls) if name != "env"]
     values = flags.with_objects(values, modules, slots)
     source = what if is_file else {"algorithm": what.split(","), "env": envs or None}

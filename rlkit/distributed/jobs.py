@@ -10,7 +10,7 @@ from rlkit.distributed.worker import Place
 from rlkit.nn import Adam, Target
 from rlkit.policy.replay import priorities
 from rlkit.trainer import checks
-from rlkit.trainer.evaluation import collector_class
+from rlkit.trainer.envs import collector_class
 
 # Room in an episode id for the episodes of one life of all workers.
 _IDS_PER_RESTART = 2**40

@@ -16,7 +16,7 @@ from rlkit.distributed import weights
 from rlkit.distributed.fragments import Fragment
 from rlkit.distributed.shipping import TrainerStandIn, unpack_code
 from rlkit.env.worker import Failure
-from rlkit.trainer.evaluation import derive_seeds
+from rlkit.trainer.envs import derive_seeds
 
 
 class Place(NamedTuple):

@@ -16,7 +16,7 @@ from rlkit.distributed.worker import Place, RolloutWorker
 from rlkit.env import make_envs
 from rlkit.env.make import takes_keyword
 from rlkit.trainer import checks
-from rlkit.trainer.evaluation import derive_seeds, is_live
+from rlkit.trainer.envs import derive_seeds, is_live
 
 RESTARTS = 3
 TIMEOUT = 600.0

@@ -9,14 +9,14 @@ from rlkit.env import make_envs
 from rlkit.env.facade import as_vector_env
 from rlkit.experiment import datasets, distributing, env_ids, hindsight, options, recipe
 from rlkit.trainer import Evaluation, Trainer, checks
-from rlkit.trainer.evaluation import (
+from rlkit.trainer.envs import (
     collector_class,
     derive_seeds,
     is_live,
     seed_envs,
     warn_if_other_actions,
 )
-from rlkit.trainer.folder import Found
+from rlkit.trainer.finding import Found
 from rlkit.trainer.sources import Rollouts, Source
 
 _STREAMS = ("envs", "policy", "collector", "rollouts", "evaluation")
@@ -60,7 +60,7 @@ def assemble(
                 )
             seed_envs(envs, seed)
         else:
-            envs = make_envs(env, seed=seed, **_set(options.pick(settings, "env")))
+            envs = make_envs(env, seed=seed, **options.without_none(options.pick(settings, "env")))
             on_failure.callback(envs.close)
         policy = make_policy(envs)
         warn_if_other_actions(policy, envs)
@@ -74,7 +74,7 @@ def assemble(
                 envs,
                 exploration_noise=True,
                 seed=seed_for("collector", settings),
-                **_set(options.pick(settings, "collector")),
+                **options.without_none(options.pick(settings, "collector")),
             )
         for_trainer = options.pick(settings, "trainer")
         if isinstance(collector, Source):
@@ -130,7 +130,7 @@ def _assemble_offline(
 
 
 def make_evaluation(settings: Mapping[str, Any]) -> Evaluation | None:
-    chosen = _set(options.pick(settings, "evaluation"))
+    chosen = options.without_none(options.pick(settings, "evaluation"))
     keywords = {name.removeprefix("eval_"): value for name, value in chosen.items()}
     if "env" not in keywords and is_live(settings["env"]) and options.is_offline(settings):
         keywords["env"] = settings["env"]
@@ -170,7 +170,3 @@ def _keywords(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(value := settings.get(name), dict | None):
         raise TypeError(f"{name} must be a dict, not {value!r}.")
     return value or {}
-
-
-def _set(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}

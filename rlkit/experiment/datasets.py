@@ -14,8 +14,8 @@ from rlkit.offline import Dataset, files, read_dataset
 from rlkit.offline.source import DatasetSource, check_use
 from rlkit.policy import BasePolicy
 from rlkit.trainer import checks
-from rlkit.trainer.evaluation import is_live
-from rlkit.trainer.folder import Found
+from rlkit.trainer.envs import is_live
+from rlkit.trainer.finding import Found
 
 SPACES = ("observation_space", "action_space")
 

@@ -19,7 +19,9 @@ def start_workers(
     settings: Mapping[str, Any], given: Mapping[str, Any], seed: int
 ) -> RolloutWorkers:
     count = checks.count("num_workers", settings["num_workers"])
-    keywords = _chosen({**options.pick(settings, "env"), **options.pick(settings, "workers")})
+    keywords = options.without_none(
+        {**options.pick(settings, "env"), **options.pick(settings, "workers")}
+    )
     if "worker_timeout" in settings:  # here None means no limit, and not the default
         keywords["worker_timeout"] = settings["worker_timeout"]
     if given.get("num_envs") is None:
@@ -31,8 +33,10 @@ def start_workers(
 
 def collector_for(policy: Any, workers: RolloutWorkers, settings: Mapping[str, Any]) -> Any:
     """A collector that still needs a buffer, or a `Source` that is complete."""
-    keywords = _chosen({name: settings.get(name) for name in _OF_SAMPLING})
-    keywords.update(_chosen(options.pick(settings, "collector")), exploration_noise=True)
+    keywords = options.without_none({name: settings.get(name) for name in _OF_SAMPLING})
+    keywords.update(
+        options.without_none(options.pick(settings, "collector")), exploration_noise=True
+    )
     if not policy.on_policy:
         keywords.setdefault("fragment_steps", FRAGMENT_STEPS)
     elif "fragment_steps" in keywords:
@@ -50,7 +54,3 @@ def collector_for(policy: Any, workers: RolloutWorkers, settings: Mapping[str, A
         )
     cls = PopulationCollector if policy.evolves else WorkerCollector
     return cls(policy, workers, **keywords)
-
-
-def _chosen(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}

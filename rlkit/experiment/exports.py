@@ -11,7 +11,7 @@ from rlkit.exporting import export_policy, format_of
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.trainer import Trainer
-from rlkit.trainer.folder import Found, Saved, find
+from rlkit.trainer.finding import Found, Saved, find
 
 
 def export(

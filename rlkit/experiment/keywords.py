@@ -5,7 +5,7 @@ from typing import Any
 
 from rlkit.experiment import options
 from rlkit.policy.hyperparameters import suggestion
-from rlkit.trainer.schedules import parse_schedule
+from rlkit.trainer.schedules import is_schedule_text, parse_schedule
 
 # They make a process load code, write files or call an address.
 NEVER_FROM_A_FILE = ("worker_variables", "address", "run_dir")
@@ -37,14 +37,14 @@ def _read(cls: Any, name: str, value: Any) -> Any:
     if isinstance(value, list) and (declared is not None or option is not None):
         value = tuple(value)
     if option is not None:
-        if not isinstance(value, str) or option.parse is None:
+        if not isinstance(value, str):
             return value
         try:
-            return None if value.lower() == "none" else option.parse(value)
+            return option.read(value)
         except ValueError as error:
             raise ValueError(f"{name} is {value!r}: {error}.") from None
     if declared is None or declared.kind is object or callable(value):
         return value
-    if declared.kind is float and isinstance(value, str) and ":" in value:
+    if declared.kind is float and is_schedule_text(value):
         return str(parse_schedule(value))
     return declared.parse(value) if isinstance(value, str) else declared.check(value)

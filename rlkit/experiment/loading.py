@@ -6,13 +6,15 @@ from typing import Any, cast
 
 from rlkit.data import CollectStats
 from rlkit.errors import CheckpointError
-from rlkit.experiment import agents, assembly, datasets, options, recipe
+from rlkit.experiment import agents, assembly, datasets, keywords, options, recipe
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy, algorithms, rebuild
-from rlkit.policy.hyperparameters import suggestion
 from rlkit.trainer import Evaluation, Trainer
-from rlkit.trainer.evaluation import is_live
-from rlkit.trainer.folder import Saved, find, read_meta
+from rlkit.trainer.envs import is_live
+from rlkit.trainer.finding import Saved, find
+from rlkit.trainer.saving import read_meta, was_offline
+from rlkit.trainer.scheduler import function_names
+from rlkit.trainer.schedules import is_schedule_text
 
 FIXED = (
     *("seed", "preset", "iteration_steps", "count_steps_by"),
@@ -42,13 +44,12 @@ def load(saved: Saved, **objects: Any) -> Trainer:
         if options.OPTIONS[name].group == "limit":
             raise ValueError(f"{name} has no effect on loading. Give it to trainer.run.")
     defaults = recipe.read(_run_recipe(meta), given, options.OPTIONS)
-    was_offline = "data" in meta and meta.get("num_envs") is None
-    for name in () if was_offline else ("num_envs", "num_workers", "worker_gradients"):
+    for name in () if was_offline(meta) else ("num_envs", "num_workers", "worker_gradients"):
         if name in given and (given[name] or None) != (meta["run"].get(name) or None):
             raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
     if (given.get("dataset", defaults.get("dataset")) is None) == ("data" in meta):
         raise ValueError("A saved run cannot gain or lose a dataset. Start a new run.")
-    if "data" in meta and not was_offline and given.get("offline_steps", 0) is None:
+    if "data" in meta and not was_offline(meta) and given.get("offline_steps", 0) is None:
         raise ValueError("This run has collected, so it cannot become an offline one.")
     settings = options.settle({**defaults, "run_dir": found.run_dir}, given)
 
@@ -58,7 +59,7 @@ def load(saved: Saved, **objects: Any) -> Trainer:
     changes = {n: v for n, v in objects.items() if n not in given and n not in for_policy}
     if isinstance(policy, MultiAgentPolicy):
         changes = agents.by_policy(policy, changes, meta["schedules"])
-    functions = [name for name, text in meta["schedules"].items() if text is None]
+    functions = function_names(meta["schedules"])
     if empty := [name for name in functions if name not in changes]:
         raise recipe.empty_slots(empty, "; ".join(f"{name} had a schedule" for name in empty))
     datasets.check(type(policy), settings, changes)
@@ -72,7 +73,7 @@ def load(saved: Saved, **objects: Any) -> Trainer:
         if given.get("schedule_steps") is not None:
             trainer.scheduler.set_span(given["schedule_steps"])
         for name, value in changes.items():
-            if callable(value) or (isinstance(value, str) and ":" in value):
+            if callable(value) or is_schedule_text(value):
                 trainer.schedule(name, value)
             else:
                 trainer.scheduler.remove(name)
@@ -145,8 +146,7 @@ def slots(saved: Saved, to_evaluate: bool = False) -> list[str]:
     of_run = [] if meta.get("run") is None else list(recipe.slots(meta["run"]))
     if to_evaluate:
         return [*_policy_slots(meta), *(name for name in of_run if name in FOR_EVALUATION)]
-    functions = [name for name, text in meta.get("schedules", {}).items() if text is None]
-    return [*_policy_slots(meta), *of_run, *functions]
+    return [*_policy_slots(meta), *of_run, *function_names(meta.get("schedules", {}))]
 
 
 def saved_algorithm(saved: Saved) -> type[BasePolicy] | None:
@@ -192,13 +192,9 @@ def _run_recipe(meta: Mapping[str, Any]) -> Any:
 def _check_changes(
     policy: BasePolicy, changes: Mapping[str, Any], scheduled: Iterable[str]
 ) -> None:
-    known = [*policy.hyperparameters, *scheduled]
+    known = [*policy.hyperparameters, *scheduled, *options.OPTIONS]
+    keywords.check_names(type(policy), changes, known)
     for name in changes:
-        if name not in known:
-            raise TypeError(
-                f"Neither a run nor {type(policy).__name__} has a setting {name!r}."
-                + suggestion(name, [*known, *options.OPTIONS])
-            )
         if name in policy.hyperparameters and policy.hyperparameters[name].fixed:
             raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
 

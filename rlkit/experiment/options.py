@@ -5,15 +5,21 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from rlkit.trainer import Callback, checks
-from rlkit.trainer.evaluation import is_live
+from rlkit.trainer.envs import is_live
 
 
 class Option(NamedTuple):
     group: str
-    """Who takes it: run, limit, env, workers, collector, hindsight, evaluation or trainer."""
+    """The part of the run that takes it, such as "env" or "trainer"."""
     parse: Callable[[str], Any] | None
     """Reads it from the command line; None for the user's objects."""
     doc: str
+
+    def read(self, text: str) -> Any:
+        """The value of a flag, or of text in a file."""
+        if self.parse is None:
+            return text
+        return None if text.lower() == "none" else self.parse(text)
 
 
 def whole(text: str) -> int:
@@ -65,7 +71,7 @@ OPTIONS = {
     "dataset_share": Option("dataset", float, "its part of each batch while collecting"),
     "num_envs": Option("env", whole, "envs to train on"),
     "env_kwargs": Option("env", _keywords, "keywords for the env, as a JSON object"),
-    "vectorize": Option("env", str, "dummy, subprocess or shmem"),
+    "vectorize": Option("env", str, "dummy, subprocess, shmem or ray"),
     "replay": Option("env", _replay, "false: never replay actions to restore the envs"),
     "envs_per_worker": Option("env", whole, "envs in each worker process"),
     "step_timeout": Option("env", float, "seconds after which a worker counts as dead"),
@@ -102,7 +108,7 @@ OPTIONS = {
     "eval_episodes": Option("evaluation", whole, "episodes in an evaluation"),
     "eval_steps": Option("evaluation", whole, "env steps in an evaluation, in place of episodes"),
     "eval_num_envs": Option("evaluation", whole, "envs to evaluate on"),
-    "eval_vectorize": Option("evaluation", str, "dummy, subprocess or shmem"),
+    "eval_vectorize": Option("evaluation", str, "dummy, subprocess, shmem or ray"),
     "eval_deterministic": Option("evaluation", boolean, "false: sample actions in evaluation"),
     "eval_horizon": Option("evaluation", whole, "cut evaluation episodes at this length"),
     "eval_parallel": Option("evaluation", boolean, "evaluate in another process meanwhile"),
@@ -133,6 +139,11 @@ def names(group: str) -> list[str]:
 
 def pick(settings: Mapping[str, Any], group: str) -> dict[str, Any]:
     return {name: settings[name] for name in names(group) if name in settings}
+
+
+def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    """So that the defaults of whatever takes them hold."""
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def is_offline(settings: Mapping[str, Any]) -> bool:
@@ -171,8 +182,9 @@ def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
     if settings.get("eval_every") is None and settings.get("eval_every_iterations") is None:
         replaces("eval_every", "eval_parallel")
     if settings.get("run_dir") is None:
-        drop(["checkpoint_every", "keep_checkpoints"], "without a run_dir to write to")
-        drop(["video_every"], "without a run_dir to write to")
+        drop(
+            ["checkpoint_every", "keep_checkpoints", "video_every"], "without a run_dir to write to"
+        )
     if settings.get("video_every") is None:
         drop(["video_format"], "without video_every")
     if settings.get("dataset") is None:

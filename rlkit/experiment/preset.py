@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.experiment import env_ids, files, keywords, options
+from rlkit.naming import module_of
 from rlkit.policy import algorithms
 from rlkit.policy.hyperparameters import suggestion
 from rlkit.trainer import checks
@@ -115,6 +116,6 @@ def _read_table(cls: Any, name: str, table: Any) -> dict[str, Any]:
     plain = [key for key, option in options.OPTIONS.items() if option.parse and key != "preset"]
     keywords.check_names(cls, table, [*plain, *cls.hyperparameters])
     values = keywords.read(cls, table)
-    if ":" in str(values.get("eval_env")).removeprefix(env_ids.ENVPOOL):
+    if module_of(values.get("eval_env")):
         raise ValueError("eval_env names a module, and a file never imports one. Give --eval-env.")
     return values

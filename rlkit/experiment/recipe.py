@@ -10,7 +10,7 @@ import numpy as np
 from rlkit.errors import CheckpointError
 from rlkit.experiment.env_ids import ENVPOOL
 from rlkit.experiment.options import OPTIONS
-from rlkit.trainer.loggers import code_name
+from rlkit.trainer.plain_data import code_name
 
 MOST_ENVS = 16_384
 MOST_WORKERS = 256

@@ -16,10 +16,11 @@ from rlkit.experiment.preset import preset, variants
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import suggestion, without_effect
 from rlkit.trainer import Trainer, checks
-from rlkit.trainer.evaluation import is_live
+from rlkit.trainer.envs import is_live
 from rlkit.trainer.folder import check_unused
 from rlkit.trainer.limits import Limits
-from rlkit.trainer.schedules import Schedule, as_schedule, first_value
+from rlkit.trainer.scheduler import check_schedulable
+from rlkit.trainer.schedules import Schedule, as_schedule, first_value, is_schedule_text
 
 
 def train(
@@ -152,14 +153,11 @@ def object_names(cls: type[BasePolicy]) -> list[str]:
 def is_schedule(cls: type[BasePolicy], name: str, value: Any) -> bool:
     declared = cls.hyperparameters.get(name)
     if isinstance(value, Schedule):
-        if declared is not None and (declared.kind is not float or declared.fixed):
-            raise ValueError(
-                f"{cls.__name__}'s {name} cannot be scheduled: only float hyperparameters that may "
-                "change during a run can."
-            )
+        if declared is not None:
+            check_schedulable(cls, declared)
         return True
     is_float = declared is not None and declared.kind is float
-    return is_float and (callable(value) or (isinstance(value, str) and ":" in value))
+    return is_float and (callable(value) or is_schedule_text(value))
 
 
 def _limits(cls: type, settings: dict[str, Any]) -> Limits:

@@ -10,20 +10,12 @@ from typing import Any
 
 import numpy as np
 
-_CONFIG, _PROGRESS, _TRIAL = "config.json", "progress.jsonl", "trial.json"
+from rlkit.run_files import CONFIG, INCIDENTAL, PROGRESS, SUPERSEDED, TRIAL, check_version, position
+
 LOGGED = ("losses", "metrics")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 # Runs that differ in these alone are seeds of one method.
-_INCIDENTAL = {
-    "seed",
-    "versions",
-    "progress",
-    "preset",
-    "loggers",
-    "evaluation",
-    "keep_checkpoints",
-}
-_INCIDENTAL |= {"checkpoint_every", "video_every", "video_episodes", "video_format"}
+_INCIDENTAL = {*INCIDENTAL, "seed", "version", "versions", "evaluation"}
 
 
 @dataclass
@@ -60,28 +52,26 @@ def find(path: Path) -> Iterator[Path]:
             f"{path} is no folder. Give that of a run, or one that holds runs."
         )
     for folder, folders, names in os.walk(path):
-        is_run = _TRIAL in names or (_CONFIG in names and _PROGRESS in names)
-        kept = (name for name in folders if name != "superseded" and not name.startswith("."))
+        is_run = TRIAL in names or (CONFIG in names and PROGRESS in names)
+        kept = (name for name in folders if name != SUPERSEDED and not name.startswith("."))
         folders[:] = sorted(kept, key=lambda name: (len(name), name))
         if is_run:
             yield Path(folder)
 
 
 def read(folder: Path) -> Run:
-    name = _TRIAL
+    name = TRIAL
     try:
         trial = _json(folder / name) if (folder / name).exists() else None
-        if trial is not None and trial["version"] != 1:
-            raise LeftOut(f"its {name} is from a newer rlkit")
         if trial is not None and "result" not in trial:
             raise LeftOut(
                 f"it failed: {trial['error']}" if "error" in trial else "it is unfinished"
             )
-        run = _describe(folder, _json(folder / (name := _CONFIG)))
-        name = _PROGRESS
+        run = _describe(folder, _json(folder / (name := CONFIG)))
+        name = PROGRESS
         points = _read_log(run, folder / name)
         if trial is not None:
-            name, run.method = _TRIAL, str(trial["method"])
+            name, run.method = TRIAL, str(trial["method"])
             run.env = str(trial["settings"]["env"] or run.env)
             if (final := trial["result"]["evaluation"]) is not None:
                 _add_evaluation(points, final)
@@ -99,7 +89,9 @@ def read(folder: Path) -> Run:
 
 
 def _json(path: Path) -> Any:
-    return json.loads(path.read_bytes())  # which knows UTF-8 with a BOM, and UTF-16
+    contents = json.loads(path.read_bytes())  # which knows UTF-8 with a BOM, and UTF-16
+    check_version(path, contents)
+    return contents
 
 
 def _describe(folder: Path, config: dict[str, Any]) -> Run:
@@ -131,12 +123,12 @@ def _read_log(run: Run, path: Path) -> dict[str, list[Any]]:
                 record = json.loads(line) if line.strip() else None
             except ValueError:
                 if line.endswith("\n"):
-                    raise LeftOut(f"line {number} of its {_PROGRESS} is not JSON") from None
+                    raise LeftOut(f"line {number} of its {PROGRESS} is not JSON") from None
                 break  # it is being written just now
             if record is None:
                 continue
             evaluating += record["time"]["evaluation"]
-            run.steps, run.seconds = _position(record), record["time"]["total"] - evaluating
+            run.steps, run.seconds = position(record), record["time"]["total"] - evaluating
             run.is_offline = bool(record.get("offline_steps"))
             values = {f"{key}/{n}": value for key in LOGGED for n, value in record[key].items()}
             for name, value in {"training": record["return_mean"], **values}.items():
@@ -148,13 +140,9 @@ def _read_log(run: Run, path: Path) -> dict[str, list[Any]]:
     return points
 
 
-def _position(record: dict[str, Any]) -> int:
-    return record.get("offline_steps", 0) + record["env_steps"]
-
-
 def _add_evaluation(points: dict[str, list[Any]], evaluation: dict[str, Any]) -> None:
     """Records repeat the latest evaluation, and a parallel one arrives after its step."""
-    steps, earlier = _position(evaluation), points.get("evaluation", [])
+    steps, earlier = position(evaluation), points.get("evaluation", [])
     if evaluation["return_mean"] is not None and not (earlier and earlier[-1][0] >= steps):
         times = (seconds for at, seconds, _ in reversed(points.get("clock", [])) if at <= steps)
         points["evaluation"] = [*earlier, (steps, next(times, 0.0), evaluation["return_mean"])]

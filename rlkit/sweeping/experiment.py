@@ -90,8 +90,7 @@ class Experiment:
         for key in ("env", "eval_env"):
             for values in (part.get(key), grid.get(key)):
                 for name in values if isinstance(values, list) else [values]:
-                    module = name.rpartition(":")[0] if isinstance(name, str) else ""
-                    if module not in ("", "envpool", *self.modules):
+                    if (module := naming.module_of(name)) not in ("", *self.modules):
                         raise ValueError(
                             f"{key} is {name!r}, but a file never imports code by itself. If you "
                             f"trust it, add --import {module} (in Python, modules=[{module!r}])."

@@ -18,7 +18,8 @@ from rlkit import naming
 from rlkit.env.cluster import Cluster
 from rlkit.env.process import cause_of_death
 from rlkit.env.worker import isolate
-from rlkit.sweeping.trial import Trial, carry_out
+from rlkit.sweeping.attempt import carry_out
+from rlkit.sweeping.trial import Trial
 
 _SECONDS_TO_SAVE = 60.0
 

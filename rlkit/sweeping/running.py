@@ -12,8 +12,10 @@ from time import monotonic
 from typing import Any
 
 from rlkit.sweeping import criteria, places
+from rlkit.sweeping.attempt import LOG
 from rlkit.sweeping.experiment import Experiment, Source
-from rlkit.sweeping.trial import LOG, Outcome, Trial, earlier_result, note, open_folder
+from rlkit.sweeping.records import earlier_result, note, open_folder
+from rlkit.sweeping.trial import Outcome, Trial
 from rlkit.trainer import checks
 from rlkit.trainer.folder import locked
 

@@ -16,8 +16,9 @@ from rlkit.extras import require
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.sweeping import space
 from rlkit.sweeping.experiment import Experiment, Source
+from rlkit.sweeping.records import read_record, write_record
 from rlkit.sweeping.running import Runner, open_runner
-from rlkit.sweeping.trial import Outcome, Trial, describe, read_record, settled, write_record
+from rlkit.sweeping.trial import Outcome, Trial, describe, settled
 from rlkit.trainer import checks
 from rlkit.trainer.schedules import Schedule
 

@@ -1,24 +1,33 @@
-"""What config.json says about a run. It is for people and tools: nothing is loaded from it."""
+"""What config.json says about a run. Reports read it; a resume needs only the checkpoint."""
 
 import platform
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import rlkit
-from rlkit.trainer.loggers import code_name, plain
+from rlkit.run_files import VERSION
+from rlkit.trainer.plain_data import code_name, plain
+
+if TYPE_CHECKING:
+    from rlkit.trainer.loop import Trainer
 
 _LIBRARIES = ("torch", "numpy", "numba", "gymnasium", "envpool", "mujoco")
 
 
-def describe(policy: Any, recipe: dict[str, Any] | None, **settings: Any) -> dict[str, Any]:
+def describe(trainer: "Trainer") -> dict[str, Any]:
+    policy, evaluation, data = trainer.policy, trainer.evaluation, trainer.source.data
     # Only libraries that are in use can have shaped the run, and importing more would be slow.
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
     return plain(
         {
+            "version": VERSION,
             "algorithm": code_name(type(policy)),
             "seed": getattr(policy, "seed", None),
-            **(recipe or {}),
-            **settings,
+            **(trainer.recipe or {}),
+            "schedules": trainer.scheduler.describe(),
+            "schedule_steps": trainer.schedule_steps,
+            "evaluation": None if evaluation is None else evaluation.settings(),
+            **({} if data is None else {"data": data}),
             "hyperparameters": policy.settings(),
             "versions": {
                 "rlkit": rlkit.__version__,

@@ -6,95 +6,16 @@ import os
 import re
 import shlex
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-from rlkit import checkpoint
-from rlkit.errors import CheckpointError
-from rlkit.trainer import checks, tensorboard
-from rlkit.trainer.loggers import plain, scalars, to_json
-from rlkit.trainer.record import EvaluationResult, Result, position
-
-CONFIG, PROGRESS, CHECKPOINTS, BEST = "config.json", "progress.jsonl", "checkpoints", "best.ckpt"
-_STEP_FILE = re.compile(r"step-(\d+)\.ckpt")
-
-
-class Found(NamedTuple):
-    checkpoint: checkpoint.Checkpoint
-    run_dir: Path | None
-    """The run folder that the file lies in, if any."""
-
-
-Saved = str | os.PathLike[str] | bytes | Found
-"""A checkpoint file, a run folder, or a checkpoint in memory."""
-
-
-def numbered_checkpoints(run_dir: Path) -> list[tuple[int, Path]]:
-    """(env steps, file), oldest first."""
-    matches = ((_STEP_FILE.fullmatch(p.name), p) for p in (run_dir / CHECKPOINTS).glob("step-*"))
-    return sorted((int(match[1]), path) for match, path in matches if match)
-
-
-def find(saved: Saved) -> Found:
-    """The checkpoint that `saved` stands for: for a run folder, its newest good one."""
-    if isinstance(saved, Found):
-        return saved
-    if isinstance(saved, bytes | bytearray | memoryview):
-        return Found(checkpoint.read(saved), None)
-    if not isinstance(saved, str | os.PathLike):
-        raise TypeError(
-            f"Expected a path or the bytes of a checkpoint, not {type(saved).__name__}."
-        )
-    path = checks.path("The checkpoint's path", saved)
-    if not path.is_dir():
-        home = path.absolute().parent
-        in_run = home.name == CHECKPOINTS and (home.parent / CONFIG).exists()
-        return Found(checkpoint.read(path), home.parent if in_run else None)
-    damaged: list[str] = []
-    for _, file in reversed(numbered_checkpoints(path)):
-        try:
-            found = checkpoint.read(file)
-        except CheckpointError as error:
-            damaged.append(str(error))
-            continue
-        if damaged:
-            warnings.warn(
-                f"Using {file}, because newer checkpoints cannot be read. {' '.join(damaged)}",
-                stacklevel=3,
-            )
-        return Found(found, path)
-    if damaged:
-        raise CheckpointError(f"No checkpoint of the run {path} can be read. {' '.join(damaged)}")
-    if (path / CONFIG).exists():
-        raise CheckpointError(
-            f"The run in {path} has no {CHECKPOINTS}/step-*.ckpt: it has not got as far as its "
-            "first. If it has stopped, start it again in an empty folder."
-        )
-    raise CheckpointError(
-        f"{path} has no {CHECKPOINTS}/step-*.ckpt. Give a run folder or a checkpoint file."
-    )
-
-
-def read_meta(found: Found, *kinds: str) -> dict[str, Any]:
-    """The checkpoint's description of itself, which must be one of these kinds."""
-    meta = found.checkpoint.meta
-    kind = meta.get("kind") if isinstance(meta, dict) else None
-    if not isinstance(kind, str) or kind not in kinds:
-        held = (
-            "a policy alone; rlkit.load_policy reads it" if kind == "policy" else "something else"
-        )
-        raise CheckpointError(f"This checkpoint holds no {' or '.join(kinds)}, but {held}.")
-    policy = meta.get("policy")
-    is_sound = isinstance(policy, dict) and isinstance(policy.get("slots"), list)
-    if kind == "trainer":
-        is_sound &= isinstance(meta.get("schedules"), dict) and "has_buffer" in meta
-    if not is_sound:
-        raise CheckpointError(f"The checkpoint's description of its {kind} is malformed.")
-    return meta
+from rlkit.run_files import CHECKPOINTS, CONFIG, PROGRESS, make_superseded, position
+from rlkit.trainer import tensorboard
+from rlkit.trainer.finding import check_layout, numbered_checkpoints
+from rlkit.trainer.plain_data import plain, scalars, to_json
+from rlkit.trainer.record import EvaluationResult, Result, Totals
 
 
 def check_unused(path: Path) -> None:
@@ -121,22 +42,23 @@ def _taken(path: Path) -> FileExistsError:
 
 
 class RunFolder:
-    """Touches nothing until `create` or `writing`, so that loading a run only reads it."""
+    """A resumed run touches nothing until `writing`, so that loading it only reads."""
 
     def __init__(self, path: Path, keep: int | None) -> None:
         self.path = path.absolute()
         self.keep = keep
-        self.best_path = self.path / CHECKPOINTS / BEST
+        self.best_path = self.path / CHECKPOINTS / "best.ckpt"
         self.candidate_path = self.path / CHECKPOINTS / "evaluating.ckpt"
         self.best_return = -math.inf
         self._claim: bytes | None = None
         self._events: Path | None = None
         self._is_locked = self._has_jumped = False
 
-    def is_at(self, path: Path | None) -> bool:
-        return path is not None and path.resolve() == self.path.resolve()
-
-    def create(self, config: dict[str, Any]) -> None:
+    def open(self, config: dict[str, Any], resumed_from: Path | None) -> None:
+        """Start a new run here, unless this is the folder of the run that was resumed."""
+        if resumed_from is not None and resumed_from.resolve() == self.path.resolve():
+            check_layout(self.path)
+            return
         check_unused(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -153,13 +75,13 @@ class RunFolder:
         else:
             self._claim = None
 
-    def follow(self, iteration: int, env_steps: int) -> None:
+    def follow(self, totals: Totals) -> None:
         """Rewind, if the trainer jumped while it held the folder."""
         if self._has_jumped:
-            self._rewind(iteration, env_steps)
+            self._rewind(totals)
 
     @contextmanager
-    def writing(self, iteration: int, env_steps: int) -> Iterator[None]:
+    def writing(self, totals: Totals) -> Iterator[None]:
         """Hold the folder for a trainer that is at this point of the run.
 
         The lock is held only while a trainer works, so that an idle one does not keep its run from
@@ -175,7 +97,7 @@ class RunFolder:
                 file.truncate(0)
                 file.write(claim)
                 file.flush()
-                self._rewind(iteration, env_steps)
+                self._rewind(totals)
                 self._claim = claim
             elif file.read() != self._claim:
                 raise FileExistsError(
@@ -203,8 +125,8 @@ class RunFolder:
             )
             tensorboard.append_scalars(self._events, position(evaluation), numbers)
 
-    def step_path(self, env_steps: int) -> Path:
-        return self.path / CHECKPOINTS / f"step-{env_steps:010d}.ckpt"
+    def step_path(self, totals: Totals) -> Path:
+        return self.path / CHECKPOINTS / f"step-{totals.position:010d}.ckpt"
 
     def video_path(self, steps: int, video_format: str) -> Path:
         return self.path / "videos" / f"step-{steps:010d}.{video_format}"
@@ -221,17 +143,15 @@ class RunFolder:
         draft.write_text(to_json({**counts, "return_mean": mean_return}) + "\n")
         draft.replace(note)
 
-    def _rewind(self, iteration: int, env_steps: int) -> None:
+    def _rewind(self, totals: Totals) -> None:
         """Set aside what the folder holds of the run after this point. Nothing is deleted."""
         self._has_jumped = False
         (self.path / CHECKPOINTS).mkdir(exist_ok=True)
-        later = [path for steps, path in numbered_checkpoints(self.path) if steps > env_steps]
+        later = [path for steps, path in numbered_checkpoints(self.path) if steps > totals.position]
         progress = self.path / PROGRESS
-        end, rest = _split_log(progress, iteration)
+        end, rest = _split_log(progress, totals.iterations)
         if later or rest:
-            names = (self.path / "superseded" / str(number) for number in count(1))
-            aside = next(name for name in names if not name.exists())
-            aside.mkdir(parents=True)
+            aside = make_superseded(self.path)
             for path in reversed(later):
                 path.rename(aside / path.name)
             if rest:
@@ -241,7 +161,7 @@ class RunFolder:
             best = json.loads(self.best_path.with_suffix(".json").read_text())
             if self.best_path.exists():
                 self.best_return = float(best["return_mean"])
-        self._events = tensorboard.start_file(self.path, env_steps)
+        self._events = tensorboard.start_file(self.path, totals.position)
 
 
 def _split_log(path: Path, iteration: int) -> tuple[int, bytes]:

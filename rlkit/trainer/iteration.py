@@ -13,7 +13,7 @@ from rlkit.errors import NonFiniteError
 from rlkit.policy import population
 from rlkit.policy.mixing import Mixture
 from rlkit.trainer.record import Result, Totals, mean, scalar_returns
-from rlkit.trainer.schedules import Scheduler
+from rlkit.trainer.scheduler import Scheduler
 
 
 class Iteration:

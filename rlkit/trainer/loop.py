@@ -8,17 +8,17 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, ClassVar, Self, overload
 
-from rlkit import checkpoint
 from rlkit.data import CollectStats
-from rlkit.errors import CheckpointError, InexactResumeWarning
+from rlkit.errors import InexactResumeWarning
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.trainer import callbacks as callback_hooks
-from rlkit.trainer import checks, config
+from rlkit.trainer import checks, config, saving
 from rlkit.trainer.agent_source import agent_source
 from rlkit.trainer.callbacks import Callback
 from rlkit.trainer.evaluation import Evaluation
-from rlkit.trainer.folder import RunFolder, Saved, find, read_meta
+from rlkit.trainer.finding import Saved, find
+from rlkit.trainer.folder import RunFolder
 from rlkit.trainer.interrupts import HeldSignals
 from rlkit.trainer.iteration import Iteration
 from rlkit.trainer.limits import Limits
@@ -26,7 +26,7 @@ from rlkit.trainer.loggers import Logger, as_loggers
 from rlkit.trainer.progress import Progress
 from rlkit.trainer.record import Result, Totals
 from rlkit.trainer.rounds import EvaluationRounds
-from rlkit.trainer.schedules import Scheduler
+from rlkit.trainer.scheduler import Scheduler
 from rlkit.trainer.sources import source_for
 
 KEEP_CHECKPOINTS = 3
@@ -37,8 +37,16 @@ class Trainer:
 
     `collector` is a Collector with a buffer, or a `Source` for another way to get data. `resume`
     is a checkpoint to start from; only then may `run_dir` hold a run, the checkpoint's own.
-    `recipe` is how `rlkit.train` built the parts, kept in checkpoints for `rlkit.load`.
+    `recipe` is internal: how `rlkit.train` built the parts, kept in checkpoints for `rlkit.load`.
     """
+
+    policy: BasePolicy
+    config: dict[str, Any]
+    """The run's settings, as in config.json."""
+    result: Result | None
+    """The record of the latest iteration."""
+    stop_reason: str | None
+    """What ended the latest `run`: the name of a limit, "stop" or "signal"."""
 
     # Settings and handles belong to this process. The policy is saved beside the trainer.
     _unsaved: ClassVar[tuple[str, ...]] = (
@@ -99,10 +107,7 @@ class Trainer:
         self.scheduler = Scheduler(policy, schedules or {}, span)
         self.totals = Totals(count_steps_by)
         self.limits = Limits()
-        self.result: Result | None = None
-        """The record of the latest iteration."""
-        self.stop_reason: str | None = None
-        """What ended the latest `run`: the name of a limit, "stop" or "signal"."""
+        self.result = self.stop_reason = None
         self._folder = None if run_dir is None else RunFolder(checks.path("run_dir", run_dir), keep)
         self._is_sampling = self._is_running = self._is_logging = self._is_closed = False
         self._restored_at = Totals().mark()
@@ -117,16 +122,9 @@ class Trainer:
             callback_hooks.attach(self._hooks, self.collector)
         if found is not None:
             self.restore(found)
-        self.config = config.describe(
-            policy,
-            recipe,
-            schedules=self.scheduler.describe(),
-            schedule_steps=self.scheduler.span,
-            evaluation=None if evaluation is None else evaluation.settings(),
-            **self._data(),
-        )
-        if self._folder is not None and not (found and self._folder.is_at(found.run_dir)):
-            self._folder.create(self.config)
+        self.config = config.describe(self)
+        if self._folder is not None:
+            self._folder.open(self.config, None if found is None else found.run_dir)
 
     @property
     def collector(self) -> Any:
@@ -253,38 +251,17 @@ class Trainer:
         """
         self._check_between_iterations("saved")
         wanted = self.checkpoint_buffer if buffer is None else checks.flag("buffer", buffer)
-        has_buffer = wanted or not self.source.replays
-        self.policy.refresh()
-        meta = {
-            "kind": "trainer",
-            "policy": self.policy.recipe(),
-            "run": self.recipe,
-            "schedules": self.scheduler.describe(),
-            "has_buffer": has_buffer,
-            "env_steps": self.env_steps,
-            "num_envs": getattr(self.collector, "env_num", None),
-            **self._data(),
-        }
         file = None if path is None else checks.path("The checkpoint's path", path)
-        return checkpoint.save(self._parts(has_buffer), file, meta=meta)
+        return saving.write(self, file, wanted)
 
     def restore(self, saved: Saved) -> None:
         """Load a checkpoint, from a file, a run folder or bytes, into this trainer's objects."""
         self._check_between_iterations("restored", self._rounds.is_reporting)
         found = find(saved)
-        meta = read_meta(found, "trainer")
-        num_envs = getattr(self.collector, "env_num", None)
-        # A run that was saved offline may go on with any envs.
-        was_offline = "data" in meta and meta.get("num_envs") is None
-        if not was_offline and meta.get("num_envs", num_envs) != num_envs:
-            raise CheckpointError(
-                f"The run was saved with {meta['num_envs']} envs, but this trainer has {num_envs}. "
-                "Nothing was loaded. Build it with as many, or use rlkit.load_policy."
-            )
-        self.scheduler.check_functions(n for n, text in meta["schedules"].items() if text is None)
+        saving.check_fit(self, found)
         self._rounds.close()
         limits = self.limits.given()
-        found.checkpoint.restore(self._parts(meta["has_buffer"] and not was_offline))
+        reasons = saving.restore(self, found)
         if self._is_running:  # a hook rolled the run back, and it goes on as it was asked to
             self.limits = Limits(**limits)
             self.policy.train()
@@ -293,14 +270,6 @@ class Trainer:
         self._added.clear()
         if self._folder is not None:
             self._folder.release()
-        reasons = []
-        if not meta["has_buffer"]:
-            self.source.forget_buffer()
-            reasons.append("the checkpoint has no replay buffer, so the run warms up again")
-        if meta.get("data") != self.source.data:
-            reasons.append("the dataset is not the one that the run was saved with")
-        if not self.policy.supports.exact_resume:
-            reasons.append(f"{type(self.policy).__name__} declares that it cannot resume exactly")
         for reason in reasons:
             warnings.warn(f"The resume is inexact: {reason}.", InexactResumeWarning, stacklevel=2)
 
@@ -327,7 +296,7 @@ class Trainer:
     def _step(self, in_run: bool) -> Result:
         started, totals, steps_before = perf_counter(), self.totals, self.totals.steps
         if self._folder is not None:
-            self._folder.follow(self.iteration, steps_before)
+            self._folder.follow(totals)
         if steps_before:
             self.scheduler.warn_if_spanless()
             self.scheduler.warn_if_decayed(steps_before)
@@ -372,11 +341,7 @@ class Trainer:
             raise ValueError("This trainer is closed, and so are its envs.")
         self._check_between_iterations("stepped")
         folder, was_training = self._folder, self.policy.training
-        with (
-            nullcontext()
-            if folder is None
-            else folder.writing(self.iteration, self.totals.position)
-        ):
+        with nullcontext() if folder is None else folder.writing(self.totals):
             if not self._is_logging:
                 for logger in self.loggers:
                     logger.start(self.config, self.run_dir)
@@ -396,14 +361,6 @@ class Trainer:
                 f"A run cannot be {done} in the middle of an iteration. Use the hook on_result."
             )
 
-    def _parts(self, with_buffer: bool) -> dict[str, Any]:
-        with_buffer &= self.collector is not None
-        buffer = {"buffer": self.collector.buffer} if with_buffer else {}
-        return {"policy": self.policy, **buffer, "trainer": self}
-
-    def _data(self) -> dict[str, Any]:
-        return {} if self.source.data is None else {"data": self.source.data}
-
     def _reached(self) -> str | None:
         evaluates = self.evaluation is not None and self.evaluation.is_periodic
         if self.limits.on_target(self.totals, evaluates):
@@ -416,8 +373,8 @@ class Trainer:
 
     def _checkpoint(self) -> None:
         if self._folder is not None:
-            self._folder.follow(self.iteration, self.totals.position)
-            path = self._folder.step_path(self.totals.position)
+            self._folder.follow(self.totals)
+            path = self._folder.step_path(self.totals)
             self.save(path)
             self._saved_at = self.iteration
             self._folder.prune()

@@ -4,7 +4,8 @@ import sys
 from time import perf_counter
 from typing import Any
 
-from rlkit.trainer.record import Result, Totals, position
+from rlkit.run_files import position
+from rlkit.trainer.record import Result, Totals
 
 _SECONDS_BETWEEN_LINES = 10.0
 _STYLE: dict[str, Any] = {"unit": " steps", "unit_scale": True}

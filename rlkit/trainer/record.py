@@ -1,6 +1,5 @@
 """The totals of a run, and the record that each iteration returns."""
 
-from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -110,11 +109,6 @@ class Totals:
         self.episodes += len(returns)
         self.recent_returns = (self.recent_returns + returns)[-keep:]
         self.recent_lengths = (self.recent_lengths + lengths)[-keep:]
-
-
-def position(record: Mapping[str, Any]) -> int:
-    """How far the run was, at a result or at an evaluation."""
-    return record.get("offline_steps", 0) + record["env_steps"]
 
 
 def scalar_returns(stats: CollectStats) -> np.ndarray:

@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -221,3 +222,10 @@ def test_a_terminal_gets_a_bar(capsys, monkeypatch):
     last = capsys.readouterr().err.split("\r")[-1]
     assert last.startswith("100%|")
     assert "steps/s, return=5" in last
+
+
+def test_a_notebook_gets_a_bar(monkeypatch):
+    stream = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})()
+    monkeypatch.setattr("sys.stderr", stream)
+    make_trainer(progress=True).run(25)
+    assert stream.getvalue().split("\r")[-1].startswith("100%|")

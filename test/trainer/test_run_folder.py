@@ -307,3 +307,35 @@ def test_the_advice_about_a_taken_folder_can_be_followed(tmp_path):
     trainer.run(10)
     with pytest.raises(FileExistsError, match=r"rlkit resume '.*my run'"):
         make_trainer(run_dir=folder)
+
+
+def test_a_rollback_goes_by_env_steps_in_a_run_that_counts_agent_steps(tmp_path):
+    def second_agent(trainer, stats):
+        trainer.totals.agent_steps += stats.n_collected_steps
+
+    def roll_back(trainer, result):
+        if result["iteration"] == 4 and saved:
+            trainer.restore(saved.pop())
+
+    watch = hook(on_sample_end=second_agent, on_result=roll_back)
+    trainer, saved = make_trainer(run_dir=tmp_path, count_steps_by="agent", callbacks=watch), []
+    trainer.run(iterations=2)
+    saved.append(trainer.save())
+    trainer.run(iterations=3)
+    trainer.run(iterations=5)
+    assert (tmp_path / "superseded/1/step-0000000030.ckpt").exists()
+    assert drawn(tmp_path, "iteration") == [(10 * n, n) for n in range(1, 6)]
+
+
+def test_a_folder_of_a_newer_version_is_never_written_to(tmp_path):
+    make_trainer(run_dir=tmp_path).run(10)
+    config, file = tmp_path / "config.json", tmp_path / "checkpoints/step-0000000010.ckpt"
+    assert json.loads(config.read_text())["version"] == 1
+    config.write_text('{"version": 2}')
+    for saved in (tmp_path, file):
+        with pytest.raises(ValueError, match="has version 2, and this rlkit reads 1"):
+            make_trainer(run_dir=tmp_path, resume=saved)
+    with pytest.raises(ValueError, match=r"no run to report on.*has version 2"):
+        rlkit.report(tmp_path)
+    config.write_text("")
+    assert make_trainer(run_dir=tmp_path, resume=tmp_path).run(20)["iteration"] == 2

@@ -1,0 +1,73 @@
+"""Carries one trial out, in the process that was started for it."""
+
+import sys
+import traceback
+import warnings
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from rlkit.experiment import loading
+from rlkit.experiment.training import find_algorithm, prepare
+from rlkit.run_files import INCIDENTAL, TRIAL
+from rlkit.sweeping.trial import Trial, settled
+from rlkit.trainer import Trainer
+from rlkit.trainer.finding import find, numbered_checkpoints
+from rlkit.trainer.record import summarise_evaluation
+
+LOG = "log.txt"
+
+
+def carry_out(trial: Trial, folder: Path, smoke: bool) -> dict[str, Any]:
+    """Train or resume, then evaluate, in this process. Returns the ending."""
+    if not (folder / TRIAL).exists():
+        return {"error": f"This machine has no {folder}. Choose a run_dir that all nodes share."}
+    with (
+        (folder / LOG).open("a", buffering=1, encoding="utf-8") as log,
+        redirect_stdout(log),
+        redirect_stderr(log),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        try:
+            ending: dict[str, Any] = {"result": _train(trial, folder, smoke)}
+        except Exception as error:
+            traceback.print_exc()
+            said = " ".join([str(error), *getattr(error, "__notes__", ())]).split()
+            ending = {"error": f"{type(error).__name__}: {' '.join(said):.500}"}
+        texts = list(dict.fromkeys(str(each.message) for each in caught))
+        print(*(f"warning: {text}\n" for text in texts), sep="", end="", file=sys.stderr)
+    return {**ending, "warnings": texts}
+
+
+def _train(trial: Trial, folder: Path, smoke: bool) -> dict[str, Any]:
+    trainer, limits = _start(trial, folder)
+    with trainer:
+        last = trainer.run(**({**limits, "iterations": 1} if smoke else limits))
+        training = None if last is None else last["return_mean"]
+        evaluation = score = None
+        if trainer.evaluation is not None and smoke:
+            trainer.evaluate(steps=10)
+        elif trainer.evaluation is not None:
+            evaluation = summarise_evaluation(trainer.evaluate(), **trainer.totals.counts())
+            score = evaluation["return_mean"]
+    return {
+        "return_mean": score,
+        "training_return": training,
+        "steps": trainer.steps,
+        "seconds": trainer.totals.seconds,
+        "evaluation": evaluation,
+    }
+
+
+def _start(trial: Trial, folder: Path) -> tuple[Trainer, dict[str, Any]]:
+    keywords = dict(trial.keywords)
+    if not numbered_checkpoints(folder):
+        steps = keywords.pop("steps", None)
+        keywords.update(seed=trial.seed, run_dir=folder)
+        trainer, limits = prepare(trial.algorithm, trial.env, steps, keywords)
+        return trainer, limits.given()
+    found, cls = find(folder), find_algorithm(trial.algorithm)
+    known = {**settled(trial.algorithm, trial.env, keywords), "algorithm": cls}
+    names = {*loading.slots(found), "device", "capture", *(n for n in INCIDENTAL if n in keywords)}
+    objects = {name: known[name] for name in names - {"preset"} if name in known}
+    return loading.load(found, **objects), {}

@@ -1,0 +1,72 @@
+"""What a sweep's folder records, so that the same command can go on from there."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlkit.checkpoint.atomic import replace_file
+from rlkit.run_files import SUPERSEDED, TRIAL, VERSION, check_version, make_superseded
+from rlkit.sweeping.trial import Trial
+from rlkit.trainer.finding import numbered_checkpoints
+from rlkit.trainer.plain_data import plain
+
+
+def read_record(file: Path) -> dict[str, Any] | None:
+    if not file.exists():
+        return None
+    try:
+        record = json.loads(file.read_text("utf-8-sig"))
+    except (ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict) or "version" not in record:
+        raise ValueError(f"{file} is damaged. Delete its folder to run that part again.")
+    check_version(file, record)
+    return record
+
+
+def write_record(file: Path, record: Mapping[str, Any]) -> None:
+    text = json.dumps(plain({"version": VERSION, **record}), indent=2) + "\n"
+    replace_file(file, lambda stream: stream.writelines([text.encode()]))
+
+
+def earlier_result(trial: Trial, folder: Path) -> dict[str, Any] | None:
+    """That of a finished run in the folder. Raises if the folder belongs to another experiment."""
+    record = read_record(folder / TRIAL)
+    if record is None:
+        if folder.is_dir() and any(folder.glob("[!.]*")):
+            raise FileExistsError(f"{folder} is no trial of a sweep. Choose another run_dir.")
+        return None
+    old = record.get("settings", {})
+    is_worth_keeping = record.get("result") or (
+        numbered_checkpoints(folder) and not record.get("error")
+    )
+    if old != trial.settings and is_worth_keeping:
+        name = next(
+            n for n in {**old, **trial.settings} if old.get(n, ...) != trial.settings.get(n, ...)
+        )
+        raise FileExistsError(
+            f"{folder} was run with {name} = {old.get(name, 'its default')}, and now that is "
+            f"{trial.settings.get(name, 'its default')}. Choose another run_dir, or delete that "
+            "method's folder."
+        )
+    return record.get("result")
+
+
+def open_folder(trial: Trial, folder: Path) -> None:
+    """Set aside an earlier attempt that cannot be resumed. Nothing is deleted."""
+    record = read_record(folder / TRIAL)
+    if record and not (record.get("settings") == trial.settings and numbered_checkpoints(folder)):
+        aside = make_superseded(folder)
+        for path in list(folder.iterdir()):
+            if path.name != SUPERSEDED:
+                path.rename(aside / path.name)
+    note(trial, folder, {})
+
+
+def note(trial: Trial, folder: Path, ending: Mapping[str, Any]) -> None:
+    """`ending` has a "result" or an "error", or neither while the trial is unfinished."""
+    write_record(
+        folder / TRIAL,
+        {"method": trial.method, "seed": trial.seed, "settings": trial.settings, **ending},
+    )

@@ -1,0 +1,50 @@
+"""Results and settings as flat numbers or as JSON, for logs and for people."""
+
+import json
+import math
+from collections.abc import Mapping
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+
+def scalars(tree: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    """The numbers in a result, under names such as "losses/value_loss"."""
+    flat: dict[str, float] = {}
+    for key, value in tree.items():
+        if isinstance(value, float | int):
+            flat[f"{prefix}{key}"] = value
+        elif isinstance(value, dict):
+            flat.update(scalars(value, f"{prefix}{key}/"))
+    return flat
+
+
+def to_json(tree: Any) -> str:
+    """One line of strict JSON, which has no NaN or infinity: those become null."""
+    try:
+        return json.dumps(tree, allow_nan=False)
+    except (TypeError, ValueError):
+        return json.dumps(plain(tree), allow_nan=False)
+
+
+def plain(value: Any) -> Any:
+    """JSON's types only. Anything else is described, for people to read."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, Integral):
+        return int(value)
+    if isinstance(value, Real):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    return plain(value.tolist()) if hasattr(value, "tolist") else f"<{code_name(value)}>"
+
+
+def code_name(value: Any) -> str:
+    """Where a function, a class or an object's class comes from, as "module:name"."""
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{getattr(named, '__module__', '')}:{named.__qualname__}"
