@@ -23,6 +23,7 @@ plugins:
             allow_inspection: false
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
+            extensions: [scripts/declared_members.py]
             heading_level: 2
             merge_init_into_class: true
             separate_signature: true
@@ -49,7 +50,7 @@ plugins:
               # Plumbing of many agents and workers
               - "!^(advance|assign|chances|check_id|check_seat|drop_retired|fill|follows|holders)$"
               - "!^(is_mapped|knows|notes|only|peek|plan|playing|report_workers|seats|seed_for)$"
-              - "!^(teach)$"
+              - "!^(payload|rows|statistics|teach)$"
 
 validation:
   omitted_files: warn

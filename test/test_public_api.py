@@ -1,19 +1,28 @@
 """Pins what docs/api.md makes public. Run this file with Python to rewrite public_api.txt."""
 
+import contextlib
 import inspect
 import pkgutil
 import re
 from pathlib import Path
+from unittest import mock
 
 import yaml
 
-from rlkit.cli import COMMANDS
+from rlkit.cli import COMMANDS, main
+from rlkit.cli.parsing import Parser
 from rlkit.experiment.options import OPTIONS
 from rlkit.experiment.preset import variants
 from rlkit.policy import algorithms
+from rlkit.reporting.figures import FIGURES
+from rlkit.reporting.tables import TABLES
+from rlkit.sweeping.criteria import CRITERIA
+from rlkit.sweeping.experiment import FILE_KEYS
+from rlkit.trainer.record import EvaluationResult, Result, WorkersResult
 
 ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "test" / "public_api.txt"
+ONLY_RETURNED = ("Fragment", "Outcome", "Report")
 
 
 def public_objects():
@@ -54,6 +63,15 @@ def members(cls, public):
     return {name for base in own for name in (*inspect.get_annotations(base), *vars(base))}
 
 
+def flags_of(command):
+    """Without those that an algorithm's hyperparameters add, which are pinned with its class."""
+    with mock.patch.object(Parser, "read", autospec=True, side_effect=SystemExit) as read:
+        with contextlib.suppress(SystemExit):
+            main([command])
+        (parser, _), _ = read.call_args
+    return {flag for action in parser._actions for flag in action.option_strings} - {"-h", "--help"}
+
+
 def describe():
     objects, hidden = dict(public_objects()), hidden_names()
     classes = [each for each in objects.values() if inspect.isclass(each)]
@@ -64,7 +82,7 @@ def describe():
         base = next(b for b in value.__mro__[1:] if b in classes or "rlkit" not in b.__module__)
         yield f"class {path}({base.__name__})"
         own = members(value, classes)
-        if "__init__" in own:
+        if "__init__" in own and value.__name__ not in ONLY_RETURNED:
             yield f"  __init__{signature(value.__init__)}"
         declared = getattr(value, "hyperparameters", {})
         for name in sorted(own - declared.keys()):
@@ -78,6 +96,19 @@ def describe():
     yield from (f"algorithm {name}" for name in sorted({*built_in, *variants()}))
     yield from (f"keyword {name}" for name in sorted(OPTIONS))
     yield from (f"command {name}" for name in sorted(COMMANDS))
+    flags = {command: flags_of(command) for command in sorted(COMMANDS)}
+    for flag in sorted(set().union(*flags.values())):
+        yield f"flag {flag}: {' '.join(command for command in flags if flag in flags[command])}"
+    for title, names in {
+        "experiment keys": (*FILE_KEYS, "search"),
+        "experiment criteria": CRITERIA,
+        "record keys": Result.__annotations__,
+        "record keys under evaluation": EvaluationResult.__annotations__,
+        "record keys under workers": WorkersResult.__annotations__,
+        "report figures": FIGURES,
+        "report tables": TABLES,
+    }.items():
+        yield f"{title}: {' '.join(sorted(names))}"
 
 
 def test_public_names_and_signatures_are_the_pinned_ones():

@@ -17,11 +17,11 @@ _OWN = ("episodes", "steps", "format", "seed", "deterministic", "num_envs", "ove
 
 def record(arguments: list[str]) -> int:
     modules = import_modules(arguments)
-    parser = Parser("record", "Play a saved policy in the env of its run, and keep its episodes.")
-    parser.usage = "rlkit record RUN DATASET (--episodes X | --steps X) [options]"
-    parser.add_argument("run", help="a run folder or a checkpoint file")
-    parser.add_argument("dataset", help="such as a.rlkit, a.jsonl or, for Minari, a-v0")
-    parser.add_argument("--env", help=f"in place of the run's own: {flags.ENV_HELP}")
+    purpose = "Play a saved policy in the env of its run, and keep its episodes."
+    parser = flags.parser_of_saved("record", purpose, "DATASET (--episodes X | --steps X)")
+    parser.add_argument(
+        "dataset", metavar="DATASET", help="such as a.rlkit, a.jsonl or, for Minari, a-v0"
+    )
     parser.add_argument("--format", choices=WRITERS, help="by default as the name says")
     add_flag(parser, "episodes", options.whole, "record so many whole episodes")
     add_flag(parser, "steps", options.whole, "record so many steps")
@@ -38,8 +38,6 @@ def record(arguments: list[str]) -> int:
         raise UsageError("Give either --episodes or --steps.")
     found, path = find(values.pop("run")), values.pop("dataset")
     own = {name: values.pop(name) for name in _OWN if name in values}
-    if "horizon" in values:
-        values["eval_horizon"] = values.pop("horizon")
     values = flags.with_objects(values, modules, loading.slots(found, to_evaluate=True))
     policy, run = loading.for_evaluation(found, **values)
     inherited = {name: getattr(run, name) for name in ("horizon", "preprocess_fn", "clip_rewards")}

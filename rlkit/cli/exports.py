@@ -1,6 +1,7 @@
 """`rlkit export`."""
 
-from rlkit.cli.parsing import Parser, add_flag, fill_slots, import_modules
+from rlkit.cli.flags import parser_of_saved
+from rlkit.cli.parsing import add_flag, fill_slots, import_modules
 from rlkit.experiment import exports, loading, options
 from rlkit.exporting import format_of
 from rlkit.trainer.finding import find
@@ -8,10 +9,11 @@ from rlkit.trainer.finding import find
 
 def export(arguments: list[str]) -> int:
     modules = import_modules(arguments)
-    parser = Parser("export", "Write a saved policy as one file that runs without rlkit.")
-    parser.usage = "rlkit export RUN FILE [options]"
-    parser.add_argument("run", help="a run folder or a checkpoint file")
-    parser.add_argument("file", help="ends in .onnx, for onnxruntime, or .pt2, for PyTorch")
+    purpose = "Write a saved policy as one file that runs without rlkit."
+    parser = parser_of_saved("export", purpose, "FILE", env=False)
+    parser.add_argument(
+        "file", metavar="FILE", help="ends in .onnx, for onnxruntime, or .pt2, for PyTorch"
+    )
     for name, doc in (
         ("deterministic", "take the best action (default); --no-deterministic samples one"),
         ("mask", "add the input `mask`; by default if training had masks outside the observation"),

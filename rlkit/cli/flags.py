@@ -35,13 +35,31 @@ def first_word(arguments: list[str]) -> str | None:
     return None
 
 
+def parser_of_saved(command: str, description: str, then: str = "", env: bool = True) -> Parser:
+    """For a command whose first argument is a saved run. `then` is what follows in its usage."""
+    parser = Parser(command, description)
+    parser.usage = " ".join(["rlkit", command, "RUN", *then.split(), "[options]"])
+    parser.add_argument("run", metavar="RUN", help="a run folder or a checkpoint file")
+    if env:
+        parser.add_argument("--env", help=f"in place of the run's own: {ENV_HELP}")
+    return parser
+
+
 def add_options(parser: Parser, names: Iterable[str]) -> None:
     groups = {key: parser.add_argument_group(title) for key, title in _TITLES.items()}
     for name in names:
         if (option := options.OPTIONS[name]).parse is not None:
-            add_flag(
-                groups[option.group], name, option.read, option.doc, option.parse is options.boolean
-            )
+            _add_option(groups[option.group], name, option)
+
+
+def add_unprefixed(parser: Parser, names: Iterable[str]) -> None:
+    """The `eval_` options of these names, for a command that does nothing but evaluate."""
+    for name in names:
+        _add_option(parser, name, options.OPTIONS[f"eval_{name}"])
+
+
+def _add_option(group: Any, name: str, option: options.Option) -> None:
+    add_flag(group, name, option.read, option.doc, option.parse is options.boolean)
 
 
 def add_wandb(parser: Parser) -> None:

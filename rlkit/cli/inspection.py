@@ -25,8 +25,8 @@ def check_env(arguments: list[str]) -> int:
     import_modules(arguments)
     parser = Parser("check-env", "Step an env with random actions and report its faults.")
     parser.add_argument("env", help="a Gymnasium id, module:Env-v0 or module:function")
-    parser.add_argument("--steps", type=int, help="how many steps to take")
-    parser.add_argument("--seed", type=int)
+    parser.add_argument("--steps", type=int, metavar="X", help="how many to take (default: 1000)")
+    parser.add_argument("--seed", type=int, metavar="X", help="for env and actions (default: 0)")
     values = parser.read(arguments)
 
     from rlkit.testing import check_env as check

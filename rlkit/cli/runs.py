@@ -8,7 +8,6 @@ from rlkit.cli import flags
 from rlkit.cli.parsing import (
     Parser,
     UsageError,
-    add_flag,
     import_modules,
 )
 from rlkit.data import CollectStats
@@ -41,29 +40,31 @@ def train(arguments: list[str]) -> int:
 
 def resume(arguments: list[str]) -> int:
     modules = import_modules(arguments)
-    parser = _parser_of_saved("resume", "Go on with a run, by default to the limit that it had.")
+    parser = flags.parser_of_saved(
+        "resume", "Go on with a run, by default to the limit that it had."
+    )
     flags.add_options(parser, (n for n in options.OPTIONS if n not in loading.FIXED))
     flags.add_wandb(parser)
     if (path := flags.first_word(arguments)) is None:
         parser.read(arguments)
-        raise UsageError("Name the run first: rlkit resume DIR [options].")
+        raise UsageError("Name the run first: rlkit resume RUN [options].")
     found = find(path)
     if (cls := loading.saved_algorithm(found)) is not None:
         flags.add_hyperparameters(parser, [h for h in cls.hyperparameters.values() if not h.fixed])
     values = flags.with_objects(parser.read(arguments), modules, loading.slots(found))
-    del values["path"]
+    del values["run"]
     limits = {name: values.pop(name) for name in options.names("limit") if name in values}
     return _run_and_evaluate(loading.load(found, **values), limits)
 
 
 def evaluate(arguments: list[str]) -> int:
     modules = import_modules(arguments)
-    parser = _parser_of_saved("eval", "Evaluate the policy of a run, or one saved alone.")
-    add_flag(parser, "episodes", options.whole, "how many; by default as in the run")
+    parser = flags.parser_of_saved("eval", "Evaluate a saved policy, by default as its run did.")
+    flags.add_unprefixed(parser, loading.UNPREFIXED)
     parser.add_argument("--video", metavar="FILE", help="also film the policy: an .mp4 or .gif")
-    flags.add_options(parser, (*loading.FOR_EVALUATION, "device", "capture"))
+    flags.add_options(parser, (*loading.AS_IN_TRAINING, "device", "capture"))
     values = parser.read(arguments)
-    found = find(values.pop("path"))
+    found = find(values.pop("run"))
     values = flags.with_objects(values, modules, loading.slots(found, to_evaluate=True))
     _print_evaluation(loading.evaluate(found, **values))
     if "video" in values:
@@ -104,11 +105,3 @@ def _print_evaluation(stats: CollectStats) -> None:
         "Evaluation over {episodes} episodes: return {return_mean:.2f} +/- {return_std:.2f} "
         "(min {return_min:.2f}, max {return_max:.2f}), length {length_mean:.1f}".format(**summary)
     )
-
-
-def _parser_of_saved(command: str, description: str) -> Parser:
-    parser = Parser(command, description)
-    parser.usage = f"rlkit {command} PATH [options]"
-    parser.add_argument("path", help="a run folder or a checkpoint file")
-    parser.add_argument("--env", help=f"in place of the run's own: {flags.ENV_HELP}")
-    return parser

@@ -31,7 +31,7 @@ def sweep(arguments: list[str]) -> int:
     for name, doc in criteria.CRITERIA.items():
         add_flag(group, name, float, doc)
     source, values = _read(parser, arguments)
-    values["pass"] = {name: values.pop(name) for name in criteria.CRITERIA if name in values}
+    values["criteria"] = {name: values.pop(name) for name in criteria.CRITERIA if name in values}
     is_test, is_smoke = values.pop("as_test", False), values.get("smoke", False)
     if is_test and is_smoke:
         raise UsageError("One iteration cannot be judged. Give --smoke or --as-test, not both.")
@@ -43,7 +43,7 @@ def sweep(arguments: list[str]) -> int:
             if not trial.criteria:
                 raise UsageError(
                     f"--as-test has nothing to judge {trial.method} by. Give --min-return, or a "
-                    "table `pass` in the file."
+                    "table `criteria` in the file."
                 )
     elif not is_smoke:  # a test that found an earlier result there would test nothing
         _default_folder(source, values)

@@ -105,7 +105,7 @@ class AgentCollector(WorkerCollector):
         if not goes_on:
             for policy_id in buffers:
                 buffers.cut(policy_id, np.arange(first * agents, (first + count) * agents))
-        for policy_id, rows, rings in fragment.summary:
+        for policy_id, rows, rings in fragment.payload:
             if rows is None:
                 buffers.cut(policy_id, rings + first * agents)
             else:

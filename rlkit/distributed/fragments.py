@@ -40,7 +40,7 @@ class Fragment:
     statistics: list[RunningMeanStd]
     """For each normaliser, those of this fragment's observations alone."""
     rows: Rows | None = None
-    summary: Any = None
+    payload: Any = None
     """What comes in place of `rows`, such as a gradient or the rows of many policies."""
     notes: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
     """The calls that callbacks made to the trainer."""

@@ -89,6 +89,6 @@ class PopulationCollector(WorkerCollector):
                 calls[worker] = self._order(worker, present, Share(shares[worker], None))
                 self.weights_sent += 1
         fragments = [self._accept(fragment) for fragment in pool.results(calls)]
-        returns = np.concatenate([fragment.summary for fragment in fragments])
+        returns = np.concatenate([fragment.payload for fragment in fragments])
         self._previous = Generation(members, returns, [each.statistics for each in fragments])
         return returns, [self._count(fragments, started)]

@@ -23,8 +23,8 @@ class GradientCollector(WorkerCollector):
         self.gradients: list[Any] = []
 
     def _store(self, fragment: Fragment) -> None:
-        if fragment.summary is not None:
-            self.gradients.append(fragment.summary)
+        if fragment.payload is not None:
+            self.gradients.append(fragment.payload)
 
 
 class Gradients(Source):
@@ -42,8 +42,8 @@ class Gradients(Source):
             for gradient in collector.gradients:
                 iteration.update(gradient, self._apply)
 
-    def _apply(self, summary: Any) -> dict[str, float]:
-        policy, (gradient, metrics, saw_masks) = self.collector.policy, summary
+    def _apply(self, payload: Any) -> dict[str, float]:
+        policy, (gradient, metrics, saw_masks) = self.collector.policy, payload
         policy.apply_gradient(gradient)
         if saw_masks:
             vars(policy.actor)["trained_with_masks"] = True

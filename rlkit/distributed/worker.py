@@ -104,13 +104,13 @@ class RolloutWorker:
         self.env_steps = order.env_steps
         follows, self._latest = self._latest, None
         try:
-            stats, rows, summary = job.run(self.collector, self.place, order.amount)
+            stats, rows, payload = job.run(self.collector, self.place, order.amount)
         finally:
             statistics = [each.take_pending() for each in weights.normalizers_in(policy)]
             notes, self._trainer.notes = self._trainer.notes, []
         self._latest = order.id
         origin = order.id, follows, self.worker_index, policy.gradient_steps
-        return Fragment(*origin, stats, statistics, rows, summary, notes)
+        return Fragment(*origin, stats, statistics, rows, payload, notes)
 
     def ring_size(self, steps: int) -> int:
         """The most rows that one ring can get from a fragment of so many steps per env."""

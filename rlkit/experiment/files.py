@@ -47,6 +47,12 @@ def read(path: Path) -> dict[str, Any]:
     return tree
 
 
+def take_version(tree: dict[str, Any], known: int) -> None:
+    """Remove the key `version`, which people may leave out of a file of the first."""
+    if tree.pop("version", 1) != known:
+        raise ValueError(f"This rlkit reads version {known} only. Upgrade it.")
+
+
 def toml_line(key: str, value: Any) -> str:
     """TOML has no None, so that is the word "none", as on the command line."""
     return f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(value)}"

@@ -20,10 +20,13 @@ FIXED = (
     *("seed", "preset", "iteration_steps", "count_steps_by"),
     *("hindsight", "hindsight_goals", "hindsight_horizon"),
 )
-_PERIODIC = ("eval_every", "eval_every_iterations", "eval_parallel", "video_every", "video_format")
-FOR_EVALUATION = (
-    *("env", "env_kwargs", "seed", "horizon", "clip_rewards", "preprocess_fn"),
-    *(name for name in options.names("evaluation") if name not in _PERIODIC),
+UNPREFIXED = ("episodes", "steps", "deterministic", "horizon", "num_envs", "vectorize")
+"""The `eval_` settings that `evaluate` takes as `Evaluation` and `trainer.evaluate` name them."""
+AS_IN_TRAINING = ("env", "env_kwargs", "seed", "clip_rewards", "preprocess_fn", "video_episodes")
+_EVALUATION_SLOTS = ("eval_env", "eval_env_kwargs", "eval_hooks")
+_FOR_EVALUATION = (
+    *(*AS_IN_TRAINING, *_EVALUATION_SLOTS, "horizon"),
+    *(f"eval_{name}" for name in UNPREFIXED),
 )
 
 
@@ -106,38 +109,57 @@ def evaluate(
 ) -> CollectStats:
     """Evaluate a saved policy as its run would, with no training envs or replay buffer.
 
-    Keywords refill slots and change `seed` and the `eval_` settings. A policy that was saved alone
-    or trained from parts needs `env`. `video` names an .mp4 or .gif file in which to show it too.
+    Keywords refill slots, and change `seed`, `env_kwargs`, `steps`, `deterministic`, `horizon`,
+    `num_envs` and `vectorize` for this evaluation. A policy that was saved alone or trained from
+    parts needs `env`. `video` names an .mp4 or .gif file in which to show it too.
     """
     if video is None and "video_episodes" in objects:
         raise ValueError("video_episodes has no effect without video (or --video).")
-    policy, evaluation = for_evaluation(saved, **objects)
+    amount = {} if episodes is None else {"episodes": episodes}
+    policy, evaluation = for_evaluation(saved, **amount, **objects)
     if video is not None:
         evaluation.film(policy, video)
-    return evaluation.run(policy, episodes)
+    return evaluation.run(policy)
 
 
 def for_evaluation(saved: Saved, **objects: Any) -> tuple[BasePolicy, Evaluation]:
     """A saved policy and the evaluation of its run, under the keywords of `evaluate`."""
     found = find(saved)
-    usable = FOR_EVALUATION
-    given = assembly.with_full_ids({n: v for n, v in objects.items() if n in usable})
-    for name in objects:
-        if name in options.OPTIONS and name not in (*usable, "device", "capture"):
-            raise ValueError(f"{name} has no effect on evaluating a saved policy.")
+    given, for_policy = _split_for_evaluation(objects)
     if "env" in given and "eval_env" in given:
         raise ValueError("Give env or eval_env, not both: here they mean the same.")
     run = read_meta(found, "trainer", "policy").get("run")
     defaults: dict[str, Any] = {"seed": 0, "env": None}
     if run is not None:
-        defaults |= recipe.read(run, given, _still_needed(run, given, usable))
+        defaults |= recipe.read(run, given, _still_needed(run, given))
     if all(given.get(name, defaults.get(name)) is None for name in ("env", "eval_env")):
         raise ValueError("This checkpoint names no env to evaluate on. Pass env= (or --env).")
     if is_live(given.get("env")):
         given["eval_env"] = given.pop("env")
-    evaluation = assembly.make_evaluation(options.settle(defaults, given))
-    policy = load_policy(found, **{n: v for n, v in objects.items() if n not in usable})
-    return policy, cast(Evaluation, evaluation)
+    settings = options.settle(defaults, given)
+    refills = run is not None and "env_kwargs" in recipe.slots(run)
+    if isinstance(asked := given.get("env_kwargs"), dict) and not refills:
+        # They are for the env that is evaluated on, whatever the run set for that one.
+        settings["eval_env_kwargs"] = {**(settings.get("eval_env_kwargs") or {}), **asked}
+    evaluation = assembly.make_evaluation(settings)
+    return load_policy(found, **for_policy), cast(Evaluation, evaluation)
+
+
+def _split_for_evaluation(objects: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Settings under the names that a run has for them, and the keywords of the policy."""
+    given, for_policy = {}, {}
+    for name, value in objects.items():
+        if name in UNPREFIXED:
+            given[f"eval_{name}"] = value
+        elif name in (*AS_IN_TRAINING, *_EVALUATION_SLOTS):
+            given[name] = value
+        elif (bare := name.removeprefix("eval_")) in UNPREFIXED:
+            raise TypeError(f"In evaluating a saved policy, {name} is called {bare}.")
+        elif name in options.OPTIONS and name not in ("device", "capture"):
+            raise ValueError(f"{name} has no effect on evaluating a saved policy.")
+        else:
+            for_policy[name] = value
+    return assembly.with_full_ids(given), for_policy
 
 
 def slots(saved: Saved, to_evaluate: bool = False) -> list[str]:
@@ -145,7 +167,7 @@ def slots(saved: Saved, to_evaluate: bool = False) -> list[str]:
     meta = read_meta(find(saved), "trainer", "policy")
     of_run = [] if meta.get("run") is None else list(recipe.slots(meta["run"]))
     if to_evaluate:
-        return [*_policy_slots(meta), *(name for name in of_run if name in FOR_EVALUATION)]
+        return [*_policy_slots(meta), *(name for name in of_run if name in _FOR_EVALUATION)]
     return [*_policy_slots(meta), *of_run, *function_names(meta.get("schedules", {}))]
 
 
@@ -165,7 +187,7 @@ def _policy_slots(meta: Mapping[str, Any]) -> list[str]:
     return [*unregistered, *meta["policy"].get("slots", ())]
 
 
-def _still_needed(run: Any, given: Mapping[str, Any], usable: Iterable[str]) -> list[str]:
+def _still_needed(run: Any, given: Mapping[str, Any]) -> list[str]:
     """Leave out the saved settings of envs that are not the one to be evaluated on."""
     slots = recipe.slots(run)
     has_own = run.get("eval_env") is not None or "eval_env" in slots
@@ -177,7 +199,7 @@ def _still_needed(run: Any, given: Mapping[str, Any], usable: Iterable[str]) -> 
         unneeded = ["eval_env", "env_kwargs", "eval_env_kwargs"]
     else:
         unneeded = ["eval_env", "eval_env_kwargs"] if has_own else []
-    return [name for name in usable if name not in unneeded]
+    return [name for name in _FOR_EVALUATION if name not in unneeded]
 
 
 def _run_recipe(meta: Mapping[str, Any]) -> Any:

@@ -87,8 +87,7 @@ def preset(cls: type, env: Any, given: Mapping[str, Any], called: Any = None) ->
 def _read_own(cls: Any, path: Path) -> dict[str, Any]:
     file = files.read(path)
     try:
-        if file.pop("version", VERSION) != VERSION:
-            raise ValueError(f"This rlkit reads version {VERSION} only. Upgrade it.")
+        files.take_version(file, VERSION)
         meant = str(file.pop("algorithm", ""))
         base = algorithms().get(variants().get(meant, {}).get("algorithm", meant))
         if meant and (base is None or not issubclass(cls, base)):

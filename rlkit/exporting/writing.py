@@ -22,7 +22,7 @@ from rlkit.exporting.step import Step, refusal, stand_in
 from rlkit.exporting.trial import find_difference
 from rlkit.policy import BasePolicy
 
-FORMAT_VERSION = 1
+VERSION = 1
 
 
 def export_policy(
@@ -45,7 +45,7 @@ def export_policy(
     policy = stand_in(policy)
     signature = Signature(policy, mask, not deterministic)
     description = {
-        "format": FORMAT_VERSION,
+        "version": VERSION,
         "rlkit": rlkit.__version__,
         "algorithm": name,
         "deterministic": deterministic,
@@ -72,7 +72,7 @@ def export_policy(
         file.write(data)
 
     try:
-        replace_file(Path(path), write)
+        replace_file(Path(os.path.expanduser(path)), write)
     except OSError as error:
         raise OSError(f"Cannot write {os.fspath(path)}: {error}.") from error
     return description

@@ -35,9 +35,9 @@ class Report:
             raise ValueError(f"These runs have nothing to show in the figure {name!r}.")
         return figure
 
-    def save(self, file: Folder, part: str | None = None) -> None:
+    def save(self, path: Folder, part: str | None = None) -> None:
         """Write the page (.html), or the figure (.png, .pdf, .svg) or table (.csv) `part`."""
-        path = _path(file)
+        path = _path(path)
         kind, chosen = path.suffix[1:].lower(), () if part is None else (part,)
         if kind in _IMAGES:
             data = figures.encode(self.figure(*chosen), kind)
@@ -137,7 +137,7 @@ def _choose_score(everyone: list[runs.Run], wanted: str | None) -> str:
     """One kind for all, since the two are not comparable."""
     lacks = []
     for kind in _SCORES if wanted is None else (wanted,):
-        if not (without := [run for run in everyone if getattr(run, kind) is None]):
+        if not (without := [run for run in everyone if run.score(kind) is None]):
             return kind
         lacks.append(f"{without[0].path} has no final {kind} return")
     raise ValueError(

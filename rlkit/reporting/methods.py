@@ -32,8 +32,8 @@ class Method:
     """The kind of return by which the methods on this env are compared."""
 
     @property
-    def scores(self) -> list[float]:
-        return [getattr(run, self.score) for run in self.runs]
+    def scores(self) -> list[Any]:
+        return [run.score(self.score) for run in self.runs]
 
     def curve(self, name: str, axis: str) -> Curve | None:
         """Over the stretch that every run covers, so that no run's end moves the line."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlkit.reporting import figures, tables
 from rlkit.reporting.methods import Method, as_text, differing
-from rlkit.reporting.runs import LOGGED
+from rlkit.reporting.runs import INTERVALS, LOGGED
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8">
@@ -71,6 +71,9 @@ def _section(members: Sequence[Method], everyone: Sequence[Method]) -> list[str]
     pairs = tables.comparisons(members)
     parts = [
         "<h3>Learning curves</h3>",
+        _legend(
+            f"Training returns are means of the episodes that ended in each {INTERVALS}th of a run."
+        ),
         images("steps", "seconds", "evaluation"),
         "<h3>Final scores</h3>",
         _legend(f"A run's score is {_SCORES[members[0].score]}. Steps and seconds are medians."),
@@ -113,7 +116,7 @@ def _legend(text: str) -> str:
 def _table(rows: tables.Rows, *hidden: str) -> str:
     keys = [key for key in rows[0] if key not in ("env", *hidden)]
     cells = [[str(row[key]) if key == "seed" else row[key] for key in keys] for row in rows]
-    return _grid([_HEADINGS.get(key, key) for key in keys], cells)
+    return _grid([_HEADINGS.get(key, key.replace("_", " ")) for key in keys], cells)
 
 
 def _grid(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from rlkit.run_files import CONFIG, INCIDENTAL, PROGRESS, SUPERSEDED, TRIAL, check_version, position
 
+INTERVALS = 50
 LOGGED = ("losses", "metrics")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 # Runs that differ in these alone are seeds of one method.
@@ -31,14 +33,15 @@ class Run:
     seconds: float = 0.0
     """Of training, without evaluation."""
     is_offline: bool = False
-    evaluation: float | None = None
+    evaluation_return: float | None = None
     """The mean return of the final weights, if they were evaluated."""
+    training_return: float | None = None
+    """The last record's `return_mean`."""
     curves: dict[str, np.ndarray] = field(default_factory=dict)
     """`[point, (steps, seconds, value)]`, under "training", "evaluation", "losses/NAME"..."""
 
-    @property
-    def training(self) -> float | None:
-        return float(self.curves["training"][-1, 2]) if "training" in self.curves else None
+    def score(self, kind: str) -> float | None:
+        return getattr(self, f"{kind}_return")
 
 
 class LeftOut(ValueError):
@@ -82,8 +85,8 @@ def read(folder: Path) -> Run:
     except (*_MALFORMED, OSError) as error:
         raise LeftOut(f"its {name} cannot be read ({type(error).__name__}: {error})") from None
     if "evaluation" in run.curves and run.curves["evaluation"][-1, 0] == run.steps:
-        run.evaluation = float(run.curves["evaluation"][-1, 2])
-    if run.training is None and run.evaluation is None:
+        run.evaluation_return = float(run.curves["evaluation"][-1, 2])
+    if run.training_return is None and run.evaluation_return is None:
         raise LeftOut("it has no return, from training or from evaluating its final weights")
     return run
 
@@ -116,6 +119,7 @@ def _without_seeds(tree: dict[str, Any]) -> dict[str, Any]:
 
 def _read_log(run: Run, path: Path) -> dict[str, list[Any]]:
     points: dict[str, list[Any]] = {}
+    ended: list[tuple[int, float, float, int]] = []
     evaluating = 0.0
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
@@ -131,12 +135,36 @@ def _read_log(run: Run, path: Path) -> dict[str, list[Any]]:
             run.steps, run.seconds = position(record), record["time"]["total"] - evaluating
             run.is_offline = bool(record.get("offline_steps"))
             values = {f"{key}/{n}": value for key in LOGGED for n, value in record[key].items()}
-            for name, value in {"training": record["return_mean"], **values}.items():
-                if value is not None and math.isfinite(value):
+            for name, value in values.items():
+                if _is_number(value):
                     points.setdefault(name, []).append((run.steps, run.seconds, value))
+            if _is_number(record["return_mean"]):
+                run.training_return = float(record["return_mean"])
+            newest = record["recent_returns"][::-1][: record["new_episodes"]]
+            if returns := list(filter(_is_number, newest)):
+                ended.append((run.steps, run.seconds, sum(returns), len(returns)))
             points.setdefault("clock", []).append((run.steps, run.seconds, 0))
             if record["evaluation"] is not None:
                 _add_evaluation(points, record["evaluation"])
+    if ended:
+        points["training"] = _by_interval(ended, run.steps)
+    return points
+
+
+def _is_number(value: Any) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+def _by_interval(ended: list[tuple[int, float, float, int]], length: int) -> list[Any]:
+    """The mean return of the episodes that ended in each part of a run, at the last of them.
+
+    `ended` has (steps, seconds, sum of returns, episodes) by iteration. A record's own
+    `return_mean` would lag by 100 episodes, which may be all that a run has.
+    """
+    points = []
+    for _, group in groupby(ended, lambda row: (row[0] - 1) * INTERVALS // max(length, 1)):
+        steps, seconds, sums, counts = zip(*group, strict=True)
+        points.append((steps[-1], seconds[-1], sum(sums) / sum(counts)))
     return points
 
 

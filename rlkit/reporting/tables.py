@@ -55,7 +55,7 @@ def comparisons(methods: Sequence[Method]) -> Rows:
 
 
 def runs(methods: Sequence[Method]) -> Rows:
-    fields = ("seed", "evaluation", "training", "steps", "seconds")
+    fields = ("seed", "evaluation_return", "training_return", "steps", "seconds")
     return [
         {"env": method.env, "method": method.name}
         | {name: getattr(run, name) for name in fields}

@@ -44,14 +44,12 @@ def _train(trial: Trial, folder: Path, smoke: bool) -> dict[str, Any]:
     with trainer:
         last = trainer.run(**({**limits, "iterations": 1} if smoke else limits))
         training = None if last is None else last["return_mean"]
-        evaluation = score = None
+        evaluation = None
         if trainer.evaluation is not None and smoke:
             trainer.evaluate(steps=10)
         elif trainer.evaluation is not None:
             evaluation = summarise_evaluation(trainer.evaluate(), **trainer.totals.counts())
-            score = evaluation["return_mean"]
     return {
-        "return_mean": score,
         "training_return": training,
         "steps": trainer.steps,
         "seconds": trainer.totals.seconds,

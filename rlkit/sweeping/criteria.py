@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlkit.policy.hyperparameters import suggestion
+from rlkit.sweeping.trial import Outcome
 from rlkit.trainer import checks
 
 CRITERIA = {
@@ -18,21 +19,21 @@ def read(table: Mapping[str, Any], target_return: float | None) -> dict[str, flo
     for name in table:
         if name not in CRITERIA:
             raise ValueError(
-                f"`pass` has no criterion {name!r}; it has {', '.join(CRITERIA)}."
-                + (suggestion(str(name), CRITERIA) or " Settings go above it.")
+                f"There is no criterion {name!r}; there are {', '.join(CRITERIA)}."
+                + (suggestion(str(name), CRITERIA) or " Settings go above `criteria`.")
             )
     implied = {} if target_return is None else {"min_return": target_return}
     return {name: checks.number(name, value) for name, value in {**implied, **table}.items()}
 
 
-def shortfalls(wanted: Mapping[str, float], result: Mapping[str, Any]) -> list[str]:
+def shortfalls(wanted: Mapping[str, float], outcome: Outcome) -> tuple[str, ...]:
     found = []
     if (least := wanted.get("min_return")) is not None:
-        if result["return_mean"] is None:
+        if outcome.evaluation_return is None:
             found.append("no evaluation episode finished")
-        elif result["return_mean"] < least:
-            found.append(f"return {result['return_mean']:g} is below {least:g}")
-    for name, key in (("max_steps", "steps"), ("max_seconds", "seconds")):
-        if name in wanted and result[key] > wanted[name]:
-            found.append(f"{result[key]:,.10g} {name[4:]} are more than {wanted[name]:,.10g}")
-    return found
+        elif outcome.evaluation_return < least:
+            found.append(f"return {outcome.evaluation_return:g} is below {least:g}")
+    for unit, used in (("steps", outcome.steps), ("seconds", outcome.seconds)):
+        if (most := wanted.get(f"max_{unit}")) is not None and used > most:
+            found.append(f"{used:,.10g} {unit} are more than {most:,.10g}")
+    return tuple(found)

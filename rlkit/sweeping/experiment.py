@@ -20,8 +20,10 @@ from rlkit.sweeping.trial import Trial, describe, settings_of
 from rlkit.trainer import checks
 from rlkit.trainer.limits import Limits
 
+VERSION = 1
 MOST_TRIALS = 10_000
-_KEYS = ("algorithm", "env", "seeds", "grid", "pass")
+_KEYS = ("algorithm", "env", "seeds", "grid", "criteria")
+FILE_KEYS = ("version", "experiments", *_KEYS)
 _LONGEST_NAME = 100
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -38,6 +40,8 @@ class Experiment:
             self.path = checks.path("The experiment", source)
             source = files.read(self.path)
         self.table = dict(source)
+        with self.blamed():
+            files.take_version(self.table, VERSION)
         self.overrides = dict(overrides)
         self.modules = modules
         if isinstance(modules, str):
@@ -105,7 +109,8 @@ def _lay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
         **{key: value for key, value in under.items() if key not in own_grid},
         **over,
         "grid": grid | own_grid,
-        "pass": _table("pass", under.get("pass")) | _table("pass", over.get("pass")),
+        "criteria": _table("criteria", under.get("criteria"))
+        | _table("criteria", over.get("criteria")),
     }
 
 
@@ -121,7 +126,7 @@ def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list
     for env, algorithm, *point in itertools.product(envs, called, *grid.values()):
         cls = find_algorithm(algorithm)
         given = values | dict(zip(grid, point, strict=True))
-        keywords.check_names(cls, given, [*keyword_names(cls), *_KEYS, "experiments"])
+        keywords.check_names(cls, given, [*keyword_names(cls), *FILE_KEYS])
         given = keywords.read(cls, given)
         labels = [f"{key}={_label(given[key])}" for key in grid]
         if env is None and given.get("dataset") is None:
@@ -136,7 +141,7 @@ def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list
         made = None if env is None else _env(env)
         settings = settings_of(algorithm, made, given)
         Limits(**options.pick(given, "limit"))
-        wanted = criteria.read(part["pass"], given.get("target_return"))
+        wanted = criteria.read(part["criteria"], given.get("target_return"))
         home = Path(_folder_name(settings["env"] or "no-env"), _folder_name(method))
         trials += [
             Trial(method, algorithm, made, seed, given, settings, wanted, home) for seed in seeds
@@ -151,6 +156,10 @@ def _check_shape(part: Mapping[str, Any], values: Mapping[str, Any]) -> None:
             raise ValueError("A sweep has `seeds`: how many, or a list of them. Leave seed out.")
         if key in ("stop", "hyperparameters", "config", "settings"):
             raise ValueError(f"Settings and limits need no table `{key}`. Put them beside `env`.")
+        if key in ("pass", "pass_criteria"):
+            raise ValueError(f"There is no table `{key}`. Did you mean 'criteria'?")
+        if key in ("version", "experiments"):
+            raise ValueError(f"`{key}` belongs at the top of the file.")
         if key == "search":
             raise ValueError("`search` is for rlkit tune, and belongs at the top of its file.")
     if "algorithm" not in part:

@@ -157,16 +157,16 @@ class Runner:
         names = trial.method, trial.settings["env"], trial.seed, run_dir
         if (result := ending.get("result")) is None:
             return Outcome(*names, error=ending["error"])
-        numbers = {n: result[n] for n in ("return_mean", "training_return", "steps", "seconds")}
-        return Outcome(
-            *names, **numbers, shortfalls=(*criteria.shortfalls(trial.criteria, result),)
-        )
+        numbers = {name: result[name] for name in ("training_return", "steps", "seconds")}
+        outcome = Outcome(*names, (result["evaluation"] or {}).get("return_mean"), **numbers)
+        return dataclasses.replace(outcome, shortfalls=criteria.shortfalls(trial.criteria, outcome))
 
 
 def _verdict(outcome: Outcome) -> str:
     if outcome.error is not None:
         return f"FAILED: {outcome.error}"
-    score = "" if outcome.return_mean is None else f"return {outcome.return_mean:.2f} after "
+    value = outcome.evaluation_return
+    score = "" if value is None else f"return {value:.2f} after "
     missed = f"; MISSED: {' and '.join(outcome.shortfalls)}" if outcome.shortfalls else ""
     return f"{score}{outcome.steps:,} steps, {outcome.seconds:.1f} s{missed}"
 

@@ -39,9 +39,10 @@ class Outcome:
     seed: int
     run_dir: Path | None
     """None if the sweep kept no files."""
-    return_mean: float | None = None
-    """In the final evaluation."""
+    evaluation_return: float | None = None
+    """The mean in the final evaluation."""
     training_return: float | None = None
+    """The last record's `return_mean`."""
     steps: int = 0
     seconds: float = 0.0
     error: str | None = None

@@ -109,8 +109,8 @@ def _take_search(plan: Experiment) -> dict[str, Any]:
         own, given = (each.pop("search", None) or {} for each in (plan.table, plan.overrides))
         if not isinstance(own, Mapping) or not isinstance(given, Mapping):
             raise ValueError("search must be a table of settings, each with a range or a list.")
-        if "pass" in plan.table or "pass" in plan.overrides:
-            raise ValueError("`pass` has no effect on tuning. Leave it out.")
+        if "criteria" in plan.table or "criteria" in plan.overrides:
+            raise ValueError("`criteria` have no effect on tuning. Leave them out.")
         if plan.path is not None:
             plan.check_runs_no_code({"grid": own})
     return {**{name: each for name, each in own.items() if name not in plan.overrides}, **given}
@@ -150,7 +150,7 @@ def _candidate(plan: Experiment, number: int, values: Mapping[str, Any]) -> list
 
 
 def _score(outcomes: Sequence[Outcome]) -> Score | None:
-    returns = [each.return_mean for each in outcomes if each.return_mean is not None]
+    returns = [each.evaluation_return for each in outcomes if each.evaluation_return is not None]
     if len(returns) < len(outcomes):
         return None
     return fmean(returns), fmean(each.training_return or 0.0 for each in outcomes)

@@ -184,7 +184,8 @@ class Evaluation:
         if guarded and stats.lens.max() >= FALLBACK_HORIZON:
             warnings.warn(
                 f"An evaluation episode was cut after {FALLBACK_HORIZON:,} steps, because the env "
-                "declares no time limit. Set eval_horizon to choose the length.",
+                "declares no time limit. Set eval_horizon to choose the length, or horizon if the "
+                "policy is a saved one.",
                 stacklevel=4,
             )
         return stats

@@ -91,6 +91,7 @@ def test_train_resume_and_eval(cli):
     assert [line["schedules"]["lr"] for line in lines("a")] == [1e-3, 5e-4]
     assert cli("eval a")[1] == out.splitlines(keepends=True)[-1]
     assert "over 5 episodes" in cli("eval a --episodes 5")[1]
+    assert "length 2.0" in cli("eval a --steps 8 --horizon 2 --num-envs 1 --no-deterministic")[1]
     assert "raise --steps.\nTrained for 32 " in cli("resume a")[1]
     assert cli("resume a --steps 48")[2].startswith("rlkit: warning: The schedule of lr")
     status, _, err = cli("resume a --steps 64 --lr 1e-4 --clip 0.2")

@@ -59,6 +59,19 @@ def test_a_saved_run_evaluates_as_the_live_one_did():
     assert np.array_equal(rlkit.evaluate(trainer.save()).returns, trainer.evaluate().returns)
 
 
+@pytest.mark.parametrize("own_env", [{}, {"eval_env": "CartPole-v1"}])
+def test_evaluate_names_its_settings_as_evaluation_does_and_ignores_none(own_env):
+    saved = small(steps=0, eval_env_kwargs={"max_episode_steps": 4}, **own_env).save()
+    assert rlkit.evaluate(saved, 2).lens.tolist() == [4, 4]
+    assert rlkit.evaluate(saved, 1, env_kwargs={"max_episode_steps": 3}).lens.tolist() == [3]
+    stats = rlkit.evaluate(saved, steps=6, num_envs=1, horizon=2, deterministic=False)
+    assert stats.lens.tolist() == [2, 2, 2]
+    with pytest.raises(ValueError, match="not both"):
+        rlkit.evaluate(saved, 1, steps=6)
+    with pytest.raises(TypeError, match="eval_episodes is called episodes"):
+        rlkit.evaluate(saved, 1, eval_episodes=2)
+
+
 def test_empty_slots_are_named_and_refilled():
     def rate(env_steps):
         return 1e-3 / (1 + env_steps)
@@ -234,7 +247,7 @@ def test_an_env_with_other_actions_is_not_used_silently():
     with pytest.warns(UserWarning, match=message):
         rlkit.load(saved, env=wide)
     with pytest.warns(UserWarning, match=message):
-        rlkit.evaluate(saved, 1, env=wide, eval_horizon=2)
+        rlkit.evaluate(saved, 1, env=wide, horizon=2)
 
 
 @pytest.mark.parametrize(

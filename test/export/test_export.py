@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -264,3 +265,18 @@ def test_telemetry_is_off_before_anything_is_loaded(tmp_path, monkeypatch):
     with pytest.raises(TypeError):
         rlkit.export(None, tmp_path / "policy.onnx")
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+
+def test_a_file_describes_itself_as_version_1_did(tmp_path, monkeypatch):
+    """Programs that run exported files depend on these keys, names, shapes and types."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    observations = Dict(position=VECTOR, room=Discrete(2))
+    reads = {"memory": "gru", "memory_size": 4, "previous_action": True, "previous_reward": True}
+    about = rlkit.export(small(PPO, observations, hidden=(4,), **reads), "~/a.pt2", mask=True)
+    pinned = json.loads(Path(__file__).with_name("version_1.json").read_text("utf-8"))
+    for description in (about, pinned):
+        description["rlkit"] = "any"
+        for port in (*description["inputs"].values(), *description["outputs"].values()):
+            del port["meaning"]
+    assert json.dumps(about) == json.dumps(pinned)  # in order too
+    assert (tmp_path / "a.pt2").exists()

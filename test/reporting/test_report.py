@@ -24,6 +24,8 @@ def write_run(folder, returns, seed=0, algorithm="PPO", env="Toy-v0", every=10, 
             record = {
                 "env_steps": every * i,
                 "return_mean": value,
+                "new_episodes": int(value is not None),
+                "recent_returns": [each for each in returns[:i] if each is not None],
                 "losses": {"loss": 1 / i, "broken": None},
                 "metrics": {"agent/a/return": seed},
                 "time": {"total": 3.0 * i, "evaluation": 1.0},
@@ -72,6 +74,20 @@ def test_curves_are_interpolated_over_the_stretch_that_all_runs_cover(tmp_path):
     assert report.figure("steps").axes[0].lines[-1].get_ydata().tolist() == [2.5, 10, 25]
     assert report.figure("metrics").axes[0].lines[-1].get_ydata().tolist() == [0.5] * 3
     assert "unequal budgets" in report.notes[0]
+
+
+def test_a_training_curve_shows_the_episodes_of_each_interval_and_does_not_lag(tmp_path):
+    log = write_run(tmp_path / "a", [0] * 100) / "progress.jsonl"
+    ends = {1: [-21], 2: [-20, -16], 50: [0, None], 99: [8], 100: [12]}
+    recent, records = [], [json.loads(line) for line in log.read_text().splitlines()]
+    for number, record in enumerate(records, 1):
+        recent = recent + (new := ends.get(number, []))
+        record.update(recent_returns=recent, new_episodes=len(new), return_mean=-6)
+    log.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    report = rlkit.report(tmp_path)
+    rows = [row for row in report.table("curves") if row["curve"] == "training"]
+    assert columns(rows, "x", "iqm")[:3] == [(20, -19), (500, 0), (1000, 10)]
+    assert report.table("runs")[0]["training_return"] == -6
 
 
 def test_runs_are_pooled_only_if_they_differ_by_seed_alone(tmp_path):

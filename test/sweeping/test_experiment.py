@@ -1,5 +1,6 @@
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -59,9 +60,21 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, text, encodi
     assert trials[0].folder.as_posix() == "CartPole-v1/ppo,lr=0.001/seed-3"
 
 
+def test_a_file_of_version_1_means_what_it_did():
+    trials = Experiment(Path(__file__).with_name("version_1") / "experiment.toml", {}, ()).trials()
+    shared, fast = {"steps": 16, "eval_every": None}, {"min_return": 5, "max_seconds": 60}
+    assert [(each.folder.as_posix(), each.keywords, each.criteria) for each in trials] == [
+        ("CartPole-v1/clipped,lr=0.001/seed-3", {**shared, "lr": 0.001}, fast),
+        ("CartPole-v1/clipped,lr=0.01/seed-3", {**shared, "lr": 0.01}, fast),
+        ("CartPole-v1/plain/seed-3", shared, {**fast, "max_steps": 99}),
+    ]
+
+
 def test_named_experiments_and_overrides_are_laid_over_the_shared_keys(tmp_path):
     text = START + "gamma = 0.5\n[grid]\nepochs = [1, 2]\n[experiments.plain]\n"
-    text += '[experiments."../up"]\nepochs = 3\ngrid = { gamma = [0.7] }\npass = { min_return = 5 }'
+    text += (
+        '[experiments."../up"]\nepochs = 3\ngrid = { gamma = [0.7] }\ncriteria = { min_return = 5 }'
+    )
     trials = trials_of(tmp_path, text, lr=0.25)
     assert [(trial.method, trial.keywords, trial.criteria) for trial in trials] == [
         ("plain epochs=1", {"gamma": 0.5, "lr": 0.25, "epochs": 1}, {}),
@@ -77,12 +90,15 @@ def test_named_experiments_and_overrides_are_laid_over_the_shared_keys(tmp_path)
         (START + "gama = 0.9", "a.toml: .*Did you mean 'gamma'"),
         (START + "[grd]\nlr = [1]", "Did you mean 'grid'"),
         (START + "[grid]\nepoch = [1]", "Did you mean 'epochs'"),
-        (START + "[pass]\nmin_retrun = 1", "Did you mean 'min_return'"),
+        (START + "[criteria]\nmin_retrun = 1", "Did you mean 'min_return'"),
         (START + "[experiments.b]\ngamma = 3", "experiment b: gamma must be"),
         (START.replace("Pole", "Pol"), "Did you mean 'CartPole-v1'"),
         (START.replace("ppo", "pop"), "Did you mean 'ppo'"),
         (START.replace("rithm", "ritm"), "'algoritm'"),
         (START.replace("env", "evn"), "Did you mean 'env'"),
+        (START + "[pass]\nmin_return = 1", "Did you mean 'criteria'"),
+        (START + "version = 2", "a.toml: .*version 1 only"),
+        (START + "[experiments.b]\nversion = 1", "at the top"),
         (START + "seed = 1", "has `seeds`"),
         (START + "seeds = [1, 1]", "share the folder"),
         (START + "seeds = 1e9", "10,000"),

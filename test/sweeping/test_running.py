@@ -66,11 +66,11 @@ def test_a_trial_is_the_run_that_train_gives_and_is_not_run_twice(tmp_path):
         rtol=0,
         atol=0,
     )
-    assert outcomes[0].return_mean == alone.evaluate().returns.mean()
+    assert outcomes[0].evaluation_return == alone.evaluate().returns.mean()
     more = rlkit.sweep(TINY, tmp_path, seeds=[4, 5], jobs=2)
     assert more[0] == outcomes[0]  # its seconds too
     rows = rlkit.report(tmp_path).table("runs")
-    assert [row["evaluation"] for row in rows] == [each.return_mean for each in more]
+    assert [row["evaluation_return"] for row in rows] == [each.evaluation_return for each in more]
     with pytest.raises(FileExistsError, match=r"gamma = 0\.98, and now that is 0\.5"):
         rlkit.sweep(TINY, tmp_path, seeds=[3, 4], gamma=0.5)
     assert not list(tmp_path.glob("*/*/seed-3"))
@@ -82,7 +82,7 @@ def test_failed_trials_stop_no_others_and_are_left_out_of_the_report(tmp_path):
     assert "SIGKILL" in killed.error
     assert raised.error.startswith("RuntimeError: The arm fell off.")
     assert "Traceback" in (raised.run_dir / "log.txt").read_text()
-    assert (good.return_mean, good.passed) == (7, True)
+    assert (good.evaluation_return, good.passed) == (7, True)
     report = rlkit.report(tmp_path)
     assert (len(report.table()), len(report.notes)) == (1, 2)
     rlkit.sweep(TINY, tmp_path, env=Pays, grid={"env_kwargs": [{"fault": "raise"}]})
@@ -160,8 +160,17 @@ def test_a_folder_of_version_1_counts_as_done(tmp_path):
     shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
     experiment = {"algorithm": "ppo", "env": "CartPole-v1", "preset": tmp_path / "tuned.toml"}
     recorded = json.loads(next(tmp_path.glob("*/*/*/trial.json")).read_text())["result"]
-    assert rlkit.sweep(experiment, tmp_path)[0].seconds == recorded["seconds"]
-    assert rlkit.report(tmp_path).table()[0]["iqm"] == recorded["return_mean"]
+    (outcome,) = rlkit.sweep(experiment, tmp_path, criteria={"min_return": 9})
+    assert (outcome.seconds, outcome.shortfalls) == (recorded["seconds"], ("return 8 is below 9",))
+    assert rlkit.report(tmp_path).table()[0]["iqm"] == outcome.evaluation_return == 8
+
+
+def test_a_search_of_version_1_goes_on_with_its_candidates(tmp_path):
+    shutil.copytree(Path(__file__).with_name("version_1") / "candidates", tmp_path / "candidates")
+    search = {"gamma": [0.5, 0.6, 0.7], "lr": "log:1e-4,1e-2"}
+    rlkit.tune(TINY, tmp_path / "best.toml", tmp_path, candidates=1, search=search)
+    settings = json.loads(next(tmp_path.glob("*/candidate-1/*/trial.json")).read_text())["settings"]
+    assert (settings["gamma"], settings["lr"]) == (0.7, 0.00123)
 
 
 def test_tuning_finds_the_best_value_goes_on_and_writes_a_preset_that_train_takes(tmp_path):
@@ -200,7 +209,7 @@ ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpu
 grid = {"env_kwargs": [{"fault": "kill"}, {"reward": 7}]}
 lost, good = rlkit.sweep(TINY, sys.argv[1], env=Pays, grid=grid, cluster="auto")
 ray.shutdown()
-assert "lost by Ray" in lost.error and good.return_mean == 7, (lost, good)
+assert "lost by Ray" in lost.error and good.evaluation_return == 7, (lost, good)
 """
 
 
