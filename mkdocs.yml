@@ -43,7 +43,7 @@ plugins:
               - "!^(new_step|normalizers|recipe|record_observations|records_observations|refresh)$"
               - "!^(refusal|repeater|routine|stores_log_prob)$"
               # Plumbing inside algorithms
-              - "!^(bounded|critic_step|descend|differentiate|discriminator_step|draw_fractions)$"
+              - "!^(critic_step|descend|differentiate|discriminator_step|draw_fractions)$"
               - "!^(estimate_advantages|expected_q|first|fisher_product|improve_actor|judge)$"
               - "!^(objective|policy_gradient|pooled|second|soft_maximum|sources|take_step)$"
               - "!^(td_error|try_step|update_target)$"

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from rlkit.capture import CapturedStep, graph
-from rlkit.nn import MLP, Adam
+from rlkit.nn import Adam
 from rlkit.nn.encoders import cnn
+from rlkit.nn.mlp import MLP
 
 CASES = {
     "MLP 64-64, batch 64": (lambda: MLP(17, (64, 64)), (64, 17)),

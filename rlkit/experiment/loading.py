@@ -8,7 +8,8 @@ from rlkit.data import CollectStats
 from rlkit.errors import CheckpointError
 from rlkit.experiment import agents, assembly, datasets, keywords, options, recipe
 from rlkit.multiagent import MultiAgentPolicy
-from rlkit.policy import BasePolicy, algorithms, rebuild
+from rlkit.policy import BasePolicy, algorithms
+from rlkit.policy.recipe import rebuild
 from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Saved, find

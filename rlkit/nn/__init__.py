@@ -3,8 +3,6 @@
 from rlkit.nn.actor import Actor
 from rlkit.nn.critics import QEnsemble, ValueNetwork
 from rlkit.nn.heads import PolicyHead, QHead
-from rlkit.nn.mlp import MLP as MLP
-from rlkit.nn.normalizer import Normalizer as Normalizer
 from rlkit.nn.optimizer import Adam
 from rlkit.nn.target import Target
 

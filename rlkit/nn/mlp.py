@@ -63,17 +63,11 @@ class Simba(nn.Sequential):
     """SimBa (Lee et al. 2025, arXiv:2410.09754): a linear layer, residual blocks, a layer norm.
 
     There is one block for each entry of `hidden`. It normalises, widens fourfold and narrows again.
-    The remaining arguments are those of `MLP`, for the wide layer.
+    `wide` are further keywords of `MLP`, for the wide layer.
     """
 
     def __init__(
-        self,
-        in_features: int,
-        hidden: Sequence[int],
-        activation: str = "relu",
-        gain: float | None = None,
-        dropout: float = 0.0,
-        layer_norm: bool = False,
+        self, in_features: int, hidden: Sequence[int], gain: float | None = None, **wide: Any
     ) -> None:
         super().__init__()
         if len(set(hidden)) != 1:
@@ -84,9 +78,9 @@ class Simba(nn.Sequential):
         width = hidden[0]
         self.append(orthogonal(nn.Linear(in_features, width), 1.0))
         for _ in hidden:
-            wide = MLP(width, (4 * width,), activation, gain, dropout, layer_norm)
+            widen = MLP(width, (4 * width,), gain=gain, **wide)
             narrow = orthogonal(nn.Linear(4 * width, width), gain)
-            self.append(Residual(nn.LayerNorm(width), wide, narrow))
+            self.append(Residual(nn.LayerNorm(width), widen, narrow))
         self.append(nn.LayerNorm(width))
 
 
@@ -134,8 +128,14 @@ class Bodies:
         """A new body, and the number of features that it gives."""
         self._made += 1
         if self.network is None:
-            layers = self.hidden, self.activation, self.gain, self.dropout, self.layer_norm
-            body = ARCHITECTURES[self.architecture](in_features, *layers)
+            body = ARCHITECTURES[self.architecture](
+                in_features,
+                self.hidden,
+                activation=self.activation,
+                gain=self.gain,
+                dropout=self.dropout,
+                layer_norm=self.layer_norm,
+            )
             return body, (in_features, *self.hidden)[-1]
         module: Any = self.network
         if self._template is None:

@@ -19,7 +19,6 @@ from rlkit.policy.pg import PG
 from rlkit.policy.ppo import PPO
 from rlkit.policy.pqn import PQN
 from rlkit.policy.qrdqn import QRDQN
-from rlkit.policy.recipe import rebuild as rebuild
 from rlkit.policy.registry import Supports, algorithms, register
 from rlkit.policy.sac import SAC
 from rlkit.policy.td3 import DDPG, TD3

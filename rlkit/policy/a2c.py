@@ -11,13 +11,12 @@ import numpy as np
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.data.returns import gae
 from rlkit.errors import NonFiniteError
-from rlkit.nn import Adam, PolicyHead, ValueNetwork
-from rlkit.policy import shared
+from rlkit.nn import Adam, ValueNetwork
+from rlkit.policy import policy_gradients, shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import policy_gradient_loss, standardize, weighted_mean
+from rlkit.policy.losses import policy_gradient_loss, standardize
 from rlkit.policy.registry import Supports, register
 from rlkit.policy.rollouts import assess_rollout, one_pass, read_rollout, whole_rollout
 from rlkit.policy.updating import mean_metrics
@@ -42,7 +41,7 @@ class A2C(BasePolicy):
     normalize_advantage = hyperparameter(False, "Standardise the advantages of each rollout")
 
     def build(self) -> None:
-        self.actor, bodies = self.make_actor(PolicyHead, True, log_std=self.log_std, gain=0.01)
+        self.actor, bodies = policy_gradients.make_actor(self)
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
         self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
 
@@ -51,10 +50,9 @@ class A2C(BasePolicy):
 
     def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
         value, value_next, _ = assess_rollout(self, batch)
-        advantage = gae(
-            batch.rew, value, value_next, batch.terminated, batch.end, self.gamma, self.gae_lambda
+        advantage, batch.returns = policy_gradients.advantages_and_returns(
+            batch, value, value_next, self.gamma, self.gae_lambda
         )
-        batch.returns = advantage + value
         batch.advantage = standardize(advantage) if self.normalize_advantage else advantage
         return batch
 
@@ -68,19 +66,8 @@ class A2C(BasePolicy):
 
     def differentiate(self, batch: Batch) -> dict[str, Tensor]:
         """The clipped `gradient`, and metrics."""
-        features = self.actor.trunk(batch)
-        distribution = self.actor.distribution(features, batch)
-        log_prob, value = distribution.log_prob(batch.act), self.value(features, distribution)
-        actor_loss = weighted_mean(self.actor_loss(log_prob, batch.advantage), batch)
-        critic_loss = weighted_mean(self.critic_loss(value, batch.returns), batch)
-        entropy = weighted_mean(distribution.entropy(), batch)
-        loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
-        return {
-            "gradient": self.optimizer.gradient(loss, self.max_grad_norm),
-            "actor_loss": actor_loss,
-            "critic_loss": critic_loss,
-            "entropy": entropy,
-        }
+        loss, metrics = policy_gradients.actor_critic_loss(self, batch)
+        return {"gradient": self.optimizer.gradient(loss, self.max_grad_norm), **metrics}
 
     def descend(self, batch: Any) -> None:
         self.optimizer.step(batch["gradient"], self.lr)

@@ -32,7 +32,7 @@ class ARS(BasePolicy):
     top_fraction = hyperparameter(0.5, "Share of the pairs that count; at least one does", high=1)
 
     def build(self) -> None:
-        self.actor, _ = self.make_actor(greedy_head, True, gain=0.0)
+        self.actor, _ = self.make_actor(greedy_head, orthogonal=True, gain=0.0)
         self.population = Population(self.population_size, self.rng)
 
     def pair_weights(self, returns: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlkit.data import Batch
 from rlkit.nn import Adam, PolicyHead, QEnsemble, Target
-from rlkit.policy import shared
+from rlkit.policy import actor_critic, shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import advantage_weighted_loss, weighted_mean
@@ -25,12 +25,8 @@ class AWAC(BasePolicy):
 
     needs_dataset = True
     supports = Supports(actions=("Box", "Discrete"))
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS)
 
-    hidden = (256, 256)
-    batch_size = 256
-    buffer_size = 1_000_000
-    tau = hyperparameter(0.005, "How far the targets move to the critics in each step", high=1)
     advantage_scale = hyperparameter(1.0, "An action is cloned with weight exp(this x advantage)")
     max_weight = hyperparameter(100.0, "Bound on that weight", low=1)
 
@@ -42,19 +38,17 @@ class AWAC(BasePolicy):
         self.actor_optimizer = Adam(self, "actor.body", "actor.head")
         self.critic_optimizer = Adam(self, "actor.trunk", "critics")
 
-    def bounded(self, act: Tensor) -> Tensor:
-        """The Gaussian's samples leave the range that the env clips them to."""
-        return act if self.critics.discrete else act.clamp(-1, 1)
-
     def value(self, features: Tensor, distribution: Any) -> Tensor:
-        return self.critics(features, self.bounded(distribution.mode())).amin(0).squeeze(1)
+        act = actor_critic.bounded(self.critics, distribution.mode())
+        return self.critics(features, act).amin(0).squeeze(1)
 
     @torch.no_grad()
     def expected_q(self, critics: Any, features: Tensor, distribution: Any) -> Tensor:
         """Under the actor: exact for a Discrete action, and from one sample for a Box."""
         if self.critics.discrete:
             return (distribution.outcomes()[1] * critics(features).amin(0)).sum(1)
-        return critics(features, self.bounded(distribution.sample())).amin(0).squeeze(1)
+        act = actor_critic.bounded(self.critics, distribution.sample())
+        return critics(features, act).amin(0).squeeze(1)
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
@@ -62,19 +56,18 @@ class AWAC(BasePolicy):
         following = self.expected_q(self.target_critics, features, distribution)
         return batch.rew + batch.discount * following
 
-    def critic_loss(self, error: Tensor) -> Tensor:
-        """Squared error, one value per entry of `error`, which is `[critic, sample]`."""
-        return error.square()
+    def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Squared error, one value per entry of `q`, `[critic, sample]`."""
+        return (q - target).square()
 
     def actor_loss(self, log_prob: Tensor, advantage: Tensor) -> Tensor:
         """Advantage-weighted cloning, one value per sample."""
         return advantage_weighted_loss(log_prob, self.advantage_scale * advantage, self.max_weight)
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
-        features, act = self.actor.trunk(batch), self.bounded(batch.act)
-        q = self.critics(features, act).squeeze(2)
-        error = q - self.td_target(batch)
-        critic_loss = weighted_mean(self.critic_loss(error).sum(0), batch)
+        features, act = self.actor.trunk(batch), actor_critic.bounded(self.critics, batch.act)
+        q, target = self.critics(features, act).squeeze(2), self.td_target(batch)
+        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
 
         features = features.detach()
         distribution = self.actor.distribution(features, batch)
@@ -90,7 +83,7 @@ class AWAC(BasePolicy):
             "critic_loss": critic_loss,
             "actor_loss": actor_loss,
             "q": q.mean(),
-            "priority": error.abs().mean(0),
+            "priority": (q - target).abs().mean(0),
         }
 
     def learn(self, batch: Batch) -> dict[str, Any]:

@@ -443,7 +443,7 @@ class BasePolicy(nn.Module):
     # Saving and copying
 
     def recipe(self) -> dict[str, Any]:
-        """What `rlkit.policy.rebuild` needs, as plain values."""
+        """What `rlkit.policy.recipe.rebuild` needs, as plain values."""
         # Defaults may change between releases, so those that shape the networks are spelled out.
         fixed = {n: v for n, v in self.settings().items() if self.hyperparameters[n].fixed}
         for name in without_effect(type(self), self.settings(), self.action_space):

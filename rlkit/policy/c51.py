@@ -7,7 +7,7 @@ the mixture of their distributions.
 
 import math
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -46,7 +46,6 @@ class C51(BasePolicy):
     v_min = hyperparameter(-100.0, "The lowest of them", low=-math.inf, fixed=True)
     v_max = hyperparameter(100.0, "The highest of them", low=-math.inf, fixed=True)
 
-    actor: Any  # its head has the `support`
     explore = q_learning.explore
     log_prob = q_learning.log_prob
     value = q_learning.value
@@ -60,11 +59,15 @@ class C51(BasePolicy):
         self.target = Target(self, "actor")
         self.optimizer = Adam(self, "actor")
 
+    @property
+    def _support(self) -> Tensor:
+        return cast(Tensor, self.actor.head.support)
+
     @torch.no_grad()
     def td_target(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns and their probabilities, both `[sample, atom]`, before the projection."""
         following, best = q_learning.look_ahead(self, batch)
-        returns = batch.rew.unsqueeze(1) + batch.discount.unsqueeze(1) * self.actor.head.support
+        returns = batch.rew.unsqueeze(1) + batch.discount.unsqueeze(1) * self._support
         return returns, following.atoms_of(best).softmax(-1).mean(1)
 
     def td_loss(self, logits: Tensor, target: Tensor) -> Tensor:
@@ -73,12 +76,12 @@ class C51(BasePolicy):
         return (target * (target.clamp_min(1e-30).log() - logits.log_softmax(-1))).sum(-1)
 
     def td_error(self, batch: Batch) -> Tensor:
-        target = project(*self.td_target(batch), self.actor.head.support)
+        target = project(*self.td_target(batch), self._support)
         return self.td_loss(self.actor(batch).atoms_of(batch.act), target)
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
         values, (returns, probabilities) = self.actor(batch), self.td_target(batch)
-        target = project(returns, probabilities, self.actor.head.support)
+        target = project(returns, probabilities, self._support)
         errors = self.td_loss(values.atoms_of(batch.act), target)
         loss = weighted_mean(errors.mean(1), batch)
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm)

@@ -29,16 +29,14 @@ class CQL(BasePolicy):
 
     needs_dataset = True
     supports = Supports(actions=("Box", "Discrete"), value_settings={"penalty_weight": 0.0})
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, soft.ENTROPY)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, soft.ENTROPY)
 
-    hidden = (256, 256)
-    batch_size = 256
-    buffer_size = 1_000_000
     penalty_weight = hyperparameter(5.0, "How hard values of actions outside the data are lowered")
     penalty_samples = hyperparameter(
         10, "Uniform actions in the penalty, and as many of the actor's", low=1, for_actions="Box"
     )
-    tau = hyperparameter(0.005, "How far the targets move to the critics in each step", high=1)
+
+    alpha = soft.alpha
 
     def build(self) -> None:
         self.actor, bodies = self.make_actor(PolicyHead, squash=True)
@@ -48,9 +46,6 @@ class CQL(BasePolicy):
         self.target_critics = Target(self, "critics")
         self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor")
         self.critic_optimizer = Adam(self, "actor.trunk", "critics")
-
-    def alpha(self) -> Tensor:
-        return self.temperature * self.log_factor.detach().exp()
 
     def value(self, features: Tensor, distribution: Any) -> Tensor:
         return self.critics(features, distribution.mode()).amin(0).squeeze(1)
@@ -84,6 +79,9 @@ class CQL(BasePolicy):
         """One value per entry of `[sample, outcome]`."""
         return self.alpha() * log_prob - q
 
+    def temperature_loss(self, entropy: Tensor, distribution: Any) -> Tensor:
+        return soft.temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
+
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
         target, features = self.td_target(batch), self.actor.trunk(batch)
         distribution = self.actor.distribution(features.detach(), batch)
@@ -93,26 +91,19 @@ class CQL(BasePolicy):
 
         act, probability, log_prob = distribution.outcomes()
         losses = self.actor_loss(self.critics(features.detach(), act).amin(0), log_prob)
-        actor_loss = total = weighted_mean((probability * losses).sum(1), batch)
+        actor_loss = weighted_mean((probability * losses).sum(1), batch)
         entropy = -(probability * log_prob).sum(1)
-        if self.tune_temperature:
-            steer = soft.temperature_loss(
-                self.log_factor, entropy, self.target_entropy, distribution
-            )
-            total = total + weighted_mean(steer, batch)
 
         critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
-        self.actor_optimizer.minimize(total, self.lr, self.max_grad_norm)
+        metrics = soft.step_actor(self, batch, actor_loss, entropy, distribution)
         self.critic_optimizer.step(critic_gradient, self.lr)
         self.target_trunk.follow(self.tau)
         self.target_critics.follow(self.tau)
         return {
             "critic_loss": critic_loss,
-            "actor_loss": actor_loss,
+            **metrics,
             "penalty": (soft_maximum - q).mean(),
             "q": q.mean(),
-            "entropy": entropy.mean(),
-            "temperature": self.alpha(),
             "priority": (q - target).abs().mean(0),
         }
 

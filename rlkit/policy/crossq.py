@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rlkit.data import Batch
 from rlkit.nn import Adam, PolicyHead
 from rlkit.nn.renorm import renormalized, running_statistics
-from rlkit.policy import shared, soft
+from rlkit.policy import actor_critic, shared, soft
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import weighted_mean
@@ -26,15 +26,16 @@ class CrossQ(BasePolicy):
     """Soft actor-critic without target networks: off-policy, for bounded Box actions."""
 
     supports = Supports(actions=("Box",), masks=False, value_settings=soft.WITHOUT_ENTROPY)
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, soft.ENTROPY, soft.CRITICS)
+    includes = (shared.ACTOR_CRITIC, soft.ENTROPY, soft.CRITICS)
 
-    hidden = (256, 256)
-    batch_size = 256
-    buffer_size = 1_000_000
     lr = 1e-3
     actor_every = 3
     norm_momentum = hyperparameter(0.01, "A batch's share in the statistics", high=1, fixed=True)
     norm_warmup = hyperparameter(100_000, "Batches of plain batch normalisation", fixed=True)
+
+    alpha = soft.alpha
+    critic_step = actor_critic.critic_step
+    learn = actor_critic.learn
 
     def build(self) -> None:
         self.actor, bodies = self.make_actor(PolicyHead, squash=True)
@@ -47,9 +48,6 @@ class CrossQ(BasePolicy):
         betas = (0.5, 0.999)
         self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor", betas=betas)
         self.critic_optimizer = Adam(self, "actor.trunk", "critics", betas=betas)
-
-    def alpha(self) -> Tensor:
-        return self.temperature * self.log_factor.detach().exp()
 
     def value(self, features: Tensor, distribution: Any) -> Tensor:
         return self.critics(features, distribution.mode()).amin(0).squeeze(1)
@@ -94,15 +92,5 @@ class CrossQ(BasePolicy):
         # A batch's own statistics would hide from the critics a shift of all its actions.
         with running_statistics():
             q = self.critics(features, act).amin(0).squeeze(1)
-        actor_loss = total = weighted_mean(self.actor_loss(q, -entropy), batch)
-        if self.tune_temperature:
-            total = total + weighted_mean(self.temperature_loss(entropy, distribution), batch)
-        self.actor_optimizer.minimize(total, self.lr, self.max_grad_norm)
-        return {"actor_loss": actor_loss, "entropy": entropy.mean(), "temperature": self.alpha()}
-
-    def critic_step(self, batch: Batch) -> dict[str, Tensor]:
-        return self.gradient_step(batch, with_actor=False)
-
-    def learn(self, batch: Batch) -> dict[str, Any]:
-        actor_is_due = (self.gradient_steps + 1) % self.actor_every == 0
-        return self.captured(self.gradient_step if actor_is_due else self.critic_step)(batch)
+        actor_loss = weighted_mean(self.actor_loss(q, -entropy), batch)
+        return soft.step_actor(self, batch, actor_loss, entropy, distribution)

@@ -41,7 +41,7 @@ class ES(BasePolicy):
     weight_decay = hyperparameter(0.005, "Of half the squared weights, in the loss")
 
     def build(self) -> None:
-        self.actor, _ = self.make_actor(greedy_head, True, gain=0.01)
+        self.actor, _ = self.make_actor(greedy_head, orthogonal=True, gain=0.01)
         self.population = Population(self.population_size, self.rng)
         self.optimizer = Adam(self, "actor")
 

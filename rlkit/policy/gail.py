@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rlkit.data import Batch
-from rlkit.data.returns import gae
-from rlkit.nn import Adam, Normalizer, PolicyHead
-from rlkit.nn.critics import ValueNetwork
+from rlkit.nn import Adam, ValueNetwork
 from rlkit.nn.discriminator import Discriminator
-from rlkit.policy import shared
+from rlkit.nn.normalizer import Normalizer
+from rlkit.policy import policy_gradients, shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import standardize
@@ -35,7 +34,7 @@ class GAIL(BasePolicy):
 
     on_policy = needs_dataset = corrects_lag = True
     supports = Supports(value_settings={"imitation_weight": 0.0, "reward_weight": 1.0})
-    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT)
+    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT, shared.GAUSSIAN)
 
     activation = "tanh"
     max_grad_norm = 0.5
@@ -47,12 +46,9 @@ class GAIL(BasePolicy):
     discriminator_steps = hyperparameter(4, "Its gradient steps on each rollout", low=1)
     imitation_weight = hyperparameter(1.0, "Of the discriminator's reward")
     reward_weight = hyperparameter(0.0, "Of the env's own reward")
-    log_std = hyperparameter(
-        0.0, "Initial log spread of Box actions", low=-20, fixed=True, for_actions="Box"
-    )
 
     def build(self) -> None:
-        self.actor, bodies = self.make_actor(PolicyHead, True, log_std=self.log_std, gain=0.01)
+        self.actor, bodies = policy_gradients.make_actor(self)
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
         self.discriminator = Discriminator(self.observation_codec, self.action_codec, bodies)
         self.return_statistics = Normalizer()
@@ -109,13 +105,12 @@ class GAIL(BasePolicy):
         batch.imitation = in_chunks(self, self.judge, pairs, len(indices))["reward"]
         of_env = buffer.gather(indices, "rew").reshape(-1)
         bonus = batch.rew - of_env  # for curiosity, if that is on
-        rew = self.imitation_weight * batch.imitation + self.reward_weight * of_env + bonus
+        batch.rew = self.imitation_weight * batch.imitation + self.reward_weight * of_env + bonus
         value, value_next, log_prob = assess_rollout(self, batch)
         batch.log_prob = batch.get("log_prob", log_prob)  # stored, if other weights may have acted
-        batch.advantage = gae(
-            rew, value, value_next, batch.terminated, batch.end, self.gamma, self.gae_lambda
+        batch.advantage, batch.returns = policy_gradients.advantages_and_returns(
+            batch, value, value_next, self.gamma, self.gae_lambda
         )
-        batch.returns = batch.advantage + value
         return batch
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from rlkit.data import Batch
 from rlkit.data.vtrace import vtrace
-from rlkit.nn import Adam, PolicyHead, ValueNetwork
-from rlkit.policy import shared
+from rlkit.nn import Adam, ValueNetwork
+from rlkit.policy import policy_gradients, shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import policy_gradient_loss, standardize, weighted_mean
+from rlkit.policy.losses import policy_gradient_loss, standardize
 from rlkit.policy.registry import Supports, register
 from rlkit.policy.rollouts import assess_rollout, one_pass
 from rlkit.policy.updating import mean_metrics
@@ -43,7 +43,7 @@ class IMPALA(BasePolicy):
     normalize_advantage = hyperparameter(False, "Standardise the advantages of each rollout")
 
     def build(self) -> None:
-        self.actor, bodies = self.make_actor(PolicyHead, True, log_std=self.log_std, gain=0.01)
+        self.actor, bodies = policy_gradients.make_actor(self)
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
         self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
 
@@ -72,15 +72,9 @@ class IMPALA(BasePolicy):
         return (value - returns).square()
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
-        features = self.actor.trunk(batch)
-        distribution = self.actor.distribution(features, batch)
-        log_prob, value = distribution.log_prob(batch.act), self.value(features, distribution)
-        actor_loss = weighted_mean(self.actor_loss(log_prob, batch.advantage), batch)
-        critic_loss = weighted_mean(self.critic_loss(value, batch.returns), batch)
-        entropy = weighted_mean(distribution.entropy(), batch)
-        loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
+        loss, metrics = policy_gradients.actor_critic_loss(self, batch)
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
-        return {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
+        return metrics
 
     def learn(self, batch: Batch) -> dict[str, float]:
         if "log_prob" not in batch:

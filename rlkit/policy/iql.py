@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, PolicyHead, QEnsemble, Target
-from rlkit.nn.critics import ValueNetwork
-from rlkit.policy import shared
+from rlkit.nn import Adam, PolicyHead, QEnsemble, Target, ValueNetwork
+from rlkit.policy import actor_critic, shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import advantage_weighted_loss, weighted_mean
@@ -26,12 +25,8 @@ class IQL(BasePolicy):
 
     needs_dataset = True
     supports = Supports(actions=("Box", "Discrete"))
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS)
 
-    hidden = (256, 256)
-    batch_size = 256
-    buffer_size = 1_000_000
-    tau = hyperparameter(0.005, "How far the targets move to the critics in each step", high=1)
     expectile = hyperparameter(0.7, "From the data's mean action (0.5) to its best (1)", high=1)
     advantage_scale = hyperparameter(3.0, "An action is cloned with weight exp(this x advantage)")
     max_weight = hyperparameter(100.0, "Bound on that weight", low=1)
@@ -52,9 +47,9 @@ class IQL(BasePolicy):
         following = self.state_value(self.actor.trunk(batch.next)).squeeze(1)
         return batch.rew + batch.discount * following
 
-    def critic_loss(self, error: Tensor) -> Tensor:
-        """Squared error, one value per entry of `error`, which is `[critic, sample]`."""
-        return error.square()
+    def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Squared error, one value per entry of `q`, `[critic, sample]`."""
+        return (q - target).square()
 
     def value_loss(self, advantage: Tensor) -> Tensor:
         """Expectile regression of the state value on Q, one value per sample."""
@@ -65,13 +60,11 @@ class IQL(BasePolicy):
         return advantage_weighted_loss(log_prob, self.advantage_scale * advantage, self.max_weight)
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
-        features = self.actor.trunk(batch)
-        # Online, the Gaussian's samples leave the range that the env clips them to.
-        act = batch.act if self.critics.discrete else batch.act.clamp(-1, 1)
-        error = self.critics(features, act).squeeze(2) - self.td_target(batch)
+        features, act = self.actor.trunk(batch), actor_critic.bounded(self.critics, batch.act)
+        q, target = self.critics(features, act).squeeze(2), self.td_target(batch)
         value = self.state_value(features).squeeze(1)
         advantage = self.target_critics(features, act).amin(0).squeeze(1) - value
-        critic_loss = weighted_mean(self.critic_loss(error).sum(0), batch)
+        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
         value_loss = weighted_mean(self.value_loss(advantage), batch)
         log_prob = self.actor.distribution(features.detach(), batch).log_prob(act)
         actor_loss = weighted_mean(self.actor_loss(log_prob, advantage.detach()), batch)
@@ -85,7 +78,7 @@ class IQL(BasePolicy):
             "value_loss": value_loss,
             "actor_loss": actor_loss,
             "value": value.mean(),
-            "priority": error.abs().mean(0),
+            "priority": (q - target).abs().mean(0),
         }
 
     def learn(self, batch: Batch) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rlkit.data import Batch
 from rlkit.data.returns import gae
-from rlkit.nn import Adam, PolicyHead
-from rlkit.policy import shared
+from rlkit.nn import Adam
+from rlkit.policy import policy_gradients, shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import policy_gradient_loss, standardize, weighted_mean
@@ -51,7 +51,7 @@ class PG(BasePolicy):
     bootstrap = hyperparameter(True, "An episode that is cut short goes on with the mean return")
 
     def build(self) -> None:
-        self.actor, _ = self.make_actor(PolicyHead, True, log_std=self.log_std, gain=0.01)
+        self.actor, _ = policy_gradients.make_actor(self)
         self.optimizer = Adam(self, "actor", eps=1e-5)
 
     def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.data.returns import gae
-from rlkit.nn import Adam, Normalizer, PolicyHead
-from rlkit.policy import shared
+from rlkit.nn import Adam
+from rlkit.nn.normalizer import Normalizer
+from rlkit.policy import policy_gradients, shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import standardize
@@ -31,7 +31,7 @@ class PPO(BasePolicy):
     on_policy = True
     corrects_lag = True
     supports = Supports()
-    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT)
+    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT, shared.GAUSSIAN)
 
     activation = "tanh"
     max_grad_norm = 0.5
@@ -49,14 +49,11 @@ class PPO(BasePolicy):
     normalize_returns = hyperparameter(
         False, "Learn values in units of typical returns", fixed=True
     )
-    log_std = hyperparameter(
-        0.0, "Initial log spread of Box actions", low=-20, fixed=True, for_actions="Box"
-    )
     central_critic = hyperparameter(False, "The critic also reads the global state", fixed=True)
     state_space = hyperparameter(None, "Of that state; a run fills it in", needs="central_critic")
 
     def build(self) -> None:
-        self.actor, bodies = self.make_actor(PolicyHead, True, log_std=self.log_std, gain=0.01)
+        self.actor, bodies = policy_gradients.make_actor(self)
         self.critic: Any = make_critic(self, bodies)
         self.return_statistics = Normalizer()
         self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
@@ -75,10 +72,9 @@ class PPO(BasePolicy):
         return batch
 
     def estimate_advantages(self, batch: Batch, value: np.ndarray, value_next: np.ndarray) -> None:
-        batch.advantage = gae(
-            batch.rew, value, value_next, batch.terminated, batch.end, self.gamma, self.gae_lambda
+        batch.advantage, batch.returns = policy_gradients.advantages_and_returns(
+            batch, value, value_next, self.gamma, self.gae_lambda
         )
-        batch.returns = batch.advantage + value
 
     def actor_loss(self, ratio: Tensor, advantage: Tensor) -> Tensor:
         """Clipped surrogate objective (eq. 7), one value per sample."""

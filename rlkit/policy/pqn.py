@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rlkit.data import Batch
 from rlkit.data.returns import gae
 from rlkit.nn import Adam, QHead
-from rlkit.policy import shared
+from rlkit.policy import q_learning, shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.registry import Supports, register
@@ -44,7 +44,11 @@ class PQN(BasePolicy):
     rollout_steps = 32
     gae_lambda = hyperparameter(0.65, "From one-step (0) to Monte Carlo (1) targets", high=1)
     epochs = hyperparameter(4, "Passes over each rollout", low=1)
-    epsilon = hyperparameter(0.1, "Chance of a random action while training", high=1)
+    epsilon = shared.Q_LEARNING["epsilon"]
+
+    explore = q_learning.explore
+    log_prob = q_learning.log_prob
+    value = q_learning.value
 
     def build(self) -> None:
         self.actor, _ = self.make_actor(QHead)
@@ -53,15 +57,6 @@ class PQN(BasePolicy):
         if self.encoder is None:
             add_layer_norms(self.actor.trunk.encoder)
         self.optimizer = Adam(self, "actor")
-
-    def explore(self, distribution: Any) -> Tensor:
-        return distribution.sample(self.epsilon)
-
-    def log_prob(self, distribution: Any, act: Tensor) -> Tensor:
-        return distribution.log_prob(act, self.epsilon)
-
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
-        return distribution.of(distribution.mode()).mean(1)
 
     def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
         """Peng's Q(λ): G = r + γ ((1 - λ) max Q' + λ G'), which is the λ-return of V = max Q."""

@@ -1,4 +1,4 @@
-"""Methods that DQN and its distributional relatives share. Each class names those it takes."""
+"""Methods that DQN and its relatives share. Each class names those it takes."""
 
 from typing import Any
 
@@ -7,15 +7,15 @@ from torch import Tensor
 from rlkit.data import Batch
 
 
-def explore(policy: Any, distribution: Any) -> Tensor:
-    return distribution.sample(policy.epsilon)
+def explore(self: Any, distribution: Any) -> Tensor:
+    return distribution.sample(self.epsilon)
 
 
-def log_prob(policy: Any, distribution: Any, act: Tensor) -> Tensor:
-    return distribution.log_prob(act, policy.epsilon)
+def log_prob(self: Any, distribution: Any, act: Tensor) -> Tensor:
+    return distribution.log_prob(act, self.epsilon)
 
 
-def value(policy: Any, features: Tensor, distribution: Any) -> Tensor:
+def value(self: Any, features: Tensor, distribution: Any) -> Tensor:
     return distribution.of(distribution.mode()).mean(1)
 
 
@@ -25,13 +25,13 @@ def look_ahead(policy: Any, batch: Batch) -> tuple[Any, Tensor]:
     return following, (policy.actor(batch.next) if policy.double else following).mode()
 
 
-def update_target(policy: Any, batch: Batch) -> None:
-    policy.target.follow()
+def update_target(self: Any, batch: Batch) -> None:
+    self.target.follow()
 
 
-def learn(policy: Any, batch: Batch) -> dict[str, Any]:
+def learn(self: Any, batch: Batch) -> dict[str, Any]:
     """One gradient step, and after every `target_every` of them a copy to the target."""
-    metrics = policy.captured(policy.gradient_step)(batch)
-    if (policy.gradient_steps + 1) % policy.target_every == 0:
-        policy.captured(policy.update_target)({})
+    metrics = self.captured(self.gradient_step)(batch)
+    if (self.gradient_steps + 1) % self.target_every == 0:
+        self.captured(self.update_target)({})
     return metrics

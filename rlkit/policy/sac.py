@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from rlkit.data import Batch
 from rlkit.nn import Adam, PolicyHead, Target
 from rlkit.nn.noise import uniform_like
-from rlkit.policy import shared, soft
+from rlkit.policy import actor_critic, shared, soft
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import weighted_mean
@@ -28,18 +28,18 @@ class SAC(BasePolicy):
     """Soft actor-critic: off-policy, for bounded Box and for Discrete actions."""
 
     supports = Supports(actions=("Box", "Discrete"), value_settings=soft.WITHOUT_ENTROPY)
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, soft.ENTROPY, soft.CRITICS)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, soft.ENTROPY, soft.CRITICS)
 
-    hidden = (256, 256)
-    batch_size = 256
-    buffer_size = 1_000_000
-    tau = hyperparameter(0.005, "How far the targets move to the critics in each step", high=1)
     critic_subset = hyperparameter(
         None, "Critics drawn for each target; by default all", kind=int, low=1, fixed=True
     )
     actor_value = hyperparameter(
         "min", "Of the critics' values, what the actor maximises", choices=("min", "mean")
     )
+
+    alpha = soft.alpha
+    critic_step = actor_critic.critic_step
+    learn = actor_critic.learn
 
     def build(self) -> None:
         if (self.critic_subset or 0) > self.num_critics:
@@ -54,9 +54,6 @@ class SAC(BasePolicy):
         self.target_critics = Target(self, "critics", dropout=self.critic_dropout > 0)
         self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor")
         self.critic_optimizer = Adam(self, "actor.trunk", "critics")
-
-    def alpha(self) -> Tensor:
-        return self.temperature * self.log_factor.detach().exp()
 
     def pooled(self, q: Tensor) -> Tensor:
         return q.amin(0) if self.actor_value == "min" else q.mean(0)
@@ -104,16 +101,6 @@ class SAC(BasePolicy):
         distribution = self.actor.distribution(features, batch)
         act, probability, log_prob = distribution.outcomes()
         losses = self.actor_loss(self.pooled(self.critics(features, act)), log_prob)
-        actor_loss = total = weighted_mean((probability * losses).sum(1), batch)
+        actor_loss = weighted_mean((probability * losses).sum(1), batch)
         entropy = -(probability * log_prob).sum(1)
-        if self.tune_temperature:
-            total = total + weighted_mean(self.temperature_loss(entropy, distribution), batch)
-        self.actor_optimizer.minimize(total, self.lr, self.max_grad_norm)
-        return {"actor_loss": actor_loss, "entropy": entropy.mean(), "temperature": self.alpha()}
-
-    def critic_step(self, batch: Batch) -> dict[str, Tensor]:
-        return self.gradient_step(batch, with_actor=False)
-
-    def learn(self, batch: Batch) -> dict[str, Any]:
-        actor_is_due = (self.gradient_steps + 1) % self.actor_every == 0
-        return self.captured(self.gradient_step if actor_is_due else self.critic_step)(batch)
+        return soft.step_actor(self, batch, actor_loss, entropy, distribution)

@@ -68,12 +68,16 @@ ROLLOUT: dict[str, Any] = {
     **CURIOSITY,
 }
 
-# After LEARNING, for policy gradients that take one step on each rollout.
-ONE_PASS: dict[str, Any] = {
-    "batch_size": declare(None, "Transitions per gradient step; by default all", kind=int, low=1),
+GAUSSIAN: dict[str, Any] = {
     "log_std": declare(
         0.0, "Initial log spread of Box actions", low=-20, fixed=True, for_actions="Box"
     ),
+}
+
+# After LEARNING, for policy gradients that take one step on each rollout.
+ONE_PASS: dict[str, Any] = {
+    "batch_size": declare(None, "Transitions per gradient step; by default all", kind=int, low=1),
+    **GAUSSIAN,
 }
 
 # In place of NETWORK and LEARNING, for search in weight space: no gradient flows through time.
@@ -96,6 +100,24 @@ REPLAY: dict[str, Any] = {
     "burn_in": declare(4, "Steps that refresh memory before a sequence", needs="memory"),
     "single_frames": declare(False, "Store one frame of an env's own stack per step", fixed=True),
     **CURIOSITY,
+}
+
+# In place of NETWORK, LEARNING and REPLAY, for the off-policy actor-critics.
+ACTOR_CRITIC: dict[str, Any] = {
+    **NETWORK,
+    **LEARNING,
+    **REPLAY,
+    "hidden": replace(NETWORK["hidden"], default=(256, 256)),
+    "batch_size": replace(LEARNING["batch_size"], default=256),
+    "buffer_size": replace(REPLAY["buffer_size"], default=1_000_000),
+}
+
+TARGETS: dict[str, Any] = {
+    "tau": declare(0.005, "How far target networks move each time that they follow", high=1),
+}
+
+DELAYED_ACTOR: dict[str, Any] = {
+    "actor_every": declare(1, "Gradient steps of the critics for each of the actor", low=1),
 }
 
 # After LEARNING and REPLAY, for DQN and its relatives; see `rlkit.policy.q_learning`.

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from rlkit.data import Batch
 from rlkit.nn import QEnsemble
 from rlkit.nn.distributions import Choices
 from rlkit.nn.mlp import Bodies
+from rlkit.policy import shared
 from rlkit.policy.hyperparameters import hyperparameter as declare
+from rlkit.policy.losses import weighted_mean
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
@@ -34,7 +37,7 @@ CRITICS: dict[str, Any] = {
     "critic_hidden": declare(None, "Their hidden layers; by default hidden", kind=tuple, **_LAYERS),
     "critic_dropout": declare(0.0, "Share of their units that is dropped", high=0.99, **_LAYERS),
     "critic_layer_norm": declare(False, "Layer normalisation before their activations", **_LAYERS),
-    "actor_every": declare(1, "Gradient steps of the critics for each of the actor", low=1),
+    **shared.DELAYED_ACTOR,
 }
 
 
@@ -50,6 +53,11 @@ def make_critics(policy: BasePolicy, bodies: Bodies, outputs: int = 1) -> QEnsem
     return QEnsemble(size, policy.action_codec, bodies, policy.num_critics, outputs)
 
 
+def alpha(self: Any) -> Tensor:
+    """The weight of entropy: `temperature`, times the factor that tuning has learnt."""
+    return self.temperature * self.log_factor.detach().exp()
+
+
 def temperature_loss(log_factor: Tensor, entropy: Tensor, target: Any, distribution: Any) -> Tensor:
     """Haarnoja et al. 2018, eq. 18, in the logarithm of the temperature; one value per sample."""
     if target is None and isinstance(distribution, Choices):
@@ -57,3 +65,14 @@ def temperature_loss(log_factor: Tensor, entropy: Tensor, target: Any, distribut
     elif target is None:
         target = -math.prod(distribution.shape)
     return log_factor * (entropy.detach() - target)
+
+
+def step_actor(
+    policy: BasePolicy, batch: Batch, actor_loss: Tensor, entropy: Tensor, distribution: Any
+) -> dict[str, Tensor]:
+    """One step of the actor and, if it is tuned, of the temperature. Gives their metrics."""
+    loss = actor_loss
+    if policy.tune_temperature:
+        loss = loss + weighted_mean(policy.temperature_loss(entropy, distribution), batch)
+    policy.actor_optimizer.minimize(loss, policy.lr, policy.max_grad_norm)
+    return {"actor_loss": actor_loss, "entropy": entropy.mean(), "temperature": policy.alpha()}

@@ -15,7 +15,7 @@ from rlkit.data import Batch
 from rlkit.nn import Adam, QEnsemble, Target
 from rlkit.nn.deterministic import DeterministicHead, OrnsteinUhlenbeck
 from rlkit.nn.trunk import NOISE
-from rlkit.policy import shared
+from rlkit.policy import actor_critic, deterministic, shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import weighted_mean
@@ -27,19 +27,17 @@ class TD3(BasePolicy):
     """Twin delayed deep deterministic policy gradient: off-policy, for bounded Box actions."""
 
     supports = Supports(actions=("Box",), masks=False)
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.DELAYED_ACTOR, deterministic.NOISE)
 
-    hidden = (256, 256)
-    batch_size = 256
-    buffer_size = 1_000_000
-    tau = hyperparameter(0.005, "How far the targets move in each step of the actor", high=1)
-    action_noise = hyperparameter(0.1, "Spread of exploration, for actions scaled to [-1, 1]")
+    actor_every = 2
     ou_noise = hyperparameter(False, "Ornstein-Uhlenbeck noise: it lingers", fixed=True)
     ou_theta = hyperparameter(0.15, "Share of it that fades per step", high=1, needs="ou_noise")
     num_critics = hyperparameter(2, "Targets take the lowest of their values", low=1, fixed=True)
-    actor_every = hyperparameter(2, "Gradient steps of the critics for each of the actor", low=1)
-    target_noise = hyperparameter(0.2, "Spread of the noise that smooths the target's action")
-    target_noise_clip = hyperparameter(0.5, "Bound on that noise", needs="target_noise")
+
+    explore = deterministic.explore
+    log_prob = deterministic.log_prob
+    critic_step = actor_critic.critic_step
+    learn = actor_critic.learn
 
     def build(self) -> None:
         self.actor, bodies = self.make_actor(DeterministicHead)
@@ -62,33 +60,22 @@ class TD3(BasePolicy):
         state[NOISE] = process.position
         return {"act": act, "env_act": self.actor.to_env(act), **extra, "state": state}
 
-    def explore(self, distribution: Any) -> Tensor:
-        return distribution.sample(self.action_noise)
-
-    def log_prob(self, distribution: Any, act: Tensor) -> Tensor:
-        return distribution.log_prob(act, self.action_noise)
-
     def value(self, features: Tensor, distribution: Any) -> Tensor:
         return self.critics(features, distribution.mode()).amin(0).squeeze(1)
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
-        actor: Any = self.target_actor.module
-        features = actor.trunk(batch.next)
-        act = actor.distribution(features, batch.next).sample(
-            self.target_noise, self.target_noise_clip
-        )
         # `discount` is 0 after a termination only: a truncated episode still has a future.
-        return batch.rew + batch.discount * self.target_critics(features, act).amin(0).squeeze(1)
+        return batch.rew + batch.discount * deterministic.smoothed_target_value(self, batch.next)
 
-    def td_error(self, batch: Batch, features: Tensor | None = None) -> Tensor:
+    def td_error(self, batch: Batch) -> Tensor:
         """`[sample, critic]`."""
-        features = self.actor.trunk(batch) if features is None else features
-        return (self.critics(features, batch.act).squeeze(2) - self.td_target(batch)).T
+        q = self.critics(self.actor.trunk(batch), batch.act).squeeze(2)
+        return (q - self.td_target(batch)).T
 
-    def critic_loss(self, error: Tensor) -> Tensor:
-        """Squared error, one value per entry of `error`."""
-        return error.square()
+    def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Squared error, one value per entry of `q`, `[critic, sample]`."""
+        return (q - target).square()
 
     def actor_loss(self, q: Tensor) -> Tensor:
         """One value per sample, from the first critic's value of the actor's action."""
@@ -96,14 +83,14 @@ class TD3(BasePolicy):
 
     def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
         features = self.actor.trunk(batch)
-        error = self.td_error(batch, features)
-        critic_loss = weighted_mean(self.critic_loss(error).sum(1), batch)
-        metrics = {"critic_loss": critic_loss, "priority": error.abs().mean(1)}
+        q, target = self.critics(features, batch.act).squeeze(2), self.td_target(batch)
+        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
+        metrics = {"critic_loss": critic_loss, "priority": (q - target).abs().mean(0)}
         critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
         if with_actor:
             features = features.detach()
             act = self.actor.distribution(features, batch).mode().reshape(len(features), -1)
-            q = self.critics.members[0](torch.cat([features, act], dim=1)).squeeze(1)
+            q = deterministic.first_value(self.critics, features, act)
             metrics["actor_loss"] = weighted_mean(self.actor_loss(q), batch)
             self.actor_optimizer.minimize(metrics["actor_loss"], self.lr, self.max_grad_norm)
         self.critic_optimizer.step(critic_gradient, self.lr)
@@ -111,13 +98,6 @@ class TD3(BasePolicy):
             self.target_actor.follow(self.tau)
             self.target_critics.follow(self.tau)
         return metrics
-
-    def critic_step(self, batch: Batch) -> dict[str, Tensor]:
-        return self.gradient_step(batch, with_actor=False)
-
-    def learn(self, batch: Batch) -> dict[str, Any]:
-        actor_is_due = (self.gradient_steps + 1) % self.actor_every == 0
-        return self.captured(self.gradient_step if actor_is_due else self.critic_step)(batch)
 
 
 @register("ddpg")

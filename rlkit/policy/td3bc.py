@@ -12,7 +12,7 @@ from torch import Tensor
 from rlkit.data import Batch
 from rlkit.nn import Adam, QEnsemble, Target
 from rlkit.nn.deterministic import DeterministicHead
-from rlkit.policy import shared
+from rlkit.policy import actor_critic, deterministic, shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import weighted_mean
@@ -25,18 +25,16 @@ class TD3BC(BasePolicy):
 
     needs_dataset = True
     supports = Supports(actions=("Box",), masks=False)
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.DELAYED_ACTOR, deterministic.NOISE)
 
-    hidden = (256, 256)
-    batch_size = 256
-    buffer_size = 1_000_000
+    actor_every = 2
     normalize_obs = True
     q_weight = hyperparameter(2.5, "Of value against cloning; the paper's alpha")
-    tau = hyperparameter(0.005, "How far the targets move in each step of the actor", high=1)
-    action_noise = hyperparameter(0.1, "Spread of exploration, for actions scaled to [-1, 1]")
-    actor_every = hyperparameter(2, "Gradient steps of the critics for each of the actor", low=1)
-    target_noise = hyperparameter(0.2, "Spread of the noise that smooths the target's action")
-    target_noise_clip = hyperparameter(0.5, "Bound on that noise", needs="target_noise")
+
+    explore = deterministic.explore
+    log_prob = deterministic.log_prob
+    critic_step = actor_critic.critic_step
+    learn = actor_critic.learn
 
     def build(self) -> None:
         self.actor, bodies = self.make_actor(DeterministicHead)
@@ -45,26 +43,17 @@ class TD3BC(BasePolicy):
         self.actor_optimizer = Adam(self, "actor.body", "actor.head")
         self.critic_optimizer = Adam(self, "actor.trunk", "critics")
 
-    def explore(self, distribution: Any) -> Tensor:
-        return distribution.sample(self.action_noise)
-
-    def log_prob(self, distribution: Any, act: Tensor) -> Tensor:
-        return distribution.log_prob(act, self.action_noise)
-
     def value(self, features: Tensor, distribution: Any) -> Tensor:
         return self.critics(features, distribution.mode()).amin(0).squeeze(1)
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
-        actor: Any = self.target_actor.module
-        features = actor.trunk(batch.next)
-        distribution = actor.distribution(features, batch.next)
-        act = distribution.sample(self.target_noise, self.target_noise_clip)
-        return batch.rew + batch.discount * self.target_critics(features, act).amin(0).squeeze(1)
+        # `discount` is 0 after a termination only: a truncated episode still has a future.
+        return batch.rew + batch.discount * deterministic.smoothed_target_value(self, batch.next)
 
-    def critic_loss(self, error: Tensor) -> Tensor:
-        """Squared error, one value per entry of `error`, which is `[critic, sample]`."""
-        return error.square()
+    def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Squared error, one value per entry of `q`, `[critic, sample]`."""
+        return (q - target).square()
 
     def actor_loss(self, q: Tensor, act: Tensor, data_act: Tensor) -> Tensor:
         """One value per sample. Actions are `[sample, coordinate]`, and `q` values `act`."""
@@ -74,14 +63,14 @@ class TD3BC(BasePolicy):
 
     def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
         features = self.actor.trunk(batch)
-        error = self.critics(features, batch.act).squeeze(2) - self.td_target(batch)
-        critic_loss = weighted_mean(self.critic_loss(error).sum(0), batch)
-        metrics = {"critic_loss": critic_loss, "priority": error.abs().mean(0)}
+        q, target = self.critics(features, batch.act).squeeze(2), self.td_target(batch)
+        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
+        metrics = {"critic_loss": critic_loss, "priority": (q - target).abs().mean(0)}
         critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
         if with_actor:
             features = features.detach()
             act = self.actor.distribution(features, batch).mode().reshape(len(features), -1)
-            q = self.critics.members[0](torch.cat([features, act], dim=1)).squeeze(1)
+            q = deterministic.first_value(self.critics, features, act)
             losses = self.actor_loss(q, act, batch.act.reshape(act.shape))
             metrics.update(actor_loss=weighted_mean(losses, batch), q=q.mean())
             self.actor_optimizer.minimize(metrics["actor_loss"], self.lr, self.max_grad_norm)
@@ -90,10 +79,3 @@ class TD3BC(BasePolicy):
             self.target_actor.follow(self.tau)
             self.target_critics.follow(self.tau)
         return metrics
-
-    def critic_step(self, batch: Batch) -> dict[str, Tensor]:
-        return self.gradient_step(batch, with_actor=False)
-
-    def learn(self, batch: Batch) -> dict[str, Any]:
-        actor_is_due = (self.gradient_steps + 1) % self.actor_every == 0
-        return self.captured(self.gradient_step if actor_is_due else self.critic_step)(batch)

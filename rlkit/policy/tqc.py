@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rlkit.data import Batch
 from rlkit.nn import Adam, PolicyHead, Target
-from rlkit.policy import shared, soft
+from rlkit.policy import actor_critic, shared, soft
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import quantile_huber_loss, weighted_mean
@@ -32,14 +32,14 @@ class TQC(BasePolicy):
     """Truncated quantile critics: off-policy, for bounded Box actions."""
 
     supports = Supports(actions=("Box",), masks=False, value_settings=soft.WITHOUT_ENTROPY)
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, soft.ENTROPY, soft.CRITICS)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, soft.ENTROPY, soft.CRITICS)
 
-    hidden = (256, 256)
-    batch_size = 256
-    buffer_size = 1_000_000
-    tau = hyperparameter(0.005, "How far the targets move to the critics in each step", high=1)
     num_quantiles = hyperparameter(25, "Of the return, in each critic", low=1, fixed=True)
     dropped_quantiles = hyperparameter(2, "How many per critic the targets leave out", fixed=True)
+
+    alpha = soft.alpha
+    critic_step = actor_critic.critic_step
+    learn = actor_critic.learn
 
     def build(self) -> None:
         if self.dropped_quantiles >= self.num_quantiles:
@@ -54,9 +54,6 @@ class TQC(BasePolicy):
         self.target_critics = Target(self, "critics", dropout=self.critic_dropout > 0)
         self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor")
         self.critic_optimizer = Adam(self, "actor.trunk", "critics")
-
-    def alpha(self) -> Tensor:
-        return self.temperature * self.log_factor.detach().exp()
 
     def value(self, features: Tensor, distribution: Any) -> Tensor:
         return self.critics(features, distribution.mode()).mean((0, 2))
@@ -100,15 +97,5 @@ class TQC(BasePolicy):
         distribution = self.actor.distribution(features, batch)
         act, _, log_prob = distribution.outcomes()
         q, entropy = self.critics(features, act).mean((0, 2)), -log_prob.squeeze(1)
-        actor_loss = total = weighted_mean(self.actor_loss(q, -entropy), batch)
-        if self.tune_temperature:
-            total = total + weighted_mean(self.temperature_loss(entropy, distribution), batch)
-        self.actor_optimizer.minimize(total, self.lr, self.max_grad_norm)
-        return {"actor_loss": actor_loss, "entropy": entropy.mean(), "temperature": self.alpha()}
-
-    def critic_step(self, batch: Batch) -> dict[str, Tensor]:
-        return self.gradient_step(batch, with_actor=False)
-
-    def learn(self, batch: Batch) -> dict[str, Any]:
-        actor_is_due = (self.gradient_steps + 1) % self.actor_every == 0
-        return self.captured(self.gradient_step if actor_is_due else self.critic_step)(batch)
+        actor_loss = weighted_mean(self.actor_loss(q, -entropy), batch)
+        return soft.step_actor(self, batch, actor_loss, entropy, distribution)

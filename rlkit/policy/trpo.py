@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.data.returns import gae
 from rlkit.errors import NonFiniteError
-from rlkit.nn import Adam, PolicyHead, ValueNetwork
-from rlkit.policy import shared
+from rlkit.nn import Adam, ValueNetwork
+from rlkit.policy import policy_gradients, shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import standardize, weighted_mean
@@ -31,7 +30,7 @@ class TRPO(BasePolicy):
 
     on_policy = True
     supports = Supports()
-    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT)
+    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT, shared.GAUSSIAN)
 
     activation = "tanh"
     lr = hyperparameter(1e-3, "Adam's step size, for the critic")
@@ -45,10 +44,9 @@ class TRPO(BasePolicy):
     shrink = hyperparameter(0.8, "From one of those to the next", high=1, needs="line_search")
     entropy_weight = hyperparameter(0.0, "Of the entropy bonus")
     normalize_advantage = hyperparameter(True, "Standardise the advantages of each rollout")
-    log_std = shared.ONE_PASS["log_std"]
 
     def build(self) -> None:
-        self.actor, bodies = self.make_actor(PolicyHead, True, log_std=self.log_std, gain=0.01)
+        self.actor, bodies = policy_gradients.make_actor(self)
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
         self.optimizer = Adam(self, "critic", eps=1e-5)
 
@@ -57,10 +55,9 @@ class TRPO(BasePolicy):
 
     def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
         value, value_next, _ = assess_rollout(self, batch)
-        advantage = gae(
-            batch.rew, value, value_next, batch.terminated, batch.end, self.gamma, self.gae_lambda
+        advantage, batch.returns = policy_gradients.advantages_and_returns(
+            batch, value, value_next, self.gamma, self.gae_lambda
         )
-        batch.returns = advantage + value
         batch.advantage = standardize(advantage) if self.normalize_advantage else advantage
         return batch
 

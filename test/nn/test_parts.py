@@ -10,9 +10,11 @@ from torch import nn
 
 from rlkit.capture.settings import drawing_from
 from rlkit.errors import NonFiniteError
-from rlkit.nn import MLP, Adam, Normalizer, Target
+from rlkit.nn import Adam, Target
 from rlkit.nn.encoders import Encoder
 from rlkit.nn.memory import Memory
+from rlkit.nn.mlp import MLP
+from rlkit.nn.normalizer import Normalizer
 from rlkit.spaces import ObservationCodec
 from rlkit.testing import assert_close
 

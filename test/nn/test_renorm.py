@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from rlkit.nn import MLP
+from rlkit.nn.mlp import MLP
 from rlkit.nn.renorm import BatchRenorm, renormalized, running_statistics
 from rlkit.testing import assert_close
 

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete
 
 import rlkit
 from rlkit.data import Batch
-from rlkit.nn import Normalizer
+from rlkit.nn.normalizer import Normalizer
 from rlkit.policy import A2C, DQN, PG, PPO, SAC, BasePolicy, shared
 from rlkit.policy.curiosity import add_bonus
 from rlkit.testing import ConstantRewardEnv, MazeEnv, policy_checks

@@ -15,14 +15,9 @@ from rlkit.nn.deterministic import Point
 from rlkit.policy import DDPG, DQN, PPO, TD3
 from rlkit.policy.replay import priorities
 from rlkit.testing import RandomEnv, assert_close
+from test.policy.support import set_linear
 
 OBS, BOX = Box(-9, 9, (1,)), Box(-2, 2, (1,))
-
-
-def set_linear(layer, weight, bias):
-    with torch.no_grad():
-        layer.weight.copy_(torch.tensor([weight]))
-        layer.bias.fill_(bias)
 
 
 def by_hand(cls, **settings):
