@@ -201,7 +201,7 @@ class WorkerCollector:
 
     def _prepare_for_lag(self) -> None:
         if self.policy.on_policy:
-            if not getattr(self.policy, "corrects_lag", False):
+            if not self.policy.corrects_lag:
                 raise ValueError(
                     f"{type(self.policy).__name__} takes its data to come from its present "
                     "weights, but fragments sampled in the background come from older ones. "

@@ -60,8 +60,8 @@ def make_policies(
         is_own = member is cls and not (isinstance(name, str) and name in variants())
         uses_own |= is_own
         keywords = {**(own if is_own else _defaults(member, name)), **chosen}
-        space = actions[actions.agents.index(played.get(policy_id, actions.agents)[0])]
-        for idle in without_effect(member, keywords, space):
+        agent = actions.agents.index(played.get(policy_id, actions.agents)[0])
+        for idle in without_effect(member, keywords, actions[agent], observations[agent]):
             if idle not in chosen and not (is_own and idle in given):
                 del keywords[idle]
         for key, value in keywords.items():

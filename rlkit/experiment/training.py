@@ -81,7 +81,9 @@ def prepare(
             return policies
         agents.check_single(given)
         spaces = envs.single_observation_space, envs.single_action_space
-        for name in without_effect(cls, values, envs.single_action_space):
+        for name in without_effect(
+            cls, values, action_space=spaces[1], observation_space=spaces[0]
+        ):
             if name not in given:
                 del values[name]
                 schedules.pop(name, None)

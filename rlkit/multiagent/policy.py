@@ -186,7 +186,7 @@ class MultiAgentPolicy(BasePolicy):
         member = Member.of(policy)
         if train and not member.learns:
             raise ValueError(f"{policy_id!r} is a {member.cls.__name__}, which cannot be trained.")
-        if self.observation_space.takes_turns and getattr(policy, "corrects_lag", False):
+        if self.observation_space.takes_turns and policy.corrects_lag:
             # An update may come between a move and its outcome.
             policy.stores_log_prob = True
         self.roster.add(policy_id, member)

@@ -95,6 +95,8 @@ class PolicyHead(nn.Module):
         gain: float | None = None,
     ) -> None:
         super().__init__()
+        if squash and log_std:
+            raise ValueError("log_std has no effect with squash, whose spread is a layer's output.")
         self.paths, self.spans = tuple(actions.paths), tuple(actions.mask_spans)
         self.leaves = nn.ModuleList(
             _LeafHead(in_features, leaf, squash, log_std, gain) for leaf in actions.leaves

@@ -26,7 +26,7 @@ from rlkit.nn.follower import Follower
 from rlkit.nn.mlp import Bodies
 from rlkit.nn.noisy import exploring
 from rlkit.policy import players, recipe, scaling, serving, updating
-from rlkit.policy.hyperparameters import Hyperparameter, declared_in, resolve, without_effect
+from rlkit.policy.hyperparameters import Hyperparameter, declared_in, resolve
 from rlkit.policy.networks import make_actor
 from rlkit.policy.placement import available, in_float32, keeping_dtypes
 from rlkit.policy.population import Scores
@@ -36,6 +36,7 @@ from rlkit.spaces import ActionCodec, Columns, ObservationCodec
 from rlkit.spaces.columns import pick
 
 _CACHES = ("_steps", "_player", "_servers", "_normalizers")
+_SEED = Hyperparameter(None, "", int, name="seed")
 
 
 class BasePolicy(nn.Module):
@@ -65,6 +66,8 @@ class BasePolicy(nn.Module):
     needs_dataset: ClassVar[bool] = False
     """Whether it is offline by default or, if `on_policy`, learns from demonstrations."""
     has_actor: ClassVar[bool] = False
+    corrects_lag: ClassVar[bool] = False
+    """Whether, though `on_policy`, it can learn from actions that older weights took."""
     stores_log_prob: bool = False
     """Whether exploring fills the column `policy.log_prob`, for learning from stale rollouts."""
     _unsaved: ClassVar[tuple[str, ...]] = (
@@ -110,7 +113,7 @@ class BasePolicy(nn.Module):
         **hyperparameters: Any,
     ) -> None:
         super().__init__()
-        vars(self).update(resolve(type(self), hyperparameters, action_space))
+        vars(self).update(resolve(type(self), hyperparameters, action_space, observation_space))
         self.action_space = action_space
         self.observation_space = observation_space
         self.action_scaling, self.action_bound_method = action_scaling, action_bound_method
@@ -139,11 +142,11 @@ class BasePolicy(nn.Module):
                 f"{type(self).__name__} needs the observation_space and action_space of one env. "
                 "A vector env has them as single_observation_space and single_action_space."
             )
-        if action_bound_method != "clip":
-            raise ValueError(f"{type(self).__name__} bounds its actions itself; leave that out.")
         self.observation_codec = ObservationCodec(cast(spaces.Space, observation_space))
         self.action_codec = ActionCodec(action_space)
         check_actions(type(self), self.action_codec)
+        asked = self._arguments.get("action_scaling")
+        scaling.check_left_to_actor(type(self), self.action_codec, asked, action_bound_method)
         with drawing_from(weights), torch_threads(1), torch.inference_mode(False), in_float32():
             self.build()
             if curiosity:
@@ -186,7 +189,7 @@ class BasePolicy(nn.Module):
             if declared.fixed:
                 raise AttributeError(f"{name} is fixed once a policy is built. Make a new policy.")
             value = declared.check(value)
-            declared.check_effect(value, vars(self), self.action_space)
+            declared.check_effect(value, vars(self), self.action_space, self.observation_space)
             vars(self)[name] = value
         elif name == "device":
             self.requested_device = available(value)
@@ -445,10 +448,10 @@ class BasePolicy(nn.Module):
     def recipe(self) -> dict[str, Any]:
         """What `rlkit.policy.recipe.rebuild` needs, as plain values."""
         # Defaults may change between releases, so those that shape the networks are spelled out.
-        fixed = {n: v for n, v in self.settings().items() if self.hyperparameters[n].fixed}
-        for name in without_effect(type(self), self.settings(), self.action_space):
-            fixed.pop(name, None)
-        spelled_out = fixed if type(self).__init__ is BasePolicy.__init__ else {}
+        # A constructor of the user's may not take them.
+        spelled_out = (
+            recipe.fixed_settings(self) if type(self).__init__ is BasePolicy.__init__ else {}
+        )
         return recipe.describe(type(self), {**spelled_out, **self._arguments})
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -483,6 +486,3 @@ class BasePolicy(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._after_load()
-
-
-_SEED = Hyperparameter(None, "", int, name="seed")

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.errors import UnsupportedSpaceError
+from rlkit.spaces import ObservationCodec
 from rlkit.spaces.columns import walk
 
 T = TypeVar("T")
@@ -39,6 +41,7 @@ class Hyperparameter:
     needs: str | None = None
     unless: str | None = None
     for_actions: str | None = None
+    for_float_observations: bool = False
     name: str = ""
 
     def check(self, value: Any) -> Any:
@@ -78,8 +81,10 @@ class Hyperparameter:
                 raise
             raise ValueError(self._complaint(_EXPECTED[self.kind], text)) from None
 
-    def idle(self, values: Mapping[str, Any], action_space: Any) -> str | None:
-        """Why it has no effect among these values of the others, if it has none."""
+    def idle(
+        self, values: Mapping[str, Any], action_space: Any, observation_space: Any
+    ) -> str | None:
+        """Why it has no effect beside these values and spaces, if so. Unknown spaces are None."""
         if self.needs and not values[self.needs]:
             return f"without {self.needs}. Set that, or leave it out"
         if self.unless and values[self.unless] is not None:
@@ -88,14 +93,31 @@ class Hyperparameter:
             kind = getattr(spaces, self.for_actions)
             if not any(isinstance(leaf, kind) for _, leaf in walk(action_space)):
                 return f"without a {self.for_actions} action. Leave it out"
+        if self.for_float_observations:
+            states = [values.get("state_space")] if values.get("central_critic") else []
+            if all(map(_lacks_floats, [observation_space, *states])):
+                return "without a float Box observation that is no image or mask. Leave it out"
         return None
 
-    def check_effect(self, value: Any, values: Mapping[str, Any], action_space: Any) -> None:
-        if (why := self.idle(values, action_space)) and value != self.default:
+    def check_effect(
+        self, value: Any, values: Mapping[str, Any], action_space: Any, observation_space: Any
+    ) -> None:
+        # Turning off what is idle asks for nothing.
+        asks = value != self.default and value is not False
+        if asks and (why := self.idle(values, action_space, observation_space)):
             raise ValueError(f"{self.name} has no effect {why}.")
 
     def _complaint(self, expected: str, value: Any) -> str:
         return f"{self.name} must be {expected}{' or None' * self.optional}, not {value!r}."
+
+
+def _lacks_floats(space: Any) -> bool:
+    if not isinstance(space, spaces.Space):
+        return False
+    try:
+        return all(leaf.kind != "float" for leaf in ObservationCodec(space).leaves)
+    except UnsupportedSpaceError:  # for whatever reads the observations to report
+        return False
 
 
 def _fits(value: Any, kind: type) -> bool:
@@ -141,7 +163,9 @@ def declared_in(cls: Any) -> dict[str, Hyperparameter]:
     return found
 
 
-def resolve(cls: Any, given: dict[str, Any], action_space: Any = None) -> dict[str, Any]:
+def resolve(
+    cls: Any, given: dict[str, Any], action_space: Any, observation_space: Any
+) -> dict[str, Any]:
     """The value of every hyperparameter of `cls`."""
     declared: dict[str, Hyperparameter] = cls.hyperparameters
     for name in given:
@@ -150,16 +174,20 @@ def resolve(cls: Any, given: dict[str, Any], action_space: Any = None) -> dict[s
             raise TypeError(f"{cls.__name__} has no hyperparameter {name!r}.{hint}")
     values = {name: each.check(given.get(name, each.default)) for name, each in declared.items()}
     for name, each in declared.items():
-        each.check_effect(values[name], values, action_space)
+        each.check_effect(values[name], values, action_space, observation_space)
     return values
 
 
-def without_effect(cls: Any, given: Mapping[str, Any], action_space: Any = None) -> list[str]:
+def without_effect(
+    cls: Any, given: Mapping[str, Any], action_space: Any = None, observation_space: Any = None
+) -> list[str]:
     """The hyperparameters among `given` that a preset, which cannot know, must leave out."""
     declared: dict[str, Hyperparameter] = cls.hyperparameters
     values = {name: given.get(name, each.default) for name, each in declared.items()}
     return [
-        name for name in given if name in declared and declared[name].idle(values, action_space)
+        name
+        for name in given
+        if name in declared and declared[name].idle(values, action_space, observation_space)
     ]
 
 

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 from rlkit.errors import CheckpointError
-from rlkit.policy.hyperparameters import suggestion
+from rlkit.policy.hyperparameters import suggestion, without_effect
 from rlkit.policy.registry import algorithms
 
 # Where and how a policy runs is the loader's choice, not the file's.
@@ -25,6 +25,13 @@ def arguments_of(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
             if not any(p.kind is p.VAR_POSITIONAL for p in own):  # else it hands them on
                 break
     return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def fixed_settings(policy: Any) -> dict[str, Any]:
+    """The hyperparameters that shaped a policy when it was built."""
+    settings = policy.settings()
+    idle = without_effect(type(policy), settings, policy.action_space, policy.observation_space)
+    return {n: v for n, v in settings.items() if policy.hyperparameters[n].fixed and n not in idle}
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Clipping and scaling the Box actions of a policy that has no Actor."""
+"""Clipping and scaling the Box actions of a policy that has no Actor; one that has does both."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlkit.data.conversion import to_numpy
 from rlkit.errors import UnsupportedSpaceError
+from rlkit.spaces import ActionCodec
 
 _ARRAY_LIKE = (np.ndarray, Tensor, list, tuple)
 
@@ -18,9 +19,31 @@ def check_scaling(space: spaces.Space, scaling: bool, bound_method: str | None) 
             f"action_bound_method must be 'clip', 'tanh' or None, not {bound_method!r}."
         )
     if scaling and not (isinstance(space, spaces.Box) and space.is_bounded()):
-        raise UnsupportedSpaceError(
-            f"action_scaling needs a Box with finite bounds to scale to, not {space}."
+        raise _nothing_to_scale_to(space)
+
+
+def check_left_to_actor(
+    cls: type, codec: ActionCodec, scaling: bool | None, bound_method: str | None
+) -> None:
+    """Refuse to be asked for other than an Actor does. `scaling` is None if nobody asked."""
+    if bound_method != "clip":
+        raise ValueError(
+            f"{cls.__name__} bounds its actions itself. Leave action_bound_method out."
         )
+    boxes = [leaf for leaf in codec.leaves if leaf.kind == "box" and leaf.bounded.any()]
+    if scaling and not boxes:
+        raise _nothing_to_scale_to(codec.space)
+    if scaling is False and any(leaf.center.any() or (leaf.scale != 1).any() for leaf in boxes):
+        raise ValueError(
+            f"{cls.__name__} always scales its actions to the bounds of {codec.space}. Leave "
+            "action_scaling out."
+        )
+
+
+def _nothing_to_scale_to(space: spaces.Space) -> UnsupportedSpaceError:
+    return UnsupportedSpaceError(
+        f"action_scaling needs a Box with finite bounds to scale to, not {space}."
+    )
 
 
 def scale(act: Any, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:

@@ -35,7 +35,12 @@ NETWORK: dict[str, Any] = {
     ),
     "encoder": declare(None, "Your module for the observation, or a dict of modules by leaf"),
     "network": declare(None, "Your hidden layers: a function from input size to module"),
-    "normalize_obs": declare(False, "Standardise float leaves by running statistics", fixed=True),
+    "normalize_obs": declare(
+        False,
+        "Standardise float leaves by running statistics",
+        fixed=True,
+        for_float_observations=True,
+    ),
     "frame_stack": declare(1, "How many of the latest observations it sees", low=1, fixed=True),
     "previous_action": declare(False, "The last action is an input", fixed=True),
     "previous_reward": declare(False, "The last reward is an input", fixed=True),

@@ -15,9 +15,9 @@ from rlkit.errors import UnsupportedSpaceError
 from rlkit.spaces import ActionCodec, ObservationCodec, stack, unstack
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.testing.close import Tolerance, find_mismatch
+from rlkit.testing.env_faults import Fault, observation_faults, reward_faults
 from rlkit.testing.env_report import EnvReport, Finding, Severity
 from rlkit.testing.strict_env import check_count
-from rlkit.testing.value_check import Fault, observation_faults, reward_faults
 
 _REPLAYED_CALLS = 300
 _OLD_STEP = (

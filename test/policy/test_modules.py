@@ -253,3 +253,11 @@ def test_hook_that_replaces_a_layer_is_heard_on_the_next_step():
     collector = Collector(policy, envs, policy.make_buffer(1), hooks=Hooks())
     collector.collect(n_step=9)
     assert collector.buffer[:].act.tolist() == [0] * 6 + [1] * 3
+
+
+def test_a_policy_saved_before_a_hyperparameter_existed_loads_with_its_default(tmp_path):
+    policy = make(DQN)
+    recipe, path = policy.recipe(), tmp_path / "policy.ckpt"
+    del vars(policy)["noisy"]
+    rlkit.checkpoint.save(policy, path, meta={"kind": "policy", "policy": recipe})
+    assert rlkit.load_policy(path).settings()["noisy"] is False

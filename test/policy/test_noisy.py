@@ -82,11 +82,3 @@ def test_an_exported_file_has_noise_only_if_it_samples(tmp_path):
 @pytest.mark.parametrize("name", [name for name in RAINBOW if not name.startswith("refuses")])
 def test_rainbow_conforms(name):
     RAINBOW[name]()
-
-
-def test_a_policy_saved_before_a_hyperparameter_existed_loads_with_its_default(tmp_path):
-    policy = make(DQN)
-    recipe, path = policy.recipe(), tmp_path / "policy.ckpt"
-    del vars(policy)["noisy"]
-    rlkit.checkpoint.save(policy, path, meta={"kind": "policy", "policy": recipe})
-    assert rlkit.load_policy(path).settings()["noisy"] is False

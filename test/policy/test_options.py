@@ -5,14 +5,19 @@ import functools
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 import rlkit
-from rlkit.policy import DQN, PPO, SAC
-from rlkit.testing import RandomEnv, RecallEnv
-from test.policy.support import CORE, TORQUE, make, weights
+from rlkit.errors import UnsupportedSpaceError
+from rlkit.nn import PolicyHead
+from rlkit.policy import DDPG, DQN, ES, NPG, PPO, SAC, TD3BC, algorithms, shared
+from rlkit.policy.mixing import Mixture
+from rlkit.spaces import ActionCodec
+from rlkit.testing import BanditEnv, MazeEnv, RandomEnv, RecallEnv
+from test.policy.support import CORE, TORQUE, VECTOR, collector_for, filled, make, weights
 
+NO_FLOATS = Dict(task=Discrete(3), image=Box(0, 1, (5, 5, 1)), action_mask=Box(0, 1, (3,)))
 CHANGES = {
     "hidden": (5,),
     "activation": "elu",
@@ -73,6 +78,42 @@ CHANGES = {
     "temperature": 0.1,
     "tune_temperature": False,
     "target_entropy": 5.0,
+    "action_noise": 0.5,
+    "target_noise": 0.05,
+    "target_noise_clip": 0.01,
+    "ou_noise": True,
+    "ou_theta": 0.9,
+    "num_atoms": 7,
+    "v_min": -5.0,
+    "v_max": 5.0,
+    "num_quantiles": 5,
+    "dropped_quantiles": 1,
+    "acting_quantiles": 1,
+    "num_cosines": 4,
+    "kappa": 0.01,
+    "norm_momentum": 0.5,
+    "norm_warmup": 0,
+    "bootstrap": False,
+    "rho_clip": 0.5,
+    "trace_clip": 0.5,
+    "damping": 5.0,
+    "cg_steps": 1,
+    "line_search": 1,
+    "shrink": 0.3,
+    "population_size": 6,
+    "noise_std": 2.0,
+    "weight_decay": 5.0,
+    "top_fraction": 1.0,
+    "q_weight": 0.1,
+    "penalty_weight": 0.5,
+    "penalty_samples": 2,
+    "expectile": 0.5,
+    "advantage_scale": 9.0,
+    "max_weight": 1.0,
+    "discriminator_lr": 0.1,
+    "discriminator_steps": 1,
+    "imitation_weight": 0.5,
+    "reward_weight": 1.0,
 }
 # The first two change how a run is computed and stored; the others need a multi-agent env.
 TESTED_ELSEWHERE = {"cnn", "threads", "single_frames", "central_critic", "state_space"}
@@ -107,6 +148,58 @@ def test_a_hyperparameter_changes_what_is_learnt(cls, name):
     assert not learnt(cls, *base, (name, CHANGES[name])).equal(learnt(cls, *base))
 
 
+OTHERS = [
+    cls
+    for _, cls in sorted(algorithms().items())
+    # DDPG and NPG only change defaults of TD3 and TRPO.
+    if cls.__module__.startswith("rlkit.") and cls not in (*CORE, DDPG, NPG)
+]
+# A whole natural step must overshoot, or the line search has nothing to do.
+PREPARED = {"lr": 0.05, "target_kl": 5.0, "population_size": 4}
+
+
+def own_hyperparameters(cls):
+    """All but those that the same code reads for every algorithm, and the core's tests cover."""
+    common = {*shared.NETWORK, *shared.REPLAY, "rollout_steps"}
+    if not cls.on_policy:
+        common |= {"gamma", "batch_size", "epsilon", "double", "target_every", "noisy", "noisy_std"}
+    return [name for name in cls.hyperparameters if name not in common]
+
+
+@functools.cache
+def updated(cls, *changes):
+    settings = {name: value for name, value in PREPARED.items() if name in cls.hyperparameters}
+    actions = TORQUE if "Box" in cls.supports.actions else Discrete(3)
+    policy = make(cls, VECTOR, actions, **{**settings, **dict(changes)})
+    envs = policy.population_size if cls.evolves else 2
+    # Where rewards do not depend on actions, neither do the ranks of a population.
+    collector = collector_for(
+        policy, (lambda: BanditEnv(actions)) if cls.evolves else None, None, envs
+    )
+    data = collector.buffer
+    if cls.on_policy and cls.needs_dataset:
+        data = Mixture(data, filled(make(cls, VECTOR, actions, seed=1)), 0.5)
+    for _ in range(3):
+        collector.collect(**{"n_episode": envs} if cls.evolves else {"n_step": 8})
+        policy.update(data)
+        if cls.on_policy:
+            collector.reset_buffer()
+    return weights(policy)
+
+
+@pytest.mark.filterwarnings("ignore:Most of C51's targets")
+@pytest.mark.parametrize(
+    ("cls", "name"),
+    [(cls, name) for cls in OTHERS for name in own_hyperparameters(cls)],
+)
+def test_each_algorithm_reads_the_hyperparameters_that_it_declares(cls, name):
+    declared = cls.hyperparameters[name]
+    base = [("ou_noise", True)] if declared.needs == "ou_noise" else []
+    value = not declared.default if declared.kind is bool else CHANGES[name]
+    value = 1 if name == "actor_every" and declared.default == value else value
+    assert not updated(cls, *base, (name, value)).equal(updated(cls, *base))
+
+
 def test_threads_apply_while_an_eager_step_runs():
     seen = []
     policy = make(PPO, threads=3)
@@ -126,6 +219,10 @@ def test_threads_apply_while_an_eager_step_runs():
         (DQN, {"priority_beta": 1}, "without prioritized"),
         (SAC, {"tune_temperature": False, "target_entropy": 1}, "without tune_temperature"),
         (SAC, {"action_bound_method": "tanh"}, "bounds its actions itself"),
+        (SAC, {"action_scaling": False}, "always scales its actions"),
+        (DDPG, {"target_noise_clip": 0.1}, "without target_noise"),
+        (NPG, {"shrink": 0.5}, "without line_search"),
+        (PPO, {"observation_space": NO_FLOATS, "normalize_obs": True}, "without a float Box"),
         (PPO, {"gamma": 1.5}, "gamma must be between 0 and 1"),
         (PPO, {"lr": float("nan")}, "lr must be finite"),
         (PPO, {"memory": "rnn"}, "one of 'lstm', 'gru'"),
@@ -166,6 +263,31 @@ def test_a_preset_leaves_out_what_cannot_take_effect():
     rlkit.train("ppo", "CartPole-v1", 0, preset="mujoco").close()
     with rlkit.train("ppo", RecallEnv, 0, preset="atari", network=nn.Identity()) as trainer:
         assert isinstance(trainer.policy.actor.body, nn.Identity)
+
+
+def test_normalize_obs_is_refused_only_where_it_is_asked_for_in_vain(tmp_path):
+    with rlkit.train("simba", MazeEnv, 0, hidden=(4,), critic_hidden=(4,)) as trainer:
+        trainer.policy.save(tmp_path / "policy")
+    assert not rlkit.load_policy(tmp_path / "policy").normalize_obs
+    assert not make(ES, NO_FLOATS).normalizers
+    assert not make(TD3BC, Discrete(3), normalize_obs=False).normalizers
+    central = {"normalize_obs": True, "central_critic": True}
+    assert make(PPO, NO_FLOATS, **central, state_space=VECTOR).critic.encoder.normalizers()
+    with pytest.raises(ValueError, match="normalize_obs has no effect"):
+        make(PPO, NO_FLOATS, **central, state_space=Discrete(2))
+
+
+def test_action_scaling_may_say_what_an_actor_does_anyway():
+    scaled, unit = make(SAC, action_scaling=True), make(SAC, VECTOR, VECTOR, action_scaling=False)
+    assert scaled.map_action(np.ones((1, 2))).tolist() == [[2, 2]]
+    assert unit.map_action(np.ones((1, 3))).tolist() == [[1, 1, 1]]
+    with pytest.raises(UnsupportedSpaceError, match="needs a Box with finite bounds"):
+        make(DQN, action_scaling=True)
+
+
+def test_a_squashed_head_has_no_log_std():
+    with pytest.raises(ValueError, match="log_std has no effect with squash"):
+        PolicyHead(1, ActionCodec(TORQUE), squash=True, log_std=-1)
 
 
 @pytest.mark.parametrize(
