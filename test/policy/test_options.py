@@ -180,7 +180,7 @@ def updated(cls, *changes):
     if cls.on_policy and cls.needs_dataset:
         data = Mixture(data, filled(make(cls, VECTOR, actions, seed=1)), 0.5)
     for _ in range(3):
-        collector.collect(**{"n_episode": envs} if cls.evolves else {"n_step": 8})
+        collector.collect(**{"n_episode": envs} if cls.evolves else {"n_step": 16})
         policy.update(data)
         if cls.on_policy:
             collector.reset_buffer()
