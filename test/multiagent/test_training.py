@@ -138,8 +138,9 @@ def by_lot(agent, episode):
 
 @pytest.mark.parametrize("env", [Copies, tic_tac_toe])
 def test_add_remap_remove_save_load_and_go_on(env):
+    has_floats = env is Copies
     trainer = small_run(
-        env, 28, policies=["gone"], normalize_obs=True, schedule_steps=200, lr="linear:1e-2,0"
+        env, 28, policies=["gone"], normalize_obs=has_floats, schedule_steps=200, lr="linear:1e-2,0"
     )
     policy = trainer.policy
     policy.add("first", copy.deepcopy(policy["gone"]), train=False)
