@@ -25,14 +25,15 @@ class TransitionReader:
     def __init__(self, store: Store, count: int) -> None:
         self.count = count
         columns = store.table.columns
-        copied = [columns.get(key) for key in _COPIED]
+        copied: list[Any] = [columns.get(key) for key in _COPIED]
         self.applies = all(map(_is_plain, copied)) and columns["rew"].ndim == 1
         self.applies &= not (store.has("mask") or store.has("mask_next"))
         if not self.applies:
             return
         rew, terminated, _, done = store.core()
         self._sources = (*copied, store.rings, rew, terminated, done)
-        self._shapes = [count, *((count, *column.shape[1:]) for column in copied), count, count]
+        shapes = [(count, *column.shape[1:]) for column in copied]
+        self._shapes: list[Any] = [count, *shapes, count, count]
         self._dtypes = [np.int64, *(column.dtype for column in copied), np.float64, np.float64]
         self._rng: np.random.Generator | None = None
 
