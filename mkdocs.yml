@@ -48,8 +48,8 @@ plugins:
               - "!^(objective|policy_gradient|pooled|second|soft_maximum|sources|take_step)$"
               - "!^(td_error|try_step|update_target)$"
               # Plumbing of many agents and workers
-              - "!^(advance|assign|chances|check_id|check_seat|drop_retired|fill|follows|holders)$"
-              - "!^(is_mapped|knows|notes|only|peek|plan|playing|report_workers|seats|seed_for)$"
+              - "!^(advance|assign|chances|check_id|drop_retired|fill|follows|holders)$"
+              - "!^(is_mapped|knows|notes|only|peek|playing|report_workers|seats|seed_for)$"
               - "!^(payload|rows|statistics|teach)$"
 
 validation:

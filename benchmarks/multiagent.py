@@ -109,7 +109,7 @@ def self_play(seed: int, steps: int = 150_000) -> dict[str, Any]:
         trainer.policy.add("random", "random")
         returns = []
         for seat, other in (("player_1", "player_2"), ("player_2", "player_1")):
-            trainer.policy.eval_mapping = {seat: "shared", other: "random"}
+            trainer.policy.eval_policy_mapping = {seat: "shared", other: "random"}
             stats = trainer.evaluate(GAMES_PER_SEAT)
             returns += stats.metrics["policy/shared/return"].tolist()
             illegal.count += int(np.count_nonzero(stats.returns))

@@ -62,7 +62,7 @@ class AgentCollector(WorkerCollector):
     _job_class = AgentTransitions
 
     def __init__(self, policy: Any, workers: Any, by_agents: bool = False, **options: Any) -> None:
-        if policy.max_in_memory is not None:
+        if policy.max_policies_in_memory is not None:
             raise ValueError(
                 "max_policies_in_memory cannot hold with workers, each of which keeps every policy "
                 "in memory. Leave one of the two out."
@@ -82,7 +82,9 @@ class AgentCollector(WorkerCollector):
             )
 
     def _on_policy(self) -> list[str]:
-        return [name for name in self.policy.trained if self.policy.peek(name, "on_policy")]
+        return [
+            name for name in self.policy.policies_to_train if self.policy.peek(name, "on_policy")
+        ]
 
     def _steps_per_env(self, n_step: int) -> Any:
         if self.fragment_steps is None or self._on_policy():

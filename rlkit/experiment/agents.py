@@ -7,8 +7,8 @@ from typing import Any
 from rlkit.experiment import options
 from rlkit.experiment.preset import preset, variants
 from rlkit.multiagent import MultiAgentPolicy, SelfPlay, saving
-from rlkit.multiagent.mapping import have_equal_spaces, own_id
-from rlkit.multiagent.members import read_spec
+from rlkit.multiagent.building import read_spec
+from rlkit.multiagent.mapping import have_equal_spaces, own_id, plan
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.trainer.schedules import as_schedule, first_value
@@ -46,7 +46,7 @@ def make_policies(
         for each in (given.get("policy_mapping"), given.get("eval_policy_mapping"))
     )
     specs = _specs(given.get("policies"), cls, mapping, observations, actions)
-    played = policies.plan(specs, mapping, eval_mapping)
+    played = plan(specs, policies.agents, mapping, eval_mapping)
     own = {name: value for name, value in values.items() if name not in _OF_THE_SET}
     schedules, uses_own = {}, False
     for policy_id, spec in specs.items():

@@ -79,7 +79,7 @@ class Arena:
     def begin(self, envs: Sequence[int]) -> None:
         self.follow()
         if self.mapping is None:
-            raise ValueError("The policies have no mapping. Assign policy.mapping.")
+            raise ValueError("The policies have no mapping. Assign policy.policy_mapping.")
         games, arguments = [], []
         for env in envs:
             episode = AgentEpisode(self.started, env, rng=self.rngs[env])
@@ -87,7 +87,7 @@ class Arena:
             episode.policies = mappings.assign(self.mapping, self.agents, episode)
             for seat in episode.policies.items():
                 if seat not in self.checked:
-                    self.policies.check_seat(seat[1], seat[0])
+                    mappings.check_seat(self.policies, seat[1], seat[0])
                     self.checked.add(seat)
             games.append(Game(episode))
             # PettingZoo has no standard place for an env's generator, so a replay could not set

@@ -57,7 +57,9 @@ class PolicyBuffers:
         return sum(map(len, self._buffers.values()))
 
     def write(self, policy_id: str, rows: dict[str, Columns], rings: np.ndarray) -> None:
-        if policy_id in self.policies.trained:  # Rows from a worker may be older than a change.
+        if (
+            policy_id in self.policies.policies_to_train
+        ):  # Rows from a worker may be older than a change.
             self[policy_id].write(rows, rings)
             self.written[policy_id] += len(rings)
 
@@ -79,7 +81,7 @@ class PolicyBuffers:
         for policy_id, buffer in list(self._buffers.items()):
             if policies.serials.get(policy_id) != self._serials[policy_id]:
                 del self._buffers[policy_id], self._serials[policy_id], self.written[policy_id]
-            elif policy_id not in policies.trained:
+            elif policy_id not in policies.policies_to_train:
                 buffer.cut()
                 if policies.peek(policy_id, "on_policy"):
                     buffer.reset()

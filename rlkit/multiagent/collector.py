@@ -35,15 +35,13 @@ class MultiAgentCollector:
         buffer: `policy.make_buffer(num_envs)`. With None, only statistics are kept.
     """
 
-    preprocess_fn = None
-
     def __init__(
         self,
         policy: Any,
         env: Any,
         buffer: Any = None,
-        exploration_noise: bool = False,
         *,
+        exploration_noise: bool = False,
         seed: int | None = None,
         clip_rewards: str | tuple[float, float] | None = None,
         horizon: int | None = None,
@@ -131,8 +129,6 @@ class MultiAgentCollector:
         n_step: int | None = None,
         n_episode: int | None = None,
         random: bool | Collection[str] = False,
-        *,
-        equal_share: bool = False,
     ) -> AgentStats:
         """Collect `n_step` env steps or `n_episode` episodes, shared equally among the envs.
 
@@ -144,8 +140,6 @@ class MultiAgentCollector:
         if n_step is None:
             whole, rest = divmod(check_count("n_episode", n_episode), self.env_num)
             quotas = [whole + (env < rest) for env in range(self.env_num)]
-        elif equal_share:
-            raise ValueError("equal_share=True divides n_episode among the envs. Drop it.")
         else:
             quotas = [-(-check_count("n_step", n_step) // self.env_num)] * self.env_num
         started, arena = perf_counter(), self._arena
@@ -207,8 +201,8 @@ class MultiAgentCollector:
     def _run(self, quotas: list[int], in_episodes: bool) -> None:
         arena = self._arena
         while envs := [env for env, left in enumerate(quotas) if left]:
-            if arena.policies.max_in_memory is not None:
-                envs = self._fitting(envs, arena.policies.max_in_memory)
+            if arena.policies.max_policies_in_memory is not None:
+                envs = self._fitting(envs, arena.policies.max_policies_in_memory)
             ended = arena.step(envs)
             for env in ended if in_episodes else envs:
                 quotas[env] -= 1

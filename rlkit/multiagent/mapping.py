@@ -1,14 +1,17 @@
 """Which policy plays which agent: a dict, a function of agent and episode, or `SelfPlay`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.multiagent.stats import AgentEpisode
 from rlkit.policy.hyperparameters import suggestion
+
+if TYPE_CHECKING:
+    from rlkit.multiagent.policy import MultiAgentPolicy
 
 TRIALS = 64
 """How many made-up episodes show what a function maps to."""
@@ -39,6 +42,20 @@ def checked(mapping: Any, agents: Sequence[Any], name: str) -> Any:
         f"{name} is {mapping!r:.100}. Give a dict from agent to policy id, a function "
         "(agent, episode) -> id, or SelfPlay()."
     )
+
+
+def or_default(ids: Iterable[str], agents: Sequence[Any], mapping: Any) -> Any:
+    """With no mapping, the only policy plays all agents, or each plays its namesake."""
+    if mapping is not None:
+        return mapping
+    ids = list(ids)
+    mapping = {agent: ids[0] if len(ids) == 1 else own_id(agent) for agent in agents}
+    if not set(mapping.values()) <= set(ids):
+        raise ValueError(
+            f"Say which of the policies {ids} plays which of the agents {list(agents)}: "
+            "give policy_mapping."
+        )
+    return mapping
 
 
 def shown(mapping: Any) -> Any:
@@ -72,3 +89,33 @@ def seats(mapping: Any, agents: Sequence[Any]) -> dict[str, list[Any]]:
         for agent, policy_id in assign(mapping, agents, AgentEpisode(trial, 0, rng=rng)).items():
             found.setdefault(policy_id, {})[agent] = None
     return {policy_id: list(played) for policy_id, played in found.items()}
+
+
+def plan(
+    ids: Iterable[str], agents: Sequence[Any], mapping: Any, eval_mapping: Any
+) -> dict[str, list[Any]]:
+    """The agents that each policy will play, which tell what spaces to build it for."""
+    both = {"eval_policy_mapping": eval_mapping, "policy_mapping": or_default(ids, agents, mapping)}
+    played: dict[str, list[Any]] = {}
+    for name, each in both.items():
+        if each is not None:
+            played |= seats(checked(each, agents, name), agents)
+    return played
+
+
+def check_seat(policies: "MultiAgentPolicy", policy_id: str, agent: Any) -> None:
+    """The set has that policy, and its spaces are the agent's."""
+    if policy_id not in policies:
+        raise ValueError(
+            f"The mapping gives {agent!r} the policy {policy_id!r}, but there are only "
+            f"{list(policies.ids)}. Add it, or change the mapping."
+            + suggestion(str(policy_id), policies.ids)
+        )
+    number = policies.agents.index(agent)
+    for name in ("observation_space", "action_space"):
+        own, needed = policies.peek(policy_id, name), getattr(policies, name)[number]
+        if own is not None and own != needed:
+            raise ValueError(
+                f"The policy {policy_id!r} cannot play {agent!r}: its {name} is {own}, and the "
+                f"agent's is {needed}. Give that agent a policy of its own."
+            )

@@ -1,58 +1,17 @@
-"""One policy of a set: how it is described and built, and its stay on disk."""
+"""One policy of a set, which may be in memory or on disk."""
 
-import copy
-import inspect
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from rlkit import checkpoint
-from rlkit.capture.settings import drawing_from
-from rlkit.multiagent.scripted import RandomPolicy, ScriptedPolicy
-from rlkit.policy import BasePolicy, algorithms
-from rlkit.policy.hyperparameters import suggestion
+from rlkit.multiagent.building import build
+from rlkit.policy import BasePolicy
 
 # What a run asks of a policy that it has no other reason to fetch from disk.
 _FACTS = (
     *("gradient_steps", "observation_space", "action_space", "on_policy", "supports"),
     *("rollout_steps", "learning_starts", "train_every", "state_space"),
 )
-
-
-def read_spec(policy_id: str, spec: Any) -> tuple[type[BasePolicy], dict[str, Any]]:
-    """The class and keywords that a name, class, function or `(either, keywords)` stands for."""
-    if isinstance(spec, tuple) and len(spec) == 2 and isinstance(spec[1], Mapping):
-        cls, keywords = read_spec(policy_id, spec[0])
-        return cls, {**keywords, **spec[1]}
-    if isinstance(spec, str):
-        known = {**algorithms(), "random": RandomPolicy}
-        if spec not in known:
-            raise ValueError(
-                f"The policy {policy_id!r} is to be a {spec!r}, but there are only "
-                f"{', '.join(sorted(known))}.{suggestion(spec, known)}"
-            )
-        return known[spec], {}
-    if isinstance(spec, type) and issubclass(spec, BasePolicy):
-        return spec, {}
-    if callable(spec) and not isinstance(spec, type | BasePolicy):
-        return ScriptedPolicy, {"function": spec}
-    raise TypeError(
-        f"The policy {policy_id!r} is {spec!r:.100}. Give an algorithm's name or class, "
-        '(name, hyperparameters), "random", a function from observation to action, or a policy.'
-    )
-
-
-def build(cls: type[BasePolicy], arguments: Mapping[str, Any], seed: int) -> BasePolicy:
-    """A new policy. It gets its own copy of any module among the arguments."""
-    own = {n: v if n == "function" else copy.deepcopy(v) for n, v in arguments.items()}
-    parameters = inspect.signature(cls.__init__).parameters
-    if "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        own.setdefault("seed", seed)
-    # A user's constructor makes its networks from PyTorch's global generator.
-    with drawing_from(torch.Generator().manual_seed(seed)):
-        return cls(**own)
 
 
 class Member:
@@ -78,6 +37,10 @@ class Member:
     @property
     def learns(self) -> bool:
         return self.cls.learn is not BasePolicy.learn or self.cls.update is not BasePolicy.update
+
+    def check_learns(self, policy_id: str) -> None:
+        if not self.learns:
+            raise ValueError(f"{policy_id!r} is a {self.cls.__name__}, which cannot be trained.")
 
     def fetch(self) -> BasePolicy:
         policy = self.policy

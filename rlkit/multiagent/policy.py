@@ -13,20 +13,13 @@ from rlkit.env.agents import AgentSpaces
 from rlkit.multiagent import mapping as mappings
 from rlkit.multiagent import saving
 from rlkit.multiagent.buffers import PolicyBuffers
+from rlkit.multiagent.building import build_for
 from rlkit.multiagent.evaluators import Evaluators
-from rlkit.multiagent.members import Member, build, read_spec
+from rlkit.multiagent.members import Member
 from rlkit.multiagent.roster import Roster
 from rlkit.multiagent.self_play import SelfPlay
-from rlkit.policy import BasePolicy, Supports, algorithms
+from rlkit.policy import BasePolicy, Supports
 from rlkit.policy.hyperparameters import suggestion
-
-_KEYWORDS = {
-    "policies": "Call `add` and `remove`.",
-    "policy_mapping": "Assign `mapping`.",
-    "eval_policy_mapping": "Assign `eval_mapping`.",
-    "policies_to_train": "Assign `trained`.",
-    "max_policies_in_memory": "Pass it to rlkit.load.",
-}
 
 
 class MultiAgentPolicy(BasePolicy):
@@ -88,40 +81,15 @@ class MultiAgentPolicy(BasePolicy):
         elif (policy_mapping, policies_to_train, eval_policy_mapping) != (None,) * 3:
             raise ValueError("policies is empty, so there is nothing to map or to train.")
 
-    def plan(self, ids: Iterable[str], mapping: Any, eval_mapping: Any) -> dict[str, list[Any]]:
-        """The agents that each policy will play, which tell what spaces to build it for."""
-        played: dict[str, list[Any]] = {}
-        both = {
-            "eval_policy_mapping": eval_mapping,
-            "policy_mapping": self._or_default(ids, mapping),
-        }
-        for name, each in both.items():
-            if each is not None:
-                played |= mappings.seats(mappings.checked(each, self.agents, name), self.agents)
-        return played
-
     def fill(self, specs: Mapping[str, Any], mapping: Any, trained: Any, eval_mapping: Any) -> None:
-        played = self.plan(specs, mapping, eval_mapping)
+        played = mappings.plan(specs, self.agents, mapping, eval_mapping)
         for policy_id, spec in specs.items():
             agent = None if isinstance(spec, BasePolicy) else played.get(policy_id, [None])[0]
             self.add(policy_id, spec, agent=agent)
-        self.mapping, self.eval_mapping = self._or_default(specs, mapping), eval_mapping
+        self.policy_mapping = mappings.or_default(specs, self.agents, mapping)
+        self.eval_policy_mapping = eval_mapping
         if trained is not None:
-            self.trained = trained
-
-    def _or_default(self, ids: Iterable[str], mapping: Any) -> Any:
-        if mapping is not None:
-            return mapping
-        ids = list(ids)
-        mapping = {
-            agent: ids[0] if len(ids) == 1 else mappings.own_id(agent) for agent in self.agents
-        }
-        if not set(mapping.values()) <= set(ids):
-            raise ValueError(
-                f"Say which of the policies {ids} plays which of the agents {list(self.agents)}: "
-                "give policy_mapping."
-            )
-        return mapping
+            self.policies_to_train = trained
 
     # Members
 
@@ -131,10 +99,11 @@ class MultiAgentPolicy(BasePolicy):
 
     @property
     def in_memory(self) -> tuple[str, ...]:
+        """The ids of the policies that are not on disk, the least recently used first."""
         return tuple(self.roster.recent)
 
     @property
-    def max_in_memory(self) -> int | None:
+    def max_policies_in_memory(self) -> int | None:
         return self.roster.limit
 
     def __getitem__(self, policy_id: str) -> BasePolicy:
@@ -166,8 +135,7 @@ class MultiAgentPolicy(BasePolicy):
         """
         self._check_new(policy_id)
         if not isinstance(policy, BasePolicy):
-            cls, keywords = read_spec(policy_id, policy)
-            policy = self._build(policy_id, cls, {**keywords, **hyperparameters}, agent)
+            policy = build_for(self, policy_id, policy, agent, hyperparameters)
         elif hyperparameters or agent is not None:
             given = next(iter(hyperparameters), "agent")
             raise ValueError(f"{given} has no effect on {policy_id!r}, which is already built.")
@@ -184,8 +152,8 @@ class MultiAgentPolicy(BasePolicy):
                 "an env of its own. Choose an algorithm that learns from steps."
             )
         member = Member.of(policy)
-        if train and not member.learns:
-            raise ValueError(f"{policy_id!r} is a {member.cls.__name__}, which cannot be trained.")
+        if train:
+            member.check_learns(policy_id)
         if self.observation_space.takes_turns and policy.corrects_lag:
             # An update may come between a move and its outcome.
             policy.stores_log_prob = True
@@ -203,7 +171,7 @@ class MultiAgentPolicy(BasePolicy):
         if self.is_mapped(policy_id):
             raise ValueError(
                 f"The policy {policy_id!r} cannot be removed while it is mapped to an agent. "
-                "First assign a `mapping` (and `eval_mapping`) without it."
+                "First assign a policy_mapping (and eval_policy_mapping) without it."
             )
         self._past_steps += self.peek(policy_id, "gradient_steps")
         self._trained = tuple(other for other in self._trained if other != policy_id)
@@ -246,69 +214,46 @@ class MultiAgentPolicy(BasePolicy):
                 "id, or call collector.reset_env() first."
             )
 
-    def _build(self, policy_id: str, cls: Any, keywords: dict[str, Any], agent: Any) -> BasePolicy:
-        if agent is None and not mappings.have_equal_spaces(
-            self.observation_space, self.action_space
-        ):
-            raise ValueError(
-                f"The agents' spaces differ, so it is not clear which {policy_id!r} is for. Map an "
-                "agent to it, or pass agent= to `add`."
-            )
-        if agent is not None and agent not in self.agents:
-            raise ValueError(f"There is no agent {agent!r}; there are {list(self.agents)}.")
-        number = 0 if agent is None else self.agents.index(agent)
-        arguments = {
-            "observation_space": self.observation_space[number],
-            "action_space": self.action_space[number],  # type: ignore[index]
-            **(self.placement if cls.has_actor else {}),
-            **keywords,
-        }
-        if arguments.get("central_critic") and arguments.get("state_space") is None:
-            arguments["state_space"] = self.observation_space.state_space
-        return build(cls, arguments, self.seed_for(policy_id))
-
     # Who plays and who learns
 
     @property
-    def mapping(self) -> Any:
+    def policy_mapping(self) -> Any:
         """Assign it to change who plays, from each env's next episode on."""
         return mappings.shown(self._mapping)
 
-    @mapping.setter
-    def mapping(self, mapping: Any) -> None:
+    @policy_mapping.setter
+    def policy_mapping(self, mapping: Any) -> None:
         self._mapping = self._checked(mapping, "policy_mapping")
 
     @property
-    def eval_mapping(self) -> Any:
+    def eval_policy_mapping(self) -> Any:
         """Who plays in evaluation; None for the same as in training."""
         return mappings.shown(self._eval_mapping)
 
-    @eval_mapping.setter
-    def eval_mapping(self, mapping: Any) -> None:
+    @eval_policy_mapping.setter
+    def eval_policy_mapping(self, mapping: Any) -> None:
         if isinstance(mapping, SelfPlay):
             raise ValueError(
                 "A SelfPlay for evaluation would never get snapshots. Leave eval_policy_mapping "
                 "out to evaluate against the pool of the training mapping."
             )
         self.revision += 1
-        self._eval_mapping = None if mapping is None else self._checked(mapping, "eval_mapping")
+        name = "eval_policy_mapping"
+        self._eval_mapping = None if mapping is None else self._checked(mapping, name)
 
     @property
-    def trained(self) -> tuple[str, ...]:
+    def policies_to_train(self) -> tuple[str, ...]:
         """The ids of the policies that learn. Assign it to freeze some or to thaw them."""
         return self._trained
 
-    @trained.setter
-    def trained(self, ids: Iterable[str]) -> None:
+    @policies_to_train.setter
+    def policies_to_train(self, ids: Iterable[str]) -> None:
         if isinstance(ids, str) or not isinstance(ids, Iterable):
-            raise TypeError(f"The policies to train must be a list of ids, not {ids!r}.")
+            raise TypeError(f"policies_to_train must be a list of ids, not {ids!r}.")
         wanted = list(ids)
         for policy_id in wanted:
             self.check_id(policy_id)
-            if not (member := self.roster.members[policy_id]).learns:
-                raise ValueError(
-                    f"{policy_id!r} is a {member.cls.__name__}, which cannot be trained."
-                )
+            self.roster.members[policy_id].check_learns(policy_id)
         self._trained = tuple(policy_id for policy_id in self.serials if policy_id in wanted)
         self.revision += 1
 
@@ -319,26 +264,11 @@ class MultiAgentPolicy(BasePolicy):
         both = self._mapping, self._eval_mapping
         return any(policy_id in mappings.seats(mapping, self.agents) for mapping in both)
 
-    def check_seat(self, policy_id: str, agent: Any) -> None:
-        if policy_id not in self.serials:
-            raise ValueError(
-                f"The mapping gives {agent!r} the policy {policy_id!r}, but there are only "
-                f"{list(self.ids)}. Add it, or change the mapping."
-                + suggestion(str(policy_id), self.ids)
-            )
-        for name in ("observation_space", "action_space"):
-            own, needed = self.peek(policy_id, name), getattr(self, name)[self.agents.index(agent)]
-            if own is not None and own != needed:
-                raise ValueError(
-                    f"The policy {policy_id!r} cannot play {agent!r}: its {name} is {own}, and the "
-                    f"agent's is {needed}. Give that agent a policy of its own."
-                )
-
     def _checked(self, mapping: Any, name: str) -> Any:
         mapping = mappings.checked(mapping, self.agents, name)
         for policy_id, agents in mappings.seats(mapping, self.agents).items():
             for agent in agents:
-                self.check_seat(policy_id, agent)
+                mappings.check_seat(self, policy_id, agent)
         self.revision += 1
         return mapping
 
@@ -365,22 +295,23 @@ class MultiAgentPolicy(BasePolicy):
         for policy_id in holders:
             self.roster.assign(policy_id, field, value)
         if not holders:
-            if "_code" in vars(self) and not hasattr(self, name):
-                self._check_new_attribute(name)
+            if "_code" in vars(self):  # which `__init__` sets last
+                self._check_assignable(name)
             super().__setattr__(name, value)
         if name == "capture" and "roster" in self._modules:
             self.placement["capture"] = value
             self.roster.set_capture(value)
 
-    def _check_new_attribute(self, name: str) -> None:
-        """Refuse what looks like a setting, and would be stored without any effect."""
-        if name in _KEYWORDS:
-            raise AttributeError(f"{name} is only a keyword. {_KEYWORDS[name]}")
-        classes = [*algorithms().values(), *(each.cls for each in self.roster.members.values())]
-        if "/" in name or any(name in cls.hyperparameters for cls in classes):
+    def _check_assignable(self, name: str) -> None:
+        """A new attribute would be neither read nor saved."""
+        if name == "max_policies_in_memory":
+            raise AttributeError(f"{name} is fixed once a set is built. Pass it to rlkit.load.")
+        if not name.startswith("_") and not hasattr(self, name):
             raise AttributeError(
-                f"Assigning {name!r} would have no effect: it names no hyperparameter of the "
-                f"trained policies {list(self._trained)}. Assign it on one, as policy[id].NAME."
+                f"Assigning {name!r} would have no effect. A set takes policy_mapping, "
+                "eval_policy_mapping, policies_to_train, and the hyperparameters of the trained "
+                f"policies {list(self._trained)}. Assign any other as policy[id].NAME, and change "
+                "the members with `add` and `remove`."
             )
 
     def settings(self) -> dict[str, Any]:

@@ -76,7 +76,7 @@ class Recorder:
                     self._cut(stream.policy_id, np.array([stream.ring]))
 
     def _stores(self, policy_id: str) -> bool:
-        return self.buffer is not None and policy_id in self.policies.trained
+        return self.buffer is not None and policy_id in self.policies.policies_to_train
 
     def _cut(self, policy_id: str, rings: np.ndarray) -> None:
         if self.buffer is not None:

@@ -11,7 +11,8 @@ import torch
 
 from rlkit.env.agents import AgentSpaces
 from rlkit.errors import CheckpointError
-from rlkit.multiagent.members import Member, read_spec
+from rlkit.multiagent.building import read_spec
+from rlkit.multiagent.members import Member
 from rlkit.multiagent.scripted import RandomPolicy, ScriptedPolicy
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.policy import BasePolicy, algorithms
@@ -41,13 +42,13 @@ def describe(policies: "MultiAgentPolicy") -> dict[str, Any]:
         "class": type(policies).__qualname__,
         "slots": list(dict.fromkeys(slots)),
         "members": recipes,
-        "trained": list(policies.trained),
+        "trained": list(policies.policies_to_train),
         "agents": list(policies.agents),
         "observation_spaces": list(policies.observation_space.spaces),
         "action_spaces": list(policies.action_space.spaces),  # type: ignore[attr-defined]
         "state_space": policies.observation_space.state_space,
         "takes_turns": policies.observation_space.takes_turns,
-        "max_in_memory": policies.max_in_memory,
+        "max_in_memory": policies.max_policies_in_memory,
     }
 
 
@@ -77,8 +78,8 @@ def rebuild(
     for slot in _MAPPINGS:
         if slot in objects and slot not in recipe["slots"]:
             raise ValueError(
-                f"{slot} was saved with the run, so there is no slot for it. To change it, assign "
-                f"policy.{slot.replace('policy_', '')} after loading."
+                f"Loading takes {slot} only to refill a function, and this run had none. To change "
+                f"it, use rlkit.load, and then assign trainer.policy.{slot}."
             )
     if isinstance(ids, str):
         raise TypeError(f"ids must be a list: write [{ids!r}].")
@@ -105,7 +106,7 @@ def pack(policies: "MultiAgentPolicy") -> dict[str, Any]:
         **{slot: _FUNCTION if callable(each) else each for slot, each in mappings.items()},
         "agents": list(policies.agents),
         "serials": policies.serials,
-        "trained": list(policies.trained),
+        "trained": list(policies.policies_to_train),
         "revision": policies.revision,
         "past_steps": policies._past_steps,
         "seed": policies.seed,

@@ -82,7 +82,7 @@ def read_events(
     obs = stack(observed, layout.observation_space)
     if layout.observations is not None and (fault := layout.observations.find_fault(obs)):
         raise StreamError(streams[fault.row], fault)
-    info = stack_infos([each or {} for each in infos]) if any(infos) else {}
+    info = _stacked(infos)
     rows = {
         "obs_next": obs,
         "rew": np.array(rewards),
@@ -93,7 +93,8 @@ def read_events(
     if layout.states is not None:
         rows["global_state_next"] = stack(states, layout.states.space)
         if fault := layout.states.find_fault(rows["global_state_next"]):
-            raise StreamError(streams[fault.row], fault._replace(message=_of_state(fault)))
+            message = f"a global state with {fault.message}"
+            raise StreamError(streams[fault.row], fault._replace(message=message))
     if layout.masks is not None:
         mask = layout.masks.find_mask(obs, info)
         if mask is None and any(stream.mask is not None for stream in streams):
@@ -109,11 +110,11 @@ def read_events(
     return rows
 
 
-def _of_state(fault: Fault) -> str:
-    return f"a global state with {fault.message}"
+def _stacked(infos: Sequence[Any]) -> dict[str, Columns]:
+    return stack_infos([each or {} for each in infos]) if any(infos) else {}
 
 
-def masks(streams: Sequence[Stream]) -> np.ndarray | None:
+def _masks(streams: Sequence[Stream]) -> np.ndarray | None:
     given = [stream.mask for stream in streams if stream.mask is not None]
     if len(given) == len(streams):
         return np.array(given)
@@ -132,12 +133,11 @@ def decide(
 ) -> list[Any]:
     """One forward pass for all these streams, unless they act at `random`. Gives env actions."""
     obs = stack([stream.obs for stream in streams], layout.observation_space)
-    mask, previous = masks(streams), None
+    mask, previous = _masks(streams), None
     if layout.keeps_previous and (known := next((s.previous for s in streams if s.previous), None)):
         previous = _previous(streams, take(zero_rows(stack([known[0]]), slice(None)), 0))
     if random is None:
-        infos = [stream.info for stream in streams]
-        info = stack_infos([each or {} for each in infos]) if any(infos) else {}
+        info = _stacked([stream.info for stream in streams])
         info["env_id"] = np.array([stream.env for stream in streams])
         act, env_act, state, columns = policy.decide(
             obs,

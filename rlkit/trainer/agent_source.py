@@ -70,7 +70,7 @@ class Agents(Source):
                 while buffers.written.get(name, 0) - self.spent[name] >= every:
                     self.spent[name] += every
                     iteration.update({name: buffers[name]})
-        if isinstance(mapping := policies.mapping, SelfPlay):
+        if isinstance(mapping := policies.policy_mapping, SelfPlay):
             metrics = [stats.metrics for stats in iteration.samples]
             mapping.advance(policies, metrics, steps_before, iteration.steps)
 
@@ -84,7 +84,7 @@ class Agents(Source):
         """By id: `rollout_steps` of the on-policy members; the others' start and interval."""
         buffers.follow()
         rollouts, replays = {}, {}
-        for name in policies.trained:
+        for name in policies.policies_to_train:
             if policies.peek(name, "on_policy"):
                 rollouts[name] = policies.peek(name, "rollout_steps", 128)
             else:

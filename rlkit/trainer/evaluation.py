@@ -104,7 +104,7 @@ class Evaluation:
                 "run. Make a second env for it."
             )
         if self.preprocess_fn is None:
-            self.preprocess_fn = collector.preprocess_fn
+            self.preprocess_fn = getattr(collector, "preprocess_fn", None)
         if self.clip_rewards is None:
             self.clip_rewards = getattr(collector, "clip_rewards", None)
 
@@ -180,7 +180,9 @@ class Evaluation:
             collector = self._collector(
                 evaluator, envs, seed=policy_seed, horizon=horizon, hooks=hooks
             )
-            stats = collector.collect(steps, episodes, equal_share=episodes is not None)
+            # A collector of many agents always shares the episodes equally.
+            share: Any = {} if has_agents(envs) else {"equal_share": episodes is not None}
+            stats = collector.collect(steps, episodes, **share)
         if guarded and stats.lens.max() >= FALLBACK_HORIZON:
             warnings.warn(
                 f"An evaluation episode was cut after {FALLBACK_HORIZON:,} steps, because the env "

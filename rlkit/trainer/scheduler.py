@@ -149,7 +149,7 @@ class Scheduler:
         """Whether it is of a member of a set that is not being trained."""
         policy_id, slash, _ = name.partition("/")
         of_member = bool(slash) and isinstance(self.policy, MultiAgentPolicy)
-        return of_member and policy_id not in self.policy.trained
+        return of_member and policy_id not in self.policy.policies_to_train
 
     def _check_target(self, name: str) -> None:
         declared = getattr(self.policy, "hyperparameters", {})

@@ -38,9 +38,9 @@ def test_workers_follow_new_members_and_mappings():
     with small_run("ppo", Turns) as trainer:
         trainer.step()
         trainer.policy.add("guest", "random")
-        trainer.policy.mapping = {"a": "shared", "b": "guest"}
+        trainer.policy.policy_mapping = {"a": "shared", "b": "guest"}
         assert trainer.step()["metrics"]["policy/guest/return"] == 27
-        trainer.policy.mapping = {"a": "guest", "b": "shared"}
+        trainer.policy.policy_mapping = {"a": "guest", "b": "shared"}
         assert trainer.step()["metrics"]["policy/guest/return"] == 36
 
 

@@ -39,7 +39,7 @@ def test_equal_spaces_share_a_policy_and_others_have_their_own():
 def test_each_algorithm_keeps_its_own_pace_and_schedules():
     policies = {"host": "ppo", "early": SMALL_DQN, "late": "random"}
     trainer = small_run(Party, 112, policies=policies, lr="linear:1e-3,0")
-    assert trainer.policy.trained == ("host", "early")
+    assert trainer.policy.policies_to_train == ("host", "early")
     assert trainer.policy["host"].gradient_steps == 112 // 14
     assert trainer.policy["early"].gradient_steps == (112 // 2 - 10) // 4
     assert trainer.result["schedules"].keys() == {"host/lr", "early/epsilon"}
@@ -66,7 +66,7 @@ def test_changes_take_effect_between_episodes_and_reach_evaluation():
     trainer = small_run(Party, 14, callbacks=seats)  # Both envs are at step 3 of 4.
     policy = trainer.policy
     policy.add("new", PPO, hidden=(4,), rollout_steps=7)
-    policy.mapping = dict.fromkeys(Party.possible_agents, "new")
+    policy.policy_mapping = dict.fromkeys(Party.possible_agents, "new")
     policy.remove("shared")
     assert policy.ids == ("new",)
     assert "policy/new/return" in trainer.evaluate(1).metrics
@@ -87,7 +87,7 @@ def test_removing_a_mapped_policy_is_an_error(mapping):
 
 def test_a_run_goes_on_after_a_policy_with_a_schedule_is_removed():
     trainer = small_run(Turns, 14, policies=["a", "b"], lr="linear:1,0", schedule_steps=56)
-    trainer.policy.mapping = {"a": "a", "b": "a"}
+    trainer.policy.policy_mapping = {"a": "a", "b": "a"}
     trainer.policy.remove("b")
     assert trainer.step()["schedules"] == {"a/lr": 0.75}
 
@@ -96,7 +96,7 @@ def test_schedules_wait_while_their_policy_is_frozen():
     keywords = {"policies": ["a", "b"], "lr": "linear:1,0", "schedule_steps": 56}
     trainer = small_run(Turns, 28, policies_to_train=["a"], **keywords)
     assert (trainer.policy["a"].lr, trainer.policy["b"].lr) == (0.75, 1)
-    trainer.policy.trained = ["b"]
+    trainer.policy.policies_to_train = ["b"]
     for each in (rlkit.load(trainer.save(), env=Turns), trainer):
         each.step()
         assert (each.policy["a"].lr, each.policy["b"].lr) == (0.75, 0.5)
@@ -111,8 +111,9 @@ def test_a_schedule_under_a_bare_name_replaces_those_of_the_trained_policies():
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("policy_mapping", "Assign `mapping`"),
-        ("policies_to_train", "Assign `trained`"),
+        ("mapping", "A set takes policy_mapping"),
+        ("policies", "`add` and `remove`"),
+        ("max_policies_in_memory", "Pass it to rlkit.load"),
         ("epsilon", "no effect"),
         ("nobody/lr", "no effect"),
     ],
@@ -120,6 +121,19 @@ def test_a_schedule_under_a_bare_name_replaces_those_of_the_trained_policies():
 def test_an_assignment_that_would_have_no_effect_is_refused(name, words):
     with pytest.raises(AttributeError, match=words):
         setattr(small_run(Turns).policy, name, 0.5)
+
+
+def test_each_keyword_of_a_set_is_an_attribute_of_the_same_name():
+    keywords = {
+        "policy_mapping": {"a": "x", "b": "y"},
+        "eval_policy_mapping": {"a": "y", "b": "x"},
+        "policies_to_train": ("y",),
+        "max_policies_in_memory": 2,
+    }
+    saved = small_run(Turns, policies=["x", "y"], **keywords).save()
+    assert {name: getattr(rlkit.load_policy(saved), name) for name in keywords} == keywords
+    with pytest.raises(ValueError, match=r"assign trainer\.policy\.eval_policy_mapping"):
+        rlkit.evaluate(saved, env=Turns, eval_policy_mapping=keywords["policy_mapping"])
 
 
 def test_every_member_follows_mode_and_dtype():
@@ -147,7 +161,7 @@ def test_add_remap_remove_save_load_and_go_on(env):
     policy.add("second", "ppo", memory="gru", memory_size=4, hidden=(4,), rollout_steps=5, epochs=1)
     policy.add("third", SMALL_DQN)
     frozen, first = weights(policy["first"]), weights(policy["second"])
-    policy.mapping = by_lot
+    policy.policy_mapping = by_lot
     policy.remove("gone")
     while_finishing = trainer.save()
     trainer.run(140)
@@ -159,7 +173,7 @@ def test_add_remap_remove_save_load_and_go_on(env):
     for saved in (while_finishing, later):
         resumed = rlkit.load(saved, env=env, policy_mapping=by_lot, capture=False)
         resumed.run(200)
-        assert resumed.policy.trained == ("second", "third")
+        assert resumed.policy.policies_to_train == ("second", "third")
         assert same(all_weights(trainer), all_weights(resumed))
         for key in ("recent_returns", "metrics", "losses", "gradient_steps", "agent_steps"):
             assert resumed.result[key] == trainer.result[key]
@@ -169,12 +183,12 @@ def test_restoring_in_place_brings_back_the_members_of_that_time():
     trainer = small_run(Turns, 14, policies=["a", "b"])
     saved, before, kept = trainer.save(), all_weights(trainer), trainer.policy["a"]
     trainer.policy.add("c", "random")
-    trainer.policy.mapping = {"a": "a", "b": "c"}
+    trainer.policy.policy_mapping = {"a": "a", "b": "c"}
     trainer.policy.remove("b")
     trainer.run(42)
     trainer.restore(saved)
     assert same(before, all_weights(trainer)) and trainer.policy["a"] is kept
-    assert trainer.policy.mapping == {"a": "a", "b": "b"}
+    assert trainer.policy.policy_mapping == {"a": "a", "b": "b"}
 
 
 def test_a_subset_loads_by_id_without_the_others_code():
@@ -260,7 +274,7 @@ def test_self_play_keeps_a_pool_of_frozen_snapshots_and_resumes_exactly():
         each.run(126)
     assert same(snapshot, weights(trainer.policy["shared_v3"]))
     assert same(all_weights(trainer), all_weights(resumed))
-    assert trainer.policy.mapping.pool == resumed.policy.mapping.pool
+    assert trainer.policy.policy_mapping.pool == resumed.policy.policy_mapping.pool
     assert 0 <= trainer.result["metrics"]["self_play/win_rate"] <= 1
 
 
@@ -316,7 +330,7 @@ def test_evaluation_in_another_process_follows_a_new_policy_and_mapping():
         def on_result(self, trainer, result):
             if result["iteration"] == 1:
                 trainer.policy.add("script", lambda obs: 0)
-                trainer.policy.mapping = lambda agent, episode: "script"
+                trainer.policy.policy_mapping = lambda agent, episode: "script"
 
     trainer = small_run(Turns, 28, eval_every=14, eval_parallel=True, callbacks=Swap())
     assert trainer.result["evaluation"]["metrics"]["policy/script/return"] == 31.5
