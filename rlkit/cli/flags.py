@@ -1,12 +1,12 @@
 """The flags that stand for keywords of `rlkit.train`, made from their declarations."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 from rlkit.cli.parsing import Parser, add_flag, fill_slots
 from rlkit.experiment import options
-from rlkit.naming import resolve_env
+from rlkit.naming import module_of, resolve_env
 from rlkit.trainer import WandbLogger
 from rlkit.trainer.schedules import is_schedule_text, parse_schedule
 
@@ -80,6 +80,17 @@ def add_hyperparameters(parser: Parser, declared: Iterable[Any]) -> None:
 
 def _or_schedule(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return lambda text: parse_schedule(text) if is_schedule_text(text) else parse(text)
+
+
+def naming_code(values: Mapping[str, Any], modules: list[ModuleType]) -> list[str]:
+    """The flags that stood for code, which is never saved, so that a resume needs them again."""
+    words = [word for module in modules for word in ("--import", module.__name__)]
+    for name in ("env", "eval_env"):
+        if module_of(values.get(name)):
+            words += [f"--{name.replace('_', '-')}", values[name]]
+    if "wandb" in values:
+        words += ["--wandb", values["wandb"]]
+    return words
 
 
 def with_objects(

@@ -1,5 +1,6 @@
 """`rlkit train`, `rlkit resume` and `rlkit eval`."""
 
+import shlex
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -32,10 +33,12 @@ def train(arguments: list[str]) -> int:
         cls = find_algorithm(name)
         flags.add_hyperparameters(parser, cls.hyperparameters.values())
         slots = object_names(cls)
-    values = flags.with_objects(parser.read(arguments), modules, slots)
+    values = parser.read(arguments)
+    code = flags.naming_code(values, modules)
+    values = flags.with_objects(values, modules, slots)
     algorithm, env = values.pop("algorithm"), values.pop("env")
     trainer, limits = prepare(algorithm, env, values.pop("steps", None), values)
-    return _run_and_evaluate(trainer, limits.given())
+    return _run_and_evaluate(trainer, limits.given(), code)
 
 
 def resume(arguments: list[str]) -> int:
@@ -51,10 +54,12 @@ def resume(arguments: list[str]) -> int:
     found = find(path)
     if (cls := loading.saved_algorithm(found)) is not None:
         flags.add_hyperparameters(parser, [h for h in cls.hyperparameters.values() if not h.fixed])
-    values = flags.with_objects(parser.read(arguments), modules, loading.slots(found))
+    values = parser.read(arguments)
+    code = flags.naming_code(values, modules)
+    values = flags.with_objects(values, modules, loading.slots(found))
     del values["run"]
     limits = {name: values.pop(name) for name in options.names("limit") if name in values}
-    return _run_and_evaluate(loading.load(found, **values), limits)
+    return _run_and_evaluate(loading.load(found, **values), limits, code)
 
 
 def evaluate(arguments: list[str]) -> int:
@@ -72,15 +77,17 @@ def evaluate(arguments: list[str]) -> int:
     return 0
 
 
-def _run_and_evaluate(trainer: Trainer, limits: Mapping[str, Any]) -> int:
+def _run_and_evaluate(trainer: Trainer, limits: Mapping[str, Any], code: list[str]) -> int:
+    """`code` holds the flags that the command to resume must repeat."""
     steps_before = trainer.steps
     with trainer:
         try:
             trainer.run(**limits)
         except (KeyboardInterrupt, SystemExit):
-            saved = trainer.run_dir if trainer.stop_reason == "signal" else None
-            advice = "" if saved is None else f" Go on with: {resume_command(saved)}"
-            print(f"Interrupted at {trainer.totals.in_words()}.{advice}", file=sys.stderr)
+            advice = ""
+            if trainer.stop_reason == "signal" and trainer.run_dir is not None:
+                advice = f" Go on with: {resume_command(trainer.run_dir)} {shlex.join(code)}"
+            print(f"Interrupted at {trainer.totals.in_words()}.{advice}".rstrip(), file=sys.stderr)
             raise
     if steps_before and trainer.steps == steps_before:
         flag = str(trainer.stop_reason).replace("_", "-")
@@ -105,3 +112,7 @@ def _print_evaluation(stats: CollectStats) -> None:
         "Evaluation over {episodes} episodes: return {return_mean:.2f} +/- {return_std:.2f} "
         "(min {return_min:.2f}, max {return_max:.2f}), length {length_mean:.1f}".format(**summary)
     )
+    # With many agents that return is their sum, which in a zero-sum game says nothing.
+    for name, mean in sorted(summary["metrics"].items()):
+        if name.startswith("agent/") or name in ("self_play/win_rate", "self_play/loss_rate"):
+            print(f"  {name} {mean:.2f}")

@@ -81,7 +81,8 @@ def tune(arguments: list[str]) -> int:
 
 
 def _parser(command: str, description: str) -> Parser:
-    parser = Parser(command, f"{description} Flags override the file.")
+    more = f"Flags override the file. `rlkit {command} ppo --help` adds hyperparameters."
+    parser = Parser(command, f"{description} {more}")
     parser.usage = f"rlkit {command} FILE [options]\n       rlkit {command} ALGORITHM ENV [options]"
     several = ", or several: ppo,a2c" if command == "sweep" else ""
     parser.add_argument(

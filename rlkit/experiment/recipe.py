@@ -81,10 +81,13 @@ def read(recipe: Any, given: Mapping[str, Any], needed: Iterable[str]) -> dict[s
 
 
 def empty_slots(names: list[str], held: str) -> CheckpointError:
+    flags = [f"--{name.replace('_', '-')} MODULE:FUNCTION" for name in names if name in _ENV_IDS]
+    if others := [f"`{name}`" for name in names if name not in _ENV_IDS]:
+        flags.append(f"--import a module that defines {', '.join(others)}")
     return CheckpointError(
         f"Code is never saved, and this run needs it back: {held}. Pass "
         f"{', '.join(f'{name}=...' for name in names)} when loading, or on the command line "
-        f"--import a module that defines {', '.join(f'`{name}`' for name in names)}."
+        f"{' and '.join(flags)}."
     )
 
 

@@ -128,9 +128,13 @@ def find_algorithm(algorithm: Any) -> type[BasePolicy]:
             f"{type(algorithm).__name__}. To train a policy that you built, use rlkit.Trainer."
         )
     if algorithm not in known:
+        own = (
+            " Name one of your own with rlkit.policy.register, and import its module first (on the "
+            "command line, --import MODULE)."
+        )
         raise ValueError(
             f"There is no algorithm {algorithm!r}; there are {', '.join(sorted(known))}."
-            + suggestion(algorithm.lower(), known)
+            + (suggestion(algorithm.lower(), known) or own)
         )
     return known[algorithm]
 

@@ -13,7 +13,14 @@ Array = TypeVar("Array", Tensor, np.ndarray)
 
 def weighted_mean(loss: Tensor, batch: Any) -> Tensor:
     """The mean of one loss per row, under the sample's `weight` if it has one."""
-    return (loss * batch.weight if "weight" in batch else loss).mean()
+    if "weight" not in batch:
+        return loss.mean()
+    if not loss.ndim:
+        raise ValueError(
+            "A loss is already one number, so the weights of its samples (from prioritised replay "
+            "or memory) cannot be applied. Return it without taking its mean or sum."
+        )
+    return (loss * batch.weight).mean()
 
 
 def standardize(x: Array) -> Array:

@@ -65,7 +65,8 @@ def rebuild(recipe: Any, **objects: Any) -> Any:
     if not isinstance(cls, type):
         raise CheckpointError(
             f"The policy is a {recipe['class']}, and code is never saved. Pass its class as "
-            "algorithm=, or register it with rlkit.policy.register and import its module first."
+            "algorithm=, or first import the module that registers it with rlkit.policy.register "
+            "(on the command line, --import MODULE)."
         )
     slots, arguments = [str(name) for name in recipe["slots"]], dict(recipe["arguments"])
     for name in objects:

@@ -94,6 +94,12 @@ def report(
     for env, members in tables.by_env(grouped).items():
         everyone = [run for method in members for run in method.runs]
         kind = _choose_score(everyone, score)
+        unevaluated = [run for run in everyone if run.evaluation_return is None]
+        if score is None and 0 < len(unevaluated) < len(everyone):
+            notes.append(
+                f"The scores on {env} are training returns, because the log of "
+                f"{unevaluated[0].path} has no evaluation of its final weights."
+            )
         for method in members:
             method.score = kind
             seeds = [run.seed for run in method.runs if run.seed is not None]

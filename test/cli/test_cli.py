@@ -109,7 +109,9 @@ def test_an_own_id_needs_its_module_imported_again(cli):
 def test_an_own_factory_and_callbacks_are_slots(cli):
     start = f"train ppo own_envs:make --import own_envs --steps 16 --run-dir a {SMALL}"
     assert "length 3.0" in cli(start)[1]
-    assert "env was own_envs:make; callbacks was own_envs:Count" in cli("resume a")[2]
+    error = cli("resume a")[2]
+    assert "env was own_envs:make; callbacks was own_envs:Count" in error
+    assert "--env MODULE:FUNCTION and --import a module that defines `callbacks`" in error
     assert cli("resume a --steps 32 --env own_envs:make --import own_envs")[0] == 0
     assert [line["metrics"] for line in lines("a")] == [{"seen": 1}] * 2
     assert "length 3.0" in cli("eval a --env own_envs:make")[1]
@@ -121,6 +123,7 @@ def test_an_own_factory_and_callbacks_are_slots(cli):
         ("fly", "no command 'fly'"),
         ("train", "required"),
         ("train pop CartPole-v1", "Did you mean 'ppo'"),
+        ("train own_envs:Mine CartPole-v1", "--import MODULE"),
         ("train ppo CartPol-v1", "Did you mean 'CartPole-v1'"),
         ("train ppo CartPole-v1 --gama 1", "did you mean --gamma"),
         ("train ppo CartPole-v1 --steps many", "--steps"),

@@ -65,6 +65,12 @@ def test_value_clip_charges_the_worse_of_both_errors():
     assert_close(make(PPO, value_clip=0.5).critic_loss(*arguments), [6.25, 16])
 
 
+def test_a_loss_that_would_drop_the_weights_of_its_samples_is_refused():
+    assert weighted_mean(T(2.0), Batch()) == 2
+    with pytest.raises(ValueError, match="without taking its mean"):
+        weighted_mean(T(2.0), Batch(weight=T([2.0, 0])))
+
+
 def test_shared_formulas():
     assert_close(make(DQN).td_loss(T([0.5, -3.0])), [0.125, 2.5])
     assert weighted_mean(T([1.0, 3]), Batch(weight=T([2.0, 0]))) == 1

@@ -100,7 +100,9 @@ def test_runs_are_pooled_only_if_they_differ_by_seed_alone(tmp_path):
 
 def test_evaluation_and_training_returns_are_never_mixed(runs):
     write_run(runs / "c", [1, 2, 3], 0, "A2C")
-    assert {row["score"] for row in rlkit.report(runs).table()} == {"training"}
+    report = rlkit.report(runs)
+    assert {row["score"] for row in report.table()} == {"training"}
+    assert f"training returns, because the log of {runs / 'c'} has no" in report.notes[0]
     with pytest.raises(ValueError, match="c has no final evaluation return"):
         rlkit.report(runs, score="evaluation")
 
