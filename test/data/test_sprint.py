@@ -104,3 +104,12 @@ def test_only_one_thread_is_lent_the_arrays_of_the_acting_step():
     thread.start()
     thread.join()
     assert offers == [None] and policy.repeater(False) is not None
+
+
+def test_an_env_that_runs_out_of_data_raises_its_own_error():
+    collector = make(3, spaces.Discrete(3))
+    collector.collect(30)
+    collector.env.set_env_attr("step", lambda action: next(iter(())), 1)
+    with pytest.raises(StopIteration):
+        collector.collect(30)
+    assert len(collector.buffer) == 30

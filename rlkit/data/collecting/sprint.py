@@ -4,7 +4,6 @@ A step is uneventful if each env returns a finite observation and reward, no end
 other step goes to `Rollout.absorb`, which is where every rule about episodes lives.
 """
 
-from operator import call
 from typing import Any
 
 import numpy as np
@@ -65,7 +64,9 @@ def sprint(rollout: Rollout, steps: int) -> int:
             while steps:
                 rows["act"], actions = act(obs)
                 if count > 1:
-                    results = tuple(map(call, steppers, split_actions(actions, space)))
+                    # Not `map`, which would take an env's StopIteration for the end of the envs.
+                    split = split_actions(actions, space)
+                    results = tuple([step(split[n]) for n, step in enumerate(steppers)])
                 elif actions.dtype is _INT64 and actions.ndim == 1:
                     results = (first(actions.item()),)
                 else:
