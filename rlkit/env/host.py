@@ -83,7 +83,8 @@ class EnvHost:
             raise TypeError(f"The reset of env {self._id} did not return (obs, info). {_OLD_API}")
         if self._may_go_bare and self._steps >= _CHECKED_STEPS:
             self._may_go_bare = False
-            if tuple(map(type, self._layers()))[:-1] == _STANDARD:
+            *outer, core = self._layers()
+            if tuple(map(type, outer)) == _STANDARD and outer[-1].env is core:
                 self._bare_limit = self.env
         self._pending_seed = None
         self._start = (generator, detach(kwargs) if kwargs else {})

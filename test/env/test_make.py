@@ -66,3 +66,33 @@ def test_wrapper_that_foreach_env_adds_is_not_passed_by():
         assert [envs.step([0])[1][0] for _ in range(3)] == [1, 1, 1]
     envs.foreach_env(lambda env: setattr(env, "env", gym.wrappers.ClipReward(env.env, 0, 0.5)))
     assert envs.step([0])[1][0] == 0.5
+
+
+class Doubling(gym.Env):
+    """Not a `Wrapper`, yet it names another env as `unwrapped`."""
+
+    def __init__(self):
+        self.inner = inner = gym.make("CartPole-v1").unwrapped
+        self.observation_space, self.action_space = inner.observation_space, inner.action_space
+        self.reset = inner.reset
+
+    @property
+    def unwrapped(self):
+        return self.inner
+
+    @property
+    def spec(self):
+        return self.inner.spec
+
+    def step(self, action):
+        obs, reward, *rest = self.inner.step(action)
+        return obs, 2 * reward, *rest
+
+
+def test_env_that_stands_in_front_of_another_is_not_passed_by(monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Doubling-v0", entry_point=Doubling, max_episode_steps=9)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    envs = make_envs(spec.id, seed=0)
+    for _ in range(2):
+        envs.reset()
+        assert [envs.step([0])[1][0] for _ in range(3)] == [2, 2, 2]
