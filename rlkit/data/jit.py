@@ -29,7 +29,8 @@ class _Notice(event.Listener):
     given = False
 
     def on_start(self, started: Any) -> None:
-        if self.given or not started.data["dispatcher"].py_func.__module__.startswith("rlkit."):
+        module = started.data["dispatcher"].py_func.__module__ or ""  # generated code may have none
+        if self.given or not module.startswith("rlkit."):
             return
         self.given = True
         if sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules):

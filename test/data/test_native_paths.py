@@ -191,3 +191,9 @@ def test_compiling_our_kernels_is_announced_once_in_a_terminal(
         kernel = numba.njit(double)
         assert (kernel(1), kernel(0.5)) == (2, 1.0)
     assert capsys.readouterr().err.count("rlkit is compiling") == notices
+
+
+def test_a_generated_function_of_the_user_still_compiles(monkeypatch):
+    monkeypatch.setattr(jit._NOTICE, "given", False)
+    double = eval("lambda x: 2 * x", {})  # of no module, as SymPy's are
+    assert numba.njit(double)(2) == 4
