@@ -96,7 +96,7 @@ def _sample_natively(
     own = vars(policy)
     if type(buffer) not in _PLAIN or own["reads_previous"] or "n_step" not in own:
         return None
-    if (reader := reader_for(buffer._store, count)) is None:
+    if own.get("central_critic") or (reader := reader_for(buffer._store, count)) is None:
         return None
     gamma, n_step = own["gamma"], own["n_step"]
     if weighted:

@@ -1,6 +1,7 @@
 """A batch that is drawn in one native call equals the one that NumPy gathers."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -56,3 +57,25 @@ def test_a_later_batch_leaves_an_earlier_one_alone():
     buffer.reset()
     with pytest.raises(ValueError, match="empty buffer"):
         replay.sample_transitions(policy, buffer)
+
+
+def test_a_central_critic_is_not_left_without_the_global_state():
+    policy = DQN(Discrete(2), Box(0, 100, (4,)), seed=0, hidden=())
+    buffer = policy.make_buffer(1)
+    fill(buffer, np.random.default_rng(0), 30, (4,))
+    vars(policy)["central_critic"] = True  # as a subclass would declare it
+    with pytest.raises(ValueError, match="global_state"):
+        replay.sample_transitions(policy, buffer)
+
+
+def test_a_loaded_buffer_draws_with_its_own_generator_from_its_own_columns(tmp_path, monkeypatch):
+    policy = DQN(Discrete(2), Box(0, 100, (4,)), seed=0, hidden=(), n_step=3)
+    buffer, rng = policy.make_buffer(2), np.random.default_rng(0)
+    fill(buffer, rng, 30, (4,))
+    replay.sample_transitions(policy, buffer)
+    buffer.save(tmp_path / "buffer")
+    pickled, loaded = pickle.loads(pickle.dumps(buffer)), type(buffer).load(tmp_path / "buffer")
+    buffer._rng = np.random.Generator(np.random.MT19937(0))
+    for each in (pickled, loaded, buffer):
+        fill(each, rng, 30, (4,))
+        assert_both_ways_agree(policy, each, monkeypatch)
