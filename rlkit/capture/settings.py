@@ -45,15 +45,24 @@ def in_mode(root: nn.Module, training: bool | None) -> Iterator[None]:
     try:
         yield
     finally:
+        # Parents come first, so each child's own mode has the last word.
         for module, mode in modes:
-            vars(module)["training"] = mode
+            if module.training != mode:
+                _set_own_mode(module, mode)
 
 
 def _set_mode(module: nn.Module, training: bool) -> None:
-    """`module.train`, which is slow because it assigns through `Module.__setattr__`."""
-    if getattr(module.train, "__func__", None) is not nn.Module.train:
-        module.train(training)
-        return
-    vars(module)["training"] = training
-    for child in module.children():
-        _set_mode(child, training)
+    if _set_own_mode(module, training):
+        for child in module.children():
+            _set_mode(child, training)
+
+
+def _set_own_mode(module: nn.Module, training: bool) -> bool:
+    """Says whether the children are still to do. `Module.train` and `__setattr__` are slow."""
+    attributes = vars(module)
+    # A scripted module keeps its mode elsewhere.
+    if "training" in attributes and getattr(module.train, "__func__", None) is nn.Module.train:
+        attributes["training"] = training
+        return True
+    module.train(training)
+    return False
