@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import json
 import sys
 import threading
 import types
@@ -22,13 +21,14 @@ from torch.utils.hooks import RemovableHandle
 from rlkit.capture.native import python_function, rows_if_changed, table_runner, word_reader
 from rlkit.capture.tensor_words import tensor_words
 
-_MISSING = object()
+MISSING = object()
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _PLAIN = (bool, int, float, str, bytes, np.generic)
 _OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 # How far into plain containers and objects a guard looks, and how many of their items.
 MAX_DEPTH = 3
 MAX_ITEMS = 256
+MAX_ARRAY_SIZE = MAX_ITEMS**2
 
 # Up to CPython 3.12, the word after a dict's length changes whenever the dict does (PEP 509).
 _DICTS_COUNT_CHANGES = sys.version_info < (3, 13)
@@ -54,71 +54,8 @@ def noting_reads(reads: dict[tuple[int, str], nn.Module]) -> Iterator[None]:
         del nn.Module.__getattribute__
 
 
-def _equal(a: Any, b: Any) -> bool:
+def is_equal(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, _PLAIN) and type(a) is type(b) and bool(a == b))
-
-
-def _state(value: Any) -> dict[Any, Any] | None:
-    """What Python may change in place in a value."""
-    if isinstance(value, dict):
-        return dict(value)
-    if isinstance(value, list | deque | set):
-        return dict(enumerate(value))
-    if isinstance(value, np.random.Generator):
-        return {0: json.dumps(value.bit_generator.state, default=np.ndarray.tolist)}
-    if isinstance(value, np.ndarray) and value.size <= MAX_ITEMS**2 and not value.dtype.hasobject:
-        return {0: value.tobytes()}
-    return None
-
-
-class Snapshot:
-    """The attributes of a module tree, to find and undo what a step changes in Python."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self._saved: list[tuple[tuple[int, str] | None, str, Any, dict[Any, Any]]] = []
-        for prefix, module in root.named_modules():
-            path = f"{prefix}." if prefix else ""
-            self._save(None, path, vars(module), 0)
-            for name, value in list(vars(module).items()):
-                if name in ("_parameters", "_buffers", "_modules"):
-                    self._save(None, path, value, 0)
-                else:
-                    self._save((id(module), name), f"{path}{name}.", value, MAX_DEPTH)
-
-    def _save(self, read: tuple[int, str] | None, path: str, value: Any, depth: int) -> None:
-        if isinstance(value, types.SimpleNamespace):
-            value = vars(value)
-        if (state := _state(value)) is not None:
-            self._saved.append((read, path, value, state))
-            for key, item in islice(state.items(), MAX_ITEMS if depth > 1 else 0):
-                self._save(read, f"{path}{key}.", item, depth - 1)
-
-    def undo(self, reads: dict[tuple[int, str], nn.Module]) -> str | None:
-        """Put back all that the step could reach. Returns the name of something that changed."""
-        changed = None
-        for read, path, live, old in self._saved:
-            new = (_state(live) or {}) if read is None or read in reads else old
-            for key in new.keys() | old.keys():
-                if not _equal(new.get(key, _MISSING), old.get(key, _MISSING)):
-                    changed = f"{path}{key}" if isinstance(live, dict) else path.rstrip(".")
-                    _put_back(live, old)
-                    break
-        return changed
-
-
-def _put_back(live: Any, state: dict[Any, Any]) -> None:
-    if isinstance(live, np.random.Generator):
-        live.bit_generator.state = json.loads(state[0])
-    elif isinstance(live, np.ndarray):
-        live[...] = np.frombuffer(state[0], live.dtype).reshape(live.shape)
-    elif isinstance(live, dict):
-        for key in live.keys() - state.keys():
-            del live[key]
-        for key, value in state.items():
-            live[key] = value
-    else:
-        live.clear()
-        (live.update if isinstance(live, set) else live.extend)(state.values())
 
 
 class Guards:
@@ -175,7 +112,7 @@ class Guards:
                 else (item, id(container), id(key))
             )
             asked = questions.setdefault(id(container), (container, []))[1]
-            asked.append((*lookup, 0 if value is _MISSING else id(value)))
+            asked.append((*lookup, 0 if value is MISSING else id(value)))
         rows: list[tuple[int, ...]] = []
         blocks = []
         for container, asked in questions.values():
@@ -231,7 +168,7 @@ class Guards:
         elif not depth or isinstance(value, _OPAQUE):
             return
         elif isinstance(value, np.ndarray):
-            if value.size <= MAX_ITEMS * MAX_ITEMS:
+            if value.size <= MAX_ARRAY_SIZE:
                 self._arrays.append((value, value.tobytes()))
         elif isinstance(value, set | deque):
             self._collections.append((value, list(value)))
@@ -271,7 +208,7 @@ class Guards:
         entries = {}
         for place, (container, key, old) in self._entries.items():
             entries[place] = container, key, _lookup(container, key)
-            if not _equal(entries[place][2], old):
+            if not is_equal(entries[place][2], old):
                 return f"`{key}`" if isinstance(key, str) else "an item of a container"
         if self._first_difference():
             self._entries = entries
@@ -280,4 +217,4 @@ class Guards:
 
 
 def _lookup(container: Any, key: Any) -> Any:
-    return container[key] if isinstance(container, list) else dict.get(container, key, _MISSING)
+    return container[key] if isinstance(container, list) else dict.get(container, key, MISSING)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.capture.expr import Unsupported
-from rlkit.capture.guards import Guards, Snapshot, noting_reads
+from rlkit.capture.guards import Guards, noting_reads
 from rlkit.capture.lowering import Lowering
+from rlkit.capture.snapshot import Snapshot
 from rlkit.capture.trace import NeedsValues, Tracer, memory_of
 from rlkit.capture.watcher import Watcher
 
