@@ -78,3 +78,9 @@ def test_solving_goes_on_from_the_saved_seeds(tmp_path, monkeypatch):
     solving.run(path, task, ["sb3"], again=False)
     assert asked == [0, 1, 2, 2, 3, 4]
     assert results.entrants_here(path, task.env)["sb3"]["runs"] == [{"seed": n} for n in range(5)]
+
+
+def test_a_sprint_counts_as_storing_and_what_it_calls_does_not():
+    sprint = "/data/collecting/sprint.py /data/collector.py"
+    stacks = (sprint, f"/env/host.py {sprint}", f"/data/collecting/rollout.py {sprint}")
+    assert [split.part_of(stack) for stack in stacks] == ["storing", "env", "other"]

@@ -14,7 +14,7 @@ _SAMPLING = ("data/buffers/", "policy/replay.py", "policy/rollouts.py", "policy/
 
 
 def part_of(files: str) -> str:
-    """`files` holds the paths of a stack's frames, from the package `rlkit` on."""
+    """`files` holds the paths of a stack's frames, from the package `rlkit` on, innermost first."""
     if "policy/updating.py" in files:
         is_sampling = "capture/" not in files and any(name in files for name in _SAMPLING)
         return "sampling" if is_sampling else "updating"
@@ -22,7 +22,10 @@ def part_of(files: str) -> str:
         return "env"
     if "policy/" in files or "capture/" in files:
         return "acting"
-    return "storing" if "data/buffers/" in files or "collecting/recorder.py" in files else "other"
+    # A sprint stores a step in a native call of its own, which leaves no frame.
+    in_sprint = files.partition(" ")[0].endswith("collecting/sprint.py")
+    is_storing = in_sprint or "data/buffers/" in files or "collecting/recorder.py" in files
+    return "storing" if is_storing else "other"
 
 
 def _files(frame: FrameType | None, package: str) -> str:

@@ -18,15 +18,20 @@ def build(workload: Workload, variant: str) -> Job:
         space = gymnasium.vector.utils.batch_space(pool.action_space, count)
         batches = cycle([space.sample() for _ in range(1000)])
         return repeat(lambda: pool.step(next(batches)), workload.steps, worth=count)
-    env = gymnasium.make(workload.env)
+    # Without its wrappers, since rlkit passes them by and counts for the time limit itself.
+    env = gymnasium.make(workload.env).unwrapped
+    limit = gymnasium.spec(workload.env).max_episode_steps
     env.reset(seed=0)
     samples = [env.action_space.sample() for _ in range(1000)]
     # Gymnasium checks a plain int faster than one of NumPy's.
     actions = cycle([action if action.ndim else int(action) for action in samples])
+    length = 0
 
     def step() -> None:
-        _, _, terminated, truncated, _ = env.step(next(actions))
-        if terminated or truncated:
+        nonlocal length
+        length += 1
+        if env.step(next(actions))[2] or length == limit:
             env.reset()
+            length = 0
 
     return repeat(step, workload.chunk)
