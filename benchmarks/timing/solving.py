@@ -38,8 +38,9 @@ def _cpu_seconds() -> float:
 
 def solve(task: Task, entrant: str, seed: int) -> dict[str, Any]:
     words = command(task, entrant, seed)
-    if entrant != "sb3" and not seed:  # to fill the caches: a cold start has a row of its own
-        output_of([*words, "--steps", str(task.every)])
+    if not seed:  # to fill the caches: a cold start has a row of its own
+        imports = [words[0], "-c", "import timing.runners.zoo"]
+        output_of(imports if entrant == "sb3" else [*words, "--steps", str(task.every)])
     cpu, began = _cpu_seconds(), perf_counter()
     outcome = _OUTCOME.search(output_of(words))
     if outcome is None:
