@@ -1,6 +1,5 @@
 """The user's own code, by the names that the user typed. Never for names that a file gives."""
 
-import difflib
 import importlib
 import os
 import sys
@@ -8,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from rlkit import extras
+from rlkit.spelling import suggestion
 
 # rlkit imports none of these itself, so their absence shows only in the user's modules.
 _MULTIAGENT = ("pettingzoo", "mpe2")
@@ -45,9 +45,8 @@ def resolve_env(text: str) -> Any:
 
     if not any(name in (env_id, env_id.rpartition("-v")[0]) for env_id in gymnasium.registry):
         own = [each for each, value in vars(module).items() if callable(value)]
-        near = difflib.get_close_matches(name, [*own, *gymnasium.registry], n=1)
         raise ValueError(
             f"{prefix} neither defines {name!r} nor registers it as an env id."
-            + (f" Did you mean {near[0]!r}?" if near else "")
+            + suggestion(name, [*own, *gymnasium.registry])
         )
     return name

@@ -1,6 +1,5 @@
 """The `rlkit` command. A subcommand is one row of `COMMANDS` and one function."""
 
-import difflib
 import importlib
 import os
 import signal
@@ -14,6 +13,7 @@ from typing import Any
 import rlkit
 from rlkit.cli.parsing import UsageError
 from rlkit.errors import EnvWorkerError
+from rlkit.spelling import suggestion
 
 __all__ = ["main"]
 
@@ -66,8 +66,7 @@ def _dispatch(arguments: list[str]) -> int:
         )
         return 0 if name else 2
     if name not in COMMANDS:
-        near = difflib.get_close_matches(str(name), COMMANDS, n=1)
-        hint = f" Did you mean {near[0]!r}?" if near else ""
+        hint = suggestion(str(name), COMMANDS)
         raise UsageError(f"There is no command {name!r}; there are {', '.join(COMMANDS)}.{hint}")
     module, _, function = COMMANDS[name][0].partition(":")
     return getattr(importlib.import_module(module), function)(arguments[1:])

@@ -1,31 +1,9 @@
-"""Check the numbers and indices that callers pass to buffers, before any kernel sees them."""
+"""Check the indices that callers pass to buffers, before any kernel sees them."""
 
-import math
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import torch
-
-
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    # Sizes are often written as 1e6.
-    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    if not whole or isinstance(value, bool):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return int(value)
-
-
-def check_real(name: str, value: Any, most: float = math.inf) -> float:
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
-    number = float(value)
-    if not (0 <= number <= most and math.isfinite(number)):
-        allowed = "finite and not negative" if most == math.inf else f"between 0 and {most}"
-        raise ValueError(f"{name} must be {allowed}, not {value}.")
-    return number
 
 
 def check_indices(index: Any, size: int, noun: str = "Slot") -> np.ndarray:

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from rlkit.checks import check_count
 from rlkit.data.acting import Acting
-from rlkit.data.checks import check_count
 from rlkit.data.collecting import quotas
 from rlkit.data.collecting.hooks import Episode
 from rlkit.data.collecting.options import CollectOptions

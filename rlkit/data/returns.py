@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlkit.checks import check_count, check_number
 from rlkit.data.batch import Batch
 from rlkit.data.buffers import kernels
 from rlkit.data.buffers.hindsight import HERReplayBuffer
 from rlkit.data.buffers.replay import ReplayBuffer
-from rlkit.data.checks import check_count, check_indices, check_real
+from rlkit.data.checks import check_indices
 from rlkit.data.conversion import to_numpy, to_torch, to_torch_as
 from rlkit.data.jit import kernel
 
@@ -102,7 +103,8 @@ def compute_episodic_return(
     `v_s_` alone the advantages are unknown, and `None`. Without `v_s_` the returns are Monte
     Carlo sums, which needs `gae_lambda=1`.
     """
-    gamma, gae_lambda = check_real("gamma", gamma, 1), check_real("gae_lambda", gae_lambda, 1)
+    gamma = check_number("gamma", gamma, 0, 1)
+    gae_lambda = check_number("gae_lambda", gae_lambda, 0, 1)
     slots = _check_slots(buffer, indices)
     rew = np.asarray(to_numpy(batch.rew), float)
     if rew.shape[:1] != slots.shape:
@@ -148,7 +150,7 @@ def compute_nstep_return(
     is a tensor with the shape, dtype and device of that value. The buffer that it is given
     shows the true `obs_next` when indexed.
     """
-    gamma, n_step = check_real("gamma", gamma, 1), check_count("n_step", n_step)
+    gamma, n_step = check_number("gamma", gamma, 0, 1), check_count("n_step", n_step)
     slots = _check_slots(buffer, indices)
     total, discount, last = nstep_window(buffer, slots, gamma, n_step)
     source: Any = buffer

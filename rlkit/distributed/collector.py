@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.checks import check_count, check_flag, check_optional_count
 from rlkit.data import CollectStats
 from rlkit.data.collecting.hooks import HookCaller
 from rlkit.data.collecting.tally import Tally
@@ -19,7 +20,6 @@ from rlkit.distributed.worker import Order, RolloutWorker
 from rlkit.distributed.workers import RolloutWorkers
 from rlkit.errors import CheckpointError, InexactResumeWarning
 from rlkit.policy import BasePolicy
-from rlkit.trainer import checks
 from rlkit.trainer.record import WorkersResult
 
 _EPISODE_HOOKS = ("on_episode_start", "on_episode_step", "on_episode_end", "on_trajectory")
@@ -70,12 +70,12 @@ class WorkerCollector:
             raise ValueError("These workers already sample for another collector. Start new ones.")
         self.policy: Any = policy
         self.env, self.env_num = workers, len(workers)
-        self.fragment_steps = checks.optional_count("fragment_steps", fragment_steps)
-        self.background = checks.flag("background", background)
+        self.fragment_steps = check_optional_count("fragment_steps", fragment_steps)
+        self.background = check_flag("background", background)
         self.preprocess_fn = options.get("preprocess_fn")
         self.clip_rewards = options.get("clip_rewards")
         self.buffer = buffer
-        if checks.flag("worker_priorities", worker_priorities):
+        if check_flag("worker_priorities", worker_priorities):
             if self._job_class is not jobs.Transitions:
                 raise ValueError(
                     "worker_priorities has no effect on workers that send gradients or returns, "
@@ -136,7 +136,7 @@ class WorkerCollector:
         started = perf_counter()
         if n_episode is not None:
             raise TypeError("Workers collect n_step. For whole episodes, set whole_episodes=True.")
-        n_step = checks.count("n_step", n_step)
+        n_step = check_count("n_step", n_step)
         if self._overshoots and self._job_class is jobs.Transitions and self.policy.on_policy:
             self._check_room(n_step)
         return self._count(self.sample(n_step, random), started)
@@ -162,7 +162,7 @@ class WorkerCollector:
 
     def buffer_size_for(self, n_step: int) -> int:
         """The total size of a vector buffer that holds all that one `collect(n_step)` can store."""
-        steps = self._steps_per_env(checks.count("n_step", n_step))
+        steps = self._steps_per_env(check_count("n_step", n_step))
         # In the background, one worker may outrun all others.
         envs = min(self.env.env_counts) if self.background else self.env_num
         fragments = -(-n_step // (steps * envs))
@@ -311,7 +311,7 @@ class WorkerCollector:
             )
         self._under_way.clear()
         pool = self.env.pool
-        pool.restarts = max(pool.restarts, checks.count("restarts", tree["restarts"], 0))
+        pool.restarts = max(pool.restarts, check_count("restarts", tree["restarts"], 0))
         pool.results([pool.submit(w, "restore", saved) for w, saved in enumerate(tree["workers"])])
         for name in _COUNTERS:
             setattr(self, name, tree[name])

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from rlkit.checks import check_count
 from rlkit.distributed import jobs, weights
 from rlkit.distributed.collector import WorkerCollector
 from rlkit.distributed.fragments import Fragment
-from rlkit.trainer import checks
 from rlkit.trainer.iteration import Iteration
 from rlkit.trainer.sources import ITERATION_STEPS, Source
 
@@ -32,7 +32,7 @@ class Gradients(Source):
 
     def __init__(self, collector: GradientCollector, steps: int | None = None) -> None:
         self.collector = collector
-        self.steps = checks.count("iteration_steps", ITERATION_STEPS if steps is None else steps)
+        self.steps = check_count("iteration_steps", ITERATION_STEPS if steps is None else steps)
 
     def iterate(self, iteration: Iteration) -> None:
         collector, left = self.collector, self.steps

@@ -3,13 +3,13 @@
 from itertools import takewhile
 from typing import Any
 
+from rlkit.checks import check_number
 from rlkit.data import CollectStats
 from rlkit.distributed.fragments import FragmentBuffer, Rows
 from rlkit.distributed.weights import Kinds
 from rlkit.distributed.worker import Place
 from rlkit.nn import Adam, Target
 from rlkit.policy.replay import priorities
-from rlkit.trainer import checks
 from rlkit.trainer.envs import collector_class
 
 # Room in an episode id for the episodes of one life of all workers.
@@ -33,8 +33,7 @@ class Transitions:
     def __init__(self, policy: Any, options: dict[str, Any], spread: float | None) -> None:
         self.options, self.spread = options, spread
         if spread is not None:
-            if checks.number("exploration_spread", spread) < 0:
-                raise ValueError(f"exploration_spread must not be negative, but is {spread}.")
+            check_number("exploration_spread", spread, 0)
             if not any(name in policy.hyperparameters for name in _LEVELS):
                 raise ValueError(
                     f"exploration_spread has no effect on {type(policy).__name__}, which has "

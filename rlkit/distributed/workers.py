@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import gymnasium
 
+from rlkit.checks import check_count, check_optional_count, check_timeout
 from rlkit.distributed.actors import RayBackend
 from rlkit.distributed.backend import Backend
 from rlkit.distributed.local import LocalBackend
@@ -15,7 +16,6 @@ from rlkit.distributed.shipping import pack_code
 from rlkit.distributed.worker import Place, RolloutWorker
 from rlkit.env import make_envs
 from rlkit.env.make import takes_keyword
-from rlkit.trainer import checks
 from rlkit.trainer.envs import derive_seeds, is_live
 
 RESTARTS = 3
@@ -56,16 +56,15 @@ class RolloutWorkers:
             raise TypeError(
                 f"Workers make their own envs, so they need an id or a function, not {env!r}."
             )
-        count = self.num_workers = checks.count("num_workers", num_workers)
-        total = count if num_envs is None else checks.count("num_envs", num_envs)
+        count = self.num_workers = check_count("num_workers", num_workers)
+        total = count if num_envs is None else check_count("num_envs", num_envs)
         if total < count:
             raise ValueError(
                 f"num_envs is {total}, which leaves some of the {count} workers without an env. "
                 "It counts the envs of all workers together."
             )
-        if worker_timeout is not None and checks.number("worker_timeout", worker_timeout) <= 0:
-            raise ValueError(f"worker_timeout must be positive or None, not {worker_timeout}.")
-        restarts = checks.count("worker_restarts", worker_restarts, 0)
+        worker_timeout = check_timeout("worker_timeout", worker_timeout)
+        restarts = check_count("worker_restarts", worker_restarts, 0)
         variables = _checked_variables(worker_variables)
         self.env_counts = [total // count + (worker < total % count) for worker in range(count)]
         self.first_envs = [0, *accumulate(self.env_counts)][:-1]
@@ -77,7 +76,7 @@ class RolloutWorkers:
             raise ValueError("context has no effect on Ray's actors.")
         spec = gymnasium.registry.get(env) if isinstance(env, str) else None
         packed = pack_code((partial(_make_envs, env, env_options), spec), "the env's function")[0]
-        seed = checks.optional_count("seed", seed, 0)
+        seed = check_optional_count("seed", seed, 0)
         places = [
             Place(worker + 1, count, first, envs, seed, 0)
             for worker, (first, envs) in enumerate(

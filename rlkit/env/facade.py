@@ -141,7 +141,7 @@ class ForeignVectorEnv(BaseVectorEnv):
         elif self._pool is not None:
             raise ValueError("envpool takes seeds only when a pool is made. Use make_envs.")
         else:
-            self._seeds = seed
+            self._seeds = seeds if np.ndim(seed) else seeds[0]
         self.seed_spaces(seed)
         return seeds
 
@@ -215,7 +215,7 @@ class _DirectAdapter(VectorAdapter):
 def pool_seeds(seed: int | list[int] | None, num_envs: int) -> list[int]:
     """Scattered seeds. Given `seed + i`, pools seeded 0 and 1 would share all streams but one."""
     seeds = rows.spread_seed(seed, range(num_envs))
-    if not isinstance(seed, int | np.integer | None):
+    if np.ndim(seed):
         words = [np.random.SeedSequence(each).generate_state(1)[0] for each in seeds]
     else:
         words = list(np.random.SeedSequence(seeds[0]).generate_state(num_envs))

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from rlkit.checks import check_count, check_optional_count, check_timeout
 from rlkit.env import rows
 from rlkit.env.agents import has_agents
 from rlkit.env.columnar import ColumnarEnv, Step
@@ -40,15 +41,13 @@ class HostedVectorEnv(BaseVectorEnv):
         if not env_fns:
             raise ValueError("env_fns is empty. A vector env needs at least one env.")
         self.env_num = len(env_fns)
-        if wait_num is not None:
-            rows.check_count("wait_num", wait_num)
-            if wait_num > self.env_num:
-                raise ValueError(f"wait_num is {wait_num}, but there are {self.env_num} envs.")
-        rows.check_seconds("timeout", timeout)
+        wait_num = check_optional_count("wait_num", wait_num)
+        if wait_num is not None and wait_num > self.env_num:
+            raise ValueError(f"wait_num is {wait_num}, but there are {self.env_num} envs.")
         if not isinstance(replay, bool):
-            rows.check_count("replay", replay)
+            replay = check_count("replay", replay)
         self.wait_num = wait_num or self.env_num
-        self.timeout = timeout
+        self.timeout = check_timeout("timeout", timeout)
         self.is_async = wait_num is not None or timeout is not None
         self._replay_limit = REPLAY_LIMIT if replay is True else int(replay)
 

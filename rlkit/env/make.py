@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium
 
+from rlkit.checks import check_count
 from rlkit.env import rows
 from rlkit.env.dummy import DummyVectorEnv
 from rlkit.env.facade import ForeignVectorEnv, pool_seeds
@@ -17,6 +18,7 @@ from rlkit.env.remote import RayVectorEnv
 from rlkit.env.subproc import ShmemVectorEnv, SubprocVectorEnv
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.extras import advice, require
+from rlkit.spelling import offer
 
 _PREFIX = "envpool:"
 _VECTORIZERS: dict[str, Any] = {
@@ -46,7 +48,7 @@ def make_envs(
     with a parameter `vector_index` gets its env's number, and one with `worker_index` that of its
     rollout worker, or 0.
     """
-    rows.check_count("num_envs", num_envs)
+    num_envs = check_count("num_envs", num_envs)
     rows.spread_seed(seed, range(num_envs))
     if vectorize is not None and vectorize not in _VECTORIZERS:
         raise ValueError(f"vectorize must be one of {list(_VECTORIZERS)}, got {vectorize!r}.")
@@ -111,10 +113,9 @@ def envpool_task(name: str) -> str | None:
         return task
     known = {each.lower(): each for each in [*tasks, *([] if prefixed else gymnasium.registry)]}
     nearest = difflib.get_close_matches(task.lower(), known, n=3)
-    names = " or ".join(repr(_PREFIX * prefixed + known[each]) for each in nearest)
     raise ValueError(
         f"No env has the id {name!r}."
-        + (f" Did you mean {names}?" if nearest else "")
+        + offer(_PREFIX * prefixed + known[each] for each in nearest)
         + ("" if search else f" If it is one of envpool's, such as Atari's, {advice('envpool')}.")
     )
 
@@ -123,7 +124,7 @@ def _make_pool(task: str, num_envs: int, seed: Any, kwargs: dict[str, Any]) -> B
     if taken := sorted(kwargs.keys() & {"num_envs", "seed", "env_seed"}):
         raise ValueError(f"Give {taken[0]} as num_envs= or seed= of make_envs, not in env_kwargs.")
     if "batch_size" in kwargs:
-        rows.check_count("batch_size", kwargs["batch_size"], least=0)
+        kwargs["batch_size"] = check_count("batch_size", kwargs["batch_size"], least=0)
         if kwargs["batch_size"] > num_envs:
             raise ValueError(f"batch_size is {kwargs['batch_size']}, but num_envs is {num_envs}.")
 

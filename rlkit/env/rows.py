@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.checks import check_count
 from rlkit.spaces import Columns, stack, unstack
 
 # Info keys that allow something, so that an env which leaves one out forbids nothing.
@@ -148,32 +149,10 @@ def spread_seed(seed: Any, ids: Sequence[int]) -> list[int | None]:
     if seed is None:
         return [None] * len(ids)
     if np.ndim(seed) == 0:
-        first = _check_seed(seed)
+        first = check_count("seed", seed, 0)
         return [first + env_id for env_id in ids]
     if len(seed) != len(ids):
         raise ValueError(
             f"Got {len(seed)} seeds for {len(ids)} envs. Give one each, or one integer."
         )
-    return [None if each is None else _check_seed(each) for each in seed]
-
-
-def _check_seed(seed: Any) -> int:
-    if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
-        raise TypeError(f"A seed must be an integer, got {seed!r}.")
-    if seed < 0:
-        raise ValueError(f"A seed must not be negative, got {seed}.")
-    return int(seed)
-
-
-def check_count(name: str, value: Any, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be an integer, got {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}.")
-
-
-def check_seconds(name: str, value: Any) -> None:
-    if value is not None and not isinstance(value, int | float | np.number):
-        raise TypeError(f"{name} must be a number of seconds or None, got {value!r}.")
-    if value is not None and not value > 0:
-        raise ValueError(f"{name} must be a positive number of seconds, got {value}.")
+    return [None if each is None else check_count("Each seed", each, 0) for each in seed]

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from rlkit.checks import check_count, check_timeout
 from rlkit.env import rows
 from rlkit.env.host import Transition
 from rlkit.env.hosted import EnvFn, HostedVectorEnv
@@ -55,9 +56,9 @@ class SubprocVectorEnv(HostedVectorEnv):
         replay: bool | int = True,
     ) -> None:
         super().__init__(env_fns, wait_num, timeout, replay)
-        rows.check_seconds("step_timeout", step_timeout)
-        rows.check_count("max_restarts", max_restarts, least=0)
-        rows.check_count("envs_per_worker", envs_per_worker)
+        step_timeout = check_timeout("step_timeout", step_timeout)
+        max_restarts = check_count("max_restarts", max_restarts, least=0)
+        envs_per_worker = check_count("envs_per_worker", envs_per_worker)
         if context not in (None, *(methods := multiprocessing.get_all_start_methods())):
             raise ValueError(f"context must be None or one of {methods}, got {context!r}.")
         if self._share and os.name != "posix":
@@ -237,7 +238,7 @@ class SubprocVectorEnv(HostedVectorEnv):
                 stacklevel=2,
             )
         if waited > limit and not worker.has_answer():
-            self._replace(index, f"did not answer within step_timeout={self.step_timeout} s")
+            self._replace(index, f"did not answer within step_timeout={self.step_timeout:g} s")
 
     def _replace(self, index: int, cause: str) -> None:
         dead = self._workers[index]

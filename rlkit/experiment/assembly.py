@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from rlkit.checks import check_count
 from rlkit.data import VectorReplayBuffer
 from rlkit.env import make_envs
 from rlkit.env.facade import as_vector_env
 from rlkit.experiment import datasets, distributing, env_ids, hindsight, options, recipe
-from rlkit.trainer import Evaluation, Trainer, checks
+from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.envs import (
     collector_class,
     derive_seeds,
@@ -160,7 +161,7 @@ def _make_buffer(policy: Any, collector: Any, settings: Mapping[str, Any]) -> An
     if policy.on_policy and not policy.evolves:
         # Whole episodes overshoot, and asynchronous envs fill their rings unevenly.
         steps = settings.get("iteration_steps") or buffer.maxsize
-        size = collector.buffer_size_for(checks.count("iteration_steps", steps))
+        size = collector.buffer_size_for(check_count("iteration_steps", steps))
         if size > buffer.maxsize:
             return VectorReplayBuffer(size, num_envs, seed=seed_for("rollouts", settings))
     return buffer

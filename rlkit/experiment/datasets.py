@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
+from rlkit.checks import check_optional_count, check_path
 from rlkit.env import make_envs
 from rlkit.env.facade import as_vector_env
 from rlkit.errors import CheckpointError
@@ -13,7 +14,6 @@ from rlkit.experiment import options
 from rlkit.offline import Dataset, files, read_dataset
 from rlkit.offline.source import DatasetSource, check_use
 from rlkit.policy import BasePolicy
-from rlkit.trainer import checks
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Found
 
@@ -31,7 +31,7 @@ def with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
 
     def absolute(source: Any) -> Any:
         is_path = isinstance(source, str | os.PathLike)
-        return files.absolute(checks.path("dataset", source)) if is_path else source
+        return files.absolute(check_path("dataset", source)) if is_path else source
 
     if (source := given.get("dataset")) is None:
         return dict(given)
@@ -62,7 +62,7 @@ def check(cls: type[BasePolicy], settings: Mapping[str, Any], keywords: Mapping[
     if settings.get("dataset") is None:
         return
     is_offline = options.is_offline(settings)
-    steps = checks.optional_count("offline_steps", settings.get("offline_steps"), 0)
+    steps = check_optional_count("offline_steps", settings.get("offline_steps"), 0)
     check_use(cls, not is_offline, steps or 0, settings.get("dataset_share"))
     for name in ONLINE_ONLY if is_offline else ():
         if name in keywords and keywords[name] is not None and keywords[name] is not False:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rlkit.checks import check_count, check_flag
 from rlkit.distributed import RolloutWorkers, WorkerCollector
 from rlkit.distributed.agents import AgentCollector
 from rlkit.distributed.generations import PopulationCollector
 from rlkit.distributed.gradients import GradientCollector, Gradients
 from rlkit.experiment import options
 from rlkit.multiagent import MultiAgentPolicy
-from rlkit.trainer import checks
 
 FRAGMENT_STEPS = 32
 _OF_SAMPLING = ("background", "fragment_steps", "worker_priorities", "exploration_spread")
@@ -18,7 +18,7 @@ _OF_SAMPLING = ("background", "fragment_steps", "worker_priorities", "exploratio
 def start_workers(
     settings: Mapping[str, Any], given: Mapping[str, Any], seed: int
 ) -> RolloutWorkers:
-    count = checks.count("num_workers", settings["num_workers"])
+    count = check_count("num_workers", settings["num_workers"])
     keywords = options.without_none(
         {**options.pick(settings, "env"), **options.pick(settings, "workers")}
     )
@@ -44,7 +44,7 @@ def collector_for(policy: Any, workers: RolloutWorkers, settings: Mapping[str, A
             f"fragment_steps has no effect on {type(policy).__name__}: its fragment is a worker's "
             "share of one rollout."
         )
-    if checks.flag("worker_gradients", settings.get("worker_gradients") or False):
+    if check_flag("worker_gradients", settings.get("worker_gradients") or False):
         keywords.pop("fragment_steps", None)
         collector = GradientCollector(policy, workers, **keywords)
         return Gradients(collector, settings.get("iteration_steps"))

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.checks import check_number, check_optional_count
 from rlkit.data import HERVectorReplayBuffer
-from rlkit.data.checks import check_real
 from rlkit.distributed import RolloutWorkers
 from rlkit.env.agents import has_agents
 from rlkit.env.columnar import as_columnar
-from rlkit.trainer import checks
 
 GOALS = 4
 HORIZON = 100
@@ -47,14 +46,14 @@ def check_fit(policy: Any, envs: Any, settings: Mapping[str, Any]) -> None:
 def make_buffer(plain: Any, envs: Any, settings: Mapping[str, Any], seed: int) -> Any:
     """A hindsight buffer in the shape of `plain`, which the policy made."""
     goals, reward = settings.get("hindsight_goals"), settings.get("compute_reward_fn")
-    horizon = checks.optional_count("hindsight_horizon", settings.get("hindsight_horizon"))
+    horizon = check_optional_count("hindsight_horizon", settings.get("hindsight_horizon"))
     limits = [limit for limit in (settings.get("horizon"), _ask(envs, _time_limit)) if limit]
     return HERVectorReplayBuffer(
         plain.maxsize,
         plain.buffer_num,
         partial(_without_info, _ask(envs, _reward_method)) if reward is None else reward,
         horizon or min(limits, default=HORIZON),
-        GOALS if goals is None else check_real("hindsight_goals", goals),
+        GOALS if goals is None else check_number("hindsight_goals", goals, 0),
         strategy=settings["hindsight"],
         stack_num=plain.stack_num,
         seed=seed,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rlkit.experiment import options
-from rlkit.policy.hyperparameters import suggestion
+from rlkit.spelling import suggestion
 from rlkit.trainer.schedules import is_schedule_text, parse_schedule
 
 # They make a process load code, write files or call an address.

@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from rlkit.trainer import Callback, checks
+from rlkit.checks import check_optional_count
+from rlkit.trainer import Callback
 from rlkit.trainer.envs import is_live
 
 
@@ -199,7 +200,7 @@ def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
             drop([*names("evaluation"), "horizon", "preprocess_fn"], "with no env to evaluate on")
     elif settings["env"] is None:
         raise ValueError("offline_steps has no effect with no env to go on in. Give one.")
-    if not checks.optional_count("num_workers", settings.get("num_workers"), 0):
+    if not check_optional_count("num_workers", settings.get("num_workers"), 0):
         drop([name for name in names("workers") if name != "num_workers"], "without num_workers")
     if settings.get("hindsight") is None:
         drop(names("hindsight"), "without hindsight")

@@ -13,11 +13,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rlkit.checks import check_path
 from rlkit.experiment import env_ids, files, keywords, options
 from rlkit.naming import module_of
 from rlkit.policy import algorithms
-from rlkit.policy.hyperparameters import suggestion
-from rlkit.trainer import checks
+from rlkit.spelling import suggestion
 
 VERSION = 1
 _TABLES = ("family", "env", "if")
@@ -56,7 +56,7 @@ def preset(cls: type, env: Any, given: Mapping[str, Any], called: Any = None) ->
     owner, file = _nearest(cls, called)
     name = given.get("preset")
     if is_own_file := files.is_file_name(name):
-        owner, file, name = cls, _read_own(cls, checks.path("preset", name)), None
+        owner, file, name = cls, _read_own(cls, check_path("preset", name)), None
     if name is not None and name not in (known := ["default", *named_tables(cls, called)]):
         raise ValueError(
             f"{cls.__name__} has no preset {name!r}; it has {', '.join(known)}."

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 
 from rlkit.capture.settings import drawing_from
+from rlkit.checks import check_count, check_path
 from rlkit.env.agents import has_agents
 from rlkit.experiment import agents, assembly, datasets, options
 from rlkit.experiment.keywords import check_names
 from rlkit.experiment.preset import preset, variants
 from rlkit.policy import BasePolicy, algorithms
-from rlkit.policy.hyperparameters import suggestion, without_effect
-from rlkit.trainer import Trainer, checks
+from rlkit.policy.hyperparameters import without_effect
+from rlkit.spelling import suggestion
+from rlkit.trainer import Trainer
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.folder import check_unused
 from rlkit.trainer.limits import Limits
@@ -59,10 +61,10 @@ def prepare(
     others = (*settings, *agents.KEYWORDS, *datasets.SPACES)
     values = {name: value for name, value in merged.items() if name not in others}
     seed = settings.get("seed")
-    settings["seed"] = secrets.randbelow(2**31) if seed is None else checks.count("seed", seed, 0)
+    settings["seed"] = secrets.randbelow(2**31) if seed is None else check_count("seed", seed, 0)
     limits = _limits(cls, settings)
     if settings.get("run_dir") is not None:
-        check_unused(checks.path("run_dir", settings["run_dir"]))
+        check_unused(check_path("run_dir", settings["run_dir"]))
 
     schedules = {n: as_schedule(n, v) for n, v in values.items() if is_schedule(cls, n, v)}
     values.update({name: first_value(name, schedule) for name, schedule in schedules.items()})

@@ -15,6 +15,7 @@ import torch
 import rlkit
 from rlkit.capture.settings import drawing_from
 from rlkit.checkpoint.atomic import replace_file
+from rlkit.checks import check_flag
 from rlkit.errors import NonFiniteError
 from rlkit.exporting.formats import format_of
 from rlkit.exporting.signature import Signature
@@ -33,10 +34,8 @@ def export_policy(
 ) -> dict[str, Any]:
     """Write the file, and return the description that it holds. See `rlkit.export`."""
     file_format, name = format_of(path), type(policy).__name__
-    if not isinstance(deterministic, bool):
-        raise TypeError(f"deterministic must be True or False, not {deterministic!r}.")
-    if not isinstance(mask, bool | None):
-        raise TypeError(f"mask must be True, False or None, not {mask!r:.100}.")
+    deterministic = check_flag("deterministic", deterministic)
+    mask = None if mask is None else check_flag("mask", mask)
     if (reason := refusal(policy)) is not None:
         raise TypeError(reason)
     for weight, values in policy.actor.named_parameters("actor"):

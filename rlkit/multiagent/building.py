@@ -11,7 +11,7 @@ from rlkit.capture.settings import drawing_from
 from rlkit.multiagent.mapping import have_equal_spaces
 from rlkit.multiagent.scripted import RandomPolicy, ScriptedPolicy
 from rlkit.policy import BasePolicy, algorithms
-from rlkit.policy.hyperparameters import suggestion
+from rlkit.spelling import suggestion
 
 if TYPE_CHECKING:
     from rlkit.multiagent.policy import MultiAgentPolicy

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data.checks import check_count
+from rlkit.checks import check_count
 from rlkit.data.collecting.options import CollectOptions
 from rlkit.env.agents import has_agents
 from rlkit.env.facade import as_vector_env

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.multiagent.stats import AgentEpisode
-from rlkit.policy.hyperparameters import suggestion
+from rlkit.spelling import suggestion
 
 if TYPE_CHECKING:
     from rlkit.multiagent.policy import MultiAgentPolicy

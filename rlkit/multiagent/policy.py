@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.data.checks import check_count
+from rlkit.checks import check_count
 from rlkit.env.agents import AgentSpaces
 from rlkit.multiagent import mapping as mappings
 from rlkit.multiagent import saving
@@ -19,7 +19,7 @@ from rlkit.multiagent.members import Member
 from rlkit.multiagent.roster import Roster
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.policy import BasePolicy, Supports
-from rlkit.policy.hyperparameters import suggestion
+from rlkit.spelling import suggestion
 
 
 class MultiAgentPolicy(BasePolicy):

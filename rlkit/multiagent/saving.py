@@ -16,7 +16,7 @@ from rlkit.multiagent.members import Member
 from rlkit.multiagent.scripted import RandomPolicy, ScriptedPolicy
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.policy import BasePolicy, algorithms
-from rlkit.policy.hyperparameters import suggestion
+from rlkit.spelling import suggestion
 
 if TYPE_CHECKING:
     from rlkit.multiagent.policy import MultiAgentPolicy

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rlkit import checkpoint
-from rlkit.data.checks import check_count
+from rlkit.checks import check_count
 from rlkit.multiagent.stats import AgentEpisode
 
 if TYPE_CHECKING:

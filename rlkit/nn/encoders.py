@@ -1,6 +1,5 @@
 """From observations to feature vectors, leaf by leaf."""
 
-import difflib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from rlkit.nn.mlp import orthogonal, output_size
 from rlkit.nn.normalizer import Normalizer
 from rlkit.spaces import Columns, ObservationCodec, ObservationLeaf
 from rlkit.spaces.columns import nest
+from rlkit.spelling import suggestion
 
 # The smallest image that the network of Mnih et al. (2015) can read.
 NATURE_SIDE = 36
@@ -171,7 +171,6 @@ def _by_leaf(custom: Any, names: list[str]) -> Mapping[str, nn.Module]:
         )
     for name in custom:
         if name not in names:
-            nearest = difflib.get_close_matches(str(name), names, n=1)
-            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            hint = suggestion(str(name), names)
             raise ValueError(f"`encoder` names the leaf {name!r}, but there are {names}.{hint}")
     return custom

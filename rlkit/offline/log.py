@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.checks import check_flag
 from rlkit.data.buffers.memory import memory_limit
 from rlkit.errors import DatasetError
 from rlkit.offline.rows import Rows, form, leaves
@@ -58,8 +59,8 @@ class Options:
                 raise TypeError(
                     f"{name} must be the Gymnasium space of one env, not {space!r:.200}."
                 )
-        if not isinstance(self.scaled_actions, bool | None):
-            raise TypeError(f"scaled_actions must be True or False, not {self.scaled_actions!r}.")
+        if self.scaled_actions is not None:
+            check_flag("scaled_actions", self.scaled_actions)
 
 
 @dataclasses.dataclass

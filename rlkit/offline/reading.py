@@ -9,9 +9,9 @@ from typing import IO, Any
 
 from gymnasium import spaces
 
+from rlkit.checks import check_optional_count
 from rlkit.data import hdf5
 from rlkit.data.buffers import hdf5_files
-from rlkit.data.checks import check_count
 from rlkit.errors import CheckpointError, DatasetError
 from rlkit.offline import files
 from rlkit.offline.dataset import Dataset
@@ -63,9 +63,9 @@ def read_dataset(
         columns,
         decimal,
         policy_id,
-        None if time_limit is None else check_count("time_limit", time_limit),
+        check_optional_count("time_limit", time_limit),
         scaled_actions,
-        None if max_bytes is None else check_count("max_bytes", max_bytes),
+        check_optional_count("max_bytes", max_bytes),
     )
     log = Log(options)
     for path in files.find_files(source, log):

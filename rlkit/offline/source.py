@@ -4,13 +4,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from rlkit.checks import check_count, check_number, check_optional_count
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.offline import replaying
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.reading import read_dataset
 from rlkit.policy import BasePolicy
 from rlkit.policy.mixing import Mixture
-from rlkit.trainer import checks
 from rlkit.trainer.iteration import Iteration
 from rlkit.trainer.sources import ITERATION_STEPS, Replay, Source, source_for
 
@@ -45,14 +45,12 @@ class DatasetSource(Source):
         iteration_steps: int | None = None,
         clip_rewards: Any = None,
     ) -> None:
-        self.offline_steps = checks.count("offline_steps", offline_steps, 0)
+        self.offline_steps = check_count("offline_steps", offline_steps, 0)
         check_use(type(policy), collector is not None, self.offline_steps, share)
         if not policy.on_policy and not hasattr(policy, "batch_size"):
             raise ValueError(f"{type(policy).__name__} needs a batch_size to sample a dataset by.")
-        self.share = SHARE if share is None else checks.number("dataset_share", share)
-        if not 0 <= self.share <= 1:
-            raise ValueError(f"dataset_share must be between 0 and 1, not {share!r}.")
-        self.steps = checks.optional_count("iteration_steps", iteration_steps) or ITERATION_STEPS
+        self.share = SHARE if share is None else check_number("dataset_share", share, 0, 1)
+        self.steps = check_optional_count("iteration_steps", iteration_steps) or ITERATION_STEPS
         self.online = None if collector is None else source_for(policy, collector, iteration_steps)
         self._online = self.online
         data = _fitted(dataset, policy.observation_space, policy.action_space)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from gymnasium import spaces
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.spaces import ObservationCodec
 from rlkit.spaces.columns import walk
+from rlkit.spelling import suggestion
 
 T = TypeVar("T")
 
@@ -189,14 +189,3 @@ def without_effect(
         for name in given
         if name in declared and declared[name].idle(values, action_space, observation_space)
     ]
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, with a leading space; or nothing."""
-    known = list(known)
-    # Abbreviations look nothing like their long forms, which other libraries use.
-    initials = "".join(word[:1] for word in name.split("_"))
-    if len(initials) > 1 and initials in known:
-        return f" Did you mean {initials!r}?"
-    near = difflib.get_close_matches(name, known, n=1)
-    return f" Did you mean {near[0]!r}?" if near else ""

@@ -8,8 +8,9 @@ import torch
 from gymnasium import spaces
 
 from rlkit.errors import CheckpointError
-from rlkit.policy.hyperparameters import suggestion, without_effect
+from rlkit.policy.hyperparameters import without_effect
 from rlkit.policy.registry import algorithms
+from rlkit.spelling import suggestion
 
 # Where and how a policy runs is the loader's choice, not the file's.
 _PLACEMENT = ("device", "capture")

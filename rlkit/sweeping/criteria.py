@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rlkit.policy.hyperparameters import suggestion
+from rlkit.checks import check_number
+from rlkit.spelling import suggestion
 from rlkit.sweeping.trial import Outcome
-from rlkit.trainer import checks
 
 CRITERIA = {
     "min_return": "the least mean return in a trial's final evaluation",
@@ -23,7 +23,7 @@ def read(table: Mapping[str, Any], target_return: float | None) -> dict[str, flo
                 + (suggestion(str(name), CRITERIA) or " Settings go above `criteria`.")
             )
     implied = {} if target_return is None else {"min_return": target_return}
-    return {name: checks.number(name, value) for name, value in {**implied, **table}.items()}
+    return {name: check_number(name, value) for name, value in {**implied, **table}.items()}
 
 
 def shortfalls(wanted: Mapping[str, float], outcome: Outcome) -> tuple[str, ...]:

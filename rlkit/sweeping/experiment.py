@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from rlkit import naming
+from rlkit.checks import check_count, check_path
 from rlkit.experiment import datasets, env_ids, files, keywords, options
 from rlkit.experiment.training import find_algorithm, keyword_names
 from rlkit.policy import algorithms
-from rlkit.policy.hyperparameters import suggestion
+from rlkit.spelling import suggestion
 from rlkit.sweeping import criteria
 from rlkit.sweeping.trial import Trial, describe, settings_of
-from rlkit.trainer import checks
 from rlkit.trainer.limits import Limits
 
 VERSION = 1
@@ -37,7 +37,7 @@ class Experiment:
     ) -> None:
         self.path: Path | None = None
         if not isinstance(source, Mapping):
-            self.path = checks.path("The experiment", source)
+            self.path = check_path("The experiment", source)
             source = files.read(self.path)
         self.table = dict(source)
         with self.blamed():
@@ -134,7 +134,7 @@ def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list
         if given.get("eval_env") is not None:
             given["eval_env"] = _env(given["eval_env"])
         if files.is_file_name(given.get("preset")):  # another machine starts in another folder
-            given["preset"] = str(checks.path("preset", given["preset"]).absolute())
+            given["preset"] = str(check_path("preset", given["preset"]).absolute())
         words = [name] * bool(name) + [_name(algorithm)] * (not name or len(called) > 1)
         method = " ".join([*words, *labels])
         given = datasets.with_absolute_paths(given)
@@ -192,8 +192,8 @@ def _several(name: str, value: Any) -> list[Any]:
 
 def _seeds(seeds: Any, first: int) -> Sequence[int]:
     if isinstance(seeds, list | tuple | range):
-        return [checks.count("Each seed", seed, 0) for seed in _several("seeds", list(seeds))]
-    return range(first, first + min(checks.count("seeds", seeds), 2**31))
+        return [check_count("Each seed", seed, 0) for seed in _several("seeds", list(seeds))]
+    return range(first, first + min(check_count("seeds", seeds), 2**31))
 
 
 def _env(env: Any) -> Any:

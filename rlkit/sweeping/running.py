@@ -11,12 +11,12 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from rlkit.checks import check_count, check_flag, check_optional_count, check_path
 from rlkit.sweeping import criteria, places
 from rlkit.sweeping.attempt import LOG
 from rlkit.sweeping.experiment import Experiment, Source
 from rlkit.sweeping.records import earlier_result, note, open_folder
 from rlkit.sweeping.trial import Outcome, Trial
-from rlkit.trainer import checks
 from rlkit.trainer.folder import locked
 
 _SECONDS_BETWEEN_NEWS = 30.0
@@ -61,11 +61,11 @@ def open_runner(
     progress: bool,
     smoke: bool = False,
 ) -> Iterator["Runner"]:
-    jobs = checks.optional_count("jobs", jobs)
+    jobs = check_optional_count("jobs", jobs)
     if cluster is not None and run_dir is None:
         raise ValueError("Trials on a cluster need a run_dir that all of its nodes share.")
     with ExitStack() as stack:
-        root = None if run_dir is None else checks.path("run_dir", run_dir).absolute()
+        root = None if run_dir is None else check_path("run_dir", run_dir).absolute()
         if root is not None and root.is_file():
             raise NotADirectoryError(f"run_dir {root} is a file. Choose a folder.")
         is_kept = root is not None and not smoke
@@ -77,7 +77,7 @@ def open_runner(
         stack.enter_context(locked(stack.enter_context((root / ".sweep.lock").open("ab")), root))
         place = places.Cores() if cluster is None else places.Actors(cluster)
         runner = Runner(
-            root, is_kept, place, jobs, modules, checks.flag("progress", progress), smoke
+            root, is_kept, place, jobs, modules, check_flag("progress", progress), smoke
         )
         stack.callback(lambda: place.close(list(runner.running)))
         yield runner
@@ -102,7 +102,7 @@ class Runner:
 
     def run(self, trials: Sequence[Trial], retries: int = 0) -> list[Outcome]:
         """The last attempt at each trial."""
-        retries = checks.count("retries", retries, 0)
+        retries = check_count("retries", retries, 0)
         if self.smoke:
             firsts = {trial.home: trial for trial in reversed(trials)}
             trials = [dataclasses.replace(each, criteria={}) for each in reversed(firsts.values())]

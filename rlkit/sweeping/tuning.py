@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from rlkit.checkpoint.atomic import replace_file
+from rlkit.checks import check_count, check_path
 from rlkit.experiment import files, keywords, options, preset
 from rlkit.experiment.training import find_algorithm, object_names
 from rlkit.extras import require
@@ -19,7 +20,6 @@ from rlkit.sweeping.experiment import Experiment, Source
 from rlkit.sweeping.records import read_record, write_record
 from rlkit.sweeping.running import Runner, open_runner
 from rlkit.sweeping.trial import Outcome, Trial, describe, settled
-from rlkit.trainer import checks
 from rlkit.trainer.schedules import Schedule
 
 FIRST_SEED = 100
@@ -50,7 +50,7 @@ def tune(
     Returns the values that won: none, if candidate 0 did. The other arguments are those of `sweep`.
     """
     optuna = require("optuna", "tune", "Tuning")
-    path, count = _check_out(out), checks.count("candidates", candidates)
+    path, count = _check_out(out), check_count("candidates", candidates)
     plan = Experiment(experiment, overrides, modules)
     search = _take_search(plan)
     base = plan.trials(FIRST_SEED)
@@ -93,7 +93,7 @@ def tune(
 
 
 def _check_out(out: Any) -> Path:
-    path = checks.path("out", out)
+    path = check_path("out", out)
     if path.suffix.lower() != ".toml":
         raise ValueError(f"The preset is TOML, so its name must end in .toml, and {path} does not.")
     if path.exists() and not path.read_bytes().startswith(_HEADER.encode()):

@@ -11,13 +11,13 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.checks import check_count
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.spaces import ActionCodec, ObservationCodec, stack, unstack
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.testing.close import Tolerance, find_mismatch
 from rlkit.testing.env_faults import Fault, observation_faults, reward_faults
 from rlkit.testing.env_report import EnvReport, Finding, Severity
-from rlkit.testing.strict_env import check_count
 
 _REPLAYED_CALLS = 300
 _OLD_STEP = (
@@ -42,8 +42,7 @@ def check_env(
     The report prints readably; `report.ok` says that it has no errors, and `report.findings` lists
     them and the warnings. An env that was made here is closed.
     """
-    check_count("steps", steps, 1)
-    check_count("seed", seed, 0)
+    steps, seed = check_count("steps", steps), check_count("seed", seed, 0)
     with contextlib.ExitStack() as cleanup:
         made = _make(env)
         if made is not env and hasattr(made, "close"):

@@ -7,7 +7,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.testing.strict_env import StrictEnv, Transition, check_choice, check_count
+from rlkit.checks import check_count
+from rlkit.testing.strict_env import StrictEnv, Transition, check_choice
 
 
 def _one_hot(index: int, size: int) -> np.ndarray:

@@ -6,9 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.checks import check_count
 from rlkit.spaces import ActionCodec, stack
 from rlkit.spaces.action import MASK_KEYS
-from rlkit.testing.strict_env import StrictEnv, Transition, check_choice, check_count
+from rlkit.testing.strict_env import StrictEnv, Transition, check_choice
 
 
 class RandomEnv(StrictEnv):

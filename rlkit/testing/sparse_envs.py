@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.testing.strict_env import StrictEnv, Transition, check_count
+from rlkit.checks import check_count
+from rlkit.testing.strict_env import StrictEnv, Transition
 
 _MAZE = (
     "S....#.....",

@@ -1,6 +1,5 @@
 """The base of the test envs, which raise on every misuse that a real env might let pass."""
 
-import numbers
 from typing import Any
 
 import gymnasium
@@ -67,14 +66,6 @@ def _contains(space: spaces.Space, action: Any) -> bool:
         return bool(space.contains(action))
     except OverflowError:
         return False
-
-
-def check_count(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return int(value)
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

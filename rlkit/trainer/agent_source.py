@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from rlkit.checks import check_count, check_optional_count
 from rlkit.multiagent import MultiAgentPolicy, SelfPlay
-from rlkit.trainer import checks
 from rlkit.trainer.iteration import Iteration
 from rlkit.trainer.sources import ITERATION_STEPS, Source, source_for
 
@@ -17,7 +17,7 @@ class Agents(Source):
 
     def __init__(self, collector: Any, steps: int | None = None) -> None:
         self.collector = collector
-        self.steps = checks.optional_count("iteration_steps", steps)
+        self.steps = check_optional_count("iteration_steps", steps)
         self.waited: dict[str, int] = {}
         """On-policy: the steps of each env since the last update."""
         self.spent: dict[str, int] = {}
@@ -89,8 +89,8 @@ class Agents(Source):
                 rollouts[name] = policies.peek(name, "rollout_steps", 128)
             else:
                 replays[name] = (
-                    checks.count("learning_starts", policies.peek(name, "learning_starts", 0), 0),
-                    checks.count("train_every", policies.peek(name, "train_every", 1)),
+                    check_count("learning_starts", policies.peek(name, "learning_starts", 0), 0),
+                    check_count("train_every", policies.peek(name, "train_every", 1)),
                 )
         self.waited = {
             name: min(self.waited.get(name, 0), length - 1) for name, length in rollouts.items()

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from rlkit.policy.hyperparameters import suggestion
+from rlkit.spelling import suggestion
 
 if TYPE_CHECKING:
     from rlkit.data import Batch, CollectStats, Episode

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlkit.checks import check_count, check_flag, check_optional_count
 from rlkit.data import Collector, CollectStats
 from rlkit.env import BaseVectorEnv, make_envs
 from rlkit.env.agents import has_agents
 from rlkit.env.columnar import as_columnar
 from rlkit.env.facade import as_vector_env
-from rlkit.trainer import checks, video
+from rlkit.trainer import video
 from rlkit.trainer.envs import (
     collector_class,
     derive_seeds,
@@ -61,20 +62,20 @@ class Evaluation:
         **env_options: Any,
     ) -> None:
         self.env = env
-        self.every = checks.optional_count("eval_every", every)
-        self.every_iterations = checks.optional_count("eval_every_iterations", every_iterations)
+        self.every = check_optional_count("eval_every", every)
+        self.every_iterations = check_optional_count("eval_every_iterations", every_iterations)
         self.episodes, self.steps = _amount(episodes, steps, (EPISODES, None))
-        self.num_envs = checks.optional_count("eval_num_envs", num_envs)
-        self.deterministic = checks.flag("eval_deterministic", deterministic)
-        self.horizon = checks.optional_count("eval_horizon", horizon)
-        self.parallel = checks.flag("eval_parallel", parallel)
-        self.seed = checks.count("seed", seed, 0)
+        self.num_envs = check_optional_count("eval_num_envs", num_envs)
+        self.deterministic = check_flag("eval_deterministic", deterministic)
+        self.horizon = check_optional_count("eval_horizon", horizon)
+        self.parallel = check_flag("eval_parallel", parallel)
+        self.seed = check_count("seed", seed, 0)
         self.hooks = hooks
         self.preprocess_fn = preprocess_fn
         self.clip_rewards = clip_rewards
         """For a policy that reads its previous reward. Reported returns stay unclipped."""
-        self.video_every = checks.optional_count("video_every", video_every)
-        self.video_episodes = checks.count("video_episodes", video_episodes)
+        self.video_every = check_optional_count("video_every", video_every)
+        self.video_episodes = check_count("video_episodes", video_episodes)
         self.video_format = video.check_format(video_format)
         self.env_options = env_options
         self._policy: Any = None
@@ -160,11 +161,11 @@ class Evaluation:
         seed: int | None,
         film: Path | None = None,
     ) -> CollectStats:
-        seed = self.seed if seed is None else checks.count("seed", seed, 0)
+        seed = self.seed if seed is None else check_count("seed", seed, 0)
         if deterministic is None:
             deterministic = self.deterministic
         env_seed, policy_seed, global_seed = derive_seeds(seed, 3)
-        evaluator = self._evaluator(policy, checks.flag("deterministic", deterministic))
+        evaluator = self._evaluator(policy, check_flag("deterministic", deterministic))
         evaluator.reseed(policy_seed)
         with ExitStack() as stack:
             stack.enter_context(_borrowed_global_generators(global_seed))
@@ -240,7 +241,7 @@ def _amount(
         raise ValueError("Evaluate for a number of episodes or of steps, not both.")
     if episodes is None and steps is None:
         return default
-    return checks.optional_count("episodes", episodes), checks.optional_count("steps", steps)
+    return check_optional_count("episodes", episodes), check_optional_count("steps", steps)
 
 
 @contextmanager

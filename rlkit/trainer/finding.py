@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlkit import checkpoint
+from rlkit.checks import check_path
 from rlkit.errors import CheckpointError
 from rlkit.run_files import CHECKPOINTS, CONFIG, check_version
-from rlkit.trainer import checks
 
 _STEP_FILE = re.compile(r"step-(\d+)\.ckpt")
 
@@ -41,7 +41,7 @@ def find(saved: Saved) -> Found:
         raise TypeError(
             f"Expected a path or the bytes of a checkpoint, not {type(saved).__name__}."
         )
-    path = checks.path("The checkpoint's path", saved)
+    path = check_path("The checkpoint's path", saved)
     if not path.is_dir():
         home = path.absolute().parent
         in_run = home.name == CHECKPOINTS and (home.parent / CONFIG).exists()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlkit.trainer import checks
+from rlkit.checks import check_number, check_optional_count
 from rlkit.trainer.record import Totals, mean
 
 _FEWEST_EPISODES = 10
@@ -19,14 +19,12 @@ class Limits:
         seconds: float | None = None,
         target_return: float | None = None,
     ) -> None:
-        self.steps = checks.optional_count("steps", steps, 0)
-        self.iterations = checks.optional_count("iterations", iterations, 0)
-        self.seconds = None if seconds is None else checks.number("seconds", seconds)
+        self.steps = check_optional_count("steps", steps, 0)
+        self.iterations = check_optional_count("iterations", iterations, 0)
+        self.seconds = None if seconds is None else check_number("seconds", seconds, 0)
         self.target_return = (
-            None if target_return is None else checks.number("target_return", target_return)
+            None if target_return is None else check_number("target_return", target_return)
         )
-        if self.seconds is not None and self.seconds < 0:
-            raise ValueError(f"seconds must be at least 0, not {seconds!r}.")
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

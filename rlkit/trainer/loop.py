@@ -8,12 +8,13 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, ClassVar, Self, overload
 
+from rlkit.checks import check_flag, check_optional_count, check_path
 from rlkit.data import CollectStats
 from rlkit.errors import InexactResumeWarning
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.trainer import callbacks as callback_hooks
-from rlkit.trainer import checks, config, saving
+from rlkit.trainer import config, saving
 from rlkit.trainer.agent_source import agent_source
 from rlkit.trainer.callbacks import Callback
 from rlkit.trainer.evaluation import Evaluation
@@ -84,11 +85,11 @@ class Trainer:
         self.evaluation = evaluation
         self.callbacks = callback_hooks.as_callbacks(callbacks)
         self.loggers = as_loggers(loggers)
-        self.progress = checks.flag("progress", progress)
-        self.checkpoint_every = checks.optional_count("checkpoint_every", checkpoint_every)
-        self.checkpoint_buffer = checks.flag("checkpoint_buffer", checkpoint_buffer)
+        self.progress = check_flag("progress", progress)
+        self.checkpoint_every = check_optional_count("checkpoint_every", checkpoint_every)
+        self.checkpoint_buffer = check_flag("checkpoint_buffer", checkpoint_buffer)
         self.recipe = recipe
-        keep = checks.optional_count("keep_checkpoints", keep_checkpoints)
+        keep = check_optional_count("keep_checkpoints", keep_checkpoints)
         if run_dir is None and (checkpoint_every is not None or keep != KEEP_CHECKPOINTS):
             raise ValueError("checkpoint_every and keep_checkpoints need a run_dir to write to.")
         if not checkpoint_buffer and not self.source.replays:
@@ -103,12 +104,12 @@ class Trainer:
             if evaluation.is_periodic or evaluation.video_every is not None:
                 evaluation.check(policy)
 
-        span = checks.optional_count("schedule_steps", schedule_steps)
+        span = check_optional_count("schedule_steps", schedule_steps)
         self.scheduler = Scheduler(policy, schedules or {}, span)
         self.totals = Totals(count_steps_by)
         self.limits = Limits()
         self.result = self.stop_reason = None
-        self._folder = None if run_dir is None else RunFolder(checks.path("run_dir", run_dir), keep)
+        self._folder = None if run_dir is None else RunFolder(check_path("run_dir", run_dir), keep)
         self._is_sampling = self._is_running = self._is_logging = self._is_closed = False
         self._restored_at = Totals().mark()
         self._saved_at: int | None = None
@@ -250,8 +251,8 @@ class Trainer:
         `buffer` says whether a replay buffer goes in; the default is `checkpoint_buffer`.
         """
         self._check_between_iterations("saved")
-        wanted = self.checkpoint_buffer if buffer is None else checks.flag("buffer", buffer)
-        file = None if path is None else checks.path("The checkpoint's path", path)
+        wanted = self.checkpoint_buffer if buffer is None else check_flag("buffer", buffer)
+        file = None if path is None else check_path("The checkpoint's path", path)
         return saving.write(self, file, wanted)
 
     def restore(self, saved: Saved) -> None:

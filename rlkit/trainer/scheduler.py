@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from rlkit.checks import check_number
 from rlkit.errors import CheckpointError
 from rlkit.multiagent import MultiAgentPolicy
-from rlkit.policy.hyperparameters import suggestion
-from rlkit.trainer import checks
+from rlkit.spelling import suggestion
 from rlkit.trainer.schedules import Curve, Schedule, as_schedule, first_value, parse_schedule
 
 
@@ -159,7 +159,7 @@ class Scheduler:
         elif not hasattr(self.policy, name):
             raise ValueError(f"{owner} has no {name!r} to schedule.{suggestion(name, declared)}")
         else:
-            checks.number(f"To be scheduled, {owner}.{name}", getattr(self.policy, name))
+            check_number(f"To be scheduled, {owner}.{name}", getattr(self.policy, name))
 
     def _bind(self) -> None:
         self._curves = [(name, self._curve(name, s)) for name, s in self.schedules.items()]
@@ -167,7 +167,7 @@ class Scheduler:
     def _curve(self, name: str, schedule: Schedule | Curve) -> Curve:
         if not isinstance(schedule, Schedule):
             what = f"The value of the function that schedules {name}"
-            return lambda env_steps: checks.number(what, schedule(env_steps))
+            return lambda env_steps: check_number(what, schedule(env_steps))
         if self.span is None and schedule.needs_span:
             return lambda env_steps: schedule.points[0][1]
         return schedule.curve(self.span or 1)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any, ClassVar
 
-from rlkit.trainer import checks
+from rlkit.checks import check_count, check_number
 
 Position = int | str
 """A number of env steps, or a share of `schedule_steps` such as "16%"."""
@@ -19,7 +19,7 @@ class Schedule:
 
     def __init__(self, points: Iterable[tuple[Position, float]]) -> None:
         self.points = [
-            (_position(position), checks.number("A schedule's value", value))
+            (_position(position), check_number("A schedule's value", value))
             for position, value in points
         ]
         if not self.points:
@@ -115,7 +115,7 @@ def _position(position: Any) -> Position:
             if 0 <= float(position[:-1]) < math.inf:
                 return position.strip()
         else:
-            return checks.count("", float(position) if isinstance(position, str) else position, 0)
+            return check_count("", float(position) if isinstance(position, str) else position, 0)
     except (TypeError, ValueError):
         pass
     raise ValueError(
@@ -163,4 +163,4 @@ def as_schedule(name: str, value: Any) -> Schedule | Curve:
 def first_value(name: str, schedule: Schedule | Curve) -> float:
     if isinstance(schedule, Schedule):
         return schedule.points[0][1]
-    return checks.number(f"The value of the function that schedules {name}", schedule(0))
+    return check_number(f"The value of the function that schedules {name}", schedule(0))

@@ -3,8 +3,8 @@
 from collections import deque
 from typing import Any, ClassVar
 
+from rlkit.checks import check_count
 from rlkit.policy.population import Scores
-from rlkit.trainer import checks
 from rlkit.trainer.iteration import Iteration
 
 ITERATION_STEPS = 1000
@@ -35,7 +35,7 @@ class Rollouts(Source):
 
     def __init__(self, collector: Any, steps: int) -> None:
         self.collector = collector
-        self.steps = checks.count("The number of steps in a rollout", steps)
+        self.steps = check_count("The number of steps in a rollout", steps)
         if collector.buffer.maxsize < self.steps:
             raise ValueError(
                 f"A rollout has {self.steps} steps, but the collector's buffer holds only "
@@ -78,7 +78,7 @@ class Replay(Source):
 
     def __init__(self, collector: Any, steps: int = ITERATION_STEPS) -> None:
         self.collector = collector
-        self.steps = checks.count("iteration_steps", steps)
+        self.steps = check_count("iteration_steps", steps)
         self.warmed = len(collector.buffer)
         self.unspent = 0
         self.has_learnt = False
@@ -90,8 +90,8 @@ class Replay(Source):
     def iterate(self, iteration: Iteration) -> None:
         collector, buffer, policy = self.collector, self.collector.buffer, iteration.policy
         collect, update = iteration.collect, iteration.update
-        starts = checks.count("learning_starts", getattr(policy, "learning_starts", 0), 0)
-        every = checks.count("train_every", getattr(policy, "train_every", 1))
+        starts = check_count("learning_starts", getattr(policy, "learning_starts", 0), 0)
+        every = check_count("train_every", getattr(policy, "train_every", 1))
         first_stamp = policy.gradient_steps
         left = self.steps
         if self.warmed < starts:

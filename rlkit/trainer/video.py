@@ -19,9 +19,9 @@ import numpy as np
 from gymnasium.error import DependencyNotInstalled
 
 from rlkit.checkpoint.atomic import replace_file
+from rlkit.checks import check_path
 from rlkit.env.make import envpool_task
 from rlkit.extras import require
-from rlkit.trainer import checks
 
 FRAMES_PER_SECOND = 30
 """For envs that declare no `render_fps`."""
@@ -55,7 +55,7 @@ def check_format(name: Any) -> str:
 
 def check_file(file: Any) -> Path:
     """The path, once it is known that such a video can be made."""
-    path = checks.path("video", file)
+    path = check_path("video", file)
     if path.suffix[1:].lower() not in _ENCODINGS:
         raise ValueError(f"The name of a video must end in .mp4 or .gif, and {path} does not.")
     if path.is_dir():

@@ -172,7 +172,7 @@ def test_cartpole_shows_position_and_angle_only():
         (lambda: ConstantRewardEnv(ending="truncated").value(1), "below 1"),
         (lambda: BanditEnv(Box(0, np.inf, (1,))), "finite bounds"),
         (lambda: BanditEnv(NESTED), "Discrete or a float Box"),
-        (lambda: RecallEnv(delay=1.5), "must be an integer"),
+        (lambda: RecallEnv(delay=1.5), "must be a whole number"),
     ],
 )
 def test_bad_settings_are_refused(make, message):

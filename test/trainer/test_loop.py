@@ -195,7 +195,7 @@ def test_misuse_is_explained():
     trainer = make_trainer()
     with pytest.raises(ValueError, match="Say when to stop"):
         trainer.run()
-    with pytest.raises(ValueError, match="whole number"):
+    with pytest.raises(TypeError, match="whole number"):
         trainer.run(np.nan)
     other = Adder(Ticks.observation_space, Ticks().action_space)
     with pytest.raises(ValueError, match="another policy"):

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from rlkit.checkpoint import register
+from rlkit.checks import check_count, check_number
 from rlkit.data.batch import Batch
 from rlkit.data.buffers.kernels import SIZE
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.table import Columns, map_columns
-from rlkit.data.checks import check_count, check_real
 from rlkit.data.conversion import to_columns, to_numpy
 from rlkit.errors import NonFiniteError
 
@@ -55,7 +55,7 @@ class HERReplayBuffer(ReplayBuffer):
             raise ValueError(f"strategy must be 'future' or 'final', not {strategy!r}.")
         self.compute_reward_fn = compute_reward_fn
         self.horizon = check_count("horizon", horizon)
-        self.future_p = 1 - 1 / (check_real("future_k", future_k) + 1)
+        self.future_p = 1 - 1 / (check_number("future_k", future_k, 0) + 1)
         self.strategy = strategy
         super().__init__(size, **kwargs)
 
@@ -64,7 +64,7 @@ class HERReplayBuffer(ReplayBuffer):
         if not callable(self.compute_reward_fn):
             raise TypeError("code is never saved, so pass `compute_reward_fn=...` to load")
         check_count("horizon", self.horizon)
-        check_real("future_p", self.future_p, 1)
+        check_number("future_p", self.future_p, 0, 1)
         require(self.strategy in _STRATEGIES, "its strategy is unknown")
 
     def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from rlkit.checkpoint import register
+from rlkit.checks import check_number
 from rlkit.data.batch import Batch
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.segment_tree import SegmentTree
 from rlkit.data.buffers.table import Columns
 from rlkit.data.buffers.weights import weigh
-from rlkit.data.checks import check_indices, check_real
+from rlkit.data.checks import check_indices
 from rlkit.data.conversion import to_numpy
 from rlkit.errors import NonFiniteError
 
@@ -34,7 +35,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def __init__(
         self, size: int, alpha: float, beta: float, weight_norm: bool = True, **kwargs: Any
     ) -> None:
-        self._alpha = check_real("alpha", alpha)
+        self._alpha = check_number("alpha", alpha, 0)
         self.set_beta(beta)
         super().__init__(size, **kwargs)
         self.weight_norm = bool(weight_norm)
@@ -50,7 +51,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return self._beta
 
     def set_beta(self, beta: float) -> None:
-        self._beta = check_real("beta", beta)
+        self._beta = check_number("beta", beta, 0)
 
     def _after_load(self) -> None:
         super()._after_load()
@@ -58,7 +59,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         require(type(tree) is SegmentTree and len(tree) == self._size, "its tree has another size")
         require(self._store.holds(np.flatnonzero(tree._values)).all(), "it ranks an empty slot")
         for name in ("alpha", "beta", "max_priority"):
-            check_real(name, getattr(self, f"_{name}"))
+            check_number(name, getattr(self, f"_{name}"), 0)
 
     def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
         slots = self._store.write(rows, ids, lenient)

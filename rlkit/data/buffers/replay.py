@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from rlkit import checkpoint
+from rlkit.checks import check_count
 from rlkit.data.batch import Batch, wrap
 from rlkit.data.buffers import hdf5_files, kernels
 from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OPEN, SIZE
@@ -15,7 +16,7 @@ from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.store import FIXED, Store
 from rlkit.data.buffers.table import Columns, Table, take
 from rlkit.data.buffers.view import RingView
-from rlkit.data.checks import check_buffer_ids, check_count, check_indices
+from rlkit.data.checks import check_buffer_ids, check_indices
 from rlkit.data.conversion import from_columns, to_columns
 from rlkit.errors import CheckpointError
 

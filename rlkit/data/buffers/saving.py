@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlkit.checks import check_count
 from rlkit.data.buffers.finals import Finals
 from rlkit.data.buffers.kernels import (
     EPISODE_LENGTH,
@@ -20,7 +21,6 @@ from rlkit.data.buffers.kernels import (
 )
 from rlkit.data.buffers.memory import check_fits
 from rlkit.data.buffers.table import Columns, allocate, arrays_in, map_columns
-from rlkit.data.checks import check_count
 from rlkit.data.leaves import NUMERIC_KINDS
 
 if TYPE_CHECKING:

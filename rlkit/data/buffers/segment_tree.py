@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from rlkit.checkpoint import register
+from rlkit.checks import check_count
 from rlkit.data.buffers.addresses import prefetch
 from rlkit.data.buffers.memory import check_fits
-from rlkit.data.checks import check_count, check_indices
+from rlkit.data.checks import check_indices
 from rlkit.data.jit import kernel, light_kernel
 
 _LARGE_LEVELS = 9

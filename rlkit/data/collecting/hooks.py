@@ -12,6 +12,7 @@ from rlkit.data.collecting.rows import check_length, join_rows, read_columns
 from rlkit.data.collecting.tally import Tally
 from rlkit.errors import NonFiniteError
 from rlkit.spaces import Columns, take
+from rlkit.spelling import offer
 
 __all__ = ["Episode"]
 
@@ -180,4 +181,4 @@ def _check_hooks(hooks: Any, found: list[Any]) -> None:
         if name.startswith("on_") and name not in HOOKS:
             for meant in difflib.get_close_matches(name, HOOKS, 1, 0.85):
                 if not hasattr(hooks, meant):
-                    raise TypeError(f"hooks.{name} would never be called. Did you mean {meant}?")
+                    raise TypeError(f"hooks.{name} would never be called.{offer([meant])}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data.checks import check_count
+from rlkit.checks import check_flag, check_optional_count
 
 EXTRA_COLUMNS = ("episode_id", "step_index", "prev_act", "prev_rew")
 
@@ -22,11 +22,11 @@ class CollectOptions:
         extra_columns: Iterable[str],
     ) -> None:
         self.clip_rewards = _reward_range(clip_rewards)
-        self.horizon = None if horizon is None else check_count("horizon", horizon)
-        self.soft_horizon = _flag("soft_horizon", soft_horizon)
+        self.horizon = check_optional_count("horizon", horizon)
+        self.soft_horizon = check_flag("soft_horizon", soft_horizon)
         if soft_horizon and horizon is None:
             raise ValueError("soft_horizon=True needs a `horizon`: the length at which to cut.")
-        self.whole_episodes = _flag("whole_episodes", whole_episodes)
+        self.whole_episodes = check_flag("whole_episodes", whole_episodes)
         names = [extra_columns] if isinstance(extra_columns, str) else list(extra_columns)
         for name in names:
             if name not in EXTRA_COLUMNS:
@@ -42,12 +42,6 @@ class CollectOptions:
         if isinstance(self.clip_rewards, tuple):
             return np.minimum(np.maximum(rew, self.clip_rewards[0]), self.clip_rewards[1])
         return np.sign(rew)
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} is {value!r}. Give True or False.")
-    return bool(value)
 
 
 def _reward_range(value: Any) -> str | tuple[float, float] | None:
