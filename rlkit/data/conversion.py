@@ -16,7 +16,7 @@ def to_numpy(x: Any) -> Any:
         return Batch.to_numpy(map_leaves(lambda leaf: leaf, value))
     if isinstance(value, torch.Tensor):
         return leaves.tensor_to_array(value)
-    return value if isinstance(value, np.ndarray) else leaves.object_array([value]).reshape(())
+    return value if isinstance(value, np.ndarray) else leaves.object_leaf([value]).reshape(())
 
 
 def to_torch(x: Any, dtype: torch.dtype | None = None, device: Any = "cpu") -> Any:
@@ -52,5 +52,5 @@ def to_columns(value: Any, add_axis: bool = False) -> Any:
     if value.dtype.hasobject:
         # Storing an object array copies references only, and the caller may reuse its arrays.
         items = [item.copy() if isinstance(item, np.ndarray) else item for item in value.flat]
-        value = leaves.object_array(items).reshape(value.shape)
+        value = leaves.object_leaf(items).reshape(value.shape)
     return value[None] if add_axis else value

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch.distributions import Distribution, Independent, TransformedDistribution
 
+from rlkit.spaces import object_array
+
 NUMERIC_KINDS = "biufc"
 ARRAYS = (np.ndarray, torch.Tensor)
 NUMBERS = (Number, np.bool_)
@@ -22,12 +24,11 @@ def is_reserved(value: Any) -> bool:
     return type(value) is dict and all(map(is_reserved, value.values()))
 
 
-def object_array(items: Sequence[Any]) -> np.ndarray:
-    """One item per row. NumPy's own constructor would look inside the items."""
-    result = np.empty(len(items), object)
-    for row, item in enumerate(items):
-        result[row] = item[()] if isinstance(item, np.ndarray) and item.ndim == 0 else item
-    return result
+def object_leaf(items: Sequence[Any]) -> np.ndarray:
+    """One item per row, where an array with no axes stands for the value that it holds."""
+    return object_array(
+        [item[()] if isinstance(item, np.ndarray) and item.ndim == 0 else item for item in items]
+    )
 
 
 def shape_of(leaf: Any) -> tuple[int, ...]:
@@ -108,7 +109,7 @@ def stack(parts: Sequence[Any], axis: int) -> Any:
         return np.stack(parts, axis)
     if axis != 0:
         raise ValueError(f"values of different shapes stack only on axis 0, not on axis {axis}")
-    return object_array(parts)
+    return object_leaf(parts)
 
 
 def concatenate(parts: Sequence[Any]) -> Any:
@@ -119,7 +120,7 @@ def concatenate(parts: Sequence[Any]) -> Any:
     if len(shapes) > 1:
         if not any(isinstance(p, np.ndarray) and p.dtype == object and p.ndim == 1 for p in parts):
             raise ValueError(f"the parts have rows of the different shapes {sorted(shapes)}")
-        return object_array([row for part in parts for row in part])
+        return object_leaf([row for part in parts for row in part])
     return torch.cat(list(parts)) if _all_tensors(parts) else np.concatenate(parts)
 
 

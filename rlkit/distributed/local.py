@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Mapping, Sequence
-from multiprocessing import reduction, util
+from multiprocessing import reduction
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -13,29 +13,18 @@ import torch
 
 from rlkit.distributed.backend import Lost
 from rlkit.distributed.worker import RolloutWorker, answer
-from rlkit.env.process import cause_of_death, shared_memory
+from rlkit.env.process import ChildProcess
 from rlkit.env.worker import decode, encode, isolate
 
 _SECONDS_TO_CLOSE = 10.0
 
 
-class Process:
+class Process(ChildProcess):
     """Requests and replies take turns, so one stretch of shared memory serves both."""
 
     def __init__(self, context: Any, name: str, variables: Mapping[str, str]) -> None:
-        self.pipe, far_end = context.Pipe()
+        super().__init__(context, name, os.name == "posix", serve, dict(variables))
         self.is_busy = False
-        self._shared: int | None = None
-        # Not a daemon, because a daemon's envs could not start processes of their own.
-        self.process = context.Process(target=serve, args=(far_end, dict(variables)), name=name)
-        # A forked worker that kept these ends open would not notice the parent's death.
-        util.register_after_fork(self, Process._release)
-        with far_end:
-            self.process.start()
-        if os.name == "posix":
-            self._shared = shared_memory()
-            with contextlib.suppress(ConnectionError):
-                reduction.send_handle(self.pipe, self._shared, self.process.pid)
 
     def send(self, request: Any) -> None:
         data = encode(request, self._shared)
@@ -49,20 +38,9 @@ class Process:
             if self.pipe.poll():
                 data = self.pipe.recv_bytes()
         if data is None:
-            raise Lost(cause_of_death(self.process))
+            raise Lost(self.cause_of_death())
         self.is_busy = False
         return decode(data, self._shared)
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.join()
-        self._release()
-
-    def _release(self) -> None:
-        self.pipe.close()
-        if self._shared is not None:
-            os.close(self._shared)
-            self._shared = None
 
 
 class LocalBackend:

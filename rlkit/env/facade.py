@@ -13,7 +13,7 @@ from rlkit.env.columnar import ColumnarEnv, Step, as_columnar
 from rlkit.env.dummy import DummyVectorEnv
 from rlkit.env.public_adapter import VectorAdapter
 from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
-from rlkit.spaces import Columns, unstack
+from rlkit.spaces import Columns, object_array, unstack
 
 PoolFn = Callable[[list[int]], Any]
 
@@ -85,13 +85,13 @@ class ForeignVectorEnv(BaseVectorEnv):
     def _rows(self, obs: Columns, info: dict[str, Any]) -> ResetResult:
         if isinstance(obs, dict):
             obs = rows.stack_public(unstack(obs, self.single_observation_space))
-        return obs, rows.object_array(unstack(info))
+        return obs, object_array(unstack(info))
 
     def reset(self, id: Ids = None, **kwargs: Any) -> ResetResult:
         self._check_open()
         ids = np.array(rows.check_ids(id, self.env_num), np.int64)
         if not len(ids):
-            return rows.object_array([]), rows.object_array([])
+            return object_array([]), object_array([])
         goes_on = self._life_lost[ids] & (self._continuing and not self.is_async)
         self._life_lost[ids] = False
         if goes_on.any():

@@ -12,7 +12,7 @@ from rlkit.env import rows
 from rlkit.env.columnar import ColumnarEnv, Step, is_envpool
 from rlkit.env.dummy import DummyVectorEnv
 from rlkit.env.envpool_adapter import PoolAdapter
-from rlkit.spaces import Columns, stack, take
+from rlkit.spaces import Columns, object_array, stack, take
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import children
 
@@ -208,7 +208,7 @@ def _info_columns(info: dict[str, Any], gap: bool = False) -> dict[str, Any]:
             continue
         column = columns[str(key)] = np.array(value)
         if column.dtype == object:
-            column[...] = rows.object_array([rows.detach(item) for item in column])
+            column[...] = object_array([rows.detach(item) for item in column])
         elif allows and f"_{key}" in info:
             column[~info[f"_{key}"]] = 1
     return columns
@@ -229,8 +229,8 @@ def _overlay(base: Columns, patch: Columns, where: np.ndarray, gap: bool = False
     if base is not None:
         result[~where] = base[~where]
     if patch is not None and patch.shape[1:] != shape[1:]:
-        result = rows.object_array(list(result))
-        patch = rows.object_array(list(patch))
+        result = object_array(list(result))
+        patch = object_array(list(patch))
     if patch is not None:
         result[where] = patch
     return result

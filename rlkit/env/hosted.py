@@ -14,7 +14,7 @@ from rlkit.env.columnar import ColumnarEnv, Step
 from rlkit.env.host import REPLAY_LIMIT, Transition
 from rlkit.env.public_adapter import VectorAdapter, mark_restarts
 from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
-from rlkit.spaces import Columns, stack
+from rlkit.spaces import Columns, object_array, stack
 
 EnvFn = Callable[[], Any]
 
@@ -80,7 +80,7 @@ class HostedVectorEnv(BaseVectorEnv):
     def reset(self, id: Ids = None, **kwargs: Any) -> ResetResult:
         results = self._reset(rows.check_ids(id, self.env_num), kwargs)
         obs = rows.stack_public([obs for obs, _ in results])
-        return obs, rows.object_array([info for _, info in results])
+        return obs, object_array([info for _, info in results])
 
     def step(self, action: Any, id: Ids = None) -> StepResult:
         self._check_open()
@@ -97,9 +97,7 @@ class HostedVectorEnv(BaseVectorEnv):
             rows.stack_rewards(rew, ids),
             np.array(terminated, bool),
             np.array(truncated, bool),
-            rows.object_array(
-                [{**(d or {}), "env_id": i} for i, d in zip(ids, infos, strict=True)]
-            ),
+            object_array([{**(d or {}), "env_id": i} for i, d in zip(ids, infos, strict=True)]),
         )
 
     def seed(self, seed: int | list[int] | None = None) -> list[int | None]:

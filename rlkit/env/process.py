@@ -6,6 +6,7 @@ import signal
 import tempfile
 import time
 from collections import deque
+from collections.abc import Callable
 from multiprocessing import reduction, util
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ def name_envs(ids: list[int]) -> str:
     return f"env {ids[0]}" if len(ids) == 1 else f"envs {', '.join(map(str, ids))}"
 
 
-def shared_memory() -> int:
+def _shared_memory() -> int:
     """Memory with no name, which the system frees however its processes end."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("rlkit-env")
@@ -45,27 +46,50 @@ def cause_of_death(process: Any) -> str:
     return f"was killed by {names.get(-code, 'a signal')} (signal {-code})"
 
 
-class WorkerProcess:
+class ChildProcess:
+    """A process that runs `target(pipe, *args)`, the pipe to it, and maybe memory that both share.
+
+    With `share`, the first thing on the pipe is the handle of that memory.
+    """
+
+    def __init__(
+        self, context: Any, name: str, share: bool, target: Callable[..., None], *args: Any
+    ) -> None:
+        self.pipe, far_end = context.Pipe()
+        # Not a daemon, because a daemon's envs could not start processes of their own.
+        self.process = context.Process(target=target, args=(far_end, *args), name=name)
+        self._shared: int | None = None
+        # A forked worker that kept these ends open would not notice the parent's death.
+        util.register_after_fork(self, ChildProcess._release)
+        with far_end:
+            self.process.start()
+        if share:
+            self._shared = _shared_memory()
+            with contextlib.suppress(ConnectionError):  # A death shows when its answer is due.
+                reduction.send_handle(self.pipe, self._shared, self.process.pid)
+
+    def cause_of_death(self) -> str:
+        return cause_of_death(self.process)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self._release()
+
+    def _release(self) -> None:
+        self.pipe.close()
+        if self._shared is not None:
+            os.close(self._shared)
+            self._shared = None
+
+
+class WorkerProcess(ChildProcess):
     """Sends one request at a time, so that neither side can block the other on a full pipe."""
 
     def __init__(self, context: Any, functions: dict[int, Any], limit: int, share: bool) -> None:
         self.ids = list(functions)
-        self.pipe, far_end = context.Pipe()
-        # Not a daemon, because a daemon's envs could not start processes of their own.
-        self.process = context.Process(
-            target=serve,
-            args=(far_end, Factories(functions), self.ids, limit, share),
-            name=f"rlkit {name_envs(self.ids)}",
-        )
-        self._shared: int | None = None
-        # A forked worker that kept these ends open would not notice the parent's death.
-        util.register_after_fork(self, WorkerProcess._release)
-        with far_end:
-            self.process.start()
-        self._shared = shared_memory() if share else None
-        if self._shared is not None:
-            with contextlib.suppress(ConnectionError):  # A death shows when its answer is due.
-                reduction.send_handle(self.pipe, self._shared, self.process.pid)
+        name = f"rlkit {name_envs(self.ids)}"
+        super().__init__(context, name, share, serve, Factories(functions), self.ids, limit, share)
         self.requests = deque([Request("start", self.ids, b"")])
         self.sent_at = time.monotonic()
         self.warned = False
@@ -110,20 +134,6 @@ class WorkerProcess:
     def has_died(self) -> bool:
         # An env's own child processes can hold its pipe open after its death.
         return not self.process.is_alive() and not self.has_answer()
-
-    def cause_of_death(self) -> str:
-        return cause_of_death(self.process)
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.join()
-        self._release()
-
-    def _release(self) -> None:
-        self.pipe.close()
-        if self._shared is not None:
-            os.close(self._shared)
-            self._shared = None
 
 
 def stop(workers: list[WorkerProcess]) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.env.columnar import ColumnarEnv, Step
-from rlkit.env.rows import RESTARTED, detach, object_array, split_actions, stack_infos
-from rlkit.spaces import Columns, stack
+from rlkit.env.rows import RESTARTED, detach, split_actions, stack_infos
+from rlkit.spaces import Columns, object_array, stack
 
 
 class VectorAdapter(ColumnarEnv):

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import check_count
-from rlkit.spaces import Columns, stack, unstack
+from rlkit.spaces import Columns, object_array, stack, unstack
+from rlkit.spaces.action import MASK_KEYS
 
 # Info keys that allow something, so that an env which leaves one out forbids nothing.
-PERMISSIONS = ("action_mask", "mask", "training_enabled")
+PERMISSIONS = (*MASK_KEYS, "training_enabled")
 # The info key that marks a row as the first observation of an env whose episode was lost.
 RESTARTED = "env_restarted"
 
@@ -34,13 +35,6 @@ def detach(value: Any, *, objects: bool = False) -> Any:
     if objects or isinstance(value, set | bytearray) or hasattr(value, "__array__"):
         return copy.deepcopy(value)
     return value
-
-
-def object_array(items: Sequence[Any]) -> np.ndarray:
-    array = np.empty(len(items), dtype=object)
-    for row, item in enumerate(items):
-        array[row] = item
-    return array
 
 
 def stack_public(observations: Sequence[Any]) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlkit.data import Collector
 from rlkit.data.acting import Decision
-from rlkit.data.collecting.options import CollectOptions
+from rlkit.data.collecting.options import reward_clipper
 from rlkit.env import BaseVectorEnv
 from rlkit.env.agents import has_agents
 from rlkit.offline import writing
@@ -92,7 +92,7 @@ class _Witness:
 
     def __init__(self, evaluator: Any, clip_rewards: Any) -> None:
         self.evaluator = evaluator
-        self.options = CollectOptions(clip_rewards, None, False, False, ())
+        self.clip = reward_clipper(clip_rewards)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.evaluator, name)
@@ -101,8 +101,8 @@ class _Witness:
         self, obs: Columns, info: Columns, mask: Any, state: Any, previous: Any, noise: bool
     ) -> Decision:
         # The policy sees its rewards clipped as in training, and the dataset keeps the env's.
-        if previous is not None and self.options.clip_rewards is not None:
-            previous = previous[0], self.options.clip(previous[1])
+        if previous is not None:
+            previous = previous[0], self.clip(previous[1])
         decision = self.evaluator.decide(obs, info, mask, state, previous, noise)
         # An env may change the action that it is given.
         return decision._replace(columns={"env_act": tree_map(np.copy, decision.env_act)})

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlkit.data import ReplayBuffer
 from rlkit.data.buffers.whole import buffer_around, columns_of
-from rlkit.data.collecting.options import CollectOptions
+from rlkit.data.collecting.options import reward_clipper
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import LEARNT_FROM, MASKS
 from rlkit.policy import BasePolicy
@@ -24,8 +24,7 @@ def buffer_for(policy: BasePolicy, dataset: Dataset, clip_rewards: Any = None) -
     """A buffer to sample from. It shares the dataset's observations, and changes nothing in it."""
     columns = {k: v for k, v in columns_of(dataset.buffer).items() if k not in _OF_THE_RECORDER}
     columns["act"] = as_columns(policy.map_action_inverse(tree_map(np.copy, columns["act"])))
-    if clip_rewards is not None:
-        columns["rew"] = CollectOptions(clip_rewards, None, False, False, ()).clip(columns["rew"])
+    columns["rew"] = reward_clipper(clip_rewards)(columns["rew"])
     slots = np.arange(len(dataset))
     before = dataset.buffer.prev(slots)
     if policy.reads_previous:

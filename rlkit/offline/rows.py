@@ -8,7 +8,7 @@ import numpy as np
 from rlkit.data.buffers.table import allocate, arrays_in
 from rlkit.data.collecting.rows import as_objects
 from rlkit.errors import DatasetError
-from rlkit.spaces import Columns
+from rlkit.spaces import Columns, holds_objects
 from rlkit.spaces.columns import MAX_DEPTH, Path
 
 _ALIKE = ("obs", "obs_next", "act", "rew")
@@ -96,7 +96,7 @@ class Rows:
 
     def _check_alike(self, key: str, new: Columns) -> None:
         old = self._columns[key]
-        if form(old) != form(new) and not (_holds_objects(old) or _holds_objects(new)):
+        if form(old) != form(new) and not (holds_objects(old) or holds_objects(new)):
             raise DatasetError(
                 f"{key!r} has the shape {form(new)}, but earlier rows have {form(old)}."
             )
@@ -127,11 +127,7 @@ class Rows:
                 old = columns[key] = allocate((self._capacity, *new.shape[1:]), new.dtype)
             if type(old) is dict or type(new) is dict or old.shape[1:] != new.shape[1:]:
                 new = as_objects(new)
-                old = columns[key] = old if _holds_objects(old) else as_objects(old)
+                old = columns[key] = old if holds_objects(old) else as_objects(old)
             if new.dtype != old.dtype and not np.can_cast(new.dtype, old.dtype):
                 old = columns[key] = old.astype(np.promote_types(old.dtype, new.dtype))
             old[span] = new
-
-
-def _holds_objects(columns: Columns) -> bool:
-    return type(columns) is not dict and columns.dtype.hasobject and columns.ndim == 1

@@ -4,7 +4,15 @@ Internal: the rest of rlkit builds on it, and users meet it only through policie
 """
 
 from rlkit.spaces.action import ActionCodec, ActionLeaf
-from rlkit.spaces.columns import Columns, stack, take, tree_map, unstack
+from rlkit.spaces.columns import (
+    Columns,
+    holds_objects,
+    object_array,
+    stack,
+    take,
+    tree_map,
+    unstack,
+)
 from rlkit.spaces.observation import Fault, ObservationCodec, ObservationLeaf
 
 __all__ = [
@@ -14,6 +22,8 @@ __all__ = [
     "Fault",
     "ObservationCodec",
     "ObservationLeaf",
+    "holds_objects",
+    "object_array",
     "stack",
     "take",
     "tree_map",

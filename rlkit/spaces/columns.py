@@ -120,10 +120,20 @@ def stack(items: Sequence[Any], space: spaces.Space | None = None) -> Columns:
 
 
 def _objects(items: Sequence[Any]) -> np.ndarray:
-    array = np.empty(len(items), dtype=object)
+    return object_array([copy.deepcopy(item) for item in items])
+
+
+def object_array(items: Sequence[Any]) -> np.ndarray:
+    """One item per row. NumPy's own constructor would look inside the items."""
+    array = np.empty(len(items), object)
     for row, item in enumerate(items):
-        array[row] = copy.deepcopy(item)
+        array[row] = item
     return array
+
+
+def holds_objects(columns: Columns) -> bool:
+    """Whether it is one column with an object in each row."""
+    return type(columns) is not dict and columns.dtype.hasobject and columns.ndim == 1
 
 
 def unstack(columns: Columns, space: spaces.Space | None = None) -> list[Any]:

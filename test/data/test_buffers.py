@@ -15,7 +15,7 @@ from rlkit.data import (
     VectorReplayBuffer,
 )
 from rlkit.data.buffers import memory
-from rlkit.data.leaves import object_array
+from rlkit.spaces import object_array
 from test.data.transitions import step, steps
 
 

@@ -7,10 +7,10 @@ from minari.data_collector import EpisodeBuffer
 
 from rlkit import DatasetError
 from rlkit.checkpoint.atomic import replace_file
-from rlkit.data.leaves import object_array
 from rlkit.experiment.datasets import with_absolute_paths
 from rlkit.offline import Dataset, read_dataset, write_dataset
 from rlkit.offline.formats import json_lines
+from rlkit.spaces import object_array
 from test.offline.samples import FILES, NESTED, PLAIN, content, make, spaces_of, two_rings
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::UserWarning:minari.utils")

@@ -8,8 +8,9 @@ from numba import carray
 from rlkit.data.buffers import addresses
 from rlkit.data.buffers.addresses import DATA, dict_item, dict_size, pointer, word_at
 from rlkit.data.buffers.kernels import FIELDS, advance, locate
-from rlkit.data.buffers.table import Columns, arrays_in
+from rlkit.data.buffers.table import arrays_in
 from rlkit.data.jit import kernel, light_kernel
+from rlkit.spaces import Columns
 
 # A recipe has a line for each dict and array in the rows, then one for each column that they lack.
 _PARENT = 0  # The line of the dict that holds it.

@@ -9,8 +9,8 @@ from rlkit.checks import check_count
 from rlkit.data.buffers.kernels import EPISODE_START, LENGTH, OPEN, SIZE
 from rlkit.data.buffers.replay import AddResult, ReplayBuffer
 from rlkit.data.buffers.saving import require
-from rlkit.data.buffers.table import Columns
 from rlkit.data.checks import check_buffer_ids
+from rlkit.spaces import Columns
 
 
 @register

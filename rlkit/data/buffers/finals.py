@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from rlkit.data.buffers.memory import check_fits
-from rlkit.data.buffers.table import Columns, Plan, Table, arrays_in, take
+from rlkit.data.buffers.table import Plan, Table, arrays_in, take
+from rlkit.spaces import Columns
 
 
 class Finals:

@@ -7,8 +7,9 @@ from numba import carray
 
 from rlkit.data.buffers import addresses
 from rlkit.data.buffers.addresses import DATA, item, word_at
-from rlkit.data.buffers.table import Columns, take
+from rlkit.data.buffers.table import take
 from rlkit.data.jit import kernel
+from rlkit.spaces import Columns
 
 # The processor itself fetches ahead within longer rows.
 _SHORT_ROW_BYTES = 128

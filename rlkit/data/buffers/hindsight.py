@@ -12,9 +12,10 @@ from rlkit.data.batch import Batch
 from rlkit.data.buffers.kernels import SIZE
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
-from rlkit.data.buffers.table import Columns, map_columns
+from rlkit.data.buffers.table import map_columns
 from rlkit.data.conversion import to_columns, to_numpy
 from rlkit.errors import NonFiniteError
+from rlkit.spaces import Columns
 
 _STRATEGIES = ("future", "final")
 _CHECKED = 256

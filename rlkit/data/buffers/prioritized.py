@@ -10,11 +10,11 @@ from rlkit.data.batch import Batch
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.segment_tree import SegmentTree
-from rlkit.data.buffers.table import Columns
 from rlkit.data.buffers.weights import weigh
 from rlkit.data.checks import check_indices
 from rlkit.data.conversion import to_numpy
 from rlkit.errors import NonFiniteError
+from rlkit.spaces import Columns
 
 # Keeps a transition with no error from never being drawn again.
 _EPSILON = float(np.finfo(np.float32).eps)

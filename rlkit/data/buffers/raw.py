@@ -6,7 +6,7 @@ import numpy as np
 
 from rlkit.checkpoint import register
 from rlkit.data.batch import Batch
-from rlkit.data.buffers.table import Columns
+from rlkit.spaces import Columns
 
 
 def show_rows(columns: Columns, rows: slice) -> Any:

@@ -14,11 +14,12 @@ from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OP
 from rlkit.data.buffers.raw import refuse_replacement, show_rows
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.store import FIXED, Store
-from rlkit.data.buffers.table import Columns, Table, take
+from rlkit.data.buffers.table import Table, take
 from rlkit.data.buffers.view import RingView
 from rlkit.data.checks import check_buffer_ids, check_indices
 from rlkit.data.conversion import from_columns, to_columns
 from rlkit.errors import CheckpointError
+from rlkit.spaces import Columns
 
 _STACKED = ("obs", "obs_next", "info", "policy")
 _STANDARD = frozenset((*FIXED, *_STACKED))

@@ -20,8 +20,9 @@ from rlkit.data.buffers.kernels import (
     START,
 )
 from rlkit.data.buffers.memory import check_fits
-from rlkit.data.buffers.table import Columns, allocate, arrays_in, map_columns
+from rlkit.data.buffers.table import allocate, arrays_in, map_columns
 from rlkit.data.leaves import NUMERIC_KINDS
+from rlkit.spaces import Columns
 
 if TYPE_CHECKING:
     from rlkit.data.buffers.store import Store

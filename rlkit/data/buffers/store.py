@@ -19,7 +19,8 @@ from rlkit.data.buffers.kernels import (
     SIZE,
     START,
 )
-from rlkit.data.buffers.table import Columns, Table, arrays_in, map_columns, take
+from rlkit.data.buffers.table import Table, arrays_in, map_columns, take
+from rlkit.spaces import Columns
 
 # `done` is derived; the others are required. None leaves the dtype to the data.
 FIXED = {

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlkit.data.buffers.memory import check_fits
-from rlkit.data.leaves import NUMERIC_KINDS, object_array
-
-Columns = Any  # An array with one row per slot, or a nested dict of such.
+from rlkit.data.leaves import NUMERIC_KINDS, object_leaf
+from rlkit.spaces import Columns, holds_objects
 
 _MAX_PLANS = 256
 # Widening rows this large is costly enough to look at the values first.
@@ -244,10 +243,10 @@ class _Planner:
         self.reusable = False
         column = owner[key]
         optional = name.partition(".")[0] in ("info", "policy")
-        if optional and _is_objects(value) and all(item is None for item in value):
+        if optional and holds_objects(value) and all(item is None for item in value):
             return
-        if not _is_objects(column):
-            if not (name.startswith("info.") and (self.lenient or _is_objects(value))):
+        if not holds_objects(column):
+            if not (name.startswith("info.") and (self.lenient or holds_objects(value))):
                 raise ValueError(
                     f"{name!r} has {_form(value)}, but the buffer stores it with {_form(column)}. "
                     "Nothing was written. Keep the shape, or pass object arrays from the start."
@@ -278,13 +277,9 @@ def _is_plain(column: np.ndarray) -> bool:
     return not column.dtype.hasobject and column.flags.c_contiguous and column.flags.writeable
 
 
-def _is_objects(columns: Columns) -> bool:
-    return type(columns) is not dict and columns.dtype.hasobject and columns.ndim == 1
-
-
 def _form(columns: Columns) -> str:
     return f"the keys {list(columns)}" if type(columns) is dict else f"shape {columns.shape[1:]}"
 
 
 def _boxed(columns: Columns, rows: Any) -> np.ndarray:
-    return object_array([take(columns, row) for row in rows])
+    return object_leaf([take(columns, row) for row in rows])

@@ -4,7 +4,8 @@ import numpy as np
 
 from rlkit.data.buffers.kernels import HEAD
 from rlkit.data.buffers.replay import ReplayBuffer
-from rlkit.data.buffers.table import Columns, map_columns, take
+from rlkit.data.buffers.table import map_columns, take
+from rlkit.spaces import Columns
 
 
 def columns_of(buffer: ReplayBuffer) -> dict[str, Columns]:

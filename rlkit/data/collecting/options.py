@@ -1,7 +1,8 @@
 """A collector's options, checked once."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -22,6 +23,7 @@ class CollectOptions:
         extra_columns: Iterable[str],
     ) -> None:
         self.clip_rewards = _reward_range(clip_rewards)
+        self.clip = reward_clipper(clip_rewards)
         self.horizon = check_optional_count("horizon", horizon)
         self.soft_horizon = check_flag("soft_horizon", soft_horizon)
         if soft_horizon and horizon is None:
@@ -38,10 +40,17 @@ class CollectOptions:
         self.stores_previous = "prev_act" in names or "prev_rew" in names
         self.leaves_steps_alone = not names and clip_rewards is None and horizon is None
 
-    def clip(self, rew: np.ndarray) -> np.ndarray:
-        if isinstance(self.clip_rewards, tuple):
-            return np.minimum(np.maximum(rew, self.clip_rewards[0]), self.clip_rewards[1])
-        return np.sign(rew)
+
+def reward_clipper(clip_rewards: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """The function that clips rewards as the option `clip_rewards` says."""
+    limits = _reward_range(clip_rewards)
+    if isinstance(limits, tuple):
+        return partial(_clamp, *limits)
+    return np.asarray if limits is None else np.sign
+
+
+def _clamp(low: float, high: float, rew: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(rew, low), high)
 
 
 def _reward_range(value: Any) -> str | tuple[float, float] | None:

@@ -11,6 +11,7 @@ from rlkit.data.collecting.hooks import HookCaller
 from rlkit.data.collecting.rows import take_rows
 from rlkit.spaces import Columns
 
+# Not their subclasses: a prioritised buffer, for one, does more on a write than store the rows.
 _PLAIN = (VectorReplayBuffer, ReplayBuffer)
 
 

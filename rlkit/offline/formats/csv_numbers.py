@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlkit.data.leaves import object_array
 from rlkit.errors import DatasetError
 from rlkit.offline.log import placed
+from rlkit.spaces import object_array
 
 _TRUE = ("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "waar")
 _FALSE = ("false", "f", "no", "n", "falsch", "faux", "falso", "onwaar")

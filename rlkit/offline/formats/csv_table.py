@@ -12,7 +12,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from rlkit.checkpoint.atomic import replace_file
-from rlkit.data.leaves import object_array
 from rlkit.errors import DatasetError
 from rlkit.offline.episodes import spans
 from rlkit.offline.formats import csv_header, names
@@ -21,7 +20,7 @@ from rlkit.offline.formats.csv_numbers import Cells, NumberReader
 from rlkit.offline.formats.dtypes import as_meant
 from rlkit.offline.log import Log, placed
 from rlkit.offline.rows import leaves, put
-from rlkit.spaces import Columns
+from rlkit.spaces import Columns, object_array
 
 _BLOCK_CELLS = 2**15
 _CAN_BE_CUT = ("obs", "obs_next", "act", "rew", "episode", "step")

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.checkpoint.atomic import replace_file
-from rlkit.data.leaves import object_array
+from rlkit.data.leaves import object_leaf
 from rlkit.errors import DatasetError
 from rlkit.offline.episodes import spans
 from rlkit.offline.formats import leftovers, names, native, pickled, space_json
@@ -204,7 +204,7 @@ class _Converter:
             raise DatasetError(f"{self.key!r} is nested more than {MAX_DEPTH} levels deep.")
         if type(value) is str:
             if not self.strict and not value.startswith("BCJNG"):
-                return object_array([value] * self.count)
+                return object_leaf([value] * self.count)
             try:
                 return pickled.unpack(value, self.log.reserve)
             except DatasetError as error:
@@ -248,7 +248,7 @@ class _Converter:
         try:
             items = np.array(rows, object)
         except ValueError:
-            items = object_array(rows)
+            items = object_leaf(rows)
         kinds = set(map(type, items.reshape(-1).tolist()))
         if not self.strict and items.ndim == 1 and kinds - {type(None)} <= {bool, int, float}:
             items[np.equal(items, None)] = False  # type: ignore[call-overload]
@@ -271,7 +271,7 @@ class _Converter:
                 f"{self.key!r} is ragged: this row is {rows[step]!r:.80}. If it holds a Tuple, "
                 "pass its space.",
             )
-        return items if self.strict else object_array(rows)
+        return items if self.strict else object_leaf(rows)
 
 
 def _has(value: Any, size: int) -> bool:
