@@ -36,17 +36,18 @@ def make_envs(
     *,
     vectorize: str | None = None,
     env_kwargs: dict[str, Any] | None = None,
-    replay: bool | int = True,
+    replay: bool | int | None = None,
     **options: Any,
 ) -> BaseVectorEnv:
     """Make `num_envs` copies of an env.
 
     `env` is a Gymnasium id, `"envpool:Pong-v5"` (an id that only envpool has needs no prefix), or
     a function that makes an env; `env_kwargs` go to whichever makes it. `vectorize` is `"dummy"`
-    (the default), `"subprocess"`, `"shmem"` or `"ray"`, and `options` go to that class. envpool
-    vectorises by itself. `replay=False` keeps a resumed run from replaying actions. A function
-    with a parameter `vector_index` gets its env's number, and one with `worker_index` that of its
-    rollout worker, or 0.
+    (the default), `"subprocess"`, `"shmem"` or `"ray"`, and `options` go to that class. A resumed
+    run replays the actions of open episodes, unless `replay=False`; a number caps how many are
+    kept. envpool vectorises by itself and never replays. A function with a parameter
+    `vector_index` gets its env's number, and one with `worker_index` that of its rollout worker,
+    or 0.
     """
     num_envs = check_count("num_envs", num_envs)
     rows.spread_seed(seed, range(num_envs))
@@ -57,12 +58,7 @@ def make_envs(
     kwargs = dict(env_kwargs or {})
     if isinstance(env, str):
         if (task := envpool_task(env)) is not None:
-            if vectorize not in (None, "dummy") or options:
-                raise ValueError(
-                    f"envpool runs {task} in threads of its own, so it takes no "
-                    f"{', '.join(options) or 'vectorize'}. Set batch_size or num_threads in "
-                    "env_kwargs."
-                )
+            _refuse_for_pool(task, vectorize, replay, options)
             return _make_pool(task, num_envs, seed, kwargs)
         # A spec travels with its entry point, so a new process need not know the id.
         make = functools.partial(gymnasium.make, gymnasium.registry.get(env, env), **kwargs)
@@ -85,7 +81,7 @@ def make_envs(
         makers = [functools.partial(make, **{"worker_index": 0, **kwargs})] * num_envs
     if takes_keyword(env, "vector_index"):
         makers = [functools.partial(each, vector_index=i) for i, each in enumerate(makers)]
-    envs = cls(makers, replay=replay, **options)
+    envs = cls(makers, replay=True if replay is None else replay, **options)
     if seed is not None:
         envs.seed(seed)
     return envs
@@ -118,6 +114,20 @@ def envpool_task(name: str) -> str | None:
         + offer(_PREFIX * prefixed + known[each] for each in nearest)
         + ("" if search else f" If it is one of envpool's, such as Atari's, {advice('envpool')}.")
     )
+
+
+def _refuse_for_pool(task: str, vectorize: Any, replay: Any, options: dict[str, Any]) -> None:
+    if vectorize is not None or options:
+        raise ValueError(
+            f"envpool runs {task} in threads of its own, so it takes no "
+            f"{', '.join(options) or 'vectorize'}. Leave that out, and set batch_size or "
+            "num_threads in env_kwargs."
+        )
+    if replay is not None and replay is not False:
+        raise ValueError(
+            f"replay={replay!r} has no effect: envpool's {task} cannot be replayed, so a resumed "
+            "run restarts its open episodes. Leave replay out."
+        )
 
 
 def _make_pool(task: str, num_envs: int, seed: Any, kwargs: dict[str, Any]) -> BaseVectorEnv:

@@ -170,8 +170,12 @@ def test_what_a_pool_cannot_do_is_refused():
         as_columnar(pool("TicTacToe-v1"))
     with pytest.raises(ValueError, match="takes no seed"):
         as_columnar(pool()).reset(BOTH, seed=1)
-    with pytest.raises(ValueError, match="takes no vectorize"):
-        make_envs("envpool:CartPole-v1", vectorize="subprocess")
+    for vectorize in ("dummy", "subprocess"):
+        with pytest.raises(ValueError, match="takes no vectorize"):
+            make_envs("envpool:CartPole-v1", vectorize=vectorize)
+    for replay in (True, 100, 0):
+        with pytest.raises(ValueError, match=f"replay={replay} has no effect"):
+            make_envs("envpool:CartPole-v1", replay=replay)
     with pytest.raises(ValueError, match="Did you mean 'envpool:Pong-v5'"):
         make_envs("envpool:Pnog-v5")
     envs = as_columnar(VectorEnvNormObs(pool()))
@@ -191,3 +195,11 @@ def test_seeds_repeat_and_nearby_seeds_share_no_stream():
     columnar = as_columnar(envs)
     envs.seed(0)
     assert {tuple(obs) for obs in columnar.reset(np.arange(4))[0]} == start(0)[0]
+
+
+def test_a_pool_takes_whole_floats_and_replay_turned_off():
+    with (
+        make_envs("envpool:CartPole-v1", 2.0, 1.0, replay=False) as envs,
+        make_envs("envpool:CartPole-v1", 2, 1) as plain,
+    ):
+        np.testing.assert_array_equal(envs.reset()[0], plain.reset()[0])
