@@ -128,8 +128,8 @@ class RunFolder:
     def step_path(self, totals: Totals) -> Path:
         return self.path / CHECKPOINTS / f"step-{totals.position:010d}.ckpt"
 
-    def video_path(self, steps: int, video_format: str) -> Path:
-        return self.path / "videos" / f"step-{steps:010d}.{video_format}"
+    def video_path(self, totals: Totals, video_format: str) -> Path:
+        return self.path / "videos" / f"step-{totals.position:010d}.{video_format}"
 
     def prune(self) -> None:
         if self.keep is not None:

@@ -41,7 +41,9 @@ class Progress:
             self._bar.update(self._done(result) - self._bar.n)
 
     def _done(self, result: Result) -> int:
-        return result["agent_steps"] if self._by_agent else position(result)
+        if self._by_agent:
+            return result.get("offline_steps", 0) + result["agent_steps"]
+        return position(result)
 
     def close(self) -> None:
         if self._bar is None:

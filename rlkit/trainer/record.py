@@ -82,11 +82,11 @@ class Totals:
     @property
     def steps(self) -> int:
         """The count that limits, schedules and intervals go by."""
-        return self.agent_steps if self.counts_agents else self.position
+        return self.offline_steps + (self.agent_steps if self.counts_agents else self.env_steps)
 
     @property
     def position(self) -> int:
-        """What numbers checkpoints, and is the x axis of logs."""
+        """What numbers checkpoints and videos, and is the x axis of logs."""
         return self.offline_steps + self.env_steps
 
     def counts(self) -> Any:

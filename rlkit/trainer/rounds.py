@@ -34,7 +34,7 @@ class EvaluationRounds:
             return
         every = evaluation.video_every
         if self._folder and every and steps_before // every != trainer.totals.steps // every:
-            path = self._folder.video_path(trainer.totals.steps, evaluation.video_format)
+            path = self._folder.video_path(trainer.totals, evaluation.video_format)
             evaluation.film(trainer.policy, path)
         due = evaluation.is_due(trainer.iteration, steps_before, trainer.totals.steps)
         if due or (self._process is not None and self._process.is_ready()):

@@ -63,6 +63,17 @@ def test_periodic_videos_change_nothing_and_go_on_after_a_resume(tmp_path):
     assert names == ["step-0000000016.mp4", "step-0000000032.gif"]
 
 
+def test_a_video_has_the_number_of_its_checkpoint_when_agent_steps_are_counted(tmp_path):
+    class SecondAgent(rlkit.Callback):
+        def on_sample_end(self, trainer, stats):
+            trainer.totals.agent_steps += stats.n_collected_steps
+
+    counting = {"count_steps_by": "agent", "callbacks": SecondAgent()}
+    rlkit.train("ppo", Fade, 16, run_dir=tmp_path, video_every=16, **counting, **SMALL)
+    names = sorted(path.name for path in tmp_path.glob("*/step-*"))
+    assert names == ["step-0000000008.ckpt", "step-0000000008.mp4"]
+
+
 @pytest.mark.parametrize("env", ["CartPole-v1", "envpool:CartPole-v1"])
 def test_the_command_films_with_no_display(tmp_path, monkeypatch, capsys, env):
     monkeypatch.delenv("DISPLAY", raising=False)
