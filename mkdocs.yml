@@ -37,7 +37,7 @@ plugins:
               - "!^(check|curve|film|forget_buffer|is_due|is_periodic|iterate|join|needs_span|replays)$"
               # Plumbing of buffers
               - "!^(check_rewards|ends|follow_goals|for_targets|has|importance_weights|relabel)$"
-              - "!^(relabels)$"
+              - "!^(relabels|write)$"  # api.md lists Logger.write by itself
               # Plumbing between policies and collectors
               - "!^(acts_natively|assess|corrects_lag|critic_input|decide|evolves|has_actor)$"
               - "!^(new_step|normalizers|recipe|record_observations|records_observations|refresh)$"

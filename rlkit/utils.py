@@ -15,6 +15,10 @@ class RunningMeanStd:
     `mean` and `std` hold until the first update, and carry no weight after it.
     """
 
+    mean: Any
+    var: Any
+    count: int
+
     def __init__(
         self,
         mean: float | np.ndarray = 0.0,
@@ -24,8 +28,8 @@ class RunningMeanStd:
     ) -> None:
         if clip_max is not None and not clip_max > 0:
             raise ValueError(f"clip_max must be positive or None, got {clip_max}.")
-        self.mean: Any = np.array(mean, np.float64)
-        self.var: Any = np.square(np.array(std, np.float64))
+        self.mean = np.array(mean, np.float64)
+        self.var = np.square(np.array(std, np.float64))
         self.count = 0
         self.clip_max = clip_max
         self.eps = epsilon

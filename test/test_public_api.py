@@ -22,7 +22,7 @@ from rlkit.trainer.record import EvaluationResult, Result, WorkersResult
 
 ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "test" / "public_api.txt"
-ONLY_RETURNED = ("Fragment", "Outcome", "Report")
+ONLY_RETURNED = ("CollectStats", "EnvReport", "Episode", "Finding", "Fragment", "Outcome", "Report")
 
 
 def public_objects():
@@ -46,7 +46,7 @@ def signature(function):
     bare = [
         each.replace(annotation=each.empty, default=default(each.default))
         for each in inspect.signature(function).parameters.values()
-        if each.name not in ("self", "cls")
+        if each.name != "self"
     ]
     return str(inspect.Signature(bare)).replace("Ellipsis", "...")
 

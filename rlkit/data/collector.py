@@ -47,6 +47,7 @@ class Collector:
             and `on_sample_end(stats)`.
     """
 
+    policy: Acting
     _takes_async_envs: ClassVar[bool] = False
 
     def __init__(

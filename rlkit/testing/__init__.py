@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlkit.testing.close import assert_close
 from rlkit.testing.env_check import check_env
+from rlkit.testing.env_report import EnvReport, Finding
 from rlkit.testing.envs import (
     BanditEnv,
     ConstantRewardEnv,
@@ -22,6 +23,8 @@ __all__ = [
     "BanditEnv",
     "BitFlipEnv",
     "ConstantRewardEnv",
+    "EnvReport",
+    "Finding",
     "HiddenVelocityCartPole",
     "ImageVectorEnv",
     "MazeEnv",

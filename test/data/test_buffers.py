@@ -358,3 +358,17 @@ def test_reset_touches_only_what_was_written():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert np.flatnonzero(buffer.obs).tolist() == [1000] and peak < 10**5
+
+
+@pytest.mark.parametrize("slots", [[1, 2], (1, -1), np.int32([1, 2]), [False, True, True]])
+def test_learners_read_by_any_index_that_the_buffer_takes(slots):
+    buffer = ReplayBuffer(3, stack_num=2)
+    for t in range(3):
+        buffer.add(Batch(obs=t, act=0, rew=0, terminated=False, truncated=False, obs_next=t + 1))
+    assert buffer.gather(slots, "obs").tolist() == [[0, 1], [1, 2]]
+    assert buffer.gather_next_obs(slots).tolist() == [[1, 2], [2, 3]]
+    assert buffer.windows(slots, 1, 0)[0].tolist() == [[0, 1], [1, 2]]
+    with pytest.raises(TypeError, match="must be integers"):
+        buffer.windows(np.array([0.5]), 1, 0)
+    with pytest.raises(KeyError, match="but no 'reward'"):
+        buffer.gather(slots, "reward")

@@ -24,6 +24,7 @@ from rlkit.spaces import Columns
 _STACKED = ("obs", "obs_next", "info", "policy")
 _STANDARD = frozenset((*FIXED, *_STACKED))
 _REDRAWS = 8
+_INT64 = np.dtype(np.int64)
 # From these sizes on, reading a sample is mostly waiting for memory.
 _MANY_SLOTS, _MANY_ROWS = 2**16, 64
 
@@ -159,7 +160,7 @@ class ReplayBuffer:
         return returns, lengths, cursors[:, EPISODE_START]
 
     def write(self, rows: dict[str, Columns], ids: np.ndarray) -> np.ndarray:
-        """`add` for collectors: nested dicts of arrays and distinct int64 ids in, slots out.
+        """Internal `add` for collectors: trusted columns and distinct int64 ids in, slots out.
 
         An `info` key that changes shape becomes an object column here, where `add` refuses it:
         whoever collects cannot mend the env.
@@ -332,8 +333,11 @@ class ReplayBuffer:
         if key in self._store.table.columns:
             return from_columns(self._stack(slots, key, frames))
         if default_value is None:
-            raise KeyError(f"The buffer stores {list(self._store.table.columns)}, but no {key!r}.")
+            raise self._no_column(key)
         return default_value
+
+    def _no_column(self, key: str) -> KeyError:
+        return KeyError(f"The buffer stores {list(self._store.table.columns)}, but no {key!r}.")
 
     def prev(self, index: Any) -> np.ndarray:
         """The slots one step earlier; an episode's first or oldest slot gives itself."""
@@ -349,20 +353,26 @@ class ReplayBuffer:
         newest = store.newest(np.flatnonzero(store.rings[self._rings, LENGTH]))
         return newest[~store.core()[3][newest]]
 
-    # Reading for learners: int64 slots in, plain columns out
+    # Reading for learners: plain columns out. Slots in an int64 array go straight through.
 
     def has(self, key: str) -> bool:
         return self._store.has(key)
 
-    def gather(self, slots: np.ndarray, key: str) -> Columns:
+    def gather(self, slots: Any, key: str) -> Columns:
         """One column at slots of any shape. Only `obs` is frame-stacked."""
+        if type(slots) is not np.ndarray or slots.dtype != _INT64:
+            slots = self._slots(slots)
         store = self._store
         if store.stack_num > 1 and key == "obs":
             slots = store.history(slots, store.stack_num)
-        return take(store.table.columns[key], slots)
+        if (column := store.table.columns.get(key)) is None:
+            raise self._no_column(key)
+        return take(column, slots)
 
-    def gather_next_obs(self, slots: np.ndarray) -> Columns:
+    def gather_next_obs(self, slots: Any) -> Columns:
         """The true next observations, stacked as the policy saw them: what targets need."""
+        if type(slots) is not np.ndarray or slots.dtype != _INT64:
+            slots = self._slots(slots)
         return self._store.next_obs(slots)
 
     def for_targets(self) -> Self:
@@ -375,11 +385,13 @@ class ReplayBuffer:
         """Whether each slot is done, or the newest of its ring."""
         return self._store.ends(slots)
 
-    def windows(self, slots: np.ndarray, before: int, after: int) -> tuple[np.ndarray, np.ndarray]:
+    def windows(self, slots: Any, before: int, after: int) -> tuple[np.ndarray, np.ndarray]:
         """Each slot's neighbours in time and whether they exist, both [before + 1 + after, n].
 
         Past the ends of an episode its first or last slot is repeated.
         """
+        if type(slots) is not np.ndarray or slots.dtype != _INT64:
+            slots = self._slots(slots)
         before, after = check_count("before", before, 0), check_count("after", after, 0)
         window = self._store.windows(slots, before, after)
         valid = np.ones(window.shape, bool)
