@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
@@ -141,7 +142,7 @@ class ForeignVectorEnv(BaseVectorEnv):
         elif self._pool is not None:
             raise ValueError("envpool takes seeds only when a pool is made. Use make_envs.")
         else:
-            self._seeds = seeds if np.ndim(seed) else seeds[0]
+            self._seeds = seeds[0] if isinstance(seed, Real) else seed
         self.seed_spaces(seed)
         return seeds
 
@@ -215,7 +216,7 @@ class _DirectAdapter(VectorAdapter):
 def pool_seeds(seed: int | list[int] | None, num_envs: int) -> list[int]:
     """Scattered seeds. Given `seed + i`, pools seeded 0 and 1 would share all streams but one."""
     seeds = rows.spread_seed(seed, range(num_envs))
-    if np.ndim(seed):
+    if not isinstance(seed, Real | None):
         words = [np.random.SeedSequence(each).generate_state(1)[0] for each in seeds]
     else:
         words = list(np.random.SeedSequence(seeds[0]).generate_state(num_envs))

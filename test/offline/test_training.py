@@ -312,7 +312,7 @@ def test_gail_imitates_actions_that_the_env_does_not_reward():
     assert (details.log_prob > math.log(0.8)).all()
 
 
-def test_offline_steps_count_towards_the_limit_when_agent_steps_are_counted(data, capsys):
-    trainer = start("bc", dataset=data, count_steps_by="agent", progress=True)
+def test_offline_steps_count_towards_the_limit_when_agent_steps_are_counted(data):
+    trainer = start("bc", dataset=data, count_steps_by="agent")
     trainer.run(20, iterations=5)
     assert (trainer.steps, trainer.iteration) == (20, 2)
