@@ -78,7 +78,7 @@ class BasePolicy(nn.Module):
     compute_episodic_return = staticmethod(returns.compute_episodic_return)
     compute_nstep_return = staticmethod(returns.compute_nstep_return)
 
-    action_space: Any
+    action_space: spaces.Space
     observation_space: Any
     _player: players.Player | None
     _normalizers: tuple[Any, list[Any]]
