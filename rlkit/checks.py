@@ -57,6 +57,12 @@ def check_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def check_optional_flag(name: str, value: Any) -> bool | None:
+    if not isinstance(value, bool | np.bool_ | None):
+        raise TypeError(f"{name} must be True, False or None, not {value!r:.100}.")
+    return None if value is None else bool(value)
+
+
 def check_path(name: str, value: Any) -> Path:
     """With ~ expanded, as no shell does it in Python or after `--flag=`."""
     if not isinstance(value, str | os.PathLike):

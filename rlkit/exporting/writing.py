@@ -15,7 +15,7 @@ import torch
 import rlkit
 from rlkit.capture.settings import drawing_from
 from rlkit.checkpoint.atomic import replace_file
-from rlkit.checks import check_flag
+from rlkit.checks import check_flag, check_optional_flag
 from rlkit.errors import NonFiniteError
 from rlkit.exporting.formats import format_of
 from rlkit.exporting.signature import Signature
@@ -35,7 +35,7 @@ def export_policy(
     """Write the file, and return the description that it holds. See `rlkit.export`."""
     file_format, name = format_of(path), type(policy).__name__
     deterministic = check_flag("deterministic", deterministic)
-    mask = None if mask is None else check_flag("mask", mask)
+    mask = check_optional_flag("mask", mask)
     if (reason := refusal(policy)) is not None:
         raise TypeError(reason)
     for weight, values in policy.actor.named_parameters("actor"):
