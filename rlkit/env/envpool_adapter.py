@@ -106,7 +106,7 @@ class PoolAdapter(ColumnarEnv):
         else:
             was_finished = self._finished[index]
             self._finished[index] = done
-        return Step(
+        fields = (
             ids,
             obs,
             state[self._reward].astype(np.float64),
@@ -117,6 +117,7 @@ class PoolAdapter(ColumnarEnv):
             None if self._score is None else state[self._score].astype(np.float64),
             None if self._game_over is None else done & (truncated | (state[self._game_over] != 0)),
         )
+        return tuple.__new__(Step, fields)  # Skips a constructor that is written in Python.
 
     def _check_reset(self, ids: np.ndarray, kwargs: dict[str, Any]) -> np.ndarray:
         # `return_info` asks for what a reset always gives.

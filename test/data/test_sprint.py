@@ -10,9 +10,10 @@ from gymnasium import spaces
 
 from rlkit.data import Collector
 from rlkit.data.collecting import sprint
-from rlkit.env import DummyVectorEnv
+from rlkit.env import DummyVectorEnv, make_envs
 from rlkit.errors import NonFiniteError
 from rlkit.policy import PPO
+from rlkit.testing import assert_close
 
 
 class Drift(gymnasium.Env):
@@ -113,3 +114,14 @@ def test_an_env_that_runs_out_of_data_raises_its_own_error():
     with pytest.raises(StopIteration):
         collector.collect(30)
     assert len(collector.buffer) == 30
+
+
+def test_real_rows_of_a_pool_are_stored_as_the_long_way_stores_them():
+    def collect(hooks):
+        envs = make_envs("envpool:CartPole-v1", 5, seed=0)
+        policy = PPO(envs.single_action_space, envs.single_observation_space, seed=0, hidden=())
+        collector = Collector(policy, envs, policy.make_buffer(5), hooks=hooks)
+        assert collector.collect(500).n_collected_episodes > 10
+        return collector.buffer[:]
+
+    assert_close(collect(None), collect(Watching()), atol=0, rtol=0)

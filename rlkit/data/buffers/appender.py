@@ -56,19 +56,21 @@ class Appender:
 
 
 @kernel
-def append(appender: int, rows: int, ring_ids: int, written: int) -> bool:
+def append(appender: int, rows: int, ring_ids: int, written: int, chosen: int, total: int) -> bool:
     """Write rows and fill in their slots, or change nothing and say so.
 
     The addresses are an Appender's, and those of a dict, its ids and a new int64 array as long.
+    Unless `chosen` is 0, the dict has `total` rows, and an int64 array there says which are meant.
     """
     header = carray(pointer(appender), 10, np.int64)
     recipe = carray(pointer(appender + header.nbytes), (header[0], _FOUND + 1), np.int64)
     ring_count, size, width = header[1], header[2], header[3]
     count = addresses.length(written)
-    if not (
-        addresses.is_column_like(ring_ids, written, count) and _find(recipe, rows, count, size)
-    ):
+    if not addresses.is_column_like(ring_ids, written, count):
         return False
+    if not _find(recipe, rows, total if chosen else count, size):
+        return False
+    places = carray(addresses.data(chosen or written), count, np.int64)
     ids = carray(addresses.data(ring_ids), count, np.int64)
     slots = carray(addresses.data(written), count, np.int64)
     rings = carray(pointer(header[4]), (ring_count, FIELDS), np.int64)
@@ -77,7 +79,8 @@ def append(appender: int, rows: int, ring_ids: int, written: int) -> bool:
         if line[_COLUMN]:
             target, source, step = word_at(line[_COLUMN] + DATA), line[_FOUND], line[_SIZE]
             for row in range(len(slots)):
-                addresses.copy(target + slots[row] * step, source and source + row * step, step)
+                start = source and source + (places[row] if chosen else row) * step
+                addresses.copy(target + slots[row] * step, start, step)
     advance(
         rings,
         ids,

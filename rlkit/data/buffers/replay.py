@@ -108,7 +108,8 @@ class ReplayBuffer:
         return slice(self._ring_count)
 
     def __len__(self) -> int:
-        return sum(self._store.rings[: self._ring_count, LENGTH].tolist())
+        rings, count = self._store.rings, self._ring_count
+        return rings.item(0, LENGTH) if count == 1 else sum(rings[:count, LENGTH].tolist())
 
     def __repr__(self) -> str:
         keys = list(self._store.table.columns)

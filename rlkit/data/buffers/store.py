@@ -102,7 +102,7 @@ class Store:
             obs_next = rows.pop("obs_next")
             if next(arrays_in(obs_next), None) is not None:
                 aside = finals.prepare(obs_next, count)
-        if appender is None or not append(appender.address, id(rows), id(ids), id(slots)):
+        if appender is None or not append(appender.address, id(rows), id(ids), id(slots), 0, 0):
             self._write_by_plan(rows, ids, slots, lenient)
         if finals is not None:
             finals.release(slots)

@@ -10,20 +10,16 @@ def run_equal_steps(rollout: Rollout, count: int) -> None:
     """An equal share of real transitions from each env of a synchronous set."""
     step, everyone = rollout.step, rollout.all_envs
     share = -(-count // len(everyone))
-    owed = None
-    for _ in range(sprint(rollout, share)):
-        moved = step(everyone)[0]
-        if moved is not everyone:
-            if owed is None:
-                owed = np.zeros(len(everyone), np.int64)
-            owed += 1
-            owed[moved] -= 1
-    if owed is None:
+    if not (left := sprint(rollout, share)):
+        return
+    partial = [moved for _ in range(left) if (moved := step(everyone)[0]) is not everyone]
+    if not partial:
         return
     if not rollout.env.can_pause:
         run_steps(rollout, count)
         return
     # Envs that spent steps on resetting themselves catch up while the others pause.
+    owed = len(partial) - np.bincount(np.concatenate(partial), minlength=len(everyone))
     while len(behind := owed.nonzero()[0]):
         owed[step(behind)[0]] -= 1
 

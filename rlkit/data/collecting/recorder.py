@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data.buffers.appender import Appender
+from rlkit.data.buffers.appender import Appender, append
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.collecting.hooks import HookCaller
 from rlkit.data.collecting.rows import take_rows
@@ -42,6 +42,17 @@ class Recorder:
             self.hooks.hold(rows, envs, self.write)
         else:
             self.write(rows, envs)
+
+    def record_some(
+        self, rows: dict[str, Columns], envs: np.ndarray, kept: np.ndarray, total: int
+    ) -> None:
+        """`record` for the rows at the int64 positions `kept`, of `total`. `envs` are theirs."""
+        plain = self.hooks.on_trajectory is None and "training_enabled" not in rows["info"]
+        if plain and (appender := self.appender()):
+            slots = np.empty_like(kept)
+            if append(appender.address, id(rows), id(envs), id(slots), id(kept), total):
+                return
+        self.record(take_rows(rows, kept), envs)
 
     def cut(self, envs: np.ndarray) -> None:
         """End the stored episodes of `envs` as truncated, where they are open."""

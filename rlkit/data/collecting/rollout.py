@@ -190,13 +190,19 @@ class Rollout:
         if self.reads_previous or options.extra_columns:
             self._add_history(envs, rows)
 
-        moved = envs
+        moved, kept = envs, None
         if real is not None:
-            moved, rows, score = self._keep_real(envs, rows, score, real)
+            kept = self._keep_real(envs, real)
+            moved = envs.take(kept)
         if count := len(moved):
             if self.hooks.follows_episodes:
+                if kept is not None:
+                    rows, score, kept = take_rows(rows, kept), score.take(kept, 0), None
                 self.hooks.step(rows, moved, score)
-            self.recorder.record(rows, moved)
+            if kept is None:
+                self.recorder.record(rows, moved)
+            else:
+                self.recorder.record_some(rows, moved, kept, len(envs))
             tally.steps += count
         if done is None:
             return moved, NOBODY, NOBODY
@@ -216,18 +222,15 @@ class Rollout:
         if self.observation_codec is not None and (fault := self.observation_codec.find_fault(obs)):
             raise self._error(fault, envs, real, counted=False)
 
-    def _keep_real(
-        self, envs: np.ndarray, rows: dict[str, Columns], score: np.ndarray, real: np.ndarray
-    ) -> tuple[np.ndarray, dict[str, Columns], np.ndarray]:
-        """The envs, rows and scores that are real. The other rows start episodes."""
+    def _keep_real(self, envs: np.ndarray, real: np.ndarray) -> np.ndarray:
+        """The positions of the rows that are real. The other rows start episodes."""
         fresh = envs[~real]
         expected = self.waiting.take(fresh)
         if 0 in expected.tobytes():
             self._abandon(fresh[~expected])
         self.waiting[fresh] = False
         self.now.forget(fresh)
-        kept = real.nonzero()[0]
-        return envs.take(kept), take_rows(rows, kept), score.take(kept, 0)
+        return real.nonzero()[0]
 
     def _at_horizon(self, envs: np.ndarray, real: np.ndarray | None) -> np.ndarray | None:
         over = self.tally.lens[envs] >= self.options.horizon

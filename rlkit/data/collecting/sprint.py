@@ -145,7 +145,7 @@ def _stage(results: int, parts: int, appender: int) -> int:
     for row in range(count):
         returns[row] += rew[row]
         lens[row] += 1
-    if not (appender and append(appender, item(parts, 8), item(parts, 9), item(parts, 10))):
+    if not (appender and append(appender, item(parts, 8), item(parts, 9), item(parts, 10), 0, 0)):
         return _STAGED
     copy_bytes(word_at(item(parts, 7) + DATA), word_at(obs_next + DATA), count * width)
     return _STORED
