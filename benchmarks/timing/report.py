@@ -192,7 +192,7 @@ def solve(results: Results) -> str:
                 ]
             )
     header = ["Task", "Library", "Seeds solved", "Env steps", "CPU, s", "× SB3", "Wall, s", "Load"]
-    return _table(header, lines)
+    return _table(header, lines, *_machines(results))
 
 
 def growth(results: Results) -> str:
