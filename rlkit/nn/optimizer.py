@@ -7,6 +7,11 @@ from rlkit.capture import require
 from rlkit.errors import NonFiniteError
 from rlkit.nn.follower import Follower
 
+# The moments of a dead unit decay until they stick at subnormal values, which are many times slower
+# to compute with on Intel CPUs. These bounds keep them out of that range, and move no weight.
+_LEAST_FIRST = 1e-30
+_LEAST_SECOND = 1e-36
+
 
 class Adam(Follower):
     """Adam (Kingma and Ba 2015) for the modules or parameters of `owner` that `names` name.
@@ -80,8 +85,10 @@ class Adam(Follower):
         beta1, beta2 = self.betas
         self.steps.add_(1)
         # Temporaries are reused, for large networks, which run eagerly.
-        self.first.copy_((self.first * beta1).add_(gradient * (1 - beta1)))
-        self.second.copy_((gradient * gradient).mul_(1 - beta2).add_(self.second * beta2))
+        first = (self.first * beta1).add_(gradient * (1 - beta1))
+        second = (gradient * gradient).mul_(1 - beta2).add_(self.second * beta2)
+        self.first.copy_(first.masked_fill_(first.abs() < _LEAST_FIRST, 0))
+        self.second.copy_(second.clamp_(min=_LEAST_SECOND))
         steps = self.steps.double()
         size, unbias = (lr / (1 - beta1**steps)).float(), (1 - beta2**steps).rsqrt().float()
         change = (size * self.first).div_(self.second.sqrt().mul_(unbias).add_(self.eps))

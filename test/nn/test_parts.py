@@ -52,6 +52,18 @@ def test_adam_keeps_the_moments_of_the_parts_that_stay():
     assert adam.first.tolist() == [0] * 6 + kept
 
 
+def test_the_moments_of_a_dead_unit_are_never_subnormal_and_its_weight_stays():
+    owner = nn.ModuleDict({"net": nn.Linear(1, 1, bias=False)})
+    adam, moments, weights = Adam(owner, "net", betas=(0.6, 0.7)), [], []
+    for gradient in [1.0] + [0.0] * 400:
+        adam.step(torch.tensor([gradient]), 0.1)
+        moments += [adam.first.item(), adam.second.item()]
+        weights.append(owner.net.weight.item())
+    assert min(filter(None, moments)) >= torch.finfo(torch.float32).tiny
+    assert moments[:4] == pytest.approx([0.4, 0.3, 0.24, 0.21])
+    assert weights[-1] == weights[100] != weights[0]
+
+
 def test_a_target_follows_weights_by_tau_and_copies_statistics():
     owner = nn.ModuleDict({"net": nn.BatchNorm1d(1)})
     target = Target(owner, "net").train()
