@@ -1,0 +1,26 @@
+"""Named random streams, so that parts which are given the same seed draw different numbers.
+
+`np.random.default_rng(seed)` is the stream of a Gymnasium env that was reset with `seed`, and so
+is `default_rng([seed, 0])`. Every other part names its purpose, and takes its stream from here.
+"""
+
+import zlib
+
+import numpy as np
+
+
+def stream(seed: int | None, purpose: str, *which: int | str) -> np.random.Generator:
+    """A generator for one purpose. `which` tells apart several of a kind, such as workers.
+
+    Without a seed, it starts from the operating system's entropy.
+    """
+    key = [zlib.crc32(p.encode()) if isinstance(p, str) else int(p) for p in (purpose, *which)]
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+
+
+def derive_seed(seed: int | None, purpose: str, *which: int | str) -> int:
+    """A seed for what takes only a number: a space, a torch generator, another part.
+
+    It fits envpool's int32 even after an env's index is added.
+    """
+    return int(stream(seed, purpose, *which).integers(2**30))
