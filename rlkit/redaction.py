@@ -1,0 +1,192 @@
+"""Recognises secrets, so that they can be kept out of files, logs and messages.
+
+A secret is a value under a name such as `api_key` or `password`, or a credential inside a text:
+in a URL, a connection string, a header or a printed dict.
+"""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import IntEnum
+from typing import Any
+
+HIDDEN = "<hidden>"
+"""Stands where a secret was."""
+
+_KEY_OWNERS = (
+    "api|access|secret|private|auth|licen[cs]e|subscription|encryption|signing|client|app|account"
+    "|service|ssh|consumer|admin|openai|anthropic|wandb|hf|aws|azure"
+)
+_TOKEN_OWNERS = "api|access|auth|bearer|refresh|session|security|csrf|hf"
+_CREDENTIAL = re.compile(
+    rf"pass_?words?(_|$)|passwd|pass_?phrase|apikey|(^|_)(({_KEY_OWNERS})_?keys?"
+    rf"|({_TOKEN_OWNERS})_?tokens?|(api|app|client)_?secrets?|authori[sz]ation)(_|$)"
+)
+_MAYBE_CREDENTIAL = re.compile(
+    r"(token|secrets?|credentials?|(^|_)(o?auth|bearer|cookies?|creds|jwt|pwd|pw|webhook)"
+    r"|(^|(db|user|admin|root|smtp|proxy|redis|sql)_?)pass)$"
+)
+# Facts about a secret, and the tokens of language models and board games.
+_HARMLESS = re.compile(
+    r"_(file|path|dir|env|var|name|len|length|size|count|type|required|url)$"
+    r"|(^|_)(max|min|num|n|use|has|eos|bos|pad|unk|sep|cls|mask|start|stop|end|player)_(\w+_)?"
+    r"(tokens?|secrets?|cookies?)$"
+)
+_SIGNS_A_URL = ("key", "sig", "signature", "x-amz-signature", "x-goog-signature")
+
+_IN_TEXT = [
+    re.compile(pattern)
+    for pattern in (
+        # A password may hold @ and /, so it runs to the last @. Digits before a path are a port.
+        r"://[^\s/:\"']*:(?!\d+[/?#,])([^\s\"]+)@",
+        r"://([^\s/:@\"']{16,})@",
+        r"(?<![\w.:/-])(?!mailto:)[\w.-]+:([^\s/:@\"']+)@(?!sha256)\w",
+        r"\b[Bb]earer +((?=[a-z]*[A-Z\d_-])[\w.~+/=-]{6,})",
+        r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]+)",
+        r"(?<![\w-])([sr]k[-_](?:live|test|proj|ant)[-_][\w-]+|AKIA[A-Z\d]{16}|AIza[\w-]{35}"
+        r"|(?:sk-|hf_|gh[opsu]_)[A-Za-z\d]{20,}|(?:github_pat_|glpat-|xox[abp]-)[\w-]{20,}"
+        r"|eyJ[\w-]+\.eyJ[\w-]+\.[\w-]*)",
+        r"-----BEGIN [A-Z ]*PRIVATE KEY-----([^-]+)",
+    )
+]
+_NAME_IN_TEXT = re.compile(r"(?<![\w-])(?:(--[\w-]++) +(?!-)|([\w-]++)\\?[\"']? *[=:] *)")
+_VALUE_IN_TEXT = re.compile(
+    r"b?\\?\"([^\"\n]*?)\\?\"|b?'([^'\n]*)'|\{([^}\n]*)\}|\(([^)\n]*)\)|\[([^]\n]*)\]"
+    r"|((?:(?:Bearer|Basic|Token) +)?[^\s&;,\"')}\]]+)"
+)
+_NO_VALUE = re.compile(r"(?i)none|null|true|false|\.\.\.`?|")
+_NUMBER = re.compile(r"[-+.\d]+")
+_SHORTEST_IN_PROSE, _SHORTEST_DISTINCTIVE = 4, 8
+
+
+class _Suspicion(IntEnum):
+    """What a name says of the values under it."""
+
+    NONE = 0
+    TEXT = 1
+    """A text is a secret, but a number belongs to the task, as in a game's `secret=7`."""
+    ALL = 2
+
+
+def holds_secret(value: Any, name: Any = "", known: Iterable[str] = ()) -> bool:
+    """Whether `value`, kept under `name`, has a secret at any depth, or one of those `known`."""
+    return bool(_found(value, name, _pattern_of(known)))
+
+
+def find_secrets(value: Any, name: Any = "") -> set[str]:
+    """The secrets in `value`, which is kept under `name`. They can be passed on as `known`."""
+    return _found(value, name, None)
+
+
+def hide(value: Any, known: Iterable[str] = ()) -> Any:
+    """A text or a tree with `HIDDEN` in place of its secrets, and of those `known`.
+
+    Containers that hold no secret, and objects of other kinds, are returned as they are.
+    """
+    repeated = (each for each in find_secrets(value) if len(each) >= _SHORTEST_DISTINCTIVE)
+    return _Search(_pattern_of([*known, *repeated]), lambda _: None).hide(value, _Suspicion.NONE)
+
+
+def _found(value: Any, name: Any, known: re.Pattern[str] | None) -> set[str]:
+    found: set[str] = set()
+    _Search(known, found.add).hide(value, _suspicion(name))
+    return found
+
+
+class _Search:
+    """One walk through a tree, which tells `report` of each secret that it hides."""
+
+    def __init__(self, known: re.Pattern[str] | None, report: Callable[[str], None]) -> None:
+        self._known, self._report = known, report
+        self._inside: set[int] = set()
+
+    def hide(self, value: Any, suspicion: _Suspicion) -> Any:
+        if isinstance(value, str | bytes | os.PathLike):
+            text = os.fsdecode(value)
+            if suspicion and text not in ("", HIDDEN):
+                self._report(text)
+                self._hide_in_text(text)  # the token of "Bearer TOKEN" may turn up alone
+                return HIDDEN
+            hidden = self._hide_in_text(text)
+            return value if hidden == text else hidden
+        if type(value) is int and suspicion is _Suspicion.ALL:
+            self._report(str(value))
+            return HIDDEN
+        if not isinstance(value, Mapping | list | tuple | set | frozenset):
+            return value
+        if id(value) in self._inside:
+            return value
+        self._inside.add(id(value))
+        hidden = self._hide_in_container(value, suspicion)
+        self._inside.remove(id(value))
+        return hidden
+
+    def _hide_in_container(self, value: Any, suspicion: _Suspicion) -> Any:
+        if isinstance(value, Mapping):
+            items, inherited = list(value.items()), min(suspicion, _Suspicion.TEXT)
+            keys = [self.hide(key, _Suspicion.NONE) for key, _ in items]
+            new = [self.hide(item, max(inherited, _suspicion(key))) for key, item in items]
+            is_same = all(
+                key is old_key and item is old
+                for key, item, (old_key, old) in zip(keys, new, items, strict=True)
+            )
+            return value if is_same else dict(zip(keys, new, strict=True))
+        new, before = [], None
+        for item in value:
+            # As in ["--token", TOKEN] and ("Authorization", TOKEN), but not ["token", "wall"].
+            named = _suspicion(before)
+            is_value = named and (str(before)[0] == "-" or (len(value), named) == (2, named.ALL))
+            new.append(self.hide(item, max(suspicion, named) if is_value else suspicion))
+            before = item
+        return value if all(a is b for a, b in zip(new, value, strict=True)) else new
+
+    def _hide_in_text(self, text: str) -> str:
+        spans = [match.span(1) for pattern in _IN_TEXT for match in pattern.finditer(text)]
+        spans += _named_values(text)
+        if self._known is not None:
+            spans += (match.span() for match in self._known.finditer(text))
+        parts, done = [], 0
+        for start, end in sorted(spans):
+            if end > done and text[start:end] != HIDDEN:
+                self._report(text[start:end])
+                parts += [text[done:start], HIDDEN] if start >= done else []
+                done = end
+        return "".join([*parts, text[done:]])
+
+
+def _named_values(text: str) -> Iterator[tuple[int, int]]:
+    """Where the secrets stand in `password=X`, `'api_key': 'X'`, `--token X` and `?sig=X`."""
+    for named in _NAME_IN_TEXT.finditer(text):
+        name = named[1] or named[2]
+        signs = name.lower() in _SIGNS_A_URL and text.endswith(("?", "&"), 0, named.start())
+        suspicion = _Suspicion.ALL if signs else _suspicion(name)
+        if suspicion and (value := _VALUE_IN_TEXT.match(text, named.end())):
+            group = value.lastindex or 0
+            is_tasks = suspicion is _Suspicion.TEXT and _NUMBER.fullmatch(value[0])
+            if not is_tasks and not _NO_VALUE.fullmatch(value[group]):
+                yield value.span(group)
+
+
+def _suspicion(name: Any) -> _Suspicion:
+    return _suspicion_of_text(name) if isinstance(name, str) else _Suspicion.NONE
+
+
+@functools.lru_cache(maxsize=4096)
+def _suspicion_of_text(name: str) -> _Suspicion:
+    words = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+    if _HARMLESS.search(words):
+        return _Suspicion.NONE
+    if _CREDENTIAL.search(words):
+        return _Suspicion.ALL
+    return _Suspicion.TEXT if _MAYBE_CREDENTIAL.search(words) else _Suspicion.NONE
+
+
+def _pattern_of(known: Iterable[str]) -> re.Pattern[str] | None:
+    """A short secret counts only as a whole word, since it may be part of any other."""
+    choices = [
+        re.escape(each) if len(each) >= _SHORTEST_DISTINCTIVE else rf"\b{re.escape(each)}\b"
+        for each in sorted(set(known), key=len, reverse=True)
+        if len(each) >= _SHORTEST_IN_PROSE
+    ]
+    return re.compile("|".join(choices)) if choices else None
