@@ -10,7 +10,7 @@ VERSION = 1
 CONFIG, PROGRESS, CHECKPOINTS = "config.json", "progress.jsonl", "checkpoints"
 TRIAL, SUPERSEDED = "trial.json", "superseded"
 INCIDENTAL = (
-    *("preset", "run_dir", "progress", "loggers", "address"),
+    *("preset", "encoding", "run_dir", "progress", "loggers", "address"),
     *("checkpoint_every", "keep_checkpoints", "video_every", "video_episodes", "video_format"),
 )
 """Settings that change where and how a run is watched and kept, but not what it learns."""

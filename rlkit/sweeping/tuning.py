@@ -25,7 +25,7 @@ from rlkit.trainer.schedules import Schedule
 FIRST_SEED = 100
 """Away from a sweep's, so that a result is not reported on the seeds that it was tuned on."""
 _HEADER = "# Written by rlkit tune."
-_OF_ONE_RUN = ("preset", "progress", "dataset", "offline_steps")
+_OF_ONE_RUN = ("preset", "encoding", "progress", "dataset", "offline_steps", "scaled_actions")
 _RANDOM_CANDIDATES = 8
 
 Score = tuple[float, float]
