@@ -58,6 +58,7 @@ def inspect(arguments: list[str]) -> int:
     parser.add_argument(
         "--policy-id", metavar="NAME", help="read one policy of multi-agent batches"
     )
+    parser.add_argument("--encoding", metavar="NAME", help="of CSV and JSON, if not UTF-8")
     parser.add_argument("--decimal", metavar="MARK", help="for CSV: . or ,")
     parser.add_argument(
         "--column",

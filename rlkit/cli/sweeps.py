@@ -12,6 +12,7 @@ from typing import Any
 from rlkit.cli import flags
 from rlkit.cli.parsing import Parser, UsageError, add_flag, import_modules
 from rlkit.experiment import files, options
+from rlkit.experiment.preset import registered_name
 from rlkit.experiment.training import find_algorithm, object_names
 from rlkit.naming import module_of
 from rlkit.sweeping import criteria, running, tuning
@@ -114,7 +115,7 @@ def _read(parser: Parser, arguments: list[str]) -> tuple[Source, dict[str, Any]]
     what = flags.first_word([word for word in arguments if word not in ("--smoke", "--as-test")])
     is_file = what is not None and (files.is_file_name(what) or "." in what or Path(what).is_file())
     if is_file:
-        classes = _algorithms_in(what, names)
+        classes = _algorithms_in(what, names, _encoding(arguments))
     else:
         classes = [find_algorithm(name) for name in what.split(",")] if what else []
     declared = {name: each for cls in classes for name, each in cls.hyperparameters.items()}
@@ -135,13 +136,21 @@ def _read(parser: Parser, arguments: list[str]) -> tuple[Source, dict[str, Any]]
     return source, {**values, "modules": names}
 
 
-def _algorithms_in(file: Any, modules: Sequence[str]) -> list[Any]:
+def _encoding(arguments: list[str]) -> str | None:
+    """The file is read before the other flags are, since it decides what those may be."""
+    parser = Parser("sweep", "", imports=False)
+    parser.add_argument("--encoding", default=None)
+    rest = [word for word in arguments if word not in ("-h", "--help")]
+    return parser.parse_known_args(rest)[0].encoding
+
+
+def _algorithms_in(file: Any, modules: Sequence[str], encoding: str | None) -> list[Any]:
     """Their hyperparameters become flags."""
-    experiment = Experiment(file, {}, modules)
+    experiment = Experiment(file, {"encoding": encoding}, modules)
     named = [part.get("algorithm", []) for part in experiment.parts().values()]
     with experiment.blamed():
         return [
-            find_algorithm(name)
+            find_algorithm(registered_name(name))
             for each in named
             for name in (each if isinstance(each, list) else [each])
         ]

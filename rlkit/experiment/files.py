@@ -1,6 +1,5 @@
 """Reads the TOML and YAML files that people write, and writes TOML."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -9,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+
+from rlkit.offline import decoding
+from rlkit.redaction import hide
 
 SUFFIXES = (".toml", ".yaml", ".yml")
 MOST_BYTES = 2**20
@@ -22,7 +24,7 @@ def is_file_name(name: Any) -> bool:
     return isinstance(name, str | Path) and Path(name).suffix.lower() in SUFFIXES
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, encoding: str | None = None) -> dict[str, Any]:
     """The file's keys and values, as plain data."""
     if not is_file_name(path):
         raise ValueError(f"{path} must be a .toml, .yaml or .yml file.")
@@ -32,16 +34,15 @@ def read(path: Path) -> dict[str, Any]:
         data = file.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
         raise ValueError(f"{path} is larger than {MOST_BYTES:,} bytes, the most for settings.")
-    text = _decode(data, path)
+    text = _decode(data, path, decoding.check_encoding(encoding))
     try:
         tree = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.load(text, _Loader)
     except RecursionError:
         raise _too_deep(path) from None
     except (ValueError, yaml.YAMLError) as error:
-        said = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise ValueError(f"{path} cannot be read: {said}.{_likely_cause(text)}") from None
+        raise ValueError(f"{path} cannot be read: {_fault(error)}.{_likely_cause(text)}") from None
     if not isinstance(tree, dict) or not tree:
-        held = f"only {tree!r:.60}" if tree else "nothing"
+        held = f"only {hide(tree)!r:.60}" if tree else "nothing"
         raise ValueError(f"{path} must hold keys with values, but holds {held}.")
     _check_plain(tree, path)
     return tree
@@ -101,16 +102,27 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole)
 
 
-def _decode(data: bytes, path: Path) -> str:
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def _decode(data: bytes, path: Path, encoding: str) -> str:
     try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from None
+        text = data.decode(encoding)
+    except UnicodeError as error:
+        line = decoding.line_of(error)
+        raise ValueError(f"{path}, line {line}: {decoding.advice(encoding, error)}") from None
     if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text. Save the file as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
+        raise ValueError(f"{path}: {decoding.advice(encoding)}")
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+
+
+def _fault(error: Exception) -> str:
+    """Without YAML's excerpt of the line, which may show part of a secret."""
+    if not isinstance(error, yaml.MarkedYAMLError):
+        return " ".join(str(error).split())
+    parts = ((error.context, error.context_mark), (error.problem, error.problem_mark))
+    return ", ".join(
+        text + (f" at line {mark.line + 1}, column {mark.column + 1}" if mark else "")
+        for text, mark in parts
+        if text
+    )
 
 
 def _likely_cause(text: str) -> str:

@@ -17,6 +17,7 @@ from rlkit.checks import check_path
 from rlkit.experiment import env_ids, files, keywords, options
 from rlkit.naming import module_of
 from rlkit.policy import algorithms
+from rlkit.redaction import find_secrets, hide
 from rlkit.spelling import suggestion
 
 VERSION = 1
@@ -31,11 +32,20 @@ def variants() -> dict[str, dict[str, Any]]:
     return {name: file for name, file in files.items() if "algorithm" in file}
 
 
+def registered_name(name: Any) -> Any:
+    """An algorithm's or a variant's name, however its letters were cased. Others stay as given."""
+    known = [*algorithms(), *variants()]
+    if not isinstance(name, str) or name in known:
+        return name
+    return next((each for each in known if each.lower() == name.lower()), name)
+
+
 def _nearest(cls: type, called: Any) -> tuple[type, dict[str, Any]]:
     """This algorithm or the nearest base class that has a preset file, and that file.
 
     `called` is what the user called the algorithm, and may be that of a variant.
     """
+    called = registered_name(called)
     if called in variants() and called not in algorithms():
         return cls, copy.deepcopy(variants()[called])
     registered = algorithms()
@@ -56,7 +66,8 @@ def preset(cls: type, env: Any, given: Mapping[str, Any], called: Any = None) ->
     owner, file = _nearest(cls, called)
     name = given.get("preset")
     if is_own_file := files.is_file_name(name):
-        owner, file, name = cls, _read_own(cls, check_path("preset", name)), None
+        path = check_path("preset", name)
+        owner, file, name = cls, _read_own(cls, path, given.get("encoding")), None
     if name is not None and name not in (known := ["default", *named_tables(cls, called)]):
         raise ValueError(
             f"{cls.__name__} has no preset {name!r}; it has {', '.join(known)}."
@@ -84,11 +95,11 @@ def preset(cls: type, env: Any, given: Mapping[str, Any], called: Any = None) ->
     }
 
 
-def _read_own(cls: Any, path: Path) -> dict[str, Any]:
-    file = files.read(path)
+def _read_own(cls: Any, path: Path, encoding: str | None) -> dict[str, Any]:
+    file = files.read(path, encoding)
     try:
         files.take_version(file, VERSION)
-        meant = str(file.pop("algorithm", ""))
+        meant = registered_name(str(file.pop("algorithm", "")))
         base = algorithms().get(variants().get(meant, {}).get("algorithm", meant))
         if meant and (base is None or not issubclass(cls, base)):
             raise ValueError(f"It is for {meant}, not {cls.__name__}.")
@@ -104,7 +115,7 @@ def _read_own(cls: Any, path: Path) -> dict[str, Any]:
             else:
                 file[key] = {n: _read_table(cls, f"{key}.{n}", each) for n, each in table.items()}
     except (TypeError, ValueError) as error:
-        raise ValueError(f"The preset {path}: {error}") from None
+        raise ValueError(f"The preset {path}: {hide(str(error), find_secrets(file))}") from None
     return file
 
 

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from rlkit.checks import check_flag
 from rlkit.data.buffers.memory import memory_limit
 from rlkit.errors import DatasetError
+from rlkit.offline import decoding
 from rlkit.offline.rows import Rows, form, leaves
 from rlkit.spaces import Columns
 from rlkit.spaces.columns import Path
@@ -52,6 +53,7 @@ class Options:
     time_limit: int | None = None
     scaled_actions: bool | None = None
     max_bytes: int | None = None
+    encoding: str = decoding.DEFAULT
 
     def __post_init__(self) -> None:
         for name in SPACES:

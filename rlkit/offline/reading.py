@@ -13,7 +13,7 @@ from rlkit.checks import check_optional_count
 from rlkit.data import hdf5
 from rlkit.data.buffers import hdf5_files
 from rlkit.errors import CheckpointError, DatasetError
-from rlkit.offline import files
+from rlkit.offline import decoding, files
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, names, native, text
 from rlkit.offline.log import Log, Options, at
@@ -39,6 +39,7 @@ def read_dataset(
     scaled_actions: bool | None = None,
     columns: Mapping[str, str | Sequence[str] | None] | None = None,
     decimal: str | None = None,
+    encoding: str | None = None,
     policy_id: str | None = None,
     max_bytes: int | None = None,
 ) -> Dataset:
@@ -53,6 +54,7 @@ def read_dataset(
         columns: for CSV, the name or names of each field's columns, such as
             `{"obs": ["x", "speed"], "act": "force"}`. None says that there is no such column.
         decimal: for CSV, "." or ",", where the numbers leave it open.
+        encoding: that of CSV and JSON files, such as "cp1252" or "utf-16", if it is not UTF-8.
         policy_id: the one policy to read from RLlib's multi-agent batches.
         max_bytes: the most memory that the data may take; by default half of what there is.
     """
@@ -66,6 +68,7 @@ def read_dataset(
         check_optional_count("time_limit", time_limit),
         scaled_actions,
         check_optional_count("max_bytes", max_bytes),
+        decoding.check_encoding(encoding),
     )
     log = Log(options)
     for path in files.find_files(source, log):

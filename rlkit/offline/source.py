@@ -2,8 +2,6 @@
 
 from typing import Any, ClassVar
 
-import numpy as np
-
 from rlkit.checks import check_count, check_number, check_optional_count
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.offline import replaying
@@ -11,6 +9,7 @@ from rlkit.offline.dataset import Dataset
 from rlkit.offline.reading import read_dataset
 from rlkit.policy import BasePolicy
 from rlkit.policy.mixing import Mixture
+from rlkit.seeding import stream
 from rlkit.trainer.iteration import Iteration
 from rlkit.trainer.sources import ITERATION_STEPS, Replay, Source, source_for
 
@@ -58,7 +57,7 @@ class DatasetSource(Source):
             clip_rewards = getattr(collector, "clip_rewards", None)
         self.buffer = replaying.buffer_for(policy, data, clip_rewards)
         self.data = {"transitions": len(data), "sha256": replaying.fingerprint(data)}
-        self.rng = self.buffer._rng = np.random.default_rng([policy.seed, 2])
+        self.rng = self.buffer._rng = stream(policy.seed, "dataset")
         self.has_statistics = False
 
     @property

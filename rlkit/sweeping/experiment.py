@@ -13,8 +13,10 @@ from typing import Any
 from rlkit import naming
 from rlkit.checks import check_count, check_path
 from rlkit.experiment import datasets, env_ids, files, keywords, options
+from rlkit.experiment.preset import registered_name
 from rlkit.experiment.training import find_algorithm, keyword_names
 from rlkit.policy import algorithms
+from rlkit.redaction import find_secrets, hide
 from rlkit.spelling import suggestion
 from rlkit.sweeping import criteria
 from rlkit.sweeping.trial import Trial, describe, settings_of
@@ -38,11 +40,10 @@ class Experiment:
         self.path: Path | None = None
         if not isinstance(source, Mapping):
             self.path = check_path("The experiment", source)
-            source = files.read(self.path)
-        self.table = dict(source)
+            source = files.read(self.path, overrides.get("encoding"))
+        self.table, self.overrides = dict(source), dict(overrides)
         with self.blamed():
             files.take_version(self.table, VERSION)
-        self.overrides = dict(overrides)
         self.modules = modules
         if isinstance(modules, str):
             raise TypeError(f"modules must be a list of names, such as [{modules!r}].")
@@ -58,7 +59,8 @@ class Experiment:
             where = ", ".join(str(each) for each in (self.path, part) if each)
             if not where or type(error) not in (TypeError, ValueError):
                 raise
-            raise type(error)(f"{where}: {error}") from None
+            secrets = find_secrets([self.table, self.overrides])
+            raise type(error)(f"{where}: {hide(str(error), secrets)}") from None
 
     def parts(self) -> dict[str, dict[str, Any]]:
         """Each named experiment laid over the shared keys, or those alone under the name ""."""
@@ -77,6 +79,8 @@ class Experiment:
                 if self.path is not None:
                     self.check_runs_no_code(part)
                 part = _lay(part, self.overrides)
+                if self.path is not None and not {"dataset", "preset"} & {*part, *part["grid"]}:
+                    part.pop("encoding", None)  # it was meant for this file alone
                 trials += _expand(name, part, first_seed, MOST_TRIALS - len(trials))
         taken: dict[str, Trial] = {}
         with self.blamed():
@@ -118,7 +122,8 @@ def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list
     values = {key: value for key, value in part.items() if key not in _KEYS}
     grid = part["grid"]
     _check_shape(part, values)
-    called, envs = _several("algorithm", part["algorithm"]), _several("env", part.get("env"))
+    called = [registered_name(each) for each in _several("algorithm", part["algorithm"])]
+    envs = _several("env", part.get("env"))
     seeds = _seeds(part.get("seeds", 1), first_seed)
     if (count := math.prod(map(len, (called, envs, seeds, *grid.values())))) > room:
         raise ValueError(f"This is {count:,} trials, and a sweep may have {MOST_TRIALS:,} in all.")

@@ -130,7 +130,7 @@ def _add(name: str, tree: dict[str, Columns], log: Log) -> None:
 
 def _read_header(tree: dict[str, Columns], log: Log) -> None:
     try:
-        header = json.loads(tree.pop(HEADER).tobytes())
+        header = json.loads(tree.pop(HEADER).tobytes().decode())
         native.check_version(header["version"])
         expected = set(header["arrays"])
     except DatasetError:

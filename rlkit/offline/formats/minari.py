@@ -175,7 +175,7 @@ def _metadata(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_METADATA_BYTES:
         raise DatasetError(f"{METADATA} is over the limit of {MAX_METADATA_BYTES:,} bytes.")
     try:
-        metadata = json.loads(path.read_bytes())
+        metadata = json.loads(path.read_text("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise DatasetError(f"{METADATA} is cut off or not JSON ({error!s:.200}).") from None
     if type(metadata) is not dict:
