@@ -68,6 +68,13 @@ class ColumnarEnv(ABC):
         """Go on after done rows: first observations, or None if the next step brings them."""
         return self.reset(ids)
 
+    def start_reset(self, ids: np.ndarray, **kwargs: Any) -> bool:
+        """Begin a reset without waiting for it, and say whether that could be done.
+
+        The envs are then in flight, until a step brings their first observations.
+        """
+        return False
+
     @abstractmethod
     def snapshot(self) -> dict[str, Any]:
         """What `restore` needs, as plain data. Taking it changes nothing."""

@@ -1,6 +1,7 @@
 """The parent's handle on one worker process: its requests, its health and its end."""
 
 import contextlib
+import gc
 import os
 import signal
 import tempfile
@@ -21,6 +22,8 @@ class Request(NamedTuple):
     method: str
     ids: list[int]
     data: bytes
+    as_step: bool = False
+    """Whether it is a reset that nobody waits for, whose result comes back as a step's does."""
 
 
 def name_envs(ids: list[int]) -> str:
@@ -33,6 +36,17 @@ def _shared_memory() -> int:
         return os.memfd_create("rlkit-env")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def start(process: Any) -> None:
+    """Start a process that calls `isolate`, with no garbage collection in it before that."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        process.start()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def cause_of_death(process: Any) -> str:
@@ -62,7 +76,7 @@ class ChildProcess:
         # A forked worker that kept these ends open would not notice the parent's death.
         util.register_after_fork(self, ChildProcess._release)
         with far_end:
-            self.process.start()
+            start(self.process)
         if share:
             self._shared = _shared_memory()
             with contextlib.suppress(ConnectionError):  # A death shows when its answer is due.

@@ -13,11 +13,13 @@ import numpy as np
 
 from rlkit.checks import check_count, check_timeout
 from rlkit.env import rows
+from rlkit.env.columnar import ColumnarEnv
 from rlkit.env.host import Transition
-from rlkit.env.hosted import EnvFn, HostedVectorEnv
+from rlkit.env.hosted import EnvFn, HostedAdapter, HostedVectorEnv
 from rlkit.env.process import Request, WorkerProcess, name_envs, stop
 from rlkit.env.worker import Failure, encode
 from rlkit.errors import EnvWorkerError
+from rlkit.seeding import derive_seed
 
 _WARN_SECONDS = 30.0
 _POLL_SECONDS = 0.25
@@ -40,7 +42,7 @@ class SubprocVectorEnv(HostedVectorEnv):
     _own: ClassVar[tuple[str, ...]] = (
         *("step_timeout", "max_restarts", "restarts", "_context", "_functions", "_per_worker"),
         *("_workers", "_stop", "_stepping", "_ready", "_answers", "_lost", "_seeds", "_assigned"),
-        "_reward",
+        *("_reward", "_resetting"),
     )
 
     def __init__(
@@ -70,6 +72,7 @@ class SubprocVectorEnv(HostedVectorEnv):
         self._functions = list(env_fns)
         self._per_worker = envs_per_worker
         self._stepping: set[int] = set()  # Sent a step whose result the caller has not yet had.
+        self._resetting: set[int] = set()  # Those of them whose "step" is a reset.
         self._ready: dict[int, Any] = {}  # The results of those steps.
         self._answers: dict[int, Any] = {}  # The results of any other call.
         self._lost: set[int] = set()  # In a new worker, unknown to the caller.
@@ -106,14 +109,37 @@ class SubprocVectorEnv(HostedVectorEnv):
         self.is_closed = True
         self._stop()
 
-    def _submit(self, method: str, ids: list[int], arguments: list[tuple[Any, ...]]) -> None:
+    @property
+    def _depends_on_timing(self) -> bool:
+        return self.timeout is not None or self.wait_num < self.env_num
+
+    def _as_columnar(self) -> ColumnarEnv:
+        columnar = super()._as_columnar()
+        if self._depends_on_timing and isinstance(columnar, HostedAdapter):
+            return _AsyncAdapter(self)
+        return columnar
+
+    def _start_reset(self, ids: list[int], kwargs: dict[str, Any]) -> None:
+        """A later `_step` returns the first observations, as it does after a worker's restart."""
+        self._check_open()
+        self._submit("reset", ids, [(kwargs,)] * len(ids), as_step=True)
+        self._stepping.update(ids)
+        self._resetting.update(ids)
+        self._lost.difference_update(ids)
+
+    def _submit(
+        self, method: str, ids: list[int], arguments: list[tuple[Any, ...]], as_step: bool = False
+    ) -> None:
         groups: dict[int, tuple[list[int], list[Any]]] = {}
         for env_id, each in zip(ids, arguments, strict=True):
             group = groups.setdefault(env_id // self._per_worker, ([], []))
             group[0].append(env_id)
             group[1].append(each)
         # All are pickled before any is sent, so that a failure leaves no env half-way.
-        requests = {k: Request(method, g[0], encode((method, *g))) for k, g in groups.items()}
+        requests = {
+            index: Request(method, group[0], encode((method, *group)), as_step)
+            for index, group in groups.items()
+        }
         for index, request in requests.items():
             self._workers[index].submit(request)
 
@@ -125,6 +151,7 @@ class SubprocVectorEnv(HostedVectorEnv):
         results = [self._answers.pop(env_id) for env_id in ids]
         if method in ("reset", "restore"):
             self._stepping.difference_update(ids)
+            self._resetting.difference_update(ids)
             self._lost.difference_update(ids)
             for env_id in ids:
                 self._ready.pop(env_id, None)
@@ -169,6 +196,7 @@ class SubprocVectorEnv(HostedVectorEnv):
             self._wait(lambda: all(env_id in self._ready for env_id in ids))
         results = [self._ready.pop(env_id) for env_id in ids]
         self._stepping.difference_update(ids)
+        self._resetting.difference_update(ids)
         _raise_first(results)
         self._reward = next((each[1] for each in results if each[1] is not None), self._reward)
         return ids, [self._with_reward(each) if each[1] is None else each for each in results]
@@ -184,7 +212,8 @@ class SubprocVectorEnv(HostedVectorEnv):
         self._wait(lambda: bool(self._ready))
         # A failure is raised by itself, so that the other envs' results are not lost with it.
         failed = [i for i, each in self._ready.items() if isinstance(each, Failure | Exception)]
-        return failed[:1] or sorted(self._ready)
+        # So are resets, whose infos would otherwise add their keys to those of the steps.
+        return failed[:1] or sorted(self._resetting.intersection(self._ready) or self._ready)
 
     def _wait(self, done: Callable[[], bool], deadline: float | None = None) -> None:
         while not done():
@@ -215,8 +244,10 @@ class SubprocVectorEnv(HostedVectorEnv):
         if request.method == "start" and results:
             self.close()
             _raise_first(results)
+        if request.as_step:
+            results = list(map(_as_first_step, results))
         if request.method != "start":
-            store = self._ready if request.method in _STEPS else self._answers
+            store = self._ready if request.as_step or request.method in _STEPS else self._answers
             store.update(zip(request.ids, results, strict=True))
 
     def _check_health(self, index: int, waited: float) -> None:
@@ -255,16 +286,16 @@ class SubprocVectorEnv(HostedVectorEnv):
         for env_id in dead.ids:
             if (seed := self._seeds[env_id]) is not None:
                 # The old seed would repeat the old episodes, and perhaps the crash.
-                fresh = np.random.SeedSequence([seed, self.restarts]).generate_state(1)[0]
-                self._submit("seed", [env_id], [(int(fresh),)])
+                self._submit("seed", [env_id], [(derive_seed(seed, "restart", self.restarts),)])
             for item in self._assigned[env_id].items():
                 self._submit("set_attr", [env_id], [item])
         for request in dead.requests:
             if request.method in _STEPS:
                 self._submit("step_afresh", request.ids, [(None,)] * len(request.ids))
-                self._lost.difference_update(request.ids)
             elif request.method != "start":
                 self._workers[index].submit(request)
+            if request.as_step or request.method in _STEPS:
+                self._lost.difference_update(request.ids)
         warnings.warn(
             f"{report} It was replaced (restart {self.restarts} of {self.max_restarts}), and the "
             "episodes that it was running were cut.",
@@ -276,7 +307,7 @@ class SubprocVectorEnv(HostedVectorEnv):
         tree = super()._snapshot_envs()
         for env_id in self._stepping:
             tree["envs"][env_id]["reason"] = "one of its steps was in flight"
-        if self.timeout is not None or self.wait_num < self.env_num:
+        if self._depends_on_timing:
             for each in tree["envs"]:
                 each["reason"] = "the order of asynchronous steps depends on timing"
         for env_id in self._lost:
@@ -288,6 +319,23 @@ class ShmemVectorEnv(SubprocVectorEnv):
     """A `SubprocVectorEnv` whose large arrays, such as images, return through shared memory."""
 
     _share = True
+
+
+class _AsyncAdapter(HostedAdapter):
+    """Lets a collector step the other envs while some reset."""
+
+    def start_reset(self, ids: np.ndarray, **kwargs: Any) -> bool:
+        if kwargs.get("seed") is not None:  # each env needs its own, which `reset` sees to
+            return False
+        self.venv._start_reset(ids.tolist(), kwargs)
+        return True
+
+
+def _as_first_step(result: Any) -> Any:
+    if isinstance(result, Failure | Exception):
+        return result
+    obs, info = result
+    return obs, None, False, True, {**info, rows.RESTARTED: True}
 
 
 def _raise_first(results: list[Any]) -> None:

@@ -1,6 +1,7 @@
 """The worker's side of a subprocess vector env, and the messages that both sides exchange."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -174,12 +175,18 @@ def _pickling_error(value: Any) -> Exception | None:
 
 def isolate() -> None:
     """Undo what a worker inherits from its parent but must not share with it."""
-    # Ctrl-C and `timeout` signal a whole process group. The parent needs its envs alive to write a
-    # checkpoint, and ends them itself afterwards.
+    # The parent's garbage is the parent's to finalise. Collected here, what is left of a Ray client
+    # would take apart connections that both processes hold.
+    gc.freeze()
+    gc.enable()
+    # Ctrl-C, `timeout` and a closing terminal signal a whole process group. The parent needs its
+    # envs alive to write a checkpoint, and ends them itself afterwards.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if hasattr(os, "setpgid"):
+    if os.name == "posix":
         os.setpgid(0, 0)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under `nohup`
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)
     # Forked workers would all draw the same numbers from the global generator.
     np.random.seed()
     # torch's thread pool does not survive a fork: the first large operation would hang.

@@ -177,6 +177,7 @@ envs.reset()
 pids = envs.get_env_attr("pid")
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.default_int_handler)
 try:
     envs.step([0, 1])
     print(*pids, flush=True)
@@ -187,8 +188,9 @@ except KeyboardInterrupt:
 
 
 @linux_only
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_workers_outlive_a_signal_to_the_group_but_not_their_parent(sent):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+def test_workers_outlive_a_signal_to_the_group_but_not_their_parent(name):
+    sent = signal.Signals[name]
     command = [sys.executable, "-c", PARENT]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, start_new_session=True) as run:
         pids = [int(pid) for pid in run.stdout.readline().split()]
@@ -201,6 +203,44 @@ def test_workers_outlive_a_signal_to_the_group_but_not_their_parent(sent):
             break
         time.sleep(0.05)
     assert len(pids) == 2 and not any(map(is_running, pids))
+
+
+@linux_only
+@pytest.mark.parametrize("inherited", [lambda *_: None, signal.SIG_IGN])
+def test_a_worker_drops_the_parents_sighup_handler_but_keeps_nohup(inherited):
+    previous = signal.signal(signal.SIGHUP, inherited)
+    try:
+        with SubprocVectorEnv([Counter], context="fork") as envs:
+            handlers = envs.foreach_env(lambda env: signal.getsignal(signal.SIGHUP))
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+    assert handlers == [signal.SIG_DFL if callable(inherited) else signal.SIG_IGN]
+
+
+@linux_only
+def test_a_forked_worker_collects_its_own_garbage_but_never_the_parents(tmp_path):
+    class Connection:
+        def __init__(self, name):
+            self.name, self.cycle = name, self
+
+        def __del__(self):
+            (tmp_path / f"{self.name} in {os.getpid()}").touch()
+
+    def collect(env):
+        Connection("own")
+        gc.collect()
+        return os.getpid(), gc.isenabled()
+
+    gc.collect()
+    gc.disable()
+    try:
+        Connection("inherited")
+        with SubprocVectorEnv([Counter], context="fork") as envs:
+            [(pid, is_enabled)] = envs.foreach_env(collect)
+        assert [file.name for file in tmp_path.iterdir()] == [f"own in {pid}"]
+        assert is_enabled and not gc.isenabled()
+    finally:
+        gc.enable()
 
 
 def test_env_can_use_torch_after_the_parent_ran_it_on_threads():

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.errors import UnsupportedSpaceError
+from rlkit.seeding import stream
 from rlkit.spaces import ActionCodec, Columns, stack, unstack
 
 
@@ -21,17 +22,22 @@ def codec_for(space: spaces.Space | None) -> ActionCodec | None:
 
 
 class RandomActions:
-    """Samples each env's own action space, under its mask."""
+    """Samples each env's own action space, under its mask.
 
-    def __init__(self, action_spaces: Sequence[spaces.Space], seed: int | None) -> None:
+    Without `seed` it follows the first action space, if that was seeded, or else the policy.
+    """
+
+    def __init__(
+        self, action_spaces: Sequence[spaces.Space], seed: int | None, policy_seed: int | None
+    ) -> None:
         first = action_spaces[0]
         self.spaces = action_spaces
         self.shared = all(space is first or space == first for space in action_spaces)
         self.codecs = [codec_for(space) for space in action_spaces[: 1 if self.shared else None]]
-        if seed is None and isinstance(first, spaces.Space):
+        if seed is None and isinstance(first, spaces.Space) and first._np_random is not None:
             # Drawing from a copy leaves the user's own samples of the space as they were.
             seed = int(copy.deepcopy(first.np_random).integers(2**63))
-        self.rng = np.random.default_rng(seed)
+        self.rng = stream(policy_seed if seed is None else seed, "random actions")
 
     def sample(self, envs: np.ndarray, mask: np.ndarray | None) -> Columns:
         if self.shared and self.codecs[0] is not None:

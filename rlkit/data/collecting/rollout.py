@@ -47,7 +47,7 @@ class Rollout:
         self.hooks = HookCaller(self.tally)
         self.recorder = Recorder(self.hooks)
         spaces = [policy.action_space if space is None else space for space in env.action_spaces]
-        self.random_actions = RandomActions(spaces, seed)
+        self.random_actions = RandomActions(spaces, seed, getattr(policy, "seed", None))
         codec = codec_for(spaces[0])
         self.mask_codec = codec if codec is not None and codec.mask_size else None
         self.waiting = np.zeros(env.num_envs, bool)
@@ -304,7 +304,7 @@ class Rollout:
         self._close(envs[done], envs[finished])
         if len(again := envs[ended & ~reset]):
             self._restart(again)
-        if len(anew := envs[reset]):
+        if len(anew := envs[reset]) and not self._start_reset(anew, self.reset_kwargs or {}):
             self._begin(anew, *self.env.reset(anew, **self.reset_kwargs or {}))
         return envs[finished]
 
@@ -315,7 +315,15 @@ class Rollout:
             self.tally.finish(finished)
         self.now.forget(closed)
 
+    def _start_reset(self, envs: np.ndarray, kwargs: dict[str, Any]) -> bool:
+        """Whether `envs` now reset in the background, so that the others need not wait."""
+        if started := self.env.start_reset(envs, **kwargs):
+            self.waiting[envs] = self.in_flight[envs] = True
+        return started
+
     def _restart(self, envs: np.ndarray) -> None:
+        if self.env.is_async and self._start_reset(envs, {}):
+            return
         first = self.env.restart(envs)
         if first is None:
             self.waiting[envs] = True
