@@ -287,9 +287,31 @@ class Batch:
         return f"{type(self).__name__}({body})"
 
 
-def wrap(entries: dict[str, Any]) -> Batch:
+@register
+class AlignedBatch(Batch):
+    """What `learn` gets. Where a plain Batch would go by its shortest leaf, this one raises."""
+
+    def __len__(self) -> int:
+        length = super().__len__()
+        rows = [(leaves.shape_of(leaf)[0], key) for key, leaf in _leaves(self)]
+        if max(rows, default=(0,))[0] != length:
+            raise ValueError(
+                f"In this batch {min(rows)[1]!r} has {length} rows and {max(rows)[1]!r} has "
+                f"{max(rows)[0]}, so it cannot be counted, indexed or split without losing some. "
+                "Take the keys that have a row for each step, as in "
+                "Batch(obs=batch.obs, act=batch.act); len(batch.act) counts the steps."
+            )
+        return length
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, str):
+            len(self)
+        return super().__getitem__(index)
+
+
+def wrap(entries: dict[str, Any], cls: type[Batch] = Batch) -> Batch:
     """A Batch of values that are known to be valid. Nested dicts become Batches."""
-    batch = object.__new__(Batch)
+    batch = object.__new__(cls)
     data = batch.__dict__
     for key, value in entries.items():
         data[key] = wrap(value) if type(value) is dict else value

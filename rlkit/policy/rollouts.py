@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from operator import methodcaller
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
-from rlkit.data.batch import Batch, wrap
+from rlkit.data.batch import AlignedBatch, Batch, wrap
 from rlkit.policy import views
 from rlkit.policy.padding import bucket, call_padded
 from rlkit.spaces import Columns, take, tree_map
@@ -26,8 +28,8 @@ _GATHERED = 1024
 def read_rollout(policy: BasePolicy, buffer: Any) -> tuple[Batch, np.ndarray]:
     """Every transition, oldest first, and its slot.
 
-    `end` marks the rows that the next row does not continue. `next` is the view after those of
-    them, `next.rows`, that still have a future. `log_prob` is there if acting stored it.
+    `next` is the view one step after each row. `end` marks the rows that the next row does not
+    continue. `log_prob` is there if acting stored it.
     """
     if buffer.stack_num > 1:
         buffer = _unstacked(policy, buffer)
@@ -49,11 +51,26 @@ def read_rollout(policy: BasePolicy, buffer: Any) -> tuple[Batch, np.ndarray]:
                 "is unknown. Empty the buffer, and collect with the policy in training mode."
             )
         data["log_prob"] = stored["log_prob"]
-    rows = np.flatnonzero(data["end"] & ~data["terminated"])
-    data["next"] = (
-        {**views.following(policy, buffer, slots[rows]), "rows": rows} if len(rows) else {}
-    )
-    return wrap(data), slots
+    data["next"] = views.following(policy, buffer, slots)
+    if layout:
+        data["next"]["state"] = _next_state(policy, data)
+    return wrap(data, AlignedBatch), slots
+
+
+def _next_state(policy: BasePolicy, data: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The state that the next row stored or, where none follows, the one that it would have."""
+    ends = np.flatnonzero(data["end"])
+    view = take({key: data[key] for key in _VIEW if key in data}, ends)
+    after_ends = in_chunks(policy, MethodType(state_after, policy), view, len(ends))
+    state = {name: np.roll(column, -1, 0) for name, column in data["state"].items()}
+    for name, column in state.items():
+        column[ends] = after_ends[name]
+    return state
+
+
+@torch.no_grad()
+def state_after(policy: BasePolicy, view: Batch) -> dict[str, torch.Tensor]:
+    return policy.actor.trunk.advance(view)[1]
 
 
 def _unstacked(policy: BasePolicy, buffer: Any) -> Any:
@@ -109,10 +126,9 @@ def assess_rollout(policy: BasePolicy, batch: Batch) -> tuple[np.ndarray, np.nda
     """Under the present weights: each row's value, its next value, and its log-probability."""
     now = in_chunks(policy, policy.assess, _plain(batch, (*_VIEW, "act")), len(batch.rew))
     value_next = np.roll(now["value"], -1)
-    if "rows" in batch.next:
-        rows = batch.next.rows
+    if len(rows := np.flatnonzero(batch.end & ~batch.terminated)):
         # The same inputs as above, so the same trace. The log-probabilities go unused.
-        view = {**_plain(batch.next, _VIEW), **take(_plain(batch, ["act"]), rows)}
+        view = take({**_plain(batch.next, _VIEW), **_plain(batch, ["act"])}, rows)
         if "state" in now:
             view["state"] = take(now["state"], rows)
         value_next[rows] = in_chunks(policy, policy.assess, view, len(rows))["value"]
