@@ -9,6 +9,7 @@ import numpy as np
 
 from rlkit.checks import check_count
 from rlkit.data.acting import Acting
+from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.data.collecting import quotas
 from rlkit.data.collecting.hooks import Episode
 from rlkit.data.collecting.options import CollectOptions
@@ -36,7 +37,8 @@ class Collector:
         preprocess_fn: Called with the keywords `obs, info, env_id` after a reset, and `obs_next,
             rew, done, info, policy, act, env_id` after a step. The keys it returns replace ours.
         exploration_noise: Whether to pass actions through `policy.exploration_noise`.
-        seed: For `random=True`. By default it comes from the env's seeded action space.
+        seed: For `random=True`. By default it comes from the env's action space, if that was
+            seeded, or else from the policy.
         clip_rewards: "sign", or a range `(low, high)`. Reported returns stay unclipped.
         horizon: Truncate episodes at this length, and reset their env.
         soft_horizon: At the horizon, end the episode but let the env go on without a reset.
@@ -105,6 +107,7 @@ class Collector:
     def buffer(self, buffer: Any) -> None:
         self._check_buffer(buffer)
         if buffer is not self.buffer:
+            seed_if_unseeded(buffer, self.policy)
             self._rollout.recorder.use(buffer)
 
     @property

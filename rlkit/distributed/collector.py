@@ -10,6 +10,7 @@ import numpy as np
 
 from rlkit.checks import check_count, check_flag, check_optional_count
 from rlkit.data import CollectStats
+from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.data.collecting.hooks import HookCaller
 from rlkit.data.collecting.tally import Tally
 from rlkit.distributed import jobs, weights
@@ -112,6 +113,7 @@ class WorkerCollector:
             )
         if buffer is not vars(self).get("_buffer"):
             self._latest = [None] * self.env.num_workers
+            seed_if_unseeded(buffer, self.policy)
         self._buffer = buffer
 
     @property

@@ -3,7 +3,6 @@
 import random
 import traceback
 import warnings
-import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from rlkit.distributed import weights
 from rlkit.distributed.fragments import Fragment
 from rlkit.distributed.shipping import TrainerStandIn, unpack_code
 from rlkit.env.worker import Failure
-from rlkit.trainer.envs import derive_seeds
+from rlkit.seeding import derive_seed, stream
 
 
 class Place(NamedTuple):
@@ -68,10 +67,7 @@ class RolloutWorker:
         if spec is not None:  # the user's script may have registered the id itself
             gymnasium.registry[spec.id] = spec
         # Users' own envs and policies often draw from these, and forked workers would draw alike.
-        seed = self._seed(0)
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
+        self._seed_global_generators()
         self.envs = make(place)
 
     def describe(self) -> Any:
@@ -82,7 +78,10 @@ class RolloutWorker:
         policy, self._job = unpack_code(packed, self._trainer)
         self._adopt(policy)
         self._set_noise({})
-        self.collector = self._job.make_collector(policy, self.envs, self.place, self._seed(2))
+        if self.place.seed is None:
+            self._seed_global_generators()  # by now from the policy's seed
+        seed = self._seed("collector")
+        self.collector = self._job.make_collector(policy, self.envs, self.place, seed)
         self._latest = None
 
     def replace_policy(self, packed: np.ndarray) -> None:
@@ -149,12 +148,16 @@ class RolloutWorker:
         for normalizer in weights.normalizers_in(policy):
             normalizer.take_pending()  # those are the learner's to count
 
-    def _seed(self, *purpose: int) -> int:
+    def _seed(self, *purpose: str) -> int:
+        """From the workers' seed or, if they have none, the policy's."""
         place = self.place
-        words: Any = [place.seed, place.worker_index, place.restarts, *purpose]
-        return int(
-            np.random.SeedSequence(None if place.seed is None else words).generate_state(1)[0]
-        )
+        seed = self.policy.seed if place.seed is None and self.policy is not None else place.seed
+        return derive_seed(seed, "worker", place.worker_index, place.restarts, *purpose)
+
+    def _seed_global_generators(self) -> None:
+        random.seed(self._seed("python"))
+        np.random.seed(self._seed("numpy"))
+        torch.default_generator.manual_seed(self._seed("torch"))
 
     def _noise(self) -> dict[str, Any]:
         """The generators of each policy in the tree, by its path."""
@@ -173,10 +176,9 @@ class RolloutWorker:
                 each.acting_noise.set_state(torch.from_numpy(acting.copy()))
                 each.learning_noise.set_state(torch.from_numpy(learning.copy()))
             else:
-                seeds = derive_seeds(self._seed(1, zlib.crc32(name.encode())), 3)
-                each.rng = np.random.default_rng(seeds[0])
-                each.acting_noise.manual_seed(seeds[1])
-                each.learning_noise.manual_seed(seeds[2])
+                each.rng = stream(self._seed("policy", name), "policy")
+                each.acting_noise.manual_seed(self._seed("acting", name))
+                each.learning_noise.manual_seed(self._seed("learning", name))
         # A worker may be restored before it is sent the members that the run has gained.
         self._spare_noise = {name: noise[name] for name in noise.keys() - policies.keys()}
 

@@ -16,7 +16,8 @@ from rlkit.distributed.shipping import pack_code
 from rlkit.distributed.worker import Place, RolloutWorker
 from rlkit.env import make_envs
 from rlkit.env.make import takes_keyword
-from rlkit.trainer.envs import derive_seeds, is_live
+from rlkit.seeding import derive_seed
+from rlkit.trainer.envs import is_live
 
 RESTARTS = 3
 TIMEOUT = 600.0
@@ -161,7 +162,7 @@ def _setup(
     place = places[worker]._replace(restarts=restarts)
     if restarts and place.seed is not None:
         # The old seeds would repeat the old episodes, and perhaps the crash.
-        place = place._replace(seed=derive_seeds(place.seed, restarts)[-1])
+        place = place._replace(seed=derive_seed(place.seed, "restart", restarts))
     return [("open_envs", (place, packed)), *lessons.items()]
 
 

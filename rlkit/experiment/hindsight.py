@@ -51,7 +51,7 @@ def make_buffer(plain: Any, envs: Any, settings: Mapping[str, Any], seed: int) -
     return HERVectorReplayBuffer(
         plain.maxsize,
         plain.buffer_num,
-        partial(_without_info, _ask(envs, _reward_method)) if reward is None else reward,
+        partial(_with_info, _ask(envs, _reward_method)) if reward is None else reward,
         horizon or min(limits, default=HORIZON),
         GOALS if goals is None else check_number("hindsight_goals", goals, 0),
         strategy=settings["hindsight"],
@@ -76,10 +76,11 @@ def _reward_method(envs: Any) -> Any:
     except AttributeError:
         raise ValueError(
             "hindsight needs the reward for other goals. Give the env a method "
-            "compute_reward(achieved_goal, desired_goal, info), or pass a function of the first "
-            "two as compute_reward_fn. Either must take many rows at once."
+            "compute_reward(achieved_goal, desired_goal, info), or pass such a function as "
+            "compute_reward_fn. Either must take many rows at once."
         ) from None
 
 
-def _without_info(method: Any, achieved: np.ndarray, desired: np.ndarray) -> Any:
-    return method(achieved, desired, np.array([{} for _ in achieved]))
+def _with_info(method: Any, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> Any:
+    """An env's method gets the infos, whatever it calls them."""
+    return method(achieved, desired, info)

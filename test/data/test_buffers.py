@@ -77,7 +77,7 @@ def test_keys_may_come_late_and_absent_ones_read_zero():
         {"act": [1, 2]},
         {"rew": [1, 2]},
         {"rew": "high"},
-        {"terminated": [True]},
+        {"terminated": [True, False]},
         {"info": {"n": [1, 2]}},
     ],
 )
@@ -132,7 +132,9 @@ def test_bad_ids_are_refused(ids, error):
 
 def test_bad_arguments_are_refused():
     for call in (
-        lambda: ReplayBuffer(0),
+        lambda: ReplayBuffer(-1),
+        lambda: VectorReplayBuffer(0, 2),
+        lambda: PrioritizedReplayBuffer(0, 1, 1),
         lambda: ReplayBuffer(2, stack_num=0),
         lambda: VectorReplayBuffer(4, 0),
         lambda: ReplayBuffer(2).add({"obs": 1}),
@@ -372,3 +374,51 @@ def test_learners_read_by_any_index_that_the_buffer_takes(slots):
         buffer.windows(np.array([0.5]), 1, 0)
     with pytest.raises(KeyError, match="but no 'reward'"):
         buffer.gather(slots, "reward")
+
+
+@pytest.mark.parametrize("ids", [None, [0]])
+def test_flags_may_be_arrays_of_one_element(ids):
+    buffer = ReplayBuffer(4)
+    for ends in (False, True):
+        step = Batch(obs=1, act=0, rew=2, terminated=np.array([ends]), truncated=[0])
+        _, returns, lengths, _ = buffer.add(step if ids is None else Batch([step]), ids)
+    assert (returns.tolist(), lengths.tolist()) == ([4], [2])
+    assert buffer.done.tolist() == buffer.terminated.tolist() == [False, True, False, False]
+    with pytest.raises(ValueError, match="one flag per transition"):
+        buffer.add(Batch(obs=1, act=0, rew=2, terminated=[0, 1], truncated=0))
+
+
+@pytest.mark.parametrize("options", [{}, {"sample_avail": True, "ignore_obs_next": True}])
+def test_a_cached_buffer_with_an_empty_main_buffer_drops_finished_episodes(options, tmp_path):
+    main = ReplayBuffer(0, **options)
+    buffer = CachedReplayBuffer(main, 3, 4)
+    for time, ends in enumerate([[0, 0, 1], [0, 1, 0], [0, 0, 1]]):
+        obs, rew = np.full(3, time), np.ones((3, 2))
+        slots, returns, lengths, starts = buffer.add(
+            Batch(obs=obs, act=obs, rew=rew, terminated=ends, truncated=[0] * 3, obs_next=obs + 1)
+        )
+    assert (slots.tolist(), starts.tolist()) == ([2, 4, -1], [0, 4, -1])
+    assert (returns.tolist(), lengths.tolist()) == ([[0, 0], [0, 0], [2, 2]], [0, 0, 2])
+    buffer.save(tmp_path / "buffer")
+    for each in (buffer, CachedReplayBuffer.load(tmp_path / "buffer")):
+        slots = each.sample_indices(0)
+        assert slots.tolist() == sorted(set(each.sample_indices(99))) == [0, 1, 2, 4]
+        assert (each.prev(slots).tolist(), each.next(slots).tolist()) == (
+            [0, 0, 1, 4],
+            [1, 2, 2, 4],
+        )
+        assert each.unfinished_index().tolist() == [2, 4]
+        assert each.gather_next_obs(slots).tolist() == [1, 2, 3, 3]
+    assert len(main) == len(main[:]) == len(main.sample_indices(0)) == 0
+    buffer.cut()
+    assert len(buffer) == 0
+    buffer.reset()
+
+
+def test_a_buffer_of_size_0_reads_as_empty_and_refuses_transitions():
+    buffer, step = ReplayBuffer(0), Batch(obs=1, act=0, rew=2, terminated=0, truncated=0)
+    assert len(buffer.sample(0)[1]) == len(buffer.unfinished_index()) == 0
+    buffer.reset()
+    for write in (lambda: buffer.add(step), lambda: buffer.update(ReplayBuffer(1))):
+        with pytest.raises(ValueError, match="has size 0"):
+            write()

@@ -43,6 +43,56 @@ def test_the_envs_own_reward_and_time_limit_are_used(where):
     assert batch.rew.mean() > buffer.gather(slots, "rew").mean() + 0.2
 
 
+class Costly(BitFlipEnv):
+    """Charges for each action, and says how much only in `info`."""
+
+    def __init__(self, read):
+        super().__init__(bits=4)
+        self.read = read
+
+    def step(self, action):
+        obs, _, terminated, truncated, _ = super().step(action)
+        info = {"cost": {"energy": 0.25 * action}}
+        paid = reward(obs["achieved_goal"][None], obs["desired_goal"][None])[0]
+        return obs, paid - info["cost"]["energy"], terminated, truncated, info
+
+    def compute_reward(self, achieved, desired, details=None):
+        if details is None:
+            return super().compute_reward(achieved, desired, details)
+        return reward(achieved, desired) - self.read(details)
+
+
+def by_key(info):
+    return info["cost"]["energy"] + info.get("absent", 0)
+
+
+def by_row(infos):
+    return np.array([info["cost"]["energy"] for info in infos])
+
+
+@pytest.mark.filterwarnings("error:The env paid")
+@pytest.mark.parametrize(
+    ("read", "settings"),
+    [
+        (by_key, {}),
+        (by_row, {"frame_stack": 2, "n_step": 2}),
+        (by_key, {"num_workers": 1}),
+        (None, {"compute_reward_fn": lambda a, d, info=None: reward(a, d) - by_key(info)}),
+    ],
+)
+def test_the_reward_for_another_goal_is_computed_from_the_stored_infos(read, settings):
+    with start(partial(Costly, read), **settings) as trainer:
+        batch, _ = trainer.collector.buffer.sample(200)
+    goals = [batch.obs_next.achieved_goal, batch.obs.desired_goal]
+    goals = [each[:, -1] if each.ndim == 3 else each for each in goals]
+    np.testing.assert_array_equal(batch.rew, reward(*goals) - 0.25 * batch.act)
+
+
+def test_a_third_parameter_with_another_purpose_keeps_its_default():
+    with start(compute_reward_fn=lambda a, d, scale=1: scale * reward(a, d)) as trainer:
+        assert set(trainer.collector.buffer.sample(50)[0].rew) == {-1, 0}
+
+
 def test_settings_reach_the_buffer():
     settings = {"hindsight": "final", "hindsight_goals": 1, "hindsight_horizon": 2}
     with start(frame_stack=2, n_step=2, curiosity="rnd", **settings) as trainer:

@@ -7,9 +7,11 @@ import numpy as np
 from rlkit.checkpoint import register
 from rlkit.checks import check_count
 from rlkit.data.buffers.kernels import EPISODE_START, LENGTH, OPEN, SIZE
+from rlkit.data.buffers.regrouping import Regrouped, regroup
 from rlkit.data.buffers.replay import AddResult, ReplayBuffer
 from rlkit.data.buffers.saving import require
 from rlkit.data.checks import check_buffer_ids
+from rlkit.seeding import stream
 from rlkit.spaces import Columns
 
 
@@ -17,7 +19,8 @@ from rlkit.spaces import Columns
 class CachedReplayBuffer(ReplayBuffer):
     """The slots of `main_buffer`, then one cache per env; finished episodes move to the former.
 
-    `main_buffer` gives the options, and stays live: it holds exactly the finished episodes.
+    `main_buffer` gives the options, and stays live: it holds exactly the finished episodes. If
+    its size is 0 they are dropped, and their slots are reported as -1.
     """
 
     _one_ring = False
@@ -41,7 +44,8 @@ class CachedReplayBuffer(ReplayBuffer):
         self._store = main_buffer._store = main_buffer._store.with_more_rings(caches)
         self._ring_count = len(self._store.rings)
         self._size = self._store.size
-        self._rng = main_buffer._rng.spawn(1)[0] if seed is None else np.random.default_rng(seed)
+        self._rng = main_buffer._rng.spawn(1)[0] if seed is None else stream(seed, "cached")
+        self._lacks_seed = seed is None and main_buffer._lacks_seed
         self.sample_avail = main_buffer.sample_avail
         self.main_buffer = main_buffer
 
@@ -94,13 +98,25 @@ class CachedReplayBuffer(ReplayBuffer):
         finished = np.flatnonzero(store.rings[rings, OPEN] == 0)
         for row in finished[np.argsort(rings[finished])]:
             cache = slice(rings[row], rings[row] + 1)
-            slots[row] = store.extend(store, store.stored(cache))[-1]
-            starts[row] = store.rings[0, EPISODE_START]
+            if self.main_buffer.maxsize:
+                slots[row] = store.extend(store, store.stored(cache))[-1]
+                starts[row] = store.rings[0, EPISODE_START]
+            else:
+                slots[row] = starts[row] = -1
             store.rewind(cache)
 
     def cut(self, buffer_ids: Any = None) -> None:
         rings = self._store.cut(check_buffer_ids(buffer_ids, self.buffer_num) + 1)
         self._move_finished(rings, rings.copy(), rings.copy())
+
+    def _regroup(self, buffer_num: int, size: int, lanes: int = 1) -> Regrouped:
+        """Only the number of caches changes; the main buffer keeps its size."""
+        self.cut()
+        moved = regroup(self._store, [self.main_buffer.maxsize])
+        caches = [int(self._store.rings[-1, SIZE])] * buffer_num
+        self._store = self.main_buffer._store = moved.store.with_more_rings(caches)
+        self._ring_count, self._size = 1 + buffer_num, self._store.size
+        return moved._replace(store=self._store)
 
     def reset(self, keep_statistics: bool = False) -> None:
         super().reset(keep_statistics)

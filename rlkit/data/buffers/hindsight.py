@@ -9,10 +9,11 @@ import numpy as np
 from rlkit.checkpoint import register
 from rlkit.checks import check_count, check_number
 from rlkit.data.batch import Batch
+from rlkit.data.buffers.infos import Infos, takes_info
 from rlkit.data.buffers.kernels import SIZE
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
-from rlkit.data.buffers.table import map_columns
+from rlkit.data.buffers.table import map_columns, take
 from rlkit.data.conversion import to_columns, to_numpy
 from rlkit.errors import NonFiniteError
 from rlkit.spaces import Columns
@@ -29,7 +30,8 @@ class HERReplayBuffer(ReplayBuffer):
     Observations are dicts with the arrays `achieved_goal` and `desired_goal`.
 
     Args:
-        compute_reward_fn: gives a reward for each row of `(achieved_goal, desired_goal)`.
+        compute_reward_fn: gives a reward for each row of `(achieved_goal, desired_goal)`. If it
+            has a third parameter, named `info` or with no default, that gets the stored infos.
         horizon: the longest episode; goals come from at most this many steps ahead.
         future_k: relabelled samples for each one that keeps its goal.
         strategy: `"future"` takes the goal from a random later step, `"final"` from the last.
@@ -43,7 +45,7 @@ class HERReplayBuffer(ReplayBuffer):
     def __init__(
         self,
         size: int,
-        compute_reward_fn: Callable[[np.ndarray, np.ndarray], Any],
+        compute_reward_fn: Callable[..., Any],
         horizon: int,
         future_k: float = 8,
         *,
@@ -58,7 +60,7 @@ class HERReplayBuffer(ReplayBuffer):
         self.horizon = check_count("horizon", horizon)
         self.future_p = 1 - 1 / (check_number("future_k", future_k, 0) + 1)
         self.strategy = strategy
-        super().__init__(size, **kwargs)
+        super().__init__(check_count("size", size), **kwargs)
 
     def _after_load(self) -> None:
         super()._after_load()
@@ -117,8 +119,12 @@ class HERReplayBuffer(ReplayBuffer):
         return self._store.next_frames(slots)["achieved_goal"]
 
     def _rewards(self, slots: np.ndarray, goals: np.ndarray) -> np.ndarray:
-        rewards = np.asarray(to_numpy(self.compute_reward_fn(self._achieved(slots), goals)), float)
-        shape = (len(slots), *self._store.table.columns["rew"].shape[1:])
+        function, columns = self.compute_reward_fn, self._store.table.columns
+        arguments = [self._achieved(slots), goals]
+        if takes_info(function):
+            arguments.append(Infos.of(take(columns.get("info", {}), slots), len(slots)))
+        rewards = np.asarray(to_numpy(function(*arguments)), float)
+        shape = (len(slots), *columns["rew"].shape[1:])
         if rewards.size != np.prod(shape):
             raise ValueError(
                 f"compute_reward_fn returned shape {rewards.shape} for {len(slots)} goals; "

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from rlkit.checkpoint import register
-from rlkit.checks import check_number
+from rlkit.checks import check_count, check_number
 from rlkit.data.batch import Batch
+from rlkit.data.buffers.regrouping import Regrouped
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.segment_tree import SegmentTree
@@ -37,7 +38,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     ) -> None:
         self._alpha = check_number("alpha", alpha, 0)
         self.set_beta(beta)
-        super().__init__(size, **kwargs)
+        super().__init__(check_count("size", size), **kwargs)
         self.weight_norm = bool(weight_norm)
         self.weight = SegmentTree(self.maxsize)
         self._max_priority = 1.0
@@ -75,6 +76,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self.weight._assign(self._store.stored(), 0.0)
         self._max_priority = 1.0
         super().reset(keep_statistics)
+
+    def _regroup(self, buffer_num: int, size: int, lanes: int = 1) -> Regrouped:
+        moved, priorities = super()._regroup(buffer_num, size, lanes), self.weight._values
+        self.weight = SegmentTree(self.maxsize)
+        self.weight[moved.destination] = priorities[moved.source]
+        return moved
 
     def update_weight(self, index: Any, new_weight: Any) -> None:
         """Set the priorities of those slots to `(|new_weight| + eps) ** alpha`."""

@@ -9,7 +9,7 @@ import numpy as np
 from rlkit import checkpoint
 from rlkit.checks import check_count
 from rlkit.data.batch import Batch, wrap
-from rlkit.data.buffers import hdf5_files, kernels
+from rlkit.data.buffers import hdf5_files, kernels, regrouping
 from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OPEN, SIZE
 from rlkit.data.buffers.raw import refuse_replacement, show_rows
 from rlkit.data.buffers.saving import require
@@ -19,6 +19,7 @@ from rlkit.data.buffers.view import RingView
 from rlkit.data.checks import check_buffer_ids, check_indices
 from rlkit.data.conversion import from_columns, to_columns
 from rlkit.errors import CheckpointError
+from rlkit.seeding import stream
 from rlkit.spaces import Columns
 
 _STACKED = ("obs", "obs_next", "info", "policy")
@@ -36,12 +37,13 @@ class ReplayBuffer:
     """A ring of `size` transitions; a new one replaces the oldest.
 
     Args:
-        size: how many transitions it holds.
+        size: how many transitions it holds; 0 only for a cached buffer's main buffer.
         stack_num: frames of `obs`, `obs_next`, `info` and `policy` to stack when reading.
         ignore_obs_next: store no `obs_next` column, which halves the memory for observations.
         save_only_last_obs: store `obs[-1]`, for envs that stack frames themselves.
         sample_avail: sample only transitions that have a full stack.
-        seed: seeds the sampling.
+        seed: seeds the sampling. Without one, the first policy that fills the buffer or learns
+            from it lends its own.
     """
 
     relabels: ClassVar[bool] = False
@@ -49,7 +51,8 @@ class ReplayBuffer:
     _one_ring: ClassVar[bool] = True
     _check_rows: Callable[[dict[str, Columns]], None] | None = None
     """Sees what collectors write, for a policy that has made assumptions about it."""
-    _unsaved: ClassVar[tuple[str, ...]] = ("_check_rows",)
+    _lacks_seed = False
+    _unsaved: ClassVar[tuple[str, ...]] = ("_check_rows", "_lacks_seed")
 
     def __init__(
         self,
@@ -61,13 +64,13 @@ class ReplayBuffer:
         *,
         seed: Any = None,
     ) -> None:
-        sizes = self._ring_sizes(check_count("size", size))
+        sizes = self._ring_sizes(check_count("size", size, 0))
         stack_num = check_count("stack_num", stack_num)
         self._store = Store(sizes, stack_num, bool(ignore_obs_next), bool(save_only_last_obs))
         # A cached buffer's main buffer owns only the first ring of its store.
         self._ring_count = len(sizes)
         self._size = sum(sizes)
-        self._rng = np.random.default_rng(seed)
+        self._rng, self._lacks_seed = stream(seed, "buffer"), seed is None
         self.sample_avail = bool(sample_avail)
 
     def _ring_sizes(self, size: int) -> list[int]:
@@ -146,10 +149,19 @@ class ReplayBuffer:
             if entries.get(key, True) is None:
                 rows[key] = {}
         rows.pop("done", None)
+        _flatten_flags(rows)
         return self._add(rows, check_buffer_ids(buffer_ids, self.buffer_num))
 
     def _add(self, rows: dict[str, Columns], ids: np.ndarray) -> AddResult:
+        self._check_room()
         return self._write(rows, ids, False), *self._episodes(ids)
+
+    def _check_room(self) -> None:
+        if not self._size:
+            raise ValueError(
+                "This buffer has size 0, so it can hold nothing. That suits only the main buffer "
+                "of a CachedReplayBuffer; give any other a size of at least 1."
+            )
 
     def _episodes(self, rings: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         store = self._store
@@ -166,6 +178,8 @@ class ReplayBuffer:
         An `info` key that changes shape becomes an object column here, where `add` refuses it:
         whoever collects cannot mend the env.
         """
+        if not self._size:
+            self._check_room()
         if self._check_rows is not None:
             self._check_rows(rows)
         return self._write(rows, ids, True)
@@ -189,11 +203,21 @@ class ReplayBuffer:
             )
         if not isinstance(buffer, ReplayBuffer | RingView):
             raise TypeError(f"update takes another buffer, not {type(buffer).__name__}.")
+        self._check_room()
         return self._store.extend(buffer._store, buffer._store.stored(buffer._rings))
 
     def reset(self, keep_statistics: bool = False) -> None:
         """Forget all transitions. `keep_statistics` lets `add` go on counting open episodes."""
         self._store.clear(self._rings, keep_statistics)
+
+    def _regroup(self, buffer_num: int, size: int, lanes: int = 1) -> regrouping.Regrouped:
+        """Serve another number of envs, with at least `size` slots. Open episodes are cut."""
+        if self._one_ring and buffer_num > 1:
+            raise TypeError(f"A {type(self).__name__} has one ring. Use a vector buffer.")
+        self.cut()
+        moved = regrouping.regroup(self._store, [-(-size // buffer_num)] * buffer_num, lanes)
+        self._store, self._ring_count, self._size = moved.store, buffer_num, moved.store.size
+        return moved
 
     def set_batch(self, batch: Batch) -> None:
         """Replace all columns with copies from a Batch of `maxsize` rows. The cursors stay."""
@@ -202,6 +226,7 @@ class ReplayBuffer:
             raise ValueError("This buffer is part of a cached buffer; call set_batch on that.")
         rows = to_columns(Batch(batch))
         rows.pop("done", None)
+        _flatten_flags(rows)
         if store.finals is not None and "obs_next" in rows:
             raise ValueError("This buffer has ignore_obs_next=True; leave obs_next out.")
         table, slots = Table(size, store.table.rings, FIXED), np.arange(size)
@@ -229,7 +254,7 @@ class ReplayBuffer:
         batch = Batch({k: np.asarray(v) if _is_lazy(v) else v for k, v in given.items()})
         buffer = cls(len(batch.rew))
         buffer.set_batch(batch)
-        if not np.array_equal(np.asarray(done, bool), buffer.done):
+        if not np.array_equal(np.asarray(done, bool).ravel(), buffer.done):
             raise ValueError("done must equal terminated | truncated in every row.")
         buffer._store.fill()
         return buffer
@@ -276,6 +301,7 @@ class ReplayBuffer:
         require(fits and count == (1 if self._one_ring else len(sizes)), "its size is wrong")
         require(isinstance(self._rng, np.random.Generator), "it has no generator")
         require(type(self.sample_avail) is bool, "sample_avail is not a flag")
+        self._lacks_seed = False  # it goes on with the saved generator
 
     # Reading
 
@@ -470,6 +496,21 @@ class VectorReplayBuffer(ReplayBuffer):
 
     def _ring_sizes(self, size: int) -> list[int]:
         return [-(-size // self._ring_count)] * self._ring_count
+
+
+def seed_if_unseeded(buffer: Any, policy: object) -> None:
+    """Let a buffer that was made without a seed sample by that of the policy that it serves."""
+    lacks_seed = isinstance(buffer, ReplayBuffer) and buffer._lacks_seed
+    if lacks_seed and isinstance(seed := getattr(policy, "seed", None), int):
+        buffer._rng, buffer._lacks_seed = stream(seed, "unseeded buffer"), False
+
+
+def _flatten_flags(rows: dict[str, Columns]) -> None:
+    """A transition's flag may come as an array of one element."""
+    for key in ("terminated", "truncated"):
+        flags = rows.get(key)
+        if type(flags) is np.ndarray and flags.ndim > 1 and flags.size == len(flags):
+            rows[key] = flags.ravel()
 
 
 def _is_lazy(value: Any) -> bool:

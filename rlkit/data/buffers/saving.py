@@ -103,12 +103,15 @@ def _check_rings(rings: Any) -> None:
     is_table = _is_array(rings, np.int64) and rings.shape[1:] == (FIELDS,) and len(rings)
     require(is_table, "its cursors are not a table of integers")
     start, size, head, length = rings[:, : LENGTH + 1].T
-    require(size.min() > 0 and sum(size.tolist()) < 2**60, "a ring has an impossible size")
+    # Only the first may have no slots: the main buffer of a cached one.
+    possible = size[0] >= 0 and (size[1:] > 0).all() and sum(size.tolist()) < 2**60
+    require(possible, "a ring has an impossible size")
     laid_out = (start == size.cumsum() - size).all() and (size[1:] == size[-1]).all()
     require(laid_out, "its rings do not lie end to end")
     episode = rings[:, EPISODE_START] - start
-    valid = (head >= 0) & (head < size) & ((length == size) | (length == head))
-    valid &= (episode >= 0) & (episode < size) & (rings[:, EPISODE_LENGTH] >= 0)
+    limit = np.maximum(size, 1)
+    valid = (head >= 0) & (head < limit) & ((length == size) | (length == head))
+    valid &= (episode >= 0) & (episode < limit) & (rings[:, EPISODE_LENGTH] >= 0)
     require((valid & np.isin(rings[:, OPEN], (0, 1))).all(), "a cursor lies outside its ring")
 
 
