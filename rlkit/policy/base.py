@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
@@ -26,16 +27,24 @@ from rlkit.nn.follower import Follower
 from rlkit.nn.mlp import Bodies
 from rlkit.nn.noisy import exploring
 from rlkit.policy import players, recipe, scaling, serving, updating
+from rlkit.policy.global_generators import (
+    are_seeded,
+    has_users_code,
+    seeded_globals,
+    seeding_constructor,
+)
 from rlkit.policy.hyperparameters import Hyperparameter, declared_in, resolve
 from rlkit.policy.networks import make_actor
 from rlkit.policy.placement import available, in_float32, keeping_dtypes
 from rlkit.policy.population import Scores
 from rlkit.policy.registry import ANY_ACTION, Supports, check_actions
 from rlkit.policy.replay import make_replay_buffer
+from rlkit.seeding import stream
 from rlkit.spaces import ActionCodec, Columns, ObservationCodec
 from rlkit.spaces.columns import pick
 
-_CACHES = ("_steps", "_player", "_servers", "_normalizers")
+_CACHES = ("_steps", "_player", "_servers", "_normalizers", "_given_weight")
+_ACTING = ("forward", "choose", "explore", "exploration_noise", "map_action")
 _SEED = Hyperparameter(None, "", int, name="seed")
 
 
@@ -51,7 +60,8 @@ class BasePolicy(nn.Module):
         observation_space: Of one env. A policy that defines `build` needs it.
         action_scaling: Scale a Box action from [-1, 1] to the space's bounds. An Actor always does.
         action_bound_method: How it is first brought into [-1, 1]: "clip", "tanh" or None.
-        seed: Fixes the initial weights and all noise. By default it is drawn from PyTorch.
+        seed: Fixes the initial weights and all noise, also what a subclass draws from the global
+            generators of Python, NumPy and PyTorch. By default it is drawn from PyTorch.
         device: Where the networks that `build` makes live.
         capture: Run steps as native code where possible.
         **hyperparameters: Values for those that the class declares.
@@ -66,6 +76,8 @@ class BasePolicy(nn.Module):
     needs_dataset: ClassVar[bool] = False
     """Whether it is offline by default or, if `on_policy`, learns from demonstrations."""
     has_actor: ClassVar[bool] = False
+    _is_users: ClassVar[bool] = False
+    _has_users_acting: ClassVar[bool] = False
     corrects_lag: ClassVar[bool] = False
     """Whether, though `on_policy`, it can learn from actions that older weights took."""
     stores_log_prob: bool = False
@@ -80,6 +92,8 @@ class BasePolicy(nn.Module):
 
     action_space: spaces.Space
     observation_space: Any
+    _given_weight: Any = None
+    """The importance weights that `learn` got, which are no errors."""
     _player: players.Player | None
     _normalizers: tuple[Any, list[Any]]
 
@@ -95,6 +109,10 @@ class BasePolicy(nn.Module):
             if callable(getattr(cls, name, None)):
                 setattr(cls, name, declared)
         cls.has_actor = cls.build is not BasePolicy.build
+        cls._is_users = has_users_code(cls)
+        cls._has_users_acting = not cls.has_actor or has_users_code(cls, _ACTING)
+        if cls._is_users and "__init__" in vars(cls):
+            cls.__init__ = seeding_constructor(cls.__init__)  # type: ignore[method-assign]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         policy = super().__new__(cls)
@@ -121,7 +139,7 @@ class BasePolicy(nn.Module):
         self.capture = bool(capture)
         self.gradient_steps = 0
         self.seed = int(torch.randint(2**31, ())) if seed is None else _SEED.check(seed)
-        self.rng = np.random.default_rng([self.seed, 0])
+        self.rng = stream(self.seed, "policy")
         self.acting_noise, self.learning_noise, weights = (
             torch.Generator().manual_seed(int(n)) for n in self.rng.integers(2**63, size=3)
         )
@@ -148,7 +166,13 @@ class BasePolicy(nn.Module):
         check_actions(type(self), self.action_codec)
         asked = self._arguments.get("action_scaling")
         scaling.check_left_to_actor(type(self), self.action_codec, asked, action_bound_method)
-        with drawing_from(weights), torch_threads(1), torch.inference_mode(False), in_float32():
+        with (
+            seeded_globals(self.seed, "build"),
+            drawing_from(weights),
+            torch_threads(1),
+            torch.inference_mode(False),
+            in_float32(),
+        ):
             self.build()
             if curiosity:
                 codecs = self.observation_codec, self.action_codec
@@ -251,7 +275,8 @@ class BasePolicy(nn.Module):
         if deterministic not in self._servers:
             self._servers[deterministic] = self.evaluator(deterministic, self.seed)
         server = self._servers[deterministic]
-        return serving.act(server, obs, state, mask, info, prev_act, prev_rew, details)
+        with players.seeded_acting(server) if self._has_users_acting else nullcontext():
+            return serving.act(server, obs, state, mask, info, prev_act, prev_rew, details)
 
     def evaluator(self, deterministic: bool = True, seed: int = 0) -> players.Evaluator:
         """What to give a Collector in place of this policy, to watch it without changing it."""
@@ -341,6 +366,9 @@ class BasePolicy(nn.Module):
         previous: players.Previous,
         exploration_noise: bool,
     ) -> Decision:
+        if self._has_users_acting and not are_seeded():
+            with players.seeded_acting(self):
+                return BasePolicy.decide(self, obs, info, mask, state, previous, exploration_noise)
         if self.evolves and self.training:
             return self.population.decide(self, obs, info, mask, state, previous, exploration_noise)
         if self.acts_natively(exploration_noise):
@@ -354,7 +382,8 @@ class BasePolicy(nn.Module):
 
     def repeater(self, exploration_noise: bool) -> Repeating | None:
         usual = type(self).decide is BasePolicy.decide and not self.evolves
-        if usual and self.acts_natively(exploration_noise):
+        is_seeded = not self._has_users_acting or are_seeded()
+        if usual and is_seeded and self.acts_natively(exploration_noise):
             return (self._player or self._own_player()).repeater(self.training)
         return None
 
@@ -385,7 +414,13 @@ class BasePolicy(nn.Module):
     # Learning
 
     def update(self, buffer: Any) -> dict[str, float]:
-        """Sample, `process_fn` and `learn`: once on a rollout, or `updates` times from replay."""
+        """Sample, `process_fn`, `learn` and `post_process_fn`.
+
+        That is done once on a rollout, or `updates` times from replay.
+        """
+        if self._is_users and not are_seeded():
+            with seeded_globals(self.seed, "update", self.gradient_steps):
+                return BasePolicy.update(self, buffer)
         if self.evolves:
             return self.population.update(self, buffer)
         return updating.update(self, buffer)
@@ -398,19 +433,33 @@ class BasePolicy(nn.Module):
         """Change the weights, and return metrics. Under `priority` may be an error for each row."""
         raise NotImplementedError(f"{type(self).__name__} must define learn.")
 
+    def post_process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> None:
+        """Called after each `learn`. Errors that it put in `batch.weight` become priorities."""
+        weight = getattr(batch, "__dict__", {}).get("weight")
+        if weight is not self._given_weight:
+            updating.set_priorities(buffer, indices, weight)
+
     def captured(self, method: Callable[..., Any], training: bool = True) -> CapturedStep:
         """One of this policy's methods as a step: a Batch of arrays in, a dict of arrays out.
 
         The method gets float32 tensors on the policy's device and returns a dict of tensors.
         """
-        key = getattr(method, "__func__", method), training
+        # Inside `forward` it has the mode of whoever acts, and draws from the global generator,
+        # which they have lent. So evaluation leaves `learning_noise` and statistics alone.
+        acting = players.in_forward.get()
+        key = getattr(method, "__func__", method), training, acting
         if key not in self._steps:
-            name = getattr(method, "__name__", "step")
-            self._steps[key] = self.new_step(method, name, self.learning_noise, training)
+            name, noise = getattr(method, "__name__", "step"), self.learning_noise
+            mode = None if acting and training else training
+            self._steps[key] = self.new_step(method, name, None if acting else noise, mode)
         return self._steps[key]
 
     def new_step(
-        self, function: Callable[..., Any], name: str, generator: torch.Generator, training: bool
+        self,
+        function: Callable[..., Any],
+        name: str,
+        generator: torch.Generator | None,
+        training: bool | None,
     ) -> CapturedStep:
         def step(inputs: dict[str, Any]) -> dict[str, Any]:
             tensors = map_tree(lambda x: x.float() if x.dtype == torch.float64 else x, inputs)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, ExitStack
+from contextvars import ContextVar
 from functools import partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
@@ -15,8 +17,10 @@ from rlkit.data.acting import Decision
 from rlkit.data.batch import Batch
 from rlkit.nn.noise import noise_sizes, supplied
 from rlkit.nn.noisy import noise_per_row
+from rlkit.policy.global_generators import are_seeded, seeded_globals
 from rlkit.policy.padding import bucket, call_padded
 from rlkit.policy.repeater import Repeater
+from rlkit.seeding import derive_seed, stream
 from rlkit.spaces import Columns, tree_map
 from rlkit.spaces.columns import entries, pick
 
@@ -24,6 +28,14 @@ if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
 
 Previous = tuple[Columns, np.ndarray] | None
+
+in_forward: ContextVar[bool] = ContextVar("in_forward", default=False)
+"""Whether rlkit is acting through a policy's public methods."""
+
+
+def seeded_acting(source: BasePolicy | Evaluator) -> AbstractContextManager[None]:
+    """For a user's acting code, where no run or evaluation has seeded the global generators."""
+    return seeded_globals(int(source.rng.integers(2**63)), "acting")
 
 
 def as_columns(value: Any) -> Columns:
@@ -171,8 +183,12 @@ def decide_by_forward(
     if previous is not None:
         batch.prev_act, batch.prev_rew = previous
     columns = {} if state is None or isinstance(state, tuple) else {"state": as_columns(state)}
-    with torch.no_grad():
-        result = policy(batch, state)
+    token = in_forward.set(True)
+    try:
+        with torch.no_grad():
+            result = policy(batch, state)
+    finally:
+        in_forward.reset(token)
     if not isinstance(result, Batch | dict) or "act" not in result:
         raise TypeError(
             f"{type(policy).__name__}.forward must return a Batch with the key `act`, "
@@ -202,8 +218,8 @@ class Evaluator:
         self.player = Player(policy, self) if policy.has_actor else None
 
     def reseed(self, seed: int) -> None:
-        self.rng = np.random.default_rng(seed)
-        self.acting_noise.manual_seed(seed)
+        self.rng = stream(seed, "evaluator")
+        self.acting_noise.manual_seed(derive_seed(seed, "evaluator noise"))
 
     def decide(
         self,
@@ -215,19 +231,22 @@ class Evaluator:
         exploration_noise: bool,
     ) -> Decision:
         policy = self.policy
+        if policy._has_users_acting and not are_seeded():
+            with seeded_acting(self):
+                return self.decide(obs, info, mask, state, previous, exploration_noise)
         if self.player is not None and policy.acts_natively(exploration_noise):
             return self.player.decide(obs, mask, state, previous, self.explore)
         # An overridden `forward` may call the built-in one, which must use this noise too.
         attributes = vars(policy)
-        own, attributes["_player"] = attributes.get("_player"), self.player
-        try:
-            noise = None if self.player else self.acting_noise
-            with in_mode(policy, self.explore), drawing_from(noise):
-                return decide_by_forward(
-                    policy, obs, info, mask, state, previous, exploration_noise
-                )
-        finally:
-            attributes["_player"] = own
+        with ExitStack() as stack:
+            stack.callback(attributes.update, _player=attributes.get("_player"), rng=policy.rng)
+            attributes.update(_player=self.player, rng=self.rng)
+            stack.enter_context(in_mode(policy, self.explore))
+            stack.enter_context(drawing_from(None if self.player else self.acting_noise))
+            for layer in policy.modules() if self.explore else ():
+                if getattr(layer, "track_running_stats", False):
+                    stack.enter_context(in_mode(layer, False))
+            return decide_by_forward(policy, obs, info, mask, state, previous, exploration_noise)
 
     def record_observations(self, obs: Columns) -> None:
         """Evaluation leaves the normalisers frozen."""

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from rlkit.capture.settings import drawing_from
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
 from rlkit.policy.curiosity import add_bonus
 from rlkit.policy.mixing import Mixture, sample_mixed
@@ -37,7 +36,7 @@ def update(policy: BasePolicy, buffer: Any) -> dict[str, float]:
         return _update_with_dataset(policy, buffer, rounds)
     check_learnable(policy, buffer)
     if not policy.has_actor:
-        with drawing_from(policy.learning_noise), torch.enable_grad():
+        with torch.enable_grad():
             return mean_metrics([_learn_from_whole_rows(policy, buffer) for _ in rounds])
     if not policy.gradient_steps:
         check_masks(policy, buffer)
@@ -71,7 +70,7 @@ def _update_with_dataset(policy: BasePolicy, mixture: Mixture, rounds: range) ->
         return _step(policy, mixture.own, batch, slots) | notes
 
     if not policy.has_actor:
-        with drawing_from(policy.learning_noise), torch.enable_grad():
+        with torch.enable_grad():
             return mean_metrics([_as_numbers(learn()) for _ in rounds])
     if mixture.dataset.has("mask") or (mixture.own is not None and mixture.own.has("mask")):
         vars(policy.actor)["trained_with_masks"] = True
@@ -105,18 +104,24 @@ def _process(
 def _step(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> dict[str, Any]:
     attributes = vars(policy)
     before = attributes["gradient_steps"]
+    attributes["_given_weight"] = getattr(batch, "__dict__", {}).get("weight")
     metrics = policy.learn(batch)
     if attributes["gradient_steps"] == before:  # a `learn` that takes several counts them itself
         attributes["gradient_steps"] += 1
     if type(metrics) is not dict:
         metrics = {} if metrics is None else dict(getattr(metrics, "__dict__", None) or metrics)
-    priority = metrics.pop("priority", None)
-    if priority is not None and isinstance(buffer, PrioritizedReplayBuffer):
-        if torch.is_tensor(priority):
-            priority = priority.detach().cpu().numpy()
-        real = slots >= 0
-        buffer.update_weight(slots[real], priority[real])
+    set_priorities(buffer, slots, metrics.pop("priority", None))
+    policy.post_process_fn(batch, buffer, slots)
     return metrics
+
+
+def set_priorities(buffer: Any, slots: np.ndarray, errors: Any) -> None:
+    """Give a prioritised buffer the errors of its rows. A negative slot is not one of them."""
+    if errors is not None and isinstance(buffer, PrioritizedReplayBuffer):
+        if torch.is_tensor(errors):
+            errors = errors.detach().cpu().numpy()
+        real = slots >= 0
+        buffer.update_weight(slots[real], errors[real])
 
 
 def _learn_from_whole_rows(policy: BasePolicy, buffer: Any) -> dict[str, float]:

@@ -1,0 +1,72 @@
+"""Seeds the global generators of Python, NumPy and PyTorch for as long as a user's code runs.
+
+A block's numbers depend on its seed and name alone. A run names each block by its iteration, so a
+checkpoint need hold no generator's state for a resumed run to draw what an unbroken one would.
+"""
+
+import functools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit.capture.step import _TORCH_STATE
+from rlkit.seeding import stream
+
+_inside: ContextVar[bool] = ContextVar("seeded_globals", default=False)
+
+
+@contextmanager
+def seeded_globals(seed: int | None, purpose: str, *which: int | str) -> Iterator[None]:
+    """Seed the global generators from a named stream, and afterwards put back the caller's."""
+    words = stream(seed, purpose, *which).integers(2**32, size=(3, 4), dtype=np.uint32)
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    # A step of another thread may have borrowed PyTorch's generator.
+    with _TORCH_STATE:
+        python, numpy = random.getstate(), np.random.get_state(legacy=False)
+        states = [generator.get_state() for generator in generators]
+        random.seed(words[0].tobytes())
+        np.random.seed(words[1])
+        for generator in generators:
+            generator.manual_seed(int(words[2, 0]))
+    token = _inside.set(True)
+    try:
+        yield
+    finally:
+        _inside.reset(token)
+        with _TORCH_STATE:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+
+def are_seeded() -> bool:
+    """Whether the caller is inside `seeded_globals`, so that it need not pay for another."""
+    return _inside.get()
+
+
+def has_users_code(cls: type, names: Iterable[str] | None = None) -> bool:
+    """Whether a class outside rlkit defines one of these methods of `cls`; by default, anything."""
+    owners = [cls] if names is None else [getattr(cls, name) for name in names]
+    return any(not getattr(owner, "__module__", "").startswith("rlkit.") for owner in owners)
+
+
+def seeding_constructor(init: Callable[..., None]) -> Callable[..., None]:
+    """A policy's `__init__`, in which the argument `seed` fixes whatever is drawn."""
+
+    @functools.wraps(init)
+    def seeded(policy: Any, /, *args: Any, **kwargs: Any) -> None:
+        seed = policy._arguments.get("seed")
+        is_outermost = type(policy).__init__ is seeded
+        # Any other value is for the constructor to refuse.
+        if not (is_outermost and isinstance(seed, int | np.integer) and seed >= 0):
+            return init(policy, *args, **kwargs)
+        with seeded_globals(int(seed), "constructor"):
+            return init(policy, *args, **kwargs)
+
+    return seeded
