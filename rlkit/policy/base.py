@@ -19,7 +19,7 @@ from rlkit.capture.settings import drawing_from, torch_threads
 from rlkit.capture.step import NOT_RUN
 from rlkit.data import returns
 from rlkit.data.acting import Decision, Repeating
-from rlkit.data.batch import Batch, wrap
+from rlkit.data.batch import AlignedBatch, Batch, wrap
 from rlkit.data.buffers.replay import VectorReplayBuffer
 from rlkit.nn import Actor
 from rlkit.nn.curiosity import CURIOSITIES
@@ -464,7 +464,9 @@ class BasePolicy(nn.Module):
         def step(inputs: dict[str, Any]) -> dict[str, Any]:
             tensors = map_tree(lambda x: x.float() if x.dtype == torch.float64 else x, inputs)
             with in_float32():
-                return function(wrap(tensors)) or {}
+                return (
+                    function(wrap(tensors, AlignedBatch if "restart" in tensors else Batch)) or {}
+                )
 
         return CapturedStep(
             step,

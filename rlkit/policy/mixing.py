@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from rlkit.data.batch import Batch, wrap
+from rlkit.data.batch import AlignedBatch, Batch, wrap
 from rlkit.policy.replay import draws_per_batch, sample_transitions
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def _join(views: Any, counts: tuple[int, int]) -> Batch:
             joined[key] = _side_by_side(moved, counts)
         else:
             joined[key] = _side_by_side(pair, counts)
-    return wrap(joined)
+    return wrap(joined, AlignedBatch if "restart" in joined else Batch)
 
 
 def _side_by_side(pair: Any, counts: tuple[int, int]) -> Any:

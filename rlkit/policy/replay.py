@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from rlkit.data.batch import Batch, wrap
+from rlkit.data.batch import AlignedBatch, Batch, wrap
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.transitions import reader_for
@@ -209,4 +209,4 @@ def _sample_sequences(
     weight = valid[trained] * length / holders
     data["weight"] = (weight * (buffer.importance_weights(centres) if weighted else 1)).ravel()
     # Repeated rows have no weight, and no say in priorities.
-    return wrap(data), np.where(valid[trained].ravel(), slots, -1)
+    return wrap(data, AlignedBatch), np.where(valid[trained].ravel(), slots, -1)

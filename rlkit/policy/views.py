@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.policy.players import no_previous, readable
 from rlkit.spaces import take
 from rlkit.spaces.action import MASK_KEYS
@@ -20,6 +21,7 @@ def check_learnable(policy: BasePolicy, buffer: Any) -> None:
             f"{type(policy).__name__}.update needs a buffer that holds transitions. Give the "
             "collector a buffer, and collect before you update."
         )
+    seed_if_unseeded(buffer, policy)
 
 
 def check_masks(policy: BasePolicy, buffer: Any) -> None:
