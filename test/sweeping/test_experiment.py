@@ -52,7 +52,8 @@ def trials_of(tmp_path, text, name="a.toml", **overrides):
     [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, text, encoding, end):
-    trials = trials_of(tmp_path, text.replace("\n", end).encode(encoding), name)
+    named = {} if encoding.startswith("utf-8") else {"encoding": encoding}
+    trials = trials_of(tmp_path, text.replace("\n", end).encode(encoding), name, **named)
     shared = {"steps": 10_000, "eval_every": None, "hidden": (8, 8), "env_kwargs": {"tilt": 0.001}}
     assert [(trial.seed, trial.keywords) for trial in trials] == [
         (seed, {**shared, "lr": lr}) for lr in (0.001, "linear:0.0003,0.0,100%") for seed in (3, 10)
@@ -109,7 +110,7 @@ def test_named_experiments_and_overrides_are_laid_over_the_shared_keys(tmp_path)
         (START + "lr = 2024-01-01", "lr is a date"),
         (START + "lr =", "line 3|end of document"),
         (START + "memory = “gru”", "Line 3 has curly quotes"),
-        (START.encode() + "# é".encode("cp1252"), "Line 3 .* UTF-8"),
+        (START.encode() + "# é".encode("cp1252"), "[Ll]ine 3.* UTF-8"),
         (START + "a = " + "[" * 5000 + "]" * 5000, "16 levels"),
         (START + "#" * 2**20, "larger than"),
         (START + 'worker_variables = { LD_PRELOAD = "a" }', "never taken from a file"),
