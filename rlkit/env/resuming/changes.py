@@ -1,0 +1,201 @@
+"""Reads by value what has changed in the layers of an env, and writes that into others."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from rlkit.env.resuming import kinds
+from rlkit.env.resuming.inventory import Inventory, Item, same
+from rlkit.env.resuming.reach import Reach, is_users
+from rlkit.env.resuming.values import Decoder, Encoder, NotPlainError
+
+Tree = dict[str, Any]
+GLOBAL_GENERATORS = "code generators"
+_MISSING: Any = object()
+
+
+class Changes:
+    """Follows the attributes of some `layers`, such as an env and its wrappers, from now on.
+
+    Make it while they are new. Constants are then left out of what it reads, and with them large
+    tables, paths and credentials. The layers may refer to `others`, which are left alone, as are
+    their attributes named in `ignored`.
+    """
+
+    def __init__(
+        self, layers: Sequence[Any], others: Sequence[Any] = (), ignored: Collection[str] = ()
+    ) -> None:
+        named: dict[str, Any] = {}
+        for layer in (*layers, *others):
+            name = type(layer).__name__
+            while name in named:
+                name += "'"
+            named[name] = layer
+        self._inventory = Inventory(named, list(named)[len(layers) :], ignored)
+        self.reach = Reach(self.objects())
+        self._variables = self.reach.variables()
+
+    @property
+    def layers(self) -> dict[str, Any]:
+        """The layers, by the names that messages have for them."""
+        return {name: self._inventory.by_path[name].obj for name in self._inventory.layers}
+
+    def objects(self) -> list[Any]:
+        """All that the layers held at first, and they themselves."""
+        return [*(item.obj for item in self._inventory), *self._inventory.loose()]
+
+    def read(self) -> Tree:
+        """The changes as plain data. Under "lost" it says, by path, which could not be read."""
+        encoder, edits, contents = Encoder(self._inventory), {}, {}
+        lost = {f"code {link}": f"its code calls {link}" for link in sorted(self.reach.links)}
+        if self.reach.generators:
+            names = " and ".join(sorted(self.reach.generators))
+            lost[GLOBAL_GENERATORS] = f"its code draws from the global generator of {names}"
+        for item in self._inventory:
+            if item.path not in self._inventory.layers and not item.has_changed():
+                continue
+            if item.kind is None:
+                lost[item.path] = f"{item.path} is a {type(item.obj).__name__}, not plain data"
+            elif isinstance(item.content, dict):
+                edits[item.path] = _read_edits(item, encoder, lost)
+            else:
+                try:
+                    contents[item.path] = encoder.attempt(
+                        encoder.content, item.kind, item.obj, item.names
+                    )
+                except NotPlainError as error:
+                    lost[item.path] = f"{item.path} {error}"
+        variables = self.reach.variables()
+        tree = {
+            "layers": list(self._inventory.layers),
+            "edits": edits,
+            "contents": contents,
+            "new": encoder.new,
+            "used": sorted(encoder.used),
+            "lost": lost,
+            "variables": {k: v for k, v in variables.items() if v != self._variables[k]},
+        }
+        return {**tree, "constants": self._constants(tree)}
+
+    def write(self, tree: Tree) -> list[str]:
+        """Put the layers in the state that `read` gave, in place, apart from what was lost.
+
+        Returns what else keeps them from being as they were. A layer that was built with other
+        constants is left as it is, since the state may not fit it.
+        """
+        try:
+            return self._write(tree)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            return [f"its saved state does not fit: {error}"]
+
+    def _write(self, tree: Tree) -> list[str]:
+        inventory, constants = self._inventory, self._constants(tree)
+        other = [name for name, value in tree["constants"].items() if constants.get(name) != value]
+        other += [
+            path for path in (*tree["edits"], *tree["contents"]) if path not in inventory.by_path
+        ]
+        problems = [f"it was built with another {name}" for name in other]
+        added = [name for name in inventory.layers if name not in tree["layers"]]
+        problems += [f"it was saved without its {name}" for name in added]
+        unfit = {*added, *(name.partition(".")[0] for name in other)}
+        decoder = Decoder(inventory, tree["new"], self._classes())
+        writes: list[Callable[[], None]] = []
+        # All is decoded before anything is written, so that a misfit changes nothing.
+        for item in inventory:
+            if item.layer in unfit or item.path in tree["lost"]:
+                continue
+            if item.path in tree["edits"]:
+                content = _edited(item, tree["edits"][item.path], decoder)
+            elif item.path in tree["contents"] and item.kind is not None:
+                content = decoder.content(item.kind, item.obj, tree["contents"][item.path])
+            elif not item.has_changed():
+                continue
+            elif (content := item.content) is None:
+                problems.append(f"{item.path} has changed since, and cannot be changed back")
+                continue
+            if isinstance(item.kind, kinds.Array):
+                present = item.kind.read(item.obj)
+                if (present.shape, present.dtype) != (content.shape, content.dtype):
+                    raise ValueError(f"{item.path} has another shape or dtype")
+            writes.append(_writer(item, content))
+        for write in writes:
+            write()
+        now = self.reach.variables()
+        moved = [name for name, value in tree["variables"].items() if now.get(name) != value]
+        return problems + [f"it uses the variable {name}, which is not its own" for name in moved]
+
+    def _constants(self, tree: Tree) -> dict[str, int]:
+        decoder = Decoder(self._inventory, [], ())
+        changed: dict[str, Any] = dict.fromkeys(tree["contents"])
+        for path, edits in tree["edits"].items():
+            changed[path] = set()
+            for key in (*(key for key, _ in edits["set"]), *edits["dropped"], *edits["kept"]):
+                with contextlib.suppress(ValueError, LookupError):  # The key is a new object.
+                    changed[path].add(decoder.value(key))
+        return self._inventory.constants(changed, tree["used"])
+
+    def _classes(self) -> Iterable[type]:
+        """Those that the layers' code names or has objects of, and those of their own modules."""
+        first = self._inventory
+        named = {name: first.by_path[name].obj for name in (*first.layers, *first.closed)}
+        present = Inventory(named, first.closed, first.ignored, measures=False)
+        classes = {**self.reach.classes, **dict.fromkeys(type(item.obj) for item in present)}
+        layers = {base for layer in self.layers.values() for base in type(layer).__mro__[:-1]}
+        for name in {
+            kinds.module_of(cls) for cls in classes if is_users(cls) or cls in layers
+        } & sys.modules.keys():
+            for cls in list(vars(sys.modules[name]).values()):
+                if isinstance(cls, type) and (is_users(cls) or kinds.module_of(cls) == name):
+                    classes[cls] = None
+        nested = [each for cls in filter(is_users, classes) for each in vars(cls).values()]
+        return [*classes, *present.immutable_classes, *(c for c in nested if isinstance(c, type))]
+
+
+def _writer(item: Item, content: Any) -> Callable[[], None]:
+    return lambda: item.kind.write(item.obj, content) if item.kind else None
+
+
+def _read_edits(item: Item, encoder: Encoder, lost: dict[str, str]) -> Tree:
+    """The keys of a dict, or the attributes of an object, that are not as they were."""
+    first, now = item.content, item.kind.read(item.obj) if item.kind else {}
+    pairs, kept = [], []
+    for position, (key, value) in enumerate(now.items()):
+        is_same = same(first.get(key, _MISSING), value)
+        if is_same and key not in item.assigned:
+            continue
+        try:
+            if kinds.is_bystander(value):
+                kept.append(key)
+            else:
+                pairs.append(encoder.attempt(encoder.pair, key, value, item.names))
+        except NotPlainError as error:
+            if not (is_same and isinstance(value, str | bytes | int)):
+                path = item.path_of(key, position)
+                lost[path] = f"{path} {error}"
+            kept.append(key)
+    dropped = [key for key in (*first, *sorted(item.assigned - first.keys())) if key not in now]
+    expected = [key for key in {**first, **now} if key in now]
+    order = list(now) if isinstance(item.obj, dict) and list(now) != expected else []
+    edits: Tree = {"set": pairs}
+    for name, keys in (("dropped", dropped), ("kept", kept), ("order", order)):
+        edits[name] = []
+        for key in keys:
+            try:
+                edits[name].append(encoder.attempt(encoder.value, key, ()))
+            except NotPlainError as error:
+                lost[item.path] = f"a key of {item.path} {error}"
+    return edits
+
+
+def _edited(item: Item, edits: Mapping[str, Any], decoder: Decoder) -> dict[Any, Any]:
+    if not isinstance(item.kind, kinds.Keyed) or item.content is None:
+        raise ValueError(f"{item.path} is now a {type(item.obj).__name__} of another make")
+    now = item.kind.read(item.obj)
+    content = {**item.content, **{k: v for k, v in now.items() if kinds.is_bystander(v)}}
+    content.update(decoder.content(item.kind, item.obj, edits["set"]))
+    for key in map(decoder.value, edits["dropped"]):
+        content.pop(key, None)
+    content.update({key: now[key] for key in map(decoder.value, edits["kept"]) if key in now})
+    ordered = {key: content[key] for key in map(decoder.value, edits["order"]) if key in content}
+    return {**ordered, **content}

@@ -1,0 +1,272 @@
+"""What an env held when it was made, by which its later changes are told from its constants."""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import functools
+import marshal
+import os
+import pathlib
+import pickle
+import time
+import types
+import zlib
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlkit.env.resuming import bytecode, kinds
+from rlkit.redaction import find_secrets, holds_secret
+
+SCALARS = (type(None), bool, int, float, str)
+_IMMUTABLE = (
+    *(*SCALARS, bytes, complex, range, slice, np.generic, np.dtype, enum.Enum, pathlib.PurePath),
+    *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
+)
+CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
+LINKS = (
+    *("socket", "ssl", "http", "urllib.request", "xmlrpc", "asyncio", "subprocess", "sqlite3"),
+    *("multiprocessing", "ctypes", "_ctypes", "cffi", "requests", "httpx", "urllib3", "aiohttp"),
+    *("grpc", "zmq", "websocket", "websockets", "redis", "serial", "rospy", "rclpy", "ray"),
+    *("pybullet", "traci", "libsumo"),
+)
+"""The packages through which an env reaches state that is not in its attributes."""
+
+# Above these sizes, only a checksum is kept to notice a change by.
+_COPIED_BYTES, _COPIED_ITEMS = 1 << 16, 256
+_YEAR = 365 * 24 * 3600
+
+
+def checksum(array: np.ndarray) -> int:
+    rows = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return zlib.crc32(rows.data, zlib.crc32(f"{array.dtype}{array.shape}".encode()))
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether an attribute that held `a` and now holds `b` is as it was."""
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str | bytes) and a == b)
+
+
+def _table_checksum(content: Any) -> int | None:
+    """For a container with only numbers, texts, arrays and such containers in it."""
+    try:
+        return zlib.crc32(marshal.dumps(content, 2))  # Later versions depend on reference counts.
+    except ValueError:
+        return None
+
+
+class _Checksum:
+    """A file that only sums up what is written to it."""
+
+    value = 0
+
+    def write(self, data: Any) -> None:
+        self.value = zlib.crc32(pickle.PickleBuffer(data).raw(), self.value)
+
+
+def pickle_checksum(obj: Any) -> int | None:
+    """Notices changes inside an object that cannot be looked into. Nothing is ever unpickled."""
+    if isinstance(obj, CODE) or type(obj) is np.memmap or kinds.is_bystander(obj):
+        return 0
+    if any(kinds.comes_from(cls, LINKS) for cls in type(obj).__mro__):
+        return None
+    total = _Checksum()
+    try:
+        pickle.Pickler(total, 5).dump(obj)
+    except Exception:  # Each class refuses in its own way.
+        return None
+    return total.value
+
+
+@dataclasses.dataclass
+class Item:
+    """One mutable object, as it first was."""
+
+    obj: Any
+    path: str
+    """Such as `Maze.player.bag`, which names the same object in another env of this make."""
+    layer: str
+    names: tuple[str, ...]
+    """The attributes and keys on the way to it, which tell whether it holds secrets."""
+    kind: kinds.Kind | None
+    content: Any = None
+    """A shallow copy; None if the object is large or cannot be looked into."""
+    checksum: int | None = None
+    assigned: frozenset[str] = frozenset()
+    """Of a layer: the attributes that its own code replaces, which so are never constants."""
+
+    def has_changed(self) -> bool:
+        """True also where there is no telling."""
+        if self.kind is None:
+            return self.checksum is None or pickle_checksum(self.obj) != self.checksum
+        if isinstance(self.kind, kinds.Generator):
+            return True  # One that has not been used may still have been seeded by chance.
+        now = self.kind.read(self.obj)
+        if isinstance(self.kind, kinds.Array):
+            return checksum(now) != self.checksum
+        if self.content is None:
+            return _table_checksum(now) != self.checksum
+        if len(now) != len(self.content) or not all(map(same, now, self.content)):
+            return True
+        return isinstance(now, dict) and not all(map(same, now.values(), self.content.values()))
+
+    def slots(self) -> Iterable[tuple[Any, Any]]:
+        """What it first held, by key or position."""
+        if isinstance(self.content, dict):
+            return self.content.items()
+        return enumerate(self.content) if isinstance(self.content, list) else ()
+
+    def path_of(self, key: Any, position: int = 0) -> str:
+        if isinstance(self.kind, kinds.Keyed) and not isinstance(self.obj, dict):
+            return f"{self.path}.{key}"
+        is_telling = isinstance(key, _IMMUTABLE) or _table_checksum(key) is not None
+        if not is_telling or holds_secret(key) or (type(key) is str and len(key) > 24):
+            return f"{self.path}[#{position}]"
+        return f"{self.path}[{key!r}]"
+
+
+class Inventory:
+    """All mutable objects that can be reached from some layers of an env.
+
+    The `closed` layers can be referred to, but are not looked into. What a layer's own code
+    replaces is left out, so that an env which has been reset before gives the same paths as a new
+    one. Without `measures`, it only lists what is there, all included.
+    """
+
+    def __init__(
+        self,
+        layers: Mapping[str, Any],
+        closed: Collection[str] = (),
+        ignored: Collection[str] = (),
+        measures: bool = True,
+    ) -> None:
+        self.by_path: dict[str, Item] = {}
+        self.closed, self.ignored, self._measures = set(closed), ignored, measures
+        self.immutable_classes: set[type] = set()
+        self._queue: deque[Item] = deque()
+        for name, layer in layers.items():
+            assigned = bytecode.assigned_attributes(type(layer)) if measures else frozenset()
+            kind = kinds.Attributes(ignored)
+            self._add(Item(layer, name, name, (), kind, assigned=assigned.difference(ignored)))
+        self.layers = [name for name in layers if name not in closed]
+        while self._queue:
+            if (item := self._queue.popleft()).path not in self.closed:
+                self._open(item)
+
+    @functools.cached_property
+    def by_id(self) -> dict[int, Item]:
+        return {id(item.obj): item for item in self.by_path.values()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "by_id"}
+
+    def loose(self) -> list[Any]:
+        """What the layers held in the attributes that their code replaces."""
+        return [value for item in self for key, value in item.slots() if key in item.assigned]
+
+    def __iter__(self) -> Iterator[Item]:
+        return (item for item in self.by_path.values() if item.path not in self.closed)
+
+    def _add(self, item: Item) -> None:
+        while item.path in self.by_path:
+            item.path += "'"
+        self.by_path[item.path] = self.by_id[id(item.obj)] = item
+        self._queue.append(item)
+
+    def _open(self, item: Item) -> None:
+        if item.kind is None:
+            item.checksum = pickle_checksum(item.obj) if self._measures else None
+            return
+        if isinstance(item.kind, kinds.Generator):
+            return
+        content = item.kind.read(item.obj)
+        if isinstance(item.kind, kinds.Array):
+            item.checksum = checksum(content) if self._measures else 0
+            item.content = content.copy() if content.nbytes <= _COPIED_BYTES else None
+        elif len(content) > _COPIED_ITEMS and isinstance(item.obj, Collection):
+            item.checksum = _table_checksum(content)
+        if item.checksum is None:
+            item.content = content
+            for position, (key, value) in enumerate(item.slots()):
+                if type(value) in SCALARS and type(key) in SCALARS or key in item.assigned:
+                    continue
+                self.immutable_classes.update(
+                    type(each) for each in (key, value) if isinstance(each, tuple | enum.Enum)
+                )
+                for obj, inner in (*mutable_parts(key, " key"), *mutable_parts(value)):
+                    if id(obj) not in self.by_id:
+                        names = (*item.names, key) if type(key) is str else item.names
+                        path = item.path_of(key, position) + inner
+                        self._add(Item(obj, path, item.layer, names, kinds.kind_of(obj)))
+
+    def secrets(self) -> set[str]:
+        """The secrets that the env was made with, which it may have put in other texts since."""
+        found: set[str] = set()
+        for item in self:
+            for key, value in item.slots():
+                if isinstance(value, str | bytes | tuple):
+                    for name in (*item.names, key):
+                        found |= find_secrets(value, name)
+        return found
+
+    def constants(self, changed: Mapping[str, Any], used: Iterable[str]) -> dict[str, int]:
+        """Checksums of what saved changes leave to the env's constructor, by attribute.
+
+        `changed` has, by path, the keys that the changes replace, or None if they replace all.
+        `used` are the paths that they refer to.
+        """
+        sums: dict[str, int] = {}
+        seen = {*self.closed, *self.layers, *used}
+        waiting = [self.by_path[p] for p in seen - self.closed if p in self.by_path]
+        while waiting:
+            item = waiting.pop()
+            replaced = changed.get(item.path, ())
+            if replaced is None:
+                continue
+            facts = [(item.names, item.checksum)] if item.kind and item.checksum else []
+            for key, value in item.slots():
+                if key in replaced or key in item.assigned:
+                    continue
+                names = (*item.names, key)
+                if (fact := _fact(value, isinstance(item.content, list))) is not None:
+                    if not any(holds_secret(value, name) for name in names):
+                        facts.append((names, (None if type(item.obj) is set else _fact(key), fact)))
+                for obj, _ in mutable_parts(value):
+                    if (inner := self.by_id[id(obj)]).path not in seen:
+                        seen.add(inner.path)
+                        waiting.append(inner)
+            for names, fact in facts:
+                # A sum, so that the order of the walk has no say.
+                name, text = f"{item.layer}.{names[0]}", f"{item.path}{fact}"
+                sums[name] = sums.get(name, 0) + zlib.crc32(text.encode(errors="replace"))
+        return dict(sorted(sums.items()))
+
+
+def mutable_parts(value: Any, path: str = "") -> Iterator[tuple[Any, str]]:
+    """The value itself if it is mutable, or what is mutable in a tuple, each with its path."""
+    if isinstance(value, tuple):
+        for position, part in enumerate(value):
+            if not isinstance(part, _IMMUTABLE):
+                yield from mutable_parts(part, f"{path}[{position}]")
+    elif not isinstance(value, (*_IMMUTABLE, frozenset)):
+        yield value, path
+
+
+def _fact(value: Any, is_listed: bool = False) -> str | None:
+    """A constant as text, unless two envs of one make may well differ in it.
+
+    A text by itself is usually a name or a path, while a list of texts may be a map.
+    """
+    if isinstance(value, tuple):
+        return str([_fact(part, True) for part in value])
+    if isinstance(value, str):
+        return value if is_listed and not {"/", "\\"} & set(value) else None
+    if not isinstance(value, int | float | np.number | np.bool_):
+        return None
+    is_this_process = type(value) is int and value > 1000 and value == os.getpid()
+    is_now = isinstance(value, float) and abs(value - time.time()) < _YEAR
+    return None if is_this_process or is_now else str(value)

@@ -1,0 +1,365 @@
+"""The kinds of mutable object that an env's state is made of, each read and written in place."""
+
+import collections
+import copyreg
+import enum
+import functools
+import io
+import random
+import sys
+import types
+import zlib
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__")
+# They draw, log or lock, and so never decide what an env returns.
+BYSTANDERS = (
+    *("logging", "loguru", "tqdm", "wandb", "tensorboard", "torch.utils.tensorboard", "typing"),
+    *("pygame.surface", "pygame.time", "pygame.font", "pygame.freetype", "pygame._freetype"),
+    *("matplotlib", "tkinter", "pyglet", "PIL.ImageFont", "threading", "_thread", "_csv", "re"),
+    *("gymnasium.envs.registration", "gymnasium.envs.mujoco.mujoco_rendering", "mujoco.rendering"),
+    *("tempfile", "weakref", "importlib"),
+)
+# A run's own parts, which an env may refer to but which are not its to restore.
+_RUN_PARTS = tuple(
+    f"rlkit.{name}" for name in ("policy", "trainer", "multiagent", "distributed", "data.collector")
+)
+
+
+def module_of(thing: Any) -> str:
+    """Some classes of extension modules name none."""
+    return str(getattr(thing, "__module__", None))
+
+
+def comes_from(thing: Any, packages: tuple[str, ...]) -> bool:
+    """Whether a class or function belongs to one of these packages or modules."""
+    return f"{module_of(thing)}.".startswith(tuple(f"{package}." for package in packages))
+
+
+class Kind:
+    """`read` gives a shallow copy of what an object holds, which `write` puts back."""
+
+    def read(self, obj: Any) -> Any:
+        raise NotImplementedError
+
+    def write(self, obj: Any, content: Any) -> None:
+        raise NotImplementedError
+
+    def option(self, obj: Any) -> Any:
+        """What `create` must know besides the class."""
+        return None
+
+    def create(self, cls: Any, option: Any) -> Any:
+        """An object to write into. No constructor of the user's runs."""
+        return cls.__new__(cls)
+
+
+class Keyed(Kind):
+    """Its content is a dict of further objects."""
+
+
+class Listed(Kind):
+    """Its content is a list of further objects."""
+
+
+class _Mapping(Keyed):
+    def _base(self, obj: Any) -> Any:
+        return collections.OrderedDict if isinstance(obj, collections.OrderedDict) else dict
+
+    def read(self, obj: Any) -> dict[Any, Any]:
+        return dict(self._base(obj).items(obj))
+
+    def write(self, obj: Any, content: dict[Any, Any]) -> None:
+        base = self._base(obj)
+        base.clear(obj)
+        for key, value in content.items():
+            base.__setitem__(obj, key, value)
+
+    def option(self, obj: Any) -> Any:
+        return obj.default_factory if isinstance(obj, collections.defaultdict) else None
+
+    def create(self, cls: Any, option: Any) -> Any:
+        obj = cls.__new__(cls)
+        if isinstance(obj, collections.defaultdict):
+            obj.default_factory = option
+        return obj
+
+
+class Attributes(Keyed):
+    """An object of a class that is written in Python, without its `ignored` attributes."""
+
+    def __init__(self, ignored: Collection[str] = ()) -> None:
+        self._ignored = ignored
+
+    def _slots(self, obj: Any) -> list[str]:
+        return copyreg._slotnames(type(obj))  # type: ignore[attr-defined]
+
+    def read(self, obj: Any) -> dict[str, Any]:
+        content = dict(vars(obj)) if type(obj).__dictoffset__ else {}
+        for name in self._slots(obj):
+            try:
+                content[name] = object.__getattribute__(obj, name)
+            except AttributeError:
+                continue
+        for name in self._ignored:
+            content.pop(name, None)
+        return content
+
+    def write(self, obj: Any, content: dict[str, Any]) -> None:
+        present, slots = self.read(obj), self._slots(obj)
+        for name in present.keys() - content.keys():
+            object.__delattr__(obj, name)
+        for name, value in content.items():
+            if name in slots:
+                object.__setattr__(obj, name, value)
+            else:
+                vars(obj)[name] = value
+
+
+class _Unsaved(int):
+    """A number that tells of a change, which cannot itself be saved."""
+
+
+class _Mujoco(Keyed):
+    """MuJoCo's structs, whose arrays are views of their memory.
+
+    Integer arrays are left out, since they hold indices and pointers that C code trusts.
+    """
+
+    def read(self, obj: Any) -> dict[str, Any]:
+        cls = type(obj)
+        fields = {n: getattr(obj, n) for n, p in vars(cls).items() if isinstance(p, property)}
+        # The other arrays lie in an arena that each step fills anew.
+        arrays = {
+            name: value
+            for name, value in fields.items()
+            if isinstance(value, np.ndarray) and value is getattr(obj, name) and value.size
+        }
+        content: dict[str, Any] = {n: v for n, v in arrays.items() if v.dtype.kind in "fb"}
+        if cls.__name__ == "MjModel":
+            indices = b"".join(v.tobytes() for v in arrays.values() if v.dtype.kind == "i")
+            return {**content, "opt": obj.opt, "integer arrays": _Unsaved(zlib.crc32(indices))}
+        numbers = (float, int) if cls.__name__ == "MjOption" else (float,)
+        return content | {n: v for n, v in fields.items() if type(v) in numbers}
+
+    def write(self, obj: Any, content: dict[str, Any]) -> None:
+        for name, value in self.read(obj).items():
+            if type(value) in (float, int):
+                setattr(obj, name, content[name])
+
+
+class _Sequence(Listed):
+    def __init__(self, base: Any) -> None:
+        self._base = base
+
+    def read(self, obj: Any) -> list[Any]:
+        return list(self._base.__iter__(obj))
+
+    def write(self, obj: Any, content: list[Any]) -> None:
+        self._base.clear(obj)
+        (set.update if self._base is set else self._base.extend)(obj, content)
+
+    def option(self, obj: Any) -> Any:
+        return obj.maxlen if self._base is collections.deque else None
+
+    def create(self, cls: Any, option: Any) -> Any:
+        obj = cls.__new__(cls)
+        if self._base is collections.deque:
+            collections.deque.__init__(obj, (), option)
+        return obj
+
+
+class _ObjectArray(Listed):
+    def read(self, obj: np.ndarray) -> list[Any]:
+        return list(obj.flat)
+
+    def write(self, obj: np.ndarray, content: list[Any]) -> None:
+        for index, item in zip(np.ndindex(obj.shape), content, strict=True):
+            obj[index] = item
+
+    def option(self, obj: np.ndarray) -> Any:
+        return obj.shape
+
+    def create(self, cls: Any, option: Any) -> Any:
+        return np.empty(option, object)
+
+
+class Array(Kind):
+    """Its content is an array, which `read` does not copy."""
+
+    def read(self, obj: Any) -> np.ndarray:
+        return np.asarray(obj)
+
+    def write(self, obj: Any, content: np.ndarray) -> None:
+        np.copyto(obj, content, casting="no")
+
+    def holding(self, content: np.ndarray) -> Any:
+        return content
+
+
+class _Tensor(Array):
+    def read(self, obj: Any) -> np.ndarray:
+        return obj.detach().cpu().numpy()
+
+    def write(self, obj: Any, content: np.ndarray) -> None:
+        obj.detach().copy_(self.holding(content))
+
+    def holding(self, content: np.ndarray) -> Any:
+        return sys.modules["torch"].from_numpy(content)
+
+
+class Generator(Kind):
+    """Its content is the state of a random generator, as plain data."""
+
+
+def _checked(state: dict[str, Any]) -> dict[str, Any]:
+    """NumPy uses these positions as indices in C, unchecked."""
+    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+        raise ValueError("a generator's position is out of range")
+    return state
+
+
+class _NumpyGenerator(Generator):
+    NAMES = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+
+    def read(self, obj: np.random.Generator) -> Any:
+        seeds = obj.bit_generator.seed_seq  # They decide what `spawn` gives next.
+        known = isinstance(seeds, np.random.SeedSequence)
+        return obj.bit_generator.state, seeds.state if known else None  # type: ignore[attr-defined]
+
+    def write(self, obj: Any, content: Any) -> None:
+        state, seeds = content
+        # The pickling protocol is the only way to assign a seed sequence.
+        obj.bit_generator.__setstate__((_checked(state), seeds and np.random.SeedSequence(**seeds)))
+
+    def option(self, obj: np.random.Generator) -> Any:
+        return type(obj.bit_generator).__name__
+
+    def create(self, cls: Any, option: Any) -> Any:
+        return np.random.Generator(getattr(np.random, self.NAMES[self.NAMES.index(option)])(0))
+
+
+class _RandomState(Generator):
+    def read(self, obj: np.random.RandomState) -> Any:
+        return obj.get_state(legacy=False)
+
+    def write(self, obj: np.random.RandomState, content: Any) -> None:
+        obj.set_state(_checked(content))  # type: ignore[arg-type]
+
+    def create(self, cls: Any, option: Any) -> Any:
+        return np.random.RandomState(0)
+
+
+class _PythonGenerator(Generator):
+    def read(self, obj: random.Random) -> Any:
+        version, words, gauss = obj.getstate()
+        return version, np.array(words, np.uint32), gauss
+
+    def write(self, obj: random.Random, content: Any) -> None:
+        version, words, gauss = content
+        obj.setstate((version, tuple(words.tolist()), gauss))
+
+    def create(self, cls: Any, option: Any) -> Any:
+        return random.Random(0)
+
+
+class _TorchGenerator(Generator):
+    def read(self, obj: Any) -> Any:
+        return obj.get_state().numpy()
+
+    def write(self, obj: Any, content: Any) -> None:
+        obj.set_state(sys.modules["torch"].from_numpy(content.copy()))
+
+    def option(self, obj: Any) -> Any:
+        return str(obj.device)
+
+    def create(self, cls: Any, option: Any) -> Any:
+        return sys.modules["torch"].Generator(option)
+
+
+ATTRIBUTES, ARRAY, TENSOR = Attributes(), Array(), _Tensor()
+_OBJECT_ARRAY, _MUJOCO, _TORCH_GENERATOR = _ObjectArray(), _Mujoco(), _TorchGenerator()
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+BUILT_IN: dict[type, Kind] = {
+    **dict.fromkeys(_MAPPINGS, _Mapping()),
+    **{base: _Sequence(base) for base in (list, collections.deque, set, bytearray)},
+    types.SimpleNamespace: ATTRIBUTES,
+    np.ndarray: _OBJECT_ARRAY,
+    np.random.Generator: _NumpyGenerator(),
+    np.random.RandomState: _RandomState(),
+    random.Random: _PythonGenerator(),
+}
+"""The classes that any env may have objects of, with the kind that `create` makes of each."""
+
+
+def kind_of(obj: Any) -> Kind | None:
+    """None for an object that cannot be looked into."""
+    cls = type(obj)
+    if cls is np.ndarray or (cls is np.memmap and obj.flags.writeable):
+        return _OBJECT_ARRAY if obj.dtype == object else None if obj.dtype.hasobject else ARRAY
+    kind = kind_of_class(cls)
+    if kind is TENSOR:
+        return None if obj.is_sparse or "bfloat" in str(obj.dtype) else kind
+    # A subclass of a container that has attributes as well is more than its kind can hold.
+    if cls not in BUILT_IN and kind is not ATTRIBUTES and isinstance(obj, tuple(BUILT_IN)):
+        return None if getattr(obj, "__dict__", None) else kind
+    return kind
+
+
+@functools.lru_cache(maxsize=1024)
+def kind_of_class(cls: type) -> Kind | None:
+    if cls in BUILT_IN:
+        return BUILT_IN[cls]
+    name = f"{module_of(cls)}.{cls.__name__}"
+    if name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
+        return TENSOR
+    if name in ("torch._C.Generator", "torch.Generator"):
+        return _TORCH_GENERATOR
+    if comes_from(cls, ("mujoco",)) and cls.__name__ in ("MjData", "MjModel", "MjOption"):
+        return _MUJOCO
+    if issubclass(cls, enum.Enum) or is_bystander_class(cls):
+        return None
+    for base in cls.__mro__[:-1]:
+        if base in BUILT_IN:
+            return BUILT_IN[base] if isinstance(BUILT_IN[base], Keyed | _Sequence) else None
+        if not _is_plain_class(base):
+            return None
+    return ATTRIBUTES
+
+
+def _is_plain_class(cls: type) -> bool:
+    """Whether all that this class adds to an object is in its attributes."""
+    if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
+        return comes_from(cls, ("typing",))
+    if comes_from(cls, ("abc", "typing", "collections", "argparse", "gymnasium")):
+        return True
+    if module_of(cls).partition(".")[0] in sys.stdlib_module_names or comes_from(cls, _RUN_PARTS):
+        return False
+    methods = vars(cls)
+    if isinstance(methods.get("__new__"), types.BuiltinFunctionType):
+        return False  # It comes from an extension module.
+    if "__dataclass_fields__" in methods or "step" in methods:
+        return True
+    return not any(name in methods for name in _PICKLING)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_bystander_class(cls: type) -> bool:
+    own = [base for base in cls.__mro__ if not comes_from(base, ("typing",))]
+    return any(comes_from(base, BYSTANDERS) for base in own) and not hasattr(cls, "run")
+
+
+def is_bystander(obj: Any) -> bool:
+    """Whether it has no say in what the env returns, as a logger, a window or a log file."""
+    if type(obj) in (list, tuple, dict):  # Such as the pictures that it is drawn with.
+        parts = obj.values() if type(obj) is dict else obj
+        return bool(obj) and all(is_bystander_class(type(part)) for part in parts)
+    if isinstance(obj, io.IOBase):
+        return (
+            obj.closed or (obj.seekable() and not obj.readable()) or obj in (sys.stdout, sys.stderr)
+        )
+    return isinstance(obj, types.ModuleType) or is_bystander_class(type(obj))

@@ -1,0 +1,133 @@
+"""What the user's code in an env reaches besides the env's attributes."""
+
+import random
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from rlkit.env.resuming import bytecode, kinds
+from rlkit.env.resuming.inventory import CODE, LINKS, pickle_checksum
+
+SIMULATORS = ("gymnasium", "pettingzoo", "mpe2", "rlkit")
+"""The packages whose envs and wrappers touch nothing outside themselves."""
+
+_LIBRARIES = (*SIMULATORS, "numpy", "scipy", "torch", "pandas", "pygame", "mujoco", "Box2D")
+_ONLY_WRITING = ("append", "write")
+_TORCH_DRAWS = ("rand", "normal", "bernoulli", "multinomial", "poisson", "distributions")
+_MEMBERS = (*CODE, property, staticmethod, classmethod)
+
+
+def is_users(thing: Any) -> bool:
+    """Whether a class or function is from neither Python nor a library that is known here."""
+    return _is_users_module(kinds.module_of(thing))
+
+
+def _is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in _LIBRARIES
+
+
+def _look_up(scope: Any, name: str) -> Any:
+    """A variable of a function, a class or a module. None if it has no value."""
+    if not isinstance(scope, types.FunctionType):
+        return vars(scope).get(name)
+    cells = dict(zip(scope.__code__.co_freevars, scope.__closure__ or (), strict=True))
+    try:
+        return cells[name].cell_contents if name in cells else scope.__globals__.get(name)
+    except ValueError:  # The cell is empty.
+        return None
+
+
+class Reach:
+    """Follows the user's code from `step` and `reset`, through all methods that it names.
+
+    `objects` are those that the env holds, whose own changes are seen elsewhere.
+    """
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self.generators: set[str] = set()
+        """Which of the global generators of "python", "numpy" and "torch" it draws from."""
+        self.links: set[str] = set()
+        """The packages through which it reaches other processes or native simulators."""
+        self.classes: dict[type, None] = {}
+        """The classes that it may make objects of."""
+        self._variables: dict[str, tuple[Any, str]] = {}
+        self._names = set(bytecode.ENTRIES)
+        self._followed: set[types.FunctionType] = set()
+        self._held = {id(obj): obj for obj in objects}
+        for obj in self._held.values():
+            self._meet(obj)
+        count = -1
+        while count != (count := len(self._followed) + len(self.classes)):
+            for cls in filter(is_users, list(self.classes)):
+                self._follow_class(cls)
+        samples = "sample" in self._names and "pandas" in sys.modules
+        if "rvs" in self._names or (samples and any(_is_table(cls) for cls in self.classes)):
+            self.generators.add("numpy")  # SciPy and pandas draw from it.
+        self._held.clear()
+
+    def variables(self) -> dict[str, int | None]:
+        """A checksum for each global, enclosed and class variable that it uses."""
+        return {name: pickle_checksum(_look_up(*at)) for name, at in self._variables.items()}
+
+    def _follow_class(self, cls: type) -> None:
+        for name, member in list(vars(cls).items()):
+            if name in self._names and isinstance(member, _MEMBERS):
+                self._meet(member)
+            elif name in self._names and not (name[:2] == "__" or hasattr(member, "__get__")):
+                self._watch(f"{cls.__name__}.{name}", cls, name)
+
+    def _watch(self, label: str, scope: Any, name: str) -> None:
+        if id(value := _look_up(scope, name)) not in self._held:
+            self._variables[label] = scope, name
+            self._meet(value)
+            self._note_link(kinds.module_of(type(value)))
+
+    def _meet(self, thing: Any) -> None:
+        is_method = isinstance(thing, types.MethodType | types.BuiltinFunctionType)
+        owner = thing.__self__ if is_method else thing
+        if owner is random or owner is random._inst:  # type: ignore[attr-defined]
+            self.generators.add("python")
+        elif owner is np.random or owner is np.random.mtrand._rand or thing is np.random.seed:
+            self.generators.add("numpy")
+        cls = thing if isinstance(thing, type) else type(thing)
+        if cls not in self.classes:
+            self.classes.update(dict.fromkeys(cls.__mro__))
+        for function in bytecode.functions_behind(thing):
+            is_idle = kinds.comes_from(function, (*LINKS, *kinds.BYSTANDERS))
+            if is_users(function) and not is_idle and function not in self._followed:
+                self._followed.add(function)
+                self._follow(function)
+
+    def _note_link(self, module: Any) -> None:
+        self.links.update(link for link in LINKS if f"{module}.".startswith(f"{link}."))
+
+    def _follow(self, function: types.FunctionType) -> None:
+        reading = bytecode.read(function.__code__)
+        self._names |= reading.names
+        for module in reading.imports:
+            self._note_link(module)
+            if module in ("random", "numpy", "numpy.random") and "random" in reading.names:
+                self.generators.add("python" if module == "random" else "numpy")
+        for name, *attributes in reading.uses:
+            scope: Any = function
+            while isinstance(value := _look_up(scope, name), types.ModuleType) and attributes:
+                scope, name = value, attributes.pop(0)
+                self._note_link(value.__name__)
+                if value.__name__ == "torch" and name.startswith(_TORCH_DRAWS):
+                    self.generators.add("torch")
+            if isinstance(value, (*CODE, types.ModuleType)):
+                self._meet(value)
+                self._note_link(kinds.module_of(value))
+            elif value is not None and callable(value) and not is_users(type(value)):
+                self._meet(value)
+            elif scope is function or _is_users_module(scope.__name__):
+                if not (attributes and attributes[0] in _ONLY_WRITING):
+                    self._watch(name, scope, name)
+
+
+def _is_table(cls: type) -> bool:
+    return kinds.comes_from(cls, ("pandas",))

@@ -1,0 +1,281 @@
+"""Objects of an env as plain data, and back. A file can name no class that the env does not use.
+
+A number, text or None stands for itself, and anything else is a tuple that starts with a tag.
+`("item", path)` is an object of the env's inventory, and `("new", n)` one that was made later.
+"""
+
+import datetime
+import decimal
+import enum
+import fractions
+import pathlib
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from rlkit.env.resuming import kinds
+from rlkit.env.resuming.inventory import SCALARS, Inventory
+from rlkit.redaction import holds_secret
+
+_MAX_NESTING = 12  # Of tuples, which are written inside each other.
+_PACKED_FROM = 16
+_VIEWED_BYTES = 1 << 16
+_TYPES = {cls.__name__: cls for cls in (bool, int, float, str, list, dict, set, tuple)}
+_TEXTS: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
+    complex: (str, complex),
+    decimal.Decimal: (str, decimal.Decimal),
+    fractions.Fraction: (str, fractions.Fraction),
+    type(pathlib.Path()): (str, pathlib.Path),
+    datetime.date: (str, datetime.date.fromisoformat),
+    datetime.time: (str, datetime.time.fromisoformat),
+    datetime.datetime: (str, datetime.datetime.fromisoformat),
+}
+_PARSERS = {cls.__name__: parse for cls, (_, parse) in _TEXTS.items()}
+_PARTS: dict[type, tuple[str, ...]] = {
+    range: ("start", "stop", "step"),
+    slice: ("start", "stop", "step"),
+    datetime.timedelta: ("days", "seconds", "microseconds"),
+}
+
+Names = tuple[Any, ...]
+
+
+class NotPlainError(Exception):
+    """Its message says what the value is, as in "holds a socket"."""
+
+
+class Encoder:
+    """Gathers the `new` objects that values refer to, and the paths of the items `used`."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._secrets = inventory.secrets()
+        self._numbers: dict[int, tuple[int, Any]] = {}
+        self.new: list[Any] = []
+        self.used: set[str] = set()
+
+    def attempt(self, encode: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a method of this encoder. If that fails, it leaves no objects behind."""
+        count = len(self.new)
+        try:
+            return encode(*arguments)
+        except (NotPlainError, RecursionError) as error:
+            del self.new[count:]
+            self._numbers = {key: each for key, each in self._numbers.items() if each[0] < count}
+            if isinstance(error, RecursionError):
+                raise NotPlainError("is nested too deeply") from None
+            raise
+
+    def value(self, value: Any, names: Names, depth: int = 0) -> Any:
+        """`names` are the attributes and keys on the way to it."""
+        cls = type(value)
+        if isinstance(value, str | bytes | pathlib.PurePath):
+            self._check_secret(value, names)
+        elif cls is int and names and holds_secret(value, names[-1]):
+            raise NotPlainError("holds a secret, which is never saved")
+        if cls in SCALARS or (isinstance(value, np.generic) and value.dtype.kind in "biuf"):
+            return value
+        if depth > _MAX_NESTING:
+            raise NotPlainError("is nested too deeply")
+        if cls is type and _TYPES.get(value.__name__) is value:
+            return ("type", value.__name__)
+        if (item := self._inventory.by_id.get(id(value))) is not None:
+            self.used.add(item.path)
+            return ("item", item.path)
+        if isinstance(value, enum.Enum):
+            return ("enum", _name(cls), self.value(value.value, names, depth + 1))
+        if cls in (tuple, frozenset) or (isinstance(value, tuple) and hasattr(cls, "_fields")):
+            fields = getattr(cls, "_fields", [""] * len(value))
+            pairs = zip(fields, value, strict=True)
+            parts = [self.value(part, (*names, name), depth + 1) for name, part in pairs]
+            return (
+                (cls.__name__, parts) if cls in (tuple, frozenset) else ("row", _name(cls), parts)
+            )
+        if cls in _TEXTS:
+            return ("text", cls.__name__, _TEXTS[cls][0](value))
+        if cls in _PARTS:
+            return (cls.__name__, [self.value(getattr(value, n), (), 1) for n in _PARTS[cls]])
+        if cls is bytes:
+            return ("bytes", np.frombuffer(value, np.uint8).copy())
+        if isinstance(value, np.generic):
+            return ("scalar", self._array(np.asarray(value), names))
+        if cls is types.MethodType and getattr(value.__self__, value.__name__, None) == value:
+            return ("method", self.value(value.__self__, names, depth + 1), value.__name__)
+        return ("new", self._number(value, names))
+
+    def pair(self, key: Any, value: Any, names: Names) -> tuple[Any, Any]:
+        return self.value(key, ()), self.value(value, (*names, key))
+
+    def _check_secret(self, value: Any, names: Names) -> None:
+        if any(holds_secret(value, name, self._secrets) for name in names or [""]):
+            raise NotPlainError("holds a secret, which is never saved")
+
+    def _number(self, obj: Any, names: Names) -> int:
+        if id(obj) in self._numbers:
+            return self._numbers[id(obj)][0]
+        kind, cls = kinds.kind_of(obj), type(obj)
+        is_bound = kind is kinds.TENSOR and (obj.requires_grad or obj.device.type != "cpu")
+        if (
+            kind is None
+            or is_bound
+            or hasattr(cls, "__del__")
+            or kinds.comes_from(cls, ("mujoco",))
+        ):
+            raise NotPlainError(f"holds a {cls.__name__}, which is not plain data")
+        number = len(self.new)
+        self._numbers[id(obj)] = number, obj  # It is held, so that no other object takes its id.
+        self.new.append(None)
+        if kind is kinds.ARRAY and (view := self._view(obj, names)):
+            self.new[number] = view
+        elif isinstance(kind, kinds.Array):
+            tag = "array" if kind is kinds.ARRAY else "tensor"
+            self.new[number] = (tag, self.content(kind, obj, names))
+        else:
+            option = self.value(kind.option(obj), ())
+            self.new[number] = ("object", _name(cls), option, self.content(kind, obj, names))
+        return number
+
+    def _view(self, array: np.ndarray, names: Names) -> Any:
+        """A part of another array stays one, since the env may write through it."""
+        base = array.base
+        if type(base) is not np.ndarray or not base.flags.c_contiguous or base.dtype != array.dtype:
+            return None
+        is_known = id(base) in self._inventory.by_id or id(base) in self._numbers
+        if not array.size or not (is_known or base.nbytes <= max(_VIEWED_BYTES, array.nbytes)):
+            return None
+        offset = array.ctypes.data - base.ctypes.data
+        return ("view", self.value(base, names), offset, array.shape, array.strides)
+
+    def content(self, kind: kinds.Kind, obj: Any, names: Names) -> Any:
+        """All that an object holds."""
+        content = kind.read(obj)
+        if isinstance(kind, kinds.Array):
+            return self._array(content, names)
+        if isinstance(kind, kinds.Keyed):
+            return [self.pair(key, value, names) for key, value in content.items()]
+        if not isinstance(kind, kinds.Listed):
+            return content
+        if len(content) >= _PACKED_FROM and set(map(type, content)) in ({float}, {int}, {bool}):
+            packed = np.array(content)
+            if packed.dtype.kind in "bi" or type(content[0]) is float:
+                return packed
+        if any(isinstance(each, str) for each in content):
+            self._check_secret(content, ())  # As in ["--token", TOKEN].
+        return [self.value(each, names) for each in content]
+
+    def _array(self, array: np.ndarray, names: Names) -> Any:
+        if array.dtype.kind in "biuf":
+            return array.copy(order="K")
+        if array.dtype.kind in "US":
+            self._check_secret(np.unique(array).tolist(), names)
+        raw = np.frombuffer(array.tobytes(), np.uint8).copy()
+        return np.lib.format.dtype_to_descr(array.dtype), array.shape, raw
+
+
+def _name(cls: type) -> tuple[str, str]:
+    return cls.__module__, cls.__qualname__
+
+
+class Decoder:
+    """Makes the new objects of saved changes, of the `classes` that the env is known to use."""
+
+    def __init__(self, inventory: Inventory, new: list[Any], classes: Iterable[type]) -> None:
+        self._inventory, self._new = inventory, new
+        self._classes = [*kinds.BUILT_IN, *classes]
+        self._made: dict[int, Any] = {}
+
+    def value(self, encoded: Any) -> Any:
+        match encoded:
+            case ("item", path):
+                if path not in self._inventory.by_path:
+                    raise ValueError(f"the env now has no {path}")
+                return self._inventory.by_path[path].obj
+            case ("new", number):
+                return self._made[number] if number in self._made else self._make(number)
+            case ("type", name):
+                return _TYPES[name]
+            case ("enum", name, value):
+                return self._class(name, enum.Enum)(self.value(value))
+            case ("row", name, parts):
+                return tuple.__new__(self._class(name, tuple), map(self.value, parts))
+            case ("text", name, text):
+                return _PARSERS[name](text)
+            case ("bytes", raw):
+                return raw.tobytes()
+            case ("scalar", array):
+                return _array(array)[()]
+            case ("method", owner, name):
+                return self._method(self.value(owner), name)
+            case ("tuple", parts):
+                return tuple(map(self.value, parts))
+            case ("frozenset", parts):
+                return frozenset(map(self.value, parts))
+            case (str(name), parts):
+                return {cls.__name__: cls for cls in _PARTS}[name](*map(self.value, parts))
+        return encoded
+
+    def _method(self, owner: Any, name: str) -> Any:
+        if name.startswith("__") or not isinstance(getattr(owner, name, None), types.MethodType):
+            raise ValueError(f"{type(owner).__name__} now has no method {name}")
+        return getattr(owner, name)
+
+    def _class(self, name: tuple[str, str], base: type = object) -> Any:
+        # A script's classes are in `__main__` or not, depending on how it was started.
+        fitting = [c for c in self._classes if c.__qualname__ == name[1] and issubclass(c, base)]
+        if not fitting:
+            raise ValueError(f"the env's code now uses no class {name[1]}")
+        return next((cls for cls in fitting if kinds.module_of(cls) == name[0]), fitting[0])
+
+    def _make(self, number: int) -> Any:
+        match self._new[number]:
+            case ("view", base, offset, shape, strides):
+                base = self.value(base)
+                if base.dtype.hasobject:
+                    raise ValueError("an array of objects has no views")
+                obj = np.ndarray(shape, base.dtype, base.data, offset, strides)
+            case ("array", array):
+                obj = _array(array)
+            case ("tensor", array):
+                if "torch" not in sys.modules:
+                    raise ValueError("the env's code now uses no tensors")
+                obj = kinds.TENSOR.holding(_array(array))
+            case ("object", name, option, content):
+                cls = self._class(name)
+                kind = kinds.kind_of_class(cls)
+                if kind is None or isinstance(kind, kinds.Array) or hasattr(cls, "__del__"):
+                    raise ValueError(f"{cls.__name__} is not plain data")
+                obj = self._made[number] = kind.create(cls, self.value(option))
+                kind.write(obj, self.content(kind, obj, content))
+            case _:
+                raise ValueError("an object is of no known kind")
+        self._made[number] = obj
+        return obj
+
+    def content(self, kind: kinds.Kind, obj: Any, encoded: Any) -> Any:
+        """What `kind.write` takes."""
+        if isinstance(kind, kinds.Array):
+            return _array(encoded)
+        if isinstance(kind, kinds.Listed):
+            is_packed = isinstance(encoded, np.ndarray)
+            return encoded.tolist() if is_packed else [self.value(each) for each in encoded]
+        if not isinstance(kind, kinds.Keyed):
+            return encoded
+        content = {self.value(key): self.value(value) for key, value in encoded}
+        for name in content if isinstance(kind, kinds.Attributes) else ():
+            is_method = isinstance(getattr(type(obj), name, None), types.FunctionType)
+            if (name.startswith("__") and hasattr(type(obj), name)) or (
+                is_method and not callable(content[name])
+            ):
+                raise ValueError(f"{name} is not an attribute of {type(obj).__name__}")
+        return content
+
+
+def _array(encoded: Any) -> np.ndarray:
+    if isinstance(encoded, np.ndarray):
+        return encoded.copy(order="K")
+    description, shape, raw = encoded
+    dtype = np.lib.format.descr_to_dtype(description)
+    return np.frombuffer(raw.tobytes(), dtype).reshape(shape).copy()
