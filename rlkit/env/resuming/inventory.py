@@ -192,7 +192,7 @@ class Inventory:
         if item.checksum is None:
             item.content = content
             for position, (key, value) in enumerate(item.slots()):
-                if type(value) in SCALARS and type(key) in SCALARS or key in item.assigned:
+                if (type(value) in SCALARS and type(key) in SCALARS) or key in item.assigned:
                     continue
                 self.immutable_classes.update(
                     type(each) for each in (key, value) if isinstance(each, tuple | enum.Enum)
@@ -232,9 +232,9 @@ class Inventory:
                 if key in replaced or key in item.assigned:
                     continue
                 names = (*item.names, key)
-                if (fact := _fact(value, isinstance(item.content, list))) is not None:
-                    if not any(holds_secret(value, name) for name in names):
-                        facts.append((names, (None if type(item.obj) is set else _fact(key), fact)))
+                fact = _fact(value, isinstance(item.content, list))
+                if fact is not None and not any(holds_secret(value, name) for name in names):
+                    facts.append((names, (None if type(item.obj) is set else _fact(key), fact)))
                 for obj, _ in mutable_parts(value):
                     if (inner := self.by_id[id(obj)]).path not in seen:
                         seen.add(inner.path)

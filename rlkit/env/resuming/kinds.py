@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_NATIVE_METHODS = (types.BuiltinFunctionType, types.WrapperDescriptorType)
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__")
 # They draw, log or lock, and so never decide what an env returns.
 BYSTANDERS = (
@@ -331,6 +332,11 @@ def kind_of_class(cls: type) -> Kind | None:
     return ATTRIBUTES
 
 
+def _is_native(member: tuple[str, Any]) -> bool:
+    name, method = member
+    return name in ("__new__", "__init__") and isinstance(method, _NATIVE_METHODS)
+
+
 def _is_plain_class(cls: type) -> bool:
     """Whether all that this class adds to an object is in its attributes."""
     if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
@@ -340,7 +346,7 @@ def _is_plain_class(cls: type) -> bool:
     if module_of(cls).partition(".")[0] in sys.stdlib_module_names or comes_from(cls, _RUN_PARTS):
         return False
     methods = vars(cls)
-    if isinstance(methods.get("__new__"), types.BuiltinFunctionType):
+    if "__module__" not in methods or any(map(_is_native, methods.items())):
         return False  # It comes from an extension module.
     if "__dataclass_fields__" in methods or "step" in methods:
         return True

@@ -125,7 +125,8 @@ class Reach:
             elif value is not None and callable(value) and not is_users(type(value)):
                 self._meet(value)
             elif scope is function or _is_users_module(scope.__name__):
-                if not (attributes and attributes[0] in _ONLY_WRITING):
+                only_writes = attributes and attributes[0] in _ONLY_WRITING
+                if not only_writes:
                     self._watch(name, scope, name)
 
 
