@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rlkit.experiment import options
-from rlkit.experiment.preset import preset, variants
+from rlkit.experiment.preset import preset, registered_name, variants
 from rlkit.multiagent import MultiAgentPolicy, SelfPlay, saving
 from rlkit.multiagent.building import read_spec
 from rlkit.multiagent.mapping import have_equal_spaces, own_id, plan
@@ -52,7 +52,7 @@ def make_policies(
     for policy_id, spec in specs.items():
         if isinstance(spec, BasePolicy):
             continue
-        name = spec[0] if isinstance(spec, tuple) and spec else spec
+        name = registered_name(spec[0] if isinstance(spec, tuple) and spec else spec)
         if isinstance(name, str) and name in variants():
             algorithm = variants()[name]["algorithm"]
             spec = (algorithm, *spec[1:]) if isinstance(spec, tuple) else algorithm

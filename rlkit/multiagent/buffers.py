@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.spaces import Columns
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class PolicyBuffers:
                 f"vector buffer with buffer_num={self.buffer_num}."
             )
         buffer.cut()
+        seed_if_unseeded(buffer, self.policies[policy_id])
         self._buffers[policy_id] = buffer
         self._serials[policy_id] = self.policies.serials[policy_id]
         self.written.setdefault(policy_id, len(buffer))

@@ -5,12 +5,10 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from rlkit.capture.settings import drawing_from
 from rlkit.multiagent.mapping import have_equal_spaces
 from rlkit.multiagent.scripted import RandomPolicy, ScriptedPolicy
 from rlkit.policy import BasePolicy, algorithms
+from rlkit.policy.global_generators import seeded_globals
 from rlkit.spelling import suggestion
 
 if TYPE_CHECKING:
@@ -24,6 +22,7 @@ def read_spec(policy_id: str, spec: Any) -> tuple[type[BasePolicy], dict[str, An
         return cls, {**keywords, **spec[1]}
     if isinstance(spec, str):
         known = {**algorithms(), "random": RandomPolicy}
+        spec = spec if spec in known else {n.lower(): n for n in known}.get(spec.lower(), spec)
         if spec not in known:
             raise ValueError(
                 f"The policy {policy_id!r} is to be a {spec!r}, but there are only "
@@ -46,8 +45,7 @@ def build(cls: type[BasePolicy], arguments: Mapping[str, Any], seed: int) -> Bas
     parameters = inspect.signature(cls.__init__).parameters
     if "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         own.setdefault("seed", seed)
-    # A user's constructor makes its networks from PyTorch's global generator.
-    with drawing_from(torch.Generator().manual_seed(seed)):
+    with seeded_globals(seed, "member"):  # for a user's constructor that takes no seed
         return cls(**own)
 
 

@@ -19,6 +19,7 @@ from rlkit.multiagent.evaluators import Evaluators
 from rlkit.multiagent.games import Game
 from rlkit.multiagent.policy import MultiAgentPolicy
 from rlkit.multiagent.stats import AgentStats
+from rlkit.seeding import stream
 
 _TOTALS = ("collect_step", "collect_episode", "collect_time")
 
@@ -65,8 +66,8 @@ class MultiAgentCollector:
         self.exploration_noise = exploration_noise
         # Drawing from copies leaves the user's own samples of the spaces as they were.
         seeds = [copy.deepcopy(space.np_random).integers(2**63) for space in envs.action_space]
-        rngs = [np.random.default_rng([each, seed or 0, 0]) for each in seeds]
-        rngs.append(np.random.default_rng([seeds[0], seed or 0, 1]))
+        rngs = [stream(int(each), "agents", seed or 0) for each in seeds]
+        rngs.append(stream(int(seeds[0]), "random actions of agents", seed or 0))
         options = CollectOptions(clip_rewards, horizon, False, False, extra_columns)
         self._arena = Arena(envs, options, rngs)
         self._stale: list[int] = []

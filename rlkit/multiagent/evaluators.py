@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from rlkit.seeding import stream
 
 if TYPE_CHECKING:
     from rlkit.multiagent.policy import MultiAgentPolicy
@@ -16,7 +16,7 @@ class Evaluators:
         self.reseed(seed)
 
     def reseed(self, seed: int) -> None:
-        self.rng = np.random.default_rng(seed)
+        self.rng = stream(seed, "seating")
 
     def get(self, policy_id: str) -> Any:
         roster = self.policies.roster

@@ -16,7 +16,7 @@ import torch
 
 from rlkit import naming
 from rlkit.env.cluster import Cluster
-from rlkit.env.process import cause_of_death
+from rlkit.env.process import cause_of_death, start
 from rlkit.env.worker import isolate
 from rlkit.sweeping.attempt import carry_out
 from rlkit.sweeping.trial import Trial
@@ -58,7 +58,7 @@ class Cores:
         pipe, far_end = self._context.Pipe(duplex=False)
         process = self._context.Process(target=_serve, args=(far_end, request), name="rlkit trial")
         with far_end:
-            process.start()
+            start(process)
         return process, pipe
 
     def ready(self, jobs: Sequence[Any], seconds: float) -> list[Any]:
