@@ -156,6 +156,9 @@ class _NormalizingAdapter(VectorAdapter):
         first = self._inner.restart(ids)
         return None if first is None else (self.venv._normalize(first[0], ids), first[1])
 
+    def start_reset(self, ids: np.ndarray, **kwargs: Any) -> bool:
+        return self._inner.start_reset(ids, **kwargs)
+
     def step(self, actions: Columns, ids: np.ndarray) -> Step:
         step = self._inner.step(actions, ids)
         return step._replace(obs=self.venv._normalize(step.obs, step.ids))

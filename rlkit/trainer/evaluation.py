@@ -1,15 +1,10 @@
 """Measures a policy on envs of its own, leaving no trace on the run."""
 
 import os
-import random
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import torch
 
 from rlkit.checks import check_count, check_flag, check_optional_count
 from rlkit.data import Collector, CollectStats
@@ -17,6 +12,7 @@ from rlkit.env import BaseVectorEnv, make_envs
 from rlkit.env.agents import has_agents
 from rlkit.env.columnar import as_columnar
 from rlkit.env.facade import as_vector_env
+from rlkit.policy.global_generators import seeded_globals
 from rlkit.trainer import video
 from rlkit.trainer.envs import (
     collector_class,
@@ -112,7 +108,7 @@ class Evaluation:
     def check(self, policy: Any) -> None:
         """Make and reset an env, so that a wrong setting stops a run at its start."""
         with ExitStack() as stack:
-            stack.enter_context(_borrowed_global_generators(self.seed))
+            stack.enter_context(seeded_globals(self.seed, "evaluation"))
             try:
                 draws = self.video_every is not None
                 envs = self._drawing_envs(stack, 0) if draws else self._envs(stack, 1, 0)
@@ -168,7 +164,7 @@ class Evaluation:
         evaluator = self._evaluator(policy, check_flag("deterministic", deterministic))
         evaluator.reseed(policy_seed)
         with ExitStack() as stack:
-            stack.enter_context(_borrowed_global_generators(global_seed))
+            stack.enter_context(seeded_globals(global_seed, "evaluation"))
             if film is None:
                 envs, hooks = self._envs(stack, min(episodes or 1, MOST_ENVS), env_seed), self.hooks
             else:
@@ -242,21 +238,3 @@ def _amount(
     if episodes is None and steps is None:
         return default
     return check_optional_count("episodes", episodes), check_optional_count("steps", steps)
-
-
-@contextmanager
-def _borrowed_global_generators(seed: int) -> Iterator[None]:
-    """Users' own policies and envs often draw from these, in training as in evaluation."""
-    states = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices=devices):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            if devices:
-                torch.cuda.manual_seed_all(seed)
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
