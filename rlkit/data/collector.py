@@ -51,6 +51,8 @@ class Collector:
 
     policy: Acting
     _takes_async_envs: ClassVar[bool] = False
+    is_resizing = False
+    """Set while a checkpoint of another number of envs is loaded, whose episodes are left out."""
 
     def __init__(
         self,
@@ -274,8 +276,8 @@ class Collector:
 
     def _load_state(self, tree: dict[str, Any]) -> None:
         # The cut and the reset wait for the next `collect`, as the buffer may be restored later.
-        lost = load_rollout(self._rollout, tree)
-        stale = np.array(sorted({*lost, *tree["stale"]}), np.int64)
+        lost = (_load_resized if self.is_resizing else load_rollout)(self._rollout, tree)
+        stale = np.array(sorted({*lost, *(() if self.is_resizing else tree["stale"])}), np.int64)
         everyone = len(stale) == self.env_num
         self._stale = self._rollout.all_envs if everyone else stale if len(stale) else None
         for name in _TOTALS:
@@ -299,6 +301,14 @@ class AsyncCollector(Collector):
         quotas.run_equal_episodes(rollout, count)
         if not rollout.env.can_pause:
             rollout.reset(rollout.all_envs)
+
+
+def _load_resized(rollout: Rollout, tree: dict[str, Any]) -> list[int]:
+    """Take what outlasts episodes. Returns the envs that need a reset, which is all of them."""
+    rollout.env.restore(tree["env"])
+    rollout.tally.next_id = tree["tally"]["next_id"]
+    rollout.random_actions.rng = tree["rng"]
+    return rollout.all_envs.tolist()
 
 
 def _check_request(n_step: Any, n_episode: Any, equal_share: bool) -> tuple[int | None, int | None]:

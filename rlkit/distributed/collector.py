@@ -44,6 +44,8 @@ class WorkerCollector:
 
     _job_class: type[jobs.Transitions] = jobs.Transitions
     _samples_ahead = True
+    is_resizing = False
+    """As for a `Collector`."""
 
     def __init__(
         self,
@@ -306,7 +308,7 @@ class WorkerCollector:
         }
 
     def _load_state(self, tree: dict[str, Any]) -> None:
-        if tree["env_counts"] != self.env.env_counts:
+        if tree["env_counts"] != self.env.env_counts and not self.is_resizing:
             raise CheckpointError(
                 f"Its workers had {tree['env_counts']} envs, but these have "
                 f"{self.env.env_counts}. Use the same num_workers and num_envs."
@@ -314,7 +316,8 @@ class WorkerCollector:
         self._under_way.clear()
         pool = self.env.pool
         pool.restarts = max(pool.restarts, check_count("restarts", tree["restarts"], 0))
-        pool.results([pool.submit(w, "restore", saved) for w, saved in enumerate(tree["workers"])])
+        snapshots = enumerate(tree["workers"])
+        pool.results([pool.submit(w, "restore", each, self.is_resizing) for w, each in snapshots])
         for name in _COUNTERS:
             setattr(self, name, tree[name])
         self._latest, self._lags = list(tree["latest"]), []

@@ -15,6 +15,7 @@ from rlkit.distributed import weights
 from rlkit.distributed.fragments import Fragment
 from rlkit.distributed.shipping import TrainerStandIn, unpack_code
 from rlkit.env.worker import Failure
+from rlkit.policy.global_generators import seeded_globals
 from rlkit.seeding import derive_seed, stream
 
 
@@ -103,7 +104,9 @@ class RolloutWorker:
         self.env_steps = order.env_steps
         follows, self._latest = self._latest, None
         try:
-            stats, rows, payload = job.run(self.collector, self.place, order.amount)
+            # No snapshot holds the global generators, so each fragment seeds them afresh.
+            with seeded_globals(self._seed("globals"), "fragment", order.id):
+                stats, rows, payload = job.run(self.collector, self.place, order.amount)
         finally:
             statistics = [each.take_pending() for each in weights.normalizers_in(policy)]
             notes, self._trainer.notes = self._trainer.notes, []
@@ -125,7 +128,8 @@ class RolloutWorker:
         meta = {"latest": self._latest, "noise": self._noise(), **life}
         return np.frombuffer(checkpoint.save(self.collector, meta=meta), np.uint8)
 
-    def restore(self, snapshot: np.ndarray) -> None:
+    def restore(self, snapshot: np.ndarray, is_resizing: bool) -> None:
+        self.collector.is_resizing = is_resizing
         with checkpoint.read(snapshot.tobytes()) as saved:
             saved.restore(self.collector)
             meta = saved.meta

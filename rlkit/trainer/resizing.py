@@ -1,0 +1,57 @@
+"""Lets a saved run go on with another number of envs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rlkit.data import ReplayBuffer
+from rlkit.multiagent.buffers import PolicyBuffers
+from rlkit.policy.population import Scores
+from rlkit.trainer.sources import Rollouts, Source
+
+
+@contextmanager
+def resized(source: Source, saved_envs: int) -> Iterator[str]:
+    """Around the restore of a run that had `saved_envs`. Yields why that resume is inexact.
+
+    The collector takes all but its open episodes, and the buffer is then laid out for the new envs.
+    """
+    collector, online = source.collector, getattr(source, "online", source)
+    if not isinstance(collector.buffer, ReplayBuffer | PolicyBuffers | Scores | None):
+        raise TypeError(
+            f"A {type(collector.buffer).__name__} cannot be laid out for another number of envs. "
+            f"Load the run with its {saved_envs}, or use one of rlkit's buffers."
+        )
+    # What was built for the new envs, before the saved sizes take its place.
+    least_size = getattr(collector.buffer, "maxsize", 0)
+    rollout_steps = online.steps if isinstance(online, Rollouts) else None
+    collector.is_resizing = True
+    try:
+        yield (
+            f"the run was saved with {saved_envs} envs and goes on with {collector.env_num}, so "
+            "its open episodes are cut and new ones start"
+        )
+    finally:
+        collector.is_resizing = False
+    if rollout_steps is not None:
+        online.steps = rollout_steps  # type: ignore[attr-defined]
+    buffer = collector.buffer
+    if isinstance(buffer, ReplayBuffer):
+        buffer._regroup(collector.env_num, max(buffer.maxsize, least_size))
+    elif isinstance(buffer, PolicyBuffers):
+        _regroup_members(buffer, -(-saved_envs // collector.env_num))
+    elif isinstance(buffer, Scores):
+        collector.buffer = Scores(collector.env_num)
+
+
+def _regroup_members(buffers: PolicyBuffers, merged: int) -> None:
+    """Up to `merged` saved envs share each new one. A ring keeps to the moves of one agent."""
+    policies = buffers.policies
+    for policy_id in buffers:
+        buffer: Any = buffers[policy_id]
+        size = buffer.maxsize
+        if policies.peek(policy_id, "on_policy"):
+            # Each ring must hold its share of the unfinished rollout, and then the rest of it.
+            longest = max(map(len, buffer.buffers))
+            size = (size // buffer.buffer_num + (merged + 1) * longest) * buffers.buffer_num
+        buffer._regroup(buffers.buffer_num, size, lanes=len(policies.agents))
