@@ -89,7 +89,7 @@ class Checkpoint:
     def restore(self, obj: Any, at: Sequence[str | int] = ()) -> None:
         """Load into `obj` the saved object, or its part at the attribute path `at`.
 
-        Classes, parameter names and shapes are checked first: a mismatch changes nothing.
+        A load that fails changes nothing.
         """
         self._load("state", _as_path(at), obj, None)
 
@@ -100,6 +100,18 @@ class Checkpoint:
         cannot: functions, `_unsaved` attributes, and instances of other classes to load into.
         """
         return self._load("state", _as_path(at), ABSENT, slots)
+
+    def attributes(self, at: Sequence[str | int] = ()) -> dict[str, Any]:
+        """The attributes of the saved object at `at` that are numbers, text or tuples of them.
+
+        They can be read before there is an object to load into, and are not migrated.
+        """
+        with _explained(self._failure):
+            document = Document("state", self._container.read_document("state"))
+            try:
+                return document.simple_attributes(_as_path(at))
+            except (ValueError, TypeError, LookupError, AttributeError) as error:
+                raise CheckpointError(f"its state is malformed ({error!s:.200}).") from error
 
     def close(self) -> None:
         """Release the file. Objects that were loaded from it stay valid."""

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import secrets
+import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,8 +16,26 @@ _SUFFIX = ".rlkit-partial"
 
 
 def replace_file(path: Path, write: Callable[[BinaryIO], None]) -> None:
-    """Have `write` fill a new file beside `path`, then sync it and rename it into place."""
-    path = Path(os.path.realpath(path))
+    """Have `write` fill a new file beside `path`, then sync it and rename it into place.
+
+    A file that was there keeps its mode. An `OSError` from the system names `path`.
+    """
+    with naming(path):
+        _replace(Path(os.path.realpath(path)), write)
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An `OSError` from the system, such as that of a full disk, names `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+
+
+def _replace(path: Path, write: Callable[[BinaryIO], None]) -> None:
     if path.exists() and not path.is_file():
         raise OSError("it is a folder or a device; give the name of a file")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -25,6 +44,8 @@ def replace_file(path: Path, write: Callable[[BinaryIO], None]) -> None:
     partial, file = _create_partial(path.parent)
     try:
         with file:
+            if path.exists():  # before any data, so that a private file is never open to others
+                shutil.copymode(path, partial)
             write(file)
             file.flush()
             os.fsync(file.fileno())

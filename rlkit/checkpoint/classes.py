@@ -53,13 +53,28 @@ def registered(name: str) -> type | None:
 
 def class_name(cls: type) -> str:
     """The name in files. Ours omit the module, so that moving a class breaks no checkpoint."""
-    module = "rlkit" if cls.__module__.startswith("rlkit.") else cls.__module__
-    return f"{module}.{cls.__qualname__}"
+    return f"{'rlkit' if is_ours(cls) else cls.__module__}.{stored_name(cls)}"
+
+
+def stored_name(cls: type) -> str:
+    """A class keeps its name in files through a renaming by declaring `_stored_as`."""
+    name = vars(cls).get("_stored_as", cls.__qualname__)
+    if not isinstance(name, str):
+        raise TypeError(f"{cls.__name__}._stored_as must be a name, not {name!r}.")
+    return name
+
+
+def short_name(cls: type) -> str:
+    return stored_name(cls).rpartition(".")[2]
+
+
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("rlkit.")
 
 
 def is_named(cls: type, name: str) -> bool:
     """Modules are not compared: a script's classes move from `__main__` once it is imported."""
-    return cls.__qualname__.rpartition(".")[2] == name.rpartition(".")[2]
+    return short_name(cls) == name.rpartition(".")[2]
 
 
 def is_code(value: Any) -> bool:
@@ -114,7 +129,7 @@ def internals(cls: type) -> frozenset[str]:
 
 def is_reserved(cls: type, name: str, holds_code: bool) -> bool:
     """Whether setting this attribute from a file could change what the object's code does."""
-    if (name.startswith("__") and name.endswith("__")) or name == "_unsaved":
+    if (name.startswith("__") and name.endswith("__")) or name in ("_unsaved", "_stored_as"):
         return True
     if holds_code or name in getattr(cls, "__dataclass_fields__", ()):
         return False

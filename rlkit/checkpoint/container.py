@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from rlkit.errors import CheckpointError
 
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 MAX_DOCUMENT_BYTES = 256 * 2**20
 MAX_AXES = 64
@@ -153,7 +153,7 @@ def _read_header(file: BinaryIO, size: int) -> bytes:
     if match and int(match[1]) > VERSION:
         raise CheckpointError(
             f"it has format version {int(match[1])}, from a newer rlkit; this one reads "
-            f"version {VERSION}. Upgrade rlkit."
+            f"versions up to {VERSION}. Upgrade rlkit."
         )
     if not match or not match[2] or int(match[1]) < 1:
         raise CheckpointError(_explain_start(start))

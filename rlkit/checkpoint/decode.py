@@ -1,22 +1,24 @@
 """Turn a saved document back into objects: plan and check everything, and only then write."""
 
 import collections
-import functools
+import copy
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlkit.checkpoint import arrays, classes, generators, spaces
+from rlkit.checkpoint import arrays, classes, generators, spaces, versions
 from rlkit.checkpoint.container import Container, check_shape
-from rlkit.checkpoint.document import ABSENT, Document, Pairing, live_children, mismatch
+from rlkit.checkpoint.document import ABSENT, Document, Given, Pairing, live_children, mismatch
 from rlkit.checkpoint.encode import DICTS, Node
 from rlkit.checkpoint.leaves import decode_enum, decode_leaf
+from rlkit.checkpoint.migrating import migrate_node
 from rlkit.checkpoint.objects import plan_optimizer, plan_tables
 from rlkit.checkpoint.paths import Path, check_depth, show
 from rlkit.checkpoint.slots import Slots
+from rlkit.checkpoint.transaction import Action, Transaction, keep_state
 from rlkit.errors import CheckpointError
 
 MAX_SPACE_MEMBERS = 100_000
@@ -29,12 +31,11 @@ class Decoder:
         self._container = container
         self._document = document
         self._slots = slots
-        self._pairing = Pairing(document)
+        self._pairing = Pairing(document, self._upgrade)
         self._made: dict[int, Any] = {}
         self._space_sizes: dict[int, int] = {}
         self._root: Any = ABSENT
-        self._writes: list[Callable[[], Any]] = []
-        self._hooks: list[tuple[Path, Callable[[], Any]]] = []
+        self._transaction = Transaction()
         self.path: Path = ()  # where the plan got to, for the message if the file is malformed
 
     def plan(self, at: Path, receiver: Any = ABSENT) -> Any:
@@ -51,21 +52,33 @@ class Decoder:
         return result
 
     def commit(self) -> None:
-        for write in self._writes:
-            write()
-        # Parts come before their owner, and every hook sees all the plain state in place.
-        for path, hook in self._hooks:
-            try:
-                hook()
-            except Warning:
-                raise
-            except Exception as error:
-                raise CheckpointError(
-                    f"{show(path)} refused its saved state ({type(error).__name__}: {error})."
-                    + ("" if self._root is ABSENT else " The object is now partly loaded.")
-                ) from error
+        self._transaction.commit()
+
+    def _upgrade(self, node: Node, obj: Any, path: Path) -> None:
+        migrate_node(self._document, self._copy, node, obj, path)
+
+    def _copy(self, value: Any, path: Path) -> Any:
+        """Data is decoded once, and stays shared. Anything else is decoded apart from the load."""
+        if self._document.is_data(value):
+            return self._value(value, ABSENT, path)
+        apart = Decoder(self._container, self._document, Slots({}))
+        result = apart._value(value, ABSENT, path)
+        apart.commit()
+        return result
+
+    def _given(self, value: Any, live: Any, path: Path) -> Any:
+        """Weights that a migration computed go into the tensor that optimisers hold."""
+        if isinstance(value, torch.Tensor) and isinstance(live, torch.Tensor) and value is not live:
+            if not _can_overwrite(live, value):
+                here = f"{live.dtype} of shape {tuple(live.shape)}"
+                raise mismatch(path, f"{value.dtype} of shape {tuple(value.shape)}", here)
+            self._transaction.write(lambda: _overwrite(live, value, live.requires_grad), last=True)
+            return live
+        return value
 
     def _value(self, value: Any, live: Any, path: Path) -> Any:
+        if type(value) is Given:
+            return self._given(value.value, live, path)
         is_slot = type(value) is list and value[:1] == ["code"]
         if live is not ABSENT and not is_slot and classes.is_code(live):
             if value is None:
@@ -97,6 +110,9 @@ class Decoder:
                 if live is ABSENT or live is None:
                     return self._slots.require(path, name, identity)
                 return live
+            case ["secret", str(hidden)]:
+                given = self._slots.get(path, None) if live is ABSENT or live is None else live
+                return hidden if given is ABSENT else given
             case ["device", str(name)]:
                 if isinstance(live, torch.device):
                     return live
@@ -169,8 +185,7 @@ class Decoder:
     def _claim(self, number: int, fresh: Any, live: Any) -> Any:
         """Containers are replaced, as others may share them, unless the caller passed this one."""
         if live is self._root and type(live) is type(fresh):
-            fill = live.update if isinstance(live, dict) else live.extend
-            self._writes += [live.clear, functools.partial(fill, fresh)]
+            self._transaction.write(lambda: _refill(live, fresh))
             self._made[number] = live
         else:
             self._made[number] = fresh
@@ -222,9 +237,7 @@ class Decoder:
             # A flat vector and its views must stay one memory. Any other tensor may be on loan.
             is_view = node.get("shared_at") == live.storage_offset()
             if is_weight or is_view or live is self._root:
-                self._writes.append(lambda: live.detach().copy_(data))
-                if live.is_leaf:
-                    self._writes.append(lambda: live.requires_grad_(trained))
+                self._transaction.write(lambda: _overwrite(live, data, trained))
                 return live
         device = self._pairing.devices.get(node["device"], "cpu") if live is ABSENT else live.device
         data = data.to(device)
@@ -238,7 +251,7 @@ class Decoder:
             fresh.bit_generator
         ):
             return fresh
-        self._writes.append(lambda: generators.copy_into(live, fresh))
+        self._transaction.write(lambda: _reseed(live, fresh))
         return live
 
     def _torch_generator(self, node: Node, raw: np.ndarray, live: Any, path: Path) -> Any:
@@ -249,7 +262,7 @@ class Decoder:
         fresh.set_state(torch.from_numpy(raw))
         if live is ABSENT:
             return fresh
-        self._writes.append(lambda: live.set_state(fresh.get_state()))
+        self._transaction.write(lambda: _reseed_torch(live, fresh.get_state()))
         return live
 
     def _space(self, number: int, node: Node, live: Any, path: Path) -> Any:
@@ -268,7 +281,7 @@ class Decoder:
                 raise mismatch(path, str(space), str(live))
             space = live
         self._space_sizes[id(space)] = size
-        self._writes.append(lambda: setattr(space, "_np_random", generator))
+        self._transaction.write(lambda: _give_generator(space, generator))
         return space
 
     def _object(self, number: int, node: Node, path: Path) -> Any:
@@ -287,21 +300,60 @@ class Decoder:
         self._made[number] = obj
         if live is ABSENT:
             self._slots.fill_unsaved(obj, path)
+        hook, existed = self._transaction.hook, obj is live
         if hooked:
             state = self._value(node["state"], ABSENT, path)
-            self._hooks.append((path, lambda: obj._load_state(state)))
+            if migrate := versions.migration(cls, node.get("versions", {}), path):
+                migrate(obj, state)
+            hook(
+                path, lambda: obj._load_state(state), partial(keep_state, obj) if existed else None
+            )
         else:
+            self._upgrade(node, obj, path)
             values = self._children(["ref", number], live, path)
             keys = [key for key, _, _ in self._document.children(["ref", number])]
             saved = dict(zip(keys, values, strict=True))
-            self._writes.append(plan_tables(obj, live, node["tables"], saved, path))
+            self._transaction.write(plan_tables(obj, live, node["tables"], saved, path))
             if isinstance(obj, torch.optim.Optimizer):
                 state = self._value(node["state"], ABSENT, path)
                 defaults = saved["attributes", "defaults"]
-                self._hooks.append((path, plan_optimizer(obj, state, defaults, path)))
+                load = plan_optimizer(obj, state, defaults, path)
+                hook(path, load, None)  # it only replaces attributes, which the write puts back
         if hasattr(cls, "_after_load"):
-            self._hooks.append((path, lambda: obj._after_load()))
+            hook(path, lambda: obj._after_load(), (lambda: obj._after_load) if existed else None)
         return obj
+
+
+def _refill(live: Any, items: Any) -> Action:
+    before = copy.copy(live)
+    live.clear()
+    (live.update if isinstance(live, dict) else live.extend)(items)
+    return lambda: _refill(live, before)
+
+
+def _overwrite(live: torch.Tensor, data: torch.Tensor, trained: bool) -> Action:
+    before = live.detach().clone(), live.requires_grad
+    live.detach().copy_(data)
+    if live.is_leaf:
+        live.requires_grad_(trained)
+    return lambda: _overwrite(live, *before)
+
+
+def _reseed(live: np.random.Generator, saved: np.random.Generator) -> Action:
+    before = copy.deepcopy(live)
+    generators.copy_into(live, saved)
+    return lambda: generators.copy_into(live, before)
+
+
+def _reseed_torch(live: torch.Generator, state: torch.Tensor) -> Action:
+    before = live.get_state()
+    live.set_state(state)
+    return lambda: live.set_state(before)
+
+
+def _give_generator(space: Any, generator: np.random.Generator | None) -> Action:
+    before, space._np_random = space._np_random, generator
+    return lambda: _give_generator(space, before)
 
 
 def _blank(cls: Any, path: Path) -> Any:

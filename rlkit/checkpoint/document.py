@@ -3,7 +3,8 @@
 import collections
 import enum
 import reprlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +16,19 @@ from rlkit.checkpoint.paths import MAX_DEPTH, Path, check_depth, show
 from rlkit.errors import CheckpointError
 
 ABSENT: Any = object()
+_NEEDS_RECEIVER = (
+    *("object", "hooked", "tensor", "parameter", "generator", "torch_generator", "space"),
+    *("code", "enum", "namedtuple", "device", "secret"),
+)
 
 # (what finds the child in a live object, its step in a path, its encoded value)
 Child = tuple[Any, Any, Any]
+
+
+class Given(NamedTuple):
+    """In place of an encoded value: one that a migration supplied. No file can hold it."""
+
+    value: Any
 
 
 class Document:
@@ -56,6 +67,22 @@ class Document:
                 ]
         return []
 
+    def is_data(self, value: Any) -> bool:
+        """Whether a value holds only numbers, text and arrays, and so needs no receiver."""
+        waiting, seen = [value], set()
+        while waiting:
+            item = waiting.pop()
+            if type(item) is not list or (number := self.number(item)) in seen:
+                continue
+            node = {"kind": item[0]} if number is None else self.nodes[number]
+            if node["kind"] in _NEEDS_RECEIVER:
+                return False
+            if number is not None:
+                seen.add(number)
+            waiting += [child for _, _, child in self.children(item)]
+            waiting += [node.get("factory"), *node.get("values", ())]
+        return True
+
     def find(self, at: Path) -> Any:
         value = self.root
         for depth, step in enumerate(at):
@@ -66,6 +93,16 @@ class Document:
                 raise CheckpointError(f"it has no {show(at)}: {show(at[:depth])} has {names}.")
             value = found[0]
         return value
+
+    def simple_attributes(self, at: Path) -> dict[str, Any]:
+        found = {}
+        for _, name, item in self.children(self.find(at)):
+            match item:
+                case ["tuple", list(items)] if not any(type(each) is list for each in items):
+                    found[name] = tuple(items)
+                case None | bool() | int() | float() | str():
+                    found[name] = item
+        return found
 
     def _through_hooks(self, value: Any) -> Any:
         for _ in range(MAX_DEPTH):
@@ -99,8 +136,10 @@ class Pairing:
     one on which the receiver still holds None.
     """
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, upgrade: Callable[[Node, Any, Path], None]) -> None:
+        """`upgrade` migrates an object's node, whose parts can only then be found by name."""
         self._document = document
+        self._upgrade = upgrade
         self._taken: dict[int, Path] = {}
         self._weights: set[int] = set()
         self._visited: set[tuple[int, int]] = set()
@@ -121,6 +160,8 @@ class Pairing:
             self._visited.add((number, id(live)))
             if not self._take(number, live, path, table):
                 return
+            if (node := self._document.nodes[number])["kind"] == "object":
+                self._upgrade(node, live, path)
         children = self._document.children(value)
         parts = live_children(live) if children else {}
         for key, step, item in children:
@@ -184,7 +225,12 @@ class Pairing:
                 return True
             if classes.is_frozen(cls):  # a value such as a schedule, not a part of the structure
                 return False
-            raise mismatch(path, f"a {node['class']}", f"a {classes.class_name(cls)}")
+            was = node["class"].rpartition(".")[2][:200]
+            raise CheckpointError(
+                str(mismatch(path, f"a {node['class']}", f"a {classes.class_name(cls)}"))
+                + f" If the class was renamed, give it `_stored_as = {was!r}`."
+                * (not classes.is_ours(cls) and not cls.__module__.startswith("torch."))
+            )
         if isinstance(live, torch.nn.Module | torch.optim.Optimizer):
             raise mismatch(path, f"a {kind}", f"a {classes.class_name(cls)}")
         if kind in ("tensor", "parameter") and isinstance(live, torch.Tensor):

@@ -6,13 +6,16 @@ shared references and cycles, and lets a reader load one part without the rest.
 
 import collections
 import enum
+import functools
 from collections.abc import Iterable
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlkit.checkpoint import arrays, classes, generators, spaces
+from rlkit import redaction
+from rlkit.checkpoint import arrays, classes, generators, spaces, versions
 from rlkit.checkpoint.container import Entry, document_entry
 from rlkit.checkpoint.leaves import NOT_A_LEAF, encode_key, encode_leaf
 from rlkit.checkpoint.paths import Path, check_depth, show
@@ -80,6 +83,8 @@ class Encoder:
         cls = type(value)
         if isinstance(value, enum.Enum):
             self._require_buildable(cls)
+        if isinstance(value, str | bytes | PurePath) and (hidden := self._hidden(value, path)):
+            return ["secret", hidden]
         if not (cls is bytes and len(value) > _MAX_INLINE_BYTES):
             leaf = encode_leaf(value)
             if leaf is not NOT_A_LEAF:
@@ -104,6 +109,18 @@ class Encoder:
             if entry is not None:
                 self._entries[f"{self._name}/{number}"] = entry
         return ["ref", self._seen[id(value)][0]]
+
+    def _hidden(self, value: str | bytes | PurePath, path: Path) -> str | None:
+        """What stands in the file for a value that holds a secret."""
+        if isinstance(value, bytes) and len(value) > _MAX_INLINE_BYTES:
+            return None
+        names = [step for step in path if type(step) is str][-2:]
+        if value and any(map(_names_a_secret, names)):
+            return redaction.HIDDEN
+        # A column may be the task's own text, in which "token: 3" is no secret.
+        if self._column is not None and "://" not in str(value):
+            return None
+        return redaction.hide(value) if redaction.holds_secret(value) else None
 
     def _filler(self, value: Any) -> Any:
         """The method that fills this value's node. Refusals come here, before a node exists."""
@@ -242,12 +259,12 @@ class Encoder:
             raise CheckpointError(
                 f"{show(path)} is a {cls.__name__}, which has `_save_state` but no `_load_state`."
             )
-        node.update({"kind": "hooked", "class": classes.class_name(cls)})
+        node.update(kind="hooked", **_identity(cls))
         node["state"] = self._value(cls._save_state(value), path)
 
     def _object(self, node: Node, value: Any, path: Path) -> None:
         cls = type(value)
-        node.update({"kind": "object", "class": classes.class_name(cls)})
+        node.update(kind="object", **_identity(cls))
         tables = classes.state_of(value)
         for name, item in tables["attributes"].items():
             if type(name) is not str or classes.is_reserved(cls, name, classes.is_code(item)):
@@ -258,3 +275,13 @@ class Encoder:
         node["tables"] = {name: self._fields(items.items(), path) for name, items in tables.items()}
         if isinstance(value, torch.optim.Optimizer):
             node["state"] = self._value(value.state_dict(), path)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_a_secret(name: str) -> bool:
+    return redaction.holds_secret("text", name)
+
+
+def _identity(cls: type) -> Node:
+    declared = versions.declared(cls)
+    return {"class": classes.class_name(cls), **({"versions": declared} if declared else {})}

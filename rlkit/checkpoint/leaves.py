@@ -1,6 +1,8 @@
 """Immutable values that hold no others, as JSON: bare where JSON is exact, else `[tag, ...]`."""
 
 import base64
+import datetime
+import decimal
 import enum
 import math
 import struct
@@ -22,6 +24,9 @@ _TYPES: dict[str, type] = {
     "numpy.uint64": np.uint64,
 }
 _TYPE_NAMES = {cls: name for name, cls in _TYPES.items()}
+_TIMES: dict[str, Any] = {
+    cls.__name__: cls for cls in (datetime.date, datetime.time, datetime.datetime)
+}
 
 
 def encode_leaf(value: Any) -> Any:
@@ -56,6 +61,12 @@ def encode_leaf(value: Any) -> Any:
         return ["device", str(value)]
     if isinstance(value, PurePath):
         return ["path", value.as_posix()]
+    if cls in _TIMES.values():
+        return [cls.__name__, value.isoformat()]
+    if cls is datetime.timedelta:
+        return ["timedelta", value.days, value.seconds, value.microseconds]
+    if cls is decimal.Decimal:
+        return ["decimal", str(value)]
     return NOT_A_LEAF
 
 
@@ -88,6 +99,12 @@ def decode_leaf(value: Any) -> Any:
             return torch.device(name)
         case ["path", str(text)]:
             return Path(text)
+        case [str(kind), str(text)] if kind in _TIMES:
+            return _TIMES[kind].fromisoformat(text)
+        case ["timedelta", int(days), int(seconds), int(microseconds)]:
+            return datetime.timedelta(days, seconds, microseconds)
+        case ["decimal", str(text)]:
+            return decimal.Decimal(text)
     raise ValueError("not a known kind of value")
 
 

@@ -1,14 +1,14 @@
 """Check that saved attributes suit an object, a module or an optimiser, and prepare the write."""
 
 import collections
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from rlkit.checkpoint import classes
+from rlkit.checkpoint import classes, versions
 from rlkit.checkpoint.document import ABSENT, mismatch
 from rlkit.checkpoint.paths import Path, show
+from rlkit.checkpoint.transaction import Action, Change, keep_attributes
 from rlkit.errors import CheckpointError
 
 _HOLDS = {"parameters": torch.Tensor, "buffers": torch.Tensor, "modules": torch.nn.Module}
@@ -16,7 +16,7 @@ _HOLDS = {"parameters": torch.Tensor, "buffers": torch.Tensor, "modules": torch.
 
 def plan_tables(
     obj: Any, live: Any, encoded: dict[str, Any], saved: dict[tuple[str, str], Any], path: Path
-) -> Callable[[], None]:
+) -> Change:
     """Give the function that writes `saved`, keyed by (table, name), into `obj`.
 
     `live` is the object that `obj` takes the place of: itself, as a rule, or ABSENT.
@@ -41,19 +41,26 @@ def plan_tables(
             raise CheckpointError(f"{show((*path, name))} is not an attribute of {cls.__name__}.")
     for table, items in tables.items():
         _check_table(table, items, None if live is ABSENT else present[table], path)
+    held = present["attributes"]
+    missing = [n for n, value in held.items() if n not in attributes and not classes.is_code(value)]
+    if live is ABSENT:
+        versions.check_complete(cls, [name for _, name in saved], path)
+    extra = [name for name in attributes if name not in held]
+    # Attributes that appeared after the save go, or the load would not undo them.
+    dropped = set(missing) - versions.gained(cls, missing, extra, path)
 
-    def write() -> None:
-        # Attributes that appeared after the save go, or the load would not undo them.
+    def write() -> Action:
+        undo = keep_attributes(obj)
         kept = {
             name: value
             for name, value in classes.attributes_of(source).items()
-            if name not in attributes
-            and (name not in present["attributes"] or classes.is_code(value))
+            if name not in attributes and name not in dropped
         }
         classes.set_attributes(obj, attributes | kept)
         if isinstance(obj, torch.nn.Module):
             for table, items in tables.items():
                 vars(obj)[f"_{table}"].update(items)
+        return undo
 
     return write
 
@@ -86,7 +93,7 @@ def _one_sided(path: Path, is_saved: bool) -> CheckpointError:
 
 def plan_optimizer(
     optimizer: torch.optim.Optimizer, state: Any, defaults: Any, path: Path
-) -> Callable[[], None]:
+) -> Action:
     """Rehearse the load on a stand-in, so that torch's own checks come before any write."""
     stand_in = object.__new__(type(optimizer))
     vars(stand_in).update(vars(optimizer), defaults=dict.copy(defaults))

@@ -59,7 +59,7 @@ def torch_file():
         (SMALL[:-1], "truncated: it has"),
         (SMALL[:-1] + b"?", "checksum"),
         ((2**62).to_bytes(8, "little") + SMALL[8:], "header claims"),
-        (sign({**unpack(SMALL)[0], "version": "2"}, {}, {}), "version 2, from a newer rlkit"),
+        (sign({**unpack(SMALL)[0], "version": "3"}, {}, {}), "version 3, from a newer rlkit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
