@@ -12,7 +12,7 @@ from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.recipe import rebuild
 from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.envs import is_live
-from rlkit.trainer.finding import Saved, find
+from rlkit.trainer.finding import Found, Saved, find
 from rlkit.trainer.saving import read_meta, was_offline
 from rlkit.trainer.scheduler import function_names
 from rlkit.trainer.schedules import is_schedule_text
@@ -59,7 +59,7 @@ def load(saved: Saved, **objects: Any) -> Trainer:
 
     for_policy = (*_policy_slots(meta), "algorithm", "device", "capture")
     for_policy += agents.saving.KEYWORDS if agents.is_saved_set(meta) else ()
-    policy = _rebuild(meta, {n: v for n, v in objects.items() if n in for_policy})
+    policy = _rebuild(found, {n: v for n, v in objects.items() if n in for_policy})
     changes = {n: v for n, v in objects.items() if n not in given and n not in for_policy}
     if isinstance(policy, MultiAgentPolicy):
         changes = agents.by_policy(policy, changes, meta["schedules"])
@@ -96,8 +96,8 @@ def load_policy(saved: Saved, **objects: Any) -> BasePolicy:
     """
     found = find(saved)
     meta = read_meta(found, "trainer", "policy")
-    policy = _rebuild(meta, objects)
-    found.checkpoint.restore(policy, at=("policy",) if meta["kind"] == "trainer" else ())
+    policy = _rebuild(found, objects)
+    found.checkpoint.restore(policy, at=_policy_path(meta))
     return policy
 
 
@@ -177,10 +177,15 @@ def saved_algorithm(saved: Saved) -> type[BasePolicy] | None:
     return algorithms().get(read_meta(find(saved), "trainer", "policy")["policy"].get("algorithm"))
 
 
-def _rebuild(meta: Mapping[str, Any], objects: Mapping[str, Any]) -> BasePolicy:
+def _policy_path(meta: Mapping[str, Any]) -> tuple[str, ...]:
+    return ("policy",) if meta["kind"] == "trainer" else ()
+
+
+def _rebuild(found: Found, objects: Mapping[str, Any]) -> BasePolicy:
+    meta = found.checkpoint.meta
     if agents.is_saved_set(meta):
         return agents.rebuild(meta, **objects)
-    return rebuild(meta["policy"], **objects)
+    return rebuild(meta["policy"], found.checkpoint.attributes(_policy_path(meta)), **objects)
 
 
 def _policy_slots(meta: Mapping[str, Any]) -> list[str]:

@@ -61,6 +61,7 @@ OPTIONS = {
     "env": Option("run", None, "what to train on"),
     "seed": Option("run", whole, "fixes the whole run; drawn and recorded if not given"),
     "preset": Option("run", str, "a preset file, or the env id, family or 'default' to use"),
+    "encoding": Option("run", str, "of the text files that you name, if they are not UTF-8"),
     "device": Option("run", str, "the torch device of the policy"),
     "capture": Option("run", boolean, "false runs every step in eager PyTorch"),
     "steps": Option("limit", whole, "stop at this total of env steps, and offline gradient steps"),
@@ -70,6 +71,7 @@ OPTIONS = {
     "dataset": Option("dataset", str, "a file, folder or glob of episodes to learn from"),
     "offline_steps": Option("dataset", whole, "gradient steps on it alone before collecting"),
     "dataset_share": Option("dataset", float, "its part of each batch while collecting"),
+    "scaled_actions": Option("dataset", boolean, "its actions are a policy's own, as in [-1, 1]"),
     "num_envs": Option("env", whole, "envs to train on"),
     "env_kwargs": Option("env", _keywords, "keywords for the env, as a JSON object"),
     "vectorize": Option("env", str, "dummy, subprocess, shmem or ray"),
@@ -189,7 +191,7 @@ def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
     if settings.get("video_every") is None:
         drop(["video_format"], "without video_every")
     if settings.get("dataset") is None:
-        drop(["offline_steps", "dataset_share"], "without a dataset")
+        drop(["offline_steps", "dataset_share", "scaled_actions"], "without a dataset")
     elif is_offline(settings):
         groups = ("env", "workers", "collector", "hindsight")
         collecting = [n for group in groups for n in names(group) if n not in _FOR_EVALUATION_TOO]

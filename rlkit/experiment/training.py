@@ -13,7 +13,7 @@ from rlkit.checks import check_count, check_path
 from rlkit.env.agents import has_agents
 from rlkit.experiment import agents, assembly, datasets, options
 from rlkit.experiment.keywords import check_names
-from rlkit.experiment.preset import preset, variants
+from rlkit.experiment.preset import preset, registered_name, variants
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.spelling import suggestion
@@ -129,6 +129,7 @@ def find_algorithm(algorithm: Any) -> type[BasePolicy]:
             f"The algorithm must be a name such as 'ppo' or a subclass of BasePolicy, not "
             f"{type(algorithm).__name__}. To train a policy that you built, use rlkit.Trainer."
         )
+    algorithm = registered_name(algorithm)
     if algorithm not in known:
         own = (
             " Name one of your own with rlkit.policy.register, and import its module first (on the "

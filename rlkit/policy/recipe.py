@@ -1,15 +1,19 @@
 """How to build a policy again, as plain values. Code is never saved: it is a named slot."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
+from rlkit.checkpoint.classes import stored_name
 from rlkit.errors import CheckpointError
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.policy.registry import algorithms
+from rlkit.policy.saved_defaults import saved_defaults
+from rlkit.redaction import holds_secret
 from rlkit.spelling import suggestion
 
 # Where and how a policy runs is the loader's choice, not the file's.
@@ -47,16 +51,20 @@ def _is_plain(value: Any) -> bool:
 
 def describe(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
     arguments = {n: str(v) if isinstance(v, torch.device) else v for n, v in arguments.items()}
+    plain = {n: v for n, v in arguments.items() if _is_plain(v) and not holds_secret(v, n)}
     return {
         "algorithm": next((name for name, other in algorithms().items() if other is cls), None),
-        "class": cls.__qualname__,
-        "arguments": {name: value for name, value in arguments.items() if _is_plain(value)},
-        "slots": [name for name, value in arguments.items() if not _is_plain(value)],
+        "class": stored_name(cls),
+        "arguments": plain,
+        "slots": [name for name in arguments if name not in plain],
     }
 
 
-def rebuild(recipe: Any, **objects: Any) -> Any:
-    """A fresh policy to load into. `objects` fill its slots, and may set `device` and `capture`."""
+def rebuild(recipe: Any, settings: Mapping[str, Any], /, **objects: Any) -> Any:
+    """A fresh policy to load into. `objects` fill its slots, and may set `device` and `capture`.
+
+    `settings` are the saved policy's attributes, which take the place of today's defaults.
+    """
     shape = {"class": str, "arguments": dict, "slots": list, "algorithm": str | None}
     if not isinstance(recipe, dict) or not all(
         isinstance(recipe.get(key, ...), kind) for key, kind in shape.items()
@@ -76,9 +84,10 @@ def rebuild(recipe: Any, **objects: Any) -> Any:
             raise TypeError(f"The saved {recipe['class']} has no slot {name!r}.{hint}")
     if empty := [name for name in slots if name not in objects]:
         raise CheckpointError(
-            f"The saved {recipe['class']} was built with {' and '.join(empty)}, and code is never "
-            f"saved. Pass {', '.join(f'{name}=...' for name in empty)} again."
+            f"The saved {recipe['class']} was built with {' and '.join(empty)}, and code and "
+            f"secrets are never saved. Pass {', '.join(f'{name}=...' for name in empty)} again."
         )
     if str(arguments.get("device")).startswith("cuda") and not torch.cuda.is_available():
         arguments["device"] = "cpu"
-    return cls(**{**arguments, **objects})
+    with saved_defaults(cls, settings):
+        return cls(**{**arguments, **objects})

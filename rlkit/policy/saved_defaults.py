@@ -1,0 +1,24 @@
+"""Builds a policy with the settings that it was saved with in place of today's defaults."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+_SAVED: ContextVar[tuple[type, Mapping[str, Any]] | None] = ContextVar("saved", default=None)
+
+
+@contextmanager
+def saved_defaults(cls: type, settings: Mapping[str, Any]) -> Iterator[None]:
+    """Within it, a new `cls` has these defaults, whatever its constructor passes on."""
+    token = _SAVED.set((cls, settings))
+    try:
+        yield
+    finally:
+        _SAVED.reset(token)
+
+
+def saved_settings(cls: type) -> Mapping[str, Any] | None:
+    """Those of the saved policy that this `cls` is being built for, if it is."""
+    loading = _SAVED.get()
+    return loading[1] if loading is not None and loading[0] is cls else None
