@@ -526,7 +526,7 @@ class BasePolicy(nn.Module):
 
     def _after_load(self) -> None:
         for name, declared in self.hyperparameters.items():
-            vars(self).setdefault(name, declared.default)  # it may be newer than the file
+            vars(self).setdefault(name, declared.former)  # it may be newer than the file
         self._steps: dict[Any, CapturedStep] = {}
         self._servers: dict[bool, players.Evaluator] = {}
         self._player = None

@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.errors import UnsupportedSpaceError
+from rlkit.policy.saved_defaults import saved_settings
 from rlkit.spaces import ObservationCodec
 from rlkit.spaces.columns import walk
 from rlkit.spelling import suggestion
@@ -42,7 +43,13 @@ class Hyperparameter:
     unless: str | None = None
     for_actions: str | None = None
     for_float_observations: bool = False
+    formerly: Any = ...
     name: str = ""
+
+    @property
+    def former(self) -> Any:
+        """Its value in a checkpoint from before it was declared."""
+        return self.default if self.formerly is ... else self.formerly
 
     def check(self, value: Any) -> Any:
         """`value` as this hyperparameter's own type, or an error that says what it must be."""
@@ -140,7 +147,8 @@ def hyperparameter(default: T, doc: str, *, kind: type | None = None, **options:
         **options: `low` (by default 0), `high`, `choices`; `optional` allows None; `fixed` forbids
             assigning it later. It has no effect without the hyperparameter that `needs` names,
             beside the one that `unless` names, or if no action is a `for_actions`, such as "Box";
-            setting it is then an error.
+            setting it is then an error. `formerly` is its value in checkpoints from before it
+            was declared, if that is not the default.
     """
     kind = kind or (object if default is None else type(default))
     options = {"optional": default is None, "fixed": kind is object, **options}
@@ -172,9 +180,15 @@ def resolve(
         if name not in declared:
             hint = suggestion(name, [*declared, "seed", "device", "capture"])
             raise TypeError(f"{cls.__name__} has no hyperparameter {name!r}.{hint}")
-    values = {name: each.check(given.get(name, each.default)) for name, each in declared.items()}
+    saved = saved_settings(cls)
+    defaults = {
+        name: each.default if saved is None or each.kind is object else saved.get(name, each.former)
+        for name, each in declared.items()
+    }
+    values = {name: each.check(given.get(name, defaults[name])) for name, each in declared.items()}
     for name, each in declared.items():
-        each.check_effect(values[name], values, action_space, observation_space)
+        if each.kind is object or values[name] != defaults[name]:
+            each.check_effect(values[name], values, action_space, observation_space)
     return values
 
 
