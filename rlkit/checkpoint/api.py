@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, Self, overload
 
+from rlkit.atomic import replace_file
 from rlkit.checkpoint import container
-from rlkit.checkpoint.atomic import replace_file
 from rlkit.checkpoint.decode import Decoder
 from rlkit.checkpoint.document import ABSENT, Document
 from rlkit.checkpoint.encode import Encoder

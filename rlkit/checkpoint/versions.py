@@ -6,6 +6,7 @@ does the same for theirs, so neither needs to know when the other changes.
 
 import dis
 import functools
+import inspect
 import itertools
 import types
 from collections.abc import Callable, Iterable
@@ -111,16 +112,16 @@ def _constructed_by(cls: type, name: str, always: bool = False) -> type | None:
     while waiting:
         method = waiting.pop(0)
         for base in cls.__mro__:
-            function = vars(base).get(method)
-            if not isinstance(function, types.FunctionType) or base.__module__.startswith("torch."):
+            code = _code_of(vars(base).get(method))
+            if code is None or base.__module__.startswith("torch."):
                 continue
             if name in vars(base).get("__dataclass_fields__", ()):
                 return base
-            if _assigns(function.__code__, name, always):
+            if _assigns(code, name, always):
                 return base
             if not always:
-                waiting += [each for each in function.__code__.co_names if each not in seen]
-                seen.update(function.__code__.co_names)
+                waiting += [each for each in code.co_names if each not in seen]
+                seen.update(code.co_names)
     return None
 
 
@@ -140,11 +141,17 @@ def _assigns(code: types.CodeType, name: str, always: bool) -> bool:
     return False
 
 
+def _code_of(member: Any) -> types.CodeType | None:
+    function = member.fget if isinstance(member, property) else member
+    if not isinstance(function, types.FunctionType):
+        return None
+    return getattr(inspect.unwrap(function), "__code__", None)
+
+
 def _mentioned(cls: type) -> set[str]:
     """Every attribute name in the code of a class and its bases."""
     members = [member for base in cls.__mro__ for member in vars(base).values()]
-    functions = [member.fget if isinstance(member, property) else member for member in members]
-    codes = [each.__code__ for each in functions if isinstance(each, types.FunctionType)]
+    codes = [code for member in members if (code := _code_of(member))]
     for code in codes:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
     fields = getattr(cls, "__dataclass_fields__", ())

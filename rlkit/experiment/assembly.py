@@ -9,6 +9,7 @@ from rlkit.data import VectorReplayBuffer
 from rlkit.env import make_envs
 from rlkit.env.facade import as_vector_env
 from rlkit.experiment import datasets, distributing, env_ids, hindsight, options, recipe
+from rlkit.policy.global_generators import seeded_globals
 from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.envs import (
     collector_class,
@@ -45,8 +46,20 @@ def assemble(
 ) -> Trainer:
     """`given` are the user's own keywords among the `settings`."""
     evaluation = make_evaluation(settings)
-    if options.is_offline(settings):
-        return _assemble_offline(make_policy, settings, given, schedules, resume, evaluation)
+    build = _assemble_offline if options.is_offline(settings) else _assemble_online
+    # The user's constructors, first resets and preprocess_fn may draw from the global generators.
+    with seeded_globals(settings["seed"], "assembly"):
+        return build(make_policy, settings, given, schedules, resume, evaluation)
+
+
+def _assemble_online(
+    make_policy: Callable[[Any], Any],
+    settings: Mapping[str, Any],
+    given: Mapping[str, Any],
+    schedules: Mapping[str, Any],
+    resume: Found | None,
+    evaluation: Evaluation | None,
+) -> Trainer:
     with ExitStack() as on_failure:
         env, seed = settings["env"], seed_for("envs", settings)
         envs: Any

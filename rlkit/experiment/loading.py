@@ -48,9 +48,10 @@ def load(saved: Saved, **objects: Any) -> Trainer:
         if options.OPTIONS[name].group == "limit":
             raise ValueError(f"{name} has no effect on loading. Give it to trainer.run.")
     defaults = recipe.read(_run_recipe(meta), given, options.OPTIONS)
-    for name in () if was_offline(meta) else ("num_envs", "num_workers", "worker_gradients"):
+    for name in () if was_offline(meta) else ("num_workers", "worker_gradients"):
         if name in given and (given[name] or None) != (meta["run"].get(name) or None):
             raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
+    found = found._replace(may_resize=given.get("num_envs") is not None)
     if (given.get("dataset", defaults.get("dataset")) is None) == ("data" in meta):
         raise ValueError("A saved run cannot gain or lose a dataset. Start a new run.")
     if "data" in meta and not was_offline(meta) and given.get("offline_steps", 0) is None:

@@ -6,9 +6,6 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from rlkit.capture.settings import drawing_from
 from rlkit.checks import check_count, check_path
 from rlkit.env.agents import has_agents
 from rlkit.experiment import agents, assembly, datasets, options
@@ -89,9 +86,7 @@ def prepare(
             if name not in given:
                 del values[name]
                 schedules.pop(name, None)
-        # A user's constructor makes its networks from PyTorch's global generator.
-        with drawing_from(torch.Generator().manual_seed(assembly.seed_for("policy", settings))):
-            return cls(**dict(zip(datasets.SPACES, spaces, strict=True)), **values)
+        return cls(**dict(zip(datasets.SPACES, spaces, strict=True)), **values)
 
     return assembly.assemble(make_policy, settings, given, schedules), limits
 

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from rlkit.checkpoint.classes import stored_name
 from rlkit.errors import CheckpointError
+from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.policy.registry import algorithms
 from rlkit.policy.saved_defaults import saved_defaults
@@ -89,5 +90,6 @@ def rebuild(recipe: Any, settings: Mapping[str, Any], /, **objects: Any) -> Any:
         )
     if str(arguments.get("device")).startswith("cuda") and not torch.cuda.is_available():
         arguments["device"] = "cpu"
-    with saved_defaults(cls, settings):
+    # Loading leaves the caller's generators as they were.
+    with saved_defaults(cls, settings), seeded_globals(0, "rebuild"):
         return cls(**{**arguments, **objects})

@@ -19,6 +19,8 @@ class Found(NamedTuple):
     checkpoint: checkpoint.Checkpoint
     run_dir: Path | None
     """The run folder that the file lies in, if any."""
+    may_resize: bool = False
+    """Whether the user has asked for another number of envs than the run had."""
 
 
 Saved = str | os.PathLike[str] | bytes | Found

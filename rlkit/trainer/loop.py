@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from time import perf_counter
 from typing import Any, ClassVar, Self, overload
@@ -13,6 +13,7 @@ from rlkit.data import CollectStats
 from rlkit.errors import InexactResumeWarning
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
+from rlkit.policy.global_generators import seeded_globals
 from rlkit.trainer import callbacks as callback_hooks
 from rlkit.trainer import config, saving
 from rlkit.trainer.agent_source import agent_source
@@ -180,6 +181,7 @@ class Trainer:
         if self.limits.steps is not None:
             self.scheduler.warn_if_decayed(self.limits.steps - 1)
         with HeldSignals() as signals, self._working(), ExitStack() as cleanup:
+            cleanup.enter_context(self._seeded("run"))
             cleanup.callback(self._rounds.close)
             cleanup.callback(setattr, self, "_is_running", False)
             self._is_running = True
@@ -187,7 +189,8 @@ class Trainer:
             if self.progress:
                 bar = cleanup.enter_context(closing(Progress(self.totals, self.limits.steps)))
             while self.stop_reason is None:
-                result = self._step(in_run=True)
+                with self._seeded("iteration"):
+                    result = self._step(in_run=True)
                 if bar is not None:
                     bar.show(result)
                 reason = "signal" if signals.received else self._reached()
@@ -200,7 +203,7 @@ class Trainer:
 
     def step(self) -> Result:
         """Do one iteration, with the evaluation, logs and checkpoint that fall due in it."""
-        with self._working():
+        with self._working(), self._seeded("iteration"):
             return self._step(in_run=False)
 
     def stop(self) -> None:
@@ -355,6 +358,10 @@ class Trainer:
             finally:
                 if not was_training:
                     self.policy.eval()
+
+    def _seeded(self, purpose: str) -> AbstractContextManager[None]:
+        """For the user's code: policy, callbacks, hooks, schedules and envs of this process."""
+        return seeded_globals(self.policy.seed, purpose, self.iteration)
 
     def _check_between_iterations(self, done: str, is_busy: bool = False) -> None:
         if self._is_sampling or is_busy:

@@ -1,12 +1,14 @@
 """What a run's checkpoint holds, and what it says of itself."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlkit import checkpoint
 from rlkit.errors import CheckpointError
 from rlkit.trainer.finding import Found
+from rlkit.trainer.resizing import resized
 
 if TYPE_CHECKING:
     from rlkit.trainer.loop import Trainer
@@ -55,10 +57,10 @@ def was_offline(meta: Mapping[str, Any]) -> bool:
 
 def check_fit(trainer: "Trainer", found: Found) -> None:
     meta, num_envs = read_meta(found, "trainer"), _num_envs(trainer)
-    if not was_offline(meta) and meta.get("num_envs", num_envs) != num_envs:
+    if _has_other_envs(trainer, meta) and not found.may_resize:
         raise CheckpointError(
             f"The run was saved with {meta['num_envs']} envs, but this trainer has {num_envs}. "
-            "Nothing was loaded. Build it with as many, or use rlkit.load_policy."
+            "Nothing was loaded. Build it with as many, or use rlkit.load(path, num_envs=...)."
         )
     trainer.scheduler.check_functions(meta["schedules"])
 
@@ -66,7 +68,10 @@ def check_fit(trainer: "Trainer", found: Found) -> None:
 def restore(trainer: "Trainer", found: Found) -> list[str]:
     """Load a checkpoint that fits. Returns the reasons why the resume is inexact."""
     meta, policy, reasons = found.checkpoint.meta, trainer.policy, []
-    found.checkpoint.restore(_parts(trainer, meta["has_buffer"] and not was_offline(meta)))
+    with ExitStack() as around:
+        if _has_other_envs(trainer, meta):
+            reasons.append(around.enter_context(resized(trainer.source, meta["num_envs"])))
+        found.checkpoint.restore(_parts(trainer, meta["has_buffer"] and not was_offline(meta)))
     if not meta["has_buffer"]:
         trainer.source.forget_buffer()
         reasons.append("the checkpoint has no replay buffer, so the run warms up again")
@@ -75,6 +80,11 @@ def restore(trainer: "Trainer", found: Found) -> list[str]:
     if not policy.supports.exact_resume:
         reasons.append(f"{type(policy).__name__} declares that it cannot resume exactly")
     return reasons
+
+
+def _has_other_envs(trainer: "Trainer", meta: Mapping[str, Any]) -> bool:
+    num_envs = _num_envs(trainer)
+    return not was_offline(meta) and meta.get("num_envs", num_envs) != num_envs
 
 
 def _num_envs(trainer: "Trainer") -> int | None:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rlkit import checkpoint
-from rlkit.checkpoint.atomic import replace_file
+from rlkit.atomic import replace_file
 from rlkit.errors import CheckpointError
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and signals")

@@ -108,7 +108,7 @@ def test_loading_can_change_what_is_not_part_of_the_state():
     result = trainer.step()
     assert (trainer.policy.lr, trainer.policy.gamma) == (0.25, 0.75)
     assert result["evaluation"]["env_steps"] == 32
-    for change in ({"seed": 1}, {"num_envs": 3}, {"hidden": (4,)}, {"memory": "lstm"}):
+    for change in ({"seed": 1}, {"num_workers": 1}, {"hidden": (4,)}, {"memory": "lstm"}):
         with pytest.raises(ValueError, match="cannot be changed"):
             rlkit.load(saved, **change)
     with pytest.raises(TypeError, match="Did you mean 'gamma'"):
