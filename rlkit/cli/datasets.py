@@ -64,12 +64,17 @@ def inspect(arguments: list[str]) -> int:
         "--column",
         action="append",
         metavar="FIELD=NAMES",
-        help="for CSV: a field's columns, as in obs=x,speed; `step=` says that there is none",
+        help="for CSV: a field's columns, as in obs=x,speed or obs=0,1; `step=` says there is none",
     )
     add_flag(parser, "time_limit", options.whole, "episodes are truncated at this length")
     add_flag(parser, "max_bytes", options.whole, "the most memory that the data may take")
     doc = "the actions are a policy's own, to be mapped to the space of --env"
     add_flag(parser, "scaled_actions", options.boolean, doc, is_switch=True)
+    for name, doc in (
+        ("clip_actions", "the env clipped the actions that lie outside its Box"),
+        ("newest_first", "the rows run backwards in time"),
+    ):
+        add_flag(parser, name, options.boolean, doc, is_switch=True)
     add_flag(parser, "overwrite", options.boolean, "let --write replace a dataset", is_switch=True)
     values = parser.read(arguments)
     target, overwrite = values.pop("write", None), values.pop("overwrite", False)

@@ -1,23 +1,25 @@
 """The keywords of `rlkit.train` that bring a dataset into a run."""
 
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 from rlkit.checks import check_optional_count, check_path
 from rlkit.env import make_envs
 from rlkit.env.facade import as_vector_env
-from rlkit.errors import CheckpointError
+from rlkit.errors import CheckpointError, DatasetError
 from rlkit.experiment import options
+from rlkit.experiment.files import is_file_name
 from rlkit.offline import Dataset, files, read_dataset
-from rlkit.offline.source import DatasetSource, check_use
+from rlkit.offline.source import DatasetSource, check_use, fitted
 from rlkit.policy import BasePolicy
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Found
 
 SPACES = ("observation_space", "action_space")
+_OF_READING_ONLY = ("columns", "decimal", "clip_actions", "newest_first", "policy_id")
 
 # Hyperparameters that only act on what a run collects itself.
 ONLINE_ONLY = (
@@ -59,7 +61,11 @@ def check(cls: type[BasePolicy], settings: Mapping[str, Any], keywords: Mapping[
     for name in SPACES:
         if name in keywords and not (settings["env"] is settings.get("eval_env") is None):
             raise ValueError(f"{name} has no effect beside an env, whose spaces are used.")
-    if settings.get("dataset") is None:
+    data = settings.get("dataset")
+    reads_files = is_file_name(settings.get("preset")) or not isinstance(data, Dataset | None)
+    if keywords.get("encoding") is not None and not reads_files:
+        raise ValueError("encoding has no effect without a dataset or a preset file to read.")
+    if data is None:
         return
     is_offline = options.is_offline(settings)
     steps = check_optional_count("offline_steps", settings.get("offline_steps"), 0)
@@ -86,7 +92,9 @@ def spaces_and_data(settings: Mapping[str, Any], given: Mapping[str, Any]) -> tu
             pair = envs.single_observation_space, envs.single_action_space
     else:
         spaces = {name: given.get(name) for name in SPACES}
-        data = data if isinstance(data, Dataset) else read_dataset(data, **spaces)
+        if not isinstance(data, Dataset):
+            with _reading():
+                data = read_dataset(data, **spaces, **_for_reading(settings))
         pair = tuple(getattr(data, name) if s is None else s for name, s in spaces.items())
     return SimpleNamespace(single_observation_space=pair[0], single_action_space=pair[1]), data
 
@@ -99,6 +107,11 @@ def make_source(
     given: Mapping[str, Any],
     resume: Found | None,
 ) -> DatasetSource:
+    keywords = _for_reading(settings)
+    if isinstance(data, Dataset) and not isinstance(settings["dataset"], Dataset):
+        keywords = {}  # it was read with them, for its spaces
+    with _reading():
+        data = fitted(data, policy, **keywords)
     source = DatasetSource(
         policy,
         data,
@@ -109,8 +122,32 @@ def make_source(
         clip_rewards=settings.get("clip_rewards"),
     )
     if resume and resume.checkpoint.meta.get("data") != source.data and "dataset" not in given:
+        unmapped = (
+            " If the run took its actions as they stand in the file, pass scaled_actions=False "
+            "(--no-scaled-actions) to go on so."
+        )
         raise CheckpointError(
-            f"The dataset {settings['dataset']} has changed since the run was saved. Put it back, "
-            "or pass dataset= (or --dataset) to go on with other data."
+            f"The dataset {settings['dataset']} has changed since the run was saved, or is read "
+            "otherwise now. Put it back, or pass dataset= (or --dataset) to go on with other data."
+            + unmapped
+            * data._has_mapped_actions
         )
     return source
+
+
+def _for_reading(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: settings.get(name) for name in ("encoding", "scaled_actions")}
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    """Say where a keyword goes that an error advises, but that a run does not take."""
+    try:
+        yield
+    except DatasetError as error:
+        if advised := [name for name in _OF_READING_ONLY if f"{name}=" in str(error)]:
+            raise DatasetError(
+                f"{error} For a run, pass dataset=rlkit.offline.read_dataset(path, {advised[0]}="
+                "...), or convert the file once with `rlkit inspect --write`."
+            ) from error.__cause__
+        raise

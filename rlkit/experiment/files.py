@@ -50,7 +50,7 @@ def read(path: Path, encoding: str | None = None) -> dict[str, Any]:
 
 def take_version(tree: dict[str, Any], known: int) -> None:
     """Remove the key `version`, which people may leave out of a file of the first."""
-    if tree.pop("version", 1) != known:
+    if tree.pop("version", 1) not in (known, str(known)):
         raise ValueError(f"This rlkit reads version {known} only. Upgrade it.")
 
 

@@ -99,7 +99,7 @@ def _read_own(cls: Any, path: Path, encoding: str | None) -> dict[str, Any]:
     file = files.read(path, encoding)
     try:
         files.take_version(file, VERSION)
-        meant = registered_name(str(file.pop("algorithm", "")))
+        meant = registered_name(str(file.pop("algorithm", None) or ""))
         base = algorithms().get(variants().get(meant, {}).get("algorithm", meant))
         if meant and (base is None or not issubclass(cls, base)):
             raise ValueError(f"It is for {meant}, not {cls.__name__}.")

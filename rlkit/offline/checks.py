@@ -14,6 +14,8 @@ from rlkit.spaces import ActionCodec, Columns
 from rlkit.spaces.columns import Path, children
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+ROUNDING = 0.01
+"""As a share of a Box's width."""
 
 
 def check_values(log: Log, columns: dict[str, Columns]) -> None:
@@ -51,7 +53,7 @@ def conform(log: Log, path: Path, values: Columns, space: spaces.Space) -> Colum
     shape, found = space.shape or (), values.shape[1:]
     if found == shape:
         return values
-    if len(found) <= 1 and math.prod(found) == math.prod(shape):
+    if (len(found) <= 1 or found == (1, *shape)) and math.prod(found) == math.prod(shape):
         return values.reshape(len(values), *shape)
     if isinstance(space, spaces.Discrete) and found == (space.n,):
         _require(log, path, values, _is_one_hot, f"in a row that is not one-hot for {space}.")
@@ -69,6 +71,9 @@ def check_members(log: Log, path: Path, values: Columns, space: spaces.Space) ->
     low, high = _bounds(space)
     is_whole = np.dtype(space.dtype).kind != "f"
 
+    if is_box and (log.options.clip_actions or not is_whole):
+        values = _clipped(values, space, log.options.clip_actions)
+
     def is_inside(block: np.ndarray) -> np.ndarray:
         if not is_whole:  # 0.4 is not outside a bound that is 0.4 as a float32.
             with np.errstate(over="ignore"):
@@ -79,11 +84,31 @@ def check_members(log: Log, path: Path, values: Columns, space: spaces.Space) ->
     name = "action_space" if path[0] == "act" else "observation_space"
     advice = f"Mend the value, or pass the {name} that the data was logged with."
     if is_box:
-        advice += (
-            " For a policy's own actions, not yet scaled or clipped, pass scaled_actions=True."
-        )
+        advice += " If the env clipped such actions itself, pass clip_actions=True."
+        if abs(values).max() <= 1:
+            advice += " For a policy's own actions, in [-1, 1], pass scaled_actions=True."
     _require(log, path, values, is_inside, f"which is outside {space}. {advice}")
     return values.astype(space.dtype) if is_whole and values.dtype.kind in "bf" else values
+
+
+def rounding(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """How far past a Box an action may lie because it, or the bound, was rounded."""
+    low, high = (np.where(abs(end) < 1e30, end, np.nan).astype(np.float64) for end in (low, high))
+    one_sided = np.fmax(np.fmax(abs(low), abs(high)), 1)
+    return ROUNDING * np.where(np.isnan(high - low), one_sided, high - low)
+
+
+def _clipped(values: np.ndarray, space: spaces.Box, however_far: bool) -> np.ndarray:
+    """Values that stay outside are refused later."""
+    with np.errstate(over="ignore"):
+        typed = values.astype(space.dtype, copy=False) if space.dtype.kind == "f" else values
+    outside = (typed < space.low) | (typed > space.high)
+    if not outside.any():
+        return values
+    clipped = np.clip(values, space.low, space.high)
+    if not however_far:
+        outside &= abs(clipped - values) <= rounding(space.low, space.high)
+    return np.where(outside, clipped, values)
 
 
 def to_env(log: Log, act: Columns, space: spaces.Space) -> Columns:

@@ -1,7 +1,7 @@
 """A dataset: whole, checked episodes in a replay buffer, with their spaces."""
 
 import warnings
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -11,10 +11,17 @@ from rlkit.data.buffers.whole import buffer_around, columns_of
 from rlkit.errors import DatasetError
 from rlkit.offline import checks, episodes
 from rlkit.offline.inference import infer_space
-from rlkit.offline.log import REQUIRED, SPACES, Log, Options, at
+from rlkit.offline.log import REQUIRED, SPACES, Log, Options, Writer, at
 from rlkit.offline.rows import leaves, pruned
-from rlkit.offline.scaling import are_scaled
+from rlkit.offline.scaling import NEEDS_SPACE, are_open, are_scaled
 from rlkit.spaces import Columns
+
+
+class _OpenActions(NamedTuple):
+    """A source whose actions may be a policy's own, and must not pass for the env's."""
+
+    name: str
+    writer: Writer
 
 
 class Dataset:
@@ -44,8 +51,9 @@ class Dataset:
                 "For files, call read_dataset."
             )
         log = Log(Options(observation_space, action_space, scaled_actions=scaled_actions))
-        log.may_be_scaled = True
         log.open("The buffer", lambda _, row: f"transition {row}")
+        if action_space is not None:
+            log.files[-1].writer = Writer.EITHER
         if len(buffer):
             with at("The buffer"):
                 log.add(pruned(columns_of(buffer)), exact=True)
@@ -67,10 +75,46 @@ class Dataset:
         self._inferred = [name for name in SPACES if log.spaces[name] is None]
         for name, keys in zip(SPACES, (("obs", "obs_next"), ("act",)), strict=True):
             setattr(self, name, _fit(log, name, columns, [key for key in keys if key in columns]))
+        self._has_mapped_actions = log.has_mapped_actions
+        self._open: _OpenActions | None = None
+        if "action_space" in self._inferred and are_open(log, columns["act"]):
+            name = next(file.name for file in log.files if file.writer is not Writer.ENV)
+            is_one_kind = log.writers() == {Writer.POLICY}
+            self._open = _OpenActions(name, Writer.POLICY if is_one_kind else Writer.EITHER)
+            log.notes.append(f"{name}: {NEEDS_SPACE}")
         episodes.settle(log, columns)
         self.buffer = buffer_around(columns)
         for note in log.notes:
             warnings.warn(note, stacklevel=4)
+
+    def _fitted(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        scaled_actions: bool | None = None,
+    ) -> "Dataset":
+        """The data in a policy's spaces, with the actions as its env takes them."""
+        if self._open is None:
+            if scaled_actions is not None:
+                raise ValueError(
+                    "scaled_actions has no effect on a Dataset, whose actions are the env's. Pass "
+                    "it to read_dataset."
+                )
+            if (self.observation_space, self.action_space) == (observation_space, action_space):
+                return self
+            return Dataset(self.buffer, observation_space, action_space, scaled_actions=False)
+        if scaled_actions is not False and action_space == self.action_space:
+            self._require_env_actions()
+        log = Log(Options(observation_space, action_space, scaled_actions=scaled_actions))
+        log.formats += self._formats
+        log.open(self._open.name, lambda _, row: f"transition {row}")
+        log.files[-1].writer = self._open.writer
+        log.add(self._columns(), exact=True)
+        return self._from_log(log)
+
+    def _require_env_actions(self) -> None:
+        if self._open is not None:
+            raise DatasetError(f"{self._open.name}: {NEEDS_SPACE}")
 
     @property
     def lengths(self) -> np.ndarray:
@@ -95,6 +139,8 @@ class Dataset:
         for name in SPACES:
             note = " (inferred)" if name in self._inferred else ""
             lines[name.replace("_", " ")] = " ".join(f"{getattr(self, name)}{note}".split())
+        if self._open is not None:
+            lines["actions"] = "as logged, and maybe normalised"
         lines["transitions"] = f"{len(self):,}"
         lines["episodes"] = f"{count:,} ({ended:,} terminated, {count - ended:,} truncated)"
         returns = self.returns.reshape(count, -1).T

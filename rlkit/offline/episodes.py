@@ -4,6 +4,7 @@ import numpy as np
 
 from rlkit.data.buffers.table import map_columns
 from rlkit.errors import DatasetError
+from rlkit.offline import ordering
 from rlkit.offline.log import Log, Trait, placed
 from rlkit.offline.rows import blocks, leaves, select
 from rlkit.spaces import Columns, tree_map
@@ -14,17 +15,18 @@ def settle(log: Log, columns: dict[str, Columns]) -> None:
     """Gather each episode's rows, mark every end, and fill in `obs_next`."""
     marks = log.marks.finish()
     rows = _Rows(log, columns, marks)
-    if (marks["episode"][1:] < marks["episode"][:-1]).any():
-        rows.reorder(np.argsort(marks["episode"], kind="stable"))
+    if (order := ordering.in_time(log, columns, marks)) is not None:
+        rows.reorder(order)
     truncates = bool(columns["truncated"].any())
-    _note_autoreset(rows)
+    _undo_autoreset(rows)
     _mark_ends(rows)
     _apply_time_limit(rows, truncates)
-    if rows.origin is not None:  # Episodes go in the order in which they began.
+    if "age" in marks:  # Episodes go in the order in which they began.
         starts, lengths = spans(rows.ends())
-        rows.reorder(np.argsort(np.repeat(rows.origin[starts], lengths), kind="stable"))
-    if not rows.has(Trait.HAS_NEXT).all():
-        _derive_next(rows)
+        rows.reorder(np.argsort(np.repeat(marks["age"][starts], lengths), kind="stable"))
+    lacks = ~rows.has(Trait.HAS_NEXT) | marks.get("lacks_next", False)
+    if lacks.any():
+        _derive_next(rows, lacks)
 
 
 def spans(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -65,10 +67,11 @@ class _Rows:
             self.log.notes.append(f"{self.place(int(rows.argmax()))}{others}: {text}")
 
 
-def _note_autoreset(rows: _Rows) -> None:
-    """Warn if every episode seems to run into the next, as in the log of an env that resets itself.
+def _undo_autoreset(rows: _Rows) -> None:
+    """Learn no step across a reset, where every episode seems to run into the next.
 
-    It returns the first observation as `obs_next`, either at the end or in an idle step after it.
+    An env that resets itself returns the first observation as `obs_next`, either at the end or in
+    an idle step after it. If the env truly goes on from there, only a row an episode is lost.
     """
     columns, ends = rows.columns, rows.ends() & rows.has(Trait.HAS_NEXT) & ~rows.has(Trait.IS_EXACT)
     ends[-1] = False
@@ -83,11 +86,20 @@ def _note_autoreset(rows: _Rows) -> None:
             if not all(np.array_equal(after[row], obs[row + 1]) for row in last):
                 return
             moves |= not any(np.array_equal(after[row], obs[row]) for row in last)
+    if not moves:
+        return
+    lost = "the step after it, which pays nothing," if is_idle else "that observation"
     rows.note(
-        ends & moves,
-        "the episode ends, but its next observation is the first of the following one. If the env "
-        "reset itself there, log the true final observation, and no step from it to the reset.",
+        ends,
+        "the episode ends, but its next observation is the first of the following one, as when an "
+        f"env has reset itself. So {lost} is left out. To keep all, log the true final "
+        "observation, and no step from it to the reset.",
     )
+    # Where rewards are rare, a step that pays nothing need not be an idle one.
+    if not is_idle or 2 * np.count_nonzero(columns["rew"]) < columns["rew"].size - len(last):
+        rows.marks["lacks_next"] = ends & ~columns["terminated"]
+    if is_idle:
+        rows.reorder(np.delete(np.arange(len(ends)), last[~rows.ends()[last + 1]] + 1))
 
 
 def _mark_ends(rows: _Rows) -> None:
@@ -99,18 +111,19 @@ def _mark_ends(rows: _Rows) -> None:
         return
     has_next = rows.has(Trait.HAS_NEXT)
     jumps = goes_on & has_next & _jumps(rows.columns)
-    counts = np.diff([file.start for file in rows.log.files], append=len(last))
+    counts = np.diff([file.start for file in rows.log.files], append=rows.log.rows.count)
     numbers = np.arange(len(counts), dtype=np.min_scalar_type(len(counts)))
     files = rows.moved(np.repeat(numbers, counts))
     closes_file = files != np.roll(files, -1)
-    is_told = rows.has(Trait.TELLS_TRUNCATION | Trait.HAS_EPISODES) & ~closes_file
-    cuts = jumps & ~is_told
+    cuts = jumps.copy()
     if "step" in rows.marks:
         step, has_step = rows.marks["step"], rows.has(Trait.HAS_STEPS)
         gaps = goes_on & has_step & np.roll(has_step, -1)
         gaps[:-1] &= step[1:] != step[:-1] + 1
         gap = np.flatnonzero(gaps)
-        restarts = step[gap + 1] <= np.minimum(step[gap], 1)
+        firsts = np.ones(len(counts), np.int64)  # Each file counts its steps from 0 or from 1.
+        np.minimum.at(firsts, files[has_step], step[has_step])
+        restarts = step[gap + 1] <= np.minimum(step[gap], firsts[files[gap + 1]])
         if len(lost := gap[~restarts & ~has_next[gap]]):
             raise placed(
                 rows.place(lost[0] + 1),
@@ -118,15 +131,12 @@ def _mark_ends(rows: _Rows) -> None:
                 "out of order. Mend that, or pass columns={'step': None} if these are not steps.",
             )
         truncated[gap[restarts]] = True
-        cuts[gap[~restarts & jumps[gap]]] = True
-        cuts &= ~truncated
+        is_told = rows.has(Trait.TELLS_TRUNCATION | Trait.HAS_EPISODES) & ~closes_file
+        cuts &= ~truncated & ~(is_told & has_step & ~gaps)
     truncated |= cuts
     text = "the next observation is not that of the following step, though no end is marked. "
     rows.note(cuts & ~closes_file, text + "The episode is taken as truncated there.")
-    rows.note(
-        jumps & ~truncated,
-        text + "If rows are missing or shuffled, returns, n-step targets and memory will be wrong.",
-    )
+    rows.note(jumps & ~truncated, text + "The steps are numbered in order, so the episode goes on.")
 
 
 def _jumps(columns: dict[str, Columns]) -> np.ndarray:
@@ -166,8 +176,8 @@ def _apply_time_limit(rows: _Rows, truncates: bool) -> None:
         )
 
 
-def _derive_next(rows: _Rows) -> None:
-    columns, ends, lacks = rows.columns, rows.ends(), ~rows.has(Trait.HAS_NEXT)
+def _derive_next(rows: _Rows, lacks: np.ndarray) -> None:
+    columns, ends = rows.columns, rows.ends()
     if "obs_next" not in columns:
         columns["obs_next"] = tree_map(np.empty_like, columns["obs"])
     columns["obs_next"] = map_columns(_widened, columns["obs_next"], columns["obs"])
@@ -185,7 +195,7 @@ def _derive_next(rows: _Rows) -> None:
     if unknown.any():
         rows.note(
             unknown,
-            "the episode is cut off here, and the data has no next observations. So this row "
+            "the episode is cut off here, and the data lacks its next observation. So this row "
             "serves only as the final observation; its action and reward are left out.",
         )
         columns["truncated"][:-1] |= unknown[1:] & ~ends[:-1]

@@ -10,6 +10,7 @@ from typing import Any
 from rlkit.data import hdf5
 from rlkit.offline.formats import minari
 from rlkit.offline.log import Log, at
+from rlkit.redaction import hide
 
 SUFFIXES = (
     *(".rlkit", ".json", ".jsonl", ".ndjson", ".csv", ".tsv"),
@@ -75,7 +76,7 @@ def _files(source: Any, log: Log) -> list[Path]:
     else:
         matches = [Path(match) for match in sorted(glob.glob(text, recursive=True), key=in_order)]
     if not matches:
-        raise FileNotFoundError(f"No file or folder matches {text}.")
+        raise FileNotFoundError(f"No file or folder matches {hide(text)}.")
     left_out: list[Path] = []
     found = (file for match in matches for file in _walk(match, left_out, set()))
     if not (files := list(dict.fromkeys(found))):

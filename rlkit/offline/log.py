@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.checks import check_flag
+from rlkit.checks import check_flag, check_optional_flag
 from rlkit.data.buffers.memory import memory_limit
 from rlkit.errors import DatasetError
 from rlkit.offline import decoding
@@ -25,6 +25,8 @@ LEARNT_FROM = (*REQUIRED, "obs_next", *MASKS)
 SPACES = ("observation_space", "action_space")
 _SPACE_OF = {"obs": SPACES[0], "obs_next": SPACES[0], "act": SPACES[1]}
 
+Choice = str | int | Sequence[str | int] | None
+"""The CSV columns of one field, by name or by position."""
 Describe = Callable[[int, int], str]
 """A place in a file, from the number that its reader gave some rows and an offset into them."""
 
@@ -41,19 +43,31 @@ class Trait(enum.IntFlag):
     HAS_MASKS = 32
 
 
+class Writer(enum.Enum):
+    """Whose actions a file is likely to hold."""
+
+    ENV = enum.auto()
+    EITHER = enum.auto()
+    """Its layout is used for a policy's own actions as well as for the env's."""
+    POLICY = enum.auto()
+    """A collector or RLlib's sampler wrote it, and they store a policy's own."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     """The keywords of `read_dataset`."""
 
     observation_space: Any = None
     action_space: Any = None
-    columns: Mapping[str, str | Sequence[str] | None] | None = None
+    columns: Mapping[str, Choice] | None = None
     decimal: str | None = None
     policy_id: str | None = None
     time_limit: int | None = None
     scaled_actions: bool | None = None
     max_bytes: int | None = None
     encoding: str = decoding.DEFAULT
+    clip_actions: bool = False
+    newest_first: bool | None = None
 
     def __post_init__(self) -> None:
         for name in SPACES:
@@ -61,8 +75,9 @@ class Options:
                 raise TypeError(
                     f"{name} must be the Gymnasium space of one env, not {space!r:.200}."
                 )
-        if self.scaled_actions is not None:
-            check_flag("scaled_actions", self.scaled_actions)
+        check_optional_flag("scaled_actions", self.scaled_actions)
+        check_optional_flag("newest_first", self.newest_first)
+        check_flag("clip_actions", self.clip_actions)
 
 
 @dataclasses.dataclass
@@ -71,6 +86,7 @@ class _File:
     describe: Describe
     names: dict[str, Any]
     start: int
+    writer: Writer = Writer.ENV
 
 
 class Log:
@@ -80,8 +96,8 @@ class Log:
         self.notes: list[str] = []
         """Warnings for the user, given once all has been read."""
         self.formats: list[str] = []
-        self.may_be_scaled = False
-        """Whether the source often holds a policy's own actions in place of the env's."""
+        self.has_mapped_actions = False
+        """Whether actions were taken as a policy's own without the user saying so."""
         self.shared: dict[str, Any] = {}
         """What a reader keeps from one file to the next."""
         self.max_bytes = options.max_bytes or (memory_limit() or 2**40) // 2
@@ -91,11 +107,21 @@ class Log:
         self._starts, self._numbers, self._traits = array("q"), array("q"), array("B")
         self._lines: dict[int, Any] = {}
         self._episodes: dict[Any, int] = {}
+        self._keys: list[Any] = []
         self._stored_by: dict[str, str] = {}
 
     def open(self, name: str, describe: Describe) -> None:
         """Begin a file."""
         self.files.append(_File(name, describe, {}, self.rows.count))
+
+    def spans(self) -> list[tuple[_File, slice]]:
+        """The files that have rows, each with its rows."""
+        stops = [*(file.start for file in self.files[1:]), self.rows.count]
+        pairs = zip(self.files, stops, strict=True)
+        return [(file, slice(file.start, stop)) for file, stop in pairs if stop > file.start]
+
+    def writers(self) -> set[Writer]:
+        return {file.writer for file, _ in self.spans()}
 
     @property
     def names(self) -> dict[str, Any]:
@@ -202,6 +228,15 @@ class Log:
                 f"{self.field(('obs',))} has {form(obs)}."
             )
         return count[0], size
+
+    def episode_ids(self, numbers: np.ndarray) -> list[Any]:
+        """What the files call these episodes; None where they give no id."""
+        if len(self._keys) < len(self._episodes):
+            self._keys = list(self._episodes)
+        keys = (self._keys[number] for number in numbers)
+        return [
+            key[1][-1] if type(key) is tuple and type(key[1]) is tuple else None for key in keys
+        ]
 
     def has(self, trait: Trait) -> np.ndarray:
         """Whether each row has the trait."""

@@ -3,7 +3,7 @@
 import gzip
 import itertools
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,7 +16,7 @@ from rlkit.errors import CheckpointError, DatasetError
 from rlkit.offline import decoding, files
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, names, native, text
-from rlkit.offline.log import Log, Options, at
+from rlkit.offline.log import Choice, Log, Options, at
 
 _UNREAD = {
     b"\x80": "a pickle, which could run code",
@@ -37,7 +37,9 @@ def read_dataset(
     action_space: spaces.Space | None = None,
     time_limit: int | None = None,
     scaled_actions: bool | None = None,
-    columns: Mapping[str, str | Sequence[str] | None] | None = None,
+    clip_actions: bool = False,
+    newest_first: bool | None = None,
+    columns: Mapping[str, Choice] | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
     policy_id: str | None = None,
@@ -50,9 +52,13 @@ def read_dataset(
         action_space: likewise.
         time_limit: episodes are truncated at this length, also where only `done` is logged.
         scaled_actions: whether the actions are a policy's own, such as [-1, 1] for a Box, and are
-            to be mapped to `action_space`. By default only those of buffer files can be.
-        columns: for CSV, the name or names of each field's columns, such as
-            `{"obs": ["x", "speed"], "act": "force"}`. None says that there is no such column.
+            to be mapped to `action_space`. By default those that a collector or RLlib's
+            sampler stored are mapped if they lie in that range, and a doubt is an error.
+        clip_actions: whether the env clipped the actions that lie outside its Box. Those within
+            a hundredth of its width are always clipped.
+        newest_first: whether each file's rows run backwards in time, where the data leaves it open.
+        columns: for CSV, the names or the positions, from 0, of each field's columns, such as
+            `{"obs": ["x", "speed"], "act": 2}`. None says that there is no such column.
         decimal: for CSV, "." or ",", where the numbers leave it open.
         encoding: that of CSV and JSON files, such as "cp1252" or "utf-16", if it is not UTF-8.
         policy_id: the one policy to read from RLlib's multi-agent batches.
@@ -69,6 +75,8 @@ def read_dataset(
         scaled_actions,
         check_optional_count("max_bytes", max_bytes),
         decoding.check_encoding(encoding),
+        clip_actions,
+        newest_first,
     )
     log = Log(options)
     for path in files.find_files(source, log):
@@ -97,9 +105,11 @@ def _check_choices(columns: Any, decimal: Any, policy_id: Any) -> None:
     for field, value in (columns or {}).items():
         if field not in names.ALIASES:
             raise ValueError(f"columns has {field!r}. The fields are {', '.join(names.ALIASES)}.")
-        listed = value if isinstance(value, list | tuple) else [value]
-        if value is not None and not (listed and all(isinstance(name, str) for name in listed)):
-            raise TypeError(f"columns[{field!r}] must be a name or a list of names, not {value!r}.")
+        listed = value if isinstance(value, list | tuple | range) else [value]
+        if value is not None and not (listed and all(type(each) in (str, int) for each in listed)):
+            raise TypeError(
+                f"columns[{field!r}] must be a name, a position or a list of those, not {value!r}."
+            )
 
 
 def _read_file(path: Path, log: Log) -> None:

@@ -52,7 +52,7 @@ class DatasetSource(Source):
         self.steps = check_optional_count("iteration_steps", iteration_steps) or ITERATION_STEPS
         self.online = None if collector is None else source_for(policy, collector, iteration_steps)
         self._online = self.online
-        data = _fitted(dataset, policy.observation_space, policy.action_space)
+        data = fitted(dataset, policy)
         if clip_rewards is None:
             clip_rewards = getattr(collector, "clip_rewards", None)
         self.buffer = replaying.buffer_for(policy, data, clip_rewards)
@@ -96,13 +96,19 @@ class DatasetSource(Source):
             self.online = self._online
 
 
-def _fitted(dataset: Any, observation_space: Any, action_space: Any) -> Dataset:
-    """The data, checked against the policy's spaces."""
-    if not isinstance(dataset, Dataset):
-        return read_dataset(dataset, observation_space=observation_space, action_space=action_space)
-    if (dataset.observation_space, dataset.action_space) == (observation_space, action_space):
-        return dataset
-    return Dataset(dataset.buffer, observation_space, action_space, scaled_actions=False)
+def fitted(
+    dataset: Any, policy: BasePolicy, scaled_actions: bool | None = None, **options: Any
+) -> Dataset:
+    """The data, checked against the policy's spaces. `options` are those of `read_dataset`."""
+    if isinstance(dataset, Dataset):
+        return dataset._fitted(policy.observation_space, policy.action_space, scaled_actions)
+    return read_dataset(
+        dataset,
+        observation_space=policy.observation_space,
+        action_space=policy.action_space,
+        scaled_actions=scaled_actions,
+        **options,
+    )
 
 
 def check_use(cls: type[BasePolicy], collects: bool, offline_steps: int, share: Any) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from rlkit.extras import require
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, native, space_json
 from rlkit.offline.log import SPACES, at
+from rlkit.offline.secrecy import without_secrets
+from rlkit.redaction import HIDDEN
 
 WRITERS = {
     "rlkit": native.write,
@@ -46,10 +49,14 @@ def write_dataset(
             "one with Dataset(buffer, observation_space, action_space), and scaled_actions=True if "
             "a collector filled it."
         )
+    dataset._require_env_actions()
     spaces = {name: getattr(dataset, name) for name in SPACES}
     target, format = prepare(path, format, overwrite, *spaces.values())
+    columns, hidden = without_secrets(dataset._columns())
     with at(f"Cannot write {target}"):
-        WRITERS[format](target, dataset._columns(), spaces)
+        WRITERS[format](target, columns, spaces)
+    if hidden:
+        warnings.warn(f"{target} has {HIDDEN!r} in place of the secrets in {hidden}.", stacklevel=2)
 
 
 def prepare(path: Any, format: str | None, overwrite: bool, *spaces: Any) -> tuple[Path, str]:

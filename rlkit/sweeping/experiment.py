@@ -127,6 +127,7 @@ def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list
     seeds = _seeds(part.get("seeds", 1), first_seed)
     if (count := math.prod(map(len, (called, envs, seeds, *grid.values())))) > room:
         raise ValueError(f"This is {count:,} trials, and a sweep may have {MOST_TRIALS:,} in all.")
+    asked = {key: _number(value) for key, value in part["criteria"].items()}
     trials = []
     for env, algorithm, *point in itertools.product(envs, called, *grid.values()):
         cls = find_algorithm(algorithm)
@@ -146,7 +147,7 @@ def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list
         made = None if env is None else _env(env)
         settings = settings_of(algorithm, made, given)
         Limits(**options.pick(given, "limit"))
-        wanted = criteria.read(part["criteria"], given.get("target_return"))
+        wanted = criteria.read(asked, given.get("target_return"))
         home = Path(_folder_name(settings["env"] or "no-env"), _folder_name(method))
         trials += [
             Trial(method, algorithm, made, seed, given, settings, wanted, home) for seed in seeds
@@ -195,10 +196,18 @@ def _several(name: str, value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def _number(value: Any) -> Any:
+    """A number in quotes, as a setting may be. Other text is left for its check to name."""
+    is_number = isinstance(value, str) and re.fullmatch(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?", value)
+    return float(value) if is_number else value
+
+
 def _seeds(seeds: Any, first: int) -> Sequence[int]:
     if isinstance(seeds, list | tuple | range):
-        return [check_count("Each seed", seed, 0) for seed in _several("seeds", list(seeds))]
-    return range(first, first + min(check_count("seeds", seeds), 2**31))
+        return [
+            check_count("Each seed", _number(seed), 0) for seed in _several("seeds", list(seeds))
+        ]
+    return range(first, first + min(check_count("seeds", _number(seeds)), 2**31))
 
 
 def _env(env: Any) -> Any:

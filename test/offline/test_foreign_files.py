@@ -247,7 +247,7 @@ def test_a_timeout_without_a_next_observation_never_bootstraps_from_a_reset(read
         ({"terminals": None}, ": the column 'terminals' .* is missing"),
         ({"actions": np.zeros((6, 1))}, ": 'actions' has 6 rows, but 'rewards' has 7"),
         ({"rewards": np.array([0, 0, 0, np.nan, 0, 0, 0])}, ", row 3: 'rewards' has nan"),
-        ({"actions": np.eye(7)[:, 5:6] * 1.01}, ", row 5: 'actions' has 1.01, which is outside"),
+        ({"actions": np.eye(7)[:, 5:6] * 1.25}, ", row 5: 'actions' has 1.25, which is outside"),
     ],
 )
 def test_bad_arrays_name_the_row_and_the_field(read_arrays, changes, message):
@@ -355,6 +355,8 @@ def with_column(name, obs, *cells, separator=";"):
         ("1", "1.250", ";"),
         ("0.5", "1,250", ","),
         ("0.5", "3,4", "\t"),
+        ("[0.5, 1]", "1,250", ","),
+        ("[0.5, 1]", "3,4", ","),
         ("0,5", "1.250", "\t"),
     ],
 )
@@ -454,18 +456,23 @@ def test_a_time_limit_overrules_truncation_flags_that_are_never_set(read_columns
 
 
 @pytest.mark.parametrize(
-    "changes",
+    ("changes", "kept"),
     [
-        {"terminated": [0] * 5, "truncated": [1, 0, 1, 0, 0]},
-        {"terminated": [1, 0, 1, 0, 0], "truncated": [0] * 5, "reward": [1, 0, 1, 0, 1]},
+        ({"terminated": [0] * 8, "truncated": [0, 1, 0, 0, 1, 0, 0, 1]}, [0, 2, 3, 5, 6, 7]),
+        (
+            {"terminated": [0, 1, 0, 0, 1, 0, 0, 1], "reward": [1, 1, 0, 1, 1, 0, 1, 1]},
+            [0, 1, 3, 4, 6, 7],
+        ),
     ],
     ids=["same step", "next step"],
 )
-def test_the_log_of_an_env_that_resets_itself_gets_a_warning(read_columns, changes):
-    seen = [0.5, 1.5, 2.5, 3.5, 4.5, 5.5]
-    columns = {"obs": seen[:-1], "next_obs": seen[1:], "action": [0] * 5, "reward": [1] * 5}
-    with pytest.warns(UserWarning, match=r"and 1 more.*reset itself"):
-        read_columns(columns | changes)
+def test_no_step_across_a_reset_is_kept_from_an_env_that_resets_itself(read_columns, changes, kept):
+    seen = (np.arange(9) + 0.5).tolist()
+    columns = {"obs": seen[:-1], "next_obs": seen[1:], "action": [0] * 8, "reward": [1] * 8}
+    with pytest.warns(UserWarning, match=r"and 1 more.*(reset itself|cut off here)"):
+        dataset = read_columns(columns | {"truncated": [0] * 8} | changes)
+    assert (dataset.buffer.obs[:, 0] - 0.5).tolist() == kept and len(dataset.lengths) == 3
+    assert (dataset.buffer.obs_next == dataset.buffer.obs + 1).all()
 
 
 def test_numbered_episodes_do_not_go_on_in_another_file(tmp_path):
@@ -481,12 +488,10 @@ def test_numbered_episodes_do_not_go_on_in_another_file(tmp_path):
     assert buffer.obs_next.tolist() == [1, 1, 3, 11, 11, 13]
 
 
-def test_rllibs_normalised_actions_are_noticed_and_mapped_on_request(read):
-    space, text = spaces.Box(-2, 2, (1,)), lines(batch(actions=[[0.5], [-1.0]]))
-    with pytest.warns(UserWarning, match=r"taken as the env's.*scaled_actions=True"):
-        read(text, action_space=space)
+def test_rllibs_normalised_actions_are_mapped_on_request(read):
+    space, text = spaces.Box(-2, 2, (1,)), lines(batch(actions=[[0.5], [-1.0]], action_logp=[0, 0]))
     text = text.replace("-1.0", "-2.5")
-    with pytest.raises(DatasetError, match=r"-2.5, which is outside.*scaled_actions=True"):
+    with pytest.raises(DatasetError, match=r"may be the env's.*scaled_actions=True"):
         read(text, action_space=space)
     assert read(text, action_space=space, scaled_actions=True).buffer.act.tolist() == [[1], [-2]]
     with pytest.raises(DatasetError, match=r"step 1: 'actions' has 0.5, which is no choice"):

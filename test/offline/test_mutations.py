@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+import re
 import zipfile
 
 import lz4.frame
@@ -103,7 +104,8 @@ def test_edited_json_reads_as_its_text_says(words, tmp_path):
     file = tmp_path / "a.jsonl"
     write_dataset(make(), file)
     for data, found in readings(file, mutants(file.read_bytes(), words)):
-        lines = [json.loads(line) for line in data.decode("latin1").lower().splitlines() if line]
+        text = re.sub(r"\}[\s,]*\{\s*\"", '},{"', data.decode("latin1").lower().strip(", \n"))
+        lines = json.loads(f"[{text}]")
         keys = ("obs", "actions", "rewards")
         cells = [np.column_stack([line[key] for key in keys]) for line in lines]
         assert steps_of(found) == sorted(np.concatenate(cells).astype(np.float32).tolist())

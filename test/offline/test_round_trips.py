@@ -55,14 +55,11 @@ def test_a_long_episode_spans_lines_and_stays_one(tmp_path, monkeypatch):
 
 
 def test_what_a_format_cannot_hold_is_named(tmp_path):
-    with pytest.warns(UserWarning, match=r"CSV has no place for \['info.=cmd\(\)'\]"):
-        write_dataset(make(info={"=cmd()": np.arange(8)}), tmp_path / "a.csv")
-    assert "=" not in (tmp_path / "a.csv").read_text()
     with pytest.raises(DatasetError, match="episode 0: Minari stores each observation once"):
         write_dataset(make(obs_next=np.zeros((8, 2), np.float32)), tmp_path / "a-v0")
     with pytest.raises(DatasetError, match="cannot store Sequence"):
         write_dataset(make((spaces.Sequence(spaces.Discrete(2)), PLAIN[1])), tmp_path / "a.jsonl")
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["a.csv"]
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == []
 
 
 @pytest.mark.parametrize("kind", ["rlkit", "minari"])
@@ -181,7 +178,7 @@ class TestWrittenByMinari:
 @pytest.mark.parametrize("save", ["save", "save_hdf5"])
 def test_buffer_files_keep_episodes_apart_and_their_final_observations(save, lean, tmp_path):
     getattr(two_rings(ignore_obs_next=lean), save)(tmp_path / "buffer")
-    with pytest.warns(UserWarning, match="taken as the env's, but a collector stores"):
+    with pytest.warns(UserWarning, match=r"may be a policy's own.*Pass the action_space"):
         dataset = read_dataset(tmp_path)
     assert dataset.buffer.obs_next[:, 0].tolist() == [2, 3, 4, 5, 6, 7]
     assert dataset.buffer.truncated.tolist() == [0, 0, 0, 1, 0, 1]
@@ -197,8 +194,8 @@ def test_a_collectors_actions_are_mapped_to_the_envs(tmp_path):
         dataset = read_dataset(tmp_path / "b", action_space=PLAIN[1], scaled_actions=scaled)
         assert dataset.buffer.act[0] == act
         assert Dataset(two_rings(), None, PLAIN[1], scaled_actions=scaled).buffer.act[0] == act
-    with pytest.warns(UserWarning, match=r"taken as the env's.*scaled_actions=True"):
-        assert Dataset(two_rings(), None, PLAIN[1]).buffer.act[0] == 0.5
+    with pytest.raises(DatasetError, match=r"may be the env's.*scaled_actions=True"):
+        Dataset(two_rings(), None, PLAIN[1])
 
 
 @pytest.mark.parametrize("name", ["buffer", "a.csv"])

@@ -290,8 +290,10 @@ def test_learns_better_actions_than_those_of_random_data(algorithm):
         return act, -3 * abs(act - env().best_action(obs))[:, 0]
 
     settings = {"hidden": (16,), "batch_size": 64, "lr": 1e-2, "capture": True}
-    settings |= {"penalty_samples": 1, "penalty_weight": 1.0} if algorithm == "cql" else {}
-    policy = start(algorithm, None, 1000, dataset=bandit_data(env, at_random), **settings).policy
+    if algorithm == "cql":  # its sampled penalty is noisy, and needs smaller steps to settle
+        settings |= {"penalty_samples": 1, "penalty_weight": 1.0, "lr": 3e-3, "steps": 2000}
+    settings.setdefault("steps", 1000)
+    policy = start(algorithm, None, dataset=bandit_data(env, at_random), **settings).policy
     obs = np.eye(2, dtype=np.float32)
     best = env().best_action(obs)
     assert (abs(best - 4) > 0.9).all()  # 4 is what cloning would give

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import itertools
 import math
 import re
 from collections import Counter
@@ -11,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlkit.errors import DatasetError
-from rlkit.offline.formats import names
+from rlkit.offline.formats import csv_typed, names
+from rlkit.offline.formats.csv_numbers import is_value
 from rlkit.offline.formats.dtypes import dtype_at
-from rlkit.offline.log import Log, at, placed
+from rlkit.offline.log import Choice, Log, at, placed
 from rlkit.spaces.columns import Path
 
 NAMES = {
@@ -36,8 +38,9 @@ _COMPOUND = re.compile(f"({'|'.join(_PREFIXES).replace('_', '[ _-]+')})([ _.[\\d
 _INDICES = re.compile(r"(?:[ _-]\d{1,9}|\[\d{1,9}\]){1,32}$")
 _ABOUT_ACTIONS = re.compile(r"(log_?p|(log_?)?prob(s|abilit(y|ies))?|logits?|dist|masks?)(_\w+)?")
 _LABELS = re.compile(r"id|name|time|timestamp|masks?(_\d+)?")
-_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.I)
+_NO_FIELD = {None, "info"}
 
+Lines = Iterator[tuple[int, str]]
 Index = tuple[int, ...] | str
 """A column's place in its array, or the name of a component such as the x of `obs_x`."""
 
@@ -53,20 +56,78 @@ def split(lines: Any, separator: str) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
 
 
-def find(lines: Iterator[tuple[int, str]], log: Log) -> tuple[int, Header]:
+def find(lines: Lines, log: Log) -> tuple[int, Header, Lines]:
+    """The header, the number of the line before the rows, and the lines from there on."""
+    chosen = log.options.columns or {}
+    needed = [_listed(chosen.get(field)) for field in ("obs", "act", "rew")]
+    if all(choices and all(map(_is_position, choices)) for choices in needed):
+        return _find_by_position(lines, log, max(int(each) for part in needed for each in part))
+    return *_find_by_name(lines, log), lines
+
+
+def _find_by_position(lines: Lines, log: Log, last: int) -> tuple[int, Header, Lines]:
+    """The rows begin at the first line of values. One above it with as many cells is a header."""
+    above: list[str] = []
+    for number, line in lines:
+        if (found := _as_values(line, last)) is not None:
+            with at(f"line {number}"):
+                header = _header_above(above, *found, log)
+            return number - 1, header, itertools.chain([(number, line)], lines)
+        if line.strip():
+            above.append(line[: 2**20].strip("\n").removeprefix("# "))
+        if len(above) > MAX_TITLE_LINES:
+            break
+    raise DatasetError("it is in no known format. As CSV, it needs rows of numbers.")
+
+
+def _header_above(above: list[str], separator: str, cells: list[str], log: Log) -> Header:
+    """The header of a first row, from the lines above it. Columns with no name get their number."""
+    titles = [_cells(text, separator) for text in above]
+    titles = [each for each in titles if len(each) == len(cells)]
+    blank = [""] * len(cells)
+    header = max(titles, key=lambda each: sum(map(bool, map(_field, each))), default=blank)
+    if len(set(filter(None, header))) < len(list(filter(None, header))):
+        header = blank  # such as units
+    # The last cell is empty if each line ends in a separator.
+    named = [
+        name or f"column {n}" * bool(cells[n] or n < len(cells) - 1)
+        for n, name in enumerate(header)
+    ]
+    return Header(separator, named, _layout(named, log))
+
+
+def _as_values(line: str, last: int) -> tuple[str, list[str]] | None:
+    """The separator and the cells of a line, if it is a row and no title or header."""
+    splits = [(each, _cells(line.strip("\n"), each)) for each in _SEPARATORS]
+    separator, cells = max(splits, key=lambda pair: sum(map(is_value, pair[1])))
+    count, filled = sum(map(is_value, cells)), list(filter(None, cells))
+    # pandas numbers the columns that have no names.
+    is_numbering = len(filled) > 2 and filled == list(map(str, range(len(filled))))
+    if line.startswith("#") or is_numbering or sum(map(bool, map(_field, cells))) > 1:
+        return None
+    is_wide = len(cells) > last and (separator != " " or 2 * count > len(filled))
+    return (separator, cells) if count > 1 and (is_wide or count == len(filled)) else None
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        return [_clean(cell) for cell in next(split([line], separator), [])]
+    except csv.Error:
+        return []
+
+
+def _find_by_name(lines: Lines, log: Log) -> tuple[int, Header]:
     """Read up to the first line that names the needed columns, and give its number too."""
     chosen = log.options.columns or {}
     best: tuple[int, int, str, list[str]] = (0, 0, "", [])
     seen: list[tuple[int, str]] = []
+    unnamed = {field for field, value in chosen.items() if all(map(_is_position, _listed(value)))}
     for number, line in lines:
         line = line.strip("\n").removeprefix("# ")  # As `numpy.savetxt` writes a header.
         for separator in _SEPARATORS:
-            try:
-                cells = [_clean(cell) for cell in next(split([line], separator), [])]
-            except csv.Error:
-                continue
-            fields = {_field(cell) for cell in cells} | _chosen_fields(chosen, cells)
-            score = len(fields - {None, "info"})
+            cells = _cells(line, separator)
+            fields = ({_field(cell) for cell in cells} | _chosen_fields(chosen, cells)) - _NO_FIELD
+            score = len(fields | unnamed) if fields else 0
             # A title in prose may name the fields, but few of its words do.
             if score > best[0] and (separator != " " or all(map(_field, cells[:2]))):
                 best = (score, number, separator, cells)
@@ -76,6 +137,14 @@ def find(lines: Iterator[tuple[int, str]], log: Log) -> tuple[int, Header]:
             break
     score, number, separator, cells = best
     if score < 2:
+        for earlier, line in seen:
+            if (found := _as_values(line, 0)) is not None:
+                raise placed(
+                    f"line {earlier}",
+                    f"it has {len(found[1])} cells, but no header above it names the columns, such "
+                    "as obs_0,obs_1,action,reward,done. Pass their names or their positions, as in "
+                    "columns={'obs': [0, 1], 'act': 2, 'rew': 3, 'done': 4} (--column obs=0,1).",
+                )
         raise DatasetError(
             "it is in no known format. As CSV, it needs a header that names its columns, such as "
             "obs_0,obs_1,action,reward,terminated,truncated; for other names, pass columns=."
@@ -100,7 +169,7 @@ def _is_data(line: str, header: Header) -> bool:
         return False
     arrays = (part for keys, part in header.layout.items() if keys[0] in ("act", "rew"))
     return len(cells) == len(header.cells) and all(
-        _NUMBER.match(cells[position].strip(" [(")) for array in arrays for position in array.flat
+        is_value(cells[position]) for array in arrays for position in array.flat
     )
 
 
@@ -108,8 +177,13 @@ def _clean(cell: str) -> str:
     return cell.strip(" \t\xa0\ufeff\u200b#")
 
 
-def _listed(value: Any) -> list[str]:
-    return [] if value is None else [value] if isinstance(value, str) else list(value)
+def _listed(value: Choice) -> list[str | int]:
+    return [] if value is None else [value] if isinstance(value, str | int) else list(value)
+
+
+def _is_position(choice: str | int) -> bool:
+    """The command line gives positions as text."""
+    return isinstance(choice, int) or choice.isdecimal()
 
 
 def _chosen_fields(chosen: Any, cells: list[str]) -> set[str]:
@@ -117,7 +191,7 @@ def _chosen_fields(chosen: Any, cells: list[str]) -> set[str]:
     return {
         field
         for field, value in chosen.items()
-        if value is None or present & {names.plain_name(name) for name in _listed(value)}
+        if any(not _is_position(n) and names.plain_name(n) in present for n in _listed(value))
     }
 
 
@@ -161,6 +235,9 @@ def _layout(cells: list[str], log: Log) -> dict[Path, np.ndarray]:
             raise DatasetError(f"{count} columns are named {name!r}. Rename or remove one.")
     chosen = dict(log.options.columns or {})
     layout = _chosen_layout(chosen, cells)
+    for position, cell in enumerate(cells):
+        if (path := csv_typed.path_of(cell)) is not None:
+            layout[csv_typed.FIELD, *path] = np.array(position)
     used = {position for array in layout.values() for position in array.flat}
     groups: dict[str, dict[str, list[tuple[Path, Index, int]]]] = {}
     for position, cell in enumerate(cells):
@@ -183,7 +260,7 @@ def _layout(cells: list[str], log: Log) -> dict[Path, np.ndarray]:
     try:
         names.require([*(path[0] for path in layout), *["terminated"] * never_ends], NAMES, cells)
     except DatasetError as error:
-        raise DatasetError(f"{error} If it has another name, pass columns=.") from None
+        raise DatasetError(f"{error} To give its name or position, pass columns=.") from None
     used = {position for array in layout.values() for position in array.flat}
     others = [position for position in range(len(cells)) if position not in used]
     _note_lookalikes([cells[position] for position in others], groups, log)
@@ -227,11 +304,18 @@ def _chosen_layout(chosen: dict[str, Any], cells: list[str]) -> dict[Path, np.nd
     positions = {names.plain_name(cell): position for position, cell in enumerate(cells)}
     layout: dict[Path, np.ndarray] = {}
     for field, value in chosen.items():
+        found = []
         for name in _listed(value):
-            if names.plain_name(name) not in positions:
+            if isinstance(name, str) and names.plain_name(name) in positions:
+                found.append(positions[names.plain_name(name)])
+            elif not _is_position(name):
                 raise DatasetError(f"the column {name!r} is missing. There are {cells!r:.400}.")
-        if found := [positions[names.plain_name(name)] for name in _listed(value)]:
-            layout[(field,)] = np.array(found[0] if isinstance(value, str) else found)
+            elif -len(cells) <= int(name) < len(cells):
+                found.append(int(name) % len(cells))
+            else:
+                raise DatasetError(f"there is no column {name}: they are 0 to {len(cells) - 1}.")
+        if found:
+            layout[(field,)] = np.array(found[0] if isinstance(value, str | int) else found)
     return layout
 
 

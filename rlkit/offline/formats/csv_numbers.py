@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlkit.errors import DatasetError
+from rlkit.offline.formats import csv_printed
 from rlkit.offline.log import placed
 from rlkit.spaces import object_array
 
@@ -16,7 +17,18 @@ _FALSE = ("false", "f", "no", "n", "falsch", "faux", "falso", "onwaar")
 _WORDS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
 _OTHER_MARK = {".": ",", ",": "."}
 _MAY_BE_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}[,.]\d{3}")
+_VALUE = re.compile(r"[-+−]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf)|true|false", re.I)
 _HAS_THOUSANDS = re.compile(r"[-+]?\d{1,3}([.'\s]\d{3})+(\.\d*)?")
+# No flags or numbers: a lone letter, 1_2 (to Python, 12), 007, and an id that no float can hold.
+_LABEL = re.compile(r"\D|[^(]*\d_.*|0\d+|\d{19,}", re.S)
+
+
+def is_value(cell: str) -> bool:
+    """Whether a cell holds a number, a flag that is spelled out, or an array of those."""
+    return _VALUE.fullmatch(cell.strip()) is not None or (
+        csv_printed.is_printed(cell)
+        and re.search(r"[\[(]\s*([-+.\d]|True|False)", cell) is not None
+    )
 
 
 class Cells(NamedTuple):
@@ -43,6 +55,8 @@ class NumberReader:
         """The first cell with each decimal mark."""
         self._loose: dict[tuple[str, str], tuple[Cells, bool]] = {}
         """The same for each column of `numbers_or_text`, and whether it leaves no doubt."""
+        self._listed: Cells | None = None
+        """The first array with a decimal point. It has one even beside decimal commas."""
 
     def numbers(self, cells: Cells) -> np.ndarray:
         texts = cells.texts
@@ -56,8 +70,11 @@ class NumberReader:
             return values
         with contextlib.suppress(KeyError):
             return np.array([_WORDS[cell.strip().lower()] for cell in texts])
-        if re.match(r"\s*(\[|\(.*, |\(.*,\))", texts[0]):  # To a spreadsheet, (5) is -5.
-            return _lists(cells)
+        if any(map(csv_printed.is_printed, texts)):
+            if self._listed is None:
+                pointed = (row for row, cell in enumerate(texts) if re.search(r"\d\.\d", cell))
+                self._listed = next(map(cells.only, pointed), None)
+            return _arrays(cells)
         for mark in ",.":
             self._see(mark, cells)
         values = np.empty(len(texts))
@@ -75,8 +92,7 @@ class NumberReader:
     def numbers_or_text(self, cells: Cells) -> np.ndarray:
         """A column that learning does not read. Its marks prove nothing about the others."""
         texts = [cell.strip() for cell in cells.texts]
-        # Here a lone letter is no flag, and 1_2 is a name, though Python reads it as 12.
-        if any("_" in text or (len(text) == 1 and not text.isdigit()) for text in texts):
+        if any(map(_LABEL.fullmatch, texts)):
             return object_array(texts)
         aside = NumberReader(self._decimal)
         try:
@@ -94,7 +110,8 @@ class NumberReader:
         for mark, cell in self._first.items():
             if not self._is_sure and mark in doubted:
                 raise _doubt(cell, mark, f"Pass decimal={mark!r}")
-        known = self._decimal or next(iter(self._first), None)
+        examples = self._first or ({} if self._listed is None else {".": self._listed})
+        known = self._decimal or next(iter(examples), None)
         for (_, mark), (cell, is_sure) in self._loose.items():
             other = _OTHER_MARK[mark]
             as_text = f"decimal={other!r} to keep such cells as text"
@@ -102,7 +119,7 @@ class NumberReader:
                 raise _doubt(cell, mark, f"Pass decimal={mark!r}, or {as_text}")
             # Beside decimal points, even 3,4 is more likely a pair than a number.
             if known == other and (mark == "," or not is_sure):
-                example = self._first[other]
+                example = examples[other]
                 raise cell.error(
                     0,
                     f"has {cell.texts[0]!r:.80}, but {example.name!r} has {example.texts[0]!r:.80}"
@@ -137,22 +154,19 @@ def _doubt(cell: Cells, mark: str, mend: str) -> DatasetError:
     )
 
 
-def _lists(cells: Cells) -> np.ndarray:
-    """Cells that each hold a vector, as Python or NumPy prints one."""
-    insides = [cell.strip()[1:-1].strip().rstrip(",") for cell in cells.texts]
-    rows = [re.split(r"[\s,]+", inside) for inside in insides]
-    for row, (cell, items) in enumerate(zip(cells.texts, rows, strict=True)):
-        if re.search(r"\d,\d", cell) and len(insides[row].split()) > 1:
-            raise cells.error(
-                row,
-                f"has {cell!r:.80}, where ',' may mark decimals, thousands or the next item. In "
-                "a list, use decimal points and separate all items alike.",
-            )
-        if cell.strip()[:1] + cell.strip()[-1:] not in ("[]", "()") or len(items) != len(rows[0]):
-            fault = f"has {cell!r:.80}, which is not a list of {len(rows[0])} numbers."
-            raise cells.error(row, fault)
-        if any(item[:1] in ("[", "(") for item in items):
-            raise cells.error(row, "has nested lists. Give each value a column.")
+def _arrays(cells: Cells) -> np.ndarray:
+    """Cells that each hold an array. Those of one value may also be bare numbers."""
+    shapes, rows = [], []
+    for row, cell in enumerate(cells.texts):
+        try:
+            shape, items = csv_printed.parse(cell) if csv_printed.is_printed(cell) else ((), [cell])
+        except DatasetError as error:
+            raise cells.error(row, f"has {cell!r:.80}, {error}") from None
+        shapes.append(shape)
+        rows.append(items)
+        if shape != shapes[0] and not len(items) == len(rows[0]) == 1:
+            fault = f"has {cell!r:.80}, but line {cells.lines[0]} has {cells.texts[0]!r:.80}."
+            raise cells.error(row, f"{fault} All rows need the same shape.")
     reader = NumberReader(".")
-    parts = zip(*rows, strict=True)
-    return np.stack([reader.numbers(cells._replace(texts=part)) for part in parts], 1)
+    parts = [reader.numbers(cells._replace(texts=part)) for part in zip(*rows, strict=True)]
+    return np.stack(parts, 1).reshape(len(rows), *max(shapes, key=len))

@@ -4,7 +4,6 @@ import csv
 import io
 import itertools
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,15 +13,18 @@ import numpy as np
 from rlkit.checkpoint.atomic import replace_file
 from rlkit.errors import DatasetError
 from rlkit.offline.episodes import spans
-from rlkit.offline.formats import csv_header, names
+from rlkit.offline.formats import csv_header, csv_typed, names
 from rlkit.offline.formats.csv_header import NAMES, Header
-from rlkit.offline.formats.csv_numbers import Cells, NumberReader
+from rlkit.offline.formats.csv_numbers import Cells, NumberReader, is_value
 from rlkit.offline.formats.dtypes import as_meant
-from rlkit.offline.log import Log, placed
+from rlkit.offline.log import MASKS, Log, placed
 from rlkit.offline.rows import leaves, put
 from rlkit.spaces import Columns, object_array
 
 _BLOCK_CELLS = 2**15
+_MOST_UNIT_ROWS = 2
+_NO_VALUE = {"", "?", "n/a", "#n/a", "na", "null", "none"}
+_WRITTEN = NAMES | {"mask": "action_mask", "mask_next": "next_action_mask"}
 _CAN_BE_CUT = ("obs", "obs_next", "act", "rew", "episode", "step")
 
 
@@ -33,25 +35,27 @@ def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> Non
         "episode": np.repeat(np.arange(len(starts)), lengths),
         "step": np.arange(count) - np.repeat(starts, lengths),
     }
-    left_out = []
+    typed = {}
     for keys, values in (leaf for key in columns for leaf in leaves(columns[key], (key,))):
         # A name that began with a user's key could be a formula to a spreadsheet.
-        name = ".".join((NAMES.get(keys[0], "info"), *keys[1:]))
+        name = ".".join((_WRITTEN.get(keys[0], "info"), *keys[1:]))
         is_named = all(re.fullmatch(r"\w+", key) for key in keys)
-        is_usual = keys[0] in NAMES or (keys[0] == "info" and len(keys) > 1)
+        is_usual = keys[0] in NAMES or (keys[0] == "info" and _is_plain_info(keys, values))
+        is_usual |= keys[0] in MASKS and len(keys) == 1 and values.ndim == 2
         if values.dtype.kind in "biuf" and values.size and is_named and is_usual:
             arrays[name] = values
         elif keys[0] in NAMES:
             raise DatasetError(f'CSV cannot store {".".join(keys)!r}. Use format="rlkit".')
         else:
-            left_out.append(".".join(keys))
-    order = ["episode", "step", *NAMES.values(), "info"]
+            typed[keys] = values
+    order = ["episode", "step", *_WRITTEN.values(), "info"]
     arrays = dict(sorted(arrays.items(), key=lambda item: order.index(item[0].split(".")[0])))
     header = [
         "_".join((name, *map(str, index)))
         for name, values in arrays.items()
         for index in np.ndindex(values.shape[1:])
     ]
+    header += [csv_typed.header(keys, values) for keys, values in typed.items()]
     if len(set(map(names.plain_name, header))) < len(header):
         raise DatasetError('two columns would get one name in CSV. Use format="rlkit".')
 
@@ -59,21 +63,26 @@ def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> Non
         file.write(",".join(header).encode() + b"\n")
         step = max(1, _BLOCK_CELLS // len(header))
         for start in range(0, count, step):
-            parts = (values[start : start + step] for values in arrays.values())
+            span = slice(start, start + step)
+            parts = (values[span] for values in arrays.values())
             cells = [column for part in parts for column in part.reshape(len(part), -1).T.tolist()]
+            cells += [csv_typed.texts(keys, values[span]) for keys, values in typed.items()]
             text = io.StringIO()
             csv.writer(text, lineterminator="\n").writerows(zip(*cells, strict=True))
             file.write(text.getvalue().encode())
 
     replace_file(path, fill)
-    if left_out:
-        warnings.warn(f"CSV has no place for {left_out}, so {path} lacks them.", stacklevel=3)
+
+
+def _is_plain_info(keys: tuple[str, ...], values: np.ndarray) -> bool:
+    """Whether it reads back under its own name: `info.motor_1` would be part of an array."""
+    return len(keys) > 1 and not re.search(r"(^|_)\d+$", keys[-1]) and values.itemsize <= 8
 
 
 def read(name: str, lines: Iterator[tuple[int, str]], log: Log) -> None:
     log.open(name, lambda line, _: f"line {line}")
     log.formats.append("csv")
-    number, header = csv_header.find(lines, log)
+    number, header, lines = csv_header.find(lines, log)
     for keys, positions in header.layout.items():
         log.names[".".join(keys)] = [header.cells[position] for position in positions.flat]
     table = _Table(header, log)
@@ -81,6 +90,13 @@ def read(name: str, lines: Iterator[tuple[int, str]], log: Log) -> None:
     while block := list(itertools.islice(rows, max(1, _BLOCK_CELLS // len(header.cells)))):
         table.add(*zip(*block, strict=True))
     table.finish(name)
+
+
+def _are_units(cells: list[str]) -> bool:
+    """Whether a row under the header describes the columns, and is not a step that lacks values."""
+    words = {cell.strip(" []()").lower() for cell in cells}
+    has_values = any(is_value(cell) and cell.strip() != "[1]" for cell in cells)
+    return not has_values and bool(words - _NO_VALUE - {"1"})
 
 
 class _Table:
@@ -97,6 +113,7 @@ class _Table:
 
         names, number = self.header.cells, start + 1
         reader, width = csv_header.split(texts(), self.header.separator), len(names)
+        units: list[list[str]] = []
         try:
             for cells in reader:
                 line, number = number, start + reader.line_num + 1
@@ -106,6 +123,10 @@ class _Table:
                     continue  # The header again, where files were joined.
                 if len(cells) != width:
                     cells = self.fitted(line, cells)
+                if not self.last[0] and len(units) < _MOST_UNIT_ROWS and _are_units(cells):
+                    units.append(cells)
+                if cells in units:
+                    continue
                 self.last = line, cells
                 yield self.last
         except csv.Error as error:
@@ -118,7 +139,9 @@ class _Table:
         names = self.header.cells
         if not "".join(cells[len(names) :] + names[len(cells) :]).strip():
             return (cells + [""] * len(names))[: len(names)]
-        if len(cells) < len(names):
+        if cells[0].startswith("```"):
+            cause = "It is a Markdown fence: delete it."
+        elif len(cells) < len(names):
             cause = f"{names[len(cells)]!r} is missing."
             cause += "" if self.last_line.endswith("\n") else " The last line seems cut off."
         elif self.header.separator == ",":
@@ -136,7 +159,11 @@ class _Table:
         named = zip(self.header.cells, zip(*rows, strict=True), strict=True)
         cells = [Cells(name, lines, texts) for name, texts in named]
         columns: dict[str, Columns] = {}
+        typed: dict[str, Columns] = {}
         for keys, positions in self.header.layout.items():
+            if keys[0] == csv_typed.FIELD:
+                put(typed, keys[1:], csv_typed.values(cells[positions]))
+                continue
             if keys[0] in ("info", names.OTHERS) and not positions.ndim:
                 own = cells[positions]
                 if not own.name and not "".join(own.texts).strip():
@@ -146,6 +173,8 @@ class _Table:
                 values = self.marks(cells[positions], keys[0])
             else:
                 parts = [reader.numbers(cells[position]) for position in positions.flat]
+                if positions.ndim or keys[0] in ("rew", *names.FLAGS):  # such as tensor([1.])
+                    parts = [p.reshape(-1) if p.size == len(p) else p for p in parts]
                 if positions.ndim and any(part.ndim > 1 for part in parts):
                     raise placed(f"line {lines[0]}", f"{log.field(keys)} must be single numbers.")
                 shape = (len(lines), *positions.shape)
@@ -156,6 +185,8 @@ class _Table:
         try:
             marks = names.take_marks(columns, log, len(log.files))
             names.place_others(columns)
+            for keys, values in leaves(typed):
+                put(columns, keys, values)
             names.resolve_done(columns, log)
             log.add(columns, np.array(lines), **marks)
         except DatasetError as error:
@@ -168,10 +199,7 @@ class _Table:
         if key == "episode":
             return object_array(stripped)
         values = self.reader.numbers_or_text(cells)
-        is_whole = (
-            values.dtype.kind == "f" and (abs(values) < 2**53).all() and not (values % 1).any()
-        )
-        return values.astype(np.int64) if is_whole else values
+        return values.astype(np.int64) if names.are_whole(values) else values
 
     def finish(self, name: str) -> None:
         self.reader.finish(self.header.separator)

@@ -1,11 +1,12 @@
-"""RLlib's JSON lines: one batch of columns on each line."""
+"""RLlib's JSON lines: one batch of columns, or one step, in each object."""
 
 import base64
 import contextlib
 import gzip
-import itertools
 import json
-from collections.abc import Iterable, Iterator
+import re
+from array import array
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,10 +16,11 @@ from gymnasium import spaces
 from rlkit.checkpoint.atomic import replace_file
 from rlkit.data.leaves import object_leaf
 from rlkit.errors import DatasetError
+from rlkit.offline.checks import ARRAY_SPACES
 from rlkit.offline.episodes import spans
-from rlkit.offline.formats import leftovers, names, native, pickled, space_json
+from rlkit.offline.formats import json_text, leftovers, names, native, pickled, space_json
 from rlkit.offline.formats.dtypes import as_meant, narrow
-from rlkit.offline.log import Log, at, placed
+from rlkit.offline.log import Log, Writer, at, placed
 from rlkit.offline.rows import leaves, put
 from rlkit.spaces import Columns, take, tree_map, unstack
 from rlkit.spaces.columns import MAX_DEPTH, children
@@ -33,6 +35,11 @@ NAMES = {
     "truncated": "truncateds",
 }
 _BOOKKEEPING = {"type", "count", "infos", "info", HEADER, leftovers.KEY}
+_OF_A_POLICY = {"action_prob", "action_logp", "action_dist_inputs"}
+_ABSENT = object()
+"""For a key that a step's info lacks, which differs from one that is null."""
+_COMPRESSED = "BCJNG"
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _LINE_BYTES = 2**20
 
 
@@ -71,16 +78,22 @@ def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> Non
     replace_file(path, fill)
 
 
-def read(name: str, lines: Iterable[tuple[int, str]], log: Log) -> None:
-    log.open(name, lambda line, row: f"line {line}, step {row}")
+def read(name: str, lines: Iterator[tuple[int, str]], log: Log) -> None:
+    numbers, positions = array("q"), array("q")  # The line of each object, and its place in a list.
+
+    def place(index: int) -> str:
+        return f"line {numbers[index]}" + f", item {positions[index]}" * (positions[index] >= 0)
+
+    log.open(name, lambda index, row: f"{place(index)}, step {row}")
     log.formats.append("jsonl")
     reader, start = _Reader(log), log.rows.count
-    for number, line in lines:
-        if not line.isspace():
-            try:
-                reader.read_line(number, line)
-            except DatasetError as error:
-                raise placed(f"line {number}", error) from error.__cause__
+    for index, (number, position, batch) in enumerate(json_text.objects(lines, log)):
+        numbers.append(number)
+        positions.append(-1 if position is None else position)
+        try:
+            reader.read_object(index, batch)
+        except DatasetError as error:
+            raise placed(place(index), error) from error.__cause__
     if reader.dtypes and reader.expected != log.rows.count - start:
         log.notes.append(
             f"{name} was written with {reader.expected:,} transitions, but has "
@@ -95,13 +108,12 @@ class _Reader:
         """Of each column, if we wrote the file."""
         self.expected = 0
 
-    def read_line(self, number: int, line: str) -> None:
-        batch = _parse(line)
+    def read_object(self, number: int, batch: dict[str, Any]) -> None:
         keys = {names.plain_name(key): key for key in batch}
         if HEADER in keys:
             self.read_header(batch[keys[HEADER]])
-        if "type" in keys and not self.dtypes:
-            self.log.may_be_scaled = True  # RLlib normalises actions by default.
+        if "type" in keys:
+            self.note_rllib(keys)
         wanted = self.log.options.policy_id
         if "policy_batches" not in keys:
             if wanted is not None:
@@ -122,6 +134,12 @@ class _Reader:
                     advice = f" To read one of {list(policies)}, pass policy_id=." * several
                     raise placed(f"policy {policy!r}", f"{error}{advice}") from error.__cause__
 
+    def note_rllib(self, keys: Collection[str]) -> None:
+        """RLlib's policies normalise their actions by default, but people write its layout too."""
+        file = self.log.files[-1]
+        if not self.dtypes and file.writer is not Writer.POLICY:
+            file.writer = Writer.EITHER if _OF_A_POLICY.isdisjoint(keys) else Writer.POLICY
+
     def read_header(self, header: Any) -> None:
         try:
             native.check_version(header["version"])
@@ -139,9 +157,11 @@ class _Reader:
         log, fields = self.log, names.assign(batch)
         log.names.update(NAMES | fields | {"info": "infos"})
         keys = {names.plain_name(key): key for key in batch}
+        if self.log.files[-1].writer is not Writer.ENV or {"eps_id", "new_obs"} <= keys.keys():
+            self.note_rllib(keys)
         if leftovers.KEY not in keys:
             names.require(fields, NAMES, batch)
-        if type(batch.get(fields.get("rew", ""))) in (int, float):  # One step, not a batch.
+        if "rew" in fields and _is_one_step(batch[fields["rew"]]):
             batch = {key: [value] for key, value in batch.items()}
         rewards = batch.get(fields.get("rew", ""))
         if rewards == [] and all(batch[key] == [] for key in fields.values()):
@@ -157,7 +177,10 @@ class _Reader:
         others = columns[names.OTHERS] = {}
         for plain, key in keys.items():
             if plain in ("info", "infos"):
-                found = _Converter(log, key, count, strict=False).column(batch[key], None, 0)
+                infos = batch[key] or {}
+                if type(infos) is list:  # A null in place of a whole info says that it is empty.
+                    infos = [{} if each is None else each for each in infos]
+                found = _Converter(log, key, count, strict=False).column(infos, None, 0)
                 info.update(found if type(found) is dict else {key: found})
             elif "seq_lens" in keys and plain.startswith(("seq_lens", "state_in_")):
                 note = f"{log.files[-1].name}: {key!r} is left out, as it is stored by sequence."
@@ -203,7 +226,7 @@ class _Converter:
         if depth > MAX_DEPTH:
             raise DatasetError(f"{self.key!r} is nested more than {MAX_DEPTH} levels deep.")
         if type(value) is str:
-            if not self.strict and not value.startswith("BCJNG"):
+            if not self.strict and not value.startswith(_COMPRESSED):
                 return object_leaf([value] * self.count)
             try:
                 return pickled.unpack(value, self.log.reserve)
@@ -222,7 +245,10 @@ class _Converter:
             raise DatasetError(
                 f"{self.key!r} is {value!r:.80}, but must list a value for each step."
             )
-        return self.array(value)
+        values = self.array(value)
+        is_numeric = space is None or isinstance(space, ARRAY_SPACES)
+        is_id = self.key == self.log.names.get("episode")
+        return _unquoted(values) if self.strict and is_numeric and not is_id else values
 
     def by_position(self, value: list[Any], size: int) -> Any:
         """A Tuple's columns. RLlib lists those; other writers list the rows."""
@@ -239,20 +265,22 @@ class _Converter:
             for step, row in enumerate(rows):
                 if not is_dict[step] or len(row) != len(keys):
                     raise placed(f"step {step}", f"{self.key!r} lacks some of {list(keys)!r:.200}.")
-        elif not all(fits or row is None for fits, row in zip(is_dict, rows, strict=True)):
+        elif not all(fits or row is _ABSENT for fits, row in zip(is_dict, rows, strict=True)):
             return rows
         self.log.reserve(8 * len(keys) * len(rows))
-        return {key: [(row or {}).get(key) for row in rows] for key in keys}
+        rows = [{} if row is _ABSENT else row for row in rows]
+        return {key: [row.get(key, _ABSENT) for row in rows] for key in keys}
 
     def array(self, rows: list[Any]) -> np.ndarray:
+        if not self.strict and _ABSENT in rows:  # It reads as in a buffer: zero among numbers.
+            given = [row for row in rows if row is not _ABSENT]
+            blank = False if set(map(type, given)) <= {bool, int, float} else None
+            rows = [blank if row is _ABSENT else row for row in rows]
         try:
             items = np.array(rows, object)
         except ValueError:
             items = object_leaf(rows)
         kinds = set(map(type, items.reshape(-1).tolist()))
-        if not self.strict and items.ndim == 1 and kinds - {type(None)} <= {bool, int, float}:
-            items[np.equal(items, None)] = False  # type: ignore[call-overload]
-            kinds.discard(type(None))
         if kinds <= {bool, int, float}:
             wide = (
                 (float,) if float in kinds else (np.int64, np.uint64) if int in kinds else (bool,)
@@ -272,6 +300,22 @@ class _Converter:
                 "pass its space.",
             )
         return items if self.strict else object_leaf(rows)
+
+
+def _is_one_step(reward: Any) -> bool:
+    """A batch has a list of rewards, or a compressed column of them."""
+    return type(reward) not in (list, dict) and not str(reward).startswith(_COMPRESSED)
+
+
+def _unquoted(values: np.ndarray) -> np.ndarray:
+    """Numbers that were written in quotes, as databases export their decimals."""
+    if not values.dtype.hasobject:
+        return values
+    items = values.reshape(-1).tolist()
+    if not all(type(item) in (str, int, float) and _NUMBER.fullmatch(str(item)) for item in items):
+        return values
+    numbers = np.array([json.loads(str(item)) for item in items])
+    return values if numbers.dtype.hasobject else numbers.reshape(values.shape)
 
 
 def _has(value: Any, size: int) -> bool:
@@ -296,42 +340,3 @@ def _from_base64(text: Any) -> bytes:
         return base64.b64decode(text, validate=True)
     except (TypeError, ValueError):
         raise DatasetError("it is not base64.") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        keys = sorted(key for key, _ in pairs)
-        twice = next(key for key, after in itertools.pairwise(keys) if key == after)
-        raise DatasetError(f"{twice!r:.80} is given twice.")
-    return found
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
-
-
-def _parse(line: str) -> dict[str, Any]:
-    try:
-        batch = _DECODER.decode(line)
-    except RecursionError:
-        raise DatasetError(f"it is nested more than {MAX_DEPTH} levels deep.") from None
-    except json.JSONDecodeError as error:
-        if line.strip() in ("{", "[", "[{"):
-            cause = "The JSON spans several lines. Put each batch on one line, as `jq -c` does."
-        elif not line.endswith("\n") and error.msg != "Extra data":
-            cause = "It is the last line, and seems cut off. Mend it or remove it."
-        else:
-            cause = "Each line must be one whole JSON object."
-        near = line[max(0, error.pos - 30) : error.pos + 10].strip()
-        raise DatasetError(
-            f"it is not JSON at character {error.pos + 1:,}, near {near!r} ({error.msg}). {cause}"
-        ) from None
-    except DatasetError:
-        raise
-    except ValueError as error:
-        raise DatasetError(f"it has a number that is too long ({error!s:.60}).") from None
-    if type(batch) is not dict:
-        raise DatasetError(
-            f"it is a JSON {type(batch).__name__}, but each line must be one object with columns."
-        )
-    return batch

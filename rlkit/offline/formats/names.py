@@ -79,7 +79,11 @@ def resolve_done(columns: dict[str, Columns], log: Log) -> None:
     """Replace `done` by the two flags. Values that are no flags stay, to be found and named."""
     if "truncated" not in columns and _TIMED_OUT in columns["info"]:
         log.names["truncated"] = _TIMED_OUT
-        columns["truncated"] = columns["info"][_TIMED_OUT]
+        flags = columns["truncated"] = columns["info"][_TIMED_OUT]
+        if type(flags) is np.ndarray and flags.dtype.hasobject and flags.ndim == 1:
+            known = [False if flag is None else flag for flag in flags]
+            if all(type(flag) is bool for flag in known):
+                columns["truncated"] = np.array(known)
     if "done" not in columns:
         return
     done: Any = columns.pop("done")
@@ -134,7 +138,15 @@ def take_marks(columns: dict[str, Columns], log: Log, scope: Any) -> dict[str, A
             marks["steps"] = steps.astype(np.int64)
         else:  # Such as a time in seconds.
             others["step"] = steps
+            is_count = plain_name(log.field(("step",)).strip("'")).startswith("step")
+            if is_count and are_whole(steps):
+                marks["steps"] = steps.astype(np.int64)
     return marks
+
+
+def are_whole(values: np.ndarray) -> bool:
+    """Whether these are whole numbers that were written as floats."""
+    return bool(values.dtype.kind == "f" and (abs(values) < 2**53).all() and not (values % 1).any())
 
 
 def _one_each(values: Columns, columns: dict[str, Columns], name: str, log: Log) -> np.ndarray:

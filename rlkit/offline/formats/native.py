@@ -7,7 +7,7 @@ from rlkit import checkpoint
 from rlkit.data import ReplayBuffer
 from rlkit.data.buffers.whole import columns_of
 from rlkit.errors import CheckpointError, DatasetError
-from rlkit.offline.log import Log
+from rlkit.offline.log import Log, Writer
 from rlkit.offline.rows import pruned
 from rlkit.spaces import Columns
 
@@ -54,6 +54,7 @@ def add_buffer(buffer: Any, log: Log) -> None:
     if not isinstance(buffer, ReplayBuffer):
         raise DatasetError(f"it holds a {type(buffer).__name__}, not a dataset or a buffer.")
     log.formats.append("buffer")
+    log.files[-1].writer = Writer.POLICY
     if len(buffer):
         log.add(pruned(columns_of(buffer)), exact=True)
 

@@ -26,7 +26,7 @@ def lines(stream: IO[bytes], log: Log) -> Iterator[tuple[int, str]]:
                 left -= len(line)
                 if len(line) > MAX_LINE:
                     raise placed(f"line {number}", f"it is over {MAX_LINE:,} characters long.")
-                if "\0" in line:
+                if "\0" in line[:4]:  # UTF-16 without a mark is valid UTF-8.
                     raise placed(f"line {number}", decoding.advice(encoding))
                 check_size(-left, 0)
                 yield number, line.lstrip("\ufeff")  # Files that were joined have one at each seam.

@@ -1,0 +1,55 @@
+"""Keep the secrets that an env puts in its `info` out of the datasets that are written."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from rlkit.offline.log import LEARNT_FROM
+from rlkit.offline.rows import leaves, put
+from rlkit.redaction import HIDDEN, find_secrets, hide, holds_secret
+from rlkit.spaces import Columns, object_array
+from rlkit.spaces.columns import Path
+
+
+def without_secrets(columns: dict[str, Columns]) -> tuple[dict[str, Columns], list[str]]:
+    """The columns with their secrets hidden, and the names of those that had any.
+
+    What is learnt from stays as it is.
+    """
+    result: dict[str, Columns] = {}
+    changed = []
+    for path, values in leaves(columns):
+        if path[0] not in LEARNT_FROM:
+            safe_path, safe = tuple(map(hide, path)), _hidden(path, values)
+            if safe is not values or safe_path != path:
+                changed.append(".".join(safe_path))
+            path, values = safe_path, safe
+        put(result, path, values)
+    return result, changed
+
+
+def _hidden(path: Path, values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind in "iu" and holds_secret(0, path[-1]):
+        return object_array([HIDDEN] * len(values))
+    if values.dtype.kind not in "OSU":
+        return values
+
+    def hidden(item: Any) -> Any:
+        tree = functools.reduce(lambda inner, key: {key: inner}, reversed(path), item)
+        if not (secrets := find_secrets(tree)):
+            return item
+        tree = hide(tree, secrets)
+        for _ in path:
+            (tree,) = tree.values()
+        return tree
+
+    hidden_text = functools.lru_cache(4096)(hidden)  # Most columns of text repeat themselves.
+    items = values.reshape(-1).tolist()
+    safe = [hidden_text(item) if type(item) is str else hidden(item) for item in items]
+    if all(
+        new is old or (type(old) is str and new == old)
+        for new, old in zip(safe, items, strict=True)
+    ):
+        return values
+    return object_array(safe).reshape(values.shape)
