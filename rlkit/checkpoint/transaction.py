@@ -33,17 +33,18 @@ class Transaction:
         (self._last_writes if last else self._writes).append(change)
 
     def hook(self, path: Path, run: Action, prepare_undo: Callable[[], Action] | None) -> None:
-        """`prepare_undo` is called just before `run`. It is None if there is nothing to undo."""
+        """`prepare_undo` is called before any change. It is None if there is nothing to undo."""
         self._hooks.append((path, run, prepare_undo))
 
     def commit(self) -> None:
+        # First, because one object's state may be read from another's.
+        prepared = [None if prepare is None else _attempt(prepare) for _, _, prepare in self._hooks]
         undo_writes = [change() for change in (*self._writes, *self._last_writes)]
         undo_hooks: list[Action | None] = []
         # Parts come before their owner, and every hook sees all the plain state in place.
-        for path, run, prepare_undo in self._hooks:
+        for (path, run, prepare), undo in zip(self._hooks, prepared, strict=True):
+            undo_hooks += [] if prepare is None else [undo]
             try:
-                if prepare_undo is not None:
-                    undo_hooks.append(_attempt(prepare_undo))
                 run()
             except BaseException as error:
                 is_undone = _roll_back([*reversed(undo_writes), *undo_hooks])

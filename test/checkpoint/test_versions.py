@@ -192,7 +192,7 @@ def test_a_policy_with_its_own_constructor_keeps_its_settings_and_gains_an_attri
         hidden, activation = (4,), "relu"
 
         def __init__(self, **keywords):
-            super().__init__(epochs=1, **keywords)
+            super().__init__(target_kl=0.1, **keywords)
 
     trainer = rlkit.train(Mine, "CartPole-v1", steps=0, preset="default")
     saved, obs = trainer.save(), np.ones(4, np.float32)
@@ -203,7 +203,7 @@ def test_a_policy_with_its_own_constructor_keeps_its_settings_and_gains_an_attri
         gain = hyperparameter(2.0, "A later addition.", fixed=True, formerly=1.0)
 
         def __init__(self, **keywords):
-            super().__init__(epochs=1, **keywords)
+            super().__init__(target_kl=0.1, **keywords)
             self.built_with = self.gain
 
     policy = rlkit.load(saved, algorithm=Later).policy
