@@ -132,9 +132,11 @@ def _assigns(code: types.CodeType, name: str, always: bool) -> bool:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     jumps = [(step.offset, step.argval) for step in steps if step.opcode in dis.hasjrel]
     for before, step in itertools.pairwise(steps):
+        if (step.opname, step.argval) != ("STORE_ATTR", name):
+            continue
         # Since Python 3.13, one instruction may load two variables.
-        target = before.argval[-1] if type(before.argval) is tuple else before.argval
-        if (step.opname, step.argval, target) == ("STORE_ATTR", name, code.co_varnames[0]):
+        loaded = before.argval if type(before.argval) is tuple else (before.argval,)
+        if loaded[-1:] == code.co_varnames[:1]:
             skipped = any(start < step.offset < end for start, end in jumps)
             if not (always and skipped):
                 return True
