@@ -11,6 +11,7 @@ from rlkit.multiagent.building import read_spec
 from rlkit.multiagent.mapping import have_equal_spaces, own_id, plan
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import without_effect
+from rlkit.redaction import hide
 from rlkit.trainer.schedules import as_schedule, first_value
 
 KEYWORDS = (*saving.KEYWORDS, "policies_to_train")
@@ -115,7 +116,7 @@ def _specs(
     if isinstance(policies, list | tuple) and policies:
         return _all_of(cls, policies)
     if policies is not None:
-        raise TypeError(f"policies must be a list of ids or a dict by id, not {policies!r:.100}.")
+        raise TypeError(f"policies must be a list of ids or a dict by id, not {hide(policies)!r:.100}.")
     if isinstance(mapping, Mapping):
         return _all_of(cls, mapping.values())
     if isinstance(mapping, SelfPlay):

@@ -79,7 +79,10 @@ class Arena:
     def begin(self, envs: Sequence[int]) -> None:
         self.follow()
         if self.mapping is None:
-            raise ValueError("The policies have no mapping. Assign policy.policy_mapping.")
+            raise ValueError(
+                f"The policies {list(self.policies.ids)} have no mapping. Assign "
+                "policy.policy_mapping, or load all the ids that the saved one seats."
+            )
         games, arguments = [], []
         for env in envs:
             episode = AgentEpisode(self.started, env, rng=self.rngs[env])

@@ -102,9 +102,8 @@ class PolicyBuffers:
         return policy.make_buffer(self.buffer_num)
 
     def _save_state(self) -> dict[str, Any]:
-        self.follow()
         return {"buffers": self._buffers, "serials": self._serials, "written": self.written}
 
     def _load_state(self, tree: dict[str, Any]) -> None:
         self._buffers, self._serials = tree["buffers"], tree["serials"]
-        self.written = tree["written"]
+        self.written, self._revision = tree["written"], -1

@@ -9,6 +9,7 @@ from rlkit.multiagent.mapping import have_equal_spaces
 from rlkit.multiagent.scripted import RandomPolicy, ScriptedPolicy
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.global_generators import seeded_globals
+from rlkit.redaction import hide
 from rlkit.spelling import suggestion
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def read_spec(policy_id: str, spec: Any) -> tuple[type[BasePolicy], dict[str, An
     if callable(spec) and not isinstance(spec, type | BasePolicy):
         return ScriptedPolicy, {"function": spec}
     raise TypeError(
-        f"The policy {policy_id!r} is {spec!r:.100}. Give an algorithm's name or class, "
+        f"The policy {policy_id!r} is {hide(spec)!r:.100}. Give an algorithm's name or class, "
         '(name, hyperparameters), "random", a function from observation to action, or a policy.'
     )
 

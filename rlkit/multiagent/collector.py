@@ -242,10 +242,11 @@ class MultiAgentCollector:
         arena = self._arena
         if len(tree["games"]) != self.env_num:
             raise CheckpointError(f"it had {len(tree['games'])} envs, not {self.env_num}")
+        *rngs, action_rng = tree["rngs"]
+        pairs = zip(tree["games"], rngs, strict=True)
+        games = [game and Game.unpack(game, rng) for game, rng in pairs]
         reasons = arena.envs._restore(tree["envs"])
-        *arena.rngs, arena.action_rng = tree["rngs"]
-        pairs = zip(tree["games"], arena.rngs, strict=True)
-        arena.games = [game and Game.unpack(game, rng) for game, rng in pairs]
+        arena.games, arena.rngs, arena.action_rng = games, rngs, action_rng
         arena.started, arena.revision = tree["started"], -1
         for name in _TOTALS:
             setattr(self, name, tree[name])

@@ -1,8 +1,9 @@
 """Which policy plays which agent: a dict, a function of agent and episode, or `SelfPlay`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,27 @@ if TYPE_CHECKING:
 
 TRIALS = 64
 """How many made-up episodes show what a function maps to."""
+
+
+class Signature(NamedTuple):
+    """What a checkpoint knows of a mapping function. None stands for what is not known."""
+
+    revision: int
+    """That of the set when the function was assigned."""
+    name: str | None
+    seating: int | None
+    """A checksum of its answers in the trials, if they repeat."""
+
+    @classmethod
+    def of(cls, function: Any, agents: Sequence[Any], revision: int) -> "Signature":
+        first, second = (repr([*map(dict.values, _trials(function, agents))]) for _ in range(2))
+        name = getattr(function, "__qualname__", type(function).__qualname__)
+        return cls(revision, name, zlib.crc32(first.encode()) if first == second else None)
+
+    def seats_like(self, saved: "Signature") -> bool:
+        if saved.seating is None or self.seating is None:
+            return saved.name in (None, self.name)
+        return saved.seating == self.seating
 
 
 def own_id(agent: Any) -> str:
@@ -84,11 +106,16 @@ def seats(mapping: Any, agents: Sequence[Any]) -> dict[str, list[Any]]:
     if isinstance(mapping, SelfPlay):
         return {policy_id: list(agents) for policy_id in (mapping.learner, *mapping.pool)}
     found: dict[str, dict[Any, None]] = {}
-    rng = np.random.default_rng(0)
-    for trial in range(1 if type(mapping) is dict else TRIALS):
-        for agent, policy_id in assign(mapping, agents, AgentEpisode(trial, 0, rng=rng)).items():
+    for seating in _trials(mapping, agents):
+        for agent, policy_id in seating.items():
             found.setdefault(policy_id, {})[agent] = None
     return {policy_id: list(played) for policy_id, played in found.items()}
+
+
+def _trials(mapping: Any, agents: Sequence[Any]) -> Iterator[dict[Any, str]]:
+    rng = np.random.default_rng(0)
+    for trial in range(1 if type(mapping) is dict else TRIALS):
+        yield assign(mapping, agents, AgentEpisode(trial, 0, rng=rng))
 
 
 def plan(

@@ -13,10 +13,12 @@ from rlkit.multiagent import saving
 from rlkit.multiagent.buffers import PolicyBuffers
 from rlkit.multiagent.building import build_for
 from rlkit.multiagent.evaluators import Evaluators
+from rlkit.multiagent.kept_code import KeptCode
 from rlkit.multiagent.members import Member
 from rlkit.multiagent.roster import Roster
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.policy import BasePolicy, Supports
+from rlkit.redaction import hide
 from rlkit.seeding import derive_seed
 from rlkit.spelling import suggestion
 
@@ -35,6 +37,8 @@ class MultiAgentPolicy(BasePolicy):
         max_policies_in_memory: The least recently used wait on disk.
         seed: With its id, fixes each policy that is built here.
     """
+
+    _version = 2
 
     def __init__(
         self,
@@ -56,7 +60,7 @@ class MultiAgentPolicy(BasePolicy):
                 "make_envs(function that makes a PettingZoo env)."
             )
         if not isinstance(policies, Mapping):
-            raise TypeError(f"policies must be a dict by id, not {policies!r:.100}.")
+            raise TypeError(f"policies must be a dict by id, not {hide(policies)!r:.100}.")
         super().__init__(action_space, observation_space, action_bound_method=None, seed=seed)
         limit = max_policies_in_memory
         self.roster = Roster(
@@ -74,6 +78,8 @@ class MultiAgentPolicy(BasePolicy):
         self._mapping = self._eval_mapping = None
         self._past_steps = 0
         self._collectors: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._signatures: dict[str, mappings.Signature] = {}
+        self._kept = KeptCode()
         self._code: dict[str, Any] = {}
         if policies:
             self.fill(policies, policy_mapping, policies_to_train, eval_policy_mapping)
@@ -268,6 +274,8 @@ class MultiAgentPolicy(BasePolicy):
             for agent in agents:
                 mappings.check_seat(self, policy_id, agent)
         self.revision += 1
+        if callable(mapping):
+            self._signatures[name] = mappings.Signature.of(mapping, self.agents, self.revision)
         return mapping
 
     # Hyperparameters: "lr" is that of every trained policy, and "ID/lr" that of one
@@ -387,6 +395,9 @@ class MultiAgentPolicy(BasePolicy):
 
     def _load_state(self, tree: dict[str, Any]) -> None:
         saving.unpack(self, tree)
+
+    def _migrate(self, state: dict[str, Any], version: int) -> None:
+        saving.add_signatures(state)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_collectors": None}

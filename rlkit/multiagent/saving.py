@@ -12,6 +12,7 @@ import torch
 from rlkit.env.agents import AgentSpaces
 from rlkit.errors import CheckpointError
 from rlkit.multiagent.building import read_spec
+from rlkit.multiagent.mapping import Signature, seats
 from rlkit.multiagent.members import Member
 from rlkit.multiagent.scripted import RandomPolicy, ScriptedPolicy
 from rlkit.multiagent.self_play import SelfPlay
@@ -97,13 +98,16 @@ def rebuild(
 
 def pack(policies: "MultiAgentPolicy") -> dict[str, Any]:
     policies.drop_retired()
+    _keep_code(policies)
     mappings = {slot: getattr(policies, held) for slot, held in _MAPPINGS.items()}
+    signatures = {slot: policies._signatures[slot] for slot in mappings if callable(mappings[slot])}
     return {
         "members": {
             name: {"recipe": member.recipe, "state": member.state(), "assigned": member.assigned}
             for name, member in policies.roster.members.items()
         },
         **{slot: _FUNCTION if callable(each) else each for slot, each in mappings.items()},
+        "signatures": {slot: list(signature) for slot, signature in signatures.items()},
         "agents": list(policies.agents),
         "serials": policies.serials,
         "trained": list(policies.policies_to_train),
@@ -114,16 +118,36 @@ def pack(policies: "MultiAgentPolicy") -> dict[str, Any]:
     }
 
 
+def add_signatures(tree: dict[str, Any]) -> None:
+    """Version 1 says of a mapping function only that there was one."""
+    functions = [slot for slot in _MAPPINGS if tree[slot] == _FUNCTION]
+    tree["signatures"] = {slot: [tree["revision"], None, None] for slot in functions}
+
+
 def unpack(policies: "MultiAgentPolicy", tree: Mapping[str, Any]) -> None:
     if tree["agents"] != list(policies.agents):
         raise CheckpointError(f"its agents were {tree['agents']}, not {list(policies.agents)}")
     roster, ids = policies.roster, policies._code.pop("ids", None)
     saved = {name: each for name, each in tree["members"].items() if ids is None or name in ids}
     # All that can be missing is looked for before anything changes.
-    mappings = {
-        held: _mapping(policies, slot, tree[slot], ids is None) for slot, held in _MAPPINGS.items()
+    signatures = {slot: Signature(*each) for slot, each in tree["signatures"].items()}
+    mappings = {slot: _mapping(policies, slot, tree[slot], signatures, ids) for slot in _MAPPINGS}
+    if mappings["eval_policy_mapping"] is None and tree["eval_policy_mapping"] is not None:
+        mappings["policy_mapping"] = None  # or evaluation would fall back on it
+    members = {
+        name: _returning(policies, name, tree["serials"].get(name), each)
+        for name, each in saved.items()
     }
-    members = {name: _member(policies, name, each["recipe"]) for name, each in saved.items()}
+    vars(policies).update(
+        {held: mappings[slot] for slot, held in _MAPPINGS.items()},
+        serials={name: serial for name, serial in tree["serials"].items() if name in members},
+        _signatures=signatures,
+        _trained=(),  # until the roster has them all
+        _past_steps=tree["past_steps"],
+        seed=tree["seed"],
+        # It never repeats, so that whoever follows the set notices the load too.
+        revision=max(policies.revision + 1, tree["revision"]),
+    )
     for name in [name for name in roster.members if roster.members[name] is not members.get(name)]:
         roster.drop(name)
     policies.train(bool(tree["training"]))
@@ -134,30 +158,67 @@ def unpack(policies: "MultiAgentPolicy", tree: Mapping[str, Any]) -> None:
         member.stored, member.assigned = saved[name]["state"], dict(saved[name]["assigned"])
         roster.get(name)  # Verifies it, and sends the surplus to disk.
     roster.members = members
-    vars(policies).update(
-        mappings,
-        serials={name: serial for name, serial in tree["serials"].items() if name in members},
-        _trained=tuple(name for name in tree["trained"] if name in members),
-        _past_steps=tree["past_steps"],
-        seed=tree["seed"],
-        # It never repeats, so that whoever follows the set notices the load too.
-        revision=max(policies.revision + 1, tree["revision"]),
-    )
+    vars(policies)["_trained"] = tuple(name for name in tree["trained"] if name in members)
+    for slot in _MAPPINGS:  # it was given for this checkpoint, and not for the next
+        policies._code.pop(slot, None)
+    _keep_code(policies)
 
 
-def _mapping(policies: "MultiAgentPolicy", slot: str, saved: Any, needed: bool) -> Any:
+def _keep_code(policies: "MultiAgentPolicy") -> None:
+    kept, league = policies._kept, policies._mapping
+    for name, member in policies.roster.members.items():
+        is_copy = isinstance(league, SelfPlay) and name.startswith(f"{league.learner}_v")
+        kept.keep(name, policies.serials.get(name), member, is_copy)
+    for slot, held in _MAPPINGS.items():
+        if callable(function := getattr(policies, held)):
+            kept.mappings[slot, policies._signatures[slot]] = function
+
+
+def _mapping(
+    policies: "MultiAgentPolicy",
+    slot: str,
+    saved: Any,
+    signatures: Mapping[str, Signature],
+    ids: list[str] | None,
+) -> Any:
+    """The saved seating. A subset of the members that cannot fill it has none."""
     if not isinstance(saved, str):
         if not isinstance(saved, dict | SelfPlay | None):
             raise CheckpointError(f"its {slot} is damaged")
-        return saved
-    for function in (getattr(policies, _MAPPINGS[slot]), policies._code.get(slot)):
+        return saved if ids is None or seats(saved, policies.agents).keys() <= set(ids) else None
+    signature, present = signatures[slot], getattr(policies, _MAPPINGS[slot])
+    for function in (policies._code.get(slot), policies._kept.mappings.get((slot, signature))):
         if callable(function):
             return function
-    if needed:
+    if callable(present) and policies._signatures[slot].seats_like(signature):
+        return present
+    if callable(present):
+        raise CheckpointError(
+            f"its {slot} was the function {signature.name!s:.100}, and the present one seats the "
+            f"agents differently. Assign that one again, or pass {slot}=... to rlkit.load"
+        )
+    if ids is None:
         raise CheckpointError(
             f"its {slot} was a function, and code is never saved. Pass {slot}=... again"
         )
     return None
+
+
+def _returning(
+    policies: "MultiAgentPolicy", policy_id: str, serial: int | None, saved: Mapping[str, Any]
+) -> Member:
+    """The member to load into. One that has left the set since comes back with its own code."""
+    recipe, kept = saved["recipe"], policies._kept
+    if policies.knows(policy_id) and policies.serials.get(policy_id) == serial:
+        return _member(policies, policy_id, recipe)
+    policy = kept.policy(policy_id, serial)
+    is_free = policy is not None and all(policy is not each for each in policies.roster.children())
+    # The user may have taken it for other work, so it returns only if loading leaves it as it is.
+    if policy is not None and is_free and Member.of(policy).state() == saved["state"]:
+        return Member.of(policy)
+    if (code := kept.code_of(policy_id, serial)) and code.cls.__qualname__ == recipe["class"]:
+        return Member(code.cls, dict(code.arguments), dict(recipe))
+    return _member(policies, policy_id, recipe)
 
 
 def _member(policies: "MultiAgentPolicy", policy_id: str, recipe: Mapping[str, Any]) -> Member:
