@@ -36,6 +36,9 @@ class MultiAgentCollector:
         buffer: `policy.make_buffer(num_envs)`. With None, only statistics are kept.
     """
 
+    is_resizing = False
+    """As for a `Collector`."""
+
     def __init__(
         self,
         policy: Any,
@@ -238,8 +241,22 @@ class MultiAgentCollector:
             "stale": self._stale,
         }
 
+    def _load_resized(self, tree: dict[str, Any]) -> None:
+        """Take what outlasts episodes. No game is open, so all envs start anew."""
+        arena = self._arena
+        arena.envs._restore(tree["envs"])
+        *rngs, arena.action_rng = tree["rngs"]
+        arena.rngs = [*rngs, *arena.rngs[len(rngs) :]][: self.env_num]
+        arena.games = [None] * self.env_num
+        arena.started, arena.revision = tree["started"], -1
+        for name in _TOTALS:
+            setattr(self, name, tree[name])
+
     def _load_state(self, tree: dict[str, Any]) -> None:
         arena = self._arena
+        if self.is_resizing:
+            self._load_resized(tree)
+            return
         if len(tree["games"]) != self.env_num:
             raise CheckpointError(f"it had {len(tree['games'])} envs, not {self.env_num}")
         *rngs, action_rng = tree["rngs"]

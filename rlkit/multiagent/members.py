@@ -6,6 +6,7 @@ from typing import Any
 from rlkit import checkpoint
 from rlkit.multiagent.building import build
 from rlkit.policy import BasePolicy
+from rlkit.policy.saved_defaults import saved_defaults
 
 # What a run asks of a policy that it has no other reason to fetch from disk.
 _FACTS = (
@@ -44,11 +45,14 @@ class Member:
 
     def fetch(self) -> BasePolicy:
         policy = self.policy
-        if policy is None:
-            policy = build(self.cls, self.arguments, 0)
         if self.stored is not None:
             with checkpoint.read(self.stored) as saved:
+                if policy is None:
+                    with saved_defaults(self.cls, saved.attributes()):
+                        policy = build(self.cls, self.arguments, 0)
                 saved.restore(policy)
+        elif policy is None:
+            policy = build(self.cls, self.arguments, 0)
         for name, value in self.assigned.items():
             setattr(policy, name, value)
         self.discard()

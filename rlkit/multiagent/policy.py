@@ -1,9 +1,11 @@
 """A set of policies by id, with the mapping that seats them and the ids that learn."""
 
 import weakref
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import check_count
@@ -19,7 +21,6 @@ from rlkit.multiagent.roster import Roster
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.policy import BasePolicy, Supports
 from rlkit.redaction import hide
-from rlkit.seeding import derive_seed
 from rlkit.spelling import suggestion
 
 
@@ -204,7 +205,8 @@ class MultiAgentPolicy(BasePolicy):
             raise kind(f"There is no policy {policy_id!r}; there are {list(self.ids)}.{hint}")
 
     def seed_for(self, policy_id: str) -> int:
-        return derive_seed(self.seed, "member", policy_id)
+        entropy = [self.seed, zlib.crc32(policy_id.encode())]
+        return int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
 
     def _check_new(self, policy_id: Any) -> None:
         if not isinstance(policy_id, str) or not policy_id or set(policy_id) & set("./"):

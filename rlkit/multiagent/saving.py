@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rlkit.checkpoint.classes import stored_name
 from rlkit.env.agents import AgentSpaces
 from rlkit.errors import CheckpointError
 from rlkit.multiagent.building import read_spec
@@ -40,7 +41,7 @@ def describe(policies: "MultiAgentPolicy") -> dict[str, Any]:
         slots += ["policies"] if unnamed else recipe["slots"]
     return {
         "algorithm": KIND,
-        "class": type(policies).__qualname__,
+        "class": stored_name(type(policies)),
         "slots": list(dict.fromkeys(slots)),
         "members": recipes,
         "trained": list(policies.policies_to_train),
@@ -216,7 +217,7 @@ def _returning(
     # The user may have taken it for other work, so it returns only if loading leaves it as it is.
     if policy is not None and is_free and Member.of(policy).state() == saved["state"]:
         return Member.of(policy)
-    if (code := kept.code_of(policy_id, serial)) and code.cls.__qualname__ == recipe["class"]:
+    if (code := kept.code_of(policy_id, serial)) and stored_name(code.cls) == recipe["class"]:
         return Member(code.cls, dict(code.arguments), dict(recipe))
     return _member(policies, policy_id, recipe)
 
@@ -236,7 +237,7 @@ def _member(policies: "MultiAgentPolicy", policy_id: str, recipe: Mapping[str, A
     known += [(member.cls, member.arguments) for member in policies.roster.members.values()]
     known += [(objects.get("algorithm"), {}), (algorithms().get(recipe["algorithm"]), {})]
     known += [(_OWN_CLASSES.get(recipe["class"]), {})]
-    fitting = [each for each in known if each[0] and each[0].__qualname__ == recipe["class"]]
+    fitting = [each for each in known if each[0] and stored_name(each[0]) == recipe["class"]]
     code = {**(fitting[0][1] if fitting else {}), **(objects if spec is None else {})}
     if spec is not None:
         code = {**objects, **code}

@@ -9,7 +9,6 @@ import numpy as np
 from rlkit import checkpoint
 from rlkit.checks import check_count
 from rlkit.multiagent.stats import AgentEpisode
-from rlkit.seeding import derive_seed, stream
 
 if TYPE_CHECKING:
     from rlkit.multiagent.policy import MultiAgentPolicy
@@ -115,8 +114,8 @@ class SelfPlay:
             self.snapshots += 1
         snapshot = copy.deepcopy(policies[self.learner])
         # Or every snapshot would draw the noise that the learner is about to draw.
-        snapshot.rng = stream(seed := policies.seed_for(name), "policy")
-        snapshot.acting_noise.manual_seed(derive_seed(seed, "acting noise"))
+        snapshot.rng = np.random.default_rng(seed := policies.seed_for(name))
+        snapshot.acting_noise.manual_seed(seed)
         policies.add(name, snapshot, train=False)
         self.pool[name] = 0.0, 0.0
         while len(self.pool) > self.pool_size:
