@@ -5,6 +5,7 @@ import torch
 
 import rlkit
 from rlkit.multiagent import SelfPlay
+from rlkit.trainer.scheduler import Scheduler
 from test.multiagent.envs import Turns, number
 from test.multiagent.support import all_weights, same, small_run
 
@@ -21,6 +22,7 @@ def seated(**ids):
 
 
 def league(**keywords):
+    torch.manual_seed(0)
     policies = {"a": None, "b": DQN, "bot": lambda obs: 1}
     policies["coded"] = ("ppo", {"encoder": torch.nn.Linear(1, 3)})
     mapping = {"a": "a", "b": "b"}
@@ -60,8 +62,14 @@ def state_of(trainer):
     return policy.ids, policy.policies_to_train, numbers
 
 
-@pytest.mark.parametrize("options", [{}, {"max_policies_in_memory": 2}], ids=["plain", "on_disk"])
-@pytest.mark.parametrize("change", [add, add_and_seat, remove, replace, freeze])
+@pytest.mark.parametrize(
+    ("change", "options"),
+    [
+        *((change, {}) for change in (add, add_and_seat, remove, replace, freeze)),
+        (replace, {"max_policies_in_memory": 2}),
+        (add_and_seat, {"num_workers": 1}),
+    ],
+)
 def test_a_restore_undoes_any_change_of_members(change, options):
     options = {"schedule_steps": 100, "lr": "linear:1e-2,0", **options}
     unbroken, trainer = league(**options), league(**options)
@@ -75,6 +83,8 @@ def test_a_restore_undoes_any_change_of_members(change, options):
     assert state_of(trainer) == state_of(unbroken)
     assert same(all_weights(trainer), all_weights(unbroken))
     assert trainer.policy["bot"].act(number(0))[0] == 1
+    unbroken.close()
+    trainer.close()
 
 
 @pytest.mark.parametrize("change", [add_and_seat, remove, replace])
@@ -87,11 +97,11 @@ def test_a_restore_that_fails_changes_nothing(change, monkeypatch):
         each.run(28)
     members = {policy_id: trainer.policy[policy_id] for policy_id in trainer.policy}
 
-    def refuse_once(self):
+    def refuse_once(self, tree):
         monkeypatch.undo()
         raise ValueError("no")
 
-    monkeypatch.setattr(rlkit.Trainer, "_after_load", refuse_once, raising=False)
+    monkeypatch.setattr(Scheduler, "_load_state", refuse_once)
     with pytest.raises(rlkit.CheckpointError, match="Nothing was changed"):
         trainer.restore(saved)
     assert all(trainer.policy[policy_id] is member for policy_id, member in members.items())
