@@ -13,6 +13,8 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 """Stands where a secret was."""
+SHORTEST_DISTINCTIVE = 8
+"""A secret of this length is not found elsewhere by chance."""
 
 _KEY_OWNERS = (
     "api|access|secret|private|auth|licen[cs]e|subscription|encryption|signing|client|app|account"
@@ -57,7 +59,7 @@ _VALUE_IN_TEXT = re.compile(
 )
 _NO_VALUE = re.compile(r"(?i)none|null|true|false|\.\.\.`?|")
 _NUMBER = re.compile(r"[-+.\d]+")
-_SHORTEST_IN_PROSE, _SHORTEST_DISTINCTIVE = 4, 8
+_SHORTEST_IN_PROSE = 4
 
 
 class _Suspicion(IntEnum):
@@ -84,7 +86,7 @@ def hide(value: Any, known: Iterable[str] = ()) -> Any:
 
     Containers that hold no secret, and objects of other kinds, are returned as they are.
     """
-    repeated = (each for each in find_secrets(value) if len(each) >= _SHORTEST_DISTINCTIVE)
+    repeated = (each for each in find_secrets(value) if len(each) >= SHORTEST_DISTINCTIVE)
     return _Search(_pattern_of([*known, *repeated]), lambda _: None).hide(value, _Suspicion.NONE)
 
 
@@ -185,7 +187,7 @@ def _suspicion_of_text(name: str) -> _Suspicion:
 def _pattern_of(known: Iterable[str]) -> re.Pattern[str] | None:
     """A short secret counts only as a whole word, since it may be part of any other."""
     choices = [
-        re.escape(each) if len(each) >= _SHORTEST_DISTINCTIVE else rf"\b{re.escape(each)}\b"
+        re.escape(each) if len(each) >= SHORTEST_DISTINCTIVE else rf"\b{re.escape(each)}\b"
         for each in sorted(set(known), key=len, reverse=True)
         if len(each) >= _SHORTEST_IN_PROSE
     ]

@@ -8,7 +8,7 @@ from typing import Any
 VERSION = 1
 """That of config.json covers the logs and the layout too. A sweep's records each carry it."""
 CONFIG, PROGRESS, CHECKPOINTS = "config.json", "progress.jsonl", "checkpoints"
-TRIAL, SUPERSEDED = "trial.json", "superseded"
+TRIAL, SUPERSEDED, LEDGER = "trial.json", "superseded", ".ledger.json"
 INCIDENTAL = (
     *("preset", "encoding", "run_dir", "progress", "loggers", "address"),
     *("checkpoint_every", "keep_checkpoints", "video_every", "video_episodes", "video_format"),

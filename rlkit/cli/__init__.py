@@ -13,6 +13,7 @@ from typing import Any
 import rlkit
 from rlkit.cli.parsing import UsageError
 from rlkit.errors import EnvWorkerError
+from rlkit.redaction import find_secrets, hide
 from rlkit.spelling import suggestion
 
 __all__ = ["main"]
@@ -48,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         except Exception as error:
             if os.environ.get("RLKIT_TRACEBACK") or not _is_for_the_user(error):
                 raise
-            print(f"rlkit: error: {_one_line(error)}", file=sys.stderr)
+            said = hide(_one_line(error), find_secrets(arguments))
+            print(f"rlkit: error: {said}", file=sys.stderr)
             return 2 if isinstance(error, UsageError) else 1
 
 
@@ -90,4 +92,4 @@ def _one_line(error: Exception) -> str:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"rlkit: warning: {message}", file=sys.stderr)
+    print(f"rlkit: warning: {hide(str(message))}", file=sys.stderr)

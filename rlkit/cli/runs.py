@@ -1,7 +1,6 @@
 """`rlkit train`, `rlkit resume` and `rlkit eval`."""
 
 import shlex
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from rlkit.experiment.training import find_algorithm, object_names, prepare
 from rlkit.trainer import Trainer
 from rlkit.trainer.finding import find
 from rlkit.trainer.folder import resume_command
+from rlkit.trainer.progress import say
 from rlkit.trainer.record import summarise_evaluation
 
 
@@ -87,7 +87,7 @@ def _run_and_evaluate(trainer: Trainer, limits: Mapping[str, Any], code: list[st
             advice = ""
             if trainer.stop_reason == "signal" and trainer.run_dir is not None:
                 advice = f" Go on with: {resume_command(trainer.run_dir)} {shlex.join(code)}"
-            print(f"Interrupted at {trainer.totals.in_words()}.{advice}".rstrip(), file=sys.stderr)
+            say(f"Interrupted at {trainer.totals.in_words()}.{advice}".rstrip())
             raise
     if steps_before and trainer.steps == steps_before:
         flag = str(trainer.stop_reason).replace("_", "-")

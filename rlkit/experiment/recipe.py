@@ -1,5 +1,6 @@
 """A run's settings as a checkpoint holds them: plain values, and named slots for all else."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from rlkit.errors import CheckpointError
 from rlkit.experiment.env_ids import ENVPOOL
 from rlkit.experiment.options import OPTIONS
+from rlkit.redaction import HIDDEN, SHORTEST_DISTINCTIVE, find_secrets, hide, holds_secret
 from rlkit.trainer.plain_data import code_name
 
 MOST_ENVS = 16_384
@@ -30,10 +32,14 @@ def write(settings: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if isinstance(value, np.generic):
             value = value.item()
-        if _is_storable(name, value):
+        secrets = find_secrets(value)
+        if not secrets and _is_storable(name, value):
             recipe[name] = value
+        elif secrets and name in _ENV_KEYWORDS and _is_table(value):
+            recipe[name] = _with_gaps(value, secrets, _MOST_NESTING - 1)
+            held_by[name] = "keywords with a secret"
         elif name in _ENV_KEYWORDS:
-            held_by[name] = (
+            held_by[name] = hide(
                 f"values for {', '.join(map(str, value))}, not all numbers or plain words"
             )
         else:
@@ -54,6 +60,9 @@ def read(recipe: Any, given: Mapping[str, Any], needed: Iterable[str]) -> dict[s
     held_by = slots(recipe)
     wanted = [name for name in needed if name not in given and name not in _LOCAL]
     if empty := [name for name in wanted if name in held_by]:
+        for name in empty:
+            if name in _ENV_KEYWORDS and isinstance(recipe.get(name), dict):
+                raise _unfilled(name, _left_open(recipe[name], {}))
         held = "; ".join(f"{name} was {str(held_by[name])[:200]}" for name in empty)
         raise empty_slots(empty, held)
     values = {name: recipe[name] for name in wanted if name in recipe}
@@ -80,6 +89,19 @@ def read(recipe: Any, given: Mapping[str, Any], needed: Iterable[str]) -> dict[s
     return values
 
 
+def refilled(recipe: Any, given: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Any]:
+    """`given`, where env keywords that bring a secret back are joined by those that were saved."""
+    joined = dict(given)
+    for name in set(_ENV_KEYWORDS).intersection(slots(recipe), given, needed):
+        if isinstance(saved := recipe.get(name), dict):
+            if not isinstance(given[name], dict | None):
+                raise TypeError(f"{name} must be a dict, not a {type(given[name]).__name__}.")
+            if gaps := _left_open(saved, given[name] or {}):
+                raise _unfilled(name, gaps)
+            joined[name] = _fill_gaps(saved, given[name] or {})
+    return joined
+
+
 def empty_slots(names: list[str], held: str) -> CheckpointError:
     flags = [f"--{name.replace('_', '-')} MODULE:FUNCTION" for name in names if name in _ENV_IDS]
     if others := [f"`{name}`" for name in names if name not in _ENV_IDS]:
@@ -88,6 +110,55 @@ def empty_slots(names: list[str], held: str) -> CheckpointError:
         f"Code is never saved, and this run needs it back: {held}. Pass "
         f"{', '.join(f'{name}=...' for name in names)} when loading, or on the command line "
         f"{' and '.join(flags)}."
+    )
+
+
+def _with_gaps(keywords: dict[str, Any], secrets: set[str], depth: int) -> dict[str, Any]:
+    """Each value that a file may not hold becomes a gap: a text with `HIDDEN` in it."""
+    kept = {}
+    for key, value in keywords.items():
+        if depth and _is_table(value) and not holds_secret("any text", key):
+            kept[key] = _with_gaps(value, secrets, depth - 1)
+        elif not holds_secret(value, key, _distinctive(secrets)):
+            kept[key] = value if _is_inert(value, depth) else HIDDEN
+        else:  # what is left of a URL tells people which it was
+            kept[key] = hide({key: value}, secrets)[key] if isinstance(value, str) else HIDDEN
+    return kept
+
+
+def _distinctive(secrets: set[str]) -> list[str]:
+    return [each for each in secrets if len(each) >= SHORTEST_DISTINCTIVE]
+
+
+def _is_table(value: Any) -> bool:
+    return type(value) is dict and _is_inert(keys := list(value), 1) and not holds_secret(keys)
+
+
+def _fill_gaps(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    joined = {**saved, **given}
+    for key, value in saved.items():
+        if _is_table(value) and isinstance(given.get(key), dict):
+            joined[key] = _fill_gaps(value, given[key])
+    return joined
+
+
+def _left_open(saved: dict[str, Any], given: Any) -> dict[str, Any]:
+    """What `given` must still bring, as a dict of its shape. A file's other texts count as gaps."""
+    gaps: dict[str, Any] = {}
+    for key, value in saved.items():
+        if _is_table(value) and isinstance(inner := given.get(key, {}), dict):
+            gaps |= {key: deeper} if (deeper := _left_open(value, inner)) else {}
+        elif key not in given and not _is_inert([key, value], _MOST_NESTING):
+            gaps[key] = "..."
+    return gaps
+
+
+def _unfilled(name: str, gaps: dict[str, Any]) -> CheckpointError:
+    wanted = json.dumps(gaps)[:300]
+    return CheckpointError(
+        f"Secrets are never saved, and this run needs its own back. Pass {name}={wanted} when "
+        f"loading, or on the command line --{name.replace('_', '-')} '{wanted}'. The other "
+        "keywords were saved."
     )
 
 

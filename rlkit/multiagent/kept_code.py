@@ -1,4 +1,4 @@
-"""The user's code that a set's checkpoints need, kept so that the set can go back to any of them."""
+"""The user's code that a set's checkpoints need, kept so that it can go back to any of them."""
 
 import weakref
 from collections.abc import Callable

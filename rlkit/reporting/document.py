@@ -6,6 +6,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from rlkit.atomic import replace_file
 from rlkit.reporting import figures, methods, page, runs, tables
 
 _SCORES = ("evaluation", "training")
@@ -51,8 +52,7 @@ class Report:
             raise ValueError("part has no effect on a page, which has them all.")
         else:
             data = page.render(self._methods, self.notes).encode(errors="backslashreplace")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
+        replace_file(path, lambda file: file.writelines([data]))
 
     def __repr__(self) -> str:
         lines = []
@@ -130,7 +130,7 @@ def _read(sources: Iterable[tuple[str | None, Path]]) -> tuple[list[runs.Run], l
                 try:
                     run = runs.read(folder)
                 except runs.LeftOut as why:
-                    notes.append(f"{folder} was left out: {why}.")
+                    notes.append(f"{runs.shown(folder)} was left out: {why}.")
                     continue
                 run.method = run.method if name is None else str(name)
                 found.append(run)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.redaction import find_secrets, hide
 from rlkit.run_files import CONFIG, INCIDENTAL, PROGRESS, SUPERSEDED, TRIAL, check_version, position
 
 INTERVALS = 50
@@ -23,6 +25,7 @@ _INCIDENTAL = {*INCIDENTAL, "seed", "version", "versions", "evaluation"}
 @dataclass
 class Run:
     path: Path
+    """As `shown` gives it."""
     algorithm: str
     env: str
     seed: Any
@@ -62,6 +65,17 @@ def find(path: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
+def shown(folder: Path) -> Path:
+    """A folder's name for readers. The first release named a sweep's folders after secrets too."""
+    parts = [hide(part) for part in folder.parts]
+    with suppress(*_MALFORMED, OSError):
+        trial = json.loads((folder / TRIAL).read_text("utf-8-sig"))
+        for place, name in ((-2, trial["method"]), (-3, trial["settings"]["env"])):
+            if len(parts) >= -place and (safe := hide(name, find_secrets(trial))) != name:
+                parts[place] = safe.replace("/", "_")
+    return Path(*parts)
+
+
 def read(folder: Path) -> Run:
     name = TRIAL
     try:
@@ -70,7 +84,7 @@ def read(folder: Path) -> Run:
             raise LeftOut(
                 f"it failed: {trial['error']}" if "error" in trial else "it is unfinished"
             )
-        run = _describe(folder, _json(folder / (name := CONFIG)))
+        run = _describe(shown(folder), _json(folder / (name := CONFIG)))
         name = PROGRESS
         points = _read_log(run, folder / name)
         if trial is not None:
@@ -79,11 +93,12 @@ def read(folder: Path) -> Run:
             if (final := trial["result"]["evaluation"]) is not None:
                 _add_evaluation(points, final)
         points.pop("clock", None)
-        run.curves = {key: np.array(each, np.float64) for key, each in points.items()}
+        run.curves = {hide(key): np.array(each, np.float64) for key, each in points.items()}
     except LeftOut:
         raise
     except (*_MALFORMED, OSError) as error:
-        raise LeftOut(f"its {name} cannot be read ({type(error).__name__}: {error})") from None
+        why = error.strerror if isinstance(error, OSError) else error
+        raise LeftOut(f"its {name} cannot be read ({type(error).__name__}: {why})") from None
     if "evaluation" in run.curves and run.curves["evaluation"][-1, 0] == run.steps:
         run.evaluation_return = float(run.curves["evaluation"][-1, 2])
     if run.training_return is None and run.evaluation_return is None:
@@ -92,16 +107,19 @@ def read(folder: Path) -> Run:
 
 
 def _json(path: Path) -> Any:
-    contents = json.loads(path.read_bytes())  # which knows UTF-8 with a BOM, and UTF-16
-    check_version(path, contents)
-    return contents
+    """With no secrets, which the first release wrote."""
+    contents = json.loads(path.read_text("utf-8-sig"))
+    check_version(Path(path.name), contents)
+    secrets = find_secrets(contents)
+    texts = {key: hide(contents[key], secrets) for key in ("method", "error") if key in contents}
+    return hide(contents | texts)
 
 
 def _describe(folder: Path, config: dict[str, Any]) -> Run:
     slots = config.pop("slots", {})
     # A schedule says more than the value that it starts from.
     flat = {**config.pop("hyperparameters"), **(config.pop("schedules", None) or {})}
-    settings = {**config, **slots, **flat}
+    settings = {**slots, **config, **flat}
     env = settings.pop("env", None) or settings.get("eval_env") or "unnamed env"
     algorithm = settings["algorithm"].rpartition(":")[2].lower()
     kept = {key: value for key, value in settings.items() if key not in _INCIDENTAL}

@@ -1,5 +1,6 @@
 """Carries one trial out, in the process that was started for it."""
 
+import io
 import sys
 import traceback
 import warnings
@@ -7,23 +8,40 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from rlkit.atomic import naming
 from rlkit.experiment import loading
 from rlkit.experiment.training import find_algorithm, prepare
+from rlkit.redaction import hide
 from rlkit.run_files import INCIDENTAL, TRIAL
 from rlkit.sweeping.trial import Trial, settled
 from rlkit.trainer import Trainer
-from rlkit.trainer.finding import find, numbered_checkpoints
+from rlkit.trainer.finding import find
+from rlkit.trainer.ledger import numbered_checkpoints
 from rlkit.trainer.record import summarise_evaluation
 
 LOG = "log.txt"
+
+
+class _Log(io.TextIOWrapper):
+    """Takes what a trial prints, less its secrets."""
+
+    def __init__(self, path: Path, secrets: set[str]) -> None:
+        super().__init__(path.open("ab"), "utf-8", "backslashreplace", line_buffering=True)
+        self._path, self._secrets = path, secrets
+
+    def write(self, text: str) -> int:
+        with naming(self._path):
+            super().write(hide(text, self._secrets))
+        return len(text)
 
 
 def carry_out(trial: Trial, folder: Path, smoke: bool) -> dict[str, Any]:
     """Train or resume, then evaluate, in this process. Returns the ending."""
     if not (folder / TRIAL).exists():
         return {"error": f"This machine has no {folder}. Choose a run_dir that all nodes share."}
+    secrets = trial.secrets()
     with (
-        (folder / LOG).open("a", buffering=1, encoding="utf-8") as log,
+        _Log(folder / LOG, secrets) as log,
         redirect_stdout(log),
         redirect_stderr(log),
         warnings.catch_warnings(record=True) as caught,
@@ -32,9 +50,9 @@ def carry_out(trial: Trial, folder: Path, smoke: bool) -> dict[str, Any]:
             ending: dict[str, Any] = {"result": _train(trial, folder, smoke)}
         except Exception as error:
             traceback.print_exc()
-            said = " ".join([str(error), *getattr(error, "__notes__", ())]).split()
+            said = hide(" ".join([str(error), *getattr(error, "__notes__", ())]), secrets).split()
             ending = {"error": f"{type(error).__name__}: {' '.join(said):.500}"}
-        texts = list(dict.fromkeys(str(each.message) for each in caught))
+        texts = list(dict.fromkeys(hide(str(each.message), secrets) for each in caught))
         print(*(f"warning: {text}\n" for text in texts), sep="", end="", file=sys.stderr)
     return {**ending, "warnings": texts}
 

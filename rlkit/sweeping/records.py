@@ -1,15 +1,16 @@
 """What a sweep's folder records, so that the same command can go on from there."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rlkit.checkpoint.atomic import replace_file
+from rlkit.redaction import HIDDEN, hide
 from rlkit.run_files import SUPERSEDED, TRIAL, VERSION, check_version, make_superseded
 from rlkit.sweeping.trial import Trial
-from rlkit.trainer.finding import numbered_checkpoints
-from rlkit.trainer.plain_data import plain
+from rlkit.trainer.ledger import numbered_checkpoints
+from rlkit.trainer.plain_data import write_json
 
 
 def read_record(file: Path) -> dict[str, Any] | None:
@@ -20,14 +21,28 @@ def read_record(file: Path) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         record = None
     if not isinstance(record, dict) or "version" not in record:
-        raise ValueError(f"{file} is damaged. Delete its folder to run that part again.")
+        raise ValueError(
+            f"{file} is damaged, or is not a sweep's. Move its folder away to run that part again, "
+            "or choose another run_dir."
+        )
     check_version(file, record)
-    return record
+    return hide(record)  # the first release wrote secrets
 
 
 def write_record(file: Path, record: Mapping[str, Any]) -> None:
-    text = json.dumps(plain({"version": VERSION, **record}), indent=2) + "\n"
-    replace_file(file, lambda stream: stream.writelines([text.encode()]))
+    write_json(file, {"version": VERSION, **record})
+
+
+def rename_revealing(trial: Trial, root: Path) -> None:
+    """The first release named folders after secrets too. Such a trial moves to its present name."""
+    folder = root / trial.folder
+    if HIDDEN not in f"{trial.method} {trial.settings['env']}" or folder.exists():
+        return
+    for file in root.glob(f"*/*/{folder.name}/{TRIAL}"):
+        record = read_record(file) or {}
+        if (record.get("method"), record.get("settings")) == (trial.method, trial.settings):
+            os.renames(file.parent, folder)
+            return
 
 
 def earlier_result(trial: Trial, folder: Path) -> dict[str, Any] | None:
@@ -47,8 +62,8 @@ def earlier_result(trial: Trial, folder: Path) -> dict[str, Any] | None:
         )
         raise FileExistsError(
             f"{folder} was run with {name} = {old.get(name, 'its default')}, and now that is "
-            f"{trial.settings.get(name, 'its default')}. Choose another run_dir, or delete that "
-            "method's folder."
+            f"{trial.settings.get(name, 'its default')}. Choose another run_dir, or move that "
+            "method's folder out of it."
         )
     return record.get("result")
 

@@ -1,7 +1,6 @@
 """`rlkit.sweep`: runs trials side by side, skipping those that a folder already holds."""
 
 import dataclasses
-import sys
 import tempfile
 import warnings
 from collections import deque
@@ -15,9 +14,11 @@ from rlkit.checks import check_count, check_flag, check_optional_count, check_pa
 from rlkit.sweeping import criteria, places
 from rlkit.sweeping.attempt import LOG
 from rlkit.sweeping.experiment import Experiment, Source
-from rlkit.sweeping.records import earlier_result, note, open_folder
+from rlkit.sweeping.records import earlier_result, note, open_folder, rename_revealing
 from rlkit.sweeping.trial import Outcome, Trial
 from rlkit.trainer.folder import locked
+from rlkit.trainer.interrupts import exiting_cleanly
+from rlkit.trainer.progress import say
 
 _SECONDS_BETWEEN_NEWS = 30.0
 
@@ -64,7 +65,7 @@ def open_runner(
     jobs = check_optional_count("jobs", jobs)
     if cluster is not None and run_dir is None:
         raise ValueError("Trials on a cluster need a run_dir that all of its nodes share.")
-    with ExitStack() as stack:
+    with exiting_cleanly(), ExitStack() as stack:
         root = None if run_dir is None else check_path("run_dir", run_dir).absolute()
         if root is not None and root.is_file():
             raise NotADirectoryError(f"run_dir {root} is a file. Choose a folder.")
@@ -107,6 +108,7 @@ class Runner:
             firsts = {trial.home: trial for trial in reversed(trials)}
             trials = [dataclasses.replace(each, criteria={}) for each in reversed(firsts.values())]
         for trial in trials:  # a folder of another experiment stops the sweep before it starts
+            rename_revealing(trial, self.root)
             earlier_result(trial, self.root / trial.folder)
         waiting = deque((position, 0, trial) for position, trial in enumerate(trials))
         outcomes: dict[int, Outcome] = {}
@@ -150,7 +152,7 @@ class Runner:
 
     def say(self, line: str) -> None:
         if self.progress:
-            print(line, file=sys.stderr, flush=True)
+            say(line)
 
     def _outcome(self, trial: Trial, ending: dict[str, Any]) -> Outcome:
         run_dir = self.root / trial.folder if self.is_kept else None

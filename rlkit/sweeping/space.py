@@ -6,6 +6,7 @@ from typing import Any
 
 from rlkit.experiment import keywords, options
 from rlkit.experiment.training import keyword_names
+from rlkit.redaction import hide
 
 _USUAL: dict[str, Any] = {
     "lr": "log:1e-5,1e-2",
@@ -57,7 +58,7 @@ def _range(name: str, entry: Any) -> tuple[float, float, bool]:
     if scale not in ("log", "uniform"):
         raise ValueError(
             f'To search {name}, give "log:LOW,HIGH", "uniform:LOW,HIGH" or a list of values, not '
-            f"{entry!r}."
+            f"{hide({name: entry})[name]!r}."
         )
     if not -math.inf < low < high < math.inf or (scale == "log" and low <= 0):
         raise ValueError(f"The range of {name} must rise, and on a log scale start above 0.")

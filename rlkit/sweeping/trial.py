@@ -7,9 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.experiment.training import over_preset
+from rlkit.redaction import find_secrets, hide
 from rlkit.run_files import INCIDENTAL
 from rlkit.trainer.plain_data import code_name, plain
 from rlkit.trainer.schedules import Schedule
+
+_CALL = object()
+"""The one key of a dict that stands for a `functools.partial`."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Trial:
     seed: int
     keywords: Mapping[str, Any]
     settings: Mapping[str, Any]
-    """All that decides the result, beside the seed, as plain data."""
+    """All that decides the result, beside the seed, as plain data with no secrets."""
     criteria: Mapping[str, float]
     home: Path
     """Holds the seeds of this method on this env, within the sweep's folder."""
@@ -28,6 +32,9 @@ class Trial:
     @property
     def folder(self) -> Path:
         return self.home / f"seed-{self.seed}"
+
+    def secrets(self) -> set[str]:
+        return find_secrets(_spelled_out([self.env, self.keywords]))
 
 
 @dataclass(frozen=True)
@@ -55,20 +62,33 @@ class Outcome:
 
 
 def describe(value: Any) -> Any:
-    """As plain data. Code goes by its name."""
+    """As plain data, with no secrets. Code goes by its name."""
+    return hide(_named(hide(_spelled_out(value))))  # the second is as when a record is read
+
+
+def _spelled_out(value: Any) -> Any:
+    """The arguments of a `functools.partial` become data too, and so can be searched."""
     if isinstance(value, Mapping):
-        return {str(key): describe(item) for key, item in value.items()}
+        return {str(key): _spelled_out(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [describe(item) for item in value]
+        return [_spelled_out(item) for item in value]
     if isinstance(value, functools.partial):
-        given = [
-            *map(describe, value.args),
-            *(f"{k}={describe(v)}" for k, v in value.keywords.items()),
-        ]
-        return f"{describe(value.func)}({', '.join(map(str, given))})"
+        return {_CALL: _spelled_out([value.func, value.args, value.keywords])}
     if isinstance(value, Schedule):
         return str(value)
     return code_name(value) if callable(value) else plain(value)
+
+
+def _named(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_named(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if _CALL not in value:
+        return {key: _named(item) for key, item in value.items()}
+    function, arguments, keywords = _named(value[_CALL])
+    given = [*map(str, arguments), *(f"{key}={item}" for key, item in keywords.items())]
+    return f"{function}({', '.join(given)})"
 
 
 def settled(algorithm: Any, env: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:

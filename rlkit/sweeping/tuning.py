@@ -9,12 +9,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rlkit.checkpoint.atomic import replace_file
+from rlkit.atomic import replace_file
 from rlkit.checks import check_count, check_path
 from rlkit.experiment import files, keywords, options, preset
 from rlkit.experiment.training import find_algorithm, object_names
 from rlkit.extras import require
 from rlkit.policy.hyperparameters import without_effect
+from rlkit.redaction import hide
 from rlkit.sweeping import space
 from rlkit.sweeping.experiment import Experiment, Source
 from rlkit.sweeping.records import read_record, write_record
@@ -157,13 +158,13 @@ def _score(outcomes: Sequence[Outcome]) -> Score | None:
 
 
 def in_words(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in values.items()) or "nothing changed"
+    return ", ".join(f"{name}={value}" for name, value in hide(values).items()) or "nothing changed"
 
 
 def _preset_text(trial: Trial, remark: str) -> str:
     """Complete, so that it means the same whatever becomes of rlkit's own presets."""
     cls, given = find_algorithm(trial.algorithm), dict(trial.keywords)
-    values = settled(trial.algorithm, trial.env, given)
+    values, secret = _without_secrets(settled(trial.algorithm, trial.env, given))
     idle = [name for name in without_effect(cls, values) if name not in given]
     left_out = (*object_names(cls), *keywords.NEVER_FROM_A_FILE, *idle, *_OF_ONE_RUN)
     lines = [
@@ -174,7 +175,22 @@ def _preset_text(trial: Trial, remark: str) -> str:
     ]
     named = [files.toml_line("algorithm", trial.algorithm)] * isinstance(trial.algorithm, str)
     head = [f"{_HEADER} {remark}", f"version = {preset.VERSION}", *named, "", "[default]"]
-    return "\n".join([*head, *lines, ""])
+    notes = [f"# {name} is a secret, and was left out. Give it when you train." for name in secret]
+    return "\n".join([*head, *notes, *lines, ""])
+
+
+def _without_secrets(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The rest, and the names of what was left out. The user's env keywords join a preset's."""
+    kept, secret, shown = {}, [], hide(values)
+    for name, value in values.items():
+        if shown[name] is value:
+            kept[name] = value
+        elif name in ("env_kwargs", "eval_env_kwargs"):
+            kept[name] = {key: item for key, item in value.items() if shown[name].get(key) is item}
+            secret += [f"{hide(key)!r} of {name}" for key in value if key not in kept[name]]
+        else:
+            secret.append(name)
+    return kept, secret
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 import rlkit
+from rlkit.redaction import hide
 from rlkit.run_files import VERSION
 from rlkit.trainer.plain_data import code_name, plain
 
@@ -18,7 +19,7 @@ def describe(trainer: "Trainer") -> dict[str, Any]:
     policy, evaluation, data = trainer.policy, trainer.evaluation, trainer.source.data
     # Only libraries that are in use can have shaped the run, and importing more would be slow.
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
-    return plain(
+    config = plain(
         {
             "version": VERSION,
             "algorithm": code_name(type(policy)),
@@ -36,3 +37,4 @@ def describe(trainer: "Trainer") -> dict[str, Any]:
             },
         }
     )
+    return hide(config)

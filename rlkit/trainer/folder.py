@@ -5,40 +5,64 @@ import math
 import os
 import re
 import shlex
+import shutil
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from rlkit.atomic import naming, replace_file
 from rlkit.run_files import CHECKPOINTS, CONFIG, PROGRESS, make_superseded, position
-from rlkit.trainer import tensorboard
-from rlkit.trainer.finding import check_layout, numbered_checkpoints
-from rlkit.trainer.plain_data import plain, scalars, to_json
+from rlkit.trainer.events import EventFile
+from rlkit.trainer.finding import check_layout
+from rlkit.trainer.ledger import Ledger, numbered_checkpoints
+from rlkit.trainer.plain_data import scalars, to_json, with_safe_names, write_json
 from rlkit.trainer.record import EvaluationResult, Result, Totals
+
+_LOCK = ".lock"
+_CLAIM = re.compile(rb"([0-9a-f]{16})?")
+
+Writer = Callable[[Path], object]
+"""Writes a file at the path that it is given."""
 
 
 def check_unused(path: Path) -> None:
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"run_dir {path} is a file. Choose a folder.")
-    if any((path / name).exists() for name in (CONFIG, PROGRESS, CHECKPOINTS)):
-        raise _taken(path)
+    for name in (CONFIG, PROGRESS, CHECKPOINTS):
+        if (path / name).exists():
+            raise _taken(path, name)
+    if (path / _LOCK).exists() and not _CLAIM.fullmatch((path / _LOCK).read_bytes()):
+        raise _taken(path, _LOCK)
 
 
 def resume_command(path: Path) -> str:
     return f"rlkit resume {shlex.quote(str(path))}"
 
 
-def _taken(path: Path) -> FileExistsError:
-    if not numbered_checkpoints(path):
+def _taken(path: Path, name: str) -> FileExistsError:
+    if numbered_checkpoints(path) and (_has_our_config(path) or (path / PROGRESS).exists()):
+        return FileExistsError(
+            f"{path} already holds a run. Choose another run_dir, or go on with that run: "
+            f"rlkit.load({str(path)!r}) or `{resume_command(path)}`."
+        )
+    if _has_our_config(path):
         return FileExistsError(
             f"{path} already holds a run, which has no checkpoint to go on from. Choose another "
-            "run_dir, or delete this one if its run has stopped."
+            "run_dir."
         )
     return FileExistsError(
-        f"{path} already holds a run. Choose another run_dir, or go on with that run: "
-        f"rlkit.load({str(path)!r}) or `{resume_command(path)}`."
+        f"{path / name} exists, and a new run needs that name for itself. Choose another run_dir, "
+        f"such as {path / 'run-1'}."
     )
+
+
+def _has_our_config(path: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        return "rlkit" in json.loads((path / CONFIG).read_text("utf-8-sig"))["versions"]
+    return False
 
 
 class RunFolder:
@@ -50,8 +74,9 @@ class RunFolder:
         self.best_path = self.path / CHECKPOINTS / "best.ckpt"
         self.candidate_path = self.path / CHECKPOINTS / "evaluating.ckpt"
         self.best_return = -math.inf
+        self._ledger = Ledger(self.path)
         self._claim: bytes | None = None
-        self._events: Path | None = None
+        self._events: EventFile | None = None
         self._is_locked = self._has_jumped = False
 
     def open(self, config: dict[str, Any], resumed_from: Path | None) -> None:
@@ -63,10 +88,14 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             # Of two runs that start at the same moment, only one can create this.
-            with (self.path / CONFIG).open("x") as file:
-                file.write(json.dumps(plain(config), indent=2) + "\n")
+            (self.path / CONFIG).touch(exist_ok=False)
         except FileExistsError:
-            raise _taken(self.path) from None
+            raise _taken(self.path, CONFIG) from None
+        try:
+            write_json(self.path / CONFIG, config)
+        except BaseException:
+            (self.path / CONFIG).unlink()  # or the next attempt would find the folder taken
+            raise
 
     def release(self) -> None:
         """The trainer has jumped to another point, so its next write must rewind the folder."""
@@ -90,13 +119,13 @@ class RunFolder:
         if self._is_locked:
             yield
             return
-        with (self.path / ".lock").open("a+b") as file, locked(file, self.path):
+        with (self.path / _LOCK).open("a+b", buffering=0) as file, locked(file, self.path):
             file.seek(0)
             if self._claim is None:
                 claim = os.urandom(8).hex().encode()
-                file.truncate(0)
-                file.write(claim)
-                file.flush()
+                with naming(self.path / _LOCK):
+                    file.truncate(0)
+                    file.write(claim)
                 self._rewind(totals)
                 self._claim = claim
             elif file.read() != self._claim:
@@ -111,11 +140,12 @@ class RunFolder:
                 self._is_locked = False
 
     def log(self, result: Result) -> None:
-        with (self.path / PROGRESS).open("a") as file:
-            file.write(to_json(result) + "\n")
+        path = self.path / PROGRESS
+        with naming(path), path.open("a", encoding="utf-8") as file:
+            file.write(to_json(with_safe_names(result)) + "\n")
         if self._events is not None:
             numbers = scalars({**result, "evaluation": None, "since_restore": None})
-            tensorboard.append_scalars(self._events, position(result), numbers)
+            self._events.write(position(result), numbers)
 
     def log_evaluation(self, evaluation: EvaluationResult) -> None:
         """Drawn once, at the step whose weights it measured."""
@@ -123,10 +153,57 @@ class RunFolder:
             numbers = scalars(
                 {**evaluation, "env_steps": None, "offline_steps": None}, "evaluation/"
             )
-            tensorboard.append_scalars(self._events, position(evaluation), numbers)
+            self._events.write(position(evaluation), numbers)
+
+    def save_step(self, totals: Totals, save: Writer) -> Path:
+        """Write the checkpoint of this step, and delete the run's own beyond the last `keep`."""
+        path = self._ledger.write(self._numbered(CHECKPOINTS, totals, "ckpt"), save)
+        if self.keep is not None:
+            own = self._ledger.own([each for _, each in self._ledger.checkpoints()])
+            for old in own[: -self.keep]:
+                old.unlink()
+        return path
+
+    def save_video(self, totals: Totals, video_format: str, film: Writer) -> None:
+        self._ledger.write(self._numbered("videos", totals, video_format), film)
+
+    def save_candidate(self, save: Writer) -> None:
+        """Keep the weights that are being evaluated, in case they prove the best."""
+        self._ledger.write(self.candidate_path, save)
+
+    def drop_candidate(self) -> None:
+        self._ledger.place_for(self.candidate_path).unlink(missing_ok=True)
+
+    def save_best(self, counts: dict[str, int], mean_return: float, save: Writer | None) -> Path:
+        """Without `save`, the candidate becomes the best checkpoint."""
+        path = self._ledger.write(self.best_path, save or self._promote_candidate)
+        if path != self.best_path:
+            warnings.warn(
+                f"This run did not write {self.best_path}, so its own best is {path.name}.",
+                stacklevel=2,
+            )
+        self.best_return = mean_return
+        note = {**counts, "return_mean": mean_return}
+        self._ledger.write(path.with_suffix(".json"), lambda place: write_json(place, note))
+        return path
+
+    def give_up(self, path: Path) -> None:
+        """What the user saves is theirs, whatever its name."""
+        self._ledger.give_up(path)
+
+    def _numbered(self, folder: str, totals: Totals, extension: str) -> Path:
+        return self.path / folder / f"step-{totals.position:010d}.{extension}"
+
+    def _promote_candidate(self, best: Path) -> None:
+        candidate = self._ledger.place_for(self.candidate_path)
+        if best.exists():
+            shutil.copymode(best, candidate)
+        candidate.replace(best)
 
     def step_path(self, totals: Totals) -> Path:
-        return self.path / CHECKPOINTS / f"step-{totals.position:010d}.ckpt"
+        path = self._numbered(CHECKPOINTS, totals, "ckpt")
+        self._ledger._note("written", path, None)
+        return path
 
     def video_path(self, totals: Totals, video_format: str) -> Path:
         return self.path / "videos" / f"step-{totals.position:010d}.{video_format}"
@@ -142,12 +219,17 @@ class RunFolder:
         draft = note.with_suffix(".tmp")
         draft.write_text(to_json({**counts, "return_mean": mean_return}) + "\n")
         draft.replace(note)
+        for path in (note, self.best_path):
+            self._ledger._note("written", path, None)
 
     def _rewind(self, totals: Totals) -> None:
         """Set aside what the folder holds of the run after this point. Nothing is deleted."""
         self._has_jumped = False
         (self.path / CHECKPOINTS).mkdir(exist_ok=True)
         later = [path for steps, path in numbered_checkpoints(self.path) if steps > totals.position]
+        for path in [path for path in later if not self._ledger.is_listed(path)]:
+            self._ledger.leave_behind(path)
+            later.remove(path)
         progress = self.path / PROGRESS
         end, rest = _split_log(progress, totals.iterations)
         if later or rest:
@@ -155,13 +237,14 @@ class RunFolder:
             for path in reversed(later):
                 path.rename(aside / path.name)
             if rest:
-                (aside / PROGRESS).write_bytes(rest)
+                replace_file(aside / PROGRESS, lambda file: file.writelines([rest]))
                 os.truncate(progress, end)
         with suppress(OSError, ValueError, KeyError, TypeError):
-            best = json.loads(self.best_path.with_suffix(".json").read_text())
-            if self.best_path.exists():
-                self.best_return = float(best["return_mean"])
-        self._events = tensorboard.start_file(self.path, totals.position)
+            best = self._ledger.place_for(self.best_path)
+            note = self._ledger.place_for(best.with_suffix(".json"))
+            if best.exists():
+                self.best_return = float(json.loads(note.read_text("utf-8-sig"))["return_mean"])
+        self._events = EventFile(self.path, totals.position)
 
 
 def _split_log(path: Path, iteration: int) -> tuple[int, bytes]:

@@ -1,13 +1,17 @@
-"""Holds Ctrl-C and SIGTERM back until an iteration ends, where the run can be saved."""
+"""Ctrl-C, SIGTERM and SIGHUP stop a run or a sweep where it can be saved."""
 
 import os
+import select
 import signal
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from types import FrameType
 from typing import Any
 
+_HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
+_ENDINGS = (signal.SIGTERM,) if _HANG_UP is None else (signal.SIGTERM, _HANG_UP)
 _ECHO_SECONDS = 1.0
 _NOTICE = b"\nStopping at the end of this iteration. Interrupt again to stop at once.\n"
 
@@ -22,7 +26,8 @@ class HeldSignals:
 
     def __enter__(self) -> "HeldSignals":
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, *_ENDINGS):
+                # What is ignored, as SIGHUP is under nohup, stays so.
                 # None is a handler set from outside Python, which could not be put back.
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._note)
@@ -35,6 +40,10 @@ class HeldSignals:
             self._deliver(self.received, None)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        if number == _HANG_UP:
+            _drop_closed_output()
+            if self.received is not None:  # the shell and the system each send one
+                return
         if self.received is not None:
             # `timeout` sends its SIGTERM twice: to the process, and then to its group.
             if number == signal.SIGINT or monotonic() - self._received_at > _ECHO_SECONDS:
@@ -51,3 +60,34 @@ class HeldSignals:
             # The default action would kill the process without closing envs or shared memory.
             raise SystemExit(128 + number)
         handler(number, frame)
+
+
+@contextmanager
+def exiting_cleanly() -> Iterator[None]:
+    """SIGTERM and SIGHUP raise `SystemExit`, once, where they would have killed the process."""
+    is_leaving = False
+
+    def leave(number: int, _: FrameType | None) -> None:
+        nonlocal is_leaving
+        if number == _HANG_UP:
+            _drop_closed_output()
+        if not is_leaving:  # another would cut the cleaning up short
+            is_leaving = True
+            raise SystemExit(128 + number)
+
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in _ENDINGS:
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    restore.callback(signal.signal, number, signal.signal(number, leave))
+        yield
+
+
+def _drop_closed_output() -> None:
+    """Printing to a terminal that has gone would raise, in the user's code too, before the save."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLHUP | select.POLLERR)
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor, _ in outputs.poll(0):
+            os.dup2(nowhere.fileno(), descriptor)

@@ -1,10 +1,12 @@
 """Destinations for results, beside the run's folder."""
 
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from rlkit.extras import require
+from rlkit.redaction import holds_secret
 from rlkit.trainer.plain_data import scalars
 from rlkit.trainer.record import Result
 
@@ -23,26 +25,37 @@ class Logger:
 
 
 class WandbLogger(Logger):
-    """Logs to Weights & Biases. The keywords go to `wandb.init`."""
+    """Logs each trainer to a run of its own at Weights & Biases. Keywords go to `wandb.init`."""
+
+    run: Any
+    """The W&B run, from the first iteration until the trainer is closed."""
 
     def __init__(self, **init_kwargs: Any) -> None:
-        self._init = require("wandb", "wandb", "Logging to Weights & Biases").init
+        require("wandb", "wandb", "Logging to Weights & Biases")
         self._init_kwargs = init_kwargs
-        self._run: Any = None
+        self.run = None
 
     def start(self, config: dict[str, Any], run_dir: Path | None) -> None:
-        self._run = self._init(**{"config": config, "dir": run_dir, **self._init_kwargs})
+        import wandb
+
+        self.close()  # one logger may serve the trainers of a loop in turn
+        keywords: dict[str, Any] = {"config": config, "dir": run_dir}
+        if wandb.run is not None:  # which `init` would hand back
+            keywords["reinit"] = "create_new"
+        if holds_secret(sys.argv):  # its metadata has the command line
+            keywords["settings"] = {"x_disable_meta": True}
+        self.run = wandb.init(**keywords | self._init_kwargs)
         # Its own step may only grow, and ours goes back when an earlier checkpoint is restored.
         axis = "gradient_steps" if "data" in config else "env_steps"
-        self._run.define_metric("*", step_metric=axis)
+        self.run.define_metric("*", step_metric=axis)
 
     def write(self, result: Result) -> None:
-        self._run.log(scalars(result))
+        self.run.log(scalars(result))
 
     def close(self) -> None:
-        if self._run is not None:
-            self._run.finish()
-            self._run = None
+        if self.run is not None:
+            self.run.finish()
+            self.run = None
 
 
 def as_loggers(loggers: Logger | Iterable[Logger]) -> tuple[Logger, ...]:

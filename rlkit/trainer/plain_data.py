@@ -1,5 +1,6 @@
 """Results and settings as flat numbers or as JSON, for logs and for people."""
 
+import functools
 import json
 import math
 from collections.abc import Mapping
@@ -7,16 +8,36 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from rlkit.atomic import replace_file
+from rlkit.redaction import hide
+
+# A metric may be named after a URL. Names repeat in every iteration, and searching them is slow.
+_safe_name = functools.lru_cache(maxsize=4096)(hide)
+
 
 def scalars(tree: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
     """The numbers in a result, under names such as "losses/value_loss"."""
     flat: dict[str, float] = {}
     for key, value in tree.items():
         if isinstance(value, float | int):
-            flat[f"{prefix}{key}"] = value
+            flat[_safe_name(f"{prefix}{key}")] = value
         elif isinstance(value, dict):
             flat.update(scalars(value, f"{prefix}{key}/"))
     return flat
+
+
+def with_safe_names(result: Mapping[str, Any]) -> dict[str, Any]:
+    """A result with no secret in the names of its numbers."""
+    return {
+        _safe_name(key): with_safe_names(value) if isinstance(value, dict) else value
+        for key, value in result.items()
+    }
+
+
+def write_json(path: Path, tree: Mapping[str, Any]) -> None:
+    """Replace a file with these settings or records, less their secrets."""
+    text = json.dumps(hide(plain(tree)), indent=2) + "\n"
+    replace_file(path, lambda file: file.writelines([text.encode()]))
 
 
 def to_json(tree: Any) -> str:

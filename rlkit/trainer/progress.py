@@ -1,6 +1,7 @@
 """Shows a run's progress: a bar in a terminal or notebook, and a line now and then in a pipe."""
 
 import sys
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -68,7 +69,13 @@ class Progress:
                 initial=self._first,
                 **_STYLE,
             )
-            print(line, file=sys.stderr, flush=True)
+            say(line)
+
+
+def say(line: str) -> None:
+    """Print news. A terminal or pipe that has closed is no reason to lose a run."""
+    with suppress(OSError):
+        print(line, file=sys.stderr, flush=True)
 
 
 def _returns(result: Result) -> str:
