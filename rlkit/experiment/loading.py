@@ -47,7 +47,8 @@ def load(saved: Saved, **objects: Any) -> Trainer:
             raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
         if options.OPTIONS[name].group == "limit":
             raise ValueError(f"{name} has no effect on loading. Give it to trainer.run.")
-    defaults = recipe.read(_run_recipe(meta), given, options.OPTIONS)
+    given = recipe.refilled(_run_recipe(meta), given, options.OPTIONS)
+    defaults = recipe.read(meta["run"], given, options.OPTIONS)
     for name in () if was_offline(meta) else ("num_workers", "worker_gradients"):
         if name in given and (given[name] or None) != (meta["run"].get(name) or None):
             raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
@@ -133,6 +134,7 @@ def for_evaluation(saved: Saved, **objects: Any) -> tuple[BasePolicy, Evaluation
     run = read_meta(found, "trainer", "policy").get("run")
     defaults: dict[str, Any] = {"seed": 0, "env": None}
     if run is not None:
+        given = recipe.refilled(run, given, _still_needed(run, given))
         defaults |= recipe.read(run, given, _still_needed(run, given))
     if all(given.get(name, defaults.get(name)) is None for name in ("env", "eval_env")):
         raise ValueError("This checkpoint names no env to evaluate on. Pass env= (or --env).")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +10,7 @@ from rlkit import checkpoint
 from rlkit.checks import check_path
 from rlkit.errors import CheckpointError
 from rlkit.run_files import CHECKPOINTS, CONFIG, check_version
-
-_STEP_FILE = re.compile(r"step-(\d+)\.ckpt")
+from rlkit.trainer.ledger import numbered_checkpoints
 
 
 class Found(NamedTuple):
@@ -25,12 +23,6 @@ class Found(NamedTuple):
 
 Saved = str | os.PathLike[str] | bytes | Found
 """A checkpoint file, a run folder, or a checkpoint in memory."""
-
-
-def numbered_checkpoints(run_dir: Path) -> list[tuple[int, Path]]:
-    """(position, file), oldest first."""
-    matches = ((_STEP_FILE.fullmatch(p.name), p) for p in (run_dir / CHECKPOINTS).glob("step-*"))
-    return sorted((int(match[1]), path) for match, path in matches if match)
 
 
 def find(saved: Saved) -> Found:

@@ -256,7 +256,10 @@ class Trainer:
         self._check_between_iterations("saved")
         wanted = self.checkpoint_buffer if buffer is None else check_flag("buffer", buffer)
         file = None if path is None else check_path("The checkpoint's path", path)
-        return saving.write(self, file, wanted)
+        saved = saving.write(self, file, wanted)
+        if file is not None and self._folder is not None:
+            self._folder.give_up(file)
+        return saved
 
     def restore(self, saved: Saved) -> None:
         """Load a checkpoint, from a file, a run folder or bytes, into this trainer's objects."""
@@ -382,9 +385,7 @@ class Trainer:
     def _checkpoint(self) -> None:
         if self._folder is not None:
             self._folder.follow(self.totals)
-            path = self._folder.step_path(self.totals)
-            self.save(path)
+            path = self._folder.save_step(self.totals, self.save)
             self._saved_at = self.iteration
-            self._folder.prune()
             for hook in self._hooks["on_checkpoint"]:
                 hook(path)
