@@ -1,12 +1,13 @@
 """A run's periodic evaluations: starting them when due, and keeping the best weights."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlkit.data import CollectStats
 from rlkit.trainer.callbacks import Hooks
 from rlkit.trainer.evaluation_process import EvaluationProcess
-from rlkit.trainer.folder import RunFolder
+from rlkit.trainer.folder import RunFolder, Writer
 from rlkit.trainer.record import summarise_evaluation
 
 if TYPE_CHECKING:
@@ -34,8 +35,8 @@ class EvaluationRounds:
             return
         every = evaluation.video_every
         if self._folder and every and steps_before // every != trainer.totals.steps // every:
-            path = self._folder.video_path(trainer.totals, evaluation.video_format)
-            evaluation.film(trainer.policy, path)
+            film = partial(evaluation.film, trainer.policy)
+            self._folder.save_video(trainer.totals, evaluation.video_format, film)
         due = evaluation.is_due(trainer.iteration, steps_before, trainer.totals.steps)
         if due or (self._process is not None and self._process.is_ready()):
             self.wait()
@@ -45,12 +46,12 @@ class EvaluationRounds:
                 self._revision = revision
                 self.close()
             if self._folder is not None:  # training will have moved on before it proves best
-                trainer.save(self._folder.candidate_path, buffer=False)
+                self._folder.save_candidate(self._save)
             self._process = self._process or EvaluationProcess(evaluation, trainer.policy)
             self._process.start(trainer.policy)
             self._pending = trainer.totals.counts()
         elif due:
-            self._note(evaluation.run(trainer.policy), trainer.totals.counts(), None)
+            self._note(evaluation.run(trainer.policy), trainer.totals.counts(), self._save)
 
     def wait(self) -> None:
         if self._process is not None and self._pending is not None:
@@ -60,7 +61,7 @@ class EvaluationRounds:
             except BaseException:
                 self.close()
                 raise
-            self._note(stats, counts, self._folder.candidate_path if self._folder else None)
+            self._note(stats, counts, None)
 
     def close(self) -> None:
         """End the other process. The next parallel evaluation starts a new one."""
@@ -68,26 +69,24 @@ class EvaluationRounds:
         if process is not None:
             process.close()
             if self._folder is not None:
-                self._folder.candidate_path.unlink(missing_ok=True)
+                self._folder.drop_candidate()
 
-    def _note(self, stats: CollectStats, counts: dict[str, int], weights: Path | None) -> None:
-        """`weights` is the checkpoint of what was evaluated, if that is not the present state."""
+    def _save(self, path: Path) -> None:
+        self._trainer.save(path, buffer=False)
+
+    def _note(self, stats: CollectStats, counts: dict[str, int], save: Writer | None) -> None:
+        """`save` writes what was evaluated. Without it, that is the folder's candidate."""
         summary = self._trainer.totals.evaluation = summarise_evaluation(stats, **counts)
-        folder, score, is_best = self._folder, summary["return_mean"], False
+        folder, score, best = self._folder, summary["return_mean"], None
         if folder is not None:
             folder.log_evaluation(summary)
             if score is not None and score > folder.best_return:
-                if weights is None:
-                    self._trainer.save(folder.best_path, buffer=False)
-                else:
-                    weights.replace(folder.best_path)
-                folder.record_best(counts, score)
-                is_best = True
+                best = folder.save_best(counts, score, save)
         self.is_reporting = True
         try:
-            if folder is not None and is_best:
+            if best is not None:
                 for hook in self._hooks["on_checkpoint"]:
-                    hook(folder.best_path)
+                    hook(best)
             for hook in self._hooks["on_evaluation"]:
                 hook(stats)
         finally:
