@@ -167,6 +167,7 @@ def act(
     prev_act: Any,
     prev_rew: Any,
     details: bool,
+    raw: bool = True,
 ) -> tuple[Any, ...]:
     policy = evaluator.policy
     obs, rows, single = _observations(policy, obs)

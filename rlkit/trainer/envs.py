@@ -24,6 +24,33 @@ def collector_class(env: Any) -> Any:
     return AsyncCollector if getattr(env, "is_async", False) else Collector
 
 
+def follow_envs(policy: Any, collector: Any) -> None:
+    """Have the policy carry what the wrappers and `preprocess_fn` of its training envs do."""
+    if (inputs := getattr(collector, "inputs", None)) is not None:
+        policy.input_transforms.source = inputs
+
+
+def check_actions_fit(policy: Any, envs: Any) -> None:
+    """A policy maps its outputs to the space that it was built for, whatever the env declares."""
+    own, other = getattr(policy, "action_space", None), getattr(envs, "single_action_space", None)
+    # Not by equality: envpool and Gymnasium give the same task different dtypes.
+    if isinstance(own, spaces.Box) and isinstance(other, spaces.Box):
+        ends = np.array([own.low, own.high]), np.array([other.low, other.high])
+        # An env with no bounds, as behind ClipAction, takes any action as it is.
+        differs = own.shape != other.shape or not (np.isclose(*ends) | np.isinf(ends[1])).all()
+    elif isinstance(own, spaces.Discrete) and isinstance(other, spaces.Discrete):
+        differs = bool(own.n != other.n or own.start != other.start)
+    elif isinstance(own, spaces.MultiDiscrete) and isinstance(other, spaces.MultiDiscrete):
+        differs = not np.array_equal([own.nvec, own.start], [other.nvec, other.start])
+    else:
+        differs = False
+    if differs:
+        raise ValueError(
+            f"The policy acts in {own}, but this env takes {other}, so its actions would mean "
+            "something else. Wrap the env as in training, for a Box with RescaleAction."
+        )
+
+
 def warn_if_other_actions(policy: Any, envs: Any) -> None:
     """A policy maps its outputs to the space that it was built for, whatever the env declares."""
     own, other = getattr(policy, "action_space", None), getattr(envs, "single_action_space", None)

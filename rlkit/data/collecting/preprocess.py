@@ -9,20 +9,49 @@ from rlkit.data.batch import Batch
 from rlkit.data.collecting.rows import check_length, put_rows, read_columns, take_rows
 from rlkit.data.conversion import from_columns
 from rlkit.env.columnar import Step
+from rlkit.env.state import fingerprint
 from rlkit.spaces import Columns, tree_map
 
 PreprocessFn = Callable[..., Any]
 
+_INPUTS = {"obs": "observations", "obs_next": "observations", "rew": "rewards"}
+
+
+class Preprocessor:
+    """A `preprocess_fn`, or None, and which inputs of a policy it has changed so far."""
+
+    def __init__(self, function: PreprocessFn | None) -> None:
+        self.function = function
+        self.has_changed: set[str] = set()
+
+    def note(self, given: dict[str, Columns], returned: dict[str, Columns]) -> None:
+        for key in returned.keys() & _INPUTS.keys():
+            if _INPUTS[key] not in self.has_changed and not _same(given.get(key), returned[key]):
+                self.has_changed.add(_INPUTS[key])
+
+
+def _same(one: Columns, other: Columns) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
+    if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray)):
+        return False
+    if one.dtype == object or other.dtype == object:
+        return fingerprint(one) == fingerprint(other)
+    # Policies compute in float32, so a cast to that changes nothing.
+    return np.array_equal(one, other) or (
+        other.dtype == np.float32 and np.array_equal(one.astype(np.float32), other)
+    )
+
 
 def preprocess_reset(
-    function: PreprocessFn, envs: np.ndarray, obs: Columns, info: Columns
+    preprocessor: Preprocessor, envs: np.ndarray, obs: Columns, info: Columns
 ) -> tuple[Columns, Columns]:
-    changes = _call(function, envs, obs=obs, info=info)
+    changes = _call(preprocessor, envs, obs=obs, info=info)
     return changes.get("obs", obs), changes.get("info", info)
 
 
 def preprocess_step(
-    function: PreprocessFn, step: Step, rows: dict[str, Columns]
+    preprocessor: Preprocessor, step: Step, rows: dict[str, Columns]
 ) -> tuple[Step, dict[str, Columns]]:
     """The edited step, and `rows` (what was decided before it) with the function's other keys.
 
@@ -37,14 +66,16 @@ def preprocess_step(
     }
     merged = {**rows, **results}
     if step.real is None:
-        merged = _edit_transitions(function, step.ids, merged)
+        merged = _edit_transitions(preprocessor, step.ids, merged)
     else:
         size = len(step.ids)
         real, fresh = np.flatnonzero(step.real), np.flatnonzero(~step.real)
         first = take_rows(merged, fresh)
-        obs, info = preprocess_reset(function, step.ids[fresh], first["obs_next"], first["info"])
+        obs, info = preprocess_reset(
+            preprocessor, step.ids[fresh], first["obs_next"], first["info"]
+        )
         if len(real):
-            edited = _edit_transitions(function, step.ids[real], take_rows(merged, real))
+            edited = _edit_transitions(preprocessor, step.ids[real], take_rows(merged, real))
             merged = put_rows(None, real, edited, size)
             merged["obs_next"] = put_rows(merged["obs_next"], fresh, obs, size)
             merged["info"] = put_rows(merged["info"], fresh, info, size)
@@ -55,11 +86,11 @@ def preprocess_step(
 
 
 def _edit_transitions(
-    function: PreprocessFn, envs: np.ndarray, rows: dict[str, Columns]
+    preprocessor: Preprocessor, envs: np.ndarray, rows: dict[str, Columns]
 ) -> dict[str, Columns]:
     done = rows["terminated"] | rows["truncated"]
     shown = {key: rows.get(key, {}) for key in ("obs_next", "rew", "info", "policy", "act")}
-    changes = _call(function, envs, done=done, **shown)
+    changes = _call(preprocessor, envs, done=done, **shown)
     changes.pop("env_id", None)
     rows = {**rows, **changes}
     terminated, truncated = rows["terminated"].astype(bool), rows["truncated"].astype(bool)
@@ -73,11 +104,14 @@ def _edit_transitions(
     return rows
 
 
-def _call(function: PreprocessFn, envs: np.ndarray, **columns: Columns) -> dict[str, Columns]:
+def _call(preprocessor: Preprocessor, envs: np.ndarray, **columns: Columns) -> dict[str, Columns]:
     # The function gets copies, so that editing them in place cannot reach a stored step.
     copies = tree_map(np.copy, columns)
     shown = {key: from_columns(part) for key, part in copies.items()}
-    result = function(**shown, env_id=envs.copy())
+    if not isinstance(preprocessor, Preprocessor):
+        preprocessor = Preprocessor(preprocessor)
+    function = preprocessor.function
+    result = None if function is None else function(**shown, env_id=envs.copy())
     if result is None:
         return {}
     if not isinstance(result, Batch | dict):
@@ -87,4 +121,5 @@ def _call(function: PreprocessFn, envs: np.ndarray, **columns: Columns) -> dict[
         )
     changes = tree_map(np.copy, read_columns(result))
     check_length(changes, len(envs), "preprocess_fn")
+    preprocessor.note(columns, changes)
     return changes

@@ -1,0 +1,241 @@
+"""Reads and sets what the wrappers around one env, or one vector env, have learnt."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import vector, wrappers
+
+from rlkit.env.learnt import Changes, Learnt, moments_of
+from rlkit.env.probe import Probe, with_value
+from rlkit.env.sharing import inner_of
+from rlkit.utils import RunningMeanStd
+
+_OF_OBSERVATIONS = (gymnasium.ObservationWrapper, vector.VectorObservationWrapper)
+_OF_REWARDS = (gymnasium.RewardWrapper, vector.VectorRewardWrapper)
+_RESHAPING = ("FlattenObservation", "ReshapeObservation", "FrameStackObservation")
+_ACROSS_STEPS = ("FrameStackObservation", "MaxAndSkipObservation", "DelayObservation")
+_ABSENT = object()
+
+
+class Layer:
+    """A wrapper that learns nothing. Subclasses stand for those that do, or may."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self.wrapper, self.name = wrapper, type(wrapper).__name__
+
+    def read(self) -> Learnt | None:
+        return None
+
+    def takes(self, learnt: Learnt) -> bool:
+        return False
+
+    def adopt(self, learnt: Learnt) -> None:
+        """Go on from `learnt`, unless the wrapper has statistics of its own."""
+
+    def borrow(self, learnt: Learnt, undo: ExitStack) -> None:
+        """Use `learnt`, frozen, until `undo` is closed."""
+
+    def edits_observations(self) -> bool:
+        return isinstance(self.wrapper, _OF_OBSERVATIONS) or self.name in _ACROSS_STEPS
+
+    def layout(self) -> tuple[int, ...] | None:
+        """The shape of its observations, if it only stacks or reshapes those that it gets."""
+        wrapper = self.wrapper
+        if self.name not in _RESHAPING or getattr(wrapper, "padding_type", "reset") != "reset":
+            return None
+        return getattr(wrapper, "single_observation_space", wrapper.observation_space).shape
+
+    def bypass(self, undo: ExitStack) -> None:
+        self._replace("step", inner_of(self.wrapper).step, undo)
+
+    def _replace(self, name: str, value: Any, undo: ExitStack) -> None:
+        fields = vars(self.wrapper)
+        if (own := fields.get(name, _ABSENT)) is _ABSENT:
+            undo.callback(fields.pop, name)
+        else:
+            undo.callback(fields.__setitem__, name, own)
+        fields[name] = value
+
+
+class Normalizer(Layer):
+    """A wrapper with a running mean and variance under the attribute `statistics`."""
+
+    def __init__(self, wrapper: Any, changes: Changes, statistics: str, switch: str) -> None:
+        super().__init__(wrapper)
+        self.changes, self._statistics, self._switch = changes, statistics, switch
+
+    @property
+    def is_updating(self) -> bool:
+        return bool(getattr(self.wrapper, self._switch))
+
+    def read(self) -> Learnt:
+        own = getattr(self.wrapper, self._statistics)
+        if isinstance(own, RunningMeanStd):
+            moments = copy.deepcopy(own)
+        else:
+            moments = moments_of(own.mean, own.var, float(own.count), self.wrapper.epsilon)
+        inner = inner_of(self.wrapper)
+        space = getattr(inner, "single_observation_space", inner.observation_space)
+        return Learnt(
+            self.name, self.changes, moments, dtype=np.dtype(getattr(space, "dtype", None)).name
+        )
+
+    def takes(self, learnt: Learnt) -> bool:
+        return learnt.key == (self.changes, None)
+
+    def adopt(self, learnt: Learnt) -> None:
+        own, moments = getattr(self.wrapper, self._statistics), vars(learnt.moments)
+        if own.count < 1 or (self.is_updating and own.count < moments["count"] / 2):
+            self._fill(own, moments)  # In place, as another wrapper may share the object.
+
+    def borrow(self, learnt: Learnt, undo: ExitStack) -> None:
+        borrowed = copy.copy(getattr(self.wrapper, self._statistics))
+        self._fill(borrowed, vars(learnt.moments))
+        self._replace(self._statistics, borrowed, undo)
+        self._replace(self._switch, False, undo)
+
+    def _fill(self, own: Any, moments: dict[str, Any]) -> None:
+        shapes = np.shape(own.mean), np.shape(moments["mean"])
+        if all(shapes) and shapes[0] != shapes[1]:
+            raise ValueError(
+                f"This env's {self.name} gets observations of shape {shapes[0]}, but the policy's "
+                f"statistics are for {shapes[1]}. Wrap the env as in training."
+            )
+        vars(own).update({key: copy.deepcopy(moments[key]) for key in vars(own).keys() & moments})
+
+
+class UsersWrapper(Layer):
+    """A wrapper of which only a trial can tell whether it learns."""
+
+    def __init__(self, wrapper: Any) -> None:
+        super().__init__(wrapper)
+        self._probe = Probe(wrapper)
+
+    def read(self) -> Learnt | None:
+        found = self._probe.learnt()
+        return found and Learnt(self.name, found[0], attributes=found[1])
+
+    def takes(self, learnt: Learnt) -> bool:
+        return learnt.key[1] == self.name
+
+    def adopt(self, learnt: Learnt) -> None:
+        if self._probe.changed().keys().isdisjoint(learnt.attributes):
+            self._assign(learnt)
+
+    def borrow(self, learnt: Learnt, undo: ExitStack) -> None:
+        for name in learnt.attributes:
+            self._replace(name, copy.deepcopy(vars(self.wrapper).get(name)), undo)
+        for name in ("step", "reset"):
+            self._replace(name, self._frozen(getattr(self.wrapper, name), learnt), undo)
+
+    def edits_observations(self) -> bool:
+        return super().edits_observations() or self._probe.edits_observations
+
+    def _frozen(self, method: Callable[..., Any], learnt: Learnt) -> Callable[..., Any]:
+        def from_learnt_state(*args: Any, **kwargs: Any) -> Any:
+            self._assign(learnt)
+            return method(*args, **kwargs)
+
+        return from_learnt_state
+
+    def _assign(self, learnt: Learnt) -> None:
+        fields = vars(self.wrapper)
+        fields.update({k: with_value(fields.get(k), v) for k, v in learnt.attributes.items()})
+
+
+def layer_for(wrapper: Any) -> Layer:
+    from rlkit.env.wrappers import VectorEnvNormObs  # which builds on the hosts that ask here
+
+    for cls, *how in (
+        (VectorEnvNormObs, "observations", "obs_rms", "update_obs_rms"),
+        (wrappers.NormalizeObservation, "observations", "obs_rms", "_update_running_mean"),
+        (wrappers.vector.NormalizeObservation, "observations", "obs_rms", "_update_running_mean"),
+        (wrappers.NormalizeReward, "rewards", "return_rms", "_update_running_mean"),
+        (wrappers.vector.NormalizeReward, "rewards", "return_rms", "_update_running_mean"),
+    ):
+        methods = ("step", "reset", "observation", "observations", "_normalize")
+        if isinstance(wrapper, cls) and all(
+            getattr(type(wrapper), name, None) is getattr(cls, name, None) for name in methods
+        ):
+            return Normalizer(wrapper, *how)  # type: ignore[arg-type]
+    is_known = type(wrapper).__module__.startswith(("gymnasium.", "rlkit."))
+    takes_function = type(wrapper).__name__ in ("TransformObservation", "TransformReward")
+    return Layer(wrapper) if is_known and not takes_function else UsersWrapper(wrapper)
+
+
+class Learners:
+    """A chain of wrappers, given from the outside in. Lists of `Learnt` go from the inside out."""
+
+    def __init__(self, chain: Sequence[Any]) -> None:
+        self._layers = [layer_for(wrapper) for wrapper in reversed(chain)]
+        self._undo = ExitStack()
+
+    def may_learn(self) -> bool:
+        return any(type(layer) is not Layer for layer in self._layers)
+
+    def is_frozen(self) -> bool:
+        """Whether a normaliser of observations is set not to update, as for evaluation."""
+        return any(isinstance(x, Normalizer) and not x.is_updating for x in self._layers)
+
+    def read(self, within: Sequence[Learnt] = ()) -> list[Learnt]:
+        """What has been learnt `within` this chain, and then in it."""
+        found = list(within)
+        for layer in self._layers:
+            if not isinstance(layer, Normalizer):
+                found = [_passed_through(each, layer) for each in found]
+            if (learnt := layer.read()) is not None:
+                found.append(learnt)
+        return found
+
+    def lacking(self, offered: Sequence[Learnt]) -> list[Learnt]:
+        """What has no wrapper here."""
+        left = list(offered)
+        for layer in self._layers:
+            _take(left, layer)
+        return left
+
+    def adopt(self, offered: Sequence[Learnt]) -> list[Learnt]:
+        """Let fresh wrappers go on from what is offered. Returns what has no wrapper here."""
+        left = list(offered)
+        for layer in self._layers:
+            if (learnt := _take(left, layer)) is not None:
+                layer.adopt(learnt)
+        return left
+
+    def borrow(self, offered: Sequence[Learnt], own_rewards: bool) -> list[Learnt]:
+        """Use what is offered, frozen, until `give_back`. Returns what has no wrapper here.
+
+        With `own_rewards`, rewards pass by their normaliser and whatever edits them after it.
+        """
+        left, is_bypassed = list(offered), False
+        for layer in self._layers:
+            learnt = _take(left, layer)
+            holder = layer if isinstance(layer, Normalizer) else learnt
+            scales = holder is not None and holder.changes == "rewards"
+            if own_rewards and (scales or (is_bypassed and isinstance(layer.wrapper, _OF_REWARDS))):
+                layer.bypass(self._undo)
+                is_bypassed = True
+            elif learnt is not None:
+                layer.borrow(learnt, self._undo)
+        return left
+
+    def give_back(self) -> None:
+        self._undo.close()
+
+
+def _take(offered: list[Learnt], layer: Layer) -> Learnt | None:
+    index = next((i for i, learnt in enumerate(offered) if layer.takes(learnt)), None)
+    return None if index is None else offered.pop(index)
+
+
+def _passed_through(learnt: Learnt, layer: Layer) -> Learnt:
+    if learnt.changes == "rewards" or learnt.obstacle() or not layer.edits_observations():
+        return learnt
+    if (shape := layer.layout()) is None:
+        return replace(learnt, followed_by=layer.name)
+    return replace(learnt, layouts=[*learnt.layouts, shape])
