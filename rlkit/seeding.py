@@ -4,9 +4,13 @@
 is `default_rng([seed, 0])`. Every other part names its purpose, and takes its stream from here.
 """
 
+import random
 import zlib
+from typing import Any
 
 import numpy as np
+
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def stream(seed: int | None, purpose: str, *which: int | str) -> np.random.Generator:
@@ -24,3 +28,13 @@ def derive_seed(seed: int | None, purpose: str, *which: int | str) -> int:
     It fits envpool's int32 even after an env's index is added.
     """
     return int(stream(seed, purpose, *which).integers(2**30))
+
+
+def reseed(generator: Any, seed: int) -> None:
+    """Start one of `GENERATORS`, or a torch generator, on another stream, in place."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, GENERATORS):
+        generator.seed(seed)
+    else:
+        generator.manual_seed(seed)

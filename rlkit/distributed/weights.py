@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlkit.distributed import user_state
 from rlkit.policy import BasePolicy
 from rlkit.utils import RunningMeanStd
 
-_PLAIN = (bool, int, float, str, type(None), np.generic)
 _OWN = ("seed", "capture")
 
 Kinds = tuple[type, ...]
@@ -24,6 +24,8 @@ class Weights(NamedTuple):
     """The bytes of the parameters and buffers, end to end, normaliser statistics among them."""
     attributes: list[dict[str, Any]]
     """Of each policy in the tree: hyperparameters, counters, and other numbers and arrays."""
+    objects: user_state.Pickles
+    """All else that the user's own policies and modules hold."""
     training: bool
     digest: bytes | None = None
     """In place of the tensors, for a worker that should have them already."""
@@ -65,12 +67,12 @@ def pack(policy: BasePolicy, unneeded: Kinds) -> Weights:
         {
             name: value.copy() if isinstance(value, np.ndarray) else value
             for name, value in vars(each).items()
-            if isinstance(value, (*_PLAIN, np.ndarray)) and name not in (*_OWN, *each._unsaved)
+            if isinstance(value, user_state.PLAIN) and name not in (*_OWN, *each._unsaved)
         }
         for each in policies_in(policy)
     ]
     tensors = np.concatenate(flat) if flat else np.zeros(0, np.uint8)
-    return Weights(tensors, attributes, policy.training)
+    return Weights(tensors, attributes, user_state.pack(policy), policy.training)
 
 
 def without_tensors(weights: Weights) -> Weights:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rlkit import checkpoint
-from rlkit.distributed import weights
+from rlkit.distributed import user_state, weights
 from rlkit.distributed.fragments import Fragment
 from rlkit.distributed.shipping import TrainerStandIn, unpack_code
 from rlkit.env.worker import Failure
@@ -60,6 +60,7 @@ class RolloutWorker:
         self._job: Any = None
         self._latest: int | None = None
         self._spare_noise: dict[str, Any] = {}
+        self._objects: user_state.Pickles = {}
         self._trainer = TrainerStandIn(self)
 
     def open_envs(self, place: Place, packed: np.ndarray) -> None:
@@ -104,8 +105,10 @@ class RolloutWorker:
         self.env_steps = order.env_steps
         follows, self._latest = self._latest, None
         try:
-            # No snapshot holds the global generators, so each fragment seeds them afresh.
-            with seeded_globals(self._seed("globals"), "fragment", order.id):
+            # No snapshot holds these generators, so each fragment seeds them afresh.
+            seed = self._seed("user's code")
+            user_state.seed_generators(policy, seed, order.id)
+            with seeded_globals(seed, "fragment", order.id):
                 stats, rows, payload = job.run(self.collector, self.place, order.amount)
         finally:
             statistics = [each.take_pending() for each in weights.normalizers_in(policy)]
@@ -144,11 +147,13 @@ class RolloutWorker:
 
     def _load(self, present: weights.Weights) -> bool:
         if is_loaded := weights.unpack(present, self.policy, self._job.unneeded):
+            user_state.unpack(present.objects, self._objects, self.policy)
+            self._objects = present.objects
             self._job.adapt(self.policy, self.place)
         return is_loaded
 
     def _adopt(self, policy: Any) -> None:
-        self.policy = policy
+        self.policy, self._objects = policy, {}
         for normalizer in weights.normalizers_in(policy):
             normalizer.take_pending()  # those are the learner's to count
 

@@ -1,5 +1,6 @@
 """What must work on a cluster of two nodes. test_ray.py runs this where only 127.0.0.1 exists."""
 
+import gc
 import os
 import sys
 import time
@@ -89,9 +90,14 @@ def main():
         print("ppo", flush=True)
 
         ray.init(address=cluster.address)
+        gc.disable()  # so that what is left of this run is still there at the fork
         with bandit_run("es", 3000, backend="ray", noise_std=0.5) as trainer:
             check_learnt_on_two_nodes(trainer)
         print("es", flush=True)
+        with bandit_run("ppo", 0, **ppo, context="fork") as trainer:
+            trainer.collector.foreach_worker(lambda _: gc.collect())
+        gc.enable()
+        print("fork", flush=True)
         check_vector_env(cluster.address)
         print("vector env", flush=True)
 

@@ -14,7 +14,7 @@ from rlkit.env import RayVectorEnv
 from test.distributed.toys import Counter
 
 ROOT = Path(__file__).parents[2]
-STAGES = ["ppo", "es", "vector env", "impala", "node removal", "nothing left"]
+STAGES = ["ppo", "es", "fork", "vector env", "impala", "node removal", "nothing left"]
 
 
 def test_runs_train_on_two_nodes_survive_the_loss_of_one_and_leave_nothing(tmp_path):

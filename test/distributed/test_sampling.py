@@ -3,16 +3,17 @@
 import os
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import rlkit
-from rlkit.data import Collector, VectorReplayBuffer
+from rlkit.data import Batch, Collector, VectorReplayBuffer
 from rlkit.distributed import RolloutWorkers, WorkerCollector
 from rlkit.env import make_envs
-from rlkit.policy import A2C, DQN
+from rlkit.policy import A2C, DQN, BasePolicy
 from rlkit.policy.replay import priorities
 from rlkit.testing import assert_close
 from test.distributed.toys import Counter, small_policy, small_run
@@ -90,6 +91,44 @@ def test_weights_schedules_and_the_global_step_reach_the_workers():
         trainer.run(iterations=3)
         assert trainer.collector.env.foreach_worker(seen) == [(64, 0.5)] * 2
         assert_close(trainer.collector.foreach_worker(parameters), [parameters(trainer)] * 2)
+
+
+class Offset(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.amount, self.weight = 0, torch.nn.Parameter(torch.zeros(()))
+
+
+class Tabular(BasePolicy):
+    """Notes with each action what it read from everything that it keeps."""
+
+    def __init__(self, *spaces, **settings):
+        super().__init__(*spaces, **settings)
+        self.table, self.config = {}, SimpleNamespace(levels=[0])
+        self.offset, self.tensor = Offset(), torch.zeros(())
+        self.layers, self.dice = [self.offset], np.random.default_rng(0)
+        self.optimizers = [torch.optim.SGD(self.parameters())]
+
+    def forward(self, batch, state=None):
+        read = [self.table.get("key", 0), self.config.levels[-1], self.tensor.item()]
+        read += [self.offset.amount, self.layers[0].weight.item()]
+        return Batch(act=[0], policy={"read": [read], "roll": [self.dice.random()]})
+
+
+def test_workers_follow_whatever_a_users_policy_keeps_but_draw_their_own_numbers():
+    with RolloutWorkers(Counter, 2, seed=0) as workers:
+        policy = Tabular(workers.single_action_space, seed=0)
+        collector = WorkerCollector(policy, workers, VectorReplayBuffer(6, 2))
+        for value in range(3):
+            policy.table["key"] = policy.offset.amount = value
+            policy.config.levels.append(value)
+            policy.tensor.fill_(value)
+            policy.offset.weight.data.fill_(value)
+            collector.collect(2)
+            policy.lock = threading.Lock()
+    stored = collector.buffer[:].policy
+    assert stored.read.tolist() == [[value] * 5 for value in (0, 1, 2, 0, 1, 2)]
+    assert len(set(stored.roll)) == 6
 
 
 def test_a_replaced_network_reaches_the_workers():
