@@ -1,14 +1,14 @@
 """The buffer of a run with `hindsight`, from its settings and its envs."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import check_number, check_optional_count
 from rlkit.data import HERVectorReplayBuffer
+from rlkit.data.buffers.hindsight import EnvReward
+from rlkit.data.collecting.options import reward_clipper
 from rlkit.distributed import RolloutWorkers
 from rlkit.env.agents import has_agents
 from rlkit.env.columnar import as_columnar
@@ -48,10 +48,12 @@ def make_buffer(plain: Any, envs: Any, settings: Mapping[str, Any], seed: int) -
     goals, reward = settings.get("hindsight_goals"), settings.get("compute_reward_fn")
     horizon = check_optional_count("hindsight_horizon", settings.get("hindsight_horizon"))
     limits = [limit for limit in (settings.get("horizon"), _ask(envs, _time_limit)) if limit]
+    if reward is None:
+        reward = EnvReward(_ask(envs, _reward_method), reward_clipper(settings.get("clip_rewards")))
     return HERVectorReplayBuffer(
         plain.maxsize,
         plain.buffer_num,
-        partial(_with_info, _ask(envs, _reward_method)) if reward is None else reward,
+        reward,
         horizon or min(limits, default=HORIZON),
         GOALS if goals is None else check_number("hindsight_goals", goals, 0),
         strategy=settings["hindsight"],
@@ -79,8 +81,3 @@ def _reward_method(envs: Any) -> Any:
             "compute_reward(achieved_goal, desired_goal, info), or pass such a function as "
             "compute_reward_fn. Either must take many rows at once."
         ) from None
-
-
-def _with_info(method: Any, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> Any:
-    """An env's method gets the infos, whatever it calls them."""
-    return method(achieved, desired, info)

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import TimeLimit, TransformReward
 
 import rlkit
 from rlkit.errors import CheckpointError
@@ -117,8 +117,20 @@ def test_a_run_resumes_exactly_and_only_a_given_function_is_a_slot(code):
 
 
 def test_a_function_that_disagrees_with_the_env_is_named():
-    with pytest.warns(UserWarning, match="paid -0.5 for a step for which hindsight computes -1"):
-        start(clip_rewards=(-0.5, 0.5)).close()
+    def halved():
+        return TransformReward(BITS(), lambda paid: paid / 2)
+
+    message = "paid -0.5 for a step for which hindsight computes -1"
+    with pytest.raises(ValueError, match=message):
+        start(halved)
+    with pytest.warns(UserWarning, match=message):
+        start(halved, compute_reward_fn=reward).close()
+
+
+@pytest.mark.filterwarnings("error:The env paid")
+def test_relabelled_rewards_are_clipped_like_the_real_ones():
+    with start(clip_rewards=(-0.5, 0.5)) as trainer:
+        assert set(trainer.collector.buffer.sample(50)[0].rew) == {-0.5, 0}
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,16 @@ from rlkit.spaces import Columns
 _STRATEGIES = ("future", "final")
 _CHECKED = 256
 _GOAL_KEYS = ("achieved_goal", "desired_goal")
+
+
+class EnvReward(NamedTuple):
+    """An env's `compute_reward`, clipped as the collector clips. Nobody has vouched for it."""
+
+    method: Callable[..., Any]
+    clip: Callable[[np.ndarray], np.ndarray]
+
+    def __call__(self, achieved: np.ndarray, desired: np.ndarray, info: Infos) -> np.ndarray:
+        return self.clip(to_numpy(self.method(achieved, desired, info)))
 
 
 @register
@@ -95,17 +105,24 @@ class HERReplayBuffer(ReplayBuffer):
         return map_columns(lambda array: array.reshape(slots.shape + array.shape[1:]), result)
 
     def check_rewards(self) -> None:
-        """Warn if the function does not give the stored rewards for the stored goals."""
+        """Compare the stored rewards with what the function gives for the stored goals.
+
+        A function that the user chose may differ on purpose, and gets a warning. For the env's own
+        it is a `ValueError`, unless it is one step, which may lie on a threshold.
+        """
         slots = self.sample_indices(0)[:_CHECKED]
         goals = self._store.table.columns["obs"]["desired_goal"][slots]
         stored, computed = self.gather(slots, "rew"), self._rewards(slots, goals)
-        if len(wrong := np.nonzero(~np.isclose(stored, computed, 1e-3, 1e-5))[0]):
-            warnings.warn(
-                f"The env paid {stored[wrong[0]]} for a step for which hindsight computes "
-                f"{computed[wrong[0]]}, so real and relabelled goals are rewarded differently. If "
-                "rewards are scaled or clipped, pass a compute_reward_fn that does the same.",
-                stacklevel=2,
-            )
+        if not len(wrong := np.unique(np.nonzero(~np.isclose(stored, computed, 1e-3, 1e-5))[0])):
+            return
+        message = (
+            f"The env paid {stored[wrong[0]]} for a step for which hindsight computes "
+            f"{computed[wrong[0]]}, so real and relabelled goals are rewarded differently. If a "
+            "wrapper or preprocess_fn changes rewards, pass a compute_reward_fn that does the same."
+        )
+        if isinstance(self.compute_reward_fn, EnvReward) and len(wrong) > 1:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
 
     def _goal_slots(self, slots: np.ndarray) -> np.ndarray:
         longest = int(self._store.rings[0, SIZE])
