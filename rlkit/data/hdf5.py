@@ -1,6 +1,7 @@
 """HDF5 files as trees of arrays. Reading stays inside the file, and never unpickles."""
 
 import contextlib
+import io
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -83,13 +84,41 @@ def in_native_order(values: np.ndarray) -> np.ndarray:
     return values if dtype.isnative else values.astype(dtype.newbyteorder("="))
 
 
+class _Sink(io.FileIO):
+    """Raises a failed write only once HDF5 has closed the file, as HDF5 itself crashes on one."""
+
+    _error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        try:
+            while rest and self._error is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._error = error
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._error = self._error or error
+            return 0
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        if self._error is not None:
+            raise self._error
+
+
 def write_file(path: str | os.PathLike[str], fill: Callable[[Any], None]) -> None:
     """Have `fill` write a new file, which takes the place of `path` once it is whole."""
     h5py = _h5py()
 
     def write(partial: Any) -> None:
         # From this version of the layout on, HDF5's own tables have checksums.
-        with h5py.File(partial.name, "w", libver=("v110", "v110"), locking=False) as file:
+        with _Sink(partial.name, "r+") as sink, h5py.File(sink, "w", libver=("v110",) * 2) as file:
             fill(file)
 
     replace_file(Path(path), write)
