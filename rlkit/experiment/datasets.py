@@ -91,7 +91,7 @@ def spaces_and_data(settings: Mapping[str, Any], given: Mapping[str, Any]) -> tu
                 envs = stack.enter_context(make_envs(env, 1, 0, env_kwargs=keywords))
             pair = envs.single_observation_space, envs.single_action_space
     else:
-        spaces = {name: given.get(name) for name in SPACES}
+        spaces: dict[str, Any] = {name: given.get(name) for name in SPACES}
         if not isinstance(data, Dataset):
             with _reading():
                 data = read_dataset(data, **spaces, **_for_reading(settings))

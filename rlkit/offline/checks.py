@@ -71,7 +71,7 @@ def check_members(log: Log, path: Path, values: Columns, space: spaces.Space) ->
     low, high = _bounds(space)
     is_whole = np.dtype(space.dtype).kind != "f"
 
-    if is_box and (log.options.clip_actions or not is_whole):
+    if isinstance(space, spaces.Box) and (log.options.clip_actions or not is_whole):
         values = _clipped(values, space, log.options.clip_actions)
 
     def is_inside(block: np.ndarray) -> np.ndarray:

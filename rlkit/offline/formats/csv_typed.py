@@ -75,7 +75,7 @@ def _encoded(row: np.ndarray, kind: str) -> Any:
     leaf = encode_leaf(row[0]) if kind == "json" else NOT_A_LEAF
     if leaf is not NOT_A_LEAF and not (type(leaf) is list and leaf[0] == "enum"):
         return leaf
-    return ["checkpoint", base64.b64encode(leftovers.pack({"row": row})).decode()]
+    return ["checkpoint", base64.b64encode(leftovers.pack({"row": row}).tobytes()).decode()]
 
 
 def _decoded(value: Any, kind: str) -> np.ndarray:
