@@ -24,7 +24,7 @@ def settle(log: Log, columns: dict[str, Columns]) -> None:
     if "age" in marks:  # Episodes go in the order in which they began.
         starts, lengths = spans(rows.ends())
         rows.reorder(np.argsort(np.repeat(marks["age"][starts], lengths), kind="stable"))
-    lacks = ~rows.has(Trait.HAS_NEXT) | marks.get("lacks_next", False)
+    lacks = ~rows.has(Trait.HAS_NEXT) | (marks.get("lacks_next", False) & ~columns["terminated"])
     if lacks.any():
         _derive_next(rows, lacks)
 
@@ -77,7 +77,8 @@ def _undo_autoreset(rows: _Rows) -> None:
     ends[-1] = False
     last = np.flatnonzero(ends)
     is_idle = not columns["rew"][last + 1].any()
-    if len(last) < 2 or not (is_idle or columns["truncated"][last].any()):
+    bootstraps = columns["truncated"][last].any() or rows.log.options.time_limit is not None
+    if len(last) < 2 or not (is_idle or bootstraps):
         return
     moves = False
     for path, after in leaves(columns["obs_next"]):
@@ -97,7 +98,7 @@ def _undo_autoreset(rows: _Rows) -> None:
     )
     # Where rewards are rare, a step that pays nothing need not be an idle one.
     if not is_idle or 2 * np.count_nonzero(columns["rew"]) < columns["rew"].size - len(last):
-        rows.marks["lacks_next"] = ends & ~columns["terminated"]
+        rows.marks["lacks_next"] = ends
     if is_idle:
         rows.reorder(np.delete(np.arange(len(ends)), last[~rows.ends()[last + 1]] + 1))
 

@@ -148,7 +148,10 @@ class _Direction:
             falls, rises = times[lower] < times[upper], times[lower] > times[upper]
             if rises.sum() > falls.sum() and not (falls & ~self.ends[self.upper]).any():
                 return -1
-            if falls.sum() > rises.sum() and not (rises & ~self.ends[self.lower]).any():
+            # A date that falls only from one episode to the next says nothing of their steps.
+            ticks = (falls & ~self.ends[self.upper] & ~self.ends[self.lower]).any()
+            ticks |= falls.any() and self.ends[self.span][0]
+            if ticks and falls.sum() > rises.sum() and not (rises & ~self.ends[self.lower]).any():
                 # The time that is left falls too, but then the last row is an end.
                 return 0 if self.ends[self.span][-1] and not self.ends[self.span][0] else 1
         return 0

@@ -96,6 +96,24 @@ def test_a_clock_that_runs_out_does_not_turn_a_log_around(read):
     assert read(rows, "time").buffer.rew.tolist() == list(range(30))
 
 
+def test_episodes_listed_by_a_falling_date_keep_their_steps_in_order(read):
+    rows = [row | {"start_date": f"2024-01-{20 - row['episode']}"} for row in steps()[:-1]]
+    with pytest.warns(UserWarning, match="cut off here"):
+        assert read(rows, "start_date").buffer.rew.tolist() == list(range(28))
+
+
+def test_steps_may_be_padded_with_zeros(tmp_path):
+    (tmp_path / "a.csv").write_text("step,obs,action,reward,done\n00,1,0,1,0\n02,2,0,1,1\n")
+    with pytest.raises(DatasetError, match="step 2 follows step 0"):
+        read_dataset(tmp_path / "a.csv")
+
+
+def test_a_time_limit_never_bootstraps_from_the_observation_of_a_reset(read):
+    rows = [row | {"obs": n + 0.5, "next_obs": n + 1.5} for n, row in enumerate(steps((3,) * 3))]
+    with pytest.warns(UserWarning, match=r"reset itself|cut off here"):
+        assert read(rows, "next_obs", time_limit=3).buffer.rew.tolist() == [0, 1, 3, 4, 6, 7, 8]
+
+
 def test_an_episode_is_cut_where_a_row_is_missing(read):
     rows = steps((5,))
     with pytest.warns(UserWarning, match="taken as truncated"):

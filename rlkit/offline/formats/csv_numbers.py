@@ -19,8 +19,8 @@ _OTHER_MARK = {".": ",", ",": "."}
 _MAY_BE_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}[,.]\d{3}")
 _VALUE = re.compile(r"[-+−]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf)|true|false", re.I)
 _HAS_THOUSANDS = re.compile(r"[-+]?\d{1,3}([.'\s]\d{3})+(\.\d*)?")
-# No flags or numbers: a lone letter, 1_2 (to Python, 12), 007, and an id that no float can hold.
-_LABEL = re.compile(r"\D|[^(]*\d_.*|0\d+|\d{19,}", re.S)
+# No flags or numbers: a lone letter, 1_2 (to Python, 12), 007, and an id that no int64 can hold.
+_LABEL = re.compile(r"\D|[^(]*\d_.*|0\d+|9[3-9]\d{17}|\d{20,}", re.S)
 
 
 def is_value(cell: str) -> bool:

@@ -198,7 +198,8 @@ class _Table:
             raise cells.error(stripped.index(""), "is empty.")
         if key == "episode":
             return object_array(stripped)
-        values = self.reader.numbers_or_text(cells)
+        is_count = all(map(str.isdecimal, stripped))  # also as 000, 001
+        values = self.reader.numbers(cells) if is_count else self.reader.numbers_or_text(cells)
         return values.astype(np.int64) if names.are_whole(values) else values
 
     def finish(self, name: str) -> None:
