@@ -1,9 +1,6 @@
 """`rlkit sweep` and `rlkit tune`."""
 
 import shlex
-import signal
-import sys
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +15,7 @@ from rlkit.naming import module_of
 from rlkit.sweeping import criteria, running, tuning
 from rlkit.sweeping.attempt import LOG
 from rlkit.sweeping.experiment import Experiment, Source
+from rlkit.trainer.progress import say
 
 _OF_RUNNING = ("run_dir", "jobs", "cluster", "retries", "smoke", "modules", "progress")
 
@@ -165,20 +163,9 @@ def _default_folder(source: Source, values: dict[str, Any]) -> None:
 
 @contextmanager
 def _resumable(values: dict[str, Any]) -> Iterator[None]:
-    """A job scheduler's SIGTERM lets the trials save, as Ctrl-C does."""
-    is_main = threading.current_thread() is threading.main_thread()
-
-    def stop(number: int, _: Any) -> None:
-        signal.signal(number, signal.SIG_IGN)  # `timeout` sends it twice
-        raise SystemExit(128 + number)
-
-    previous = signal.signal(signal.SIGTERM, stop) if is_main else None
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
         if values.get("run_dir") and not values.get("smoke"):
-            print("Interrupted. The same command goes on from here.", file=sys.stderr)
+            say("Interrupted. The same command goes on from here.")
         raise
-    finally:
-        if is_main:
-            signal.signal(signal.SIGTERM, previous)

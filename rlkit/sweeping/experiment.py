@@ -16,7 +16,7 @@ from rlkit.experiment import datasets, env_ids, files, keywords, options
 from rlkit.experiment.preset import registered_name
 from rlkit.experiment.training import find_algorithm, keyword_names
 from rlkit.policy import algorithms
-from rlkit.redaction import find_secrets, hide
+from rlkit.redaction import HIDDEN, find_secrets, hide
 from rlkit.spelling import suggestion
 from rlkit.sweeping import criteria
 from rlkit.sweeping.trial import Trial, describe, settings_of
@@ -134,7 +134,8 @@ def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list
         given = values | dict(zip(grid, point, strict=True))
         keywords.check_names(cls, given, [*keyword_names(cls), *FILE_KEYS])
         given = keywords.read(cls, given)
-        labels = [f"{key}={_label(given[key])}" for key in grid]
+        chosen = zip(grid, point, strict=True)
+        labels = [_grid_label(key, given[key], grid[key], choice) for key, choice in chosen]
         if env is None and given.get("dataset") is None:
             raise ValueError('There is no env. Add one, such as env = "CartPole-v1".')
         if given.get("eval_env") is not None:
@@ -220,6 +221,16 @@ def _env(env: Any) -> Any:
 def _name(algorithm: Any) -> str:
     named = (name for name, cls in algorithms().items() if cls is algorithm)
     return algorithm if isinstance(algorithm, str) else next(named, algorithm.__name__)
+
+
+def _grid_label(key: str, value: Any, choices: Sequence[Any], choice: Any) -> str:
+    """Choices that differ only in their secrets are told apart by their place in the list."""
+    label = f"{key}={_label(describe({key: value})[key])}"
+    if HIDDEN not in label:
+        return label
+    shown = [describe({key: each}) for each in choices]
+    place = [each is choice for each in choices].index(True)
+    return f"{label} #{place + 1}" if shown.count(shown[place]) > 1 else label
 
 
 def _label(value: Any) -> str:
