@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from rlkit.nn.encoders import Encoder
 from rlkit.nn.mlp import Bodies, orthogonal
+from rlkit.nn.settings import KeepsSettings
 from rlkit.spaces import ActionCodec
 from rlkit.spaces.columns import pick
 
 
-class ValueNetwork(nn.Module):
+class ValueNetwork(KeepsSettings):
     """`[rows, features]` to `[rows, outputs]`."""
 
     def __init__(self, in_features: int, bodies: Bodies, outputs: int = 1) -> None:

@@ -56,6 +56,9 @@ class OrnsteinUhlenbeck(Point):
 class DeterministicHead(nn.Module):
     """The tanh of a linear layer."""
 
+    _decisive = ("outputs",)
+    outputs = "actions"
+
     def __init__(self, in_features: int, actions: ActionCodec) -> None:
         super().__init__()
         (leaf,) = actions.leaves

@@ -57,21 +57,71 @@ class Distribution:
         return act.reshape(-1, math.prod(self.shape))
 
 
-class Choices(Distribution):
-    """Scores `[rows, choices, options]`, of which only the `legal` ones can be chosen."""
+class Combinations:
+    """A joint mask, `[rows, combinations]`. It makes one choice of several with these `counts`."""
 
-    def __init__(self, scores: Tensor, legal: Tensor | None, shape: tuple[int, ...]) -> None:
-        self.scores, self.legal, self.shape = scores, legal, shape
+    def __init__(self, mask: Tensor, counts: Sequence[int]) -> None:
+        # A final observation may forbid everything. Its value must still be finite.
+        self.legal, self.counts = (mask | ~mask.any(-1, keepdim=True)).unsqueeze(1), counts
+
+    def total(self, scores: Tensor) -> Tensor:
+        """`[rows, 1, combinations]`: for each, the sum of the scores of its options."""
+        total = scores[:, 0, : self.counts[0]]
+        for choice, count in enumerate(self.counts[1:], 1):
+            total = (total.unsqueeze(2) + scores[:, choice, :count].unsqueeze(1)).flatten(1)
+        return total.unsqueeze(1)
+
+    def number(self, options: Tensor) -> Tensor:
+        """`[rows, choices]` to `[rows, 1]`."""
+        number = options[:, :1]
+        for choice, count in enumerate(self.counts[1:], 1):
+            number = number * count + options[:, choice : choice + 1]
+        return number
+
+    def options(self, number: Tensor) -> Tensor:
+        """The inverse of `number`."""
+        options = []
+        for choice in range(1, len(self.counts)):
+            stride = math.prod(self.counts[choice:])
+            options.append((number.double() / stride).floor().long())
+            number = number - options[-1] * stride
+        return torch.cat([*options, number], dim=1)
+
+
+class Choices(Distribution):
+    """Scores `[rows, choices, options]`, of which only the `legal` ones can be chosen.
+
+    Under a joint mask there is one choice, among the combinations; `parts` keeps the given scores.
+    """
+
+    def __init__(
+        self, scores: Tensor, legal: Tensor | Combinations | None, shape: tuple[int, ...]
+    ) -> None:
+        self.parts, self.shape, self.joint = scores, shape, None
+        if isinstance(legal, Combinations):
+            self.joint, scores, legal = legal, legal.total(scores), legal.legal
+        self.scores, self.legal = scores, legal
+
+    def _action(self, chosen: Tensor) -> Tensor:
+        """From a position in `scores` for each choice."""
+        return self._shaped(chosen if self.joint is None else self.joint.options(chosen))
+
+    def _chosen(self, act: Tensor) -> Tensor:
+        options = self._flat(act).long()
+        return options if self.joint is None else self.joint.number(options)
+
+    def _best(self, values: Tensor) -> Tensor:
+        return self.restricted(values).argmax(-1)
 
     def restricted(self, values: Tensor, fill: float = -math.inf) -> Tensor:
         return values if self.legal is None else values.masked_fill(~self.legal, fill)
 
     def mode(self) -> Tensor:
-        return self._shaped(self.restricted(self.scores).argmax(-1))
+        return self._action(self._best(self.scores))
 
     def at(self, values: Tensor, act: Tensor) -> Tensor:
         """`[rows, choices]`: for each choice, the entry of `values` at the chosen option."""
-        return values.gather(2, self._flat(act).long().unsqueeze(2)).squeeze(2)
+        return values.gather(2, self._chosen(act).unsqueeze(2)).squeeze(2)
 
     def count_legal(self) -> Tensor:
         """`[rows, choices]`."""
@@ -86,7 +136,7 @@ class Categorical(Choices):
 
     def sample(self) -> Tensor:
         gumbel = -(-uniform_like(self.scores).clamp_min(1e-20).log()).log()
-        return self._shaped(self.restricted(self.scores + gumbel).argmax(-1))
+        return self._action(self._best(self.scores + gumbel))
 
     def log_prob(self, act: Tensor) -> Tensor:
         return self.at(self.log_probs(), act).sum(1)
@@ -110,15 +160,15 @@ class ActionValues(Choices):
 
     def of(self, act: Tensor) -> Tensor:
         """`[rows, choices]`."""
-        return self.at(self.scores, act)
+        return self.parts.gather(2, self._flat(act).long().unsqueeze(2)).squeeze(2)
 
     def sample(self, epsilon: Any = 0.0) -> Tensor:
         noise = uniform_like(torch.cat([self.scores, self.scores[..., :1]], dim=-1))
-        random = self._shaped(self.restricted(noise[..., 1:]).argmax(-1))
-        return torch.where(self._shaped(noise[..., 0] < epsilon), random, self.mode())
+        random, greedy = self._best(noise[..., 1:]), self._best(self.scores)
+        return self._action(torch.where(noise[..., 0] < epsilon, random, greedy))
 
     def log_prob(self, act: Tensor, epsilon: Any = 0.0) -> Tensor:
-        greedy = (self._flat(act) == self._flat(self.mode())).float()
+        greedy = (self._chosen(act) == self._best(self.scores)).float()
         return (greedy * (1 - epsilon) + epsilon / self.count_legal()).log().sum(1)
 
 

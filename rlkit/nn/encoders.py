@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlkit.nn.mlp import orthogonal, output_size
 from rlkit.nn.normalizer import Normalizer
+from rlkit.nn.settings import KeepsSettings
 from rlkit.spaces import Columns, ObservationCodec, ObservationLeaf
 from rlkit.spaces.columns import nest
 from rlkit.spelling import suggestion
@@ -43,6 +44,7 @@ def cnn(shape: Sequence[int], gain: float | None = None, name: str = "nature") -
 class OneHot(nn.Module):
     """`[..., choices]` of integers to `[..., options]`: one block of options for each choice."""
 
+    _decisive = ("option",)
     choice: Tensor
     option: Tensor
 
@@ -63,6 +65,8 @@ class OneHot(nn.Module):
 class LeafReader(nn.Module):
     """Makes one leaf ready for a network: float32, scaled, one-hot, or an image channels first."""
 
+    _decisive = ("name", "kind", "divisor", "frames", "normalizes")
+
     def __init__(self, leaf: ObservationLeaf, frames: int, normalize: bool) -> None:
         super().__init__()
         self.name, self.kind, self.divisor = leaf.name, leaf.kind, leaf.divisor
@@ -76,6 +80,10 @@ class LeafReader(nn.Module):
             self.transform = OneHot(leaf.counts, leaf.start)
         elif leaf.kind == "float" and normalize:
             self.transform = Normalizer(leaf.shape)
+
+    @property
+    def normalizes(self) -> bool:
+        return isinstance(self.transform, Normalizer)
 
     def forward(self, x: Tensor) -> Tensor:
         if tuple(x.shape[1:]) != self.frames + self.shape:
@@ -98,7 +106,7 @@ class LeafReader(nn.Module):
         return x.unsqueeze(1) if x.ndim == 1 else x
 
 
-class Encoder(nn.Module):
+class Encoder(KeepsSettings):
     """Joins the features of all leaves: a CNN's for an image, the values themselves otherwise.
 
     `custom` is one module for the whole observation, or a dict of modules by dotted leaf name.

@@ -8,6 +8,7 @@ from rlkit.nn.distributions import (
     ActionValues,
     Bernoulli,
     Categorical,
+    Combinations,
     Distribution,
     Gaussian,
     Joint,
@@ -22,12 +23,14 @@ LOG_STD_RANGE = (-20.0, 2.0)
 class ChoiceLayout(nn.Module):
     """Arranges a flat row of options as `[choices, options]`, padding the shorter choices."""
 
+    _unsaved = ("counts",)
+    _decisive = ("counts",)
     index: Tensor
     exists: Tensor
 
     def __init__(self, leaf: ActionLeaf) -> None:
         super().__init__()
-        counts = np.array(leaf.counts)
+        self.counts, counts = tuple(leaf.counts), np.array(leaf.counts)
         self.grid, self.ragged = (len(counts), int(counts.max())), len(set(leaf.counts)) > 1
         options = np.arange(counts.max())
         exists = options < counts[:, None]
@@ -43,15 +46,19 @@ class ChoiceLayout(nn.Module):
         """`[..., choices, options]`, less the mean of each choice's options."""
         return grid - (grid * self.exists).sum(-1, keepdim=True) / self.exists.sum(-1, keepdim=True)
 
-    def legal(self, mask: Tensor | None) -> Tensor | None:
+    def legal(self, mask: Tensor | None) -> Tensor | Combinations | None:
         if mask is None:
             return self.exists if self.ragged else None
+        if mask.shape[-1] != sum(self.counts):
+            return Combinations(mask.bool(), self.counts)
         legal = self(mask.bool()) & self.exists
         # A final observation may forbid everything. Its value must still be finite.
         return (legal | ~legal.any(-1, keepdim=True)) & self.exists
 
 
 class _LeafHead(nn.Module):
+    _decisive = ("squash_box",)
+
     def __init__(
         self, in_features: int, leaf: ActionLeaf, squash: bool, log_std: float, gain: float | None
     ) -> None:
@@ -64,6 +71,10 @@ class _LeafHead(nn.Module):
             self.spread = orthogonal(nn.Linear(in_features, leaf.size), gain)
         elif leaf.kind == "box":
             self.log_std = nn.Parameter(torch.full((leaf.size,), float(log_std)))
+
+    @property
+    def squash_box(self) -> bool:
+        return self.squash and self.kind == "box"
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
         output = self.output(features)
@@ -103,11 +114,13 @@ class PolicyHead(nn.Module):
         )
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Distribution:
+        if not self.paths[0]:
+            return self.leaves[0](features, mask)  # type: ignore[no-any-return]
         parts = [
             leaf(features, None if mask is None else mask[:, start:end])
             for leaf, (start, end) in zip(self.leaves, self.spans, strict=True)
         ]
-        return Joint(self.paths, parts) if self.paths[0] else parts[0]
+        return Joint(self.paths, parts)
 
 
 class QHead(nn.Module):
@@ -115,6 +128,9 @@ class QHead(nn.Module):
 
     `dueling` adds a state value to advantages that have mean zero (Wang et al. 2016).
     """
+
+    _decisive = ("outputs",)
+    outputs = "values"
 
     def __init__(self, in_features: int, actions: ActionCodec, dueling: bool = False) -> None:
         super().__init__()

@@ -13,6 +13,7 @@ from rlkit.spaces import ActionLeaf
 class LeafMapping(nn.Module):
     """From a policy's own action to the env's, for one leaf."""
 
+    _decisive = ("kind", "start", "low", "high")
     start: Tensor
     center: Tensor
     scale: Tensor

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.capture.settings import in_mode
+from rlkit.nn.settings import KeepsSettings
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "tanh": nn.Tanh,
@@ -27,7 +28,7 @@ def orthogonal(layer: Any, gain: float | None) -> Any:
     return layer
 
 
-class MLP(nn.Sequential):
+class MLP(KeepsSettings, nn.Sequential):
     """Hidden layers, each with its activation. It has no output layer; heads add their own.
 
     Any dropout, and then any layer normalisation, come before each activation.
@@ -143,7 +144,9 @@ class Bodies:
         elif self._made > 1:
             module = copy.deepcopy(self._template)
             for part in module.modules():
-                getattr(part, "reset_parameters", lambda: None)()
+                # What is frozen could never learn again, so it keeps the user's values.
+                if any(weight.requires_grad for weight in part.parameters()):
+                    getattr(part, "reset_parameters", lambda: None)()
         if not isinstance(module, nn.Module):
             raise TypeError(f"`network` must give a torch.nn.Module, not {type(module).__name__}.")
         advice = "Actor and critics may differ in input size: pass network=lambda in_features: ..."

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from rlkit.nn.distributions import ActionValues
+from rlkit.nn.distributions import ActionValues, Combinations
 from rlkit.nn.heads import ChoiceLayout
 from rlkit.spaces import ActionCodec
 
@@ -16,7 +16,7 @@ class ActionReturns(ActionValues):
     """Q-values, with the `atoms` behind them: `[rows, choices, options, atoms]`."""
 
     def __init__(
-        self, q: Tensor, legal: Tensor | None, shape: tuple[int, ...], atoms: Tensor
+        self, q: Tensor, legal: Tensor | Combinations | None, shape: tuple[int, ...], atoms: Tensor
     ) -> None:
         super().__init__(q, legal, shape)
         self.atoms = atoms
@@ -32,7 +32,7 @@ class ImplicitReturns(ActionValues):
     def __init__(
         self,
         q: Tensor,
-        legal: Tensor | None,
+        legal: Tensor | Combinations | None,
         shape: tuple[int, ...],
         quantiles: Callable[[Tensor], Tensor],
     ) -> None:
@@ -52,6 +52,8 @@ def _chosen(atoms: Tensor, options: Tensor) -> Tensor:
 class _AtomHead(nn.Module):
     """`count` outputs for each option. `dueling` is that of `QHead`, for each of them."""
 
+    _decisive = ("outputs", "grid")
+
     def __init__(self, in_features: int, actions: ActionCodec, count: int, dueling: bool) -> None:
         super().__init__()
         (leaf,) = actions.leaves
@@ -70,6 +72,8 @@ class _AtomHead(nn.Module):
 class QuantileHead(_AtomHead):
     """The atoms are equally likely returns."""
 
+    outputs = "quantiles"
+
     def forward(self, features: Tensor, mask: Tensor | None = None) -> ActionReturns:
         quantiles = self.atoms(features)
         return ActionReturns(quantiles.mean(-1), self.layout.legal(mask), self.shape, quantiles)
@@ -78,6 +82,7 @@ class QuantileHead(_AtomHead):
 class CategoricalHead(_AtomHead):
     """The atoms are the logits of the returns in `support`."""
 
+    outputs = "logits"
     support: Tensor
 
     def __init__(
@@ -98,6 +103,7 @@ class ImplicitHead(_AtomHead):
     A Q-value is the mean of the quantiles at the fractions `grid`.
     """
 
+    outputs = "implicit quantiles"
     frequencies: Tensor
     grid: Tensor
 

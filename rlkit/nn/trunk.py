@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from rlkit.nn.encoders import Encoder
 from rlkit.nn.mapping import LeafMapping
 from rlkit.nn.memory import Memory
+from rlkit.nn.settings import KeepsSettings
 from rlkit.spaces import ActionCodec, ObservationCodec
 from rlkit.spaces.columns import pick
 
@@ -26,8 +27,10 @@ NOISE = "noise"
 """The entry of the state that a policy adds for exploration noise that outlasts a step."""
 
 
-class Trunk(nn.Module):
+class Trunk(KeepsSettings):
     """For a plain vector observation it has no parameters, so actor and critic share nothing."""
+
+    _decisive = ("previous_reward",)
 
     def __init__(
         self,

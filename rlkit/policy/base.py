@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from rlkit import checkpoint
 from rlkit.capture import CapturedStep
 from rlkit.capture.program import map_tree
+from rlkit.capture.settings import _set_mode as set_mode
 from rlkit.capture.settings import drawing_from, torch_threads
 from rlkit.capture.step import NOT_RUN
 from rlkit.data import returns
@@ -24,8 +25,11 @@ from rlkit.data.buffers.replay import VectorReplayBuffer
 from rlkit.nn import Actor
 from rlkit.nn.curiosity import CURIOSITIES
 from rlkit.nn.follower import Follower
+from rlkit.nn.frozen import frozen_parts, keep_in_evaluation
 from rlkit.nn.mlp import Bodies
 from rlkit.nn.noisy import exploring
+from rlkit.nn.settings import check_settings
+from rlkit.nn.torch_distributions import adapted
 from rlkit.policy import players, recipe, scaling, serving, updating
 from rlkit.policy.global_generators import (
     are_seeded,
@@ -33,15 +37,16 @@ from rlkit.policy.global_generators import (
     seeded_globals,
     seeding_constructor,
 )
-from rlkit.policy.hyperparameters import Hyperparameter, declared_in, resolve
+from rlkit.policy.hyperparameters import Hyperparameter, declared_in, hyperparameter, resolve
 from rlkit.policy.networks import make_actor
 from rlkit.policy.placement import available, in_float32, keeping_dtypes
 from rlkit.policy.population import Scores
-from rlkit.policy.registry import ANY_ACTION, Supports, check_actions
+from rlkit.policy.registry import ANY_ACTION, Supports, check_actions, is_built_in
 from rlkit.policy.replay import make_replay_buffer
 from rlkit.seeding import stream
 from rlkit.spaces import ActionCodec, Columns, ObservationCodec
 from rlkit.spaces.columns import pick
+from rlkit.spaces.masks import AUTO, VERSION_1, check_mask_key
 
 _CACHES = ("_steps", "_player", "_servers", "_normalizers", "_given_weight")
 _ACTING = ("forward", "choose", "explore", "exploration_noise", "map_action")
@@ -59,7 +64,8 @@ class BasePolicy(nn.Module):
         action_space: Of one env.
         observation_space: Of one env. A policy that defines `build` needs it.
         action_scaling: Scale a Box action from [-1, 1] to the space's bounds. An Actor always does.
-        action_bound_method: How it is first brought into [-1, 1]: "clip", "tanh" or None.
+        action_bound_method: How it is first brought into [-1, 1]: "clip", "tanh" or None. Without
+            scaling, "clip" is to the space's own bounds.
         seed: Fixes the initial weights and all noise, also what a subclass draws from the global
             generators of Python, NumPy and PyTorch. By default it is drawn from PyTorch.
         device: Where the networks that `build` makes live.
@@ -85,6 +91,15 @@ class BasePolicy(nn.Module):
     _unsaved: ClassVar[tuple[str, ...]] = (
         *_CACHES,
         *("_arguments", "capture", "observation_codec", "action_codec", "encoder", "network"),
+    )
+
+    _version: ClassVar[int] = 2
+
+    mask_key = hyperparameter(
+        AUTO,
+        'Where the action mask is, such as "obs.mask" or "info.legal"; or "none"',
+        fixed=True,
+        formerly=VERSION_1,
     )
 
     compute_episodic_return = staticmethod(returns.compute_episodic_return)
@@ -133,11 +148,14 @@ class BasePolicy(nn.Module):
     ) -> None:
         super().__init__()
         vars(self).update(resolve(type(self), hyperparameters, action_space, observation_space))
+        check_mask_key(self.mask_key)
         self.action_space = action_space
         self.observation_space = observation_space
         self.action_scaling, self.action_bound_method = action_scaling, action_bound_method
         self.capture = bool(capture)
         self.gradient_steps = 0
+        self._frozen: list[str] = []
+        """While it is in evaluation mode, the parts that `train` must leave there."""
         self.seed = int(torch.randint(2**31, ())) if seed is None else _SEED.check(seed)
         self.rng = stream(self.seed, "policy")
         self.acting_noise, self.learning_noise, weights = (
@@ -161,8 +179,10 @@ class BasePolicy(nn.Module):
                 f"{type(self).__name__} needs the observation_space and action_space of one env. "
                 "A vector env has them as single_observation_space and single_action_space."
             )
-        self.observation_codec = ObservationCodec(cast(spaces.Space, observation_space))
-        self.action_codec = ActionCodec(action_space)
+        self.observation_codec = ObservationCodec(self.observation_space)
+        self.action_codec = ActionCodec.for_policy(
+            action_space, self.observation_space, self.mask_key
+        )
         check_actions(type(self), self.action_codec)
         asked = self._arguments.get("action_scaling")
         scaling.check_left_to_actor(type(self), self.action_codec, asked, action_bound_method)
@@ -221,8 +241,19 @@ class BasePolicy(nn.Module):
             self.to(self.requested_device)
         else:
             super().__setattr__(name, value)
+            if name == "actor" and isinstance(value, Actor):
+                value.adapts = is_built_in(type(self))
             if name in ("capture", "actor"):
                 self._after_load()
+
+    def train(self, mode: bool = True) -> Self:
+        """As for any module, but parts that are frozen and in evaluation mode stay in it."""
+        frozen = list(frozen_parts(self)) if self.training else self._frozen
+        vars(self).update(training=mode, _frozen=[] if mode else frozen)
+        for child in self.children():
+            set_mode(child, mode)
+        keep_in_evaluation(self, frozen if mode else [])
+        return self
 
     def settings(self) -> dict[str, Any]:
         """The present value of each hyperparameter."""
@@ -301,11 +332,11 @@ class BasePolicy(nn.Module):
 
     def explore(self, distribution: Any) -> Any:
         """An Actor's action in training mode."""
-        return distribution.sample()
+        return adapted(distribution, self.action_codec.leaves).sample()
 
     def log_prob(self, distribution: Any, act: Any) -> Tensor:
         """The log-probability with which `explore` takes `act`."""
-        return distribution.log_prob(act)
+        return adapted(distribution, self.action_codec.leaves).log_prob(act)
 
     def value(self, features: Tensor, distribution: Any) -> Tensor:
         """The estimated return of each row, if the algorithm `supports` values."""
@@ -317,7 +348,11 @@ class BasePolicy(nn.Module):
         features, state = self.actor.trunk.advance(view)
         with exploring(explore):
             distribution = self.actor.distribution(features, view)
-        act = self.explore(distribution) if explore else distribution.mode()
+        act = (
+            self.explore(distribution)
+            if explore
+            else adapted(distribution, self.action_codec.leaves).mode()
+        )
         outputs = {"act": act, "env_act": self.actor.to_env(act)}
         if details:
             outputs.update(self._details(self.critic_input(features, view), distribution, act))
@@ -510,6 +545,15 @@ class BasePolicy(nn.Module):
         """Write the policy alone, for `rlkit.load_policy`."""
         checkpoint.save(self, path, meta={"kind": "policy", "policy": self.recipe()})
 
+    def _migrate(self, state: dict[str, Any], version: int) -> None:
+        """Keep a policy of version 1 acting as it was trained."""
+        if hasattr(type(self), "_save_state"):  # its own tree holds none of these attributes
+            return
+        state["mask_key"] = VERSION_1
+        state["_frozen"] = [] if state["training"] else list(frozen_parts(self))
+        if not self.has_actor and state["action_bound_method"] == "clip":
+            state["action_bound_method"] = scaling.CLIP_TO_ONE
+
     def _before_walk(self) -> None:
         self.refresh()
 
@@ -517,9 +561,10 @@ class BasePolicy(nn.Module):
         self.refresh()
         super()._save_to_state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         self.refresh()
-        super()._load_from_state_dict(*args, **kwargs)
+        check_settings(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return super()._apply(keeping_dtypes(fn) if self.has_actor else fn, recurse)
@@ -531,6 +576,8 @@ class BasePolicy(nn.Module):
         self._servers: dict[bool, players.Evaluator] = {}
         self._player = None
         self._normalizers = None, []
+        if vars(self).get("action_codec") is not None:
+            self.action_codec.look_for_masks(self.mask_key)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _CACHES}
@@ -538,3 +585,6 @@ class BasePolicy(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._after_load()
+
+
+BasePolicy.hyperparameters = declared_in(BasePolicy)

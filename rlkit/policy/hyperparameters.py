@@ -80,8 +80,10 @@ class Hyperparameter:
                 value: Any = [int(n) for n in word.strip("()[]").replace(",", " ").split()]
             elif self.kind in (int, float):
                 value = float(word)
+            elif self.kind is bool:
+                value = _FLAGS[word]
             else:
-                value = _FLAGS[word] if self.kind is bool else word
+                value = word if self.choices else text.strip()
             return self.check(value)
         except (KeyError, TypeError, ValueError) as error:
             if str(error).startswith(f"{self.name} must") and isinstance(error, ValueError):
@@ -110,7 +112,7 @@ class Hyperparameter:
         self, value: Any, values: Mapping[str, Any], action_space: Any, observation_space: Any
     ) -> None:
         # Turning off what is idle asks for nothing.
-        asks = value != self.default and value is not False
+        asks = value is True or (value != self.default and value is not False)
         if asks and (why := self.idle(values, action_space, observation_space)):
             raise ValueError(f"{self.name} has no effect {why}.")
 
@@ -187,7 +189,8 @@ def resolve(
     }
     values = {name: each.check(given.get(name, defaults[name])) for name, each in declared.items()}
     for name, each in declared.items():
-        if each.kind is object or values[name] != defaults[name]:
+        is_asked_for = saved is None and name in given
+        if is_asked_for or each.kind is object or values[name] != defaults[name]:
             each.check_effect(values[name], values, action_space, observation_space)
     return values
 

@@ -99,6 +99,7 @@ class Player:
         else:
             view, rows = {"obs": obs}, len(obs)
         if mask is not None:
+            policy.action_codec.check_maskable("The env's action mask")
             view["mask"] = mask
         if self.stateful:
             view["state"] = policy.actor.trunk.initial_state(rows) if state is None else state
@@ -216,6 +217,10 @@ class Evaluator:
         self.acting_noise = torch.Generator()
         self.reseed(seed)
         self.player = Player(policy, self) if policy.has_actor else None
+
+    @property
+    def mask_key(self) -> str:
+        return self.policy.mask_key
 
     def reseed(self, seed: int) -> None:
         self.rng = stream(seed, "evaluator")

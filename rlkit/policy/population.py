@@ -158,7 +158,7 @@ class Population:
         if self._noise is None or self._noise.shape[1] != size:
             self._noise = np.stack([noise(member, size) for member in self.playing.tolist()])
         if mask is not None:
-            vars(policy.actor)["trained_with_masks"] = True
+            policy.actor.note_masks(mask.shape[1])
         player = policy._own_player()
         view, rows = player.view(obs, mask, state, previous)
         seats = info["env_id"] % len(self.playing)

@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from gymnasium import spaces
+
 from rlkit.errors import UnsupportedSpaceError
-from rlkit.spaces import ActionCodec
+from rlkit.spaces import ActionCodec, ActionLeaf
 
 C = TypeVar("C", bound=type)
 
@@ -40,10 +42,19 @@ class Supports:
         """What is wrong with the first leaf that it cannot act in."""
         for leaf in codec.leaves:
             if leaf.label not in self.actions:
-                advice = ", which has no finite bounds" if leaf.label == "unbounded Box" else ""
-                return f"{leaf.name} is {leaf.space}{advice}"
+                return f"{leaf.name} is {leaf.space}{_explained(leaf)}"
         nested = codec.leaves[0].path and "nested" not in self.actions
         return f"{codec.leaves[0].name} is part of a Dict or Tuple" if nested else None
+
+
+def _explained(leaf: ActionLeaf) -> str:
+    if leaf.label == "unbounded Box":
+        return (
+            ", which has no finite bounds. Gymnasium's wrapper ClipAction declares such a space: "
+            "if the env has it, leave it out, as rlkit clips actions itself"
+        )
+    is_masked_box = leaf.kind == "choice" and isinstance(leaf.space, spaces.Box)
+    return f", whose action mask makes it a {leaf.label}" if is_masked_box else ""
 
 
 def register(name: str) -> Callable[[C], C]:
@@ -65,6 +76,12 @@ def register(name: str) -> Callable[[C], C]:
 def algorithms() -> dict[str, Any]:
     """Every registered policy class, by name."""
     return dict(_ALGORITHMS)
+
+
+def is_built_in(cls: type) -> bool:
+    """Whether it is one of rlkit's algorithms, or a subclass of one."""
+    ours = [each for each in _ALGORITHMS.values() if each.__module__.startswith("rlkit.")]
+    return issubclass(cls, tuple(ours))
 
 
 def check_actions(cls: Any, codec: ActionCodec) -> None:

@@ -12,6 +12,9 @@ from rlkit.spaces import ActionCodec
 
 _ARRAY_LIKE = (np.ndarray, Tensor, list, tuple)
 
+CLIP_TO_ONE = "clip to one"
+"""The "clip" of a policy saved at version 1, which is to [-1, 1] even without scaling."""
+
 
 def check_scaling(space: spaces.Space, scaling: bool, bound_method: str | None) -> None:
     if bound_method not in ("clip", "tanh", None):
@@ -49,11 +52,22 @@ def _nothing_to_scale_to(space: spaces.Space) -> UnsupportedSpaceError:
 def scale(act: Any, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:
     if isinstance(space, spaces.Box) and isinstance(act, _ARRAY_LIKE):
         act = act if isinstance(act, np.ndarray) else to_numpy(act)
-        if bound_method is not None:
-            act = np.clip(act, -1, 1) if bound_method == "clip" else np.tanh(act)
+        if bound_method == "tanh":
+            act = np.tanh(act)
+        elif bound_method == CLIP_TO_ONE or (scaling and bound_method == "clip"):
+            act = np.clip(act, -1, 1)
         if scaling:
             act = space.low + (space.high - space.low) * (act + 1) / 2
+        elif bound_method in ("clip", "tanh"):
+            act = _clipped(act, space)
     return act
+
+
+def _clipped(act: np.ndarray, space: spaces.Box) -> np.ndarray:
+    """An action of another shape than its space keeps that shape, within the widest bounds."""
+    if act.shape[max(act.ndim - space.low.ndim, 0) :] == space.shape:
+        return np.clip(act, space.low, space.high)
+    return np.clip(act, space.low.min(), space.high.max())
 
 
 def unscale(act: Any, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:

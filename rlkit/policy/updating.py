@@ -43,7 +43,7 @@ def update(policy: BasePolicy, buffer: Any) -> dict[str, float]:
         if getattr(buffer, "relabels", False):
             buffer.check_rewards()
     if buffer.has("mask"):
-        vars(policy.actor)["trained_with_masks"] = True
+        _note_masks(policy, buffer)
     if policy.on_policy:
         metrics = _learn(policy, buffer, *read_rollout(policy, buffer))
         # Only now: the update must see the observations as acting saw them.
@@ -72,13 +72,19 @@ def _update_with_dataset(policy: BasePolicy, mixture: Mixture, rounds: range) ->
     if not policy.has_actor:
         with torch.enable_grad():
             return mean_metrics([_as_numbers(learn()) for _ in rounds])
-    if mixture.dataset.has("mask") or (mixture.own is not None and mixture.own.has("mask")):
-        vars(policy.actor)["trained_with_masks"] = True
+    for buffer in (mixture.dataset, mixture.own):
+        if buffer is not None and buffer.has("mask"):
+            _note_masks(policy, buffer)
     if not policy.gradient_steps and getattr(mixture.own, "relabels", False):
         mixture.own.check_rewards()
     if mixture.own is not None:
         _merge_statistics(policy)
     return mean_metrics([learn() for _ in rounds])
+
+
+def _note_masks(policy: BasePolicy, buffer: Any) -> None:
+    if not policy.actor.trained_with_masks and policy.action_codec.mask_size:
+        policy.actor.note_masks(buffer.gather(np.zeros(1, np.int64), "mask").size)
 
 
 def _merge_statistics(policy: BasePolicy) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.policy.players import no_previous, readable
 from rlkit.spaces import take
-from rlkit.spaces.action import MASK_KEYS
+from rlkit.spaces.masks import show
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
@@ -26,13 +26,17 @@ def check_learnable(policy: BasePolicy, buffer: Any) -> None:
 
 def check_masks(policy: BasePolicy, buffer: Any) -> None:
     """Refuse a buffer, filled by hand, with masks that learning would not find."""
-    if not policy.action_codec.mask_size or (buffer.has("mask") and buffer.has("mask_next")):
+    if buffer.has("mask") and buffer.has("mask_next"):
         return
-    if any(leaf.path[:1] in zip(MASK_KEYS) for leaf in policy.observation_codec.leaves):
+    codec, slot = policy.action_codec, buffer.sample_indices(0)[:1]
+    obs, info = (buffer.gather(slot, key) if buffer.has(key) else None for key in ("obs", "info"))
+    if type(obs) is dict and buffer.stack_num > 1:
+        obs = take(obs, np.s_[:, -1])
+    if codec.masks.locate(readable(policy, obs)):
         return
-    nothing = np.zeros(0, np.int64)
-    sources = [buffer.gather(nothing, key) for key in ("obs", "info") if buffer.has(key)]
-    if buffer.has("mask") or any(type(s) is dict and "action_mask" in s for s in sources):
+    if found := codec.masks.locate(obs, info):
+        codec.check_maskable(show(found[0]))
+    if found or (codec.mask_size and buffer.has("mask")):
         raise ValueError(
             "The buffer has action masks, but not for both `obs` and `obs_next`. Store them as the "
             "columns `mask` and `mask_next`, as a Collector does, or in the observation space."
@@ -91,8 +95,8 @@ def _add_mask(policy: BasePolicy, view: Any, buffer: Any, slots: np.ndarray, key
     elif type(view["obs"]) is dict:
         # A buffer that no collector filled has its masks only in the observations.
         stacked = policy.frame_stack > 1 and not policy.on_policy
-        found = {name: view["obs"][name] for name in MASK_KEYS if name in view["obs"]}
-        mask = policy.action_codec.find_mask(take(found, np.s_[:, -1]) if stacked else found)
+        obs = take(view["obs"], np.s_[:, -1]) if stacked else view["obs"]
+        mask = policy.action_codec.find_mask(obs)
         if mask is not None:
             view["mask"] = mask
 

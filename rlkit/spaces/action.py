@@ -5,18 +5,27 @@ A policy's own action is an index from 0 for a discrete choice, 0 or 1 for a bit
 """
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from gymnasium import spaces
 
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.spaces.columns import Columns, Path, children, nest, pick, walk
-
-MASK_KEYS = ("action_mask", "mask")
+from rlkit.spaces.masks import AUTO, NOT_A_MASK, VERSION_1, MaskFinder, show
+from rlkit.spaces.masks import MASK_KEYS as MASK_KEYS
 
 # Envs often declare "no bound" as the largest float.
 _HUGE = 1e30
+
+_MOST_OPTIONS = 2**20
+
+
+def is_countable(space: spaces.Space) -> bool:
+    """Whether it is an integer Box with few enough values for a mask to list them."""
+    if not isinstance(space, spaces.Box) or space.dtype.kind not in "iu" or not space.is_bounded():
+        return False
+    return bool(np.sum(space.high.astype(np.float64) - space.low) < _MOST_OPTIONS)
 
 
 class ActionLeaf:
@@ -24,7 +33,7 @@ class ActionLeaf:
 
     kind: Literal["choice", "bits", "box"]
 
-    def __init__(self, path: Path, space: spaces.Space) -> None:
+    def __init__(self, path: Path, space: spaces.Space, as_choices: bool = False) -> None:
         self.path = path
         self.space = space
         self.name = ".".join(("action", *path))
@@ -32,6 +41,9 @@ class ActionLeaf:
         self.size = math.prod(self.shape)
         self.dtype = np.dtype(space.dtype or object)
         self.mask_size = 0
+        if as_choices and isinstance(space, spaces.Box):
+            low, high = space.low.astype(np.int64), space.high.astype(np.int64)
+            space = spaces.MultiDiscrete(high - low + 1, start=low)
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             self.kind = "choice"
             counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
@@ -66,7 +78,7 @@ class ActionLeaf:
             return "Box" if self.bounded.all() else "unbounded Box"
         if self.kind == "bits":
             return "MultiBinary"
-        return "Discrete" if isinstance(self.space, spaces.Discrete) else "MultiDiscrete"
+        return "MultiDiscrete" if self.shape else "Discrete"
 
     def to_env(self, act: np.ndarray) -> np.ndarray:
         if self.kind == "choice":
@@ -105,21 +117,48 @@ class ActionLeaf:
 class ActionCodec:
     """Maps whole actions, as columns, leaf by leaf.
 
-    A mask is one flat row of booleans: every option of every discrete choice, in leaf order.
+    A mask is one flat row of booleans: every option of every discrete choice, in leaf order. For an
+    action that is one array of choices it may be *joint*: every combination, last choice fastest.
+
+    Args:
+        mask_key: Where the env puts its mask; see `MaskFinder`.
+        integers_as_choices: Read an action that is one integer Box as a MultiDiscrete.
     """
 
-    def __init__(self, space: spaces.Space) -> None:
+    def __init__(
+        self, space: spaces.Space, mask_key: str = AUTO, integers_as_choices: bool = False
+    ) -> None:
         self.space = space
-        self.leaves = [ActionLeaf(path, leaf) for path, leaf in walk(space)]
+        as_choices = integers_as_choices and mask_key != VERSION_1 and is_countable(space)
+        self.leaves = [ActionLeaf(path, leaf, as_choices) for path, leaf in walk(space)]
         if not self.leaves:
             raise UnsupportedSpaceError(f"The action space {space} holds no action.")
         self.paths = [leaf.path for leaf in self.leaves]
         self.dtypes = [leaf.dtype for leaf in self.leaves]
         counts = [count for leaf in self.leaves if leaf.mask_size for count in leaf.counts]
-        self.mask_size = sum(counts)
+        self.counts, self.mask_size = counts, sum(counts)
+        is_one_array = len(counts) > 1 and not self.paths[0]
+        self.joint_size = math.prod(counts) if is_one_array else self.mask_size
         self._choice_starts = np.cumsum([0, *counts[:-1]])
         ends = np.cumsum([leaf.mask_size for leaf in self.leaves]).tolist()
         self.mask_spans = list(zip([0, *ends[:-1]], ends, strict=True))
+        self.look_for_masks(mask_key)
+
+    def look_for_masks(self, mask_key: str) -> None:
+        is_continuous = all(leaf.dtype.kind == "f" for leaf in self.leaves)
+        self.masks = MaskFinder(mask_key, self.counts, is_continuous, self._fits)
+
+    @classmethod
+    def for_policy(
+        cls, space: spaces.Space, observation_space: spaces.Space, mask_key: str
+    ) -> Self:
+        """Networks treat an integer Box as choices if it is known to have a mask."""
+        codec = cls(space, mask_key, integers_as_choices=True)
+        if not is_countable(space) or codec.masks.path:
+            return codec
+        paths, leaves = zip(*walk(observation_space), strict=True)
+        example = nest(paths, [np.zeros((1, *(leaf.shape or ())), bool) for leaf in leaves])
+        return codec if codec.masks.locate(example) else cls(space, mask_key)
 
     def flatten(self, act: Columns) -> list[Any]:
         return [pick(act, path) for path in self.paths]
@@ -135,6 +174,10 @@ class ActionCodec:
 
     def sample(self, rng: np.random.Generator, n: int, mask: np.ndarray | None = None) -> Columns:
         """`n` env actions, uniform over the legal ones."""
+        if mask is not None and mask.shape[1] != self.mask_size:
+            number = np.where(mask, rng.random(mask.shape), -1).argmax(1)
+            options = np.stack(np.unravel_index(number, self.counts), 1)
+            return self.to_env(options.reshape(n, *self.leaves[0].shape))
         return self.nest(
             [
                 leaf.sample(rng, n, None if mask is None else mask[:, start:end])
@@ -143,27 +186,48 @@ class ActionCodec:
         )
 
     def find_mask(self, obs: Columns, info: Columns = None) -> np.ndarray | None:
-        """The mask under `action_mask` or `mask`, in `obs` or else `info`: bool `[n, options]`."""
-        if not self.mask_size:
-            return None
-        for key in MASK_KEYS:
-            for place, source in (("obs", obs), ("info", info)):
-                if isinstance(source, dict) and key in source:
-                    mask = self.read_mask(source[key], f"{place}[{key!r}]", key == "mask")
-                    if mask is not None:
-                        return mask
-        return None
+        """The mask in `obs` or `info`, if there is one: bool `[n, options or combinations]`."""
+        found = self.masks.locate(obs, info)
+        return None if found is None else self.read_mask(found[1], show(found[0]))
 
-    def read_mask(self, value: Any, where: str, may_be_picture: bool = False) -> np.ndarray | None:
-        """Flatten a mask that is flat, has one part per choice, or mirrors the action space."""
+    @property
+    def reads_masks(self) -> bool:
+        """Whether a mask that comes with stored actions is to be obeyed, or else refused."""
+        return bool(self.mask_size) or (self.masks.key == AUTO and not self.masks.is_continuous)
+
+    def check_maskable(self, where: str) -> None:
+        """Refuse a mask that nothing here could obey."""
+        if self.mask_size:
+            return
+        if is_countable(self.space):
+            remedy = (
+                'Name its place with mask_key, as in mask_key="info.action_mask", and the '
+                "integers become choices; or declare the space as MultiDiscrete"
+            )
+        else:
+            remedy = "Declare Discrete or MultiDiscrete actions; a bit is a choice of 2 options"
+        raise UnsupportedSpaceError(
+            f"{where} cannot be obeyed, as {self.space} has no choice to mask. {remedy}. "
+            f"{NOT_A_MASK}"
+        )
+
+    def read_mask(self, value: Any, where: str) -> np.ndarray:
+        """Flatten a mask that is flat, joint, has one part per choice, or mirrors the space."""
+        self.check_maskable(where)
         mask = _join(value, self.space)
-        if mask.shape[1] != self.mask_size:
-            if may_be_picture and isinstance(value, np.ndarray) and value.ndim > 2:
-                return None
+        # As a grid, a joint mask has the choices' axes in their order. Two choices of two options
+        # are the one case that has the shape of a part per choice too, and is read as that.
+        grid = list(np.shape(value)[1:]) if isinstance(value, np.ndarray) else []
+        if mask.shape[1] == self.mask_size:
+            fits = grid != self.counts or len(grid) < 3
+        else:
+            fits = mask.shape[1] == self.joint_size and (len(grid) < 2 or grid == self.counts)
+        if not fits:
+            joint = f" or, in an array of shape {tuple(self.counts)}, per combination"
             raise ValueError(
-                f"{where} has {mask.shape[1]} entries per env, but {self.space} has "
-                f"{self.mask_size} options. Give one flag per option, or rename the key if it is "
-                "not an action mask."
+                f"{where} has {mask.shape[1]} entries per env{f' in {grid}' * (len(grid) > 1)}, "
+                f"but {self.space} has {self.mask_size} options. Give one flag per option"
+                f"{joint * (self.joint_size != self.mask_size)}. {NOT_A_MASK}"
             )
         if mask.dtype == bool:
             return mask
@@ -171,13 +235,29 @@ class ActionCodec:
         if np.count_nonzero(mask) != np.count_nonzero(legal):
             raise ValueError(
                 f"{where} holds {mask[~legal & (mask != 0)][0]}. An action mask has 1 or True for "
-                "a legal option and 0 or False for an illegal one."
+                f"a legal option and 0 or False for an illegal one. {NOT_A_MASK}"
             )
         return legal
 
+    def _fits(self, value: Any) -> bool:
+        try:
+            self.read_mask(value, "")
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    def places(self, act: Columns, width: int) -> np.ndarray:
+        """`[n, flags]`: the entries of a mask of that width that must allow these own actions."""
+        parts = zip(self.leaves, self.flatten(act), strict=True)
+        options = np.hstack([part.reshape(-1, leaf.size) for leaf, part in parts if leaf.mask_size])
+        if width == self.mask_size:
+            return options + self._choice_starts
+        return np.ravel_multi_index(tuple(options.T), self.counts).reshape(-1, 1)
+
     def find_blocked(self, mask: np.ndarray) -> int | None:
         """The first row in which some choice has no legal option."""
-        open_choices = np.logical_or.reduceat(mask, self._choice_starts, axis=1)
+        starts = self._choice_starts if mask.shape[1] == self.mask_size else [0]
+        open_choices = np.logical_or.reduceat(mask, starts, axis=1)
         position = open_choices.tobytes().find(0)
         return None if position < 0 else position // open_choices.shape[1]
 

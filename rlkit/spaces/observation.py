@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.errors import UnsupportedSpaceError
-from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import Columns, Path, nest, pick, walk
 
 MIN_IMAGE_SIDE = 5
@@ -77,7 +76,7 @@ class ObservationLeaf:
             sides = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
             if min(sides) >= MIN_IMAGE_SIDE:
                 return "image"
-        is_float = np.issubdtype(space.dtype, np.floating) and key not in MASK_KEYS
+        is_float = np.issubdtype(space.dtype, np.floating) and key not in ("action_mask", "mask")
         return "float" if is_float else "plain"
 
     @property

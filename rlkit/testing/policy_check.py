@@ -20,7 +20,6 @@ from rlkit.exporting import export_policy, refusal
 from rlkit.offline import DatasetSource
 from rlkit.policy import BasePolicy
 from rlkit.policy.mixing import Mixture
-from rlkit.spaces.action import MASK_KEYS
 from rlkit.testing.close import Tolerance, find_mismatch
 from rlkit.testing.envs import ConstantRewardEnv
 from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, Subject
@@ -92,7 +91,7 @@ def _plan(subject: Subject, thorough: bool) -> Iterator[tuple[Any, ...]]:
         yield f"refuses[{action}]", _refuses, action
     for obs, action in pairs(subject.observations, actions):
         yield f"spaces[{obs}-{action}]", _trains_and_acts, _env(obs, action), {"capture": thorough}
-    places = list(itertools.product(("obs", "info"), MASK_KEYS))
+    places = list(itertools.product(("obs", "info"), ("action_mask", "mask")))
     for (place, key), action in pairs(places, subject.maskable):
         env = _env("vector", action, mask=place, mask_key=key, blank_final_mask=True)
         yield f"masks[{place}-{key}-{action}]", _trains_and_acts, env, {"capture": thorough}

@@ -99,11 +99,12 @@ def test_a_mask_may_have_one_part_for_each_choice():
     assert policy.act(MANY[:2], mask=parts)[0].tolist() == [[1, 2], [0, 0]]
 
 
-def test_a_policy_trained_with_masks_warns_without_one():
+def test_a_policy_trained_with_masks_refuses_to_act_without_one():
     policy = make(DQN)
     train(policy, 1, collector_for(policy, lambda: RandomEnv(VECTOR, Discrete(3), mask="info")))
-    with pytest.warns(UserWarning, match="trained with action masks"):
+    with pytest.raises(ValueError, match="trained with action masks"):
         policy.act(OBS)
+    assert policy.act(OBS, info={})[0] in range(3)
 
 
 @pytest.mark.parametrize(

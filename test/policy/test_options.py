@@ -117,6 +117,7 @@ CHANGES = {
 }
 # The first two change how a run is computed and stored; the others need a multi-agent env.
 TESTED_ELSEWHERE = {"cnn", "threads", "single_frames", "central_critic", "state_space"}
+TESTED_ELSEWHERE |= {"mask_key"}  # with the masks
 SWITCHES = {"memory": "lstm", "prioritized": True, "hidden": (8,), "tune_temperature": True}
 SWITCHES |= {"noisy": True, "curiosity": "icm"}
 BASE = {"lr": 0.05, "batch_size": 8, "rollout_steps": 8, "epochs": 2, "epsilon": 0.1}
@@ -160,7 +161,7 @@ PREPARED = {"lr": 0.05, "target_kl": 5.0, "population_size": 4}
 
 def own_hyperparameters(cls):
     """All but those that the same code reads for every algorithm, and the core's tests cover."""
-    common = {*shared.NETWORK, *shared.REPLAY, "rollout_steps"}
+    common = {*shared.NETWORK, *shared.REPLAY, "rollout_steps", "mask_key"}
     if not cls.on_policy:
         common |= {"gamma", "batch_size", "epsilon", "double", "target_every", "noisy", "noisy_std"}
     return [name for name in cls.hyperparameters if name not in common]
@@ -197,6 +198,8 @@ def test_each_algorithm_reads_the_hyperparameters_that_it_declares(cls, name):
     base = [("ou_noise", True)] if declared.needs == "ou_noise" else []
     value = not declared.default if declared.kind is bool else CHANGES[name]
     value = 1 if name == "actor_every" and declared.default == value else value
+    # Only the ranking of actions reads it, and that seldom differs while the weights are small.
+    base += [("lr", 0.5)] if name == "acting_quantiles" else []
     assert not updated(cls, *base, (name, value)).equal(updated(cls, *base))
 
 
@@ -301,3 +304,10 @@ def test_a_squashed_head_has_no_log_std():
 )
 def test_values_parse_from_the_command_line(name, text, value):
     assert PPO.hyperparameters[name].parse(text) == value
+
+
+@pytest.mark.parametrize("name", ["ppo", "es", "ars"])
+def test_asking_to_normalise_no_floats_is_refused_even_where_that_is_the_default(name):
+    with pytest.raises(ValueError, match="normalize_obs has no effect"):
+        rlkit.train(name, "FrozenLake-v1", 0, normalize_obs=True)
+    rlkit.load(rlkit.train(name, "FrozenLake-v1", 0).save())

@@ -143,8 +143,9 @@ def test_the_target_bootstraps_from_legal_actions_only(double, place):
             {"obs": [0.0], "obs_next": [0.0], "mask": masks[0], "mask_next": masks[1]},
         )
     else:
-        space = Dict({place: MultiBinary(2)})
-        row = {"obs": {place: masks[0]}, "obs_next": {place: masks[1]}}
+        space = Dict({place: MultiBinary(2), "obs": NUMBER})
+        obs, obs_next = ({place: mask, "obs": [0.0]} for mask in masks)
+        row = {"obs": obs, "obs_next": obs_next}
     assert targets(linear_dqn(0.0, [9.0, 1], space, double=double), buffer_of(row)) == {0: 0.5}
 
 

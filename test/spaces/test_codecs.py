@@ -65,7 +65,7 @@ def test_masked_samples_are_uniform_over_the_legal_options():
     [[1, 0, 0, 0, 1], [1.0, 0, 0, 0, 1], ([1, 0], [0, 0, 1]), {"b": [0, 0, 1], "a": [True, False]}],
 )
 def test_a_mask_is_found_in_each_place_and_form(key, mask):
-    codec, columns = ActionCodec(Dict(b=Discrete(3), a=Discrete(2))), stack([{key: mask}])
+    codec, columns = ActionCodec(Dict(b=Discrete(3), a=Discrete(2))), stack([{key: mask, "obs": 0}])
     for found in (codec.find_mask(columns), codec.find_mask(np.zeros((1, 2)), columns)):
         assert found.tolist() == [[True, False, False, False, True]]
 
