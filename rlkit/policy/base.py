@@ -22,6 +22,7 @@ from rlkit.data import returns
 from rlkit.data.acting import Decision, Repeating
 from rlkit.data.batch import AlignedBatch, Batch, wrap
 from rlkit.data.buffers.replay import VectorReplayBuffer
+from rlkit.data.transforms import InputTransforms
 from rlkit.nn import Actor
 from rlkit.nn.curiosity import CURIOSITIES
 from rlkit.nn.follower import Follower
@@ -91,6 +92,7 @@ class BasePolicy(nn.Module):
     _unsaved: ClassVar[tuple[str, ...]] = (
         *_CACHES,
         *("_arguments", "capture", "observation_codec", "action_codec", "encoder", "network"),
+        "input_transforms",  # It is in the recipe.
     )
 
     _version: ClassVar[int] = 2
@@ -109,6 +111,8 @@ class BasePolicy(nn.Module):
     observation_space: Any
     _given_weight: Any = None
     """The importance weights that `learn` got, which are no errors."""
+    input_transforms: InputTransforms
+    """What wrappers and the collector did to its inputs in training."""
     _player: players.Player | None
     _normalizers: tuple[Any, list[Any]]
 
@@ -132,6 +136,7 @@ class BasePolicy(nn.Module):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         policy = super().__new__(cls)
         vars(policy)["_arguments"] = recipe.arguments_of(cls, args, kwargs)
+        vars(policy)["input_transforms"] = InputTransforms()
         return policy
 
     def __init__(
@@ -292,6 +297,7 @@ class BasePolicy(nn.Module):
         prev_act: Any = None,
         prev_rew: Any = None,
         details: bool = False,
+        raw: bool = True,
     ) -> tuple[Any, ...]:
         """The env action for one raw observation, or actions for a batch, and the next state.
 
@@ -302,12 +308,13 @@ class BasePolicy(nn.Module):
             mask: The action mask, unless it is in `obs` or in `info`.
             prev_act: The last env action, and `prev_rew` its reward, if the policy reads them.
             details: Also return a Batch of `log_prob`, `value` and the `unscaled` action.
+            raw: False if the inputs have been through the `input_transforms` already.
         """
         if deterministic not in self._servers:
             self._servers[deterministic] = self.evaluator(deterministic, self.seed)
         server = self._servers[deterministic]
         with players.seeded_acting(server) if self._has_users_acting else nullcontext():
-            return serving.act(server, obs, state, mask, info, prev_act, prev_rew, details)
+            return serving.act(server, obs, state, mask, info, prev_act, prev_rew, details, raw)
 
     def evaluator(self, deterministic: bool = True, seed: int = 0) -> players.Evaluator:
         """What to give a Collector in place of this policy, to watch it without changing it."""
@@ -539,7 +546,8 @@ class BasePolicy(nn.Module):
         spelled_out = (
             recipe.fixed_settings(self) if type(self).__init__ is BasePolicy.__init__ else {}
         )
-        return recipe.describe(type(self), {**spelled_out, **self._arguments})
+        described = recipe.describe(type(self), {**spelled_out, **self._arguments})
+        return {**described, "input_transforms": self.input_transforms.describe()}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy alone, for `rlkit.load_policy`."""

@@ -15,6 +15,7 @@ from rlkit.capture import CapturedStep
 from rlkit.capture.settings import drawing_from, in_mode
 from rlkit.data.acting import Decision
 from rlkit.data.batch import Batch
+from rlkit.data.transforms import InputTransforms
 from rlkit.nn.noise import noise_sizes, supplied
 from rlkit.nn.noisy import noise_per_row
 from rlkit.policy.global_generators import are_seeded, seeded_globals
@@ -221,6 +222,10 @@ class Evaluator:
     @property
     def mask_key(self) -> str:
         return self.policy.mask_key
+
+    @property
+    def input_transforms(self) -> InputTransforms:
+        return self.policy.input_transforms
 
     def reseed(self, seed: int) -> None:
         self.rng = stream(seed, "evaluator")
