@@ -2,6 +2,7 @@
 
 from rlkit.env.action_wrappers import ContinuousToDiscrete, MultiDiscreteToDiscrete
 from rlkit.env.dummy import DummyVectorEnv
+from rlkit.env.ending_wrappers import TruncatedAsTerminated
 from rlkit.env.make import make_envs
 from rlkit.env.remote import RayVectorEnv
 from rlkit.env.subproc import ShmemVectorEnv, SubprocVectorEnv
@@ -16,6 +17,7 @@ __all__ = [
     "RayVectorEnv",
     "ShmemVectorEnv",
     "SubprocVectorEnv",
+    "TruncatedAsTerminated",
     "VectorEnvNormObs",
     "VectorEnvWrapper",
     "make_envs",

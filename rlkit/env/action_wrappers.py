@@ -1,11 +1,15 @@
 """Wrappers that make the actions of a single env discrete."""
 
+import functools
 import math
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+
+from rlkit.env import masks
+from rlkit.env.resuming.env_state import layers_of
 
 
 class ContinuousToDiscrete(gymnasium.ActionWrapper):
@@ -51,6 +55,15 @@ class MultiDiscreteToDiscrete(gymnasium.ActionWrapper):
         if self._total >= 2**63:
             raise ValueError(f"{self._multi} has too many combinations for one Discrete space.")
         self.action_space = spaces.Discrete(self._total)
+        self._inner_masks = masks.find_method(layers_of(env))
+        if self._inner_masks is not None:
+            self.action_masks = self._combined_masks
+
+    def _combined_masks(self) -> np.ndarray:
+        """A combination is legal if each of its choices is."""
+        flat = np.concatenate([np.ravel(part) for part in self._inner_masks()])  # type: ignore[misc]
+        parts = np.split(flat.astype(bool), np.cumsum(self._multi.nvec.ravel())[:-1])
+        return functools.reduce(np.logical_and.outer, parts).ravel()
 
     def action(self, action: Any) -> np.ndarray:
         """The combination with this number, or with each of a batch of numbers."""

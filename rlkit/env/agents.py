@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.env.numeric import reader_for
 from rlkit.env.rows import detach
 from rlkit.env.state import has_hooks
 
@@ -73,6 +74,7 @@ class AgentEnv:
         )
         self._agents = list(agents)
         self._numbers = {agent: number for number, agent in enumerate(agents)}
+        self._readers = [reader_for(space) for space in self.observation_space.spaces]
         self._with_state = False
         self._steps_left: int | None = None
 
@@ -190,8 +192,9 @@ class AgentEnv:
         except (TypeError, ValueError):
             raise TypeError(f"{agent!r} got the reward {reward!r}. Give one number.") from None
         state = self._state() if state is None else state
-        obs, info = _copy(obs), detach(info) if info else None
-        return self._numbers[agent], obs, reward, bool(terminated), bool(truncated), info, state
+        number = self._numbers[agent]
+        obs, info = self._readers[number](obs), detach(info) if info else None
+        return number, obs, reward, bool(terminated), bool(truncated), info, state
 
     def _state(self) -> Any:
         return _copy(self.env.state()) if self._with_state else None

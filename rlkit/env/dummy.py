@@ -10,6 +10,7 @@ from rlkit.env.agents import has_agents
 from rlkit.env.columnar import ColumnarEnv, Step
 from rlkit.env.host import EnvHost, Transition, check_distinct
 from rlkit.env.hosted import EnvFn, HostedAdapter, HostedVectorEnv
+from rlkit.env.sharing import SharedEnvError
 from rlkit.spaces import Columns, stack
 
 _INT64 = np.dtype(np.int64)
@@ -21,7 +22,7 @@ class DummyVectorEnv(HostedVectorEnv):
     """Steps its envs one after another. For cheap envs this beats worker processes.
 
     With `wait_num` or `timeout` it has the async interface, and every env is ready at once.
-    `replay=False` keeps a resumed run from replaying actions; a number caps how many are kept.
+    `replay` is as for `make_envs`.
     """
 
     _own: ClassVar[tuple[str, ...]] = ("_hosts",)
@@ -32,7 +33,7 @@ class DummyVectorEnv(HostedVectorEnv):
         wait_num: int | None = None,
         timeout: float | None = None,
         *,
-        replay: bool | int = True,
+        replay: bool | int | None = None,
     ) -> None:
         super().__init__(env_fns, wait_num, timeout, replay)
         self._hosts: list[EnvHost] = []
@@ -40,6 +41,8 @@ class DummyVectorEnv(HostedVectorEnv):
             for env_id, make in enumerate(env_fns):
                 self._hosts.append(EnvHost(make, env_id, self._replay_limit))
             check_distinct(self._hosts)
+        except SharedEnvError:
+            raise
         except BaseException:
             self.close()
             raise

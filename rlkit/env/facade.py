@@ -14,6 +14,7 @@ from rlkit.env.columnar import ColumnarEnv, Step, as_columnar
 from rlkit.env.dummy import DummyVectorEnv
 from rlkit.env.public_adapter import VectorAdapter
 from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
+from rlkit.seeding import derive_seed
 from rlkit.spaces import Columns, object_array, unstack
 
 PoolFn = Callable[[list[int]], Any]
@@ -150,7 +151,7 @@ class ForeignVectorEnv(BaseVectorEnv):
         seeds = rows.spread_seed(seed, range(self.env_num))
         for space, each in zip(self.action_space, seeds, strict=True):
             if each is not None:
-                space.seed(each)
+                space.seed(derive_seed(each, "action space"))
 
     def get_env_attr(self, key: str, id: Ids = None) -> list[Any]:
         ids = rows.check_ids(id, self.env_num)
@@ -186,6 +187,14 @@ class ForeignVectorEnv(BaseVectorEnv):
         if self._behaves_like(ForeignVectorEnv):
             return _DirectAdapter(self)
         return super()._as_columnar()
+
+    def _set_replay(self, replay: bool | int) -> None:
+        super()._set_replay(replay)
+        if self._pool is not None and replay is not False:
+            raise ValueError(
+                f"replay={replay!r} has no effect: envpool's envs cannot be replayed, so a resumed "
+                "run restarts their open episodes. Leave replay out."
+            )
 
     def _snapshot_envs(self) -> dict[str, Any]:
         return {"foreign": self.columnar.snapshot()}
@@ -223,8 +232,15 @@ def pool_seeds(seed: int | list[int] | None, num_envs: int) -> list[int]:
     return [int(word) >> 1 for word in words]  # envpool takes int32.
 
 
-def as_vector_env(env: Any) -> BaseVectorEnv:
-    """`env` itself if it has the public interface, or else a view of it that has."""
+def as_vector_env(env: Any, replay: bool | int | None = None) -> BaseVectorEnv:
+    """`env` itself if it has the public interface, or else a view of it that has.
+
+    `replay` is as for `make_envs`; None leaves a vector env's own setting.
+    """
+    if replay is not None:
+        envs = as_vector_env(env)
+        envs._set_replay(replay)
+        return envs
     if isinstance(env, BaseVectorEnv):
         return env
     if is_pettingzoo(env):

@@ -1,24 +1,31 @@
 """The columnar protocol over `gymnasium.vector` envs, in each of their auto-reset modes."""
 
+import contextlib
 import functools
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from rlkit.env import rows
+from rlkit.env import masks, rows
 from rlkit.env.columnar import ColumnarEnv, Step, is_envpool
 from rlkit.env.dummy import DummyVectorEnv
 from rlkit.env.envpool_adapter import PoolAdapter
+from rlkit.env.gymnasium_parts import VectorState, mask_reader, resetting_only
+from rlkit.env.numeric import reader_for
 from rlkit.spaces import Columns, object_array, stack, take
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import children
 
+_FINAL = ("final_obs", "final_info")
+_FINAL_AND_FLAGS = (*_FINAL, "_final_obs", "_final_info")
+
 
 def adapt_vector_env(venv: VectorEnv) -> ColumnarEnv:
-    if type(venv) is SyncVectorEnv and not {"step", "reset"} & vars(venv).keys():
+    if type(venv) is SyncVectorEnv and not {"step", "reset", masks.METHOD} & vars(venv).keys():
         # Its envs are at hand. Stepping them directly is faster, and they can pause and resume.
         functions = [functools.partial(venv.envs.__getitem__, i) for i in range(venv.num_envs)]
         return DummyVectorEnv(functions)._as_columnar()
@@ -43,9 +50,11 @@ class GymnasiumAdapter(ColumnarEnv):
                 "metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode."
             )
         self._mode = AutoresetMode(mode)
-        # Other vector envs, such as the native CartPole, ignore the mask and reset everything.
+        # Other vector envs ignore the mask and reset everything.
         self._takes_mask = (
-            isinstance(core, SyncVectorEnv | AsyncVectorEnv) or self._mode is AutoresetMode.DISABLED
+            isinstance(core, SyncVectorEnv | AsyncVectorEnv)
+            or type(core).reset is CartPoleVectorEnv.reset
+            or self._mode is AutoresetMode.DISABLED
         )
         # Without shared memory, a reset does not cancel the auto-reset that is due.
         self._forgets_resets = isinstance(core, AsyncVectorEnv) and not core.shared_memory
@@ -53,6 +62,9 @@ class GymnasiumAdapter(ColumnarEnv):
         self._finished = np.zeros(self.num_envs, bool)
         self._running = np.zeros(self.num_envs, bool)  # In an episode that the caller follows.
         self._returned: tuple[Columns, dict[str, Any]] = (None, {})
+        self._read_masks = mask_reader(venv)
+        self._read_obs = reader_for(self.observation_space)
+        self._state = VectorState(venv)
 
     def _guard_pool(self, pool: Any) -> Any:
         adapter = PoolAdapter(pool)
@@ -69,8 +81,12 @@ class GymnasiumAdapter(ColumnarEnv):
         declared = getattr(core, "max_episode_steps", None)
         return declared or getattr(core.spec, "max_episode_steps", None)
 
-    def _read(self, obs: Any, info: dict[str, Any]) -> None:
-        self._returned = (_obs_columns(obs, self.observation_space), _info_columns(info))
+    def _read(self, obs: Any, info: Any) -> None:
+        columns = _any_info_columns(info)
+        if self._read_masks is not None:
+            given = [{masks.KEY: mask} if mask is not None else {} for mask in self._read_masks()]
+            columns.update(rows.stack_infos(given))
+        self._returned = (_obs_columns(obs, self.observation_space), columns)
 
     def _select(self, obs: Columns, info: Columns, ids: np.ndarray) -> tuple[Columns, Any]:
         return take(obs, ids), {**take(info, ids), "env_id": ids}
@@ -85,12 +101,13 @@ class GymnasiumAdapter(ColumnarEnv):
         elif (self._running & ~mask).any():
             raise ValueError(
                 f"{type(self.venv.unwrapped).__name__} can only reset all of its envs at once, but "
-                "others are in mid-episode. Use rlkit.env.make_envs, or make_vec with "
-                "vectorization_mode='sync'."
+                "others are in mid-episode. Leave out horizon and let the env truncate, or use "
+                "rlkit.env.make_envs, or make_vec with vectorization_mode='sync'."
             )
         else:
             mask[:] = True
-        self._read(*self.venv.reset(**kwargs))
+        with contextlib.nullcontext() if mask.all() else resetting_only(self.venv, mask):
+            self._read(*self.venv.reset(**kwargs))
         self._running[ids] = True
         if not (self._forgets_resets and self._mode is AutoresetMode.NEXT_STEP):
             self._finished &= ~mask
@@ -114,9 +131,8 @@ class GymnasiumAdapter(ColumnarEnv):
         obs, rew, terminated, truncated, info = self.venv.step(batch)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         done = terminated | truncated
-        info = dict(info)
-        final = {key: info.pop(key, None) for key in ("final_obs", "final_info")}
-        self._read(obs, {k: v for k, v in info.items() if k not in ("_final_obs", "_final_info")})
+        info, final = _without_final(info)
+        self._read(obs, info)
         obs, info = self._returned
         if self._mode is not AutoresetMode.SAME_STEP:
             self._finished = done
@@ -137,8 +153,8 @@ class GymnasiumAdapter(ColumnarEnv):
                 "last observation of each episode is lost. Use AutoresetMode.NEXT_STEP."
             )
         obs, info = self._returned
-        last = stack(list(final["final_obs"][done]), self.observation_space)
-        last_info = take(_info_columns(final["final_info"] or {}), done)
+        last = stack([*map(self._read_obs, final["final_obs"][done])], self.observation_space)
+        last_info = take(_any_info_columns(final["final_info"] or {}), done)
         return _overlay(obs, last, done), _overlay(info, last_info, done)
 
     def _batch_actions(self, actions: Columns, ids: list[int]) -> Any:
@@ -175,11 +191,16 @@ class GymnasiumAdapter(ColumnarEnv):
                     filler[:] = source[key].argmax(axis=1) + self.action_space.start
 
     def snapshot(self) -> dict[str, Any]:
-        return {}
+        flags = {"finished": self._finished.copy(), "running": self._running.copy()}
+        return {"version": 2, "values": self._state.read(), **flags}
 
     def restore(self, tree: dict[str, Any]) -> dict[int, str]:
-        reason = f"the state of a gymnasium.vector {type(self.venv).__name__} cannot be saved"
-        return dict.fromkeys(range(self.num_envs), reason)
+        if "values" in tree and tree["running"].any() and self._returned[0] is None:
+            self.reset(np.arange(self.num_envs))  # It makes the parts that are loaded in place.
+        if reason := self._state.write(tree.get("values", [])):
+            return dict.fromkeys(range(self.num_envs), reason)
+        self._finished, self._running = (np.array(tree[k], bool) for k in ("finished", "running"))
+        return {}
 
     def render(self, **kwargs: Any) -> Any:
         return self.venv.render(**kwargs)
@@ -193,7 +214,36 @@ def _obs_columns(obs: Any, space: Any) -> Columns:
         items = obs.items() if isinstance(obs, dict) else enumerate(obs)
         return {str(key): _obs_columns(item, parts[str(key)]) for key, item in items}
     # Spaces that do not stack, such as Text and Graph, come as a tuple with one value per env.
-    return stack(list(obs), space) if isinstance(obs, tuple) else np.array(obs)
+    if isinstance(obs, tuple):
+        return stack(list(obs), space)
+    if type(obs) is np.ndarray and obs.ndim > 1:
+        return obs.copy()
+    return (
+        stack([*map(reader_for(space), obs)], space) if _needs_reading(obs, space) else obs.copy()
+    )
+
+
+def _needs_reading(obs: Any, space: Any) -> bool:
+    """True for tensors and the like, and for bare numbers where the space is a Box of one."""
+    return type(obs) is not np.ndarray or bool(getattr(space, "shape", None))
+
+
+def _without_final(info: Any) -> tuple[Any, dict[str, Any]]:
+    """A step's info, and what a reset in the same step has put there about the step before."""
+    if isinstance(info, dict):
+        rest = {key: value for key, value in info.items() if key not in _FINAL_AND_FLAGS}
+        return rest, {key: info.get(key) for key in _FINAL}
+    last = [each.get("final_obs") for each in info]
+    final = {
+        "final_obs": object_array(last) if any(each is not None for each in last) else None,
+        "final_info": [each.get("final_info") or {} for each in info],
+    }
+    return [{k: v for k, v in each.items() if k not in _FINAL} for each in info], final
+
+
+def _any_info_columns(info: Any) -> dict[str, Any]:
+    """Under `DictInfoToList`, infos come as a list with one dict per env."""
+    return _info_columns(info) if isinstance(info, dict) else rows.stack_infos(rows.detach(info))
 
 
 def _info_columns(info: dict[str, Any], gap: bool = False) -> dict[str, Any]:

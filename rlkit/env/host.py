@@ -1,26 +1,31 @@
-"""One env, in whichever process it lives: checks what it returns and can replay its episode."""
+"""One env, in whichever process it lives: checks what it returns, saves it and restores it."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import vector, wrappers
+from gymnasium import wrappers
 
-from rlkit.env import agents, state
+from rlkit.env import agents, masks, numeric, sharing, state
+from rlkit.env.foreign import is_vector_env
+from rlkit.env.learners import Learners
+from rlkit.env.resuming.env_state import EnvState, layers_of, lost, summary
+from rlkit.env.resuming.replay import Record, Replay
 from rlkit.env.rows import RESTARTED, detach
+from rlkit.redaction import hide, holds_secret
+from rlkit.seeding import derive_seed
 
 # (obs, reward, terminated, truncated, info)
 Transition = tuple[Any, Any, Any, Any, Any]
 
-REPLAY_LIMIT = 100_000
-
-# What these remember of earlier episodes shapes later data, and a replay cannot bring it back.
-_REMEMBERING = (wrappers.NormalizeObservation, wrappers.NormalizeReward, wrappers.Autoreset)
+# What these return depends on earlier episodes, so it cannot tell whether a replay went right.
+_REMEMBERING = (wrappers.NormalizeObservation, wrappers.NormalizeReward)
 # `gymnasium.make` adds these. Their only state that matters is the time limit's count.
 _STANDARD = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 _CHECKED_STEPS = 2  # The checker looks at no later ones.
+_SNAPSHOT_VERSION = 2
 
 _OLD_API = (
     "Gymnasium's API is `obs, info = reset(seed=None, options=None)` and `obs, reward, "
@@ -32,32 +37,49 @@ _OLD_API = (
 class EnvHost:
     """Owns an env. What it returns shares no arrays or containers with that env.
 
-    Pickling silently loses the state of MuJoCo and Box2D envs, so for snapshots the host keeps how
-    the episode began and up to `replay_limit` actions since.
+    A snapshot holds the env's changed state by value. Some state cannot be read, such as Box2D's,
+    so the host also keeps how the episode began and the actions since, as far as `replay` allows.
     """
 
-    def __init__(self, make: Callable[[], Any], env_id: int, replay_limit: int) -> None:
+    def __init__(self, make: Callable[[], Any], env_id: int, replay: Replay) -> None:
         self.env = env = agents.adapt(make())
         if not (hasattr(env, "step") and hasattr(env, "reset")):
             raise TypeError(f"The function for env {env_id} returned {env!r}, which is not an env.")
         self.core = getattr(env, "unwrapped", env)
-        if isinstance(self.core, vector.VectorEnv) or hasattr(env, "env_num"):
+        if is_vector_env(env):
             raise TypeError(
-                f"Env {env_id} is, or wraps, a vector env. Pass that vector env by itself."
+                f"Env {env_id} is, or wraps, a vector env. Pass that vector env, or the function "
+                "that makes it, by itself and without vectorize."
             )
         self._id = env_id
-        self._limit = replay_limit
+        self._learners: Learners | None = None
+        self._state = EnvState(self._layers())
+        self.set_replay(replay)
+        self._read_obs = numeric.reader_for(self.spaces()[0])
+        method = None if isinstance(env, agents.AgentEnv) else masks.find_method(self._layers())
+        self._driver = self._state.with_own_generators(
+            env if method is None else masks.MaskInInfo(env, method)
+        )
+        """What is stepped and reset: as a rule the env itself."""
         self._pending_seed: int | None = None
         self._assigned: dict[str, Any] = {}
-        self._start: tuple[Any, dict[str, Any]] | None = None
+        self._is_started = False
+        self._record: Record | None = None
         self._actions: list[Any] = []
         self._steps = 0
         self._return: Any = 0.0
         self._last: Any = None
         # Nobody else holds an env that was made from an id, so its wrappers stay as they are.
-        self._may_go_bare = getattr(make, "func", None) is gymnasium.make
+        self._may_go_bare = getattr(make, "func", None) is gymnasium.make and self._driver is env
         self._bare_limit: Any = None
         """The time limit, once `step` counts for it and passes by the idle wrappers within it."""
+
+    def set_replay(self, replay: Replay) -> None:
+        self._replay, self._limit = replay, replay.limit
+        # Such an env may keep state where it cannot be seen, so it is replayed in any case.
+        self._always_replays = replay.is_asked_for and not (
+            self._state.is_simulator or self._state.hooked
+        )
 
     def spaces(self) -> tuple[Any, Any]:
         return getattr(self.env, "observation_space", None), getattr(self.env, "action_space", None)
@@ -67,14 +89,15 @@ class EnvHost:
         self._pending_seed = seed
         space = self.spaces()[1]
         if seed is not None and hasattr(space, "seed"):
-            space.seed(seed)
+            space.seed(derive_seed(seed, "action space"))
 
     def reset(self, kwargs: dict[str, Any]) -> tuple[Any, dict[Any, Any]]:
         if self._pending_seed is not None and kwargs.get("seed") is None:
             kwargs = {**kwargs, "seed": self._pending_seed}
         generator = state.generator_state(self.core) if self._limit else None
+        first = self._state.read() if self._always_replays else None
         try:
-            result = self.env.reset(**detach(kwargs)) if kwargs else self.env.reset()
+            result = self._driver.reset(**detach(kwargs)) if kwargs else self._driver.reset()
         except TypeError as error:
             if "unexpected keyword argument 'seed'" not in str(error):
                 raise
@@ -87,17 +110,19 @@ class EnvHost:
             if tuple(map(type, outer)) == _STANDARD and outer[-1].env is core:
                 self._bare_limit = self.env
         self._pending_seed = None
-        self._start = (generator, detach(kwargs) if kwargs else {})
-        self._actions, self._steps, self._return = [], 0, 0.0
+        self._record = Record(generator, detach(kwargs) if kwargs else {}, first)
+        self._actions, self._steps, self._return = self._record.actions, 0, 0.0
+        self._is_started = True
         self._last = (result[0], False, False)
-        return detach(result[0], objects=True), detach(result[1]) if result[1] else {}
+        obs = result[0] if type(result[0]) is agents.Events else self._read_obs(result[0])
+        return obs, detach(result[1]) if result[1] else {}
 
     def step(self, action: Any) -> Transition:
         self._steps += 1
         if self._steps <= self._limit:
             self._actions.append(action if type(action) is int else detach(action))
         limit = self._bare_limit
-        result = (self.env if limit is None else self.core).step(action)
+        result = (self._driver if limit is None else self.core).step(action)
         try:
             obs, reward, terminated, truncated, info = result
         except (TypeError, ValueError):
@@ -116,10 +141,10 @@ class EnvHost:
             terminated, truncated = bool(terminated), bool(truncated)
         self._return = self._return + reward
         self._last = (obs, terminated, truncated)
-        if type(obs) is np.ndarray and not obs.dtype.hasobject:
+        if type(obs) is np.ndarray and obs.ndim and not obs.dtype.hasobject:
             obs = obs.copy()
         elif type(obs) is not agents.Events:
-            obs = detach(obs, objects=True)
+            obs = self._read_obs(obs)
         return obs, reward, terminated, truncated, self._read_info(info) if info else None
 
     def step_afresh(self, action: Any) -> Transition:
@@ -130,25 +155,19 @@ class EnvHost:
     def _read_reward(self, reward: Any) -> Any:
         if isinstance(reward, int | float | np.number):
             return float(reward)
-        array = np.asarray(reward)
-        if array.dtype.kind not in "biuf":
+        if (array := numeric.as_numbers(reward)) is None:
             raise TypeError(
                 f"Env {self._id} returned the reward {reward!r}. Return a number or a vector."
             )
-        return array.astype(np.float64)
+        return array.astype(np.float64) if array.ndim else float(array)
 
     def _read_info(self, info: Any) -> dict[Any, Any]:
         if not isinstance(info, dict):
             raise TypeError(f"Env {self._id} returned {info!r} as its info. Return a dict.")
         return detach(info)
 
-    def _layers(self) -> Iterator[Any]:
-        """The wrappers from the outside in, then the env itself."""
-        layer = self.env
-        while layer is not self.core and hasattr(layer, "env"):
-            yield layer
-            layer = layer.env
-        yield self.core
+    def _layers(self) -> list[Any]:
+        return layers_of(self.env)
 
     def _owner(self, key: str) -> Any:
         return next((layer for layer in self._layers() if hasattr(layer, key)), self.core)
@@ -166,17 +185,19 @@ class EnvHost:
         self._may_go_bare, self._bare_limit = False, None  # it may change the wrappers
         return function(self.env.env if isinstance(self.env, agents.AgentEnv) else self.env)
 
+    def ask_learners(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the `Learners` among the wrappers."""
+        if self._learners is None:
+            has_agents = isinstance(self.env, agents.AgentEnv)
+            self._learners = Learners([] if has_agents else sharing.layers_of(self.env)[:-1])
+        return getattr(self._learners, method)(*arguments)
+
     def render(self, kwargs: dict[str, Any]) -> Any:
         return detach(self.env.render(**kwargs))
 
     def close(self) -> None:
         if hasattr(self.env, "close"):
             self.env.close()
-
-    def _hooked(self) -> Any:
-        """The layer whose own hooks cover the whole env, if there is one."""
-        layer = next(layer for layer in self._layers() if type(layer) not in _STANDARD)
-        return layer if state.has_hooks(layer) else None
 
     def _time_limits(self) -> list[Any]:
         return [layer for layer in self._layers() if type(layer) is wrappers.TimeLimit]
@@ -185,90 +206,96 @@ class EnvHost:
         return min((layer._max_episode_steps for layer in self._time_limits()), default=None)
 
     def _outcome(self) -> str:
-        return state.fingerprint((self._last, self._return, state.generator_state(self.core)))
+        """A digest of where the episode has got to."""
+        seen = self._last, self._return
+        if any(isinstance(layer, _REMEMBERING) for layer in self._layers()):
+            seen = self._last[1:], self.core
+        return state.fingerprint((*seen, state.generator_state(self.core)))
 
     def snapshot(self) -> dict[str, Any]:
+        assigned = {k: v for k, v in self._assigned.items() if not holds_secret(v, k)}
         tree: dict[str, Any] = {
+            "version": _SNAPSHOT_VERSION,
             "pending_seed": self._pending_seed,
             "generator": state.generator_state(self.core),
             "action_space": state.space_state(self.spaces()[1]),
-            "assigned": {k: detach(v) for k, v in self._assigned.items() if state.is_plain(v)},
+            "assigned": {k: detach(v) for k, v in assigned.items() if state.is_plain(v)},
+            "started": self._is_started,
+            "values": self._state.read(),
         }
-        hooked = self._hooked()
-        if hooked is not None:
-            tree["state"] = copy.deepcopy(hooked.state_dict())
-            tree["elapsed"] = [layer._elapsed_steps for layer in self._time_limits()]
-            tree["started"] = self._start is not None
-        elif reason := self._why_no_replay():
-            tree["reason"] = reason
-        elif self._start is not None:
-            tree["start"] = copy.deepcopy(self._start)
-            tree["actions"] = _pack(self._actions)
-            tree["outcome"] = self._outcome()
+        if self._is_started and (lost(tree["values"]) or self._always_replays):
+            record = self._record
+            if record is None:
+                tree["no_replay"] = "its episode began before the last resume"
+            elif self._steps > len(record.actions) or not self._limit:
+                tree["no_replay"] = self._replay.why_not(True, self._limit + 1)
+            elif (packed := record.pack()) is None:
+                tree["no_replay"] = "its reset options or actions are secret or not plain data"
+            else:
+                tree.update(packed, outcome=self._outcome())
         return tree
-
-    def _why_no_replay(self) -> str | None:
-        if self._start is None:
-            return None
-        if not self._limit:
-            return "replay is turned off"
-        for layer in self._layers():
-            if isinstance(layer, _REMEMBERING) or state.has_hooks(layer):
-                name = type(layer).__name__
-                if not state.has_hooks(layer):
-                    return f"its {name} wrapper keeps state across episodes"
-                return f"the wrappers around {name} have no state_dict and load_state_dict"
-        if self._steps > self._limit:
-            return f"its episode is longer than the {self._limit} steps that are kept for replay"
-        if not state.is_plain([self._start, self._actions, self._assigned]):
-            return "its reset options, actions or assigned attributes are not plain data"
-        return None
 
     def restore(self, tree: dict[str, Any]) -> str | None:
         """Go back to a snapshot, or say why that cannot be done exactly."""
-        self._pending_seed = None
+        if tree.get("version", 1) > _SNAPSHOT_VERSION:
+            return "it was saved by a newer rlkit"
+        self._pending_seed, self._assigned = None, {}
         for key, value in tree["assigned"].items():
             self.set_attr(key, value)
-        reason = tree.get("reason")
-        if reason is None and "state" in tree:
-            reason = self._load(tree)
-        elif reason is None and "start" in tree:
-            reason = self._replay(tree)
-        elif reason is None:
-            self._start = None
+        if tree.get("started") and not self._is_started:
+            self.reset({})  # It makes the parts that are loaded in place, or cannot be loaded.
+        state.set_space_state(self.spaces()[1], tree["action_space"])
+        reason = self._load(tree) if "values" in tree else self._load_version_1(tree)
         # Also after a failure, so that the episodes which follow are new, yet repeatable.
         state.set_generator_state(self.core, tree["generator"])
-        state.set_space_state(self.spaces()[1], tree["action_space"])
         self._pending_seed = tree["pending_seed"]
-        return reason
+        return tree.get("reason", reason)
 
     def _load(self, tree: dict[str, Any]) -> str | None:
-        hooked = self._hooked()
-        if hooked is None:
-            return "it was saved by its state_dict, but now has no load_state_dict"
-        if tree["started"] and self._start is None:
-            self.reset({})  # Gymnasium refuses to step an env that was never reset.
-        hooked.load_state_dict(copy.deepcopy(tree["state"]))
-        for layer, elapsed in zip(self._time_limits(), tree["elapsed"], strict=False):
-            layer._elapsed_steps = elapsed
+        values, self._record, self._is_started = tree["values"], None, tree["started"]
+        if problems := self._state.write(values):
+            return summary(problems)
+        missing = lost(values)
+        if not tree["started"] or "reason" in tree:
+            return None
+        if not missing and not (self._always_replays and tree.keys() & {"start", "no_replay"}):
+            return None
+        if refusal := tree.get("no_replay") or self._why_no_replay(tree):
+            return ", and ".join(filter(None, (summary(missing), refusal)))
+        reason = self._play_again(tree)
+        if state.fingerprint(self._state.read()) != state.fingerprint(values):
+            self._state.write(values)  # What outlasts episodes has counted this one twice.
+        return reason
+
+    def _load_version_1(self, tree: dict[str, Any]) -> str | None:
+        """It has what the env's hooks gave, or else only the record of its episode."""
+        self._record = None
+        if "state" in tree:
+            if self._state.hooked is None:
+                return "it was saved by its state_dict, but now has no load_state_dict"
+            self._state.hooked.load_state_dict(copy.deepcopy(tree["state"]))
+            for layer, elapsed in zip(self._time_limits(), tree["elapsed"], strict=False):
+                layer._elapsed_steps = elapsed
+        elif "start" in tree and "reason" not in tree:
+            if refusal := self._why_no_replay(tree):
+                return f"this older checkpoint holds only its actions, and {refusal}"
+            return self._play_again(tree)
         return None
 
-    def _replay(self, tree: dict[str, Any]) -> str | None:
-        if not self._limit:
-            return "replay is turned off"
-        generator, kwargs = tree["start"]
-        actions = tree["actions"]
-        actions = actions.tolist() if isinstance(actions, np.ndarray) else actions
-        actions = list(actions["rows"]) if isinstance(actions, dict) else actions
-        if len(actions) > self._limit:
-            return f"its episode is longer than the {self._limit} steps that are kept for replay"
+    def _why_no_replay(self, tree: dict[str, Any]) -> str | None:
+        return self._replay.why_not(self._state.is_simulator, len(Record.unpack(tree).actions))
+
+    def _play_again(self, tree: dict[str, Any]) -> str | None:
+        record = Record.unpack(tree)
+        if record.first is not None:
+            self._state.write(record.first)
         try:
-            state.set_generator_state(self.core, generator)
-            self.reset(kwargs)
-            for action in actions:
+            state.set_generator_state(self.core, record.generator)
+            self.reset(record.kwargs)
+            for action in record.actions:
                 self.step(detach(action))
         except Exception as error:  # A replay that strays may end early or make an illegal move.
-            return f"replaying its episode raised {error!r}"
+            return f"replaying its episode raised {hide(repr(error))}"
         if self._outcome() != tree["outcome"]:
             return (
                 "replaying its episode gave other results: it has changed, remembers earlier "
@@ -278,19 +305,13 @@ class EnvHost:
 
 
 def check_distinct(hosts: Collection[EnvHost]) -> None:
-    if len({id(host.core) for host in hosts}) < len(hosts):
-        raise ValueError("Two of env_fns returned the same env object. Each must make a new env.")
+    cores = [sharing.layers_of(host.core)[-1] for host in hosts]
+    if len(set(map(id, cores))) < len(hosts):
+        raise sharing.SharedEnvError(
+            "Two of env_fns returned the same env object, or wrappers around it. Each must make a "
+            "new env. If there can be only one, use num_envs=1."
+        )
 
 
 def _is_info(value: Any) -> bool:
     return value is None or isinstance(value, dict)
-
-
-def _pack(actions: list[Any]) -> Any:
-    """A long log as one array, where that loses neither type nor shape."""
-    if actions and all(type(action) is int for action in actions):
-        return np.array(actions)
-    numeric = all(isinstance(action, np.generic | np.ndarray) for action in actions)
-    if numeric and len({(action.dtype, action.shape) for action in actions}) == 1:
-        return {"rows": np.array(actions)}
-    return detach(actions)

@@ -7,13 +7,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rlkit.checks import check_count, check_optional_count, check_timeout
+from rlkit.checks import check_optional_count, check_timeout
 from rlkit.env import rows
 from rlkit.env.agents import has_agents
 from rlkit.env.columnar import ColumnarEnv, Step
-from rlkit.env.host import REPLAY_LIMIT, Transition
+from rlkit.env.host import Transition
 from rlkit.env.public_adapter import VectorAdapter, mark_restarts
+from rlkit.env.resuming.env_state import share_equal_arrays
+from rlkit.env.resuming.replay import Replay
 from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
+from rlkit.seeding import derive_seed
 from rlkit.spaces import Columns, object_array, stack
 
 EnvFn = Callable[[], Any]
@@ -31,7 +34,7 @@ class HostedVectorEnv(BaseVectorEnv):
         env_fns: Sequence[EnvFn],
         wait_num: int | None,
         timeout: float | None,
-        replay: bool | int,
+        replay: bool | int | None,
     ) -> None:
         if not isinstance(env_fns, Sequence) or not all(map(callable, env_fns)):
             raise TypeError(
@@ -44,12 +47,10 @@ class HostedVectorEnv(BaseVectorEnv):
         wait_num = check_optional_count("wait_num", wait_num)
         if wait_num is not None and wait_num > self.env_num:
             raise ValueError(f"wait_num is {wait_num}, but there are {self.env_num} envs.")
-        if not isinstance(replay, bool):
-            replay = check_count("replay", replay)
         self.wait_num = wait_num or self.env_num
         self.timeout = check_timeout("timeout", timeout)
         self.is_async = wait_num is not None or timeout is not None
-        self._replay_limit = REPLAY_LIMIT if replay is True else int(replay)
+        self._replay_limit = Replay.read(replay)
 
     @abstractmethod
     def _call(self, method: str, ids: list[int], arguments: list[tuple[Any, ...]]) -> list[Any]:
@@ -107,7 +108,7 @@ class HostedVectorEnv(BaseVectorEnv):
         self._call("seed", ids, [(each,) for each in seeds])
         for space, each in zip(self.action_space, seeds, strict=True):
             if each is not None and hasattr(space, "seed"):
-                space.seed(each)
+                space.seed(derive_seed(each, "action space"))
         return seeds
 
     def get_env_attr(self, key: str, id: Ids = None) -> list[Any]:
@@ -134,8 +135,12 @@ class HostedVectorEnv(BaseVectorEnv):
             return HostedAdapter(self)
         return super()._as_columnar()
 
+    def _set_replay(self, replay: bool | int) -> None:
+        self._replay_limit = Replay.read(replay)
+        self._call_each("set_replay", None, self._replay_limit)
+
     def _snapshot_envs(self) -> dict[str, Any]:
-        return {"envs": self._call_each("snapshot", None)}
+        return {"envs": share_equal_arrays(self._call_each("snapshot", None), {})}
 
     def _restore_envs(self, tree: dict[str, Any]) -> dict[int, str]:
         if "envs" not in tree:

@@ -12,12 +12,15 @@ import gymnasium
 
 from rlkit.checks import check_count
 from rlkit.env import rows
+from rlkit.env.columnar import is_envpool
 from rlkit.env.dummy import DummyVectorEnv
-from rlkit.env.facade import ForeignVectorEnv, pool_seeds
+from rlkit.env.facade import ForeignVectorEnv, as_vector_env, pool_seeds
+from rlkit.env.foreign import is_vector_env
 from rlkit.env.remote import RayVectorEnv
 from rlkit.env.subproc import ShmemVectorEnv, SubprocVectorEnv
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.extras import advice, require
+from rlkit.redaction import find_secrets, hide
 from rlkit.spelling import offer
 
 _PREFIX = "envpool:"
@@ -43,11 +46,14 @@ def make_envs(
 
     `env` is a Gymnasium id, `"envpool:Pong-v5"` (an id that only envpool has needs no prefix), or
     a function that makes an env; `env_kwargs` go to whichever makes it. `vectorize` is `"dummy"`
-    (the default), `"subprocess"`, `"shmem"` or `"ray"`, and `options` go to that class. A resumed
-    run replays the actions of open episodes, unless `replay=False`; a number caps how many are
-    kept. envpool vectorises by itself and never replays. A function with a parameter
-    `vector_index` gets its env's number, and one with `worker_index` that of its rollout worker,
-    or 0.
+    (the default), `"subprocess"`, `"shmem"` or `"ray"`, and `options` go to that class; envpool
+    vectorises by itself. A function with a parameter `vector_index` gets its env's number, and one
+    with `worker_index` that of its rollout worker, or 0. A function may also make a whole vector
+    env, which is then returned as it is; it gets `num_envs` if it has such a parameter.
+
+    Where an env's state cannot be saved by value, a resumed run replays the actions of its open
+    episode, if it is a known simulator. `replay=True` allows that for any env and `False` for none;
+    a number allows it too, and caps how many actions are kept.
     """
     num_envs = check_count("num_envs", num_envs)
     rows.spread_seed(seed, range(num_envs))
@@ -61,8 +67,14 @@ def make_envs(
             _refuse_for_pool(task, vectorize, replay, options)
             return _make_pool(task, num_envs, seed, kwargs)
         # A spec travels with its entry point, so a new process need not know the id.
-        make = functools.partial(gymnasium.make, gymnasium.registry.get(env, env), **kwargs)
+        spec = _find_spec(env)
+        if getattr(spec, "entry_point", env) is None:
+            _refuse_for_vector(env, vectorize, options)
+            return _adopt(gymnasium.make_vec(spec, num_envs, **kwargs), seed, replay)
+        make = functools.partial(gymnasium.make, spec, **kwargs)
     elif callable(env):
+        if takes_keyword(env, "num_envs") and "num_envs" not in getattr(env, "keywords", ()):
+            kwargs = {"num_envs": num_envs, **kwargs}
         make = functools.partial(env, **kwargs)
     else:
         raise TypeError(
@@ -81,8 +93,56 @@ def make_envs(
         makers = [functools.partial(make, **{"worker_index": 0, **kwargs})] * num_envs
     if takes_keyword(env, "vector_index"):
         makers = [functools.partial(each, vector_index=i) for i, each in enumerate(makers)]
-    envs = cls(makers, replay=True if replay is None else replay, **options)
+    try:
+        if cls is DummyVectorEnv and callable(env):
+            first = makers[0]()
+            if is_vector_env(first):
+                _refuse_for_vector(env, vectorize, options)
+                return _adopt(first, seed, replay)
+            makers[0] = lambda: first
+        envs = cls(makers, replay=replay, **options)
+    except Exception as error:
+        _hide_secrets(error, kwargs)
+        raise
     if seed is not None:
+        envs.seed(seed)
+    return envs
+
+
+def _hide_secrets(error: BaseException | None, kwargs: dict[str, Any]) -> None:
+    """Gymnasium's own errors print all keywords."""
+    secrets = find_secrets(kwargs)
+    while error is not None and secrets:
+        error.args = tuple(hide(error.args, secrets))
+        if hasattr(error, "__notes__"):
+            error.__notes__ = hide(error.__notes__, secrets)
+        error = error.__cause__ or error.__context__
+
+
+def _find_spec(name: str) -> Any:
+    """The spec that an id names, or the id itself if it is left to Gymnasium to find."""
+    module, _, name_alone = name.rpartition(":")
+    if name not in gymnasium.registry and module:
+        importlib.import_module(module)
+    versions = [s for s in gymnasium.registry.values() if s.id.rpartition("-v")[0] == name_alone]
+    newest = max(versions, key=lambda spec: spec.version or 0, default=None)
+    spec = gymnasium.registry.get(name_alone, newest)
+    return spec if spec and (spec.id == name or spec.entry_point is None) else name
+
+
+def _refuse_for_vector(env: Any, vectorize: str | None, options: dict[str, Any]) -> None:
+    if vectorize is not None or options:
+        raise ValueError(
+            f"{getattr(env, '__name__', 'The env')} is vectorised by itself, so it takes no "
+            f"{', '.join(options) or 'vectorize'}. Leave that out."
+        )
+
+
+def _adopt(made: Any, seed: int | None, replay: bool | int | None) -> BaseVectorEnv:
+    envs = as_vector_env(made, replay)
+    if is_envpool(made):  # It keeps the seeds that it was made with.
+        envs.seed_spaces(seed)  # type: ignore[attr-defined]
+    elif seed is not None:
         envs.seed(seed)
     return envs
 

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.env import masks
 from rlkit.env.columnar import ColumnarEnv, Step
+from rlkit.env.numeric import reader_for
 from rlkit.env.rows import RESTARTED, detach, split_actions, stack_infos
 from rlkit.spaces import Columns, object_array, stack
 
@@ -64,14 +66,26 @@ class PublicAdapter(VectorAdapter):
         # Envs that reset themselves sit at the bottom of a chain of wrappers, in a facade.
         self._source: Any = getattr(venv, "_source", None)
         self.can_pause = self._source is None or self._source.columnar.can_pause
+        self._read_obs = reader_for(self.observation_space)
+        chain = [venv]
+        while (inner := vars(chain[-1]).get("venv")) is not None:
+            chain.append(inner)
+        self._mask_method = masks.find_method(chain)
 
     def _columns(self, obs: Any, infos: Any, ids: np.ndarray) -> tuple[Columns, dict[str, Any]]:
-        if isinstance(obs, np.ndarray) and obs.dtype != object:
+        is_bare = getattr(obs, "ndim", 0) == 1 and getattr(self.observation_space, "shape", None)
+        if isinstance(obs, np.ndarray) and obs.dtype != object and not is_bare:
             tupled = isinstance(self.observation_space, spaces.Tuple)
             obs = stack(list(map(tuple, obs)), self.observation_space) if tupled else obs.copy()
+        elif isinstance(obs, dict):
+            obs = detach(obs)
         else:
-            obs = detach(obs) if isinstance(obs, dict) else stack(list(obs), self.observation_space)
-        return obs, {**stack_infos([detach(info) for info in infos]), "env_id": ids}
+            obs = stack([*map(self._read_obs, obs)], self.observation_space)
+        infos = [detach(info) for info in infos]
+        if self._mask_method is not None:
+            of_all = masks.read(self._mask_method)
+            infos = [{**info, masks.KEY: of_all[i]} for i, info in zip(ids, infos, strict=True)]
+        return obs, {**stack_infos(infos), "env_id": ids}
 
     def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
         obs, infos = self.venv.reset(ids, **kwargs)

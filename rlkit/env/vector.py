@@ -1,7 +1,9 @@
 """The public interface of vector envs."""
 
 import copy
-from abc import ABC, abstractmethod
+import inspect
+import types
+from abc import ABCMeta, abstractmethod
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,13 +11,34 @@ import numpy as np
 from rlkit.env import state
 from rlkit.env.columnar import ColumnarEnv
 from rlkit.env.public_adapter import PublicAdapter
+from rlkit.env.resuming.changes import Changes
+from rlkit.env.resuming.env_state import summary
+from rlkit.env.resuming.reach import is_users
+from rlkit.env.resuming.replay import Replay
+from rlkit.redaction import holds_secret
 
 Ids = int | list[int] | np.ndarray | None
 ResetResult = tuple[np.ndarray, np.ndarray]
 StepResult = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
-class BaseVectorEnv(ABC):
+class _Followed(ABCMeta):
+    """Notes what a user's subclass holds once it is built, to tell later changes from constants."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        envs = super().__call__(*args, **kwargs)
+        if is_users(cls) and not state.has_hooks(envs):
+            inner = [envs.venv] if "venv" in envs._own_names() and hasattr(envs, "venv") else []
+            envs._changes = Changes([envs], inner, envs._own_names())
+        return envs
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """That of the constructor, which `inspect` would otherwise take from `__call__`."""
+        return inspect.signature(types.MethodType(cls.__init__, cls))  # type: ignore[misc]
+
+
+class BaseVectorEnv(metaclass=_Followed):
     """Several envs that are stepped together and never reset by themselves.
 
     `id` names some of them: an integer, a sequence of integers, or None for all. `infos` is an
@@ -30,7 +53,8 @@ class BaseVectorEnv(ABC):
     is_closed: bool = False
 
     # The attributes of rlkit's own classes, which tells them from those that a subclass adds.
-    _own: ClassVar[tuple[str, ...]] = ()
+    _own: ClassVar[tuple[str, ...]] = ("_changes",)
+    _changes: Changes | None = None
 
     @abstractmethod
     def reset(self, id: Ids = None, **kwargs: Any) -> ResetResult:
@@ -100,41 +124,47 @@ class BaseVectorEnv(ABC):
 
     def _behaves_like(self, cls: type) -> bool:
         """Whether `step` and `reset` are still those of `cls`, so a faster route may skip them."""
-        return all(
+        return not hasattr(self, "action_masks") and all(
             getattr(getattr(self, name), "__func__", None) is getattr(cls, name)
             for name in ("step", "reset")
         )
+
+    def _set_replay(self, replay: bool | int) -> None:
+        """As `replay` of `make_envs`. Only single envs are ever replayed, by their hosts."""
+        Replay.read(replay)
+        if "venv" in self._own_names():
+            vars(self)["venv"]._set_replay(replay)
 
     def _snapshot_envs(self) -> dict[str, Any]:
         return {}
 
     def _restore_envs(self, tree: dict[str, Any]) -> dict[int, str]:
-        if state.has_hooks(self):
-            return {}
-        return self._all_inexact(f"{type(self).__name__} has no state_dict and load_state_dict")
+        return {}
 
     def _all_inexact(self, reason: str) -> dict[int, str]:
         return dict.fromkeys(range(self.env_num), reason)
 
+    def _own_names(self) -> set[str]:
+        own = {"env_num", "is_async", "observation_space", "action_space", "is_closed"}
+        return own.union(*(vars(cls).get("_own", ()) for cls in type(self).__mro__))
+
     def _added(self) -> dict[str, Any]:
         """The attributes that a user's subclass added, functions aside."""
-        own = {"env_num", "is_async", "observation_space", "action_space", "is_closed"}
-        own.update(*(vars(cls).get("_own", ()) for cls in type(self).__mro__))
+        own = self._own_names()
         return {k: v for k, v in vars(self).items() if k not in own and not callable(v)}
 
     def _snapshot(self) -> dict[str, Any]:
         self._check_open()
         tree = {
+            "version": 2,
             "num_envs": self.env_num,
             "action_spaces": [state.space_state(space) for space in self.action_space],
             **self._snapshot_envs(),
         }
         if state.has_hooks(self):
             tree["state"] = copy.deepcopy(self.state_dict())  # type: ignore[attr-defined]
-        else:
-            added = self._added()
-            tree["added"] = {k: copy.deepcopy(v) for k, v in added.items() if state.is_plain(v)}
-            tree["not_saved"] = sorted(added.keys() - tree["added"].keys())
+        elif self._changes is not None:
+            tree["values"] = self._changes.read()
         return tree
 
     def _restore(self, tree: dict[str, Any]) -> dict[int, str]:
@@ -152,11 +182,22 @@ class BaseVectorEnv(ABC):
                 return self._all_inexact(f"{name} has no load_state_dict for the saved state")
             self.load_state_dict(copy.deepcopy(tree["state"]))  # type: ignore[attr-defined]
             return reasons
-        known = tree["added"].keys() & self._added().keys()
-        vars(self).update({key: copy.deepcopy(tree["added"][key]) for key in known})
-        if lost := [*tree["not_saved"], *sorted(tree["added"].keys() - known)]:
-            return self._all_inexact(
-                f"the attributes {lost} of {name} cannot be restored; give it the methods "
-                "state_dict and load_state_dict"
-            )
+        if "added" in tree:
+            problems = self._load_version_1(tree)
+        elif self._changes is not None and "values" in tree:
+            problems = [*self._changes.write(tree["values"]), *tree["values"]["lost"].values()]
+        else:
+            is_alike = self._changes is None and "values" not in tree and not state.has_hooks(self)
+            problems = [] if is_alike else [f"it was saved as another class than {name}"]
+        if problems:
+            advice = f"give {name} the methods state_dict and load_state_dict"
+            return self._all_inexact(f"{summary(problems)}; {advice}")
         return reasons
+
+    def _load_version_1(self, tree: dict[str, Any]) -> list[str]:
+        """It has all attributes of a user's subclass that are plain data."""
+        saved = {k: v for k, v in tree["added"].items() if not holds_secret(v, k)}
+        known = saved.keys() & self._added().keys()
+        vars(self).update({key: copy.deepcopy(saved[key]) for key in known})
+        lost = [*tree["not_saved"], *sorted(saved.keys() - known)]
+        return [f"its attribute {key} cannot be restored" for key in lost]

@@ -12,7 +12,10 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import check_count
+from rlkit.env import masks
+from rlkit.env.resuming.env_state import layers_of
 from rlkit.errors import UnsupportedSpaceError
+from rlkit.seeding import derive_seed, stream
 from rlkit.spaces import ActionCodec, ObservationCodec, stack, unstack
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.testing.close import Tolerance, find_mismatch
@@ -71,7 +74,7 @@ def _make(env: Any) -> Any:
 class _Examination:
     def __init__(self, env: Any, seed: int) -> None:
         self.env, self.seed = env, seed
-        self.rng = np.random.default_rng(seed)
+        self.rng = stream(seed, "env check")
         self.findings: dict[tuple[str, str], Finding] = {}
         self.codec: ActionCodec | None = None
         self.steps = self.episodes = 0
@@ -110,7 +113,7 @@ class _Examination:
         if self.findings:
             raise _CannotGoOnError
         self.sampler = copy.deepcopy(self.env.action_space)
-        self.sampler.seed(self.seed)
+        self.sampler.seed(derive_seed(self.seed, "action space"))
         try:
             ObservationCodec(self.env.observation_space)
         except UnsupportedSpaceError as error:
@@ -222,6 +225,8 @@ class _Examination:
                 self.report("warning", "aliasing", name, message)
         self.handed_out = {"obs": (obs, _snapshot(obs)), "info": (info, _snapshot(info))}
         if self.codec is not None and not done:
+            if (method := self.attempt(lambda: masks.find_method(layers_of(self.env)))) is not None:
+                info = {**info, masks.KEY: self.attempt(lambda: masks.read(method))}
             self.mask = self.read_mask(self.codec, obs, info)
 
     def read_mask(self, codec: ActionCodec, obs: Any, info: dict[str, Any]) -> np.ndarray | None:

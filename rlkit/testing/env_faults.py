@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.env.numeric import reader_for
 from rlkit.testing.env_report import Severity
 
 
@@ -44,7 +45,7 @@ def observation_faults(space: spaces.Space, value: Any, name: str = "obs") -> It
     elif isinstance(
         space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
     ):
-        array = _numbers(value)
+        array = _numbers(reader_for(space)(value))
         if array is None:
             yield error(f"{name} = {reprlib.repr(value)}, which is not an array of numbers.")
         elif array.shape != space.shape:

@@ -71,8 +71,8 @@ def test_saving_changes_nothing_and_leaves_out_the_buffer():
     plain, saved = build(0), build(0)
     for collector in (plain, saved):
         collector.collect(n_step=30)
-    size = len(checkpoint.save(saved))
-    assert size < len(checkpoint.save(saved.buffer))
+    assert b"obs_next" not in checkpoint.save(saved)
+    assert b"obs_next" in checkpoint.save(saved.buffer)
     assert go_on(saved) == go_on(plain)
 
 
@@ -97,19 +97,18 @@ def test_envpool_resumes_with_one_warning_and_cut_episodes(options):
 
 
 def test_only_the_env_that_cannot_be_restored_starts_anew():
-    class Moody(Clock):
-        def pay(self):
-            return mood if self.length == 9 else 0.0
+    class Connected(Clock):
+        def __init__(self, length):
+            super().__init__(length)
+            self.feed = (price for price in range(9)) if length == 9 else None
 
     def make():
-        return Collector(Steady(), vector(Moody, [8, 9]), VectorReplayBuffer(20, 2))
+        return Collector(Steady(), vector(Connected, [8, 9]), VectorReplayBuffer(20, 2))
 
-    mood = 1.0
     first, second = make(), make()
     first.collect(n_step=4)
     saved = checkpoint.save([first, first.buffer])
-    mood = 2.0
-    with pytest.warns(InexactResumeWarning, match=r"\(env 1: "):
+    with pytest.warns(InexactResumeWarning, match=r"\(env 1: Connected.feed"):
         checkpoint.read(saved).restore([second, second.buffer])
     second.collect(n_step=4)
     assert column(second.buffer, "obs") == [0, 1, 2, 3, 0, 1, 0, 1]

@@ -3,14 +3,16 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers import vector as wrappers
 
 from rlkit.env.columnar import as_columnar
-from test.env.toys import Counter, Scripted, episode, transitions
+from test.env.toys import Clocks, Counter, Scripted, episode, transitions
 
 BOTH, ZEROS = np.arange(2), np.zeros(2, int)
 KINDS = {
     "sync": SyncVectorEnv,
     "wrapped": lambda fns, **kwargs: VectorWrapper(SyncVectorEnv(fns, copy=False, **kwargs)),
+    "listed": lambda fns, **kwargs: wrappers.DictInfoToList(SyncVectorEnv(fns, **kwargs)),
     "async": AsyncVectorEnv,
     "piped": lambda fns, **kwargs: AsyncVectorEnv(fns, shared_memory=False, **kwargs),
 }
@@ -70,13 +72,41 @@ def test_info_and_nested_observations_belong_to_the_final_step(vector):
     assert not np.any(step.info.get("first")) and not [k for k in step.info if k[0] == "_"]
 
 
-def test_native_cartpole_gives_unbroken_episodes_and_refuses_a_partial_reset():
+def test_native_cartpole_gives_unbroken_episodes():
     envs = as_columnar(gym.make_vec("CartPole-v1", 2))
     for seen in transitions(envs, 40, lambda ids: np.ones(2)):
         assert sum(each[3] for each in seen) >= 2 and all(each[1] == 1 for each in seen)
         # The cart moves by its velocity times 0.02 s, which no jump to a new episode would.
         assert all(abs(new[0] - old[0] - 0.02 * old[1]) < 1e-6 for old, _, new, *_ in seen)
+    assert envs.max_episode_steps == 500
+
+
+def test_native_cartpole_resets_one_env_and_leaves_the_other_running():
+    cut, whole = (as_columnar(gym.make_vec("CartPole-v1", 2)) for _ in range(2))
+    for envs in (cut, whole):
+        envs.reset(BOTH, seed=0)
+        for _ in range(4):
+            envs.step(ZEROS, BOTH)
+    assert abs(cut.reset(BOTH[:1])[0]).max() <= 0.05
+    assert cut.venv.steps.tolist() == [0, 4]
+    assert cut.step(ZEROS, BOTH).obs[1].tolist() == whole.step(ZEROS, BOTH).obs[1].tolist()
+
+
+def test_other_native_envs_refuse_a_partial_reset():
+    envs = as_columnar(Clocks(2))
+    envs.reset(BOTH)
     with pytest.raises(ValueError, match="only reset all"):
         envs.reset(BOTH[:1])
-    assert envs.max_episode_steps == 500
-    assert "gymnasium.vector" in envs.restore(envs.snapshot())[1]
+
+
+def test_normalisers_go_through_a_partial_reset_undisturbed():
+    observations = wrappers.NormalizeObservation(SyncVectorEnv([lambda: Counter(9)] * 2))
+    rewards = wrappers.NormalizeReward(observations, gamma=1)
+    envs = as_columnar(rewards)
+    transitions(envs, 2)
+    first = envs.reset(BOTH[:1])[0]
+    # Both envs have shown 0, 1 and 2.
+    assert observations.obs_rms.count == pytest.approx(6, abs=1e-3)
+    assert first.item() == pytest.approx(-1 / np.sqrt(2 / 3), abs=1e-3)
+    assert rewards.accumulated_reward.tolist() == [0, 30] and observations.update_running_mean
+    assert "reset" not in {**vars(observations), **vars(rewards)}

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from rlkit.env import DummyVectorEnv, ShmemVectorEnv, SubprocVectorEnv, make_envs
 from rlkit.env.columnar import as_columnar
+from rlkit.seeding import derive_seed
 from test.env.toys import Counter, Scripted, episode, transitions
 
 BOTH = np.arange(2)
@@ -61,7 +62,7 @@ def test_seed_gives_env_i_the_seed_plus_i_and_seeds_its_actions(vector):
     assert envs.reset(seed=5)[0].tolist() == expected
     envs.seed([6, 5])
     assert envs.reset()[0].tolist() == expected[::-1]
-    twin = spaces.Discrete(2, seed=6)
+    twin = spaces.Discrete(2, seed=derive_seed(6, "action space"))
     assert [envs.action_space[0].sample() for _ in range(30)] == [twin.sample() for _ in range(30)]
 
 

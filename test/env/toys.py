@@ -86,6 +86,48 @@ class Gated(Counter):
         return super().step(action)
 
 
+class Broker(Counter):
+    """Each step appends an order to a file. It observes how many episodes it has begun."""
+
+    def __init__(self, ledger, api_key="sk-live_0123456789"):
+        super().__init__(length=5)
+        self.ledger, self.api_key = ledger, api_key
+        self.episodes, self.fee = 0, 0.0
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes += 1
+        return super().reset(seed=seed, options=options)
+
+    def observe(self):
+        return np.float32([self.episodes + self.fee + self.np_random.random()])
+
+    def step(self, action):
+        with open(self.ledger, "a") as file:
+            file.write(f"{action}\n")
+        return super().step(action)
+
+
+class Clocks(gym.vector.VectorEnv):
+    """Natively vectorised. Each env observes its step count, and terminates at `length`."""
+
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}  # noqa: RUF012
+    single_observation_space = spaces.Box(0, 1000, (1,), np.float32)
+    single_action_space = spaces.Discrete(2)
+
+    def __init__(self, num_envs, length=3):
+        self.num_envs, self.length = num_envs, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = np.zeros(self.num_envs, np.float32)
+        return self.t[:, None].copy(), {}
+
+    def step(self, actions):
+        self.t = np.where(self.t == self.length, 0, self.t + 1)
+        done = self.t == self.length
+        return self.t[:, None].copy(), np.sign(self.t), done, np.zeros_like(done), {}
+
+
 def transitions(env, steps, act=lambda ids: np.zeros(len(ids), np.int64)):
     """Each env's real transitions, as (obs, rew, obs_next, terminated, truncated)."""
     env = as_columnar(env)

@@ -109,7 +109,7 @@ class Changes:
                 content = _edited(item, tree["edits"][item.path], decoder)
             elif item.path in tree["contents"] and item.kind is not None:
                 content = decoder.content(item.kind, item.obj, tree["contents"][item.path])
-            elif not item.has_changed():
+            elif isinstance(item.kind, kinds.Generator) or not item.has_changed():
                 continue
             elif (content := item.content) is None:
                 problems.append(f"{item.path} has changed since, and cannot be changed back")

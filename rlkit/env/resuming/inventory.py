@@ -18,6 +18,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rlkit.env.resuming import bytecode, kinds
 from rlkit.redaction import find_secrets, holds_secret
@@ -38,6 +39,8 @@ LINKS = (
 
 # Above these sizes, only a checksum is kept to notice a change by.
 _COPIED_BYTES, _COPIED_ITEMS = 1 << 16, 256
+# Gymnasium's copies of a constructor's arguments, `render_mode` among them.
+_RECIPES = ("_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs")
 _YEAR = 365 * 24 * 3600
 
 
@@ -97,7 +100,7 @@ class Item:
     """A shallow copy; None if the object is large or cannot be looked into."""
     checksum: int | None = None
     assigned: frozenset[str] = frozenset()
-    """Of a layer: the attributes that its own code replaces, which so are never constants."""
+    """The attributes that its own code replaces, which so are never constants."""
 
     def has_changed(self) -> bool:
         """True also where there is no telling."""
@@ -110,6 +113,8 @@ class Item:
             return checksum(now) != self.checksum
         if self.content is None:
             return _table_checksum(now) != self.checksum
+        if any(now.get(name) is not None for name in self.assigned):
+            return True
         if len(now) != len(self.content) or not all(map(same, now, self.content)):
             return True
         return isinstance(now, dict) and not all(map(same, now.values(), self.content.values()))
@@ -183,6 +188,8 @@ class Inventory:
             return
         if isinstance(item.kind, kinds.Generator):
             return
+        if isinstance(item.obj, spaces.Space):  # One that envs share may have been seeded before.
+            item.assigned = frozenset(["_np_random"])
         content = item.kind.read(item.obj)
         if isinstance(item.kind, kinds.Array):
             item.checksum = checksum(content) if self._measures else 0
@@ -229,7 +236,7 @@ class Inventory:
                 continue
             facts = [(item.names, item.checksum)] if item.kind and item.checksum else []
             for key, value in item.slots():
-                if key in replaced or key in item.assigned:
+                if key in replaced or key in item.assigned or key in _RECIPES:
                     continue
                 names = (*item.names, key)
                 fact = _fact(value, isinstance(item.content, list))

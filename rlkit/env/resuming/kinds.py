@@ -341,7 +341,7 @@ def _is_plain_class(cls: type) -> bool:
     """Whether all that this class adds to an object is in its attributes."""
     if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
         return comes_from(cls, ("typing",))
-    if comes_from(cls, ("abc", "typing", "collections", "argparse", "gymnasium")):
+    if comes_from(cls, ("abc", "typing", "collections", "argparse", "gymnasium", "torch.nn")):
         return True
     if module_of(cls).partition(".")[0] in sys.stdlib_module_names or comes_from(cls, _RUN_PARTS):
         return False

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.env.resuming import kinds
+from rlkit.env.resuming.bytecode import assigned_attributes
 from rlkit.env.resuming.inventory import SCALARS, Inventory
 from rlkit.redaction import holds_secret
 
@@ -265,12 +266,18 @@ class Decoder:
             return encoded
         content = {self.value(key): self.value(value) for key, value in encoded}
         for name in content if isinstance(kind, kinds.Attributes) else ():
-            is_method = isinstance(getattr(type(obj), name, None), types.FunctionType)
-            if (name.startswith("__") and hasattr(type(obj), name)) or (
-                is_method and not callable(content[name])
-            ):
+            if _is_reserved(obj, name):
                 raise ValueError(f"{name} is not an attribute of {type(obj).__name__}")
         return content
+
+
+def _is_reserved(obj: Any, name: str) -> bool:
+    """Whether the name is that of a method which the object's own code does not hide."""
+    cls = type(obj)
+    if name.startswith("__"):
+        return hasattr(cls, name)
+    is_method = isinstance(getattr(cls, name, None), types.FunctionType)
+    return is_method and name not in {*getattr(obj, "__dict__", ()), *assigned_attributes(cls)}
 
 
 def _array(encoded: Any) -> np.ndarray:

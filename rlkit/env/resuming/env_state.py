@@ -1,0 +1,123 @@
+"""The state of one env and its wrappers, by value and through hooks of their own."""
+
+import copy
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import wrappers
+
+from rlkit.env import state
+from rlkit.env.resuming import kinds
+from rlkit.env.resuming.changes import GLOBAL_GENERATORS, Changes, Tree
+from rlkit.env.resuming.generators import OwnGenerators
+from rlkit.env.resuming.reach import SIMULATORS, Reach
+
+_WRITING = (wrappers.RecordVideo, wrappers.HumanRendering)
+_PURE = (*SIMULATORS, "numpy", "Box2D", "pymunk")
+
+
+def layers_of(env: Any) -> list[Any]:
+    """The wrappers from the outside in, then the env itself."""
+    layers, core = [], getattr(env, "unwrapped", env)
+    while env is not core and hasattr(env, "env"):
+        layers.append(env)
+        env = env.env
+    return [*layers, core]
+
+
+class EnvState:
+    """Follows the `layers` of an env from when they are new. The rest is as for `Changes`.
+
+    The outermost layer with `state_dict` and `load_state_dict` answers for itself, and for
+    whatever within it is not plain data.
+    """
+
+    def __init__(
+        self, layers: list[Any], others: Sequence[Any] = (), ignored: Collection[str] = ()
+    ) -> None:
+        self.hooked = next(filter(state.has_hooks, layers), None)
+        depth = next((i for i, each in enumerate(layers) if each is self.hooked), len(layers))
+        self._outer = _follow(layers[:depth], [*layers, *others], ignored)
+        self._inner = _follow(layers[depth:], [*layers, *others], ignored)
+        hooked = Reach(filter(state.has_hooks, layers))
+        self._draws = hooked.generators.union(
+            self._outer.reach.generators, self._inner.reach.generators
+        )
+        self._generators: OwnGenerators | None = None
+        self.is_simulator = all(map(_is_harmless, (*layers, *self._outer.objects())))
+        """Whether it is known that stepping it touches nothing else."""
+
+    def with_own_generators(self, env: Any) -> Any:
+        """What to step and reset in place of `env`, so that its random draws are state too."""
+        if self._draws:
+            env = self._generators = OwnGenerators(env, self._draws)
+        return env
+
+    def read(self) -> Tree:
+        tree = {"outer": self._outer.read()}
+        if self.hooked is not None:
+            tree["inner"] = self._inner.read()
+            tree["hooked"] = copy.deepcopy(self.hooked.state_dict())
+        if self._generators is not None:
+            tree["generators"] = self._generators.read()
+            tree["outer"]["lost"].pop(GLOBAL_GENERATORS, None)
+        return tree
+
+    def write(self, tree: Tree) -> list[str]:
+        """Returns what keeps the env from being as it was, apart from what `lost` names."""
+        if "hooked" in tree and self.hooked is None:
+            return ["it was saved by its state_dict, but now has no load_state_dict"]
+        problems = self._outer.write(tree["outer"])
+        if "hooked" in tree:
+            self._inner.write(tree["inner"])
+            self.hooked.load_state_dict(copy.deepcopy(tree["hooked"]))  # type: ignore[union-attr]
+        elif self.hooked is not None:
+            problems.append(f"it was saved before {type(self.hooked).__name__} had a state_dict")
+        if self._generators is not None:
+            self._generators.write(tree.get("generators", {}))
+        return problems
+
+
+def lost(tree: Tree) -> list[str]:
+    """What `EnvState.read` could not read."""
+    return list(tree["outer"]["lost"].values())
+
+
+def summary(problems: list[str]) -> str:
+    more = f" (and {len(problems) - 2} more)" if len(problems) > 2 else ""
+    return ", and ".join(problems[:2]) + more
+
+
+def _follow(chosen: list[Any], everything: list[Any], ignored: Collection[str]) -> Changes:
+    # The checker holds on to the first results, with whatever live objects are in their infos.
+    chosen = [
+        layer
+        for layer in chosen
+        if not state.has_hooks(layer) and type(layer) is not wrappers.PassiveEnvChecker
+    ]
+    ids = set(map(id, chosen))
+    others = {id(layer): layer for layer in everything if id(layer) not in ids}
+    return Changes(chosen, list(others.values()), ignored)
+
+
+def _is_harmless(obj: Any) -> bool:
+    """False for a user's env, wrapper or subclass, and for a function that one was given."""
+    if isinstance(obj, functools.partial):
+        return all(map(_is_harmless, (obj.func, *obj.args, *obj.keywords.values())))
+    cls = type(obj)
+    if hasattr(cls, "step") and hasattr(cls, "reset"):
+        return kinds.comes_from(cls, SIMULATORS) and not isinstance(obj, _WRITING)
+    return not callable(obj) or isinstance(obj, np.ufunc) or kinds.comes_from(obj, _PURE)
+
+
+def share_equal_arrays(tree: Any, seen: dict[Any, np.ndarray]) -> Any:
+    """`tree` with one array for all large ones that are equal, which a checkpoint stores once."""
+    if isinstance(tree, np.ndarray) and tree.nbytes > 4096 and tree.flags.c_contiguous:
+        return seen.setdefault(state.fingerprint(tree), tree) if tree.dtype != object else tree
+    if type(tree) is dict:
+        return {key: share_equal_arrays(value, seen) for key, value in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(share_equal_arrays(value, seen) for value in tree)
+    return tree
