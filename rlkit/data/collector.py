@@ -12,6 +12,7 @@ from rlkit.data.acting import Acting
 from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.data.collecting import quotas
 from rlkit.data.collecting.hooks import Episode
+from rlkit.data.collecting.inputs import CollectorInputs
 from rlkit.data.collecting.options import CollectOptions
 from rlkit.data.collecting.preprocess import PreprocessFn
 from rlkit.data.collecting.rollout import Rollout
@@ -84,9 +85,10 @@ class Collector:
         self.policy = policy
         self._env = env
         self.env_num = columnar.num_envs
+        self.inputs = CollectorInputs(policy, columnar, preprocess_fn, options.clip_rewards)
         self.preprocess_fn = preprocess_fn
         self.exploration_noise = exploration_noise
-        self._rollout = Rollout(policy, columnar, options, seed)
+        self._rollout = Rollout(policy, self.inputs.completed(columnar), options, seed)
         # Envs whose state the collector no longer knows; the next `collect` resets them.
         self._stale: np.ndarray | None = None
         self._check_buffer(buffer)
@@ -94,6 +96,8 @@ class Collector:
         self.reset_stat()
         self.reset_env()
         self.buffer = buffer
+        if buffer is not None:
+            self.inputs.offer(policy)
 
     @property
     def env(self) -> Any:
@@ -111,6 +115,15 @@ class Collector:
         if buffer is not self.buffer:
             seed_if_unseeded(buffer, self.policy)
             self._rollout.recorder.use(buffer)
+
+    @property
+    def preprocess_fn(self) -> PreprocessFn | None:
+        return self.inputs.preprocessor.function
+
+    @preprocess_fn.setter
+    def preprocess_fn(self, function: PreprocessFn | None) -> None:
+        self.inputs.preprocessor.function = function
+        self._preprocessor = None if function is None else self.inputs.preprocessor
 
     @property
     def clip_rewards(self) -> str | tuple[float, float] | None:
@@ -156,7 +169,7 @@ class Collector:
         tally, hooks = rollout.tally, rollout.hooks
         rollout.prepare(
             self.policy,
-            self.preprocess_fn,
+            self._preprocessor,
             self.exploration_noise,
             random,
             render,
@@ -181,6 +194,7 @@ class Collector:
             self.collect_step += stats.n_collected_steps
             self.collect_episode += stats.n_collected_episodes
             self.collect_time += stats.collect_time
+        self.inputs.moved(stats.n_collected_steps)
         if hooks.on_sample_end is not None:
             hooks.on_sample_end(stats)
         return stats
@@ -198,10 +212,11 @@ class Collector:
         """Start new episodes. The last stored transition of each open one becomes truncated."""
         _check_extras(None, gym_reset_kwargs)
         rollout = self._rollout
-        rollout.prepare(self.policy, self.preprocess_fn, False, False, None, gym_reset_kwargs)
+        rollout.prepare(self.policy, self._preprocessor, False, False, None, gym_reset_kwargs)
         self._stale = rollout.all_envs
         rollout.reset(rollout.all_envs)
         self._stale = None
+        self.inputs.moved()
 
     def reset_buffer(self, keep_statistics: bool = False) -> None:
         """Empty the buffer. Open episodes go on."""
@@ -282,6 +297,7 @@ class Collector:
         self._stale = self._rollout.all_envs if everyone else stale if len(stale) else None
         for name in _TOTALS:
             setattr(self, name, tree[name])
+        self.inputs.moved()
 
 
 class AsyncCollector(Collector):

@@ -12,6 +12,7 @@ from rlkit.checks import check_count, check_flag, check_optional_count
 from rlkit.data import CollectStats
 from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.data.collecting.hooks import HookCaller
+from rlkit.data.collecting.inputs import WorkerInputs
 from rlkit.data.collecting.tally import Tally
 from rlkit.distributed import jobs, weights
 from rlkit.distributed.fragments import Fragment, joined_fields, store
@@ -98,6 +99,9 @@ class WorkerCollector:
         self._trainer: Any = None
         self._layout = weights.layout(policy)
         workers.teach("join", self._pack_policy())
+        self.inputs = WorkerInputs(workers)
+        if buffer is not None:
+            self.inputs.offer(policy)
         self._hooks = self._on_sample_end = None
         if hooks is not None:
             self.hooks = hooks
@@ -275,6 +279,7 @@ class WorkerCollector:
         self.collect_step += stats.n_collected_steps
         self.collect_episode += stats.n_collected_episodes
         self.collect_time += stats.collect_time
+        self.inputs.moved(stats.n_collected_steps)
         if self._on_sample_end is not None:
             self._on_sample_end(stats)
         return stats
@@ -321,6 +326,7 @@ class WorkerCollector:
         for name in _COUNTERS:
             setattr(self, name, tree[name])
         self._latest, self._lags = list(tree["latest"]), []
+        self.inputs.moved()
         if tree["had_fragments_under_way"]:
             warnings.warn(
                 "The resume is inexact: the workers sampled in the background, and the fragments "

@@ -76,6 +76,10 @@ class Pool:
         """How many workers are not known to be lost, or still starting."""
         return sum(not (calls and calls[0].is_setup) for calls in self._calls)
 
+    @property
+    def is_closed(self) -> bool:
+        return not self._stop.still_active()
+
     def submit(self, worker: int, method: str, *arguments: Any) -> Call:
         if not self._stop.still_active():
             raise ValueError("These workers have been closed.")

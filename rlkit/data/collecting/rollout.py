@@ -9,7 +9,7 @@ from rlkit.data.acting import Acting, Repeating
 from rlkit.data.collecting.faults import fault_error, mask_fault, reward_fault
 from rlkit.data.collecting.hooks import HookCaller
 from rlkit.data.collecting.options import CollectOptions
-from rlkit.data.collecting.preprocess import PreprocessFn, preprocess_reset, preprocess_step
+from rlkit.data.collecting.preprocess import Preprocessor, preprocess_reset, preprocess_step
 from rlkit.data.collecting.random_actions import RandomActions, codec_for
 from rlkit.data.collecting.recorder import Recorder
 from rlkit.data.collecting.rows import as_objects, put_rows, take_rows
@@ -63,7 +63,7 @@ class Rollout:
     def prepare(
         self,
         policy: Acting,
-        preprocess_fn: PreprocessFn | None,
+        preprocess_fn: Preprocessor | None,
         exploration_noise: bool,
         random: bool,
         render: float | None,
