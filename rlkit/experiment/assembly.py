@@ -67,15 +67,15 @@ def _assemble_online(
             envs = distributing.start_workers(settings, given, seed)
             on_failure.callback(envs.close)
         elif is_live(env):
-            envs = as_vector_env(env)
-            if given.get("num_envs") not in (None, len(envs)):
-                raise ValueError(
-                    f"num_envs is {given['num_envs']}, but the env that was given has {len(envs)}."
-                )
+            envs = as_vector_env(env, settings.get("replay"))
             seed_envs(envs, seed)
         else:
             envs = make_envs(env, seed=seed, **options.without_none(options.pick(settings, "env")))
             on_failure.callback(envs.close)
+        if given.get("num_envs") not in (None, len(envs)):  # a function may make a vector env too
+            raise ValueError(
+                f"num_envs is {given['num_envs']}, but the env that was given has {len(envs)}."
+            )
         policy = make_policy(envs)
         warn_if_other_actions(policy, envs)
         if settings.get("hindsight") is not None:

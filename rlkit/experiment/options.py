@@ -75,7 +75,7 @@ OPTIONS = {
     "num_envs": Option("env", whole, "envs to train on"),
     "env_kwargs": Option("env", _keywords, "keywords for the env, as a JSON object"),
     "vectorize": Option("env", str, "dummy, subprocess, shmem or ray"),
-    "replay": Option("env", _replay, "false: never replay actions to restore the envs"),
+    "replay": Option("env", _replay, "whether a resume may replay actions; default: in simulators"),
     "envs_per_worker": Option("env", whole, "envs in each worker process"),
     "step_timeout": Option("env", float, "seconds after which a worker counts as dead"),
     "max_restarts": Option("env", whole, "how often a dead worker is replaced"),
@@ -208,7 +208,7 @@ def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
         drop(names("hindsight"), "without hindsight")
     env, eval_env = settings["env"], settings.get("eval_env")
     if is_live(env):
-        making = [name for name in names("env") if name != "num_envs"]
+        making = [name for name in names("env") if name not in ("num_envs", "replay")]
         drop(making, "on an env that is already made: give an id or a function instead")
         if is_offline(settings):
             eval_env = env if eval_env is None else eval_env

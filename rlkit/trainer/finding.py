@@ -69,7 +69,7 @@ def find(saved: Saved) -> Found:
 def check_layout(run_dir: Path) -> None:
     """Refuse a folder of another version. A lost config.json is no reason to lose the run."""
     try:
-        config = json.loads((run_dir / CONFIG).read_bytes())
+        config = json.loads((run_dir / CONFIG).read_text("utf-8-sig"))
     except (OSError, ValueError, RecursionError):
         return
     if isinstance(config, dict):
