@@ -170,7 +170,14 @@ def _make_envs(env: Any, options: dict[str, Any], place: Place) -> Any:
     if takes_keyword(env, "worker_index"):
         env = partial(env, worker_index=place.worker_index)
     seed = None if place.seed is None else place.seed + place.first_env
-    return make_envs(env, place.num_envs, seed, **options)
+    envs = make_envs(env, place.num_envs, seed, **options)
+    if len(envs) != place.num_envs:
+        envs.close()
+        raise ValueError(
+            f"The function makes a vector env of {len(envs)} envs, but each worker needs "
+            f"{place.num_envs}. Give it a parameter num_envs, or let it make one env."
+        )
+    return envs
 
 
 def _on_each_env(function: Callable[[Any], Any], worker: RolloutWorker) -> list[Any]:

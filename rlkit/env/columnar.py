@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from rlkit.env.foreign import is_vector_env
 from rlkit.spaces import Columns
 
 
@@ -113,7 +114,7 @@ def as_columnar(env: Any) -> ColumnarEnv:
         from rlkit.env.gymnasium_adapter import adapt_vector_env
 
         return adapt_vector_env(env)
-    if hasattr(env, "env_num") and hasattr(env, "step"):
+    if is_vector_env(env) and hasattr(env, "env_num") and hasattr(env, "step"):
         from rlkit.env.public_adapter import PublicAdapter
 
         return PublicAdapter(env)

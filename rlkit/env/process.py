@@ -11,6 +11,7 @@ from collections.abc import Callable
 from multiprocessing import reduction, util
 from typing import Any, NamedTuple
 
+from rlkit.env.resuming.replay import Replay
 from rlkit.env.worker import Factories, decode, encode, serve
 
 # How long a worker gets to end. An idle one is closing its envs; a busy one may be stuck.
@@ -100,10 +101,12 @@ class ChildProcess:
 class WorkerProcess(ChildProcess):
     """Sends one request at a time, so that neither side can block the other on a full pipe."""
 
-    def __init__(self, context: Any, functions: dict[int, Any], limit: int, share: bool) -> None:
+    def __init__(
+        self, context: Any, functions: dict[int, Any], replay: Replay, share: bool
+    ) -> None:
         self.ids = list(functions)
         name = f"rlkit {name_envs(self.ids)}"
-        super().__init__(context, name, share, serve, Factories(functions), self.ids, limit, share)
+        super().__init__(context, name, share, serve, Factories(functions), self.ids, replay, share)
         self.requests = deque([Request("start", self.ids, b"")])
         self.sent_at = time.monotonic()
         self.warned = False

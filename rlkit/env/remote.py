@@ -9,6 +9,7 @@ from rlkit.env.cluster import Cluster
 from rlkit.env.host import EnvHost
 from rlkit.env.hosted import EnvFn
 from rlkit.env.process import Request, WorkerProcess
+from rlkit.env.resuming.replay import Replay
 from rlkit.env.subproc import SubprocVectorEnv
 from rlkit.env.worker import Factories, answer, decode, encode, open_hosts
 
@@ -31,7 +32,7 @@ class RayVectorEnv(SubprocVectorEnv):
         step_timeout: float | None = None,
         max_restarts: int = 0,
         envs_per_worker: int = 1,
-        replay: bool | int = True,
+        replay: bool | int | None = None,
     ) -> None:
         self._cluster = Cluster(address)
         try:
@@ -64,9 +65,9 @@ class RayVectorEnv(SubprocVectorEnv):
 class _Actor(WorkerProcess):
     """A process's queue of requests, with Ray in place of the pipe."""
 
-    def __init__(self, cluster: Cluster, functions: dict[int, Any], limit: int) -> None:
+    def __init__(self, cluster: Cluster, functions: dict[int, Any], replay: Replay) -> None:
         self.ids, self._shared, self._cluster = list(functions), None, cluster
-        start = encode(("start", Factories(functions), (self.ids, limit)))
+        start = encode(("start", Factories(functions), (self.ids, replay)))
         self.server = cluster.start(_Server, {})
         self.requests = deque([Request("start", self.ids, start)])
         self._send()

@@ -35,7 +35,7 @@ class SubprocVectorEnv(HostedVectorEnv):
     step or reset counts as dead. Up to `max_restarts` times in all a dead worker is replaced: the
     next step of each of its envs is then truncated, has `info["env_restarted"]`, and shows the
     first observation of a new episode. `context` is the start method of `multiprocessing`.
-    `replay=False` keeps a resumed run from replaying actions; a number caps how many are kept.
+    `replay` is as for `make_envs`.
     """
 
     _share: ClassVar[bool] = False
@@ -55,7 +55,7 @@ class SubprocVectorEnv(HostedVectorEnv):
         max_restarts: int = 0,
         envs_per_worker: int = 1,
         context: str | None = None,
-        replay: bool | int = True,
+        replay: bool | int | None = None,
     ) -> None:
         super().__init__(env_fns, wait_num, timeout, replay)
         step_timeout = check_timeout("step_timeout", step_timeout)

@@ -20,6 +20,7 @@ import cloudpickle
 import numpy as np
 
 from rlkit.env.host import EnvHost, check_distinct
+from rlkit.env.resuming.replay import Replay
 
 # A smaller array crosses the pipe in less time than two more system calls take.
 _SHARED_FROM_BYTES = 8192
@@ -102,13 +103,15 @@ class Failure:
         return error
 
 
-def serve(pipe: Connection, factories: Factories, ids: list[int], limit: int, share: bool) -> None:
+def serve(
+    pipe: Connection, factories: Factories, ids: list[int], replay: Replay, share: bool
+) -> None:
     """Host envs and answer `(method, ids, arguments)` requests until told to close."""
     isolate()
     hosts: dict[int, EnvHost] = {}
     try:
         shared = reduction.recv_handle(pipe) if share else None
-        failures = open_hosts(hosts, factories, ids, limit)
+        failures = open_hosts(hosts, factories, ids, replay)
         pipe.send_bytes(encode(failures))
         if failures:
             return
@@ -122,13 +125,13 @@ def serve(pipe: Connection, factories: Factories, ids: list[int], limit: int, sh
 
 
 def open_hosts(
-    hosts: dict[int, EnvHost], factories: Factories, ids: list[int], limit: int
+    hosts: dict[int, EnvHost], factories: Factories, ids: list[int], replay: Replay
 ) -> list[Failure]:
     """Make the envs, and return the answer to the request "start"."""
     env_id = ids[0]
     try:
         for env_id, make in factories.open().items():
-            hosts[env_id] = EnvHost(make, env_id, limit)
+            hosts[env_id] = EnvHost(make, env_id, replay)
         check_distinct(hosts.values())
     except Exception as error:
         return [Failure(error, env_id)]
