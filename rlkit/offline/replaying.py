@@ -14,6 +14,7 @@ from rlkit.policy import BasePolicy
 from rlkit.policy.players import as_columns, readable
 from rlkit.spaces import ActionCodec, Columns, take, tree_map
 from rlkit.spaces.action import MASK_KEYS
+from rlkit.spaces.columns import pick
 
 # They belong to the policy that acted, and would pass for those of the one that learns.
 _OF_THE_RECORDER = ("state", "policy", "prev_act", "prev_rew")
@@ -30,7 +31,7 @@ def buffer_for(policy: BasePolicy, dataset: Dataset, clip_rewards: Any = None) -
     if policy.reads_previous:
         for key in ("act", "rew"):
             columns[f"prev_{key}"] = _shifted(columns[key], before, 0)
-    if policy.has_actor and policy.action_codec.mask_size:
+    if policy.has_actor and policy.action_codec.reads_masks:
         _add_masks(policy.action_codec, columns, before, dataset.buffer.next(slots))
     buffer = buffer_around(columns)
     buffer.stack_num = getattr(policy, "frame_stack", 1)
@@ -72,19 +73,16 @@ def _add_masks(
 
 def _check_legal(codec: ActionCodec, act: Columns, mask: np.ndarray, before: np.ndarray) -> None:
     rows = np.arange(len(mask))
-    parts = zip(codec.leaves, codec.flatten(act), codec.mask_spans, strict=True)
-    for leaf, chosen, (start, _) in parts:
-        if not leaf.mask_size:
-            continue
-        options = chosen.reshape(len(rows), -1) + start + np.cumsum([0, *leaf.counts[:-1]])
-        if len(illegal := np.flatnonzero(~mask[rows[:, None], options].all(1))):
-            row = illegal[0]
-            starts = np.flatnonzero((before == rows)[: row + 1])
-            raise ValueError(
-                f"In step {row - starts[-1]} of the dataset's episode {len(starts) - 1}, "
-                f"{leaf.name} is {leaf.to_env(chosen[row])}, which the mask "
-                f"{mask[row].astype(int)} forbids. Mend the action or the mask."
-            )
+    allowed = mask[rows[:, None], codec.places(act, mask.shape[1])]
+    if len(illegal := np.argwhere(~allowed)):
+        row, choice = illegal[0]
+        leaf = [each for each in codec.leaves if each.mask_size for _ in each.counts][choice]
+        starts = np.flatnonzero((before == rows)[: row + 1])
+        raise ValueError(
+            f"In step {row - starts[-1]} of the dataset's episode {len(starts) - 1}, "
+            f"{leaf.name} is {leaf.to_env(pick(act, leaf.path)[row])}, which the mask "
+            f"{mask[row].astype(int)} forbids. Mend the action or the mask."
+        )
 
 
 def record_statistics(policy: BasePolicy, buffer: ReplayBuffer) -> None:
