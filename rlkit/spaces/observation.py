@@ -89,7 +89,7 @@ class ObservationLeaf:
             return middle != last
         return last < first
 
-    def find_fault(self, values: np.ndarray) -> Fault | None:
+    def find_fault(self, values: np.ndarray, final: np.ndarray | None = None) -> Fault | None:
         if values.dtype.kind not in "biuf":
             for row, value in enumerate(values):
                 if np.shape(value) != self.shape:
@@ -105,7 +105,10 @@ class ObservationLeaf:
             position = str(list(where[1:])) if self.shape else ""
             return Fault(where[0], f"{self.name}{position} {values[where]}", non_finite=True)
         if self.kind == "category":
-            outside = (values < self.start) | (values >= self.start + self.counts)
+            end = self.start + self.counts
+            if final is not None:
+                end = end + final.reshape(-1, *[1] * len(self.shape))
+            outside = (values < self.start) | (values >= end)
             if values.dtype.kind == "f":
                 outside |= values != values.round()
             if 1 in outside.tobytes():
@@ -134,8 +137,12 @@ class ObservationCodec:
     def nest(self, values: list[np.ndarray]) -> Columns:
         return nest([leaf.path for leaf in self.leaves], values)
 
-    def find_fault(self, obs: Columns) -> Fault | None:
-        """The first row that a network cannot read. Bounds and dtypes are not enforced."""
+    def find_fault(self, obs: Columns, final: np.ndarray | None = None) -> Fault | None:
+        """The first row that a network cannot read. Bounds and dtypes are not enforced.
+
+        In the rows that are `final`, a category may be one past its last, as is a step counter at
+        its time limit in envpool's puzzles. Nothing acts on it, and it reads as no category.
+        """
         plain = type(obs) is np.ndarray and obs.shape[1:] == self._plain_shape
         if plain and obs.dtype in _TOP_BYTES and all_finite(obs):
             return None
@@ -146,7 +153,7 @@ class ObservationCodec:
                 return Fault(_row_without(obs, leaf.path), f"an observation without {leaf.name}")
             if not isinstance(values, np.ndarray):
                 return Fault(0, f"a dict as {leaf.name}, where its space is {leaf.space}")
-            fault = leaf.find_fault(values)
+            fault = leaf.find_fault(values, final)
             if fault is not None:
                 return fault
         return None

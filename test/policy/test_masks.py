@@ -1,5 +1,7 @@
 """Action masks are obeyed or refused, wherever they are and whatever the action space."""
 
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
@@ -7,9 +9,10 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 import rlkit
+from rlkit.data import Batch
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.nn.distributions import ActionValues, Categorical, Combinations
-from rlkit.policy import DQN, PPO, SAC
+from rlkit.policy import DQN, PPO, SAC, BasePolicy
 from rlkit.spaces import ActionCodec
 from test.policy.support import collector_for, make, train
 
@@ -202,3 +205,23 @@ def test_envpools_puzzles_get_only_legal_moves(name):
     batch = collector.buffer[:]
     assert batch.obs.action_mask[np.arange(len(batch)), *batch.act.T].all()
     assert np.isfinite(list(policy.update(collector.buffer).values())).all()
+
+
+class Orders(BasePolicy):
+    def forward(self, batch, state=None):
+        return Batch(act=batch.obs[:, :1] * 10_000)
+
+
+def test_policies_of_version_1_act_as_they_were_trained(tmp_path):
+    def load(name, **objects):
+        old = rlkit.load_policy(Path(__file__).parent / "version_1" / f"{name}.ckpt", **objects)
+        old.save(tmp_path / "again.ckpt")
+        return rlkit.load_policy(tmp_path / "again.ckpt", **objects)
+
+    x = np.array([1.0, 0.0])
+    padded = [{"x": x, "mask": mask} for mask in np.eye(3)]
+    assert load("padding").act(padded)[0].tolist() == [0, 1, 2]
+    assert load("other_name").act(x, info={"legal_action_mask": [1, 0, 0]})[0] == 2
+    only_a_corner = {"x": np.zeros(2), "action_mask": np.eye(3, 4, 3)}
+    assert load("integer_box").act(only_a_corner)[0].tolist() == [1, 2]
+    assert load("scripted", algorithm=Orders).act(x / 2)[0] == 1

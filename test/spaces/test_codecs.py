@@ -114,3 +114,10 @@ def test_a_space_that_cannot_be_read_is_refused(codec):
     for space, message in [(Dict(a=Text(3)), r"\.a is Text"), (Dict(), "holds no"), (deep, "deep")]:
         with pytest.raises(UnsupportedSpaceError, match=message):
             codec(space)
+
+
+def test_only_a_final_observation_may_count_one_past_its_categories():
+    codec, final = ObservationCodec(Discrete(4)), np.array([True, False])
+    assert codec.find_fault(np.array([4, 3]), final) is None
+    assert codec.find_fault(np.array([4, 4]), final).row == 1
+    assert codec.find_fault(np.array([5, 3]), final).row == 0
