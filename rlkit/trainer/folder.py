@@ -18,7 +18,7 @@ from rlkit.run_files import CHECKPOINTS, CONFIG, PROGRESS, make_superseded, posi
 from rlkit.trainer.events import EventFile
 from rlkit.trainer.finding import check_layout
 from rlkit.trainer.ledger import Ledger, numbered_checkpoints
-from rlkit.trainer.plain_data import scalars, to_json, with_safe_names, write_json
+from rlkit.trainer.plain_data import scalars, to_json, write_json
 from rlkit.trainer.record import EvaluationResult, Result, Totals
 
 _LOCK = ".lock"
@@ -93,6 +93,7 @@ class RunFolder:
             raise _taken(self.path, CONFIG) from None
         try:
             write_json(self.path / CONFIG, config)
+            self._ledger.begin()
         except BaseException:
             (self.path / CONFIG).unlink()  # or the next attempt would find the folder taken
             raise
@@ -142,7 +143,7 @@ class RunFolder:
     def log(self, result: Result) -> None:
         path = self.path / PROGRESS
         with naming(path), path.open("a", encoding="utf-8") as file:
-            file.write(to_json(with_safe_names(result)) + "\n")
+            file.write(to_json(result) + "\n")
         if self._events is not None:
             numbers = scalars({**result, "evaluation": None, "since_restore": None})
             self._events.write(position(result), numbers)
@@ -199,28 +200,6 @@ class RunFolder:
         if best.exists():
             shutil.copymode(best, candidate)
         candidate.replace(best)
-
-    def step_path(self, totals: Totals) -> Path:
-        path = self._numbered(CHECKPOINTS, totals, "ckpt")
-        self._ledger._note("written", path, None)
-        return path
-
-    def video_path(self, totals: Totals, video_format: str) -> Path:
-        return self.path / "videos" / f"step-{totals.position:010d}.{video_format}"
-
-    def prune(self) -> None:
-        if self.keep is not None:
-            for _, path in numbered_checkpoints(self.path)[: -self.keep]:
-                path.unlink()
-
-    def record_best(self, counts: dict[str, int], mean_return: float) -> None:
-        self.best_return = mean_return
-        note = self.best_path.with_suffix(".json")
-        draft = note.with_suffix(".tmp")
-        draft.write_text(to_json({**counts, "return_mean": mean_return}) + "\n")
-        draft.replace(note)
-        for path in (note, self.best_path):
-            self._ledger._note("written", path, None)
 
     def _rewind(self, totals: Totals) -> None:
         """Set aside what the folder holds of the run after this point. Nothing is deleted."""

@@ -42,9 +42,11 @@ class WandbLogger(Logger):
         keywords: dict[str, Any] = {"config": config, "dir": run_dir}
         if wandb.run is not None:  # which `init` would hand back
             keywords["reinit"] = "create_new"
+        keywords |= self._init_kwargs
         if holds_secret(sys.argv):  # its metadata has the command line
-            keywords["settings"] = {"x_disable_meta": True}
-        self.run = wandb.init(**keywords | self._init_kwargs)
+            settings = wandb.Settings.model_validate(keywords.get("settings") or {})
+            keywords["settings"] = settings.model_copy(update={"x_disable_meta": True})
+        self.run = wandb.init(**keywords)
         # Its own step may only grow, and ours goes back when an earlier checkpoint is restored.
         axis = "gradient_steps" if "data" in config else "env_steps"
         self.run.define_metric("*", step_metric=axis)

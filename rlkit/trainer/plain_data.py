@@ -20,18 +20,14 @@ def scalars(tree: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
     flat: dict[str, float] = {}
     for key, value in tree.items():
         if isinstance(value, float | int):
-            flat[_safe_name(f"{prefix}{key}")] = value
+            flat[f"{prefix}{key}"] = value
         elif isinstance(value, dict):
             flat.update(scalars(value, f"{prefix}{key}/"))
     return flat
 
 
-def with_safe_names(result: Mapping[str, Any]) -> dict[str, Any]:
-    """A result with no secret in the names of its numbers."""
-    return {
-        _safe_name(key): with_safe_names(value) if isinstance(value, dict) else value
-        for key, value in result.items()
-    }
+def with_safe_names(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {_safe_name(name): value for name, value in metrics.items()}
 
 
 def write_json(path: Path, tree: Mapping[str, Any]) -> None:

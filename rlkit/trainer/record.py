@@ -5,6 +5,7 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 
 from rlkit.data import CollectStats
+from rlkit.trainer.plain_data import with_safe_names
 
 RECENT_EPISODES = 100
 
@@ -135,5 +136,5 @@ def summarise_evaluation(
         "return_min": min(returns, default=None),
         "return_max": max(returns, default=None),
         "length_mean": mean(stats.lens.tolist()),
-        "metrics": {name: float(values.mean()) for name, values in stats.metrics.items()},
+        "metrics": with_safe_names({n: float(each.mean()) for n, each in stats.metrics.items()}),
     }

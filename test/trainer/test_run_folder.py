@@ -226,10 +226,21 @@ with make_trainer(run_dir=sys.argv[1], loggers=rlkit.WandbLogger(mode="offline")
     print(wandb.run.summary["env_steps"], wandb.run.summary["losses/loss"])
     print(wandb.run.config["versions"]["rlkit"])
 print(wandb.run)
+
+shared = rlkit.WandbLogger(mode="offline")
+loggers, ids = [rlkit.WandbLogger(mode="offline") for _ in range(2)], set()
+trainers = [make_trainer(loggers=logger) for logger in loggers]
+for steps in (10, 20, 30):  # in turns, and neither is closed
+    trainers[steps == 20].run(steps)
+print(*(logger.run.summary["env_steps"] for logger in loggers))
+for _ in range(2):
+    make_trainer(loggers=shared).run(10)
+    ids |= {logger.run.id for logger in (*loggers, shared)}
+print(len(ids))
 """
 
 
-def test_weights_and_biases_offline(tmp_path):
+def test_each_trainer_has_its_own_run_at_weights_and_biases(tmp_path):
     import importlib.util
 
     if importlib.util.find_spec("wandb") is None:
@@ -237,16 +248,19 @@ def test_weights_and_biases_offline(tmp_path):
     isolated = str(ROOT / "scripts/loopback-only")
     if sys.platform != "linux" or subprocess.run([isolated, "true"]).returncode:
         pytest.skip("wandb runs only without a network, and no network namespace can be made here")
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_DIR": tmp_path}
     done = subprocess.run(
-        [isolated, sys.executable, "-c", WANDB, str(tmp_path)],
+        [isolated, sys.executable, "-c", WANDB, str(tmp_path), "--api-key", "k3yOfOurs77"],
         cwd=ROOT,
-        env={**os.environ, "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"},
+        env={**os.environ, **offline},
         capture_output=True,
         text=True,
         timeout=300,
     )
-    assert done.stdout.split() == ["30", "3", rlkit.__version__, "None"], done.stderr
-    assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    printed = done.stdout.split()[:7]
+    assert printed == ["30", "3", rlkit.__version__, "None", "30", "20", "4"], done.stderr
+    assert len(list(tmp_path.glob("wandb/offline-run-*/*.wandb"))) == 5
+    assert [path for path, data in contents(tmp_path).items() if b"k3yOfOurs77" in data] == []
 
 
 def test_a_hook_can_roll_a_run_back(tmp_path):
