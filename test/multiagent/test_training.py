@@ -242,10 +242,15 @@ def test_a_run_with_policies_on_disk_resumes_exactly():
     assert len(resumed.policy.in_memory) == 2 and same(all_weights(trainer), all_weights(resumed))
 
 
-def test_an_env_that_cannot_be_replayed_restarts_with_a_warning():
-    saved = small_run(Party, 14, replay=False).save()
-    with pytest.warns(rlkit.InexactResumeWarning, match="replay is turned off"):
-        resumed = rlkit.load(saved, env=Party)
+def test_an_env_whose_state_cannot_be_saved_restarts_with_a_warning():
+    class Guests(Party):
+        def reset(self, seed=None, options=None):
+            self.guests = (name for name in self.possible_agents)
+            return super().reset(seed, options)
+
+    saved = small_run(Guests, 14).save()
+    with pytest.warns(rlkit.InexactResumeWarning, match="Guests.guests holds a generator"):
+        resumed = rlkit.load(saved, env=Guests)
     assert set(resumed.step()["recent_returns"]) == {740}
 
 
