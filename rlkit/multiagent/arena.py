@@ -160,7 +160,7 @@ class Arena:
                 self.envs.single_observation_space[stream.agent],
                 action_space,
                 policy.observation_codec,
-                codec_for(action_space),
+                codec_for(action_space, policy.mask_key),
                 getattr(policy, "state_space", None) if self.recorder.learns else None,
                 policy.reads_previous or self.options.stores_previous,
             )

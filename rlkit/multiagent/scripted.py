@@ -18,7 +18,7 @@ class RandomPolicy(BasePolicy):
 
     def __init__(self, action_space: spaces.Space, observation_space: Any, seed: int) -> None:
         super().__init__(action_space, observation_space, action_bound_method=None, seed=seed)
-        self.action_codec = ActionCodec(action_space)
+        self.action_codec = ActionCodec(action_space, integers_as_choices=True)
 
     def forward(self, batch: Batch, state: Any = None) -> Batch:
         # PyTorch's generator is the one that a collector or an evaluation lends to a policy.

@@ -49,7 +49,6 @@ class Layout:
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.observations, self.actions = observations, actions
-        self.masks = actions if actions is not None and actions.mask_size else None
         self.states = None if state_space is None else ObservationCodec(state_space)
         self.keeps_previous = keeps_previous
 
@@ -95,13 +94,15 @@ def read_events(
         if fault := layout.states.find_fault(rows["global_state_next"]):
             message = f"a global state with {fault.message}"
             raise StreamError(streams[fault.row], fault._replace(message=message))
-    if layout.masks is not None:
-        mask = layout.masks.find_mask(obs, info)
-        if mask is None and any(stream.mask is not None for stream in streams):
-            mask = np.ones((len(streams), layout.masks.mask_size), bool)
+    if layout.actions is not None:
+        mask = layout.actions.find_mask(obs, info)
+        if mask is None and (earlier := _masks(streams)) is not None:
+            mask = np.ones_like(earlier)
+        elif mask is None and (info or type(obs) is dict):
+            layout.actions.masks.check_optional()
         if mask is not None:
             mask = mask.copy()
-            while (row := layout.masks.find_blocked(mask)) is not None:
+            while (row := layout.actions.find_blocked(mask)) is not None:
                 if not (terminated[row] or truncated[row]):
                     raise StreamError(streams[row], mask_fault(row))
                 # An agent that is not on turn is shown no legal move, but may have a future.
