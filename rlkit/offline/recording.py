@@ -8,8 +8,10 @@ import numpy as np
 from rlkit.data import Collector
 from rlkit.data.acting import Decision
 from rlkit.data.collecting.options import reward_clipper
+from rlkit.data.transforms import InputTransforms, Transforms, normalized
 from rlkit.env import BaseVectorEnv
 from rlkit.env.agents import has_agents
+from rlkit.env.statistics import EnvStatistics
 from rlkit.offline import writing
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import LEARNT_FROM, SPACES, Log, Options
@@ -90,9 +92,16 @@ class _Witness:
 
     repeater = None
 
-    def __init__(self, evaluator: Any, clip_rewards: Any) -> None:
+    def __init__(self, evaluator: Any, clip_rewards: Any, envs: BaseVectorEnv | None) -> None:
+        """It stands in for the normalisers that `envs` lack, so that their own data is stored."""
         self.evaluator = evaluator
-        self.clip = reward_clipper(clip_rewards)
+        carried = evaluator.input_transforms.present()
+        self.clip = reward_clipper(clip_rewards or carried.clip_rewards)
+        lacking = [] if envs is None else EnvStatistics(envs).lacking(carried.of_observations)
+        self.normalizers = [each for each in lacking if not each.obstacle()]
+        left = carried.of_observations[: len(carried.of_observations) - len(self.normalizers)]
+        left += [each for each in carried.learnt if each.changes == "rewards"]
+        self.input_transforms = InputTransforms(Transforms(left, carried.preprocessed))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.evaluator, name)
@@ -103,6 +112,7 @@ class _Witness:
         # The policy sees its rewards clipped as in training, and the dataset keeps the env's.
         if previous is not None:
             previous = previous[0], self.clip(previous[1])
+        obs = normalized(obs, self.normalizers)
         decision = self.evaluator.decide(obs, info, mask, state, previous, noise)
         # An env may change the action that it is given.
         return decision._replace(columns={"env_act": tree_map(np.copy, decision.env_act)})
@@ -120,7 +130,8 @@ class _Recording(Evaluation):
         for name, owner in zip(SPACES, owners, strict=True):
             own = getattr(self._policy, name)
             self.tape.log.spaces[name] = _first(getattr(owner, f"single_{name}", None), own)
-        witness, self.clip_rewards = _Witness(evaluator, self.clip_rewards), None
+        witness = _Witness(evaluator, self.clip_rewards, None if self.preprocess_fn else envs)
+        self.clip_rewards = None
         return super()._collector(witness, envs, buffer=self.tape, **options)
 
 

@@ -25,6 +25,7 @@ from rlkit.trainer.interrupts import HeldSignals
 from rlkit.trainer.iteration import Iteration
 from rlkit.trainer.limits import Limits
 from rlkit.trainer.loggers import Logger, as_loggers
+from rlkit.trainer.plain_data import with_safe_names
 from rlkit.trainer.progress import Progress
 from rlkit.trainer.record import Result, Totals
 from rlkit.trainer.rounds import EvaluationRounds
@@ -379,7 +380,8 @@ class Trainer:
         return self.limits.spent(self.totals)
 
     def _take_metrics(self, result: Result) -> None:
-        result["metrics"].update({name: sum(v) / len(v) for name, v in self._added.items()})
+        added = {name: sum(values) / len(values) for name, values in self._added.items()}
+        result["metrics"] = with_safe_names(result["metrics"] | added)
         self._added.clear()
 
     def _checkpoint(self) -> None:
