@@ -19,6 +19,7 @@ from rlkit.data.collecting.rollout import Rollout
 from rlkit.data.collecting.saving import load_rollout, save_rollout
 from rlkit.data.collecting.stats import CollectStats
 from rlkit.env.columnar import as_columnar
+from rlkit.env.successors import take_over
 
 __all__ = ["AsyncCollector", "CollectStats", "Collector", "Episode"]
 
@@ -289,10 +290,20 @@ class Collector:
             "stale": [] if self._stale is None else self._stale.tolist(),
         }
 
+    def _load_resized(self, tree: dict[str, Any]) -> np.ndarray:
+        """Take what outlasts episodes. Returns the envs that need a reset, which is all of them."""
+        rollout = self._rollout
+        rollout.tally.next_id = tree["tally"]["next_id"]
+        rollout.random_actions.rng = rng = tree["rng"]
+        take_over(self._env, tree["env"], int(rng.integers(2**63)))
+        return rollout.all_envs
+
     def _load_state(self, tree: dict[str, Any]) -> None:
         # The cut and the reset wait for the next `collect`, as the buffer may be restored later.
-        lost = (_load_resized if self.is_resizing else load_rollout)(self._rollout, tree)
-        stale = np.array(sorted({*lost, *(() if self.is_resizing else tree["stale"])}), np.int64)
+        if self.is_resizing:
+            stale = self._load_resized(tree)
+        else:
+            stale = np.array(sorted({*load_rollout(self._rollout, tree), *tree["stale"]}), np.int64)
         everyone = len(stale) == self.env_num
         self._stale = self._rollout.all_envs if everyone else stale if len(stale) else None
         for name in _TOTALS:
@@ -317,14 +328,6 @@ class AsyncCollector(Collector):
         quotas.run_equal_episodes(rollout, count)
         if not rollout.env.can_pause:
             rollout.reset(rollout.all_envs)
-
-
-def _load_resized(rollout: Rollout, tree: dict[str, Any]) -> list[int]:
-    """Take what outlasts episodes. Returns the envs that need a reset, which is all of them."""
-    rollout.env.restore(tree["env"])
-    rollout.tally.next_id = tree["tally"]["next_id"]
-    rollout.random_actions.rng = tree["rng"]
-    return rollout.all_envs.tolist()
 
 
 def _check_request(n_step: Any, n_episode: Any, equal_share: bool) -> tuple[int | None, int | None]:

@@ -178,7 +178,7 @@ class WorkerCollector:
 
     def foreach_worker(self, function: Callable[[RolloutWorker], Any]) -> list[Any]:
         """What `function(worker)` returns in each worker, which first gets the present weights."""
-        return self.env.pool.call("apply", pack_code(function, "the function")[0], self._weights())
+        return self.env._apply(function, self._weights())
 
     def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
         """What `function(env)` returns for each env, in order."""
@@ -322,7 +322,8 @@ class WorkerCollector:
         pool = self.env.pool
         pool.restarts = max(pool.restarts, check_count("restarts", tree["restarts"], 0))
         snapshots = enumerate(tree["workers"])
-        pool.results([pool.submit(w, "restore", each, self.is_resizing) for w, each in snapshots])
+        calls = [pool.submit(w, "restore", each, self.is_resizing) for w, each in snapshots]
+        self.env._edited_envs[:] = pool.results(calls)
         for name in _COUNTERS:
             setattr(self, name, tree[name])
         self._latest, self._lags = list(tree["latest"]), []

@@ -14,6 +14,8 @@ from rlkit import checkpoint
 from rlkit.distributed import user_state, weights
 from rlkit.distributed.fragments import Fragment
 from rlkit.distributed.shipping import TrainerStandIn, unpack_code
+from rlkit.env.state import fingerprint
+from rlkit.env.successors import take_over
 from rlkit.env.worker import Failure
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.seeding import derive_seed, stream
@@ -60,6 +62,7 @@ class RolloutWorker:
         self._job: Any = None
         self._latest: int | None = None
         self._spare_noise: dict[str, Any] = {}
+        self._has_edited_envs = False
         self._objects: user_state.Pickles = {}
         self._trainer = TrainerStandIn(self)
 
@@ -126,12 +129,27 @@ class RolloutWorker:
             self._load(present)
         return unpack_code(packed, self._trainer)(self)
 
+    def apply_and_watch(self, packed: np.ndarray, present: weights.Weights | None) -> Any:
+        """The function's result, and a snapshot of the envs if it has changed them."""
+        before = fingerprint(self.envs._snapshot())
+        result, after = self.apply(packed, present), self.envs._snapshot()
+        has_changed = fingerprint(after) != before
+        self._has_edited_envs |= has_changed
+        return result, after if has_changed else None
+
+    def inherit(self, envs: dict[str, Any]) -> None:
+        """Go on from the snapshot of a lost worker's envs."""
+        take_over(self.envs, envs, self._seed("inherited envs"), renew=True)
+        self._has_edited_envs = True
+
     def snapshot(self) -> np.ndarray:
         life = {"seed": self.place.seed, "restarts": self.place.restarts}
         meta = {"latest": self._latest, "noise": self._noise(), **life}
+        meta["has_edited_envs"] = self._has_edited_envs
         return np.frombuffer(checkpoint.save(self.collector, meta=meta), np.uint8)
 
-    def restore(self, snapshot: np.ndarray, is_resizing: bool) -> None:
+    def restore(self, snapshot: np.ndarray, is_resizing: bool) -> dict[str, Any] | None:
+        """Returns a snapshot of the envs, if the user had changed them."""
         self.collector.is_resizing = is_resizing
         with checkpoint.read(snapshot.tobytes()) as saved:
             saved.restore(self.collector)
@@ -139,6 +157,8 @@ class RolloutWorker:
             self.place = self.place._replace(seed=meta["seed"], restarts=int(meta["restarts"]))
             self._set_noise(meta["noise"])
             self._latest = meta["latest"]
+            self._has_edited_envs = meta.get("has_edited_envs", False)
+        return self.envs._snapshot() if self._has_edited_envs else None
 
     def close(self) -> None:
         envs, self.envs = self.envs, None

@@ -13,6 +13,7 @@ from rlkit.distributed.backend import Backend
 from rlkit.distributed.local import LocalBackend
 from rlkit.distributed.pool import Pool, Request
 from rlkit.distributed.shipping import pack_code
+from rlkit.distributed.weights import Weights
 from rlkit.distributed.worker import Place, RolloutWorker
 from rlkit.env import make_envs
 from rlkit.env.make import takes_keyword
@@ -86,7 +87,9 @@ class RolloutWorkers:
         ]
         self.lessons: dict[str, tuple[Any, ...]] = {}
         """The calls, by method, that a worker's successor must be given too."""
-        setup = partial(_setup, places, packed, self.lessons)
+        self._edited_envs: list[dict[str, Any] | None] = [None] * count
+        """For each worker's successor: its envs as a function of the user's last left them."""
+        setup = partial(_setup, places, packed, self.lessons, self._edited_envs)
         self.pool = Pool(
             _backend(backend, address, context), count, setup, variables, worker_timeout, restarts
         )
@@ -102,7 +105,16 @@ class RolloutWorkers:
 
     def foreach_worker(self, function: Callable[[RolloutWorker], Any]) -> list[Any]:
         """What `function(worker)` returns in each worker."""
-        return self.pool.call("apply", pack_code(function, "the function")[0], None)
+        return self._apply(function, None)
+
+    def _apply(
+        self, function: Callable[[RolloutWorker], Any], present: Weights | None
+    ) -> list[Any]:
+        """`foreach_worker`, after loading those weights."""
+        answers = self.pool.call("apply_and_watch", pack_code(function, "the function")[0], present)
+        for worker, (_, envs) in enumerate(answers):
+            self._edited_envs[worker] = envs or self._edited_envs[worker]
+        return [result for result, _ in answers]
 
     def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
         """What `function(env)` returns for each env, in order."""
@@ -157,13 +169,19 @@ def _checked_variables(variables: Any) -> dict[str, str]:
 
 
 def _setup(
-    places: list[Place], packed: Any, lessons: dict[str, Any], worker: int, restarts: int
+    places: list[Place],
+    packed: Any,
+    lessons: dict[str, Any],
+    edited_envs: list[Any],
+    worker: int,
+    restarts: int,
 ) -> list[Request]:
     place = places[worker]._replace(restarts=restarts)
     if restarts and place.seed is not None:
         # The old seeds would repeat the old episodes, and perhaps the crash.
         place = place._replace(seed=derive_seed(place.seed, "restart", restarts))
-    return [("open_envs", (place, packed)), *lessons.items()]
+    inherited = [("inherit", (edited_envs[worker],))] if edited_envs[worker] else []
+    return [("open_envs", (place, packed)), *inherited, *lessons.items()]
 
 
 def _make_envs(env: Any, options: dict[str, Any], place: Place) -> Any:

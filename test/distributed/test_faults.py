@@ -139,3 +139,18 @@ def test_workers_exit_when_the_learner_is_killed_outright():
     while any(map(is_running, workers)) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not any(map(is_running, workers))
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_what_a_function_changed_in_the_envs_outlasts_their_worker(is_resumed):
+    trainer = small_run("ppo", Counter)
+    trainer.collector.foreach_env(lambda env: setattr(env, "length", 2))
+    trainer.step()
+    if is_resumed:
+        with trainer:
+            trainer = rlkit.load(trainer.save(), env=Counter)
+    with trainer:
+        os.kill(process_ids(trainer.collector)[1], signal.SIGKILL)
+        with pytest.warns(RuntimeWarning, match="It is replaced"):
+            trainer.step()
+        assert trainer.collector.foreach_env(lambda env: env.length) == [2, 2]
