@@ -45,7 +45,7 @@ class Masked(Clock):
         super().__init__(length)
         self.place, self.key, self.blocked_at = place, key, blocked_at
         if place == "obs":
-            parts = {"time": self.observation_space, key: spaces.MultiBinary(3)}
+            parts = {"obs": self.observation_space, key: spaces.MultiBinary(3)}
             self.observation_space = spaces.Dict(parts)
 
     def mask(self):
@@ -54,7 +54,7 @@ class Masked(Clock):
 
     def observe(self):
         obs = super().observe()
-        return {"time": obs, **self.mask()} if self.place == "obs" else obs
+        return {"obs": obs, **self.mask()} if self.place == "obs" else obs
 
     def describe(self):
         return self.mask() if self.place == "info" else {}

@@ -9,14 +9,15 @@ from gymnasium import spaces
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.seeding import stream
 from rlkit.spaces import ActionCodec, Columns, stack, unstack
+from rlkit.spaces.masks import AUTO
 
 
-def codec_for(space: spaces.Space | None) -> ActionCodec | None:
+def codec_for(space: spaces.Space | None, mask_key: str = AUTO) -> ActionCodec | None:
     """None for the spaces that only a custom policy acts in, such as Text or Graph."""
     if not isinstance(space, spaces.Space):
         return None
     try:
-        return ActionCodec(space)
+        return ActionCodec(space, mask_key, integers_as_choices=True)
     except UnsupportedSpaceError:
         return None
 

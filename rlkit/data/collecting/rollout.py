@@ -18,11 +18,10 @@ from rlkit.data.collecting.situation import Situation
 from rlkit.data.collecting.tally import Tally
 from rlkit.env.columnar import ColumnarEnv, Step
 from rlkit.spaces import Columns, Fault, ObservationCodec
-from rlkit.spaces.action import MASK_KEYS
+from rlkit.spaces.masks import AUTO
 from rlkit.spaces.observation import all_finite
 
 NOBODY = np.zeros(0, np.int64)
-_MASK_KEYS = frozenset(MASK_KEYS)
 
 # Env ids: those that made a real transition, those whose stored episode ended with it, and those
 # whose reported episode did. The last two differ where a game has several lives.
@@ -48,8 +47,7 @@ class Rollout:
         self.recorder = Recorder(self.hooks)
         spaces = [policy.action_space if space is None else space for space in env.action_spaces]
         self.random_actions = RandomActions(spaces, seed, getattr(policy, "seed", None))
-        codec = codec_for(spaces[0])
-        self.mask_codec = codec if codec is not None and codec.mask_size else None
+        self._look_for_masks(getattr(policy, "mask_key", AUTO))
         self.waiting = np.zeros(env.num_envs, bool)
         """Envs that reset themselves, and whose next row is a first observation."""
         self.in_flight = np.zeros(env.num_envs, bool)
@@ -82,6 +80,8 @@ class Rollout:
         if (codec := policy.observation_codec) is not self.observation_codec:
             self.observation_codec, self.obs_example = codec, example_for(codec)
             self.staged = None
+        if (mask_key := getattr(policy, "mask_key", AUTO)) != self.mask_key:
+            self._look_for_masks(mask_key)
         self.reads_previous = policy.reads_previous
         self.recorder.observe = policy.record_observations if policy.records_observations else None
 
@@ -164,7 +164,7 @@ class Rollout:
             parts = (step, envs, tally.returns, tally.lens, self.waiting, self.obs_example, None)
             verdict = screen(id(parts))
         if verdict == UNSURE:
-            self._check(envs, obs, rew, real)
+            self._check(envs, obs, rew, real, terminated, truncated)
             tally.add(envs, score, real)
             verdict = SOME_DONE if 1 in terminated.tobytes() + truncated.tobytes() else GOES_ON
 
@@ -178,7 +178,7 @@ class Rollout:
         rows["rew"] = rew if options.clip_rewards is None else options.clip(rew)
         rows["terminated"], rows["truncated"] = terminated, truncated
         rows["obs_next"], rows["info"] = obs, info
-        unmasked = now.mask is None and type(obs) is not dict and _MASK_KEYS.isdisjoint(info)
+        unmasked = now.mask is None and type(obs) is not dict and self.maskless.issuperset(info)
         if unmasked and envs is self.all_envs:
             now.obs, now.info = obs, info
         elif (mask := self._find_mask(envs, obs, info)) is None:
@@ -215,11 +215,18 @@ class Rollout:
         return moved, closed, self._end_unevenly(envs, done, ended, game_over, over)
 
     def _check(
-        self, envs: np.ndarray, obs: Columns, rew: np.ndarray, real: np.ndarray | None
+        self,
+        envs: np.ndarray,
+        obs: Columns,
+        rew: np.ndarray,
+        real: np.ndarray | None,
+        *ends: np.ndarray,
     ) -> None:
         if not all_finite(rew):
             raise self._error(reward_fault(rew), envs, real, counted=False)
-        if self.observation_codec is not None and (fault := self.observation_codec.find_fault(obs)):
+        codec = self.observation_codec
+        # Final observations are judged less strictly, which takes longer.
+        if codec and codec.find_fault(obs) and (fault := codec.find_fault(obs, ends[0] | ends[1])):
             raise self._error(fault, envs, real, counted=False)
 
     def _keep_real(self, envs: np.ndarray, real: np.ndarray) -> np.ndarray:
@@ -238,14 +245,25 @@ class Rollout:
             over &= real
         return over if 1 in over.tobytes() else None
 
+    def _look_for_masks(self, mask_key: str) -> None:
+        self.mask_key = mask_key
+        self.mask_codec = codec_for(self.random_actions.spaces[0], mask_key)
+        self.maskless: set[str] = set()
+        """Keys of `info` that are known to hold no mask."""
+
     def _find_mask(self, envs: np.ndarray, obs: Columns, info: Columns) -> np.ndarray | None:
         if self.mask_codec is None:
             return None
-        may_have_mask = type(obs) is dict or not _MASK_KEYS.isdisjoint(info)
-        mask = self.mask_codec.find_mask(obs, info) if may_have_mask else None
-        if mask is None and self.now.mask is not None:
-            return np.ones((len(envs), self.mask_codec.mask_size), bool)
-        return mask
+        is_known = self.maskless.issuperset(info)
+        may_have_mask = type(obs) is dict or not is_known
+        if may_have_mask and (mask := self.mask_codec.find_mask(obs, info)) is not None:
+            return mask
+        if self.now.mask is not None:
+            return np.ones((len(envs), self.now.mask.shape[1]), bool)
+        if not is_known:
+            self.mask_codec.masks.check_optional()
+            self.maskless |= self.mask_codec.masks.maskless_keys(info)
+        return None
 
     def _find_blocked(self, mask: np.ndarray | None) -> int | None:
         if mask is None or self.mask_codec is None:
