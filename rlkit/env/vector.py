@@ -12,7 +12,7 @@ from rlkit.env import state
 from rlkit.env.columnar import ColumnarEnv
 from rlkit.env.public_adapter import PublicAdapter
 from rlkit.env.resuming.changes import Changes
-from rlkit.env.resuming.env_state import summary
+from rlkit.env.resuming.env_state import load_by_hook, summary
 from rlkit.env.resuming.reach import is_users
 from rlkit.env.resuming.replay import Replay
 from rlkit.redaction import holds_secret
@@ -180,12 +180,15 @@ class BaseVectorEnv(metaclass=_Followed):
         if "state" in tree:
             if not state.has_hooks(self):
                 return self._all_inexact(f"{name} has no load_state_dict for the saved state")
-            self.load_state_dict(copy.deepcopy(tree["state"]))  # type: ignore[attr-defined]
+            load_by_hook(self, tree["state"])
             return reasons
         if "added" in tree:
             problems = self._load_version_1(tree)
         elif self._changes is not None and "values" in tree:
-            problems = [*self._changes.write(tree["values"]), *tree["values"]["lost"].values()]
+            problems = [
+                *self._changes.write(tree["values"]),
+                *dict(tree["values"]["lost"]).values(),
+            ]
         else:
             is_alike = self._changes is None and "values" not in tree and not state.has_hooks(self)
             problems = [] if is_alike else [f"it was saved as another class than {name}"]

@@ -13,11 +13,13 @@ from gymnasium import spaces
 
 from rlkit.checks import check_count
 from rlkit.env import masks
+from rlkit.env.numeric import reader_for
 from rlkit.env.resuming.env_state import layers_of
+from rlkit.env.rows import stack_infos
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.seeding import derive_seed, stream
 from rlkit.spaces import ActionCodec, ObservationCodec, stack, unstack
-from rlkit.spaces.action import MASK_KEYS
+from rlkit.spaces.masks import UnclearMaskError
 from rlkit.testing.close import Tolerance, find_mismatch
 from rlkit.testing.env_faults import Fault, observation_faults, reward_faults
 from rlkit.testing.env_report import EnvReport, Finding, Severity
@@ -119,7 +121,7 @@ class _Examination:
         except UnsupportedSpaceError as error:
             self.report("warning", "spaces", "obs", str(error))
         try:
-            self.codec = ActionCodec(self.env.action_space)
+            self.codec = ActionCodec(self.env.action_space, integers_as_choices=True)
         except UnsupportedSpaceError as error:
             self.report("warning", "spaces", "action", str(error))
             return
@@ -230,14 +232,13 @@ class _Examination:
             self.mask = self.read_mask(self.codec, obs, info)
 
     def read_mask(self, codec: ActionCodec, obs: Any, info: dict[str, Any]) -> np.ndarray | None:
-        sources = [source if isinstance(source, dict) else {} for source in (obs, info)]
+        given = {key: value for key, value in info.items() if value is not None}
+        space = self.env.observation_space
         try:
-            mask = codec.find_mask(
-                *(
-                    {k: stack([s[k]], None) for k in MASK_KEYS if s.get(k) is not None}
-                    for s in sources
-                )
-            )
+            mask = codec.find_mask(stack([reader_for(space)(obs)], space), stack_infos([given]))
+        except UnclearMaskError as error:
+            self.report("warning", "mask", "unclear", f"Training will ask about this: {error}")
+            return None
         except (TypeError, ValueError) as error:
             raise self.stop("mask", f"{self.call} returned a bad mask: {error}") from None
         if mask is not None and codec.find_blocked(mask) is not None:

@@ -16,6 +16,7 @@ import time
 import types
 from typing import NamedTuple
 
+import networkx as nx
 import numpy as np
 import pytest
 import torch
@@ -68,7 +69,7 @@ def carried(change, build=Shop):
     source, target = Changes([old]), Changes([new])
     change(old)
     tree = through_a_file(source.read())
-    assert tree["lost"] == {} and target.write(tree) == []
+    assert tree["lost"] == [] and target.write(tree) == []
     return new
 
 
@@ -154,6 +155,43 @@ def test_helpers_are_loaded_in_place_and_shared_parts_stay_shared():
     assert not hasattr(shop, "gone")
 
 
+@pytest.mark.parametrize("size", [3, 300])
+def test_a_graph_is_a_helper_like_any_other(size):
+    def change(shop):
+        shop.roads.add_edge(0, 2, toll=1)
+        shop.copy = shop.roads.copy()
+        assert shop.roads.degree[0] == len(shop.copy.edges(0)) == 2
+
+    shop = carried(change, lambda: Shop(roads=nx.path_graph(size)))
+    shop.roads[0][2]["toll"] += 1
+    assert shop.roads.edges[2, 0] == {"toll": 2} and shop.copy.edges[2, 0] == {"toll": 1}
+
+
+def test_state_under_a_name_that_looks_secret_survives_a_checkpoint():
+    def change(shop):
+        shop.token.cells, shop.secret = [(1, 2)], 7
+
+    shop = carried(change, lambda: Shop(token=Shop(), secret=0))
+    assert (shop.token.cells, shop.secret) == ([(1, 2)], 7)
+
+
+def test_an_env_that_saves_itself_keeps_its_own_secret():
+    class Saving(Counter):
+        api_key = "hunter2-old"
+
+        def state_dict(self):
+            return {"t": self.t, "api_key": self.api_key}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    saved, resumed = make_envs(Saving), make_envs(Saving)
+    saved.reset(options={"start": 2})
+    resumed.foreach_env(lambda env: setattr(env, "api_key", "hunter2-new"))
+    assert resumed._restore(through_a_file(saved._snapshot())) == {}
+    assert resumed.foreach_env(Saving.state_dict) == [{"t": 2, "api_key": "hunter2-new"}]
+
+
 def test_writing_an_earlier_state_undoes_later_changes():
     shop = Shop(level=0, stock={"a": 1, "b": 2}, grid=np.zeros(3), big=np.zeros(10**5))
     changes = Changes([shop])
@@ -204,7 +242,7 @@ def test_state_that_cannot_be_read_is_named():
         changes = Changes([shop])
         next(shop.ids)
         shop.deep.at = [iter([1])]
-        assert set(changes.read()["lost"]) == {"Shop.ids", "Shop.line", "Shop.deep.at"}
+        assert set(dict(changes.read()["lost"])) == {"Shop.ids", "Shop.line", "Shop.deep.at"}
 
 
 EPISODES = 0
@@ -235,7 +273,7 @@ def test_code_that_talks_to_another_process_is_noticed():
         def observe(self):
             return super().observe() if self.length else socket.socketpair()
 
-    assert list(Changes([Remote()]).read()["lost"].values()) == ["its code calls socket"]
+    assert Changes([Remote()]).read()["lost"] == [("code socket", "its code calls socket")]
 
 
 def test_secrets_are_never_read():
@@ -247,12 +285,12 @@ def test_secrets_are_never_read():
     source, target = Changes([old]), Changes([new])
     old.config["level"] = 1
     tree = source.read()
-    assert "hunter2" not in repr(tree) and tree["lost"] == {} and target.write(tree) == []
+    assert "hunter2" not in repr(tree) and tree["lost"] == [] and target.write(tree) == []
     assert new.config == {"password": "hunter2-new", "level": 1} and new.api_key == "hunter2-new"
     old.request, old.auth.code, old.token = [f"GET /{old.api_key}"], "hunter2-next", "hunter2-3"
     tree = source.read()
     assert "hunter2" not in repr(tree)
-    assert set(tree["lost"]) == {"Shop.request", "Shop.auth.code", "Shop.token"}
+    assert set(dict(tree["lost"])) == {"Shop.request", "Shop.auth.code", "Shop.token"}
 
 
 def test_a_secret_that_was_assigned_or_is_a_reset_option_is_not_saved():
@@ -298,5 +336,5 @@ def test_a_file_can_name_no_foreign_class_and_replace_no_method(new, name):
     shop.level = 2
     tree = changes.read()
     shop.level = 0
-    tree["new"], tree["edits"]["Shop"]["set"] = [new], [("level", 1), (name, ("new", 0))]
+    tree["new"], dict(tree["edits"])["Shop"]["set"] = [new], [("level", 1), (name, ("new", 0))]
     assert "does not fit" in changes.write(tree)[0] and vars(shop) == {"level": 0}

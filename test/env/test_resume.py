@@ -182,6 +182,21 @@ class Streaming(Counter):
         return np.float32([next(self.prices)])
 
 
+class Sampling(Counter):
+    noise = observation_space = gym.spaces.Box(0, 1, (1,))
+
+    def observe(self):
+        return self.noise.sample()
+
+
+def test_the_generator_of_a_space_that_a_class_declares_is_kept():
+    saved = started(make_envs(Sampling, 2))
+    play(saved, 2)
+    tree, expected = saved.snapshot(), play(saved, 9)
+    resumed = started(make_envs(Sampling, 2))
+    assert resumed.restore(tree) == {} and play(resumed, 9) == expected
+
+
 def lander(**kwargs):
     pytest.importorskip("Box2D")
     return gym.make("LunarLander-v3", max_episode_steps=9, **kwargs)

@@ -1,17 +1,16 @@
 """Reads by value what has changed in the layers of an env, and writes that into others."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from rlkit.env.resuming import kinds
 from rlkit.env.resuming.inventory import Inventory, Item, same
-from rlkit.env.resuming.reach import Reach, is_users
+from rlkit.env.resuming.reach import Reach
 from rlkit.env.resuming.values import Decoder, Encoder, NotPlainError
 
 Tree = dict[str, Any]
-GLOBAL_GENERATORS = "code generators"
+_BY_PATH = ("edits", "contents", "lost")
 _MISSING: Any = object()
 
 
@@ -45,13 +44,16 @@ class Changes:
         """All that the layers held at first, and they themselves."""
         return [*(item.obj for item in self._inventory), *self._inventory.loose()]
 
-    def read(self) -> Tree:
-        """The changes as plain data. Under "lost" it says, by path, which could not be read."""
+    def read(self, owns_generators: bool = False) -> Tree:
+        """The changes as plain data. "lost" lists those that could not be read: (path, why).
+
+        `owns_generators` says that the caller saves what the layers draw from global generators.
+        """
         encoder, edits, contents = Encoder(self._inventory), {}, {}
         lost = {f"code {link}": f"its code calls {link}" for link in sorted(self.reach.links)}
-        if self.reach.generators:
+        if self.reach.generators and not owns_generators:
             names = " and ".join(sorted(self.reach.generators))
-            lost[GLOBAL_GENERATORS] = f"its code draws from the global generator of {names}"
+            lost["code generators"] = f"its code draws from the global generator of {names}"
         for item in self._inventory:
             if item.path not in self._inventory.layers and not item.has_changed():
                 continue
@@ -67,7 +69,7 @@ class Changes:
                 except NotPlainError as error:
                     lost[item.path] = f"{item.path} {error}"
         variables = self.reach.variables()
-        tree = {
+        tree: Tree = {
             "layers": list(self._inventory.layers),
             "edits": edits,
             "contents": contents,
@@ -76,7 +78,9 @@ class Changes:
             "lost": lost,
             "variables": {k: v for k, v in variables.items() if v != self._variables[k]},
         }
-        return {**tree, "constants": self._constants(tree)}
+        tree["constants"] = self._constants(tree)
+        # A checkpoint hides all texts under a key that looks secret, as the path `Env.auth` does.
+        return {**tree, **{name: list(tree[name].items()) for name in _BY_PATH}}
 
     def write(self, tree: Tree) -> list[str]:
         """Put the layers in the state that `read` gave, in place, apart from what was lost.
@@ -85,7 +89,7 @@ class Changes:
         constants is left as it is, since the state may not fit it.
         """
         try:
-            return self._write(tree)
+            return self._write({**tree, **{name: dict(tree[name]) for name in _BY_PATH}})
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             return [f"its saved state does not fit: {error}"]
 
@@ -136,20 +140,12 @@ class Changes:
         return self._inventory.constants(changed, tree["used"])
 
     def _classes(self) -> Iterable[type]:
-        """Those that the layers' code names or has objects of, and those of their own modules."""
+        """Those that the layers' code names, or that they have objects of."""
         first = self._inventory
         named = {name: first.by_path[name].obj for name in (*first.layers, *first.closed)}
         present = Inventory(named, first.closed, first.ignored, measures=False)
-        classes = {**self.reach.classes, **dict.fromkeys(type(item.obj) for item in present)}
-        layers = {base for layer in self.layers.values() for base in type(layer).__mro__[:-1]}
-        for name in {
-            kinds.module_of(cls) for cls in classes if is_users(cls) or cls in layers
-        } & sys.modules.keys():
-            for cls in list(vars(sys.modules[name]).values()):
-                if isinstance(cls, type) and (is_users(cls) or kinds.module_of(cls) == name):
-                    classes[cls] = None
-        nested = [each for cls in filter(is_users, classes) for each in vars(cls).values()]
-        return [*classes, *present.immutable_classes, *(c for c in nested if isinstance(c, type))]
+        held = dict.fromkeys(type(item.obj) for item in present)
+        return [*self.reach.classes, *held, *present.immutable_classes]
 
 
 def _writer(item: Item, content: Any) -> Callable[[], None]:

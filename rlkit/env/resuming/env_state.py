@@ -1,7 +1,9 @@
 """The state of one env and its wrappers, by value and through hooks of their own."""
 
+import contextlib
 import copy
 import functools
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,9 +12,10 @@ from gymnasium import wrappers
 
 from rlkit.env import state
 from rlkit.env.resuming import kinds
-from rlkit.env.resuming.changes import GLOBAL_GENERATORS, Changes, Tree
+from rlkit.env.resuming.changes import Changes, Tree
 from rlkit.env.resuming.generators import OwnGenerators
 from rlkit.env.resuming.reach import SIMULATORS, Reach
+from rlkit.redaction import HIDDEN
 
 _WRITING = (wrappers.RecordVideo, wrappers.HumanRendering)
 _PURE = (*SIMULATORS, "numpy", "Box2D", "pymunk")
@@ -56,13 +59,12 @@ class EnvState:
         return env
 
     def read(self) -> Tree:
-        tree = {"outer": self._outer.read()}
+        tree = {"outer": self._outer.read(owns_generators=self._generators is not None)}
         if self.hooked is not None:
             tree["inner"] = self._inner.read()
             tree["hooked"] = copy.deepcopy(self.hooked.state_dict())
         if self._generators is not None:
             tree["generators"] = self._generators.read()
-            tree["outer"]["lost"].pop(GLOBAL_GENERATORS, None)
         return tree
 
     def write(self, tree: Tree) -> list[str]:
@@ -72,7 +74,7 @@ class EnvState:
         problems = self._outer.write(tree["outer"])
         if "hooked" in tree:
             self._inner.write(tree["inner"])
-            self.hooked.load_state_dict(copy.deepcopy(tree["hooked"]))  # type: ignore[union-attr]
+            load_by_hook(self.hooked, tree["hooked"])
         elif self.hooked is not None:
             problems.append(f"it was saved before {type(self.hooked).__name__} had a state_dict")
         if self._generators is not None:
@@ -80,9 +82,26 @@ class EnvState:
         return problems
 
 
+def load_by_hook(layer: Any, saved: Any) -> None:
+    """Calls `load_state_dict`. Where a checkpoint hid a secret, the layer keeps its own."""
+    present = functools.cache(layer.state_dict)
+
+    def refilled(value: Any, path: tuple[Any, ...]) -> Any:
+        if type(value) is dict:
+            return {key: refilled(part, (*path, key)) for key, part in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(refilled(part, (*path, i)) for i, part in enumerate(value))
+        if isinstance(value, str) and HIDDEN in value:
+            with contextlib.suppress(LookupError, TypeError):
+                return functools.reduce(operator.getitem, path, present())
+        return value
+
+    layer.load_state_dict(refilled(copy.deepcopy(saved), ()))
+
+
 def lost(tree: Tree) -> list[str]:
     """What `EnvState.read` could not read."""
-    return list(tree["outer"]["lost"].values())
+    return [why for _, why in tree["outer"]["lost"]]
 
 
 def summary(problems: list[str]) -> str:

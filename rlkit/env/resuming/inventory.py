@@ -79,6 +79,8 @@ def pickle_checksum(obj: Any) -> int | None:
         return None
     total = _Checksum()
     try:
+        if kinds.comes_from(type(obj), ("pandas",)) and hasattr(obj, "iloc"):
+            obj = obj.copy()  # Reading a table may regroup its columns, and so does a copy.
         pickle.Pickler(total, 5).dump(obj)
     except Exception:  # Each class refuses in its own way.
         return None
@@ -157,6 +159,10 @@ class Inventory:
             assigned = bytecode.assigned_attributes(type(layer)) if measures else frozenset()
             kind = kinds.Attributes(ignored)
             self._add(Item(layer, name, name, (), kind, assigned=assigned.difference(ignored)))
+            for space in ("observation_space", "action_space") if name not in closed else ():
+                shared = getattr(type(layer), space, None)  # Its generator is state all the same.
+                if isinstance(shared, spaces.Space) and id(shared) not in self.by_id:
+                    self._add(Item(shared, f"{name}.{space}", name, (space,), kinds.ATTRIBUTES))
         self.layers = [name for name in layers if name not in closed]
         while self._queue:
             if (item := self._queue.popleft()).path not in self.closed:

@@ -16,7 +16,7 @@ import numpy as np
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _NATIVE_METHODS = (types.BuiltinFunctionType, types.WrapperDescriptorType)
-_PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__")
+_PICKLING = ("__reduce__", "__reduce_ex__")
 # They draw, log or lock, and so never decide what an env returns.
 BYSTANDERS = (
     *("logging", "loguru", "tqdm", "wandb", "tensorboard", "torch.utils.tensorboard", "typing"),
@@ -29,6 +29,7 @@ BYSTANDERS = (
 _RUN_PARTS = tuple(
     f"rlkit.{name}" for name in ("policy", "trainer", "multiagent", "distributed", "data.collector")
 )
+_WHOLES = (*_RUN_PARTS, "pandas")  # A table's insides are caches that come and go.
 
 
 def module_of(thing: Any) -> str:
@@ -341,9 +342,9 @@ def _is_plain_class(cls: type) -> bool:
     """Whether all that this class adds to an object is in its attributes."""
     if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
         return comes_from(cls, ("typing",))
-    if comes_from(cls, ("abc", "typing", "collections", "argparse", "gymnasium", "torch.nn")):
+    if comes_from(cls, ("abc", "typing", "collections", "argparse", "gymnasium")):
         return True
-    if module_of(cls).partition(".")[0] in sys.stdlib_module_names or comes_from(cls, _RUN_PARTS):
+    if module_of(cls).partition(".")[0] in sys.stdlib_module_names or comes_from(cls, _WHOLES):
         return False
     methods = vars(cls)
     if "__module__" not in methods or any(map(_is_native, methods.items())):

@@ -1,5 +1,6 @@
 """What the user's code in an env reaches besides the env's attributes."""
 
+import pathlib
 import random
 import sys
 import types
@@ -30,6 +31,11 @@ def _is_users_module(name: str) -> bool:
     return package not in sys.stdlib_module_names and package not in _LIBRARIES
 
 
+def _is_installed(module: str) -> bool:
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    return not {"site-packages", "dist-packages"}.isdisjoint(pathlib.PurePath(path).parts)
+
+
 def _look_up(scope: Any, name: str) -> Any:
     """A variable of a function, a class or a module. None if it has no value."""
     if not isinstance(scope, types.FunctionType):
@@ -58,12 +64,15 @@ class Reach:
         self._names = set(bytecode.ENTRIES)
         self._followed: set[types.FunctionType] = set()
         self._held = {id(obj): obj for obj in objects}
+        envs = {type(obj) for obj in self._held.values() if hasattr(type(obj), "step")}
+        self._packages = {kinds.module_of(b).partition(".")[0] for c in envs for b in c.__mro__}
         for obj in self._held.values():
             self._meet(obj)
         count = -1
         while count != (count := len(self._followed) + len(self.classes)):
-            for cls in filter(is_users, list(self.classes)):
-                self._follow_class(cls)
+            for cls in list(self.classes):
+                if self._is_own(kinds.module_of(cls)):
+                    self._follow_class(cls)
         samples = "sample" in self._names and "pandas" in sys.modules
         if "rvs" in self._names or (samples and any(_is_table(cls) for cls in self.classes)):
             self.generators.add("numpy")  # SciPy and pandas draw from it.
@@ -72,6 +81,11 @@ class Reach:
     def variables(self) -> dict[str, int | None]:
         """A checksum for each global, enclosed and class variable that it uses."""
         return {name: pickle_checksum(_look_up(*at)) for name, at in self._variables.items()}
+
+    def _is_own(self, module: str) -> bool:
+        """Whether it is the user's or the env's own code, and not some library that they use."""
+        is_envs = module.partition(".")[0] in self._packages
+        return _is_users_module(module) and (is_envs or not _is_installed(module))
 
     def _follow_class(self, cls: type) -> None:
         for name, member in list(vars(cls).items()):
@@ -97,8 +111,7 @@ class Reach:
         if cls not in self.classes:
             self.classes.update(dict.fromkeys(cls.__mro__))
         for function in bytecode.functions_behind(thing):
-            is_idle = kinds.comes_from(function, (*LINKS, *kinds.BYSTANDERS))
-            if is_users(function) and not is_idle and function not in self._followed:
+            if self._is_own(kinds.module_of(function)) and function not in self._followed:
                 self._followed.add(function)
                 self._follow(function)
 
@@ -122,9 +135,9 @@ class Reach:
             if isinstance(value, (*CODE, types.ModuleType)):
                 self._meet(value)
                 self._note_link(kinds.module_of(value))
-            elif value is not None and callable(value) and not is_users(type(value)):
+            elif callable(value) and not self._is_own(kinds.module_of(type(value))):
                 self._meet(value)
-            elif scope is function or _is_users_module(scope.__name__):
+            elif scope is function or self._is_own(scope.__name__):
                 only_writes = attributes and attributes[0] in _ONLY_WRITING
                 if not only_writes:
                     self._watch(name, scope, name)

@@ -9,6 +9,7 @@ import decimal
 import enum
 import fractions
 import pathlib
+import random
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -103,7 +104,7 @@ class Encoder:
             return ("bytes", np.frombuffer(value, np.uint8).copy())
         if isinstance(value, np.generic):
             return ("scalar", self._array(np.asarray(value), names))
-        if cls is types.MethodType and getattr(value.__self__, value.__name__, None) == value:
+        if _is_method(value) and getattr(value.__self__, value.__name__, None) == value:
             return ("method", self.value(value.__self__, names, depth + 1), value.__name__)
         return ("new", self._number(value, names))
 
@@ -176,6 +177,12 @@ class Encoder:
         return np.lib.format.dtype_to_descr(array.dtype), array.shape, raw
 
 
+def _is_method(value: Any) -> bool:
+    if isinstance(value, types.BuiltinMethodType):
+        return type(value.__self__) in (dict, list, set, random.Random)
+    return isinstance(value, types.MethodType)
+
+
 def _name(cls: type) -> tuple[str, str]:
     return cls.__module__, cls.__qualname__
 
@@ -219,13 +226,23 @@ class Decoder:
         return encoded
 
     def _method(self, owner: Any, name: str) -> Any:
-        if name.startswith("__") or not isinstance(getattr(owner, name, None), types.MethodType):
+        if name.startswith("__") or not _is_method(getattr(owner, name, None)):
             raise ValueError(f"{type(owner).__name__} now has no method {name}")
         return getattr(owner, name)
 
     def _class(self, name: tuple[str, str], base: type = object) -> Any:
+        """One that the env is known to use, or else one from the same modules or packages."""
+        module, qualified = name
         # A script's classes are in `__main__` or not, depending on how it was started.
-        fitting = [c for c in self._classes if c.__qualname__ == name[1] and issubclass(c, base)]
+        modules = dict.fromkeys(map(kinds.module_of, self._classes))
+        packages = {each.partition(".")[0] for each in modules} - sys.stdlib_module_names
+        found = [cls for cls in self._classes if cls.__qualname__ == qualified]
+        for each in (module, *modules):
+            scope: Any = sys.modules.get(each) if each.partition(".")[0] in packages else None
+            for part in qualified.split("."):
+                scope = getattr(scope, "__dict__", {}).get(part)
+            found += [scope] if isinstance(scope, type) and scope.__qualname__ == qualified else []
+        fitting = [cls for cls in found if issubclass(cls, base)]
         if not fitting:
             raise ValueError(f"the env's code now uses no class {name[1]}")
         return next((cls for cls in fitting if kinds.module_of(cls) == name[0]), fitting[0])
