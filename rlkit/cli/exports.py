@@ -17,6 +17,7 @@ def export(arguments: list[str]) -> int:
     for name, doc in (
         ("deterministic", "take the best action (default); --no-deterministic samples one"),
         ("mask", "add the input `mask`; by default if training had masks outside the observation"),
+        ("raw", "take raw inputs (default); --no-raw takes those of the wrapped env"),
     ):
         add_flag(parser, name, options.boolean, doc, is_switch=True)
     values = parser.read(arguments)

@@ -6,17 +6,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium import vector, wrappers
+from gymnasium import wrappers
 
 from rlkit.env.learnt import Changes, Learnt, moments_of
-from rlkit.env.probe import Probe, with_value
+from rlkit.env.probe import OF_OBSERVATIONS, OF_REWARDS, Probe, with_value
 from rlkit.env.sharing import inner_of
 from rlkit.utils import RunningMeanStd
 
-_OF_OBSERVATIONS = (gymnasium.ObservationWrapper, vector.VectorObservationWrapper)
-_OF_REWARDS = (gymnasium.RewardWrapper, vector.VectorRewardWrapper)
 _RESHAPING = ("FlattenObservation", "ReshapeObservation", "FrameStackObservation")
 _ACROSS_STEPS = ("FrameStackObservation", "MaxAndSkipObservation", "DelayObservation")
 _ABSENT = object()
@@ -41,7 +38,7 @@ class Layer:
         """Use `learnt`, frozen, until `undo` is closed."""
 
     def edits_observations(self) -> bool:
-        return isinstance(self.wrapper, _OF_OBSERVATIONS) or self.name in _ACROSS_STEPS
+        return isinstance(self.wrapper, OF_OBSERVATIONS) or self.name in _ACROSS_STEPS
 
     def layout(self) -> tuple[int, ...] | None:
         """The shape of its observations, if it only stacks or reshapes those that it gets."""
@@ -134,7 +131,7 @@ class UsersWrapper(Layer):
             self._replace(name, self._frozen(getattr(self.wrapper, name), learnt), undo)
 
     def edits_observations(self) -> bool:
-        return super().edits_observations() or self._probe.edits_observations
+        return self._probe.edits_observations
 
     def _frozen(self, method: Callable[..., Any], learnt: Learnt) -> Callable[..., Any]:
         def from_learnt_state(*args: Any, **kwargs: Any) -> Any:
@@ -145,7 +142,9 @@ class UsersWrapper(Layer):
 
     def _assign(self, learnt: Learnt) -> None:
         fields = vars(self.wrapper)
-        fields.update({k: with_value(fields.get(k), v) for k, v in learnt.attributes.items()})
+        for name, value in learnt.attributes.items():
+            if not (name.startswith("__") or callable(getattr(type(self.wrapper), name, None))):
+                fields[name] = with_value(fields.get(name), value)
 
 
 def layer_for(wrapper: Any) -> Layer:
@@ -217,7 +216,7 @@ class Learners:
             learnt = _take(left, layer)
             holder = layer if isinstance(layer, Normalizer) else learnt
             scales = holder is not None and holder.changes == "rewards"
-            if own_rewards and (scales or (is_bypassed and isinstance(layer.wrapper, _OF_REWARDS))):
+            if own_rewards and (scales or (is_bypassed and isinstance(layer.wrapper, OF_REWARDS))):
                 layer.bypass(self._undo)
                 is_bypassed = True
             elif learnt is not None:

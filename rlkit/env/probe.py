@@ -2,56 +2,73 @@
 
 A wrapper learns if what it returns in one episode depends on what it saw in an earlier one. So a
 frame stack, a step counter or a source of noise does not. The copy has no way to the real env,
-and none of the wrapper's files or connections.
+and is not run if its code could reach anything else. Then the wrapper's attributes have to tell.
 """
 
 import copy
+import enum
 import functools
 import random
 import re
 import types
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv, VectorRewardWrapper
+from gymnasium.vector import VectorEnv, VectorObservationWrapper, VectorRewardWrapper
 from gymnasium.vector.utils import batch_space
 
+from rlkit.env.containment import is_contained
 from rlkit.env.learnt import Changes
+from rlkit.env.resuming import bytecode
 from rlkit.env.sharing import inner_of, layers_of
 from rlkit.env.state import fingerprint, is_plain
 from rlkit.redaction import holds_secret
 from rlkit.spaces import object_array
 
+OF_OBSERVATIONS = (gymnasium.ObservationWrapper, VectorObservationWrapper)
+OF_REWARDS = (gymnasium.RewardWrapper, VectorRewardWrapper)
+
 _EARLIER_STEPS, _LATER_STEPS = 32, 4
 _WIDEST = 1e3
 _STATISTIC = re.compile(r"mean|(?<![a-z])var|std|rms|norm|stat(?!e)|moment", re.IGNORECASE)
-_HARMLESS = (spaces.Space, np.random.Generator, np.random.RandomState, random.Random, np.dtype)
-_CODE = (types.FunctionType, np.ufunc, type)
+_CONSTANTS = (
+    *(spaces.Space, np.dtype, enum.Enum, set, frozenset, types.FunctionType, np.ufunc, type),
+    *(np.random.Generator, np.random.RandomState, random.Random),
+)
+_MOST_BYTES = 1 << 23  # A larger array is a dataset or the like, and too costly to watch.
+_RLKITS_OWN = ("_changes", "_rlkit_learners")
 _MOST_NESTING = 4
 _OPAQUE: Any = object()
 
 
 def value_of(item: Any, depth: int = _MOST_NESTING) -> Any:
     """A copy of `item` as plain data, with a dict of attributes for each object, or `_OPAQUE`."""
+    if hasattr(item, "new_tensor"):
+        item = item.detach().cpu().numpy()
+    if isinstance(item, np.ndarray) and item.nbytes > _MOST_BYTES:
+        return _OPAQUE
     if is_plain(item):
         return copy.deepcopy(item)
-    if hasattr(item, "new_tensor"):
-        return item.detach().cpu().numpy().copy()
-    if not depth or isinstance(item, (*_HARMLESS, *_CODE, types.MethodType, types.ModuleType)):
+    if (
+        not depth
+        or _is_constant(item)
+        or isinstance(item, types.ModuleType)
+        or hasattr(item, "step")
+    ):
         return _OPAQUE
     if type(item) in (list, tuple, deque):
         parts = [value_of(part, depth - 1) for part in item]
         return _OPAQUE if any(part is _OPAQUE for part in parts) else parts
-    fields = item if isinstance(item, dict) else getattr(item, "__dict__", None)
-    if not fields or not all(type(key) in (str, int) for key in fields):
+    fields = item if isinstance(item, dict) else _attributes_of(item)
+    if not (fields or isinstance(item, dict)) or any(type(key) not in (str, int) for key in fields):
         return _OPAQUE
-    values = {key: value_of(part, depth - 1) for key, part in fields.items()}
+    values = {k: value_of(part, depth - 1) for k, part in fields.items() if not _is_constant(part)}
     return _OPAQUE if any(part is _OPAQUE for part in values.values()) else values
 
 
@@ -63,15 +80,34 @@ def with_value(item: Any, value: Any) -> Any:
         return copy.deepcopy(value)
     if type(item) in (list, tuple, deque):
         return type(item)(map(with_value, item, value))
-    fields = item if isinstance(item, dict) else vars(item)
-    fields.update({key: with_value(fields.get(key), part) for key, part in value.items()})
+    for key, part in value.items():
+        if isinstance(item, dict):
+            item[key] = with_value(item.get(key), part)
+        elif not (key.startswith("__") or callable(getattr(type(item), key, None))):
+            object.__setattr__(item, key, with_value(getattr(item, key, None), part))
     return item
+
+
+def _attributes_of(item: Any) -> dict[str, Any]:
+    slots = [name for cls in type(item).__mro__ for name in vars(cls).get("__slots__", ())]
+    in_slots = {
+        name: getattr(item, name) for name in slots if name[:2] != "__" and hasattr(item, name)
+    }
+    return {**getattr(item, "__dict__", {}), **in_slots}
+
+
+def _is_constant(item: Any) -> bool:
+    """Whether it is no statistic, and a copy of it reaches nothing outside."""
+    return isinstance(item, _CONSTANTS) or (
+        type(item) is list and bool(item) and all(isinstance(part, spaces.Space) for part in item)
+    )
 
 
 def values_of(layer: Any) -> dict[str, Any]:
     """The attributes of a wrapper that are data."""
     inner = inner_of(layer)
-    values = {name: value_of(item) for name, item in vars(layer).items() if item is not inner}
+    own = {name: item for name, item in vars(layer).items() if name not in _RLKITS_OWN}
+    values = {name: value_of(item) for name, item in own.items() if item is not inner}
     return {name: value for name, value in values.items() if value is not _OPAQUE}
 
 
@@ -103,17 +139,13 @@ class Probe:
         changed = self.changed()
         if not _holds_measurements(changed):
             return None
-        is_named_so = any(map(_STATISTIC.search, _names(changed)))
-        edits_rewards = isinstance(self._layer, gymnasium.RewardWrapper | VectorRewardWrapper)
-        # Any other wrapper is not stepped, as its step may well write a log or give an order.
-        if not (is_named_so or edits_rewards or self.edits_observations):
+        paths = [path for path, _ in _leaves(changed) if _STATISTIC.search(path)]
+        named = {path.partition(".")[0] for path in paths}
+        # Any other wrapper is not stepped, as its step may well give an order.
+        if not (named or isinstance(self._layer, OF_REWARDS) or self.edits_observations):
             return None
-        if self._trials is None:  # It needs more of its env than the stand-in has.
-            changes: Changes = "observations" if self.edits_observations else "rewards"
-            lasting = {
-                k: v for k, v in changed.items() if any(map(_STATISTIC.search, _names({k: v})))
-            }
-            return (changes, lasting) if lasting else None
+        if self._trials is None:
+            return self._judged_by_attributes(changed, named)
         one, other, alone = self._trials
         if one == other:
             return None
@@ -130,23 +162,52 @@ class Probe:
         changes = "observations" if one.observations != other.observations else "rewards"
         return changes, {k: v for k, v in changed.items() if k not in of_an_episode}
 
-    @functools.cached_property
+    def _judged_by_attributes(
+        self, changed: dict[str, Any], named: set[str]
+    ) -> tuple[Changes, dict[str, Any]] | None:
+        """Statistics are `named` like them, or are arrays or objects that `reset` leaves alone."""
+        resets = bytecode.functions_behind(type(self._layer).reset)
+        cleared = {name for reset in resets for name in reset.__code__.co_names}
+        lasting = {k: v for k, v in changed.items() if k in named or k not in cleared}
+        if not (named or any(isinstance(v, np.ndarray | dict) for v in lasting.values())):
+            return None
+        if self.edits_observations:
+            return "observations", lasting
+        return ("rewards", lasting) if isinstance(self._layer, OF_REWARDS) else None
+
+    @property
     def edits_observations(self) -> bool:
-        """Whether a reset returns another observation than the env's."""
-        if type(self._layer).reset.__module__.startswith("rlkit.env.wrappers"):
-            return hasattr(self._layer, "obs_rms")
+        layer, inner = self._layer, inner_of(self._layer)
+        if isinstance(layer, OF_OBSERVATIONS) or layer.observation_space != inner.observation_space:
+            return True
+        if self._resets_to_another is not None:
+            return self._resets_to_another
+        space = getattr(layer, "single_observation_space", layer.observation_space)
+        return any(
+            _STATISTIC.search(name) and np.shape(value) == getattr(space, "shape", None) != ()
+            for name, value in _leaves(self.changed())
+            if isinstance(value, np.ndarray)
+        )
+
+    @functools.cached_property
+    def _resets_to_another(self) -> bool | None:
+        """Whether a reset returns another observation than the env's, if that can be tried."""
         try:
             with _isolated():
                 twin, env = self._twin(self._first)
                 return twin.reset()[0] is not env.obs
         except Exception:
-            return True
+            return None
 
     @functools.cached_property
     def _trials(self) -> tuple[_Trial, _Trial, _Trial] | None:
         """After one earlier episode, after another, and after none. None if they do not repeat."""
         one, again, other, alone = (self._try(self._first, seed) for seed in (1, 1, 2, None))
         return (one, other, alone) if one and other and alone and one == again else None
+
+    @functools.cached_property
+    def _is_contained(self) -> bool:
+        return is_contained(self._layer, _parts(self._first.values()))
 
     def _try(self, attributes: dict[str, Any], earlier: int | None) -> _Trial | None:
         try:
@@ -164,11 +225,12 @@ class Probe:
         return {
             name: copy.deepcopy(item)
             for name, item in vars(self._layer).items()
-            if name not in ("step", "reset")
-            and (name in data or isinstance(item, (*_HARMLESS, *_CODE)) or _lists_spaces(item))
+            if name not in ("step", "reset") and (name in data or _is_constant(item))
         }
 
     def _twin(self, attributes: dict[str, Any]) -> tuple[Any, "_StandIn"]:
+        if not self._is_contained:
+            raise RuntimeError("The wrapper's code may reach outside it.")
         twin, inner = object.__new__(type(self._layer)), inner_of(self._layer)
         env = _StandIn(inner, self._layer.action_space)
         links = {name: env for name, item in vars(self._layer).items() if item is inner}
@@ -236,18 +298,28 @@ def _narrowed(space: Any) -> Any:
     return spaces.Box(low, np.minimum(space.high, low + 2 * _WIDEST), dtype=space.dtype.type)
 
 
-def _lists_spaces(item: Any) -> bool:
-    return type(item) is list and all(isinstance(part, spaces.Space) for part in item)
-
-
 def _prints(values: dict[str, Any]) -> dict[str, str]:
     return {name: fingerprint(list(v) if type(v) is deque else v) for name, v in values.items()}
 
 
-def _names(value: Any) -> Iterator[str]:
-    for name, part in value.items() if isinstance(value, dict) else ():
-        yield str(name)
-        yield from _names(part)
+def _parts(items: Iterable[Any], depth: int = _MOST_NESTING) -> Iterator[Any]:
+    """The objects and functions among `items`, and those within them."""
+    for item in items if depth else ():
+        if isinstance(item, dict | list | tuple | deque):
+            yield from _parts(item.values() if isinstance(item, dict) else item, depth - 1)
+        elif not is_plain(item):
+            yield item
+            if not _is_constant(item):
+                yield from _parts(_attributes_of(item).values(), depth - 1)
+
+
+def _leaves(values: dict[str, Any], within: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no dict, with its dotted name."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{within}{name}.")
+        else:
+            yield f"{within}{name}", value
 
 
 def _holds_measurements(value: Any) -> bool:

@@ -11,7 +11,6 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rlkit.env.columnar import ColumnarEnv, Step
 from rlkit.env.dummy import DummyVectorEnv
-from rlkit.env.host import EnvHost
 from rlkit.env.hosted import HostedVectorEnv
 from rlkit.env.learners import Learners
 from rlkit.env.learnt import Learnt, pooled
@@ -70,7 +69,7 @@ class EnvStatistics:
 
 def _asker(core: Any) -> Callable[..., list[Any]]:
     """A function that calls a method of each single env's `Learners`, and lists the answers."""
-    if isinstance(core, HostedVectorEnv) and hasattr(EnvHost, "ask_learners"):
+    if isinstance(core, HostedVectorEnv):
         ids = list(range(core.env_num))
         return lambda *request: core._call("ask_learners", ids, [request] * len(ids))
     if isinstance(core, SyncVectorEnv):
@@ -98,11 +97,11 @@ class _Resident:
     """Answers for an env in a worker of Gymnasium's AsyncVectorEnv, as an attribute of it."""
 
     NAME = "_rlkit_learners"
-    __slots__ = ("_learners",)
+    _learners: Learners | None = None
 
     def __call__(self, method: str, *args: Any) -> Any:
         try:
-            if not hasattr(self, "_learners"):
+            if self._learners is None:
                 # The worker runs no function on its env, and passes none to an attribute.
                 env = sys._getframe(1).f_locals["env"]
                 self._learners = Learners(layers_of(env)[:-1])

@@ -9,7 +9,6 @@ from gymnasium import spaces
 
 from rlkit.nn.trunk import NOISE
 from rlkit.policy import BasePolicy
-from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import Path, children
 
 STARTED = "state.started"
@@ -48,12 +47,19 @@ class Signature:
             leaf.name: Port(leaf.shape, np.dtype(leaf.space.dtype), f"raw, in {leaf.space}")
             for leaf in observations
         }
+        if normalizers := policy.input_transforms.present().of_observations:
+            meaning = f"raw, as {normalizers[0].wrapper} got it"
+            self.inputs["obs"] = Port(
+                observations[0].shape, np.dtype(normalizers[0].dtype), meaning
+            )
         # The inputs that, flattened and joined, are the mask.
         self.mask_parts = [] if mask else _masks_in_observation(policy, self.inputs)
         if mask is None:
             mask = bool(options) and policy.actor.trained_with_masks and not self.mask_parts
         if mask:
-            self.inputs["mask"] = Port((options,), np.dtype(bool), "true for each legal option")
+            width = policy.action_codec.joint_size if policy.actor.masks_are_joint else options
+            meaning = f"true for each legal {'option' if width == options else 'combination'}"
+            self.inputs["mask"] = Port((width,), np.dtype(bool), meaning)
             self.mask_parts = ["mask"]
 
         layout = {key: port for key, port in trunk.state_layout.items() if explore or key != NOISE}
@@ -99,11 +105,12 @@ def _check_unique(names: list[str]) -> None:
 def _masks_in_observation(policy: BasePolicy, inputs: dict[str, Port]) -> list[str]:
     codec = policy.observation_codec
     zeros = codec.nest([inputs[leaf.name].zeros(1) for leaf in codec.leaves])
-    parts = children(policy.observation_space) or {}
-    for key in MASK_KEYS:
-        if key in parts and policy.action_codec.find_mask({key: zeros[key]}) is not None:
-            return list(_in_mask_order(parts[key], f"obs.{key}"))
-    return []
+    if (found := policy.action_codec.masks.locate(zeros)) is None:
+        return []
+    path, space = found[0], policy.observation_space
+    for key in path[1:]:
+        space = (children(space) or {})[key]
+    return list(_in_mask_order(space, ".".join(path)))
 
 
 def _in_mask_order(space: spaces.Space, name: str) -> Iterator[str]:

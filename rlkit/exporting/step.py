@@ -11,6 +11,7 @@ from rlkit.exporting.signature import STARTED, Signature, dotted
 from rlkit.nn import Actor
 from rlkit.policy import BasePolicy
 from rlkit.spaces.columns import pick
+from rlkit.utils import RunningMeanStd
 
 
 def refusal(policy: BasePolicy) -> str | None:
@@ -52,6 +53,11 @@ class Step(nn.Module):
         self.actor = policy.actor.requires_grad_(False)
         self.choose, self.signature, self.explore = policy.choose, signature, explore
         self.observations, self.actions = policy.observation_codec, policy.action_codec
+        transforms = policy.input_transforms.present()
+        self.normalizers = nn.ModuleList(
+            _Normalizer(each.final_moments()) for each in transforms.of_observations
+        )
+        self.clip_rewards = transforms.clip_rewards
         self.dtypes = [torch.from_numpy(np.zeros(0, dtype)).dtype for dtype in self.actions.dtypes]
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -69,6 +75,8 @@ class Step(nn.Module):
         return outputs
 
     def _view(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
+        for normalizer in self.normalizers:
+            inputs = {**inputs, "obs": normalizer(inputs["obs"])}
         leaves = [
             inputs[leaf.name].long() if leaf.kind == "category" else inputs[leaf.name].float()
             for leaf in self.observations.leaves
@@ -87,8 +95,27 @@ class Step(nn.Module):
             ]
             view["prev_act"] = self.actions.nest([_once(inputs[STARTED], act) for act in own])
         if trunk.previous_reward:
-            view["prev_rew"] = _once(inputs[STARTED], inputs["prev_rew"])
+            view["prev_rew"] = _once(inputs[STARTED], self._clipped(inputs["prev_rew"]))
         return view
+
+    def _clipped(self, reward: Tensor) -> Tensor:
+        if self.clip_rewards is None:
+            return reward
+        return reward.sign() if self.clip_rewards == "sign" else reward.clamp(*self.clip_rewards)
+
+
+class _Normalizer(nn.Module):
+    """`RunningMeanStd.norm` in PyTorch."""
+
+    def __init__(self, moments: RunningMeanStd) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.tensor(np.array(moments.mean)))
+        self.std = nn.Buffer(torch.tensor(np.sqrt(moments.var + moments.eps)))
+        self.limit = moments.clip_max
+
+    def forward(self, obs: Tensor) -> Tensor:
+        result = ((obs.double() - self.mean) / self.std).float()
+        return result if self.limit is None else result.clamp(-self.limit, self.limit)
 
 
 def _own_action(mapping: Any, act: Tensor) -> Tensor:

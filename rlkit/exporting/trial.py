@@ -60,12 +60,16 @@ def _sample(
         leaf.name: _observations(leaf, normalizers.get(leaf.path), rng, rows)
         for leaf in policy.observation_codec.leaves
     }
+    for learnt in reversed(policy.input_transforms.present().of_observations):
+        moments = learnt.final_moments()
+        values["obs"] = moments.mean + np.sqrt(moments.var) * values["obs"]
     for path, act in zip(codec.paths, codec.flatten(codec.sample(rng, rows)), strict=True):
         values[dotted("prev_act", path)] = act
     values["prev_rew"] = rng.standard_normal(rows)
     if signature.mask_parts:
-        mask = rng.random((rows, codec.mask_size)) < 0.5
-        mask[np.arange(rows)[:, None], _options(policy, codec.sample(rng, rows))] = True
+        width = sum(signature.inputs[name].zeros(1).size for name in signature.mask_parts)
+        mask, act = rng.random((rows, width)) < 0.5, codec.from_env(codec.sample(rng, rows))
+        mask[np.arange(rows)[:, None], codec.places(act, width)] = True
         for name in signature.mask_parts:
             shape = signature.inputs[name].shape
             part, mask = np.split(mask, [np.prod(shape, dtype=int)], axis=1)
@@ -88,24 +92,14 @@ def _observations(
     return np.clip(rng.integers(int(leaf.divisor) + 1, size=shape), low, high)
 
 
-def _options(policy: BasePolicy, act: Any) -> np.ndarray:
-    """`[rows, choices]`: where in a mask each choice of the env actions `act` lies."""
-    codec, own = policy.action_codec, policy.action_codec.from_env(act)
-    places = [
-        pick(own, leaf.path).reshape(-1, leaf.size) + np.cumsum([start, *leaf.counts[:-1]])
-        for leaf, (start, _) in zip(codec.leaves, codec.mask_spans, strict=True)
-        if leaf.mask_size
-    ]
-    return np.concatenate(places, axis=1)
-
-
 def _is_legal(policy: BasePolicy, signature: Signature, inputs: Arrays, outputs: Arrays) -> bool:
     if not signature.mask_parts:
         return True
     codec = policy.action_codec
     parts = [inputs[name].reshape(len(inputs[name]), -1) for name in signature.mask_parts]
-    taken = _options(policy, codec.nest([outputs[leaf.name] for leaf in codec.leaves]))
-    return bool(np.take_along_axis(np.concatenate(parts, axis=1), taken, axis=1).all())
+    mask = np.concatenate(parts, axis=1)
+    act = codec.from_env(codec.nest([outputs[leaf.name] for leaf in codec.leaves]))
+    return bool(np.take_along_axis(mask, codec.places(act, mask.shape[1]), axis=1).all())
 
 
 def _act(policy: BasePolicy, signature: Signature, inputs: Arrays, first: bool) -> Arrays:
@@ -113,7 +107,7 @@ def _act(policy: BasePolicy, signature: Signature, inputs: Arrays, first: bool) 
     observations, actions = policy.observation_codec, policy.action_codec
     obs = observations.nest([inputs[leaf.name] for leaf in observations.leaves])
     trunk = policy.actor.trunk
-    extras: dict[str, Any] = {"mask": inputs.get("mask")}
+    extras: dict[str, Any] = {"mask": inputs.get("mask"), "info": {}}
     zeros = trunk.initial_state(len(inputs[observations.leaves[0].name]))
     state = None if first else {key: inputs.get(f"state.{key}", zeros[key]) for key in zeros}
     if not first:

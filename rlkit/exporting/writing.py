@@ -16,6 +16,7 @@ import rlkit
 from rlkit.capture.settings import drawing_from
 from rlkit.checkpoint.atomic import replace_file
 from rlkit.checks import check_flag, check_optional_flag
+from rlkit.data.transforms import InputTransforms, Transforms
 from rlkit.errors import NonFiniteError
 from rlkit.exporting.formats import format_of
 from rlkit.exporting.signature import Signature
@@ -31,6 +32,7 @@ def export_policy(
     path: str | os.PathLike[str],
     deterministic: bool = True,
     mask: bool | None = None,
+    raw: bool = True,
 ) -> dict[str, Any]:
     """Write the file, and return the description that it holds. See `rlkit.export`."""
     file_format, name = format_of(path), type(policy).__name__
@@ -38,10 +40,20 @@ def export_policy(
     mask = check_optional_flag("mask", mask)
     if (reason := refusal(policy)) is not None:
         raise TypeError(reason)
+    transforms = policy.input_transforms.present(again=True)
+    if not check_flag("raw", raw):
+        transforms = Transforms()
+    if obstacle := transforms.obstacle(policy.actor.trunk.previous_reward):
+        raise ValueError(
+            f"{name} cannot be exported for raw inputs, since in training {obstacle}. Train with "
+            "normalize_obs=True or an `encoder`, which are exported. Or pass raw=False (--no-raw), "
+            "and do the same to the file's inputs yourself. Nothing was written."
+        )
     for weight, values in policy.actor.named_parameters("actor"):
         if not values.isfinite().all():
             raise NonFiniteError(f"{weight} holds NaN or infinity. Export an earlier checkpoint.")
     policy = stand_in(policy)
+    policy.input_transforms = InputTransforms(transforms)
     signature = Signature(policy, mask, not deterministic)
     description = {
         "version": VERSION,

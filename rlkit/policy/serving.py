@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlkit.data.batch import Batch, wrap
+from rlkit.data.transforms import Transforms, normalized
+from rlkit.env.learnt import Learnt
 from rlkit.errors import NonFiniteError, UnsupportedSpaceError
 from rlkit.policy.players import Evaluator, as_columns, no_previous
 from rlkit.spaces import ActionCodec, Columns, stack, take, tree_map, unstack
@@ -16,6 +18,8 @@ from rlkit.spaces.columns import entries, keyed, pick, walk
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
+
+_USUAL, _FAR_OUT = 4, 6  # In standard deviations.
 
 
 def _with_rows(value: Any, single: bool) -> Columns:
@@ -52,6 +56,30 @@ def _observations(policy: BasePolicy, obs: Any) -> tuple[Columns, int, bool]:
     return obs, rows, single
 
 
+def _transforms(policy: BasePolicy) -> Transforms:
+    transforms = policy.input_transforms.present()
+    if obstacle := transforms.obstacle(getattr(policy, "previous_reward", False)):
+        raise ValueError(
+            f"This policy cannot act on raw inputs, since in training {obstacle}. Do the same to "
+            "them and pass raw=False: within `with policy.input_transforms.lend(env)`, an env's "
+            "wrappers use what was learnt. Or train with normalize_obs=True or an `encoder`."
+        )
+    return transforms
+
+
+def _normalized_once(obs: np.ndarray, normalizers: list[Learnt]) -> np.ndarray:
+    result = normalized(obs, normalizers)
+    # Nothing marks an array as normalised, and a raw one may truly lie this far out.
+    if np.mean((abs(obs) < _USUAL) & (abs(result) > _FAR_OUT)) >= 0.5:
+        warnings.warn(
+            "act normalises raw observations itself, but these lie near 0 and far from those of "
+            f"training. If they have been through {normalizers[0].wrapper}, use the env without "
+            "it, or pass raw=False.",
+            stacklevel=4,
+        )
+    return result
+
+
 def _infos(info: Any, single: bool) -> Columns:
     if info is None:
         return {}
@@ -75,7 +103,7 @@ def _infos(info: Any, single: bool) -> Columns:
 
 def _mask(policy: BasePolicy, obs: Columns, info: Columns, given: Any, single: bool) -> Any:
     try:
-        codec = policy.action_codec or ActionCodec(policy.action_space)
+        codec = policy.action_codec or ActionCodec(policy.action_space, policy.mask_key, True)
     except UnsupportedSpaceError:
         return None
     if given is None:
@@ -85,11 +113,11 @@ def _mask(policy: BasePolicy, obs: Columns, info: Columns, given: Any, single: b
     else:
         parts = dict(enumerate(given)) if isinstance(given, tuple) else given
         mask = codec.read_mask(as_columns(_keyed_parts(parts)), "mask")
-    if mask is None and policy.has_actor and policy.actor.trained_with_masks:
-        warnings.warn(
-            "This policy was trained with action masks but act was given none, so its action may "
-            "be illegal. Pass the env's info as info=, or the mask as mask=.",
-            stacklevel=4,
+    # An `info` with no mask in it is the env's word that nothing is forbidden.
+    if mask is None and info is None and policy.has_actor and policy.actor.trained_with_masks:
+        raise ValueError(
+            "This policy was trained with action masks but act was given none, so its action could "
+            "be illegal. Pass the env's info as info=, or the mask as mask=."
         )
     if mask is not None and (row := codec.find_blocked(mask)) is not None:
         raise ValueError(f"The action mask{f' of row {row}' * (not single)} forbids every action.")
@@ -167,15 +195,19 @@ def act(
     prev_act: Any,
     prev_rew: Any,
     details: bool,
-    raw: bool = True,
+    raw: bool,
 ) -> tuple[Any, ...]:
     policy = evaluator.policy
+    transforms = _transforms(policy) if raw else Transforms()
     obs, rows, single = _observations(policy, obs)
-    info = _infos(info, single)
-    mask = _mask(policy, obs, info, mask, single)
+    if normalizers := transforms.of_observations:
+        obs = _normalized_once(obs, normalizers)
+    has_info, info = info is not None, _infos(info, single)
+    mask = _mask(policy, obs, info if has_info else None, mask, single)
     if mask is not None and len(mask) != rows:
         raise ValueError(f"act was given {rows} observation(s) but {len(mask)} mask(s).")
     previous = _previous(policy, prev_act, prev_rew, rows, single, state is not None)
+    previous = previous and (previous[0], transforms.clip(previous[1]))
     state = _state(policy, state, rows, single)
     extra = None
     if details:

@@ -1,6 +1,5 @@
 """Readies whatever envs a run was given, for training and for evaluation alike."""
 
-import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -51,27 +50,6 @@ def check_actions_fit(policy: Any, envs: Any) -> None:
         )
 
 
-def warn_if_other_actions(policy: Any, envs: Any) -> None:
-    """A policy maps its outputs to the space that it was built for, whatever the env declares."""
-    own, other = getattr(policy, "action_space", None), getattr(envs, "single_action_space", None)
-    # Not by equality: envpool and Gymnasium give the same task different dtypes.
-    if isinstance(own, spaces.Box) and isinstance(other, spaces.Box):
-        ends = [own.low, own.high], [other.low, other.high]
-        differs = own.shape != other.shape or not np.allclose(*ends)
-    elif isinstance(own, spaces.Discrete) and isinstance(other, spaces.Discrete):
-        differs = bool(own.n != other.n or own.start != other.start)
-    elif isinstance(own, spaces.MultiDiscrete) and isinstance(other, spaces.MultiDiscrete):
-        differs = not np.array_equal([own.nvec, own.start], [other.nvec, other.start])
-    else:
-        differs = False
-    if differs:
-        warnings.warn(
-            f"The policy acts in {own}, but this env takes {other}. Its actions are not converted: "
-            "wrap the env as in training.",
-            stacklevel=3,
-        )
-
-
 def derive_seeds(seed: int, count: int) -> list[int]:
     """Independent seeds, small enough for envpool's int32 even after an env's index is added."""
     return [int(word) >> 2 for word in np.random.SeedSequence(seed).generate_state(count)]
@@ -80,3 +58,6 @@ def derive_seeds(seed: int, count: int) -> list[int]:
 def seed_envs(envs: BaseVectorEnv, seed: int) -> None:
     with suppress(ValueError):  # a pool that the user made keeps the seeds that it was made with
         envs.seed(seed)
+
+
+warn_if_other_actions = check_actions_fit

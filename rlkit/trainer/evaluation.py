@@ -8,18 +8,21 @@ from typing import Any
 
 from rlkit.checks import check_count, check_flag, check_optional_count
 from rlkit.data import Collector, CollectStats
+from rlkit.data.collecting.inputs import reads_rewards, transforms_of
 from rlkit.env import BaseVectorEnv, make_envs
 from rlkit.env.agents import has_agents
 from rlkit.env.columnar import as_columnar
 from rlkit.env.facade import as_vector_env
+from rlkit.env.sharing import check_apart, kept_apart
+from rlkit.env.statistics import EnvStatistics
 from rlkit.policy.global_generators import seeded_globals
+from rlkit.seeding import derive_seed
 from rlkit.trainer import video
 from rlkit.trainer.envs import (
+    check_actions_fit,
     collector_class,
-    derive_seeds,
     is_live,
     seed_envs,
-    warn_if_other_actions,
 )
 
 EPISODES = 10
@@ -75,6 +78,7 @@ class Evaluation:
         self.video_format = video.check_format(video_format)
         self.env_options = env_options
         self._policy: Any = None
+        self._training_env: Any = None
         self._evaluators: dict[bool, Any] = {}
         if not (isinstance(env, str) or callable(env) or is_live(env)):
             raise TypeError(f"The env to evaluate on must be an id, a function or an env: {env!r}.")
@@ -95,11 +99,9 @@ class Evaluation:
 
     def join(self, collector: Collector) -> None:
         """Take from the training collector what must be the same here."""
-        if is_live(self.env) and self.env is collector.env:
-            raise ValueError(
-                "Evaluation needs envs of its own: resetting the training envs would change the "
-                "run. Make a second env for it."
-            )
+        if is_live(self.env):
+            check_apart(self.env, collector.env)
+        self._training_env = collector.env
         if self.preprocess_fn is None:
             self.preprocess_fn = getattr(collector, "preprocess_fn", None)
         if self.clip_rewards is None:
@@ -112,6 +114,7 @@ class Evaluation:
             try:
                 draws = self.video_every is not None
                 envs = self._drawing_envs(stack, 0) if draws else self._envs(stack, 1, 0)
+                _lend_statistics(stack, policy, envs)
                 self._collector(self._evaluator(policy, self.deterministic), envs, hooks=self.hooks)
                 if draws:
                     if has_agents(envs):  # their collector resets them only when it collects
@@ -160,7 +163,9 @@ class Evaluation:
         seed = self.seed if seed is None else check_count("seed", seed, 0)
         if deterministic is None:
             deterministic = self.deterministic
-        env_seed, policy_seed, global_seed = derive_seeds(seed, 3)
+        env_seed, policy_seed, global_seed = (
+            derive_seed(seed, "evaluation", part) for part in ("envs", "policy", "globals")
+        )
         evaluator = self._evaluator(policy, check_flag("deterministic", deterministic))
         evaluator.reseed(policy_seed)
         with ExitStack() as stack:
@@ -171,6 +176,7 @@ class Evaluation:
                 envs = self._drawing_envs(stack, env_seed)
                 hooks = stack.enter_context(video.filming(envs, film))
                 episodes = self.video_episodes * len(envs)
+            _lend_statistics(stack, policy, envs)
             endless = has_agents(envs) or as_columnar(envs).max_episode_steps is None
             guarded = endless and self.horizon is None and steps is None
             horizon = FALLBACK_HORIZON if guarded else self.horizon
@@ -199,22 +205,29 @@ class Evaluation:
             seed_envs(envs, seed)
             return envs
         count = self.num_envs or default_count
-        return stack.enter_context(make_envs(self.env, count, seed, **self.env_options))
+        return stack.enter_context(self._make(count, seed, self.env_options))
 
     def _drawing_envs(self, stack: ExitStack, seed: int) -> BaseVectorEnv:
         if is_live(self.env):
             return self._envs(stack, 1, seed)
         options = video.drawing_options(self.env, self.env_options)
         with video.headless():
-            return stack.enter_context(make_envs(self.env, 1, seed, **options))
+            return stack.enter_context(self._make(1, seed, options))
+
+    def _make(self, count: int, seed: int, options: dict[str, Any]) -> BaseVectorEnv:
+        env, is_here = self.env, options.get("vectorize") in (None, "dummy")
+        if callable(env) and is_here and self._training_env is not None:
+            env = kept_apart(env, self._training_env)
+        return make_envs(env, count, seed, **options)
 
     def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
-        warn_if_other_actions(self._policy, envs)
+        check_actions_fit(self._policy, envs)
+        carried = transforms_of(evaluator).present()
         return collector_class(envs)(
             evaluator,
             envs,
             preprocess_fn=self.preprocess_fn,
-            clip_rewards=self.clip_rewards,
+            clip_rewards=self.clip_rewards or carried.clip_rewards,
             **options,
         )
 
@@ -227,7 +240,17 @@ class Evaluation:
         return self._evaluators[deterministic]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_policy": None, "_evaluators": {}}
+        return {**vars(self), "_policy": None, "_training_env": None, "_evaluators": {}}
+
+
+def _lend_statistics(stack: ExitStack, policy: Any, envs: BaseVectorEnv) -> None:
+    """Until the stack closes, the envs' wrappers use what those of training have learnt.
+
+    Returns are in the env's own units, which stay the same from one evaluation to the next,
+    unless the policy reads its rewards and so needs those of training.
+    """
+    learnt = transforms_of(policy).present(again=True).learnt
+    stack.enter_context(EnvStatistics(envs).borrowing(learnt, not reads_rewards(policy)))
 
 
 def _amount(

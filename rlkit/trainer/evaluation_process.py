@@ -48,8 +48,8 @@ class EvaluationProcess:
         self._reply: Any = None
 
     def start(self, policy: Any) -> None:
-        """Evaluate the policy's present weights."""
-        message = self._greeting + pickle.dumps(checkpoint.save(policy))
+        """Evaluate the policy's present weights, with what its wrappers have learnt by now."""
+        message = self._greeting + pickle.dumps((checkpoint.save(policy), policy.input_transforms))
         self._greeting, self._reply = b"", None
         # Writing blocks until the child has started up, which training should not wait for.
         self._exchange = threading.Thread(target=self._talk, args=(message,), daemon=True)
@@ -111,7 +111,7 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # an env that prints must not write into the replies
     stream, sys.stdin = sys.stdin.buffer, open(os.devnull)  # noqa: SIM115
-    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:
         with suppress(EOFError, pickle.UnpicklingError):
@@ -122,7 +122,7 @@ def serve() -> None:
     threading.Thread(target=listen, daemon=True).start()
     greeting, loaded = requests.get(), None
     while True:
-        weights = requests.get()
+        weights, transforms = requests.get()
         stats = failure = None
         with warnings.catch_warnings(record=True) as notices:
             try:
@@ -130,6 +130,7 @@ def serve() -> None:
                 if spec is not None:
                     gymnasium.registry[spec.id] = spec
                 checkpoint.read(weights).restore(policy)
+                policy.input_transforms = transforms
                 stats = evaluation.run(policy)
             except Exception:
                 failure = traceback.format_exc()

@@ -18,7 +18,6 @@ import rlkit
 from rlkit import checkpoint
 from rlkit.cli import main
 from rlkit.data import Batch
-from rlkit.env import VectorEnvNormObs, make_envs
 from rlkit.policy import DQN, PPO, SAC, BasePolicy
 
 VECTOR = Box(-9, 9, (2,))
@@ -221,15 +220,6 @@ def test_missing_extra_names_the_install_command(tmp_path, monkeypatch, package)
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=f"extra `onnx`.*pip install.*{package}"):
         rlkit.export(small(), tmp_path / "policy.onnx")
-
-
-def test_steps_outside_the_policy_are_named_in_a_warning(path):
-    with VectorEnvNormObs(make_envs("CartPole-v1", 1)) as envs:
-        trainer = rlkit.train("ppo", envs, preprocess_fn=lambda **_: {}, **SHORT)
-        with pytest.warns(UserWarning, match="preprocess_fn and VectorEnvNormObs"):
-            rlkit.export(trainer, path)
-        with pytest.warns(UserWarning, match="preprocess_fn"):
-            rlkit.export(trainer.save(), path)
 
 
 FIRST_USE = """

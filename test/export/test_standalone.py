@@ -41,7 +41,7 @@ CASES = {
         Dict({**SENSORS, "mask": Box(0, 1, (3,))}),
         Discrete(3),
         None,
-        {**MEMORY, **REPLAY, "memory": "gru"},
+        {**MEMORY, **REPLAY, "memory": "gru", "mask_key": "obs.mask"},
     ),
     "sac": (
         "sac",

@@ -108,8 +108,6 @@ def _call(preprocessor: Preprocessor, envs: np.ndarray, **columns: Columns) -> d
     # The function gets copies, so that editing them in place cannot reach a stored step.
     copies = tree_map(np.copy, columns)
     shown = {key: from_columns(part) for key, part in copies.items()}
-    if not isinstance(preprocessor, Preprocessor):
-        preprocessor = Preprocessor(preprocessor)
     function = preprocessor.function
     result = None if function is None else function(**shown, env_id=envs.copy())
     if result is None:

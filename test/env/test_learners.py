@@ -1,0 +1,267 @@
+import random
+from collections import deque
+from dataclasses import dataclass
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import wrappers
+from gymnasium.spaces import Box
+
+from rlkit.env import make_envs
+from rlkit.env.statistics import EnvStatistics
+from rlkit.utils import RunningMeanStd
+
+
+class Range(gymnasium.ObservationWrapper):
+    lo, hi = np.inf, -np.inf
+
+    def observation(self, obs):
+        self.lo, self.hi = np.minimum(self.lo, obs), np.maximum(self.hi, obs)
+        return (obs - self.lo) / (self.hi - self.lo + 1e-6)
+
+
+class WithHelper(gymnasium.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.helper, self.frames = RunningMeanStd(), deque(maxlen=2)
+
+    def reset(self, **kwargs):
+        obs, info = self.env.reset(**kwargs)
+        self.frames.extend([obs, obs])
+        return self._seen(obs), info
+
+    def step(self, action):
+        obs, *rest = self.env.step(action)
+        return self._seen(obs), *rest
+
+    def _seen(self, obs):
+        self.helper.update([obs])
+        self.frames.append(obs)
+        return self.helper.norm(sum(self.frames) / 2)
+
+
+class InTensors(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.average = torch.zeros(4)
+
+    def observation(self, obs):
+        self.average += 0.1 * (torch.as_tensor(obs) - self.average)
+        return obs - self.average.numpy()
+
+
+class NowAndThen(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.rows, self.offset = [], 0.0
+
+    def observation(self, obs):
+        self.rows.append(obs)
+        if len(self.rows) == 50:
+            self.rows, self.offset = [], np.mean(self.rows, 0)
+        return obs - self.offset
+
+
+class NeedsItsEnv(gymnasium.ObservationWrapper):
+    mean = 0.0
+
+    def observation(self, obs):
+        self.unwrapped.close()
+        self.mean = 0.9 * self.mean + 0.1 * obs
+        return obs - self.mean
+
+
+class Scaler:
+    def __init__(self):
+        self.size = 1.0
+
+    def __call__(self, obs):
+        self.size = 0.9 * self.size + 0.1 * abs(obs)
+        return obs / self.size
+
+
+@dataclass(slots=True)
+class Slotted:
+    size: float = 1.0
+    dtype: type = np.float32
+
+    def __call__(self, obs):
+        self.size = 0.9 * self.size + 0.1 * abs(obs)
+        return self.dtype(obs / self.size)
+
+
+class InModule(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.layer = torch.nn.BatchNorm1d(4)
+
+    @torch.no_grad()
+    def observation(self, obs):
+        self.layer.train()(torch.as_tensor(np.stack([obs, 2 * obs])))
+        return self.layer.eval()(torch.as_tensor(obs[None]))[0].numpy()
+
+
+class ScaledRewards(gymnasium.RewardWrapper):
+    total = 0.0
+
+    def reward(self, reward):
+        self.total += abs(reward)
+        return reward / self.total
+
+
+class Differences(gymnasium.ObservationWrapper):
+    def reset(self, **kwargs):
+        self.last = 0.0
+        return super().reset(**kwargs)
+
+    def observation(self, obs):
+        last, self.last = self.last, obs
+        return obs - last
+
+
+class Noisy(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.rng, self.std = np.random.default_rng(0), 1.0
+
+    def observation(self, obs):
+        self.std *= 0.99
+        noise = self.rng.normal() + np.random.rand() + random.random() + self.np_random.random()
+        return obs + self.std * noise
+
+
+class ScalesAndLogs(gymnasium.ObservationWrapper):
+    largest = 0.0
+
+    def observation(self, obs):
+        self.largest = np.maximum(self.largest, obs)
+        return obs / 2
+
+
+def played(wrap, steps=60):
+    envs = make_envs(lambda: wrap(gymnasium.make("CartPole-v1")), 1, 0)
+    statistics = EnvStatistics(envs)
+    envs.reset()
+    for step in range(steps):
+        if envs.step([step % 2])[2][0]:
+            envs.reset()
+    return envs, statistics
+
+
+@pytest.mark.parametrize(
+    ("wrap", "changes", "attributes"),
+    [
+        (Range, "observations", {"lo", "hi"}),
+        (WithHelper, "observations", {"helper"}),
+        (InTensors, "observations", {"average"}),
+        (NowAndThen, "observations", {"rows", "offset"}),
+        (NeedsItsEnv, "observations", {"mean"}),
+        (lambda env: wrappers.TransformObservation(env, Scaler(), None), "observations", {"func"}),
+        (lambda env: wrappers.TransformObservation(env, Slotted(), None), "observations", {"func"}),
+        (InModule, "observations", {"layer"}),
+        (ScaledRewards, "rewards", {"total"}),
+    ],
+)
+def test_a_wrapper_that_learns_is_found_with_what_outlasts_an_episode(wrap, changes, attributes):
+    (learnt,) = played(wrap)[1].read()
+    assert (learnt.changes, set(learnt.attributes)) == (changes, attributes)
+
+    envs, statistics = played(wrap, 0)
+    with statistics.borrowing([learnt], own_rewards=False):
+        first, again = ([envs.reset(seed=1)[0], *envs.step([0])[:2]] for _ in range(2))
+    assert all(map(np.array_equal, first, again))
+    fresh, own = played(wrap, 0)[0].step([0]), envs.reset(seed=1)
+    assert not (np.array_equal(first[1], fresh[0]) and np.array_equal(first[2], fresh[1]))
+    assert changes == "rewards" or not np.array_equal(own[0], first[0])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        Differences,
+        Noisy,
+        ScalesAndLogs,
+        wrappers.RecordEpisodeStatistics,
+        wrappers.TimeAwareObservation,
+        lambda env: wrappers.FrameStackObservation(env, 3),
+        lambda env: wrappers.TransformObservation(env, np.tanh, Box(-1, 1, (4,))),
+    ],
+)
+def test_other_state_is_not_taken_for_statistics(wrap):
+    assert played(wrap)[1].read() == []
+
+
+def test_looking_gives_no_orders_and_draws_no_random_numbers():
+    orders = []
+
+    class Ordering(gymnasium.Wrapper):
+        spent = 0.0
+
+        def step(self, action):
+            orders.append(action)
+            self.spent += 1.5
+            return self.env.step(action)
+
+    statistics = played(lambda env: Ordering(Noisy(env)), 5)[1]
+    states = random.getstate(), np.random.get_state()[1:3]
+    assert statistics.read() == [] and len(orders) == 5
+    np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), states)
+
+
+@pytest.mark.parametrize("channel", ["file", "list", "callback", "counter"])
+def test_a_learner_that_reaches_outside_is_found_without_being_run(channel, tmp_path):
+    ledger, orders, count = tmp_path / "ledger", [], 0
+
+    def counted(self):
+        nonlocal count
+        count += 1
+
+    def written(self):
+        with open(self.path, "a") as file:
+            file.write("x")
+
+    class Reporting(gymnasium.ObservationWrapper):
+        report = {
+            "file": written,
+            "list": lambda self: orders.append(1),
+            "callback": lambda self: self.callback(),
+            "counter": counted,
+        }[channel]
+
+        def __init__(self, env):
+            super().__init__(env)
+            self.path, self.total, self.seen = str(ledger), np.zeros(4), 0
+            self.callback = (lambda: orders.append(1)) if channel == "callback" else None
+
+        def observation(self, obs):
+            self.report()
+            self.total, self.seen = self.total + obs, self.seen + 1
+            return obs - self.total / self.seen
+
+    ledger.touch()
+    (learnt,) = played(Reporting, 5)[1].read()
+    assert set(learnt.attributes) == {"total", "seen"}
+    assert len(ledger.read_text()) + len(orders) + count == 6
+
+
+def test_a_logger_after_a_normaliser_is_no_obstacle(tmp_path):
+    class Monitor(gymnasium.Wrapper):
+        mean_reward = 0.0
+
+        def step(self, action):
+            result = self.env.step(action)
+            self.mean_reward += 0.1 * (result[1] - self.mean_reward)
+            (tmp_path / "log").write_text(str(self.mean_reward))
+            return result
+
+    (learnt,) = played(lambda env: Monitor(wrappers.NormalizeObservation(env)))[1].read()
+    assert learnt.obstacle() is None
+
+
+def test_a_normaliser_for_other_observations_is_refused():
+    learnt = played(wrappers.NormalizeObservation)[1].read()
+    other = make_envs(lambda: wrappers.NormalizeObservation(gymnasium.make("Pendulum-v1")))
+    with pytest.raises(ValueError, match=r"shape \(3,\).*\(4,\)"):
+        EnvStatistics(other).adopt(learnt)
