@@ -34,7 +34,7 @@ def reseed(generator: Any, seed: int) -> None:
     """Start one of `GENERATORS`, or a torch generator, on another stream, in place."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif isinstance(generator, GENERATORS):
+    elif isinstance(generator, np.random.RandomState | random.Random):
         generator.seed(seed)
     else:
         generator.manual_seed(seed)

@@ -24,7 +24,7 @@ def resized(source: Source, saved_envs: int) -> Iterator[str]:
         )
     # What was built for the new envs, before the saved sizes take its place.
     least_size = getattr(collector.buffer, "maxsize", 0)
-    rollout_steps = online.steps if isinstance(online, Rollouts) else None
+    rollout_steps = online.steps if isinstance(online, Rollouts) else 0
     collector.is_resizing = True
     try:
         yield (
@@ -33,8 +33,8 @@ def resized(source: Source, saved_envs: int) -> Iterator[str]:
         )
     finally:
         collector.is_resizing = False
-    if rollout_steps is not None:
-        online.steps = rollout_steps  # type: ignore[attr-defined]
+    if isinstance(online, Rollouts):
+        online.steps = rollout_steps
     buffer = collector.buffer
     if isinstance(buffer, ReplayBuffer):
         buffer._regroup(collector.env_num, max(buffer.maxsize, least_size))
