@@ -8,15 +8,16 @@ from rlkit.checks import check_count
 from rlkit.data import VectorReplayBuffer
 from rlkit.env import make_envs
 from rlkit.env.facade import as_vector_env
+from rlkit.env.sharing import closing_unless_shared
 from rlkit.experiment import datasets, distributing, env_ids, hindsight, options, recipe
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.envs import (
+    check_actions_fit,
     collector_class,
     derive_seeds,
     is_live,
     seed_envs,
-    warn_if_other_actions,
 )
 from rlkit.trainer.finding import Found
 from rlkit.trainer.sources import Rollouts, Source
@@ -71,13 +72,13 @@ def _assemble_online(
             seed_envs(envs, seed)
         else:
             envs = make_envs(env, seed=seed, **options.without_none(options.pick(settings, "env")))
-            on_failure.callback(envs.close)
+            on_failure.push(closing_unless_shared(envs))
         if given.get("num_envs") not in (None, len(envs)):  # a function may make a vector env too
             raise ValueError(
                 f"num_envs is {given['num_envs']}, but the env that was given has {len(envs)}."
             )
         policy = make_policy(envs)
-        warn_if_other_actions(policy, envs)
+        check_actions_fit(policy, envs)
         if settings.get("hindsight") is not None:
             hindsight.check_fit(policy, envs, settings)
         if settings.get("num_workers"):

@@ -7,6 +7,7 @@ from typing import Any, cast
 from rlkit.data import CollectStats
 from rlkit.errors import CheckpointError
 from rlkit.experiment import agents, assembly, datasets, keywords, options, recipe
+from rlkit.experiment.old_inputs import transforms_of_old_run
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.recipe import rebuild
@@ -100,6 +101,8 @@ def load_policy(saved: Saved, **objects: Any) -> BasePolicy:
     meta = read_meta(found, "trainer", "policy")
     policy = _rebuild(found, objects)
     found.checkpoint.restore(policy, at=_policy_path(meta))
+    if meta["kind"] == "trainer" and "input_transforms" not in meta["policy"]:
+        policy.input_transforms = transforms_of_old_run(found)
     return policy
 
 

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 
 from rlkit.checkpoint.classes import stored_name
+from rlkit.data.transforms import InputTransforms
 from rlkit.errors import CheckpointError
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.hyperparameters import without_effect
@@ -92,4 +93,7 @@ def rebuild(recipe: Any, settings: Mapping[str, Any], /, **objects: Any) -> Any:
         arguments["device"] = "cpu"
     # Loading leaves the caller's generators as they were.
     with saved_defaults(cls, settings), seeded_globals(0, "rebuild"):
-        return cls(**{**arguments, **objects})
+        policy = cls(**{**arguments, **objects})
+    if "input_transforms" in recipe:
+        policy.input_transforms = InputTransforms.from_description(recipe["input_transforms"])
+    return policy

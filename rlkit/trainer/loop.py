@@ -18,6 +18,7 @@ from rlkit.trainer import callbacks as callback_hooks
 from rlkit.trainer import config, saving
 from rlkit.trainer.agent_source import agent_source
 from rlkit.trainer.callbacks import Callback
+from rlkit.trainer.envs import follow_envs
 from rlkit.trainer.evaluation import Evaluation
 from rlkit.trainer.finding import Saved, find
 from rlkit.trainer.folder import RunFolder
@@ -84,6 +85,7 @@ class Trainer:
         self.policy = policy
         choose_source = agent_source if isinstance(policy, MultiAgentPolicy) else source_for
         self.source = choose_source(policy, collector, iteration_steps)
+        follow_envs(policy, self.collector)
         self.evaluation = evaluation
         self.callbacks = callback_hooks.as_callbacks(callbacks)
         self.loggers = as_loggers(loggers)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlkit import checkpoint
+from rlkit.data.transforms import InputTransforms
 from rlkit.errors import CheckpointError
 from rlkit.trainer.finding import Found
 from rlkit.trainer.resizing import resized
@@ -62,6 +63,9 @@ def check_fit(trainer: "Trainer", found: Found) -> None:
             f"The run was saved with {meta['num_envs']} envs, but this trainer has {num_envs}. "
             "Nothing was loaded. Build it with as many, or use rlkit.load(path, num_envs=...)."
         )
+    if "input_transforms" in meta["policy"] and hasattr(trainer.collector, "inputs"):
+        saved = InputTransforms.from_description(meta["policy"]["input_transforms"])
+        trainer.collector.inputs.check_resume(saved.present())
     trainer.scheduler.check_functions(meta["schedules"])
 
 

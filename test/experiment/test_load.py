@@ -244,9 +244,9 @@ def test_an_env_with_other_actions_is_not_used_silently():
 
     saved = small("Pendulum-v1", 0).save()
     message = r"acts in Box\(-2.0, 2.0.*takes Box\(-9.0, 9.0"
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         rlkit.load(saved, env=wide)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         rlkit.evaluate(saved, 1, env=wide, horizon=2)
 
 
