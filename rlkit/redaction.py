@@ -127,13 +127,15 @@ class _Search:
     def _hide_in_container(self, value: Any, suspicion: _Suspicion) -> Any:
         if isinstance(value, Mapping):
             items, inherited = list(value.items()), min(suspicion, _Suspicion.TEXT)
-            keys = [self.hide(key, _Suspicion.NONE) for key, _ in items]
+            keys = [self._hide_in_key(key) for key, _ in items]
             new = [self.hide(item, max(inherited, _suspicion(key))) for key, item in items]
             is_same = all(
                 key is old_key and item is old
                 for key, item, (old_key, old) in zip(keys, new, items, strict=True)
             )
             return value if is_same else dict(zip(keys, new, strict=True))
+        if suspicion is not _Suspicion.ALL and set(map(type, value)) <= {float, int, bool}:
+            return value  # it may be an array of millions
         new, before = [], None
         for item in value:
             # As in ["--token", TOKEN] and ("Authorization", TOKEN), but not ["token", "wall"].
@@ -142,6 +144,11 @@ class _Search:
             new.append(self.hide(item, max(suspicion, named) if is_value else suspicion))
             before = item
         return value if all(a is b for a, b in zip(new, value, strict=True)) else new
+
+    def _hide_in_key(self, key: Any) -> Any:
+        """A plain name stays, even where someone's password is "password"."""
+        is_name = isinstance(key, str) and key.replace("_", "").isalpha()
+        return key if is_name else self.hide(key, _Suspicion.NONE)
 
     def _hide_in_text(self, text: str) -> str:
         spans = [match.span(1) for pattern in _IN_TEXT for match in pattern.finditer(text)]

@@ -114,6 +114,10 @@ def test_a_known_secret_is_hidden_wherever_it_turns_up():
     assert hide({"api_key": SECRET, "url": f"http://h/{SECRET}"})["url"] == f"http://h/{HIDDEN}"
 
 
+def test_a_password_that_is_also_a_name_leaves_the_name():
+    assert hide({"password": "password"}) == {"password": HIDDEN}
+
+
 def test_a_tree_that_holds_itself_is_searched_once():
     tree = {"password": SECRET}
     tree["again"] = tree

@@ -115,7 +115,7 @@ def empty_slots(names: list[str], held: str) -> CheckpointError:
 
 def _with_gaps(keywords: dict[str, Any], secrets: set[str], depth: int) -> dict[str, Any]:
     """Each value that a file may not hold becomes a gap: a text with `HIDDEN` in it."""
-    kept = {}
+    kept: dict[str, Any] = {}
     for key, value in keywords.items():
         if depth and _is_table(value) and not holds_secret("any text", key):
             kept[key] = _with_gaps(value, secrets, depth - 1)

@@ -13,6 +13,7 @@ from rlkit.data.collecting.options import CollectOptions
 from rlkit.env.agents import has_agents
 from rlkit.env.facade import as_vector_env
 from rlkit.env.hosted import HostedVectorEnv
+from rlkit.env.successors import take_over
 from rlkit.errors import CheckpointError, InexactResumeWarning
 from rlkit.multiagent.arena import Arena
 from rlkit.multiagent.evaluators import Evaluators
@@ -244,8 +245,8 @@ class MultiAgentCollector:
     def _load_resized(self, tree: dict[str, Any]) -> None:
         """Take what outlasts episodes. No game is open, so all envs start anew."""
         arena = self._arena
-        arena.envs._restore(tree["envs"])
         *rngs, arena.action_rng = tree["rngs"]
+        take_over(arena.envs, tree["envs"], int(arena.action_rng.integers(2**63)))
         arena.rngs = [*rngs, *arena.rngs[len(rngs) :]][: self.env_num]
         arena.games = [None] * self.env_num
         arena.started, arena.revision = tree["started"], -1
