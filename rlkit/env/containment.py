@@ -2,13 +2,13 @@
 
 import dis
 import types
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.env.resuming import bytecode
+from rlkit.env.resuming import bytecode, kinds
 from rlkit.env.resuming.reach import Reach, _look_up, is_users
 
 _OUTPUT = frozenset(
@@ -33,9 +33,14 @@ class _Effects(Reach):
         )
 
 
-def is_contained(wrapper: Any, parts: Iterable[Any]) -> bool:
-    """Whether its code, and that of the `parts` that it holds, writes no output, opens no link
-    and uses no global, enclosed or class variable that it could change."""
+def is_contained(wrapper: Any, parts: Sequence[Any]) -> bool:
+    """Whether its code, and that of the `parts` that it holds, keeps to their attributes.
+
+    It does not if it writes output, opens a link or uses a variable that it could change.
+    """
+    finalizer = getattr(type(wrapper), "__del__", None)
+    if (finalizer and is_users(finalizer)) or any(map(kinds.is_bystander, parts)):
+        return False
     return not _Effects([wrapper, *parts]).reach_outside()
 
 

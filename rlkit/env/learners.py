@@ -6,11 +6,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
+from rlkit.env.attributes import copied, is_assignable, with_value
 from rlkit.env.learnt import Changes, Learnt, moments_of
-from rlkit.env.probe import OF_OBSERVATIONS, OF_REWARDS, Probe, with_value
+from rlkit.env.probe import OF_OBSERVATIONS, OF_REWARDS, Probe
 from rlkit.env.sharing import inner_of
 from rlkit.utils import RunningMeanStd
 
@@ -57,6 +59,13 @@ class Layer:
         else:
             undo.callback(fields.__setitem__, name, own)
         fields[name] = value
+
+
+class OwnEnv(Layer):
+    """An env in its own right that is built on another, with observations of its own making."""
+
+    def edits_observations(self) -> bool:
+        return True
 
 
 class Normalizer(Layer):
@@ -126,7 +135,7 @@ class UsersWrapper(Layer):
 
     def borrow(self, learnt: Learnt, undo: ExitStack) -> None:
         for name in learnt.attributes:
-            self._replace(name, copy.deepcopy(vars(self.wrapper).get(name)), undo)
+            self._replace(name, copied(vars(self.wrapper).get(name)), undo)
         for name in ("step", "reset"):
             self._replace(name, self._frozen(getattr(self.wrapper, name), learnt), undo)
 
@@ -143,7 +152,7 @@ class UsersWrapper(Layer):
     def _assign(self, learnt: Learnt) -> None:
         fields = vars(self.wrapper)
         for name, value in learnt.attributes.items():
-            if not (name.startswith("__") or callable(getattr(type(self.wrapper), name, None))):
+            if is_assignable(self.wrapper, name):
                 fields[name] = with_value(fields.get(name), value)
 
 
@@ -164,7 +173,11 @@ def layer_for(wrapper: Any) -> Layer:
             return Normalizer(wrapper, *how)  # type: ignore[arg-type]
     is_known = type(wrapper).__module__.startswith(("gymnasium.", "rlkit."))
     takes_function = type(wrapper).__name__ in ("TransformObservation", "TransformReward")
-    return Layer(wrapper) if is_known and not takes_function else UsersWrapper(wrapper)
+    if is_known and not takes_function:
+        return Layer(wrapper)
+    is_env = isinstance(wrapper, gymnasium.Env) and not isinstance(wrapper, gymnasium.Wrapper)
+    has_spaces = all(hasattr(each, "observation_space") for each in (wrapper, inner_of(wrapper)))
+    return UsersWrapper(wrapper) if has_spaces and not is_env else OwnEnv(wrapper)
 
 
 class Learners:
@@ -175,7 +188,7 @@ class Learners:
         self._undo = ExitStack()
 
     def may_learn(self) -> bool:
-        return any(type(layer) is not Layer for layer in self._layers)
+        return any(isinstance(layer, Normalizer | UsersWrapper) for layer in self._layers)
 
     def is_frozen(self) -> bool:
         """Whether a normaliser of observations is set not to update, as for evaluation."""

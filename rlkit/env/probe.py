@@ -6,14 +6,12 @@ and is not run if its code could reach anything else. Then the wrapper's attribu
 """
 
 import copy
-import enum
 import functools
 import random
 import re
-import types
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -23,6 +21,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv, VectorObservationWrapper, VectorRewardWrapper
 from gymnasium.vector.utils import batch_space
 
+from rlkit.env.attributes import copied, is_constant, parts_of, values_of
 from rlkit.env.containment import is_contained
 from rlkit.env.learnt import Changes
 from rlkit.env.resuming import bytecode
@@ -37,78 +36,6 @@ OF_REWARDS = (gymnasium.RewardWrapper, VectorRewardWrapper)
 _EARLIER_STEPS, _LATER_STEPS = 32, 4
 _WIDEST = 1e3
 _STATISTIC = re.compile(r"mean|(?<![a-z])var|std|rms|norm|stat(?!e)|moment", re.IGNORECASE)
-_CONSTANTS = (
-    *(spaces.Space, np.dtype, enum.Enum, set, frozenset, types.FunctionType, np.ufunc, type),
-    *(np.random.Generator, np.random.RandomState, random.Random),
-)
-_MOST_BYTES = 1 << 23  # A larger array is a dataset or the like, and too costly to watch.
-_RLKITS_OWN = ("_changes", "_rlkit_learners")
-_MOST_NESTING = 4
-_OPAQUE: Any = object()
-
-
-def value_of(item: Any, depth: int = _MOST_NESTING) -> Any:
-    """A copy of `item` as plain data, with a dict of attributes for each object, or `_OPAQUE`."""
-    if hasattr(item, "new_tensor"):
-        item = item.detach().cpu().numpy()
-    if isinstance(item, np.ndarray) and item.nbytes > _MOST_BYTES:
-        return _OPAQUE
-    if is_plain(item):
-        return copy.deepcopy(item)
-    if (
-        not depth
-        or _is_constant(item)
-        or isinstance(item, types.ModuleType)
-        or hasattr(item, "step")
-    ):
-        return _OPAQUE
-    if type(item) in (list, tuple, deque):
-        parts = [value_of(part, depth - 1) for part in item]
-        return _OPAQUE if any(part is _OPAQUE for part in parts) else parts
-    fields = item if isinstance(item, dict) else _attributes_of(item)
-    if not (fields or isinstance(item, dict)) or any(type(key) not in (str, int) for key in fields):
-        return _OPAQUE
-    values = {k: value_of(part, depth - 1) for k, part in fields.items() if not _is_constant(part)}
-    return _OPAQUE if any(part is _OPAQUE for part in values.values()) else values
-
-
-def with_value(item: Any, value: Any) -> Any:
-    """What stands for `item` once it has `value`. Objects are changed in place."""
-    if hasattr(item, "new_tensor"):
-        return item.new_tensor(value)
-    if is_plain(item):
-        return copy.deepcopy(value)
-    if type(item) in (list, tuple, deque):
-        return type(item)(map(with_value, item, value))
-    for key, part in value.items():
-        if isinstance(item, dict):
-            item[key] = with_value(item.get(key), part)
-        elif not (key.startswith("__") or callable(getattr(type(item), key, None))):
-            object.__setattr__(item, key, with_value(getattr(item, key, None), part))
-    return item
-
-
-def _attributes_of(item: Any) -> dict[str, Any]:
-    slots = [name for cls in type(item).__mro__ for name in vars(cls).get("__slots__", ())]
-    in_slots = {
-        name: getattr(item, name) for name in slots if name[:2] != "__" and hasattr(item, name)
-    }
-    return {**getattr(item, "__dict__", {}), **in_slots}
-
-
-def _is_constant(item: Any) -> bool:
-    """Whether it is no statistic, and a copy of it reaches nothing outside."""
-    return isinstance(item, _CONSTANTS) or (
-        type(item) is list and bool(item) and all(isinstance(part, spaces.Space) for part in item)
-    )
-
-
-def values_of(layer: Any) -> dict[str, Any]:
-    """The attributes of a wrapper that are data."""
-    inner = inner_of(layer)
-    own = {name: item for name, item in vars(layer).items() if name not in _RLKITS_OWN}
-    values = {name: value_of(item) for name, item in own.items() if item is not inner}
-    return {name: value for name, value in values.items() if value is not _OPAQUE}
 
 
 class _Trial(NamedTuple):
@@ -166,8 +93,8 @@ class Probe:
         self, changed: dict[str, Any], named: set[str]
     ) -> tuple[Changes, dict[str, Any]] | None:
         """Statistics are `named` like them, or are arrays or objects that `reset` leaves alone."""
-        resets = bytecode.functions_behind(type(self._layer).reset)
-        cleared = {name for reset in resets for name in reset.__code__.co_names}
+        cls = type(self._layer)
+        cleared = _mentioned(cls, "reset", without=_mentioned(cls, "step", without=set()))
         lasting = {k: v for k, v in changed.items() if k in named or k not in cleared}
         if not (named or any(isinstance(v, np.ndarray | dict) for v in lasting.values())):
             return None
@@ -207,7 +134,7 @@ class Probe:
 
     @functools.cached_property
     def _is_contained(self) -> bool:
-        return is_contained(self._layer, _parts(self._first.values()))
+        return is_contained(self._layer, list(parts_of(self._first)))
 
     def _try(self, attributes: dict[str, Any], earlier: int | None) -> _Trial | None:
         try:
@@ -223,9 +150,9 @@ class Probe:
     def _copied_attributes(self) -> dict[str, Any]:
         data = values_of(self._layer)
         return {
-            name: copy.deepcopy(item)
+            name: copied(item)
             for name, item in vars(self._layer).items()
-            if name not in ("step", "reset") and (name in data or _is_constant(item))
+            if name not in ("step", "reset") and (name in data or is_constant(item))
         }
 
     def _twin(self, attributes: dict[str, Any]) -> tuple[Any, "_StandIn"]:
@@ -234,7 +161,7 @@ class Probe:
         twin, inner = object.__new__(type(self._layer)), inner_of(self._layer)
         env = _StandIn(inner, self._layer.action_space)
         links = {name: env for name, item in vars(self._layer).items() if item is inner}
-        vars(twin).update(copy.deepcopy(attributes), **links)
+        vars(twin).update(copied(attributes), **links)
         return twin, env
 
 
@@ -257,10 +184,13 @@ class _StandIn:
 
     def __getattr__(self, name: str) -> Any:
         for layer in self._layers:
-            item = vars(layer).get(name, getattr(type(layer), name, _OPAQUE))
+            item = vars(layer).get(name, getattr(type(layer), name, layer))
             if is_plain(item) or isinstance(item, spaces.Space):
                 return copy.deepcopy(item)
         raise AttributeError(name)
+
+    def close(self, **kwargs: Any) -> None:
+        """For a vector wrapper that is collected."""
 
     def play(self, wrapper: Any, seed: int, steps: int) -> tuple[list[Any], list[Any]]:
         """The observations and rewards that `wrapper` returns in an episode that never ends."""
@@ -298,19 +228,20 @@ def _narrowed(space: Any) -> Any:
     return spaces.Box(low, np.minimum(space.high, low + 2 * _WIDEST), dtype=space.dtype.type)
 
 
+def _mentioned(cls: type, method: str, without: set[str]) -> set[str]:
+    """The names in a method, and in those that it calls apart from the ones `without`."""
+    names: set[str] = set()
+    waiting = [method]
+    while waiting:
+        for function in bytecode.functions_behind(getattr(cls, waiting.pop(), None)):
+            new = bytecode.read(function.__code__).names - names
+            names |= new
+            waiting += new - without
+    return names
+
+
 def _prints(values: dict[str, Any]) -> dict[str, str]:
     return {name: fingerprint(list(v) if type(v) is deque else v) for name, v in values.items()}
-
-
-def _parts(items: Iterable[Any], depth: int = _MOST_NESTING) -> Iterator[Any]:
-    """The objects and functions among `items`, and those within them."""
-    for item in items if depth else ():
-        if isinstance(item, dict | list | tuple | deque):
-            yield from _parts(item.values() if isinstance(item, dict) else item, depth - 1)
-        elif not is_plain(item):
-            yield item
-            if not _is_constant(item):
-                yield from _parts(_attributes_of(item).values(), depth - 1)
 
 
 def _leaves(values: dict[str, Any], within: str = "") -> Iterator[tuple[str, Any]]:

@@ -15,7 +15,14 @@ def inner_of(layer: Any) -> Any:
     """What a wrapper or an adapter of any library wraps, or None."""
     fields = getattr(layer, "__dict__", {})  # Lookups may be forwarded past the next layer.
     inner = (fields.get(name) for name in ("columnar", "venv", "env"))
-    return next((each for each in inner if hasattr(each, "step")), None)
+    return next(
+        (
+            each
+            for each in inner
+            if hasattr(type(each), "step") or "step" in getattr(each, "__dict__", ())
+        ),
+        None,
+    )
 
 
 def layers_of(env: Any) -> list[Any]:

@@ -1,6 +1,10 @@
+import io
+import logging
 import random
+import threading
 from collections import deque
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -68,7 +72,7 @@ class NeedsItsEnv(gymnasium.ObservationWrapper):
     mean = 0.0
 
     def observation(self, obs):
-        self.unwrapped.close()
+        self.unwrapped.get_wrapper_attr("tau")
         self.mean = 0.9 * self.mean + 0.1 * obs
         return obs - self.mean
 
@@ -140,6 +144,42 @@ class ScalesAndLogs(gymnasium.ObservationWrapper):
         return obs / 2
 
 
+class ClearsInAHelper(gymnasium.ObservationWrapper):
+    def reset(self, **kwargs):
+        self._clear()
+        return super().reset(**kwargs)
+
+    def _clear(self):
+        self.last = np.zeros(4)
+
+    def observation(self, obs):
+        last, self.last = self.last, obs * self.unwrapped.get_wrapper_attr("tau")
+        return obs - last
+
+
+class Holding(gymnasium.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.file, self.lock = io.TextIOWrapper(io.BytesIO()), threading.Lock()
+        self.file.mode = "w"
+        self.helper = SimpleNamespace(log=logging.getLogger("env"), lock=threading.Lock(), n=1.0)
+        self.weights, self.base = torch.ones(1, requires_grad=True) * 2, env.unwrapped
+
+
+class OnASimulator(gymnasium.Env):
+    def __init__(self, env):
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.env, self.mean_speed = SimpleNamespace(step=env.step, start=env.reset), np.zeros(4)
+
+    def reset(self, **kwargs):
+        return self.env.start(**kwargs)
+
+    def step(self, action):
+        obs, *rest = self.env.step(action)
+        self.mean_speed = self.mean_speed + obs
+        return obs, *rest
+
+
 def played(wrap, steps=60):
     envs = make_envs(lambda: wrap(gymnasium.make("CartPole-v1")), 1, 0)
     statistics = EnvStatistics(envs)
@@ -181,6 +221,9 @@ def test_a_wrapper_that_learns_is_found_with_what_outlasts_an_episode(wrap, chan
     "wrap",
     [
         Differences,
+        ClearsInAHelper,
+        Holding,
+        OnASimulator,
         Noisy,
         ScalesAndLogs,
         wrappers.RecordEpisodeStatistics,
@@ -191,6 +234,21 @@ def test_a_wrapper_that_learns_is_found_with_what_outlasts_an_episode(wrap, chan
 )
 def test_other_state_is_not_taken_for_statistics(wrap):
     assert played(wrap)[1].read() == []
+
+
+def test_a_users_wrapper_of_a_gymnasium_vector_env_is_found():
+    class Centered(gymnasium.vector.VectorObservationWrapper):
+        middle = 0.0
+
+        def observations(self, obs):
+            self.middle = 0.9 * self.middle + 0.1 * obs.mean(0)
+            return obs - self.middle
+
+    envs = Centered(gymnasium.make_vec("CartPole-v1", 2, "sync"))
+    statistics = EnvStatistics(envs)
+    envs.reset(seed=0)
+    (learnt,) = statistics.read()
+    np.testing.assert_array_equal(learnt.attributes["middle"], envs.middle)
 
 
 def test_looking_gives_no_orders_and_draws_no_random_numbers():

@@ -1,0 +1,115 @@
+"""A wrapper's attributes as plain values, which another wrapper of its class can take."""
+
+import copy
+import enum
+import random
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.env.resuming import kinds
+from rlkit.env.sharing import inner_of
+from rlkit.env.state import is_plain
+
+_CONSTANTS = (
+    *(spaces.Space, np.dtype, enum.Enum, set, frozenset, types.FunctionType, np.ufunc, type),
+    *(np.random.Generator, np.random.RandomState, random.Random),
+)
+_LISTS = (list, tuple, deque)
+_RLKITS_OWN = ("_changes", "_rlkit_learners")
+_MOST_BYTES = 1 << 23  # A larger array is a dataset or the like, and too costly to watch.
+_MOST_NESTING = 6
+_OPAQUE: Any = object()
+
+
+def values_of(wrapper: Any) -> dict[str, Any]:
+    """Copies of the attributes that are data, with a dict of attributes for each object."""
+    inner = inner_of(wrapper)
+    values = {
+        name: _value_of(item, _MOST_NESTING)
+        for name, item in vars(wrapper).items()
+        if item is not inner and name not in _RLKITS_OWN
+    }
+    return {name: value for name, value in values.items() if value is not _OPAQUE}
+
+
+def with_value(item: Any, value: Any) -> Any:
+    """What stands for `item` once it has `value`. Objects are changed in place."""
+    if kinds.kind_of(item) is kinds.TENSOR:
+        return item.new_tensor(value)
+    if is_plain(item):
+        return copy.deepcopy(value)
+    if type(item) in _LISTS:
+        return type(item)(map(with_value, item, value))
+    kind = kinds.kind_of(item)
+    if not isinstance(kind, kinds.Keyed):
+        raise TypeError(f"A wrapper holds a {type(item).__name__} where training's held data.")
+    content = kind.read(item)
+    for key, part in value.items():
+        if is_assignable(item, key):
+            content[key] = with_value(content.get(key), part)
+    kind.write(item, content)
+    return item
+
+
+def is_assignable(owner: Any, key: Any) -> bool:
+    """Values may come from a file, which must not replace a method."""
+    return isinstance(owner, dict) or not (
+        key[:2] == "__" or callable(getattr(type(owner), key, 0))
+    )
+
+
+def is_constant(item: Any) -> bool:
+    """Whether it is a setting or a generator, and so no statistic."""
+    return isinstance(item, _CONSTANTS) or (
+        type(item) is list and bool(item) and all(isinstance(part, spaces.Space) for part in item)
+    )
+
+
+def copied(item: Any) -> Any:
+    """A deep copy that shares only loggers, locks and the like."""
+    shared = {id(part): part for part in parts_of(item) if kinds.is_bystander(part)}
+    return copy.deepcopy(item, shared)
+
+
+def parts_of(item: Any, depth: int = _MOST_NESTING + 1) -> Iterator[Any]:
+    """`item` and all within it, apart from plain data."""
+    if depth and not is_plain(item):
+        yield item
+        for part in () if is_constant(item) else (_content(item) or {}).values():
+            yield from parts_of(part, depth - 1)
+
+
+def _content(item: Any) -> dict[Any, Any] | None:
+    if type(item) in _LISTS:
+        return dict(enumerate(item))
+    kind = kinds.kind_of(item)
+    is_own = kind is kinds.ATTRIBUTES and not any(
+        hasattr(type(item), x) for x in ("step", "__del__")
+    )
+    return kind.read(item) if kind and (is_own or isinstance(item, dict)) else None
+
+
+def _value_of(item: Any, depth: int) -> Any:
+    if kinds.kind_of(item) is kinds.TENSOR and item.is_leaf:
+        item = kinds.TENSOR.read(item)
+    if isinstance(item, np.ndarray) and item.nbytes > _MOST_BYTES:
+        return _OPAQUE
+    if is_plain(item):
+        return copy.deepcopy(item)
+    content = _content(item) if depth and not is_constant(item) else None
+    if content is None or any(type(key) not in (str, int) for key in content):
+        return _OPAQUE
+    is_list = type(item) in _LISTS
+    values = {
+        key: _value_of(part, depth - 1)
+        for key, part in content.items()
+        if is_list or not (is_constant(part) or kinds.is_bystander(part))
+    }
+    if any(value is _OPAQUE for value in values.values()):
+        return _OPAQUE
+    return list(values.values()) if is_list else values
