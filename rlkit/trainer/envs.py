@@ -58,6 +58,3 @@ def derive_seeds(seed: int, count: int) -> list[int]:
 def seed_envs(envs: BaseVectorEnv, seed: int) -> None:
     with suppress(ValueError):  # a pool that the user made keeps the seeds that it was made with
         envs.seed(seed)
-
-
-warn_if_other_actions = check_actions_fit
