@@ -1,5 +1,6 @@
 """Compile kernels with numba, with a disk cache wherever one can be written."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -7,15 +8,19 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import event
 
+from rlkit.data.kernel_cache import KernelCache
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def kernel(function: Function, **options: Any) -> Function:
     """Compile `function` on its first call."""
-    try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # A read-only install has nowhere to keep the cache.
-        return cast(Function, numba.njit(**options)(function))
+    compiled = numba.njit(**options)(function)
+    if compiled is function:  # NUMBA_DISABLE_JIT is set
+        return function
+    with contextlib.suppress(RuntimeError):  # A read-only install has nowhere to keep the cache.
+        compiled._cache = KernelCache(compiled)
+    return cast(Function, compiled)
 
 
 def light_kernel(function: Function) -> Function:
