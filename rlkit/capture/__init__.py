@@ -5,6 +5,9 @@ the rules in `pointwise`, `rules`, `reductions` and `layers`, into a `graph`. `f
 loops, `loops` and `products` write them as LLVM IR, `native` compiles that and `executable` replays
 it. On a GPU, `tape` does all that instead. `guards` and `program` keep a replay true to the Python
 code.
+
+Before each trace comes a `rehearsal`. Its `observer` follows the Python code, by its `bytecode`,
+and `reach` finds the `places` that the code depends on, or what `purity` does not vouch for.
 """
 
 from rlkit.capture.requirements import require

@@ -9,6 +9,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import llvmlite
@@ -84,13 +85,77 @@ define i64 @rlkit_fill_uniform(ptr %bitgen, ptr %target) nounwind {
   store float %value, ptr %target
   ret i64 0
 }""",
-    "rlkit_read_word": """
-define i64 @rlkit_read_word(ptr %address, ptr %unused) nounwind {
+    # `getter` holds a descriptor's `tp_descr_get` and the descriptor. The result is the address of
+    # what it gives for `object`, or 0.
+    "rlkit_read_field": """
+declare void @Py_DecRef(ptr)
+declare void @PyErr_Clear()
+define i64 @rlkit_read_field(ptr %getter, ptr %object) nounwind {
+  %parts = load {ptr, ptr}, ptr %getter
+  %get = extractvalue {ptr, ptr} %parts, 0
+  %descriptor = extractvalue {ptr, ptr} %parts, 1
+  %value = call ptr %get(ptr %descriptor, ptr %object, ptr null)
+  %empty = icmp eq ptr %value, null
+  br i1 %empty, label %missing, label %found
+missing:
+  call void @PyErr_Clear()
+  ret i64 0
+found:
+  call void @Py_DecRef(ptr %value)
+  %address = ptrtoint ptr %value to i64
+  ret i64 %address
+}""",
+    # `walk` holds a type's `tp_iter`, the addresses of what it should yield for `object`, and 0.
+    "rlkit_members_differ": """
+declare ptr @PyIter_Next(ptr)
+define i64 @rlkit_members_differ(ptr %walk, ptr %object) nounwind {
+start:
+  %iterate = load ptr, ptr %walk
+  %iterator = call ptr %iterate(ptr %object)
+  br label %next
+next:
+  %number = phi i64 [1, %start], [%following, %next]
+  %member = call ptr @PyIter_Next(ptr %iterator)
+  call void @Py_DecRef(ptr %member)
+  %cell = getelementptr ptr, ptr %walk, i64 %number
+  %expected = load ptr, ptr %cell
+  %following = add i64 %number, 1
+  %same = icmp eq ptr %member, %expected
+  %some = icmp ne ptr %member, null
+  %more = and i1 %same, %some
+  br i1 %more, label %next, label %end
+end:
+  call void @Py_DecRef(ptr %iterator)
+  %differ = select i1 %same, i64 0, i64 1
+  ret i64 %differ
+}""",
+    # `pairs` holds addresses, each with the 8 bytes that should be there, and then 0.
+    "rlkit_words_differ": """
+define i64 @rlkit_words_differ(ptr %pairs, ptr %unused) nounwind {
+start:
+  br label %test
+test:
+  %pair = phi ptr [%pairs, %start], [%following, %read]
+  %address = load ptr, ptr %pair
+  %finished = icmp eq ptr %address, null
+  br i1 %finished, label %end, label %read
+read:
+  %cell = getelementptr i64, ptr %pair, i64 1
+  %following = getelementptr i64, ptr %pair, i64 2
+  %expected = load i64, ptr %cell
   %word = load i64, ptr %address
-  ret i64 %word
+  %same = icmp eq i64 %word, %expected
+  br i1 %same, label %test, label %end
+end:
+  %differ = phi i64 [0, %test], [1, %read]
+  ret i64 %differ
 }""",
 }
 _METH_NOARGS = 4
+_TP_DESCR_GET, _TP_ITER = 54, 62
+_GET_SLOT = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
+
+Row = tuple[int, int, int, int]
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -102,6 +167,7 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
+@functools.cache
 def python_function(name: str) -> int:
     """The address of a function of CPython's C API."""
     return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
@@ -128,9 +194,11 @@ class _Compiler:
         self.engine = llvm.create_mcjit_compiler(
             llvm.parse_assembly(""), target.create_target_machine(**options, jit=True)
         )
-        self.host = f"{llvmlite.__version__} {target.triple} {cpu} {features}"
+        # This file holds the options and the passes that turn a source into machine code.
+        recipe = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+        self.host = f"{llvmlite.__version__} {target.triple} {cpu} {features} {recipe}"
         self.addresses: dict[str, int] = {}
-        for name in ("PyBytes_AsString", "PyLong_FromLongLong"):
+        for name in re.findall(r"declare \w+ @(\w+)", "".join(_RUNTIME.values())):
             llvm.add_symbol(name, python_function(name))
         self.load(_RUNTIME)
         self.runner = _MethodDefinition(b"run", self.addresses["rlkit_run_table"], _METH_NOARGS)
@@ -175,19 +243,40 @@ def compile_kernels(kernels: list[Kernel]) -> list[int]:
     return _compiler().compile(kernels)
 
 
-def word_reader() -> int:
-    """The address of a function that returns the 8 bytes at its first argument."""
-    return _compiler().addresses["rlkit_read_word"]
+class Rows:
+    """Builds a table of comparisons for `table_runner`, and keeps alive what its rows point to."""
+
+    def __init__(self) -> None:
+        self._blocks: list[array.array[int]] = []
+
+    def _block(self, words: Iterable[int]) -> int:
+        self._blocks.append(array.array("Q", words))
+        return self._blocks[-1].buffer_info()[0]
+
+    def if_changed(self, address: int, rows: Sequence[Row]) -> Row:
+        """Stands for `rows`, which need no second run while the word at `address` stays."""
+        block = self._block([2**64 - 1, *_cells(rows)])
+        return _compiler().addresses["rlkit_run_if_changed"], address, block, 0
+
+    def words(self, pairs: Iterable[tuple[int, int]]) -> Row:
+        """Compares the word at each address with a value, in order, up to the first difference."""
+        block = self._block([*chain.from_iterable(pairs), 0])
+        return _compiler().addresses["rlkit_words_differ"], block, 0, 0
+
+    def field(self, descriptor: object, holder: object, expected: int) -> Row:
+        """Compares the address of what a descriptor, written in C, gives for `holder`."""
+        block = self._block([_slot(type(descriptor), _TP_DESCR_GET), id(descriptor)])
+        return _compiler().addresses["rlkit_read_field"], block, id(holder), expected
+
+    def members(self, kind: type, holder: object, expected: Iterable[object]) -> Row:
+        """Compares by identity what `holder`, an instance of the built-in `kind`, yields."""
+        block = self._block([_slot(kind, _TP_ITER), *map(id, expected), 0])
+        return _compiler().addresses["rlkit_members_differ"], block, id(holder), 0
 
 
-def rows_if_changed(address: int, rows: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], object]:
-    """One row that stands for `rows`, which need no second run while a word stays the same.
-
-    The second result must outlive the row.
-    """
-    block = array.array("Q", [2**64 - 1, *_cells(rows)])
-    function = _compiler().addresses["rlkit_run_if_changed"]
-    return (function, address, block.buffer_info()[0], 0), block
+def _slot(kind: type, number: int) -> int:
+    address: int = _GET_SLOT(python_function("PyType_GetSlot"))(kind, number)
+    return address
 
 
 def _cells(rows: Sequence[Sequence[int]]) -> list[int]:
@@ -225,6 +314,10 @@ def _define(name: str, kernel: Kernel) -> str:
     )
 
 
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
+
+
 def _cached(key: str, make: Callable[[], bytes]) -> bytes:
     """A cache that is missing, damaged or read-only costs time and nothing else."""
     folder = cache_folder()
@@ -232,12 +325,12 @@ def _cached(key: str, make: Callable[[], bytes]) -> bytes:
         return make()
     with contextlib.suppress(OSError):
         stored = (folder / key).read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+        if _checksum(key, stored[32:]) == stored[:32]:
             return stored[32:]
     code = make()
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
+            file.write(_checksum(key, code) + code)
         os.replace(file.name, folder / key)
     return code

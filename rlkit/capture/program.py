@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any
@@ -12,16 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.capture.expr import Unsupported
-from rlkit.capture.guards import Guards, noting_reads
+from rlkit.capture.guards import Guards
 from rlkit.capture.lowering import Lowering
-from rlkit.capture.snapshot import Snapshot
+from rlkit.capture.numbers import Number
+from rlkit.capture.observer import Changes
+from rlkit.capture.places import Place
+from rlkit.capture.rehearsal import Rehearsal, Step
 from rlkit.capture.trace import NeedsValues, Tracer, memory_of
-from rlkit.capture.watcher import Watcher
+from rlkit.capture.watcher import Watcher, tensors_in
 
 FIRST_CHECKS = 3
 CHECK_EVERY = 1000
-
-Step = Callable[[Sequence[Tensor]], dict[str, Any]]
 
 
 def map_tree(function: Callable[[Any], Any], tree: Any) -> dict[str, Any]:
@@ -54,64 +55,102 @@ class Mismatch(Unsupported):
 
 
 class Program:
-    """Traces `step` without changing anything. If that fails, `declined` says why."""
+    """Traces `step` without changing anything. If that fails, `declined` says why.
+
+    Args:
+        rehearsal: Of this call. If its observer objects, nothing is traced.
+        varying: The places outside the owner whose floats have been seen to change.
+        sets_mode: Whether the caller puts all modules in one mode for each run.
+    """
 
     def __init__(
         self,
         step: Step,
         owner: nn.Module,
         arrays: Sequence[np.ndarray],
+        rehearsal: Rehearsal,
+        varying: Container[tuple[int, object]] = (),
         sets_mode: bool = False,
         back_end: Callable[[dict[str, Tensor]], Tracer] = Lowering,
     ) -> None:
-        self.calls, self._back_end = 0, back_end
-        self._unguarded = {"training"} if sets_mode else set()
-        self.declined: Unsupported | None = None
-        self._step, self._owner, self.attributes = step, owner, vars(owner)
+        observer = rehearsal.observer
+        self.calls, self._step, self._back_end = 0, step, back_end
+        self.declined, self.reads_user_data = observer.objection, observer.reads_user_data
         self.inputs = [np.array(array, order="C") for array in arrays]
-        names = [name for name, value in vars(owner).items() if type(value) is float]
+        self.floats: list[tuple[Place, np.ndarray]] = []
+        """The floats that are inputs, so that a schedule needs no new trace, and their cells."""
+        self._owner, self._places = owner, observer.places()
+        self._stand_ins: dict[str, tuple[Place, Tensor]] = {}
+        self._external: list[Tensor] = []
+        if not self.declined:
+            self._trace_with(
+                [
+                    place
+                    for place in self._places
+                    if (type(place.value) is float and place.holder is vars(owner))
+                    or (isinstance(place.value, float) and place.identity in varying)
+                ]
+            )
+        free = {place.identity for place, _ in self.floats}
+        if sets_mode:
+            free |= {(id(vars(module)), "training") for module in owner.modules()}
+        self.guards = Guards(
+            [place for place in self._places if place.identity not in free],
+            observer.no_hooks,
+            [] if observer.objection else [*rehearsal.tensors, *self._external],
+            rehearsal.minds_gradients,
+        )
+
+    def _trace_with(self, floats: list[Place]) -> None:
+        """Trace with as many of these floats as inputs as the step allows."""
+        names = {f"{place.label}#{number}": place for number, place in enumerate(floats)}
         while True:
             try:
                 self._trace(names)
                 return
             except NeedsValues as needed:
-                names = [name for name in names if name not in needed.names]
+                names = {name: place for name, place in names.items() if name not in needed.names}
             except Unsupported as reason:
                 self.declined = reason.with_traceback(None)
                 return
             except Exception:
                 if not names:
                     raise
-                names = []  # the step may only work with true floats
+                # The step may only work with true floats. The owner's are the last to go.
+                own = {n: place for n, place in names.items() if place.holder is vars(self._owner)}
+                names = own if len(own) < len(names) else {}
 
-    def _trace(self, names: list[str]) -> None:
-        # The owner's floats are inputs, so that a schedule needs no new trace.
-        self._cells = {n: torch.tensor(self.attributes[n], dtype=torch.float32) for n in names}
-        self._keep_floats(names)
-        tracer, random_state = self._back_end(self._cells), torch.get_rng_state()
-        reads: dict[tuple[int, str], nn.Module] = {}
+    def _trace(self, floats: dict[str, Place]) -> None:
+        cells = {}
+        self._stand_ins = {}
+        for name, place in floats.items():
+            own = place.holder is vars(self._owner)
+            cell = torch.tensor(place.value, dtype=torch.float32 if own else torch.float64)
+            cells[name] = cell
+            self._stand_ins[name] = place, cell if own else cell.as_subclass(Number)
+        self.floats = [(place, cells[name].numpy()) for name, place in floats.items()]
+        tracer, random_state = self._back_end(cells), torch.get_rng_state()
         try:
             with self._floats_as_tensors():
-                snapshot, tensors = Snapshot(self._owner), self._tensors()
+                tensors, outputs = self._tensors(), None
                 try:
-                    with noting_reads(reads), tracer.watching():
+                    with tracer.watching():
                         outputs = self._step(tensors)
                 finally:
-                    assigned = snapshot.undo(reads)
+                    # A step that is cut short has not yet put back what it changes for a while, and
+                    # any step may have stored a stand-in. Other changes are other threads'.
+                    changed = [place for place in self._places if place.changed()]
+                    for place in changed:
+                        if outputs is None or tensors_in(place.read()):
+                            place.write(place.value)
         finally:
             tracer.undo()
             torch.set_rng_state(random_state)
-            reads = {key: module for key, module in reads.items() if key[1] not in self._unguarded}
-            self.guards = Guards(self._owner, reads, set(names))
-        self._keep_floats([name for name in names if (id(self._owner), name) in reads])
-        whole = [t if t._base is None else t._base for t in tracer.external.values()]
-        self.guards.watch(whole, tracer.escapes.differentiates)
+        self._external = [t if t._base is None else t._base for t in tracer.external.values()]
         if tracer.failure:
             raise tracer.failure
-        if self.guards.hooked:
-            raise Unsupported(f"{self.guards.hooked} has a hook")
-        if assigned:
-            raise Unsupported(f"it changes `{assigned}` in Python; return the value instead")
+        if changed:
+            raise Changes(changed[0].label)
 
         def output(value: Any) -> np.ndarray:
             tensor = torch.as_tensor(value)
@@ -130,27 +169,38 @@ class Program:
         """New for each run, since a step may change their shapes or ask for their gradients."""
         return [torch.from_numpy(array) for array in self.inputs]
 
-    def _keep_floats(self, names: list[str]) -> None:
-        self._cells = {name: self._cells[name] for name in names}
-        self.floats = {name: cell.numpy() for name, cell in self._cells.items()}
-
     @contextmanager
     def _floats_as_tensors(self) -> Iterator[None]:
-        values = {name: self.attributes[name] for name in self._cells}
-        self.attributes.update(self._cells)
+        values = [(place, place.read()) for place, _ in self._stand_ins.values()]
+        for place, stand_in in self._stand_ins.values():
+            place.write(stand_in)
+            place.value = stand_in
         try:
             yield
         finally:
-            self.attributes.update(values)
+            for place, value in values:
+                if not place.changed():  # else another thread has given it a new value
+                    place.write(value)
+                place.value = value
 
     def outdated(self) -> str | None:
-        """What has changed since the trace, if anything. Brings the owner's floats up to date."""
-        for name, cell in self.floats.items():
-            value = self.attributes.get(name)
-            if not isinstance(value, float | int) or isinstance(value, bool):
-                return f"`{name}`"
+        """What has changed since the trace, if anything. Brings its floats up to date."""
+        for place, cell in self.floats:
+            value = place.read()
+            if not isinstance(value, float) and type(value) is not int:
+                return f"`{place.label}`"
             cell[()] = value
         return self.guards.broken()
+
+    def changed_floats(self) -> list[Place]:
+        """The places that hold another number than at the trace, and now a float."""
+        return [
+            place
+            for place in self.guards.places
+            if isinstance(place.value, float | int)
+            and isinstance(place.read(), float)
+            and place.changed()
+        ]
 
     def _fill(self, arrays: Sequence[np.ndarray]) -> None:
         for destination, array in zip(self.inputs, arrays, strict=True):
@@ -199,9 +249,9 @@ class Program:
             outputs = self._step(tensors)
         if watcher.fingerprint != self._fingerprint:
             raise Mismatch(
-                "it depends on a value outside its modules, such as a global or a closure, that "
-                "has changed. Calls since the last check used the old value. Keep such values as "
-                "attributes of the policy",
+                "it runs other operations than at its trace, though nothing that it reads was seen "
+                "to change. Calls since the last check may have used old values. This is a fault "
+                "in rlkit; please report it",
                 to_numpy(outputs),
             )
         return to_numpy(outputs)

@@ -11,7 +11,7 @@ from rlkit.capture.program import CHECK_EVERY, FIRST_CHECKS, Program
 class Routine:
     """Fill `inputs`, `claim` a run, make its `calls`, and read `outputs` before the next.
 
-    Nothing is guarded between two calls of `renew`, so no user's code may change the modules there.
+    Between two calls of `renew`, only a step that reads the user's own data is guarded.
     """
 
     def __init__(
@@ -31,6 +31,8 @@ class Routine:
         """Count a run, unless the next call must be an ordinary one, which is checked."""
         calls = self._program.calls + 1
         if calls <= FIRST_CHECKS or not calls % CHECK_EVERY:
+            return False
+        if self._program.reads_user_data and self._program.outdated():
             return False
         self._program.calls = calls
         return True

@@ -17,7 +17,10 @@ from torch import Tensor, nn
 from rlkit.capture.cuda import CudaGraphs
 from rlkit.capture.graph import ArithmeticBound
 from rlkit.capture.lowering import Lowering
+from rlkit.capture.observer import Changes
+from rlkit.capture.places import Place
 from rlkit.capture.program import CHECK_EVERY, FIRST_CHECKS, Mismatch, Program, map_tree, to_numpy
+from rlkit.capture.rehearsal import Rehearsal, Step
 from rlkit.capture.routine import Routine
 from rlkit.capture.settings import drawing_from, in_mode, torch_threads
 from rlkit.capture.shortcut import Shortcut, make_shortcut
@@ -82,8 +85,9 @@ class CapturedStep:
 
     Args:
         function: The step, in plain PyTorch.
-        owner: The module whose state the step uses. Its float attributes are inputs of the step;
-            a change to anything else that the step read from a module forces a new trace.
+        owner: The module whose state the step uses. Its float attributes are inputs of the step,
+            as is any other float once it has changed. Any other change to what the step reads
+            forces a new trace.
         name: What warnings and the report call the step.
         capture: If false, always run eagerly.
         generator: The source of any noise that the step draws itself, as dropout does.
@@ -112,6 +116,7 @@ class CapturedStep:
         self._eager_reason = None if capture else "capture is off"
         self._programs: dict[tuple[Any, ...], list[Program]] = {}
         self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+        self._varying: dict[tuple[int, object], Place] = {}
         self._last: Shortcut | None = None
         self._eager_threads: dict[tuple[Any, ...], int | None] = {}
         self._warned: set[str] = set()
@@ -182,7 +187,19 @@ class CapturedStep:
         elif self._eager_reason and self._eager_reason.startswith("it is on "):
             self._eager_reason = None
         latest = self._programs.get(key, [])[:1]
-        program = None if self._eager_reason else self._program(key, step, arrays, device)
+        threads = self._threads or self._suitable_threads(key, arrays)
+        program = None if self._eager_reason else self._current_program(key)
+        if program is None and not self._eager_reason:
+            with self._torch_state(threads):
+                rehearsal = Rehearsal(step, self._function, arrays)
+                if not rehearsal.observer.objection:
+                    rehearsal.undo()
+            program = self._new_program(key, step, arrays, rehearsal, device)
+            if rehearsal.observer.objection:
+                self._shortcuts.pop(key, None)
+                return to_numpy(rehearsal.outputs)
+        if program is not None and isinstance(program.declined, Changes):
+            self._warn(str(program.declined))
         if program is None or program.declined:
             self._shortcuts.pop(key, None)
         elif [program] != latest or key not in self._shortcuts:
@@ -190,7 +207,7 @@ class CapturedStep:
         if program is not None:
             program.calls += 1
         if program is None or program.declined:
-            with self._torch_state(self._threads or self._suitable_threads(key, arrays)):
+            with self._torch_state(threads):
                 tensors = [torch.from_numpy(np.array(a, order="C")) for a in arrays]
                 return to_numpy(step(tensors))
         with self._torch_state(1):
@@ -202,9 +219,8 @@ class CapturedStep:
                 self._give_up(str(mismatch))
                 return mismatch.outputs
 
-    def _program(
-        self, key: tuple[Any, ...], step: Any, arrays: list[np.ndarray], device: torch.device
-    ) -> Program | None:
+    def _current_program(self, key: tuple[Any, ...]) -> Program | None:
+        """A trace that is still right. If none is, the step may be given up as too restless."""
         if key not in self._programs and len(self._programs) >= MAX_LAYOUTS:
             self._give_up(f"its inputs have had more than {MAX_LAYOUTS} different shapes")
             return None
@@ -216,22 +232,39 @@ class CapturedStep:
         if len(programs) == MAX_TRACES and all(old.calls < SHORT_LIFE for old in programs):
             restless = (
                 f"{programs[0].outdated()} keeps changing, and each change needs a new trace. "
-                "Floats of the policy may change freely, if only tensor arithmetic uses them"
+                "Floats may change freely, if only tensor arithmetic uses them"
             )
             self._give_up(str(programs[0].declined or restless))
-            return None
+        elif programs:
+            self._varying.update({place.identity: place for place in programs[0].changed_floats()})
+        return None
+
+    def _new_program(
+        self,
+        key: tuple[Any, ...],
+        step: Step,
+        arrays: list[np.ndarray],
+        rehearsal: Rehearsal,
+        device: torch.device,
+    ) -> Program:
+        programs, sets_mode = self._programs[key], self._training is not None
         with self._torch_state(1):
             back_end = BACK_ENDS[device.type](device)
-            program = Program(step, self._owner, arrays, self._training is not None, back_end)
+            program = Program(
+                step, self._owner, arrays, rehearsal, self._varying, sets_mode, back_end
+            )
         programs[:] = [program, *programs[: MAX_TRACES - 1]]
-        if program.declined and not isinstance(program.declined, ArithmeticBound):
+        # A first change may only have filled a cache.
+        excused = (ArithmeticBound, Changes) if len(programs) == 1 else ArithmeticBound
+        if program.declined and not isinstance(program.declined, excused):
             self._warn(str(program.declined))
         return program
 
     def _suitable_threads(self, key: tuple[Any, ...], arrays: list[np.ndarray]) -> int | None:
         if key not in self._eager_threads:
             rows = max((len(array) for array in arrays if array.ndim), default=1)
-            work = rows * sum(parameter.numel() for parameter in self._owner.parameters())
+            weights = (p for p in self._owner.parameters() if not nn.parameter.is_lazy(p))
+            work = rows * sum(parameter.numel() for parameter in weights)
             self._eager_threads[key] = 1 if work < SINGLE_THREAD_WORK else None
         return self._eager_threads[key]
 

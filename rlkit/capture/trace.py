@@ -16,10 +16,11 @@ from torch.overrides import TorchFunctionMode
 from rlkit.capture.expr import Unsupported
 from rlkit.capture.watcher import Rewrites, Watcher, address_of, tensors_in
 
-# Stands for everything but the owner's floats, among the things that a value depends on.
+# Stands for everything but the floats that are inputs, among the things that a value depends on.
 DATA = frozenset([""])
 
-_EXPORTS = ("numpy", "tolist", "__array__", "__repr__", "__dlpack__", "register_hook")
+_EXPORTS = ("numpy", "tolist", "__array__", "__repr__", "__dlpack__")
+_LASTING = ("register_hook", "register_post_accumulate_grad_hook", "resize_", "resize_as_", "set_")
 # Where these read a tensor on behalf of a constructor, the dispatcher is not told.
 _NUMBERS = ("__bool__", "__float__", "__index__", "__int__", "item")
 _CONSTRUCTORS = ("as_tensor", "asarray", "new_tensor", "tensor")
@@ -27,7 +28,7 @@ _READS_DATA = "it branches on data or reads a tensor's value, as `.item()` does"
 
 
 class NeedsValues(Unsupported):
-    """Python asked for the value of some of the owner's floats, so they cannot be inputs."""
+    """Python asked for the value of some floats, so they cannot be inputs."""
 
     def __init__(self, names: frozenset[str]) -> None:
         super().__init__(f"it needs the value of {', '.join(sorted(names))}")
@@ -39,10 +40,26 @@ def memory_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
+def name_of(func: Any) -> str:
+    """Of a function of PyTorch's, or of the field of a tensor that it gets or sets."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
+def lasting_effect(func: Any) -> str | None:
+    """Why a call of this function of PyTorch's can be neither replayed nor undone, if so."""
+    name = name_of(func)
+    if name in ("data", "grad") and func.__name__ == "__set__":
+        return f"it assigns to `{name}` of a tensor; write in place, with `copy_`"
+    if name == "grad" and func.__name__ == "__get__":
+        return "it reads `grad` of a tensor; use `torch.autograd.grad`"
+    if name == "backward":
+        return "it calls `backward`; give the loss to `rlkit.nn.Adam.minimize`"
+    return f"it calls `{name}` on a tensor" if name in _LASTING else None
+
+
 class _Escapes(Rewrites):
     """Catches the calls that take values out of PyTorch without an operation to show for it."""
-
-    differentiates = False
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -52,7 +69,6 @@ class _Escapes(Rewrites):
         if not self._tracer.paused:
             with self._tracer.noting_failure():
                 self._check(func, [*args, *(kwargs or {}).values()])
-        self.differentiates |= func is torch.autograd.grad
         return super().__torch_function__(func, types, args, kwargs)
 
     def _check(self, func: Any, args: list[Any]) -> None:
@@ -64,10 +80,6 @@ class _Escapes(Rewrites):
             self._tracer.take_values(args[:1])
         elif name in _CONSTRUCTORS:
             self._tracer.take_values(tensors_in([a for a in args if isinstance(a, list | tuple)]))
-        elif name == "__set__" and (field := func.__self__.__name__) in ("data", "grad"):
-            raise Unsupported(f"it assigns to `{field}` of a tensor; write in place, with `copy_`")
-        elif name == "backward":
-            raise Unsupported("it calls `backward`; give the loss to `rlkit.nn.Adam.minimize`")
 
 
 class Replay(Protocol):

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from rlkit.capture import CapturedStep
 from rlkit.capture.pointwise import ARITHMETIC, PREDICATES
 from rlkit.capture.program import Program, to_numpy
+from rlkit.capture.rehearsal import Rehearsal
 from rlkit.capture.rules import RULES
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
@@ -41,8 +42,10 @@ def values(rng, shape, dtype=np.float32, special=True):
     return array.astype(dtype)
 
 
-def compare(function, arrays, layout="contiguous", grad=False, owner=None, tolerance=2e-5):
-    """Run natively with no self-check in the way, then eagerly."""
+def compare(
+    function, arrays, layout="contiguous", grad=False, owner=None, tolerance=2e-5, watched=True
+):
+    """Run natively with no self-check in the way, then eagerly. If `watched`, it must be pure."""
 
     def step(tensors):
         if grad:
@@ -57,7 +60,9 @@ def compare(function, arrays, layout="contiguous", grad=False, owner=None, toler
         return {str(n): value for n, value in enumerate(results)}
 
     owner = owner or nn.Module()
-    program = Program(step, owner, arrays)
+    rehearsal = Rehearsal(step, step, arrays) if watched else Rehearsal(len, len, [])
+    rehearsal.undo()
+    program = Program(step, owner, arrays, rehearsal)
     assert program.declined is None
     saved = {name: value.clone() for name, value in owner.state_dict().items()}
     got = program.run(arrays) | to_numpy(owner.state_dict())

@@ -117,7 +117,8 @@ def check(seed):
             pool.append(apply(number, pool))
         return sum(x.tanh().mean() for x in [pool[0], *pool[-3:]] if x.numel()), *pool[2::5]
 
-    compare(function, arrays, grad=grad, owner=owner, tolerance=1e-3)
+    # Its generators are seeded alike in each run, which capture cannot know.
+    compare(function, arrays, grad=grad, owner=owner, tolerance=1e-3, watched=False)
 
 
 @pytest.mark.parametrize("seed", range(30))

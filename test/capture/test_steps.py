@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from rlkit.capture import CapturedStep, native, pointwise, require, tensor_words
+from rlkit.capture.guards import Guards
 from rlkit.errors import CaptureWarning
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
@@ -137,9 +138,9 @@ def test_float_that_python_branches_on_is_guarded():
 def test_value_that_keeps_changing_ends_in_eager_with_its_name():
     model = Model()
     step = warmed(model)
-    with pytest.warns(CaptureWarning, match="`shift` keeps changing") as caught:
+    with pytest.warns(CaptureWarning, match="`options.shift` keeps changing") as caught:
         for value in range(20):
-            model.options.shift = float(value)
+            model.options.shift = value
             np.testing.assert_allclose(step(X)["y"], eager(model), rtol=1e-5)
     assert len(caught) == 1
 
@@ -159,11 +160,19 @@ def test_frozen_parameter_is_noticed():
     assert torch.equal(model.layer.bias, bias)
 
 
-def test_changed_closure_is_caught_within_a_thousand_calls_however_small_the_change():
+def test_changed_closure_is_seen_at_once_however_small_the_change():
     model, factor = Model(), [1.0]
     step = warmed(model, lambda inputs: {"y": inputs["x"] * factor[0]})
     factor[0] = 1.00001
-    with pytest.warns(CaptureWarning, match="closure"):
+    assert step(X)["y"][0, 0] == np.float32(1.00001)
+
+
+def test_periodic_check_catches_what_the_guards_would_miss(monkeypatch):
+    monkeypatch.setattr(Guards, "broken", lambda guards: None)
+    model, factor = Model(), [1.0]
+    step = warmed(model, lambda inputs: {"y": inputs["x"] * factor[0]})
+    factor[0] = 1.00001
+    with pytest.warns(CaptureWarning, match="fault in rlkit"):
         results = [step(X)["y"][0, 0] for _ in range(1000)]
     assert results[-1] == np.float32(1.00001)
 
@@ -345,6 +354,8 @@ def test_damaged_or_unwritable_cache_is_harmless(tmp_path, monkeypatch):
     assert native._cached("key", lambda: b"second") == b"first"
     (tmp_path / "key").write_bytes((tmp_path / "key").read_bytes()[:-1])
     assert native._cached("key", lambda: b"third") == b"third"
+    (tmp_path / "other").write_bytes((tmp_path / "key").read_bytes())
+    assert native._cached("other", lambda: b"its own") == b"its own"
     monkeypatch.setenv("RLKIT_CACHE_DIR", str(tmp_path / "key" / "below a file"))
     assert native._cached("key", lambda: b"fourth") == b"fourth"
 
