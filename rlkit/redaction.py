@@ -151,8 +151,7 @@ class _Search:
         return key if is_name else self.hide(key, _Suspicion.NONE)
 
     def _hide_in_text(self, text: str) -> str:
-        spans = [match.span(1) for pattern in _IN_TEXT for match in pattern.finditer(text)]
-        spans += _named_values(text)
+        spans = [*(_spans_in_short(text) if len(text) < 100 else _spans(text))]
         if self._known is not None:
             spans += (match.span() for match in self._known.finditer(text))
         parts, done = [], 0
@@ -162,6 +161,15 @@ class _Search:
                 parts += [text[done:start], HIDDEN] if start >= done else []
                 done = end
         return "".join([*parts, text[done:]])
+
+
+def _spans(text: str) -> tuple[tuple[int, int], ...]:
+    found = (match.span(1) for pattern in _IN_TEXT for match in pattern.finditer(text))
+    return (*found, *_named_values(text))
+
+
+# Each checkpoint has the same hundreds of names and words.
+_spans_in_short = functools.lru_cache(maxsize=4096)(_spans)
 
 
 def _named_values(text: str) -> Iterator[tuple[int, int]]:
@@ -193,6 +201,8 @@ def _suspicion_of_text(name: str) -> _Suspicion:
 
 def _pattern_of(known: Iterable[str]) -> re.Pattern[str] | None:
     """A short secret counts only as a whole word, since it may be part of any other."""
+    if not known:
+        return None
     choices = [
         re.escape(each) if len(each) >= SHORTEST_DISTINCTIVE else rf"\b{re.escape(each)}\b"
         for each in sorted(set(known), key=len, reverse=True)

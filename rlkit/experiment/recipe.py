@@ -131,7 +131,7 @@ def _distinctive(secrets: set[str]) -> list[str]:
 
 
 def _is_table(value: Any) -> bool:
-    return type(value) is dict and _is_inert(keys := list(value), 1) and not holds_secret(keys)
+    return type(value) is dict and _is_inert(list(value), 1) and not any(map(holds_secret, value))
 
 
 def _fill_gaps(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

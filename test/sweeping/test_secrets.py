@@ -107,6 +107,12 @@ def test_loading_asks_for_the_secrets_alone_and_keeps_the_other_keywords():
     assert rlkit.load_policy(saved).act(np.zeros(1))[0] in (0, 1)
 
 
+@pytest.mark.parametrize("keywords", [{"api_key": KEY, "size": 3}, {"size": 3, "api_key": KEY}])
+def test_one_secret_beside_one_keyword_comes_back_alone(keywords):
+    saved = rlkit.train(**{**TINY, "steps": 0}, env_kwargs=keywords).save()
+    assert rlkit.evaluate(saved, env_kwargs={"api_key": KEY}).returns.tolist() == [3]
+
+
 def test_a_sweep_keeps_secrets_out_of_names_logs_errors_and_reports(tmp_path, capfd):
     choices = [SECRET, {**SECRET, "api_key": KEY + "2"}, {**SECRET, "fails": True}]
     with pytest.warns(UserWarning, match="<hidden> is about to expire"):
