@@ -14,7 +14,7 @@ from rlkit.env.learners import Learners
 from rlkit.env.resuming.env_state import EnvState, layers_of, lost, summary
 from rlkit.env.resuming.replay import Record, Replay
 from rlkit.env.rows import RESTARTED, detach
-from rlkit.redaction import hide, holds_secret
+from rlkit.redaction import find_secrets, hide, holds_secret
 from rlkit.seeding import derive_seed
 
 # (obs, reward, terminated, truncated, info)
@@ -54,6 +54,7 @@ class EnvHost:
         self._id = env_id
         self._learners: Learners | None = None
         self._state = EnvState(self._layers())
+        self._state.secrets |= find_secrets(getattr(make, "keywords", None))
         self.set_replay(replay)
         self._read_obs = numeric.reader_for(self.spaces()[0])
         method = None if isinstance(env, agents.AgentEnv) else masks.find_method(self._layers())
@@ -213,7 +214,9 @@ class EnvHost:
         return state.fingerprint((*seen, state.generator_state(self.core)))
 
     def snapshot(self) -> dict[str, Any]:
-        assigned = {k: v for k, v in self._assigned.items() if not holds_secret(v, k)}
+        assigned = {
+            k: v for k, v in self._assigned.items() if not holds_secret(v, k, self._state.secrets)
+        }
         tree: dict[str, Any] = {
             "version": _SNAPSHOT_VERSION,
             "pending_seed": self._pending_seed,

@@ -88,7 +88,7 @@ def make_envs(
             f"{cls.__name__} has no option {unknown[0]!r}; it has {', '.join(known)}. Choose the "
             "class with vectorize=, and put the env's own settings in env_kwargs."
         )
-    makers = [make] * num_envs
+    makers: list[Callable[..., Any]] = [make] * num_envs
     if takes_keyword(env, "worker_index") and "worker_index" not in getattr(env, "keywords", ()):
         makers = [functools.partial(make, **{"worker_index": 0, **kwargs})] * num_envs
     if takes_keyword(env, "vector_index"):
@@ -99,7 +99,7 @@ def make_envs(
             if is_vector_env(first):
                 _refuse_for_vector(env, vectorize, options)
                 return _adopt(first, seed, replay)
-            makers[0] = lambda: first
+            makers[0] = functools.partial(lambda **_: first, **kwargs)  # A host reads those.
         envs = cls(makers, replay=replay, **options)
     except Exception as error:
         _hide_secrets(error, kwargs)

@@ -300,6 +300,22 @@ def test_a_secret_that_was_assigned_or_is_a_reset_option_is_not_saved():
     assert "hunter2" not in repr(envs._snapshot())
 
 
+@pytest.mark.parametrize("vectorize", ["dummy", "subprocess"])
+def test_a_secret_keyword_is_known_under_any_name(vectorize):
+    class Client(Counter):
+        def __init__(self, api_key):
+            super().__init__()
+            self.k = api_key
+
+        def observe(self):
+            self.session = f"session-{self.k}"
+            return super().observe()
+
+    with make_envs(Client, 2, vectorize=vectorize, env_kwargs={"api_key": "hunter2-k"}) as envs:
+        envs.reset()
+        assert "hunter2" not in repr(envs._snapshot())
+
+
 class Market(Counter):
     def __init__(self):
         super().__init__()

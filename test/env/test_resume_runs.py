@@ -1,6 +1,7 @@
 """Whole runs on users' envs are loaded without acting in them, and go on as unbroken ones do."""
 
 import functools
+import os
 from pathlib import Path
 
 import gymnasium as gym
@@ -75,3 +76,11 @@ def test_version_1_checkpoint_is_replayed_only_if_that_is_asked_for(tmp_path):
     assert actions == []
     with rlkit.load(saved, env=Noting(5), replay=True, capture=False) as resumed:
         assert len(actions) == 1 and resumed.collector.env.get_env_attr("t") == [1]
+
+
+def test_version_2_checkpoint_has_the_values():
+    """It is of PPO after 16 steps in one `Broker`, whose fee had been set to 0.5."""
+    saved = Path(__file__).with_name("version_2.ckpt")
+    with rlkit.load(saved, env=Broker(os.devnull), capture=False) as resumed:
+        (env,) = resumed.collector.env.foreach_env(lambda env: env)
+        assert (env.t, env.episodes, env.fee) == (1, 4, 0.5)

@@ -6,6 +6,8 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from rlkit.env.resuming.kinds import by_class
+
 ENTRIES = frozenset(
     (
         *("step", "reset", "observe", "state", "action_masks", "forward", "__call__"),
@@ -64,7 +66,7 @@ def functions_behind(thing: Any) -> Iterator[types.FunctionType]:
         yield from functions_behind(vars(thing).get("__wrapped__"))
 
 
-@functools.lru_cache(maxsize=256)
+@by_class
 def assigned_attributes(cls: type) -> frozenset[str]:
     """The attributes that stepping or resetting an object of this class may give new values."""
     assigned: set[str] = set()

@@ -44,12 +44,13 @@ class Changes:
         """All that the layers held at first, and they themselves."""
         return [*(item.obj for item in self._inventory), *self._inventory.loose()]
 
-    def read(self, owns_generators: bool = False) -> Tree:
+    def read(self, owns_generators: bool = False, secrets: Iterable[str] = ()) -> Tree:
         """The changes as plain data. "lost" lists those that could not be read: (path, why).
 
         `owns_generators` says that the caller saves what the layers draw from global generators.
+        `secrets` are those that they were given, which they may keep under any name.
         """
-        encoder, edits, contents = Encoder(self._inventory), {}, {}
+        encoder, edits, contents = Encoder(self._inventory, secrets), {}, {}
         lost = {f"code {link}": f"its code calls {link}" for link in sorted(self.reach.links)}
         if self.reach.generators and not owns_generators:
             names = " and ".join(sorted(self.reach.generators))
@@ -109,6 +110,7 @@ class Changes:
         for item in inventory:
             if item.layer in unfit or item.path in tree["lost"]:
                 continue
+            content: Any
             if item.path in tree["edits"]:
                 content = _edited(item, tree["edits"][item.path], decoder)
             elif item.path in tree["contents"] and item.kind is not None:
@@ -145,7 +147,7 @@ class Changes:
         named = {name: first.by_path[name].obj for name in (*first.layers, *first.closed)}
         present = Inventory(named, first.closed, first.ignored, measures=False)
         held = dict.fromkeys(type(item.obj) for item in present)
-        return [*self.reach.classes, *held, *present.immutable_classes]
+        return [*self.reach.classes, *held, *present.value_classes]
 
 
 def _writer(item: Item, content: Any) -> Callable[[], None]:

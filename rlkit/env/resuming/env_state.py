@@ -15,7 +15,7 @@ from rlkit.env.resuming import kinds
 from rlkit.env.resuming.changes import Changes, Tree
 from rlkit.env.resuming.generators import OwnGenerators
 from rlkit.env.resuming.reach import SIMULATORS, Reach
-from rlkit.redaction import HIDDEN
+from rlkit.redaction import HIDDEN, find_secrets
 
 _WRITING = (wrappers.RecordVideo, wrappers.HumanRendering)
 _PURE = (*SIMULATORS, "numpy", "Box2D", "pymunk")
@@ -48,6 +48,9 @@ class EnvState:
         self._draws = hooked.generators.union(
             self._outer.reach.generators, self._inner.reach.generators
         )
+        core = layers[-1] if layers else None
+        self.secrets = find_secrets(getattr(getattr(core, "spec", None), "kwargs", None))
+        """Those among the arguments that the env was made with."""
         self._generators: OwnGenerators | None = None
         self.is_simulator = all(map(_is_harmless, (*layers, *self._outer.objects())))
         """Whether it is known that stepping it touches nothing else."""
@@ -59,9 +62,9 @@ class EnvState:
         return env
 
     def read(self) -> Tree:
-        tree = {"outer": self._outer.read(owns_generators=self._generators is not None)}
+        tree = {"outer": self._outer.read(self._generators is not None, self.secrets)}
         if self.hooked is not None:
-            tree["inner"] = self._inner.read()
+            tree["inner"] = self._inner.read(secrets=self.secrets)
             tree["hooked"] = copy.deepcopy(self.hooked.state_dict())
         if self._generators is not None:
             tree["generators"] = self._generators.read()

@@ -17,8 +17,8 @@ def _swap_python(state: Any) -> Any:
 
 
 def _swap_numpy(bits: Any) -> Any:
-    before = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
-    np.random.set_bit_generator(bits)  # type: ignore[no-untyped-call]
+    before = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    np.random.set_bit_generator(bits)  # type: ignore[attr-defined]
     return before
 
 

@@ -46,7 +46,7 @@ _YEAR = 365 * 24 * 3600
 
 def checksum(array: np.ndarray) -> int:
     rows = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return zlib.crc32(rows.data, zlib.crc32(f"{array.dtype}{array.shape}".encode()))
+    return zlib.crc32(rows.data, zlib.crc32(f"{array.dtype.str}{array.shape}".encode()))
 
 
 def same(a: Any, b: Any) -> bool:
@@ -153,7 +153,7 @@ class Inventory:
     ) -> None:
         self.by_path: dict[str, Item] = {}
         self.closed, self.ignored, self._measures = set(closed), ignored, measures
-        self.immutable_classes: set[type] = set()
+        self.value_classes: set[type] = set()
         self._queue: deque[Item] = deque()
         for name, layer in layers.items():
             assigned = bytecode.assigned_attributes(type(layer)) if measures else frozenset()
@@ -207,9 +207,8 @@ class Inventory:
             for position, (key, value) in enumerate(item.slots()):
                 if (type(value) in SCALARS and type(key) in SCALARS) or key in item.assigned:
                     continue
-                self.immutable_classes.update(
-                    type(each) for each in (key, value) if isinstance(each, tuple | enum.Enum)
-                )
+                if not self._measures:
+                    self.value_classes.update((type(key), type(value)))
                 for obj, inner in (*mutable_parts(key, " key"), *mutable_parts(value)):
                     if id(obj) not in self.by_id:
                         names = (*item.names, key) if type(key) is str else item.names
@@ -240,7 +239,7 @@ class Inventory:
             replaced = changed.get(item.path, ())
             if replaced is None:
                 continue
-            facts = [(item.names, item.checksum)] if item.kind and item.checksum else []
+            facts: list[Any] = [(item.names, item.checksum)] if item.kind and item.checksum else []
             for key, value in item.slots():
                 if key in replaced or key in item.assigned or key in _RECIPES:
                     continue
@@ -252,9 +251,9 @@ class Inventory:
                     if (inner := self.by_id[id(obj)]).path not in seen:
                         seen.add(inner.path)
                         waiting.append(inner)
-            for names, fact in facts:
+            for names, known in facts:
                 # A sum, so that the order of the walk has no say.
-                name, text = f"{item.layer}.{names[0]}", f"{item.path}{fact}"
+                name, text = f"{item.layer}.{names[0]}", f"{item.path}{known}"
                 sums[name] = sums.get(name, 0) + zlib.crc32(text.encode(errors="replace"))
         return dict(sorted(sums.items()))
 
@@ -265,7 +264,7 @@ def mutable_parts(value: Any, path: str = "") -> Iterator[tuple[Any, str]]:
         for position, part in enumerate(value):
             if not isinstance(part, _IMMUTABLE):
                 yield from mutable_parts(part, f"{path}[{position}]")
-    elif not isinstance(value, (*_IMMUTABLE, frozenset)):
+    elif type(value) is np.ndarray or not isinstance(value, (*_IMMUTABLE, frozenset)):
         yield value, path
 
 

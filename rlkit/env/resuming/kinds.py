@@ -9,11 +9,12 @@ import random
 import sys
 import types
 import zlib
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import numpy as np
 
+_T = TypeVar("_T")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _NATIVE_METHODS = (types.BuiltinFunctionType, types.WrapperDescriptorType)
 _PICKLING = ("__reduce__", "__reduce_ex__")
@@ -30,6 +31,11 @@ _RUN_PARTS = tuple(
     f"rlkit.{name}" for name in ("policy", "trainer", "multiagent", "distributed", "data.collector")
 )
 _WHOLES = (*_RUN_PARTS, "pandas")  # A table's insides are caches that come and go.
+
+
+def by_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
+    """Remembers what a function says of each class."""
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 def module_of(thing: Any) -> str:
@@ -101,7 +107,7 @@ class Attributes(Keyed):
         return copyreg._slotnames(type(obj))  # type: ignore[attr-defined]
 
     def read(self, obj: Any) -> dict[str, Any]:
-        content = dict(vars(obj)) if type(obj).__dictoffset__ else {}
+        content = _copy_of_dict(obj) if type(obj).__dictoffset__ else {}
         for name in self._slots(obj):
             try:
                 content[name] = object.__getattribute__(obj, name)
@@ -120,6 +126,19 @@ class Attributes(Keyed):
                 object.__setattr__(obj, name, value)
             else:
                 vars(obj)[name] = value
+
+
+def _copy_of_dict(obj: Any) -> dict[str, Any]:
+    """Asking for `__dict__` would make an env's steps a tenth slower from then on.
+
+    CPython speeds up reads from a dict that has keys of its own, but not from one that shares them
+    with its class, as this one does until it is given a key that is not a text.
+    """
+    attributes = vars(obj)
+    content = dict(attributes)
+    attributes[0] = None
+    del attributes[0]
+    return content
 
 
 class _Unsaved(int):
@@ -250,7 +269,7 @@ class _RandomState(Generator):
         return obj.get_state(legacy=False)
 
     def write(self, obj: np.random.RandomState, content: Any) -> None:
-        obj.set_state(_checked(content))  # type: ignore[arg-type]
+        obj.set_state(_checked(content))
 
     def create(self, cls: Any, option: Any) -> Any:
         return np.random.RandomState(0)
@@ -312,8 +331,8 @@ def kind_of(obj: Any) -> Kind | None:
     return kind
 
 
-@functools.lru_cache(maxsize=1024)
-def kind_of_class(cls: type) -> Kind | None:
+@by_class
+def kind_of_class(cls: Any) -> Kind | None:
     if cls in BUILT_IN:
         return BUILT_IN[cls]
     name = f"{module_of(cls)}.{cls.__name__}"
@@ -354,8 +373,8 @@ def _is_plain_class(cls: type) -> bool:
     return not any(name in methods for name in _PICKLING)
 
 
-@functools.lru_cache(maxsize=1024)
-def is_bystander_class(cls: type) -> bool:
+@by_class
+def is_bystander_class(cls: Any) -> bool:
     own = [base for base in cls.__mro__ if not comes_from(base, ("typing",))]
     return any(comes_from(base, BYSTANDERS) for base in own) and not hasattr(cls, "run")
 

@@ -103,7 +103,7 @@ class Reach:
     def _meet(self, thing: Any) -> None:
         is_method = isinstance(thing, types.MethodType | types.BuiltinFunctionType)
         owner = thing.__self__ if is_method else thing
-        if owner is random or owner is random._inst:  # type: ignore[attr-defined]
+        if owner is random or owner is random._inst:
             self.generators.add("python")
         elif owner is np.random or owner is np.random.mtrand._rand or thing is np.random.seed:
             self.generators.add("numpy")

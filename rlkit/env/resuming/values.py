@@ -52,9 +52,9 @@ class NotPlainError(Exception):
 class Encoder:
     """Gathers the `new` objects that values refer to, and the paths of the items `used`."""
 
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, secrets: Iterable[str]) -> None:
         self._inventory = inventory
-        self._secrets = inventory.secrets()
+        self._secrets = {*inventory.secrets(), *secrets}
         self._numbers: dict[int, tuple[int, Any]] = {}
         self.new: list[Any] = []
         self.used: set[str] = set()
@@ -82,7 +82,7 @@ class Encoder:
             return value
         if depth > _MAX_NESTING:
             raise NotPlainError("is nested too deeply")
-        if cls is type and _TYPES.get(value.__name__) is value:
+        if cls is type and value in _TYPES.values():
             return ("type", value.__name__)
         if (item := self._inventory.by_id.get(id(value))) is not None:
             self.used.add(item.path)
