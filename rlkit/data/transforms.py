@@ -1,5 +1,6 @@
 """What lies between an env and a policy in training, and so has to travel with the policy."""
 
+import warnings
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -12,6 +13,9 @@ from rlkit.env.learnt import Learnt
 from rlkit.env.statistics import EnvStatistics
 from rlkit.errors import CheckpointError
 from rlkit.spaces import Columns
+
+_USUAL, _FAR_OUT = 4, 6  # In standard deviations.
+_FEWEST = 30  # Statistics of fewer observations say little about what is far out.
 
 
 @dataclass
@@ -51,6 +55,19 @@ def normalized(obs: Columns, normalizers: list[Learnt]) -> Columns:
         result = each.final_moments().norm(obs)
         obs = np.where(np.isfinite(obs), result, obs).astype(result.dtype)
     return obs
+
+
+def warn_if_normalized(obs: np.ndarray, normalizers: list[Learnt], remedy: str) -> None:
+    """Only a warning: nothing marks an array as normalised, and raw ones may lie this far out."""
+    if normalizers[0].final_moments().count < _FEWEST:
+        return
+    if np.mean((abs(obs) < _USUAL) & (abs(normalized(obs, normalizers)) > _FAR_OUT)) >= 0.5:
+        warnings.warn(
+            "This policy normalises raw observations itself, but these lie near 0 and far from "
+            f"those of training. If they have been through {normalizers[0].wrapper} or the like, "
+            f"give it the raw ones, or {remedy}.",
+            stacklevel=4,
+        )
 
 
 class TransformSource(Protocol):

@@ -86,7 +86,7 @@ class Probe:
             if self._first_prints.get(name) != last
             and last == other.attributes.get(name) == alone.attributes.get(name)
         }
-        changes = "observations" if one.observations != other.observations else "rewards"
+        changes: Changes = "observations" if one.observations != other.observations else "rewards"
         return changes, {k: v for k, v in changed.items() if k not in of_an_episode}
 
     def _judged_by_attributes(

@@ -69,7 +69,8 @@ class VectorEnvWrapper(BaseVectorEnv):
 class VectorEnvNormObs(VectorEnvWrapper):
     """Normalises observations by their running mean and variance, and clips them to ±10.
 
-    For evaluation, pass `update_obs_rms=False` and share the statistics with `set_obs_rms`.
+    A policy that is trained behind it carries the statistics to evaluation, `act` and export. To
+    share them with another wrapper, give that one `update_obs_rms=False` and call `set_obs_rms`.
     """
 
     _own: ClassVar[tuple[str, ...]] = ("update_obs_rms", "obs_rms")

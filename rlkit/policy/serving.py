@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlkit.data.batch import Batch, wrap
-from rlkit.data.transforms import Transforms, normalized
-from rlkit.env.learnt import Learnt
+from rlkit.data.transforms import Transforms, normalized, warn_if_normalized
 from rlkit.errors import NonFiniteError, UnsupportedSpaceError
 from rlkit.policy.players import Evaluator, as_columns, no_previous
 from rlkit.spaces import ActionCodec, Columns, stack, take, tree_map, unstack
@@ -18,8 +16,6 @@ from rlkit.spaces.columns import entries, keyed, pick, walk
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
-
-_USUAL, _FAR_OUT = 4, 6  # In standard deviations.
 
 
 def _with_rows(value: Any, single: bool) -> Columns:
@@ -65,19 +61,6 @@ def _transforms(policy: BasePolicy) -> Transforms:
             "wrappers use what was learnt. Or train with normalize_obs=True or an `encoder`."
         )
     return transforms
-
-
-def _normalized_once(obs: np.ndarray, normalizers: list[Learnt]) -> np.ndarray:
-    result = normalized(obs, normalizers)
-    # Nothing marks an array as normalised, and a raw one may truly lie this far out.
-    if np.mean((abs(obs) < _USUAL) & (abs(result) > _FAR_OUT)) >= 0.5:
-        warnings.warn(
-            "act normalises raw observations itself, but these lie near 0 and far from those of "
-            f"training. If they have been through {normalizers[0].wrapper}, use the env without "
-            "it, or pass raw=False.",
-            stacklevel=4,
-        )
-    return result
 
 
 def _infos(info: Any, single: bool) -> Columns:
@@ -201,7 +184,8 @@ def act(
     transforms = _transforms(policy) if raw else Transforms()
     obs, rows, single = _observations(policy, obs)
     if normalizers := transforms.of_observations:
-        obs = _normalized_once(obs, normalizers)
+        warn_if_normalized(obs, normalizers, "pass raw=False")
+        obs = normalized(obs, normalizers)
     has_info, info = info is not None, _infos(info, single)
     mask = _mask(policy, obs, info if has_info else None, mask, single)
     if mask is not None and len(mask) != rows:

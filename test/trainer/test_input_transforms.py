@@ -156,9 +156,11 @@ def test_act_normalises_by_the_wrappers_formula():
         policy.act([np.inf])
 
 
-def test_act_points_out_observations_that_look_normalised(saved):
+def test_observations_that_look_normalised_are_pointed_out(saved):
     with pytest.warns(UserWarning, match="been through VectorEnvNormObs"):
         load(saved).act(LEVELS - 100)
+    with pytest.warns(UserWarning, match="been through VectorEnvNormObs"):
+        Collector(load(saved), wrappers.TransformObservation(Levels(), lambda x: x - 100, None))
 
 
 @pytest.mark.parametrize("make", [normalized, lambda: Centered(Levels())])

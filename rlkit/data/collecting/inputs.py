@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.data.collecting.preprocess import Preprocessor
-from rlkit.data.transforms import InputTransforms, Transforms, normalized
+from rlkit.data.transforms import InputTransforms, Transforms, normalized, warn_if_normalized
 from rlkit.env.columnar import ColumnarEnv
 from rlkit.env.learnt import Learnt, pooled
 from rlkit.env.statistics import EnvStatistics, NormalizedEnv
@@ -82,6 +82,7 @@ class CollectorInputs(Inputs):
         carried = self._carrier.present(again=True)
         self._inherited = carried.preprocessed if preprocess_fn is not None else []
         self._supplied = self._check(carried)
+        self._has_looked = False
         self._statistics.adopt(carried.learnt)
 
     def completed(self, env: ColumnarEnv) -> Any:
@@ -126,6 +127,9 @@ class CollectorInputs(Inputs):
         if self._carrier.source not in (None, self):
             latest = self._carrier.present().of_observations[-count:]
             self._supplied = latest if len(latest) == count else self._supplied
+        if not self._has_looked:
+            self._has_looked = True
+            warn_if_normalized(obs, self._supplied, "call policy.input_transforms.clear()")
         return normalized(obs, self._supplied)
 
     def _read(self) -> Transforms | None:
