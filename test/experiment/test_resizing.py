@@ -2,11 +2,13 @@
 
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 
 import rlkit
+from rlkit.env import VectorEnvNormObs, VectorEnvWrapper, make_envs
 from rlkit.errors import InexactResumeWarning
 from rlkit.spaces import take
 from rlkit.testing import BitFlipEnv, assert_close
@@ -140,3 +142,81 @@ def test_each_agents_transitions_stay_in_that_agents_rings(before, after, worker
         assert trainer.policy["a"].gradient_steps
         assert [len(ring) > 0 for ring in buffers["b"].buffers] == [False, True] * after
         check_episodes_are_unbroken(buffers["b"])
+
+
+class Levels(gymnasium.Env):
+    """Observes 100 and some noise, from Gymnasium's generator and from one of its own."""
+
+    observation_space = gymnasium.spaces.Box(0, 200, (2,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self):
+        self.level, self.steps, self.dice = 0, 0, np.random.default_rng(0)
+
+    def observe(self):
+        return np.float32([self.np_random.random(), self.dice.random()]) + 100
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.observe(), 0.0, False, False, {}
+
+
+@pytest.mark.parametrize("where", [{}, {"vectorize": "subprocess"}, {"num_workers": 1}])
+def test_new_envs_take_after_the_saved_ones_but_draw_their_own_numbers(where):
+    def foreach(trainer, function):
+        return trainer.collector.env.foreach_env(function)
+
+    with rlkit.train("ppo", Levels, 8, num_envs=1, **SMALL, **PPO, **where) as old:
+        foreach(old, lambda env: setattr(env, "level", 3))
+        saved = old.save()
+    with load(saved, 1, 3, env=Levels) as trainer:
+        assert foreach(trainer, lambda env: (env.level, env.steps)) == [(3, 8)] * 3
+        trainer.step()
+        assert len(np.unique(foreach(trainer, Levels.observe))) == 6
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda count: VectorEnvNormObs(make_envs(Levels, count)),
+        lambda count: make_envs(lambda: gymnasium.wrappers.NormalizeObservation(Levels()), count),
+        lambda count: gymnasium.wrappers.vector.NormalizeObservation(
+            gymnasium.vector.SyncVectorEnv([Levels] * count)
+        ),
+    ],
+)
+def test_wrappers_keep_their_statistics(make):
+    def moments(trainer):
+        return trainer.policy.input_transforms.present(again=True).learnt[0].moments
+
+    with rlkit.train("ppo", make(2), 64, **SMALL, **PPO) as old:
+        saved, before = old.save(), moments(old)
+    with load(saved, 2, 4, env=make(4)) as trainer:
+        assert moments(trainer).count >= before.count > 32
+        np.testing.assert_allclose(moments(trainer).mean, before.mean, atol=0.1)
+        trainer.step()
+
+
+def test_a_vector_wrappers_rows_for_the_saved_envs_are_left_out_and_that_is_said():
+    class Summing(VectorEnvWrapper):
+        def __init__(self, count):
+            super().__init__(make_envs(Levels, count))
+            self.sums = np.zeros(count)
+
+        def step(self, action, id=None):
+            result = super().step(action, id)
+            self.sums = self.sums + result[1]
+            return result
+
+    with rlkit.train("ppo", Summing(2), 16, **SMALL, **PPO) as old:
+        saved = old.save()
+    with pytest.warns(InexactResumeWarning) as caught:
+        trainer = rlkit.load(saved, env=Summing(3), num_envs=3)
+    with trainer:
+        trainer.step()
+        assert trainer.collector.env.get_env_attr("steps") == [16] * 3
+    assert "vector wrapper of your own" in str(caught[0].message)
