@@ -1,7 +1,8 @@
 """Stable-Baselines3 with its defaults, on one env, with or without `VecNormalize`.
 
-Dict observations are flattened, as `MultiInputPolicy` would do but for MiniGrid's 7×7 grid, which
-it takes for an image that is too small for its CNN.
+Observations reach it as flat float32 vectors, with Discrete parts one-hot, as its own policies
+encode them. Left as they are, it takes MiniGrid's 7×7 grid for an image, and its DQN fails on
+Discrete observations under `VecNormalize`.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 import stable_baselines3
-from gymnasium.spaces import Box, Dict, flatdim, flatten
+from gymnasium.spaces import Box, flatdim, flatten
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from unseen.catalogue import Row
@@ -22,14 +23,13 @@ def learn(row: Row, seed: int, keywords: dict[str, Any]) -> tuple[Callable[[Any]
     space = env.observation_space
 
     def encode(obs: Any) -> Any:
-        return flatten(space, obs).astype(np.float32) if isinstance(space, Dict) else obs
+        return flatten(space, obs).astype(np.float32)
 
-    if isinstance(space, Dict):
-        flat = Box(-np.inf, np.inf, (flatdim(space),), np.float32)
-        env = gymnasium.wrappers.TransformObservation(env, encode, flat)
+    flat = Box(-np.inf, np.inf, (flatdim(space),), np.float32)
+    env = gymnasium.wrappers.TransformObservation(env, encode, flat)
     envs = DummyVecEnv([lambda: env])
     if row.library == "sb3-normalized":
-        envs = VecNormalize(envs, norm_obs=isinstance(envs.observation_space, Box))
+        envs = VecNormalize(envs)
     cls = getattr(stable_baselines3, row.algorithm.upper())
     model = cls("MlpPolicy", envs, seed=seed, device="cpu", **keywords).learn(row.steps)
     envs.close()
