@@ -115,7 +115,7 @@ class PolicyHead(nn.Module):
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Distribution:
         if not self.paths[0]:
-            return self.leaves[0](features, mask)  # type: ignore[no-any-return]
+            return self.leaves[0](features, mask)
         parts = [
             leaf(features, None if mask is None else mask[:, start:end])
             for leaf, (start, end) in zip(self.leaves, self.spans, strict=True)

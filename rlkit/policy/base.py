@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -95,7 +95,7 @@ class BasePolicy(nn.Module):
         "input_transforms",  # It is in the recipe.
     )
 
-    _version: ClassVar[int] = 2
+    _version = 2
 
     mask_key = hyperparameter(
         AUTO,
@@ -313,7 +313,7 @@ class BasePolicy(nn.Module):
         if deterministic not in self._servers:
             self._servers[deterministic] = self.evaluator(deterministic, self.seed)
         server = self._servers[deterministic]
-        with players.seeded_acting(server) if self._has_users_acting else nullcontext():
+        with server.seeded_globals() if self._has_users_acting else nullcontext():
             return serving.act(server, obs, state, mask, info, prev_act, prev_rew, details, raw)
 
     def evaluator(self, deterministic: bool = True, seed: int = 0) -> players.Evaluator:
@@ -399,6 +399,13 @@ class BasePolicy(nn.Module):
             and own.keys().isdisjoint(("forward", "map_action", "exploration_noise"))
         )
 
+    def wants_seeding(self) -> bool:
+        """Whether acting runs the user's code, and no run has seeded the global generators."""
+        return self._has_users_acting and not are_seeded()
+
+    def seeded_globals(self) -> AbstractContextManager[None]:
+        return players.seeded_acting(self.rng)
+
     def decide(
         self,
         obs: Columns,
@@ -408,8 +415,8 @@ class BasePolicy(nn.Module):
         previous: players.Previous,
         exploration_noise: bool,
     ) -> Decision:
-        if self._has_users_acting and not are_seeded():
-            with players.seeded_acting(self):
+        if self.wants_seeding():
+            with self.seeded_globals():
                 return BasePolicy.decide(self, obs, info, mask, state, previous, exploration_noise)
         if self.evolves and self.training:
             return self.population.decide(self, obs, info, mask, state, previous, exploration_noise)
@@ -424,8 +431,7 @@ class BasePolicy(nn.Module):
 
     def repeater(self, exploration_noise: bool) -> Repeating | None:
         usual = type(self).decide is BasePolicy.decide and not self.evolves
-        is_seeded = not self._has_users_acting or are_seeded()
-        if usual and is_seeded and self.acts_natively(exploration_noise):
+        if usual and not self.wants_seeding() and self.acts_natively(exploration_noise):
             return (self._player or self._own_player()).repeater(self.training)
         return None
 

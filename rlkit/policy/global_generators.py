@@ -28,6 +28,8 @@ def seeded_globals(seed: int | None, purpose: str, *which: int | str) -> Iterato
     # A step of another thread may have borrowed PyTorch's generator.
     with _TORCH_STATE:
         python, numpy = random.getstate(), np.random.get_state(legacy=False)
+        if isinstance(key := numpy["state"].get("key"), np.ndarray):
+            numpy["state"]["key"] = key.tolist()  # which NumPy reads back many times faster
         states = [generator.get_state() for generator in generators]
         random.seed(words[0].tobytes())
         np.random.seed(words[1])

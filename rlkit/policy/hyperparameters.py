@@ -13,7 +13,8 @@ from gymnasium import spaces
 
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.policy.saved_defaults import saved_settings
-from rlkit.spaces import ObservationCodec
+from rlkit.spaces import ActionCodec, ObservationCodec
+from rlkit.spaces.action import is_countable
 from rlkit.spaces.columns import walk
 from rlkit.spelling import suggestion
 
@@ -102,6 +103,10 @@ class Hyperparameter:
             kind = getattr(spaces, self.for_actions)
             if not any(isinstance(leaf, kind) for _, leaf in walk(action_space)):
                 return f"without a {self.for_actions} action. Leave it out"
+        if self.for_actions == "Box" and _has_masked_integers(
+            action_space, observation_space, values["mask_key"]
+        ):
+            return "where a mask makes the Box's integers choices. Leave it out"
         if self.for_float_observations:
             states = [values.get("state_space")] if values.get("central_critic") else []
             if all(map(_lacks_floats, [observation_space, *states])):
@@ -118,6 +123,12 @@ class Hyperparameter:
 
     def _complaint(self, expected: str, value: Any) -> str:
         return f"{self.name} must be {expected}{' or None' * self.optional}, not {value!r}."
+
+
+def _has_masked_integers(action_space: Any, observation_space: Any, mask_key: str) -> bool:
+    if not (is_countable(action_space) and isinstance(observation_space, spaces.Space)):
+        return False
+    return bool(ActionCodec.for_policy(action_space, observation_space, mask_key).mask_size)
 
 
 def _lacks_floats(space: Any) -> bool:

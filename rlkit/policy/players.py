@@ -18,7 +18,7 @@ from rlkit.data.batch import Batch
 from rlkit.data.transforms import InputTransforms
 from rlkit.nn.noise import noise_sizes, supplied
 from rlkit.nn.noisy import noise_per_row
-from rlkit.policy.global_generators import are_seeded, seeded_globals
+from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.padding import bucket, call_padded
 from rlkit.policy.repeater import Repeater
 from rlkit.seeding import derive_seed, stream
@@ -34,9 +34,9 @@ in_forward: ContextVar[bool] = ContextVar("in_forward", default=False)
 """Whether rlkit is acting through a policy's public methods."""
 
 
-def seeded_acting(source: BasePolicy | Evaluator) -> AbstractContextManager[None]:
+def seeded_acting(rng: np.random.Generator) -> AbstractContextManager[None]:
     """For a user's acting code, where no run or evaluation has seeded the global generators."""
-    return seeded_globals(int(source.rng.integers(2**63)), "acting")
+    return seeded_globals(int(rng.integers(2**63)), "acting")
 
 
 def as_columns(value: Any) -> Columns:
@@ -227,6 +227,12 @@ class Evaluator:
     def input_transforms(self) -> InputTransforms:
         return self.policy.input_transforms
 
+    def wants_seeding(self) -> bool:
+        return self.policy.wants_seeding()
+
+    def seeded_globals(self) -> AbstractContextManager[None]:
+        return seeded_acting(self.rng)
+
     def reseed(self, seed: int) -> None:
         self.rng = stream(seed, "evaluator")
         self.acting_noise.manual_seed(derive_seed(seed, "evaluator noise"))
@@ -241,8 +247,8 @@ class Evaluator:
         exploration_noise: bool,
     ) -> Decision:
         policy = self.policy
-        if policy._has_users_acting and not are_seeded():
-            with seeded_acting(self):
+        if policy.wants_seeding():
+            with self.seeded_globals():
                 return self.decide(obs, info, mask, state, previous, exploration_noise)
         if self.player is not None and policy.acts_natively(exploration_noise):
             return self.player.decide(obs, mask, state, previous, self.explore)

@@ -160,6 +160,11 @@ def test_an_integer_box_whose_mask_is_in_info_needs_its_place_named():
     assert env.illegal == 0
 
 
+def test_a_masked_integer_box_has_no_spread_to_set():
+    with pytest.raises(ValueError, match="log_std has no effect"):
+        play(Masked(GRID, "obs.action_mask", (3, 4)), log_std=-1.0)
+
+
 def test_an_algorithm_that_cannot_obey_names_those_that_can():
     with pytest.raises(UnsupportedSpaceError, match=r"mask makes it a MultiDiscrete.*ppo"):
         play(Masked(GRID, "obs.action_mask", (3, 4)), SAC)

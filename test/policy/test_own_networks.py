@@ -287,3 +287,23 @@ def test_importance_weights_do_not_become_priorities():
     collector.collect(n_step=2)
     policy.update(collector.buffer)
     assert collector.buffer.weight[collector.buffer.sample_indices(0)] == pytest.approx([3, 3])
+
+
+class Jittery(PPO):
+    def exploration_noise(self, act, batch):
+        return np.where(np.random.random(len(act)) < 0.5, 0, act)
+
+
+def test_workers_keep_an_encoder_frozen_and_resume_the_global_generators_exactly():
+    def frozen():
+        return backbone(4).requires_grad_(False).eval()
+
+    settings = {"rollout_steps": 8, "num_envs": 2, "epochs": 1, "hidden": (4,), "capture": False}
+    settings |= {"num_workers": 1, "seed": 0, "schedule_steps": 64, "progress": False}
+    with rlkit.train(Jittery, "CartPole-v1", 16, encoder=frozen(), **settings) as unbroken:
+        saved = unbroken.save()
+        unbroken.run(48)
+    with rlkit.load(saved, algorithm=Jittery, encoder=(encoder := frozen())) as resumed:
+        resumed.run(48)
+    assert torch.equal(weights(resumed.policy), weights(unbroken.policy))
+    assert is_unchanged(encoder, 4)

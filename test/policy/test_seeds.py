@@ -146,14 +146,14 @@ class Planner(BasePolicy):
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_evaluating_a_captured_plan_repeats_and_changes_nothing(deterministic):
     def env():
-        return rlkit.testing.RandomEnv(VECTOR, Box(-1, 1, (1,)), length=4)
+        return rlkit.testing.RandomEnv(VECTOR, Box(-1, 1, (1,)), length=30)
 
     class Actions:
         def __init__(self):
             self.seen = []
 
         def on_trajectory(self, episode, batch):
-            self.seen += batch.act.ravel().tolist()
+            self.seen.append(batch.act.ravel().tolist())
 
     hooks = Actions()
     trainer = rlkit.train(Planner, env, 16, **RUN | {"capture": True}, eval_hooks=hooks)
@@ -161,7 +161,8 @@ def test_evaluating_a_captured_plan_repeats_and_changes_nothing(deterministic):
     for _ in range(2):
         trainer.evaluate(episodes=1, deterministic=deterministic)
         trainer.policy.act(np.zeros(3), deterministic=deterministic)
-    assert hooks.seen[:4] == hooks.seen[4:] and len(set(hooks.seen)) == 4
+    first, second = hooks.seen
+    assert first == second and len(set(first)) > 1
     assert rlkit.checkpoint.save(trainer.policy) == saved
 
 
