@@ -165,6 +165,12 @@ class Collector:
             n_step, n_episode = _check_request(n_step, n_episode, equal_share)
         if render is not None or gym_reset_kwargs is not None:
             _check_extras(render, gym_reset_kwargs)
+        policy: Any = self.policy
+        if hasattr(policy, "wants_seeding") and policy.wants_seeding():
+            # Once for the whole call, as it costs more than a step. That covers the hooks too.
+            with policy.seeded_globals():
+                options: Any = {"gym_reset_kwargs": gym_reset_kwargs, "equal_share": equal_share}
+                return Collector.collect(self, n_step, n_episode, random, render, **options)
         started = perf_counter()
         rollout = self._rollout
         tally, hooks = rollout.tally, rollout.hooks
