@@ -41,7 +41,8 @@ plugins:
               # Plumbing between policies and collectors
               - "!^(acts_natively|assess|corrects_lag|critic_input|decide|evolves|has_actor)$"
               - "!^(new_step|normalizers|recipe|record_observations|records_observations|refresh)$"
-              - "!^(refusal|repeater|routine|stores_log_prob)$"
+              - "!^(refusal|repeater|routine|stores_log_prob|wants_seeding|is_resizing)$"
+              - "!^(masks_are_joint|note_masks|outputs)$"
               # Plumbing inside algorithms
               - "!^(critic_step|descend|differentiate|discriminator_step|draw_fractions)$"
               - "!^(estimate_advantages|expected_q|first|fisher_product|improve_actor|judge)$"
@@ -86,6 +87,7 @@ nav:
       - Batch: batch.md
       - Replay buffers: buffers.md
       - Vector envs: envs.md
+      - Wrappers that learn: wrappers.md
       - Collecting: collecting.md
       - Capture: capture.md
   - Reference:
@@ -94,4 +96,5 @@ nav:
       - Datasets: datasets.md
       - Checkpoint format: checkpoint-format.md
       - API: api.md
+      - Changelog: changelog.md
       - Architecture and contributing: contributing.md

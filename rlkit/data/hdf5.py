@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.checkpoint.atomic import replace_file
+from rlkit.atomic import replace_file
 from rlkit.errors import DatasetError
 from rlkit.extras import require
 from rlkit.spaces.columns import MAX_DEPTH

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 import rlkit
+from rlkit.atomic import replace_file
 from rlkit.capture.settings import drawing_from
-from rlkit.checkpoint.atomic import replace_file
 from rlkit.checks import check_flag, check_optional_flag
 from rlkit.data.transforms import InputTransforms, Transforms
 from rlkit.errors import NonFiniteError

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from gymnasium.error import DependencyNotInstalled
 
-from rlkit.checkpoint.atomic import replace_file
+from rlkit.atomic import replace_file
 from rlkit.checks import check_path
 from rlkit.env.make import envpool_task
 from rlkit.extras import require

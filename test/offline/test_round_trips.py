@@ -6,7 +6,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 from rlkit import DatasetError
-from rlkit.checkpoint.atomic import replace_file
+from rlkit.atomic import replace_file
 from rlkit.experiment.datasets import with_absolute_paths
 from rlkit.offline import Dataset, read_dataset, write_dataset
 from rlkit.offline.formats import json_lines

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from rlkit.checkpoint.atomic import replace_file
+from rlkit.atomic import replace_file
 from rlkit.errors import DatasetError
 from rlkit.offline.episodes import spans
 from rlkit.offline.formats import csv_header, csv_typed, names

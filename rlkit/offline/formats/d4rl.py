@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from rlkit.checkpoint.atomic import replace_file
+from rlkit.atomic import replace_file
 from rlkit.data import hdf5
 from rlkit.errors import DatasetError
 from rlkit.offline.formats import leftovers, names, native, space_json

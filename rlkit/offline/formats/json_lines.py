@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.checkpoint.atomic import replace_file
+from rlkit.atomic import replace_file
 from rlkit.data.leaves import object_leaf
 from rlkit.errors import DatasetError
 from rlkit.offline.checks import ARRAY_SPACES

@@ -1,3 +1,0 @@
-from rlkit.atomic import naming, replace_file
-
-__all__ = ["naming", "replace_file"]
