@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch._C import TensorBase
 from torch.utils.hooks import RemovableHandle
 
+from rlkit.capture.dict_versions import version_address
 from rlkit.capture.native import Row, Rows, python_function, table_runner
 from rlkit.capture.places import (
     MISSING,
@@ -21,10 +21,6 @@ from rlkit.capture.places import (
     Place,
 )
 from rlkit.capture.tensor_words import tensor_words
-
-# Up to CPython 3.12, the word after a dict's length changes whenever the dict does (PEP 509).
-_DICTS_COUNT_CHANGES = sys.version_info < (3, 13)
-_DICT_VERSION = object.__basicsize__ + 8
 
 _REQUIRES_GRAD = vars(TensorBase)["requires_grad"]
 
@@ -71,8 +67,8 @@ class Guards:
                 )
         rows: list[Row] = []
         for holder, asked in questions.values():
-            counts = _DICTS_COUNT_CHANGES and type(holder) is dict
-            rows += [self._rows.if_changed(id(holder) + _DICT_VERSION, asked)] if counts else asked
+            version = version_address(holder) if type(holder) is dict else None
+            rows += asked if version is None else [self._rows.if_changed(version, asked)]
         words = list(map(tensor_words, self._tensors))
         self._storages = [
             t.untyped_storage() for t, w in zip(self._tensors, words, strict=True) if w

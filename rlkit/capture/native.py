@@ -19,6 +19,8 @@ import numpy as np
 from rlkit.capture.emitter import Kernel
 from rlkit.capture.expr import Unsupported
 
+DICT_COUNTERS = 8192
+
 # A Python built-in whose `self` is a table, as bytes. It calls the function in each row with the
 # row's two arguments, until one does not return the row's last value, and returns the number of
 # that row, from 1, or 0. Through ctypes, the call alone would cost more than a small step.
@@ -128,6 +130,22 @@ end:
   call void @Py_DecRef(ptr %iterator)
   %differ = select i1 %same, i64 0, i64 1
   ret i64 %differ
+}""",
+    # A watcher of dicts, which counts the changes of each in a word that its address picks.
+    "rlkit_count_change": f"""
+@counters = internal global [{DICT_COUNTERS} x i64] zeroinitializer
+define i32 @rlkit_count_change(i32 %event, i64 %dict, ptr %key, ptr %value) nounwind {{
+  %line = udiv i64 %dict, 64
+  %index = urem i64 %line, {DICT_COUNTERS}
+  %counter = getelementptr i64, ptr @counters, i64 %index
+  %count = load i64, ptr %counter
+  %more = add i64 %count, 1
+  store i64 %more, ptr %counter
+  ret i32 0
+}}""",
+    "rlkit_dict_counters": """
+define ptr @rlkit_dict_counters() nounwind {
+  ret ptr @counters
 }""",
     # `pairs` holds addresses, each with the 8 bytes that should be there, and then 0.
     "rlkit_words_differ": """
@@ -243,6 +261,11 @@ def compile_kernels(kernels: list[Kernel]) -> list[int]:
     return _compiler().compile(kernels)
 
 
+def runtime_address(name: str) -> int:
+    """Of a function in `_RUNTIME`."""
+    return _compiler().addresses[name]
+
+
 class Rows:
     """Builds a table of comparisons for `table_runner`, and keeps alive what its rows point to."""
 
@@ -256,22 +279,22 @@ class Rows:
     def if_changed(self, address: int, rows: Sequence[Row]) -> Row:
         """Stands for `rows`, which need no second run while the word at `address` stays."""
         block = self._block([2**64 - 1, *_cells(rows)])
-        return _compiler().addresses["rlkit_run_if_changed"], address, block, 0
+        return runtime_address("rlkit_run_if_changed"), address, block, 0
 
     def words(self, pairs: Iterable[tuple[int, int]]) -> Row:
         """Compares the word at each address with a value, in order, up to the first difference."""
         block = self._block([*chain.from_iterable(pairs), 0])
-        return _compiler().addresses["rlkit_words_differ"], block, 0, 0
+        return runtime_address("rlkit_words_differ"), block, 0, 0
 
     def field(self, descriptor: object, holder: object, expected: int) -> Row:
         """Compares the address of what a descriptor, written in C, gives for `holder`."""
         block = self._block([_slot(type(descriptor), _TP_DESCR_GET), id(descriptor)])
-        return _compiler().addresses["rlkit_read_field"], block, id(holder), expected
+        return runtime_address("rlkit_read_field"), block, id(holder), expected
 
     def members(self, kind: type, holder: object, expected: Iterable[object]) -> Row:
         """Compares by identity what `holder`, an instance of the built-in `kind`, yields."""
         block = self._block([_slot(kind, _TP_ITER), *map(id, expected), 0])
-        return _compiler().addresses["rlkit_members_differ"], block, id(holder), 0
+        return runtime_address("rlkit_members_differ"), block, id(holder), 0
 
 
 def _slot(kind: type, number: int) -> int:
@@ -285,7 +308,7 @@ def _cells(rows: Sequence[Sequence[int]]) -> list[int]:
 
 def uniform_filler(rng: np.random.Generator, target: np.ndarray) -> Callable[[], int]:
     """`rng.random(out=target)` for a few float32s, at a tenth of the cost. Keep both alive."""
-    fill, bitgen = _compiler().addresses["rlkit_fill_uniform"], rng.bit_generator.ctypes
+    fill, bitgen = runtime_address("rlkit_fill_uniform"), rng.bit_generator.ctypes
     cells = range(target.ctypes.data, target.ctypes.data + target.nbytes, 4)
     return table_runner([(fill, bitgen.bit_generator.value, cell, 0) for cell in cells])
 

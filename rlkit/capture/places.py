@@ -143,7 +143,8 @@ class Elements(Place):
         return self.holder.shape, self.holder.dtype, self.holder.tobytes()
 
     def changed(self) -> bool:
-        return bool(self.read() != self.value)
+        array, (shape, dtype, contents) = self.holder, self.value
+        return array.tobytes() != contents or array.shape != shape or array.dtype is not dtype
 
     def write(self, value: Any) -> None:
         shape, dtype, contents = value

@@ -286,6 +286,8 @@ class Reach:
 
     def _add_object(self, value: Any, label: str) -> None:
         kind = type(value)
+        if kind in (staticmethod, classmethod):
+            return
         if issubclass(kind, type) or kind.__dictoffset__ or not purity.written_in_c(kind):
             self._objects.append((value, label))
             self._attributes(value, label, self._names)

@@ -3,7 +3,9 @@
 import builtins
 import gc
 import random
+import signal
 import sys
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch
 from torch import nn
 
 from rlkit.capture import CapturedStep, program
+from rlkit.capture.observer import Observer
 from rlkit.errors import CaptureWarning
 from test.capture.python_state import EFFECTS, GUARDED, QUIET_EFFECTS, UNGUARDED, compare
 
@@ -169,3 +172,36 @@ def test_watching_leaves_python_as_it_was_even_if_the_step_fails():
         sys.settrace(outer)
     assert vars(builtins) == before and gc.isenabled()
     assert "__getattribute__" not in vars(nn.Module)
+
+
+def test_change_by_code_that_python_has_specialised_is_seen():
+    class Config:
+        def __init__(self):
+            self.sign = 1
+
+    def assign(config, sign):
+        for _ in range(100):
+            config.sign = sign
+
+    config = Config()
+    step = CapturedStep(lambda inputs: {"y": inputs["x"] * config.sign}, nn.Module())
+    for sign in ([1] * 5 + [-1] * 5) * 3:
+        assign(Config(), sign), assign(config, sign)
+        assert step(X)["y"][0] == sign
+
+
+def test_signal_that_arrives_during_a_step_is_no_effect_of_it():
+    heard = []
+
+    def step():
+        yield
+
+    running, observer = step(), Observer(step, print)
+    outer = signal.signal(signal.SIGUSR1, lambda number, frame: heard.append(time.time()))
+    try:
+        with observer.watching():
+            signal.raise_signal(signal.SIGUSR1)
+            next(running)
+    finally:
+        signal.signal(signal.SIGUSR1, outer)
+    assert len(heard) == 1 and observer.objection is None
