@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -82,11 +83,12 @@ def test_under_nohup_a_run_goes_on(on_hang_up):
 @pytest.mark.parametrize("number", [signal.SIGTERM, getattr(signal, "SIGHUP", None)])
 def test_a_sweep_lets_its_trials_save(tmp_path, on_hang_up, number):
     def end_the_sweep(trainer, result):
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        heard = []
+        held = signal.signal(signal.SIGTERM, lambda *arguments: heard.append(arguments))
         os.kill(os.getppid(), number)
-        signal.sigtimedwait([signal.SIGTERM], 60)  # which the sweep sends to its trials
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-        signal.raise_signal(signal.SIGTERM)
+        while not heard:  # the sweep sends SIGTERM to its trials
+            time.sleep(0.01)
+        held(*heard[0])
 
     on_hang_up(signal.SIG_DFL)
     small = {"num_envs": 1, "rollout_steps": 8, "epochs": 1, "capture": False, "steps": 800}
