@@ -67,6 +67,7 @@ class Observer:
         # By id, since equal code may belong to functions with other globals.
         self._library_code: dict[int, CodeType] = {}
         self._user_code: dict[int, CodeType] = {}
+        self._settled: dict[int, CodeType] = {}  # further calls of it tell nothing new
         self._nested_code: set[int] = set()
         self._lines: dict[tuple[int, int, int | None], Line] = {}
         self._cell_paths: dict[int, set[tuple[str, Path]]] = defaultdict(set)
@@ -149,7 +150,7 @@ class Observer:
     # Frames
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
-        return self._note(self._enter, frame)
+        return None if id(frame.f_code) in self._settled else self._note(self._enter, frame)
 
     def _enter(self, frame: FrameType) -> Any:
         """Gives the function that is to trace the frame, if any."""
@@ -157,6 +158,7 @@ class Observer:
         if module == "rlkit.capture.step" and code.co_name == "__call__":
             raise Unsupported("it calls another captured step")
         if module.startswith("rlkit.capture."):
+            self._settled[id(code)] = code
             return None
         if module.startswith(("importlib._bootstrap", "_frozen_importlib")):
             return self._look_away
@@ -166,6 +168,8 @@ class Observer:
             target, name = (frame.f_locals[each] for each in code.co_varnames[:2])
             if issubclass(type(target), nn.Module):
                 self._read(target, name, (), True)
+        elif purity.is_library(module):
+            self._settled[id(code)] = code
         by_user = frame.f_back is not None and frame.f_back.f_trace is self._trace_user
         if purity.is_library(module) or (purity.serves_libraries(module) and not by_user):
             if id(code) not in self._library_code:

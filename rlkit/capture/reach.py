@@ -40,6 +40,7 @@ MAX_ARRAY_BYTES = 2**22
 
 CLASS_OF = vars(object)["__class__"]
 _FACTORY = vars(defaultdict)["default_factory"]
+_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _UNBOUND += (types.ClassMethodDescriptorType,)  # type: ignore[assignment]
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
@@ -91,7 +92,7 @@ class Reach:
         self.methods: dict[tuple[int, object], types.CodeType] = {}
         """Those of the places that matter only if this code has run."""
         self._escaped: dict[int, Any] = {}
-        self._objects: list[tuple[Any, str]] = []
+        self._objects: list[tuple[Any, str, set[str]]] = []  # each with the names that it has
         self._pending: deque[tuple[Any, str]] = deque()
         # The names of attributes in any code; in the user's; and those that may be absent.
         self._names: set[str] = set()
@@ -124,8 +125,9 @@ class Reach:
                 raise Unsupported(f"it uses `{min(opaque)}`, which capture cannot follow")
             self._asked |= new
             self._optional |= new if optional else set()
-        for value, label in list(self._objects):
-            self._attributes(value, label, new)
+        for value, label, present in list(self._objects):
+            if asked or not present.isdisjoint(new):
+                self._attributes(value, label, new)
         if asked and new & purity.REFLECTIVE_NAMES:
             self._reflect()
         self._drain()
@@ -200,7 +202,7 @@ class Reach:
         if not ours:
             self.pin(Field(value, CLASS_OF, label))
         for base in kind.__mro__:
-            if type(getter := vars(base).get("__dict__")) in purity.CONSTANTS - {type(None)}:
+            if type(getter := vars(base).get("__dict__")) in _FIELDS:
                 field = Field(value, getter, label)
                 attributes: dict[str, Any] = field.value if ours else self.pin(field)
                 return attributes
@@ -289,14 +291,16 @@ class Reach:
         if kind in (staticmethod, classmethod):
             return
         if issubclass(kind, type) or kind.__dictoffset__ or not purity.written_in_c(kind):
-            self._objects.append((value, label))
+            spaces = [vars(base) for base in (value if issubclass(kind, type) else kind).__mro__]
+            own = None if issubclass(kind, type) else self._dict_of(value, label)
+            self._objects.append((value, label, set(own or ()).union(*spaces)))
             self._attributes(value, label, self._names)
             self._unnamed_attributes(value, label)
 
     def _reflect(self) -> None:
         if not self._reflective:
             self._reflective = True
-            for value, label in list(self._objects):
+            for value, label, _ in list(self._objects):
                 self._unnamed_attributes(value, label)
 
     def _unnamed_attributes(self, value: Any, label: str) -> None:
@@ -326,6 +330,8 @@ class Reach:
         attributes = self._dict_of(value, label)
         if issubclass(kind, types.ModuleType | types.FunctionType | Tensor):
             names = names & self._asked
+            if not names:
+                return
         if issubclass(kind, types.ModuleType) and names and "__getattr__" in vars(value):
             names = names | {"__getattr__"}
         ours = is_library_class(kind)
