@@ -26,24 +26,26 @@ _CREDENTIAL = re.compile(
     rf"|({_TOKEN_OWNERS})_?tokens?|(api|app|client)_?secrets?|authori[sz]ation)(_|$)"
 )
 _MAYBE_CREDENTIAL = re.compile(
-    r"(token|secrets?|credentials?|(^|_)(o?auth|bearer|cookies?|creds|jwt|pwd|pw|webhook)"
-    r"|(^|(db|user|admin|root|smtp|proxy|redis|sql)_?)pass)$"
+    r"(credentials?|(^|_)(o?auth|bearer|creds|jwt|pwd|pw|webhook)"
+    r"|(db|user|admin|root|smtp|proxy|redis|sql)_?pass)$"
 )
+_ALSO_IN_GAMES = re.compile(r"(token|secrets?|(^|_)cookies?|^auth|^pass)$")
 # Facts about a secret, and the tokens of language models and board games.
 _HARMLESS = re.compile(
     r"_(file|path|dir|env|var|name|len|length|size|count|type|required|url)$"
     r"|(^|_)(max|min|num|n|use|has|eos|bos|pad|unk|sep|cls|mask|start|stop|end|player)_(\w+_)?"
     r"(tokens?|secrets?|cookies?)$"
 )
+_LONGEST_NAME = 100
 _SIGNS_A_URL = ("key", "sig", "signature", "x-amz-signature", "x-goog-signature")
 
 _IN_TEXT = [
     re.compile(pattern)
     for pattern in (
         # A password may hold @ and /, so it runs to the last @. Digits before a path are a port.
-        r"://[^\s/:\"']*:(?!\d+[/?#,])([^\s\"]+)@",
+        r"://[^\s/:\"']*:(?!\d+[/?#,])((?:(?!://)[^\s\"])+)@(?!sha256:)",
         r"://([^\s/:@\"']{16,})@",
-        r"(?<![\w.:/-])(?!mailto:)[\w.-]+:([^\s/:@\"']+)@(?!sha256)\w",
+        r"(?<![\w.:/-])(?!mailto:)[^\W\d][\w.-]*:([^\s/:@\"']+)@(?!sha256|\d+(?![\w.]))\w",
         r"\b[Bb]earer +((?=[a-z]*[A-Z\d_-])[\w.~+/=-]{6,})",
         r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]+)",
         r"(?<![\w-])([sr]k[-_](?:live|test|proj|ant)[-_][\w-]+|AKIA[A-Z\d]{16}|AIza[\w-]{35}"
@@ -54,21 +56,25 @@ _IN_TEXT = [
 ]
 _NAME_IN_TEXT = re.compile(r"(?<![\w-])(?:(--[\w-]++) +(?!-)|([\w-]++)\\?[\"']? *[=:] *)")
 _VALUE_IN_TEXT = re.compile(
-    r"b?\\?\"([^\"\n]*?)\\?\"|b?'([^'\n]*)'|\{([^}\n]*)\}|\(([^)\n]*)\)|\[([^]\n]*)\]"
+    r"b?\\?\"([^\"\n]*?)\\?\"|b?'([^'\n]*)'|\{([^}\n]*)|\(([^)\n]*)|\[([^]\n]*)"
     r"|((?:(?:Bearer|Basic|Token) +)?[^\s&;,\"')}\]]+)"
 )
 _NO_VALUE = re.compile(r"(?i)none|null|true|false|\.\.\.`?|")
 _NUMBER = re.compile(r"[-+.\d]+")
+_WORD = re.compile(r"[A-Za-z][a-z]{0,11}[.!?]?|[A-Z]{,6}|.{,3}")
 _SHORTEST_IN_PROSE = 4
+_LEAST_PIN = 1000
 
 
 class _Suspicion(IntEnum):
     """What a name says of the values under it."""
 
     NONE = 0
-    TEXT = 1
+    SETTING = 1
+    """As `TEXT`, but in what an env reports a plain word is the task's: `secret="crane"`."""
+    TEXT = 2
     """A text is a secret, but a number belongs to the task, as in a game's `secret=7`."""
-    ALL = 2
+    ALL = 3
 
 
 def holds_secret(value: Any, name: Any = "", known: Iterable[str] = ()) -> bool:
@@ -90,6 +96,16 @@ def hide(value: Any, known: Iterable[str] = ()) -> Any:
     return _Search(_pattern_of([*known, *repeated]), lambda _: None).hide(value, _Suspicion.NONE)
 
 
+def hide_in_data(value: Any, names: Iterable[str]) -> Any:
+    """As `hide`, for one cell of a column such as `info.token`, whose path is `names`.
+
+    A plain word under a name that games also use is kept. With no secret, `value` is returned.
+    """
+    suspicions = list(map(_suspicion, names))
+    inherited = min(max(suspicions, default=_Suspicion.NONE), _Suspicion.TEXT)
+    return _Search(None, lambda _: None, True).hide(value, max([inherited, *suspicions[-1:]]))
+
+
 def _found(value: Any, name: Any, known: re.Pattern[str] | None) -> set[str]:
     found: set[str] = set()
     _Search(known, found.add).hide(value, _suspicion(name))
@@ -99,20 +115,22 @@ def _found(value: Any, name: Any, known: re.Pattern[str] | None) -> set[str]:
 class _Search:
     """One walk through a tree, which tells `report` of each secret that it hides."""
 
-    def __init__(self, known: re.Pattern[str] | None, report: Callable[[str], None]) -> None:
-        self._known, self._report = known, report
+    def __init__(
+        self, known: re.Pattern[str] | None, report: Callable[[str], None], is_data: bool = False
+    ) -> None:
+        self._known, self._report, self._is_data = known, report, is_data
         self._inside: set[int] = set()
 
     def hide(self, value: Any, suspicion: _Suspicion) -> Any:
         if isinstance(value, str | bytes | os.PathLike):
             text = os.fsdecode(value)
-            if suspicion and text not in ("", HIDDEN):
+            if suspicion and text not in ("", HIDDEN) and not self._is_tasks(text, suspicion):
                 self._report(text)
                 self._hide_in_text(text)  # the token of "Bearer TOKEN" may turn up alone
                 return HIDDEN
             hidden = self._hide_in_text(text)
             return value if hidden == text else hidden
-        if type(value) is int and suspicion is _Suspicion.ALL:
+        if type(value) is int and suspicion is _Suspicion.ALL and value >= _LEAST_PIN:
             self._report(str(value))
             return HIDDEN
         if not isinstance(value, Mapping | list | tuple | set | frozenset):
@@ -123,6 +141,9 @@ class _Search:
         hidden = self._hide_in_container(value, suspicion)
         self._inside.remove(id(value))
         return hidden
+
+    def _is_tasks(self, text: str, suspicion: _Suspicion) -> bool:
+        return self._is_data and suspicion is _Suspicion.SETTING and bool(_WORD.fullmatch(text))
 
     def _hide_in_container(self, value: Any, suspicion: _Suspicion) -> Any:
         if isinstance(value, Mapping):
@@ -151,7 +172,8 @@ class _Search:
         return key if is_name else self.hide(key, _Suspicion.NONE)
 
     def _hide_in_text(self, text: str) -> str:
-        spans = [*(_spans_in_short(text) if len(text) < 100 else _spans(text))]
+        found = _spans_in_short(text) if len(text) < 100 else _spans(text)
+        spans = [(a, b) for a, b, suspicion in found if not self._is_tasks(text[a:b], suspicion)]
         if self._known is not None:
             spans += (match.span() for match in self._known.finditer(text))
         parts, done = [], 0
@@ -163,30 +185,36 @@ class _Search:
         return "".join([*parts, text[done:]])
 
 
-def _spans(text: str) -> tuple[tuple[int, int], ...]:
-    found = (match.span(1) for pattern in _IN_TEXT for match in pattern.finditer(text))
-    return (*found, *_named_values(text))
+def _spans(text: str) -> tuple[tuple[int, int, _Suspicion], ...]:
+    matches = (match for pattern in _IN_TEXT for match in pattern.finditer(text))
+    return (*((*match.span(1), _Suspicion.ALL) for match in matches), *_named_values(text))
 
 
 # Each checkpoint has the same hundreds of names and words.
 _spans_in_short = functools.lru_cache(maxsize=4096)(_spans)
 
 
-def _named_values(text: str) -> Iterator[tuple[int, int]]:
+def _named_values(text: str) -> Iterator[tuple[int, int, _Suspicion]]:
     """Where the secrets stand in `password=X`, `'api_key': 'X'`, `--token X` and `?sig=X`."""
+    done = 0
     for named in _NAME_IN_TEXT.finditer(text):
+        if named.end() < done:  # inside a value, which is read once so that the time is linear
+            continue
         name = named[1] or named[2]
         signs = name.lower() in _SIGNS_A_URL and text.endswith(("?", "&"), 0, named.start())
         suspicion = _Suspicion.ALL if signs else _suspicion(name)
+        if suspicion is _Suspicion.SETTING and text.endswith("/", 0, named.start()):
+            continue  # a folder, as in logs/pass=1/a.csv
         if suspicion and (value := _VALUE_IN_TEXT.match(text, named.end())):
             group = value.lastindex or 0
-            is_tasks = suspicion is _Suspicion.TEXT and _NUMBER.fullmatch(value[0])
+            is_tasks = suspicion is not _Suspicion.ALL and _NUMBER.fullmatch(value[0])
             if not is_tasks and not _NO_VALUE.fullmatch(value[group]):
-                yield value.span(group)
+                done = value.end()
+                yield *value.span(group), suspicion
 
 
 def _suspicion(name: Any) -> _Suspicion:
-    return _suspicion_of_text(name) if isinstance(name, str) else _Suspicion.NONE
+    return _suspicion_of_text(name[-_LONGEST_NAME:]) if isinstance(name, str) else _Suspicion.NONE
 
 
 @functools.lru_cache(maxsize=4096)
@@ -196,6 +224,8 @@ def _suspicion_of_text(name: str) -> _Suspicion:
         return _Suspicion.NONE
     if _CREDENTIAL.search(words):
         return _Suspicion.ALL
+    if _ALSO_IN_GAMES.search(words):
+        return _Suspicion.SETTING
     return _Suspicion.TEXT if _MAYBE_CREDENTIAL.search(words) else _Suspicion.NONE
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rlkit.redaction import HIDDEN, find_secrets, hide, holds_secret
+from rlkit.redaction import HIDDEN, find_secrets, hide, hide_in_data, holds_secret
 
 SECRET = "Zq7hunter2"
 SECRET_NAMES = """
@@ -35,6 +35,7 @@ def test_names_of_the_task_are_no_secrets(name):
 
 def test_a_number_is_a_secret_only_under_the_name_of_a_credential():
     tree = {"secret": 7, "token": 2, "password": 123456, "api_key": None, "auth": False}
+    tree |= {"password_attempts": 3, "access_tokens": 20}
     assert hide(tree) == {**tree, "password": HIDDEN}
 
 
@@ -81,6 +82,10 @@ def test_a_password_in_a_url_may_have_any_characters(password):
         "max_tokens=5, key=red, secret=7, token=None",
         "Pass api_key=... when loading.",
         "the bearer carries a flag",
+        "logs/pass=1/token=red/a.csv",
+        "recall:top@10",
+        "12:30@home",
+        "docker://sim:1.0@sha256:ab12",
     ],
 )
 def test_a_text_with_no_credential_is_unchanged(text):
@@ -122,3 +127,24 @@ def test_a_tree_that_holds_itself_is_searched_once():
     tree = {"password": SECRET}
     tree["again"] = tree
     assert find_secrets(tree) == {SECRET}
+
+
+@pytest.mark.parametrize("name", ["token", "next_token", "secret", "pass", "auth", "cookie"])
+def test_in_data_a_plain_word_under_a_name_of_games_is_kept(name):
+    for word in ("X", "crane", "Elephant", "CRANE", "", ","):
+        assert hide_in_data(word, ["info", name]) == word
+    assert hide_in_data(f"take the {name}: gold", ["info", "said"]) == f"take the {name}: gold"
+    assert hide_in_data(SECRET, ["info", name]) == HIDDEN
+    assert hide_in_data(f"{name}={SECRET}", ["info", "said"]) == f"{name}={HIDDEN}"
+    assert hide({name: "crane"}) == {name: HIDDEN}
+
+
+@pytest.mark.parametrize("names", [["password"], ["db_pass"], ["credentials", "main"]])
+def test_in_data_any_text_under_the_name_of_a_credential_is_hidden(names):
+    assert hide_in_data("lion", ["info", *names]) == HIDDEN
+
+
+@pytest.mark.parametrize("piece", ["://a", "://a:", "password=", "token=( ", "max_"])
+def test_a_secret_is_found_after_a_long_text_that_repeats_itself(piece):
+    """A search that went back over the text for each piece would take minutes."""
+    assert SECRET not in hide(piece * 20_000 + f"=\nmysql://me:{SECRET}@db")

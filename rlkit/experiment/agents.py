@@ -116,7 +116,9 @@ def _specs(
     if isinstance(policies, list | tuple) and policies:
         return _all_of(cls, policies)
     if policies is not None:
-        raise TypeError(f"policies must be a list of ids or a dict by id, not {hide(policies)!r:.100}.")
+        raise TypeError(
+            f"policies must be a list of ids or a dict by id, not {hide(policies)!r:.100}."
+        )
     if isinstance(mapping, Mapping):
         return _all_of(cls, mapping.values())
     if isinstance(mapping, SelfPlay):

@@ -1,13 +1,12 @@
 """Keep the secrets that an env puts in its `info` out of the datasets that are written."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from rlkit.offline.log import LEARNT_FROM
 from rlkit.offline.rows import leaves, put
-from rlkit.redaction import HIDDEN, find_secrets, hide, holds_secret
+from rlkit.redaction import HIDDEN, hide, hide_in_data, holds_secret
 from rlkit.spaces import Columns, object_array
 from rlkit.spaces.columns import Path
 
@@ -30,20 +29,12 @@ def without_secrets(columns: dict[str, Columns]) -> tuple[dict[str, Columns], li
 
 
 def _hidden(path: Path, values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind in "iu" and holds_secret(0, path[-1]):
+    if values.dtype.kind in "iu" and holds_secret(int(values.max(initial=0)), path[-1]):
         return object_array([HIDDEN] * len(values))
     if values.dtype.kind not in "OSU":
         return values
 
-    def hidden(item: Any) -> Any:
-        tree = functools.reduce(lambda inner, key: {key: inner}, reversed(path), item)
-        if not (secrets := find_secrets(tree)):
-            return item
-        tree = hide(tree, secrets)
-        for _ in path:
-            (tree,) = tree.values()
-        return tree
-
+    hidden = functools.partial(hide_in_data, names=path)
     hidden_text = functools.lru_cache(4096)(hidden)  # Most columns of text repeat themselves.
     items = values.reshape(-1).tolist()
     safe = [hidden_text(item) if type(item) is str else hidden(item) for item in items]
