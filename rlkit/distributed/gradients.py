@@ -43,10 +43,10 @@ class Gradients(Source):
                 iteration.update(gradient, self._apply)
 
     def _apply(self, payload: Any) -> dict[str, float]:
-        policy, (gradient, metrics, saw_masks) = self.collector.policy, payload
+        policy, (gradient, metrics, mask_width) = self.collector.policy, payload
         policy.apply_gradient(gradient)
-        if saw_masks:
-            vars(policy.actor)["trained_with_masks"] = True
+        if mask_width:
+            policy.actor.note_masks(mask_width)
         for normalizer in weights.normalizers_in(policy):
             normalizer.merge()
         return metrics

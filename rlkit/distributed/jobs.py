@@ -3,6 +3,8 @@
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+
 from rlkit.checks import check_number
 from rlkit.data import CollectStats
 from rlkit.distributed.fragments import FragmentBuffer, Rows
@@ -15,6 +17,7 @@ from rlkit.trainer.envs import collector_class
 # Room in an episode id for the episodes of one life of all workers.
 _IDS_PER_RESTART = 2**40
 
+_LEARNING = ("update", "learn", "gradient_step", "post_process_fn")
 _LEVELS = ("epsilon", "action_noise")
 
 Outcome = tuple[CollectStats, Rows | None, Any]
@@ -106,7 +109,7 @@ class Gradient(Transitions):
                 f"but {type(policy).__name__} has not."
             )
         for cls in takewhile(lambda cls: "compute_gradient" not in vars(cls), type(policy).mro()):
-            if skipped := sorted(vars(cls).keys() & {"update", "learn", "gradient_step"}):
+            if skipped := sorted(vars(cls).keys() & _LEARNING):
                 raise ValueError(
                     f"With worker_gradients, {cls.__name__}.{skipped[0]} would never be called. "
                     "Override differentiate or compute_gradient, or set worker_gradients=False."
@@ -116,7 +119,8 @@ class Gradient(Transitions):
         stats, buffer = self.collect(collector, *amount), collector.buffer
         if not len(buffer):  # the env may have kept every step out of learning
             return stats, None, None
-        return stats, None, (*collector.policy.compute_gradient(buffer), buffer.has("mask"))
+        mask_width = buffer.gather(np.zeros(1, np.int64), "mask").size if buffer.has("mask") else 0
+        return stats, None, (*collector.policy.compute_gradient(buffer), mask_width)
 
 
 def _level_of(policy: Any) -> str:

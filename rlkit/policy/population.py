@@ -189,8 +189,11 @@ class Population:
         if not seeds:
             raise ValueError("No mirrored pair has played yet. Collect in two envs or more first.")
         pairs = np.array([[returns[seed], returns[-seed]] for seed in seeds])
-        metrics = policy.learn(Batch(seeds=np.array(seeds), returns=pairs))
+        rows = np.arange(len(seeds))
+        batch = policy.process_fn(Batch(seeds=np.array(seeds), returns=pairs), scores, rows)
+        metrics = policy.learn(batch)
         policy.gradient_steps += 1
+        policy.post_process_fn(batch, scores, rows)
         # Only now: every member of a generation must see observations through the same filter.
         for _, normalizer in policy.normalizers:
             normalizer.merge()

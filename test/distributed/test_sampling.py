@@ -5,6 +5,7 @@ import threading
 from functools import partial
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -203,13 +204,29 @@ def test_a_gradient_from_a_worker_is_the_update_of_a2c():
         assert_close(a3c.policy.state_dict(), a2c.policy.state_dict(), atol=1e-6)
 
 
-def test_an_override_that_gradients_from_workers_would_skip_is_refused():
-    class Own(A2C):
-        def gradient_step(self, batch):
-            return {}
+@pytest.mark.parametrize("method", ["gradient_step", "post_process_fn"])
+def test_an_override_that_gradients_from_workers_would_skip_is_refused(method):
+    own = type("Own", (A2C,), {method: lambda *arguments: {}})
+    with pytest.raises(ValueError, match=rf"Own\.{method} would never be called"):
+        rlkit.train(own, "CartPole-v1", 0, num_workers=1, worker_gradients=True)
 
-    with pytest.raises(ValueError, match=r"Own\.gradient_step would never be called"):
-        rlkit.train(Own, "CartPole-v1", 0, num_workers=1, worker_gradients=True)
+
+class Diagonal(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    action_space = gymnasium.spaces.MultiDiscrete([3, 3])
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {"action_mask": np.eye(3, dtype=bool)}
+
+    def step(self, action):
+        obs, info = self.reset()
+        return obs, 0.0, False, False, info
+
+
+def test_gradients_from_workers_tell_the_learner_that_masks_are_joint():
+    settings = {"num_workers": 1, "iteration_steps": 1, "capture": False, "progress": False}
+    with rlkit.train("a3c", Diagonal, 1, **settings) as trainer:
+        assert trainer.policy.actor.trained_with_masks and trainer.policy.actor.masks_are_joint
 
 
 @pytest.mark.parametrize("algorithm", ["es", "ars"])

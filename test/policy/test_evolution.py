@@ -162,6 +162,23 @@ def test_a_pair_that_lacks_a_half_is_left_out():
         one.update(scored(one, [1]))
 
 
+def test_process_fn_and_post_process_fn_surround_learn():
+    seen = []
+
+    class Own(ES):
+        def process_fn(self, batch, buffer, indices):
+            batch.returns = -batch.returns
+            return batch
+
+        def post_process_fn(self, batch, buffer, indices):
+            seen.append(batch.returns[indices].tolist())
+
+    (own, _), (plain, _) = make(Own), make(ES)
+    own.update(scored(own, [1, 2, 3, 4]))
+    plain.update(scored(plain, [-1, -2, -3, -4]))
+    assert seen == [[[-1, -2], [-3, -4]]] and np.array_equal(weights(own), weights(plain))
+
+
 def test_frozen_weights_are_not_searched():
     encoder = torch.nn.Linear(2, 2).requires_grad_(False)
     before = encoder.weight.clone()
