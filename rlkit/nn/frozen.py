@@ -23,20 +23,26 @@ def frozen_parts(module: nn.Module, prefix: str = "") -> Iterator[str]:
             yield prefix + name
 
 
+def still_frozen(module: nn.Module, names: list[str]) -> list[str]:
+    """Those of these frozen parts that have been neither thawed nor removed since."""
+    parts = dict(module.named_modules(remove_duplicate=False)) if names else {}
+    return [n for n in names if n in parts and not parts[n].training and _is_frozen(parts[n], True)]
+
+
 def _is_frozen(part: nn.Module, parent_is_training: bool) -> bool:
     if parent_is_training and not part._modules:
         return True
-    has_weights = False
-    for weight in part.parameters():
-        if weight.requires_grad:
-            return False
-        has_weights = True
-    return has_weights or parent_is_training
+    learns = _learns(part)
+    return parent_is_training if learns is None else not learns
 
 
-def keep_in_evaluation(module: nn.Module, names: list[str]) -> None:
-    """Put those parts back in evaluation mode. One that has been removed is passed over."""
-    parts = dict(module.named_modules(remove_duplicate=False)) if names else {}
-    for name in names:
-        if name in parts:
-            parts[name].eval()
+def _learns(part: nn.Module) -> bool | None:
+    """Whether any weight does; None if it has none. `parameters()` is too slow for each step."""
+    learns = None
+    for weight in part._parameters.values():
+        if weight is not None and (learns := weight.requires_grad):
+            return True
+    for child in part._modules.values():
+        if child is not None and (below := _learns(child)) is not None and (learns := below):
+            return True
+    return learns

@@ -29,12 +29,19 @@ class KeepsSettings(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, value in _settings(self):
-            destination[f"{prefix}{MARK}{name}={value}"] = torch.zeros((), dtype=torch.float32)
+        keys = [f"{prefix}{MARK}{name}={value}" for name, value in _settings(self)]
+        if isinstance(self, nn.Sequential) and not prefix and hasattr(destination, "_metadata"):
+            # On its own it must fit a plain Sequential, which would refuse the keys.
+            destination._metadata[""][MARK] = keys
+        else:
+            destination.update({key: torch.zeros((), dtype=torch.float32) for key in keys})
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, *args: Any
+    ) -> None:
+        check_settings(self, dict.fromkeys(metadata.get(MARK, ())), "")
         check_settings(self, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
 
 def check_settings(root: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
@@ -56,7 +63,7 @@ def check_settings(root: nn.Module, state_dict: dict[str, Any], prefix: str) -> 
                 f"These weights were made with {name} = {saved}, but here it is "
                 f"{ours[name]}, so they would compute something else. Nothing was loaded into this "
                 f"{type(root).__name__}. Build it with the settings and spaces of their source; "
-                f"or, to take them anyway, leave out the keys that have {MARK!r} in them."
+                f"or, to take them anyway, load a dict without the keys that have {MARK!r} in them."
             )
         del state_dict[key]
 
@@ -69,7 +76,7 @@ def _place(name: str) -> str:
 def _settings(module: nn.Module, path: str = "") -> Iterator[tuple[str, str]]:
     """Names and values, down to the parts that keep their own. Neither has a dot."""
     for name in getattr(type(module), "_decisive", ()):
-        if hasattr(module, name):
+        if hasattr(module, name) and not getattr(getattr(module, name), "is_meta", False):
             yield path + name, _text(getattr(module, name))
     kind = type(module).__name__
     if _IDLE.fullmatch(kind):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -26,7 +26,7 @@ from rlkit.data.transforms import InputTransforms
 from rlkit.nn import Actor
 from rlkit.nn.curiosity import CURIOSITIES
 from rlkit.nn.follower import Follower
-from rlkit.nn.frozen import frozen_parts, keep_in_evaluation
+from rlkit.nn.frozen import frozen_parts, still_frozen
 from rlkit.nn.mlp import Bodies
 from rlkit.nn.noisy import exploring
 from rlkit.nn.settings import check_settings
@@ -110,7 +110,9 @@ class BasePolicy(nn.Module):
     action_space: spaces.Space
     observation_space: Any
     _given_weight: Any = None
-    """The importance weights that `learn` got, which are no errors."""
+    """What `batch.weight` holds if it holds no errors: the importance weights."""
+    _look_frozen: Sequence[str] = ()
+    """The parts with fixed weights that only the policy's `eval` has put in evaluation mode."""
     input_transforms: InputTransforms
     """What wrappers and the collector did to its inputs in training."""
     _player: players.Player | None
@@ -253,11 +255,14 @@ class BasePolicy(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         """As for any module, but parts that are frozen and in evaluation mode stay in it."""
-        frozen = list(frozen_parts(self)) if self.training else self._frozen
+        frozen = [name for name in frozen_parts(self) if name not in self._look_frozen]
+        frozen += [name for name in still_frozen(self, self._frozen) if name not in frozen]
         vars(self).update(training=mode, _frozen=[] if mode else frozen)
         for child in self.children():
             set_mode(child, mode)
-        keep_in_evaluation(self, frozen if mode else [])
+        for name in frozen if mode else ():
+            self.get_submodule(name).eval()
+        vars(self)["_look_frozen"] = [] if mode else sorted({*frozen_parts(self)} - {*frozen})
         return self
 
     def settings(self) -> dict[str, Any]:
@@ -483,8 +488,8 @@ class BasePolicy(nn.Module):
 
     def post_process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> None:
         """Called after each `learn`. Errors that it put in `batch.weight` become priorities."""
-        weight = getattr(batch, "__dict__", {}).get("weight")
-        if weight is not self._given_weight:
+        weight = updating.weight_of(batch, buffer)
+        if weight is not None and not np.array_equal(weight, self._given_weight):
             updating.set_priorities(buffer, indices, weight)
 
     def captured(self, method: Callable[..., Any], training: bool = True) -> CapturedStep:

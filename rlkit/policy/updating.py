@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
+from rlkit.data.conversion import to_numpy
 from rlkit.policy.curiosity import add_bonus
 from rlkit.policy.mixing import Mixture, sample_mixed
 from rlkit.policy.replay import sample_transitions
@@ -110,15 +111,25 @@ def _process(
 def _step(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> dict[str, Any]:
     attributes = vars(policy)
     before = attributes["gradient_steps"]
-    attributes["_given_weight"] = getattr(batch, "__dict__", {}).get("weight")
+    attributes["_given_weight"] = weight_of(batch, buffer)
     metrics = policy.learn(batch)
     if attributes["gradient_steps"] == before:  # a `learn` that takes several counts them itself
         attributes["gradient_steps"] += 1
     if type(metrics) is not dict:
         metrics = {} if metrics is None else dict(getattr(metrics, "__dict__", None) or metrics)
-    set_priorities(buffer, slots, metrics.pop("priority", None))
+    if (priority := metrics.pop("priority", None)) is not None:
+        set_priorities(buffer, slots, priority)
+        attributes["_given_weight"] = weight_of(batch, buffer)  # whatever `learn` made of them
     policy.post_process_fn(batch, buffer, slots)
     return metrics
+
+
+def weight_of(batch: Any, buffer: Any) -> np.ndarray | None:
+    """A copy of a prioritised sample's `weight`, the same whether or not it became a tensor."""
+    weight = getattr(batch, "__dict__", {}).get("weight")
+    if weight is None or not isinstance(buffer, PrioritizedReplayBuffer):
+        return None
+    return np.array(to_numpy(weight), np.float32).ravel()
 
 
 def set_priorities(buffer: Any, slots: np.ndarray, errors: Any) -> None:

@@ -11,7 +11,7 @@ from torch import distributions as td
 from torch import nn
 
 import rlkit
-from rlkit.data import Batch
+from rlkit.data import Batch, PrioritizedReplayBuffer
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.nn import Adam
 from rlkit.policy import BC, C51, DQN, PPO, QRDQN, SAC, TRPO, BasePolicy, shared
@@ -66,6 +66,22 @@ def test_single_layers_stay_in_evaluation_mode_until_the_user_thaws_them():
 def test_a_network_that_was_merely_left_in_evaluation_mode_trains():
     train(make(DQN, encoder=(encoder := backbone().eval())))
     assert encoder[1].running_mean.any()
+
+
+def test_a_part_can_be_frozen_and_thawed_while_the_policy_is_in_evaluation_mode():
+    policy = make(DQN, encoder=(encoder := backbone())).eval()
+    encoder.requires_grad_(False).eval()
+    train(policy.eval().train())
+    assert is_unchanged(encoder)
+    policy.eval()
+    encoder.requires_grad_(True).train()
+    assert policy.train().training and encoder[1].training
+
+
+def test_fixed_weights_alone_do_not_freeze_a_part_that_passes_through_evaluation_mode():
+    policy = make(DQN, encoder=(encoder := backbone().requires_grad_(False)))
+    policy.eval().eval().train()
+    assert encoder[1].training
 
 
 def test_critics_keep_the_frozen_part_of_a_network_that_they_copy():
@@ -126,6 +142,24 @@ def test_an_actor_with_the_same_settings_loads_and_acts_the_same(names_settings)
 def test_hidden_layers_alone_check_their_activation():
     with pytest.raises(RuntimeError, match="ReLU"):
         make(PPO).actor.body.load_state_dict(make(BC).actor.body.state_dict())
+
+
+def test_hidden_layers_alone_load_into_plain_layers_and_back():
+    body, plain = (
+        make(PPO, hidden=(5,)).actor.body,
+        nn.Sequential(nn.Linear(3, 5), nn.Tanh()),
+    )
+    plain.load_state_dict(body.state_dict())
+    assert torch.equal(plain(torch.ones(3)), body(torch.ones(3)))
+    body.load_state_dict(plain.state_dict())
+
+
+def test_state_dicts_can_be_averaged_and_need_no_data():
+    one, other = (make(SAC, action_space=TORQUE, seed=seed).actor for seed in (0, 1))
+    expected, theirs = (weights(one) + weights(other)) / 2, other.state_dict()
+    one.load_state_dict({key: (value + theirs[key]) / 2 for key, value in one.state_dict().items()})
+    assert torch.equal(weights(one), expected)
+    assert other.to("meta").state_dict().keys() <= theirs.keys()
 
 
 class Head(nn.Module):
@@ -287,6 +321,30 @@ def test_importance_weights_do_not_become_priorities():
     collector.collect(n_step=2)
     policy.update(collector.buffer)
     assert collector.buffer.weight[collector.buffer.sample_indices(0)] == pytest.approx([3, 3])
+
+
+@pytest.mark.parametrize(
+    ("change", "metrics", "expected"),
+    [
+        (Batch.to_torch, {}, 2),
+        (Batch.to_torch, {"priority": np.full(4, 3.0)}, 3),
+        (lambda batch: batch.update(weight=batch.weight / 2), {"priority": np.full(4, 3.0)}, 3),
+        (lambda batch: batch.weight.fill(5), {}, 5),
+    ],
+)
+def test_only_errors_become_priorities_whatever_learn_does_to_the_batch(change, metrics, expected):
+    class Own(BasePolicy):
+        batch_size = 4
+
+        def learn(self, batch):
+            change(batch)
+            return dict(metrics)
+
+    buffer = PrioritizedReplayBuffer(1, alpha=1.0, beta=1.0)
+    buffer.add(Batch(obs=0.0, act=0, rew=0.0, terminated=False, truncated=False))
+    buffer.update_weight([0], [2.0])
+    Own(Discrete(2)).update(buffer)
+    assert buffer.weight[[0]] == pytest.approx([expected])
 
 
 class Jittery(PPO):
