@@ -1,42 +1,112 @@
 """Whether a copy of a wrapper can be run without anything outside it noticing."""
 
 import dis
+import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from rlkit.env.resuming import bytecode, kinds
-from rlkit.env.resuming.reach import Reach, _look_up, is_users
+from rlkit.env.resuming.reach import Reach, is_users, look_up
 
+_COMPUTING = (
+    *("builtins", "abc", "typing", "types", "collections", "copy", "dataclasses", "enum"),
+    *("functools", "itertools", "operator", "_operator", "math", "statistics", "random", "_random"),
+    *("time", "warnings", "_warnings"),
+    *("numpy", "scipy", "torch", "cv2", "gymnasium", "rlkit.env", "rlkit.utils", "rlkit.data"),
+)
+"""The only packages whose code is run unread. Any other may well send or store something."""
 _OUTPUT = frozenset(
     (
-        *("open", "write", "writelines", "write_text", "write_bytes", "touch", "mkdir", "unlink"),
-        *("print", "save", "savez", "savetxt", "tofile", "dump", "to_csv", "system", "popen"),
+        *("open", "write", "print", "input", "exec", "eval", "__import__", "globals", "setattr"),
+        *("save", "savez", "savez_compressed", "savetxt", "savemat", "tofile", "dump", "memmap"),
+        *("imwrite", "imshow", "VideoWriter", "VideoCapture", "hub", "distributed", "make"),
     )
 )
-_CALLED_FOR_EFFECT = ("logging", "loguru", "wandb", "os", "shutil")
+_NOT_RUN = ("__init__", "__post_init__")
 _UNCHANGING = (type(None), bool, int, float, str, bytes, np.generic, np.dtype, spaces.Space)
 
 
 class _Effects(Reach):
+    def __init__(self, objects: Sequence[Any]) -> None:
+        self._constructed: set[type] = set()
+        self._is_foreign = False
+        super().__init__(objects)
+
     def reach_outside(self) -> bool:
-        if self.links or self._names & _OUTPUT:
+        if self._is_foreign or self.links or self._names & _OUTPUT:
             return True
-        held_by_classes = (_look_up(*at) for at in self._variables.values())
-        return not all(map(_is_unchanging, held_by_classes)) or any(
-            _may_change(function, name)
-            for function in self._followed
-            for name, *_ in bytecode.read(function.__code__).uses
+        stored = {name for function in self._followed for name in _stored(function)}
+        return any(
+            name in stored or not self._is_unchanging(look_up(scope, name))
+            for scope, name in self._variables.values()
+        ) or any(
+            not self._is_unchanging(value) for each in self._followed for value in _inputs(each)
         )
+
+    def _meet(self, thing: Any) -> None:
+        thing = thing.__func__ if isinstance(thing, staticmethod) else thing
+        super()._meet(thing)
+        if isinstance(thing, type):
+            self._constructed.update(thing.__mro__)
+        if isinstance(thing, types.MethodType | types.BuiltinFunctionType | functools.partial):
+            self._is_foreign |= not self._is_unchanging(thing)
+        self._is_foreign |= not (self._is_known(thing) and self._is_known(type(thing)))
+
+    def _follow_class(self, cls: type) -> None:
+        super()._follow_class(cls)
+        for name, member in list(vars(cls).items()):  # Operators and `with` name no method.
+            is_run = name not in _NOT_RUN or (cls in self._constructed and not hasattr(cls, "step"))
+            if name[:2] == "__" and is_run and isinstance(member, types.FunctionType):
+                if _is_written(member):
+                    self._meet(member)
+            elif name in self._names and isinstance(member, property) and member.fset:
+                self._meet(member.fset)
+
+    def _follow(self, function: types.FunctionType) -> None:
+        super()._follow(function)
+        imports = bytecode.read(function.__code__).imports
+        self._is_foreign |= any(name.partition(".")[0] not in _COMPUTING for name in imports)
+
+    def _is_known(self, thing: Any) -> bool:
+        """Whether its code is either read here or only computes."""
+        if isinstance(thing, types.BuiltinFunctionType) and thing.__module__ is None:
+            thing = thing.__self__
+        if isinstance(thing, types.ModuleType):
+            return thing.__name__.partition(".")[0] in _COMPUTING
+        if not isinstance(thing, type | types.FunctionType | types.BuiltinFunctionType):
+            return True
+        return all(
+            kinds.comes_from(each, _COMPUTING) or self._is_own(kinds.module_of(each))
+            for each in getattr(thing, "__mro__", [thing])
+        )
+
+    def _is_unchanging(self, value: Any) -> bool:
+        if isinstance(value, tuple | frozenset):
+            return all(map(self._is_unchanging, value))
+        if isinstance(value, types.BuiltinFunctionType | types.MethodType):
+            owner = value.__self__  # `orders.append` is one too.
+            if not isinstance(owner, types.ModuleType | None):
+                return kinds.comes_from(type(owner), ("random", "numpy.random"))
+        elif isinstance(value, functools.partial):
+            return all(
+                map(self._is_unchanging, (value.func, *value.args, *value.keywords.values()))
+            )
+        elif isinstance(value, types.FunctionType):
+            return value in self._followed or kinds.comes_from(value, _COMPUTING)
+        elif not isinstance(value, type | types.ModuleType):
+            is_library_function = callable(value) and kinds.comes_from(type(value), ("numpy",))
+            return isinstance(value, _UNCHANGING) or is_library_function
+        return self._is_known(value)
 
 
 def is_contained(wrapper: Any, parts: Sequence[Any]) -> bool:
     """Whether its code, and that of the `parts` that it holds, keeps to their attributes.
 
-    It does not if it writes output, opens a link or uses a variable that it could change.
+    It does not if it writes output, calls a package that may, or uses a variable that can change.
     """
     finalizer = getattr(type(wrapper), "__del__", None)
     if (finalizer and is_users(finalizer)) or any(map(kinds.is_bystander, parts)):
@@ -44,24 +114,38 @@ def is_contained(wrapper: Any, parts: Sequence[Any]) -> bool:
     return not _Effects([wrapper, *parts]).reach_outside()
 
 
-def _may_change(function: types.FunctionType, name: str) -> bool:
-    value = _look_up(function, name)
+def _is_written(function: types.FunctionType) -> bool:
+    """False for a method that `dataclass` has generated."""
+    return function.__code__.co_filename != "<string>" and "__wrapped__" not in vars(function)
+
+
+def _inputs(function: types.FunctionType) -> Iterator[Any]:
+    """Its default arguments, and what its global and enclosed names lead to through modules."""
+    yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    for name, *attributes in bytecode.read(function.__code__).uses:
+        value = look_up(function, name)
+        while isinstance(value, types.ModuleType) and attributes:
+            if value.__name__.partition(".")[0] in _COMPUTING:
+                break
+            value = look_up(value, attributes.pop(0))
+        yield value
+
+
+def _stored(function: types.FunctionType) -> set[str]:
+    """The variables that it gives new values, and the attributes too if it can get at a class."""
+    code = function.__code__
+    reading = bytecode.read(code)
+    named = [look_up(function, name) for name, *_ in reading.uses if name != "__class__"]
+    stores = ["STORE_GLOBAL", "STORE_DEREF"]
+    if {"type", "__class__", "cls"} & {*reading.names, *code.co_varnames} or any(
+        _is_users_scope(each) for each in named
+    ):
+        stores.append("STORE_ATTR")
+    names = {each.argval for each in dis.get_instructions(code) if each.opname in stores}
+    return names - {*code.co_cellvars, *reading.assigned}
+
+
+def _is_users_scope(value: Any) -> bool:
     if isinstance(value, types.ModuleType):
-        return value.__name__.partition(".")[0] in _CALLED_FOR_EFFECT
-    if isinstance(value, type | types.FunctionType | np.ufunc):
-        return False
-    if isinstance(value, types.BuiltinFunctionType):  # `orders.append` is one too.
-        return not isinstance(value.__self__, types.ModuleType | None)
-    return not _is_unchanging(value) or name in _assigned_variables(function)
-
-
-def _assigned_variables(function: types.FunctionType) -> set[str]:
-    stores = ("STORE_GLOBAL", "STORE_DEREF")
-    names = {each.argval for each in dis.get_instructions(function) if each.opname in stores}
-    return names - set(function.__code__.co_cellvars)
-
-
-def _is_unchanging(value: Any) -> bool:
-    if isinstance(value, tuple | frozenset):
-        return all(map(_is_unchanging, value))
-    return isinstance(value, _UNCHANGING) or (callable(value) and not is_users(type(value)))
+        return value.__name__.partition(".")[0] not in _COMPUTING
+    return isinstance(value, type) and is_users(value)

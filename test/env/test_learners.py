@@ -1,10 +1,12 @@
 import io
 import logging
 import random
+import sys
 import threading
 from collections import deque
 from dataclasses import dataclass
-from types import SimpleNamespace
+from functools import partial
+from types import ModuleType, SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -302,6 +304,86 @@ def test_a_learner_that_reaches_outside_is_found_without_being_run(channel, tmp_
     (learnt,) = played(Reporting, 5)[1].read()
     assert set(learnt.attributes) == {"total", "seen"}
     assert len(ledger.read_text()) + len(orders) + count == 6
+
+
+ORDERS = []
+
+
+class Desk:
+    """A client whose own code names nothing that looks like output."""
+
+    def __setitem__(self, key, value):
+        ORDERS.append(value)
+
+
+class Counting:
+    sent = 0
+
+    def count(self):
+        type(self).sent += 1
+
+
+class Ticket:
+    def __init__(self):
+        ORDERS.append(1)
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """An installed package that rlkit knows nothing about."""
+    module = ModuleType("brokerage")
+    module.__file__ = str(tmp_path / "site-packages" / "brokerage.py")
+    source = "def send(*_): sent.append(1)\nclass Client:\n def order(self): send()"
+    exec(source, vars(module))
+    module.sent = ORDERS
+    monkeypatch.setitem(sys.modules, "brokerage", module)
+    return module
+
+
+@pytest.mark.parametrize("channel", range(11))
+def test_no_copy_is_run_that_calls_unknown_code_or_changes_shared_objects(channel, library):
+    send, this = library.send, sys.modules[__name__]
+    ORDERS.clear()
+    Counting.sent = 0
+
+    def importing(self):
+        from brokerage import send
+
+        send()
+
+    def indexing(self):
+        self.desk["order"] = 1
+
+    class Reporting(gymnasium.ObservationWrapper):
+        report = (
+            lambda self: library.send(),
+            lambda self: send(),
+            lambda self: self.client.order(),
+            lambda self: self.callback(),
+            lambda self: self.desk.count(),
+            lambda self: Ticket(),
+            lambda self: this.ORDERS.append(1),
+            lambda self, orders=ORDERS: orders.append(1),
+            staticmethod(partial(ORDERS.append, 1)),
+            importing,
+            indexing,
+        )[channel]
+
+        def __init__(self, env):
+            super().__init__(env)
+            self.total, self.seen = np.zeros(4), 0
+            self.client = library.Client() if channel == 2 else None
+            self.callback = send if channel == 3 else None
+            self.desk = {4: Counting, 10: Desk}.get(channel, dict)()
+
+        def observation(self, obs):
+            self.report()
+            self.total, self.seen = self.total + obs, self.seen + 1
+            return obs - self.total / self.seen
+
+    (learnt,) = played(Reporting, 5)[1].read()
+    assert set(learnt.attributes) == {"total", "seen"}
+    assert len(ORDERS) + Counting.sent == 6
 
 
 def test_a_logger_after_a_normaliser_is_no_obstacle(tmp_path):

@@ -130,6 +130,8 @@ class Item:
     def path_of(self, key: Any, position: int = 0) -> str:
         if isinstance(self.kind, kinds.Keyed) and not isinstance(self.obj, dict):
             return f"{self.path}.{key}"
+        if type(key) is int:
+            return f"{self.path}[{key}]"
         is_telling = isinstance(key, _IMMUTABLE) or _table_checksum(key) is not None
         if not is_telling or holds_secret(key) or (type(key) is str and len(key) > 24):
             return f"{self.path}[#{position}]"
@@ -245,7 +247,9 @@ class Inventory:
                     continue
                 names = (*item.names, key)
                 fact = _fact(value, isinstance(item.content, list))
-                if fact is not None and not any(holds_secret(value, name) for name in names):
+                if fact is not None and (
+                    type(value) is float or not any(holds_secret(value, name) for name in names)
+                ):
                     facts.append((names, (None if type(item.obj) is set else _fact(key), fact)))
                 for obj, _ in mutable_parts(value):
                     if (inner := self.by_id[id(obj)]).path not in seen:

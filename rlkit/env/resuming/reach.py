@@ -36,7 +36,7 @@ def _is_installed(module: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(pathlib.PurePath(path).parts)
 
 
-def _look_up(scope: Any, name: str) -> Any:
+def look_up(scope: Any, name: str) -> Any:
     """A variable of a function, a class or a module. None if it has no value."""
     if not isinstance(scope, types.FunctionType):
         return vars(scope).get(name)
@@ -80,7 +80,7 @@ class Reach:
 
     def variables(self) -> dict[str, int | None]:
         """A checksum for each global, enclosed and class variable that it uses."""
-        return {name: pickle_checksum(_look_up(*at)) for name, at in self._variables.items()}
+        return {name: pickle_checksum(look_up(*at)) for name, at in self._variables.items()}
 
     def _is_own(self, module: str) -> bool:
         """Whether it is the user's or the env's own code, and not some library that they use."""
@@ -95,7 +95,7 @@ class Reach:
                 self._watch(f"{cls.__name__}.{name}", cls, name)
 
     def _watch(self, label: str, scope: Any, name: str) -> None:
-        if id(value := _look_up(scope, name)) not in self._held:
+        if id(value := look_up(scope, name)) not in self._held:
             self._variables[label] = scope, name
             self._meet(value)
             self._note_link(kinds.module_of(type(value)))
@@ -127,7 +127,7 @@ class Reach:
                 self.generators.add("python" if module == "random" else "numpy")
         for name, *attributes in reading.uses:
             scope: Any = function
-            while isinstance(value := _look_up(scope, name), types.ModuleType) and attributes:
+            while isinstance(value := look_up(scope, name), types.ModuleType) and attributes:
                 scope, name = value, attributes.pop(0)
                 self._note_link(value.__name__)
                 if value.__name__ == "torch" and name.startswith(_TORCH_DRAWS):
