@@ -27,6 +27,8 @@ class Transforms:
     preprocessed: list[str] = field(default_factory=list)
     """Which of "observations" and "rewards" a `preprocess_fn` has changed."""
     clip_rewards: Any = None
+    preprocess_state: dict[str, Any] = field(default_factory=dict)
+    """What that function keeps, such as statistics."""
 
     @property
     def of_observations(self) -> list[Learnt]:

@@ -24,21 +24,25 @@ _RLKITS_OWN = ("_changes", "_rlkit_learners")
 _MOST_BYTES = 1 << 23  # A larger array is a dataset or the like, and too costly to watch.
 _MOST_NESTING = 6
 _OPAQUE: Any = object()
+_OF_OBJECT = "__object__"  # The key that tells an object's attributes from a dict.
 
 
 def values_of(wrapper: Any) -> dict[str, Any]:
     """Copies of the attributes that are data, with a dict of attributes for each object."""
     inner = inner_of(wrapper)
-    values = {
-        name: _value_of(item, _MOST_NESTING)
-        for name, item in vars(wrapper).items()
-        if item is not inner and name not in _RLKITS_OWN
-    }
+    fields = vars(wrapper).items()
+    return data_in({k: v for k, v in fields if v is not inner and k not in _RLKITS_OWN})
+
+
+def data_in(items: dict[str, Any]) -> dict[str, Any]:
+    values = {name: _value_of(item, _MOST_NESTING) for name, item in items.items()}
     return {name: value for name, value in values.items() if value is not _OPAQUE}
 
 
 def with_value(item: Any, value: Any) -> Any:
     """What stands for `item` once it has `value`. Objects are changed in place."""
+    if is_unbuilt(item, value):
+        return None
     if kinds.kind_of(item) is kinds.TENSOR:
         return item.new_tensor(value)
     if is_plain(item):
@@ -54,6 +58,11 @@ def with_value(item: Any, value: Any) -> Any:
             content[key] = with_value(content.get(key), part)
     kind.write(item, content)
     return item
+
+
+def is_unbuilt(item: Any, value: Any) -> bool:
+    """Whether `value` is for an object that its owner makes only when it first needs it."""
+    return item is None and isinstance(value, dict) and _OF_OBJECT in value
 
 
 def is_assignable(owner: Any, key: Any) -> bool:
@@ -112,4 +121,6 @@ def _value_of(item: Any, depth: int) -> Any:
     }
     if any(value is _OPAQUE for value in values.values()):
         return _OPAQUE
-    return list(values.values()) if is_list else values
+    if is_list:
+        return list(values.values())
+    return values if isinstance(item, dict) else {**values, _OF_OBJECT: True}

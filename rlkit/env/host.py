@@ -189,8 +189,7 @@ class EnvHost:
     def ask_learners(self, method: str, *arguments: Any) -> Any:
         """Call a method of the `Learners` among the wrappers."""
         if self._learners is None:
-            has_agents = isinstance(self.env, agents.AgentEnv)
-            self._learners = Learners([] if has_agents else sharing.layers_of(self.env)[:-1])
+            self._learners = Learners(sharing.layers_of(self.env)[:-1])
         return getattr(self._learners, method)(*arguments)
 
     def render(self, kwargs: dict[str, Any]) -> Any:
@@ -246,7 +245,9 @@ class EnvHost:
         for key, value in tree["assigned"].items():
             self.set_attr(key, value)
         if tree.get("started") and not self._is_started:
-            self.reset({})  # It makes the parts that are loaded in place, or cannot be loaded.
+            # It makes the parts that are loaded in place, or cannot be loaded. An env with many
+            # agents gets a seed at every reset, and may count on one.
+            self.reset({"seed": 0} if isinstance(self.env, agents.AgentEnv) else {})
         state.set_space_state(self.spaces()[1], tree["action_space"])
         reason = self._load(tree) if "values" in tree else self._load_version_1(tree)
         # Also after a failure, so that the episodes which follow are new, yet repeatable.

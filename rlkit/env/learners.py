@@ -10,9 +10,12 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from rlkit.env.attributes import copied, is_assignable, with_value
+from rlkit.env.attributes import copied, is_assignable, is_unbuilt, with_value
+from rlkit.env.foreign import is_vector_env
 from rlkit.env.learnt import Changes, Learnt, moments_of
 from rlkit.env.probe import OF_OBSERVATIONS, OF_REWARDS, Probe
+from rlkit.env.resuming import kinds
+from rlkit.env.resuming.reach import SIMULATORS
 from rlkit.env.sharing import inner_of
 from rlkit.utils import RunningMeanStd
 
@@ -49,7 +52,12 @@ class Layer:
             return None
         return getattr(wrapper, "single_observation_space", wrapper.observation_space).shape
 
+    def scales_rewards(self, learnt: Learnt | None) -> bool:
+        """Whether it does so by statistics, given what it is offered."""
+        return False
+
     def bypass(self, undo: ExitStack) -> None:
+        """Return the rewards that it gets, until `undo` is closed."""
         self._replace("step", inner_of(self.wrapper).step, undo)
 
     def _replace(self, name: str, value: Any, undo: ExitStack) -> None:
@@ -94,6 +102,9 @@ class Normalizer(Layer):
     def takes(self, learnt: Learnt) -> bool:
         return learnt.key == (self.changes, None)
 
+    def scales_rewards(self, learnt: Learnt | None) -> bool:
+        return self.changes == "rewards"
+
     def adopt(self, learnt: Learnt) -> None:
         own, moments = getattr(self.wrapper, self._statistics), vars(learnt.moments)
         if own.count < 1 or (self.is_updating and own.count < moments["count"] / 2):
@@ -136,23 +147,52 @@ class UsersWrapper(Layer):
     def borrow(self, learnt: Learnt, undo: ExitStack) -> None:
         for name in learnt.attributes:
             self._replace(name, copied(vars(self.wrapper).get(name)), undo)
-        for name in ("step", "reset"):
-            self._replace(name, self._frozen(getattr(self.wrapper, name), learnt), undo)
+        self._replace("reset", self._reset_from(learnt), undo)
+        self._assign(learnt)
 
     def edits_observations(self) -> bool:
         return self._probe.edits_observations
 
-    def _frozen(self, method: Callable[..., Any], learnt: Learnt) -> Callable[..., Any]:
+    def scales_rewards(self, learnt: Learnt | None) -> bool:
+        return learnt is not None and (learnt.changes == "rewards" or self._probe.learns_rewards)
+
+    def bypass(self, undo: ExitStack) -> None:
+        """It still runs, since it may also change actions, observations or when episodes end."""
+        inner = Layer(inner_of(self.wrapper))
+        own_step, inner_step, rewards = self.wrapper.step, inner.wrapper.step, []
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            result = inner_step(*args, **kwargs)
+            rewards.append(copy.copy(result[1]))
+            return result
+
+        def with_inner_rewards(*args: Any, **kwargs: Any) -> Any:
+            rewards.clear()
+            obs, reward, *rest = own_step(*args, **kwargs)
+            return obs, sum(rewards) if rewards else reward, *rest
+
+        inner._replace("step", noting, undo)
+        self._replace("step", with_inner_rewards, undo)
+
+    def _reset_from(self, learnt: Learnt) -> Callable[..., Any]:
+        """Within an episode it runs as in training, since it may also remember the last steps."""
+        reset, fields, is_first = self.wrapper.reset, vars(self.wrapper), True
+
         def from_learnt_state(*args: Any, **kwargs: Any) -> Any:
-            self._assign(learnt)
-            return method(*args, **kwargs)
+            nonlocal is_first
+            if any(is_unbuilt(fields.get(k), v) for k, v in learnt.attributes.items()):
+                reset(*args, **kwargs)  # It makes the objects that are to take the values.
+            if is_first or not is_vector_env(self.wrapper):  # Its other envs are in mid-episode.
+                self._assign(learnt)
+            is_first = False
+            return reset(*args, **kwargs)
 
         return from_learnt_state
 
     def _assign(self, learnt: Learnt) -> None:
         fields = vars(self.wrapper)
         for name, value in learnt.attributes.items():
-            if is_assignable(self.wrapper, name):
+            if is_assignable(self.wrapper, name) and not is_unbuilt(fields.get(name), value):
                 fields[name] = with_value(fields.get(name), value)
 
 
@@ -171,7 +211,7 @@ def layer_for(wrapper: Any) -> Layer:
             getattr(type(wrapper), name, None) is getattr(cls, name, None) for name in methods
         ):
             return Normalizer(wrapper, *how)  # type: ignore[arg-type]
-    is_known = type(wrapper).__module__.startswith(("gymnasium.", "rlkit."))
+    is_known = kinds.comes_from(type(wrapper), SIMULATORS)
     takes_function = type(wrapper).__name__ in ("TransformObservation", "TransformReward")
     if is_known and not takes_function:
         return Layer(wrapper)
@@ -227,13 +267,12 @@ class Learners:
         left, is_bypassed = list(offered), False
         for layer in self._layers:
             learnt = _take(left, layer)
-            holder = layer if isinstance(layer, Normalizer) else learnt
-            scales = holder is not None and holder.changes == "rewards"
-            if own_rewards and (scales or (is_bypassed and isinstance(layer.wrapper, OF_REWARDS))):
+            if learnt is not None:
+                layer.borrow(learnt, self._undo)
+            follows = is_bypassed and isinstance(layer.wrapper, OF_REWARDS)
+            if own_rewards and (follows or layer.scales_rewards(learnt)):
                 layer.bypass(self._undo)
                 is_bypassed = True
-            elif learnt is not None:
-                layer.borrow(learnt, self._undo)
         return left
 
     def give_back(self) -> None:

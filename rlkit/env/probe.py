@@ -21,6 +21,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv, VectorObservationWrapper, VectorRewardWrapper
 from gymnasium.vector.utils import batch_space
 
+from rlkit.env.agents import is_pettingzoo
 from rlkit.env.attributes import copied, is_constant, parts_of, values_of
 from rlkit.env.containment import is_contained
 from rlkit.env.learnt import Changes
@@ -103,15 +104,25 @@ class Probe:
         return ("rewards", lasting) if isinstance(self._layer, OF_REWARDS) else None
 
     @property
+    def learns_rewards(self) -> bool:
+        return self._trials is not None and self._trials[0].rewards != self._trials[1].rewards
+
+    @property
     def edits_observations(self) -> bool:
         layer, inner = self._layer, inner_of(self._layer)
-        if isinstance(layer, OF_OBSERVATIONS) or layer.observation_space != inner.observation_space:
+        if is_pettingzoo(layer):  # Its copy cannot be tried, so only its attributes can tell.
+            given = list(map(inner.observation_space, inner.possible_agents))
+        elif (
+            isinstance(layer, OF_OBSERVATIONS) or layer.observation_space != inner.observation_space
+        ):
             return True
-        if self._resets_to_another is not None:
+        elif self._resets_to_another is not None:
             return self._resets_to_another
-        space = getattr(layer, "single_observation_space", layer.observation_space)
+        else:
+            given = [getattr(layer, "single_observation_space", layer.observation_space)]
+        shapes = {getattr(space, "shape", None) for space in given} - {()}
         return any(
-            _STATISTIC.search(name) and np.shape(value) == getattr(space, "shape", None) != ()
+            _STATISTIC.search(name) and value.shape in shapes
             for name, value in _leaves(self.changed())
             if isinstance(value, np.ndarray)
         )

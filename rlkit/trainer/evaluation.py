@@ -8,6 +8,7 @@ from typing import Any
 
 from rlkit.checks import check_count, check_flag, check_optional_count
 from rlkit.data import Collector, CollectStats
+from rlkit.data.collecting.function_state import FunctionState, with_own_data
 from rlkit.data.collecting.inputs import reads_rewards, transforms_of
 from rlkit.env import BaseVectorEnv, make_envs
 from rlkit.env.agents import has_agents
@@ -222,11 +223,14 @@ class Evaluation:
 
     def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
         check_actions_fit(self._policy, envs)
-        carried = transforms_of(evaluator).present()
+        carried, function = transforms_of(evaluator).present(), self.preprocess_fn
+        if carried.preprocessed:  # It may keep statistics or frames, which are those of training.
+            function = with_own_data(function)
+            FunctionState(function).write(carried.preprocess_state)
         return collector_class(envs)(
             evaluator,
             envs,
-            preprocess_fn=self.preprocess_fn,
+            preprocess_fn=function,
             clip_rewards=self.clip_rewards or carried.clip_rewards,
             **options,
         )

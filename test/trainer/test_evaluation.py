@@ -165,5 +165,5 @@ def test_a_policy_reads_the_same_clipped_rewards_as_in_training():
     trainer = rlkit.train("ppo", Pays, 0, seed=0, **settings)
     clipped = played(trainer, "sign")
     assert played(trainer, "as trained") == played(trainer, "from parts") == clipped
-    assert played(trainer, None) != clipped
+    assert played(trainer, None) == clipped != played(trainer, (-99, 99))
     assert trainer.evaluate(1).returns.tolist() == [250]

@@ -366,3 +366,90 @@ def test_the_previous_reward_is_clipped_as_in_training(tmp_path):
 def test_evaluation_returns_are_in_the_envs_own_units():
     trainer = train(lambda: wrappers.NormalizeReward(normalized()), num_envs=2)
     assert is_perfect(trainer.evaluate()) and acts_right(trainer.policy)
+
+
+class ShiftsAndScales(gymnasium.Wrapper):
+    """Learns the size of rewards, and the middle of observations at this `rate`."""
+
+    def __init__(self, env, rate):
+        super().__init__(env)
+        self.rate, self.middle, self.size = rate, 100.0, 9.0
+
+    def reset(self, **kwargs):
+        obs, info = self.env.reset(**kwargs)
+        return obs - self.middle, info
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        self.middle += self.rate * (float(obs[0]) - self.middle)
+        self.size += 0.01 * (reward - self.size)
+        return obs - self.middle, reward / self.size, *rest
+
+
+@pytest.mark.parametrize("rate", [0, 0.01])
+def test_a_wrapper_that_scales_rewards_does_all_else_in_evaluation(rate):
+    assert is_perfect(train(lambda: ShiftsAndScales(Levels(), rate), num_envs=2).evaluate())
+
+
+class Centering:
+    def __init__(self):
+        self.total, self.seen = np.zeros(1), 0
+
+    def __call__(self, obs=None, obs_next=None, **others):
+        key, rows = ("obs", obs) if obs_next is None else ("obs_next", obs_next)
+        self.total += rows.sum(0)
+        self.seen += len(rows)
+        return {key: np.float32(rows - self.total / self.seen)}
+
+
+def enclosing():
+    inner, calls = Centering(), 0
+
+    def function(**columns):
+        nonlocal calls
+        calls += 1
+        return {key: value + calls * 1e-4 for key, value in inner(**columns).items()}
+
+    return function
+
+
+@pytest.mark.parametrize("make", [Centering, lambda: Centering().__call__, enclosing])
+def test_evaluation_leaves_the_state_of_a_preprocess_fn_alone(make):
+    watched = train(Levels, preprocess_fn=make(), eval_every=32)
+    alone = train(Levels, preprocess_fn=make())
+    assert all(map(torch.equal, watched.policy.parameters(), alone.policy.parameters()))
+    assert is_perfect(watched.evaluate())
+
+
+class BuildsLate(gymnasium.ObservationWrapper):
+    helper = None
+
+    def observation(self, obs):
+        self.helper = self.helper or Centering()
+        return self.helper(obs[None])["obs"][0]
+
+
+def test_a_wrapper_may_make_its_statistics_when_it_first_needs_them():
+    settings = {"env": lambda: BuildsLate(Levels()), "algorithm": Judge}
+    with rlkit.load(train(settings["env"]).save(), capture=False, **settings) as trainer:
+        trainer.step()
+        assert is_perfect(trainer.evaluate())
+
+
+class WithLast(gymnasium.ObservationWrapper):
+    """Shows the last level, and never forgets it at a reset."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space, self.last = Box(-np.inf, np.inf, (2,)), np.zeros(1)
+
+    def observation(self, obs):
+        last, self.last = self.last, obs
+        return np.float32([last[0], obs[0]])
+
+
+def test_a_wrapper_that_remembers_the_last_step_still_does_with_lent_state():
+    policy = train(lambda: WithLast(Levels())).policy
+    with policy.input_transforms.lend(env := WithLast(Levels())):
+        first = env.reset(seed=0)[0]
+        assert env.step(0)[0][0] == first[1]

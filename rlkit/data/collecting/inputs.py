@@ -1,5 +1,6 @@
 """Sees to it that a collector shows a policy its inputs as training did, and only once."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ class CollectorInputs(Inputs):
     Fresh wrappers go on from what the policy has, and normalisers stand in for missing ones.
     """
 
-    def __init__(self, policy: Any, env: ColumnarEnv, preprocess_fn: Any, clip: Any) -> None:
+    def __init__(self, policy: Any, env: Any, preprocess_fn: Any, clip: Any) -> None:
         super().__init__()
         self.preprocessor = Preprocessor(preprocess_fn)
         self._clip, self._reads_rewards = clip, reads_rewards(policy)
@@ -136,7 +137,8 @@ class CollectorInputs(Inputs):
         if not self._statistics.is_reachable:
             return None
         preprocessed = sorted({*self._inherited, *self.preprocessor.has_changed})
-        return Transforms([*self._statistics.read(), *self._supplied], preprocessed, self._clip)
+        learnt = [*self._statistics.read(), *self._supplied]
+        return Transforms(learnt, preprocessed, self._clip, self.preprocessor.kept())
 
 
 class WorkerInputs(Inputs):
@@ -159,12 +161,13 @@ class WorkerInputs(Inputs):
             del self._workers  # The policy may outlive them.
         each = [transforms for transforms, _ in answers]
         preprocessed = sorted({name for one in each for name in one.preprocessed})
-        return Transforms(pooled([one.learnt for one in each]), preprocessed, each[0].clip_rewards)
+        learnt = pooled([one.learnt for one in each])
+        return replace(each[0], learnt=learnt, preprocessed=preprocessed)
 
 
 def _read_in_worker(worker: Any) -> tuple[Transforms, bool]:
     """Also whether that will never change."""
-    inputs = getattr(worker.collector, "inputs", None)  # One of many agents has none.
+    inputs = getattr(worker.collector, "inputs", None)  # Not every job has a collector.
     if inputs is None:
         return Transforms(), True
     return inputs.read(again=True), inputs.is_fixed and inputs.preprocessor.function is None

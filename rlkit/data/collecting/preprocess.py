@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.data.batch import Batch
+from rlkit.data.collecting.function_state import FunctionState
 from rlkit.data.collecting.rows import check_length, put_rows, read_columns, take_rows
 from rlkit.data.conversion import from_columns
 from rlkit.env.columnar import Step
@@ -21,8 +22,26 @@ class Preprocessor:
     """A `preprocess_fn`, or None, and which inputs of a policy it has changed so far."""
 
     def __init__(self, function: PreprocessFn | None) -> None:
-        self.function = function
+        self.use(function)
         self.has_changed: set[str] = set()
+
+    def use(self, function: PreprocessFn | None) -> None:
+        self.function, self.state = function, FunctionState(function)
+
+    def kept(self) -> dict[str, Any]:
+        """What it keeps, unless it only watches and so has no say in a policy's inputs."""
+        return self.state.read() if self.has_changed else {}
+
+    def saved(self) -> dict[str, Any]:
+        """Its part of a collector's saved state."""
+        kept = self.kept()
+        return {"preprocess_fn": [kept, sorted(self.has_changed)]} if kept else {}
+
+    def load(self, tree: dict[str, Any]) -> None:
+        if "preprocess_fn" in tree and self.function is not None:
+            kept, changed = tree["preprocess_fn"]
+            self.state.write(kept)
+            self.has_changed.update(changed)
 
     def note(self, given: dict[str, Columns], returned: dict[str, Columns]) -> None:
         for key in returned.keys() & _INPUTS.keys():
