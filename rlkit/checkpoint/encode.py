@@ -26,6 +26,8 @@ DICTS: dict[str, type] = {
     for cls in (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 }
 _MAX_INLINE_BYTES = 256
+# What a policy learns from is never altered, whatever its parts are called and its texts say.
+_OF_THE_TASK = frozenset({"obs", "obs_next", "act", "observation_space", "action_space", "charset"})
 _OPT_OUT = (
     "Name the attribute in its class's `_unsaved` tuple, or give that class `_save_state` and "
     "`_load_state` methods."
@@ -114,12 +116,14 @@ class Encoder:
         """What stands in the file for a value that holds a secret."""
         if isinstance(value, bytes) and len(value) > _MAX_INLINE_BYTES:
             return None
-        names = [step for step in path if type(step) is str][-2:]
-        if value and any(map(_names_a_secret, names)):
-            return redaction.HIDDEN
-        # A column may be the task's own text, in which "token: 3" is no secret.
-        if self._column is not None and "://" not in str(value):
+        names = [step for step in path if type(step) is str]
+        if not _OF_THE_TASK.isdisjoint(names):
             return None
+        if self._column is not None:
+            hidden = redaction.hide_in_data(value, names[-2:])
+            return None if hidden is value else hidden
+        if value and any(map(_names_a_secret, names[-2:])):
+            return redaction.HIDDEN
         return redaction.hide(value) if redaction.holds_secret(value) else None
 
     def _filler(self, value: Any) -> Any:

@@ -120,9 +120,26 @@ def _constructed_by(cls: type, name: str, always: bool = False) -> type | None:
             if _assigns(code, name, always):
                 return base
             if not always:
-                waiting += [each for each in code.co_names if each not in seen]
-                seen.update(code.co_names)
+                called = [each for each in _read_from_self(code) if each not in seen]
+                waiting += called
+                seen.update(called)
     return None
+
+
+def _read_from_self(code: types.CodeType) -> list[str]:
+    """The names in `self.name`. Another object's method may be called the same as one of ours."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    return [
+        step.argval
+        for before, step in itertools.pairwise(steps)
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and _loads_self(before, code)
+    ]
+
+
+def _loads_self(step: dis.Instruction, code: types.CodeType) -> bool:
+    # Since Python 3.13, one instruction may load two variables.
+    loaded = step.argval if type(step.argval) is tuple else (step.argval,)
+    return loaded[-1:] == code.co_varnames[:1]
 
 
 def _assigns(code: types.CodeType, name: str, always: bool) -> bool:
@@ -132,11 +149,7 @@ def _assigns(code: types.CodeType, name: str, always: bool) -> bool:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     jumps = [(step.offset, step.argval) for step in steps if step.opcode in dis.hasjrel]
     for before, step in itertools.pairwise(steps):
-        if (step.opname, step.argval) != ("STORE_ATTR", name):
-            continue
-        # Since Python 3.13, one instruction may load two variables.
-        loaded = before.argval if type(before.argval) is tuple else (before.argval,)
-        if loaded[-1:] == code.co_varnames[:1]:
+        if (step.opname, step.argval) == ("STORE_ATTR", name) and _loads_self(before, code):
             skipped = any(start < step.offset < end for start, end in jumps)
             if not (always and skipped):
                 return True

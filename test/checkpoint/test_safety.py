@@ -88,12 +88,25 @@ def test_a_column_of_text_is_kept_unless_it_holds_credentials():
     def column(*items):
         return np.array(items, object)
 
-    said = column("take the token: gold", "the password=swordfish")
+    said = column("take the token: gold", "a pass=left")
     saved = checkpoint.save(
         {"said": said, "api_key": column(KEY), "link": column(f"https://a:{KEY}@host/x")}
     )
     assert KEY.encode() not in saved
+    assert KEY.encode() not in checkpoint.save({"error": column(f"refused api_key={KEY}")})
     assert checkpoint.read(saved).build()["said"].tolist() == said.tolist()
+
+
+def test_observations_and_the_words_of_a_game_are_stored_as_they_are(tmp_path):
+    obs = {"token": "w_1024", "page": "see https://shop.example/?key=blue"}
+    info = {"secret": "crane", "pass": "long"}
+    buffer = rlkit.data.ReplayBuffer(4)
+    step = {"act": 0, "rew": 1.0, "terminated": False, "truncated": False}
+    buffer.add(rlkit.data.Batch(obs=obs, obs_next=obs, info=info, **step))
+    buffer.save(tmp_path / "buffer")
+    row = rlkit.data.ReplayBuffer.load(tmp_path / "buffer")[0]
+    for part, written in ((row.obs, obs), (row.obs_next, obs), (row.info, info)):
+        assert dict(part.items()) == written
 
 
 def test_a_secret_argument_of_a_policy_is_a_slot(tmp_path):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -48,6 +49,21 @@ def test_an_attribute_that_the_constructor_gained_keeps_its_first_value():
     meter = Meter()
     meter.read()
     assert vars(restore(saved_meter(total=5), meter)) == {"total": 5, "unit": "kW", "peaks": []}
+
+
+def test_an_attribute_that_training_has_created_since_the_save_is_removed():
+    class Averaging(PPO):
+        baseline = 0.0
+
+        def update(self, buffer):  # named like the method of a dict that a constructor calls
+            self.baseline += 1
+
+    env = gymnasium.make("CartPole-v1")
+    policy = Averaging(env.action_space, env.observation_space)
+    saved = checkpoint.save(policy)
+    policy.update(None)
+    checkpoint.read(saved).restore(policy)
+    assert policy.baseline == 0
 
 
 def test_a_field_that_a_dataclass_gained_keeps_its_default():
