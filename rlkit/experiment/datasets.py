@@ -7,7 +7,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlkit.checks import check_optional_count, check_path
+from rlkit.distributed import RolloutWorkers
 from rlkit.env import make_envs
+from rlkit.env.agents import has_agents
+from rlkit.env.columnar import as_columnar
 from rlkit.env.facade import as_vector_env
 from rlkit.errors import CheckpointError, DatasetError
 from rlkit.experiment import options
@@ -17,6 +20,7 @@ from rlkit.offline.source import DatasetSource, check_use, fitted
 from rlkit.policy import BasePolicy
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Found
+from rlkit.trainer.sources import Source
 
 SPACES = ("observation_space", "action_space")
 _OF_READING_ONLY = ("columns", "decimal", "clip_actions", "newest_first", "policy_id")
@@ -90,6 +94,10 @@ def spaces_and_data(settings: Mapping[str, Any], given: Mapping[str, Any]) -> tu
             else:
                 envs = stack.enter_context(make_envs(env, 1, 0, env_kwargs=keywords))
             pair = envs.single_observation_space, envs.single_action_space
+            time_limit = _time_limit(envs)
+        if not isinstance(data, Dataset):
+            with _reading():
+                data = fitted(data, *pair, **_for_reading(settings), env_time_limit=time_limit)
     else:
         spaces: dict[str, Any] = {name: given.get(name) for name in SPACES}
         if not isinstance(data, Dataset):
@@ -110,8 +118,14 @@ def make_source(
     keywords = _for_reading(settings)
     if isinstance(data, Dataset) and not isinstance(settings["dataset"], Dataset):
         keywords = {}  # it was read with them, for its spaces
+    saved = resume.checkpoint.meta.get("data") if resume else None
+    if isinstance(saved, dict):
+        keywords["env_time_limit"] = saved.get("time_limit")
+    elif collector is not None:
+        envs = (collector.collector if isinstance(collector, Source) else collector).env
+        keywords["env_time_limit"] = _time_limit(envs)
     with _reading():
-        data = fitted(data, policy, **keywords)
+        data = fitted(data, policy.observation_space, policy.action_space, **keywords)
     source = DatasetSource(
         policy,
         data,
@@ -121,7 +135,7 @@ def make_source(
         iteration_steps=settings.get("iteration_steps"),
         clip_rewards=settings.get("clip_rewards"),
     )
-    if resume and resume.checkpoint.meta.get("data") != source.data and "dataset" not in given:
+    if resume and saved != source.data and "dataset" not in given:
         unmapped = (
             " If the run took its actions as they stand in the file, pass scaled_actions=False "
             "(--no-scaled-actions) to go on so."
@@ -133,6 +147,12 @@ def make_source(
             * data._has_mapped_actions
         )
     return source
+
+
+def _time_limit(envs: Any) -> int | None:
+    if isinstance(envs, RolloutWorkers):
+        return envs.foreach_worker(lambda worker: _time_limit(worker.envs))[0]
+    return None if has_agents(envs) else as_columnar(envs).max_episode_steps
 
 
 def _for_reading(settings: Mapping[str, Any]) -> dict[str, Any]:

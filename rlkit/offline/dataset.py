@@ -83,6 +83,7 @@ class Dataset:
             self._open = _OpenActions(name, Writer.POLICY if is_one_kind else Writer.EITHER)
             log.notes.append(f"{name}: {NEEDS_SPACE}")
         episodes.settle(log, columns)
+        self._met_time_limit = log.met_time_limit
         self.buffer = buffer_around(columns)
         for note in log.notes:
             warnings.warn(note, stacklevel=4)

@@ -78,6 +78,7 @@ def _undo_autoreset(rows: _Rows) -> None:
     last = np.flatnonzero(ends)
     is_idle = not columns["rew"][last + 1].any()
     bootstraps = columns["truncated"][last].any() or rows.log.options.time_limit is not None
+    bootstraps |= rows.log.options.env_time_limit in spans(rows.ends())[1].tolist()
     if len(last) < 2 or not (is_idle or bootstraps):
         return
     moves = False
@@ -159,16 +160,17 @@ def _apply_time_limit(rows: _Rows, truncates: bool) -> None:
     terminated, truncated = rows.columns["terminated"], rows.columns["truncated"]
     limit, is_vague = rows.log.options.time_limit, ~rows.has(Trait.TELLS_TRUNCATION)
     starts, lengths = spans(rows.ends())
+    longest = (starts + lengths - 1)[lengths == lengths.max()]
+    suspects = np.zeros(len(terminated), bool)
+    suspects[longest] = terminated[longest] & is_vague[longest]
+    if suspects.any() and lengths.max() == rows.log.options.env_time_limit:
+        limit = rows.log.met_time_limit = rows.log.options.env_time_limit
     if limit is not None:
         at_limit = (np.arange(1, len(terminated) + 1) - np.repeat(starts, lengths)) % limit == 0
         # Flags that are never set were filled in, as RLlib does for its old files.
         terminated &= ~(at_limit & (is_vague | (not truncates)))
         truncated |= at_limit & ~terminated
-        return
-    longest = (starts + lengths - 1)[lengths == lengths.max()]
-    suspects = np.zeros(len(terminated), bool)
-    suspects[longest] = terminated[longest] & is_vague[longest]
-    if suspects.sum() > 1 and lengths.max() > 1:
+    elif suspects.sum() > 1 and lengths.max() > 1:
         rows.note(
             suspects,
             f"the longest episodes all end after {lengths.max()} steps, and the data does not tell "

@@ -68,6 +68,8 @@ class Options:
     encoding: str = decoding.DEFAULT
     clip_actions: bool = False
     newest_first: bool | None = None
+    env_time_limit: int | None = None
+    """No keyword: that of a run's env, which counts if the longest episodes end just there."""
 
     def __post_init__(self) -> None:
         for name in SPACES:
@@ -97,6 +99,7 @@ class Log:
         """Warnings for the user, given once all has been read."""
         self.formats: list[str] = []
         self.has_mapped_actions = False
+        self.met_time_limit: int | None = None
         """Whether actions were taken as a policy's own without the user saying so."""
         self.shared: dict[str, Any] = {}
         """What a reader keeps from one file to the next."""

@@ -78,7 +78,12 @@ def read_dataset(
         clip_actions,
         newest_first,
     )
-    log = Log(options)
+    return Dataset._from_log(read_log(source, options))
+
+
+def read_log(source: Any, options: Options) -> Log:
+    """The rows of all the files, as they were logged."""
+    log, policy_id = Log(options), options.policy_id
     for path in files.find_files(source, log):
         before = log.rows.count
         with at(str(path)):
@@ -90,9 +95,9 @@ def read_dataset(
         raise DatasetError(f"{source} has the policies {policies}, but no {policy_id!r}.")
     if policy_id is None and len(policies) > 1:
         log.notes.append(f"{source}: the policies {policies} are joined. For one, pass policy_id=.")
-    if (columns is not None or decimal is not None) and "csv" not in log.formats:
+    if (options.columns is not None or options.decimal is not None) and "csv" not in log.formats:
         raise ValueError(f"columns and decimal are for CSV, but {source} has none.")
-    return Dataset._from_log(log)
+    return log
 
 
 def _check_choices(columns: Any, decimal: Any, policy_id: Any) -> None:

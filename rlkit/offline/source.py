@@ -2,11 +2,15 @@
 
 from typing import Any, ClassVar
 
+from gymnasium import Space
+
 from rlkit.checks import check_count, check_number, check_optional_count
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.offline import replaying
 from rlkit.offline.dataset import Dataset
-from rlkit.offline.reading import read_dataset
+from rlkit.offline.decoding import check_encoding
+from rlkit.offline.log import Options
+from rlkit.offline.reading import read_log
 from rlkit.policy import BasePolicy
 from rlkit.policy.mixing import Mixture
 from rlkit.seeding import stream
@@ -52,11 +56,13 @@ class DatasetSource(Source):
         self.steps = check_optional_count("iteration_steps", iteration_steps) or ITERATION_STEPS
         self.online = None if collector is None else source_for(policy, collector, iteration_steps)
         self._online = self.online
-        data = fitted(dataset, policy)
+        data = fitted(dataset, policy.observation_space, policy.action_space)
         if clip_rewards is None:
             clip_rewards = getattr(collector, "clip_rewards", None)
         self.buffer = replaying.buffer_for(policy, data, clip_rewards)
         self.data = {"transitions": len(data), "sha256": replaying.fingerprint(data)}
+        if data._met_time_limit is not None:  # so that a resumed run reads its files alike
+            self.data["time_limit"] = data._met_time_limit
         self.rng = self.buffer._rng = stream(policy.seed, "dataset")
         self.has_statistics = False
 
@@ -97,18 +103,24 @@ class DatasetSource(Source):
 
 
 def fitted(
-    dataset: Any, policy: BasePolicy, scaled_actions: bool | None = None, **options: Any
+    dataset: Any,
+    observation_space: Space,
+    action_space: Space,
+    scaled_actions: bool | None = None,
+    encoding: str | None = None,
+    env_time_limit: int | None = None,
 ) -> Dataset:
-    """The data, checked against the policy's spaces. `options` are those of `read_dataset`."""
+    """The data, checked against a run's spaces. Files are read with the run's time limit."""
     if isinstance(dataset, Dataset):
-        return dataset._fitted(policy.observation_space, policy.action_space, scaled_actions)
-    return read_dataset(
-        dataset,
-        observation_space=policy.observation_space,
-        action_space=policy.action_space,
+        return dataset._fitted(observation_space, action_space, scaled_actions)
+    options = Options(
+        observation_space,
+        action_space,
         scaled_actions=scaled_actions,
-        **options,
+        encoding=check_encoding(encoding),
+        env_time_limit=env_time_limit,
     )
+    return Dataset._from_log(read_log(dataset, options))
 
 
 def check_use(cls: type[BasePolicy], collects: bool, offline_steps: int, share: Any) -> None:

@@ -318,3 +318,35 @@ def test_offline_steps_count_towards_the_limit_when_agent_steps_are_counted(data
     trainer = start("bc", dataset=data, count_steps_by="agent")
     trainer.run(20, iterations=5)
     assert (trainer.steps, trainer.iteration) == (20, 2)
+
+
+def log_with_only_done(path, lengths):
+    rows = ["obs,action,reward,done,next_obs"]
+    for episode, length in enumerate(lengths):
+        for step in range(length):
+            obs, after = (f"[{episode}.5 {each} 0 0]" for each in (step, step + 1))
+            rows.append(f"{obs},{step % 2},1,{int(step == length - 1)},{after}")
+    path.write_text("\n".join(rows) + "\n")
+    return path
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "mode", [{"offline_steps": None}, {"offline_steps": 0}, {"offline_steps": 0, "num_workers": 1}]
+)
+def test_ends_at_the_time_limit_of_the_runs_env_are_truncations(tmp_path, mode):
+    path = log_with_only_done(tmp_path / "log.csv", [3, 2, 3])
+    keywords = {"env_kwargs": {"max_episode_steps": 3}, "dataset": path, **mode}
+    with start("dqn", CARTPOLE, **keywords) as first, rlkit.load(first.save()) as second:
+        for buffer in (first.source.buffer, second.source.buffer):
+            assert np.flatnonzero(buffer.terminated).tolist() == [4]
+            assert np.flatnonzero(buffer.truncated).tolist() == [2, 7]
+
+
+@pytest.mark.parametrize("limit", [2, 4])
+def test_another_time_limit_than_the_logs_changes_nothing(tmp_path, limit):
+    path = log_with_only_done(tmp_path / "log.csv", [3, 2])
+    keywords = {"env_kwargs": {"max_episode_steps": limit}, "offline_steps": None}
+    with start("dqn", CARTPOLE, dataset=path, **keywords) as trainer:
+        assert np.flatnonzero(trainer.source.buffer.terminated).tolist() == [2, 4]
+        assert not trainer.source.buffer.truncated.any()
