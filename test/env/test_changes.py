@@ -167,6 +167,14 @@ def test_a_graph_is_a_helper_like_any_other(size):
     assert shop.roads.edges[2, 0] == {"toll": 2} and shop.copy.edges[2, 0] == {"toll": 1}
 
 
+def test_a_file_cannot_name_any_class_of_a_library_that_the_env_uses():
+    shop = Shop(model=torch.nn.Identity())
+    changes = Changes([shop])
+    shop.extra = torch.nn.ReLU()
+    (problem,) = Changes([Shop(model=torch.nn.Identity())]).write(changes.read())
+    assert "uses no class ReLU" in problem
+
+
 def test_state_under_a_name_that_looks_secret_survives_a_checkpoint():
     def change(shop):
         shop.token.cells, shop.secret = [(1, 2)], 7

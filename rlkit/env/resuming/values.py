@@ -19,7 +19,8 @@ import numpy as np
 
 from rlkit.env.resuming import kinds
 from rlkit.env.resuming.bytecode import assigned_attributes
-from rlkit.env.resuming.inventory import SCALARS, Inventory
+from rlkit.env.resuming.inventory import LINKS, SCALARS, Inventory
+from rlkit.env.resuming.reach import is_users
 from rlkit.redaction import holds_secret
 
 _MAX_NESTING = 12  # Of tuples, which are written inside each other.
@@ -231,11 +232,16 @@ class Decoder:
         return getattr(owner, name)
 
     def _class(self, name: tuple[str, str], base: type = object) -> Any:
-        """One that the env is known to use, or else one from the same modules or packages."""
+        """One that the env is known to use, or else one from a package of the same helpers."""
         module, qualified = name
         # A script's classes are in `__main__` or not, depending on how it was started.
         modules = dict.fromkeys(map(kinds.module_of, self._classes))
-        packages = {each.partition(".")[0] for each in modules} - sys.stdlib_module_names
+        # Not all of PyTorch, Gymnasium or a network library, whose methods can do anything.
+        packages = {
+            kinds.module_of(cls).partition(".")[0]
+            for cls in self._classes
+            if is_users(cls) and not kinds.comes_from(cls, LINKS)
+        }
         found = [cls for cls in self._classes if cls.__qualname__ == qualified]
         for each in (module, *modules):
             scope: Any = sys.modules.get(each) if each.partition(".")[0] in packages else None
