@@ -141,7 +141,9 @@ class Probe:
     def _trials(self) -> tuple[_Trial, _Trial, _Trial] | None:
         """After one earlier episode, after another, and after none. None if they do not repeat."""
         one, again, other, alone = (self._try(self._first, seed) for seed in (1, 1, 2, None))
-        return (one, other, alone) if one and other and alone and one == again else None
+        if not (one and again and other and alone) or one[:2] != again[:2]:
+            return None
+        return one, other, alone
 
     @functools.cached_property
     def _is_contained(self) -> bool:

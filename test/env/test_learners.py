@@ -3,6 +3,7 @@ import logging
 import random
 import sys
 import threading
+import time
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
@@ -146,6 +147,12 @@ class ScalesAndLogs(gymnasium.ObservationWrapper):
         return obs / 2
 
 
+class Timed(gymnasium.ObservationWrapper):
+    def observation(self, obs):
+        self.seen_at, self.last = time.perf_counter(), obs
+        return obs / 2
+
+
 class ClearsInAHelper(gymnasium.ObservationWrapper):
     def reset(self, **kwargs):
         self._clear()
@@ -228,6 +235,7 @@ def test_a_wrapper_that_learns_is_found_with_what_outlasts_an_episode(wrap, chan
         OnASimulator,
         Noisy,
         ScalesAndLogs,
+        Timed,
         wrappers.RecordEpisodeStatistics,
         wrappers.TimeAwareObservation,
         lambda env: wrappers.FrameStackObservation(env, 3),
