@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import check_count
+from rlkit.data.collecting.inputs import CollectorInputs
 from rlkit.data.collecting.options import CollectOptions
 from rlkit.env.agents import has_agents
 from rlkit.env.facade import as_vector_env
@@ -66,6 +67,7 @@ class MultiAgentCollector:
         if envs.is_async:
             raise TypeError("Envs with many agents step together. Leave wait_num and timeout out.")
         self._env = env
+        self.inputs = CollectorInputs(policy, envs, None, None)
         self.env_num = len(envs)
         self.exploration_noise = exploration_noise
         # Drawing from copies leaves the user's own samples of the spaces as they were.
@@ -174,6 +176,7 @@ class MultiAgentCollector:
             arena.metrics,
             n_agent_steps=arena.agent_steps,
         )
+        self.inputs.moved(arena.steps)
         self.collect_step += arena.steps
         self.collect_episode += finished
         self.collect_time += seconds
@@ -255,6 +258,7 @@ class MultiAgentCollector:
 
     def _load_state(self, tree: dict[str, Any]) -> None:
         arena = self._arena
+        self.inputs.moved()
         if self.is_resizing:
             self._load_resized(tree)
             return

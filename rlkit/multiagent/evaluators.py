@@ -15,6 +15,10 @@ class Evaluators:
         self.policies, self.deterministic = policies, deterministic
         self.reseed(seed)
 
+    @property
+    def input_transforms(self) -> Any:
+        return self.policies.input_transforms
+
     def reseed(self, seed: int) -> None:
         self.rng = stream(seed, "seating")
 

@@ -114,7 +114,10 @@ class MultiAgentPolicy(BasePolicy):
 
     def __getitem__(self, policy_id: str) -> BasePolicy:
         self.check_id(policy_id, KeyError)
-        return self.roster.get(policy_id)
+        member = self.roster.get(policy_id)
+        if self.input_transforms.present().learnt:
+            member.input_transforms = self.input_transforms
+        return member
 
     def __contains__(self, policy_id: object) -> bool:
         return policy_id in self.serials
@@ -390,7 +393,7 @@ class MultiAgentPolicy(BasePolicy):
         }
 
     def recipe(self) -> dict[str, Any]:
-        return saving.describe(self)
+        return {**saving.describe(self), "input_transforms": self.input_transforms.describe()}
 
     def _save_state(self) -> dict[str, Any]:
         return saving.pack(self)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rlkit.checkpoint.classes import stored_name
+from rlkit.data.transforms import InputTransforms
 from rlkit.env.agents import AgentSpaces
 from rlkit.errors import CheckpointError
 from rlkit.multiagent.building import read_spec
@@ -74,6 +75,8 @@ def rebuild(
         slots = {slot for each in recipes.values() for slot in each["slots"]}
     except (KeyError, AssertionError) as error:
         raise CheckpointError("The checkpoint's description of its policies is damaged.") from error
+    if "input_transforms" in recipe:
+        policies.input_transforms = InputTransforms.from_description(recipe["input_transforms"])
     for name in objects:
         if name not in (known := [*KEYWORDS, *_PLACEMENT, "algorithm", *slots]):
             raise TypeError(f"The saved policies have no slot {name!r}.{suggestion(name, known)}")
