@@ -3,7 +3,7 @@
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -39,7 +39,7 @@ class MultiAgentPolicy(BasePolicy):
         seed: With its id, fixes each policy that is built here.
     """
 
-    _version: ClassVar[int] = 2
+    _version = 2
 
     def __init__(
         self,
