@@ -62,6 +62,30 @@ class Costly(BitFlipEnv):
         return reward(achieved, desired) - self.read(details)
 
 
+class Crashing(BitFlipEnv):
+    """Has a key in one late `info` only, and charges for its presence."""
+
+    calls = 0
+
+    def step(self, action):
+        obs, _, terminated, truncated, _ = super().step(action)
+        self.calls += 1
+        info = {"crash": True} if self.calls == 60 else {}
+        goals = obs["achieved_goal"][None], obs["desired_goal"][None]
+        return obs, self.compute_reward(*goals, [info])[0], terminated, truncated, info
+
+    def compute_reward(self, achieved, desired, infos=None):
+        if infos is None:
+            return super().compute_reward(achieved, desired)
+        return reward(achieved, desired) - ["crash" in info for info in infos]
+
+
+def test_a_late_key_of_info_that_would_change_the_rewards_of_other_steps_is_refused():
+    trainer = start(partial(Crashing, bits=4), num_envs=1)
+    with trainer, pytest.raises(ValueError, match="only some steps have"):
+        trainer.run(120)
+
+
 def by_key(info):
     return info["cost"]["energy"] + info.get("absent", 0)
 

@@ -50,7 +50,8 @@ class HERReplayBuffer(ReplayBuffer):
     """
 
     relabels = True
-    _unsaved = ("compute_reward_fn",)
+    _unsaved = ("compute_reward_fn", "_info_keys")
+    _info_keys: Columns = None
 
     def __init__(
         self,
@@ -89,6 +90,7 @@ class HERReplayBuffer(ReplayBuffer):
         """`obs`, the true `obs_next` and `rew` of those slots, most of them with a new goal."""
         store, flat = self._store, slots.ravel()
         _check_goals("obs", store.table.columns.get("obs"))
+        self._check_new_infos()
         result = {
             "obs": self.gather(flat, "obs"),
             "obs_next": self.gather_next_obs(flat),
@@ -118,11 +120,19 @@ class HERReplayBuffer(ReplayBuffer):
         message = (
             f"The env paid {stored[wrong[0]]} for a step for which hindsight computes "
             f"{computed[wrong[0]]}, so real and relabelled goals are rewarded differently. If a "
-            "wrapper or preprocess_fn changes rewards, pass a compute_reward_fn that does the same."
+            "wrapper or preprocess_fn changes rewards, pass a compute_reward_fn that does the "
+            "same. If it reads `info`: a key that only some steps have is 0 in all the others."
         )
         if isinstance(self.compute_reward_fn, EnvReward) and len(wrong) > 1:
             raise ValueError(message)
         warnings.warn(message, stacklevel=2)
+
+    def _check_new_infos(self) -> None:
+        """A key that first appears late is then in every stored info, which may change rewards."""
+        keys = map_columns(lambda _: True, self._store.table.columns.get("info", {}))
+        if self._info_keys not in (None, keys) and isinstance(self.compute_reward_fn, EnvReward):
+            self.check_rewards()
+        self._info_keys = keys
 
     def _goal_slots(self, slots: np.ndarray) -> np.ndarray:
         longest = int(self._store.rings[0, SIZE])
