@@ -123,7 +123,7 @@ class Collector:
 
     @preprocess_fn.setter
     def preprocess_fn(self, function: PreprocessFn | None) -> None:
-        self.inputs.preprocessor.function = function
+        self.inputs.preprocessor.use(function)
         self._preprocessor = None if function is None else self.inputs.preprocessor
 
     @property
@@ -293,6 +293,7 @@ class Collector:
         return {
             **{name: getattr(self, name) for name in _TOTALS},
             **save_rollout(self._rollout),
+            **self.inputs.preprocessor.saved(),
             "stale": [] if self._stale is None else self._stale.tolist(),
         }
 
@@ -314,6 +315,7 @@ class Collector:
         self._stale = self._rollout.all_envs if everyone else stale if len(stale) else None
         for name in _TOTALS:
             setattr(self, name, tree[name])
+        self.inputs.preprocessor.load(tree)
         self.inputs.moved()
 
 
