@@ -8,6 +8,8 @@ import pytest
 import torch
 from gymnasium import wrappers
 from gymnasium.spaces import Box, Discrete
+from pettingzoo import ParallelEnv
+from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 import rlkit
 from rlkit.data import Collector
@@ -421,6 +423,20 @@ def test_evaluation_leaves_the_state_of_a_preprocess_fn_alone(make):
     assert is_perfect(watched.evaluate())
 
 
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1}])
+@pytest.mark.parametrize("make", [Centering, enclosing])
+def test_the_state_of_a_preprocess_fn_is_saved(make, workers):
+    with train(Levels, preprocess_fn=make(), **workers) as unbroken:
+        assert is_perfect(unbroken.evaluate())
+        saved = unbroken.save()
+        unbroken.step()
+    settings = {"env": Levels, "algorithm": Judge}
+    assert is_perfect(rlkit.evaluate(saved, preprocess_fn=make(), **settings))
+    with rlkit.load(saved, preprocess_fn=make(), capture=False, **settings) as resumed:
+        resumed.step()
+    assert all(map(torch.equal, unbroken.policy.parameters(), resumed.policy.parameters()))
+
+
 class BuildsLate(gymnasium.ObservationWrapper):
     helper = None
 
@@ -453,3 +469,59 @@ def test_a_wrapper_that_remembers_the_last_step_still_does_with_lent_state():
     with policy.input_transforms.lend(env := WithLast(Levels())):
         first = env.reset(seed=0)[0]
         assert env.step(0)[0][0] == first[1]
+
+
+class TwoLevels(ParallelEnv):
+    metadata, possible_agents = {}, ("a", "b")
+
+    def __init__(self):
+        self.games = {agent: Levels() for agent in self.possible_agents}
+
+    def observation_space(self, agent):
+        return Levels.observation_space
+
+    def action_space(self, agent):
+        return Levels.action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.games)
+        return {agent: game.reset(seed)[0] for agent, game in self.games.items()}, {}
+
+    def step(self, actions):
+        results = [self.games[agent].step(action) for agent, action in actions.items()]
+        self.agents = [] if results[0][3] else self.agents
+        return tuple(dict(zip(actions, each, strict=True)) for each in zip(*results, strict=True))
+
+
+class CenteredAgents(BaseParallelWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.mean = np.zeros(1)
+
+    def reset(self, **kwargs):
+        observations, infos = self.env.reset(**kwargs)
+        return self._centered(observations), infos
+
+    def step(self, actions):
+        observations, *rest = self.env.step(actions)
+        return self._centered(observations), *rest
+
+    def _centered(self, observations):
+        self.mean = self.mean + 0.1 * (observations["a"] - self.mean)
+        return {agent: np.float32(obs - self.mean) for agent, obs in observations.items()}
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1}])
+def test_statistics_of_a_wrapper_around_many_agents_travel(workers):
+    def make():
+        return CenteredAgents(TwoLevels())
+
+    with train(make, num_envs=1, **workers) as trainer:
+        assert trainer.evaluate().returns.tolist() == [8] * 10
+        saved = trainer.save()
+    assert rlkit.evaluate(saved, env=make, algorithm=Judge).returns.tolist() == [8] * 10
+    with pytest.raises(ValueError, match="CenteredAgents"):
+        rlkit.evaluate(saved, env=TwoLevels, algorithm=Judge)
+    policies = load(saved)
+    with pytest.raises(ValueError, match="CenteredAgents"):
+        policies[policies.ids[0]].act(LEVELS)
