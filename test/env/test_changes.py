@@ -183,6 +183,14 @@ def test_state_under_a_name_that_looks_secret_survives_a_checkpoint():
     assert (shop.token.cells, shop.secret) == ([(1, 2)], 7)
 
 
+def test_the_words_of_a_game_are_state_and_no_secrets():
+    def change(shop):
+        shop.secret, shop.token, shop.guesses = "slate", "O", ["crane"]
+
+    shop = carried(change, lambda: Shop(secret="crane", token="X", guesses=[]))
+    assert (shop.secret, shop.token, shop.guesses) == ("slate", "O", ["crane"])
+
+
 def test_an_env_that_saves_itself_keeps_its_own_secret():
     class Saving(Counter):
         api_key = "hunter2-old"

@@ -21,7 +21,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.env.resuming import bytecode, kinds
-from rlkit.redaction import find_secrets, holds_secret
+from rlkit.redaction import find_secrets, hide_in_data, holds_secret
 
 SCALARS = (type(None), bool, int, float, str)
 _IMMUTABLE = (
@@ -223,7 +223,8 @@ class Inventory:
         for item in self:
             for key, value in item.slots():
                 if isinstance(value, str | bytes | tuple):
-                    for name in (*item.names, key):
+                    names = (*item.names, key)
+                    for name in names if hide_in_data(value, names) is not value else ():
                         found |= find_secrets(value, name)
         return found
 

@@ -21,7 +21,7 @@ from rlkit.env.resuming import kinds
 from rlkit.env.resuming.bytecode import assigned_attributes
 from rlkit.env.resuming.inventory import LINKS, SCALARS, Inventory
 from rlkit.env.resuming.reach import is_users
-from rlkit.redaction import holds_secret
+from rlkit.redaction import hide_in_data, holds_secret
 
 _MAX_NESTING = 12  # Of tuples, which are written inside each other.
 _PACKED_FROM = 16
@@ -113,6 +113,8 @@ class Encoder:
         return self.value(key, ()), self.value(value, (*names, key))
 
     def _check_secret(self, value: Any, names: Names) -> None:
+        if hide_in_data(value, names) is value:  # it may be a game's word, as `secret="crane"`
+            names = ()
         if any(holds_secret(value, name, self._secrets) for name in names or [""]):
             raise NotPlainError("holds a secret, which is never saved")
 
