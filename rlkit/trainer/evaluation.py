@@ -222,18 +222,19 @@ class Evaluation:
         return make_envs(env, count, seed, **options)
 
     def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
-        check_actions_fit(self._policy, envs)
         carried, function = transforms_of(evaluator).present(), self.preprocess_fn
         if carried.preprocessed:  # It may keep statistics or frames, which are those of training.
             function = with_own_data(function)
             FunctionState(function).write(carried.preprocess_state)
-        return collector_class(envs)(
+        collector = collector_class(envs)(
             evaluator,
             envs,
             preprocess_fn=function,
             clip_rewards=self.clip_rewards or carried.clip_rewards,
             **options,
         )
+        check_actions_fit(self._policy, envs)
+        return collector
 
     def _evaluator(self, policy: Any, deterministic: bool) -> Any:
         """Kept between evaluations, since each new one compiles its acting step."""
