@@ -14,8 +14,8 @@ QUICK = {
     "pg": {"steps": 3000, "rollout_steps": 8, "lr": 0.01, "log_std": -1.5},
     "a2c": {"steps": 3000, "rollout_steps": 4, "lr": 0.01, "log_std": -1.5},
     "impala": {"steps": 3000, "rollout_steps": 4, "lr": 0.01, "log_std": -1.5},
-    "ddpg": {"steps": 1000, "learning_starts": 200, "batch_size": 32, "lr": 3e-3},
-    "td3": {"steps": 1000, "learning_starts": 200, "batch_size": 32, "lr": 3e-3},
+    "ddpg": {"steps": 1000, "learning_starts": 200, "batch_size": 32, "lr": 3e-3, "hidden": (64,)},
+    "td3": {"steps": 1000, "learning_starts": 200, "batch_size": 32, "lr": 3e-3, "hidden": (64,)},
     "es": {"steps": 3000},
     "ars": {"steps": 3000},
 }
@@ -26,7 +26,7 @@ def test_learns_a_bandit_then_restores_and_exports_to_the_same_actions(algorithm
     env = partial(BanditEnv, Box(2, 6, (1,)), contexts=2)
     settings = {"seed": 0, "hidden": (16,), "normalize_obs": True, "progress": False}
     obs = np.eye(2, dtype=np.float32)
-    with rlkit.train(algorithm, env, **settings, **QUICK[algorithm]) as trainer:
+    with rlkit.train(algorithm, env, **settings | QUICK[algorithm]) as trainer:
         actions = trainer.policy.act(obs)[0]
         trainer.save(tmp_path / "run")
         copies = [rlkit.load(saved, env=env) for saved in (tmp_path / "run", trainer.save())]
