@@ -45,10 +45,23 @@ _READS = ("LOAD_ATTR", "LOAD_METHOD")
 _VARIABLES = {*dis.haslocal, *dis.hasfree}
 
 
+def _gives_constants(instructions: list[dis.Instruction], start: int) -> bool:
+    """Whether the method that is read at `start` is called at once, with one or two constants."""
+    for count in (1, 2):
+        if instructions[start + count].opname != "LOAD_CONST":
+            break
+        call = instructions[start + count + 1]
+        if call.opname in ("PRECALL", "CALL"):
+            return call.arg == count
+    return False
+
+
 def _path(instructions: list[dis.Instruction], start: int) -> Path:
     path: list[str | Key] = []
     while start + 1 < len(instructions):
         this, following = instructions[start : start + 2]
+        if this.opname in _READS and this.argval == "get" and _gives_constants(instructions, start):
+            return (*path, Key(following.argval))
         if this.opname in _READS:
             path.append(this.argval)
             start += 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 from torch._C import TensorBase
@@ -20,7 +20,8 @@ from rlkit.capture.places import (
     Length,
     Place,
 )
-from rlkit.capture.tensor_words import tensor_words
+from rlkit.capture.settings import torch_settings
+from rlkit.capture.tensor_words import array_words, tensor_words
 
 _REQUIRES_GRAD = vars(TensorBase)["requires_grad"]
 
@@ -53,11 +54,14 @@ class Guards:
         self.places += [Field(each, _REQUIRES_GRAD, "requires_grad") for each in self._parameters]
         # Every new hook takes a number, so these need a look only when that number has moved.
         self._no_hooks, self._hook_number = no_hooks, ClassEntry(RemovableHandle, "next_id", "")
+        self._settings = torch_settings()
         self._compile()
 
     def _compile(self) -> None:
         self._rows = Rows()
-        self._arrays = [place for place in self.places if isinstance(place, Elements)]
+        elements = (place for place in self.places if isinstance(place, Elements))
+        arrays = {each: None if each.changed() else array_words(each.holder) for each in elements}
+        self._arrays = [place for place, words in arrays.items() if not words]
         questions: dict[int, tuple[object, list[Row]]] = {}
         # A list's length is a place before its items are, so no list is read past its end.
         for place in (*self.places, self._hook_number):
@@ -66,16 +70,25 @@ class Guards:
                     self._row(place)
                 )
         rows: list[Row] = []
+        groups = []
         for holder, asked in questions.values():
-            version = version_address(holder) if type(holder) is dict else None
-            rows += asked if version is None else [self._rows.if_changed(version, asked)]
+            if type(holder) is dict and (version := version_address(holder)):
+                groups.append((version, asked))
+            else:
+                rows += asked
+        rows.append(self._rows.if_changed(groups))
         words = list(map(tensor_words, self._tensors))
         self._storages = [
             t.untyped_storage() for t, w in zip(self._tensors, words, strict=True) if w
         ]
-        rows.append(self._rows.words(pair for each in words for pair in each or ()))
+        rows.append(
+            self._rows.words(pair for each in (*words, *arrays.values()) for pair in each or ())
+        )
         self._ask_torch = not all(words)
-        self._first_difference = table_runner(rows)
+        self._first_difference = table_runner([*rows, *map(self._row, self._settings)])
+        natively = not (self._ask_torch or self._arrays)
+        self.in_doubt: Callable[[], object] = table_runner(rows) if natively else self.broken
+        """A quicker `broken`, which may raise a false alarm and need not see PyTorch's settings."""
 
     def _row(self, place: Place) -> Row:
         holder, expected = place.holder, 0 if place.value is MISSING else id(place.value)
@@ -107,7 +120,7 @@ class Guards:
             return None
         if any(self._no_hooks) or any(each._backward_hooks for each in self._parameters):
             return "a hook"
-        for place in self.places:
+        for place in (*self.places, *self._settings):
             if place.changed():
                 return f"`{place.label}`"
         for place in (*self.places, self._hook_number):

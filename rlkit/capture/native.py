@@ -56,23 +56,36 @@ end:
   %failed = phi i64 [0, %test], [%number, %run]
   ret i64 %failed
 }""",
-    # Runs the rows that follow the first word of `block`, unless they have passed since the word
-    # at `address` last changed.
+    # `groups` holds triples, and then 0: an address, the word that was there when a table last
+    # passed, and that table. Runs each table whose word has changed.
     "rlkit_run_if_changed": """
-define i64 @rlkit_run_if_changed(ptr %address, ptr %block) nounwind {
+define i64 @rlkit_run_if_changed(ptr %groups, ptr %unused) nounwind {
+start:
+  br label %test
+test:
+  %group = phi ptr [%groups, %start], [%following, %read], [%following, %keep]
+  %address = load ptr, ptr %group
+  %finished = icmp eq ptr %address, null
+  br i1 %finished, label %end, label %read
+read:
+  %cell = getelementptr i64, ptr %group, i64 1
+  %following = getelementptr i64, ptr %group, i64 3
   %word = load i64, ptr %address
-  %seen = load i64, ptr %block
+  %seen = load i64, ptr %cell
   %same = icmp eq i64 %word, %seen
-  br i1 %same, label %skip, label %run
-skip:
-  ret i64 0
+  br i1 %same, label %test, label %run
 run:
-  %table = getelementptr i64, ptr %block, i64 1
+  %last = getelementptr i64, ptr %group, i64 2
+  %table = load ptr, ptr %last
   %failed = call i64 @rlkit_run_rows(ptr %table)
   %fine = icmp eq i64 %failed, 0
-  %kept = select i1 %fine, i64 %word, i64 %seen
-  store i64 %kept, ptr %block
-  ret i64 %failed
+  br i1 %fine, label %keep, label %end
+keep:
+  store i64 %word, ptr %cell
+  br label %test
+end:
+  %differ = phi i64 [0, %test], [1, %run]
+  ret i64 %differ
 }""",
     # NumPy's `bitgen_t` holds a state and then its functions, of which the second gives 32 bits.
     "rlkit_fill_uniform": """
@@ -276,10 +289,11 @@ class Rows:
         self._blocks.append(array.array("Q", words))
         return self._blocks[-1].buffer_info()[0]
 
-    def if_changed(self, address: int, rows: Sequence[Row]) -> Row:
-        """Stands for `rows`, which need no second run while the word at `address` stays."""
-        block = self._block([2**64 - 1, *_cells(rows)])
-        return runtime_address("rlkit_run_if_changed"), address, block, 0
+    def if_changed(self, groups: Iterable[tuple[int, Sequence[Row]]]) -> Row:
+        """Stands for groups of rows, each run again only if the word at its address changes."""
+        triples = [(address, 2**64 - 1, self._block(_cells(rows))) for address, rows in groups]
+        block = self._block([*chain.from_iterable(triples), 0])
+        return runtime_address("rlkit_run_if_changed"), block, 0, 0
 
     def words(self, pairs: Iterable[tuple[int, int]]) -> Row:
         """Compares the word at each address with a value, in order, up to the first difference."""

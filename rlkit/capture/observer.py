@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import resolve_name
-from itertools import islice
 from types import CellType, CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -59,8 +58,6 @@ class Observer:
         """Why the step cannot be captured. Watching ends at the first."""
         self.no_hooks: list[dict[Any, Any]] = []
         """The dicts of hooks that the step found empty."""
-        self.reads_user_data = False
-        """Whether the user's code has run, and reads more than code from outside the modules."""
         self._function, self._reach = function, Reach(self._found_function, on_tensor)
         self._functions: dict[int, list[FunctionType]] = defaultdict(list)
         self._new_functions: list[FunctionType] = []
@@ -225,7 +222,7 @@ class Observer:
 
     def _on_user_event(self, frame: FrameType, event: str, arg: Any) -> Any:
         if event == "line":
-            self._note(self._for_user, self._line, frame, frame.f_lineno)
+            self._note(self._line, frame, frame.f_lineno)
         elif event == "exception":
             self._note(self._exception, frame, arg[0])
         return self._trace_user
@@ -262,14 +259,6 @@ class Observer:
             self._cell_paths[id(code)].update(line.cells)
             self._new_functions += self._functions.get(id(code), ())
 
-    def _for_user(self, action: Callable[..., None], *args: Any) -> None:
-        """Note places on behalf of the user's code."""
-        places = self._reach.places
-        before = len(places)
-        action(*args)
-        new = islice(reversed(places.values()), len(places) - before)
-        self.reads_user_data |= any(_is_data(place.value) for place in new)
-
     # Functions
 
     def _found_function(self, function: FunctionType) -> None:
@@ -281,7 +270,7 @@ class Observer:
         code, reach = function.__code__, self._reach
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if id(code) in self._user_code:
-            self._for_user(self._open_users, function, cells)
+            self._open_users(function, cells)
         elif id(code) in self._library_code:  # it may be the wrapper of a decorator
             for name, cell in cells.items():
                 value = Field(cell, _CONTENTS, name).value
@@ -303,10 +292,8 @@ class Observer:
 
         def telling(target: Any, name: str, /, *rest: Any) -> Any:
             if not self._busy and isinstance(name, str):
-                if sys._getframe(1).f_trace is self._trace_user:
-                    self._note(self._for_user, self._reach.name, [name], True, True)
-                else:
-                    self._note(self._reach.name, [name])
+                by_user = sys._getframe(1).f_trace is self._trace_user
+                self._note(self._reach.name, [name], by_user, by_user)
             return function(target, name, *rest)
 
         return telling
@@ -346,11 +333,7 @@ class Observer:
             if by_user:
                 reach.follow(attributes, path, "vars")
         elif by_user or name in attributes or name == "forward" or _not_torchs(kind, name):
-            value = self._look_up(module, name, by_user)
-            if by_user:
-                self._for_user(reach.follow, value, path, name)
-            else:
-                reach.follow(value, path, name)
+            reach.follow(self._look_up(module, name, by_user), path, name)
 
     def _look_up(self, module: nn.Module, name: str, by_user: bool) -> Any:
         """Pin each place that decides `module.name`, and give what is found."""
@@ -398,9 +381,3 @@ def _home_of_object(value: Any) -> str:
     kind = type(value)
     wraps = kind.__name__ in ("function", "method", "partial")
     return "" if wraps else str(kind.__module__)
-
-
-def _is_data(value: Any) -> bool:
-    """Whether it is other than code. What can be called has any data in its attributes."""
-    code = callable(value) or issubclass(type(value), ModuleType | CodeType)
-    return not (code or value is MISSING or value is None)

@@ -1,6 +1,8 @@
 """The places in Python's memory that a step depends on, each with the value that it first had."""
 
 from collections import OrderedDict, deque
+from collections.abc import Callable
+from functools import partial
 from gc import get_referents
 from typing import Any
 
@@ -42,6 +44,10 @@ class Place:
     def read(self) -> Any:
         raise NotImplementedError
 
+    def reader(self) -> Callable[[], Any]:
+        """The quickest way to `read`."""
+        return self.read
+
     def write(self, value: Any) -> None:
         raise NotImplementedError
 
@@ -54,6 +60,9 @@ class Entry(Place):
 
     def read(self) -> Any:
         return dict.get(self.holder, self.key, MISSING)
+
+    def reader(self) -> Callable[[], Any]:
+        return partial(dict.get, self.holder, self.key, MISSING)
 
     def write(self, value: Any) -> None:
         kind: Any = OrderedDict if isinstance(self.holder, OrderedDict) else dict

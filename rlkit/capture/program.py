@@ -75,7 +75,7 @@ class Program:
     ) -> None:
         observer = rehearsal.observer
         self.calls, self._step, self._back_end = 0, step, back_end
-        self.declined, self.reads_user_data = observer.objection, observer.reads_user_data
+        self.declined = observer.objection
         self.inputs = [np.array(array, order="C") for array in arrays]
         self.floats: list[tuple[Place, np.ndarray]] = []
         """The floats that are inputs, so that a schedule needs no new trace, and their cells."""

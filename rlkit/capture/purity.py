@@ -23,7 +23,7 @@ _LIBRARIES = re.compile(
     r"|torch\.(nn|distributions|autograd|amp|functional|func|linalg|special|fft|overrides|_tensor"
     r"|_ops|_VF|_jit_internal|_functorch|utils\._(contextlib|pytree))"
     r"|numpy\.(_core|linalg|fft|lib(?!\.(_npyio|_format|format|_datasource)))"
-    r"|abc|typing)(\.|$)"
+    r"|abc|typing|einops)(\.|$)"
 )
 _PACKAGES = {"torch", "numpy", *sys.stdlib_module_names}
 

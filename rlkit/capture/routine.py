@@ -9,10 +9,7 @@ from rlkit.capture.program import CHECK_EVERY, FIRST_CHECKS, Program
 
 
 class Routine:
-    """Fill `inputs`, `claim` a run, make its `calls`, and read `outputs` before the next.
-
-    Between two calls of `renew`, only a step that reads the user's own data is guarded.
-    """
+    """Fill `inputs`, `claim` a run, make its `calls`, and read `outputs` before the next."""
 
     def __init__(
         self, program: Program, generator: torch.Generator | None, stands: Callable[[], bool]
@@ -22,17 +19,21 @@ class Routine:
         self.calls: list[Callable[[], object]]
         self.calls = [partial(draw, generator=generator) for draw in program.draws]
         self.calls.append(program.executable.run)
+        self._floats = [(place.reader(), cell.reshape(1).data) for place, cell in program.floats]
 
     def renew(self) -> bool:
-        """Take up the owner's floats, and say whether the trace is still right."""
+        """Whether the trace is still the step's, and still right."""
         return self.stands() and self._program.outdated() is None
 
     def claim(self) -> bool:
-        """Count a run, unless the next call must be an ordinary one, which is checked."""
-        calls = self._program.calls + 1
-        if calls <= FIRST_CHECKS or not calls % CHECK_EVERY:
+        """Count a run, unless the next call must be an ordinary one: a check, or a new trace."""
+        program = self._program
+        calls = program.calls + 1
+        if calls <= FIRST_CHECKS or not calls % CHECK_EVERY or program.guards.in_doubt():
             return False
-        if self._program.reads_user_data and self._program.outdated():
-            return False
-        self._program.calls = calls
+        for read, cell in self._floats:
+            if type(value := read()) is not float and not isinstance(value, float | int):
+                return False
+            cell[0] = value  # type: ignore[call-overload]
+        program.calls = calls
         return True

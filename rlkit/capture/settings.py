@@ -1,10 +1,23 @@
-"""Changes to PyTorch's global settings that last for one block only."""
+"""PyTorch's global settings: those that a trace depends on, and changes for one block only."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import nn
+
+from rlkit.capture.places import Field, Place
+
+_RESULT = property(operator.call)  # as a field of a function, which guards can read natively
+
+
+def torch_settings() -> list[Place]:
+    """Those that change a step's results by more than rounding, unless the step sets them."""
+    return [
+        Field(torch.get_default_dtype, _RESULT, "torch.get_default_dtype()"),
+        Field(torch._C._is_any_autocast_enabled, _RESULT, "torch.autocast"),
+    ]
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit.capture.places import Entry
 from rlkit.capture.program import CHECK_EVERY, FIRST_CHECKS, Program
 
 Shortcut = Callable[[Any, bool], dict[str, Any] | None]
@@ -65,12 +64,7 @@ def make_shortcut(
     calls = source.let(f"{this}.calls + 1")
     source.leave_if(f"{calls} <= {FIRST_CHECKS} or not {calls} % {CHECK_EVERY}")
     for place, cell in program.floats:
-        plain = isinstance(place, Entry) and type(place.holder) is dict
-        value = source.let(
-            f"{source.name(place.holder)}.get({source.name(place.key)})"
-            if plain
-            else f"{source.name(place.read)}()"
-        )
+        value = source.let(f"{source.name(place.reader())}()")
         source.leave_if(f"not isinstance({value}, float) and type({value}) is not int")
         source.lines.append(f"{source.name(cell.reshape(1).data)}[0] = {value}")
     source.leave_if(f"guarded and {source.name(program.guards.broken)}()")

@@ -8,11 +8,13 @@ on the tensor itself. Where that fails, guards ask PyTorch.
 import ctypes
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 
 # For each word: the structure that holds it, its value, and how many words to search.
 _Word = tuple[int, int, int]
+_SMALL_ARRAY_BYTES = 512
 
 
 def _expected(tensor: Tensor) -> list[_Word]:
@@ -48,3 +50,14 @@ def tensor_words(tensor: Tensor) -> list[tuple[int, int]] | None:
     pairs = zip(_expected(tensor), offsets, strict=True)
     words = [(start + offset, value) for (start, value, _), offset in pairs]
     return words if all(_read(address) == value for address, value in words) else None
+
+
+def array_words(array: np.ndarray) -> list[tuple[int, int]] | None:
+    """Likewise all of a small NumPy array: its header, its shape and strides, and its elements."""
+    if array.nbytes > _SMALL_ARRAY_BYTES or array.nbytes % 8 or not array.flags.c_contiguous:
+        return None
+    # NumPy's C API fixes these fields: data, nd, dimensions, strides, base and descr.
+    header = id(array) + object.__basicsize__
+    spans = [(header, 48), *((_read(header + at), 8 * array.ndim) for at in (16, 24))]
+    spans.append((_read(header), array.nbytes))
+    return [(at, _read(at)) for start, size in spans for at in range(start, start + size, 8)]

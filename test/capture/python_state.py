@@ -124,6 +124,7 @@ args, more = argparse.Namespace(beta=1.0, step=0), argparse.Namespace(beta=1.0)
 space, attributes = types.SimpleNamespace(a=types.SimpleNamespace(b=1.0)), AttributeDict(beta=1.0)
 deep = {"a": [{"b": ({"c": [[{"d": 1.0}]]},)}]}
 long, growing, table, sparse = [1.0] * 400, [1.0], np.ones(70_000), {}
+pair = np.ones((2, 1))
 queue, members, ordered = collections.deque([1.0], 2), {1.0}, {1.0: 0, 2.0: 0}
 chained, counter = collections.ChainMap({}, {"beta": 1.0}), collections.Counter(a=1)
 row = collections.namedtuple("Row", "beta")(1.0)
@@ -197,6 +198,8 @@ GUARDED = {
         "k = next(iter(ordered)); ordered[k] = ordered.pop(k)",
     ),
     "array": ("float(table[-1])", "table[-1] = v"),
+    "small array": ("float(pair.sum())", "pair[-1] = v"),
+    "shape of an array": ("len(pair)", "pair.shape = pair.shape[::-1]"),
     "NumPy scalar": ("float(np.clip(np.sqrt(scalar), 0, 9))", "scalar = np.float32(v)"),
     "deque": ("queue[-1]", "queue.append(v)"),
     "set": ("max(members)", "members.clear(); members.add(v)"),

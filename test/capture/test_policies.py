@@ -94,6 +94,42 @@ def test_exploring_is_greedy_as_soon_as_a_global_epsilon_drops(by_the_env, monke
     assert policy.capture_report()["act"].startswith("native")
 
 
+@pytest.mark.parametrize("change", ["float", "submodule", "weight"])
+def test_change_that_an_env_makes_to_the_policy_takes_effect_at_its_next_step(change):
+    class Scaled(DQN):
+        share = None
+
+        def explore(self, distribution):
+            share = self.share
+            share *= 0.9  # must not add up from call to call
+            return distribution.sample(share)
+
+    def actions(capture):
+        class Env(RandomEnv):
+            taken = 0
+
+            def step(self, action):
+                self.taken += 1
+                layer = next(m for m in policy.actor.head.modules() if isinstance(m, nn.Linear))
+                if self.taken == 20 and change == "float":
+                    policy.share = 1.0
+                elif self.taken == 20 and change == "weight":
+                    layer.weight = nn.Parameter(-layer.weight.detach())
+                elif self.taken == 20:
+                    policy.actor.body = nn.Sequential(policy.actor.body, nn.Threshold(0.1, -3.0))
+                return super().step(action)
+
+        policy = make(Scaled, capture=capture)
+        policy.share = 0.3
+        spaces = policy.observation_space, policy.action_space
+        collector = collector_for(policy, lambda: Env(*spaces, length=500), num_envs=1)
+        collector.collect(n_step=60)
+        assert policy.capture_report()["act"].startswith("native" if capture else "eager")
+        return collector.buffer[np.arange(60)].act.tolist()
+
+    assert actions(True) == actions(False)
+
+
 def test_global_counter_counts_every_call(monkeypatch):
     class Counting(DQN):
         def count(self, batch):

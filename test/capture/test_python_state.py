@@ -130,6 +130,39 @@ def test_unread_part_of_a_config_may_change_freely():
     assert traces(step) == 1
 
 
+def test_get_reads_only_its_own_entry_of_a_dict():
+    table = {"beta": 3.0, "rng": np.random.default_rng(0)}
+    step = CapturedStep(lambda inputs: {"y": inputs["x"] * table.get("beta", 1)}, nn.Module())
+    for table["call"], table["beta"] in enumerate([3.0] * 6 + [2.0] * 6):
+        assert step(X)["y"][0] == table["beta"]
+    assert traces(step) == 2
+
+
+def test_default_dtype_is_the_present_one():
+    step = CapturedStep(lambda inputs: {"y": inputs["x"] * torch.ones(3)}, nn.Module())
+    try:
+        for dtype in [torch.float32] * 5 + [torch.float64] * 5 + [torch.float32]:
+            torch.set_default_dtype(dtype)
+            assert step(X)["y"].itemsize == dtype.itemsize
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert step.report().startswith("native")
+
+
+def test_autocast_holds_only_for_the_calls_inside_it():
+    layer = nn.Linear(3, 8)
+
+    def function(inputs):
+        return {"y": layer(inputs["x"]).float()}
+
+    step, eager = CapturedStep(function, layer), CapturedStep(function, layer, capture=False)
+    with pytest.warns(CaptureWarning):
+        for enabled in [False] * 5 + [True] * 2 + [False]:
+            with torch.autocast("cpu", enabled=enabled):
+                np.testing.assert_allclose(step(X)["y"], eager(X)["y"], atol=1e-5)
+    assert step.report().startswith("native")
+
+
 def test_effect_in_a_branch_that_is_not_taken_does_no_harm(capsys):
     options = SimpleNamespace(debug=False)
 
