@@ -26,13 +26,17 @@ from rlkit.capture.tensor_words import array_words, tensor_words
 _REQUIRES_GRAD = vars(TensorBase)["requires_grad"]
 
 
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
 class Guards:
     """What must stay as it is. Before each replay, one native call compares nearly all of it.
 
     Args:
         places: In Python's memory.
         no_hooks: Dicts of hooks that must stay empty.
-        tensors: These must keep their values where they are.
+        tensors: These must keep their shapes, and their values where they are.
         differentiates: Whether it matters which of them get gradients.
     """
 
@@ -44,7 +48,7 @@ class Guards:
         differentiates: bool = False,
     ) -> None:
         self._tensors = list({id(tensor): tensor for tensor in tensors}.values())
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._layouts = list(map(_layout, self._tensors))
         self._parameters = [
             tensor
             for tensor in self._tensors
@@ -114,7 +118,7 @@ class Guards:
 
     def _changed_value(self) -> str | None:
         """Some object is not the one that was traced, but it may be an equal number or string."""
-        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+        if list(map(_layout, self._tensors)) != self._layouts:
             return "a tensor's memory"
         if not self._first_difference():
             return None

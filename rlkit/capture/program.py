@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rlkit.capture.expr import Unsupported
 from rlkit.capture.guards import Guards
 from rlkit.capture.lowering import Lowering
-from rlkit.capture.numbers import Number
+from rlkit.capture.numbers import Number, StandIn
 from rlkit.capture.observer import Changes
 from rlkit.capture.places import Place
 from rlkit.capture.rehearsal import Rehearsal, Step
@@ -127,7 +127,7 @@ class Program:
             own = place.holder is vars(self._owner)
             cell = torch.tensor(place.value, dtype=torch.float32 if own else torch.float64)
             cells[name] = cell
-            self._stand_ins[name] = place, cell if own else cell.as_subclass(Number)
+            self._stand_ins[name] = place, cell.as_subclass(StandIn if own else Number)
         self.floats = [(place, cells[name].numpy()) for name, place in floats.items()]
         tracer, random_state = self._back_end(cells), torch.get_rng_state()
         try:

@@ -34,6 +34,6 @@ class Routine:
         for read, cell in self._floats:
             if type(value := read()) is not float and not isinstance(value, float | int):
                 return False
-            cell[0] = value  # type: ignore[call-overload]
+            cell[0] = value  # type: ignore[assignment]
         program.calls = calls
         return True

@@ -45,10 +45,15 @@ def _offsets() -> list[int] | None:
 def tensor_words(tensor: Tensor) -> list[tuple[int, int]] | None:
     """Addresses and their present values, to be compared in order, with the storage kept alive."""
     offsets = _offsets()
-    if offsets is None or tensor.layout != torch.strided:
+    if offsets is None or tensor.layout != torch.strided or tensor.ndim > 5:
         return None
     pairs = zip(_expected(tensor), offsets, strict=True)
     words = [(start + offset, value) for (start, value, _), offset in pairs]
+    # Before the storage offset lie the number of dimensions, five sizes and five strides.
+    rank = words[2][0] - 8 * 11
+    words.append((rank, tensor.ndim))
+    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        words += [(rank + 8 * (1 + dim), size), (rank + 8 * (6 + dim), stride)]
     return words if all(_read(address) == value for address, value in words) else None
 
 

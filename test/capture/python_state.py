@@ -124,7 +124,7 @@ args, more = argparse.Namespace(beta=1.0, step=0), argparse.Namespace(beta=1.0)
 space, attributes = types.SimpleNamespace(a=types.SimpleNamespace(b=1.0)), AttributeDict(beta=1.0)
 deep = {"a": [{"b": ({"c": [[{"d": 1.0}]]},)}]}
 long, growing, table, sparse = [1.0] * 400, [1.0], np.ones(70_000), {}
-pair = np.ones((2, 1))
+pair, square, vector = np.ones((2, 1)), torch.arange(4.0).view(2, 2), torch.ones(3)
 queue, members, ordered = collections.deque([1.0], 2), {1.0}, {1.0: 0, 2.0: 0}
 chained, counter = collections.ChainMap({}, {"beta": 1.0}), collections.Counter(a=1)
 row = collections.namedtuple("Row", "beta")(1.0)
@@ -211,6 +211,10 @@ GUARDED = {
     "getenv": ("float(os.getenv('RLKIT_TEST_BETA'))", "os.environ['RLKIT_TEST_BETA'] = str(v)"),
     "tensor replaced": ("tensor", "tensor = torch.tensor(v)"),
     "tensor in place": ("in_place", "in_place.fill_(v)"),
+    "tensor transposed": ("square[0, 1]", "square.t_()"),
+    "tensor shortened": ("vector.sum()", "vector.data = vector.data[:-1]"),
+    "type of a float": ("(isinstance(owner.beta, float) and owner.beta > 1)", "owner.beta = v"),
+    "float as a key": ("{2.0: 3}.get(owner.beta, 1)", "owner.beta = v"),
     "math": ("math.exp(-GLOBAL)", "GLOBAL = v"),
     "branch": ("(2 if GLOBAL > 1 else 3)", "GLOBAL = v"),
     "backward": ("slope_at(x)", "SLOPE = v"),
