@@ -7,11 +7,11 @@ import gc
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from importlib.util import resolve_name
 from types import CellType, CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
@@ -22,6 +22,8 @@ from rlkit.capture.bytecode import Line, Path, listing
 from rlkit.capture.expr import Unsupported
 from rlkit.capture.places import MISSING, Entry, Field, Length, Place, is_equal
 from rlkit.capture.reach import CLASS_OF, Reach, is_library_class
+
+Result = TypeVar("Result")
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -84,8 +86,8 @@ class Observer:
     def refuse(self, reason: str) -> None:
         self.objection = self.objection or Unsupported(reason)
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watch(self, run: Callable[[], Result]) -> Result:
+        """Not a context manager: coverage tools lose track if they resume in another frame."""
         self._note(self._start)
         with ExitStack() as stack:
             if gc.isenabled():  # a collection would run code that is no part of the step
@@ -100,7 +102,7 @@ class Observer:
             outer = sys.gettrace()
             sys.settrace(self._on_call)
             try:
-                yield
+                return run()
             finally:
                 if (tracer := sys.gettrace()) != self._on_call:
                     self.refuse("a debugger took over while it ran")

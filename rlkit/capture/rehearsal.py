@@ -39,8 +39,8 @@ class Rehearsal(TorchFunctionMode):
         self._frozen: dict[int, tuple[Tensor, bool]] = {}
         self._random_state = torch.get_rng_state()
         inputs = [torch.from_numpy(np.array(array, order="C")) for array in arrays]
-        with self, self.observer.watching():
-            self.outputs = step(inputs)
+        with self:
+            self.outputs = self.observer.watch(lambda: step(inputs))
         if any(tensor.requires_grad != before for tensor, before in self._frozen.values()):
             self.observer.refuse("it changes `requires_grad` of a parameter")
 

@@ -2,10 +2,12 @@
 
 import builtins
 import gc
+import operator
 import random
 import signal
 import sys
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -207,6 +209,25 @@ def test_watching_leaves_python_as_it_was_even_if_the_step_fails():
     assert "__getattribute__" not in vars(nn.Module)
 
 
+def test_another_tracer_sees_a_return_for_each_call_that_it_saw():
+    stack, strays = [], []
+
+    def tracer(frame, event, arg):
+        if event == "call":
+            stack.append(frame)
+        elif event == "return" and stack.pop() is not frame:
+            strays.append(frame.f_code.co_name)
+        return tracer
+
+    step, outer = CapturedStep(lambda inputs: {"y": inputs["x"] * 2}, nn.Module()), sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        step(X)
+    finally:
+        sys.settrace(outer)
+    assert not strays and not stack and step.report().startswith("native")
+
+
 def test_change_by_code_that_python_has_specialised_is_seen():
     class Config:
         def __init__(self):
@@ -230,11 +251,10 @@ def test_signal_that_arrives_during_a_step_is_no_effect_of_it():
         yield
 
     running, observer = step(), Observer(step, print)
+    acts = map(operator.call, [partial(signal.raise_signal, signal.SIGUSR1), running.__next__])
     outer = signal.signal(signal.SIGUSR1, lambda number, frame: heard.append(time.time()))
     try:
-        with observer.watching():
-            signal.raise_signal(signal.SIGUSR1)
-            next(running)
+        observer.watch(partial(list, acts))
     finally:
         signal.signal(signal.SIGUSR1, outer)
     assert len(heard) == 1 and observer.objection is None
