@@ -17,6 +17,8 @@ _TRAITS = (Trait.HAS_NEXT, Trait.HAS_STEPS, Trait.HAS_EPISODES)
 _CLOCK = re.compile(
     r"(\w+_)?(timestamp|datetime|date)|(wall_?)?time(_(s|ms|ns|utc))?|created_at|ts|step"
 )
+# Unlike a `time` or an `expiry_date`, these never count down.
+_WHEN_LOGGED = re.compile(r"timestamp|datetime|date|wall_?time|time_utc|created_at|ts")
 _SORTABLE_TIME = re.compile(r"\d{4}[-/]\d\d[-/]\d\d.*|\d\d:\d\d.*")
 
 
@@ -67,6 +69,8 @@ class _Direction:
 
     span: slice
     """The rows of the present file."""
+    falling: str
+    """A column that falls, and may be a clock or a countdown."""
     episode: np.ndarray
     upper: np.ndarray
     lower: np.ndarray
@@ -80,11 +84,11 @@ class _Direction:
     def is_reversed(self, name: str, span: slice) -> bool:
         if self.log.options.newest_first is not None:
             return self.log.options.newest_first
-        self.span, self.episode = span, self.marks["episode"][span]
+        self.span, self.episode, self.falling = span, self.marks["episode"][span], ""
         rows = np.argsort(self.episode, kind="stable")
         is_pair = self.episode[rows[1:]] == self.episode[rows[:-1]]
         self.upper, self.lower = rows[:-1][is_pair] + span.start, rows[1:][is_pair] + span.start
-        for sign in (self._by_observations, self._by_steps, self._by_clock, self._by_episodes):
+        for sign in (self._by_observations, self._by_steps, self._by_episodes, self._by_clock):
             if found := sign():
                 return found > 0
         if doubt := self._doubt():
@@ -153,7 +157,16 @@ class _Direction:
             ticks |= falls.any() and self.ends[self.span][0]
             if ticks and falls.sum() > rises.sum() and not (rises & ~self.ends[self.lower]).any():
                 # The time that is left falls too, but then the last row is an end.
-                return 0 if self.ends[self.span][-1] and not self.ends[self.span][0] else 1
+                first, last = self.ends[self.span][[0, -1]]
+                if last and not first:
+                    return 0
+                # A countdown would start anew right after an end, and nowhere else.
+                runs_on = self.ends[self.span][1:-1].any() and (times[1:] <= times[:-1]).all()
+                is_clock = _WHEN_LOGGED.fullmatch(plain_name(name))
+                restarts = (times[1:] > times[:-1]) & ~self.ends[self.span][:-1]
+                if (first and not last) or is_clock or (runs_on and not is_text) or restarts.any():
+                    return 1
+                self.falling = name
         return 0
 
     def _by_episodes(self) -> int:
@@ -164,6 +177,8 @@ class _Direction:
         return int(early) - int(late)
 
     def _doubt(self) -> str:
+        if self.falling:
+            return f"its column {self.falling} falls"
         ends = self.ends[self.span]
         ids = self.log.episode_ids(np.unique(self.episode)) if len(self.upper) else []
         if not ends.any() and len(ids) > 1 and all(str(each).isdecimal() for each in ids):

@@ -118,3 +118,16 @@ def test_an_episode_is_cut_where_a_row_is_missing(read):
     rows = steps((5,))
     with pytest.warns(UserWarning, match="taken as truncated"):
         assert read(rows[:2] + rows[3:], "episode", "next_obs").lengths.tolist() == [2, 2]
+
+
+def test_a_falling_date_that_may_be_no_clock_is_asked_about(read):
+    rows = [row | {"expiry_date": f"2025-01-{31 - row['reward']:02}"} for row in steps()]
+    with pytest.raises(DatasetError, match=r"expiry_date falls.*newest_first"):
+        read(rows[:-1], "expiry_date")
+
+
+def test_a_countdown_in_a_log_that_starts_on_an_end_does_not_turn_it_around(read):
+    rows = [row | {"time": 3 - row["step"]} for row in steps()][2:-1]
+    with pytest.warns(UserWarning, match="cut off here"):
+        rewards = read(rows, "time", "episode").buffer.rew.tolist()
+    assert rewards[:25] == list(range(2, 27))
