@@ -1,5 +1,6 @@
 # make demo    train and evaluate an agent
 # make test    run the tests; ARGS="test/data -x" goes to pytest
+# make test-quick   the part of them that test/quick.txt lists, in about two minutes
 # make lint    ruff, mypy and import-linter
 # make docs    build the site into site/
 # make speed   time rlkit beside its peers; ARGS="--only dqn" goes to benchmarks/speed.py
@@ -11,7 +12,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint docs speed check-install
+.PHONY: demo test test-quick lint docs speed check-install
 .NOTPARALLEL:
 
 demo: $(VENV)/.core
@@ -22,6 +23,9 @@ demo: $(VENV)/.core
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q rlkit
 	OMP_NUM_THREADS=1 ORT_DISABLE_TELEMETRY=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-quick:
+	$(MAKE) test ARGS="-q @test/quick.txt $(ARGS)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
