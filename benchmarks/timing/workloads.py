@@ -70,7 +70,7 @@ class Workload:
     cores: int = 1
     seconds: float = 1.0
     """The least length of a timed stretch."""
-    least_updates: int = 1000
+    least_updates: int = 5000
     """In a stretch of rlkit's, so that each includes a periodic check against eager PyTorch."""
     startup: str | None = None
     """cold or warm: time a new process up to the end of its first update."""
@@ -194,7 +194,7 @@ _ALL = (
         batch_size=256,
         hidden=(256, 256),
         parameters=_pendulum_sac(256),
-        least_updates=0,  # here a check costs about two steps in a thousand
+        least_updates=0,  # here a check costs about two steps in five thousand
         others=(*PEERS, "matmul"),
         first_step=(Target(1.5, "sb3"),),
         goal=(Target(1.3, "sbx"), Target(0.8, "matmul")),

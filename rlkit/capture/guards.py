@@ -93,6 +93,8 @@ class Guards:
         natively = not (self._ask_torch or self._arrays)
         self.in_doubt: Callable[[], object] = table_runner(rows) if natively else self.broken
         """A quicker `broken`, which may raise a false alarm and need not see PyTorch's settings."""
+        self.settings_in_doubt = table_runner(list(map(self._row, self._settings)))
+        """The same for those settings alone."""
 
     def _row(self, place: Place) -> Row:
         holder, expected = place.holder, 0 if place.value is MISSING else id(place.value)

@@ -22,7 +22,7 @@ from rlkit.capture.trace import NeedsValues, Tracer, memory_of
 from rlkit.capture.watcher import Watcher, tensors_in
 
 FIRST_CHECKS = 3
-CHECK_EVERY = 1000
+CHECK_EVERY = 5000
 
 
 def map_tree(function: Callable[[Any], Any], tree: Any) -> dict[str, Any]:

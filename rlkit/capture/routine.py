@@ -22,8 +22,8 @@ class Routine:
         self._floats = [(place.reader(), cell.reshape(1).data) for place, cell in program.floats]
 
     def renew(self) -> bool:
-        """Whether the trace is still the step's, and still right."""
-        return self.stands() and self._program.outdated() is None
+        """Whether the trace is still the step's, and PyTorch's settings are as they were."""
+        return self.stands() and not self._program.guards.settings_in_doubt()
 
     def claim(self) -> bool:
         """Count a run, unless the next call must be an ordinary one: a check, or a new trace."""

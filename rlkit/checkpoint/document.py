@@ -95,7 +95,7 @@ class Document:
         return value
 
     def simple_attributes(self, at: Path) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for _, name, item in self.children(self.find(at)):
             match item:
                 case ["tuple", list(items)] if not any(type(each) is list for each in items):

@@ -21,6 +21,7 @@ from rlkit.capture.step import NOT_RUN
 from rlkit.data import returns
 from rlkit.data.acting import Decision, Repeating
 from rlkit.data.batch import AlignedBatch, Batch, wrap
+from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
 from rlkit.data.buffers.replay import VectorReplayBuffer
 from rlkit.data.transforms import InputTransforms
 from rlkit.nn import Actor
@@ -488,9 +489,10 @@ class BasePolicy(nn.Module):
 
     def post_process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> None:
         """Called after each `learn`. Errors that it put in `batch.weight` become priorities."""
-        weight = updating.weight_of(batch, buffer)
-        if weight is not None and not np.array_equal(weight, self._given_weight):
-            updating.set_priorities(buffer, indices, weight)
+        if isinstance(buffer, PrioritizedReplayBuffer):
+            weight = updating.weight_of(batch, buffer)
+            if weight is not None and not np.array_equal(weight, self._given_weight):
+                updating.set_priorities(buffer, indices, weight)
 
     def captured(self, method: Callable[..., Any], training: bool = True) -> CapturedStep:
         """One of this policy's methods as a step: a Batch of arrays in, a dict of arrays out.

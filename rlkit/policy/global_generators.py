@@ -23,7 +23,6 @@ _inside: ContextVar[bool] = ContextVar("seeded_globals", default=False)
 @contextmanager
 def seeded_globals(seed: int | None, purpose: str, *which: int | str) -> Iterator[None]:
     """Seed the global generators from a named stream, and afterwards put back the caller's."""
-    words = stream(seed, purpose, *which).integers(2**32, size=(3, 4), dtype=np.uint32)
     generators = [torch.default_generator, *torch.cuda.default_generators]
     # A step of another thread may have borrowed PyTorch's generator.
     with _TORCH_STATE:
@@ -31,10 +30,7 @@ def seeded_globals(seed: int | None, purpose: str, *which: int | str) -> Iterato
         if isinstance(key := numpy["state"].get("key"), np.ndarray):
             numpy["state"]["key"] = key.tolist()  # which NumPy reads back many times faster
         states = [generator.get_state() for generator in generators]
-        random.seed(words[0].tobytes())
-        np.random.seed(words[1])
-        for generator in generators:
-            generator.manual_seed(int(words[2, 0]))
+    reseed(seed, purpose, *which)
     token = _inside.set(True)
     try:
         yield
@@ -45,6 +41,16 @@ def seeded_globals(seed: int | None, purpose: str, *which: int | str) -> Iterato
             np.random.set_state(numpy)
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
+
+
+def reseed(seed: int | None, purpose: str, *which: int | str) -> None:
+    """Inside `seeded_globals`: go on with another stream, for less than a new block costs."""
+    words = stream(seed, purpose, *which).integers(2**32, size=(3, 4), dtype=np.uint32)
+    with _TORCH_STATE:
+        random.seed(words[0].tobytes())
+        np.random.seed(words[1])
+        for generator in (torch.default_generator, *torch.cuda.default_generators):
+            generator.manual_seed(int(words[2, 0]))
 
 
 def are_seeded() -> bool:

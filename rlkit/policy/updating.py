@@ -111,13 +111,14 @@ def _process(
 def _step(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> dict[str, Any]:
     attributes = vars(policy)
     before = attributes["gradient_steps"]
-    attributes["_given_weight"] = weight_of(batch, buffer)
+    has_priorities = isinstance(buffer, PrioritizedReplayBuffer)
+    attributes["_given_weight"] = weight_of(batch, buffer) if has_priorities else None
     metrics = policy.learn(batch)
     if attributes["gradient_steps"] == before:  # a `learn` that takes several counts them itself
         attributes["gradient_steps"] += 1
     if type(metrics) is not dict:
         metrics = {} if metrics is None else dict(getattr(metrics, "__dict__", None) or metrics)
-    if (priority := metrics.pop("priority", None)) is not None:
+    if (priority := metrics.pop("priority", None)) is not None and has_priorities:
         set_priorities(buffer, slots, priority)
         attributes["_given_weight"] = weight_of(batch, buffer)  # whatever `learn` made of them
     policy.post_process_fn(batch, buffer, slots)

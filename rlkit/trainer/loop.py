@@ -13,7 +13,7 @@ from rlkit.data import CollectStats
 from rlkit.errors import InexactResumeWarning
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
-from rlkit.policy.global_generators import seeded_globals
+from rlkit.policy.global_generators import reseed, seeded_globals
 from rlkit.trainer import callbacks as callback_hooks
 from rlkit.trainer import config, saving
 from rlkit.trainer.agent_source import agent_source
@@ -192,8 +192,8 @@ class Trainer:
             if self.progress:
                 bar = cleanup.enter_context(closing(Progress(self.totals, self.limits.steps)))
             while self.stop_reason is None:
-                with self._seeded("iteration"):
-                    result = self._step(in_run=True)
+                reseed(self.policy.seed, "iteration", self.iteration)
+                result = self._step(in_run=True)
                 if bar is not None:
                     bar.show(result)
                 reason = "signal" if signals.received else self._reached()

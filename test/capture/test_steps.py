@@ -10,6 +10,7 @@ from torch import nn
 
 from rlkit.capture import CapturedStep, native, pointwise, require, tensor_words
 from rlkit.capture.guards import Guards
+from rlkit.capture.program import CHECK_EVERY
 from rlkit.errors import CaptureWarning
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
@@ -173,14 +174,14 @@ def test_periodic_check_catches_what_the_guards_would_miss(monkeypatch):
     step = warmed(model, lambda inputs: {"y": inputs["x"] * factor[0]})
     factor[0] = 1.00001
     with pytest.warns(CaptureWarning, match="fault in rlkit"):
-        results = [step(X)["y"][0, 0] for _ in range(1000)]
+        results = [step(X)["y"][0, 0] for _ in range(CHECK_EVERY)]
     assert results[-1] == np.float32(1.00001)
 
 
 def test_checks_have_no_side_effects():
     model = Model()
     step = CapturedStep(lambda inputs: {"total": model.total.add_(inputs["x"].abs_()[0, 0])}, model)
-    assert [step(X)["total"] for _ in range(1002)] == list(range(1, 1003))
+    assert [step(X)["total"] for _ in range(CHECK_EVERY + 2)] == [*range(1, CHECK_EVERY + 3)]
     assert X["x"][0, 1] == -2
 
 

@@ -120,7 +120,7 @@ def test_presets_reach_subclasses_and_named_tables_reach_factories():
         ({"gama": 0.9}, "Did you mean 'gamma'"),
         ({"learning_rate": 0.1}, "Did you mean 'lr'"),
         ({"eval_evry": 5}, "Did you mean 'eval_every'"),
-        ({"algorithm": "PPO"}, "Did you mean 'ppo'"),
+        ({"algorithm": "POO"}, "Did you mean 'ppo'"),
         ({"algorithm": 3}, "name such as 'ppo'"),
         ({"preset": "atary"}, "Did you mean 'atari'"),
         ({"checkpoint_every": 5}, "without a run_dir"),
