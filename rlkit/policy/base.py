@@ -263,7 +263,10 @@ class BasePolicy(nn.Module):
             set_mode(child, mode)
         for name in frozen if mode else ():
             self.get_submodule(name).eval()
-        vars(self)["_look_frozen"] = [] if mode else sorted({*frozen_parts(self)} - {*frozen})
+        if mode:
+            vars(self).pop("_look_frozen", None)
+        else:
+            vars(self)["_look_frozen"] = sorted({*frozen_parts(self)} - {*frozen})
         return self
 
     def settings(self) -> dict[str, Any]:
