@@ -7,6 +7,7 @@ __all__ = [
     "EnvWorkerError",
     "InexactResumeWarning",
     "NonFiniteError",
+    "NotLearningWarning",
     "UnsupportedSpaceError",
 ]
 
@@ -33,6 +34,10 @@ class DatasetError(ValueError):
 
 class CaptureWarning(UserWarning):
     """A step runs in eager PyTorch, with the same results but more slowly."""
+
+
+class NotLearningWarning(UserWarning):
+    """A run's records show that it is not learning. The message says why, and what to try."""
 
 
 class InexactResumeWarning(UserWarning):

@@ -9,6 +9,8 @@ VERSION = 1
 """That of config.json covers the logs and the layout too. A sweep's records each carry it."""
 CONFIG, PROGRESS, CHECKPOINTS = "config.json", "progress.jsonl", "checkpoints"
 TRIAL, SUPERSEDED, LEDGER = "trial.json", "superseded", ".ledger.json"
+FINAL_EVALUATION = "final-evaluation.json"
+RETURN, SUCCESS_RATE, AGAINST_RANDOM = "return", "success_rate", "against_random"
 INCIDENTAL = (
     *("preset", "encoding", "run_dir", "progress", "loggers", "address"),
     *("checkpoint_every", "keep_checkpoints", "video_every", "video_episodes", "video_format"),
@@ -27,6 +29,25 @@ def check_version(file: Path, contents: Mapping[str, Any]) -> None:
 def position(record: Mapping[str, Any]) -> int:
     """How far the run was, at a result or at an evaluation."""
     return record.get("offline_steps", 0) + record["env_steps"]
+
+
+def split_score(score: str | None) -> tuple[int, str]:
+    """The sign and the metric of a run's `score`, such as "success_rate" or "-cost"."""
+    name = score or RETURN
+    return -1 if name.startswith("-") else 1, name.removeprefix("-")
+
+
+def score_name(evaluation: Mapping[str, Any], score: str | None) -> str:
+    """With no `score`, the return; but against random play, if the evaluation has that."""
+    against_random = f"{AGAINST_RANDOM}/{RETURN}"
+    return score or (against_random if against_random in evaluation.get("metrics", ()) else RETURN)
+
+
+def score_of(evaluation: Mapping[str, Any], score: str | None) -> float | None:
+    """What an evaluation scored, if it has that metric. More is better."""
+    sign, name = split_score(score_name(evaluation, score))
+    value = evaluation["return_mean"] if name == RETURN else evaluation["metrics"].get(name)
+    return None if value is None else sign * value
 
 
 def make_superseded(run_dir: Path) -> Path:

@@ -46,6 +46,7 @@ class Collector:
         soft_horizon: At the horizon, end the episode but let the env go on without a reset.
         whole_episodes: With `n_step`, each env plays on to the end of its episode.
         extra_columns: Any of "episode_id", "step_index", "prev_act" and "prev_rew" to store too.
+        info_metrics: Keys of the env's `info`, whose sums over each episode go in `stats.metrics`.
         hooks: An object with any of the methods `on_episode_start(episode)`,
             `on_episode_step(episode)`, `on_episode_end(episode)`, `on_trajectory(episode, batch)`
             and `on_sample_end(stats)`.
@@ -70,9 +71,12 @@ class Collector:
         soft_horizon: bool = False,
         whole_episodes: bool = False,
         extra_columns: Iterable[str] = (),
+        info_metrics: Iterable[str] = (),
         hooks: Any = None,
     ) -> None:
-        options = CollectOptions(clip_rewards, horizon, soft_horizon, whole_episodes, extra_columns)
+        options = CollectOptions(
+            clip_rewards, horizon, soft_horizon, whole_episodes, extra_columns, info_metrics
+        )
         if isinstance(policy, type) or not hasattr(policy, "decide"):
             raise TypeError(f"policy is {policy!r}. Pass an instance of a subclass of BasePolicy.")
         if preprocess_fn is not None and not callable(preprocess_fn):
@@ -129,6 +133,10 @@ class Collector:
     @property
     def clip_rewards(self) -> str | tuple[float, float] | None:
         return self._rollout.options.clip_rewards
+
+    @property
+    def info_metrics(self) -> tuple[str, ...]:
+        return self._rollout.options.info_metrics
 
     @property
     def hooks(self) -> Any:

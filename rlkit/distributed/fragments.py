@@ -8,6 +8,7 @@ import numpy as np
 from rlkit.data import CollectStats, VectorReplayBuffer
 from rlkit.data.buffers.kernels import LENGTH, START
 from rlkit.data.checks import check_buffer_ids
+from rlkit.data.collecting.info_metrics import joined_metrics
 from rlkit.spaces import Columns, take
 from rlkit.utils import RunningMeanStd
 
@@ -99,15 +100,11 @@ def _view(columns: Columns, part: slice) -> Any:
 def joined_fields(parts: list[CollectStats], seconds: float) -> tuple[Any, ...]:
     """The arguments of one `CollectStats` that holds all of these."""
     ended = [stats for stats in parts if stats.n_collected_episodes]
-    metrics: dict[str, list[float]] = {}
-    for stats in parts:
-        for name, values in stats.metrics.items():
-            metrics.setdefault(name, []).extend(values.tolist())
     return (
         sum(stats.n_collected_steps for stats in parts),
         sum(stats.n_collected_episodes for stats in ended),
         seconds,
         [stats.returns for stats in ended],
         [stats.lens for stats in ended],
-        metrics,
+        joined_metrics(parts),
     )

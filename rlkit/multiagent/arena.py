@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.data.collecting.info_metrics import InfoReader, pad_success, read_success
 from rlkit.data.collecting.options import CollectOptions
 from rlkit.data.collecting.random_actions import codec_for
 from rlkit.data.collecting.rows import take_rows
@@ -19,6 +20,7 @@ from rlkit.multiagent.recorder import Recorder
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.multiagent.stats import AgentEpisode
 from rlkit.multiagent.streams import Layout, Stream, StreamError
+from rlkit.run_files import SUCCESS_RATE
 from rlkit.spaces import Fault, take
 
 
@@ -36,7 +38,14 @@ class Arena:
         self.started = 0
         self.exploration_noise = False
         self.random: Container[str] = ()
+        self._own_mapping: dict[Any, str] | None = None
+        self._random_agents: set[int] = set()
+        self._infos = InfoReader(options.info_metrics)
         self.clear_tally()
+
+    def seat(self, mapping: dict[Any, str], at_random: Container[Any]) -> None:
+        self._own_mapping, self.revision = mapping, -1
+        self._random_agents = {n for n, agent in enumerate(self.agents) if agent in at_random}
 
     def use(self, policy: Any) -> None:
         evaluates = isinstance(policy, Evaluators)
@@ -60,6 +69,7 @@ class Arena:
         self.mapping = policies._mapping
         if not self.recorder.learns and policies._eval_mapping is not None:
             self.mapping = policies._eval_mapping
+        self.mapping = self._own_mapping or self.mapping
         self.layouts: dict[str, Layout] = {}
         self.checked: set[tuple[Any, str]] = set()
         critics = (policies.peek(name, "state_space") is not None for name in policies.ids)
@@ -137,15 +147,16 @@ class Arena:
         return [self._finish(game) for game in games if not game.acting]
 
     def _decide(self, games: list[Game]) -> dict[int, list[tuple[int, Any]]]:
-        groups: dict[str, list[Stream]] = {}
+        groups: dict[tuple[str, bool], list[Stream]] = {}
         actions: dict[int, list[tuple[int, Any]]] = {}
         for game in games:
             actions[game.episode.env_id] = []
             for stream in game.acting:
-                groups.setdefault(stream.policy_id, []).append(stream)
-        for policy_id, streams in groups.items():
+                key = stream.policy_id, stream.agent in self._random_agents
+                groups.setdefault(key, []).append(stream)
+        for (policy_id, at_random), streams in groups.items():
             layout, policy = self._layout(streams[0]), self.actors.get(policy_id)
-            random = self.action_rng if policy_id in self.random else None
+            random = self.action_rng if at_random or policy_id in self.random else None
             chosen = stream_rows.decide(policy, layout, streams, self.exploration_noise, random)
             for stream, action in zip(streams, chosen, strict=True):
                 actions[stream.env].append((stream.agent, action))
@@ -199,6 +210,8 @@ class Arena:
             episode.returns[agent] = episode.returns.get(agent, 0.0) + reward
             episode.total_reward += reward
             final = terminated or truncated
+            if event[5] and episode.length and (final or self._infos.names):
+                self._read_info(episode, agent, event[5], final)
             if stream is None:
                 ring = episode.env_id * len(self.agents) + number
                 stream = Stream(episode.env_id, number, ring, episode.policies[agent])
@@ -217,6 +230,25 @@ class Arena:
                 game.acting.append(stream)
             routed.append((stream, event))
         return routed
+
+    def _read_info(
+        self, episode: AgentEpisode, agent: Any, info: dict[str, Any], final: bool
+    ) -> None:
+        for name, value in self._infos.read(info, 1).items():
+            episode.metrics[name] = episode.metrics.get(name, 0.0) + float(value[0])
+        if final and (success := read_success(info, 1)) is not None:
+            episode.metrics[f"agent/{agent}/{SUCCESS_RATE}"] = float(success[0])
+
+    def _measure(self, episode: AgentEpisode) -> None:
+        """Complete what the infos say of an episode. Success is the mean over those who report."""
+        self._infos.check_seen()
+        for name in self._infos.names:
+            episode.metrics.setdefault(name, 0.0)
+        names = (f"agent/{agent}/{SUCCESS_RATE}" for agent in episode.returns)
+        if successes := [episode.metrics[name] for name in names if name in episode.metrics]:
+            episode.metrics.setdefault(SUCCESS_RATE, sum(successes) / len(successes))
+            self.metrics.setdefault(SUCCESS_RATE, [])
+        pad_success(self.metrics, len(self.lens))
 
     def _advance(self, streams: list[Stream], events: list[Event], seen: dict[str, Any]) -> None:
         layout, options = self._layout(streams[0]), self.options
@@ -266,6 +298,7 @@ class Arena:
                 "turn-based env must give each finished agent one last turn."
             )
         self.recorder.release(game)
+        self._measure(episode)
         if isinstance(self.mapping, SelfPlay):
             episode.metrics.update(self.mapping.judge(episode))
         if self.hooks.on_end is not None:

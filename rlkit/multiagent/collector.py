@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import check_count
+from rlkit.data.collecting.info_metrics import pad_success
 from rlkit.data.collecting.inputs import CollectorInputs
 from rlkit.data.collecting.options import CollectOptions
 from rlkit.env.agents import has_agents
@@ -52,6 +53,7 @@ class MultiAgentCollector:
         clip_rewards: str | tuple[float, float] | None = None,
         horizon: int | None = None,
         extra_columns: Iterable[str] = (),
+        info_metrics: Iterable[str] = (),
         hooks: Any = None,
         **unsupported: Any,
     ) -> None:
@@ -74,7 +76,7 @@ class MultiAgentCollector:
         seeds = [copy.deepcopy(space.np_random).integers(2**63) for space in envs.action_space]
         rngs = [stream(int(each), "agents", seed or 0) for each in seeds]
         rngs.append(stream(int(seeds[0]), "random actions of agents", seed or 0))
-        options = CollectOptions(clip_rewards, horizon, False, False, extra_columns)
+        options = CollectOptions(clip_rewards, horizon, False, False, extra_columns, info_metrics)
         self._arena = Arena(envs, options, rngs)
         self._stale: list[int] = []
         self.policy, self.buffer, self.hooks = policy, buffer, hooks
@@ -124,6 +126,10 @@ class MultiAgentCollector:
         self._arena.recorder.buffer = buffer
 
     @property
+    def info_metrics(self) -> tuple[str, ...]:
+        return self._arena.options.info_metrics
+
+    @property
     def hooks(self) -> Any:
         return self._arena.hooks.hooks
 
@@ -166,6 +172,7 @@ class MultiAgentCollector:
             raise
         arena.policies.drop_retired()
         finished = len(arena.lens)
+        pad_success(arena.metrics, finished)
         episodes = ([np.array(arena.returns)], [np.array(arena.lens)]) if finished else ((), ())
         seconds = perf_counter() - started
         stats = AgentStats(
@@ -183,6 +190,11 @@ class MultiAgentCollector:
         if arena.hooks.on_sample_end is not None:
             arena.hooks.on_sample_end(stats)
         return stats
+
+    def seat(self, mapping: dict[Any, str], at_random: Collection[Any] = ()) -> None:
+        """Start anew with a mapping of this collector's own, in which some agents act at random."""
+        self.reset_env()
+        self._arena.seat(mapping, at_random)
 
     def reset_env(self) -> None:
         """Break off the open episodes. The last stored transition of each becomes truncated."""

@@ -1,5 +1,6 @@
 """What a collector of many agents reports, and how its hooks see an episode."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,12 @@ class AgentStats(CollectStats):
     def __init__(self, *arguments: Any, n_agent_steps: int) -> None:
         super().__init__(*arguments)
         self.n_agent_steps = n_agent_steps
+
+    def with_metrics(self, metrics: dict[str, list[float]]) -> "AgentStats":
+        """A copy that has these metrics too."""
+        stats = copy.copy(self)
+        stats._metrics = {**(self._metrics or {}), **metrics}
+        return stats
 
 
 @dataclass(eq=False)

@@ -8,6 +8,7 @@ from typing import Any
 
 from rlkit.atomic import replace_file
 from rlkit.reporting import figures, methods, page, runs, tables
+from rlkit.run_files import RETURN, SUCCESS_RATE, split_score
 
 _SCORES = ("evaluation", "training")
 _IMAGES = ("png", "pdf", "svg")
@@ -57,10 +58,13 @@ class Report:
     def __repr__(self) -> str:
         lines = []
         for env, members in tables.by_env(self._methods).items():
-            lines.append(f"{env}: final {members[0].score} return, interquartile mean [95%]")
+            kind, metric = members[0].score, members[0].metric
+            lines.append(f"{env}: final {kind} {metric}, interquartile mean [95%]")
             width = max(len(method.name) for method in members)
             for row in tables.scores(members):
                 count = f"{row['runs']} run{'s' * (row['runs'] > 1)}"
+                if metric != SUCCESS_RATE and row.get(SUCCESS_RATE) is not None:
+                    count += f", success rate {row[SUCCESS_RATE]:.0%}"
                 lines.append(f"  {row['method']:<{width}}  {_estimate(row, 'iqm')}  ({count})")
             for row in tables.comparisons(members) if len(members) <= 4 else ():
                 chance = _estimate(row, "probability")
@@ -83,25 +87,35 @@ def report(
     Args:
         folders: One, several, or a dict from a method's name to its folders.
         out: A file to write, as by `Report.save`.
-        score: Which final return to compare: "evaluation" or "training". By default the first, on
-            envs where the final weights of every run were evaluated.
+        score: What to compare: "return" or a metric such as "success_rate"; by default the runs'
+            own `score`. It comes from the final evaluation, on envs where every run has one, and
+            else from training. "evaluation" and "training" insist on one of the two.
     """
-    if score is not None:
-        _one_of("score", score, _SCORES)
     named = folders.items() if isinstance(folders, Mapping) else [(None, folders)]
     found, notes = _read((name, path) for name, each in named for path in _paths(each))
+    wanted_kind, wanted_metric = (score, None) if score in _SCORES else (None, score)
+    if wanted_metric is not None:
+        logged = (name for run in found for each in run.metrics.values() for name in each)
+        _one_of("score", split_score(str(score))[1], dict.fromkeys([*_SCORES, RETURN, *logged]))
     grouped = methods.group(found)
     for env, members in tables.by_env(grouped).items():
         everyone = [run for method in members for run in method.runs]
-        kind = _choose_score(everyone, score)
-        unevaluated = [run for run in everyone if run.evaluation_return is None]
-        if score is None and 0 < len(unevaluated) < len(everyone):
+        own = sorted({run.own_score for run in everyone})
+        metric = wanted_metric or (own[0] if len(own) == 1 else RETURN)
+        if wanted_metric is None and len(own) > 1:
             notes.append(
-                f"The scores on {env} are training returns, because the log of "
+                f"The runs on {env} went by different scores ({', '.join(own)}), so they are "
+                "compared by return. `score` chooses another."
+            )
+        kind = _choose_score(everyone, wanted_kind, metric)
+        unevaluated = [run for run in everyone if run.evaluation_return is None]
+        if wanted_kind is None and 0 < len(unevaluated) < len(everyone):
+            notes.append(
+                f"The scores on {env} are training {metric}s, because the log of "
                 f"{unevaluated[0].path} has no evaluation of its final weights."
             )
         for method in members:
-            method.score = kind
+            method.score, method.metric = kind, metric
             seeds = [run.seed for run in method.runs if run.seed is not None]
             if len(set(map(str, seeds))) < len(seeds):
                 notes.append(
@@ -139,16 +153,16 @@ def _read(sources: Iterable[tuple[str | None, Path]]) -> tuple[list[runs.Run], l
     return found, notes
 
 
-def _choose_score(everyone: list[runs.Run], wanted: str | None) -> str:
+def _choose_score(everyone: list[runs.Run], wanted: str | None, metric: str) -> str:
     """One kind for all, since the two are not comparable."""
     lacks = []
     for kind in _SCORES if wanted is None else (wanted,):
-        if not (without := [run for run in everyone if run.score(kind) is None]):
+        if not (without := [run for run in everyone if run.score(kind, metric) is None]):
             return kind
-        lacks.append(f"{without[0].path} has no final {kind} return")
+        lacks.append(f"{without[0].path} has no final {kind} {metric}")
     raise ValueError(
-        f"The runs cannot be compared: {' and '.join(lacks)}. A sweep evaluates each run at its "
-        "end, and so does a run whose last step is a multiple of eval_every."
+        f"The runs cannot be compared: {' and '.join(lacks)}. A sweep and `rlkit train` evaluate "
+        "each run at its end. In Python, call trainer.evaluate(log=True)."
     )
 
 

@@ -71,7 +71,7 @@ def _logged(key: str, methods: Sequence[Method], styles: Styles) -> Any:
     panels = []
     for env, members in (envs := tables.by_env(methods)).items():
         for name in dict.fromkeys(name for method in members for name in method.runs[0].curves):
-            if name.startswith(f"{key}/"):
+            if name.startswith((f"{key}/", "evaluation/") if key == "metrics" else f"{key}/"):
                 title = name.removeprefix(f"{key}/")
                 panels.append((f"{env}: {title}" if len(envs) > 1 else title, "", name, members))
     return _curves(panels, "steps", styles, (3.2, 2.2))
@@ -130,7 +130,7 @@ def _scores(methods: Sequence[Method], styles: Styles) -> Any:
             _interval(axes, row, statistics.interquartile_mean(method.scores), colour)
             axes.plot(method.scores, [row] * len(method.runs), "o", ms=3, color=colour)
         _label_rows(axes, [method.name for method in members])
-        axes.set(title=_text(env), xlabel=f"final {_RETURNS[members[0].score]}")
+        axes.set(title=_text(env), xlabel=f"final {members[0].score} {_text(members[0].metric)}")
     return figure
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from rlkit.reporting import statistics
 from rlkit.reporting.runs import Run
+from rlkit.run_files import RETURN
 
 POINTS = 100
 AXES = ("steps", "seconds")
@@ -30,10 +31,12 @@ class Method:
     runs: list[Run]
     score: str = "training"
     """The kind of return by which the methods on this env are compared."""
+    metric: str = RETURN
+    """What takes the place of the return in that."""
 
     @property
     def scores(self) -> list[Any]:
-        return [run.score(self.score) for run in self.runs]
+        return [run.score(self.score, self.metric) for run in self.runs]
 
     def curve(self, name: str, axis: str) -> Curve | None:
         """Over the stretch that every run covers, so that no run's end moves the line."""

@@ -29,8 +29,8 @@ th, td { padding: .2em .8em; border-bottom: 1px solid #e4e4e4; text-align: left 
 summary { cursor: pointer; margin: .5em 0 }
 </style>"""
 _SCORES = {
-    "evaluation": "the mean return in the evaluation of its final weights",
-    "training": "the mean return of its last 100 training episodes",
+    "evaluation": "the mean {} in the evaluation of its final weights",
+    "training": "the mean {} of its last 100 training episodes",
 }
 _HEADINGS = {"iqm": "IQM", "low": "95% low", "high": "95% high"}
 _MOST_PAIRS_DRAWN = 15
@@ -69,6 +69,7 @@ def _section(members: Sequence[Method], everyone: Sequence[Method]) -> list[str]
         return f'<div class="figures">{"".join(tags)}</div>'
 
     pairs = tables.comparisons(members)
+    score = _SCORES[members[0].score].format(members[0].metric)
     parts = [
         "<h3>Learning curves</h3>",
         _legend(
@@ -76,15 +77,16 @@ def _section(members: Sequence[Method], everyone: Sequence[Method]) -> list[str]
         ),
         images("steps", "seconds", "evaluation"),
         "<h3>Final scores</h3>",
-        _legend(f"A run's score is {_SCORES[members[0].score]}. Steps and seconds are medians."),
+        _legend(f"A run's score is {score}. Steps and seconds are medians."),
         images("scores", *["comparisons"] * (len(pairs) <= _MOST_PAIRS_DRAWN)),
-        _table(tables.scores(members), "score"),
+        _table(tables.scores(members), "score", "metric"),
     ]
     if pairs:
         said = "The probability that a run of the method beats a run of the other; ties count half."
         parts += [_legend(said), _table(pairs)]
     for key in LOGGED:
-        if any(name.startswith(f"{key}/") for method in members for name in method.runs[0].curves):
+        starts = (f"{key}/", "evaluation/") if key == "metrics" else f"{key}/"
+        if any(name.startswith(starts) for method in members for name in method.runs[0].curves):
             parts += [f"<h3>{key.title()}</h3>", images(key)]
     parts.append("<h3>Settings</h3>")
     firsts = [method.runs[0] for method in members]

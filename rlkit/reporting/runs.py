@@ -13,9 +13,22 @@ from typing import Any
 import numpy as np
 
 from rlkit.redaction import find_secrets, hide
-from rlkit.run_files import CONFIG, INCIDENTAL, PROGRESS, SUPERSEDED, TRIAL, check_version, position
+from rlkit.run_files import (
+    CONFIG,
+    FINAL_EVALUATION,
+    INCIDENTAL,
+    PROGRESS,
+    RETURN,
+    SUPERSEDED,
+    TRIAL,
+    check_version,
+    position,
+    score_name,
+    split_score,
+)
 
 INTERVALS = 50
+_RECENT_EPISODES = 100
 LOGGED = ("losses", "metrics")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 # Runs that differ in these alone are seeds of one method.
@@ -42,9 +55,23 @@ class Run:
     """The last record's `return_mean`."""
     curves: dict[str, np.ndarray] = field(default_factory=dict)
     """`[point, (steps, seconds, value)]`, under "training", "evaluation", "losses/NAME"..."""
+    metrics: dict[str, dict[str, float]] = field(
+        default_factory=lambda: {"evaluation": {}, "training": {}}
+    )
+    """The final ones, as for the two returns."""
 
-    def score(self, kind: str) -> float | None:
-        return getattr(self, f"{kind}_return")
+    @property
+    def own_score(self) -> str:
+        """What the run itself was judged by."""
+        chosen = self.settings.get("score")
+        chosen = chosen if isinstance(chosen, str) else None
+        return score_name({"metrics": self.metrics["evaluation"]}, chosen)
+
+    def score(self, kind: str, metric: str = RETURN) -> float | None:
+        """`kind` is "evaluation" or "training"."""
+        sign, name = split_score(metric)
+        value = getattr(self, f"{kind}_return") if name == RETURN else self.metrics[kind].get(name)
+        return None if value is None else sign * value
 
 
 class LeftOut(ValueError):
@@ -92,6 +119,10 @@ def read(folder: Path) -> Run:
             run.env = str(trial["settings"]["env"] or run.env)
             if (final := trial["result"]["evaluation"]) is not None:
                 _add_evaluation(points, final)
+        if (folder / (name := FINAL_EVALUATION)).exists():
+            final = _json(folder / name)
+            if position(final) == run.steps:  # or else the run has gone on since
+                _add_evaluation(points, final)
         points.pop("clock", None)
         run.curves = {hide(key): np.array(each, np.float64) for key, each in points.items()}
     except LeftOut:
@@ -101,6 +132,9 @@ def read(folder: Path) -> Run:
         raise LeftOut(f"its {name} cannot be read ({type(error).__name__}: {why})") from None
     if "evaluation" in run.curves and run.curves["evaluation"][-1, 0] == run.steps:
         run.evaluation_return = float(run.curves["evaluation"][-1, 2])
+        for key, curve in run.curves.items():
+            if key.startswith("evaluation/") and curve[-1, 0] == run.steps:
+                run.metrics["evaluation"][key.removeprefix("evaluation/")] = float(curve[-1, 2])
     if run.training_return is None and run.evaluation_return is None:
         raise LeftOut("it has no return, from training or from evaluating its final weights")
     return run
@@ -138,6 +172,7 @@ def _without_seeds(tree: dict[str, Any]) -> dict[str, Any]:
 def _read_log(run: Run, path: Path) -> dict[str, list[Any]]:
     points: dict[str, list[Any]] = {}
     ended: list[tuple[int, float, float, int]] = []
+    measured: list[tuple[int, dict[str, Any]]] = []
     evaluating = 0.0
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
@@ -161,12 +196,29 @@ def _read_log(run: Run, path: Path) -> dict[str, list[Any]]:
             newest = record["recent_returns"][::-1][: record["new_episodes"]]
             if returns := list(filter(_is_number, newest)):
                 ended.append((run.steps, run.seconds, sum(returns), len(returns)))
+            if record["new_episodes"]:
+                measured.append((record["new_episodes"], record["metrics"]))
             points.setdefault("clock", []).append((run.steps, run.seconds, 0))
             if record["evaluation"] is not None:
                 _add_evaluation(points, record["evaluation"])
     if ended:
         points["training"] = _by_interval(ended, run.steps)
+    run.metrics["training"] = _recent_means(measured)
     return points
+
+
+def _recent_means(measured: list[tuple[int, dict[str, Any]]]) -> dict[str, float]:
+    """Over the last iterations that hold 100 episodes. `measured` has their counts and metrics."""
+    sums: dict[str, tuple[float, int]] = {}
+    episodes = 0
+    for count, metrics in reversed(measured):
+        for name, value in metrics.items():
+            if _is_number(value):
+                total, weight = sums.get(name, (0.0, 0))
+                sums[name] = total + count * value, weight + count
+        if (episodes := episodes + count) >= _RECENT_EPISODES:
+            break
+    return {hide(name): total / weight for name, (total, weight) in sums.items()}
 
 
 def _is_number(value: Any) -> bool:
@@ -191,4 +243,8 @@ def _add_evaluation(points: dict[str, list[Any]], evaluation: dict[str, Any]) ->
     steps, earlier = position(evaluation), points.get("evaluation", [])
     if evaluation["return_mean"] is not None and not (earlier and earlier[-1][0] >= steps):
         times = (seconds for at, seconds, _ in reversed(points.get("clock", [])) if at <= steps)
-        points["evaluation"] = [*earlier, (steps, next(times, 0.0), evaluation["return_mean"])]
+        place = steps, next(times, 0.0)
+        points["evaluation"] = [*earlier, (*place, evaluation["return_mean"])]
+        for name, value in evaluation.get("metrics", {}).items():
+            if _is_number(value):
+                points.setdefault(f"evaluation/{name}", []).append((*place, value))

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlkit.reporting import statistics
 from rlkit.reporting.methods import AXES, Method, as_text
+from rlkit.run_files import RETURN, SUCCESS_RATE
 
 Rows = list[dict[str, Any]]
 ALL_ENVS = "all envs"
@@ -19,21 +20,31 @@ def by_env(methods: Sequence[Method]) -> dict[str, list[Method]]:
 
 
 def scores(methods: Sequence[Method]) -> Rows:
+    names_metric = any(method.metric != RETURN for method in methods)
+    succeeds = any(_success_rate(method) is not None for method in methods)
     return [
         {
             "env": method.env,
             "method": method.name,
             "runs": len(method.runs),
             "score": method.score,
+            **({"metric": method.metric} if names_metric else {}),
             **_named("iqm", statistics.interquartile_mean(method.scores)),
             "mean": fmean(method.scores),
             "min": min(method.scores),
             "max": max(method.scores),
+            **({SUCCESS_RATE: _success_rate(method)} if succeeds else {}),
             "steps": round(median(run.steps for run in method.runs)),
             "seconds": median(run.seconds for run in method.runs),
         }
         for method in methods
     ]
+
+
+def _success_rate(method: Method) -> float | None:
+    """A run that never speaks of success, beside one that does, has had none."""
+    rates = [run.score(method.score, SUCCESS_RATE) for run in method.runs]
+    return None if set(rates) == {None} else fmean(rate or 0.0 for rate in rates)
 
 
 def comparisons(methods: Sequence[Method]) -> Rows:
@@ -56,9 +67,16 @@ def comparisons(methods: Sequence[Method]) -> Rows:
 
 def runs(methods: Sequence[Method]) -> Rows:
     fields = ("seed", "evaluation_return", "training_return", "steps", "seconds")
+    shown = dict.fromkeys(
+        name
+        for method in methods
+        for name in (method.metric, SUCCESS_RATE)
+        if name != RETURN and any(run.score(method.score, name) is not None for run in method.runs)
+    )
     return [
         {"env": method.env, "method": method.name}
         | {name: getattr(run, name) for name in fields}
+        | {name: run.score(method.score, name) for name in shown}
         | {"folder": str(run.path)}
         for method in methods
         for run in method.runs

@@ -8,7 +8,7 @@ from rlkit.spelling import suggestion
 from rlkit.sweeping.trial import Outcome
 
 CRITERIA = {
-    "min_return": "the least mean return in a trial's final evaluation",
+    "min_return": "the least mean return, or `score`, in a trial's final evaluation",
     "max_steps": "the most steps that it may take, as when it stops at target_return",
     "max_seconds": "the most seconds of training that it may take",
 }
@@ -29,10 +29,10 @@ def read(table: Mapping[str, Any], target_return: float | None) -> dict[str, flo
 def shortfalls(wanted: Mapping[str, float], outcome: Outcome) -> tuple[str, ...]:
     found = []
     if (least := wanted.get("min_return")) is not None:
-        if outcome.evaluation_return is None:
+        if outcome.score is None:
             found.append("no evaluation episode finished")
-        elif outcome.evaluation_return < least:
-            found.append(f"return {outcome.evaluation_return:g} is below {least:g}")
+        elif outcome.score < least:
+            found.append(f"{outcome.score_name} {outcome.score:g} is below {least:g}")
     for unit, used in (("steps", outcome.steps), ("seconds", outcome.seconds)):
         if (most := wanted.get(f"max_{unit}")) is not None and used > most:
             found.append(f"{used:,.10g} {unit} are more than {most:,.10g}")

@@ -11,6 +11,7 @@ from time import monotonic
 from typing import Any
 
 from rlkit.checks import check_count, check_flag, check_optional_count, check_path
+from rlkit.run_files import RETURN
 from rlkit.sweeping import criteria, places
 from rlkit.sweeping.attempt import LOG
 from rlkit.sweeping.experiment import Experiment, Source
@@ -160,15 +161,17 @@ class Runner:
         if (result := ending.get("result")) is None:
             return Outcome(*names, error=ending["error"])
         numbers = {name: result[name] for name in ("training_return", "steps", "seconds")}
-        outcome = Outcome(*names, (result["evaluation"] or {}).get("return_mean"), **numbers)
+        final = result["evaluation"] or {}
+        numbers.update(metrics=final.get("metrics", {}), score_name=result.get("score", RETURN))
+        outcome = Outcome(*names, final.get("return_mean"), **numbers)
         return dataclasses.replace(outcome, shortfalls=criteria.shortfalls(trial.criteria, outcome))
 
 
 def _verdict(outcome: Outcome) -> str:
     if outcome.error is not None:
         return f"FAILED: {outcome.error}"
-    value = outcome.evaluation_return
-    score = "" if value is None else f"return {value:.2f} after "
+    value = outcome.score
+    score = "" if value is None else f"{outcome.score_name} {value:.2f} after "
     missed = f"; MISSED: {' and '.join(outcome.shortfalls)}" if outcome.shortfalls else ""
     return f"{score}{outcome.steps:,} steps, {outcome.seconds:.1f} s{missed}"
 

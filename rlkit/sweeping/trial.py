@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rlkit.experiment.training import over_preset
 from rlkit.redaction import find_secrets, hide
-from rlkit.run_files import INCIDENTAL
+from rlkit.run_files import INCIDENTAL, RETURN, score_of
 from rlkit.trainer.plain_data import code_name, plain
 from rlkit.trainer.schedules import Schedule
 
@@ -55,6 +55,15 @@ class Outcome:
     error: str | None = None
     shortfalls: tuple[str, ...] = ()
     """The criteria that it did not meet, in words."""
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """Those of the final evaluation."""
+    score_name: str = RETURN
+
+    @property
+    def score(self) -> float | None:
+        """What criteria and tuning go by: the run's `score`, in its final evaluation."""
+        evaluation = {"return_mean": self.evaluation_return, "metrics": self.metrics}
+        return score_of(evaluation, self.score_name)
 
     @property
     def passed(self) -> bool:

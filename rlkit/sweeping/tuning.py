@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlkit.atomic import replace_file
 from rlkit.checks import check_count, check_path
@@ -29,8 +29,14 @@ _HEADER = "# Written by rlkit tune."
 _OF_ONE_RUN = ("preset", "encoding", "progress", "dataset", "offline_steps", "scaled_actions")
 _RANDOM_CANDIDATES = 8
 
-Score = tuple[float, float]
-"""The mean final return over the seeds, and for a tie the mean training return."""
+
+class Score(NamedTuple):
+    """Means over the seeds, in the order by which candidates are ranked."""
+
+    value: float
+    evaluation_return: float
+    training_return: float
+    name: str
 
 
 def tune(
@@ -82,12 +88,13 @@ def tune(
                     # A failure counts as the worst so far, or the search would keep going there.
                     worst = min((each[0][0] for each in tried), default=math.nan)
                     _tell(optuna, study, question, worst if score is None else score[0])
-                said = "no score" if score is None else f"return {score[0]:.2f}"
+                said = "no score" if score is None else f"{score.name} {score.value:.2f}"
                 runner.say(f"Candidate {number} of {count}: {said} with {in_words(values)}")
     if not tried:
         raise ValueError("No candidate finished with a return, so no preset was written.")
     score, values, trial = max(tried, key=lambda each: each[0])
-    remark = f"Best of {count + 1} candidates: mean return {score[0]:.6g} on {len(base)} seed(s)."
+    reached = f"mean {' '.join(score.name.split())} {score.value:.6g}"
+    remark = f"Best of {count + 1} candidates: {reached} on {len(base)} seed(s)."
     text = _preset_text(trial, remark)
     replace_file(path, lambda file: file.writelines([text.encode()]))
     return keywords.read(cls, values)
@@ -151,10 +158,12 @@ def _candidate(plan: Experiment, number: int, values: Mapping[str, Any]) -> list
 
 
 def _score(outcomes: Sequence[Outcome]) -> Score | None:
-    returns = [each.evaluation_return for each in outcomes if each.evaluation_return is not None]
-    if len(returns) < len(outcomes):
+    scores = [each.score for each in outcomes if each.score is not None]
+    if len(scores) < len(outcomes):
         return None
-    return fmean(returns), fmean(each.training_return or 0.0 for each in outcomes)
+    evaluation = fmean(each.evaluation_return or 0.0 for each in outcomes)
+    training = fmean(each.training_return or 0.0 for each in outcomes)
+    return Score(fmean(scores), evaluation, training, outcomes[0].score_name)
 
 
 def in_words(values: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from rlkit.checks import check_count, check_flag, check_optional_count
 from rlkit.data import Collector, CollectStats
 from rlkit.data.collecting.function_state import FunctionState, with_own_data
+from rlkit.data.collecting.info_metrics import check_names
 from rlkit.data.collecting.inputs import reads_rewards, transforms_of
 from rlkit.env import BaseVectorEnv, make_envs
 from rlkit.env.agents import has_agents
@@ -16,6 +18,7 @@ from rlkit.env.columnar import as_columnar
 from rlkit.env.facade import as_vector_env
 from rlkit.env.sharing import check_apart, kept_apart
 from rlkit.env.statistics import EnvStatistics
+from rlkit.multiagent.against_random import with_games_against_random
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.seeding import derive_seed
 from rlkit.trainer import video
@@ -25,6 +28,7 @@ from rlkit.trainer.envs import (
     is_live,
     seed_envs,
 )
+from rlkit.trainer.evaluation_callbacks import EvaluationCallbacks
 
 EPISODES = 10
 MOST_ENVS = 10
@@ -56,6 +60,8 @@ class Evaluation:
         hooks: Any = None,
         preprocess_fn: Any = None,
         clip_rewards: Any = None,
+        info_metrics: Iterable[str] | None = None,
+        against_random: bool | None = None,
         video_every: int | None = None,
         video_episodes: int = 1,
         video_format: str = "mp4",
@@ -74,6 +80,12 @@ class Evaluation:
         self.preprocess_fn = preprocess_fn
         self.clip_rewards = clip_rewards
         """For a policy that reads its previous reward. Reported returns stay unclipped."""
+        self.info_metrics = None if info_metrics is None else check_names(info_metrics)
+        """By default, those of training."""
+        if against_random is not None:
+            check_flag("eval_against_random", against_random)
+        self.against_random = against_random
+        """Whether many agents also play against random ones. By default, in a zero-sum game."""
         self.video_every = check_optional_count("video_every", video_every)
         self.video_episodes = check_count("video_episodes", video_episodes)
         self.video_format = video.check_format(video_format)
@@ -107,6 +119,8 @@ class Evaluation:
             self.preprocess_fn = getattr(collector, "preprocess_fn", None)
         if self.clip_rewards is None:
             self.clip_rewards = getattr(collector, "clip_rewards", None)
+        if self.info_metrics is None:
+            self.info_metrics = getattr(collector, "info_metrics", None)
 
     def check(self, policy: Any) -> None:
         """Make and reset an env, so that a wrong setting stops a run at its start."""
@@ -137,9 +151,10 @@ class Evaluation:
         steps: int | None = None,
         deterministic: bool | None = None,
         seed: int | None = None,
+        callbacks: EvaluationCallbacks | None = None,
     ) -> CollectStats:
         episodes, steps = _amount(episodes, steps, (self.episodes, self.steps))
-        return self._play(policy, episodes, steps, deterministic, seed)
+        return self._play(policy, episodes, steps, deterministic, seed, callbacks=callbacks)
 
     def film(
         self,
@@ -160,6 +175,7 @@ class Evaluation:
         deterministic: bool | None,
         seed: int | None,
         film: Path | None = None,
+        callbacks: EvaluationCallbacks | None = None,
     ) -> CollectStats:
         seed = self.seed if seed is None else check_count("seed", seed, 0)
         if deterministic is None:
@@ -173,6 +189,8 @@ class Evaluation:
             stack.enter_context(seeded_globals(global_seed, "evaluation"))
             if film is None:
                 envs, hooks = self._envs(stack, min(episodes or 1, MOST_ENVS), env_seed), self.hooks
+                if callbacks is not None:
+                    hooks = callbacks.after(hooks, policy)
             else:
                 envs = self._drawing_envs(stack, env_seed)
                 hooks = stack.enter_context(video.filming(envs, film))
@@ -181,12 +199,15 @@ class Evaluation:
             endless = has_agents(envs) or as_columnar(envs).max_episode_steps is None
             guarded = endless and self.horizon is None and steps is None
             horizon = FALLBACK_HORIZON if guarded else self.horizon
-            collector = self._collector(
+            collector: Any = self._collector(
                 evaluator, envs, seed=policy_seed, horizon=horizon, hooks=hooks
             )
             # A collector of many agents always shares the episodes equally.
             share: Any = {} if has_agents(envs) else {"equal_share": episodes is not None}
             stats = collector.collect(steps, episodes, **share)
+            if has_agents(envs) and film is None and self.against_random is not False:
+                always = bool(self.against_random)
+                stats = with_games_against_random(stats, collector, steps, episodes, always)
         if guarded and stats.lens.max() >= FALLBACK_HORIZON:
             warnings.warn(
                 f"An evaluation episode was cut after {FALLBACK_HORIZON:,} steps, because the env "
@@ -222,6 +243,11 @@ class Evaluation:
         return make_envs(env, count, seed, **options)
 
     def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
+        if self.against_random and not has_agents(envs):
+            raise ValueError(
+                "Games against random play need a PettingZoo env. Leave out eval_against_random, "
+                "and any score that names them."
+            )
         carried, function = transforms_of(evaluator).present(), self.preprocess_fn
         if carried.preprocessed:  # It may keep statistics or frames, which are those of training.
             function = with_own_data(function)
@@ -231,6 +257,7 @@ class Evaluation:
             envs,
             preprocess_fn=function,
             clip_rewards=self.clip_rewards or carried.clip_rewards,
+            info_metrics=self.info_metrics or (),
             **options,
         )
         check_actions_fit(self._policy, envs)

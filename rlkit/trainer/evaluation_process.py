@@ -21,6 +21,7 @@ from rlkit import checkpoint
 from rlkit.data import CollectStats
 from rlkit.errors import EnvWorkerError
 from rlkit.trainer.evaluation import Evaluation
+from rlkit.trainer.evaluation_callbacks import EvaluationCallbacks
 
 _START = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
@@ -47,9 +48,10 @@ class EvaluationProcess:
         self._exchange = threading.Thread()
         self._reply: Any = None
 
-    def start(self, policy: Any) -> None:
+    def start(self, policy: Any, callbacks: EvaluationCallbacks | None = None) -> None:
         """Evaluate the policy's present weights, with what its wrappers have learnt by now."""
-        message = self._greeting + pickle.dumps((checkpoint.save(policy), policy.input_transforms))
+        request = checkpoint.save(policy), policy.input_transforms, cloudpickle.dumps(callbacks)
+        message = self._greeting + pickle.dumps(request)
         self._greeting, self._reply = b"", None
         # Writing blocks until the child has started up, which training should not wait for.
         self._exchange = threading.Thread(target=self._talk, args=(message,), daemon=True)
@@ -122,7 +124,7 @@ def serve() -> None:
     threading.Thread(target=listen, daemon=True).start()
     greeting, loaded = requests.get(), None
     while True:
-        weights, transforms = requests.get()
+        weights, transforms, callbacks = requests.get()
         stats = failure = None
         with warnings.catch_warnings(record=True) as notices:
             try:
@@ -131,7 +133,7 @@ def serve() -> None:
                     gymnasium.registry[spec.id] = spec
                 checkpoint.read(weights).restore(policy)
                 policy.input_transforms = transforms
-                stats = evaluation.run(policy)
+                stats = evaluation.run(policy, callbacks=pickle.loads(callbacks))
             except Exception:
                 failure = traceback.format_exc()
         pickle.dump((stats, failure, [str(notice.message) for notice in notices]), replies)

@@ -8,13 +8,21 @@ import shlex
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from rlkit.atomic import naming, replace_file
-from rlkit.run_files import CHECKPOINTS, CONFIG, PROGRESS, make_superseded, position
+from rlkit.run_files import (
+    CHECKPOINTS,
+    CONFIG,
+    FINAL_EVALUATION,
+    PROGRESS,
+    make_superseded,
+    position,
+    score_of,
+)
 from rlkit.trainer.events import EventFile
 from rlkit.trainer.finding import check_layout
 from rlkit.trainer.ledger import Ledger, numbered_checkpoints
@@ -73,7 +81,8 @@ class RunFolder:
         self.keep = keep
         self.best_path = self.path / CHECKPOINTS / "best.ckpt"
         self.candidate_path = self.path / CHECKPOINTS / "evaluating.ckpt"
-        self.best_return = -math.inf
+        self._best: dict[str, Any] | None = None
+        """The evaluation of the best checkpoint."""
         self._ledger = Ledger(self.path)
         self._claim: bytes | None = None
         self._events: EventFile | None = None
@@ -156,6 +165,9 @@ class RunFolder:
             )
             self._events.write(position(evaluation), numbers)
 
+    def save_final_evaluation(self, evaluation: EvaluationResult) -> None:
+        self._ledger.write(self.path / FINAL_EVALUATION, lambda path: write_json(path, evaluation))
+
     def save_step(self, totals: Totals, save: Writer) -> Path:
         """Write the checkpoint of this step, and delete the run's own beyond the last `keep`."""
         path = self._ledger.write(self._numbered(CHECKPOINTS, totals, "ckpt"), save)
@@ -175,7 +187,13 @@ class RunFolder:
     def drop_candidate(self) -> None:
         self._ledger.place_for(self.candidate_path).unlink(missing_ok=True)
 
-    def save_best(self, counts: dict[str, int], mean_return: float, save: Writer | None) -> Path:
+    def is_best(self, evaluation: EvaluationResult, score: str | None) -> bool:
+        """By the score and then, as a rate soon stops rising, by the return."""
+        return _rank(evaluation, score) > _rank(self._best, score)
+
+    def save_best(
+        self, counts: dict[str, int], best: EvaluationResult, save: Writer | None
+    ) -> Path:
         """Without `save`, the candidate becomes the best checkpoint."""
         path = self._ledger.write(self.best_path, save or self._promote_candidate)
         if path != self.best_path:
@@ -183,8 +201,8 @@ class RunFolder:
                 f"This run did not write {self.best_path}, so its own best is {path.name}.",
                 stacklevel=2,
             )
-        self.best_return = mean_return
-        note = {**counts, "return_mean": mean_return}
+        metrics = {"metrics": best["metrics"]} if best["metrics"] else {}
+        note = self._best = {**counts, "return_mean": best["return_mean"], **metrics}
         self._ledger.write(path.with_suffix(".json"), lambda place: write_json(place, note))
         return path
 
@@ -215,6 +233,8 @@ class RunFolder:
             aside = make_superseded(self.path)
             for path in reversed(later):
                 path.rename(aside / path.name)
+            for path in self._ledger.own([self.path / FINAL_EVALUATION]):
+                path.rename(aside / path.name)
             if rest:
                 replace_file(aside / PROGRESS, lambda file: file.writelines([rest]))
                 os.truncate(progress, end)
@@ -222,8 +242,16 @@ class RunFolder:
             best = self._ledger.place_for(self.best_path)
             note = self._ledger.place_for(best.with_suffix(".json"))
             if best.exists():
-                self.best_return = float(json.loads(note.read_text("utf-8-sig"))["return_mean"])
+                saved = json.loads(note.read_text("utf-8-sig"))
+                self._best = {**saved, "return_mean": float(saved["return_mean"])}
         self._events = EventFile(self.path, totals.position)
+
+
+def _rank(evaluation: Mapping[str, Any] | None, score: str | None) -> tuple[float, float]:
+    value = None if evaluation is None else score_of({"metrics": {}, **evaluation}, score)
+    if evaluation is None or value is None or math.isnan(value):
+        return -math.inf, -math.inf
+    return value, evaluation["return_mean"]
 
 
 def _split_log(path: Path, iteration: int) -> tuple[int, bytes]:

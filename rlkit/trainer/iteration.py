@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from rlkit.data import CollectStats
+from rlkit.data.collecting.info_metrics import joined_metrics
 from rlkit.errors import NonFiniteError
 from rlkit.policy import population
 from rlkit.policy.mixing import Mixture
+from rlkit.run_files import SUCCESS_RATE
+from rlkit.trainer.plain_data import with_safe_names
 from rlkit.trainer.record import Result, Totals, mean, scalar_returns
 from rlkit.trainer.scheduler import Scheduler
 
@@ -44,6 +47,7 @@ class Iteration:
         self._on_update = on_update
         self._steps_before = totals.position
         self._new_episodes = 0
+        self._metrics: dict[str, list[float]] = {}
         self._mean_losses: dict[str, float] = {}
 
     @property
@@ -107,6 +111,10 @@ class Iteration:
         lengths = [value for stats in self.samples for value in stats.lens.tolist()]
         self._new_episodes = len(returns)
         self._totals.add_episodes(returns, lengths)
+        self._metrics = with_safe_names(joined_metrics(self.samples))
+        if returns and SUCCESS_RATE in self._totals.recent_metrics:
+            self._metrics.setdefault(SUCCESS_RATE, [0.0] * len(returns))
+        self._totals.add_metrics(returns, self._metrics)
         self._totals.iterations += 1
         for name in dict.fromkeys(name for losses in self.losses for name in losses):
             values = [losses[name] for losses in self.losses if name in losses]
@@ -126,11 +134,7 @@ class Iteration:
 
     def result(self, seconds: float, evaluation_seconds: float, mark: dict[str, float]) -> Result:
         """The record. `mark` holds the totals at the last restore."""
-        totals = self._totals
-        metrics: dict[str, list[float]] = {}
-        for stats in self.samples:
-            for name, values in stats.metrics.items():
-                metrics.setdefault(name, []).extend(values.tolist())
+        totals, metrics = self._totals, self._metrics
         steps = totals.position - self._steps_before
         offline: Any = {"offline_steps": totals.offline_steps} if totals.offline_steps else {}
         return {

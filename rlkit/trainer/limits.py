@@ -3,10 +3,9 @@
 from typing import Any
 
 from rlkit.checks import check_number, check_optional_count
-from rlkit.trainer.record import Totals, mean
-
-_FEWEST_EPISODES = 10
-"""One lucky episode at the start of a run is not a mean."""
+from rlkit.run_files import score_of
+from rlkit.trainer.record import Totals
+from rlkit.trainer.score import Score
 
 
 class Limits:
@@ -41,12 +40,13 @@ class Limits:
                 return name
         return None
 
-    def on_target(self, totals: Totals, evaluates: bool) -> bool:
+    def on_target(self, totals: Totals, evaluates: bool, score: Score | None = None) -> bool:
         """Judged by evaluation where the run has it, and else by recent training episodes."""
         if self.target_return is None:
             return False
+        score = score or Score()
         if evaluates:
-            value = None if totals.evaluation is None else totals.evaluation["return_mean"]
+            value = None if totals.evaluation is None else score_of(totals.evaluation, score.name)
         else:
-            value = mean(totals.recent_returns) if totals.episodes >= _FEWEST_EPISODES else None
+            value = score.of_training(totals)
         return value is not None and value >= self.target_return

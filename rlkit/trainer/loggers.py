@@ -8,7 +8,7 @@ from typing import Any
 from rlkit.extras import require
 from rlkit.redaction import holds_secret
 from rlkit.trainer.plain_data import scalars
-from rlkit.trainer.record import Result
+from rlkit.trainer.record import EvaluationResult, Result
 
 
 class Logger:
@@ -19,6 +19,9 @@ class Logger:
 
     def write(self, result: Result) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define write(result).")
+
+    def write_evaluation(self, evaluation: EvaluationResult) -> None:
+        """The final evaluation, which comes after the last result."""
 
     def close(self) -> None:
         """When the trainer is closed."""
@@ -34,6 +37,7 @@ class WandbLogger(Logger):
         require("wandb", "wandb", "Logging to Weights & Biases")
         self._init_kwargs = init_kwargs
         self.run = None
+        self._axis: dict[str, int] = {}
 
     def start(self, config: dict[str, Any], run_dir: Path | None) -> None:
         import wandb
@@ -53,6 +57,10 @@ class WandbLogger(Logger):
 
     def write(self, result: Result) -> None:
         self.run.log(scalars(result))
+        self._axis = {"env_steps": result["env_steps"], "gradient_steps": result["gradient_steps"]}
+
+    def write_evaluation(self, evaluation: EvaluationResult) -> None:
+        self.run.log({**self._axis, **scalars(evaluation, "evaluation/")})
 
     def close(self) -> None:
         if self.run is not None:

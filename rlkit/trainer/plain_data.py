@@ -6,10 +6,12 @@ import math
 from collections.abc import Mapping
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rlkit.atomic import replace_file
 from rlkit.redaction import hide
+
+Value = TypeVar("Value")
 
 # A metric may be named after a URL. Names repeat in every iteration, and searching them is slow.
 _safe_name = functools.lru_cache(maxsize=4096)(hide)
@@ -26,7 +28,7 @@ def scalars(tree: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
     return flat
 
 
-def with_safe_names(metrics: Mapping[str, float]) -> dict[str, float]:
+def with_safe_names(metrics: Mapping[str, Value]) -> dict[str, Value]:
     return {_safe_name(name): value for name, value in metrics.items()}
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
-from rlkit.run_files import position
+from rlkit.run_files import SUCCESS_RATE, position, score_of
 from rlkit.trainer.record import Result, Totals
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -82,7 +82,8 @@ def _returns(result: Result) -> str:
     evaluation = result["evaluation"]
     shown = {
         "return": result["return_mean"],
-        "eval": None if evaluation is None else evaluation["return_mean"],
+        "eval": None if evaluation is None else score_of(evaluation, None),
+        "success": result["metrics"].get(SUCCESS_RATE),
     }
     return ", ".join(
         f"{name}={value:.0f}" if abs(value) >= 100 else f"{name}={value:.3g}"

@@ -1,13 +1,18 @@
 """The totals of a run, and the record that each iteration returns."""
 
+import re
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 from rlkit.data import CollectStats
+from rlkit.run_files import SUCCESS_RATE
 from rlkit.trainer.plain_data import with_safe_names
 
 RECENT_EPISODES = 100
+_SNAPSHOT = re.compile(r"^(self_play|policy)/[^/]+_v\d+/")
 
 
 class EvaluationResult(TypedDict):
@@ -64,6 +69,10 @@ class Totals:
     counts_agents = False
     offline_steps = 0
     """Gradient steps on a dataset alone, which count as steps of the run."""
+    recent_metrics: Mapping[str, list[float]] = MappingProxyType({})
+    """The latest values of each episode metric, except those of one snapshot in self-play."""
+    return_range: tuple[float, float] | None = None
+    """The lowest and highest return so far, of an episode or of an agent in one."""
 
     def __init__(self, count_steps_by: str = "env") -> None:
         if count_steps_by not in ("env", "agent"):
@@ -110,6 +119,35 @@ class Totals:
         self.episodes += len(returns)
         self.recent_returns = (self.recent_returns + returns)[-keep:]
         self.recent_lengths = (self.recent_lengths + lengths)[-keep:]
+
+    def add_metrics(self, returns: list[float], metrics: Mapping[str, list[float]]) -> None:
+        """Those of the episodes that have just been added."""
+        keep, recent = max(RECENT_EPISODES, len(returns)), dict(self.recent_metrics)
+        for name, values in metrics.items():
+            if not _SNAPSHOT.search(name):
+                recent[name] = (recent.get(name, []) + values)[-keep:]
+        if SUCCESS_RATE in recent:  # the episodes before the first that spoke of it had none
+            silent = len(self.recent_returns) - len(recent[SUCCESS_RATE])
+            recent[SUCCESS_RATE] = [0.0] * silent + recent[SUCCESS_RATE]
+        if recent:
+            self.recent_metrics = recent
+        by_agent = (each for name, each in metrics.items() if _is_agents_return(name))
+        seen = [value for each in by_agent for value in each] or self.recent_returns
+        if returns:
+            seen = [*seen, *(self.return_range or ())]
+            self.return_range = min(seen), max(seen)
+
+    def summarise(self, stats: CollectStats, counts: Mapping[str, int]) -> EvaluationResult:
+        """An evaluation. If it is silent on a success that the run has seen, it had none."""
+        summary = summarise_evaluation(stats, **counts)
+        earlier = () if self.evaluation is None else self.evaluation["metrics"]
+        if summary["episodes"] and SUCCESS_RATE in (*self.recent_metrics, *earlier):
+            summary["metrics"].setdefault(SUCCESS_RATE, 0.0)
+        return summary
+
+
+def _is_agents_return(name: str) -> bool:
+    return name.startswith("agent/") and name.endswith("/return")
 
 
 def scalar_returns(stats: CollectStats) -> np.ndarray:

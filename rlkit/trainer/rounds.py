@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlkit.data import CollectStats
+from rlkit.run_files import position
 from rlkit.trainer.callbacks import Hooks
+from rlkit.trainer.evaluation_callbacks import EvaluationCallbacks
 from rlkit.trainer.evaluation_process import EvaluationProcess
 from rlkit.trainer.folder import RunFolder, Writer
-from rlkit.trainer.record import summarise_evaluation
+from rlkit.trainer.score import Score
 
 if TYPE_CHECKING:
     from rlkit.trainer.loop import Trainer
@@ -17,7 +19,12 @@ if TYPE_CHECKING:
 class EvaluationRounds:
     """At most one evaluation is under way. It is no part of a checkpoint: a resume drops it."""
 
-    def __init__(self, trainer: "Trainer", folder: RunFolder | None, hooks: Hooks) -> None:
+    def __init__(
+        self, trainer: "Trainer", folder: RunFolder | None, hooks: Hooks, score: Score | None = None
+    ) -> None:
+        self._score = score or Score()
+        if self._score.is_against_random and trainer.evaluation is not None:
+            trainer.evaluation.against_random = True
         self._trainer = trainer
         self._folder = folder
         self._hooks = hooks
@@ -48,10 +55,11 @@ class EvaluationRounds:
             if self._folder is not None:  # training will have moved on before it proves best
                 self._folder.save_candidate(self._save)
             self._process = self._process or EvaluationProcess(evaluation, trainer.policy)
-            self._process.start(trainer.policy)
+            self._process.start(trainer.policy, EvaluationCallbacks(trainer))
             self._pending = trainer.totals.counts()
         elif due:
-            self._note(evaluation.run(trainer.policy), trainer.totals.counts(), self._save)
+            stats = evaluation.run(trainer.policy, callbacks=EvaluationCallbacks(trainer))
+            self._note(stats, trainer.totals.counts(), self._save)
 
     def wait(self) -> None:
         if self._process is not None and self._pending is not None:
@@ -71,17 +79,31 @@ class EvaluationRounds:
             if self._folder is not None:
                 self._folder.drop_candidate()
 
+    def log_final(self, stats: CollectStats) -> None:
+        """Log an evaluation of the present weights that no record carries."""
+        totals = self._trainer.totals
+        summary = totals.summarise(stats, totals.counts())
+        if self._folder is not None:
+            with self._folder.writing(totals):
+                self._folder.follow(totals)
+                self._folder.save_final_evaluation(summary)
+                if totals.evaluation is None or position(totals.evaluation) != totals.position:
+                    self._folder.log_evaluation(summary)
+        for logger in self._trainer.loggers:
+            logger.write_evaluation(summary)
+
     def _save(self, path: Path) -> None:
         self._trainer.save(path, buffer=False)
 
     def _note(self, stats: CollectStats, counts: dict[str, int], save: Writer | None) -> None:
         """`save` writes what was evaluated. Without it, that is the folder's candidate."""
-        summary = self._trainer.totals.evaluation = summarise_evaluation(stats, **counts)
-        folder, score, best = self._folder, summary["return_mean"], None
+        totals, folder, best = self._trainer.totals, self._folder, None
+        summary = totals.evaluation = totals.summarise(stats, counts)
+        self._score.of_evaluation(summary)
         if folder is not None:
             folder.log_evaluation(summary)
-            if score is not None and score > folder.best_return:
-                best = folder.save_best(counts, score, save)
+            if folder.is_best(summary, self._score.name):
+                best = folder.save_best(counts, summary, save)
         self.is_reporting = True
         try:
             if best is not None:

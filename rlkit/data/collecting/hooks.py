@@ -87,9 +87,11 @@ class HookCaller:
             if self.on_step is not None:
                 self.on_step(episode)
 
-    def end(self, envs: np.ndarray) -> None:
-        for env in envs.tolist():
+    def end(self, envs: np.ndarray, measured: dict[str, list[float]]) -> None:
+        """`measured` has the metrics from the envs' infos. A hook's own take their place."""
+        for row, env in enumerate(envs.tolist()):
             episode = self._episode(env)
+            episode.metrics = {name: each[row] for name, each in measured.items()} | episode.metrics
             if self.on_end is not None:
                 self.on_end(episode)
             for name, value in episode.metrics.items():

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import check_flag, check_optional_count
+from rlkit.data.collecting.info_metrics import check_names
 
 EXTRA_COLUMNS = ("episode_id", "step_index", "prev_act", "prev_rew")
 
@@ -21,7 +22,9 @@ class CollectOptions:
         soft_horizon: bool,
         whole_episodes: bool,
         extra_columns: Iterable[str],
+        info_metrics: Iterable[str] = (),
     ) -> None:
+        self.info_metrics = check_names(info_metrics)
         self.clip_rewards = _reward_range(clip_rewards)
         self.clip = reward_clipper(clip_rewards)
         self.horizon = check_optional_count("horizon", horizon)

@@ -8,6 +8,7 @@ import numpy as np
 from rlkit.data.acting import Acting, Repeating
 from rlkit.data.collecting.faults import fault_error, mask_fault, reward_fault
 from rlkit.data.collecting.hooks import HookCaller
+from rlkit.data.collecting.info_metrics import read_success
 from rlkit.data.collecting.options import CollectOptions
 from rlkit.data.collecting.preprocess import Preprocessor, preprocess_reset, preprocess_step
 from rlkit.data.collecting.random_actions import RandomActions, codec_for
@@ -42,7 +43,7 @@ class Rollout:
         self.options = options
         self.all_envs = np.arange(env.num_envs, dtype=np.int64)
         self.now = Situation(self.all_envs)
-        self.tally = Tally(env.num_envs)
+        self.tally = Tally(env.num_envs, options.info_metrics)
         self.hooks = HookCaller(self.tally)
         self.recorder = Recorder(self.hooks)
         spaces = [policy.action_space if space is None else space for space in env.action_spaces]
@@ -167,6 +168,8 @@ class Rollout:
             self._check(envs, obs, rew, real, terminated, truncated)
             tally.add(envs, score, real)
             verdict = SOME_DONE if 1 in terminated.tobytes() + truncated.tobytes() else GOES_ON
+        if tally.info_sums is not None:
+            tally.info_sums.add(envs, info, real)
 
         if options.horizon is not None and (over := self._at_horizon(envs, real)) is not None:
             ended = terminated | truncated if ended is None else ended
@@ -207,12 +210,13 @@ class Rollout:
         if done is None:
             return moved, NOBODY, NOBODY
         closed = envs[done]
+        success = read_success(info, len(envs)) if len(info) > 1 else None
         if ended is None and game_over is None and not self.reset_kwargs:
-            self._close(closed, closed)
+            self._close(closed, closed, None if success is None else success[done])
             self._restart(closed)
             return moved, closed, closed
         ended = done if ended is None else ended
-        return moved, closed, self._end_unevenly(envs, done, ended, game_over, over)
+        return moved, closed, self._end_unevenly(envs, done, ended, game_over, over, success)
 
     def _check(
         self,
@@ -306,6 +310,7 @@ class Rollout:
         ended: np.ndarray,
         game_over: np.ndarray | None,
         over: np.ndarray | None,
+        success: np.ndarray | None,
     ) -> np.ndarray:
         """Go on from done rows of which some may be lost lives, or cut short by the collector.
 
@@ -319,17 +324,21 @@ class Rollout:
         if self.reset_kwargs:
             reset = reset | finished
         finished = finished | reset if over is None else finished | reset | over
-        self._close(envs[done], envs[finished])
+        self._close(envs[done], envs[finished], None if success is None else success[finished])
         if len(again := envs[ended & ~reset]):
             self._restart(again)
         if len(anew := envs[reset]) and not self._start_reset(anew, self.reset_kwargs or {}):
             self._begin(anew, *self.env.reset(anew, **self.reset_kwargs or {}))
         return envs[finished]
 
-    def _close(self, closed: np.ndarray, finished: np.ndarray) -> None:
+    def _close(self, closed: np.ndarray, finished: np.ndarray, success: np.ndarray | None) -> None:
         if len(finished):
+            measured = self.tally.measure(finished, success)
             if self.hooks.follows_episodes:
-                self.hooks.end(finished)
+                self.hooks.end(finished, measured)
+            else:
+                for name, values in measured.items():
+                    self.tally.metrics.setdefault(name, []).extend(values)
             self.tally.finish(finished)
         self.now.forget(closed)
 

@@ -16,7 +16,9 @@ _EPISODE = ("id", "env_id", "length", "total_reward", "data", "metrics")
 
 
 def save_rollout(rollout: Rollout) -> dict[str, Any]:
+    sums = rollout.tally.info_sums
     return {
+        **({} if sums is None else {"info_sums": sums.sums}),
         "env": rollout.env.snapshot(),
         "now": {name: getattr(rollout.now, name) for name in rollout.now.FIELDS},
         "tally": {name: getattr(rollout.tally, name) for name in _TALLY},
@@ -52,6 +54,8 @@ def load_rollout(rollout: Rollout, tree: dict[str, Any]) -> list[int]:
     for name in _TALLY:
         value = tree["tally"][name]
         setattr(rollout.tally, name, value.copy() if isinstance(value, np.ndarray) else value)
+    if rollout.tally.info_sums is not None:
+        rollout.tally.info_sums.load(tree.get("info_sums", {}))
     rollout.hooks.episodes = {env: Episode(**fields) for env, fields in tree["episodes"].items()}
     rollout.hooks.held = dict(tree["held"])
     rollout.hooks.bind(rollout.hooks.hooks)

@@ -72,7 +72,7 @@ class CollectStats:
 
     @property
     def metrics(self) -> dict[str, np.ndarray]:
-        """For each name that hooks put in `Episode.metrics`, its value per finished episode."""
+        """A value per finished episode: "success_rate", `info_metrics`, and what hooks measured."""
         return {name: np.array(values) for name, values in (self._metrics or {}).items()}
 
     @property

@@ -2,14 +2,17 @@
 
 import numpy as np
 
+from rlkit.data.collecting.info_metrics import InfoSums, pad_success
 from rlkit.data.collecting.stats import CollectStats
 from rlkit.data.jit import light_kernel
+from rlkit.run_files import SUCCESS_RATE
 
 
 class Tally:
     """Counts reported episodes: whole games with unclipped scores, where an env has lives."""
 
-    def __init__(self, num_envs: int) -> None:
+    def __init__(self, num_envs: int, info_metrics: tuple[str, ...] = ()) -> None:
+        self.info_sums = InfoSums(info_metrics, num_envs) if info_metrics else None
         self.returns = np.zeros(num_envs)
         self.lens = np.zeros(num_envs, np.int64)
         self.ids = np.full(num_envs, -1, np.int64)
@@ -26,6 +29,8 @@ class Tally:
         steps, self.steps = self.steps, 0
         if not (self.episodes or self.metrics):
             return CollectStats(steps, 0, seconds)
+        if self.metrics:
+            pad_success(self.metrics, self.episodes)
         stats = CollectStats(
             steps, self.episodes, seconds, self.finished_returns, self.finished_lens, self.metrics
         )
@@ -38,6 +43,15 @@ class Tally:
             self._fit(score)
         count_step(self.returns, self.lens, envs, score, real)
 
+    def measure(self, envs: np.ndarray, success: np.ndarray | None) -> dict[str, list[float]]:
+        """What the infos say of the episodes that `envs` are about to finish."""
+        metrics = {} if self.info_sums is None else self.info_sums.finish(envs)
+        if success is not None:
+            metrics[SUCCESS_RATE] = success.tolist()
+            self.metrics.setdefault(SUCCESS_RATE, [])
+        pad_success(self.metrics, self.episodes)
+        return metrics
+
     def finish(self, envs: np.ndarray) -> None:
         self.episodes += len(envs)
         returns, lens = np.empty((len(envs), *self.returns.shape[1:])), np.empty(len(envs), int)
@@ -48,6 +62,8 @@ class Tally:
     def drop(self, envs: np.ndarray) -> None:
         self.returns[envs] = 0
         self.lens[envs] = 0
+        if self.info_sums is not None:
+            self.info_sums.drop(envs)
         if self.next_id:
             self.ids[envs] = -1
 

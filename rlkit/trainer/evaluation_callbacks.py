@@ -1,0 +1,84 @@
+"""Lets callbacks measure evaluation episodes, without those episodes changing the run."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from types import CodeType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from rlkit.trainer.callbacks import HOOKS, Callback, attach, bind
+
+if TYPE_CHECKING:
+    from rlkit.trainer.loop import Trainer
+
+_EPISODE_HOOKS = ("on_episode_start", "on_episode_step", "on_episode_end")
+_READABLE = ("env_steps", "steps", "iteration", "schedule_steps", "result", "config", "run_dir")
+_IGNORED = ("add_metric", "stop", "schedule", "set_env_attr", "save")
+
+
+class TrainerView:
+    """The `trainer` of a hook in evaluation: the run's counters, and no way to steer it."""
+
+    policy: Any
+
+    def __init__(self, trainer: "Trainer") -> None:
+        vars(self).update({name: getattr(trainer, name) for name in _READABLE})
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _IGNORED:
+            return lambda *arguments, **keywords: None
+        raise AttributeError(
+            f"In an evaluation episode, a callback's trainer has no {name!r}. To keep the callback "
+            "to training episodes, give its class `in_evaluation = False`."
+        )
+
+
+class EvaluationCallbacks:
+    """Copies, as they are now, of the callbacks that give episodes metrics."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._view = TrainerView(trainer)
+        self._copies = []
+        for callback in filter(_measures_episodes, trainer.callbacks):
+            shared = {id(trainer): self._view, id(trainer.policy): trainer.policy}
+            try:
+                self._copies.append(copy.deepcopy(callback, shared))
+            except (TypeError, RuntimeError, copy.Error) as error:
+                warnings.warn(
+                    f"Evaluations lack the metrics of {type(callback).__name__}, which cannot be "
+                    f"copied ({error}). Measure episodes in a callback that holds only data, or "
+                    "give this one `in_evaluation = False`.",
+                    stacklevel=2,
+                )
+
+    def after(self, hooks: Any, policy: Any) -> Any:
+        """A collector's hooks that call `hooks`, and then the copies."""
+        self._view.policy = policy
+        view: Any = self._view
+        bound = bind(self._copies, view)
+        holder = SimpleNamespace(hooks=hooks)
+        attach({name: bound[name] if name in _EPISODE_HOOKS else [] for name in bound}, holder)
+        return holder.hooks
+
+
+def _measures_episodes(callback: Callback) -> bool:
+    """Unless it says so itself: whether its episode hooks or their helpers use `.metrics`.
+
+    The others are left alone, since they may print, write files or count in a global.
+    """
+    if (chosen := getattr(callback, "in_evaluation", None)) is not None:
+        return bool(chosen)
+    names = [name for name in dir(callback) if name in _EPISODE_HOOKS or name not in HOOKS]
+    members = map(partial(inspect.getattr_static, callback), names)
+    functions = (inspect.unwrap(each) for each in members if callable(each))
+    return _use_metrics(getattr(function, "__code__", None) for function in functions)
+
+
+def _use_metrics(codes: Iterable[object]) -> bool:
+    return any(
+        "metrics" in code.co_names or _use_metrics(code.co_consts)
+        for code in codes
+        if isinstance(code, CodeType)
+    )
