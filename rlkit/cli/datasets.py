@@ -11,7 +11,7 @@ from rlkit.naming import resolve_env
 from rlkit.offline.writing import WRITERS, prepare
 from rlkit.trainer.finding import find
 
-_OF_THE_RUN = ("env_kwargs", "horizon", "device", "capture")
+_OF_THE_RUN = ("env_kwargs", "wrappers", "horizon", "device", "capture")
 _OWN = ("episodes", "steps", "format", "seed", "deterministic", "num_envs", "overwrite")
 
 

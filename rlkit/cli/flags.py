@@ -1,12 +1,15 @@
 """The flags that stand for keywords of `rlkit.train`, made from their declarations."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 from rlkit.cli.parsing import Parser, add_flag, fill_slots
+from rlkit.env import wrapping
 from rlkit.experiment import options
 from rlkit.naming import module_of, resolve_env
+from rlkit.redaction import hide
 from rlkit.trainer import WandbLogger
 from rlkit.trainer.schedules import is_schedule_text, parse_schedule
 
@@ -88,6 +91,9 @@ def naming_code(values: Mapping[str, Any], modules: list[ModuleType]) -> list[st
     for name in ("env", "eval_env"):
         if module_of(values.get(name)):
             words += [f"--{name.replace('_', '-')}", values[name]]
+    for name in wrapping.KEYWORDS:
+        if wrapping.modules_named(values.get(name)):
+            words += [f"--{name.replace('_', '-')}", json.dumps(hide(values[name]))]
     if "wandb" in values:
         words += ["--wandb", values["wandb"]]
     return words

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 
 from rlkit.checks import check_count
-from rlkit.env import rows
+from rlkit.env import rows, wrapping
 from rlkit.env.columnar import is_envpool
 from rlkit.env.dummy import DummyVectorEnv
 from rlkit.env.facade import ForeignVectorEnv, as_vector_env, pool_seeds
@@ -39,6 +39,7 @@ def make_envs(
     *,
     vectorize: str | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    wrappers: wrapping.Wrappers = None,
     replay: bool | int | None = None,
     **options: Any,
 ) -> BaseVectorEnv:
@@ -51,6 +52,9 @@ def make_envs(
     with `worker_index` that of its rollout worker, or 0. A function may also make a whole vector
     env, which is then returned as it is; it gets `num_envs` if it has such a parameter.
 
+    `wrappers` go around each env, the first innermost. Each is a function of an env, a name such
+    as `"module:Name"`, or a dict with either under `"wrapper"` beside its keywords.
+
     Where an env's state cannot be saved by value, a resumed run replays the actions of its open
     episode, if it is a known simulator. `replay=True` allows that for any env and `False` for none;
     a number allows it too, and caps how many actions are kept.
@@ -62,13 +66,18 @@ def make_envs(
     if not isinstance(env_kwargs, dict | None):
         raise TypeError(f"env_kwargs must be a dict, got {env_kwargs!r}.")
     kwargs = dict(env_kwargs or {})
+    around = wrapping.resolve(wrappers)
     if isinstance(env, str):
         if (task := envpool_task(env)) is not None:
+            if around:
+                raise wrapping.refusal(f"envpool's {task}")
             _refuse_for_pool(task, vectorize, replay, options)
             return _make_pool(task, num_envs, seed, kwargs)
         # A spec travels with its entry point, so a new process need not know the id.
         spec = _find_spec(env)
         if getattr(spec, "entry_point", env) is None:
+            if around:
+                raise wrapping.refusal(env)
             _refuse_for_vector(env, vectorize, options)
             return _adopt(gymnasium.make_vec(spec, num_envs, **kwargs), seed, replay)
         make = functools.partial(gymnasium.make, spec, **kwargs)
@@ -81,6 +90,9 @@ def make_envs(
             f"make_envs takes an id or a function that makes an env, got {env!r}. For an env of "
             "your own, pass its class or `lambda: MyEnv(...)`."
         )
+    if around:
+        inner = functools.partial(make.func, *make.args)
+        make = functools.partial(wrapping.make_wrapped, inner, around, **make.keywords)
     cls = _VECTORIZERS[vectorize or "dummy"]
     known = list(inspect.signature(cls).parameters)[1:]
     if unknown := [name for name in options if name not in known]:

@@ -156,6 +156,9 @@ def make_evaluation(settings: Mapping[str, Any]) -> Evaluation | None:
         if isinstance(env, str) and env.startswith(env_ids.ENVPOOL):
             inherited.pop("batch_size", None)  # asynchronous results do not repeat
         keywords.update(env=env, env_kwargs=inherited | _keywords(settings, "eval_env_kwargs"))
+    keywords.pop("wrappers", None)
+    if wrappers := options.evaluation_wrappers(settings):
+        keywords["wrappers"] = wrappers
     keywords.setdefault("horizon", settings.get("horizon"))
     return Evaluation(
         seed=seed_for("evaluation", settings),

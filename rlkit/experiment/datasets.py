@@ -92,7 +92,9 @@ def spaces_and_data(settings: Mapping[str, Any], given: Mapping[str, Any]) -> tu
             if is_live(env):
                 envs = as_vector_env(env)
             else:
-                envs = stack.enter_context(make_envs(env, 1, 0, env_kwargs=keywords))
+                wrappers = options.evaluation_wrappers(settings)
+                made = make_envs(env, 1, 0, env_kwargs=keywords, wrappers=wrappers)
+                envs = stack.enter_context(made)
             pair = envs.single_observation_space, envs.single_action_space
             time_limit = _time_limit(envs)
         if not isinstance(data, Dataset):

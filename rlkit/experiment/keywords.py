@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rlkit.env import wrapping
 from rlkit.experiment import options
 from rlkit.spelling import suggestion
 from rlkit.trainer.schedules import is_schedule_text, parse_schedule
@@ -28,8 +29,30 @@ def check_harmless(names: Iterable[Any]) -> None:
             raise ValueError(f"{name} is never taken from a file. Give --{flag} or {name}=.")
 
 
+def check_wrappers(values: Mapping[str, Any], trusted: Iterable[str]) -> None:
+    """Refuse a file's wrappers, unless they are Gymnasium's own or of a `trusted` module."""
+    for name in wrapping.KEYWORDS:
+        for module in wrapping.modules_named(_read_option(name, values.get(name))):
+            if module not in trusted:
+                raise ValueError(
+                    f"{name} names code in {module}, and a file by itself may name only those of "
+                    "Gymnasium's wrappers that take no code and write no files. Check the name. "
+                    f"If you trust it, give --{name.replace('_', '-')} yourself or, for an "
+                    f"experiment file, add --import {module} (in Python, modules=[{module!r}])."
+                )
+
+
 def read(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _read(cls, name, value) for name, value in values.items()}
+
+
+def _read_option(name: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return options.OPTIONS[name].read(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is {value!r}: {error}.") from None
 
 
 def _read(cls: Any, name: str, value: Any) -> Any:
@@ -37,12 +60,7 @@ def _read(cls: Any, name: str, value: Any) -> Any:
     if isinstance(value, list) and (declared is not None or option is not None):
         value = tuple(value)
     if option is not None:
-        if not isinstance(value, str):
-            return value
-        try:
-            return option.read(value)
-        except ValueError as error:
-            raise ValueError(f"{name} is {value!r}: {error}.") from None
+        return _read_option(name, value)
     if declared is None or declared.kind is object or callable(value):
         return value
     if declared.kind is float and is_schedule_text(value):

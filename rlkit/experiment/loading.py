@@ -24,8 +24,11 @@ FIXED = (
 )
 UNPREFIXED = ("episodes", "steps", "deterministic", "horizon", "num_envs", "vectorize")
 """The `eval_` settings that `evaluate` takes as `Evaluation` and `trainer.evaluate` name them."""
-AS_IN_TRAINING = ("env", "env_kwargs", "seed", "clip_rewards", "preprocess_fn", "video_episodes")
-_EVALUATION_SLOTS = ("eval_env", "eval_env_kwargs", "eval_hooks")
+AS_IN_TRAINING = (
+    *("env", "env_kwargs", "wrappers", "seed"),
+    *("clip_rewards", "preprocess_fn", "video_episodes"),
+)
+_EVALUATION_SLOTS = ("eval_env", "eval_env_kwargs", "eval_wrappers", "eval_hooks")
 _FOR_EVALUATION = (
     *(*AS_IN_TRAINING, *_EVALUATION_SLOTS, "horizon"),
     *(f"eval_{name}" for name in UNPREFIXED),
@@ -211,6 +214,10 @@ def _still_needed(run: Any, given: Mapping[str, Any]) -> list[str]:
         unneeded = ["eval_env", "env_kwargs", "eval_env_kwargs"]
     else:
         unneeded = ["eval_env", "eval_env_kwargs"] if has_own else []
+    if "wrappers" in given:
+        unneeded.append("eval_wrappers")
+    elif "eval_wrappers" in (*given, *slots) or run.get("eval_wrappers") is not None:
+        unneeded.append("wrappers")
     return [name for name in _FOR_EVALUATION if name not in unneeded]
 
 

@@ -45,6 +45,17 @@ def _keywords(text: str) -> dict[str, Any]:
     return value
 
 
+def _wrappers(text: str) -> Any:
+    if not text.lstrip().startswith(("[", "{")):
+        return [name.strip() for name in text.split(",")]
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise ValueError(
+            """expected names, or JSON such as '[{"wrapper": "DelayObservation", "delay": 2}]'"""
+        ) from None
+
+
 def _clip(text: str) -> Any:
     return text if text == "sign" else tuple(map(float, text.split(",")))
 
@@ -74,6 +85,7 @@ OPTIONS = {
     "scaled_actions": Option("dataset", boolean, "its actions are a policy's own, as in [-1, 1]"),
     "num_envs": Option("env", whole, "envs to train on"),
     "env_kwargs": Option("env", _keywords, "keywords for the env, as a JSON object"),
+    "wrappers": Option("env", _wrappers, "around each env: names such as module:Name, or JSON"),
     "vectorize": Option("env", str, "dummy, subprocess, shmem or ray"),
     "replay": Option("env", _replay, "whether a resume may replay actions; default: in simulators"),
     "envs_per_worker": Option("env", whole, "envs in each worker process"),
@@ -106,6 +118,7 @@ OPTIONS = {
     "compute_reward_fn": Option("hindsight", None, "their reward, if not the env's compute_reward"),
     "eval_env": Option("evaluation", str, "what to evaluate on, if not the training env"),
     "eval_env_kwargs": Option("evaluation", _keywords, "changes to env_kwargs for evaluation"),
+    "eval_wrappers": Option("evaluation", _wrappers, "in place of wrappers; [] for none"),
     "eval_every": Option("evaluation", whole, "env steps between evaluations; none for never"),
     "eval_every_iterations": Option("evaluation", whole, "iterations between evaluations"),
     "eval_episodes": Option("evaluation", whole, "episodes in an evaluation"),
@@ -133,7 +146,7 @@ OPTIONS = {
 
 
 OFFLINE = "in a run that does not collect. To go on online, give an env and offline_steps"
-_FOR_EVALUATION_TOO = ("env_kwargs", "horizon", "preprocess_fn", "clip_rewards")
+_FOR_EVALUATION_TOO = ("env_kwargs", "wrappers", "horizon", "preprocess_fn", "clip_rewards")
 
 
 def names(group: str) -> list[str]:
@@ -147,6 +160,11 @@ def pick(settings: Mapping[str, Any], group: str) -> dict[str, Any]:
 def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
     """So that the defaults of whatever takes them hold."""
     return {name: value for name, value in values.items() if value is not None}
+
+
+def evaluation_wrappers(settings: Mapping[str, Any]) -> Any:
+    own = settings.get("eval_wrappers")
+    return settings.get("wrappers") if own is None else own
 
 
 def is_offline(settings: Mapping[str, Any]) -> bool:
@@ -199,7 +217,8 @@ def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
         if settings["env"] is None:
             drop(["env_kwargs"], "with no env")
         if settings["env"] is settings.get("eval_env") is None:
-            drop([*names("evaluation"), "horizon", "preprocess_fn"], "with no env to evaluate on")
+            unusable = [*names("evaluation"), "horizon", "preprocess_fn", "wrappers"]
+            drop(unusable, "with no env to evaluate on")
     elif settings["env"] is None:
         raise ValueError("offline_steps has no effect with no env to go on in. Give one.")
     if not check_optional_count("num_workers", settings.get("num_workers"), 0):
@@ -219,4 +238,9 @@ def settle(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
     if is_live(eval_env):
         unusable = ["eval_env_kwargs", "eval_num_envs", "eval_vectorize", "eval_parallel"]
         drop(unusable, "on an eval_env that is already made: give an id or a function instead")
+        if evaluation_wrappers(settings):
+            raise ValueError(
+                "The env to evaluate on is already made, so it cannot be given the run's wrappers. "
+                "Give an id or a function instead, or wrap it yourself and pass eval_wrappers=[]."
+            )
     return settings

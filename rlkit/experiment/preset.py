@@ -128,4 +128,5 @@ def _read_table(cls: Any, name: str, table: Any) -> dict[str, Any]:
     values = keywords.read(cls, table)
     if module_of(values.get("eval_env")):
         raise ValueError("eval_env names a module, and a file never imports one. Give --eval-env.")
+    keywords.check_wrappers(values, ())
     return values

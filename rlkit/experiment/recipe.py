@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rlkit.env import wrapping
 from rlkit.errors import CheckpointError
 from rlkit.experiment.env_ids import ENVPOOL
 from rlkit.experiment.options import OPTIONS
@@ -32,6 +33,8 @@ def write(settings: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if isinstance(value, np.generic):
             value = value.item()
+        if name in wrapping.KEYWORDS and value is not None:
+            value = wrapping.as_data(value) or value
         secrets = find_secrets(value)
         if not secrets and _is_storable(name, value):
             recipe[name] = value
@@ -42,6 +45,9 @@ def write(settings: Mapping[str, Any]) -> dict[str, Any]:
             held_by[name] = hide(
                 f"values for {', '.join(map(str, value))}, not all numbers or plain words"
             )
+        elif name in wrapping.KEYWORDS:
+            parts = [each for each, _ in wrapping.entries(value)]
+            held_by[name] = ", ".join(x if isinstance(x, str) else code_name(x) for x in parts)
         else:
             parts = value if isinstance(value, list | tuple) else [value]
             held_by[name] = ", ".join(map(code_name, parts))
@@ -104,7 +110,8 @@ def refilled(recipe: Any, given: Mapping[str, Any], needed: Iterable[str]) -> di
 
 def empty_slots(names: list[str], held: str) -> CheckpointError:
     flags = [f"--{name.replace('_', '-')} MODULE:FUNCTION" for name in names if name in _ENV_IDS]
-    if others := [f"`{name}`" for name in names if name not in _ENV_IDS]:
+    flags += [f"--{n.replace('_', '-')} as before" for n in names if n in wrapping.KEYWORDS]
+    if others := [f"`{name}`" for name in names if name not in (*_ENV_IDS, *wrapping.KEYWORDS)]:
         flags.append(f"--import a module that defines {', '.join(others)}")
     return CheckpointError(
         f"Code is never saved, and this run needs it back: {held}. Pass "
@@ -179,6 +186,12 @@ def _is_storable(name: str, value: Any) -> bool:
         return False
     if name == "dataset":  # only ever read, as data, and refused unless its hash is the saved one
         return all(isinstance(each, str) for each in (value if type(value) is list else [value]))
+    if name in wrapping.KEYWORDS:
+        is_listed = type(value) in (list, tuple) and _is_inert(value, _MOST_NESTING)
+        has_names = is_listed and all(
+            type(x) is dict and type(x.get("wrapper")) is str for x in value
+        )
+        return has_names and wrapping.as_data(value) is not None
     if name in _ENV_IDS or name == "preset":
         return isinstance(value, str)
     return OPTIONS[name].parse is not None and _is_inert(value, _MOST_NESTING)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlkit.checks import check_count, check_path
+from rlkit.env import wrapping
 from rlkit.env.agents import has_agents
 from rlkit.experiment import agents, assembly, datasets, options
 from rlkit.experiment.keywords import check_names
@@ -148,10 +149,10 @@ def keyword_names(cls: type[BasePolicy]) -> list[str]:
 
 
 def object_names(cls: type[BasePolicy]) -> list[str]:
-    """The keywords that take the user's code, which no flag or file can hold."""
+    """The keywords that take the user's code, which an imported module may hold."""
     of_run = [name for name, option in options.OPTIONS.items() if option.parse is None]
     declared = [name for name, each in cls.hyperparameters.items() if each.kind is object]
-    return [*of_run, *declared, *agents.KEYWORDS, *datasets.SPACES]
+    return [*of_run, *wrapping.KEYWORDS, *declared, *agents.KEYWORDS, *datasets.SPACES]
 
 
 def is_schedule(cls: type[BasePolicy], name: str, value: Any) -> bool:
