@@ -32,8 +32,8 @@ def report(arguments: list[str]) -> int:
     )
     parser.add_argument(
         "--score",
-        choices=("evaluation", "training"),
-        help="the final return to compare; by default evaluation, if every run has it",
+        help="what to compare: a metric such as success_rate, or evaluation or training; by "
+        "default the runs' own score, in their final evaluation if every run has one",
     )
     values = parser.read(arguments)
     if "part" in values and "out" not in values:

@@ -89,6 +89,13 @@ def _run_and_evaluate(trainer: Trainer, limits: Mapping[str, Any], code: list[st
                 advice = f" Go on with: {resume_command(trainer.run_dir)} {shlex.join(code)}"
             say(f"Interrupted at {trainer.totals.in_words()}.{advice}".rstrip())
             raise
+        _print_ending(trainer, steps_before)
+        if trainer.evaluation is not None:
+            _print_evaluation(trainer.evaluate(log=True))
+    return 0
+
+
+def _print_ending(trainer: Trainer, steps_before: int) -> None:
     if steps_before and trainer.steps == steps_before:
         flag = str(trainer.stop_reason).replace("_", "-")
         print(f"The run had already reached its limit. To go on, raise --{flag}.")
@@ -98,9 +105,6 @@ def _run_and_evaluate(trainer: Trainer, limits: Mapping[str, Any], code: list[st
         f"Trained for {trainer.totals.in_words()} in {trainer.totals.seconds:.1f} s "
         f"(seed {seed}{where})."
     )
-    if trainer.evaluation is not None:
-        _print_evaluation(trainer.evaluate())
-    return 0
 
 
 def _print_evaluation(stats: CollectStats) -> None:
@@ -114,5 +118,5 @@ def _print_evaluation(stats: CollectStats) -> None:
     )
     # With many agents that return is their sum, which in a zero-sum game says nothing.
     for name, mean in sorted(summary["metrics"].items()):
-        if name.startswith("agent/") or name in ("self_play/win_rate", "self_play/loss_rate"):
-            print(f"  {name} {mean:.2f}")
+        if not (name.startswith(("policy/", "self_play/")) and name.count("/") > 1):
+            print(f"  {name} {mean:.3g}" if 0 < abs(mean) < 0.01 else f"  {name} {mean:.2f}")

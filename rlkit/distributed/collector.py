@@ -78,6 +78,7 @@ class WorkerCollector:
         self.background = check_flag("background", background)
         self.preprocess_fn = options.get("preprocess_fn")
         self.clip_rewards = options.get("clip_rewards")
+        self.info_metrics = options.get("info_metrics")
         self.buffer = buffer
         if check_flag("worker_priorities", worker_priorities):
             if self._job_class is not jobs.Transitions:

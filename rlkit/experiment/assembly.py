@@ -164,6 +164,7 @@ def make_evaluation(settings: Mapping[str, Any]) -> Evaluation | None:
         seed=seed_for("evaluation", settings),
         preprocess_fn=settings.get("preprocess_fn"),
         clip_rewards=settings.get("clip_rewards"),
+        info_metrics=settings.get("info_metrics"),
         **keywords,
     )
 

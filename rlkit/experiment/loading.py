@@ -22,9 +22,18 @@ FIXED = (
     *("seed", "preset", "iteration_steps", "count_steps_by"),
     *("hindsight", "hindsight_goals", "hindsight_horizon"),
 )
-UNPREFIXED = ("episodes", "steps", "deterministic", "horizon", "num_envs", "vectorize")
+UNPREFIXED = (
+    "episodes",
+    "steps",
+    "deterministic",
+    "horizon",
+    "num_envs",
+    "vectorize",
+    "against_random",
+)
 """The `eval_` settings that `evaluate` takes as `Evaluation` and `trainer.evaluate` name them."""
 AS_IN_TRAINING = (
+    "info_metrics",
     *("env", "env_kwargs", "wrappers", "seed"),
     *("clip_rewards", "preprocess_fn", "video_episodes"),
 )

@@ -78,7 +78,7 @@ OPTIONS = {
     "steps": Option("limit", whole, "stop at this total of env steps, and offline gradient steps"),
     "iterations": Option("limit", whole, "stop at this total of iterations"),
     "seconds": Option("limit", float, "stop at this total of training time"),
-    "target_return": Option("limit", float, "stop at this mean return"),
+    "target_return": Option("limit", float, "stop at this mean return, or at this score"),
     "dataset": Option("dataset", str, "a file, folder or glob of episodes to learn from"),
     "offline_steps": Option("dataset", whole, "gradient steps on it alone before collecting"),
     "dataset_share": Option("dataset", float, "its part of each batch while collecting"),
@@ -110,6 +110,7 @@ OPTIONS = {
     "soft_horizon": Option("collector", boolean, "at the horizon, do not reset the env"),
     "whole_episodes": Option("collector", boolean, "collect whole episodes only"),
     "extra_columns": Option("collector", _words, "of episode_id,step_index,prev_act,prev_rew"),
+    "info_metrics": Option("collector", _words, "keys of info to sum over each episode, as A,B"),
     "preprocess_fn": Option("collector", None, "edits what envs return, in evaluation too"),
     "hooks": Option("collector", None, "the collector's own hooks"),
     "hindsight": Option("hindsight", str, "future or final: also replay the goals reached"),
@@ -128,10 +129,12 @@ OPTIONS = {
     "eval_deterministic": Option("evaluation", boolean, "false: sample actions in evaluation"),
     "eval_horizon": Option("evaluation", whole, "cut evaluation episodes at this length"),
     "eval_parallel": Option("evaluation", boolean, "evaluate in another process meanwhile"),
+    "eval_against_random": Option("evaluation", boolean, "many agents also play random ones"),
     "eval_hooks": Option("evaluation", None, "collector hooks for evaluation episodes"),
     "video_every": Option("evaluation", whole, "env steps between videos in the run's folder"),
     "video_episodes": Option("evaluation", whole, "episodes in a video"),
     "video_format": Option("evaluation", str, "mp4 or gif, for video_every"),
+    "score": Option("trainer", str, "the metric to judge by, such as success_rate or -cost"),
     "run_dir": Option("trainer", str, "the folder for logs and checkpoints; without it, no files"),
     "progress": Option("trainer", boolean, "show the progress bar"),
     "schedule_steps": Option("trainer", whole, "the env steps that schedules span"),
@@ -146,7 +149,14 @@ OPTIONS = {
 
 
 OFFLINE = "in a run that does not collect. To go on online, give an env and offline_steps"
-_FOR_EVALUATION_TOO = ("env_kwargs", "wrappers", "horizon", "preprocess_fn", "clip_rewards")
+_FOR_EVALUATION_TOO = (
+    "info_metrics",
+    "env_kwargs",
+    "wrappers",
+    "horizon",
+    "preprocess_fn",
+    "clip_rewards",
+)
 
 
 def names(group: str) -> list[str]:

@@ -192,7 +192,9 @@ def _is_storable(name: str, value: Any) -> bool:
             type(x) is dict and type(x.get("wrapper")) is str for x in value
         )
         return has_names and wrapping.as_data(value) is not None
-    if name in _ENV_IDS or name == "preset":
+    if name == "info_metrics":  # names that are only ever looked up
+        return type(value) in (str, list, tuple) and all(type(each) is str for each in value)
+    if name in _ENV_IDS or name in ("preset", "score"):
         return isinstance(value, str)
     return OPTIONS[name].parse is not None and _is_inert(value, _MOST_NESTING)
 

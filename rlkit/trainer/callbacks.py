@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from rlkit.spelling import suggestion
 
@@ -18,8 +18,11 @@ class Callback:
     """Override the hooks that you need; the others cost nothing.
 
     Any hook may call `trainer.add_metric(name, value)` and `trainer.stop()`. The episode hooks see
-    training episodes only.
+    training episodes; see `in_evaluation` for the others.
     """
+
+    in_evaluation: ClassVar[bool | None] = None
+    """Whether a copy follows evaluation episodes. By default, if it uses `episode.metrics`."""
 
     def on_episode_start(self, trainer: "Trainer", episode: "Episode") -> None:
         """Before an episode's first step is reported."""

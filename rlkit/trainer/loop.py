@@ -20,8 +20,10 @@ from rlkit.trainer.agent_source import agent_source
 from rlkit.trainer.callbacks import Callback
 from rlkit.trainer.envs import follow_envs
 from rlkit.trainer.evaluation import Evaluation
+from rlkit.trainer.evaluation_callbacks import EvaluationCallbacks
 from rlkit.trainer.finding import Saved, find
 from rlkit.trainer.folder import RunFolder
+from rlkit.trainer.health import Health
 from rlkit.trainer.interrupts import HeldSignals
 from rlkit.trainer.iteration import Iteration
 from rlkit.trainer.limits import Limits
@@ -31,6 +33,7 @@ from rlkit.trainer.progress import Progress
 from rlkit.trainer.record import Result, Totals
 from rlkit.trainer.rounds import EvaluationRounds
 from rlkit.trainer.scheduler import Scheduler
+from rlkit.trainer.score import Score
 from rlkit.trainer.sources import source_for
 
 KEEP_CHECKPOINTS = 3
@@ -41,6 +44,7 @@ class Trainer:
 
     `collector` is a Collector with a buffer, or a `Source` for another way to get data. `resume`
     is a checkpoint to start from; only then may `run_dir` hold a run, the checkpoint's own.
+    `score` names the metric that the best checkpoint and `target_return` go by.
     `recipe` is internal: how `rlkit.train` built the parts, kept in checkpoints for `rlkit.load`.
     """
 
@@ -57,7 +61,7 @@ class Trainer:
         *("policy", "evaluation", "callbacks", "loggers", "progress", "recipe", "config"),
         *("checkpoint_every", "checkpoint_buffer", "stop_reason", "_folder", "_hooks"),
         *("_is_sampling", "_is_logging", "_is_closed", "_restored_at", "_saved_at"),
-        *("_is_running", "_rounds", "_added"),
+        *("_is_running", "_rounds", "score", "_health", "_added"),
     )
 
     def __init__(
@@ -70,6 +74,7 @@ class Trainer:
         iteration_steps: int | None = None,
         count_steps_by: str = "env",
         evaluation: Evaluation | None = None,
+        score: str | None = None,
         callbacks: Callback | Iterable[Callback] = (),
         loggers: Logger | Iterable[Logger] = (),
         progress: bool = True,
@@ -87,6 +92,7 @@ class Trainer:
         self.source = choose_source(policy, collector, iteration_steps)
         follow_envs(policy, self.collector)
         self.evaluation = evaluation
+        self.score = Score(score)
         self.callbacks = callback_hooks.as_callbacks(callbacks)
         self.loggers = as_loggers(loggers)
         self.progress = check_flag("progress", progress)
@@ -118,7 +124,8 @@ class Trainer:
         self._restored_at = Totals().mark()
         self._saved_at: int | None = None
         self._hooks = callback_hooks.bind(self.callbacks, self)
-        self._rounds = EvaluationRounds(self, self._folder, self._hooks)
+        self._rounds = EvaluationRounds(self, self._folder, self._hooks, self.score)
+        self._health = Health(self)
         self._added: dict[str, list[float]] = {}
 
         found = None if resume is None else find(resume)
@@ -231,10 +238,12 @@ class Trainer:
         deterministic: bool | None = None,
         seed: int | None = None,
         video: str | os.PathLike[str] | None = None,
+        log: bool = False,
     ) -> CollectStats:
         """Evaluate the present weights, here and now. The run is left as it was.
 
-        `video` names an .mp4 or .gif file in which to show the policy as well.
+        `video` names an .mp4 or .gif file in which to show the policy as well. With `log`, this is
+        the run's final evaluation, which goes to its folder and loggers and so into reports.
         """
         if self.evaluation is None:
             raise ValueError(
@@ -243,7 +252,14 @@ class Trainer:
             )
         if video is not None:
             self.evaluation.film(self.policy, video, deterministic, seed)
-        return self.evaluation.run(self.policy, episodes, steps, deterministic, seed)
+        if check_flag("log", log) and self._is_closed and self.loggers:
+            raise ValueError("This trainer's loggers are closed. Evaluate before closing it.")
+        callbacks = EvaluationCallbacks(self)
+        stats = self.evaluation.run(self.policy, episodes, steps, deterministic, seed, callbacks)
+        if log:
+            self._start_loggers()
+            self._rounds.log_final(stats)
+        return stats
 
     @overload
     def save(self, path: None = None, *, buffer: bool | None = None) -> bytes: ...
@@ -343,6 +359,7 @@ class Trainer:
         if every is not None and steps_before // every != totals.steps // every:
             self._checkpoint()
         totals.seconds += perf_counter() - evaluated
+        self._health.check(result)
         return result
 
     @contextmanager
@@ -352,10 +369,7 @@ class Trainer:
         self._check_between_iterations("stepped")
         folder, was_training = self._folder, self.policy.training
         with nullcontext() if folder is None else folder.writing(self.totals):
-            if not self._is_logging:
-                for logger in self.loggers:
-                    logger.start(self.config, self.run_dir)
-                self._is_logging = True
+            self._start_loggers()
             # Someone who called policy.eval() to watch it would otherwise train with no exploring.
             if not was_training:
                 self.policy.train()
@@ -364,6 +378,12 @@ class Trainer:
             finally:
                 if not was_training:
                     self.policy.eval()
+
+    def _start_loggers(self) -> None:
+        if not self._is_logging:
+            for logger in self.loggers:
+                logger.start(self.config, self.run_dir)
+            self._is_logging = True
 
     def _seeded(self, purpose: str) -> AbstractContextManager[None]:
         """For the user's code: policy, callbacks, hooks, schedules and envs of this process."""
@@ -377,7 +397,7 @@ class Trainer:
 
     def _reached(self) -> str | None:
         evaluates = self.evaluation is not None and self.evaluation.is_periodic
-        if self.limits.on_target(self.totals, evaluates):
+        if self.limits.on_target(self.totals, evaluates, self.score):
             return "target_return"
         return self.limits.spent(self.totals)
 
