@@ -95,6 +95,10 @@ class Experiment:
     def check_runs_no_code(self, part: Mapping[str, Any]) -> None:
         grid = part["grid"]
         keywords.check_harmless([*part, *grid])
+        keywords.check_wrappers(part, self.modules)
+        for key, choices in grid.items():
+            for choice in choices if isinstance(choices, list) else [choices]:
+                keywords.check_wrappers({key: choice}, self.modules)
         for key in ("env", "eval_env"):
             for values in (part.get(key), grid.get(key)):
                 for name in values if isinstance(values, list) else [values]:

@@ -76,7 +76,7 @@ def drawing_options(env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         with suppress(TypeError, ValueError):  # it takes none, and may set the mode itself
             inspect.signature(env).bind_partial(render_mode="rgb_array")
             keywords["render_mode"] = "rgb_array"
-    return {"env_kwargs": keywords}
+    return {"env_kwargs": keywords, "wrappers": options.get("wrappers")}
 
 
 @contextmanager
