@@ -12,12 +12,11 @@ from rlkit.atomic import naming
 from rlkit.experiment import loading
 from rlkit.experiment.training import find_algorithm, prepare
 from rlkit.redaction import hide
-from rlkit.run_files import INCIDENTAL, TRIAL
+from rlkit.run_files import INCIDENTAL, TRIAL, score_name
 from rlkit.sweeping.trial import Trial, settled
 from rlkit.trainer import Trainer
 from rlkit.trainer.finding import find
 from rlkit.trainer.ledger import numbered_checkpoints
-from rlkit.trainer.record import summarise_evaluation
 
 LOG = "log.txt"
 
@@ -62,16 +61,20 @@ def _train(trial: Trial, folder: Path, smoke: bool) -> dict[str, Any]:
     with trainer:
         last = trainer.run(**({**limits, "iterations": 1} if smoke else limits))
         training = None if last is None else last["return_mean"]
-        evaluation = None
+        evaluation, scored = None, {}
         if trainer.evaluation is not None and smoke:
             trainer.evaluate(steps=10)
         elif trainer.evaluation is not None:
-            evaluation = summarise_evaluation(trainer.evaluate(), **trainer.totals.counts())
+            stats = trainer.evaluate(log=True)
+            evaluation = trainer.totals.summarise(stats, trainer.totals.counts())
+            trainer.score.of_evaluation(evaluation)
+            scored = {"score": score_name(evaluation, trainer.score.name)}
     return {
         "training_return": training,
         "steps": trainer.steps,
         "seconds": trainer.totals.seconds,
         "evaluation": evaluation,
+        **scored,
     }
 
 

@@ -25,6 +25,7 @@ def describe(trainer: "Trainer") -> dict[str, Any]:
             "algorithm": code_name(type(policy)),
             "seed": getattr(policy, "seed", None),
             **(trainer.recipe or {}),
+            **({} if trainer.score.name is None else {"score": trainer.score.name}),
             "schedules": trainer.scheduler.describe(),
             "schedule_steps": trainer.schedule_steps,
             "evaluation": None if evaluation is None else evaluation.settings(),

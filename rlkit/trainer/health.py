@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 from typing import TYPE_CHECKING
 
 from gymnasium import spaces
+from torch import nn
 
 from rlkit.data import Collector
 from rlkit.env.columnar import as_columnar
@@ -27,6 +28,7 @@ _STILL_ENTROPY = 1e-5
 _COLLAPSED_SHARE = 0.02
 _COLLAPSED_NATS = 3.0
 """For each part of a continuous action, whose spread is then a twentieth of what it was."""
+_VALUES = ("q", "value", "critic_loss")
 _DIVERGED = 50
 """Times the most that rewards can add up to. Bonuses for entropy and curiosity stay below it."""
 
@@ -56,6 +58,7 @@ class Health:
         self._first: dict[str, float] = {}
         self._recent: deque[dict[str, float]] = deque(maxlen=_RECORDS)
         self._first_returns: list[float] = []
+        self._lengths: set[int] = set()
         self._has_moved = False
 
     def _note(self, result: Result) -> None:
@@ -64,6 +67,8 @@ class Health:
         self._iteration = result["iteration"]
         if len(self._first_returns) < _EPISODES:
             self._first_returns = result["recent_returns"]
+        if len(self._lengths) < 2:
+            self._lengths.update(result["recent_lengths"])
         if losses := result["losses"]:
             self._first = self._first or losses
             self._recent.append(losses)
@@ -92,6 +97,9 @@ class Health:
         span = self._trainer.totals.return_range
         if span is None or span[0] != span[1] or result["episodes"] < _EPISODES:
             return None
+        # Where every episode reaches the goal, the discount still favours the short ones.
+        if self._came_trained(result) or (span[0] and len(self._lengths) > 1):
+            return None
         # A sparse reward takes a while to find, so most of the run must have gone by.
         budget = min(self._trainer.limits.steps or math.inf, 500_000)
         if self._trainer.steps < max(_FEWEST_STEPS, budget * (0.5 if span[0] == 0 else 0.9)):
@@ -104,10 +112,12 @@ class Health:
         )
 
     def _diverged(self, result: Result) -> str | None:
-        name = "q" if "q" in self._first else "value"
-        values = self._last(name)
-        if not values or min(map(abs, values)) < 10 * abs(self._first.get(name, math.inf)):
+        name = next((name for name in _VALUES if name in self._first), "")
+        if not (values := self._last(name)) or min(map(abs, values)) < 10 * abs(self._first[name]):
             return None
+        if name == "critic_loss":  # a square, in the units of learning
+            unit = self._typical_reward() or 1.0
+            name, values = "the critic's error", [unit * math.sqrt(abs(each)) for each in values]
         most = self._largest_value(result)
         if not 0 < _DIVERGED * most < min(map(abs, values)):
             return None
@@ -120,10 +130,11 @@ class Health:
     def _still(self, result: Result) -> str | None:
         if self._has_moved or not self._is_judged(result) or len(self._recent) < _RECORDS:
             return None
-        span = self._trainer.totals.return_range
-        if span is None or span[0] == span[1] or self._has_improved(result):
+        span, losses = self._trainer.totals.return_range, self._recent[-1]
+        if span is None or span[0] == span[1]:  # there has been nothing to learn from
             return None
-        losses = self._recent[-1]
+        if "kl" not in losses and self._has_improved(result):  # as with a fixed spread
+            return None
         shown = [name for name in ("kl", "entropy", "explained_variance") if name in losses]
         return (
             f"the policy has not moved ({', '.join(f'{n} {losses[n]:.3g}' for n in shown)}). Raise "
@@ -158,25 +169,32 @@ class Health:
         return values if len(values) == _RECORDS else []
 
     def _is_judged(self, result: Result) -> bool:
-        """A policy that came trained may rightly be sure of itself, and stay as it is."""
-        is_new = result["since_restore"]["iterations"] == result["iteration"]
-        is_new &= "offline_steps" not in result
-        is_new &= "init_from" not in (self._trainer.recipe or {}).get("slots", ())
-        is_new &= not (self._trainer.recipe or {}).get("init_from")
-        return is_new and result["env_steps"] >= _FEWEST_STEPS
+        """Whether the policy has been watched from its start, and for long enough."""
+        is_watched = result["since_restore"]["iterations"] == result["iteration"]
+        is_due = result["env_steps"] >= _FEWEST_STEPS
+        return is_watched and is_due and not self._came_trained(result)
+
+    def _came_trained(self, result: Result) -> bool:
+        """Such a policy may rightly be sure of itself, and stay as it is."""
+        recipe = self._trainer.recipe or {}
+        has_source = bool(recipe.get("init_from")) or "init_from" in recipe.get("slots", ())
+        return has_source or "offline_steps" in result
 
     def _has_improved(self, result: Result) -> bool:
         first = self._first_returns
         error = pstdev(first) / math.sqrt(len(first))
         return fmean(result["recent_returns"]) > fmean(first) + error
 
+    def _typical_reward(self) -> float | None:
+        scale = getattr(self._trainer.policy, "reward_scale", None)
+        return float(scale()) if isinstance(scale, nn.Module) else None
+
     def _largest_value(self, result: Result) -> float:
         """Roughly, from a typical reward and from the returns; 0 if neither is known."""
         policy = self._trainer.policy
         length, gamma = result["length_mean"], getattr(policy, "gamma", 1.0)
         horizon = 1 / (1 - gamma) if gamma < 1 else length or math.inf
-        scale = getattr(policy, "reward_scale", None)
-        most = 0.0 if scale is None else float(scale()) * horizon
+        most = 0.0 if (unit := self._typical_reward()) is None else unit * horizon
         if length and (span := self._trainer.totals.return_range):
             # Values look past a time limit.
             most = max(most, max(map(abs, span)) * max(1, horizon / length))

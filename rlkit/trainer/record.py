@@ -133,7 +133,8 @@ class Totals:
             self.recent_metrics = recent
         by_agent = (each for name, each in metrics.items() if _is_agents_return(name))
         seen = [value for each in by_agent for value in each] or self.recent_returns
-        if returns:
+        # A run from before the range was kept never learns it.
+        if returns and (self.return_range or self.episodes == len(returns)):
             seen = [*seen, *(self.return_range or ())]
             self.return_range = min(seen), max(seen)
 
