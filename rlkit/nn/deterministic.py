@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.nn.distributions import Distribution, Gaussian
+from rlkit.nn.links import linked
 from rlkit.nn.noise import normal_like
 from rlkit.spaces import ActionCodec
 
@@ -56,8 +57,9 @@ class OrnsteinUhlenbeck(Point):
 class DeterministicHead(nn.Module):
     """The tanh of a linear layer."""
 
-    _decisive = ("outputs",)
+    _decisive = ("outputs", "link")
     outputs = "actions"
+    link: str | None = None
 
     def __init__(self, in_features: int, actions: ActionCodec) -> None:
         super().__init__()
@@ -66,4 +68,4 @@ class DeterministicHead(nn.Module):
         self.output = nn.Linear(in_features, leaf.size)
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Point:
-        return Point(self.output(features).tanh(), self.shape)
+        return Point(linked(self.output(features), self.link).tanh(), self.shape)

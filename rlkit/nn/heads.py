@@ -14,6 +14,7 @@ from rlkit.nn.distributions import (
     Joint,
     Squashed,
 )
+from rlkit.nn.links import linked
 from rlkit.nn.mlp import orthogonal
 from rlkit.spaces import ActionCodec, ActionLeaf
 
@@ -57,7 +58,8 @@ class ChoiceLayout(nn.Module):
 
 
 class _LeafHead(nn.Module):
-    _decisive = ("squash_box",)
+    _decisive = ("squash_box", "link")
+    link: str | None = None
 
     def __init__(
         self, in_features: int, leaf: ActionLeaf, squash: bool, log_std: float, gain: float | None
@@ -77,7 +79,7 @@ class _LeafHead(nn.Module):
         return self.squash and self.kind == "box"
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
-        output = self.output(features)
+        output = linked(self.output(features), self.link)
         if self.kind == "choice":
             return Categorical(self.layout(output), self.layout.legal(mask), self.shape)
         if self.kind == "bits":
