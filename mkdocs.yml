@@ -64,6 +64,7 @@ nav:
       - Overview: index.md
       - Installing: install.md
       - Quick start: quickstart.md
+      - From your env to a deployed policy: walkthrough.md
       - Concepts: concepts.md
       - Coming from another library: migrating.md
   - How to:
@@ -72,6 +73,7 @@ nav:
       - Use your own network, loss or algorithm: policies.md
       - Use masks and memory: spaces.md
       - Resume: checkpoints.md
+      - Fine-tune: fine-tuning.md
       - Sweep and tune: sweeps.md
       - Make reports and videos: reports.md
       - Export: export.md

@@ -1,5 +1,6 @@
 """The user's code on its way to a worker, where a stand-in takes the place of the trainer."""
 
+import copy
 import io
 import pickle
 from typing import Any, NoReturn
@@ -28,13 +29,16 @@ class TrainerStandIn:
     def add_metric(self, name: str, value: float) -> None:
         self.notes.append(("add_metric", (name, float(value))))
 
+    def set_env_attr(self, name: str, value: Any) -> None:
+        self.notes.append(("set_env_attr", (name, copy.deepcopy(value))))
+
     def stop(self) -> None:
         self.notes.append(("stop", ()))
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"trainer.{name} does not exist in a worker, where episode hooks run. There the "
-            "trainer has add_metric, stop, env_steps and policy."
+            "trainer has add_metric, set_env_attr, stop, env_steps and policy."
         )
 
 

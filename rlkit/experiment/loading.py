@@ -19,7 +19,7 @@ from rlkit.trainer.scheduler import function_names
 from rlkit.trainer.schedules import is_schedule_text
 
 FIXED = (
-    *("seed", "preset", "iteration_steps", "count_steps_by"),
+    *("seed", "preset", "init_from", "iteration_steps", "count_steps_by"),
     *("hindsight", "hindsight_goals", "hindsight_horizon"),
 )
 UNPREFIXED = (

@@ -31,6 +31,8 @@ def write(settings: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in settings.items():
         if name in _LOCAL or (name in ("callbacks", "loggers") and value in ([], ())):
             continue
+        if name == "init_from" and value is not None:
+            value = True  # the run has all that it needs of its source
         if isinstance(value, np.generic):
             value = value.item()
         if name in wrapping.KEYWORDS and value is not None:

@@ -9,7 +9,7 @@ from typing import Any
 from rlkit.checks import check_count, check_path
 from rlkit.env import wrapping
 from rlkit.env.agents import has_agents
-from rlkit.experiment import agents, assembly, datasets, options
+from rlkit.experiment import agents, assembly, datasets, options, starting
 from rlkit.experiment.keywords import check_names
 from rlkit.experiment.preset import preset, registered_name, variants
 from rlkit.policy import BasePolicy, algorithms
@@ -64,14 +64,28 @@ def prepare(
     if settings.get("run_dir") is not None:
         check_unused(check_path("run_dir", settings["run_dir"]))
 
+    start = None
+    if settings.get("init_from") is not None:
+        start = starting.Start(settings["init_from"], cls, given)
+        values = start.hyperparameters(values)
+        if wrappers := start.wrappers(settings["env"]):
+            settings = options.settle(settings, {"wrappers": wrappers})
+
     schedules = {n: as_schedule(n, v) for n, v in values.items() if is_schedule(cls, n, v)}
     values.update({name: first_value(name, schedule) for name, schedule in schedules.items()})
+    if start is not None:
+        start.calm_exploration(schedules, values)
     values.update({name: settings[name] for name in ("device", "capture") if name in settings})
     if _takes(cls, "seed"):
         values["seed"] = assembly.seed_for("policy", settings)
 
     def make_policy(envs: Any) -> BasePolicy:
         if has_agents(envs):
+            if start is not None:
+                raise ValueError(
+                    "init_from starts one policy, but this env has many agents. Pass loaded "
+                    "policies in policies= instead."
+                )
             seed = assembly.seed_for("policy", settings)
             policies, own = agents.make_policies(
                 cls, values | schedules, given, envs, seed, is_schedule
@@ -87,9 +101,15 @@ def prepare(
             if name not in given:
                 del values[name]
                 schedules.pop(name, None)
-        return cls(**dict(zip(datasets.SPACES, spaces, strict=True)), **values)
+        policy = cls(**dict(zip(datasets.SPACES, spaces, strict=True)), **values)
+        if start is not None:
+            start.fill(policy, settings, None if options.is_offline(settings) else len(envs))
+        return policy
 
-    return assembly.assemble(make_policy, settings, given, schedules), limits
+    trainer = assembly.assemble(make_policy, settings, given, schedules)
+    if start is not None:
+        starting.skip_random_steps(trainer)
+    return trainer, limits
 
 
 def over_preset(
@@ -152,7 +172,7 @@ def object_names(cls: type[BasePolicy]) -> list[str]:
     """The keywords that take the user's code, which an imported module may hold."""
     of_run = [name for name, option in options.OPTIONS.items() if option.parse is None]
     declared = [name for name, each in cls.hyperparameters.items() if each.kind is object]
-    return [*of_run, *wrapping.KEYWORDS, *declared, *agents.KEYWORDS, *datasets.SPACES]
+    return [*of_run, *wrapping.KEYWORDS, "init_from", *declared, *agents.KEYWORDS, *datasets.SPACES]
 
 
 def is_schedule(cls: type[BasePolicy], name: str, value: Any) -> bool:

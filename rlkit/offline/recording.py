@@ -1,6 +1,8 @@
 """Play a policy and keep its episodes."""
 
 import os
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,13 @@ from rlkit.data.transforms import InputTransforms, Transforms, normalized
 from rlkit.env import BaseVectorEnv
 from rlkit.env.agents import has_agents
 from rlkit.env.statistics import EnvStatistics
+from rlkit.multiagent.scripted import ScriptedPolicy
 from rlkit.offline import writing
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import LEARNT_FROM, SPACES, Log, Options
 from rlkit.offline.rows import pruned
 from rlkit.policy import BasePolicy
+from rlkit.policy.global_generators import seeded_globals
 from rlkit.spaces import Columns, take, tree_map
 from rlkit.trainer import Evaluation
 
@@ -24,7 +28,7 @@ _KEPT = [key for key in LEARNT_FROM if key != "act"]
 
 
 def record(
-    policy: BasePolicy,
+    policy: BasePolicy | Callable[[Any], Any],
     env: Any,
     path: str | os.PathLike[str] | None = None,
     *,
@@ -38,24 +42,31 @@ def record(
 ) -> Dataset:
     """Play exactly so many `episodes` or `steps`, and write them to `path` if there is one.
 
-    The policy is not changed. `env` is an id, a function that makes an env, or a live env, which
-    is reseeded. `format` and `overwrite` are as for `write_dataset`. Further keywords, such as
-    `num_envs`, `env_kwargs` and `horizon`, are those of `rlkit.Evaluation`.
+    `policy` is a policy, which is not changed, or a function from one observation to the env's
+    action. Where a policy samples, `policy.log_prob` holds each action's log-probability.
+    `env` is an id, a function that makes an env, or a live env, which is reseeded. `format` and
+    `overwrite` are as for `write_dataset`. Further keywords, such as `num_envs`, `env_kwargs`,
+    `wrappers` and `horizon`, are those of `rlkit.Evaluation`.
     """
-    if not isinstance(policy, BasePolicy):
+    if isinstance(policy, type) or not callable(policy):
         raise TypeError(
             f"record takes the policy of one agent, such as trainer.policy or "
-            f"rlkit.load_policy(path), not a {type(policy).__name__}."
+            f"rlkit.load_policy(path), or a function of the observation, not a "
+            f"{type(policy).__name__}."
         )
     if (episodes is None) == (steps is None):
         raise TypeError("Give exactly one of episodes and steps to record.")
     if idle := [name for name in options if name.startswith(("every", "parallel", "video"))]:
         raise TypeError(f"{idle[0]} has no effect on recording.")
+    recording = _Recording(env, seed=seed, deterministic=deterministic, **options)
+    if not isinstance(policy, BasePolicy):
+        if not deterministic:
+            raise ValueError("deterministic has no effect on a function, which acts as it likes.")
+        policy = recording.scripted(policy)
     if path is not None:  # Before the playing, which may take hours.
         writing.prepare(path, format, overwrite, policy.observation_space, policy.action_space)
     elif format is not None or overwrite:
         raise ValueError("format and overwrite have no effect without a path.")
-    recording = _Recording(env, seed=seed, deterministic=deterministic, **options)
     recording.tape = _Tape(steps)
     recording.run(policy, episodes, steps)
     dataset = Dataset._from_log(recording.tape.log)
@@ -78,6 +89,8 @@ class _Tape:
         count = self.log.rows.count
         wanted = slice(None if self.limit is None else int(self.limit) - count)
         kept = {key: rows[key] for key in _KEPT if key in rows} | {"act": rows["env_act"]}
+        if "policy" in rows:
+            kept["policy"] = rows["policy"]
         kept["info"] = {key: value for key, value in rows["info"].items() if key != "env_id"}
         episodes = [self.log.episode((env, self.cuts.get(env))) for env in ids[wanted].tolist()]
         columns = tree_map(np.copy, take(pruned(kept), wanted))
@@ -113,17 +126,32 @@ class _Witness:
         if previous is not None:
             previous = previous[0], self.clip(previous[1])
         obs = normalized(obs, self.normalizers)
-        decision = self.evaluator.decide(obs, info, mask, state, previous, noise)
+        evaluator, columns = self.evaluator, {}
+        if evaluator.explore and evaluator.policy.acts_natively(noise):
+            outputs = evaluator.player.play(obs, mask, state, previous, True, details=True)[1]
+            decision = Decision(outputs["act"], outputs["env_act"], outputs.get("state"), {})
+            columns["policy"] = {"log_prob": outputs["log_prob"]}
+        else:
+            decision = evaluator.decide(obs, info, mask, state, previous, noise)
         # An env may change the action that it is given.
-        return decision._replace(columns={"env_act": tree_map(np.copy, decision.env_act)})
+        columns["env_act"] = tree_map(np.copy, decision.env_act)
+        return decision._replace(columns=columns)
 
 
 class _Recording(Evaluation):
     tape: _Tape
 
+    def scripted(self, function: Callable[[Any], Any]) -> BasePolicy:
+        """The function as a policy for these envs."""
+        with ExitStack() as stack:
+            stack.enter_context(seeded_globals(self.seed, "evaluation"))
+            envs = self._envs(stack, 1, self.seed)
+            _check_single(envs)
+            spaces = envs.single_action_space, envs.single_observation_space
+        return ScriptedPolicy(*spaces, self.seed, function)
+
     def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
-        if has_agents(envs):
-            raise TypeError("record takes an env with one agent, but this one has several.")
+        _check_single(envs)
         self.tape.buffer_num = len(envs)
         # After a preprocess_fn, observations are those that the policy was built for.
         owners = (self._policy if self.preprocess_fn else envs, envs)
@@ -133,6 +161,11 @@ class _Recording(Evaluation):
         witness = _Witness(evaluator, self.clip_rewards, None if self.preprocess_fn else envs)
         self.clip_rewards = None
         return super()._collector(witness, envs, buffer=self.tape, **options)
+
+
+def _check_single(envs: BaseVectorEnv) -> None:
+    if has_agents(envs):
+        raise TypeError("record takes an env with one agent, but this one has several.")
 
 
 def _first(*spaces: Any) -> Any:

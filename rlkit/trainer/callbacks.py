@@ -19,6 +19,9 @@ class Callback:
 
     Any hook may call `trainer.add_metric(name, value)` and `trainer.stop()`. The episode hooks see
     training episodes; see `in_evaluation` for the others.
+
+    Attributes that are data are saved with the run, except those named in `_unsaved`. To save
+    anything else, define `state_dict()` and `load_state_dict(state)`.
     """
 
     in_evaluation: ClassVar[bool | None] = None

@@ -15,8 +15,9 @@ from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.policy.global_generators import reseed, seeded_globals
 from rlkit.trainer import callbacks as callback_hooks
-from rlkit.trainer import config, saving
+from rlkit.trainer import config, env_attributes, saving
 from rlkit.trainer.agent_source import agent_source
+from rlkit.trainer.callback_state import CallbackStates
 from rlkit.trainer.callbacks import Callback
 from rlkit.trainer.envs import follow_envs
 from rlkit.trainer.evaluation import Evaluation
@@ -35,6 +36,7 @@ from rlkit.trainer.rounds import EvaluationRounds
 from rlkit.trainer.scheduler import Scheduler
 from rlkit.trainer.score import Score
 from rlkit.trainer.sources import source_for
+from rlkit.trainer.warmup import WarmupIteration
 
 KEEP_CHECKPOINTS = 3
 
@@ -45,6 +47,7 @@ class Trainer:
     `collector` is a Collector with a buffer, or a `Source` for another way to get data. `resume`
     is a checkpoint to start from; only then may `run_dir` hold a run, the checkpoint's own.
     `score` names the metric that the best checkpoint and `target_return` go by.
+    For `warmup_steps` the actor stays as it is, and over as many again it begins to learn.
     `recipe` is internal: how `rlkit.train` built the parts, kept in checkpoints for `rlkit.load`.
     """
 
@@ -62,6 +65,7 @@ class Trainer:
         *("checkpoint_every", "checkpoint_buffer", "stop_reason", "_folder", "_hooks"),
         *("_is_sampling", "_is_logging", "_is_closed", "_restored_at", "_saved_at"),
         *("_is_running", "_rounds", "score", "_health", "_added"),
+        *("warmup_steps", "_callback_states"),
     )
 
     def __init__(
@@ -73,6 +77,7 @@ class Trainer:
         schedule_steps: int | None = None,
         iteration_steps: int | None = None,
         count_steps_by: str = "env",
+        warmup_steps: int | None = None,
         evaluation: Evaluation | None = None,
         score: str | None = None,
         callbacks: Callback | Iterable[Callback] = (),
@@ -94,6 +99,10 @@ class Trainer:
         self.evaluation = evaluation
         self.score = Score(score)
         self.callbacks = callback_hooks.as_callbacks(callbacks)
+        self._callback_states = CallbackStates(self.callbacks)
+        self.warmup_steps = check_optional_count("warmup_steps", warmup_steps, 0) or 0
+        if self.warmup_steps and not policy.has_actor:
+            raise ValueError(f"warmup_steps has no effect: {type(policy).__name__} has no Actor.")
         self.loggers = as_loggers(loggers)
         self.progress = check_flag("progress", progress)
         self.checkpoint_every = check_optional_count("checkpoint_every", checkpoint_every)
@@ -230,6 +239,13 @@ class Trainer:
         """Set or replace the schedule of a float hyperparameter."""
         self.scheduler.add(name, schedule, self.totals.steps)
 
+    def set_env_attr(self, name: str, value: Any) -> None:
+        """Assign an attribute of every training env, wherever it runs. It is saved with the run.
+
+        The envs of evaluation stay as they were made, so that scores can be compared.
+        """
+        env_attributes.assign(self.collector, name, value)
+
     def evaluate(
         self,
         episodes: int | None = None,
@@ -275,7 +291,7 @@ class Trainer:
         self._check_between_iterations("saved")
         wanted = self.checkpoint_buffer if buffer is None else check_flag("buffer", buffer)
         file = None if path is None else check_path("The checkpoint's path", path)
-        saved = saving.write(self, file, wanted)
+        saved = saving.write(self, file, wanted, self._callback_states.read())
         if file is not None and self._folder is not None:
             self._folder.give_up(file)
         return saved
@@ -291,6 +307,8 @@ class Trainer:
         if self._is_running:  # a hook rolled the run back, and it goes on as it was asked to
             self.limits = Limits(**limits)
             self.policy.train()
+        else:  # such a hook must remember that it did, or it would do so for ever
+            reasons += self._callback_states.write(found.checkpoint.meta.get("callbacks", {}))
         self._restored_at = self.totals.mark()
         self._saved_at = None
         self._added.clear()
@@ -326,7 +344,9 @@ class Trainer:
         if steps_before:
             self.scheduler.warn_if_spanless()
             self.scheduler.warn_if_decayed(steps_before)
-        iteration = Iteration(self.policy, totals, self.scheduler, self._hooks["on_update_end"])
+        parts = self.policy, totals, self.scheduler, self._hooks["on_update_end"]
+        is_early = steps_before < 2 * self.warmup_steps
+        iteration = WarmupIteration(*parts, self.warmup_steps) if is_early else Iteration(*parts)
         self._is_sampling = True
         try:
             self.source.iterate(iteration)

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from rlkit.trainer.loop import Trainer
 
 
-def write(trainer: "Trainer", path: Path | None, replay_buffer: bool) -> bytes | None:
+def write(
+    trainer: "Trainer", path: Path | None, replay_buffer: bool, callbacks: Mapping[str, Any]
+) -> bytes | None:
     """`replay_buffer` says whether one goes in. Any other kind of buffer always does."""
     has_buffer = replay_buffer or not trainer.source.replays
     trainer.policy.refresh()
@@ -28,6 +30,8 @@ def write(trainer: "Trainer", path: Path | None, replay_buffer: bool) -> bytes |
         "env_steps": trainer.env_steps,
         "num_envs": _num_envs(trainer),
     }
+    if callbacks:
+        meta["callbacks"] = callbacks
     if trainer.source.data is not None:
         meta["data"] = trainer.source.data
     return checkpoint.save(_parts(trainer, has_buffer), path, meta=meta)

@@ -1,0 +1,143 @@
+"""The keyword `init_from`: the settings that a run takes from its source, and its first steps."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from rlkit.experiment import loading, recipe, transfer
+from rlkit.multiagent import MultiAgentPolicy
+from rlkit.policy import BasePolicy
+from rlkit.policy.recipe import fixed_settings
+from rlkit.trainer import Trainer
+from rlkit.trainer.envs import is_live
+from rlkit.trainer.finding import Found, find
+from rlkit.trainer.saving import read_meta
+from rlkit.trainer.schedules import Schedule
+from rlkit.trainer.sources import Replay
+
+WARMUP_ROLLOUTS, LEAST_WARMUP_STEPS = 2, 8_000
+WARMUP_GRADIENT_STEPS = 5_000
+_MODULES = ("encoder", "network")
+_OF_THE_ACTOR = (
+    *("hidden", "activation", "architecture", "cnn", "normalize_obs", "frame_stack"),
+    *("previous_action", "previous_reward", "memory", "memory_size", "layer_norm"),
+)
+# Fixed hyperparameters that say how a run gets its data, and shape no weights.
+_OF_THE_RUN = (
+    *("threads", "rollout_steps", "buffer_size", "prioritized", "priority_alpha", "single_frames"),
+    *("curiosity", "curiosity_hidden", "log_std", "population_size", "ou_noise"),
+)
+
+
+class Start:
+    """The source of a new run. Nothing refers to it once the run is built.
+
+    `given` are the user's keywords, which also refill the slots of a saved source.
+    """
+
+    def __init__(self, source: Any, cls: type[BasePolicy], given: Mapping[str, Any]) -> None:
+        self._cls, self._given = cls, given
+        self._run: Any = None
+        if isinstance(source, Trainer):
+            source, self._run = source.policy, source.recipe
+        elif isinstance(source, str | os.PathLike | bytes | Found):
+            source = self._load(find(source))
+        elif not isinstance(source, BasePolicy):
+            raise TypeError(
+                "init_from takes a run folder, a checkpoint, a trainer or a policy, not a "
+                f"{type(source).__name__}."
+            )
+        self.policy: BasePolicy = source.only() if isinstance(source, MultiAgentPolicy) else source
+
+    def wrappers(self, env: Any) -> Any:
+        """Those of the source's run, which made the inputs that it knows."""
+        if self._run is None or env is None or is_live(env) or "wrappers" in self._given:
+            return None
+        return recipe.read(self._run, {}, ["wrappers"]).get("wrappers")
+
+    def hyperparameters(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """`values`, with the source's architecture in place of the preset's."""
+        source, declared, given = self.policy, self._cls.hyperparameters, self._given
+        theirs, in_effect, values = source.settings(), fixed_settings(source), dict(values)
+        names = [
+            *_OF_THE_ACTOR,
+            "mask_key",
+            *["scale_rewards"] * bool(theirs.get("previous_reward")),
+        ]
+        if transfer.is_same_algorithm(self._cls, source):
+            names += [n for n, each in declared.items() if each.fixed and n not in _OF_THE_RUN]
+        elif "critic_hidden" in declared and values.get("critic_hidden") is None:
+            # The critics start afresh, so they need not be as small as the source.
+            values["critic_hidden"] = values.get("hidden", declared["hidden"].default) or None
+        for name in declared.keys() & theirs.keys() & {*names}:
+            if name not in given:
+                values.pop(name, None)
+                values.update({name: theirs[name]} if name in in_effect else {})
+            elif name in _OF_THE_ACTOR and declared[name].check(given[name]) != theirs[name]:
+                raise ValueError(
+                    f"{name} is {given[name]!r}, but the weights of init_from were made with "
+                    f"{theirs[name]!r}. Leave it out."
+                )
+        for name in _MODULES:
+            if name not in given and theirs.get(name) is not None:
+                values[name] = copy.deepcopy(theirs[name])
+        return values
+
+    def calm_exploration(self, schedules: dict[str, Any], values: dict[str, Any]) -> None:
+        """A preset's epsilon begins with random play, which a source is past."""
+        if "epsilon" not in self._given and isinstance(schedules.get("epsilon"), Schedule):
+            values["epsilon"] = schedules.pop("epsilon").points[-1][1]
+
+    def fill(self, policy: BasePolicy, settings: dict[str, Any], num_envs: int | None) -> None:
+        """Give `policy` the weights, and `settings` a warm-up if they have none."""
+        transfer.transfer(self.policy, policy, set(self._given))
+        carried = policy.input_transforms.present()
+        changes_inputs = carried.of_observations or "observations" in carried.preprocessed
+        if settings.get("dataset") is not None and changes_inputs:
+            raise ValueError(
+                f"init_from reads its observations through {policy.input_transforms!r}, and a "
+                "dataset's go through none. Leave out init_from or the dataset."
+            )
+        if settings.get("warmup_steps") is None:
+            usual = _usual_warmup(policy, None if settings.get("offline_steps") else num_envs)
+            settings["warmup_steps"] = min(usual, (settings.get("steps") or 4 * usual) // 4)
+
+    def _load(self, found: Found) -> BasePolicy:
+        meta = read_meta(found, "trainer", "policy")
+        self._run = meta.get("run")
+        slots = {n: self._given[n] for n in meta["policy"]["slots"] if n in self._given}
+        if (
+            meta["policy"].get("algorithm") is None
+            and meta["policy"].get("class") == self._cls.__name__
+        ):
+            slots["algorithm"] = self._cls
+        try:
+            return loading.load_policy(found, **slots)
+        except Exception as error:
+            error.add_note(
+                "This is about init_from, which also takes rlkit.load_policy(path, ...)."
+            )
+            raise
+
+
+def skip_random_steps(trainer: Trainer) -> None:
+    """The first steps of an off-policy run are then the policy's own."""
+    if isinstance(online := getattr(trainer.source, "online", trainer.source), Replay):
+        online.has_learnt = True
+
+
+def _usual_warmup(policy: BasePolicy, num_envs: int | None) -> int:
+    """Long enough for a critic to learn the source's values. With no envs, in gradient steps."""
+    if not policy.has_actor:
+        return 0
+    has_critic = hasattr(policy, "critic") or hasattr(policy, "critics")
+    if num_envs is None:
+        return WARMUP_GRADIENT_STEPS * has_critic
+    if policy.on_policy or policy.evolves:
+        rollout = getattr(policy, "rollout_steps", 0) * num_envs
+        return max(WARMUP_ROLLOUTS * rollout, LEAST_WARMUP_STEPS) * has_critic
+    per_step = getattr(policy, "train_every", 1) / getattr(policy, "updates", 1)
+    return (
+        getattr(policy, "learning_starts", 0) + int(WARMUP_GRADIENT_STEPS * per_step) * has_critic
+    )

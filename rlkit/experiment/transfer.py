@@ -1,0 +1,159 @@
+"""Gives a new policy the weights and statistics of another, which may be of another algorithm."""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from rlkit import checkpoint
+from rlkit.data.transforms import InputTransforms
+from rlkit.nn import PolicyHead, Target
+from rlkit.nn.deterministic import DeterministicHead
+from rlkit.nn.follower import Follower
+from rlkit.nn.normalizer import Normalizer
+from rlkit.policy import BasePolicy
+from rlkit.spaces import ObservationCodec
+
+LOG_STD = -1.5
+"""The least spread that a new algorithm explores with. A clone of a controller has next to none."""
+TEMPERATURE = 0.02
+"""In place of the usual 1, at which entropy would outweigh all that the source knows."""
+STATISTICS_COUNT = 100_000
+"""Inherited statistics count for at least so many rows: the weights depend on them."""
+
+
+def is_same_algorithm(cls: type, source: BasePolicy) -> bool:
+    return issubclass(cls, type(source)) or isinstance(source, cls)
+
+
+def transfer(source: BasePolicy, policy: BasePolicy, given: set[str]) -> None:
+    """`given` names the hyperparameters that the user chose. `source` is not changed."""
+    _check_spaces(source, policy)
+    present = source.input_transforms.present(again=True)
+    policy.input_transforms = InputTransforms(copy.deepcopy(present))
+    if not (source.has_actor and policy.has_actor):
+        if not is_same_algorithm(type(policy), source):
+            raise ValueError(
+                f"A {type(policy).__name__} cannot start from a {type(source).__name__}: only "
+                "policies with an Actor have networks in common."
+            )
+        _copy(source, policy, "networks")
+        return
+    old, new = source.actor, policy.actor
+    if type(old.head) is not type(new.head) and not (_outputs(old.head) and _outputs(new.head)):
+        raise ValueError(
+            f"{type(policy).__name__} cannot start from {type(source).__name__}, whose network "
+            "has outputs of another meaning. Record the source with rlkit.offline.record, and "
+            "pass that as dataset= or clone it with bc."
+        )
+    _copy(old.trunk, new.trunk, "encoders")
+    _copy(old.body, new.body, "hidden layers")
+    for name in ("trained_with_masks", "masks_are_joint"):
+        if getattr(old, name):
+            vars(new)[name] = True
+    with torch.no_grad():
+        _copy_head(source, policy, "log_std" in given)
+        if is_same_algorithm(type(policy), source):
+            _copy_critics(source, policy)
+        if hasattr(policy, "log_factor") and "temperature" not in given and policy.temperature:
+            alpha = float(source.alpha()) if hasattr(source, "log_factor") else TEMPERATURE
+            policy.log_factor.fill_(math.log((alpha or TEMPERATURE) / policy.temperature))
+    for _, normalizer in policy.normalizers:
+        if normalizer.count:
+            normalizer.count.clamp_(min=STATISTICS_COUNT)
+    for target in policy.children():
+        if isinstance(target, Target):
+            target.module = nn.Module()  # so that it is copied anew
+    policy.refresh()
+
+
+def _check_spaces(source: BasePolicy, policy: BasePolicy) -> None:
+    remedy = "Give it the same env, with the wrappers and env_kwargs that shape its spaces."
+    old, new = source.observation_space, policy.observation_space
+    if old is not None and source.has_actor and _layout(old) != _layout(new):
+        raise ValueError(f"init_from observes {old}, but this run observes {new}. {remedy}")
+    old, new = source.action_space, policy.action_space
+    if not _mean_the_same(old, new):
+        raise ValueError(f"init_from acts in {old}, but this run acts in {new}. {remedy}")
+
+
+def _mean_the_same(old: spaces.Space, new: spaces.Space) -> bool:
+    """envpool and Gymnasium give the same task different dtypes."""
+    if isinstance(old, spaces.Box) and isinstance(new, spaces.Box):
+        return old.shape == new.shape and np.allclose([old.low, old.high], [new.low, new.high])
+    if isinstance(old, spaces.Discrete) and isinstance(new, spaces.Discrete):
+        return bool(old.n == new.n and old.start == new.start)
+    return old == new
+
+
+def _layout(space: Any) -> list[Any]:
+    """Bounds may differ, as between the levels of a task."""
+    return [(leaf.path, leaf.kind, leaf.shape) for leaf in ObservationCodec(space).leaves]
+
+
+def _shapes(module: nn.Module) -> dict[str, Any]:
+    """With the settings that a state dict names in its keys."""
+    return {name: getattr(each, "shape", None) for name, each in module.state_dict().items()}
+
+
+def _copy(old: nn.Module, new: nn.Module, what: str) -> None:
+    try:
+        new.load_state_dict(old.state_dict())
+    except RuntimeError as error:
+        raise ValueError(f"The {what} of init_from do not fit this run's: {error}") from None
+    for theirs, ours in zip(old.modules(), new.modules(), strict=False):
+        if isinstance(theirs, Normalizer):  # it has more than tensors
+            with checkpoint.read(checkpoint.save(theirs)) as saved:
+                saved.restore(ours)
+
+
+def _copy_critics(source: BasePolicy, policy: BasePolicy) -> None:
+    """And all else beside the actor. A part that the user has reshaped starts afresh."""
+    theirs = dict(source.named_children())
+    for name, part in policy.named_children():
+        is_derived = name == "actor" or isinstance(part, Follower)
+        if not is_derived and name in theirs and _shapes(part) == _shapes(theirs[name]):
+            _copy(theirs[name], part, name)
+
+
+def _copy_head(source: BasePolicy, policy: BasePolicy, keeps_spread: bool) -> None:
+    old, new = _outputs(source.actor.head), _outputs(policy.actor.head)
+    if old is None or new is None:
+        _copy(source.actor.head, policy.actor.head, "output layers")
+        return
+    for theirs, ours in zip(old, new, strict=True):
+        _copy(theirs.output, ours.output, "output layers")
+        if getattr(ours, "kind", "box") != "box":
+            continue
+        is_action = theirs.link == "atanh" if _squashes(theirs) else theirs.link is None
+        if is_action == _squashes(ours):
+            ours.link = "atanh" if is_action else "tanh"
+        if hasattr(ours, "spread") and hasattr(theirs, "spread"):
+            _copy(theirs.spread, ours.spread, "output layers")
+        elif hasattr(ours, "spread"):
+            ours.spread.weight.zero_()
+            ours.spread.bias.copy_(_log_std(source, theirs, policy))
+        elif hasattr(ours, "log_std") and not keeps_spread:
+            ours.log_std.copy_(_log_std(source, theirs, policy))
+
+
+def _outputs(head: nn.Module) -> list[Any] | None:
+    """The parts of a head that gives actions, each with its `output` layer."""
+    if type(head) is PolicyHead:
+        return list(head.leaves)
+    return [head] if type(head) is DeterministicHead else None
+
+
+def _squashes(part: Any) -> bool:
+    return isinstance(part, DeterministicHead) or part.squash
+
+
+def _log_std(source: BasePolicy, part: Any, policy: BasePolicy) -> torch.Tensor:
+    if not hasattr(part, "log_std") or source.evolves:
+        return torch.tensor(LOG_STD)
+    goes_on = is_same_algorithm(type(policy), source)
+    return part.log_std if goes_on else part.log_std.clamp(min=LOG_STD)

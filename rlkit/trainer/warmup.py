@@ -1,0 +1,52 @@
+"""Protects an actor that starts from good weights while its critics catch up."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from rlkit.trainer.iteration import Iteration
+from rlkit.trainer.record import Totals
+from rlkit.trainer.scheduler import Scheduler
+
+_CYCLE, _RANDOM = 100, 30
+_TARGET_RATE = 0.03
+
+
+class WarmupIteration(Iteration):
+    """An iteration in a run's first `2 * warmup_steps` steps. It leaves no state to save.
+
+    For `warmup_steps` the actor keeps none of each update, and over as many again a share that
+    rises to all. Taking updates back suits any algorithm, and leaves Adam's moments true.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        totals: Totals,
+        scheduler: Scheduler,
+        on_update: Sequence[Callable[[Mapping[str, float]], None]],
+        warmup_steps: int,
+    ) -> None:
+        super().__init__(policy, totals, scheduler, [self._take_back, *on_update])
+        self._warmup_steps = warmup_steps
+        # The temperature is tuned by the actor's response, so it would run away from a still one.
+        held = ("actor.", "log_factor")
+        self._weights = [w.detach() for n, w in policy.named_parameters() if n.startswith(held)]
+        self._before = [weight.clone() for weight in self._weights]
+        self._values_actions = hasattr(policy, "critics") and not policy.on_policy
+
+    def collect(self, collector: Any, n_step: int, random: Any = False) -> int:
+        # A Q-network that has seen only good play does not know what a bad action costs, and
+        # leads the actor straight to one. Short random stretches show it, and the way back.
+        if self._values_actions and self.steps < 2 * self._warmup_steps:
+            random = random or self.steps // collector.env_num % _CYCLE >= _CYCLE - _RANDOM
+        return super().collect(collector, n_step, random)
+
+    def _take_back(self, losses: Mapping[str, float]) -> None:
+        progress = self.steps / self._warmup_steps - 1
+        if progress < 1 and self._weights:
+            torch._foreach_lerp_(self._before, self._weights, max(0.0, progress) ** 2)
+            torch._foreach_copy_(self._weights, self._before)
+        if progress <= 0 and hasattr(self.policy, "target_critics"):
+            self.policy.target_critics.follow(_TARGET_RATE)  # a still actor allows a faster one
