@@ -48,8 +48,8 @@ def write(settings: Mapping[str, Any]) -> dict[str, Any]:
                 f"values for {', '.join(map(str, value))}, not all numbers or plain words"
             )
         elif name in wrapping.KEYWORDS:
-            parts = [each for each, _ in wrapping.entries(value)]
-            held_by[name] = ", ".join(x if isinstance(x, str) else code_name(x) for x in parts)
+            code = [each for each, _ in wrapping.entries(value)]
+            held_by[name] = ", ".join(x if isinstance(x, str) else code_name(x) for x in code)
         else:
             parts = value if isinstance(value, list | tuple) else [value]
             held_by[name] = ", ".join(map(code_name, parts))

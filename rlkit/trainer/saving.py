@@ -31,7 +31,7 @@ def write(
         "num_envs": _num_envs(trainer),
     }
     if callbacks:
-        meta["callbacks"] = callbacks
+        meta["callbacks"] = dict(callbacks)
     if trainer.source.data is not None:
         meta["data"] = trainer.source.data
     return checkpoint.save(_parts(trainer, has_buffer), path, meta=meta)
