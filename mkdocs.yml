@@ -70,6 +70,7 @@ nav:
   - How to:
       - Train: training.md
       - Use your own env: own-env.md
+      - Use any units: units.md
       - Use your own network, loss or algorithm: policies.md
       - Use masks and memory: spaces.md
       - Resume: checkpoints.md

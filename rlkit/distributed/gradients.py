@@ -6,6 +6,7 @@ from rlkit.checks import check_count
 from rlkit.distributed import jobs, weights
 from rlkit.distributed.collector import WorkerCollector
 from rlkit.distributed.fragments import Fragment
+from rlkit.policy.units import rescale_previous_reward, scale_of
 from rlkit.trainer.iteration import Iteration
 from rlkit.trainer.sources import ITERATION_STEPS, Source
 
@@ -43,8 +44,11 @@ class Gradients(Source):
                 iteration.update(gradient, self._apply)
 
     def _apply(self, payload: Any) -> dict[str, float]:
-        policy, (gradient, metrics, mask_width) = self.collector.policy, payload
+        policy, (gradient, metrics, mask_width, rewards) = self.collector.policy, payload
         policy.apply_gradient(gradient)
+        if (scale := scale_of(policy)) is not None:
+            scale.observe(*rewards)
+            rescale_previous_reward(policy)
         if mask_width:
             policy.actor.note_masks(mask_width)
         for normalizer in weights.normalizers_in(policy):

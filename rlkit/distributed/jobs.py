@@ -11,6 +11,7 @@ from rlkit.distributed.fragments import FragmentBuffer, Rows
 from rlkit.distributed.weights import Kinds
 from rlkit.distributed.worker import Place
 from rlkit.nn import Adam, Target
+from rlkit.nn.reward_scale import summarize
 from rlkit.policy.replay import priorities
 from rlkit.trainer.envs import collector_class
 
@@ -120,7 +121,9 @@ class Gradient(Transitions):
         if not len(buffer):  # the env may have kept every step out of learning
             return stats, None, None
         mask_width = buffer.gather(np.zeros(1, np.int64), "mask").size if buffer.has("mask") else 0
-        return stats, None, (*collector.policy.compute_gradient(buffer), mask_width)
+        rewards = summarize(buffer.gather(buffer.sample_indices(0), "rew").reshape(-1))
+        gradient, metrics = collector.policy.compute_gradient(buffer)
+        return stats, None, (gradient, metrics, mask_width, rewards)
 
 
 def _level_of(policy: Any) -> str:

@@ -1,7 +1,8 @@
 """Reads the presets: one TOML file per algorithm, whose tables hold keywords of `rlkit.train`.
 
 Later tables override earlier ones: `[default]`, `[family.NAME]`, `[env."ID"]`. A table `[if.NAME]`
-adds defaults to runs in which the setting NAME is on. A file that begins with `algorithm` and
+adds defaults to runs in which the setting NAME is on, and `[if.takes_turns]` to those in a
+turn-based game. A file that begins with `algorithm` and
 `summary` is a variant: a name of its own for other settings of that algorithm.
 A user's own file, which the keyword `preset` names, takes the place of the algorithm's.
 """

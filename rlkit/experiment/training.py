@@ -87,8 +87,9 @@ def prepare(
                     "policies in policies= instead."
                 )
             seed = assembly.seed_for("policy", settings)
+            for_games = _for_games(algorithm, given, envs)
             policies, own = agents.make_policies(
-                cls, values | schedules, given, envs, seed, is_schedule
+                cls, for_games | values | schedules, given, envs, seed, is_schedule
             )
             schedules.clear()
             schedules.update(own)
@@ -110,6 +111,14 @@ def prepare(
     if start is not None:
         starting.skip_random_steps(trainer)
     return trainer, limits
+
+
+def _for_games(algorithm: Any, given: Mapping[str, Any], envs: Any) -> dict[str, Any]:
+    """What the preset's `[if.takes_turns]` adds, which is known only once the envs are made."""
+    cls, takes_turns = find_algorithm(algorithm), envs.single_observation_space.takes_turns
+    usual = preset(cls, given["env"], given, algorithm)
+    in_turns = preset(cls, given["env"], {**given, "takes_turns": takes_turns}, algorithm)
+    return {name: value for name, value in in_turns.items() if name not in usual}
 
 
 def over_preset(

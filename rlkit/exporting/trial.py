@@ -85,7 +85,9 @@ def _observations(
     if leaf.kind == "category":
         return leaf.start + rng.integers(leaf.counts, size=shape)
     if normalizer is not None:
-        return normalizer.mean.numpy() + normalizer.var.numpy() ** 0.5 * rng.standard_normal(shape)
+        drawn = normalizer.mean.numpy() + normalizer.var.numpy() ** 0.5 * rng.standard_normal(shape)
+        is_float = np.issubdtype(space.dtype, np.floating)
+        return drawn if is_float else np.clip(drawn.round(), space.low, space.high)  # type: ignore
     low, high = getattr(space, "low", 0), getattr(space, "high", 1)
     if np.issubdtype(space.dtype, np.floating):
         return np.clip(rng.standard_normal(shape), low, high)

@@ -52,7 +52,8 @@ class Member:
                         policy = build(self.cls, self.arguments, 0)
                 saved.restore(policy)
         elif policy is None:
-            policy = build(self.cls, self.arguments, 0)
+            with saved_defaults(self.cls, self.recipe.get("settings", {})):
+                policy = build(self.cls, self.arguments, 0)
         for name, value in self.assigned.items():
             setattr(policy, name, value)
         self.discard()

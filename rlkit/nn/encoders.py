@@ -66,6 +66,7 @@ class LeafReader(nn.Module):
     """Makes one leaf ready for a network: float32, scaled, one-hot, or an image channels first."""
 
     _decisive = ("name", "kind", "divisor", "frames", "normalizes")
+    _version = 2
 
     def __init__(self, leaf: ObservationLeaf, frames: int, normalize: bool) -> None:
         super().__init__()
@@ -78,12 +79,15 @@ class LeafReader(nn.Module):
         self.transform: nn.Module | None = None
         if leaf.kind == "category":
             self.transform = OneHot(leaf.counts, leaf.start)
-        elif leaf.kind == "float" and normalize:
-            self.transform = Normalizer(leaf.shape)
+        elif normalize and leaf.has_units:
+            self.transform = Normalizer(_channels(leaf) if leaf.kind == "image" else leaf.shape)
+        self.normalizes = isinstance(self.transform, Normalizer)
 
-    @property
-    def normalizes(self) -> bool:
-        return isinstance(self.transform, Normalizer)
+    def _migrate(self, state: dict[str, Any], version: int) -> None:
+        # Integers and images were never standardised.
+        state["normalizes"] = self.normalizes and self.kind == "float"
+        if self.normalizes and self.kind != "float":
+            state["transform"] = self.transform
 
     def forward(self, x: Tensor) -> Tensor:
         if tuple(x.shape[1:]) != self.frames + self.shape:
@@ -92,24 +96,36 @@ class LeafReader(nn.Module):
                 f"{tuple(x.shape[1:])}. The buffer's stack_num must equal the policy's "
                 "frame_stack; policy.make_buffer(num_envs) makes a buffer that fits."
             )
+        if self.normalizes:
+            x = self.transform(x.float())  # type: ignore[misc]
         if self.kind == "image":
             x = x.movedim(-1, -3) if self.channels_last else x
             x = x.unsqueeze(1) if x.ndim == 3 else x.flatten(1, -3)
             x = torch.stack(x.unbind(1), -1).movedim(-1, 1) if self.interleave else x
         if self.kind == "category":
             x = x.reshape(*x.shape[: 1 + len(self.frames)], math.prod(self.shape))
-        elif self.divisor == 1:
+            x = self.transform(x)  # type: ignore[misc]
+        elif self.divisor == 1 or self.normalizes:
             x = x.float()
         else:  # in place, since a second batch of images costs more in page faults than in work
             x = x.to(torch.float32, copy=True).mul_(1 / self.divisor)
-        x = x if self.transform is None else self.transform(x)
         return x.unsqueeze(1) if x.ndim == 1 else x
+
+
+def _channels(image: ObservationLeaf) -> list[int]:
+    """The shape of statistics that all pixels of a channel share."""
+    shape = [1] * len(image.shape)
+    if len(shape) > 2:
+        axis = -1 if image.channels_last else -3
+        shape[axis] = image.shape[axis]
+    return shape
 
 
 class Encoder(KeepsSettings):
     """Joins the features of all leaves: a CNN's for an image, the values themselves otherwise.
 
     `custom` is one module for the whole observation, or a dict of modules by dotted leaf name.
+    `normalize` is the hyperparameter `normalize_obs`.
     """
 
     def __init__(
@@ -117,13 +133,22 @@ class Encoder(KeepsSettings):
         codec: ObservationCodec,
         custom: nn.Module | Mapping[str, nn.Module] | None = None,
         frames: int = 1,
-        normalize: bool = False,
+        normalize: bool | None = False,
         gain: float | None = None,
         cnn_name: str = "nature",
     ) -> None:
         super().__init__()
         self.paths = tuple(leaf.path for leaf in codec.leaves)
-        readers = [LeafReader(leaf, frames, normalize) for leaf in codec.leaves]
+        names = [".".join(path) for path in self.paths]
+        for_all = dict.fromkeys(names, custom) if isinstance(custom, nn.Module) else custom
+        by_name = _by_leaf(for_all, names)
+        # The user's module may look integers up, or have been trained on the values as they are.
+        readers = [
+            LeafReader(leaf, frames, bool(normalize) and leaf.kind == "float")
+            if name in by_name
+            else LeafReader(leaf, frames, normalize is not False)
+            for name, leaf in zip(names, codec.leaves, strict=True)
+        ]
         self.readers = nn.ModuleList(readers)
         stack = (frames,) if frames > 1 else ()
         examples = [
@@ -136,8 +161,6 @@ class Encoder(KeepsSettings):
         if self.whole is not None:
             self.size = output_size(self.whole, nest(self.paths, examples), "`encoder`", advice)
             return
-        names = [".".join(path) for path in self.paths]
-        by_name = _by_leaf(custom, names)
         self.size = 0
         for name, reader, example in zip(names, readers, examples, strict=True):
             part = by_name.get(name)
@@ -163,8 +186,8 @@ class Encoder(KeepsSettings):
 
     def normalizers(self) -> list[tuple[Columns, Normalizer]]:
         """Each normaliser, with the path of its leaf."""
-        transforms = zip(self.paths, (reader.transform for reader in self.readers), strict=True)
-        return [(path, each) for path, each in transforms if isinstance(each, Normalizer)]
+        readers: Any = zip(self.paths, self.readers, strict=True)
+        return [(path, reader.transform) for path, reader in readers if reader.normalizes]
 
 
 def _by_leaf(custom: Any, names: list[str]) -> Mapping[str, nn.Module]:

@@ -1,6 +1,7 @@
 """Standardising by running statistics."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,15 +10,21 @@ from torch import Tensor, nn
 from rlkit.utils import RunningMeanStd
 
 CLIP = 10.0
-EPSILON = 1e-8
+# Only so that nothing is divided by zero. A larger one would be a unit below which inputs vanish.
+EPSILON = 1e-30
 _MAX_RECORDED = 4096
+_MAX_RECORDED_BYTES = 2**26
+_MERGED_SHARE = 64
 
 
 class Normalizer(nn.Module):
     """Standardises by the rows that have been recorded and merged, and clips to ±10.
 
-    Recording changes no output, so the statistics can stay frozen through a rollout.
+    Recording changes no output, so the statistics can stay frozen through a rollout. Along an
+    axis where `shape` is 1, such as the sides of an image, all entries share their statistics.
     """
+
+    _version = 2
 
     mean: Tensor
     var: Tensor
@@ -30,13 +37,20 @@ class Normalizer(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.recorded: list[np.ndarray] = []
         self.pending = RunningMeanStd()
+        self.epsilon = EPSILON
+        self.follows_buffer = False
+
+    def _migrate(self, state: dict[str, Any], version: int) -> None:
+        state.update(epsilon=1e-8, follows_buffer=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        scale = (self.var + EPSILON).rsqrt().to(x.dtype)
+        # A spread below float32's resolution at the mean is rounding, as in a constant input.
+        floor = self.epsilon + (2**-23 * self.mean).square()
+        scale = (self.var + floor).rsqrt().to(x.dtype)
         return ((x - self.mean.to(x.dtype)) * scale).clamp(-CLIP, CLIP)
 
     def root_mean_square(self) -> Tensor:
-        return (self.var + self.mean.square() + EPSILON).sqrt().float()
+        return (self.var + self.mean.square() + self.epsilon).sqrt().float()
 
     @torch.no_grad()
     def absorb(self, rows: Tensor) -> None:
@@ -51,8 +65,18 @@ class Normalizer(nn.Module):
     def record(self, rows: np.ndarray) -> None:
         """Keep `rows` for the next merge. The caller must not change them afterwards."""
         self.recorded.append(rows)
-        if len(self.recorded) >= _MAX_RECORDED:
+        calls = len(self.recorded)
+        if calls >= _MAX_RECORDED or calls * rows.nbytes >= _MAX_RECORDED_BYTES:
             self.pending = self.take_pending()
+
+    def waiting(self) -> int:
+        """How many rows await a merge."""
+        return self.pending.count + sum(map(len, self.recorded))
+
+    def merge_if_due(self) -> None:
+        """Merge once enough rows wait to move the statistics. Frequent merges cost much time."""
+        if self.waiting() * _MERGED_SHARE >= vars(self)["_buffers"]["count"].item():
+            self.merge()
 
     def take_pending(self) -> RunningMeanStd:
         """The statistics of the rows that await a merge, which this normaliser then forgets."""
@@ -60,9 +84,17 @@ class Normalizer(nn.Module):
         if self.recorded:
             rows = np.concatenate(self.recorded)
             self.recorded.clear()  # first, so that rows which are refused do not come back
-            pending.update(rows)
+            pending.update(self._pooled(rows))
         vars(self)["pending"] = RunningMeanStd()
         return pending
+
+    def _pooled(self, rows: np.ndarray) -> np.ndarray:
+        """Entries that share their statistics, as so many more rows."""
+        shape = tuple(self.mean.shape)
+        if rows.shape[1:] == shape or rows.ndim != 1 + len(shape):
+            return rows
+        shared = [axis for axis, size in enumerate(shape, 1) if size == 1]
+        return np.moveaxis(rows, shared, range(1, 1 + len(shared))).reshape(-1, *shape)
 
     def merge(self, other: RunningMeanStd | None = None) -> None:
         """Take in the recorded rows, or the statistics of another's."""

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from rlkit.nn.encoders import Encoder
 from rlkit.nn.mapping import LeafMapping
 from rlkit.nn.memory import Memory
+from rlkit.nn.reward_scale import RewardScale
 from rlkit.nn.settings import KeepsSettings
 from rlkit.spaces import ActionCodec, ObservationCodec
 from rlkit.spaces.columns import pick
@@ -43,8 +44,11 @@ class Trunk(KeepsSettings):
         memory_size: int = 64,
         previous_action: bool = False,
         previous_reward: bool = False,
+        scales_reward: bool = False,
     ) -> None:
         super().__init__()
+        if previous_reward and scales_reward:
+            self.reward_scale = RewardScale()  # a copy of the policy's, which may lag a rollout
         self.encoder, self.frames, self.previous_reward = encoder, frames, previous_reward
         self.action_paths = tuple(actions.paths)
         self.previous_action = nn.ModuleList(
@@ -83,7 +87,10 @@ class Trunk(KeepsSettings):
         for mapping, path in zip(self.previous_action, self.action_paths, strict=False):
             parts.append(mapping.features(pick(view["prev_act"], path)))  # type: ignore[operator]
         if self.previous_reward:
-            parts.append(view["prev_rew"].float().reshape(-1, 1))
+            reward = view["prev_rew"].float().reshape(-1, 1)
+            parts.append(
+                reward / self.reward_scale() if "reward_scale" in self._modules else reward
+            )
         features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if self.memory is not None:
             features, state["memory"] = self._remember(self.memory, features, view)

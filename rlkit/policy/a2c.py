@@ -13,7 +13,7 @@ from torch import Tensor
 from rlkit.data import Batch
 from rlkit.errors import NonFiniteError
 from rlkit.nn import Adam, ValueNetwork
-from rlkit.policy import policy_gradients, shared
+from rlkit.policy import policy_gradients, shared, units
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import policy_gradient_loss, standardize
@@ -29,7 +29,7 @@ class A2C(BasePolicy):
 
     on_policy = True
     supports = Supports()
-    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT, shared.ONE_PASS)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.ONE_PASS)
 
     activation = "tanh"
     lr = 7e-4
@@ -94,6 +94,7 @@ class A2C(BasePolicy):
                 "and in a run with workers, worker_gradients=False."
             )
         batch, slots = read_rollout(self, buffer)
+        units.scale_rewards(self, batch, observe=False)
         view = whole_rollout(self, self.process_fn(batch, buffer, slots), "advantage", "returns")
         metrics = self.captured(self.differentiate)(view)
         return metrics.pop("gradient"), metrics

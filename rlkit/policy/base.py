@@ -30,9 +30,10 @@ from rlkit.nn.follower import Follower
 from rlkit.nn.frozen import frozen_parts, still_frozen
 from rlkit.nn.mlp import Bodies
 from rlkit.nn.noisy import exploring
+from rlkit.nn.reward_scale import RewardScale
 from rlkit.nn.settings import check_settings
 from rlkit.nn.torch_distributions import adapted
-from rlkit.policy import players, recipe, scaling, serving, updating
+from rlkit.policy import players, recipe, scaling, serving, units, updating
 from rlkit.policy.global_generators import (
     are_seeded,
     has_users_code,
@@ -50,7 +51,7 @@ from rlkit.spaces import ActionCodec, Columns, ObservationCodec
 from rlkit.spaces.columns import pick
 from rlkit.spaces.masks import AUTO, VERSION_1, check_mask_key
 
-_CACHES = ("_steps", "_player", "_servers", "_normalizers", "_given_weight")
+_CACHES = ("_steps", "_player", "_servers", "_normalizers", "_given_weight", "_reward_unit")
 _ACTING = ("forward", "choose", "explore", "exploration_noise", "map_action")
 _SEED = Hyperparameter(None, "", int, name="seed")
 
@@ -177,6 +178,8 @@ class BasePolicy(nn.Module):
         if not self.has_actor:
             if curiosity:
                 raise ValueError(f"curiosity needs an Actor, and {type(self).__name__} has none.")
+            if "scale_rewards" in self.hyperparameters:
+                units.keep_env_units(self, f"{type(self).__name__} has no Actor")
             scaling.check_scaling(action_space, action_scaling, action_bound_method)
             if self.supports.actions != ANY_ACTION:
                 check_actions(type(self), ActionCodec(action_space))
@@ -201,6 +204,8 @@ class BasePolicy(nn.Module):
             torch.inference_mode(False),
             in_float32(),
         ):
+            if vars(self).get("scale_rewards"):
+                self.reward_scale = RewardScale()
             self.build()
             if curiosity:
                 codecs = self.observation_codec, self.action_codec
@@ -371,7 +376,7 @@ class BasePolicy(nn.Module):
         )
         outputs = {"act": act, "env_act": self.actor.to_env(act)}
         if details:
-            outputs.update(self._details(self.critic_input(features, view), distribution, act))
+            outputs.update(self._reported(self.critic_input(features, view), distribution, act))
         return {**outputs, "state": state} if state else outputs
 
     @torch.no_grad()
@@ -385,6 +390,13 @@ class BasePolicy(nn.Module):
     def critic_input(self, features: Tensor, view: Any) -> Tensor | None:
         """What `value` gets as its features; None if the view lacks something that it needs."""
         return features
+
+    def _reported(self, features: Tensor | None, distribution: Any, act: Any) -> dict[str, Any]:
+        """The details for a user, with the value in the env's units."""
+        details = self._details(features, distribution, act)
+        if "value" in details and "reward_scale" in self._modules:
+            details["value"] = details["value"] * self.reward_scale()
+        return details
 
     def _details(self, features: Tensor | None, distribution: Any, act: Any) -> dict[str, Any]:
         value = {}
@@ -559,10 +571,10 @@ class BasePolicy(nn.Module):
         """What `rlkit.policy.recipe.rebuild` needs, as plain values."""
         # Defaults may change between releases, so those that shape the networks are spelled out.
         # A constructor of the user's may not take them.
-        spelled_out = (
-            recipe.fixed_settings(self) if type(self).__init__ is BasePolicy.__init__ else {}
-        )
+        fixed = recipe.fixed_settings(self)
+        spelled_out = fixed if type(self).__init__ is BasePolicy.__init__ else {}
         described = recipe.describe(type(self), {**spelled_out, **self._arguments})
+        described["settings"] = recipe.describe(type(self), fixed)["arguments"]
         return {**described, "input_transforms": self.input_transforms.describe()}
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -570,9 +582,10 @@ class BasePolicy(nn.Module):
         checkpoint.save(self, path, meta={"kind": "policy", "policy": self.recipe()})
 
     def _migrate(self, state: dict[str, Any], version: int) -> None:
-        """Keep a policy of version 1 acting as it was trained."""
+        """Keep an older policy acting as it was trained."""
         if hasattr(type(self), "_save_state"):  # its own tree holds none of these attributes
             return
+        recipe.check_built_as_saved(self, state)
         state["mask_key"] = VERSION_1
         state["_frozen"] = [] if state["training"] else list(frozen_parts(self))
         if not self.has_actor and state["action_bound_method"] == "clip":

@@ -9,17 +9,21 @@ import math
 import warnings
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlkit.data import Batch
 from rlkit.nn import Adam, Target
 from rlkit.nn.return_heads import CategoricalHead
-from rlkit.policy import q_learning, shared
+from rlkit.policy import q_learning, shared, units
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import weighted_mean
 from rlkit.policy.registry import Supports, register
+from rlkit.policy.return_range import sampled_returns, widened
+
+_END: dict[str, Any] = {"kind": float, "low": -math.inf, "fixed": True}
 
 
 def project(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
@@ -39,12 +43,12 @@ def project(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
 class C51(BasePolicy):
     """Categorical Q-learning: DQN that learns the probabilities of a fixed set of returns."""
 
-    supports = Supports(("Discrete", "MultiDiscrete"), value_settings={"v_min": -1, "v_max": 4})
+    supports = Supports(("Discrete", "MultiDiscrete"))
     includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING)
 
     num_atoms = hyperparameter(101, "Evenly spaced returns that it can predict", low=2, fixed=True)
-    v_min = hyperparameter(-100.0, "The lowest of them", low=-math.inf, fixed=True)
-    v_max = hyperparameter(100.0, "The highest of them", low=-math.inf, fixed=True)
+    v_min = hyperparameter(None, "The lowest of them; by default it follows the data", **_END)
+    v_max = hyperparameter(None, "The highest of them; by default it follows the data", **_END)
 
     explore = q_learning.explore
     log_prob = q_learning.log_prob
@@ -52,9 +56,13 @@ class C51(BasePolicy):
     update_target = q_learning.update_target
 
     def build(self) -> None:
-        if self.v_min >= self.v_max:
-            raise ValueError(f"v_min must be below v_max, but they are {self.v_min}, {self.v_max}.")
-        support = torch.linspace(self.v_min, self.v_max, self.num_atoms)
+        low = min(self.v_max or 0, 0) - 1 if self.v_min is None else self.v_min
+        high = max(low, 0) + 1 if self.v_max is None else self.v_max
+        if low >= high:
+            raise ValueError(f"v_min must be below v_max, but they are {low}, {high}.")
+        if (self.v_min, self.v_max) != (None, None):
+            units.keep_env_units(self, "v_min and v_max are in the env's own units")
+        support = torch.linspace(low, high, self.num_atoms)
         self.actor, _ = self.make_actor(CategoricalHead, support=support, dueling=self.dueling)
         self.target = Target(self, "actor")
         self.optimizer = Adam(self, "actor")
@@ -62,6 +70,24 @@ class C51(BasePolicy):
     @property
     def _support(self) -> Tensor:
         return cast(Tensor, self.actor.head.support)
+
+    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
+        """Widen the support, where it is not given, to hold the returns that the buffer shows."""
+        if self.v_min is None or self.v_max is None:
+            returns = batch.rew
+            if buffer.relabels:  # such rewards are in no buffer, and may come at every step
+                returns = returns / max(1 - self.gamma, 1e-3)
+            elif self.gradient_steps % self.target_every == 0:
+                sampled = sampled_returns(buffer, indices, self.gamma) / units.reward_unit(self)
+                returns = np.concatenate([returns, sampled])
+            ends = self._support[:: self.num_atoms - 1].tolist()
+            low, high = widened(ends[0], ends[1], returns)
+            low = low if self.v_min is None else ends[0]
+            high = high if self.v_max is None else ends[1]
+            if [low, high] != ends:
+                self._support.copy_(torch.linspace(low, high, self.num_atoms))
+                self.target.module.get_buffer("head.support").copy_(self._support)
+        return batch
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -85,21 +111,22 @@ class C51(BasePolicy):
         errors = self.td_loss(values.atoms_of(batch.act), target)
         loss = weighted_mean(errors.mean(1), batch)
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
-        mean, slack = (returns * probabilities).sum(1), 1e-4 * (self.v_max - self.v_min)
+        mean, low, high = (returns * probabilities).sum(1), self._support[0], self._support[-1]
+        slack = 1e-4 * (high - low)
         return {
             "loss": loss,
             "q": weighted_mean(values.of(batch.act).mean(1), batch),
-            "clipped": ((mean < self.v_min - slack) | (mean > self.v_max + slack)).float().mean(),
+            "clipped": ((mean < low - slack) | (mean > high + slack)).float().mean(),
             "priority": errors.abs().mean(1),
         }
 
     def learn(self, batch: Batch) -> dict[str, Any]:
         metrics = q_learning.learn(self, batch)
-        if metrics.get("clipped", 0) > 0.5:
+        if metrics.get("clipped", 0) > 0.5 and (self.v_min, self.v_max) != (None, None):
             warnings.warn(
-                f"Most of {type(self).__name__}'s targets lie outside v_min={self.v_min:g} to "
-                f"v_max={self.v_max:g}, so it cannot tell good actions from better ones. Widen "
-                "that range to hold the env's discounted returns, or use qrdqn, which needs none.",
+                f"Most of {type(self).__name__}'s targets lie outside v_min={self._support[0]:g} "
+                f"to v_max={self._support[-1]:g}, so it cannot tell good actions from better ones. "
+                "Widen that range to hold the env's discounted returns, or leave it out.",
                 stacklevel=1,
             )
         return metrics

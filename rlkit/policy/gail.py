@@ -16,7 +16,7 @@ from rlkit.data import Batch
 from rlkit.nn import Adam, ValueNetwork
 from rlkit.nn.discriminator import Discriminator
 from rlkit.nn.normalizer import Normalizer
-from rlkit.policy import policy_gradients, shared
+from rlkit.policy import policy_gradients, shared, units
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import standardize
@@ -34,7 +34,7 @@ class GAIL(BasePolicy):
 
     on_policy = needs_dataset = corrects_lag = True
     supports = Supports(value_settings={"imitation_weight": 0.0, "reward_weight": 1.0})
-    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT, shared.GAUSSIAN)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN)
 
     activation = "tanh"
     max_grad_norm = 0.5
@@ -48,6 +48,8 @@ class GAIL(BasePolicy):
     reward_weight = hyperparameter(0.0, "Of the env's own reward")
 
     def build(self) -> None:
+        if not self.reward_weight:
+            units.keep_env_units(self, "with reward_weight=0 the env's reward is not used")
         self.actor, bodies = policy_gradients.make_actor(self)
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
         self.discriminator = Discriminator(self.observation_codec, self.action_codec, bodies)
@@ -103,7 +105,7 @@ class GAIL(BasePolicy):
     def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
         pairs = {"obs": as_columns(batch.obs), "act": as_columns(batch.act)}
         batch.imitation = in_chunks(self, self.judge, pairs, len(indices))["reward"]
-        of_env = buffer.gather(indices, "rew").reshape(-1)
+        of_env = buffer.gather(indices, "rew").reshape(-1) / units.reward_unit(self)
         bonus = batch.rew - of_env  # for curiosity, if that is on
         batch.rew = self.imitation_weight * batch.imitation + self.reward_weight * of_env + bonus
         value, value_next, log_prob = assess_rollout(self, batch)

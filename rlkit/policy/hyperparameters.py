@@ -43,7 +43,7 @@ class Hyperparameter:
     needs: str | None = None
     unless: str | None = None
     for_actions: str | None = None
-    for_float_observations: bool = False
+    for_measured_observations: bool = False
     formerly: Any = ...
     name: str = ""
 
@@ -107,10 +107,10 @@ class Hyperparameter:
             action_space, observation_space, values["mask_key"]
         ):
             return "where a mask makes the Box's integers choices. Leave it out"
-        if self.for_float_observations:
+        if self.for_measured_observations:
             states = [values.get("state_space")] if values.get("central_critic") else []
-            if all(map(_lacks_floats, [observation_space, *states])):
-                return "without a float Box observation that is no image or mask. Leave it out"
+            if all(map(_lacks_measures, [observation_space, *states])):
+                return "without a Box observation that is no pixels, bits or mask. Leave it out"
         return None
 
     def check_effect(
@@ -131,11 +131,11 @@ def _has_masked_integers(action_space: Any, observation_space: Any, mask_key: st
     return bool(ActionCodec.for_policy(action_space, observation_space, mask_key).mask_size)
 
 
-def _lacks_floats(space: Any) -> bool:
+def _lacks_measures(space: Any) -> bool:
     if not isinstance(space, spaces.Space):
         return False
     try:
-        return all(leaf.kind != "float" for leaf in ObservationCodec(space).leaves)
+        return not any(leaf.has_units for leaf in ObservationCodec(space).leaves)
     except UnsupportedSpaceError:  # for whatever reads the observations to report
         return False
 

@@ -28,7 +28,7 @@ class IMPALA(BasePolicy):
     on_policy = True
     stores_log_prob = corrects_lag = True
     supports = Supports()
-    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT, shared.ONE_PASS)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.ONE_PASS)
 
     activation = "tanh"
     lr = 7e-4

@@ -1,7 +1,8 @@
 """Implicit Q-learning (Kostrikov et al. 2021, arXiv:2110.06169).
 
 No action outside the data is ever valued. Unlike the paper, all networks step at once, from the
-same weights; the mean of a Box action is clipped, not squashed; and rewards are not rescaled.
+same weights; the mean of a Box action is clipped, not squashed; and rewards are scaled by their
+typical size, not by the range of returns.
 Encoders and memory are shared, and trained by the critics alone.
 """
 

@@ -15,6 +15,7 @@ from rlkit.nn.encoders import Encoder
 from rlkit.nn.mlp import Bodies
 from rlkit.nn.noisy import make_noisy
 from rlkit.nn.trunk import Trunk
+from rlkit.policy.units import scale_of
 from rlkit.spaces import ObservationCodec
 
 if TYPE_CHECKING:
@@ -56,8 +57,11 @@ def make_actor(
         memory_size=policy.memory_size,
         previous_action=policy.previous_action,
         previous_reward=policy.previous_reward,
+        scales_reward=scale_of(policy) is not None,
     )
     bodies = Bodies(policy.hidden, policy.activation, policy.network, gain, policy.architecture)
+    if "layer_norm" in policy.hyperparameters:
+        bodies = bodies.varied(None, 0.0, policy.layer_norm)
     body, size = bodies.make(trunk.size)
     actor = Actor(trunk, body, head(size, actions, **options), actions)
     if "noisy_std" in policy.hyperparameters and policy.noisy:

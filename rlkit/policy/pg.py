@@ -41,7 +41,7 @@ class PG(BasePolicy):
 
     on_policy = True
     supports = Supports(values=False)
-    includes = (shared.NETWORK, shared.LEARNING, shared.ONE_PASS, shared.CURIOSITY)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ONE_PASS, shared.CURIOSITY)
 
     activation = "tanh"
     lr = 3e-3

@@ -31,7 +31,7 @@ class PPO(BasePolicy):
     on_policy = True
     corrects_lag = True
     supports = Supports()
-    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT, shared.GAUSSIAN)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN)
 
     activation = "tanh"
     max_grad_norm = 0.5

@@ -38,7 +38,7 @@ class PQN(BasePolicy):
 
     on_policy = True
     supports = Supports(actions=("Discrete", "MultiDiscrete"))
-    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT)
 
     max_grad_norm = 10.0
     rollout_steps = 32

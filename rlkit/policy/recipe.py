@@ -41,6 +41,18 @@ def fixed_settings(policy: Any) -> dict[str, Any]:
     return {n: v for n, v in settings.items() if policy.hyperparameters[n].fixed and n not in idle}
 
 
+def check_built_as_saved(policy: Any, state: Mapping[str, Any]) -> None:
+    """For a policy that the user has built with today's defaults, to load an older one into."""
+    saved = {
+        name: state.get(name, declared.former)
+        for name, declared in policy.hyperparameters.items()
+        if name in ("normalize_obs", "scale_rewards", "layer_norm")
+    }
+    built = fixed_settings(policy)
+    if differing := [f"{n}={v}" for n, v in saved.items() if built.get(n, v) != v]:
+        raise ValueError(f"it was saved with other defaults. Build it with {', '.join(differing)}")
+
+
 def _is_plain(value: Any) -> bool:
     if isinstance(value, dict):
         return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())

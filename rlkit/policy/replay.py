@@ -13,7 +13,7 @@ from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedV
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.transitions import reader_for
 from rlkit.data.returns import nstep_window
-from rlkit.policy import views
+from rlkit.policy import units, views
 from rlkit.policy.padding import bucket
 
 if TYPE_CHECKING:
@@ -123,6 +123,7 @@ def priorities(policy: BasePolicy, buffer: Any, slots: np.ndarray) -> np.ndarray
         return np.zeros(0, np.float32)
     padded = np.resize(slots, bucket(len(slots)))
     data, last = _rows(policy, buffer, padded)
+    units.scale_rewards(policy, data, observe=False)
     if policy.memory:
         data["state"] = views.stored_state(policy, buffer, padded, ["memory"])
         history = views.present(policy, buffer, last)

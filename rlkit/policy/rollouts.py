@@ -125,6 +125,7 @@ def in_chunks(policy: BasePolicy, method: Any, view: dict[str, Any], rows: int) 
 def assess_rollout(policy: BasePolicy, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Under the present weights: each row's value, its next value, and its log-probability."""
     now = in_chunks(policy, policy.assess, _plain(batch, (*_VIEW, "act")), len(batch.rew))
+    vars(batch).setdefault("first_value", now["value"])  # for the explained variance
     value_next = np.roll(now["value"], -1)
     if len(rows := np.flatnonzero(batch.end & ~batch.terminated)):
         # The same inputs as above, so the same trace. The log-probabilities go unused.

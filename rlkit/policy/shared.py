@@ -8,7 +8,7 @@ from rlkit.nn.encoders import CNNS
 from rlkit.nn.mlp import ACTIVATIONS, ARCHITECTURES
 from rlkit.policy.hyperparameters import hyperparameter as declare
 
-__all__ = ["LEARNING", "NETWORK", "REPLAY", "ROLLOUT"]
+__all__ = ["LEARNING", "NETWORK", "REPLAY", "REWARDS", "ROLLOUT"]
 
 NETWORK: dict[str, Any] = {
     "hidden": declare(
@@ -36,10 +36,12 @@ NETWORK: dict[str, Any] = {
     "encoder": declare(None, "Your module for the observation, or a dict of modules by leaf"),
     "network": declare(None, "Your hidden layers: a function from input size to module"),
     "normalize_obs": declare(
-        False,
-        "Standardise float leaves by running statistics",
+        None,
+        "Standardise inputs by running statistics; by default, those not for your own encoder",
+        kind=bool,
+        formerly=False,
         fixed=True,
-        for_float_observations=True,
+        for_measured_observations=True,
     ),
     "frame_stack": declare(1, "How many of the latest observations it sees", low=1, fixed=True),
     "previous_action": declare(False, "The last action is an input", fixed=True),
@@ -55,6 +57,13 @@ LEARNING: dict[str, Any] = {
     "gamma": declare(0.99, "Discount per step", high=1),
     "batch_size": declare(64, "Transitions in each gradient step", low=1),
     "max_grad_norm": declare(None, "Longer gradients are scaled down to this", kind=float),
+}
+
+# `update` divides `batch.rew` by the scale, and `act` multiplies values by it.
+REWARDS: dict[str, Any] = {
+    "scale_rewards": declare(
+        True, "Learn in units of a typical reward", fixed=True, formerly=False
+    ),
 }
 
 # Part of ROLLOUT and of REPLAY. `update` adds the bonus, so an algorithm need do nothing.
@@ -112,6 +121,7 @@ ACTOR_CRITIC: dict[str, Any] = {
     **NETWORK,
     **LEARNING,
     **REPLAY,
+    **REWARDS,
     "hidden": replace(NETWORK["hidden"], default=(256, 256)),
     "batch_size": replace(LEARNING["batch_size"], default=256),
     "buffer_size": replace(REPLAY["buffer_size"], default=1_000_000),
@@ -127,6 +137,7 @@ DELAYED_ACTOR: dict[str, Any] = {
 
 # After LEARNING and REPLAY, for DQN and its relatives; see `rlkit.policy.q_learning`.
 Q_LEARNING: dict[str, Any] = {
+    **REWARDS,
     "lr": 1e-3,
     "max_grad_norm": 10.0,
     "train_every": 4,
@@ -134,6 +145,14 @@ Q_LEARNING: dict[str, Any] = {
     "target_every": declare(100, "Gradient steps between copies to the target", low=1),
     "double": declare(True, "The online network picks the action that the target values"),
     "dueling": declare(False, "Learn state values and advantages apart", fixed=True),
+    "layer_norm": declare(
+        True,
+        "Normalise each hidden layer",
+        fixed=True,
+        needs="hidden",
+        unless="network",
+        formerly=False,
+    ),
     "noisy": declare(False, "Explore by learned noise on the weights", fixed=True),
     "noisy_std": declare(0.5, "Initial scale of that noise", fixed=True, needs="noisy"),
 }

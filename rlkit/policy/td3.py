@@ -56,7 +56,7 @@ class TD3(BasePolicy):
         point = self.actor.distribution(features, view)
         process = OrnsteinUhlenbeck(point, view["state"][NOISE], self.ou_theta)
         act = self.explore(process) if explore else process.mode()
-        extra = self._details(self.critic_input(features, view), process, act) if details else {}
+        extra = self._reported(self.critic_input(features, view), process, act) if details else {}
         state[NOISE] = process.position
         return {"act": act, "env_act": self.actor.to_env(act), **extra, "state": state}
 

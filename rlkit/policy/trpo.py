@@ -30,7 +30,7 @@ class TRPO(BasePolicy):
 
     on_policy = True
     supports = Supports()
-    includes = (shared.NETWORK, shared.LEARNING, shared.ROLLOUT, shared.GAUSSIAN)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN)
 
     activation = "tanh"
     lr = hyperparameter(1e-3, "Adam's step size, for the critic")

@@ -11,6 +11,7 @@ import torch
 
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
 from rlkit.data.conversion import to_numpy
+from rlkit.policy import units
 from rlkit.policy.curiosity import add_bonus
 from rlkit.policy.mixing import Mixture, sample_mixed
 from rlkit.policy.replay import sample_transitions
@@ -19,6 +20,8 @@ from rlkit.policy.views import check_learnable, check_masks
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy
+
+_BUFFER_READ_EVERY = 256
 
 
 def mean_metrics(records: Sequence[dict[str, float]]) -> dict[str, float]:
@@ -39,16 +42,22 @@ def update(policy: BasePolicy, buffer: Any) -> dict[str, float]:
     if not policy.has_actor:
         with torch.enable_grad():
             return mean_metrics([_learn_from_whole_rows(policy, buffer) for _ in rounds])
-    if not policy.gradient_steps:
+    if not (steps := policy.gradient_steps):
         check_masks(policy, buffer)
         if getattr(buffer, "relabels", False):
             buffer.check_rewards()
     if buffer.has("mask"):
         _note_masks(policy, buffer)
+    if not steps:
+        units.start_statistics(policy, buffer)
+    elif not steps % _BUFFER_READ_EVERY or policy.on_policy:
+        units.follow_buffer(policy, buffer)
     if policy.on_policy:
-        metrics = _learn(policy, buffer, *read_rollout(policy, buffer))
+        batch, slots = read_rollout(policy, buffer)
+        metrics = _learn(policy, buffer, batch, slots) | _explained_variance(vars(batch))
         # Only now: the update must see the observations as acting saw them.
         _merge_statistics(policy)
+        units.rescale_previous_reward(policy)
         return metrics
     _merge_statistics(policy)
     if len(rounds) == 1:
@@ -56,6 +65,15 @@ def update(policy: BasePolicy, buffer: Any) -> dict[str, float]:
     return mean_metrics(
         [_learn(policy, buffer, *sample_transitions(policy, buffer)) for _ in rounds]
     )
+
+
+def _explained_variance(rollout: dict[str, Any]) -> dict[str, float]:
+    """The share of the returns' variance that the critic predicted, before it learnt from them."""
+    returns, values = rollout.get("returns"), rollout.get("first_value", ())
+    if not isinstance(returns, np.ndarray) or np.shape(values) != returns.shape:
+        return {}
+    spread = returns.var()
+    return {"explained_variance": float(1 - (returns - values).var() / spread)} if spread else {}
 
 
 def _update_with_dataset(policy: BasePolicy, mixture: Mixture, rounds: range) -> dict[str, float]:
@@ -90,7 +108,10 @@ def _note_masks(policy: BasePolicy, buffer: Any) -> None:
 
 def _merge_statistics(policy: BasePolicy) -> None:
     for _, normalizer in policy.normalizers:
-        normalizer.merge()
+        if policy.on_policy:
+            normalizer.merge()
+        else:
+            normalizer.merge_if_due()
 
 
 def _learn(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> dict[str, Any]:
@@ -103,7 +124,9 @@ def _process(
     policy: BasePolicy, notes: dict[str, float], buffer: Any, batch: Any, slots: np.ndarray
 ) -> Any:
     """Make a sample of one buffer ready to learn from. Metrics of that go into `notes`."""
-    if "curious" in vars(policy)["_modules"]:
+    attributes = vars(policy)
+    attributes["_reward_unit"] = units.scale_rewards(policy, batch)
+    if "curious" in attributes["_modules"]:
         notes.update(add_bonus(policy, batch, buffer, slots))
     return policy.process_fn(batch, buffer, slots)
 
@@ -111,6 +134,8 @@ def _process(
 def _step(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> dict[str, Any]:
     attributes = vars(policy)
     before = attributes["gradient_steps"]
+    if not before:
+        units.share_statistics(policy)
     has_priorities = isinstance(buffer, PrioritizedReplayBuffer)
     attributes["_given_weight"] = weight_of(batch, buffer) if has_priorities else None
     metrics = policy.learn(batch)
@@ -121,6 +146,8 @@ def _step(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> dic
     if (priority := metrics.pop("priority", None)) is not None and has_priorities:
         set_priorities(buffer, slots, priority)
         attributes["_given_weight"] = weight_of(batch, buffer)  # whatever `learn` made of them
+    if (unit := attributes["_reward_unit"]) != 1:
+        units.report_in_env_units(metrics, unit)
     policy.post_process_fn(batch, buffer, slots)
     return metrics
 

@@ -37,8 +37,8 @@ def all_finite(values: np.ndarray) -> bool:
 class ObservationLeaf:
     """One array of an observation.
 
-    `kind` says how a network reads it: a "float" may be normalised, a "plain" leaf (integers,
-    bits, masks) is only cast, a "category" is one-hot encoded and an "image" is convolved.
+    `kind` says how a network reads it: a "float" or a "plain" leaf (integers, bits, masks) is
+    a vector, a "category" is one-hot encoded and an "image" is convolved.
     """
 
     kind: Literal["float", "plain", "category", "image"]
@@ -78,6 +78,18 @@ class ObservationLeaf:
                 return "image"
         is_float = np.issubdtype(space.dtype, np.floating) and key not in ("action_mask", "mask")
         return "float" if is_float else "plain"
+
+    @property
+    def has_units(self) -> bool:
+        """Whether it measures something on a scale of its own, unlike bits, masks and pixels."""
+        space = self.space
+        if not isinstance(space, spaces.Box) or self.path[:1] in (("action_mask",), ("mask",)):
+            return False
+        if self.kind == "float":
+            return True
+        is_bits = bool((space.low >= 0).all() and (space.high <= 1).all())
+        is_pixels = self.kind == "image" and (self.divisor > 1 or space.dtype == np.uint8)
+        return not (is_bits or is_pixels)
 
     @property
     def channels_last(self) -> bool:

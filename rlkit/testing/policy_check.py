@@ -20,10 +20,12 @@ from rlkit.exporting import export_policy, refusal
 from rlkit.offline import DatasetSource
 from rlkit.policy import BasePolicy
 from rlkit.policy.mixing import Mixture
+from rlkit.testing import units_check
 from rlkit.testing.close import Tolerance, find_mismatch
 from rlkit.testing.envs import ConstantRewardEnv
 from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, Subject
 from rlkit.testing.random_env import RandomEnv
+from rlkit.testing.units_check import UNITS
 from rlkit.trainer import Trainer
 
 VALUE_TOLERANCE = 0.1
@@ -101,6 +103,9 @@ def _plan(subject: Subject, thorough: bool) -> Iterator[tuple[Any, ...]]:
     simple = [action for action in actions if action in ("discrete", "box")] or actions[:1]
     for ending, action in pairs(["terminated", "truncated"] * supports.values, simple):
         yield f"values[{ending}-{action}]", _learns_values, ending, action
+    measured = [action for action in simple if action in units_check.ACTIONS]
+    for name, action in pairs(list(UNITS) * units_check.claims_any_units(subject.cls), measured):
+        yield f"units[{name}-{action}]", units_check.learns_in_units, action, UNITS[name]
 
     runs = {"plain": (_env("vector", simple[-1]), dict[str, Any]())}
     for action in actions if thorough else (subject.maskable or actions)[-1:]:

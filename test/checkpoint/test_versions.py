@@ -116,7 +116,7 @@ def test_an_object_made_from_the_file_needs_all_that_its_constructor_always_sets
 
 
 def test_a_field_missing_from_one_of_our_own_classes_is_an_error():
-    policy = rlkit.train("ppo", "CartPole-v1", steps=0).policy
+    policy = rlkit.train("ppo", "CartPole-v1", steps=0, preset="default").policy
     fresh = PPO(policy.action_space, policy.observation_space)
     del policy.gradient_steps
     with pytest.raises(CheckpointError, match="incomplete: gradient_steps is missing"):

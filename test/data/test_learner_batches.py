@@ -51,7 +51,7 @@ def test_the_parts_of_a_rollout_hold_every_row_with_its_own_next():
 
 @pytest.mark.parametrize("settings", [{"memory": "gru"}, {"frame_stack": 3}])
 def test_next_carries_the_state_that_each_row_leads_to(settings):
-    policy, batch = batch_for_learn(PPO, 64, rollout_steps=16, **settings)
+    policy, batch = batch_for_learn(PPO, 64, rollout_steps=16, normalize_obs=False, **settings)
     after = policy.captured(policy.assess, training=False)(
         {"obs": batch.obs, "act": batch.act, "state": dict(batch.state.items())}
     )["state"]

@@ -81,7 +81,7 @@ def test_the_short_cut_stores_what_the_long_way_does(
         assert got.returns.tolist() == expected.returns.tolist()
         assert got.lens.tolist() == expected.lens.tolist()
     assert 50 < np.count_nonzero(verdicts) < len(verdicts) <= 98
-    assert (sprint._STORED in verdicts) != ("normalize_obs" in settings)
+    assert sprint._STORED in verdicts
     for key in ("obs", "act", "rew", "terminated", "truncated", "obs_next"):
         np.testing.assert_array_equal(getattr(short.buffer, key), getattr(long.buffer, key))
     assert short.buffer.info.keys() == long.buffer.info.keys()

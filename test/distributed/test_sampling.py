@@ -184,7 +184,7 @@ def test_ppo_in_the_background_learns_from_the_probabilities_that_it_acted_with(
 
 def test_workers_explore_at_their_own_level_and_give_first_priorities():
     settings = {"num_workers": 3, "num_envs": 3, "learning_starts": 1000, "fragment_steps": 12}
-    with small_run("apex-dqn", **settings) as trainer:
+    with small_run("apex-dqn", scale_rewards=False, **settings) as trainer:
         trainer.step()
         levels = trainer.collector.foreach_worker(lambda worker: worker.policy.epsilon)
         assert levels == pytest.approx([0.4, 0.4**4.5, 0.4**8])

@@ -89,3 +89,12 @@ def test_infos_of_many_agents_are_measured_across_a_resume(workers):
         metrics = second.step()["metrics"]
     assert (metrics["cost"], metrics["success_rate"]) == (30, 0.5)
     assert metrics["agent/agent_1/success_rate"] == 0.5
+
+
+def test_ppo_keeps_exploring_in_a_game_of_turns_unless_told_otherwise():
+    def entropy_weight(env, **keywords):
+        with rlkit.train("ppo", env, 0, num_envs=1, **keywords) as trainer:
+            return trainer.policy["shared"].entropy_weight
+
+    assert entropy_weight(tic_tac_toe) == 0.1
+    assert entropy_weight(tic_tac_toe, entropy_weight=0.0) == entropy_weight(Higher) == 0

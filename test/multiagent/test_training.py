@@ -227,7 +227,7 @@ def test_fifty_policies_train_with_two_in_memory():
     gc.collect()
     assert first() is None and len(trainer.policy.in_memory) == 2
     assert sum(isinstance(module, PPO) for module in trainer.policy.modules()) == 2
-    assert trainer.result["gradient_steps"] == len(trainer.result["losses"]) // 5 == 50
+    assert trainer.result["gradient_steps"] == len(trainer.result["losses"]) // 6 == 50
     assert same(all_weights(trainer), all_weights(small_run(Turns, 100, **keywords)))
 
 

@@ -12,15 +12,18 @@ from rlkit.testing import RandomEnv
 CORE = [PPO, DQN, SAC]
 VECTOR = Box(-1, 1, (3,), np.float32)
 TORQUE = Box(-2, 2, (2,), np.float32)
+AS_GIVEN = {"normalize_obs": False, "scale_rewards": False, "layer_norm": False}
 
 
 def make(cls, observation_space=VECTOR, action_space=None, **settings):
-    """Eager unless asked, which saves the time of tracing."""
+    """Eager and in the env's own units unless asked, so that results can be worked out by hand."""
     if action_space is None:
         action_space = Discrete(3) if "Discrete" in cls.supports.actions else TORQUE
         action_space = TORQUE if issubclass(cls, SAC) else action_space
     small = {"hidden": (8,), "batch_size": 8, "rollout_steps": 8, "epochs": 1, "buffer_size": 200}
-    small = {name: value for name, value in small.items() if name in cls.hyperparameters}
+    small = {
+        name: value for name, value in (small | AS_GIVEN).items() if name in cls.hyperparameters
+    }
     if "network" in settings:
         del small["hidden"]
     settings = {**small, "seed": 0, "capture": False, **settings}

@@ -12,7 +12,7 @@ from rlkit.policy import C51, IQN, QRDQN
 from rlkit.policy.c51 import project
 from rlkit.policy.replay import priorities, sample_transitions
 from rlkit.testing import assert_close
-from test.policy.support import buffer_of, filled, make, set_linear, tensors
+from test.policy.support import AS_GIVEN, buffer_of, filled, make, set_linear, tensors
 
 FAMILY = [C51, QRDQN, IQN]
 NUMBER = Box(-10, 10, (1,), np.float32)
@@ -152,6 +152,7 @@ class Lottery(gymnasium.Env):
 )
 def test_it_learns_the_distribution_of_a_lottery_and_acts_on_its_mean(name, settings):
     common = {"hidden": (16,), "epsilon": 1.0, "lr": "linear:1e-2,0", "train_every": 2}
+    common |= AS_GIVEN
     quiet = {"seed": 0, "eval_every": None, "progress": False}
     with rlkit.train(name, Lottery, 4000, **common, **quiet, **settings) as trainer:
         policy = trainer.policy.requires_grad_(False)

@@ -71,7 +71,8 @@ def test_the_users_own_layers_stay_as_they_are():
 
 
 def test_an_exported_file_has_noise_only_if_it_samples(tmp_path):
-    policy, inputs = make(IQN, noisy=True, epsilon=0), {"obs": torch.ones(64, 3)}
+    # Enough noise that 64 equal actions cannot be chance.
+    policy, inputs = make(IQN, noisy=True, noisy_std=5.0, epsilon=0), {"obs": torch.ones(64, 3)}
     for deterministic in (True, False):
         path = tmp_path / f"{deterministic}.pt2"
         rlkit.export(policy, path, deterministic=deterministic)

@@ -15,7 +15,7 @@ from rlkit.policy import DDPG, DQN, ES, NPG, PPO, SAC, TD3BC, algorithms, shared
 from rlkit.policy.mixing import Mixture
 from rlkit.spaces import ActionCodec
 from rlkit.testing import BanditEnv, MazeEnv, RandomEnv, RecallEnv
-from test.policy.support import CORE, TORQUE, VECTOR, collector_for, filled, make, weights
+from test.policy.support import AS_GIVEN, CORE, TORQUE, VECTOR, collector_for, filled, make, weights
 
 NO_FLOATS = Dict(task=Discrete(3), image=Box(0, 1, (5, 5, 1)), action_mask=Box(0, 1, (3,)))
 CHANGES = {
@@ -23,7 +23,9 @@ CHANGES = {
     "activation": "elu",
     "encoder": nn.Sequential(nn.Tanh()),
     "network": lambda size: nn.Linear(size, 8),
-    "normalize_obs": True,
+    "normalize_obs": False,
+    "scale_rewards": False,
+    "layer_norm": False,
     "frame_stack": 2,
     "previous_action": True,
     "previous_reward": True,
@@ -40,7 +42,7 @@ CHANGES = {
     "learning_starts": 16,
     "train_every": 4,
     "updates": 2,
-    "n_step": 3,
+    "n_step": 2,
     "prioritized": True,
     "priority_alpha": 1.0,
     "priority_beta": 1.0,
@@ -75,7 +77,7 @@ CHANGES = {
     "curiosity_lr": 0.5,
     "curiosity_hidden": (4,),
     "tau": 0.5,
-    "temperature": 0.1,
+    "temperature": 0.3,
     "tune_temperature": False,
     "target_entropy": 5.0,
     "action_noise": 0.5,
@@ -200,6 +202,9 @@ def test_each_algorithm_reads_the_hyperparameters_that_it_declares(cls, name):
     value = 1 if name == "actor_every" and declared.default == value else value
     # Only the ranking of actions reads it, and that seldom differs while the weights are small.
     base += [("lr", 0.5)] if name == "acting_quantiles" else []
+    if name in AS_GIVEN:  # `make` turns it off
+        value = True
+        base += [("reward_weight", 1.0)] if "reward_weight" in cls.hyperparameters else []
     assert not updated(cls, *base, (name, value)).equal(updated(cls, *base))
 
 
@@ -225,7 +230,7 @@ def test_threads_apply_while_an_eager_step_runs():
         (SAC, {"action_scaling": False}, "always scales its actions"),
         (DDPG, {"target_noise_clip": 0.1}, "without target_noise"),
         (NPG, {"shrink": 0.5}, "without line_search"),
-        (PPO, {"observation_space": NO_FLOATS, "normalize_obs": True}, "without a float Box"),
+        (PPO, {"observation_space": NO_FLOATS, "normalize_obs": True}, "no pixels, bits or mask"),
         (PPO, {"gamma": 1.5}, "gamma must be between 0 and 1"),
         (PPO, {"lr": float("nan")}, "lr must be finite"),
         (PPO, {"memory": "rnn"}, "one of 'lstm', 'gru'"),

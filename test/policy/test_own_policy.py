@@ -66,6 +66,8 @@ def test_an_own_policy_scales_its_actions(method, expected):
 
 
 class IgnoresMasks(DQN):
+    layer_norm = False
+
     def explore(self, distribution):
         return distribution.scores.argmax(-1).reshape(-1, *distribution.shape)
 

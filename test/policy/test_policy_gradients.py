@@ -18,10 +18,11 @@ from rlkit.policy.rollouts import read_rollout, whole_rollout
 from rlkit.testing import RandomEnv, assert_close
 
 OBS, ACTIONS, LOG_2 = Box(-9, 9, (1,)), Discrete(2), math.log(2)
+IN_ENV_UNITS = {"normalize_obs": False, "scale_rewards": False}
 
 
 def make(cls, **settings):
-    return cls(ACTIONS, OBS, **{"seed": 0, "capture": False, **settings})
+    return cls(ACTIONS, OBS, **{"seed": 0, "capture": False, **IN_ENV_UNITS, **settings})
 
 
 def uniform(cls, **settings):
@@ -150,7 +151,9 @@ def test_a_gradient_from_a_copy_makes_the_same_step_as_an_update(capture):
     buffer = collected(worker).buffer
     gradient, metrics = worker.compute_gradient(buffer)
     learner.apply_gradient(gradient)
-    assert metrics == pytest.approx(alone.update(buffer))
+    expected = alone.update(buffer)
+    del expected["explained_variance"]
+    assert metrics == pytest.approx(expected)
     assert_close(learner.state_dict(), alone.state_dict(), atol=1e-6)
     assert_close(worker.state_dict(), before.state_dict(), atol=0, rtol=0)
     assert (worker.gradient_steps, learner.gradient_steps) == (0, 1)

@@ -44,7 +44,7 @@ def one_transition(terminated=False):
     [(TD3, False, [2 - 3, 0 - 3]), (TD3, True, [2 - 1, 0 - 1]), (DDPG, False, [2 - 4])],
 )
 def test_critics_aim_at_the_lowest_target_value_of_the_target_action(cls, terminated, errors):
-    policy, buffer = by_hand(cls, actor_every=1), one_transition(terminated)
+    policy, buffer = by_hand(cls, actor_every=1, **IN_ENV_UNITS), one_transition(terminated)
     assert priorities(policy, buffer, np.array([0])) == pytest.approx(np.abs(errors).mean())
     metrics = policy.update(buffer)
     assert metrics["critic_loss"] == pytest.approx(np.square(errors).sum())
@@ -82,6 +82,9 @@ def test_log_probability_is_that_of_the_noise():
     assert point.log_prob(point.mode(), 0.0).isfinite()
 
 
+IN_ENV_UNITS = {"normalize_obs": False, "scale_rewards": False}
+
+
 def filled(cls, actions, **settings):
     policy = cls(actions, OBS, seed=0, hidden=(8,), n_step=2, prioritized=True, **settings)
     envs = make_envs(partial(RandomEnv, OBS, actions, length=5), 2, seed=0)
@@ -94,7 +97,7 @@ def filled(cls, actions, **settings):
 @pytest.mark.parametrize(("cls", "actions"), [(DQN, Discrete(3)), (DDPG, BOX)])
 @pytest.mark.parametrize("memory", [None, "gru"])
 def test_priorities_are_those_that_a_gradient_step_would_set(cls, actions, memory, monkeypatch):
-    policy, buffer = filled(cls, actions, memory=memory, batch_size=16)
+    policy, buffer = filled(cls, actions, memory=memory, batch_size=16, **IN_ENV_UNITS)
     slots, before = buffer.sample_indices(0), copy.deepcopy(policy.state_dict())
     found = dict(zip(slots.tolist(), priorities(policy, buffer, slots), strict=True))
     assert_close(policy.state_dict(), before, atol=0, rtol=0)

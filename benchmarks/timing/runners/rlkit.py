@@ -86,6 +86,7 @@ def _hyperparameters(workload: w.Workload, kind: str) -> dict[str, Any]:
             "target_every": w.TARGET_EVERY,
             "double": False,
             "dueling": False,
+            "layer_norm": False,
             "max_grad_norm": 10.0,
         }
     return values | {

@@ -48,7 +48,7 @@ class Recorder:
     ) -> None:
         """`record` for the rows at the int64 positions `kept`, of `total`. `envs` are theirs."""
         plain = self.hooks.on_trajectory is None and "training_enabled" not in rows["info"]
-        if plain and (appender := self.appender()):
+        if plain and not self.observe and (appender := self.appender()):
             slots = np.empty_like(kept)
             if append(appender.address, id(rows), id(envs), id(slots), id(kept), total):
                 return
@@ -66,9 +66,9 @@ class Recorder:
         self.hooks.release(np.array(sorted(self.hooks.held)), self.write)
 
     def appender(self) -> Appender | None:
-        """What may take the place of `write`, for rows that it accepts."""
+        """What may take the place of `write`, for rows that it accepts. It calls no `observe`."""
         buffer = self.buffer
-        if type(buffer) not in _PLAIN or self.observe or not self.has_written:
+        if type(buffer) not in _PLAIN or not self.has_written:
             return None
         store = buffer._store
         edits_rows = store.finals is not None or store.save_only_last_obs

@@ -59,7 +59,9 @@ def sprint(rollout: Rollout, steps: int) -> int:
         obs[...], results, before = now.obs, None, steps
         counts = tally.returns, tally.lens
         parts = (obs_next, rows["rew"], *counts, float, False, None, obs, rows, envs, slots)
-        appender = recorder.appender()
+        appender, observe = recorder.appender(), recorder.observe
+        stored: list[np.ndarray] = []
+        seen = obs
         try:
             while steps:
                 rows["act"], actions = act(obs)
@@ -71,18 +73,23 @@ def sprint(rollout: Rollout, steps: int) -> int:
                     results = (first(actions.item()),)
                 else:
                     results = (first(split_actions(actions, space)[0]),)
+                if observe:
+                    seen = obs.copy()  # a normaliser may keep what it is shown
                 outcome = _stage(id(results), id(parts), appender.address if appender else 0)
                 if outcome == _EVENTFUL:
                     break
                 if outcome == _STAGED:
-                    # A normaliser may keep the observations that it is shown.
-                    recorder.write({**rows, "obs": obs.copy()} if recorder.observe else rows, envs)
+                    recorder.write({**rows, "obs": seen}, envs)
                     obs[...], appender = obs_next, recorder.appender()
+                elif observe:
+                    stored.append(seen)
                 results = None
                 steps -= 1
         finally:
             tally.steps += (before - steps) * count
             now.obs = obs.copy()
+            if observe and stored:
+                observe(np.concatenate(stored))
         if results is not None:
             steps -= 1
             known = {"obs": now.obs, "act": rows["act"].copy()}

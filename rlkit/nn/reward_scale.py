@@ -1,0 +1,54 @@
+"""The size of a typical reward, which is the unit that a policy learns in."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class RewardScale(nn.Module):
+    """The root mean square of the rewards seen so far that are not zero; 1 until there is one.
+
+    Leaving zeros out keeps a sparse reward near 1 however rare it is. No reward is clipped or
+    shifted, so the best policy stays the same.
+    """
+
+    totals: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        # The sum of the squares, their number, and the scale.
+        self.register_buffer("totals", torch.tensor([0, 0, 1], dtype=torch.float64))
+
+    def forward(self) -> Tensor:
+        return self.totals[2].float()
+
+    def read(self) -> tuple[float, float]:
+        """The scale, and the number of rewards behind it."""
+        _, count, scale = vars(self)["_buffers"]["totals"].tolist()  # `__getattr__` is slow
+        return scale, count
+
+    def observe(self, squares: float, count: float) -> float:
+        """Take in what `summarize` gave, and return the new scale."""
+        totals = _with(self.totals, squares, count)
+        self.totals.copy_(self.totals.new_tensor(totals))
+        return totals[2]
+
+    def preview(self, squares: float, count: float) -> float:
+        """What `observe` would return. Nothing changes."""
+        return _with(self.totals, squares, count)[2]
+
+
+def summarize(rewards: np.ndarray) -> tuple[float, int]:
+    """The sum of the squares of `rewards`, and how many are not zero."""
+    rewards = rewards.astype(np.float64, copy=False)
+    return float(rewards.dot(rewards)), int(np.count_nonzero(rewards))
+
+
+def _with(totals: Tensor, squares: float, count: float) -> tuple[float, float, float]:
+    old_squares, old_count, scale = totals.tolist()
+    if not 0 < squares < math.inf:  # a reward that is not finite is for the loss to report
+        return old_squares, old_count, scale
+    squares, count = old_squares + squares, old_count + count
+    return squares, count, math.sqrt(squares / count)
