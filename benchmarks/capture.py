@@ -1,6 +1,6 @@
 """Times one gradient step natively and eagerly at growing sizes, to show where the two cross.
 
-The limits in `rlkit.capture.graph` and `rlkit.capture.layers` come from this table.
+The limits in `rlkit.capture.ir.graph` and `rlkit.capture.lower.layers` come from this table.
 
     python benchmarks/capture.py
 """
@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from rlkit.capture import CapturedStep, graph
+from rlkit.capture import CapturedStep
+from rlkit.capture.ir import graph
 from rlkit.nn import Adam
 from rlkit.nn.encoders import cnn
 from rlkit.nn.mlp import MLP

@@ -23,7 +23,7 @@ import lz4.frame
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.data.buffers.whole import buffer_around
+from rlkit.data.buffers.dataset_columns import buffer_around
 from rlkit.offline import Dataset, read_dataset, write_dataset
 from timing.results import machine
 

@@ -37,7 +37,7 @@ def test_importing_rlkit_imports_nothing_else():
     [
         "from rlkit.env import *",
         "from rlkit.spaces import *",
-        "import rlkit.env.worker",
+        "import rlkit.env.backends.worker",
         "import rlkit; rlkit.env.make_envs('CartPole-v1', 2).reset()",
         "import rlkit; rlkit.NonFiniteError",
         "from rlkit.cli import main; main(['--help'])",

@@ -18,7 +18,7 @@ from rlkit.reporting.figures import FIGURES
 from rlkit.reporting.tables import TABLES
 from rlkit.sweeping.criteria import CRITERIA
 from rlkit.sweeping.experiment import FILE_KEYS
-from rlkit.trainer.record import EvaluationResult, Result, WorkersResult
+from rlkit.trainer.logging.record import EvaluationResult, Result, WorkersResult
 
 ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "test" / "public_api.txt"

@@ -47,9 +47,9 @@ def test_a_profile_charges_a_long_native_call_its_whole_time():
             pass
 
     env, update = {"spin": spin}, {}
-    exec(compile("def step(): spin(0.02)", "/rlkit/env/dummy.py", "exec"), env)
+    exec(compile("def step(): spin(0.02)", "/rlkit/env/backends/dummy.py", "exec"), env)
     # One call, which no signal handler can interrupt.
-    exec(compile("def step(): sum(range(10**6))", "/rlkit/policy/updating.py", "exec"), update)
+    exec(compile("def step(): sum(range(10**6))", "/rlkit/policy/learner.py", "exec"), update)
     seconds = [0.0, 0.0]
 
     def advance():

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit.capture.expr import Unsupported
-from rlkit.capture.guards import Guards
-from rlkit.capture.lowering import Lowering
-from rlkit.capture.numbers import Number, StandIn
-from rlkit.capture.observer import Changes
-from rlkit.capture.places import Place
-from rlkit.capture.rehearsal import Rehearsal, Step
-from rlkit.capture.trace import NeedsValues, Tracer, memory_of
-from rlkit.capture.watcher import Watcher, tensors_in
+from rlkit.capture.guards.checks import Guards
+from rlkit.capture.ir.expr import Unsupported
+from rlkit.capture.lower.lowering import Lowering
+from rlkit.capture.trace.numbers import Number, StandIn
+from rlkit.capture.trace.observer import Changes
+from rlkit.capture.trace.places import Place
+from rlkit.capture.trace.recording import NeedsValues, Tracer, memory_of
+from rlkit.capture.trace.rehearsal import Rehearsal, Step
+from rlkit.capture.trace.watcher import Watcher, tensors_in
 
 FIRST_CHECKS = 3
 CHECK_EVERY = 5000

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from rlkit.capture.places import Field, Place
+from rlkit.capture.trace.places import Field, Place
 
 _RESULT = property(operator.call)  # as a field of a function, which guards can read natively
 

@@ -14,17 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit.capture.cuda import CudaGraphs
-from rlkit.capture.graph import ArithmeticBound
-from rlkit.capture.lowering import Lowering
-from rlkit.capture.observer import Changes
-from rlkit.capture.places import Place
+from rlkit.capture.cuda.driver import CudaGraphs
+from rlkit.capture.cuda.tape import Taping
+from rlkit.capture.ir.graph import ArithmeticBound
+from rlkit.capture.lower.lowering import Lowering
 from rlkit.capture.program import CHECK_EVERY, FIRST_CHECKS, Mismatch, Program, map_tree, to_numpy
-from rlkit.capture.rehearsal import Rehearsal, Step
 from rlkit.capture.routine import Routine
 from rlkit.capture.settings import drawing_from, in_mode, torch_threads
 from rlkit.capture.shortcut import Shortcut, make_shortcut
-from rlkit.capture.tape import Taping
+from rlkit.capture.trace.observer import Changes
+from rlkit.capture.trace.places import Place
+from rlkit.capture.trace.rehearsal import Rehearsal, Step
 from rlkit.errors import CaptureWarning
 
 # Traces kept for one layout of inputs. A step that outdates this many in a row, each within

@@ -16,8 +16,8 @@ from rlkit.experiment.training import find_algorithm, object_names, prepare
 from rlkit.trainer import Trainer
 from rlkit.trainer.finding import find
 from rlkit.trainer.folder import resume_command
-from rlkit.trainer.progress import say
-from rlkit.trainer.record import summarise_evaluation
+from rlkit.trainer.logging.progress import say
+from rlkit.trainer.logging.record import summarise_evaluation
 
 
 def train(arguments: list[str]) -> int:

@@ -15,7 +15,7 @@ from rlkit.naming import module_of
 from rlkit.sweeping import criteria, running, tuning
 from rlkit.sweeping.attempt import LOG
 from rlkit.sweeping.experiment import Experiment, Source
-from rlkit.trainer.progress import say
+from rlkit.trainer.logging.progress import say
 
 _OF_RUNNING = ("run_dir", "jobs", "cluster", "retries", "smoke", "modules", "progress")
 

@@ -1,14 +1,14 @@
 """Batches, replay buffers, returns and collectors."""
 
-from rlkit.data.batch import Batch
+from rlkit.data.batch.conversion import to_numpy, to_torch, to_torch_as
+from rlkit.data.batch.core import Batch
 from rlkit.data.buffers.cached import CachedReplayBuffer
 from rlkit.data.buffers.hindsight import HERReplayBuffer, HERVectorReplayBuffer
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.segment_tree import SegmentTree
-from rlkit.data.collecting.stats import Summary
+from rlkit.data.collect.stats import Summary
 from rlkit.data.collector import AsyncCollector, Collector, CollectStats, Episode
-from rlkit.data.conversion import to_numpy, to_torch, to_torch_as
 from rlkit.data.returns import compute_episodic_return, compute_nstep_return
 
 __all__ = [

@@ -10,15 +10,15 @@ import numpy as np
 from rlkit.checks import check_count
 from rlkit.data.acting import Acting
 from rlkit.data.buffers.replay import seed_if_unseeded
-from rlkit.data.collecting import quotas
-from rlkit.data.collecting.hooks import Episode
-from rlkit.data.collecting.inputs import CollectorInputs
-from rlkit.data.collecting.options import CollectOptions
-from rlkit.data.collecting.preprocess import PreprocessFn
-from rlkit.data.collecting.rollout import Rollout
-from rlkit.data.collecting.saving import load_rollout, save_rollout
-from rlkit.data.collecting.stats import CollectStats
-from rlkit.env.columnar import as_columnar
+from rlkit.data.collect import quotas
+from rlkit.data.collect.hooks import Episode
+from rlkit.data.collect.inputs import CollectorInputs
+from rlkit.data.collect.options import CollectOptions
+from rlkit.data.collect.preprocess import PreprocessFn
+from rlkit.data.collect.rollout import Rollout
+from rlkit.data.collect.saving import load_rollout, save_rollout
+from rlkit.data.collect.stats import CollectStats
+from rlkit.env.protocol import as_columnar
 from rlkit.env.successors import take_over
 
 __all__ = ["AsyncCollector", "CollectStats", "Collector", "Episode"]

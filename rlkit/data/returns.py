@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from rlkit.checks import check_count, check_number
-from rlkit.data.batch import Batch
+from rlkit.data.batch.conversion import to_numpy, to_torch, to_torch_as
+from rlkit.data.batch.core import Batch
 from rlkit.data.buffers import kernels
 from rlkit.data.buffers.hindsight import HERReplayBuffer
 from rlkit.data.buffers.replay import ReplayBuffer
 from rlkit.data.checks import check_indices
-from rlkit.data.conversion import to_numpy, to_torch, to_torch_as
 from rlkit.data.jit import kernel
 
 

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rlkit.data.collecting.options import reward_clipper
-from rlkit.env.facade import as_vector_env
-from rlkit.env.learnt import Learnt
-from rlkit.env.statistics import EnvStatistics
+from rlkit.data.collect.options import reward_clipper
+from rlkit.env.backends.facade import as_vector_env
+from rlkit.env.statistics.access import EnvStatistics
+from rlkit.env.statistics.learnt import Learnt
 from rlkit.errors import CheckpointError
 from rlkit.spaces import Columns
 

@@ -7,8 +7,8 @@ import torch
 
 from rlkit.distributed.backend import Lost
 from rlkit.distributed.worker import RolloutWorker, answer
+from rlkit.env.backends.worker import decode, encode
 from rlkit.env.cluster import Cluster, RemoteServer
-from rlkit.env.worker import decode, encode
 
 
 class Server:

@@ -11,9 +11,9 @@ import numpy as np
 from rlkit.checks import check_count, check_flag, check_optional_count
 from rlkit.data import CollectStats
 from rlkit.data.buffers.replay import seed_if_unseeded
-from rlkit.data.collecting.hooks import HookCaller
-from rlkit.data.collecting.inputs import WorkerInputs
-from rlkit.data.collecting.tally import Tally
+from rlkit.data.collect.episode_stats import Tally
+from rlkit.data.collect.hooks import HookCaller
+from rlkit.data.collect.inputs import WorkerInputs
 from rlkit.distributed import jobs, weights
 from rlkit.distributed.fragments import Fragment, joined_fields, store
 from rlkit.distributed.pool import Call
@@ -22,7 +22,7 @@ from rlkit.distributed.worker import Order, RolloutWorker
 from rlkit.distributed.workers import RolloutWorkers
 from rlkit.errors import CheckpointError, InexactResumeWarning
 from rlkit.policy import BasePolicy
-from rlkit.trainer.record import WorkersResult
+from rlkit.trainer.logging.record import WorkersResult
 
 _EPISODE_HOOKS = ("on_episode_start", "on_episode_step", "on_episode_end", "on_trajectory")
 _COUNTERS = ("collect_step", "collect_episode", "collect_time", "_next_id")

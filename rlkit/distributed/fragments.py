@@ -8,7 +8,7 @@ import numpy as np
 from rlkit.data import CollectStats, VectorReplayBuffer
 from rlkit.data.buffers.kernels import LENGTH, START
 from rlkit.data.checks import check_buffer_ids
-from rlkit.data.collecting.info_metrics import joined_metrics
+from rlkit.data.collect.info_metrics import joined_metrics
 from rlkit.spaces import Columns, take
 from rlkit.utils import RunningMeanStd
 

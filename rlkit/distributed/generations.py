@@ -10,7 +10,7 @@ from rlkit.distributed import jobs, weights
 from rlkit.distributed.collector import WorkerCollector
 from rlkit.distributed.fragments import joined_fields
 from rlkit.distributed.worker import Place
-from rlkit.policy.population import Scores, play
+from rlkit.policy.families.population import Scores, play
 from rlkit.trainer.envs import collector_class
 from rlkit.utils import RunningMeanStd
 

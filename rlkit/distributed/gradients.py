@@ -7,8 +7,8 @@ from rlkit.distributed import jobs, weights
 from rlkit.distributed.collector import WorkerCollector
 from rlkit.distributed.fragments import Fragment
 from rlkit.policy.units import rescale_previous_reward, scale_of
-from rlkit.trainer.iteration import Iteration
-from rlkit.trainer.sources import ITERATION_STEPS, Source
+from rlkit.trainer.logging.iteration import Iteration
+from rlkit.trainer.sources.base import ITERATION_STEPS, Source
 
 
 class GradientCollector(WorkerCollector):

@@ -13,8 +13,8 @@ import torch
 
 from rlkit.distributed.backend import Lost
 from rlkit.distributed.worker import RolloutWorker, answer
+from rlkit.env.backends.worker import decode, encode, isolate
 from rlkit.env.process import ChildProcess
-from rlkit.env.worker import decode, encode, isolate
 
 _SECONDS_TO_CLOSE = 10.0
 

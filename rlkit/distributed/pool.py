@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rlkit.distributed.backend import Backend, Link, Lost
-from rlkit.env.worker import Failure
+from rlkit.env.backends.worker import Failure
 from rlkit.errors import EnvWorkerError
 
 Request = tuple[str, tuple[Any, ...]]

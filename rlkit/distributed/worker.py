@@ -14,9 +14,9 @@ from rlkit import checkpoint
 from rlkit.distributed import user_state, weights
 from rlkit.distributed.fragments import Fragment
 from rlkit.distributed.shipping import TrainerStandIn, unpack_code
+from rlkit.env.backends.worker import Failure
 from rlkit.env.state import fingerprint
 from rlkit.env.successors import take_over
-from rlkit.env.worker import Failure
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.seeding import derive_seed, stream
 

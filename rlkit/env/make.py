@@ -12,12 +12,12 @@ import gymnasium
 
 from rlkit.checks import check_count
 from rlkit.env import rows, wrapping
-from rlkit.env.columnar import is_envpool
-from rlkit.env.dummy import DummyVectorEnv
-from rlkit.env.facade import ForeignVectorEnv, as_vector_env, pool_seeds
+from rlkit.env.backends.dummy import DummyVectorEnv
+from rlkit.env.backends.facade import ForeignVectorEnv, as_vector_env, pool_seeds
+from rlkit.env.backends.remote import RayVectorEnv
+from rlkit.env.backends.subproc import ShmemVectorEnv, SubprocVectorEnv
 from rlkit.env.foreign import is_vector_env
-from rlkit.env.remote import RayVectorEnv
-from rlkit.env.subproc import ShmemVectorEnv, SubprocVectorEnv
+from rlkit.env.protocol import is_envpool
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.extras import advice, require
 from rlkit.redaction import find_secrets, hide

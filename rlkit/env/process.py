@@ -11,8 +11,8 @@ from collections.abc import Callable
 from multiprocessing import reduction, util
 from typing import Any, NamedTuple
 
+from rlkit.env.backends.worker import Factories, decode, encode, serve
 from rlkit.env.resuming.replay import Replay
-from rlkit.env.worker import Factories, decode, encode, serve
 
 # How long a worker gets to end. An idle one is closing its envs; a busy one may be stuck.
 _IDLE_SECONDS = 10.0

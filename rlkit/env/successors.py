@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rlkit.env.hosted import HostedVectorEnv
+from rlkit.env.backends.hosted import HostedVectorEnv
 from rlkit.env.resuming import env_state, kinds
 from rlkit.env.resuming.changes import Changes
 from rlkit.env.sharing import layers_of

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from rlkit.env import state
-from rlkit.env.columnar import ColumnarEnv
-from rlkit.env.public_adapter import PublicAdapter
+from rlkit.env.backends.public_adapter import PublicAdapter
+from rlkit.env.protocol import ColumnarEnv
 from rlkit.env.resuming.changes import Changes
 from rlkit.env.resuming.env_state import load_by_hook, summary
 from rlkit.env.resuming.reach import is_users

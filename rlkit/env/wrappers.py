@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.env import rows
-from rlkit.env.columnar import ColumnarEnv, Step
-from rlkit.env.facade import as_vector_env
-from rlkit.env.public_adapter import VectorAdapter
+from rlkit.env.backends.facade import as_vector_env
+from rlkit.env.backends.public_adapter import VectorAdapter
+from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
 from rlkit.errors import NonFiniteError
 from rlkit.spaces import Columns

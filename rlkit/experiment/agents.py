@@ -8,7 +8,7 @@ from rlkit.experiment import options
 from rlkit.experiment.preset import preset, registered_name, variants
 from rlkit.multiagent import MultiAgentPolicy, SelfPlay, saving
 from rlkit.multiagent.building import read_spec
-from rlkit.multiagent.mapping import have_equal_spaces, own_id, plan
+from rlkit.multiagent.matchmaking import have_equal_spaces, own_id, plan
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.redaction import hide

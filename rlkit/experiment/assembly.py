@@ -7,7 +7,7 @@ from typing import Any
 from rlkit.checks import check_count
 from rlkit.data import VectorReplayBuffer
 from rlkit.env import make_envs
-from rlkit.env.facade import as_vector_env
+from rlkit.env.backends.facade import as_vector_env
 from rlkit.env.sharing import closing_unless_shared
 from rlkit.experiment import datasets, distributing, env_ids, hindsight, options, recipe
 from rlkit.policy.global_generators import seeded_globals
@@ -20,7 +20,7 @@ from rlkit.trainer.envs import (
     seed_envs,
 )
 from rlkit.trainer.finding import Found
-from rlkit.trainer.sources import Rollouts, Source
+from rlkit.trainer.sources.base import Rollouts, Source
 
 _STREAMS = ("envs", "policy", "collector", "rollouts", "evaluation")
 

@@ -10,8 +10,8 @@ from rlkit.checks import check_optional_count, check_path
 from rlkit.distributed import RolloutWorkers
 from rlkit.env import make_envs
 from rlkit.env.agents import has_agents
-from rlkit.env.columnar import as_columnar
-from rlkit.env.facade import as_vector_env
+from rlkit.env.backends.facade import as_vector_env
+from rlkit.env.protocol import as_columnar
 from rlkit.errors import CheckpointError, DatasetError
 from rlkit.experiment import options
 from rlkit.experiment.files import is_file_name
@@ -20,7 +20,7 @@ from rlkit.offline.source import DatasetSource, check_use, fitted
 from rlkit.policy import BasePolicy
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Found
-from rlkit.trainer.sources import Source
+from rlkit.trainer.sources.base import Source
 
 SPACES = ("observation_space", "action_space")
 _OF_READING_ONLY = ("columns", "decimal", "clip_actions", "newest_first", "policy_id")

@@ -8,10 +8,10 @@ from gymnasium import spaces
 from rlkit.checks import check_number, check_optional_count
 from rlkit.data import HERVectorReplayBuffer
 from rlkit.data.buffers.hindsight import EnvReward
-from rlkit.data.collecting.options import reward_clipper
+from rlkit.data.collect.options import reward_clipper
 from rlkit.distributed import RolloutWorkers
 from rlkit.env.agents import has_agents
-from rlkit.env.columnar import as_columnar
+from rlkit.env.protocol import as_columnar
 
 GOALS = 4
 HORIZON = 100

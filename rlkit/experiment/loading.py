@@ -12,9 +12,9 @@ from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.recipe import rebuild
 from rlkit.trainer import Evaluation, Trainer
+from rlkit.trainer.checkpointer import read_meta, was_offline
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Found, Saved, find
-from rlkit.trainer.saving import read_meta, was_offline
 from rlkit.trainer.scheduler import function_names
 from rlkit.trainer.schedules import is_schedule_text
 

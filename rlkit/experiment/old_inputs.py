@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlkit.data.transforms import InputTransforms, Transforms
-from rlkit.env.learnt import Learnt, moments_of
+from rlkit.env.statistics.learnt import Learnt, moments_of
 from rlkit.errors import CheckpointError
 from rlkit.trainer.finding import Found
 

@@ -13,7 +13,7 @@ from rlkit.errors import CheckpointError
 from rlkit.experiment.env_ids import ENVPOOL
 from rlkit.experiment.options import OPTIONS
 from rlkit.redaction import HIDDEN, SHORTEST_DISTINCTIVE, find_secrets, hide, holds_secret
-from rlkit.trainer.plain_data import code_name
+from rlkit.trainer.logging.plain_data import code_name
 
 MOST_ENVS = 16_384
 MOST_WORKERS = 256

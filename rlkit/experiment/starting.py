@@ -10,11 +10,11 @@ from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.policy.recipe import fixed_settings
 from rlkit.trainer import Trainer
+from rlkit.trainer.checkpointer import read_meta
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Found, find
-from rlkit.trainer.saving import read_meta
 from rlkit.trainer.schedules import Schedule
-from rlkit.trainer.sources import Replay
+from rlkit.trainer.sources.base import Replay
 
 WARMUP_ROLLOUTS, LEAST_WARMUP_STEPS = 2, 8_000
 WARMUP_GRADIENT_STEPS = 5_000

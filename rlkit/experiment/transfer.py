@@ -12,8 +12,8 @@ from torch import nn
 from rlkit import checkpoint
 from rlkit.data.transforms import InputTransforms
 from rlkit.nn import PolicyHead, Target
+from rlkit.nn.derived import Follower
 from rlkit.nn.deterministic import DeterministicHead
-from rlkit.nn.follower import Follower
 from rlkit.nn.normalizer import Normalizer
 from rlkit.policy import BasePolicy
 from rlkit.spaces import ObservationCodec

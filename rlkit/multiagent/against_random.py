@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from rlkit.multiagent import mapping as mappings
+from rlkit.multiagent import matchmaking as mappings
 from rlkit.multiagent.collector import MultiAgentCollector
 from rlkit.multiagent.stats import AgentEpisode, AgentStats
 from rlkit.run_files import AGAINST_RANDOM

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rlkit.multiagent.mapping import have_equal_spaces
+from rlkit.multiagent.matchmaking import have_equal_spaces
 from rlkit.multiagent.scripted import RandomPolicy, ScriptedPolicy
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.global_generators import seeded_globals

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import check_count
-from rlkit.data.collecting.info_metrics import pad_success
-from rlkit.data.collecting.inputs import CollectorInputs
-from rlkit.data.collecting.options import CollectOptions
+from rlkit.data.collect.info_metrics import pad_success
+from rlkit.data.collect.inputs import CollectorInputs
+from rlkit.data.collect.options import CollectOptions
 from rlkit.env.agents import has_agents
-from rlkit.env.facade import as_vector_env
-from rlkit.env.hosted import HostedVectorEnv
+from rlkit.env.backends.facade import as_vector_env
+from rlkit.env.backends.hosted import HostedVectorEnv
 from rlkit.env.successors import take_over
 from rlkit.errors import CheckpointError, InexactResumeWarning
-from rlkit.multiagent.arena import Arena
 from rlkit.multiagent.evaluators import Evaluators
 from rlkit.multiagent.games import Game
 from rlkit.multiagent.policy import MultiAgentPolicy
+from rlkit.multiagent.rollout import Arena
 from rlkit.multiagent.stats import AgentStats
 from rlkit.seeding import stream
 

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rlkit.multiagent.mapping import Signature
+from rlkit.multiagent.matchmaking import Signature
 from rlkit.multiagent.members import Member
 from rlkit.policy import BasePolicy
 

@@ -10,15 +10,15 @@ from gymnasium import spaces
 
 from rlkit.checks import check_count
 from rlkit.env.agents import AgentSpaces
-from rlkit.multiagent import mapping as mappings
+from rlkit.multiagent import matchmaking as mappings
 from rlkit.multiagent import saving
 from rlkit.multiagent.buffers import PolicyBuffers
 from rlkit.multiagent.building import build_for
 from rlkit.multiagent.evaluators import Evaluators
 from rlkit.multiagent.kept_code import KeptCode
 from rlkit.multiagent.members import Member
-from rlkit.multiagent.roster import Roster
 from rlkit.multiagent.self_play import SelfPlay
+from rlkit.multiagent.store import Roster
 from rlkit.policy import BasePolicy, Supports
 from rlkit.redaction import hide
 from rlkit.spelling import suggestion

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data.batch import wrap
-from rlkit.data.collecting.hooks import HookCaller
-from rlkit.data.collecting.rows import join_rows
-from rlkit.data.collecting.tally import Tally
+from rlkit.data.batch.core import wrap
+from rlkit.data.collect.episode_stats import Tally
+from rlkit.data.collect.hooks import HookCaller
+from rlkit.data.collect.rows import join_rows
 from rlkit.multiagent.games import Game
 from rlkit.multiagent.streams import Stream
 from rlkit.spaces import Columns, take, tree_map

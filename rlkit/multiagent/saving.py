@@ -14,7 +14,7 @@ from rlkit.data.transforms import InputTransforms
 from rlkit.env.agents import AgentSpaces
 from rlkit.errors import CheckpointError
 from rlkit.multiagent.building import read_spec
-from rlkit.multiagent.mapping import Signature, seats
+from rlkit.multiagent.matchmaking import Signature, seats
 from rlkit.multiagent.members import Member
 from rlkit.multiagent.scripted import RandomPolicy, ScriptedPolicy
 from rlkit.multiagent.self_play import SelfPlay

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rlkit.data import Batch
 from rlkit.policy import BasePolicy
-from rlkit.policy.players import as_columns
+from rlkit.policy.acting.step import as_columns
 from rlkit.spaces import ActionCodec, stack, unstack
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data.collecting.faults import mask_fault
-from rlkit.data.collecting.rows import check_rows, join_rows, put_rows, take_rows, zero_rows
+from rlkit.data.collect.faults import mask_fault
+from rlkit.data.collect.rows import check_rows, join_rows, put_rows, take_rows, zero_rows
 from rlkit.env.agents import Event
 from rlkit.env.rows import split_actions, stack_infos
 from rlkit.errors import NonFiniteError

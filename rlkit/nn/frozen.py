@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from rlkit.nn.follower import Follower
+from rlkit.nn.derived import Follower
 
 
 def frozen_parts(module: nn.Module, prefix: str = "") -> Iterator[str]:

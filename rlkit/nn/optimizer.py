@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from rlkit.capture import require
 from rlkit.errors import NonFiniteError
-from rlkit.nn.follower import Follower
+from rlkit.nn.derived import Follower
 
 # The moments of a dead unit decay until they stick at subnormal values, which are many times slower
 # to compute with on Intel CPUs. These bounds keep them out of that range, and move no weight.

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from rlkit.nn.follower import Follower
+from rlkit.nn.derived import Follower
 
 
 def _structure(module: nn.Module) -> list[Any]:

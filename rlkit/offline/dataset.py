@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.data import ReplayBuffer
-from rlkit.data.buffers.whole import buffer_around, columns_of
+from rlkit.data.buffers.dataset_columns import buffer_around, columns_of
 from rlkit.errors import DatasetError
 from rlkit.offline import checks, episodes
 from rlkit.offline.inference import infer_space

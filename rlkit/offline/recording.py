@@ -9,11 +9,11 @@ import numpy as np
 
 from rlkit.data import Collector
 from rlkit.data.acting import Decision
-from rlkit.data.collecting.options import reward_clipper
+from rlkit.data.collect.options import reward_clipper
 from rlkit.data.transforms import InputTransforms, Transforms, normalized
 from rlkit.env import BaseVectorEnv
 from rlkit.env.agents import has_agents
-from rlkit.env.statistics import EnvStatistics
+from rlkit.env.statistics.access import EnvStatistics
 from rlkit.multiagent.scripted import ScriptedPolicy
 from rlkit.offline import writing
 from rlkit.offline.dataset import Dataset

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from rlkit.data import ReplayBuffer
-from rlkit.data.buffers.whole import buffer_around, columns_of
-from rlkit.data.collecting.options import reward_clipper
+from rlkit.data.buffers.dataset_columns import buffer_around, columns_of
+from rlkit.data.collect.options import reward_clipper
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import LEARNT_FROM, MASKS
 from rlkit.policy import BasePolicy
-from rlkit.policy.players import as_columns, readable
+from rlkit.policy.acting.step import as_columns, readable
 from rlkit.spaces import ActionCodec, Columns, take, tree_map
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import pick

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.data.buffers.table import allocate, arrays_in
-from rlkit.data.collecting.rows import as_objects
+from rlkit.data.collect.rows import as_objects
 from rlkit.errors import DatasetError
 from rlkit.spaces import Columns, holds_objects
 from rlkit.spaces.columns import MAX_DEPTH, Path

@@ -14,8 +14,8 @@ from rlkit.offline.reading import read_log
 from rlkit.policy import BasePolicy
 from rlkit.policy.mixing import Mixture
 from rlkit.seeding import stream
-from rlkit.trainer.iteration import Iteration
-from rlkit.trainer.sources import ITERATION_STEPS, Replay, Source, source_for
+from rlkit.trainer.logging.iteration import Iteration
+from rlkit.trainer.sources.base import ITERATION_STEPS, Replay, Source, source_for
 
 SHARE = 0.5
 

@@ -1,30 +1,30 @@
 """Policies: `BasePolicy`, and one file per algorithm."""
 
-from rlkit.policy.a2c import A2C
-from rlkit.policy.ars import ARS
-from rlkit.policy.awac import AWAC
+from rlkit.policy.algorithms.a2c import A2C
+from rlkit.policy.algorithms.ars import ARS
+from rlkit.policy.algorithms.awac import AWAC
+from rlkit.policy.algorithms.bc import BC
+from rlkit.policy.algorithms.c51 import C51
+from rlkit.policy.algorithms.cql import CQL
+from rlkit.policy.algorithms.crossq import CrossQ
+from rlkit.policy.algorithms.dqn import DQN
+from rlkit.policy.algorithms.es import ES
+from rlkit.policy.algorithms.gail import GAIL
+from rlkit.policy.algorithms.impala import IMPALA
+from rlkit.policy.algorithms.iql import IQL
+from rlkit.policy.algorithms.iqn import IQN
+from rlkit.policy.algorithms.pg import PG
+from rlkit.policy.algorithms.ppo import PPO
+from rlkit.policy.algorithms.pqn import PQN
+from rlkit.policy.algorithms.qrdqn import QRDQN
+from rlkit.policy.algorithms.sac import SAC
+from rlkit.policy.algorithms.td3 import DDPG, TD3
+from rlkit.policy.algorithms.td3bc import TD3BC
+from rlkit.policy.algorithms.tqc import TQC
+from rlkit.policy.algorithms.trpo import NPG, TRPO
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.bc import BC
-from rlkit.policy.c51 import C51
-from rlkit.policy.cql import CQL
-from rlkit.policy.crossq import CrossQ
-from rlkit.policy.dqn import DQN
-from rlkit.policy.es import ES
-from rlkit.policy.gail import GAIL
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.impala import IMPALA
-from rlkit.policy.iql import IQL
-from rlkit.policy.iqn import IQN
-from rlkit.policy.pg import PG
-from rlkit.policy.ppo import PPO
-from rlkit.policy.pqn import PQN
-from rlkit.policy.qrdqn import QRDQN
 from rlkit.policy.registry import Supports, algorithms, register
-from rlkit.policy.sac import SAC
-from rlkit.policy.td3 import DDPG, TD3
-from rlkit.policy.td3bc import TD3BC
-from rlkit.policy.tqc import TQC
-from rlkit.policy.trpo import NPG, TRPO
 
 __all__ = [
     "A2C",

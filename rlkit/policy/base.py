@@ -20,20 +20,25 @@ from rlkit.capture.settings import drawing_from, torch_threads
 from rlkit.capture.step import NOT_RUN
 from rlkit.data import returns
 from rlkit.data.acting import Decision, Repeating
-from rlkit.data.batch import AlignedBatch, Batch, wrap
+from rlkit.data.batch.core import AlignedBatch, Batch, wrap
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
 from rlkit.data.buffers.replay import VectorReplayBuffer
 from rlkit.data.transforms import InputTransforms
 from rlkit.nn import Actor
 from rlkit.nn.curiosity import CURIOSITIES
-from rlkit.nn.follower import Follower
+from rlkit.nn.derived import Follower
 from rlkit.nn.frozen import frozen_parts, still_frozen
 from rlkit.nn.mlp import Bodies
 from rlkit.nn.noisy import exploring
 from rlkit.nn.reward_scale import RewardScale
 from rlkit.nn.settings import check_settings
 from rlkit.nn.torch_distributions import adapted
-from rlkit.policy import players, recipe, scaling, serving, units, updating
+from rlkit.policy import learner as updating
+from rlkit.policy import recipe, units
+from rlkit.policy.acting import inference as serving
+from rlkit.policy.acting import scaling
+from rlkit.policy.acting import step as players
+from rlkit.policy.families.population import Scores
 from rlkit.policy.global_generators import (
     are_seeded,
     has_users_code,
@@ -43,7 +48,6 @@ from rlkit.policy.global_generators import (
 from rlkit.policy.hyperparameters import Hyperparameter, declared_in, hyperparameter, resolve
 from rlkit.policy.networks import make_actor
 from rlkit.policy.placement import available, in_float32, keeping_dtypes
-from rlkit.policy.population import Scores
 from rlkit.policy.registry import ANY_ACTION, Supports, check_actions, is_built_in
 from rlkit.policy.replay import make_replay_buffer
 from rlkit.seeding import stream

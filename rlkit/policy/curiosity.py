@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from rlkit.data.batch import Batch
-from rlkit.policy.padding import bucket, call_padded
-from rlkit.policy.players import readable
+from rlkit.data.batch.core import Batch
+from rlkit.policy.acting.padding import bucket, call_padded
+from rlkit.policy.acting.step import readable
 from rlkit.spaces import take
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from rlkit.data.batch import AlignedBatch, Batch, wrap
+from rlkit.data.batch.core import AlignedBatch, Batch, wrap
 from rlkit.policy.replay import draws_per_batch, sample_transitions
 
 if TYPE_CHECKING:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from rlkit.data.batch import AlignedBatch, Batch, wrap
+from rlkit.data.batch.core import AlignedBatch, Batch, wrap
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.transitions import reader_for
 from rlkit.data.returns import nstep_window
 from rlkit.policy import units, views
-from rlkit.policy.padding import bucket
+from rlkit.policy.acting.padding import bucket
 
 if TYPE_CHECKING:
     from rlkit.policy.base import BasePolicy

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from rlkit.data.batch import AlignedBatch, Batch, wrap
+from rlkit.data.batch.core import AlignedBatch, Batch, wrap
 from rlkit.policy import views
-from rlkit.policy.padding import bucket, call_padded
+from rlkit.policy.acting.padding import bucket, call_padded
 from rlkit.spaces import Columns, take, tree_map
 
 if TYPE_CHECKING:

@@ -135,7 +135,7 @@ DELAYED_ACTOR: dict[str, Any] = {
     "actor_every": declare(1, "Gradient steps of the critics for each of the actor", low=1),
 }
 
-# After LEARNING and REPLAY, for DQN and its relatives; see `rlkit.policy.q_learning`.
+# After LEARNING and REPLAY, for DQN and its relatives; see `rlkit.policy.families.q_learning`.
 Q_LEARNING: dict[str, Any] = {
     **REWARDS,
     "lr": 1e-3,

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlkit.nn.reward_scale import RewardScale, summarize
 from rlkit.nn.target import Target
-from rlkit.policy.players import readable
+from rlkit.policy.acting.step import readable
 from rlkit.spaces import take
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlkit.data.buffers.replay import seed_if_unseeded
-from rlkit.policy.players import no_previous, readable
+from rlkit.policy.acting.step import no_previous, readable
 from rlkit.spaces import take
 from rlkit.spaces.masks import show
 

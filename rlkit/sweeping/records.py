@@ -10,7 +10,7 @@ from rlkit.redaction import HIDDEN, hide
 from rlkit.run_files import SUPERSEDED, TRIAL, VERSION, check_version, make_superseded
 from rlkit.sweeping.trial import Trial
 from rlkit.trainer.ledger import numbered_checkpoints
-from rlkit.trainer.plain_data import write_json
+from rlkit.trainer.logging.plain_data import write_json
 
 
 def read_record(file: Path) -> dict[str, Any] | None:

@@ -12,14 +12,15 @@ from typing import Any
 
 from rlkit.checks import check_count, check_flag, check_optional_count, check_path
 from rlkit.run_files import RETURN
-from rlkit.sweeping import criteria, places
+from rlkit.sweeping import criteria
+from rlkit.sweeping import executors as places
 from rlkit.sweeping.attempt import LOG
 from rlkit.sweeping.experiment import Experiment, Source
 from rlkit.sweeping.records import earlier_result, note, open_folder, rename_revealing
 from rlkit.sweeping.trial import Outcome, Trial
 from rlkit.trainer.folder import locked
 from rlkit.trainer.interrupts import exiting_cleanly
-from rlkit.trainer.progress import say
+from rlkit.trainer.logging.progress import say
 
 _SECONDS_BETWEEN_NEWS = 30.0
 

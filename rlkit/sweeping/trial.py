@@ -9,7 +9,7 @@ from typing import Any
 from rlkit.experiment.training import over_preset
 from rlkit.redaction import find_secrets, hide
 from rlkit.run_files import INCIDENTAL, RETURN, score_of
-from rlkit.trainer.plain_data import code_name, plain
+from rlkit.trainer.logging.plain_data import code_name, plain
 from rlkit.trainer.schedules import Schedule
 
 _CALL = object()

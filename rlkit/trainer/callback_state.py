@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rlkit.checkpoint.classes import opted_out
-from rlkit.env.attributes import data_in, with_value
 from rlkit.env.state import fingerprint, has_hooks, is_plain
+from rlkit.env.statistics.attributes import data_in, with_value
 from rlkit.errors import CheckpointError
 from rlkit.redaction import holds_secret
 

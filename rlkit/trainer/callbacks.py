@@ -10,8 +10,8 @@ from rlkit.spelling import suggestion
 
 if TYPE_CHECKING:
     from rlkit.data import Batch, CollectStats, Episode
+    from rlkit.trainer.logging.record import Result
     from rlkit.trainer.loop import Trainer
-    from rlkit.trainer.record import Result
 
 
 class Callback:

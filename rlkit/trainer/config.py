@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import rlkit
 from rlkit.redaction import hide
 from rlkit.run_files import VERSION
-from rlkit.trainer.plain_data import code_name, plain
+from rlkit.trainer.logging.plain_data import code_name, plain
 
 if TYPE_CHECKING:
     from rlkit.trainer.loop import Trainer

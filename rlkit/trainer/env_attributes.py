@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from rlkit.env.facade import as_vector_env
+from rlkit.env.backends.facade import as_vector_env
 from rlkit.env.state import is_plain
 from rlkit.redaction import holds_secret
 

@@ -23,11 +23,11 @@ from rlkit.run_files import (
     position,
     score_of,
 )
-from rlkit.trainer.events import EventFile
 from rlkit.trainer.finding import check_layout
 from rlkit.trainer.ledger import Ledger, numbered_checkpoints
-from rlkit.trainer.plain_data import scalars, to_json, write_json
-from rlkit.trainer.record import EvaluationResult, Result, Totals
+from rlkit.trainer.logging.plain_data import scalars, to_json, write_json
+from rlkit.trainer.logging.record import EvaluationResult, Result, Totals
+from rlkit.trainer.logging.tensorboard import EventFile
 
 _LOCK = ".lock"
 _CLAIM = re.compile(rb"([0-9a-f]{16})?")

@@ -4,8 +4,8 @@ from typing import Any
 
 from rlkit.checks import check_number, check_optional_count
 from rlkit.run_files import score_of
-from rlkit.trainer.record import Totals
-from rlkit.trainer.score import Score
+from rlkit.trainer.evaluation.score import Score
+from rlkit.trainer.logging.record import Totals
 
 
 class Limits:

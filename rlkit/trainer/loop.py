@@ -15,27 +15,28 @@ from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.policy.global_generators import reseed, seeded_globals
 from rlkit.trainer import callbacks as callback_hooks
-from rlkit.trainer import config, env_attributes, saving
-from rlkit.trainer.agent_source import agent_source
+from rlkit.trainer import checkpointer as saving
+from rlkit.trainer import config, env_attributes
 from rlkit.trainer.callback_state import CallbackStates
 from rlkit.trainer.callbacks import Callback
 from rlkit.trainer.envs import follow_envs
-from rlkit.trainer.evaluation import Evaluation
-from rlkit.trainer.evaluation_callbacks import EvaluationCallbacks
+from rlkit.trainer.evaluation.callbacks import EvaluationCallbacks
+from rlkit.trainer.evaluation.evaluator import Evaluation
+from rlkit.trainer.evaluation.schedule import EvaluationRounds
+from rlkit.trainer.evaluation.score import Score
 from rlkit.trainer.finding import Saved, find
 from rlkit.trainer.folder import RunFolder
-from rlkit.trainer.health import Health
 from rlkit.trainer.interrupts import HeldSignals
-from rlkit.trainer.iteration import Iteration
 from rlkit.trainer.limits import Limits
-from rlkit.trainer.loggers import Logger, as_loggers
-from rlkit.trainer.plain_data import with_safe_names
-from rlkit.trainer.progress import Progress
-from rlkit.trainer.record import Result, Totals
-from rlkit.trainer.rounds import EvaluationRounds
+from rlkit.trainer.logging.health import Health
+from rlkit.trainer.logging.iteration import Iteration
+from rlkit.trainer.logging.loggers import Logger, as_loggers
+from rlkit.trainer.logging.plain_data import with_safe_names
+from rlkit.trainer.logging.progress import Progress
+from rlkit.trainer.logging.record import Result, Totals
 from rlkit.trainer.scheduler import Scheduler
-from rlkit.trainer.score import Score
-from rlkit.trainer.sources import source_for
+from rlkit.trainer.sources.agents import agent_source
+from rlkit.trainer.sources.base import source_for
 from rlkit.trainer.warmup import WarmupIteration
 
 KEEP_CHECKPOINTS = 3

@@ -6,8 +6,8 @@ from typing import Any
 
 from rlkit.data import ReplayBuffer
 from rlkit.multiagent.buffers import PolicyBuffers
-from rlkit.policy.population import Scores
-from rlkit.trainer.sources import Rollouts, Source
+from rlkit.policy.families.population import Scores
+from rlkit.trainer.sources.base import Rollouts, Source
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from rlkit.trainer.iteration import Iteration
-from rlkit.trainer.record import Totals
+from rlkit.trainer.logging.iteration import Iteration
+from rlkit.trainer.logging.record import Totals
 from rlkit.trainer.scheduler import Scheduler
 
 _CYCLE, _RANDOM = 100, 30

@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from rlkit.capture import CapturedStep
-from rlkit.capture.pointwise import ARITHMETIC, PREDICATES
+from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
+from rlkit.capture.lower.rules import RULES
 from rlkit.capture.program import Program, to_numpy
-from rlkit.capture.rehearsal import Rehearsal
-from rlkit.capture.rules import RULES
+from rlkit.capture.trace.rehearsal import Rehearsal
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
 

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from rlkit.capture import CapturedStep, program
-from rlkit.capture.observer import Observer
+from rlkit.capture.trace.observer import Observer
 from rlkit.errors import CaptureWarning
 from test.capture.python_state import EFFECTS, GUARDED, QUIET_EFFECTS, UNGUARDED, compare
 

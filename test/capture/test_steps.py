@@ -8,8 +8,11 @@ import pytest
 import torch
 from torch import nn
 
-from rlkit.capture import CapturedStep, native, pointwise, require, tensor_words
-from rlkit.capture.guards import Guards
+from rlkit.capture import CapturedStep, require
+from rlkit.capture.cpu import native
+from rlkit.capture.guards import tensor_words
+from rlkit.capture.guards.checks import Guards
+from rlkit.capture.lower import pointwise
 from rlkit.capture.program import CHECK_EVERY
 from rlkit.errors import CaptureWarning
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import rlkit
 from rlkit.capture import CapturedStep, step
-from rlkit.capture.tape import Taping
+from rlkit.capture.cuda.tape import Taping
 from rlkit.nn import Adam
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")

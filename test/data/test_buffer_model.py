@@ -19,7 +19,7 @@ from rlkit.data import (
     ReplayBuffer,
     VectorReplayBuffer,
 )
-from rlkit.data.conversion import to_columns
+from rlkit.data.batch.conversion import to_columns
 from rlkit.data.returns import nstep_window
 from test.data.model import Model, is_done
 from test.data.transitions import goal_reward

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rlkit.data import returns
-from rlkit.data.collecting import sprint
+from rlkit.data.collect import sprint
 from rlkit.data.kernel_cache import _describe
 
 INNER = """

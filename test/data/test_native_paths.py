@@ -13,8 +13,8 @@ from rlkit.data import ReplayBuffer, VectorReplayBuffer, jit
 from rlkit.data.buffers.gathering import Gatherer
 from rlkit.data.buffers.segment_tree import SegmentTree
 from rlkit.data.buffers.weights import weigh
-from rlkit.data.collecting.screen import GOES_ON, SOME_DONE, UNSURE, example_for, screen
-from rlkit.env.columnar import Step
+from rlkit.data.collect.step_check import GOES_ON, SOME_DONE, UNSURE, example_for, screen
+from rlkit.env.protocol import Step
 from rlkit.spaces import ObservationCodec
 
 IDS = np.arange(2)

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 from rlkit.data import Collector
-from rlkit.data.collecting import sprint
+from rlkit.data.collect import sprint
 from rlkit.env import DummyVectorEnv, make_envs
 from rlkit.errors import NonFiniteError
 from rlkit.policy import PPO

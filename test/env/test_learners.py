@@ -17,7 +17,7 @@ from gymnasium import wrappers
 from gymnasium.spaces import Box
 
 from rlkit.env import make_envs
-from rlkit.env.statistics import EnvStatistics
+from rlkit.env.statistics.access import EnvStatistics
 from rlkit.utils import RunningMeanStd
 
 

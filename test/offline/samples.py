@@ -4,7 +4,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.data import VectorReplayBuffer
-from rlkit.data.buffers.whole import buffer_around
+from rlkit.data.buffers.dataset_columns import buffer_around
 from rlkit.offline import Dataset
 from rlkit.offline.rows import leaves
 from rlkit.spaces import stack, take

@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Discrete
 import rlkit
 from rlkit.cli import main
 from rlkit.data import Batch, Collector, ReplayBuffer
-from rlkit.data.buffers.whole import buffer_around, columns_of
+from rlkit.data.buffers.dataset_columns import buffer_around, columns_of
 from rlkit.env import make_envs
 from rlkit.errors import CheckpointError, InexactResumeWarning
 from rlkit.offline import Dataset, DatasetSource, record, replaying, write_dataset

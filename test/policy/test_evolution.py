@@ -14,8 +14,8 @@ from rlkit.data import Collector, VectorReplayBuffer
 from rlkit.env import make_envs
 from rlkit.errors import NonFiniteError
 from rlkit.policy import ARS, ES
-from rlkit.policy.es import centered_ranks
-from rlkit.policy.population import noise, play, searched
+from rlkit.policy.algorithms.es import centered_ranks
+from rlkit.policy.families.population import noise, play, searched
 from rlkit.testing import BanditEnv, RandomEnv, assert_close
 
 OBS, BOX = Box(-1, 1, (2,)), Box(-1, 1, (1,))

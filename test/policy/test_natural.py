@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from rlkit.errors import NonFiniteError
 from rlkit.nn.distributions import Bernoulli, Categorical, Gaussian, Joint
 from rlkit.policy import NPG, TRPO
-from rlkit.policy.natural import conjugate_gradient, line_search, natural_step
+from rlkit.policy.families.natural import conjugate_gradient, line_search, natural_step
 from test.policy.support import buffer_of, filled, make, weights
 
 MATRIX, B = np.array([[4.0, 1.0], [1.0, 3.0]]), np.array([1.0, 2.0])

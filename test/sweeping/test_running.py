@@ -15,7 +15,7 @@ import pytest
 
 import rlkit
 from rlkit.cli import main
-from rlkit.sweeping import places
+from rlkit.sweeping import executors as places
 from rlkit.testing import assert_close
 
 ROOT = Path(__file__).parents[2]

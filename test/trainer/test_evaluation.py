@@ -80,7 +80,7 @@ def test_global_generators_are_lent_and_given_back():
 
 
 def test_an_endless_episode_is_cut_aloud(monkeypatch):
-    monkeypatch.setattr("rlkit.trainer.evaluation.FALLBACK_HORIZON", 50)
+    monkeypatch.setattr("rlkit.trainer.evaluation.evaluator.FALLBACK_HORIZON", 50)
     with pytest.warns(UserWarning, match="cut after 50 steps"):
         stats = make_trainer(evaluation=Evaluation(lambda: Ticks(-1))).evaluate(2)
     assert stats.lens.tolist() == [50, 50]

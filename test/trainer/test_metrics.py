@@ -225,5 +225,5 @@ def test_tuning_goes_by_the_score(tmp_path):
 
 
 def test_an_env_with_an_empty_info_is_not_searched(monkeypatch):
-    monkeypatch.delattr("rlkit.data.collecting.rollout.read_success")
+    monkeypatch.delattr("rlkit.data.collect.rollout.read_success")
     assert np.size(list(collect(Ticks(), 2))) == 0

@@ -9,10 +9,10 @@ import numpy as np
 
 from rlkit import checkpoint
 from rlkit.data import hdf5
+from rlkit.data.batch.leaves import NUMERIC_KINDS
 from rlkit.data.buffers.memory import check_fits, memory_limit
 from rlkit.data.buffers.store import FIXED, Store
 from rlkit.data.buffers.table import allocate, arrays_in
-from rlkit.data.leaves import NUMERIC_KINDS
 from rlkit.errors import CheckpointError, DatasetError
 from rlkit.spaces import Columns
 

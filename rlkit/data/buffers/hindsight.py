@@ -8,13 +8,13 @@ import numpy as np
 
 from rlkit.checkpoint import register
 from rlkit.checks import check_count, check_number
-from rlkit.data.batch import Batch
+from rlkit.data.batch.conversion import to_columns, to_numpy
+from rlkit.data.batch.core import Batch
 from rlkit.data.buffers.infos import Infos, takes_info
 from rlkit.data.buffers.kernels import SIZE
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.table import map_columns, take
-from rlkit.data.conversion import to_columns, to_numpy
 from rlkit.errors import NonFiniteError
 from rlkit.spaces import Columns
 

@@ -6,14 +6,14 @@ import numpy as np
 
 from rlkit.checkpoint import register
 from rlkit.checks import check_count, check_number
-from rlkit.data.batch import Batch
+from rlkit.data.batch.conversion import to_numpy
+from rlkit.data.batch.core import Batch
 from rlkit.data.buffers.regrouping import Regrouped
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.segment_tree import SegmentTree
 from rlkit.data.buffers.weights import weigh
 from rlkit.data.checks import check_indices
-from rlkit.data.conversion import to_numpy
 from rlkit.errors import NonFiniteError
 from rlkit.spaces import Columns
 

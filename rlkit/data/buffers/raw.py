@@ -5,7 +5,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from rlkit.checkpoint import register
-from rlkit.data.batch import Batch
+from rlkit.data.batch.core import Batch
 from rlkit.spaces import Columns
 
 

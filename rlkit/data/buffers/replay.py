@@ -8,7 +8,8 @@ import numpy as np
 
 from rlkit import checkpoint
 from rlkit.checks import check_count
-from rlkit.data.batch import Batch, wrap
+from rlkit.data.batch.conversion import from_columns, to_columns
+from rlkit.data.batch.core import Batch, wrap
 from rlkit.data.buffers import hdf5_files, kernels, regrouping
 from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OPEN, SIZE
 from rlkit.data.buffers.raw import refuse_replacement, show_rows
@@ -17,7 +18,6 @@ from rlkit.data.buffers.store import FIXED, Store
 from rlkit.data.buffers.table import Table, take
 from rlkit.data.buffers.view import RingView
 from rlkit.data.checks import check_buffer_ids, check_indices
-from rlkit.data.conversion import from_columns, to_columns
 from rlkit.errors import CheckpointError
 from rlkit.seeding import stream
 from rlkit.spaces import Columns

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlkit.checks import check_count
-from rlkit.data.buffers.finals import Finals
+from rlkit.data.batch.leaves import NUMERIC_KINDS
+from rlkit.data.buffers.final_observations import Finals
 from rlkit.data.buffers.kernels import (
     EPISODE_LENGTH,
     EPISODE_START,
@@ -21,7 +22,6 @@ from rlkit.data.buffers.kernels import (
 )
 from rlkit.data.buffers.memory import check_fits
 from rlkit.data.buffers.table import allocate, arrays_in, map_columns
-from rlkit.data.leaves import NUMERIC_KINDS
 from rlkit.spaces import Columns
 
 if TYPE_CHECKING:

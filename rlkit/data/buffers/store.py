@@ -8,7 +8,7 @@ import numpy as np
 from rlkit.checkpoint import register
 from rlkit.data.buffers import kernels, saving
 from rlkit.data.buffers.appender import Appender, append
-from rlkit.data.buffers.finals import Finals
+from rlkit.data.buffers.final_observations import Finals
 from rlkit.data.buffers.gathering import Gatherer
 from rlkit.data.buffers.kernels import (
     EPISODE_LENGTH,

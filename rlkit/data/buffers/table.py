@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlkit.data.batch.leaves import NUMERIC_KINDS, object_leaf
 from rlkit.data.buffers.memory import check_fits
-from rlkit.data.leaves import NUMERIC_KINDS, object_leaf
 from rlkit.spaces import Columns, holds_objects
 
 _MAX_PLANS = 256

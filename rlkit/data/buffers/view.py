@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlkit.data.batch import Batch
+from rlkit.data.batch.core import Batch
 from rlkit.data.buffers.kernels import LENGTH, SIZE, START
 from rlkit.data.buffers.raw import refuse_replacement, show_rows
 from rlkit.data.buffers.store import Store

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.atomic import replace_file
-from rlkit.data.leaves import object_leaf
+from rlkit.data.batch.leaves import object_leaf
 from rlkit.errors import DatasetError
 from rlkit.offline.checks import ARRAY_SPACES
 from rlkit.offline.episodes import spans

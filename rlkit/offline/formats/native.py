@@ -5,7 +5,7 @@ from typing import Any
 
 from rlkit import checkpoint
 from rlkit.data import ReplayBuffer
-from rlkit.data.buffers.whole import columns_of
+from rlkit.data.buffers.dataset_columns import columns_of
 from rlkit.errors import CheckpointError, DatasetError
 from rlkit.offline.log import Log, Writer
 from rlkit.offline.rows import pruned

@@ -1,0 +1,1 @@
+"""Last stage on a CPU: turn statements into machine code."""

@@ -1,0 +1,311 @@
+"""Writes expressions as LLVM IR, with explicit vectors, so that no optimiser need find them."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rlkit.capture.ir.expr import Buffer, Expr, Load, loads
+
+TYPES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.int16: "i16",
+    torch.int8: "i8",
+    torch.uint8: "i8",
+    torch.bool: "i1",
+}
+_SUFFIXES = {"float": "f32", "double": "f64"}
+_INTRINSICS = {"sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign", "fma"}
+# On booleans, as in PyTorch, a sum is "or" and a product is "and".
+_BOOLEAN = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+
+
+class Kernel(NamedTuple):
+    """One function's body, the declarations that it needs, and where its pointers point."""
+
+    body: str
+    declarations: frozenset[str]
+    pointers: list[tuple[Buffer, int]]
+
+
+def vector(dtype: torch.dtype, width: int) -> str:
+    return f"<{width} x {TYPES[dtype]}>"
+
+
+def literal(value: float, dtype: torch.dtype) -> str:
+    if dtype == torch.bool:
+        return "true" if value else "false"
+    if dtype.is_floating_point:
+        with np.errstate(over="ignore"):
+            exact = float(np.float32(value)) if dtype == torch.float32 else float(value)
+        return "0x" + struct.pack(">d", exact).hex().upper()
+    half = 1 << (8 * dtype.itemsize - 1)
+    return str((int(value) + half) % (2 * half) - half)
+
+
+def splat(value: float, dtype: torch.dtype) -> str:
+    return f"splat ({TYPES[dtype]} {literal(value, dtype)})"
+
+
+class Emitter:
+    """The body of one kernel. It returns 1 if a checked value was invalid, else 0."""
+
+    def __init__(self) -> None:
+        self.entry = ["%failed = alloca i1", "store i1 false, ptr %failed"]
+        self.lines: list[str] = []
+        self.declarations: set[str] = set()
+        self.pointers: dict[tuple[Buffer, int], str] = {}
+        self.known: dict[str, str] = {}
+
+    def finish(self) -> Kernel:
+        failed = self.fresh("load i1, ptr %failed")
+        status = self.let(f"zext i1 {failed} to i64")
+        parameters = ", ".join(f"ptr noalias {name}" for name in self.pointers.values())
+        lines = "\n".join([*self.entry, *self.lines, f"ret i64 {status}"])
+        body = f"({parameters}) nounwind alwaysinline {{\n{lines}\n}}"
+        return Kernel(body, frozenset(self.declarations), list(self.pointers))
+
+    def fresh(self, instruction: str) -> str:
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def let(self, instruction: str) -> str:
+        """Like `fresh`, but the same instruction in the same scope is written once."""
+        if instruction not in self.known:
+            self.known[instruction] = self.fresh(instruction)
+        return self.known[instruction]
+
+    def variable(self, kind: str, initial: str) -> str:
+        name = f"%a{len(self.entry)}"
+        self.entry.append(f"{name} = alloca {kind}")
+        self.set(name, kind, initial)
+        return name
+
+    def get(self, variable: str, kind: str) -> str:
+        return self.fresh(f"load {kind}, ptr {variable}")
+
+    def set(self, variable: str, kind: str, value: str) -> None:
+        self.lines.append(f"store {kind} {value}, ptr {variable}")
+
+    @contextmanager
+    def loop(self, end: int, step: int = 1) -> Iterator[str]:
+        """Count from 0 to `end`, a positive multiple of `step`."""
+        if end == step:
+            yield "0"
+            return
+        outer = dict(self.known)
+        counter = self.variable("i64", "0")
+        label = f"loop{len(self.lines)}"
+        self.lines += [f"br label %{label}", f"{label}:"]
+        index = self.get(counter, "i64")
+        yield index
+        following = self.fresh(f"add nuw nsw i64 {index}, {step}")
+        self.set(counter, "i64", following)
+        done = self.fresh(f"icmp eq i64 {following}, {end}")
+        self.lines += [f"br i1 {done}, label %{label}.end, label %{label}", f"{label}.end:"]
+        self.known = outer
+
+    def chunks(self, size: int, width: int) -> Iterator[tuple[str, int]]:
+        """The start and width of whole chunks, inside a loop, and then of the rest."""
+        whole = size - size % width
+        if whole:
+            with self.loop(whole, width) as start:
+                yield start, width
+        if size % width:
+            yield str(whole), size % width
+
+    def call(self, function: str, result: str, *args: tuple[str, str]) -> str:
+        kinds = ", ".join(kind for kind, _ in args)
+        self.declarations.add(f"declare {result} @{function}({kinds})")
+        return self.let(f"call {result} @{function}({', '.join(map(' '.join, args))})")
+
+    def shuffle(self, kind: str, a: str, b: str, lanes: Sequence[int]) -> str:
+        mask = ", ".join(f"i32 {lane}" for lane in lanes)
+        return self.let(f"shufflevector {kind} {a}, {kind} {b}, <{len(lanes)} x i32> <{mask}>")
+
+    def position(self, indices: Sequence[str], strides: Sequence[int]) -> str:
+        total = "0"
+        for index, stride in zip(indices, strides, strict=True):
+            if stride and index != "0":
+                term = self.let(f"mul nsw i64 {index}, {stride}")
+                total = term if total == "0" else self.let(f"add nsw i64 {total}, {term}")
+        return total
+
+    def address(self, load: Load, position: str) -> str:
+        assert load.buffer is not None
+        base = self.pointers.setdefault((load.buffer, load.offset), f"%p{len(self.pointers)}")
+        return self.step(base, load.dtype, position)
+
+    def step(self, pointer: str, dtype: torch.dtype, distance: int | str) -> str:
+        if distance in (0, "0"):
+            return pointer
+        return self.let(f"getelementptr {TYPES[_stored(dtype)]}, ptr {pointer}, i64 {distance}")
+
+    def _lane(self, pointer: str, dtype: torch.dtype, lane: int, step: int, extra: str) -> str:
+        pointer = self.step(pointer, dtype, lane * step)
+        if extra:
+            pointer = self.step(pointer, dtype, self.let(f"extractelement {extra}, i32 {lane}"))
+        return pointer
+
+    def read(self, pointer: str, dtype: torch.dtype, width: int, step: int, extra: str = "") -> str:
+        """`width` elements, `step` apart. `extra` is a typed vector of further offsets."""
+        stored = _stored(dtype)
+        kind, scalar = vector(stored, width), TYPES[stored]
+        if 0 <= step <= 4 and not extra:
+            span = vector(stored, step * (width - 1) + 1)
+            result = self.let(f"load {span}, ptr {pointer}, align {dtype.itemsize}")
+            if step != 1 and width > 1:
+                result = self.shuffle(span, result, "poison", [step * n for n in range(width)])
+        else:
+            result = "poison"
+            for lane in range(width):
+                item = self.let(
+                    f"load {scalar}, ptr {self._lane(pointer, dtype, lane, step, extra)}"
+                )
+                result = self.let(f"insertelement {kind} {result}, {scalar} {item}, i32 {lane}")
+        if dtype == torch.bool:
+            return self.let(f"icmp ne {kind} {result}, zeroinitializer")
+        return result
+
+    def write(
+        self, value: str, pointer: str, dtype: torch.dtype, width: int, step: int, extra: str = ""
+    ) -> None:
+        kind = vector(_stored(dtype), width)
+        if dtype == torch.bool:
+            value = self.let(f"zext {vector(dtype, width)} {value} to {kind}")
+        if (step == 1 or width == 1) and not extra:
+            self.lines.append(f"store {kind} {value}, ptr {pointer}, align {dtype.itemsize}")
+        else:
+            for lane in range(width):
+                item = self.let(f"extractelement {kind} {value}, i32 {lane}")
+                place = self._lane(pointer, dtype, lane, step, extra)
+                self.lines.append(f"store {TYPES[_stored(dtype)]} {item}, ptr {place}")
+        self.known = {text: v for text, v in self.known.items() if not text.startswith("load")}
+
+    def evaluate(
+        self, root: Expr, indices: Sequence[str], axis: int, width: int, *given: tuple[Load, str]
+    ) -> str:
+        """`root` at `width` consecutive places along `axis`, from `indices` on.
+
+        Some loads may have `given` values.
+        """
+        done = {
+            id(node): value
+            for load, value in given
+            for node in loads(root)
+            if node.buffer is load.buffer
+        }
+
+        def visit(node: Expr) -> str:
+            if id(node) not in done:
+                args = [visit(arg) for arg in node.args]
+                if isinstance(node, Load):
+                    done[id(node)] = self._load(node, args, indices, axis, width)
+                elif node.op == "const":
+                    done[id(node)] = splat(node.value, node.dtype)
+                else:
+                    done[id(node)] = self._operate(node, args, width)
+            return done[id(node)]
+
+        return visit(root)
+
+    def _load(self, load: Load, args: list[str], at: Sequence[str], axis: int, width: int) -> str:
+        position, step, offsets = (
+            self.position(at, load.strides),
+            load.strides[axis],
+            f"<{width} x i64>",
+        )
+        if load.buffer is not None:
+            extra = f"{offsets} {args[0]}" if args else ""
+            return self.read(self.address(load, position), load.dtype, width, step, extra)
+        first = self.let(f"insertelement <1 x i64> poison, i64 {position}, i32 0")
+        start = self.shuffle("<1 x i64>", first, "poison", [0] * width)
+        lanes = ", ".join(f"i64 {load.offset + lane * step}" for lane in range(width))
+        return self.let(f"add {offsets} {start}, <{lanes}>")
+
+    def _operate(self, node: Expr, args: list[str], width: int) -> str:
+        op, source, kind = node.op, node.args[0].dtype, vector(node.dtype, width)
+        if op == "select":
+            return self.let(f"select <{width} x i1> {args[0]}, {kind} {args[1]}, {kind} {args[2]}")
+        if op == "bitcast":
+            return self.let(f"bitcast {vector(source, width)} {args[0]} to {kind}")
+        if op == "cast":
+            return self._cast(args[0], source, node.dtype, width)
+        if op == "neg":
+            return self.let(f"fneg {kind} {args[0]}")
+        if op == "checked":
+            name = f"llvm.vector.reduce.and.v{width}i1"
+            valid = self.call(name, "i1", (f"<{width} x i1>", args[1]))
+            failed = self.let(f"select i1 {valid}, i1 {self.get('%failed', 'i1')}, i1 true")
+            self.set("%failed", "i1", failed)
+            return args[0]
+        if op == "call":
+            return self._library(node.value, args, node.dtype, width)
+        if op in _INTRINSICS:
+            return self.intrinsic(op, args, node.dtype, width)
+        return self.binary(op, args[0], args[1], source, width)
+
+    def intrinsic(self, op: str, args: Sequence[str], dtype: torch.dtype, width: int) -> str:
+        kind = vector(dtype, width)
+        name = f"llvm.{'fmuladd' if op == 'fma' else op}.v{width}{_SUFFIXES[TYPES[dtype]]}"
+        return self.call(name, kind, *((kind, arg) for arg in args))
+
+    def binary(self, op: str, a: str, b: str, dtype: torch.dtype, width: int) -> str:
+        kind, floating = vector(dtype, width), dtype.is_floating_point
+        sign = "s" if dtype.is_signed else "u"
+        op = _BOOLEAN.get(op, op) if dtype == torch.bool else op
+        if op in ("max", "min"):
+            first = self.binary("gt" if op == "max" else "lt", a, b, dtype, width)
+            result = self.let(f"select <{width} x i1> {first}, {kind} {a}, {kind} {b}")
+            if not floating:
+                return result
+            is_nan = self.let(f"fcmp uno {kind} {a}, {a}")
+            return self.let(f"select <{width} x i1> {is_nan}, {kind} {a}, {kind} {result}")
+        if op in ("lt", "le", "gt", "ge", "eq", "ne"):
+            if floating:
+                op = "fcmp une" if op == "ne" else f"fcmp o{op}"
+            else:
+                op = f"icmp {op}" if op in ("eq", "ne") else f"icmp {sign}{op}"
+        elif floating:
+            op = f"f{op}"
+        elif op == "div":
+            op = f"{sign}div"
+        return self.let(f"{op} {kind} {a}, {b}")
+
+    def _cast(self, value: str, source: torch.dtype, dtype: torch.dtype, width: int) -> str:
+        typed, kind = f"{vector(source, width)} {value}", vector(dtype, width)
+        if source.is_floating_point and not dtype.is_floating_point:
+            # NaN has no integer; `freeze` makes the result some number instead of undefined.
+            whole = self.let(f"fptosi {typed} to <{width} x i64>")
+            return self._cast(
+                self.let(f"freeze <{width} x i64> {whole}"), torch.int64, dtype, width
+            )
+        if TYPES[source] == TYPES[dtype]:
+            return value
+        narrower = dtype.itemsize < source.itemsize
+        if source.is_floating_point:
+            op = "fptrunc" if narrower else "fpext"
+        elif dtype.is_floating_point:
+            op = "sitofp" if source.is_signed else "uitofp"
+        else:
+            op = "trunc" if narrower else "sext" if source.is_signed else "zext"
+        return self.let(f"{op} {typed} to {kind}")
+
+    def _library(self, name: str, args: list[str], dtype: torch.dtype, width: int) -> str:
+        kind, scalar, result = vector(dtype, width), TYPES[dtype], "poison"
+        for lane in range(width):
+            items = [(scalar, self.let(f"extractelement {kind} {arg}, i32 {lane}")) for arg in args]
+            item = self.call(name + "f" * (dtype == torch.float32), scalar, *items)
+            result = self.let(f"insertelement {kind} {result}, {scalar} {item}, i32 {lane}")
+        return result
+
+
+def _stored(dtype: torch.dtype) -> torch.dtype:
+    return torch.uint8 if dtype == torch.bool else dtype

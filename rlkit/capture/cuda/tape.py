@@ -1,0 +1,198 @@
+"""The back end for a GPU: keeps a step's PyTorch operations, and replays them as graphs.
+
+Operations on the CPU, such as drawing noise or arithmetic on the owner's floats, run again before
+each launch, and their results are uploaded. Each `require` ends a graph, so that a step which it
+stops has changed nothing, as on the CPU.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from rlkit.capture.ir.expr import Unsupported
+from rlkit.capture.settings import drawing_from
+from rlkit.capture.trace.recording import DATA, NeedsValues, Tracer, memory_of
+from rlkit.capture.trace.watcher import address_of, tensors_in
+
+Work = Callable[[], Any]
+
+
+class Target(Protocol):
+    device: torch.device
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]: ...
+
+    def pinned_like(self, tensor: Tensor) -> Tensor: ...
+
+    def wait(self) -> None: ...
+
+
+class _Memory:
+    """Stands for a storage of the traced run. `tensor` has the present one."""
+
+    def __init__(self, tensor: Tensor | None, on_host: bool) -> None:
+        self.tensor, self.on_host = tensor, on_host
+        self.upload: _Memory | None = None
+
+
+class _View:
+    def __init__(self, memory: _Memory, like: Tensor) -> None:
+        self.memory, self.place = memory, (like.shape, like.stride(), like.storage_offset())
+
+    def read(self) -> Tensor:
+        assert self.memory.tensor is not None
+        return self.memory.tensor.as_strided(*self.place)
+
+
+class _Segment(NamedTuple):
+    operations: list[Work]
+    condition: _View | None
+    error: Any
+
+
+def _call(func: Any, arguments: Any, results: list[_Memory]) -> None:
+    args, kwargs = tree_map_only(_View, _View.read, arguments)
+    for memory, tensor in zip(results, tensors_in(func(*args, **kwargs)), strict=False):
+        memory.tensor = tensor
+
+
+def _in_turn(operations: list[Work]) -> None:
+    with torch.no_grad():
+        for operation in operations:
+            operation()
+
+
+def _on_host(operations: list[Work], generator: torch.Generator | None = None) -> None:
+    with drawing_from(generator):
+        _in_turn(operations)
+
+
+class Taping(Tracer):
+    def __init__(self, floats: dict[str, Tensor], target: Target) -> None:
+        super().__init__(floats)
+        self._target = target
+        self._memories: dict[int, _Memory] = {}
+        self._host: list[Work] = []
+        self.draws.append(partial(_on_host, self._host))
+        self._segments: list[_Segment] = []
+        self._device: list[Work] = []
+        self._outputs: list[tuple[_View, Tensor, Tensor]] = []
+
+    def _view(self, tensor: Tensor, on_device: bool = False) -> _View:
+        address = address_of(tensor)
+        if not tensor.numel():
+            return _View(_Memory(tensor.detach(), False), tensor)
+        if address not in self._memories:
+            # Where the CPU stands in for a device, what NumPy owns still counts as the host's.
+            borrowed = address in self._floats or not tensor.untyped_storage().resizable()
+            on_host = tensor.device != self._target.device or (borrowed and tensor.is_cpu)
+            self._memories[address] = _Memory(self._keep(tensor), on_host)
+        memory = self._memories[address]
+        if memory.on_host and on_device:
+            memory = memory.upload = memory.upload or self._upload(memory, memory_of(tensor))
+        return _View(memory, tensor)
+
+    def _upload(self, memory: _Memory, like: Tensor) -> _Memory:
+        source, pinned = _View(memory, like), self._target.pinned_like(like)
+        mirror = torch.empty_like(like, device=self._target.device)
+        self._host.append(lambda: mirror.copy_(pinned.copy_(source.read()), non_blocking=True))
+        return _Memory(mirror, False)
+
+    def _trace(self, func: Any, args: Any, kwargs: Any) -> Any:
+        inputs = tensors_in([*args, *kwargs.values()])
+        views = [self._view(tensor) for tensor in inputs]
+        if torch.Tag.data_dependent_output in func.tags or func._opname == "is_nonzero":
+            self.take_values(inputs)
+            return func(*args, **kwargs)
+        if func.is_view or torch.Tag.inplace_view in func.tags or "unsafe_" in func._opname:
+            return func(*args, **kwargs)
+        changed = self._check(func, args, kwargs)
+        sources = self._sources_of(inputs)
+        result = func(*args, **kwargs)
+        outputs = [] if changed else tensors_in(result)
+        on_host = all(view.memory.on_host for view in views) and all(
+            tensor.is_cpu for tensor in outputs
+        )
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if not on_host and any(t.device != self._target.device for t in (*outputs, *changed)):
+            raise Unsupported("it moves a result to another device")
+        if is_random and not on_host:
+            raise Unsupported(f"`{func}` draws noise on the device; draw it on the CPU")
+        arguments = tree_map_only(
+            Tensor, partial(self._view, on_device=not on_host), (args, kwargs)
+        )
+        for tensor in changed:
+            memory = self._view(tensor, not on_host).memory
+            self._memories[address_of(tensor)], memory.upload = memory, None
+        made = [_Memory(None, on_host) for _ in outputs]
+        self._memories.update(zip(map(address_of, outputs), made, strict=True))
+        for tensor in (*outputs, *changed):
+            self._sources[address_of(tensor)] = DATA if is_random else sources
+        (self._host if on_host else self._device).append(partial(_call, func, arguments, made))
+        return result
+
+    def _check(self, func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+        """The tensors that an operation writes to, if a graph can hold it."""
+        indices = tensors_in(args[1]) if func._opname == "index" else None
+        plain_index = indices and all(index.dtype == torch.int64 for index in indices)
+        if torch.Tag.dynamic_output_shape in func.tags and not plain_index:
+            raise Unsupported(f"the shape that `{func}` gives depends on data")
+        declared = func._schema.arguments
+        given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+        writes = [given.get(each.name) for each in declared if each.is_write]
+        for address in map(address_of, changed := tensors_in(writes)):
+            if address in self._floats:
+                raise NeedsValues(self._floats[address])
+            if address in self.constants:
+                raise Unsupported("it writes to a tensor made from Python values; `clone` it first")
+        return changed
+
+    def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
+        super().require(condition, error)
+        self.paused = True
+        self._segments.append(_Segment(self._device, self._view(condition, True), error))
+        self._device, self.paused = [], False
+
+    def deliver(self, tensor: Tensor, array: Any) -> None:
+        pinned = self._target.pinned_like(tensor)
+        self._outputs.append((self._view(tensor.detach()), pinned, torch.from_numpy(array)))
+
+    def written(self) -> set[int]:
+        return set(self.external)  # not every operation declares what it writes to
+
+    def finish(self) -> "Tape":
+        segments = [*self._segments, _Segment(self._device, None, None)]
+        return Tape(self._target, segments, self._outputs)
+
+
+class Tape:
+    def __init__(
+        self,
+        target: Target,
+        segments: list[_Segment],
+        outputs: list[tuple[_View, Tensor, Tensor]],
+    ) -> None:
+        self._target, self._outputs = target, outputs
+        self._graphs = [
+            (each.operations and target.record(partial(_in_turn, each.operations)), each)
+            for each in segments
+        ]
+
+    def describe(self) -> str:
+        return f"{sum(bool(launch) for launch, _ in self._graphs)} CUDA graph(s)"
+
+    def run(self) -> None:
+        for launch, segment in self._graphs:
+            if launch:
+                launch()
+            if segment.condition is not None and not segment.condition.read():
+                raise segment.error()
+        for view, pinned, _ in self._outputs:
+            pinned.copy_(view.read(), non_blocking=True)
+        self._target.wait()
+        for _, pinned, output in self._outputs:
+            output.copy_(pinned)

@@ -1,0 +1,1 @@
+"""Checks, before each call, that what a trace depends on has not changed."""

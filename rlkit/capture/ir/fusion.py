@@ -1,0 +1,130 @@
+"""Rewrites a step's statements so that fewer values pass through memory."""
+
+import math
+from collections import Counter
+
+from rlkit.capture.ir.expr import Buffer, Expr, Load, loads, nodes, rewrite
+from rlkit.capture.ir.graph import Loop, Product, Statement, clashes, covers
+
+# A value with at most this many nodes is computed again by each reader, and not stored.
+CHEAP = 4
+MAX_FUSED_NODES = 200
+_SLOW = {"div", "sqrt", "call"}
+
+
+def prune(statements: list[Statement]) -> list[Statement]:
+    """Drop the statements whose results nothing reads."""
+    kept: list[Statement] = []
+    needed: set[Buffer | None] = set()
+    for statement in reversed(statements):
+        buffer = statement.target.buffer
+        assert buffer is not None
+        required = isinstance(statement, Loop) and statement.error is not None
+        if required or buffer in needed or buffer.address is not None:
+            if covers(statement.target) and not getattr(statement, "accumulate", False):
+                needed.discard(buffer)
+            needed.update(load.buffer for load in statement.reads())
+            kept.append(statement)
+    return kept[::-1]
+
+
+def collapse(loop: Loop) -> Loop:
+    """Order the axes by the target's strides, and merge those that are one run in every operand."""
+    operands = loads(loop.target, loop.value)
+    shape = loop.target.shape
+    groups: list[list[int]] = []
+    for axis in sorted(range(len(shape)), key=lambda axis: -loop.target.strides[axis]):
+        if shape[axis] == 1:
+            continue
+        if groups and all(
+            load.strides[groups[-1][-1]] == load.strides[axis] * shape[axis] for load in operands
+        ):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    merged = [math.prod(shape[axis] for axis in group) for group in groups]
+    return loop.map(lambda load: load.strided(merged, [load.strides[g[-1]] for g in groups]))
+
+
+def _seen_through(load: Load, producer: Loop) -> Expr | None:
+    """The producer's value at the elements that `load` reads, if strides can express that."""
+    sizes, steps = producer.target.shape, producer.target.strides
+    start = [load.offset // step % size for size, step in zip(sizes, steps, strict=True)]
+    reach = list(start)
+    moves = []
+    for length, stride in zip(load.shape, load.strides, strict=True):
+        axis = next((axis for axis, step in enumerate(steps) if step <= stride), None)
+        if stride == 0:
+            moves.append((0, 0))
+        elif axis is None or stride % steps[axis]:
+            return None
+        else:
+            moves.append((axis, stride // steps[axis]))
+            reach[axis] += stride // steps[axis] * (length - 1)
+    if any(far >= size for far, size in zip(reach, sizes, strict=True)):
+        return None
+
+    def move(inner: Load) -> Load:
+        strides = [count and count * inner.strides[axis] for axis, count in moves]
+        shift = sum(index * stride for index, stride in zip(start, inner.strides, strict=True))
+        return inner.strided(load.shape, strides, shift)
+
+    value: Expr = rewrite(producer.value, move)
+    return value
+
+
+class _Fuser:
+    def __init__(self, statements: list[Statement]) -> None:
+        self.writes = Counter(statement.target.buffer for statement in statements)
+        self.readers = Counter(
+            buffer for s in statements for buffer, *_ in {load.place[:4] for load in s.reads()}
+        )
+        self.versions: Counter[Buffer | None] = Counter()
+        self.producers: dict[Buffer | None, tuple[Loop, dict[Buffer | None, int]]] = {}
+
+    def inline(self, load: Load) -> Expr:
+        if load.args or load.buffer not in self.producers:
+            return load
+        producer, versions = self.producers[load.buffer]
+        if any(self.versions[buffer] != version for buffer, version in versions.items()):
+            return load
+        parts = list(nodes(producer.value))
+        cheap = len(parts) <= CHEAP and not any(part.op in _SLOW for part in parts)
+        repeated = math.prod(load.shape) > math.prod(producer.target.shape)
+        once = self.readers[load.buffer] == 1 and not repeated and len(parts) < MAX_FUSED_NODES
+        return (_seen_through(load, producer) if cheap or once else None) or load
+
+    def operand(self, load: Load) -> Load:
+        """A matrix product reads memory, so it can only skip a plain copy."""
+        source = self.inline(load)
+        if isinstance(source, Load) and source.buffer and not source.args:
+            return source if 1 in source.strides else load
+        return load
+
+    def fuse(self, statement: Statement) -> Statement:
+        target = statement.target
+        if isinstance(statement, Product):
+            addend = statement.addend and self.operand(statement.addend)
+            left, right = self.operand(statement.left), self.operand(statement.right)
+            statement = Product(target, left, right, addend)
+        else:
+            value = rewrite(statement.value, self.inline)
+            if not clashes(target, value):
+                statement.value = value
+            statement = collapse(statement)
+            plain = statement.reduction is None and not statement.accumulate
+            local = target.buffer is not None and target.buffer.address is None
+            if plain and local and covers(target) and self.writes[target.buffer] == 1:
+                self.remember(statement)
+        self.versions[target.buffer] += 1
+        return statement
+
+    def remember(self, loop: Loop) -> None:
+        versions = {load.buffer: self.versions[load.buffer] for load in loop.reads()}
+        self.producers[loop.target.buffer] = loop, versions
+
+
+def fuse(statements: list[Statement]) -> list[Statement]:
+    statements = prune(statements)
+    fuser = _Fuser(statements)
+    return prune([fuser.fuse(statement) for statement in statements])

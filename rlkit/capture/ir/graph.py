@@ -1,0 +1,164 @@
+"""A step as a list of statements, and the means to append them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rlkit.capture.ir.expr import (
+    Buffer,
+    Expr,
+    Load,
+    Unsupported,
+    const,
+    dense_strides,
+    loads,
+    rewrite,
+)
+
+# Past this many multiply-adds a native step, which has one thread, gains about a quarter or less on
+# one thread of eager PyTorch, which can use more. `benchmarks/capture.py` measures it.
+MAX_MULTIPLY_ADDS = 1_000_000_000
+MAX_STATEMENTS = 100_000
+# Each product of a batch is a statement to compile. A larger batch, as in attention, is one plain
+# loop instead, whose multiply-adds count several times.
+MAX_PRODUCTS = 32
+LOOP_PENALTY = 20
+
+
+class ArithmeticBound(Unsupported):
+    """Eager PyTorch is the better back end for this step, so there is nothing to warn of."""
+
+
+@dataclass
+class Loop:
+    """`target = value` over the target's shape.
+
+    With a `reduction`, values are combined along the axes on which the target has stride 0. With
+    `accumulate`, they are added to the target one at a time. `error` makes the exception for a
+    failed `checked` value.
+    """
+
+    target: Load
+    value: Expr
+    reduction: str | None = None
+    accumulate: bool = False
+    error: Callable[[], Exception] | None = None
+
+    def reads(self) -> list[Load]:
+        return loads(self.value, *self.target.args) + [self.target] * self.accumulate
+
+    def map(self, change: Callable[[Load], Expr]) -> Loop:
+        target, value = rewrite(self.target, change), rewrite(self.value, change)
+        return Loop(target, value, self.reduction, self.accumulate, self.error)
+
+
+@dataclass
+class Product:
+    """`target = left @ right + addend`. `panel` is the depth of a `right` packed in panels.
+
+    With an `epilogue`, its value is stored instead, in which its load stands for that sum.
+    """
+
+    target: Load
+    left: Load
+    right: Load
+    addend: Load | None = None
+    panel: int | None = None
+    epilogue: tuple[Load, Expr] | None = None
+
+    def reads(self) -> list[Load]:
+        return [self.left, self.right, *([self.addend] if self.addend else [])]
+
+
+Statement = Loop | Product
+
+
+def covers(target: Load) -> bool:
+    """Whether a write to `target` replaces its whole buffer."""
+    if target.args or target.buffer is None:
+        return False
+    size = math.prod(n for n, stride in zip(target.shape, target.strides, strict=True) if stride)
+    return size == target.buffer.size
+
+
+def clashes(target: Load, value: Expr) -> bool:
+    """Whether `value` reads elements of the target's buffer other than the one being written."""
+    return any(
+        load.buffer is target.buffer and (load.place != target.place or bool(load.args))
+        for load in loads(value, *target.args)
+    )
+
+
+def scratch(shape: Sequence[int], dtype: torch.dtype) -> Load:
+    return Load(Buffer(math.prod(shape), dtype), shape, dense_strides(shape))
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []
+        self.multiply_adds = 0
+
+    def append(self, statement: Statement) -> None:
+        if len(self.statements) >= MAX_STATEMENTS:
+            raise Unsupported(f"it has more than {MAX_STATEMENTS:,} operations")
+        if 0 not in statement.target.shape:
+            self.statements.append(statement)
+
+    def spend(self, multiply_adds: int) -> None:
+        self.multiply_adds += multiply_adds
+        if self.multiply_adds > MAX_MULTIPLY_ADDS:
+            raise ArithmeticBound("it is large enough for PyTorch's own kernels to be as fast")
+
+    def assign(self, target: Load, value: Any, accumulate: bool = False) -> None:
+        loop = Loop(target, const(value, target.dtype), accumulate=accumulate)
+        loop = loop.map(lambda load: load.expand(target.shape))
+        if clashes(loop.target, loop.value):
+            loop.value = self.copy(loop.value)
+        self.append(loop)
+
+    def copy(self, value: Expr, shape: Sequence[int] | None = None) -> Load:
+        """`value` in fresh, contiguous memory."""
+        result = scratch(value.shape if shape is None else shape, value.dtype)
+        self.assign(result, value)
+        return result
+
+    def full(self, shape: Sequence[int], value: Any, dtype: torch.dtype) -> Load:
+        return self.copy(const(value, dtype), shape)
+
+    def reshape(self, value: Expr, shape: Sequence[int]) -> Load:
+        return self.copy(value).strided(shape, dense_strides(shape))
+
+    def reduce(self, how: str, value: Expr, axes: Sequence[int], keep: bool = True) -> Load:
+        """The "add", "mul", "max" or "min" of `value` along `axes`."""
+        shape = value.shape
+        axes = [axis % len(shape) for axis in axes] if shape else []
+        result = scratch([1 if a in axes else n for a, n in enumerate(shape)], value.dtype)
+        if 0 in shape:
+            self.assign(result, int(how in ("mul", "min")))
+        elif result.shape == shape:
+            self.assign(result, value)
+        else:
+            self.append(Loop(result, value, how).map(lambda load: load.expand(shape)))
+        return result if keep else result.permute(*(a for a in range(len(shape)) if a not in axes))
+
+    def matmul(self, left: Load, right: Load, addend: Load | None = None) -> Load:
+        """`[..., m, k] @ [..., k, n]`, with one batch axis at most."""
+        *batch, rows, depth = left.shape
+        shape = (*batch, rows, right.shape[-1])
+        tiny = rows * depth * shape[-1] < 512
+        many = math.prod(batch) > MAX_PRODUCTS
+        self.spend(math.prod(shape) * depth * (LOOP_PENALTY if many and not tiny else 1))
+        if (batch and tiny) or many or not depth or not left.dtype.is_floating_point:
+            total = self.reduce("add", left.unsqueeze(-1) * right.unsqueeze(-3), [-2], keep=False)
+            return total if addend is None else self.copy(total + addend)
+        result = scratch(shape, left.dtype)
+        operands = [result, left, right, *([addend.expand(shape)] if addend else [])]
+        for index in range(math.prod(batch)):
+            target, a, b, *extra = (o.select(0, index) if batch else o for o in operands)
+            self.append(Product(target, a, b, extra[0] if extra else None))
+        return result

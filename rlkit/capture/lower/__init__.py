@@ -1,0 +1,1 @@
+"""Second stage: turn PyTorch's operations into statements."""

@@ -1,0 +1,185 @@
+"""The back end for the CPU: turns each operation of a step into statements for native code."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit.capture.cpu.emitter import TYPES
+from rlkit.capture.cpu.executable import Executable
+from rlkit.capture.ir.expr import Buffer, Load, Unsupported, checked, const, dense_strides, rewrite
+from rlkit.capture.ir.graph import Graph, Loop, covers, scratch
+from rlkit.capture.lower import layers  # noqa: F401  (adds its rules, and those of `reductions`)
+from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
+from rlkit.capture.lower.rules import RULES
+from rlkit.capture.trace.recording import DATA, NeedsValues, Tracer
+from rlkit.capture.trace.watcher import address_of, tensors_in
+
+_RANDOM = {"bernoulli", "exponential", "normal", "random", "uniform"}
+_RANDOM |= {name + like for name in ("rand", "randn", "randint") for like in ("", "_like")}
+
+
+class Lowering(Tracer):
+    def __init__(self, floats: dict[str, Tensor]) -> None:
+        super().__init__(floats)
+        self.graph = Graph()
+        self._buffers: dict[int, Buffer] = {}
+
+    def deliver(self, tensor: Tensor, array: Any) -> None:
+        buffer = Buffer(array.size, tensor.dtype, array.ctypes.data)
+        self.graph.assign(Load(buffer, array.shape, dense_strides(array.shape)), self.load(tensor))
+
+    def written(self) -> set[int]:
+        targets = (statement.target.buffer for statement in self.graph.statements)
+        return {buffer.address for buffer in targets if buffer and buffer.address}
+
+    def finish(self) -> Executable:
+        return Executable(self.graph.statements)
+
+    def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
+        super().require(condition, error)
+        valid = self.load(condition)
+        target = scratch((), torch.bool)
+        self.graph.append(Loop(target, checked(valid, valid, 0), error=error))
+
+    def load(self, tensor: Tensor) -> Load:
+        if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+            raise Unsupported(f"it uses a {tensor.layout} tensor on {tensor.device}")
+        if tensor.dtype not in TYPES:
+            raise Unsupported(f"it uses a tensor of {tensor.dtype}")
+        address = address_of(tensor)
+        if not tensor.numel():
+            buffer = Buffer(0, tensor.dtype)
+        elif address in self._buffers:
+            buffer = self._buffers[address]
+        else:
+            buffer = Buffer(self._keep(tensor).numel(), tensor.dtype, address)
+            self._buffers[address] = buffer
+        if buffer.dtype != tensor.dtype or tensor.is_neg() or tensor._is_zerotensor():
+            raise Unsupported("it views a tensor's memory as another type")
+        return Load(buffer, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def _loads(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._loads(item) for item in value]
+        return self.load(value) if isinstance(value, Tensor) else value
+
+    def _before_writing(self, tensor: Tensor) -> None:
+        """What Python makes anew for each call must not carry a write over to the next."""
+        address = address_of(tensor)
+        if address in self._floats:
+            raise NeedsValues(self._floats[address])
+        if address in self.constants and tensor.numel():
+            if not tensor.untyped_storage().resizable():
+                raise Unsupported("it writes to the memory of a NumPy array; `clone` it first")
+            self.constants.remove(address)
+            buffer = self._buffers[address]
+            copy = self.graph.copy(Load(buffer, (buffer.size,), (1,)))
+            assert copy.buffer is not None
+            self._buffers[address] = copy.buffer
+
+    def _trace(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = func._opname
+        inputs = tensors_in([*args, *kwargs.values()])
+        operands, options = self._loads(args), {key: self._loads(v) for key, v in kwargs.items()}
+        sources = self._sources_of(inputs)
+        if name in ("_local_scalar_dense", "is_nonzero", "equal"):
+            self.take_values(inputs)
+        in_place = name.endswith("_") and not name.endswith("__")
+        name = name.removesuffix("_") if in_place else name
+        known = name.removeprefix("_foreach_")
+        if in_place and torch.Tag.inplace_view in func.tags and name not in ("resize", "set"):
+            return func(*args, **kwargs)
+        if (
+            func.is_view
+            or name in ("_unsafe_view", "_local_scalar_dense")
+            or "unsafe_split" in name
+        ):
+            return func(*args, **kwargs)
+        if "out" in kwargs or not any(known in t for t in (ARITHMETIC, PREDICATES, RULES, _RANDOM)):
+            raise Unsupported(f"capture has no rule for the operation `{func}`")
+
+        for tensor in tensors_in(args[0]) if in_place else ():
+            self._before_writing(tensor)
+        result = func(*args, **kwargs)
+        outputs = args[0] if in_place else result
+        values: Any
+        if name in _RANDOM:
+            values, sources = self._draw(func, args, kwargs, outputs), DATA
+        elif known != name:
+            values = [
+                self._lower(func, known, out, _nth(n, args), _nth(n, operands), options)
+                for n, out in enumerate(outputs)
+            ]
+        else:
+            values = self._lower(func, name, outputs, args, operands, options)
+        if isinstance(outputs, Tensor):
+            outputs, values = [outputs], [values]
+        for output, value in zip(outputs, values, strict=True):
+            if output is not None and output.numel():
+                self._store(output, value, in_place)
+                earlier = self._sources.get(address_of(output), DATA) if in_place else frozenset()
+                self._sources[address_of(output)] = sources | earlier
+        return result
+
+    def _lower(self, func: Any, name: str, out: Any, args: Any, operands: Any, options: Any) -> Any:
+        try:
+            if name in RULES:
+                return RULES[name](self.graph, out, *operands, **options)
+            dtype = _common_type(args) if name in PREDICATES else out.dtype
+            if name not in PREDICATES and any(o.dtype == torch.float64 for o in tensors_in(args)):
+                dtype = torch.promote_types(dtype, _common_type(args))
+            operands = [o.to(dtype) if isinstance(o, Load) else o for o in operands]
+            return (PREDICATES.get(name) or ARITHMETIC[name])(*operands, **options)
+        except (TypeError, AttributeError, ZeroDivisionError) as error:
+            raise Unsupported(f"capture has no rule for this use of `{func}`") from error
+
+    def _draw(self, func: Any, args: Any, kwargs: Any, output: Tensor) -> Load:
+        """Noise is drawn by PyTorch before each replay, and is an input of the native code."""
+        mutable = func._schema.is_mutable
+        shaped = mutable or func._opname.endswith("_like")
+        if tensors_in(args[shaped:]) or kwargs.get("generator") is not None:
+            raise Unsupported(
+                f"`{func}` draws from a distribution that depends on data, or from a generator of "
+                "its own; draw plain noise and transform it"
+            )
+        noise, name = torch.empty_like(output), func._opname.removesuffix("_like")
+        if mutable:
+            draw = partial(getattr(noise, name), *args[1:])
+        elif name in ("rand", "randn"):
+            draw = partial(noise.uniform_ if name == "rand" else noise.normal_)
+        elif name == "randint":
+            draw = partial(noise.random_, *(args[1:] if shaped else args[:-1]))
+        else:
+            raise Unsupported(f"capture has no rule for `{func}`; use `rand`, `randn` or `randint`")
+        self.draws.append(draw)
+        return self.load(noise)
+
+    def _store(self, tensor: Tensor, value: Any, in_place: bool) -> None:
+        address = address_of(tensor)
+        # Memory that is wholly overwritten gets a new name, so most buffers are written only once.
+        if not in_place or (self._buffers[address].address is None and covers(self.load(tensor))):
+            size = tensor.untyped_storage().nbytes() // tensor.element_size()
+            self._buffers[address] = Buffer(size, tensor.dtype)
+        target = self.load(tensor)
+        value = const(value, target.dtype)
+        if len(value.shape) > target.rank:
+            value = rewrite(value, lambda load: load.strided((), ()))
+        self.graph.assign(target, value)
+
+
+def _common_type(args: Sequence[Any]) -> torch.dtype:
+    def promote(a: Any, b: Any) -> Tensor:
+        rank = max(getattr(value, "ndim", 0) for value in (a, b))
+        return torch.empty((1,) * rank, dtype=torch.result_type(a, b))
+
+    numbers = [arg for arg in args if isinstance(arg, Tensor | int | float)]
+    dtype: torch.dtype = reduce(promote, numbers).dtype  # type: ignore[union-attr]
+    return dtype
+
+
+def _nth(n: int, args: Sequence[Any]) -> list[Any]:
+    """The arguments with which a `_foreach_` operation treats its nth tensor."""
+    return [arg[n] if isinstance(arg, list | tuple) else arg for arg in args]

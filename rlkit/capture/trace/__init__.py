@@ -1,0 +1,1 @@
+"""First stage: run a step eagerly, and record its operations and the Python state that it reads."""

@@ -1,0 +1,122 @@
+"""Follows a step through PyTorch's dispatcher, and notes what tells it from any other step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rlkit.capture.requirements import active
+from rlkit.capture.trace.rewrites import REWRITES
+
+
+def address_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _contents(tensor: Tensor) -> bytes:
+    dense = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.flatten())
+    return dense.view(torch.uint8).numpy().tobytes()
+
+
+@functools.cache
+def _makes_tensors(func: Any) -> bool:
+    return not func.is_view and not func._schema.is_mutable
+
+
+class Rewrites(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = REWRITES[func](*args, **kwargs) if func in REWRITES else None
+        return func(*args, **kwargs) if result is None else result
+
+
+class Watcher(TorchDispatchMode):
+    """Notes a step's operations and their constants. Two runs that differ there are two steps."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fingerprint: list[Any] = []
+        self.paused = False
+        self.constants: set[int] = set()
+        self._names: dict[int, int] = {}
+        self._alive: list[Tensor] = []  # so that no address is used twice
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes over a second
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        # Argument checks of `torch.distributions` branch on data.
+        validate = torch.distributions.Distribution._validate_args
+        torch.distributions.Distribution.set_default_validate_args(False)
+        active.watcher = self
+        try:
+            with sdpa_kernel(SDPBackend.MATH), self.calls(), self:
+                yield
+        finally:
+            active.watcher = None
+            torch.distributions.Distribution.set_default_validate_args(validate)
+
+    def calls(self) -> TorchFunctionMode:
+        return Rewrites()
+
+    def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
+        self.paused = True
+        holds = bool(condition)
+        self.paused = False
+        if not holds:
+            raise error()
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            address = address_of(value)
+            return self._names.get(address, address), value.storage_offset()
+        if isinstance(value, list | tuple):
+            return [self._describe(item) for item in value]
+        return value if value == value else "nan"
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.paused:
+            return func(*args, **kwargs)
+        if func is torch.ops.aten.lift_fresh.default:
+            # A constant made from Python or NumPy values: only its contents identify it.
+            with torch._C.DisableTorchFunction():
+                self.fingerprint.append(_contents(args[0]))
+            self._name(args[0])
+            self.constants.add(address_of(args[0]))
+            return func(*args)
+        if torch.is_inference_mode_enabled():
+            # There `reshape` and its kin arrive whole, and would pass for views when they copy.
+            with self, torch._C.DisableTorchFunction():
+                result = func.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        self.fingerprint.append((func, self._describe([*args, *kwargs.values()])))
+        result = self.run(func, args, kwargs)
+        if _makes_tensors(func):
+            for tensor in tensors_in(result):
+                self._name(tensor)
+        return result
+
+    def _name(self, tensor: Tensor) -> None:
+        self._names.setdefault(address_of(tensor), -len(self._names))
+        self._alive.append(tensor)
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)

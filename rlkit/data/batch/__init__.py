@@ -1,0 +1,1 @@
+"""Batch, and its operations on leaves."""

@@ -1,0 +1,72 @@
+"""Which envs to step, and until when, for each way of asking a collector for data."""
+
+import numpy as np
+
+from rlkit.data.collect.rollout import Rollout
+from rlkit.data.collect.sprint import sprint
+
+
+def run_equal_steps(rollout: Rollout, count: int) -> None:
+    """An equal share of real transitions from each env of a synchronous set."""
+    step, everyone = rollout.step, rollout.all_envs
+    share = -(-count // len(everyone))
+    if not (left := sprint(rollout, share)):
+        return
+    partial = [moved for _ in range(left) if (moved := step(everyone)[0]) is not everyone]
+    if not partial:
+        return
+    if not rollout.env.can_pause:
+        run_steps(rollout, count)
+        return
+    # Envs that spent steps on resetting themselves catch up while the others pause.
+    owed = len(partial) - np.bincount(np.concatenate(partial), minlength=len(everyone))
+    while len(behind := owed.nonzero()[0]):
+        owed[step(behind)[0]] -= 1
+
+
+def run_steps(rollout: Rollout, count: int) -> None:
+    """At least `count` transitions in this call, from whichever envs are ready."""
+    while rollout.tally.steps < count:
+        rollout.step(rollout.ready())
+
+
+def run_whole_episodes(rollout: Rollout, count: int, ring_size: int | None) -> None:
+    """Each env plays on until it has its share of `count` and stands at an episode's end."""
+    num_envs = len(rollout.all_envs)
+    share = -(-count // num_envs)
+    given = np.zeros(num_envs, np.int64)
+    wanted = np.ones(num_envs, bool)
+    while wanted.any():
+        if ring_size is not None and (full := wanted & (given >= ring_size)).any():
+            raise ValueError(
+                f"env {full.argmax()} has filled its {ring_size} slots of the buffer before "
+                "giving its share in whole episodes, and would overwrite them. Use a buffer of "
+                f"`collector.buffer_size_for({count})` slots, or set a `horizon`."
+            )
+        moved, closed, _ = rollout.step(rollout.ready(wanted))
+        given[moved] += 1
+        wanted[closed] = given[closed] < share
+
+
+def run_exact_episodes(rollout: Rollout, count: int) -> None:
+    """Exactly `count` episodes: no more envs ever run than episodes are still wanted."""
+    running = rollout.all_envs if count >= len(rollout.all_envs) else rollout.all_envs[:count]
+    while len(running):
+        finished = rollout.step(running)[2]
+        surplus = len(running) - (count - rollout.tally.episodes)
+        if surplus > 0:
+            running = np.setdiff1d(running, finished[:surplus], assume_unique=True)
+
+
+def run_episodes(rollout: Rollout, count: int) -> None:
+    """At least `count` episodes, from whichever envs are ready."""
+    while rollout.tally.episodes < count:
+        rollout.step(rollout.ready())
+
+
+def run_equal_episodes(rollout: Rollout, count: int) -> None:
+    """An equal share of `count` episodes from each env; the lowest ids play the remainder."""
+    share, remainder = divmod(count, len(rollout.all_envs))
+    owed = share + (rollout.all_envs < remainder)
+    while (wanted := owed > 0).any():
+        owed[rollout.step(rollout.ready(wanted))[2]] -= 1

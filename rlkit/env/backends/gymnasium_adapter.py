@@ -1,0 +1,286 @@
+"""The columnar protocol over `gymnasium.vector` envs, in each of their auto-reset modes."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from rlkit.env import masks, rows
+from rlkit.env.backends.dummy import DummyVectorEnv
+from rlkit.env.backends.envpool_adapter import PoolAdapter
+from rlkit.env.backends.gymnasium_parts import VectorState, mask_reader, resetting_only
+from rlkit.env.numeric import reader_for
+from rlkit.env.protocol import ColumnarEnv, Step, is_envpool
+from rlkit.spaces import Columns, object_array, stack, take
+from rlkit.spaces.action import MASK_KEYS
+from rlkit.spaces.columns import children
+
+_FINAL = ("final_obs", "final_info")
+_FINAL_AND_FLAGS = (*_FINAL, "_final_obs", "_final_info")
+
+
+def adapt_vector_env(venv: VectorEnv) -> ColumnarEnv:
+    if type(venv) is SyncVectorEnv and not {"step", "reset", masks.METHOD} & vars(venv).keys():
+        # Its envs are at hand. Stepping them directly is faster, and they can pause and resume.
+        functions = [functools.partial(venv.envs.__getitem__, i) for i in range(venv.num_envs)]
+        return DummyVectorEnv(functions)._as_columnar()
+    return GymnasiumAdapter(venv)
+
+
+class GymnasiumAdapter(ColumnarEnv):
+    """Every step moves all envs, so those that are left out get a filler action."""
+
+    can_pause = False
+
+    def __init__(self, venv: Any) -> None:
+        self.venv = venv
+        self.num_envs = venv.num_envs
+        self.observation_space = venv.single_observation_space
+        self.action_space = venv.single_action_space
+        core = venv.unwrapped
+        mode = getattr(core, "autoreset_mode", None) or venv.metadata.get("autoreset_mode")
+        if mode is None:
+            raise ValueError(
+                f"{type(core).__name__} does not say how it resets finished envs. Set its "
+                "metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode."
+            )
+        self._mode = AutoresetMode(mode)
+        # Other vector envs ignore the mask and reset everything.
+        self._takes_mask = (
+            isinstance(core, SyncVectorEnv | AsyncVectorEnv)
+            or type(core).reset is CartPoleVectorEnv.reset
+            or self._mode is AutoresetMode.DISABLED
+        )
+        # Without shared memory, a reset does not cancel the auto-reset that is due.
+        self._forgets_resets = isinstance(core, AsyncVectorEnv) and not core.shared_memory
+        self._check_actions = self._guard_pool(core) if is_envpool(core) else None
+        self._finished = np.zeros(self.num_envs, bool)
+        self._running = np.zeros(self.num_envs, bool)  # In an episode that the caller follows.
+        self._returned: tuple[Columns, dict[str, Any]] = (None, {})
+        self._read_masks = mask_reader(venv)
+        self._read_obs = reader_for(self.observation_space)
+        self._state = VectorState(venv)
+
+    def _guard_pool(self, pool: Any) -> Any:
+        adapter = PoolAdapter(pool)
+        if pool.is_async or adapter.action_space != self.action_space:
+            raise TypeError(
+                "A Gymnasium wrapper around envpool may not change its actions, and the pool may "
+                "not be async. Pass the pool itself, or use rlkit.env.VectorEnvWrapper."
+            )
+        return adapter._check_actions
+
+    @property
+    def max_episode_steps(self) -> int | None:
+        core = self.venv.unwrapped
+        declared = getattr(core, "max_episode_steps", None)
+        return declared or getattr(core.spec, "max_episode_steps", None)
+
+    def _read(self, obs: Any, info: Any) -> None:
+        columns = _any_info_columns(info)
+        if self._read_masks is not None:
+            given = [{masks.KEY: mask} if mask is not None else {} for mask in self._read_masks()]
+            columns.update(rows.stack_infos(given))
+        self._returned = (_obs_columns(obs, self.observation_space), columns)
+
+    def _select(self, obs: Columns, info: Columns, ids: np.ndarray) -> tuple[Columns, Any]:
+        return take(obs, ids), {**take(info, ids), "env_id": ids}
+
+    def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
+        ids = np.array(rows.check_ids(ids, self.num_envs), np.int64)
+        mask = np.zeros(self.num_envs, bool)
+        mask[ids] = True
+        kwargs = rows.detach(kwargs)  # Gymnasium takes keys out of `options`.
+        if not mask.all() and self._takes_mask:
+            kwargs["options"] = {**(kwargs.get("options") or {}), "reset_mask": mask.copy()}
+        elif (self._running & ~mask).any():
+            raise ValueError(
+                f"{type(self.venv.unwrapped).__name__} can only reset all of its envs at once, but "
+                "others are in mid-episode. Leave out horizon and let the env truncate, or use "
+                "rlkit.env.make_envs, or make_vec with vectorization_mode='sync'."
+            )
+        else:
+            mask[:] = True
+        with contextlib.nullcontext() if mask.all() else resetting_only(self.venv, mask):
+            self._read(*self.venv.reset(**kwargs))
+        self._running[ids] = True
+        if not (self._forgets_resets and self._mode is AutoresetMode.NEXT_STEP):
+            self._finished &= ~mask
+        return self._select(*self._returned, ids)
+
+    def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
+        if self._mode is AutoresetMode.NEXT_STEP:
+            return None
+        if self._mode is AutoresetMode.DISABLED:
+            return self.reset(ids)
+        return self._select(*self._returned, ids)
+
+    def step(self, actions: Columns, ids: np.ndarray) -> Step:
+        listed = rows.check_ids(ids, self.num_envs)
+        if self._check_actions is not None:
+            self._check_actions(actions, ids)
+        batch = self._batch_actions(actions, listed)
+        if self._mode is AutoresetMode.DISABLED and self._finished.any():
+            self.reset(np.flatnonzero(self._finished))
+        resets = self._finished
+        obs, rew, terminated, truncated, info = self.venv.step(batch)
+        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        done = terminated | truncated
+        info, final = _without_final(info)
+        self._read(obs, info)
+        obs, info = self._returned
+        if self._mode is not AutoresetMode.SAME_STEP:
+            self._finished = done
+        elif done.any():
+            obs, info = self._with_final(final, done)
+        self._running[:] = False
+        self._running[ids] = True
+        obs, info = self._select(obs, info, ids)
+        real = ~resets[ids] if resets[ids].any() else None
+        rew = np.asarray(rew, np.float64)[ids]
+        return Step(ids, obs, rew, terminated[ids], truncated[ids], info, real)
+
+    def _with_final(self, final: dict[str, Any], done: np.ndarray) -> tuple[Columns, Columns]:
+        """What was returned, but with the last instead of the first observation where done."""
+        if final["final_obs"] is None:
+            raise ValueError(
+                "This vector env resets in the same step but gives no info['final_obs'], so the "
+                "last observation of each episode is lost. Use AutoresetMode.NEXT_STEP."
+            )
+        obs, info = self._returned
+        last = stack([*map(self._read_obs, final["final_obs"][done])], self.observation_space)
+        last_info = take(_any_info_columns(final["final_info"] or {}), done)
+        return _overlay(obs, last, done), _overlay(info, last_info, done)
+
+    def _batch_actions(self, actions: Columns, ids: list[int]) -> Any:
+        if isinstance(actions, np.ndarray) and actions.dtype != object:
+            if len(actions) != len(ids):
+                raise rows.count_error(len(actions), len(ids))
+            batch = self._fit(actions[[0] * self.num_envs])
+            if len(ids) < self.num_envs:
+                self._make_legal(batch)
+            batch[ids] = self._fit(actions)
+            return batch
+        given = rows.split_actions(actions, self.action_space)
+        if len(given) != len(ids):
+            raise rows.count_error(len(given), len(ids))
+        by_id = dict(zip(ids, given, strict=True))
+        items = [by_id.get(env_id, given[0]) for env_id in range(self.num_envs)]
+        empty: Any = create_empty_array(self.action_space, self.num_envs)
+        return concatenate(self.action_space, items, empty)
+
+    def _fit(self, actions: np.ndarray) -> np.ndarray:
+        """Whole numbers as integers, since natively vectorised envs refuse floats as choices."""
+        discrete = isinstance(self.action_space, spaces.Discrete | spaces.MultiDiscrete)
+        if discrete and actions.dtype.kind == "f" and (actions == np.floor(actions)).all():
+            return actions.astype(np.int64)
+        return actions
+
+    def _make_legal(self, filler: np.ndarray) -> None:
+        """Where envs give masks, another env's action could be an illegal move."""
+        if not isinstance(self.action_space, spaces.Discrete):
+            return
+        for source in self._returned:
+            for key in MASK_KEYS if isinstance(source, dict) else ():
+                if np.shape(source.get(key, ())) == (len(filler), self.action_space.n):
+                    filler[:] = source[key].argmax(axis=1) + self.action_space.start
+
+    def snapshot(self) -> dict[str, Any]:
+        flags = {"finished": self._finished.copy(), "running": self._running.copy()}
+        return {"version": 2, "values": self._state.read(), **flags}
+
+    def restore(self, tree: dict[str, Any]) -> dict[int, str]:
+        if "values" in tree and tree["running"].any() and self._returned[0] is None:
+            self.reset(np.arange(self.num_envs))  # It makes the parts that are loaded in place.
+        if reason := self._state.write(tree.get("values", [])):
+            return dict.fromkeys(range(self.num_envs), reason)
+        self._finished, self._running = (np.array(tree[k], bool) for k in ("finished", "running"))
+        return {}
+
+    def render(self, **kwargs: Any) -> Any:
+        return self.venv.render(**kwargs)
+
+    def close(self) -> None:
+        self.venv.close()
+
+
+def _obs_columns(obs: Any, space: Any) -> Columns:
+    if (parts := children(space)) is not None:
+        items = obs.items() if isinstance(obs, dict) else enumerate(obs)
+        return {str(key): _obs_columns(item, parts[str(key)]) for key, item in items}
+    # Spaces that do not stack, such as Text and Graph, come as a tuple with one value per env.
+    if isinstance(obs, tuple):
+        return stack(list(obs), space)
+    if type(obs) is np.ndarray and obs.ndim > 1:
+        return obs.copy()
+    return (
+        stack([*map(reader_for(space), obs)], space) if _needs_reading(obs, space) else obs.copy()
+    )
+
+
+def _needs_reading(obs: Any, space: Any) -> bool:
+    """True for tensors and the like, and for bare numbers where the space is a Box of one."""
+    return type(obs) is not np.ndarray or bool(getattr(space, "shape", None))
+
+
+def _without_final(info: Any) -> tuple[Any, dict[str, Any]]:
+    """A step's info, and what a reset in the same step has put there about the step before."""
+    if isinstance(info, dict):
+        rest = {key: value for key, value in info.items() if key not in _FINAL_AND_FLAGS}
+        return rest, {key: info.get(key) for key in _FINAL}
+    last = [each.get("final_obs") for each in info]
+    final = {
+        "final_obs": object_array(last) if any(each is not None for each in last) else None,
+        "final_info": [each.get("final_info") or {} for each in info],
+    }
+    return [{k: v for k, v in each.items() if k not in _FINAL} for each in info], final
+
+
+def _any_info_columns(info: Any) -> dict[str, Any]:
+    """Under `DictInfoToList`, infos come as a list with one dict per env."""
+    return _info_columns(info) if isinstance(info, dict) else rows.stack_infos(rows.detach(info))
+
+
+def _info_columns(info: dict[str, Any], gap: bool = False) -> dict[str, Any]:
+    """Drop Gymnasium's `_key` masks, and fill gaps as all other envs do."""
+    columns: dict[str, Any] = {}
+    for key, value in info.items():
+        if str(key).startswith("_") and key[1:] in info:
+            continue
+        allows = gap or key in rows.PERMISSIONS
+        if isinstance(value, dict):
+            columns[str(key)] = _info_columns(value, allows)
+            continue
+        column = columns[str(key)] = np.array(value)
+        if column.dtype == object:
+            column[...] = object_array([rows.detach(item) for item in column])
+        elif allows and f"_{key}" in info:
+            column[~info[f"_{key}"]] = 1
+    return columns
+
+
+def _overlay(base: Columns, patch: Columns, where: np.ndarray, gap: bool = False) -> Columns:
+    """`base`, with the rows `where` replaced by those of `patch`. Either may lack keys."""
+    if isinstance(base, dict) or isinstance(patch, dict):
+        base, patch = base or {}, patch or {}
+        return {
+            key: _overlay(base.get(key), patch.get(key), where, gap or key in rows.PERMISSIONS)
+            for key in {**base, **patch}
+        }
+    given = [part for part in (base, patch) if part is not None]
+    dtype = np.result_type(*given)
+    shape = (len(where), *given[0].shape[1:])
+    result = np.full(shape, None if dtype.hasobject else gap, dtype)
+    if base is not None:
+        result[~where] = base[~where]
+    if patch is not None and patch.shape[1:] != shape[1:]:
+        result = object_array(list(result))
+        patch = object_array(list(patch))
+    if patch is not None:
+        result[where] = patch
+    return result

@@ -1,0 +1,115 @@
+"""What a `gymnasium.vector` env's own interface lacks: partial resets, masks and saved state."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorObservationWrapper
+from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward
+
+from rlkit.env import masks
+from rlkit.env.protocol import is_envpool
+from rlkit.env.resuming.env_state import EnvState, layers_of, lost, summary
+
+
+@contextmanager
+def resetting_only(venv: Any, mask: np.ndarray) -> Iterator[None]:
+    """Within this, Gymnasium's own layers obey a `reset_mask`, which some refuse or ignore."""
+    with ExitStack() as undo:
+        for layer in layers_of(venv):
+            method = type(layer).reset
+            if method is NormalizeObservation.reset:
+                _shadow(layer, functools.partial(VectorObservationWrapper.reset, layer), undo)
+                # The other envs' observations come again, and must not be counted twice.
+                undo.callback(setattr, layer, "update_running_mean", layer.update_running_mean)
+                layer.update_running_mean = False
+            elif method is NormalizeReward.reset:
+                _shadow(layer, _keeping(layer, ~mask, "accumulated_reward", "_prev_dones"), undo)
+            elif method is CartPoleVectorEnv.reset:
+                reset = _keeping(layer, ~mask, "state", "steps", "prev_done")
+                _shadow(layer, functools.partial(_observe_carts, layer, reset), undo)
+        yield
+
+
+def _shadow(layer: Any, reset: Callable[..., Any], undo: ExitStack) -> None:
+    if "reset" not in vars(layer):
+        layer.reset = reset
+        undo.callback(delattr, layer, "reset")
+
+
+def _keeping(layer: Any, others: np.ndarray, *names: str) -> Callable[..., Any]:
+    """The layer's reset, after which the `others` get back their part of these arrays."""
+
+    def reset(**kwargs: Any) -> Any:
+        before = {name: getattr(layer, name) for name in names}
+        before = {name: value.copy() for name, value in before.items() if value is not None}
+        result = type(layer).reset(layer, **kwargs)
+        for name, value in before.items():
+            getattr(layer, name)[..., others] = value[..., others]
+        return result
+
+    return reset
+
+
+def _observe_carts(core: Any, reset: Callable[..., Any], **kwargs: Any) -> Any:
+    _, info = reset(**kwargs)
+    return core.state.T.astype(np.float32), info
+
+
+def mask_reader(venv: Any) -> Callable[[], list[Any]] | None:
+    """A function that gives each env's mask, if the envs or their vector have a method for it."""
+    if (method := masks.find_method(layers_of(venv), "single_action_space")) is not None:
+        return lambda: list(masks.read(method))
+    core = venv.unwrapped
+    if isinstance(core, SyncVectorEnv):
+        methods = [masks.find_method(layers_of(env)) for env in core.envs]
+        found = any(methods)
+    else:
+        found = isinstance(core, AsyncVectorEnv) and all(
+            core.call("has_wrapper_attr", masks.METHOD)
+        )
+    if not found:
+        return None
+    if venv.single_action_space != core.single_action_space:
+        raise TypeError(
+            f"The envs' {masks.METHOD}() is a mask for {core.single_action_space}, but the vector "
+            f"wrappers take {venv.single_action_space}. Wrap each env instead."
+        )
+    if isinstance(core, SyncVectorEnv):
+        return lambda: [masks.read_if_any(method) for method in methods]
+    return lambda: list(core.call(masks.METHOD))
+
+
+class VectorState:
+    """The state of a vector env's wrappers, and that of its envs where they are in this process."""
+
+    def __init__(self, venv: Any) -> None:
+        layers, core = layers_of(venv), venv.unwrapped
+        self._out_of_reach = None
+        envs = core.envs if isinstance(core, SyncVectorEnv) else []
+        if isinstance(core, AsyncVectorEnv) or is_envpool(core):
+            layers, self._out_of_reach = layers[:-1], type(core).__name__
+        self._parts = [EnvState(layers, others=(*envs, core), ignored=("env_fns",))]
+        self._parts += [EnvState(layers_of(env)) for env in envs]
+
+    def read(self) -> list[dict[str, Any]]:
+        return [part.read() for part in self._parts]
+
+    def write(self, trees: list[dict[str, Any]]) -> str | None:
+        """Returns why the envs are not as they were, if they are not."""
+        if len(trees) != len(self._parts):
+            return "it was saved from another kind of vector env, or by an older rlkit"
+        problems = [
+            p for part, tree in zip(self._parts, trees, strict=True) for p in part.write(tree)
+        ]
+        if self._out_of_reach:
+            return (
+                f"the envs of a gymnasium.vector {self._out_of_reach} cannot be saved; those of "
+                "make_envs can"
+            )
+        if missing := list(dict.fromkeys(each for tree in trees for each in lost(tree))):
+            return f"{summary(missing)}, and a gymnasium.vector env is never replayed"
+        return summary(list(dict.fromkeys(problems))) or None

@@ -1,0 +1,321 @@
+"""One env, in whichever process it lives: checks what it returns, saves it and restores it."""
+
+import copy
+from collections.abc import Callable, Collection
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import wrappers
+
+from rlkit.env import agents, masks, numeric, sharing, state
+from rlkit.env.foreign import is_vector_env
+from rlkit.env.resuming.env_state import EnvState, layers_of, lost, summary
+from rlkit.env.resuming.replay import Record, Replay
+from rlkit.env.rows import RESTARTED, detach
+from rlkit.env.statistics.learning_wrappers import Learners
+from rlkit.redaction import find_secrets, hide, holds_secret
+from rlkit.seeding import derive_seed
+
+# (obs, reward, terminated, truncated, info)
+Transition = tuple[Any, Any, Any, Any, Any]
+
+# What these return depends on earlier episodes, so it cannot tell whether a replay went right.
+_REMEMBERING = (wrappers.NormalizeObservation, wrappers.NormalizeReward)
+# `gymnasium.make` adds these. Their only state that matters is the time limit's count.
+_STANDARD = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
+_CHECKED_STEPS = 2  # The checker looks at no later ones.
+_SNAPSHOT_VERSION = 2
+
+_OLD_API = (
+    "Gymnasium's API is `obs, info = reset(seed=None, options=None)` and `obs, reward, "
+    "terminated, truncated, info = step(action)`. Update the env, or wrap one written for the old "
+    "Gym with shimmy.GymV21CompatibilityV0."
+)
+
+
+class EnvHost:
+    """Owns an env. What it returns shares no arrays or containers with that env.
+
+    A snapshot holds the env's changed state by value. Some state cannot be read, such as Box2D's,
+    so the host also keeps how the episode began and the actions since, as far as `replay` allows.
+    """
+
+    def __init__(self, make: Callable[[], Any], env_id: int, replay: Replay) -> None:
+        self.env = env = agents.adapt(make())
+        if not (hasattr(env, "step") and hasattr(env, "reset")):
+            raise TypeError(f"The function for env {env_id} returned {env!r}, which is not an env.")
+        self.core = getattr(env, "unwrapped", env)
+        if is_vector_env(env):
+            raise TypeError(
+                f"Env {env_id} is, or wraps, a vector env. Pass that vector env, or the function "
+                "that makes it, by itself and without vectorize."
+            )
+        self._id = env_id
+        self._learners: Learners | None = None
+        self._state = EnvState(self._layers())
+        self._state.secrets |= find_secrets(getattr(make, "keywords", None))
+        self.set_replay(replay)
+        self._read_obs = numeric.reader_for(self.spaces()[0])
+        method = None if isinstance(env, agents.AgentEnv) else masks.find_method(self._layers())
+        self._driver = self._state.with_own_generators(
+            env if method is None else masks.MaskInInfo(env, method)
+        )
+        """What is stepped and reset: as a rule the env itself."""
+        self._pending_seed: int | None = None
+        self._assigned: dict[str, Any] = {}
+        self._is_started = False
+        self._record: Record | None = None
+        self._actions: list[Any] = []
+        self._steps = 0
+        self._return: Any = 0.0
+        self._last: Any = None
+        # Nobody else holds an env that was made from an id, so its wrappers stay as they are.
+        self._may_go_bare = getattr(make, "func", None) is gymnasium.make and self._driver is env
+        self._bare_limit: Any = None
+        """The time limit, once `step` counts for it and passes by the idle wrappers within it."""
+
+    def set_replay(self, replay: Replay) -> None:
+        self._replay, self._limit = replay, replay.limit
+        # Such an env may keep state where it cannot be seen, so it is replayed in any case.
+        self._always_replays = replay.is_asked_for and not (
+            self._state.is_simulator or self._state.hooked
+        )
+
+    def spaces(self) -> tuple[Any, Any]:
+        return getattr(self.env, "observation_space", None), getattr(self.env, "action_space", None)
+
+    def seed(self, seed: int | None) -> None:
+        """Seed the next reset, which is the only way that Gymnasium offers."""
+        self._pending_seed = seed
+        space = self.spaces()[1]
+        if seed is not None and hasattr(space, "seed"):
+            space.seed(derive_seed(seed, "action space"))
+
+    def reset(self, kwargs: dict[str, Any]) -> tuple[Any, dict[Any, Any]]:
+        if self._pending_seed is not None and kwargs.get("seed") is None:
+            kwargs = {**kwargs, "seed": self._pending_seed}
+        generator = state.generator_state(self.core) if self._limit else None
+        first = self._state.read() if self._always_replays else None
+        try:
+            result = self._driver.reset(**detach(kwargs)) if kwargs else self._driver.reset()
+        except TypeError as error:
+            if "unexpected keyword argument 'seed'" not in str(error):
+                raise
+            raise TypeError(f"The reset of env {self._id} takes no seed. {_OLD_API}") from error
+        if not (isinstance(result, tuple | list) and len(result) == 2 and _is_info(result[1])):
+            raise TypeError(f"The reset of env {self._id} did not return (obs, info). {_OLD_API}")
+        if self._may_go_bare and self._steps >= _CHECKED_STEPS:
+            self._may_go_bare = False
+            *outer, core = self._layers()
+            if tuple(map(type, outer)) == _STANDARD and outer[-1].env is core:
+                self._bare_limit = self.env
+        self._pending_seed = None
+        self._record = Record(generator, detach(kwargs) if kwargs else {}, first)
+        self._actions, self._steps, self._return = self._record.actions, 0, 0.0
+        self._is_started = True
+        self._last = (result[0], False, False)
+        obs = result[0] if type(result[0]) is agents.Events else self._read_obs(result[0])
+        return obs, detach(result[1]) if result[1] else {}
+
+    def step(self, action: Any) -> Transition:
+        self._steps += 1
+        if self._steps <= self._limit:
+            self._actions.append(action if type(action) is int else detach(action))
+        limit = self._bare_limit
+        result = (self._driver if limit is None else self.core).step(action)
+        try:
+            obs, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            count = len(result) if isinstance(result, tuple | list) else 1
+            old = " (the old four-value step)" if count == 4 else ""
+            raise TypeError(
+                f"The step of env {self._id} returned {count} values{old}, not 5. {_OLD_API}"
+            ) from None
+        if limit is not None:
+            limit._elapsed_steps += 1
+            if limit._elapsed_steps >= limit._max_episode_steps:
+                truncated = True
+        if type(reward) is not float:
+            reward = self._read_reward(reward)
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated, truncated = bool(terminated), bool(truncated)
+        self._return = self._return + reward
+        self._last = (obs, terminated, truncated)
+        if type(obs) is np.ndarray and obs.ndim and not obs.dtype.hasobject:
+            obs = obs.copy()
+        elif type(obs) is not agents.Events:
+            obs = self._read_obs(obs)
+        return obs, reward, terminated, truncated, self._read_info(info) if info else None
+
+    def step_afresh(self, action: Any) -> Transition:
+        """Answer a step that was meant for an env whose worker died. It earned no reward."""
+        obs, info = self.reset({})
+        return obs, None, False, True, {**info, RESTARTED: True}
+
+    def _read_reward(self, reward: Any) -> Any:
+        if isinstance(reward, int | float | np.number):
+            return float(reward)
+        if (array := numeric.as_numbers(reward)) is None:
+            raise TypeError(
+                f"Env {self._id} returned the reward {reward!r}. Return a number or a vector."
+            )
+        return array.astype(np.float64) if array.ndim else float(array)
+
+    def _read_info(self, info: Any) -> dict[Any, Any]:
+        if not isinstance(info, dict):
+            raise TypeError(f"Env {self._id} returned {info!r} as its info. Return a dict.")
+        return detach(info)
+
+    def _layers(self) -> list[Any]:
+        return layers_of(self.env)
+
+    def _owner(self, key: str) -> Any:
+        return next((layer for layer in self._layers() if hasattr(layer, key)), self.core)
+
+    def get_attr(self, key: str) -> Any:
+        return getattr(self._owner(key), key)
+
+    def set_attr(self, key: str, value: Any) -> None:
+        # The innermost owner, because a wrapper that forwards reads would hide the env's own copy.
+        owners = [layer for layer in self._layers() if hasattr(layer, key)]
+        setattr(owners[-1] if owners else self.core, key, detach(value))
+        self._assigned[key] = detach(value)
+
+    def apply(self, function: Callable[[Any], Any]) -> Any:
+        self._may_go_bare, self._bare_limit = False, None  # it may change the wrappers
+        return function(self.env.env if isinstance(self.env, agents.AgentEnv) else self.env)
+
+    def ask_learners(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the `Learners` among the wrappers."""
+        if self._learners is None:
+            self._learners = Learners(sharing.layers_of(self.env)[:-1])
+        return getattr(self._learners, method)(*arguments)
+
+    def render(self, kwargs: dict[str, Any]) -> Any:
+        return detach(self.env.render(**kwargs))
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def _time_limits(self) -> list[Any]:
+        return [layer for layer in self._layers() if type(layer) is wrappers.TimeLimit]
+
+    def time_limit(self) -> int | None:
+        return min((layer._max_episode_steps for layer in self._time_limits()), default=None)
+
+    def _outcome(self) -> str:
+        """A digest of where the episode has got to."""
+        seen = self._last, self._return
+        if any(isinstance(layer, _REMEMBERING) for layer in self._layers()):
+            seen = self._last[1:], self.core
+        return state.fingerprint((*seen, state.generator_state(self.core)))
+
+    def snapshot(self) -> dict[str, Any]:
+        assigned = {
+            k: v for k, v in self._assigned.items() if not holds_secret(v, k, self._state.secrets)
+        }
+        tree: dict[str, Any] = {
+            "version": _SNAPSHOT_VERSION,
+            "pending_seed": self._pending_seed,
+            "generator": state.generator_state(self.core),
+            "action_space": state.space_state(self.spaces()[1]),
+            "assigned": {k: detach(v) for k, v in assigned.items() if state.is_plain(v)},
+            "started": self._is_started,
+            "values": self._state.read(),
+        }
+        if self._is_started and (lost(tree["values"]) or self._always_replays):
+            record = self._record
+            if record is None:
+                tree["no_replay"] = "its episode began before the last resume"
+            elif self._steps > len(record.actions) or not self._limit:
+                tree["no_replay"] = self._replay.why_not(True, self._limit + 1)
+            elif (packed := record.pack()) is None:
+                tree["no_replay"] = "its reset options or actions are secret or not plain data"
+            else:
+                tree.update(packed, outcome=self._outcome())
+        return tree
+
+    def restore(self, tree: dict[str, Any]) -> str | None:
+        """Go back to a snapshot, or say why that cannot be done exactly."""
+        if tree.get("version", 1) > _SNAPSHOT_VERSION:
+            return "it was saved by a newer rlkit"
+        self._pending_seed, self._assigned = None, {}
+        for key, value in tree["assigned"].items():
+            self.set_attr(key, value)
+        if tree.get("started") and not self._is_started:
+            # It makes the parts that are loaded in place, or cannot be loaded. An env with many
+            # agents gets a seed at every reset, and may count on one.
+            self.reset({"seed": 0} if isinstance(self.env, agents.AgentEnv) else {})
+        state.set_space_state(self.spaces()[1], tree["action_space"])
+        reason = self._load(tree) if "values" in tree else self._load_version_1(tree)
+        # Also after a failure, so that the episodes which follow are new, yet repeatable.
+        state.set_generator_state(self.core, tree["generator"])
+        self._pending_seed = tree["pending_seed"]
+        return tree.get("reason", reason)
+
+    def _load(self, tree: dict[str, Any]) -> str | None:
+        values, self._record, self._is_started = tree["values"], None, tree["started"]
+        if problems := self._state.write(values):
+            return summary(problems)
+        missing = lost(values)
+        if not tree["started"] or "reason" in tree:
+            return None
+        if not missing and not (self._always_replays and tree.keys() & {"start", "no_replay"}):
+            return None
+        if refusal := tree.get("no_replay") or self._why_no_replay(tree):
+            return ", and ".join(filter(None, (summary(missing), refusal)))
+        reason = self._play_again(tree)
+        if state.fingerprint(self._state.read()) != state.fingerprint(values):
+            self._state.write(values)  # What outlasts episodes has counted this one twice.
+        return reason
+
+    def _load_version_1(self, tree: dict[str, Any]) -> str | None:
+        """It has what the env's hooks gave, or else only the record of its episode."""
+        self._record = None
+        if "state" in tree:
+            if self._state.hooked is None:
+                return "it was saved by its state_dict, but now has no load_state_dict"
+            self._state.hooked.load_state_dict(copy.deepcopy(tree["state"]))
+            for layer, elapsed in zip(self._time_limits(), tree["elapsed"], strict=False):
+                layer._elapsed_steps = elapsed
+        elif "start" in tree and "reason" not in tree:
+            if refusal := self._why_no_replay(tree):
+                return f"this older checkpoint holds only its actions, and {refusal}"
+            return self._play_again(tree)
+        return None
+
+    def _why_no_replay(self, tree: dict[str, Any]) -> str | None:
+        return self._replay.why_not(self._state.is_simulator, len(Record.unpack(tree).actions))
+
+    def _play_again(self, tree: dict[str, Any]) -> str | None:
+        record = Record.unpack(tree)
+        if record.first is not None:
+            self._state.write(record.first)
+        try:
+            state.set_generator_state(self.core, record.generator)
+            self.reset(record.kwargs)
+            for action in record.actions:
+                self.step(detach(action))
+        except Exception as error:  # A replay that strays may end early or make an illegal move.
+            return f"replaying its episode raised {hide(repr(error))}"
+        if self._outcome() != tree["outcome"]:
+            return (
+                "replaying its episode gave other results: it has changed, remembers earlier "
+                "episodes, or draws random numbers from somewhere other than self.np_random"
+            )
+        return None
+
+
+def check_distinct(hosts: Collection[EnvHost]) -> None:
+    cores = [sharing.layers_of(host.core)[-1] for host in hosts]
+    if len(set(map(id, cores))) < len(hosts):
+        raise sharing.SharedEnvError(
+            "Two of env_fns returned the same env object, or wrappers around it. Each must make a "
+            "new env. If there can be only one, use num_envs=1."
+        )
+
+
+def _is_info(value: Any) -> bool:
+    return value is None or isinstance(value, dict)

@@ -1,0 +1,193 @@
+"""Vector envs made of single envs, apart from where those envs run."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rlkit.checks import check_optional_count, check_timeout
+from rlkit.env import rows
+from rlkit.env.agents import has_agents
+from rlkit.env.backends.host import Transition
+from rlkit.env.backends.public_adapter import VectorAdapter, mark_restarts
+from rlkit.env.protocol import ColumnarEnv, Step
+from rlkit.env.resuming.env_state import share_equal_arrays
+from rlkit.env.resuming.replay import Replay
+from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
+from rlkit.seeding import derive_seed
+from rlkit.spaces import Columns, object_array, stack
+
+EnvFn = Callable[[], Any]
+
+_BOOL = np.dtype(bool)
+
+
+class HostedVectorEnv(BaseVectorEnv):
+    """A subclass says how to reach the `EnvHost` of each env."""
+
+    _own: ClassVar[tuple[str, ...]] = ("wait_num", "timeout", "_replay_limit")
+
+    def __init__(
+        self,
+        env_fns: Sequence[EnvFn],
+        wait_num: int | None,
+        timeout: float | None,
+        replay: bool | int | None,
+    ) -> None:
+        if not isinstance(env_fns, Sequence) or not all(map(callable, env_fns)):
+            raise TypeError(
+                "env_fns must be a list of functions that each make an env, such as "
+                f"[lambda: gymnasium.make('CartPole-v1')] * 4; got {env_fns!r}."
+            )
+        if not env_fns:
+            raise ValueError("env_fns is empty. A vector env needs at least one env.")
+        self.env_num = len(env_fns)
+        wait_num = check_optional_count("wait_num", wait_num)
+        if wait_num is not None and wait_num > self.env_num:
+            raise ValueError(f"wait_num is {wait_num}, but there are {self.env_num} envs.")
+        self.wait_num = wait_num or self.env_num
+        self.timeout = check_timeout("timeout", timeout)
+        self.is_async = wait_num is not None or timeout is not None
+        self._replay_limit = Replay.read(replay)
+
+    @abstractmethod
+    def _call(self, method: str, ids: list[int], arguments: list[tuple[Any, ...]]) -> list[Any]:
+        """Call a method of each named host with its own arguments, and wait for all results."""
+
+    @abstractmethod
+    def _step(self, actions: list[Any], ids: list[int]) -> tuple[list[int], list[Transition]]:
+        """Step these envs. Returns the ids that are ready, and their transitions."""
+
+    def _call_each(self, method: str, ids: Ids, *arguments: Any) -> list[Any]:
+        self._check_open()
+        listed = rows.check_ids(ids, self.env_num)
+        return self._call(method, listed, [arguments] * len(listed))
+
+    def _read_spaces(self) -> None:
+        pairs = self._call_each("spaces", None)
+        self.observation_space = [pair[0] for pair in pairs]
+        # Copies, as from a worker: envs that share one space object would share its generator.
+        self.action_space = [copy.deepcopy(pair[1]) for pair in pairs]
+
+    def _reset(self, ids: list[int], kwargs: dict[str, Any]) -> list[tuple[Any, dict[Any, Any]]]:
+        self._check_open()
+        if kwargs.get("seed") is None:
+            return self._call("reset", ids, [(kwargs,)] * len(ids))
+        seeds = rows.spread_seed(kwargs["seed"], ids)
+        return self._call("reset", ids, [({**kwargs, "seed": seed},) for seed in seeds])
+
+    def reset(self, id: Ids = None, **kwargs: Any) -> ResetResult:
+        results = self._reset(rows.check_ids(id, self.env_num), kwargs)
+        obs = rows.stack_public([obs for obs, _ in results])
+        return obs, object_array([info for _, info in results])
+
+    def step(self, action: Any, id: Ids = None) -> StepResult:
+        self._check_open()
+        if action is None and not self.is_async:
+            raise TypeError("step(None) only waits, which needs wait_num or timeout. Give actions.")
+        ids = [] if action is None else rows.check_ids(id, self.env_num)
+        actions = [] if action is None else rows.split_actions(action, self.action_space[0])
+        if len(actions) != len(ids):
+            raise rows.count_error(len(actions), len(ids))
+        ids, results = self._step(actions, ids)
+        obs, rew, terminated, truncated, infos = zip(*results, strict=True) if ids else [()] * 5
+        return (
+            rows.stack_public(obs),
+            rows.stack_rewards(rew, ids),
+            np.array(terminated, bool),
+            np.array(truncated, bool),
+            object_array([{**(d or {}), "env_id": i} for i, d in zip(ids, infos, strict=True)]),
+        )
+
+    def seed(self, seed: int | list[int] | None = None) -> list[int | None]:
+        self._check_open()
+        ids = list(range(self.env_num))
+        seeds = rows.spread_seed(seed, ids)
+        self._call("seed", ids, [(each,) for each in seeds])
+        for space, each in zip(self.action_space, seeds, strict=True):
+            if each is not None and hasattr(space, "seed"):
+                space.seed(derive_seed(each, "action space"))
+        return seeds
+
+    def get_env_attr(self, key: str, id: Ids = None) -> list[Any]:
+        return self._call_each("get_attr", id, key)
+
+    def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
+        self._call_each("set_attr", id, key, value)
+
+    def foreach_env(self, function: Callable[[Any], Any], id: Ids = None) -> list[Any]:
+        """What `function(env)` returns for each env. It runs where the env does."""
+        return self._call_each("apply", id, function)
+
+    def render(self, **kwargs: Any) -> list[Any]:
+        return self._call_each("render", None, kwargs)
+
+    def _time_limit(self) -> int | None:
+        limits = self._call_each("time_limit", None)
+        return None if None in limits else max(limits)
+
+    def _as_columnar(self) -> ColumnarEnv:
+        if has_agents(self):
+            raise TypeError("These envs have many agents. Use multiagent.MultiAgentCollector.")
+        if self._behaves_like(HostedVectorEnv):
+            return HostedAdapter(self)
+        return super()._as_columnar()
+
+    def _set_replay(self, replay: bool | int) -> None:
+        self._replay_limit = Replay.read(replay)
+        self._call_each("set_replay", None, self._replay_limit)
+
+    def _snapshot_envs(self) -> dict[str, Any]:
+        return {"envs": share_equal_arrays(self._call_each("snapshot", None), {})}
+
+    def _restore_envs(self, tree: dict[str, Any]) -> dict[int, str]:
+        if "envs" not in tree:
+            return self._all_inexact("it was saved from another kind of vector env")
+        ids = list(range(self.env_num))
+        reasons = self._call("restore", ids, [(each,) for each in tree["envs"]])
+        return {env_id: reason for env_id, reason in enumerate(reasons) if reason}
+
+
+class HostedAdapter(VectorAdapter):
+    """Goes from the hosts' rows straight to columns, with no info dict of its own per env."""
+
+    def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
+        ids = np.array(ids, np.int64)
+        listed = ids.tolist()
+        if not 0 <= min(listed) <= max(listed) < self.num_envs:
+            rows.check_ids(listed, self.num_envs)
+        obs, infos = zip(*self.venv._reset(listed, kwargs), strict=True)
+        info = rows.stack_infos(infos) if any(infos) else {}
+        info["env_id"] = ids
+        return stack(obs, self.observation_space), info
+
+    def step(self, actions: Columns, ids: np.ndarray) -> Step:
+        asked = ids.tolist()
+        split = rows.split_actions(actions, self.action_space) if asked else []
+        if len(split) != len(asked):
+            raise rows.count_error(len(split), len(asked))
+        ready, results = self.venv._step(split, asked)
+        return self.columns(results, ids if ready is asked else np.array(ready, np.int64))
+
+    def columns(self, results: Sequence[Transition], ids: np.ndarray) -> Step:
+        ready = ids.tolist()
+        obs, rew, terminated, truncated, infos = zip(*results, strict=True)
+        info = {"env_id": ids}
+        fields = (
+            ids,
+            stack(obs, self.observation_space),
+            rows.stack_rewards(rew, ready),
+            np.array(terminated) if any(terminated) else np.zeros(len(ready), _BOOL),
+            np.array(truncated) if any(truncated) else np.zeros(len(ready), _BOOL),
+            info,
+            None,
+            None,
+            None,
+        )
+        step = tuple.__new__(Step, fields)  # Skips a constructor that is written in Python.
+        if not any(infos):
+            return step
+        info.update(rows.stack_infos([each or {} for each in infos]), env_id=ids)
+        return mark_restarts(step)

@@ -1,0 +1,128 @@
+"""The columnar protocol over the public `reset` and `step`, for classes that users wrote."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.env import masks
+from rlkit.env.numeric import reader_for
+from rlkit.env.protocol import ColumnarEnv, Step
+from rlkit.env.rows import RESTARTED, detach, split_actions, stack_infos
+from rlkit.spaces import Columns, object_array, stack
+
+
+class VectorAdapter(ColumnarEnv):
+    """What all adapters of a vector env with rlkit's public interface share."""
+
+    def __init__(self, venv: Any) -> None:
+        self.venv = venv
+        self.num_envs = venv.env_num
+        self.is_async = getattr(venv, "is_async", False)
+        self.observation_space = self._space("observation_space")
+        self.action_space = self._space("action_space")
+
+    def _space(self, name: str) -> Any:
+        each = getattr(self.venv, name, None)
+        first = each[0] if isinstance(each, list) else each
+        return getattr(self.venv, f"single_{name}", first)
+
+    @property
+    def action_spaces(self) -> list[Any]:
+        each = getattr(self.venv, "action_space", None)
+        if isinstance(each, list) and each[0] == self.action_space:
+            return each
+        return super().action_spaces
+
+    @property
+    def max_episode_steps(self) -> int | None:
+        return self.venv._time_limit() if hasattr(self.venv, "_time_limit") else None
+
+    def render(self, **kwargs: Any) -> Any:
+        return self.venv.render(**kwargs)
+
+    def _is_ours(self) -> bool:
+        # Asked of the class, since a foreign wrapper may forward the lookup past its own state.
+        return hasattr(type(self.venv), "_snapshot")
+
+    def snapshot(self) -> dict[str, Any]:
+        return self.venv._snapshot() if self._is_ours() else {}
+
+    def restore(self, tree: dict[str, Any]) -> dict[int, str]:
+        if self._is_ours():
+            return self.venv._restore(tree)
+        reason = f"{type(self.venv).__name__} is not a subclass of BaseVectorEnv"
+        return dict.fromkeys(range(self.num_envs), reason)
+
+    def close(self) -> None:
+        self.venv.close()
+
+
+class PublicAdapter(VectorAdapter):
+    """Calls the public methods, so that whatever overrides them takes effect."""
+
+    def __init__(self, venv: Any) -> None:
+        super().__init__(venv)
+        # Envs that reset themselves sit at the bottom of a chain of wrappers, in a facade.
+        self._source: Any = getattr(venv, "_source", None)
+        self.can_pause = self._source is None or self._source.columnar.can_pause
+        self._read_obs = reader_for(self.observation_space)
+        chain = [venv]
+        while (inner := vars(chain[-1]).get("venv")) is not None:
+            chain.append(inner)
+        self._mask_method = masks.find_method(chain)
+
+    def _columns(self, obs: Any, infos: Any, ids: np.ndarray) -> tuple[Columns, dict[str, Any]]:
+        is_bare = getattr(obs, "ndim", 0) == 1 and getattr(self.observation_space, "shape", None)
+        if isinstance(obs, np.ndarray) and obs.dtype != object and not is_bare:
+            tupled = isinstance(self.observation_space, spaces.Tuple)
+            obs = stack(list(map(tuple, obs)), self.observation_space) if tupled else obs.copy()
+        elif isinstance(obs, dict):
+            obs = detach(obs)
+        else:
+            obs = stack([*map(self._read_obs, obs)], self.observation_space)
+        infos = [detach(info) for info in infos]
+        if self._mask_method is not None:
+            of_all = masks.read(self._mask_method)
+            infos = [{**info, masks.KEY: of_all[i]} for i, info in zip(ids, infos, strict=True)]
+        return obs, {**stack_infos(infos), "env_id": ids}
+
+    def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
+        obs, infos = self.venv.reset(ids, **kwargs)
+        return self._columns(obs, infos, np.array(ids, np.int64))
+
+    def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
+        if self._source is None:
+            return self.reset(ids)
+        with self._source.continuing():
+            return self.reset(ids)
+
+    def step(self, actions: Columns, ids: np.ndarray) -> Step:
+        if not len(ids):
+            result = self.venv.step(None)
+        elif isinstance(actions, dict):
+            result = self.venv.step(object_array(split_actions(actions, self.action_space)), ids)
+        else:
+            result = self.venv.step(detach(actions), ids)
+        obs, rew, terminated, truncated, infos = result
+        ids = np.array([info["env_id"] for info in infos] if self.is_async else ids, np.int64)
+        obs, info = self._columns(obs, infos, ids)
+        step = Step(
+            ids,
+            obs,
+            np.array(rew, np.float64),
+            np.array(terminated, bool),
+            np.array(truncated, bool),
+            info,
+        )
+        if self._source is not None:
+            step = self._source.add_scores(step)
+        return mark_restarts(step)
+
+
+def mark_restarts(step: Step) -> Step:
+    """Turn the rows that report a lost episode into rows that are not real."""
+    if RESTARTED not in step.info:
+        return step
+    real = ~step.info.pop(RESTARTED)
+    return step._replace(real=real, truncated=step.truncated & real)

@@ -1,0 +1,1 @@
+"""Finds, reads and sets the statistics that env wrappers learn."""

@@ -1,0 +1,287 @@
+"""Finds out whether a user's wrapper learns, by trying a copy of it on made-up episodes.
+
+A wrapper learns if what it returns in one episode depends on what it saw in an earlier one. So a
+frame stack, a step counter or a source of noise does not. The copy has no way to the real env,
+and is not run if its code could reach anything else. Then the wrapper's attributes have to tell.
+"""
+
+import copy
+import functools
+import random
+import re
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv, VectorObservationWrapper, VectorRewardWrapper
+from gymnasium.vector.utils import batch_space
+
+from rlkit.env.agents import is_pettingzoo
+from rlkit.env.resuming import bytecode
+from rlkit.env.sharing import inner_of, layers_of
+from rlkit.env.state import fingerprint, is_plain
+from rlkit.env.statistics.attributes import copied, is_constant, parts_of, values_of
+from rlkit.env.statistics.containment import is_contained
+from rlkit.env.statistics.learnt import Changes
+from rlkit.redaction import holds_secret
+from rlkit.spaces import object_array
+
+OF_OBSERVATIONS = (gymnasium.ObservationWrapper, VectorObservationWrapper)
+OF_REWARDS = (gymnasium.RewardWrapper, VectorRewardWrapper)
+
+_EARLIER_STEPS, _LATER_STEPS = 32, 4
+_WIDEST = 1e3
+_STATISTIC = re.compile(r"mean|(?<![a-z])var|std|rms|norm|stat(?!e)|moment", re.IGNORECASE)
+
+
+class _Trial(NamedTuple):
+    """Fingerprints of what the copy returned in its last episode, and of its attributes then."""
+
+    observations: str
+    rewards: str
+    attributes: dict[str, str]
+
+
+class Probe:
+    """Watches one wrapper, from the state in which it is first seen."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+        self._first = self._copied_attributes()
+        self._first_prints = _prints(values_of(layer))
+
+    def changed(self) -> dict[str, Any]:
+        """The attributes whose values are not the first ones."""
+        values = values_of(self._layer)
+        prints = _prints(values)
+        changed = {k: v for k, v in values.items() if prints[k] != self._first_prints.get(k)}
+        return {name: value for name, value in changed.items() if not holds_secret(value, name)}
+
+    def learnt(self) -> tuple[Changes, dict[str, Any]] | None:
+        """What the wrapper changes by state that outlasts an episode, and that state."""
+        changed = self.changed()
+        if not _holds_measurements(changed):
+            return None
+        paths = [path for path, _ in _leaves(changed) if _STATISTIC.search(path)]
+        named = {path.partition(".")[0] for path in paths}
+        # Any other wrapper is not stepped, as its step may well give an order.
+        if not (named or isinstance(self._layer, OF_REWARDS) or self.edits_observations):
+            return None
+        if self._trials is None:
+            return self._judged_by_attributes(changed, named)
+        one, other, alone = self._trials
+        if one == other:
+            return None
+        if one[:2] == other[:2]:  # It remembers, and may act on that only now and then.
+            other = self._try(self._copied_attributes(), 1) or other
+        if one[:2] == other[:2]:
+            return None
+        of_an_episode = {
+            name
+            for name, last in one.attributes.items()
+            if self._first_prints.get(name) != last
+            and last == other.attributes.get(name) == alone.attributes.get(name)
+        }
+        changes: Changes = "observations" if one.observations != other.observations else "rewards"
+        return changes, {k: v for k, v in changed.items() if k not in of_an_episode}
+
+    def _judged_by_attributes(
+        self, changed: dict[str, Any], named: set[str]
+    ) -> tuple[Changes, dict[str, Any]] | None:
+        """Statistics are `named` like them, or are arrays or objects that `reset` leaves alone."""
+        cls = type(self._layer)
+        cleared = _mentioned(cls, "reset", without=_mentioned(cls, "step", without=set()))
+        lasting = {k: v for k, v in changed.items() if k in named or k not in cleared}
+        if not (named or any(isinstance(v, np.ndarray | dict) for v in lasting.values())):
+            return None
+        if self.edits_observations:
+            return "observations", lasting
+        return ("rewards", lasting) if isinstance(self._layer, OF_REWARDS) else None
+
+    @property
+    def learns_rewards(self) -> bool:
+        return self._trials is not None and self._trials[0].rewards != self._trials[1].rewards
+
+    @property
+    def edits_observations(self) -> bool:
+        layer, inner = self._layer, inner_of(self._layer)
+        if is_pettingzoo(layer):  # Its copy cannot be tried, so only its attributes can tell.
+            given = list(map(inner.observation_space, inner.possible_agents))
+        elif (
+            isinstance(layer, OF_OBSERVATIONS) or layer.observation_space != inner.observation_space
+        ):
+            return True
+        elif self._resets_to_another is not None:
+            return self._resets_to_another
+        else:
+            given = [getattr(layer, "single_observation_space", layer.observation_space)]
+        shapes = {getattr(space, "shape", None) for space in given} - {()}
+        return any(
+            _STATISTIC.search(name) and value.shape in shapes
+            for name, value in _leaves(self.changed())
+            if isinstance(value, np.ndarray)
+        )
+
+    @functools.cached_property
+    def _resets_to_another(self) -> bool | None:
+        """Whether a reset returns another observation than the env's, if that can be tried."""
+        try:
+            with _isolated():
+                twin, env = self._twin(self._first)
+                return twin.reset()[0] is not env.obs
+        except Exception:
+            return None
+
+    @functools.cached_property
+    def _trials(self) -> tuple[_Trial, _Trial, _Trial] | None:
+        """After one earlier episode, after another, and after none. None if they do not repeat."""
+        one, again, other, alone = (self._try(self._first, seed) for seed in (1, 1, 2, None))
+        if not (one and again and other and alone) or one[:2] != again[:2]:
+            return None
+        return one, other, alone
+
+    @functools.cached_property
+    def _is_contained(self) -> bool:
+        return is_contained(self._layer, list(parts_of(self._first)))
+
+    def _try(self, attributes: dict[str, Any], earlier: int | None) -> _Trial | None:
+        try:
+            with _isolated():
+                twin, env = self._twin(attributes)
+                if earlier is not None:
+                    env.play(twin, earlier, _EARLIER_STEPS)
+                observations, rewards = env.play(twin, 0, _LATER_STEPS)
+        except Exception:
+            return None
+        return _Trial(fingerprint(observations), fingerprint(rewards), _prints(values_of(twin)))
+
+    def _copied_attributes(self) -> dict[str, Any]:
+        data = values_of(self._layer)
+        return {
+            name: copied(item)
+            for name, item in vars(self._layer).items()
+            if name not in ("step", "reset") and (name in data or is_constant(item))
+        }
+
+    def _twin(self, attributes: dict[str, Any]) -> tuple[Any, "_StandIn"]:
+        if not self._is_contained:
+            raise RuntimeError("The wrapper's code may reach outside it.")
+        twin, inner = object.__new__(type(self._layer)), inner_of(self._layer)
+        env = _StandIn(inner, self._layer.action_space)
+        links = {name: env for name, item in vars(self._layer).items() if item is inner}
+        vars(twin).update(copied(attributes), **links)
+        return twin, env
+
+
+class _StandIn:
+    """Answers as `real` would, with random numbers. Of its attributes it has copies of the data."""
+
+    def __init__(self, real: Any, action_space: Any) -> None:
+        self._layers = layers_of(real)
+        self._is_ours = hasattr(real, "env_num")
+        is_vector = self._is_ours or isinstance(real, VectorEnv)
+        self._rows = (real.env_num if self._is_ours else real.num_envs) if is_vector else None
+        self.observation_space = copy.deepcopy(real.observation_space)
+        self.action_space = copy.deepcopy(real.action_space)
+        self._observations, self._actions = (
+            _narrowed(batch_space(space[0], len(space)) if self._is_ours else space)
+            for space in (self.observation_space, copy.deepcopy(action_space))
+        )
+        self.unwrapped = self
+        self.np_random, self._rng = np.random.default_rng(0), np.random.default_rng(0)
+
+    def __getattr__(self, name: str) -> Any:
+        for layer in self._layers:
+            item = vars(layer).get(name, getattr(type(layer), name, layer))
+            if is_plain(item) or isinstance(item, spaces.Space):
+                return copy.deepcopy(item)
+        raise AttributeError(name)
+
+    def close(self, **kwargs: Any) -> None:
+        """For a vector wrapper that is collected."""
+
+    def play(self, wrapper: Any, seed: int, steps: int) -> tuple[list[Any], list[Any]]:
+        """The observations and rewards that `wrapper` returns in an episode that never ends."""
+        self._rng = np.random.default_rng(seed)
+        self._observations.seed(seed)
+        self._actions.seed(steps)
+        observations, rewards = [copy.deepcopy(wrapper.reset()[0])], []
+        for _ in range(steps):
+            obs, reward, *_ = copy.deepcopy(wrapper.step(self._actions.sample())[:2])
+            observations.append(obs)
+            rewards.append(reward)
+        return observations, rewards
+
+    def reset(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self.obs = self._observations.sample()
+        if not self._is_ours:
+            return self.obs, defaultdict(float)
+        return self.obs, object_array([defaultdict(float, env_id=i) for i in range(self.env_num)])
+
+    def step(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        obs, info = self.reset()
+        goes_on = False if self._rows is None else np.zeros(self._rows, bool)
+        return obs, self._rng.normal(size=self._rows), goes_on, copy.copy(goes_on), info
+
+
+def _narrowed(space: Any) -> Any:
+    """A space whose samples can be squared and summed."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict({key: _narrowed(part) for key, part in space.items()})
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(map(_narrowed, space))
+    if not isinstance(space, spaces.Box) or not np.issubdtype(space.dtype, np.floating):
+        return space
+    low = np.clip(-_WIDEST, space.low, space.high)
+    return spaces.Box(low, np.minimum(space.high, low + 2 * _WIDEST), dtype=space.dtype.type)
+
+
+def _mentioned(cls: type, method: str, without: set[str]) -> set[str]:
+    """The names in a method, and in those that it calls apart from the ones `without`."""
+    names: set[str] = set()
+    waiting = [method]
+    while waiting:
+        for function in bytecode.functions_behind(getattr(cls, waiting.pop(), None)):
+            new = bytecode.read(function.__code__).names - names
+            names |= new
+            waiting += new - without
+    return names
+
+
+def _prints(values: dict[str, Any]) -> dict[str, str]:
+    return {name: fingerprint(list(v) if type(v) is deque else v) for name, v in values.items()}
+
+
+def _leaves(values: dict[str, Any], within: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no dict, with its dotted name."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{within}{name}.")
+        else:
+            yield f"{within}{name}", value
+
+
+def _holds_measurements(value: Any) -> bool:
+    """Whether there is more in it than counters and flags."""
+    if isinstance(value, dict | list | tuple | deque):
+        return any(map(_holds_measurements, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float | np.number | np.ndarray)
+
+
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """The same global random numbers for each trial, and no trace of it afterwards."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(0)
+    try:
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -1,0 +1,1 @@
+"""From observations to actions, for collecting, evaluation, inference and export."""

@@ -1,0 +1,81 @@
+"""Clipping and scaling the Box actions of a policy that has no Actor; one that has does both."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from torch import Tensor
+
+from rlkit.data.batch.conversion import to_numpy
+from rlkit.errors import UnsupportedSpaceError
+from rlkit.spaces import ActionCodec
+
+_ARRAY_LIKE = (np.ndarray, Tensor, list, tuple)
+
+CLIP_TO_ONE = "clip to one"
+"""The "clip" of a policy saved at version 1, which is to [-1, 1] even without scaling."""
+
+
+def check_scaling(space: spaces.Space, scaling: bool, bound_method: str | None) -> None:
+    if bound_method not in ("clip", "tanh", None):
+        raise ValueError(
+            f"action_bound_method must be 'clip', 'tanh' or None, not {bound_method!r}."
+        )
+    if scaling and not (isinstance(space, spaces.Box) and space.is_bounded()):
+        raise _nothing_to_scale_to(space)
+
+
+def check_left_to_actor(
+    cls: type, codec: ActionCodec, scaling: bool | None, bound_method: str | None
+) -> None:
+    """Refuse to be asked for other than an Actor does. `scaling` is None if nobody asked."""
+    if bound_method != "clip":
+        raise ValueError(
+            f"{cls.__name__} bounds its actions itself. Leave action_bound_method out."
+        )
+    boxes = [leaf for leaf in codec.leaves if leaf.kind == "box" and leaf.bounded.any()]
+    if scaling and not boxes:
+        raise _nothing_to_scale_to(codec.space)
+    if scaling is False and any(leaf.center.any() or (leaf.scale != 1).any() for leaf in boxes):
+        raise ValueError(
+            f"{cls.__name__} always scales its actions to the bounds of {codec.space}. Leave "
+            "action_scaling out."
+        )
+
+
+def _nothing_to_scale_to(space: spaces.Space) -> UnsupportedSpaceError:
+    return UnsupportedSpaceError(
+        f"action_scaling needs a Box with finite bounds to scale to, not {space}."
+    )
+
+
+def scale(act: Any, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:
+    if isinstance(space, spaces.Box) and isinstance(act, _ARRAY_LIKE):
+        act = act if isinstance(act, np.ndarray) else to_numpy(act)
+        if bound_method == "tanh":
+            act = np.tanh(act)
+        elif bound_method == CLIP_TO_ONE or (scaling and bound_method == "clip"):
+            act = np.clip(act, -1, 1)
+        if scaling:
+            act = space.low + (space.high - space.low) * (act + 1) / 2
+        elif bound_method in ("clip", "tanh"):
+            act = _clipped(act, space)
+    return act
+
+
+def _clipped(act: np.ndarray, space: spaces.Box) -> np.ndarray:
+    """An action of another shape than its space keeps that shape, within the widest bounds."""
+    if act.shape[max(act.ndim - space.low.ndim, 0) :] == space.shape:
+        return np.clip(act, space.low, space.high)
+    return np.clip(act, space.low.min(), space.high.max())
+
+
+def unscale(act: Any, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:
+    if isinstance(space, spaces.Box) and isinstance(act, _ARRAY_LIKE):
+        act = act if isinstance(act, np.ndarray) else to_numpy(act)
+        if scaling:
+            width = space.high - space.low
+            act = 2 * (act - space.low) / np.where(width == 0, 1, width) - 1
+        if bound_method == "tanh":
+            act = np.arctanh(np.clip(act, -1 + 1e-7, 1 - 1e-7))
+    return act

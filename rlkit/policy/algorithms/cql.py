@@ -1,0 +1,112 @@
+"""Conservative Q-learning, CQL(H) (Kumar et al. 2020, arXiv:2006.04779), on a soft actor-critic.
+
+The penalty has a fixed weight, and targets have no entropy term. For a Box, its log-sum-exp is
+estimated from uniform actions and the actor's. For a Discrete action it is exact, and there is an
+actor too, where the paper builds on QR-DQN. Actor and critics step at once. Encoders and memory
+are shared, and trained by the critics alone.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.data import Batch
+from rlkit.nn import Adam, PolicyHead, QEnsemble, Target
+from rlkit.nn.distributions import Squashed
+from rlkit.nn.noise import uniform_like
+from rlkit.policy import shared
+from rlkit.policy.base import BasePolicy
+from rlkit.policy.families import soft
+from rlkit.policy.hyperparameters import hyperparameter
+from rlkit.policy.losses import weighted_mean
+from rlkit.policy.registry import Supports, register
+
+
+@register("cql")
+class CQL(BasePolicy):
+    """Conservative Q-learning: from a dataset, for bounded Box and for Discrete actions."""
+
+    needs_dataset = True
+    supports = Supports(actions=("Box", "Discrete"), value_settings={"penalty_weight": 0.0})
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, soft.ENTROPY)
+
+    penalty_weight = hyperparameter(5.0, "How hard values of actions outside the data are lowered")
+    penalty_samples = hyperparameter(
+        10, "Uniform actions in the penalty, and as many of the actor's", low=1, for_actions="Box"
+    )
+
+    alpha = soft.alpha
+
+    def build(self) -> None:
+        self.actor, bodies = self.make_actor(PolicyHead, squash=True)
+        self.critics = QEnsemble(self.actor.trunk.size, self.action_codec, bodies)
+        self.log_factor = nn.Parameter(torch.zeros(()))
+        self.target_trunk = Target(self, "actor.trunk")
+        self.target_critics = Target(self, "critics")
+        self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor")
+        self.critic_optimizer = Adam(self, "actor.trunk", "critics")
+
+    def value(self, features: Tensor, distribution: Any) -> Tensor:
+        return self.critics(features, distribution.mode()).amin(0).squeeze(1)
+
+    @torch.no_grad()
+    def td_target(self, batch: Batch) -> Tensor:
+        act, probability, _ = self.actor(batch.next).outcomes()
+        q = self.target_critics(self.target_trunk(batch.next), act).amin(0)
+        return batch.rew + batch.discount * (probability * q).sum(1)
+
+    def soft_maximum(self, features: Tensor, distribution: Any) -> Tensor:
+        """The log of the sum, or integral, of exp(Q) over legal actions: `[critic, sample]`."""
+        if self.critics.discrete:
+            q = self.critics(features).unsqueeze(2)
+            return distribution.restricted(q, -1e30).squeeze(2).logsumexp(2)
+        count, (rows, size) = self.penalty_samples, distribution.mean.shape
+        with torch.no_grad():
+            mean, log_std = (x.repeat(count, 1) for x in (distribution.mean, distribution.log_std))
+            own, _, log_prob = Squashed(mean, log_std, (size,)).outcomes()
+            act = torch.cat([own, 2 * uniform_like(own) - 1])
+            log_density = torch.cat([log_prob, torch.full_like(log_prob, -size * math.log(2))])
+        # Importance sampling (appendix F): each action counts inversely to its density.
+        q = self.critics(features.repeat(2 * count, 1), act) - log_density
+        return q.reshape(-1, 2 * count, rows).logsumexp(1) - math.log(2 * count)
+
+    def critic_loss(self, q: Tensor, target: Tensor, soft_maximum: Tensor) -> Tensor:
+        """Eq. 4, one value per entry of `q`, which is `[critic, sample]`."""
+        return 0.5 * (q - target).square() + self.penalty_weight * (soft_maximum - q)
+
+    def actor_loss(self, q: Tensor, log_prob: Tensor) -> Tensor:
+        """One value per entry of `[sample, outcome]`."""
+        return self.alpha() * log_prob - q
+
+    def temperature_loss(self, entropy: Tensor, distribution: Any) -> Tensor:
+        return soft.temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
+
+    def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
+        target, features = self.td_target(batch), self.actor.trunk(batch)
+        distribution = self.actor.distribution(features.detach(), batch)
+        q = self.critics(features, batch.act).squeeze(2)
+        soft_maximum = self.soft_maximum(features, distribution)
+        critic_loss = weighted_mean(self.critic_loss(q, target, soft_maximum).sum(0), batch)
+
+        act, probability, log_prob = distribution.outcomes()
+        losses = self.actor_loss(self.critics(features.detach(), act).amin(0), log_prob)
+        actor_loss = weighted_mean((probability * losses).sum(1), batch)
+        entropy = -(probability * log_prob).sum(1)
+
+        critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
+        metrics = soft.step_actor(self, batch, actor_loss, entropy, distribution)
+        self.critic_optimizer.step(critic_gradient, self.lr)
+        self.target_trunk.follow(self.tau)
+        self.target_critics.follow(self.tau)
+        return {
+            "critic_loss": critic_loss,
+            **metrics,
+            "penalty": (soft_maximum - q).mean(),
+            "q": q.mean(),
+            "priority": (q - target).abs().mean(0),
+        }
+
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        return self.captured(self.gradient_step)(batch)

@@ -1,0 +1,97 @@
+"""CrossQ (Bhatt et al. 2024, arXiv:1902.05605): SAC with batch renormalisation, and no targets.
+
+The critics read present and next steps as one batch, so both are normalised alike. Unlike the
+paper, critics are by default as wide as the actor, not 2048 units, and both step at once, so a
+fault in either loss changes no weight. Encoders and memory are shared, have no normalisation, and
+are trained by the critics alone.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.data import Batch
+from rlkit.nn import Adam, PolicyHead
+from rlkit.nn.renorm import renormalized, running_statistics
+from rlkit.policy import shared
+from rlkit.policy.base import BasePolicy
+from rlkit.policy.families import actor_critic, soft
+from rlkit.policy.hyperparameters import hyperparameter
+from rlkit.policy.losses import weighted_mean
+from rlkit.policy.registry import Supports, register
+
+
+@register("crossq")
+class CrossQ(BasePolicy):
+    """Soft actor-critic without target networks: off-policy, for bounded Box actions."""
+
+    supports = Supports(actions=("Box",), masks=False, value_settings=soft.WITHOUT_ENTROPY)
+    includes = (shared.ACTOR_CRITIC, soft.ENTROPY, soft.CRITICS)
+
+    lr = 1e-3
+    actor_every = 3
+    norm_momentum = hyperparameter(0.01, "A batch's share in the statistics", high=1, fixed=True)
+    norm_warmup = hyperparameter(100_000, "Batches of plain batch normalisation", fixed=True)
+
+    alpha = soft.alpha
+    critic_step = actor_critic.critic_step
+    learn = actor_critic.learn
+
+    def build(self) -> None:
+        self.actor, bodies = self.make_actor(PolicyHead, squash=True)
+        self.critics = soft.make_critics(self, bodies)
+        size, norm = self.actor.trunk.size, (self.norm_momentum, self.norm_warmup)
+        self.actor.body = renormalized(self.actor.body, size, *norm)
+        for critic in self.critics.members:
+            critic.body = renormalized(critic.get_submodule("body"), self.critics.inputs, *norm)
+        self.log_factor = nn.Parameter(torch.zeros(()))
+        betas = (0.5, 0.999)
+        self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor", betas=betas)
+        self.critic_optimizer = Adam(self, "actor.trunk", "critics", betas=betas)
+
+    def value(self, features: Tensor, distribution: Any) -> Tensor:
+        return self.critics(features, distribution.mode()).amin(0).squeeze(1)
+
+    def values_and_target(self, batch: Batch, features: Tensor) -> tuple[Tensor, Tensor]:
+        """`[critic, sample]` and `[sample]`, from one pass through the critics."""
+        with torch.no_grad(), running_statistics():
+            next_features = self.actor.trunk(batch.next)
+            next_act, _, log_prob = self.actor.distribution(next_features, batch.next).outcomes()
+        both = self.critics(torch.cat([features, next_features]), torch.cat([batch.act, next_act]))
+        q, next_q = both.squeeze(2).chunk(2, dim=1)
+        soft_value = next_q.detach().amin(0) - self.alpha() * log_prob.squeeze(1)
+        # `discount` is 0 after a termination only: a truncated episode still has a future.
+        return q, batch.rew + batch.discount * soft_value
+
+    def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Soft Bellman residual, one value per entry of `q`, `[critic, sample]`."""
+        return 0.5 * (q - target).square()
+
+    def actor_loss(self, q: Tensor, log_prob: Tensor) -> Tensor:
+        """One value per sample."""
+        return self.alpha() * log_prob - q
+
+    def temperature_loss(self, entropy: Tensor, distribution: Any) -> Tensor:
+        return soft.temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
+
+    def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
+        features = self.actor.trunk(batch)
+        q, target = self.values_and_target(batch, features)
+        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
+        metrics = {"critic_loss": critic_loss, "priority": (q - target).abs().mean(0)}
+        critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
+        if with_actor:
+            metrics |= self.improve_actor(batch, features.detach())
+        self.critic_optimizer.step(critic_gradient, self.lr)
+        return metrics
+
+    def improve_actor(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
+        distribution = self.actor.distribution(features, batch)
+        act, _, log_prob = distribution.outcomes()
+        entropy = -log_prob.squeeze(1)
+        # A batch's own statistics would hide from the critics a shift of all its actions.
+        with running_statistics():
+            q = self.critics(features, act).amin(0).squeeze(1)
+        actor_loss = weighted_mean(self.actor_loss(q, -entropy), batch)
+        return soft.step_actor(self, batch, actor_loss, entropy, distribution)

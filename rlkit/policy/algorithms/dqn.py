@@ -1,0 +1,57 @@
+"""Deep Q-learning (Mnih et al. 2015, doi:10.1038/nature14236).
+
+Beyond the paper: Adam, and by hyperparameters double Q-learning (van Hasselt et al. 2016), a
+dueling head, noisy layers, n-step returns and prioritised replay. A MultiDiscrete action has one
+branch of Q-values for each choice, and all branches share one target (Tavakoli et al. 2018).
+"""
+
+import torch
+from torch import Tensor
+
+from rlkit.data import Batch
+from rlkit.nn import Adam, QHead, Target
+from rlkit.policy import shared
+from rlkit.policy.base import BasePolicy
+from rlkit.policy.families import q_learning
+from rlkit.policy.losses import huber, weighted_mean
+from rlkit.policy.registry import Supports, register
+
+
+@register("dqn")
+class DQN(BasePolicy):
+    """Deep Q-learning: off-policy, for Discrete and MultiDiscrete actions."""
+
+    supports = Supports(actions=("Discrete", "MultiDiscrete"))
+    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING)
+
+    explore = q_learning.explore
+    log_prob = q_learning.log_prob
+    value = q_learning.value
+    update_target = q_learning.update_target
+    learn = q_learning.learn
+
+    def build(self) -> None:
+        self.actor, _ = self.make_actor(QHead, dueling=self.dueling)
+        self.target = Target(self, "actor")
+        self.optimizer = Adam(self, "actor")
+
+    @torch.no_grad()
+    def td_target(self, batch: Batch) -> Tensor:
+        following, best = q_learning.look_ahead(self, batch)
+        # `discount` is 0 after a termination only: a truncated episode still has a future.
+        return batch.rew + batch.discount * following.of(best).mean(1)
+
+    def td_error(self, batch: Batch) -> Tensor:
+        """`[sample, choice]`."""
+        return self.actor(batch).of(batch.act) - self.td_target(batch).unsqueeze(1)
+
+    def td_loss(self, error: Tensor) -> Tensor:
+        """Huber loss, one value per entry of `error`, which is `[sample, choice]`."""
+        return huber(error)
+
+    def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
+        q = self.actor(batch).of(batch.act)
+        error = q - self.td_target(batch).unsqueeze(1)
+        loss = weighted_mean(self.td_loss(error).mean(1), batch)
+        self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
+        return {"loss": loss, "q": weighted_mean(q.mean(1), batch), "priority": error.abs().mean(1)}

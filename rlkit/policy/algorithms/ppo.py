@@ -1,0 +1,139 @@
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347).
+
+Beyond the paper, each by a hyperparameter: value clipping, dual clipping (Ye et al. 2020),
+advantages recomputed in each epoch (Andrychowicz et al. 2021), an early stop on KL divergence,
+and a critic that reads the global state of an env with many agents (MAPPO, Yu et al. 2022).
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit.data import Batch
+from rlkit.nn import Adam
+from rlkit.nn.normalizer import Normalizer
+from rlkit.policy import shared
+from rlkit.policy.base import BasePolicy
+from rlkit.policy.families import policy_gradients
+from rlkit.policy.hyperparameters import hyperparameter
+from rlkit.policy.learner import mean_metrics
+from rlkit.policy.losses import standardize
+from rlkit.policy.networks import make_critic
+from rlkit.policy.registry import Supports, register
+from rlkit.policy.rollouts import assess_rollout, minibatches
+
+
+@register("ppo")
+class PPO(BasePolicy):
+    """Proximal policy optimisation: on-policy, for any action space."""
+
+    on_policy = True
+    corrects_lag = True
+    supports = Supports()
+    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN)
+
+    activation = "tanh"
+    max_grad_norm = 0.5
+    epochs = hyperparameter(10, "Passes over each rollout", low=1)
+    clip = hyperparameter(0.2, "How far from 1 the probability ratio is rewarded for moving")
+    dual_clip = hyperparameter(
+        None, "Largest ratio that a bad action is charged", kind=float, low=1
+    )
+    value_clip = hyperparameter(None, "How far a value is rewarded for moving", kind=float)
+    target_kl = hyperparameter(None, "An update stops at 1.5 times this divergence", kind=float)
+    value_weight = hyperparameter(0.5, "Of the critic's loss")
+    entropy_weight = hyperparameter(0.0, "Of the entropy bonus")
+    normalize_advantage = hyperparameter(True, "Standardise advantages in each minibatch")
+    recompute_advantage = hyperparameter(False, "Estimate advantages anew before each epoch")
+    normalize_returns = hyperparameter(
+        False, "Learn values in units of typical returns", fixed=True
+    )
+    central_critic = hyperparameter(False, "The critic also reads the global state", fixed=True)
+    state_space = hyperparameter(None, "Of that state; a run fills it in", needs="central_critic")
+
+    def build(self) -> None:
+        self.actor, bodies = policy_gradients.make_actor(self)
+        self.critic: Any = make_critic(self, bodies)
+        self.return_statistics = Normalizer()
+        self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
+
+    def value(self, features: Tensor, distribution: Any) -> Tensor:
+        return self.critic(features).squeeze(1) * self.return_statistics.root_mean_square()
+
+    def critic_input(self, features: Tensor, view: Any) -> Any:
+        return self.critic.join(features, view) if self.central_critic else features
+
+    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
+        value, value_next, log_prob = assess_rollout(self, batch)
+        batch.log_prob = batch.get("log_prob", log_prob)  # stored, if other weights may have acted
+        self.estimate_advantages(batch, value, value_next)
+        batch.value = value / float(self.return_statistics.root_mean_square())
+        return batch
+
+    def estimate_advantages(self, batch: Batch, value: np.ndarray, value_next: np.ndarray) -> None:
+        batch.advantage, batch.returns = policy_gradients.advantages_and_returns(
+            batch, value, value_next, self.gamma, self.gae_lambda
+        )
+
+    def actor_loss(self, ratio: Tensor, advantage: Tensor) -> Tensor:
+        """Clipped surrogate objective (eq. 7), one value per sample."""
+        clipped = ratio.clamp(1 - self.clip, 1 + self.clip)
+        objective = torch.minimum(ratio * advantage, clipped * advantage)
+        if self.dual_clip is not None:
+            floor = self.dual_clip * advantage
+            objective = torch.where(advantage < 0, torch.maximum(objective, floor), objective)
+        return -objective
+
+    def critic_loss(self, value: Tensor, old_value: Tensor, returns: Tensor) -> Tensor:
+        """Squared error, one value per sample."""
+        loss = (value - returns).square()
+        if self.value_clip is not None:
+            clipped = old_value + (value - old_value).clamp(-self.value_clip, self.value_clip)
+            loss = torch.maximum(loss, (clipped - returns).square())
+        return loss
+
+    def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
+        features = self.actor.trunk(batch)
+        distribution = self.actor.distribution(features, batch)
+        log_ratio = distribution.log_prob(batch.act) - batch.log_prob
+        ratio = log_ratio.exp()
+        scale = self.return_statistics.root_mean_square()
+        advantage = batch.advantage / scale
+        advantage = standardize(advantage) if self.normalize_advantage else advantage
+        value = self.critic(self.critic_input(features, batch)).squeeze(1)
+
+        actor_loss = self.actor_loss(ratio, advantage).mean()
+        critic_loss = self.critic_loss(value, batch.value, batch.returns / scale).mean()
+        entropy = distribution.entropy().mean()
+        loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
+        self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
+        return {
+            "actor_loss": actor_loss,
+            "critic_loss": critic_loss,
+            "entropy": entropy,
+            "kl": (ratio - 1 - log_ratio).mean(),
+            "clip_fraction": ((ratio - 1).abs() > self.clip).float().mean(),
+        }
+
+    def learn(self, batch: Batch) -> dict[str, float]:
+        if self.normalize_returns:
+            self.return_statistics.record(batch.returns)
+            self.return_statistics.merge()
+        step, records = self.captured(self.gradient_step), []
+        for epoch in range(self.epochs):
+            if epoch and self.recompute_advantage:
+                self.estimate_advantages(batch, *assess_rollout(self, batch)[:2])
+            columns = ("log_prob", "value", "advantage", "returns")
+            for number, minibatch in enumerate(minibatches(self, batch, *columns)):
+                records.append(step(minibatch, unchanged=number > 0))
+                if self.target_kl is not None and records[-1]["kl"] > 1.5 * self.target_kl:
+                    break
+            else:
+                continue
+            break
+        if self.central_critic:
+            self.critic.observe(batch.global_state)
+        self.gradient_steps += len(records)
+        return mean_metrics(records)

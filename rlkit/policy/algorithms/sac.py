@@ -1,0 +1,107 @@
+"""Soft actor-critic (Haarnoja et al. 2018, arXiv:1812.05905).
+
+For a Discrete action, expectations are sums over the options (Christodoulou 2019). Unlike the
+paper, actor and critics step at once, so a fault in either loss changes neither. Encoders and
+memory are shared, and trained by the critics alone (Yarats et al. 2021).
+
+REDQ (Chen et al. 2021, arXiv:2101.05982) and DroQ (Hiraoka et al. 2022, arXiv:2110.02034) are
+presets of it: many `updates`, with a large ensemble or with dropout.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.data import Batch
+from rlkit.nn import Adam, PolicyHead, Target
+from rlkit.nn.noise import uniform_like
+from rlkit.policy import shared
+from rlkit.policy.base import BasePolicy
+from rlkit.policy.families import actor_critic, soft
+from rlkit.policy.hyperparameters import hyperparameter
+from rlkit.policy.losses import weighted_mean
+from rlkit.policy.registry import Supports, register
+
+
+@register("sac")
+class SAC(BasePolicy):
+    """Soft actor-critic: off-policy, for bounded Box and for Discrete actions."""
+
+    supports = Supports(actions=("Box", "Discrete"), value_settings=soft.WITHOUT_ENTROPY)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, soft.ENTROPY, soft.CRITICS)
+
+    critic_subset = hyperparameter(
+        None, "Critics drawn for each target; by default all", kind=int, low=1, fixed=True
+    )
+    actor_value = hyperparameter(
+        "min", "Of the critics' values, what the actor maximises", choices=("min", "mean")
+    )
+
+    alpha = soft.alpha
+    critic_step = actor_critic.critic_step
+    learn = actor_critic.learn
+
+    def build(self) -> None:
+        if (self.critic_subset or 0) > self.num_critics:
+            raise ValueError(
+                f"critic_subset={self.critic_subset} is more than num_critics={self.num_critics}. "
+                "Lower it too."
+            )
+        self.actor, bodies = self.make_actor(PolicyHead, squash=True)
+        self.critics = soft.make_critics(self, bodies)
+        self.log_factor = nn.Parameter(torch.zeros(()))
+        self.target_trunk = Target(self, "actor.trunk")
+        self.target_critics = Target(self, "critics", dropout=self.critic_dropout > 0)
+        self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor")
+        self.critic_optimizer = Adam(self, "actor.trunk", "critics")
+
+    def pooled(self, q: Tensor) -> Tensor:
+        return q.amin(0) if self.actor_value == "min" else q.mean(0)
+
+    def value(self, features: Tensor, distribution: Any) -> Tensor:
+        return self.pooled(self.critics(features, distribution.mode())).squeeze(1)
+
+    @torch.no_grad()
+    def td_target(self, batch: Batch) -> Tensor:
+        act, probability, log_prob = self.actor(batch.next).outcomes()
+        q = self.target_critics(self.target_trunk(batch.next), act)
+        if self.critic_subset:
+            q = q.index_select(0, uniform_like(q[:, 0, 0]).topk(self.critic_subset).indices)
+        soft_values = q.amin(0) - self.alpha() * log_prob
+        # `discount` is 0 after a termination only: a truncated episode still has a future.
+        return batch.rew + batch.discount * (probability * soft_values).sum(1)
+
+    def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Soft Bellman residual (eq. 5), one value per entry of `q`, `[critic, sample]`."""
+        return 0.5 * (q - target).square()
+
+    def actor_loss(self, q: Tensor, log_prob: Tensor) -> Tensor:
+        """Eq. 7, one value per entry of `[sample, outcome]`."""
+        return self.alpha() * log_prob - q
+
+    def temperature_loss(self, entropy: Tensor, distribution: Any) -> Tensor:
+        """Eq. 18 in the logarithm of the temperature, one value per sample."""
+        return soft.temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
+
+    def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
+        target = self.td_target(batch)
+        features = self.actor.trunk(batch)
+        q = self.critics(features, batch.act).squeeze(2)
+        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
+        metrics = {"critic_loss": critic_loss, "priority": (q - target).abs().mean(0)}
+        critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
+        if with_actor:
+            metrics |= self.improve_actor(batch, features.detach())
+        self.critic_optimizer.step(critic_gradient, self.lr)
+        self.target_trunk.follow(self.tau)
+        self.target_critics.follow(self.tau)
+        return metrics
+
+    def improve_actor(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
+        distribution = self.actor.distribution(features, batch)
+        act, probability, log_prob = distribution.outcomes()
+        losses = self.actor_loss(self.pooled(self.critics(features, act)), log_prob)
+        actor_loss = weighted_mean((probability * losses).sum(1), batch)
+        entropy = -(probability * log_prob).sum(1)
+        return soft.step_actor(self, batch, actor_loss, entropy, distribution)

@@ -1,0 +1,110 @@
+"""TD3 (Fujimoto et al. 2018, arXiv:1802.09477), and DDPG (Lillicrap et al. 2016, arXiv:1509.02971).
+
+TD3 is DDPG with three additions, each a hyperparameter here, so `DDPG` only turns them off. Its
+noise is Gaussian unless `ou_noise` is set. Unlike the papers, actor and critics step at once, so a
+fault in either loss changes neither. Encoders and memory are shared, and trained by the critics
+alone (Yarats et al. 2021).
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit.data import Batch
+from rlkit.nn import Adam, QEnsemble, Target
+from rlkit.nn.deterministic import DeterministicHead, OrnsteinUhlenbeck
+from rlkit.nn.trunk import NOISE
+from rlkit.policy import shared
+from rlkit.policy.base import BasePolicy
+from rlkit.policy.families import actor_critic, deterministic
+from rlkit.policy.hyperparameters import hyperparameter
+from rlkit.policy.losses import weighted_mean
+from rlkit.policy.registry import Supports, register
+
+
+@register("td3")
+class TD3(BasePolicy):
+    """Twin delayed deep deterministic policy gradient: off-policy, for bounded Box actions."""
+
+    supports = Supports(actions=("Box",), masks=False)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.DELAYED_ACTOR, deterministic.NOISE)
+
+    actor_every = 2
+    ou_noise = hyperparameter(False, "Ornstein-Uhlenbeck noise: it lingers", fixed=True)
+    ou_theta = hyperparameter(0.15, "Share of it that fades per step", high=1, needs="ou_noise")
+    num_critics = hyperparameter(2, "Targets take the lowest of their values", low=1, fixed=True)
+
+    explore = deterministic.explore
+    log_prob = deterministic.log_prob
+    critic_step = actor_critic.critic_step
+    learn = actor_critic.learn
+
+    def build(self) -> None:
+        self.actor, bodies = self.make_actor(DeterministicHead)
+        if self.ou_noise:
+            self.actor.trunk.state_layout[NOISE] = (self.action_codec.leaves[0].size,), "float32"
+        self.critics = QEnsemble(self.actor.trunk.size, self.action_codec, bodies, self.num_critics)
+        self.target_actor, self.target_critics = Target(self, "actor"), Target(self, "critics")
+        self.actor_optimizer = Adam(self, "actor.body", "actor.head")
+        self.critic_optimizer = Adam(self, "actor.trunk", "critics")
+
+    @torch.no_grad()
+    def choose(self, view: Any, explore: bool, details: bool = False) -> dict[str, Any]:
+        if NOISE not in view.get("state", ()):
+            return super().choose(view, explore, details)
+        features, state = self.actor.trunk.advance(view)
+        point = self.actor.distribution(features, view)
+        process = OrnsteinUhlenbeck(point, view["state"][NOISE], self.ou_theta)
+        act = self.explore(process) if explore else process.mode()
+        extra = self._reported(self.critic_input(features, view), process, act) if details else {}
+        state[NOISE] = process.position
+        return {"act": act, "env_act": self.actor.to_env(act), **extra, "state": state}
+
+    def value(self, features: Tensor, distribution: Any) -> Tensor:
+        return self.critics(features, distribution.mode()).amin(0).squeeze(1)
+
+    @torch.no_grad()
+    def td_target(self, batch: Batch) -> Tensor:
+        # `discount` is 0 after a termination only: a truncated episode still has a future.
+        return batch.rew + batch.discount * deterministic.smoothed_target_value(self, batch.next)
+
+    def td_error(self, batch: Batch) -> Tensor:
+        """`[sample, critic]`."""
+        q = self.critics(self.actor.trunk(batch), batch.act).squeeze(2)
+        return (q - self.td_target(batch)).T
+
+    def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Squared error, one value per entry of `q`, `[critic, sample]`."""
+        return (q - target).square()
+
+    def actor_loss(self, q: Tensor) -> Tensor:
+        """One value per sample, from the first critic's value of the actor's action."""
+        return -q
+
+    def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
+        features = self.actor.trunk(batch)
+        q, target = self.critics(features, batch.act).squeeze(2), self.td_target(batch)
+        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
+        metrics = {"critic_loss": critic_loss, "priority": (q - target).abs().mean(0)}
+        critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
+        if with_actor:
+            features = features.detach()
+            act = self.actor.distribution(features, batch).mode().reshape(len(features), -1)
+            q = deterministic.first_value(self.critics, features, act)
+            metrics["actor_loss"] = weighted_mean(self.actor_loss(q), batch)
+            self.actor_optimizer.minimize(metrics["actor_loss"], self.lr, self.max_grad_norm)
+        self.critic_optimizer.step(critic_gradient, self.lr)
+        if with_actor:
+            self.target_actor.follow(self.tau)
+            self.target_critics.follow(self.tau)
+        return metrics
+
+
+@register("ddpg")
+class DDPG(TD3):
+    """Deep deterministic policy gradient: off-policy, for bounded Box actions."""
+
+    num_critics = 1
+    actor_every = 1
+    target_noise = 0.0

@@ -1,0 +1,82 @@
+"""TD3+BC (Fujimoto and Gu 2021, arXiv:2106.06860): TD3 whose actor stays near the data's actions.
+
+Unlike the paper, actor and critics step at once, so a fault in either loss changes neither.
+Encoders and memory are shared, and trained by the critics alone.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit.data import Batch
+from rlkit.nn import Adam, QEnsemble, Target
+from rlkit.nn.deterministic import DeterministicHead
+from rlkit.policy import shared
+from rlkit.policy.base import BasePolicy
+from rlkit.policy.families import actor_critic, deterministic
+from rlkit.policy.hyperparameters import hyperparameter
+from rlkit.policy.losses import weighted_mean
+from rlkit.policy.registry import Supports, register
+
+
+@register("td3bc")
+class TD3BC(BasePolicy):
+    """TD3 with behavioural cloning: from a dataset, for bounded Box actions."""
+
+    needs_dataset = True
+    supports = Supports(actions=("Box",), masks=False)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.DELAYED_ACTOR, deterministic.NOISE)
+
+    actor_every = 2
+    normalize_obs = True
+    q_weight = hyperparameter(2.5, "Of value against cloning; the paper's alpha")
+
+    explore = deterministic.explore
+    log_prob = deterministic.log_prob
+    critic_step = actor_critic.critic_step
+    learn = actor_critic.learn
+
+    def build(self) -> None:
+        self.actor, bodies = self.make_actor(DeterministicHead)
+        self.critics = QEnsemble(self.actor.trunk.size, self.action_codec, bodies)
+        self.target_actor, self.target_critics = Target(self, "actor"), Target(self, "critics")
+        self.actor_optimizer = Adam(self, "actor.body", "actor.head")
+        self.critic_optimizer = Adam(self, "actor.trunk", "critics")
+
+    def value(self, features: Tensor, distribution: Any) -> Tensor:
+        return self.critics(features, distribution.mode()).amin(0).squeeze(1)
+
+    @torch.no_grad()
+    def td_target(self, batch: Batch) -> Tensor:
+        # `discount` is 0 after a termination only: a truncated episode still has a future.
+        return batch.rew + batch.discount * deterministic.smoothed_target_value(self, batch.next)
+
+    def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Squared error, one value per entry of `q`, `[critic, sample]`."""
+        return (q - target).square()
+
+    def actor_loss(self, q: Tensor, act: Tensor, data_act: Tensor) -> Tensor:
+        """One value per sample. Actions are `[sample, coordinate]`, and `q` values `act`."""
+        # In units of the batch's typical value, so that one weight suits any scale of reward.
+        weight = self.q_weight / q.detach().abs().mean().clamp_min(1e-6)
+        return (act - data_act).square().mean(1) - weight * q
+
+    def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
+        features = self.actor.trunk(batch)
+        q, target = self.critics(features, batch.act).squeeze(2), self.td_target(batch)
+        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
+        metrics = {"critic_loss": critic_loss, "priority": (q - target).abs().mean(0)}
+        critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
+        if with_actor:
+            features = features.detach()
+            act = self.actor.distribution(features, batch).mode().reshape(len(features), -1)
+            q = deterministic.first_value(self.critics, features, act)
+            losses = self.actor_loss(q, act, batch.act.reshape(act.shape))
+            metrics.update(actor_loss=weighted_mean(losses, batch), q=q.mean())
+            self.actor_optimizer.minimize(metrics["actor_loss"], self.lr, self.max_grad_norm)
+        self.critic_optimizer.step(critic_gradient, self.lr)
+        if with_actor:
+            self.target_actor.follow(self.tau)
+            self.target_critics.follow(self.tau)
+        return metrics

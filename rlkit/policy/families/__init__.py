@@ -1,0 +1,1 @@
+"""Formulas and networks that a family of algorithms shares."""

@@ -1,0 +1,1 @@
+"""Measuring a policy during and after a run."""

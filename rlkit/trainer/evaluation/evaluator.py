@@ -1,0 +1,295 @@
+"""Measures a policy on envs of its own, leaving no trace on the run."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from rlkit.checks import check_count, check_flag, check_optional_count
+from rlkit.data import Collector, CollectStats
+from rlkit.data.collect.function_state import FunctionState, with_own_data
+from rlkit.data.collect.info_metrics import check_names
+from rlkit.data.collect.inputs import reads_rewards, transforms_of
+from rlkit.env import BaseVectorEnv, make_envs
+from rlkit.env.agents import has_agents
+from rlkit.env.backends.facade import as_vector_env
+from rlkit.env.protocol import as_columnar
+from rlkit.env.sharing import check_apart, kept_apart
+from rlkit.env.statistics.access import EnvStatistics
+from rlkit.multiagent.against_random import with_games_against_random
+from rlkit.policy.global_generators import seeded_globals
+from rlkit.seeding import derive_seed
+from rlkit.trainer.envs import (
+    check_actions_fit,
+    collector_class,
+    is_live,
+    seed_envs,
+)
+from rlkit.trainer.evaluation import video
+from rlkit.trainer.evaluation.callbacks import EvaluationCallbacks
+
+EPISODES = 10
+MOST_ENVS = 10
+FALLBACK_HORIZON = 10_000
+"""A deterministic policy can circle for ever in an env with no time limit."""
+
+
+class Evaluation:
+    """How and when a run is evaluated.
+
+    `env` is an id or a function, from which each evaluation makes fresh envs with the same seeds
+    (further keywords go to `make_envs`), or a live env, which is reseeded. So results depend on
+    the weights alone, and a checkpoint has nothing to save here.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        every: int | None = None,
+        every_iterations: int | None = None,
+        episodes: int | None = None,
+        steps: int | None = None,
+        num_envs: int | None = None,
+        deterministic: bool = True,
+        horizon: int | None = None,
+        parallel: bool = False,
+        seed: int = 0,
+        hooks: Any = None,
+        preprocess_fn: Any = None,
+        clip_rewards: Any = None,
+        info_metrics: Iterable[str] | None = None,
+        against_random: bool | None = None,
+        video_every: int | None = None,
+        video_episodes: int = 1,
+        video_format: str = "mp4",
+        **env_options: Any,
+    ) -> None:
+        self.env = env
+        self.every = check_optional_count("eval_every", every)
+        self.every_iterations = check_optional_count("eval_every_iterations", every_iterations)
+        self.episodes, self.steps = _amount(episodes, steps, (EPISODES, None))
+        self.num_envs = check_optional_count("eval_num_envs", num_envs)
+        self.deterministic = check_flag("eval_deterministic", deterministic)
+        self.horizon = check_optional_count("eval_horizon", horizon)
+        self.parallel = check_flag("eval_parallel", parallel)
+        self.seed = check_count("seed", seed, 0)
+        self.hooks = hooks
+        self.preprocess_fn = preprocess_fn
+        self.clip_rewards = clip_rewards
+        """For a policy that reads its previous reward. Reported returns stay unclipped."""
+        self.info_metrics = None if info_metrics is None else check_names(info_metrics)
+        """By default, those of training."""
+        if against_random is not None:
+            check_flag("eval_against_random", against_random)
+        self.against_random = against_random
+        """Whether many agents also play against random ones. By default, in a zero-sum game."""
+        self.video_every = check_optional_count("video_every", video_every)
+        self.video_episodes = check_count("video_episodes", video_episodes)
+        self.video_format = video.check_format(video_format)
+        self.env_options = env_options
+        self._policy: Any = None
+        self._training_env: Any = None
+        self._evaluators: dict[bool, Any] = {}
+        if not (isinstance(env, str) or callable(env) or is_live(env)):
+            raise TypeError(f"The env to evaluate on must be an id, a function or an env: {env!r}.")
+        if every is not None and every_iterations is not None:
+            raise ValueError("Give eval_every (env steps) or eval_every_iterations, not both.")
+        if parallel and not self.is_periodic:
+            raise ValueError("eval_parallel has no effect without eval_every.")
+        if is_live(env) and (parallel or num_envs is not None or env_options):
+            wanted = "parallel" if parallel else next(iter(env_options), "num_envs")
+            raise ValueError(
+                f"Evaluation with {wanted} makes its own envs, but was given a live one. "
+                "Give an id or a function that makes an env."
+            )
+
+    @property
+    def is_periodic(self) -> bool:
+        return self.every is not None or self.every_iterations is not None
+
+    def join(self, collector: Collector) -> None:
+        """Take from the training collector what must be the same here."""
+        if is_live(self.env):
+            check_apart(self.env, collector.env)
+        self._training_env = collector.env
+        if self.preprocess_fn is None:
+            self.preprocess_fn = getattr(collector, "preprocess_fn", None)
+        if self.clip_rewards is None:
+            self.clip_rewards = getattr(collector, "clip_rewards", None)
+        if self.info_metrics is None:
+            self.info_metrics = getattr(collector, "info_metrics", None)
+
+    def check(self, policy: Any) -> None:
+        """Make and reset an env, so that a wrong setting stops a run at its start."""
+        with ExitStack() as stack:
+            stack.enter_context(seeded_globals(self.seed, "evaluation"))
+            try:
+                draws = self.video_every is not None
+                envs = self._drawing_envs(stack, 0) if draws else self._envs(stack, 1, 0)
+                _lend_statistics(stack, policy, envs)
+                self._collector(self._evaluator(policy, self.deterministic), envs, hooks=self.hooks)
+                if draws:
+                    if has_agents(envs):  # their collector resets them only when it collects
+                        envs.reset()
+                    video.frame_of(envs)
+            except (TypeError, ValueError) as error:
+                error.add_note("This is about the env to evaluate on.")
+                raise
+
+    def is_due(self, iteration: int, steps_before: int, steps_after: int) -> bool:
+        if self.every is not None:
+            return steps_before // self.every != steps_after // self.every
+        return self.every_iterations is not None and iteration % self.every_iterations == 0
+
+    def run(
+        self,
+        policy: Any,
+        episodes: int | None = None,
+        steps: int | None = None,
+        deterministic: bool | None = None,
+        seed: int | None = None,
+        callbacks: EvaluationCallbacks | None = None,
+    ) -> CollectStats:
+        episodes, steps = _amount(episodes, steps, (self.episodes, self.steps))
+        return self._play(policy, episodes, steps, deterministic, seed, callbacks=callbacks)
+
+    def film(
+        self,
+        policy: Any,
+        file: str | os.PathLike[str],
+        deterministic: bool | None = None,
+        seed: int | None = None,
+    ) -> CollectStats:
+        """Write `video_episodes` episodes of one env to an .mp4 or .gif file."""
+        path = video.check_file(file)
+        return self._play(policy, self.video_episodes, None, deterministic, seed, path)
+
+    def _play(
+        self,
+        policy: Any,
+        episodes: int | None,
+        steps: int | None,
+        deterministic: bool | None,
+        seed: int | None,
+        film: Path | None = None,
+        callbacks: EvaluationCallbacks | None = None,
+    ) -> CollectStats:
+        seed = self.seed if seed is None else check_count("seed", seed, 0)
+        if deterministic is None:
+            deterministic = self.deterministic
+        env_seed, policy_seed, global_seed = (
+            derive_seed(seed, "evaluation", part) for part in ("envs", "policy", "globals")
+        )
+        evaluator = self._evaluator(policy, check_flag("deterministic", deterministic))
+        evaluator.reseed(policy_seed)
+        with ExitStack() as stack:
+            stack.enter_context(seeded_globals(global_seed, "evaluation"))
+            if film is None:
+                envs, hooks = self._envs(stack, min(episodes or 1, MOST_ENVS), env_seed), self.hooks
+                if callbacks is not None:
+                    hooks = callbacks.after(hooks, policy)
+            else:
+                envs = self._drawing_envs(stack, env_seed)
+                hooks = stack.enter_context(video.filming(envs, film))
+                episodes = self.video_episodes * len(envs)
+            _lend_statistics(stack, policy, envs)
+            endless = has_agents(envs) or as_columnar(envs).max_episode_steps is None
+            guarded = endless and self.horizon is None and steps is None
+            horizon = FALLBACK_HORIZON if guarded else self.horizon
+            collector: Any = self._collector(
+                evaluator, envs, seed=policy_seed, horizon=horizon, hooks=hooks
+            )
+            # A collector of many agents always shares the episodes equally.
+            share: Any = {} if has_agents(envs) else {"equal_share": episodes is not None}
+            stats = collector.collect(steps, episodes, **share)
+            if has_agents(envs) and film is None and self.against_random is not False:
+                always = bool(self.against_random)
+                stats = with_games_against_random(stats, collector, steps, episodes, always)
+        if guarded and stats.lens.max() >= FALLBACK_HORIZON:
+            warnings.warn(
+                f"An evaluation episode was cut after {FALLBACK_HORIZON:,} steps, because the env "
+                "declares no time limit. Set eval_horizon to choose the length, or horizon if the "
+                "policy is a saved one.",
+                stacklevel=4,
+            )
+        return stats
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def _envs(self, stack: ExitStack, default_count: int, seed: int) -> BaseVectorEnv:
+        """Envs that are made here close with the stack."""
+        if is_live(self.env):
+            envs = as_vector_env(self.env)
+            seed_envs(envs, seed)
+            return envs
+        count = self.num_envs or default_count
+        return stack.enter_context(self._make(count, seed, self.env_options))
+
+    def _drawing_envs(self, stack: ExitStack, seed: int) -> BaseVectorEnv:
+        if is_live(self.env):
+            return self._envs(stack, 1, seed)
+        options = video.drawing_options(self.env, self.env_options)
+        with video.headless():
+            return stack.enter_context(self._make(1, seed, options))
+
+    def _make(self, count: int, seed: int, options: dict[str, Any]) -> BaseVectorEnv:
+        env, is_here = self.env, options.get("vectorize") in (None, "dummy")
+        if callable(env) and is_here and self._training_env is not None:
+            env = kept_apart(env, self._training_env)
+        return make_envs(env, count, seed, **options)
+
+    def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
+        if self.against_random and not has_agents(envs):
+            raise ValueError(
+                "Games against random play need a PettingZoo env. Leave out eval_against_random, "
+                "and any score that names them."
+            )
+        carried, function = transforms_of(evaluator).present(), self.preprocess_fn
+        if carried.preprocessed:  # It may keep statistics or frames, which are those of training.
+            function = with_own_data(function)
+            FunctionState(function).write(carried.preprocess_state)
+        collector = collector_class(envs)(
+            evaluator,
+            envs,
+            preprocess_fn=function,
+            clip_rewards=self.clip_rewards or carried.clip_rewards,
+            info_metrics=self.info_metrics or (),
+            **options,
+        )
+        check_actions_fit(self._policy, envs)
+        return collector
+
+    def _evaluator(self, policy: Any, deterministic: bool) -> Any:
+        """Kept between evaluations, since each new one compiles its acting step."""
+        if policy is not self._policy:
+            self._policy, self._evaluators = policy, {}
+        if deterministic not in self._evaluators:
+            self._evaluators[deterministic] = policy.evaluator(deterministic=deterministic)
+        return self._evaluators[deterministic]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_policy": None, "_training_env": None, "_evaluators": {}}
+
+
+def _lend_statistics(stack: ExitStack, policy: Any, envs: BaseVectorEnv) -> None:
+    """Until the stack closes, the envs' wrappers use what those of training have learnt.
+
+    Returns are in the env's own units, which stay the same from one evaluation to the next,
+    unless the policy reads its rewards and so needs those of training.
+    """
+    learnt = transforms_of(policy).present(again=True).learnt
+    stack.enter_context(EnvStatistics(envs).borrowing(learnt, not reads_rewards(policy)))
+
+
+def _amount(
+    episodes: int | None, steps: int | None, default: tuple[int | None, int | None]
+) -> tuple[int | None, int | None]:
+    if episodes is not None and steps is not None:
+        raise ValueError("Evaluate for a number of episodes or of steps, not both.")
+    if episodes is None and steps is None:
+        return default
+    return check_optional_count("episodes", episodes), check_optional_count("steps", steps)

@@ -1,0 +1,1 @@
+"""A run's records, and where they are written and shown."""

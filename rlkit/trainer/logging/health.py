@@ -1,0 +1,201 @@
+"""Says once, with a remedy, when the records show that a run is not learning."""
+
+import math
+import warnings
+from collections import deque
+from statistics import fmean, pstdev
+from typing import TYPE_CHECKING
+
+from gymnasium import spaces
+from torch import nn
+
+from rlkit.data import Collector
+from rlkit.env.protocol import as_columnar
+from rlkit.errors import NotLearningWarning
+from rlkit.trainer.logging.record import Result
+
+if TYPE_CHECKING:
+    from rlkit.trainer.loop import Trainer
+
+_FEWEST_STEPS = 20_000
+"""Before this, slow progress is no sign of anything."""
+_RECORDS = 5
+"""A symptom must show in so many records in a row."""
+_EPISODES = 30
+_LONGEST_EPISODE = 5_000
+_STILL_KL = 1e-6
+_STILL_ENTROPY = 1e-5
+_COLLAPSED_SHARE = 0.02
+_COLLAPSED_NATS = 3.0
+"""For each part of a continuous action, whose spread is then a twentieth of what it was."""
+_VALUES = ("q", "value", "critic_loss")
+_DIVERGED = 50
+"""Times the most that rewards can add up to. Bonuses for entropy and curiosity stay below it."""
+
+
+class Health:
+    """Watches a run's records. No rule depends on the units of rewards, or changes the run."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+        self._checks = [self._no_end, self._no_reward, self._diverged, self._still, self._collapsed]
+        self._iteration = 0
+        self._forget()
+
+    def check(self, result: Result) -> None:
+        """Take in an iteration's record, and warn of what it newly shows."""
+        self._note(result)
+        for check in list(self._checks):
+            if (finding := check(result)) is not None:
+                self._checks.remove(check)
+                warnings.warn(
+                    f"After {self._trainer.totals.in_words()}, {finding}",
+                    NotLearningWarning,
+                    stacklevel=4,
+                )
+
+    def _forget(self) -> None:
+        self._first: dict[str, float] = {}
+        self._recent: deque[dict[str, float]] = deque(maxlen=_RECORDS)
+        self._first_returns: list[float] = []
+        self._lengths: set[int] = set()
+        self._has_moved = False
+
+    def _note(self, result: Result) -> None:
+        if result["iteration"] != self._iteration + 1:  # restored
+            self._forget()
+        self._iteration = result["iteration"]
+        if len(self._first_returns) < _EPISODES:
+            self._first_returns = result["recent_returns"]
+        if len(self._lengths) < 2:
+            self._lengths.update(result["recent_lengths"])
+        if losses := result["losses"]:
+            self._first = self._first or losses
+            self._recent.append(losses)
+            if "kl" in losses:
+                self._has_moved |= losses["kl"] > _STILL_KL
+            else:
+                drift = losses.get("entropy", math.inf) - self._first.get("entropy", 0)
+                self._has_moved |= abs(drift) > _STILL_ENTROPY
+
+    def _no_end(self, result: Result) -> str | None:
+        collector = self._trainer.collector
+        if result["episodes"] or result["env_steps"] < _FEWEST_STEPS:
+            return None
+        each = result["env_steps"] // collector.env_num
+        limits = [(self._trainer.recipe or {}).get("horizon")]
+        if isinstance(collector, Collector):
+            limits.append(as_columnar(collector.env).max_episode_steps)
+        if each < _LONGEST_EPISODE or any(limit and each <= limit for limit in limits):
+            return None
+        return (
+            f"no episode has ended, in {each:,} steps of each env, so there is no return to go by. "
+            "Have the env return terminated or truncated, or give horizon= to cut its episodes."
+        )
+
+    def _no_reward(self, result: Result) -> str | None:
+        span = self._trainer.totals.return_range
+        if span is None or span[0] != span[1] or result["episodes"] < _EPISODES:
+            return None
+        # Where every episode reaches the goal, the discount still favours the short ones.
+        if self._came_trained(result) or (span[0] and len(self._lengths) > 1):
+            return None
+        # A sparse reward takes a while to find, so most of the run must have gone by.
+        budget = min(self._trainer.limits.steps or math.inf, 500_000)
+        if self._trainer.steps < max(_FEWEST_STEPS, budget * (0.5 if span[0] == 0 else 0.9)):
+            return None
+        seen = "no reward has been seen: " if span[0] == 0 else ""
+        return (
+            f"{seen}all {result['episodes']:,} episodes had the return {span[0]:g}, so nothing "
+            "tells good actions from bad. Check the env's reward. If it is rare, reward progress "
+            "too, start nearer the goal, or try curiosity= or hindsight=."
+        )
+
+    def _diverged(self, result: Result) -> str | None:
+        name = next((name for name in _VALUES if name in self._first), "")
+        if not (values := self._last(name)) or min(map(abs, values)) < 10 * abs(self._first[name]):
+            return None
+        if name == "critic_loss":  # a square, in the units of learning
+            unit = self._typical_reward() or 1.0
+            name, values = "the critic's error", [unit * math.sqrt(abs(each)) for each in values]
+        most = self._largest_value(result)
+        if not 0 < _DIVERGED * most < min(map(abs, values)):
+            return None
+        return (
+            f"the values diverge: {name} is {values[-1]:.3g}, though the rewards seen add up to "
+            f"about {most:.3g} at most. Lower lr or gamma, or update the target network more "
+            "slowly. On a dataset, use an algorithm that is made for one, such as iql or cql."
+        )
+
+    def _still(self, result: Result) -> str | None:
+        if self._has_moved or not self._is_judged(result) or len(self._recent) < _RECORDS:
+            return None
+        span, losses = self._trainer.totals.return_range, self._recent[-1]
+        if span is None or span[0] == span[1]:  # there has been nothing to learn from
+            return None
+        if "kl" not in losses and self._has_improved(result):  # as with a fixed spread
+            return None
+        shown = [name for name in ("kl", "entropy", "explained_variance") if name in losses]
+        return (
+            f"the policy has not moved ({', '.join(f'{n} {losses[n]:.3g}' for n in shown)}). Raise "
+            "lr, and check that no schedule holds it at 0, that the actor is not frozen, and that "
+            "normalize_obs and scale_rewards are on."
+        )
+
+    def _collapsed(self, result: Result) -> str | None:
+        entropies, first = self._last("entropy"), self._first.get("entropy")
+        if not entropies or first is None or not self._is_judged(result):
+            return None
+        space = self._trainer.policy.action_space
+        if isinstance(space, spaces.Box) and space.dtype.kind == "f":
+            floor = first - _COLLAPSED_NATS * math.prod(space.shape)
+        elif isinstance(space, spaces.Dict | spaces.Tuple):
+            return None  # its parts' entropies have no common floor
+        else:
+            floor = _COLLAPSED_SHARE * math.log(2)
+        if max(entropies) >= floor or result["episodes"] < len(self._first_returns) + _EPISODES:
+            return None
+        if self._has_improved(result):  # a solved task needs no exploring
+            return None
+        return (
+            f"entropy has collapsed to {entropies[-1]:.3g} while returns are no better than at the "
+            "start, so the policy has stopped exploring. Lower lr, or raise the weight of entropy "
+            "(entropy_weight, or target_entropy)."
+        )
+
+    def _last(self, name: str) -> list[float]:
+        """A loss in each of the latest records; empty unless all have it."""
+        values = [losses[name] for losses in self._recent if name in losses]
+        return values if len(values) == _RECORDS else []
+
+    def _is_judged(self, result: Result) -> bool:
+        """Whether the policy has been watched from its start, and for long enough."""
+        is_watched = result["since_restore"]["iterations"] == result["iteration"]
+        is_due = result["env_steps"] >= _FEWEST_STEPS
+        return is_watched and is_due and not self._came_trained(result)
+
+    def _came_trained(self, result: Result) -> bool:
+        """Such a policy may rightly be sure of itself, and stay as it is."""
+        recipe = self._trainer.recipe or {}
+        has_source = bool(recipe.get("init_from")) or "init_from" in recipe.get("slots", ())
+        return has_source or "offline_steps" in result
+
+    def _has_improved(self, result: Result) -> bool:
+        first = self._first_returns
+        error = pstdev(first) / math.sqrt(len(first))
+        return fmean(result["recent_returns"]) > fmean(first) + error
+
+    def _typical_reward(self) -> float | None:
+        scale = getattr(self._trainer.policy, "reward_scale", None)
+        return float(scale()) if isinstance(scale, nn.Module) else None
+
+    def _largest_value(self, result: Result) -> float:
+        """Roughly, from a typical reward and from the returns; 0 if neither is known."""
+        policy = self._trainer.policy
+        length, gamma = result["length_mean"], getattr(policy, "gamma", 1.0)
+        horizon = 1 / (1 - gamma) if gamma < 1 else length or math.inf
+        most = 0.0 if (unit := self._typical_reward()) is None else unit * horizon
+        if length and (span := self._trainer.totals.return_range):
+            # Values look past a time limit.
+            most = max(most, max(map(abs, span)) * max(1, horizon / length))
+        return most

@@ -1,0 +1,168 @@
+"""One iteration's books: kept while a source works, then summarised as a record."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from rlkit.data import CollectStats
+from rlkit.data.collect.info_metrics import joined_metrics
+from rlkit.errors import NonFiniteError
+from rlkit.policy.families import population
+from rlkit.policy.mixing import Mixture
+from rlkit.run_files import SUCCESS_RATE
+from rlkit.trainer.logging.plain_data import with_safe_names
+from rlkit.trainer.logging.record import Result, Totals, mean, scalar_returns
+from rlkit.trainer.scheduler import Scheduler
+
+
+class Iteration:
+    """A source's means to collect and update, which keep the run's books as they go.
+
+    An off-policy source calls these thousands of times a second, so they only append and add;
+    the trainer summarises once, at the end.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        totals: Totals,
+        scheduler: Scheduler,
+        on_update: Sequence[Callable[[Mapping[str, float]], None]],
+    ) -> None:
+        self.policy = policy
+        self.samples: list[CollectStats] = []
+        """Those that finished an episode."""
+        self.losses: list[Mapping[str, float]] = []
+        self.sampling_seconds = 0.0
+        self.learning_seconds = 0.0
+        self.data_age = 0.0
+        self.mixture: Mixture | None = None
+        """If set, the policy gets this in place of the buffer that a source updates from."""
+        self._totals = totals
+        self._scheduler = scheduler
+        self._on_update = on_update
+        self._steps_before = totals.position
+        self._new_episodes = 0
+        self._metrics: dict[str, list[float]] = {}
+        self._mean_losses: dict[str, float] = {}
+
+    @property
+    def steps(self) -> int:
+        """Of the whole run so far, by env or by agent as it counts them."""
+        return self._totals.steps
+
+    @property
+    def offline_steps(self) -> int:
+        return self._totals.offline_steps
+
+    def collect(self, collector: Any, n_step: int, random: Any = False) -> int:
+        """Bring the schedules up to date and collect. Returns the number of steps taken."""
+        totals = self._totals
+        self._scheduler.apply(totals.steps)
+        stats = collector.collect(n_step, None, random)
+        steps = stats.n_collected_steps
+        totals.env_steps += steps
+        totals.agent_steps += getattr(stats, "n_agent_steps", steps)
+        self.sampling_seconds += stats.collect_time
+        if stats.n_collected_episodes:
+            self.samples.append(stats)
+        return steps
+
+    def play(self, collector: Any, members: np.ndarray) -> np.ndarray:
+        """Bring the schedules up to date, and get the return of each member of a population."""
+        totals = self._totals
+        self._scheduler.apply(totals.steps)
+        play = getattr(collector, "play", None) or partial(population.play, collector)
+        returns, samples = play(members)
+        for stats in samples:
+            totals.env_steps += stats.n_collected_steps
+            totals.agent_steps += stats.n_collected_steps
+            self.sampling_seconds += stats.collect_time
+        self.samples += samples
+        return returns
+
+    def update(self, buffer: Any, learn: Callable[[Any], Any] | None = None) -> None:
+        """`learn` takes the place of `policy.update`, for data that is not a buffer."""
+        started, buffer = perf_counter(), self.mixture or buffer
+        losses = self.policy.update(buffer) if learn is None else learn(buffer)
+        self.learning_seconds += perf_counter() - started
+        if losses:
+            self.losses.append(losses)
+        for hook in self._on_update:
+            hook(losses)
+
+    def learn_offline(self, data: Any, steps: int) -> None:
+        """Update until that many more gradient steps are taken. They count as steps of the run."""
+        policy, totals = self.policy, self._totals
+        goal = totals.offline_steps + steps
+        while totals.offline_steps < goal:
+            self._scheduler.apply(totals.steps)
+            before = policy.gradient_steps
+            self.update(data)
+            totals.offline_steps += max(1, policy.gradient_steps - before)
+
+    def finish(self) -> None:
+        """Add the iteration to the run's totals."""
+        returns = [value for stats in self.samples for value in scalar_returns(stats).tolist()]
+        lengths = [value for stats in self.samples for value in stats.lens.tolist()]
+        self._new_episodes = len(returns)
+        self._totals.add_episodes(returns, lengths)
+        self._metrics = with_safe_names(joined_metrics(self.samples))
+        if returns and SUCCESS_RATE in self._totals.recent_metrics:
+            self._metrics.setdefault(SUCCESS_RATE, [0.0] * len(returns))
+        self._totals.add_metrics(returns, self._metrics)
+        self._totals.iterations += 1
+        for name in dict.fromkeys(name for losses in self.losses for name in losses):
+            values = [losses[name] for losses in self.losses if name in losses]
+            try:
+                value = self._mean_losses[name] = sum(map(float, values)) / len(values)
+            except (TypeError, ValueError, RuntimeError):
+                raise TypeError(
+                    f"{type(self.policy).__name__}.update returned {values[0]!r} as {name!r}. "
+                    "Return one number for each name."
+                ) from None
+            # Built-in policies refuse such an update; a user's own may not, and must not be saved.
+            if "loss" in name and not math.isfinite(value):
+                raise NonFiniteError(
+                    f"{name} was {value} in iteration {self._totals.iterations}. The run was "
+                    "stopped before any checkpoint of these weights was written."
+                )
+
+    def result(self, seconds: float, evaluation_seconds: float, mark: dict[str, float]) -> Result:
+        """The record. `mark` holds the totals at the last restore."""
+        totals, metrics = self._totals, self._metrics
+        steps = totals.position - self._steps_before
+        offline: Any = {"offline_steps": totals.offline_steps} if totals.offline_steps else {}
+        return {
+            "iteration": totals.iterations,
+            "env_steps": totals.env_steps,
+            **offline,
+            "agent_steps": totals.agent_steps,
+            "gradient_steps": int(self.policy.gradient_steps),
+            "episodes": totals.episodes,
+            "new_episodes": self._new_episodes,
+            "return_mean": mean(totals.recent_returns),
+            "return_min": min(totals.recent_returns, default=None),
+            "return_max": max(totals.recent_returns, default=None),
+            "length_mean": mean(totals.recent_lengths),
+            "metrics": {name: sum(values) / len(values) for name, values in metrics.items()},
+            "losses": self._mean_losses,
+            "schedules": dict(self._scheduler.values),
+            "data_age": self.data_age,
+            "steps_per_second": steps / max(seconds - evaluation_seconds, 1e-9),
+            "time": {
+                "sampling": self.sampling_seconds,
+                "learning": self.learning_seconds,
+                "evaluation": evaluation_seconds,
+                "iteration": seconds,
+                "total": totals.seconds,
+            },
+            "since_restore": {name: value - mark[name] for name, value in totals.mark().items()},
+            "evaluation": totals.evaluation and totals.evaluation.copy(),
+            "recent_returns": list(totals.recent_returns),
+            "recent_lengths": list(totals.recent_lengths),
+        }

@@ -1,0 +1,76 @@
+"""Destinations for results, beside the run's folder."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from rlkit.extras import require
+from rlkit.redaction import holds_secret
+from rlkit.trainer.logging.plain_data import scalars
+from rlkit.trainer.logging.record import EvaluationResult, Result
+
+
+class Logger:
+    """Receives every result. Subclass it and pass `loggers=[...]`."""
+
+    def start(self, config: dict[str, Any], run_dir: Path | None) -> None:
+        """Before the trainer's first iteration; `config` is what config.json holds."""
+
+    def write(self, result: Result) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define write(result).")
+
+    def write_evaluation(self, evaluation: EvaluationResult) -> None:
+        """The final evaluation, which comes after the last result."""
+
+    def close(self) -> None:
+        """When the trainer is closed."""
+
+
+class WandbLogger(Logger):
+    """Logs each trainer to a run of its own at Weights & Biases. Keywords go to `wandb.init`."""
+
+    run: Any
+    """The W&B run, from the first iteration until the trainer is closed."""
+
+    def __init__(self, **init_kwargs: Any) -> None:
+        require("wandb", "wandb", "Logging to Weights & Biases")
+        self._init_kwargs = init_kwargs
+        self.run = None
+        self._axis: dict[str, int] = {}
+
+    def start(self, config: dict[str, Any], run_dir: Path | None) -> None:
+        import wandb
+
+        self.close()  # one logger may serve the trainers of a loop in turn
+        keywords: dict[str, Any] = {"config": config, "dir": run_dir}
+        if wandb.run is not None:  # which `init` would hand back
+            keywords["reinit"] = "create_new"
+        keywords |= self._init_kwargs
+        if holds_secret(sys.argv):  # its metadata has the command line
+            settings = wandb.Settings.model_validate(keywords.get("settings") or {})
+            keywords["settings"] = settings.model_copy(update={"x_disable_meta": True})
+        self.run = wandb.init(**keywords)
+        # Its own step may only grow, and ours goes back when an earlier checkpoint is restored.
+        axis = "gradient_steps" if "data" in config else "env_steps"
+        self.run.define_metric("*", step_metric=axis)
+
+    def write(self, result: Result) -> None:
+        self.run.log(scalars(result))
+        self._axis = {"env_steps": result["env_steps"], "gradient_steps": result["gradient_steps"]}
+
+    def write_evaluation(self, evaluation: EvaluationResult) -> None:
+        self.run.log({**self._axis, **scalars(evaluation, "evaluation/")})
+
+    def close(self) -> None:
+        if self.run is not None:
+            self.run.finish()
+            self.run = None
+
+
+def as_loggers(loggers: Logger | Iterable[Logger]) -> tuple[Logger, ...]:
+    given = tuple(loggers) if isinstance(loggers, list | tuple) else (loggers,)
+    for logger in given:
+        if not isinstance(logger, Logger):
+            raise TypeError(f"loggers must be instances of rlkit.Logger, not {logger!r}.")
+    return given

@@ -1,0 +1,179 @@
+"""The totals of a run, and the record that each iteration returns."""
+
+import re
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+
+from rlkit.data import CollectStats
+from rlkit.run_files import SUCCESS_RATE
+from rlkit.trainer.logging.plain_data import with_safe_names
+
+RECENT_EPISODES = 100
+_SNAPSHOT = re.compile(r"^(self_play|policy)/[^/]+_v\d+/")
+
+
+class EvaluationResult(TypedDict):
+    env_steps: int
+    """The training step whose weights were evaluated."""
+    offline_steps: NotRequired[int]
+    episodes: int
+    return_mean: float | None
+    return_std: float | None
+    return_min: float | None
+    return_max: float | None
+    length_mean: float | None
+    metrics: dict[str, float]
+
+
+class WorkersResult(TypedDict):
+    healthy: int
+    restarts: int
+    lost_episodes: int
+    fragments: int
+    lag: float
+
+
+class Result(TypedDict):
+    """One iteration, as plain data. docs/results.md says what each key means."""
+
+    iteration: int
+    env_steps: int
+    agent_steps: int
+    offline_steps: NotRequired[int]
+    gradient_steps: int
+    episodes: int
+    new_episodes: int
+    return_mean: float | None
+    return_min: float | None
+    return_max: float | None
+    length_mean: float | None
+    recent_returns: list[float]
+    recent_lengths: list[int]
+    metrics: dict[str, float]
+    losses: dict[str, float]
+    schedules: dict[str, float]
+    data_age: float
+    steps_per_second: float
+    time: dict[str, float]
+    since_restore: dict[str, float]
+    evaluation: EvaluationResult | None
+    workers: NotRequired[WorkersResult]
+
+
+class Totals:
+    """What a run has done since its start."""
+
+    counts_agents = False
+    offline_steps = 0
+    """Gradient steps on a dataset alone, which count as steps of the run."""
+    recent_metrics: Mapping[str, list[float]] = MappingProxyType({})
+    """The latest values of each episode metric, except those of one snapshot in self-play."""
+    return_range: tuple[float, float] | None = None
+    """The lowest and highest return so far, of an episode or of an agent in one."""
+
+    def __init__(self, count_steps_by: str = "env") -> None:
+        if count_steps_by not in ("env", "agent"):
+            raise ValueError(f'count_steps_by must be "env" or "agent", not {count_steps_by!r}.')
+        if count_steps_by == "agent":
+            self.counts_agents = True
+        self.iterations = 0
+        self.env_steps = 0
+        self.agent_steps = 0
+        self.episodes = 0
+        self.seconds = 0.0
+        self.recent_returns: list[float] = []
+        self.recent_lengths: list[int] = []
+        self.evaluation: EvaluationResult | None = None
+        """The latest periodic one."""
+
+    @property
+    def steps(self) -> int:
+        """The count that limits, schedules and intervals go by."""
+        return self.offline_steps + (self.agent_steps if self.counts_agents else self.env_steps)
+
+    @property
+    def position(self) -> int:
+        """What numbers checkpoints and videos, and is the x axis of logs."""
+        return self.offline_steps + self.env_steps
+
+    def counts(self) -> Any:
+        """The keys by which a record gives its `position`."""
+        offline = {"offline_steps": self.offline_steps} if self.offline_steps else {}
+        return {"env_steps": self.env_steps, **offline}
+
+    def in_words(self) -> str:
+        offline, online = f"{self.offline_steps:,} offline steps", f"{self.env_steps:,} env steps"
+        if not self.offline_steps:
+            return online
+        return f"{offline} and {online}" if self.env_steps else offline
+
+    def mark(self) -> dict[str, float]:
+        return {"iterations": self.iterations, "env_steps": self.env_steps, "seconds": self.seconds}
+
+    def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
+        # The window grows to hold a whole iteration, so that the log misses no episode.
+        keep = max(RECENT_EPISODES, len(returns))
+        self.episodes += len(returns)
+        self.recent_returns = (self.recent_returns + returns)[-keep:]
+        self.recent_lengths = (self.recent_lengths + lengths)[-keep:]
+
+    def add_metrics(self, returns: list[float], metrics: Mapping[str, list[float]]) -> None:
+        """Those of the episodes that have just been added."""
+        keep, recent = max(RECENT_EPISODES, len(returns)), dict(self.recent_metrics)
+        for name, values in metrics.items():
+            if not _SNAPSHOT.search(name):
+                recent[name] = (recent.get(name, []) + values)[-keep:]
+        if SUCCESS_RATE in recent:  # the episodes before the first that spoke of it had none
+            silent = len(self.recent_returns) - len(recent[SUCCESS_RATE])
+            recent[SUCCESS_RATE] = [0.0] * silent + recent[SUCCESS_RATE]
+        if recent:
+            self.recent_metrics = recent
+        by_agent = (each for name, each in metrics.items() if _is_agents_return(name))
+        seen = [value for each in by_agent for value in each] or self.recent_returns
+        # A run from before the range was kept never learns it.
+        if returns and (self.return_range or self.episodes == len(returns)):
+            seen = [*seen, *(self.return_range or ())]
+            self.return_range = min(seen), max(seen)
+
+    def summarise(self, stats: CollectStats, counts: Mapping[str, int]) -> EvaluationResult:
+        """An evaluation. If it is silent on a success that the run has seen, it had none."""
+        summary = summarise_evaluation(stats, **counts)
+        earlier = () if self.evaluation is None else self.evaluation["metrics"]
+        if summary["episodes"] and SUCCESS_RATE in (*self.recent_metrics, *earlier):
+            summary["metrics"].setdefault(SUCCESS_RATE, 0.0)
+        return summary
+
+
+def _is_agents_return(name: str) -> bool:
+    return name.startswith("agent/") and name.endswith("/return")
+
+
+def scalar_returns(stats: CollectStats) -> np.ndarray:
+    """One number per episode: the mean of the parts, where rewards are vectors."""
+    returns = stats.returns
+    return returns if returns.ndim == 1 else returns.reshape(len(returns), -1).mean(axis=1)
+
+
+def mean(values: list[Any]) -> float | None:
+    return sum(values) / len(values) if values else None
+
+
+def summarise_evaluation(
+    stats: CollectStats, env_steps: int, offline_steps: int = 0
+) -> EvaluationResult:
+    returns = scalar_returns(stats).tolist()
+    offline: Any = {"offline_steps": offline_steps} if offline_steps else {}
+    return {
+        "env_steps": env_steps,
+        **offline,
+        "episodes": len(returns),
+        "return_mean": mean(returns),
+        "return_std": float(np.std(returns)) if returns else None,
+        "return_min": min(returns, default=None),
+        "return_max": max(returns, default=None),
+        "length_mean": mean(stats.lens.tolist()),
+        "metrics": with_safe_names({n: float(each.mean()) for n, each in stats.metrics.items()}),
+    }
