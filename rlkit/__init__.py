@@ -4,11 +4,10 @@ Everything is imported on first use, so that an env worker never pays for torch.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-__version__ = "0.1.0"
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rlkit._version import __version__ as __version__
     from rlkit.errors import (
         CaptureWarning,
         CheckpointError,
@@ -58,13 +57,13 @@ __all__ = [
     "tune",
 ]
 
-_HOMES = {"report": "rlkit.reporting", "sweep": "rlkit.sweeping", "tune": "rlkit.sweeping"}
+_HOMES = {"report": "reporting", "sweep": "sweeping", "tune": "sweeping", "__version__": "_version"}
 
 
 def _home(name: str) -> str:
     if name.endswith(("Error", "Warning")):
         return "rlkit.errors"
-    return _HOMES.get(name, "rlkit.experiment" if name.islower() else "rlkit.trainer")
+    return "rlkit." + _HOMES.get(name, "experiment" if name.islower() else "trainer")
 
 
 def _subpackages() -> list[str]:
@@ -75,8 +74,8 @@ def _subpackages() -> list[str]:
 
 if not TYPE_CHECKING:  # or type checkers would accept any name
 
-    def __getattr__(name: str) -> Any:
-        if name in __all__:
+    def __getattr__(name: str) -> object:
+        if name in __all__ or name in _HOMES:
             value = globals()[name] = getattr(importlib.import_module(_home(name)), name)
             return value
         if not name.startswith("_") and name in _subpackages():

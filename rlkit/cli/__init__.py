@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import rlkit
+from rlkit._version import __version__
 from rlkit.cli.parsing import UsageError
 from rlkit.errors import EnvWorkerError
 from rlkit.redaction import find_secrets, hide
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: list[str]) -> int:
     name = arguments[0] if arguments else None
     if name == "--version":
-        print(f"rlkit {rlkit.__version__}")
+        print(f"rlkit {__version__}")
         return 0
     if name in (None, "-h", "--help"):
         rows = "\n".join(f"  {command:<11}{doc}" for command, (_, doc) in COMMANDS.items())
@@ -79,7 +79,7 @@ def _is_for_the_user(error: Exception) -> bool:
     if type(error).__module__ == "gymnasium.error":
         return True
     frames = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
-    libraries = [Path(rlkit.__file__).parent, Path(sys.prefix), Path(sys.base_prefix)]
+    libraries = [Path(__file__).parents[1], Path(sys.prefix), Path(sys.base_prefix)]
     return isinstance(error, _EXPLAINED) and all(
         frame.name.startswith("<") or any(map(frame.is_relative_to, libraries)) for frame in frames
     )

@@ -4,7 +4,7 @@ import platform
 import sys
 from typing import TYPE_CHECKING, Any
 
-import rlkit
+from rlkit._version import __version__
 from rlkit.redaction import hide
 from rlkit.run_files import VERSION
 from rlkit.trainer.logging.plain_data import code_name, plain
@@ -32,7 +32,7 @@ def describe(trainer: "Trainer") -> dict[str, Any]:
             **({} if data is None else {"data": data}),
             "hyperparameters": policy.settings(),
             "versions": {
-                "rlkit": rlkit.__version__,
+                "rlkit": __version__,
                 "python": platform.python_version(),
                 **{name: str(version) for name, version in versions.items() if version},
             },
