@@ -1,11 +1,52 @@
-"""Tells vector envs of any library from single envs."""
+"""What rlkit needs of other libraries' and users' vector envs, and how it recognises each."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeGuard
 
-import gymnasium
+import numpy as np
+from gymnasium.vector import VectorEnv
 
 
-def is_vector_env(env: Any) -> bool:
+class Pool(Protocol):
+    """An envpool pool. `_send`, `_recv` and `_reset` are the C++ calls beneath its Python layer."""
+
+    config: dict[str, Any]
+    spec: Any
+    is_async: bool
+    render_mode: str | None
+    _spec: Any
+    _state_keys: Sequence[str]
+
+    def _send(self, columns: list[np.ndarray]) -> None: ...
+    def _recv(self) -> list[np.ndarray]: ...
+    def _reset(self, ids: np.ndarray) -> None: ...
+    def render(self, **kwargs: object) -> np.ndarray | None: ...
+    def close(self) -> None: ...
+
+
+class PublicVectorEnv(Protocol):
+    """The interface of `BaseVectorEnv`, which a user's class may have without inheriting it."""
+
+    env_num: int
+
+    def reset(self, id: np.ndarray, /) -> tuple[Any, Any]: ...
+    def step(self, action: object, id: np.ndarray | None = None, /) -> tuple[Any, ...]: ...
+    def get_env_attr(self, key: str, /) -> list[Any]: ...
+    def set_env_attr(self, key: str, value: object, id: list[int], /) -> None: ...
+    def render(self) -> list[Any]: ...
+    def close(self) -> None: ...
+
+
+def is_envpool(env: object) -> TypeGuard[Pool]:
+    """Recognises a pool without importing envpool, which takes seconds."""
+    return any(cls.__name__ == "EnvPoolMixin" for cls in type(env).__mro__)
+
+
+def has_public_interface(env: object) -> TypeGuard[PublicVectorEnv]:
+    return is_vector_env(env) and hasattr(env, "env_num") and hasattr(env, "step")
+
+
+def is_vector_env(env: object) -> bool:
     """Whether this is, or wraps, a vector env. Raises for one of Stable-Baselines3's."""
     if all(hasattr(type(env), name) for name in ("step_async", "step_wait", "env_method")):
         raise TypeError(
@@ -13,5 +54,4 @@ def is_vector_env(env: Any) -> bool:
             "other things than Gymnasium's. Pass the id or the function that makes one of its "
             "envs, with num_envs=. In place of VecNormalize, use normalize_obs=True."
         )
-    core = getattr(env, "unwrapped", env)
-    return isinstance(core, gymnasium.vector.VectorEnv) or hasattr(env, "env_num")
+    return isinstance(getattr(env, "unwrapped", env), VectorEnv) or hasattr(env, "env_num")

@@ -12,12 +12,12 @@ import gymnasium
 
 from rlkit.checks import check_count
 from rlkit.env import rows, wrapping
+from rlkit.env.adapting import as_vector_env
 from rlkit.env.backends.dummy import DummyVectorEnv
-from rlkit.env.backends.facade import ForeignVectorEnv, as_vector_env, pool_seeds
+from rlkit.env.backends.foreign_vector import PoolVectorEnv, pool_seeds
 from rlkit.env.backends.remote import RayVectorEnv
 from rlkit.env.backends.subproc import ShmemVectorEnv, SubprocVectorEnv
 from rlkit.env.foreign import is_vector_env
-from rlkit.env.protocol import is_envpool
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.extras import advice, require
 from rlkit.redaction import find_secrets, hide
@@ -152,8 +152,8 @@ def _refuse_for_vector(env: Any, vectorize: str | None, options: dict[str, Any])
 
 def _adopt(made: Any, seed: int | None, replay: bool | int | None) -> BaseVectorEnv:
     envs = as_vector_env(made, replay)
-    if is_envpool(made):  # It keeps the seeds that it was made with.
-        envs.seed_spaces(seed)  # type: ignore[attr-defined]
+    if isinstance(envs, PoolVectorEnv) and envs is not made:
+        envs.seed_spaces(seed)  # A pool keeps the seeds that it was made with.
     elif seed is not None:
         envs.seed(seed)
     return envs
@@ -214,6 +214,6 @@ def _make_pool(task: str, num_envs: int, seed: Any, kwargs: dict[str, Any]) -> B
         envpool = importlib.import_module("envpool")
         return envpool.make_gymnasium(task, num_envs=num_envs, seed=seeds, **kwargs)
 
-    envs = ForeignVectorEnv(make(pool_seeds(seed, num_envs)), remake=make)
+    envs = PoolVectorEnv(make(pool_seeds(seed, num_envs)), remake=make)
     envs.seed_spaces(seed)
     return envs

@@ -18,6 +18,7 @@ from rlkit.env.resuming.replay import Replay
 from rlkit.redaction import holds_secret
 
 Ids = int | list[int] | np.ndarray | None
+Seeds = int | list[int] | None
 ResetResult = tuple[np.ndarray, np.ndarray]
 StepResult = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 

@@ -7,9 +7,10 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.env import rows
-from rlkit.env.backends.facade import as_vector_env
+from rlkit.env.adapting import as_vector_env
 from rlkit.env.backends.public_adapter import VectorAdapter
 from rlkit.env.protocol import ColumnarEnv, Step
+from rlkit.env.statistics.learning_wrappers import NORMALIZERS, NormalizerFields
 from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
 from rlkit.errors import NonFiniteError
 from rlkit.spaces import Columns
@@ -141,6 +142,9 @@ class VectorEnvNormObs(VectorEnvWrapper):
         for key in vars(self.obs_rms):
             setattr(self.obs_rms, key, copy.deepcopy(tree["obs_rms"][key]))
         return super()._restore_envs(tree)
+
+
+NORMALIZERS[VectorEnvNormObs] = NormalizerFields("observations", "obs_rms", "update_obs_rms")
 
 
 class _NormalizingAdapter(VectorAdapter):

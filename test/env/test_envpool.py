@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rlkit.env import VectorEnvNormObs, VectorEnvWrapper, make_envs
-from rlkit.env.protocol import as_columnar
+from rlkit.env.adapting import as_columnar
 from test.env.toys import transitions
 
 envpool = pytest.importorskip("envpool")

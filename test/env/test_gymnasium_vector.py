@@ -5,7 +5,7 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import vector as wrappers
 
-from rlkit.env.protocol import as_columnar
+from rlkit.env.adapting import as_columnar
 from test.env.toys import Clocks, Counter, Scripted, episode, transitions
 
 BOTH, ZEROS = np.arange(2), np.zeros(2, int)

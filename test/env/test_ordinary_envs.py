@@ -13,7 +13,7 @@ from gymnasium.wrappers import vector as wrappers
 import rlkit
 from rlkit.data import Collector
 from rlkit.env import TruncatedAsTerminated, make_envs
-from rlkit.env.protocol import as_columnar
+from rlkit.env.adapting import as_columnar
 from test.env.test_resume_runs import SMALL
 from test.env.toys import Clocks, Counter, Scripted, episode, transitions
 

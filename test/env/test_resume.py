@@ -10,8 +10,7 @@ import torch
 
 from rlkit import checkpoint
 from rlkit.env import DummyVectorEnv, VectorEnvNormObs, VectorEnvWrapper, make_envs
-from rlkit.env.backends.facade import as_vector_env
-from rlkit.env.protocol import as_columnar
+from rlkit.env.adapting import as_columnar, as_vector_env
 from rlkit.env.state import fingerprint, is_plain
 from rlkit.utils import RunningMeanStd
 from test.env.toys import Counter, Scripted

@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from rlkit.env import DummyVectorEnv, ShmemVectorEnv, SubprocVectorEnv, make_envs
-from rlkit.env.protocol import as_columnar
+from rlkit.env.adapting import as_columnar
 from rlkit.seeding import derive_seed
 from test.env.toys import Counter, Scripted, episode, transitions
 

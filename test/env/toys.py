@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.env.protocol import as_columnar
+from rlkit.env.adapting import as_columnar
 
 
 class Counter(gym.Env):

@@ -14,8 +14,9 @@ from rlkit.env import masks, rows
 from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.envpool_adapter import PoolAdapter
 from rlkit.env.backends.gymnasium_parts import VectorState, mask_reader, resetting_only
+from rlkit.env.foreign import is_envpool
 from rlkit.env.numeric import reader_for
-from rlkit.env.protocol import ColumnarEnv, Step, is_envpool
+from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.spaces import Columns, object_array, stack, take
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import children
@@ -201,6 +202,13 @@ class GymnasiumAdapter(ColumnarEnv):
             return dict.fromkeys(range(self.num_envs), reason)
         self._finished, self._running = (np.array(tree[k], bool) for k in ("finished", "running"))
         return {}
+
+    def get_attr(self, key: str) -> list[Any]:
+        return list(self.venv.unwrapped.get_attr(key))
+
+    def set_attr(self, key: str, value: object, ids: list[int]) -> None:
+        values = [value if i in ids else old for i, old in enumerate(self.get_attr(key))]
+        self.venv.unwrapped.set_attr(key, values)
 
     def render(self, **kwargs: Any) -> Any:
         return self.venv.render(**kwargs)

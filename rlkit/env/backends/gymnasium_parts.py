@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorObservationWra
 from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward
 
 from rlkit.env import masks
-from rlkit.env.protocol import is_envpool
+from rlkit.env.foreign import is_envpool
 from rlkit.env.resuming.env_state import EnvState, layers_of, lost, summary
 
 

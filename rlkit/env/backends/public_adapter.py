@@ -72,6 +72,12 @@ class PublicAdapter(VectorAdapter):
             chain.append(inner)
         self._mask_method = masks.find_method(chain)
 
+    def get_attr(self, key: str) -> list[Any]:
+        return self.venv.get_env_attr(key)
+
+    def set_attr(self, key: str, value: object, ids: list[int]) -> None:
+        self.venv.set_env_attr(key, value, ids)
+
     def _columns(self, obs: Any, infos: Any, ids: np.ndarray) -> tuple[Columns, dict[str, Any]]:
         is_bare = getattr(obs, "ndim", 0) == 1 and getattr(self.observation_space, "shape", None)
         if isinstance(obs, np.ndarray) and obs.dtype != object and not is_bare:

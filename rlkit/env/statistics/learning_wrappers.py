@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -21,7 +21,25 @@ from rlkit.utils import RunningMeanStd
 
 _RESHAPING = ("FlattenObservation", "ReshapeObservation", "FrameStackObservation")
 _ACROSS_STEPS = ("FrameStackObservation", "MaxAndSkipObservation", "DelayObservation")
+_FORMULA = ("step", "reset", "observation", "observations", "_normalize")
 _ABSENT = object()
+
+
+class NormalizerFields(NamedTuple):
+    """What a normaliser changes, and the attributes that hold its statistics and their switch."""
+
+    changes: Changes
+    statistics: str
+    switch: str = "_update_running_mean"
+
+
+NORMALIZERS: dict[type, NormalizerFields] = {
+    wrappers.NormalizeObservation: NormalizerFields("observations", "obs_rms"),
+    wrappers.vector.NormalizeObservation: NormalizerFields("observations", "obs_rms"),
+    wrappers.NormalizeReward: NormalizerFields("rewards", "return_rms"),
+    wrappers.vector.NormalizeReward: NormalizerFields("rewards", "return_rms"),
+}
+"""The wrappers whose formula is known. `VectorEnvNormObs` enters itself."""
 
 
 class Layer:
@@ -197,20 +215,11 @@ class UsersWrapper(Layer):
 
 
 def layer_for(wrapper: Any) -> Layer:
-    from rlkit.env.wrappers import VectorEnvNormObs  # which builds on the hosts that ask here
-
-    for cls, *how in (
-        (VectorEnvNormObs, "observations", "obs_rms", "update_obs_rms"),
-        (wrappers.NormalizeObservation, "observations", "obs_rms", "_update_running_mean"),
-        (wrappers.vector.NormalizeObservation, "observations", "obs_rms", "_update_running_mean"),
-        (wrappers.NormalizeReward, "rewards", "return_rms", "_update_running_mean"),
-        (wrappers.vector.NormalizeReward, "rewards", "return_rms", "_update_running_mean"),
-    ):
-        methods = ("step", "reset", "observation", "observations", "_normalize")
+    for cls, fields in NORMALIZERS.items():
         if isinstance(wrapper, cls) and all(
-            getattr(type(wrapper), name, None) is getattr(cls, name, None) for name in methods
+            getattr(type(wrapper), name, None) is getattr(cls, name, None) for name in _FORMULA
         ):
-            return Normalizer(wrapper, *how)  # type: ignore[arg-type]
+            return Normalizer(wrapper, *fields)
     is_known = kinds.comes_from(type(wrapper), SIMULATORS)
     takes_function = type(wrapper).__name__ in ("TransformObservation", "TransformReward")
     if is_known and not takes_function:
