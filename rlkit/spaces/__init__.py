@@ -1,4 +1,4 @@
-"""Gymnasium spaces as flat lists of leaves, and their values as columns of arrays.
+"""Gymnasium spaces as flat lists of leaves, and the helpers for nested arrays.
 
 Internal: the rest of rlkit builds on it, and users meet it only through policies and envs.
 """
@@ -6,14 +6,23 @@ Internal: the rest of rlkit builds on it, and users meet it only through policie
 from rlkit.spaces.action import ActionCodec, ActionLeaf
 from rlkit.spaces.columns import (
     Columns,
+    Path,
+    as_objects,
+    entries,
+    has_leaves,
     holds_objects,
+    is_nested,
+    leaves,
+    leaves_with_paths,
+    nest,
     object_array,
+    pick,
     stack,
-    take,
     tree_map,
     unstack,
 )
 from rlkit.spaces.observation import Fault, ObservationCodec, ObservationLeaf
+from rlkit.spaces.rows import allocate, blank, concatenate, join_rows, put_rows, take, zero_rows
 
 __all__ = [
     "ActionCodec",
@@ -22,10 +31,25 @@ __all__ = [
     "Fault",
     "ObservationCodec",
     "ObservationLeaf",
+    "Path",
+    "allocate",
+    "as_objects",
+    "blank",
+    "concatenate",
+    "entries",
+    "has_leaves",
     "holds_objects",
+    "is_nested",
+    "join_rows",
+    "leaves",
+    "leaves_with_paths",
+    "nest",
     "object_array",
+    "pick",
+    "put_rows",
     "stack",
     "take",
     "tree_map",
     "unstack",
+    "zero_rows",
 ]

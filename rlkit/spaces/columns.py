@@ -14,6 +14,7 @@ from gymnasium import spaces
 from rlkit.errors import UnsupportedSpaceError
 
 Columns = Any
+"""Only for what may be any nest of arrays. One array is an `np.ndarray`."""
 Path = tuple[str, ...]
 
 MAX_DEPTH = 64
@@ -61,7 +62,13 @@ def nest(paths: Sequence[Path], values: Sequence[Any]) -> Columns:
     return root
 
 
-def entries(value: Any) -> dict[Any, Any]:
+def is_nested(value: object) -> bool:
+    """Whether it is a dict or a Batch."""
+    kind = type(value)
+    return kind is dict or (kind is not np.ndarray and hasattr(kind, "items"))
+
+
+def entries(value: Columns) -> dict[Any, Any]:
     """A dict or a Batch as a dict. A Batch's key such as "items" hides the method of that name."""
     return value if type(value) is dict else dict(type(value).items(value))
 
@@ -83,16 +90,36 @@ def keyed(value: Any, space: spaces.Space | None) -> Any:
     return {str(key): keyed(item, parts.get(str(key))) for key, item in items}
 
 
-def tree_map(function: Callable[[Any], Any], columns: Columns) -> Columns:
-    if isinstance(columns, dict):
-        return {key: tree_map(function, value) for key, value in columns.items()}
-    return function(columns)
+def tree_map(function: Callable[..., object], tree: Columns, *others: Columns) -> Columns:
+    """`function(leaf, *other leaves)` for every leaf of nested dicts or Batches, as dicts."""
+    if not is_nested(tree):
+        return function(tree, *others)
+    return {
+        key: tree_map(function, part, *[other[key] for other in others])
+        for key, part in entries(tree).items()
+    }
 
 
-def take(columns: Columns, index: Any) -> Columns:
-    if isinstance(columns, dict):
-        return {key: take(value, index) for key, value in columns.items()}
-    return columns[index]
+def leaves(tree: Columns) -> Iterator[Any]:
+    """The leaves of nested dicts, in the order of their keys."""
+    if type(tree) is dict:
+        for part in tree.values():
+            yield from leaves(part)
+    else:
+        yield tree
+
+
+def leaves_with_paths(tree: Columns, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if type(tree) is dict:
+        for key, part in tree.items():
+            yield from leaves_with_paths(part, (*path, key))
+    else:
+        yield path, tree
+
+
+def has_leaves(tree: Columns) -> bool:
+    """Whether it holds an array, and not only keys."""
+    return next(leaves(tree), None) is not None
 
 
 def stack(items: Sequence[Any], space: spaces.Space | None = None) -> Columns:
@@ -134,6 +161,11 @@ def object_array(items: Sequence[Any]) -> np.ndarray:
 def holds_objects(columns: Columns) -> bool:
     """Whether it is one column with an object in each row."""
     return type(columns) is not dict and columns.dtype.hasobject and columns.ndim == 1
+
+
+def as_objects(columns: Columns) -> np.ndarray:
+    """A new object array with one item per row."""
+    return object_array(unstack(columns))
 
 
 def unstack(columns: Columns, space: spaces.Space | None = None) -> list[Any]:

@@ -1,0 +1,111 @@
+"""Reading, replacing and joining rows of columns. Nothing here changes its arguments.
+
+A recurrent state is handled too: it may also hold tensors, tuples, Batches and None.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from rlkit.spaces.columns import Columns, as_objects, entries, is_nested, tree_map
+
+Index = np.ndarray | int | slice | list[int] | tuple[np.ndarray | int | slice, ...]
+
+
+def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Zeros, which take no memory until they are written; `None`s for objects."""
+    return np.empty(shape, object) if np.dtype(dtype) == object else np.zeros(shape, dtype)
+
+
+def blank(column: np.ndarray) -> int | None:
+    """What a row of that column reads where nothing was written."""
+    return None if column.dtype.hasobject else 0
+
+
+def take(tree: Columns, index: Index) -> Columns:
+    """`leaf[index]` for every leaf: copies for an array of positions, views for a slice."""
+    if type(tree) is np.ndarray:
+        # For an array of positions the method is several times faster than indexing.
+        if type(index) is np.ndarray and index.dtype.kind == "i":
+            return tree.take(index, 0)
+        return tree[index]
+    if isinstance(tree, dict):
+        return {key: take(part, index) for key, part in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(take(part, index) for part in tree)
+    return None if tree is None else tree[index]
+
+
+def concatenate(parts: Sequence[Columns]) -> Columns:
+    """Join columns that have the same keys on their first axis."""
+    return tree_map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def join_rows(rows: Sequence[Columns]) -> Columns:
+    """Columns from single rows, each given as columns of length 1, or None for a gap."""
+    given = [row for row in rows if row is not None]
+    if all(isinstance(row, dict) for row in given):
+        keys = {key: None for row in given for key in row}
+        return {key: join_rows([(row or {}).get(key) for row in rows]) for key in keys}
+    if any(isinstance(row, dict) or row.shape != given[0].shape for row in given):
+        return join_rows([None if row is None else as_objects(row) for row in rows])
+    gap = allocate((1, *given[0].shape[1:]), given[0].dtype)
+    return np.concatenate([gap if row is None else row for row in rows])
+
+
+def zero_rows(tree: Columns, index: Index) -> Columns:
+    """A copy in which the given rows are zero, or None where they hold objects."""
+    if isinstance(tree, np.ndarray):
+        tree = tree.copy()
+        tree[index] = blank(tree)
+    elif is_nested(tree):
+        return _like(tree, {key: zero_rows(part, index) for key, part in entries(tree).items()})
+    elif isinstance(tree, tuple):
+        return tuple(zero_rows(part, index) for part in tree)
+    elif _is_tensor(tree):
+        tree = tree.detach().clone()
+        tree[index] = 0
+    return tree
+
+
+def put_rows(tree: Columns, index: Index, rows: Columns, size: int) -> Columns:
+    """A copy of `tree`, which has `size` rows or is None, with `rows` at `index`.
+
+    A key that one side lacks reads zero there, dtypes widen, and rows that differ in shape from
+    the others turn their column into an object array.
+    """
+    if type(tree) is type(rows) is np.ndarray:
+        if tree.dtype is rows.dtype and tree.shape[1:] == rows.shape[1:]:
+            tree = tree.copy()
+            tree[index] = rows
+            return tree
+    elif type(tree) is type(rows) is dict and tree.keys() == rows.keys():
+        return {key: put_rows(part, index, rows[key], size) for key, part in tree.items()}
+    elif rows is None:
+        return zero_rows(tree, index)
+    if is_nested(rows) and not isinstance(tree, np.ndarray):
+        old, new = {} if tree is None else entries(tree), entries(rows)
+        return _like(rows, {k: put_rows(old.get(k), index, new.get(k), size) for k in old | new})
+    if isinstance(rows, tuple):
+        olds = (None,) * len(rows) if tree is None else tree
+        return tuple(put_rows(a, index, b, size) for a, b in zip(olds, rows, strict=True))
+    if _is_tensor(rows):
+        tree = rows.new_zeros((size, *rows.shape[1:])) if tree is None else tree.detach().clone()
+    elif tree is None:
+        tree = allocate((size, *rows.shape[1:]), rows.dtype)
+    elif isinstance(tree, dict) or isinstance(rows, dict) or tree.shape[1:] != rows.shape[1:]:
+        tree, rows = as_objects(tree), as_objects(rows)
+    else:
+        tree = tree.astype(np.promote_types(tree.dtype, rows.dtype))
+    tree[index] = rows
+    return tree
+
+
+def _like(model: Columns, parts: dict[str, Columns]) -> Columns:
+    """A Batch if `model` is one."""
+    return parts if isinstance(model, dict) else type(model)(parts)
+
+
+def _is_tensor(value: object) -> bool:
+    return hasattr(type(value), "detach")  # Env workers import this package, and never torch.
