@@ -7,7 +7,7 @@ import numpy as np
 
 from rlkit.checkpoint import register
 from rlkit.checks import check_count
-from rlkit.data.buffers.addresses import prefetch
+from rlkit.data.buffers.copying import prefetch
 from rlkit.data.buffers.memory import check_fits
 from rlkit.data.checks import check_indices
 from rlkit.data.jit import kernel, light_kernel
