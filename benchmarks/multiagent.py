@@ -3,6 +3,7 @@
     python benchmarks/multiagent.py speed                # about 15 s; wants an idle machine
     python benchmarks/multiagent.py learn                # every task; or name some: self_play
     python benchmarks/multiagent.py plot                 # the curves of docs/multiagent.md
+    python benchmarks/multiagent.py docs                 # its table of the task `defaults`
 
 Results go to benchmarks/results/multiagent/, one file for each task.
 """
@@ -10,6 +11,7 @@ Results go to benchmarks/results/multiagent/, one file for each task.
 import argparse
 import json
 import platform
+import re
 import statistics
 import sys
 import time
@@ -121,6 +123,42 @@ def self_play(seed: int, steps: int = 150_000) -> dict[str, Any]:
     }
 
 
+def defaults(seed: int, steps: int = 300_000, games: int = 1000) -> dict[str, Any]:
+    """PPO on tic-tac-toe with no learning keywords; then `games` in each seat against chance."""
+    started = time.process_time()
+    with rlkit.train("ppo", tic_tac_toe, steps=steps, seed=seed, **QUIET) as trainer:
+        seconds = time.process_time() - started
+        metrics = trainer.evaluate(games).metrics
+    seats = {seat: metrics[f"against_random/{seat}/return"] for seat in trainer.policy.agents}
+    return {
+        "steps": trainer.env_steps,
+        "seconds": round(seconds),
+        "games": games,
+        "wins": {seat: (returns == 1).mean() for seat, returns in seats.items()},
+        "losses": {seat: (returns == -1).mean() for seat, returns in seats.items()},
+    }
+
+
+def defaults_table(runs: dict[str, Any]) -> str:
+    lines = [
+        "| Seed | Won | Lost | Moving first: won, lost | Moving second: won, lost | Training |",
+        "|---|---|---|---|---|---|",
+    ]
+    for seed, run in sorted(runs.items()):
+        wins, losses = run["wins"].values(), run["losses"].values()
+        cells = [seed, f"{statistics.mean(wins):.1%}", f"{statistics.mean(losses):.1%}"]
+        cells += [f"{won:.1%}, {lost:.1%}" for won, lost in zip(wins, losses, strict=True)]
+        lines.append(f"| {' | '.join(cells)} | {run['seconds']} s |")
+    return "\n".join(lines) + "\n"
+
+
+def docs() -> None:
+    page = ROOT / "docs" / "multiagent.md"
+    marked = r"(?s)(?<=<!-- defaults -->\n).*?(?=<!-- end -->)"
+    table = defaults_table(_read("defaults"))
+    page.write_text(re.sub(marked, table, page.read_text("utf-8")), "utf-8")
+
+
 def spread(seed: int, algorithm: str, steps: int = 60_000) -> dict[str, Any]:
     curve = Curve()
     settings = {"lr": "linear:2e-3,0", "gamma": 0.9, "gae_lambda": 0.8, "rollout_steps": 50}
@@ -144,6 +182,7 @@ def _mean_and_error(returns: np.ndarray) -> dict[str, float]:
 
 
 TASKS = {
+    "defaults": defaults,
     "self_play": self_play,
     "cartpole": cartpole,
     "ppo_beside_dqn": ppo_beside_dqn,
@@ -236,7 +275,7 @@ def _write(name: str, outcome: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("command", choices=["speed", "learn", "plot"])
+    parser.add_argument("command", choices=["speed", "learn", "plot", "docs"])
     parser.add_argument("tasks", nargs="*", help=", ".join(TASKS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     arguments = parser.parse_args()
@@ -245,7 +284,7 @@ def main() -> None:
     if arguments.command == "learn":
         learn(arguments.tasks, arguments.seeds)
     else:
-        {"speed": speed, "plot": plot}[arguments.command]()
+        {"speed": speed, "plot": plot, "docs": docs}[arguments.command]()
 
 
 if __name__ == "__main__":
