@@ -1,11 +1,12 @@
 """Times one gradient step natively and eagerly at growing sizes, to show where the two cross.
 
-The limits in `rlkit.capture.ir.graph` and `rlkit.capture.lower.layers` come from this table.
+The limits of `rlkit.capture.backend.CpuBackend` come from this table.
 
     python benchmarks/capture.py
 """
 
 import timeit
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from rlkit.capture import CapturedStep
-from rlkit.capture.ir import graph
+from rlkit.capture.backend import CpuBackend
 from rlkit.nn import Adam
 from rlkit.nn.encoders import cnn
 from rlkit.nn.mlp import MLP
@@ -52,7 +53,8 @@ def main():
         "| Step | Native, µs | Eager, 1 thread | Eager, 2 threads | Runs |\n|---|---|---|---|---|"
     )
     for name, case in CASES.items():
-        with mock.patch.object(graph, "MAX_MULTIPLY_ADDS", float("inf")):
+        unlimited = replace(CpuBackend.costs, max_multiply_adds=float("inf"))
+        with mock.patch.object(CpuBackend, "costs", unlimited):
             native, _ = measure(*case)
         one, two = (measure(*case, capture=False, threads=threads)[0] for threads in (1, 2))
         print(f"| {name} | {native:,.0f} | {one:,.0f} | {two:,.0f} | {measure(*case)[1]} |")

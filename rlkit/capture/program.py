@@ -2,54 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import compress
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlkit.capture.arrays import Arrays, to_numpy
+from rlkit.capture.backend import Backend
+from rlkit.capture.cpu.runtime import runtime_function
 from rlkit.capture.guards.checks import Guards
 from rlkit.capture.ir.expr import Unsupported
-from rlkit.capture.lower.lowering import Lowering
+from rlkit.capture.table import Table
 from rlkit.capture.trace.numbers import Number, StandIn
 from rlkit.capture.trace.observer import Changes
 from rlkit.capture.trace.places import Place
-from rlkit.capture.trace.recording import NeedsValues, Tracer, memory_of
+from rlkit.capture.trace.recording import NeedsValues, memory_of
 from rlkit.capture.trace.rehearsal import Rehearsal, Step
 from rlkit.capture.trace.watcher import Watcher, tensors_in
+from rlkit.spaces import leaves, tree_map
 
 FIRST_CHECKS = 3
 CHECK_EVERY = 5000
-
-
-def map_tree(function: Callable[[Any], Any], tree: Any) -> dict[str, Any]:
-    return {
-        key: map_tree(function, value) if hasattr(value, "items") else function(value)
-        for key, value in type(tree).items(tree)
-    }
-
-
-def _leaves(tree: dict[str, Any]) -> list[Any]:
-    return [x for v in tree.values() for x in (_leaves(v) if isinstance(v, dict) else [v])]
-
-
-def to_numpy(outputs: dict[str, Any]) -> dict[str, Any]:
-    """A step's outputs as fresh arrays, and scalars as Python numbers."""
-
-    def convert(value: Any) -> Any:
-        tensor = torch.as_tensor(value).detach()
-        return tensor.cpu().numpy().copy() if tensor.ndim else tensor.item()
-
-    return map_tree(convert, outputs)
+map_tree = tree_map
 
 
 class Mismatch(Unsupported):
     """The check failed. The step has run eagerly in its place, with these outputs."""
 
-    def __init__(self, reason: str, outputs: dict[str, Any]) -> None:
+    def __init__(self, reason: str, outputs: Arrays) -> None:
         super().__init__(reason)
         self.outputs = outputs
 
@@ -69,12 +53,14 @@ class Program:
         owner: nn.Module,
         arrays: Sequence[np.ndarray],
         rehearsal: Rehearsal,
+        backend: Backend,
         varying: Container[tuple[int, object]] = (),
         sets_mode: bool = False,
-        back_end: Callable[[dict[str, Tensor]], Tracer] = Lowering,
     ) -> None:
         observer = rehearsal.observer
-        self.calls, self._step, self._back_end = 0, step, back_end
+        self._step, self._backend = step, backend
+        self.calls = np.zeros((), np.int64)
+        """A cell, since native calls count themselves."""
         self.declined = observer.objection
         self.inputs = [np.array(array, order="C") for array in arrays]
         self.floats: list[tuple[Place, np.ndarray]] = []
@@ -129,7 +115,7 @@ class Program:
             cells[name] = cell
             self._stand_ins[name] = place, cell.as_subclass(StandIn if own else Number)
         self.floats = [(place, cells[name].numpy()) for name, place in floats.items()]
-        tracer, random_state = self._back_end(cells), torch.get_rng_state()
+        tracer, random_state = self._backend.tracer(cells), torch.get_rng_state()
         try:
             with self._floats_as_tensors():
                 tensors, outputs = self._tensors(), None
@@ -152,18 +138,18 @@ class Program:
         if changed:
             raise Changes(changed[0].label)
 
-        def output(value: Any) -> np.ndarray:
+        def output(value: object) -> np.ndarray:
             tensor = torch.as_tensor(value)
             array: np.ndarray = torch.empty(tensor.shape, dtype=tensor.dtype).numpy()
             tracer.deliver(tensor, array)
             return array
 
-        self.outputs = map_tree(output, outputs)
-        self._fingerprint, self.draws = tracer.fingerprint, tracer.draws
+        self.outputs = tree_map(output, outputs)
+        self._fingerprint, self._draws = tracer.fingerprint, tracer.draws
         self._memory = {address: memory_of(tensor) for address, tensor in tracer.external.items()}
         changing = tracer.written() - {array.ctypes.data for array in self.inputs}
         self._state = [memory for address, memory in self._memory.items() if address in changing]
-        self.executable = tracer.finish()
+        self._replay, self.description = tracer.finish()
 
     def _tensors(self) -> list[Tensor]:
         """New for each run, since a step may change their shapes or ask for their gradients."""
@@ -206,12 +192,36 @@ class Program:
         for destination, array in zip(self.inputs, arrays, strict=True):
             destination[...] = array
 
-    def run(self, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
+    def add_checks(self, table: Table) -> None:
+        """Rows that count a call, unless it needs a new trace or a check against eager PyTorch."""
+        table.keep(self)
+        table.extend(self.guards.table)
+        for place, cell in self.floats:
+            table.read_float(place.reader(), cell)
+        table.add(runtime_function("count_call"), table.data(self.calls), FIRST_CHECKS, CHECK_EVERY)
+
+    def add_replay(self, table: Table, generator: torch.Generator | None) -> None:
+        """Rows that draw the step's noise and turn `inputs` into `outputs`."""
+        for draw in self._draws:
+            table.call(partial(draw, generator=generator))
+        table.extend(self._replay)
+
+    def retire(self) -> None:
+        """Stop the tables that hold this trace: each takes its next call for a first one."""
+        self.calls[()] = 0
+
+    def call(self, arrays: Sequence[np.ndarray]) -> Arrays:
+        """Count a call and make it, with a check if one is due."""
+        self.calls += 1
+        is_due = self.calls <= FIRST_CHECKS or not self.calls % CHECK_EVERY
+        return self.run_checked(arrays) if is_due else self.run(arrays)
+
+    def run(self, arrays: Sequence[np.ndarray]) -> Arrays:
         self._fill(arrays)
-        for draw in self.draws:
-            draw()
-        self.executable.run()
-        return map_tree(lambda array: array.copy() if array.ndim else array.item(), self.outputs)
+        table = Table()
+        self.add_replay(table, None)
+        table.raise_error(table.runner()())
+        return tree_map(np.copy, self.outputs)
 
     def _save(self) -> list[Tensor]:
         return [*(memory.clone() for memory in self._state), torch.get_rng_state()]
@@ -221,7 +231,7 @@ class Program:
             memory.copy_(values)
         torch.set_rng_state(saved[-1])
 
-    def run_checked(self, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
+    def run_checked(self, arrays: Sequence[np.ndarray]) -> Arrays:
         """The same results and effects as `run`, if eager PyTorch agrees with them."""
         before = self._save()
         outputs = self.run(arrays)
@@ -238,11 +248,11 @@ class Program:
         self._restore(after)
         return outputs
 
-    def _eager(self, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
+    def _eager(self, arrays: Sequence[np.ndarray]) -> Arrays:
         self._fill(arrays)
         return to_numpy(self._step(self._tensors()))
 
-    def _eager_as_traced(self, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
+    def _eager_as_traced(self, arrays: Sequence[np.ndarray]) -> Arrays:
         self._fill(arrays)
         watcher, tensors = Watcher(), self._tensors()
         with self._floats_as_tensors(), watcher.watching():
@@ -268,15 +278,15 @@ class Program:
 
 
 def _agree(
-    outputs: dict[str, Any],
-    expected: dict[str, Any],
+    outputs: Arrays,
+    expected: Arrays,
     before: list[Tensor],
     after: list[Tensor],
     expected_after: list[Tensor],
 ) -> bool:
     if outputs.keys() != expected.keys():
         return False
-    for got, want in zip(_leaves(outputs), _leaves(expected), strict=True):
+    for got, want in zip(leaves(outputs), leaves(expected), strict=True):
         if np.array_equal(got, want):
             continue
         size = np.abs(np.nan_to_num(np.asarray(want, float), posinf=0, neginf=0))

@@ -1,6 +1,7 @@
 """PyTorch's global settings: those that a trace depends on, and changes for one block only."""
 
 import operator
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,9 @@ import torch
 from torch import nn
 
 from rlkit.capture.trace.places import Field, Place
+
+TORCH_STATE = threading.RLock()
+"""Held while a step borrows the global generator or patches classes, as tracing does."""
 
 _RESULT = property(operator.call)  # as a field of a function, which guards can read natively
 
@@ -54,7 +58,7 @@ def in_mode(root: nn.Module, training: bool | None) -> Iterator[None]:
     """Put a module tree in training or evaluation mode. None changes nothing."""
     modes = [] if training is None else [(module, module.training) for module in root.modules()]
     if any(mode != training for _, mode in modes):
-        _set_mode(root, bool(training))
+        set_mode(root, bool(training))
     try:
         yield
     finally:
@@ -64,10 +68,11 @@ def in_mode(root: nn.Module, training: bool | None) -> Iterator[None]:
                 _set_own_mode(module, mode)
 
 
-def _set_mode(module: nn.Module, training: bool) -> None:
+def set_mode(module: nn.Module, training: bool) -> None:
+    """`module.train(training)`, at less cost."""
     if _set_own_mode(module, training):
         for child in module.children():
-            _set_mode(child, training)
+            set_mode(child, training)
 
 
 def _set_own_mode(module: nn.Module, training: bool) -> bool:
@@ -79,3 +84,6 @@ def _set_own_mode(module: nn.Module, training: bool) -> bool:
         return True
     module.train(training)
     return False
+
+
+_set_mode = set_mode

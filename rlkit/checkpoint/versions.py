@@ -40,9 +40,9 @@ def migration(cls: type, saved: Any, path: Path) -> Callable[[Any, Any], None] |
     """The function of `(obj, state)` that updates state of the `saved` versions, if it is old."""
     if type(saved) is not dict or not all(type(n) is int and n > 1 for n in saved.values()):
         raise ValueError("versions must be whole numbers above 1")
-    present = declared(cls)
+    present, dropped = declared(cls), getattr(cls, "_former_bases", ())
     for name, version in saved.items():
-        if version > present.get(name, 1):
+        if name not in dropped and version > present.get(name, 1):
             raise CheckpointError(
                 f"{show(path)} was saved by version {version} of {name[:200]}, and the code here "
                 f"has version {present.get(name, 1)}. Upgrade the code that defines it."

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-import rlkit
+from rlkit._version import __version__
 from rlkit.atomic import replace_file
 from rlkit.capture.settings import drawing_from
 from rlkit.checks import check_flag, check_optional_flag
@@ -57,7 +57,7 @@ def export_policy(
     signature = Signature(policy, mask, not deterministic)
     description = {
         "version": VERSION,
-        "rlkit": rlkit.__version__,
+        "rlkit": __version__,
         "algorithm": name,
         "deterministic": deterministic,
         **signature.describe(),

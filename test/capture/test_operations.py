@@ -11,9 +11,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from rlkit.capture import CapturedStep
+from rlkit.capture.arrays import to_numpy
+from rlkit.capture.backend import backend_of
 from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
 from rlkit.capture.lower.rules import RULES
-from rlkit.capture.program import Program, to_numpy
+from rlkit.capture.program import Program
 from rlkit.capture.trace.rehearsal import Rehearsal
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
@@ -62,7 +64,7 @@ def compare(
     owner = owner or nn.Module()
     rehearsal = Rehearsal(step, step, arrays) if watched else Rehearsal(len, len, [])
     rehearsal.undo()
-    program = Program(step, owner, arrays, rehearsal)
+    program = Program(step, owner, arrays, rehearsal, backend_of(owner))
     assert program.declined is None
     saved = {name: value.clone() for name, value in owner.state_dict().items()}
     got = program.run(arrays) | to_numpy(owner.state_dict())

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from rlkit.capture import CapturedStep, require
-from rlkit.capture.cpu import native
-from rlkit.capture.guards import tensor_words
+from rlkit.capture.cpu import compiler
+from rlkit.capture.guards import dict_versions, tensor_words
 from rlkit.capture.guards.checks import Guards
 from rlkit.capture.lower import pointwise
 from rlkit.capture.program import CHECK_EVERY
@@ -102,15 +102,19 @@ def test_change_takes_effect_on_the_next_call(change):
     assert step.report().startswith("native")
 
 
-def test_moved_memory_is_noticed_where_its_address_cannot_be_read_natively(monkeypatch):
-    monkeypatch.setattr(tensor_words, "_offsets", lambda: None)
-    model = Model()
-    step = warmed(model)
-    model.layer.bias.data = torch.ones(2)
-    np.testing.assert_allclose(step(X)["y"], eager(model), rtol=1e-5)
+@pytest.mark.parametrize("change", ["int", "array", "data", "class attribute"])
+def test_change_is_noticed_where_no_layout_in_memory_is_as_expected(change, monkeypatch):
+    monkeypatch.setattr(tensor_words, "_read", lambda address: 0)
+    monkeypatch.setattr(tensor_words, "_offsets", tensor_words._offsets.__wrapped__)
+    monkeypatch.setattr(dict_versions, "_address", lambda watched: id(None) + 8)
+    monkeypatch.setattr(dict_versions, "_sees_changes", dict_versions._sees_changes.__wrapped__)
+    assert tensor_words.tensor_words(torch.ones(2)) is None
+    assert tensor_words.array_words(np.ones(2)) is None
+    assert dict_versions.version_address({}) is None
+    test_change_takes_effect_on_the_next_call(change)
 
 
-def test_routine_calls_take_any_key_and_notice_another_layout():
+def test_native_calls_take_any_key_and_notice_another_layout():
     key = "x'); raise SystemExit #"
     step = CapturedStep(lambda inputs: {key: inputs[key] + len(inputs)}, nn.Module())
     for _ in range(5):
@@ -354,21 +358,11 @@ def test_threads_that_share_a_step_get_their_own_results():
 
 def test_damaged_or_unwritable_cache_is_harmless(tmp_path, monkeypatch):
     monkeypatch.setenv("RLKIT_CACHE_DIR", str(tmp_path))
-    assert native._cached("key", lambda: b"first") == b"first"
-    assert native._cached("key", lambda: b"second") == b"first"
+    assert compiler._cached("key", lambda: b"first") == b"first"
+    assert compiler._cached("key", lambda: b"second") == b"first"
     (tmp_path / "key").write_bytes((tmp_path / "key").read_bytes()[:-1])
-    assert native._cached("key", lambda: b"third") == b"third"
+    assert compiler._cached("key", lambda: b"third") == b"third"
     (tmp_path / "other").write_bytes((tmp_path / "key").read_bytes())
-    assert native._cached("other", lambda: b"its own") == b"its own"
+    assert compiler._cached("other", lambda: b"its own") == b"its own"
     monkeypatch.setenv("RLKIT_CACHE_DIR", str(tmp_path / "key" / "below a file"))
-    assert native._cached("key", lambda: b"fourth") == b"fourth"
-
-
-def test_native_uniform_numbers_are_numpys():
-    rng, reference = np.random.default_rng(3), np.random.default_rng(3)
-    row = np.zeros((1, 3), np.float32)
-    fill = native.uniform_filler(rng, row)
-    for _ in range(50):
-        fill()
-        np.testing.assert_array_equal(row, reference.random((1, 3), np.float32))
-        assert rng.integers(100) == reference.integers(100)
+    assert compiler._cached("key", lambda: b"fourth") == b"fourth"

@@ -1,14 +1,13 @@
 """The GPU's back end. Without a GPU, the CPU stands in and runs each graph's operations anew."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import rlkit
-from rlkit.capture import CapturedStep, step
+from rlkit.capture import CapturedStep
+from rlkit.capture.backend import CpuBackend
 from rlkit.capture.cuda.tape import Taping
 from rlkit.nn import Adam
 
@@ -31,7 +30,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request, monkeypatch):
-    monkeypatch.setitem(step.BACK_ENDS, "cpu", lambda _: partial(Taping, target=Pretence()))
+    monkeypatch.setattr(CpuBackend, "tracer", lambda _, floats: Taping(floats, Pretence()))
     return request.param
 
 

@@ -4,14 +4,14 @@ from collections import defaultdict
 
 import numpy as np
 
+from rlkit.capture.cpu.compiler import compiler
 from rlkit.capture.cpu.emitter import Kernel
 from rlkit.capture.cpu.loops import loop_kernel
-from rlkit.capture.cpu.native import compile_kernels, table_runner
-from rlkit.capture.cpu.products import lay_out, product_kernel
-from rlkit.capture.ir.epilogues import attach
+from rlkit.capture.cpu.products import product_kernel
 from rlkit.capture.ir.expr import Buffer
-from rlkit.capture.ir.fusion import fuse
 from rlkit.capture.ir.graph import Loop, Statement
+from rlkit.capture.table import Table
+from rlkit.capture.trace.recording import Replay
 
 ALIGNMENT = 64
 
@@ -39,41 +39,27 @@ def _place(kernels: list[Kernel]) -> tuple[dict[Buffer, int], int]:
     return offsets, end
 
 
-class Executable:
-    """Statements as native code. The memory of buffers with an address must outlive it."""
+def _index_error() -> IndexError:
+    return IndexError(
+        "A captured step met an index out of range or an integer division by zero. "
+        "Run with capture=False to see where."
+    )
 
-    def __init__(self, statements: list[Statement]) -> None:
-        statements = attach(lay_out(fuse(statements)))
-        kernels = [loop_kernel(s) if isinstance(s, Loop) else product_kernel(s) for s in statements]
-        self._errors = [s.error if isinstance(s, Loop) else None for s in statements]
-        offsets, size = _place(kernels)
-        self._scratch = np.zeros(size + ALIGNMENT, np.uint8)
-        base = -(-self._scratch.ctypes.data // ALIGNMENT) * ALIGNMENT
-        pointers = [
-            (buffer.address or base + offsets.get(buffer, 0)) + offset * buffer.dtype.itemsize
-            for kernel in kernels
-            for buffer, offset in kernel.pointers
-        ]
-        self._pointers = np.array(pointers, np.uint64)
-        starts = np.cumsum([0, *(8 * len(kernel.pointers) for kernel in kernels)])[:-1]
-        rows = zip(compile_kernels(kernels), starts + self._pointers.ctypes.data, strict=True)
-        self._run = table_runner([(kernel, int(start), 0, 0) for kernel, start in rows])
 
-    def __len__(self) -> int:
-        return len(self._errors)
-
-    def describe(self) -> str:
-        return f"native, {len(self)} kernels"
-
-    def run(self) -> None:
-        failed = self._run()
-        if failed:
-            error = self._errors[failed - 1]
-            raise (
-                error()
-                if error
-                else IndexError(
-                    "A captured step met an index out of range or an integer division by zero. "
-                    "Run with capture=False to see where."
-                )
-            )
+def link(statements: list[Statement]) -> Replay:
+    """Compile a kernel for each statement. Buffers that have an address must outlive the result."""
+    kernels = [loop_kernel(s) if isinstance(s, Loop) else product_kernel(s) for s in statements]
+    table, (offsets, size) = Table(), _place(kernels)
+    base = -(-table.data(np.zeros(size + ALIGNMENT, np.uint8)) // ALIGNMENT) * ALIGNMENT
+    pointers = table.block(
+        (buffer.address or base + offsets.get(buffer, 0)) + offset * buffer.dtype.itemsize
+        for kernel in kernels
+        for buffer, offset in kernel.pointers
+    )
+    for statement, kernel, code in zip(
+        statements, kernels, compiler().compile(kernels), strict=True
+    ):
+        error = statement.error if isinstance(statement, Loop) else None
+        table.add(code, pointers, error=error or _index_error)
+        pointers += 8 * len(kernel.pointers)
+    return Replay(table, f"native, {len(kernels)} kernels")

@@ -7,7 +7,7 @@ stops has changed nothing, as on the CPU.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.settings import drawing_from
-from rlkit.capture.trace.recording import DATA, NeedsValues, Tracer, memory_of
+from rlkit.capture.table import Table
+from rlkit.capture.trace.recording import DATA, NeedsValues, Replay, Tracer, memory_of
 from rlkit.capture.trace.watcher import address_of, tensors_in
 
 Work = Callable[[], Any]
@@ -48,12 +49,6 @@ class _View:
         return self.memory.tensor.as_strided(*self.place)
 
 
-class _Segment(NamedTuple):
-    operations: list[Work]
-    condition: _View | None
-    error: Any
-
-
 def _call(func: Any, arguments: Any, results: list[_Memory]) -> None:
     args, kwargs = tree_map_only(_View, _View.read, arguments)
     for memory, tensor in zip(results, tensors_in(func(*args, **kwargs)), strict=False):
@@ -78,7 +73,7 @@ class Taping(Tracer):
         self._memories: dict[int, _Memory] = {}
         self._host: list[Work] = []
         self.draws.append(partial(_on_host, self._host))
-        self._segments: list[_Segment] = []
+        self._segments: list[tuple[list[Work], Work]] = []  # operations, and the check after them
         self._device: list[Work] = []
         self._outputs: list[tuple[_View, Tensor, Tensor]] = []
 
@@ -154,7 +149,8 @@ class Taping(Tracer):
     def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
         super().require(condition, error)
         self.paused = True
-        self._segments.append(_Segment(self._device, self._view(condition, True), error))
+        check = partial(_require, self._view(condition, True), error)
+        self._segments.append((self._device, check))
         self._device, self.paused = [], False
 
     def deliver(self, tensor: Tensor, array: Any) -> None:
@@ -164,35 +160,28 @@ class Taping(Tracer):
     def written(self) -> set[int]:
         return set(self.external)  # not every operation declares what it writes to
 
-    def finish(self) -> "Tape":
-        segments = [*self._segments, _Segment(self._device, None, None)]
-        return Tape(self._target, segments, self._outputs)
+    def finish(self) -> Replay:
+        table, graphs = Table(), 0
+        for operations, condition in (*self._segments, (self._device, None)):
+            if operations:
+                table.call(self._target.record(partial(_in_turn, operations)))
+                graphs += 1
+            if condition:
+                table.call(condition)
+        table.call(partial(_download, self._target, self._outputs))
+        table.keep(self._segments)  # the graphs use the memory that their operations hold
+        table.keep(self._device)
+        return Replay(table, f"{graphs} CUDA graph(s)")
 
 
-class Tape:
-    def __init__(
-        self,
-        target: Target,
-        segments: list[_Segment],
-        outputs: list[tuple[_View, Tensor, Tensor]],
-    ) -> None:
-        self._target, self._outputs = target, outputs
-        self._graphs = [
-            (each.operations and target.record(partial(_in_turn, each.operations)), each)
-            for each in segments
-        ]
+def _require(condition: _View, error: Callable[[], Exception]) -> None:
+    if not condition.read():
+        raise error()
 
-    def describe(self) -> str:
-        return f"{sum(bool(launch) for launch, _ in self._graphs)} CUDA graph(s)"
 
-    def run(self) -> None:
-        for launch, segment in self._graphs:
-            if launch:
-                launch()
-            if segment.condition is not None and not segment.condition.read():
-                raise segment.error()
-        for view, pinned, _ in self._outputs:
-            pinned.copy_(view.read(), non_blocking=True)
-        self._target.wait()
-        for _, pinned, output in self._outputs:
-            output.copy_(pinned)
+def _download(target: Target, outputs: list[tuple[_View, Tensor, Tensor]]) -> None:
+    for view, pinned, _ in outputs:
+        pinned.copy_(view.read(), non_blocking=True)
+    target.wait()
+    for _, pinned, output in outputs:
+        output.copy_(pinned)

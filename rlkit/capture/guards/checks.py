@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import ctypes
+from collections.abc import Iterable
+from itertools import chain
 
 from torch import Tensor, nn
 from torch._C import TensorBase
 from torch.utils.hooks import RemovableHandle
 
-from rlkit.capture.cpu.native import Row, Rows, python_function, table_runner
+from rlkit.capture.cpu.runtime import python_function, runtime_function
 from rlkit.capture.guards.dict_versions import version_address
 from rlkit.capture.guards.tensor_words import array_words, tensor_words
 from rlkit.capture.settings import torch_settings
+from rlkit.capture.table import Table
 from rlkit.capture.trace.places import (
     MISSING,
     ClassEntry,
@@ -24,6 +27,28 @@ from rlkit.capture.trace.places import (
 )
 
 _REQUIRES_GRAD = vars(TensorBase)["requires_grad"]
+_TP_DESCR_GET, _TP_ITER = 54, 62
+_GET_SLOT = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
+
+
+def _add_comparison(table: Table, place: Place) -> None:
+    """A row that stops unless the place holds the very object that it holds now."""
+    holder, key, value = table.keep(place.holder), place.key, place.value
+    expected = 0 if value is MISSING else table.keep(value)
+    slot = _GET_SLOT(python_function("PyType_GetSlot"))
+    if isinstance(place, Entry):
+        table.add(python_function("PyDict_GetItem"), holder, table.keep(key), expected=expected)
+    elif isinstance(place, Item):
+        table.add(python_function("PyList_GetItem"), holder, key, expected=expected)
+    elif isinstance(place, Length):
+        size = python_function("PyDict_Size" if key is dict else "PyList_Size")
+        table.add(size, holder, expected=value)
+    elif isinstance(place, Field):
+        get = slot(type(key), _TP_DESCR_GET)
+        table.add(runtime_function("read_field"), get, table.keep(key), holder, expected=expected)
+    else:
+        members = table.block(map(id, value))
+        table.add(runtime_function("members_differ"), slot(key, _TP_ITER), holder, members)
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
@@ -62,52 +87,32 @@ class Guards:
         self._compile()
 
     def _compile(self) -> None:
-        self._rows = Rows()
-        elements = (place for place in self.places if isinstance(place, Elements))
+        table, elements = Table(), [place for place in self.places if isinstance(place, Elements)]
         arrays = {each: None if each.changed() else array_words(each.holder) for each in elements}
         self._arrays = [place for place, words in arrays.items() if not words]
-        questions: dict[int, tuple[object, list[Row]]] = {}
+        # A dict's entries are compared only once its version has moved.
+        by_dict: dict[int, tuple[int | None, Table]] = {}
         # A list's length is a place before its items are, so no list is read past its end.
-        for place in (*self.places, self._hook_number):
+        for place in (*self.places, self._hook_number, *self._settings):
+            holder, rows = place.holder, table
+            if type(holder) is dict:
+                if id(holder) not in by_dict:
+                    version = version_address(holder)
+                    by_dict[id(holder)] = version, Table() if version else table
+                rows = by_dict[id(holder)][1]
             if not isinstance(place, Elements):
-                questions.setdefault(id(place.holder), (place.holder, []))[1].append(
-                    self._row(place)
-                )
-        rows: list[Row] = []
-        groups = []
-        for holder, asked in questions.values():
-            if type(holder) is dict and (version := version_address(holder)):
-                groups.append((version, asked))
-            else:
-                rows += asked
-        rows.append(self._rows.if_changed(groups))
+                _add_comparison(rows, place)
+        table.if_changed([(version, rows) for version, rows in by_dict.values() if version])
         words = list(map(tensor_words, self._tensors))
-        self._storages = [
-            t.untyped_storage() for t, w in zip(self._tensors, words, strict=True) if w
-        ]
-        rows.append(
-            self._rows.words(pair for each in (*words, *arrays.values()) for pair in each or ())
-        )
-        self._ask_torch = not all(words)
-        self._first_difference = table_runner([*rows, *map(self._row, self._settings)])
-        natively = not (self._ask_torch or self._arrays)
-        self.in_doubt: Callable[[], object] = table_runner(rows) if natively else self.broken
-        """A quicker `broken`, which may raise a false alarm and need not see PyTorch's settings."""
-        self.settings_in_doubt = table_runner(list(map(self._row, self._settings)))
-        """The same for those settings alone."""
-
-    def _row(self, place: Place) -> Row:
-        holder, expected = place.holder, 0 if place.value is MISSING else id(place.value)
-        if isinstance(place, Entry):
-            return python_function("PyDict_GetItem"), id(holder), id(place.key), expected
-        if isinstance(place, Item):
-            return python_function("PyList_GetItem"), id(holder), place.key, expected
-        if isinstance(place, Length):
-            size = python_function("PyDict_Size" if place.key is dict else "PyList_Size")
-            return size, id(holder), 0, place.value
-        if isinstance(place, Field):
-            return self._rows.field(place.key, holder, expected)
-        return self._rows.members(place.key, holder, place.value)
+        table.keep([t.untyped_storage() for t, w in zip(self._tensors, words, strict=True) if w])
+        pairs = (pair for each in (*words, *arrays.values()) for pair in each or ())
+        table.add(runtime_function("words_differ"), table.block(chain.from_iterable(pairs)))
+        self._ask_torch, self._first_difference = not all(words), table.runner()
+        if self._ask_torch or self._arrays:
+            table = Table()
+            table.check(self.broken)
+        self.table = table
+        """Rows that stop if anything has changed, and at times if it has only been replaced."""
 
     def broken(self) -> str | None:
         """The name of something that has changed, or None."""

@@ -2,7 +2,7 @@
 
 Asking PyTorch for each address would cost more than a small step. Its structures are private, so
 they are not assumed: each word is found by its known value in a sample tensor, and then confirmed
-on the tensor itself. Where that fails, guards ask PyTorch.
+on the tensor itself. Where that fails, guards ask PyTorch, or NumPy for an array.
 """
 
 import ctypes
@@ -61,8 +61,12 @@ def array_words(array: np.ndarray) -> list[tuple[int, int]] | None:
     """Likewise all of a small NumPy array: its header, its shape and strides, and its elements."""
     if array.nbytes > _SMALL_ARRAY_BYTES or array.nbytes % 8 or not array.flags.c_contiguous:
         return None
-    # NumPy's C API fixes these fields: data, nd, dimensions, strides, base and descr.
+    # By NumPy's C API, its fields are data, nd, dimensions, strides, base and descr.
     header = id(array) + object.__basicsize__
-    spans = [(header, 48), *((_read(header + at), 8 * array.ndim) for at in (16, 24))]
-    spans.append((_read(header), array.nbytes))
-    return [(at, _read(at)) for start, size in spans for at in range(start, start + size, 8)]
+    data, rank, shape, strides, _, dtype = (_read(header + at) for at in range(0, 48, 8))
+    if (data, rank % 2**32, dtype) != (array.ctypes.data, array.ndim, id(array.dtype)):
+        return None
+    spans = [(header, 48), (shape, 8 * array.ndim), (strides, 8 * array.ndim), (data, array.nbytes)]
+    words = [(at, _read(at)) for start, size in spans for at in range(start, start + size, 8)]
+    found = [value for _, value in words[6 : 6 + array.ndim]]
+    return words if found == list(array.shape) else None

@@ -20,14 +20,19 @@ from rlkit.capture.ir.expr import (
     rewrite,
 )
 
-# Past this many multiply-adds a native step, which has one thread, gains about a quarter or less on
-# one thread of eager PyTorch, which can use more. `benchmarks/capture.py` measures it.
-MAX_MULTIPLY_ADDS = 1_000_000_000
-MAX_STATEMENTS = 100_000
-# Each product of a batch is a statement to compile. A larger batch, as in attention, is one plain
-# loop instead, whose multiply-adds count several times.
-MAX_PRODUCTS = 32
-LOOP_PENALTY = 20
+
+@dataclass(frozen=True)
+class CostRule:
+    """Which steps are worth compiling."""
+
+    max_multiply_adds: float
+    max_statements: int
+    max_products: int
+    """Each product of a batch is a statement. A larger batch, as in attention, is one loop."""
+    loop_penalty: int
+    """How many times the multiply-adds of such a loop count."""
+    convolution_penalty: int
+    """Likewise for a convolution, since unfolding an image costs more than PyTorch's way."""
 
 
 class ArithmeticBound(Unsupported):
@@ -99,19 +104,20 @@ def scratch(shape: Sequence[int], dtype: torch.dtype) -> Load:
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, costs: CostRule) -> None:
+        self.costs = costs
         self.statements: list[Statement] = []
         self.multiply_adds = 0
 
     def append(self, statement: Statement) -> None:
-        if len(self.statements) >= MAX_STATEMENTS:
-            raise Unsupported(f"it has more than {MAX_STATEMENTS:,} operations")
+        if len(self.statements) >= self.costs.max_statements:
+            raise Unsupported(f"it has more than {self.costs.max_statements:,} operations")
         if 0 not in statement.target.shape:
             self.statements.append(statement)
 
     def spend(self, multiply_adds: int) -> None:
         self.multiply_adds += multiply_adds
-        if self.multiply_adds > MAX_MULTIPLY_ADDS:
+        if self.multiply_adds > self.costs.max_multiply_adds:
             raise ArithmeticBound("it is large enough for PyTorch's own kernels to be as fast")
 
     def assign(self, target: Load, value: Any, accumulate: bool = False) -> None:
@@ -151,8 +157,8 @@ class Graph:
         *batch, rows, depth = left.shape
         shape = (*batch, rows, right.shape[-1])
         tiny = rows * depth * shape[-1] < 512
-        many = math.prod(batch) > MAX_PRODUCTS
-        self.spend(math.prod(shape) * depth * (LOOP_PENALTY if many and not tiny else 1))
+        many = math.prod(batch) > self.costs.max_products
+        self.spend(math.prod(shape) * depth * (self.costs.loop_penalty if many and not tiny else 1))
         if (batch and tiny) or many or not depth or not left.dtype.is_floating_point:
             total = self.reduce("add", left.unsqueeze(-1) * right.unsqueeze(-3), [-2], keep=False)
             return total if addend is None else self.copy(total + addend)

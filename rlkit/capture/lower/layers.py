@@ -12,10 +12,6 @@ from rlkit.capture.lower.elementary import sqrt
 from rlkit.capture.lower.reductions import mean
 from rlkit.capture.lower.rules import RULES, pad, rule
 
-# Unfolding an image costs more than PyTorch's direct convolution, so convolutions reach the
-# limit of `Graph.spend` this many times sooner.
-CONVOLUTION_PENALTY = 60
-
 RULES.update(
     mm=lambda g, out, a, b: g.matmul(a, b),
     bmm=lambda g, out, a, b: g.matmul(a, b),
@@ -119,7 +115,7 @@ class _Convolution:
             raise Unsupported("it has a transposed or grouped convolution")
         self.places, self.kernel = tuple(out[2:]), weight.shape[2:]
         self.shape = (x.shape[0] * math.prod(self.places), math.prod(weight.shape[1:]))
-        g.spend(CONVOLUTION_PENALTY * math.prod(self.shape) * weight.shape[0])
+        g.spend(g.costs.convolution_penalty * math.prod(self.shape) * weight.shape[0])
         widths = [width for width in reversed(self.padding) for _ in range(2)]
         self.padded = pad(g, None, x, widths) if any(widths) else x
         self.patches = g.reshape(self.windows(self.padded), self.shape)

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from rlkit.capture.cpu.emitter import TYPES
-from rlkit.capture.cpu.executable import Executable
 from rlkit.capture.ir.expr import Buffer, Load, Unsupported, checked, const, dense_strides, rewrite
-from rlkit.capture.ir.graph import Graph, Loop, covers, scratch
+from rlkit.capture.ir.graph import Graph, Loop, Statement, covers, scratch
 from rlkit.capture.lower import layers  # noqa: F401  (adds its rules, and those of `reductions`)
 from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
 from rlkit.capture.lower.rules import RULES
-from rlkit.capture.trace.recording import DATA, NeedsValues, Tracer
+from rlkit.capture.trace.recording import DATA, NeedsValues, Replay, Tracer
 from rlkit.capture.trace.watcher import address_of, tensors_in
 
 _RANDOM = {"bernoulli", "exponential", "normal", "random", "uniform"}
@@ -22,9 +21,11 @@ _RANDOM |= {name + like for name in ("rand", "randn", "randint") for like in (""
 
 
 class Lowering(Tracer):
-    def __init__(self, floats: dict[str, Tensor]) -> None:
+    def __init__(
+        self, floats: dict[str, Tensor], graph: Graph, schedule: Callable[[list[Statement]], Replay]
+    ) -> None:
         super().__init__(floats)
-        self.graph = Graph()
+        self.graph, self._schedule = graph, schedule
         self._buffers: dict[int, Buffer] = {}
 
     def deliver(self, tensor: Tensor, array: Any) -> None:
@@ -35,8 +36,8 @@ class Lowering(Tracer):
         targets = (statement.target.buffer for statement in self.graph.statements)
         return {buffer.address for buffer in targets if buffer and buffer.address}
 
-    def finish(self) -> Executable:
-        return Executable(self.graph.statements)
+    def finish(self) -> Replay:
+        return self._schedule(self.graph.statements)
 
     def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
         super().require(condition, error)

@@ -30,6 +30,7 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _CONTENTS = vars(CellType)["cell_contents"]
 _DEFINITION = [vars(FunctionType)[f"__{name}__"] for name in ("code", "defaults", "kwdefaults")]
 _BY_NAME = {function.__name__: function for function in (getattr, hasattr, setattr, delattr)}
+_STEP_CALLS = ("CapturedStep.__call__", "BoundStep.run")
 _BIRTHS = (nn.Module.__init__.__code__, nn.Module.__setstate__.__code__)
 
 
@@ -154,7 +155,7 @@ class Observer:
     def _enter(self, frame: FrameType) -> Any:
         """Gives the function that is to trace the frame, if any."""
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if module == "rlkit.capture.step" and code.co_name == "__call__":
+        if code.co_qualname in _STEP_CALLS and module.startswith("rlkit.capture."):
             raise Unsupported("it calls another captured step")
         if module.startswith("rlkit.capture."):
             self._settled[id(code)] = code

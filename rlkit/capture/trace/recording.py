@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rlkit.capture.ir.expr import Unsupported
+from rlkit.capture.table import Table
 from rlkit.capture.trace.watcher import Rewrites, Watcher, address_of, tensors_in
 
 # Stands for everything but the floats that are inputs, among the things that a value depends on.
@@ -82,10 +83,11 @@ class _Escapes(Rewrites):
             self._tracer.take_values(tensors_in([a for a in args if isinstance(a, list | tuple)]))
 
 
-class Replay(Protocol):
-    def run(self) -> None: ...
+class Replay(NamedTuple):
+    """What repeats the operations of a trace, and how `capture_report` describes it."""
 
-    def describe(self) -> str: ...
+    table: Table
+    description: str
 
 
 class Tracer(Watcher):

@@ -1,0 +1,185 @@
+"""`BoundStep`: a step joined to fixed arrays, so that a call is one native call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from threading import RLock
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from rlkit.capture.arrays import Arrays, as_input
+from rlkit.capture.program import Program
+from rlkit.capture.table import Table
+from rlkit.spaces import leaves, tree_map
+
+RunInPython = Callable[[Arrays], tuple[Arrays, Program | None]]
+"""Makes one call of a step. Gives fresh outputs, and the trace that later calls may use, if any."""
+
+
+class Noise(NamedTuple):
+    """An input that is drawn before each run, as by `rng.random` or `rng.standard_normal`."""
+
+    rng: np.random.Generator
+    kind: Literal["uniform", "normal"]
+    array: ndarray
+
+
+class BoundStep:
+    """A step with arrays for its inputs and outputs. `CapturedStep.bind` makes one.
+
+    Its table draws the noise, checks the trace's guards, reads its floats, copies the inputs in,
+    runs the kernels and copies the outputs out. A call for which that will not do (a first one, a
+    check against eager PyTorch, one after a change, any of an eager step) is made in Python.
+
+    Attributes:
+        inputs: The arrays that each run reads.
+        outputs: The arrays that each run overwrites. Scalars have no dimensions.
+    """
+
+    def __init__(
+        self,
+        run_in_python: RunInPython,
+        lock: RLock,
+        generator: torch.Generator | None,
+        inputs: Arrays,
+        outputs: Arrays,
+        noise: Sequence[Noise],
+        pad_to: int | None,
+    ) -> None:
+        self._run_in_python, self._lock, self._generator = run_in_python, lock, generator
+        self.inputs, self._given = tree_map(_checked, inputs), tree_map(_checked, outputs)
+        self.outputs: Arrays = {}
+        self._fields, self._readers = _fields(self.inputs), _readers(self.outputs)
+        self._rows: int | None = None
+        if pad_to is not None:
+            (rows,) = {len(array) for array in leaves(self.inputs)}
+            if not 0 < rows <= pad_to:
+                raise ValueError(f"Inputs of {rows} rows cannot be padded to {pad_to}.")
+            self._rows, self._padding = None if rows == pad_to else rows, np.arange(pad_to) % rows
+        self._noise = Table()
+        for rng, kind, array in noise:
+            if array.dtype != np.float32 or not array.flags.carray:
+                raise ValueError("Noise needs a contiguous array of float32 that can be written.")
+            if kind == "uniform":
+                self._noise.fill_uniform(rng, array)
+            else:
+                self._noise.call(partial(rng.standard_normal, None, np.float32, array))
+        self._link(None)
+
+    def run(self) -> Arrays:
+        """Call the step on what `inputs` holds now, and return `outputs`."""
+        with self._lock:
+            if stopped := self._run():
+                self._table.raise_error(stopped)
+                self._finish_in_python()
+        return self.outputs
+
+    def load(self, inputs: object) -> bool:
+        """Copy a nested dict or Batch into `inputs`. False if it is laid out otherwise."""
+        return _load(inputs, self._fields)
+
+    def results(self) -> dict[str, Any]:
+        """Copies of `outputs`, with scalars as Python numbers."""
+        return {key: read() for key, read in self._readers}
+
+    def _finish_in_python(self) -> None:
+        rows, inputs = self._rows, tree_map(as_input, self.inputs)
+        if rows:
+            inputs = tree_map(lambda array: array[self._padding], inputs)
+        outputs, program = self._run_in_python(inputs)
+        outputs = tree_map(self._unpadded, outputs)
+        self.outputs = _stored(outputs, self._given, self.outputs)
+        self._readers = _readers(self.outputs)
+        if program or self._is_native:
+            self._link(program)
+
+    def _unpadded(self, array: ndarray) -> ndarray:
+        return array[: self._rows] if array.ndim else array
+
+    def _link(self, program: Program | None) -> None:
+        table, self._is_native = Table(), program is not None
+        table.extend(self._noise)
+        if program is None:
+            table.check(lambda: "there is no trace")
+        else:
+            program.add_checks(table)
+            for target, source in zip(program.inputs, leaves(self.inputs), strict=True):
+                if self._rows is None:
+                    table.copy(target, source)
+                    continue
+                for start in range(0, len(target), self._rows):
+                    part = target[start : start + self._rows]
+                    table.copy(part, source[: len(part)])
+            program.add_replay(table, self._generator)
+            for target, source in zip(leaves(self.outputs), leaves(program.outputs), strict=True):
+                table.copy(target, self._unpadded(source))
+        self._table, self._run = table, table.runner()
+
+
+def _checked(array: object) -> ndarray:
+    if not isinstance(array, ndarray):
+        raise TypeError(f"A step is bound to NumPy arrays, not to a {type(array).__name__}.")
+    return array
+
+
+def _stored(outputs: Arrays, given: Arrays, earlier: Arrays) -> Arrays:
+    """Fresh `outputs`, moved into the `given` arrays, or else into `earlier` ones that fit."""
+    if missing := given.keys() - outputs.keys():
+        raise ValueError(f"The step has no output {min(missing)!r}, only {list(outputs)}.")
+    stored = {}
+    for key, value in outputs.items():
+        target = given.get(key, earlier.get(key))
+        if isinstance(value, dict):
+            stored[key] = _stored(value, given.get(key, {}), target if type(target) is dict else {})
+        elif _fits(target, value) and (key in given or target.dtype == value.dtype):
+            target[...], stored[key] = value, target
+        elif key in given:
+            raise ValueError(f"The output {key!r} has shape {value.shape}, unlike its array.")
+        else:
+            stored[key] = value
+    return stored
+
+
+def _fits(target: object, value: ndarray) -> bool:
+    return isinstance(target, ndarray) and target.shape == value.shape
+
+
+# For each key of a dict: its array with that array's shape and dtype, or the fields under it.
+_Fields = list[tuple[str, Any, tuple[int, ...] | None, np.dtype | None]]
+
+
+def _fields(tree: Arrays) -> _Fields:
+    return [
+        (key, _fields(x), None, None) if isinstance(x, dict) else (key, x, x.shape, x.dtype)
+        for key, x in tree.items()
+    ]
+
+
+def _load(tree: object, fields: _Fields) -> bool:
+    items = tree if isinstance(tree, dict) else getattr(tree, "__dict__", None)
+    if items is None or len(items) != len(fields):
+        return False
+    for key, target, shape, dtype in fields:
+        value = items.get(key)
+        if type(value) is ndarray and value.shape == shape:
+            if value.dtype is not dtype and value.dtype != dtype:
+                return False
+            target[...] = value
+        elif shape is not None or not _load(value, target):
+            return False
+    return True
+
+
+def _readers(tree: Arrays) -> list[tuple[str, Callable[[], object]]]:
+    def nested(inner: Arrays) -> Callable[[], object]:
+        readers = _readers(inner)
+        return lambda: {key: read() for key, read in readers}
+
+    return [
+        (key, nested(x) if isinstance(x, dict) else x.copy if x.ndim else x.item)
+        for key, x in tree.items()
+    ]

@@ -1,0 +1,312 @@
+"""The native functions that a `Table` is made of, besides kernels and CPython's C API.
+
+Each takes up to three words and returns one. They reach Python objects through the stable C API
+only, never by an offset.
+"""
+
+import ctypes
+import functools
+import re
+from collections.abc import Callable
+
+from rlkit.capture.cpu.compiler import compiler
+
+DICT_COUNTERS = 8192
+
+_SOURCE = """
+declare ptr @PyBytes_AsString(ptr)
+declare ptr @PyTuple_GetItem(ptr, i64)
+declare ptr @PyLong_FromLongLong(i64)
+declare ptr @PyObject_CallNoArgs(ptr)
+declare ptr @PyObject_Type(ptr)
+declare i32 @PyType_IsSubtype(ptr, ptr)
+declare double @PyFloat_AsDouble(ptr)
+declare ptr @PyIter_Next(ptr)
+declare ptr @PyErr_Occurred()
+declare void @PyErr_Clear()
+declare void @Py_DecRef(ptr)
+declare ptr @memmove(ptr, ptr, i64)
+declare void @llvm.memmove.p0.p0.i64(ptr, ptr, i64, i1)
+%Row = type {ptr, ptr, ptr, ptr, i64}
+
+; Calls each row's function with its three arguments, until one does not return the row's last
+; word. Returns the number of that row, from 1, or 0.
+define internal i64 @run_rows(ptr %rows) nounwind {
+start:
+  br label %test
+test:
+  %done = phi i64 [0, %start], [%number, %run]
+  %cells = getelementptr %Row, ptr %rows, i64 %done
+  %row = load %Row, ptr %cells, align 1
+  %function = extractvalue %Row %row, 0
+  %finished = icmp eq ptr %function, null
+  br i1 %finished, label %end, label %run
+run:
+  %a = extractvalue %Row %row, 1
+  %b = extractvalue %Row %row, 2
+  %c = extractvalue %Row %row, 3
+  %expected = extractvalue %Row %row, 4
+  %result = call i64 %function(ptr %a, ptr %b, ptr %c)
+  %number = add i64 %done, 1
+  %fine = icmp eq i64 %result, %expected
+  br i1 %fine, label %test, label %end
+end:
+  %stopped = phi i64 [0, %test], [%number, %run]
+  ret i64 %stopped
+}
+
+; `run_rows` as a Python built-in, whose `self` is a tuple that starts with the rows as bytes.
+define ptr @rlkit_run_table(ptr %self) nounwind {
+  %bytes = call ptr @PyTuple_GetItem(ptr %self, i64 0)
+  %rows = call ptr @PyBytes_AsString(ptr %bytes)
+  %stopped = call i64 @run_rows(ptr %rows)
+  %error = call ptr @PyErr_Occurred()
+  %fine = icmp eq ptr %error, null
+  br i1 %fine, label %answer, label %raise
+answer:
+  %object = call ptr @PyLong_FromLongLong(i64 %stopped)
+  ret ptr %object
+raise:
+  ret ptr null
+}
+
+; `groups` holds triples, and then 0: an address, the word that was there when some rows last
+; passed, and those rows. Runs the rows whose word has changed.
+define i64 @rlkit_run_if_changed(ptr %groups) nounwind {
+start:
+  br label %test
+test:
+  %group = phi ptr [%groups, %start], [%following, %read], [%following, %keep]
+  %address = load ptr, ptr %group
+  %finished = icmp eq ptr %address, null
+  br i1 %finished, label %end, label %read
+read:
+  %cell = getelementptr i64, ptr %group, i64 1
+  %following = getelementptr i64, ptr %group, i64 3
+  %word = load i64, ptr %address
+  %seen = load i64, ptr %cell
+  %same = icmp eq i64 %word, %seen
+  br i1 %same, label %test, label %run
+run:
+  %last = getelementptr i64, ptr %group, i64 2
+  %table = load ptr, ptr %last
+  %failed = call i64 @run_rows(ptr %table)
+  %fine = icmp eq i64 %failed, 0
+  br i1 %fine, label %keep, label %end
+keep:
+  store i64 %word, ptr %cell
+  br label %test
+end:
+  %differ = phi i64 [0, %test], [1, %run]
+  ret i64 %differ
+}
+
+; `pairs` holds addresses, each with the 8 bytes that should be there, and then 0.
+define i64 @rlkit_words_differ(ptr %pairs) nounwind {
+start:
+  br label %test
+test:
+  %pair = phi ptr [%pairs, %start], [%following, %read]
+  %address = load ptr, ptr %pair
+  %finished = icmp eq ptr %address, null
+  br i1 %finished, label %end, label %read
+read:
+  %cell = getelementptr i64, ptr %pair, i64 1
+  %following = getelementptr i64, ptr %pair, i64 2
+  %expected = load i64, ptr %cell
+  %word = load i64, ptr %address
+  %same = icmp eq i64 %word, %expected
+  br i1 %same, label %test, label %end
+end:
+  %differ = phi i64 [0, %test], [1, %read]
+  ret i64 %differ
+}
+
+; The address of what `descriptor`, whose `tp_descr_get` is `get`, gives for `object`; or 0.
+define i64 @rlkit_read_field(ptr %get, ptr %descriptor, ptr %object) nounwind {
+  %value = call ptr %get(ptr %descriptor, ptr %object, ptr null)
+  %empty = icmp eq ptr %value, null
+  br i1 %empty, label %missing, label %found
+missing:
+  call void @PyErr_Clear()
+  ret i64 0
+found:
+  call void @Py_DecRef(ptr %value)
+  %address = ptrtoint ptr %value to i64
+  ret i64 %address
+}
+
+; `members` holds the addresses of what `iterate`, a `tp_iter`, should yield for `object`, and 0.
+define i64 @rlkit_members_differ(ptr %iterate, ptr %object, ptr %members) nounwind {
+start:
+  %iterator = call ptr %iterate(ptr %object)
+  br label %next
+next:
+  %number = phi i64 [0, %start], [%following, %next]
+  %member = call ptr @PyIter_Next(ptr %iterator)
+  call void @Py_DecRef(ptr %member)
+  %cell = getelementptr ptr, ptr %members, i64 %number
+  %expected = load ptr, ptr %cell
+  %following = add i64 %number, 1
+  %same = icmp eq ptr %member, %expected
+  %some = icmp ne ptr %member, null
+  %more = and i1 %same, %some
+  br i1 %more, label %next, label %end
+end:
+  call void @Py_DecRef(ptr %iterator)
+  %differ = select i1 %same, i64 0, i64 1
+  ret i64 %differ
+}
+
+; Returns 1 if `function()` raises, or gives another object than `wanted`, unless that is 0.
+define i64 @rlkit_call(ptr %function, ptr %wanted) nounwind {
+  %result = call ptr @PyObject_CallNoArgs(ptr %function)
+  call void @Py_DecRef(ptr %result)
+  %any = icmp eq ptr %wanted, null
+  %returned = icmp ne ptr %result, null
+  %same = icmp eq ptr %result, %wanted
+  %fine = select i1 %any, i1 %returned, i1 %same
+  %status = select i1 %fine, i64 0, i64 1
+  ret i64 %status
+}
+
+; Copies `size` bytes.
+define i64 @rlkit_copy(ptr %target, ptr %source, i64 %size) nounwind {
+  call void @llvm.memmove.p0.p0.i64(ptr %target, ptr %source, i64 %size, i1 false)
+  ret i64 0
+}
+
+; Stores `read()` in `cell`, if it is a float or an int. `kinds` holds those two types, and then
+; the size of the cell.
+define i64 @rlkit_read_float(ptr %read, ptr %cell, ptr %kinds) nounwind {
+  %parts = load {ptr, ptr, i64}, ptr %kinds
+  %object = call ptr @PyObject_CallNoArgs(ptr %read)
+  %raised = icmp eq ptr %object, null
+  br i1 %raised, label %other, label %test
+test:
+  %type = call ptr @PyObject_Type(ptr %object)
+  %float = extractvalue {ptr, ptr, i64} %parts, 0
+  %int = extractvalue {ptr, ptr, i64} %parts, 1
+  %derives = call i32 @PyType_IsSubtype(ptr %type, ptr %float)
+  call void @Py_DecRef(ptr %type)
+  %is_float = icmp ne i32 %derives, 0
+  %is_int = icmp eq ptr %type, %int
+  %is_number = or i1 %is_float, %is_int
+  br i1 %is_number, label %number, label %other
+number:
+  %value = call double @PyFloat_AsDouble(ptr %object)
+  call void @Py_DecRef(ptr %object)
+  %narrow = fptrunc double %value to float
+  %error = call ptr @PyErr_Occurred()
+  %status = ptrtoint ptr %error to i64
+  %size = extractvalue {ptr, ptr, i64} %parts, 2
+  %is_wide = icmp eq i64 %size, 8
+  br i1 %is_wide, label %as_double, label %as_float
+as_double:
+  store double %value, ptr %cell
+  ret i64 %status
+as_float:
+  store float %narrow, ptr %cell
+  ret i64 %status
+other:
+  call void @Py_DecRef(ptr %object)
+  ret i64 1
+}
+
+; Counts a call, unless it would be one of the `first` or a multiple of `every`.
+define i64 @rlkit_count_call(ptr %calls, i64 %first, i64 %every) nounwind {
+  %before = load i64, ptr %calls
+  %number = add i64 %before, 1
+  %early = icmp ule i64 %number, %first
+  %rest = urem i64 %number, %every
+  %due = icmp eq i64 %rest, 0
+  %stops = or i1 %early, %due
+  %count = select i1 %stops, i64 %before, i64 %number
+  store i64 %count, ptr %calls
+  %status = zext i1 %stops to i64
+  ret i64 %status
+}
+
+; Fills `target` with `count` float32s in [0, 1), at least one. `source` holds a NumPy bit
+; generator's `next_uint32` and its state.
+define i64 @rlkit_fill_uniform(ptr %source, ptr %target, i64 %count) nounwind {
+start:
+  %parts = load {ptr, ptr}, ptr %source
+  %next = extractvalue {ptr, ptr} %parts, 0
+  %state = extractvalue {ptr, ptr} %parts, 1
+  br label %draw
+draw:
+  %done = phi i64 [0, %start], [%number, %draw]
+  %bits = call i32 %next(ptr %state)
+  %high = lshr i32 %bits, 8
+  %whole = uitofp i32 %high to float
+  %value = fmul float %whole, 0x3E70000000000000
+  %cell = getelementptr float, ptr %target, i64 %done
+  store float %value, ptr %cell
+  %number = add i64 %done, 1
+  %more = icmp ult i64 %number, %count
+  br i1 %more, label %draw, label %end
+end:
+  ret i64 0
+}
+
+; A watcher of dicts, which counts the changes of each in a word that its address picks.
+@rlkit_dict_counters = internal global [DICT_COUNTERS x i64] zeroinitializer
+define i32 @rlkit_count_change(i32 %event, i64 %dict) nounwind {
+  %line = udiv i64 %dict, 64
+  %index = urem i64 %line, DICT_COUNTERS
+  %counter = getelementptr i64, ptr @rlkit_dict_counters, i64 %index
+  %count = load i64, ptr %counter
+  %more = add i64 %count, 1
+  store i64 %more, ptr %counter
+  ret i32 0
+}
+define ptr @rlkit_find_counters() nounwind {
+  ret ptr @rlkit_dict_counters
+}
+""".replace("DICT_COUNTERS", str(DICT_COUNTERS))
+_METH_NOARGS = 4
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@functools.cache
+def python_function(name: str) -> int:
+    """The address of a function of CPython's C API."""
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _functions() -> dict[str, int]:
+    imports = {name: python_function(name) for name in re.findall(r"declare .*@(Py\w+)", _SOURCE)}
+    return compiler().load(_SOURCE, re.findall(r"define .*@(rlkit_\w+)", _SOURCE), imports)
+
+
+def runtime_function(name: str) -> int:
+    """The address of one of the functions above."""
+    return _functions()[f"rlkit_{name}"]
+
+
+@functools.cache
+def _definition() -> _MethodDefinition:
+    definition = _MethodDefinition(b"run", runtime_function("run_table"), _METH_NOARGS)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # built-ins point to it until exit
+    return definition
+
+
+def table_runner(rows: bytes, kept: object) -> Callable[[], int]:
+    """A built-in function that runs `rows` while it holds the GIL, and keeps `kept` alive.
+
+    Through ctypes, the call alone would cost more than a small step.
+    """
+    kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    new_builtin = kind(python_function("PyCFunction_NewEx"))
+    runner: Callable[[], int] = new_builtin(ctypes.addressof(_definition()), (rows, kept), None)
+    return runner

@@ -1,0 +1,117 @@
+"""`Table`: a list of native calls that Python makes as one."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import functools
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import chain
+
+import numpy as np
+
+from rlkit.capture.cpu.runtime import runtime_function, table_runner
+
+MakeError = Callable[[], Exception]
+
+
+class Table:
+    """Each row calls a function with up to three words, and stops the run unless it gives another.
+
+    Guards, copies, noise, kernels and calls back into Python are all rows. A table keeps alive
+    whatever its rows point to.
+    """
+
+    def __init__(self) -> None:
+        self._cells: list[int] = []
+        self._errors: list[MakeError | None] = []
+        self._kept: list[object] = []
+
+    def add(
+        self, function: int, *arguments: int, expected: int = 0, error: MakeError | None = None
+    ) -> None:
+        """Add a row. `error` makes the exception for a run that it stops, if that is a failure."""
+        self._cells += [function, *(*arguments, 0, 0, 0)[:3], expected]
+        self._errors.append(error)
+
+    def extend(self, other: Table) -> None:
+        self._cells += other._cells
+        self._errors += other._errors
+        self._kept.append(other._kept)
+
+    def keep(self, value: object) -> int:
+        """The address of an object, which now lives as long as the table."""
+        self._kept.append(value)
+        return id(value)
+
+    def block(self, words: Iterable[int]) -> int:
+        """The address of these words, followed by 0."""
+        self.keep(block := array.array("Q", [*words, 0]))
+        return block.buffer_info()[0]
+
+    def data(self, values: np.ndarray) -> int:
+        """The address of an array's elements."""
+        self.keep(values)
+        return values.ctypes.data
+
+    def call(self, function: Callable[[], object]) -> None:
+        """Call back into Python. An exception ends the run, and reaches its caller."""
+        self.add(runtime_function("call"), self.keep(function))
+
+    def check(self, objection: Callable[[], object]) -> None:
+        """Likewise, and stop unless the result is None."""
+        self.add(runtime_function("call"), self.keep(objection), id(None))
+
+    def copy(self, target: np.ndarray, source: np.ndarray) -> None:
+        """`target[...] = source`, for arrays of one shape."""
+        dense = target.flags.carray and source.flags.c_contiguous
+        if dense and target.dtype == source.dtype:
+            self.add(runtime_function("copy"), self.data(target), self.data(source), target.nbytes)
+        else:
+            self.call(partial(np.copyto, target, source, "unsafe"))
+
+    def read_float(self, read: Callable[[], object], cell: np.ndarray) -> None:
+        """Store what `read` gives in a cell of float32 or float64. Stop if it is no number."""
+        kinds = self.block([id(float), id(int), cell.itemsize])
+        self.add(runtime_function("read_float"), self.keep(read), self.data(cell), kinds)
+
+    def fill_uniform(self, rng: np.random.Generator, target: np.ndarray) -> None:
+        """`rng.random(out=target)` for float32s: for a few of them, at a tenth of the cost."""
+        if target.size and _draws_as_numpy(type(rng.bit_generator)):
+            self._fill_natively(rng, target)
+        else:
+            self.call(partial(rng.random, None, np.float32, target))
+
+    def _fill_natively(self, rng: np.random.Generator, target: np.ndarray) -> None:
+        self.keep(rng)
+        bits = rng.bit_generator.ctypes
+        draw = ctypes.cast(bits.next_uint32, ctypes.c_void_p).value or 0
+        source = self.block([draw, bits.state_address])
+        self.add(runtime_function("fill_uniform"), source, self.data(target), target.size)
+
+    def if_changed(self, groups: list[tuple[int, Table]]) -> None:
+        """Run each of these tables only if the word at its address is new since it last passed."""
+        self.keep(groups)
+        triples = [(at, 2**64 - 1, rows.block(rows._cells + [0] * 4)) for at, rows in groups]
+        self.add(runtime_function("run_if_changed"), self.block(chain.from_iterable(triples)))
+
+    def runner(self) -> Callable[[], int]:
+        """A built-in that runs the rows, and gives 0 or the number, from 1, of one that stops."""
+        return table_runner(array.array("Q", self._cells + [0] * 5).tobytes(), self._kept)
+
+    def raise_error(self, stopped: int) -> None:
+        """Raise the error of the row that has stopped a run, if it has one."""
+        if stopped and (error := self._errors[stopped - 1]):
+            raise error()
+
+
+@functools.cache
+def _draws_as_numpy(kind: type[np.random.BitGenerator]) -> bool:
+    """Whether the native uniform numbers are those of this NumPy, and leave the same state."""
+    ours, theirs = (np.random.Generator(kind(0)) for _ in range(2))
+    table, numbers = Table(), np.zeros(15, np.float32)
+    table._fill_natively(ours, numbers)
+    table.runner()()
+    same = np.array_equal(numbers, theirs.random(len(numbers), np.float32))
+    return same and ours.random(dtype=np.float32) == theirs.random(dtype=np.float32)
