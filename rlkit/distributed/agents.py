@@ -14,8 +14,6 @@ from rlkit.multiagent.collector import MultiAgentCollector
 from rlkit.multiagent.stats import AgentStats
 from rlkit.spaces import Columns
 
-_RULES = ("_mapping", "_trained", "serials", "revision")
-
 
 class Tape:
     """Takes the place of the policies' buffers, and notes what is written to them and cut."""
@@ -83,7 +81,9 @@ class AgentCollector(WorkerCollector):
 
     def _on_policy(self) -> list[str]:
         return [
-            name for name in self.policy.policies_to_train if self.policy.peek(name, "on_policy")
+            name
+            for name in self.policy.policies_to_train
+            if self.policy.roster.peek(name, "on_policy")
         ]
 
     def _steps_per_env(self, n_step: int) -> Any:
@@ -97,7 +97,8 @@ class AgentCollector(WorkerCollector):
         if self._revision != policy.revision or layout is not self._layout:
             if self.background:
                 self._prepare_for_lag()
-            rules = {name: vars(policy)[name] for name in _RULES}
+            store = policy.roster
+            rules = policy.matchmaker.mappings, store.trained, store.serials, store.revision
             self.env.teach("apply", pack_code(partial(_follow, rules), "the mapping")[0], None)
             self._revision = policy.revision
         return present
@@ -122,7 +123,8 @@ def _joined(parts: list[Any], seconds: float) -> AgentStats:
     return AgentStats(*joined_fields(parts, seconds), n_agent_steps=moves)
 
 
-def _follow(rules: dict[str, Any], worker: RolloutWorker) -> None:
+def _follow(rules: tuple[Any, ...], worker: RolloutWorker) -> None:
     """Take a new mapping or trained set. The members stay, and so do their captured steps."""
-    vars(worker.policy).update(rules)
+    store = worker.policy.roster
+    worker.policy.matchmaker.mappings, store.trained, store.serials, store.revision = rules
     worker.collector.policy = worker.policy

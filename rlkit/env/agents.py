@@ -37,6 +37,10 @@ class AgentSpaces(spaces.Tuple):
         self.state_space = state_space
         self.takes_turns = takes_turns
 
+    @property
+    def are_equal(self) -> bool:
+        return all(space == self.spaces[0] for space in self.spaces)
+
 
 def has_agents(envs: Any) -> bool:
     """Whether a vector env is made of PettingZoo envs."""

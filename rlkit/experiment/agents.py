@@ -4,19 +4,21 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from rlkit.env.agents import AgentSpaces
 from rlkit.experiment import options
 from rlkit.experiment.preset import preset, registered_name, variants
-from rlkit.multiagent import MultiAgentPolicy, SelfPlay, saving
+from rlkit.multiagent import MultiAgentPolicy, SelfPlay
 from rlkit.multiagent.building import read_spec
-from rlkit.multiagent.matchmaking import have_equal_spaces, own_id, plan
+from rlkit.multiagent.matchmaking import PolicyMapping, first_agents, own_id
+from rlkit.multiagent.policy import KIND, LOADING_KEYWORDS, PLACEMENT
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.redaction import hide
 from rlkit.trainer.schedules import as_schedule, first_value
 
-KEYWORDS = (*saving.KEYWORDS, "policies_to_train")
+KEYWORDS = (*LOADING_KEYWORDS, "policies_to_train")
 SHARED = "shared"
-_OF_THE_SET = ("seed", "device", "capture")
+_OF_THE_SET = ("seed", *PLACEMENT)
 
 
 def make_policies(
@@ -40,14 +42,14 @@ def make_policies(
         max_policies_in_memory=given.get("max_policies_in_memory"),
         seed=seed,
     )
-    policies.placement = {name: values[name] for name in ("device", "capture") if name in values}
+    policies.roster.placement = {name: values[name] for name in PLACEMENT if name in values}
     # Its pool belongs to one run, and the user may start another with the same object.
     mapping, eval_mapping = (
         copy.deepcopy(each) if isinstance(each, SelfPlay) else each
         for each in (given.get("policy_mapping"), given.get("eval_policy_mapping"))
     )
     specs = _specs(given.get("policies"), cls, mapping, observations, actions)
-    played = plan(specs, policies.agents, mapping, eval_mapping)
+    agents = first_agents(specs, policies.agents, mapping, eval_mapping)
     own = {name: value for name, value in values.items() if name not in _OF_THE_SET}
     schedules, uses_own = {}, False
     for policy_id, spec in specs.items():
@@ -61,7 +63,7 @@ def make_policies(
         is_own = member is cls and not (isinstance(name, str) and name in variants())
         uses_own |= is_own
         keywords = {**(own if is_own else _defaults(member, name)), **chosen}
-        agent = actions.agents.index(played.get(policy_id, actions.agents)[0])
+        agent = actions.agents.index(agents.get(policy_id, actions.agents[0]))
         for idle in without_effect(member, keywords, actions[agent], observations[agent]):
             if idle not in chosen and not (is_own and idle in given):
                 del keywords[idle]
@@ -86,11 +88,11 @@ def check_single(given: Mapping[str, Any]) -> None:
 
 
 def is_saved_set(meta: Mapping[str, Any]) -> bool:
-    return meta["policy"].get("algorithm") == saving.KIND
+    return meta["policy"].get("algorithm") == KIND
 
 
 def rebuild(meta: Mapping[str, Any], **objects: Any) -> MultiAgentPolicy:
-    return saving.rebuild(MultiAgentPolicy, meta["policy"], **objects)
+    return MultiAgentPolicy.from_recipe(meta["policy"], **objects)
 
 
 def by_policy(
@@ -109,7 +111,11 @@ def by_policy(
 
 
 def _specs(
-    policies: Any, cls: type[BasePolicy], mapping: Any, observations: Any, actions: Any
+    policies: object,
+    cls: type[BasePolicy],
+    mapping: PolicyMapping | None,
+    observations: AgentSpaces,
+    actions: AgentSpaces,
 ) -> dict[str, Any]:
     if isinstance(policies, Mapping) and policies:
         return {name: cls if spec is None else spec for name, spec in policies.items()}
@@ -125,7 +131,7 @@ def _specs(
         return {mapping.learner: cls}
     if mapping is not None:
         raise ValueError("policy_mapping is a function, so list the ids that it gives: policies=.")
-    if have_equal_spaces(observations, actions):
+    if observations.are_equal and actions.are_equal:
         return {SHARED: cls}
     return {own_id(agent): cls for agent in actions.agents}
 
@@ -141,6 +147,6 @@ def _all_of(cls: type[BasePolicy], ids: Iterable[str]) -> dict[str, Any]:
     return specs
 
 
-def _defaults(cls: type[BasePolicy], called: Any) -> dict[str, Any]:
+def _defaults(cls: type[BasePolicy], called: object) -> dict[str, Any]:
     values = preset(cls, None, {}, called if isinstance(called, str) else None)
     return {name: value for name, value in values.items() if name not in options.OPTIONS}

@@ -1,25 +1,21 @@
-"""A measure of play that holds in a zero-sum game: each learner, in each seat, against chance."""
+"""A score that means something in a zero-sum game: each learner's return against random play."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from types import SimpleNamespace
 
-from rlkit.multiagent import matchmaking as mappings
 from rlkit.multiagent.collector import MultiAgentCollector
-from rlkit.multiagent.stats import AgentEpisode, AgentStats
+from rlkit.multiagent.matchmaking import Matchmaker
+from rlkit.multiagent.stats import AgentEpisode, AgentStats, won_and_lost
 from rlkit.run_files import AGAINST_RANDOM
 
 _ROUNDING = 1e-6
 
 
-class _Games:
-    """A collector's hooks that keep each game's returns by agent."""
-
-    def __init__(self) -> None:
-        self.returns: list[dict[Any, float]] = []
-
-    def on_episode_end(self, episode: AgentEpisode) -> None:
-        self.returns.append(episode.returns)
+def is_zero_sum(returns: Iterable[float], metrics: Mapping[str, Iterable[float]]) -> bool:
+    """Whether agents earned something in these episodes, and yet each episode's sum was 0."""
+    stake = _stake(metrics)
+    return stake > 0 and _are_zero(returns, stake)
 
 
 def with_games_against_random(
@@ -33,36 +29,50 @@ def with_games_against_random(
 
     `stats` are those of the evaluation that `collector` has just played.
     """
-    own = [each for name, each in stats.metrics.items() if name.startswith("agent/")]
-    size = max((abs(each).max() for each in own), default=0.0)
-    if len(collector.policy.policies.agents) < 2 or not stats.n_collected_episodes:
+    matchmaker, stake = collector.policies.matchmaker, _stake(stats.metrics)
+    if len(matchmaker.agents) < 2 or not stats.n_collected_episodes:
         return stats
-    if not always and abs(stats.returns).max() > _ROUNDING * size:
+    if not (always or _are_zero(stats.returns, stake)):
         return stats
     metrics: dict[str, list[float]] = {}
-    is_decided = size > 0
-    for agent, seating in _seatings(collector.policy.policies):
-        collector.hooks = games = _Games()
+    for agent, seating in _seatings(matchmaker):
+        games: list[AgentEpisode] = []
+        collector.hooks = SimpleNamespace(on_episode_end=games.append)
         collector.seat(seating, at_random=seating.keys() - {agent})
         collector.collect(steps, episodes)
-        for returns in games.returns:
-            size = max(map(abs, returns.values()), default=0.0)
-            # Agents that cooperate on a sparse reward may have summed to 0 by earning nothing.
-            if not always and abs(math.fsum(returns.values())) > _ROUNDING * size:
+        for returns in (game.returns for game in games):
+            # Only these games tell perfect players who draw from a team that has earned nothing.
+            most = max(map(abs, returns.values()))
+            if not (always or _are_zero([math.fsum(returns.values())], most)):
                 return stats
-            is_decided |= size > 0
-            mine = returns.get(agent, 0.0)
-            best = max((each for other, each in returns.items() if other != agent), default=0.0)
-            game = {"return": mine, "win_rate": mine > best, "loss_rate": mine < best}
-            for name, value in {**game, f"{agent}/return": mine}.items():
-                metrics.setdefault(f"{AGAINST_RANDOM}/{name}", []).append(float(value))
-    return stats.with_metrics(metrics) if always or is_decided else stats
+            stake = max(stake, most)
+            if agent in returns:  # An agent need not appear in every episode.
+                own, others = returns[agent], [v for k, v in returns.items() if k != agent]
+                won, lost = won_and_lost(own, others or [0.0])
+                game = {"return": own, "win_rate": won, "loss_rate": lost, f"{agent}/return": own}
+                for name, value in game.items():
+                    metrics.setdefault(f"{AGAINST_RANDOM}/{name}", []).append(value)
+    return stats.with_metrics(metrics) if always or stake > 0 else stats
 
 
-def _seatings(policies: Any) -> Iterator[tuple[Any, dict[Any, str]]]:
-    """Each seat of each policy that learns. The other seats' policies only lend their spaces."""
-    played = mappings.seats(policies._mapping, policies.agents)
+def _stake(metrics: Mapping[str, Iterable[float]]) -> float:
+    """The largest gain or loss of one agent in one episode."""
+    names = [name for name in metrics if name.startswith("agent/") and name.endswith("/return")]
+    return max((abs(value) for name in names for value in metrics[name]), default=0.0)
+
+
+def _are_zero(sums: Iterable[float], stake: float) -> bool:
+    return all(abs(each) <= _ROUNDING * stake for each in sums)
+
+
+def _seatings(matchmaker: Matchmaker) -> Iterator[tuple[Hashable, dict[Hashable, str]]]:
+    """Each seat of each policy that learns.
+
+    The policies of the other seats only say where masks are, so the learner takes all that fit it.
+    """
+    played = matchmaker.seats()
     anyone = {agent: name for name in reversed(played) for agent in played[name]}
-    for name in [name for name in played if name in policies.policies_to_train] or played:
+    for name in [name for name in played if name in matchmaker.store.trained] or played:
+        fitting = {agent: name for agent in anyone if not matchmaker.misfit(name, agent)}
         for agent in played[name]:
-            yield agent, {**anyone, agent: name}
+            yield agent, anyone | fitting

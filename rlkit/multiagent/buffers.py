@@ -2,15 +2,14 @@
 
 import copy
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from rlkit.data import VectorReplayBuffer
 from rlkit.data.buffers.replay import seed_if_unseeded
+from rlkit.multiagent.matchmaking import Matchmaker
 from rlkit.spaces import Columns
-
-if TYPE_CHECKING:
-    from rlkit.multiagent.policy import MultiAgentPolicy
 
 
 class PolicyBuffers:
@@ -19,37 +18,32 @@ class PolicyBuffers:
     Each is made on first use. Assign one to use your own.
     """
 
-    def __init__(self, policies: "MultiAgentPolicy", num_envs: int) -> None:
-        self.policies = policies
-        self.buffer_num = num_envs * len(policies.agents)
-        self.written: dict[str, int] = {}
-        """How many transitions each policy has been given, including those since forgotten."""
-        self._buffers: dict[str, Any] = {}
-        self._serials: dict[str, int] = {}
-        self._revision = policies.revision
+    def __init__(self, matchmaker: Matchmaker, num_envs: int) -> None:
+        self._matchmaker, self._store = matchmaker, matchmaker.store
+        self.buffer_num = num_envs * len(matchmaker.agents)
+        self._revision = self._store.revision
+        self.forget()
 
-    def __getitem__(self, policy_id: str) -> Any:
-        if self._revision != self.policies.revision:
+    def __getitem__(self, policy_id: str) -> VectorReplayBuffer:
+        if self._revision != self._store.revision:
             self.follow()
         if policy_id not in self._buffers:
+            self._store.check_id(policy_id, KeyError)
             self[policy_id] = self._make(policy_id)
         return self._buffers[policy_id]
 
-    def __setitem__(self, policy_id: str, buffer: Any) -> None:
-        self.policies.check_id(policy_id)
+    def __setitem__(self, policy_id: str, buffer: VectorReplayBuffer) -> None:
+        self._store.check_id(policy_id)
         if getattr(buffer, "buffer_num", 0) < self.buffer_num:
             raise ValueError(
                 f"The buffer of {policy_id!r} needs a ring for each agent of each env. Use a "
                 f"vector buffer with buffer_num={self.buffer_num}."
             )
         buffer.cut()
-        seed_if_unseeded(buffer, self.policies[policy_id])
+        seed_if_unseeded(buffer, self._store.get(policy_id))
         self._buffers[policy_id] = buffer
-        self._serials[policy_id] = self.policies.serials[policy_id]
+        self._serials[policy_id] = self._store.serials[policy_id]
         self.written.setdefault(policy_id, len(buffer))
-
-    def __contains__(self, policy_id: object) -> bool:
-        return policy_id in self._buffers
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._buffers)
@@ -59,9 +53,7 @@ class PolicyBuffers:
         return sum(map(len, self._buffers.values()))
 
     def write(self, policy_id: str, rows: dict[str, Columns], rings: np.ndarray) -> None:
-        if (
-            policy_id in self.policies.policies_to_train
-        ):  # Rows from a worker may be older than a change.
+        if policy_id in self._store.trained:  # Rows from a worker may be older than a change.
             self[policy_id].write(rows, rings)
             self.written[policy_id] += len(rings)
 
@@ -75,29 +67,43 @@ class PolicyBuffers:
 
     def forget(self) -> None:
         """Start again with no buffers and no counts."""
-        self._buffers, self._serials, self.written = {}, {}, {}
+        self._buffers: dict[str, VectorReplayBuffer] = {}
+        self._serials: dict[str, int] = {}
+        self.written: dict[str, int] = {}
+        """How many transitions each policy has been given, including those since overwritten."""
 
     def follow(self) -> None:
         """Forget the data of removed policies, and close the streams of frozen ones."""
-        policies = self.policies
+        store = self._store
         for policy_id, buffer in list(self._buffers.items()):
-            if policies.serials.get(policy_id) != self._serials[policy_id]:
+            if store.serials.get(policy_id) != self._serials[policy_id]:
                 del self._buffers[policy_id], self._serials[policy_id], self.written[policy_id]
-            elif policy_id not in policies.policies_to_train:
+            elif policy_id not in store.trained:
                 buffer.cut()
-                if policies.peek(policy_id, "on_policy"):
+                if store.peek(policy_id, "on_policy"):
                     buffer.reset()
-        self._revision = policies.revision
+        self._revision = store.revision
 
-    def _make(self, policy_id: str) -> Any:
-        policy = copy.copy(self.policies[policy_id])
-        sizes, agents = vars(policy), len(self.policies.agents)
+    def regroup(self, merged: int) -> None:
+        """Lay loaded buffers out for these envs, each of which takes up to `merged` saved ones."""
+        self.follow()
+        for policy_id, buffer in self._buffers.items():
+            size = buffer.maxsize
+            if self._store.peek(policy_id, "on_policy"):
+                # Each ring must hold its share of the unfinished rollout, and then the rest of it.
+                longest = max(map(len, buffer.buffers))
+                size = (size // buffer.buffer_num + (merged + 1) * longest) * self.buffer_num
+            buffer._regroup(self.buffer_num, size, lanes=len(self._matchmaker.agents))
+
+    def _make(self, policy_id: str) -> VectorReplayBuffer:
+        policy = copy.copy(self._store.get(policy_id))
+        sizes, agents = vars(policy), len(self._matchmaker.agents)
         if policy.on_policy:
             # In a turn-based env, a rollout also completes the last move of the one before.
             sizes["rollout_steps"] = getattr(policy, "rollout_steps", 128) + 1
         else:
             # The rings of agents that it does not play stay empty, and must not count.
-            played = len(self.policies.seats().get(policy_id, ())) or agents
+            played = len(self._matchmaker.seats().get(policy_id, ())) or agents
             sizes["buffer_size"] = getattr(policy, "buffer_size", 100_000) * agents // played
         return policy.make_buffer(self.buffer_num)
 

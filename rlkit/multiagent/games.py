@@ -1,6 +1,8 @@
-"""One env's episode in flight, and its place in a checkpoint."""
+"""One env's open episode, and its form in a checkpoint."""
 
 from typing import Any
+
+import numpy as np
 
 from rlkit.env.state import is_plain
 from rlkit.multiagent.stats import AgentEpisode
@@ -34,7 +36,7 @@ class Game:
         }
 
     @classmethod
-    def unpack(cls, tree: dict[str, Any], rng: Any) -> "Game":
+    def unpack(cls, tree: dict[str, Any], rng: np.random.Generator) -> "Game":
         game = cls(AgentEpisode(rng=rng, **{name: tree["episode"][name] for name in _EPISODE}))
         for saved in tree["streams"]:
             stream = game.streams[saved["agent"]] = Stream(0, 0, 0, "")

@@ -8,15 +8,15 @@ from rlkit.multiagent.building import build
 from rlkit.policy import BasePolicy
 from rlkit.policy.saved_defaults import saved_defaults
 
-# What a run asks of a policy that it has no other reason to fetch from disk.
+# Kept in memory, with the hyperparameters, so that a run can read them without loading the policy.
 _FACTS = (
-    *("gradient_steps", "observation_space", "action_space", "on_policy", "supports"),
+    *("gradient_steps", "observation_space", "action_space", "on_policy"),
     *("rollout_steps", "learning_starts", "train_every", "state_space"),
 )
 
 
 class Member:
-    """`policy` is None while it is on disk, and before a loaded set first needs it."""
+    """A policy, or else what builds it again and its `stored` checkpoint: a file or bytes."""
 
     def __init__(
         self, cls: type[BasePolicy], arguments: dict[str, Any], recipe: dict[str, Any]
@@ -44,6 +44,7 @@ class Member:
             raise ValueError(f"{policy_id!r} is a {self.cls.__name__}, which cannot be trained.")
 
     def fetch(self) -> BasePolicy:
+        """The policy, built if need be, with its stored state and later assignments."""
         policy = self.policy
         if self.stored is not None:
             with checkpoint.read(self.stored) as saved:
@@ -60,13 +61,15 @@ class Member:
         self.policy, self.assigned = policy, {}
         return policy
 
-    def put_away(self, policy: BasePolicy, path: Path) -> None:
+    def put_away(self, path: Path) -> None:
+        policy = self.fetch()
         path.write_bytes(self.state())
         self.facts = {name: getattr(policy, name) for name in _FACTS if hasattr(policy, name)}
         self.facts.update(policy.settings())
         self.policy, self.stored, self.evaluators = None, path, {}
 
     def state(self) -> bytes:
+        """Its checkpoint."""
         if isinstance(self.stored, Path):
             return self.stored.read_bytes()
         if self.stored is not None:

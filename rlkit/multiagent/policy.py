@@ -1,31 +1,48 @@
 """A set of policies by id, with the mapping that seats them and the ids that learn."""
 
-import weakref
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+import os
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, Self
 
-import numpy as np
-from gymnasium import spaces
+import torch
+from gymnasium import Space
+from torch import nn
 
+from rlkit import checkpoint
+from rlkit.checkpoint.classes import stored_name
 from rlkit.checks import check_count
+from rlkit.data.acting import Acting
+from rlkit.data.transforms import InputTransforms
 from rlkit.env.agents import AgentSpaces
-from rlkit.multiagent import matchmaking as mappings
-from rlkit.multiagent import saving
+from rlkit.errors import CheckpointError
+from rlkit.multiagent import matchmaking
 from rlkit.multiagent.buffers import PolicyBuffers
-from rlkit.multiagent.building import build_for
-from rlkit.multiagent.evaluators import Evaluators
+from rlkit.multiagent.building import build, member_seed, read_spec
 from rlkit.multiagent.kept_code import KeptCode
+from rlkit.multiagent.matchmaking import EVALUATION, SLOTS, TRAINING, PolicyMapping
 from rlkit.multiagent.members import Member
-from rlkit.multiagent.self_play import SelfPlay
-from rlkit.multiagent.store import Roster
+from rlkit.multiagent.scripted import RandomPolicy
+from rlkit.multiagent.store import PolicyStore
 from rlkit.policy import BasePolicy, Supports
+from rlkit.policy.placement import available
 from rlkit.redaction import hide
+from rlkit.seeding import stream
 from rlkit.spelling import suggestion
 
+KIND = "multiagent"
+"""The algorithm that a set's recipe names."""
+LOADING_KEYWORDS = ("policies", *SLOTS, "max_policies_in_memory")
+"""What loading takes beside the members' own slots."""
+PLACEMENT = ("device", "capture")
+_FUNCTION = "function"
 
-class MultiAgentPolicy(BasePolicy):
-    """`policy[id]` is an ordinary policy. Mode, device and checkpoints cover every member.
+
+class MultiAgentPolicy(nn.Module):
+    """The policies of many agents. `policy[id]` is an ordinary policy, which acts and exports.
+
+    Mode, device and checkpoints cover every member. The attribute `lr`, or any other
+    hyperparameter, is that of all trained members, and "ID/lr" that of one.
 
     Args:
         policies: For each id, what `add` takes.
@@ -37,24 +54,29 @@ class MultiAgentPolicy(BasePolicy):
         eval_policy_mapping: For evaluation, if it is to differ.
         max_policies_in_memory: The least recently used wait on disk.
         seed: With its id, fixes each policy that is built here.
+
+    Raises:
+        TypeError: If the spaces are not those of many agents.
+        ValueError: If a mapping leaves an agent without a policy that fits its spaces.
     """
 
     _version = 2
+    _former_bases = ("BasePolicy",)
 
     def __init__(
         self,
-        policies: Mapping[str, Any],
+        policies: Mapping[str, object],
         *,
-        observation_space: spaces.Space,
-        action_space: spaces.Space,
-        policy_mapping: Any = None,
+        observation_space: Space,
+        action_space: Space,
+        policy_mapping: PolicyMapping | None = None,
         policies_to_train: Iterable[str] | None = None,
-        eval_policy_mapping: Any = None,
+        eval_policy_mapping: PolicyMapping | None = None,
         max_policies_in_memory: int | None = None,
         seed: int | None = None,
     ) -> None:
-        if not isinstance(observation_space, AgentSpaces) or not isinstance(
-            action_space, AgentSpaces
+        if not (
+            isinstance(observation_space, AgentSpaces) and isinstance(action_space, AgentSpaces)
         ):
             raise TypeError(
                 "MultiAgentPolicy needs the single_observation_space and single_action_space of "
@@ -62,37 +84,32 @@ class MultiAgentPolicy(BasePolicy):
             )
         if not isinstance(policies, Mapping):
             raise TypeError(f"policies must be a dict by id, not {hide(policies)!r:.100}.")
-        super().__init__(action_space, observation_space, action_bound_method=None, seed=seed)
-        limit = max_policies_in_memory
-        self.roster = Roster(
-            None if limit is None else check_count("max_policies_in_memory", limit)
-        )
+        super().__init__()
+        self.observation_space, self.action_space = observation_space, action_space
         self.agents = tuple(action_space.agents)
-        self.revision = 0
-        """Changes whenever more than weights and hyperparameters does."""
-        self.serials: dict[str, int] = {}
-        """Tells each present policy from earlier ones of the same id."""
-        self.placement: dict[str, Any] = {}
-        """`device` and `capture` for the policies that are built here."""
-        self._arguments: dict[str, Any] = {}
-        self._trained: tuple[str, ...] = ()
-        self._mapping = self._eval_mapping = None
-        self._past_steps = 0
-        self._collectors: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._signatures: dict[str, mappings.Signature] = {}
-        self._kept = KeptCode()
-        self._code: dict[str, Any] = {}
+        self.seed = int(torch.randint(2**31, ())) if seed is None else check_count("seed", seed, 0)
+        self.input_transforms = InputTransforms()
+        store = PolicyStore(max_policies_in_memory)
+        self.matchmaker = matchmaking.Matchmaker(store, observation_space, action_space)
+        self._code = KeptCode(self.matchmaker)
+        self.roster = store  # Last, as it ends free assignment. Its name is in `state_dict` keys.
         if policies:
             self.fill(policies, policy_mapping, policies_to_train, eval_policy_mapping)
         elif (policy_mapping, policies_to_train, eval_policy_mapping) != (None,) * 3:
             raise ValueError("policies is empty, so there is nothing to map or to train.")
 
-    def fill(self, specs: Mapping[str, Any], mapping: Any, trained: Any, eval_mapping: Any) -> None:
-        played = mappings.plan(specs, self.agents, mapping, eval_mapping)
-        for policy_id, spec in specs.items():
-            agent = None if isinstance(spec, BasePolicy) else played.get(policy_id, [None])[0]
-            self.add(policy_id, spec, agent=agent)
-        self.policy_mapping = mappings.or_default(specs, self.agents, mapping)
+    def fill(
+        self,
+        specs: Mapping[str, object],
+        mapping: PolicyMapping | None,
+        trained: Iterable[str] | None,
+        eval_mapping: PolicyMapping | None,
+    ) -> None:
+        """Give an empty set its members, each built for an agent that it plays."""
+        agents = matchmaking.first_agents(specs, self.agents, mapping, eval_mapping)
+        for name, spec in specs.items():
+            self.add(name, spec, agent=None if isinstance(spec, BasePolicy) else agents.get(name))
+        self.policy_mapping = matchmaking.or_default(specs, self.agents, mapping)
         self.eval_policy_mapping = eval_mapping
         if trained is not None:
             self.policies_to_train = trained
@@ -101,7 +118,7 @@ class MultiAgentPolicy(BasePolicy):
 
     @property
     def ids(self) -> tuple[str, ...]:
-        return tuple(self.serials)
+        return tuple(self.roster.serials)
 
     @property
     def in_memory(self) -> tuple[str, ...]:
@@ -112,15 +129,17 @@ class MultiAgentPolicy(BasePolicy):
     def max_policies_in_memory(self) -> int | None:
         return self.roster.limit
 
+    @property
+    def revision(self) -> int:
+        """Rises whenever more than weights and hyperparameters changes."""
+        return self.roster.revision
+
     def __getitem__(self, policy_id: str) -> BasePolicy:
-        self.check_id(policy_id, KeyError)
+        self.roster.check_id(policy_id, KeyError)
         member = self.roster.get(policy_id)
         if self.input_transforms.present().learnt:
             member.input_transforms = self.input_transforms
         return member
-
-    def __contains__(self, policy_id: object) -> bool:
-        return policy_id in self.serials
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.ids)
@@ -128,11 +147,11 @@ class MultiAgentPolicy(BasePolicy):
     def add(
         self,
         policy_id: str,
-        policy: Any,
+        policy: object,
         *,
-        agent: Any = None,
+        agent: Hashable = None,
         train: bool | None = None,
-        **hyperparameters: Any,
+        **hyperparameters: object,
     ) -> BasePolicy:
         """Add a policy, and return it. It plays once the mapping names it.
 
@@ -141,220 +160,177 @@ class MultiAgentPolicy(BasePolicy):
                 observation to an action.
             agent: Whose spaces to build it for, where the agents' differ.
             train: By default it is trained if it can learn.
+
+        Raises:
+            ValueError: If the id is taken, or the policy is ES or ARS or already a member.
         """
-        self._check_new(policy_id)
+        self.roster.check_new(policy_id)
         if not isinstance(policy, BasePolicy):
-            policy = build_for(self, policy_id, policy, agent, hyperparameters)
+            policy = self._build(policy_id, policy, agent, hyperparameters)
         elif hyperparameters or agent is not None:
             given = next(iter(hyperparameters), "agent")
             raise ValueError(f"{given} has no effect on {policy_id!r}, which is already built.")
-        elif isinstance(policy, MultiAgentPolicy) or any(
-            policy is m for m in self.roster.children()
-        ):
-            raise ValueError(
-                f"{policy_id!r} must be a policy of its own. Add a copy.deepcopy of one, or map "
-                "several agents to one id."
-            )
         if policy.evolves:
             raise ValueError(
                 f"{policy_id!r} is a {type(policy).__name__}, which scores whole episodes of "
                 "an env of its own. Choose an algorithm that learns from steps."
             )
         member = Member.of(policy)
-        if train:
-            member.check_learns(policy_id)
-        if self.observation_space.takes_turns and policy.corrects_lag:
-            # An update may come between a move and its outcome.
-            policy.stores_log_prob = True
-        self.roster.add(policy_id, member)
-        self.revision += 1
-        self.serials[policy_id] = self.revision
-        if member.learns if train is None else train:
-            self._trained += (policy_id,)
-        self._past_steps -= policy.gradient_steps
+        self.roster.add(policy_id, member, member.learns if train is None else bool(train))
+        if self.action_space.takes_turns and policy.corrects_lag:
+            policy.stores_log_prob = True  # An update may come between a move and its outcome.
         return policy
 
     def remove(self, policy_id: str) -> None:
-        """Remove a policy and its buffer. It still finishes the episodes that it is playing."""
-        self.check_id(policy_id)
-        if self.is_mapped(policy_id):
+        """Remove a policy that no mapping names, and its buffer. It finishes its open episodes."""
+        self.roster.check_id(policy_id)
+        if self.matchmaker.is_mapped(policy_id):
             raise ValueError(
                 f"The policy {policy_id!r} cannot be removed while it is mapped to an agent. "
                 "First assign a policy_mapping (and eval_policy_mapping) without it."
             )
-        self._past_steps += self.peek(policy_id, "gradient_steps")
-        self._trained = tuple(other for other in self._trained if other != policy_id)
-        del self.serials[policy_id]
-        self.revision += 1
-        self.drop_retired()
+        self.roster.remove(policy_id)
 
-    def drop_retired(self) -> None:
-        """Let go of the removed policies whose last episodes have ended."""
-        if len(self.roster.members) > len(self.serials):
-            playing = {name for collector in self._collectors for name in collector.playing()}
-            for policy_id in self.roster.members.keys() - self.serials.keys() - playing:
-                self.roster.drop(policy_id)
-
-    def knows(self, policy_id: str) -> bool:
-        """Whether it is a member, or was removed and still has episodes to finish."""
-        return policy_id in self.roster.members
-
-    def peek(self, policy_id: str, name: str, default: Any = None) -> Any:
-        return self.roster.peek(policy_id, name, default)
-
-    def check_id(self, policy_id: Any, kind: type[Exception] = ValueError) -> None:
-        if not isinstance(policy_id, str) or policy_id not in self.serials:
-            hint = suggestion(str(policy_id), self.ids)
-            raise kind(f"There is no policy {policy_id!r}; there are {list(self.ids)}.{hint}")
-
-    def seed_for(self, policy_id: str) -> int:
-        entropy = [self.seed, zlib.crc32(policy_id.encode())]
-        return int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
-
-    def _check_new(self, policy_id: Any) -> None:
-        if not isinstance(policy_id, str) or not policy_id or set(policy_id) & set("./"):
-            raise ValueError(f"A policy's id is a string with no '.' or '/', not {policy_id!r}.")
-        if policy_id in self.serials:
-            raise ValueError(f"There is already a policy {policy_id!r}. Choose another id.")
-        self.drop_retired()
-        if self.knows(policy_id):
+    def only(self) -> BasePolicy:
+        """The one member, for what can take only an ordinary policy."""
+        if len(self.ids) != 1:
             raise ValueError(
-                f"The removed policy {policy_id!r} is still finishing its episodes. Choose another "
-                "id, or call collector.reset_env() first."
+                f"There are the policies {list(self.ids)}. Choose one: policy[id], or ids=[id] "
+                "when reading a saved run."
             )
+        return self[self.ids[0]]
+
+    def _build(
+        self, policy_id: str, spec: object, agent: Hashable, keywords: Mapping[str, object]
+    ) -> BasePolicy:
+        cls, own = read_spec(policy_id, spec)
+        if agent is None and not (self.observation_space.are_equal and self.action_space.are_equal):
+            raise ValueError(
+                f"The agents' spaces differ, so it is not clear which {policy_id!r} is for. Map an "
+                "agent to it, or pass agent= to `add`."
+            )
+        if agent is not None and agent not in self.agents:
+            raise ValueError(f"There is no agent {agent!r}; there are {list(self.agents)}.")
+        number = 0 if agent is None else self.agents.index(agent)
+        arguments = {name: spaces[number] for name, spaces in self.matchmaker.spaces.items()}
+        arguments |= {**(self.roster.placement if cls.has_actor else {}), **own, **keywords}
+        if arguments.get("central_critic") and arguments.get("state_space") is None:
+            arguments["state_space"] = self.observation_space.state_space
+        return build(cls, arguments, member_seed(self.seed, policy_id))
 
     # Who plays and who learns
 
     @property
-    def policy_mapping(self) -> Any:
+    def policy_mapping(self) -> PolicyMapping | None:
         """Assign it to change who plays, from each env's next episode on."""
-        return mappings.shown(self._mapping)
+        return _read_only(self.matchmaker.mappings[TRAINING])
 
     @policy_mapping.setter
-    def policy_mapping(self, mapping: Any) -> None:
-        self._mapping = self._checked(mapping, "policy_mapping")
+    def policy_mapping(self, mapping: PolicyMapping | None) -> None:
+        self.matchmaker.set(TRAINING, mapping)
 
     @property
-    def eval_policy_mapping(self) -> Any:
+    def eval_policy_mapping(self) -> PolicyMapping | None:
         """Who plays in evaluation; None for the same as in training."""
-        return mappings.shown(self._eval_mapping)
+        return _read_only(self.matchmaker.mappings[EVALUATION])
 
     @eval_policy_mapping.setter
-    def eval_policy_mapping(self, mapping: Any) -> None:
-        if isinstance(mapping, SelfPlay):
-            raise ValueError(
-                "A SelfPlay for evaluation would never get snapshots. Leave eval_policy_mapping "
-                "out to evaluate against the pool of the training mapping."
-            )
-        self.revision += 1
-        name = "eval_policy_mapping"
-        self._eval_mapping = None if mapping is None else self._checked(mapping, name)
+    def eval_policy_mapping(self, mapping: PolicyMapping | None) -> None:
+        self.matchmaker.set(EVALUATION, mapping)
 
     @property
     def policies_to_train(self) -> tuple[str, ...]:
         """The ids of the policies that learn. Assign it to freeze some or to thaw them."""
-        return self._trained
+        return self.roster.trained
 
     @policies_to_train.setter
     def policies_to_train(self, ids: Iterable[str]) -> None:
         if isinstance(ids, str) or not isinstance(ids, Iterable):
             raise TypeError(f"policies_to_train must be a list of ids, not {ids!r}.")
-        wanted = list(ids)
-        for policy_id in wanted:
-            self.check_id(policy_id)
-            self.roster.members[policy_id].check_learns(policy_id)
-        self._trained = tuple(policy_id for policy_id in self.serials if policy_id in wanted)
-        self.revision += 1
+        self.roster.train_only(list(ids))
 
-    def seats(self) -> dict[str, list[Any]]:
-        return mappings.seats(self._mapping, self.agents)
-
-    def is_mapped(self, policy_id: str) -> bool:
-        both = self._mapping, self._eval_mapping
-        return any(policy_id in mappings.seats(mapping, self.agents) for mapping in both)
-
-    def _checked(self, mapping: Any, name: str) -> Any:
-        mapping = mappings.checked(mapping, self.agents, name)
-        for policy_id, agents in mappings.seats(mapping, self.agents).items():
-            for agent in agents:
-                mappings.check_seat(self, policy_id, agent)
-        self.revision += 1
-        if callable(mapping):
-            self._signatures[name] = mappings.Signature.of(mapping, self.agents, self.revision)
-        return mapping
-
-    # Hyperparameters: "lr" is that of every trained policy, and "ID/lr" that of one
+    # Hyperparameters
 
     def holders(self, name: str) -> tuple[list[str], str]:
-        roster = vars(self).get("_modules", {}).get("roster")
-        if roster is None or "_trained" not in vars(self):
-            return [], name
+        """The ids of the members that "lr" or "ID/lr" refers to, and the bare name."""
         policy_id, slash, field = name.rpartition("/")
-        ids = [policy_id] if slash and policy_id in self.serials else () if slash else self._trained
-        return [each for each in ids if field in roster.members[each].cls.hyperparameters], field
+        store = self.roster
+        ids = {policy_id} & store.serials.keys() if slash else store.trained
+        return [each for each in ids if field in store.members[each].cls.hyperparameters], field
 
     def __getattr__(self, name: str) -> Any:
-        if name in vars(self).get("_modules", ()):
-            return self._modules[name]
+        if name == "roster":
+            return super().__getattr__(name)
         holders, field = self.holders(name)
         if not holders:
-            raise AttributeError(f"Neither this set nor a policy that it trains has {name!r}.")
-        return self.peek(holders[0], field)
+            raise AttributeError(
+                f"Neither this set nor a policy that it trains has a setting {name!r}. For a "
+                "member's methods, write policy[id], as in policy[id].act(obs)."
+            )
+        return self.roster.peek(holders[0], field)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        holders, field = self.holders(name)
+        is_built = "roster" in self._modules
+        holders, field = self.holders(name) if is_built else ((), name)
         for policy_id in holders:
             self.roster.assign(policy_id, field, value)
-        if not holders:
-            if "_code" in vars(self):  # which `__init__` sets last
-                self._check_assignable(name)
-            super().__setattr__(name, value)
-        if name == "capture" and "roster" in self._modules:
-            self.placement["capture"] = value
-            self.roster.set_capture(value)
-
-    def _check_assignable(self, name: str) -> None:
-        """A new attribute would be neither read nor saved."""
+        if holders:
+            return
         if name == "max_policies_in_memory":
             raise AttributeError(f"{name} is fixed once a set is built. Pass it to rlkit.load.")
-        if not name.startswith("_") and not hasattr(self, name):
+        if is_built and not name.startswith("_") and not hasattr(self, name):
             raise AttributeError(
                 f"Assigning {name!r} would have no effect. A set takes policy_mapping, "
                 "eval_policy_mapping, policies_to_train, and the hyperparameters of the trained "
-                f"policies {list(self._trained)}. Assign any other as policy[id].NAME, and change "
-                "the members with `add` and `remove`."
+                f"policies {list(self.policies_to_train)}. Assign any other as policy[id].NAME, "
+                "and change the members with `add` and `remove`."
             )
+        super().__setattr__(name, value)
 
     def settings(self) -> dict[str, Any]:
+        """The present value of each member's hyperparameters, by "ID/NAME"."""
         return {
-            f"{policy_id}/{name}": self.peek(policy_id, name)
-            for policy_id in self.serials
+            f"{policy_id}/{name}": self.roster.peek(policy_id, name)
+            for policy_id in self.ids
             for name in self.roster.members[policy_id].cls.hyperparameters
         }
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), torch.empty(0)).device
+
+    @device.setter
+    def device(self, device: str | torch.device) -> None:
+        self.to(available(device))
+
+    @property
+    def capture(self) -> bool:
+        return self.roster.placement.get("capture", True)
+
+    @capture.setter
+    def capture(self, capture: bool) -> None:
+        self.roster.set_capture(capture)
 
     # What a trainer calls
 
     @property
     def gradient_steps(self) -> int:
         """Of all policies, while they were members."""
-        return self._past_steps + sum(self.peek(name, "gradient_steps") for name in self.serials)
-
-    @gradient_steps.setter
-    def gradient_steps(self, value: int) -> None:
-        self._past_steps = value
+        return self.roster.gradient_steps
 
     @property
-    def supports(self) -> Supports:  # type: ignore[override]
-        members = self.roster.members.values() if "roster" in self._modules else ()
+    def supports(self) -> Supports:
+        members = self.roster.members.values()
         return Supports(exact_resume=all(member.cls.supports.exact_resume for member in members))
 
     def make_buffer(self, num_envs: int) -> PolicyBuffers:
-        return PolicyBuffers(self, check_count("num_envs", num_envs))
+        """A buffer for each policy that learns, for a collector of `num_envs` envs."""
+        return PolicyBuffers(self.matchmaker, check_count("num_envs", num_envs))
 
-    def update(self, buffer: Any) -> dict[str, float]:
-        """Update each trained policy that has data in `buffer`, a set of buffers by id."""
+    def update(self, buffer: PolicyBuffers | Mapping[str, Any]) -> dict[str, float]:
+        """Update each trained policy that has data in `buffer`. Returns losses by "ID/NAME"."""
         losses = {}
-        for policy_id in [each for each in buffer if each in self._trained]:
+        for policy_id in [each for each in buffer if each in self.roster.trained]:
             if len(buffer[policy_id]):
                 try:
                     metrics = self.roster.get(policy_id).update(buffer[policy_id])
@@ -364,48 +340,155 @@ class MultiAgentPolicy(BasePolicy):
                 losses.update({f"{policy_id}/{name}": value for name, value in metrics.items()})
         return losses
 
-    def evaluator(self, deterministic: bool = True, seed: int = 0) -> Any:
+    def evaluator(self, deterministic: bool = True, seed: int = 0) -> "Evaluators":
+        """What to give a collector in place of this set, to watch it without changing it."""
         return Evaluators(self, deterministic, seed)
-
-    def only(self) -> BasePolicy:
-        """The one member, for what can take only an ordinary policy."""
-        if len(self.serials) != 1:
-            raise ValueError(
-                f"There are the policies {list(self.ids)}. Choose one: policy[id], or ids=[id] "
-                "when reading a saved run."
-            )
-        return self[self.ids[0]]
-
-    def act(self, *arguments: Any, **keywords: Any) -> Any:
-        raise TypeError(f"Ask one of the policies, as in policy[{self.ids[0]!r}].act(obs).")
-
-    forward = decide = act
 
     def refresh(self) -> None:
         for policy in self.roster.present().values():
             policy.refresh()
 
     def capture_report(self) -> dict[str, str]:
+        """That of each policy in memory, by "ID/STEP"."""
         return {
             f"{policy_id}/{step}": report
             for policy_id, policy in self.roster.present().items()
             for step, report in policy.capture_report().items()
         }
 
+    # Saving
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the set alone, for `rlkit.load_policy`."""
+        checkpoint.save(self, path, meta={"kind": "policy", "policy": self.recipe()})
+
     def recipe(self) -> dict[str, Any]:
-        return {**saving.describe(self), "input_transforms": self.input_transforms.describe()}
+        """What `from_recipe` needs, as plain values."""
+        self.roster.drop_retired()
+        recipes = {name: member.recipe for name, member in self.roster.members.items()}
+        slots = [slot for slot in SLOTS if slot in self.matchmaker.signatures]
+        for recipe in recipes.values():
+            unnamed = recipe["algorithm"] is None and recipe["class"] != RandomPolicy.__name__
+            slots += ["policies"] if unnamed else recipe["slots"]
+        return {
+            "algorithm": KIND,
+            "class": stored_name(type(self)),
+            "slots": list(dict.fromkeys(slots)),
+            "members": recipes,
+            "trained": list(self.policies_to_train),
+            "agents": list(self.agents),
+            "observation_spaces": list(self.observation_space.spaces),
+            "action_spaces": list(self.action_space.spaces),
+            "state_space": self.observation_space.state_space,
+            "takes_turns": self.observation_space.takes_turns,
+            "max_in_memory": self.max_policies_in_memory,
+            "input_transforms": self.input_transforms.describe(),
+        }
+
+    @classmethod
+    def from_recipe(
+        cls, recipe: Mapping[str, Any], ids: Iterable[str] | None = None, **objects: Any
+    ) -> Self:
+        """A set to load into, with the saved members that `ids` names. `objects` refill slots."""
+        try:
+            agents, about = recipe["agents"], (recipe["state_space"], recipe["takes_turns"])
+            limit = objects.get("max_policies_in_memory", recipe["max_in_memory"])
+            observations = AgentSpaces(agents, recipe["observation_spaces"], *about)
+            actions = AgentSpaces(agents, recipe["action_spaces"], *about)
+            recipes, trained = dict(recipe["members"]), list(recipe["trained"])
+            slots = {slot for each in recipes.values() for slot in each["slots"]}
+        except (KeyError, AssertionError) as error:
+            raise CheckpointError("The checkpoint describes its policies wrongly.") from error
+        for name in objects:
+            if name not in (known := [*LOADING_KEYWORDS, *PLACEMENT, "algorithm", *slots]):
+                hint = suggestion(name, known)
+                raise TypeError(f"The saved policies have no slot {name!r}.{hint}")
+            if name in SLOTS and name not in recipe["slots"]:
+                raise ValueError(
+                    f"Loading takes {name} only to refill a function, and this run had none. To "
+                    f"change it, use rlkit.load, and then assign trainer.policy.{name}."
+                )
+        if isinstance(ids, str):
+            raise TypeError(f"ids must be a list: write [{ids!r}].")
+        spaces = {"observation_space": observations, "action_space": actions}
+        policies = cls({}, **spaces, max_policies_in_memory=limit, seed=0)
+        if "input_transforms" in recipe:
+            policies.input_transforms = InputTransforms.from_description(recipe["input_transforms"])
+        wanted, store, code = list(recipes if ids is None else ids), policies.roster, policies._code
+        store.placement = {name: objects[name] for name in PLACEMENT if name in objects}
+        code.given = {**objects, "ids": None if ids is None else wanted}
+        for name in wanted:
+            if name not in recipes:
+                raise ValueError(f"The checkpoint has no policy {name!r}, only {list(recipes)}.")
+            store.put(name, code.member(name, recipes[name]))
+        store.serials = dict.fromkeys(wanted, 0)
+        store.trained = tuple(name for name in trained if name in wanted)
+        return policies
 
     def _save_state(self) -> dict[str, Any]:
-        return saving.pack(self)
+        self.roster.drop_retired()
+        self._code.keep()
+        mappings, signatures = self.matchmaker.mappings, self.matchmaker.signatures
+        return {
+            **self.roster.pack(),
+            **{slot: _FUNCTION if callable(each) else each for slot, each in mappings.items()},
+            "signatures": {slot: list(signature) for slot, signature in signatures.items()},
+            "agents": list(self.agents),
+            "seed": self.seed,
+            "training": self.training,
+        }
 
     def _load_state(self, tree: dict[str, Any]) -> None:
-        saving.unpack(self, tree)
+        if tree["agents"] != list(self.agents):
+            raise CheckpointError(f"its agents were {tree['agents']}, not {list(self.agents)}")
+        code, ids = self._code, self._code.given.pop("ids", None)
+        # All that can be missing is looked for before anything changes.
+        signatures = {slot: matchmaking.Signature(*s) for slot, s in tree["signatures"].items()}
+        mappings = code.mappings(tree, signatures, ids)
+        members = {
+            name: code.returning(name, tree["serials"].get(name), saved)
+            for name, saved in tree["members"].items()
+            if ids is None or name in ids
+        }
+        self.matchmaker.mappings = mappings
+        self.matchmaker.signatures = {n: s for n, s in signatures.items() if mappings[n]}
+        self.seed = tree["seed"]
+        self.train(bool(tree["training"]))
+        self.roster.unpack(tree, members)
+        for slot in SLOTS:  # it was given for this checkpoint, and not for the next
+            code.given.pop(slot, None)
+        code.keep()
 
     def _migrate(self, state: dict[str, Any], version: int) -> None:
-        saving.add_signatures(state)
+        """Version 1 says of a mapping function only that there was one."""
+        functions = [slot for slot in SLOTS if state[slot] == _FUNCTION]
+        state["signatures"] = {slot: [state["revision"], None, None] for slot in functions}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_collectors": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_collectors": weakref.WeakSet()})
+class Evaluators:
+    """Stands in for a set in a collector: the live weights, its own noise, and no effects."""
+
+    def __init__(self, policies: MultiAgentPolicy, deterministic: bool, seed: int) -> None:
+        self.policies, self.deterministic = policies, deterministic
+        self.reseed(seed)
+
+    @property
+    def input_transforms(self) -> InputTransforms:
+        return self.policies.input_transforms
+
+    def reseed(self, seed: int) -> None:
+        self.rng = stream(seed, "seating")
+
+    def get(self, policy_id: str) -> Acting:
+        store = self.policies.roster
+        policy, kept = store.get(policy_id), store.members[policy_id].evaluators
+        if self.deterministic not in kept:
+            kept[self.deterministic] = policy.evaluator(self.deterministic)
+        # Seeded for each use, so that it makes no difference whether it was on disk meanwhile.
+        kept[self.deterministic].reseed(int(self.rng.integers(2**31)))
+        return kept[self.deterministic]
+
+
+def _read_only(mapping: PolicyMapping | None) -> PolicyMapping | None:
+    """An edit in place would escape the checks and never reach workers."""
+    return MappingProxyType(mapping) if isinstance(mapping, dict) else mapping

@@ -1,25 +1,31 @@
 """The way from agents' transitions to their policies' buffers, through the trajectory hook."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from rlkit.data.batch.core import wrap
 from rlkit.data.collect.episode_stats import Tally
 from rlkit.data.collect.hooks import HookCaller
-from rlkit.data.collect.rows import join_rows
 from rlkit.multiagent.games import Game
+from rlkit.multiagent.store import PolicyStore
 from rlkit.multiagent.streams import Stream
-from rlkit.spaces import Columns, take, tree_map
+from rlkit.spaces import Columns, join_rows, take, tree_map
+
+
+class Destination(Protocol):
+    """`PolicyBuffers`, or what a worker sends to them."""
+
+    def write(self, policy_id: str, rows: dict[str, Columns], rings: np.ndarray) -> None: ...
+    def cut(self, policy_id: str, rings: np.ndarray) -> None: ...
 
 
 class Recorder:
-    def __init__(self, agents: Sequence[Any]) -> None:
-        self.agents = agents
+    def __init__(self, agents: Sequence[Hashable], store: PolicyStore) -> None:
+        self.agents, self.store = agents, store
         self.hooks = HookCaller(Tally(0))
-        self.buffer: Any = None
-        self.policies: Any = None
+        self.buffer: Destination | None = None
         self.learns = True
         """False in an evaluation."""
 
@@ -76,14 +82,14 @@ class Recorder:
                     self._cut(stream.policy_id, np.array([stream.ring]))
 
     def _stores(self, policy_id: str) -> bool:
-        return self.buffer is not None and policy_id in self.policies.policies_to_train
+        return self.buffer is not None and policy_id in self.store.trained
 
     def _cut(self, policy_id: str, rings: np.ndarray) -> None:
         if self.buffer is not None:
             self.buffer.cut(policy_id, rings)
 
     def _write(self, policy_id: str, rows: dict[str, Columns], rings: np.ndarray) -> None:
-        if not self._stores(policy_id):
+        if self.buffer is None or policy_id not in self.store.trained:
             return
         if (flags := rows["info"].get("training_enabled")) is not None:
             enabled = np.array([flag is None or bool(flag) for flag in flags])
@@ -94,5 +100,5 @@ class Recorder:
                 if not len(rings):
                     return
         self.buffer.write(policy_id, rows, rings)
-        if self.learns and (policy := self.policies.roster.get(policy_id)).records_observations:
+        if self.learns and (policy := self.store.get(policy_id)).records_observations:
             policy.record_observations(rows["obs"])

@@ -1,58 +1,69 @@
-"""The episodes in flight, and the one routine that moves them on by a step."""
+"""The open episodes of envs with many agents, and the loop that moves them on."""
 
-from collections.abc import Container, Sequence
+import copy
+from collections.abc import Container, Hashable
 from typing import Any
 
 import numpy as np
 
 from rlkit.data.collect.info_metrics import InfoReader, pad_success, read_success
 from rlkit.data.collect.options import CollectOptions
-from rlkit.data.collect.random_actions import codec_for
-from rlkit.data.collect.rows import take_rows
 from rlkit.env.agents import Event
+from rlkit.env.backends.hosted import HostedVectorEnv
 from rlkit.env.rows import RESTARTED
-from rlkit.multiagent import matchmaking as mappings
-from rlkit.multiagent import streams as stream_rows
-from rlkit.multiagent.evaluators import Evaluators
+from rlkit.env.successors import take_over
+from rlkit.errors import CheckpointError
 from rlkit.multiagent.games import Game
-from rlkit.multiagent.policy import MultiAgentPolicy
+from rlkit.multiagent.matchmaking import EVALUATION, TRAINING, PolicyMapping, assign
+from rlkit.multiagent.policy import Evaluators, MultiAgentPolicy
 from rlkit.multiagent.recorder import Recorder
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.multiagent.stats import AgentEpisode
-from rlkit.multiagent.streams import Layout, Stream, StreamError
+from rlkit.multiagent.streams import Batcher, Stream, StreamError
 from rlkit.run_files import SUCCESS_RATE
+from rlkit.seeding import stream as seeded
 from rlkit.spaces import Fault, take
 
 
-class Arena:
+class Rollout:
     """Joins a set of policies, envs and buffers. An env between episodes has no `Game`."""
 
-    def __init__(self, envs: Any, options: CollectOptions, rngs: list[np.random.Generator]) -> None:
-        self.envs, self.options = envs, options
-        self.agents = envs.single_action_space.agents
-        self.takes_turns = envs.single_action_space.takes_turns
-        *self.rngs, self.action_rng = rngs
+    def __init__(
+        self, policies: MultiAgentPolicy, envs: HostedVectorEnv, options: CollectOptions, seed: int
+    ) -> None:
+        self.envs, self.options, self.agents = envs, options, policies.agents
+        # Drawing from copies leaves the user's own samples of the spaces as they were.
+        seeds = [int(copy.deepcopy(each.np_random).integers(2**63)) for each in envs.action_space]
+        self.rngs = [seeded(each, "agents", seed) for each in seeds]
+        self.action_rng = seeded(seeds[0], "random actions of agents", seed)
         self.games: list[Game | None] = [None] * len(envs)
-        self.recorder = Recorder(self.agents)
+        self.stale: list[int] = []
+        """The envs whose episodes must be cut before the next step."""
+        self.recorder = Recorder(self.agents, policies.roster)
         self.hooks = self.recorder.hooks
         self.started = 0
         self.exploration_noise = False
         self.random: Container[str] = ()
-        self._own_mapping: dict[Any, str] | None = None
+        """The ids of the policies that act at random."""
+        self._own_mapping: PolicyMapping | None = None
         self._random_agents: set[int] = set()
         self._infos = InfoReader(options.info_metrics)
         self.clear_tally()
 
-    def seat(self, mapping: dict[Any, str], at_random: Container[Any]) -> None:
+    def use(self, policies: MultiAgentPolicy, evaluators: Evaluators | None) -> None:
+        """Act with these policies, or with their `evaluators`."""
+        self.policies, self.store, self.matchmaker = policies, policies.roster, policies.matchmaker
+        self.actors = evaluators or self.store
+        self.recorder.store, self.recorder.learns = self.store, evaluators is None
+        self.store.rollouts.add(self)
+        self.revision = -1
+
+    def seat(self, mapping: PolicyMapping, at_random: Container[Hashable]) -> None:
         self._own_mapping, self.revision = mapping, -1
         self._random_agents = {n for n, agent in enumerate(self.agents) if agent in at_random}
 
-    def use(self, policy: Any) -> None:
-        evaluates = isinstance(policy, Evaluators)
-        self.policies: MultiAgentPolicy = policy.policies if evaluates else policy
-        self.actors = policy if evaluates else policy.roster
-        self.recorder.policies, self.recorder.learns = self.policies, not evaluates
-        self.revision = -1
+    def playing(self) -> set[str]:
+        return {name for game in self.games if game for name in game.episode.policies.values()}
 
     def clear_tally(self) -> None:
         self.steps = self.agent_steps = 0
@@ -60,25 +71,52 @@ class Arena:
         self.lens: list[int] = []
         self.metrics: dict[str, list[float]] = {}
 
-    def follow(self) -> None:
-        """Catch up with changes to the set of policies."""
-        policies = self.policies
-        if self.revision == policies.revision:
-            return
-        self.revision = policies.revision
-        self.mapping = policies._mapping
-        if not self.recorder.learns and policies._eval_mapping is not None:
-            self.mapping = policies._eval_mapping
-        self.mapping = self._own_mapping or self.mapping
-        self.layouts: dict[str, Layout] = {}
-        self.checked: set[tuple[Any, str]] = set()
-        critics = (policies.peek(name, "state_space") is not None for name in policies.ids)
-        self.with_state = self.recorder.learns and any(critics)
-        self.recorder.follow(game for game in self.games if game is not None)
-        # Another copy of the set, as a worker is sent, no longer has the removed policies.
-        for env, game in enumerate(self.games):
-            if game is not None and not all(map(policies.knows, game.episode.policies.values())):
-                self.abandon(env)
+    def run(self, quotas: list[int], in_episodes: bool) -> None:
+        """Step each env until it has done its quota of steps or episodes."""
+        try:
+            while self.stale:
+                self.abandon(self.stale.pop())
+            while envs := [env for env, left in enumerate(quotas) if left]:
+                games = self._open(envs)
+                if self.store.limit is not None:
+                    games = _fitting(games, self.store.limit)
+                ended = self._step(games)
+                for game in ended if in_episodes else games:
+                    quotas[game.episode.env_id] -= 1
+            for game in filter(None, self.games):
+                self.recorder.release(game)
+        except BaseException:
+            # The envs may have moved without the collector seeing where to.
+            self.stale = list(range(len(self.games)))
+            raise
+        self.store.drop_retired()
+
+    def pack(self) -> dict[str, Any]:
+        return {
+            "envs": self.envs._snapshot(),
+            "games": [game and game.pack() for game in self.games],
+            "rngs": [*self.rngs, self.action_rng],
+            "started": self.started,
+            "stale": self.stale,
+        }
+
+    def unpack(self, tree: dict[str, Any], is_resizing: bool) -> dict[int, str]:
+        """Load what `pack` gave. Returns the envs that could not be restored, and why."""
+        (*rngs, action_rng), count, reasons = tree["rngs"], len(self.games), {}
+        if is_resizing:  # No game stays open, so all envs start anew.
+            take_over(self.envs, tree["envs"], int(action_rng.integers(2**63)))
+            self.games = [None] * count
+        elif len(rngs) != count:
+            raise CheckpointError(f"it had {len(rngs)} envs, not {count}")
+        else:
+            pairs = zip(tree["games"], rngs, strict=True)
+            games = [game and Game.unpack(game, rng) for game, rng in pairs]
+            reasons = self.envs._restore(tree["envs"])
+            # The cut waits for the next `run`, as the buffers may be restored later.
+            self.games, self.stale = games, sorted({*tree["stale"], *reasons})
+        self.rngs, self.action_rng = [*rngs, *self.rngs[len(rngs) :]][:count], action_rng
+        self.started, self.revision = tree["started"], -1
+        return reasons
 
     def abandon(self, env: int) -> None:
         """Break off an episode. A move whose outcome is not yet known is dropped."""
@@ -86,8 +124,33 @@ class Arena:
         if game is not None:
             self.recorder.cut(game)
 
-    def begin(self, envs: Sequence[int]) -> None:
-        self.follow()
+    def _follow(self) -> None:
+        """Catch up with changes to the set of policies."""
+        store, mappings, learns = self.store, self.matchmaker.mappings, self.recorder.learns
+        if self.revision == store.revision:
+            return
+        self.revision = store.revision
+        of_evaluation = None if learns else mappings[EVALUATION]
+        self.mapping = self._own_mapping or of_evaluation or mappings[TRAINING]
+        self.batchers: dict[str, Batcher] = {}
+        self.checked: set[tuple[Hashable, str]] = set()
+        critics = (store.peek(name, "state_space") is not None for name in store.serials)
+        self.with_state = learns and any(critics)
+        self.recorder.follow(filter(None, self.games))
+        # A worker's set loses a removed policy at once.
+        for game in filter(None, self.games):
+            if not store.members.keys() >= {*game.episode.policies.values()}:
+                self.abandon(game.episode.env_id)
+
+    def _open(self, envs: list[int]) -> list[Game]:
+        """The games of these envs, which are started where there is none."""
+        self._follow()
+        while idle := [env for env in envs if self.games[env] is None]:
+            self._begin(idle)
+            self._follow()  # A hook may have changed the policies.
+        return [game for env in envs if (game := self.games[env])]
+
+    def _begin(self, envs: list[int]) -> None:
         if self.mapping is None:
             raise ValueError(
                 f"The policies {list(self.policies.ids)} have no mapping. Assign "
@@ -97,10 +160,10 @@ class Arena:
         for env in envs:
             episode = AgentEpisode(self.started, env, rng=self.rngs[env])
             self.started += 1
-            episode.policies = mappings.assign(self.mapping, self.agents, episode)
+            episode.policies = assign(self.mapping, self.agents, episode)
             for seat in episode.policies.items():
                 if seat not in self.checked:
-                    mappings.check_seat(self.policies, seat[1], seat[0])
+                    self.matchmaker.check_seat(seat[1], seat[0])
                     self.checked.add(seat)
             games.append(Game(episode))
             # PettingZoo has no standard place for an env's generator, so a replay could not set
@@ -108,7 +171,7 @@ class Arena:
             seed = int(episode.rng.integers(2**31))
             options = {"seed": seed, "with_state": self.with_state, "horizon": self.options.horizon}
             arguments.append((options,))
-        results = self.envs._call("reset", list(envs), arguments)
+        results = self.envs._call("reset", envs, arguments)
         for env, game in zip(envs, games, strict=True):
             self.games[env] = game
         self._absorb(games, [events for events, _ in results])
@@ -116,35 +179,33 @@ class Arena:
             for game in games:
                 self.hooks.on_start(game.episode)
 
-    def step(self, envs: list[int]) -> list[int]:
-        """Act in `envs`, starting episodes where needed. Returns those whose episode ended."""
-        self.follow()
-        while idle := [env for env in envs if self.games[env] is None]:
-            self.begin(idle)
-            self.follow()  # A hook may have changed the policies.
-        games: list[Any] = [self.games[env] for env in envs]
-        actions = self._decide(games)
-        moves = [actions[env][0][1] if self.takes_turns else actions[env] for env in envs]
+    def _step(self, games: list[Game]) -> list[Game]:
+        """Act in these games, and return those that have ended."""
+        envs, actions = [game.episode.env_id for game in games], self._decide(games)
+        takes_turns = self.policies.action_space.takes_turns
+        moves = [actions[env][0][1] if takes_turns else actions[env] for env in envs]
         _, results = self.envs._step(moves, envs)
-        if lost := [
-            env for env, r in zip(envs, results, strict=True) if r[4] and RESTARTED in r[4]
-        ]:
-            for env in lost:
-                self.abandon(env)
-            results = [r for env, r in zip(envs, results, strict=True) if env not in lost]
-            games = [game for game in games if game.episode.env_id not in lost]
-        for game in games:
+        stepped, events = [], []
+        for game, result in zip(games, results, strict=True):
             episode = game.episode
+            if result[4] and RESTARTED in result[4]:
+                self.abandon(episode.env_id)
+                continue
             episode.length += 1
             self.agent_steps += len(game.acting)
             if self.hooks.follows_episodes:
                 episode.act = {self.agents[agent]: act for agent, act in actions[episode.env_id]}
-        self.steps += len(games)
-        self._absorb(games, [result[0] for result in results])
+            stepped.append(game)
+            events.append(result[0])
+        self.steps += len(stepped)
+        self._absorb(stepped, events)
         if self.hooks.on_step is not None:
-            for game in games:
+            for game in stepped:
                 self.hooks.on_step(game.episode)
-        return [self._finish(game) for game in games if not game.acting]
+        ended = [game for game in stepped if not game.acting]
+        for game in ended:
+            self._finish(game)
+        return ended
 
     def _decide(self, games: list[Game]) -> dict[int, list[tuple[int, Any]]]:
         groups: dict[tuple[str, bool], list[Stream]] = {}
@@ -155,27 +216,24 @@ class Arena:
                 key = stream.policy_id, stream.agent in self._random_agents
                 groups.setdefault(key, []).append(stream)
         for (policy_id, at_random), streams in groups.items():
-            layout, policy = self._layout(streams[0]), self.actors.get(policy_id)
+            batcher, policy = self._batcher(streams[0]), self.actors.get(policy_id)
             random = self.action_rng if at_random or policy_id in self.random else None
-            chosen = stream_rows.decide(policy, layout, streams, self.exploration_noise, random)
+            chosen = batcher.act(policy, streams, self.exploration_noise, random)
             for stream, action in zip(streams, chosen, strict=True):
                 actions[stream.env].append((stream.agent, action))
         return actions
 
-    def _layout(self, stream: Stream) -> Layout:
-        layout = self.layouts.get(stream.policy_id)
-        if layout is None:
-            policy = self.policies.roster.get(stream.policy_id)
-            action_space = self.envs.single_action_space[stream.agent]
-            layout = self.layouts[stream.policy_id] = Layout(
-                self.envs.single_observation_space[stream.agent],
-                action_space,
-                policy.observation_codec,
-                codec_for(action_space, policy.mask_key),
-                getattr(policy, "state_space", None) if self.recorder.learns else None,
-                policy.reads_previous or self.options.stores_previous,
+    def _batcher(self, stream: Stream) -> Batcher:
+        batcher = self.batchers.get(stream.policy_id)
+        if batcher is None:
+            batcher = self.batchers[stream.policy_id] = Batcher(
+                self.store.get(stream.policy_id),
+                self.policies.observation_space[stream.agent],
+                self.policies.action_space[stream.agent],
+                self.recorder.learns,
+                self.options.stores_previous,
             )
-        return layout
+        return batcher
 
     def _absorb(self, games: list[Game], results: list[list[Event]]) -> None:
         """Complete the moves that these events answer, and note who acts next."""
@@ -189,7 +247,7 @@ class Arena:
                     group[0].append(stream)
                     group[1].append(event)
             # Every policy's rows are checked before any is stored.
-            seen = [stream_rows.read_events(self._layout(s[0]), s, e) for s, e in groups.values()]
+            seen = [self._batcher(s[0]).read(s, e) for s, e in groups.values()]
         except StreamError as error:
             step = next(g.episode.length for g in games if g.episode.env_id == error.stream.env)
             raise error.explained(self.agents[error.stream.agent], step) from None
@@ -232,7 +290,7 @@ class Arena:
         return routed
 
     def _read_info(
-        self, episode: AgentEpisode, agent: Any, info: dict[str, Any], final: bool
+        self, episode: AgentEpisode, agent: Hashable, info: dict[str, Any], final: bool
     ) -> None:
         for name, value in self._infos.read(info, 1).items():
             episode.metrics[name] = episode.metrics.get(name, 0.0) + float(value[0])
@@ -251,7 +309,7 @@ class Arena:
         pad_success(self.metrics, len(self.lens))
 
     def _advance(self, streams: list[Stream], events: list[Event], seen: dict[str, Any]) -> None:
-        layout, options = self._layout(streams[0]), self.options
+        batcher, options = self._batcher(streams[0]), self.options
         if options.clip_rewards is not None:
             seen["rew"] = options.clip(seen["rew"])
         mask = seen.get("mask_next")
@@ -262,11 +320,11 @@ class Arena:
                 batches.setdefault(id(stream.move[0]), []).append(row)
         if batches and self.recorder.wants(streams[0].policy_id):
             for moved in batches.values():
-                after = seen if len(moved) == len(streams) else take_rows(seen, np.array(moved))
+                after = seen if len(moved) == len(streams) else take(seen, np.array(moved))
                 self._record([streams[row] for row in moved], after)
         for row, (stream, event) in enumerate(zip(streams, events, strict=True)):
             if stream.move is not None:
-                if layout.keeps_previous:
+                if batcher.keeps_previous:
                     batch, position = stream.move
                     stream.previous = take(batch["act"], position), float(seen["rew"][row])
                 stream.move = None
@@ -276,7 +334,7 @@ class Arena:
 
     def _record(self, streams: list[Any], after: dict[str, Any]) -> None:
         """Join the two halves of transitions whose first halves come from one batch."""
-        rows = take_rows(streams[0].move[0], np.array([stream.move[1] for stream in streams]))
+        rows = take(streams[0].move[0], np.array([stream.move[1] for stream in streams]))
         rows.update(after)
         rows["info"] = {**rows["info"], "env_id": np.array([stream.env for stream in streams])}
         if ("mask" in rows) != ("mask_next" in rows):
@@ -289,7 +347,7 @@ class Arena:
             rows["step_index"] = np.array([stream.steps for stream in streams])
         self.recorder.record(streams, games, rows)
 
-    def _finish(self, game: Game) -> int:
+    def _finish(self, game: Game) -> None:
         episode = game.episode
         if game.streams:
             agents = [self.agents[number] for number in game.streams]
@@ -317,4 +375,18 @@ class Arena:
         self.returns.append(episode.total_reward)
         self.lens.append(episode.length)
         self.games[episode.env_id] = None
-        return episode.env_id
+
+
+def _fitting(games: list[Game], limit: int) -> list[Game]:
+    """The first game, and those that can step with it without a policy leaving memory.
+
+    The others wait, so policies are exchanged about once an episode instead of every step.
+    """
+    chosen: list[Game] = []
+    needed: set[str] = set()
+    for game in games:
+        joined = needed.union(game.episode.policies.values())
+        if not chosen or len(joined) <= max(limit, len(needed)):
+            needed = joined
+            chosen.append(game)
+    return chosen

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space
 
 from rlkit.data import Batch
 from rlkit.policy import BasePolicy
@@ -16,11 +16,11 @@ from rlkit.spaces import ActionCodec, stack, unstack
 class RandomPolicy(BasePolicy):
     """Uniform over the legal actions, in evaluation too."""
 
-    def __init__(self, action_space: spaces.Space, observation_space: Any, seed: int) -> None:
+    def __init__(self, action_space: Space, observation_space: Space, seed: int) -> None:
         super().__init__(action_space, observation_space, action_bound_method=None, seed=seed)
         self.action_codec = ActionCodec(action_space, integers_as_choices=True)
 
-    def forward(self, batch: Batch, state: Any = None) -> Batch:
+    def forward(self, batch: Batch, state: object = None) -> Batch:
         # PyTorch's generator is the one that a collector or an evaluation lends to a policy.
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
         return Batch(act=self.action_codec.sample(rng, len(batch.obs), batch.get("mask")))
@@ -32,15 +32,11 @@ class ScriptedPolicy(BasePolicy):
     _unsaved = ("function",)
 
     def __init__(
-        self,
-        action_space: spaces.Space,
-        observation_space: Any,
-        seed: int,
-        function: Callable[[Any], Any],
+        self, action_space: Space, observation_space: Space, seed: int, function: Callable[..., Any]
     ) -> None:
         super().__init__(action_space, observation_space, action_bound_method=None, seed=seed)
         vars(self)["function"] = function
 
-    def forward(self, batch: Batch, state: Any = None) -> Batch:
+    def forward(self, batch: Batch, state: object = None) -> Batch:
         rows = unstack(as_columns(batch.obs), self.observation_space)
         return Batch(act=stack([self.function(obs) for obs in rows], self.action_space))

@@ -1,17 +1,12 @@
 """Self-play: one learner against a pool of frozen snapshots of itself."""
 
-import copy
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 import numpy as np
 
 from rlkit import checkpoint
 from rlkit.checks import check_count
-from rlkit.multiagent.stats import AgentEpisode
-
-if TYPE_CHECKING:
-    from rlkit.multiagent.policy import MultiAgentPolicy
+from rlkit.multiagent.stats import AgentEpisode, won_and_lost
 
 _RULES = ("latest", "uniform", "losses")
 _MEMORY = 0.99
@@ -29,6 +24,9 @@ class SelfPlay:
         pool_size: How many snapshots are kept. The oldest goes first.
         mirror: The share of episodes in which the learner takes every seat.
         learner: The id of the policy that learns.
+
+    Raises:
+        ValueError: If an argument is out of its range.
     """
 
     def __init__(
@@ -83,8 +81,8 @@ class SelfPlay:
                 others.append((score, policy_id))
         if not own or not others:
             return {}
-        best, opponent = max(others)
-        won, lost = float(max(own) > best), float(max(own) < best)
+        _, opponent = max(others)
+        won, lost = won_and_lost(max(own), [score for score, _ in others])
         return {
             "self_play/win_rate": won,
             "self_play/loss_rate": lost,
@@ -92,36 +90,12 @@ class SelfPlay:
             f"self_play/{opponent}/loss_rate": lost,
         }
 
-    def advance(
-        self,
-        policies: "MultiAgentPolicy",
-        metrics: Sequence[Mapping[str, np.ndarray]],
-        steps_before: int,
-        steps: int,
-    ) -> None:
-        """After an iteration: note how its games went, and take a snapshot if one is due."""
+    def record(self, metrics: Mapping[str, np.ndarray]) -> None:
+        """Add the games that `judge` gave these metrics to the record against each snapshot."""
         for name, (lost, games) in self.pool.items():
-            for each in metrics:
-                for loss in each.get(f"self_play/{name}/loss_rate", ()):
-                    lost, games = _MEMORY * lost + float(loss), _MEMORY * games + 1
+            for loss in metrics.get(f"self_play/{name}/loss_rate", ()):
+                lost, games = _MEMORY * lost + float(loss), _MEMORY * games + 1
             self.pool[name] = lost, games
-        if self.opponent == "losses":
-            policies.revision += 1
-        if steps_before // self.every == steps // self.every:
-            return
-        self.snapshots += 1
-        while policies.knows(name := f"{self.learner}_v{self.snapshots}"):
-            self.snapshots += 1
-        snapshot = copy.deepcopy(policies[self.learner])
-        # Or every snapshot would draw the noise that the learner is about to draw.
-        snapshot.rng = np.random.default_rng(seed := policies.seed_for(name))
-        snapshot.acting_noise.manual_seed(seed)
-        policies.add(name, snapshot, train=False)
-        self.pool[name] = 0.0, 0.0
-        while len(self.pool) > self.pool_size:
-            del self.pool[oldest := next(iter(self.pool))]
-            if not policies.is_mapped(oldest):
-                policies.remove(oldest)
 
     def _after_load(self) -> None:
         SelfPlay(self.every, self.opponent, self.pool_size, self.mirror, self.learner)

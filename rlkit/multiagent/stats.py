@@ -1,6 +1,7 @@
 """What a collector of many agents reports, and how its hooks see an episode."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +15,8 @@ class AgentStats(CollectStats):
 
     __slots__ = ("n_agent_steps",)
 
-    def __init__(self, *arguments: Any, n_agent_steps: int) -> None:
-        super().__init__(*arguments)
+    def __init__(self, *fields: Any, n_agent_steps: int) -> None:
+        super().__init__(*fields)
         self.n_agent_steps = n_agent_steps
 
     def with_metrics(self, metrics: dict[str, list[float]]) -> "AgentStats":
@@ -38,3 +39,8 @@ class AgentEpisode(Episode):
     """During `on_trajectory`: whose trajectory it is."""
     trajectories: dict[Any, Batch] = field(default_factory=dict)
     """During `on_trajectory`: every agent's, over the same steps, before any edit."""
+
+
+def won_and_lost(own: float, others: Sequence[float]) -> tuple[float, float]:
+    """1 or 0 for each. The highest return wins, also if a team shares it, unless all have it."""
+    return float(max(others) <= own > min(others)), float(own < max(others))

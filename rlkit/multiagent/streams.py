@@ -1,17 +1,30 @@
-"""One agent's passage through one episode, and the columns made from many such streams."""
+"""Streams, each one agent's part in one episode, and the columns made from many of them."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
+from rlkit.data.acting import Acting
 from rlkit.data.collect.faults import mask_fault
-from rlkit.data.collect.rows import check_rows, join_rows, put_rows, take_rows, zero_rows
+from rlkit.data.collect.random_actions import codec_for
+from rlkit.data.collect.rows import check_rows
 from rlkit.env.agents import Event
 from rlkit.env.rows import split_actions, stack_infos
 from rlkit.errors import NonFiniteError
-from rlkit.spaces import ActionCodec, Columns, Fault, ObservationCodec, stack, take
+from rlkit.policy import BasePolicy
+from rlkit.spaces import (
+    Columns,
+    Fault,
+    ObservationCodec,
+    join_rows,
+    put_rows,
+    stack,
+    take,
+    zero_rows,
+)
 
 
 class Stream:
@@ -35,24 +48,6 @@ class Stream:
         self.steps = 0
 
 
-class Layout:
-    """How the agents that one policy plays observe and act."""
-
-    def __init__(
-        self,
-        observation_space: Any,
-        action_space: Any,
-        observations: ObservationCodec | None,
-        actions: ActionCodec | None,
-        state_space: Any,
-        keeps_previous: bool,
-    ) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
-        self.observations, self.actions = observations, actions
-        self.states = None if state_space is None else ObservationCodec(state_space)
-        self.keeps_previous = keeps_previous
-
-
 class StreamError(Exception):
     """A fault in the event of one stream, which the collector puts into words."""
 
@@ -60,7 +55,7 @@ class StreamError(Exception):
         super().__init__(fault.message)
         self.stream, self.fault = stream, fault
 
-    def explained(self, agent: Any, step: int) -> ValueError:
+    def explained(self, agent: object, step: int) -> ValueError:
         kind = NonFiniteError if self.fault.non_finite else ValueError
         return kind(
             f"env {self.stream.env} returned {self.fault.message} for {agent!r} at step {step} of "
@@ -69,49 +64,110 @@ class StreamError(Exception):
         )
 
 
-def read_events(
-    layout: Layout, streams: Sequence[Stream], events: Sequence[Event]
-) -> dict[str, Columns]:
-    """The second halves of transitions, checked: what those events say, as columns."""
-    _, observed, rewards, terminated, truncated, infos, states = zip(*events, strict=True)
-    if not math.isfinite(sum(rewards)):
-        for stream, reward in zip(streams, rewards, strict=True):
-            if not math.isfinite(reward):
-                raise StreamError(stream, Fault(0, f"reward {reward}", non_finite=True))
-    obs = stack(observed, layout.observation_space)
-    if layout.observations is not None and (fault := layout.observations.find_fault(obs)):
-        raise StreamError(streams[fault.row], fault)
-    info = _stacked(infos)
-    rows = {
-        "obs_next": obs,
-        "rew": np.array(rewards),
-        "terminated": np.array(terminated),
-        "truncated": np.array(truncated),
-        "info": info,
-    }
-    if layout.states is not None:
-        rows["global_state_next"] = stack(states, layout.states.space)
-        if fault := layout.states.find_fault(rows["global_state_next"]):
-            message = f"a global state with {fault.message}"
-            raise StreamError(streams[fault.row], fault._replace(message=message))
-    if layout.actions is not None:
-        mask = layout.actions.find_mask(obs, info)
-        if mask is None and (earlier := _masks(streams)) is not None:
-            mask = np.ones_like(earlier)
-        elif mask is None and (info or type(obs) is dict):
-            layout.actions.masks.check_optional()
+class Batcher:
+    """Makes columns of the streams that one policy plays: to act on, and from the env's answers."""
+
+    def __init__(
+        self,
+        policy: BasePolicy,
+        observation_space: Space,
+        action_space: Space,
+        with_state: bool,
+        with_previous: bool,
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.observations: ObservationCodec | None = policy.observation_codec
+        self.actions = codec_for(action_space, policy.mask_key)
+        state_space = getattr(policy, "state_space", None) if with_state else None
+        self.states = None if state_space is None else ObservationCodec(state_space)
+        self.keeps_previous = policy.reads_previous or with_previous
+
+    def act(
+        self,
+        policy: Acting,
+        streams: Sequence[Stream],
+        exploration_noise: bool,
+        random: np.random.Generator | None,
+    ) -> list[Any]:
+        """The env actions of these streams, from one forward pass or drawn at `random`."""
+        obs = stack([stream.obs for stream in streams], self.observation_space)
+        mask, previous = _masks(streams), None
+        if self.keeps_previous and (
+            known := next((s.previous for s in streams if s.previous), None)
+        ):
+            previous = _previous(streams, take(zero_rows(stack([known[0]]), slice(None)), 0))
+        if random is None:
+            info = _stacked([stream.info for stream in streams])
+            info["env_id"] = np.array([stream.env for stream in streams])
+            act, env_act, state, columns = policy.decide(
+                obs,
+                info,
+                mask,
+                _joined_state(streams),
+                previous if policy.reads_previous else None,
+                exploration_noise,
+            )
+        elif self.actions is None:
+            raise TypeError(f"Random actions cannot be drawn from {self.action_space}.")
+        else:
+            env_act = self.actions.sample(random, len(streams), mask)
+            act, state, columns = policy.map_action_inverse(env_act), None, {}
+        rows = {"obs": obs, "act": act, **columns}
         if mask is not None:
-            mask = mask.copy()
-            while (row := layout.actions.find_blocked(mask)) is not None:
-                if not (terminated[row] or truncated[row]):
-                    raise StreamError(streams[row], mask_fault(row))
-                # An agent that is not on turn is shown no legal move, but may have a future.
-                mask[row] = True
-            rows["mask_next"] = mask
-    return rows
+            rows["mask"] = mask
+        if self.states is not None:
+            rows["global_state"] = stack([s.global_state for s in streams], self.states.space)
+        if self.keeps_previous:
+            nothing = zero_rows(act, slice(None)), np.zeros(len(streams))
+            rows["prev_act"], rows["prev_rew"] = previous or nothing
+        if state is not None:
+            check_rows(state, len(streams))
+        for row, stream in enumerate(streams):
+            stream.move = rows, row
+            stream.state = None if state is None else take(state, np.array([row]))
+        return split_actions(env_act, self.action_space)
+
+    def read(self, streams: Sequence[Stream], events: Sequence[Event]) -> dict[str, Columns]:
+        """The second halves of transitions, checked: what those events say, as columns."""
+        _, observed, rewards, terminated, truncated, infos, states = zip(*events, strict=True)
+        if not math.isfinite(sum(rewards)):
+            for stream, reward in zip(streams, rewards, strict=True):
+                if not math.isfinite(reward):
+                    raise StreamError(stream, Fault(0, f"reward {reward}", non_finite=True))
+        obs = stack(observed, self.observation_space)
+        if self.observations is not None and (fault := self.observations.find_fault(obs)):
+            raise StreamError(streams[fault.row], fault)
+        info = _stacked(infos)
+        rows = {
+            "obs_next": obs,
+            "rew": np.array(rewards),
+            "terminated": np.array(terminated),
+            "truncated": np.array(truncated),
+            "info": info,
+        }
+        if self.states is not None:
+            rows["global_state_next"] = stack(states, self.states.space)
+            if fault := self.states.find_fault(rows["global_state_next"]):
+                message = f"a global state with {fault.message}"
+                raise StreamError(streams[fault.row], fault._replace(message=message))
+        if self.actions is not None:
+            mask = self.actions.find_mask(obs, info)
+            if mask is None and (earlier := _masks(streams)) is not None:
+                mask = np.ones_like(earlier)
+            elif mask is None and (info or type(obs) is dict):
+                self.actions.masks.check_optional()
+            if mask is not None:
+                mask = mask.copy()
+                while (row := self.actions.find_blocked(mask)) is not None:
+                    if not (terminated[row] or truncated[row]):
+                        raise StreamError(streams[row], mask_fault(row))
+                    # An agent that is not on turn is shown no legal move, but may have a future.
+                    mask[row] = True
+                rows["mask_next"] = mask
+        return rows
 
 
-def _stacked(infos: Sequence[Any]) -> dict[str, Columns]:
+def _stacked(infos: Sequence[dict[str, Any] | None]) -> dict[str, Columns]:
     return stack_infos([each or {} for each in infos]) if any(infos) else {}
 
 
@@ -125,51 +181,7 @@ def _masks(streams: Sequence[Stream]) -> np.ndarray | None:
     return np.array([anything if stream.mask is None else stream.mask for stream in streams])
 
 
-def decide(
-    policy: Any,
-    layout: Layout,
-    streams: Sequence[Stream],
-    exploration_noise: bool,
-    random: np.random.Generator | None,
-) -> list[Any]:
-    """One forward pass for all these streams, unless they act at `random`. Gives env actions."""
-    obs = stack([stream.obs for stream in streams], layout.observation_space)
-    mask, previous = _masks(streams), None
-    if layout.keeps_previous and (known := next((s.previous for s in streams if s.previous), None)):
-        previous = _previous(streams, take(zero_rows(stack([known[0]]), slice(None)), 0))
-    if random is None:
-        info = _stacked([stream.info for stream in streams])
-        info["env_id"] = np.array([stream.env for stream in streams])
-        act, env_act, state, columns = policy.decide(
-            obs,
-            info,
-            mask,
-            _joined_state(streams),
-            previous if policy.reads_previous else None,
-            exploration_noise,
-        )
-    elif layout.actions is None:
-        raise TypeError(f"Random actions cannot be drawn from {layout.action_space}.")
-    else:
-        env_act = layout.actions.sample(random, len(streams), mask)
-        act, state, columns = policy.map_action_inverse(env_act), None, {}
-    rows = {"obs": obs, "act": act, **columns}
-    if mask is not None:
-        rows["mask"] = mask
-    if layout.states is not None:
-        rows["global_state"] = stack([s.global_state for s in streams], layout.states.space)
-    if layout.keeps_previous:
-        nothing = zero_rows(act, slice(None)), np.zeros(len(streams))
-        rows["prev_act"], rows["prev_rew"] = previous or nothing
-    if state is not None:
-        check_rows(state, len(streams))
-    for row, stream in enumerate(streams):
-        stream.move = rows, row
-        stream.state = None if state is None else take_rows(state, np.array([row]))
-    return split_actions(env_act, layout.action_space)
-
-
-def _previous(streams: Sequence[Stream], no_action: Any) -> tuple[Columns, np.ndarray]:
+def _previous(streams: Sequence[Stream], no_action: object) -> tuple[Columns, np.ndarray]:
     acts, rewards = zip(*[s.previous or (no_action, 0.0) for s in streams], strict=True)
     return stack(acts), np.array(rewards)
 
