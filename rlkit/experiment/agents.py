@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from rlkit.env.agents import AgentSpaces
@@ -17,6 +18,7 @@ from rlkit.redaction import hide
 from rlkit.trainer.schedules import as_schedule, first_value
 
 KEYWORDS = (*LOADING_KEYWORDS, "policies_to_train")
+saving = SimpleNamespace(KEYWORDS=LOADING_KEYWORDS)
 SHARED = "shared"
 _OF_THE_SET = ("seed", *PLACEMENT)
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ class PolicyBuffers:
         self.buffer_num = num_envs * len(matchmaker.agents)
         self._revision = self._store.revision
         self.forget()
+        self.policies = SimpleNamespace(peek=self._store.peek, agents=matchmaker.agents)
 
     def __getitem__(self, policy_id: str) -> VectorReplayBuffer:
         if self._revision != self._store.revision:

@@ -107,8 +107,10 @@ class KeptCode:
         is_script = recipe["class"] == ScriptedPolicy.__name__
         if spec is not None:
             code = given | code
-        else:  # Another script's function would not do.
-            code = {} if is_script else code | given
+        elif is_script:
+            code = {}  # Another script's function would not do.
+        else:
+            code = code | given
         empty = [slot for slot in recipe["slots"] if slot not in code]
         if cls is None or empty:
             is_whole = cls is None or is_script

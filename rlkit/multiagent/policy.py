@@ -38,7 +38,7 @@ PLACEMENT = ("device", "capture")
 _FUNCTION = "function"
 
 
-class MultiAgentPolicy(nn.Module):
+class MultiAgentPolicy(BasePolicy):
     """The policies of many agents. `policy[id]` is an ordinary policy, which acts and exports.
 
     Mode, device and checkpoints cover every member. The attribute `lr`, or any other
@@ -62,6 +62,7 @@ class MultiAgentPolicy(nn.Module):
 
     _version = 2
     _former_bases = ("BasePolicy",)
+    train = nn.Module.train
 
     def __init__(
         self,
@@ -84,7 +85,9 @@ class MultiAgentPolicy(nn.Module):
             )
         if not isinstance(policies, Mapping):
             raise TypeError(f"policies must be a dict by id, not {hide(policies)!r:.100}.")
-        super().__init__()
+        nn.Module.__init__(self)
+        self.rng = stream(0, "policy")
+        self.acting_noise, self.learning_noise = torch.Generator(), torch.Generator()
         self.observation_space, self.action_space = observation_space, action_space
         self.agents = tuple(action_space.agents)
         self.seed = int(torch.randint(2**31, ())) if seed is None else check_count("seed", seed, 0)
@@ -285,7 +288,7 @@ class MultiAgentPolicy(nn.Module):
                 f"policies {list(self.policies_to_train)}. Assign any other as policy[id].NAME, "
                 "and change the members with `add` and `remove`."
             )
-        super().__setattr__(name, value)
+        nn.Module.__setattr__(self, name, value)
 
     def settings(self) -> dict[str, Any]:
         """The present value of each member's hyperparameters, by "ID/NAME"."""
