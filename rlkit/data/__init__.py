@@ -1,17 +1,25 @@
-"""Batches, replay buffers, returns and collectors."""
+"""Batches, replay buffers, samplers, returns and collectors."""
 
 from rlkit.data.batch.conversion import to_numpy, to_torch, to_torch_as
 from rlkit.data.batch.core import Batch
 from rlkit.data.buffers.cached import CachedReplayBuffer
-from rlkit.data.buffers.hindsight import HERReplayBuffer, HERVectorReplayBuffer
+from rlkit.data.buffers.hindsight import (
+    HERReplayBuffer,
+    HERVectorReplayBuffer,
+    PrioritizedHERVectorReplayBuffer,
+)
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.segment_tree import SegmentTree
 from rlkit.data.collect.stats import Summary
 from rlkit.data.collector import AsyncCollector, Collector, CollectStats, Episode
-from rlkit.data.returns import compute_episodic_return, compute_nstep_return
+from rlkit.data.returns import compute_episodic_return, compute_nstep_return, gae, nstep_window
+from rlkit.data.sampling.sampler import Sampler
+from rlkit.data.sampling.spec import AllColumns, Inputs, Mixture, Rollout, Sequences, Transitions
+from rlkit.data.vtrace import vtrace
 
 __all__ = [
+    "AllColumns",
     "AsyncCollector",
     "Batch",
     "CachedReplayBuffer",
@@ -20,15 +28,25 @@ __all__ = [
     "Episode",
     "HERReplayBuffer",
     "HERVectorReplayBuffer",
+    "Inputs",
+    "Mixture",
+    "PrioritizedHERVectorReplayBuffer",
     "PrioritizedReplayBuffer",
     "PrioritizedVectorReplayBuffer",
     "ReplayBuffer",
+    "Rollout",
+    "Sampler",
     "SegmentTree",
+    "Sequences",
     "Summary",
+    "Transitions",
     "VectorReplayBuffer",
     "compute_episodic_return",
     "compute_nstep_return",
+    "gae",
+    "nstep_window",
     "to_numpy",
     "to_torch",
     "to_torch_as",
+    "vtrace",
 ]

@@ -1,14 +1,16 @@
 """Check the indices that callers pass to buffers, before any kernel sees them."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 
-def check_indices(index: Any, size: int, noun: str = "Slot") -> np.ndarray:
+def check_indices(index: ArrayLike, size: int, noun: str = "Slot") -> np.ndarray:
     """An int64 array, of the index's shape, within `[0, size)`. Negatives count from the end."""
     array = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
+    # Read as unsigned, a negative number is larger than any size.
+    if array.dtype == np.int64 and array.view(np.uint64).max(initial=0) < size:
+        return array
     if array.dtype == bool and array.shape == (size,):
         return np.flatnonzero(array)
     if array.size == 0:
@@ -22,7 +24,7 @@ def check_indices(index: Any, size: int, noun: str = "Slot") -> np.ndarray:
     return np.where(array < 0, array + size, array) if low < 0 else array
 
 
-def check_buffer_ids(ids: Any, count: int) -> np.ndarray:
+def check_buffer_ids(ids: ArrayLike | None, count: int) -> np.ndarray:
     """Distinct int64 ids of rings, within `[0, count)`. `None` is all of them."""
     every = np.arange(count)
     array = every if ids is None else np.asarray(ids)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from rlkit.checks import check_count, check_number
 from rlkit.data.batch.conversion import to_numpy, to_torch, to_torch_as
@@ -12,42 +13,25 @@ from rlkit.data.batch.core import Batch
 from rlkit.data.buffers import kernels
 from rlkit.data.buffers.hindsight import HERReplayBuffer
 from rlkit.data.buffers.replay import ReplayBuffer
-from rlkit.data.checks import check_indices
 from rlkit.data.jit import kernel
 
 
 def nstep_window(
-    buffer: ReplayBuffer, slots: np.ndarray, gamma: float, n_step: int
+    buffer: ReplayBuffer, slots: ArrayLike, gamma: float, n_step: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Follow each int64 slot for up to `n_step` steps.
+    """Follow each slot for up to `n_step` steps.
 
     Returns the discounted sum of rewards, the discount of the value after them (0 if the episode
-    terminated), and the last slot reached, each shaped like `slots`.
+    terminated), and the last slot reached.
     """
-    store = buffer._store
+    gamma, n_step = check_number("gamma", gamma, 0, 1), check_count("n_step", n_step)
+    slots, store = _check_slots(buffer, slots), buffer._store
     rew, terminated, _, done = store.core()
-    if n_step == 1 and slots.ndim == 1 and store.has("rew"):
-        discount = np.array((gamma, 0.0)).take(terminated.take(slots).view(np.uint8))
-        return store.table.columns["rew"].take(slots, 0), discount, slots
-    count = slots.size
-    total, discount = np.zeros(count * rew.shape[1]), np.empty(count)
-    last = np.empty(count, np.int64)
-    kernels.nstep(
-        store.rings,
-        rew,
-        terminated,
-        done,
-        slots.ravel(),
-        float(gamma),
-        n_step,
-        total,
-        discount,
-        last,
-    )
-    column, shape = store.table.columns.get("rew", done), slots.shape
-    if slots.ndim == 1 and column.ndim == 1:
-        return total, discount, last
-    return total.reshape(shape + column.shape[1:]), discount.reshape(shape), last.reshape(shape)
+    count, shape = len(slots), store.table.columns.get("rew", done).shape[1:]
+    sums, discount, last = np.zeros(count * rew.shape[1]), np.empty(count), np.empty(count, int)
+    arguments = store.rings, rew, terminated, done, slots, gamma, n_step
+    kernels.nstep(*arguments, sums, discount, last)
+    return sums.reshape(count, *shape), discount, last
 
 
 def gae(
@@ -91,17 +75,21 @@ def _accumulate(terms: np.ndarray, stops: np.ndarray, decay: float) -> None:
 def compute_episodic_return(
     batch: Batch,
     buffer: ReplayBuffer,
-    indices: Any,
-    v_s_: Any = None,
-    v_s: Any = None,
+    indices: ArrayLike,
+    v_s_: ArrayLike | None = None,
+    v_s: ArrayLike | None = None,
     gamma: float = 0.99,
     gae_lambda: float = 0.95,
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """λ-returns and advantages of `batch`, the transitions at `indices`, in order of time.
 
-    `v_s_` are the values of the next observations and `v_s` those of the present ones. With
-    `v_s_` alone the advantages are unknown, and `None`. Without `v_s_` the returns are Monte
-    Carlo sums, which needs `gae_lambda=1`.
+    Args:
+        v_s_: The next observations' values. Without them the returns are Monte Carlo sums, which
+            needs `gae_lambda=1`.
+        v_s: The present observations' values. With `v_s_` alone the advantages are `None`.
+
+    Raises:
+        ValueError: If the indices are out of order, or a shape differs from the rewards'.
     """
     gamma = check_number("gamma", gamma, 0, 1)
     gae_lambda = check_number("gae_lambda", gae_lambda, 0, 1)
@@ -139,23 +127,21 @@ def compute_episodic_return(
 def compute_nstep_return(
     batch: Batch,
     buffer: ReplayBuffer,
-    indices: Any,
+    indices: ArrayLike,
     target_q_fn: Callable[[Any, np.ndarray], Any],
     gamma: float = 0.99,
     n_step: int = 1,
 ) -> Batch:
     """Set `batch.returns` to the n-step targets of the transitions at `indices`; return `batch`.
 
-    `target_q_fn(buffer, last)` gives the value after the last slot of each window. The result
-    is a tensor with the shape, dtype and device of that value. The buffer that it is given
-    shows the true `obs_next` when indexed.
+    Args:
+        target_q_fn: `target_q_fn(buffer, last)` gives the value after each window's last slot, and
+            the targets get its shape, dtype and device. That buffer shows the true `obs_next`.
     """
-    gamma, n_step = check_number("gamma", gamma, 0, 1), check_count("n_step", n_step)
-    slots = _check_slots(buffer, indices)
-    total, discount, last = nstep_window(buffer, slots, gamma, n_step)
+    total, discount, last = nstep_window(buffer, indices, gamma, n_step)
     source: Any = buffer
     if isinstance(buffer, HERReplayBuffer):
-        total, source = buffer.follow_goals(batch, slots, gamma, n_step)
+        total, source = buffer.follow_goals(batch, buffer._slots(indices), gamma, int(n_step))
     elif buffer.ignore_obs_next or buffer.stack_num > 1:
         source = buffer.for_targets()
     with torch.no_grad():
@@ -176,19 +162,13 @@ def compute_nstep_return(
     return batch
 
 
-def _check_slots(buffer: ReplayBuffer, indices: Any) -> np.ndarray:
+def _check_slots(buffer: ReplayBuffer, indices: ArrayLike) -> np.ndarray:
     if not isinstance(buffer, ReplayBuffer):
         raise TypeError(f"buffer must be a whole replay buffer, not {type(buffer).__name__}.")
-    slots = check_indices(indices, buffer.maxsize)
-    if slots.ndim != 1:
-        raise ValueError(f"indices must have one axis, not shape {slots.shape}.")
-    empty = slots[~buffer._store.holds(slots)]
-    if len(empty):
-        raise IndexError(f"Slot {empty[0]} holds no transition, so it has no return.")
-    return slots
+    return buffer._held_slots(indices)
 
 
-def _like_rewards(name: str, values: Any, rew: np.ndarray) -> np.ndarray:
+def _like_rewards(name: str, values: ArrayLike, rew: np.ndarray) -> np.ndarray:
     array = np.asarray(to_numpy(values), float)
     if array.size != rew.size or array.shape[:1] != rew.shape[:1]:
         raise ValueError(f"{name} has shape {array.shape}, but the rewards have {rew.shape}.")

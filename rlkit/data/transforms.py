@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from rlkit.data.collect.options import reward_clipper
-from rlkit.env.backends.facade import as_vector_env
+from rlkit.env.adapting import as_vector_env
 from rlkit.env.statistics.access import EnvStatistics
 from rlkit.env.statistics.learnt import Learnt
 from rlkit.errors import CheckpointError

@@ -172,6 +172,11 @@ class ActionCodec:
     def from_env(self, act: Columns) -> Columns:
         return self.nest([leaf.from_env(np.asarray(pick(act, leaf.path))) for leaf in self.leaves])
 
+    def zeros(self, n: int) -> Columns:
+        """`n` own actions that stand for none, as before an episode's first step."""
+        dtypes = {"choice": np.int64, "bits": np.float32, "box": np.float32}
+        return self.nest([np.zeros((n, *leaf.shape), dtypes[leaf.kind]) for leaf in self.leaves])
+
     def sample(self, rng: np.random.Generator, n: int, mask: np.ndarray | None = None) -> Columns:
         """`n` env actions, uniform over the legal ones."""
         if mask is not None and mask.shape[1] != self.mask_size:

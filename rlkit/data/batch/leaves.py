@@ -15,6 +15,7 @@ NUMERIC_KINDS = "biufc"
 ARRAYS = (np.ndarray, torch.Tensor)
 NUMBERS = (Number, np.bool_)
 
+Array = np.ndarray | torch.Tensor
 Tree = dict[str, Any]
 """A Batch as nested dicts of its leaves."""
 

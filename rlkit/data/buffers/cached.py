@@ -1,8 +1,9 @@
 """A buffer in which every finished episode is contiguous, though many envs write at once."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlkit.checkpoint import register
 from rlkit.checks import check_count
@@ -10,6 +11,7 @@ from rlkit.data.buffers.kernels import EPISODE_START, LENGTH, OPEN, SIZE
 from rlkit.data.buffers.regrouping import Regrouped, regroup
 from rlkit.data.buffers.replay import AddResult, ReplayBuffer
 from rlkit.data.buffers.saving import require
+from rlkit.data.buffers.view import RingView
 from rlkit.data.checks import check_buffer_ids
 from rlkit.seeding import stream
 from rlkit.spaces import Columns
@@ -31,7 +33,7 @@ class CachedReplayBuffer(ReplayBuffer):
         cached_buffer_num: int,
         max_episode_length: int,
         *,
-        seed: Any = None,
+        seed: int | None = None,
     ) -> None:
         if type(main_buffer) is not ReplayBuffer:
             raise TypeError(
@@ -63,12 +65,12 @@ class CachedReplayBuffer(ReplayBuffer):
         return self.buffer_num
 
     @property
-    def buffers(self) -> list[Any]:
+    def buffers(self) -> Sequence[RingView | ReplayBuffer]:
         """The main buffer, then a live view of each cache."""
         return [self.main_buffer, *super().buffers[1:]]
 
     @property
-    def cached_buffers(self) -> list[Any]:
+    def cached_buffers(self) -> Sequence[RingView | ReplayBuffer]:
         return self.buffers[1:]
 
     def _add(self, rows: dict[str, Columns], ids: np.ndarray) -> AddResult:
@@ -81,6 +83,9 @@ class CachedReplayBuffer(ReplayBuffer):
         slots = self._cache(rows, ids, lenient)
         self._move_finished(ids + 1, slots, slots.copy())
         return slots
+
+    def _takes_native_rows(self) -> bool:
+        return False
 
     def _cache(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
         cursors = self._store.rings[ids + 1]
@@ -105,7 +110,7 @@ class CachedReplayBuffer(ReplayBuffer):
                 slots[row] = starts[row] = -1
             store.rewind(cache)
 
-    def cut(self, buffer_ids: Any = None) -> None:
+    def cut(self, buffer_ids: ArrayLike | None = None) -> None:
         rings = self._store.cut(check_buffer_ids(buffer_ids, self.buffer_num) + 1)
         self._move_finished(rings, rings.copy(), rings.copy())
 

@@ -4,8 +4,7 @@ import numpy as np
 
 from rlkit.data.buffers.kernels import HEAD
 from rlkit.data.buffers.replay import ReplayBuffer
-from rlkit.data.buffers.table import map_columns, take
-from rlkit.spaces import Columns
+from rlkit.spaces import Columns, take, tree_map
 
 
 def columns_of(buffer: ReplayBuffer) -> dict[str, Columns]:
@@ -19,7 +18,7 @@ def columns_of(buffer: ReplayBuffer) -> dict[str, Columns]:
     if not len(slots):
         return {}
     in_order = len(slots) == store.size and not store.rings[:, HEAD].any()
-    columns = map_columns(lambda a: a if in_order else take(a, slots), store.table.columns)
+    columns = tree_map(lambda a: a if in_order else take(a, slots), store.table.columns)
     columns["truncated"] = columns["truncated"] | (store.ends(slots) & ~columns.pop("done"))
     aside = store.finals is not None and store.finals.table.columns
     if store.save_only_last_obs:
@@ -34,6 +33,6 @@ def buffer_around(columns: dict[str, Columns]) -> ReplayBuffer:
     """A full buffer that takes over checked columns of one length, without copying them."""
     buffer = ReplayBuffer(len(columns["rew"]))
     columns = {**columns, "done": columns["terminated"] | columns["truncated"]}
-    buffer._store.table.replace(map_columns(lambda a: np.require(a, None, ["C", "W"]), columns))
+    buffer._store.table.replace(tree_map(lambda a: np.require(a, None, ["C", "W"]), columns))
     buffer._store.fill()
     return buffer

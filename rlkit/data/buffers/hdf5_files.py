@@ -12,9 +12,8 @@ from rlkit.data import hdf5
 from rlkit.data.batch.leaves import NUMERIC_KINDS
 from rlkit.data.buffers.memory import check_fits, memory_limit
 from rlkit.data.buffers.store import FIXED, Store
-from rlkit.data.buffers.table import allocate, arrays_in
 from rlkit.errors import CheckpointError, DatasetError
-from rlkit.spaces import Columns
+from rlkit.spaces import Columns, allocate, leaves
 
 STATE = "rlkit_buffer"
 VERSION = 1
@@ -80,7 +79,7 @@ def rebuild(tree: dict[str, Any], build: Callable[[checkpoint.Checkpoint], Any])
     if not isinstance(store, Store):
         raise DatasetError("it holds no buffer.")
     used = _used(store)
-    row_bytes = sum(array[:1].nbytes for array in arrays_in(tree) if array.ndim)
+    row_bytes = sum(array[:1].nbytes for array in leaves(tree) if array.ndim)
     check_fits(row_bytes * store.size, store.size)
     columns = store.table.columns
     _join(columns, tree, meta.get("columns"), used, store.size, "")

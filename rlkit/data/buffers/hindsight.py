@@ -12,11 +12,11 @@ from rlkit.data.batch.conversion import to_columns, to_numpy
 from rlkit.data.batch.core import Batch
 from rlkit.data.buffers.infos import Infos, takes_info
 from rlkit.data.buffers.kernels import SIZE
+from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
-from rlkit.data.buffers.table import map_columns, take
 from rlkit.errors import NonFiniteError
-from rlkit.spaces import Columns
+from rlkit.spaces import Columns, take, tree_map
 
 _STRATEGIES = ("future", "final")
 _CHECKED = 256
@@ -75,8 +75,6 @@ class HERReplayBuffer(ReplayBuffer):
 
     def _after_load(self) -> None:
         super()._after_load()
-        if not callable(self.compute_reward_fn):
-            raise TypeError("code is never saved, so pass `compute_reward_fn=...` to load")
         check_count("horizon", self.horizon)
         check_number("future_p", self.future_p, 0, 1)
         require(self.strategy in _STRATEGIES, "its strategy is unknown")
@@ -84,27 +82,26 @@ class HERReplayBuffer(ReplayBuffer):
     def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
         for key in ("obs", "obs_next"):
             _check_goals(key, rows.get(key))
-        return self._store.write(rows, ids, lenient)
+        return super()._write(rows, ids, lenient)
+
+    def draw_goals(self, slots: np.ndarray) -> "Goals":
+        """A goal for each of those slots: for most of them, one that was reached later."""
+        _check_goals("obs", self._store.table.columns.get("obs"))
+        self._check_new_infos()
+        changed, goals = self._rng.random(len(slots)) < self.future_p, self._desired(slots)
+        if changed.any():
+            reached = self._achieved(self._goal_slots(slots[changed]))
+            goals = goals.astype(np.result_type(goals, reached), copy=False)
+            goals[changed] = reached
+        return Goals(self, goals, changed)
 
     def relabel(self, slots: np.ndarray) -> dict[str, Columns]:
         """`obs`, the true `obs_next` and `rew` of those slots, most of them with a new goal."""
-        store, flat = self._store, slots.ravel()
-        _check_goals("obs", store.table.columns.get("obs"))
-        self._check_new_infos()
-        result = {
-            "obs": self.gather(flat, "obs"),
-            "obs_next": self.gather_next_obs(flat),
-            "rew": self.gather(flat, "rew"),
-        }
-        rows = np.flatnonzero(self._rng.random(len(flat)) < self.future_p)
-        if len(rows):
-            goals = self._achieved(self._goal_slots(flat[rows]))
-            result["rew"][rows] = self._rewards(flat[rows], goals)
-            for key in ("obs", "obs_next"):
-                old = result[key]["desired_goal"]
-                new = result[key]["desired_goal"] = old.astype(np.result_type(old, goals))
-                new[rows] = goals if self.stack_num == 1 else goals[:, None]
-        return map_columns(lambda array: array.reshape(slots.shape + array.shape[1:]), result)
+        goals = self.draw_goals(slots)
+        seen = {"obs": self.gather(slots, "obs"), "obs_next": self.gather_next_obs(slots)}
+        for obs in seen.values():
+            goals.put_in(obs)
+        return {**seen, "rew": goals.rewards(slots, 1)[0]}
 
     def check_rewards(self) -> None:
         """Compare the stored rewards with what the function gives for the stored goals.
@@ -113,8 +110,7 @@ class HERReplayBuffer(ReplayBuffer):
         it is a `ValueError`, unless it is one step, which may lie on a threshold.
         """
         slots = self.sample_indices(0)[:_CHECKED]
-        goals = self._store.table.columns["obs"]["desired_goal"][slots]
-        stored, computed = self.gather(slots, "rew"), self._rewards(slots, goals)
+        stored, computed = self.gather(slots, "rew"), self._rewards(slots, self._desired(slots))
         if not len(wrong := np.unique(np.nonzero(~np.isclose(stored, computed, 1e-3, 1e-5))[0])):
             return
         message = (
@@ -129,7 +125,7 @@ class HERReplayBuffer(ReplayBuffer):
 
     def _check_new_infos(self) -> None:
         """A key that first appears late is then in every stored info, which may change rewards."""
-        keys = map_columns(lambda _: True, self._store.table.columns.get("info", {}))
+        keys = tree_map(lambda _: True, self._store.table.columns.get("info", {}))
         if self._info_keys not in (None, keys) and isinstance(self.compute_reward_fn, EnvReward):
             self.check_rewards()
         self._info_keys = keys
@@ -142,11 +138,18 @@ class HERReplayBuffer(ReplayBuffer):
         steps = 1 + np.count_nonzero(later[1:] != later[:-1], axis=0)
         return later[self._rng.integers(steps), np.arange(len(slots))]
 
+    def _desired(self, slots: np.ndarray) -> np.ndarray:
+        return self._store.table.columns["obs"]["desired_goal"][slots]
+
     def _achieved(self, slots: np.ndarray) -> np.ndarray:
         return self._store.next_frames(slots)["achieved_goal"]
 
     def _rewards(self, slots: np.ndarray, goals: np.ndarray) -> np.ndarray:
         function, columns = self.compute_reward_fn, self._store.table.columns
+        if not callable(function):
+            raise TypeError(
+                "Code is never saved: pass `compute_reward_fn=...` to load this buffer."
+            )
         arguments = [self._achieved(slots), goals]
         if takes_info(function):
             arguments.append(Infos.of(take(columns.get("info", {}), slots), len(slots)))
@@ -171,19 +174,13 @@ class HERReplayBuffer(ReplayBuffer):
         self, batch: Batch, slots: np.ndarray, gamma: float, n_step: int
     ) -> tuple[np.ndarray, "_GoalView"]:
         """Discounted n-step rewards under a sample's goals, and this buffer as seen with them."""
-        goals = to_numpy(batch.obs.desired_goal)
-        goals = goals if self.stack_num == 1 else goals[:, -1]
-        stored = self._store.table.columns["obs"]["desired_goal"][slots]
-        changed = (goals != stored).reshape(len(slots), -1).any(1)
-        window, valid = self.windows(slots, 0, n_step - 1)
-        rewards = self.gather(window, "rew")
+        shown = to_numpy(batch.obs.desired_goal)
+        shown = shown if self.stack_num == 1 else shown[:, -1]
+        goals = Goals(self, shown, (shown != self._desired(slots)).reshape(len(slots), -1).any(1))
+        rewards = goals.rewards(slots, n_step)
         rewards[0] = to_numpy(batch.rew)
-        steps, rows = np.nonzero(valid[1:] & changed)
-        if len(rows):
-            rewards[steps + 1, rows] = self._rewards(window[steps + 1, rows], goals[rows])
-        rewards[~valid] = 0
-        total = np.tensordot(gamma ** np.arange(n_step), rewards, 1)
-        return total, _GoalView(self, window[-1], goals, changed)
+        last = self._store.windows(slots, 0, n_step - 1)[-1]
+        return np.tensordot(gamma ** np.arange(n_step), rewards, 1), _GoalView(goals, last)
 
 
 @register
@@ -194,20 +191,50 @@ class HERVectorReplayBuffer(VectorReplayBuffer, HERReplayBuffer):
     """
 
 
+@register
+class PrioritizedHERVectorReplayBuffer(HERVectorReplayBuffer, PrioritizedReplayBuffer):
+    """A hindsight buffer that draws transitions by priority, and then their goals.
+
+    Takes the arguments of `HERVectorReplayBuffer`, and as keywords those of
+    `PrioritizedReplayBuffer`. A priority is for the goal that its transition last had.
+    """
+
+
+class Goals(NamedTuple):
+    """A goal for each of n transitions or sequences. Rows are `[n]`, or `[time * n]`."""
+
+    buffer: HERReplayBuffer
+    values: np.ndarray
+    changed: np.ndarray
+    """Where it is not the stored goal."""
+
+    def put_in(self, obs: Batch | dict[str, Columns]) -> None:
+        """Replace `desired_goal`, in every frame of a stack."""
+        old, new = obs["desired_goal"], self.values[self.changed]
+        goals = obs["desired_goal"] = old.astype(np.result_type(old, new), order="C")
+        grid = goals.reshape(-1, len(self.values), *old.shape[1:])
+        grid[:, self.changed] = new if new.ndim == old.ndim else new[:, None]
+
+    def rewards(self, slots: np.ndarray, n_step: int) -> np.ndarray:
+        """`[n_step, row]`: the rewards from each slot on, and 0 past the end of its episode."""
+        window, valid = self.buffer.windows(slots, 0, n_step - 1)
+        rewards = self.buffer.gather(window, "rew")
+        steps, rows = np.nonzero(valid & np.resize(self.changed, len(slots)))
+        if len(rows):
+            goals = self.values[rows % len(self.values)]
+            rewards[steps, rows] = self.buffer._rewards(window[steps, rows], goals)
+        rewards[~valid] = 0
+        return rewards
+
+
 class _GoalView:
     """What a target function gets in place of a hindsight buffer: rows with a sample's goals."""
 
-    def __init__(
-        self, buffer: HERReplayBuffer, slots: np.ndarray, goals: np.ndarray, changed: np.ndarray
-    ) -> None:
-        self._slots = slots
-        self._rows = buffer[slots]
-        self._rows.obs_next = buffer.gather_next_obs(slots)
-        for obs in (self._rows.obs, self._rows.obs_next):
-            obs.desired_goal = obs.desired_goal.astype(np.result_type(obs.desired_goal, goals))
-            obs.desired_goal[changed] = (goals if buffer.stack_num == 1 else goals[:, None])[
-                changed
-            ]
+    def __init__(self, goals: Goals, slots: np.ndarray) -> None:
+        self._slots, self._rows = slots, goals.buffer[slots]
+        self._rows.obs_next = goals.buffer.gather_next_obs(slots)
+        goals.put_in(self._rows.obs)
+        goals.put_in(self._rows.obs_next)
 
     def __getitem__(self, slots: np.ndarray) -> Batch:
         if not np.array_equal(slots, self._slots):

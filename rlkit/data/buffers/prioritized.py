@@ -3,19 +3,21 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlkit.checkpoint import register
 from rlkit.checks import check_count, check_number
 from rlkit.data.batch.conversion import to_numpy
 from rlkit.data.batch.core import Batch
+from rlkit.data.buffers.reading import empty_buffer_error
 from rlkit.data.buffers.regrouping import Regrouped
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
-from rlkit.data.buffers.segment_tree import SegmentTree
+from rlkit.data.buffers.segment_tree import SegmentTree, refusal
 from rlkit.data.buffers.weights import weigh
 from rlkit.data.checks import check_indices
 from rlkit.errors import NonFiniteError
-from rlkit.spaces import Columns
+from rlkit.spaces.observation import all_finite
 
 # Keeps a transition with no error from never being drawn again.
 _EPSILON = float(np.finfo(np.float32).eps)
@@ -62,15 +64,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         for name in ("alpha", "beta", "max_priority"):
             check_number(name, getattr(self, f"_{name}"), 0)
 
-    def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
-        slots = self._store.write(rows, ids, lenient)
+    def _written(self, slots: np.ndarray) -> None:
         self.weight._assign(slots, self._max_priority)
-        return slots
-
-    def update(self, buffer: Any) -> np.ndarray:
-        slots = super().update(buffer)
-        self.weight._assign(slots, self._max_priority)
-        return slots
 
     def reset(self, keep_statistics: bool = False) -> None:
         self.weight._assign(self._store.stored(), 0.0)
@@ -83,27 +78,35 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self.weight[moved.destination] = priorities[moved.source]
         return moved
 
-    def update_weight(self, index: Any, new_weight: Any) -> None:
-        """Set the priorities of those slots to `(|new_weight| + eps) ** alpha`."""
+    def update_weight(self, index: ArrayLike, new_weight: ArrayLike) -> None:
+        """Set the priorities of those slots to `(|new_weight| + eps) ** alpha`.
+
+        Raises:
+            NonFiniteError: If a new weight is NaN or infinite. No priority is changed.
+            IndexError: If a slot holds no transition.
+        """
         slots = check_indices(index, self._size).ravel()
         errors = np.asarray(to_numpy(new_weight), float)
         if errors.ndim and errors.size != slots.size:
             raise ValueError(f"Got {errors.size} errors for {slots.size} slots; pass one each.")
         errors = errors.ravel() if errors.ndim else np.full(slots.size, errors)
-        if not np.isfinite(errors).all():
+        if not all_finite(errors):
             row = np.argmin(np.isfinite(errors))
             raise NonFiniteError(
                 f"The new priority of slot {slots[row]} is {errors[row]}. None was changed. "
                 "The value estimates have probably diverged."
             )
-        if not self.weight._values.take(slots).all():
+        if np.count_nonzero(self.weight._values.take(slots)) < len(slots):
             empty = slots[~self._store.holds(slots)]
             if len(empty):
                 raise IndexError(f"Slot {empty[0]} holds no transition, so it has no priority.")
         with np.errstate(over="ignore"):
             priorities = (np.abs(errors) + _EPSILON) ** self._alpha
-        self.weight[slots] = priorities
-        self._max_priority = float(priorities.max(initial=self._max_priority))
+        largest = float(priorities.max(initial=self._max_priority))
+        if largest > self.weight._limit:
+            raise refusal(largest)
+        self.weight._assign(slots, priorities)
+        self._max_priority = largest
 
     def importance_weights(self, slots: np.ndarray) -> np.ndarray:
         """`(p / p_min) ** -beta`, divided by the largest if `weight_norm`; 0 for empty slots."""
@@ -114,7 +117,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         weigh(weights, 0.0 if self.weight_norm else self.weight.minimum(), self._beta)
         return weights
 
-    def get_weight(self, index: Any) -> np.ndarray:
+    def get_weight(self, index: ArrayLike) -> np.ndarray:
         """`(p / p_min) ** -beta` for those slots, whatever `weight_norm` is."""
         priorities = self.weight[index]
         if not np.all(priorities):
@@ -149,5 +152,5 @@ class PrioritizedVectorReplayBuffer(VectorReplayBuffer, PrioritizedReplayBuffer)
 
 def _positive(total: float) -> float:
     if total <= 0:
-        raise ValueError("Cannot sample from an empty buffer; collect some steps first.")
+        raise empty_buffer_error()
     return total

@@ -1,39 +1,36 @@
 """The replay buffer, with one ring or one ring per env."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlkit import checkpoint
 from rlkit.checks import check_count
-from rlkit.data.batch.conversion import from_columns, to_columns
-from rlkit.data.batch.core import Batch, wrap
-from rlkit.data.buffers import hdf5_files, kernels, regrouping
+from rlkit.data.batch.conversion import to_columns
+from rlkit.data.batch.core import Batch
+from rlkit.data.buffers import hdf5_files, regrouping
 from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OPEN, SIZE
 from rlkit.data.buffers.raw import refuse_replacement, show_rows
+from rlkit.data.buffers.reading import STACKED, ReadableBuffer
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.store import FIXED, Store
-from rlkit.data.buffers.table import Table, take
+from rlkit.data.buffers.table import Table
 from rlkit.data.buffers.view import RingView
-from rlkit.data.checks import check_buffer_ids, check_indices
+from rlkit.data.checks import check_buffer_ids
 from rlkit.errors import CheckpointError
 from rlkit.seeding import stream
 from rlkit.spaces import Columns
 
-_STACKED = ("obs", "obs_next", "info", "policy")
-_STANDARD = frozenset((*FIXED, *_STACKED))
-_REDRAWS = 8
-_INT64 = np.dtype(np.int64)
-# From these sizes on, reading a sample is mostly waiting for memory.
-_MANY_SLOTS, _MANY_ROWS = 2**16, 64
+_STANDARD = frozenset((*FIXED, *STACKED))
 
 AddResult = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
 @checkpoint.register
-class ReplayBuffer:
+class ReplayBuffer(ReadableBuffer):
     """A ring of `size` transitions; a new one replaces the oldest.
 
     Args:
@@ -47,7 +44,6 @@ class ReplayBuffer:
     """
 
     relabels: ClassVar[bool] = False
-    _shows_true_next = False
     _one_ring: ClassVar[bool] = True
     _check_rows: Callable[[dict[str, Columns]], None] | None = None
     """Sees what collectors write, for a policy that has made assumptions about it."""
@@ -62,12 +58,11 @@ class ReplayBuffer:
         save_only_last_obs: bool = False,
         sample_avail: bool = False,
         *,
-        seed: Any = None,
+        seed: int | Sequence[int] | None = None,
     ) -> None:
         sizes = self._ring_sizes(check_count("size", size, 0))
         stack_num = check_count("stack_num", stack_num)
         self._store = Store(sizes, stack_num, bool(ignore_obs_next), bool(save_only_last_obs))
-        # A cached buffer's main buffer owns only the first ring of its store.
         self._ring_count = len(sizes)
         self._size = sum(sizes)
         self._rng, self._lacks_seed = stream(seed, "buffer"), seed is None
@@ -77,42 +72,9 @@ class ReplayBuffer:
         return [size]
 
     @property
-    def maxsize(self) -> int:
-        return self._size
-
-    @property
-    def buffer_num(self) -> int:
-        """How many envs can write to it."""
-        return self._ring_count
-
-    @property
-    def stack_num(self) -> int:
-        return self._store.stack_num
-
-    @stack_num.setter
-    def stack_num(self, value: int) -> None:
-        self._store.stack_num = check_count("stack_num", value)
-
-    @property
-    def ignore_obs_next(self) -> bool:
-        return self._store.finals is not None
-
-    @property
-    def save_only_last_obs(self) -> bool:
-        return self._store.save_only_last_obs
-
-    @property
-    def buffers(self) -> list[Any]:
+    def buffers(self) -> Sequence["RingView | ReplayBuffer"]:
         """A live view of each ring."""
         return [RingView(self, ring) for ring in range(self._ring_count)]
-
-    @property
-    def _rings(self) -> slice:
-        return slice(self._ring_count)
-
-    def __len__(self) -> int:
-        rings, count = self._store.rings, self._ring_count
-        return rings.item(0, LENGTH) if count == 1 else sum(rings[:count, LENGTH].tolist())
 
     def __repr__(self) -> str:
         keys = list(self._store.table.columns)
@@ -124,7 +86,7 @@ class ReplayBuffer:
             raise AttributeError(f"{type(self).__name__} has no attribute or column {key!r}.")
         return show_rows(store.table.columns[key], slice(self._size))
 
-    def __setattr__(self, key: str, value: Any) -> None:
+    def __setattr__(self, key: str, value: object) -> None:
         own = vars(self)
         column = own["_store"].table.columns.get(key) if "_store" in own else None
         if key not in _STANDARD and (column is None or key in own or hasattr(type(self), key)):
@@ -134,11 +96,14 @@ class ReplayBuffer:
 
     # Writing
 
-    def add(self, batch: Batch | dict[str, Any], buffer_ids: Any = None) -> AddResult:
+    def add(self, batch: Batch | dict[str, Any], buffer_ids: ArrayLike | None = None) -> AddResult:
         """Add one transition, or one row for each of `buffer_ids` (by default, every ring).
 
-        Returns four arrays: the slot, the episode's return and length (both 0 until it ends),
-        and the slot of its start.
+        Returns:
+            The slot, the episode's return and length (both 0 until it ends), and its first slot.
+
+        Raises:
+            ValueError: If a key is missing or has another shape than before. Nothing is written.
         """
         if not isinstance(batch, Batch | dict):
             raise TypeError(f"add takes a Batch or a dict, not {type(batch).__name__}.")
@@ -185,9 +150,18 @@ class ReplayBuffer:
         return self._write(rows, ids, True)
 
     def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
-        return self._store.write(rows, ids, lenient)
+        slots = self._store.write(rows, ids, lenient)
+        self._written(slots)
+        return slots
 
-    def cut(self, buffer_ids: Any = None) -> None:
+    def _written(self, slots: np.ndarray) -> None:
+        """Called with the slots of new transitions."""
+
+    def _takes_native_rows(self) -> bool:
+        """Whether native code may append rows to the store, once `write` has seen their layout."""
+        return self._check_rows is None and type(self).write is ReplayBuffer.write
+
+    def cut(self, buffer_ids: ArrayLike | None = None) -> None:
         """Mark the newest transition of those rings as truncated, if its episode is open."""
         self._store.cut(check_buffer_ids(buffer_ids, self.buffer_num))
 
@@ -204,7 +178,9 @@ class ReplayBuffer:
         if not isinstance(buffer, ReplayBuffer | RingView):
             raise TypeError(f"update takes another buffer, not {type(buffer).__name__}.")
         self._check_room()
-        return self._store.extend(buffer._store, buffer._store.stored(buffer._rings))
+        slots = self._store.extend(buffer._store, buffer._store.stored(buffer._rings))
+        self._written(slots)
+        return slots
 
     def reset(self, keep_statistics: bool = False) -> None:
         """Forget all transitions. `keep_statistics` lets `add` go on counting open episodes."""
@@ -243,7 +219,14 @@ class ReplayBuffer:
 
     @classmethod
     def from_data(
-        cls, obs: Any, act: Any, rew: Any, terminated: Any, truncated: Any, done: Any, obs_next: Any
+        cls,
+        obs: object,
+        act: object,
+        rew: ArrayLike,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+        done: ArrayLike,
+        obs_next: object,
     ) -> Self:
         """A full buffer with copies of these columns."""
         if cls.__init__ is not ReplayBuffer.__init__:
@@ -266,7 +249,7 @@ class ReplayBuffer:
         checkpoint.save(self, path)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **objects: Any) -> Self:
+    def load(cls, path: str | os.PathLike[str], **objects: object) -> Self:
         """Read a saved buffer of this class or a subclass.
 
         Code is never saved: a hindsight buffer needs `compute_reward_fn=` again.
@@ -283,15 +266,17 @@ class ReplayBuffer:
         hdf5_files.save(self, path, compression)
 
     @classmethod
-    def load_hdf5(cls, path: str | os.PathLike[str], **objects: Any) -> Self:
+    def load_hdf5(cls, path: str | os.PathLike[str], **objects: object) -> Self:
         """Like `load`, for what `save_hdf5` wrote."""
         checkpoint.register(cls)
         return cls._checked(hdf5_files.load(path, objects), path)
 
     @classmethod
-    def _checked(cls, buffer: Any, path: str | os.PathLike[str]) -> Self:
+    def _checked(cls, buffer: object, path: str | os.PathLike[str]) -> Self:
         if not isinstance(buffer, cls):
             raise CheckpointError(f"{path} holds a {type(buffer).__name__}, not a {cls.__name__}.")
+        if buffer.relabels and buffer.compute_reward_fn is None:
+            raise CheckpointError(f"Cannot load {path}: pass `compute_reward_fn=...` again.")
         return buffer
 
     def _after_load(self) -> None:
@@ -302,183 +287,6 @@ class ReplayBuffer:
         require(isinstance(self._rng, np.random.Generator), "it has no generator")
         require(type(self.sample_avail) is bool, "sample_avail is not a flag")
         self._lacks_seed = False  # it goes on with the saved generator
-
-    # Reading
-
-    def _slots(self, index: Any) -> np.ndarray:
-        if not isinstance(index, slice):
-            return check_indices(index, self._size)
-        if index == slice(None):
-            return self._available(self._rings)
-        return np.sort(self._store.stored(self._rings))[index]
-
-    def __getitem__(self, index: Any) -> Batch:
-        """Copies of the transitions in those slots; `[:]` is all of them, oldest first."""
-        return self._read(self._slots(index))
-
-    def __iter__(self) -> Iterator[Batch]:
-        return (self[slot] for slot in self._available(self._rings))
-
-    def _read(self, slots: np.ndarray) -> Batch:
-        store = self._store
-        columns, frames = store.table.columns, store.stack_num
-        if not columns:
-            if slots.size:
-                raise IndexError("The buffer is empty; add a transition before reading.")
-            return Batch()
-        if frames > 1:
-            stacks = store.history(slots, frames)
-            rows = {
-                k: take(part, stacks if k in _STACKED else slots) for k, part in columns.items()
-            }
-        elif store.size >= _MANY_SLOTS and slots.ndim == 1 and len(slots) >= _MANY_ROWS:
-            rows = store.gather(slots)
-        else:
-            rows = take(columns, slots)
-        if self._shows_true_next and (store.finals is not None or store.has("obs_next")):
-            rows["obs_next"] = store.next_obs(slots)
-        elif store.finals is not None:
-            following = store.windows(slots, 0, 1)[1, ...]
-            rows["obs_next"] = self._stack(following, "obs", frames)
-        for key in _STACKED:
-            if key not in rows:
-                rows[key] = {}
-        return wrap(rows)
-
-    def _stack(self, slots: np.ndarray, key: str, frames: int) -> Columns:
-        store = self._store
-        return take(
-            store.table.columns[key], slots if frames == 1 else store.history(slots, frames)
-        )
-
-    def get(
-        self, index: Any, key: str, default_value: Any = None, stack_num: int | None = None
-    ) -> Any:
-        """One column at those slots, stacked `stack_num` deep (by default as the buffer is)."""
-        slots = self._slots(index)
-        frames = self.stack_num if stack_num is None else check_count("stack_num", stack_num)
-        if key in self._store.table.columns:
-            return from_columns(self._stack(slots, key, frames))
-        if default_value is None:
-            raise self._no_column(key)
-        return default_value
-
-    def _no_column(self, key: str) -> KeyError:
-        return KeyError(f"The buffer stores {list(self._store.table.columns)}, but no {key!r}.")
-
-    def prev(self, index: Any) -> np.ndarray:
-        """The slots one step earlier; an episode's first or oldest slot gives itself."""
-        return self._store.windows(self._slots(index), 1, 0)[0]
-
-    def next(self, index: Any) -> np.ndarray:
-        """The slots one step later; an episode's last or newest slot gives itself."""
-        return self._store.windows(self._slots(index), 0, 1)[1]
-
-    def unfinished_index(self) -> np.ndarray:
-        """The newest slots of open episodes."""
-        store = self._store
-        newest = store.newest(np.flatnonzero(store.rings[self._rings, LENGTH]))
-        return newest[~store.core()[3][newest]]
-
-    # Reading for learners: plain columns out. Slots in an int64 array go straight through.
-
-    def has(self, key: str) -> bool:
-        return self._store.has(key)
-
-    def gather(self, slots: Any, key: str) -> Columns:
-        """One column at slots of any shape. Only `obs` is frame-stacked."""
-        if type(slots) is not np.ndarray or slots.dtype != _INT64:
-            slots = self._slots(slots)
-        store = self._store
-        if store.stack_num > 1 and key == "obs":
-            slots = store.history(slots, store.stack_num)
-        if (column := store.table.columns.get(key)) is None:
-            raise self._no_column(key)
-        return take(column, slots)
-
-    def gather_next_obs(self, slots: Any) -> Columns:
-        """The true next observations, stacked as the policy saw them: what targets need."""
-        if type(slots) is not np.ndarray or slots.dtype != _INT64:
-            slots = self._slots(slots)
-        return self._store.next_obs(slots)
-
-    def for_targets(self) -> Self:
-        """A view of the same data whose indexing shows `gather_next_obs` as `obs_next`."""
-        view = object.__new__(type(self))
-        vars(view).update(vars(self), _shows_true_next=True)
-        return view
-
-    def ends(self, slots: np.ndarray) -> np.ndarray:
-        """Whether each slot is done, or the newest of its ring."""
-        return self._store.ends(slots)
-
-    def windows(self, slots: Any, before: int, after: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each slot's neighbours in time and whether they exist, both [before + 1 + after, n].
-
-        Past the ends of an episode its first or last slot is repeated.
-        """
-        if type(slots) is not np.ndarray or slots.dtype != _INT64:
-            slots = self._slots(slots)
-        before, after = check_count("before", before, 0), check_count("after", after, 0)
-        window = self._store.windows(slots, before, after)
-        valid = np.ones(window.shape, bool)
-        moved = window[1:] != window[:-1]
-        valid[:before], valid[before + 1 :] = moved[:before], moved[before:]
-        return window, valid
-
-    # Sampling
-
-    def sample(self, batch_size: int | None) -> tuple[Batch, np.ndarray]:
-        """The transitions at `sample_indices(batch_size)`, and those slots."""
-        slots = self.sample_indices(batch_size)
-        return self._read_sample(slots), slots
-
-    def _read_sample(self, slots: np.ndarray) -> Batch:
-        return self._read(slots)
-
-    def sample_indices(self, batch_size: int | None) -> np.ndarray:
-        """Draw slots with replacement. 0 gives all, oldest first; `None` draws `len(self)`."""
-        return self._sample(batch_size, self._rings)
-
-    def _sample(self, count: int | None, rings: slice) -> np.ndarray:
-        if count is None:
-            count = int(self._store.rings[rings, LENGTH].sum())
-        elif type(count) is not int:
-            count = check_count("batch_size", count, -(2**63))
-        if count <= 0:
-            return self._available(rings) if count == 0 else np.zeros(0, np.int64)
-        slots = self._draw(count, rings)
-        if not self.sample_avail or self._store.stack_num == 1:
-            return slots
-        # Full stacks are the rule, so drawing again is far cheaper than listing them.
-        rows = np.flatnonzero(~self._full(slots))
-        for _ in range(_REDRAWS):
-            if not len(rows):
-                return slots
-            slots[rows] = self._draw(len(rows), rings)
-            rows = rows[~self._full(slots[rows])]
-        candidates = self._available(rings)
-        if not len(candidates):
-            raise ValueError(f"No stored transition has a full stack of {self.stack_num} yet.")
-        slots[rows] = self._draw_among(len(rows), candidates)
-        return slots
-
-    def _draw(self, count: int, rings: slice) -> np.ndarray:
-        slots = np.empty(count, np.int64)
-        if not kernels.pick(self._store.rings[rings], self._rng.random(count), slots):
-            raise ValueError("Cannot sample from an empty buffer; collect some steps first.")
-        return slots
-
-    def _draw_among(self, count: int, candidates: np.ndarray) -> np.ndarray:
-        return self._rng.choice(candidates, count)
-
-    def _available(self, rings: slice) -> np.ndarray:
-        slots = self._store.stored(rings)
-        return slots[self._full(slots)] if self.sample_avail and self.stack_num > 1 else slots
-
-    def _full(self, slots: np.ndarray) -> np.ndarray:
-        window = self._store.windows(slots, self.stack_num - 1, 0)
-        return window[0] != window[1]
 
 
 @checkpoint.register
@@ -498,10 +306,11 @@ class VectorReplayBuffer(ReplayBuffer):
         return [-(-size // self._ring_count)] * self._ring_count
 
 
-def seed_if_unseeded(buffer: Any, policy: object) -> None:
+def seed_if_unseeded(buffer: object, policy: object) -> None:
     """Let a buffer that was made without a seed sample by that of the policy that it serves."""
-    lacks_seed = isinstance(buffer, ReplayBuffer) and buffer._lacks_seed
-    if lacks_seed and isinstance(seed := getattr(policy, "seed", None), int):
+    if not isinstance(buffer, ReplayBuffer) or not buffer._lacks_seed:
+        return
+    if isinstance(seed := getattr(policy, "seed", None), int):
         buffer._rng, buffer._lacks_seed = stream(seed, "unseeded buffer"), False
 
 
@@ -513,5 +322,5 @@ def _flatten_flags(rows: dict[str, Columns]) -> None:
             rows[key] = flags.ravel()
 
 
-def _is_lazy(value: Any) -> bool:
+def _is_lazy(value: object) -> bool:
     return hasattr(value, "__array__") and not hasattr(value, "detach")

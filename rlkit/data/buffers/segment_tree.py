@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlkit.checkpoint import register
 from rlkit.checks import check_count
@@ -53,28 +54,30 @@ class SegmentTree:
     def _values(self) -> np.ndarray:
         return self._sums[self._first_leaf : self._first_leaf + self._size]
 
-    def _indices(self, index: Any) -> np.ndarray:
+    @property
+    def _limit(self) -> float:
+        """The largest value that keeps every sum finite."""
+        return sys.float_info.max / self._first_leaf
+
+    def _indices(self, index: ArrayLike | slice) -> np.ndarray:
         if isinstance(index, slice):
             return np.arange(*index.indices(self._size))
         return check_indices(index, self._size, "Position")
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: ArrayLike | slice) -> Any:
         return self._values.take(self._indices(index))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: ArrayLike | slice, value: ArrayLike) -> None:
         """If an index repeats, its last value holds."""
         indices, values = self._indices(index), np.asarray(value, float)
         if values.ndim and values.shape != indices.shape:
             raise ValueError(f"Got values of shape {values.shape} for indices of {indices.shape}.")
-        allowed = (values >= 0) & (values <= sys.float_info.max / self._first_leaf)
+        allowed = (values >= 0) & (values <= self._limit)
         if not allowed.all():
-            raise ValueError(
-                f"Priorities must be finite and not negative, but one is {values[~allowed][0]}. "
-                "None was changed."
-            )
+            raise refusal(values[~allowed][0])
         self._assign(indices.ravel(), values.ravel() if values.ndim else float(values))
 
-    def _assign(self, indices: np.ndarray, values: Any) -> None:
+    def _assign(self, indices: np.ndarray, values: np.ndarray | float) -> None:
         nodes = indices + self._first_leaf
         self._sums[nodes] = values
         _refresh(self._sums, self._minima, nodes)
@@ -100,7 +103,7 @@ class SegmentTree:
             _refresh(self._sums, self._minima, np.flatnonzero(self._values) + self._first_leaf)
         return float(self._minima[1])
 
-    def get_prefix_sum_idx(self, value: Any) -> Any:
+    def get_prefix_sum_idx(self, value: ArrayLike) -> Any:
         """The first index with a positive entry at which the running sum reaches `value`."""
         values = np.array(value, float)
         if not ((values >= 0) & (values < self._sums[1])).all():
@@ -113,6 +116,12 @@ class SegmentTree:
         found = np.empty(len(values), np.int64)
         _descend(self._sums, values, scale, found)
         return found
+
+
+def refusal(value: float) -> ValueError:
+    return ValueError(
+        f"Priorities must be finite and not negative, but one is {value}. None was changed."
+    )
 
 
 @kernel

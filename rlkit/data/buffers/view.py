@@ -1,24 +1,22 @@
 """One ring of a larger buffer, read as if it were a buffer of its own."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rlkit.data.batch.core import Batch
 from rlkit.data.buffers.kernels import LENGTH, SIZE, START
 from rlkit.data.buffers.raw import refuse_replacement, show_rows
+from rlkit.data.buffers.reading import ReadableBuffer, Slots
 from rlkit.data.buffers.store import Store
 from rlkit.data.checks import check_indices
-
-if TYPE_CHECKING:
-    from rlkit.data.buffers.replay import ReplayBuffer
 
 
 class RingView:
     """A live view whose slots count from the start of its ring."""
 
-    def __init__(self, buffer: "ReplayBuffer", ring: int) -> None:
+    def __init__(self, buffer: ReadableBuffer, ring: int) -> None:
         self._buffer = buffer
         self._rings = slice(ring, ring + 1)
         self._start, self._size = buffer._store.rings[ring, [START, SIZE]].tolist()
@@ -50,7 +48,7 @@ class RingView:
         rows = slice(self._start, self._start + self.maxsize)
         return show_rows(self._store.table.columns[key], rows)
 
-    def __setattr__(self, key: str, value: Any) -> None:
+    def __setattr__(self, key: str, value: object) -> None:
         if key.startswith("_"):
             super().__setattr__(key, value)
         elif key in self._store.table.columns:
@@ -58,28 +56,28 @@ class RingView:
         else:
             raise AttributeError(f"A ring is only a view; set {key!r} on the whole buffer.")
 
-    def _slots(self, index: Any) -> np.ndarray:
+    def _slots(self, index: Slots) -> np.ndarray:
         if not isinstance(index, slice):
             return check_indices(index, self.maxsize) + self._start
         if index == slice(None):
             return self._buffer._available(self._rings)
         return np.arange(len(self))[index] + self._start
 
-    def __getitem__(self, index: Any) -> Batch:
+    def __getitem__(self, index: Slots) -> Batch:
         return self._buffer[self._slots(index)]
 
     def __iter__(self) -> Iterator[Batch]:
         return (self[slot] for slot in self.sample_indices(0))
 
     def get(
-        self, index: Any, key: str, default_value: Any = None, stack_num: int | None = None
+        self, index: Slots, key: str, default_value: object = None, stack_num: int | None = None
     ) -> Any:
         return self._buffer.get(self._slots(index), key, default_value, stack_num)
 
-    def prev(self, index: Any) -> np.ndarray:
+    def prev(self, index: Slots) -> np.ndarray:
         return self._buffer.prev(self._slots(index)) - self._start
 
-    def next(self, index: Any) -> np.ndarray:
+    def next(self, index: Slots) -> np.ndarray:
         return self._buffer.next(self._slots(index)) - self._start
 
     def unfinished_index(self) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Batches for learning, read from a buffer by a spec."""
