@@ -1,11 +1,14 @@
 """Vector envs and wrappers. Importing this package does not import torch."""
 
-from rlkit.env.action_wrappers import ContinuousToDiscrete, MultiDiscreteToDiscrete
 from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.remote import RayVectorEnv
 from rlkit.env.backends.subproc import ShmemVectorEnv, SubprocVectorEnv
-from rlkit.env.ending_wrappers import TruncatedAsTerminated
 from rlkit.env.make import make_envs
+from rlkit.env.single_wrappers import (
+    ContinuousToDiscrete,
+    MultiDiscreteToDiscrete,
+    TruncatedAsTerminated,
+)
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.env.wrappers import VectorEnvNormObs, VectorEnvWrapper
 

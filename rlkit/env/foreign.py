@@ -1,10 +1,22 @@
-"""What rlkit needs of other libraries' and users' vector envs, and how it recognises each."""
+"""What rlkit needs of other libraries' and users' envs, and how it recognises each."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 from gymnasium.vector import VectorEnv
+
+
+class Steppable(Protocol):
+    def reset(self, *args: Any, **kwargs: Any) -> Any: ...
+    def step(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class EnvLike(Steppable, Protocol):
+    """An env, a vector env or a wrapper of either, from any library."""
+
+    observation_space: Any
+    action_space: Any
 
 
 class Pool(Protocol):
@@ -24,13 +36,11 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-class PublicVectorEnv(Protocol):
+class PublicVectorEnv(Steppable, Protocol):
     """The interface of `BaseVectorEnv`, which a user's class may have without inheriting it."""
 
     env_num: int
 
-    def reset(self, id: np.ndarray, /) -> tuple[Any, Any]: ...
-    def step(self, action: object, id: np.ndarray | None = None, /) -> tuple[Any, ...]: ...
     def get_env_attr(self, key: str, /) -> list[Any]: ...
     def set_env_attr(self, key: str, value: object, id: list[int], /) -> None: ...
     def render(self) -> list[Any]: ...

@@ -5,7 +5,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -17,7 +17,7 @@ from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.foreign_vector import PoolVectorEnv, pool_seeds
 from rlkit.env.backends.remote import RayVectorEnv
 from rlkit.env.backends.subproc import ShmemVectorEnv, SubprocVectorEnv
-from rlkit.env.foreign import is_vector_env
+from rlkit.env.foreign import Pool, is_vector_env
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.extras import advice, require
 from rlkit.redaction import find_secrets, hide
@@ -41,23 +41,26 @@ def make_envs(
     env_kwargs: dict[str, Any] | None = None,
     wrappers: wrapping.Wrappers = None,
     replay: bool | int | None = None,
-    **options: Any,
+    **options: object,
 ) -> BaseVectorEnv:
     """Make `num_envs` copies of an env.
 
-    `env` is a Gymnasium id, `"envpool:Pong-v5"` (an id that only envpool has needs no prefix), or
-    a function that makes an env; `env_kwargs` go to whichever makes it. `vectorize` is `"dummy"`
-    (the default), `"subprocess"`, `"shmem"` or `"ray"`, and `options` go to that class; envpool
-    vectorises by itself. A function with a parameter `vector_index` gets its env's number, and one
-    with `worker_index` that of its rollout worker, or 0. A function may also make a whole vector
-    env, which is then returned as it is; it gets `num_envs` if it has such a parameter.
+    Args:
+        env: A Gymnasium id, `"envpool:Pong-v5"` (an id that only envpool has needs no prefix), or
+            a function that makes an env. If the function has such a parameter, it gets
+            `vector_index` (its env's number), `worker_index` (its rollout worker's, or 0) or
+            `num_envs`. If it makes a whole vector env, that is returned.
+        seed: Env `i` gets `seed + i`. envpool's envs get scattered seeds.
+        vectorize: `"dummy"` (the default), `"subprocess"`, `"shmem"` or `"ray"`.
+        env_kwargs: Keywords for whatever makes the env.
+        wrappers: Go around each env, the first innermost. Each is a function of an env, a name
+            such as `"module:Name"`, or a dict with either under `"wrapper"` beside its keywords.
+        replay: Whether a resumed run may replay the open episode of an env whose state cannot be
+            saved: by default in known simulators only. A number also caps the actions kept.
+        **options: Keywords for the class that `vectorize` names.
 
-    `wrappers` go around each env, the first innermost. Each is a function of an env, a name such
-    as `"module:Name"`, or a dict with either under `"wrapper"` beside its keywords.
-
-    Where an env's state cannot be saved by value, a resumed run replays the actions of its open
-    episode, if it is a known simulator. `replay=True` allows that for any env and `False` for none;
-    a number allows it too, and caps how many actions are kept.
+    Raises:
+        ValueError: If no env has that id, or an option has no effect on such an env.
     """
     num_envs = check_count("num_envs", num_envs)
     rows.spread_seed(seed, range(num_envs))
@@ -67,18 +70,18 @@ def make_envs(
         raise TypeError(f"env_kwargs must be a dict, got {env_kwargs!r}.")
     kwargs = dict(env_kwargs or {})
     around = wrapping.resolve(wrappers)
+    unused = [*options, *["vectorize"] * (vectorize is not None)]
     if isinstance(env, str):
         if (task := envpool_task(env)) is not None:
-            if around:
-                raise wrapping.refusal(f"envpool's {task}")
-            _refuse_for_pool(task, vectorize, replay, options)
-            return _make_pool(task, num_envs, seed, kwargs)
+            remedy = " Set batch_size or num_threads in env_kwargs."
+            _refuse_for_vector(f"envpool's {task}", around, unused, remedy)
+            pool = _make_pool(task, num_envs, seed, kwargs)
+            pool.seed_spaces(seed)
+            return as_vector_env(pool, replay)
         # A spec travels with its entry point, so a new process need not know the id.
         spec = _find_spec(env)
         if getattr(spec, "entry_point", env) is None:
-            if around:
-                raise wrapping.refusal(env)
-            _refuse_for_vector(env, vectorize, options)
+            _refuse_for_vector(env, around, unused)
             return _adopt(gymnasium.make_vec(spec, num_envs, **kwargs), seed, replay)
         make = functools.partial(gymnasium.make, spec, **kwargs)
     elif callable(env):
@@ -109,21 +112,21 @@ def make_envs(
         if cls is DummyVectorEnv and callable(env):
             first = makers[0]()
             if is_vector_env(first):
-                _refuse_for_vector(env, vectorize, options)
+                _refuse_for_vector(getattr(env, "__name__", "The env"), around, unused)
                 return _adopt(first, seed, replay)
             makers[0] = functools.partial(lambda **_: first, **kwargs)  # A host reads those.
         envs = cls(makers, replay=replay, **options)
     except Exception as error:
-        _hide_secrets(error, kwargs)
+        _hide_secrets(error, [kwargs, *(each.keywords for each in around)])
         raise
     if seed is not None:
         envs.seed(seed)
     return envs
 
 
-def _hide_secrets(error: BaseException | None, kwargs: dict[str, Any]) -> None:
+def _hide_secrets(error: BaseException | None, keywords: list[dict[str, Any]]) -> None:
     """Gymnasium's own errors print all keywords."""
-    secrets = find_secrets(kwargs)
+    secrets = find_secrets(keywords)
     while error is not None and secrets:
         error.args = tuple(hide(error.args, secrets))
         if hasattr(error, "__notes__"):
@@ -142,15 +145,19 @@ def _find_spec(name: str) -> Any:
     return spec if spec and (spec.id == name or spec.entry_point is None) else name
 
 
-def _refuse_for_vector(env: Any, vectorize: str | None, options: dict[str, Any]) -> None:
-    if vectorize is not None or options:
+def _refuse_for_vector(
+    name: str, wrappers: Sequence[object], options: list[str], remedy: str = ""
+) -> None:
+    if wrappers:
+        raise wrapping.refusal(name)
+    if options:
         raise ValueError(
-            f"{getattr(env, '__name__', 'The env')} is vectorised by itself, so it takes no "
-            f"{', '.join(options) or 'vectorize'}. Leave that out."
+            f"{name} is vectorised by itself, so it takes no {', '.join(options)}. Leave that "
+            f"out.{remedy}"
         )
 
 
-def _adopt(made: Any, seed: int | None, replay: bool | int | None) -> BaseVectorEnv:
+def _adopt(made: object, seed: int | None, replay: bool | int | None) -> BaseVectorEnv:
     envs = as_vector_env(made, replay)
     if isinstance(envs, PoolVectorEnv) and envs is not made:
         envs.seed_spaces(seed)  # A pool keeps the seeds that it was made with.
@@ -159,7 +166,7 @@ def _adopt(made: Any, seed: int | None, replay: bool | int | None) -> BaseVector
     return envs
 
 
-def takes_keyword(env: Any, name: str) -> bool:
+def takes_keyword(env: object, name: str) -> bool:
     """Whether an env's function has a parameter of that name."""
     try:
         return callable(env) and name in inspect.signature(env).parameters
@@ -188,21 +195,7 @@ def envpool_task(name: str) -> str | None:
     )
 
 
-def _refuse_for_pool(task: str, vectorize: Any, replay: Any, options: dict[str, Any]) -> None:
-    if vectorize is not None or options:
-        raise ValueError(
-            f"envpool runs {task} in threads of its own, so it takes no "
-            f"{', '.join(options) or 'vectorize'}. Leave that out, and set batch_size or "
-            "num_threads in env_kwargs."
-        )
-    if replay is not None and replay is not False:
-        raise ValueError(
-            f"replay={replay!r} has no effect: envpool's {task} cannot be replayed, so a resumed "
-            "run restarts its open episodes. Leave replay out."
-        )
-
-
-def _make_pool(task: str, num_envs: int, seed: Any, kwargs: dict[str, Any]) -> BaseVectorEnv:
+def _make_pool(task: str, num_envs: int, seed: int | None, kwargs: dict[str, Any]) -> PoolVectorEnv:
     if taken := sorted(kwargs.keys() & {"num_envs", "seed", "env_seed"}):
         raise ValueError(f"Give {taken[0]} as num_envs= or seed= of make_envs, not in env_kwargs.")
     if "batch_size" in kwargs:
@@ -210,10 +203,8 @@ def _make_pool(task: str, num_envs: int, seed: Any, kwargs: dict[str, Any]) -> B
         if kwargs["batch_size"] > num_envs:
             raise ValueError(f"batch_size is {kwargs['batch_size']}, but num_envs is {num_envs}.")
 
-    def make(seeds: list[int]) -> Any:
+    def make(seeds: list[int]) -> Pool:
         envpool = importlib.import_module("envpool")
         return envpool.make_gymnasium(task, num_envs=num_envs, seed=seeds, **kwargs)
 
-    envs = PoolVectorEnv(make(pool_seeds(seed, num_envs)), remake=make)
-    envs.seed_spaces(seed)
-    return envs
+    return PoolVectorEnv(make(pool_seeds(seed, num_envs)), remake=make)

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rlkit.env.foreign import Steppable
 from rlkit.env.numeric import as_numbers
 
 METHOD, KEY = "action_masks", "action_mask"
 
 
-def find_method(layers: Sequence[Any], space: str = "action_space") -> Callable[[], Any] | None:
-    """That of the outermost of an env's layers which has one."""
+def find_method(layers: Sequence[object], space: str = "action_space") -> Callable[[], Any] | None:
+    """The mask method of the outermost layer that has one, which must fit the outer `space`."""
     for layer in layers:
         if callable(method := getattr(layer, METHOD, None)):
             own, outer = getattr(layer, space, None), getattr(layers[0], space, None)
@@ -39,13 +40,13 @@ def read_if_any(method: Callable[[], Any] | None) -> Any:
 class MaskInInfo:
     """Steps and resets `env`, and puts what its mask `method` then gives in the info."""
 
-    def __init__(self, env: Any, method: Callable[[], Any]) -> None:
+    def __init__(self, env: Steppable, method: Callable[[], Any]) -> None:
         self._env, self._method = env, method
 
-    def reset(self, **kwargs: Any) -> Any:
+    def reset(self, **kwargs: object) -> Any:
         return self._add(self._env.reset(**kwargs), 2)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         result = self._env.step(action)
         if not (isinstance(result, tuple | list) and len(result) == 5) or result[2]:
             return result
@@ -56,7 +57,7 @@ class MaskInInfo:
             result = self._add(result, 5)
         return result
 
-    def _add(self, result: Any, length: int) -> Any:
+    def _add(self, result: object, length: int) -> Any:
         """A malformed result is left for the host to explain."""
         if not (isinstance(result, tuple | list) and len(result) == length):
             return result

@@ -2,38 +2,18 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium
+
+from rlkit.env.layers import layers_of
 
 
 class SharedEnvError(ValueError):
     """One env object was given for two uses at once. It is the user's, so it is left open."""
 
 
-def inner_of(layer: Any) -> Any:
-    """What a wrapper or an adapter of any library wraps, or None."""
-    fields = getattr(layer, "__dict__", {})  # Lookups may be forwarded past the next layer.
-    inner = (fields.get(name) for name in ("columnar", "venv", "env"))
-    return next(
-        (
-            each
-            for each in inner
-            if hasattr(type(each), "step") or "step" in getattr(each, "__dict__", ())
-        ),
-        None,
-    )
-
-
-def layers_of(env: Any) -> list[Any]:
-    """The wrappers from the outside in, and then what they wrap."""
-    layers = [env]
-    while (inner := inner_of(layers[-1])) is not None and all(inner is not x for x in layers):
-        layers.append(inner)
-    return layers
-
-
-def parts_of(env: Any) -> Iterator[Any]:
+def _parts_of(env: object) -> Iterator[Any]:
     """Every wrapper, vector env and single env that `env` has in this process."""
     layers = layers_of(env)
     yield from layers
@@ -42,13 +22,13 @@ def parts_of(env: Any) -> Iterator[Any]:
     else:
         members = [host.env for host in getattr(layers[-1], "__dict__", {}).get("_hosts", ())]
     for member in members:
-        yield from parts_of(member)
+        yield from _parts_of(member)
 
 
-def check_apart(env: Any, training_env: Any) -> None:
+def check_apart(env: object, training_env: object) -> None:
     """Refuse an env to evaluate on that has a part in common with the one that is trained on."""
-    in_training = {id(part) for part in parts_of(training_env)}
-    if shared := [part for part in parts_of(env) if id(part) in in_training]:
+    in_training = {id(part) for part in _parts_of(training_env)}
+    if shared := [part for part in _parts_of(env) if id(part) in in_training]:
         raise SharedEnvError(
             f"Evaluation needs envs of its own, but got the {type(shared[-1]).__name__} object "
             "that the run trains on: resetting it would change the run. Have the env's function "
@@ -56,11 +36,11 @@ def check_apart(env: Any, training_env: Any) -> None:
         )
 
 
-def kept_apart(make: Callable[..., Any], training_env: Any) -> Callable[..., Any]:
+def kept_apart(make: Callable[..., Any], training_env: object) -> Callable[..., Any]:
     """`make`, refusing a training env before anything can seed, reset or close it."""
 
     @functools.wraps(make, updated=())
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def checked(*args: object, **kwargs: object) -> Any:
         env = make(*args, **kwargs)
         check_apart(env, training_env)
         return env
@@ -69,7 +49,11 @@ def kept_apart(make: Callable[..., Any], training_env: Any) -> Callable[..., Any
     return checked
 
 
-def closing_unless_shared(envs: Any) -> Callable[..., None]:
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+def closing_unless_shared(envs: _Closable) -> Callable[..., None]:
     """For `ExitStack.push`: closes the envs after any failure but a `SharedEnvError`."""
 
     def close(kind: object, error: BaseException | None, traceback: object) -> None:

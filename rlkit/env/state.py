@@ -2,8 +2,9 @@
 
 import hashlib
 from collections import deque
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -12,7 +13,7 @@ from rlkit.spaces.columns import MAX_DEPTH
 _SCALARS = (type(None), bool, int, float, str, np.number, np.bool_)
 
 
-def is_plain(value: Any, depth: int = 0) -> bool:
+def is_plain(value: object, depth: int = 0) -> bool:
     """Whether a checkpoint can hold `value` without naming any class."""
     if depth > MAX_DEPTH:
         return False
@@ -22,28 +23,33 @@ def is_plain(value: Any, depth: int = 0) -> bool:
         return all(type(key) in (str, int) for key in value) and all(
             is_plain(item, depth + 1) for item in value.values()
         )
-    if type(value) in (list, tuple, deque):
+    if type(value) is list or type(value) is tuple or type(value) is deque:
         return all(is_plain(item, depth + 1) for item in value)
     return isinstance(value, _SCALARS)
 
 
-def has_hooks(env: Any) -> bool:
+class SelfSaving(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: object, /) -> None: ...
+
+
+def has_hooks(env: object) -> TypeGuard[SelfSaving]:
     """Whether this very layer saves its own state. Wrappers may forward lookups; classes do not."""
     return hasattr(type(env), "state_dict") and hasattr(type(env), "load_state_dict")
 
 
-def generator_state(owner: Any) -> dict[str, Any] | None:
+def generator_state(owner: object) -> dict[str, Any] | None:
     """The state of `owner.np_random`. Reading it first creates it, so unseeded envs have one."""
     generator = getattr(owner, "np_random", None)
     return dict(generator.bit_generator.state) if type(generator) is np.random.Generator else None
 
 
-def set_generator_state(owner: Any, state: dict[str, Any] | None) -> None:
+def set_generator_state(owner: gymnasium.Env | spaces.Space, state: dict[str, Any] | None) -> None:
     if state is not None:
         owner.np_random.bit_generator.state = state
 
 
-def _nodes(space: Any) -> list[spaces.Space]:
+def _nodes(space: object) -> list[spaces.Space]:
     """A space and all spaces inside it, each of which has its own generator."""
     if not isinstance(space, spaces.Space):
         return []
@@ -53,34 +59,34 @@ def _nodes(space: Any) -> list[spaces.Space]:
     return [space, *(node for part in (*parts, *inner) for node in _nodes(part))]
 
 
-def space_state(space: Any) -> list[Any]:
+def space_state(space: object) -> list[Any]:
     return [generator_state(node) for node in _nodes(space)]
 
 
-def set_space_state(space: Any, states: list[Any]) -> None:
+def set_space_state(space: object, states: list[Any]) -> None:
     for node, state in zip(_nodes(space), states, strict=False):
         set_generator_state(node, state)
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: object) -> str:
     """A digest that is equal for equal observations, in any process."""
     digest = hashlib.sha256()
     _feed(digest, value, 0)
     return digest.hexdigest()
 
 
-def _feed(digest: Any, value: Any, depth: int) -> None:
+def _feed(digest: "hashlib._Hash", value: object, depth: int) -> None:
     if depth > MAX_DEPTH:
         return
     if isinstance(value, dict):
         value = sorted(value.items(), key=lambda item: str(item[0]))
     elif hasattr(value, "__array__"):
-        value = np.asarray(value)
-        if value.dtype != object:
-            digest.update(f"{value.dtype}{value.shape}".encode() + value.tobytes())
+        array = np.asarray(value)
+        if array.dtype != object:
+            digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
             return
-        value = value.ravel().tolist()
-    if isinstance(value, list | tuple):
+        value = array.ravel().tolist()
+    if isinstance(value, list | tuple | deque):
         for item in value:
             _feed(digest, item, depth + 1)
     elif isinstance(value, (*_SCALARS, bytes)):

@@ -1,14 +1,13 @@
-"""Lets new envs go on from the snapshot of others: with their state, but not their episodes."""
+"""Resumes with another number of envs: new envs take over the saved state, but no episode."""
 
 import warnings
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from rlkit.env.backends.hosted import HostedVectorEnv
-from rlkit.env.resuming import env_state, kinds
+from rlkit.env.layers import layers_of, wrapper_chain
+from rlkit.env.resuming import kinds
 from rlkit.env.resuming.changes import Changes
-from rlkit.env.sharing import layers_of
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.errors import InexactResumeWarning
 from rlkit.seeding import derive_seed, reseed
@@ -40,7 +39,8 @@ def _for_count(tree: dict[str, Any], count: int, kept: int) -> dict[str, Any]:
     resized = {**tree, "num_envs": count}
     resized["action_spaces"] = [*tree["action_spaces"][:kept], *[[]] * (count - kept)]
     if "envs" in tree:
-        resized["envs"] = [{**each, "reason": "cut"} for each in _cycled(tree["envs"], count)]
+        saved = tree["envs"]
+        resized["envs"] = [{**saved[i % len(saved)], "reason": "cut"} for i in range(count)]
     if "inner" in tree:
         resized["inner"] = _for_count(tree["inner"], count, kept)
     if count != tree["num_envs"] and any(map(tree.get, _OF_A_SUBCLASS)):
@@ -55,12 +55,8 @@ def _for_count(tree: dict[str, Any], count: int, kept: int) -> dict[str, Any]:
     return resized
 
 
-def _cycled(items: Sequence[Any], count: int) -> list[Any]:
-    return [items[number % len(items)] for number in range(count)]
-
-
-def _reseed_generators(seed: int, env: Any) -> None:
+def _reseed_generators(seed: int, env: object) -> None:
     """Also those that `reset(seed=...)` leaves alone, which would repeat the saved env's draws."""
-    for number, part in enumerate(Changes(env_state.layers_of(env)).objects()):
+    for number, part in enumerate(Changes(wrapper_chain(env)).objects()):
         if isinstance(kinds.kind_of(part), kinds.Generator):
             reseed(part, derive_seed(seed, "generator", number))

@@ -4,6 +4,7 @@ import copy
 import inspect
 import types
 from abc import ABCMeta, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,22 +12,23 @@ import numpy as np
 from rlkit.env import state
 from rlkit.env.backends.public_adapter import PublicAdapter
 from rlkit.env.protocol import ColumnarEnv
-from rlkit.env.resuming.changes import Changes
+from rlkit.env.resuming.changes import Changes, unsaved
 from rlkit.env.resuming.env_state import load_by_hook, summary
 from rlkit.env.resuming.reach import is_users
 from rlkit.env.resuming.replay import Replay
 from rlkit.redaction import holds_secret
 
 Ids = int | list[int] | np.ndarray | None
+Actions = np.ndarray | Sequence[Any] | Mapping[str, Any] | None
 Seeds = int | list[int] | None
 ResetResult = tuple[np.ndarray, np.ndarray]
 StepResult = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
-class _Followed(ABCMeta):
-    """Notes what a user's subclass holds once it is built, to tell later changes from constants."""
+class _TracksChanges(ABCMeta):
+    """Notes what a user's subclass holds once it is built, so that only later changes are saved."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: object, **kwargs: object) -> Any:
         envs = super().__call__(*args, **kwargs)
         if is_users(cls) and not state.has_hooks(envs):
             inner = [envs.venv] if "venv" in envs._own_names() and hasattr(envs, "venv") else []
@@ -39,7 +41,7 @@ class _Followed(ABCMeta):
         return inspect.signature(types.MethodType(cls.__init__, cls))  # type: ignore[misc]
 
 
-class BaseVectorEnv(metaclass=_Followed):
+class BaseVectorEnv(metaclass=_TracksChanges):
     """Several envs that are stepped together and never reset by themselves.
 
     `id` names some of them: an integer, a sequence of integers, or None for all. `infos` is an
@@ -58,11 +60,11 @@ class BaseVectorEnv(metaclass=_Followed):
     _changes: Changes | None = None
 
     @abstractmethod
-    def reset(self, id: Ids = None, **kwargs: Any) -> ResetResult:
+    def reset(self, id: Ids = None, **kwargs: object) -> ResetResult:
         """Start new episodes and return `(obs, infos)`. With `seed=s`, env i gets `s + i`."""
 
     @abstractmethod
-    def step(self, action: Any, id: Ids = None) -> StepResult:
+    def step(self, action: Actions, id: Ids = None) -> StepResult:
         """Give each env its action and return `(obs, rew, terminated, truncated, infos)`.
 
         If `is_async`, the rows are those of the envs that are ready, named by `info["env_id"]`,
@@ -70,7 +72,7 @@ class BaseVectorEnv(metaclass=_Followed):
         """
 
     @abstractmethod
-    def seed(self, seed: int | list[int] | None = None) -> list[int | None]:
+    def seed(self, seed: Seeds = None) -> list[int | None]:
         """Seed each env's next reset and its action space: `seed + i`, or one from a list."""
 
     @abstractmethod
@@ -78,11 +80,11 @@ class BaseVectorEnv(metaclass=_Followed):
         """An attribute of each env, or of one of its wrappers."""
 
     @abstractmethod
-    def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
+    def set_env_attr(self, key: str, value: object, id: Ids = None) -> None:
         """Assign an attribute of each env, on the wrapper or env that has it."""
 
     @abstractmethod
-    def render(self, **kwargs: Any) -> list[Any]:
+    def render(self, **kwargs: object) -> list[Any]:
         """What each env's `render` returns."""
 
     @abstractmethod
@@ -133,8 +135,6 @@ class BaseVectorEnv(metaclass=_Followed):
     def _set_replay(self, replay: bool | int) -> None:
         """As `replay` of `make_envs`. Only single envs are ever replayed, by their hosts."""
         Replay.read(replay)
-        if "venv" in self._own_names():
-            vars(self)["venv"]._set_replay(replay)
 
     def _snapshot_envs(self) -> dict[str, Any]:
         return {}
@@ -149,11 +149,6 @@ class BaseVectorEnv(metaclass=_Followed):
         own = {"env_num", "is_async", "observation_space", "action_space", "is_closed"}
         return own.union(*(vars(cls).get("_own", ()) for cls in type(self).__mro__))
 
-    def _added(self) -> dict[str, Any]:
-        """The attributes that a user's subclass added, functions aside."""
-        own = self._own_names()
-        return {k: v for k, v in vars(self).items() if k not in own and not callable(v)}
-
     def _snapshot(self) -> dict[str, Any]:
         self._check_open()
         tree = {
@@ -163,7 +158,7 @@ class BaseVectorEnv(metaclass=_Followed):
             **self._snapshot_envs(),
         }
         if state.has_hooks(self):
-            tree["state"] = copy.deepcopy(self.state_dict())  # type: ignore[attr-defined]
+            tree["state"] = copy.deepcopy(self.state_dict())
         elif self._changes is not None:
             tree["values"] = self._changes.read()
         return tree
@@ -186,10 +181,7 @@ class BaseVectorEnv(metaclass=_Followed):
         if "added" in tree:
             problems = self._load_version_1(tree)
         elif self._changes is not None and "values" in tree:
-            problems = [
-                *self._changes.write(tree["values"]),
-                *dict(tree["values"]["lost"]).values(),
-            ]
+            problems = self._changes.write(tree["values"]) + unsaved(tree["values"])
         else:
             is_alike = self._changes is None and "values" not in tree and not state.has_hooks(self)
             problems = [] if is_alike else [f"it was saved as another class than {name}"]
@@ -199,9 +191,10 @@ class BaseVectorEnv(metaclass=_Followed):
         return reasons
 
     def _load_version_1(self, tree: dict[str, Any]) -> list[str]:
-        """It has all attributes of a user's subclass that are plain data."""
+        """Version 1 saved every plain attribute of a user's subclass, changed or not."""
         saved = {k: v for k, v in tree["added"].items() if not holds_secret(v, k)}
-        known = saved.keys() & self._added().keys()
+        added = {key for key, value in vars(self).items() if not callable(value)}
+        known = saved.keys() & added - self._own_names()
         vars(self).update({key: copy.deepcopy(saved[key]) for key in known})
         lost = [*tree["not_saved"], *sorted(saved.keys() - known)]
         return [f"its attribute {key} cannot be restored" for key in lost]

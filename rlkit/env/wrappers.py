@@ -1,6 +1,7 @@
 """Wrappers of vector envs."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,21 +9,24 @@ from gymnasium import spaces
 
 from rlkit.env import rows
 from rlkit.env.adapting import as_vector_env
-from rlkit.env.backends.public_adapter import VectorAdapter
-from rlkit.env.protocol import ColumnarEnv, Step
+from rlkit.env.backends.normalizing import NormalizedEnv
+from rlkit.env.backends.public_adapter import PublicAdapter
+from rlkit.env.protocol import ColumnarEnv
 from rlkit.env.statistics.learning_wrappers import NORMALIZERS, NormalizerFields
-from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
+from rlkit.env.vector import Actions, BaseVectorEnv, Ids, ResetResult, Seeds, StepResult
 from rlkit.errors import NonFiniteError
-from rlkit.spaces import Columns
 from rlkit.utils import RunningMeanStd
 
 
 class VectorEnvWrapper(BaseVectorEnv):
-    """Passes everything on to `venv`. Override `reset` and `step` to change what they return."""
+    """Passes everything on to `venv`. Override `reset` and `step` to change what they return.
+
+    `venv` is a vector env of any kind that a collector takes, or a single env.
+    """
 
     _own: ClassVar[tuple[str, ...]] = ("venv",)
 
-    def __init__(self, venv: Any) -> None:
+    def __init__(self, venv: object) -> None:
         self.venv = as_vector_env(venv)
         self.env_num = self.venv.env_num
         self.is_async = self.venv.is_async
@@ -33,22 +37,22 @@ class VectorEnvWrapper(BaseVectorEnv):
     def _source(self) -> Any:
         return getattr(self.venv, "_source", None)
 
-    def reset(self, id: Ids = None, **kwargs: Any) -> ResetResult:
+    def reset(self, id: Ids = None, **kwargs: object) -> ResetResult:
         return self.venv.reset(id, **kwargs)
 
-    def step(self, action: Any, id: Ids = None) -> StepResult:
+    def step(self, action: Actions, id: Ids = None) -> StepResult:
         return self.venv.step(action, id)
 
-    def seed(self, seed: int | list[int] | None = None) -> list[int | None]:
+    def seed(self, seed: Seeds = None) -> list[int | None]:
         return self.venv.seed(seed)
 
     def get_env_attr(self, key: str, id: Ids = None) -> list[Any]:
         return self.venv.get_env_attr(key, id)
 
-    def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
+    def set_env_attr(self, key: str, value: object, id: Ids = None) -> None:
         self.venv.set_env_attr(key, value, id)
 
-    def render(self, **kwargs: Any) -> list[Any]:
+    def render(self, **kwargs: object) -> list[Any]:
         return self.venv.render(**kwargs)
 
     def close(self) -> None:
@@ -57,6 +61,9 @@ class VectorEnvWrapper(BaseVectorEnv):
 
     def _time_limit(self) -> int | None:
         return self.venv._time_limit()
+
+    def _set_replay(self, replay: bool | int) -> None:
+        self.venv._set_replay(replay)
 
     def _snapshot_envs(self) -> dict[str, Any]:
         return {"inner": self.venv._snapshot()}
@@ -72,17 +79,20 @@ class VectorEnvNormObs(VectorEnvWrapper):
 
     A policy that is trained behind it carries the statistics to evaluation, `act` and export. To
     share them with another wrapper, give that one `update_obs_rms=False` and call `set_obs_rms`.
+
+    Raises:
+        TypeError: If the observation space is not a Box.
     """
 
     _own: ClassVar[tuple[str, ...]] = ("update_obs_rms", "obs_rms")
 
-    def __init__(self, venv: Any, update_obs_rms: bool = True) -> None:
+    def __init__(self, venv: object, update_obs_rms: bool = True) -> None:
         super().__init__(venv)
         self.update_obs_rms = update_obs_rms
         self.obs_rms = RunningMeanStd()
         self.observation_space = [self._normalized(space) for space in self.observation_space]
 
-    def _normalized(self, space: Any) -> spaces.Box | None:
+    def _normalized(self, space: spaces.Space | None) -> spaces.Box | None:
         if space is None:
             return None
         if not isinstance(space, spaces.Box):
@@ -102,7 +112,7 @@ class VectorEnvNormObs(VectorEnvWrapper):
             raise TypeError(f"Expected a RunningMeanStd, as from get_obs_rms(), got {obs_rms!r}.")
         self.obs_rms = obs_rms
 
-    def _normalize(self, obs: Any, ids: Any) -> np.ndarray:
+    def _normalize(self, obs: object, ids: Sequence[int] | np.ndarray) -> Any:
         if not len(ids):
             return obs
         if not isinstance(obs, np.ndarray) or obs.dtype == object:
@@ -118,18 +128,18 @@ class VectorEnvNormObs(VectorEnvWrapper):
             self.obs_rms.update(obs)
         return self.obs_rms.norm(obs)
 
-    def reset(self, id: Ids = None, **kwargs: Any) -> ResetResult:
+    def reset(self, id: Ids = None, **kwargs: object) -> ResetResult:
         obs, infos = self.venv.reset(id, **kwargs)
         return self._normalize(obs, rows.check_ids(id, self.env_num)), infos
 
-    def step(self, action: Any, id: Ids = None) -> StepResult:
+    def step(self, action: Actions, id: Ids = None) -> StepResult:
         obs, rew, terminated, truncated, infos = self.venv.step(action, id)
         obs = self._normalize(obs, [info["env_id"] for info in infos])
         return obs, rew, terminated, truncated, infos
 
     def _as_columnar(self) -> ColumnarEnv:
         if self._behaves_like(VectorEnvNormObs):
-            return _NormalizingAdapter(self)
+            return NormalizedEnv(self.venv._as_columnar(), self._normalize, PublicAdapter(self))
         return super()._as_columnar()
 
     def _snapshot_envs(self) -> dict[str, Any]:
@@ -145,25 +155,3 @@ class VectorEnvNormObs(VectorEnvWrapper):
 
 
 NORMALIZERS[VectorEnvNormObs] = NormalizerFields("observations", "obs_rms", "update_obs_rms")
-
-
-class _NormalizingAdapter(VectorAdapter):
-    def __init__(self, venv: VectorEnvNormObs) -> None:
-        super().__init__(venv)
-        self._inner = venv.venv._as_columnar()
-        self.can_pause = self._inner.can_pause
-
-    def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
-        obs, info = self._inner.reset(ids, **kwargs)
-        return self.venv._normalize(obs, ids), info
-
-    def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
-        first = self._inner.restart(ids)
-        return None if first is None else (self.venv._normalize(first[0], ids), first[1])
-
-    def start_reset(self, ids: np.ndarray, **kwargs: Any) -> bool:
-        return self._inner.start_reset(ids, **kwargs)
-
-    def step(self, actions: Columns, ids: np.ndarray) -> Step:
-        step = self._inner.step(actions, ids)
-        return step._replace(obs=self.venv._normalize(step.obs, step.ids))

@@ -5,6 +5,7 @@ keywords. A name is "module:Name", or that of one of Gymnasium's wrappers alone.
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import gymnasium
 import numpy as np
 
 from rlkit.env.foreign import is_vector_env
+from rlkit.env.layers import wrapper_chain
 from rlkit.naming import import_module
 from rlkit.redaction import hide
 from rlkit.spelling import suggestion
@@ -71,9 +73,9 @@ def as_data(wrappers: Wrappers) -> list[dict[str, Any]] | None:
     return described
 
 
-def resolve(wrappers: Wrappers) -> list[Callable[[Any], Any]]:
+def resolve(wrappers: Wrappers) -> list[functools.partial[Any]]:
     """A function of an env for each. Only for names that the user gave: they are imported."""
-    functions: list[Callable[[Any], Any]] = []
+    functions = []
     for wrapper, keywords in entries(wrappers):
         code = _look_up(wrapper) if isinstance(wrapper, str) else wrapper
         if str(getattr(code, "__module__", "")).startswith(_GYMNASIUM):
@@ -82,7 +84,9 @@ def resolve(wrappers: Wrappers) -> list[Callable[[Any], Any]]:
     return functions
 
 
-def make_wrapped(make: Callable[..., Any], wrappers: Sequence[Any], /, **env_kwargs: Any) -> Any:
+def make_wrapped(
+    make: Callable[..., Any], wrappers: Sequence[functools.partial[Any]], /, **env_kwargs: object
+) -> Any:
     """One env inside all that `resolve` gave, with the first innermost."""
     env = make(**env_kwargs)
     if is_vector_env(env):
@@ -94,12 +98,30 @@ def make_wrapped(make: Callable[..., Any], wrappers: Sequence[Any], /, **env_kwa
             outer = wrapper(env)
             if not hasattr(outer, "step"):
                 raise TypeError(f"A wrapper must return an env, not {outer!r:.100}.")
+            if is_vector_env(outer):
+                raise TypeError(
+                    "wrappers go around single envs, but this one makes a vector env. Put it "
+                    "around what make_envs returns."
+                )
         except Exception as error:
             error.add_note(f"This is about {name}, in wrappers.")
             env.close()
             raise
+        _warn_if_cut_sooner(outer)
         env = outer
     return env
+
+
+def _warn_if_cut_sooner(env: object) -> None:
+    """A TimeLimit cannot lengthen the episodes that one within it cuts."""
+    layers = wrapper_chain(env)
+    limits = [x._max_episode_steps for x in layers if type(x) is gymnasium.wrappers.TimeLimit]
+    if type(env) is gymnasium.wrappers.TimeLimit and limits[0] > min(limits):
+        warnings.warn(
+            f"The TimeLimit of {limits[0]} in wrappers has no effect: the env's own ends episodes "
+            f"after {min(limits)} steps. Pass env_kwargs={{'max_episode_steps': {limits[0]}}}.",
+            stacklevel=2,
+        )
 
 
 def refusal(what: str) -> ValueError:
@@ -128,7 +150,7 @@ def _look_up(name: str) -> Any:
     return code
 
 
-def _for_gymnasium(name: str, value: Any) -> Any:
+def _for_gymnasium(name: str, value: object) -> object:
     """JSON and TOML have only lists, where Gymnasium insists on arrays and tuples."""
     if not isinstance(value, list):
         return value

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import reprlib
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import gymnasium
@@ -13,8 +13,8 @@ from gymnasium import spaces
 
 from rlkit.checks import check_count
 from rlkit.env import masks
+from rlkit.env.layers import wrapper_chain
 from rlkit.env.numeric import reader_for
-from rlkit.env.resuming.env_state import layers_of
 from rlkit.env.rows import stack_infos
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.seeding import derive_seed, stream
@@ -42,10 +42,13 @@ class _CannotGoOnError(Exception):
 def check_env(
     env: str | gymnasium.Env | Callable[[], gymnasium.Env], steps: int = 1000, seed: int = 0
 ) -> EnvReport:
-    """Take `steps` random legal actions in an env, given also as a Gymnasium id or a factory.
+    """Take `steps` random legal actions in an env, and replay the first from the same seed.
 
-    The report prints readably; `report.ok` says that it has no errors, and `report.findings` lists
-    them and the warnings. An env that was made here is closed.
+    Args:
+        env: One env, a Gymnasium id or a function that makes an env. One made here is closed.
+
+    Returns:
+        A printable report: `ok` says that it has no errors, and `findings` has the warnings too.
     """
     steps, seed = check_count("steps", steps), check_count("seed", seed, 0)
     with contextlib.ExitStack() as cleanup:
@@ -59,22 +62,21 @@ def check_env(
                 f"check_env takes an env, its id or a function that makes it, not {made!r}."
             )
         name = env if isinstance(env, str) else type(getattr(made, "unwrapped", made)).__name__
-        return _Examination(made, seed).run(name, steps)
+        return _EnvChecker(made, seed).run(name, steps)
 
 
-def _make(env: Any) -> Any:
+def _make(env: object) -> Any:
     if isinstance(env, str):
         try:
             # Gymnasium's own checker would raise at the first fault, and hide the others.
             return gymnasium.make(env, disable_env_checker=True)
         except (gymnasium.error.Error, ImportError) as error:
             raise ValueError(f"Cannot make the env {env!r}: {error}") from error
-    is_factory = isinstance(env, type) or (callable(env) and not hasattr(env, "step"))
-    return env() if is_factory else env
+    return env() if callable(env) and (isinstance(env, type) or not hasattr(env, "step")) else env
 
 
-class _Examination:
-    def __init__(self, env: Any, seed: int) -> None:
+class _EnvChecker:
+    def __init__(self, env: gymnasium.Env, seed: int) -> None:
         self.env, self.seed = env, seed
         self.rng = stream(seed, "env check")
         self.findings: dict[tuple[str, str], Finding] = {}
@@ -170,7 +172,7 @@ class _Examination:
         self.record(call, result)
         self.inspect(*result, done=False)
 
-    def step(self, action: Any, length: int) -> bool:
+    def step(self, action: object, length: int) -> bool:
         self.call = f"Step {length} of episode {self.episodes + 1}, with action {_show(action)},"
         given = copy.deepcopy(action)
         result = self.attempt(lambda: self.env.step(given))
@@ -212,11 +214,11 @@ class _Examination:
             cause = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
             raise self.stop("exception", f"{self.call} raised {cause}") from None
 
-    def record(self, call: Callable[[], Any], result: Any) -> None:
+    def record(self, call: Callable[[], Any], result: Sequence[object]) -> None:
         if len(self.log) < _REPLAYED_CALLS:
             self.log.append((self.call, call, _outcome(result)))
 
-    def inspect(self, obs: Any, info: dict[str, Any], done: bool) -> None:
+    def inspect(self, obs: object, info: dict[str, Any], done: bool) -> None:
         self.report_returned(observation_faults(self.env.observation_space, obs))
         for name, (value, before) in self.handed_out.items():
             if find_mismatch(_snapshot(value), before, name, Tolerance()):
@@ -227,11 +229,13 @@ class _Examination:
                 self.report("warning", "aliasing", name, message)
         self.handed_out = {"obs": (obs, _snapshot(obs)), "info": (info, _snapshot(info))}
         if self.codec is not None and not done:
-            if (method := self.attempt(lambda: masks.find_method(layers_of(self.env)))) is not None:
+            if (
+                method := self.attempt(lambda: masks.find_method(wrapper_chain(self.env)))
+            ) is not None:
                 info = {**info, masks.KEY: self.attempt(lambda: masks.read(method))}
             self.mask = self.read_mask(self.codec, obs, info)
 
-    def read_mask(self, codec: ActionCodec, obs: Any, info: dict[str, Any]) -> np.ndarray | None:
+    def read_mask(self, codec: ActionCodec, obs: object, info: dict[str, Any]) -> np.ndarray | None:
         given = {key: value for key, value in info.items() if value is not None}
         space = self.env.observation_space
         try:
@@ -267,13 +271,13 @@ class _Examination:
                 raise self.stop("seeding", message)
 
 
-def _outcome(result: Any) -> Any:
+def _outcome(result: Sequence[object]) -> Any:
     """What a seed must decide. That leaves out `info`, which may well hold timings."""
     names = ("obs", "reward", "terminated", "truncated")
     return _snapshot(dict(zip(names, result[:-1], strict=False)))
 
 
-def _snapshot(value: Any, inside: tuple[int, ...] = ()) -> Any:
+def _snapshot(value: object, inside: tuple[int, ...] = ()) -> Any:
     """A copy of the plain data in `value`, with None for live objects and for cycles."""
     if id(value) in inside or len(inside) > 20:
         return None
@@ -287,7 +291,7 @@ def _snapshot(value: Any, inside: tuple[int, ...] = ()) -> Any:
     return value if isinstance(value, int | float | str | bytes | np.generic) else None
 
 
-def _show(action: Any) -> str:
+def _show(action: object) -> str:
     if isinstance(action, dict):
         return "{" + ", ".join(f"{key!r}: {_show(part)}" for key, part in action.items()) + "}"
     if isinstance(action, tuple):

@@ -18,6 +18,7 @@ from gymnasium.spaces import Box
 
 from rlkit.env import make_envs
 from rlkit.env.statistics.access import EnvStatistics
+from rlkit.env.statistics.attributes import DataWatch, data_in
 from rlkit.utils import RunningMeanStd
 
 
@@ -413,3 +414,11 @@ def test_a_normaliser_for_other_observations_is_refused():
     other = make_envs(lambda: wrappers.NormalizeObservation(gymnasium.make("Pendulum-v1")))
     with pytest.raises(ValueError, match=r"shape \(3,\).*\(4,\)"):
         EnvStatistics(other).adopt(learnt)
+
+
+def test_a_change_within_a_deque_is_a_change():
+    held = {"window": deque([1.0], maxlen=3), "by_key": {"a": deque()}, "same": deque([2])}
+    watch = DataWatch(data_in(held))
+    held["window"].append(2.0)
+    held["by_key"]["a"].append(1)
+    assert list(watch.changed(data_in(held))) == ["window", "by_key"]

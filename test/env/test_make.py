@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from rlkit.env import make_envs
+from rlkit.env import VectorEnvNormObs, make_envs
 from test.env.toys import Counter
 
 
@@ -96,3 +96,21 @@ def test_env_that_stands_in_front_of_another_is_not_passed_by(monkeypatch):
     for _ in range(2):
         envs.reset()
         assert [envs.step([0])[1][0] for _ in range(3)] == [2, 2, 2]
+
+
+def test_a_vector_wrapper_among_the_wrappers_is_refused():
+    with pytest.raises(TypeError, match="this one makes a vector env"):
+        make_envs(lambda: gym.make("CartPole-v1"), 4, wrappers=[VectorEnvNormObs])
+
+
+def test_a_time_limit_beyond_the_envs_own_is_warned_of():
+    with pytest.warns(UserWarning, match="ends episodes after 500 steps"):
+        make_envs("CartPole-v1", wrappers={"wrapper": "TimeLimit", "max_episode_steps": 900})
+
+
+def test_a_wrappers_error_shows_no_secret_of_its_keywords():
+    def log_in(env, api_key):
+        raise ConnectionError(f"refused {api_key}")
+
+    with pytest.raises(ConnectionError, match="refused <hidden>"):
+        make_envs("CartPole-v1", wrappers={"wrapper": log_in, "api_key": "hunter2hunter2"})

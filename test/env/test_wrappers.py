@@ -126,3 +126,16 @@ def test_every_combination_has_one_number():
     pendulum.reset()
     pendulum.step(3)
     assert pendulum.unwrapped.last_u == 1
+
+
+def test_a_vector_env_that_inherits_nothing_gives_and_takes_attributes():
+    class Forwarding:
+        def __init__(self, venv):
+            self.venv = venv
+
+        def __getattr__(self, name):
+            return getattr(self.venv, name)
+
+    envs = VectorEnvWrapper(Forwarding(make_envs("CartPole-v1", 2)))
+    envs.set_env_attr("gravity", 1.0, id=1)
+    assert envs.get_env_attr("gravity") == [9.8, 1.0]

@@ -1,10 +1,12 @@
 """Checks on what goes into envpool, where a bad array aborts the process or is silently misread."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
+from rlkit.env.foreign import Pool
 from rlkit.env.rows import count_error
 from rlkit.spaces import Columns, stack
 from rlkit.spaces.columns import pick, walk
@@ -17,7 +19,7 @@ _INT64 = np.dtype(np.int64)
 class ActionCheck:
     """Turns columns of actions into new arrays of just the shape and dtype that a pool reads."""
 
-    def __init__(self, pool: Any, space: spaces.Space) -> None:
+    def __init__(self, pool: Pool, space: spaces.Space) -> None:
         self._space = space
         names = pool._spec._action_keys[2:]  # After env_id and players.env_id.
         specs = pool.spec.action_array_spec
@@ -25,7 +27,9 @@ class ActionCheck:
             leaves = {".".join(path): (path, leaf) for path, leaf in walk(space)}
         else:
             leaves = {names[0]: ((), space)}
-        self._leaves = [_Leaf(*leaves[name], specs[name]) for name in names]
+        self._leaves = [
+            _Leaf(*leaves[name], np.dtype(specs[name].dtype), specs[name].shape) for name in names
+        ]
         self._only = None if isinstance(space, spaces.Dict) else self._leaves[0]
 
     def __call__(self, actions: Columns, ids: np.ndarray) -> list[np.ndarray]:
@@ -41,11 +45,13 @@ class ActionCheck:
 
 
 class _Leaf:
-    def __init__(self, path: tuple[str, ...], space: Any, spec: Any) -> None:
+    def __init__(
+        self, path: tuple[str, ...], space: spaces.Space, dtype: np.dtype, shape: Sequence[int]
+    ) -> None:
         self.path = path
         self._space = space
-        self._dtype = np.dtype(spec.dtype)
-        self._shape = tuple(size for size in spec.shape if size != -1)
+        self._dtype = dtype
+        self._shape = tuple(size for size in shape if size != -1)
         self._choices = 0
         if isinstance(space, spaces.Discrete):
             low, high = space.start, space.start + space.n - 1
@@ -63,7 +69,7 @@ class _Leaf:
         self._low, self._high = low, high
         self._lowest, self._highest = float(low.max()), float(high.min())
 
-    def convert(self, actions: Any, ids: np.ndarray) -> np.ndarray:
+    def convert(self, actions: ArrayLike, ids: np.ndarray) -> np.ndarray:
         array = np.asarray(actions)
         if array.shape != (len(ids), *self._shape):
             array = self._reshape(array, len(ids))

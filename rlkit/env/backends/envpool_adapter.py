@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.env.backends.envpool_actions import ActionCheck
+from rlkit.env.foreign import Pool
 from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.env.rows import check_ids
 from rlkit.spaces import Columns, take
@@ -20,13 +21,13 @@ from rlkit.spaces.columns import nest
 State = list[np.ndarray]
 
 
-def adapt_pool(pool: Any) -> "PoolAdapter":
+def adapt_pool(pool: Pool) -> "PoolAdapter":
     if not pool.is_async:
         return PoolAdapter(pool)
     # Only an adapter knows which envs are in flight, so all users of a pool must share one.
-    if "_rlkit_adapter" not in vars(pool):
-        pool._rlkit_adapter = AsyncPoolAdapter(pool)
-    return pool._rlkit_adapter
+    if "_rlkit_adapter" not in (fields := vars(pool)):
+        fields["_rlkit_adapter"] = AsyncPoolAdapter(pool)
+    return fields["_rlkit_adapter"]
 
 
 def _paths(keys: list[str], root: str) -> dict[tuple[str, ...], int]:
@@ -40,7 +41,7 @@ class PoolAdapter(ColumnarEnv):
     Resetting them by hand would take a second call, and would end an Atari game at its first life.
     """
 
-    def __init__(self, pool: Any) -> None:
+    def __init__(self, pool: Pool) -> None:
         config = pool.config
         if config["max_num_players"] > 1:
             raise ValueError(
@@ -129,7 +130,7 @@ class PoolAdapter(ColumnarEnv):
             )
         return self._pool_ids(np.asarray(ids))
 
-    def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
+    def reset(self, ids: np.ndarray, **kwargs: object) -> tuple[Columns, dict[str, Any]]:
         pool_ids = self._check_reset(ids, kwargs)
         self.pool._reset(pool_ids)
         self._finished[pool_ids] = False
@@ -151,7 +152,7 @@ class PoolAdapter(ColumnarEnv):
     def restore(self, tree: dict[str, Any]) -> dict[int, str]:
         return dict.fromkeys(range(self.num_envs), "envpool cannot save the state of its envs")
 
-    def render(self, **kwargs: Any) -> Any:
+    def render(self, **kwargs: object) -> Any:
         return self.pool.render(**kwargs)
 
     def close(self) -> None:
@@ -164,10 +165,10 @@ class AsyncPoolAdapter(PoolAdapter):
     is_async = True
     can_pause = False
 
-    def __init__(self, pool: Any) -> None:
+    def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
         self._batch = pool.config["batch_size"]
-        self._flying = np.zeros(self.num_envs, bool)
+        self._in_flight = np.zeros(self.num_envs, bool)
         self._unreported = np.zeros(self.num_envs, bool)  # Stepped; in flight or held.
         self._disturbed = np.zeros(self.num_envs, bool)  # Reset only to fill a batch.
         self._held: list[State] = []  # Steps that came in during a reset of other envs.
@@ -175,18 +176,18 @@ class AsyncPoolAdapter(PoolAdapter):
     def _receive(self) -> tuple[State, np.ndarray]:
         state = self.pool._recv()
         ids = state[self._env_id].astype(np.int64)
-        self._flying[ids] = False
+        self._in_flight[ids] = False
         return state, ids
 
     def _send_reset(self, ids: np.ndarray) -> None:
         if len(ids):
             self.pool._reset(ids.astype(np.int32))
-            self._flying[ids] = True
+            self._in_flight[ids] = True
 
     def _shortfall(self) -> int:
-        return max(self._batch - int(np.count_nonzero(self._flying)), 0)
+        return max(self._batch - int(np.count_nonzero(self._in_flight)), 0)
 
-    def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
+    def reset(self, ids: np.ndarray, **kwargs: object) -> tuple[Columns, dict[str, Any]]:
         ids = self._check_reset(ids, kwargs).astype(np.int64)
         if len(ids) < self._batch:
             raise ValueError(
@@ -199,12 +200,12 @@ class AsyncPoolAdapter(PoolAdapter):
         for state in earlier:
             self._hold(state, ~wanted[state[self._env_id]])
         unsent, states = wanted.copy(), []
-        while (unsent | (wanted & self._flying)).any():
-            idle = np.flatnonzero(unsent & ~self._flying)
+        while (unsent | (wanted & self._in_flight)).any():
+            idle = np.flatnonzero(unsent & ~self._in_flight)
             self._send_reset(idle)
             unsent[idle] = False
             # Envs that are already reset fill the batch by resetting again.
-            self._send_reset(np.flatnonzero(wanted & ~self._flying)[: self._shortfall()])
+            self._send_reset(np.flatnonzero(wanted & ~self._in_flight)[: self._shortfall()])
             state, received = self._receive()
             states.append(state)
             self._hold(state, ~wanted[received])
@@ -227,7 +228,7 @@ class AsyncPoolAdapter(PoolAdapter):
         elif shortfall := self._shortfall():
             if shortfall == self._batch:
                 raise ValueError("No env is being stepped, so there is nothing to wait for.")
-            filler = np.flatnonzero(~self._flying)[:shortfall]
+            filler = np.flatnonzero(~self._in_flight)[:shortfall]
             self._send_reset(filler)
             self._disturbed[filler] = True
             state, ids = self._receive()
@@ -251,4 +252,4 @@ class AsyncPoolAdapter(PoolAdapter):
                 f"batch_size={self._batch} envs were being stepped. Reset the envs."
             )
         self.pool._send([pool_ids, pool_ids, *self._check_actions(actions, ids)])
-        self._flying[ids] = self._unreported[ids] = True
+        self._in_flight[ids] = self._unreported[ids] = True

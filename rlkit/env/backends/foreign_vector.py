@@ -14,7 +14,7 @@ from rlkit.env.backends.gymnasium_adapter import GymnasiumAdapter
 from rlkit.env.backends.public_adapter import PublicAdapter, VectorAdapter
 from rlkit.env.foreign import Pool
 from rlkit.env.protocol import ColumnarEnv, Step
-from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, Seeds, StepResult
+from rlkit.env.vector import Actions, BaseVectorEnv, Ids, ResetResult, Seeds, StepResult
 from rlkit.seeding import derive_seed
 from rlkit.spaces import Columns, object_array, unstack
 
@@ -76,7 +76,7 @@ class ForeignVectorEnv(BaseVectorEnv):
             obs = rows.stack_public(unstack(obs, self.single_observation_space))
         return obs, object_array(unstack(info))
 
-    def reset(self, id: Ids = None, **kwargs: Any) -> ResetResult:
+    def reset(self, id: Ids = None, **kwargs: object) -> ResetResult:
         self._check_open()
         ids = np.array(rows.check_ids(id, self.env_num), np.int64)
         if not len(ids):
@@ -95,7 +95,7 @@ class ForeignVectorEnv(BaseVectorEnv):
             kwargs, self._seeds = {"seed": self._seeds, **kwargs}, None
         return self.columnar.reset(ids, **kwargs)
 
-    def step(self, action: Any, id: Ids = None) -> StepResult:
+    def step(self, action: Actions, id: Ids = None) -> StepResult:
         self._check_open()
         if action is None and not self.is_async:
             raise TypeError("step(None) only waits, which needs an async env. Give actions.")
@@ -204,7 +204,6 @@ class PoolVectorEnv(ForeignVectorEnv):
         return super().render(**kwargs)
 
     def _set_replay(self, replay: bool | int) -> None:
-        super()._set_replay(replay)
         if replay is not False:
             raise ValueError(
                 f"replay={replay!r} has no effect: envpool's envs cannot be replayed, so a resumed "
@@ -221,7 +220,7 @@ class _DirectAdapter(VectorAdapter):
         super().__init__(venv)
         self.can_pause = venv.columnar.can_pause
 
-    def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
+    def reset(self, ids: np.ndarray, **kwargs: object) -> tuple[Columns, dict[str, Any]]:
         return self.venv.reset_columns(ids, kwargs)
 
     def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:

@@ -14,12 +14,15 @@ from rlkit.env import masks, rows
 from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.envpool_adapter import PoolAdapter
 from rlkit.env.backends.gymnasium_parts import VectorState, mask_reader, resetting_only
-from rlkit.env.foreign import is_envpool
+from rlkit.env.foreign import Pool, is_envpool
 from rlkit.env.numeric import reader_for
 from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.spaces import Columns, object_array, stack, take
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import children
+
+Infos = dict[str, Any] | list[dict[str, Any]]
+"""Columns or, under `DictInfoToList`, one dict per env."""
 
 _FINAL = ("final_obs", "final_info")
 _FINAL_AND_FLAGS = (*_FINAL, "_final_obs", "_final_info")
@@ -38,8 +41,8 @@ class GymnasiumAdapter(ColumnarEnv):
 
     can_pause = False
 
-    def __init__(self, venv: Any) -> None:
-        self.venv = venv
+    def __init__(self, venv: VectorEnv) -> None:
+        self.venv: Any = venv
         self.num_envs = venv.num_envs
         self.observation_space = venv.single_observation_space
         self.action_space = venv.single_action_space
@@ -67,7 +70,7 @@ class GymnasiumAdapter(ColumnarEnv):
         self._read_obs = reader_for(self.observation_space)
         self._state = VectorState(venv)
 
-    def _guard_pool(self, pool: Any) -> Any:
+    def _guard_pool(self, pool: Pool) -> Any:
         adapter = PoolAdapter(pool)
         if pool.is_async or adapter.action_space != self.action_space:
             raise TypeError(
@@ -82,14 +85,14 @@ class GymnasiumAdapter(ColumnarEnv):
         declared = getattr(core, "max_episode_steps", None)
         return declared or getattr(core.spec, "max_episode_steps", None)
 
-    def _read(self, obs: Any, info: Any) -> None:
+    def _read(self, obs: object, info: Infos) -> None:
         columns = _any_info_columns(info)
         if self._read_masks is not None:
             given = [{masks.KEY: mask} if mask is not None else {} for mask in self._read_masks()]
             columns.update(rows.stack_infos(given))
         self._returned = (_obs_columns(obs, self.observation_space), columns)
 
-    def _select(self, obs: Columns, info: Columns, ids: np.ndarray) -> tuple[Columns, Any]:
+    def _select(self, obs: Columns, info: dict[str, Any], ids: np.ndarray) -> tuple[Columns, Any]:
         return take(obs, ids), {**take(info, ids), "env_id": ids}
 
     def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
@@ -210,33 +213,27 @@ class GymnasiumAdapter(ColumnarEnv):
         values = [value if i in ids else old for i, old in enumerate(self.get_attr(key))]
         self.venv.unwrapped.set_attr(key, values)
 
-    def render(self, **kwargs: Any) -> Any:
+    def render(self, **kwargs: object) -> Any:
         return self.venv.render(**kwargs)
 
     def close(self) -> None:
         self.venv.close()
 
 
-def _obs_columns(obs: Any, space: Any) -> Columns:
+def _obs_columns(obs: Any, space: spaces.Space) -> Columns:
     if (parts := children(space)) is not None:
         items = obs.items() if isinstance(obs, dict) else enumerate(obs)
         return {str(key): _obs_columns(item, parts[str(key)]) for key, item in items}
     # Spaces that do not stack, such as Text and Graph, come as a tuple with one value per env.
     if isinstance(obs, tuple):
         return stack(list(obs), space)
-    if type(obs) is np.ndarray and obs.ndim > 1:
+    if type(obs) is np.ndarray and (obs.ndim > 1 or not space.shape):
         return obs.copy()
-    return (
-        stack([*map(reader_for(space), obs)], space) if _needs_reading(obs, space) else obs.copy()
-    )
+    # Tensors and the like, or bare numbers where the space is a Box of one.
+    return stack([*map(reader_for(space), obs)], space)
 
 
-def _needs_reading(obs: Any, space: Any) -> bool:
-    """True for tensors and the like, and for bare numbers where the space is a Box of one."""
-    return type(obs) is not np.ndarray or bool(getattr(space, "shape", None))
-
-
-def _without_final(info: Any) -> tuple[Any, dict[str, Any]]:
+def _without_final(info: Infos) -> tuple[Any, dict[str, Any]]:
     """A step's info, and what a reset in the same step has put there about the step before."""
     if isinstance(info, dict):
         rest = {key: value for key, value in info.items() if key not in _FINAL_AND_FLAGS}
@@ -249,8 +246,7 @@ def _without_final(info: Any) -> tuple[Any, dict[str, Any]]:
     return [{k: v for k, v in each.items() if k not in _FINAL} for each in info], final
 
 
-def _any_info_columns(info: Any) -> dict[str, Any]:
-    """Under `DictInfoToList`, infos come as a list with one dict per env."""
+def _any_info_columns(info: Infos) -> dict[str, Any]:
     return _info_columns(info) if isinstance(info, dict) else rows.stack_infos(rows.detach(info))
 
 

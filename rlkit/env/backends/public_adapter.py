@@ -1,11 +1,13 @@
 """The columnar protocol over the public `reset` and `step`, for classes that users wrote."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from rlkit.env import masks
+from rlkit.env.foreign import PublicVectorEnv
 from rlkit.env.numeric import reader_for
 from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.env.rows import RESTARTED, detach, split_actions, stack_infos
@@ -15,8 +17,8 @@ from rlkit.spaces import Columns, object_array, stack
 class VectorAdapter(ColumnarEnv):
     """What all adapters of a vector env with rlkit's public interface share."""
 
-    def __init__(self, venv: Any) -> None:
-        self.venv = venv
+    def __init__(self, venv: PublicVectorEnv) -> None:
+        self.venv: Any = venv
         self.num_envs = venv.env_num
         self.is_async = getattr(venv, "is_async", False)
         self.observation_space = self._space("observation_space")
@@ -38,7 +40,7 @@ class VectorAdapter(ColumnarEnv):
     def max_episode_steps(self) -> int | None:
         return self.venv._time_limit() if hasattr(self.venv, "_time_limit") else None
 
-    def render(self, **kwargs: Any) -> Any:
+    def render(self, **kwargs: object) -> Any:
         return self.venv.render(**kwargs)
 
     def _is_ours(self) -> bool:
@@ -61,9 +63,9 @@ class VectorAdapter(ColumnarEnv):
 class PublicAdapter(VectorAdapter):
     """Calls the public methods, so that whatever overrides them takes effect."""
 
-    def __init__(self, venv: Any) -> None:
+    def __init__(self, venv: PublicVectorEnv) -> None:
         super().__init__(venv)
-        # Envs that reset themselves sit at the bottom of a chain of wrappers, in a facade.
+        # Envs that reset themselves sit at the bottom of the wrappers, in a ForeignVectorEnv.
         self._source: Any = getattr(venv, "_source", None)
         self.can_pause = self._source is None or self._source.columnar.can_pause
         self._read_obs = reader_for(self.observation_space)
@@ -78,7 +80,9 @@ class PublicAdapter(VectorAdapter):
     def set_attr(self, key: str, value: object, ids: list[int]) -> None:
         self.venv.set_env_attr(key, value, ids)
 
-    def _columns(self, obs: Any, infos: Any, ids: np.ndarray) -> tuple[Columns, dict[str, Any]]:
+    def _columns(
+        self, obs: Any, infos: Iterable[dict[str, Any]], ids: np.ndarray
+    ) -> tuple[Columns, dict[str, Any]]:
         is_bare = getattr(obs, "ndim", 0) == 1 and getattr(self.observation_space, "shape", None)
         if isinstance(obs, np.ndarray) and obs.dtype != object and not is_bare:
             tupled = isinstance(self.observation_space, spaces.Tuple)
@@ -93,7 +97,7 @@ class PublicAdapter(VectorAdapter):
             infos = [{**info, masks.KEY: of_all[i]} for i, info in zip(ids, infos, strict=True)]
         return obs, {**stack_infos(infos), "env_id": ids}
 
-    def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
+    def reset(self, ids: np.ndarray, **kwargs: object) -> tuple[Columns, dict[str, Any]]:
         obs, infos = self.venv.reset(ids, **kwargs)
         return self._columns(obs, infos, np.array(ids, np.int64))
 

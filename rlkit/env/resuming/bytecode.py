@@ -3,8 +3,8 @@
 import dis
 import functools
 import types
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from rlkit.env.resuming.kinds import by_class
 
@@ -53,7 +53,7 @@ def read(code: types.CodeType) -> Reading:
     return found
 
 
-def functions_behind(thing: Any) -> Iterator[types.FunctionType]:
+def functions_behind(thing: object) -> Iterator[types.FunctionType]:
     """The Python functions that a method, a property, a partial or a decorated function runs."""
     if isinstance(thing, functools.partial):
         yield from functions_behind(thing.func)
@@ -66,17 +66,22 @@ def functions_behind(thing: Any) -> Iterator[types.FunctionType]:
         yield from functions_behind(vars(thing).get("__wrapped__"))
 
 
+def reachable(
+    members: Callable[[str], Iterable[object]], entries: Iterable[str], skipped: Iterable[str] = ()
+) -> Iterator[Reading]:
+    """Reads the methods `entries`, and all that they name in turn, apart from those `skipped`."""
+    waiting = list(entries)
+    seen = {*waiting, *skipped}
+    while waiting:
+        for member in members(waiting.pop()):
+            for function in functions_behind(member):
+                yield (reading := read(function.__code__))
+                waiting += reading.names - seen
+                seen |= reading.names
+
+
 @by_class
 def assigned_attributes(cls: type) -> frozenset[str]:
     """The attributes that stepping or resetting an object of this class may give new values."""
-    assigned: set[str] = set()
-    seen, waiting = {*ENTRIES, "__init__"}, list(ENTRIES)
-    while waiting:
-        name = waiting.pop()
-        for base in cls.__mro__:
-            for function in functions_behind(vars(base).get(name)):
-                reading = read(function.__code__)
-                assigned |= reading.assigned
-                waiting += reading.names - seen
-                seen |= reading.names
-    return frozenset(assigned)
+    found = reachable(lambda name: [vars(b).get(name) for b in cls.__mro__], ENTRIES, ["__init__"])
+    return frozenset(name for reading in found for name in reading.assigned)

@@ -1,7 +1,7 @@
-"""Reads by value what has changed in the layers of an env, and writes that into others."""
+"""Saves what has changed in an env's attributes, and loads that into another env like it."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from rlkit.env.resuming import kinds
@@ -17,9 +17,8 @@ _MISSING: Any = object()
 class Changes:
     """Follows the attributes of some `layers`, such as an env and its wrappers, from now on.
 
-    Make it while they are new. Constants are then left out of what it reads, and with them large
-    tables, paths and credentials. The layers may refer to `others`, which are left alone, as are
-    their attributes named in `ignored`.
+    Make it while they are new, so that constants (large tables, paths, credentials) are not saved.
+    The layers may refer to `others`, which are not saved; nor are attributes named in `ignored`.
     """
 
     def __init__(
@@ -105,7 +104,7 @@ class Changes:
         problems += [f"it was saved without its {name}" for name in added]
         unfit = {*added, *(name.partition(".")[0] for name in other)}
         decoder = Decoder(inventory, tree["new"], self._classes())
-        writes: list[Callable[[], None]] = []
+        writes = []
         # All is decoded before anything is written, so that a misfit changes nothing.
         for item in inventory:
             if item.layer in unfit or item.path in tree["lost"]:
@@ -124,9 +123,10 @@ class Changes:
                 present = item.kind.read(item.obj)
                 if (present.shape, present.dtype) != (content.shape, content.dtype):
                     raise ValueError(f"{item.path} has another shape or dtype")
-            writes.append(_writer(item, content))
-        for write in writes:
-            write()
+            if item.kind is not None:
+                writes.append((item.kind, item.obj, content))
+        for kind, obj, content in writes:
+            kind.write(obj, content)
         now = self.reach.variables()
         moved = [name for name, value in tree["variables"].items() if now.get(name) != value]
         return problems + [f"it uses the variable {name}, which is not its own" for name in moved]
@@ -150,8 +150,9 @@ class Changes:
         return [*self.reach.classes, *held, *present.value_classes]
 
 
-def _writer(item: Item, content: Any) -> Callable[[], None]:
-    return lambda: item.kind.write(item.obj, content) if item.kind else None
+def unsaved(tree: Tree) -> list[str]:
+    """Why `Changes.read` could not read all, one sentence for each place."""
+    return [why for _, why in tree["lost"]]
 
 
 def _read_edits(item: Item, encoder: Encoder, lost: dict[str, str]) -> Tree:

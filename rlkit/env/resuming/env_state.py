@@ -11,8 +11,10 @@ import numpy as np
 from gymnasium import wrappers
 
 from rlkit.env import state
+from rlkit.env.foreign import Steppable
+from rlkit.env.layers import wrapper_chain
 from rlkit.env.resuming import kinds
-from rlkit.env.resuming.changes import Changes, Tree
+from rlkit.env.resuming.changes import Changes, Tree, unsaved
 from rlkit.env.resuming.generators import OwnGenerators
 from rlkit.env.resuming.reach import SIMULATORS, Reach
 from rlkit.redaction import HIDDEN, find_secrets
@@ -21,29 +23,23 @@ _WRITING = (wrappers.RecordVideo, wrappers.HumanRendering)
 _PURE = (*SIMULATORS, "numpy", "Box2D", "pymunk")
 
 
-def layers_of(env: Any) -> list[Any]:
-    """The wrappers from the outside in, then the env itself."""
-    layers, core = [], getattr(env, "unwrapped", env)
-    while env is not core and hasattr(env, "env"):
-        layers.append(env)
-        env = env.env
-    return [*layers, core]
+layers_of = wrapper_chain
 
 
 class EnvState:
-    """Follows the `layers` of an env from when they are new. The rest is as for `Changes`.
+    """Saves and restores the `layers` of an env, which must be new. Arguments are as for `Changes`.
 
-    The outermost layer with `state_dict` and `load_state_dict` answers for itself, and for
-    whatever within it is not plain data.
+    The outermost layer with `state_dict` and `load_state_dict` saves itself, and is trusted to
+    save whatever within it is not plain data.
     """
 
     def __init__(
         self, layers: list[Any], others: Sequence[Any] = (), ignored: Collection[str] = ()
     ) -> None:
-        self.hooked = next(filter(state.has_hooks, layers), None)
+        self.hooked: Any = next(filter(state.has_hooks, layers), None)
         depth = next((i for i, each in enumerate(layers) if each is self.hooked), len(layers))
-        self._outer = _follow(layers[:depth], [*layers, *others], ignored)
-        self._inner = _follow(layers[depth:], [*layers, *others], ignored)
+        self._outer = _track(layers[:depth], [*layers, *others], ignored)
+        self._inner = _track(layers[depth:], [*layers, *others], ignored)
         hooked = Reach(filter(state.has_hooks, layers))
         self._draws = hooked.generators.union(
             self._outer.reach.generators, self._inner.reach.generators
@@ -55,11 +51,11 @@ class EnvState:
         self.is_simulator = all(map(_is_harmless, (*layers, *self._outer.objects())))
         """Whether it is known that stepping it touches nothing else."""
 
-    def with_own_generators(self, env: Any) -> Any:
+    def with_own_generators(self, env: Steppable) -> Any:
         """What to step and reset in place of `env`, so that its random draws are state too."""
         if self._draws:
-            env = self._generators = OwnGenerators(env, self._draws)
-        return env
+            self._generators = OwnGenerators(env, self._draws)
+        return self._generators or env
 
     def read(self) -> Tree:
         tree = {"outer": self._outer.read(self._generators is not None, self.secrets)}
@@ -85,14 +81,14 @@ class EnvState:
         return problems
 
 
-def load_by_hook(layer: Any, saved: Any) -> None:
+def load_by_hook(layer: state.SelfSaving, saved: object) -> None:
     """Calls `load_state_dict`. Where a checkpoint hid a secret, the layer keeps its own."""
     present = functools.cache(layer.state_dict)
 
-    def refilled(value: Any, path: tuple[Any, ...]) -> Any:
+    def refilled(value: object, path: tuple[Any, ...]) -> Any:
         if type(value) is dict:
             return {key: refilled(part, (*path, key)) for key, part in value.items()}
-        if type(value) in (list, tuple):
+        if type(value) is list or type(value) is tuple:
             return type(value)(refilled(part, (*path, i)) for i, part in enumerate(value))
         if isinstance(value, str) and HIDDEN in value:
             with contextlib.suppress(LookupError, TypeError):
@@ -104,7 +100,7 @@ def load_by_hook(layer: Any, saved: Any) -> None:
 
 def lost(tree: Tree) -> list[str]:
     """What `EnvState.read` could not read."""
-    return [why for _, why in tree["outer"]["lost"]]
+    return unsaved(tree["outer"])
 
 
 def summary(problems: list[str]) -> str:
@@ -112,7 +108,7 @@ def summary(problems: list[str]) -> str:
     return ", and ".join(problems[:2]) + more
 
 
-def _follow(chosen: list[Any], everything: list[Any], ignored: Collection[str]) -> Changes:
+def _track(chosen: list[Any], everything: list[Any], ignored: Collection[str]) -> Changes:
     # The checker holds on to the first results, with whatever live objects are in their infos.
     chosen = [
         layer
@@ -124,7 +120,7 @@ def _follow(chosen: list[Any], everything: list[Any], ignored: Collection[str]) 
     return Changes(chosen, list(others.values()), ignored)
 
 
-def _is_harmless(obj: Any) -> bool:
+def _is_harmless(obj: object) -> bool:
     """False for a user's env, wrapper or subclass, and for a function that one was given."""
     if isinstance(obj, functools.partial):
         return all(map(_is_harmless, (obj.func, *obj.args, *obj.keywords.values())))
@@ -134,12 +130,12 @@ def _is_harmless(obj: Any) -> bool:
     return not callable(obj) or isinstance(obj, np.ufunc) or kinds.comes_from(obj, _PURE)
 
 
-def share_equal_arrays(tree: Any, seen: dict[Any, np.ndarray]) -> Any:
+def share_equal_arrays(tree: object, seen: dict[Any, np.ndarray]) -> Any:
     """`tree` with one array for all large ones that are equal, which a checkpoint stores once."""
     if isinstance(tree, np.ndarray) and tree.nbytes > 4096 and tree.flags.c_contiguous:
         return seen.setdefault(state.fingerprint(tree), tree) if tree.dtype != object else tree
     if type(tree) is dict:
         return {key: share_equal_arrays(value, seen) for key, value in tree.items()}
-    if type(tree) in (list, tuple):
+    if type(tree) is list or type(tree) is tuple:
         return type(tree)(share_equal_arrays(value, seen) for value in tree)
     return tree

@@ -1,4 +1,4 @@
-"""What an env held when it was made, by which its later changes are told from its constants."""
+"""Lists the mutable objects of a new env, so that later changes can be told from constants."""
 
 import dataclasses
 import datetime
@@ -49,7 +49,7 @@ def checksum(array: np.ndarray) -> int:
     return zlib.crc32(rows.data, zlib.crc32(f"{array.dtype.str}{array.shape}".encode()))
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: object, b: object) -> bool:
     """Whether an attribute that held `a` and now holds `b` is as it was."""
     return a is b or (type(a) is type(b) and isinstance(a, int | float | str | bytes) and a == b)
 
@@ -67,11 +67,11 @@ class _Checksum:
 
     value = 0
 
-    def write(self, data: Any) -> None:
+    def write(self, data: bytes) -> None:
         self.value = zlib.crc32(pickle.PickleBuffer(data).raw(), self.value)
 
 
-def pickle_checksum(obj: Any) -> int | None:
+def pickle_checksum(obj: object) -> int | None:
     """Notices changes inside an object that cannot be looked into. Nothing is ever unpickled."""
     if isinstance(obj, CODE) or type(obj) is np.memmap or kinds.is_bystander(obj):
         return 0
@@ -79,7 +79,11 @@ def pickle_checksum(obj: Any) -> int | None:
         return None
     total = _Checksum()
     try:
-        if kinds.comes_from(type(obj), ("pandas",)) and hasattr(obj, "iloc"):
+        if (
+            kinds.comes_from(type(obj), ("pandas",))
+            and hasattr(obj, "iloc")
+            and hasattr(obj, "copy")
+        ):
             obj = obj.copy()  # Reading a table may regroup its columns, and so does a copy.
         pickle.Pickler(total, 5).dump(obj)
     except Exception:  # Each class refuses in its own way.
@@ -102,7 +106,7 @@ class Item:
     """A shallow copy; None if the object is large or cannot be looked into."""
     checksum: int | None = None
     assigned: frozenset[str] = frozenset()
-    """The attributes that its own code replaces, which so are never constants."""
+    """The attributes that its `step` or `reset` assigns, and which are therefore no constants."""
 
     def has_changed(self) -> bool:
         """True also where there is no telling."""
@@ -127,7 +131,7 @@ class Item:
             return self.content.items()
         return enumerate(self.content) if isinstance(self.content, list) else ()
 
-    def path_of(self, key: Any, position: int = 0) -> str:
+    def path_of(self, key: object, position: int = 0) -> str:
         if isinstance(self.kind, kinds.Keyed) and not isinstance(self.obj, dict):
             return f"{self.path}.{key}"
         if type(key) is int:
@@ -263,7 +267,7 @@ class Inventory:
         return dict(sorted(sums.items()))
 
 
-def mutable_parts(value: Any, path: str = "") -> Iterator[tuple[Any, str]]:
+def mutable_parts(value: object, path: str = "") -> Iterator[tuple[Any, str]]:
     """The value itself if it is mutable, or what is mutable in a tuple, each with its path."""
     if isinstance(value, tuple):
         for position, part in enumerate(value):
@@ -273,7 +277,7 @@ def mutable_parts(value: Any, path: str = "") -> Iterator[tuple[Any, str]]:
         yield value, path
 
 
-def _fact(value: Any, is_listed: bool = False) -> str | None:
+def _fact(value: object, is_listed: bool = False) -> str | None:
     """A constant as text, unless two envs of one make may well differ in it.
 
     A text by itself is usually a name or a path, while a list of texts may be a map.

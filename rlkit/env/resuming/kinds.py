@@ -10,11 +10,12 @@ import sys
 import types
 import zlib
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 _T = TypeVar("_T")
+_Content = TypeVar("_Content")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _NATIVE_METHODS = (types.BuiltinFunctionType, types.WrapperDescriptorType)
 _PICKLING = ("__reduce__", "__reduce_ex__")
@@ -33,80 +34,77 @@ _RUN_PARTS = tuple(
 _WHOLES = (*_RUN_PARTS, "pandas")  # A table's insides are caches that come and go.
 
 
-def by_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
+def by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
     """Remembers what a function says of each class."""
     return functools.lru_cache(maxsize=1024)(function)
 
 
-def module_of(thing: Any) -> str:
+def module_of(thing: object) -> str:
     """Some classes of extension modules name none."""
     return str(getattr(thing, "__module__", None))
 
 
-def comes_from(thing: Any, packages: tuple[str, ...]) -> bool:
+def comes_from(thing: object, packages: tuple[str, ...]) -> bool:
     """Whether a class or function belongs to one of these packages or modules."""
     return f"{module_of(thing)}.".startswith(tuple(f"{package}." for package in packages))
 
 
-class Kind:
+class Kind(Generic[_T, _Content]):
     """`read` gives a shallow copy of what an object holds, which `write` puts back."""
 
-    def read(self, obj: Any) -> Any:
-        raise NotImplementedError
+    read: Callable[[_T], _Content]
+    write: Callable[[_T, _Content], None]
 
-    def write(self, obj: Any, content: Any) -> None:
-        raise NotImplementedError
-
-    def option(self, obj: Any) -> Any:
+    def option(self, obj: _T) -> object:
         """What `create` must know besides the class."""
         return None
 
-    def create(self, cls: Any, option: Any) -> Any:
+    def create(self, cls: type[_T], option: object) -> _T:
         """An object to write into. No constructor of the user's runs."""
         return cls.__new__(cls)
 
 
-class Keyed(Kind):
+class Keyed(Kind[_T, dict[Any, Any]]):
     """Its content is a dict of further objects."""
 
 
-class Listed(Kind):
+class Listed(Kind[_T, list[Any]]):
     """Its content is a list of further objects."""
 
 
-class _Mapping(Keyed):
-    def _base(self, obj: Any) -> Any:
+class _Mapping(Keyed[dict]):
+    def _base(self, obj: dict) -> Any:
         return collections.OrderedDict if isinstance(obj, collections.OrderedDict) else dict
 
-    def read(self, obj: Any) -> dict[Any, Any]:
+    def read(self, obj: dict) -> dict:
         return dict(self._base(obj).items(obj))
 
-    def write(self, obj: Any, content: dict[Any, Any]) -> None:
+    def write(self, obj: dict, content: dict) -> None:
         base = self._base(obj)
         base.clear(obj)
         for key, value in content.items():
             base.__setitem__(obj, key, value)
 
-    def option(self, obj: Any) -> Any:
+    def option(self, obj: dict) -> object:
         return obj.default_factory if isinstance(obj, collections.defaultdict) else None
 
-    def create(self, cls: Any, option: Any) -> Any:
+    def create(self, cls: type[dict], option: Any) -> dict:
         obj = cls.__new__(cls)
         if isinstance(obj, collections.defaultdict):
             obj.default_factory = option
         return obj
 
 
-class Attributes(Keyed):
+class Attributes(Keyed[object]):
     """An object of a class that is written in Python, without its `ignored` attributes."""
 
     def __init__(self, ignored: Collection[str] = ()) -> None:
         self._ignored = ignored
 
-    def _slots(self, obj: Any) -> list[str]:
+    def _slots(self, obj: object) -> list[str]:
         return copyreg._slotnames(type(obj))  # type: ignore[attr-defined]
 
-    def read(self, obj: Any) -> dict[str, Any]:
+    def read(self, obj: object) -> dict[str, Any]:
         content = _copy_of_dict(obj) if type(obj).__dictoffset__ else {}
         for name in self._slots(obj):
             try:
@@ -117,7 +115,7 @@ class Attributes(Keyed):
             content.pop(name, None)
         return content
 
-    def write(self, obj: Any, content: dict[str, Any]) -> None:
+    def write(self, obj: object, content: dict[str, Any]) -> None:
         present, slots = self.read(obj), self._slots(obj)
         for name in present.keys() - content.keys():
             object.__delattr__(obj, name)
@@ -128,13 +126,13 @@ class Attributes(Keyed):
                 vars(obj)[name] = value
 
 
-def _copy_of_dict(obj: Any) -> dict[str, Any]:
+def _copy_of_dict(obj: object) -> dict[str, Any]:
     """Asking for `__dict__` would make an env's steps a tenth slower from then on.
 
     CPython speeds up reads from a dict that has keys of its own, but not from one that shares them
     with its class, as this one does until it is given a key that is not a text.
     """
-    attributes = vars(obj)
+    attributes: dict = vars(obj)
     content = dict(attributes)
     attributes[0] = None
     del attributes[0]
@@ -145,13 +143,13 @@ class _Unsaved(int):
     """A number that tells of a change, which cannot itself be saved."""
 
 
-class _Mujoco(Keyed):
+class _Mujoco(Keyed[object]):
     """MuJoCo's structs, whose arrays are views of their memory.
 
     Integer arrays are left out, since they hold indices and pointers that C code trusts.
     """
 
-    def read(self, obj: Any) -> dict[str, Any]:
+    def read(self, obj: object) -> dict[str, Any]:
         cls = type(obj)
         fields = {n: getattr(obj, n) for n, p in vars(cls).items() if isinstance(p, property)}
         # The other arrays lie in an arena that each step fills anew.
@@ -163,38 +161,42 @@ class _Mujoco(Keyed):
         content: dict[str, Any] = {n: v for n, v in arrays.items() if v.dtype.kind in "fb"}
         if cls.__name__ == "MjModel":
             indices = b"".join(v.tobytes() for v in arrays.values() if v.dtype.kind == "i")
-            return {**content, "opt": obj.opt, "integer arrays": _Unsaved(zlib.crc32(indices))}
+            return {
+                **content,
+                "opt": fields["opt"],
+                "integer arrays": _Unsaved(zlib.crc32(indices)),
+            }
         numbers = (float, int) if cls.__name__ == "MjOption" else (float,)
         return content | {n: v for n, v in fields.items() if type(v) in numbers}
 
-    def write(self, obj: Any, content: dict[str, Any]) -> None:
+    def write(self, obj: object, content: dict[str, Any]) -> None:
         for name, value in self.read(obj).items():
             if type(value) in (float, int):
                 setattr(obj, name, content[name])
 
 
-class _Sequence(Listed):
-    def __init__(self, base: Any) -> None:
-        self._base = base
+class _Sequence(Listed[Collection]):
+    def __init__(self, base: type[Collection]) -> None:
+        self._base: Any = base
 
-    def read(self, obj: Any) -> list[Any]:
+    def read(self, obj: Collection) -> list[Any]:
         return list(self._base.__iter__(obj))
 
-    def write(self, obj: Any, content: list[Any]) -> None:
+    def write(self, obj: Collection, content: list[Any]) -> None:
         self._base.clear(obj)
-        (set.update if self._base is set else self._base.extend)(obj, content)
+        getattr(self._base, "update" if self._base is set else "extend")(obj, content)
 
-    def option(self, obj: Any) -> Any:
-        return obj.maxlen if self._base is collections.deque else None
+    def option(self, obj: Collection) -> Any:
+        return obj.maxlen if isinstance(obj, collections.deque) else None
 
-    def create(self, cls: Any, option: Any) -> Any:
+    def create(self, cls: type[Collection], option: Any) -> Any:
         obj = cls.__new__(cls)
-        if self._base is collections.deque:
+        if isinstance(obj, collections.deque):
             collections.deque.__init__(obj, (), option)
         return obj
 
 
-class _ObjectArray(Listed):
+class _ObjectArray(Listed[np.ndarray]):
     def read(self, obj: np.ndarray) -> list[Any]:
         return list(obj.flat)
 
@@ -205,35 +207,36 @@ class _ObjectArray(Listed):
     def option(self, obj: np.ndarray) -> Any:
         return obj.shape
 
-    def create(self, cls: Any, option: Any) -> Any:
+    def create(self, cls: type, option: Any) -> Any:
         return np.empty(option, object)
 
 
-class Array(Kind):
+class _TorchTensor(Protocol):
+    def detach(self) -> Any: ...
+
+
+class Array(Kind[_T, np.ndarray]):
     """Its content is an array, which `read` does not copy."""
 
-    def read(self, obj: Any) -> np.ndarray:
+    def read(self, obj: _T) -> np.ndarray:
         return np.asarray(obj)
 
-    def write(self, obj: Any, content: np.ndarray) -> None:
-        np.copyto(obj, content, casting="no")
-
-    def holding(self, content: np.ndarray) -> Any:
-        return content
+    def write(self, obj: _T, content: np.ndarray) -> None:
+        np.copyto(self.read(obj), content, casting="no")
 
 
-class _Tensor(Array):
-    def read(self, obj: Any) -> np.ndarray:
+class _Tensor(Array[_TorchTensor]):
+    def read(self, obj: _TorchTensor) -> np.ndarray:
         return obj.detach().cpu().numpy()
 
-    def write(self, obj: Any, content: np.ndarray) -> None:
+    def write(self, obj: _TorchTensor, content: np.ndarray) -> None:
         obj.detach().copy_(self.holding(content))
 
     def holding(self, content: np.ndarray) -> Any:
         return sys.modules["torch"].from_numpy(content)
 
 
-class Generator(Kind):
+class Generator(Kind[_T, Any]):
     """Its content is the state of a random generator, as plain data."""
 
 
@@ -244,7 +247,7 @@ def _checked(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-class _NumpyGenerator(Generator):
+class _NumpyGenerator(Generator[np.random.Generator]):
     NAMES = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
     def read(self, obj: np.random.Generator) -> Any:
@@ -252,57 +255,58 @@ class _NumpyGenerator(Generator):
         known = isinstance(seeds, np.random.SeedSequence)
         return obj.bit_generator.state, seeds.state if known else None  # type: ignore[attr-defined]
 
-    def write(self, obj: Any, content: Any) -> None:
+    def write(self, obj: np.random.Generator, content: tuple[dict, dict | None]) -> None:
         state, seeds = content
         # The pickling protocol is the only way to assign a seed sequence.
-        obj.bit_generator.__setstate__((_checked(state), seeds and np.random.SeedSequence(**seeds)))
+        bits: Any = obj.bit_generator
+        bits.__setstate__((_checked(state), seeds and np.random.SeedSequence(**seeds)))
 
     def option(self, obj: np.random.Generator) -> Any:
         return type(obj.bit_generator).__name__
 
-    def create(self, cls: Any, option: Any) -> Any:
+    def create(self, cls: type, option: object) -> Any:
         return np.random.Generator(getattr(np.random, self.NAMES[self.NAMES.index(option)])(0))
 
 
-class _RandomState(Generator):
+class _RandomState(Generator[np.random.RandomState]):
     def read(self, obj: np.random.RandomState) -> Any:
         return obj.get_state(legacy=False)
 
-    def write(self, obj: np.random.RandomState, content: Any) -> None:
+    def write(self, obj: np.random.RandomState, content: dict) -> None:
         obj.set_state(_checked(content))
 
-    def create(self, cls: Any, option: Any) -> Any:
+    def create(self, cls: type, option: object) -> Any:
         return np.random.RandomState(0)
 
 
-class _PythonGenerator(Generator):
+class _PythonGenerator(Generator[random.Random]):
     def read(self, obj: random.Random) -> Any:
         version, words, gauss = obj.getstate()
         return version, np.array(words, np.uint32), gauss
 
-    def write(self, obj: random.Random, content: Any) -> None:
+    def write(self, obj: random.Random, content: tuple[int, np.ndarray, float | None]) -> None:
         version, words, gauss = content
         obj.setstate((version, tuple(words.tolist()), gauss))
 
-    def create(self, cls: Any, option: Any) -> Any:
+    def create(self, cls: type, option: object) -> Any:
         return random.Random(0)
 
 
-class _TorchGenerator(Generator):
+class _TorchGenerator(Generator[Any]):
     def read(self, obj: Any) -> Any:
         return obj.get_state().numpy()
 
-    def write(self, obj: Any, content: Any) -> None:
+    def write(self, obj: Any, content: np.ndarray) -> None:
         obj.set_state(sys.modules["torch"].from_numpy(content.copy()))
 
     def option(self, obj: Any) -> Any:
         return str(obj.device)
 
-    def create(self, cls: Any, option: Any) -> Any:
+    def create(self, cls: type, option: object) -> Any:
         return sys.modules["torch"].Generator(option)
 
 
-ATTRIBUTES, ARRAY, TENSOR = Attributes(), Array(), _Tensor()
+ATTRIBUTES, ARRAY, TENSOR = Attributes(), Array[np.ndarray](), _Tensor()
 _OBJECT_ARRAY, _MUJOCO, _TORCH_GENERATOR = _ObjectArray(), _Mujoco(), _TorchGenerator()
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 BUILT_IN: dict[type, Kind] = {
@@ -332,7 +336,7 @@ def kind_of(obj: Any) -> Kind | None:
 
 
 @by_class
-def kind_of_class(cls: Any) -> Kind | None:
+def kind_of_class(cls: type) -> Kind | None:
     if cls in BUILT_IN:
         return BUILT_IN[cls]
     name = f"{module_of(cls)}.{cls.__name__}"
@@ -374,14 +378,14 @@ def _is_plain_class(cls: type) -> bool:
 
 
 @by_class
-def is_bystander_class(cls: Any) -> bool:
+def is_bystander_class(cls: type) -> bool:
     own = [base for base in cls.__mro__ if not comes_from(base, ("typing",))]
     return any(comes_from(base, BYSTANDERS) for base in own) and not hasattr(cls, "run")
 
 
-def is_bystander(obj: Any) -> bool:
+def is_bystander(obj: object) -> bool:
     """Whether it has no say in what the env returns, as a logger, a window or a log file."""
-    if type(obj) in (list, tuple, dict):  # Such as the pictures that it is drawn with.
+    if type(obj) is list or type(obj) is tuple or type(obj) is dict:  # Such as sprites.
         parts = obj.values() if type(obj) is dict else obj
         return bool(obj) and all(is_bystander_class(type(part)) for part in parts)
     if isinstance(obj, io.IOBase):

@@ -1,4 +1,4 @@
-"""What the user's code in an env reaches besides the env's attributes."""
+"""Finds the globals, random generators and connections that the user's code in an env uses."""
 
 import pathlib
 import random
@@ -21,7 +21,7 @@ _TORCH_DRAWS = ("rand", "normal", "bernoulli", "multinomial", "poisson", "distri
 _MEMBERS = (*CODE, property, staticmethod, classmethod)
 
 
-def is_users(thing: Any) -> bool:
+def is_users(thing: object) -> bool:
     """Whether a class or function is from neither Python nor a library that is known here."""
     return _is_users_module(kinds.module_of(thing))
 
@@ -36,7 +36,7 @@ def _is_installed(module: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(pathlib.PurePath(path).parts)
 
 
-def look_up(scope: Any, name: str) -> Any:
+def look_up(scope: object, name: str) -> Any:
     """A variable of a function, a class or a module. None if it has no value."""
     if not isinstance(scope, types.FunctionType):
         return vars(scope).get(name)
@@ -74,7 +74,8 @@ class Reach:
                 if self._is_own(kinds.module_of(cls)):
                     self._follow_class(cls)
         samples = "sample" in self._names and "pandas" in sys.modules
-        if "rvs" in self._names or (samples and any(_is_table(cls) for cls in self.classes)):
+        samples = samples and any(kinds.comes_from(cls, ("pandas",)) for cls in self.classes)
+        if samples or "rvs" in self._names:
             self.generators.add("numpy")  # SciPy and pandas draw from it.
         self._held.clear()
 
@@ -94,15 +95,15 @@ class Reach:
             elif name in self._names and not (name[:2] == "__" or hasattr(member, "__get__")):
                 self._watch(f"{cls.__name__}.{name}", cls, name)
 
-    def _watch(self, label: str, scope: Any, name: str) -> None:
+    def _watch(self, label: str, scope: object, name: str) -> None:
         if id(value := look_up(scope, name)) not in self._held:
             self._variables[label] = scope, name
             self._meet(value)
             self._note_link(kinds.module_of(type(value)))
 
-    def _meet(self, thing: Any) -> None:
+    def _meet(self, thing: object) -> None:
         is_method = isinstance(thing, types.MethodType | types.BuiltinFunctionType)
-        owner = thing.__self__ if is_method else thing
+        owner = getattr(thing, "__self__", None) if is_method else thing
         if owner is random or owner is random._inst:
             self.generators.add("python")
         elif owner is np.random or owner is np.random.mtrand._rand or thing is np.random.seed:
@@ -115,7 +116,7 @@ class Reach:
                 self._followed.add(function)
                 self._follow(function)
 
-    def _note_link(self, module: Any) -> None:
+    def _note_link(self, module: str) -> None:
         self.links.update(link for link in LINKS if f"{module}.".startswith(f"{link}."))
 
     def _follow(self, function: types.FunctionType) -> None:
@@ -141,7 +142,3 @@ class Reach:
                 only_writes = attributes and attributes[0] in _ONLY_WRITING
                 if not only_writes:
                     self._watch(name, scope, name)
-
-
-def _is_table(cls: type) -> bool:
-    return kinds.comes_from(cls, ("pandas",))

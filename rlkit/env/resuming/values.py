@@ -60,7 +60,7 @@ class Encoder:
         self.new: list[Any] = []
         self.used: set[str] = set()
 
-    def attempt(self, encode: Callable[..., Any], *arguments: Any) -> Any:
+    def attempt(self, encode: Callable[..., Any], *arguments: object) -> Any:
         """Calls a method of this encoder. If that fails, it leaves no objects behind."""
         count = len(self.new)
         try:
@@ -109,10 +109,10 @@ class Encoder:
             return ("method", self.value(value.__self__, names, depth + 1), value.__name__)
         return ("new", self._number(value, names))
 
-    def pair(self, key: Any, value: Any, names: Names) -> tuple[Any, Any]:
+    def pair(self, key: object, value: object, names: Names) -> tuple[Any, Any]:
         return self.value(key, ()), self.value(value, (*names, key))
 
-    def _check_secret(self, value: Any, names: Names) -> None:
+    def _check_secret(self, value: object, names: Names) -> None:
         if hide_in_data(value, names) is value:  # it may be a game's word, as `secret="crane"`
             names = ()
         if any(holds_secret(value, name, self._secrets) for name in names or [""]):
@@ -154,7 +154,7 @@ class Encoder:
         offset = array.ctypes.data - base.ctypes.data
         return ("view", self.value(base, names), offset, array.shape, array.strides)
 
-    def content(self, kind: kinds.Kind, obj: Any, names: Names) -> Any:
+    def content(self, kind: kinds.Kind, obj: object, names: Names) -> Any:
         """All that an object holds."""
         content = kind.read(obj)
         if isinstance(kind, kinds.Array):
@@ -180,7 +180,7 @@ class Encoder:
         return np.lib.format.dtype_to_descr(array.dtype), array.shape, raw
 
 
-def _is_method(value: Any) -> bool:
+def _is_method(value: object) -> bool:
     if isinstance(value, types.BuiltinMethodType):
         return type(value.__self__) in (dict, list, set, random.Random)
     return isinstance(value, types.MethodType)
@@ -228,7 +228,7 @@ class Decoder:
                 return {cls.__name__: cls for cls in _PARTS}[name](*map(self.value, parts))
         return encoded
 
-    def _method(self, owner: Any, name: str) -> Any:
+    def _method(self, owner: object, name: str) -> Any:
         if name.startswith("__") or not _is_method(getattr(owner, name, None)):
             raise ValueError(f"{type(owner).__name__} now has no method {name}")
         return getattr(owner, name)
@@ -280,7 +280,7 @@ class Decoder:
         self._made[number] = obj
         return obj
 
-    def content(self, kind: kinds.Kind, obj: Any, encoded: Any) -> Any:
+    def content(self, kind: kinds.Kind, obj: object, encoded: Any) -> Any:
         """What `kind.write` takes."""
         if isinstance(kind, kinds.Array):
             return _array(encoded)
@@ -296,7 +296,7 @@ class Decoder:
         return content
 
 
-def _is_reserved(obj: Any, name: str) -> bool:
+def _is_reserved(obj: object, name: str) -> bool:
     """Whether the name is that of a method which the object's own code does not hide."""
     cls = type(obj)
     if name.startswith("__"):
@@ -305,7 +305,7 @@ def _is_reserved(obj: Any, name: str) -> bool:
     return is_method and name not in {*getattr(obj, "__dict__", ()), *assigned_attributes(cls)}
 
 
-def _array(encoded: Any) -> np.ndarray:
+def _array(encoded: np.ndarray | tuple[Any, tuple[int, ...], np.ndarray]) -> np.ndarray:
     if isinstance(encoded, np.ndarray):
         return encoded.copy(order="K")
     description, shape, raw = encoded

@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from rlkit.env.backends import normalizing
 from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.hosted import HostedVectorEnv
-from rlkit.env.protocol import ColumnarEnv, Step
-from rlkit.env.sharing import layers_of
+from rlkit.env.layers import layers_of
+from rlkit.env.protocol import ColumnarEnv
 from rlkit.env.statistics.learning_wrappers import Learners
 from rlkit.env.statistics.learnt import Learnt, pooled
-from rlkit.spaces import Columns
 
 
 class EnvStatistics:
     """The `Learners` of each single env and those around the vector env, as one."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         *chain, self._core = layers_of(env)
         self._outer = Learners(chain)
-        self._ask = _asker(self._core)
-        if not any(self._ask("may_learn")):
-            self._ask = _nobody
-        self.may_learn = self._ask is not _nobody or self._outer.may_learn()
+        self._each_env = _broadcaster(self._core)
+        if not any(self._each_env("may_learn")):
+            self._each_env = _no_answers
+        self.may_learn = self._each_env is not _no_answers or self._outer.may_learn()
         if not self.may_learn:  # Then a policy that outlives its run need not keep the envs alive.
             self._core, self._outer = None, Learners([])
 
@@ -35,15 +35,15 @@ class EnvStatistics:
     def is_reachable(self) -> bool:
         """False once the processes that held the wrappers have ended."""
         core = self._core
-        if self._ask is _nobody or isinstance(core, DummyVectorEnv | SyncVectorEnv):
+        if self._each_env is _no_answers or isinstance(core, DummyVectorEnv | SyncVectorEnv):
             return True
         return not (core.closed if isinstance(core, AsyncVectorEnv) else core.is_closed)
 
     def is_frozen(self) -> bool:
-        return any(self._ask("is_frozen")) or self._outer.is_frozen()
+        return any(self._each_env("is_frozen")) or self._outer.is_frozen()
 
     def read(self) -> list[Learnt]:
-        return self._outer.read(pooled(self._ask("read") or [[]]))
+        return self._outer.read(pooled(self._each_env("read") or [[]]))
 
     def lacking(self, offered: Sequence[Learnt]) -> list[Learnt]:
         return self._offer("lacking", offered)
@@ -60,14 +60,14 @@ class EnvStatistics:
         finally:
             self._outer.give_back()
             if self.is_reachable:
-                self._ask("give_back")
+                self._each_env("give_back")
 
-    def _offer(self, method: str, offered: Sequence[Learnt], *options: Any) -> list[Learnt]:
-        left = max(self._ask(method, offered, *options), key=len, default=offered)
+    def _offer(self, method: str, offered: Sequence[Learnt], *options: object) -> list[Learnt]:
+        left = max(self._each_env(method, offered, *options), key=len, default=offered)
         return getattr(self._outer, method)(left, *options)
 
 
-def _asker(core: Any) -> Callable[..., list[Any]]:
+def _broadcaster(core: object) -> Callable[..., list[Any]]:
     """A function that calls a method of each single env's `Learners`, and lists the answers."""
     if isinstance(core, HostedVectorEnv):
         ids = list(range(core.env_num))
@@ -76,30 +76,30 @@ def _asker(core: Any) -> Callable[..., list[Any]]:
         members = [Learners(layers_of(env)[:-1]) for env in core.envs]
         return lambda method, *args: [getattr(each, method)(*args) for each in members]
     if isinstance(core, AsyncVectorEnv):
-        if not all(core.call("has_wrapper_attr", _Resident.NAME)):
-            core.set_attr(_Resident.NAME, _Resident())
-        return functools.partial(_ask_residents, core)
-    return _nobody
+        if not all(core.call("has_wrapper_attr", _WorkerProxy.NAME)):
+            core.set_attr(_WorkerProxy.NAME, _WorkerProxy())
+        return functools.partial(_ask_async_workers, core)
+    return _no_answers
 
 
-def _nobody(*request: Any) -> list[Any]:
+def _no_answers(*request: object) -> list[Any]:
     return []
 
 
-def _ask_residents(venv: AsyncVectorEnv, *request: Any) -> list[Any]:
-    answers = list(venv.call(_Resident.NAME, *request))
+def _ask_async_workers(venv: AsyncVectorEnv, *request: object) -> list[Any]:
+    answers = list(venv.call(_WorkerProxy.NAME, *request))
     if errors := [answer for answer in answers if isinstance(answer, Exception)]:
         raise errors[0]
     return answers
 
 
-class _Resident:
+class _WorkerProxy:
     """Answers for an env in a worker of Gymnasium's AsyncVectorEnv, as an attribute of it."""
 
     NAME = "_rlkit_learners"
     _learners: Learners | None = None
 
-    def __call__(self, method: str, *args: Any) -> Any:
+    def __call__(self, method: str, *args: object) -> Any:
         try:
             if self._learners is None:
                 # The worker runs no function on its env, and passes none to an attribute.
@@ -110,26 +110,5 @@ class _Resident:
             return error
 
 
-class NormalizedEnv:
-    """A `ColumnarEnv` whose observations go through `normalize`, for want of a wrapper."""
-
-    def __init__(self, env: ColumnarEnv, normalize: Callable[[np.ndarray], np.ndarray]) -> None:
-        self._env, self._normalize = env, normalize
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._env, name)
-
-    def steppers(self) -> Sequence[Callable[[Any], Any]]:
-        return ()
-
-    def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
-        obs, info = self._env.reset(ids, **kwargs)
-        return self._normalize(obs), info
-
-    def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
-        first = self._env.restart(ids)
-        return first and (self._normalize(first[0]), first[1])
-
-    def step(self, actions: Columns, ids: np.ndarray) -> Step:
-        step = self._env.step(actions, ids)
-        return step._replace(obs=self._normalize(step.obs)) if len(step.ids) else step
+def NormalizedEnv(env: ColumnarEnv, normalize: Callable[[np.ndarray], np.ndarray]) -> ColumnarEnv:
+    return normalizing.NormalizedEnv(env, lambda obs, ids: normalize(obs))

@@ -1,4 +1,4 @@
-"""A wrapper's attributes as plain values, which another wrapper of its class can take."""
+"""The data in a user's wrapper, callback or function: as plain values, and what has changed."""
 
 import copy
 import enum
@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.env.layers import inner_of
 from rlkit.env.resuming import kinds
-from rlkit.env.sharing import inner_of
-from rlkit.env.state import is_plain
+from rlkit.env.state import fingerprint, is_plain
+from rlkit.redaction import holds_secret
 
 _CONSTANTS = (
     *(spaces.Space, np.dtype, enum.Enum, set, frozenset, types.FunctionType, np.ufunc, type),
@@ -27,7 +28,29 @@ _OPAQUE: Any = object()
 _OF_OBJECT = "__object__"  # The key that tells an object's attributes from a dict.
 
 
-def values_of(wrapper: Any) -> dict[str, Any]:
+class DataWatch:
+    """Tells which values, as `data_in` gives them, differ from the `first` ones."""
+
+    def __init__(self, first: dict[str, Any]) -> None:
+        self.first = fingerprints(first)
+        self.loaded: set[str] = set()
+        """The names that a checkpoint has set. They count as changed from then on."""
+
+    def changed(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Secrets are left out."""
+        return {
+            name: value
+            for name, value in values.items()
+            if name in self.loaded or fingerprint(value) != self.first.get(name)
+            if not holds_secret(value, name)
+        }
+
+
+def fingerprints(values: dict[str, Any]) -> dict[str, str]:
+    return {name: fingerprint(value) for name, value in values.items()}
+
+
+def values_of(wrapper: object) -> dict[str, Any]:
     """Copies of the attributes that are data, with a dict of attributes for each object."""
     inner = inner_of(wrapper)
     fields = vars(wrapper).items()
@@ -60,32 +83,32 @@ def with_value(item: Any, value: Any) -> Any:
     return item
 
 
-def is_unbuilt(item: Any, value: Any) -> bool:
+def is_unbuilt(item: object, value: object) -> bool:
     """Whether `value` is for an object that its owner makes only when it first needs it."""
     return item is None and isinstance(value, dict) and _OF_OBJECT in value
 
 
-def is_assignable(owner: Any, key: Any) -> bool:
+def is_assignable(owner: object, key: str) -> bool:
     """Values may come from a file, which must not replace a method."""
     return isinstance(owner, dict) or not (
         key[:2] == "__" or callable(getattr(type(owner), key, 0))
     )
 
 
-def is_constant(item: Any) -> bool:
+def is_constant(item: object) -> bool:
     """Whether it is a setting or a generator, and so no statistic."""
     return isinstance(item, _CONSTANTS) or (
         type(item) is list and bool(item) and all(isinstance(part, spaces.Space) for part in item)
     )
 
 
-def copied(item: Any) -> Any:
+def copied(item: object) -> Any:
     """A deep copy that shares only loggers, locks and the like."""
     shared = {id(part): part for part in parts_of(item) if kinds.is_bystander(part)}
     return copy.deepcopy(item, shared)
 
 
-def parts_of(item: Any, depth: int = _MOST_NESTING + 1) -> Iterator[Any]:
+def parts_of(item: object, depth: int = _MOST_NESTING + 1) -> Iterator[Any]:
     """`item` and all within it, apart from plain data."""
     if depth and not is_plain(item):
         yield item

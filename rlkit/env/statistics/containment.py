@@ -47,7 +47,7 @@ class _Effects(Reach):
             not self._is_unchanging(value) for each in self._followed for value in _inputs(each)
         )
 
-    def _meet(self, thing: Any) -> None:
+    def _meet(self, thing: object) -> None:
         thing = thing.__func__ if isinstance(thing, staticmethod) else thing
         super()._meet(thing)
         if isinstance(thing, type):
@@ -71,7 +71,7 @@ class _Effects(Reach):
         imports = bytecode.read(function.__code__).imports
         self._is_foreign |= any(name.partition(".")[0] not in _COMPUTING for name in imports)
 
-    def _is_known(self, thing: Any) -> bool:
+    def _is_known(self, thing: object) -> bool:
         """Whether its code is either read here or only computes."""
         if isinstance(thing, types.BuiltinFunctionType) and thing.__module__ is None:
             thing = thing.__self__
@@ -84,7 +84,7 @@ class _Effects(Reach):
             for each in getattr(thing, "__mro__", [thing])
         )
 
-    def _is_unchanging(self, value: Any) -> bool:
+    def _is_unchanging(self, value: object) -> bool:
         if isinstance(value, tuple | frozenset):
             return all(map(self._is_unchanging, value))
         if isinstance(value, types.BuiltinFunctionType | types.MethodType):
@@ -103,7 +103,7 @@ class _Effects(Reach):
         return self._is_known(value)
 
 
-def is_contained(wrapper: Any, parts: Sequence[Any]) -> bool:
+def is_contained(wrapper: object, parts: Sequence[Any]) -> bool:
     """Whether its code, and that of the `parts` that it holds, keeps to their attributes.
 
     It does not if it writes output, calls a package that may, or uses a variable that can change.
@@ -145,7 +145,7 @@ def _stored(function: types.FunctionType) -> set[str]:
     return names - {*code.co_cellvars, *reading.assigned}
 
 
-def _is_users_scope(value: Any) -> bool:
+def _is_users_scope(value: object) -> bool:
     if isinstance(value, types.ModuleType):
         return value.__name__.partition(".")[0] not in _COMPUTING
     return isinstance(value, type) and is_users(value)

@@ -10,25 +10,24 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from rlkit.env.foreign import is_vector_env
+from rlkit.env.foreign import EnvLike, is_vector_env
+from rlkit.env.layers import inner_of, override
 from rlkit.env.resuming import kinds
 from rlkit.env.resuming.reach import SIMULATORS
-from rlkit.env.sharing import inner_of
 from rlkit.env.statistics.attributes import copied, is_assignable, is_unbuilt, with_value
-from rlkit.env.statistics.learnt import Changes, Learnt, moments_of
+from rlkit.env.statistics.learnt import Affects, Learnt, moments_of
 from rlkit.env.statistics.probe import OF_OBSERVATIONS, OF_REWARDS, Probe
 from rlkit.utils import RunningMeanStd
 
 _RESHAPING = ("FlattenObservation", "ReshapeObservation", "FrameStackObservation")
 _ACROSS_STEPS = ("FrameStackObservation", "MaxAndSkipObservation", "DelayObservation")
 _FORMULA = ("step", "reset", "observation", "observations", "_normalize")
-_ABSENT = object()
 
 
 class NormalizerFields(NamedTuple):
     """What a normaliser changes, and the attributes that hold its statistics and their switch."""
 
-    changes: Changes
+    changes: Affects
     statistics: str
     switch: str = "_update_running_mean"
 
@@ -45,7 +44,7 @@ NORMALIZERS: dict[type, NormalizerFields] = {
 class Layer:
     """A wrapper that learns nothing. Subclasses stand for those that do, or may."""
 
-    def __init__(self, wrapper: Any) -> None:
+    def __init__(self, wrapper: EnvLike) -> None:
         self.wrapper, self.name = wrapper, type(wrapper).__name__
 
     def read(self) -> Learnt | None:
@@ -76,15 +75,7 @@ class Layer:
 
     def bypass(self, undo: ExitStack) -> None:
         """Return the rewards that it gets, until `undo` is closed."""
-        self._replace("step", inner_of(self.wrapper).step, undo)
-
-    def _replace(self, name: str, value: Any, undo: ExitStack) -> None:
-        fields = vars(self.wrapper)
-        if (own := fields.get(name, _ABSENT)) is _ABSENT:
-            undo.callback(fields.pop, name)
-        else:
-            undo.callback(fields.__setitem__, name, own)
-        fields[name] = value
+        override(self.wrapper, "step", inner_of(self.wrapper).step, undo)
 
 
 class OwnEnv(Layer):
@@ -95,11 +86,11 @@ class OwnEnv(Layer):
 
 
 class Normalizer(Layer):
-    """A wrapper with a running mean and variance under the attribute `statistics`."""
+    """A wrapper with a running mean and variance, whose formula is known."""
 
-    def __init__(self, wrapper: Any, changes: Changes, statistics: str, switch: str) -> None:
+    def __init__(self, wrapper: EnvLike, fields: NormalizerFields) -> None:
         super().__init__(wrapper)
-        self.changes, self._statistics, self._switch = changes, statistics, switch
+        self.changes, self._statistics, self._switch = fields
 
     @property
     def is_updating(self) -> bool:
@@ -110,7 +101,7 @@ class Normalizer(Layer):
         if isinstance(own, RunningMeanStd):
             moments = copy.deepcopy(own)
         else:
-            moments = moments_of(own.mean, own.var, float(own.count), self.wrapper.epsilon)
+            moments = moments_of(own.mean, own.var, float(own.count), vars(self.wrapper)["epsilon"])
         inner = inner_of(self.wrapper)
         space = getattr(inner, "single_observation_space", inner.observation_space)
         return Learnt(
@@ -131,11 +122,11 @@ class Normalizer(Layer):
     def borrow(self, learnt: Learnt, undo: ExitStack) -> None:
         borrowed = copy.copy(getattr(self.wrapper, self._statistics))
         self._fill(borrowed, vars(learnt.moments))
-        self._replace(self._statistics, borrowed, undo)
-        self._replace(self._switch, False, undo)
+        override(self.wrapper, self._statistics, borrowed, undo)
+        override(self.wrapper, self._switch, False, undo)
 
-    def _fill(self, own: Any, moments: dict[str, Any]) -> None:
-        shapes = np.shape(own.mean), np.shape(moments["mean"])
+    def _fill(self, own: object, moments: dict[str, Any]) -> None:
+        shapes = np.shape(vars(own)["mean"]), np.shape(moments["mean"])
         if all(shapes) and shapes[0] != shapes[1]:
             raise ValueError(
                 f"This env's {self.name} gets observations of shape {shapes[0]}, but the policy's "
@@ -147,7 +138,7 @@ class Normalizer(Layer):
 class UsersWrapper(Layer):
     """A wrapper of which only a trial can tell whether it learns."""
 
-    def __init__(self, wrapper: Any) -> None:
+    def __init__(self, wrapper: EnvLike) -> None:
         super().__init__(wrapper)
         self._probe = Probe(wrapper)
 
@@ -164,8 +155,8 @@ class UsersWrapper(Layer):
 
     def borrow(self, learnt: Learnt, undo: ExitStack) -> None:
         for name in learnt.attributes:
-            self._replace(name, copied(vars(self.wrapper).get(name)), undo)
-        self._replace("reset", self._reset_from(learnt), undo)
+            override(self.wrapper, name, copied(vars(self.wrapper).get(name)), undo)
+        override(self.wrapper, "reset", self._reset_from(learnt), undo)
         self._assign(learnt)
 
     def edits_observations(self) -> bool:
@@ -176,27 +167,27 @@ class UsersWrapper(Layer):
 
     def bypass(self, undo: ExitStack) -> None:
         """It still runs, since it may also change actions, observations or when episodes end."""
-        inner = Layer(inner_of(self.wrapper))
-        own_step, inner_step, rewards = self.wrapper.step, inner.wrapper.step, []
+        inner = inner_of(self.wrapper)
+        own_step, inner_step, rewards = self.wrapper.step, inner.step, []
 
-        def noting(*args: Any, **kwargs: Any) -> Any:
+        def noting(*args: object, **kwargs: object) -> Any:
             result = inner_step(*args, **kwargs)
             rewards.append(copy.copy(result[1]))
             return result
 
-        def with_inner_rewards(*args: Any, **kwargs: Any) -> Any:
+        def with_inner_rewards(*args: object, **kwargs: object) -> Any:
             rewards.clear()
             obs, reward, *rest = own_step(*args, **kwargs)
             return obs, sum(rewards) if rewards else reward, *rest
 
-        inner._replace("step", noting, undo)
-        self._replace("step", with_inner_rewards, undo)
+        override(inner, "step", noting, undo)
+        override(self.wrapper, "step", with_inner_rewards, undo)
 
     def _reset_from(self, learnt: Learnt) -> Callable[..., Any]:
         """Within an episode it runs as in training, since it may also remember the last steps."""
         reset, fields, is_first = self.wrapper.reset, vars(self.wrapper), True
 
-        def from_learnt_state(*args: Any, **kwargs: Any) -> Any:
+        def from_learnt_state(*args: object, **kwargs: object) -> Any:
             nonlocal is_first
             if any(is_unbuilt(fields.get(k), v) for k, v in learnt.attributes.items()):
                 reset(*args, **kwargs)  # It makes the objects that are to take the values.
@@ -214,12 +205,12 @@ class UsersWrapper(Layer):
                 fields[name] = with_value(fields.get(name), value)
 
 
-def layer_for(wrapper: Any) -> Layer:
+def layer_for(wrapper: EnvLike) -> Layer:
     for cls, fields in NORMALIZERS.items():
         if isinstance(wrapper, cls) and all(
             getattr(type(wrapper), name, None) is getattr(cls, name, None) for name in _FORMULA
         ):
-            return Normalizer(wrapper, *fields)
+            return Normalizer(wrapper, fields)
     is_known = kinds.comes_from(type(wrapper), SIMULATORS)
     takes_function = type(wrapper).__name__ in ("TransformObservation", "TransformReward")
     if is_known and not takes_function:
@@ -229,8 +220,11 @@ def layer_for(wrapper: Any) -> Layer:
     return UsersWrapper(wrapper) if has_spaces and not is_env else OwnEnv(wrapper)
 
 
+_Pair = tuple[Layer, Learnt | None]
+
+
 class Learners:
-    """A chain of wrappers, given from the outside in. Lists of `Learnt` go from the inside out."""
+    """The statistics in a chain of wrappers, given outermost first. Lists go innermost first."""
 
     def __init__(self, chain: Sequence[Any]) -> None:
         self._layers = [layer_for(wrapper) for wrapper in reversed(chain)]
@@ -255,16 +249,13 @@ class Learners:
 
     def lacking(self, offered: Sequence[Learnt]) -> list[Learnt]:
         """What has no wrapper here."""
-        left = list(offered)
-        for layer in self._layers:
-            _take(left, layer)
-        return left
+        return self._match(offered)[1]
 
     def adopt(self, offered: Sequence[Learnt]) -> list[Learnt]:
         """Let fresh wrappers go on from what is offered. Returns what has no wrapper here."""
-        left = list(offered)
-        for layer in self._layers:
-            if (learnt := _take(left, layer)) is not None:
+        pairs, left = self._match(offered)
+        for layer, learnt in pairs:
+            if learnt is not None:
                 layer.adopt(learnt)
         return left
 
@@ -273,9 +264,8 @@ class Learners:
 
         With `own_rewards`, rewards pass by their normaliser and whatever edits them after it.
         """
-        left, is_bypassed = list(offered), False
-        for layer in self._layers:
-            learnt = _take(left, layer)
+        (pairs, left), is_bypassed = self._match(offered), False
+        for layer, learnt in pairs:
             if learnt is not None:
                 layer.borrow(learnt, self._undo)
             follows = is_bypassed and isinstance(layer.wrapper, OF_REWARDS)
@@ -287,10 +277,13 @@ class Learners:
     def give_back(self) -> None:
         self._undo.close()
 
-
-def _take(offered: list[Learnt], layer: Layer) -> Learnt | None:
-    index = next((i for i, learnt in enumerate(offered) if layer.takes(learnt)), None)
-    return None if index is None else offered.pop(index)
+    def _match(self, offered: Sequence[Learnt]) -> tuple[list[_Pair], list[Learnt]]:
+        """Each layer with the first of `offered` that it takes, and what is left over."""
+        pairs, left = [], list(offered)
+        for layer in self._layers:
+            index = next((i for i, learnt in enumerate(left) if layer.takes(learnt)), None)
+            pairs.append((layer, None if index is None else left.pop(index)))
+        return pairs, left
 
 
 def _passed_through(learnt: Learnt, layer: Layer) -> Learnt:

@@ -1,4 +1,4 @@
-"""What one wrapper has learnt, apart from that wrapper."""
+"""The statistics that one wrapper has learnt, as data that can go to another wrapper."""
 
 import copy
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ import numpy as np
 
 from rlkit.utils import RunningMeanStd
 
-Changes = Literal["observations", "rewards"]
+Affects = Literal["observations", "rewards"]
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Learnt:
     """The `moments` of a normaliser whose formula is known, or another wrapper's `attributes`."""
 
     wrapper: str
-    changes: Changes
+    changes: Affects
     moments: RunningMeanStd | None = None
     attributes: dict[str, Any] = field(default_factory=dict)
     dtype: str = "float32"
@@ -27,7 +27,7 @@ class Learnt:
     """A later wrapper that changes them in another way."""
 
     @property
-    def key(self) -> tuple[Changes, str | None]:
+    def key(self) -> tuple[Affects, str | None]:
         """Equal for wrappers that can take each other's state."""
         return self.changes, self.wrapper if self.moments is None else None
 
@@ -60,7 +60,11 @@ class Learnt:
 
 
 def moments_of(
-    mean: Any, var: Any, count: float, eps: float, clip_max: float | None = None
+    mean: float | np.ndarray,
+    var: float | np.ndarray,
+    count: float,
+    eps: float,
+    clip_max: float | None = None,
 ) -> RunningMeanStd:
     moments = RunningMeanStd(mean, clip_max=clip_max, epsilon=float(eps))
     vars(moments).update(var=np.array(var, np.float64), count=count)

@@ -22,14 +22,21 @@ from gymnasium.vector import VectorEnv, VectorObservationWrapper, VectorRewardWr
 from gymnasium.vector.utils import batch_space
 
 from rlkit.env.agents import is_pettingzoo
+from rlkit.env.foreign import EnvLike
+from rlkit.env.layers import inner_of, layers_of
 from rlkit.env.resuming import bytecode
-from rlkit.env.sharing import inner_of, layers_of
 from rlkit.env.state import fingerprint, is_plain
-from rlkit.env.statistics.attributes import copied, is_constant, parts_of, values_of
+from rlkit.env.statistics.attributes import (
+    DataWatch,
+    copied,
+    fingerprints,
+    is_constant,
+    parts_of,
+    values_of,
+)
 from rlkit.env.statistics.containment import is_contained
-from rlkit.env.statistics.learnt import Changes
-from rlkit.redaction import holds_secret
-from rlkit.spaces import object_array
+from rlkit.env.statistics.learnt import Affects
+from rlkit.spaces import leaves_with_paths, object_array
 
 OF_OBSERVATIONS = (gymnasium.ObservationWrapper, VectorObservationWrapper)
 OF_REWARDS = (gymnasium.RewardWrapper, VectorRewardWrapper)
@@ -50,26 +57,22 @@ class _Trial(NamedTuple):
 class Probe:
     """Watches one wrapper, from the state in which it is first seen."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: EnvLike) -> None:
         self._layer = layer
         self._first = self._copied_attributes()
-        self._first_prints = _prints(values_of(layer))
+        self._watch = DataWatch(values_of(layer))
 
     def changed(self) -> dict[str, Any]:
         """The attributes whose values are not the first ones."""
-        values = values_of(self._layer)
-        prints = _prints(values)
-        changed = {k: v for k, v in values.items() if prints[k] != self._first_prints.get(k)}
-        return {name: value for name, value in changed.items() if not holds_secret(value, name)}
+        return self._watch.changed(values_of(self._layer))
 
-    def learnt(self) -> tuple[Changes, dict[str, Any]] | None:
+    def learnt(self) -> tuple[Affects, dict[str, Any]] | None:
         """What the wrapper changes by state that outlasts an episode, and that state."""
         changed = self.changed()
         if not _holds_measurements(changed):
             return None
-        paths = [path for path, _ in _leaves(changed) if _STATISTIC.search(path)]
-        named = {path.partition(".")[0] for path in paths}
-        # Any other wrapper is not stepped, as its step may well give an order.
+        named = {name for name, _ in _statistics_by_name(changed)}
+        # Any other wrapper is not tried: its step may act on the real world.
         if not (named or isinstance(self._layer, OF_REWARDS) or self.edits_observations):
             return None
         if self._trials is None:
@@ -84,15 +87,15 @@ class Probe:
         of_an_episode = {
             name
             for name, last in one.attributes.items()
-            if self._first_prints.get(name) != last
+            if self._watch.first.get(name) != last
             and last == other.attributes.get(name) == alone.attributes.get(name)
         }
-        changes: Changes = "observations" if one.observations != other.observations else "rewards"
+        changes: Affects = "observations" if one.observations != other.observations else "rewards"
         return changes, {k: v for k, v in changed.items() if k not in of_an_episode}
 
     def _judged_by_attributes(
         self, changed: dict[str, Any], named: set[str]
-    ) -> tuple[Changes, dict[str, Any]] | None:
+    ) -> tuple[Affects, dict[str, Any]] | None:
         """Statistics are `named` like them, or are arrays or objects that `reset` leaves alone."""
         cls = type(self._layer)
         cleared = _mentioned(cls, "reset", without=_mentioned(cls, "step", without=set()))
@@ -121,19 +124,16 @@ class Probe:
         else:
             given = [getattr(layer, "single_observation_space", layer.observation_space)]
         shapes = {getattr(space, "shape", None) for space in given} - {()}
-        return any(
-            _STATISTIC.search(name) and value.shape in shapes
-            for name, value in _leaves(self.changed())
-            if isinstance(value, np.ndarray)
-        )
+        found = _statistics_by_name(self.changed())
+        return any(isinstance(value, np.ndarray) and value.shape in shapes for _, value in found)
 
     @functools.cached_property
     def _resets_to_another(self) -> bool | None:
         """Whether a reset returns another observation than the env's, if that can be tried."""
         try:
             with _isolated():
-                twin, env = self._twin(self._first)
-                return twin.reset()[0] is not env.obs
+                clone, env = self._copy_on_fake_env(self._first)
+                return clone.reset()[0] is not env.obs
         except Exception:
             return None
 
@@ -152,13 +152,15 @@ class Probe:
     def _try(self, attributes: dict[str, Any], earlier: int | None) -> _Trial | None:
         try:
             with _isolated():
-                twin, env = self._twin(attributes)
+                clone, env = self._copy_on_fake_env(attributes)
                 if earlier is not None:
-                    env.play(twin, earlier, _EARLIER_STEPS)
-                observations, rewards = env.play(twin, 0, _LATER_STEPS)
+                    env.play(clone, earlier, _EARLIER_STEPS)
+                observations, rewards = env.play(clone, 0, _LATER_STEPS)
         except Exception:
             return None
-        return _Trial(fingerprint(observations), fingerprint(rewards), _prints(values_of(twin)))
+        return _Trial(
+            fingerprint(observations), fingerprint(rewards), fingerprints(values_of(clone))
+        )
 
     def _copied_attributes(self) -> dict[str, Any]:
         data = values_of(self._layer)
@@ -168,17 +170,17 @@ class Probe:
             if name not in ("step", "reset") and (name in data or is_constant(item))
         }
 
-    def _twin(self, attributes: dict[str, Any]) -> tuple[Any, "_StandIn"]:
+    def _copy_on_fake_env(self, attributes: dict[str, Any]) -> tuple[Any, "_FakeEnv"]:
         if not self._is_contained:
             raise RuntimeError("The wrapper's code may reach outside it.")
-        twin, inner = object.__new__(type(self._layer)), inner_of(self._layer)
-        env = _StandIn(inner, self._layer.action_space)
+        clone, inner = object.__new__(type(self._layer)), inner_of(self._layer)
+        env = _FakeEnv(inner, self._layer.action_space)
         links = {name: env for name, item in vars(self._layer).items() if item is inner}
-        vars(twin).update(copied(attributes), **links)
-        return twin, env
+        vars(clone).update(copied(attributes), **links)
+        return clone, env
 
 
-class _StandIn:
+class _FakeEnv:
     """Answers as `real` would, with random numbers. Of its attributes it has copies of the data."""
 
     def __init__(self, real: Any, action_space: Any) -> None:
@@ -202,10 +204,10 @@ class _StandIn:
                 return copy.deepcopy(item)
         raise AttributeError(name)
 
-    def close(self, **kwargs: Any) -> None:
+    def close(self, **kwargs: object) -> None:
         """For a vector wrapper that is collected."""
 
-    def play(self, wrapper: Any, seed: int, steps: int) -> tuple[list[Any], list[Any]]:
+    def play(self, wrapper: EnvLike, seed: int, steps: int) -> tuple[list[Any], list[Any]]:
         """The observations and rewards that `wrapper` returns in an episode that never ends."""
         self._rng = np.random.default_rng(seed)
         self._observations.seed(seed)
@@ -217,19 +219,19 @@ class _StandIn:
             rewards.append(reward)
         return observations, rewards
 
-    def reset(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def reset(self, *args: object, **kwargs: object) -> tuple[Any, Any]:
         self.obs = self._observations.sample()
         if not self._is_ours:
             return self.obs, defaultdict(float)
         return self.obs, object_array([defaultdict(float, env_id=i) for i in range(self.env_num)])
 
-    def step(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def step(self, *args: object, **kwargs: object) -> tuple[Any, ...]:
         obs, info = self.reset()
         goes_on = False if self._rows is None else np.zeros(self._rows, bool)
         return obs, self._rng.normal(size=self._rows), goes_on, copy.copy(goes_on), info
 
 
-def _narrowed(space: Any) -> Any:
+def _narrowed(space: spaces.Space) -> Any:
     """A space whose samples can be squared and summed."""
     if isinstance(space, spaces.Dict):
         return spaces.Dict({key: _narrowed(part) for key, part in space.items()})
@@ -243,30 +245,18 @@ def _narrowed(space: Any) -> Any:
 
 def _mentioned(cls: type, method: str, without: set[str]) -> set[str]:
     """The names in a method, and in those that it calls apart from the ones `without`."""
-    names: set[str] = set()
-    waiting = [method]
-    while waiting:
-        for function in bytecode.functions_behind(getattr(cls, waiting.pop(), None)):
-            new = bytecode.read(function.__code__).names - names
-            names |= new
-            waiting += new - without
-    return names
+    found = bytecode.reachable(lambda name: [getattr(cls, name, None)], [method], without)
+    return {name for reading in found for name in reading.names}
 
 
-def _prints(values: dict[str, Any]) -> dict[str, str]:
-    return {name: fingerprint(list(v) if type(v) is deque else v) for name, v in values.items()}
+def _statistics_by_name(values: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    """Each value that is named like a statistic, with the attribute that it is in."""
+    for path, value in leaves_with_paths(values):
+        if _STATISTIC.search(".".join(map(str, path))):
+            yield path[0], value
 
 
-def _leaves(values: dict[str, Any], within: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is no dict, with its dotted name."""
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{within}{name}.")
-        else:
-            yield f"{within}{name}", value
-
-
-def _holds_measurements(value: Any) -> bool:
+def _holds_measurements(value: object) -> bool:
     """Whether there is more in it than counters and flags."""
     if isinstance(value, dict | list | tuple | deque):
         return any(map(_holds_measurements, value.values() if isinstance(value, dict) else value))

@@ -1,0 +1,65 @@
+"""The columnar protocol over envs whose observations are normalised on their way out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from rlkit.env.protocol import ColumnarEnv, Step
+from rlkit.spaces import Columns
+
+
+class NormalizedEnv(ColumnarEnv):
+    """Steps `inner`, and returns `normalize(obs, ids)` for its observations.
+
+    `outer` is the adapter of a wrapper that does the same, and has the spaces and the saved state.
+    """
+
+    def __init__(
+        self,
+        inner: ColumnarEnv,
+        normalize: Callable[[np.ndarray, np.ndarray], np.ndarray],
+        outer: ColumnarEnv | None = None,
+    ) -> None:
+        self._inner, self._normalize = inner, normalize
+        self._outer = outer = outer or inner
+        self.venv = getattr(outer, "venv", None)
+        self.observation_space, self.action_space = outer.observation_space, outer.action_space
+        self.num_envs, self.is_async = inner.num_envs, inner.is_async
+        self.can_pause = inner.can_pause
+
+    @property
+    def action_spaces(self) -> list[Space]:
+        return self._outer.action_spaces
+
+    @property
+    def max_episode_steps(self) -> int | None:
+        return self._outer.max_episode_steps
+
+    def reset(self, ids: np.ndarray, **kwargs: object) -> tuple[Columns, dict[str, Any]]:
+        obs, info = self._inner.reset(ids, **kwargs)
+        return self._normalize(obs, ids), info
+
+    def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
+        first = self._inner.restart(ids)
+        return first and (self._normalize(first[0], ids), first[1])
+
+    def start_reset(self, ids: np.ndarray, **kwargs: object) -> bool:
+        return self._inner.start_reset(ids, **kwargs)
+
+    def step(self, actions: Columns, ids: np.ndarray) -> Step:
+        step = self._inner.step(actions, ids)
+        return step._replace(obs=self._normalize(step.obs, step.ids)) if len(step.ids) else step
+
+    def snapshot(self) -> dict[str, Any]:
+        return self._outer.snapshot()
+
+    def restore(self, tree: dict[str, Any]) -> dict[int, str]:
+        return self._outer.restore(tree)
+
+    def render(self, **kwargs: object) -> Any:
+        return self._outer.render(**kwargs)
+
+    def close(self) -> None:
+        self._outer.close()
