@@ -9,27 +9,33 @@ from gymnasium import spaces
 from rlkit.data import ReplayBuffer
 from rlkit.data.buffers.dataset_columns import buffer_around, columns_of
 from rlkit.errors import DatasetError
-from rlkit.offline import checks, episodes
+from rlkit.offline import episodes
+from rlkit.offline.checks import ColumnChecks
 from rlkit.offline.inference import infer_space
-from rlkit.offline.log import REQUIRED, SPACES, Log, Options, Writer, at
-from rlkit.offline.rows import leaves, pruned
-from rlkit.offline.scaling import NEEDS_SPACE, are_open, are_scaled
-from rlkit.spaces import Columns
+from rlkit.offline.log import REQUIRED, SPACES, ActionOrigin, Log, Options, errors_at
+from rlkit.offline.rows import pruned
+from rlkit.offline.scaling import NEEDS_SPACE, are_scaled, may_be_scaled
+from rlkit.spaces import Columns, leaves_with_paths
 
 
-class _OpenActions(NamedTuple):
-    """A source whose actions may be a policy's own, and must not pass for the env's."""
+class _Unmapped(NamedTuple):
+    """A file whose actions may be a policy's own, and must not pass for the env's."""
 
     name: str
-    writer: Writer
+    origin: ActionOrigin
 
 
 class Dataset:
-    """Logged episodes, from a buffer whose `act` holds the actions as the env took them.
+    """Logged episodes, checked against their spaces. For files, call `read_dataset`.
 
-    Open episodes become truncated, and a space that is not given is inferred. Arrays are shared
-    with a full buffer, where they need no change. A collector stores a policy's own actions:
-    `scaled_actions=True` maps those to the `action_space`.
+    Args:
+        buffer: Its open episodes become truncated. Arrays that need no change are shared.
+        observation_space: Inferred from the data if not given, as is `action_space`.
+        scaled_actions: True maps a policy's own actions, as a collector stores them, to the
+            `action_space`. False says that they are the env's already.
+
+    Raises:
+        DatasetError: If the buffer is empty, or a value is not finite or not in its space.
     """
 
     buffer: ReplayBuffer
@@ -51,38 +57,43 @@ class Dataset:
                 "For files, call read_dataset."
             )
         log = Log(Options(observation_space, action_space, scaled_actions=scaled_actions))
-        log.open("The buffer", lambda _, row: f"transition {row}")
+        log.open("The buffer")
         if action_space is not None:
-            log.files[-1].writer = Writer.EITHER
+            log.file.origin = ActionOrigin.EITHER
         if len(buffer):
-            with at("The buffer"):
+            with errors_at("The buffer"):
                 log.add(pruned(columns_of(buffer)), exact=True)
-        self._take(log)
+        self._assemble(log)
 
     @classmethod
     def _from_log(cls, log: Log) -> Self:
         dataset = cls.__new__(cls)
-        dataset._take(log)
+        dataset._assemble(log)
         return dataset
 
-    def _take(self, log: Log) -> None:
+    def _assemble(self, log: Log) -> None:
         if not log.rows.count:
             raise DatasetError(f"{log.files[0].name} holds no transitions.")
         columns = log.rows.finish()
-        checks.check_values(log, columns)
+        checks = ColumnChecks(log)
+        checks.check_values(columns)
         log.fill_masks(columns)
         self._formats = log.formats
         self._inferred = [name for name in SPACES if log.spaces[name] is None]
         for name, keys in zip(SPACES, (("obs", "obs_next"), ("act",)), strict=True):
-            setattr(self, name, _fit(log, name, columns, [key for key in keys if key in columns]))
+            setattr(
+                self, name, _fit(checks, name, columns, [key for key in keys if key in columns])
+            )
         self._has_mapped_actions = log.has_mapped_actions
-        self._open: _OpenActions | None = None
-        if "action_space" in self._inferred and are_open(log, columns["act"]):
-            name = next(file.name for file in log.files if file.writer is not Writer.ENV)
-            is_one_kind = log.writers() == {Writer.POLICY}
-            self._open = _OpenActions(name, Writer.POLICY if is_one_kind else Writer.EITHER)
-            log.notes.append(f"{name}: {NEEDS_SPACE}")
-        episodes.settle(log, columns)
+        self._unmapped: _Unmapped | None = None
+        if "action_space" in self._inferred and may_be_scaled(log, columns["act"]):
+            name = next(file.name for file in log.files if file.origin is not ActionOrigin.ENV)
+            is_one_kind = log.origins() == {ActionOrigin.POLICY}
+            self._unmapped = _Unmapped(
+                name, ActionOrigin.POLICY if is_one_kind else ActionOrigin.EITHER
+            )
+            log.note(f"{name}: {NEEDS_SPACE}")
+        episodes.assemble(log, columns)
         self._met_time_limit = log.met_time_limit
         self.buffer = buffer_around(columns)
         for note in log.notes:
@@ -95,7 +106,7 @@ class Dataset:
         scaled_actions: bool | None = None,
     ) -> "Dataset":
         """The data in a policy's spaces, with the actions as its env takes them."""
-        if self._open is None:
+        if self._unmapped is None:
             if scaled_actions is not None:
                 raise ValueError(
                     "scaled_actions has no effect on a Dataset, whose actions are the env's. Pass "
@@ -108,14 +119,14 @@ class Dataset:
             self._require_env_actions()
         log = Log(Options(observation_space, action_space, scaled_actions=scaled_actions))
         log.formats += self._formats
-        log.open(self._open.name, lambda _, row: f"transition {row}")
-        log.files[-1].writer = self._open.writer
+        log.open(self._unmapped.name)
+        log.file.origin = self._unmapped.origin
         log.add(self._columns(), exact=True)
         return self._from_log(log)
 
     def _require_env_actions(self) -> None:
-        if self._open is not None:
-            raise DatasetError(f"{self._open.name}: {NEEDS_SPACE}")
+        if self._unmapped is not None:
+            raise DatasetError(f"{self._unmapped.name}: {NEEDS_SPACE}")
 
     @property
     def lengths(self) -> np.ndarray:
@@ -140,7 +151,7 @@ class Dataset:
         for name in SPACES:
             note = " (inferred)" if name in self._inferred else ""
             lines[name.replace("_", " ")] = " ".join(f"{getattr(self, name)}{note}".split())
-        if self._open is not None:
+        if self._unmapped is not None:
             lines["actions"] = "as logged, and maybe normalised"
         lines["transitions"] = f"{len(self):,}"
         lines["episodes"] = f"{count:,} ({ended:,} terminated, {count - ended:,} truncated)"
@@ -149,7 +160,9 @@ class Dataset:
             lines["return" if len(returns) == 1 else f"return {index}"] = _statistics(values, ".2f")
         lines["length"] = _statistics(self.lengths, ".0f")
         usual = (*REQUIRED, "obs_next")
-        names = (".".join(path) for path, _ in leaves(self._columns()) if path[0] not in usual)
+        names = (
+            ".".join(path) for path, _ in leaves_with_paths(self._columns()) if path[0] not in usual
+        )
         lines["other columns"] = ", ".join(n if n.isprintable() else repr(n) for n in names)
         return "\n".join(f"{name:<19}{text}" for name, text in lines.items() if text)
 
@@ -157,18 +170,20 @@ class Dataset:
         return pruned(columns_of(self.buffer))
 
 
-def _fit(log: Log, name: str, columns: dict[str, Columns], keys: list[str]) -> spaces.Space:
+def _fit(
+    checks: ColumnChecks, name: str, columns: dict[str, Columns], keys: list[str]
+) -> spaces.Space:
     """The given, stored or inferred space, once the columns `keys` are known to fit it."""
-    space = log.spaces[name]
+    space = checks.log.spaces[name]
     if space is None:
-        for path, values in leaves({key: columns[key] for key in keys}):
-            checks.require_numbers(log, path, values, f" If that is meant, pass the {name}.")
+        for path, values in leaves_with_paths({key: columns[key] for key in keys}):
+            checks.require_numbers(path, values, f" If that is meant, pass the {name}.")
         space = infer_space(name, *(columns[key] for key in keys))
     for key in keys:
-        values = checks.conform(log, (key,), columns.pop(key), space)
-        if key == "act" and are_scaled(log, values):
-            values = checks.to_env(log, values, space)
-        columns[key] = checks.check_members(log, (key,), values, space)
+        values = checks.conform((key,), columns.pop(key), space)
+        if key == "act" and are_scaled(checks.log, values):
+            values = checks.to_env(values, space)
+        columns[key] = checks.check_members((key,), values, space)
     return space
 
 

@@ -2,19 +2,18 @@
 
 import numpy as np
 
-from rlkit.data.buffers.table import map_columns
 from rlkit.errors import DatasetError
 from rlkit.offline import ordering
-from rlkit.offline.log import Log, Trait, placed
-from rlkit.offline.rows import blocks, leaves, select
-from rlkit.spaces import Columns, tree_map
+from rlkit.offline.log import Log, Trait, error_at
+from rlkit.offline.rows import blocks, select
+from rlkit.spaces import Columns, leaves_with_paths, tree_map
 from rlkit.spaces.columns import pick
 
 
-def settle(log: Log, columns: dict[str, Columns]) -> None:
+def assemble(log: Log, columns: dict[str, Columns]) -> None:
     """Gather each episode's rows, mark every end, and fill in `obs_next`."""
     marks = log.marks.finish()
-    rows = _Rows(log, columns, marks)
+    rows = _Steps(log, columns, marks)
     if (order := ordering.in_time(log, columns, marks)) is not None:
         rows.reorder(order)
     truncates = bool(columns["truncated"].any())
@@ -36,7 +35,7 @@ def spans(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return stops - lengths, lengths
 
 
-class _Rows:
+class _Steps:
     """Columns that may be reordered, and still know the place of each row in its file."""
 
     def __init__(self, log: Log, columns: dict[str, Columns], marks: dict[str, Columns]) -> None:
@@ -64,10 +63,10 @@ class _Rows:
         """Warn of the marked rows, at the first of them."""
         if count := np.count_nonzero(rows):
             others = f" (and {count - 1:,} more)" if count > 1 else ""
-            self.log.notes.append(f"{self.place(int(rows.argmax()))}{others}: {text}")
+            self.log.note(f"{self.place(int(rows.argmax()))}{others}: {text}")
 
 
-def _undo_autoreset(rows: _Rows) -> None:
+def _undo_autoreset(rows: _Steps) -> None:
     """Learn no step across a reset, where every episode seems to run into the next.
 
     An env that resets itself returns the first observation as `obs_next`, either at the end or in
@@ -82,7 +81,7 @@ def _undo_autoreset(rows: _Rows) -> None:
     if len(last) < 2 or not (is_idle or bootstraps):
         return
     moves = False
-    for path, after in leaves(columns["obs_next"]):
+    for path, after in leaves_with_paths(columns["obs_next"]):
         if after.dtype.kind == "f":
             obs = pick(columns["obs"], path)
             if not all(np.array_equal(after[row], obs[row + 1]) for row in last):
@@ -104,7 +103,7 @@ def _undo_autoreset(rows: _Rows) -> None:
         rows.reorder(np.delete(np.arange(len(ends)), last[~rows.ends()[last + 1]] + 1))
 
 
-def _mark_ends(rows: _Rows) -> None:
+def _mark_ends(rows: _Steps) -> None:
     episode, truncated = rows.marks["episode"], rows.columns["truncated"]
     last = np.append(episode[1:] != episode[:-1], True)
     truncated |= last & ~rows.ends()
@@ -127,7 +126,7 @@ def _mark_ends(rows: _Rows) -> None:
         np.minimum.at(firsts, files[has_step], step[has_step])
         restarts = step[gap + 1] <= np.minimum(step[gap], firsts[files[gap + 1]])
         if len(lost := gap[~restarts & ~has_next[gap]]):
-            raise placed(
+            raise error_at(
                 rows.place(lost[0] + 1),
                 f"step {step[lost[0] + 1]} follows step {step[lost[0]]}, so rows are missing or "
                 "out of order. Mend that, or pass columns={'step': None} if these are not steps.",
@@ -144,7 +143,7 @@ def _mark_ends(rows: _Rows) -> None:
 def _jumps(columns: dict[str, Columns]) -> np.ndarray:
     """Where `obs_next` differs from the following `obs` by more than rounding."""
     jumps = np.zeros(len(columns["rew"]), bool)
-    for path, after in leaves(columns.get("obs_next", {})):
+    for path, after in leaves_with_paths(columns.get("obs_next", {})):
         if after.dtype.hasobject:
             continue
         following = pick(columns["obs"], path)[1:]
@@ -156,7 +155,7 @@ def _jumps(columns: dict[str, Columns]) -> np.ndarray:
     return jumps
 
 
-def _apply_time_limit(rows: _Rows, truncates: bool) -> None:
+def _apply_time_limit(rows: _Steps, truncates: bool) -> None:
     terminated, truncated = rows.columns["terminated"], rows.columns["truncated"]
     limit, is_vague = rows.log.options.time_limit, ~rows.has(Trait.TELLS_TRUNCATION)
     starts, lengths = spans(rows.ends())
@@ -179,12 +178,14 @@ def _apply_time_limit(rows: _Rows, truncates: bool) -> None:
         )
 
 
-def _derive_next(rows: _Rows, lacks: np.ndarray) -> None:
+def _derive_next(rows: _Steps, lacks: np.ndarray) -> None:
     columns, ends = rows.columns, rows.ends()
     if "obs_next" not in columns:
         columns["obs_next"] = tree_map(np.empty_like, columns["obs"])
-    columns["obs_next"] = map_columns(_widened, columns["obs_next"], columns["obs"])
-    for path, after in leaves(columns["obs_next"]):
+    columns["obs_next"] = tree_map(
+        lambda a, b: a.astype(np.result_type(a, b), copy=False), columns["obs_next"], columns["obs"]
+    )
+    for path, after in leaves_with_paths(columns["obs_next"]):
         obs = pick(columns["obs"], path)
         for span in blocks(obs):
             own = np.flatnonzero(lacks[span]) + span.start
@@ -203,7 +204,3 @@ def _derive_next(rows: _Rows, lacks: np.ndarray) -> None:
         )
         columns["truncated"][:-1] |= unknown[1:] & ~ends[:-1]
         select(columns, ~unknown)
-
-
-def _widened(values: np.ndarray, other: np.ndarray) -> np.ndarray:
-    return values.astype(np.result_type(values, other), copy=False)

@@ -3,22 +3,23 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlkit.data import hdf5
 from rlkit.offline.formats import minari
-from rlkit.offline.log import Log, at
+from rlkit.offline.log import Log, errors_at
 from rlkit.redaction import hide
 
+Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 SUFFIXES = (
     *(".rlkit", ".json", ".jsonl", ".ndjson", ".csv", ".tsv"),
     *(".gz", ".zip", ".npz", ".hdf5", ".h5"),
 )
 
 
-def find_files(source: Any, log: Log) -> list[Path]:
+def find_files(source: Source, log: Log) -> list[Path]:
     sources = source if isinstance(source, list | tuple) else [source]
     if not sources:
         raise ValueError("The list of datasets is empty.")
@@ -51,12 +52,12 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "namespace_metadata.json")
 
 
-def in_order(name: Any) -> list[Any]:
+def in_order(name: object) -> list[Any]:
     """A key that sorts part-2 before part-10."""
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", str(name)))]
 
 
-def _files(source: Any, log: Log) -> list[Path]:
+def _files(source: object, log: Log) -> list[Path]:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             f"A dataset is read from a path, a folder, a glob or a list of those, not from a "
@@ -82,7 +83,7 @@ def _files(source: Any, log: Log) -> list[Path]:
     if not (files := list(dict.fromkeys(found))):
         raise FileNotFoundError(f"{text} holds no dataset: no file is {', '.join(SUFFIXES)}.")
     if others := sorted({str(file) for file in left_out}):
-        log.notes.append(f"These files are no datasets, and were left out: {others!s:.400}")
+        log.note(f"These files are no datasets, and were left out: {others!s:.400}")
     return files
 
 
@@ -98,7 +99,7 @@ def _walk(path: Path, left_out: list[Path], parents: set[Path]) -> Iterator[Path
         else:
             left_out.append(path)
     elif folder := minari.data_folder(path):
-        with at(str(path)):
+        with errors_at(str(path)):
             minari.check_storage(folder)
         yield folder / minari.MAIN
     elif path.resolve() not in parents:  # A link may lead back up.

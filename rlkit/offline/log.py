@@ -1,22 +1,22 @@
-"""What the readers fill: rows as the files have them, and where each row came from."""
+"""The `Log` that readers fill: rows as the files have them, and where each row came from."""
 
 import bisect
 import contextlib
 import dataclasses
 import enum
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.checks import check_flag, check_optional_flag
+from rlkit.checks import check_flag, check_optional_count, check_optional_flag
 from rlkit.data.buffers.memory import memory_limit
 from rlkit.errors import DatasetError
 from rlkit.offline import decoding
-from rlkit.offline.rows import Rows, form, leaves
-from rlkit.spaces import Columns
+from rlkit.offline.rows import Rows, check_depth, form
+from rlkit.spaces import Columns, has_leaves, leaves_with_paths
 from rlkit.spaces.columns import Path
 
 REQUIRED = ("obs", "act", "rew", "terminated", "truncated")
@@ -43,8 +43,8 @@ class Trait(enum.IntFlag):
     HAS_MASKS = 32
 
 
-class Writer(enum.Enum):
-    """Whose actions a file is likely to hold."""
+class ActionOrigin(enum.Enum):
+    """Whose actions a file is likely to hold: those that the env took, or a policy's own."""
 
     ENV = enum.auto()
     EITHER = enum.auto()
@@ -53,21 +53,21 @@ class Writer(enum.Enum):
     """A collector or RLlib's sampler wrote it, and they store a policy's own."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Options:
-    """The keywords of `read_dataset`."""
+    """The keywords of `read_dataset`, checked."""
 
-    observation_space: Any = None
-    action_space: Any = None
-    columns: Mapping[str, Choice] | None = None
-    decimal: str | None = None
-    policy_id: str | None = None
+    observation_space: spaces.Space | None = None
+    action_space: spaces.Space | None = None
     time_limit: int | None = None
     scaled_actions: bool | None = None
-    max_bytes: int | None = None
-    encoding: str = decoding.DEFAULT
     clip_actions: bool = False
     newest_first: bool | None = None
+    columns: Mapping[str, Choice] | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    policy_id: str | None = None
+    max_bytes: int | None = None
     env_time_limit: int | None = None
     """No keyword: that of a run's env, which counts if the longest episodes end just there."""
 
@@ -77,9 +77,15 @@ class Options:
                 raise TypeError(
                     f"{name} must be the Gymnasium space of one env, not {space!r:.200}."
                 )
+        self.time_limit = check_optional_count("time_limit", self.time_limit)
+        self.max_bytes = check_optional_count("max_bytes", self.max_bytes)
         check_optional_flag("scaled_actions", self.scaled_actions)
         check_optional_flag("newest_first", self.newest_first)
         check_flag("clip_actions", self.clip_actions)
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f'decimal must be "." or ",", not {self.decimal!r}.')
+        if not isinstance(self.policy_id, str | None):
+            raise TypeError(f"policy_id must be a string, not {self.policy_id!r}.")
 
 
 @dataclasses.dataclass
@@ -87,25 +93,32 @@ class _File:
     name: str
     describe: Describe
     names: dict[str, Any]
+    """What the file calls each column: one name, or one for each component."""
     start: int
-    writer: Writer = Writer.ENV
+    origin: ActionOrigin = ActionOrigin.ENV
 
 
 class Log:
+    """The rows of all files so far. A reader calls `open` for each file, and then `add`."""
+
     def __init__(self, options: Options) -> None:
-        self.options = options
+        self.options, self.encoding = options, decoding.check_encoding(options.encoding)
         self.spaces: dict[str, Any] = {name: getattr(options, name) for name in SPACES}
-        self.notes: list[str] = []
+        self.notes: dict[str, None] = {}
         """Warnings for the user, given once all has been read."""
         self.formats: list[str] = []
         self.has_mapped_actions = False
-        self.met_time_limit: int | None = None
         """Whether actions were taken as a policy's own without the user saying so."""
-        self.shared: dict[str, Any] = {}
-        """What a reader keeps from one file to the next."""
+        self.met_time_limit: int | None = None
+        """The `env_time_limit`, if episodes were truncated by it."""
+        self.policies: dict[str, None] = {}
+        """The ids in RLlib's multi-agent batches."""
+        self.components: dict[str, list[str]] = {}
+        """For CSV, the order of each field's named components, such as the x of `obs_x`."""
         self.max_bytes = options.max_bytes or (memory_limit() or 2**40) // 2
         self.files: list[_File] = []
         self.rows, self.marks = Rows(), Rows()
+        """The columns, and beside them the "episode" and "step" numbers of each row."""
         self._bytes = 0
         self._starts, self._numbers, self._traits = array("q"), array("q"), array("B")
         self._lines: dict[int, Any] = {}
@@ -113,9 +126,13 @@ class Log:
         self._keys: list[Any] = []
         self._stored_by: dict[str, str] = {}
 
-    def open(self, name: str, describe: Describe) -> None:
-        """Begin a file."""
-        self.files.append(_File(name, describe, {}, self.rows.count))
+    def open(self, name: str, describe: Describe = lambda _, row: f"transition {row}") -> None:
+        """Begin a file, which is `file` from then on."""
+        self.file = _File(name, describe, {}, self.rows.count)
+        self.files.append(self.file)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
 
     def spans(self) -> list[tuple[_File, slice]]:
         """The files that have rows, each with its rows."""
@@ -123,13 +140,8 @@ class Log:
         pairs = zip(self.files, stops, strict=True)
         return [(file, slice(file.start, stop)) for file, stop in pairs if stop > file.start]
 
-    def writers(self) -> set[Writer]:
-        return {file.writer for file, _ in self.spans()}
-
-    @property
-    def names(self) -> dict[str, Any]:
-        """What the present file calls each column: one name, or one for each component."""
-        return self.files[-1].names
+    def origins(self) -> set[ActionOrigin]:
+        return {file.origin for file, _ in self.spans()}
 
     def space_of(self, key: str) -> Any:
         """The space of a column, as far as it is known yet."""
@@ -144,7 +156,7 @@ class Log:
             if not isinstance(space, spaces.Space):
                 raise DatasetError(f"its {name} is not a space.")
             if self.spaces[name] is None:
-                self.spaces[name], self._stored_by[name] = space, self.files[-1].name
+                self.spaces[name], self._stored_by[name] = space, self.file.name
             elif self.spaces[name] != space:
                 raise DatasetError(
                     f"its {name} is {space}, but that of {self._stored_by[name]} is "
@@ -159,7 +171,7 @@ class Log:
                 f"{self.max_bytes:,}. Read fewer files, or raise max_bytes."
             )
 
-    def episode(self, key: Any) -> int:
+    def episode(self, key: Hashable) -> int:
         """A number for an episode's id. Rows with one number belong together, even across files."""
         return self._episodes.setdefault(key, len(self._episodes))
 
@@ -168,7 +180,7 @@ class Log:
         columns: dict[str, Columns],
         number: int | np.ndarray = 0,
         *,
-        episodes: Any = None,
+        episodes: int | list[int] | None = None,
         steps: np.ndarray | None = None,
         exact: bool = False,
     ) -> None:
@@ -206,14 +218,15 @@ class Log:
         self._traits.append(sum(trait for trait, has in found.items() if has))
 
     def _measure(self, columns: dict[str, Columns]) -> tuple[int, int]:
+        check_depth(columns)
         for key in REQUIRED[:-1]:
-            if next(leaves(columns.get(key, {})), None) is None:
+            if not has_leaves(columns.get(key, {})):
                 raise DatasetError(f"{self.field((key,))} is missing.")
         for key in REQUIRED[2:]:
             if type(columns.get(key)) is dict:
                 raise DatasetError(f"{self.field((key,))} has keys, but must be numbers.")
         count, size = np.shape(columns["rew"])[:1], 0
-        for path, values in leaves(columns):
+        for path, values in leaves_with_paths(columns):
             if not all(type(key) is str for key in path):
                 raise DatasetError(f"the name {path!r:.80} is not text.")
             if type(values) is not np.ndarray or not values.ndim:
@@ -225,7 +238,9 @@ class Log:
                 )
             size += values.nbytes
         obs, after = columns["obs"], columns.get("obs_next", columns["obs"])
-        if form(after) != form(obs) and not any(a.dtype.hasobject for _, a in leaves(obs)):
+        if form(after) != form(obs) and not any(
+            a.dtype.hasobject for _, a in leaves_with_paths(obs)
+        ):
             raise DatasetError(
                 f"{self.field(('obs_next',))} has the shape {form(after)}, but "
                 f"{self.field(('obs',))} has {form(obs)}."
@@ -255,7 +270,7 @@ class Log:
 
     def field(self, path: Path, row: int | None = None, component: int = 0) -> str:
         """A column as the file of that row, by default the present file, names it."""
-        names = (self.files[-1] if row is None else self._file_of(row)).names
+        names = (self.file if row is None else self._file_of(row)).names
         top = names.get(path[0], path[0])
         name = names.get(
             ".".join(path), ".".join((top if type(top) is str else path[0], *path[1:]))
@@ -272,7 +287,7 @@ class Log:
         return self.files[bisect.bisect_right(self.files, row, key=lambda file: file.start) - 1]
 
 
-def placed(place: str, error: DatasetError | str) -> DatasetError:
+def error_at(place: str, error: DatasetError | str) -> DatasetError:
     """The error with a place before its message. Places nest, from the file inwards."""
     joint = ", " if getattr(error, "has_place", False) else ": "
     result = DatasetError(f"{place}{joint}{error}")
@@ -281,8 +296,8 @@ def placed(place: str, error: DatasetError | str) -> DatasetError:
 
 
 @contextlib.contextmanager
-def at(place: str) -> Iterator[None]:
+def errors_at(place: str) -> Iterator[None]:
     try:
         yield
     except DatasetError as error:
-        raise placed(place, error) from error.__cause__
+        raise error_at(place, error) from error.__cause__

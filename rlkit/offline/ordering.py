@@ -8,8 +8,7 @@ import numpy as np
 from rlkit.errors import DatasetError
 from rlkit.offline.formats.names import plain_name
 from rlkit.offline.log import Log, Trait
-from rlkit.offline.rows import leaves
-from rlkit.spaces import Columns
+from rlkit.spaces import Columns, leaves_with_paths
 from rlkit.spaces.columns import pick
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 2048, 2**20
@@ -111,7 +110,11 @@ class _Direction:
     def _by_observations(self) -> int:
         if not self._has(Trait.HAS_NEXT):
             return 0
-        parts = [(path, a) for path, a in leaves(self.columns["obs_next"]) if not a.dtype.hasobject]
+        parts = [
+            (path, a)
+            for path, a in leaves_with_paths(self.columns["obs_next"])
+            if not a.dtype.hasobject
+        ]
 
         def leads_to(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
             same = np.full(len(rows), bool(parts))

@@ -9,14 +9,13 @@ from typing import IO, Any
 
 from gymnasium import spaces
 
-from rlkit.checks import check_optional_count
 from rlkit.data import hdf5
 from rlkit.data.buffers import hdf5_files
 from rlkit.errors import CheckpointError, DatasetError
-from rlkit.offline import decoding, files
+from rlkit.offline import files
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, names, native, text
-from rlkit.offline.log import Choice, Log, Options, at
+from rlkit.offline.log import Choice, Log, Options, errors_at
 
 _UNREAD = {
     b"\x80": "a pickle, which could run code",
@@ -31,7 +30,7 @@ _UNREAD = {
 
 
 def read_dataset(
-    source: Any,
+    source: files.Source,
     *,
     observation_space: spaces.Space | None = None,
     action_space: spaces.Space | None = None,
@@ -48,63 +47,55 @@ def read_dataset(
     """Read and check a file, a folder, a glob, or a list of those, in any known format.
 
     Args:
-        observation_space: in place of the one that is stored or inferred.
-        action_space: likewise.
-        time_limit: episodes are truncated at this length, also where only `done` is logged.
-        scaled_actions: whether the actions are a policy's own, such as [-1, 1] for a Box, and are
+        source: A path, a glob, the id of a Minari dataset on this machine, or a list of those.
+        observation_space: In place of the one that is stored or inferred.
+        action_space: Likewise.
+        time_limit: Episodes are truncated at this length, also where only `done` is logged.
+        scaled_actions: Whether the actions are a policy's own, such as [-1, 1] for a Box, and are
             to be mapped to `action_space`. By default those that a collector or RLlib's
             sampler stored are mapped if they lie in that range, and a doubt is an error.
-        clip_actions: whether the env clipped the actions that lie outside its Box. Those within
+        clip_actions: Whether the env clipped the actions that lie outside its Box. Those within
             a hundredth of its width are always clipped.
-        newest_first: whether each file's rows run backwards in time, where the data leaves it open.
-        columns: for CSV, the names or the positions, from 0, of each field's columns, such as
+        newest_first: Whether each file's rows run backwards in time, where the data leaves it open.
+        columns: For CSV, the names or the positions, from 0, of each field's columns, such as
             `{"obs": ["x", "speed"], "act": 2}`. None says that there is no such column.
-        decimal: for CSV, "." or ",", where the numbers leave it open.
-        encoding: that of CSV and JSON files, such as "cp1252" or "utf-16", if it is not UTF-8.
-        policy_id: the one policy to read from RLlib's multi-agent batches.
-        max_bytes: the most memory that the data may take; by default half of what there is.
+        decimal: For CSV, "." or ",", where the numbers leave it open.
+        encoding: That of CSV and JSON files, such as "cp1252" or "utf-16", if it is not UTF-8.
+        policy_id: The one policy to read from RLlib's multi-agent batches.
+        max_bytes: The most memory that the data may take; by default half of what there is.
+
+    Raises:
+        DatasetError: If the data is damaged or ambiguous. It names the place and the remedy.
+        FileNotFoundError: If `source` matches no dataset.
     """
-    _check_choices(columns, decimal, policy_id)
+    _check_columns(columns)
     options = Options(
-        observation_space,
-        action_space,
-        columns,
-        decimal,
-        policy_id,
-        check_optional_count("time_limit", time_limit),
-        scaled_actions,
-        check_optional_count("max_bytes", max_bytes),
-        decoding.check_encoding(encoding),
-        clip_actions,
-        newest_first,
+        *(observation_space, action_space, time_limit, scaled_actions, clip_actions, newest_first),
+        *(columns, decimal, encoding, policy_id, max_bytes),
     )
     return Dataset._from_log(read_log(source, options))
 
 
-def read_log(source: Any, options: Options) -> Log:
+def read_log(source: files.Source, options: Options) -> Log:
     """The rows of all the files, as they were logged."""
     log, policy_id = Log(options), options.policy_id
     for path in files.find_files(source, log):
         before = log.rows.count
-        with at(str(path)):
+        with errors_at(str(path)):
             _read_file(path, log)
         if log.rows.count == before and policy_id is None:
-            log.notes.append(f"{path} holds no transitions.")
-    policies = list(log.shared.get("policies", ()))
+            log.note(f"{path} holds no transitions.")
+    policies = list(log.policies)
     if policy_id is not None and policy_id not in policies:
         raise DatasetError(f"{source} has the policies {policies}, but no {policy_id!r}.")
     if policy_id is None and len(policies) > 1:
-        log.notes.append(f"{source}: the policies {policies} are joined. For one, pass policy_id=.")
+        log.note(f"{source}: the policies {policies} are joined. For one, pass policy_id=.")
     if (options.columns is not None or options.decimal is not None) and "csv" not in log.formats:
         raise ValueError(f"columns and decimal are for CSV, but {source} has none.")
     return log
 
 
-def _check_choices(columns: Any, decimal: Any, policy_id: Any) -> None:
-    if decimal not in (None, ".", ","):
-        raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
-    if not isinstance(policy_id, str | None):
-        raise TypeError(f"policy_id must be a string, not {policy_id!r}.")
+def _check_columns(columns: object) -> None:
     if not isinstance(columns, Mapping | None):
         raise TypeError(f"columns must map fields to names, as in {{'act': 'force'}}: {columns!r}.")
     for field, value in (columns or {}).items():
@@ -140,9 +131,9 @@ def _read_file(path: Path, log: Log) -> None:
 def _read_hdf5(path: Path, log: Log) -> None:
     with hdf5.reading(path) as file:
         if hdf5_files.STATE in file:
-            log.open(str(path), lambda _, row: f"transition {row}")
+            log.open(str(path))
             tree = hdf5_files.read_entries(file, log.reserve)
-        elif path.name == minari.MAIN or minari.is_main_file(file):
+        elif path.name == minari.MAIN or "episode_0" in file:
             return minari.read(path, file, log)
         else:
             return d4rl.read_hdf5(str(path), file, log)
@@ -165,9 +156,9 @@ def _read_zip(name: str, file: IO[bytes], log: Log) -> None:
             if member.filename.endswith("/") or any(map(files.is_hidden, inner.parts)):
                 continue
             if inner.suffix.lower() not in files.SUFFIXES and len(archive.infolist()) > 1:
-                log.notes.append(f"{name}: {member.filename!r} is no dataset, and was left out.")
+                log.note(f"{name}: {member.filename!r} is no dataset, and was left out.")
                 continue
-            with at(member.filename):
+            with errors_at(member.filename):
                 try:
                     stream = archive.open(member)
                 except (*text.ARCHIVE_ERRORS, ValueError) as error:

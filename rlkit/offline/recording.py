@@ -15,21 +15,23 @@ from rlkit.env import BaseVectorEnv
 from rlkit.env.agents import has_agents
 from rlkit.env.statistics.access import EnvStatistics
 from rlkit.multiagent.scripted import ScriptedPolicy
-from rlkit.offline import writing
+from rlkit.offline import controller, writing
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import LEARNT_FROM, SPACES, Log, Options
 from rlkit.offline.rows import pruned
 from rlkit.policy import BasePolicy
 from rlkit.policy.global_generators import seeded_globals
+from rlkit.policy.protocol import Trainable
 from rlkit.spaces import Columns, take, tree_map
-from rlkit.trainer import Evaluation
+from rlkit.trainer.envs import is_live
+from rlkit.trainer.evaluation.evaluator import Evaluation
 
 _KEPT = [key for key in LEARNT_FROM if key != "act"]
 
 
 def record(
     policy: BasePolicy | Callable[[Any], Any],
-    env: Any,
+    env: object,
     path: str | os.PathLike[str] | None = None,
     *,
     episodes: int | None = None,
@@ -42,13 +44,21 @@ def record(
 ) -> Dataset:
     """Play exactly so many `episodes` or `steps`, and write them to `path` if there is one.
 
-    `policy` is a policy, which is not changed, or a function from one observation to the env's
-    action. Where a policy samples, `policy.log_prob` holds each action's log-probability.
-    `env` is an id, a function that makes an env, or a live env, which is reseeded. `format` and
-    `overwrite` are as for `write_dataset`. Further keywords, such as `num_envs`, `env_kwargs`,
-    `wrappers` and `horizon`, are those of `rlkit.Evaluation`.
+    Args:
+        policy: A policy, which is not changed, or a function from one observation to the env's
+            action. A function plays one env, unless `num_envs` or a vector env says otherwise.
+        env: An id, a function that makes an env, or a live env, which is reseeded.
+        format: As for `write_dataset`, and so is `overwrite`.
+        deterministic: If false, the policy samples, and the column `policy.log_prob` holds each
+            action's log-probability.
+        **options: Those of `rlkit.Evaluation`, such as `num_envs`, `env_kwargs` and `wrappers`.
+
+    Raises:
+        TypeError: If the policy or the env has several agents.
+        ValueError: If a function returns something that is not in the action space.
     """
-    if isinstance(policy, type) or not callable(policy):
+    is_function = callable(policy) and not isinstance(policy, type | Trainable)
+    if not (is_function or isinstance(policy, BasePolicy)):
         raise TypeError(
             f"record takes the policy of one agent, such as trainer.policy or "
             f"rlkit.load_policy(path), or a function of the observation, not a "
@@ -62,6 +72,8 @@ def record(
     if not isinstance(policy, BasePolicy):
         if not deterministic:
             raise ValueError("deterministic has no effect on a function, which acts as it likes.")
+        if recording.num_envs is None and not is_live(env):
+            recording.num_envs = 1  # A controller may remember the steps before.
         policy = recording.scripted(policy)
     if path is not None:  # Before the playing, which may take hours.
         writing.prepare(path, format, overwrite, policy.observation_space, policy.action_space)
@@ -105,7 +117,7 @@ class _Witness:
 
     repeater = None
 
-    def __init__(self, evaluator: Any, clip_rewards: Any, envs: BaseVectorEnv | None) -> None:
+    def __init__(self, evaluator: Any, clip_rewards: object, envs: BaseVectorEnv | None) -> None:
         """It stands in for the normalisers that `envs` lack, so that their own data is stored."""
         self.evaluator = evaluator
         carried = evaluator.input_transforms.present()
@@ -148,7 +160,7 @@ class _Recording(Evaluation):
             envs = self._envs(stack, 1, self.seed)
             _check_single(envs)
             spaces = envs.single_action_space, envs.single_observation_space
-        return ScriptedPolicy(*spaces, self.seed, function)
+        return ScriptedPolicy(*spaces, self.seed, controller.checked(function, spaces[0]))
 
     def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
         _check_single(envs)
@@ -156,8 +168,8 @@ class _Recording(Evaluation):
         # After a preprocess_fn, observations are those that the policy was built for.
         owners = (self._policy if self.preprocess_fn else envs, envs)
         for name, owner in zip(SPACES, owners, strict=True):
-            own = getattr(self._policy, name)
-            self.tape.log.spaces[name] = _first(getattr(owner, f"single_{name}", None), own)
+            declared, own = getattr(owner, f"single_{name}", None), getattr(self._policy, name)
+            self.tape.log.spaces[name] = own if declared is None else declared
         witness = _Witness(evaluator, self.clip_rewards, None if self.preprocess_fn else envs)
         self.clip_rewards = None
         return super()._collector(witness, envs, buffer=self.tape, **options)
@@ -166,7 +178,3 @@ class _Recording(Evaluation):
 def _check_single(envs: BaseVectorEnv) -> None:
     if has_agents(envs):
         raise TypeError("record takes an env with one agent, but this one has several.")
-
-
-def _first(*spaces: Any) -> Any:
-    return next((space for space in spaces if space is not None), None)

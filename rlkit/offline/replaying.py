@@ -1,7 +1,6 @@
 """A dataset as a policy learns from it: the columns that a collector would have written for it."""
 
 import hashlib
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import LEARNT_FROM, MASKS
 from rlkit.policy import BasePolicy
 from rlkit.policy.acting.step import as_columns, readable
-from rlkit.spaces import ActionCodec, Columns, take, tree_map
+from rlkit.spaces import ActionCodec, Columns, leaves_with_paths, take, tree_map
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import pick
 
@@ -21,7 +20,7 @@ _OF_THE_RECORDER = ("state", "policy", "prev_act", "prev_rew")
 _ROWS_AT_ONCE = 65_536
 
 
-def buffer_for(policy: BasePolicy, dataset: Dataset, clip_rewards: Any = None) -> ReplayBuffer:
+def buffer_for(policy: BasePolicy, dataset: Dataset, clip_rewards: object = None) -> ReplayBuffer:
     """A buffer to sample from. It shares the dataset's observations, and changes nothing in it."""
     columns = {k: v for k, v in columns_of(dataset.buffer).items() if k not in _OF_THE_RECORDER}
     columns["act"] = as_columns(policy.map_action_inverse(tree_map(np.copy, columns["act"])))
@@ -38,7 +37,7 @@ def buffer_for(policy: BasePolicy, dataset: Dataset, clip_rewards: Any = None) -
     return buffer
 
 
-def _shifted(columns: Columns, neighbours: np.ndarray, fill: Any) -> Columns:
+def _shifted(columns: Columns, neighbours: np.ndarray, fill: int) -> Columns:
     """Each row's neighbour in its episode, or `fill` if it has none."""
 
     def shift(column: np.ndarray) -> np.ndarray:
@@ -101,14 +100,8 @@ def fingerprint(dataset: Dataset) -> str:
     parts = {key: columns[key] for key in LEARNT_FROM if key in columns}
     if type(info := columns.get("info")) is dict:
         parts["info"] = {key: info[key] for key in MASK_KEYS if key in info}
-
-    def add(name: str, part: Columns) -> None:
-        if type(part) is dict:
-            for key in sorted(part):
-                add(f"{name}.{key}", part[key])
-        elif not part.dtype.hasobject:
-            digest.update(f"{name} {part.dtype} {part.shape}".encode())
+    for path, part in sorted(leaves_with_paths(parts), key=lambda pair: pair[0]):
+        if not part.dtype.hasobject:
+            digest.update(f".{'.'.join(path)} {part.dtype} {part.shape}".encode())
             digest.update(np.ascontiguousarray(part).data)
-
-    add("", parts)
     return digest.hexdigest()

@@ -1,31 +1,35 @@
 """Nested columns that grow in place, so that reading takes little more memory than the data."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from rlkit.data.buffers.table import allocate, arrays_in
-from rlkit.data.collect.rows import as_objects
 from rlkit.errors import DatasetError
-from rlkit.spaces import Columns, holds_objects
+from rlkit.spaces import (
+    Columns,
+    allocate,
+    as_objects,
+    has_leaves,
+    holds_objects,
+    leaves_with_paths,
+    tree_map,
+)
 from rlkit.spaces.columns import MAX_DEPTH, Path
 
 _ALIKE = ("obs", "obs_next", "act", "rew")
 _BLOCK_BYTES = 2**20
 
 
-def leaves(columns: Columns, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if type(columns) is not dict:
-        yield path, columns
-        return
-    if len(path) > MAX_DEPTH:
+def check_depth(columns: object, path: Path = ()) -> None:
+    """Refuse columns from a file that are nested too deeply to walk, or hold themselves."""
+    if len(path) > MAX_DEPTH + 1:
         raise DatasetError(f"{path[0]!r} is nested more than {MAX_DEPTH} levels deep.")
-    for key, part in columns.items():
-        yield from leaves(part, (*path, key))
+    for key, part in columns.items() if type(columns) is dict else ():
+        check_depth(part, (*path, key))
 
 
-def put(columns: dict[str, Columns], path: Path, value: Any) -> None:
+def put(columns: dict[str, Columns], path: Path, value: object) -> None:
+    check_depth(value, path)
     for key in path[:-1]:
         columns = columns.setdefault(key, {})
         if type(columns) is not dict:
@@ -38,16 +42,14 @@ def put(columns: dict[str, Columns], path: Path, value: Any) -> None:
 def pruned(columns: dict[str, Columns]) -> dict[str, Columns]:
     """New dicts around the same arrays, without keys that hold nothing."""
     result: dict[str, Columns] = {}
-    for path, array in leaves(columns):
+    for path, array in leaves_with_paths(columns):
         put(result, path, array)
     return result
 
 
-def form(columns: Columns) -> Any:
+def form(columns: Columns) -> Columns:
     """The keys and the shape of one row."""
-    if type(columns) is dict:
-        return {key: form(part) for key, part in columns.items()}
-    return columns.shape[1:]
+    return tree_map(lambda array: array.shape[1:], columns)
 
 
 def blocks(array: np.ndarray) -> Iterator[slice]:
@@ -81,8 +83,13 @@ class Rows:
             self.count = self._capacity = count
             return
         for key in _ALIKE:
-            if key in rows and key in self._columns:
-                self._check_alike(key, rows[key])
+            old, new = self._columns.get(key), rows.get(key)
+            if old is None or new is None or form(old) == form(new):
+                continue
+            if not (holds_objects(old) or holds_objects(new)):
+                raise DatasetError(
+                    f"{key!r} has the shape {form(new)}, but earlier rows have {form(old)}."
+                )
         if self.count + count > self._capacity:
             self._resize(self._columns, self.count + count + self.count // 16)
         self._write(self._columns, rows, slice(self.count, self.count + count))
@@ -93,13 +100,6 @@ class Rows:
             self._resize(self._columns, self.count)
         columns, self._columns = self._columns, {}
         return columns
-
-    def _check_alike(self, key: str, new: Columns) -> None:
-        old = self._columns[key]
-        if form(old) != form(new) and not (holds_objects(old) or holds_objects(new)):
-            raise DatasetError(
-                f"{key!r} has the shape {form(new)}, but earlier rows have {form(old)}."
-            )
 
     def _resize(self, columns: dict[str, Columns], capacity: int) -> None:
         for key, old in columns.items():
@@ -118,7 +118,7 @@ class Rows:
         for key, new in rows.items():
             old = columns.get(key)
             if type(new) is dict:
-                if next(arrays_in(new), None) is None:
+                if not has_leaves(new):
                     continue
                 if old is None or type(old) is dict:
                     self._write(columns.setdefault(key, {}), new, span)

@@ -7,9 +7,8 @@ from gymnasium import spaces
 from rlkit.errors import DatasetError
 from rlkit.offline.checks import rounding
 from rlkit.offline.inference import infer_space
-from rlkit.offline.log import Log, Writer
-from rlkit.offline.rows import leaves
-from rlkit.spaces import ActionCodec, Columns
+from rlkit.offline.log import ActionOrigin, Log
+from rlkit.spaces import ActionCodec, Columns, leaves_with_paths
 
 FARTHEST_DRAW = 10.0
 """A Gaussian policy's own actions are stored unclipped, but never lie further out than this."""
@@ -20,27 +19,27 @@ NEEDS_SPACE = (
 )
 
 
-def are_open(log: Log, act: Columns) -> bool:
+def may_be_scaled(log: Log, act: Columns) -> bool:
     """Whether these may be a policy's own actions, with no action space to tell or map them by."""
     if log.options.scaled_actions is not None:
         return False
-    writers = log.writers()
-    farthest = FARTHEST_DRAW if Writer.POLICY in writers else 1
+    origins = log.origins()
+    farthest = FARTHEST_DRAW if ActionOrigin.POLICY in origins else 1
     floats = [
         values
-        for _, values in leaves(act)
+        for _, values in leaves_with_paths(act)
         if values.dtype.kind == "f" and isinstance(infer_space("action_space", values), spaces.Box)
     ]
-    is_suspect = bool(floats) and writers != {Writer.ENV}
+    is_suspect = bool(floats) and origins != {ActionOrigin.ENV}
     return is_suspect and all(abs(values).max() <= farthest for values in floats)
 
 
 def are_scaled(log: Log, act: Columns) -> bool:
     """Whether these are a policy's own actions. Where both readings fit, the user is asked."""
-    space, choice, writers = log.spaces["action_space"], log.options.scaled_actions, log.writers()
+    space, choice, origins = log.spaces["action_space"], log.options.scaled_actions, log.origins()
     if choice and space is None:
         raise ValueError("scaled_actions=True needs the action_space to scale them to.")
-    if choice is not None or space is None or writers == {Writer.ENV}:
+    if choice is not None or space is None or origins == {ActionOrigin.ENV}:
         return bool(choice)
     try:
         codec = ActionCodec(space)
@@ -50,19 +49,19 @@ def are_scaled(log: Log, act: Columns) -> bool:
     # Actions that just span the space are the env's: it was inferred from them.
     if not found.matters or space == infer_space("action_space", act):
         return False
-    name = next(file.name for file in log.files if file.writer is not Writer.ENV)
-    if Writer.POLICY not in writers:
+    name = next(file.name for file in log.files if file.origin is not ActionOrigin.ENV)
+    if ActionOrigin.POLICY not in origins:
         if not found.fits_policy or (found.fits_env and found.env_is_narrower):
             return False
     elif not found.may_be_drawn:
         return False
-    elif len(writers) > 1:
+    elif len(origins) > 1:
         raise DatasetError(
             f"{name} may hold a policy's own actions, while other files hold the env's. Read it "
             "alone and write it as a dataset, or pass scaled_actions=False."
         )
     elif found.fits_policy and (not found.fits_env or found.policy_is_narrower):
-        log.notes.append(
+        log.note(
             f"{name}: a policy logged these actions and they lie in its own range, so they are "
             f"taken as a policy's own and mapped to {space}. scaled_actions=True says so, and "
             "False leaves them as they are."

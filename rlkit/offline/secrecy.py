@@ -5,9 +5,9 @@ import functools
 import numpy as np
 
 from rlkit.offline.log import LEARNT_FROM
-from rlkit.offline.rows import leaves, put
+from rlkit.offline.rows import put
 from rlkit.redaction import HIDDEN, hide, hide_in_data, holds_secret
-from rlkit.spaces import Columns, object_array
+from rlkit.spaces import Columns, leaves_with_paths, object_array
 from rlkit.spaces.columns import Path
 
 
@@ -18,7 +18,7 @@ def without_secrets(columns: dict[str, Columns]) -> tuple[dict[str, Columns], li
     """
     result: dict[str, Columns] = {}
     changed = []
-    for path, values in leaves(columns):
+    for path, values in leaves_with_paths(columns):
         if path[0] not in LEARNT_FROM:
             safe_path, safe = tuple(map(hide, path)), _hidden(path, values)
             if safe is not values or safe_path != path:

@@ -6,9 +6,8 @@ from gymnasium import Space
 
 from rlkit.checks import check_count, check_number, check_optional_count
 from rlkit.multiagent import MultiAgentPolicy
-from rlkit.offline import replaying
+from rlkit.offline import files, replaying
 from rlkit.offline.dataset import Dataset
-from rlkit.offline.decoding import check_encoding
 from rlkit.offline.log import Options
 from rlkit.offline.reading import read_log
 from rlkit.policy import BasePolicy
@@ -31,6 +30,9 @@ class DatasetSource(Source):
         dataset: A Dataset, or whatever `read_dataset` reads. It is not changed, and not saved.
         iteration_steps: As for a Trainer.
         clip_rewards: As for a Collector; by default the collector's own.
+
+    Raises:
+        ValueError: If the algorithm cannot use a dataset in this way.
     """
 
     _unsaved: ClassVar[tuple[str, ...]] = (
@@ -40,13 +42,13 @@ class DatasetSource(Source):
     def __init__(
         self,
         policy: BasePolicy,
-        dataset: Any,
+        dataset: Dataset | files.Source,
         collector: Any = None,
         *,
         offline_steps: int = 0,
         share: float | None = None,
         iteration_steps: int | None = None,
-        clip_rewards: Any = None,
+        clip_rewards: object = None,
     ) -> None:
         self.offline_steps = check_count("offline_steps", offline_steps, 0)
         check_use(type(policy), collector is not None, self.offline_steps, share)
@@ -103,7 +105,7 @@ class DatasetSource(Source):
 
 
 def fitted(
-    dataset: Any,
+    dataset: Dataset | files.Source,
     observation_space: Space,
     action_space: Space,
     scaled_actions: bool | None = None,
@@ -117,13 +119,15 @@ def fitted(
         observation_space,
         action_space,
         scaled_actions=scaled_actions,
-        encoding=check_encoding(encoding),
+        encoding=encoding,
         env_time_limit=env_time_limit,
     )
     return Dataset._from_log(read_log(dataset, options))
 
 
-def check_use(cls: type[BasePolicy], collects: bool, offline_steps: int, share: Any) -> None:
+def check_use(
+    cls: type[BasePolicy], collects: bool, offline_steps: int, share: float | None
+) -> None:
     """Refuse what an algorithm cannot do with a dataset."""
     name = cls.__name__
     if issubclass(cls, MultiAgentPolicy):

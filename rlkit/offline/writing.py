@@ -4,12 +4,13 @@ import os
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+
+from gymnasium import Space
 
 from rlkit.extras import require
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, native, space_json
-from rlkit.offline.log import SPACES, at
+from rlkit.offline.log import SPACES, errors_at
 from rlkit.offline.secrecy import without_secrets
 from rlkit.redaction import HIDDEN
 
@@ -38,10 +39,16 @@ def write_dataset(
     *,
     overwrite: bool = False,
 ) -> None:
-    """Write a dataset. What is at `path` is replaced only with `overwrite`, once all is written.
+    """Write a dataset, with the secrets in its `info` hidden.
 
-    `format` is "rlkit", "jsonl", "minari", "hdf5", "npz" or "csv". By default the ending of `path`
-    says which, as `-v0` does for Minari, and any other ending means "rlkit".
+    Args:
+        format: "rlkit", "jsonl", "minari", "hdf5", "npz" or "csv". By default the ending of `path`
+            says which, as `-v0` does for Minari, and any other ending means "rlkit".
+        overwrite: Replace what is at `path`, once the new file is whole.
+
+    Raises:
+        FileExistsError: If something is at `path`, and `overwrite` is false.
+        DatasetError: If the format cannot store this data.
     """
     if not isinstance(dataset, Dataset):
         raise TypeError(
@@ -53,13 +60,15 @@ def write_dataset(
     spaces = {name: getattr(dataset, name) for name in SPACES}
     target, format = prepare(path, format, overwrite, *spaces.values())
     columns, hidden = without_secrets(dataset._columns())
-    with at(f"Cannot write {target}"):
+    with errors_at(f"Cannot write {target}"):
         WRITERS[format](target, columns, spaces)
     if hidden:
         warnings.warn(f"{target} has {HIDDEN!r} in place of the secrets in {hidden}.", stacklevel=2)
 
 
-def prepare(path: Any, format: str | None, overwrite: bool, *spaces: Any) -> tuple[Path, str]:
+def prepare(
+    path: object, format: str | None, overwrite: bool, *spaces: Space | None
+) -> tuple[Path, str]:
     """The path and the format, once all that can be checked without the data has been."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise TypeError(f"A dataset is written to a path, not to {path!r:.200}.")
@@ -78,7 +87,7 @@ def prepare(path: Any, format: str | None, overwrite: bool, *spaces: Any) -> tup
     if format in ("minari", "hdf5"):
         require("h5py", "offline", "HDF5")
     if format not in ("rlkit", "csv"):
-        with at(f"Cannot write {target}"):
+        with errors_at(f"Cannot write {target}"):
             for space in spaces:
                 if space is not None:
                     space_json.encode(space)

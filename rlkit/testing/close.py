@@ -4,7 +4,8 @@ import dataclasses
 import reprlib
 import sys
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -18,7 +19,12 @@ class Tolerance(NamedTuple):
 
 
 def assert_close(
-    actual: Any, expected: Any, *, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    actual: object,
+    expected: object,
+    *,
+    rtol: float = 1e-5,
+    atol: float = 1e-8,
+    equal_nan: bool = False,
 ) -> None:
     """Raise an AssertionError that names the first place where the two values differ.
 
@@ -36,16 +42,18 @@ def assert_close(
 
 
 def find_mismatch(
-    actual: Any, expected: Any, path: str, tolerance: Tolerance, depth: int = 0
+    actual: object, expected: object, path: str, tolerance: Tolerance, depth: int = 0
 ) -> str | None:
     if depth > MAX_DEPTH:
         raise ValueError(f"{path[:60]}... is nested more than {MAX_DEPTH} levels deep, or cyclic.")
     actual, expected = _plain(actual), _plain(expected)
     if _is_numeric(actual) and _is_numeric(expected):
-        return _compare_numbers(np.asarray(actual), np.asarray(expected), path, tolerance)
-    both_arrays = isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)
-    if both_arrays and actual.shape != expected.shape:
-        return f"{path} has shape {actual.shape}, expected {expected.shape}"
+        actual, expected = np.asarray(actual), np.asarray(expected)
+    if isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray):
+        if actual.shape != expected.shape:
+            return f"{path} has shape {actual.shape}, expected {expected.shape}"
+        if _is_numeric(actual) and _is_numeric(expected):
+            return _compare_numbers(actual, expected, path, tolerance)
     if isinstance(actual, dict) and isinstance(expected, dict):
         if missing := [key for key in expected if key not in actual]:
             return f"{path} lacks the keys {missing}"
@@ -88,12 +96,12 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     is_number = isinstance(value, int | float | complex | np.generic | np.ndarray)
     return is_number and np.asarray(value).dtype.kind in "biufc"
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_sequence(value: object) -> TypeGuard[Collection[object]]:
     if isinstance(value, np.ndarray):
         return value.ndim > 0
     return isinstance(value, list | tuple | deque | range)
@@ -102,8 +110,6 @@ def _is_sequence(value: Any) -> bool:
 def _compare_numbers(
     actual: np.ndarray, expected: np.ndarray, path: str, tolerance: Tolerance
 ) -> str | None:
-    if actual.shape != expected.shape:
-        return f"{path} has shape {actual.shape}, expected {expected.shape}"
     rtol, atol, equal_nan = tolerance
     wrong = np.array(actual != expected)
     ours, theirs = actual[wrong], expected[wrong]

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -20,7 +20,7 @@ class Fault(NamedTuple):
     message: str
 
 
-def observation_faults(space: spaces.Space, value: Any, name: str = "obs") -> Iterator[Fault]:
+def observation_faults(space: spaces.Space, value: object, name: str = "obs") -> Iterator[Fault]:
     def error(message: str) -> Fault:
         return Fault("error", "observation", name, message)
 
@@ -60,7 +60,7 @@ def observation_faults(space: spaces.Space, value: Any, name: str = "obs") -> It
         yield error(f"{name} = {reprlib.repr(value)}, which is not in {space}.")
 
 
-def reward_faults(reward: Any) -> Iterator[Fault]:
+def reward_faults(reward: object) -> Iterator[Fault]:
     array = _numbers(reward)
     if array is None:
         message = f"the reward {reprlib.repr(reward)}, which is not a number."
@@ -72,7 +72,7 @@ def reward_faults(reward: Any) -> Iterator[Fault]:
         yield Fault("warning", "reward", "shape", message)
 
 
-def _numbers(value: Any) -> np.ndarray | None:
+def _numbers(value: object) -> np.ndarray | None:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError):
@@ -103,7 +103,9 @@ def _box_faults(space: spaces.Box, array: np.ndarray, name: str, typed: bool) ->
         yield Fault("warning", "bounds", name, f"{text}, outside its bounds {bounds}.")
 
 
-def _is_option(space: Any, array: np.ndarray) -> bool:
+def _is_option(
+    space: spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary, array: np.ndarray
+) -> bool:
     if isinstance(space, spaces.MultiBinary):
         return bool(np.isin(array, (0, 1)).all())
     index = array.astype(float) - space.start

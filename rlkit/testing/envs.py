@@ -57,15 +57,10 @@ class ConstantRewardEnv(StrictEnv):
     def _start(self) -> tuple[Any, dict[str, Any]]:
         return self.observation(), {}
 
-    def _advance(self, action: Any, step: int) -> Transition:
+    def _advance(self, action: object, step: int) -> Transition:
         ending = self.ending if step == self.length else None
-        return (
-            self.observation(step),
-            self.reward,
-            ending == "terminated",
-            ending == "truncated",
-            {},
-        )
+        obs = self.observation(step)
+        return obs, self.reward, ending == "terminated", ending == "truncated", {}
 
 
 class BanditEnv(StrictEnv):
@@ -104,7 +99,7 @@ class BanditEnv(StrictEnv):
         self._context = int(self.np_random.integers(self.contexts))
         return _one_hot(self._context, self.contexts), {}
 
-    def _advance(self, action: Any, step: int) -> Transition:
+    def _advance(self, action: np.ndarray, step: int) -> Transition:
         best = self._best[self._context]
         if isinstance(self.action_space, spaces.Discrete):
             reward = action == best
@@ -137,7 +132,7 @@ class RecallEnv(StrictEnv):
         self._cue = int(self.np_random.integers(self.cues))
         return self._observe(0), {}
 
-    def _advance(self, action: Any, step: int) -> Transition:
+    def _advance(self, action: int, step: int) -> Transition:
         mask = self._mask(step - 1)
         if not mask[action]:
             raise ValueError(f"The action {action!r} is illegal under the mask {mask}.")
@@ -189,7 +184,7 @@ class ImageVectorEnv(StrictEnv):
         self._target = self.np_random.uniform(-1, 1, 1).astype(np.float32)
         return self._observe(), {}
 
-    def _advance(self, action: Any, step: int) -> Transition:
+    def _advance(self, action: dict[str, Any], step: int) -> Transition:
         nearness = max(0.0, 1 - abs(float(action["arm"][0][0] - self._target[0])))
         reward = (float(action["quadrant"] == self._bright) + nearness) / 2
         return self._observe(), reward, True, False, {}

@@ -11,7 +11,7 @@ from rlkit.experiment.datasets import ONLINE_ONLY
 from rlkit.experiment.preset import preset
 from rlkit.experiment.training import train
 from rlkit.offline import Dataset, record
-from rlkit.policy import BC
+from rlkit.policy import BC, BasePolicy
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.spaces import ActionCodec
 from rlkit.trainer import Trainer
@@ -76,12 +76,14 @@ SMALL = {
 }
 
 
-class Subject:
-    """An algorithm under test, with the caller's `settings` for all of its runs."""
+class AlgorithmUnderTest:
+    """Starts small runs of `cls` under the name that it was `called` by, with these `settings`."""
 
-    def __init__(self, cls: Any, settings: Mapping[str, Any], called: Any = None) -> None:
+    def __init__(
+        self, cls: type[BasePolicy], settings: Mapping[str, Any], called: str | type[BasePolicy]
+    ) -> None:
         self.cls, self.settings = cls, settings
-        self.algorithm = called or cls
+        self.algorithm = called
         self.datasets: dict[Any, Dataset] = {}
         self.defaults = preset(cls, None, {}, self.algorithm)
         codecs = {name: ActionCodec(space) for name, space in ACTIONS.items()}
@@ -91,23 +93,23 @@ class Subject:
         # Only an Actor promises to read every observation.
         self.observations = list(OBSERVATIONS) if cls.has_actor else ["vector"]
 
-    def start(self, env: Callable[[], Env], **wishes: Any) -> Trainer:
-        """A run that has not yet taken a step, with those `wishes` that the algorithm can use."""
+    def start(self, env: Callable[[], Env], **wanted: Any) -> Trainer:
+        """A run that has not yet taken a step, with the `wanted` settings that apply to it."""
         declared = self.cls.hyperparameters
         run = {"seed": 0, "num_envs": 2, "schedule_steps": 1000}
         run |= {} if self.cls.on_policy else {"iteration_steps": 16}
-        if self.defaults.get("num_workers") and wishes.get("num_workers") != 0:
+        if self.defaults.get("num_workers") and wanted.get("num_workers") != 0:
             run |= {"background": False, "iteration_steps": 16}  # timing must play no part
             run |= {} if self.cls.on_policy else {"fragment_steps": 4}
         values = {
             name: value
-            for name, value in {**SMALL, **run, **wishes}.items()
+            for name, value in {**SMALL, **run, **wanted}.items()
             if name in declared or name in run or name in ("capture", "num_workers")
         }
         if self.defaults.get("worker_gradients"):  # each is that of a whole rollout
             values.pop("batch_size", None)
         if self.cls.needs_dataset:
-            values = self._with_dataset(values, env, wishes.get("offline_steps"))
+            values = self._with_dataset(values, env, wanted.get("offline_steps"))
         for name in without_effect(self.cls, {**values, **self.settings}):
             values.pop(name, None)
         return train(

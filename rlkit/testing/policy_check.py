@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -23,10 +23,12 @@ from rlkit.policy.mixing import Mixture
 from rlkit.testing import units_check
 from rlkit.testing.close import Tolerance, find_mismatch
 from rlkit.testing.envs import ConstantRewardEnv
-from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, Subject
+from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, AlgorithmUnderTest
 from rlkit.testing.random_env import RandomEnv
 from rlkit.testing.units_check import UNITS
 from rlkit.trainer import Trainer
+
+MakeEnv = Callable[..., RandomEnv]
 
 VALUE_TOLERANCE = 0.1
 VALUE_STEPS = 12_000
@@ -72,7 +74,7 @@ def policy_checks(
             once, and two runs are captured: a plain one, and one with every feature.
         **settings: Keywords of `rlkit.train` for every run, such as a class's own arguments.
     """
-    subject = Subject(find_algorithm(algorithm), settings, algorithm)
+    subject = AlgorithmUnderTest(find_algorithm(algorithm), settings, algorithm)
     if not subject.actions:
         raise ValueError(f"{subject.cls.__name__}.supports declares no action space to check.")
     return {
@@ -81,7 +83,7 @@ def policy_checks(
     }
 
 
-def _plan(subject: Subject, thorough: bool) -> Iterator[tuple[Any, ...]]:
+def _plan(subject: AlgorithmUnderTest, thorough: bool) -> Iterator[tuple[Any, ...]]:
     def pairs(first: list[Any], second: list[Any]) -> list[tuple[Any, Any]]:
         if thorough or not (first and second):
             return list(itertools.product(first, second))
@@ -113,21 +115,23 @@ def _plan(subject: Subject, thorough: bool) -> Iterator[tuple[Any, ...]]:
         env = _env("dict" if subject.cls.has_actor else "vector", action, **masked)
         memory = {"memory": "lstm"} if supports.memory else {}
         runs[f"combined-{action}"] = env, _FEATURES | memory
-    for name, (env, wishes) in runs.items():
+    for name, (env, wanted) in runs.items():
         if subject.cls.has_actor:
-            yield f"capture[{name}]", _captures, env, {**wishes, "num_workers": 0}
+            yield f"capture[{name}]", _captures, env, {**wanted, "num_workers": 0}
         if subject.cls.has_actor and (thorough or name != "plain"):
-            yield f"export[{name}]", _exports, env, {**wishes, "capture": False}
+            yield f"export[{name}]", _exports, env, {**wanted, "capture": False}
         if supports.exact_resume:
             captured = thorough or name == "plain"
-            yield f"resume[{name}]", _resumes, env, {**wishes, "capture": captured}
+            yield f"resume[{name}]", _resumes, env, {**wanted, "capture": captured}
 
 
-def _env(obs: str, action: str, **options: Any) -> Callable[[], RandomEnv]:
+def _env(obs: str, action: str, **options: Any) -> MakeEnv:
     return partial(RandomEnv, OBSERVATIONS[obs], ACTIONS[action], length=5, **options)
 
 
-def _run(subject: Subject, name: str, check: Callable[..., None], *arguments: Any) -> None:
+def _run(
+    subject: AlgorithmUnderTest, name: str, check: Callable[..., None], *arguments: object
+) -> None:
     __tracebackhide__ = True
     try:
         with warnings.catch_warnings():
@@ -139,12 +143,12 @@ def _run(subject: Subject, name: str, check: Callable[..., None], *arguments: An
         raise AssertionError(f"{subject.cls.__name__} fails {name}: {kind}{error}") from error
 
 
-def _require(condition: Any, complaint: str) -> None:
+def _require(condition: object, complaint: str) -> None:
     if not condition:
         raise AssertionError(complaint)
 
 
-def _require_close(actual: Any, expected: Any, what: str, rtol: float, atol: float) -> None:
+def _require_close(actual: object, expected: object, what: str, rtol: float, atol: float) -> None:
     mismatch = find_mismatch(actual, expected, what, Tolerance(rtol, atol, equal_nan=False))
     _require(mismatch is None, f"{mismatch}.")
 
@@ -155,8 +159,10 @@ def _weights(policy: BasePolicy) -> np.ndarray:
 
 
 @contextmanager
-def _trained(subject: Subject, env: Any, wishes: dict[str, Any]) -> Iterator[Trainer]:
-    with subject.start(env, **wishes) as trainer:
+def _trained(
+    subject: AlgorithmUnderTest, env: MakeEnv, wanted: dict[str, Any]
+) -> Iterator[Trainer]:
+    with subject.start(env, **wanted) as trainer:
         before = _weights(trainer.policy)
         while trainer.iteration < 2 or not trainer.policy.gradient_steps:
             _require(trainer.iteration < 100, "it took no gradient step in 100 iterations.")
@@ -167,7 +173,7 @@ def _trained(subject: Subject, env: Any, wishes: dict[str, Any]) -> Iterator[Tra
         yield trainer
 
 
-def _refuses(subject: Subject, action: str) -> None:
+def _refuses(subject: AlgorithmUnderTest, action: str) -> None:
     try:
         subject.start(_env("vector", action)).close()
     except UnsupportedSpaceError as error:
@@ -176,14 +182,14 @@ def _refuses(subject: Subject, action: str) -> None:
         raise AssertionError(f"it takes {ACTIONS[action]}, which `supports.actions` leaves out.")
 
 
-def _trains_and_acts(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
+def _trains_and_acts(subject: AlgorithmUnderTest, env: MakeEnv, wanted: dict[str, Any]) -> None:
     """The env itself raises on an action outside its space or its mask."""
-    with _trained(subject, env, wishes) as trainer:
+    with _trained(subject, env, wanted) as trainer:
         for deterministic in (True, False):
             _play(trainer.policy, env, deterministic)
 
 
-def _play(policy: BasePolicy, make_env: Any, deterministic: bool, rows: int = 3) -> None:
+def _play(policy: BasePolicy, make_env: MakeEnv, deterministic: bool, rows: int = 3) -> None:
     """Two steps of `act` in a few envs, batched and one by one."""
     envs = [make_env(termination_probability=0) for _ in range(rows)]
     space, actions = envs[0].observation_space, batch_space(envs[0].action_space, rows)
@@ -209,9 +215,9 @@ def _play(policy: BasePolicy, make_env: Any, deterministic: bool, rows: int = 3)
         previous = {"prev_act": batched, "prev_rew": rewards}
 
 
-def _remembers(subject: Subject, wishes: dict[str, Any]) -> None:
+def _remembers(subject: AlgorithmUnderTest, wanted: dict[str, Any]) -> None:
     env = _env("vector", subject.actions[0])
-    with _trained(subject, env, wishes) as trainer:
+    with _trained(subject, env, wanted) as trainer:
         policy = trainer.policy
         _play(policy, env, deterministic=True)
         first, other, last = (env().reset(seed=seed)[0] for seed in range(3))
@@ -222,7 +228,7 @@ def _remembers(subject: Subject, wishes: dict[str, Any]) -> None:
             "its state does not depend on earlier observations.",
         )
         if policy.has_actor:
-            with subject.start(env, **wishes) as fresh:
+            with subject.start(env, **wanted) as fresh:
                 unchanged = torch.equal(
                     policy.actor.trunk.memory.recurrent.weight,
                     fresh.policy.actor.trunk.memory.recurrent.weight,
@@ -230,13 +236,15 @@ def _remembers(subject: Subject, wishes: dict[str, Any]) -> None:
             _require(not unchanged, "training does not reach the recurrent weights.")
 
 
-def _learns_values(subject: Subject, ending: Any, action: str) -> None:
+def _learns_values(
+    subject: AlgorithmUnderTest, ending: Literal["terminated", "truncated"], action: str
+) -> None:
     make_env = partial(ConstantRewardEnv, ACTIONS[action], ending=ending)
     env, gamma = make_env(), subject.settings.get("gamma", 0.5)
     obs = np.stack([env.observation(step) for step in range(env.length)])
     expected = np.array([env.value(gamma, step) for step in range(env.length)])
-    wishes = {"gamma": gamma, "lr": 5e-3, "tau": 0.2, "train_every": 2}
-    with subject.start(make_env, **{**wishes, **subject.cls.supports.value_settings}) as trainer:
+    wanted = {"gamma": gamma, "lr": 5e-3, "tau": 0.2, "train_every": 2}
+    with subject.start(make_env, **{**wanted, **subject.cls.supports.value_settings}) as trainer:
         in_a_row = 0
         # Several times in a row, so that a value on its way to a wrong one does not pass.
         while in_a_row < 3:
@@ -252,8 +260,8 @@ def _learns_values(subject: Subject, ending: Any, action: str) -> None:
             )
 
 
-def _captures(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
-    with _trained(subject, env, wishes) as trainer:
+def _captures(subject: AlgorithmUnderTest, env: MakeEnv, wanted: dict[str, Any]) -> None:
+    with _trained(subject, env, wanted) as trainer:
         policy, collector = trainer.policy, trainer.collector
         for step, report in policy.capture_report().items():
             _require(report.startswith("native"), f"its step {step} runs {report}.")
@@ -277,15 +285,15 @@ def _captures(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
         )
 
 
-def _exports(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
+def _exports(subject: AlgorithmUnderTest, env: MakeEnv, wanted: dict[str, Any]) -> None:
     """Export itself holds the file to `policy.act`. A policy's own `forward` rules it out."""
-    with _trained(subject, env, wishes) as trainer, tempfile.TemporaryDirectory() as folder:
+    with _trained(subject, env, wanted) as trainer, tempfile.TemporaryDirectory() as folder:
         if refusal(trainer.policy) is None:
             export_policy(trainer.policy, f"{folder}/policy.pt2")
 
 
-def _resumes(subject: Subject, env: Any, wishes: dict[str, Any]) -> None:
-    with _trained(subject, env, wishes) as unbroken:
+def _resumes(subject: AlgorithmUnderTest, env: MakeEnv, wanted: dict[str, Any]) -> None:
+    with _trained(subject, env, wanted) as unbroken:
         saved = unbroken.save()
         code = {"dataset": subject.datasets.get(env), **subject.settings}
         code |= {"env": env, "algorithm": subject.cls}

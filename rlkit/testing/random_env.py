@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import check_count
-from rlkit.spaces import ActionCodec, stack
+from rlkit.spaces import ActionCodec, Columns, stack
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.testing.strict_env import StrictEnv, Transition, check_choice
 
@@ -67,9 +67,11 @@ class RandomEnv(StrictEnv):
         self._sampler.seed(int(self.np_random.integers(2**31)))
         return self._observe(done=False)
 
-    def _advance(self, action: Any, step: int) -> Transition:
-        if self.mask is not None:
-            self._check_legal(action)
+    def _advance(self, action: object, step: int) -> Transition:
+        if self.mask and not self._legal[self._options(stack([action], self.action_space))].all():
+            raise ValueError(
+                f"The action {action!r} is illegal under the mask {self._legal.astype(int)}."
+            )
         terminated = bool(self.np_random.random() < self.termination_probability)
         truncated = step == self.length and not terminated
         obs, info = self._observe(terminated or truncated)
@@ -85,18 +87,6 @@ class RandomEnv(StrictEnv):
             (obs if self.mask == "obs" else info)[self.mask_key] = self._legal.astype(np.int8)
         return obs, info
 
-    def _check_legal(self, action: Any) -> None:
-        if not self._legal[self._options(stack([action], self.action_space))].all():
-            raise ValueError(
-                f"The action {action!r} is illegal under the mask {self._legal.astype(int)}."
-            )
-
-    def _options(self, actions: Any) -> list[int]:
+    def _options(self, actions: Columns) -> np.ndarray:
         """Where in the mask the choices of one action are, given as columns of one row."""
-        places, first = [], 0
-        for leaf, value in zip(self._codec.leaves, self._codec.flatten(actions), strict=True):
-            if leaf.mask_size:
-                for count, index in zip(leaf.counts, leaf.from_env(value).ravel(), strict=True):
-                    places.append(first + int(index))
-                    first += count
-        return places
+        return self._codec.places(self._codec.from_env(actions), self._codec.mask_size)

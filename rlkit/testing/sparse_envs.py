@@ -38,7 +38,9 @@ class BitFlipEnv(StrictEnv):
             achieved_goal=spaces.MultiBinary(bits), desired_goal=spaces.MultiBinary(bits)
         )
 
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any = None) -> Any:
+    def compute_reward(
+        self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: object = None
+    ) -> Any:
         """For one pair of goals, or for each row."""
         return np.all(achieved_goal == desired_goal, axis=-1) - 1.0
 
@@ -48,7 +50,7 @@ class BitFlipEnv(StrictEnv):
             if (self._state != self._goal).any():
                 return self._observe(), {}
 
-    def _advance(self, action: Any, step: int) -> Transition:
+    def _advance(self, action: int, step: int) -> Transition:
         self._state[action] ^= 1
         reward = float(self.compute_reward(self._state, self._goal))
         return self._observe(), reward, reward == 0, reward < 0 and step == self.bits, {}
@@ -75,7 +77,7 @@ class MazeEnv(StrictEnv):
         self._place = 0, 0
         return self._cell(), {}
 
-    def _advance(self, action: Any, step: int) -> Transition:
+    def _advance(self, action: int, step: int) -> Transition:
         row, column = (at + move for at, move in zip(self._place, _MOVES[action], strict=True))
         if 0 <= row < len(_MAZE) and 0 <= column < len(_MAZE[0]) and _MAZE[row][column] != "#":
             self._place = row, column

@@ -24,7 +24,7 @@ class StrictEnv(gymnasium.Env):
         self.steps = 0
         return self._start()
 
-    def step(self, action: Any) -> Transition:
+    def step(self, action: object) -> Transition:
         if self.steps is None:
             raise RuntimeError(f"{type(self).__name__} has no episode running: reset it first.")
         if not _contains(self.action_space, action):
@@ -41,7 +41,7 @@ class StrictEnv(gymnasium.Env):
         raise NotImplementedError
 
 
-def _contains(space: spaces.Space, action: Any) -> bool:
+def _contains(space: spaces.Space, action: object) -> bool:
     """As `space.contains`, which warns about anything but an array for a Box, even a scalar."""
     if isinstance(space, spaces.Dict):
         return (
@@ -68,6 +68,6 @@ def _contains(space: spaces.Space, action: Any) -> bool:
         return False
 
 
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def check_choice(name: str, value: object, choices: tuple[Any, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {choices}, not {value!r}.")

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from rlkit.multiagent.scripted import ScriptedPolicy
 from rlkit.offline import record
 from rlkit.policy import BasePolicy
 from rlkit.testing.envs import BanditEnv
-from rlkit.testing.policy_cases import Subject
+from rlkit.testing.policy_cases import AlgorithmUnderTest
 
 MOST_STEPS = 6_000
 BOX_TOLERANCE = 0.15
@@ -52,7 +51,7 @@ class ScaledBandit(BanditEnv):
         obs, info = super()._start()
         return self.observation(obs), info
 
-    def _advance(self, action: Any, step: int) -> Any:
+    def _advance(self, action: np.ndarray, step: int) -> Any:
         obs, reward, *rest = super()._advance(action, step)
         return self.observation(obs), self.units.reward_scale * reward, *rest
 
@@ -63,21 +62,20 @@ def claims_any_units(cls: type[BasePolicy]) -> bool:
     return cls.has_actor and ("scale_rewards" in declared or "gamma" not in declared)
 
 
-def learns_in_units(subject: Subject, action: str, units: Units) -> None:
+def learns_in_units(subject: AlgorithmUnderTest, action: str, units: Units) -> None:
     make_env = partial(ScaledBandit, ACTIONS[action], units)
     env = make_env()
     obs = env.observation(np.eye(2))
     best = env.best_action(obs)
     if subject.cls.needs_dataset:
-        expert = ScriptedPolicy(env.action_space, env.observation_space, 0, _Demonstrator(env))
-        subject.datasets[make_env] = record(expert, make_env, steps=256, num_envs=8)
+        subject.datasets[make_env] = record(_Demonstrator(env), make_env, steps=256, num_envs=8)
     tolerance = BOX_TOLERANCE * 2e5 if action == "box" else 0
-    wishes = {"lr": 0.02 if subject.cls.evolves else 5e-3, "batch_size": 16, "log_std": -1.0}
-    wishes |= {"temperature": 0.05, "train_every": 2, "population_size": 16, "noise_std": 0.2}
-    wishes |= {"discriminator_lr": 0.01, "rollout_steps": 16}
+    wanted = {"lr": 0.02 if subject.cls.evolves else 5e-3, "batch_size": 16, "log_std": -1.0}
+    wanted |= {"temperature": 0.05, "train_every": 2, "population_size": 16, "noise_std": 0.2}
+    wanted |= {"discriminator_lr": 0.01, "rollout_steps": 16}
     if action == "discrete":
-        del wishes["log_std"]
-    with subject.start(make_env, **wishes) as trainer:
+        del wanted["log_std"]
+    with subject.start(make_env, **wanted) as trainer:
         in_a_row = 0
         while in_a_row < 3:
             trainer.run(steps=trainer.steps + 64)

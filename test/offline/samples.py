@@ -6,8 +6,7 @@ from gymnasium import spaces
 from rlkit.data import VectorReplayBuffer
 from rlkit.data.buffers.dataset_columns import buffer_around
 from rlkit.offline import Dataset
-from rlkit.offline.rows import leaves
-from rlkit.spaces import stack, take
+from rlkit.spaces import leaves_with_paths, stack, take
 
 FILES = {
     "rlkit": "a.rlkit",
@@ -65,7 +64,7 @@ def content(dataset, without=()):
     """Every value with its type, for `==`."""
     return {
         path: (values.dtype, values.shape, repr(values.tolist()))
-        for path, values in leaves(dataset._columns())
+        for path, values in leaves_with_paths(dataset._columns())
         if path[0] not in without
     }
 

@@ -2,9 +2,11 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 import rlkit
 from rlkit.offline import read_dataset, record
+from rlkit.testing import RandomEnv
 
 
 def lean(obs):
@@ -21,6 +23,60 @@ def test_a_function_gets_one_observation_and_gives_the_action(env):
 def test_a_functions_actions_are_in_the_envs_units():
     data = record(lambda obs: [1.5], "Pendulum-v1", steps=6, num_envs=2)
     assert np.all(data.buffer.act == 1.5)
+
+
+def test_a_function_may_reuse_its_array():
+    out = np.zeros(1, np.float32)
+
+    def first_entry(obs):
+        out[:] = obs[0]
+        return out
+
+    buffer = record(first_entry, "Pendulum-v1", steps=6, num_envs=2).buffer
+    assert np.array_equal(buffer.act[:, 0], buffer.obs[:, 0])
+
+
+def test_a_controller_with_memory_sees_one_episode_after_another():
+    seen = []
+    buffer = record(lambda obs: seen.append(obs.copy()) or 0, "CartPole-v1", episodes=3).buffer
+    assert np.array_equal(seen, buffer.obs)
+
+
+@pytest.mark.parametrize(
+    ("env", "action", "stored"),
+    [
+        ("CartPole-v1", np.True_, 1),
+        ("CartPole-v1", np.array([1.0]), 1),
+        ("Pendulum-v1", 1.5, [1.5]),
+        ("Pendulum-v1", [2.001], [2.0]),
+        ("Pendulum-v1", torch.ones(1, requires_grad=True) * 1.5, [1.5]),
+    ],
+)
+def test_a_functions_action_is_brought_into_the_form_of_the_space(env, action, stored):
+    assert record(lambda obs: action, env, steps=1).buffer.act.tolist() == [stored]
+
+
+def test_a_function_gives_nested_actions():
+    space = spaces.Dict(gear=spaces.Discrete(2, start=1), arm=spaces.Tuple([spaces.Box(0, 9)]))
+    env = RandomEnv(spaces.Discrete(2), space)
+    act = record(lambda obs: {"gear": 2, "arm": (7,)}, env, steps=1).buffer.act
+    assert act["gear"].tolist() == [2] and act["arm"]["0"].tolist() == [[7.0]]
+    with pytest.raises(ValueError, match="not in Dict"):
+        record(lambda obs: {"gear": 2}, env, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("env", "action"),
+    [
+        *(("CartPole-v1", action) for action in (0.7, 2, None, (1, None))),
+        *(("Pendulum-v1", action) for action in ([5.0], [np.nan], [1.0, 1.0])),
+    ],
+)
+def test_an_action_outside_the_space_is_refused_before_the_env_takes_it(env, action):
+    calls = []
+    with pytest.raises(ValueError, match="The function to record returned"):
+        record(lambda obs: calls.append(obs) or action, env, steps=100)
+    assert len(calls) == 1
 
 
 def test_a_function_that_draws_repeats_with_the_seed():

@@ -6,16 +6,17 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from rlkit.errors import DatasetError
 from rlkit.offline.formats import csv_typed, names
 from rlkit.offline.formats.csv_numbers import is_value
 from rlkit.offline.formats.dtypes import dtype_at
-from rlkit.offline.log import Choice, Log, at, placed
+from rlkit.offline.log import Choice, Log, error_at, errors_at
 from rlkit.spaces.columns import Path
 
 NAMES = {
@@ -52,7 +53,7 @@ class Header(NamedTuple):
     """For each array of a row, the position of each of its values among the cells."""
 
 
-def split(lines: Any, separator: str) -> Any:
+def split(lines: Iterable[str], separator: str) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
 
 
@@ -70,7 +71,7 @@ def _find_by_position(lines: Lines, log: Log, last: int) -> tuple[int, Header, L
     above: list[str] = []
     for number, line in lines:
         if (found := _as_values(line, last)) is not None:
-            with at(f"line {number}"):
+            with errors_at(f"line {number}"):
                 header = _header_above(above, *found, log)
             return number - 1, header, itertools.chain([(number, line)], lines)
         if line.strip():
@@ -111,7 +112,7 @@ def _as_values(line: str, last: int) -> tuple[str, list[str]] | None:
 
 def _cells(line: str, separator: str) -> list[str]:
     try:
-        return [_clean(cell) for cell in next(split([line], separator), [])]
+        return [cell.strip(names.PADDING) for cell in next(split([line], separator), [])]
     except csv.Error:
         return []
 
@@ -139,7 +140,7 @@ def _find_by_name(lines: Lines, log: Log) -> tuple[int, Header]:
     if score < 2:
         for earlier, line in seen:
             if (found := _as_values(line, 0)) is not None:
-                raise placed(
+                raise error_at(
                     f"line {earlier}",
                     f"it has {len(found[1])} cells, but no header above it names the columns, such "
                     "as obs_0,obs_1,action,reward,done. Pass their names or their positions, as in "
@@ -149,11 +150,11 @@ def _find_by_name(lines: Lines, log: Log) -> tuple[int, Header]:
             "it is in no known format. As CSV, it needs a header that names its columns, such as "
             "obs_0,obs_1,action,reward,terminated,truncated; for other names, pass columns=."
         )
-    with at(f"line {number}"):
+    with errors_at(f"line {number}"):
         header = Header(separator, cells, _layout(cells, log))
     for earlier, line in seen:
         if earlier < number and _is_data(line, header):
-            raise placed(
+            raise error_at(
                 f"line {earlier}",
                 f"it looks like a step, but the header is below it, in line {number}. Move the "
                 "header to the top, or remove the line.",
@@ -163,18 +164,11 @@ def _find_by_name(lines: Lines, log: Log) -> tuple[int, Header]:
 
 def _is_data(line: str, header: Header) -> bool:
     """Whether a line has a number wherever the header has a reward or an action."""
-    try:
-        cells = next(split([line], header.separator))
-    except csv.Error:
-        return False
+    cells = _cells(line, header.separator)
     arrays = (part for keys, part in header.layout.items() if keys[0] in ("act", "rew"))
     return len(cells) == len(header.cells) and all(
         is_value(cells[position]) for array in arrays for position in array.flat
     )
-
-
-def _clean(cell: str) -> str:
-    return cell.strip(" \t\xa0\ufeff\u200b#")
 
 
 def _listed(value: Choice) -> list[str | int]:
@@ -186,7 +180,7 @@ def _is_position(choice: str | int) -> bool:
     return isinstance(choice, int) or choice.isdecimal()
 
 
-def _chosen_fields(chosen: Any, cells: list[str]) -> set[str]:
+def _chosen_fields(chosen: Mapping[str, Choice], cells: list[str]) -> set[str]:
     present = {names.plain_name(cell) for cell in cells}
     return {
         field
@@ -215,7 +209,7 @@ def _parse(cell: str) -> tuple[str | None, str, str]:
     return field, alias, rest
 
 
-def _place(rest: str, space: Any) -> tuple[Path, Index]:
+def _place(rest: str, space: spaces.Space | None) -> tuple[Path, Index]:
     if rest.startswith("."):
         keys = tuple(rest[1:].split("."))
         if dtype_at(space, keys) is not None:  # The key itself ends in a number.
@@ -278,8 +272,8 @@ def _note_lookalikes(others: list[str], groups: dict[str, Any], log: Log) -> Non
         if field in ("obs", "act") and field in groups and not (is_outranked or is_known):
             found.append(cell)
     if found:
-        log.notes.append(
-            f"{log.files[-1].name}: {found!r:.200} went under info, and not into the observation "
+        log.note(
+            f"{log.file.name}: {found!r:.200} went under info, and not into the observation "
             "or the action. To settle what those hold, pass columns= to read_dataset."
         )
 
@@ -342,7 +336,7 @@ def _members(
     if kind is named:
         # The first file and `obs` fix the order of named components, for the others to follow.
         found = [name for _, name, _ in members]
-        order = log.shared.setdefault(f"{field.removesuffix('_next')} components", found)
+        order = log.components.setdefault(field.removesuffix("_next"), found)
         if sorted(found) != sorted(order):
             raise DatasetError(f"{NAMES[field]!r} has the components {found}, not {order}.")
         return [((), (order.index(name),), position) for _, name, position in members]

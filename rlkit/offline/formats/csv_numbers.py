@@ -9,7 +9,7 @@ import numpy as np
 
 from rlkit.errors import DatasetError
 from rlkit.offline.formats import csv_printed
-from rlkit.offline.log import placed
+from rlkit.offline.log import error_at
 from rlkit.spaces import object_array
 
 _TRUE = ("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "waar")
@@ -39,7 +39,7 @@ class Cells(NamedTuple):
     texts: Sequence[str]
 
     def error(self, row: int, fault: str) -> DatasetError:
-        return placed(f"line {self.lines[row]}", f"{self.name!r} {fault}")
+        return error_at(f"line {self.lines[row]}", f"{self.name!r} {fault}")
 
     def only(self, row: int) -> "Cells":
         return Cells(self.name, [self.lines[row]], [self.texts[row]])

@@ -17,9 +17,9 @@ from rlkit.offline.formats import csv_header, csv_typed, names
 from rlkit.offline.formats.csv_header import NAMES, Header
 from rlkit.offline.formats.csv_numbers import Cells, NumberReader, is_value
 from rlkit.offline.formats.dtypes import as_meant
-from rlkit.offline.log import MASKS, Log, placed
-from rlkit.offline.rows import leaves, put
-from rlkit.spaces import Columns, object_array
+from rlkit.offline.log import MASKS, Log, error_at, errors_at
+from rlkit.offline.rows import put
+from rlkit.spaces import Columns, leaves_with_paths, object_array
 
 _BLOCK_CELLS = 2**15
 _MOST_UNIT_ROWS = 2
@@ -36,7 +36,7 @@ def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> Non
         "step": np.arange(count) - np.repeat(starts, lengths),
     }
     typed = {}
-    for keys, values in (leaf for key in columns for leaf in leaves(columns[key], (key,))):
+    for keys, values in leaves_with_paths(columns):
         # A name that began with a user's key could be a formula to a spreadsheet.
         name = ".".join((_WRITTEN.get(keys[0], "info"), *keys[1:]))
         is_named = all(re.fullmatch(r"\w+", key) for key in keys)
@@ -84,7 +84,7 @@ def read(name: str, lines: Iterator[tuple[int, str]], log: Log) -> None:
     log.formats.append("csv")
     number, header, lines = csv_header.find(lines, log)
     for keys, positions in header.layout.items():
-        log.names[".".join(keys)] = [header.cells[position] for position in positions.flat]
+        log.file.names[".".join(keys)] = [header.cells[position] for position in positions.flat]
     table = _Table(header, log)
     rows = table.rows(lines, number)
     while block := list(itertools.islice(rows, max(1, _BLOCK_CELLS // len(header.cells)))):
@@ -122,7 +122,7 @@ class _Table:
                 if cells[0].strip() == names[0] and [cell.strip() for cell in cells] == names:
                     continue  # The header again, where files were joined.
                 if len(cells) != width:
-                    cells = self.fitted(line, cells)
+                    cells = self.padded(line, cells)
                 if not self.last[0] and len(units) < _MOST_UNIT_ROWS and _are_units(cells):
                     units.append(cells)
                 if cells in units:
@@ -130,11 +130,11 @@ class _Table:
                 self.last = line, cells
                 yield self.last
         except csv.Error as error:
-            raise placed(
+            raise error_at(
                 f"line {number}", f"its quotes are unbalanced or it is not CSV ({error})."
             ) from None
 
-    def fitted(self, line: int, cells: list[str]) -> list[str]:
+    def padded(self, line: int, cells: list[str]) -> list[str]:
         """A row that differs from the header only by empty cells at the end."""
         names = self.header.cells
         if not "".join(cells[len(names) :] + names[len(cells) :]).strip():
@@ -148,7 +148,7 @@ class _Table:
             cause = "If numbers have decimal commas, separate the cells with semicolons."
         else:
             cause = "Quote any cell that holds the separator."
-        raise placed(
+        raise error_at(
             f"line {line}",
             f"it has {len(cells)} cell(s), from {cells[0]!r:.40}, but the header has {len(names)}. "
             + cause,
@@ -170,29 +170,25 @@ class _Table:
                     continue
                 values = reader.numbers_or_text(own._replace(name=own.name or keys[-1]))
             elif keys[0] in ("episode", "step") and not positions.ndim:
-                values = self.marks(cells[positions], keys[0])
+                values = self.ids(cells[positions], keys[0])
             else:
                 parts = [reader.numbers(cells[position]) for position in positions.flat]
                 if positions.ndim or keys[0] in ("rew", *names.FLAGS):  # such as tensor([1.])
                     parts = [p.reshape(-1) if p.size == len(p) else p for p in parts]
                 if positions.ndim and any(part.ndim > 1 for part in parts):
-                    raise placed(f"line {lines[0]}", f"{log.field(keys)} must be single numbers.")
+                    raise error_at(f"line {lines[0]}", f"{log.field(keys)} must be single numbers.")
                 shape = (len(lines), *positions.shape)
                 values = np.stack(parts, 1).reshape(shape) if positions.ndim else parts[0]
             put(columns, keys, as_meant(log, keys, values))
         if "terminated" not in columns and "done" not in columns:
             columns["terminated"] = np.zeros(len(lines), bool)
-        try:
-            marks = names.take_marks(columns, log, len(log.files))
-            names.place_others(columns)
-            for keys, values in leaves(typed):
+        with errors_at(f"line {lines[0]}"):
+            marks = names.standardize(columns, log, len(log.files))
+            for keys, values in leaves_with_paths(typed):
                 put(columns, keys, values)
-            names.resolve_done(columns, log)
             log.add(columns, np.array(lines), **marks)
-        except DatasetError as error:
-            raise placed(f"line {lines[0]}", error) from None
 
-    def marks(self, cells: Cells, key: str) -> Any:
+    def ids(self, cells: Cells, key: str) -> np.ndarray:
         stripped = [cell.strip() for cell in cells.texts]
         if "" in stripped:
             raise cells.error(stripped.index(""), "is empty.")
@@ -208,7 +204,7 @@ class _Table:
         arrays = [part for keys, part in self.header.layout.items() if keys[0] in _CAN_BE_CUT]
         is_unended = cells and not self.last_line.endswith("\n")
         if is_unended and any(len(cells) - 1 in positions for positions in arrays):
-            self.log.notes.append(
+            self.log.note(
                 f"{name}, line {line}: the file has no final line break, so "
                 f"{self.header.cells[-1]!r} may be cut off. It is read as {cells[-1]!r:.80}."
             )

@@ -78,7 +78,7 @@ def _encoded(row: np.ndarray, kind: str) -> Any:
     return ["checkpoint", base64.b64encode(leftovers.pack({"row": row}).tobytes()).decode()]
 
 
-def _decoded(value: Any, kind: str) -> np.ndarray:
+def _decoded(value: object, kind: str) -> np.ndarray:
     """One row."""
     if kind not in ("json", "array"):
         return np.array([value], kind)

@@ -4,8 +4,9 @@ import json
 import math
 import tokenize
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,8 @@ from rlkit.errors import DatasetError
 from rlkit.offline.formats import leftovers, names, native, space_json
 from rlkit.offline.formats.text import ARCHIVE_ERRORS
 from rlkit.offline.log import Log
-from rlkit.offline.rows import leaves, put
-from rlkit.spaces import Columns
+from rlkit.offline.rows import put
+from rlkit.spaces import Columns, leaves_with_paths
 
 HEADER = "rlkit"
 _NOT_DATA = "metadata"  # D4RL keeps the weights of the behaviour policy there.
@@ -37,12 +38,9 @@ def write_hdf5(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -
 
 
 def write_npz(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> None:
-    arrays = {"/".join(keys): values for keys, values in leaves(_tree(columns, given))}
+    arrays = {"/".join(keys): values for keys, values in leaves_with_paths(_tree(columns, given))}
 
-    def fill(file: BinaryIO) -> None:
-        np.savez(file, allow_pickle=False, **arrays)
-
-    replace_file(path, fill)
+    replace_file(path, lambda file: np.savez(file, allow_pickle=False, **arrays))
 
 
 def _tree(columns: dict[str, Columns], given: dict[str, Any]) -> dict[str, Columns]:
@@ -50,12 +48,12 @@ def _tree(columns: dict[str, Columns], given: dict[str, Any]) -> dict[str, Colum
     tree = {NAMES[key]: values for key, values in plain.items()}
     if others:
         tree[leftovers.KEY] = leftovers.pack(others)
-    arrays = ["/".join(keys) for keys, _ in leaves(tree)]
+    arrays = ["/".join(keys) for keys, _ in leaves_with_paths(tree)]
     header = {"version": native.VERSION, "arrays": arrays, **space_json.encode_both(given)}
     return {**tree, HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8)}
 
 
-def read_hdf5(name: str, file: Any, log: Log) -> None:
+def read_hdf5(name: str, file: Mapping[str, Any], log: Log) -> None:
     log.formats.append("hdf5")
     _add(name, hdf5.read_tree(file, log.reserve, skip=_NOT_DATA), log)
 
@@ -106,26 +104,21 @@ def _add(name: str, tree: dict[str, Columns], log: Log) -> None:
     fields = names.assign(tree)
     if packed is None:
         names.require(fields, NAMES, tree)
-    log.names.update(NAMES | fields)
+    log.file.names.update(NAMES | fields)
     columns = {field: tree.pop(key) for field, key in fields.items()}
     for field in ("rew", *names.FLAGS):
         if not is_ours and np.shape(columns.get(field, ()))[1:] == (1,):
             columns[field] = columns[field][:, 0]
     count = np.shape(columns.get("rew", ()))[:1]
-    for keys, values in leaves(tree):
+    for keys, values in leaves_with_paths(tree):
         if values.shape[:1] == count and values.dtype.kind in "biufcO":
             is_info = len(keys) > 1 and names.plain_name(keys[0]) in ("info", "infos")
             put(columns, ("info" if is_info else names.OTHERS, *keys[is_info:]), values)
         else:
-            log.notes.append(
-                f"{name}: {'/'.join(keys)!r} is left out, as it is not one row for each step."
-            )
+            log.note(f"{name}: {'/'.join(keys)!r} is left out, as it is not one row for each step.")
     if packed is not None:
         leftovers.unpack_into(columns, packed)
-    marks = names.take_marks(columns, log, len(log.files)) if "rew" in columns else {}
-    names.place_others(columns)
-    names.resolve_done(columns, log)
-    log.add(columns, exact=is_ours, **marks)
+    log.add(columns, exact=is_ours, **names.standardize(columns, log, len(log.files)))
 
 
 def _read_header(tree: dict[str, Columns], log: Log) -> None:
@@ -137,6 +130,6 @@ def _read_header(tree: dict[str, Columns], log: Log) -> None:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise DatasetError(f"{HEADER!r} is damaged.") from None
-    for missing in expected - {"/".join(keys) for keys, _ in leaves(tree)}:
+    for missing in expected - {"/".join(keys) for keys, _ in leaves_with_paths(tree)}:
         raise DatasetError(f"the column {missing!r} is missing.")
     log.store_spaces(space_json.decode_both(header))

@@ -3,18 +3,18 @@
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
+from numpy.typing import DTypeLike
 
-from rlkit.offline.checks import ARRAY_SPACES
+from rlkit.offline.checks import ArraySpace
 from rlkit.offline.formats.names import FLAGS
 from rlkit.offline.log import Log
 from rlkit.spaces.columns import Path, children
 
 
-def narrow(values: np.ndarray, dtype: Any) -> np.ndarray:
+def narrow(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """Numbers that were parsed from text in the type that they stand for, if it can hold them."""
-    if dtype is None or values.dtype == dtype or values.dtype.kind not in "biuf":
-        return values
-    if np.dtype(dtype).kind not in "biuf":
+    if values.dtype == dtype or not {values.dtype.kind, np.dtype(dtype).kind} <= set("biuf"):
         return values
     with np.errstate(invalid="ignore", over="ignore"):
         cast = values.astype(dtype)
@@ -36,7 +36,7 @@ def as_meant(log: Log, path: Path, values: np.ndarray) -> np.ndarray:
     return narrow(values, np.uint8) if values.dtype == np.int64 and values.ndim > 2 else values
 
 
-def dtype_at(space: Any, path: Path) -> Any:
+def dtype_at(space: Space | None, path: Path) -> Any:
     for key in path:
         space = (children(space) or {}).get(key)
-    return space.dtype if isinstance(space, ARRAY_SPACES) else None
+    return space.dtype if isinstance(space, ArraySpace) else None

@@ -14,15 +14,22 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.atomic import replace_file
-from rlkit.data.batch.leaves import object_leaf
 from rlkit.errors import DatasetError
-from rlkit.offline.checks import ARRAY_SPACES
+from rlkit.offline.checks import ArraySpace
 from rlkit.offline.episodes import spans
 from rlkit.offline.formats import json_text, leftovers, names, native, pickled, space_json
 from rlkit.offline.formats.dtypes import as_meant, narrow
-from rlkit.offline.log import Log, Writer, at, placed
-from rlkit.offline.rows import leaves, put
-from rlkit.spaces import Columns, take, tree_map, unstack
+from rlkit.offline.log import ActionOrigin, Log, error_at, errors_at
+from rlkit.offline.rows import put
+from rlkit.spaces import (
+    Columns,
+    has_leaves,
+    leaves_with_paths,
+    object_array,
+    take,
+    tree_map,
+    unstack,
+)
 from rlkit.spaces.columns import MAX_DEPTH, children
 
 HEADER = "rlkit"
@@ -49,9 +56,9 @@ def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> Non
         "version": native.VERSION,
         "transitions": len(columns["rew"]),
         **space_json.encode_both(given),
-        "dtypes": [[keys, values.dtype.name] for keys, values in leaves(plain)],
+        "dtypes": [[keys, values.dtype.name] for keys, values in leaves_with_paths(plain)],
     }
-    most = max(1, _LINE_BYTES // sum(values[:1].nbytes for _, values in leaves(columns)))
+    most = max(1, _LINE_BYTES // sum(values[:1].nbytes for _, values in leaves_with_paths(columns)))
 
     def batches() -> Iterator[dict[str, Any]]:
         starts, lengths = spans(columns["terminated"] | columns["truncated"])
@@ -93,9 +100,9 @@ def read(name: str, lines: Iterator[tuple[int, str]], log: Log) -> None:
         try:
             reader.read_object(index, batch)
         except DatasetError as error:
-            raise placed(place(index), error) from error.__cause__
+            raise error_at(place(index), error) from error.__cause__
     if reader.dtypes and reader.expected != log.rows.count - start:
-        log.notes.append(
+        log.note(
             f"{name} was written with {reader.expected:,} transitions, but has "
             f"{log.rows.count - start:,}. Lines were lost or added."
         )
@@ -123,7 +130,7 @@ class _Reader:
         batches = batch[keys["policy_batches"]]
         if type(batches) is not dict or any(type(part) is not dict for part in batches.values()):
             raise DatasetError("'policy_batches' must map each policy to its columns.")
-        policies = self.log.shared.setdefault("policies", {})
+        policies = self.log.policies
         for policy, part in batches.items():
             policies[policy] = None
             if wanted in (None, policy):
@@ -132,15 +139,17 @@ class _Reader:
                 except DatasetError as error:
                     several = wanted is None and len(policies) > 1
                     advice = f" To read one of {list(policies)}, pass policy_id=." * several
-                    raise placed(f"policy {policy!r}", f"{error}{advice}") from error.__cause__
+                    raise error_at(f"policy {policy!r}", f"{error}{advice}") from error.__cause__
 
     def note_rllib(self, keys: Collection[str]) -> None:
         """RLlib's policies normalise their actions by default, but people write its layout too."""
-        file = self.log.files[-1]
-        if not self.dtypes and file.writer is not Writer.POLICY:
-            file.writer = Writer.EITHER if _OF_A_POLICY.isdisjoint(keys) else Writer.POLICY
+        file = self.log.file
+        if not self.dtypes and file.origin is not ActionOrigin.POLICY:
+            file.origin = (
+                ActionOrigin.EITHER if _OF_A_POLICY.isdisjoint(keys) else ActionOrigin.POLICY
+            )
 
-    def read_header(self, header: Any) -> None:
+    def read_header(self, header: dict[str, Any]) -> None:
         try:
             native.check_version(header["version"])
             self.expected += int(header["transitions"])
@@ -155,9 +164,9 @@ class _Reader:
 
     def read_batch(self, number: int, batch: dict[str, Any], policy: str | None) -> None:
         log, fields = self.log, names.assign(batch)
-        log.names.update(NAMES | fields | {"info": "infos"})
+        log.file.names.update(NAMES | fields | {"info": "infos"})
         keys = {names.plain_name(key): key for key in batch}
-        if self.log.files[-1].writer is not Writer.ENV or {"eps_id", "new_obs"} <= keys.keys():
+        if self.log.file.origin is not ActionOrigin.ENV or {"eps_id", "new_obs"} <= keys.keys():
             self.note_rllib(keys)
         if leftovers.KEY not in keys:
             names.require(fields, NAMES, batch)
@@ -171,7 +180,7 @@ class _Reader:
         for field, key in fields.items():
             converter = _Converter(log, key, count, strict=True)
             columns[field] = converter.column(batch[key], log.space_of(field), 0)
-            if next(leaves(columns[field]), None) is None:
+            if not has_leaves(columns[field]):
                 raise DatasetError(f"{key!r} holds no values.")
         info = columns["info"] = {}
         others = columns[names.OTHERS] = {}
@@ -183,9 +192,7 @@ class _Reader:
                 found = _Converter(log, key, count, strict=False).column(infos, None, 0)
                 info.update(found if type(found) is dict else {key: found})
             elif "seq_lens" in keys and plain.startswith(("seq_lens", "state_in_")):
-                note = f"{log.files[-1].name}: {key!r} is left out, as it is stored by sequence."
-                if note not in log.notes:
-                    log.notes.append(note)
+                log.note(f"{log.file.name}: {key!r} is left out, as it is stored by sequence.")
             elif plain not in _BOOKKEEPING and key not in fields.values():
                 value = (
                     batch[key] if type(batch[key]) in (list, dict, str) else [batch[key]] * count
@@ -194,25 +201,22 @@ class _Reader:
         # RLlib's ids are random, and its episodes go on in the next file. Others count from 0.
         spans_files = "eps_id" in keys and not self.dtypes
         scope = ("RLlib" if spans_files else len(log.files), policy)
-        marks = names.take_marks(columns, log, scope) if "rew" in columns else {}
-        names.place_others(columns)
+        marks = names.standardize(columns, log, scope)
         marks.setdefault("episodes", None if policy is None else log.episode(scope))
-        names.resolve_done(columns, log)
         columns = self.typed(columns)
         if leftovers.KEY in keys:
-            with at(repr(leftovers.KEY)):
+            with errors_at(repr(leftovers.KEY)):
                 leftovers.unpack_into(columns, _from_base64(batch[keys[leftovers.KEY]]))
         log.add(columns, number, exact=bool(self.dtypes), **marks)
 
     def typed(self, columns: dict[str, Columns]) -> dict[str, Columns]:
-        found, result = dict(leaves(columns)), dict[str, Columns]()
+        found, result = dict(leaves_with_paths(columns)), dict[str, Columns]()
         for path in self.dtypes.keys() - found.keys():
             raise DatasetError(f"{self.log.field(path)} is missing.")
         for path, values in found.items():
-            if path in self.dtypes:
-                put(result, path, narrow(values, self.dtypes[path]))
-            else:
-                put(result, path, as_meant(self.log, path, values))
+            dtype = self.dtypes.get(path)
+            typed = as_meant(self.log, path, values) if dtype is None else narrow(values, dtype)
+            put(result, path, typed)
         return result
 
 
@@ -222,12 +226,12 @@ class _Converter:
     def __init__(self, log: Log, key: str, count: int, strict: bool) -> None:
         self.log, self.key, self.count, self.strict = log, key, count, strict
 
-    def column(self, value: Any, space: Any, depth: int) -> Columns:
+    def column(self, value: object, space: spaces.Space | None, depth: int) -> Columns:
         if depth > MAX_DEPTH:
             raise DatasetError(f"{self.key!r} is nested more than {MAX_DEPTH} levels deep.")
         if type(value) is str:
             if not self.strict and not value.startswith(_COMPRESSED):
-                return object_leaf([value] * self.count)
+                return object_array([value] * self.count)
             try:
                 return pickled.unpack(value, self.log.reserve)
             except DatasetError as error:
@@ -246,12 +250,12 @@ class _Converter:
                 f"{self.key!r} is {value!r:.80}, but must list a value for each step."
             )
         values = self.array(value)
-        is_numeric = space is None or isinstance(space, ARRAY_SPACES)
-        is_id = self.key == self.log.names.get("episode")
+        is_numeric = space is None or isinstance(space, ArraySpace)
+        is_id = self.key == self.log.file.names.get("episode")
         return _unquoted(values) if self.strict and is_numeric and not is_id else values
 
     def by_position(self, value: list[Any], size: int) -> Any:
-        """A Tuple's columns. RLlib lists those; other writers list the rows."""
+        """A Tuple's columns. RLlib lists those; other origins list the rows."""
         if len(value) == size and all(type(p) is dict or _has(p, self.count) for p in value):
             return {str(position): part for position, part in enumerate(value)}
         if all(_has(row, size) for row in value):
@@ -264,7 +268,9 @@ class _Converter:
         if self.strict:
             for step, row in enumerate(rows):
                 if not is_dict[step] or len(row) != len(keys):
-                    raise placed(f"step {step}", f"{self.key!r} lacks some of {list(keys)!r:.200}.")
+                    raise error_at(
+                        f"step {step}", f"{self.key!r} lacks some of {list(keys)!r:.200}."
+                    )
         elif not all(fits or row is _ABSENT for fits, row in zip(is_dict, rows, strict=True)):
             return rows
         self.log.reserve(8 * len(keys) * len(rows))
@@ -279,7 +285,7 @@ class _Converter:
         try:
             items = np.array(rows, object)
         except ValueError:
-            items = object_leaf(rows)
+            items = object_array(rows)
         kinds = set(map(type, items.reshape(-1).tolist()))
         if kinds <= {bool, int, float}:
             wide = (
@@ -294,15 +300,15 @@ class _Converter:
             forms = [_shape(row) for row in rows]
             usual = max(dict.fromkeys(forms[:100]), key=forms.count)
             step = next((n for n, shape in enumerate(forms) if shape != usual), 0)
-            raise placed(
+            raise error_at(
                 f"step {step}",
                 f"{self.key!r} is ragged: this row is {rows[step]!r:.80}. If it holds a Tuple, "
                 "pass its space.",
             )
-        return items if self.strict else object_leaf(rows)
+        return items if self.strict else object_array(rows)
 
 
-def _is_one_step(reward: Any) -> bool:
+def _is_one_step(reward: object) -> bool:
     """A batch has a list of rewards, or a compressed column of them."""
     return type(reward) not in (list, dict) and not str(reward).startswith(_COMPRESSED)
 
@@ -318,11 +324,11 @@ def _unquoted(values: np.ndarray) -> np.ndarray:
     return values if numbers.dtype.hasobject else numbers.reshape(values.shape)
 
 
-def _has(value: Any, size: int) -> bool:
+def _has(value: object, size: int) -> bool:
     return type(value) is list and len(value) == size
 
 
-def _shape(row: Any) -> Any:
+def _shape(row: object) -> Any:
     return (len(row), frozenset(map(_shape, row))) if type(row) is list else None
 
 
@@ -335,7 +341,7 @@ def _check_depth(key: str, level: list[Any]) -> None:
     raise DatasetError(f"{key!r} is nested more than {MAX_DEPTH} levels deep.")
 
 
-def _from_base64(text: Any) -> bytes:
+def _from_base64(text: str) -> bytes:
     try:
         return base64.b64decode(text, validate=True)
     except (TypeError, ValueError):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlkit.errors import DatasetError
-from rlkit.offline.log import Log, placed
+from rlkit.offline.log import Log, error_at
 from rlkit.redaction import hide
 from rlkit.spaces.columns import MAX_DEPTH
 
@@ -51,7 +51,9 @@ class _Document:
             self._move(self.position + 1)
             for index in itertools.count():
                 if not (following := self._skip(_BLANK_OR_COMMA if index else _BLANK)):
-                    raise placed(f"line {self.line}", "the array has no end, so it seems cut off.")
+                    raise error_at(
+                        f"line {self.line}", "the array has no end, so it seems cut off."
+                    )
                 if following == "]":
                     break
                 yield self.line, index, self._object()
@@ -83,7 +85,7 @@ class _Document:
                 self._move(end)
                 return value
             fault = f"it has a JSON {type(value).__name__} where an object with columns should be."
-        raise placed(f"line {self.line}", fault)
+        raise error_at(f"line {self.line}", fault)
 
     def _not_json(self, error: json.JSONDecodeError) -> DatasetError:
         position = min(error.pos, len(self.text.rstrip()))
@@ -104,7 +106,7 @@ class _Document:
             cause = "Each step or batch must be one whole JSON object."
         # What comes before the excerpt tells whether it shows a secret.
         near = hide(self.text[max(start, position - _NEAR) : position + 1])[-30:].strip()
-        return placed(
+        return error_at(
             f"line {self.line}",
             f"it is not JSON at character {position - start + 1:,}, near {near!r} ({error.msg}). "
             + cause,

@@ -6,8 +6,8 @@ from rlkit import checkpoint
 from rlkit.data.hdf5 import is_name
 from rlkit.errors import CheckpointError, DatasetError
 from rlkit.offline.log import REQUIRED
-from rlkit.offline.rows import leaves, put
-from rlkit.spaces import Columns
+from rlkit.offline.rows import check_depth, put
+from rlkit.spaces import Columns, leaves_with_paths
 
 KEY = "rlkit_columns"
 _COMMON = (*REQUIRED, "obs_next", "info")
@@ -17,7 +17,7 @@ def split(columns: dict[str, Columns], text: bool) -> tuple[dict[str, Columns], 
     """The usual columns of numbers and, with `text`, of strings; and all the others."""
     plain: dict[str, Columns] = {}
     others: dict[str, Columns] = {}
-    for path, values in leaves(columns):
+    for path, values in leaves_with_paths(columns):
         fits = values.dtype.kind in "biuf" and values.itemsize <= 8 and values.size
         fits = fits or (text and values.ndim == 1 and all(map(_is_text, values)))
         is_usual = path[0] in _COMMON and path != ("info",) and all(map(is_name, path))
@@ -37,7 +37,8 @@ def unpack_into(columns: dict[str, Columns], data: bytes | np.ndarray) -> None:
         raise DatasetError(f"{KEY!r} is damaged. {error}") from error
     if type(others) is not dict:
         raise DatasetError(f"{KEY!r} holds no columns.")
-    for path, values in leaves(others):
+    check_depth(others)
+    for path, values in leaves_with_paths(others):
         put(columns, path, values)
 
 

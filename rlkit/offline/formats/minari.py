@@ -15,14 +15,13 @@ from gymnasium import spaces
 
 from rlkit.atomic import replace_file
 from rlkit.data import hdf5
-from rlkit.data.buffers.table import allocate
 from rlkit.errors import DatasetError
 from rlkit.extras import require
 from rlkit.offline.episodes import spans
 from rlkit.offline.formats import leftovers, native, space_json
-from rlkit.offline.log import SPACES, Log, at
-from rlkit.offline.rows import leaves, put
-from rlkit.spaces import ActionCodec, Columns, take, tree_map
+from rlkit.offline.log import SPACES, Log, errors_at
+from rlkit.offline.rows import put
+from rlkit.spaces import ActionCodec, Columns, allocate, leaves_with_paths, take, tree_map
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import children, pick
 
@@ -55,7 +54,7 @@ def data_folder(folder: Path) -> Path | None:
 
 def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> None:
     plain, others = leftovers.split(columns, text=True)
-    for keys, _ in leaves(others):
+    for keys, _ in leaves_with_paths(others):
         if keys[0] in ("obs", "act"):
             raise DatasetError(f'Minari cannot store {".".join(keys)!r}. Use format="rlkit".')
     starts, lengths = spans(columns["terminated"] | columns["truncated"])
@@ -73,7 +72,7 @@ def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> Non
     def fill(file: Any) -> None:
         for index, (start, length) in enumerate(np.stack([starts, lengths], 1).tolist()):
             span = slice(start, start + length)
-            with at(f"episode {index}"):
+            with errors_at(f"episode {index}"):
                 tree = _episode(take(plain, span), take(others, span), given)
             group = file.create_group(f"episode_{index}")
             group.attrs.update(id=index, total_steps=length)
@@ -99,10 +98,12 @@ def _dataset_id(path: Path) -> str:
     return name if re.search(r"-v\d+$", name) else f"{name}-v0"
 
 
-def _episode(plain: dict[str, Columns], others: dict[str, Columns], given: Any) -> dict[str, Any]:
+def _episode(
+    plain: dict[str, Columns], others: dict[str, Columns], given: dict[str, spaces.Space]
+) -> dict[str, Any]:
     tree = {name: plain[key] for key, name in NAMES.items()}
     observations: dict[str, Columns] = {}
-    for keys, obs in leaves(plain["obs"], ("obs",)):
+    for keys, obs in leaves_with_paths(plain["obs"], ("obs",)):
         after = pick(plain["obs_next"], keys[1:])
         if not np.array_equal(obs[1:], after[:-1]):
             raise DatasetError(
@@ -127,15 +128,11 @@ def _after_blank(values: np.ndarray) -> np.ndarray:
     return np.concatenate([blank, values])
 
 
-def _with_indices(columns: Columns, space: Any) -> Columns:
+def _with_indices(columns: Columns, space: spaces.Space | None) -> Columns:
     parts, prefix = children(space), "_index_" * isinstance(space, spaces.Tuple)
     if parts is None:
         return columns
     return {prefix + key: _with_indices(columns[key], part) for key, part in parts.items()}
-
-
-def is_main_file(file: Any) -> bool:
-    return "episode_0" in file
 
 
 def check_storage(folder: Path) -> None:
@@ -148,7 +145,7 @@ def check_storage(folder: Path) -> None:
 
 def read(path: Path, file: Any, log: Log) -> None:
     log.open(str(path), lambda episode, row: f"episode {episode}, step {row}")
-    log.names.update(NAMES, obs_next="observations", info="infos")
+    log.file.names.update(NAMES, obs_next="observations", info="infos")
     log.formats.append("minari")
     beside = path.with_name(METADATA)
     metadata = _metadata(beside) if path.name == MAIN and beside.exists() else dict(file.attrs)
@@ -162,7 +159,7 @@ def read(path: Path, file: Any, log: Log) -> None:
     if None in matches:
         raise DatasetError(f"{keys[matches.index(None)]!r:.80} is not an episode.")
     for index, key in sorted((int(match[1]), match[0]) for match in matches if match):
-        with at(f"episode {index}"):
+        with errors_at(f"episode {index}"):
             tree = hdf5.read_tree(hdf5.child(file, key), log.reserve)
             columns = _columns(tree, stored, is_ours, log)
             log.add(columns, index, episodes=log.episode((len(log.files), index)), exact=True)
@@ -183,7 +180,9 @@ def _metadata(path: Path) -> dict[str, Any]:
     return metadata
 
 
-def _columns(tree: Any, stored: dict[str, Any], is_ours: bool, log: Log) -> dict[str, Columns]:
+def _columns(
+    tree: dict[str, Columns], stored: dict[str, Any], is_ours: bool, log: Log
+) -> dict[str, Columns]:
     for name in NAMES.values():
         if type(tree) is not dict or name not in tree:
             raise DatasetError(f"{name!r} is missing.")
@@ -192,7 +191,7 @@ def _columns(tree: Any, stored: dict[str, Any], is_ours: bool, log: Log) -> dict
     if not is_ours and np.shape(columns["rew"])[1:] == (1,):
         columns["rew"] = columns["rew"][:, 0]
     observations = _decoded(columns["obs"], stored["observation_space"], log)
-    for keys, values in leaves(observations, ("obs",)):
+    for keys, values in leaves_with_paths(observations, ("obs",)):
         if values.shape[:1] != (count + 1,):
             raise DatasetError(
                 f"{log.field(keys)} has {(*values.shape, 0)[0]:,} rows, but {count:,} 'rewards' "
@@ -202,14 +201,13 @@ def _columns(tree: Any, stored: dict[str, Any], is_ours: bool, log: Log) -> dict
     columns["obs_next"] = tree_map(lambda values: values[1:].copy(), observations)
     columns["act"] = _decoded(columns["act"], stored["action_space"], log)
     infos = tree["infos"] if type(tree.get("infos")) is dict else {}
-    for keys, values in leaves(infos, ("info",)):
+    for keys, values in leaves_with_paths(infos, ("info",)):
         if values.shape[:1] in ((count,), (count + 1,)) and values.dtype.kind in "biufcO":
             put(columns, keys, values[len(values) - count :])
-        elif (note := _left_out(log, keys)) not in log.notes:
-            log.notes.append(note)
+        else:
+            log.note(f"{log.file.name}: {log.field(keys)} is left out where it lacks some steps.")
     for name in sorted(tree.keys() - {*NAMES.values(), "infos", leftovers.KEY}):
-        if (note := f"{log.files[-1].name}: {name!r:.80} is not read.") not in log.notes:
-            log.notes.append(note)
+        log.note(f"{log.file.name}: {name!r:.80} is not read.")
     if leftovers.KEY in tree:
         leftovers.unpack_into(columns, tree[leftovers.KEY])
     elif not is_ours and (mask := _masks(infos, stored["action_space"], count)) is not None:
@@ -217,11 +215,7 @@ def _columns(tree: Any, stored: dict[str, Any], is_ours: bool, log: Log) -> dict
     return columns
 
 
-def _left_out(log: Log, keys: tuple[str, ...]) -> str:
-    return f"{log.files[-1].name}: {log.field(keys)} is left out where it lacks some steps."
-
-
-def _masks(infos: dict[str, Columns], space: Any, count: int) -> np.ndarray | None:
+def _masks(infos: dict[str, Columns], space: spaces.Space | None, count: int) -> np.ndarray | None:
     if space is None or infos.keys().isdisjoint(MASK_KEYS):
         return None
     try:
@@ -231,14 +225,15 @@ def _masks(infos: dict[str, Columns], space: Any, count: int) -> np.ndarray | No
     return mask if mask is not None and len(mask) == count + 1 else None
 
 
-def _decoded(values: Columns, space: Any, log: Log) -> Columns:
+def _decoded(values: Columns, space: spaces.Space | None, log: Log) -> Columns:
     """With our keys for a Tuple's parts, and pixels for JPEGs."""
     if type(values) is dict:
         parts = children(space) or {}
         keys = {key: key if key in parts else key.removeprefix("_index_") for key in values}
         return {new: _decoded(values[old], parts.get(new), log) for old, new in keys.items()}
-    is_image = isinstance(space, spaces.Box) and space.dtype == np.uint8 and len(space.shape) > 1
-    if not is_image or values.ndim not in (1, 2):
+    if not isinstance(space, spaces.Box) or space.dtype != np.uint8:
+        return values
+    if len(space.shape) < 2 or values.ndim not in (1, 2):
         return values
     image = require("PIL.Image", "offline", "A dataset with JPEG frames")
     log.reserve(len(values) * space.low.size)

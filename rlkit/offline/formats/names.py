@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -36,13 +36,14 @@ _MASKS = ("action_mask", "action_masks", "mask")
 MASK_OF = dict.fromkeys(_MASKS, "mask") | {
     name: "mask_next" for mask in _MASKS for name in (f"next_{mask}", f"{mask}_next")
 }
+PADDING = " \t\xa0\ufeff\u200b#"
 _TIMED_OUT = "TimeLimit.truncated"
 _ACTORS = ("env_id", "env_index", "env_idx", "agent_id", "agent_index")
 
 
 @functools.lru_cache(4096)
 def plain_name(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip(" \t\xa0\ufeff\u200b#").lower())
+    return re.sub(r"[\s-]+", "_", name.strip(PADDING).lower())
 
 
 def is_fallback(alias: str) -> bool:
@@ -75,10 +76,21 @@ def require(found: Iterable[str], usual: dict[str, str], present: Iterable[str])
             )
 
 
-def resolve_done(columns: dict[str, Columns], log: Log) -> None:
+def standardize(columns: dict[str, Columns], log: Log, scope: Hashable) -> dict[str, Any]:
+    """Leaves only the columns of a buffer, and returns the keywords for `Log.add`.
+
+    Episode ids are the same episode only within one `scope`, such as a file.
+    """
+    marks = _take_marks(columns, log, scope) if "rew" in columns else {}
+    _place_others(columns)
+    _resolve_done(columns, log)
+    return marks
+
+
+def _resolve_done(columns: dict[str, Columns], log: Log) -> None:
     """Replace `done` by the two flags. Values that are no flags stay, to be found and named."""
     if "truncated" not in columns and _TIMED_OUT in columns["info"]:
-        log.names["truncated"] = _TIMED_OUT
+        log.file.names["truncated"] = _TIMED_OUT
         flags = columns["truncated"] = columns["info"][_TIMED_OUT]
         if type(flags) is np.ndarray and flags.dtype.hasobject and flags.ndim == 1:
             known = [False if flag is None else flag for flag in flags]
@@ -93,18 +105,18 @@ def resolve_done(columns: dict[str, Columns], log: Log) -> None:
         ):
             raise DatasetError(f"{log.field(('done',))} and {log.field((key,))} differ in length.")
     if "terminated" not in columns:
-        log.names["terminated"] = log.names["done"]
+        log.file.names["terminated"] = log.file.names["done"]
         timed_out = (done == 1) & (columns["truncated"] == 1) if "truncated" in columns else None
         columns["terminated"] = done if timed_out is None else np.where(timed_out, False, done)
     elif "truncated" not in columns:
-        log.names["truncated"] = log.names["done"]
+        log.file.names["truncated"] = log.file.names["done"]
         columns["truncated"] = np.where((done == 1) & (columns["terminated"] == 1), False, done)
     else:
         is_cut = (done == 1) & (columns["terminated"] == 0)
         columns["truncated"] = np.where(is_cut, True, columns["truncated"])
 
 
-def place_others(columns: dict[str, Columns]) -> None:
+def _place_others(columns: dict[str, Columns]) -> None:
     """Move the `OTHERS` into `info`; but not masks, which there would be those of the next step."""
     info = columns.setdefault("info", {})
     for name, values in columns.pop(OTHERS, {}).items():
@@ -117,11 +129,8 @@ def place_others(columns: dict[str, Columns]) -> None:
             put(info, (f"{name}_column" if field or name in info else name,), values)
 
 
-def take_marks(columns: dict[str, Columns], log: Log, scope: Any) -> dict[str, Any]:
-    """Remove the episode and step columns, and give them as the keywords of `Log.add`.
-
-    Envs and agents that write to one log each have their own episodes.
-    """
+def _take_marks(columns: dict[str, Columns], log: Log, scope: Hashable) -> dict[str, Any]:
+    """Remove the episode and step columns. Each env and agent in a log has its own episodes."""
     marks: dict[str, Any] = {}
     others = columns.setdefault(OTHERS, {})
     actors = sorted(name for name in others if plain_name(name) in _ACTORS)
@@ -149,7 +158,7 @@ def are_whole(values: np.ndarray) -> bool:
     return bool(values.dtype.kind == "f" and (abs(values) < 2**53).all() and not (values % 1).any())
 
 
-def _one_each(values: Columns, columns: dict[str, Columns], name: str, log: Log) -> np.ndarray:
+def _one_each(values: object, columns: dict[str, Columns], name: str, log: Log) -> np.ndarray:
     count = np.shape(columns["rew"])[:1]
     if type(values) is not np.ndarray or not count or values.shape not in (count, (*count, 1)):
         raise DatasetError(
@@ -159,7 +168,7 @@ def _one_each(values: Columns, columns: dict[str, Columns], name: str, log: Log)
     return values.reshape(count)
 
 
-def _ids(values: Columns, columns: dict[str, Columns], name: str, log: Log) -> list[Any]:
+def _ids(values: object, columns: dict[str, Columns], name: str, log: Log) -> list[Any]:
     ids = _one_each(values, columns, name, log).tolist()
     if not all(type(id_) in (int, float, str, bytes) and id_ == id_ for id_ in ids):
         raise DatasetError(f"{name} must hold numbers or names.")

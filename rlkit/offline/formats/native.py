@@ -7,7 +7,7 @@ from rlkit import checkpoint
 from rlkit.data import ReplayBuffer
 from rlkit.data.buffers.dataset_columns import columns_of
 from rlkit.errors import CheckpointError, DatasetError
-from rlkit.offline.log import Log, Writer
+from rlkit.offline.log import ActionOrigin, Log
 from rlkit.offline.rows import pruned
 from rlkit.spaces import Columns
 
@@ -19,7 +19,7 @@ def write(path: Path, columns: dict[str, Columns], spaces: dict[str, Any]) -> No
 
 
 def read(path: Path, log: Log) -> None:
-    log.open(str(path), lambda _, row: f"transition {row}")
+    log.open(str(path))
     log.reserve(path.stat().st_size)
     with checkpoint.read(path) as saved:
         meta = saved.meta if type(saved.meta) is dict else {}
@@ -50,16 +50,16 @@ def build_buffer(saved: checkpoint.Checkpoint) -> Any:
     return saved.build(compute_reward_fn=lambda achieved, desired: None)
 
 
-def add_buffer(buffer: Any, log: Log) -> None:
+def add_buffer(buffer: object, log: Log) -> None:
     if not isinstance(buffer, ReplayBuffer):
         raise DatasetError(f"it holds a {type(buffer).__name__}, not a dataset or a buffer.")
     log.formats.append("buffer")
-    log.files[-1].writer = Writer.POLICY
+    log.file.origin = ActionOrigin.POLICY
     if len(buffer):
         log.add(pruned(columns_of(buffer)), exact=True)
 
 
-def check_version(version: Any) -> None:
+def check_version(version: object) -> None:
     if version != VERSION:
         raise DatasetError(
             f"it has dataset version {version!r:.40}, and this rlkit reads version {VERSION}. "

@@ -10,7 +10,7 @@ import pickletools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -144,7 +144,7 @@ class _Arrays:
     def __init__(self, size: int) -> None:
         self.bytes_left, self.nodes_left = size, MAX_OPCODES
 
-    def build(self, node: Any, depth: int) -> Columns:
+    def build(self, node: object, depth: int) -> Columns:
         self.nodes_left -= 1
         if depth > MAX_DEPTH or self.nodes_left < 0:
             raise _refusal(f"more than {MAX_DEPTH} levels or {MAX_OPCODES:,} parts")
@@ -158,7 +158,9 @@ class _Arrays:
                 return self.array(data, dtype, shape, "F" if fortran else "C")
         raise _refusal("something else")
 
-    def array(self, data: Any, kind: Any, shape: Any, order: Any) -> np.ndarray:
+    def array(
+        self, data: Any, kind: object, shape: tuple[int, ...], order: Literal["C", "F"]
+    ) -> np.ndarray:
         match kind:
             case _Call("dtype", (str(code), *_), (_, "<" | ">" | "|" | "=" as ends, *_)):
                 if not re.fullmatch(r"b1|[iu][1248]|f[248]", code):

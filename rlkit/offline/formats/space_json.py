@@ -1,6 +1,7 @@
 """Spaces as JSON, in the form that Minari gives them."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from rlkit.offline.log import SPACES
 from rlkit.spaces.columns import MAX_DEPTH
 
 
-def encode(space: Any) -> dict[str, Any]:
+def encode(space: spaces.Space) -> dict[str, Any]:
     fields: dict[str, Any]
     match space:
         case spaces.Box():
@@ -39,7 +40,7 @@ def encode_both(given: dict[str, Any]) -> dict[str, Any]:
     return {name: encode(given[name]) for name in SPACES}
 
 
-def decode_both(header: Any) -> dict[str, spaces.Space]:
+def decode_both(header: Mapping[str, Any]) -> dict[str, spaces.Space]:
     """The spaces that a header has, each as JSON or as a string of JSON."""
     found = {}
     for name in SPACES:
@@ -53,7 +54,7 @@ def decode_both(header: Any) -> dict[str, spaces.Space]:
     return found
 
 
-def _decode(node: Any, depth: int) -> spaces.Space:
+def _decode(node: dict[str, Any], depth: int) -> spaces.Space:
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
     dtype = np.dtype(str(node.get("dtype", "int64")))

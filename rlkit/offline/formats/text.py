@@ -8,7 +8,7 @@ from zipfile import BadZipFile
 
 from rlkit.errors import DatasetError
 from rlkit.offline import decoding
-from rlkit.offline.log import Log, placed
+from rlkit.offline.log import Log, error_at
 
 MAX_LINE = 2**28
 TEXT_PER_BYTE = 32
@@ -18,23 +18,23 @@ ARCHIVE_ERRORS = (BadZipFile, zlib.error, EOFError, OSError, NotImplementedError
 
 def lines(stream: IO[bytes], log: Log) -> Iterator[tuple[int, str]]:
     """Each line with its number and its end."""
-    number, left, encoding = 0, TEXT_PER_BYTE * log.max_bytes, log.options.encoding
+    number, left, encoding = 0, TEXT_PER_BYTE * log.max_bytes, log.encoding
     try:
         with io.TextIOWrapper(stream, encoding) as file:
             while line := file.readline(MAX_LINE + 1):
                 number += 1
                 left -= len(line)
                 if len(line) > MAX_LINE:
-                    raise placed(f"line {number}", f"it is over {MAX_LINE:,} characters long.")
+                    raise error_at(f"line {number}", f"it is over {MAX_LINE:,} characters long.")
                 if "\0" in line[:4]:  # UTF-16 without a mark is valid UTF-8.
-                    raise placed(f"line {number}", decoding.advice(encoding))
+                    raise error_at(f"line {number}", decoding.advice(encoding))
                 check_size(-left, 0)
                 yield number, line.lstrip("\ufeff")  # Files that were joined have one at each seam.
     except UnicodeError as error:
         line_number = number + decoding.line_of(error)
-        raise placed(f"line {line_number}", decoding.advice(encoding, error)) from None
+        raise error_at(f"line {line_number}", decoding.advice(encoding, error)) from None
     except ARCHIVE_ERRORS as error:
-        raise placed(
+        raise error_at(
             f"after line {number}", f"it is cut off or damaged ({error!s:.200})."
         ) from error
 

@@ -1,0 +1,43 @@
+"""A user's function of one observation, whose actions are checked as it returns them."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.env.numeric import as_numbers
+from rlkit.offline.checks import ArraySpace, clipped_to
+from rlkit.spaces import is_nested
+from rlkit.spaces.columns import children, keyed
+
+
+def checked(function: Callable[[Any], object], space: spaces.Space) -> Callable[[Any], object]:
+    """`function`, giving new arrays of the space's own shapes and dtypes, or a ValueError."""
+    return lambda obs: _member(function(obs), space)
+
+
+def _member(action: object, space: spaces.Space | None) -> object:
+    if (parts := children(space)) is not None:
+        given = keyed(action, space) if is_nested(action) or type(action) in (tuple, list) else {}
+        if given.keys() == parts.keys():
+            return {key: _member(given[key], part) for key, part in parts.items()}
+    elif not isinstance(space, ArraySpace):
+        return copy.deepcopy(action)
+    elif (array := as_numbers(action)) is not None and _fits(array.shape, space.shape or ()):
+        array, is_real = array.reshape(space.shape or ()), np.dtype(space.dtype).kind == "f"
+        if isinstance(space, spaces.Box) and is_real:
+            array = clipped_to(array, space, however_far=False)
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = array.astype(space.dtype)
+        if (is_real or (cast == array).all()) and space.contains(cast):
+            return cast
+    raise ValueError(
+        f"The function to record returned {action!r:.200}, which is not in {space}. It must return "
+        "just the action that the env is to take, so clip or round it there."
+    )
+
+
+def _fits(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    return [size for size in shape if size != 1] == [size for size in other if size != 1]
