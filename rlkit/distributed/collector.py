@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from time import perf_counter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -14,18 +14,29 @@ from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.data.collect.episode_stats import Tally
 from rlkit.data.collect.hooks import HookCaller
 from rlkit.data.collect.inputs import WorkerInputs
-from rlkit.distributed import jobs, weights
+from rlkit.distributed import jobs
 from rlkit.distributed.fragments import Fragment, joined_fields, store
-from rlkit.distributed.pool import Call
-from rlkit.distributed.shipping import pack_code
+from rlkit.distributed.replica import PolicySender, Sender
+from rlkit.distributed.shipping import RunControl, pack_code
 from rlkit.distributed.worker import Order, RolloutWorker
 from rlkit.distributed.workers import RolloutWorkers
 from rlkit.errors import CheckpointError, InexactResumeWarning
 from rlkit.policy import BasePolicy
-from rlkit.trainer.logging.record import WorkersResult
+from rlkit.policy.protocol import Trainable
+from rlkit.process.child import Call
 
 _EPISODE_HOOKS = ("on_episode_start", "on_episode_step", "on_episode_end", "on_trajectory")
 _COUNTERS = ("collect_step", "collect_episode", "collect_time", "_next_id")
+
+
+class WorkersResult(TypedDict):
+    """`result["workers"]`. docs/workers.md says what each key means."""
+
+    healthy: int
+    restarts: int
+    lost_episodes: int
+    fragments: int
+    lag: float
 
 
 class WorkerCollector:
@@ -43,14 +54,14 @@ class WorkerCollector:
         **options: Those of `Collector`, but for `seed`: the workers have theirs.
     """
 
-    _job_class: type[jobs.Transitions] = jobs.Transitions
+    _job_class: type[jobs.Job] = jobs.Transitions
     _samples_ahead = True
     is_resizing = False
     """As for a `Collector`."""
 
     def __init__(
         self,
-        policy: BasePolicy,
+        policy: Trainable,
         workers: RolloutWorkers,
         buffer: Any = None,
         *,
@@ -58,21 +69,22 @@ class WorkerCollector:
         background: bool = False,
         worker_priorities: bool = False,
         exploration_spread: float | None = None,
-        hooks: Any = None,
+        hooks: object = None,
         **options: Any,
     ) -> None:
-        if not isinstance(policy, BasePolicy):
+        sends_rows = self._job_class is jobs.Transitions
+        if not isinstance(policy, BasePolicy if sends_rows else Trainable):
             raise TypeError(f"policy is {policy!r}. Pass an instance of a subclass of BasePolicy.")
         if not isinstance(workers, RolloutWorkers):
             raise TypeError(f"workers is {workers!r}. Pass RolloutWorkers(env, num_workers).")
-        if policy.evolves and self._job_class is jobs.Transitions:
+        if workers.pool.setup:
+            raise ValueError("These workers already sample for another collector. Start new ones.")
+        self.policy: Any = policy
+        if sends_rows and self.policy.evolves:
             raise TypeError(
                 f"{type(policy).__name__} learns from returns, not transitions. Give num_workers "
                 "to rlkit.train."
             )
-        if workers.lessons:
-            raise ValueError("These workers already sample for another collector. Start new ones.")
-        self.policy: Any = policy
         self.env, self.env_num = workers, len(workers)
         self.fragment_steps = check_optional_count("fragment_steps", fragment_steps)
         self.background = check_flag("background", background)
@@ -81,7 +93,7 @@ class WorkerCollector:
         self.info_metrics = options.get("info_metrics")
         self.buffer = buffer
         if check_flag("worker_priorities", worker_priorities):
-            if self._job_class is not jobs.Transitions:
+            if not sends_rows:
                 raise ValueError(
                     "worker_priorities has no effect on workers that send gradients or returns, "
                     "and no transitions. Set worker_priorities=False."
@@ -97,13 +109,15 @@ class WorkerCollector:
         self._lags: list[int] = []
         self._has_room_for: tuple[int, int] | None = None
         self._overshoots = bool(background or fragment_steps or options.get("whole_episodes"))
-        self._trainer: Any = None
-        self._layout = weights.layout(policy)
-        workers.teach("join", self._pack_policy())
+        self._trainer: RunControl | None = None
+        self._is_replacing = False
+        sender = self._sender = self._make_sender()
+        workers.pool.configure("join", lambda: (sender.copy(),))
         self.inputs = WorkerInputs(workers)
         if buffer is not None:
             self.inputs.offer(policy)
-        self._hooks = self._on_sample_end = None
+        self._hooks: object = None
+        self._on_sample_end: Callable[[CollectStats], object] | None = None
         if hooks is not None:
             self.hooks = hooks
 
@@ -128,14 +142,14 @@ class WorkerCollector:
         return self._hooks
 
     @hooks.setter
-    def hooks(self, hooks: Any) -> None:
+    def hooks(self, hooks: object) -> None:
         HookCaller(Tally(1)).bind(hooks)  # refuses a misspelt hook
         found = {name: getattr(hooks, name, None) for name in _EPISODE_HOOKS}
         remote = {name: hook for name, hook in found.items() if hook is not None}
         packed, self._trainer = pack_code(
             SimpleNamespace(**remote) if remote else None, "the episode hooks"
         )
-        self.env.teach("use_hooks", packed)
+        self.env.pool.configure("use_hooks", lambda: (packed,))
         self._hooks, self._on_sample_end = hooks, getattr(hooks, "on_sample_end", None)
 
     def collect(
@@ -161,7 +175,7 @@ class WorkerCollector:
                 if self._samples_ahead:
                     self._keep_busy(present, amount)
             else:
-                fragments += self._round(present, [amount] * self.env.num_workers)
+                fragments += self._round(present, amount)
         return fragments
 
     def reset_buffer(self, keep_statistics: bool = False) -> None:
@@ -179,7 +193,7 @@ class WorkerCollector:
 
     def foreach_worker(self, function: Callable[[RolloutWorker], Any]) -> list[Any]:
         """What `function(worker)` returns in each worker, which first gets the present weights."""
-        return self.env._apply(function, self._weights())
+        return self.env.apply(function, self._weights())
 
     def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
         """What `function(env)` returns for each env, in order."""
@@ -190,8 +204,8 @@ class WorkerCollector:
         pool, lags, self._lags = self.env.pool, self._lags, []
         return {
             "healthy": pool.healthy,
-            "restarts": len(pool.lost),
-            "lost_episodes": sum(self.env.env_counts[worker] for worker in pool.lost),
+            "restarts": len(pool.replaced),
+            "lost_episodes": sum(self.env.env_counts[worker] for worker in pool.replaced),
             "fragments": len(lags),
             "lag": sum(lags) / len(lags) if lags else 0.0,
         }
@@ -221,53 +235,55 @@ class WorkerCollector:
     def _steps_per_env(self, n_step: int) -> int:
         return self.fragment_steps or -(-n_step // self.env_num)
 
-    def _pack_policy(self) -> np.ndarray:
-        return pack_code((weights.on_cpu(self.policy), self._job), "the policy")[0]
+    @property
+    def _layout(self) -> object:
+        return self._sender.copy()
 
-    def _weights(self) -> weights.Weights:
-        if weights.layout(self.policy) != self._layout:
-            self.policy.refresh()
-            packed = self._pack_policy()
+    def _make_sender(self) -> Sender:
+        return PolicySender(self.policy, self._job, self._job.unneeded)
+
+    def _weights(self) -> object:
+        """What each order carries. If that is not enough, the workers first get a new policy."""
+        if self._sender.renew() or self._is_replacing:
+            self._is_replacing = True  # until it has worked, as a dropped fragment may raise
             self._drop_fragments()
-            self.env.lessons["join"] = (packed,)
-            self.env.pool.call("replace_policy", packed)
-            self._layout = weights.layout(self.policy)
-        return weights.pack(self.policy, self._job.unneeded)
+            self.env.pool.call("replace_policy", self._sender.copy())
+            self._is_replacing = False
+        return self._sender.pack()
 
-    def _order(self, worker: int, present: weights.Weights, amount: Any) -> Call:
+    def _order(self, worker: int, present: object, amount: object) -> Call:
         self._next_id += 1
         order = Order(self._next_id, present, self.collect_step, amount)
-        return self.env.pool.submit(worker, "sample", order)
+        return self.env.pool.submit(worker, Call("sample", order))
 
-    def _round(self, present: weights.Weights, amounts: list[Any]) -> list[Fragment]:
-        calls = [self._order(worker, present, amount) for worker, amount in enumerate(amounts)]
+    def _round(self, present: object, amount: object) -> list[Fragment]:
+        calls = [self._order(worker, present, amount) for worker in range(self.env.num_workers)]
         return [self._accept(fragment) for fragment in self.env.pool.results(calls)]
 
-    def _keep_busy(self, present: weights.Weights, amount: Any) -> None:
+    def _keep_busy(self, present: object, amount: object) -> None:
         for worker in range(self.env.num_workers):
             if worker not in self._under_way:
                 self._under_way[worker] = self._order(worker, present, amount)
 
-    def _take_ready(self, present: weights.Weights, amount: Any, wanted: int) -> list[Fragment]:
+    def _take_ready(self, present: object, amount: object, wanted: int) -> list[Fragment]:
         """The oldest finished fragments, up to the one that brings `wanted` steps."""
         self._keep_busy(present, amount)
         pool, fragments = self.env.pool, []
         pool.poll(0.0)
-        while not (ready := [call for call in self._under_way.values() if call.is_done]):
+        while not (ready := [worker for worker, call in self._under_way.items() if call.is_done]):
             pool.poll()
-        for call in ready:
-            del self._under_way[call.worker]
-            fragments.append(self._accept(call.result()))
+        for worker in ready:
+            fragments.append(self._accept(self._under_way.pop(worker).result()))
             if (wanted := wanted - fragments[-1].stats.n_collected_steps) <= 0:
                 break
         return fragments
 
     def _drop_fragments(self) -> None:
-        self.env.pool.results(list(self._under_way.values()))
-        self._under_way.clear()
+        calls, self._under_way = self._under_way, {}
+        self.env.pool.results(calls.values())
 
     def _accept(self, fragment: Fragment) -> Fragment:
-        weights.add_pending(self.policy, fragment.statistics)
+        self._sender.add_statistics(fragment.statistics)
         for method, arguments in fragment.notes:
             getattr(self._trainer, method)(*arguments)
         self._lags.append(self.policy.gradient_steps - fragment.gradient_steps)
@@ -323,8 +339,8 @@ class WorkerCollector:
         pool = self.env.pool
         pool.restarts = max(pool.restarts, check_count("restarts", tree["restarts"], 0))
         snapshots = enumerate(tree["workers"])
-        calls = [pool.submit(w, "restore", each, self.is_resizing) for w, each in snapshots]
-        self.env._edited_envs[:] = pool.results(calls)
+        calls = [pool.submit(w, Call("restore", each, self.is_resizing)) for w, each in snapshots]
+        pool.edited_envs = pool.results(calls)
         for name in _COUNTERS:
             setattr(self, name, tree[name])
         self._latest, self._lags = list(tree["latest"]), []

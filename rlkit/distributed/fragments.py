@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rlkit.data import CollectStats, VectorReplayBuffer
+from rlkit.data import CollectStats, ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.kernels import LENGTH, START
 from rlkit.data.checks import check_buffer_ids
 from rlkit.data.collect.info_metrics import joined_metrics
+from rlkit.distributed.shipping import TrainerCall
 from rlkit.spaces import Columns, take
 from rlkit.utils import RunningMeanStd
 
@@ -43,7 +45,7 @@ class Fragment:
     rows: Rows | None = None
     payload: Any = None
     """What comes in place of `rows`, such as a gradient or the rows of many policies."""
-    notes: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
+    notes: list[TrainerCall] = field(default_factory=list)
     """The calls that callbacks made to the trainer."""
 
 
@@ -59,7 +61,7 @@ class FragmentBuffer(VectorReplayBuffer):
         if size > self.maxsize:
             super().__init__(size, self.buffer_num, self.stack_num)
 
-    def cut(self, buffer_ids: Any = None) -> None:
+    def cut(self, buffer_ids: ArrayLike | None = None) -> None:
         ids = check_buffer_ids(buffer_ids, self.buffer_num)
         self._was_cut[ids[self._store.rings[ids, LENGTH] == 0]] = True
         super().cut(ids)
@@ -80,21 +82,15 @@ class FragmentBuffer(VectorReplayBuffer):
         return Rows(columns, rings, starts, cut)
 
 
-def store(rows: Rows, buffer: Any, first_ring: int) -> None:
+def store(rows: Rows, buffer: ReplayBuffer, first_ring: int) -> None:
     """Write the rows as if a collector of the learner's own had made them."""
     if len(rows.cut):
         buffer.cut(rows.cut + first_ring)
     rings, columns = rows.rings + first_ring, rows.columns
     parts = map(slice, rows.starts, rows.starts[1:])
-    slots = [buffer.write(_view(columns, part), rings[part]) for part in parts]
+    slots = [buffer.write(take(columns, part), rings[part]) for part in parts]
     if rows.priority is not None and slots:
         buffer.update_weight(np.concatenate(slots), rows.priority)
-
-
-def _view(columns: Columns, part: slice) -> Any:
-    if type(columns) is dict:
-        return {key: _view(column, part) for key, column in columns.items()}
-    return columns[part]
 
 
 def joined_fields(parts: list[CollectStats], seconds: float) -> tuple[Any, ...]:

@@ -1,17 +1,17 @@
 """ES and ARS over workers, which exchange seeds and returns and each take the same step."""
 
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from rlkit.data import CollectStats
+from rlkit.data import Collector, CollectStats
 from rlkit.distributed import jobs, weights
 from rlkit.distributed.collector import WorkerCollector
 from rlkit.distributed.fragments import joined_fields
-from rlkit.distributed.worker import Place
+from rlkit.distributed.workers import RolloutWorkers
+from rlkit.policy import BasePolicy
 from rlkit.policy.families.population import Scores, play
-from rlkit.trainer.envs import collector_class
 from rlkit.utils import RunningMeanStd
 
 
@@ -29,15 +29,15 @@ class Share(NamedTuple):
     previous: Generation | None
 
 
-class Members(jobs.Transitions):
+class Members(jobs.PolicyJob[Share]):
     """Plays an episode for each of some members, and sends their returns."""
 
     unneeded = ()
 
-    def make_collector(self, policy: Any, envs: Any, place: Place, seed: int) -> Any:
-        return collector_class(envs)(policy, envs, Scores(len(envs)), seed=seed, **self.options)
+    def make_buffer(self, num_envs: int) -> Scores:
+        return Scores(num_envs)
 
-    def catch_up(self, policy: Any, amount: Share) -> None:
+    def catch_up(self, policy: BasePolicy, amount: Share) -> None:
         if amount.previous is not None:
             members, returns, statistics = amount.previous
             for of_worker in statistics:
@@ -47,7 +47,7 @@ class Members(jobs.Transitions):
             policy.population.members = members
             policy.update(scores)
 
-    def run(self, collector: Any, place: Place, amount: Any) -> jobs.Outcome:
+    def run(self, collector: Collector, place: jobs.Place, amount: Share) -> jobs.Outcome:
         returns, stats = play(collector, amount.members)
         seconds = sum(each.collect_time for each in stats)
         return CollectStats(*joined_fields(stats, seconds)), None, returns
@@ -62,7 +62,7 @@ class PopulationCollector(WorkerCollector):
 
     _job_class = Members
 
-    def __init__(self, policy: Any, workers: Any, **options: Any) -> None:
+    def __init__(self, policy: BasePolicy, workers: RolloutWorkers, **options: Any) -> None:
         for name in ("background", "fragment_steps"):
             if options.get(name):
                 raise ValueError(
@@ -74,11 +74,12 @@ class PopulationCollector(WorkerCollector):
         self.weights_sent = 0
         """How often a worker had to be given the weights."""
 
-    def sample(self, n_step: int, random: bool = False) -> Any:
+    def sample(self, n_step: int, random: bool = False) -> NoReturn:
         raise TypeError("These workers play whole generations. Use play(members).")
 
     def play(self, members: np.ndarray) -> tuple[np.ndarray, list[CollectStats]]:
         started, present, pool = perf_counter(), self._weights(), self.env.pool
+        assert isinstance(present, weights.Weights)
         previous, self._previous = self._previous, None
         starts = [first * len(members) // self.env_num for first in self.env.first_envs]
         shares = np.split(members, starts[1:])

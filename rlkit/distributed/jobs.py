@@ -1,19 +1,22 @@
 """What a worker does with its policy and envs when it is asked for a fragment."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from itertools import takewhile
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from rlkit.checks import check_number
-from rlkit.data import CollectStats
+from rlkit.data import AsyncCollector, Collector, CollectStats
 from rlkit.distributed.fragments import FragmentBuffer, Rows
+from rlkit.distributed.replica import PolicyReplica, Replica
 from rlkit.distributed.weights import Kinds
-from rlkit.distributed.worker import Place
+from rlkit.env import BaseVectorEnv
 from rlkit.nn import Adam, Target
 from rlkit.nn.reward_scale import summarize
+from rlkit.policy import BasePolicy
 from rlkit.policy.replay import priorities
-from rlkit.trainer.envs import collector_class
 
 # Room in an episode id for the episodes of one life of all workers.
 _IDS_PER_RESTART = 2**40
@@ -21,20 +24,59 @@ _IDS_PER_RESTART = 2**40
 _LEARNING = ("update", "learn", "gradient_step", "post_process_fn")
 _LEVELS = ("epsilon", "action_noise")
 
-Outcome = tuple[CollectStats, Rows | None, Any]
+PolicyT = TypeVar("PolicyT")
+CollectorT = TypeVar("CollectorT")
+AmountT = TypeVar("AmountT")
+Outcome = tuple[CollectStats, Rows | None, object]
+"""The `stats`, `rows` and `payload` of a fragment."""
 
 
-class Transitions:
-    """Collects so many steps of each env, and sends them. `options` go to the collector.
+class Place(NamedTuple):
+    """Where a worker stands among the others."""
 
-    A job is made at the learner, where it checks that it suits the policy, and copied to workers.
+    worker_index: int
+    num_workers: int
+    first_env: int
+    num_envs: int
+    seed: int | None
+    """That of the run's env 0. Each env adds its number."""
+    restarts: int
+
+
+class Job(ABC, Generic[PolicyT, CollectorT, AmountT]):
+    """Made at the learner, where it checks that it suits the policy, and copied to the workers.
+
+    `options` go to the collector. `AmountT` says how much a fragment is to hold.
     """
 
     unneeded: Kinds = (Adam, Target)
     learns_from_rows = True
-    stack_num = 1
 
-    def __init__(self, policy: Any, options: dict[str, Any], spread: float | None) -> None:
+    def __init__(self, policy: PolicyT, options: dict[str, Any], spread: float | None) -> None:
+        self.options = options
+
+    @abstractmethod
+    def make_replica(self, policy: PolicyT, seed_for: Callable[..., int]) -> Replica: ...
+
+    @abstractmethod
+    def make_collector(
+        self, policy: PolicyT, envs: BaseVectorEnv, place: Place, seed: int
+    ) -> CollectorT: ...
+
+    def catch_up(self, policy: PolicyT, amount: AmountT) -> None:
+        """Before the learner's weights are loaded."""
+
+    def adapt(self, policy: PolicyT, place: Place) -> None:
+        """After they are loaded."""
+
+    @abstractmethod
+    def run(self, collector: CollectorT, place: Place, amount: AmountT) -> Outcome: ...
+
+
+class PolicyJob(Job[BasePolicy, Collector, AmountT]):
+    """A job for one policy, whose exploration may differ between workers by `spread`."""
+
+    def __init__(self, policy: BasePolicy, options: dict[str, Any], spread: float | None) -> None:
         self.options, self.spread = options, spread
         if spread is not None:
             check_number("exploration_spread", spread, 0)
@@ -46,10 +88,19 @@ class Transitions:
             if spread and not getattr(policy, name := _level_of(policy)):
                 raise ValueError(f"exploration_spread has no effect with {name}=0. Raise that.")
 
-    def catch_up(self, policy: Any, amount: Any) -> None:
-        """Before the weights of an order are loaded."""
+    def make_replica(self, policy: BasePolicy, seed_for: Callable[..., int]) -> Replica:
+        return PolicyReplica(policy, self.unneeded, seed_for)
 
-    def adapt(self, policy: Any, place: Place) -> None:
+    def make_collector(
+        self, policy: BasePolicy, envs: BaseVectorEnv, place: Place, seed: int
+    ) -> Collector:
+        cls = AsyncCollector if envs.is_async else Collector
+        return cls(policy, envs, self.make_buffer(len(envs)), seed=seed, **self.options)
+
+    @abstractmethod
+    def make_buffer(self, num_envs: int) -> Any: ...
+
+    def adapt(self, policy: BasePolicy, place: Place) -> None:
         """Set this worker's level of exploration (Horgan et al. 2018, section 4.1)."""
         if self.spread is not None:
             name = _level_of(policy)
@@ -57,19 +108,21 @@ class Transitions:
             level = getattr(policy, name)
             setattr(policy, name, level * min(level, 1.0) ** (self.spread * rank))
 
-    def make_collector(self, policy: Any, envs: Any, place: Place, seed: int) -> Any:
-        buffer = FragmentBuffer(len(envs), self.stack_num)
-        return collector_class(envs)(policy, envs, buffer, seed=seed, **self.options)
 
-    def ring_size(self, collector: Any, steps: int) -> int:
-        return collector.buffer_size_for(steps * collector.env_num) // collector.env_num
+class Transitions(PolicyJob[tuple[int, bool]]):
+    """Collects so many steps of each env, at random if asked, and sends them."""
 
-    def collect(self, collector: Any, steps: int, random: bool) -> CollectStats:
+    stack_num = 1
+
+    def make_buffer(self, num_envs: int) -> FragmentBuffer:
+        return FragmentBuffer(num_envs, self.stack_num)
+
+    def collect(self, collector: Collector, steps: int, random: bool) -> CollectStats:
         collector.reset_buffer(keep_statistics=True)
-        collector.buffer.make_room(self.ring_size(collector, steps) * collector.env_num)
+        collector.buffer.make_room(ring_size(collector, steps) * collector.env_num)
         return collector.collect(steps * collector.env_num, random=random)
 
-    def run(self, collector: Any, place: Place, amount: tuple[int, bool]) -> Outcome:
+    def run(self, collector: Collector, place: Place, amount: tuple[int, bool]) -> Outcome:
         stats = self.collect(collector, *amount)
         rows = collector.buffer.export()
         return stats, rows._replace(columns=numbered_for_the_run(rows.columns, place)), None
@@ -80,7 +133,7 @@ class PrioritizedTransitions(Transitions):
 
     unneeded = (Adam,)
 
-    def __init__(self, policy: Any, options: dict[str, Any], spread: float | None) -> None:
+    def __init__(self, policy: BasePolicy, options: dict[str, Any], spread: float | None) -> None:
         super().__init__(policy, options, spread)
         if not hasattr(policy, "td_error"):
             raise ValueError(
@@ -90,11 +143,20 @@ class PrioritizedTransitions(Transitions):
             raise ValueError("worker_priorities has no effect without prioritized=True.")
         self.stack_num = policy.frame_stack
 
-    def run(self, collector: Any, place: Place, amount: tuple[int, bool]) -> Outcome:
+    def run(self, collector: Collector, place: Place, amount: tuple[int, bool]) -> Outcome:
         stats, rows, _ = super().run(collector, place, amount)
         slots = collector.buffer.in_time_order()[0]
         priority = priorities(collector.policy, collector.buffer, slots)
         return stats, rows and rows._replace(priority=priority), None
+
+
+class WorkerGradient(NamedTuple):
+    gradient: object
+    metrics: dict[str, float]
+    mask_width: int
+    """0 if the rollout had no action masks."""
+    rewards: tuple[Any, ...]
+    """Their summary, for the policy's reward unit."""
 
 
 class Gradient(Transitions):
@@ -102,7 +164,7 @@ class Gradient(Transitions):
 
     learns_from_rows = False
 
-    def __init__(self, policy: Any, options: dict[str, Any], spread: float | None) -> None:
+    def __init__(self, policy: BasePolicy, options: dict[str, Any], spread: float | None) -> None:
         super().__init__(policy, options, spread)
         if not hasattr(policy, "compute_gradient"):
             raise ValueError(
@@ -116,17 +178,22 @@ class Gradient(Transitions):
                     "Override differentiate or compute_gradient, or set worker_gradients=False."
                 )
 
-    def run(self, collector: Any, place: Place, amount: tuple[int, bool]) -> Outcome:
+    def run(self, collector: Collector, place: Place, amount: tuple[int, bool]) -> Outcome:
         stats, buffer = self.collect(collector, *amount), collector.buffer
         if not len(buffer):  # the env may have kept every step out of learning
             return stats, None, None
         mask_width = buffer.gather(np.zeros(1, np.int64), "mask").size if buffer.has("mask") else 0
         rewards = summarize(buffer.gather(buffer.sample_indices(0), "rew").reshape(-1))
         gradient, metrics = collector.policy.compute_gradient(buffer)
-        return stats, None, (gradient, metrics, mask_width, rewards)
+        return stats, None, WorkerGradient(gradient, metrics, mask_width, rewards)
 
 
-def _level_of(policy: Any) -> str:
+def ring_size(collector: Collector, steps: int) -> int:
+    """The most rows that one ring can get from a fragment of so many steps per env."""
+    return collector.buffer_size_for(steps * collector.env_num) // collector.env_num
+
+
+def _level_of(policy: BasePolicy) -> str:
     return next(name for name in _LEVELS if name in policy.hyperparameters)
 
 

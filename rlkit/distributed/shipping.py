@@ -1,39 +1,41 @@
 """The user's code on its way to a worker, where a stand-in takes the place of the trainer."""
 
 import copy
-import io
 import pickle
-from typing import Any, NoReturn
+from typing import NoReturn, Protocol, TypeVar, runtime_checkable
 
-import cloudpickle
-import numpy as np
+from rlkit.process.shipping import Packed
 
-from rlkit.trainer import Trainer
+T = TypeVar("T")
+TrainerCall = tuple[str, tuple[object, ...]]
+"""A method of `RunControl`, and its arguments."""
+
+
+@runtime_checkable
+class RunControl(Protocol):
+    """The methods of a trainer that a hook may call from a worker."""
+
+    def add_metric(self, name: str, value: float) -> None: ...
+    def set_env_attr(self, name: str, value: object) -> None: ...
+    def stop(self) -> None: ...
 
 
 class TrainerStandIn:
-    """What a callback's episode hooks get as `trainer` in a worker."""
+    """What a callback's episode hooks get as `trainer` in a worker. It notes their calls."""
 
-    def __init__(self, worker: Any) -> None:
-        self._worker = worker
-        self.notes: list[tuple[str, tuple[Any, ...]]] = []
-
-    @property
-    def env_steps(self) -> int:
-        return self._worker.env_steps
-
-    @property
-    def policy(self) -> Any:
-        return self._worker.policy
+    def __init__(self) -> None:
+        self.env_steps = 0
+        self.policy: object = None
+        self.calls: list[TrainerCall] = []
 
     def add_metric(self, name: str, value: float) -> None:
-        self.notes.append(("add_metric", (name, float(value))))
+        self.calls.append(("add_metric", (name, float(value))))
 
-    def set_env_attr(self, name: str, value: Any) -> None:
-        self.notes.append(("set_env_attr", (name, copy.deepcopy(value))))
+    def set_env_attr(self, name: str, value: object) -> None:
+        self.calls.append(("set_env_attr", (name, copy.deepcopy(value))))
 
     def stop(self) -> None:
-        self.notes.append(("stop", ()))
+        self.calls.append(("stop", ()))
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -42,33 +44,21 @@ class TrainerStandIn:
         )
 
 
-class _Packer(cloudpickle.Pickler):
-    trainer: Trainer | None = None
+def pack_code(value: T, what: str) -> tuple[Packed[T], RunControl | None]:
+    """The value, to be opened with `[stand_in]`, and the trainer that was left out of it."""
+    trainers: list[RunControl] = []
 
-    def persistent_id(self, obj: Any) -> str | None:
-        if not isinstance(obj, Trainer):
-            return None
-        self.trainer = obj
-        return "trainer"
+    def refer(part: object) -> int | None:
+        # The class is asked first: that answer is cached, and no `__getattr__` can fake it.
+        if issubclass(type(part), RunControl) and isinstance(part, RunControl):
+            trainers.append(part)
+            return 0
+        return None
 
-
-def pack_code(value: Any, what: str) -> tuple[np.ndarray, Trainer | None]:
-    """The pickle, as an array so that it crosses in shared memory, and the trainer left out."""
-    memory = io.BytesIO()
-    packer = _Packer(memory)
     try:
-        packer.dump(value)
+        return Packed(value, refer), next(iter(trainers), None)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(
             f"Workers need a copy of {what}, which cannot be pickled: {error}. Make files, "
             "locks and connections where they are used, not beforehand."
         ) from error
-    return np.frombuffer(memory.getvalue(), np.uint8), packer.trainer
-
-
-def unpack_code(packed: np.ndarray, trainer: TrainerStandIn) -> Any:
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, name: Any) -> TrainerStandIn:
-            return trainer
-
-    return Unpacker(io.BytesIO(packed.tobytes())).load()

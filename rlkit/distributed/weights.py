@@ -1,15 +1,15 @@
-"""What goes out to workers: a copy of the policy once, and then its changing state."""
+"""A policy's changing state, as it goes out to the workers before each fragment."""
 
-import copy
 import hashlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlkit.distributed import user_state
+from rlkit.nn.normalizer import Normalizer
 from rlkit.policy import BasePolicy
 from rlkit.utils import RunningMeanStd
 
@@ -22,7 +22,7 @@ Kinds = tuple[type, ...]
 class Weights(NamedTuple):
     tensors: np.ndarray
     """The bytes of the parameters and buffers, end to end, normaliser statistics among them."""
-    attributes: list[dict[str, Any]]
+    attributes: list[dict[str, object]]
     """Of each policy in the tree: hyperparameters, counters, and other numbers and arrays."""
     objects: user_state.Pickles
     """All else that the user's own policies and modules hold."""
@@ -31,18 +31,15 @@ class Weights(NamedTuple):
     """In place of the tensors, for a worker that should have them already."""
 
 
-def named_policies(policy: nn.Module) -> dict[str, BasePolicy]:
-    """The policy itself, and any members, by their paths."""
-    return {name: each for name, each in policy.named_modules() if isinstance(each, BasePolicy)}
+def named_policies(policy: nn.Module, prefix: str = "") -> dict[str, BasePolicy]:
+    """The policy itself, and any within it, by their paths."""
+    modules = policy.named_modules(prefix=prefix)
+    return {name: each for name, each in modules if isinstance(each, BasePolicy)}
 
 
-def policies_in(policy: nn.Module) -> list[BasePolicy]:
-    return list(named_policies(policy).values())
-
-
-def normalizers_in(policy: nn.Module) -> list[Any]:
-    """Each observation normaliser once, even if members share it."""
-    found = (normalizer for each in policies_in(policy) for _, normalizer in each.normalizers)
+def normalizers_in(policy: nn.Module) -> list[Normalizer]:
+    """Each observation normaliser once, even if policies share it."""
+    found = (one for each in named_policies(policy).values() for _, one in each.normalizers)
     return list({id(normalizer): normalizer for normalizer in found}.values())
 
 
@@ -53,15 +50,7 @@ def add_pending(policy: nn.Module, statistics: list[RunningMeanStd]) -> None:
             normalizer.pending.merge(each)
 
 
-def on_cpu(policy: BasePolicy) -> BasePolicy:
-    if policy.device.type == "cpu":
-        return policy
-    moved: Any = copy.deepcopy(policy)
-    moved.device = "cpu"
-    return moved
-
-
-def pack(policy: BasePolicy, unneeded: Kinds) -> Weights:
+def pack(policy: nn.Module, unneeded: Kinds) -> Weights:
     flat = [_bytes_of(tensor) for tensor in _tensors(policy, unneeded)]
     attributes = [
         {
@@ -69,7 +58,7 @@ def pack(policy: BasePolicy, unneeded: Kinds) -> Weights:
             for name, value in vars(each).items()
             if isinstance(value, user_state.PLAIN) and name not in (*_OWN, *each._unsaved)
         }
-        for each in policies_in(policy)
+        for each in named_policies(policy).values()
     ]
     tensors = np.concatenate(flat) if flat else np.zeros(0, np.uint8)
     return Weights(tensors, attributes, user_state.pack(policy), policy.training)
@@ -80,7 +69,7 @@ def without_tensors(weights: Weights) -> Weights:
     return weights._replace(tensors=weights.tensors[:0], digest=digest)
 
 
-def unpack(weights: Weights, policy: BasePolicy, unneeded: Kinds) -> bool:
+def unpack(weights: Weights, policy: nn.Module, unneeded: Kinds) -> bool:
     """Write in place, so that captured steps stay valid. False if the digest does not match."""
     has_tensors, start = weights.digest is None, 0
     if not has_tensors and without_tensors(pack(policy, unneeded)).digest != weights.digest:
@@ -100,12 +89,12 @@ def unpack(weights: Weights, policy: BasePolicy, unneeded: Kinds) -> bool:
         start += len(part)
     if policy.training != weights.training:
         policy.train(weights.training)
-    for each, attributes in zip(policies_in(policy), weights.attributes, strict=True):
+    for each, attributes in zip(named_policies(policy).values(), weights.attributes, strict=True):
         vars(each).update(attributes)
     return True
 
 
-def layout(policy: BasePolicy) -> list[Any]:
+def layout(policy: nn.Module) -> list[object]:
     """Differs when a part has been replaced or frozen, so that workers need a new copy."""
     return [*policy.modules(), *((each.shape, each.requires_grad) for each in _tensors(policy, ()))]
 

@@ -2,23 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, Self
 
 import gymnasium
 
 from rlkit.checks import check_count, check_optional_count, check_timeout
-from rlkit.distributed.actors import RayBackend
-from rlkit.distributed.backend import Backend
-from rlkit.distributed.local import LocalBackend
-from rlkit.distributed.pool import Pool, Request
+from rlkit.distributed.jobs import Place
+from rlkit.distributed.pool import WorkerPool
 from rlkit.distributed.shipping import pack_code
-from rlkit.distributed.weights import Weights
-from rlkit.distributed.worker import Place, RolloutWorker
-from rlkit.env import make_envs
+from rlkit.distributed.worker import RolloutWorker
+from rlkit.env import BaseVectorEnv, make_envs
 from rlkit.env.make import takes_keyword
-from rlkit.seeding import derive_seed
-from rlkit.trainer.envs import is_live
+from rlkit.process.child import Launcher
+from rlkit.process.local import LocalLauncher
+from rlkit.process.ray import RayLauncher
 
 RESTARTS = 3
 TIMEOUT = 600.0
@@ -37,6 +35,9 @@ class RolloutWorkers:
         worker_variables: Extra environment variables, set before a worker makes its envs.
         worker_timeout: Seconds after which a worker that owes an answer counts as dead.
         worker_restarts: How often in all a dead worker is replaced. One more death is an error.
+
+    Raises:
+        EnvWorkerError: From any method, at that death.
     """
 
     def __init__(
@@ -54,7 +55,8 @@ class RolloutWorkers:
         worker_restarts: int = RESTARTS,
         **env_options: Any,
     ) -> None:
-        if is_live(env) or not (isinstance(env, str) or callable(env)):
+        is_made = hasattr(env, "step") and not isinstance(env, type)
+        if is_made or not (isinstance(env, str) or callable(env)):
             raise TypeError(
                 f"Workers make their own envs, so they need an id or a function, not {env!r}."
             )
@@ -85,14 +87,8 @@ class RolloutWorkers:
                 zip(self.first_envs, self.env_counts, strict=True)
             )
         ]
-        self.lessons: dict[str, tuple[Any, ...]] = {}
-        """The calls, by method, that a worker's successor must be given too."""
-        self._edited_envs: list[dict[str, Any] | None] = [None] * count
-        """For each worker's successor: its envs as a function of the user's last left them."""
-        setup = partial(_setup, places, packed, self.lessons, self._edited_envs)
-        self.pool = Pool(
-            _backend(backend, address, context), count, setup, variables, worker_timeout, restarts
-        )
+        launcher = _launcher(backend, address, context)
+        self.pool = WorkerPool(launcher, places, packed, variables, worker_timeout, restarts)
         try:
             self.single_observation_space, self.single_action_space = self._spaces()
         except BaseException:
@@ -103,30 +99,34 @@ class RolloutWorkers:
         """The number of envs."""
         return sum(self.env_counts)
 
-    def foreach_worker(self, function: Callable[[RolloutWorker], Any]) -> list[Any]:
+    def foreach_worker(self, function: Callable[[RolloutWorker], object]) -> list[Any]:
         """What `function(worker)` returns in each worker."""
-        return self._apply(function, None)
+        return self.apply(function, None)
 
-    def _apply(
-        self, function: Callable[[RolloutWorker], Any], present: Weights | None
-    ) -> list[Any]:
-        """`foreach_worker`, after loading those weights."""
-        answers = self.pool.call("apply_and_watch", pack_code(function, "the function")[0], present)
+    def foreach_env(self, function: Callable[[Any], object]) -> list[Any]:
+        """What `function(env)` returns for each env, in order."""
+        return list(chain(*self.foreach_worker(partial(_on_each_env, function))))
+
+    def get_env_attr(self, key: str) -> list[Any]:
+        """An attribute of each env, or of one of its wrappers."""
+        return list(chain(*self.pool.call("get_env_attr", key)))
+
+    def set_env_attr(self, key: str, value: object) -> None:
+        """Assign an attribute of each env. The envs of a restarted worker get it too."""
+        self.foreach_worker(lambda worker: worker.envs.set_env_attr(key, value))
+
+    def apply(self, function: Callable[[RolloutWorker], object], weights: object) -> list[Any]:
+        """As `foreach_worker`, after each has loaded `weights`, unless those are None."""
+        answers = self.pool.call("apply_and_watch", pack_code(function, "the function")[0], weights)
         for worker, (_, envs) in enumerate(answers):
-            self._edited_envs[worker] = envs or self._edited_envs[worker]
+            self.pool.edited_envs[worker] = envs or self.pool.edited_envs[worker]
         return [result for result, _ in answers]
 
-    def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
-        """What `function(env)` returns for each env, in order."""
-        results = self.foreach_worker(partial(_on_each_env, function))
-        return [result for of_worker in results for result in of_worker]
-
-    def teach(self, method: str, *arguments: Any) -> None:
-        """Call a method of every worker, and of those that replace them later."""
-        self.pool.call(method, *arguments)
-        self.lessons[method] = arguments
+    def teach(self, method: str, *arguments: object) -> None:
+        self.pool.configure(method, lambda: arguments)
 
     def close(self) -> None:
+        """End the workers, which first close their envs."""
         self.pool.close()
 
     def __enter__(self) -> Self:
@@ -135,7 +135,7 @@ class RolloutWorkers:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _spaces(self) -> Any:
+    def _spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
         first, *others = self.pool.call("describe")
         for worker, spaces in enumerate(others, 2):
             if spaces != first:
@@ -146,17 +146,17 @@ class RolloutWorkers:
         return first
 
 
-def _backend(name: str, address: str | None, context: str | None) -> Backend:
+def _launcher(name: str, address: str | None, context: str | None) -> Launcher:
     if name == "ray":
-        return RayBackend(address)
+        return RayLauncher(address)
     if name != "local":
         raise ValueError(f"backend must be 'local' or 'ray', not {name!r}.")
     if address is not None:
         raise ValueError("address has no effect on local workers. Add backend='ray'.")
-    return LocalBackend(context)
+    return LocalLauncher(context)
 
 
-def _checked_variables(variables: Any) -> dict[str, str]:
+def _checked_variables(variables: object) -> dict[str, str]:
     variables = {} if variables is None else variables
     if not isinstance(variables, Mapping) or not all(
         isinstance(name, str) and isinstance(value, str) for name, value in variables.items()
@@ -168,24 +168,10 @@ def _checked_variables(variables: Any) -> dict[str, str]:
     return dict(variables)
 
 
-def _setup(
-    places: list[Place],
-    packed: Any,
-    lessons: dict[str, Any],
-    edited_envs: list[Any],
-    worker: int,
-    restarts: int,
-) -> list[Request]:
-    place = places[worker]._replace(restarts=restarts)
-    if restarts and place.seed is not None:
-        # The old seeds would repeat the old episodes, and perhaps the crash.
-        place = place._replace(seed=derive_seed(place.seed, "restart", restarts))
-    inherited = [("inherit", (edited_envs[worker],))] if edited_envs[worker] else []
-    return [("open_envs", (place, packed)), *inherited, *lessons.items()]
-
-
-def _make_envs(env: Any, options: dict[str, Any], place: Place) -> Any:
-    if takes_keyword(env, "worker_index"):
+def _make_envs(
+    env: str | Callable[..., Any], options: dict[str, Any], place: Place
+) -> BaseVectorEnv:
+    if not isinstance(env, str) and takes_keyword(env, "worker_index"):
         env = partial(env, worker_index=place.worker_index)
     seed = None if place.seed is None else place.seed + place.first_env
     envs = make_envs(env, place.num_envs, seed, **options)
@@ -198,7 +184,7 @@ def _make_envs(env: Any, options: dict[str, Any], place: Place) -> Any:
     return envs
 
 
-def _on_each_env(function: Callable[[Any], Any], worker: RolloutWorker) -> list[Any]:
+def _on_each_env(function: Callable[[Any], object], worker: RolloutWorker) -> list[Any]:
     if not hasattr(worker.envs, "foreach_env"):
         raise TypeError(
             "These envs are not Python objects, so no function can be called on them. Use "

@@ -7,9 +7,10 @@ from rlkit.checks import check_count, check_flag
 from rlkit.distributed import RolloutWorkers, WorkerCollector
 from rlkit.distributed.agents import AgentCollector
 from rlkit.distributed.generations import PopulationCollector
-from rlkit.distributed.gradients import GradientCollector, Gradients
+from rlkit.distributed.gradients import GradientCollector
 from rlkit.experiment import options
 from rlkit.multiagent import MultiAgentPolicy
+from rlkit.trainer.sources.gradients import Gradients
 
 FRAGMENT_STEPS = 32
 _OF_SAMPLING = ("background", "fragment_steps", "worker_priorities", "exploration_spread")

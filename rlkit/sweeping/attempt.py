@@ -4,16 +4,22 @@ import io
 import sys
 import traceback
 import warnings
+from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rlkit.atomic import naming
 from rlkit.experiment import loading
 from rlkit.experiment.training import find_algorithm, prepare
+from rlkit.naming import import_module
+from rlkit.process.serving import Server
+from rlkit.process.shipping import Packed
 from rlkit.redaction import hide
 from rlkit.run_files import INCIDENTAL, TRIAL, score_name
-from rlkit.sweeping.trial import Trial, settled
+from rlkit.sweeping.trial import Ending, Trial, settled
 from rlkit.trainer import Trainer
 from rlkit.trainer.finding import find
 from rlkit.trainer.ledger import numbered_checkpoints
@@ -34,26 +40,42 @@ class _Log(io.TextIOWrapper):
         return len(text)
 
 
-def carry_out(trial: Trial, folder: Path, smoke: bool) -> dict[str, Any]:
-    """Train or resume, then evaluate, in this process. Returns the ending."""
-    if not (folder / TRIAL).exists():
-        return {"error": f"This machine has no {folder}. Choose a run_dir that all nodes share."}
-    secrets = trial.secrets()
-    with (
-        _Log(folder / LOG, secrets) as log,
-        redirect_stdout(log),
-        redirect_stderr(log),
-        warnings.catch_warnings(record=True) as caught,
-    ):
-        try:
-            ending: dict[str, Any] = {"result": _train(trial, folder, smoke)}
-        except Exception as error:
-            traceback.print_exc()
-            said = hide(" ".join([str(error), *getattr(error, "__notes__", ())]), secrets).split()
-            ending = {"error": f"{type(error).__name__}: {' '.join(said):.500}"}
-        texts = list(dict.fromkeys(hide(str(each.message), secrets) for each in caught))
-        print(*(f"warning: {text}\n" for text in texts), sep="", end="", file=sys.stderr)
-    return {**ending, "warnings": texts}
+class TrialServer(Server):
+    """The process of one trial. `modules` are the user's, to which the trial may refer."""
+
+    def __init__(self, modules: Sequence[str]) -> None:
+        # One thread, so that a result does not depend on how many trials run beside it.
+        torch.set_num_threads(1)
+        for module in modules:
+            import_module(module)
+
+    def carry_out(self, packed: Packed[Trial], folder: Path, smoke: bool) -> Ending:
+        """Train or resume, and then evaluate."""
+        if not (folder / TRIAL).exists():
+            return {
+                "error": f"This machine has no {folder}. Choose a run_dir that all nodes share."
+            }
+        trial = packed.open()
+        secrets = trial.secrets()
+        with (
+            _Log(folder / LOG, secrets) as log,
+            redirect_stdout(log),
+            redirect_stderr(log),
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            try:
+                ending: Ending = {"result": _train(trial, folder, smoke)}
+            except Exception as error:
+                traceback.print_exc()
+                ending = failed(error, secrets)
+            texts = list(dict.fromkeys(hide(str(each.message), secrets) for each in caught))
+            print(*(f"warning: {text}\n" for text in texts), sep="", end="", file=sys.stderr)
+        return {**ending, "warnings": texts}
+
+
+def failed(error: Exception, secrets: set[str]) -> Ending:
+    said = hide(" ".join([str(error), *getattr(error, "__notes__", ())]), secrets).split()
+    return {"error": f"{type(error).__name__}: {' '.join(said):.500}"}
 
 
 def _train(trial: Trial, folder: Path, smoke: bool) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def shortfalls(wanted: Mapping[str, float], outcome: Outcome) -> tuple[str, ...]
     if (least := wanted.get("min_return")) is not None:
         if outcome.score is None:
             found.append("no evaluation episode finished")
-        elif outcome.score < least:
+        elif not outcome.score >= least:  # NaN misses too
             found.append(f"{outcome.score_name} {outcome.score:g} is below {least:g}")
     for unit, used in (("steps", outcome.steps), ("seconds", outcome.seconds)):
         if (most := wanted.get(f"max_{unit}")) is not None and used > most:

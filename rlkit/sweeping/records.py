@@ -8,7 +8,7 @@ from typing import Any
 
 from rlkit.redaction import HIDDEN, hide
 from rlkit.run_files import SUPERSEDED, TRIAL, VERSION, check_version, make_superseded
-from rlkit.sweeping.trial import Trial
+from rlkit.sweeping.trial import Ending, Trial
 from rlkit.trainer.ledger import numbered_checkpoints
 from rlkit.trainer.logging.plain_data import write_json
 
@@ -79,8 +79,8 @@ def open_folder(trial: Trial, folder: Path) -> None:
     note(trial, folder, {})
 
 
-def note(trial: Trial, folder: Path, ending: Mapping[str, Any]) -> None:
-    """`ending` has a "result" or an "error", or neither while the trial is unfinished."""
+def note(trial: Trial, folder: Path, ending: Ending) -> None:
+    """Write the trial's record. `ending` is empty while the trial is unfinished."""
     write_record(
         folder / TRIAL,
         {"method": trial.method, "seed": trial.seed, "settings": trial.settings, **ending},

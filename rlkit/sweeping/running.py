@@ -1,33 +1,45 @@
 """`rlkit.sweep`: runs trials side by side, skipping those that a folder already holds."""
 
 import dataclasses
+import math
+import os
 import tempfile
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import NamedTuple
+
+import torch
 
 from rlkit.checks import check_count, check_flag, check_optional_count, check_path
+from rlkit.process.child import Call, Child, Lost
+from rlkit.process.local import LocalLauncher
+from rlkit.process.pool import Pool
+from rlkit.process.ray import RayLauncher
+from rlkit.process.serving import Program
+from rlkit.process.shipping import Failure, Packed
 from rlkit.run_files import RETURN
 from rlkit.sweeping import criteria
-from rlkit.sweeping import executors as places
-from rlkit.sweeping.attempt import LOG
+from rlkit.sweeping.attempt import LOG, TrialServer, failed
 from rlkit.sweeping.experiment import Experiment, Source
 from rlkit.sweeping.records import earlier_result, note, open_folder, rename_revealing
-from rlkit.sweeping.trial import Outcome, Trial
+from rlkit.sweeping.trial import Ending, Outcome, Trial
 from rlkit.trainer.folder import locked
 from rlkit.trainer.interrupts import exiting_cleanly
 from rlkit.trainer.logging.progress import say
 
 _SECONDS_BETWEEN_NEWS = 30.0
+# An interrupted trial ends its iteration and writes a checkpoint.
+_SECONDS_TO_SAVE = 60.0
 
 
 def sweep(
     experiment: Source,
-    run_dir: Any = None,
+    run_dir: str | os.PathLike[str] | None = None,
     *,
     jobs: int | None = None,
     cluster: str | None = None,
@@ -35,7 +47,7 @@ def sweep(
     smoke: bool = False,
     modules: Sequence[str] = (),
     progress: bool = True,
-    **overrides: Any,
+    **overrides: object,
 ) -> list[Outcome]:
     """Run every trial of an experiment that `run_dir` does not hold yet, and say how each ended.
 
@@ -49,6 +61,13 @@ def sweep(
         modules: Imported in every trial. A file may name envs of these modules only.
         progress: False prints nothing.
         **overrides: Keys of the experiment, in place of its own.
+
+    Returns:
+        An outcome for each trial, in order. A trial that raises or dies has an `error` there.
+
+    Raises:
+        ValueError, TypeError: The experiment has a mistake. Nothing has run.
+        FileExistsError: `run_dir` holds one of these trials with other settings.
     """
     trials = Experiment(experiment, overrides, modules).trials()
     with open_runner(run_dir, jobs, cluster, modules, progress, smoke) as runner:
@@ -57,7 +76,7 @@ def sweep(
 
 @contextmanager
 def open_runner(
-    run_dir: Any,
+    run_dir: str | os.PathLike[str] | None,
     jobs: int | None,
     cluster: str | None,
     modules: Sequence[str],
@@ -78,30 +97,36 @@ def open_runner(
             scratch = tempfile.TemporaryDirectory(prefix=".rlkit-", dir=root if cluster else None)
             root = Path(stack.enter_context(scratch))
         stack.enter_context(locked(stack.enter_context((root / ".sweep.lock").open("ab")), root))
-        place = places.Cores() if cluster is None else places.Actors(cluster)
-        runner = Runner(
-            root, is_kept, place, jobs, modules, check_flag("progress", progress), smoke
-        )
-        stack.callback(lambda: place.close(list(runner.running)))
-        yield runner
+        context = "spawn" if torch.cuda.is_initialized() else None  # CUDA does not survive a fork
+        progress = check_flag("progress", progress)
+        launcher = LocalLauncher(context) if cluster is None else RayLauncher(cluster)
+        pool = stack.enter_context(closing(Pool(launcher, _SECONDS_TO_SAVE, interrupts=True)))
+        yield Runner(root, is_kept, pool, jobs, modules, progress, smoke)
+
+
+class _Attempt(NamedTuple):
+    position: int
+    """The trial's, in the sweep."""
+    retry: int
+    trial: Trial
 
 
 @dataclasses.dataclass
 class Runner:
+    """Runs each trial in a new process, with its folder under `root`."""
+
     root: Path
     is_kept: bool
-    place: Any
+    pool: Pool
     jobs: int | None
     modules: Sequence[str]
     progress: bool
     smoke: bool
-    running: dict[Any, tuple[int, int, Trial]] = dataclasses.field(default_factory=dict)
-    """By job: the trial's position, the number of its attempt, and the trial."""
 
     def width(self, trials: Sequence[Trial]) -> int:
         """How many run at once."""
         workers = max(trial.settings.get("num_workers") or 0 for trial in trials)
-        return self.jobs or max(1, self.place.cpus() // (1 + workers))
+        return self.jobs or max(1, self.pool.launcher.cpus() // (1 + workers))
 
     def run(self, trials: Sequence[Trial], retries: int = 0) -> list[Outcome]:
         """The last attempt at each trial."""
@@ -112,43 +137,39 @@ class Runner:
         for trial in trials:  # a folder of another experiment stops the sweep before it starts
             rename_revealing(trial, self.root)
             earlier_result(trial, self.root / trial.folder)
-        waiting = deque((position, 0, trial) for position, trial in enumerate(trials))
+        waiting = deque(_Attempt(position, 0, trial) for position, trial in enumerate(trials))
+        running: dict[tuple[Child, Call], _Attempt] = {}
         outcomes: dict[int, Outcome] = {}
         # The same seed would only repeat the run, so each attempt takes one that no trial has.
         stride, width = max(trial.seed for trial in trials) + 1, self.width(trials)
         told = monotonic()
 
-        def end(position: int, attempt: int, trial: Trial, ending: Any, remark: str = "") -> None:
+        def end(attempt: _Attempt, ending: Ending, remark: str = "") -> None:
+            position, retry, trial = attempt
             outcome = self._outcome(trial, ending)
-            if outcome.passed or attempt == retries:
+            if outcome.passed or retry == retries:
                 outcomes[position] = outcome
             else:
                 again = dataclasses.replace(trial, seed=trial.seed + stride)
-                waiting.appendleft((position, attempt + 1, again))
+                waiting.appendleft(_Attempt(position, retry + 1, again))
                 remark += f"; trying seed {again.seed}"
             self.say(f"[{len(outcomes)}/{len(trials)}] {trial.folder}: {_verdict(outcome)}{remark}")
 
-        while waiting or self.running:
-            while waiting and len(self.running) < width:
-                *_, trial = entry = waiting.popleft()
-                folder = self.root / trial.folder
-                if (result := earlier_result(trial, folder)) is not None:
-                    end(*entry, {"result": result}, " (done before)")
-                    continue
-                request = places.request_for(trial, folder, self.smoke, self.modules)
-                open_folder(trial, folder)
-                self.running[self.place.start(request)] = entry
-            for job in self.place.ready(list(self.running), 0.5) if self.running else ():
-                ending = self.place.finish(job)
-                *_, trial = entry = self.running.pop(job)
-                note(trial, self.root / trial.folder, ending)
-                for text in ending.get("warnings", ()):
-                    warnings.warn(f"{trial.method}: {text}", stacklevel=3)
-                end(*entry, ending)
+        while waiting or running:
+            while waiting and len(running) < width:
+                *_, trial = attempt = waiting.popleft()
+                if (result := earlier_result(trial, self.root / trial.folder)) is not None:
+                    end(attempt, {"result": result}, " (done before)")
+                else:
+                    running[self._start(trial)] = attempt
+            self.pool.poll(math.inf if running else 0.0)
+            for child, call in [job for job in running if job[1].is_done]:
+                attempt = running.pop((child, call))
+                end(attempt, self._finish(attempt.trial, child, call))
                 told = monotonic()
             if monotonic() - told > _SECONDS_BETWEEN_NEWS:
                 told = monotonic()
-                for *_, trial in self.running.values():
+                for *_, trial in running.values():
                     self.say(f"      {trial.folder}: {_last_line(self.root / trial.folder / LOG)}")
         return [outcomes[position] for position in range(len(trials))]
 
@@ -156,7 +177,26 @@ class Runner:
         if self.progress:
             say(line)
 
-    def _outcome(self, trial: Trial, ending: dict[str, Any]) -> Outcome:
+    def _start(self, trial: Trial) -> tuple[Child, Call]:
+        folder = self.root / trial.folder
+        call = Call("carry_out", Packed(trial), folder, self.smoke)
+        open_folder(trial, folder)
+        child = self.pool.start(Program("a trial", partial(TrialServer, self.modules)))
+        return child, child.submit(call)
+
+    def _finish(self, trial: Trial, child: Child, call: Call) -> Ending:
+        self.pool.dismiss(child)
+        ending = call.outcome
+        if isinstance(ending, Lost):
+            ending = {"error": f"Its process {ending}."}
+        elif isinstance(ending, Failure):  # before its log was open
+            ending = failed(ending.rebuild(), trial.secrets())
+        note(trial, self.root / trial.folder, ending)
+        for text in ending.get("warnings", ()):
+            warnings.warn(f"{trial.method}: {text}", stacklevel=4)
+        return ending
+
+    def _outcome(self, trial: Trial, ending: Ending) -> Outcome:
         run_dir = self.root / trial.folder if self.is_kept else None
         names = trial.method, trial.settings["env"], trial.seed, run_dir
         if (result := ending.get("result")) is None:

@@ -4,23 +4,27 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from rlkit.experiment.training import over_preset
+from rlkit.policy import BasePolicy
 from rlkit.redaction import find_secrets, hide
 from rlkit.run_files import INCIDENTAL, RETURN, score_of
 from rlkit.trainer.logging.plain_data import code_name, plain
 from rlkit.trainer.schedules import Schedule
 
+Algorithm = str | type[BasePolicy]
 _CALL = object()
 """The one key of a dict that stands for a `functools.partial`."""
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One method on one env with one seed. `keywords` go to `rlkit.train`."""
+
     method: str
-    algorithm: Any
-    env: Any
+    algorithm: Algorithm
+    env: object
     seed: int
     keywords: Mapping[str, Any]
     settings: Mapping[str, Any]
@@ -35,6 +39,14 @@ class Trial:
 
     def secrets(self) -> set[str]:
         return find_secrets(_spelled_out([self.env, self.keywords]))
+
+
+class Ending(TypedDict, total=False):
+    """What a trial's process sends back: a result or an error. `trial.json` holds it."""
+
+    result: dict[str, Any]
+    error: str
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -70,12 +82,12 @@ class Outcome:
         return self.error is None and not self.shortfalls
 
 
-def describe(value: Any) -> Any:
+def describe(value: object) -> Any:
     """As plain data, with no secrets. Code goes by its name."""
-    return hide(_named(hide(_spelled_out(value))))  # the second is as when a record is read
+    return hide(_named(hide(_spelled_out(value))))  # hidden twice, as a record that is read is
 
 
-def _spelled_out(value: Any) -> Any:
+def _spelled_out(value: object) -> object:
     """The arguments of a `functools.partial` become data too, and so can be searched."""
     if isinstance(value, Mapping):
         return {str(key): _spelled_out(item) for key, item in value.items()}
@@ -88,7 +100,7 @@ def _spelled_out(value: Any) -> Any:
     return code_name(value) if callable(value) else plain(value)
 
 
-def _named(value: Any) -> Any:
+def _named(value: object) -> Any:
     if isinstance(value, list):
         return [_named(item) for item in value]
     if not isinstance(value, dict):
@@ -100,11 +112,11 @@ def _named(value: Any) -> Any:
     return f"{function}({', '.join(given)})"
 
 
-def settled(algorithm: Any, env: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def settled(algorithm: Algorithm, env: object, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords laid over the preset, as for a run with a folder."""
     return over_preset(algorithm, {**keywords, "env": env, "run_dir": "."})[1]
 
 
-def settings_of(algorithm: Any, env: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def settings_of(algorithm: Algorithm, env: object, keywords: Mapping[str, Any]) -> dict[str, Any]:
     merged = {"algorithm": algorithm, "env": env, **settled(algorithm, env, keywords)}
     return describe({name: value for name, value in merged.items() if name not in INCIDENTAL})

@@ -165,7 +165,7 @@ def test_no_process_or_shared_memory_is_left(forgotten):
     gc.collect()
     assert not any(map(is_running, pids))
     links = [os.readlink(fd) for fd in Path("/proc/self/fd").iterdir() if fd.is_symlink()]
-    assert not [link for link in links if "rlkit-env" in link]
+    assert not [link for link in links if "rlkit-child" in link]
 
 
 PARENT = """

@@ -15,7 +15,6 @@ import pytest
 
 import rlkit
 from rlkit.cli import main
-from rlkit.sweeping import executors as places
 from rlkit.testing import assert_close
 
 ROOT = Path(__file__).parents[2]
@@ -142,7 +141,7 @@ def test_smoke_runs_one_iteration_of_each_setting_and_keeps_nothing(cli):
 def test_trials_run_under_spawn_on_an_env_of_the_users_module(cli, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     spawn = multiprocessing.get_context("spawn")
-    monkeypatch.setattr(places.multiprocessing, "get_context", lambda _: spawn)
+    monkeypatch.setattr(multiprocessing, "get_context", lambda _: spawn)
     entry = "gymnasium.spec('CartPole-v1').entry_point"
     Path("swept.py").write_text(
         f"import gymnasium\ngymnasium.register('Two-v0', {entry}, max_episode_steps=2)"

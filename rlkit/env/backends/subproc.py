@@ -1,12 +1,9 @@
 """Vector envs whose envs run in worker processes."""
 
-import multiprocessing
-import multiprocessing.util
+import math
 import os
 import time
-import warnings
-from collections.abc import Callable, Sequence
-from multiprocessing.connection import wait
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,35 +12,33 @@ from rlkit.checks import check_count, check_timeout
 from rlkit.env import rows
 from rlkit.env.backends.host import Transition
 from rlkit.env.backends.hosted import EnvFn, HostedAdapter, HostedVectorEnv
-from rlkit.env.backends.worker import Failure, encode
-from rlkit.env.process import Request, WorkerProcess, name_envs, stop
+from rlkit.env.backends.worker_pool import EnvCall, EnvPool, name_envs
 from rlkit.env.protocol import ColumnarEnv
-from rlkit.errors import EnvWorkerError
-from rlkit.seeding import derive_seed
-
-_WARN_SECONDS = 30.0
-_POLL_SECONDS = 0.25
-_TIMED = ("step", "reset", "step_afresh")
-_STEPS = ("step", "step_afresh")
+from rlkit.process.child import Launcher
+from rlkit.process.local import LocalLauncher
+from rlkit.process.shipping import Failure
 
 
 class SubprocVectorEnv(HostedVectorEnv):
-    """Steps its envs in parallel, `envs_per_worker` to a process.
+    """Steps its envs in parallel, in worker processes.
 
-    With `wait_num` or `timeout` (seconds), `step` returns once that many envs are ready, or once
-    that time has passed and one is. A worker that takes more than `step_timeout` seconds per env to
-    step or reset counts as dead. Up to `max_restarts` times in all a dead worker is replaced: the
-    next step of each of its envs is then truncated, has `info["env_restarted"]`, and shows the
-    first observation of a new episode. `context` is the start method of `multiprocessing`.
-    `replay` is as for `make_envs`.
+    Args:
+        env_fns: A function for each env, which makes it.
+        wait_num: `step` returns once this many envs are ready.
+        timeout: `step` returns once these seconds have passed and one env is ready.
+        step_timeout: A worker that takes more seconds per env to step or reset counts as dead.
+        max_restarts: How often in all a dead worker is replaced. The next step of each of its envs
+            is then truncated, has `info["env_restarted"]`, and shows a new episode's start.
+        envs_per_worker: How many envs share a process.
+        context: The start method of `multiprocessing`.
+        replay: As for `make_envs`.
+
+    Raises:
+        EnvWorkerError: From any method, if a worker dies with no restart left.
     """
 
-    _share: ClassVar[bool] = False
-    _own: ClassVar[tuple[str, ...]] = (
-        *("step_timeout", "max_restarts", "restarts", "_context", "_functions", "_per_worker"),
-        *("_workers", "_stop", "_stepping", "_ready", "_answers", "_lost", "_seeds", "_assigned"),
-        *("_reward", "_resetting"),
-    )
+    _shares_memory: ClassVar[bool] = False
+    _own: ClassVar[tuple[str, ...]] = ("_pool", "_stepping", "_reward")
 
     def __init__(
         self,
@@ -58,56 +53,50 @@ class SubprocVectorEnv(HostedVectorEnv):
         replay: bool | int | None = None,
     ) -> None:
         super().__init__(env_fns, wait_num, timeout, replay)
-        step_timeout = check_timeout("step_timeout", step_timeout)
-        max_restarts = check_count("max_restarts", max_restarts, least=0)
-        envs_per_worker = check_count("envs_per_worker", envs_per_worker)
-        if context not in (None, *(methods := multiprocessing.get_all_start_methods())):
-            raise ValueError(f"context must be None or one of {methods}, got {context!r}.")
-        if self._share and os.name != "posix":
-            raise OSError("ShmemVectorEnv needs Linux or macOS. Use SubprocVectorEnv.")
-        self.step_timeout = step_timeout
-        self.max_restarts = max_restarts
-        self.restarts = 0
-        self._context = multiprocessing.get_context(context)
-        self._functions = list(env_fns)
-        self._per_worker = envs_per_worker
-        self._stepping: set[int] = set()  # Sent a step whose result the caller has not yet had.
-        self._resetting: set[int] = set()  # Those of them whose "step" is a reset.
-        self._ready: dict[int, Any] = {}  # The results of those steps.
-        self._answers: dict[int, Any] = {}  # The results of any other call.
-        self._lost: set[int] = set()  # In a new worker, unknown to the caller.
-        self._seeds: list[int | None] = [None] * self.env_num
-        self._assigned: list[dict[str, Any]] = [{} for _ in env_fns]
-        self._reward: Any = 0.0  # Any recent reward, for its shape.
-        self._workers: list[WorkerProcess] = []
-        # Also runs on garbage collection and at exit, and never in a forked child.
-        self._stop = multiprocessing.util.Finalize(
-            self, self._stopper(), (self._workers,), exitpriority=10
+        limits = (
+            check_timeout("step_timeout", step_timeout),
+            check_count("max_restarts", max_restarts, least=0),
         )
+        per_worker = check_count("envs_per_worker", envs_per_worker)
+        if self._shares_memory and os.name != "posix":
+            raise OSError("ShmemVectorEnv needs Linux or macOS. Use SubprocVectorEnv.")
+        self._stepping: dict[int, EnvCall] = {}  # the steps that the caller has not yet had back
+        self._reward: Any = 0.0  # any recent reward, for its shape
+        launcher, shares = self._launcher(context), self._shares_memory
+        self._pool = EnvPool(launcher, env_fns, per_worker, self._replay_limit, shares, *limits)
         try:
-            for first in range(0, self.env_num, envs_per_worker):
-                ids = range(first, min(first + envs_per_worker, self.env_num))
-                self._workers.append(self._start(ids))
             self._read_spaces()
         except BaseException:
             self.close()
             raise
 
-    def _start(self, ids: Sequence[int]) -> WorkerProcess:
-        functions = {env_id: self._functions[env_id] for env_id in ids}
-        return WorkerProcess(self._context, functions, self._replay_limit, self._share)
+    @property
+    def step_timeout(self) -> float | None:
+        return self._pool.timeout
 
-    def _stopper(self) -> Callable[[list[Any]], None]:
-        """What ends the workers. It must not keep this object alive."""
-        return stop
+    @property
+    def max_restarts(self) -> int:
+        return self._pool.max_restarts
 
-    def _answering(self, workers: list[Any], seconds: float) -> list[Any]:
-        readable = wait([worker.pipe for worker in workers], seconds)
-        return [worker for worker in workers if worker.pipe in readable]
+    @property
+    def restarts(self) -> int:
+        """How many workers have been replaced."""
+        return len(self._pool.replaced)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._pool.is_closed
+
+    @is_closed.setter
+    def is_closed(self, is_closed: bool) -> None:
+        if is_closed:
+            self._pool.close()
 
     def close(self) -> None:
-        self.is_closed = True
-        self._stop()
+        self._pool.close()
+
+    def _launcher(self, context: str | None) -> Launcher:
+        return LocalLauncher(context)
 
     @property
     def _depends_on_timing(self) -> bool:
@@ -122,82 +111,46 @@ class SubprocVectorEnv(HostedVectorEnv):
     def _start_reset(self, ids: list[int], kwargs: dict[str, Any]) -> None:
         """A later `_step` returns the first observations, as it does after a worker's restart."""
         self._check_open()
-        self._submit("reset", ids, [(kwargs,)] * len(ids), as_step=True)
-        self._stepping.update(ids)
-        self._resetting.update(ids)
-        self._lost.difference_update(ids)
-
-    def _submit(
-        self, method: str, ids: list[int], arguments: list[tuple[Any, ...]], as_step: bool = False
-    ) -> None:
-        groups: dict[int, tuple[list[int], list[Any]]] = {}
-        for env_id, each in zip(ids, arguments, strict=True):
-            group = groups.setdefault(env_id // self._per_worker, ([], []))
-            group[0].append(env_id)
-            group[1].append(each)
-        # All are pickled before any is sent, so that a failure leaves no env half-way.
-        requests = {
-            index: Request(method, group[0], encode((method, *group)), as_step)
-            for index, group in groups.items()
-        }
-        for index, request in requests.items():
-            self._workers[index].submit(request)
+        self._stepping |= self._pool.send("reset", dict.fromkeys(ids, (kwargs,)), as_step=True)
+        self._pool.renewed.difference_update(ids)
 
     def _call(self, method: str, ids: list[int], arguments: list[tuple[Any, ...]]) -> list[Any]:
-        self._submit(method, ids, arguments)
-        # A worker answers in order, so once it is idle its last answer is the one to this call.
-        indices = {env_id // self._per_worker for env_id in ids}
-        self._wait(lambda: not any(self._workers[index].requests for index in indices))
-        results = [self._answers.pop(env_id) for env_id in ids]
+        calls = self._pool.send(method, dict(zip(ids, arguments, strict=True)))
+        self._pool.wait(calls.values())
         if method in ("reset", "restore"):
-            self._stepping.difference_update(ids)
-            self._resetting.difference_update(ids)
-            self._lost.difference_update(ids)
+            self._pool.renewed.difference_update(ids)
             for env_id in ids:
-                self._ready.pop(env_id, None)
-        _raise_first(results)
+                self._stepping.pop(env_id, None)
+        results = _unless_failed([calls[env_id].outcome_of(env_id) for env_id in ids])
         for env_id, each in zip(ids, arguments, strict=True):
-            self._remember(method, env_id, each)
+            self._pool.remember(method, env_id, each)
         return results
-
-    def _remember(self, method: str, env_id: int, arguments: tuple[Any, ...]) -> None:
-        """Keep what the env's successor must be told after a restart."""
-        if method == "seed":
-            self._seeds[env_id] = arguments[0]
-        elif method == "reset" and arguments[0].get("seed") is not None:
-            self._seeds[env_id] = arguments[0]["seed"]
-        elif method == "set_attr":
-            self._assigned[env_id][arguments[0]] = rows.detach(arguments[1])
-        elif method == "restore":
-            self._assigned[env_id].update(arguments[0]["assigned"])
 
     def _step(self, actions: list[Any], ids: list[int]) -> tuple[list[int], list[Transition]]:
         self._check_open()
+        pool, stepping = self._pool, self._stepping
         if ids and not 0 <= min(ids) <= max(ids) < self.env_num:
             rows.check_ids(ids, self.env_num)
-        if busy := sorted(self._stepping.intersection(ids)):
+        if stepping and (busy := sorted(stepping.keys() & ids)):
             raise ValueError(
                 f"The last step of {name_envs(busy)} has not been returned yet. Step only the envs "
                 "that step() returned, or reset these."
             )
-        if self.is_async and not ids and not self._stepping:
+        if self.is_async and not ids and not stepping:
             raise ValueError("No env is being stepped, so there is nothing to wait for.")
-        if self._lost:
-            for env_id, action in zip(ids, actions, strict=True):
-                method = "step_afresh" if env_id in self._lost else "step"
-                self._submit(method, [env_id], [(action,)])
-            self._lost.difference_update(ids)
-        else:
-            self._submit("step", ids, [(action,) for action in actions])
-        self._stepping.update(ids)
+        arguments = dict(zip(ids, zip(actions), strict=True))
+        if len(arguments) < len(ids):
+            rows.check_ids(ids, self.env_num)
+        renewed = {env_id: arguments.pop(env_id) for env_id in pool.renewed.intersection(ids)}
+        stepping |= pool.send("step", arguments)
+        if renewed:
+            stepping |= pool.send("step_afresh", renewed)
+            pool.renewed.difference_update(renewed)
         if self.is_async:
             ids = self._wait_for_some()
         else:
-            self._wait(lambda: all(env_id in self._ready for env_id in ids))
-        results = [self._ready.pop(env_id) for env_id in ids]
-        self._stepping.difference_update(ids)
-        self._resetting.difference_update(ids)
-        _raise_first(results)
+            pool.wait(stepping.values())
+        results = _unless_failed([stepping.pop(env_id).outcome_of(env_id) for env_id in ids])
         self._reward = next((each[1] for each in results if each[1] is not None), self._reward)
         return ids, [self._with_reward(each) if each[1] is None else each for each in results]
 
@@ -205,103 +158,17 @@ class SubprocVectorEnv(HostedVectorEnv):
         return (restarted[0], np.zeros_like(self._reward), *restarted[2:])
 
     def _wait_for_some(self) -> list[int]:
-        wanted = min(self.wait_num, len(self._stepping))
-        deadline = None if self.timeout is None else time.monotonic() + self.timeout
-        self._poll(0.0)
-        self._wait(lambda: len(self._ready) >= wanted, deadline)
-        self._wait(lambda: bool(self._ready))
+        stepping, wanted = self._stepping, min(self.wait_num, len(self._stepping))
+        deadline = time.monotonic() + (math.inf if self.timeout is None else self.timeout)
+        self._pool.poll(0.0)
+        while len(ready := [env_id for env_id, call in stepping.items() if call.is_done]) < wanted:
+            if (left := deadline - time.monotonic()) <= 0 and ready:
+                break
+            self._pool.poll(left if left > 0 else math.inf)
         # A failure is raised by itself, so that the other envs' results are not lost with it.
-        failed = [i for i, each in self._ready.items() if isinstance(each, Failure | Exception)]
+        failed = [each for each in ready if isinstance(stepping[each].outcome_of(each), Failure)]
         # So are resets, whose infos would otherwise add their keys to those of the steps.
-        return failed[:1] or sorted(self._resetting.intersection(self._ready) or self._ready)
-
-    def _wait(self, done: Callable[[], bool], deadline: float | None = None) -> None:
-        while not done():
-            left = _POLL_SECONDS if deadline is None else deadline - time.monotonic()
-            if left <= 0:
-                return
-            self._poll(min(left, _POLL_SECONDS, self.step_timeout or _POLL_SECONDS))
-
-    def _poll(self, seconds: float) -> None:
-        """Take in the answers that have come, and look after the workers that owe one."""
-        busy = [(index, worker) for index, worker in enumerate(self._workers) if worker.requests]
-        answering = self._answering([worker for _, worker in busy], seconds)
-        now = time.monotonic()
-        for index, worker in busy:
-            if worker in answering:
-                self._take_answer(index)
-            elif now - worker.sent_at > min(_POLL_SECONDS, self.step_timeout or _POLL_SECONDS):
-                self._check_health(index, now - worker.sent_at)
-
-    def _take_answer(self, index: int) -> None:
-        answer = self._workers[index].receive()
-        if answer is None:
-            self._replace(index, self._workers[index].cause_of_death())
-            return
-        request, results = answer
-        if isinstance(results, Exception):
-            results = [results] * len(request.ids)
-        if request.method == "start" and results:
-            self.close()
-            _raise_first(results)
-        if request.as_step:
-            results = list(map(_as_first_step, results))
-        if request.method != "start":
-            store = self._ready if request.as_step or request.method in _STEPS else self._answers
-            store.update(zip(request.ids, results, strict=True))
-
-    def _check_health(self, index: int, waited: float) -> None:
-        worker = self._workers[index]
-        request = worker.requests[0]
-        if worker.has_died():
-            self._replace(index, worker.cause_of_death())
-            return
-        limit = float("inf")
-        if self.step_timeout is not None and request.method in _TIMED:
-            limit = self.step_timeout * len(request.ids)
-        if waited > min(_WARN_SECONDS, limit / 2) and not worker.warned:
-            worker.warned = True
-            advice = "" if self.step_timeout else " Set step_timeout to give up on a stuck env."
-            warnings.warn(
-                f"The {request.method} of {name_envs(request.ids)} has taken {waited:.1f} s so far "
-                f"({worker.whereabouts}).{advice}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        if waited > limit and not worker.has_answer():
-            self._replace(index, f"did not answer within step_timeout={self.step_timeout:g} s")
-
-    def _replace(self, index: int, cause: str) -> None:
-        dead = self._workers[index]
-        report = f"The worker of {name_envs(dead.ids)} {cause} (in {dead.requests[0].method})."
-        dead.kill()
-        if self.restarts >= self.max_restarts:
-            self.close()
-            if self.max_restarts:
-                raise EnvWorkerError(f"{report} All {self.max_restarts} restarts are used up.")
-            raise EnvWorkerError(f"{report} Pass max_restarts to replace dead workers and go on.")
-        self.restarts += 1
-        self._workers[index] = self._start(dead.ids)
-        self._lost.update(dead.ids)
-        for env_id in dead.ids:
-            if (seed := self._seeds[env_id]) is not None:
-                # The old seed would repeat the old episodes, and perhaps the crash.
-                self._submit("seed", [env_id], [(derive_seed(seed, "restart", self.restarts),)])
-            for item in self._assigned[env_id].items():
-                self._submit("set_attr", [env_id], [item])
-        for request in dead.requests:
-            if request.method in _STEPS:
-                self._submit("step_afresh", request.ids, [(None,)] * len(request.ids))
-            elif request.method != "start":
-                self._workers[index].submit(request)
-            if request.as_step or request.method in _STEPS:
-                self._lost.difference_update(request.ids)
-        warnings.warn(
-            f"{report} It was replaced (restart {self.restarts} of {self.max_restarts}), and the "
-            "episodes that it was running were cut.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        return failed[:1] or sorted([each for each in ready if stepping[each].as_step] or ready)
 
     def _snapshot_envs(self) -> dict[str, Any]:
         tree = super()._snapshot_envs()
@@ -310,7 +177,7 @@ class SubprocVectorEnv(HostedVectorEnv):
         if self._depends_on_timing:
             for each in tree["envs"]:
                 each["reason"] = "the order of asynchronous steps depends on timing"
-        for env_id in self._lost:
+        for env_id in self._pool.renewed:
             tree["envs"][env_id]["reason"] = "its worker had just been restarted"
         return tree
 
@@ -318,7 +185,7 @@ class SubprocVectorEnv(HostedVectorEnv):
 class ShmemVectorEnv(SubprocVectorEnv):
     """A `SubprocVectorEnv` whose large arrays, such as images, return through shared memory."""
 
-    _share = True
+    _shares_memory = True
 
 
 class _AsyncAdapter(HostedAdapter):
@@ -331,16 +198,8 @@ class _AsyncAdapter(HostedAdapter):
         return True
 
 
-def _as_first_step(result: Any) -> Any:
-    if isinstance(result, Failure | Exception):
-        return result
-    obs, info = result
-    return obs, None, False, True, {**info, rows.RESTARTED: True}
-
-
-def _raise_first(results: list[Any]) -> None:
+def _unless_failed(results: list[Any]) -> list[Any]:
     for result in results:
         if isinstance(result, Failure):
             raise result.rebuild()
-        if isinstance(result, Exception):
-            raise result
+    return results

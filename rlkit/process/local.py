@@ -1,0 +1,173 @@
+"""Children as processes on this machine."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing import reduction, util
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from rlkit.process.child import Child, Lost
+from rlkit.process.serving import CLOSE, Program, serve
+
+_SECONDS_TO_DIE = 2.0
+_MAIN = """
+import sys
+from multiprocessing import connection
+kind, handle, *sys.path[:] = sys.argv[1:]
+del sys.argv[1:]
+pipe = getattr(connection, kind)(int(handle))
+from rlkit.process.serving import serve
+serve(pipe, pipe.recv())
+"""
+
+
+class _Interpreter(subprocess.Popen[bytes]):
+    """A new Python that waits for its `Program`, behind the interface of a `Process`."""
+
+    def __init__(self, pipe: Connection) -> None:
+        handle, paths = pipe.fileno(), map(str, sys.path)
+        command = [sys.executable, "-c", _MAIN, type(pipe).__name__, str(handle), *paths]
+        if sys.platform == "win32":
+            os.set_handle_inheritable(handle, True)
+            super().__init__(command, stdin=subprocess.DEVNULL, close_fds=False)
+        else:
+            super().__init__(command, stdin=subprocess.DEVNULL, pass_fds=[handle], process_group=0)
+
+    @property
+    def exitcode(self) -> int | None:
+        return self.poll()
+
+    def join(self, timeout: float | None = None) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self.wait(timeout)
+
+
+_Process = BaseProcess | _Interpreter
+
+
+class LocalChild(Child):
+    """A process, the pipe to it, and maybe memory that both share."""
+
+    def __init__(self, program: Program, spawn: Callable[[Connection, Program], _Process]) -> None:
+        super().__init__(program)
+        self.handle, far_end = multiprocessing.Pipe()
+        self._is_dead = False
+        # A forked child that kept these ends open would not notice the parent's death.
+        util.register_after_fork(self, LocalChild._release)
+        with far_end:
+            self._process = spawn(far_end, program)
+        self.whereabouts = f"process {self._process.pid}"
+        with suppress(ConnectionError):  # a death shows when the first reply is due
+            if isinstance(self._process, _Interpreter):
+                self.handle.send(program)
+            if program.shares_memory and os.name == "posix":
+                self._shared = _shared_memory()
+                reduction.send_handle(self.handle, self._shared, self._process.pid)
+
+    def _send(self, request: bytes) -> None:
+        with suppress(ConnectionError):
+            self.handle.send_bytes(request)
+
+    def receive(self) -> bytes:
+        if not self._is_dead:
+            with suppress(EOFError, OSError):
+                return self.handle.recv_bytes()
+        self.join(_SECONDS_TO_DIE)
+        if (code := self._process.exitcode) is None:
+            raise Lost("closed its pipe")
+        if code >= 0:
+            raise Lost(f"died with exit code {code}")
+        names = {member.value: member.name for member in signal.Signals}
+        raise Lost(f"was killed by {names.get(-code, 'a signal')} (signal {-code})")
+
+    def has_died(self) -> bool:
+        # The child's own children can hold its pipe open after its death.
+        self._is_dead = self._process.exitcode is not None and not self.handle.poll()
+        return self._is_dead
+
+    def ask_to_close(self, interrupt: bool) -> None:
+        if interrupt:
+            self._process.terminate()
+        with suppress(OSError):
+            self.handle.send_bytes(CLOSE)
+
+    def join(self, seconds: float) -> None:
+        # In short waits, as its own children can also hold open what a long one would wait on.
+        deadline = time.monotonic() + seconds
+        while self._process.exitcode is None and time.monotonic() < deadline:
+            self._process.join(0.02)
+
+    def kill(self) -> None:
+        self.calls.clear()
+        self._process.kill()
+        self._process.join()
+        self._release()
+
+    def _release(self) -> None:
+        self.handle.close()
+        if self._shared is not None:
+            os.close(self._shared)
+            self._shared = None
+
+
+class LocalLauncher:
+    """Starts children with `multiprocessing`. `context` is its start method, or None for Python's.
+
+    Raises:
+        ValueError: This system has no such start method.
+    """
+
+    def __init__(self, context: str | None = None) -> None:
+        if context not in (None, *(methods := multiprocessing.get_all_start_methods())):
+            raise ValueError(f"context must be None or one of {methods}, got {context!r}.")
+        self._context: Any = multiprocessing.get_context(context)
+
+    def start(self, program: Program) -> Child:
+        return LocalChild(program, self._spawn)
+
+    def wait(self, children: Sequence[Child], seconds: float) -> list[Child]:
+        readable = wait([child.handle for child in children], seconds)
+        return [child for child in children if child.handle in readable]
+
+    def cpus(self) -> int:
+        return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+    def _spawn(self, pipe: Connection, program: Program) -> _Process:
+        # Not a daemon, because a daemon cannot start processes of its own.
+        name = f"rlkit: {program.name}"
+        process = self._context.Process(target=serve, args=(pipe, program), name=name)
+        was_enabled = gc.isenabled()
+        gc.disable()  # until the child has frozen the garbage that it inherits
+        try:
+            process.start()
+        finally:
+            if was_enabled:
+                gc.enable()
+        return process
+
+
+class InterpreterLauncher(LocalLauncher):
+    """Starts a new Python for each child, so that the user's script needs no `__main__` guard."""
+
+    def _spawn(self, pipe: Connection, program: Program) -> _Process:
+        return _Interpreter(pipe)
+
+
+def _shared_memory() -> int:
+    """Memory with no name, which the system frees however its processes end."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("rlkit-child")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -1,0 +1,229 @@
+"""Supervises children: takes in their replies, notices hangs and deaths, and leaves none behind."""
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from contextlib import suppress
+from multiprocessing.util import Finalize
+from time import monotonic
+from typing import Any, ClassVar, NamedTuple
+
+from rlkit.errors import EnvWorkerError
+from rlkit.process.child import Call, Child, Launcher, Lost
+from rlkit.process.serving import Program
+from rlkit.process.shipping import Failure
+
+_POLL_SECONDS = 0.25
+_SECONDS_TO_CLOSE = 10.0
+
+
+class Pool:
+    """Owns a launcher and its children, which end on `close`, on garbage collection and at exit.
+
+    Args:
+        grace: The seconds that a busy child then has to finish its call, before it is killed.
+        interrupts: Whether it is first sent SIGTERM.
+    """
+
+    def __init__(self, launcher: Launcher, grace: float = 2.0, interrupts: bool = False) -> None:
+        self.launcher = launcher
+        self.children: list[Child] = []
+        self._poll_seconds = _POLL_SECONDS
+        # It never runs in a forked child, and must not keep this object alive.
+        self._stop = Finalize(self, _stop, (launcher, self.children, grace, interrupts), None, 10)
+
+    @property
+    def is_closed(self) -> bool:
+        return not self._stop.still_active()
+
+    def start(self, program: Program) -> Child:
+        self.children.append(self.launcher.start(program))
+        return self.children[-1]
+
+    def dismiss(self, child: Child) -> None:
+        """End a child that has done its work."""
+        _end(self.launcher, [child], 0.0, False)
+        self.children.remove(child)
+
+    def poll(self, seconds: float = math.inf) -> None:
+        """Wait briefly, and at most so long, for replies; then check on those that owe one."""
+        self._check_open()
+        busy = [child for child in self.children if child.calls]
+        ready = self.launcher.wait(busy, min(seconds, self._poll_seconds))
+        now = monotonic()
+        for child in busy:
+            if child in ready:
+                self._take_reply(child)
+            elif (waited := now - child.sent_at) > self._poll_seconds:
+                if child.has_died():
+                    self._take_reply(child)
+                else:
+                    self._check_delay(child, waited)
+
+    def wait(self, calls: Collection[Call]) -> None:
+        for call in calls:
+            while not call.is_done:
+                self.poll()
+
+    def results(self, calls: Collection[Call]) -> list[Any]:
+        """Wait for all of the calls, and return their results or raise the first's error."""
+        self.wait(calls)
+        return [call.result() for call in calls]
+
+    def close(self) -> None:
+        self._stop()
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise ValueError("These workers have been closed.")
+
+    def _take_reply(self, child: Child) -> None:
+        try:
+            reply = child.receive()
+        except Lost as lost:
+            self._lose(child, lost)
+            return
+        except BaseException:  # a reply that is half read leaves no way to stay in step
+            child.kill()
+            self.close()
+            raise
+        call = child.calls[0]
+        child.finish_call(reply)
+        if call.is_setup and isinstance(call.outcome, Failure):
+            self.close()
+            raise call.outcome.rebuild()
+
+    def _check_delay(self, child: Child, waited: float) -> None:
+        """A call may take as long as it likes."""
+
+    def _lose(self, child: Child, lost: Lost) -> None:
+        for call in child.calls:
+            call.outcome, call.is_done = lost, True
+        child.kill()
+
+
+class Patience(NamedTuple):
+    """The seconds that a call may take before there is a warning, and before its child is lost."""
+
+    task: str
+    """Such as "step of env 3"."""
+    warn_after: float
+    limit: float
+
+
+class RestartingPool(Pool, ABC):
+    """A fixed number of children. One that dies or hangs is replaced, and its calls are repeated.
+
+    One loss more than `max_restarts` closes the pool, and raises `EnvWorkerError`.
+    """
+
+    _keywords: ClassVar[tuple[str, str]]
+    """What the user calls `timeout` and `max_restarts`."""
+
+    def __init__(
+        self, launcher: Launcher, count: int, timeout: float | None, max_restarts: int
+    ) -> None:
+        super().__init__(launcher)
+        self.timeout, self.max_restarts = timeout, max_restarts
+        self.replaced: list[int] = []
+        """The index of the child at each restart so far."""
+        self._poll_seconds = min(_POLL_SECONDS, timeout or math.inf)
+        try:
+            for index in range(count):
+                self.start(self._program(index))
+                self._set_up(index, [])
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, index: int, call: Call) -> Call:
+        self._check_open()
+        return self.children[index].submit(call)
+
+    @abstractmethod
+    def _program(self, index: int) -> Program: ...
+
+    @abstractmethod
+    def _setup_calls(self, index: int) -> list[Call]:
+        """Those that bring a new child up to date."""
+
+    @abstractmethod
+    def _patience(self, child: Child) -> Patience:
+        """For the call that it is working on."""
+
+    def _hand_over(self, index: int, owed: list[Call]) -> None:
+        """Adapt the calls that a lost child owed, before they go to its successor."""
+
+    def _set_up(self, index: int, owed: list[Call]) -> None:
+        setup = self._setup_calls(index)
+        for call in setup:
+            call.is_setup = True
+        for call in (*setup, *owed):
+            self.children[index].submit(call)
+
+    def _check_delay(self, child: Child, waited: float) -> None:
+        patience, keyword = self._patience(child), self._keywords[0]
+        if waited > patience.warn_after and not child.was_warned_of:
+            child.was_warned_of = True
+            advice = "" if self.timeout else f" Set {keyword} to give up on one that is stuck."
+            warnings.warn(
+                f"The {patience.task} has taken {waited:.1f} s so far "
+                f"({child.whereabouts}).{advice}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if waited > patience.limit and not self.launcher.wait([child], 0.0):
+            cause = f"did not answer within {keyword}={self.timeout:g} s, nor in {waited:.1f} s"
+            self._lose(child, Lost(cause))
+
+    def _lose(self, child: Child, lost: Lost) -> None:
+        index, report = self.children.index(child), f"{child.title} {lost}"
+        report += f" (in {child.calls[0].method})."
+        owed = [call for call in child.calls if not call.is_setup]
+        child.kill()
+        if len(self.replaced) >= self.max_restarts:
+            self.close()
+            raise EnvWorkerError(
+                f"{report} The limit of {self._keywords[1]}={self.max_restarts} is used up. Raise "
+                "it to replace more dead workers and go on."
+            )
+        self.replaced.append(index)
+        self.children[index] = self.launcher.start(self._program(index))
+        self._hand_over(index, owed)
+        self._set_up(index, owed)
+        warnings.warn(
+            f"{report} It is replaced (restart {len(self.replaced)} of {self.max_restarts}), and "
+            "its open episodes are lost.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _stop(launcher: Launcher, children: list[Child], grace: float, interrupts: bool) -> None:
+    try:
+        _end(launcher, children, grace, interrupts)
+    finally:
+        launcher.close()
+
+
+def _end(launcher: Launcher, children: list[Child], grace: float, interrupts: bool) -> None:
+    """Let children close their servers, and kill those that do not in time."""
+    try:
+        with suppress(ConnectionError):  # the cluster may have gone first, as at exit
+            for child in children:
+                child.ask_to_close(interrupts and bool(child.calls))
+            busy, deadline = [child for child in children if child.calls], monotonic() + grace
+            while busy and (left := deadline - monotonic()) > 0:
+                ready = launcher.wait(busy, min(left, _POLL_SECONDS))
+                for child in [each for each in busy if each in ready or each.has_died()]:
+                    busy.remove(child)
+                    with suppress(Lost):
+                        child.receive()  # an unread reply could keep it from its next request
+            deadline = monotonic() + _SECONDS_TO_CLOSE
+            for child in children:
+                if child not in busy:
+                    child.join(max(0.0, deadline - monotonic()))
+    finally:
+        for child in children:
+            child.kill()
