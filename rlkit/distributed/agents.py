@@ -1,18 +1,22 @@
 """Workers for envs with many agents, whose rows go to one buffer for each policy."""
 
-from functools import partial
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from rlkit.distributed import jobs, weights
+from rlkit.distributed import jobs
 from rlkit.distributed.collector import WorkerCollector
 from rlkit.distributed.fragments import Fragment, joined_fields
-from rlkit.distributed.shipping import pack_code
-from rlkit.distributed.worker import Place, RolloutWorker
-from rlkit.multiagent.collector import MultiAgentCollector
+from rlkit.distributed.members import SetReplica, SetSender
+from rlkit.distributed.workers import RolloutWorkers
+from rlkit.env import BaseVectorEnv
+from rlkit.multiagent import MultiAgentCollector, MultiAgentPolicy
 from rlkit.multiagent.stats import AgentStats
 from rlkit.spaces import Columns
+
+Amount = tuple[tuple[int, bool], bool | Collection[str]]
+"""Steps of each env and whether they count agents' moves; and who acts at random."""
 
 
 class Tape:
@@ -28,13 +32,20 @@ class Tape:
         self.events.append((policy_id, None, rings))
 
 
-class AgentTransitions(jobs.Transitions):
+class AgentTransitions(jobs.Job[MultiAgentPolicy, MultiAgentCollector, Amount]):
     """Sends the tape of so many steps of each env: env steps or, if asked, agents' moves."""
 
-    def make_collector(self, policy: Any, envs: Any, place: Place, seed: int) -> Any:
+    def make_replica(self, policy: MultiAgentPolicy, seed_for: Callable[..., int]) -> SetReplica:
+        return SetReplica(policy, self.unneeded, seed_for)
+
+    def make_collector(
+        self, policy: MultiAgentPolicy, envs: BaseVectorEnv, place: jobs.Place, seed: int
+    ) -> MultiAgentCollector:
         return MultiAgentCollector(policy, envs, Tape(), seed=seed, **self.options)
 
-    def run(self, collector: Any, place: Place, amount: Any) -> jobs.Outcome:
+    def run(
+        self, collector: MultiAgentCollector, place: jobs.Place, amount: Amount
+    ) -> jobs.Outcome:
         (steps, by_agents), random = amount
         envs, tape = collector.env_num, Tape()
         collector.buffer = tape
@@ -59,18 +70,15 @@ class AgentCollector(WorkerCollector):
 
     _job_class = AgentTransitions
 
-    def __init__(self, policy: Any, workers: Any, by_agents: bool = False, **options: Any) -> None:
-        if policy.max_policies_in_memory is not None:
-            raise ValueError(
-                "max_policies_in_memory cannot hold with workers, each of which keeps every policy "
-                "in memory. Leave one of the two out."
-            )
+    def __init__(
+        self, policy: MultiAgentPolicy, workers: RolloutWorkers, by_agents: bool, **options: Any
+    ) -> None:
         for name in ("worker_priorities", "exploration_spread"):
             if options.get(name):
                 raise ValueError(f"{name} is for one agent, and has no effect with many.")
         self.by_agents = by_agents
-        self._revision: int | None = None
         super().__init__(policy, workers, **options)
+        self._weights()  # sends the members
 
     def _prepare_for_lag(self) -> None:
         if rolling := self._on_policy():
@@ -80,28 +88,21 @@ class AgentCollector(WorkerCollector):
             )
 
     def _on_policy(self) -> list[str]:
-        return [
-            name
-            for name in self.policy.policies_to_train
-            if self.policy.roster.peek(name, "on_policy")
-        ]
+        store = self.policy.roster
+        return [name for name in store.trained if store.members[name].cls.on_policy]
 
     def _steps_per_env(self, n_step: int) -> Any:
         if self.fragment_steps is None or self._on_policy():
             return -(-n_step // self.env_num), False
         return self.fragment_steps, self.by_agents
 
-    def _weights(self) -> weights.Weights:
-        policy, layout = self.policy, self._layout
-        present = super()._weights()
-        if self._revision != policy.revision or layout is not self._layout:
-            if self.background:
-                self._prepare_for_lag()
-            store = policy.roster
-            rules = policy.matchmaker.mappings, store.trained, store.serials, store.revision
-            self.env.teach("apply", pack_code(partial(_follow, rules), "the mapping")[0], None)
-            self._revision = policy.revision
-        return present
+    def _make_sender(self) -> SetSender:
+        return SetSender(self.policy, self._job, self.env.pool, self._drop_fragments)
+
+    def _weights(self) -> object:
+        if self.background:  # An on-policy member may have joined.
+            self._prepare_for_lag()
+        return super()._weights()
 
     def _write(self, fragment: Fragment, first: int, count: int, goes_on: bool) -> None:
         buffers, agents = self.buffer, len(self.policy.agents)
@@ -118,13 +119,6 @@ class AgentCollector(WorkerCollector):
         return _joined(parts, seconds)
 
 
-def _joined(parts: list[Any], seconds: float) -> AgentStats:
+def _joined(parts: list[AgentStats], seconds: float) -> AgentStats:
     moves = sum(stats.n_agent_steps for stats in parts)
     return AgentStats(*joined_fields(parts, seconds), n_agent_steps=moves)
-
-
-def _follow(rules: tuple[Any, ...], worker: RolloutWorker) -> None:
-    """Take a new mapping or trained set. The members stay, and so do their captured steps."""
-    store = worker.policy.roster
-    worker.policy.matchmaker.mappings, store.trained, store.serials, store.revision = rules
-    worker.collector.policy = worker.policy

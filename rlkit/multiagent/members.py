@@ -1,5 +1,6 @@
 """One policy of a set, which may be in memory or on disk."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,18 @@ class Member:
         policy = self.fetch()
         policy.refresh()
         return checkpoint.save(policy)
+
+    def on_cpu(self) -> "Member":
+        """A copy to pickle for a process that may have no GPU."""
+        moved = copy.copy(self)
+        if "device" in self.arguments:
+            moved.arguments = {**self.arguments, "device": "cpu"}
+        if self.policy is not None:
+            self.policy.refresh()
+            if self.policy.device.type != "cpu":
+                moved.policy = copy.deepcopy(self.policy)
+                moved.policy.device = "cpu"
+        return moved
 
     def discard(self) -> None:
         if isinstance(self.stored, Path):

@@ -41,6 +41,8 @@ class PolicyStore(nn.Module):
         self.placement: dict[str, Any] = {}
         """`device` and `capture` for the policies that are yet to be built."""
         self.rollouts: weakref.WeakSet[Playing] = weakref.WeakSet()
+        self.on_arrival: Callable[[str, BasePolicy], None] | None = None
+        """Called with each policy that comes into memory."""
         self._past_steps = 0
         self._moved_to: torch.device | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -95,6 +97,19 @@ class PolicyStore(nn.Module):
                 "id, or call collector.reset_env() first."
             )
 
+    def membership(self) -> dict[str, Any]:
+        """All but the policies themselves, as plain values."""
+        counts = {"revision": self.revision, "past_steps": self._past_steps}
+        return {"serials": self.serials, "trained": list(self.trained), **counts}
+
+    def set_membership(self, tree: Mapping[str, Any]) -> None:
+        """Take another store's `membership`, for the members that are here."""
+        self.serials = {name: n for name, n in tree["serials"].items() if name in self.members}
+        self.trained = tuple(name for name in tree["trained"] if name in self.members)
+        self._past_steps = tree["past_steps"]
+        # It never repeats, so that whoever follows the set notices.
+        self.revision = max(self.revision + 1, tree["revision"])
+
     @property
     def gradient_steps(self) -> int:
         return self._past_steps + sum(self.peek(name, "gradient_steps") for name in self.serials)
@@ -145,6 +160,9 @@ class PolicyStore(nn.Module):
             self._check_unshared(policy_id, member.policy)
             self._make_room(policy_id)
             self._adopt(policy_id, member.policy)
+        elif self.limit is not None and isinstance(member.stored, bytes):
+            (path := self._new_file()).write_bytes(member.stored)
+            member.stored = path
         self.members[policy_id] = member
 
     def drop(self, policy_id: str) -> None:
@@ -157,16 +175,21 @@ class PolicyStore(nn.Module):
             policy.to(self._moved_to)
         self._modules[_child(policy_id)] = policy.train(self.training)
         self.recent[policy_id] = None
+        if self.on_arrival is not None:
+            self.on_arrival(policy_id, policy)
         return policy
 
     def _make_room(self, policy_id: str) -> None:
         others = [other for other in self.recent if other != policy_id]
         while self.limit is not None and len(others) >= self.limit:
             oldest = others.pop(0)
-            self._folder = self._folder or tempfile.TemporaryDirectory(prefix="rlkit-policies-")
-            self._files += 1
-            self.members[oldest].put_away(Path(self._folder.name, str(self._files)))
+            self.members[oldest].put_away(self._new_file())
             del self._modules[_child(oldest)], self.recent[oldest]
+
+    def _new_file(self) -> Path:
+        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="rlkit-policies-")
+        self._files += 1
+        return Path(self._folder.name, str(self._files))
 
     def _check_unshared(self, policy_id: str, policy: BasePolicy) -> None:
         if any(policy is other for other in self.children()):
@@ -190,16 +213,11 @@ class PolicyStore(nn.Module):
 
     def pack(self) -> dict[str, Any]:
         """Each member is a checkpoint within the checkpoint, so none is built to be saved."""
-        return {
-            "members": {
-                name: {"recipe": each.recipe, "state": each.state(), "assigned": each.assigned}
-                for name, each in self.members.items()
-            },
-            "serials": self.serials,
-            "trained": list(self.trained),
-            "revision": self.revision,
-            "past_steps": self._past_steps,
+        members = {
+            name: {"recipe": each.recipe, "state": each.state(), "assigned": each.assigned}
+            for name, each in self.members.items()
         }
+        return {"members": members, **self.membership()}
 
     def unpack(self, tree: Mapping[str, Any], members: dict[str, Member]) -> None:
         """Keep just these `members`, and load into each what `pack` gave for its id."""
@@ -214,14 +232,10 @@ class PolicyStore(nn.Module):
             member.stored, member.assigned = saved["state"], dict(saved["assigned"])
             self.get(name)  # verifies it, and sends the surplus to disk
         self.members = members
-        self.serials = {name: serial for name, serial in tree["serials"].items() if name in members}
-        self.trained = tuple(name for name in tree["trained"] if name in members)
-        self._past_steps = tree["past_steps"]
-        # It never repeats, so that whoever follows the set notices the load too.
-        self.revision = max(self.revision + 1, tree["revision"])
+        self.set_membership(tree)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_folder": None, "rollouts": None}
+        return {**vars(self), "_folder": None, "rollouts": None, "on_arrival": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "rollouts": weakref.WeakSet()})

@@ -12,6 +12,7 @@ from rlkit.multiagent import SelfPlay
 from rlkit.testing import assert_close
 from test.distributed.toys import process_ids, small_run
 from test.multiagent.envs import Copies, Party, Turns, tic_tac_toe
+from test.multiagent.support import all_weights, same
 
 
 def test_each_stream_reaches_its_own_ring_as_it_would_in_one_process():
@@ -81,6 +82,41 @@ def test_only_off_policy_members_learn_from_the_background():
         assert trainer.run(iterations=3)["workers"]["lag"] > 0
 
 
-def test_a_limit_on_policies_in_memory_is_refused():
-    with pytest.raises(ValueError, match="max_policies_in_memory cannot hold"):
-        small_run("ppo", Party, max_policies_in_memory=1)
+def by_lot(agent, episode):
+    return f"p{episode.rng.integers(3)}"
+
+
+def lottery(**settings):
+    """Three policies whose normalisers, noise and schedules must all survive the disk."""
+    policies = {"policies": ["p0", "p1", "p2"], "policy_mapping": by_lot, "normalize_obs": True}
+    return small_run("ppo", Turns, lr="linear:1e-2,0", epochs=1, **policies, **settings)
+
+
+@pytest.mark.filterwarnings("error::rlkit.errors.InexactResumeWarning")
+def test_policies_on_disk_learn_as_those_in_memory_do_and_resume_exactly():
+    with lottery() as roomy:
+        roomy.run(iterations=3)
+    with lottery(max_policies_in_memory=2) as cached:
+        cached.run(iterations=1)
+        saved = cached.save()
+        cached.run(iterations=3)
+        in_workers = cached.collector.foreach_worker(lambda worker: len(worker.policy.in_memory))
+    assert [len(cached.policy.in_memory), *in_workers] == [2, 2, 2]
+    assert cached.result["workers"]["lag"] == 0
+    with rlkit.load(saved, env=Turns, policy_mapping=by_lot, capture=False) as resumed:
+        resumed.run(iterations=3)
+    for run in (cached, resumed):
+        assert same(all_weights(run), all_weights(roomy))
+
+
+def test_a_killed_workers_successor_gets_the_policies_on_disk():
+    def weights_of_all(worker):
+        return {name: worker.policy[name].actor.state_dict() for name in worker.policy}
+
+    with lottery(max_policies_in_memory=2) as trainer:
+        trainer.step()
+        os.kill(process_ids(trainer.collector)[1], signal.SIGKILL)
+        with pytest.warns(RuntimeWarning, match="Worker 2"):
+            trainer.step()
+        for theirs in trainer.collector.foreach_worker(weights_of_all):
+            assert_close(theirs, weights_of_all(trainer), rtol=0, atol=0)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlkit.checks import check_count, check_optional_count
+from rlkit.data import Mixture
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.multiagent.buffers import PolicyBuffers
 from rlkit.multiagent.store import PolicyStore
-from rlkit.policy.mixing import Mixture
 from rlkit.trainer.logging.iteration import Iteration
 from rlkit.trainer.sources.base import ITERATION_STEPS, Source, source_for
 
