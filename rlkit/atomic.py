@@ -24,6 +24,10 @@ def replace_file(path: Path, write: Callable[[BinaryIO], None]) -> None:
         _replace(Path(os.path.realpath(path)), write)
 
 
+def replace_bytes(path: Path, data: bytes) -> None:
+    replace_file(path, lambda file: file.writelines([data]))
+
+
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
     """An `OSError` from the system, such as that of a full disk, names `path`."""

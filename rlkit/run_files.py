@@ -1,5 +1,6 @@
 """What the writers and the readers of run folders agree on. It imports no torch."""
 
+import json
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
@@ -16,6 +17,16 @@ INCIDENTAL = (
     *("checkpoint_every", "keep_checkpoints", "video_every", "video_episodes", "video_format"),
 )
 """Settings that change where and how a run is watched and kept, but not what it learns."""
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """One of a run's JSON files. Raises `ValueError` if it is damaged."""
+    try:
+        if isinstance(contents := json.loads(file.read_text("utf-8-sig")), dict):
+            return contents
+    except RecursionError:
+        pass
+    raise ValueError("it holds no keys with values")
 
 
 def check_version(file: Path, contents: Mapping[str, Any]) -> None:

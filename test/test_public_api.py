@@ -11,14 +11,15 @@ import yaml
 
 from rlkit.cli import COMMANDS, main
 from rlkit.cli.parsing import Parser
-from rlkit.experiment.options import OPTIONS
+from rlkit.distributed.collector import WorkersResult
+from rlkit.experiment.config import OPTIONS
 from rlkit.experiment.preset import variants
 from rlkit.policy import algorithms
 from rlkit.reporting.figures import FIGURES
 from rlkit.reporting.tables import TABLES
 from rlkit.sweeping.criteria import CRITERIA
 from rlkit.sweeping.experiment import FILE_KEYS
-from rlkit.trainer.logging.record import EvaluationResult, Result, WorkersResult
+from rlkit.trainer.logging.record import EvaluationResult, Result
 
 ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "test" / "public_api.txt"
@@ -68,7 +69,7 @@ def flags_of(command):
     with mock.patch.object(Parser, "read", autospec=True, side_effect=SystemExit) as read:
         with contextlib.suppress(SystemExit):
             main([command])
-        (parser, _), _ = read.call_args
+        (parser,), _ = read.call_args
     return {flag for action in parser._actions for flag in action.option_strings} - {"-h", "--help"}
 
 

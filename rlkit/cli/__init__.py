@@ -8,7 +8,6 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from rlkit._version import __version__
 from rlkit.cli.parsing import UsageError
@@ -91,5 +90,5 @@ def _one_line(error: Exception) -> str:
     return text if isinstance(error, EnvWorkerError) else " ".join(text.split())
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"rlkit: warning: {hide(str(message))}", file=sys.stderr)

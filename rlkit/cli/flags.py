@@ -1,112 +1,78 @@
 """The flags that stand for keywords of `rlkit.train`, made from their declarations."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
-from types import ModuleType
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
-from rlkit.cli.parsing import Parser, add_flag, fill_slots
+from rlkit.cli.parsing import ENV_HELP, Parser
 from rlkit.env import wrapping
-from rlkit.experiment import options
+from rlkit.experiment import env_ids
+from rlkit.experiment.config import GROUPS, OPTIONS
+from rlkit.experiment.options import boolean
 from rlkit.naming import module_of, resolve_env
+from rlkit.policy.hyperparameters import Hyperparameter
 from rlkit.redaction import hide
 from rlkit.trainer import WandbLogger
 from rlkit.trainer.schedules import is_schedule_text, parse_schedule
 
-ENV_HELP = "a Gymnasium id, envpool:Pong-v5, module:Env-v0 or module:function"
-_TITLES = {
-    "run": "the run",
-    "limit": "stopping",
-    "dataset": "learning from a dataset",
-    "env": "envs",
-    "workers": "rollout workers",
-    "collector": "collecting",
-    "hindsight": "hindsight replay",
-    "evaluation": "evaluation",
-    "trainer": "logs, checkpoints and schedules",
-}
 
-
-def first_word(arguments: list[str]) -> str | None:
-    """The first positional argument, which decides what other flags there are."""
-    words = iter(arguments)
-    for word in words:
-        if not word.startswith("-"):
-            return word
-        if word.startswith("--") and "=" not in word and word[:5] not in ("--no-", "--hel"):
-            next(words, None)
-    return None
-
-
-def parser_of_saved(command: str, description: str, then: str = "", env: bool = True) -> Parser:
-    """For a command whose first argument is a saved run. `then` is what follows in its usage."""
-    parser = Parser(command, description)
-    parser.usage = " ".join(["rlkit", command, "RUN", *then.split(), "[options]"])
+def add_run(parser: Parser, env: bool = True) -> None:
+    """For a command whose first argument is a saved run."""
     parser.add_argument("run", metavar="RUN", help="a run folder or a checkpoint file")
     if env:
         parser.add_argument("--env", help=f"in place of the run's own: {ENV_HELP}")
-    return parser
 
 
-def add_options(parser: Parser, names: Iterable[str]) -> None:
-    groups = {key: parser.add_argument_group(title) for key, title in _TITLES.items()}
+def add_switches(parser: Parser, **docs: str) -> None:
+    for name, doc in docs.items():
+        parser.add_flag(name, boolean, doc, is_switch=True)
+
+
+def add_options(parser: Parser, names: Iterable[str], prefix: str = "") -> None:
+    """The flags of these settings, which are declared under their names with `prefix`."""
+    groups = {key: parser.add_argument_group(title) for key, title in GROUPS.items()}
     for name in names:
-        if (option := options.OPTIONS[name]).parse is not None:
-            _add_option(groups[option.group], name, option)
+        if (option := OPTIONS[prefix + name]).parse is not None:
+            is_switch = option.parse is boolean
+            parser.add_flag(name, option.read, option.doc, groups[option.group], is_switch)
+        elif name == "loggers":
+            doc = "also log to Weights & Biases"
+            groups[option.group].add_argument("--wandb", metavar="PROJECT", help=doc)
 
 
-def add_unprefixed(parser: Parser, names: Iterable[str]) -> None:
-    """The `eval_` options of these names, for a command that does nothing but evaluate."""
-    for name in names:
-        _add_option(parser, name, options.OPTIONS[f"eval_{name}"])
-
-
-def _add_option(group: Any, name: str, option: options.Option) -> None:
-    add_flag(group, name, option.read, option.doc, option.parse is options.boolean)
-
-
-def add_wandb(parser: Parser) -> None:
-    parser.add_argument("--wandb", metavar="PROJECT", help="also log to Weights & Biases")
-
-
-def add_hyperparameters(parser: Parser, declared: Iterable[Any]) -> None:
+def add_hyperparameters(parser: Parser, declared: Iterable[Hyperparameter]) -> None:
     group = parser.add_argument_group(
         "hyperparameters",
         "The preset may override a default. A float also takes a schedule, such as linear:1e-3,0.",
     )
     for each in declared:
         if each.kind is not object:
-            parse = _or_schedule(each.parse) if each.kind is float else each.parse
             doc = f"{each.doc} (default: {each.default})"
-            add_flag(group, each.name, parse, doc, each.kind is bool)
+            parser.add_flag(each.name, partial(_read, each), doc, group, each.kind is bool)
 
 
-def _or_schedule(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    return lambda text: parse_schedule(text) if is_schedule_text(text) else parse(text)
+def _read(declared: Hyperparameter, text: str) -> object:
+    is_schedule = declared.kind is float and is_schedule_text(text)
+    return parse_schedule(text) if is_schedule else declared.parse(text)
 
 
-def naming_code(values: Mapping[str, Any], modules: list[ModuleType]) -> list[str]:
+def to_repeat(parser: Parser, values: Mapping[str, Any]) -> list[str]:
     """The flags that stood for code, which is never saved, so that a resume needs them again."""
-    words = [word for module in modules for word in ("--import", module.__name__)]
-    for name in ("env", "eval_env"):
-        if module_of(values.get(name)):
-            words += [f"--{name.replace('_', '-')}", values[name]]
+    pairs = [("import", module.__name__) for module in parser.modules]
+    pairs += [(name, values[name]) for name in env_ids.KEYWORDS if module_of(values.get(name))]
     for name in wrapping.KEYWORDS:
         if wrapping.modules_named(values.get(name)):
-            words += [f"--{name.replace('_', '-')}", json.dumps(hide(values[name]))]
+            pairs.append((name, json.dumps(hide(values[name]))))
     if "wandb" in values:
-        words += ["--wandb", values["wandb"]]
-    return words
+        pairs.append(("wandb", values["wandb"]))
+    return [word for name, value in pairs for word in (f"--{name.replace('_', '-')}", value)]
 
 
-def with_objects(
-    values: dict[str, Any], modules: list[ModuleType], slots: Iterable[str]
-) -> dict[str, Any]:
+def with_objects(parser: Parser, values: dict[str, Any], slots: Iterable[str]) -> dict[str, Any]:
     """Add what imported modules put in slots, and turn names of code into the code."""
-    for name in ("env", "eval_env"):
-        if values.get(name) is not None:
-            values[name] = resolve_env(values[name])
-    values = {**fill_slots(modules, slots), **values}
+    envs = {n: resolve_env(values[n]) for n in env_ids.KEYWORDS if values.get(n) is not None}
+    values = {**parser.fill_slots(slots), **values, **envs}
     if (project := values.pop("wandb", None)) is not None:
         own = values.get("loggers", ())
         own = own if isinstance(own, list | tuple) else [own]

@@ -1,6 +1,6 @@
 """`rlkit list` and `rlkit check-env`."""
 
-from rlkit.cli.parsing import Parser, import_modules
+from rlkit.cli.parsing import Parser
 from rlkit.naming import resolve_env
 
 
@@ -9,8 +9,7 @@ def list_algorithms(arguments: list[str]) -> int:
     from rlkit.experiment.training import find_algorithm
     from rlkit.policy import algorithms
 
-    import_modules(arguments)
-    Parser("list", "Show the algorithms and the envs that they have presets for.").read(arguments)
+    Parser("list", "Show the algorithms, and the envs with presets.", arguments).read()
     summaries = {name: file["summary"] for name, file in variants().items()}
     for name, cls in algorithms().items():
         summaries[name] = (cls.__doc__ or cls.__name__).strip().splitlines()[0]
@@ -22,12 +21,11 @@ def list_algorithms(arguments: list[str]) -> int:
 
 
 def check_env(arguments: list[str]) -> int:
-    import_modules(arguments)
-    parser = Parser("check-env", "Step an env with random actions and report its faults.")
+    parser = Parser("check-env ENV", "Step an env at random and report its faults.", arguments)
     parser.add_argument("env", help="a Gymnasium id, module:Env-v0 or module:function")
     parser.add_argument("--steps", type=int, metavar="X", help="how many to take (default: 1000)")
     parser.add_argument("--seed", type=int, metavar="X", help="for env and actions (default: 0)")
-    values = parser.read(arguments)
+    values = parser.read()
 
     from rlkit.testing import check_env as check
 

@@ -1,4 +1,4 @@
-"""What the subcommands share: flags made from declarations, and the user's own modules."""
+"""The parser of a subcommand, which first imports the user's own modules."""
 
 import argparse
 import difflib
@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 from rlkit.naming import import_module
 
+ENV_HELP = "a Gymnasium id, envpool:Pong-v5, module:Env-v0 or module:function"
+
 
 class UsageError(ValueError):
     """The command line itself is wrong."""
@@ -16,77 +18,84 @@ class UsageError(ValueError):
 class Parser(argparse.ArgumentParser):
     """Flags that are not given are absent from the result, so that presets show through."""
 
-    def __init__(self, command: str, description: str, imports: bool = True) -> None:
+    def __init__(
+        self, usage: str, description: str, arguments: Sequence[str], imports: bool = True
+    ) -> None:
+        """`usage` is the command's name, and then its positional arguments."""
         super().__init__(
-            f"rlkit {command}",
-            description=description,
+            f"rlkit {usage.split()[0]}",
+            f"rlkit {usage} [options]",
+            description,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
-        if not imports:
-            return
-        self.add_argument(
-            "--import",
-            dest="modules",
-            action="append",
-            metavar="MODULE",
-            help="import this first: it may register envs and algorithms, and its variables fill "
-            "the slots of the same name",
-        )
+        self._arguments = _join_negative_values(arguments)
+        self.modules: list[ModuleType] = []
+        """Imported before any parsing, since they may add algorithms, and so flags."""
+        if imports:
+            doc = "import this first: it may register envs and algorithms, and its variables fill "
+            doc += "the slots of the same name"
+            self.add_argument("--import", action="append", metavar="MODULE", help=doc)
+            self.modules = [import_module(name) for name in self.peek("--import")]
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
-    def read(self, arguments: Sequence[str]) -> dict[str, Any]:
-        values, extra = self.parse_known_args(_join_negative_values(arguments))
+    def add_flag(
+        self,
+        name: str,
+        parse: Callable[[str], object],
+        doc: str,
+        group: argparse._ArgumentGroup | None = None,
+        is_switch: bool = False,
+    ) -> None:
+        """`--name VALUE`. A switch also stands alone, and has a `--no-name`."""
+
+        def read(text: str) -> object:
+            try:
+                return parse(text)
+            except (TypeError, ValueError) as error:
+                raise argparse.ArgumentTypeError(f"{text!r}: {str(error).rstrip('.')}") from None
+
+        add, flag = (group or self).add_argument, name.replace("_", "-")
+        keywords: dict[str, Any] = {"dest": name, "type": read, "help": doc.replace("%", "%%")}
+        if is_switch:
+            add(f"--{flag}", nargs="?", const=True, metavar="BOOL", **keywords)
+            add(f"--no-{flag}", dest=name, action="store_false", help=argparse.SUPPRESS)
+        else:
+            add(f"--{flag}", metavar="X", **keywords)
+
+    def peek(self, flag: str) -> list[str]:
+        """The values of a flag that decides what other flags there are."""
+        pairs = zip(self._arguments, [*self._arguments[1:], ""], strict=False)
+        words = [f"{word}={following}" if word == flag else word for word, following in pairs]
+        values = [word.partition("=")[2] for word in words if word.startswith(f"{flag}=")]
+        return list(filter(None, values))
+
+    def first_word(self) -> str | None:
+        """The first positional argument, which also decides what other flags there are."""
+        words = iter(self._arguments)
+        for word in words:
+            if not word.startswith("-"):
+                return word
+            is_alone = getattr(self._option_string_actions.get(word), "nargs", None) == 0
+            if word.startswith("--") and not (is_alone or "=" in word or word.startswith("--no-")):
+                next(words, None)
+        return None
+
+    def read(self) -> dict[str, Any]:
+        values, extra = self.parse_known_args(self._arguments)
         if extra:
             flag = extra[0].partition("=")[0]
             near = difflib.get_close_matches(flag, self._option_string_actions, n=1)
             self.error(f"unknown argument {flag}" + (f" (did you mean {near[0]}?)" if near else ""))
-        found = vars(values)
-        found.pop("modules", None)
-        return found
+        return {name: value for name, value in vars(values).items() if name != "import"}
 
-
-def add_flag(
-    group: Any, name: str, parse: Callable[[str], Any], doc: str, is_switch: bool = False
-) -> None:
-    """`--name VALUE`. A switch also stands alone, and has a `--no-name`."""
-
-    def read(text: str) -> Any:
-        try:
-            return parse(text)
-        except (TypeError, ValueError) as error:
-            raise argparse.ArgumentTypeError(f"{text!r}: {str(error).rstrip('.')}") from None
-
-    flag = name.replace("_", "-")
-    keywords: dict[str, Any] = {"dest": name, "type": read, "help": doc.replace("%", "%%")}
-    if is_switch:
-        group.add_argument(f"--{flag}", nargs="?", const=True, metavar="BOOL", **keywords)
-        group.add_argument(f"--no-{flag}", dest=name, action="store_false", help=argparse.SUPPRESS)
-    else:
-        group.add_argument(f"--{flag}", metavar="X", **keywords)
-
-
-def import_modules(arguments: Sequence[str]) -> list[ModuleType]:
-    """Import what `--import` names, before parsing: it may add algorithms, and so flags."""
-    names = [
-        following if word == "--import" else word.removeprefix("--import=")
-        for word, following in zip(arguments, [*arguments[1:], ""], strict=False)
-        if word == "--import" or word.startswith("--import=")
-    ]
-    return [import_module(name) for name in names if name]
-
-
-def fill_slots(modules: Iterable[ModuleType], slots: Iterable[str]) -> dict[str, Any]:
-    """The modules' variables that are named like a slot."""
-    names = list(slots)
-    return {
-        name: vars(module)[name]
-        for module in modules
-        for name in names
-        if name in vars(module) and not isinstance(vars(module)[name], ModuleType)
-    }
+    def fill_slots(self, slots: Iterable[str]) -> dict[str, Any]:
+        """The imported modules' variables that are named like a slot."""
+        found = [pair for module in self.modules for pair in vars(module).items()]
+        names = set(slots)
+        return {n: value for n, value in found if n in names and not isinstance(value, ModuleType)}
 
 
 def _join_negative_values(arguments: Sequence[str]) -> list[str]:

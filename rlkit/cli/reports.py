@@ -10,32 +10,16 @@ from rlkit.reporting.tables import TABLES
 
 
 def report(arguments: list[str]) -> int:
-    parser = Parser("report", "Compare runs over their seeds.", imports=False)
-    parser.usage = "rlkit report DIR... [--out FILE] [options]"
-    parser.add_argument(
-        "folders",
-        nargs="+",
-        metavar="DIR",
-        help="a run, or a folder with runs anywhere under it; NAME=DIR names their method",
-    )
-    parser.add_argument(
-        "--out",
-        metavar="FILE",
-        help="the page (.html), a figure (.png, .pdf, .svg) or a table (.csv); without it, only "
-        "the scores are printed",
-    )
-    parser.add_argument(
-        "--part",
-        metavar="NAME",
-        help=f"which figure ({', '.join(FIGURES)}) or table ({', '.join(TABLES)}); by default "
-        "the first",
-    )
-    parser.add_argument(
-        "--score",
-        help="what to compare: a metric such as success_rate, or evaluation or training; by "
-        "default the runs' own score, in their final evaluation if every run has one",
-    )
-    values = parser.read(arguments)
+    parser = Parser("report DIR...", "Compare runs over their seeds.", arguments, imports=False)
+    doc = "a run, or a folder with runs anywhere under it; NAME=DIR names their method"
+    parser.add_argument("folders", nargs="+", metavar="DIR", help=doc)
+    doc = "the page (.html), a figure (.png, .pdf, .svg) or a table (.csv); by default, none"
+    parser.add_argument("--out", metavar="FILE", help=doc)
+    doc = f"which figure ({', '.join(FIGURES)}) or table ({', '.join(TABLES)}), if not the first"
+    parser.add_argument("--part", metavar="NAME", help=doc)
+    doc = "a metric such as success_rate, or evaluation or training; by default the runs' own score"
+    parser.add_argument("--score", help=doc)
+    values = parser.read()
     if "part" in values and "out" not in values:
         raise UsageError("--part has no effect without --out.")
     named: dict[Any, list[str]] = {}

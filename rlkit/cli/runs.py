@@ -5,13 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlkit.cli import flags
-from rlkit.cli.parsing import (
-    Parser,
-    UsageError,
-    import_modules,
-)
+from rlkit.cli.parsing import ENV_HELP, Parser, UsageError
 from rlkit.data import CollectStats
-from rlkit.experiment import loading, options
+from rlkit.experiment import loading
+from rlkit.experiment.config import OPTIONS, names
 from rlkit.experiment.training import find_algorithm, object_names, prepare
 from rlkit.trainer import Trainer
 from rlkit.trainer.finding import find
@@ -21,56 +18,51 @@ from rlkit.trainer.logging.record import summarise_evaluation
 
 
 def train(arguments: list[str]) -> int:
-    modules = import_modules(arguments)
-    parser = Parser("train", "Train from a preset. `rlkit train ppo --help` adds hyperparameters.")
-    parser.usage = "rlkit train ALGORITHM [ENV] [options]"
+    purpose = "Train from a preset. `rlkit train ppo --help` adds hyperparameters."
+    parser = Parser("train ALGORITHM [ENV]", purpose, arguments)
     parser.add_argument("algorithm", help="see `rlkit list`")
-    parser.add_argument("env", nargs="?", default=None, help=flags.ENV_HELP)
-    flags.add_options(parser, options.OPTIONS)
-    flags.add_wandb(parser)
+    parser.add_argument("env", nargs="?", default=None, help=ENV_HELP)
+    flags.add_options(parser, OPTIONS)
     slots = []
-    if (name := flags.first_word(arguments)) is not None:
+    if (name := parser.first_word()) is not None:
         cls = find_algorithm(name)
         flags.add_hyperparameters(parser, cls.hyperparameters.values())
         slots = object_names(cls)
-    values = parser.read(arguments)
-    code = flags.naming_code(values, modules)
-    values = flags.with_objects(values, modules, slots)
+    values = parser.read()
+    code = flags.to_repeat(parser, values)
+    values = flags.with_objects(parser, values, slots)
     algorithm, env = values.pop("algorithm"), values.pop("env")
     trainer, limits = prepare(algorithm, env, values.pop("steps", None), values)
     return _run_and_evaluate(trainer, limits.given(), code)
 
 
 def resume(arguments: list[str]) -> int:
-    modules = import_modules(arguments)
-    parser = flags.parser_of_saved(
-        "resume", "Go on with a run, by default to the limit that it had."
-    )
-    flags.add_options(parser, (n for n in options.OPTIONS if n not in loading.FIXED))
-    flags.add_wandb(parser)
-    if (path := flags.first_word(arguments)) is None:
-        parser.read(arguments)
+    parser = Parser("resume RUN", "Go on with a run, by default to its last limit.", arguments)
+    flags.add_run(parser)
+    flags.add_options(parser, (n for n in OPTIONS if n not in loading.FIXED))
+    if (path := parser.first_word()) is None:
+        parser.read()
         raise UsageError("Name the run first: rlkit resume RUN [options].")
     found = find(path)
     if (cls := loading.saved_algorithm(found)) is not None:
         flags.add_hyperparameters(parser, [h for h in cls.hyperparameters.values() if not h.fixed])
-    values = parser.read(arguments)
-    code = flags.naming_code(values, modules)
-    values = flags.with_objects(values, modules, loading.slots(found))
+    values = parser.read()
+    code = flags.to_repeat(parser, values)
+    values = flags.with_objects(parser, values, loading.slots(found))
     del values["run"]
-    limits = {name: values.pop(name) for name in options.names("limit") if name in values}
+    limits = {name: values.pop(name) for name in names("limit") if name in values}
     return _run_and_evaluate(loading.load(found, **values), limits, code)
 
 
 def evaluate(arguments: list[str]) -> int:
-    modules = import_modules(arguments)
-    parser = flags.parser_of_saved("eval", "Evaluate a saved policy, by default as its run did.")
-    flags.add_unprefixed(parser, loading.UNPREFIXED)
+    parser = Parser("eval RUN", "Evaluate a saved policy, by default as its run did.", arguments)
+    flags.add_run(parser)
+    flags.add_options(parser, loading.UNPREFIXED, "eval_")
     parser.add_argument("--video", metavar="FILE", help="also film the policy: an .mp4 or .gif")
     flags.add_options(parser, (*loading.AS_IN_TRAINING, "device", "capture"))
-    values = parser.read(arguments)
+    values = parser.read()
     found = find(values.pop("run"))
-    values = flags.with_objects(values, modules, loading.slots(found, to_evaluate=True))
+    values = flags.with_objects(parser, values, loading.slots(found, to_evaluate=True))
     _print_evaluation(loading.evaluate(found, **values))
     if "video" in values:
         print(f"Wrote {values['video']}.")

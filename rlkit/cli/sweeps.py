@@ -1,17 +1,18 @@
 """`rlkit sweep` and `rlkit tune`."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rlkit.cli import flags
-from rlkit.cli.parsing import Parser, UsageError, add_flag, import_modules
-from rlkit.experiment import files, options
-from rlkit.experiment.preset import registered_name
+from rlkit.cli.parsing import ENV_HELP, Parser, UsageError
+from rlkit.experiment.config import OPTIONS
+from rlkit.experiment.options import whole
 from rlkit.experiment.training import find_algorithm, object_names
 from rlkit.naming import module_of
+from rlkit.policy import BasePolicy
 from rlkit.sweeping import criteria, running, tuning
 from rlkit.sweeping.attempt import LOG
 from rlkit.sweeping.experiment import Experiment, Source
@@ -21,15 +22,15 @@ _OF_RUNNING = ("run_dir", "jobs", "cluster", "retries", "smoke", "modules", "pro
 
 
 def sweep(arguments: list[str]) -> int:
-    parser = _parser("sweep", "Run seeds and settings side by side. Run it again to go on.")
+    parser = _parser("sweep", "Run seeds and settings side by side; again, to go on.", arguments)
     _add_lists(parser, "grid", "try each of these values, as in --grid lr 1e-3 3e-4")
     group = parser.add_argument_group("checking")
     group.add_argument("--smoke", action="store_true", help="one iteration of each; keep nothing")
     group.add_argument("--as-test", action="store_true", help="fail unless the criteria are met")
-    add_flag(group, "retries", options.whole, "new seeds for a trial that does not pass the test")
+    parser.add_flag("retries", whole, "new seeds for a trial that does not pass the test", group)
     for name, doc in criteria.CRITERIA.items():
-        add_flag(group, name, float, doc)
-    source, values = _read(parser, arguments)
+        parser.add_flag(name, float, doc, group)
+    source, values = _read(parser)
     values["criteria"] = {name: values.pop(name) for name in criteria.CRITERIA if name in values}
     is_test, is_smoke = values.pop("as_test", False), values.get("smoke", False)
     if is_test and is_smoke:
@@ -63,11 +64,11 @@ def sweep(arguments: list[str]) -> int:
 
 
 def tune(arguments: list[str]) -> int:
-    parser = _parser("tune", "Search hyperparameters with Optuna, and write the best as a preset.")
+    parser = _parser("tune", "Search hyperparameters, and write the best as a preset.", arguments)
     parser.add_argument("--out", metavar="FILE", required=True, help="the preset, a .toml file")
-    add_flag(parser, "candidates", options.whole, "how many settings to try (default: 20)")
+    parser.add_flag("candidates", whole, "how many settings to try (default: 20)")
     _add_lists(parser, "search", "a range or values: --search lr log:1e-5,1e-2 --search epochs 4 8")
-    source, values = _read(parser, arguments)
+    source, values = _read(parser)
     for name, given in values.get("search", {}).items():
         if len(given) == 1 and given[0].startswith(("log:", "uniform:")):
             values["search"][name] = given[0]
@@ -79,18 +80,15 @@ def tune(arguments: list[str]) -> int:
     return 0
 
 
-def _parser(command: str, description: str) -> Parser:
+def _parser(command: str, description: str, arguments: list[str]) -> Parser:
     more = f"Flags override the file. `rlkit {command} ppo --help` adds hyperparameters."
-    parser = Parser(command, f"{description} {more}")
-    parser.usage = f"rlkit {command} FILE [options]\n       rlkit {command} ALGORITHM ENV [options]"
+    parser = Parser(f"{command} (FILE | ALGORITHM ENV...)", f"{description} {more}", arguments)
     several = ", or several: ppo,a2c" if command == "sweep" else ""
-    parser.add_argument(
-        "what", metavar="FILE|ALGORITHM", help=f".toml or .yaml; or a name{several}"
-    )
-    parser.add_argument("env", nargs="*", default=[], metavar="ENV", help=flags.ENV_HELP)
+    parser.add_argument("what", metavar="FILE|ALGORITHM", help=f"TOML or YAML; or a name{several}")
+    parser.add_argument("env", nargs="*", default=[], metavar="ENV", help=ENV_HELP)
     parser.add_argument("--run-dir", metavar="DIR", help="holds the trials; for a file, runs/NAME")
-    add_flag(parser, "seeds", _seeds, "how many, or which: 5, or 3,4,7")
-    add_flag(parser, "jobs", options.whole, "trials at once; by default, one for each core")
+    parser.add_flag("seeds", _seeds, "how many, or which: 5, or 3,4,7")
+    parser.add_flag("jobs", whole, "trials at once; by default, one for each core")
     parser.add_argument("--cluster", metavar="ADDRESS", help="run on this Ray cluster, or auto")
     return parser
 
@@ -101,25 +99,24 @@ def _add_lists(parser: Parser, name: str, doc: str) -> None:
 
 def _seeds(text: str) -> int | list[int]:
     if "," not in text:
-        return options.whole(text)
-    return [options.whole(part) for part in text.split(",") if part]
+        return whole(text)
+    return [whole(part) for part in text.split(",") if part]
 
 
-def _read(parser: Parser, arguments: list[str]) -> tuple[Source, dict[str, Any]]:
+def _read(parser: Parser) -> tuple[Source, dict[str, Any]]:
     """The experiment, and the keywords of `sweep` or `tune`."""
-    modules = import_modules(arguments)
-    names = [module.__name__ for module in modules]
-    flags.add_options(parser, (name for name in options.OPTIONS if name not in ("seed", "run_dir")))
-    what = flags.first_word([word for word in arguments if word not in ("--smoke", "--as-test")])
-    is_file = what is not None and (files.is_file_name(what) or "." in what or Path(what).is_file())
-    if is_file:
-        classes = _algorithms_in(what, names, _encoding(arguments))
+    names = [module.__name__ for module in parser.modules]
+    flags.add_options(parser, (n for n in OPTIONS if n not in ("seed", "run_dir", "loggers")))
+    what = parser.first_word() or ""
+    if is_file := "." in what or Path(what).is_file():
+        experiment = Experiment(what, {"encoding": [None, *parser.peek("--encoding")][-1]}, names)
+        classes = _algorithms_in(experiment)
     else:
         classes = [find_algorithm(name) for name in what.split(",")] if what else []
     declared = {name: each for cls in classes for name, each in cls.hyperparameters.items()}
     if declared:
         flags.add_hyperparameters(parser, declared.values())
-    values = parser.read(arguments)
+    values = parser.read()
     what, envs = values.pop("what"), values.pop("env")
     if is_file and envs:
         raise UsageError(f"{what} names its own env. Leave {envs[0]} out.")
@@ -129,29 +126,16 @@ def _read(parser: Parser, arguments: list[str]) -> tuple[Source, dict[str, Any]]
     # Each trial's process must register these envs too.
     names += filter(None, map(module_of, [*envs, values.get("eval_env")]))
     slots = [name for cls in classes for name in object_names(cls) if name != "env"]
-    values = flags.with_objects(values, modules, slots)
+    values = flags.with_objects(parser, values, slots)
     source = what if is_file else {"algorithm": what.split(","), "env": envs or None}
     return source, {**values, "modules": names}
 
 
-def _encoding(arguments: list[str]) -> str | None:
-    """The file is read before the other flags are, since it decides what those may be."""
-    parser = Parser("sweep", "", imports=False)
-    parser.add_argument("--encoding", default=None)
-    rest = [word for word in arguments if word not in ("-h", "--help")]
-    return parser.parse_known_args(rest)[0].encoding
-
-
-def _algorithms_in(file: Any, modules: Sequence[str], encoding: str | None) -> list[Any]:
+def _algorithms_in(experiment: Experiment) -> list[type[BasePolicy]]:
     """Their hyperparameters become flags."""
-    experiment = Experiment(file, {"encoding": encoding}, modules)
     named = [part.get("algorithm", []) for part in experiment.parts().values()]
     with experiment.blamed():
-        return [
-            find_algorithm(registered_name(name))
-            for each in named
-            for name in (each if isinstance(each, list) else [each])
-        ]
+        return [find_algorithm(n) for x in named for n in (x if isinstance(x, list) else [x])]
 
 
 def _default_folder(source: Source, values: dict[str, Any]) -> None:

@@ -3,18 +3,19 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 from typing import Any
 
-from rlkit.checks import check_optional_count, check_path
+from gymnasium import Space
+
+from rlkit.checks import check_path
 from rlkit.distributed import RolloutWorkers
-from rlkit.env import make_envs
+from rlkit.env import BaseVectorEnv, make_envs
+from rlkit.env.adapting import as_columnar, as_vector_env
 from rlkit.env.agents import has_agents
-from rlkit.env.backends.facade import as_vector_env
-from rlkit.env.protocol import as_columnar
 from rlkit.errors import CheckpointError, DatasetError
-from rlkit.experiment import options
+from rlkit.experiment.config import RunConfig
 from rlkit.experiment.files import is_file_name
+from rlkit.experiment.merging import OFFLINE
 from rlkit.offline import Dataset, files, read_dataset
 from rlkit.offline.source import DatasetSource, check_use, fitted
 from rlkit.policy import BasePolicy
@@ -34,15 +35,16 @@ ONLINE_ONLY = (
 
 def with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
     """So that a run can be resumed from any working directory."""
+    return {n: _absolute(value) if n == "dataset" else value for n, value in given.items()}
 
-    def absolute(source: Any) -> Any:
-        is_path = isinstance(source, str | os.PathLike)
-        return files.absolute(check_path("dataset", source)) if is_path else source
 
-    if (source := given.get("dataset")) is None:
-        return dict(given)
-    is_list = isinstance(source, list | tuple)
-    return {**given, "dataset": list(map(absolute, source)) if is_list else absolute(source)}
+def _absolute(source: object) -> object:
+    if isinstance(source, list | tuple):
+        return list(map(_absolute, source))
+    if isinstance(source, dict):
+        return {policy_id: _absolute(each) for policy_id, each in source.items()}
+    is_path = isinstance(source, str | os.PathLike)
+    return files.absolute(check_path("dataset", source)) if is_path else source
 
 
 def default_mode(cls: type[BasePolicy], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,109 +62,98 @@ def default_mode(cls: type[BasePolicy], given: Mapping[str, Any]) -> dict[str, A
     return {"offline_steps": None if stays_offline else 0}
 
 
-def check(cls: type[BasePolicy], settings: Mapping[str, Any], keywords: Mapping[str, Any]) -> None:
+def check(cls: type[BasePolicy], config: RunConfig, keywords: Mapping[str, object]) -> None:
     """Refuse what cannot take effect, before any data is read."""
     for name in SPACES:
-        if name in keywords and not (settings["env"] is settings.get("eval_env") is None):
+        if name in keywords and not (config.env is config.eval_env is None):
             raise ValueError(f"{name} has no effect beside an env, whose spaces are used.")
-    data = settings.get("dataset")
-    reads_files = is_file_name(settings.get("preset")) or not isinstance(data, Dataset | None)
+    reads_files = is_file_name(config.preset) or not isinstance(config.dataset, Dataset | None)
     if keywords.get("encoding") is not None and not reads_files:
         raise ValueError("encoding has no effect without a dataset or a preset file to read.")
-    if data is None:
-        return
-    is_offline = options.is_offline(settings)
-    steps = check_optional_count("offline_steps", settings.get("offline_steps"), 0)
-    check_use(cls, not is_offline, steps or 0, settings.get("dataset_share"))
-    for name in ONLINE_ONLY if is_offline else ():
-        if name in keywords and keywords[name] is not None and keywords[name] is not False:
-            raise ValueError(f"{name} has no effect {options.OFFLINE}.")
+    if config.dataset is not None:
+        check_use(cls, not config.is_offline, config.offline_steps or 0, config.dataset_share)
+    for name in ONLINE_ONLY if config.is_offline else ():
+        if keywords.get(name) is not None and keywords[name] is not False:
+            raise ValueError(f"{name} has no effect {OFFLINE}.")
 
 
-def spaces_and_data(settings: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, Any]:
-    """For a new run that does not collect: a stand-in for its envs, and its dataset.
+def spaces_and_data(
+    config: RunConfig, given: Mapping[str, Any]
+) -> tuple[tuple[Space, Space], Dataset | None]:
+    """For a new run that does not collect: its spaces, and its dataset if that was read for them.
 
     The spaces are those of the env that evaluates, or else given, or else the dataset's.
     """
-    data, env, keywords = settings["dataset"], settings["env"], settings.get("env_kwargs")
+    data = config.dataset
+    reading = {} if isinstance(data, Dataset) else _for_reading(config)
+    env, keywords = config.env, config.env_kwargs
     if env is None:
-        env, keywords = settings.get("eval_env"), settings.get("eval_env_kwargs")
-    if env is not None:
-        with ExitStack() as stack:
-            if is_live(env):
-                envs = as_vector_env(env)
-            else:
-                wrappers = options.evaluation_wrappers(settings)
-                made = make_envs(env, 1, 0, env_kwargs=keywords, wrappers=wrappers)
-                envs = stack.enter_context(made)
-            pair = envs.single_observation_space, envs.single_action_space
-            time_limit = _time_limit(envs)
-        if not isinstance(data, Dataset):
-            with _reading():
-                data = fitted(data, *pair, **_for_reading(settings), env_time_limit=time_limit)
-    else:
+        env, keywords = config.eval_env, config.eval_env_kwargs
+    if env is None:
         spaces: dict[str, Any] = {name: given.get(name) for name in SPACES}
-        if not isinstance(data, Dataset):
-            with _reading():
-                data = read_dataset(data, **spaces, **_for_reading(settings))
+        with _advising():
+            data = read_dataset(data, **spaces, **reading) if reading else data
         pair = tuple(getattr(data, name) if s is None else s for name, s in spaces.items())
-    return SimpleNamespace(single_observation_space=pair[0], single_action_space=pair[1]), data
+        return pair, data if reading else None
+    with ExitStack() as stack:
+        if is_live(env):
+            envs = as_vector_env(env)
+        else:
+            envs = make_envs(env, 1, 0, env_kwargs=keywords, wrappers=config.evaluation_wrappers)
+            stack.enter_context(envs)
+        pair, limit = (envs.single_observation_space, envs.single_action_space), _time_limit(envs)
+    with _advising():
+        return pair, fitted(data, *pair, **reading, env_time_limit=limit) if reading else None
 
 
 def make_source(
-    policy: BasePolicy,
-    data: Any,
-    collector: Any,
-    settings: Mapping[str, Any],
-    given: Mapping[str, Any],
-    resume: Found | None,
+    config: RunConfig, policy: Any, data: Dataset | None, collector: Any, resume: Found | None
 ) -> DatasetSource:
-    keywords = _for_reading(settings)
-    if isinstance(data, Dataset) and not isinstance(settings["dataset"], Dataset):
-        keywords = {}  # it was read with them, for its spaces
+    """`data` is the run's dataset, if `spaces_and_data` has read it."""
     saved = resume.checkpoint.meta.get("data") if resume else None
-    if isinstance(saved, dict):
-        keywords["env_time_limit"] = saved.get("time_limit")
-    elif collector is not None:
-        envs = (collector.collector if isinstance(collector, Source) else collector).env
-        keywords["env_time_limit"] = _time_limit(envs)
-    with _reading():
-        data = fitted(data, policy.observation_space, policy.action_space, **keywords)
+    if data is None:
+        keywords = _for_reading(config)
+        if isinstance(saved, dict):
+            keywords["env_time_limit"] = saved.get("time_limit")
+        elif collector is not None:
+            envs = (collector.collector if isinstance(collector, Source) else collector).env
+            keywords["env_time_limit"] = _time_limit(envs)
+        with _advising():
+            data = fitted(config.dataset, policy.observation_space, policy.action_space, **keywords)
     source = DatasetSource(
         policy,
         data,
         collector,
-        offline_steps=settings.get("offline_steps") or 0,
-        share=settings.get("dataset_share"),
-        iteration_steps=settings.get("iteration_steps"),
-        clip_rewards=settings.get("clip_rewards"),
+        offline_steps=config.offline_steps or 0,
+        share=config.dataset_share,
+        iteration_steps=config.iteration_steps,
+        clip_rewards=config.clip_rewards,
     )
-    if resume and saved != source.data and "dataset" not in given:
+    if resume and saved != source.data and "dataset" not in config.given:
         unmapped = (
             " If the run took its actions as they stand in the file, pass scaled_actions=False "
             "(--no-scaled-actions) to go on so."
         )
         raise CheckpointError(
-            f"The dataset {settings['dataset']} has changed since the run was saved, or is read "
+            f"The dataset {config.dataset} has changed since the run was saved, or is read "
             "otherwise now. Put it back, or pass dataset= (or --dataset) to go on with other data."
-            + unmapped
-            * data._has_mapped_actions
+            + (unmapped if data._has_mapped_actions else "")
         )
     return source
 
 
-def _time_limit(envs: Any) -> int | None:
+def _time_limit(envs: BaseVectorEnv | RolloutWorkers) -> int | None:
     if isinstance(envs, RolloutWorkers):
         return envs.foreach_worker(lambda worker: _time_limit(worker.envs))[0]
     return None if has_agents(envs) else as_columnar(envs).max_episode_steps
 
 
-def _for_reading(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: settings.get(name) for name in ("encoding", "scaled_actions")}
+def _for_reading(config: RunConfig) -> dict[str, Any]:
+    return {"encoding": config.encoding, "scaled_actions": config.scaled_actions}
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def _advising() -> Iterator[None]:
     """Say where a keyword goes that an error advises, but that a run does not take."""
     try:
         yield

@@ -2,12 +2,19 @@
 
 import importlib
 import importlib.util
+from collections.abc import Mapping
+from typing import Any
 
 import gymnasium
 
 from rlkit.env.make import envpool_task
 
 ENVPOOL = "envpool:"
+KEYWORDS = ("env", "eval_env")
+
+
+def with_full_ids(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {**given, **{n: full_id(given[n]) for n in KEYWORDS if type(given.get(n)) is str}}
 
 
 def full_id(name: str) -> str:

@@ -1,13 +1,13 @@
-"""Reads the TOML and YAML files that people write, and writes TOML."""
+"""Reads the TOML and YAML files that people write, as plain data of a bounded size."""
 
-import json
 import re
 import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, ScalarNode
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from rlkit.offline import decoding
 from rlkit.redaction import hide
@@ -18,9 +18,10 @@ MOST_NESTING = 16
 MOST_VALUES = 100_000
 _BLANKS = "\u00a0\u2007\u202f"
 _QUOTES = "‘’“”"
+_SWITCH = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
 
 
-def is_file_name(name: Any) -> bool:
+def is_file_name(name: object) -> bool:
     return isinstance(name, str | Path) and Path(name).suffix.lower() in SUFFIXES
 
 
@@ -36,10 +37,10 @@ def read(path: Path, encoding: str | None = None) -> dict[str, Any]:
         raise ValueError(f"{path} is larger than {MOST_BYTES:,} bytes, the most for settings.")
     text = _decode(data, path, decoding.check_encoding(encoding))
     try:
-        tree = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.load(text, _Loader)
+        tree = tomllib.loads(text) if path.suffix.lower() == ".toml" else _read_yaml(text)
     except RecursionError:
         raise _too_deep(path) from None
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, TypeError, YAMLError) as error:
         raise ValueError(f"{path} cannot be read: {_fault(error)}.{_likely_cause(text)}") from None
     if not isinstance(tree, dict) or not tree:
         held = f"only {hide(tree)!r:.60}" if tree else "nothing"
@@ -54,52 +55,35 @@ def take_version(tree: dict[str, Any], known: int) -> None:
         raise ValueError(f"This rlkit reads version {known} only. Upgrade it.")
 
 
-def toml_line(key: str, value: Any) -> str:
-    """TOML has no None, so that is the word "none", as on the command line."""
-    return f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(value)}"
+class _Constructor(SafeConstructor):
+    """YAML 1.2, but as in version 1 `no` is False, `.5e3` is a number and a date is text."""
 
+    def construct_text(self, node: ScalarNode) -> str | bool | float:
+        text, is_bare = self.construct_scalar(node), not (node.style or node.ctag.handle)
+        if is_bare and _SWITCH.fullmatch(text):  # as text, "no" would reach an env as a true value
+            return text.lower() in ("yes", "on")
+        return float(text) if is_bare and re.fullmatch(r"[-+]?\.\d+[eE]\d+", text) else text
 
-def _toml(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{ " + ", ".join(toml_line(key, item) for key, item in value.items()) + " }"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_toml, value))}]"
-    if isinstance(value, float):
-        return repr(value)
-    text = json.dumps("none" if value is None else value, ensure_ascii=False)
-    return text.replace("\x7f", "\\u007f")  # the one character that JSON allows and TOML does not
-
-
-class _Loader(yaml.SafeLoader):
-    """Numbers as YAML 1.2 and people read them, and no key that silently hides another."""
-
-    def compose_mapping_node(self, anchor: Any) -> Any:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
+    def flatten_mapping(self, node: MappingNode) -> None:
         for key, _ in node.value:
-            if key.tag.endswith(":merge"):  # merging copies, and so can grow without limit
+            if str(key.tag).endswith(":merge"):  # merging copies, and so can grow without limit
                 raise ValueError(f"line {key.start_mark.line + 1}: put shared keys at the top")
-            if isinstance(key.value, str):
-                if key.value in seen:
-                    raise ValueError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
-                seen.add(key.value)
-        return node
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        tag = super().resolve(kind, value, implicit)
-        if kind is yaml.ScalarNode and implicit[0]:
-            if re.fullmatch(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+|[-+]\.\d+", value):
-                return "tag:yaml.org,2002:float"
-            if tag.endswith(("int", "float", "timestamp")) and re.search(r":|\d-\d", value):
-                return "tag:yaml.org,2002:str"  # not base 60, and not a date
-        return tag
-
-    def construct_whole(self, node: Any) -> int:
-        is_decimal = re.fullmatch(r"[-+]?\d+", node.value)  # 010 is ten, not octal
-        return int(node.value) if is_decimal else self.construct_yaml_int(node)
+    def check_mapping_key(self, *arguments: Any, **__: Any) -> bool:
+        _, node, seen, key, _ = arguments
+        if key in seen:  # the library's error spells out the values, which may be huge or secret
+            raise ValueError(f"line {node.start_mark.line + 1} repeats {key!r}")
+        return True
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole)
+for _tag in ("str", "timestamp"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.construct_text)
+
+
+def _read_yaml(text: str) -> object:
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
+    return reader.load(text)
 
 
 def _decode(data: bytes, path: Path, encoding: str) -> str:
@@ -115,7 +99,7 @@ def _decode(data: bytes, path: Path, encoding: str) -> str:
 
 def _fault(error: Exception) -> str:
     """Without YAML's excerpt of the line, which may show part of a secret."""
-    if not isinstance(error, yaml.MarkedYAMLError):
+    if not isinstance(error, MarkedYAMLError):
         return " ".join(str(error).split())
     parts = ((error.context, error.context_mark), (error.problem, error.problem_mark))
     return ", ".join(
@@ -140,7 +124,7 @@ def _too_deep(path: Path) -> ValueError:
     return ValueError(f"{path} nests more than {MOST_NESTING} levels deep.")
 
 
-def _check_plain(tree: Any, path: Path) -> None:
+def _check_plain(tree: object, path: Path) -> None:
     """YAML's aliases let a small file stand for a huge or an endless tree."""
     pending, count = [(tree, 1, "")], 0
     while pending:
@@ -155,3 +139,16 @@ def _check_plain(tree: Any, path: Path) -> None:
             pending += [(item, depth + 1, name) for item in value]
         elif not isinstance(value, str | int | float | None):
             raise ValueError(f"{path}: {name} is a {type(value).__name__}. Put it in quotes.")
+
+
+def toml_line(key: str, value: Any) -> str:  # TRANSITION
+    import tomli_w
+
+    def inline(item: Any) -> str:
+        if isinstance(item, dict):
+            return "{ " + ", ".join(toml_line(k, v) for k, v in item.items()) + " }"
+        if isinstance(item, list | tuple):
+            return f"[{', '.join(map(inline, item))}]"
+        return tomli_w.dumps({"a": "none" if item is None else item})[4:-1]
+
+    return f"{tomli_w.dumps({key: 1})[:-5]} = {inline(value)}"

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rlkit.env import wrapping
-from rlkit.experiment import options
+from rlkit.experiment.config import OPTIONS
+from rlkit.policy import BasePolicy
 from rlkit.spelling import suggestion
 from rlkit.trainer.schedules import is_schedule_text, parse_schedule
 
@@ -12,7 +13,7 @@ from rlkit.trainer.schedules import is_schedule_text, parse_schedule
 NEVER_FROM_A_FILE = ("worker_variables", "address", "run_dir")
 
 
-def check_names(cls: type, names: Iterable[Any], known: Iterable[str]) -> None:
+def check_names(cls: type, names: Iterable[object], known: Iterable[str]) -> None:
     known = list(known)
     for name in names:
         if name not in known:
@@ -22,10 +23,10 @@ def check_names(cls: type, names: Iterable[Any], known: Iterable[str]) -> None:
             )
 
 
-def check_harmless(names: Iterable[Any]) -> None:
+def check_harmless(names: Iterable[object]) -> None:
     for name in names:
         if name in NEVER_FROM_A_FILE:
-            flag = name.replace("_", "-")
+            flag = str(name).replace("_", "-")
             raise ValueError(f"{name} is never taken from a file. Give --{flag} or {name}=.")
 
 
@@ -42,21 +43,21 @@ def check_wrappers(values: Mapping[str, Any], trusted: Iterable[str]) -> None:
                 )
 
 
-def read(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+def read(cls: type[BasePolicy], values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _read(cls, name, value) for name, value in values.items()}
 
 
-def _read_option(name: str, value: Any) -> Any:
+def _read_option(name: str, value: object) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return options.OPTIONS[name].read(value)
+        return OPTIONS[name].read(value)
     except ValueError as error:
         raise ValueError(f"{name} is {value!r}: {error}.") from None
 
 
-def _read(cls: Any, name: str, value: Any) -> Any:
-    declared, option = cls.hyperparameters.get(name), options.OPTIONS.get(name)
+def _read(cls: type[BasePolicy], name: str, value: object) -> Any:
+    declared, option = cls.hyperparameters.get(name), OPTIONS.get(name)
     if isinstance(value, list) and (declared is not None or option is not None):
         value = tuple(value)
     if option is not None:

@@ -1,18 +1,19 @@
 """Runs and policies from checkpoints. Nothing that a file names is ever imported."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from rlkit.data import CollectStats
 from rlkit.errors import CheckpointError
-from rlkit.experiment import agents, assembly, datasets, keywords, options, recipe
+from rlkit.experiment import agents, assembly, datasets, env_ids, keywords, recipe
+from rlkit.experiment.config import OPTIONS
+from rlkit.experiment.merging import FOR_EVALUATION_TOO, merge
 from rlkit.experiment.old_inputs import transforms_of_old_run
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.recipe import rebuild
 from rlkit.trainer import Evaluation, Trainer
-from rlkit.trainer.checkpointer import read_meta, was_offline
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Found, Saved, find
 from rlkit.trainer.scheduler import function_names
@@ -23,20 +24,11 @@ FIXED = (
     *("hindsight", "hindsight_goals", "hindsight_horizon"),
 )
 UNPREFIXED = (
-    "episodes",
-    "steps",
-    "deterministic",
-    "horizon",
-    "num_envs",
-    "vectorize",
-    "against_random",
+    *("episodes", "steps", "deterministic", "horizon"),
+    *("num_envs", "vectorize", "against_random"),
 )
 """The `eval_` settings that `evaluate` takes as `Evaluation` and `trainer.evaluate` name them."""
-AS_IN_TRAINING = (
-    "info_metrics",
-    *("env", "env_kwargs", "wrappers", "seed"),
-    *("clip_rewards", "preprocess_fn", "video_episodes"),
-)
+AS_IN_TRAINING = (*FOR_EVALUATION_TOO, "env", "seed", "video_episodes")
 _EVALUATION_SLOTS = ("eval_env", "eval_env_kwargs", "eval_wrappers", "eval_hooks")
 _FOR_EVALUATION = (
     *(*AS_IN_TRAINING, *_EVALUATION_SLOTS, "horizon"),
@@ -45,50 +37,62 @@ _FOR_EVALUATION = (
 
 
 def load(saved: Saved, **objects: Any) -> Trainer:
-    """Rebuild a run from a checkpoint file, a run folder or bytes, ready for `run`.
+    """Rebuild a run, ready for `run`.
 
-    Keywords refill the slots of code that the run had, such as `env`, `callbacks` or `encoder`,
-    and may change settings and hyperparameters. A run from a folder goes on writing there, unless
-    `run_dir` names a new folder or is None.
+    Args:
+        saved: A checkpoint file, a run folder or bytes. A run from a folder goes on writing there,
+            unless `run_dir` names a new folder or is None.
+        **objects: Refill the slots of code that the run had, such as `env`, `callbacks` or
+            `encoder`, or change settings and hyperparameters.
+
+    Raises:
+        CheckpointError: If the file is damaged, holds no run, or a slot is left empty.
+        ValueError: If a keyword would change what is fixed once a run has started.
     """
     found = find(saved)
-    meta = read_meta(found, "trainer")
-    given = assembly.with_full_ids({n: v for n, v in objects.items() if n in options.OPTIONS})
-    given = datasets.with_absolute_paths(given)
-    for name in given:
-        if name in FIXED:
-            raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
-        if options.OPTIONS[name].group == "limit":
+    meta = found.meta("trainer")
+    if (run := meta.get("run")) is None:
+        raise CheckpointError(
+            "This run was built from parts, which a checkpoint does not describe. Build them "
+            "again and call trainer.restore(path), or use rlkit.load_policy(path)."
+        )
+    given = {name: value for name, value in objects.items() if name in OPTIONS}
+    given = datasets.with_absolute_paths(env_ids.with_full_ids(given))
+    given = recipe.refilled(run, given, OPTIONS)
+    for name, value in given.items():
+        is_of_workers = name in ("num_workers", "worker_gradients") and not found.was_offline
+        if name in FIXED or (is_of_workers and (value or None) != (run.get(name) or None)):
+            raise _fixed(name)
+        if OPTIONS[name].group == "limit":
             raise ValueError(f"{name} has no effect on loading. Give it to trainer.run.")
-    given = recipe.refilled(_run_recipe(meta), given, options.OPTIONS)
-    defaults = recipe.read(meta["run"], given, options.OPTIONS)
-    for name in () if was_offline(meta) else ("num_workers", "worker_gradients"):
-        if name in given and (given[name] or None) != (meta["run"].get(name) or None):
-            raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
-    found = found._replace(may_resize=given.get("num_envs") is not None)
-    if (given.get("dataset", defaults.get("dataset")) is None) == ("data" in meta):
+    defaults = recipe.read(run, given, OPTIONS)
+    if ((defaults | given).get("dataset") is None) == ("data" in meta):
         raise ValueError("A saved run cannot gain or lose a dataset. Start a new run.")
-    if "data" in meta and not was_offline(meta) and given.get("offline_steps", 0) is None:
+    if "data" in meta and not found.was_offline and given.get("offline_steps", 0) is None:
         raise ValueError("This run has collected, so it cannot become an offline one.")
-    settings = options.settle({**defaults, "run_dir": found.run_dir}, given)
+    config = merge({**defaults, "run_dir": found.run_dir}, given)
 
     for_policy = (*_policy_slots(meta), "algorithm", "device", "capture")
-    for_policy += agents.saving.KEYWORDS if agents.is_saved_set(meta) else ()
+    for_policy += agents.LOADING_KEYWORDS if agents.is_saved_set(meta) else ()
     policy = _rebuild(found, {n: v for n, v in objects.items() if n in for_policy})
     changes = {n: v for n, v in objects.items() if n not in given and n not in for_policy}
     if isinstance(policy, MultiAgentPolicy):
         changes = agents.by_policy(policy, changes, meta["schedules"])
+    else:
+        declared = policy.hyperparameters
+        keywords.check_names(type(policy), changes, [*declared, *meta["schedules"], *OPTIONS])
+        if fixed := [name for name in changes if name in declared and declared[name].fixed]:
+            raise _fixed(fixed[0])
+        datasets.check(type(policy), config, changes)
     functions = function_names(meta["schedules"])
     if empty := [name for name in functions if name not in changes]:
         raise recipe.empty_slots(empty, "; ".join(f"{name} had a schedule" for name in empty))
-    datasets.check(type(policy), settings, changes)
-    if not isinstance(policy, MultiAgentPolicy):
-        _check_changes(policy, changes, meta["schedules"])
 
     # Restoring needs something in each function's place; the real ones follow at the saved step.
-    stand_ins = {name: _constant(getattr(policy, name)) for name in functions}
-    trainer = assembly.assemble(lambda envs: policy, settings, given, stand_ins, found)
-    try:
+    constants = {name: _constant(getattr(policy, name)) for name in functions}
+    found = found._replace(may_resize="num_envs" in config.given)
+    with assembly.building(config) as envs:
+        trainer = assembly.assemble(config, envs, policy, constants, resume=found)
         if given.get("schedule_steps") is not None:
             trainer.scheduler.set_span(given["schedule_steps"])
         for name, value in changes.items():
@@ -97,22 +101,18 @@ def load(saved: Saved, **objects: Any) -> Trainer:
             else:
                 trainer.scheduler.remove(name)
                 setattr(policy, name, value)
-    except BaseException:
-        trainer.close()
-        raise
     return trainer
 
 
-def load_policy(saved: Saved, **objects: Any) -> BasePolicy:
+def load_policy(saved: Saved, **objects: object) -> BasePolicy | MultiAgentPolicy:
     """The policy of a run, or one that was saved alone. No env is needed.
 
     Keywords refill its slots, such as `encoder` or `algorithm`, and may set `device` and `capture`.
-    Of a set of policies, `ids` names those to load.
+    Of a set of policies, `ids` names those to load. Raises `CheckpointError` as `load` does.
     """
     found = find(saved)
-    meta = read_meta(found, "trainer", "policy")
-    policy = _rebuild(found, objects)
-    found.checkpoint.restore(policy, at=_policy_path(meta))
+    meta, policy = found.meta(), _rebuild(found, objects)
+    found.checkpoint.restore(policy, at=found.policy_path)
     if meta["kind"] == "trainer" and "input_transforms" not in meta["policy"]:
         policy.input_transforms = transforms_of_old_run(found)
     return policy
@@ -123,13 +123,16 @@ def evaluate(
     episodes: int | None = None,
     *,
     video: str | os.PathLike[str] | None = None,
-    **objects: Any,
+    **objects: object,
 ) -> CollectStats:
     """Evaluate a saved policy as its run would, with no training envs or replay buffer.
 
-    Keywords refill slots, and change `seed`, `env_kwargs`, `steps`, `deterministic`, `horizon`,
-    `num_envs` and `vectorize` for this evaluation. A policy that was saved alone or trained from
-    parts needs `env`. `video` names an .mp4 or .gif file in which to show it too.
+    Args:
+        episodes: How many; by default as in the run.
+        video: An .mp4 or .gif file in which to show the policy too.
+        **objects: Refill slots, and change `seed`, `env_kwargs`, `steps`, `deterministic`,
+            `horizon`, `num_envs` and `vectorize`. A policy that was saved alone or trained from
+            parts needs `env`.
     """
     if video is None and "video_episodes" in objects:
         raise ValueError("video_episodes has no effect without video (or --video).")
@@ -140,28 +143,25 @@ def evaluate(
     return evaluation.run(policy)
 
 
-def for_evaluation(saved: Saved, **objects: Any) -> tuple[BasePolicy, Evaluation]:
+def for_evaluation(saved: Saved, **objects: object) -> tuple[Any, Evaluation]:
     """A saved policy and the evaluation of its run, under the keywords of `evaluate`."""
     found = find(saved)
     given, for_policy = _split_for_evaluation(objects)
     if "env" in given and "eval_env" in given:
         raise ValueError("Give env or eval_env, not both: here they mean the same.")
-    run = read_meta(found, "trainer", "policy").get("run")
-    defaults: dict[str, Any] = {"seed": 0, "env": None}
-    if run is not None:
-        given = recipe.refilled(run, given, _still_needed(run, given))
-        defaults |= recipe.read(run, given, _still_needed(run, given))
-    if all(given.get(name, defaults.get(name)) is None for name in ("env", "eval_env")):
-        raise ValueError("This checkpoint names no env to evaluate on. Pass env= (or --env).")
+    run = found.meta().get("run") or {"slots": {}}
+    given = recipe.refilled(run, given, _still_needed(run, given))
+    defaults = {"seed": 0, **recipe.read(run, given, _still_needed(run, given))}
     if is_live(given.get("env")):
         given["eval_env"] = given.pop("env")
-    settings = options.settle(defaults, given)
-    refills = run is not None and "env_kwargs" in recipe.slots(run)
-    if isinstance(asked := given.get("env_kwargs"), dict) and not refills:
+    config = merge(defaults, given)
+    if given.get("env_kwargs") and "env_kwargs" not in recipe.slots(run):
         # They are for the env that is evaluated on, whatever the run set for that one.
-        settings["eval_env_kwargs"] = {**(settings.get("eval_env_kwargs") or {}), **asked}
-    evaluation = assembly.make_evaluation(settings)
-    return load_policy(found, **for_policy), cast(Evaluation, evaluation)
+        joined = (config.eval_env_kwargs or {}) | given["env_kwargs"]
+        config = config.replace(eval_env_kwargs=joined)
+    if (evaluation := assembly.make_evaluation(config)) is None:
+        raise ValueError("This checkpoint names no env to evaluate on. Pass env= (or --env).")
+    return load_policy(found, **for_policy), evaluation
 
 
 def _split_for_evaluation(objects: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -174,16 +174,16 @@ def _split_for_evaluation(objects: Mapping[str, Any]) -> tuple[dict[str, Any], d
             given[name] = value
         elif (bare := name.removeprefix("eval_")) in UNPREFIXED:
             raise TypeError(f"In evaluating a saved policy, {name} is called {bare}.")
-        elif name in options.OPTIONS and name not in ("device", "capture"):
+        elif name in OPTIONS and name not in ("device", "capture"):
             raise ValueError(f"{name} has no effect on evaluating a saved policy.")
         else:
             for_policy[name] = value
-    return assembly.with_full_ids(given), for_policy
+    return env_ids.with_full_ids(given), for_policy
 
 
 def slots(saved: Saved, to_evaluate: bool = False) -> list[str]:
     """The names under which `load`, or `evaluate`, needs the user's code back."""
-    meta = read_meta(find(saved), "trainer", "policy")
+    meta = find(saved).meta()
     of_run = [] if meta.get("run") is None else list(recipe.slots(meta["run"]))
     if to_evaluate:
         return [*_policy_slots(meta), *(name for name in of_run if name in _FOR_EVALUATION)]
@@ -192,18 +192,14 @@ def slots(saved: Saved, to_evaluate: bool = False) -> list[str]:
 
 def saved_algorithm(saved: Saved) -> type[BasePolicy] | None:
     """The class of the saved policy, if it is registered."""
-    return algorithms().get(read_meta(find(saved), "trainer", "policy")["policy"].get("algorithm"))
+    return algorithms().get(find(saved).meta()["policy"].get("algorithm"))
 
 
-def _policy_path(meta: Mapping[str, Any]) -> tuple[str, ...]:
-    return ("policy",) if meta["kind"] == "trainer" else ()
-
-
-def _rebuild(found: Found, objects: Mapping[str, Any]) -> BasePolicy:
+def _rebuild(found: Found, objects: Mapping[str, object]) -> BasePolicy | MultiAgentPolicy:
     meta = found.checkpoint.meta
     if agents.is_saved_set(meta):
         return agents.rebuild(meta, **objects)
-    return rebuild(meta["policy"], found.checkpoint.attributes(_policy_path(meta)), **objects)
+    return rebuild(meta["policy"], found.checkpoint.attributes(found.policy_path), **objects)
 
 
 def _policy_slots(meta: Mapping[str, Any]) -> list[str]:
@@ -211,7 +207,7 @@ def _policy_slots(meta: Mapping[str, Any]) -> list[str]:
     return [*unregistered, *meta["policy"].get("slots", ())]
 
 
-def _still_needed(run: Any, given: Mapping[str, Any]) -> list[str]:
+def _still_needed(run: recipe.Recipe, given: Mapping[str, Any]) -> list[str]:
     """Leave out the saved settings of envs that are not the one to be evaluated on."""
     slots = recipe.slots(run)
     has_own = run.get("eval_env") is not None or "eval_env" in slots
@@ -230,24 +226,9 @@ def _still_needed(run: Any, given: Mapping[str, Any]) -> list[str]:
     return [name for name in _FOR_EVALUATION if name not in unneeded]
 
 
-def _run_recipe(meta: Mapping[str, Any]) -> Any:
-    if meta.get("run") is None:
-        raise CheckpointError(
-            "This run was built from parts, which a checkpoint does not describe. Build them "
-            "again and call trainer.restore(path), or use rlkit.load_policy(path)."
-        )
-    return meta["run"]
-
-
-def _check_changes(
-    policy: BasePolicy, changes: Mapping[str, Any], scheduled: Iterable[str]
-) -> None:
-    known = [*policy.hyperparameters, *scheduled, *options.OPTIONS]
-    keywords.check_names(type(policy), changes, known)
-    for name in changes:
-        if name in policy.hyperparameters and policy.hyperparameters[name].fixed:
-            raise ValueError(f"{name} is part of the saved run, and cannot be changed.")
-
-
 def _constant(value: float) -> Callable[[int], float]:
     return lambda env_steps: value
+
+
+def _fixed(name: str) -> ValueError:
+    return ValueError(f"{name} is part of the saved run, and cannot be changed.")

@@ -9,15 +9,19 @@ A user's own file, which the keyword `preset` names, takes the place of the algo
 
 import copy
 import functools
+import json
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from rlkit.checks import check_path
-from rlkit.experiment import env_ids, files, keywords, options
+from rlkit.experiment import env_ids, files, keywords
+from rlkit.experiment.config import OPTIONS
 from rlkit.naming import module_of
-from rlkit.policy import algorithms
+from rlkit.policy import BasePolicy, algorithms
 from rlkit.redaction import find_secrets, hide
 from rlkit.spelling import suggestion
 
@@ -33,7 +37,7 @@ def variants() -> dict[str, dict[str, Any]]:
     return {name: file for name, file in files.items() if "algorithm" in file}
 
 
-def registered_name(name: Any) -> Any:
+def registered_name(name: object) -> Any:
     """An algorithm's or a variant's name, however its letters were cased. Others stay as given."""
     known = [*algorithms(), *variants()]
     if not isinstance(name, str) or name in known:
@@ -41,7 +45,7 @@ def registered_name(name: Any) -> Any:
     return next((each for each in known if each.lower() == name.lower()), name)
 
 
-def _nearest(cls: type, called: Any) -> tuple[type, dict[str, Any]]:
+def _nearest(cls: type[BasePolicy], called: object) -> tuple[type, dict[str, Any]]:
     """This algorithm or the nearest base class that has a preset file, and that file.
 
     `called` is what the user called the algorithm, and may be that of a variant.
@@ -57,12 +61,14 @@ def _nearest(cls: type, called: Any) -> tuple[type, dict[str, Any]]:
     return cls, {}
 
 
-def named_tables(cls: type, called: Any = None) -> list[str]:
+def named_tables(cls: type[BasePolicy], called: object = None) -> list[str]:
     _, file = _nearest(cls, called)
     return [*file.get("env", {}), *file.get("family", {})]
 
 
-def preset(cls: type, env: Any, given: Mapping[str, Any], called: Any = None) -> dict[str, Any]:
+def preset(
+    cls: type[BasePolicy], env: object, given: Mapping[str, Any], called: object = None
+) -> dict[str, Any]:
     """The defaults for `env`, or for the table that the keyword `preset` names."""
     owner, file = _nearest(cls, called)
     name = given.get("preset")
@@ -75,8 +81,7 @@ def preset(cls: type, env: Any, given: Mapping[str, Any], called: Any = None) ->
             + suggestion(str(name), known)
         )
     layers = [file.get("default", {})]
-    if name is not None or isinstance(env, str):
-        key = name or env
+    if isinstance(key := name or env, str):
         layers.append(file.get("family", {}).get(env_ids.family(key) or key, {}))
         layers.append(file.get("env", {}).get(key.removeprefix(env_ids.ENVPOOL), {}))
     values = {key: value for layer in layers for key, value in layer.items()}
@@ -85,7 +90,7 @@ def preset(cls: type, env: Any, given: Mapping[str, Any], called: Any = None) ->
             values = {**extra, **values}
     # A default that a subclass sets is its author's choice, made knowing the base and its preset.
     for subclass in (base for base in cls.__mro__ if base not in owner.__mro__):
-        for key in vars(subclass).keys() & getattr(cls, "hyperparameters", {}).keys():
+        for key in vars(subclass).keys() & cls.hyperparameters.keys():
             values.pop(key, None)
     # They are keywords of the env that the preset was written for.
     if not isinstance(env, str) and not is_own_file:
@@ -96,7 +101,21 @@ def preset(cls: type, env: Any, given: Mapping[str, Any], called: Any = None) ->
     }
 
 
-def _read_own(cls: Any, path: Path, encoding: str | None) -> dict[str, Any]:
+def to_toml(algorithm: str | None, values: Mapping[str, object]) -> str:
+    """The text of a preset file with these defaults, which are plain data."""
+    # TOML has no None, so a value that holds one is written as its flag would be.
+    default = {n: json.dumps(v) if _holds_none(v) else v for n, v in values.items()}
+    default |= {name: "none" for name, value in values.items() if value is None}
+    named = {} if algorithm is None else {"algorithm": algorithm}
+    return tomli_w.dumps({"version": VERSION, **named, "default": default})
+
+
+def _holds_none(value: object) -> bool:
+    parts = list(value.values()) if isinstance(value, dict) else value
+    return any(map(_holds_none, parts)) if isinstance(parts, list | tuple) else value is None
+
+
+def _read_own(cls: type[BasePolicy], path: Path, encoding: str | None) -> dict[str, Any]:
     file = files.read(path, encoding)
     try:
         files.take_version(file, VERSION)
@@ -120,11 +139,11 @@ def _read_own(cls: Any, path: Path, encoding: str | None) -> dict[str, Any]:
     return file
 
 
-def _read_table(cls: Any, name: str, table: Any) -> dict[str, Any]:
+def _read_table(cls: type[BasePolicy], name: str, table: object) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise ValueError(f"{name} must be a table of settings.")
     keywords.check_harmless(table)
-    plain = [key for key, option in options.OPTIONS.items() if option.parse and key != "preset"]
+    plain = [key for key, option in OPTIONS.items() if option.parse and key != "preset"]
     keywords.check_names(cls, table, [*plain, *cls.hyperparameters])
     values = keywords.read(cls, table)
     if module_of(values.get("eval_env")):

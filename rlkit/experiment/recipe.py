@@ -10,31 +10,32 @@ import numpy as np
 
 from rlkit.env import wrapping
 from rlkit.errors import CheckpointError
-from rlkit.experiment.env_ids import ENVPOOL
-from rlkit.experiment.options import OPTIONS
+from rlkit.experiment import env_ids
+from rlkit.experiment.config import OPTIONS, RunConfig
 from rlkit.redaction import HIDDEN, SHORTEST_DISTINCTIVE, find_secrets, hide, holds_secret
 from rlkit.trainer.logging.plain_data import code_name
+
+Recipe = dict[str, Any]
 
 MOST_ENVS = 16_384
 MOST_WORKERS = 256
 _MOST_NESTING = 8
 _WORD = re.compile(r"[\w-]{0,200}")
-_ENV_IDS = ("env", "eval_env")
 _ENV_KEYWORDS = ("env_kwargs", "eval_env_kwargs")
 # Where the run lives and what it ran on belong to the machine, not to the file.
 _LOCAL = ("run_dir", "device", "capture", "address")
 
 
-def write(settings: Mapping[str, Any]) -> dict[str, Any]:
-    recipe: dict[str, Any] = {}
+def write(config: RunConfig) -> Recipe:
+    """The settings that a file may hold and, under "slots", what each other one was."""
+    recipe: Recipe = {}
     held_by: dict[str, str] = {}
-    for name, value in settings.items():
+    for name, value in config.values().items():
         if name in _LOCAL or (name in ("callbacks", "loggers") and value in ([], ())):
             continue
         if name == "init_from" and value is not None:
             value = True  # the run has all that it needs of its source
-        if isinstance(value, np.generic):
-            value = value.item()
+        value = value.item() if isinstance(value, np.generic) else value
         if name in wrapping.KEYWORDS and value is not None:
             value = wrapping.as_data(value) or value
         secrets = find_secrets(value)
@@ -56,14 +57,14 @@ def write(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**recipe, "slots": held_by}
 
 
-def slots(recipe: Any) -> dict[str, str]:
-    """What each slot held, in words."""
+def slots(recipe: object) -> dict[str, str]:
+    """What each slot held, in words. Raises if this is no recipe."""
     if not isinstance(recipe, dict) or not isinstance(recipe.get("slots"), dict):
         raise CheckpointError("The checkpoint's description of its run is malformed.")
     return recipe["slots"]
 
 
-def read(recipe: Any, given: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Any]:
+def read(recipe: Recipe, given: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Any]:
     """The saved values of the `needed` settings. Their slots must be among those `given`."""
     held_by = slots(recipe)
     wanted = [name for name in needed if name not in given and name not in _LOCAL]
@@ -80,24 +81,20 @@ def read(recipe: Any, given: Mapping[str, Any], needed: Iterable[str]) -> dict[s
                 f"The checkpoint holds a value for {name} that is never taken from a file. "
                 f"If you trust the run, pass {name}= yourself."
             )
-        if name in _ENV_IDS and value is not None:
+        if name in env_ids.KEYWORDS and value is not None:
             _check_registered(name, value)
-    for count, kind in (("num_envs", "vectorize"), ("eval_num_envs", "eval_vectorize")):
-        most = MOST_ENVS if values.get(kind) in (None, "dummy") else MOST_WORKERS
-        if isinstance(values.get(count), int | float) and values[count] > most:
+    for name in ("num_envs", "eval_num_envs", "num_workers"):
+        vectorize = values.get(name.removesuffix("num_envs") + "vectorize")
+        most = MOST_ENVS if "envs" in name and vectorize in (None, "dummy") else MOST_WORKERS
+        if isinstance(values.get(name), int | float) and values[name] > most:
             raise CheckpointError(
-                f"The checkpoint asks for {values[count]} envs, and a file may ask for {most}. "
-                f"If you trust the run, pass {count}= yourself."
+                f"The checkpoint asks for {values[name]} {name.rpartition('_')[2]}, and a file may "
+                f"ask for {most}. If you trust the run, pass {name}= yourself."
             )
-    if isinstance(workers := values.get("num_workers"), int | float) and workers > MOST_WORKERS:
-        raise CheckpointError(
-            f"The checkpoint asks for {workers} workers, and a file may ask for {MOST_WORKERS}. "
-            "If you trust the run, pass num_workers= yourself."
-        )
     return values
 
 
-def refilled(recipe: Any, given: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Any]:
+def refilled(recipe: Recipe, given: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Any]:
     """`given`, where env keywords that bring a secret back are joined by those that were saved."""
     joined = dict(given)
     for name in set(_ENV_KEYWORDS).intersection(slots(recipe), given, needed):
@@ -111,9 +108,10 @@ def refilled(recipe: Any, given: Mapping[str, Any], needed: Iterable[str]) -> di
 
 
 def empty_slots(names: list[str], held: str) -> CheckpointError:
-    flags = [f"--{name.replace('_', '-')} MODULE:FUNCTION" for name in names if name in _ENV_IDS]
-    flags += [f"--{n.replace('_', '-')} as before" for n in names if n in wrapping.KEYWORDS]
-    if others := [f"`{name}`" for name in names if name not in (*_ENV_IDS, *wrapping.KEYWORDS)]:
+    hints = dict.fromkeys(env_ids.KEYWORDS, "MODULE:FUNCTION")
+    hints |= dict.fromkeys(wrapping.KEYWORDS, "as before")
+    flags = [f"--{name.replace('_', '-')} {hints[name]}" for name in names if name in hints]
+    if others := [f"`{name}`" for name in names if name not in hints]:
         flags.append(f"--import a module that defines {', '.join(others)}")
     return CheckpointError(
         f"Code is never saved, and this run needs it back: {held}. Pass "
@@ -128,18 +126,14 @@ def _with_gaps(keywords: dict[str, Any], secrets: set[str], depth: int) -> dict[
     for key, value in keywords.items():
         if depth and _is_table(value) and not holds_secret("any text", key):
             kept[key] = _with_gaps(value, secrets, depth - 1)
-        elif not holds_secret(value, key, _distinctive(secrets)):
+        elif not holds_secret(value, key, [s for s in secrets if len(s) >= SHORTEST_DISTINCTIVE]):
             kept[key] = value if _is_inert(value, depth) else HIDDEN
         else:  # what is left of a URL tells people which it was
             kept[key] = hide({key: value}, secrets)[key] if isinstance(value, str) else HIDDEN
     return kept
 
 
-def _distinctive(secrets: set[str]) -> list[str]:
-    return [each for each in secrets if len(each) >= SHORTEST_DISTINCTIVE]
-
-
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> bool:
     return type(value) is dict and _is_inert(list(value), 1) and not any(map(holds_secret, value))
 
 
@@ -151,7 +145,7 @@ def _fill_gaps(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return joined
 
 
-def _left_open(saved: dict[str, Any], given: Any) -> dict[str, Any]:
+def _left_open(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """What `given` must still bring, as a dict of its shape. A file's other texts count as gaps."""
     gaps: dict[str, Any] = {}
     for key, value in saved.items():
@@ -173,7 +167,8 @@ def _unfilled(name: str, gaps: dict[str, Any]) -> CheckpointError:
 
 def _check_registered(name: str, env_id: str) -> None:
     # Gymnasium would import the module in "module:Env-v0". envpool only looks its ids up.
-    if not env_id.startswith(ENVPOOL) and (":" in env_id or env_id not in gymnasium.registry):
+    is_registered = ":" not in env_id and env_id in gymnasium.registry
+    if not (is_registered or env_id.startswith(env_ids.ENVPOOL)):
         raise CheckpointError(
             f"The run's {name} {env_id[:200]!r} is not a registered id, and loading imports "
             "nothing that a file names. Import the module that registers it first (on the command "
@@ -187,7 +182,10 @@ def _is_storable(name: str, value: Any) -> bool:
     if name == "worker_variables":  # they can make a process load any code
         return False
     if name == "dataset":  # only ever read, as data, and refused unless its hash is the saved one
-        return all(isinstance(each, str) for each in (value if type(value) is list else [value]))
+        sources = value.values() if type(value) is dict else [value]
+        return all(
+            type(x) is str for each in sources for x in (each if type(each) is list else [each])
+        )
     if name in wrapping.KEYWORDS:
         is_listed = type(value) in (list, tuple) and _is_inert(value, _MOST_NESTING)
         has_names = is_listed and all(
@@ -196,16 +194,16 @@ def _is_storable(name: str, value: Any) -> bool:
         return has_names and wrapping.as_data(value) is not None
     if name == "info_metrics":  # names that are only ever looked up
         return type(value) in (str, list, tuple) and all(type(each) is str for each in value)
-    if name in _ENV_IDS or name in ("preset", "score"):
+    if name in env_ids.KEYWORDS or name in ("preset", "score"):
         return isinstance(value, str)
     return OPTIONS[name].parse is not None and _is_inert(value, _MOST_NESTING)
 
 
-def _is_inert(value: Any, depth: int) -> bool:
-    """Other strings may be paths, addresses or import names, which an env would act on."""
+def _is_inert(value: object, depth: int) -> bool:
+    """Numbers and plain words. Other text may be a path or an import name that an env acts on."""
     if type(value) is dict:
         return depth > 0 and all(_is_inert(item, depth - 1) for item in (*value, *value.values()))
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return depth > 0 and all(_is_inert(item, depth - 1) for item in value)
     if isinstance(value, str):
         return _WORD.fullmatch(value) is not None

@@ -5,15 +5,16 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from rlkit.env import wrapping
 from rlkit.experiment import loading, recipe, transfer
+from rlkit.experiment.config import RunConfig
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.policy.recipe import fixed_settings
 from rlkit.trainer import Trainer
-from rlkit.trainer.checkpointer import read_meta
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Found, find
-from rlkit.trainer.schedules import Schedule
+from rlkit.trainer.schedules import is_schedule_text, parse_schedule
 from rlkit.trainer.sources.base import Replay
 
 WARMUP_ROLLOUTS, LEAST_WARMUP_STEPS = 2, 8_000
@@ -30,41 +31,47 @@ _OF_THE_RUN = (
 )
 
 
-class Start:
+class InitFrom:
     """The source of a new run. Nothing refers to it once the run is built.
 
     `given` are the user's keywords, which also refill the slots of a saved source.
     """
 
-    def __init__(self, source: Any, cls: type[BasePolicy], given: Mapping[str, Any]) -> None:
+    def __init__(self, source: object, cls: type[BasePolicy], given: Mapping[str, Any]) -> None:
         self._cls, self._given = cls, given
-        self._run: Any = None
+        self._run: recipe.Recipe | None = None
         if isinstance(source, Trainer):
             source, self._run = source.policy, source.recipe
         elif isinstance(source, str | os.PathLike | bytes | Found):
             source = self._load(find(source))
-        elif not isinstance(source, BasePolicy):
+        if not isinstance(source, BasePolicy | MultiAgentPolicy):
             raise TypeError(
                 "init_from takes a run folder, a checkpoint, a trainer or a policy, not a "
                 f"{type(source).__name__}."
             )
         self.policy: BasePolicy = source.only() if isinstance(source, MultiAgentPolicy) else source
 
-    def wrappers(self, env: Any) -> Any:
-        """Those of the source's run, which made the inputs that it knows."""
-        if self._run is None or env is None or is_live(env) or "wrappers" in self._given:
-            return None
-        return recipe.read(self._run, {}, ["wrappers"]).get("wrappers")
+    def wrappers(self, config: RunConfig) -> dict[str, Any]:
+        """Those of the source's run, which made the inputs that it knows and the scores it had."""
+        wanted = [name for name in wrapping.KEYWORDS if name not in config.values()]
+        if not self._run or config.env is None or is_live(config.env) or "wrappers" not in wanted:
+            return {}
+        if code := [name for name in wanted if name in recipe.slots(self._run)]:
+            raise ValueError(
+                f"The run of init_from had the {code[0]} {self._run['slots'][code[0]]:.200}, and "
+                f"code is never saved. Give {code[0]} again, or [] to go on with none."
+            )
+        return {
+            n: each for n, each in recipe.read(self._run, {}, wanted).items() if each is not None
+        }
 
     def hyperparameters(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """`values`, with the source's architecture in place of the preset's."""
         source, declared, given = self.policy, self._cls.hyperparameters, self._given
         theirs, in_effect, values = source.settings(), fixed_settings(source), dict(values)
-        names = [
-            *_OF_THE_ACTOR,
-            "mask_key",
-            *["scale_rewards"] * bool(theirs.get("previous_reward")),
-        ]
+        names = [*_OF_THE_ACTOR, "mask_key"]
+        if theirs.get("previous_reward"):
+            names.append("scale_rewards")
         if transfer.is_same_algorithm(self._cls, source):
             names += [n for n, each in declared.items() if each.fixed and n not in _OF_THE_RUN]
         elif "critic_hidden" in declared and values.get("critic_hidden") is None:
@@ -82,42 +89,37 @@ class Start:
         for name in _MODULES:
             if name not in given and theirs.get(name) is not None:
                 values[name] = copy.deepcopy(theirs[name])
+        # A preset's epsilon begins with random play, which a source is past. A preset file
+        # that names the source itself was written for it.
+        is_calmed = "init_from" in given and "epsilon" not in given
+        if is_calmed and is_schedule_text(values.get("epsilon")):
+            values["epsilon"] = parse_schedule(values["epsilon"]).points[-1][1]
         return values
 
-    def calm_exploration(self, schedules: dict[str, Any], values: dict[str, Any]) -> None:
-        """A preset's epsilon begins with random play, which a source is past."""
-        if "epsilon" not in self._given and isinstance(schedules.get("epsilon"), Schedule):
-            values["epsilon"] = schedules.pop("epsilon").points[-1][1]
-
-    def fill(self, policy: BasePolicy, settings: dict[str, Any], num_envs: int | None) -> None:
-        """Give `policy` the weights, and `settings` a warm-up if they have none."""
+    def fill(self, policy: BasePolicy, config: RunConfig, num_envs: int | None) -> RunConfig:
+        """Give `policy` the weights. Returns the settings, with a warm-up if they had none."""
         transfer.transfer(self.policy, policy, set(self._given))
         carried = policy.input_transforms.present()
         changes_inputs = carried.of_observations or "observations" in carried.preprocessed
-        if settings.get("dataset") is not None and changes_inputs:
+        if config.dataset is not None and changes_inputs:
             raise ValueError(
                 f"init_from reads its observations through {policy.input_transforms!r}, and a "
                 "dataset's go through none. Leave out init_from or the dataset."
             )
-        if settings.get("warmup_steps") is None:
-            usual = _usual_warmup(policy, None if settings.get("offline_steps") else num_envs)
-            settings["warmup_steps"] = min(usual, (settings.get("steps") or 4 * usual) // 4)
+        if config.warmup_steps is not None:
+            return config
+        usual = _usual_warmup(policy, None if config.offline_steps else num_envs)
+        return config.replace(warmup_steps=min(usual, (config.steps or 4 * usual) // 4))
 
-    def _load(self, found: Found) -> BasePolicy:
-        meta = read_meta(found, "trainer", "policy")
-        self._run = meta.get("run")
-        slots = {n: self._given[n] for n in meta["policy"]["slots"] if n in self._given}
-        if (
-            meta["policy"].get("algorithm") is None
-            and meta["policy"].get("class") == self._cls.__name__
-        ):
+    def _load(self, found: Found) -> BasePolicy | MultiAgentPolicy:
+        self._run, saved = found.meta().get("run"), found.meta()["policy"]
+        slots = {name: self._given[name] for name in saved["slots"] if name in self._given}
+        if saved.get("algorithm") is None and saved.get("class") == self._cls.__name__:
             slots["algorithm"] = self._cls
         try:
             return loading.load_policy(found, **slots)
         except Exception as error:
-            error.add_note(
-                "This is about init_from, which also takes rlkit.load_policy(path, ...)."
-            )
+            error.add_note("This is about init_from, which also takes rlkit.load_policy(...).")
             raise
 
 

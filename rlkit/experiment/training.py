@@ -4,16 +4,22 @@ import inspect
 import os
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from rlkit.checks import check_count, check_path
+from gymnasium import Space
+
+from rlkit.checks import check_path
 from rlkit.env import wrapping
 from rlkit.env.agents import has_agents
-from rlkit.experiment import agents, assembly, datasets, options, starting
+from rlkit.experiment import agents, assembly, datasets, env_ids
+from rlkit.experiment.config import OPTIONS, RunConfig
 from rlkit.experiment.keywords import check_names
+from rlkit.experiment.merging import merge
 from rlkit.experiment.preset import preset, registered_name, variants
+from rlkit.experiment.starting import InitFrom, skip_random_steps
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import without_effect
+from rlkit.policy.protocol import Trainable
 from rlkit.spelling import suggestion
 from rlkit.trainer import Trainer
 from rlkit.trainer.envs import is_live
@@ -22,9 +28,22 @@ from rlkit.trainer.limits import Limits
 from rlkit.trainer.scheduler import check_schedulable
 from rlkit.trainer.schedules import Schedule, as_schedule, first_value, is_schedule_text
 
+Algorithm = str | type[BasePolicy]
+
+
+class Keywords(NamedTuple):
+    """Those of one call of `rlkit.train`."""
+
+    given: dict[str, Any]
+    """The user's own, with ids and paths in full."""
+    merged: dict[str, Any]
+    """Those laid over the preset."""
+    config: RunConfig
+    """The run's settings among them."""
+
 
 def train(
-    algorithm: str | type[BasePolicy], env: Any = None, steps: int | None = None, **keywords: Any
+    algorithm: Algorithm, env: object = None, steps: int | None = None, **keywords: object
 ) -> Trainer:
     """Train an algorithm on an env from its preset, and return the trainer.
 
@@ -35,6 +54,11 @@ def train(
         steps: Env steps in all; by default the preset's. 0 builds the run without starting it.
         **keywords: Hyperparameters, as values or schedules, and settings of the run such as
             `seed`, `num_envs`, `run_dir` and `eval_every`. docs/training.md lists them.
+
+    Raises:
+        TypeError: If a keyword is unknown, or its value is of the wrong type.
+        ValueError: If a value is out of range, or a keyword could not take effect.
+        FileExistsError: If `run_dir` already holds a run.
     """
     trainer, limits = prepare(algorithm, env, steps, keywords)
     if limits.steps != 0:
@@ -48,143 +72,119 @@ def train(
 
 
 def prepare(
-    algorithm: str | type[BasePolicy], env: Any, steps: int | None, keywords: Mapping[str, Any]
+    algorithm: Algorithm, env: object, steps: object, keywords: Mapping[str, object]
 ) -> tuple[Trainer, Limits]:
+    """The run that `train` would start, and its limits."""
     cls = find_algorithm(algorithm)
     check_names(cls, keywords, keyword_names(cls))
     limit = {} if steps is None else {"steps": steps}
-    given, merged = over_preset(algorithm, {**keywords, "env": env, **limit})
-    settings = {name: value for name, value in merged.items() if name in options.OPTIONS}
-    datasets.check(cls, settings, keywords)
-    others = (*settings, *agents.KEYWORDS, *datasets.SPACES)
+    given, merged, config = over_preset(algorithm, {**keywords, "env": env, **limit})
+    datasets.check(cls, config, keywords)
+    limits = _limits(cls, config)
+    if config.run_dir is not None:
+        check_unused(check_path("run_dir", config.run_dir))
+    others = (*OPTIONS.keys() - {"device", "capture"}, *agents.KEYWORDS, *datasets.SPACES)
     values = {name: value for name, value in merged.items() if name not in others}
-    seed = settings.get("seed")
-    settings["seed"] = secrets.randbelow(2**31) if seed is None else check_count("seed", seed, 0)
-    limits = _limits(cls, settings)
-    if settings.get("run_dir") is not None:
-        check_unused(check_path("run_dir", settings["run_dir"]))
-
-    start = None
-    if settings.get("init_from") is not None:
-        start = starting.Start(settings["init_from"], cls, given)
-        values = start.hyperparameters(values)
-        if wrappers := start.wrappers(settings["env"]):
-            settings = options.settle(settings, {"wrappers": wrappers})
-
-    schedules = {n: as_schedule(n, v) for n, v in values.items() if is_schedule(cls, n, v)}
-    values.update({name: first_value(name, schedule) for name, schedule in schedules.items()})
+    start = None if config.init_from is None else InitFrom(config.init_from, cls, given)
     if start is not None:
-        start.calm_exploration(schedules, values)
-    values.update({name: settings[name] for name in ("device", "capture") if name in settings})
+        values = start.hyperparameters(values)
+        config = merge(config.values(), given | start.wrappers(config))
+    seed = secrets.randbelow(2**31) if config.seed is None else config.seed
+    span = (limits.steps or None) if config.schedule_steps is None else config.schedule_steps
+    config = config.replace(seed=seed, schedule_steps=span)
     if _takes(cls, "seed"):
-        values["seed"] = assembly.seed_for("policy", settings)
+        values["seed"] = config.seed_for("policy")
 
-    def make_policy(envs: Any) -> BasePolicy:
+    policy: Trainable
+    with assembly.building(config) as envs:
+        if envs is None:
+            spaces, data = datasets.spaces_and_data(config, given)
+        else:
+            spaces, data = (envs.single_observation_space, envs.single_action_space), None
         if has_agents(envs):
             if start is not None:
                 raise ValueError(
                     "init_from starts one policy, but this env has many agents. Pass loaded "
                     "policies in policies= instead."
                 )
-            seed = assembly.seed_for("policy", settings)
-            for_games = _for_games(algorithm, given, envs)
-            policies, own = agents.make_policies(
-                cls, for_games | values | schedules, given, envs, seed, is_schedule
-            )
-            schedules.clear()
-            schedules.update(own)
-            return policies
-        agents.check_single(given)
-        spaces = envs.single_observation_space, envs.single_action_space
-        for name in without_effect(
-            cls, values, action_space=spaces[1], observation_space=spaces[0]
-        ):
-            if name not in given:
-                del values[name]
-                schedules.pop(name, None)
-        policy = cls(**dict(zip(datasets.SPACES, spaces, strict=True)), **values)
-        if start is not None:
-            start.fill(policy, settings, None if options.is_offline(settings) else len(envs))
-        return policy
-
-    trainer = assembly.assemble(make_policy, settings, given, schedules)
+            # What `[if.takes_turns]` adds is known only once the envs are made.
+            turns = {"takes_turns": getattr(spaces[0], "takes_turns", False)}
+            usual, in_turns = (preset(cls, config.env, given | x, algorithm) for x in ({}, turns))
+            values = {n: v for n, v in in_turns.items() if n not in usual} | values
+            seed = config.seed_for("policy")
+            policy, schedules = agents.make_policies(cls, values, given, envs, seed, is_schedule)
+        else:
+            agents.check_single(given)
+            policy, schedules = _make_policy(cls, values, given, *spaces)
+            if start is not None:
+                config = start.fill(policy, config, None if envs is None else len(envs))
+        trainer = assembly.assemble(config, envs, policy, schedules, data=data)
     if start is not None:
-        starting.skip_random_steps(trainer)
+        skip_random_steps(trainer)
     return trainer, limits
 
 
-def _for_games(algorithm: Any, given: Mapping[str, Any], envs: Any) -> dict[str, Any]:
-    """What the preset's `[if.takes_turns]` adds, which is known only once the envs are made."""
-    cls, takes_turns = find_algorithm(algorithm), envs.single_observation_space.takes_turns
-    usual = preset(cls, given["env"], given, algorithm)
-    in_turns = preset(cls, given["env"], {**given, "takes_turns": takes_turns}, algorithm)
-    return {name: value for name, value in in_turns.items() if name not in usual}
-
-
-def over_preset(
-    algorithm: Any, keywords: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The user's keywords, `env` among them, spelled out; and those laid over the preset."""
+def over_preset(algorithm: Algorithm, keywords: Mapping[str, object]) -> Keywords:
+    """Lay the user's keywords, `env` among them, over the algorithm's preset."""
     cls = find_algorithm(algorithm)
-    given = datasets.with_absolute_paths(assembly.with_full_ids(keywords))
+    given = datasets.with_absolute_paths(env_ids.with_full_ids(keywords))
     if isinstance(given.get("preset"), os.PathLike):
         given["preset"] = os.fspath(given["preset"])
-    defaults = preset(cls, given["env"], given, algorithm)
-    defaults |= datasets.default_mode(cls, given)
+    defaults = preset(cls, given["env"], given, algorithm) | datasets.default_mode(cls, given)
     if given.get("eval_env") is not None:
         defaults.pop("eval_env_kwargs", None)
     for name in ("env_kwargs", "eval_env_kwargs"):
         if isinstance(given.get(name), dict):
-            given[name] = {**defaults.get(name, {}), **given[name]}
-    if given.get("steps") is None and (given.get("iterations"), given.get("seconds")) != (
-        None,
-        None,
-    ):
+            given[name] = {**(defaults.get(name) or {}), **given[name]}
+    has_other_limit = any(given.get(name) is not None for name in ("iterations", "seconds"))
+    if has_other_limit and given.get("steps") is None:
         defaults["schedule_steps"] = defaults.pop("steps", None)
-    return given, options.settle(defaults, given)
+    config = merge(defaults, given)
+    others = {name: value for name, value in (defaults | given).items() if name not in OPTIONS}
+    return Keywords(given, config.values() | others, config)
 
 
-def find_algorithm(algorithm: Any) -> type[BasePolicy]:
+def find_algorithm(algorithm: object) -> type[BasePolicy]:
+    """The class for a name, in any case, or the class itself."""
     if isinstance(algorithm, type) and issubclass(algorithm, BasePolicy):
         return algorithm
-    known = algorithms()
-    known = {**{name: known[file["algorithm"]] for name, file in variants().items()}, **known}
     if not isinstance(algorithm, str):
         raise TypeError(
             f"The algorithm must be a name such as 'ppo' or a subclass of BasePolicy, not "
             f"{type(algorithm).__name__}. To train a policy that you built, use rlkit.Trainer."
         )
-    algorithm = registered_name(algorithm)
-    if algorithm not in known:
-        own = (
+    known = algorithms()
+    known = {**{name: known[file["algorithm"]] for name, file in variants().items()}, **known}
+    if registered_name(algorithm) not in known:
+        hint = suggestion(algorithm.lower(), known) or (
             " Name one of your own with rlkit.policy.register, and import its module first (on the "
             "command line, --import MODULE)."
         )
-        raise ValueError(
-            f"There is no algorithm {algorithm!r}; there are {', '.join(sorted(known))}."
-            + (suggestion(algorithm.lower(), known) or own)
-        )
-    return known[algorithm]
+        listed = ", ".join(sorted(known))
+        raise ValueError(f"There is no algorithm {algorithm!r}; there are {listed}.{hint}")
+    return known[registered_name(algorithm)]
 
 
 def keyword_names(cls: type[BasePolicy]) -> list[str]:
-    return [
-        *options.OPTIONS,
-        *cls.hyperparameters,
-        *_own_arguments(cls),
-        *agents.KEYWORDS,
-        *datasets.SPACES,
+    """All that `train` takes, with what a user's policy has in its own constructor."""
+    own = [
+        name
+        for base in cls.__mro__
+        if issubclass(base, BasePolicy) and "__init__" in vars(base)
+        for name, parameter in list(inspect.signature(base.__init__).parameters.items())[1:]
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     ]
+    return [*OPTIONS, *cls.hyperparameters, *own, *agents.KEYWORDS]
 
 
 def object_names(cls: type[BasePolicy]) -> list[str]:
     """The keywords that take the user's code, which an imported module may hold."""
-    of_run = [name for name, option in options.OPTIONS.items() if option.parse is None]
+    of_run = [name for name, option in OPTIONS.items() if option.parse is None]
     declared = [name for name, each in cls.hyperparameters.items() if each.kind is object]
     return [*of_run, *wrapping.KEYWORDS, "init_from", *declared, *agents.KEYWORDS, *datasets.SPACES]
 
 
-def is_schedule(cls: type[BasePolicy], name: str, value: Any) -> bool:
+def is_schedule(cls: type[BasePolicy], name: str, value: object) -> bool:
     declared = cls.hyperparameters.get(name)
     if isinstance(value, Schedule):
         if declared is not None:
@@ -194,27 +194,30 @@ def is_schedule(cls: type[BasePolicy], name: str, value: Any) -> bool:
     return is_float and (callable(value) or is_schedule_text(value))
 
 
-def _limits(cls: type, settings: dict[str, Any]) -> Limits:
-    limits = Limits(**options.pick(settings, "limit"))
+def _make_policy(
+    cls: type[BasePolicy],
+    values: Mapping[str, object],
+    given: Mapping[str, object],
+    observation_space: Space,
+    action_space: Space,
+) -> tuple[BasePolicy, dict[str, Any]]:
+    """The policy and its schedules. A preset's value that has no effect on it is left out."""
+    schedules = {n: as_schedule(n, v) for n, v in values.items() if is_schedule(cls, n, v)}
+    first: dict[str, Any] = {**values, **{n: first_value(n, s) for n, s in schedules.items()}}
+    for name in without_effect(cls, first, action_space, observation_space):
+        if name not in given:
+            del first[name]
+            schedules.pop(name, None)
+    return cls(observation_space=observation_space, action_space=action_space, **first), schedules
+
+
+def _limits(cls: type, config: RunConfig) -> Limits:
+    limits = Limits(**config.keywords("limit"))
     if not limits.given():
         raise ValueError(f"{cls.__name__} has no preset to say how long to train. Give steps.")
     if limits.steps == 0 and (others := [name for name in limits.given() if name != "steps"]):
         raise ValueError(f"{others[0]} has no effect with steps=0. Give it to trainer.run.")
-    if settings.get("schedule_steps") is None:
-        settings["schedule_steps"] = limits.steps or None
     return limits
-
-
-def _own_arguments(cls: type) -> list[str]:
-    """What a user's policy takes in its constructor, beside declared hyperparameters."""
-    return [
-        name
-        for base in cls.__mro__
-        if issubclass(base, BasePolicy) and "__init__" in vars(base)
-        for name, parameter in list(inspect.signature(base.__init__).parameters.items())[1:]
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        and name not in datasets.SPACES
-    ]
 
 
 def _takes(cls: type, name: str) -> bool:

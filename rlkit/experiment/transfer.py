@@ -90,7 +90,7 @@ def _mean_the_same(old: spaces.Space, new: spaces.Space) -> bool:
     return old == new
 
 
-def _layout(space: Any) -> list[Any]:
+def _layout(space: spaces.Space) -> list[Any]:
     """Bounds may differ, as between the levels of a task."""
     return [(leaf.path, leaf.kind, leaf.shape) for leaf in ObservationCodec(space).leaves]
 
@@ -148,8 +148,8 @@ def _outputs(head: nn.Module) -> list[Any] | None:
     return [head] if type(head) is DeterministicHead else None
 
 
-def _squashes(part: Any) -> bool:
-    return isinstance(part, DeterministicHead) or part.squash
+def _squashes(part: nn.Module) -> bool:
+    return isinstance(part, DeterministicHead) or bool(part.squash)
 
 
 def _log_std(source: BasePolicy, part: Any, policy: BasePolicy) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,26 +10,24 @@ import numpy as np
 
 from rlkit.checkpoint.classes import opted_out
 from rlkit.env.state import fingerprint, has_hooks, is_plain
-from rlkit.env.statistics.attributes import data_in, with_value
+from rlkit.env.statistics.attributes import DataWatch, data_in, with_value
 from rlkit.errors import CheckpointError
-from rlkit.redaction import holds_secret
 
 
 class CallbackStates:
     """A saved state goes to the callback of the same class name; several of one class, in order."""
 
-    def __init__(self, callbacks: Iterable[Any]) -> None:
+    def __init__(self, callbacks: Iterable[object]) -> None:
         self._states: dict[str, _State] = {}
-        counts: dict[str, int] = {}
+        counts: Counter[str] = Counter()
         for callback in callbacks:
-            name = type(callback).__name__
-            counts[name] = counts.get(name, 0) + 1
+            counts[name := type(callback).__name__] += 1
             self._states[f"{name} {counts[name]}"] = _State(callback)
 
     def read(self) -> dict[str, Any]:
         return {key: state.read() for key, state in self._states.items()}
 
-    def write(self, saved: Any) -> list[str]:
+    def write(self, saved: object) -> list[str]:
         """Returns the reasons why the resume is inexact."""
         if not isinstance(saved, dict) or not all(map(_is_sound, saved.values())):
             raise CheckpointError("The checkpoint's description of its callbacks is malformed.")
@@ -50,31 +48,23 @@ class _State:
 
     def __init__(self, callback: Any) -> None:
         self._callback = callback
-        items = self._items()
-        self._objects = {name: item for name, item in items.items() if not is_plain(item)}
+        self._objects = {name: item for name, item in self._items().items() if not is_plain(item)}
         self._first = self._values()
-        self._written: set[str] = set()
+        self._watch = DataWatch(self._first)
 
     def read(self) -> dict[str, Any]:
         if has_hooks(self._callback):
             return {"own": self._callback.state_dict(), "values": {}, "lost": []}
-        values, first = self._values(), self._first
-        changed = {
-            name: value
-            for name, value in values.items()
-            if name in self._written
-            or name not in first
-            or fingerprint(value) != fingerprint(first[name])
-            if not holds_secret(value, name)
-        }
-        return {"values": changed, "lost": [n for n in self._items() if n in first.keys() - values]}
+        values = self._values()
+        lost = [name for name in self._items() if name in self._first and name not in values]
+        return {"values": self._watch.changed(values), "lost": lost}
 
     def write(self, saved: dict[str, Any]) -> None:
         if has_hooks(self._callback):
             if "own" in saved:
                 self._callback.load_state_dict(saved["own"])
             return
-        self._written = set(saved["values"])
+        self._watch.loaded = set(saved["values"])
         items, values = self._items(), self._values()
         for name, value in (self._first | saved["values"]).items():
             is_same = name in values and fingerprint(value) == fingerprint(values[name])
@@ -84,10 +74,8 @@ class _State:
                 vars(self._callback)[name] = _filled(items.get(name), copy.deepcopy(value))
 
     def _items(self) -> dict[str, Any]:
-        skipped = (
-            vars(self._callback) if has_hooks(self._callback) else opted_out(type(self._callback))
-        )
-        return {name: item for name, item in vars(self._callback).items() if name not in skipped}
+        items = {} if has_hooks(self._callback) else vars(self._callback)
+        return {n: item for n, item in items.items() if n not in opted_out(type(self._callback))}
 
     def _values(self) -> dict[str, Any]:
         """An object counts only if a new callback would have one too, to take its values."""
@@ -99,13 +87,13 @@ class _State:
         return data_in(items)
 
 
-def _is_sound(saved: Any) -> bool:
+def _is_sound(saved: object) -> bool:
     if not (isinstance(saved, dict) and isinstance(saved.get("values"), dict)):
         return False
     return isinstance(saved.get("lost"), list) and all(type(n) is str for n in saved["values"])
 
 
-def _as_data(item: Any) -> Any:
+def _as_data(item: object) -> Any:
     if isinstance(item, np.random.Generator):
         return item.bit_generator.state
     if isinstance(item, random.Random):
@@ -113,7 +101,7 @@ def _as_data(item: Any) -> Any:
     return sorted(item, key=repr) if isinstance(item, set) else item
 
 
-def _filled(item: Any, value: Any) -> Any:
+def _filled(item: object, value: Any) -> Any:
     """`item` with that value: in place where it can be, since the user may hold it too."""
     if isinstance(item, np.random.Generator):
         item.bit_generator.state = value

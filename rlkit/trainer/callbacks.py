@@ -1,17 +1,26 @@
 """The user's hooks into a run, and their binding so that unused ones are never called."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
+from rlkit.data import Batch, CollectStats, Episode
 from rlkit.spelling import suggestion
+from rlkit.trainer.logging.record import Result
 
-if TYPE_CHECKING:
-    from rlkit.data import Batch, CollectStats, Episode
-    from rlkit.trainer.logging.record import Result
-    from rlkit.trainer.loop import Trainer
+
+class TrainerLike(Protocol):
+    """What a hook gets: the `Trainer` or, in a worker or an evaluation episode, a stand-in."""
+
+    policy: Any
+
+    @property
+    def env_steps(self) -> int: ...
+    def add_metric(self, name: str, value: float) -> None: ...
+    def set_env_attr(self, name: str, value: object) -> None: ...
+    def stop(self) -> None: ...
 
 
 class Callback:
@@ -27,41 +36,38 @@ class Callback:
     in_evaluation: ClassVar[bool | None] = None
     """Whether a copy follows evaluation episodes. By default, if it uses `episode.metrics`."""
 
-    def on_episode_start(self, trainer: "Trainer", episode: "Episode") -> None:
+    def on_episode_start(self, trainer: TrainerLike, episode: Episode) -> None:
         """Before an episode's first step is reported."""
 
-    def on_episode_step(self, trainer: "Trainer", episode: "Episode") -> None:
+    def on_episode_step(self, trainer: TrainerLike, episode: Episode) -> None:
         """After each env step. `episode.data` is yours to fill."""
 
-    def on_episode_end(self, trainer: "Trainer", episode: "Episode") -> None:
+    def on_episode_end(self, trainer: TrainerLike, episode: Episode) -> None:
         """After an episode's last step. Numbers in `episode.metrics` reach the result."""
 
-    def on_trajectory(
-        self, trainer: "Trainer", episode: "Episode", batch: "Batch"
-    ) -> "Batch | None":
+    def on_trajectory(self, trainer: TrainerLike, episode: Episode, batch: Batch) -> Batch | None:
         """Edit a finished trajectory before it is learnt from: return the changed batch."""
         return None
 
-    def on_sample_end(self, trainer: "Trainer", stats: "CollectStats") -> None:
+    def on_sample_end(self, trainer: TrainerLike, stats: CollectStats) -> None:
         """After each call of `collect`."""
 
-    def on_update_end(self, trainer: "Trainer", losses: Mapping[str, float]) -> None:
+    def on_update_end(self, trainer: TrainerLike, losses: Mapping[str, float]) -> None:
         """After each call of `policy.update`."""
 
-    def on_evaluation(self, trainer: "Trainer", stats: "CollectStats") -> None:
+    def on_evaluation(self, trainer: TrainerLike, stats: CollectStats) -> None:
         """When the result of a periodic evaluation arrives."""
 
-    def on_result(self, trainer: "Trainer", result: "Result") -> None:
+    def on_result(self, trainer: TrainerLike, result: Result) -> None:
         """After each iteration, before its result is logged."""
 
-    def on_checkpoint(self, trainer: "Trainer", path: Path) -> None:
+    def on_checkpoint(self, trainer: TrainerLike, path: Path) -> None:
         """After a checkpoint was written to the run folder."""
 
 
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
 COLLECTOR_HOOKS = HOOKS[: HOOKS.index("on_sample_end") + 1]
-
-Hooks = dict[str, list[Callable[..., Any]]]
+EPISODE_HOOKS = HOOKS[: HOOKS.index("on_episode_end") + 1]
 
 
 def as_callbacks(callbacks: Callback | Iterable[Callback]) -> tuple[Callback, ...]:
@@ -78,35 +84,38 @@ def as_callbacks(callbacks: Callback | Iterable[Callback]) -> tuple[Callback, ..
     return given
 
 
-def bind(callbacks: Iterable[Callback], trainer: "Trainer") -> Hooks:
-    """For each hook, the methods that override it, with the trainer filled in."""
-    hooks: Hooks = {name: [] for name in HOOKS}
-    for callback in callbacks:
-        for name in HOOKS:
-            method = getattr(callback, name)
-            if getattr(method, "__func__", None) is not getattr(Callback, name):
-                hooks[name].append(partial(method, trainer))
-    return hooks
+class Hooks:
+    """For each hook, the callbacks' methods that override it, with the trainer filled in."""
+
+    def __init__(self, callbacks: Sequence[Callback], trainer: object) -> None:
+        self.methods: dict[str, list[Callable[..., Any]]] = {name: [] for name in HOOKS}
+        for callback in callbacks:
+            for name in HOOKS:
+                method = getattr(callback, name)
+                if getattr(method, "__func__", None) is not getattr(Callback, name):
+                    self.methods[name].append(partial(method, trainer))
+
+    def call(self, name: str, argument: object) -> None:
+        _call(self.methods[name], argument)
+
+    def after(self, own: object, names: Sequence[str] = COLLECTOR_HOOKS) -> object:
+        """Hooks for a collector, which call its `own` and then those of these `names`."""
+        if not any(self.methods[name] for name in names):
+            return own
+        joined = {}
+        for name in COLLECTOR_HOOKS:
+            functions = [getattr(own, name, None), *(self.methods[name] if name in names else ())]
+            if functions := [each for each in functions if each is not None]:
+                joined[name] = partial(_edit if name == "on_trajectory" else _call, functions)
+        return SimpleNamespace(**joined)
 
 
-def attach(hooks: Hooks, collector: Any) -> None:
-    """Have the collector call these hooks after those that it already has."""
-    if not any(hooks[name] for name in COLLECTOR_HOOKS):
-        return
-    joined = {}
-    for name in COLLECTOR_HOOKS:
-        own = getattr(collector.hooks, name, None)
-        if functions := ([] if own is None else [own]) + hooks[name]:
-            joined[name] = partial(_edit_in_turn if name == "on_trajectory" else _call, functions)
-    collector.hooks = SimpleNamespace(**joined)
-
-
-def _call(functions: list[Callable[..., Any]], argument: Any) -> None:
+def _call(functions: list[Any], argument: object) -> None:
     for function in functions:
         function(argument)
 
 
-def _edit_in_turn(functions: list[Callable[..., Any]], episode: Any, batch: Any) -> Any:
+def _edit(functions: list[Any], episode: Episode, batch: Batch) -> Batch | None:
     result = None
     for function in functions:
         if (edited := function(episode, batch)) is not None:

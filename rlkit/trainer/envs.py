@@ -1,4 +1,4 @@
-"""Readies whatever envs a run was given, for training and for evaluation alike."""
+"""Checks, seeds and changes whatever envs a run was given."""
 
 from contextlib import suppress
 from typing import Any
@@ -7,29 +7,27 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.data import AsyncCollector, Collector
+from rlkit.distributed import RolloutWorkers
 from rlkit.env import BaseVectorEnv
+from rlkit.env.adapting import as_vector_env
 from rlkit.env.agents import has_agents
+from rlkit.env.state import is_plain
 from rlkit.multiagent import MultiAgentCollector
+from rlkit.redaction import holds_secret
 
 
-def is_live(env: Any) -> bool:
+def is_live(env: object) -> bool:
     """Whether this is an env or a vector env, rather than the id or function that makes one."""
     return not isinstance(env, type) and hasattr(env, "step")
 
 
-def collector_class(env: Any) -> Any:
+def collector_class(env: object) -> Any:
     if has_agents(env):
         return MultiAgentCollector
     return AsyncCollector if getattr(env, "is_async", False) else Collector
 
 
-def follow_envs(policy: Any, collector: Any) -> None:
-    """Have the policy carry what the wrappers and `preprocess_fn` of its training envs do."""
-    if (inputs := getattr(collector, "inputs", None)) is not None:
-        policy.input_transforms.source = inputs
-
-
-def check_actions_fit(policy: Any, envs: Any) -> None:
+def check_actions_fit(policy: object, envs: object) -> None:
     """A policy maps its outputs to the space that it was built for, whatever the env declares."""
     own, other = getattr(policy, "action_space", None), getattr(envs, "single_action_space", None)
     # Not by equality: envpool and Gymnasium give the same task different dtypes.
@@ -50,7 +48,29 @@ def check_actions_fit(policy: Any, envs: Any) -> None:
         )
 
 
-def derive_seeds(seed: int, count: int) -> list[int]:
+def assign_attribute(env: object, name: str, value: object) -> None:
+    """In each of a run's training envs, whose snapshots keep only plain values and no secrets."""
+    if not isinstance(name, str):
+        raise TypeError(f"The attribute's name must be a string, not {name!r}.")
+    if not is_plain(value):
+        raise TypeError(
+            f"{name} is saved with the run, so it must be a number, a text or an array, or a list "
+            f"or dict of them, not a {type(value).__name__}."
+        )
+    if holds_secret(value, name):
+        raise ValueError(f"{name} looks like a secret, which is never saved. Use env_kwargs.")
+    envs = env if isinstance(env, RolloutWorkers) else as_vector_env(env)
+    try:
+        envs.get_env_attr(name)
+    except AttributeError as error:
+        raise AttributeError(
+            f"The envs have no attribute {name!r}, so nothing would read it. Check the name, or "
+            "give it a first value in the env's __init__."
+        ) from error
+    envs.set_env_attr(name, value)
+
+
+def derive_seeds(seed: int | None, count: int) -> list[int]:
     """Independent seeds, small enough for envpool's int32 even after an env's index is added."""
     return [int(word) >> 2 for word in np.random.SeedSequence(seed).generate_state(count)]
 

@@ -1,15 +1,14 @@
 """Finds the checkpoint that a file, a run folder or some bytes stand for."""
 
-import json
 import os
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlkit import checkpoint
 from rlkit.checks import check_path
 from rlkit.errors import CheckpointError
-from rlkit.run_files import CHECKPOINTS, CONFIG, check_version
+from rlkit.run_files import CHECKPOINTS, CONFIG, check_version, read_json
 from rlkit.trainer.ledger import numbered_checkpoints
 
 
@@ -19,6 +18,34 @@ class Found(NamedTuple):
     """The run folder that the file lies in, if any."""
     may_resize: bool = False
     """Whether the user has asked for another number of envs than the run had."""
+
+    def meta(self, *kinds: str) -> dict[str, Any]:
+        """The checkpoint's description of itself, which must be of a "trainer" or a "policy"."""
+        meta, kinds = self.checkpoint.meta, kinds or ("trainer", "policy")
+        kind = meta.get("kind") if isinstance(meta, dict) else None
+        if not isinstance(kind, str) or kind not in kinds:
+            held = "a policy alone; rlkit.load_policy reads it" if kind == "policy" else None
+            wanted = " or ".join(kinds)
+            raise CheckpointError(
+                f"This checkpoint holds no {wanted}, but {held or 'something else'}."
+            )
+        policy = meta.get("policy")
+        is_sound = isinstance(policy, dict) and isinstance(policy.get("slots"), list)
+        if kind == "trainer":
+            is_sound &= isinstance(meta.get("schedules"), dict) and "has_buffer" in meta
+        if not is_sound:
+            raise CheckpointError(f"The checkpoint's description of its {kind} is malformed.")
+        return meta
+
+    @property
+    def policy_path(self) -> tuple[str, ...]:
+        """Where the policy is in the saved tree."""
+        return ("policy",) if self.meta()["kind"] == "trainer" else ()
+
+    @property
+    def was_offline(self) -> bool:
+        """Whether the run had no envs to train on, so that it may go on with any."""
+        return "data" in self.meta() and self.meta().get("num_envs") is None
 
 
 Saved = str | os.PathLike[str] | bytes | Found
@@ -69,8 +96,7 @@ def find(saved: Saved) -> Found:
 def check_layout(run_dir: Path) -> None:
     """Refuse a folder of another version. A lost config.json is no reason to lose the run."""
     try:
-        config = json.loads((run_dir / CONFIG).read_text("utf-8-sig"))
-    except (OSError, ValueError, RecursionError):
+        config = read_json(run_dir / CONFIG)
+    except (OSError, ValueError):
         return
-    if isinstance(config, dict):
-        check_version(run_dir / CONFIG, config)
+    check_version(run_dir / CONFIG, config)

@@ -1,6 +1,5 @@
 """A run's folder: its settings, logs and checkpoints, written by one run at a time."""
 
-import json
 import math
 import os
 import re
@@ -10,19 +9,13 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from rlkit.atomic import naming, replace_file
-from rlkit.run_files import (
-    CHECKPOINTS,
-    CONFIG,
-    FINAL_EVALUATION,
-    PROGRESS,
-    make_superseded,
-    position,
-    score_of,
-)
+from rlkit import run_files
+from rlkit.atomic import naming, replace_bytes
+from rlkit.run_files import CHECKPOINTS, CONFIG, FINAL_EVALUATION, PROGRESS, position, read_json
 from rlkit.trainer.finding import check_layout
 from rlkit.trainer.ledger import Ledger, numbered_checkpoints
 from rlkit.trainer.logging.plain_data import scalars, to_json, write_json
@@ -68,17 +61,19 @@ def _taken(path: Path, name: str) -> FileExistsError:
 
 
 def _has_our_config(path: Path) -> bool:
-    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        return "rlkit" in json.loads((path / CONFIG).read_text("utf-8-sig"))["versions"]
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return "rlkit" in read_json(path / CONFIG)["versions"]
     return False
 
 
 class RunFolder:
-    """A resumed run touches nothing until `writing`, so that loading it only reads."""
+    """A resumed run touches nothing until `writing`, so that loading it only reads.
 
-    def __init__(self, path: Path, keep: int | None) -> None:
-        self.path = path.absolute()
-        self.keep = keep
+    `keep` is how many numbered checkpoints stay. `totals` are the run's, and say where it is.
+    """
+
+    def __init__(self, path: Path, keep: int | None, totals: Totals) -> None:
+        self.path, self.keep, self._totals = path.absolute(), keep, totals
         self.best_path = self.path / CHECKPOINTS / "best.ckpt"
         self.candidate_path = self.path / CHECKPOINTS / "evaluating.ckpt"
         self._best: dict[str, Any] | None = None
@@ -107,21 +102,21 @@ class RunFolder:
             (self.path / CONFIG).unlink()  # or the next attempt would find the folder taken
             raise
 
-    def release(self) -> None:
-        """The trainer has jumped to another point, so its next write must rewind the folder."""
+    def note_restore(self) -> None:
+        """The run has jumped to another point, so its next write must rewind the folder."""
         if self._is_locked:
             self._has_jumped = True
         else:
             self._claim = None
 
-    def follow(self, totals: Totals) -> None:
-        """Rewind, if the trainer jumped while it held the folder."""
+    def catch_up(self) -> None:
+        """Rewind, if the run was restored while it held the folder."""
         if self._has_jumped:
-            self._rewind(totals)
+            self._rewind()
 
     @contextmanager
-    def writing(self, totals: Totals) -> Iterator[None]:
-        """Hold the folder for a trainer that is at this point of the run.
+    def writing(self) -> Iterator[None]:
+        """Hold the folder, and first rewind it to where the run is.
 
         The lock is held only while a trainer works, so that an idle one does not keep its run from
         being loaded. A claim in the lock file stops it from writing after another has gone on.
@@ -136,7 +131,7 @@ class RunFolder:
                 with naming(self.path / _LOCK):
                     file.truncate(0)
                     file.write(claim)
-                self._rewind(totals)
+                self._rewind()
                 self._claim = claim
             elif file.read() != self._claim:
                 raise FileExistsError(
@@ -160,25 +155,29 @@ class RunFolder:
     def log_evaluation(self, evaluation: EvaluationResult) -> None:
         """Drawn once, at the step whose weights it measured."""
         if self._events is not None:
-            numbers = scalars(
-                {**evaluation, "env_steps": None, "offline_steps": None}, "evaluation/"
-            )
-            self._events.write(position(evaluation), numbers)
+            measured = {**evaluation, "env_steps": None, "offline_steps": None}
+            self._events.write(position(evaluation), scalars(measured, "evaluation/"))
 
     def save_final_evaluation(self, evaluation: EvaluationResult) -> None:
-        self._ledger.write(self.path / FINAL_EVALUATION, lambda path: write_json(path, evaluation))
+        with self.writing():
+            self.catch_up()
+            self._ledger.write(self.path / FINAL_EVALUATION, partial(write_json, tree=evaluation))
+            periodic = self._totals.evaluation
+            if periodic is None or position(periodic) != position(evaluation):
+                self.log_evaluation(evaluation)
 
-    def save_step(self, totals: Totals, save: Writer) -> Path:
+    def save_step(self, save: Writer) -> Path:
         """Write the checkpoint of this step, and delete the run's own beyond the last `keep`."""
-        path = self._ledger.write(self._numbered(CHECKPOINTS, totals, "ckpt"), save)
+        self.catch_up()
+        path = self._ledger.write(self._numbered(CHECKPOINTS, "ckpt"), save)
         if self.keep is not None:
             own = self._ledger.own([each for _, each in self._ledger.checkpoints()])
             for old in own[: -self.keep]:
                 old.unlink()
         return path
 
-    def save_video(self, totals: Totals, video_format: str, film: Writer) -> None:
-        self._ledger.write(self._numbered("videos", totals, video_format), film)
+    def save_video(self, video_format: str, film: Writer) -> None:
+        self._ledger.write(self._numbered("videos", video_format), film)
 
     def save_candidate(self, save: Writer) -> None:
         """Keep the weights that are being evaluated, in case they prove the best."""
@@ -187,31 +186,29 @@ class RunFolder:
     def drop_candidate(self) -> None:
         self._ledger.place_for(self.candidate_path).unlink(missing_ok=True)
 
-    def is_best(self, evaluation: EvaluationResult, score: str | None) -> bool:
-        """By the score and then, as a rate soon stops rising, by the return."""
-        return _rank(evaluation, score) > _rank(self._best, score)
-
-    def save_best(
-        self, counts: dict[str, int], best: EvaluationResult, save: Writer | None
-    ) -> Path:
-        """Without `save`, the candidate becomes the best checkpoint."""
+    def save_if_best(
+        self, best: EvaluationResult, score: str | None, save: Writer | None
+    ) -> Path | None:
+        """Keep the weights if they beat all before. Without `save`, they are the candidate."""
+        if not _rank(best, score) > _rank(self._best, score):
+            return None
         path = self._ledger.write(self.best_path, save or self._promote_candidate)
         if path != self.best_path:
             warnings.warn(
                 f"This run did not write {self.best_path}, so its own best is {path.name}.",
                 stacklevel=2,
             )
-        metrics = {"metrics": best["metrics"]} if best["metrics"] else {}
-        note = self._best = {**counts, "return_mean": best["return_mean"], **metrics}
-        self._ledger.write(path.with_suffix(".json"), lambda place: write_json(place, note))
+        kept = ("env_steps", "offline_steps", "return_mean", "metrics")
+        self._best = {name: value for name, value in best.items() if name in kept and value != {}}
+        self._ledger.write(path.with_suffix(".json"), partial(write_json, tree=self._best))
         return path
 
-    def give_up(self, path: Path) -> None:
+    def disown(self, path: Path) -> None:
         """What the user saves is theirs, whatever its name."""
-        self._ledger.give_up(path)
+        self._ledger.disown(path)
 
-    def _numbered(self, folder: str, totals: Totals, extension: str) -> Path:
-        return self.path / folder / f"step-{totals.position:010d}.{extension}"
+    def _numbered(self, folder: str, extension: str) -> Path:
+        return self.path / folder / f"step-{self._totals.position:010d}.{extension}"
 
     def _promote_candidate(self, best: Path) -> None:
         candidate = self._ledger.place_for(self.candidate_path)
@@ -219,9 +216,9 @@ class RunFolder:
             shutil.copymode(best, candidate)
         candidate.replace(best)
 
-    def _rewind(self, totals: Totals) -> None:
+    def _rewind(self) -> None:
         """Set aside what the folder holds of the run after this point. Nothing is deleted."""
-        self._has_jumped = False
+        self._has_jumped, totals = False, self._totals
         (self.path / CHECKPOINTS).mkdir(exist_ok=True)
         later = [path for steps, path in numbered_checkpoints(self.path) if steps > totals.position]
         for path in [path for path in later if not self._ledger.is_listed(path)]:
@@ -230,25 +227,26 @@ class RunFolder:
         progress = self.path / PROGRESS
         end, rest = _split_log(progress, totals.iterations)
         if later or rest:
-            aside = make_superseded(self.path)
+            aside = run_files.make_superseded(self.path)
             for path in reversed(later):
                 path.rename(aside / path.name)
             for path in self._ledger.own([self.path / FINAL_EVALUATION]):
                 path.rename(aside / path.name)
             if rest:
-                replace_file(aside / PROGRESS, lambda file: file.writelines([rest]))
+                replace_bytes(aside / PROGRESS, rest)
                 os.truncate(progress, end)
         with suppress(OSError, ValueError, KeyError, TypeError):
             best = self._ledger.place_for(self.best_path)
             note = self._ledger.place_for(best.with_suffix(".json"))
             if best.exists():
-                saved = json.loads(note.read_text("utf-8-sig"))
+                saved = read_json(note)
                 self._best = {**saved, "return_mean": float(saved["return_mean"])}
         self._events = EventFile(self.path, totals.position)
 
 
 def _rank(evaluation: Mapping[str, Any] | None, score: str | None) -> tuple[float, float]:
-    value = None if evaluation is None else score_of({"metrics": {}, **evaluation}, score)
+    """By the score and then, as a rate soon stops rising, by the return."""
+    value = None if evaluation is None else run_files.score_of({"metrics": {}, **evaluation}, score)
     if evaluation is None or value is None or math.isnan(value):
         return -math.inf, -math.inf
     return value, evaluation["return_mean"]

@@ -9,8 +9,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from rlkit.atomic import replace_file
-from rlkit.run_files import CHECKPOINTS, LEDGER, VERSION, check_version
+from rlkit.atomic import replace_bytes
+from rlkit.run_files import CHECKPOINTS, LEDGER, VERSION, check_version, read_json
 
 _STEP_FILE = re.compile(r"step-(\d+)(?:\.(\d+))?\.ckpt")
 _USUAL_NAME = re.compile(r"(step-\d{10}|best|evaluating)\.(ckpt|json|mp4|gif)")
@@ -61,7 +61,7 @@ class Ledger:
                 self._note("written", place, _fingerprint(place))
         return place
 
-    def give_up(self, path: Path) -> None:
+    def disown(self, path: Path) -> None:
         """The user saves to `path`, so it is theirs even if the bytes stay the same."""
         if path.resolve().is_relative_to(root := self._root.resolve()):
             lists, name = self._load(), path.resolve().relative_to(root).as_posix()
@@ -95,11 +95,11 @@ class Ledger:
     def _load(self) -> dict[str, Any]:
         file = self._root / LEDGER
         try:
-            lists = json.loads(file.read_text("utf-8-sig"))
+            lists = read_json(file)
             known = {which: dict(lists[which]) for which in ("written", "left_behind")}
         except FileNotFoundError:
             return {"written": self._by_their_names(), "left_behind": {}}
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except (ValueError, KeyError, TypeError):
             # A damaged list is no reason to lose the run. Its files then count as the user's.
             return {"written": {}, "left_behind": {}}
         check_version(file, lists)
@@ -107,18 +107,16 @@ class Ledger:
 
     def _by_their_names(self) -> dict[str, str]:
         """A run folder need not have a ledger: the first release kept none."""
-        files = (
-            path for folder in (CHECKPOINTS, "videos") for path in self._root.glob(f"{folder}/*")
-        )
         return {
             self._name(path): _fingerprint(path)
-            for path in files
+            for folder in (CHECKPOINTS, "videos")
+            for path in self._root.glob(f"{folder}/*")
             if _USUAL_NAME.fullmatch(path.name) and path.is_file()
         }
 
     def _store(self, lists: dict[str, Any]) -> None:
         text = json.dumps({"version": VERSION, **lists}, indent=2) + "\n"
-        replace_file(self._root / LEDGER, lambda file: file.writelines([text.encode()]))
+        replace_bytes(self._root / LEDGER, text.encode())
 
 
 def numbered_checkpoints(run_dir: Path) -> list[tuple[int, Path]]:

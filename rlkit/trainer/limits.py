@@ -3,8 +3,6 @@
 from typing import Any
 
 from rlkit.checks import check_number, check_optional_count
-from rlkit.run_files import score_of
-from rlkit.trainer.evaluation.score import Score
 from rlkit.trainer.logging.record import Totals
 
 
@@ -30,23 +28,7 @@ class Limits:
 
     def spent(self, totals: Totals) -> str | None:
         """The name of a limit on effort that has been reached."""
-        used = {
-            "steps": totals.steps,
-            "iterations": totals.iterations,
-            "seconds": totals.seconds,
-        }
-        for name, value in used.items():
-            if (limit := getattr(self, name)) is not None and value >= limit:
+        for name in ("steps", "iterations", "seconds"):
+            if (limit := getattr(self, name)) is not None and getattr(totals, name) >= limit:
                 return name
         return None
-
-    def on_target(self, totals: Totals, evaluates: bool, score: Score | None = None) -> bool:
-        """Judged by evaluation where the run has it, and else by recent training episodes."""
-        if self.target_return is None:
-            return False
-        score = score or Score()
-        if evaluates:
-            value = None if totals.evaluation is None else score_of(totals.evaluation, score.name)
-        else:
-            value = score.of_training(totals)
-        return value is not None and value >= self.target_return

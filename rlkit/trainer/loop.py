@@ -4,25 +4,26 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, ClassVar, Self, overload
 
-from rlkit.checks import check_flag, check_optional_count, check_path
-from rlkit.data import CollectStats
+from rlkit.checks import check_flag, check_optional_count, check_optional_flag, check_path
+from rlkit.data import Collector, CollectStats
+from rlkit.distributed import WorkerCollector
 from rlkit.errors import InexactResumeWarning
 from rlkit.multiagent import MultiAgentPolicy
-from rlkit.policy import BasePolicy
 from rlkit.policy.global_generators import reseed, seeded_globals
-from rlkit.trainer import callbacks as callback_hooks
-from rlkit.trainer import checkpointer as saving
-from rlkit.trainer import config, env_attributes
+from rlkit.policy.protocol import Trainable
 from rlkit.trainer.callback_state import CallbackStates
-from rlkit.trainer.callbacks import Callback
-from rlkit.trainer.envs import follow_envs
+from rlkit.trainer.callbacks import COLLECTOR_HOOKS, Callback, Hooks, as_callbacks
+from rlkit.trainer.checkpointer import Checkpointer
+from rlkit.trainer.description import describe
+from rlkit.trainer.envs import assign_attribute
 from rlkit.trainer.evaluation.callbacks import EvaluationCallbacks
 from rlkit.trainer.evaluation.evaluator import Evaluation
-from rlkit.trainer.evaluation.schedule import EvaluationRounds
+from rlkit.trainer.evaluation.schedule import EvaluationSchedule
 from rlkit.trainer.evaluation.score import Score
 from rlkit.trainer.finding import Saved, find
 from rlkit.trainer.folder import RunFolder
@@ -35,8 +36,9 @@ from rlkit.trainer.logging.plain_data import with_safe_names
 from rlkit.trainer.logging.progress import Progress
 from rlkit.trainer.logging.record import Result, Totals
 from rlkit.trainer.scheduler import Scheduler
+from rlkit.trainer.schedules import Curve, Schedule
 from rlkit.trainer.sources.agents import agent_source
-from rlkit.trainer.sources.base import source_for
+from rlkit.trainer.sources.base import Source, source_for
 from rlkit.trainer.warmup import WarmupIteration
 
 KEEP_CHECKPOINTS = 3
@@ -45,14 +47,27 @@ KEEP_CHECKPOINTS = 3
 class Trainer:
     """Drives a policy, and owns the run's counters, schedules, evaluation, logs and checkpoints.
 
-    `collector` is a Collector with a buffer, or a `Source` for another way to get data. `resume`
-    is a checkpoint to start from; only then may `run_dir` hold a run, the checkpoint's own.
-    `score` names the metric that the best checkpoint and `target_return` go by.
-    For `warmup_steps` the actor stays as it is, and over as many again it begins to learn.
-    `recipe` is internal: how `rlkit.train` built the parts, kept in checkpoints for `rlkit.load`.
+    Args:
+        policy: A `BasePolicy` or a `MultiAgentPolicy`.
+        collector: A collector with a buffer, or a `Source` for another way to get data.
+        schedules: For float hyperparameters, by name. They span `schedule_steps`.
+        iteration_steps: Env steps in an off-policy iteration.
+        count_steps_by: "env" or "agent": the steps that limits and schedules count.
+        warmup_steps: Steps in which the actor stays as it is. Over as many again it is eased in.
+        score: The metric that the best checkpoint and `target_return` go by.
+        run_dir: The folder for logs and checkpoints. Without it, no files are written.
+        keep_checkpoints: How many stay of those written each `checkpoint_every` steps; None: all.
+        checkpoint_buffer: False leaves the replay buffer out of checkpoints.
+        resume: A checkpoint to start from. Only then may `run_dir` hold a run: its own.
+        recipe: Internal: how `rlkit.train` built the parts, kept in checkpoints for `rlkit.load`.
+
+    Raises:
+        ValueError: If an argument could not take effect, or no episode could have the `score`.
+        FileExistsError: If `run_dir` holds another run.
     """
 
-    policy: BasePolicy
+    policy: Any
+    """The policy, or set of policies, that was given."""
     config: dict[str, Any]
     """The run's settings, as in config.json."""
     result: Result | None
@@ -63,18 +78,17 @@ class Trainer:
     # Settings and handles belong to this process. The policy is saved beside the trainer.
     _unsaved: ClassVar[tuple[str, ...]] = (
         *("policy", "evaluation", "callbacks", "loggers", "progress", "recipe", "config"),
-        *("checkpoint_every", "checkpoint_buffer", "stop_reason", "_folder", "_hooks"),
-        *("_is_sampling", "_is_logging", "_is_closed", "_restored_at", "_saved_at"),
-        *("_is_running", "_rounds", "score", "_health", "_added"),
-        *("warmup_steps", "_callback_states"),
+        *("score", "warmup_steps", "stop_reason", "_folder", "_hooks", "_checkpointer"),
+        *("_evaluations", "_health", "_added", "_restored_at"),
+        *("_is_sampling", "_is_running", "_is_logging", "_is_closed"),
     )
 
     def __init__(
         self,
-        policy: BasePolicy,
-        collector: Any,
+        policy: Trainable,
+        collector: Collector | Source | None,
         *,
-        schedules: Mapping[str, Any] | None = None,
+        schedules: Mapping[str, object] | None = None,
         schedule_steps: int | None = None,
         iteration_steps: int | None = None,
         count_steps_by: str = "env",
@@ -91,62 +105,65 @@ class Trainer:
         resume: Saved | None = None,
         recipe: dict[str, Any] | None = None,
     ) -> None:
-        if not isinstance(policy, BasePolicy):
+        if isinstance(policy, type) or not isinstance(policy, Trainable):
             raise TypeError(f"Trainer needs an instance of a BasePolicy subclass, not {policy!r}.")
-        self.policy = policy
+        if not isinstance(evaluation, Evaluation | None):
+            raise TypeError(f"evaluation must be an Evaluation(env, ...), not {evaluation!r}.")
+        self.policy, self.evaluation, self.recipe = policy, evaluation, recipe
         choose_source = agent_source if isinstance(policy, MultiAgentPolicy) else source_for
-        self.source = choose_source(policy, collector, iteration_steps)
-        follow_envs(policy, self.collector)
-        self.evaluation = evaluation
-        self.score = Score(score)
-        self.callbacks = callback_hooks.as_callbacks(callbacks)
-        self._callback_states = CallbackStates(self.callbacks)
+        self.source = choose_source(self.policy, collector, iteration_steps)
+        if (inputs := getattr(self.collector, "inputs", None)) is not None:
+            policy.input_transforms.source = inputs  # it carries what wrappers do to its inputs
+        self.score, self.progress = Score(score), check_flag("progress", progress)
+        self.callbacks, self.loggers = as_callbacks(callbacks), as_loggers(loggers)
         self.warmup_steps = check_optional_count("warmup_steps", warmup_steps, 0) or 0
-        if self.warmup_steps and not policy.has_actor:
+        if self.warmup_steps and not getattr(policy, "has_actor", False):
             raise ValueError(f"warmup_steps has no effect: {type(policy).__name__} has no Actor.")
-        self.loggers = as_loggers(loggers)
-        self.progress = check_flag("progress", progress)
-        self.checkpoint_every = check_optional_count("checkpoint_every", checkpoint_every)
-        self.checkpoint_buffer = check_flag("checkpoint_buffer", checkpoint_buffer)
-        self.recipe = recipe
+        every = check_optional_count("checkpoint_every", checkpoint_every)
         keep = check_optional_count("keep_checkpoints", keep_checkpoints)
-        if run_dir is None and (checkpoint_every is not None or keep != KEEP_CHECKPOINTS):
+        if run_dir is None and (every is not None or keep != KEEP_CHECKPOINTS):
             raise ValueError("checkpoint_every and keep_checkpoints need a run_dir to write to.")
-        if not checkpoint_buffer and not self.source.replays:
+        with_buffer = check_flag("checkpoint_buffer", checkpoint_buffer)
+        if not with_buffer and not self.source.replays:
             raise ValueError("checkpoint_buffer has no effect: this run has no replay buffer.")
         if evaluation is not None:
-            if not isinstance(evaluation, Evaluation):
-                raise TypeError(f"evaluation must be an Evaluation(env, ...), not {evaluation!r}.")
-            if self.collector is not None:
-                evaluation.join(self.collector)
             if evaluation.video_every is not None and run_dir is None:
                 raise ValueError("video_every needs a run_dir to write to.")
-            if evaluation.is_periodic or evaluation.video_every is not None:
-                evaluation.check(policy)
+            evaluation.join(policy, self.collector, self.score.is_against_random)
 
         span = check_optional_count("schedule_steps", schedule_steps)
         self.scheduler = Scheduler(policy, schedules or {}, span)
-        self.totals = Totals(count_steps_by)
+        self.totals = totals = Totals(count_steps_by)
         self.limits = Limits()
         self.result = self.stop_reason = None
-        self._folder = None if run_dir is None else RunFolder(check_path("run_dir", run_dir), keep)
         self._is_sampling = self._is_running = self._is_logging = self._is_closed = False
-        self._restored_at = Totals().mark()
-        self._saved_at: int | None = None
-        self._hooks = callback_hooks.bind(self.callbacks, self)
-        self._rounds = EvaluationRounds(self, self._folder, self._hooks, self.score)
-        self._health = Health(self)
+        self._restored_at = totals.snapshot()
         self._added: dict[str, list[float]] = {}
+        self._hooks = hooks = Hooks(self.callbacks, self)
+        self._check_score()
+        folder = (
+            None if run_dir is None else RunFolder(check_path("run_dir", run_dir), keep, totals)
+        )
+        self._folder = folder
+        self._health = Health(policy, self.collector, totals, recipe or {})
+        parts = self, policy, self.source, self.scheduler, totals, hooks
+        states = CallbackStates(self.callbacks)
+        self._checkpointer = Checkpointer(*parts, states, recipe, folder, every, with_buffer)
+        save = partial(self._checkpointer.save, with_buffer=False)
+        copies = partial(EvaluationCallbacks, self.callbacks, self)
+        self._evaluations = EvaluationSchedule(
+            evaluation, policy, totals, self.score, hooks, folder, save, copies
+        )
 
-        found = None if resume is None else find(resume)
         # Before restoring: a collector with no hooks drops what they kept about open episodes.
-        if self.collector is not None:
-            callback_hooks.attach(self._hooks, self.collector)
-        if found is not None:
+        own = getattr(self.collector, "hooks", None)
+        if self.collector is not None and (joined := hooks.after(own)) is not own:
+            self.collector.hooks = joined
+        if (found := None if resume is None else find(resume)) is not None:
             self.restore(found)
-        self.config = config.describe(self)
-        if self._folder is not None:
-            self._folder.open(self.config, None if found is None else found.run_dir)
+        self.config = describe(policy, self._settings())
+        if folder is not None:
+            folder.open(self.config, None if found is None else found.run_dir)
 
     @property
     def collector(self) -> Any:
@@ -184,14 +201,14 @@ class Trainer:
         """Iterate until a limit is reached, and return the latest record.
 
         Limits are totals since the start of the run; with none, the last ones given hold.
+        `target_return` goes by the run's `score`. Ctrl-C saves, and then raises as usual.
         """
         limits = Limits(steps, iterations, seconds, target_return)
         if limits.given():
             self.limits = limits
         elif not self.limits.given():
             raise ValueError("Say when to stop: give steps, iterations, seconds or target_return.")
-        judged = self.collector is not None or (self.evaluation and self.evaluation.is_periodic)
-        if self.limits.target_return is not None and not judged:
+        if self.limits.target_return is not None and self.collector is None and not self._evaluates:
             raise ValueError("target_return needs eval_every: an offline run plays no episodes.")
         if self.scheduler.span is None and self.limits.steps:
             self.scheduler.set_span(self.limits.steps)
@@ -202,7 +219,7 @@ class Trainer:
             self.scheduler.warn_if_decayed(self.limits.steps - 1)
         with HeldSignals() as signals, self._working(), ExitStack() as cleanup:
             cleanup.enter_context(self._seeded("run"))
-            cleanup.callback(self._rounds.close)
+            cleanup.callback(self._evaluations.close)
             cleanup.callback(setattr, self, "_is_running", False)
             self._is_running = True
             bar = None
@@ -216,9 +233,8 @@ class Trainer:
                 reason = "signal" if signals.received else self._reached()
                 self.stop_reason = self.stop_reason or reason
             if not signals.received:
-                self._rounds.wait()
-            if self._saved_at != self.iteration:
-                self._checkpoint()
+                self._evaluations.wait()
+            self._checkpointer.save_to_folder()
         return self.result
 
     def step(self) -> Result:
@@ -236,16 +252,18 @@ class Trainer:
             raise TypeError(f"A metric's name must be a string, not {name!r}.")
         self._added.setdefault(name, []).append(float(value))
 
-    def schedule(self, name: str, schedule: Any) -> None:
+    def schedule(self, name: str, schedule: Schedule | Curve | str) -> None:
         """Set or replace the schedule of a float hyperparameter."""
         self.scheduler.add(name, schedule, self.totals.steps)
 
-    def set_env_attr(self, name: str, value: Any) -> None:
+    def set_env_attr(self, name: str, value: object) -> None:
         """Assign an attribute of every training env, wherever it runs. It is saved with the run.
 
         The envs of evaluation stay as they were made, so that scores can be compared.
         """
-        env_attributes.assign(self.collector, name, value)
+        if self.collector is None:
+            raise ValueError("This run learns from a dataset alone, so it has no envs to change.")
+        assign_attribute(self.collector.env, name, value)
 
     def evaluate(
         self,
@@ -267,15 +285,19 @@ class Trainer:
                 "This run has no env to evaluate on; any that it trains on are in mid-episode. "
                 "Pass eval_env= to rlkit.train, or evaluation=Evaluation(env) to Trainer."
             )
-        if video is not None:
-            self.evaluation.film(self.policy, video, deterministic, seed)
         if check_flag("log", log) and self._is_closed and self.loggers:
             raise ValueError("This trainer's loggers are closed. Evaluate before closing it.")
-        callbacks = EvaluationCallbacks(self)
+        if video is not None:
+            self.evaluation.film(self.policy, video, deterministic, seed)
+        callbacks = EvaluationCallbacks(self.callbacks, self)
         stats = self.evaluation.run(self.policy, episodes, steps, deterministic, seed, callbacks)
         if log:
             self._start_loggers()
-            self._rounds.log_final(stats)
+            summary = self.totals.summarise(stats, self.totals.counts())
+            if self._folder is not None:
+                self._folder.save_final_evaluation(summary)
+            for logger in self.loggers:
+                logger.write_evaluation(summary)
         return stats
 
     @overload
@@ -290,31 +312,29 @@ class Trainer:
         `buffer` says whether a replay buffer goes in; the default is `checkpoint_buffer`.
         """
         self._check_between_iterations("saved")
-        wanted = self.checkpoint_buffer if buffer is None else check_flag("buffer", buffer)
         file = None if path is None else check_path("The checkpoint's path", path)
-        saved = saving.write(self, file, wanted, self._callback_states.read())
+        saved = self._checkpointer.save(file, check_optional_flag("buffer", buffer))
         if file is not None and self._folder is not None:
-            self._folder.give_up(file)
+            self._folder.disown(file)
         return saved
 
     def restore(self, saved: Saved) -> None:
-        """Load a checkpoint, from a file, a run folder or bytes, into this trainer's objects."""
-        self._check_between_iterations("restored", self._rounds.is_reporting)
+        """Load a checkpoint, from a file, a run folder or bytes, into this trainer's objects.
+
+        Raises `CheckpointError`, and changes nothing, if it is damaged or of another kind of run.
+        """
+        self._check_between_iterations("restored", self._evaluations.is_reporting)
         found = find(saved)
-        saving.check_fit(self, found)
-        self._rounds.close()
+        self._checkpointer.check_fit(found)
+        self._evaluations.close()
         limits = self.limits.given()
-        reasons = saving.restore(self, found)
-        if self._is_running:  # a hook rolled the run back, and it goes on as it was asked to
+        # A hook that rolls the run back must remember that it did, or it would do so for ever.
+        reasons = self._checkpointer.restore(found, with_callbacks=not self._is_running)
+        if self._is_running:  # it goes on as it was asked to
             self.limits = Limits(**limits)
             self.policy.train()
-        else:  # such a hook must remember that it did, or it would do so for ever
-            reasons += self._callback_states.write(found.checkpoint.meta.get("callbacks", {}))
-        self._restored_at = self.totals.mark()
-        self._saved_at = None
+        self._restored_at = self.totals.snapshot()
         self._added.clear()
-        if self._folder is not None:
-            self._folder.release()
         for reason in reasons:
             warnings.warn(f"The resume is inexact: {reason}.", InexactResumeWarning, stacklevel=2)
 
@@ -325,7 +345,7 @@ class Trainer:
             with ExitStack() as cleanup:
                 if envs:
                     cleanup.callback(self.source.close)
-                cleanup.callback(self._rounds.close)
+                cleanup.callback(self._evaluations.close)
                 for logger in self.loggers:
                     cleanup.callback(logger.close)
 
@@ -341,11 +361,11 @@ class Trainer:
     def _step(self, in_run: bool) -> Result:
         started, totals, steps_before = perf_counter(), self.totals, self.totals.steps
         if self._folder is not None:
-            self._folder.follow(totals)
+            self._folder.catch_up()
         if steps_before:
             self.scheduler.warn_if_spanless()
             self.scheduler.warn_if_decayed(steps_before)
-        parts = self.policy, totals, self.scheduler, self._hooks["on_update_end"]
+        parts = self.policy, totals, self.scheduler, self._hooks.methods["on_update_end"]
         is_early = steps_before < 2 * self.warmup_steps
         iteration = WarmupIteration(*parts, self.warmup_steps) if is_early else Iteration(*parts)
         self._is_sampling = True
@@ -356,31 +376,30 @@ class Trainer:
         iteration.finish()
         trained = perf_counter()
         totals.seconds += trained - started
-        self._rounds.advance(steps_before)
+        self._evaluations.advance(steps_before)
         if in_run and self.limits.spent(totals):  # no later record could carry the result
-            self._rounds.wait()
+            self._evaluations.wait()
         evaluated = perf_counter()
         totals.seconds += evaluated - trained
 
-        result = self.result = iteration.result(
-            evaluated - started, evaluated - trained, self._restored_at
-        )
-        if hasattr(self.collector, "report_workers"):
+        result = iteration.result(evaluated - started, evaluated - trained, self._restored_at)
+        self.result = result
+        if isinstance(self.collector, WorkerCollector):
             result["workers"] = self.collector.report_workers()
             result["data_age"] += result["workers"]["lag"]
         self._take_metrics(result)
-        for hook in self._hooks["on_result"]:
+        for hook in self._hooks.methods["on_result"]:
             hook(result)
             self._take_metrics(result)
         if self._folder is not None:
             self._folder.log(result)
         for logger in self.loggers:
             logger.write(result)
-        every = self.checkpoint_every
-        if every is not None and steps_before // every != totals.steps // every:
-            self._checkpoint()
+        self._checkpointer.save_if_due(steps_before)
         totals.seconds += perf_counter() - evaluated
-        self._health.check(result)
+        self._health.check(result, self.limits.steps)
+        if self.evaluation is None or self.evaluation.hooks is None:
+            self.score.warn_if_unseen(totals)
         return result
 
     @contextmanager
@@ -389,7 +408,7 @@ class Trainer:
             raise ValueError("This trainer is closed, and so are its envs.")
         self._check_between_iterations("stepped")
         folder, was_training = self._folder, self.policy.training
-        with nullcontext() if folder is None else folder.writing(self.totals):
+        with nullcontext() if folder is None else folder.writing():
             self._start_loggers()
             # Someone who called policy.eval() to watch it would otherwise train with no exploring.
             if not was_training:
@@ -416,21 +435,37 @@ class Trainer:
                 f"A run cannot be {done} in the middle of an iteration. Use the hook on_result."
             )
 
+    @property
+    def _evaluates(self) -> bool:
+        return self.evaluation is not None and self.evaluation.is_periodic
+
     def _reached(self) -> str | None:
-        evaluates = self.evaluation is not None and self.evaluation.is_periodic
-        if self.limits.on_target(self.totals, evaluates, self.score):
-            return "target_return"
+        if (target := self.limits.target_return) is not None:
+            value = self.score.of_run(self.totals, self._evaluates)
+            if value is not None and value >= target:
+                return "target_return"
         return self.limits.spent(self.totals)
+
+    def _check_score(self) -> None:
+        """Unless hooks or many agents name metrics, it is known at once which there can be."""
+        players = [each for each in (self.collector, self.evaluation) if each is not None]
+        hooks = [getattr(each, "hooks", None) for each in players]
+        hooks += [method for name in COLLECTOR_HOOKS for method in self._hooks.methods[name]]
+        is_of_agents = isinstance(self.policy, MultiAgentPolicy) and "/" in self.score.metric
+        if players and not is_of_agents and all(each is None for each in hooks):
+            self.score.check_among(n for x in players for n in getattr(x, "info_metrics", ()) or ())
+
+    def _settings(self) -> dict[str, object]:
+        optional = {"score": self.score.name, "data": self.source.data}
+        return {
+            **(self.recipe or {}),
+            "schedules": self.scheduler.describe(),
+            "schedule_steps": self.schedule_steps,
+            "evaluation": self.evaluation and self.evaluation.settings(),
+            **{name: value for name, value in optional.items() if value is not None},
+        }
 
     def _take_metrics(self, result: Result) -> None:
         added = {name: sum(values) / len(values) for name, values in self._added.items()}
         result["metrics"] = with_safe_names(result["metrics"] | added)
         self._added.clear()
-
-    def _checkpoint(self) -> None:
-        if self._folder is not None:
-            self._folder.follow(self.totals)
-            path = self._folder.save_step(self.totals, self.save)
-            self._saved_at = self.iteration
-            for hook in self._hooks["on_checkpoint"]:
-                hook(path)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from rlkit.data import ReplayBuffer
 from rlkit.multiagent.buffers import PolicyBuffers
@@ -39,19 +38,6 @@ def resized(source: Source, saved_envs: int) -> Iterator[str]:
     if isinstance(buffer, ReplayBuffer):
         buffer._regroup(collector.env_num, max(buffer.maxsize, least_size))
     elif isinstance(buffer, PolicyBuffers):
-        _regroup_members(buffer, -(-saved_envs // collector.env_num))
+        buffer.regroup(-(-saved_envs // collector.env_num))
     elif isinstance(buffer, Scores):
         collector.buffer = Scores(collector.env_num)
-
-
-def _regroup_members(buffers: PolicyBuffers, merged: int) -> None:
-    """Up to `merged` saved envs share each new one. A ring keeps to the moves of one agent."""
-    policies = buffers.policies
-    for policy_id in buffers:
-        buffer: Any = buffers[policy_id]
-        size = buffer.maxsize
-        if policies.peek(policy_id, "on_policy"):
-            # Each ring must hold its share of the unfinished rollout, and then the rest of it.
-            longest = max(map(len, buffer.buffers))
-            size = (size // buffer.buffer_num + (merged + 1) * longest) * buffers.buffer_num
-        buffer._regroup(buffers.buffer_num, size, lanes=len(policies.agents))

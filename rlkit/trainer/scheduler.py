@@ -8,11 +8,13 @@ from typing import Any
 from rlkit.checks import check_number
 from rlkit.errors import CheckpointError
 from rlkit.multiagent import MultiAgentPolicy
+from rlkit.policy.hyperparameters import Hyperparameter
+from rlkit.policy.protocol import Trainable
 from rlkit.spelling import suggestion
 from rlkit.trainer.schedules import Curve, Schedule, as_schedule, first_value, parse_schedule
 
 
-def check_schedulable(cls: type, declared: Any) -> None:
+def check_schedulable(cls: type, declared: Hyperparameter) -> None:
     if declared.kind is not float or declared.fixed:
         raise ValueError(
             f"{cls.__name__}'s {declared.name} cannot be scheduled: only float hyperparameters "
@@ -37,7 +39,9 @@ def _may_end_at_zero(schedule: Schedule | Curve) -> bool:
 class Scheduler:
     """Assigns scheduled values to a policy. A value that someone else assigns ends its schedule."""
 
-    def __init__(self, policy: Any, schedules: Mapping[str, Any], span: int | None) -> None:
+    def __init__(
+        self, policy: Trainable, schedules: Mapping[str, object], span: int | None
+    ) -> None:
         self.policy = policy
         self.schedules: dict[str, Schedule | Curve] = {}
         self.span = span
@@ -48,13 +52,13 @@ class Scheduler:
         for name, schedule in schedules.items():
             self.add(name, schedule, 0)
 
-    def add(self, name: str, schedule: Any, env_steps: int) -> None:
-        schedule = as_schedule(name, schedule)
+    def add(self, name: str, given: object, env_steps: int) -> None:
+        schedule = as_schedule(name, given)
         self._check_target(name)
-        bare = isinstance(self.policy, MultiAgentPolicy) and "/" not in name
-        if bare and (holders := self.policy.holders(name)[0]):
+        policy = self.policy
+        if isinstance(policy, MultiAgentPolicy) and "/" not in name and policy.holders(name)[0]:
             # Or it would compete with the members' own schedules, and lose.
-            for policy_id in holders:
+            for policy_id in policy.holders(name)[0]:
                 self.add(f"{policy_id}/{name}", schedule, env_steps)
             return
         before = getattr(self.policy, name)
@@ -94,7 +98,7 @@ class Scheduler:
             present = values[name]
             if getattr(policy, name, None) != present:
                 self.remove(name)
-            elif (value := curve(env_steps)) != present and not self._waits(name):
+            elif (value := curve(env_steps)) != present and not self._is_paused(name):
                 setattr(policy, name, value)
                 values[name] = getattr(policy, name)
 
@@ -115,7 +119,7 @@ class Scheduler:
             for name, curve in self._curves
             if name not in self._warned_of_zero
             and _scales_learning(name)
-            and not self._waits(name)
+            and not self._is_paused(name)
             and getattr(self.policy, name) == self.values[name]
             and _may_end_at_zero(self.schedules[name])
             and env_steps > 0
@@ -145,11 +149,11 @@ class Scheduler:
                     f"Give this trainer the function again as its schedule of {name}."
                 )
 
-    def _waits(self, name: str) -> bool:
+    def _is_paused(self, name: str) -> bool:
         """Whether it is of a member of a set that is not being trained."""
-        policy_id, slash, _ = name.partition("/")
-        of_member = bool(slash) and isinstance(self.policy, MultiAgentPolicy)
-        return of_member and policy_id not in self.policy.policies_to_train
+        if "/" not in name or not isinstance(self.policy, MultiAgentPolicy):
+            return False
+        return name.partition("/")[0] not in self.policy.policies_to_train
 
     def _check_target(self, name: str) -> None:
         declared = getattr(self.policy, "hyperparameters", {})

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import ClassVar, TypeGuard
 
 from rlkit.checks import check_count, check_number
 
@@ -109,7 +109,7 @@ class Cosine(_Ramp):
         return (1 - math.cos(math.pi * share)) / 2
 
 
-def _position(position: Any) -> Position:
+def _position(position: object) -> Position:
     try:
         if isinstance(position, str) and position.endswith("%"):
             if 0 <= float(position[:-1]) < math.inf:
@@ -124,7 +124,7 @@ def _position(position: Any) -> Position:
     )
 
 
-def is_schedule_text(value: Any) -> bool:
+def is_schedule_text(value: object) -> TypeGuard[str]:
     """Of a float hyperparameter's value: no number has a colon."""
     return isinstance(value, str) and ":" in value
 
@@ -149,7 +149,7 @@ def parse_schedule(text: str) -> Schedule:
     )
 
 
-def as_schedule(name: str, value: Any) -> Schedule | Curve:
+def as_schedule(name: str, value: object) -> Schedule | Curve:
     if isinstance(value, str):
         return parse_schedule(value)
     if not callable(value):

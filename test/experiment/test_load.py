@@ -19,7 +19,7 @@ def small(env="CartPole-v1", steps=16, algorithm="ppo", **keywords):
 
 def altered(trainer, **changes):
     """A valid checkpoint whose description of the run was edited."""
-    trainer.recipe = {**trainer.recipe, **changes}
+    trainer.recipe.update(changes)
     return trainer.save()
 
 

@@ -40,7 +40,7 @@ def test_zero_steps_builds_without_running_or_writing(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(algorithms()))
 def test_every_preset_table_holds_only_known_keywords(name):
-    from rlkit.experiment.options import OPTIONS
+    from rlkit.experiment.config import OPTIONS
 
     cls = algorithms()[name]
     for table in ["default", *named_tables(cls)]:

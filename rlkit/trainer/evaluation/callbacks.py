@@ -5,15 +5,10 @@ import inspect
 import warnings
 from collections.abc import Iterable
 from functools import partial
-from types import CodeType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from types import CodeType
 
-from rlkit.trainer.callbacks import HOOKS, Callback, attach, bind
+from rlkit.trainer.callbacks import EPISODE_HOOKS, HOOKS, Callback, Hooks, TrainerLike
 
-if TYPE_CHECKING:
-    from rlkit.trainer.loop import Trainer
-
-_EPISODE_HOOKS = ("on_episode_start", "on_episode_step", "on_episode_end")
 _READABLE = ("env_steps", "steps", "iteration", "schedule_steps", "result", "config", "run_dir")
 _IGNORED = ("add_metric", "stop", "schedule", "set_env_attr", "save")
 
@@ -21,12 +16,12 @@ _IGNORED = ("add_metric", "stop", "schedule", "set_env_attr", "save")
 class TrainerView:
     """The `trainer` of a hook in evaluation: the run's counters, and no way to steer it."""
 
-    policy: Any
+    policy: object
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: TrainerLike) -> None:
         vars(self).update({name: getattr(trainer, name) for name in _READABLE})
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in _IGNORED:
             return lambda *arguments, **keywords: None
         raise AttributeError(
@@ -38,10 +33,10 @@ class TrainerView:
 class EvaluationCallbacks:
     """Copies, as they are now, of the callbacks that give episodes metrics."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, callbacks: Iterable[Callback], trainer: TrainerLike) -> None:
         self._view = TrainerView(trainer)
         self._copies = []
-        for callback in filter(_measures_episodes, trainer.callbacks):
+        for callback in filter(_measures_episodes, callbacks):
             shared = {id(trainer): self._view, id(trainer.policy): trainer.policy}
             try:
                 self._copies.append(copy.deepcopy(callback, shared))
@@ -53,14 +48,10 @@ class EvaluationCallbacks:
                     stacklevel=2,
                 )
 
-    def after(self, hooks: Any, policy: Any) -> Any:
+    def after(self, hooks: object, policy: object) -> object:
         """A collector's hooks that call `hooks`, and then the copies."""
         self._view.policy = policy
-        view: Any = self._view
-        bound = bind(self._copies, view)
-        holder = SimpleNamespace(hooks=hooks)
-        attach({name: bound[name] if name in _EPISODE_HOOKS else [] for name in bound}, holder)
-        return holder.hooks
+        return Hooks(self._copies, self._view).after(hooks, EPISODE_HOOKS)
 
 
 def _measures_episodes(callback: Callback) -> bool:
@@ -68,9 +59,9 @@ def _measures_episodes(callback: Callback) -> bool:
 
     The others are left alone, since they may print, write files or count in a global.
     """
-    if (chosen := getattr(callback, "in_evaluation", None)) is not None:
-        return bool(chosen)
-    names = [name for name in dir(callback) if name in _EPISODE_HOOKS or name not in HOOKS]
+    if callback.in_evaluation is not None:
+        return bool(callback.in_evaluation)
+    names = [name for name in dir(callback) if name in EPISODE_HOOKS or name not in HOOKS]
     members = map(partial(inspect.getattr_static, callback), names)
     functions = (inspect.unwrap(each) for each in members if callable(each))
     return _use_metrics(getattr(function, "__code__", None) for function in functions)

@@ -2,31 +2,26 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from rlkit.checks import check_count, check_flag, check_optional_count
+from rlkit.checks import check_count, check_flag, check_optional_count, check_optional_flag
 from rlkit.data import Collector, CollectStats
 from rlkit.data.collect.function_state import FunctionState, with_own_data
 from rlkit.data.collect.info_metrics import check_names
 from rlkit.data.collect.inputs import reads_rewards, transforms_of
 from rlkit.env import BaseVectorEnv, make_envs
+from rlkit.env.adapting import as_columnar, as_vector_env
 from rlkit.env.agents import has_agents
-from rlkit.env.backends.facade import as_vector_env
-from rlkit.env.protocol import as_columnar
 from rlkit.env.sharing import check_apart, kept_apart
 from rlkit.env.statistics.access import EnvStatistics
 from rlkit.multiagent.against_random import with_games_against_random
 from rlkit.policy.global_generators import seeded_globals
+from rlkit.policy.protocol import Trainable
 from rlkit.seeding import derive_seed
-from rlkit.trainer.envs import (
-    check_actions_fit,
-    collector_class,
-    is_live,
-    seed_envs,
-)
+from rlkit.trainer.envs import check_actions_fit, collector_class, is_live, seed_envs
 from rlkit.trainer.evaluation import video
 from rlkit.trainer.evaluation.callbacks import EvaluationCallbacks
 
@@ -39,14 +34,25 @@ FALLBACK_HORIZON = 10_000
 class Evaluation:
     """How and when a run is evaluated.
 
-    `env` is an id or a function, from which each evaluation makes fresh envs with the same seeds
-    (further keywords go to `make_envs`), or a live env, which is reseeded. So results depend on
-    the weights alone, and a checkpoint has nothing to save here.
+    Results depend on the weights alone, so a checkpoint has nothing to save here.
+
+    Args:
+        env: An id or a function, from which each evaluation makes fresh envs with the same seeds;
+            or a live env, which is reseeded.
+        every: Steps between evaluations; or else `every_iterations`. With neither, none are due.
+        episodes: In each evaluation, 10 by default; or else so many env `steps`.
+        horizon: Cut episodes at this length.
+        parallel: Evaluate in another process, while training goes on.
+        hooks: As for a Collector; so are `preprocess_fn`, `clip_rewards` and `info_metrics`, which
+            are by default those of training. Reported returns stay unclipped.
+        against_random: Whether many agents also play random ones. By default, in a zero-sum game.
+        video_every: Steps between videos, of `video_episodes` episodes, in the run's folder.
+        **env_options: Go to `make_envs`.
     """
 
     def __init__(
         self,
-        env: Any,
+        env: object,
         *,
         every: int | None = None,
         every_iterations: int | None = None,
@@ -57,17 +63,17 @@ class Evaluation:
         horizon: int | None = None,
         parallel: bool = False,
         seed: int = 0,
-        hooks: Any = None,
-        preprocess_fn: Any = None,
-        clip_rewards: Any = None,
+        hooks: object = None,
+        preprocess_fn: Callable[..., Any] | None = None,
+        clip_rewards: str | tuple[float, float] | None = None,
         info_metrics: Iterable[str] | None = None,
         against_random: bool | None = None,
         video_every: int | None = None,
         video_episodes: int = 1,
         video_format: str = "mp4",
-        **env_options: Any,
+        **env_options: object,
     ) -> None:
-        self.env = env
+        self.env: Any = env
         self.every = check_optional_count("eval_every", every)
         self.every_iterations = check_optional_count("eval_every_iterations", every_iterations)
         self.episodes, self.steps = _amount(episodes, steps, (EPISODES, None))
@@ -76,20 +82,13 @@ class Evaluation:
         self.horizon = check_optional_count("eval_horizon", horizon)
         self.parallel = check_flag("eval_parallel", parallel)
         self.seed = check_count("seed", seed, 0)
-        self.hooks = hooks
-        self.preprocess_fn = preprocess_fn
-        self.clip_rewards = clip_rewards
-        """For a policy that reads its previous reward. Reported returns stay unclipped."""
+        self.hooks, self.preprocess_fn, self.clip_rewards = hooks, preprocess_fn, clip_rewards
         self.info_metrics = None if info_metrics is None else check_names(info_metrics)
-        """By default, those of training."""
-        if against_random is not None:
-            check_flag("eval_against_random", against_random)
-        self.against_random = against_random
-        """Whether many agents also play against random ones. By default, in a zero-sum game."""
+        self.against_random = check_optional_flag("eval_against_random", against_random)
         self.video_every = check_optional_count("video_every", video_every)
         self.video_episodes = check_count("video_episodes", video_episodes)
         self.video_format = video.check_format(video_format)
-        self.env_options = env_options
+        self.env_options: dict[str, Any] = env_options
         self._policy: Any = None
         self._training_env: Any = None
         self._evaluators: dict[bool, Any] = {}
@@ -110,19 +109,20 @@ class Evaluation:
     def is_periodic(self) -> bool:
         return self.every is not None or self.every_iterations is not None
 
-    def join(self, collector: Collector) -> None:
-        """Take from the training collector what must be the same here."""
-        if is_live(self.env):
-            check_apart(self.env, collector.env)
-        self._training_env = collector.env
-        if self.preprocess_fn is None:
-            self.preprocess_fn = getattr(collector, "preprocess_fn", None)
-        if self.clip_rewards is None:
-            self.clip_rewards = getattr(collector, "clip_rewards", None)
-        if self.info_metrics is None:
-            self.info_metrics = getattr(collector, "info_metrics", None)
+    def join(self, policy: Trainable, collector: Collector | None, against_random: bool) -> None:
+        """Become part of a run: take what must be the same here from its collector; try an env."""
+        self.against_random = against_random or self.against_random
+        if collector is not None:
+            if is_live(self.env):
+                check_apart(self.env, collector.env)
+            self._training_env = collector.env
+        for name in ("preprocess_fn", "clip_rewards", "info_metrics"):
+            if getattr(self, name) is None:
+                setattr(self, name, getattr(collector, name, None))
+        if self.is_periodic or self.video_every is not None:
+            self._try(policy)
 
-    def check(self, policy: Any) -> None:
+    def _try(self, policy: Trainable) -> None:
         """Make and reset an env, so that a wrong setting stops a run at its start."""
         with ExitStack() as stack:
             stack.enter_context(seeded_globals(self.seed, "evaluation"))
@@ -139,26 +139,22 @@ class Evaluation:
                 error.add_note("This is about the env to evaluate on.")
                 raise
 
-    def is_due(self, iteration: int, steps_before: int, steps_after: int) -> bool:
-        if self.every is not None:
-            return steps_before // self.every != steps_after // self.every
-        return self.every_iterations is not None and iteration % self.every_iterations == 0
-
     def run(
         self,
-        policy: Any,
+        policy: Trainable,
         episodes: int | None = None,
         steps: int | None = None,
         deterministic: bool | None = None,
         seed: int | None = None,
         callbacks: EvaluationCallbacks | None = None,
     ) -> CollectStats:
+        """Play the policy, which is not changed. The arguments override this object's own."""
         episodes, steps = _amount(episodes, steps, (self.episodes, self.steps))
         return self._play(policy, episodes, steps, deterministic, seed, callbacks=callbacks)
 
     def film(
         self,
-        policy: Any,
+        policy: Trainable,
         file: str | os.PathLike[str],
         deterministic: bool | None = None,
         seed: int | None = None,
@@ -169,7 +165,7 @@ class Evaluation:
 
     def _play(
         self,
-        policy: Any,
+        policy: Trainable,
         episodes: int | None,
         steps: int | None,
         deterministic: bool | None,
@@ -178,8 +174,7 @@ class Evaluation:
         callbacks: EvaluationCallbacks | None = None,
     ) -> CollectStats:
         seed = self.seed if seed is None else check_count("seed", seed, 0)
-        if deterministic is None:
-            deterministic = self.deterministic
+        deterministic = self.deterministic if deterministic is None else deterministic
         env_seed, policy_seed, global_seed = (
             derive_seed(seed, "evaluation", part) for part in ("envs", "policy", "globals")
         )
@@ -218,6 +213,7 @@ class Evaluation:
         return stats
 
     def settings(self) -> dict[str, Any]:
+        """The arguments, as config.json shows them."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def _envs(self, stack: ExitStack, default_count: int, seed: int) -> BaseVectorEnv:
@@ -242,7 +238,7 @@ class Evaluation:
             env = kept_apart(env, self._training_env)
         return make_envs(env, count, seed, **options)
 
-    def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
+    def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: object) -> Collector:
         if self.against_random and not has_agents(envs):
             raise ValueError(
                 "Games against random play need a PettingZoo env. Leave out eval_against_random, "
@@ -252,10 +248,11 @@ class Evaluation:
         if carried.preprocessed:  # It may keep statistics or frames, which are those of training.
             function = with_own_data(function)
             FunctionState(function).write(carried.preprocess_state)
+        if function is not None:
+            options["preprocess_fn"] = function
         collector = collector_class(envs)(
             evaluator,
             envs,
-            preprocess_fn=function,
             clip_rewards=self.clip_rewards or carried.clip_rewards,
             info_metrics=self.info_metrics or (),
             **options,
@@ -263,7 +260,7 @@ class Evaluation:
         check_actions_fit(self._policy, envs)
         return collector
 
-    def _evaluator(self, policy: Any, deterministic: bool) -> Any:
+    def _evaluator(self, policy: Trainable, deterministic: bool) -> Any:
         """Kept between evaluations, since each new one compiles its acting step."""
         if policy is not self._policy:
             self._policy, self._evaluators = policy, {}
@@ -275,7 +272,7 @@ class Evaluation:
         return {**vars(self), "_policy": None, "_training_env": None, "_evaluators": {}}
 
 
-def _lend_statistics(stack: ExitStack, policy: Any, envs: BaseVectorEnv) -> None:
+def _lend_statistics(stack: ExitStack, policy: Trainable, envs: BaseVectorEnv) -> None:
     """Until the stack closes, the envs' wrappers use what those of training have learnt.
 
     Returns are in the env's own units, which stay the same from one evaluation to the next,

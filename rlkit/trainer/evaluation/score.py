@@ -1,13 +1,16 @@
 """The number by which a run's best checkpoint is chosen and its target is judged."""
 
+import warnings
 from collections.abc import Iterable
 
+from rlkit.multiagent.against_random import is_zero_sum
 from rlkit.run_files import AGAINST_RANDOM, RETURN, SUCCESS_RATE, score_of, split_score
 from rlkit.spelling import suggestion
 from rlkit.trainer.logging.record import EvaluationResult, Totals, mean
 
 _FEWEST_EPISODES = 10
 """One lucky episode at the start of a run is not a mean."""
+_OF_GAMES = (f"{AGAINST_RANDOM}/", "self_play/")
 
 
 class Score:
@@ -23,30 +26,58 @@ class Score:
             )
         self.name = name
         self.sign, self.metric = split_score(name)
+        self._is_awaited = self.metric != RETURN and not self.metric.startswith(_OF_GAMES)
 
     @property
     def is_against_random(self) -> bool:
         return self.metric.startswith(f"{AGAINST_RANDOM}/")
 
+    def check_among(self, metrics: Iterable[str]) -> None:
+        """For a run whose episodes can have no metrics but these, success and the return."""
+        known = dict.fromkeys([SUCCESS_RATE, *metrics])
+        if self.metric not in (RETURN, *known):
+            raise ValueError(self._missing("this run's episodes can", known))
+
+    def warn_if_unseen(self, totals: Totals) -> None:
+        """Once, and early. It is no error yet, since an env or a hook may report it only rarely."""
+        if self._is_awaited and totals.episodes >= _FEWEST_EPISODES:
+            self._is_awaited = False
+            if self.metric not in totals.recent_metrics:
+                said = self._missing("training episodes so far", totals.recent_metrics)
+                warnings.warn(f"{said} An evaluation that lacks it stops the run.", stacklevel=4)
+
+    def of_run(self, totals: Totals, evaluates: bool) -> float | None:
+        """By the latest evaluation if the run `evaluates`, and else by recent training episodes."""
+        if not evaluates:
+            return self.of_training(totals)
+        return None if totals.evaluation is None else self.of_evaluation(totals.evaluation)
+
     def of_evaluation(self, evaluation: EvaluationResult) -> float | None:
         """None if no episode finished. Raises if those that did have no such metric."""
         value = score_of(evaluation, self.name)
         if value is None and evaluation["episodes"]:
-            raise self._missing("evaluation", evaluation["metrics"])
+            raise ValueError(self._missing("evaluation episodes", evaluation["metrics"]))
         return value
 
     def of_training(self, totals: Totals) -> float | None:
         """Over the recent episodes; None while they are too few."""
         if self.metric == RETURN:
             values = totals.recent_returns
+            is_judged = self.name is None and len(values) >= _FEWEST_EPISODES
+            if is_judged and is_zero_sum(values, totals.recent_metrics):
+                raise ValueError(
+                    "target_return cannot go by training episodes in a zero-sum game: the agents' "
+                    "returns add up to 0 however well they play. Give eval_every, to go by the "
+                    "return against random play, or a score such as 'agent/NAME/return'."
+                )
         else:
             values = totals.recent_metrics.get(self.metric, [])
             if not values and totals.episodes >= _FEWEST_EPISODES:
-                raise self._missing("training", totals.recent_metrics)
+                raise ValueError(self._missing("training episodes", totals.recent_metrics))
         value = mean(values) if len(values) >= _FEWEST_EPISODES else None
         return None if value is None else self.sign * value
 
-    def _missing(self, kind: str, metrics: Iterable[str]) -> ValueError:
+    def _missing(self, episodes: str, metrics: Iterable[str]) -> str:
         known = [RETURN, *metrics]
         if self.metric == SUCCESS_RATE:
             remedy = " Have the env set info['is_success'], true or false, at each episode's end."
@@ -56,6 +87,4 @@ class Score:
             remedy = suggestion(self.metric, known) or (
                 " To sum a key of the env's info, name it in info_metrics too."
             )
-        return ValueError(
-            f"score is {self.name!r}, but {kind} episodes have only {', '.join(known)}.{remedy}"
-        )
+        return f"score is {self.name!r}, but {episodes} have only {', '.join(known)}.{remedy}"

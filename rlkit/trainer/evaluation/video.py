@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from gymnasium.error import DependencyNotInstalled
 
 from rlkit.atomic import replace_file
 from rlkit.checks import check_path
+from rlkit.data import Episode
+from rlkit.env import BaseVectorEnv
 from rlkit.env.make import envpool_task
 from rlkit.extras import require
 
@@ -47,13 +49,13 @@ pool.render()
 """
 
 
-def check_format(name: Any) -> str:
+def check_format(name: str) -> str:
     if name not in _ENCODINGS:
         raise ValueError(f"video_format must be {' or '.join(_ENCODINGS)}, not {name!r}.")
     return name
 
 
-def check_file(file: Any) -> Path:
+def check_file(file: object) -> Path:
     """The path, once it is known that such a video can be made."""
     path = check_path("video", file)
     if path.suffix[1:].lower() not in _ENCODINGS:
@@ -64,7 +66,7 @@ def check_file(file: Any) -> Path:
     return path
 
 
-def drawing_options(env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def drawing_options(env: Callable[..., Any] | str, options: Mapping[str, Any]) -> dict[str, Any]:
     """Keywords of `make_envs` for an env in this process that draws its frames."""
     keywords = dict(options.get("env_kwargs") or {})
     if isinstance(env, str):
@@ -96,7 +98,7 @@ def headless() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def frame_of(envs: Any) -> np.ndarray:
+def frame_of(envs: BaseVectorEnv) -> np.ndarray:
     """What the first env shows, as `[height, width, 3]` bytes."""
     _ffmpeg()
     try:
@@ -131,18 +133,18 @@ def frame_of(envs: Any) -> np.ndarray:
 class Camera:
     """A collector's hooks that film the first env. Frames stream out, so none is kept."""
 
-    def __init__(self, envs: Any, draft: Path) -> None:
+    def __init__(self, envs: BaseVectorEnv, draft: Path) -> None:
         self._envs, self._draft = envs, draft
         self._opening: np.ndarray | None = None
         self._shape: tuple[int, ...] | None = None
         self._writer: Any = None
 
-    def on_episode_start(self, episode: Any) -> None:
+    def on_episode_start(self, episode: Episode) -> None:
         # Held back, because a collector also starts an episode that it never plays.
         if episode.env_id == 0:
             self._opening = frame_of(self._envs)
 
-    def on_episode_step(self, episode: Any) -> None:
+    def on_episode_step(self, episode: Episode) -> None:
         if episode.env_id == 0:
             if self._opening is not None:
                 self._write(self._opening)
@@ -175,7 +177,7 @@ class Camera:
 
 
 @contextmanager
-def filming(envs: Any, path: Path) -> Iterator[Camera]:
+def filming(envs: BaseVectorEnv, path: Path) -> Iterator[Camera]:
     """The file appears, or replaces an older one, only when it is whole."""
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "video" + path.suffix.lower())
@@ -194,7 +196,7 @@ def _ffmpeg() -> Any:
     return require("imageio_ffmpeg", "video", "Writing a video")
 
 
-def _frame_rate(envs: Any) -> float:
+def _frame_rate(envs: BaseVectorEnv) -> float:
     with suppress(AttributeError, KeyError, TypeError):
         if (rate := float(envs.get_env_attr("metadata", 0)[0]["render_fps"])) > 0:
             return rate

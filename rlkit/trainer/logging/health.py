@@ -4,24 +4,23 @@ import math
 import warnings
 from collections import deque
 from statistics import fmean, pstdev
-from typing import TYPE_CHECKING
+from typing import Any
 
 from gymnasium import spaces
 from torch import nn
 
 from rlkit.data import Collector
-from rlkit.env.protocol import as_columnar
+from rlkit.env.adapting import as_columnar
 from rlkit.errors import NotLearningWarning
-from rlkit.trainer.logging.record import Result
-
-if TYPE_CHECKING:
-    from rlkit.trainer.loop import Trainer
+from rlkit.policy.protocol import Trainable
+from rlkit.trainer.logging.record import Result, Totals
 
 _FEWEST_STEPS = 20_000
 """Before this, slow progress is no sign of anything."""
 _RECORDS = 5
 """A symptom must show in so many records in a row."""
 _EPISODES = 30
+_LONGEST_RUN = 500_000
 _LONGEST_EPISODE = 5_000
 _STILL_KL = 1e-6
 _STILL_ENTROPY = 1e-5
@@ -36,23 +35,24 @@ _DIVERGED = 50
 class Health:
     """Watches a run's records. No rule depends on the units of rewards, or changes the run."""
 
-    def __init__(self, trainer: "Trainer") -> None:
-        self._trainer = trainer
+    def __init__(
+        self, policy: Trainable, collector: Collector, totals: Totals, recipe: dict[str, Any]
+    ) -> None:
+        self._policy, self._collector, self._totals = policy, collector, totals
+        self._horizon, self._has_source = recipe.get("horizon"), bool(recipe.get("init_from"))
         self._checks = [self._no_end, self._no_reward, self._diverged, self._still, self._collapsed]
-        self._iteration = 0
+        self._budget, self._iteration = _LONGEST_RUN, 0
         self._forget()
 
-    def check(self, result: Result) -> None:
-        """Take in an iteration's record, and warn of what it newly shows."""
+    def check(self, result: Result, steps: int | None) -> None:
+        """Take in an iteration's record, and warn of what it newly shows. `steps` is the limit."""
+        self._budget = min(steps or _LONGEST_RUN, _LONGEST_RUN)
         self._note(result)
         for check in list(self._checks):
             if (finding := check(result)) is not None:
                 self._checks.remove(check)
-                warnings.warn(
-                    f"After {self._trainer.totals.in_words()}, {finding}",
-                    NotLearningWarning,
-                    stacklevel=4,
-                )
+                said = f"After {self._totals.in_words()}, {finding}"
+                warnings.warn(said, NotLearningWarning, stacklevel=4)
 
     def _forget(self) -> None:
         self._first: dict[str, float] = {}
@@ -79,11 +79,11 @@ class Health:
                 self._has_moved |= abs(drift) > _STILL_ENTROPY
 
     def _no_end(self, result: Result) -> str | None:
-        collector = self._trainer.collector
+        collector = self._collector
         if result["episodes"] or result["env_steps"] < _FEWEST_STEPS:
             return None
         each = result["env_steps"] // collector.env_num
-        limits = [(self._trainer.recipe or {}).get("horizon")]
+        limits = [self._horizon]
         if isinstance(collector, Collector):
             limits.append(as_columnar(collector.env).max_episode_steps)
         if each < _LONGEST_EPISODE or any(limit and each <= limit for limit in limits):
@@ -94,15 +94,14 @@ class Health:
         )
 
     def _no_reward(self, result: Result) -> str | None:
-        span = self._trainer.totals.return_range
+        span = self._totals.return_range
         if span is None or span[0] != span[1] or result["episodes"] < _EPISODES:
             return None
         # Where every episode reaches the goal, the discount still favours the short ones.
         if self._came_trained(result) or (span[0] and len(self._lengths) > 1):
             return None
         # A sparse reward takes a while to find, so most of the run must have gone by.
-        budget = min(self._trainer.limits.steps or math.inf, 500_000)
-        if self._trainer.steps < max(_FEWEST_STEPS, budget * (0.5 if span[0] == 0 else 0.9)):
+        if self._totals.steps < max(_FEWEST_STEPS, self._budget * (0.5 if span[0] == 0 else 0.9)):
             return None
         seen = "no reward has been seen: " if span[0] == 0 else ""
         return (
@@ -130,7 +129,7 @@ class Health:
     def _still(self, result: Result) -> str | None:
         if self._has_moved or not self._is_judged(result) or len(self._recent) < _RECORDS:
             return None
-        span, losses = self._trainer.totals.return_range, self._recent[-1]
+        span, losses = self._totals.return_range, self._recent[-1]
         if span is None or span[0] == span[1]:  # there has been nothing to learn from
             return None
         if "kl" not in losses and self._has_improved(result):  # as with a fixed spread
@@ -146,7 +145,7 @@ class Health:
         entropies, first = self._last("entropy"), self._first.get("entropy")
         if not entropies or first is None or not self._is_judged(result):
             return None
-        space = self._trainer.policy.action_space
+        space = self._policy.action_space
         if isinstance(space, spaces.Box) and space.dtype.kind == "f":
             floor = first - _COLLAPSED_NATS * math.prod(space.shape)
         elif isinstance(space, spaces.Dict | spaces.Tuple):
@@ -176,9 +175,7 @@ class Health:
 
     def _came_trained(self, result: Result) -> bool:
         """Such a policy may rightly be sure of itself, and stay as it is."""
-        recipe = self._trainer.recipe or {}
-        has_source = bool(recipe.get("init_from")) or "init_from" in recipe.get("slots", ())
-        return has_source or "offline_steps" in result
+        return self._has_source or "offline_steps" in result
 
     def _has_improved(self, result: Result) -> bool:
         first = self._first_returns
@@ -186,16 +183,15 @@ class Health:
         return fmean(result["recent_returns"]) > fmean(first) + error
 
     def _typical_reward(self) -> float | None:
-        scale = getattr(self._trainer.policy, "reward_scale", None)
+        scale = getattr(self._policy, "reward_scale", None)
         return float(scale()) if isinstance(scale, nn.Module) else None
 
     def _largest_value(self, result: Result) -> float:
         """Roughly, from a typical reward and from the returns; 0 if neither is known."""
-        policy = self._trainer.policy
-        length, gamma = result["length_mean"], getattr(policy, "gamma", 1.0)
+        length, gamma = result["length_mean"], getattr(self._policy, "gamma", 1.0)
         horizon = 1 / (1 - gamma) if gamma < 1 else length or math.inf
         most = 0.0 if (unit := self._typical_reward()) is None else unit * horizon
-        if length and (span := self._trainer.totals.return_range):
+        if length and (span := self._totals.return_range):
             # Values look past a time limit.
             most = max(most, max(map(abs, span)) * max(1, horizon / length))
         return most

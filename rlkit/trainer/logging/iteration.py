@@ -1,8 +1,9 @@
-"""One iteration's books: kept while a source works, then summarised as a record."""
+"""One iteration's counts and timings: kept while a source works, then summarised as a record."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
@@ -13,6 +14,7 @@ from rlkit.data.collect.info_metrics import joined_metrics
 from rlkit.errors import NonFiniteError
 from rlkit.policy.families import population
 from rlkit.policy.mixing import Mixture
+from rlkit.policy.protocol import Trainable
 from rlkit.run_files import SUCCESS_RATE
 from rlkit.trainer.logging.plain_data import with_safe_names
 from rlkit.trainer.logging.record import Result, Totals, mean, scalar_returns
@@ -20,7 +22,7 @@ from rlkit.trainer.scheduler import Scheduler
 
 
 class Iteration:
-    """A source's means to collect and update, which keep the run's books as they go.
+    """What a source collects and updates through, so that the run counts and times both.
 
     An off-policy source calls these thousands of times a second, so they only append and add;
     the trainer summarises once, at the end.
@@ -28,12 +30,12 @@ class Iteration:
 
     def __init__(
         self,
-        policy: Any,
+        policy: Trainable,
         totals: Totals,
         scheduler: Scheduler,
         on_update: Sequence[Callable[[Mapping[str, float]], None]],
     ) -> None:
-        self.policy = policy
+        self.policy: Any = policy
         self.samples: list[CollectStats] = []
         """Those that finished an episode."""
         self.losses: list[Mapping[str, float]] = []
@@ -59,10 +61,11 @@ class Iteration:
     def offline_steps(self) -> int:
         return self._totals.offline_steps
 
-    def collect(self, collector: Any, n_step: int, random: Any = False) -> int:
+    def collect(self, collector: Any, n_step: int, random: bool | frozenset[str] = False) -> int:
         """Bring the schedules up to date and collect. Returns the number of steps taken."""
         totals = self._totals
-        self._scheduler.apply(totals.steps)
+        if self._scheduler.values:
+            self._scheduler.apply(totals.steps)
         stats = collector.collect(n_step, None, random)
         steps = stats.n_collected_steps
         totals.env_steps += steps
@@ -85,7 +88,7 @@ class Iteration:
         self.samples += samples
         return returns
 
-    def update(self, buffer: Any, learn: Callable[[Any], Any] | None = None) -> None:
+    def update(self, buffer: object, learn: Callable[[Any], Any] | None = None) -> None:
         """`learn` takes the place of `policy.update`, for data that is not a buffer."""
         started, buffer = perf_counter(), self.mixture or buffer
         losses = self.policy.update(buffer) if learn is None else learn(buffer)
@@ -95,7 +98,7 @@ class Iteration:
         for hook in self._on_update:
             hook(losses)
 
-    def learn_offline(self, data: Any, steps: int) -> None:
+    def learn_offline(self, data: object, steps: int) -> None:
         """Update until that many more gradient steps are taken. They count as steps of the run."""
         policy, totals = self.policy, self._totals
         goal = totals.offline_steps + steps
@@ -110,13 +113,12 @@ class Iteration:
         returns = [value for stats in self.samples for value in scalar_returns(stats).tolist()]
         lengths = [value for stats in self.samples for value in stats.lens.tolist()]
         self._new_episodes = len(returns)
-        self._totals.add_episodes(returns, lengths)
         self._metrics = with_safe_names(joined_metrics(self.samples))
         if returns and SUCCESS_RATE in self._totals.recent_metrics:
             self._metrics.setdefault(SUCCESS_RATE, [0.0] * len(returns))
-        self._totals.add_metrics(returns, self._metrics)
+        self._totals.add_episodes(returns, lengths, self._metrics)
         self._totals.iterations += 1
-        for name in dict.fromkeys(name for losses in self.losses for name in losses):
+        for name in dict.fromkeys(chain.from_iterable(self.losses)):
             values = [losses[name] for losses in self.losses if name in losses]
             try:
                 value = self._mean_losses[name] = sum(map(float, values)) / len(values)
@@ -132,8 +134,10 @@ class Iteration:
                     "stopped before any checkpoint of these weights was written."
                 )
 
-    def result(self, seconds: float, evaluation_seconds: float, mark: dict[str, float]) -> Result:
-        """The record. `mark` holds the totals at the last restore."""
+    def result(
+        self, seconds: float, evaluation_seconds: float, restored: dict[str, float]
+    ) -> Result:
+        """The record. `restored` holds the totals at the last restore."""
         totals, metrics = self._totals, self._metrics
         steps = totals.position - self._steps_before
         offline: Any = {"offline_steps": totals.offline_steps} if totals.offline_steps else {}
@@ -161,7 +165,7 @@ class Iteration:
                 "iteration": seconds,
                 "total": totals.seconds,
             },
-            "since_restore": {name: value - mark[name] for name, value in totals.mark().items()},
+            "since_restore": {name: x - restored[name] for name, x in totals.snapshot().items()},
             "evaluation": totals.evaluation and totals.evaluation.copy(),
             "recent_returns": list(totals.recent_returns),
             "recent_lengths": list(totals.recent_lengths),

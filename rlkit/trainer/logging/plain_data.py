@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlkit.atomic import replace_file
+from rlkit.atomic import replace_bytes
 from rlkit.redaction import hide
 
 Value = TypeVar("Value")
@@ -34,11 +34,10 @@ def with_safe_names(metrics: Mapping[str, Value]) -> dict[str, Value]:
 
 def write_json(path: Path, tree: Mapping[str, Any]) -> None:
     """Replace a file with these settings or records, less their secrets."""
-    text = json.dumps(hide(plain(tree)), indent=2) + "\n"
-    replace_file(path, lambda file: file.writelines([text.encode()]))
+    replace_bytes(path, json.dumps(hide(plain(tree)), indent=2).encode() + b"\n")
 
 
-def to_json(tree: Any) -> str:
+def to_json(tree: object) -> str:
     """One line of strict JSON, which has no NaN or infinity: those become null."""
     try:
         return json.dumps(tree, allow_nan=False)
@@ -46,7 +45,7 @@ def to_json(tree: Any) -> str:
         return json.dumps(plain(tree), allow_nan=False)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """JSON's types only. Anything else is described, for people to read."""
     if value is None or isinstance(value, bool | str):
         return value
@@ -60,10 +59,12 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, Path):
         return str(value)
-    return plain(value.tolist()) if hasattr(value, "tolist") else f"<{code_name(value)}>"
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return plain(value.tolist())
+    return f"<{code_name(value)}>"
 
 
-def code_name(value: Any) -> str:
+def code_name(value: object) -> str:
     """Where a function, a class or an object's class comes from, as "module:name"."""
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"{getattr(named, '__module__', '')}:{named.__qualname__}"

@@ -8,10 +8,12 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 
 from rlkit.data import CollectStats
+from rlkit.distributed.collector import WorkersResult
 from rlkit.run_files import SUCCESS_RATE
 from rlkit.trainer.logging.plain_data import with_safe_names
 
 RECENT_EPISODES = 100
+_AGENTS_RETURN = re.compile(r"agent/.*/return")
 _SNAPSHOT = re.compile(r"^(self_play|policy)/[^/]+_v\d+/")
 
 
@@ -26,14 +28,6 @@ class EvaluationResult(TypedDict):
     return_max: float | None
     length_mean: float | None
     metrics: dict[str, float]
-
-
-class WorkersResult(TypedDict):
-    healthy: int
-    restarts: int
-    lost_episodes: int
-    fragments: int
-    lag: float
 
 
 class Result(TypedDict):
@@ -99,6 +93,10 @@ class Totals:
         """What numbers checkpoints and videos, and is the x axis of logs."""
         return self.offline_steps + self.env_steps
 
+    def has_passed(self, every: int | None, steps_before: int) -> bool:
+        """Whether the run has reached a multiple of `every` since it had `steps_before`."""
+        return every is not None and steps_before // every != self.steps // every
+
     def counts(self) -> Any:
         """The keys by which a record gives its `position`."""
         offline = {"offline_steps": self.offline_steps} if self.offline_steps else {}
@@ -110,28 +108,27 @@ class Totals:
             return online
         return f"{offline} and {online}" if self.env_steps else offline
 
-    def mark(self) -> dict[str, float]:
+    def snapshot(self) -> dict[str, float]:
         return {"iterations": self.iterations, "env_steps": self.env_steps, "seconds": self.seconds}
 
-    def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
+    def add_episodes(
+        self, returns: list[float], lengths: list[int], metrics: Mapping[str, list[float]]
+    ) -> None:
         # The window grows to hold a whole iteration, so that the log misses no episode.
         keep = max(RECENT_EPISODES, len(returns))
         self.episodes += len(returns)
         self.recent_returns = (self.recent_returns + returns)[-keep:]
         self.recent_lengths = (self.recent_lengths + lengths)[-keep:]
-
-    def add_metrics(self, returns: list[float], metrics: Mapping[str, list[float]]) -> None:
-        """Those of the episodes that have just been added."""
-        keep, recent = max(RECENT_EPISODES, len(returns)), dict(self.recent_metrics)
+        recent = dict(self.recent_metrics)
         for name, values in metrics.items():
             if not _SNAPSHOT.search(name):
                 recent[name] = (recent.get(name, []) + values)[-keep:]
-        if SUCCESS_RATE in recent:  # the episodes before the first that spoke of it had none
+        if SUCCESS_RATE in recent:  # episodes before the first that reported it count as failures
             silent = len(self.recent_returns) - len(recent[SUCCESS_RATE])
             recent[SUCCESS_RATE] = [0.0] * silent + recent[SUCCESS_RATE]
         if recent:
             self.recent_metrics = recent
-        by_agent = (each for name, each in metrics.items() if _is_agents_return(name))
+        by_agent = (each for name, each in metrics.items() if _AGENTS_RETURN.fullmatch(name))
         seen = [value for each in by_agent for value in each] or self.recent_returns
         # A run from before the range was kept never learns it.
         if returns and (self.return_range or self.episodes == len(returns)):
@@ -139,16 +136,12 @@ class Totals:
             self.return_range = min(seen), max(seen)
 
     def summarise(self, stats: CollectStats, counts: Mapping[str, int]) -> EvaluationResult:
-        """An evaluation. If it is silent on a success that the run has seen, it had none."""
+        """An evaluation's record. Once the env has reported success, no report is a failure."""
         summary = summarise_evaluation(stats, **counts)
         earlier = () if self.evaluation is None else self.evaluation["metrics"]
         if summary["episodes"] and SUCCESS_RATE in (*self.recent_metrics, *earlier):
             summary["metrics"].setdefault(SUCCESS_RATE, 0.0)
         return summary
-
-
-def _is_agents_return(name: str) -> bool:
-    return name.startswith("agent/") and name.endswith("/return")
 
 
 def scalar_returns(stats: CollectStats) -> np.ndarray:
