@@ -7,7 +7,7 @@ from typing import Any
 from rlkit.env.backends.hosted import HostedVectorEnv
 from rlkit.env.layers import layers_of, wrapper_chain
 from rlkit.env.resuming import kinds
-from rlkit.env.resuming.changes import Changes
+from rlkit.env.resuming.changes import ChangeTracker
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.errors import InexactResumeWarning
 from rlkit.seeding import derive_seed, reseed
@@ -57,6 +57,6 @@ def _for_count(tree: dict[str, Any], count: int, kept: int) -> dict[str, Any]:
 
 def _reseed_generators(seed: int, env: object) -> None:
     """Also those that `reset(seed=...)` leaves alone, which would repeat the saved env's draws."""
-    for number, part in enumerate(Changes(wrapper_chain(env)).objects()):
+    for number, part in enumerate(ChangeTracker(wrapper_chain(env)).objects()):
         if isinstance(kinds.kind_of(part), kinds.Generator):
             reseed(part, derive_seed(seed, "generator", number))

@@ -12,7 +12,7 @@ import numpy as np
 from rlkit.env import state
 from rlkit.env.backends.public_adapter import PublicAdapter
 from rlkit.env.protocol import ColumnarEnv
-from rlkit.env.resuming.changes import Changes, unsaved
+from rlkit.env.resuming.changes import ChangeTracker, unsaved
 from rlkit.env.resuming.env_state import load_by_hook, summary
 from rlkit.env.resuming.reach import is_users
 from rlkit.env.resuming.replay import Replay
@@ -32,7 +32,7 @@ class _TracksChanges(ABCMeta):
         envs = super().__call__(*args, **kwargs)
         if is_users(cls) and not state.has_hooks(envs):
             inner = [envs.venv] if "venv" in envs._own_names() and hasattr(envs, "venv") else []
-            envs._changes = Changes([envs], inner, envs._own_names())
+            envs._changes = ChangeTracker([envs], inner, envs._own_names())
         return envs
 
     @property
@@ -57,7 +57,7 @@ class BaseVectorEnv(metaclass=_TracksChanges):
 
     # The attributes of rlkit's own classes, which tells them from those that a subclass adds.
     _own: ClassVar[tuple[str, ...]] = ("_changes",)
-    _changes: Changes | None = None
+    _changes: ChangeTracker | None = None
 
     @abstractmethod
     def reset(self, id: Ids = None, **kwargs: object) -> ResetResult:

@@ -64,7 +64,7 @@ def _sort_by_step(
 
 
 class _Direction:
-    """The signs of which way a file's rows run. Each is above 0 for backwards, or 0 if mute."""
+    """Tells which way a file's rows run. Each `_by_` test is > 0 for backwards, 0 if unsure."""
 
     span: slice
     """The rows of the present file."""

@@ -11,7 +11,7 @@ from rlkit.extras import require
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, native, space_json
 from rlkit.offline.log import SPACES, errors_at
-from rlkit.offline.secrecy import without_secrets
+from rlkit.offline.secrets import without_secrets
 from rlkit.redaction import HIDDEN
 
 WRITERS = {

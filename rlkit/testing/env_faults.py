@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.env.numeric import reader_for
+from rlkit.env.numeric import as_numbers, reader_for
 from rlkit.testing.env_report import Severity
+
+_Choices = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
 class Fault(NamedTuple):
@@ -42,10 +44,8 @@ def observation_faults(space: spaces.Space, value: object, name: str = "obs") ->
             return
         for i, inner in enumerate(space.spaces):
             yield from observation_faults(inner, value[i], f"{name}.{i}")
-    elif isinstance(
-        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-    ):
-        array = _numbers(reader_for(space)(value))
+    elif isinstance(space, spaces.Box | _Choices):
+        array = as_numbers(reader_for(space)(value))
         if array is None:
             yield error(f"{name} = {reprlib.repr(value)}, which is not an array of numbers.")
         elif array.shape != space.shape:
@@ -61,7 +61,7 @@ def observation_faults(space: spaces.Space, value: object, name: str = "obs") ->
 
 
 def reward_faults(reward: object) -> Iterator[Fault]:
-    array = _numbers(reward)
+    array = as_numbers(reward)
     if array is None:
         message = f"the reward {reprlib.repr(reward)}, which is not a number."
         yield Fault("error", "reward", "type", message)
@@ -70,14 +70,6 @@ def reward_faults(reward: object) -> Iterator[Fault]:
     elif array.ndim:
         message = f"a reward of shape {array.shape}. Built-in algorithms need one number."
         yield Fault("warning", "reward", "shape", message)
-
-
-def _numbers(value: object) -> np.ndarray | None:
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError):
-        return None
-    return array if array.dtype.kind in "biuf" else None
 
 
 def _first(array: np.ndarray, where: np.ndarray, name: str) -> tuple[tuple[int, ...], str]:
@@ -103,9 +95,7 @@ def _box_faults(space: spaces.Box, array: np.ndarray, name: str, typed: bool) ->
         yield Fault("warning", "bounds", name, f"{text}, outside its bounds {bounds}.")
 
 
-def _is_option(
-    space: spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary, array: np.ndarray
-) -> bool:
+def _is_option(space: _Choices, array: np.ndarray) -> bool:
     if isinstance(space, spaces.MultiBinary):
         return bool(np.isin(array, (0, 1)).all())
     index = array.astype(float) - space.start

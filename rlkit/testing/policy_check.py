@@ -48,7 +48,11 @@ _FEATURES = {
 def check_policy(
     algorithm: str | type[BasePolicy], *, thorough: bool = False, **settings: Any
 ) -> list[str]:
-    """Run all `policy_checks` and return their names. An AssertionError lists any that fail."""
+    """Run all `policy_checks`, which has the arguments, and return their names.
+
+    Raises:
+        AssertionError: If any fail. It lists them all.
+    """
     checks, failures = policy_checks(algorithm, thorough=thorough, **settings), []
     for check in checks.values():
         try:

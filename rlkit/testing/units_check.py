@@ -1,5 +1,6 @@
 """Checks that an algorithm learns a toy task whatever units its numbers are in."""
 
+import itertools
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -68,7 +69,13 @@ def learns_in_units(subject: AlgorithmUnderTest, action: str, units: Units) -> N
     obs = env.observation(np.eye(2))
     best = env.best_action(obs)
     if subject.cls.needs_dataset:
-        subject.datasets[make_env] = record(_Demonstrator(env), make_env, steps=256, num_envs=8)
+        calls = itertools.count(1)
+        env.action_space.seed(0)
+
+        def expert(obs: np.ndarray) -> object:
+            return env.best_action(obs) if next(calls) % 5 else env.action_space.sample()
+
+        subject.datasets[make_env] = record(expert, make_env, steps=256, num_envs=8)
     tolerance = BOX_TOLERANCE * 2e5 if action == "box" else 0
     wanted = {"lr": 0.02 if subject.cls.evolves else 5e-3, "batch_size": 16, "log_std": -1.0}
     wanted |= {"temperature": 0.05, "train_every": 2, "population_size": 16, "noise_std": 0.2}
@@ -88,15 +95,3 @@ def learns_in_units(subject: AlgorithmUnderTest, action: str, units: Units) -> N
                     "look for a loss that reads the buffer's rewards in place of `batch.rew`, or "
                     "for a network that reads observations past the Actor's trunk."
                 )
-
-
-class _Demonstrator:
-    """Takes the best action, but every fifth time a random one."""
-
-    def __init__(self, env: ScaledBandit) -> None:
-        self.env, self.calls = env, 0
-        env.action_space.seed(0)
-
-    def __call__(self, obs: np.ndarray) -> Any:
-        self.calls += 1
-        return self.env.best_action(obs) if self.calls % 5 else self.env.action_space.sample()

@@ -23,7 +23,7 @@ import torch
 
 from rlkit import checkpoint
 from rlkit.env import make_envs
-from rlkit.env.resuming.changes import Changes
+from rlkit.env.resuming.changes import ChangeTracker
 from rlkit.env.state import is_plain
 from test.env.toys import Counter
 
@@ -66,7 +66,7 @@ def through_a_file(tree):
 def carried(change, build=Shop):
     """A new object, after it has been given what `change` did to another."""
     old, new = build(), build()
-    source, target = Changes([old]), Changes([new])
+    source, target = ChangeTracker([old]), ChangeTracker([new])
     change(old)
     tree = through_a_file(source.read())
     assert tree["lost"] == [] and target.write(tree) == []
@@ -169,9 +169,9 @@ def test_a_graph_is_a_helper_like_any_other(size):
 
 def test_a_file_cannot_name_any_class_of_a_library_that_the_env_uses():
     shop = Shop(model=torch.nn.Identity())
-    changes = Changes([shop])
+    changes = ChangeTracker([shop])
     shop.extra = torch.nn.ReLU()
-    (problem,) = Changes([Shop(model=torch.nn.Identity())]).write(changes.read())
+    (problem,) = ChangeTracker([Shop(model=torch.nn.Identity())]).write(changes.read())
     assert "uses no class ReLU" in problem
 
 
@@ -210,7 +210,7 @@ def test_an_env_that_saves_itself_keeps_its_own_secret():
 
 def test_writing_an_earlier_state_undoes_later_changes():
     shop = Shop(level=0, stock={"a": 1, "b": 2}, grid=np.zeros(3), big=np.zeros(10**5))
-    changes = Changes([shop])
+    changes = ChangeTracker([shop])
     shop.stock["a"] = shop.stock.pop("a")
     earlier = changes.read()
     shop.level, shop.extra, shop.grid[0] = 3, 1, 9
@@ -224,7 +224,7 @@ def test_writing_an_earlier_state_undoes_later_changes():
 
 def test_an_attribute_that_the_class_has_gained_is_kept():
     old, new = Shop(level=0), Shop(level=0, gained=[1])
-    source, target = Changes([old]), Changes([new])
+    source, target = ChangeTracker([old]), ChangeTracker([new])
     old.level = 2
     assert target.write(source.read()) == [] and vars(new) == {"level": 2, "gained": [1]}
 
@@ -247,15 +247,15 @@ def test_names_paths_clocks_and_logs_may_differ_between_builds(tmp_path):
     "draw", [random.random, lambda: np.random.rand(10**5), lambda: [[random.random()]] * 300]
 )
 def test_constants_that_were_drawn_by_chance_are_noticed(draw):
-    tree = Changes([Shop(maze=draw())]).read()
-    assert Changes([Shop(maze=draw())]).write(tree) == ["it was built with another Shop.maze"]
+    tree = ChangeTracker([Shop(maze=draw())]).read()
+    assert ChangeTracker([Shop(maze=draw())]).write(tree) == ["it was built with another Shop.maze"]
 
 
 def test_state_that_cannot_be_read_is_named():
     near, far = socket.socketpair()
     with near, far:
         shop = Shop(ids=itertools.count(), idle=itertools.count(), line=near, deep=Shop(at=None))
-        changes = Changes([shop])
+        changes = ChangeTracker([shop])
         next(shop.ids)
         shop.deep.at = [iter([1])]
         assert set(dict(changes.read()["lost"])) == {"Shop.ids", "Shop.line", "Shop.deep.at"}
@@ -289,7 +289,7 @@ def test_code_that_talks_to_another_process_is_noticed():
         def observe(self):
             return super().observe() if self.length else socket.socketpair()
 
-    assert Changes([Remote()]).read()["lost"] == [("code socket", "its code calls socket")]
+    assert ChangeTracker([Remote()]).read()["lost"] == [("code socket", "its code calls socket")]
 
 
 def test_secrets_are_never_read():
@@ -298,7 +298,7 @@ def test_secrets_are_never_read():
         return Shop(api_key=key, url=url, config={"password": key, "level": 0}, auth=Shop(code=key))
 
     old, new = build("hunter2-old"), build("hunter2-new")
-    source, target = Changes([old]), Changes([new])
+    source, target = ChangeTracker([old]), ChangeTracker([new])
     old.config["level"] = 1
     tree = source.read()
     assert "hunter2" not in repr(tree) and tree["lost"] == [] and target.write(tree) == []
@@ -364,7 +364,7 @@ def test_a_copy_of_a_vector_env_follows_its_own_envs():
 )
 def test_a_file_can_name_no_foreign_class_and_replace_no_method(new, name):
     shop = Shop(level=0)
-    changes = Changes([shop])
+    changes = ChangeTracker([shop])
     shop.level = 2
     tree = changes.read()
     shop.level = 0

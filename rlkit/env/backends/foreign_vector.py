@@ -53,7 +53,7 @@ class ForeignVectorEnv(BaseVectorEnv):
             self._continuing = False
 
     def add_scores(self, step: Step) -> Step:
-        """Give back to a wrapper's step what the five public results have no place for."""
+        """Adds the unclipped rewards and game ends, which a wrapper's five results cannot carry."""
         if self._score is not None:
             step = step._replace(score=self._score[step.ids])
             self._score[step.ids] = 0.0

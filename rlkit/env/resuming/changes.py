@@ -6,7 +6,7 @@ from typing import Any
 
 from rlkit.env.resuming import kinds
 from rlkit.env.resuming.inventory import Inventory, Item, same
-from rlkit.env.resuming.reach import Reach
+from rlkit.env.resuming.reach import CodeScan
 from rlkit.env.resuming.values import Decoder, Encoder, NotPlainError
 
 Tree = dict[str, Any]
@@ -14,7 +14,7 @@ _BY_PATH = ("edits", "contents", "lost")
 _MISSING: Any = object()
 
 
-class Changes:
+class ChangeTracker:
     """Follows the attributes of some `layers`, such as an env and its wrappers, from now on.
 
     Make it while they are new, so that constants (large tables, paths, credentials) are not saved.
@@ -31,7 +31,7 @@ class Changes:
                 name += "'"
             named[name] = layer
         self._inventory = Inventory(named, list(named)[len(layers) :], ignored)
-        self.reach = Reach(self.objects())
+        self.reach = CodeScan(self.objects())
         self._variables = self.reach.variables()
 
     @property
@@ -41,7 +41,7 @@ class Changes:
 
     def objects(self) -> list[Any]:
         """All that the layers held at first, and they themselves."""
-        return [*(item.obj for item in self._inventory), *self._inventory.loose()]
+        return [*(item.obj for item in self._inventory), *self._inventory.replaced_values()]
 
     def read(self, owns_generators: bool = False, secrets: Iterable[str] = ()) -> Tree:
         """The changes as plain data. "lost" lists those that could not be read: (path, why).
@@ -145,13 +145,13 @@ class Changes:
         """Those that the layers' code names, or that they have objects of."""
         first = self._inventory
         named = {name: first.by_path[name].obj for name in (*first.layers, *first.closed)}
-        present = Inventory(named, first.closed, first.ignored, measures=False)
+        present = Inventory(named, first.closed, first.ignored, checksums=False)
         held = dict.fromkeys(type(item.obj) for item in present)
         return [*self.reach.classes, *held, *present.value_classes]
 
 
 def unsaved(tree: Tree) -> list[str]:
-    """Why `Changes.read` could not read all, one sentence for each place."""
+    """Why `ChangeTracker.read` could not read all, one sentence for each place."""
     return [why for _, why in tree["lost"]]
 
 
@@ -164,7 +164,7 @@ def _read_edits(item: Item, encoder: Encoder, lost: dict[str, str]) -> Tree:
         if is_same and key not in item.assigned:
             continue
         try:
-            if kinds.is_bystander(value):
+            if kinds.is_inert(value):
                 kept.append(key)
             else:
                 pairs.append(encoder.attempt(encoder.pair, key, value, item.names))
@@ -189,9 +189,9 @@ def _read_edits(item: Item, encoder: Encoder, lost: dict[str, str]) -> Tree:
 
 def _edited(item: Item, edits: Mapping[str, Any], decoder: Decoder) -> dict[Any, Any]:
     if not isinstance(item.kind, kinds.Keyed) or item.content is None:
-        raise ValueError(f"{item.path} is now a {type(item.obj).__name__} of another make")
+        raise ValueError(f"{item.path} is now another kind of {type(item.obj).__name__}")
     now = item.kind.read(item.obj)
-    content = {**item.content, **{k: v for k, v in now.items() if kinds.is_bystander(v)}}
+    content = {**item.content, **{k: v for k, v in now.items() if kinds.is_inert(v)}}
     content.update(decoder.content(item.kind, item.obj, edits["set"]))
     for key in map(decoder.value, edits["dropped"]):
         content.pop(key, None)

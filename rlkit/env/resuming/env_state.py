@@ -14,9 +14,9 @@ from rlkit.env import state
 from rlkit.env.foreign import Steppable
 from rlkit.env.layers import wrapper_chain
 from rlkit.env.resuming import kinds
-from rlkit.env.resuming.changes import Changes, Tree, unsaved
+from rlkit.env.resuming.changes import ChangeTracker, Tree, unsaved
 from rlkit.env.resuming.generators import OwnGenerators
-from rlkit.env.resuming.reach import SIMULATORS, Reach
+from rlkit.env.resuming.reach import SIMULATORS, CodeScan
 from rlkit.redaction import HIDDEN, find_secrets
 
 _WRITING = (wrappers.RecordVideo, wrappers.HumanRendering)
@@ -27,7 +27,7 @@ layers_of = wrapper_chain
 
 
 class EnvState:
-    """Saves and restores the `layers` of an env, which must be new. Arguments are as for `Changes`.
+    """Saves and restores the `layers` of an env, which must be new, with `ChangeTracker`s.
 
     The outermost layer with `state_dict` and `load_state_dict` saves itself, and is trusted to
     save whatever within it is not plain data.
@@ -40,13 +40,13 @@ class EnvState:
         depth = next((i for i, each in enumerate(layers) if each is self.hooked), len(layers))
         self._outer = _track(layers[:depth], [*layers, *others], ignored)
         self._inner = _track(layers[depth:], [*layers, *others], ignored)
-        hooked = Reach(filter(state.has_hooks, layers))
+        hooked = CodeScan(filter(state.has_hooks, layers))
         self._draws = hooked.generators.union(
             self._outer.reach.generators, self._inner.reach.generators
         )
         core = layers[-1] if layers else None
         self.secrets = find_secrets(getattr(getattr(core, "spec", None), "kwargs", None))
-        """Those among the arguments that the env was made with."""
+        """The secrets among the keywords that the env was made with."""
         self._generators: OwnGenerators | None = None
         self.is_simulator = all(map(_is_harmless, (*layers, *self._outer.objects())))
         """Whether it is known that stepping it touches nothing else."""
@@ -108,7 +108,7 @@ def summary(problems: list[str]) -> str:
     return ", and ".join(problems[:2]) + more
 
 
-def _track(chosen: list[Any], everything: list[Any], ignored: Collection[str]) -> Changes:
+def _track(chosen: list[Any], everything: list[Any], ignored: Collection[str]) -> ChangeTracker:
     # The checker holds on to the first results, with whatever live objects are in their infos.
     chosen = [
         layer
@@ -117,7 +117,7 @@ def _track(chosen: list[Any], everything: list[Any], ignored: Collection[str]) -
     ]
     ids = set(map(id, chosen))
     others = {id(layer): layer for layer in everything if id(layer) not in ids}
-    return Changes(chosen, list(others.values()), ignored)
+    return ChangeTracker(chosen, list(others.values()), ignored)
 
 
 def _is_harmless(obj: object) -> bool:

@@ -40,7 +40,7 @@ LINKS = (
 # Above these sizes, only a checksum is kept to notice a change by.
 _COPIED_BYTES, _COPIED_ITEMS = 1 << 16, 256
 # Gymnasium's copies of a constructor's arguments, `render_mode` among them.
-_RECIPES = ("_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs")
+_CONSTRUCTOR_COPIES = ("_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs")
 _YEAR = 365 * 24 * 3600
 
 
@@ -63,7 +63,7 @@ def _table_checksum(content: Any) -> int | None:
 
 
 class _Checksum:
-    """A file that only sums up what is written to it."""
+    """A file object that keeps only the CRC of what is written to it."""
 
     value = 0
 
@@ -73,7 +73,7 @@ class _Checksum:
 
 def pickle_checksum(obj: object) -> int | None:
     """Notices changes inside an object that cannot be looked into. Nothing is ever unpickled."""
-    if isinstance(obj, CODE) or type(obj) is np.memmap or kinds.is_bystander(obj):
+    if isinstance(obj, CODE) or type(obj) is np.memmap or kinds.is_inert(obj):
         return 0
     if any(kinds.comes_from(cls, LINKS) for cls in type(obj).__mro__):
         return None
@@ -97,7 +97,7 @@ class Item:
 
     obj: Any
     path: str
-    """Such as `Maze.player.bag`, which names the same object in another env of this make."""
+    """Such as `Maze.player.bag`, which names the same object in another env like this one."""
     layer: str
     names: tuple[str, ...]
     """The attributes and keys on the way to it, which tell whether it holds secrets."""
@@ -109,11 +109,11 @@ class Item:
     """The attributes that its `step` or `reset` assigns, and which are therefore no constants."""
 
     def has_changed(self) -> bool:
-        """True also where there is no telling."""
+        """Also true if that cannot be known."""
         if self.kind is None:
             return self.checksum is None or pickle_checksum(self.obj) != self.checksum
         if isinstance(self.kind, kinds.Generator):
-            return True  # One that has not been used may still have been seeded by chance.
+            return True  # Even an unused one: a new env may seed it differently.
         now = self.kind.read(self.obj)
         if isinstance(self.kind, kinds.Array):
             return checksum(now) != self.checksum
@@ -147,7 +147,7 @@ class Inventory:
 
     The `closed` layers can be referred to, but are not looked into. What a layer's own code
     replaces is left out, so that an env which has been reset before gives the same paths as a new
-    one. Without `measures`, it only lists what is there, all included.
+    one. Without `checksums` it only lists what is there, and leaves nothing out.
     """
 
     def __init__(
@@ -155,14 +155,14 @@ class Inventory:
         layers: Mapping[str, Any],
         closed: Collection[str] = (),
         ignored: Collection[str] = (),
-        measures: bool = True,
+        checksums: bool = True,
     ) -> None:
         self.by_path: dict[str, Item] = {}
-        self.closed, self.ignored, self._measures = set(closed), ignored, measures
+        self.closed, self.ignored, self._checksums = set(closed), ignored, checksums
         self.value_classes: set[type] = set()
         self._queue: deque[Item] = deque()
         for name, layer in layers.items():
-            assigned = bytecode.assigned_attributes(type(layer)) if measures else frozenset()
+            assigned = bytecode.assigned_attributes(type(layer)) if checksums else frozenset()
             kind = kinds.Attributes(ignored)
             self._add(Item(layer, name, name, (), kind, assigned=assigned.difference(ignored)))
             for space in ("observation_space", "action_space") if name not in closed else ():
@@ -181,7 +181,7 @@ class Inventory:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "by_id"}
 
-    def loose(self) -> list[Any]:
+    def replaced_values(self) -> list[Any]:
         """What the layers held in the attributes that their code replaces."""
         return [value for item in self for key, value in item.slots() if key in item.assigned]
 
@@ -196,7 +196,7 @@ class Inventory:
 
     def _open(self, item: Item) -> None:
         if item.kind is None:
-            item.checksum = pickle_checksum(item.obj) if self._measures else None
+            item.checksum = pickle_checksum(item.obj) if self._checksums else None
             return
         if isinstance(item.kind, kinds.Generator):
             return
@@ -204,7 +204,7 @@ class Inventory:
             item.assigned = frozenset(["_np_random"])
         content = item.kind.read(item.obj)
         if isinstance(item.kind, kinds.Array):
-            item.checksum = checksum(content) if self._measures else 0
+            item.checksum = checksum(content) if self._checksums else 0
             item.content = content.copy() if content.nbytes <= _COPIED_BYTES else None
         elif len(content) > _COPIED_ITEMS and isinstance(item.obj, Collection):
             item.checksum = _table_checksum(content)
@@ -213,7 +213,7 @@ class Inventory:
             for position, (key, value) in enumerate(item.slots()):
                 if (type(value) in SCALARS and type(key) in SCALARS) or key in item.assigned:
                     continue
-                if not self._measures:
+                if not self._checksums:
                     self.value_classes.update((type(key), type(value)))
                 for obj, inner in (*mutable_parts(key, " key"), *mutable_parts(value)):
                     if id(obj) not in self.by_id:
@@ -233,7 +233,7 @@ class Inventory:
         return found
 
     def constants(self, changed: Mapping[str, Any], used: Iterable[str]) -> dict[str, int]:
-        """Checksums of what saved changes leave to the env's constructor, by attribute.
+        """A checksum for each attribute that is not saved, and which a new env must match.
 
         `changed` has, by path, the keys that the changes replace, or None if they replace all.
         `used` are the paths that they refer to.
@@ -248,20 +248,22 @@ class Inventory:
                 continue
             facts: list[Any] = [(item.names, item.checksum)] if item.kind and item.checksum else []
             for key, value in item.slots():
-                if key in replaced or key in item.assigned or key in _RECIPES:
+                if key in replaced or key in item.assigned or key in _CONSTRUCTOR_COPIES:
                     continue
                 names = (*item.names, key)
-                fact = _fact(value, isinstance(item.content, list))
+                fact = _constant_text(value, isinstance(item.content, list))
                 if fact is not None and (
                     type(value) is float or not any(holds_secret(value, name) for name in names)
                 ):
-                    facts.append((names, (None if type(item.obj) is set else _fact(key), fact)))
+                    facts.append(
+                        (names, (None if type(item.obj) is set else _constant_text(key), fact))
+                    )
                 for obj, _ in mutable_parts(value):
                     if (inner := self.by_id[id(obj)]).path not in seen:
                         seen.add(inner.path)
                         waiting.append(inner)
             for names, known in facts:
-                # A sum, so that the order of the walk has no say.
+                # A sum does not depend on the order of the walk.
                 name, text = f"{item.layer}.{names[0]}", f"{item.path}{known}"
                 sums[name] = sums.get(name, 0) + zlib.crc32(text.encode(errors="replace"))
         return dict(sorted(sums.items()))
@@ -277,13 +279,13 @@ def mutable_parts(value: object, path: str = "") -> Iterator[tuple[Any, str]]:
         yield value, path
 
 
-def _fact(value: object, is_listed: bool = False) -> str | None:
-    """A constant as text, unless two envs of one make may well differ in it.
+def _constant_text(value: object, is_listed: bool = False) -> str | None:
+    """A constant as text, or None if equal envs may differ in it, as in a pid or a time.
 
-    A text by itself is usually a name or a path, while a list of texts may be a map.
+    A single string is usually a name or a path, but a list of strings may be a map.
     """
     if isinstance(value, tuple):
-        return str([_fact(part, True) for part in value])
+        return str([_constant_text(part, True) for part in value])
     if isinstance(value, str):
         return value if is_listed and not {"/", "\\"} & set(value) else None
     if not isinstance(value, int | float | np.number | np.bool_):

@@ -20,22 +20,22 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _NATIVE_METHODS = (types.BuiltinFunctionType, types.WrapperDescriptorType)
 _PICKLING = ("__reduce__", "__reduce_ex__")
 # They draw, log or lock, and so never decide what an env returns.
-BYSTANDERS = (
+INERT_PACKAGES = (
     *("logging", "loguru", "tqdm", "wandb", "tensorboard", "torch.utils.tensorboard", "typing"),
     *("pygame.surface", "pygame.time", "pygame.font", "pygame.freetype", "pygame._freetype"),
     *("matplotlib", "tkinter", "pyglet", "PIL.ImageFont", "threading", "_thread", "_csv", "re"),
     *("gymnasium.envs.registration", "gymnasium.envs.mujoco.mujoco_rendering", "mujoco.rendering"),
     *("tempfile", "weakref", "importlib"),
 )
-# A run's own parts, which an env may refer to but which are not its to restore.
+# An env may refer to the run's policy or trainer, which are saved elsewhere.
 _RUN_PARTS = tuple(
     f"rlkit.{name}" for name in ("policy", "trainer", "multiagent", "distributed", "data.collector")
 )
-_WHOLES = (*_RUN_PARTS, "pandas")  # A table's insides are caches that come and go.
+_NEVER_OPENED = (*_RUN_PARTS, "pandas")  # A table's attributes are only caches.
 
 
 def by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
-    """Remembers what a function says of each class."""
+    """Caches a function of a class."""
     return functools.lru_cache(maxsize=1024)(function)
 
 
@@ -127,10 +127,10 @@ class Attributes(Keyed[object]):
 
 
 def _copy_of_dict(obj: object) -> dict[str, Any]:
-    """Asking for `__dict__` would make an env's steps a tenth slower from then on.
+    """`dict(vars(obj))`, without making the env's steps a tenth slower from then on.
 
-    CPython speeds up reads from a dict that has keys of its own, but not from one that shares them
-    with its class, as this one does until it is given a key that is not a text.
+    After `vars`, CPython no longer specialises attribute reads while the dict shares its keys with
+    the class. Adding and deleting a key that is not a string ends that sharing.
     """
     attributes: dict = vars(obj)
     content = dict(attributes)
@@ -140,7 +140,7 @@ def _copy_of_dict(obj: object) -> dict[str, Any]:
 
 
 class _Unsaved(int):
-    """A number that tells of a change, which cannot itself be saved."""
+    """A checksum. The encoder refuses it, so a change in it makes a resume inexact."""
 
 
 class _Mujoco(Keyed[object]):
@@ -346,7 +346,7 @@ def kind_of_class(cls: type) -> Kind | None:
         return _TORCH_GENERATOR
     if comes_from(cls, ("mujoco",)) and cls.__name__ in ("MjData", "MjModel", "MjOption"):
         return _MUJOCO
-    if issubclass(cls, enum.Enum) or is_bystander_class(cls):
+    if issubclass(cls, enum.Enum) or is_inert_class(cls):
         return None
     for base in cls.__mro__[:-1]:
         if base in BUILT_IN:
@@ -367,7 +367,9 @@ def _is_plain_class(cls: type) -> bool:
         return comes_from(cls, ("typing",))
     if comes_from(cls, ("abc", "typing", "collections", "argparse", "gymnasium")):
         return True
-    if module_of(cls).partition(".")[0] in sys.stdlib_module_names or comes_from(cls, _WHOLES):
+    if module_of(cls).partition(".")[0] in sys.stdlib_module_names or comes_from(
+        cls, _NEVER_OPENED
+    ):
         return False
     methods = vars(cls)
     if "__module__" not in methods or any(map(_is_native, methods.items())):
@@ -378,18 +380,18 @@ def _is_plain_class(cls: type) -> bool:
 
 
 @by_class
-def is_bystander_class(cls: type) -> bool:
+def is_inert_class(cls: type) -> bool:
     own = [base for base in cls.__mro__ if not comes_from(base, ("typing",))]
-    return any(comes_from(base, BYSTANDERS) for base in own) and not hasattr(cls, "run")
+    return any(comes_from(base, INERT_PACKAGES) for base in own) and not hasattr(cls, "run")
 
 
-def is_bystander(obj: object) -> bool:
-    """Whether it has no say in what the env returns, as a logger, a window or a log file."""
+def is_inert(obj: object) -> bool:
+    """Whether it cannot affect what the env returns, such as a logger, a window or a log file."""
     if type(obj) is list or type(obj) is tuple or type(obj) is dict:  # Such as sprites.
         parts = obj.values() if type(obj) is dict else obj
-        return bool(obj) and all(is_bystander_class(type(part)) for part in parts)
+        return bool(obj) and all(is_inert_class(type(part)) for part in parts)
     if isinstance(obj, io.IOBase):
         return (
             obj.closed or (obj.seekable() and not obj.readable()) or obj in (sys.stdout, sys.stderr)
         )
-    return isinstance(obj, types.ModuleType) or is_bystander_class(type(obj))
+    return isinstance(obj, types.ModuleType) or is_inert_class(type(obj))

@@ -47,10 +47,10 @@ def look_up(scope: object, name: str) -> Any:
         return None
 
 
-class Reach:
+class CodeScan:
     """Follows the user's code from `step` and `reset`, through all methods that it names.
 
-    `objects` are those that the env holds, whose own changes are seen elsewhere.
+    `objects` are those that the env holds. They are saved by value, and so not watched here.
     """
 
     def __init__(self, objects: Iterable[Any]) -> None:
@@ -67,7 +67,7 @@ class Reach:
         envs = {type(obj) for obj in self._held.values() if hasattr(type(obj), "step")}
         self._packages = {kinds.module_of(b).partition(".")[0] for c in envs for b in c.__mro__}
         for obj in self._held.values():
-            self._meet(obj)
+            self._visit(obj)
         count = -1
         while count != (count := len(self._followed) + len(self.classes)):
             for cls in list(self.classes):
@@ -91,17 +91,17 @@ class Reach:
     def _follow_class(self, cls: type) -> None:
         for name, member in list(vars(cls).items()):
             if name in self._names and isinstance(member, _MEMBERS):
-                self._meet(member)
+                self._visit(member)
             elif name in self._names and not (name[:2] == "__" or hasattr(member, "__get__")):
                 self._watch(f"{cls.__name__}.{name}", cls, name)
 
     def _watch(self, label: str, scope: object, name: str) -> None:
         if id(value := look_up(scope, name)) not in self._held:
             self._variables[label] = scope, name
-            self._meet(value)
+            self._visit(value)
             self._note_link(kinds.module_of(type(value)))
 
-    def _meet(self, thing: object) -> None:
+    def _visit(self, thing: object) -> None:
         is_method = isinstance(thing, types.MethodType | types.BuiltinFunctionType)
         owner = getattr(thing, "__self__", None) if is_method else thing
         if owner is random or owner is random._inst:
@@ -134,10 +134,10 @@ class Reach:
                 if value.__name__ == "torch" and name.startswith(_TORCH_DRAWS):
                     self.generators.add("torch")
             if isinstance(value, (*CODE, types.ModuleType)):
-                self._meet(value)
+                self._visit(value)
                 self._note_link(kinds.module_of(value))
             elif callable(value) and not self._is_own(kinds.module_of(type(value))):
-                self._meet(value)
+                self._visit(value)
             elif scope is function or self._is_own(scope.__name__):
                 only_writes = attributes and attributes[0] in _ONLY_WRITING
                 if not only_writes:

@@ -94,7 +94,7 @@ def _ask_async_workers(venv: AsyncVectorEnv, *request: object) -> list[Any]:
 
 
 class _WorkerProxy:
-    """Answers for an env in a worker of Gymnasium's AsyncVectorEnv, as an attribute of it."""
+    """Set as an attribute of each env of an AsyncVectorEnv, so that `call` reaches its wrappers."""
 
     NAME = "_rlkit_learners"
     _learners: Learners | None = None
@@ -102,7 +102,7 @@ class _WorkerProxy:
     def __call__(self, method: str, *args: object) -> Any:
         try:
             if self._learners is None:
-                # The worker runs no function on its env, and passes none to an attribute.
+                # `call` does not pass the env, so it is taken from the worker's loop.
                 env = sys._getframe(1).f_locals["env"]
                 self._learners = Learners(layers_of(env)[:-1])
             return getattr(self._learners, method)(*args)

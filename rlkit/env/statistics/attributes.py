@@ -104,7 +104,7 @@ def is_constant(item: object) -> bool:
 
 def copied(item: object) -> Any:
     """A deep copy that shares only loggers, locks and the like."""
-    shared = {id(part): part for part in parts_of(item) if kinds.is_bystander(part)}
+    shared = {id(part): part for part in parts_of(item) if kinds.is_inert(part)}
     return copy.deepcopy(item, shared)
 
 
@@ -140,7 +140,7 @@ def _value_of(item: Any, depth: int) -> Any:
     values = {
         key: _value_of(part, depth - 1)
         for key, part in content.items()
-        if is_list or not (is_constant(part) or kinds.is_bystander(part))
+        if is_list or not (is_constant(part) or kinds.is_inert(part))
     }
     if any(value is _OPAQUE for value in values.values()):
         return _OPAQUE

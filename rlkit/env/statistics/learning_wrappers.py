@@ -16,7 +16,7 @@ from rlkit.env.resuming import kinds
 from rlkit.env.resuming.reach import SIMULATORS
 from rlkit.env.statistics.attributes import copied, is_assignable, is_unbuilt, with_value
 from rlkit.env.statistics.learnt import Affects, Learnt, moments_of
-from rlkit.env.statistics.probe import OF_OBSERVATIONS, OF_REWARDS, Probe
+from rlkit.env.statistics.probe import OF_OBSERVATIONS, OF_REWARDS, LearningProbe
 from rlkit.utils import RunningMeanStd
 
 _RESHAPING = ("FlattenObservation", "ReshapeObservation", "FrameStackObservation")
@@ -70,7 +70,7 @@ class Layer:
         return getattr(wrapper, "single_observation_space", wrapper.observation_space).shape
 
     def scales_rewards(self, learnt: Learnt | None) -> bool:
-        """Whether it does so by statistics, given what it is offered."""
+        """Whether it scales them by statistics, given the `learnt` that it would take."""
         return False
 
     def bypass(self, undo: ExitStack) -> None:
@@ -78,7 +78,7 @@ class Layer:
         override(self.wrapper, "step", inner_of(self.wrapper).step, undo)
 
 
-class OwnEnv(Layer):
+class EnclosingEnv(Layer):
     """An env in its own right that is built on another, with observations of its own making."""
 
     def edits_observations(self) -> bool:
@@ -136,11 +136,11 @@ class Normalizer(Layer):
 
 
 class UsersWrapper(Layer):
-    """A wrapper of which only a trial can tell whether it learns."""
+    """A user's wrapper, which a `LearningProbe` judges."""
 
     def __init__(self, wrapper: EnvLike) -> None:
         super().__init__(wrapper)
-        self._probe = Probe(wrapper)
+        self._probe = LearningProbe(wrapper)
 
     def read(self) -> Learnt | None:
         found = self._probe.learnt()
@@ -184,7 +184,7 @@ class UsersWrapper(Layer):
         override(self.wrapper, "step", with_inner_rewards, undo)
 
     def _reset_from(self, learnt: Learnt) -> Callable[..., Any]:
-        """Within an episode it runs as in training, since it may also remember the last steps."""
+        """A `reset` that starts from `learnt`. Within an episode it runs as in training."""
         reset, fields, is_first = self.wrapper.reset, vars(self.wrapper), True
 
         def from_learnt_state(*args: object, **kwargs: object) -> Any:
@@ -217,7 +217,7 @@ def layer_for(wrapper: EnvLike) -> Layer:
         return Layer(wrapper)
     is_env = isinstance(wrapper, gymnasium.Env) and not isinstance(wrapper, gymnasium.Wrapper)
     has_spaces = all(hasattr(each, "observation_space") for each in (wrapper, inner_of(wrapper)))
-    return UsersWrapper(wrapper) if has_spaces and not is_env else OwnEnv(wrapper)
+    return UsersWrapper(wrapper) if has_spaces and not is_env else EnclosingEnv(wrapper)
 
 
 _Pair = tuple[Layer, Learnt | None]

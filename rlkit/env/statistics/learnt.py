@@ -32,7 +32,7 @@ class Learnt:
         return self.changes, self.wrapper if self.moments is None else None
 
     def obstacle(self) -> str | None:
-        """Why only the wrapper itself can do what it does to observations."""
+        """Why rlkit cannot normalise observations in this wrapper's place, if it cannot."""
         if self.moments is None:
             return f"{self.wrapper} changes them by statistics that it learns"
         if self.followed_by is not None:

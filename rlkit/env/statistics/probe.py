@@ -1,8 +1,8 @@
 """Finds out whether a user's wrapper learns, by trying a copy of it on made-up episodes.
 
 A wrapper learns if what it returns in one episode depends on what it saw in an earlier one. So a
-frame stack, a step counter or a source of noise does not. The copy has no way to the real env,
-and is not run if its code could reach anything else. Then the wrapper's attributes have to tell.
+frame stack, a step counter or a source of noise does not. The copy cannot reach the real env,
+and is not run if it could have side effects: then the wrapper is judged by its attributes.
 """
 
 import copy
@@ -34,8 +34,8 @@ from rlkit.env.statistics.attributes import (
     parts_of,
     values_of,
 )
-from rlkit.env.statistics.containment import is_contained
 from rlkit.env.statistics.learnt import Affects
+from rlkit.env.statistics.side_effects import has_no_side_effects
 from rlkit.spaces import leaves_with_paths, object_array
 
 OF_OBSERVATIONS = (gymnasium.ObservationWrapper, VectorObservationWrapper)
@@ -54,7 +54,7 @@ class _Trial(NamedTuple):
     attributes: dict[str, str]
 
 
-class Probe:
+class LearningProbe:
     """Watches one wrapper, from the state in which it is first seen."""
 
     def __init__(self, layer: EnvLike) -> None:
@@ -146,8 +146,8 @@ class Probe:
         return one, other, alone
 
     @functools.cached_property
-    def _is_contained(self) -> bool:
-        return is_contained(self._layer, list(parts_of(self._first)))
+    def _is_safe_to_run(self) -> bool:
+        return has_no_side_effects(self._layer, list(parts_of(self._first)))
 
     def _try(self, attributes: dict[str, Any], earlier: int | None) -> _Trial | None:
         try:
@@ -171,7 +171,7 @@ class Probe:
         }
 
     def _copy_on_fake_env(self, attributes: dict[str, Any]) -> tuple[Any, "_FakeEnv"]:
-        if not self._is_contained:
+        if not self._is_safe_to_run:
             raise RuntimeError("The wrapper's code may reach outside it.")
         clone, inner = object.__new__(type(self._layer)), inner_of(self._layer)
         env = _FakeEnv(inner, self._layer.action_space)
@@ -181,7 +181,7 @@ class Probe:
 
 
 class _FakeEnv:
-    """Answers as `real` would, with random numbers. Of its attributes it has copies of the data."""
+    """Stands in for `real`: it returns random numbers, and copies of `real`'s plain attributes."""
 
     def __init__(self, real: Any, action_space: Any) -> None:
         self._layers = layers_of(real)
@@ -205,7 +205,7 @@ class _FakeEnv:
         raise AttributeError(name)
 
     def close(self, **kwargs: object) -> None:
-        """For a vector wrapper that is collected."""
+        """Gymnasium's vector wrappers call this when they are garbage-collected."""
 
     def play(self, wrapper: EnvLike, seed: int, steps: int) -> tuple[list[Any], list[Any]]:
         """The observations and rewards that `wrapper` returns in an episode that never ends."""

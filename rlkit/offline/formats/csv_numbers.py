@@ -46,7 +46,7 @@ class Cells(NamedTuple):
 
 
 class NumberReader:
-    """Reads the cells of one file. What they leave in doubt is refused by `finish`."""
+    """Reads the cells of one file. `finish` raises if the decimal mark is still ambiguous."""
 
     def __init__(self, decimal: str | None) -> None:
         self._decimal = decimal

@@ -15,7 +15,7 @@ import numpy as np
 
 from rlkit.checkpoint.leaves import NOT_A_LEAF, decode_leaf, encode_leaf
 from rlkit.errors import DatasetError
-from rlkit.offline.formats import leftovers
+from rlkit.offline.formats import extra_columns
 from rlkit.offline.formats.csv_numbers import Cells
 from rlkit.spaces import Columns, object_array
 from rlkit.spaces.columns import Path
@@ -75,7 +75,7 @@ def _encoded(row: np.ndarray, kind: str) -> Any:
     leaf = encode_leaf(row[0]) if kind == "json" else NOT_A_LEAF
     if leaf is not NOT_A_LEAF and not (type(leaf) is list and leaf[0] == "enum"):
         return leaf
-    return ["checkpoint", base64.b64encode(leftovers.pack({"row": row}).tobytes()).decode()]
+    return ["checkpoint", base64.b64encode(extra_columns.pack({"row": row}).tobytes()).decode()]
 
 
 def _decoded(value: object, kind: str) -> np.ndarray:
@@ -84,6 +84,6 @@ def _decoded(value: object, kind: str) -> np.ndarray:
         return np.array([value], kind)
     if type(value) is list and value[0] == "checkpoint":
         columns: dict[str, Columns] = {}
-        leftovers.unpack_into(columns, base64.b64decode(value[1], validate=True))
+        extra_columns.unpack_into(columns, base64.b64decode(value[1], validate=True))
         return np.asarray(columns["row"]).reshape(1, *np.shape(columns["row"])[1:])
     return object_array([decode_leaf(value) if type(value) is list else value])

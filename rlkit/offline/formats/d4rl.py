@@ -13,7 +13,7 @@ import numpy as np
 from rlkit.atomic import replace_file
 from rlkit.data import hdf5
 from rlkit.errors import DatasetError
-from rlkit.offline.formats import leftovers, names, native, space_json
+from rlkit.offline.formats import extra_columns, names, native, space_json
 from rlkit.offline.formats.text import ARCHIVE_ERRORS
 from rlkit.offline.log import Log
 from rlkit.offline.rows import put
@@ -44,10 +44,10 @@ def write_npz(path: Path, columns: dict[str, Columns], given: dict[str, Any]) ->
 
 
 def _tree(columns: dict[str, Columns], given: dict[str, Any]) -> dict[str, Columns]:
-    plain, others = leftovers.split(columns, text=False)
+    plain, others = extra_columns.split(columns, text=False)
     tree = {NAMES[key]: values for key, values in plain.items()}
     if others:
-        tree[leftovers.KEY] = leftovers.pack(others)
+        tree[extra_columns.KEY] = extra_columns.pack(others)
     arrays = ["/".join(keys) for keys, _ in leaves_with_paths(tree)]
     header = {"version": native.VERSION, "arrays": arrays, **space_json.encode_both(given)}
     return {**tree, HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8)}
@@ -100,7 +100,7 @@ def _add(name: str, tree: dict[str, Columns], log: Log) -> None:
     is_ours = HEADER in tree
     if is_ours:
         _read_header(tree, log)
-    packed = tree.pop(leftovers.KEY, None)
+    packed = tree.pop(extra_columns.KEY, None)
     fields = names.assign(tree)
     if packed is None:
         names.require(fields, NAMES, tree)
@@ -117,7 +117,7 @@ def _add(name: str, tree: dict[str, Columns], log: Log) -> None:
         else:
             log.note(f"{name}: {'/'.join(keys)!r} is left out, as it is not one row for each step.")
     if packed is not None:
-        leftovers.unpack_into(columns, packed)
+        extra_columns.unpack_into(columns, packed)
     log.add(columns, exact=is_ours, **names.standardize(columns, log, len(log.files)))
 
 

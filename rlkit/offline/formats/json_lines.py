@@ -17,7 +17,7 @@ from rlkit.atomic import replace_file
 from rlkit.errors import DatasetError
 from rlkit.offline.checks import ArraySpace
 from rlkit.offline.episodes import spans
-from rlkit.offline.formats import json_text, leftovers, names, native, pickled, space_json
+from rlkit.offline.formats import extra_columns, json_text, names, native, pickled, space_json
 from rlkit.offline.formats.dtypes import as_meant, narrow
 from rlkit.offline.log import ActionOrigin, Log, error_at, errors_at
 from rlkit.offline.rows import put
@@ -41,7 +41,7 @@ NAMES = {
     "terminated": "terminateds",
     "truncated": "truncateds",
 }
-_BOOKKEEPING = {"type", "count", "infos", "info", HEADER, leftovers.KEY}
+_BOOKKEEPING = {"type", "count", "infos", "info", HEADER, extra_columns.KEY}
 _OF_A_POLICY = {"action_prob", "action_logp", "action_dist_inputs"}
 _ABSENT = object()
 """For a key that a step's info lacks, which differs from one that is null."""
@@ -51,7 +51,7 @@ _LINE_BYTES = 2**20
 
 
 def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> None:
-    plain, others = leftovers.split(columns, text=True)
+    plain, others = extra_columns.split(columns, text=True)
     header = {
         "version": native.VERSION,
         "transitions": len(columns["rew"]),
@@ -72,8 +72,8 @@ def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> Non
                 if "info" in lists:
                     batch["infos"] = unstack(lists["info"])
                 if others:
-                    packed = leftovers.pack(take(others, span)).tobytes()
-                    batch[leftovers.KEY] = base64.b64encode(packed).decode()
+                    packed = extra_columns.pack(take(others, span)).tobytes()
+                    batch[extra_columns.KEY] = base64.b64encode(packed).decode()
                 yield {"type": "SampleBatch", **({} if span.start else {HEADER: header}), **batch}
 
     def fill(file: BinaryIO) -> None:
@@ -168,7 +168,7 @@ class _Reader:
         keys = {names.plain_name(key): key for key in batch}
         if self.log.file.origin is not ActionOrigin.ENV or {"eps_id", "new_obs"} <= keys.keys():
             self.note_rllib(keys)
-        if leftovers.KEY not in keys:
+        if extra_columns.KEY not in keys:
             names.require(fields, NAMES, batch)
         if "rew" in fields and _is_one_step(batch[fields["rew"]]):
             batch = {key: [value] for key, value in batch.items()}
@@ -204,9 +204,9 @@ class _Reader:
         marks = names.standardize(columns, log, scope)
         marks.setdefault("episodes", None if policy is None else log.episode(scope))
         columns = self.typed(columns)
-        if leftovers.KEY in keys:
-            with errors_at(repr(leftovers.KEY)):
-                leftovers.unpack_into(columns, _from_base64(batch[keys[leftovers.KEY]]))
+        if extra_columns.KEY in keys:
+            with errors_at(repr(extra_columns.KEY)):
+                extra_columns.unpack_into(columns, _from_base64(batch[keys[extra_columns.KEY]]))
         log.add(columns, number, exact=bool(self.dtypes), **marks)
 
     def typed(self, columns: dict[str, Columns]) -> dict[str, Columns]:

@@ -91,14 +91,12 @@ class _Document:
         position = min(error.pos, len(self.text.rstrip()))
         self._move(position)
         start = self.text.rfind("\n", 0, position) + 1
+        is_closing = self.text.startswith(("}", "]"), position)
         if self.text.startswith("```", position):
             cause = "It is a Markdown fence: delete it."
         elif self.text.startswith(("//", "/*", "#"), position):
             cause = "JSON has no comments: delete it."
-        elif self.text[start:position].rstrip().endswith(",") and self.text[position:][:1] in (
-            "}",
-            "]",
-        ):
+        elif self.text[start:position].rstrip().endswith(",") and is_closing:
             cause = "JSON allows no comma after the last item: delete it."
         elif self.text.find("\n", position) < 0:
             cause = "It is the last line, and seems cut off. Mend it or remove it."

@@ -18,7 +18,7 @@ from rlkit.data import hdf5
 from rlkit.errors import DatasetError
 from rlkit.extras import require
 from rlkit.offline.episodes import spans
-from rlkit.offline.formats import leftovers, native, space_json
+from rlkit.offline.formats import extra_columns, native, space_json
 from rlkit.offline.log import SPACES, Log, errors_at
 from rlkit.offline.rows import put
 from rlkit.spaces import ActionCodec, Columns, allocate, leaves_with_paths, take, tree_map
@@ -53,7 +53,7 @@ def data_folder(folder: Path) -> Path | None:
 
 
 def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> None:
-    plain, others = leftovers.split(columns, text=True)
+    plain, others = extra_columns.split(columns, text=True)
     for keys, _ in leaves_with_paths(others):
         if keys[0] in ("obs", "act"):
             raise DatasetError(f'Minari cannot store {".".join(keys)!r}. Use format="rlkit".')
@@ -119,7 +119,7 @@ def _episode(
         if "mask" in others and np.shape(infos.get(key))[1:] == others["mask"].shape[1:]:
             infos[key][0] = others["mask"][0]
     if others:
-        tree[leftovers.KEY] = leftovers.pack(others)
+        tree[extra_columns.KEY] = extra_columns.pack(others)
     return tree
 
 
@@ -206,10 +206,10 @@ def _columns(
             put(columns, keys, values[len(values) - count :])
         else:
             log.note(f"{log.file.name}: {log.field(keys)} is left out where it lacks some steps.")
-    for name in sorted(tree.keys() - {*NAMES.values(), "infos", leftovers.KEY}):
+    for name in sorted(tree.keys() - {*NAMES.values(), "infos", extra_columns.KEY}):
         log.note(f"{log.file.name}: {name!r:.80} is not read.")
-    if leftovers.KEY in tree:
-        leftovers.unpack_into(columns, tree[leftovers.KEY])
+    if extra_columns.KEY in tree:
+        extra_columns.unpack_into(columns, tree[extra_columns.KEY])
     elif not is_ours and (mask := _masks(infos, stored["action_space"], count)) is not None:
         columns["mask"], columns["mask_next"] = mask[:-1], mask[1:].copy()
     return columns

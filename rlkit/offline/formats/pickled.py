@@ -47,7 +47,7 @@ class _Call:
 
 
 def unpack(text: str, reserve: Callable[[int], None]) -> Columns:
-    """Raises a `DatasetError` that reads on from the name of the column."""
+    """The message of a `DatasetError` is to follow the name of the column."""
     data = _decompress(text, reserve)
     try:
         return _Arrays(len(data)).build(_parse(data), 0)

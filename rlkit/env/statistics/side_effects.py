@@ -10,15 +10,15 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.env.resuming import bytecode, kinds
-from rlkit.env.resuming.reach import Reach, is_users, look_up
+from rlkit.env.resuming.reach import CodeScan, is_users, look_up
 
-_COMPUTING = (
+_PURE_PACKAGES = (
     *("builtins", "abc", "typing", "types", "collections", "copy", "dataclasses", "enum"),
     *("functools", "itertools", "operator", "_operator", "math", "statistics", "random", "_random"),
     *("time", "warnings", "_warnings"),
     *("numpy", "scipy", "torch", "cv2", "gymnasium", "rlkit.env", "rlkit.utils", "rlkit.data"),
 )
-"""The only packages whose code is run unread. Any other may well send or store something."""
+"""These are trusted without reading their code. Any other may send or store something."""
 _OUTPUT = frozenset(
     (
         *("open", "write", "print", "input", "exec", "eval", "__import__", "globals", "setattr"),
@@ -30,13 +30,13 @@ _NOT_RUN = ("__init__", "__post_init__")
 _UNCHANGING = (type(None), bool, int, float, str, bytes, np.generic, np.dtype, spaces.Space)
 
 
-class _Effects(Reach):
+class _SideEffectScan(CodeScan):
     def __init__(self, objects: Sequence[Any]) -> None:
         self._constructed: set[type] = set()
         self._is_foreign = False
         super().__init__(objects)
 
-    def reach_outside(self) -> bool:
+    def found_any(self) -> bool:
         if self._is_foreign or self.links or self._names & _OUTPUT:
             return True
         stored = {name for function in self._followed for name in _stored(function)}
@@ -47,9 +47,9 @@ class _Effects(Reach):
             not self._is_unchanging(value) for each in self._followed for value in _inputs(each)
         )
 
-    def _meet(self, thing: object) -> None:
+    def _visit(self, thing: object) -> None:
         thing = thing.__func__ if isinstance(thing, staticmethod) else thing
-        super()._meet(thing)
+        super()._visit(thing)
         if isinstance(thing, type):
             self._constructed.update(thing.__mro__)
         if isinstance(thing, types.MethodType | types.BuiltinFunctionType | functools.partial):
@@ -62,25 +62,25 @@ class _Effects(Reach):
             is_run = name not in _NOT_RUN or (cls in self._constructed and not hasattr(cls, "step"))
             if name[:2] == "__" and is_run and isinstance(member, types.FunctionType):
                 if _is_written(member):
-                    self._meet(member)
+                    self._visit(member)
             elif name in self._names and isinstance(member, property) and member.fset:
-                self._meet(member.fset)
+                self._visit(member.fset)
 
     def _follow(self, function: types.FunctionType) -> None:
         super()._follow(function)
         imports = bytecode.read(function.__code__).imports
-        self._is_foreign |= any(name.partition(".")[0] not in _COMPUTING for name in imports)
+        self._is_foreign |= any(name.partition(".")[0] not in _PURE_PACKAGES for name in imports)
 
     def _is_known(self, thing: object) -> bool:
         """Whether its code is either read here or only computes."""
         if isinstance(thing, types.BuiltinFunctionType) and thing.__module__ is None:
             thing = thing.__self__
         if isinstance(thing, types.ModuleType):
-            return thing.__name__.partition(".")[0] in _COMPUTING
+            return thing.__name__.partition(".")[0] in _PURE_PACKAGES
         if not isinstance(thing, type | types.FunctionType | types.BuiltinFunctionType):
             return True
         return all(
-            kinds.comes_from(each, _COMPUTING) or self._is_own(kinds.module_of(each))
+            kinds.comes_from(each, _PURE_PACKAGES) or self._is_own(kinds.module_of(each))
             for each in getattr(thing, "__mro__", [thing])
         )
 
@@ -96,22 +96,22 @@ class _Effects(Reach):
                 map(self._is_unchanging, (value.func, *value.args, *value.keywords.values()))
             )
         elif isinstance(value, types.FunctionType):
-            return value in self._followed or kinds.comes_from(value, _COMPUTING)
+            return value in self._followed or kinds.comes_from(value, _PURE_PACKAGES)
         elif not isinstance(value, type | types.ModuleType):
             is_library_function = callable(value) and kinds.comes_from(type(value), ("numpy",))
             return isinstance(value, _UNCHANGING) or is_library_function
         return self._is_known(value)
 
 
-def is_contained(wrapper: object, parts: Sequence[Any]) -> bool:
-    """Whether its code, and that of the `parts` that it holds, keeps to their attributes.
+def has_no_side_effects(wrapper: object, parts: Sequence[Any]) -> bool:
+    """Whether its code, and that of the `parts` that it holds, touches only their attributes.
 
-    It does not if it writes output, calls a package that may, or uses a variable that can change.
+    False if it writes output, calls a package that may, or uses a variable that can change.
     """
     finalizer = getattr(type(wrapper), "__del__", None)
-    if (finalizer and is_users(finalizer)) or any(map(kinds.is_bystander, parts)):
+    if (finalizer and is_users(finalizer)) or any(map(kinds.is_inert, parts)):
         return False
-    return not _Effects([wrapper, *parts]).reach_outside()
+    return not _SideEffectScan([wrapper, *parts]).found_any()
 
 
 def _is_written(function: types.FunctionType) -> bool:
@@ -125,7 +125,7 @@ def _inputs(function: types.FunctionType) -> Iterator[Any]:
     for name, *attributes in bytecode.read(function.__code__).uses:
         value = look_up(function, name)
         while isinstance(value, types.ModuleType) and attributes:
-            if value.__name__.partition(".")[0] in _COMPUTING:
+            if value.__name__.partition(".")[0] in _PURE_PACKAGES:
                 break
             value = look_up(value, attributes.pop(0))
         yield value
@@ -147,5 +147,5 @@ def _stored(function: types.FunctionType) -> set[str]:
 
 def _is_users_scope(value: object) -> bool:
     if isinstance(value, types.ModuleType):
-        return value.__name__.partition(".")[0] not in _COMPUTING
+        return value.__name__.partition(".")[0] not in _PURE_PACKAGES
     return isinstance(value, type) and is_users(value)

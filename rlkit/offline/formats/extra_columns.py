@@ -1,4 +1,4 @@
-"""Columns that another format has no place for travel inside it as the bytes of a checkpoint."""
+"""Stores the columns that a foreign format has no place for, as the bytes of a checkpoint."""
 
 import numpy as np
 
