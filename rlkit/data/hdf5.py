@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -116,7 +116,7 @@ def write_file(path: str | os.PathLike[str], fill: Callable[[Any], None]) -> Non
     """Have `fill` write a new file, which takes the place of `path` once it is whole."""
     h5py = _h5py()
 
-    def write(partial: Any) -> None:
+    def write(partial: BinaryIO) -> None:
         # From this version of the layout on, HDF5's own tables have checksums.
         with _Sink(partial.name, "r+") as sink, h5py.File(sink, "w", libver=("v110",) * 2) as file:
             fill(file)

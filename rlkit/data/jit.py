@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numba
 from numba.core import event
@@ -13,7 +13,7 @@ from rlkit.data.kernel_cache import KernelCache
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def kernel(function: Function, **options: Any) -> Function:
+def kernel(function: Function, **options: object) -> Function:
     """Compile `function` on its first call."""
     compiled = numba.njit(**options)(function)
     if compiled is function:  # NUMBA_DISABLE_JIT is set
@@ -33,7 +33,7 @@ class _Notice(event.Listener):
 
     given = False
 
-    def on_start(self, started: Any) -> None:
+    def on_start(self, started: event.Event) -> None:
         module = started.data["dispatcher"].py_func.__module__ or ""  # generated code may have none
         if self.given or not module.startswith("rlkit."):
             return
@@ -43,7 +43,7 @@ class _Notice(event.Listener):
 
             tqdm.write("rlkit is compiling its kernels; later runs will reuse them.", sys.stderr)
 
-    def on_end(self, ended: Any) -> None:
+    def on_end(self, ended: event.Event) -> None:
         """Only the start matters."""
 
 

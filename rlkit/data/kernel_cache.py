@@ -87,7 +87,7 @@ class _Files:
                 return compiled if stored_key == key else None
         return None
 
-    def save(self, key: tuple[Any, ...], compiled: Any) -> None:
+    def save(self, key: tuple[Any, ...], compiled: object) -> None:
         contents, path = dumps((key, compiled)), self._path(key)
         with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=path.parent) as folder:
             Path(folder, "new").write_bytes(self._checksum(contents) + contents)

@@ -94,7 +94,7 @@ class InputTransforms:
     def present(self, again: bool = False) -> Transforms:
         return self._kept if self.source is None else self.source.read(again)
 
-    def lend(self, env: Any) -> AbstractContextManager[None]:
+    def lend(self, env: object) -> AbstractContextManager[None]:
         """Within this context, the wrappers of `env` use what was learnt, and learn no more."""
         statistics, present = EnvStatistics(as_vector_env(env)), self.present(again=True)
         if lacking := statistics.lacking(present.of_observations):
@@ -111,7 +111,7 @@ class InputTransforms:
         return {**vars(present), "learnt": [each.describe() for each in present.learnt]}
 
     @classmethod
-    def from_description(cls, description: Any) -> "InputTransforms":
+    def from_description(cls, description: dict[str, Any]) -> "InputTransforms":
         try:
             learnt = [Learnt.from_description(each) for each in description["learnt"]]
             reward_clipper(description["clip_rewards"])

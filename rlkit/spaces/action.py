@@ -216,13 +216,13 @@ class ActionCodec:
             f"{NOT_A_MASK}"
         )
 
-    def read_mask(self, value: Any, where: str) -> np.ndarray:
+    def read_mask(self, value: object, where: str) -> np.ndarray:
         """Flatten a mask that is flat, joint, has one part per choice, or mirrors the space."""
         self.check_maskable(where)
         mask = _join(value, self.space)
         # As a grid, a joint mask has the choices' axes in their order. Two choices of two options
         # are the one case that has the shape of a part per choice too, and is read as that.
-        grid = list(np.shape(value)[1:]) if isinstance(value, np.ndarray) else []
+        grid = list(value.shape[1:]) if isinstance(value, np.ndarray) else []
         if mask.shape[1] == self.mask_size:
             fits = grid != self.counts or len(grid) < 3
         else:
@@ -244,7 +244,7 @@ class ActionCodec:
             )
         return legal
 
-    def _fits(self, value: Any) -> bool:
+    def _fits(self, value: object) -> bool:
         try:
             self.read_mask(value, "")
         except (TypeError, ValueError):
@@ -277,7 +277,7 @@ def _parts(value: dict[Any, Any], space: spaces.Space | None) -> list[tuple[Any,
     return [(value[key], parts.get(str(key))) for key in keys]
 
 
-def _join(value: Any, space: spaces.Space | None) -> np.ndarray:
+def _join(value: Columns, space: spaces.Space | None) -> np.ndarray:
     if isinstance(value, dict):
         return np.concatenate([_join(*part) for part in _parts(value, space)], axis=1)
     if value.dtype != object:
@@ -290,7 +290,7 @@ def _join(value: Any, space: spaces.Space | None) -> np.ndarray:
     return np.array([row if len(row) else np.ones(width) for row in rows])
 
 
-def _join_row(value: Any, space: spaces.Space | None) -> np.ndarray:
+def _join_row(value: object, space: spaces.Space | None) -> np.ndarray:
     if value is None:
         return np.zeros(0)
     if isinstance(value, tuple | list):
@@ -298,4 +298,4 @@ def _join_row(value: Any, space: spaces.Space | None) -> np.ndarray:
         space = space if isinstance(space, spaces.Tuple) else None
     if isinstance(value, dict):
         return np.concatenate([_join_row(*part) for part in _parts(value, space)])
-    return np.ravel(value)
+    return np.asarray(value).ravel()

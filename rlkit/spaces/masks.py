@@ -113,7 +113,7 @@ class MaskFinder:
             raise _question(path, "could hold a flag for each action, or the actions themselves")
         return path, value
 
-    def _is_mask(self, path: Path, value: Any, obs: Columns) -> bool:
+    def _is_mask(self, path: Path, value: object, obs: Columns) -> bool:
         if path[-1] in _ACTION_MASKS:
             return True
         is_number = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype != object
@@ -123,7 +123,7 @@ class MaskFinder:
             return not self._is_picture(path, value)
         return path[-1] in _ACTION_LISTS
 
-    def _is_picture(self, path: Path, value: Any) -> bool:
+    def _is_picture(self, path: Path, value: object) -> bool:
         """What is only called "mask" may be a segmentation."""
         is_grid = isinstance(value, np.ndarray) and value.ndim > 2
         return path[-1] == "mask" and is_grid and not self.fits(np.ones_like(value, bool))
@@ -145,7 +145,7 @@ def _at(columns: Columns, path: Path) -> Found | None:
     return path, columns
 
 
-def _holds_booleans(value: Any) -> bool:
+def _holds_booleans(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == bool
 
 

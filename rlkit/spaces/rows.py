@@ -25,11 +25,15 @@ def blank(column: np.ndarray) -> int | None:
 
 def take(tree: Columns, index: Index) -> Columns:
     """`leaf[index]` for every leaf: copies for an array of positions, views for a slice."""
-    if type(tree) is np.ndarray:
+    if type(index) is np.ndarray and index.dtype.kind == "i":
         # For an array of positions the method is several times faster than indexing.
-        if type(index) is np.ndarray and index.dtype.kind == "i":
+        if type(tree) is dict:
+            return {
+                key: part.take(index, 0) if type(part) is np.ndarray else take(part, index)
+                for key, part in tree.items()
+            }
+        if type(tree) is np.ndarray:
             return tree.take(index, 0)
-        return tree[index]
     if isinstance(tree, dict):
         return {key: take(part, index) for key, part in tree.items()}
     if isinstance(tree, tuple):

@@ -25,6 +25,7 @@ from rlkit.data import (
     Transitions,
     VectorReplayBuffer,
 )
+from rlkit.data.buffers.gathering import Gatherer
 from rlkit.spaces import ActionCodec, ObservationCodec
 from test.data.transitions import goal_reward, step
 
@@ -213,6 +214,24 @@ def test_a_weak_reference_lasts_as_long_as_the_buffer_and_does_not_keep_it():
     del buffer
     gc.collect()
     assert sampler() is watched() is None
+
+
+def test_gathering_equals_taking():
+    rng = np.random.default_rng(0)
+    shapes = [(), (1,), (9,), (16,), (17,), (24,), (2, 3), (8,), (0,), (3, 0), (3000,)]
+    columns = {
+        f"{shape} {dtype}": rng.integers(2, size=(50, *shape)).astype(dtype)
+        for shape in shapes
+        for dtype in (bool, np.float16, np.float32, np.int64, object)
+    }
+    columns["strided"], slots = np.arange(100)[::2], rng.integers(50, size=70)
+    for index in (slots, slots[:1], slots[:0], slots - 50, slots[::2]):
+        result = Gatherer({"nested": columns, "empty": {}}, len(index))(index)
+        for key, column in columns.items():
+            np.testing.assert_array_equal(result.nested[key], column[index], strict=True)
+            assert result.nested[key].flags.aligned and result.empty == Batch()
+    with pytest.raises(IndexError):
+        Gatherer({"a": np.zeros(50)}, 70)(slots + 50)
 
 
 def test_what_cannot_be_sampled_is_refused():

@@ -12,7 +12,7 @@ from rlkit.data.batch.leaves import ARRAYS, NUMBERS, Tree, is_reserved, shape_of
 
 
 def plan_assignment(
-    target: Tree, index: Any, source: Tree, path: tuple[str, ...] = ()
+    target: Tree, index: object, source: Tree, path: tuple[str, ...] = ()
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Each leaf's path, with the value for its rows; for a distribution, with its successor."""
     for key in source:
@@ -39,7 +39,7 @@ def _name(*path: str) -> str:
     return repr(".".join(path))
 
 
-def _prepare(leaf: Any, index: Any, value: Any) -> Any:
+def _prepare(leaf: object, index: Any, value: object) -> Any:
     def replace_rows(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
         result = old.clone()
         result[index] = _fit(old, index, new)
@@ -52,7 +52,7 @@ def _prepare(leaf: Any, index: Any, value: Any) -> Any:
     return _fit(leaf, index, value)
 
 
-def _fit(leaf: Any, index: Any, value: Any) -> Any:
+def _fit(leaf: object, index: Any, value: object) -> Any:
     """`value` in the form that `leaf[index]` takes. Raises where assigning would lose data."""
     if not isinstance(leaf, ARRAYS):
         raise IndexError("it holds a single value, which has no rows")

@@ -2,9 +2,9 @@
 
 import operator
 import textwrap
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Sequence, ValuesView
 from copy import deepcopy
-from typing import Any, Self
+from typing import Any, Self, TypeVar, Union
 
 import numpy as np
 import torch
@@ -14,26 +14,37 @@ from rlkit.checkpoint import register
 from rlkit.data.batch import leaves
 from rlkit.data.batch.assignment import plan_assignment
 from rlkit.data.batch.joining import join
-from rlkit.data.batch.leaves import ARRAYS, NUMBERS, NUMERIC_KINDS, Tree
+from rlkit.data.batch.leaves import ARRAYS, NUMBERS, NUMERIC_KINDS, Device, Tree
+from rlkit.spaces import entries
+
+AnyBatch = TypeVar("AnyBatch", bound="Batch")
+Part = Union["Batch", dict[str, Any]]
 
 
 @register
 class Batch:
     """A dict of arrays, tensors and further Batches that is indexed like one array.
 
-    Built from keywords, a dict, a Batch, or a sequence of dicts or Batches, which are stacked.
-    Arrays are shared with the caller unless `copy` is true.
+    Args:
+        batch_dict: A dict, a Batch, or a sequence of dicts or Batches, which are stacked.
+        copy: Copy deeply. Otherwise arrays are shared with the caller.
+        **kwargs: Further keys.
     """
 
     # Makes NumPy hand `np.float64(2) * batch` to our operators.
     __array_ufunc__ = None
 
-    def __init__(self, batch_dict: Any = None, copy: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        batch_dict: Part | Sequence[Part] | np.ndarray | None = None,
+        copy: bool = False,
+        **kwargs: object,
+    ) -> None:
         if copy:
             batch_dict, kwargs = deepcopy((batch_dict, kwargs))
         data = self.__dict__
         if isinstance(batch_dict, dict | Batch):
-            for key, value in _entries(batch_dict).items():
+            for key, value in entries(batch_dict).items():
                 if not isinstance(key, str):
                     raise TypeError(f"Batch keys must be strings, not {key!r}; use str(key).")
                 data[key] = parse(value)
@@ -47,7 +58,7 @@ class Batch:
         for key, value in kwargs.items():
             data[key] = parse(value)
 
-    def __setattr__(self, key: str, value: Any) -> None:
+    def __setattr__(self, key: str, value: object) -> None:
         self.__dict__[key] = parse(value)
 
     def __getattr__(self, key: str) -> Any:
@@ -68,13 +79,13 @@ class Batch:
     def items(self) -> ItemsView[str, Any]:
         return self.__dict__.items()
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         return self.__dict__.get(key, default)
 
-    def pop(self, key: str, *default: Any) -> Any:
+    def pop(self, key: str, *default: object) -> Any:
         return self.__dict__.pop(key, *default)
 
-    def update(self, batch: "dict[str, Any] | Batch | None" = None, **kwargs: Any) -> None:
+    def update(self, batch: Part | None = None, **kwargs: object) -> None:
         self.__dict__.update(vars(Batch(batch)), **{k: parse(v) for k, v in kwargs.items()})
 
     def __getitem__(self, index: Any) -> Any:
@@ -96,7 +107,7 @@ class Batch:
                 raise IndexError(f"Key {key!r} holds a single value, which has no rows.")
         return wrap(rows)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         value = parse(value)
         if isinstance(index, str):
             self.__dict__[index] = value
@@ -128,7 +139,7 @@ class Batch:
         return leaves.is_reserved(_as_tree(self)) if recurse else not self.__dict__
 
     @staticmethod
-    def cat(batches: Sequence["dict[str, Any] | Batch"]) -> "Batch":
+    def cat(batches: Sequence[Part]) -> "Batch":
         """Join on the first axis. A key that some parts lack is zero (or `None`) there."""
         parts = _parts(batches)
         try:
@@ -138,15 +149,15 @@ class Batch:
         return wrap(join([_as_tree(part) for part in parts], lengths, 0))
 
     @staticmethod
-    def stack(batches: Any, axis: int = 0) -> "Batch":
+    def stack(batches: Iterable[Part], axis: int = 0) -> "Batch":
         """Join on a new axis. On axis 0, a key that some parts lack is zero (or `None`) there."""
         return wrap(join([_as_tree(part) for part in _parts(batches)], None, axis))
 
-    def cat_(self, batches: "Batch | Sequence[dict[str, Any] | Batch]") -> None:
+    def cat_(self, batches: Part | Sequence[Part]) -> None:
         others = [batches] if isinstance(batches, dict | Batch) else batches
         self.__dict__.update(vars(Batch.cat([self, *others])))
 
-    def stack_(self, batches: Sequence["dict[str, Any] | Batch"], axis: int = 0) -> None:
+    def stack_(self, batches: Part | Sequence[Part], axis: int = 0) -> None:
         own = [self] if self.__dict__ else []
         others = [batches] if isinstance(batches, dict | Batch) else batches
         self.__dict__.update(vars(Batch.stack([*own, *others], axis)))
@@ -173,70 +184,51 @@ class Batch:
             starts.pop()
         return (self[order[a:b]] for a, b in zip(starts, [*starts[1:], length], strict=False))
 
-    def empty_(self, index: Any = None) -> Self:
+    def empty_(self, index: object = None) -> Self:
         """Fill everything, or the rows `index`, with zeros (`None` for objects)."""
         if index is not None:
             _assign(self, index, {})
             return self
-        for key, value in self.__dict__.items():
-            if isinstance(value, Batch):
-                Batch.empty_(value)
-            elif isinstance(value, ARRAYS):
-                value[...] = leaves.blank_like(value, ())
-            else:
-                self.__dict__[key] = leaves.blank_like(value, ())
-        return self
+        return _convert(self, leaves.emptied)
 
     @staticmethod
-    def empty(batch: "Batch", index: Any = None) -> "Batch":
+    def empty(batch: "Batch", index: object = None) -> "Batch":
         """A copy of `batch` after `empty_`."""
-        return Batch.empty_(map_leaves(_copy_array, batch), index)
+        return Batch.empty_(map_leaves(leaves.copied, batch), index)
 
-    def to_torch(self, dtype: torch.dtype | None = None, device: Any = "cpu") -> Self:
+    def to_torch(self, dtype: torch.dtype | None = None, device: Device = "cpu") -> Self:
         """Turn numeric leaves into tensors, in place and sharing memory where possible."""
-        for key, value in self.__dict__.items():
-            if isinstance(value, Batch):
-                Batch.to_torch(value, dtype, device)
-            elif isinstance(value, torch.Tensor):
-                self.__dict__[key] = value.to(device, dtype)
-            elif _is_numeric(value):
-                self.__dict__[key] = leaves.array_to_tensor(np.asarray(value)).to(device, dtype)
-        return self
+        return _convert(self, lambda leaf: leaves.as_tensor(leaf, dtype, device))
 
     def to_numpy(self) -> Self:
         """Turn tensors into arrays, in place and sharing memory where possible."""
-        for key, value in self.__dict__.items():
-            if isinstance(value, Batch):
-                Batch.to_numpy(value)
-            elif isinstance(value, torch.Tensor):
-                self.__dict__[key] = leaves.tensor_to_array(value)
-        return self
+        return _convert(self, leaves.as_array)
 
-    def __add__(self, other: Any) -> "Batch":
+    def __add__(self, other: object) -> "Batch":
         return _calculate(operator.add, self, other)
 
-    def __sub__(self, other: Any) -> "Batch":
+    def __sub__(self, other: object) -> "Batch":
         return _calculate(operator.sub, self, other)
 
-    def __mul__(self, other: Any) -> "Batch":
+    def __mul__(self, other: object) -> "Batch":
         return _calculate(operator.mul, self, other)
 
-    def __truediv__(self, other: Any) -> "Batch":
+    def __truediv__(self, other: object) -> "Batch":
         return _calculate(operator.truediv, self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def __iadd__(self, other: Any) -> Self:
+    def __iadd__(self, other: object) -> Self:
         return self._overwrite(self + other)
 
-    def __isub__(self, other: Any) -> Self:
+    def __isub__(self, other: object) -> Self:
         return self._overwrite(self - other)
 
-    def __imul__(self, other: Any) -> Self:
+    def __imul__(self, other: object) -> Self:
         return self._overwrite(self * other)
 
-    def __itruediv__(self, other: Any) -> Self:
+    def __itruediv__(self, other: object) -> Self:
         return self._overwrite(self / other)
 
     def _overwrite(self, result: "Batch") -> Self:
@@ -253,12 +245,14 @@ class Batch:
                 self.__dict__[key] = new
         return self
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Any, types: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Any:
         if function not in (np.mean, np.sum) or args[0] is not self:
             return function.__wrapped__(*args, **kwargs)
         options = {"axis": 0, **dict(zip(("axis", "dtype"), args[1:], strict=False)), **kwargs}
 
-        def reduce(leaf: Any) -> Any:
+        def reduce(leaf: object) -> object:
             if isinstance(leaf, torch.Tensor):
                 return getattr(leaf, function.__name__)(**options)
             return None if leaf is None else function(leaf, **options)
@@ -309,11 +303,11 @@ class AlignedBatch(Batch):
         return super().__getitem__(index)
 
 
-def wrap(entries: dict[str, Any], cls: type[Batch] = Batch) -> Batch:
+def wrap(values: dict[str, Any], cls: type[Batch] = Batch) -> Batch:
     """A Batch of values that are known to be valid. Nested dicts become Batches."""
     batch = object.__new__(cls)
     data = batch.__dict__
-    for key, value in entries.items():
+    for key, value in values.items():
         data[key] = wrap(value) if type(value) is dict else value
     return batch
 
@@ -327,7 +321,16 @@ def map_leaves(function: Callable[[Any], Any], batch: Batch) -> Batch:
     )
 
 
-def parse(value: Any) -> Any:
+def _convert(batch: AnyBatch, function: Callable[[object], object]) -> AnyBatch:
+    """`map_leaves` in place."""
+    for key, value in vars(batch).items():
+        vars(batch)[key] = (
+            _convert(value, function) if isinstance(value, Batch) else function(value)
+        )
+    return batch
+
+
+def parse(value: object) -> Any:
     """The form in which a Batch holds `value`."""
     if isinstance(value, np.ndarray):
         if value.dtype.kind in NUMERIC_KINDS:
@@ -342,31 +345,22 @@ def parse(value: Any) -> Any:
     if isinstance(value, NUMBERS):
         return np.asarray(value)
     # Subclasses such as named tuples are objects in their own right.
-    if type(value) not in (list, tuple, range):
+    if not (type(value) is list or type(value) is tuple or type(value) is range):
         return value
     if all(isinstance(item, NUMBERS) for item in value):
         return np.array(value)
-    if _are_rows(value):
+    if not isinstance(value, range) and _are_rows(value):
         return Batch.stack(value)
     nested = (list, tuple, range, np.ndarray)
     return leaves.stack([parse(item) if isinstance(item, nested) else item for item in value], 0)
-
-
-def _entries(source: "dict[str, Any] | Batch") -> dict[str, Any]:
-    # Never `source.items()`: a key may hide a method of the same name.
-    return vars(source) if isinstance(source, Batch) else source
 
 
 def _as_tree(batch: Batch) -> Tree:
     return {k: _as_tree(v) if isinstance(v, Batch) else v for k, v in vars(batch).items()}
 
 
-def _are_rows(items: Any) -> bool:
+def _are_rows(items: Sequence[object] | np.ndarray) -> bool:
     return len(items) > 0 and all(isinstance(item, dict | Batch) for item in items)
-
-
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, (np.ndarray, *NUMBERS)) and np.asarray(value).dtype != object
 
 
 def _leaves(batch: Batch) -> Iterator[tuple[str, Any]]:
@@ -377,13 +371,7 @@ def _leaves(batch: Batch) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
-def _copy_array(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.clone()
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-
-def _parts(batches: Any) -> list[Batch]:
+def _parts(batches: Iterable[Part]) -> list[Batch]:
     if isinstance(batches, dict | Batch):
         raise TypeError("Expected a sequence of dicts or Batches, but got a single one.")
     parts = list(batches)
@@ -393,7 +381,7 @@ def _parts(batches: Any) -> list[Batch]:
     return [part if isinstance(part, Batch) else Batch(part) for part in parts]
 
 
-def _assign(target: Batch, index: Any, source: Tree) -> None:
+def _assign(target: Batch, index: object, source: Tree) -> None:
     # Everything is checked first, so that a refused row changes nothing.
     for (*outer, key), value in list(plan_assignment(_as_tree(target), index, source)):
         owner = vars(target)
@@ -406,7 +394,7 @@ def _assign(target: Batch, index: Any, source: Tree) -> None:
             owner[key][index] = wrap(value) if type(value) is dict else value
 
 
-def _calculate(operation: Callable[[Any, Any], Any], batch: Batch, other: Any) -> Batch:
+def _calculate(operation: Callable[[Any, Any], Any], batch: Batch, other: object) -> Batch:
     if isinstance(other, Batch):
         if vars(batch).keys() != vars(other).keys():
             raise ValueError(f"The keys differ: {list(vars(batch))} and {list(vars(other))}.")

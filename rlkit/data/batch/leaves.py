@@ -14,13 +14,15 @@ from rlkit.spaces import object_array
 NUMERIC_KINDS = "biufc"
 ARRAYS = (np.ndarray, torch.Tensor)
 NUMBERS = (Number, np.bool_)
+_NUMERIC = (np.ndarray, *NUMBERS)
 
 Array = np.ndarray | torch.Tensor
+Device = str | int | torch.device
 Tree = dict[str, Any]
 """A Batch as nested dicts of its leaves."""
 
 
-def is_reserved(value: Any) -> bool:
+def is_reserved(value: object) -> bool:
     """Whether a part of a tree has keys at most, and no leaf."""
     return type(value) is dict and all(map(is_reserved, value.values()))
 
@@ -32,13 +34,13 @@ def object_leaf(items: Sequence[Any]) -> np.ndarray:
     )
 
 
-def shape_of(leaf: Any) -> tuple[int, ...]:
+def shape_of(leaf: object) -> tuple[int, ...]:
     if isinstance(leaf, Distribution):
         return tuple(leaf.batch_shape)
     return tuple(leaf.shape) if isinstance(leaf, ARRAYS) else ()
 
 
-def blank_like(leaf: Any, shape: tuple[int, ...]) -> Any:
+def blank_like(leaf: object, shape: tuple[int, ...]) -> Any:
     """Zeros, or `None`s for objects, of the leaf's own kind."""
     if isinstance(leaf, torch.Tensor):
         return leaf.new_zeros(shape)
@@ -105,7 +107,7 @@ def stack(parts: Sequence[Any], axis: int) -> Any:
         return torch.stack(list(parts), axis)
     if isinstance(parts[0], Distribution):
         return map_distributions(lambda *values: torch.stack(values, axis), *parts)
-    regular = all(isinstance(part, (np.ndarray, *NUMBERS)) for part in parts)
+    regular = all(isinstance(part, _NUMERIC) for part in parts)
     if regular and len({np.shape(part) for part in parts}) == 1:
         return np.stack(parts, axis)
     if axis != 0:
@@ -125,7 +127,7 @@ def concatenate(parts: Sequence[Any]) -> Any:
     return torch.cat(list(parts)) if _all_tensors(parts) else np.concatenate(parts)
 
 
-def equal(left: Any, right: Any) -> bool:
+def equal(left: object, right: object) -> bool:
     """Same shape and values; NaN equals NaN, so that a Batch equals its copy."""
     if left is right:
         return True
@@ -140,10 +142,8 @@ def equal(left: Any, right: Any) -> bool:
 
         map_distributions(compare, left, right)
         return all(matches)
-    left, right = (tensor_to_array(x) if torch.is_tensor(x) else x for x in (left, right))
-    if not isinstance(left, (np.ndarray, *NUMBERS)) or not isinstance(
-        right, (np.ndarray, *NUMBERS)
-    ):
+    left, right = as_array(left), as_array(right)
+    if not (isinstance(left, _NUMERIC) and isinstance(right, _NUMERIC)):
         return type(left) is type(right) and _equal_objects(left, right)
     left, right = np.asarray(left), np.asarray(right)
     if left.shape != right.shape:
@@ -155,7 +155,7 @@ def equal(left: Any, right: Any) -> bool:
     return all(map(equal, left.flat, right.flat))
 
 
-def _equal_objects(left: Any, right: Any) -> bool:
+def _equal_objects(left: object, right: Any) -> bool:
     if isinstance(left, dict):
         return left.keys() == right.keys() and all(equal(left[key], right[key]) for key in left)
     if isinstance(left, list | tuple):
@@ -163,16 +163,34 @@ def _equal_objects(left: Any, right: Any) -> bool:
     return bool(left == right)
 
 
-def tensor_to_array(tensor: torch.Tensor) -> np.ndarray:
-    if tensor.dtype == torch.bfloat16:  # NumPy has no such type.
-        tensor = tensor.float()
-    return tensor.detach().cpu().numpy()
+def as_array(leaf: object) -> object:
+    """A tensor as an array, in the same memory where possible; anything else as it is."""
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    is_unknown_to_numpy = leaf.dtype == torch.bfloat16
+    return (leaf.float() if is_unknown_to_numpy else leaf).detach().cpu().numpy()
 
 
-def array_to_tensor(array: np.ndarray) -> torch.Tensor:
-    """Shares memory, unless the array is one that torch cannot share."""
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder())
-    elif not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides):
-        array = array.copy()
-    return torch.from_numpy(array)
+def as_tensor(leaf: object, dtype: torch.dtype | None, device: Device) -> object:
+    """Numbers as a tensor, in the same memory where torch can share it; objects as they are."""
+    if isinstance(leaf, _NUMERIC) and (array := np.asarray(leaf)).dtype != object:
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder())
+        elif not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides):
+            array = array.copy()
+        leaf = torch.from_numpy(array)
+    return leaf.to(device, dtype) if isinstance(leaf, torch.Tensor) else leaf
+
+
+def copied(leaf: object) -> object:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def emptied(leaf: object) -> object:
+    """Zeros in the leaf's own memory, if it has any."""
+    if not isinstance(leaf, ARRAYS):
+        return blank_like(leaf, ())
+    leaf[...] = blank_like(leaf, ())
+    return leaf

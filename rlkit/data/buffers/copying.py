@@ -19,7 +19,7 @@ ADDRESS = 0  # Of an array's first row.
 ROW_BYTES = 1
 
 _INT = ir.IntType(32)
-_Intrinsic = tuple[Signature, Callable[..., None]]
+_Intrinsic = tuple[Signature, Callable[..., object]]
 
 
 def is_plain(array: np.ndarray) -> bool:
@@ -44,6 +44,12 @@ def _procedure(arguments: int, build: Callable[..., object]) -> _Intrinsic:
 
 def _pointer(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.inttoptr(address, cgutils.voidptr_t)
+
+
+@intrinsic
+def pointer(_: object, address: types.Type) -> _Intrinsic:
+    """For `numba.carray`."""
+    return types.voidptr(types.int64), lambda _, builder, __, values: _pointer(builder, values[0])
 
 
 @intrinsic

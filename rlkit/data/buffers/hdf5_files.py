@@ -1,7 +1,7 @@
 """Buffers in HDF5: numeric columns as datasets that any tool reads, the rest as a checkpoint."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from rlkit import checkpoint
 from rlkit.data import hdf5
 from rlkit.data.batch.leaves import NUMERIC_KINDS
 from rlkit.data.buffers.memory import check_fits, memory_limit
+from rlkit.data.buffers.reading import ReadableBuffer
 from rlkit.data.buffers.store import FIXED, Store
 from rlkit.errors import CheckpointError, DatasetError
 from rlkit.spaces import Columns, allocate, leaves
@@ -19,7 +20,7 @@ STATE = "rlkit_buffer"
 VERSION = 1
 
 
-def save(buffer: Any, path: str | os.PathLike[str], compression: str | None) -> None:
+def save(buffer: ReadableBuffer, path: str | os.PathLike[str], compression: str | None) -> None:
     if compression not in (None, "gzip", "lzf"):
         raise ValueError(f'compression must be None, "gzip" or "lzf", not {compression!r}.')
     store = buffer._store
@@ -58,7 +59,7 @@ def _reserve(size: int) -> None:
         )
 
 
-def read_entries(file: Any, reserve: Callable[[int], None]) -> dict[str, Any]:
+def read_entries(file: Container[str], reserve: Callable[[int], None]) -> dict[str, Any]:
     if STATE not in file:
         raise DatasetError(
             "save_hdf5 did not write it. For datasets, call rlkit.offline.read_dataset."
@@ -108,8 +109,15 @@ def _split(columns: dict[str, Columns], slots: np.ndarray, size: int) -> tuple[A
     return arrays, rest, names
 
 
-def _join(columns: Any, tree: Any, names: Any, slots: np.ndarray, size: int, path: str) -> None:
-    if not (type(columns) is type(tree) is type(names) is dict and names.keys() <= columns.keys()):
+def _join(
+    columns: object, tree: object, names: object, slots: np.ndarray, size: int, path: str
+) -> None:
+    if (
+        type(columns) is not dict
+        or type(tree) is not dict
+        or type(names) is not dict
+        or names.keys() - columns
+    ):
         raise DatasetError(f"the column {path.rstrip('/')!r} is missing or damaged.")
     if unknown := tree.keys() - names.keys():
         raise DatasetError(f"the buffer has no column {path + min(unknown)!r}.")

@@ -31,7 +31,7 @@ class Infos(np.ndarray):
     def __contains__(self, key: object) -> bool:
         return len(self) > 0 and key in self[0]
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401 (this is `get`)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from rlkit.checkpoint import register
 from rlkit.data.batch.core import Batch
-from rlkit.spaces import Columns
+from rlkit.spaces import Columns, tree_map
 
 
 def show_rows(columns: Columns, rows: slice) -> Any:
@@ -18,7 +18,7 @@ def show_rows(columns: Columns, rows: slice) -> Any:
     return shown
 
 
-def refuse_replacement(key: str, shown: Any, value: Any, outer: str = "") -> None:
+def refuse_replacement(key: str, shown: object, value: object, outer: str = "") -> None:
     """Let only `buffer.rew *= 2` pass, which changes a column and then assigns it to itself."""
     if shown is None:
         raise AttributeError(
@@ -35,16 +35,16 @@ def refuse_replacement(key: str, shown: Any, value: Any, outer: str = "") -> Non
 class RawColumns(Batch):
     """A nested column. It is made anew at each access, so a change to its keys would be lost."""
 
-    def __setattr__(self, key: str, value: Any) -> None:
+    def __setattr__(self, key: str, value: object) -> None:
         refuse_replacement(key, vars(self).get(key), value, "<column>.")
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         if isinstance(index, str):
             setattr(self, index, value)
         else:
             super().__setitem__(index, value)
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             "These are a buffer's own columns, whose keys, length and types only add and "
             "set_batch change. Assign to a column's rows with [:], or work on buffer[:], a copy."
@@ -53,7 +53,7 @@ class RawColumns(Batch):
     __delattr__ = __delitem__ = pop = update = cat_ = stack_ = _refuse
 
     def _overwrite(self, result: Batch) -> Self:
-        if not _has_same_types(self, result):
+        if _types(self) != _types(result):
             self._refuse()
         return super()._overwrite(result)
 
@@ -62,16 +62,15 @@ class RawColumns(Batch):
         return Batch, (), vars(self)
 
 
-def _is_same_memory(column: Any, value: Any) -> bool:
+def _is_same_memory(column: object, value: object) -> bool:
     if isinstance(column, Batch) and isinstance(value, Batch):
         ours, theirs = vars(column), vars(value)
         same_keys = ours.keys() == theirs.keys()
         return same_keys and all(_is_same_memory(ours[key], theirs[key]) for key in ours)
-    arrays = type(column) is type(value) is np.ndarray
-    return arrays and column.__array_interface__ == value.__array_interface__
+    if type(column) is np.ndarray and type(value) is np.ndarray:
+        return column.__array_interface__ == value.__array_interface__
+    return False
 
 
-def _has_same_types(column: Any, value: Any) -> bool:
-    if isinstance(column, Batch):
-        return all(_has_same_types(part, vars(value)[key]) for key, part in vars(column).items())
-    return (column.dtype, column.shape) == (value.dtype, value.shape)
+def _types(batch: Batch) -> dict[str, object]:
+    return tree_map(lambda array: (array.dtype, array.shape), batch)

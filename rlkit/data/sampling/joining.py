@@ -25,7 +25,7 @@ def completed(parts: Sequence[Batch]) -> list[Batch]:
 
 def join_views(parts: Sequence[Batch], counts: tuple[int, int]) -> Batch:
     first, second = map(vars, completed(parts))
-    joined = {}
+    joined: dict[str, Columns] = {}
     for key in first:
         pair: Sequence[Columns] = first[key], second[key]
         if key in ("next", "history"):

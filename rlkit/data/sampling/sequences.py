@@ -27,7 +27,7 @@ class SequenceReader(TransitionReader):
         used, trained = slice(reach - before, reach + after + 1), slice(burn_in, burn_in + length)
         window, valid = around[used], exists[used]
 
-        batch, slots, _ = self.rows(length * len(drawn), window[trained].ravel())
+        batch, slots = self.rows(length * len(drawn), window[trained].ravel())
         histories = self._add_memory(batch, window, valid) if "memory" in self.inputs.state else []
         if self.hindsight is not None:
             # All steps of a window get one goal: that which its drawn step would get alone.
@@ -61,9 +61,8 @@ class SequenceReader(TransitionReader):
         histories = []
 
         def add_history(view: Batch, steps: int, position: np.ndarray) -> None:
-            slots = window[:steps].ravel()
-            history = self.view(slots)
-            history.state, history.restart = self.memory(slots), restart[:steps]
+            history = self.history(window[:steps].ravel())
+            history.restart = restart[:steps]
             view.history, view.position = history, (position * count + sequences).ravel()
             histories.append(history)
 

@@ -4,9 +4,11 @@ A small network's update takes less time than the NumPy calls that would gather 
 """
 
 import numpy as np
+from numba import carray
 
 from rlkit.data.batch.core import Batch
 from rlkit.data.buffers import kernels
+from rlkit.data.buffers.copying import pointer, prefetch
 from rlkit.data.buffers.gathering import Gatherer, copy_rows
 from rlkit.data.buffers.hindsight import Goals, HERReplayBuffer
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
@@ -41,22 +43,26 @@ class TransitionReader:
         buffer, store, kind = self.buffer, self.buffer._store, type(self.buffer)
         if not store.table.columns:
             raise empty_buffer_error()
-        self.present = ViewReader(buffer, self.inputs, following=False)
-        self.present.add("act", "act")
-        self._stored = self.present.stored
+        self._present = ViewReader(buffer, self.inputs, following=False)
+        self._present.add("act", "act")
+        self._stored = self._present.stored
         if self.n_step:
             scalar_rewards(store.table.columns["rew"][:1])
             self._following = ViewReader(buffer, self.inputs, following=True)
             self._stored = {**self._stored, "next": self._following.stored}
         rew, terminated, _, done = store.core()
-        self._arguments = store.rings, rew, terminated, done, self.gamma, self.n_step or 1
+        self._held = store.rings, rew, terminated, done
+        if not all(array.flags.c_contiguous for array in self._held):
+            raise ValueError("The buffer's rewards and flags must be contiguous arrays.")
+        self._core = np.array([(array.ctypes.data, len(array)) for array in self._held])
         is_uniform = kind.sample_indices is ReplayBuffer.sample_indices and store.stack_num == 1
         self._draws_natively = is_uniform and kind._draw is ReplayBuffer._draw
         self._gatherers: dict[int, Gatherer] = {}
+        self._is_partial = True  # Until the views have shown that they compute nothing.
         self._columns, self._stack_num = store.table.columns, store.stack_num
 
     def draw(self, count: int) -> tuple[Batch, np.ndarray]:
-        batch, slots, _ = self.rows(count, None)
+        batch, slots = self.rows(count, None)
         if self.hindsight is not None:
             self.relabel(batch, slots, self.hindsight.draw_goals(slots))
         if self.prioritized is not None:
@@ -64,54 +70,59 @@ class TransitionReader:
         return batch, slots
 
     def read(self, slots: np.ndarray) -> Batch:
-        batch, slots, last = self.rows(len(slots), slots)
+        batch = self.rows(len(slots), slots)[0]
         if "memory" in self.inputs.state:
             batch.state = self.memory(slots)
             if self.n_step:
-                batch.next.history = Batch(self.view(last), state=self.memory(last))
-                batch.next.position = np.arange(len(last))
+                last = self.buffer.windows(slots, 0, self.n_step - 1)[0][-1]
+                batch.next.history, batch.next.position = self.history(last), np.arange(len(last))
         return batch
 
-    def rows(self, count: int, slots: np.ndarray | None) -> tuple[Batch, np.ndarray, np.ndarray]:
-        """The stored transitions at `slots`, or at drawn ones; their slots; their last slots."""
+    def rows(self, count: int, given: np.ndarray | None) -> tuple[Batch, np.ndarray]:
+        """The stored transitions at the `given` slots, or at drawn ones, and those slots."""
         buffer = self.buffer
         store = buffer._store
         if store.table.columns is not self._columns or store.stack_num != self._stack_num:
             self._bind()
+        if given is None and not self._draws_natively:
+            given = buffer.sample_indices(count)
+            count = len(given)  # A subclass may draw fewer.
         gatherer = self._gatherers.get(count) or self._new_gatherer(count)
-        if slots is None and self._draws_natively:
-            rings, rew, slots = buffer._ring_count, buffer._rng.random(count), np.empty(count, int)
+        record = np.empty((), gatherer.record)
+        slots, rew = record["slots"], record["rew"]
+        if given is None:
+            buffer._rng.random(out=rew)
         else:
-            slots = np.array(buffer.sample_indices(count) if slots is None else slots, int)
-            if len(slots) != count:  # A subclass may draw fewer than it is asked for.
-                return self.rows(len(slots), slots)
-            rings, rew = 0, np.empty(count)
-        last, discount = np.empty(count, int), np.empty(count)
-        block = np.empty(gatherer.block_bytes, np.uint8)
-        if not _fill(*self._arguments, rings, gatherer.table, block, slots, last, rew, discount):
+            slots[...] = given
+        rings = buffer._ring_count if given is None else 0
+        if not _fill(self._core, gatherer.table, slots, rings, self.gamma, self.n_step):
             raise empty_buffer_error()
-        batch = gatherer.assemble(block, slots, last)
-        self.present.complete(batch, slots)
+        batch = gatherer.assemble(record)
         if self.n_step:
             entries = batch.__dict__
-            entries["rew"], entries["discount"] = rew, discount
-            self._following.complete(entries["next"], last)
-        return batch, slots, last
+            entries["rew"], entries["discount"] = rew, record["discount"]
+        if self._is_partial:
+            is_partial = self._present.complete(batch, slots)
+            if self.n_step:
+                is_partial |= self._following.complete(batch.next, record["last"])
+            self._is_partial = is_partial
+        return batch, slots
 
     def _new_gatherer(self, count: int) -> Gatherer:
         if len(self._gatherers) >= _MOST_SIZES:
             self._gatherers.clear()
-        gatherer = self._gatherers[count] = Gatherer(self._stored, count, late="next")
-        return gatherer
-
-    def view(self, slots: np.ndarray) -> Batch:
-        """Only the networks' inputs. `rows` must have been called since the last write."""
-        view = self.present(slots)
-        del view["act"]
-        return view
+        self._gatherers[count] = Gatherer(self._stored, count, "next", ("rew", "discount"))
+        return self._gatherers[count]
 
     def memory(self, slots: np.ndarray) -> dict[str, np.ndarray]:
         return stored_state(self.buffer, self.inputs, slots, ["memory"])
+
+    def history(self, slots: np.ndarray) -> Batch:
+        """A view for memory to run over, after a call of `rows`."""
+        view = self._present(slots)
+        del view["act"]
+        view.state = self.memory(slots)
+        return view
 
     def relabel(self, batch: Batch, slots: np.ndarray, goals: Goals) -> None:
         """Give the rows those goals, and the rewards that they would have earned."""
@@ -124,24 +135,27 @@ class TransitionReader:
 
 @kernel
 def _fill(
-    rings: np.ndarray,
-    rewards: np.ndarray,
-    terminated: np.ndarray,
-    done: np.ndarray,
-    gamma: float,
-    n_step: int,
-    drawn_rings: int,
-    table: np.ndarray,
-    block: np.ndarray,
-    slots: np.ndarray,
-    last: np.ndarray,
-    rew: np.ndarray,
-    discount: np.ndarray,
+    core: np.ndarray, table: np.ndarray, slots: np.ndarray, drawn: int, gamma: float, n_step: int
 ) -> bool:
-    """With `drawn_rings`, the slots are first picked by the uniform numbers in `rew`."""
-    if drawn_rings and not kernels.pick(rings[:drawn_rings], rew, slots):
+    """Fill the record that starts with `slots`. Returns false if there was nothing to draw.
+
+    With `drawn` rings, the uniform numbers in "rew" first pick the slots from those. Each array
+    that a kernel takes costs time, so the store's come in `core`, as address and length.
+    """
+    rings = carray(pointer(core[0, 0]), (core[0, 1], kernels.FIELDS), np.int64)
+    rewards = carray(pointer(core[1, 0]), (core[1, 1], 1), np.float64)
+    terminated = carray(pointer(core[2, 0]), core[2, 1], np.bool_)
+    done = carray(pointer(core[3, 0]), core[3, 1], np.bool_)
+    record, count = np.int64(slots.ctypes.data), len(slots)
+    last = carray(pointer(record + 8 * count), count, np.int64)
+    rew = carray(pointer(record + 16 * count), count, np.float64)
+    discount = carray(pointer(record + 24 * count), count, np.float64)
+    if drawn and not kernels.pick(rings[:drawn], rew, slots):
         return False
-    rew[:] = 0
+    for row in range(count):
+        prefetch(core[1, 0] + 8 * slots[row])
+        prefetch(core[2, 0] + slots[row])
+        rew[row] = 0
     kernels.nstep(rings, rewards, terminated, done, slots, gamma, n_step, rew, discount, last)
-    copy_rows(table, slots, last, block)  # `nstep` has checked the slots.
+    copy_rows(table, slots, last)  # `nstep` has checked the slots.
     return True

@@ -74,12 +74,13 @@ class ViewReader:
         self.complete(view, slots)
         return view
 
-    def complete(self, view: Batch, slots: np.ndarray) -> None:
-        """Add the other keys to the rows of `stored`."""
+    def complete(self, view: Batch, slots: np.ndarray) -> bool:
+        """Add the other keys to the rows of `stored`. Returns whether there are any."""
         for key, compute in self.computed.items():
             vars(view)[key] = from_columns(compute(slots))
         if self._has_inner_mask:
             self._add_inner_mask(view)
+        return self._has_inner_mask or bool(self.computed)
 
     def _add_inner_mask(self, view: Batch) -> None:
         actions, mask = self._actions, None
