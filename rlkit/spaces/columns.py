@@ -100,7 +100,7 @@ def tree_map(function: Callable[..., object], tree: Columns, *others: Columns) -
     }
 
 
-def leaves(tree: Columns) -> Iterator[Any]:
+def leaves(tree: object) -> Iterator[Any]:
     """The leaves of nested dicts, in the order of their keys."""
     if type(tree) is dict:
         for part in tree.values():
@@ -109,7 +109,7 @@ def leaves(tree: Columns) -> Iterator[Any]:
         yield tree
 
 
-def leaves_with_paths(tree: Columns, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves_with_paths(tree: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if type(tree) is dict:
         for key, part in tree.items():
             yield from leaves_with_paths(part, (*path, key))
@@ -117,7 +117,7 @@ def leaves_with_paths(tree: Columns, path: Path = ()) -> Iterator[tuple[Path, An
         yield path, tree
 
 
-def has_leaves(tree: Columns) -> bool:
+def has_leaves(tree: object) -> bool:
     """Whether it holds an array, and not only keys."""
     return next(leaves(tree), None) is not None
 

@@ -129,7 +129,7 @@ class MaskFinder:
         return path[-1] == "mask" and is_grid and not self.fits(np.ones_like(value, bool))
 
 
-def _named(columns: Columns, path: Path) -> Iterator[Found]:
+def _named(columns: object, path: Path) -> Iterator[Found]:
     for key, value in columns.items() if isinstance(columns, dict) else ():
         if key in _WATCHED:
             yield (*path, key), value
@@ -137,7 +137,7 @@ def _named(columns: Columns, path: Path) -> Iterator[Found]:
             yield from _named(value, (*path, key))
 
 
-def _at(columns: Columns, path: Path) -> Found | None:
+def _at(columns: object, path: Path) -> Found | None:
     for key in path:
         if not isinstance(columns, dict) or key not in columns:
             return None
