@@ -24,7 +24,7 @@ import torch
 from gymnasium import spaces
 
 import rlkit
-from rlkit.distributed import RolloutWorkers, WorkerCollector, weights
+from rlkit.distributed import RolloutWorkers, WorkerCollector
 from rlkit.policy import PPO
 
 HERE = Path(__file__).resolve().parent
@@ -66,7 +66,7 @@ def seconds(action: Callable[[], Any], clock: Callable[[], float] = time.perf_co
     return clock() - started
 
 
-def scaling(name: str, env: Any, many: int, steps: int, target: float) -> dict[str, Any]:
+def scaling(name: str, env: Any, many: int, steps: int) -> dict[str, Any]:
     """Steps per second into the learner's buffer, with one env in each worker."""
     rates: dict[int, list[float]] = {1: [], many: []}
     with ExitStack() as stack:
@@ -81,7 +81,7 @@ def scaling(name: str, env: Any, many: int, steps: int, target: float) -> dict[s
                 spent = seconds(partial(collector.collect, steps * count))
                 rates[count].append(steps * count / spent)
     one, all_ = (statistics.median(each) for each in rates.values())
-    return {"env": name, "workers": many, "one": one, "many": all_, "target": target}
+    return {"env": name, "workers": many, "one": one, "many": all_}
 
 
 def costs(name: str, algorithm: str, env: Any, repeats: int, **settings: Any) -> dict[str, Any]:
@@ -105,7 +105,7 @@ def costs(name: str, algorithm: str, env: Any, repeats: int, **settings: Any) ->
         updates = 1 if policy.on_policy else rows / policy.train_every
         return {
             "run": name,
-            "weight_bytes": weights.pack(policy, collector._job.unneeded).tensors.nbytes,
+            "weight_bytes": collector._sender.pack().tensors.nbytes,
             "broadcast": broadcast,
             "fragment": whole - broadcast,
             "update": updates * median(partial(policy.update, collector.buffer)),
@@ -115,13 +115,13 @@ def costs(name: str, algorithm: str, env: Any, repeats: int, **settings: Any) ->
 
 def tables(results: dict[str, Any]) -> str:
     lines = [
-        "| Env | Workers | Steps/s with one | With all | Speed-up | Target |",
-        "|---" * 6 + "|",
+        "| Env | Workers | Steps/s with one | With all | Speed-up |",
+        "|---" * 5 + "|",
     ]
     for row in results["scaling"]:
         lines.append(
             f"| {row['env']} | {row['workers']} | {row['one']:,.0f} | {row['many']:,.0f} "
-            f"| {row['many'] / row['one']:.2f} | {row['target']:g} |"
+            f"| {row['many'] / row['one']:.2f} |"
         )
     heads = ["Run", "Weights", "Broadcast", "Fragment", "Update", "Sampling", "Saturates at"]
     lines += ["", f"| {' | '.join(heads)} | With 5 ms steps |", "|---" * 8 + "|"]

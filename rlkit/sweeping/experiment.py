@@ -19,7 +19,7 @@ from rlkit.policy import algorithms
 from rlkit.redaction import HIDDEN, find_secrets, hide
 from rlkit.spelling import suggestion
 from rlkit.sweeping import criteria
-from rlkit.sweeping.trial import Trial, describe, settings_of
+from rlkit.sweeping.trial import Algorithm, Trial, describe, settings_of
 from rlkit.trainer.limits import Limits
 
 VERSION = 1
@@ -146,6 +146,8 @@ def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list
             given["eval_env"] = _env(given["eval_env"])
         if files.is_file_name(given.get("preset")):  # another machine starts in another folder
             given["preset"] = str(check_path("preset", given["preset"]).absolute())
+        if isinstance(given.get("init_from"), str | os.PathLike):
+            given["init_from"] = str(check_path("init_from", given["init_from"]).absolute())
         words = [name] * bool(name) + [_name(algorithm)] * (not name or len(called) > 1)
         method = " ".join([*words, *labels])
         given = datasets.with_absolute_paths(given)
@@ -189,25 +191,26 @@ def _check_shape(part: Mapping[str, Any], values: Mapping[str, Any]) -> None:
             )
 
 
-def _table(name: str, value: Any) -> dict[str, Any]:
+def _table(name: str, value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping | None):
         raise ValueError(f"{name} must be a table of keys and values, not {value!r:.60}.")
     return dict(value or {})
 
 
-def _several(name: str, value: Any) -> list[Any]:
+def _several(name: str, value: object) -> list[Any]:
     if isinstance(value, list | tuple) and not value:
         raise ValueError(f"{name} is an empty list.")
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> Any:
     """A number in quotes, as a setting may be. Other text is left for its check to name."""
-    is_number = isinstance(value, str) and re.fullmatch(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?", value)
-    return float(value) if is_number else value
+    if isinstance(value, str) and re.fullmatch(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?", value):
+        return float(value)
+    return value
 
 
-def _seeds(seeds: Any, first: int) -> Sequence[int]:
+def _seeds(seeds: object, first: int) -> Sequence[int]:
     if isinstance(seeds, list | tuple | range):
         return [
             check_count("Each seed", _number(seed), 0) for seed in _several("seeds", list(seeds))
@@ -215,19 +218,19 @@ def _seeds(seeds: Any, first: int) -> Sequence[int]:
     return range(first, first + min(check_count("seeds", _number(seeds)), 2**31))
 
 
-def _env(env: Any) -> Any:
+def _env(env: object) -> object:
     if not isinstance(env, str) and not callable(env):
         raise TypeError(f"Each trial makes its own env, so give an id or a function, not {env!r}.")
     env = naming.resolve_env(env) if isinstance(env, str) else env
     return env_ids.known_id(env) if isinstance(env, str) else env
 
 
-def _name(algorithm: Any) -> str:
+def _name(algorithm: Algorithm) -> str:
     named = (name for name, cls in algorithms().items() if cls is algorithm)
     return algorithm if isinstance(algorithm, str) else next(named, algorithm.__name__)
 
 
-def _grid_label(key: str, value: Any, choices: Sequence[Any], choice: Any) -> str:
+def _grid_label(key: str, value: object, choices: Sequence[object], choice: object) -> str:
     """Choices that differ only in their secrets are told apart by their place in the list."""
     label = f"{key}={_label(describe({key: value})[key])}"
     if HIDDEN not in label:
@@ -237,7 +240,7 @@ def _grid_label(key: str, value: Any, choices: Sequence[Any], choice: Any) -> st
     return f"{label} #{place + 1}" if shown.count(shown[place]) > 1 else label
 
 
-def _label(value: Any) -> str:
+def _label(value: object) -> str:
     value = describe(value)
     if isinstance(value, dict):
         return ",".join(f"{key}:{_label(item)}" for key, item in value.items())

@@ -115,6 +115,11 @@ def main():
             check_learnt_on_two_nodes(trainer)
         print("node removal", flush=True)
         assert ray.is_initialized()
+        with RayVectorEnv([BanditEnv]) as envs:
+            ray.shutdown()
+            with pytest.raises(ConnectionError, match="has left its Ray cluster"):
+                envs.reset()
+        assert not ray.is_initialized()
     finally:
         ray.shutdown()
         cluster.shutdown()

@@ -142,9 +142,17 @@ def test_workers_exit_when_the_learner_is_killed_outright():
 
 
 @pytest.mark.parametrize("is_resumed", [False, True])
-def test_what_a_function_changed_in_the_envs_outlasts_their_worker(is_resumed):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda trainer: trainer.collector.foreach_env(lambda env: setattr(env, "length", 2)),
+        lambda trainer: trainer.set_env_attr("length", 2),
+    ],
+    ids=["foreach_env", "set_env_attr"],
+)
+def test_a_change_to_the_envs_outlasts_their_worker(change, is_resumed):
     trainer = small_run("ppo", Counter)
-    trainer.collector.foreach_env(lambda env: setattr(env, "length", 2))
+    change(trainer)
     trainer.step()
     if is_resumed:
         with trainer:
@@ -153,4 +161,17 @@ def test_what_a_function_changed_in_the_envs_outlasts_their_worker(is_resumed):
         os.kill(process_ids(trainer.collector)[1], signal.SIGKILL)
         with pytest.warns(RuntimeWarning, match="It is replaced"):
             trainer.step()
-        assert trainer.collector.foreach_env(lambda env: env.length) == [2, 2]
+        assert trainer.collector.env.get_env_attr("length") == [2, 2]
+        saved = trainer.save()
+    with rlkit.load(saved, env=Counter) as resumed:
+        assert resumed.collector.env.get_env_attr("length") == [2, 2]
+
+
+def test_a_restore_takes_an_attribute_back_from_later_successors_too():
+    with small_run("ppo", Counter) as trainer:
+        saved = trainer.save()
+        trainer.set_env_attr("length", 2)
+        trainer.restore(saved)
+        os.kill(process_ids(trainer.collector)[1], signal.SIGKILL)
+        with pytest.warns(RuntimeWarning, match="It is replaced"):
+            assert trainer.collector.env.get_env_attr("length") == [5, 5]

@@ -78,6 +78,7 @@ def test_dead_worker_is_named_with_its_cause(fault, cause):
     envs.reset()
     with pytest.raises(EnvWorkerError, match=f"env 1 .*{cause}"):
         envs.step([0, 1])
+    assert envs.is_closed
     envs.close()
 
 
@@ -107,6 +108,16 @@ def test_restart_cuts_the_episodes_of_the_dead_worker_only(wrap):
         assert envs.get_env_attr("length") == [50] * 3
         with pytest.raises(EnvWorkerError, match="used up"):
             columnar.step(np.array([1, 0, 0]), ids)
+
+
+def test_successor_gets_no_attribute_that_a_restore_took_back():
+    with SubprocVectorEnv([lambda: Faulty("kill")], max_restarts=1) as envs:
+        first, saved = envs.get_env_attr("length"), envs._snapshot()
+        envs.set_env_attr("length", 50)
+        envs._restore(saved)
+        os.kill(envs.foreach_env(lambda env: os.getpid())[0], signal.SIGKILL)
+        with pytest.warns(RuntimeWarning, match="replaced"):
+            assert envs.get_env_attr("length") == first
 
 
 def test_worker_that_died_while_idle_is_replaced_on_reset():

@@ -189,6 +189,20 @@ def test_tuning_finds_the_best_value_goes_on_and_writes_a_preset_that_train_take
         rlkit.tune(experiment, out, tmp_path / "runs", search={"gamma": [0.5]})
 
 
+def test_a_tuned_preset_keeps_wrappers_and_init_from(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    wrappers = [{"wrapper": gymnasium.wrappers.TimeLimit, "max_episode_steps": 3}]
+    rlkit.train(**TINY, hidden=(5,), progress=False).save("source.ckpt")
+    given = {"wrappers": wrappers, "init_from": "source.ckpt", "eval_wrappers": [lambda env: env]}
+    rlkit.tune(TINY, "best.toml", "runs", candidates=1, search={"gamma": [0.5]}, **given)
+    assert "# eval_wrappers has no place in a preset" in Path("best.toml").read_text()
+    best = next(Path("runs").glob("*/candidate-0/seed-100"))
+    assert rlkit.load_policy(best).hidden == (5,)
+    monkeypatch.chdir("runs")
+    trainer = rlkit.train("ppo", "CartPole-v1", preset="../best.toml", progress=False)
+    assert (trainer.policy.hidden, trainer.result["return_mean"]) == ((5,), 3)
+
+
 def test_the_tune_command_overwrites_only_its_own_files(cli, monkeypatch):
     line = "tune a.yaml --candidates 1 --search hidden 4,4 --search lr log:1e-4,1e-3 --out b.toml"
     assert cli(line)[0] == 0
