@@ -151,8 +151,8 @@ def main() -> None:
         costs("IMPALA, 4×84×84 frames", "impala", Frames, 3, **rollout),
     ]
     results["scaling"] = [
-        scaling("Computes at each step", partial(Slow, work=30_000), 2, 128, 1.7),
-        scaling("Sleeps 5 ms a step", partial(Slow, sleep=SLOW_STEP), 16, 100, 12),
+        scaling("Computes at each step", partial(Slow, work=30_000), 2, 128),
+        scaling("Sleeps 5 ms a step", partial(Slow, sleep=SLOW_STEP), 16, 100),
     ]
     print(text := tables(results))
     if not options.dry_run:

@@ -80,7 +80,7 @@ class WorkerCollector:
         if workers.pool.setup:
             raise ValueError("These workers already sample for another collector. Start new ones.")
         self.policy: Any = policy
-        if sends_rows and self.policy.evolves:
+        if sends_rows and isinstance(policy, BasePolicy) and policy.evolves:
             raise TypeError(
                 f"{type(policy).__name__} learns from returns, not transitions. Give num_workers "
                 "to rlkit.train."

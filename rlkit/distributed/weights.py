@@ -52,7 +52,7 @@ def add_pending(policy: nn.Module, statistics: list[RunningMeanStd]) -> None:
 
 def pack(policy: nn.Module, unneeded: Kinds) -> Weights:
     flat = [_bytes_of(tensor) for tensor in _tensors(policy, unneeded)]
-    attributes = [
+    attributes: list[dict[str, object]] = [
         {
             name: value.copy() if isinstance(value, np.ndarray) else value
             for name, value in vars(each).items()

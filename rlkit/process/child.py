@@ -69,7 +69,8 @@ class Child(ABC):
 
     def finish_call(self, reply: bytes) -> None:
         """Give the oldest call its outcome, and send the next."""
-        call, notices = self.calls.popleft(), ()
+        call = self.calls.popleft()
+        notices: list[tuple[type[Warning], str]] = []
         try:
             call.outcome, notices = decode(reply, self._shared)
         except Exception as error:

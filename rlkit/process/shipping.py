@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import cloudpickle
 import numpy as np
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
 # A smaller array crosses the pipe in less time than two more system calls take.
 _SHARED_FROM_BYTES = 8192

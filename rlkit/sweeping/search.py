@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rlkit.experiment import keywords, options
 from rlkit.experiment.training import keyword_names
-from rlkit.extras import require
 from rlkit.policy import BasePolicy
 from rlkit.redaction import hide
 from rlkit.sweeping.records import read_record, write_record
@@ -26,9 +26,13 @@ class Search:
     """`table` has a range or a list for each setting. If empty, the usual ones but the `fixed`."""
 
     def __init__(
-        self, cls: type[BasePolicy], table: Mapping[str, Any], fixed: Mapping[str, object]
+        self,
+        optuna: ModuleType,
+        cls: type[BasePolicy],
+        table: Mapping[str, Any],
+        fixed: Mapping[str, object],
     ) -> None:
-        self._optuna = require("optuna", "tune", "Tuning")
+        self._optuna = optuna
         self._table: Mapping[str, Any] = table or {
             name: each
             for name, each in _USUAL.items()
@@ -43,7 +47,7 @@ class Search:
             self._study = self._optuna.create_study(direction="maximize")
 
     def ask(self, number: int, root: Path) -> dict[str, Any]:
-        """A candidate's values. One that `root` knows gets the same again, so a search can go on."""
+        """A candidate's values. One that `root` knows gets them again, so a search can go on."""
         if number == 0:
             return {}
         file, table, study = root / "candidates" / f"{number}.json", self._table, self._study

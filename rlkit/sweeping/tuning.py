@@ -12,6 +12,7 @@ from rlkit.atomic import replace_file
 from rlkit.checks import check_count
 from rlkit.experiment import keywords
 from rlkit.experiment.training import find_algorithm
+from rlkit.extras import require
 from rlkit.redaction import hide
 from rlkit.sweeping.experiment import Experiment, Source
 from rlkit.sweeping.running import open_runner
@@ -59,6 +60,7 @@ def tune(
         ValueError: The experiment has a mistake, or no candidate finished with a score.
         FileExistsError: `out` is another file, or `run_dir` holds another search.
     """
+    optuna = require("optuna", "tune", "Tuning")
     path, count = check_out(out), check_count("candidates", candidates)
     plan = Experiment(experiment, overrides, modules)
     table = _take_search(plan)
@@ -67,7 +69,7 @@ def tune(
         if len({trial.home for trial in base}) > 1:
             raise ValueError("Tuning takes one algorithm and one env, with `search` and no grid.")
         cls = find_algorithm(base[0].algorithm)
-        search = Search(cls, table, base[0].keywords)
+        search = Search(optuna, cls, table, base[0].keywords)
 
     tried: list[tuple[Score, dict[str, Any], Trial]] = []
     with open_runner(run_dir, jobs, cluster, modules, progress) as runner:
