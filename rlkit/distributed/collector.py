@@ -235,10 +235,6 @@ class WorkerCollector:
     def _steps_per_env(self, n_step: int) -> int:
         return self.fragment_steps or -(-n_step // self.env_num)
 
-    @property
-    def _layout(self) -> object:
-        return self._sender.copy()
-
     def _make_sender(self) -> Sender:
         return PolicySender(self.policy, self._job, self._job.unneeded)
 

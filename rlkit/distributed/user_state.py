@@ -11,7 +11,6 @@ from torch import nn
 
 from rlkit.checkpoint.classes import opted_out
 from rlkit.data import Batch, ReplayBuffer
-from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.process.shipping import Packed
 from rlkit.seeding import GENERATORS, derive_seed, reseed
@@ -64,7 +63,7 @@ def seed_generators(policy: nn.Module, prefix: str, seed: int, fragment: int) ->
 
 def _attributes(policy: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, str]]:
     for path, module in policy.named_modules(prefix=prefix):
-        if _package(module) not in ("rlkit", "torch") and not isinstance(module, MultiAgentPolicy):
+        if _package(module) not in ("rlkit", "torch"):
             skipped = _BUILT_IN | opted_out(type(module))
             yield from ((path, module, name) for name in vars(module) if name not in skipped)
 

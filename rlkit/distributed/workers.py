@@ -122,9 +122,6 @@ class RolloutWorkers:
             self.pool.edited_envs[worker] = envs or self.pool.edited_envs[worker]
         return [result for result, _ in answers]
 
-    def teach(self, method: str, *arguments: object) -> None:
-        self.pool.configure(method, lambda: arguments)
-
     def close(self) -> None:
         """End the workers, which first close their envs."""
         self.pool.close()

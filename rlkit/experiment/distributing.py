@@ -1,43 +1,42 @@
 """Builds the parts of a run whose envs live in rollout workers."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from rlkit.checks import check_count, check_flag
 from rlkit.distributed import RolloutWorkers, WorkerCollector
 from rlkit.distributed.agents import AgentCollector
 from rlkit.distributed.generations import PopulationCollector
 from rlkit.distributed.gradients import GradientCollector
-from rlkit.experiment import options
+from rlkit.experiment.config import RunConfig
 from rlkit.multiagent import MultiAgentPolicy
+from rlkit.policy import BasePolicy
 from rlkit.trainer.sources.gradients import Gradients
 
 FRAGMENT_STEPS = 32
 _OF_SAMPLING = ("background", "fragment_steps", "worker_priorities", "exploration_spread")
 
 
-def start_workers(
-    settings: Mapping[str, Any], given: Mapping[str, Any], seed: int
-) -> RolloutWorkers:
-    count = check_count("num_workers", settings["num_workers"])
-    keywords = options.without_none(
-        {**options.pick(settings, "env"), **options.pick(settings, "workers")}
-    )
-    if "worker_timeout" in settings:  # here None means no limit, and not the default
-        keywords["worker_timeout"] = settings["worker_timeout"]
-    if given.get("num_envs") is None:
-        keywords["num_envs"] = max(count, keywords.get("num_envs", 1))
+def start_workers(config: RunConfig, _: object, seed: int) -> RolloutWorkers:
+    return open_workers(config, seed)
+
+
+def open_workers(config: RunConfig, seed: int) -> RolloutWorkers:
+    keywords = config.keywords("env", "workers")
+    if "num_envs" not in config.given:
+        keywords["num_envs"] = max(keywords["num_workers"], config.num_envs or 1)
     for name in (*_OF_SAMPLING, "worker_gradients"):
         keywords.pop(name, None)
-    return RolloutWorkers(settings["env"], seed=seed, **keywords)
+    return RolloutWorkers(config.env, seed=seed, **keywords)
 
 
-def collector_for(policy: Any, workers: RolloutWorkers, settings: Mapping[str, Any]) -> Any:
+def collector_for(
+    policy: BasePolicy | MultiAgentPolicy, workers: RolloutWorkers, config: RunConfig
+) -> WorkerCollector | Gradients:
     """A collector that still needs a buffer, or a `Source` that is complete."""
-    keywords = options.without_none({name: settings.get(name) for name in _OF_SAMPLING})
-    keywords.update(
-        options.without_none(options.pick(settings, "collector")), exploration_noise=True
-    )
+    keywords = {n: value for n, value in config.keywords("workers").items() if n in _OF_SAMPLING}
+    keywords.update(config.keywords("collector"), exploration_noise=True)
+    if isinstance(policy, MultiAgentPolicy):
+        if config.worker_gradients:
+            raise ValueError("worker_gradients is for one agent, and has no effect with many.")
+        keywords.setdefault("fragment_steps", FRAGMENT_STEPS)
+        return AgentCollector(policy, workers, config.count_steps_by == "agent", **keywords)
     if not policy.on_policy:
         keywords.setdefault("fragment_steps", FRAGMENT_STEPS)
     elif "fragment_steps" in keywords:
@@ -45,13 +44,7 @@ def collector_for(policy: Any, workers: RolloutWorkers, settings: Mapping[str, A
             f"fragment_steps has no effect on {type(policy).__name__}: its fragment is a worker's "
             "share of one rollout."
         )
-    if check_flag("worker_gradients", settings.get("worker_gradients") or False):
+    if config.worker_gradients:
         keywords.pop("fragment_steps", None)
-        collector = GradientCollector(policy, workers, **keywords)
-        return Gradients(collector, settings.get("iteration_steps"))
-    if isinstance(policy, MultiAgentPolicy):
-        return AgentCollector(
-            policy, workers, settings.get("count_steps_by") == "agent", **keywords
-        )
-    cls = PopulationCollector if policy.evolves else WorkerCollector
-    return cls(policy, workers, **keywords)
+        return Gradients(GradientCollector(policy, workers, **keywords), config.iteration_steps)
+    return (PopulationCollector if policy.evolves else WorkerCollector)(policy, workers, **keywords)

@@ -12,7 +12,7 @@ from rlkit.process.shipping import decode, encode
 
 class _Actor(Session):
     def __init__(self, program: bytes) -> None:
-        super().__init__(decode(program))
+        super().__init__(*decode(program))
 
 
 def _connected_ray() -> Any:
@@ -32,7 +32,8 @@ class RayChild(Child):
         super().__init__(program)
         variables = dict(program.variables)
         options = {"runtime_env": {"env_vars": variables}} if variables else {}
-        self._actor = _connected_ray().remote(num_cpus=1, **options)(_Actor).remote(encode(program))
+        actor_class = _connected_ray().remote(num_cpus=1, **options)(_Actor)
+        self._actor = actor_class.remote(encode((program,)))
         self._closing: object = None
         self._is_killed = False
 

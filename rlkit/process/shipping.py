@@ -6,7 +6,7 @@ import pickle
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -17,12 +17,7 @@ T = TypeVar("T", covariant=True)
 _SHARED_FROM_BYTES = 8192
 
 
-class _InSharedMemory(NamedTuple):
-    sizes: list[int]
-    body: bytes
-
-
-def encode(message: object, shared: int | None = None) -> bytes:
+def encode(message: tuple[object, ...], shared: int | None = None) -> bytes:
     """Pickle a message, leaving its large arrays in the shared memory with descriptor `shared`.
 
     Each array carries its own shape and dtype, so none is ever cast or broadcast to fit a slot.
@@ -47,21 +42,22 @@ def encode(message: object, shared: int | None = None) -> bytes:
         while view.nbytes:
             written = os.pwrite(shared, view, offset)
             view, offset = view[written:], offset + written
-    return pickle.dumps(_InSharedMemory([view.nbytes for view in large], body), 5)
+    return pickle.dumps([body, *(view.nbytes for view in large)], 5)
 
 
 def decode(data: bytes, shared: int | None = None) -> Any:
     """The message that `encode` was given. It shares no memory with the sender."""
     message = pickle.loads(data)
-    if shared is None or type(message) is not _InSharedMemory:
+    if shared is None or type(message) is tuple:
         return message
-    buffers, offset = [np.empty(size, np.uint8) for size in message.sizes], 0
+    body, *sizes = message
+    buffers, offset = [np.empty(size, np.uint8) for size in sizes], 0
     for buffer in buffers:
         view = memoryview(buffer.data)
         while view.nbytes:
             read = os.preadv(shared, [view], offset)
             view, offset = view[read:], offset + read
-    return pickle.loads(message.body, buffers=buffers)
+    return pickle.loads(body, buffers=buffers)
 
 
 class Packed(Generic[T]):

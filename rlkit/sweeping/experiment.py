@@ -12,14 +12,15 @@ from typing import Any
 
 from rlkit import naming
 from rlkit.checks import check_count, check_path
-from rlkit.experiment import datasets, env_ids, files, keywords, options
+from rlkit.experiment import datasets, env_ids, files, keywords
+from rlkit.experiment.config import names
 from rlkit.experiment.preset import registered_name
-from rlkit.experiment.training import find_algorithm, keyword_names
+from rlkit.experiment.training import Algorithm, find_algorithm, keyword_names
 from rlkit.policy import algorithms
 from rlkit.redaction import HIDDEN, find_secrets, hide
 from rlkit.spelling import suggestion
 from rlkit.sweeping import criteria
-from rlkit.sweeping.trial import Algorithm, Trial, describe, settings_of
+from rlkit.sweeping.trial import Trial, describe, settings_of
 from rlkit.trainer.limits import Limits
 
 VERSION = 1
@@ -153,7 +154,7 @@ def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list
         given = datasets.with_absolute_paths(given)
         made = None if env is None else _env(env)
         settings = settings_of(algorithm, made, given)
-        Limits(**options.pick(given, "limit"))
+        Limits(**{limit: given.get(limit) for limit in names("limit")})
         wanted = criteria.read(asked, given.get("target_return"))
         home = Path(_folder_name(settings["env"] or "no-env"), _folder_name(method))
         trials += [

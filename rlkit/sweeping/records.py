@@ -1,13 +1,12 @@
 """What a sweep's folder records, so that the same command can go on from there."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rlkit.redaction import HIDDEN, hide
-from rlkit.run_files import SUPERSEDED, TRIAL, VERSION, check_version, make_superseded
+from rlkit.run_files import SUPERSEDED, TRIAL, VERSION, check_version, make_superseded, read_json
 from rlkit.sweeping.trial import Ending, Trial
 from rlkit.trainer.ledger import numbered_checkpoints
 from rlkit.trainer.logging.plain_data import write_json
@@ -17,10 +16,10 @@ def read_record(file: Path) -> dict[str, Any] | None:
     if not file.exists():
         return None
     try:
-        record = json.loads(file.read_text("utf-8-sig"))
-    except (ValueError, RecursionError):
-        record = None
-    if not isinstance(record, dict) or "version" not in record:
+        record = read_json(file)
+    except ValueError:
+        record = {}
+    if "version" not in record:
         raise ValueError(
             f"{file} is damaged, or is not a sweep's. Move its folder away to run that part again, "
             "or choose another run_dir."

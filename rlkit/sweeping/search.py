@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from rlkit.experiment import keywords, options
+from rlkit.experiment.config import OPTIONS
 from rlkit.experiment.training import keyword_names
 from rlkit.policy import BasePolicy
 from rlkit.redaction import hide
@@ -82,7 +83,7 @@ class Search:
             return kinds.CategoricalDistribution(range(len(entry)))  # Optuna takes only scalars
         low, high, is_log = _range(name, entry)
         ends = [keywords.read(cls, {name: end})[name] for end in (low, high)]
-        option = options.OPTIONS.get(name)
+        option = OPTIONS.get(name)
         if isinstance(ends[0], int) or (option is not None and option.parse is options.whole):
             return kinds.IntDistribution(int(low), int(high), log=is_log)
         return kinds.FloatDistribution(low, high, log=is_log)

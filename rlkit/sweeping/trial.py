@@ -6,14 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
-from rlkit.experiment.training import over_preset
-from rlkit.policy import BasePolicy
+from rlkit.experiment.training import Algorithm, over_preset
 from rlkit.redaction import find_secrets, hide
 from rlkit.run_files import INCIDENTAL, RETURN, score_of
 from rlkit.trainer.logging.plain_data import code_name, plain
 from rlkit.trainer.schedules import Schedule
 
-Algorithm = str | type[BasePolicy]
 _CALL = object()
 """The one key of a dict that stands for a `functools.partial`."""
 
@@ -114,7 +112,7 @@ def _named(value: object) -> Any:
 
 def settled(algorithm: Algorithm, env: object, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords laid over the preset, as for a run with a folder."""
-    return over_preset(algorithm, {**keywords, "env": env, "run_dir": "."})[1]
+    return over_preset(algorithm, {**keywords, "env": env, "run_dir": "."}).merged
 
 
 def settings_of(algorithm: Algorithm, env: object, keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any
 from rlkit.checks import check_path
 from rlkit.env import wrapping
 from rlkit.env.state import is_plain
-from rlkit.experiment import files, keywords, options, preset
+from rlkit.experiment import keywords, preset
+from rlkit.experiment.config import OPTIONS
 from rlkit.experiment.training import find_algorithm, object_names
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.redaction import hide
@@ -55,7 +56,7 @@ def preset_text(trial: Trial, remark: str) -> str:
         elif name == "init_from":
             is_data = isinstance(value, str)
         else:
-            is_setting = name in options.OPTIONS or name in cls.hyperparameters
+            is_setting = name in OPTIONS or name in cls.hyperparameters
             is_function = callable(value) and not isinstance(value, Schedule)
             is_data = is_setting and name not in objects and not is_function
         if is_data:
@@ -67,10 +68,8 @@ def preset_text(trial: Trial, remark: str) -> str:
         for names, why in ((secret, "is a secret"), (code, "has no place in a preset"))
         for name in names
     ]
-    lines = [files.toml_line(name, value) for name, value in data.items()]
-    named = [files.toml_line("algorithm", trial.algorithm)] * isinstance(trial.algorithm, str)
-    head = [f"{_HEADER} {remark}", f"version = {preset.VERSION}", *named, "", "[default]"]
-    return "\n".join([*head, *notes, *lines, ""])
+    algorithm = trial.algorithm if isinstance(trial.algorithm, str) else None
+    return "\n".join([f"{_HEADER} {remark}", *notes, preset.to_toml(algorithm, data)])
 
 
 def _without_secrets(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from rlkit.atomic import replace_file
+from rlkit.atomic import replace_bytes
 from rlkit.checks import check_count
 from rlkit.experiment import keywords
 from rlkit.experiment.training import find_algorithm
@@ -93,8 +93,7 @@ def tune(
     score, values, trial = max(tried, key=lambda each: each[0])
     reached = f"mean {' '.join(score.name.split())} {score.value:.6g}"
     remark = f"Best of {count + 1} candidates: {reached} on {len(base)} seed(s)."
-    text = preset_text(trial, remark)
-    replace_file(path, lambda file: file.writelines([text.encode()]))
+    replace_bytes(path, preset_text(trial, remark).encode())
     return keywords.read(cls, values)
 
 

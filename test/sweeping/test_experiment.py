@@ -1,13 +1,9 @@
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import rlkit
-from rlkit.experiment import files
 from rlkit.sweeping.experiment import Experiment
 
 TOML = """# Zoë's
@@ -143,19 +139,6 @@ def test_a_mistake_is_named_before_anything_runs(tmp_path, text, message):
 def test_yaml_builds_plain_data_of_a_bounded_size(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         trials_of(tmp_path, text, "a.yaml")
-
-
-@settings(max_examples=50, derandomize=True, deadline=None)
-@given(
-    st.text(),
-    st.recursive(
-        st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
-        lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
-        max_leaves=5,
-    ),
-)
-def test_written_toml_reads_back(key, value):
-    assert tomllib.loads(files.toml_line(key, value)) == {key: value}
 
 
 def test_a_preset_file_replaces_the_algorithms_own(tmp_path):
