@@ -5,8 +5,8 @@ Both kinds of env come to look alike. A step takes the action of the agent on tu
 action. Agents go by their position in `possible_agents`; those whose event is not final act next.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, SupportsFloat
 
 import numpy as np
 from gymnasium import spaces
@@ -20,9 +20,9 @@ Event = tuple[int, Any, float, bool, bool, Any, Any]
 
 
 class Events(list[Event]):
-    """They share nothing with the env, so the host's general and slow copy has nothing to do."""
+    """They are copies already, which spares the host its slow deep copy of an observation."""
 
-    def __deepcopy__(self, memo: Any) -> "Events":
+    def __deepcopy__(self, memo: object) -> "Events":
         return self
 
 
@@ -30,7 +30,11 @@ class AgentSpaces(spaces.Tuple):
     """One space for each of `agents`. Its type tells a vector env's users what it hosts."""
 
     def __init__(
-        self, agents: Sequence[Any], parts: Sequence[Any], state_space: Any, takes_turns: bool
+        self,
+        agents: Sequence[Hashable],
+        parts: Sequence[spaces.Space],
+        state_space: spaces.Space | None,
+        takes_turns: bool,
     ) -> None:
         super().__init__(parts)
         self.agents = list(agents)
@@ -42,17 +46,17 @@ class AgentSpaces(spaces.Tuple):
         return all(space == self.spaces[0] for space in self.spaces)
 
 
-def has_agents(envs: Any) -> bool:
+def has_agents(envs: object) -> bool:
     """Whether a vector env is made of PettingZoo envs."""
     return isinstance(getattr(envs, "single_action_space", None), AgentSpaces)
 
 
-def is_pettingzoo(env: Any) -> bool:
+def is_pettingzoo(env: object) -> bool:
     """In PettingZoo, and only there, `action_space` is a method."""
     return not isinstance(env, type) and callable(getattr(env, "action_space", None))
 
 
-def adapt(env: Any) -> Any:
+def adapt(env: object) -> Any:
     """`env` as a host needs it."""
     if not is_pettingzoo(env):
         return env
@@ -85,7 +89,7 @@ class AgentEnv:
     def reset(
         self,
         seed: int | None = None,
-        options: Any = None,
+        options: dict[str, Any] | None = None,
         with_state: bool = False,
         horizon: int | None = None,
     ) -> tuple[list[Event], dict[str, Any]]:
@@ -94,7 +98,7 @@ class AgentEnv:
         if self._takes_turns:
             events = self._turns(False)
         elif isinstance(result, tuple) and len(result) == 2:
-            events = self._round((), result[0], {}, {}, {}, result[1], False)
+            events = self._round((), (result[0], {}, {}, {}, result[1]), False)
         else:
             raise TypeError(f"The reset of {self.env} did not return (observations, infos).")
         if _is_over(events):
@@ -117,14 +121,9 @@ class AgentEnv:
                     f"The step of {self.env} returned {len(result)} values. PettingZoo's API is "
                     "(observations, rewards, terminations, truncations, infos)."
                 )
-            events = self._round(acted, *result, cut)  # type: ignore[call-arg]
-        return (
-            Events(events),
-            sum([event[2] for event in events], 0.0),
-            _is_over(events),
-            False,
-            None,
-        )
+            events = self._round(acted, result, cut)
+        reward = sum([event[2] for event in events], 0.0)
+        return Events(events), reward, _is_over(events), False, None
 
     def _turns(self, cut: bool) -> list[Event]:
         """Run the turns in which finished agents only learn how it ended, up to a real one."""
@@ -147,21 +146,16 @@ class AgentEnv:
                 )
         return events
 
-    def _off_turn(self, agent: Any) -> Event:
+    def _off_turn(self, agent: Hashable) -> Event:
         env = self.env
         reward, terminated = env._cumulative_rewards[agent], env.terminations[agent]
         return self._event(agent, env.observe(agent), reward, terminated, True, env.infos[agent])
 
     def _round(
-        self,
-        acted: Sequence[Any],
-        observations: Any,
-        rewards: Any,
-        terminations: Any,
-        truncations: Any,
-        infos: Any,
-        cut: bool,
+        self, acted: Sequence[Hashable], result: Sequence[Mapping[Hashable, Any]], cut: bool
     ) -> list[Event]:
+        """The events in what the step of a parallel env has returned."""
+        observations, rewards, terminations, truncations, infos = result
         present, infos = set(self.env.agents), infos or {}
         state = self._state()
         events = []
@@ -181,27 +175,27 @@ class AgentEnv:
 
     def _event(
         self,
-        agent: Any,
-        obs: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Any,
-        state: Any = None,
+        agent: Hashable,
+        obs: object,
+        reward: SupportsFloat,
+        terminated: object,
+        truncated: object,
+        info: object,
+        state: object = None,
     ) -> Event:
         if agent not in self._numbers:
             raise ValueError(f"{agent!r} is not among the possible_agents of {self.env}. Add it.")
         try:
-            reward = float(reward)
+            earned = float(reward)
         except (TypeError, ValueError):
             raise TypeError(f"{agent!r} got the reward {reward!r}. Give one number.") from None
         state = self._state() if state is None else state
         number = self._numbers[agent]
         obs, info = self._readers[number](obs), detach(info) if info else None
-        return number, obs, reward, bool(terminated), bool(truncated), info, state
+        return number, obs, earned, bool(terminated), bool(truncated), info, state
 
     def _state(self) -> Any:
-        return _copy(self.env.state()) if self._with_state else None
+        return detach(self.env.state(), objects=True) if self._with_state else None
 
     def render(self) -> Any:
         return self.env.render()
@@ -219,14 +213,6 @@ class _SelfSavingAgentEnv(AgentEnv):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.env.load_state_dict(state["env"])
         self._with_state, self._steps_left = state["episode"]
-
-
-def _copy(obs: Any) -> Any:
-    if type(obs) is np.ndarray and not obs.dtype.hasobject:
-        return obs.copy()
-    if type(obs) is dict:
-        return {key: _copy(part) for key, part in obs.items()}
-    return detach(obs, objects=True)
 
 
 def _is_over(events: list[Event]) -> bool:

@@ -56,7 +56,6 @@ class MultiAgentCollector:
         extra_columns: Iterable[str] = (),
         info_metrics: Iterable[str] = (),
         hooks: object = None,
-        preprocess_fn: None = None,
     ) -> None:
         envs = as_vector_env(env)
         if not has_agents(envs) or not isinstance(envs, HostedVectorEnv):

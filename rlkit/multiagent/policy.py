@@ -38,7 +38,7 @@ PLACEMENT = ("device", "capture")
 _FUNCTION = "function"
 
 
-class MultiAgentPolicy(BasePolicy):
+class MultiAgentPolicy(nn.Module):
     """The policies of many agents. `policy[id]` is an ordinary policy, which acts and exports.
 
     Mode, device and checkpoints cover every member. The attribute `lr`, or any other
@@ -62,7 +62,7 @@ class MultiAgentPolicy(BasePolicy):
 
     _version = 2
     _former_bases = ("BasePolicy",)
-    train = nn.Module.train
+    on_policy = False
 
     def __init__(
         self,
@@ -85,9 +85,7 @@ class MultiAgentPolicy(BasePolicy):
             )
         if not isinstance(policies, Mapping):
             raise TypeError(f"policies must be a dict by id, not {hide(policies)!r:.100}.")
-        nn.Module.__init__(self)
-        self.rng = stream(0, "policy")
-        self.acting_noise, self.learning_noise = torch.Generator(), torch.Generator()
+        super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.agents = tuple(action_space.agents)
         self.seed = int(torch.randint(2**31, ())) if seed is None else check_count("seed", seed, 0)
@@ -288,7 +286,7 @@ class MultiAgentPolicy(BasePolicy):
                 f"policies {list(self.policies_to_train)}. Assign any other as policy[id].NAME, "
                 "and change the members with `add` and `remove`."
             )
-        nn.Module.__setattr__(self, name, value)
+        super().__setattr__(name, value)
 
     def settings(self) -> dict[str, Any]:
         """The present value of each member's hyperparameters, by "ID/NAME"."""

@@ -1,5 +1,6 @@
 from functools import partial
 
+import numpy as np
 import pytest
 from pettingzoo import ParallelEnv
 
@@ -69,6 +70,51 @@ def test_self_play_stops_and_is_reported_by_its_play_against_chance(tmp_path):
     assert (trainer.stop_reason, evaluation["return_mean"]) == ("target_return", 0)
     (row,) = rlkit.report(tmp_path).table()
     assert row["iqm"] == evaluation["metrics"]["against_random/return"] >= 0.3
+
+
+def test_a_target_in_a_zero_sum_game_needs_evaluation_or_a_score():
+    with pytest.raises(ValueError, match=r"zero-sum game.*eval_every"):
+        rlkit.train("ppo", Higher, 64, seed=0, target_return=0, eval_every=None, **SMALL)
+    for env, score in ((Higher, "agent/a/return"), (partial(Higher, 1), None)):
+        keywords = {"target_return": -5, "eval_every": None, "score": score, **SMALL}
+        assert rlkit.train("ppo", env, 64, seed=0, **keywords).stop_reason == "target_return"
+
+
+class Teams(Higher):
+    """Each of a and b has a partner who shares its reward. "spare" never takes part."""
+
+    possible_agents = ("a", "b", "with_a", "with_b", "spare")
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents[:4])
+        return {agent: number(0) for agent in self.agents}, {}
+
+    def step(self, actions):
+        pay = super().step(actions)[1]
+        rewards = {agent: pay[agent[-1]] for agent in actions}
+        return dict.fromkeys(actions, number(0)), rewards, dict.fromkeys(actions, True), {}, {}
+
+
+def test_a_team_wins_together_and_an_absent_agent_has_no_result():
+    metrics = rlkit.train("ppo", Teams, 0, seed=0, **SMALL).evaluate(20).metrics
+    returns = metrics["against_random/return"]
+    assert len(returns) == 4 * 20 and {-1, 1} <= set(returns)
+    assert metrics["against_random/win_rate"].tolist() == (returns > 0).tolist()
+    assert metrics["against_random/loss_rate"].tolist() == (returns < 0).tolist()
+
+
+class Forbidden(Higher):
+    """Action 1 is illegal, as `info["legal"]` says."""
+
+    def reset(self, seed=None, options=None):
+        return super().reset()[0], {agent: {"legal": np.array([1, 0])} for agent in "ab"}
+
+
+def test_random_opponents_read_masks_where_the_learner_does():
+    policies = {"a": None, "b": lambda obs: 0}
+    keywords = {"mask_key": "info.legal", "eval_against_random": True, **SMALL}
+    trainer = rlkit.train("ppo", Forbidden, 0, policies=policies, **keywords)
+    assert not trainer.evaluate(20).metrics["against_random/return"].any()
 
 
 def test_random_opponents_keep_to_legal_moves_and_repeat():
