@@ -2,23 +2,23 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 from rlkit.env.agents import AgentSpaces
-from rlkit.experiment import options
+from rlkit.experiment.config import OPTIONS, RunConfig
 from rlkit.experiment.preset import preset, registered_name, variants
 from rlkit.multiagent import MultiAgentPolicy, SelfPlay
 from rlkit.multiagent.building import read_spec
 from rlkit.multiagent.matchmaking import PolicyMapping, first_agents, own_id
 from rlkit.multiagent.policy import KIND, LOADING_KEYWORDS, PLACEMENT
+from rlkit.offline import Dataset
+from rlkit.offline.source import fitted
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.redaction import hide
 from rlkit.trainer.schedules import as_schedule, first_value
 
 KEYWORDS = (*LOADING_KEYWORDS, "policies_to_train")
-saving = SimpleNamespace(KEYWORDS=LOADING_KEYWORDS)
 SHARED = "shared"
 _OF_THE_SET = ("seed", *PLACEMENT)
 
@@ -27,7 +27,7 @@ def make_policies(
     cls: type[BasePolicy],
     values: Mapping[str, Any],
     given: Mapping[str, Any],
-    envs: Any,
+    spaces: Any,
     seed: int,
     is_schedule: Callable[[type[BasePolicy], str, Any], bool],
 ) -> tuple[MultiAgentPolicy, dict[str, Any]]:
@@ -36,7 +36,12 @@ def make_policies(
     `values` are the run's hyperparameters, which hold for the policies of its algorithm `cls`.
     Those of another algorithm start from their own preset.
     """
-    observations, actions = envs.single_observation_space, envs.single_action_space
+    for name in ("preprocess_fn", "soft_horizon", "whole_episodes"):
+        if given.get(name):
+            raise ValueError(f"{name} is for envs with one agent. Leave it out, or wrap the env.")
+    if not isinstance(spaces, tuple):
+        spaces = spaces.single_observation_space, spaces.single_action_space
+    observations, actions = spaces
     policies = MultiAgentPolicy(
         {},
         observation_space=observations,
@@ -83,10 +88,34 @@ def make_policies(
     return policies, schedules
 
 
-def check_single(given: Mapping[str, Any]) -> None:
+def check_single(given: Mapping[str, object]) -> None:
     for name in KEYWORDS:
         if given.get(name) is not None:
             raise ValueError(f"{name} has no effect: the env is not a PettingZoo env.")
+
+
+def read_datasets(
+    policies: MultiAgentPolicy, config: RunConfig, saved: Mapping[str, Any] | None
+) -> dict[str, Dataset]:
+    """The keyword `dataset` by id. `saved` describes the datasets of a run that is resumed."""
+    given: Any = config.dataset
+    if not isinstance(given, dict):
+        ids = list(policies.policies_to_train if saved is None else saved["policies"])
+        if saved is None and len(ids) != 1:
+            raise ValueError(
+                f"There is one dataset, and {ids} are trained. Say which policy each dataset is "
+                "for: dataset={id: ...}."
+            )
+        given = dict.fromkeys(ids, given)
+    elif saved is not None and "dataset" not in config.given:  # Some may have been removed.
+        given = {name: given[name] for name in saved["policies"]}
+    read = {}
+    for name, source in given.items():
+        policies.roster.check_id(name)
+        policies.roster.members[name].check_learns(name)
+        spaces = policies[name].observation_space, policies[name].action_space
+        read[name] = fitted(source, *spaces, config.scaled_actions, config.encoding)
+    return read
 
 
 def is_saved_set(meta: Mapping[str, Any]) -> bool:
@@ -151,4 +180,4 @@ def _all_of(cls: type[BasePolicy], ids: Iterable[str]) -> dict[str, Any]:
 
 def _defaults(cls: type[BasePolicy], called: object) -> dict[str, Any]:
     values = preset(cls, None, {}, called if isinstance(called, str) else None)
-    return {name: value for name, value in values.items() if name not in options.OPTIONS}
+    return {name: value for name, value in values.items() if name not in OPTIONS}

@@ -1,7 +1,7 @@
-"""The buffer of a run with `hindsight`, from its settings and its envs."""
+"""The buffers of a run with `hindsight`, from its settings and its envs."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 from gymnasium import spaces
 
@@ -10,7 +10,7 @@ from rlkit.data import (
     HERVectorReplayBuffer,
     PrioritizedHERVectorReplayBuffer,
     PrioritizedReplayBuffer,
-    ReplayBuffer,
+    VectorReplayBuffer,
 )
 from rlkit.data.buffers.hindsight import EnvReward
 from rlkit.data.collect.options import reward_clipper
@@ -18,7 +18,12 @@ from rlkit.distributed import RolloutWorkers
 from rlkit.env.adapting import as_columnar
 from rlkit.env.agents import has_agents
 from rlkit.env.vector import BaseVectorEnv
+from rlkit.experiment.config import RunConfig
+from rlkit.multiagent import MultiAgentPolicy
+from rlkit.multiagent.buffers import PolicyBuffers
 from rlkit.policy import BasePolicy
+from rlkit.policy.protocol import Trainable
+from rlkit.seeding import derive_seed
 
 GOALS = 4
 HORIZON = 100
@@ -27,58 +32,82 @@ Envs = BaseVectorEnv | RolloutWorkers
 Answer = TypeVar("Answer")
 
 
-def unfit(policy: BasePolicy, space: spaces.Space | None) -> str | None:
-    """Why one policy, which observes `space`, cannot use hindsight; None if it can."""
+def check_fit(policy: Trainable, envs: Envs, config: RunConfig) -> None:
+    """Of many agents, hindsight is for the off-policy members whose observations have goals."""
+    if config.hindsight not in ("future", "final"):
+        raise ValueError(f"hindsight must be 'future' or 'final', not {config.hindsight!r}.")
+    if isinstance(policy, BasePolicy):
+        _check(policy, envs.single_observation_space)
+    elif isinstance(policy, MultiAgentPolicy):
+        learners = [name for name in policy if policy.roster.members[name].learns] or policy.ids
+        name = next((name for name in learners if _has_goals(policy[name])), learners[0])
+        _check(policy[name], policy[name].observation_space)
+
+
+def make_buffer(
+    plain: VectorReplayBuffer | PolicyBuffers, envs: Envs, config: RunConfig, seed: int
+) -> VectorReplayBuffer | PolicyBuffers:
+    """What takes the place of `plain`, which the policy or the set of policies made."""
+    hindsight = _Hindsight(envs, config, seed)
+    if not isinstance(plain, PolicyBuffers):
+        return hindsight.like(plain, seed)
+    plain.hindsight = hindsight
+    return plain
+
+
+class _Hindsight:
+    """Makes the hindsight buffers of one run."""
+
+    def __init__(self, envs: Envs, config: RunConfig, seed: int) -> None:
+        goals, self.strategy, self.seed = config.hindsight_goals, str(config.hindsight), seed
+        self.goals = GOALS if goals is None else check_number("hindsight_goals", goals, 0)
+        horizon = check_optional_count("hindsight_horizon", config.hindsight_horizon)
+        limits = [limit for limit in (config.horizon, _ask(envs, _time_limit)) if limit]
+        self.horizon = horizon or min(limits, default=HORIZON)
+        self.reward: Callable[..., object] = config.compute_reward_fn or EnvReward(
+            _ask(envs, _reward_method), reward_clipper(config.clip_rewards)
+        )
+
+    def like(self, plain: VectorReplayBuffer, seed: int) -> HERVectorReplayBuffer:
+        """A hindsight buffer with the rings, frames and priorities of `plain`."""
+        kind, options = HERVectorReplayBuffer, {"stack_num": plain.stack_num, "seed": seed}
+        if isinstance(plain, PrioritizedReplayBuffer):
+            kind = PrioritizedHERVectorReplayBuffer
+            options |= {"alpha": plain.alpha, "beta": plain.beta, "weight_norm": plain.weight_norm}
+        sizes = plain.maxsize, plain.buffer_num
+        return kind(
+            *sizes, self.reward, self.horizon, self.goals, strategy=self.strategy, **options
+        )
+
+    def for_member(self, policy: BasePolicy, plain: VectorReplayBuffer) -> VectorReplayBuffer:
+        if not _has_goals(policy):
+            return plain
+        _check(policy, policy.observation_space)
+        return self.like(plain, derive_seed(self.seed, "member", policy.seed))
+
+
+def _check(policy: BasePolicy, space: spaces.Space | None) -> None:
     if policy.on_policy or policy.evolves:
-        return (
+        raise ValueError(
             f"hindsight changes goals in a replay buffer, which {type(policy).__name__} does not "
             "have. Use an off-policy algorithm, such as dqn or sac."
         )
     if getattr(policy, "previous_reward", False):
-        return (
+        raise ValueError(
             "hindsight cannot be used with previous_reward: that input would be the reward for "
             "another goal. Turn that off."
         )
     if not isinstance(space, spaces.Dict) or {"achieved_goal", "desired_goal"} - space.keys():
-        return (
+        raise ValueError(
             "hindsight needs observations that are a Dict with achieved_goal and desired_goal, "
             f"but they are {space}."
         )
-    return None
 
 
-def check_fit(policy: BasePolicy, envs: Envs, settings: Mapping[str, Any]) -> None:
-    if settings["hindsight"] not in ("future", "final"):
-        raise ValueError(f"hindsight must be 'future' or 'final', not {settings['hindsight']!r}.")
-    if has_agents(envs):
-        raise ValueError("hindsight cannot be used in an env with many agents.")
-    if reason := unfit(policy, envs.single_observation_space):
-        raise ValueError(reason)
-
-
-def make_buffer(
-    plain: ReplayBuffer, envs: Envs, settings: Mapping[str, Any], seed: int
-) -> HERVectorReplayBuffer:
-    """A hindsight buffer with the rings, frames and priorities of `plain`, which a policy made."""
-    goals, reward = settings.get("hindsight_goals"), settings.get("compute_reward_fn")
-    horizon = check_optional_count("hindsight_horizon", settings.get("hindsight_horizon"))
-    limits = [limit for limit in (settings.get("horizon"), _ask(envs, _time_limit)) if limit]
-    if reward is None:
-        reward = EnvReward(_ask(envs, _reward_method), reward_clipper(settings.get("clip_rewards")))
-    kind, priorities = HERVectorReplayBuffer, {}
-    if isinstance(plain, PrioritizedReplayBuffer):
-        kind = PrioritizedHERVectorReplayBuffer
-        priorities = {"alpha": plain.alpha, "beta": plain.beta, "weight_norm": plain.weight_norm}
-    return kind(
-        plain.maxsize,
-        plain.buffer_num,
-        reward,
-        horizon or min(limits, default=HORIZON),
-        GOALS if goals is None else check_number("hindsight_goals", goals, 0),
-        strategy=settings["hindsight"],
-        stack_num=plain.stack_num,
-        seed=seed,
-        **priorities,
+def _has_goals(policy: BasePolicy) -> bool:
+    space = policy.observation_space
+    return (
+        not policy.on_policy and isinstance(space, spaces.Dict) and "desired_goal" in space.spaces
     )
 
 

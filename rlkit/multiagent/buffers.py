@@ -1,16 +1,24 @@
 """One buffer for each policy that learns, with a ring for each agent of each env."""
 
 import copy
-from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 
-from rlkit.data import VectorReplayBuffer
+from rlkit.data import HERVectorReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.multiagent.matchmaking import Matchmaker
+from rlkit.policy import BasePolicy
 from rlkit.spaces import Columns
+
+
+class Relabelling(Protocol):
+    """What gives hindsight buffers to the members that have goals."""
+
+    reward: Callable[..., object]
+
+    def for_member(self, policy: BasePolicy, plain: VectorReplayBuffer) -> VectorReplayBuffer: ...
 
 
 class PolicyBuffers:
@@ -22,9 +30,9 @@ class PolicyBuffers:
     def __init__(self, matchmaker: Matchmaker, num_envs: int) -> None:
         self._matchmaker, self._store = matchmaker, matchmaker.store
         self.buffer_num = num_envs * len(matchmaker.agents)
+        self.hindsight: Relabelling | None = None
         self._revision = self._store.revision
         self.forget()
-        self.policies = SimpleNamespace(peek=self._store.peek, agents=matchmaker.agents)
 
     def __getitem__(self, policy_id: str) -> VectorReplayBuffer:
         if self._revision != self._store.revision:
@@ -107,7 +115,8 @@ class PolicyBuffers:
             # The rings of agents that it does not play stay empty, and must not count.
             played = len(self._matchmaker.seats().get(policy_id, ())) or agents
             sizes["buffer_size"] = getattr(policy, "buffer_size", 100_000) * agents // played
-        return policy.make_buffer(self.buffer_num)
+        plain = policy.make_buffer(self.buffer_num)
+        return plain if self.hindsight is None else self.hindsight.for_member(policy, plain)
 
     def _save_state(self) -> dict[str, Any]:
         return {"buffers": self._buffers, "serials": self._serials, "written": self.written}
@@ -115,3 +124,6 @@ class PolicyBuffers:
     def _load_state(self, tree: dict[str, Any]) -> None:
         self._buffers, self._serials = tree["buffers"], tree["serials"]
         self.written, self._revision = tree["written"], -1
+        for buffer in self._buffers.values():
+            if self.hindsight is not None and isinstance(buffer, HERVectorReplayBuffer):
+                buffer.compute_reward_fn = self.hindsight.reward  # Code is never saved.

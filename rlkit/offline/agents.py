@@ -1,0 +1,108 @@
+"""Datasets for the policies of many agents: alone, or beside a collector."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from rlkit.checks import check_count, check_number, check_optional_count
+from rlkit.data import ReplayBuffer
+from rlkit.multiagent import MultiAgentPolicy
+from rlkit.multiagent.members import Member
+from rlkit.offline import replaying
+from rlkit.offline.dataset import Dataset
+from rlkit.offline.source import SHARE, DatasetSource, Mixture, check_use, fitted
+from rlkit.seeding import stream
+from rlkit.trainer.logging.iteration import Iteration
+from rlkit.trainer.sources.agents import Agents
+from rlkit.trainer.sources.base import ITERATION_STEPS
+
+
+class AgentDatasets(DatasetSource):
+    """A `DatasetSource` for a set of policies, with datasets by id.
+
+    Offline, a step of the run is a gradient step of any one member. Once the run collects, the
+    members that have no dataset learn from their own transitions alone.
+    """
+
+    _unsaved: ClassVar[tuple[str, ...]] = ("_store", "_datasets", "_use", "_clip", "_buffers")
+    online: Agents | None
+
+    def __init__(
+        self,
+        policies: MultiAgentPolicy,
+        datasets: Mapping[str, Dataset],
+        collector: object = None,
+        *,
+        offline_steps: int = 0,
+        share: float | None = None,
+        iteration_steps: int | None = None,
+        clip_rewards: object = None,
+    ) -> None:
+        self.offline_steps = check_count("offline_steps", offline_steps, 0)
+        self.share = SHARE if share is None else check_number("dataset_share", share, 0, 1)
+        self.steps = check_optional_count("iteration_steps", iteration_steps) or ITERATION_STEPS
+        self.online = None if collector is None else Agents(collector, iteration_steps)
+        self._online = self.online
+        self._store, self._clip = policies.roster, clip_rewards
+        self._use = collector is not None, self.offline_steps, share
+        self._datasets = {name: (data, _describe(data)) for name, data in datasets.items()}
+        self._buffers: dict[str, tuple[Member, ReplayBuffer]] = {}
+        self.rng = stream(policies.seed, "dataset")
+        self.recorded: list[int] = []
+        """The serials of the members whose normalisers have seen their dataset."""
+        self._mixtures(is_offline=collector is None or self.offline_steps > 0)
+
+    @property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        present = self._store.serials
+        return {"policies": {n: about for n, (_, about) in self._datasets.items() if n in present}}
+
+    def iterate(self, iteration: Iteration) -> None:
+        left = self.steps if self.online is None else self.offline_steps - iteration.offline_steps
+        mixtures = self._mixtures(is_offline=left > 0)
+        for name, mixture in mixtures.items():
+            if (serial := self._store.serials[name]) not in self.recorded:
+                replaying.record_statistics(self._store.get(name), mixture.dataset)
+                self.recorded.append(serial)
+        if self.online is None or left > 0:
+            iteration.learn_offline(mixtures, min(left, self.steps))
+        else:
+            self.online.iterate(iteration, mixtures)
+
+    def _mixtures(self, is_offline: bool) -> dict[str, Mixture]:
+        """For each trained member that has a dataset. Its own buffer is yet to be put in."""
+        store, share = self._store, 1.0 if is_offline else self.share
+        fed = [name for name in store.trained if name in self._datasets]
+        for name in store.trained:
+            if name not in fed and (self.online is None or store.members[name].cls.needs_dataset):
+                raise ValueError(
+                    f"The policy {name!r} has no dataset, and nothing else to learn from. Give it "
+                    "one in dataset={id: ...}, or leave it out of policies_to_train."
+                )
+        if is_offline and not fed:
+            raise ValueError("No policy that has a dataset is among the policies_to_train.")
+        return {name: Mixture(None, self._buffer(name), share) for name in fed}
+
+    def _buffer(self, name: str) -> ReplayBuffer:
+        """The dataset in the terms of the member that now has this id."""
+        member = self._store.members[name]
+        if name not in self._buffers or self._buffers[name][0] is not member:
+            policy = self._store.get(name)
+            try:
+                check_use(member.cls, *self._use)
+                data = fitted(
+                    self._datasets[name][0], policy.observation_space, policy.action_space
+                )
+                self._buffers[name] = member, replaying.buffer_for(policy, data, self._clip)
+            except ValueError as error:
+                error.add_note(f"This is about the dataset of the policy {name!r}.")
+                raise
+        buffer = self._buffers[name][1]
+        buffer._rng = self.rng
+        return buffer
+
+    def _after_load(self) -> None:
+        self.online = self.online or self._online  # The run may have been saved with no collector.
+
+
+def _describe(data: Dataset) -> dict[str, object]:
+    return {"transitions": len(data), "sha256": replaying.fingerprint(data)}
