@@ -4,6 +4,7 @@
     python benchmarks/speed.py rows --only dqn    one workload
 
 rows      the workloads beside the peers, and where rlkit's time goes
+rich      an env with infos, a Dict observation and a mask, beside the same env plain
 sizes     three of them at other widths and batch sizes
 updates   every algorithm's update, captured and eager
 growth    time per step with ten times the envs, or the buffer
@@ -28,10 +29,10 @@ from timing.measure import measure
 from timing.process import BenchmarkError, output_of
 from timing.tasks import TASKS
 from timing.venvs import python_for
-from timing.workloads import RESIZED, ROWS, WORKLOADS
+from timing.workloads import RESIZED, RICH, ROWS, WORKLOADS
 
-PARTS = ("rows", "sizes", "updates", "growth", "memory", "long-run", "solve", "docs")
-CHOOSABLE = {"rows": ROWS, "sizes": RESIZED, "solve": TASKS}
+PARTS = ("rows", "rich", "sizes", "updates", "growth", "memory", "long-run", "solve", "docs")
+CHOOSABLE = {"rows": ROWS, "rich": RICH, "sizes": RESIZED, "solve": TASKS}
 
 
 def parse() -> argparse.Namespace:

@@ -1,4 +1,4 @@
-"""The speed benchmark judges as it says, and the docs show what it measured."""
+"""The speed benchmark reports as it says, and the docs show what it measured."""
 
 import sys
 import time
@@ -11,6 +11,7 @@ sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
 from timing import pages, report, results, solving, split
 from timing.chart import chart
+from timing.rich_env import RichCartPole
 from timing.runners import Job
 from timing.tasks import TASKS
 
@@ -24,20 +25,31 @@ def test_the_docs_hold_the_tables_and_the_chart_of_the_committed_results():
     assert all(f"<!-- speed:{name} -->" in "".join(rendered.values()) for name in pages.TABLES)
 
 
-@pytest.mark.parametrize(
-    ("ours", "cell", "label"),
-    [([28, 29, 40], "**missed**, 14.5 (14–20)", "MISSED"), ([30] * 3, "met, 15 (15–15)", "met")],
-)
-def test_a_goal_is_judged_by_the_median_round_against_the_fastest_peer(tmp_path, ours, cell, label):
-    rates = {"rlkit": ours, "sb3": [1] * 3, "sbx": [2] * 3, "tianshou": [1] * 3}
+def saved_rates(path, row, rates):
     figures = {
         name: {"rounds": [{"work": n, "seconds": 1} for n in each], "versions": {}, "note": ""}
         for name, each in rates.items()
     }
-    results.merge(tmp_path / "rows.json", "dqn", figures)
-    saved = results.read(tmp_path / "rows.json")
-    assert f"15 × the fastest Python peer: {cell}" in report.workloads(saved)
-    assert f"× SBX: goal {label}" in "".join(ElementTree.fromstring(chart(saved)).itertext())
+    results.merge(path, row, figures)
+    return results.read(path)
+
+
+def test_a_ratio_is_that_of_the_median_round_against_the_fastest_peer(tmp_path):
+    rates = {"rlkit": [28, 29, 40], "sb3": [1] * 3, "sbx": [2] * 3, "tianshou": [1] * 3}
+    saved = saved_rates(tmp_path / "rows.json", "dqn", rates)
+    assert "| 29 (28–40) | 14.5 (14–20) |" in report.workloads(saved)
+    assert "14.5 × SBX" in "".join(ElementTree.fromstring(chart(saved)).itertext())
+
+
+def test_the_rich_env_has_the_dynamics_and_inputs_of_the_plain_one(tmp_path):
+    rich, plain = RichCartPole(), RichCartPole(plain=True)
+    rich.reset(seed=0), plain.reset(seed=0)
+    (parts, *_, info), (obs, *_, nothing) = rich.step(1), plain.step(1)
+    assert [*parts["cart"], *parts["pole"]] == [*obs] and parts in rich.observation_space
+    assert len(info) == 4 and "action_mask" in info and not nothing
+    rates = {"rlkit": [20_000], "rlkit:plain": [25_000]}
+    saved = saved_rates(tmp_path / "rows.json", "dqn-rich", rates)
+    assert "| `dqn-rich` | 40.0 | 50.0 | 1.25 (1.25–1.25) |" in report.rich(saved)
 
 
 def test_a_profile_charges_a_long_native_call_its_whole_time():

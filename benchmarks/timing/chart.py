@@ -1,15 +1,15 @@
-"""An SVG of rlkit's speed over the fastest Python peer's, row by row, beside the goals."""
+"""An SVG of rlkit's speed over the fastest Python peer's, row by row."""
 
 import math
 from typing import Any
 
-from timing.ratios import against, meets_goal, rate
+from timing.ratios import against
 from timing.results import Figures
 from timing.workloads import FASTEST, NAMES, ROWS, Workload
 
 _TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100)
-_LEFT, _SPAN, _TOP, _LINE, _WIDTH = 110, 480, 58, 24, 840
-_STYLES = {True: ("#2166ac", "met"), False: ("#c2410c", "MISSED"), None: ("#777", "")}
+_LEFT, _SPAN, _TOP, _LINE, _WIDTH = 110, 480, 58, 24, 730
+_COLOUR = "#2166ac"
 
 
 def _x(ratio: float) -> float:
@@ -19,23 +19,14 @@ def _x(ratio: float) -> float:
 
 def _row(workload: Workload, figures: Figures) -> str:
     got = against(workload, figures, FASTEST)
-    colour, verdict = _STYLES[meets_goal(workload, figures)]
     start, end = sorted((_x(1), _x(got.middle)))
     parts = [
         f'<text x="{_LEFT - 10}" y="4" text-anchor="end">{workload.name}</text>',
-        f'<path d="M{start} 0H{end}" stroke="{colour}" stroke-width="14"/>',
+        f'<path d="M{start} 0H{end}" stroke="{_COLOUR}" stroke-width="14"/>',
         f'<path d="M{_x(got.low)} -3v6m0 -3H{_x(got.high)}m0 -3v6" stroke="black" fill="none"/>',
     ]
-    # A goal against another entrant is drawn at the speed that it asks for.
-    goals = [
-        goal.ratio * rate(figures, found.rival) / rate(figures, got.rival)
-        for goal in workload.goal
-        if (found := against(workload, figures, goal.against))
-    ]
-    if goals:
-        parts.append(f'<path d="M{_x(max(goals))} -5l-4 -6h8z"/>')
-    note = f"{got.middle:.3g} × {NAMES[got.rival]}" + f": goal {verdict}" * bool(verdict)
-    parts.append(f'<text x="{_LEFT + _SPAN + 16}" y="4" fill="{colour}">{note}</text>')
+    note = f"{got.middle:.3g} × {NAMES[got.rival]}"
+    parts.append(f'<text x="{_LEFT + _SPAN + 16}" y="4">{note}</text>')
     return "".join(parts)
 
 
@@ -48,8 +39,8 @@ def chart(results: dict[str, Any]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
         f'<rect {size} fill="white"/>',
         '<text x="10" y="20" font-weight="bold">Speed, over the fastest Python peer</text>',
-        '<text x="10" y="37">Bars are medians, and whiskers span the rounds. A triangle is the '
-        "goal. The scale is logarithmic.</text>",
+        '<text x="10" y="37">Bars are medians, and whiskers span the rounds. '
+        "The scale is logarithmic.</text>",
     ]
     for tick in _TICKS:
         colour = "black" if tick == 1 else "#ddd"

@@ -12,6 +12,7 @@ TABLES = {
     "headline": ("rows", report.headline),
     "rows": ("rows", report.workloads),
     "split": ("rows", report.split),
+    "rich": ("rows", report.rich),
     "sizes": ("rows", report.sizes),
     "updates": ("updates", report.updates),
     "growth": ("growth", report.growth),

@@ -45,11 +45,3 @@ def against(
     """`name` is an entrant, or `FASTEST`."""
     rivals = [peer for peer in PEERS if peer in workload.others] if name == FASTEST else [name]
     return ratio(figures, entrant, *rivals)
-
-
-def meets_goal(workload: Workload, figures: Figures) -> bool | None:
-    """None if the row has no goal, or a part of it was not timed and the rest is met."""
-    found = [(against(workload, figures, goal.against), goal.ratio) for goal in workload.goal]
-    if any(got and got.middle < wanted for got, wanted in found):
-        return False
-    return True if found and all(got for got, _ in found) else None

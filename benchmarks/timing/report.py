@@ -4,21 +4,23 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any
 
-from timing.ratios import against, meets_goal, rate, ratio
+from timing.ratios import against, rate, ratio
 from timing.results import Figures
 from timing.split import PARTS
 from timing.tasks import SEEDS, TASKS
 from timing.workloads import (
     FASTEST,
     FRAME_BYTES,
+    LIMITS,
     NAMES,
     PEERS,
+    PLAIN,
     RESIZED,
     RESIZED_ROWS,
+    RICH,
     ROWS,
     SIZES,
     VARIANTS,
-    Target,
     Workload,
 )
 
@@ -56,13 +58,11 @@ def _speed(workload: Workload, figures: Figures, entrant: str) -> str:
     return f"{speed:,.0f}" if workload.chunk else f"{1e6 / speed:,.1f} µs"
 
 
-def _verdicts(workload: Workload, figures: Figures, entrant: str, targets: Sequence[Target]) -> str:
-    def verdict(target: Target) -> str:
-        if (got := against(workload, figures, target.against, entrant)) is None:
-            return "not measured"
-        return f"{'met' if got.middle >= target.ratio else '**missed**'}, {got}"
-
-    return "; ".join(f"{t.ratio:g} × {NAMES[t.against]}: {verdict(t)}" for t in targets)
+def _ratios(workload: Workload, figures: Figures, entrant: str) -> list[str]:
+    sb3, fastest = (against(workload, figures, name, entrant) for name in ("sb3", FASTEST))
+    others = {name: ratio(figures, entrant, name) for name in ("rltools", *LIMITS)}
+    rest = "; ".join(f"{NAMES[name]}: {got}" for name, got in others.items() if got)
+    return [str(sb3 or ""), str(fastest or ""), rest]
 
 
 def workloads(results: Results) -> str:
@@ -70,21 +70,20 @@ def workloads(results: Results) -> str:
     for row, figures in timed:
         workload = ROWS[row]
         for entrant in ("rlkit", *(variant for variant in VARIANTS if variant in figures)):
-            is_variant = entrant in VARIANTS
             lines.append(
                 [
-                    f"`{row}`" + (f", {NAMES[entrant]}" if is_variant else ""),
+                    f"`{row}`" + (f", {NAMES[entrant]}" if entrant in VARIANTS else ""),
                     *(_speed(workload, figures, name) for name in (entrant, *_LIBRARIES)),
-                    _verdicts(workload, figures, entrant, workload.first_step),
-                    _verdicts(workload, figures, entrant, () if is_variant else workload.goal),
+                    *_ratios(workload, figures, entrant),
                 ]
             )
-    blank = [""] * (len(_LIBRARIES) + 2)
+    blank = [""] * (len(_LIBRARIES) + 3)
     lines += [[f"`{row}`", "not measured", *blank] for row in ROWS if timed and row not in results]
     entries = [(row, *entry) for row, figures in timed for entry in figures.items()]
     versions = {" ".join(pair) for *_, each in entries for pair in each["versions"].items()}
+    ratios = ["× SB3", "× fastest Python peer", "× others"]
     return _table(
-        ["Workload", "rlkit", *(NAMES[name] for name in _LIBRARIES), "First step", "Goal"],
+        ["Workload", "rlkit", *(NAMES[name] for name in _LIBRARIES), *ratios],
         lines,
         *_machines(results),
         ", ".join(sorted(versions)) + ".",
@@ -100,19 +99,29 @@ def headline(results: Results) -> str:
     lines = []
     for row, figures in _timed(results, HEADLINE):
         workload = ROWS[row]
-        verdict = {True: "met", False: "**missed**", None: "not measured"}
-        goal = " and ".join(f"{t.ratio:g} × {NAMES[t.against]}" for t in workload.goal)
         found = [against(workload, figures, name) for name in ("sb3", FASTEST, "rltools")]
         lines.append(
             [
                 workload.summary,
                 _speed(workload, figures, "rlkit"),
                 *(f"{got.middle:.3g}" if got else "" for got in found),
-                f"{goal}: {verdict[meets_goal(workload, figures)]}",
             ]
         )
     header = ["Workload", "Env steps/s", "× SB3", "× fastest Python peer", "× RLtools (C++)"]
-    return _table([*header, "Goal"], lines)
+    return _table(header, lines)
+
+
+def rich(results: Results) -> str:
+    lines = [
+        [
+            f"`{row}`",
+            *(f"{1e6 / rate(figures, entrant):.1f}" for entrant in (PLAIN, "rlkit")),
+            ratio(figures, PLAIN, "rlkit"),
+        ]
+        for row, figures in _timed(results, RICH)
+        if figures.keys() >= {PLAIN, "rlkit"}
+    ]
+    return _table(["Workload", "Plain step, µs", "Rich step, µs", "Time, rich over plain"], lines)
 
 
 def split(results: Results) -> str:
@@ -140,8 +149,7 @@ def sizes(results: Results) -> str:
         base, got = (ratio(results.get(n, {}).get("entrants", {}), "rlkit", "sb3") for n in names)
         if not (base and got) or size == SIZES[0]:
             return str(got or "")
-        change = got.middle / base.middle - 1
-        return f"{got}, " + (f"**{change:+.0%}**" if change < -0.2 else f"{change:+.0%}")
+        return f"{got}, {got.middle / base.middle - 1:+.0%}"
 
     if not results.keys() & RESIZED:
         return ""
@@ -210,15 +218,14 @@ def growth(results: Results) -> str:
 
 def memory(results: Results) -> str:
     def frames(size: float) -> str:
-        share = size / FRAME_BYTES
-        return f"{share:.3f}: {'met' if share <= 1.05 else '**missed**'}"
+        return f"{size / FRAME_BYTES:.3f}"
 
     lines = [
         [row, name, f"{each['bytes']:,.0f}", "" if row == "CartPole" else frames(each["bytes"])]
         for row, figures in _timed(results, results)
         for name, each in figures.items()
     ]
-    return _table(["Env", "Buffer", "Bytes per transition", "Frames (goal: 1.05)"], lines)
+    return _table(["Env", "Buffer", "Bytes per transition", "Frames"], lines)
 
 
 def long_run(results: Results) -> str:

@@ -15,7 +15,7 @@ _SAMPLING = ("data/buffers/", "policy/replay.py", "policy/rollouts.py", "policy/
 
 def part_of(files: str) -> str:
     """`files` holds the paths of a stack's frames, from the package `rlkit` on, innermost first."""
-    if "policy/updating.py" in files:
+    if "policy/learner.py" in files:
         is_sampling = "capture/" not in files and any(name in files for name in _SAMPLING)
         return "sampling" if is_sampling else "updating"
     if "env/" in files:
@@ -56,7 +56,7 @@ def profile(job: Job, package: str, seconds: float) -> dict[str, Any]:
         job.advance()
     signal.setitimer(signal.ITIMER_REAL, 0)
     rate = (job.work() - work) / (perf_counter() - start)
-    kernels = "capture/step.py" if "is eager" in job.note() else "capture/executable.py"
+    kernels = "capture/step.py" if "is eager" in job.note() else "capture/bound.py"
     ticks = dict.fromkeys((*PARTS, "arithmetic"), 0)
     for files, count in stacks.items():
         ticks[part_of(files)] += count

@@ -1,19 +1,20 @@
-"""What is timed, against whom, and the targets. Every runner reads its settings from here."""
+"""What is timed, and against whom. Every runner reads its settings from here."""
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import pairwise
 from math import ceil
-from typing import NamedTuple
 
 PEERS = ("sb3", "sbx", "tianshou")
 LIMITS = ("envs", "matmul")
 FASTEST = "fastest"
 VARIANTS = ("rlkit:loss", "rlkit:network")
+PLAIN = "rlkit:plain"
 NAMES = {
     "rlkit": "rlkit",
     "rlkit:loss": "own loss",
     "rlkit:network": "own network",
+    PLAIN: "plain env",
     "rlkit:zoo": "rlkit, Zoo's sizes",
     "sb3": "SB3",
     "sbx": "SBX",
@@ -39,13 +40,6 @@ TAU = 0.005
 FRAME_BYTES = 84 * 84
 LSTM_UNITS = 64
 SEQUENCE_LENGTH = 128  # sb3-contrib has no such setting: its gradients can span a whole rollout
-
-
-class Target(NamedTuple):
-    """rlkit's rate is to be at least `ratio` times that of `against`."""
-
-    ratio: float
-    against: str
 
 
 @dataclass(frozen=True)
@@ -75,8 +69,6 @@ class Workload:
     startup: str | None = None
     """cold or warm: time a new process up to the end of its first update."""
     others: tuple[str, ...] = PEERS
-    first_step: tuple[Target, ...] = ()
-    goal: tuple[Target, ...] = ()
 
     @property
     def entrants(self) -> tuple[str, ...]:
@@ -94,7 +86,7 @@ class Workload:
 
     @property
     def is_profiled(self) -> bool:
-        return self.kind in ("ppo", "dqn", "sac") and bool(self.goal) and not self.startup
+        return self.kind in ("ppo", "dqn", "sac") and self.name in ROWS and not self.startup
 
     def updates_per_step(self, entrant: str) -> Fraction:
         if entrant in LIMITS:
@@ -140,7 +132,6 @@ _BUFFER = Workload(
     seconds=0.5,
     least_updates=0,
     others=("tianshou",),
-    first_step=(Target(5, "tianshou"),),
 )
 
 _ALL = (
@@ -151,10 +142,8 @@ _ALL = (
         epochs=10,
         parameters=_actor_critic(4, 2),
         others=(*VARIANTS, *PEERS),
-        first_step=(Target(8, "sb3"),),
-        goal=(Target(15, FASTEST),),
     ),
-    replace(_PPO_8, first_step=(Target(3, "sb3"),), goal=(Target(5, FASTEST),)),
+    _PPO_8,
     replace(
         _PPO_8,
         name="ppo-64",
@@ -162,8 +151,6 @@ _ALL = (
         num_envs=64,
         steps=32,
         batch_size=512,
-        first_step=(Target(10, "tianshou"),),
-        goal=(Target(20, "tianshou"), Target(3, FASTEST)),
     ),
     Workload(
         "dqn",
@@ -172,8 +159,6 @@ _ALL = (
         train_every=4,
         parameters=_mlp(4, 64, 64, 2),
         others=(*VARIANTS, *PEERS),
-        first_step=(Target(8, "sb3"),),
-        goal=(Target(15, FASTEST),),
     ),
     Workload(
         "sac-64",
@@ -183,8 +168,6 @@ _ALL = (
         batch_size=100,
         parameters=_pendulum_sac(64),
         others=(*VARIANTS, *PEERS, "rltools"),
-        first_step=(Target(8, "sb3"),),
-        goal=(Target(1, "rltools"),),
     ),
     Workload(
         "sac-256",
@@ -196,8 +179,6 @@ _ALL = (
         parameters=_pendulum_sac(256),
         least_updates=0,  # here a check costs about two steps in five thousand
         others=(*PEERS, "matmul"),
-        first_step=(Target(1.5, "sb3"),),
-        goal=(Target(1.3, "sbx"), Target(0.8, "matmul")),
     ),
     replace(
         _COLLECT,
@@ -205,19 +186,16 @@ _ALL = (
         num_envs=64,
         steps=32,
         others=("tianshou", "envs"),
-        first_step=(Target(15, "tianshou"),),
-        goal=(Target(0.6, "envs"),),
     ),
-    replace(_BUFFER, goal=(Target(20, "tianshou"),)),
-    replace(_BUFFER, name="sample", kind="sample", goal=(Target(8, "tianshou"),)),
-    replace(_BUFFER, name="prioritized", kind="prioritized", goal=(Target(8, "tianshou"),)),
+    _BUFFER,
+    replace(_BUFFER, name="sample", kind="sample"),
+    replace(_BUFFER, name="prioritized", kind="prioritized"),
     replace(
         _PPO_8,
         name="ppo-lstm",
         lstm=True,
         parameters=_LSTM + _actor_critic(LSTM_UNITS, 2),
         others=("sb3",),  # sb3-contrib; the other peers' PPO has no memory
-        goal=(Target(5, FASTEST),),
     ),
     Workload(
         "ppo-mujoco",
@@ -228,7 +206,6 @@ _ALL = (
         steps=128,
         epochs=10,
         parameters=_actor_critic(17, 6) + 6,
-        goal=(Target(5, FASTEST),),
     ),
     replace(
         _PPO_8,
@@ -240,7 +217,6 @@ _ALL = (
         parameters=_NATURE_CNN + _mlp(512, 6) + _mlp(512, 1),
         least_updates=0,
         others=("sb3", "tianshou"),  # SBX cannot share one CNN between actor and critic
-        goal=(Target(1.3, FASTEST),),
     ),
     replace(
         _COLLECT,
@@ -250,14 +226,16 @@ _ALL = (
         steps=64,
         cores=2,
         others=("sb3", "tianshou"),
-        goal=(Target(3, FASTEST),),
     ),
-    replace(
-        _PPO_8, name="startup-warm", startup="warm", others=("sb3",), goal=(Target(0.8, "sb3"),)
-    ),
+    replace(_PPO_8, name="startup-warm", startup="warm", others=("sb3",)),
     replace(_PPO_8, name="startup-cold", startup="cold", others=("sb3",)),
 )
 ROWS = {workload.name: workload for workload in _ALL}
+# Timed on an env with infos, a Dict observation and a mask, in turns with the same env plain.
+RICH = {
+    name: replace(ROWS[row], name=name, env="timing.rich_env:RichCartPole-v0", others=(PLAIN,))
+    for name, row in (("dqn-rich", "dqn"), ("ppo-rich", "ppo-1"))
+}
 
 
 def _resized(row: str, size: str) -> Workload:
@@ -276,8 +254,6 @@ def _resized(row: str, size: str) -> Workload:
         parameters=parameters[base.kind],
         seconds=0.4,
         others=("sb3",),
-        first_step=(),
-        goal=(),
     )
 
 
@@ -285,4 +261,4 @@ RESIZED_ROWS = ("ppo-1", "dqn", "sac-64")
 # The first is the workload's own, timed again beside the others. 60 fills no vector evenly.
 SIZES = ("width-64", "width-48", "width-60", "width-80", "batch-50", "batch-200")
 RESIZED = {f"{row}/{size}": _resized(row, size) for row in RESIZED_ROWS for size in SIZES}
-WORKLOADS = ROWS | RESIZED
+WORKLOADS = ROWS | RICH | RESIZED

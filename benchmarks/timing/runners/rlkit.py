@@ -109,6 +109,8 @@ def make_trainer(workload: w.Workload, variant: str = "", **changes: Any) -> rlk
     if variant == "network":
         del keywords["hidden"], keywords["activation"]
         keywords["network"] = _own_network
+    elif variant == "plain":
+        keywords["env_kwargs"] = {"plain": True}
     if kind != "ppo":
         keywords["iteration_steps"] = workload.chunk
     if workload.vectorize == "envpool":
