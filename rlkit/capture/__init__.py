@@ -1,13 +1,9 @@
 """Runs steps that are written in plain PyTorch as native code.
 
-`watcher` and `trace` follow one eager run, with the `rewrites` in place. `lowering` turns it, by
-the rules in `pointwise`, `rules`, `reductions` and `layers`, into a `graph`. `fusion` merges its
-loops, `loops` and `products` write them as LLVM IR, `native` compiles that and `executable` replays
-it. On a GPU, `tape` does all that instead. `guards` and `program` keep a replay true to the Python
-code.
-
-Before each trace comes a `rehearsal`. Its `observer` follows the Python code, by its `bytecode`,
-and `reach` finds the `places` that the code depends on, or what `purity` does not vouch for.
+`trace` records one eager run and the Python state that it reads. `lower` turns its operations into
+the statements of `ir`, which `cpu` compiles; on a GPU, `cuda` records them as graphs. A `backend`
+chooses between those. `guards` notice when the Python state changes, a `program` checks a trace
+against eager PyTorch, and `bound` makes each call one run of a `table`.
 """
 
 from rlkit.capture.requirements import require

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from rlkit.capture.cpu.executable import link
 from rlkit.capture.cpu.products import lay_out
 from rlkit.capture.cuda.driver import CudaGraphs
-from rlkit.capture.cuda.tape import Taping
+from rlkit.capture.cuda.tape import TapeRecorder
 from rlkit.capture.ir.epilogues import attach
 from rlkit.capture.ir.fusion import fuse
 from rlkit.capture.ir.graph import CostRule, Graph, Statement
@@ -69,7 +69,7 @@ class CudaBackend(Backend):
     compiles = True
 
     def tracer(self, floats: dict[str, Tensor]) -> Tracer:
-        return Taping(floats, CudaGraphs(self.device))
+        return TapeRecorder(floats, CudaGraphs(self.device))
 
 
 BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "cuda": CudaBackend}

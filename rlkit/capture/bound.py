@@ -71,7 +71,11 @@ class BoundStep:
         self._link(None)
 
     def run(self) -> Arrays:
-        """Call the step on what `inputs` holds now, and return `outputs`."""
+        """Call the step on what `inputs` holds now, and return `outputs`.
+
+        Raises:
+            ValueError: If an array that was given for an output does not fit it.
+        """
         with self._lock:
             if stopped := self._run():
                 self._table.raise_error(stopped)
@@ -104,7 +108,7 @@ class BoundStep:
         table, self._is_native = Table(), program is not None
         table.extend(self._noise)
         if program is None:
-            table.check(lambda: "there is no trace")
+            table.stop()
         else:
             program.add_checks(table)
             for target, source in zip(program.inputs, leaves(self.inputs), strict=True):
@@ -130,22 +134,22 @@ def _stored(outputs: Arrays, given: Arrays, earlier: Arrays) -> Arrays:
     """Fresh `outputs`, moved into the `given` arrays, or else into `earlier` ones that fit."""
     if missing := given.keys() - outputs.keys():
         raise ValueError(f"The step has no output {min(missing)!r}, only {list(outputs)}.")
-    stored = {}
+    stored: Arrays = {}
     for key, value in outputs.items():
         target = given.get(key, earlier.get(key))
         if isinstance(value, dict):
             stored[key] = _stored(value, given.get(key, {}), target if type(target) is dict else {})
-        elif _fits(target, value) and (key in given or target.dtype == value.dtype):
+        elif (
+            isinstance(target, ndarray)
+            and target.shape == value.shape
+            and (key in given or target.dtype == value.dtype)
+        ):
             target[...], stored[key] = value, target
         elif key in given:
             raise ValueError(f"The output {key!r} has shape {value.shape}, unlike its array.")
         else:
             stored[key] = value
     return stored
-
-
-def _fits(target: object, value: ndarray) -> bool:
-    return isinstance(target, ndarray) and target.shape == value.shape
 
 
 # For each key of a dict: its array with that array's shape and dtype, or the fields under it.

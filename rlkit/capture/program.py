@@ -17,12 +17,12 @@ from rlkit.capture.cpu.runtime import runtime_function
 from rlkit.capture.guards.checks import Guards
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.table import Table
-from rlkit.capture.trace.numbers import Number, StandIn
-from rlkit.capture.trace.observer import Changes
+from rlkit.capture.trace.dry_run import DryRun, Step
+from rlkit.capture.trace.numbers import OtherFloat, OwnerFloat
+from rlkit.capture.trace.observer import SideEffect
+from rlkit.capture.trace.operations import OperationLog, tensors_in
 from rlkit.capture.trace.places import Place
 from rlkit.capture.trace.recording import NeedsValues, memory_of
-from rlkit.capture.trace.rehearsal import Rehearsal, Step
-from rlkit.capture.trace.watcher import Watcher, tensors_in
 from rlkit.spaces import leaves, tree_map
 
 FIRST_CHECKS = 3
@@ -42,7 +42,7 @@ class Program:
     """Traces `step` without changing anything. If that fails, `declined` says why.
 
     Args:
-        rehearsal: Of this call. If its observer objects, nothing is traced.
+        dry_run: Of this call. If its observer refuses the step, nothing is traced.
         varying: The places outside the owner whose floats have been seen to change.
         sets_mode: Whether the caller puts all modules in one mode for each run.
     """
@@ -52,16 +52,16 @@ class Program:
         step: Step,
         owner: nn.Module,
         arrays: Sequence[np.ndarray],
-        rehearsal: Rehearsal,
+        dry_run: DryRun,
         backend: Backend,
         varying: Container[tuple[int, object]] = (),
         sets_mode: bool = False,
     ) -> None:
-        observer = rehearsal.observer
+        observer = dry_run.observer
         self._step, self._backend = step, backend
         self.calls = np.zeros((), np.int64)
         """A cell, since native calls count themselves."""
-        self.declined = observer.objection
+        self.declined = observer.refusal
         self.inputs = [np.array(array, order="C") for array in arrays]
         self.floats: list[tuple[Place, np.ndarray]] = []
         """The floats that are inputs, so that a schedule needs no new trace, and their cells."""
@@ -83,8 +83,8 @@ class Program:
         self.guards = Guards(
             [place for place in self._places if place.identity not in free],
             observer.no_hooks,
-            [] if observer.objection else [*rehearsal.tensors, *self._external],
-            rehearsal.minds_gradients,
+            [] if observer.refusal else [*dry_run.tensors, *self._external],
+            dry_run.uses_gradients,
         )
 
     def _trace_with(self, floats: list[Place]) -> None:
@@ -113,7 +113,7 @@ class Program:
             own = place.holder is vars(self._owner)
             cell = torch.tensor(place.value, dtype=torch.float32 if own else torch.float64)
             cells[name] = cell
-            self._stand_ins[name] = place, cell.as_subclass(StandIn if own else Number)
+            self._stand_ins[name] = place, cell.as_subclass(OwnerFloat if own else OtherFloat)
         self.floats = [(place, cells[name].numpy()) for name, place in floats.items()]
         tracer, random_state = self._backend.tracer(cells), torch.get_rng_state()
         try:
@@ -136,7 +136,7 @@ class Program:
         if tracer.failure:
             raise tracer.failure
         if changed:
-            raise Changes(changed[0].label)
+            raise SideEffect(changed[0].label)
 
         def output(value: object) -> np.ndarray:
             tensor = torch.as_tensor(value)
@@ -254,10 +254,10 @@ class Program:
 
     def _eager_as_traced(self, arrays: Sequence[np.ndarray]) -> Arrays:
         self._fill(arrays)
-        watcher, tensors = Watcher(), self._tensors()
-        with self._floats_as_tensors(), watcher.watching():
+        log, tensors = OperationLog(), self._tensors()
+        with self._floats_as_tensors(), log.watching():
             outputs = self._step(tensors)
-        if watcher.fingerprint != self._fingerprint:
+        if log.fingerprint != self._fingerprint:
             raise Mismatch(
                 "it runs other operations than at its trace, though nothing that it reads was seen "
                 "to change. Calls since the last check may have used old values. This is a fault "

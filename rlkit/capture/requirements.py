@@ -6,16 +6,20 @@ from collections.abc import Callable
 from torch import Tensor
 
 active = threading.local()
-"""Its `watcher` is whatever watches the step that runs in this thread."""
+"""Its `log` records the operations of the step that is being traced or checked in this thread."""
 
 
 def require(condition: Tensor, error: Callable[[], Exception]) -> None:
     """Inside a step, stop with `error()` unless the boolean scalar `condition` holds.
 
     A plain `if` would be a branch on data, which cannot be captured.
+
+    Args:
+        condition: What must hold. Where it does not, nothing after this call takes effect.
+        error: Makes the exception to raise.
     """
-    watcher = getattr(active, "watcher", None)
-    if watcher is not None:
-        watcher.require(condition, error)
+    log = getattr(active, "log", None)
+    if log is not None:
+        log.require(condition, error)
     elif not condition:
         raise error()

@@ -20,9 +20,9 @@ from rlkit.capture.ir.graph import ArithmeticBound
 from rlkit.capture.program import Mismatch, Program
 from rlkit.capture.routine import Routine
 from rlkit.capture.settings import TORCH_STATE, drawing_from, in_mode, torch_threads
-from rlkit.capture.trace.observer import Changes
+from rlkit.capture.trace.dry_run import DryRun, Step
+from rlkit.capture.trace.observer import SideEffect
 from rlkit.capture.trace.places import Place
-from rlkit.capture.trace.rehearsal import Rehearsal, Step
 from rlkit.errors import CaptureWarning
 from rlkit.spaces import leaves, tree_map
 
@@ -179,12 +179,12 @@ class CapturedStep:
         program = None if self._eager_reason else self._current_program(key)
         if program is None and not self._eager_reason:
             with self._torch_state(threads):
-                rehearsal = Rehearsal(step, self._function, arrays)
-                if not rehearsal.observer.objection:
-                    rehearsal.undo()
-            program = self._new_program(key, step, arrays, rehearsal, backend)
-            if rehearsal.observer.objection:
-                return to_numpy(rehearsal.outputs), None
+                dry_run = DryRun(step, self._function, arrays)
+                if not dry_run.observer.refusal:
+                    dry_run.undo()
+            program = self._new_program(key, step, arrays, dry_run, backend)
+            if dry_run.observer.refusal:
+                return to_numpy(dry_run.outputs), None
         if program is not None and not program.declined:
             with self._torch_state(backend.trace_threads):
                 try:
@@ -194,7 +194,7 @@ class CapturedStep:
                     return mismatch.outputs, None
         if program is not None:
             program.calls += 1
-            if isinstance(program.declined, Changes):
+            if isinstance(program.declined, SideEffect):
                 self._warn(str(program.declined))
         with self._torch_state(threads):
             return to_numpy(step([torch.from_numpy(_dense_copy(a)) for a in arrays])), None
@@ -224,19 +224,17 @@ class CapturedStep:
         key: Hashable,
         step: Step,
         arrays: list[np.ndarray],
-        rehearsal: Rehearsal,
+        dry_run: DryRun,
         backend: Backend,
     ) -> Program:
         programs, sets_mode = self._programs[key], self._training is not None
         with self._torch_state(backend.trace_threads):
-            program = Program(
-                step, self._owner, arrays, rehearsal, backend, self._varying, sets_mode
-            )
+            program = Program(step, self._owner, arrays, dry_run, backend, self._varying, sets_mode)
         programs.insert(0, program)
         if len(programs) > MAX_TRACES:
             programs.pop().retire()
         # A first change may only have filled a cache.
-        excused = (ArithmeticBound, Changes) if len(programs) == 1 else ArithmeticBound
+        excused = (ArithmeticBound, SideEffect) if len(programs) == 1 else ArithmeticBound
         if program.declined and not isinstance(program.declined, excused):
             self._warn(str(program.declined))
         return program

@@ -14,6 +14,7 @@ import numpy as np
 from rlkit.capture.cpu.runtime import runtime_function, table_runner
 
 MakeError = Callable[[], Exception]
+_MEMMOVE = ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 
 
 class Table:
@@ -67,7 +68,8 @@ class Table:
         """`target[...] = source`, for arrays of one shape."""
         dense = target.flags.carray and source.flags.c_contiguous
         if dense and target.dtype == source.dtype:
-            self.add(runtime_function("copy"), self.data(target), self.data(source), target.nbytes)
+            start = self.data(target)
+            self.add(_MEMMOVE, start, self.data(source), target.nbytes, expected=start)
         else:
             self.call(partial(np.copyto, target, source, "unsafe"))
 
@@ -90,11 +92,19 @@ class Table:
         source = self.block([draw, bits.state_address])
         self.add(runtime_function("fill_uniform"), source, self.data(target), target.size)
 
-    def if_changed(self, groups: list[tuple[int, Table]]) -> None:
-        """Run each of these tables only if the word at its address is new since it last passed."""
-        self.keep(groups)
-        triples = [(at, 2**64 - 1, rows.block(rows._cells + [0] * 4)) for at, rows in groups]
-        self.add(runtime_function("run_if_changed"), self.block(chain.from_iterable(triples)))
+    def stop(self) -> None:
+        self.check(bool)  # which gives False, and so not None
+
+    def if_changed(self, groups: list[tuple[int, int, Table]]) -> None:
+        """For each address, word and table, in order: run the table if another word is there.
+
+        Once the table has passed, that word is the one to compare with.
+        """
+        tables = {rows for _, _, rows in groups}
+        starts = {rows: self.block(rows._cells + [0] * 4) for rows in tables}
+        self.keep(tables)
+        triples = chain.from_iterable((at, word, starts[rows]) for at, word, rows in groups)
+        self.add(runtime_function("run_if_changed"), self.block(triples))
 
     def runner(self) -> Callable[[], int]:
         """A built-in that runs the rows, and gives 0 or the number, from 1, of one that stops."""

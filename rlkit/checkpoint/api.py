@@ -22,17 +22,22 @@ FilePath = str | os.PathLike[str]
 
 
 @overload
-def save(obj: Any, path: None = None, *, meta: Any = None) -> bytes: ...
+def save(obj: object, path: None = None, *, meta: object = None) -> bytes: ...
 @overload
-def save(obj: Any, path: FilePath, *, meta: Any = None) -> None: ...
-def save(obj: Any, path: FilePath | None = None, *, meta: Any = None) -> bytes | None:
+def save(obj: object, path: FilePath, *, meta: object = None) -> None: ...
+def save(obj: object, path: FilePath | None = None, *, meta: object = None) -> bytes | None:
     """Save all of `obj`'s state to the file `path`, or return the same bytes if there is none.
 
-    `meta` is a tree of plain values, arrays and spaces that can be read back on its own. A file
-    at `path` is replaced only once the new one is complete and on disk.
+    Args:
+        obj: Any object. Its attributes are saved, and its functions and classes only named.
+        path: A file there is replaced only once the new one is complete and on disk.
+        meta: A tree of plain values, arrays and spaces, which can be read back on its own.
+
+    Raises:
+        CheckpointError: If a value cannot be stored, or the file cannot be written.
     """
     target = None if path is None else pathlib.Path(path)
-    with _explained("Cannot save" + ("" if target is None else f" {target}")):
+    with _errors_prefixed("Cannot save" + ("" if target is None else f" {target}")):
         meta_encoder, encoder = Encoder("meta", standalone=True), Encoder("state")
         entries = meta_encoder.entries(meta, ("meta",)) | encoder.entries(obj)
         if target is None:
@@ -55,7 +60,11 @@ def save(obj: Any, path: FilePath | None = None, *, meta: Any = None) -> bytes |
 
 
 def read(source: FilePath | bytes | bytearray | memoryview) -> "Checkpoint":
-    """Open a checkpoint, from a file or from bytes, and verify all of it. Only `meta` is loaded."""
+    """Open a checkpoint, from a file or from bytes, and verify all of it. Only `meta` is loaded.
+
+    Raises:
+        CheckpointError: If it is missing, damaged, of another kind or from a newer rlkit.
+    """
     return Checkpoint(source)
 
 
@@ -74,11 +83,11 @@ class Checkpoint:
             raise TypeError(f"A checkpoint is a path or bytes, not a {type(source).__name__}.")
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the given bytes"
         self._failure = f"Cannot load {name}"
-        with _explained(self._failure):
+        with _errors_prefixed(self._failure):
             file = _open(source)
         self._close = weakref.finalize(self, file.close)
         try:
-            with _explained(self._failure):
+            with _errors_prefixed(self._failure):
                 self._container = container.Container(file)
                 self._container.size("state")
             self.meta = self._load("meta", (), ABSENT, {})
@@ -86,18 +95,22 @@ class Checkpoint:
             self.close()
             raise
 
-    def restore(self, obj: Any, at: Sequence[str | int] = ()) -> None:
+    def restore(self, obj: object, at: Sequence[str | int] = ()) -> None:
         """Load into `obj` the saved object, or its part at the attribute path `at`.
 
-        A load that fails changes nothing.
+        Raises:
+            CheckpointError: If the state does not fit `obj`, which is then unchanged.
         """
         self._load("state", _as_path(at), obj, None)
 
-    def build(self, /, at: Sequence[str | int] = (), **slots: Any) -> Any:
+    def build(self, /, at: Sequence[str | int] = (), **slots: object) -> Any:
         """Make a new object from the saved one, or from its part at the attribute path `at`.
 
         Only registered classes are created. Keywords supply, by attribute name, what the file
         cannot: functions, `_unsaved` attributes, and instances of other classes to load into.
+
+        Raises:
+            CheckpointError: If such a keyword is missing or unknown, or a class is not registered.
         """
         return self._load("state", _as_path(at), ABSENT, slots)
 
@@ -106,7 +119,7 @@ class Checkpoint:
 
         They can be read before there is an object to load into, and are not migrated.
         """
-        with _explained(self._failure):
+        with _errors_prefixed(self._failure):
             document = Document("state", self._container.read_document("state"))
             try:
                 return document.simple_attributes(_as_path(at))
@@ -123,8 +136,8 @@ class Checkpoint:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _load(self, name: str, at: Path, receiver: Any, slots: dict[str, Any] | None) -> Any:
-        with _explained(self._failure):
+    def _load(self, name: str, at: Path, receiver: object, slots: dict[str, Any] | None) -> Any:
+        with _errors_prefixed(self._failure):
             if not self._close.alive:
                 raise CheckpointError("it has been closed.")
             document = Document(name, self._container.read_document(name))
@@ -159,7 +172,7 @@ def _as_path(at: Sequence[str | int]) -> Path:
 
 
 @contextlib.contextmanager
-def _explained(failure: str) -> Iterator[None]:
+def _errors_prefixed(failure: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:

@@ -80,21 +80,21 @@ def _pieces(array: Any) -> Iterator[Any]:
             yield from _pieces(array[row, ...])
 
 
-def read_array(container: Container, name: str, dtype: np.dtype, shape: Any) -> np.ndarray:
+def read_array(container: Container, name: str, dtype: np.dtype, shape: object) -> np.ndarray:
     if dtype.hasobject or dtype.itemsize == 0:
         raise ValueError(f"an array of dtype {dtype} cannot be read from bytes")
     array = np.empty(_checked(container, name, shape, dtype.itemsize), dtype)
     if array.size:
-        container.read_into(name, array.reshape(-1).view(np.uint8))
+        container.read_into(name, array.reshape(-1).view(np.uint8).data)
         check_items(array)
     return array
 
 
-def read_tensor(container: Container, name: str, dtype: torch.dtype, shape: Any) -> torch.Tensor:
+def read_tensor(container: Container, name: str, dtype: torch.dtype, shape: object) -> torch.Tensor:
     shape = _checked(container, name, shape, dtype.itemsize)
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if tensor.numel():
-        container.read_into(name, tensor.view(-1).view(torch.uint8).numpy())
+        container.read_into(name, tensor.view(-1).view(torch.uint8).numpy().data)
     return tensor
 
 
@@ -106,7 +106,7 @@ def check_items(array: np.ndarray) -> None:
             raise ValueError("a string array holds something that is not a character")
 
 
-def _checked(container: Container, name: str, shape: Any, item_bytes: int) -> tuple[int, ...]:
+def _checked(container: Container, name: str, shape: object, item_bytes: int) -> tuple[int, ...]:
     """The shape, once it is known to need no more memory than the file holds for it."""
     shape = check_shape(shape)
     if math.prod(shape) * item_bytes != container.size(name):

@@ -36,6 +36,9 @@ def register(cls: C) -> C:
 
     Loading into an object that exists needs no registration. A created instance gets its
     attributes from the file, and its ``__init__`` does not run.
+
+    Raises:
+        ValueError: If a class of another module is registered under the same name.
     """
     if not isinstance(cls, type):
         raise TypeError(f"register takes a class, not an instance of {type(cls).__name__}.")
@@ -77,7 +80,7 @@ def is_named(cls: type, name: str) -> bool:
     return short_name(cls) == name.rpartition(".")[2]
 
 
-def is_code(value: Any) -> bool:
+def is_code(value: object) -> bool:
     if isinstance(value, type | types.ModuleType | functools.partial | np.ufunc):
         return True
     if not callable(value) or isinstance(value, torch.nn.Module):
@@ -165,7 +168,7 @@ def state_of(obj: Any) -> dict[str, dict[str, Any]]:
     }
 
 
-def attributes_of(obj: Any) -> dict[str, Any]:
+def attributes_of(obj: object) -> dict[str, Any]:
     found = dict(_instance_dict(obj) or {})
     for name, slot in _slots(type(obj)).items():
         try:
@@ -175,16 +178,16 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     return found
 
 
-def can_hold(obj: Any, name: str) -> bool:
+def can_hold(obj: object, name: str) -> bool:
     return _instance_dict(obj) is not None or name in _slots(type(obj))
 
 
-def needs_value(obj: Any, name: str) -> bool:
+def needs_value(obj: object, name: str) -> bool:
     """Whether reading this attribute of a blank instance would fail: its class has no default."""
     return name in _slots(type(obj)) or (can_hold(obj, name) and not hasattr(type(obj), name))
 
 
-def set_attributes(obj: Any, values: dict[str, Any]) -> None:
+def set_attributes(obj: object, values: dict[str, Any]) -> None:
     """Make `values` all of the attributes, bypassing `__setattr__` and properties."""
     slots, present = _slots(type(obj)), attributes_of(obj)
     for name, slot in slots.items():
@@ -198,7 +201,7 @@ def set_attributes(obj: Any, values: dict[str, Any]) -> None:
         own.update({name: value for name, value in values.items() if name not in slots})
 
 
-def _instance_dict(obj: Any) -> dict[str, Any] | None:
+def _instance_dict(obj: object) -> dict[str, Any] | None:
     try:
         return object.__getattribute__(obj, "__dict__")
     except AttributeError:

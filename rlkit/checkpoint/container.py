@@ -50,7 +50,7 @@ class _Extent(NamedTuple):
     crc: int
 
 
-def document_entry(document: Any) -> Entry:
+def document_entry(document: object) -> Entry:
     text = json.dumps(document, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
     data = text.encode("utf-8", "surrogatepass")
     if len(data) > MAX_DOCUMENT_BYTES:
@@ -118,15 +118,15 @@ class Container:
             raise CheckpointError(f"it is malformed: the entry {name!r} is missing.")
         return self._extents[name].size
 
-    def read_into(self, name: str, target: Any) -> None:
+    def read_into(self, name: str, target: memoryview) -> None:
         """Fill a flat, writable buffer of exactly `size(name)` bytes."""
-        self._fill(name, [memoryview(target)])
+        self._fill(name, [target])
 
     def read_document(self, name: str) -> Any:
         if self.size(name) > MAX_DOCUMENT_BYTES:
             raise CheckpointError(f"its {name} is over the limit of {MAX_DOCUMENT_BYTES:,} bytes.")
         data = bytearray(self.size(name))
-        self.read_into(name, data)
+        self.read_into(name, memoryview(data))
         return _parse_json(data, name)
 
     def _fill(self, name: str, targets: Iterable[memoryview]) -> None:
@@ -221,7 +221,7 @@ def _parse_table(header: bytes, size: int) -> dict[str, _Extent]:
     return extents
 
 
-def check_shape(shape: Any) -> tuple[int, ...]:
+def check_shape(shape: object) -> tuple[int, ...]:
     if (
         type(shape) is not list
         or len(shape) > MAX_AXES

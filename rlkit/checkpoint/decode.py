@@ -38,7 +38,7 @@ class Decoder:
         self._transaction = Transaction()
         self.path: Path = ()  # where the plan got to, for the message if the file is malformed
 
-    def plan(self, at: Path, receiver: Any = ABSENT) -> Any:
+    def plan(self, at: Path, receiver: object = ABSENT) -> Any:
         value = self._document.find(at)
         self._root = receiver
         self._pairing.pair(value, receiver, at)
@@ -54,10 +54,10 @@ class Decoder:
     def commit(self) -> None:
         self._transaction.commit()
 
-    def _upgrade(self, node: Node, obj: Any, path: Path) -> None:
+    def _upgrade(self, node: Node, obj: object, path: Path) -> None:
         migrate_node(self._document, self._copy, node, obj, path)
 
-    def _copy(self, value: Any, path: Path) -> Any:
+    def _copy(self, value: object, path: Path) -> Any:
         """Data is decoded once, and stays shared. Anything else is decoded apart from the load."""
         if self._document.is_data(value):
             return self._value(value, ABSENT, path)
@@ -66,7 +66,7 @@ class Decoder:
         apart.commit()
         return result
 
-    def _given(self, value: Any, live: Any, path: Path) -> Any:
+    def _given(self, value: object, live: object, path: Path) -> Any:
         """Weights that a migration computed go into the tensor that optimisers hold."""
         if isinstance(value, torch.Tensor) and isinstance(live, torch.Tensor) and value is not live:
             if not _can_overwrite(live, value):
@@ -76,7 +76,7 @@ class Decoder:
             return live
         return value
 
-    def _value(self, value: Any, live: Any, path: Path) -> Any:
+    def _value(self, value: object, live: object, path: Path) -> Any:
         if type(value) is Given:
             return self._given(value.value, live, path)
         is_slot = type(value) is list and value[:1] == ["code"]
@@ -119,14 +119,14 @@ class Decoder:
                 return self._pairing.devices.get(name) or decode_leaf(value)
         return decode_leaf(value)
 
-    def _children(self, value: Any, live: Any, path: Path) -> list[Any]:
+    def _children(self, value: object, live: object, path: Path) -> list[Any]:
         parts = live_children(live)
         return [
             self._value(item, parts.get(key, ABSENT), (*path, step))
             for key, step, item in self._document.children(value)
         ]
 
-    def _key(self, key: Any, path: Path) -> Any:
+    def _key(self, key: object, path: Path) -> Any:
         match key:
             case ["ref" | "code" | "namedtuple", *_]:
                 raise ValueError("a key must be a plain value")
@@ -135,7 +135,7 @@ class Decoder:
                 return tuple(self._key(item, (*path, i)) for i, item in enumerate(items))
         return self._value(key, ABSENT, path)
 
-    def _class(self, name: str, live: Any, path: Path) -> type:
+    def _class(self, name: str, live: object, path: Path) -> type:
         if live is not ABSENT and classes.is_named(type(live), name):
             return type(live)
         cls = self._pairing.classes.get(name) or classes.registered(name)
@@ -182,7 +182,7 @@ class Decoder:
         size = self._container.size(entry)
         return arrays.read_array(self._container, entry, np.dtype(np.uint8), [size])
 
-    def _claim(self, number: int, fresh: Any, live: Any) -> Any:
+    def _container_for(self, number: int, fresh: Any, live: object) -> Any:
         """Containers are replaced, as others may share them, unless the caller passed this one."""
         if live is self._root and type(live) is type(fresh):
             self._transaction.write(lambda: _refill(live, fresh))
@@ -191,17 +191,17 @@ class Decoder:
             self._made[number] = fresh
         return self._made[number]
 
-    def _sequence(self, number: int, node: Node, live: Any, path: Path) -> Any:
+    def _sequence(self, number: int, node: Node, live: object, path: Path) -> Any:
         fresh: Any = [] if node["kind"] == "list" else collections.deque(maxlen=node["maxlen"])
-        result = self._claim(number, fresh, live)
+        result = self._container_for(number, fresh, live)
         if type(node["items"]) is not list:
             raise ValueError("items must be a list")
         fresh.extend(self._children(["ref", number], live, path))
         return result
 
-    def _dict(self, number: int, node: Node, live: Any, path: Path) -> Any:
+    def _dict(self, number: int, node: Node, live: object, path: Path) -> Any:
         fresh = DICTS[node["kind"]]()
-        result = self._claim(number, fresh, live)
+        result = self._container_for(number, fresh, live)
         if node["kind"] == "defaultdict":
             factory = getattr(live, "default_factory", ABSENT)
             fresh.default_factory = self._value(
@@ -211,7 +211,7 @@ class Decoder:
             fresh[key] = item
         return result
 
-    def _pairs(self, number: int, node: Node, live: Any, path: Path) -> list[tuple[Any, Any]]:
+    def _pairs(self, number: int, node: Node, live: object, path: Path) -> list[tuple[Any, Any]]:
         keys = [self._key(key, path) for key, _ in node["pairs"]]
         return list(zip(keys, self._children(["ref", number], live, path), strict=True))
 
@@ -234,7 +234,7 @@ class Decoder:
             raise ValueError(f"a tensor of {dtype} cannot require gradients")
         if live is not ABSENT and _can_overwrite(live, data):
             is_weight = node["kind"] == "parameter" or trained or number in self._pairing.buffers
-            # A flat vector and its views must stay one memory. Any other tensor may be on loan.
+            # A flat vector and its views must stay one memory. Other tensors are replaced.
             is_view = node.get("shared_at") == live.storage_offset()
             if is_weight or is_view or live is self._root:
                 self._transaction.write(lambda: _overwrite(live, data, trained))
@@ -245,7 +245,7 @@ class Decoder:
             return torch.nn.Parameter(data, trained)
         return data.requires_grad_(trained)
 
-    def _generator(self, tree: Any, live: Any) -> np.random.Generator:
+    def _generator(self, tree: dict[str, Any], live: object) -> np.random.Generator:
         fresh = generators.create(tree)
         if type(live) is not type(fresh) or type(live.bit_generator) is not type(
             fresh.bit_generator
@@ -296,7 +296,7 @@ class Decoder:
         obj = live
         # A frozen instance may be a constant that the whole program shares.
         if live is ABSENT or (classes.is_frozen(cls) and live is not self._root):
-            obj = _blank(cls, path)
+            obj = _uninitialized(cls, path)
         self._made[number] = obj
         if live is ABSENT:
             self._slots.fill_unsaved(obj, path)
@@ -356,7 +356,7 @@ def _give_generator(space: Any, generator: np.random.Generator | None) -> Action
     return lambda: _give_generator(space, before)
 
 
-def _blank(cls: Any, path: Path) -> Any:
+def _uninitialized(cls: type, path: Path) -> Any:
     if issubclass(cls, torch.optim.Optimizer):
         raise CheckpointError(
             f"{show(path)} is an optimiser, which loads only into an existing one."

@@ -1,4 +1,4 @@
-"""Find one's way in a saved document, and pair its nodes with the live objects that take them."""
+"""Navigate a saved document, and pair its nodes with the live objects that take them."""
 
 import collections
 import enum
@@ -34,14 +34,14 @@ class Given(NamedTuple):
 class Document:
     """The parsed JSON of a saved object. Nothing in it is trusted."""
 
-    def __init__(self, name: str, tree: Any) -> None:
+    def __init__(self, name: str, tree: object) -> None:
         match tree:
             case {"root": root, "nodes": list(nodes)}:
                 self.name, self.root, self.nodes = name, root, nodes
             case _:
                 raise CheckpointError(f"it is malformed: its {name} has no root and nodes.")
 
-    def number(self, value: Any) -> int | None:
+    def number(self, value: object) -> int | None:
         """The number of the node that `value` refers to, if it is a reference."""
         if type(value) is not list or value[0] != "ref":
             return None
@@ -50,7 +50,7 @@ class Document:
             raise ValueError("a reference leads nowhere")
         return number
 
-    def children(self, value: Any) -> list[Child]:
+    def children(self, value: object) -> list[Child]:
         number = self.number(value)
         match value if number is None else self.nodes[number]:
             case ["tuple", list(items)] | {"items": list(items)}:
@@ -67,7 +67,7 @@ class Document:
                 ]
         return []
 
-    def is_data(self, value: Any) -> bool:
+    def is_data(self, value: object) -> bool:
         """Whether a value holds only numbers, text and arrays, and so needs no receiver."""
         waiting, seen = [value], set()
         while waiting:
@@ -104,7 +104,7 @@ class Document:
                     found[name] = item
         return found
 
-    def _through_hooks(self, value: Any) -> Any:
+    def _through_hooks(self, value: object) -> Any:
         for _ in range(MAX_DEPTH):
             number = self.number(value)
             if number is None or self.nodes[number]["kind"] != "hooked":
@@ -148,7 +148,7 @@ class Pairing:
         self.classes: dict[str, type] = {}  # the caller passed an instance, so more may be made
         self.devices: dict[str, torch.device] = {}  # where the weights of each saved device went
 
-    def pair(self, value: Any, live: Any, path: Path, table: str | None = None) -> None:
+    def pair(self, value: object, live: object, path: Path, table: str | None = None) -> None:
         if live is ABSENT or live is None:
             return
         check_depth(path)
@@ -168,12 +168,12 @@ class Pairing:
             if type(item) is list and key in parts:
                 self.pair(item, parts[key], (*path, step), key[0] if type(key) is tuple else None)
 
-    def _note_classes(self, live: Any) -> None:
+    def _note_classes(self, live: object) -> None:
         for item in (live, *live) if isinstance(live, dict | set | frozenset) else (live,):
             if isinstance(item, enum.Enum) or (isinstance(item, tuple) and type(item) is not tuple):
                 self.classes[classes.class_name(type(item))] = type(item)
 
-    def _take(self, number: int, live: Any, path: Path, table: str | None) -> bool:
+    def _take(self, number: int, live: object, path: Path, table: str | None) -> bool:
         """Make `live` the receiver of a node if it can be, and say whether it now is."""
         node = self._document.nodes[number]
         if not self._fits(node, live, path, table):
@@ -216,7 +216,7 @@ class Pairing:
             self.devices.setdefault(node["device"], live.device)
         return kind != "hooked"
 
-    def _fits(self, node: Node, live: Any, path: Path, table: str | None) -> bool:
+    def _fits(self, node: Node, live: object, path: Path, table: str | None) -> bool:
         kind, cls = node["kind"], type(live)
         if kind in ("object", "hooked"):
             if classes.is_code(live) or not (classes.has_hooks(cls) or classes.is_walkable(cls)):

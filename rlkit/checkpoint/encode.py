@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space
 
 from rlkit import redaction
 from rlkit.checkpoint import arrays, classes, generators, spaces, versions
@@ -26,8 +27,8 @@ DICTS: dict[str, type] = {
     for cls in (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 }
 _MAX_INLINE_BYTES = 256
-# What a policy learns from is never altered, whatever its parts are called and its texts say.
-_OF_THE_TASK = frozenset({"obs", "obs_next", "act", "observation_space", "action_space", "charset"})
+# Observations, actions and spaces are never redacted, whatever their keys and texts are.
+_TASK_DATA = frozenset({"obs", "obs_next", "act", "observation_space", "action_space", "charset"})
 _OPT_OUT = (
     "Name the attribute in its class's `_unsaved` tuple, or give that class `_save_state` and "
     "`_load_state` methods."
@@ -59,7 +60,7 @@ class Encoder:
         self._entries: dict[str, Entry] = {}
         self.dropped: dict[tuple[Path, str], None] = {}
 
-    def entries(self, obj: Any, path: Path = ()) -> dict[str, Entry]:
+    def entries(self, obj: object, path: Path = ()) -> dict[str, Entry]:
         root = self._value(obj, path)
         for sharers in self._storages.values():
             if len(sharers) > 1:
@@ -68,7 +69,7 @@ class Encoder:
         document = document_entry({"root": root, "nodes": self._nodes})
         return {self._name: document, **self._entries}
 
-    def _value(self, value: Any, path: Path) -> Any:
+    def _value(self, value: object, path: Path) -> Any:
         check_depth(path)
         try:
             return self._encode(value, path)
@@ -117,7 +118,7 @@ class Encoder:
         if isinstance(value, bytes) and len(value) > _MAX_INLINE_BYTES:
             return None
         names = [step for step in path if type(step) is str]
-        if not _OF_THE_TASK.isdisjoint(names):
+        if not _TASK_DATA.isdisjoint(names):
             return None
         if self._column is not None:
             hidden = redaction.hide_in_data(value, names[-2:])
@@ -166,7 +167,7 @@ class Encoder:
             if classes.registered(name) is None:
                 raise _UnstorableError(f"a {name}")
 
-    def _check_key(self, key: Any, owner: type) -> None:
+    def _check_key(self, key: object, owner: type) -> None:
         if isinstance(key, enum.Enum):
             self._require_buildable(type(key))
         if type(key) is not str and encode_key(key) is NOT_A_LEAF:
@@ -181,16 +182,16 @@ class Encoder:
     def _pairs(self, items: dict[Any, Any], path: Path) -> list[Any]:
         return [[encode_key(k), self._value(v, (*path, k))] for k, v in items.items()]
 
-    def _sequence(self, node: Node, value: Any, path: Path) -> None:
+    def _sequence(self, node: Node, value: Iterable[object], path: Path) -> None:
         node.update(kind=type(value).__name__, items=self._items(value, path))
         if isinstance(value, collections.deque):
             node["maxlen"] = value.maxlen
 
-    def _set(self, node: Node, value: Any, path: Path) -> None:
+    def _set(self, node: Node, value: Iterable[object], path: Path) -> None:
         # Sorted so that equal states give equal bytes.
         node.update(kind=type(value).__name__, keys=sorted(map(encode_key, value), key=repr))
 
-    def _dict(self, node: Node, value: Any, path: Path) -> None:
+    def _dict(self, node: Node, value: dict[object, object], path: Path) -> None:
         node.update(kind=type(value).__name__, pairs=self._pairs(value, path))
         if isinstance(value, collections.defaultdict):
             node["factory"] = self._value(value.default_factory, (*path, "default_factory"))
@@ -247,7 +248,7 @@ class Encoder:
     def _generator(self, node: Node, value: np.random.Generator, path: Path) -> None:
         node.update(kind="generator", state=self._value(generators.describe(value), path))
 
-    def _space(self, node: Node, value: Any, path: Path) -> None:
+    def _space(self, node: Node, value: Space, path: Path) -> None:
         node.update(
             kind="space",
             space=type(value).__name__,
@@ -266,7 +267,7 @@ class Encoder:
         node.update(kind="hooked", **_identity(cls))
         node["state"] = self._value(cls._save_state(value), path)
 
-    def _object(self, node: Node, value: Any, path: Path) -> None:
+    def _object(self, node: Node, value: object, path: Path) -> None:
         cls = type(value)
         node.update(kind="object", **_identity(cls))
         tables = classes.state_of(value)

@@ -70,7 +70,7 @@ def encode_leaf(value: Any) -> Any:
     return NOT_A_LEAF
 
 
-def decode_leaf(value: Any) -> Any:
+def decode_leaf(value: object) -> Any:
     """Undo `encode_leaf` for a tagged value. Enums need their class: see `decode_enum`."""
     match value:
         case ["int", str(digits)]:
@@ -116,7 +116,7 @@ def decode_enum(cls: type, member: Any) -> enum.Enum:
     raise ValueError(f"{cls.__name__} is not an enum")
 
 
-def encode_key(key: Any) -> Any:
+def encode_key(key: object) -> Any:
     """A dict key or a set member: a leaf or a tuple of keys, else NOT_A_LEAF."""
     if type(key) is not tuple:
         return encode_leaf(key)

@@ -19,17 +19,17 @@ class Part:
     A migration may move it to another name or drop it. `load` gives a copy of a tensor.
     """
 
-    def __init__(self, encoded: Any, table: str, load: Callable[[], Any]) -> None:
+    def __init__(self, encoded: object, table: str, load: Callable[[], Any]) -> None:
         self.encoded, self.table, self.load = encoded, table, load
 
 
-def migrate_node(document: Document, decode: Decode, node: Node, obj: Any, path: Path) -> None:
+def migrate_node(document: Document, decode: Decode, node: Node, obj: object, path: Path) -> None:
     """Rewrite `node` as the present version of `obj`'s class would have saved it."""
     migrate = versions.migration(type(obj), node.get("versions", {}), path)
     if migrate is None:
         return
 
-    def open_up(table: str, name: str, item: Any) -> Any:
+    def open_up(table: str, name: str, item: object) -> Any:
         if document.is_data(item):
             return decode(item, (*path, name))
         return Part(item, table, lambda: decode(item, (*path, name)))
@@ -46,7 +46,7 @@ def migrate_node(document: Document, decode: Decode, node: Node, obj: Any, path:
         node["tables"][table][name] = value.encoded if isinstance(value, Part) else Given(value)
 
 
-def _table_for(value: Any, obj: Any) -> str:
+def _table_for(value: object, obj: object) -> str:
     if isinstance(value, Part):
         return value.table
     if isinstance(obj, torch.nn.Module) and isinstance(value, torch.nn.Module):

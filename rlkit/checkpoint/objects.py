@@ -15,7 +15,11 @@ _HOLDS = {"parameters": torch.Tensor, "buffers": torch.Tensor, "modules": torch.
 
 
 def plan_tables(
-    obj: Any, live: Any, encoded: dict[str, Any], saved: dict[tuple[str, str], Any], path: Path
+    obj: object,
+    live: object,
+    encoded: dict[str, Any],
+    saved: dict[tuple[str, str], Any],
+    path: Path,
 ) -> Change:
     """Give the function that writes `saved`, keyed by (table, name), into `obj`.
 
@@ -47,7 +51,7 @@ def plan_tables(
         versions.check_complete(cls, [name for _, name in saved], path)
     extra = [name for name in attributes if name not in held]
     # Attributes that appeared after the save go, or the load would not undo them.
-    dropped = set(missing) - versions.gained(cls, missing, extra, path)
+    dropped = set(missing) - versions.attributes_to_keep(cls, missing, extra, path)
 
     def write() -> Action:
         undo = keep_attributes(obj)
@@ -92,16 +96,16 @@ def _one_sided(path: Path, is_saved: bool) -> CheckpointError:
 
 
 def plan_optimizer(
-    optimizer: torch.optim.Optimizer, state: Any, defaults: Any, path: Path
+    optimizer: torch.optim.Optimizer, state: dict[str, Any], defaults: dict[str, Any], path: Path
 ) -> Action:
-    """Rehearse the load on a stand-in, so that torch's own checks come before any write."""
-    stand_in = object.__new__(type(optimizer))
-    vars(stand_in).update(vars(optimizer), defaults=dict.copy(defaults))
+    """Try the load on a shallow copy, so that torch's own checks come before any write."""
+    trial = object.__new__(type(optimizer))
+    vars(trial).update(vars(optimizer), defaults=dict.copy(defaults))
     for name in vars(optimizer):
         if name.endswith("_hooks"):
-            setattr(stand_in, name, collections.OrderedDict())
+            setattr(trial, name, collections.OrderedDict())
     try:
-        torch.optim.Optimizer.load_state_dict(stand_in, state)
+        torch.optim.Optimizer.load_state_dict(trial, state)
     except ValueError as error:
         raise CheckpointError(f"{show(path)} cannot take its saved state: {error}.") from None
     return lambda: optimizer.load_state_dict(state)

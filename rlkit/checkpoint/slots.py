@@ -43,7 +43,7 @@ class Slots:
             )
         return value
 
-    def fill_unsaved(self, obj: Any, path: Path) -> None:
+    def fill_unsaved(self, obj: object, path: Path) -> None:
         """Start a new object's `_unsaved` attributes from keywords, its class, or None."""
         values = classes.attributes_of(obj)
         for name in sorted(classes.opted_out(type(obj))):

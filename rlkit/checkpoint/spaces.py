@@ -14,7 +14,7 @@ KINDS: dict[str, type] = {
 }
 
 
-def arguments(space: Any) -> dict[str, Any]:
+def arguments(space: spaces.Space) -> dict[str, Any]:
     """What defines a space, apart from the spaces inside it."""
     match space:
         case spaces.Box():
@@ -38,7 +38,7 @@ def arguments(space: Any) -> dict[str, Any]:
     return {}
 
 
-def members(space: Any) -> dict[Any, Any]:
+def members(space: spaces.Space) -> dict[Any, Any]:
     """The spaces directly inside a space, in order."""
     match space:
         case spaces.Dict():
@@ -85,7 +85,7 @@ def create(kind: str, given: dict[str, Any], inner: dict[Any, Any]) -> spaces.Sp
     raise ValueError(f"not a valid {kind} space")
 
 
-def are_alike(first: Any, second: Any) -> bool:
+def are_alike(first: spaces.Space, second: spaces.Space) -> bool:
     """Exact equality, without looking into members; Gymnasium's is approximate."""
     if type(first) is not type(second) or list(members(first)) != list(members(second)):
         return False
@@ -95,13 +95,13 @@ def are_alike(first: Any, second: Any) -> bool:
     return all(np.array_equal(ours[name], theirs[name]) for name in ours)
 
 
-def _check_numeric(dtype: Any, *bounds: np.ndarray) -> None:
+def _check_numeric(dtype: object, *bounds: np.ndarray) -> None:
     if not isinstance(dtype, np.dtype) or dtype.kind not in "biuf":
         raise ValueError("a space's dtype must be numeric")
     if any(bound.dtype.kind not in "biuf" or bound.shape != bounds[0].shape for bound in bounds):
         raise ValueError("a space's bounds must be numeric and of one shape")
 
 
-def _sample_size(space: Any) -> float:
+def _sample_size(space: spaces.Space) -> float:
     inner = sum(_sample_size(member) for member in members(space).values())
     return inner + np.prod(space.shape or (), dtype=float)

@@ -75,7 +75,7 @@ def _roll_back(actions: list[Action | None]) -> bool:
     return is_undone
 
 
-def keep_attributes(obj: Any) -> Action:
+def keep_attributes(obj: object) -> Action:
     """What puts back an object's attributes, and a module's tables, as they are now."""
     attributes = classes.attributes_of(obj)
     is_module = isinstance(obj, torch.nn.Module)

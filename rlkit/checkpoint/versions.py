@@ -36,7 +36,7 @@ def _is_versioned(cls: type) -> bool:
     return "_migrate" in vars(cls)
 
 
-def migration(cls: type, saved: Any, path: Path) -> Callable[[Any, Any], None] | None:
+def migration(cls: type, saved: object, path: Path) -> Callable[[Any, Any], None] | None:
     """The function of `(obj, state)` that updates state of the `saved` versions, if it is old."""
     if type(saved) is not dict or not all(type(n) is int and n > 1 for n in saved.values()):
         raise ValueError("versions must be whole numbers above 1")
@@ -54,7 +54,7 @@ def migration(cls: type, saved: Any, path: Path) -> Callable[[Any, Any], None] |
         and (version := saved.get(name := classes.short_name(base), 1)) < present.get(name, 1)
     ]
 
-    def migrate(obj: Any, state: Any) -> None:
+    def migrate(obj: object, state: object) -> None:
         for base, version in old:
             try:
                 vars(base)["_migrate"](obj, state, version)
@@ -67,7 +67,9 @@ def migration(cls: type, saved: Any, path: Path) -> Callable[[Any, Any], None] |
     return migrate if old else None
 
 
-def gained(cls: type, missing: Iterable[str], extra: Iterable[str], path: Path) -> set[str]:
+def attributes_to_keep(
+    cls: type, missing: Iterable[str], extra: Iterable[str], path: Path
+) -> set[str]:
     """Of the attributes that an object has and its file lacks, those that keep their value.
 
     They are the ones that the constructor sets. Any other appeared after the save. `extra` are in
@@ -156,7 +158,7 @@ def _assigns(code: types.CodeType, name: str, always: bool) -> bool:
     return False
 
 
-def _code_of(member: Any) -> types.CodeType | None:
+def _code_of(member: object) -> types.CodeType | None:
     function = member.fget if isinstance(member, property) else member
     if not isinstance(function, types.FunctionType):
         return None

@@ -16,7 +16,7 @@ from rlkit.capture.backend import backend_of
 from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
 from rlkit.capture.lower.rules import RULES
 from rlkit.capture.program import Program
-from rlkit.capture.trace.rehearsal import Rehearsal
+from rlkit.capture.trace.dry_run import DryRun
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
 
@@ -62,9 +62,9 @@ def compare(
         return {str(n): value for n, value in enumerate(results)}
 
     owner = owner or nn.Module()
-    rehearsal = Rehearsal(step, step, arrays) if watched else Rehearsal(len, len, [])
-    rehearsal.undo()
-    program = Program(step, owner, arrays, rehearsal, backend_of(owner))
+    dry_run = DryRun(step, step, arrays) if watched else DryRun(len, len, [])
+    dry_run.undo()
+    program = Program(step, owner, arrays, dry_run, backend_of(owner))
     assert program.declined is None
     saved = {name: value.clone() for name, value in owner.state_dict().items()}
     got = program.run(arrays) | to_numpy(owner.state_dict())

@@ -257,4 +257,4 @@ def test_signal_that_arrives_during_a_step_is_no_effect_of_it():
         observer.watch(partial(list, acts))
     finally:
         signal.signal(signal.SIGUSR1, outer)
-    assert len(heard) == 1 and observer.objection is None
+    assert len(heard) == 1 and observer.refusal is None

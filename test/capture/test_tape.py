@@ -8,13 +8,13 @@ from torch import nn
 import rlkit
 from rlkit.capture import CapturedStep
 from rlkit.capture.backend import CpuBackend
-from rlkit.capture.cuda.tape import Taping
+from rlkit.capture.cuda.tape import TapeRecorder
 from rlkit.nn import Adam
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
 
 
-class Pretence:
+class CpuAsDevice:
     device = torch.device("cpu")
     pinned_like = staticmethod(torch.empty_like)
 
@@ -30,7 +30,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "tracer", lambda _, floats: Taping(floats, Pretence()))
+    monkeypatch.setattr(CpuBackend, "tracer", lambda _, floats: TapeRecorder(floats, CpuAsDevice()))
     return request.param
 
 

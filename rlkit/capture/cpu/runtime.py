@@ -26,7 +26,6 @@ declare ptr @PyErr_Occurred()
 declare void @PyErr_Clear()
 declare void @Py_DecRef(ptr)
 declare ptr @memmove(ptr, ptr, i64)
-declare void @llvm.memmove.p0.p0.i64(ptr, ptr, i64, i1)
 %Row = type {ptr, ptr, ptr, ptr, i64}
 
 ; Calls each row's function with its three arguments, until one does not return the row's last
@@ -101,27 +100,6 @@ end:
   ret i64 %differ
 }
 
-; `pairs` holds addresses, each with the 8 bytes that should be there, and then 0.
-define i64 @rlkit_words_differ(ptr %pairs) nounwind {
-start:
-  br label %test
-test:
-  %pair = phi ptr [%pairs, %start], [%following, %read]
-  %address = load ptr, ptr %pair
-  %finished = icmp eq ptr %address, null
-  br i1 %finished, label %end, label %read
-read:
-  %cell = getelementptr i64, ptr %pair, i64 1
-  %following = getelementptr i64, ptr %pair, i64 2
-  %expected = load i64, ptr %cell
-  %word = load i64, ptr %address
-  %same = icmp eq i64 %word, %expected
-  br i1 %same, label %test, label %end
-end:
-  %differ = phi i64 [0, %test], [1, %read]
-  ret i64 %differ
-}
-
 ; The address of what `descriptor`, whose `tp_descr_get` is `get`, gives for `object`; or 0.
 define i64 @rlkit_read_field(ptr %get, ptr %descriptor, ptr %object) nounwind {
   %value = call ptr %get(ptr %descriptor, ptr %object, ptr null)
@@ -168,12 +146,6 @@ define i64 @rlkit_call(ptr %function, ptr %wanted) nounwind {
   %fine = select i1 %any, i1 %returned, i1 %same
   %status = select i1 %fine, i64 0, i64 1
   ret i64 %status
-}
-
-; Copies `size` bytes.
-define i64 @rlkit_copy(ptr %target, ptr %source, i64 %size) nounwind {
-  call void @llvm.memmove.p0.p0.i64(ptr %target, ptr %source, i64 %size, i1 false)
-  ret i64 0
 }
 
 ; Stores `read()` in `cell`, if it is a float or an int. `kinds` holds those two types, and then

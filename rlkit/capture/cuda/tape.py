@@ -5,19 +5,21 @@ each launch, and their results are uploaded. Each `require` ends a graph, so tha
 stops has changed nothing, as on the CPU.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.settings import drawing_from
 from rlkit.capture.table import Table
+from rlkit.capture.trace.operations import address_of, tensors_in
 from rlkit.capture.trace.recording import DATA, NeedsValues, Replay, Tracer, memory_of
-from rlkit.capture.trace.watcher import address_of, tensors_in
 
 Work = Callable[[], Any]
 
@@ -49,7 +51,7 @@ class _View:
         return self.memory.tensor.as_strided(*self.place)
 
 
-def _call(func: Any, arguments: Any, results: list[_Memory]) -> None:
+def _call(func: OpOverload, arguments: object, results: list[_Memory]) -> None:
     args, kwargs = tree_map_only(_View, _View.read, arguments)
     for memory, tensor in zip(results, tensors_in(func(*args, **kwargs)), strict=False):
         memory.tensor = tensor
@@ -66,7 +68,7 @@ def _on_host(operations: list[Work], generator: torch.Generator | None = None) -
         _in_turn(operations)
 
 
-class Taping(Tracer):
+class TapeRecorder(Tracer):
     def __init__(self, floats: dict[str, Tensor], target: Target) -> None:
         super().__init__(floats)
         self._target = target
@@ -97,7 +99,7 @@ class Taping(Tracer):
         self._host.append(lambda: mirror.copy_(pinned.copy_(source.read()), non_blocking=True))
         return _Memory(mirror, False)
 
-    def _trace(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _trace(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs = tensors_in([*args, *kwargs.values()])
         views = [self._view(tensor) for tensor in inputs]
         if torch.Tag.data_dependent_output in func.tags or func._opname == "is_nonzero":
@@ -130,7 +132,7 @@ class Taping(Tracer):
         (self._host if on_host else self._device).append(partial(_call, func, arguments, made))
         return result
 
-    def _check(self, func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    def _check(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that an operation writes to, if a graph can hold it."""
         indices = tensors_in(args[1]) if func._opname == "index" else None
         plain_index = indices and all(index.dtype == torch.int64 for index in indices)
@@ -153,7 +155,7 @@ class Taping(Tracer):
         self._segments.append((self._device, check))
         self._device, self.paused = [], False
 
-    def deliver(self, tensor: Tensor, array: Any) -> None:
+    def deliver(self, tensor: Tensor, array: np.ndarray) -> None:
         pinned = self._target.pinned_like(tensor)
         self._outputs.append((self._view(tensor.detach()), pinned, torch.from_numpy(array)))
 

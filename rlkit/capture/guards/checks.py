@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable
-from itertools import chain
 
 from torch import Tensor, nn
 from torch._C import TensorBase
@@ -102,11 +101,12 @@ class Guards:
                 rows = by_dict[id(holder)][1]
             if not isinstance(place, Elements):
                 _add_comparison(rows, place)
-        table.if_changed([(version, rows) for version, rows in by_dict.values() if version])
+        table.if_changed([(at, 2**64 - 1, rows) for at, rows in by_dict.values() if at])
         words = list(map(tensor_words, self._tensors))
         table.keep([t.untyped_storage() for t, w in zip(self._tensors, words, strict=True) if w])
         pairs = (pair for each in (*words, *arrays.values()) for pair in each or ())
-        table.add(runtime_function("words_differ"), table.block(chain.from_iterable(pairs)))
+        (differ := Table()).stop()
+        table.if_changed([(at, word, differ) for at, word in pairs])
         self._ask_torch, self._first_difference = not all(words), table.runner()
         if self._ask_torch or self._arrays:
             table = Table()

@@ -34,7 +34,7 @@ def dense_strides(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _binary(op: str, swap: bool = False) -> Callable[[Expr, Any], Expr]:
+def _binary(op: str, swap: bool = False) -> Callable[[Expr, Operand], Expr]:
     return lambda self, other: apply(op, other, self) if swap else apply(op, self, other)
 
 
@@ -77,6 +77,10 @@ class Expr:
 
     def bits(self, dtype: torch.dtype) -> Expr:
         return Expr("bitcast", dtype, (self,))
+
+
+Operand = Expr | float
+"""A number takes the type of the expression beside it."""
 
 
 class Load(Expr):
@@ -134,7 +138,7 @@ class Load(Expr):
         )
 
 
-def const(value: Any, dtype: torch.dtype) -> Expr:
+def const(value: Operand, dtype: torch.dtype) -> Expr:
     if isinstance(value, Expr):
         return value.to(dtype)
     if isinstance(value, complex):
@@ -147,15 +151,20 @@ def positions(shape: Sequence[int], axis: int) -> Load:
     return Load(None, shape, [int(a == axis % len(shape)) for a in range(len(shape))])
 
 
-def apply(op: str, *operands: Any) -> Expr:
+def alike(*operands: Operand) -> tuple[Expr, ...]:
+    """The operands, in the type of the first expression among them."""
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
-    args = tuple(const(operand, dtype) for operand in operands)
-    return Expr(op, torch.bool if op in ("lt", "le", "gt", "ge", "eq", "ne") else dtype, args)
+    return tuple(const(operand, dtype) for operand in operands)
 
 
-def where(condition: Expr, yes: Any, no: Any) -> Expr:
-    dtype = yes.dtype if isinstance(yes, Expr) else no.dtype
-    return Expr("select", dtype, (condition, const(yes, dtype), const(no, dtype)))
+def apply(op: str, *operands: Operand) -> Expr:
+    args, compares = alike(*operands), op in ("lt", "le", "gt", "ge", "eq", "ne")
+    return Expr(op, torch.bool if compares else args[0].dtype, args)
+
+
+def where(condition: Expr, yes: Operand, no: Operand) -> Expr:
+    options = alike(yes, no)
+    return Expr("select", options[0].dtype, (condition, *options))
 
 
 def checked(value: Expr, valid: Expr, harmless: int) -> Expr:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -13,6 +12,7 @@ from rlkit.capture.ir.expr import (
     Buffer,
     Expr,
     Load,
+    Operand,
     Unsupported,
     const,
     dense_strides,
@@ -120,7 +120,7 @@ class Graph:
         if self.multiply_adds > self.costs.max_multiply_adds:
             raise ArithmeticBound("it is large enough for PyTorch's own kernels to be as fast")
 
-    def assign(self, target: Load, value: Any, accumulate: bool = False) -> None:
+    def assign(self, target: Load, value: Operand, accumulate: bool = False) -> None:
         loop = Loop(target, const(value, target.dtype), accumulate=accumulate)
         loop = loop.map(lambda load: load.expand(target.shape))
         if clashes(loop.target, loop.value):
@@ -133,7 +133,7 @@ class Graph:
         self.assign(result, value)
         return result
 
-    def full(self, shape: Sequence[int], value: Any, dtype: torch.dtype) -> Load:
+    def full(self, shape: Sequence[int], value: Operand, dtype: torch.dtype) -> Load:
         return self.copy(const(value, dtype), shape)
 
     def reshape(self, value: Expr, shape: Sequence[int]) -> Load:

@@ -47,7 +47,13 @@ def _through_statistics(g: Graph, grad: Expr, normal: Expr, axes: Sequence[int])
 
 @rule("native_layer_norm")
 def _layer_norm(
-    g: Graph, out: Any, x: Load, shape: Sequence[int], weight: Any, bias: Any, eps: float
+    g: Graph,
+    out: object,
+    x: Load,
+    shape: Sequence[int],
+    weight: Load | None,
+    bias: Load | None,
+    eps: float,
 ) -> tuple[Expr, ...]:
     centre, variance = _moments(g, x, range(-len(shape), 0))
     scale = g.copy(1 / sqrt(variance + eps))
@@ -56,7 +62,7 @@ def _layer_norm(
 
 @rule("native_layer_norm_backward")
 def _layer_norm_backward(
-    g: Graph, out: Any, grad: Load, x: Load, shape: Sequence[int], *saved: Any
+    g: Graph, out: object, grad: Load, x: Load, shape: Sequence[int], *saved: Load
 ) -> tuple[Expr, ...]:
     centre, scale, weight = saved[:3]
     normal, batch_axes = (x - centre) * scale, range(x.rank - len(shape))
@@ -72,7 +78,7 @@ def _per_channel(x: Load, *vectors: Load | None) -> list[Any]:
 
 
 @rule("native_batch_norm")
-def _batch_norm(g: Graph, out: Any, x: Load, *args: Any) -> tuple[Any, ...]:
+def _batch_norm(g: Graph, out: object, x: Load, *args: Any) -> tuple[Any, ...]:
     weight, bias, running_mean, running_var = _per_channel(x, *args[:4])
     training, momentum, eps = args[4:]
     if not training:
@@ -89,7 +95,9 @@ def _batch_norm(g: Graph, out: Any, x: Load, *args: Any) -> tuple[Any, ...]:
 
 
 @rule("native_batch_norm_backward")
-def _batch_norm_backward(g: Graph, out: Any, grad: Load, x: Load, *args: Any) -> tuple[Expr, ...]:
+def _batch_norm_backward(
+    g: Graph, out: object, grad: Load, x: Load, *args: Any
+) -> tuple[Expr, ...]:
     weight, running_mean, running_var, centre, scale = _per_channel(x, *args[:5])
     training, eps = args[5:7]
     if not training:
@@ -131,7 +139,9 @@ class _Convolution:
 
 
 @rule("convolution")
-def _convolution(g: Graph, out: Tensor, x: Load, weight: Load, bias: Any, *args: Any) -> Load:
+def _convolution(
+    g: Graph, out: Tensor, x: Load, weight: Load, bias: Load | None, *args: Any
+) -> Load:
     conv = _Convolution(g, x, weight, out.shape, *args)
     rows = g.matmul(conv.patches, conv.filters.permute(1, 0), bias)
     image = g.reshape(rows, (x.shape[0], *conv.places, weight.shape[0]))
@@ -140,7 +150,13 @@ def _convolution(g: Graph, out: Tensor, x: Load, weight: Load, bias: Any, *args:
 
 @rule("convolution_backward")
 def _convolution_backward(
-    g: Graph, out: Any, grad: Load, x: Load, weight: Load, bias_shape: Any, *args: Any
+    g: Graph,
+    out: Sequence[Tensor | None],
+    grad: Load,
+    x: Load,
+    weight: Load,
+    bias_shape: object,
+    *args: Any,
 ) -> tuple[Load | None, ...]:
     conv = _Convolution(g, x, weight, grad.shape, *args)
     rows = g.reshape(grad.permute(0, *range(2, x.rank), 1), (conv.shape[0], weight.shape[0]))

@@ -4,17 +4,28 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from rlkit.capture.cpu.emitter import TYPES
-from rlkit.capture.ir.expr import Buffer, Load, Unsupported, checked, const, dense_strides, rewrite
+from rlkit.capture.ir.expr import (
+    Buffer,
+    Load,
+    Operand,
+    Unsupported,
+    checked,
+    const,
+    dense_strides,
+    rewrite,
+)
 from rlkit.capture.ir.graph import Graph, Loop, Statement, covers, scratch
 from rlkit.capture.lower import layers  # noqa: F401  (adds its rules, and those of `reductions`)
 from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
 from rlkit.capture.lower.rules import RULES
+from rlkit.capture.trace.operations import address_of, tensors_in
 from rlkit.capture.trace.recording import DATA, NeedsValues, Replay, Tracer
-from rlkit.capture.trace.watcher import address_of, tensors_in
 
 _RANDOM = {"bernoulli", "exponential", "normal", "random", "uniform"}
 _RANDOM |= {name + like for name in ("rand", "randn", "randint") for like in ("", "_like")}
@@ -28,7 +39,7 @@ class Lowering(Tracer):
         self.graph, self._schedule = graph, schedule
         self._buffers: dict[int, Buffer] = {}
 
-    def deliver(self, tensor: Tensor, array: Any) -> None:
+    def deliver(self, tensor: Tensor, array: np.ndarray) -> None:
         buffer = Buffer(array.size, tensor.dtype, array.ctypes.data)
         self.graph.assign(Load(buffer, array.shape, dense_strides(array.shape)), self.load(tensor))
 
@@ -62,7 +73,7 @@ class Lowering(Tracer):
             raise Unsupported("it views a tensor's memory as another type")
         return Load(buffer, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
-    def _loads(self, value: Any) -> Any:
+    def _loads(self, value: object) -> Any:
         if isinstance(value, list | tuple):
             return [self._loads(item) for item in value]
         return self.load(value) if isinstance(value, Tensor) else value
@@ -81,7 +92,7 @@ class Lowering(Tracer):
             assert copy.buffer is not None
             self._buffers[address] = copy.buffer
 
-    def _trace(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _trace(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = func._opname
         inputs = tensors_in([*args, *kwargs.values()])
         operands, options = self._loads(args), {key: self._loads(v) for key, v in kwargs.items()}
@@ -125,7 +136,15 @@ class Lowering(Tracer):
                 self._sources[address_of(output)] = sources | earlier
         return result
 
-    def _lower(self, func: Any, name: str, out: Any, args: Any, operands: Any, options: Any) -> Any:
+    def _lower(
+        self,
+        func: OpOverload,
+        name: str,
+        out: Any,
+        args: Sequence[Any],
+        operands: Sequence[Any],
+        options: dict[str, Any],
+    ) -> Any:
         try:
             if name in RULES:
                 return RULES[name](self.graph, out, *operands, **options)
@@ -134,10 +153,12 @@ class Lowering(Tracer):
                 dtype = torch.promote_types(dtype, _common_type(args))
             operands = [o.to(dtype) if isinstance(o, Load) else o for o in operands]
             return (PREDICATES.get(name) or ARITHMETIC[name])(*operands, **options)
-        except (TypeError, AttributeError, ZeroDivisionError) as error:
+        except (TypeError, AttributeError, ZeroDivisionError, StopIteration) as error:
             raise Unsupported(f"capture has no rule for this use of `{func}`") from error
 
-    def _draw(self, func: Any, args: Any, kwargs: Any, output: Tensor) -> Load:
+    def _draw(
+        self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], output: Tensor
+    ) -> Load:
         """Noise is drawn by PyTorch before each replay, and is an input of the native code."""
         mutable = func._schema.is_mutable
         shaped = mutable or func._opname.endswith("_like")
@@ -158,7 +179,7 @@ class Lowering(Tracer):
         self.draws.append(draw)
         return self.load(noise)
 
-    def _store(self, tensor: Tensor, value: Any, in_place: bool) -> None:
+    def _store(self, tensor: Tensor, value: Operand, in_place: bool) -> None:
         address = address_of(tensor)
         # Memory that is wholly overwritten gets a new name, so most buffers are written only once.
         if not in_place or (self._buffers[address].address is None and covers(self.load(tensor))):

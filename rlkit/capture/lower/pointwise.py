@@ -10,23 +10,18 @@ from typing import Any
 
 import torch
 
-from rlkit.capture.ir.expr import Expr, Unsupported, apply, checked, const, where
+from rlkit.capture.ir.expr import Expr, Operand, Unsupported, alike, apply, checked, const, where
 from rlkit.capture.lower.elementary import erf, exp, expm1, library, log, log1p, sigmoid, sqrt, tanh
 
 maximum, minimum = partial(apply, "max"), partial(apply, "min")
 
 
-def _scaled(x: Any, factor: Any) -> Any:
+def _scaled(x: Operand, factor: float) -> Operand:
     return x if factor == 1 else x * factor
 
 
 def _round(how: str, x: Expr) -> Expr:
     return apply(how, x) if x.dtype.is_floating_point else x
-
-
-def _pair(a: Any, b: Any) -> tuple[Expr, Expr]:
-    dtype = a.dtype if isinstance(a, Expr) else b.dtype
-    return const(a, dtype), const(b, dtype)
 
 
 def _truncated_division(a: Expr, b: Expr) -> Expr:
@@ -35,19 +30,19 @@ def _truncated_division(a: Expr, b: Expr) -> Expr:
     return where(negate, -a, a / checked(where(negate, 1, b), b.ne(0), 1))
 
 
-def _fmod(a: Any, b: Any) -> Expr:
-    a, b = _pair(a, b)
+def _fmod(a: Operand, b: Operand) -> Expr:
+    a, b = alike(a, b)
     return library("fmod", a, b) if a.dtype.is_floating_point else a - _truncated_division(a, b) * b
 
 
-def _remainder(a: Any, b: Any) -> Expr:
-    a, b = _pair(a, b)
+def _remainder(a: Operand, b: Operand) -> Expr:
+    a, b = alike(a, b)
     rest = _fmod(a, b)
     return where(rest.ne(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 
 
-def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Expr:
-    a, b = _pair(a, b)
+def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Expr:
+    a, b = alike(a, b)
     floating = a.dtype.is_floating_point
     if rounding_mode is None:
         return a / b
@@ -59,7 +54,7 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Expr:
     return where(b.eq(0), a / b, whole) if floating else whole
 
 
-def power(x: Any, exponent: Any) -> Expr:
+def power(x: Any, exponent: Operand) -> Expr:
     if not isinstance(exponent, Expr):
         if exponent in (0, 1, 2, 3, 4):
             return math.prod([x] * int(exponent), start=const(1, x.dtype))
@@ -67,13 +62,13 @@ def power(x: Any, exponent: Any) -> Expr:
             return 1 / power(x, -exponent)
         if exponent == 0.5:
             return sqrt(x)
-    x, exponent = _pair(x, exponent)
+    x, exponent = alike(x, exponent)
     if not x.dtype.is_floating_point:
         raise Unsupported("it raises integers to a power other than 0 to 4")
     return library("pow", x, exponent)
 
 
-def _clamp(x: Expr, min: Any = None, max: Any = None) -> Expr:
+def _clamp(x: Expr, min: Operand | None = None, max: Operand | None = None) -> Expr:
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
@@ -82,13 +77,15 @@ def _sign(x: Expr) -> Expr:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-def _lerp(start: Expr, end: Expr, weight: Any) -> Expr:
+def _lerp(start: Expr, end: Expr, weight: Operand) -> Expr:
     weight = const(weight, start.dtype)
     gap = end - start
     return where(abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
 
 
-def _nan_to_num(x: Expr, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Expr:
+def _nan_to_num(
+    x: Expr, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Expr:
     if not x.dtype.is_floating_point:
         return x
     largest = torch.finfo(x.dtype).max

@@ -33,12 +33,20 @@ def mean(g: Graph, x: Expr, axes: Axes = None, keep: bool = True) -> Expr:
 
 
 def _reduce(
-    how: str, g: Graph, out: Tensor, x: Load, axes: Axes = None, keep: bool = False, **options: Any
+    how: str,
+    g: Graph,
+    out: Tensor,
+    x: Load,
+    axes: Axes = None,
+    keep: bool = False,
+    **options: object,
 ) -> Load:
     return g.reduce(how, x.to(out.dtype), _axes(x, axes), keep)
 
 
-def _logical(how: str, g: Graph, out: Tensor, x: Load, axes: Any = None, keep: bool = False) -> Any:
+def _logical(
+    how: str, g: Graph, out: Tensor, x: Load, axes: Axes = None, keep: bool = False
+) -> Any:
     return g.reduce(how, x.to(torch.bool), [] if axes == [] else _axes(x, axes), keep)
 
 
@@ -50,7 +58,9 @@ def _position(how: str, g: Graph, x: Load, axis: int, keep: bool) -> Expr:
     return g.reduce("min", where(found, positions(x.shape, axis), x.shape[axis]), [axis], keep)
 
 
-def _extreme(how: str, g: Graph, out: Any, x: Load, axis: Any = None, keep: bool = False) -> Any:
+def _extreme(
+    how: str, g: Graph, out: Any, x: Load, axis: int | Load | None = None, keep: bool = False
+) -> Any:
     if axis is None:
         return g.reduce(how, x, _axes(x, None), keep=False)
     if isinstance(axis, Load):
@@ -82,14 +92,19 @@ RULES.update(
 
 @rule("mean")
 def _mean(
-    g: Graph, out: Tensor, x: Load, axes: Axes = None, keep: bool = False, **options: Any
+    g: Graph, out: Tensor, x: Load, axes: Axes = None, keep: bool = False, **options: object
 ) -> Expr:
     return mean(g, x.to(out.dtype), axes, keep)
 
 
 @rule("var")
 def _var(
-    g: Graph, out: Any, x: Load, axes: Axes = None, correction: Any = None, keepdim: bool = False
+    g: Graph,
+    out: object,
+    x: Load,
+    axes: Axes = None,
+    correction: float | None = None,
+    keepdim: bool = False,
 ) -> Expr:
     deviation = x - mean(g, x, axes)
     total = g.reduce("add", deviation * deviation, _axes(x, axes), keepdim)
@@ -102,7 +117,9 @@ def _std(g: Graph, out: Tensor, *args: Any, **options: Any) -> Expr:
 
 
 @rule("var_mean")
-def _var_mean(g: Graph, out: Any, x: Load, axes: Axes = None, **options: Any) -> tuple[Expr, Expr]:
+def _var_mean(
+    g: Graph, out: object, x: Load, axes: Axes = None, **options: Any
+) -> tuple[Expr, Expr]:
     return _var(g, out, x, axes, **options), mean(g, x, axes, options.get("keepdim", False))
 
 
@@ -114,7 +131,7 @@ def _norm(
     order: float = 2,
     axes: Axes = None,
     keep: bool = False,
-    **_: Any,
+    **_: object,
 ) -> Expr:
     size = abs(x.to(out.dtype))
     if math.isinf(order):
@@ -139,7 +156,7 @@ def _softmax(g: Graph, out: Tensor, x: Load, axis: int, to_float: bool) -> Expr:
 
 
 @rule("_safe_softmax")
-def _safe_softmax(g: Graph, out: Tensor, x: Load, axis: int, dtype: Any = None) -> Expr:
+def _safe_softmax(g: Graph, out: Tensor, x: Load, axis: int, dtype: object = None) -> Expr:
     """Attention's softmax, which is zero where everything is masked."""
     x = g.copy(x.to(out.dtype))
     return where(g.reduce("max", x, [axis]).eq(-math.inf), 0, _softmax(g, out, x, axis, False))
@@ -152,12 +169,14 @@ def _log_softmax(g: Graph, out: Tensor, x: Load, axis: int, to_float: bool) -> E
 
 
 @rule("_softmax_backward_data")
-def _softmax_backward(g: Graph, out: Tensor, grad: Load, y: Load, axis: int, dtype: Any) -> Expr:
+def _softmax_backward(g: Graph, out: Tensor, grad: Load, y: Load, axis: int, dtype: object) -> Expr:
     return y * (grad - g.reduce("add", grad * y, [axis]))
 
 
 @rule("_log_softmax_backward_data")
-def _log_softmax_backward(g: Graph, out: Any, grad: Load, y: Load, axis: int, dtype: Any) -> Expr:
+def _log_softmax_backward(
+    g: Graph, out: object, grad: Load, y: Load, axis: int, dtype: object
+) -> Expr:
     return grad - exp(y) * g.reduce("add", grad, [axis])
 
 
@@ -172,7 +191,7 @@ def _pairs(x: Load, axis: int) -> tuple[Load, Load, Load]:
 
 
 @rule("cumsum")
-def _cumsum(g: Graph, out: Tensor, x: Load, axis: int, **options: Any) -> Load:
+def _cumsum(g: Graph, out: Tensor, x: Load, axis: int, **options: object) -> Load:
     if not x.rank:
         return x
     others, other, own = _pairs(x, axis)
@@ -181,7 +200,7 @@ def _cumsum(g: Graph, out: Tensor, x: Load, axis: int, **options: Any) -> Load:
 
 @rule("sort")
 def _sort(
-    g: Graph, out: Any, x: Load, dim: int = -1, descending: bool = False, **options: Any
+    g: Graph, out: object, x: Load, dim: int = -1, descending: bool = False, **options: object
 ) -> tuple[Load, Load]:
     def below(a: Load, b: Load) -> Expr:
         return (a < b) | (a.eq(a) & b.ne(b))  # NaN is the largest
@@ -202,7 +221,13 @@ def _sort(
 
 @rule("topk")
 def _topk(
-    g: Graph, out: Any, x: Load, k: int, axis: int = -1, largest: bool = True, ordered: bool = True
+    g: Graph,
+    out: object,
+    x: Load,
+    k: int,
+    axis: int = -1,
+    largest: bool = True,
+    ordered: bool = True,
 ) -> tuple[Load, ...]:
     if not ordered or not x.rank:
         raise Unsupported("it calls `topk` on a scalar or with sorted=False")
@@ -230,7 +255,13 @@ def _huber_slope(error: Expr, delta: float) -> Expr:
 
 
 def _cross_entropy_of_logits(
-    g: Graph, out: Any, x: Load, y: Load, weight: Any = None, pos: Any = None, reduction: int = 1
+    g: Graph,
+    out: object,
+    x: Load,
+    y: Load,
+    weight: Load | None = None,
+    pos: Load | None = None,
+    reduction: int = 1,
 ) -> Expr:
     loss = (1 - y) * x - log_sigmoid(x) * (1 if pos is None else (pos - 1) * y + 1)
     return _reduced(g, loss if weight is None else loss * weight, reduction)
@@ -246,7 +277,7 @@ def _class_weights(x: Load, target: Load, weight: Load | None, ignored: int) -> 
 
 @rule("nll_loss_forward")
 def _nll_loss(
-    g: Graph, out: Any, x: Load, target: Load, weight: Any, reduction: int, ignored: int
+    g: Graph, out: object, x: Load, target: Load, weight: Load | None, reduction: int, ignored: int
 ) -> tuple[Expr, Any]:
     weights = _class_weights(x, target, weight, ignored)
     losses = g.reduce("add", where(weights.ne(0), -x * weights, 0), [-1], keep=False)

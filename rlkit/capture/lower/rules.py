@@ -13,6 +13,7 @@ from torch import Tensor
 from rlkit.capture.ir.expr import (
     Expr,
     Load,
+    Operand,
     Unsupported,
     broadcast,
     checked,
@@ -36,17 +37,17 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 @rule("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 @rule("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
-def _zeros(g: Graph, out: Tensor, *args: Any, **options: Any) -> int:
+def _zeros(g: Graph, out: Tensor, *args: object, **options: object) -> int:
     return 0
 
 
 @rule("ones", "ones_like", "new_ones")
-def _ones(g: Graph, out: Tensor, *args: Any, **options: Any) -> int:
+def _ones(g: Graph, out: Tensor, *args: object, **options: object) -> int:
     return 1
 
 
 @rule("full", "full_like", "new_full", "fill", "scalar_tensor", "clone", "_to_copy")
-def _last_argument(g: Graph, out: Tensor, *args: Any, **options: Any) -> Any:
+def _last_argument(g: Graph, out: Tensor, *args: object, **options: object) -> object:
     return args[-1]
 
 
@@ -56,19 +57,21 @@ def _copy(g: Graph, out: Tensor, old: Load, new: Load, non_blocking: bool = Fals
 
 
 @rule("arange")
-def _arange(g: Graph, out: Tensor, *bounds: float, **options: Any) -> Expr:
+def _arange(g: Graph, out: Tensor, *bounds: float, **options: object) -> Expr:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     exact = torch.float64 if out.dtype.is_floating_point else torch.int64
     return positions(out.shape, 0).to(exact) * step + start
 
 
 @rule("linspace")
-def _linspace(g: Graph, out: Tensor, start: float, end: float, steps: int, **options: Any) -> Expr:
+def _linspace(
+    g: Graph, out: Tensor, start: float, end: float, steps: int, **options: object
+) -> Expr:
     return positions(out.shape, 0).to(torch.float64) * ((end - start) / max(steps - 1, 1)) + start
 
 
 @rule("eye")
-def _eye(g: Graph, out: Tensor, *sizes: int, **options: Any) -> Expr:
+def _eye(g: Graph, out: Tensor, *sizes: int, **options: object) -> Expr:
     return positions(out.shape, 0).eq(positions(out.shape, 1))
 
 
@@ -83,12 +86,12 @@ def _triu(g: Graph, out: Tensor, x: Load, diagonal: int = 0) -> Expr:
 
 
 @rule("where")
-def _where(g: Graph, out: Tensor, condition: Load, yes: Any, no: Any) -> Expr:
+def _where(g: Graph, out: Tensor, condition: Load, yes: Operand, no: Operand) -> Expr:
     return where(condition.to(torch.bool), const(yes, out.dtype), const(no, out.dtype))
 
 
 @rule("masked_fill")
-def _masked_fill(g: Graph, out: Tensor, x: Load, mask: Load, value: Any) -> Expr:
+def _masked_fill(g: Graph, out: Tensor, x: Load, mask: Load, value: Operand) -> Expr:
     return where(mask, const(value, x.dtype), x)
 
 
@@ -230,7 +233,7 @@ def _fitted(g: Graph, out: Tensor, value: Load) -> Load:
 
 
 @rule("gather")
-def _gather(g: Graph, out: Tensor, x: Load, axis: int, index: Load, **options: Any) -> Load:
+def _gather(g: Graph, out: Tensor, x: Load, axis: int, index: Load, **options: object) -> Load:
     return _fitted(g, out, _along(x, axis, index))
 
 
@@ -245,13 +248,13 @@ def _index(g: Graph, out: Tensor, x: Load, indices: Sequence[Load | None]) -> Lo
 
 
 @rule("embedding")
-def _embedding(g: Graph, out: Tensor, table: Load, index: Load, *options: Any) -> Load:
+def _embedding(g: Graph, out: Tensor, table: Load, index: Load, *options: object) -> Load:
     return _indexed(table, [index], wrap=False)
 
 
 @rule("scatter")
 def _scatter(
-    g: Graph, out: Tensor, x: Load, axis: int, index: Load, source: Any, *, add: bool = False
+    g: Graph, out: Tensor, x: Load, axis: int, index: Load, source: Operand, *, add: bool = False
 ) -> Load:
     result = g.copy(x)
     if isinstance(source, Load) and source.rank:

@@ -1,8 +1,9 @@
-"""What stands in for a float while a step is traced, if that float is an input."""
+"""The tensors that replace floats while a step is traced, so that those floats are inputs."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,24 +16,24 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "pow", "neg", "abs"}
 _ARITHMETIC |= {f"__{name}__" for name in ("rsub", "rdiv", "rtruediv", "pow", "rpow")}
 
 
-class StandIn(Tensor):
-    """For a float of the step's owner. Code that asks what it is gets a trace with the float."""
+class OwnerFloat(Tensor):
+    """For a float of the step's owner. If code asks for its type or hash, it stays a constant."""
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
-    def _reveal(self) -> None:
+    def _demand_value(self) -> None:
         module = str(sys._getframe(2).f_globals.get("__name__"))
-        if not (purity.is_library(module) or purity.serves_libraries(module)):
+        if not (purity.is_library(module) or purity.is_pure_for_libraries(module)):
             self.item()  # the tracer then knows that Python needs this float
 
     def __hash__(self) -> int:
-        self._reveal()
+        self._demand_value()
         return id(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` reads this before it says no."""
-        self._reveal()
+        self._demand_value()
         return type(self)
 
     # A float is never changed in place.
@@ -43,14 +44,20 @@ class StandIn(Tensor):
     __ipow__: Any = Tensor.__pow__
 
 
-class Number(StandIn):
+class OtherFloat(OwnerFloat):
     """For any other float. It rounds as a Python float does: only on meeting a true tensor.
 
     A step then gives the same bits whether the float is a constant of its trace or an input.
     """
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         arguments = args, kwargs or {}
         name = getattr(func, "__name__", "")
         with torch._C.DisableTorchFunctionSubclass():

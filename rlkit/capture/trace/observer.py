@@ -1,4 +1,4 @@
-"""Follows the Python code of a step as it runs, and has `Reach` note its places just in time."""
+"""Follows a step's Python code as it runs, to find what it reads and whether it has effects."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from torch.utils.hooks import RemovableHandle
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.trace import purity
 from rlkit.capture.trace.bytecode import Line, Path, listing
+from rlkit.capture.trace.dependencies import CLASS_OF, DependencyFinder, is_library_class
 from rlkit.capture.trace.places import MISSING, Entry, Field, Length, Place, is_equal
-from rlkit.capture.trace.reach import CLASS_OF, Reach, is_library_class
 
 Result = TypeVar("Result")
 
@@ -31,10 +31,10 @@ _CONTENTS = vars(CellType)["cell_contents"]
 _DEFINITION = [vars(FunctionType)[f"__{name}__"] for name in ("code", "defaults", "kwdefaults")]
 _BY_NAME = {function.__name__: function for function in (getattr, hasattr, setattr, delattr)}
 _STEP_CALLS = ("CapturedStep.__call__", "BoundStep.run")
-_BIRTHS = (nn.Module.__init__.__code__, nn.Module.__setstate__.__code__)
+_MODULE_CONSTRUCTORS = (nn.Module.__init__.__code__, nn.Module.__setstate__.__code__)
 
 
-class Changes(Unsupported):
+class SideEffect(Unsupported):
     """The step has changed something in Python, though perhaps only to fill a cache."""
 
     def __init__(self, label: str) -> None:
@@ -53,21 +53,21 @@ class Observer:
     what it reads from modules are noted.
 
     Args:
-        on_tensor: Is told of each tensor that the step can get at, before it does.
+        on_tensor: Called with each tensor that the step can access, before it does.
     """
 
     def __init__(self, function: Callable[..., Any], on_tensor: Callable[[Tensor], None]) -> None:
-        self.objection: Unsupported | None = None
-        """Why the step cannot be captured. Watching ends at the first."""
+        self.refusal: Unsupported | None = None
+        """Why the step cannot be captured. Watching ends at the first reason."""
         self.no_hooks: list[dict[Any, Any]] = []
         """The dicts of hooks that the step found empty."""
-        self._function, self._reach = function, Reach(self._found_function, on_tensor)
+        self._function, self._finder = function, DependencyFinder(self._found_function, on_tensor)
         self._functions: dict[int, list[FunctionType]] = defaultdict(list)
         self._new_functions: list[FunctionType] = []
         # By id, since equal code may belong to functions with other globals.
         self._library_code: dict[int, CodeType] = {}
         self._user_code: dict[int, CodeType] = {}
-        self._settled: dict[int, CodeType] = {}  # further calls of it tell nothing new
+        self._settled: dict[int, CodeType] = {}  # code whose further calls show nothing new
         self._nested_code: set[int] = set()
         self._lines: dict[tuple[int, int, int | None], Line] = {}
         self._cell_paths: dict[int, set[tuple[str, Path]]] = defaultdict(set)
@@ -81,11 +81,11 @@ class Observer:
     def places(self) -> list[Place]:
         """All that the run depended on, each with its value from before the run."""
         ran = self._library_code.keys() | self._user_code.keys()
-        idle = {identity for identity, code in self._reach.methods.items() if id(code) not in ran}
-        return [place for identity, place in self._reach.places.items() if identity not in idle]
+        idle = {identity for identity, code in self._finder.methods.items() if id(code) not in ran}
+        return [place for identity, place in self._finder.places.items() if identity not in idle]
 
     def refuse(self, reason: str) -> None:
-        self.objection = self.objection or Unsupported(reason)
+        self.refusal = self.refusal or Unsupported(reason)
 
     def watch(self, run: Callable[[], Result]) -> Result:
         """Not a context manager: coverage tools lose track if they resume in another frame."""
@@ -99,7 +99,7 @@ class Observer:
                 stack.callback(delattr, nn.Module, "__getattribute__")
             for name in _BY_NAME:
                 stack.callback(vars(builtins).__setitem__, name, vars(builtins)[name])
-                vars(builtins)[name] = self._telling(vars(builtins)[name])
+                vars(builtins)[name] = self._reporting_names(vars(builtins)[name])
             outer = sys.gettrace()
             sys.settrace(self._on_call)
             try:
@@ -112,9 +112,9 @@ class Observer:
                 self._note(self._look_for_changes)
                 self._busy = True
 
-    def _note(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Do some bookkeeping, unwatched. Its objections never reach the step."""
-        if self._busy or self.objection or threading.get_ident() != self._thread:
+    def _note(self, action: Callable[..., Any], *args: object) -> Any:
+        """Do some bookkeeping, unwatched. Its exceptions never reach the step."""
+        if self._busy or self.refusal or threading.get_ident() != self._thread:
             return None
         self._busy = True
         try:
@@ -122,10 +122,10 @@ class Observer:
             while self._new_functions:
                 self._open(self._new_functions.pop())
             return result
-        except Unsupported as objection:
-            self.objection = objection.with_traceback(None)
+        except Unsupported as refusal:
+            self.refusal = refusal.with_traceback(None)
             return None
-        except Exception as error:  # objects can be strange, and eager is always right
+        except Exception as error:  # any object may be met, and an eager step is always right
             self.refuse(f"what it reads could not be followed ({error!r})")
             return None
         finally:
@@ -134,10 +134,10 @@ class Observer:
     def _start(self) -> None:
         for name in _HOOKS:
             self._hooks(vars(torch_module)[f"_global{name}"], "every module")
-        self._reach.follow(self._function, (), "the step")
+        self._finder.follow(self._function, (), "the step")
 
     def _look_for_changes(self) -> None:
-        changed = [place.label for place in self._reach.places.values() if place.changed()]
+        changed = [place.label for place in self._finder.places.values() if place.changed()]
         for _, registries in self._modules.values():
             for live, old in registries:
                 names = sorted(live.keys() | old.keys())
@@ -145,11 +145,11 @@ class Observer:
         if RemovableHandle.next_id != self._hook_number:
             raise Unsupported("it registers a hook")
         if changed:
-            raise Changes(changed[0])
+            raise SideEffect(changed[0])
 
     # Frames
 
-    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+    def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
         return None if id(frame.f_code) in self._settled else self._note(self._enter, frame)
 
     def _enter(self, frame: FrameType) -> Any:
@@ -161,8 +161,8 @@ class Observer:
             self._settled[id(code)] = code
             return None
         if module.startswith(("importlib._bootstrap", "_frozen_importlib")):
-            return self._look_away
-        if code in _BIRTHS:
+            return self._ignore_frame
+        if code in _MODULE_CONSTRUCTORS:
             self._fresh[id(frame.f_locals["self"])] = frame.f_locals["self"]
         elif code.co_name in ("__setattr__", "__delattr__") and code.co_argcount > 1:
             target, name = (frame.f_locals[each] for each in code.co_varnames[:2])
@@ -171,17 +171,17 @@ class Observer:
         elif purity.is_library(module):
             self._settled[id(code)] = code
         by_user = frame.f_back is not None and frame.f_back.f_trace is self._trace_user
-        if purity.is_library(module) or (purity.serves_libraries(module) and not by_user):
+        if purity.is_library(module) or (purity.is_pure_for_libraries(module) and not by_user):
             if id(code) not in self._library_code:
                 self._enter_library(frame, module)
             return None
         if id(code) not in self._user_code:
-            self._reach.name([code.co_name])
+            self._finder.name([code.co_name])
             while self._new_functions:
                 self._open(self._new_functions.pop())
             if id(code) not in self._functions and id(code) not in self._nested_code:
                 if any(value is frame.f_back for value in frame.f_locals.values()):
-                    return self._look_away  # the handler of a signal
+                    return self._ignore_frame  # the handler of a signal
                 raise Unsupported(f"it calls `{code.co_qualname}` in a way that cannot be followed")
             self._user_code[id(code)] = code
             self._has_run(code)
@@ -195,7 +195,7 @@ class Observer:
     def _enter_library(self, frame: FrameType, module: str) -> None:
         code = self._library_code[id(frame.f_code)] = frame.f_code
         self._has_run(code)
-        self._reach.name([code.co_name, *code.co_names])
+        self._finder.name([code.co_name, *code.co_names])
         if module.startswith(("rlkit.", "torch.nn.modules.")):
             # The user may replace the functions and classes that it calls.
             spaces = [frame.f_globals]
@@ -210,18 +210,18 @@ class Observer:
             if followed and all(vars(value) is not space for space in spaces):
                 spaces.append(vars(value))
         elif kind is FunctionType:
-            self._reach.follow(self._reach.pin(place, value), (), place.label)
+            self._finder.follow(self._finder.pin(place, value), (), place.label)
         elif callable(value) and purity.is_pure_function(value):
-            self._reach.pin(place)
-        elif callable(value) and not purity.serves_libraries(
+            self._finder.pin(place)
+        elif callable(value) and not purity.is_pure_for_libraries(
             str((value if issubclass(kind, type) else kind).__module__)
         ):
-            self._reach.follow(self._reach.pin(place), (), place.label)
+            self._finder.follow(self._finder.pin(place), (), place.label)
 
-    def _look_away(self, frame: FrameType, event: str, arg: Any) -> Any:
+    def _ignore_frame(self, frame: FrameType, event: str, arg: object) -> Any:
         """Traces a frame that is no part of the step: nothing is noted until it returns."""
         self._busy = event != "return"
-        return self._look_away
+        return self._ignore_frame
 
     def _on_user_event(self, frame: FrameType, event: str, arg: Any) -> Any:
         if event == "line":
@@ -235,29 +235,29 @@ class Observer:
         if line is not None and line.may_fail:
             raise Unsupported(f"it goes on after a failed check in `{frame.f_code.co_qualname}`")
         if issubclass(kind, AttributeError):
-            self._reach.expect_absence()
+            self._finder.expect_absence()
 
     def _line(self, frame: FrameType, number: int | None) -> None:
-        code, reach = frame.f_code, self._reach
+        code, finder = frame.f_code, self._finder
         key = id(code), id(frame.f_globals), number
         if key in self._lines or (line := listing(code).lines.get(number)) is None:
             return
         self._lines[key] = line
-        reach.name(line.attributes, asked=True)
-        reach.name(line.optional, asked=True, optional=True)
+        finder.name(line.attributes, asked=True)
+        finder.name(line.optional, asked=True, optional=True)
         for name, path in line.globals:
-            value = reach.pin(Entry(frame.f_globals, name, name))
+            value = finder.pin(Entry(frame.f_globals, name, name))
             if value is MISSING and name not in _BY_NAME:
-                value = reach.pin(Entry(frame.f_builtins, name, name))
-            reach.follow(value, path, name)
+                value = finder.pin(Entry(frame.f_builtins, name, name))
+            finder.follow(value, path, name)
         for relative, taken in line.imports:
             name = resolve_name(relative, frame.f_globals.get("__package__"))
             for each in [name] if taken else [name, name.partition(".")[0]]:
-                module = reach.pin(Entry(sys.modules, each, each))
+                module = finder.pin(Entry(sys.modules, each, each))
                 for member in taken:
-                    reach.follow(module, (member,), each)
+                    finder.follow(module, (member,), each)
                 if not taken:
-                    reach.follow(module, (), each)
+                    finder.follow(module, (), each)
         if line.cells:
             self._cell_paths[id(code)].update(line.cells)
             self._new_functions += self._functions.get(id(code), ())
@@ -269,37 +269,37 @@ class Observer:
         self._new_functions.append(function)
 
     def _open(self, function: FunctionType) -> None:
-        """Go into the defaults and the closure of a function, once its code has run."""
-        code, reach = function.__code__, self._reach
+        """Follow the defaults and the closure of a function, once its code has run."""
+        code, finder = function.__code__, self._finder
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if id(code) in self._user_code:
             self._open_users(function, cells)
         elif id(code) in self._library_code:  # it may be the wrapper of a decorator
             for name, cell in cells.items():
                 value = Field(cell, _CONTENTS, name).value
-                if callable(value) and not purity.serves_libraries(_home_of_object(value)):
-                    reach.follow(value, (), name)
+                if callable(value) and not purity.is_pure_for_libraries(_module_of_callable(value)):
+                    finder.follow(value, (), name)
 
     def _open_users(self, function: FunctionType, cells: dict[str, CellType]) -> None:
-        code, reach = function.__code__, self._reach
+        code, finder = function.__code__, self._finder
         for part in _DEFINITION[: 3 if code.co_kwonlyargcount else 2]:
             label = f"{code.co_name}.{part.__name__}"
-            reach.follow(reach.pin(Field(function, part, label)), (), label)
+            finder.follow(finder.pin(Field(function, part, label)), (), label)
         for name, path in sorted(self._cell_paths[id(code)], key=str):
-            reach.follow(reach.pin(Field(cells[name], _CONTENTS, name)), path, name)
+            finder.follow(finder.pin(Field(cells[name], _CONTENTS, name)), path, name)
 
     # Attributes whose names are data
 
-    def _telling(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`getattr` or one of its kin, which first tells the name that it is given."""
+    def _reporting_names(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`getattr` or one of its kin, which first reports the attribute's name."""
 
-        def telling(target: Any, name: str, /, *rest: Any) -> Any:
+        def reporting(target: object, name: str, /, *rest: object) -> Any:
             if not self._busy and isinstance(name, str):
                 by_user = sys._getframe(1).f_trace is self._trace_user
-                self._note(self._reach.name, [name], by_user, by_user)
+                self._note(self._finder.name, [name], by_user, by_user)
             return function(target, name, *rest)
 
-        return telling
+        return reporting
 
     # Modules
 
@@ -312,7 +312,9 @@ class Observer:
         return get
 
     def _read_in(self, frame: FrameType, module: nn.Module, name: str) -> None:
-        if frame.f_globals is globals() and frame.f_back is not None:  # by way of `_telling`
+        if (
+            frame.f_globals is globals() and frame.f_back is not None
+        ):  # by way of `_reporting_names`
             frame = frame.f_back
         by_user = frame.f_trace is self._trace_user
         path = listing(frame.f_code).paths.get(frame.f_lasti, ()) if by_user else ()
@@ -322,56 +324,56 @@ class Observer:
         if id(module) in self._fresh or (id(module), name, path, by_user) in self._reads:
             return
         self._reads.add((id(module), name, path, by_user))
-        attributes, kind, reach = _attributes_of(module), type(module), self._reach
+        attributes, kind, finder = _attributes_of(module), type(module), self._finder
         if id(module) not in self._modules:
             live = [attributes, *(attributes[each] for each in _REGISTRIES if each in attributes)]
             self._modules[id(module)] = module, [(d, dict(d)) for d in live if type(d) is dict]
-            reach.follow(module, (), kind.__name__)
+            finder.follow(module, (), kind.__name__)
             if not is_library_class(kind):
-                reach.pin(Field(module, CLASS_OF, kind.__name__))
-                reach.class_attribute(kind, "__call__", f"{kind.__name__}.__call__")
+                finder.pin(Field(module, CLASS_OF, kind.__name__))
+                finder.class_attribute(kind, "__call__", f"{kind.__name__}.__call__")
         if name in _HOOKS:
             self._hooks(attributes[name], f"a {kind.__name__}")
         elif name == "__dict__":
             if by_user:
-                reach.follow(attributes, path, "vars")
-        elif by_user or name in attributes or name == "forward" or _not_torchs(kind, name):
-            reach.follow(self._look_up(module, name, by_user), path, name)
+                finder.follow(attributes, path, "vars")
+        elif by_user or name in attributes or name == "forward" or _is_own_attribute(kind, name):
+            finder.follow(self._look_up(module, name, by_user), path, name)
 
     def _look_up(self, module: nn.Module, name: str, by_user: bool) -> Any:
         """Pin each place that decides `module.name`, and give what is found."""
-        attributes, kind, reach = _attributes_of(module), type(module), self._reach
+        attributes, kind, finder = _attributes_of(module), type(module), self._finder
         own = Entry(attributes, name, name)
         if name in attributes:
             if by_user:  # a property would come first
-                inherited = reach.class_attribute(kind, name, name)
-                reach.follow(inherited if hasattr(inherited, "__set__") else None, (), name)
-            return reach.pin(own)
+                inherited = finder.class_attribute(kind, name, name)
+                finder.follow(inherited if hasattr(inherited, "__set__") else None, (), name)
+            return finder.pin(own)
         registries = [Entry(attributes[r], name, name) for r in _REGISTRIES if r in attributes]
         if not all(isinstance(entry.holder, dict) for entry in registries):
             raise Unsupported(f"it uses a {kind.__name__}, whose state capture cannot see")
         if any(name in vars(base) for base in kind.__mro__):
-            reach.pin(own)
-            inherited = reach.class_attribute(kind, name, name)
+            finder.pin(own)
+            inherited = finder.class_attribute(kind, name, name)
             if type(inherited) is MemberDescriptorType:
-                return reach.pin(Field(module, inherited, name))
+                return finder.pin(Field(module, inherited, name))
             return inherited
         for entry in registries:
             if entry.value is not MISSING:
-                return reach.pin(entry)
-        reach.class_attribute(kind, name, name)
+                return finder.pin(entry)
+        finder.class_attribute(kind, name, name)
         for entry in (own, *registries):  # as for `getattr` with a default: it must stay missing
-            reach.pin(entry)
+            finder.pin(entry)
         return MISSING
 
     def _hooks(self, hooks: dict[Any, Any], owner: str) -> None:
         if hooks:
-            self._reach.pin(Length(hooks, dict, "a hook"))
+            self._finder.pin(Length(hooks, dict, "a hook"))
             raise Unsupported(f"{owner} has a hook")
         self.no_hooks.append(hooks)
 
 
-def _not_torchs(kind: type, name: str) -> bool:
+def _is_own_attribute(kind: type, name: str) -> bool:
     """Whether an attribute is other than one that every module inherits."""
     return next((base for base in kind.__mro__ if name in vars(base)), None) not in (
         nn.Module,
@@ -379,7 +381,7 @@ def _not_torchs(kind: type, name: str) -> bool:
     )
 
 
-def _home_of_object(value: Any) -> str:
+def _module_of_callable(value: object) -> str:
     """The module of the class of a callable object, or "" for what only wraps a function."""
     kind = type(value)
     wraps = kind.__name__ in ("function", "method", "partial")

@@ -48,7 +48,7 @@ class Place:
         """The quickest way to `read`."""
         return self.read
 
-    def write(self, value: Any) -> None:
+    def write(self, value: object) -> None:
         raise NotImplementedError
 
     def changed(self) -> bool:
@@ -64,7 +64,7 @@ class Entry(Place):
     def reader(self) -> Callable[[], Any]:
         return partial(dict.get, self.holder, self.key, MISSING)
 
-    def write(self, value: Any) -> None:
+    def write(self, value: object) -> None:
         kind: Any = OrderedDict if isinstance(self.holder, OrderedDict) else dict
         if value is MISSING:
             kind.pop(self.holder, self.key, None)
@@ -79,7 +79,7 @@ class ClassEntry(Entry):
         super().__init__(namespace(kind), key, label)
         self._kind = kind
 
-    def write(self, value: Any) -> None:
+    def write(self, value: object) -> None:
         if value is MISSING:
             type.__delattr__(self._kind, self.key)
         else:
@@ -93,7 +93,7 @@ class Item(Place):
         inside = self.key < list.__len__(self.holder)
         return list.__getitem__(self.holder, self.key) if inside else MISSING
 
-    def write(self, value: Any) -> None:
+    def write(self, value: object) -> None:
         list.__setitem__(self.holder, self.key, value)
 
 
@@ -106,7 +106,7 @@ class Field(Place):
         except (AttributeError, ValueError):  # an empty slot or cell
             return MISSING
 
-    def write(self, value: Any) -> None:
+    def write(self, value: object) -> None:
         if value is MISSING:
             self.key.__delete__(self.holder)
         else:

@@ -19,7 +19,7 @@ import torch
 
 # Python code that reads only its arguments and the attributes of modules, so needs no following.
 _LIBRARIES = re.compile(
-    r"(rlkit\.(capture|nn|policy|spaces|errors|data\.(batch|assignment|conversion|joining|leaves))"
+    r"(rlkit\.(capture|nn|policy|spaces|errors|data\.batch)"
     r"|torch\.(nn|distributions|autograd|amp|functional|func|linalg|special|fft|overrides|_tensor"
     r"|_ops|_VF|_jit_internal|_functorch|utils\._(contextlib|pytree))"
     r"|numpy\.(_core|linalg|fft|lib(?!\.(_npyio|_format|format|_datasource)))"
@@ -78,8 +78,8 @@ def is_library(module: str) -> bool:
     return bool(_LIBRARIES.match(module))
 
 
-def serves_libraries(module: str) -> bool:
-    """Whether its code is taken to be pure where it is a library that calls it."""
+def is_pure_for_libraries(module: str) -> bool:
+    """Whether its code counts as pure when a library, and not the user, calls it."""
     return module.partition(".")[0] in _PACKAGES
 
 

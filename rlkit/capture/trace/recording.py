@@ -1,21 +1,23 @@
-"""Watches a step run in eager PyTorch, notes what it depends on, and can undo it.
+"""`Tracer`: records an eager run of a step for a back end, and can undo that run.
 
 Tensors are known by their storage, so views and in-place updates need no rules of their own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.table import Table
-from rlkit.capture.trace.watcher import Rewrites, Watcher, address_of, tensors_in
+from rlkit.capture.trace.operations import OperationLog, Rewrites, address_of, tensors_in
 
 # Stands for everything but the floats that are inputs, among the things that a value depends on.
 DATA = frozenset([""])
@@ -47,7 +49,7 @@ def name_of(func: Any) -> str:
     return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
-def lasting_effect(func: Any) -> str | None:
+def lasting_effect(func: Callable[..., Any]) -> str | None:
     """Why a call of this function of PyTorch's can be neither replayed nor undone, if so."""
     name = name_of(func)
     if name in ("data", "grad") and func.__name__ == "__set__":
@@ -59,20 +61,26 @@ def lasting_effect(func: Any) -> str | None:
     return f"it calls `{name}` on a tensor" if name in _LASTING else None
 
 
-class _Escapes(Rewrites):
-    """Catches the calls that take values out of PyTorch without an operation to show for it."""
+class _ValueReads(Rewrites):
+    """Catches the calls that read a tensor's values without going through the dispatcher."""
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if not self._tracer.paused:
             with self._tracer.noting_failure():
                 self._check(func, [*args, *(kwargs or {}).values()])
         return super().__torch_function__(func, types, args, kwargs)
 
-    def _check(self, func: Any, args: list[Any]) -> None:
+    def _check(self, func: Callable[..., Any], args: list[Any]) -> None:
         name = getattr(func, "__name__", "")
         if name in _EXPORTS:
             self._tracer.take_values(args[:1], f"it calls `{name}` on a tensor")
@@ -90,12 +98,12 @@ class Replay(NamedTuple):
     description: str
 
 
-class Tracer(Watcher):
+class Tracer(OperationLog):
     """A back end subclasses it, to turn the operations into something that can be run again."""
 
     def __init__(self, floats: dict[str, Tensor]) -> None:
         super().__init__()
-        self.escapes = _Escapes(self)
+        self._value_reads = _ValueReads(self)
         self.external: dict[int, Tensor] = {}
         """The tensors that the step did not make itself, by address."""
         self.draws: list[Callable[..., Any]] = []
@@ -105,7 +113,7 @@ class Tracer(Watcher):
         self._floats = dict(self._sources)
 
     def calls(self) -> TorchFunctionMode:
-        return self.escapes
+        return self._value_reads
 
     def undo(self) -> None:
         for memory, original in self._originals:
@@ -138,14 +146,14 @@ class Tracer(Watcher):
         if sources := self._sources_of(tensors):
             raise Unsupported(reason) if sources & DATA else NeedsValues(sources)
 
-    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def run(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with self.noting_failure():
             return self._trace(func, args, kwargs)
 
-    def _trace(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _trace(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def deliver(self, tensor: Tensor, array: Any) -> None:
+    def deliver(self, tensor: Tensor, array: np.ndarray) -> None:
         """Have each replay copy a result of the step to a NumPy array."""
         raise NotImplementedError
 

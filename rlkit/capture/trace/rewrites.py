@@ -3,7 +3,7 @@
 A rewrite returns None for arguments that it does not cover.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch.nn import functional as F
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.requirements import require
 
+Sizes = int | Sequence[int]
+
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
@@ -23,14 +25,16 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     )
 
 
-def _tensor(data: Any, **options: Any) -> Tensor | None:
+def _tensor(data: object, **options: Any) -> Tensor | None:
     """The owner's floats are tensors in a trace, and `torch.tensor` warns of those."""
     if not isinstance(data, Tensor) or options.keys() - {"dtype", "device"}:
         return None
     return data.detach().to(**options, copy=True)
 
 
-def _normal(mean: Any, std: Any = 1.0, *size: Any, **options: Any) -> Tensor | None:
+def _normal(
+    mean: Tensor | float, std: Tensor | float = 1.0, *size: Sequence[int], **options: Any
+) -> Tensor | None:
     if options.keys() - {"size"}:
         return None
     centre, spread = torch.as_tensor(mean), torch.as_tensor(std)
@@ -42,7 +46,7 @@ def _normal(mean: Any, std: Any = 1.0, *size: Any, **options: Any) -> Tensor | N
 
 
 def _multinomial(
-    input: Tensor, num_samples: int, replacement: bool = False, **options: Any
+    input: Tensor, num_samples: int, replacement: bool = False, **options: object
 ) -> Tensor | None:
     """The winner of a race of exponential times, which is also how PyTorch draws one sample."""
     if num_samples != 1 or options:
@@ -55,7 +59,11 @@ def _multinomial(
 
 
 def _group_norm(
-    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> Tensor | None:
     if input.ndim < 2 or input.shape[1] % num_groups or not input.numel():
         return None
@@ -66,7 +74,9 @@ def _group_norm(
     return result if bias is None else result + bias.view(per_channel)
 
 
-def _windows(rank: int, x: Tensor, fill: float, size: Any, stride: Any, padding: Any) -> Tensor:
+def _windows(
+    rank: int, x: Tensor, fill: float, size: Sizes, stride: Sizes | None, padding: Sizes
+) -> Tensor:
     """`[..., *places, window]`."""
     sizes, strides, widths = (
         [n] * rank if isinstance(n, int) else list(n) * (rank // len(n))
@@ -80,7 +90,12 @@ def _windows(rank: int, x: Tensor, fill: float, size: Any, stride: Any, padding:
 
 
 def _max_pool(
-    rank: int, input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, **options: Any
+    rank: int,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    **options: object,
 ) -> Tensor | None:
     if options.pop("dilation", 1) != 1 or any(options.values()) or not input.is_floating_point():
         return None
@@ -90,9 +105,9 @@ def _max_pool(
 def _average_pool(
     rank: int,
     input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,

@@ -1,8 +1,8 @@
-"""The eager run that comes before each trace, and shows whether the step may be run again.
+"""The eager run that comes before each trace, and shows whether the step may be repeated.
 
-Tracing and checking run a step several times for one call, which only a step without effects in
-Python can bear. So the first run is a true one. If it had such effects, it stands as the call.
-If not, what it wrote to tensors is undone.
+Tracing and checking run a step several times for one call, which is safe only if it has no effects
+in Python. If this run had such effects, it counts as the call. If not, its writes to tensors are
+undone.
 """
 
 from __future__ import annotations
@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rlkit.capture.trace.observer import Observer
+from rlkit.capture.trace.operations import address_of, tensors_in
 from rlkit.capture.trace.recording import lasting_effect, name_of
-from rlkit.capture.trace.watcher import address_of, tensors_in
 
 Step = Callable[[Sequence[Tensor]], dict[str, Any]]
 
 
-class Rehearsal(TorchFunctionMode):
+class DryRun(TorchFunctionMode):
     """Runs `step`, which calls `function`, on `arrays`. See `observer` for what it found."""
 
     def __init__(
@@ -31,8 +31,8 @@ class Rehearsal(TorchFunctionMode):
         super().__init__()
         self.observer = Observer(function, self._found)
         self.tensors: list[Tensor] = []
-        """Those that the step could get at in Python."""
-        self.minds_gradients = False
+        """The tensors that the step could access through Python objects."""
+        self.uses_gradients = False
         """Whether it matters to the step which tensors get gradients."""
         self._known: set[int] = set()
         self._originals: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
@@ -69,20 +69,26 @@ class Rehearsal(TorchFunctionMode):
                     storage = tensor.untyped_storage()
                     self._originals.append((storage, storage.clone()))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
-        if not self.observer.objection:
+        if not self.observer.refusal:
             self._before(func, [*args, *kwargs.values()])
         result = func(*args, **kwargs)
-        for tensor in () if self.observer.objection else tensors_in(result):
+        for tensor in () if self.observer.refusal else tensors_in(result):
             self._keep(tensor, made=True)
         return result
 
-    def _before(self, func: Any, args: list[Any]) -> None:
+    def _before(self, func: Callable[..., Any], args: list[Any]) -> None:
         if reason := lasting_effect(func):
             self.observer.refuse(reason)
         asks = name_of(func).startswith("requires_grad") and isinstance(args[0], nn.Parameter)
-        self.minds_gradients |= asks or func is torch.autograd.grad
+        self.uses_gradients |= asks or func is torch.autograd.grad
         for tensor in tensors_in(args):
             self._keep(tensor)
             if isinstance(tensor, nn.Parameter) and id(tensor) not in self._frozen:

@@ -1,4 +1,4 @@
-"""Finds every place that a step's code can get at, before that code runs.
+"""Finds every place that a step's code can read or write, before that code runs.
 
 A path such as `args.algo.beta` is followed exactly. A value that code may do anything with has
 *escaped*: a container then counts in full, and an object by each attribute that any code of the
@@ -44,7 +44,7 @@ _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _UNBOUND += (types.ClassMethodDescriptorType,)  # type: ignore[assignment]
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
-# Objects that hold others for good.
+# Objects whose parts never change.
 _PARTS: dict[type, Callable[[Any], Iterable[Any]]] = {
     tuple: tuple.__iter__,
     frozenset: frozenset.__iter__,
@@ -63,9 +63,9 @@ def is_library_class(kind: type) -> bool:
     return kind is Tensor or purity.is_library(module) or purity.written_in_c(kind)
 
 
-def _function_in(member: Any) -> types.FunctionType | None:
+def _function_in(member: object) -> types.FunctionType | None:
     """The Python function of a method or a property."""
-    if type(member) in (staticmethod, classmethod):
+    if type(member) is staticmethod or type(member) is classmethod:
         member = member.__func__
     elif type(member) is property and member.fset is None:
         member = member.fget
@@ -76,12 +76,12 @@ def _join(label: str, part: object) -> str:
     return f"{label}.{part}" if label and isinstance(part, str) else f"{label}[{part!r:.40}]"
 
 
-class Reach:
+class DependencyFinder:
     """Its methods raise `Unsupported` on meeting something whose state cannot be looked at.
 
     Args:
-        on_function: Is told of each Python function that is found.
-        on_tensor: Likewise, of each tensor.
+        on_function: Called with each Python function that is found.
+        on_tensor: Called with each tensor.
     """
 
     def __init__(
@@ -114,7 +114,7 @@ class Reach:
         return self.places[identity].value
 
     def name(self, names: Iterable[str], asked: bool = False, optional: bool = False) -> None:
-        """Code is about to use these attributes, of objects unknown. It `asked` if the user's."""
+        """Note attribute names that code is about to use. `asked` means the user's code."""
         names = set(names)
         new = names - (self._optional if optional else self._asked if asked else self._names)
         if not new:
@@ -136,7 +136,7 @@ class Reach:
         """The user's code has met an `AttributeError`, which it may catch."""
         self.name(self._asked, asked=True, optional=True)
 
-    def follow(self, value: Any, path: Path, label: str) -> None:
+    def follow(self, value: object, path: Path, label: str) -> None:
         """Code takes `path` from `value`, and may do anything with what it finds there."""
         for part in path:
             if isinstance(part, Key):
@@ -162,7 +162,7 @@ class Reach:
 
     # One part of a path. MISSING means that more than a plain look-up happens there.
 
-    def _item(self, value: Any, key: Any, label: str) -> Any:
+    def _item(self, value: Any, key: object, label: str) -> Any:
         if type(value) in (dict, OrderedDict):
             return self.pin(Entry(value, key, label))
         if type(value) in (list, tuple) and type(key) is int and -len(value) <= key < len(value):
@@ -195,7 +195,7 @@ class Reach:
         own = MISSING if attributes is None else self.pin(Entry(attributes, name, label))
         return inherited if own is MISSING and not hasattr(type(inherited), "__get__") else own
 
-    def _dict_of(self, value: Any, label: str) -> dict[str, Any] | None:
+    def _dict_of(self, value: object, label: str) -> dict[str, Any] | None:
         """The attributes of an object, which must keep that dict and its class."""
         kind = type(value)
         ours = is_library_class(kind)
@@ -225,7 +225,7 @@ class Reach:
         kind = type(value)
         if any(value is reflection for reflection in purity.REFLECTIONS):
             self._reflect()
-        elif issubclass(kind, nn.Module):  # it tells of each read itself
+        elif issubclass(kind, nn.Module):  # the observer sees each read of a module
             self._pending.append((kind, kind.__name__))
         elif issubclass(kind, type):
             if not purity.is_pure_class(value):
@@ -304,7 +304,7 @@ class Reach:
                 self._unnamed_attributes(value, label)
 
     def _unnamed_attributes(self, value: Any, label: str) -> None:
-        """Those that Python, or code that asks for them all, gets at without naming them."""
+        """Pin special methods and, if the code uses reflection, every attribute."""
         kind = type(value)
         if issubclass(kind, type):
             for base in value.__mro__:
@@ -365,5 +365,5 @@ class Reach:
                     self.pin(ClassEntry(base, name, _join(label, name)))
 
 
-def _is_method(member: Any) -> bool:
+def _is_method(member: object) -> bool:
     return _function_in(member) is not None or (callable(member) and not isinstance(member, type))

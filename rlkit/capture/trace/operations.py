@@ -1,14 +1,15 @@
-"""Follows a step through PyTorch's dispatcher, and notes what tells it from any other step."""
+"""Logs a step's operations at PyTorch's dispatcher, so that two runs can be compared."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,7 +22,7 @@ def address_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
@@ -33,19 +34,25 @@ def _contents(tensor: Tensor) -> bytes:
 
 
 @functools.cache
-def _makes_tensors(func: Any) -> bool:
+def _makes_tensors(func: OpOverload) -> bool:
     return not func.is_view and not func._schema.is_mutable
 
 
 class Rewrites(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
         result = REWRITES[func](*args, **kwargs) if func in REWRITES else None
         return func(*args, **kwargs) if result is None else result
 
 
-class Watcher(TorchDispatchMode):
-    """Notes a step's operations and their constants. Two runs that differ there are two steps."""
+class OperationLog(TorchDispatchMode):
+    """Its `fingerprint` lists the operations of a run, with their operands and constants."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -64,12 +71,12 @@ class Watcher(TorchDispatchMode):
         # Argument checks of `torch.distributions` branch on data.
         validate = torch.distributions.Distribution._validate_args
         torch.distributions.Distribution.set_default_validate_args(False)
-        active.watcher = self
+        active.log = self
         try:
             with sdpa_kernel(SDPBackend.MATH), self.calls(), self:
                 yield
         finally:
-            active.watcher = None
+            active.log = None
             torch.distributions.Distribution.set_default_validate_args(validate)
 
     def calls(self) -> TorchFunctionMode:
@@ -82,7 +89,7 @@ class Watcher(TorchDispatchMode):
         if not holds:
             raise error()
 
-    def _describe(self, value: Any) -> Any:
+    def _describe(self, value: object) -> Any:
         if isinstance(value, Tensor):
             address = address_of(value)
             return self._names.get(address, address), value.storage_offset()
@@ -90,7 +97,13 @@ class Watcher(TorchDispatchMode):
             return [self._describe(item) for item in value]
         return value if value == value else "nan"
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
         if self.paused:
             return func(*args, **kwargs)
@@ -98,7 +111,7 @@ class Watcher(TorchDispatchMode):
             # A constant made from Python or NumPy values: only its contents identify it.
             with torch._C.DisableTorchFunction():
                 self.fingerprint.append(_contents(args[0]))
-            self._name(args[0])
+            self._number(args[0])
             self.constants.add(address_of(args[0]))
             return func(*args)
         if torch.is_inference_mode_enabled():
@@ -111,12 +124,12 @@ class Watcher(TorchDispatchMode):
         result = self.run(func, args, kwargs)
         if _makes_tensors(func):
             for tensor in tensors_in(result):
-                self._name(tensor)
+                self._number(tensor)
         return result
 
-    def _name(self, tensor: Tensor) -> None:
+    def _number(self, tensor: Tensor) -> None:
         self._names.setdefault(address_of(tensor), -len(self._names))
         self._alive.append(tensor)
 
-    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def run(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
