@@ -12,13 +12,13 @@ from rlkit.trainer.finding import Found, Saved
 
 
 def export(
-    source: BasePolicy | Trainer | Saved,
+    source: BasePolicy | MultiAgentPolicy | Trainer | Saved,
     path: str | os.PathLike[str],
     *,
     deterministic: bool = True,
     mask: bool | None = None,
     raw: bool = True,
-    **objects: Any,
+    **objects: object,
 ) -> dict[str, Any]:
     """Write a file that maps raw batched observations to env actions, and return its description.
 
@@ -32,9 +32,14 @@ def export(
             trained with masks that are not in its observations.
         raw: False leaves the policy's `input_transforms` out, for the caller to apply.
         **objects: Refill the slots of a saved policy, such as `encoder` or `algorithm`.
+
+    Raises:
+        TypeError: If the policy acts in a way that no file can, or an argument is of a wrong type.
+        ValueError: If its acting cannot be traced, or the file would act differently.
+        NonFiniteError: If a weight is NaN or infinite.
     """
     format_of(path)
-    if isinstance(source, BasePolicy | Trainer):
+    if isinstance(source, BasePolicy | MultiAgentPolicy | Trainer):
         if objects:
             raise TypeError(
                 f"export has no option {next(iter(objects))!r}. It has deterministic, mask and "

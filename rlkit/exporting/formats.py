@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.export import ExportedProgram
 
 from rlkit.exporting.signature import Signature
 from rlkit.extras import require
@@ -19,7 +20,7 @@ _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 
 class Format(NamedTuple):
-    encode: Callable[[Any, Signature, str], bytes]
+    encode: Callable[[ExportedProgram, Signature, str], bytes]
     load: Callable[[bytes], Runner]
 
 
@@ -42,7 +43,7 @@ def format_of(path: str | os.PathLike[str]) -> Format:
     return Format(_encode_onnx, _load_onnx)
 
 
-def _encode_pt2(program: Any, signature: Signature, description: str) -> bytes:
+def _encode_pt2(program: ExportedProgram, signature: Signature, description: str) -> bytes:
     # Stack traces hold this machine's paths. The example inputs must stay: without them the
     # loaded module checks its inputs by position, and refuses keys in another order.
     for module in program.graph_module.modules():
@@ -63,7 +64,7 @@ def _load_pt2(data: bytes) -> Runner:
     return run
 
 
-def _encode_onnx(program: Any, signature: Signature, description: str) -> bytes:
+def _encode_onnx(program: ExportedProgram, signature: Signature, description: str) -> bytes:
     converted: Any = torch.onnx.export(
         program,
         input_names=list(signature.inputs),

@@ -1,14 +1,18 @@
 """The names, shapes and types of an exported file's inputs and outputs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from gymnasium import spaces
+from torch import Tensor
 
+from rlkit.data import Batch
 from rlkit.nn.trunk import NOISE
 from rlkit.policy import BasePolicy
+from rlkit.spaces import ActionCodec, ObservationCodec, entries, is_nested
 from rlkit.spaces.columns import Path, children
 
 STARTED = "state.started"
@@ -35,11 +39,18 @@ class Signature:
     Args:
         mask: Whether the mask is an input of its own; None decides by how the policy was trained.
         explore: Whether the file samples, and so needs the state of any exploration noise.
+        by_forward: Whether the policy's own `forward` acts, whose state is for `add_state`.
     """
 
-    def __init__(self, policy: BasePolicy, mask: bool | None, explore: bool = False) -> None:
-        observations, actions = policy.observation_codec.leaves, policy.action_codec.leaves
-        trunk, options = policy.actor.trunk, policy.action_codec.mask_size
+    def __init__(
+        self, policy: BasePolicy, mask: bool | None, explore: bool, by_forward: bool
+    ) -> None:
+        self.observations = policy.observation_codec or ObservationCodec(policy.observation_space)
+        self.actions = policy.action_codec or ActionCodec(
+            policy.action_space, policy.mask_key, True
+        )
+        observations, actions = self.observations.leaves, self.actions.leaves
+        actor, options = policy.actor if policy.has_actor else None, self.actions.mask_size
         _check_unique([leaf.name for leaf in (*observations, *actions)])
         if mask and not options:
             raise ValueError(f"{policy.action_space} has no choice to mask. Leave `mask` out.")
@@ -53,34 +64,49 @@ class Signature:
                 observations[0].shape, np.dtype(normalizers[0].dtype), meaning
             )
         # The inputs that, flattened and joined, are the mask.
-        self.mask_parts = [] if mask else _masks_in_observation(policy, self.inputs)
+        self.mask_parts = [] if mask else self._masks_in_observation()
         if mask is None:
-            mask = bool(options) and policy.actor.trained_with_masks and not self.mask_parts
+            mask = bool(options and actor and actor.trained_with_masks) and not self.mask_parts
         if mask:
-            width = policy.action_codec.joint_size if policy.actor.masks_are_joint else options
+            width = self.actions.joint_size if actor and actor.masks_are_joint else options
             meaning = f"true for each legal {'option' if width == options else 'combination'}"
             self.inputs["mask"] = Port((width,), np.dtype(bool), meaning)
             self.mask_parts = ["mask"]
-
-        layout = {key: port for key, port in trunk.state_layout.items() if explore or key != NOISE}
+        self.outputs = {
+            leaf.name: Port(leaf.shape, leaf.dtype, f"for the env, in {leaf.space}")
+            for leaf in actions
+        }
+        self.state: list[str] = []
+        if by_forward:
+            return
+        trunk = policy.actor.trunk
         for leaf in actions if trunk.previous_action else ():
             port = Port(leaf.shape, leaf.dtype, "the last env action")
             self.inputs[dotted("prev_act", leaf.path)] = port
         if trunk.previous_reward:
             self.inputs["prev_rew"] = Port((), np.dtype(np.float32), "the last reward")
+        for key, (shape, dtype) in trunk.state_layout.items():
+            if explore or key != NOISE:
+                self.add_state(f"state.{key}", shape, np.dtype(dtype))
         if policy.reads_previous:
             # A zero is a real env action, so only the state can say that there was none yet.
-            layout["started"] = (), "bool"
+            self.add_state(STARTED, (), np.dtype(bool))
 
-        self.outputs = {
-            leaf.name: Port(leaf.shape, leaf.dtype, f"for the env, in {leaf.space}")
-            for leaf in actions
-        }
-        self.state = [f"state.{key}" for key in layout]
-        for name, (shape, dtype) in zip(self.state, layout.values(), strict=True):
-            meaning = f"zeros at an episode's start, then the last next_{name}"
-            self.inputs[name] = Port(shape, np.dtype(dtype), meaning)
-            self.outputs[f"next_{name}"] = Port(shape, np.dtype(dtype), f"the next step's {name}")
+    def add_state(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        meaning = f"zeros at an episode's start, then the last next_{name}"
+        self.inputs[name] = Port(shape, dtype, meaning)
+        self.outputs[f"next_{name}"] = Port(shape, dtype, f"the next step's {name}")
+        self.state.append(name)
+
+    def _masks_in_observation(self) -> list[str]:
+        codec = self.observations
+        zeros = codec.nest([self.inputs[leaf.name].zeros(1) for leaf in codec.leaves])
+        if (found := self.actions.masks.locate(zeros)) is None:
+            return []
+        path, space = found[0], codec.space
+        for key in path[1:]:
+            space = (children(space) or {})[key]
+        return list(_in_mask_order(space, ".".join(path)))
 
     def describe(self) -> dict[str, Any]:
         """As JSON values."""
@@ -102,15 +128,20 @@ def _check_unique(names: list[str]) -> None:
         )
 
 
-def _masks_in_observation(policy: BasePolicy, inputs: dict[str, Port]) -> list[str]:
-    codec = policy.observation_codec
-    zeros = codec.nest([inputs[leaf.name].zeros(1) for leaf in codec.leaves])
-    if (found := policy.action_codec.masks.locate(zeros)) is None:
-        return []
-    path, space = found[0], policy.observation_space
-    for key in path[1:]:
-        space = (children(space) or {})[key]
-    return list(_in_mask_order(space, ".".join(path)))
+def map_state(function: Callable[[str, Any], object], state: object, name: str = "state") -> Any:
+    """A recurrent state of the same structure, with `function(name, array)` for each array."""
+    if isinstance(state, tuple | list):
+        return type(state)(map_state(function, x, f"{name}.{n}") for n, x in enumerate(state))
+    if is_nested(state):
+        parts = {k: map_state(function, x, f"{name}.{k}") for k, x in entries(state).items()}
+        return Batch(parts) if isinstance(state, Batch) else parts
+    return None if state is None else function(name, state)
+
+
+def named_state(state: object) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    map_state(lambda name, array: found.setdefault(name, torch.as_tensor(array)), state)
+    return found
 
 
 def _in_mask_order(space: spaces.Space, name: str) -> Iterator[str]:

@@ -1,58 +1,33 @@
-"""The acting step as a module from named tensors to named tensors, ready to be traced."""
+"""A policy's acting as a module from named tensors to named tensors, ready to be traced."""
 
-import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from rlkit.exporting.signature import STARTED, Signature, dotted
-from rlkit.nn import Actor
+from rlkit.data import Batch
+from rlkit.exporting.signature import STARTED, Signature, dotted, map_state, named_state
+from rlkit.nn.mapping import LeafMapping
 from rlkit.policy import BasePolicy
-from rlkit.spaces.columns import pick
+from rlkit.policy.acting.scaling import scale_box
+from rlkit.spaces import Columns, nest, pick, tree_map
 from rlkit.utils import RunningMeanStd
 
 
-def refusal(policy: BasePolicy) -> str | None:
-    """Why a file could not act as this policy does; None if it could."""
-    name = type(policy).__name__
-    if not policy.has_actor or not isinstance(getattr(policy, "actor", None), Actor):
-        return (
-            f"{name} has no Actor, so rlkit cannot tell how it acts. Define `build` with "
-            "`make_actor`, or export its networks yourself with torch.export."
-        )
-    if not policy.acts_natively(False):
-        return (
-            f"{name} has its own forward or map_action, or a forward hook, which the file would "
-            "leave out. Put that change in `choose` or in the `network`, as tensor operations."
-        )
-    return None
-
-
-def stand_in(policy: BasePolicy) -> BasePolicy:
-    """A shallow copy with caches of its own, and its own Actor on the CPU in evaluation mode."""
-    actor = copy.deepcopy(policy.actor).cpu().eval()
-    actor.zero_grad()
-    twin = copy.copy(policy)
-    # The Actor comes first because a policy's device is that of its first parameter.
-    others = {name: module for name, module in policy.named_children() if name != "actor"}
-    vars(twin).update(_modules={"actor": actor, **others}, training=False, capture=False)
-    vars(twin)["_parameters"] = {
-        name: nn.Parameter(value.detach().cpu())
-        for name, value in policy.named_parameters(recurse=False)
-    }
-    return twin
-
-
 class Step(nn.Module):
-    """Only the Actor is a submodule, so critics and optimisers stay out of the file."""
+    """The policy is no submodule, so the file holds only the weights that acting uses."""
 
-    def __init__(self, policy: BasePolicy, signature: Signature, explore: bool) -> None:
+    policy: BasePolicy
+
+    def __init__(self, policy: BasePolicy, signature: Signature) -> None:
         super().__init__()
-        self.actor = policy.actor.requires_grad_(False)
-        self.choose, self.signature, self.explore = policy.choose, signature, explore
-        self.observations, self.actions = policy.observation_codec, policy.action_codec
+        vars(self)["policy"] = policy
+        self.signature, self.actions = signature, signature.actions
+        self.paths = [leaf.path for leaf in signature.observations.leaves]
         transforms = policy.input_transforms.present()
         self.normalizers = nn.ModuleList(
             _Normalizer(each.final_moments()) for each in transforms.of_observations
@@ -61,30 +36,87 @@ class Step(nn.Module):
         self.dtypes = [torch.from_numpy(np.zeros(0, dtype)).dtype for dtype in self.actions.dtypes]
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        chosen = self.choose(self._view(inputs), self.explore)
-        outputs = {
-            leaf.name: pick(chosen["env_act"], leaf.path).to(dtype)
-            for leaf, dtype in zip(self.actions.leaves, self.dtypes, strict=True)
-        }
-        for name in self.signature.state:
-            outputs[f"next_{name}"] = (
-                torch.ones_like(inputs[name])
-                if name == STARTED
-                else chosen["state"][name.removeprefix("state.")].contiguous()
-            )
-        return outputs
-
-    def _view(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
         for normalizer in self.normalizers:
             inputs = {**inputs, "obs": normalizer(inputs["obs"])}
-        leaves = [
-            inputs[leaf.name].long() if leaf.kind == "category" else inputs[leaf.name].float()
-            for leaf in self.observations.leaves
-        ]
-        view = {"obs": self.observations.nest(leaves)}
+        view = {}
         if parts := self.signature.mask_parts:
             flags = [inputs[name].bool().unsqueeze(-1).flatten(1) for name in parts]
             view["mask"] = torch.cat(flags, dim=1)
+        env_act, state = self.act(inputs, view)
+        outputs = {
+            leaf.name: pick(env_act, leaf.path).to(dtype)
+            for leaf, dtype in zip(self.actions.leaves, self.dtypes, strict=True)
+        }
+        return outputs | {f"next_{name}": state[name].contiguous() for name in self.signature.state}
+
+    def act(
+        self, inputs: dict[str, Tensor], view: dict[str, Any]
+    ) -> tuple[Columns, dict[str, Tensor]]:
+        """The env's actions and the next state, by name. `view` holds any mask, and is to fill."""
+        raise NotImplementedError
+
+
+class ForwardStep(Step):
+    """For a policy with its own `forward`, which gets tensors where it usually gets arrays.
+
+    Args:
+        state: One that `forward` has returned, as an example of its structure.
+    """
+
+    def __init__(self, policy: BasePolicy, signature: Signature, state: object) -> None:
+        super().__init__(policy, signature)
+        self.state_like = lambda inputs: map_state(lambda name, _: inputs[name], state)
+
+    def act(
+        self, inputs: dict[str, Tensor], view: dict[str, Any]
+    ) -> tuple[Columns, dict[str, Tensor]]:
+        policy, codec, space = self.policy, self.signature.observations, self.actions.space
+        obs = nest(self.paths, [inputs[leaf.name] for leaf in codec.leaves])
+        with _StayInTorch():
+            result = policy(Batch(obs=obs, info={}, **view), self.state_like(inputs))
+            act = tree_map(torch.as_tensor, result["act"])
+            if getattr(policy.map_action, "__func__", None) is not BasePolicy.map_action:
+                act = policy.map_action(act)
+            elif policy.has_actor:
+                act = policy.actor.to_env(act)
+            elif isinstance(space, spaces.Box):
+                act = scale_box(
+                    torch, act, space, policy.action_scaling, policy.action_bound_method
+                )
+        return act, named_state(result.get("state"))
+
+
+class _StayInTorch(TorchFunctionMode):
+    """A `forward` often ends in `.numpy()`, which is left out of its trace."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func is Tensor.__array__:
+            raise TypeError("it passes a tensor to NumPy, as the built-in forward does")
+        return args[0] if func is Tensor.numpy else func(*args, **kwargs or {})
+
+
+class ChooseStep(Step):
+    """For a policy that acts by `choose`: the function that its ActingStep runs."""
+
+    def __init__(self, policy: BasePolicy, signature: Signature, explore: bool) -> None:
+        super().__init__(policy, signature)
+        self.actor, self.explore = policy.actor, explore
+
+    def act(
+        self, inputs: dict[str, Tensor], view: dict[str, Any]
+    ) -> tuple[Columns, dict[str, Tensor]]:
+        codec = self.signature.observations
+        leaves = [
+            inputs[leaf.name].long() if leaf.kind == "category" else inputs[leaf.name].float()
+            for leaf in codec.leaves
+        ]
+        view["obs"] = nest(self.paths, leaves)
         trunk = self.actor.trunk
         if keys := [key for key in trunk.state_layout if f"state.{key}" in inputs]:
             view["state"] = {key: inputs[f"state.{key}"] for key in keys}
@@ -96,7 +128,9 @@ class Step(nn.Module):
             view["prev_act"] = self.actions.nest([_once(inputs[STARTED], act) for act in own])
         if trunk.previous_reward:
             view["prev_rew"] = _once(inputs[STARTED], self._clipped(inputs["prev_rew"]))
-        return view
+        chosen = self.policy.choose(view, self.explore)
+        started = {STARTED: torch.ones_like(inputs[STARTED])} if STARTED in inputs else {}
+        return chosen["env_act"], named_state(chosen.get("state")) | started
 
     def _clipped(self, reward: Tensor) -> Tensor:
         if self.clip_rewards is None:
@@ -118,7 +152,7 @@ class _Normalizer(nn.Module):
         return result if self.limit is None else result.clamp(-self.limit, self.limit)
 
 
-def _own_action(mapping: Any, act: Tensor) -> Tensor:
+def _own_action(mapping: LeafMapping, act: Tensor) -> Tensor:
     """`ActionLeaf.from_env` in PyTorch."""
     if mapping.kind == "choice":
         return act.long() - mapping.start

@@ -1,11 +1,10 @@
 """Tries an exported file against `policy.act` on made-up inputs."""
 
-from typing import Any
-
 import numpy as np
 
 from rlkit.exporting.formats import Arrays, Runner
-from rlkit.exporting.signature import STARTED, Signature, dotted
+from rlkit.exporting.signature import STARTED, Signature, dotted, named_state
+from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.trunk import NOISE
 from rlkit.policy import BasePolicy
 from rlkit.spaces import ObservationLeaf
@@ -22,17 +21,20 @@ def find_difference(
 ) -> str | None:
     """Where the file departs from the policy. Sampled actions are checked for legality only."""
     rng = np.random.default_rng(0)
-    scales = {leaf.name: leaf.scale for leaf in policy.action_codec.leaves if leaf.kind == "box"}
+    scales = {leaf.name: leaf.scale for leaf in signature.actions.leaves if leaf.kind == "box"}
     near_ties = 0
     for rows, steps in _EPISODES:
         state = {name: signature.inputs[name].zeros(rows) for name in signature.state}
-        for step in range(steps):
+        own_state = None
+        for _ in range(steps):
             inputs = {**_sample(policy, signature, rng, rows), **state}
-            expected, found = _act(policy, signature, inputs, first=step == 0), run(inputs)
+            found = run(inputs)
+            expected, own_state = _act(policy, signature, inputs, own_state)
             for name, port in signature.outputs.items():
                 want, got = expected[name], found[name]
-                if (got.shape, got.dtype) != (want.shape, port.dtype):
-                    return f"{name} is {got.dtype}{got.shape}, not {port.dtype}{want.shape}"
+                shape = (rows, *port.shape)
+                if (got.shape, want.shape, got.dtype) != (shape, shape, port.dtype):
+                    return f"{name} is {got.dtype}{got.shape}, not {port.dtype}{shape}"
                 drawn = name == f"next_state.{NOISE}" or not name.startswith("next_state.")
                 if drawn and not deterministic:
                     continue
@@ -46,19 +48,25 @@ def find_difference(
                 if len(wrong) and (port.dtype.kind == "f" or near_ties > 1):
                     row = wrong[0]
                     return f"{name} is {got[row]!s:.80} where policy.act gives {want[row]!s:.80}"
-            if not _is_legal(policy, signature, inputs, found):
+            if not _is_legal(signature, inputs, found):
                 return "it takes an action that the mask forbids"
             state = {name: expected[f"next_{name}"] for name in signature.state}
     return None
 
 
+def example_state(policy: BasePolicy, signature: Signature, rows: int) -> object:
+    """The state that the policy returns for made-up first observations."""
+    inputs = _sample(policy, signature, np.random.default_rng(0), rows)
+    return _act(policy, signature, inputs, None)[1]
+
+
 def _sample(
     policy: BasePolicy, signature: Signature, rng: np.random.Generator, rows: int
 ) -> Arrays:
-    codec, normalizers = policy.action_codec, dict(policy.normalizers)
+    codec, normalizers = signature.actions, dict(policy.normalizers)
     values = {
         leaf.name: _observations(leaf, normalizers.get(leaf.path), rng, rows)
-        for leaf in policy.observation_codec.leaves
+        for leaf in signature.observations.leaves
     }
     for learnt in reversed(policy.input_transforms.present().of_observations):
         moments = learnt.final_moments()
@@ -79,7 +87,7 @@ def _sample(
 
 
 def _observations(
-    leaf: ObservationLeaf, normalizer: Any, rng: np.random.Generator, rows: int
+    leaf: ObservationLeaf, normalizer: Normalizer | None, rng: np.random.Generator, rows: int
 ) -> np.ndarray:
     shape, space = (rows, *leaf.shape), leaf.space
     if leaf.kind == "category":
@@ -94,32 +102,32 @@ def _observations(
     return np.clip(rng.integers(int(leaf.divisor) + 1, size=shape), low, high)
 
 
-def _is_legal(policy: BasePolicy, signature: Signature, inputs: Arrays, outputs: Arrays) -> bool:
+def _is_legal(signature: Signature, inputs: Arrays, outputs: Arrays) -> bool:
     if not signature.mask_parts:
         return True
-    codec = policy.action_codec
+    codec = signature.actions
     parts = [inputs[name].reshape(len(inputs[name]), -1) for name in signature.mask_parts]
     mask = np.concatenate(parts, axis=1)
     act = codec.from_env(codec.nest([outputs[leaf.name] for leaf in codec.leaves]))
     return bool(np.take_along_axis(mask, codec.places(act, mask.shape[1]), axis=1).all())
 
 
-def _act(policy: BasePolicy, signature: Signature, inputs: Arrays, first: bool) -> Arrays:
-    """What the file should return."""
-    observations, actions = policy.observation_codec, policy.action_codec
+def _act(
+    policy: BasePolicy, signature: Signature, inputs: Arrays, state: object
+) -> tuple[Arrays, object]:
+    """What the file should return, and the policy's own next state."""
+    observations, actions = signature.observations, signature.actions
     obs = observations.nest([inputs[leaf.name] for leaf in observations.leaves])
-    trunk = policy.actor.trunk
-    extras: dict[str, Any] = {"mask": inputs.get("mask"), "info": {}}
-    zeros = trunk.initial_state(len(inputs[observations.leaves[0].name]))
-    state = None if first else {key: inputs.get(f"state.{key}", zeros[key]) for key in zeros}
-    if not first:
-        extras["prev_rew"] = inputs.get("prev_rew")
-        if trunk.previous_action:
-            names = [dotted("prev_act", path) for path in actions.paths]
-            extras["prev_act"] = actions.nest([inputs[name] for name in names])
-    act, state = policy.act(obs, state or None, **extras)
+    prev_act = prev_rew = None
+    if state is not None:
+        prev_rew, names = inputs.get("prev_rew"), [dotted("prev_act", p) for p in actions.paths]
+        prev_act = actions.nest([inputs[name] for name in names]) if names[0] in inputs else None
+    act, state = policy.act(
+        obs, state, mask=inputs.get("mask"), info={}, prev_act=prev_act, prev_rew=prev_rew
+    )
     act = keyed(act, policy.action_space)
     outputs = {leaf.name: pick(act, leaf.path) for leaf in actions.leaves}
-    if STARTED in signature.state:
+    if STARTED in inputs:
         outputs[f"next_{STARTED}"] = np.ones_like(inputs[STARTED])
-    return outputs | {f"next_state.{key}": value for key, value in (state or {}).items()}
+    outputs |= {f"next_{name}": x.numpy().copy() for name, x in named_state(state).items()}
+    return outputs, state

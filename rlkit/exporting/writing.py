@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -18,13 +18,33 @@ from rlkit.capture.settings import drawing_from
 from rlkit.checks import check_flag, check_optional_flag
 from rlkit.data.transforms import InputTransforms, Transforms
 from rlkit.errors import NonFiniteError
+from rlkit.exporting.copying import frozen_copy
 from rlkit.exporting.formats import format_of
-from rlkit.exporting.signature import Signature
-from rlkit.exporting.step import Step, refusal, stand_in
-from rlkit.exporting.trial import find_difference
+from rlkit.exporting.signature import Signature, named_state
+from rlkit.exporting.step import ChooseStep, ForwardStep, Step
+from rlkit.exporting.trial import example_state, find_difference
+from rlkit.nn import Actor
 from rlkit.policy import BasePolicy
 
 VERSION = 1
+_EXAMPLE_ROWS = 7  # unlike any usual number of layers, which an LSTM's state has on its first axis
+_ADVICE = (
+    "must use only tensor operations that the format has, with no `if` on a tensor's value, and "
+    "`x.shape[0]` in place of `len(x)`"
+)
+
+
+def refusal(policy: BasePolicy) -> str | None:
+    """Why a file of this policy's `choose` would not act as the policy does; None if it would."""
+    name = type(policy).__name__
+    if not policy.has_actor or not isinstance(getattr(policy, "actor", None), Actor):
+        return f"{name} has no Actor. Define `build` with `make_actor`, or define `forward`."
+    if not policy.acts_natively(False):
+        return (
+            f"{name} has its own map_action or a forward hook, which the file would leave out. "
+            "Put that change in `choose` or in the `network`, as tensor operations."
+        )
+    return None
 
 
 def export_policy(
@@ -38,48 +58,57 @@ def export_policy(
     file_format, name = format_of(path), type(policy).__name__
     deterministic = check_flag("deterministic", deterministic)
     mask = check_optional_flag("mask", mask)
-    if (reason := refusal(policy)) is not None:
+    by_forward = getattr(policy.forward, "__func__", None) is not BasePolicy.forward
+    if reason := _forward_refusal(policy, deterministic) if by_forward else refusal(policy):
         raise TypeError(reason)
     transforms = policy.input_transforms.present(again=True)
     if not check_flag("raw", raw):
         transforms = Transforms()
-    if obstacle := transforms.obstacle(policy.actor.trunk.previous_reward):
+    if obstacle := transforms.obstacle(not by_forward and policy.actor.trunk.previous_reward):
         raise ValueError(
             f"{name} cannot be exported for raw inputs, since in training {obstacle}. Train with "
             "normalize_obs=True or an `encoder`, which are exported. Or pass raw=False (--no-raw), "
             "and do the same to the file's inputs yourself. Nothing was written."
         )
-    for weight, values in policy.actor.named_parameters("actor"):
+    for weight, values in (
+        policy.named_parameters() if by_forward else policy.actor.named_parameters("actor")
+    ):
         if not values.isfinite().all():
             raise NonFiniteError(f"{weight} holds NaN or infinity. Export an earlier checkpoint.")
-    policy = stand_in(policy)
+    policy = frozen_copy(policy)
     policy.input_transforms = InputTransforms(transforms)
-    signature = Signature(policy, mask, not deterministic)
-    description = {
-        "version": VERSION,
-        "rlkit": __version__,
-        "algorithm": name,
-        "deterministic": deterministic,
-        **signature.describe(),
-    }
+    signature = Signature(policy, mask, not deterministic, by_forward)
     with _quietly(), drawing_from(torch.Generator().manual_seed(0)):
         try:
-            program = _trace(Step(policy, signature, not deterministic).eval(), signature)
+            step = (
+                _forward_step(policy, signature)
+                if by_forward
+                else ChooseStep(policy, signature, not deterministic)
+            )
+            description = {
+                "version": VERSION,
+                "rlkit": __version__,
+                "algorithm": name,
+                "deterministic": deterministic,
+                **signature.describe(),
+            }
+            program = _trace(step.eval(), signature)
             data = file_format.encode(program, signature, json.dumps(description))
             difference = find_difference(file_format.load(data), policy, signature, deterministic)
         except Exception as error:
+            code = "Its `forward` gets tensors here, and" if by_forward else "A module of your own"
             raise ValueError(
-                f"{name} cannot be exported to {os.fspath(path)}: {_gist(error)} A module of your "
-                "own must use only tensor operations that the format has, with no `if` on a "
-                "tensor's value, and `x.shape[0]` in place of `len(x)`. Nothing was written."
+                f"{name} cannot be exported to {os.fspath(path)}: {_gist(error)} {code} {_ADVICE}. "
+                "Nothing was written."
             ) from error
     if difference is not None:
         raise ValueError(
             f"The exported {name} would not act as the policy does: {difference}. Look for a "
-            "module or method that keeps state or draws noise of its own. Nothing was written."
+            "module or method that keeps state or draws noise of its own, or for a state that does "
+            "not start as zeros. Nothing was written."
         )
 
-    def write(file: Any) -> None:
+    def write(file: BinaryIO) -> None:
         file.write(data)
 
     try:
@@ -89,7 +118,28 @@ def export_policy(
     return description
 
 
-def _trace(step: Step, signature: Signature) -> Any:
+def _forward_refusal(policy: BasePolicy, deterministic: bool) -> str | None:
+    start = f"{type(policy).__name__} has its own forward, which cannot be exported"
+    if policy.observation_space is None:
+        return f"{start} without an observation_space. Give the policy one."
+    if not deterministic:
+        return f"{start} with deterministic=False: noise from NumPy would be fixed in the file."
+    if policy.reads_previous:
+        return f"{start} with previous_action or previous_reward. Override `choose` instead."
+    return None
+
+
+def _forward_step(policy: BasePolicy, signature: Signature) -> ForwardStep:
+    """Only a call shows what state a `forward` keeps. That is added to `signature`."""
+    state = example_state(policy, signature, _EXAMPLE_ROWS)
+    for name, values in named_state(state).items():
+        if values.shape[:1] != (_EXAMPLE_ROWS,):
+            raise ValueError(f"{name} must have a row for each observation, on its first axis")
+        signature.add_state(name, tuple(values.shape[1:]), values.numpy().dtype)
+    return ForwardStep(policy, signature, state)
+
+
+def _trace(step: Step, signature: Signature) -> torch.export.ExportedProgram:
     # With one row, PyTorch would take the batch size for a constant.
     example = {name: torch.from_numpy(port.zeros(2)) for name, port in signature.inputs.items()}
     batch = torch.export.Dim("batch")

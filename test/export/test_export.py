@@ -177,9 +177,12 @@ def diverged():
 @pytest.mark.parametrize(
     ("make", "options", "error", "message"),
     [
-        (lambda: Own(Discrete(2)), {}, TypeError, "Own has no Actor"),
-        (lambda: small(OwnForward), {}, TypeError, "its own forward or map_action"),
-        (lambda: small(OwnMapping), {}, TypeError, "its own forward or map_action"),
+        (lambda: BasePolicy(Discrete(2)), {}, TypeError, "BasePolicy has no Actor"),
+        (lambda: Own(Discrete(2)), {}, TypeError, "without an observation_space"),
+        (lambda: small(Own), {}, ValueError, r"in place of `len\(x\)`"),
+        (lambda: small(Own), {"deterministic": False}, TypeError, "noise from NumPy"),
+        (lambda: small(OwnForward), {}, ValueError, "to NumPy, as the built-in forward does"),
+        (lambda: small(OwnMapping), {}, TypeError, "its own map_action"),
         (lambda: small(OwnAct), {}, ValueError, "would not act as the policy does: action is"),
         (lambda: small(encoder=Branching()), {}, ValueError, "no `if` on a tensor"),
         (lambda: small(encoder=FixedBatch()), {}, ValueError, r"in place of `len\(x\)`"),

@@ -1,6 +1,7 @@
 """Clipping and scaling the Box actions of a policy that has no Actor; one that has does both."""
 
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -10,6 +11,7 @@ from rlkit.data.batch.conversion import to_numpy
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.spaces import ActionCodec
 
+Array = TypeVar("Array", np.ndarray, Tensor)
 _ARRAY_LIKE = (np.ndarray, Tensor, list, tuple)
 
 CLIP_TO_ONE = "clip to one"
@@ -49,28 +51,33 @@ def _nothing_to_scale_to(space: spaces.Space) -> UnsupportedSpaceError:
     )
 
 
-def scale(act: Any, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:
+def scale(act: object, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:
+    """The env's actions for a policy's own. Only those of a Box change."""
     if isinstance(space, spaces.Box) and isinstance(act, _ARRAY_LIKE):
-        act = act if isinstance(act, np.ndarray) else to_numpy(act)
-        if bound_method == "tanh":
-            act = np.tanh(act)
-        elif bound_method == CLIP_TO_ONE or (scaling and bound_method == "clip"):
-            act = np.clip(act, -1, 1)
-        if scaling:
-            act = space.low + (space.high - space.low) * (act + 1) / 2
-        elif bound_method in ("clip", "tanh"):
-            act = _clipped(act, space)
+        values = act if isinstance(act, np.ndarray) else to_numpy(act)
+        return scale_box(np, values, space, scaling, bound_method)
     return act
 
 
-def _clipped(act: np.ndarray, space: spaces.Box) -> np.ndarray:
-    """An action of another shape than its space keeps that shape, within the widest bounds."""
-    if act.shape[max(act.ndim - space.low.ndim, 0) :] == space.shape:
-        return np.clip(act, space.low, space.high)
-    return np.clip(act, space.low.min(), space.high.max())
+def scale_box(
+    library: ModuleType, act: Array, space: spaces.Box, scaling: bool, bound_method: str | None
+) -> Array:
+    """`scale` in `library`, which is NumPy or, for export, PyTorch."""
+    low, high = library.asarray(space.low), library.asarray(space.high)
+    if bound_method == "tanh":
+        act = library.tanh(act)
+    elif bound_method == CLIP_TO_ONE or (scaling and bound_method == "clip"):
+        act = library.clip(act, -1, 1)
+    if scaling:
+        return low + (high - low) * (act + 1) / 2
+    if bound_method not in ("clip", "tanh"):
+        return act
+    # An action of another shape than its space keeps that shape, within the widest bounds.
+    fits = act.shape[max(act.ndim - low.ndim, 0) :] == space.shape
+    return library.clip(act, low, high) if fits else library.clip(act, low.min(), high.max())
 
 
-def unscale(act: Any, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:
+def unscale(act: object, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:
     if isinstance(space, spaces.Box) and isinstance(act, _ARRAY_LIKE):
         act = act if isinstance(act, np.ndarray) else to_numpy(act)
         if scaling:
