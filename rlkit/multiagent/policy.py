@@ -62,7 +62,6 @@ class MultiAgentPolicy(nn.Module):
 
     _version = 2
     _former_bases = ("BasePolicy",)
-    on_policy = False
 
     def __init__(
         self,
