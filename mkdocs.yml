@@ -39,10 +39,13 @@ plugins:
               - "!^(check_rewards|ends|follow_goals|for_targets|has|importance_weights|relabel)$"
               - "!^(relabels|write)$"  # api.md lists Logger.write by itself
               # Plumbing between policies and collectors
-              - "!^(acts_natively|assess|corrects_lag|critic_input|decide|evolves|has_actor)$"
+              - "!^(acts_natively|acting|decide|has_actor)$"
               - "!^(new_step|normalizers|recipe|record_observations|records_observations|refresh)$"
-              - "!^(refusal|repeater|routine|stores_log_prob|wants_seeding|is_resizing)$"
+              - "!^(refusal|repeater|routine|wants_seeding|is_resizing)$"
               - "!^(masks_are_joint|note_masks|outputs)$"
+              # Plumbing of learners and networks
+              - "!^(default_spec|initial_state|prioritize|restart|state_after|take_pending|waiting)$"
+              - "!^(merge_if_due|passes|renew|seat)$"
               # Plumbing inside algorithms
               - "!^(critic_step|descend|differentiate|discriminator_step|draw_fractions)$"
               - "!^(estimate_advantages|expected_q|first|fisher_product|improve_actor|judge)$"
@@ -71,7 +74,8 @@ nav:
       - Train: training.md
       - Use your own env: own-env.md
       - Use any units: units.md
-      - Use your own network, loss or algorithm: policies.md
+      - Use your own network or loss: policies.md
+      - Write an algorithm: extending.md
       - Use masks and memory: spaces.md
       - Resume: checkpoints.md
       - Fine-tune: fine-tuning.md

@@ -1,17 +1,46 @@
 """The parts that algorithms are built from. Spaces, masks and memory are solved here, once."""
 
 from rlkit.nn.actor import Actor
-from rlkit.nn.critics import QEnsemble, ValueNetwork
+from rlkit.nn.critics import CentralCritic, Discriminator, QEnsemble, ValueNetwork
+from rlkit.nn.deterministic import DeterministicHead, OrnsteinUhlenbeck, Point
+from rlkit.nn.distributions import ActionValues, Distribution, Squashed
 from rlkit.nn.heads import PolicyHead, QHead
+from rlkit.nn.mlp import MLP, Bodies
+from rlkit.nn.noise import normal_like, uniform_like
+from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.optimizer import Adam
+from rlkit.nn.renorm import renormalized, running_statistics
+from rlkit.nn.return_heads import CategoricalHead, ImplicitHead, QuantileHead
 from rlkit.nn.target import Target
+from rlkit.nn.trunk import NOISE, Trunk, View
 
 __all__ = [
+    "MLP",
+    "NOISE",
+    "ActionValues",
     "Actor",
     "Adam",
+    "Bodies",
+    "CategoricalHead",
+    "CentralCritic",
+    "DeterministicHead",
+    "Discriminator",
+    "Distribution",
+    "ImplicitHead",
+    "Normalizer",
+    "OrnsteinUhlenbeck",
+    "Point",
     "PolicyHead",
     "QEnsemble",
     "QHead",
+    "QuantileHead",
+    "Squashed",
     "Target",
+    "Trunk",
     "ValueNetwork",
+    "View",
+    "normal_like",
+    "renormalized",
+    "running_statistics",
+    "uniform_like",
 ]

@@ -2,29 +2,29 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rlkit.nn.distributions import Distribution
-from rlkit.nn.mapping import LeafMapping
+from rlkit.nn.mapping import Action, LeafMapping, action_features
 from rlkit.nn.settings import KeepsSettings
 from rlkit.nn.torch_distributions import adapted, masked
-from rlkit.nn.trunk import Trunk
-from rlkit.spaces import ActionCodec
-from rlkit.spaces.columns import nest, pick
+from rlkit.nn.trunk import Trunk, View
+from rlkit.spaces import ActionCodec, nest, pick
 
 
 class Actor(KeepsSettings):
     """Raw observations in; a distribution, and through `to_env` env actions, out.
 
     `trunk` normalises, encodes and remembers, `body` holds the hidden layers, and `head` makes the
-    distribution. A view, as `rlkit.nn.trunk` describes it, may also hold the rows' `mask`.
+    distribution. `BasePolicy.make_actor` builds one.
 
     A head may return one of `torch.distributions`. With `adapts`, which the built-in algorithms
     set, it comes out with the methods of rlkit's; otherwise as it is. Either way it obeys the mask.
     """
 
     _unsaved = ("leaves", "adapts")
-    _decisive = ("paths",)
+    _setting_names = ("paths",)
     masks_are_joint = False
 
     def __init__(
@@ -37,10 +37,10 @@ class Actor(KeepsSettings):
         self.leaves, self.adapts = tuple(actions.leaves), False
         self.trained_with_masks = False
 
-    def forward(self, view: Any) -> Any:
+    def forward(self, view: View) -> Any:
         return self.distribution(self.trunk(view), view)
 
-    def distribution(self, features: Tensor, view: Any) -> Any:
+    def distribution(self, features: Tensor, view: View) -> Any:
         """For a caller that has the trunk's features of `view` already."""
         mask = view.get("mask")
         output = self.head(self.body(features), mask)
@@ -54,6 +54,11 @@ class Actor(KeepsSettings):
         if width != sum(leaf.mask_size for leaf in self.leaves):
             vars(self)["masks_are_joint"] = True
 
-    def to_env(self, act: Any) -> Any:
+    def action_features(self, act: Action) -> Tensor:
+        """Own actions as a network's input, `[rows, features]`, with choices one-hot."""
+        return torch.cat(action_features(self.mappings, self.paths, act), dim=1)
+
+    def to_env(self, act: Action) -> Any:
+        """The env's actions for the policy's own."""
         pairs = zip(self.mappings, self.paths, strict=True)
         return nest(self.paths, [mapping(pick(act, path)) for mapping, path in pairs])

@@ -1,19 +1,19 @@
-"""Networks that value states, or states and actions, from a trunk's features."""
-
-from typing import Any
+"""Networks that score states, or states and actions."""
 
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlkit.nn.encoders import Encoder
+from rlkit.nn.mapping import LeafMapping, action_features, action_size
 from rlkit.nn.mlp import Bodies, orthogonal
 from rlkit.nn.settings import KeepsSettings
-from rlkit.spaces import ActionCodec
-from rlkit.spaces.columns import pick
+from rlkit.nn.trunk import View
+from rlkit.spaces import ActionCodec, ObservationCodec
 
 
 class ValueNetwork(KeepsSettings):
-    """`[rows, features]` to `[rows, outputs]`."""
+    """Hidden layers and a linear one, from `[rows, in_features]` to `[rows, outputs]`."""
 
     def __init__(self, in_features: int, bodies: Bodies, outputs: int = 1) -> None:
         super().__init__()
@@ -27,26 +27,58 @@ class ValueNetwork(KeepsSettings):
 class CentralCritic(ValueNetwork):
     """Values an agent's own features together with the global state, which only training has."""
 
-    def __init__(self, in_features: int, encoder: Encoder, bodies: Bodies) -> None:
+    def __init__(
+        self, in_features: int, bodies: Bodies, space: spaces.Space | None, normalize: bool | None
+    ) -> None:
+        if not isinstance(space, spaces.Space):
+            raise ValueError(
+                "central_critic needs the space of the env's global state. Use a PettingZoo env "
+                "that has `state_space` and `state()`, or pass state_space."
+            )
+        encoder = Encoder(ObservationCodec(space), None, 1, normalize, bodies.gain)
         super().__init__(in_features + encoder.size, bodies)
         self.encoder = encoder
 
-    def join(self, features: Tensor, view: Any) -> Tensor | None:
+    def join(self, features: Tensor, view: View) -> Tensor | None:
         """Its input, or None for a view that has no `global_state`."""
         if "global_state" not in view:
             return None
-        leaves = [pick(view["global_state"], path) for path in self.encoder.paths]
-        return torch.cat([features, self.encoder(leaves)], dim=1)
+        return torch.cat([features, self.encoder(self.encoder.leaves_of(view["global_state"]))], 1)
 
-    def observe(self, states: Any) -> None:
-        """Update any normalisers: after an update, so that all of it sees the same inputs."""
-        for path, normalizer in self.encoder.normalizers():
-            normalizer.record(pick(states, path))
-            normalizer.merge()
+    def observe(self, view: View) -> None:
+        """Update its normalisers with a view of arrays."""
+        self.encoder.observe(view["global_state"])
+
+
+class Discriminator(nn.Module):
+    """From a view's `obs` and own `act` to one logit per row. It normalises the observations."""
+
+    def __init__(
+        self, observations: ObservationCodec, actions: ActionCodec, bodies: Bodies
+    ) -> None:
+        super().__init__()
+        self.encoder = Encoder(observations, normalize=True, gain=bodies.gain)
+        self.paths = tuple(actions.paths)
+        self.mappings = nn.ModuleList(LeafMapping(leaf) for leaf in actions.leaves)
+        self.network = ValueNetwork(self.encoder.size + action_size(actions), bodies)
+
+    def forward(self, view: View) -> Tensor:
+        seen = self.encoder(self.encoder.leaves_of(view["obs"]))
+        # Clipped as the env clips them, or samples beyond the bounds would give the policy away.
+        taken = action_features(self.mappings, self.paths, view["act"])
+        return self.network(torch.cat([seen, *taken], dim=1)).squeeze(1)
+
+    def observe(self, *views: View) -> None:
+        """Update its normalisers with views of arrays."""
+        self.encoder.observe(*(view["obs"] for view in views))
 
 
 class QEnsemble(nn.Module):
-    """Independent Q-networks for a Box or a Discrete action. A Box's may have many `outputs`."""
+    """`size` independent Q-networks for a Box or Discrete action. A Box's may have `outputs`."""
+
+    discrete: bool
+    inputs: int
+    members: nn.ModuleList
 
     def __init__(
         self,
@@ -59,6 +91,11 @@ class QEnsemble(nn.Module):
         super().__init__()
         (leaf,) = actions.leaves
         self.discrete = leaf.kind == "choice"
+        if (bodies.dropout or bodies.layer_norm) and not bodies.hidden:
+            raise ValueError(
+                "critic_dropout and critic_layer_norm have no effect without hidden layers. Set "
+                "critic_hidden, or turn them off."
+            )
         if not self.discrete and bodies.network is None and not bodies.hidden:
             raise ValueError(
                 "`hidden` or `critic_hidden` is empty, so critics would be linear in the action."
@@ -79,3 +116,11 @@ class QEnsemble(nn.Module):
         if self.discrete and act is not None:
             return q.gather(2, act.long().expand(len(q), -1, -1))
         return q
+
+    def first_value(self, features: Tensor, act: Tensor) -> Tensor:
+        """`[rows]`: the first member's value of Box actions, which are `[rows, size]`."""
+        return self.members[0](torch.cat([features, act], dim=1)).squeeze(1)
+
+    def clipped(self, act: Tensor) -> Tensor:
+        """The action that the env takes: it clips a plain Gaussian's samples to the range."""
+        return act if self.discrete else act.clamp(-1, 1)

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from rlkit.nn.encoders import LeafReader, cnn
 from rlkit.nn.heads import PolicyHead
-from rlkit.nn.mapping import LeafMapping
+from rlkit.nn.mapping import Action, LeafMapping, action_features, action_size
 from rlkit.nn.mlp import MLP, orthogonal, output_size
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.optimizer import Adam
-from rlkit.spaces import ActionCodec, ObservationCodec
-from rlkit.spaces.columns import pick
+from rlkit.nn.trunk import View
+from rlkit.spaces import ActionCodec, ObservationCodec, pick
 
 FEATURES = 32
 FORWARD_SHARE = 0.2
@@ -64,15 +64,15 @@ class Curiosity(nn.Module):
         size = sum(x[0].numel() for reader, x in pairs if reader.kind != "image")
         return Embedding([x if r.kind == "image" else None for r, x in pairs], size, hidden)
 
-    def _ready(self, obs: Any) -> list[Tensor]:
+    def _ready(self, obs: Tensor | View) -> list[Tensor]:
         return [read(pick(obs, path)) for read, path in zip(self.readers, self.paths, strict=True)]
 
-    def read(self, obs: Any) -> list[Tensor]:
+    def read(self, obs: Tensor | View) -> list[Tensor]:
         pairs = zip(self.statistics, self._ready(obs), strict=True)
         return [standardize(x).clamp(-5, 5) for standardize, x in pairs]
 
     @torch.no_grad()
-    def surprise(self, batch: Any) -> Tensor:
+    def surprise(self, batch: View) -> Tensor:
         """Each row's error, in units of the root mean square of all errors so far."""
         for statistics, x in zip(self.statistics, self._ready(batch["obs_next"]), strict=True):
             statistics.absorb(x)
@@ -80,11 +80,11 @@ class Curiosity(nn.Module):
         self.errors.absorb(error)
         return error / self.errors.root_mean_square()
 
-    def error(self, batch: Any) -> Tensor:
+    def error(self, batch: View) -> Tensor:
         """Of its prediction, one value per row."""
         raise NotImplementedError
 
-    def loss(self, batch: Any) -> Tensor:
+    def loss(self, batch: View) -> Tensor:
         return self.error(batch).mean()
 
 
@@ -102,7 +102,7 @@ class RND(Curiosity):
         self.predictor = self.embedding(hidden)
         self.optimizer = Adam(self, "predictor")
 
-    def error(self, batch: Any) -> Tensor:
+    def error(self, batch: View) -> Tensor:
         leaves = self.read(batch["obs_next"])
         return (self.predictor(leaves) - self.target(leaves).detach()).square().mean(1)
 
@@ -119,34 +119,32 @@ class ICM(Curiosity):
     ) -> None:
         super().__init__(observations)
         self.action_paths = tuple(actions.paths)
-        self.actions: Any = nn.ModuleList(LeafMapping(leaf) for leaf in actions.leaves)
-        taken = sum(leaf.mask_size or leaf.size for leaf in actions.leaves)
+        self.actions = nn.ModuleList(LeafMapping(leaf) for leaf in actions.leaves)
         self.features = self.embedding(hidden)
-        self.dynamics = _layers(FEATURES + taken, hidden)
+        self.dynamics = _layers(FEATURES + action_size(actions), hidden)
         self.inverse = nn.Sequential(
             MLP(2 * FEATURES, hidden, "relu", _GAIN),
             PolicyHead((2 * FEATURES, *hidden)[-1], actions),
         )
         self.optimizer = Adam(self, "features", "dynamics", "inverse")
 
-    def _embed(self, batch: Any) -> list[Tensor]:
+    def _embed(self, batch: View) -> list[Tensor]:
         return [self.features(self.read(batch[key])) for key in ("obs", "obs_next")]
 
-    def _forward_error(self, before: Tensor, after: Tensor, act: Any) -> Tensor:
-        pairs = zip(self.actions, self.action_paths, strict=True)
-        taken = [mapping.features(pick(act, path)) for mapping, path in pairs]
+    def _forward_error(self, before: Tensor, after: Tensor, act: Action) -> Tensor:
+        taken = action_features(self.actions, self.action_paths, act)
         predicted = self.dynamics(torch.cat([before, *taken], dim=1))
         return 0.5 * (predicted - after).square().sum(1)
 
-    def error(self, batch: Any) -> Tensor:
+    def error(self, batch: View) -> Tensor:
         before, after = self._embed(batch)
         return self._forward_error(before, after, batch["act"])
 
-    def loss(self, batch: Any) -> Tensor:
+    def loss(self, batch: View) -> Tensor:
         before, after = self._embed(batch)
         guess = self.inverse(torch.cat([before, after], dim=1))
         error = self._forward_error(before, after, batch["act"])
         return (FORWARD_SHARE * error - (1 - FORWARD_SHARE) * guess.log_prob(batch["act"])).mean()
 
 
-CURIOSITIES: dict[str, Any] = {"icm": ICM, "rnd": RND}
+CURIOSITIES: dict[str, type[ICM | RND]] = {"icm": ICM, "rnd": RND}

@@ -1,12 +1,12 @@
-"""The base of modules whose state is derived from other parts of their policy."""
+"""The base of optimisers and targets, whose state is derived from other parts of a policy."""
 
 from operator import attrgetter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
-class Follower(nn.Module):
+class Derived(nn.Module):
     """Finds its sources by name each time, so it follows a part that the user has replaced."""
 
     _unsaved = ("_owner",)
@@ -23,3 +23,10 @@ class Follower(nn.Module):
     def refresh(self) -> None:
         """Fit the derived state to the sources' present structure. Never part of a trace."""
         raise NotImplementedError
+
+    def restart(self, weights: set[Tensor]) -> None:
+        """Forget what was derived from these weights, which have been initialised anew."""
+        raise NotImplementedError
+
+
+Follower = Derived  # until its caller has switched

@@ -6,13 +6,14 @@ from torch import Tensor, nn
 from rlkit.nn.distributions import Distribution, Gaussian
 from rlkit.nn.links import linked
 from rlkit.nn.noise import normal_like
+from rlkit.nn.trunk import NOISE
 from rlkit.spaces import ActionCodec
 
 _LEAST_NOISE = 1e-6
 
 
 class Point(Distribution):
-    """One action in [-1, 1]. As a distribution it is blurred by Gaussian `noise`, then clipped."""
+    """Box actions `[rows, size]` in [-1, 1]. A sample adds Gaussian `noise`, and is clipped."""
 
     def __init__(self, act: Tensor, shape: tuple[int, ...]) -> None:
         self.act, self.shape = act, shape
@@ -53,11 +54,14 @@ class OrnsteinUhlenbeck(Point):
         """The density before clipping, given the last step's noise."""
         return Point(self.act + self.kept * noise, self.shape).log_prob(act, noise)
 
+    def next_state(self) -> dict[str, Tensor]:
+        return {NOISE: self.position}
+
 
 class DeterministicHead(nn.Module):
-    """The tanh of a linear layer."""
+    """The tanh of a linear layer, as a `Point`. It is for one bounded Box."""
 
-    _decisive = ("outputs", "link")
+    _setting_names = ("outputs", "link")
     outputs = "actions"
     link: str | None = None
 

@@ -1,8 +1,4 @@
-"""Distributions over a policy's own actions.
-
-Unlike those of `torch.distributions`, they obey masks and do not branch on data.
-Log-probabilities and entropies have one value per row.
-"""
+"""Distributions over a policy's own actions. They obey masks, and do not branch on data."""
 
 import copy
 import math
@@ -13,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from rlkit.nn.mapping import Action
 from rlkit.nn.noise import normal_like, uniform_like
-from rlkit.spaces.columns import Path, nest, pick
+from rlkit.spaces import Path, nest, pick
 
 # Far below any real logit, yet finite, so that 0 * log(0) is 0 and not NaN.
 _FORBIDDEN = -1e30
@@ -22,25 +19,40 @@ _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
 
 class Distribution:
-    """Parameters are flat, `[rows, ...]`; actions are `[rows, *shape]`."""
+    """What a head returns. Actions are `[rows, *shape]`; a subclass defines what it needs."""
 
     shape: tuple[int, ...]
 
     def mode(self) -> Any:
+        """The action to evaluate with."""
         raise NotImplementedError
 
     def sample(self) -> Any:
+        """The action to explore with."""
         raise NotImplementedError
 
-    def log_prob(self, act: Any) -> Tensor:
+    def log_prob(self, act: Tensor) -> Tensor:
+        """`[rows]`."""
         raise NotImplementedError
 
     def entropy(self) -> Tensor:
+        """`[rows]`."""
         raise NotImplementedError
 
-    def kl(self, other: Any) -> Tensor:
-        """KL(self ‖ other), for a distribution of the same head on the same rows."""
+    def kl(self, other: Self) -> Tensor:
+        """KL(self ‖ other), `[rows]`, for a distribution of the same head on the same rows."""
         raise NotImplementedError
+
+    def outcomes(self) -> tuple[Tensor | None, Tensor | float, Tensor]:
+        """For expectations: actions, their weights, and log-probabilities `[rows, outcome]`.
+
+        A Box has one differentiable sample, of weight 1. A Discrete has every option, and None.
+        """
+        raise NotImplementedError
+
+    def next_state(self) -> dict[str, Tensor]:
+        """After acting: the new value of each state that `Trunk.add_state` has declared."""
+        return {}
 
     def frozen(self) -> Self:
         """A copy that takes no gradient, and stays as it is when the weights change."""
@@ -114,14 +126,11 @@ class Choices(Distribution):
         return self.restricted(values).argmax(-1)
 
     def restricted(self, values: Tensor, fill: float = -math.inf) -> Tensor:
+        """`values`, laid out as the scores, with `fill` at the options that are not legal."""
         return values if self.legal is None else values.masked_fill(~self.legal, fill)
 
     def mode(self) -> Tensor:
         return self._action(self._best(self.scores))
-
-    def at(self, values: Tensor, act: Tensor) -> Tensor:
-        """`[rows, choices]`: for each choice, the entry of `values` at the chosen option."""
-        return values.gather(2, self._chosen(act).unsqueeze(2)).squeeze(2)
 
     def count_legal(self) -> Tensor:
         """`[rows, choices]`."""
@@ -139,35 +148,34 @@ class Categorical(Choices):
         return self._action(self._best(self.scores + gumbel))
 
     def log_prob(self, act: Tensor) -> Tensor:
-        return self.at(self.log_probs(), act).sum(1)
+        return self.log_probs().gather(2, self._chosen(act).unsqueeze(2)).squeeze(2).sum(1)
 
     def entropy(self) -> Tensor:
         log_probs = self.restricted(self.log_probs(), 0)
         return -(log_probs.exp() * log_probs).sum((1, 2))
 
-    def kl(self, other: Any) -> Tensor:
+    def kl(self, other: Self) -> Tensor:
         log_probs = self.log_probs()
         return (log_probs.exp() * self.restricted(log_probs - other.log_probs(), 0)).sum((1, 2))
 
     def outcomes(self) -> tuple[None, Tensor, Tensor]:
-        """Like `Squashed.outcomes`, but exact: every option of one choice, `[rows, options]`."""
         log_probs = self.log_probs().squeeze(1)
         return None, log_probs.exp(), self.restricted(log_probs.unsqueeze(1), 0).squeeze(1)
 
 
 class ActionValues(Choices):
-    """The scores are Q-values. As a distribution it is greedy, but for a chance `epsilon`."""
+    """Q-values `[rows, choices, options]`. A sample is greedy, but for a chance `epsilon`."""
 
     def of(self, act: Tensor) -> Tensor:
-        """`[rows, choices]`."""
+        """The values of `act`, `[rows, choices]`."""
         return self.parts.gather(2, self._flat(act).long().unsqueeze(2)).squeeze(2)
 
-    def sample(self, epsilon: Any = 0.0) -> Tensor:
+    def sample(self, epsilon: float = 0.0) -> Tensor:
         noise = uniform_like(torch.cat([self.scores, self.scores[..., :1]], dim=-1))
         random, greedy = self._best(noise[..., 1:]), self._best(self.scores)
         return self._action(torch.where(noise[..., 0] < epsilon, random, greedy))
 
-    def log_prob(self, act: Tensor, epsilon: Any = 0.0) -> Tensor:
+    def log_prob(self, act: Tensor, epsilon: float = 0.0) -> Tensor:
         greedy = (self._chosen(act) == self._best(self.scores)).float()
         return (greedy * (1 - epsilon) + epsilon / self.count_legal()).log().sum(1)
 
@@ -188,7 +196,7 @@ class Bernoulli(Distribution):
     def entropy(self) -> Tensor:
         return (F.softplus(self.logits) - self.logits.sigmoid() * self.logits).sum(1)
 
-    def kl(self, other: Any) -> Tensor:
+    def kl(self, other: Self) -> Tensor:
         gap = self.logits.sigmoid() * (self.logits - other.logits)
         return (gap - F.softplus(self.logits) + F.softplus(other.logits)).sum(1)
 
@@ -212,7 +220,7 @@ class Gaussian(Distribution):
     def entropy(self) -> Tensor:
         return (self.log_std + 0.5 + _HALF_LOG_TAU).expand_as(self.mean).sum(1)
 
-    def kl(self, other: Any) -> Tensor:
+    def kl(self, other: Self) -> Tensor:
         log_ratio = self.log_std - other.log_std
         distance = (self.mean - other.mean) * (-other.log_std).exp()
         return (0.5 * ((2 * log_ratio).exp() + distance.square() - 1) - log_ratio).sum(1)
@@ -237,7 +245,6 @@ class Squashed(Gaussian):
         return -self.outcomes()[2].squeeze(1)
 
     def outcomes(self) -> tuple[Tensor, float, Tensor]:
-        """For expectations: one differentiable sample, its weight, and its log-probability."""
         noise = normal_like(self.mean)
         inner = self.mean + self.log_std.exp() * noise
         log_prob = self._density(noise) - self._log_slope(inner)
@@ -261,14 +268,14 @@ class Joint(Distribution):
     def sample(self) -> Any:
         return nest(self.paths, [part.sample() for part in self.parts])
 
-    def log_prob(self, act: Any) -> Tensor:
+    def log_prob(self, act: Action) -> Tensor:
         pairs = zip(self.parts, self.paths, strict=True)
         return torch.stack([part.log_prob(pick(act, path)) for part, path in pairs]).sum(0)
 
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
 
-    def kl(self, other: Any) -> Tensor:
+    def kl(self, other: Self) -> Tensor:
         pairs = zip(self.parts, other.parts, strict=True)
         return torch.stack([ours.kl(theirs) for ours, theirs in pairs]).sum(0)
 

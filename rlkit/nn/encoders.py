@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from rlkit.nn.mlp import orthogonal, output_size
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.settings import KeepsSettings
-from rlkit.spaces import Columns, ObservationCodec, ObservationLeaf
-from rlkit.spaces.columns import nest
+from rlkit.spaces import Columns, ObservationCodec, ObservationLeaf, Path, nest, pick
 from rlkit.spelling import suggestion
 
 # The smallest image that the network of Mnih et al. (2015) can read.
@@ -44,11 +44,11 @@ def cnn(shape: Sequence[int], gain: float | None = None, name: str = "nature") -
 class OneHot(nn.Module):
     """`[..., choices]` of integers to `[..., options]`: one block of options for each choice."""
 
-    _decisive = ("option",)
+    _setting_names = ("option",)
     choice: Tensor
     option: Tensor
 
-    def __init__(self, counts: Any, start: Any = 0) -> None:
+    def __init__(self, counts: ArrayLike, start: ArrayLike = 0) -> None:
         super().__init__()
         sizes = np.ravel(counts)
         starts = np.broadcast_to(np.ravel(start), sizes.shape)
@@ -65,7 +65,7 @@ class OneHot(nn.Module):
 class LeafReader(nn.Module):
     """Makes one leaf ready for a network: float32, scaled, one-hot, or an image channels first."""
 
-    _decisive = ("name", "kind", "divisor", "frames", "normalizes")
+    _setting_names = ("name", "kind", "divisor", "frames", "normalizes")
     _version = 2
 
     def __init__(self, leaf: ObservationLeaf, frames: int, normalize: bool) -> None:
@@ -184,13 +184,23 @@ class Encoder(KeepsSettings):
         features = [part(x).flatten(1) for part, x in zip(self.parts, ready, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
-    def normalizers(self) -> list[tuple[Columns, Normalizer]]:
+    def leaves_of(self, obs: Columns) -> list[Tensor]:
+        return [pick(obs, path) for path in self.paths]
+
+    def observe(self, *observations: Columns) -> None:
+        """Merge these arrays into the normalisers' statistics."""
+        for path, normalizer in self.normalizers():
+            for obs in observations:
+                normalizer.record(pick(obs, path))
+            normalizer.merge()
+
+    def normalizers(self) -> list[tuple[Path, Normalizer]]:
         """Each normaliser, with the path of its leaf."""
         readers: Any = zip(self.paths, self.readers, strict=True)
         return [(path, reader.transform) for path, reader in readers if reader.normalizes]
 
 
-def _by_leaf(custom: Any, names: list[str]) -> Mapping[str, nn.Module]:
+def _by_leaf(custom: object, names: list[str]) -> Mapping[str, nn.Module]:
     if custom is None:
         return {}
     if not isinstance(custom, Mapping) or not all(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from rlkit.nn.derived import Follower
+from rlkit.nn.derived import Derived
 
 
 def frozen_parts(module: nn.Module, prefix: str = "") -> Iterator[str]:
@@ -15,7 +15,7 @@ def frozen_parts(module: nn.Module, prefix: str = "") -> Iterator[str]:
     network that can learn has merely been left in evaluation mode.
     """
     for name, child in module._modules.items():
-        if child is None or isinstance(child, Follower):  # a target sees to its own mode
+        if child is None or isinstance(child, Derived):  # a target sees to its own mode
             continue
         if child.training or not _is_frozen(child, module.training):
             yield from frozen_parts(child, f"{prefix}{name}.")

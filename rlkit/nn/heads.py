@@ -25,7 +25,7 @@ class ChoiceLayout(nn.Module):
     """Arranges a flat row of options as `[choices, options]`, padding the shorter choices."""
 
     _unsaved = ("counts",)
-    _decisive = ("counts",)
+    _setting_names = ("counts",)
     index: Tensor
     exists: Tensor
 
@@ -58,7 +58,7 @@ class ChoiceLayout(nn.Module):
 
 
 class _LeafHead(nn.Module):
-    _decisive = ("squash_box", "link")
+    _setting_names = ("squash_box", "link")
     link: str | None = None
 
     def __init__(
@@ -128,10 +128,11 @@ class PolicyHead(nn.Module):
 class QHead(nn.Module):
     """Q-values for each option of each choice (Tavakoli et al. 2018 where there are several).
 
-    `dueling` adds a state value to advantages that have mean zero (Wang et al. 2016).
+    It returns `ActionValues`. `dueling` adds a state value to advantages that have mean zero
+    (Wang et al. 2016).
     """
 
-    _decisive = ("outputs",)
+    _setting_names = ("outputs",)
     outputs = "values"
 
     def __init__(self, in_features: int, actions: ActionCodec, dueling: bool = False) -> None:

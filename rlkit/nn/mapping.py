@@ -1,19 +1,24 @@
 """`ActionCodec`'s mapping in PyTorch, so that it is captured and exported with the network."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlkit.data import Batch
 from rlkit.nn.encoders import OneHot
-from rlkit.spaces import ActionLeaf
+from rlkit.spaces import ActionCodec, ActionLeaf, Path, pick
+
+Action = Tensor | Batch | dict[str, Any]
+"""A policy's own actions, `[rows, *shape]`, nested as their space is."""
 
 
 class LeafMapping(nn.Module):
     """From a policy's own action to the env's, for one leaf."""
 
-    _decisive = ("kind", "start", "low", "high")
+    _setting_names = ("kind", "start", "low", "high")
     start: Tensor
     center: Tensor
     scale: Tensor
@@ -55,3 +60,13 @@ class LeafMapping(nn.Module):
             act = (self._scaled(act) - self.center) / torch.where(self.scale == 0, 1, self.scale)
         act = act.unsqueeze(1) if act.ndim == 1 else act.flatten(1)
         return self.one_hot(act) if self.kind == "choice" else act.float()
+
+
+def action_size(actions: ActionCodec) -> int:
+    """The total width of what `action_features` gives."""
+    return sum(leaf.mask_size or leaf.size for leaf in actions.leaves)
+
+
+def action_features(mappings: Iterable[Any], paths: Iterable[Path], act: Action) -> list[Tensor]:
+    """Each leaf of `act` as a network's input, by its `LeafMapping`."""
+    return [each.features(pick(act, path)) for each, path in zip(mappings, paths, strict=True)]

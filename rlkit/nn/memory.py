@@ -17,7 +17,7 @@ class Memory(nn.Module):
         with torch.no_grad():
             for block in self.recurrent.weight.chunk(gates):
                 nn.init.orthogonal_(block)
-            # The second gate keeps the old state. Starting it open lets early inputs be heard.
+            # The second gate keeps the old state. Starting it open lets early inputs persist.
             self.input.bias.zero_()[size : 2 * size] = 1
 
     def forward(

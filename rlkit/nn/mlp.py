@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +20,14 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 }
 
 
-def orthogonal(layer: Any, gain: float | None) -> Any:
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+
+def orthogonal(layer: Layer, gain: float | None) -> Layer:
     """Initialise a linear or convolutional layer. A gain of None keeps PyTorch's own scheme."""
     if gain is not None:
         nn.init.orthogonal_(layer.weight, gain)
-        nn.init.zeros_(layer.bias)
+        nn.init.zeros_(layer.get_parameter("bias"))
     return layer
 
 
@@ -88,7 +91,7 @@ class Simba(nn.Sequential):
 ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {"mlp": MLP, "simba": Simba}
 
 
-def output_size(module: nn.Module, example: Any, what: str, advice: str) -> int:
+def output_size(module: nn.Module, example: Tensor | dict[str, Any], what: str, advice: str) -> int:
     """How many features `module` gives for each row of `example`, which has two rows."""
     try:
         with torch.no_grad(), in_mode(module, False):
@@ -103,7 +106,7 @@ def output_size(module: nn.Module, example: Any, what: str, advice: str) -> int:
 
 
 class Bodies:
-    """Makes the hidden layers of each network of a policy: ours, or the user's `network`."""
+    """Makes hidden layers as a policy's hyperparameters ask. `make_actor` returns one."""
 
     def __init__(
         self,

@@ -46,10 +46,12 @@ def _take(kind: str, x: Tensor) -> Tensor | None:
 
 
 def uniform_like(x: Tensor) -> Tensor:
+    """Seeded noise in [0, 1), with the shape and device of `x`."""
     noise = _take("uniform", x)
     return torch.rand(x.shape, dtype=torch.float32).to(x.device) if noise is None else noise
 
 
 def normal_like(x: Tensor) -> Tensor:
+    """Seeded standard normal noise, with the shape and device of `x`."""
     noise = _take("normal", x)
     return torch.randn(x.shape, dtype=torch.float32).to(x.device) if noise is None else noise

@@ -25,10 +25,12 @@ class Normalizer(nn.Module):
     """
 
     _version = 2
+    _unsaved = ("_rows",)
 
     mean: Tensor
     var: Tensor
     count: Tensor
+    _rows: int
 
     def __init__(self, shape: Sequence[int] = ()) -> None:
         super().__init__()
@@ -39,6 +41,10 @@ class Normalizer(nn.Module):
         self.pending = RunningMeanStd()
         self.epsilon = EPSILON
         self.follows_buffer = False
+        self._after_load()
+
+    def _after_load(self) -> None:
+        vars(self)["_rows"] = sum(map(len, self.recorded))
 
     def _migrate(self, state: dict[str, Any], version: int) -> None:
         state.update(epsilon=1e-8, follows_buffer=False)
@@ -65,13 +71,14 @@ class Normalizer(nn.Module):
     def record(self, rows: np.ndarray) -> None:
         """Keep `rows` for the next merge. The caller must not change them afterwards."""
         self.recorded.append(rows)
+        vars(self)["_rows"] += len(rows)  # past `__setattr__`, which is slow
         calls = len(self.recorded)
         if calls >= _MAX_RECORDED or calls * rows.nbytes >= _MAX_RECORDED_BYTES:
             self.pending = self.take_pending()
 
     def waiting(self) -> int:
         """How many rows await a merge."""
-        return self.pending.count + sum(map(len, self.recorded))
+        return self.pending.count + self._rows
 
     def merge_if_due(self) -> None:
         """Merge once enough rows wait to move the statistics. Frequent merges cost much time."""
@@ -84,6 +91,7 @@ class Normalizer(nn.Module):
         if self.recorded:
             rows = np.concatenate(self.recorded)
             self.recorded.clear()  # first, so that rows which are refused do not come back
+            vars(self)["_rows"] = 0
             pending.update(self._pooled(rows))
         vars(self)["pending"] = RunningMeanStd()
         return pending
@@ -96,9 +104,9 @@ class Normalizer(nn.Module):
         shared = [axis for axis, size in enumerate(shape, 1) if size == 1]
         return np.moveaxis(rows, shared, range(1, 1 + len(shared))).reshape(-1, *shape)
 
-    def merge(self, other: RunningMeanStd | None = None) -> None:
-        """Take in the recorded rows, or the statistics of another's."""
-        other = self.take_pending() if other is None else other
+    def merge(self) -> None:
+        """Take the recorded rows into the statistics."""
+        other = self.take_pending()
         if other.count:
             total, buffers = RunningMeanStd(), (self.mean, self.var, self.count)
             total.mean, total.var = self.mean.cpu().numpy(), self.var.cpu().numpy()

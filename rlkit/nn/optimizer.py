@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from rlkit.capture import require
 from rlkit.errors import NonFiniteError
-from rlkit.nn.derived import Follower
+from rlkit.nn.derived import Derived
 
 # The moments of a dead unit decay until they stick at subnormal values, which are many times slower
 # to compute with on Intel CPUs. These bounds keep them out of that range, and move no weight.
@@ -13,11 +13,12 @@ _LEAST_FIRST = 1e-30
 _LEAST_SECOND = 1e-36
 
 
-class Adam(Follower):
-    """Adam (Kingma and Ba 2015) for the modules or parameters of `owner` that `names` name.
+class Adam(Derived):
+    """Adam (Kingma and Ba 2015), with flat moments. Parameters keep their own memory.
 
-    The moments are flat vectors, but parameters keep their own memory, so copying, moving and
-    loading a policy need no care. A loss or gradient that is not finite changes nothing.
+    Args:
+        owner: The policy.
+        *names: The dotted paths in it of the modules or parameters to train.
     """
 
     first: Tensor
@@ -63,12 +64,22 @@ class Adam(Follower):
                 setattr(self, moment, torch.cat([flat[:0], *kept]))
             self.sizes = sizes
 
+    def restart(self, weights: set[Tensor]) -> None:
+        # All moments share one count of steps, so none can start afresh alone.
+        if not weights.isdisjoint(self._named_parameters().values()):
+            for state in self.buffers():
+                state.zero_()
+
     def minimize(self, loss: Tensor, lr: float, max_norm: float | None = None) -> None:
         """One step down the gradient of `loss`, scaled down to `max_norm` if it is longer."""
         self.step(self.gradient(loss, max_norm), lr)
 
     def gradient(self, loss: Tensor, max_norm: float | None = None) -> Tensor:
-        """The checked, flat gradient. Frozen and unused parameters get zeros."""
+        """The flat, clipped gradient. Frozen and unused parameters get zeros.
+
+        Raises:
+            NonFiniteError: The loss or its gradient is NaN or infinite.
+        """
         what = f"the loss of {' and '.join(self.names)}"
         require(loss.isfinite(), lambda: _diverged(what))
         parameters = list(self._named_parameters().values())
@@ -82,6 +93,7 @@ class Adam(Follower):
 
     @torch.no_grad()
     def step(self, gradient: Tensor, lr: float) -> None:
+        """Move the weights against what `gradient` gave."""
         beta1, beta2 = self.betas
         self.steps.add_(1)
         # Temporaries are reused, for large networks, which run eagerly.

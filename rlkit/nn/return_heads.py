@@ -52,7 +52,7 @@ def _chosen(atoms: Tensor, options: Tensor) -> Tensor:
 class _AtomHead(nn.Module):
     """`count` outputs for each option. `dueling` is that of `QHead`, for each of them."""
 
-    _decisive = ("outputs", "grid")
+    _setting_names = ("outputs", "grid")
 
     def __init__(self, in_features: int, actions: ActionCodec, count: int, dueling: bool) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class _AtomHead(nn.Module):
 
 
 class QuantileHead(_AtomHead):
-    """The atoms are equally likely returns."""
+    """`count` equally likely returns for each option, which `atoms_of(act)` gives."""
 
     outputs = "quantiles"
 
@@ -80,7 +80,7 @@ class QuantileHead(_AtomHead):
 
 
 class CategoricalHead(_AtomHead):
-    """The atoms are the logits of the returns in `support`."""
+    """For each option, the logits of the returns in `support`, which `atoms_of(act)` gives."""
 
     outputs = "logits"
     support: Tensor
@@ -98,7 +98,7 @@ class CategoricalHead(_AtomHead):
 
 
 class ImplicitHead(_AtomHead):
-    """Quantiles at any fraction, whose embedding multiplies the features.
+    """Quantiles at any fractions, which `quantiles_of(act, fractions)` gives.
 
     A Q-value is the mean of the quantiles at the fractions `grid`.
     """

@@ -24,10 +24,12 @@ class KeepsSettings(nn.Module):
     """Its state dict names its settings and those of its parts. One that names none still loads.
 
     Settings are the kinds and options of PyTorch's layers, and the attributes that a class names
-    in `_decisive`.
+    in `_setting_names`.
     """
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         keys = [f"{prefix}{MARK}{name}={value}" for name, value in _settings(self)]
         if isinstance(self, nn.Sequential) and not prefix and hasattr(destination, "_metadata"):
@@ -37,7 +39,7 @@ class KeepsSettings(nn.Module):
             destination.update({key: torch.zeros((), dtype=torch.float32) for key in keys})
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, metadata: Any, *args: Any
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
         check_settings(self, dict.fromkeys(metadata.get(MARK, ())), "")
         check_settings(self, state_dict, prefix)
@@ -75,7 +77,7 @@ def _place(name: str) -> str:
 
 def _settings(module: nn.Module, path: str = "") -> Iterator[tuple[str, str]]:
     """Names and values, down to the parts that keep their own. Neither has a dot."""
-    for name in getattr(type(module), "_decisive", ()):
+    for name in getattr(type(module), "_setting_names", ()):
         if hasattr(module, name) and not getattr(getattr(module, name), "is_meta", False):
             yield path + name, _text(getattr(module, name))
     kind = type(module).__name__
@@ -92,7 +94,7 @@ def _settings(module: nn.Module, path: str = "") -> Iterator[tuple[str, str]]:
             yield from _settings(child, f"{path}{name}/")
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, Tensor):
         # Rounded, as the same bound may have been declared in float32 or in float64.
         numbers = value.flatten().tolist()

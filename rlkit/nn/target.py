@@ -4,9 +4,9 @@ import copy
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from rlkit.nn.derived import Follower
+from rlkit.nn.derived import Derived
 
 
 def _structure(module: nn.Module) -> list[Any]:
@@ -15,11 +15,17 @@ def _structure(module: nn.Module) -> list[Any]:
     return [*layers, *(tensor.shape for tensor in tensors)]
 
 
-class Target(Follower):
-    """A frozen copy of the module of `owner` that `name` names. Call it as you would the module.
+class Target(Derived):
+    """A frozen copy of a network, in evaluation mode. A call of it takes no gradients.
 
-    The copy stays in evaluation mode; but with `dropout`, its `nn.Dropout` layers drop units.
+    Args:
+        owner: The policy.
+        name: The network's dotted path in it, such as "actor.trunk".
+        dropout: Its `nn.Dropout` layers still drop units.
     """
+
+    module: Any
+    """The copy. Call this for gradients to flow through it to its inputs."""
 
     def __init__(self, owner: nn.Module, name: str, dropout: bool = False) -> None:
         super().__init__(owner, name)
@@ -41,7 +47,7 @@ class Target(Follower):
         return self
 
     @torch.no_grad()
-    def forward(self, *args: Any) -> Any:
+    def forward(self, *args: object) -> Any:
         return self.module(*args)
 
     @torch.no_grad()
@@ -52,3 +58,9 @@ class Target(Follower):
             own.copy_(new if tau is None else own + tau * (new - own))
         for statistic, value in zip(self.module.buffers(), source.buffers(), strict=True):
             statistic.copy_(value)
+
+    @torch.no_grad()
+    def restart(self, weights: set[Tensor]) -> None:
+        for own, new in zip(self.module.parameters(), self.sources()[0].parameters(), strict=True):
+            if new in weights:
+                own.copy_(new)

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch import distributions as td
 
 from rlkit.nn.distributions import Categorical, Distribution, Joint
-from rlkit.spaces import ActionLeaf
-from rlkit.spaces.columns import nest, pick
+from rlkit.spaces import ActionLeaf, nest, pick
 
 
 class TorchDistribution(Distribution):
@@ -40,11 +39,10 @@ class TorchDistribution(Distribution):
         # No gradient flows through the sample, so the score function stands in for it.
         return -log_prob.detach() * (1 + log_prob - log_prob.detach())
 
-    def kl(self, other: Any) -> Tensor:
+    def kl(self, other: Self) -> Tensor:
         return _per_row(td.kl_divergence(self.inner, other.inner))
 
     def outcomes(self) -> tuple[Tensor, float, Tensor]:
-        """For expectations: one differentiable sample, its weight, and its log-probability."""
         act = self.inner.rsample()
         return self._shaped(act), 1.0, _per_row(self.inner.log_prob(act)).unsqueeze(1)
 
@@ -52,7 +50,7 @@ class TorchDistribution(Distribution):
         return type(self)(_detached(self.inner), self.shape)
 
 
-def adapted(output: Any, leaves: Sequence[ActionLeaf], mask: Tensor | None = None) -> Any:
+def adapted(output: object, leaves: Sequence[ActionLeaf], mask: Tensor | None = None) -> Any:
     """A head's output, with rlkit's methods. For a nested action it may be a nested dict."""
     if not (parts := _parts(output, leaves, mask)):
         return output
@@ -60,7 +58,7 @@ def adapted(output: Any, leaves: Sequence[ActionLeaf], mask: Tensor | None = Non
     return Joint([leaf.path for leaf in leaves], own) if leaves[0].path else own[0]
 
 
-def masked(output: Any, leaves: Sequence[ActionLeaf], mask: Tensor | None) -> Any:
+def masked(output: object, leaves: Sequence[ActionLeaf], mask: Tensor | None) -> Any:
     """A head's output as it is, but for the options that the mask forbids."""
     if mask is None or not (parts := _parts(output, leaves, mask)):
         return output
@@ -69,7 +67,7 @@ def masked(output: Any, leaves: Sequence[ActionLeaf], mask: Tensor | None) -> An
 
 
 def _parts(
-    output: Any, leaves: Sequence[ActionLeaf], mask: Tensor | None
+    output: object, leaves: Sequence[ActionLeaf], mask: Tensor | None
 ) -> list[tuple[td.Distribution, ActionLeaf, Tensor | None]]:
     """Each leaf with its distribution and its mask; nothing for an output of another kind."""
     if isinstance(output, td.Distribution):
@@ -153,7 +151,7 @@ def _mode(inner: td.Distribution) -> Tensor:
     return inner.mode
 
 
-def _detached(value: Any) -> Any:
+def _detached(value: object) -> Any:
     if isinstance(value, Tensor):
         return value.detach().clone()
     if isinstance(value, td.Distribution):

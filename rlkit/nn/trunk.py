@@ -1,14 +1,4 @@
-"""The part of a policy that its actor and critics share: frames, encoders and memory.
-
-It reads a *view*, a Batch or dict of tensors with one row per step:
-
-- `obs`, and `prev_act` and `prev_rew` if they are inputs;
-- `state`, the stored state before each step. If that holds no frames, `obs` is already stacked;
-- `restart`, `[time, sequence]`, if the rows are sequences, time first. Where it is true, memory
-  goes on from the row's stored state;
-- `history` and `position`, if memory must first run over other rows, without gradients: their view,
-  and the rows of it after which this view starts.
-"""
+"""The part of a policy that its actor and critics share: frames, encoders and memory."""
 
 from typing import Any
 
@@ -16,22 +6,34 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlkit.data import Batch
 from rlkit.nn.encoders import Encoder
-from rlkit.nn.mapping import LeafMapping
+from rlkit.nn.mapping import LeafMapping, action_features, action_size
 from rlkit.nn.memory import Memory
 from rlkit.nn.reward_scale import RewardScale
 from rlkit.nn.settings import KeepsSettings
 from rlkit.spaces import ActionCodec, ObservationCodec
-from rlkit.spaces.columns import pick
 
+View = Batch | dict[str, Any]
+"""What networks read: tensors with one row per step.
+
+- `obs`; and `mask`, `prev_act` and `prev_rew` where there are such;
+- `state`, the stored state before each step. If that holds no frames, `obs` is already stacked;
+- `restart`, `[time, sequence]`, if the rows are sequences, time first. Where it is true, memory
+  goes on from the row's stored state;
+- `history` and `position`, if memory must first run over other rows, without gradients: their view,
+  and the rows of it after which this view starts.
+"""
 NOISE = "noise"
 """The entry of the state that a policy adds for exploration noise that outlasts a step."""
 
 
 class Trunk(KeepsSettings):
-    """For a plain vector observation it has no parameters, so actor and critic share nothing."""
+    """Turns a view into features. For a plain vector observation it has no parameters."""
 
-    _decisive = ("previous_reward",)
+    size: int
+    """The number of features."""
+    _setting_names = ("previous_reward",)
 
     def __init__(
         self,
@@ -54,8 +56,7 @@ class Trunk(KeepsSettings):
         self.previous_action = nn.ModuleList(
             LeafMapping(leaf) for leaf in actions.leaves if previous_action
         )
-        self.size = encoder.size + previous_reward
-        self.size += sum(leaf.mask_size or leaf.size for leaf in actions.leaves if previous_action)
+        self.size = encoder.size + previous_reward + previous_action * action_size(actions)
         self.memory = Memory(memory, self.size, memory_size) if memory else None
         self.state_layout: dict[str, tuple[tuple[int, ...], str]] = {}
         if self.memory is not None:
@@ -68,24 +69,28 @@ class Trunk(KeepsSettings):
                 dtype = "uint8" if leaf.kind == "image" and leaf.space.dtype == np.uint8 else dtype
                 self.state_layout[f"frames{number}"] = (frames - 1, *leaf.shape), dtype
 
+    def add_state(self, name: str, shape: tuple[int, ...]) -> None:
+        """Carry floats from each acting step to the next. They are zeros at an episode's start."""
+        self.state_layout[name] = shape, "float32"
+
     def initial_state(self, rows: int) -> dict[str, np.ndarray]:
         """The state at the start of an episode. Empty for a policy that has none."""
         layout = self.state_layout.items()
         return {name: np.zeros((rows, *shape), dtype) for name, (shape, dtype) in layout}
 
-    def forward(self, view: Any) -> Tensor:
+    def forward(self, view: View) -> Tensor:
         """Features `[rows, size]`."""
         return self.advance(view)[0]
 
-    def advance(self, view: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    def advance(self, view: View) -> tuple[Tensor, dict[str, Tensor]]:
         """The features of each row, and the state after it."""
-        leaves = [pick(view["obs"], path) for path in self.encoder.paths]
+        leaves = self.encoder.leaves_of(view["obs"])
         state: dict[str, Tensor] = {}
         if "state" in view and "started" in view["state"]:
             leaves = self._stacked(leaves, view["state"], state)
         parts = [self.encoder(leaves)]
-        for mapping, path in zip(self.previous_action, self.action_paths, strict=False):
-            parts.append(mapping.features(pick(view["prev_act"], path)))  # type: ignore[operator]
+        if self.previous_action:
+            parts += action_features(self.previous_action, self.action_paths, view["prev_act"])
         if self.previous_reward:
             reward = view["prev_rew"].float().reshape(-1, 1)
             parts.append(
@@ -96,7 +101,9 @@ class Trunk(KeepsSettings):
             features, state["memory"] = self._remember(self.memory, features, view)
         return features, state
 
-    def _stacked(self, leaves: list[Tensor], before: Any, after: dict[str, Tensor]) -> list[Tensor]:
+    def _stacked(
+        self, leaves: list[Tensor], before: View, after: dict[str, Tensor]
+    ) -> list[Tensor]:
         """Each leaf behind its earlier frames. An episode's first frame stands in for those."""
         after["started"] = torch.ones_like(before["started"])
         stacks = []
@@ -108,7 +115,7 @@ class Trunk(KeepsSettings):
             after[f"frames{number}"] = stacks[-1][:, 1:]
         return stacks
 
-    def _remember(self, memory: Memory, x: Tensor, view: Any) -> tuple[Tensor, Tensor]:
+    def _remember(self, memory: Memory, x: Tensor, view: View) -> tuple[Tensor, Tensor]:
         stored = view["state"]["memory"] if "state" in view else None
         restart = view.get("restart")
         if "history" in view:

@@ -24,7 +24,9 @@ from rlkit.policy.algorithms.tqc import TQC
 from rlkit.policy.algorithms.trpo import NPG, TRPO
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
+from rlkit.policy.learner import Learner
 from rlkit.policy.registry import Supports, algorithms, register
+from rlkit.policy.rollouts import RolloutLearner
 
 __all__ = [
     "A2C",
@@ -52,6 +54,8 @@ __all__ = [
     "TRPO",
     "BasePolicy",
     "CrossQ",
+    "Learner",
+    "RolloutLearner",
     "Supports",
     "algorithms",
     "hyperparameter",

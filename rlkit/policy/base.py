@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -14,31 +16,27 @@ from torch import Tensor, nn
 
 from rlkit import checkpoint
 from rlkit.capture import CapturedStep
-from rlkit.capture.program import map_tree
-from rlkit.capture.settings import _set_mode as set_mode
-from rlkit.capture.settings import drawing_from, torch_threads
+from rlkit.capture.settings import drawing_from, set_mode, torch_threads
 from rlkit.capture.step import NOT_RUN
-from rlkit.data import returns
+from rlkit.data import ReplayBuffer, VectorReplayBuffer, returns
 from rlkit.data.acting import Decision, Repeating
 from rlkit.data.batch.core import AlignedBatch, Batch, wrap
-from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
-from rlkit.data.buffers.replay import VectorReplayBuffer
+from rlkit.data.sampling.spec import Spec
 from rlkit.data.transforms import InputTransforms
-from rlkit.nn import Actor
+from rlkit.nn import ActionValues, Actor, Bodies, Distribution, Normalizer, View
 from rlkit.nn.curiosity import CURIOSITIES
-from rlkit.nn.derived import Follower
+from rlkit.nn.derived import Derived
 from rlkit.nn.frozen import frozen_parts, still_frozen
-from rlkit.nn.mlp import Bodies
+from rlkit.nn.mapping import Action
 from rlkit.nn.noisy import exploring
 from rlkit.nn.reward_scale import RewardScale
 from rlkit.nn.settings import check_settings
 from rlkit.nn.torch_distributions import adapted
-from rlkit.policy import learner as updating
-from rlkit.policy import recipe, units
+from rlkit.policy import networks, recipe
 from rlkit.policy.acting import inference as serving
 from rlkit.policy.acting import scaling
 from rlkit.policy.acting import step as players
-from rlkit.policy.families.population import Scores
+from rlkit.policy.families.population import PopulationLearner, Scores
 from rlkit.policy.global_generators import (
     are_seeded,
     has_users_code,
@@ -46,17 +44,17 @@ from rlkit.policy.global_generators import (
     seeding_constructor,
 )
 from rlkit.policy.hyperparameters import Hyperparameter, declared_in, hyperparameter, resolve
-from rlkit.policy.networks import make_actor
+from rlkit.policy.learner import Learner
 from rlkit.policy.placement import available, in_float32, keeping_dtypes
 from rlkit.policy.registry import ANY_ACTION, Supports, check_actions, is_built_in
-from rlkit.policy.replay import make_replay_buffer
+from rlkit.policy.replay import ReplayLearner, make_replay_buffer
+from rlkit.policy.rollouts import RolloutLearner
 from rlkit.seeding import stream
-from rlkit.spaces import ActionCodec, Columns, ObservationCodec
-from rlkit.spaces.columns import pick
+from rlkit.spaces import ActionCodec, Columns, ObservationCodec, Path, pick, tree_map
 from rlkit.spaces.masks import AUTO, VERSION_1, check_mask_key
 
-_CACHES = ("_steps", "_player", "_servers", "_normalizers", "_given_weight", "_reward_unit")
-_ACTING = ("forward", "choose", "explore", "exploration_noise", "map_action")
+_CACHES = ("_learner", "_player", "_servers", "_normalizers")
+_ACTING = ("forward", "choose", "acting_distribution", "explore", "exploration_noise", "map_action")
 _SEED = Hyperparameter(None, "", int, name="seed")
 
 
@@ -84,6 +82,9 @@ class BasePolicy(nn.Module):
     includes: ClassVar[tuple[dict[str, Any], ...]] = ()
     supports: ClassVar[Supports] = Supports(ANY_ACTION, masks=False, memory=False, values=False)
     on_policy: ClassVar[bool] = False
+    """Whether `learn` gets each rollout once, and not samples from replay."""
+    explores_with: ClassVar[str | None] = None
+    """The hyperparameter, if any, that its distribution's `sample` and `log_prob` take."""
     evolves: ClassVar[bool] = False
     """Whether it searches in weight space, with the `Population` that `build` makes."""
     needs_dataset: ClassVar[bool] = False
@@ -115,18 +116,23 @@ class BasePolicy(nn.Module):
 
     action_space: spaces.Space
     observation_space: Any
-    _given_weight: Any = None
-    """What `batch.weight` holds if it holds no errors: the importance weights."""
+    gradient_steps: int
+    """Counts each `learn`, unless that adds to it itself."""
+    rng: np.random.Generator
+    """Seeded and saved, for draws outside captured steps."""
     _look_frozen: Sequence[str] = ()
     """The parts with fixed weights that only the policy's `eval` has put in evaluation mode."""
     input_transforms: InputTransforms
     """What wrappers and the collector did to its inputs in training."""
+    _learner: Learner | None
     _player: players.Player | None
     _normalizers: tuple[Any, list[Any]]
 
     if TYPE_CHECKING:
         # Hyperparameters and submodules are attributes whose types only the subclass knows.
         def __getattr__(self, name: str) -> Any: ...
+
+        double: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -183,10 +189,10 @@ class BasePolicy(nn.Module):
             if curiosity:
                 raise ValueError(f"curiosity needs an Actor, and {type(self).__name__} has none.")
             if "scale_rewards" in self.hyperparameters:
-                units.keep_env_units(self, f"{type(self).__name__} has no Actor")
+                self.keep_env_units(f"{type(self).__name__} has no Actor")
             scaling.check_scaling(action_space, action_scaling, action_bound_method)
             if self.supports.actions != ANY_ACTION:
-                check_actions(type(self), ActionCodec(action_space))
+                check_actions(type(self).__name__, self.supports, ActionCodec(action_space))
             self.requested_device = available(device)
             return
         if not all(isinstance(space, spaces.Space) for space in (observation_space, action_space)):
@@ -198,16 +204,10 @@ class BasePolicy(nn.Module):
         self.action_codec = ActionCodec.for_policy(
             action_space, self.observation_space, self.mask_key
         )
-        check_actions(type(self), self.action_codec)
+        check_actions(type(self).__name__, self.supports, self.action_codec)
         asked = self._arguments.get("action_scaling")
         scaling.check_left_to_actor(type(self), self.action_codec, asked, action_bound_method)
-        with (
-            seeded_globals(self.seed, "build"),
-            drawing_from(weights),
-            torch_threads(1),
-            torch.inference_mode(False),
-            in_float32(),
-        ):
+        with _building(self.seed, weights):
             if vars(self).get("scale_rewards"):
                 self.reward_scale = RewardScale()
             self.build()
@@ -215,6 +215,7 @@ class BasePolicy(nn.Module):
                 codecs = self.observation_codec, self.action_codec
                 self.curious = curiosity(*codecs, self.curiosity_hidden)
             self.to(available(device))
+        self._learner = None
 
     # Building
 
@@ -222,13 +223,42 @@ class BasePolicy(nn.Module):
         """Make `self.actor`, other networks and optimisers. The seed fixes their weights."""
 
     def make_actor(
-        self, head: Callable[..., nn.Module], orthogonal: bool = False, **options: Any
+        self, head: Callable[..., nn.Module], orthogonal: bool = False, **options: object
     ) -> tuple[Actor, Bodies]:
-        """An Actor for the spaces and hyperparameters, and the maker of further hidden layers.
+        """An Actor for the spaces and `shared.NETWORK`, and the maker of further hidden layers.
 
-        Its head is `head(in_features, self.action_codec, **options)`.
+        Args:
+            head: Called as `head(in_features, self.action_codec, **options)`.
+            orthogonal: Give layers orthogonal initial weights, as policy gradients prefer.
         """
-        return make_actor(self, head, orthogonal, options)
+        if self.memory and not self.supports.memory:
+            raise ValueError(f"{type(self).__name__} cannot train memory. Try frame_stack.")
+        codecs, head = (self.observation_codec, self.action_codec), partial(head, **options)
+        return networks.make_actor(*codecs, self.settings(), head, orthogonal)
+
+    def keep_env_units(self, reason: str) -> None:
+        """In `build`, before `make_actor`: turn `scale_rewards` off, and refuse it if given."""
+        if self._arguments.get("scale_rewards"):
+            raise ValueError(f"scale_rewards has no effect here: {reason}. Leave it out.")
+        vars(self)["scale_rewards"] = False
+        self._modules.pop("reward_scale", None)
+
+    def reset_networks(self, *names: str) -> None:
+        """Give these parts new initial weights, in place, and restart their optimisers and targets.
+
+        Frozen weights and running statistics stay. Call it outside captured steps.
+
+        Args:
+            *names: Dotted paths of modules or parameters, such as "critics" or "actor.head".
+
+        Raises:
+            ValueError: Neither `build` nor a `reset_parameters` method sets one of the weights.
+        """
+        self.refresh()
+        spare, seed = copy.deepcopy(self).cpu(), int(self.rng.integers(2**63))
+        with _building(seed, torch.Generator().manual_seed(seed)):
+            fresh = networks.initial_weights(spare, spare.build)
+        networks.reset_weights(self, names, fresh)
 
     def make_buffer(self, num_envs: int) -> Any:
         """A buffer that suits this policy's hyperparameters."""
@@ -260,7 +290,7 @@ class BasePolicy(nn.Module):
             super().__setattr__(name, value)
             if name == "actor" and isinstance(value, Actor):
                 value.adapts = is_built_in(type(self))
-            if name in ("capture", "actor"):
+            if name in ("capture", "actor", "on_policy", "reward_scale"):
                 self._after_load()
 
     def train(self, mode: bool = True) -> Self:
@@ -355,57 +385,62 @@ class BasePolicy(nn.Module):
         """Perturb own actions, for a collector with `exploration_noise=True`."""
         return act
 
-    def explore(self, distribution: Any) -> Any:
+    def acting_distribution(self, features: Tensor, view: View) -> Distribution:
+        """What it acts by, given the trunk's features of `view`: by default the Actor's output."""
+        return self.actor.distribution(features, view)
+
+    def explore(self, distribution: Distribution) -> Action:
         """An Actor's action in training mode."""
-        return adapted(distribution, self.action_codec.leaves).sample()
+        return adapted(distribution, self.action_codec.leaves).sample(*self._exploration())
 
-    def log_prob(self, distribution: Any, act: Any) -> Tensor:
+    def log_prob(self, distribution: Distribution, act: Action) -> Tensor:
         """The log-probability with which `explore` takes `act`."""
-        return adapted(distribution, self.action_codec.leaves).log_prob(act)
+        return adapted(distribution, self.action_codec.leaves).log_prob(act, *self._exploration())
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
-        """The estimated return of each row, if the algorithm `supports` values."""
+    def _exploration(self) -> tuple[float, ...]:
+        return (getattr(self, self.explores_with),) if self.explores_with else ()
+
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
+        """Each row's estimated return, if it `supports` values. Q-values give their best."""
+        if isinstance(distribution, ActionValues):
+            return distribution.of(distribution.mode()).mean(1)
         raise NotImplementedError(f"{type(self).__name__} declares values, but defines no `value`.")
 
     @torch.no_grad()
-    def choose(self, view: Any, explore: bool, details: bool = False) -> dict[str, Any]:
+    def choose(self, view: View, explore: bool, details: bool = False) -> dict[str, Any]:
         """The acting step, in PyTorch: own `act`, `env_act`, and any `state`."""
         features, state = self.actor.trunk.advance(view)
         with exploring(explore):
-            distribution = self.actor.distribution(features, view)
-        act = (
-            self.explore(distribution)
-            if explore
-            else adapted(distribution, self.action_codec.leaves).mode()
-        )
+            distribution = self.acting_distribution(features, view)
+        leaves = self.action_codec.leaves
+        act = self.explore(distribution) if explore else adapted(distribution, leaves).mode()
+        if isinstance(distribution, Distribution):
+            state.update(distribution.next_state())
         outputs = {"act": act, "env_act": self.actor.to_env(act)}
         if details:
-            outputs.update(self._reported(self.critic_input(features, view), distribution, act))
+            outputs.update(self._details(features, view, distribution, act))
+            if "value" in outputs and "reward_scale" in self._modules:
+                outputs["value"] = outputs["value"] * self.reward_scale()  # in the env's units
         return {**outputs, "state": state} if state else outputs
 
     @torch.no_grad()
-    def assess(self, view: Any) -> dict[str, Any]:
+    def assess(self, view: View) -> dict[str, Any]:
         """Like `choose` with details, but for the actions that `view` holds."""
         features, state = self.actor.trunk.advance(view)
         distribution = self.actor.distribution(features, view)
-        outputs = self._details(self.critic_input(features, view), distribution, view["act"])
+        outputs = self._details(features, view, distribution, view["act"])
         return {**outputs, "state": state} if state else outputs
 
-    def critic_input(self, features: Tensor, view: Any) -> Tensor | None:
+    def critic_input(self, features: Tensor, view: View) -> Tensor | None:
         """What `value` gets as its features; None if the view lacks something that it needs."""
         return features
 
-    def _reported(self, features: Tensor | None, distribution: Any, act: Any) -> dict[str, Any]:
-        """The details for a user, with the value in the env's units."""
-        details = self._details(features, distribution, act)
-        if "value" in details and "reward_scale" in self._modules:
-            details["value"] = details["value"] * self.reward_scale()
-        return details
-
-    def _details(self, features: Tensor | None, distribution: Any, act: Any) -> dict[str, Any]:
+    def _details(
+        self, features: Tensor, view: View, distribution: Distribution, act: Action
+    ) -> dict[str, Tensor]:
         value = {}
-        if self.supports.values and features is not None:
-            value["value"] = self.value(features, distribution)
+        if self.supports.values and (inputs := self.critic_input(features, view)) is not None:
+            value["value"] = self.value(inputs, distribution)
         return {"log_prob": self.log_prob(distribution, act), **value}
 
     # What a collector calls; see `rlkit.data.acting`
@@ -466,7 +501,7 @@ class BasePolicy(nn.Module):
         return self._player
 
     @property
-    def normalizers(self) -> list[Any]:
+    def normalizers(self) -> list[tuple[Path, Normalizer]]:
         """The observation normalisers, each with the path of its leaf."""
         if not self.has_actor:
             return []
@@ -486,47 +521,53 @@ class BasePolicy(nn.Module):
 
     # Learning
 
-    def update(self, buffer: Any) -> dict[str, float]:
-        """Sample, `process_fn`, `learn` and `post_process_fn`.
+    @property
+    def learner(self) -> Learner:
+        """What carries out `update`, with helpers for `process_fn` and `learn`."""
+        if self._learner is None:
+            kind = RolloutLearner if self.on_policy else ReplayLearner
+            chosen = PopulationLearner if self.evolves else kind if self.has_actor else Learner
+            self._learner = chosen(self)
+        return self._learner
 
-        That is done once on a rollout, or `updates` times from replay.
+    def update(self, buffer: Any) -> dict[str, float]:
+        """Sample, `process_fn`, `learn` and `post_process_fn`; return the mean metrics.
+
+        That is done once on a rollout, or `updates` times from replay. `buffer` is one like that
+        of `make_buffer`, or a `Mixture`.
+
+        Raises:
+            ValueError: The buffer is empty, or lacks something that the networks read.
         """
         if self._is_users and not are_seeded():
             with seeded_globals(self.seed, "update", self.gradient_steps):
                 return BasePolicy.update(self, buffer)
-        if self.evolves:
-            return self.population.update(self, buffer)
-        return updating.update(self, buffer)
+        return self.learner.update(buffer)
 
-    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
-        """Add what `learn` needs to a sample, such as returns."""
+    def batch_spec(self) -> Spec:
+        """The kind of batch that `learn` gets; by default, what the hyperparameters call for."""
+        return self.learner.default_spec()
+
+    def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
+        """Add what `learn` needs to a sample, such as returns. `indices` are its rows' slots."""
         return batch
 
     def learn(self, batch: Batch) -> dict[str, Any]:
         """Change the weights, and return metrics. Under `priority` may be an error for each row."""
         raise NotImplementedError(f"{type(self).__name__} must define learn.")
 
-    def post_process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> None:
+    def post_process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> None:
         """Called after each `learn`. Errors that it put in `batch.weight` become priorities."""
-        if isinstance(buffer, PrioritizedReplayBuffer):
-            weight = updating.weight_of(batch, buffer)
-            if weight is not None and not np.array_equal(weight, self._given_weight):
-                updating.set_priorities(buffer, indices, weight)
+        self.learner.prioritize(batch, buffer, indices)
 
     def captured(self, method: Callable[..., Any], training: bool = True) -> CapturedStep:
         """One of this policy's methods as a step: a Batch of arrays in, a dict of arrays out.
 
-        The method gets float32 tensors on the policy's device and returns a dict of tensors.
+        Args:
+            method: Gets float32 tensors on the policy's device, and returns a dict of tensors.
+            training: The mode in which the networks run it.
         """
-        # Inside `forward` it has the mode of whoever acts, and draws from the global generator,
-        # which they have lent. So evaluation leaves `learning_noise` and statistics alone.
-        acting = players.in_forward.get()
-        key = getattr(method, "__func__", method), training, acting
-        if key not in self._steps:
-            name, noise = getattr(method, "__name__", "step"), self.learning_noise
-            mode = None if acting and training else training
-            self._steps[key] = self.new_step(method, name, None if acting else noise, mode)
-        return self._steps[key]
+        return self.learner.steps.get(method, training)
 
     def new_step(
         self,
@@ -536,7 +577,7 @@ class BasePolicy(nn.Module):
         training: bool | None,
     ) -> CapturedStep:
         def step(inputs: dict[str, Any]) -> dict[str, Any]:
-            tensors = map_tree(lambda x: x.float() if x.dtype == torch.float64 else x, inputs)
+            tensors = tree_map(lambda x: x.float() if x.dtype == torch.float64 else x, inputs)
             with in_float32():
                 return (
                     function(wrap(tensors, AlignedBatch if "restart" in tensors else Batch)) or {}
@@ -556,7 +597,7 @@ class BasePolicy(nn.Module):
     def refresh(self) -> None:
         """Fit optimisers and targets to networks that have been replaced."""
         for child in self.children():
-            if isinstance(child, Follower):
+            if isinstance(child, Derived):
                 child.refresh()
 
     def capture_report(self) -> dict[str, str]:
@@ -565,9 +606,7 @@ class BasePolicy(nn.Module):
         steps = [step for player in acting if player for step in player.steps.values()]
         ran = [how for step in steps if (how := step.report()) != NOT_RUN]
         report = {"act": max(ran, key=lambda how: "eager" in how)} if ran else {}
-        return report | {
-            step.name.partition(".")[2]: step.report() for step in self._steps.values()
-        }
+        return report | self.learner.steps.report()
 
     # Saving and copying
 
@@ -602,7 +641,7 @@ class BasePolicy(nn.Module):
         self.refresh()
         super()._save_to_state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         self.refresh()
         check_settings(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -613,7 +652,7 @@ class BasePolicy(nn.Module):
     def _after_load(self) -> None:
         for name, declared in self.hyperparameters.items():
             vars(self).setdefault(name, declared.former)  # it may be newer than the file
-        self._steps: dict[Any, CapturedStep] = {}
+        self._learner = None
         self._servers: dict[bool, players.Evaluator] = {}
         self._player = None
         self._normalizers = None, []
@@ -629,3 +668,11 @@ class BasePolicy(nn.Module):
 
 
 BasePolicy.hyperparameters = declared_in(BasePolicy)
+
+
+@contextmanager
+def _building(seed: int, weights: torch.Generator) -> Iterator[None]:
+    """Makes new weights depend on these two alone, whatever the caller has set in PyTorch."""
+    seeded = seeded_globals(seed, "build")
+    with seeded, drawing_from(weights), torch_threads(1), torch.inference_mode(False), in_float32():
+        yield

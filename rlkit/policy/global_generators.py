@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit.capture.step import _TORCH_STATE
+from rlkit.capture.settings import TORCH_STATE
 from rlkit.seeding import stream
 
 _inside: ContextVar[bool] = ContextVar("seeded_globals", default=False)
@@ -25,7 +25,7 @@ def seeded_globals(seed: int | None, purpose: str, *which: int | str) -> Iterato
     """Seed the global generators from a named stream, and afterwards put back the caller's."""
     generators = [torch.default_generator, *torch.cuda.default_generators]
     # A step of another thread may have borrowed PyTorch's generator.
-    with _TORCH_STATE:
+    with TORCH_STATE:
         python, numpy = random.getstate(), np.random.get_state(legacy=False)
         if isinstance(key := numpy["state"].get("key"), np.ndarray):
             numpy["state"]["key"] = key.tolist()  # which NumPy reads back many times faster
@@ -36,7 +36,7 @@ def seeded_globals(seed: int | None, purpose: str, *which: int | str) -> Iterato
         yield
     finally:
         _inside.reset(token)
-        with _TORCH_STATE:
+        with TORCH_STATE:
             random.setstate(python)
             np.random.set_state(numpy)
             for generator, state in zip(generators, states, strict=True):
@@ -46,7 +46,7 @@ def seeded_globals(seed: int | None, purpose: str, *which: int | str) -> Iterato
 def reseed(seed: int | None, purpose: str, *which: int | str) -> None:
     """Inside `seeded_globals`: go on with another stream, for less than a new block costs."""
     words = stream(seed, purpose, *which).integers(2**32, size=(3, 4), dtype=np.uint32)
-    with _TORCH_STATE:
+    with TORCH_STATE:
         random.seed(words[0].tobytes())
         np.random.seed(words[1])
         for generator in (torch.default_generator, *torch.cuda.default_generators):

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -19,6 +19,7 @@ from rlkit.spaces.columns import walk
 from rlkit.spelling import suggestion
 
 T = TypeVar("T")
+Space = spaces.Space | None
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _EXPECTED = {
@@ -91,8 +92,8 @@ class Hyperparameter:
                 raise
             raise ValueError(self._complaint(_EXPECTED[self.kind], text)) from None
 
-    def idle(
-        self, values: Mapping[str, Any], action_space: Any, observation_space: Any
+    def why_unused(
+        self, values: Mapping[str, Any], action_space: Space, observation_space: Space
     ) -> str | None:
         """Why it has no effect beside these values and spaces, if so. Unknown spaces are None."""
         if self.needs and not values[self.needs]:
@@ -114,24 +115,38 @@ class Hyperparameter:
         return None
 
     def check_effect(
-        self, value: Any, values: Mapping[str, Any], action_space: Any, observation_space: Any
+        self,
+        value: object,
+        values: Mapping[str, Any],
+        action_space: Space,
+        observation_space: Space,
     ) -> None:
-        # Turning off what is idle asks for nothing.
+        # Turning off what is unused asks for nothing.
         asks = value is True or (value != self.default and value is not False)
-        if asks and (why := self.idle(values, action_space, observation_space)):
+        if asks and (why := self.why_unused(values, action_space, observation_space)):
             raise ValueError(f"{self.name} has no effect {why}.")
 
-    def _complaint(self, expected: str, value: Any) -> str:
+    def _complaint(self, expected: str, value: object) -> str:
         return f"{self.name} must be {expected}{' or None' * self.optional}, not {value!r}."
 
 
-def _has_masked_integers(action_space: Any, observation_space: Any, mask_key: str) -> bool:
-    if not (is_countable(action_space) and isinstance(observation_space, spaces.Space)):
+class Configured(Protocol):
+    """A policy, as far as its hyperparameters go."""
+
+    hyperparameters: ClassVar[dict[str, Hyperparameter]]
+    action_space: spaces.Space
+    observation_space: Any
+
+    def settings(self) -> dict[str, Any]: ...
+
+
+def _has_masked_integers(action_space: Space, observation_space: Space, mask_key: str) -> bool:
+    if action_space is None or observation_space is None or not is_countable(action_space):
         return False
     return bool(ActionCodec.for_policy(action_space, observation_space, mask_key).mask_size)
 
 
-def _lacks_measures(space: Any) -> bool:
+def _lacks_measures(space: object) -> bool:
     if not isinstance(space, spaces.Space):
         return False
     try:
@@ -140,7 +155,7 @@ def _lacks_measures(space: Any) -> bool:
         return False
 
 
-def _fits(value: Any, kind: type) -> bool:
+def _fits(value: object, kind: type) -> bool:
     if kind is tuple:
         return isinstance(value, tuple | list) and all(_fits(n, int) and n > 0 for n in value)
     if isinstance(value, bool | np.bool_):
@@ -162,6 +177,9 @@ def hyperparameter(default: T, doc: str, *, kind: type | None = None, **options:
             beside the one that `unless` names, or if no action is a `for_actions`, such as "Box";
             setting it is then an error. `formerly` is its value in checkpoints from before it
             was declared, if that is not the default.
+
+    Returns:
+        The declaration. On an instance, the attribute is the value.
     """
     kind = kind or (object if default is None else type(default))
     options = {"optional": default is None, "fixed": kind is object, **options}
@@ -171,7 +189,7 @@ def hyperparameter(default: T, doc: str, *, kind: type | None = None, **options:
     return declaration
 
 
-def declared_in(cls: Any) -> dict[str, Hyperparameter]:
+def declared_in(cls: type) -> dict[str, Hyperparameter]:
     """Those of a class and its bases. A plain value in a subclass changes the default."""
     found: dict[str, Hyperparameter] = {}
     for base in reversed(cls.__mro__):
@@ -185,10 +203,10 @@ def declared_in(cls: Any) -> dict[str, Hyperparameter]:
 
 
 def resolve(
-    cls: Any, given: dict[str, Any], action_space: Any, observation_space: Any
+    cls: type[Configured], given: dict[str, Any], action_space: Space, observation_space: Space
 ) -> dict[str, Any]:
     """The value of every hyperparameter of `cls`."""
-    declared: dict[str, Hyperparameter] = cls.hyperparameters
+    declared = cls.hyperparameters
     for name in given:
         if name not in declared:
             hint = suggestion(name, [*declared, "seed", "device", "capture"])
@@ -207,13 +225,16 @@ def resolve(
 
 
 def without_effect(
-    cls: Any, given: Mapping[str, Any], action_space: Any = None, observation_space: Any = None
+    cls: type[Configured],
+    given: Mapping[str, Any],
+    action_space: Space = None,
+    observation_space: Space = None,
 ) -> list[str]:
     """The hyperparameters among `given` that a preset, which cannot know, must leave out."""
-    declared: dict[str, Hyperparameter] = cls.hyperparameters
+    declared = cls.hyperparameters
     values = {name: given.get(name, each.default) for name, each in declared.items()}
     return [
         name
         for name in given
-        if name in declared and declared[name].idle(values, action_space, observation_space)
+        if name in declared and declared[name].why_unused(values, action_space, observation_space)
     ]

@@ -1,180 +1,187 @@
-"""`policy.update`: joins sampling, `process_fn` and `learn`."""
+"""What `policy.update` does: it joins sampling, `process_fn`, `learn` and `post_process_fn`."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
 
-from rlkit.data.batch.conversion import to_numpy
-from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
-from rlkit.policy import units
-from rlkit.policy.curiosity import add_bonus
-from rlkit.policy.mixing import Mixture, sample_mixed
-from rlkit.policy.replay import sample_transitions
-from rlkit.policy.rollouts import read_rollout
-from rlkit.policy.views import check_learnable, check_masks
+from rlkit.data import (
+    AllColumns,
+    Batch,
+    Inputs,
+    Mixture,
+    PrioritizedReplayBuffer,
+    ReplayBuffer,
+    Sampler,
+    to_numpy,
+)
+from rlkit.data.buffers.replay import seed_if_unseeded
+from rlkit.data.sampling.spec import Spec
+from rlkit.nn import Target, View
+from rlkit.policy.curiosity import CuriosityBonus
+from rlkit.policy.losses import mean_metrics
+from rlkit.policy.protocol import Learning
+from rlkit.policy.steps import Steps, in_chunks
+from rlkit.policy.units import RewardUnits
+from rlkit.spaces import tree_map
 
-if TYPE_CHECKING:
-    from rlkit.policy.base import BasePolicy
-
-_BUFFER_READ_EVERY = 256
-
-
-def mean_metrics(records: Sequence[dict[str, float]]) -> dict[str, float]:
-    if len(records) == 1:
-        return records[0]
-    values: dict[str, list[float]] = {}
-    for record in records:
-        for name, value in record.items():
-            values.setdefault(name, []).append(value)
-    return {name: sum(each) / len(each) for name, each in values.items()}
+# Rows evaluated at once. Two sizes keep both the padding and the number of traces small.
+_SMALL, _LARGE = 16, 256
+_ROWS_FOR_STATISTICS = 1024
 
 
-def update(policy: BasePolicy, buffer: Any) -> dict[str, float]:
-    rounds = range(1 if policy.on_policy else getattr(policy, "updates", 1))
-    if type(buffer) is Mixture:
-        return _update_with_dataset(policy, buffer, rounds)
-    check_learnable(policy, buffer)
-    if not policy.has_actor:
+class Learner:
+    """Feeds a policy's `learn` from a buffer, and counts its gradient steps.
+
+    Each policy has one, as `policy.learner`, of the kind that suits it. It holds nothing that
+    needs saving. This base serves a policy with no Actor, which gets every column of a buffer.
+    """
+
+    inputs: Inputs
+    """What the policy's networks read of a buffer."""
+
+    def __init__(self, policy: Learning) -> None:
+        self.steps = Steps(policy)
+        self.inputs = Inputs()
+        self._units = RewardUnits(getattr(policy, "reward_scale", None))
+        self._policy = policy
+        self._sampler: Callable[[], Sampler | None] = lambda: None
+        self._sampled_weight: bytes | None = None
+
+    @property
+    def reward_unit(self) -> float:
+        """The env's reward that `batch.rew` holds as 1."""
+        return self._units.unit
+
+    def fit(
+        self,
+        method: Callable[[Batch], Any],
+        batches: Iterable[View],
+        until: Callable[[dict[str, float]], bool] | None = None,
+    ) -> dict[str, float]:
+        """Run a captured method on each batch, and count each call in `gradient_steps`.
+
+        Args:
+            until: Gets each call's metrics, and ends the run by returning true.
+
+        Returns:
+            The mean of each metric.
+        """
+        step, records = self.steps.get(method), []
+        for batch in batches:
+            records.append(step(batch))
+            if until is not None and until(records[-1]):
+                break
+        vars(self._policy)["gradient_steps"] += len(records)
+        return mean_metrics(records)
+
+    def evaluate(self, method: Callable[[Batch], Any], view: View) -> dict[str, Any]:
+        """The outputs of a captured method that changes nothing, for any number of rows."""
+        step, view = self.steps.get(method, training=False), tree_map(np.asarray, view)
+        return in_chunks(step, view, _LARGE, lambda rows: _SMALL if rows <= _SMALL else _LARGE)
+
+    def default_spec(self) -> Spec:
+        return AllColumns(0 if self._policy.on_policy else getattr(self._policy, "batch_size", 0))
+
+    def update(self, source: ReplayBuffer | Mixture) -> dict[str, float]:
+        policy, records = self._policy, []
+        sampler = self._sampler_for(source)
         with torch.enable_grad():
-            return mean_metrics([_learn_from_whole_rows(policy, buffer) for _ in rounds])
-    if not (steps := policy.gradient_steps):
-        check_masks(policy, buffer)
-        if getattr(buffer, "relabels", False):
-            buffer.check_rewards()
-    if buffer.has("mask"):
-        _note_masks(policy, buffer)
-    if not steps:
-        units.start_statistics(policy, buffer)
-    elif not steps % _BUFFER_READ_EVERY or policy.on_policy:
-        units.follow_buffer(policy, buffer)
-    if policy.on_policy:
-        batch, slots = read_rollout(policy, buffer)
-        metrics = _learn(policy, buffer, batch, slots) | _explained_variance(vars(batch))
-        # Only now: the update must see the observations as acting saw them.
-        _merge_statistics(policy)
-        units.rescale_previous_reward(policy)
-        return metrics
-    _merge_statistics(policy)
-    if len(rounds) == 1:
-        return _learn(policy, buffer, *sample_transitions(policy, buffer))
-    return mean_metrics(
-        [_learn(policy, buffer, *sample_transitions(policy, buffer)) for _ in rounds]
-    )
+            for _ in range(1 if policy.on_policy else getattr(policy, "updates", 1)):
+                metrics = self._learn(sampler, *sampler.sample(policy.process_fn))
+                records.append({name: float(np.mean(to_numpy(x))) for name, x in metrics.items()})
+        return mean_metrics(records)
 
+    def prioritize(self, batch: Batch, buffer: object, slots: np.ndarray) -> None:
+        """If `batch.weight` is not what was sampled, it holds errors: make them priorities."""
+        if isinstance(buffer, PrioritizedReplayBuffer):
+            weight = _weight_of(batch)
+            if weight is not None and weight != self._sampled_weight:
+                errors = np.frombuffer(weight, np.float32)
+                Sampler(buffer, AllColumns(0)).update_priorities(slots, errors)
 
-def _explained_variance(rollout: dict[str, Any]) -> dict[str, float]:
-    """The share of the returns' variance that the critic predicted, before it learnt from them."""
-    returns, values = rollout.get("returns"), rollout.get("first_value", ())
-    if not isinstance(returns, np.ndarray) or np.shape(values) != returns.shape:
-        return {}
-    spread = returns.var()
-    return {"explained_variance": float(1 - (returns - values).var() / spread)} if spread else {}
-
-
-def _update_with_dataset(policy: BasePolicy, mixture: Mixture, rounds: range) -> dict[str, float]:
-    if policy.on_policy:
-        raise TypeError(
-            f"{type(policy).__name__} is on-policy, so its batches cannot hold a dataset. To use "
-            "one, override `update`, as GAIL does."
-        )
-
-    def learn() -> dict[str, Any]:
-        notes: dict[str, float] = {}
-        batch, slots = sample_mixed(policy, mixture, partial(_process, policy, notes))
-        return _step(policy, mixture.own, batch, slots) | notes
-
-    if not policy.has_actor:
-        with torch.enable_grad():
-            return mean_metrics([_as_numbers(learn()) for _ in rounds])
-    for buffer in (mixture.dataset, mixture.own):
-        if buffer is not None and buffer.has("mask"):
-            _note_masks(policy, buffer)
-    if not policy.gradient_steps and getattr(mixture.own, "relabels", False):
-        mixture.own.check_rewards()
-    if mixture.own is not None:
-        _merge_statistics(policy)
-    return mean_metrics([learn() for _ in rounds])
-
-
-def _note_masks(policy: BasePolicy, buffer: Any) -> None:
-    if not policy.actor.trained_with_masks and policy.action_codec.mask_size:
-        policy.actor.note_masks(buffer.gather(np.zeros(1, np.int64), "mask").size)
-
-
-def _merge_statistics(policy: BasePolicy) -> None:
-    for _, normalizer in policy.normalizers:
-        if policy.on_policy:
-            normalizer.merge()
+    def _sampler_for(self, source: ReplayBuffer | Mixture) -> Sampler:
+        policy, sampler = self._policy, self._sampler()
+        if isinstance(source, Mixture):
+            if policy.on_policy:
+                raise TypeError(
+                    f"{type(policy).__name__} is on-policy, so its batches cannot hold a dataset. "
+                    "To use one, override `update`, as GAIL does."
+                )
+        elif source is None or not len(source):
+            raise ValueError(
+                f"{type(policy).__name__}.update needs a buffer that holds transitions. Give the "
+                "collector a buffer, and collect before you update."
+            )
         else:
-            normalizer.merge_if_due()
+            seed_if_unseeded(source, policy)
+        spec = policy.batch_spec()
+        if sampler is None or (sampler.source, sampler.spec) != (source, spec):
+            sampler = Sampler(source, spec, self.inputs, policy.rng)
+            self._sampler = sampler.weak_reference(self)  # a policy may outlive its buffer
+        return sampler
+
+    def _learn(self, sampler: Sampler, batch: Batch, slots: np.ndarray) -> dict[str, Any]:
+        policy, prioritized = self._policy, sampler.prioritized
+        before = policy.gradient_steps
+        self._sampled_weight = _weight_of(batch) if prioritized else None
+        metrics = policy.learn(batch)
+        if policy.gradient_steps == before:  # a `learn` that takes several counts them itself
+            vars(policy)["gradient_steps"] += 1
+        if type(metrics) is not dict:
+            metrics = {} if metrics is None else dict(getattr(metrics, "__dict__", None) or metrics)
+        if (priority := metrics.pop("priority", None)) is not None and prioritized:
+            sampler.update_priorities(slots, priority)
+            self._sampled_weight = _weight_of(batch)  # whatever `learn` made of it
+        self._units.report(metrics)
+        source = sampler.source
+        policy.post_process_fn(batch, source.own if isinstance(source, Mixture) else source, slots)
+        return metrics
 
 
-def _learn(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> dict[str, Any]:
-    notes: dict[str, float] = {}
-    metrics = _step(policy, buffer, _process(policy, notes, buffer, batch, slots), slots)
-    return metrics | notes if notes else metrics
+class ActorLearner(Learner):
+    """For a policy with an Actor: it also keeps the statistics of units, and any curiosity."""
+
+    def __init__(self, policy: Learning) -> None:
+        super().__init__(policy)
+        trunk, settings = policy.actor.trunk, vars(policy)
+        self.inputs = Inputs(
+            observations=policy.observation_codec,
+            actions=policy.action_codec,
+            frame_stack=settings.get("frame_stack", 1),
+            previous_action=settings.get("previous_action", False),
+            previous_reward=settings.get("previous_reward", False),
+            global_state=settings.get("central_critic", False),
+            state=trunk.state_layout,
+        )
+        is_curious = settings.get("curiosity")
+        self._curiosity = CuriosityBonus(policy, self.steps, self.inputs) if is_curious else None
+
+    def _note_masks(self, buffer: ReplayBuffer) -> None:
+        actor = self._policy.actor
+        if not actor.trained_with_masks and self._policy.action_codec.mask_size:
+            actor.note_masks(buffer.gather(np.zeros(1, np.int64), "mask").size)
+
+    def _record_statistics(self, buffer: ReplayBuffer) -> None:
+        """If no collector had recorded anything by the first update, `buffer` is the source."""
+        normalizers = [each for _, each in self._policy.normalizers]
+        for each in () if self._policy.gradient_steps else normalizers:
+            each.follows_buffer = not (each.count or each.waiting())
+        if any(each.follows_buffer for each in normalizers):
+            slots = buffer.sample_indices(0)
+            slots = slots[:: -(-len(slots) // _ROWS_FOR_STATISTICS)]
+            self._policy.record_observations(self.inputs.frames(buffer, slots))
+
+    def _learn(self, sampler: Sampler, batch: Batch, slots: np.ndarray) -> dict[str, Any]:
+        for child in () if self._policy.gradient_steps else self._policy.children():
+            if isinstance(child, Target):  # it was copied before there were any statistics
+                child.refresh()
+                child.follow(tau=0.0)
+        return super()._learn(sampler, batch, slots)
 
 
-def _process(
-    policy: BasePolicy, notes: dict[str, float], buffer: Any, batch: Any, slots: np.ndarray
-) -> Any:
-    """Make a sample of one buffer ready to learn from. Metrics of that go into `notes`."""
-    attributes = vars(policy)
-    attributes["_reward_unit"] = units.scale_rewards(policy, batch)
-    if "curious" in attributes["_modules"]:
-        notes.update(add_bonus(policy, batch, buffer, slots))
-    return policy.process_fn(batch, buffer, slots)
-
-
-def _step(policy: BasePolicy, buffer: Any, batch: Any, slots: np.ndarray) -> dict[str, Any]:
-    attributes = vars(policy)
-    before = attributes["gradient_steps"]
-    if not before:
-        units.share_statistics(policy)
-    has_priorities = isinstance(buffer, PrioritizedReplayBuffer)
-    attributes["_given_weight"] = weight_of(batch, buffer) if has_priorities else None
-    metrics = policy.learn(batch)
-    if attributes["gradient_steps"] == before:  # a `learn` that takes several counts them itself
-        attributes["gradient_steps"] += 1
-    if type(metrics) is not dict:
-        metrics = {} if metrics is None else dict(getattr(metrics, "__dict__", None) or metrics)
-    if (priority := metrics.pop("priority", None)) is not None and has_priorities:
-        set_priorities(buffer, slots, priority)
-        attributes["_given_weight"] = weight_of(batch, buffer)  # whatever `learn` made of them
-    if (unit := attributes["_reward_unit"]) != 1:
-        units.report_in_env_units(metrics, unit)
-    policy.post_process_fn(batch, buffer, slots)
-    return metrics
-
-
-def weight_of(batch: Any, buffer: Any) -> np.ndarray | None:
-    """A copy of a prioritised sample's `weight`, the same whether or not it became a tensor."""
+def _weight_of(batch: Batch) -> bytes | None:
+    """The same whether or not it has become a tensor."""
     weight = getattr(batch, "__dict__", {}).get("weight")
-    if weight is None or not isinstance(buffer, PrioritizedReplayBuffer):
-        return None
-    return np.array(to_numpy(weight), np.float32).ravel()
-
-
-def set_priorities(buffer: Any, slots: np.ndarray, errors: Any) -> None:
-    """Give a prioritised buffer the errors of its rows. A negative slot is not one of them."""
-    if errors is not None and isinstance(buffer, PrioritizedReplayBuffer):
-        if torch.is_tensor(errors):
-            errors = errors.detach().cpu().numpy()
-        real = slots >= 0
-        buffer.update_weight(slots[real], errors[real])
-
-
-def _learn_from_whole_rows(policy: BasePolicy, buffer: Any) -> dict[str, float]:
-    """For a policy with no Actor: every column, as `buffer.sample` gives them."""
-    batch, slots = buffer.sample(0 if policy.on_policy else getattr(policy, "batch_size", 0))
-    return _as_numbers(_learn(policy, buffer, batch, slots))
-
-
-def _as_numbers(metrics: dict[str, Any]) -> dict[str, float]:
-    arrays = {n: v.detach().cpu() if torch.is_tensor(v) else v for n, v in metrics.items()}
-    return {name: float(np.mean(np.asarray(value))) for name, value in arrays.items()}
+    return None if weight is None else np.asarray(to_numpy(weight), np.float32).tobytes()

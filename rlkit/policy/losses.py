@@ -1,17 +1,32 @@
 """Formulas that several algorithms share."""
 
-from typing import Any, TypeVar
+import math
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-__all__ = ["huber", "weighted_mean"]
+from rlkit.data import Batch, gae
+from rlkit.nn.distributions import Choices, Distribution
+
+__all__ = [
+    "advantage_weighted_loss",
+    "advantages_and_returns",
+    "huber",
+    "mean_metrics",
+    "quantile_huber_loss",
+    "quantile_midpoints",
+    "standardize",
+    "temperature_loss",
+    "weighted_mean",
+]
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 
-def weighted_mean(loss: Tensor, batch: Any) -> Tensor:
+def weighted_mean(loss: Tensor, batch: Batch) -> Tensor:
     """The mean of one loss per row, under the sample's `weight` if it has one."""
     if "weight" not in batch:
         return loss.mean()
@@ -23,13 +38,28 @@ def weighted_mean(loss: Tensor, batch: Any) -> Tensor:
     return (loss * batch.weight).mean()
 
 
+def mean_metrics(records: Sequence[dict[str, float]]) -> dict[str, float]:
+    """The mean of each metric, over the records that have it."""
+    if len(records) == 1:
+        return records[0]
+    values: dict[str, list[float]] = {}
+    for record in records:
+        for name, value in record.items():
+            values.setdefault(name, []).append(value)
+    return {name: sum(each) / len(each) for name, each in values.items()}
+
+
 def standardize(x: Array) -> Array:
+    """`x` with mean 0 and spread 1. A single value stays as it is."""
     return (x - x.mean()) / (x.std() + 1e-8) if len(x) > 1 else x
 
 
-def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
-    """One value per sample, whose gradient is the score-function estimate (Williams 1992)."""
-    return -log_prob * advantage
+def advantages_and_returns(
+    batch: Batch, value: np.ndarray, value_next: np.ndarray, gamma: float, gae_lambda: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """A rollout's generalised advantage estimates, and the critic's targets that go with them."""
+    advantage = gae(batch.rew, value, value_next, batch.terminated, batch.end, gamma, gae_lambda)
+    return advantage, advantage + value
 
 
 def huber(error: Tensor, kappa: float = 1.0) -> Tensor:
@@ -65,3 +95,14 @@ def quantile_huber_loss(
 def advantage_weighted_loss(log_prob: Tensor, advantage: Tensor, max_weight: float) -> Tensor:
     """Cloning with the weight exp(advantage), which is bounded; one value per sample."""
     return -advantage.exp().clamp(max=max_weight) * log_prob
+
+
+def temperature_loss(
+    log_factor: Tensor, entropy: Tensor, target: float | Tensor | None, distribution: Distribution
+) -> Tensor:
+    """Haarnoja et al. 2018, eq. 18, in the logarithm of the temperature; one value per sample."""
+    if target is None and isinstance(distribution, Choices):
+        target = 0.4 * distribution.count_legal().squeeze(1).log()
+    elif target is None:
+        target = -math.prod(distribution.shape)
+    return log_factor * (entropy.detach() - target)

@@ -1,13 +1,20 @@
-"""What a trainer needs of a policy. A collector needs `rlkit.data.acting.Acting`."""
+"""What a trainer and a Learner need of a policy. A collector needs `rlkit.data.acting.Acting`."""
 
 import os
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self, runtime_checkable
 
+import numpy as np
 import torch
 from gymnasium import spaces
 
+from rlkit.capture import CapturedStep
+from rlkit.data import Batch
+from rlkit.data.sampling.spec import Spec
 from rlkit.data.transforms import InputTransforms
+from rlkit.nn import Actor, Normalizer, View
 from rlkit.policy.registry import Supports
+from rlkit.spaces import ActionCodec, Columns, ObservationCodec, Path
 
 
 @runtime_checkable
@@ -38,3 +45,32 @@ class Trainable(Protocol):
     def capture_report(self) -> dict[str, str]: ...
     def recipe(self) -> dict[str, Any]: ...
     def save(self, path: str | os.PathLike[str]) -> None: ...
+
+
+class Learning(Protocol):
+    """The members of `BasePolicy` that its Learner uses, beside hyperparameters."""
+
+    gradient_steps: int
+    rng: np.random.Generator
+    learning_noise: torch.Generator
+    actor: Actor
+    observation_codec: ObservationCodec
+    action_codec: ActionCodec
+
+    @property
+    def normalizers(self) -> list[tuple[Path, Normalizer]]: ...
+    def record_observations(self, obs: Columns) -> None: ...
+    def batch_spec(self) -> Spec: ...
+    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch: ...
+    def learn(self, batch: Batch) -> dict[str, Any]: ...
+    def post_process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> None: ...
+    def assess(self, view: View) -> dict[str, Any]: ...
+    def children(self) -> Iterator[torch.nn.Module]: ...
+    def new_step(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        generator: torch.Generator | None,
+        training: bool | None,
+    ) -> CapturedStep: ...
+    def __getattr__(self, hyperparameter: str) -> Any: ...

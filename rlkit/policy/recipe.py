@@ -12,7 +12,7 @@ from rlkit.checkpoint.classes import stored_name
 from rlkit.data.transforms import InputTransforms
 from rlkit.errors import CheckpointError
 from rlkit.policy.global_generators import seeded_globals
-from rlkit.policy.hyperparameters import without_effect
+from rlkit.policy.hyperparameters import Configured, without_effect
 from rlkit.policy.registry import algorithms
 from rlkit.policy.saved_defaults import saved_defaults
 from rlkit.redaction import holds_secret
@@ -34,14 +34,15 @@ def arguments_of(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-def fixed_settings(policy: Any) -> dict[str, Any]:
+def fixed_settings(policy: Configured) -> dict[str, Any]:
     """The hyperparameters that shaped a policy when it was built."""
     settings = policy.settings()
-    idle = without_effect(type(policy), settings, policy.action_space, policy.observation_space)
-    return {n: v for n, v in settings.items() if policy.hyperparameters[n].fixed and n not in idle}
+    unused = without_effect(type(policy), settings, policy.action_space, policy.observation_space)
+    fixed = [name for name, each in policy.hyperparameters.items() if each.fixed]
+    return {name: settings[name] for name in fixed if name not in unused}
 
 
-def check_built_as_saved(policy: Any, state: Mapping[str, Any]) -> None:
+def check_built_as_saved(policy: Configured, state: Mapping[str, Any]) -> None:
     """For a policy that the user has built with today's defaults, to load an older one into."""
     saved = {
         name: state.get(name, declared.former)
@@ -53,7 +54,7 @@ def check_built_as_saved(policy: Any, state: Mapping[str, Any]) -> None:
         raise ValueError(f"it was saved with other defaults. Build it with {', '.join(differing)}")
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, dict):
         return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
     if isinstance(value, tuple | list):
@@ -74,7 +75,7 @@ def describe(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def rebuild(recipe: Any, settings: Mapping[str, Any], /, **objects: Any) -> Any:
+def rebuild(recipe: object, settings: Mapping[str, Any], /, **objects: Any) -> Any:
     """A fresh policy to load into. `objects` fill its slots, and may set `device` and `capture`.
 
     `settings` are the saved policy's attributes, which take the place of today's defaults.

@@ -58,7 +58,11 @@ def _explained(leaf: ActionLeaf) -> str:
 
 
 def register(name: str) -> Callable[[C], C]:
-    """A class decorator that lets `rlkit.train`, the command line and checkpoints name a policy."""
+    """A class decorator that lets `rlkit.train`, the command line and checkpoints name a policy.
+
+    Raises:
+        ValueError: The name is not lower case, or another class has it.
+    """
 
     def add(cls: C) -> C:
         if not isinstance(name, str) or not name or name != name.lower():
@@ -84,11 +88,10 @@ def is_built_in(cls: type) -> bool:
     return issubclass(cls, tuple(ours))
 
 
-def check_actions(cls: Any, codec: ActionCodec) -> None:
-    refusal = cls.supports.refusal(codec)
-    if refusal:
-        able = [name for name, other in _ALGORITHMS.items() if not other.supports.refusal(codec)]
+def check_actions(name: str, supports: Supports, codec: ActionCodec) -> None:
+    if refusal := supports.refusal(codec):
+        able = [each for each, cls in _ALGORITHMS.items() if not cls.supports.refusal(codec)]
         raise UnsupportedSpaceError(
-            f"{cls.__name__} acts in {' or '.join(cls.supports.actions)} spaces, but {refusal}. "
+            f"{name} acts in {' or '.join(supports.actions)} spaces, but {refusal}. "
             f"Algorithms that take this space: {', '.join(sorted(able)) or 'none'}."
         )

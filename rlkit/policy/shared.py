@@ -1,5 +1,6 @@
 """Hyperparameters that many algorithms have. A class takes a group by naming it in `includes`."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,24 @@ from rlkit.nn.encoders import CNNS
 from rlkit.nn.mlp import ACTIVATIONS, ARCHITECTURES
 from rlkit.policy.hyperparameters import hyperparameter as declare
 
-__all__ = ["LEARNING", "NETWORK", "REPLAY", "REWARDS", "ROLLOUT"]
+__all__ = [
+    "ACTION_NOISE",
+    "ACTOR_CRITIC",
+    "CRITICS",
+    "CURIOSITY",
+    "DELAYED_ACTOR",
+    "ENTROPY",
+    "EVOLUTION",
+    "GAUSSIAN",
+    "LEARNING",
+    "NETWORK",
+    "ONE_PASS",
+    "Q_LEARNING",
+    "REPLAY",
+    "REWARDS",
+    "ROLLOUT",
+    "TARGETS",
+]
 
 NETWORK: dict[str, Any] = {
     "hidden": declare(
@@ -60,14 +78,14 @@ LEARNING: dict[str, Any] = {
 }
 
 # `update` divides `batch.rew` by the scale, and `act` multiplies values by it.
-REWARDS: dict[str, Any] = {
+REWARDS = {
     "scale_rewards": declare(
         True, "Learn in units of a typical reward", fixed=True, formerly=False
     ),
 }
 
 # Part of ROLLOUT and of REPLAY. `update` adds the bonus, so an algorithm need do nothing.
-CURIOSITY: dict[str, Any] = {
+CURIOSITY = {
     "curiosity": declare(
         None, "Also reward surprise", kind=str, choices=tuple(CURIOSITIES), fixed=True
     ),
@@ -76,26 +94,26 @@ CURIOSITY: dict[str, Any] = {
     "curiosity_hidden": declare((64,), "Their hidden layers", fixed=True, needs="curiosity"),
 }
 
-ROLLOUT: dict[str, Any] = {
+ROLLOUT = {
     "rollout_steps": declare(128, "Steps of each env between updates", low=1, fixed=True),
     "gae_lambda": declare(0.95, "From one-step (0) to Monte Carlo (1) advantages", high=1),
     **CURIOSITY,
 }
 
-GAUSSIAN: dict[str, Any] = {
+GAUSSIAN = {
     "log_std": declare(
         0.0, "Initial log spread of Box actions", low=-20, fixed=True, for_actions="Box"
     ),
 }
 
 # After LEARNING, for policy gradients that take one step on each rollout.
-ONE_PASS: dict[str, Any] = {
+ONE_PASS = {
     "batch_size": declare(None, "Transitions per gradient step; by default all", kind=int, low=1),
     **GAUSSIAN,
 }
 
 # In place of NETWORK and LEARNING, for search in weight space: no gradient flows through time.
-EVOLUTION: dict[str, Any] = {
+EVOLUTION = {
     **{name: each for name, each in NETWORK.items() if name != "sequence_length"},
     "normalize_obs": replace(NETWORK["normalize_obs"], default=True),
     "population_size": declare(32, "Episodes per update, in mirrored pairs", low=2, fixed=True),
@@ -117,7 +135,7 @@ REPLAY: dict[str, Any] = {
 }
 
 # In place of NETWORK, LEARNING and REPLAY, for the off-policy actor-critics.
-ACTOR_CRITIC: dict[str, Any] = {
+ACTOR_CRITIC = {
     **NETWORK,
     **LEARNING,
     **REPLAY,
@@ -127,16 +145,43 @@ ACTOR_CRITIC: dict[str, Any] = {
     "buffer_size": replace(REPLAY["buffer_size"], default=1_000_000),
 }
 
-TARGETS: dict[str, Any] = {
+TARGETS = {
     "tau": declare(0.005, "How far target networks move each time that they follow", high=1),
 }
 
-DELAYED_ACTOR: dict[str, Any] = {
+DELAYED_ACTOR = {
     "actor_every": declare(1, "Gradient steps of the critics for each of the actor", low=1),
 }
 
-# After LEARNING and REPLAY, for DQN and its relatives; see `rlkit.policy.families.q_learning`.
-Q_LEARNING: dict[str, Any] = {
+ACTION_NOISE = {
+    "action_noise": declare(0.1, "Spread of exploration, for actions scaled to [-1, 1]"),
+    "target_noise": declare(0.2, "Spread of the noise that smooths the target's action"),
+    "target_noise_clip": declare(0.5, "Bound on that noise", needs="target_noise"),
+}
+
+ENTROPY = {
+    "temperature": declare(1.0, "Weight of entropy; tuning learns a factor on it"),
+    "tune_temperature": declare(True, "Steer the entropy towards target_entropy"),
+    "target_entropy": declare(
+        None,
+        "By default -1 for each Box coordinate, or 0.4 of a uniform choice's",
+        kind=float,
+        low=-math.inf,
+        needs="tune_temperature",
+    ),
+}
+
+_LAYERS: dict[str, Any] = {"fixed": True, "unless": "network"}
+CRITICS = {
+    "num_critics": declare(2, "Independent Q-networks", low=1, fixed=True),
+    "critic_hidden": declare(None, "Their hidden layers; by default hidden", kind=tuple, **_LAYERS),
+    "critic_dropout": declare(0.0, "Share of their units that is dropped", high=0.99, **_LAYERS),
+    "critic_layer_norm": declare(False, "Layer normalisation before their activations", **_LAYERS),
+    **DELAYED_ACTOR,
+}
+
+# After LEARNING and REPLAY, for DQN and its relatives.
+Q_LEARNING = {
     **REWARDS,
     "lr": 1e-3,
     "max_grad_norm": 10.0,

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from rlkit.data import Collector, ReplayBuffer
+from rlkit.data import Collector, ReplayBuffer, Sampler
 from rlkit.env import make_envs
 from rlkit.policy import DQN, PPO, SAC
 from rlkit.testing import RandomEnv
@@ -40,6 +40,11 @@ def filled(policy, steps=16, **options):
     collector = collector_for(policy, **options)
     collector.collect(n_step=steps)
     return collector.buffer
+
+
+def sampled(policy, buffer):
+    """A batch of the kind that the policy learns from, and its slots."""
+    return Sampler(buffer, policy.batch_spec(), policy.learner.inputs).sample()
 
 
 def train(policy, rounds=3, collector=None):

@@ -11,7 +11,7 @@ import rlkit
 from rlkit.data import Batch
 from rlkit.nn.normalizer import Normalizer
 from rlkit.policy import A2C, DQN, PG, PPO, SAC, BasePolicy, shared
-from rlkit.policy.curiosity import add_bonus
+from rlkit.policy.curiosity import CuriosityBonus
 from rlkit.testing import ConstantRewardEnv, MazeEnv, policy_checks
 from test.policy.support import buffer_of, filled, make, weights
 
@@ -61,7 +61,8 @@ def test_no_one_step_stands_in_for_all_the_filler_rows_of_sequences():
     policy = make(DQN, Box(0, 9, (1,)), curiosity="rnd", curiosity_weight=1)
     policy.curious.surprise = lambda batch: batch.obs_next[:, 0]
     slots = np.array([0, 1, -1, -1, -1, -1])
-    metrics = add_bonus(policy, Batch(rew=np.zeros(6)), walk(0, 1, 3), slots)
+    bonus = CuriosityBonus(policy, policy.learner.steps, policy.learner.inputs)
+    metrics = bonus.add_to_sample(Batch(rew=np.zeros(6)), walk(0, 1, 3), slots, policy.batch_spec())
     assert metrics["curiosity_bonus"] == 2
 
 

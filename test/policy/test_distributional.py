@@ -10,9 +10,8 @@ import rlkit
 from rlkit.data import Batch
 from rlkit.policy import C51, IQN, QRDQN
 from rlkit.policy.algorithms.c51 import project
-from rlkit.policy.replay import priorities, sample_transitions
 from rlkit.testing import assert_close
-from test.policy.support import AS_GIVEN, buffer_of, filled, make, set_linear, tensors
+from test.policy.support import AS_GIVEN, buffer_of, filled, make, sampled, set_linear, tensors
 
 FAMILY = [C51, QRDQN, IQN]
 NUMBER = Box(-10, 10, (1,), np.float32)
@@ -35,7 +34,7 @@ def constant(cls, atoms, actions=None, observations=NUMBER, **settings):
 
 
 def sample(policy, row):
-    return tensors(sample_transitions(policy, buffer_of(row))[0])
+    return tensors(sampled(policy, buffer_of(row))[0])
 
 
 @pytest.mark.parametrize(
@@ -170,7 +169,7 @@ def test_it_learns_the_distribution_of_a_lottery_and_acts_on_its_mean(name, sett
 def test_a_row_without_weight_teaches_nothing(cls):
     def learnt(reward):
         policy = make(cls, NUMBER, Discrete(2))
-        batch = sample_transitions(policy, buffer_of(ROW))[0]
+        batch = sampled(policy, buffer_of(ROW))[0]
         batch.rew[0] = reward
         policy.learn(Batch({**vars(batch), "weight": np.arange(8.0)}))
         return policy.optimizer.first
@@ -182,9 +181,9 @@ def test_a_row_without_weight_teaches_nothing(cls):
 def test_workers_get_the_priority_of_a_gradient_step(cls):
     policy = make(cls, prioritized=True)
     buffer = filled(policy)
-    batch, slots = sample_transitions(policy, buffer)
+    batch, slots = sampled(policy, buffer)
     policy.learning_noise.manual_seed(0)
-    found = priorities(policy, buffer, slots)
+    found = policy.learner.priorities(buffer, slots)
     policy.learning_noise.manual_seed(0)
     assert_close(found, policy.learn(batch)["priority"], atol=1e-6)
 

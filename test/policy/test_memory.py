@@ -7,10 +7,8 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from rlkit.data import ReplayBuffer, VectorReplayBuffer
 from rlkit.policy import DQN, PPO
-from rlkit.policy.replay import sample_transitions
-from rlkit.policy.rollouts import read_rollout
 from rlkit.testing import RandomEnv, assert_close
-from test.policy.support import VECTOR, collector_for, filled, make, tensors, train
+from test.policy.support import VECTOR, collector_for, filled, make, sampled, tensors, train
 
 MIXED = Dict(vector=VECTOR, task=Discrete(3, start=1), image=Box(0, 255, (5, 6, 2), np.uint8))
 PREVIOUS = {"previous_action": True, "previous_reward": True}
@@ -60,7 +58,7 @@ def test_the_first_ppo_ratio_is_one_in_rollouts_that_start_mid_episode(inputs):
 def test_ppo_advantages_use_the_values_of_step_by_step_acting(inputs):
     policy = make(PPO, MIXED, gamma=0.5, gae_lambda=0, rollout_steps=20, **inputs)
     buffer = filled(policy, 40)
-    batch, slots = read_rollout(policy, buffer)
+    batch, slots = sampled(policy, buffer)
     now, following = replay(policy, buffer)
     expected = [
         buffer.rew[s] + 0.5 * following[s].value * ~buffer.terminated[s] - now[s].value
@@ -93,7 +91,7 @@ def test_replayed_values_and_targets_equal_step_by_step_acting(settings):
                 break
         return total + 0.5 ** (step + 1) * following[last].value * ~buffer.terminated[last]
 
-    batch, slots = sample_transitions(policy, buffer)
+    batch, slots = sampled(policy, buffer)
     view, real = tensors(batch), slots >= 0
     values = policy.actor(view).scores.amax((1, 2))
     assert_close(values[real], [now[slot].value for slot in slots[real]], atol=1e-5)
@@ -117,7 +115,7 @@ def test_replayed_sequences_count_every_step_equally(length, burn_in, n_step):
         for step in range(steps):
             buffer.add({**row, "terminated": ends and step == steps - 1})
     settings = {"sequence_length": length, "burn_in": burn_in, "n_step": n_step}
-    batch, slots = sample_transitions(make(DQN, memory="gru", batch_size=16, **settings), buffer)
+    batch, slots = sampled(make(DQN, memory="gru", batch_size=16, **settings), buffer)
     assert_close(np.bincount(slots[slots >= 0], batch.weight[slots >= 0]), [length] * 50)
 
 
@@ -126,7 +124,7 @@ def test_burn_in_refreshes_a_state_that_old_weights_made(burn_in, mended):
     settings = {"memory": "gru", "sequence_length": 2, "burn_in": burn_in, "batch_size": 64}
     buffer, policy = filled(make(DQN, MIXED, **settings), 40), make(DQN, MIXED, seed=1, **settings)
     now, _ = replay(policy, buffer)
-    batch, slots = sample_transitions(policy, buffer)
+    batch, slots = sampled(policy, buffer)
     values = policy.actor(tensors(batch)).scores.amax((1, 2)).detach()[slots >= 0]
     assert np.allclose(values, [now[s].value for s in slots[slots >= 0]], atol=1e-5) == mended
 

@@ -11,10 +11,9 @@ from torch import nn
 
 import rlkit
 from rlkit.capture import step as capture_step
-from rlkit.data import Collector
+from rlkit.data import Collector, Mixture
 from rlkit.env import make_envs
 from rlkit.policy import DQN, PPO, SAC, algorithms
-from rlkit.policy.mixing import Mixture
 from rlkit.testing import assert_close
 from test.policy.support import CORE, VECTOR, filled, make, train, weights
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from rlkit.data import Batch, ReplayBuffer
+from rlkit.data import Batch, Mixture, ReplayBuffer
 from rlkit.policy import AWAC, BC, CQL, GAIL, IQL, TD3BC
-from rlkit.policy.mixing import Mixture
 from test.policy.support import set_linear
 
 OBS, BOX = Box(-9, 9, (1,)), Box(-1, 1, (1,))

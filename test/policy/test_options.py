@@ -9,10 +9,10 @@ from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 import rlkit
+from rlkit.data import Mixture
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.nn import PolicyHead
 from rlkit.policy import DDPG, DQN, ES, NPG, PPO, SAC, TD3BC, algorithms, shared
-from rlkit.policy.mixing import Mixture
 from rlkit.spaces import ActionCodec
 from rlkit.testing import BanditEnv, MazeEnv, RandomEnv, RecallEnv
 from test.policy.support import AS_GIVEN, CORE, TORQUE, VECTOR, collector_for, filled, make, weights

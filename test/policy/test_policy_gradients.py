@@ -14,8 +14,8 @@ from rlkit.env import make_envs
 from rlkit.errors import NonFiniteError
 from rlkit.policy import A2C, IMPALA, PG, PPO
 from rlkit.policy.algorithms.pg import monte_carlo_returns
-from rlkit.policy.rollouts import read_rollout, whole_rollout
 from rlkit.testing import RandomEnv, assert_close
+from test.policy.support import sampled
 
 OBS, ACTIONS, LOG_2 = Box(-9, 9, (1,)), Discrete(2), math.log(2)
 IN_ENV_UNITS = {"normalize_obs": False, "scale_rewards": False}
@@ -113,7 +113,7 @@ def test_a_policy_stores_log_probabilities_only_when_asked():
     policy = make(PPO)
     assert not collected(policy).buffer.has("policy")
     policy.stores_log_prob = True
-    batch, _ = read_rollout(policy, collected(policy).buffer)
+    batch, _ = sampled(policy, collected(policy).buffer)
     np.testing.assert_allclose(batch.log_prob, -LOG_2, atol=0.1)
 
 
@@ -130,9 +130,9 @@ def test_actions_of_unknown_probability_are_refused():
 @pytest.mark.parametrize("settings", [{}, {"memory": "lstm", "sequence_length": 4}])
 def test_a_padded_rollout_counts_each_row_once(settings):
     policy = make(A2C, **settings)
-    batch, _ = read_rollout(policy, collected(policy, steps=18).buffer)
+    batch, _ = sampled(policy, collected(policy, steps=18).buffer)
     batch.row = np.arange(18)
-    view = whole_rollout(policy, batch, "row")
+    view = policy.learner.whole(batch, "row")
     assert len(view["row"]) == 32
     np.testing.assert_allclose(np.bincount(view["row"], view["weight"]) / 32, [1 / 18] * 18)
 

@@ -6,8 +6,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 from rlkit.policy import PQN
-from rlkit.policy.rollouts import read_rollout
-from test.policy.support import buffer_of, make, set_linear
+from test.policy.support import buffer_of, make, sampled, set_linear
 
 
 def targets(gae_lambda, ending, **columns):
@@ -20,7 +19,7 @@ def targets(gae_lambda, ending, **columns):
     ]
     rows[-1].update(ending)
     buffer = buffer_of(*rows)
-    batch, slots = read_rollout(policy, buffer)
+    batch, slots = sampled(policy, buffer)
     return policy.process_fn(batch, buffer, slots).returns.tolist()
 
 

@@ -11,10 +11,8 @@ from rlkit.data import Batch, VectorReplayBuffer
 from rlkit.errors import NonFiniteError
 from rlkit.policy import DQN, PPO, SAC
 from rlkit.policy.losses import standardize, weighted_mean
-from rlkit.policy.replay import sample_transitions
-from rlkit.policy.rollouts import read_rollout
 from rlkit.testing import assert_close
-from test.policy.support import CORE, buffer_of, filled, make, set_linear, tensors, weights
+from test.policy.support import CORE, buffer_of, filled, make, sampled, set_linear, tensors, weights
 
 NUMBER = Box(-10, 10, (1,), np.float32)
 T = torch.tensor
@@ -29,7 +27,7 @@ def linear_dqn(weight, bias, observation_space=NUMBER, action_space=None, **sett
 
 
 def targets(policy, buffer):
-    batch, slots = sample_transitions(policy, buffer)
+    batch, slots = sampled(policy, buffer)
     return dict(zip(slots.tolist(), policy.td_target(tensors(batch)).tolist(), strict=True))
 
 
@@ -41,7 +39,7 @@ def observing_ppo(**settings):
 
 
 def processed(policy, buffer):
-    batch, slots = read_rollout(policy, buffer)
+    batch, slots = sampled(policy, buffer)
     return policy.process_fn(batch, buffer, slots)
 
 

@@ -12,8 +12,7 @@ from gymnasium.spaces import Box, Discrete
 from rlkit.data import Collector, VectorReplayBuffer
 from rlkit.env import make_envs
 from rlkit.nn.deterministic import Point
-from rlkit.policy import DDPG, DQN, PPO, TD3
-from rlkit.policy.replay import priorities
+from rlkit.policy import DDPG, DQN, SAC, TD3
 from rlkit.testing import RandomEnv, assert_close
 from test.policy.support import set_linear
 
@@ -45,7 +44,7 @@ def one_transition(terminated=False):
 )
 def test_critics_aim_at_the_lowest_target_value_of_the_target_action(cls, terminated, errors):
     policy, buffer = by_hand(cls, actor_every=1, **IN_ENV_UNITS), one_transition(terminated)
-    assert priorities(policy, buffer, np.array([0])) == pytest.approx(np.abs(errors).mean())
+    assert policy.learner.priorities(buffer, np.array([0])) == pytest.approx(np.abs(errors).mean())
     metrics = policy.update(buffer)
     assert metrics["critic_loss"] == pytest.approx(np.square(errors).sum())
     assert metrics["actor_loss"] == pytest.approx(-1.5)
@@ -62,7 +61,7 @@ def test_actor_and_targets_move_only_every_second_step():
 
 def test_target_noise_is_clipped():
     policy = by_hand(TD3, target_noise=1e4, target_noise_clip=0.25)
-    found = priorities(policy, one_transition(), np.zeros(32, np.int64))
+    found = policy.learner.priorities(one_transition(), np.zeros(32, np.int64))
     assert set(found.round(4).tolist()) == {1.75, 2.25}
 
 
@@ -99,7 +98,7 @@ def filled(cls, actions, **settings):
 def test_priorities_are_those_that_a_gradient_step_would_set(cls, actions, memory, monkeypatch):
     policy, buffer = filled(cls, actions, memory=memory, batch_size=16, **IN_ENV_UNITS)
     slots, before = buffer.sample_indices(0), copy.deepcopy(policy.state_dict())
-    found = dict(zip(slots.tolist(), priorities(policy, buffer, slots), strict=True))
+    found = dict(zip(slots.tolist(), policy.learner.priorities(buffer, slots), strict=True))
     assert_close(policy.state_dict(), before, atol=0, rtol=0)
     updates = []
     monkeypatch.setattr(buffer, "update_weight", lambda *arguments: updates.append(arguments))
@@ -110,5 +109,5 @@ def test_priorities_are_those_that_a_gradient_step_would_set(cls, actions, memor
 
 
 def test_an_algorithm_without_td_errors_has_no_priorities():
-    with pytest.raises(TypeError, match="PPO defines no td_error"):
-        priorities(PPO(BOX, OBS), one_transition(), np.array([0]))
+    with pytest.raises(TypeError, match="SAC defines no td_error"):
+        SAC(BOX, OBS).learner.priorities(one_transition(), np.array([0]))

@@ -13,7 +13,7 @@ import rlkit
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.reward_scale import RewardScale, summarize
 from rlkit.policy import A2C, C51, DQN, SAC
-from rlkit.policy.families.return_range import sampled_returns
+from rlkit.policy.algorithms.c51 import sampled_returns
 from rlkit.testing import RandomEnv
 from test.policy.support import buffer_of, filled, make, weights
 

@@ -5,29 +5,25 @@ default `gae_lambda` of 1 are the paper's n-step returns. A gradient can be comp
 the policy and applied by another, which is all that the asynchronous form adds.
 """
 
-from typing import Any
-
 import numpy as np
 from torch import Tensor
 
-from rlkit.data import Batch
+from rlkit.data import Batch, ReplayBuffer
 from rlkit.errors import NonFiniteError
-from rlkit.nn import Adam, ValueNetwork
-from rlkit.policy import shared, units
+from rlkit.nn import Adam, Distribution, PolicyHead, ValueNetwork, View
+from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import policy_gradients
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.learner import mean_metrics
-from rlkit.policy.losses import policy_gradient_loss, standardize
+from rlkit.policy.losses import advantages_and_returns, standardize, weighted_mean
 from rlkit.policy.registry import Supports, register
-from rlkit.policy.rollouts import assess_rollout, one_pass, read_rollout, whole_rollout
-from rlkit.policy.views import check_learnable
+from rlkit.policy.rollouts import RolloutLearner
 
 
 @register("a2c")
 class A2C(BasePolicy):
     """Advantage actor-critic: on-policy, for any action space."""
 
+    learner: RolloutLearner
     on_policy = True
     supports = Supports()
     includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.ONE_PASS)
@@ -42,16 +38,18 @@ class A2C(BasePolicy):
     normalize_advantage = hyperparameter(False, "Standardise the advantages of each rollout")
 
     def build(self) -> None:
-        self.actor, bodies = policy_gradients.make_actor(self)
+        self.actor, bodies = self.make_actor(
+            PolicyHead, orthogonal=True, log_std=self.log_std, gain=0.01
+        )
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
         self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critic(features).squeeze(1)
 
-    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
-        value, value_next, _ = assess_rollout(self, batch)
-        advantage, batch.returns = policy_gradients.advantages_and_returns(
+    def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
+        value, value_next, _ = self.learner.assess(batch)
+        advantage, batch.returns = advantages_and_returns(
             batch, value, value_next, self.gamma, self.gae_lambda
         )
         batch.advantage = standardize(advantage) if self.normalize_advantage else advantage
@@ -59,7 +57,7 @@ class A2C(BasePolicy):
 
     def actor_loss(self, log_prob: Tensor, advantage: Tensor) -> Tensor:
         """One value per sample."""
-        return policy_gradient_loss(log_prob, advantage)
+        return -log_prob * advantage
 
     def critic_loss(self, value: Tensor, returns: Tensor) -> Tensor:
         """Squared error, one value per sample."""
@@ -67,10 +65,17 @@ class A2C(BasePolicy):
 
     def differentiate(self, batch: Batch) -> dict[str, Tensor]:
         """The clipped `gradient`, and metrics."""
-        loss, metrics = policy_gradients.actor_critic_loss(self, batch)
+        features = self.actor.trunk(batch)
+        distribution = self.actor.distribution(features, batch)
+        log_prob, value = distribution.log_prob(batch.act), self.value(features, distribution)
+        actor_loss = weighted_mean(self.actor_loss(log_prob, batch.advantage), batch)
+        critic_loss = weighted_mean(self.critic_loss(value, batch.returns), batch)
+        entropy = weighted_mean(distribution.entropy(), batch)
+        loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
+        metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
         return {"gradient": self.optimizer.gradient(loss, self.max_grad_norm), **metrics}
 
-    def descend(self, batch: Any) -> None:
+    def descend(self, batch: View) -> None:
         self.optimizer.step(batch["gradient"], self.lr)
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
@@ -79,14 +84,11 @@ class A2C(BasePolicy):
         return metrics
 
     def learn(self, batch: Batch) -> dict[str, float]:
-        step = self.captured(self.gradient_step)
-        records = [step(part) for part in one_pass(self, batch, "advantage", "returns")]
-        self.gradient_steps += len(records)
-        return mean_metrics(records)
+        parts = self.learner.minibatches(batch, "advantage", "returns")
+        return self.learner.fit(self.gradient_step, parts)
 
-    def compute_gradient(self, buffer: Any) -> tuple[np.ndarray, dict[str, float]]:
+    def compute_gradient(self, buffer: ReplayBuffer) -> tuple[np.ndarray, dict[str, float]]:
         """The flat, clipped gradient for the rollout in `buffer`, and metrics. Nothing changes."""
-        check_learnable(self, buffer)
         if self.batch_size is not None:
             raise ValueError("batch_size has no effect on the gradient of a whole rollout.")
         if self.curiosity:
@@ -94,9 +96,7 @@ class A2C(BasePolicy):
                 "curiosity learns from transitions, which a gradient does not hold. Use update, "
                 "and in a run with workers, worker_gradients=False."
             )
-        batch, slots = read_rollout(self, buffer)
-        units.scale_rewards(self, batch, observe=False)
-        view = whole_rollout(self, self.process_fn(batch, buffer, slots), "advantage", "returns")
+        view = self.learner.whole(self.learner.preview(buffer), "advantage", "returns")
         metrics = self.captured(self.differentiate)(view)
         return metrics.pop("gradient"), metrics
 

@@ -4,8 +4,6 @@ The defaults are the paper's V2-t: a linear policy that starts at zero, an obser
 only the best directions. Beyond the paper: a bias, any action space, and `hidden` layers if wanted.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -48,7 +46,7 @@ class ARS(BasePolicy):
         return weights
 
     @torch.no_grad()
-    def gradient_step(self, batch: Any) -> dict[str, Tensor]:
+    def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
         weights = searched(self.actor).values()
         parts = batch.ascent.split([weight.numel() for weight in weights])
         for weight, part in zip(weights, parts, strict=True):

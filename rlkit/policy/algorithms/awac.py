@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, PolicyHead, QEnsemble, Target
+from rlkit.nn import Adam, Distribution, PolicyHead, QEnsemble, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import actor_critic
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import advantage_weighted_loss, weighted_mean
 from rlkit.policy.registry import Supports, register
@@ -39,16 +38,18 @@ class AWAC(BasePolicy):
         self.actor_optimizer = Adam(self, "actor.body", "actor.head")
         self.critic_optimizer = Adam(self, "actor.trunk", "critics")
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
-        act = actor_critic.bounded(self.critics, distribution.mode())
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
+        act = self.critics.clipped(distribution.mode())
         return self.critics(features, act).amin(0).squeeze(1)
 
     @torch.no_grad()
-    def expected_q(self, critics: Any, features: Tensor, distribution: Any) -> Tensor:
+    def expected_q(
+        self, critics: QEnsemble | Target, features: Tensor, distribution: Distribution
+    ) -> Tensor:
         """Under the actor: exact for a Discrete action, and from one sample for a Box."""
         if self.critics.discrete:
             return (distribution.outcomes()[1] * critics(features).amin(0)).sum(1)
-        act = actor_critic.bounded(self.critics, distribution.sample())
+        act = self.critics.clipped(distribution.sample())
         return critics(features, act).amin(0).squeeze(1)
 
     @torch.no_grad()
@@ -66,7 +67,7 @@ class AWAC(BasePolicy):
         return advantage_weighted_loss(log_prob, self.advantage_scale * advantage, self.max_weight)
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
-        features, act = self.actor.trunk(batch), actor_critic.bounded(self.critics, batch.act)
+        features, act = self.actor.trunk(batch), self.critics.clipped(batch.act)
         q, target = self.critics(features, act).squeeze(2), self.td_target(batch)
         critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
 

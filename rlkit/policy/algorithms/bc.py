@@ -13,7 +13,9 @@ from rlkit.nn import Adam, PolicyHead
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import weighted_mean
+from rlkit.policy.losses import (
+    weighted_mean,
+)
 from rlkit.policy.registry import Supports, register
 
 

@@ -13,18 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.data import Batch
-from rlkit.nn import Adam, Target
-from rlkit.nn.return_heads import CategoricalHead
-from rlkit.policy import shared, units
+from rlkit.data import Batch, ReplayBuffer, nstep_window
+from rlkit.nn import Adam, CategoricalHead, Target
+from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import q_learning
-from rlkit.policy.families.return_range import sampled_returns, widened
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import weighted_mean
+from rlkit.policy.losses import (
+    weighted_mean,
+)
 from rlkit.policy.registry import Supports, register
 
 _END: dict[str, Any] = {"kind": float, "low": -math.inf, "fixed": True}
+_LONGEST_WINDOW = 1000
 
 
 def project(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
@@ -40,10 +40,25 @@ def project(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
     return projected.scatter_add(-1, below + 1, upper)
 
 
+def sampled_returns(buffer: ReplayBuffer, slots: np.ndarray, gamma: float) -> np.ndarray:
+    """The discounted return from each slot. The mean of all stands in for a future that is cut."""
+    steps = min(round(4 / (1 - gamma)), _LONGEST_WINDOW) if gamma < 1 else _LONGEST_WINDOW
+    sums, discount, _ = nstep_window(buffer, slots[slots >= 0], gamma, steps)
+    sums, seen = sums.reshape(-1), (1 - discount).sum()
+    return sums + discount * sums.sum() / seen if seen else sums
+
+
+def widened(low: float, high: float, returns: np.ndarray) -> tuple[float, float]:
+    """Ends that hold `returns`. One that has to move leaves room, so that it moves seldom."""
+    least, most = float(returns.min()), float(returns.max())
+    return 1.5 * least if least < low else low, 1.5 * most if most > high else high
+
+
 @register("c51")
 class C51(BasePolicy):
     """Categorical Q-learning: DQN that learns the probabilities of a fixed set of returns."""
 
+    explores_with = "epsilon"
     supports = Supports(("Discrete", "MultiDiscrete"))
     includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING)
 
@@ -51,18 +66,13 @@ class C51(BasePolicy):
     v_min = hyperparameter(None, "The lowest of them; by default it follows the data", **_END)
     v_max = hyperparameter(None, "The highest of them; by default it follows the data", **_END)
 
-    explore = q_learning.explore
-    log_prob = q_learning.log_prob
-    value = q_learning.value
-    update_target = q_learning.update_target
-
     def build(self) -> None:
         low = min(self.v_max or 0, 0) - 1 if self.v_min is None else self.v_min
         high = max(low, 0) + 1 if self.v_max is None else self.v_max
         if low >= high:
             raise ValueError(f"v_min must be below v_max, but they are {low}, {high}.")
         if (self.v_min, self.v_max) != (None, None):
-            units.keep_env_units(self, "v_min and v_max are in the env's own units")
+            self.keep_env_units("v_min and v_max are in the env's own units")
         support = torch.linspace(low, high, self.num_atoms)
         self.actor, _ = self.make_actor(CategoricalHead, support=support, dueling=self.dueling)
         self.target = Target(self, "actor")
@@ -72,14 +82,14 @@ class C51(BasePolicy):
     def _support(self) -> Tensor:
         return cast(Tensor, self.actor.head.support)
 
-    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
+    def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
         """Widen the support, where it is not given, to hold the returns that the buffer shows."""
         if self.v_min is None or self.v_max is None:
             returns = batch.rew
             if buffer.relabels:  # such rewards are in no buffer, and may come at every step
                 returns = returns / max(1 - self.gamma, 1e-3)
             elif self.gradient_steps % self.target_every == 0:
-                sampled = sampled_returns(buffer, indices, self.gamma) / units.reward_unit(self)
+                sampled = sampled_returns(buffer, indices, self.gamma) / self.learner.reward_unit
                 returns = np.concatenate([returns, sampled])
             ends = self._support[:: self.num_atoms - 1].tolist()
             low, high = widened(ends[0], ends[1], returns)
@@ -93,7 +103,8 @@ class C51(BasePolicy):
     @torch.no_grad()
     def td_target(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns and their probabilities, both `[sample, atom]`, before the projection."""
-        following, best = q_learning.look_ahead(self, batch)
+        following = self.target(batch.next)
+        best = (self.actor(batch.next) if self.double else following).mode()
         returns = batch.rew.unsqueeze(1) + batch.discount.unsqueeze(1) * self._support
         return returns, following.atoms_of(best).softmax(-1).mean(1)
 
@@ -121,8 +132,13 @@ class C51(BasePolicy):
             "priority": errors.abs().mean(1),
         }
 
+    def update_target(self, batch: Batch) -> None:
+        self.target.follow()
+
     def learn(self, batch: Batch) -> dict[str, Any]:
-        metrics = q_learning.learn(self, batch)
+        metrics = self.captured(self.gradient_step)(batch)
+        if (self.gradient_steps + 1) % self.target_every == 0:
+            self.captured(self.update_target)({})
         if metrics.get("clipped", 0) > 0.5 and (self.v_min, self.v_max) != (None, None):
             warnings.warn(
                 f"Most of {type(self).__name__}'s targets lie outside v_min={self._support[0]:g} "

@@ -13,14 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, PolicyHead, QEnsemble, Target
-from rlkit.nn.distributions import Squashed
-from rlkit.nn.noise import uniform_like
+from rlkit.nn import Adam, Distribution, PolicyHead, QEnsemble, Squashed, Target, uniform_like
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import soft
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import weighted_mean
+from rlkit.policy.losses import temperature_loss, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 
@@ -30,14 +27,12 @@ class CQL(BasePolicy):
 
     needs_dataset = True
     supports = Supports(actions=("Box", "Discrete"), value_settings={"penalty_weight": 0.0})
-    includes = (shared.ACTOR_CRITIC, shared.TARGETS, soft.ENTROPY)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY)
 
     penalty_weight = hyperparameter(5.0, "How hard values of actions outside the data are lowered")
     penalty_samples = hyperparameter(
         10, "Uniform actions in the penalty, and as many of the actor's", low=1, for_actions="Box"
     )
-
-    alpha = soft.alpha
 
     def build(self) -> None:
         self.actor, bodies = self.make_actor(PolicyHead, squash=True)
@@ -48,7 +43,11 @@ class CQL(BasePolicy):
         self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor")
         self.critic_optimizer = Adam(self, "actor.trunk", "critics")
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
+    def alpha(self) -> Tensor:
+        """The weight of entropy: `temperature`, times the factor that tuning has learnt."""
+        return self.temperature * self.log_factor.detach().exp()
+
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critics(features, distribution.mode()).amin(0).squeeze(1)
 
     @torch.no_grad()
@@ -80,8 +79,8 @@ class CQL(BasePolicy):
         """One value per entry of `[sample, outcome]`."""
         return self.alpha() * log_prob - q
 
-    def temperature_loss(self, entropy: Tensor, distribution: Any) -> Tensor:
-        return soft.temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
+    def temperature_loss(self, entropy: Tensor, distribution: Distribution) -> Tensor:
+        return temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
         target, features = self.td_target(batch), self.actor.trunk(batch)
@@ -94,15 +93,20 @@ class CQL(BasePolicy):
         losses = self.actor_loss(self.critics(features.detach(), act).amin(0), log_prob)
         actor_loss = weighted_mean((probability * losses).sum(1), batch)
         entropy = -(probability * log_prob).sum(1)
+        loss = actor_loss
+        if self.tune_temperature:
+            loss = loss + weighted_mean(self.temperature_loss(entropy, distribution), batch)
 
         critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
-        metrics = soft.step_actor(self, batch, actor_loss, entropy, distribution)
+        self.actor_optimizer.minimize(loss, self.lr, self.max_grad_norm)
         self.critic_optimizer.step(critic_gradient, self.lr)
         self.target_trunk.follow(self.tau)
         self.target_critics.follow(self.tau)
         return {
             "critic_loss": critic_loss,
-            **metrics,
+            "actor_loss": actor_loss,
+            "entropy": entropy.mean(),
+            "temperature": self.alpha(),
             "penalty": (soft_maximum - q).mean(),
             "q": q.mean(),
             "priority": (q - target).abs().mean(0),

@@ -12,13 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, PolicyHead
-from rlkit.nn.renorm import renormalized, running_statistics
+from rlkit.nn import Adam, Distribution, PolicyHead, QEnsemble, renormalized, running_statistics
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import actor_critic, soft
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import weighted_mean
+from rlkit.policy.losses import temperature_loss, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 
@@ -26,22 +24,24 @@ from rlkit.policy.registry import Supports, register
 class CrossQ(BasePolicy):
     """Soft actor-critic without target networks: off-policy, for bounded Box actions."""
 
-    supports = Supports(actions=("Box",), masks=False, value_settings=soft.WITHOUT_ENTROPY)
-    includes = (shared.ACTOR_CRITIC, soft.ENTROPY, soft.CRITICS)
+    supports = Supports(
+        actions=("Box",),
+        masks=False,
+        value_settings={"temperature": 0.0, "tune_temperature": False},
+    )
+    includes = (shared.ACTOR_CRITIC, shared.ENTROPY, shared.CRITICS)
 
     lr = 1e-3
     actor_every = 3
     norm_momentum = hyperparameter(0.01, "A batch's share in the statistics", high=1, fixed=True)
     norm_warmup = hyperparameter(100_000, "Batches of plain batch normalisation", fixed=True)
 
-    alpha = soft.alpha
-    critic_step = actor_critic.critic_step
-    learn = actor_critic.learn
-
     def build(self) -> None:
         self.actor, bodies = self.make_actor(PolicyHead, squash=True)
-        self.critics = soft.make_critics(self, bodies)
-        size, norm = self.actor.trunk.size, (self.norm_momentum, self.norm_warmup)
+        bodies = bodies.varied(self.critic_hidden, self.critic_dropout, self.critic_layer_norm)
+        size = self.actor.trunk.size
+        self.critics = QEnsemble(size, self.action_codec, bodies, self.num_critics)
+        norm = self.norm_momentum, self.norm_warmup
         self.actor.body = renormalized(self.actor.body, size, *norm)
         for critic in self.critics.members:
             critic.body = renormalized(critic.get_submodule("body"), self.critics.inputs, *norm)
@@ -50,7 +50,11 @@ class CrossQ(BasePolicy):
         self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor", betas=betas)
         self.critic_optimizer = Adam(self, "actor.trunk", "critics", betas=betas)
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
+    def alpha(self) -> Tensor:
+        """The weight of entropy: `temperature`, times the factor that tuning has learnt."""
+        return self.temperature * self.log_factor.detach().exp()
+
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critics(features, distribution.mode()).amin(0).squeeze(1)
 
     def values_and_target(self, batch: Batch, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,8 +76,8 @@ class CrossQ(BasePolicy):
         """One value per sample."""
         return self.alpha() * log_prob - q
 
-    def temperature_loss(self, entropy: Tensor, distribution: Any) -> Tensor:
-        return soft.temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
+    def temperature_loss(self, entropy: Tensor, distribution: Distribution) -> Tensor:
+        return temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
 
     def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
         features = self.actor.trunk(batch)
@@ -94,4 +98,15 @@ class CrossQ(BasePolicy):
         with running_statistics():
             q = self.critics(features, act).amin(0).squeeze(1)
         actor_loss = weighted_mean(self.actor_loss(q, -entropy), batch)
-        return soft.step_actor(self, batch, actor_loss, entropy, distribution)
+        loss = actor_loss
+        if self.tune_temperature:
+            loss = loss + weighted_mean(self.temperature_loss(entropy, distribution), batch)
+        self.actor_optimizer.minimize(loss, self.lr, self.max_grad_norm)
+        return {"actor_loss": actor_loss, "entropy": entropy.mean(), "temperature": self.alpha()}
+
+    def critic_step(self, batch: Batch) -> dict[str, Tensor]:
+        return self.gradient_step(batch, with_actor=False)
+
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        actor_is_due = (self.gradient_steps + 1) % self.actor_every == 0
+        return self.captured(self.gradient_step if actor_is_due else self.critic_step)(batch)

@@ -5,15 +5,23 @@ dueling head, noisy layers, n-step returns and prioritised replay. A MultiDiscre
 branch of Q-values for each choice, and all branches share one target (Tavakoli et al. 2018).
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, QHead, Target
+from rlkit.nn import (
+    Adam,
+    QHead,
+    Target,
+)
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import q_learning
-from rlkit.policy.losses import huber, weighted_mean
+from rlkit.policy.losses import (
+    huber,
+    weighted_mean,
+)
 from rlkit.policy.registry import Supports, register
 
 
@@ -21,14 +29,9 @@ from rlkit.policy.registry import Supports, register
 class DQN(BasePolicy):
     """Deep Q-learning: off-policy, for Discrete and MultiDiscrete actions."""
 
+    explores_with = "epsilon"
     supports = Supports(actions=("Discrete", "MultiDiscrete"))
     includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING)
-
-    explore = q_learning.explore
-    log_prob = q_learning.log_prob
-    value = q_learning.value
-    update_target = q_learning.update_target
-    learn = q_learning.learn
 
     def build(self) -> None:
         self.actor, _ = self.make_actor(QHead, dueling=self.dueling)
@@ -37,7 +40,8 @@ class DQN(BasePolicy):
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
-        following, best = q_learning.look_ahead(self, batch)
+        following = self.target(batch.next)
+        best = (self.actor(batch.next) if self.double else following).mode()
         # `discount` is 0 after a termination only: a truncated episode still has a future.
         return batch.rew + batch.discount * following.of(best).mean(1)
 
@@ -55,3 +59,12 @@ class DQN(BasePolicy):
         loss = weighted_mean(self.td_loss(error).mean(1), batch)
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
         return {"loss": loss, "q": weighted_mean(q.mean(1), batch), "priority": error.abs().mean(1)}
+
+    def update_target(self, batch: Batch) -> None:
+        self.target.follow()
+
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        metrics = self.captured(self.gradient_step)(batch)
+        if (self.gradient_steps + 1) % self.target_every == 0:
+            self.captured(self.update_target)({})
+        return metrics

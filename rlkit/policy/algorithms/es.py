@@ -5,8 +5,6 @@ not from a shared table, members act deterministically, and a running observatio
 place of virtual batch normalisation.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -50,7 +48,7 @@ class ES(BasePolicy):
         ranks = centered_ranks(returns)
         return (ranks[:, 0] - ranks[:, 1]) / returns.size
 
-    def gradient_step(self, batch: Any) -> dict[str, Tensor]:
+    def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
         weights = torch.cat([weight.reshape(-1) for weight in searched(self.actor).values()])
         # A surrogate: its gradient is the decay, less the estimated direction of ascent.
         loss = (weights * (0.5 * self.weight_decay * weights - batch.ascent)).sum()

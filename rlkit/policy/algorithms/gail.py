@@ -5,34 +5,26 @@ reward. The policy learns by PPO's clipped objective, where the paper uses TRPO.
 has encoders of its own, and sees one observation and its action.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rlkit.data import Batch
-from rlkit.nn import Adam, ValueNetwork
-from rlkit.nn.discriminator import Discriminator
-from rlkit.nn.normalizer import Normalizer
-from rlkit.policy import shared, units
-from rlkit.policy.acting.step import as_columns, readable
+from rlkit.data import Batch, Mixture, ReplayBuffer
+from rlkit.nn import Adam, Discriminator, Distribution, Normalizer, PolicyHead, ValueNetwork, View
+from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import policy_gradients
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.learner import mean_metrics
-from rlkit.policy.losses import standardize
-from rlkit.policy.mixing import Mixture
+from rlkit.policy.losses import advantages_and_returns, mean_metrics, standardize
 from rlkit.policy.registry import Supports, register
-from rlkit.policy.rollouts import assess_rollout, in_chunks, minibatches
-from rlkit.spaces import take
+from rlkit.policy.rollouts import RolloutLearner
 
 
 @register("gail")
 class GAIL(BasePolicy):
     """Adversarial imitation: on-policy, from demonstrations and an env, for any action space."""
 
+    learner: RolloutLearner
     on_policy = needs_dataset = corrects_lag = True
     supports = Supports(value_settings={"imitation_weight": 0.0, "reward_weight": 1.0})
     includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN)
@@ -50,15 +42,17 @@ class GAIL(BasePolicy):
 
     def build(self) -> None:
         if not self.reward_weight:
-            units.keep_env_units(self, "with reward_weight=0 the env's reward is not used")
-        self.actor, bodies = policy_gradients.make_actor(self)
+            self.keep_env_units("with reward_weight=0 the env's reward is not used")
+        self.actor, bodies = self.make_actor(
+            PolicyHead, orthogonal=True, log_std=self.log_std, gain=0.01
+        )
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
         self.discriminator = Discriminator(self.observation_codec, self.action_codec, bodies)
         self.return_statistics = Normalizer()
         self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
         self.discriminator_optimizer = Adam(self, "discriminator")
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critic(features).squeeze(1) * self.return_statistics.root_mean_square()
 
     def discriminator_loss(self, own: Tensor, shown: Tensor) -> Tensor:
@@ -85,33 +79,32 @@ class GAIL(BasePolicy):
     def judge(self, batch: Batch) -> dict[str, Tensor]:
         return {"reward": self.imitation_reward(self.discriminator(batch))}
 
-    def update(self, buffer: Any) -> dict[str, float]:
-        if not isinstance(buffer, Mixture):
-            raise ValueError("GAIL needs demonstrations. Train it with a dataset.")
+    def update(self, buffer: object) -> dict[str, float]:
+        if not isinstance(buffer, Mixture) or buffer.own is None:
+            raise ValueError("GAIL needs demonstrations and an env. Train it with a dataset.")
 
-        def sample(source: Any) -> dict[str, Any]:
+        def sample(source: ReplayBuffer) -> View:
             slots = source.sample_indices(self.batch_size)
-            obs = readable(self, source.gather(slots, "obs"))
-            obs = take(obs, np.s_[:, -1]) if source.stack_num > 1 else obs
+            obs = self.learner.inputs.frames(source, slots)
             return {"obs": obs, "act": source.gather(slots, "act")}
 
         step, records = self.captured(self.discriminator_step), []
         for number in range(self.discriminator_steps):
             pair = {"own": sample(buffer.own), "shown": sample(buffer.dataset)}
             if not number:
-                self.discriminator.observe(pair["own"]["obs"], pair["shown"]["obs"])
+                self.discriminator.observe(*pair.values())
             records.append(step(pair))
         return mean_metrics(records) | super().update(buffer.own)
 
-    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
-        pairs = {"obs": as_columns(batch.obs), "act": as_columns(batch.act)}
-        batch.imitation = in_chunks(self, self.judge, pairs, len(indices))["reward"]
-        of_env = buffer.gather(indices, "rew").reshape(-1) / units.reward_unit(self)
+    def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
+        pairs = {"obs": batch.obs, "act": batch.act}
+        batch.imitation = self.learner.evaluate(self.judge, pairs)["reward"]
+        of_env = buffer.gather(indices, "rew").reshape(-1) / self.learner.reward_unit
         bonus = batch.rew - of_env  # for curiosity, if that is on
         batch.rew = self.imitation_weight * batch.imitation + self.reward_weight * of_env + bonus
-        value, value_next, log_prob = assess_rollout(self, batch)
+        value, value_next, log_prob = self.learner.assess(batch)
         batch.log_prob = batch.get("log_prob", log_prob)  # stored, if other weights may have acted
-        batch.advantage, batch.returns = policy_gradients.advantages_and_returns(
+        batch.advantage, batch.returns = advantages_and_returns(
             batch, value, value_next, self.gamma, self.gae_lambda
         )
         return batch
@@ -132,11 +125,7 @@ class GAIL(BasePolicy):
     def learn(self, batch: Batch) -> dict[str, float]:
         self.return_statistics.record(batch.returns)
         self.return_statistics.merge()
-        step = self.captured(self.gradient_step)
-        records = [
-            step(minibatch)
-            for _ in range(self.epochs)
-            for minibatch in minibatches(self, batch, "log_prob", "advantage", "returns")
-        ]
-        self.gradient_steps += len(records)
-        return {**mean_metrics(records), "imitation_reward": float(batch.imitation.mean())}
+        columns = "log_prob", "advantage", "returns"
+        parts = self.learner.minibatches(batch, *columns, epochs=self.epochs)
+        metrics = self.learner.fit(self.gradient_step, parts)
+        return {**metrics, "imitation_reward": float(batch.imitation.mean())}

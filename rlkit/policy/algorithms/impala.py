@@ -5,29 +5,24 @@ there is none, except between the `epochs` over a rollout. Beyond the paper: Ada
 RMSProp, and losses that are means, not sums.
 """
 
-from typing import Any
-
 from torch import Tensor
 
-from rlkit.data import Batch
-from rlkit.data.vtrace import vtrace
-from rlkit.nn import Adam, ValueNetwork
+from rlkit.data import Batch, vtrace
+from rlkit.nn import Adam, Distribution, PolicyHead, ValueNetwork
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import policy_gradients
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.learner import mean_metrics
-from rlkit.policy.losses import policy_gradient_loss, standardize
+from rlkit.policy.losses import mean_metrics, standardize, weighted_mean
 from rlkit.policy.registry import Supports, register
-from rlkit.policy.rollouts import assess_rollout, one_pass
+from rlkit.policy.rollouts import RolloutLearner
 
 
 @register("impala")
 class IMPALA(BasePolicy):
     """Importance-weighted actor-critic: for any action space, and for rollouts that are stale."""
 
-    on_policy = True
-    stores_log_prob = corrects_lag = True
+    learner: RolloutLearner
+    on_policy = stores_log_prob = corrects_lag = True
     supports = Supports()
     includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.ONE_PASS)
 
@@ -44,16 +39,18 @@ class IMPALA(BasePolicy):
     normalize_advantage = hyperparameter(False, "Standardise the advantages of each rollout")
 
     def build(self) -> None:
-        self.actor, bodies = policy_gradients.make_actor(self)
+        self.actor, bodies = self.make_actor(
+            PolicyHead, orthogonal=True, log_std=self.log_std, gain=0.01
+        )
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
         self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critic(features).squeeze(1)
 
     def estimate_advantages(self, batch: Batch) -> dict[str, float]:
         """Set `returns` and `advantage` for the present weights, and measure the lag."""
-        value, value_next, log_prob = assess_rollout(self, batch)
+        value, value_next, log_prob = self.learner.assess(batch)
         log_ratio = log_prob - batch.log_prob
         batch.returns, advantage = vtrace(
             *(batch.rew, value, value_next, batch.terminated, batch.end, log_ratio, self.gamma),
@@ -66,14 +63,21 @@ class IMPALA(BasePolicy):
 
     def actor_loss(self, log_prob: Tensor, advantage: Tensor) -> Tensor:
         """One value per sample. The advantage already carries the clipped ratio."""
-        return policy_gradient_loss(log_prob, advantage)
+        return -log_prob * advantage
 
     def critic_loss(self, value: Tensor, returns: Tensor) -> Tensor:
         """Squared error, one value per sample."""
         return (value - returns).square()
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
-        loss, metrics = policy_gradients.actor_critic_loss(self, batch)
+        features = self.actor.trunk(batch)
+        distribution = self.actor.distribution(features, batch)
+        log_prob, value = distribution.log_prob(batch.act), self.value(features, distribution)
+        actor_loss = weighted_mean(self.actor_loss(log_prob, batch.advantage), batch)
+        critic_loss = weighted_mean(self.critic_loss(value, batch.returns), batch)
+        entropy = weighted_mean(distribution.entropy(), batch)
+        loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
+        metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
         return metrics
 
@@ -83,9 +87,9 @@ class IMPALA(BasePolicy):
                 "IMPALA needs each action's log-probability at the time of acting, but the buffer "
                 "has no column policy.log_prob. Collect with this policy, in training mode."
             )
-        step, records = self.captured(self.gradient_step), []
+        records = []
         for _ in range(self.epochs):
             lag = self.estimate_advantages(batch)
-            records += [step(part) | lag for part in one_pass(self, batch, "advantage", "returns")]
-        self.gradient_steps += len(records)
+            parts = self.learner.minibatches(batch, "advantage", "returns")
+            records.append(self.learner.fit(self.gradient_step, parts) | lag)
         return mean_metrics(records)

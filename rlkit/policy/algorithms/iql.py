@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, PolicyHead, QEnsemble, Target, ValueNetwork
+from rlkit.nn import Adam, Distribution, PolicyHead, QEnsemble, Target, ValueNetwork
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import actor_critic
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import advantage_weighted_loss, weighted_mean
 from rlkit.policy.registry import Supports, register
@@ -41,7 +40,7 @@ class IQL(BasePolicy):
         self.actor_optimizer = Adam(self, "actor.body", "actor.head")
         self.critic_optimizer = Adam(self, "actor.trunk", "critics", "state_value")
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.state_value(features).squeeze(1)
 
     @torch.no_grad()
@@ -62,7 +61,7 @@ class IQL(BasePolicy):
         return advantage_weighted_loss(log_prob, self.advantage_scale * advantage, self.max_weight)
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
-        features, act = self.actor.trunk(batch), actor_critic.bounded(self.critics, batch.act)
+        features, act = self.actor.trunk(batch), self.critics.clipped(batch.act)
         q, target = self.critics(features, act).squeeze(2), self.td_target(batch)
         value = self.state_value(features).squeeze(1)
         advantage = self.target_critics(features, act).amin(0).squeeze(1) - value

@@ -5,18 +5,26 @@ action is deterministic. The embedding of a fraction multiplies the last hidden 
 is the mean over quantiles. Further hyperparameters and MultiDiscrete actions are as in QR-DQN.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, Target
-from rlkit.nn.noise import uniform_like
-from rlkit.nn.return_heads import ImplicitHead
+from rlkit.nn import (
+    Adam,
+    ImplicitHead,
+    Target,
+    uniform_like,
+)
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import q_learning
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import quantile_huber_loss, quantile_midpoints, weighted_mean
+from rlkit.policy.losses import (
+    quantile_huber_loss,
+    quantile_midpoints,
+    weighted_mean,
+)
 from rlkit.policy.registry import Supports, register
 
 
@@ -24,6 +32,7 @@ from rlkit.policy.registry import Supports, register
 class IQN(BasePolicy):
     """Implicit quantile networks: DQN that learns the whole quantile function of the return."""
 
+    explores_with = "epsilon"
     supports = Supports(actions=("Discrete", "MultiDiscrete"))
     includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING)
 
@@ -31,12 +40,6 @@ class IQN(BasePolicy):
     acting_quantiles = hyperparameter(32, "Fractions behind a Q-value", low=1, fixed=True)
     num_cosines = hyperparameter(64, "Cosines that encode a fraction", low=2, fixed=True)
     kappa = hyperparameter(1.0, "Errors below this are squared in the loss", low=1e-6)
-
-    explore = q_learning.explore
-    log_prob = q_learning.log_prob
-    value = q_learning.value
-    update_target = q_learning.update_target
-    learn = q_learning.learn
 
     def build(self) -> None:
         grid = quantile_midpoints(torch.empty(self.acting_quantiles))
@@ -53,7 +56,8 @@ class IQN(BasePolicy):
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
         """Samples of the return, `[sample, quantile]`."""
-        following, best = q_learning.look_ahead(self, batch)
+        following = self.target(batch.next)
+        best = (self.actor(batch.next) if self.double else following).mode()
         future = following.quantiles_of(best, self.draw_fractions(batch)).mean(1)
         return batch.rew.unsqueeze(1) + batch.discount.unsqueeze(1) * future
 
@@ -75,3 +79,12 @@ class IQN(BasePolicy):
         loss = weighted_mean(errors, batch)
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
         return {"loss": loss, "q": weighted_mean(quantiles.mean((1, 2)), batch), "priority": errors}
+
+    def update_target(self, batch: Batch) -> None:
+        self.target.follow()
+
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        metrics = self.captured(self.gradient_step)(batch)
+        if (self.gradient_steps + 1) % self.target_every == 0:
+            self.captured(self.update_target)({})
+        return metrics

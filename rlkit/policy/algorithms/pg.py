@@ -5,22 +5,17 @@ future of an episode that a time limit or the rollout's end has cut short. With
 `whole_episodes=True` a rollout cuts none.
 """
 
-from typing import Any
-
 import numpy as np
 from torch import Tensor
 
-from rlkit.data import Batch
-from rlkit.data.returns import gae
-from rlkit.nn import Adam
+from rlkit.data import Batch, ReplayBuffer, gae
+from rlkit.nn import Adam, PolicyHead
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import policy_gradients
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.learner import mean_metrics
-from rlkit.policy.losses import policy_gradient_loss, standardize, weighted_mean
+from rlkit.policy.losses import standardize, weighted_mean
 from rlkit.policy.registry import Supports, register
-from rlkit.policy.rollouts import one_pass
+from rlkit.policy.rollouts import RolloutLearner
 
 
 def monte_carlo_returns(
@@ -40,6 +35,7 @@ def monte_carlo_returns(
 class PG(BasePolicy):
     """Policy gradient: on-policy, for any action space."""
 
+    learner: RolloutLearner
     on_policy = True
     supports = Supports(values=False)
     includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ONE_PASS, shared.CURIOSITY)
@@ -52,10 +48,12 @@ class PG(BasePolicy):
     bootstrap = hyperparameter(True, "An episode that is cut short goes on with the mean return")
 
     def build(self) -> None:
-        self.actor, _ = policy_gradients.make_actor(self)
+        self.actor, _ = self.make_actor(
+            PolicyHead, orthogonal=True, log_std=self.log_std, gain=0.01
+        )
         self.optimizer = Adam(self, "actor", eps=1e-5)
 
-    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
+    def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
         batch.returns = returns = monte_carlo_returns(
             batch.rew, batch.terminated, batch.end, self.gamma, self.bootstrap
         )
@@ -64,7 +62,7 @@ class PG(BasePolicy):
 
     def actor_loss(self, log_prob: Tensor, advantage: Tensor) -> Tensor:
         """One value per sample."""
-        return policy_gradient_loss(log_prob, advantage)
+        return -log_prob * advantage
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
         distribution = self.actor(batch)
@@ -76,7 +74,4 @@ class PG(BasePolicy):
         return {"actor_loss": actor_loss, "entropy": entropy}
 
     def learn(self, batch: Batch) -> dict[str, float]:
-        step = self.captured(self.gradient_step)
-        records = [step(part) for part in one_pass(self, batch, "advantage")]
-        self.gradient_steps += len(records)
-        return mean_metrics(records)
+        return self.learner.fit(self.gradient_step, self.learner.minibatches(batch, "advantage"))

@@ -5,32 +5,30 @@ advantages recomputed in each epoch (Andrychowicz et al. 2021), an early stop on
 and a critic that reads the global state of an env with many agents (MAPPO, Yu et al. 2022).
 """
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.data import Batch
-from rlkit.nn import Adam
-from rlkit.nn.normalizer import Normalizer
+from rlkit.data import Batch, ReplayBuffer
+from rlkit.nn import Adam, CentralCritic, Distribution, Normalizer, PolicyHead, ValueNetwork, View
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import policy_gradients
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.learner import mean_metrics
-from rlkit.policy.losses import standardize
-from rlkit.policy.networks import make_critic
+from rlkit.policy.losses import advantages_and_returns, standardize
 from rlkit.policy.registry import Supports, register
-from rlkit.policy.rollouts import assess_rollout, minibatches
+from rlkit.policy.rollouts import RolloutLearner
 
 
 @register("ppo")
 class PPO(BasePolicy):
     """Proximal policy optimisation: on-policy, for any action space."""
 
-    on_policy = True
-    corrects_lag = True
+    learner: RolloutLearner
+    on_policy = corrects_lag = True
     supports = Supports()
     includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN)
 
@@ -54,26 +52,32 @@ class PPO(BasePolicy):
     state_space = hyperparameter(None, "Of that state; a run fills it in", needs="central_critic")
 
     def build(self) -> None:
-        self.actor, bodies = policy_gradients.make_actor(self)
-        self.critic: Any = make_critic(self, bodies)
+        self.actor, bodies = self.make_actor(
+            PolicyHead, orthogonal=True, log_std=self.log_std, gain=0.01
+        )
+        size = self.actor.trunk.size
+        if self.central_critic:
+            self.critic: Any = CentralCritic(size, bodies, self.state_space, self.normalize_obs)
+        else:
+            self.critic = ValueNetwork(size, bodies)
         self.return_statistics = Normalizer()
         self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critic(features).squeeze(1) * self.return_statistics.root_mean_square()
 
-    def critic_input(self, features: Tensor, view: Any) -> Any:
+    def critic_input(self, features: Tensor, view: View) -> Tensor | None:
         return self.critic.join(features, view) if self.central_critic else features
 
-    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
-        value, value_next, log_prob = assess_rollout(self, batch)
+    def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
+        value, value_next, log_prob = self.learner.assess(batch)
         batch.log_prob = batch.get("log_prob", log_prob)  # stored, if other weights may have acted
         self.estimate_advantages(batch, value, value_next)
         batch.value = value / float(self.return_statistics.root_mean_square())
         return batch
 
     def estimate_advantages(self, batch: Batch, value: np.ndarray, value_next: np.ndarray) -> None:
-        batch.advantage, batch.returns = policy_gradients.advantages_and_returns(
+        batch.advantage, batch.returns = advantages_and_returns(
             batch, value, value_next, self.gamma, self.gae_lambda
         )
 
@@ -117,23 +121,20 @@ class PPO(BasePolicy):
             "clip_fraction": ((ratio - 1).abs() > self.clip).float().mean(),
         }
 
+    def passes(self, batch: Batch) -> Iterator[View]:
+        """The minibatches of all epochs."""
+        for epoch in range(self.epochs):
+            if epoch and self.recompute_advantage:
+                self.estimate_advantages(batch, *self.learner.assess(batch)[:2])
+            yield from self.learner.minibatches(batch, "log_prob", "value", "advantage", "returns")
+
     def learn(self, batch: Batch) -> dict[str, float]:
         if self.normalize_returns:
             self.return_statistics.record(batch.returns)
             self.return_statistics.merge()
-        step, records = self.captured(self.gradient_step), []
-        for epoch in range(self.epochs):
-            if epoch and self.recompute_advantage:
-                self.estimate_advantages(batch, *assess_rollout(self, batch)[:2])
-            columns = ("log_prob", "value", "advantage", "returns")
-            for number, minibatch in enumerate(minibatches(self, batch, *columns)):
-                records.append(step(minibatch, unchanged=number > 0))
-                if self.target_kl is not None and records[-1]["kl"] > 1.5 * self.target_kl:
-                    break
-            else:
-                continue
-            break
-        if self.central_critic:
-            self.critic.observe(batch.global_state)
-        self.gradient_steps += len(records)
-        return mean_metrics(records)
+        limit = math.inf if self.target_kl is None else 1.5 * self.target_kl
+        parts = self.passes(batch)
+        metrics = self.learner.fit(self.gradient_step, parts, until=lambda last: last["kl"] > limit)
+        if self.central_critic:  # only now, so that all of an update sees the same inputs
+            self.critic.observe(batch)
+        return metrics

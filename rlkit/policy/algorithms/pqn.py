@@ -5,21 +5,16 @@ normalisation keeps it stable. Beyond the paper: Adam in place of RAdam, and `no
 place of a batch norm on the input. A MultiDiscrete action has a branch of Q-values for each choice.
 """
 
-from typing import Any
-
 import numpy as np
 from torch import Tensor, nn
 
-from rlkit.data import Batch
-from rlkit.data.returns import gae
+from rlkit.data import Batch, ReplayBuffer, gae
 from rlkit.nn import Adam, QHead
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import q_learning
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.learner import mean_metrics
 from rlkit.policy.registry import Supports, register
-from rlkit.policy.rollouts import assess_rollout, minibatches
+from rlkit.policy.rollouts import RolloutLearner
 
 
 def add_layer_norms(network: nn.Module) -> None:
@@ -37,7 +32,9 @@ def add_layer_norms(network: nn.Module) -> None:
 class PQN(BasePolicy):
     """Parallelised Q-network: on-policy Q-learning, for Discrete and MultiDiscrete actions."""
 
+    learner: RolloutLearner
     on_policy = True
+    explores_with = "epsilon"
     supports = Supports(actions=("Discrete", "MultiDiscrete"))
     includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT)
 
@@ -47,10 +44,6 @@ class PQN(BasePolicy):
     epochs = hyperparameter(4, "Passes over each rollout", low=1)
     epsilon = shared.Q_LEARNING["epsilon"]
 
-    explore = q_learning.explore
-    log_prob = q_learning.log_prob
-    value = q_learning.value
-
     def build(self) -> None:
         self.actor, _ = self.make_actor(QHead)
         if self.network is None:
@@ -59,9 +52,9 @@ class PQN(BasePolicy):
             add_layer_norms(self.actor.trunk.encoder)
         self.optimizer = Adam(self, "actor")
 
-    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
+    def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
         """Peng's Q(λ): G = r + γ ((1 - λ) max Q' + λ G'), which is the λ-return of V = max Q."""
-        best, best_next, _ = assess_rollout(self, batch)
+        best, best_next, _ = self.learner.assess(batch)
         batch.returns = best + gae(
             batch.rew, best, best_next, batch.terminated, batch.end, self.gamma, self.gae_lambda
         )
@@ -78,7 +71,5 @@ class PQN(BasePolicy):
         return {"loss": loss, "q": q.mean()}
 
     def learn(self, batch: Batch) -> dict[str, float]:
-        step, epochs = self.captured(self.gradient_step), range(self.epochs)
-        records = [step(part) for _ in epochs for part in minibatches(self, batch, "returns")]
-        self.gradient_steps += len(records)
-        return mean_metrics(records)
+        parts = self.learner.minibatches(batch, "returns", epochs=self.epochs)
+        return self.learner.fit(self.gradient_step, parts)

@@ -6,17 +6,24 @@ MultiDiscrete action has one branch for each choice, and all branches share one 
 their quantiles.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, Target
-from rlkit.nn.return_heads import QuantileHead
+from rlkit.nn import (
+    Adam,
+    QuantileHead,
+    Target,
+)
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import q_learning
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import quantile_huber_loss, weighted_mean
+from rlkit.policy.losses import (
+    quantile_huber_loss,
+    weighted_mean,
+)
 from rlkit.policy.registry import Supports, register
 
 
@@ -24,17 +31,12 @@ from rlkit.policy.registry import Supports, register
 class QRDQN(BasePolicy):
     """Quantile regression DQN: DQN that learns evenly spaced quantiles of the return."""
 
+    explores_with = "epsilon"
     supports = Supports(actions=("Discrete", "MultiDiscrete"))
     includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING)
 
     num_quantiles = hyperparameter(32, "Quantiles of each action's return", low=1, fixed=True)
     kappa = hyperparameter(1.0, "Errors below this are squared in the loss", low=1e-6)
-
-    explore = q_learning.explore
-    log_prob = q_learning.log_prob
-    value = q_learning.value
-    update_target = q_learning.update_target
-    learn = q_learning.learn
 
     def build(self) -> None:
         self.actor, _ = self.make_actor(
@@ -46,7 +48,8 @@ class QRDQN(BasePolicy):
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
         """Equally likely returns, `[sample, quantile]`."""
-        following, best = q_learning.look_ahead(self, batch)
+        following = self.target(batch.next)
+        best = (self.actor(batch.next) if self.double else following).mode()
         future = following.atoms_of(best).mean(1)
         return batch.rew.unsqueeze(1) + batch.discount.unsqueeze(1) * future
 
@@ -63,3 +66,12 @@ class QRDQN(BasePolicy):
         loss = weighted_mean(errors, batch)
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
         return {"loss": loss, "q": weighted_mean(quantiles.mean((1, 2)), batch), "priority": errors}
+
+    def update_target(self, batch: Batch) -> None:
+        self.target.follow()
+
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        metrics = self.captured(self.gradient_step)(batch)
+        if (self.gradient_steps + 1) % self.target_every == 0:
+            self.captured(self.update_target)({})
+        return metrics

@@ -14,13 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, PolicyHead, Target
-from rlkit.nn.noise import uniform_like
+from rlkit.nn import Adam, Distribution, PolicyHead, QEnsemble, Target, uniform_like
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import actor_critic, soft
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import weighted_mean
+from rlkit.policy.losses import temperature_loss, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 
@@ -28,8 +26,10 @@ from rlkit.policy.registry import Supports, register
 class SAC(BasePolicy):
     """Soft actor-critic: off-policy, for bounded Box and for Discrete actions."""
 
-    supports = Supports(actions=("Box", "Discrete"), value_settings=soft.WITHOUT_ENTROPY)
-    includes = (shared.ACTOR_CRITIC, shared.TARGETS, soft.ENTROPY, soft.CRITICS)
+    supports = Supports(
+        actions=("Box", "Discrete"), value_settings={"temperature": 0.0, "tune_temperature": False}
+    )
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY, shared.CRITICS)
 
     critic_subset = hyperparameter(
         None, "Critics drawn for each target; by default all", kind=int, low=1, fixed=True
@@ -38,10 +38,6 @@ class SAC(BasePolicy):
         "min", "Of the critics' values, what the actor maximises", choices=("min", "mean")
     )
 
-    alpha = soft.alpha
-    critic_step = actor_critic.critic_step
-    learn = actor_critic.learn
-
     def build(self) -> None:
         if (self.critic_subset or 0) > self.num_critics:
             raise ValueError(
@@ -49,7 +45,9 @@ class SAC(BasePolicy):
                 "Lower it too."
             )
         self.actor, bodies = self.make_actor(PolicyHead, squash=True)
-        self.critics = soft.make_critics(self, bodies)
+        bodies = bodies.varied(self.critic_hidden, self.critic_dropout, self.critic_layer_norm)
+        size = self.actor.trunk.size
+        self.critics = QEnsemble(size, self.action_codec, bodies, self.num_critics)
         self.log_factor = nn.Parameter(torch.zeros(()))
         self.target_trunk = Target(self, "actor.trunk")
         self.target_critics = Target(self, "critics", dropout=self.critic_dropout > 0)
@@ -59,7 +57,11 @@ class SAC(BasePolicy):
     def pooled(self, q: Tensor) -> Tensor:
         return q.amin(0) if self.actor_value == "min" else q.mean(0)
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
+    def alpha(self) -> Tensor:
+        """The weight of entropy: `temperature`, times the factor that tuning has learnt."""
+        return self.temperature * self.log_factor.detach().exp()
+
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.pooled(self.critics(features, distribution.mode())).squeeze(1)
 
     @torch.no_grad()
@@ -80,9 +82,9 @@ class SAC(BasePolicy):
         """Eq. 7, one value per entry of `[sample, outcome]`."""
         return self.alpha() * log_prob - q
 
-    def temperature_loss(self, entropy: Tensor, distribution: Any) -> Tensor:
+    def temperature_loss(self, entropy: Tensor, distribution: Distribution) -> Tensor:
         """Eq. 18 in the logarithm of the temperature, one value per sample."""
-        return soft.temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
+        return temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
 
     def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
         target = self.td_target(batch)
@@ -104,4 +106,15 @@ class SAC(BasePolicy):
         losses = self.actor_loss(self.pooled(self.critics(features, act)), log_prob)
         actor_loss = weighted_mean((probability * losses).sum(1), batch)
         entropy = -(probability * log_prob).sum(1)
-        return soft.step_actor(self, batch, actor_loss, entropy, distribution)
+        loss = actor_loss
+        if self.tune_temperature:
+            loss = loss + weighted_mean(self.temperature_loss(entropy, distribution), batch)
+        self.actor_optimizer.minimize(loss, self.lr, self.max_grad_norm)
+        return {"actor_loss": actor_loss, "entropy": entropy.mean(), "temperature": self.alpha()}
+
+    def critic_step(self, batch: Batch) -> dict[str, Tensor]:
+        return self.gradient_step(batch, with_actor=False)
+
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        actor_is_due = (self.gradient_steps + 1) % self.actor_every == 0
+        return self.captured(self.gradient_step if actor_is_due else self.critic_step)(batch)

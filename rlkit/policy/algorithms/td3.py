@@ -6,18 +6,25 @@ fault in either loss changes neither. Encoders and memory are shared, and traine
 alone (Yarats et al. 2021).
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, QEnsemble, Target
-from rlkit.nn.deterministic import DeterministicHead, OrnsteinUhlenbeck
-from rlkit.nn.trunk import NOISE
+from rlkit.nn import (
+    NOISE,
+    Adam,
+    DeterministicHead,
+    Distribution,
+    OrnsteinUhlenbeck,
+    QEnsemble,
+    Target,
+    View,
+)
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import actor_critic, deterministic
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import weighted_mean
 from rlkit.policy.registry import Supports, register
@@ -27,47 +34,41 @@ from rlkit.policy.registry import Supports, register
 class TD3(BasePolicy):
     """Twin delayed deep deterministic policy gradient: off-policy, for bounded Box actions."""
 
+    explores_with = "action_noise"
     supports = Supports(actions=("Box",), masks=False)
-    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.DELAYED_ACTOR, deterministic.NOISE)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.DELAYED_ACTOR, shared.ACTION_NOISE)
 
     actor_every = 2
     ou_noise = hyperparameter(False, "Ornstein-Uhlenbeck noise: it lingers", fixed=True)
     ou_theta = hyperparameter(0.15, "Share of it that fades per step", high=1, needs="ou_noise")
     num_critics = hyperparameter(2, "Targets take the lowest of their values", low=1, fixed=True)
 
-    explore = deterministic.explore
-    log_prob = deterministic.log_prob
-    critic_step = actor_critic.critic_step
-    learn = actor_critic.learn
-
     def build(self) -> None:
         self.actor, bodies = self.make_actor(DeterministicHead)
         if self.ou_noise:
-            self.actor.trunk.state_layout[NOISE] = (self.action_codec.leaves[0].size,), "float32"
+            self.actor.trunk.add_state(NOISE, (math.prod(self.action_space.shape or ()),))
         self.critics = QEnsemble(self.actor.trunk.size, self.action_codec, bodies, self.num_critics)
         self.target_actor, self.target_critics = Target(self, "actor"), Target(self, "critics")
         self.actor_optimizer = Adam(self, "actor.body", "actor.head")
         self.critic_optimizer = Adam(self, "actor.trunk", "critics")
 
-    @torch.no_grad()
-    def choose(self, view: Any, explore: bool, details: bool = False) -> dict[str, Any]:
-        if NOISE not in view.get("state", ()):
-            return super().choose(view, explore, details)
-        features, state = self.actor.trunk.advance(view)
+    def acting_distribution(self, features: Tensor, view: View) -> Distribution:
         point = self.actor.distribution(features, view)
-        process = OrnsteinUhlenbeck(point, view["state"][NOISE], self.ou_theta)
-        act = self.explore(process) if explore else process.mode()
-        extra = self._reported(self.critic_input(features, view), process, act) if details else {}
-        state[NOISE] = process.position
-        return {"act": act, "env_act": self.actor.to_env(act), **extra, "state": state}
+        if NOISE not in view.get("state", ()):
+            return point
+        return OrnsteinUhlenbeck(point, view["state"][NOISE], self.ou_theta)
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critics(features, distribution.mode()).amin(0).squeeze(1)
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
+        actor = self.target_actor.module
+        features = actor.trunk(batch.next)
+        point = actor.distribution(features, batch.next)
+        q = self.target_critics(features, point.sample(self.target_noise, self.target_noise_clip))
         # `discount` is 0 after a termination only: a truncated episode still has a future.
-        return batch.rew + batch.discount * deterministic.smoothed_target_value(self, batch.next)
+        return batch.rew + batch.discount * q.amin(0).squeeze(1)
 
     def td_error(self, batch: Batch) -> Tensor:
         """`[sample, critic]`."""
@@ -91,7 +92,7 @@ class TD3(BasePolicy):
         if with_actor:
             features = features.detach()
             act = self.actor.distribution(features, batch).mode().reshape(len(features), -1)
-            q = deterministic.first_value(self.critics, features, act)
+            q = self.critics.first_value(features, act)
             metrics["actor_loss"] = weighted_mean(self.actor_loss(q), batch)
             self.actor_optimizer.minimize(metrics["actor_loss"], self.lr, self.max_grad_norm)
         self.critic_optimizer.step(critic_gradient, self.lr)
@@ -99,6 +100,13 @@ class TD3(BasePolicy):
             self.target_actor.follow(self.tau)
             self.target_critics.follow(self.tau)
         return metrics
+
+    def critic_step(self, batch: Batch) -> dict[str, Tensor]:
+        return self.gradient_step(batch, with_actor=False)
+
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        actor_is_due = (self.gradient_steps + 1) % self.actor_every == 0
+        return self.captured(self.gradient_step if actor_is_due else self.critic_step)(batch)
 
 
 @register("ddpg")

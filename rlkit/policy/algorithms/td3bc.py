@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, QEnsemble, Target
-from rlkit.nn.deterministic import DeterministicHead
+from rlkit.nn import Adam, DeterministicHead, Distribution, QEnsemble, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import actor_critic, deterministic
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import weighted_mean
 from rlkit.policy.registry import Supports, register
@@ -25,17 +23,13 @@ class TD3BC(BasePolicy):
     """TD3 with behavioural cloning: from a dataset, for bounded Box actions."""
 
     needs_dataset = True
+    explores_with = "action_noise"
     supports = Supports(actions=("Box",), masks=False)
-    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.DELAYED_ACTOR, deterministic.NOISE)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.DELAYED_ACTOR, shared.ACTION_NOISE)
 
     actor_every = 2
     normalize_obs = True
     q_weight = hyperparameter(2.5, "Of value against cloning; the paper's alpha")
-
-    explore = deterministic.explore
-    log_prob = deterministic.log_prob
-    critic_step = actor_critic.critic_step
-    learn = actor_critic.learn
 
     def build(self) -> None:
         self.actor, bodies = self.make_actor(DeterministicHead)
@@ -44,13 +38,17 @@ class TD3BC(BasePolicy):
         self.actor_optimizer = Adam(self, "actor.body", "actor.head")
         self.critic_optimizer = Adam(self, "actor.trunk", "critics")
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critics(features, distribution.mode()).amin(0).squeeze(1)
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
+        actor = self.target_actor.module
+        features = actor.trunk(batch.next)
+        point = actor.distribution(features, batch.next)
+        q = self.target_critics(features, point.sample(self.target_noise, self.target_noise_clip))
         # `discount` is 0 after a termination only: a truncated episode still has a future.
-        return batch.rew + batch.discount * deterministic.smoothed_target_value(self, batch.next)
+        return batch.rew + batch.discount * q.amin(0).squeeze(1)
 
     def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """Squared error, one value per entry of `q`, `[critic, sample]`."""
@@ -71,7 +69,7 @@ class TD3BC(BasePolicy):
         if with_actor:
             features = features.detach()
             act = self.actor.distribution(features, batch).mode().reshape(len(features), -1)
-            q = deterministic.first_value(self.critics, features, act)
+            q = self.critics.first_value(features, act)
             losses = self.actor_loss(q, act, batch.act.reshape(act.shape))
             metrics.update(actor_loss=weighted_mean(losses, batch), q=q.mean())
             self.actor_optimizer.minimize(metrics["actor_loss"], self.lr, self.max_grad_norm)
@@ -80,3 +78,10 @@ class TD3BC(BasePolicy):
             self.target_actor.follow(self.tau)
             self.target_critics.follow(self.tau)
         return metrics
+
+    def critic_step(self, batch: Batch) -> dict[str, Tensor]:
+        return self.gradient_step(batch, with_actor=False)
+
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        actor_is_due = (self.gradient_steps + 1) % self.actor_every == 0
+        return self.captured(self.gradient_step if actor_is_due else self.critic_step)(batch)

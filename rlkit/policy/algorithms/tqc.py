@@ -12,12 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, PolicyHead, Target
+from rlkit.nn import Adam, Distribution, PolicyHead, QEnsemble, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import actor_critic, soft
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import quantile_huber_loss, weighted_mean
+from rlkit.policy.losses import quantile_huber_loss, temperature_loss, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 
@@ -32,15 +31,15 @@ def truncate(quantiles: Tensor, dropped: int) -> Tensor:
 class TQC(BasePolicy):
     """Truncated quantile critics: off-policy, for bounded Box actions."""
 
-    supports = Supports(actions=("Box",), masks=False, value_settings=soft.WITHOUT_ENTROPY)
-    includes = (shared.ACTOR_CRITIC, shared.TARGETS, soft.ENTROPY, soft.CRITICS)
+    supports = Supports(
+        actions=("Box",),
+        masks=False,
+        value_settings={"temperature": 0.0, "tune_temperature": False},
+    )
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY, shared.CRITICS)
 
     num_quantiles = hyperparameter(25, "Of the return, in each critic", low=1, fixed=True)
     dropped_quantiles = hyperparameter(2, "How many per critic the targets leave out", fixed=True)
-
-    alpha = soft.alpha
-    critic_step = actor_critic.critic_step
-    learn = actor_critic.learn
 
     def build(self) -> None:
         if self.dropped_quantiles >= self.num_quantiles:
@@ -49,14 +48,22 @@ class TQC(BasePolicy):
                 f"num_quantiles={self.num_quantiles} to learn from. Drop fewer."
             )
         self.actor, bodies = self.make_actor(PolicyHead, squash=True)
-        self.critics = soft.make_critics(self, bodies, self.num_quantiles)
+        bodies = bodies.varied(self.critic_hidden, self.critic_dropout, self.critic_layer_norm)
+        size = self.actor.trunk.size
+        self.critics = QEnsemble(
+            size, self.action_codec, bodies, self.num_critics, self.num_quantiles
+        )
         self.log_factor = nn.Parameter(torch.zeros(()))
         self.target_trunk = Target(self, "actor.trunk")
         self.target_critics = Target(self, "critics", dropout=self.critic_dropout > 0)
         self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor")
         self.critic_optimizer = Adam(self, "actor.trunk", "critics")
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
+    def alpha(self) -> Tensor:
+        """The weight of entropy: `temperature`, times the factor that tuning has learnt."""
+        return self.temperature * self.log_factor.detach().exp()
+
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critics(features, distribution.mode()).mean((0, 2))
 
     @torch.no_grad()
@@ -76,8 +83,8 @@ class TQC(BasePolicy):
         """One value per sample. `q` is the mean of all quantiles, with none dropped."""
         return self.alpha() * log_prob - q
 
-    def temperature_loss(self, entropy: Tensor, distribution: Any) -> Tensor:
-        return soft.temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
+    def temperature_loss(self, entropy: Tensor, distribution: Distribution) -> Tensor:
+        return temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
 
     def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
         target = self.td_target(batch)
@@ -99,4 +106,15 @@ class TQC(BasePolicy):
         act, _, log_prob = distribution.outcomes()
         q, entropy = self.critics(features, act).mean((0, 2)), -log_prob.squeeze(1)
         actor_loss = weighted_mean(self.actor_loss(q, -entropy), batch)
-        return soft.step_actor(self, batch, actor_loss, entropy, distribution)
+        loss = actor_loss
+        if self.tune_temperature:
+            loss = loss + weighted_mean(self.temperature_loss(entropy, distribution), batch)
+        self.actor_optimizer.minimize(loss, self.lr, self.max_grad_norm)
+        return {"actor_loss": actor_loss, "entropy": entropy.mean(), "temperature": self.alpha()}
+
+    def critic_step(self, batch: Batch) -> dict[str, Tensor]:
+        return self.gradient_step(batch, with_actor=False)
+
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        actor_is_due = (self.gradient_steps + 1) % self.actor_every == 0
+        return self.captured(self.gradient_step if actor_is_due else self.critic_step)(batch)

@@ -5,36 +5,30 @@ generalised advantage estimates, from a critic that Adam fits. Only the natural 
 actor, and so any encoder or memory that the critic shares: Adam would leave the trust region.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.data import Batch
+from rlkit.data import Batch, ReplayBuffer
 from rlkit.errors import NonFiniteError
-from rlkit.nn import Adam, ValueNetwork
+from rlkit.nn import Adam, Distribution, PolicyHead, ValueNetwork
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families import policy_gradients
-from rlkit.policy.families.natural import (
-    add_to,
-    flat_gradient,
-    free_weights,
-    line_search,
-    natural_step,
-)
+from rlkit.policy.families import natural
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.learner import mean_metrics
-from rlkit.policy.losses import standardize, weighted_mean
+from rlkit.policy.losses import advantages_and_returns, mean_metrics, standardize, weighted_mean
 from rlkit.policy.registry import Supports, register
-from rlkit.policy.rollouts import assess_rollout, minibatches, whole_rollout
+from rlkit.policy.rollouts import RolloutLearner
 
 
 @register("trpo")
 class TRPO(BasePolicy):
     """Trust region policy optimisation: on-policy, for any action space."""
 
+    learner: RolloutLearner
     on_policy = True
     supports = Supports()
     includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN)
@@ -53,16 +47,18 @@ class TRPO(BasePolicy):
     normalize_advantage = hyperparameter(True, "Standardise the advantages of each rollout")
 
     def build(self) -> None:
-        self.actor, bodies = policy_gradients.make_actor(self)
+        self.actor, bodies = self.make_actor(
+            PolicyHead, orthogonal=True, log_std=self.log_std, gain=0.01
+        )
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
         self.optimizer = Adam(self, "critic", eps=1e-5)
 
-    def value(self, features: Tensor, distribution: Any) -> Tensor:
+    def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critic(features).squeeze(1)
 
-    def process_fn(self, batch: Batch, buffer: Any, indices: np.ndarray) -> Batch:
-        value, value_next, _ = assess_rollout(self, batch)
-        advantage, batch.returns = policy_gradients.advantages_and_returns(
+    def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
+        value, value_next, _ = self.learner.assess(batch)
+        advantage, batch.returns = advantages_and_returns(
             batch, value, value_next, self.gamma, self.gae_lambda
         )
         batch.advantage = standardize(advantage) if self.normalize_advantage else advantage
@@ -76,36 +72,39 @@ class TRPO(BasePolicy):
         """Squared error, one value per sample."""
         return (value - returns).square()
 
-    def objective(self, new: Any, old: Any, batch: Batch) -> Tensor:
+    def objective(self, new: Distribution, old: Distribution, batch: Batch) -> Tensor:
         ratio = (new.log_prob(batch.act) - old.log_prob(batch.act)).exp()
         bonus = self.entropy_weight * new.entropy()
         return weighted_mean(bonus - self.actor_loss(ratio, batch.advantage), batch)
 
     def policy_gradient(self, batch: Batch) -> dict[str, Tensor]:
         now = self.actor(batch)
-        gradient = flat_gradient(self.objective(now, now.frozen(), batch), self.actor)
+        gradient = natural.flat_gradient(self.objective(now, now.frozen(), batch), self.actor)
         return {"gradient": gradient, "entropy": weighted_mean(now.entropy(), batch)}
 
     def fisher_product(self, batch: Batch) -> dict[str, Tensor]:
         """The Hessian of the divergence times `vector` (appendix C.1)."""
         now = self.actor(batch)
-        slope = flat_gradient(weighted_mean(now.frozen().kl(now), batch), self.actor, True)
-        product = flat_gradient((slope * batch.vector).sum(), self.actor)
+        slope = natural.flat_gradient(weighted_mean(now.frozen().kl(now), batch), self.actor, True)
+        product = natural.flat_gradient((slope * batch.vector).sum(), self.actor)
         return {"product": product + self.damping * batch.vector}
 
     @torch.no_grad()
     def try_step(self, batch: Batch) -> dict[str, Tensor]:
         """What adding `vector` to the weights would do. They end as they were."""
-        old, saved = self.actor(batch).frozen(), [w.clone() for w in free_weights(self.actor)]
-        add_to(self.actor, batch.vector)
+        old, saved = (
+            self.actor(batch).frozen(),
+            [w.clone() for w in natural.free_weights(self.actor)],
+        )
+        natural.add_to(self.actor, batch.vector)
         new = self.actor(batch).frozen()
-        for weight, before in zip(free_weights(self.actor), saved, strict=True):
+        for weight, before in zip(natural.free_weights(self.actor), saved, strict=True):
             weight.copy_(before)
         gain = self.objective(new, old, batch) - self.objective(old, old, batch)
         return {"gain": gain, "kl": weighted_mean(old.kl(new), batch)}
 
     def take_step(self, batch: Batch) -> None:
-        add_to(self.actor, batch.vector)
+        natural.add_to(self.actor, batch.vector)
 
     def critic_step(self, batch: Batch) -> dict[str, Tensor]:
         value = self.critic(self.actor.trunk(batch).detach()).squeeze(1)
@@ -114,7 +113,7 @@ class TRPO(BasePolicy):
         return {"critic_loss": loss}
 
     def improve_actor(self, view: dict[str, Any]) -> dict[str, float]:
-        def call(method: Any, **inputs: Any) -> dict[str, Any]:
+        def call(method: Callable[[Batch], Any], **inputs: np.ndarray) -> dict[str, Any]:
             # Not in training mode: dropout would give each product another matrix.
             return self.captured(method, training=False)({**view, **inputs})
 
@@ -126,21 +125,20 @@ class TRPO(BasePolicy):
             return tried[fraction]["gain"], tried[fraction]["kl"]
 
         metrics, tried = call(self.policy_gradient), {0.0: {"gain": 0.0, "kl": 0.0}}
-        step = natural_step(fisher, metrics.pop("gradient"), self.target_kl, self.cg_steps)
+        step = natural.natural_step(fisher, metrics.pop("gradient"), self.target_kl, self.cg_steps)
         fraction = 1.0
         if self.line_search:
-            fraction = line_search(outcome, self.target_kl, self.shrink, self.line_search)
+            fraction = natural.line_search(outcome, self.target_kl, self.shrink, self.line_search)
         elif not np.isfinite(outcome(fraction)).all():
             raise NonFiniteError("The natural gradient is too long. This step changed no weights.")
         self.captured(self.take_step)({"vector": fraction * step})
         return {**metrics, **tried[fraction], "step_fraction": fraction}
 
     def learn(self, batch: Batch) -> dict[str, float]:
-        frozen = not free_weights(self.actor)
-        metrics = {} if frozen else self.improve_actor(whole_rollout(self, batch, "advantage"))
-        step, epochs = self.captured(self.critic_step), range(self.epochs)
-        records = [step(part) for _ in epochs for part in minibatches(self, batch, "returns")]
-        return metrics | mean_metrics(records)
+        frozen = not natural.free_weights(self.actor)
+        metrics = {} if frozen else self.improve_actor(self.learner.whole(batch, "advantage"))
+        parts = self.learner.minibatches(batch, "returns", epochs=self.epochs)
+        return metrics | mean_metrics([*map(self.captured(self.critic_step), parts)])
 
 
 @register("npg")

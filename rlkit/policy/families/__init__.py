@@ -1,1 +1,1 @@
-"""Formulas and networks that a family of algorithms shares."""
+"""The mathematics of natural gradients, and of search in weight space."""

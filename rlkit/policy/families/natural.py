@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from rlkit.capture import require
 from rlkit.errors import NonFiniteError
 
+__all__ = ["add_to", "flat_gradient", "free_weights", "line_search", "natural_step"]
+
 Product = Callable[[np.ndarray], np.ndarray]
 
 
 def free_weights(module: nn.Module) -> list[nn.Parameter]:
+    """Those that are not frozen, in the order of a flat vector."""
     return [weight for weight in module.parameters() if weight.requires_grad]
 
 
@@ -32,6 +35,7 @@ def flat_gradient(value: Tensor, module: nn.Module, differentiable: bool = False
 
 @torch.no_grad()
 def add_to(module: nn.Module, vector: Tensor) -> None:
+    """Add a flat vector to the module's free weights."""
     weights = free_weights(module)
     for weight, part in zip(weights, vector.split([w.numel() for w in weights]), strict=True):
         weight.add_(part.view_as(weight))

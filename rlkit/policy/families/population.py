@@ -4,25 +4,25 @@ A *member* is one integer. `+seed` adds the noise of that seed to the actor's we
 subtracts it. Members and their returns are thus all that another process has to exchange.
 """
 
-from __future__ import annotations
-
 from types import MethodType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from rlkit.data import Batch, CollectStats
 from rlkit.data.acting import Decision
+from rlkit.data.sampling.views import scalar_rewards
 from rlkit.errors import NonFiniteError
 from rlkit.nn import PolicyHead
 from rlkit.policy.acting.step import Previous
-from rlkit.policy.views import scalar_rewards
+from rlkit.policy.learner import Learner
+from rlkit.policy.protocol import Learning
 from rlkit.spaces import ActionCodec, Columns, take, tree_map
 
-if TYPE_CHECKING:
-    from rlkit.policy.base import BasePolicy
+__all__ = ["Population", "greedy_head", "searched", "weighted_noise"]
 
 
 def greedy_head(in_features: int, actions: ActionCodec, gain: float) -> PolicyHead:
@@ -80,7 +80,7 @@ class Scores:
     def cut(self, ids: np.ndarray) -> None:
         """A member keeps what it earned in an episode that was broken off."""
 
-    def add(self, members: Any, returns: Any) -> None:
+    def add(self, members: ArrayLike, returns: ArrayLike) -> None:
         """Enter returns that were earned elsewhere."""
         members, returns = np.asarray(members), np.asarray(returns, float)
         if members.ndim != 1 or members.shape != returns.shape:
@@ -138,7 +138,7 @@ class Population:
 
     def decide(
         self,
-        policy: BasePolicy,
+        policy: Learning,
         obs: Columns,
         info: Columns,
         mask: np.ndarray | None,
@@ -172,20 +172,24 @@ class Population:
         columns = {"policy": {"member": self.playing[seats]}}
         return Decision(outputs["act"], env_act, outputs.get("state"), columns)
 
-    def update(self, policy: BasePolicy, scores: Scores) -> dict[str, float]:
-        """`learn` from `seeds` and `returns`, `[pair, (plus, minus)]`; then a new generation."""
+
+class PopulationLearner(Learner):
+    """`learn` gets `seeds` and `returns`, `[pair, (plus, minus)]`. Then comes a new generation."""
+
+    def update(self, scores: object) -> dict[str, float]:
+        policy, population = self._policy, self._policy.population
         if not isinstance(scores, Scores):
             raise TypeError(
                 f"{type(policy).__name__} learns from its members' returns, which a "
                 f"{type(scores).__name__} does not hold. Use policy.make_buffer(num_envs)."
             )
         returns = scores.returns()
-        if strangers := returns.keys() - set(self.members.tolist()):
+        if strangers := returns.keys() - set(population.members.tolist()):
             raise ValueError(
                 f"{len(strangers)} of these returns are not those of the present generation. "
                 "Call collector.reset_buffer() after each update."
             )
-        seeds = [seed for seed in self.members[::2].tolist() if {seed, -seed} <= returns.keys()]
+        seeds = [n for n in population.members[::2].tolist() if {n, -n} <= returns.keys()]
         if not seeds:
             raise ValueError("No mirrored pair has played yet. Collect in two envs or more first.")
         pairs = np.array([[returns[seed], returns[-seed]] for seed in seeds])
@@ -197,7 +201,7 @@ class Population:
         # Only now: every member of a generation must see observations through the same filter.
         for _, normalizer in policy.normalizers:
             normalizer.merge()
-        self.renew(policy.rng)
+        population.renew(policy.rng)
         return {**metrics, "return_std": float(pairs.std())}
 
 
@@ -219,7 +223,7 @@ def play(collector: Any, members: np.ndarray) -> tuple[np.ndarray, list[CollectS
 class _Member(nn.Module):
     """The deterministic acting step, as a module whose weights `functional_call` can replace."""
 
-    def __init__(self, policy: BasePolicy) -> None:
+    def __init__(self, policy: Learning) -> None:
         super().__init__()
         self.actor, self.choose = policy.actor, policy.choose
 
@@ -229,7 +233,7 @@ class _Member(nn.Module):
 
 
 @torch.no_grad()
-def act_as_members(policy: BasePolicy, batch: Batch) -> dict[str, Any]:
+def act_as_members(policy: Learning, batch: Batch) -> dict[str, Any]:
     """`choose` for each row of `view`, with weights that are moved along that row of `noise`."""
     weights, member = searched(policy.actor), _Member(policy)
     parts = batch.noise.split([weight.numel() for weight in weights.values()], dim=1)
@@ -238,9 +242,5 @@ def act_as_members(policy: BasePolicy, batch: Batch) -> dict[str, Any]:
         for (name, weight), part in zip(weights.items(), parts, strict=True)
     }
     act = torch.vmap(lambda own, view: torch.func.functional_call(member, own, (view,)))
-    outputs: dict[str, Any] = act(moved, _as_dict(batch.view))
+    outputs: dict[str, Any] = act(moved, tree_map(lambda x: x, batch.view))
     return outputs
-
-
-def _as_dict(view: Any) -> Any:
-    return {key: _as_dict(item) for key, item in Batch.items(view)} if type(view) is Batch else view
