@@ -1,21 +1,50 @@
-"""All that a collector needs from a policy. `BasePolicy` provides it."""
+"""All that a collector needs from a policy and from a buffer."""
 
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.env.step_buffer import Layout
 from rlkit.spaces import Columns, ObservationCodec
 
+Previous = tuple[Columns, np.ndarray] | None
+"""The last own actions and rewards, zero at an episode's start; None until there is an action."""
 
-class Repeating(Protocol):
-    """A cheaper `decide`, which a policy may offer through a method `repeater(exploration_noise)`.
 
-    It holds for one `collect` in which no hook runs, and so need not look for changes.
+class Sink(Protocol):
+    """Takes transitions, and keeps those of each ring apart."""
+
+    def write(self, rows: dict[str, Columns], ids: np.ndarray, /) -> object:
+        """Append one row to each of the rings `ids`."""
+
+    def cut(self, ids: np.ndarray, /) -> None:
+        """Mark the newest transition of those rings as truncated, if its episode is open."""
+
+
+class CollectorBuffer(Sink, Protocol):
+    """A replay buffer, or anything else with a ring for each env."""
+
+    @property
+    def buffer_num(self) -> int: ...
+    @property
+    def maxsize(self) -> int: ...
+    def reset(self, keep_statistics: bool = False) -> None: ...
+
+
+class BoundActing(Protocol):
+    """A policy's acting step, joined to the arrays `obs` and `mask` of all envs.
+
+    A policy may offer one by a method `bind_acting(arrays, exploration_noise, earlier)`, which
+    returns the `earlier` one for those arrays if that still holds, or None if `decide` is needed.
     """
 
-    def act(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Own and env actions for plain observations, in arrays that the next call overwrites."""
+    env_act: Columns
+    decided: Layout
+    """`act`, and the further columns of a `Decision`."""
+
+    def act(self, state: Columns, previous: Previous) -> Columns:
+        """Fill `env_act` and `decided`, and return the next state. The next call overwrites all."""
 
 
 class Decision(NamedTuple):
@@ -31,6 +60,8 @@ class Decision(NamedTuple):
 
 
 class Acting(Protocol):
+    """A policy, as `BasePolicy` provides it, or an `ActingStep` in its place."""
+
     action_space: spaces.Space
 
     @property
@@ -50,15 +81,11 @@ class Acting(Protocol):
         obs: Columns,
         info: dict[str, Columns],
         mask: np.ndarray | None,
-        state: Any,
-        previous: tuple[Columns, np.ndarray] | None,
+        state: Columns,
+        previous: Previous,
         exploration_noise: bool,
     ) -> Decision:
-        """Act in some envs.
-
-        `previous` holds their last own actions and rewards, zero at an episode's start, and is
-        None until there has been an action. A custom policy may change `state` in place.
-        """
+        """Act in some envs. A custom policy may change `state` in place."""
 
     def record_observations(self, obs: Columns) -> None:
         """See the `obs` of each stored transition once, random ones too, for a normaliser."""

@@ -8,17 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rlkit.checks import check_count
-from rlkit.data.acting import Acting
+from rlkit.data.acting import Acting, CollectorBuffer
 from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.data.collect import quotas
-from rlkit.data.collect.hooks import Episode
+from rlkit.data.collect.hooks import Episode, Hooks
 from rlkit.data.collect.inputs import CollectorInputs
-from rlkit.data.collect.options import CollectOptions
+from rlkit.data.collect.options import CollectOptions, RewardClip
 from rlkit.data.collect.preprocess import PreprocessFn
 from rlkit.data.collect.rollout import Rollout
-from rlkit.data.collect.saving import load_rollout, save_rollout
 from rlkit.data.collect.stats import CollectStats
-from rlkit.env.protocol import as_columnar
+from rlkit.env.adapting import as_columnar
 from rlkit.env.successors import take_over
 
 __all__ = ["AsyncCollector", "CollectStats", "Collector", "Episode"]
@@ -50,6 +49,10 @@ class Collector:
         hooks: An object with any of the methods `on_episode_start(episode)`,
             `on_episode_step(episode)`, `on_episode_end(episode)`, `on_trajectory(episode, batch)`
             and `on_sample_end(stats)`.
+
+    Raises:
+        TypeError: If the env is asynchronous, or the buffer has one ring for several envs.
+        ValueError: If the buffer has too few rings, or the env lacks a wrapper of the policy's.
     """
 
     policy: Acting
@@ -60,19 +63,19 @@ class Collector:
     def __init__(
         self,
         policy: Acting,
-        env: Any,
-        buffer: Any = None,
+        env: object,
+        buffer: CollectorBuffer | None = None,
         preprocess_fn: PreprocessFn | None = None,
         exploration_noise: bool = False,
         *,
         seed: int | None = None,
-        clip_rewards: str | tuple[float, float] | None = None,
+        clip_rewards: RewardClip = None,
         horizon: int | None = None,
         soft_horizon: bool = False,
         whole_episodes: bool = False,
         extra_columns: Iterable[str] = (),
         info_metrics: Iterable[str] = (),
-        hooks: Any = None,
+        hooks: object = None,
     ) -> None:
         options = CollectOptions(
             clip_rewards, horizon, soft_horizon, whole_episodes, extra_columns, info_metrics
@@ -91,9 +94,9 @@ class Collector:
         self._env = env
         self.env_num = columnar.num_envs
         self.inputs = CollectorInputs(policy, columnar, preprocess_fn, options.clip_rewards)
+        self._rollout = Rollout(policy, self.inputs.completed(columnar), options, seed)
         self.preprocess_fn = preprocess_fn
         self.exploration_noise = exploration_noise
-        self._rollout = Rollout(policy, self.inputs.completed(columnar), options, seed)
         # Envs whose state the collector no longer knows; the next `collect` resets them.
         self._stale: np.ndarray | None = None
         self._check_buffer(buffer)
@@ -112,14 +115,14 @@ class Collector:
     @property
     def buffer(self) -> Any:
         """Where transitions go. Another buffer can be assigned between calls."""
-        return self._rollout.recorder.buffer
+        return self._rollout.writer.recorder.buffer
 
     @buffer.setter
-    def buffer(self, buffer: Any) -> None:
+    def buffer(self, buffer: CollectorBuffer | None) -> None:
         self._check_buffer(buffer)
         if buffer is not self.buffer:
             seed_if_unseeded(buffer, self.policy)
-            self._rollout.recorder.use(buffer)
+            self._rollout.use_buffer(buffer)
 
     @property
     def preprocess_fn(self) -> PreprocessFn | None:
@@ -128,10 +131,10 @@ class Collector:
     @preprocess_fn.setter
     def preprocess_fn(self, function: PreprocessFn | None) -> None:
         self.inputs.preprocessor.use(function)
-        self._preprocessor = None if function is None else self.inputs.preprocessor
+        self._rollout.use_preprocessor(None if function is None else self.inputs.preprocessor)
 
     @property
-    def clip_rewards(self) -> str | tuple[float, float] | None:
+    def clip_rewards(self) -> RewardClip:
         return self._rollout.options.clip_rewards
 
     @property
@@ -139,12 +142,16 @@ class Collector:
         return self._rollout.options.info_metrics
 
     @property
+    def horizon(self) -> int | None:
+        return self._rollout.options.horizon
+
+    @property
     def hooks(self) -> Any:
-        return self._rollout.hooks.hooks
+        return self._rollout.episodes.hooks.hooks
 
     @hooks.setter
-    def hooks(self, hooks: Any) -> None:
-        self._rollout.hooks.bind(hooks)
+    def hooks(self, hooks: object) -> None:
+        self._rollout.use_hooks(Hooks(hooks))
 
     def collect(
         self,
@@ -168,6 +175,13 @@ class Collector:
             gym_reset_kwargs: Passed to each `env.reset` during this call.
             equal_share: Give each env its own quota of `n_episode`. Without it, envs with short
                 episodes give more of them, which biases an evaluation.
+
+        Returns:
+            The number of steps, and the episodes that finished.
+
+        Raises:
+            TypeError: Unless exactly one of the two counts is given.
+            ValueError: If an env returns what the policy cannot read, such as NaN.
         """
         if type(n_step) is not int or n_step < 1 or n_episode is not None or equal_share:
             n_step, n_episode = _check_request(n_step, n_episode, equal_share)
@@ -180,16 +194,8 @@ class Collector:
                 options: Any = {"gym_reset_kwargs": gym_reset_kwargs, "equal_share": equal_share}
                 return Collector.collect(self, n_step, n_episode, random, render, **options)
         started = perf_counter()
-        rollout = self._rollout
-        tally, hooks = rollout.tally, rollout.hooks
-        rollout.prepare(
-            self.policy,
-            self._preprocessor,
-            self.exploration_noise,
-            random,
-            render,
-            gym_reset_kwargs,
-        )
+        rollout, recorder = self._rollout, self._rollout.writer.recorder
+        rollout.prepare(policy, self.exploration_noise, random, render, gym_reset_kwargs)
         try:
             if self._stale is not None:
                 rollout.reset(self._stale)
@@ -198,20 +204,22 @@ class Collector:
                 self._run_steps(n_step)
             elif n_episode is not None:
                 self._run_episodes(n_episode, equal_share)
-            if hooks.held:
-                rollout.recorder.flush()
+            if rollout.episodes.held:
+                recorder.flush()
         except BaseException:
             # The envs may have moved without the collector seeing where to.
             self._stale = rollout.all_envs
             raise
         finally:
-            stats = tally.report(perf_counter() - started)
+            if recorder.observed:
+                recorder.show_observed()
+            stats = rollout.stats.log.report(perf_counter() - started)
             self.collect_step += stats.n_collected_steps
             self.collect_episode += stats.n_collected_episodes
             self.collect_time += stats.collect_time
         self.inputs.moved(stats.n_collected_steps)
-        if hooks.on_sample_end is not None:
-            hooks.on_sample_end(stats)
+        if (on_sample_end := rollout.episodes.hooks.on_sample_end) is not None:
+            on_sample_end(stats)
         return stats
 
     def reset(
@@ -227,15 +235,16 @@ class Collector:
         """Start new episodes. The last stored transition of each open one becomes truncated."""
         _check_extras(None, gym_reset_kwargs)
         rollout = self._rollout
-        rollout.prepare(self.policy, self._preprocessor, False, False, None, gym_reset_kwargs)
+        rollout.prepare(self.policy, False, False, None, gym_reset_kwargs)
         self._stale = rollout.all_envs
         rollout.reset(rollout.all_envs)
+        rollout.writer.recorder.show_observed()
         self._stale = None
         self.inputs.moved()
 
     def reset_buffer(self, keep_statistics: bool = False) -> None:
         """Empty the buffer. Open episodes go on."""
-        self._rollout.hooks.held.clear()
+        self._rollout.episodes.held.clear()
         if self.buffer is not None:
             self.buffer.reset(keep_statistics=keep_statistics)
 
@@ -284,7 +293,7 @@ class Collector:
             return None
         return self.buffer.maxsize // self.buffer.buffer_num
 
-    def _check_buffer(self, buffer: Any) -> None:
+    def _check_buffer(self, buffer: CollectorBuffer | None) -> None:
         if buffer is None:
             return
         if isinstance(buffer, type) or not hasattr(buffer, "buffer_num"):
@@ -300,7 +309,7 @@ class Collector:
     def _save_state(self) -> dict[str, Any]:
         return {
             **{name: getattr(self, name) for name in _TOTALS},
-            **save_rollout(self._rollout),
+            **self._rollout.saved(),
             **self.inputs.preprocessor.saved(),
             "stale": [] if self._stale is None else self._stale.tolist(),
         }
@@ -308,9 +317,9 @@ class Collector:
     def _load_resized(self, tree: dict[str, Any]) -> np.ndarray:
         """Take what outlasts episodes. Returns the envs that need a reset, which is all of them."""
         rollout = self._rollout
-        rollout.tally.next_id = tree["tally"]["next_id"]
+        rollout.stats.next_id = tree["tally"]["next_id"]
         rollout.random_actions.rng = rng = tree["rng"]
-        take_over(self._env, tree["env"], int(rng.integers(2**63)))
+        take_over(self.env, tree["env"], int(rng.integers(2**63)))
         return rollout.all_envs
 
     def _load_state(self, tree: dict[str, Any]) -> None:
@@ -318,7 +327,7 @@ class Collector:
         if self.is_resizing:
             stale = self._load_resized(tree)
         else:
-            stale = np.array(sorted({*load_rollout(self._rollout, tree), *tree["stale"]}), np.int64)
+            stale = np.array(sorted({*self._rollout.load(tree), *tree["stale"]}), np.int64)
         everyone = len(stale) == self.env_num
         self._stale = self._rollout.all_envs if everyone else stale if len(stale) else None
         for name in _TOTALS:
@@ -346,7 +355,9 @@ class AsyncCollector(Collector):
             rollout.reset(rollout.all_envs)
 
 
-def _check_request(n_step: Any, n_episode: Any, equal_share: bool) -> tuple[int | None, int | None]:
+def _check_request(
+    n_step: object, n_episode: object, equal_share: bool
+) -> tuple[int | None, int | None]:
     if (n_step is None) == (n_episode is None):
         raise TypeError(
             f"Give exactly one of n_step and n_episode; got n_step={n_step}, n_episode={n_episode}."
@@ -358,7 +369,7 @@ def _check_request(n_step: Any, n_episode: Any, equal_share: bool) -> tuple[int 
     return check_count("n_step", n_step), None
 
 
-def _check_extras(render: Any, gym_reset_kwargs: Any) -> None:
+def _check_extras(render: object, gym_reset_kwargs: object) -> None:
     if render is not None and not (isinstance(render, Real) and float(render) >= 0):
         raise ValueError(f"render is {render!r}. Give the seconds to sleep after each frame.")
     if gym_reset_kwargs is not None and not isinstance(gym_reset_kwargs, dict):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.data import CollectStats
 from rlkit.distributed import jobs
 from rlkit.distributed.collector import WorkerCollector
 from rlkit.distributed.fragments import Fragment, joined_fields
@@ -121,4 +122,4 @@ class AgentCollector(WorkerCollector):
 
 def _joined(parts: list[AgentStats], seconds: float) -> AgentStats:
     moves = sum(stats.n_agent_steps for stats in parts)
-    return AgentStats(*joined_fields(parts, seconds), n_agent_steps=moves)
+    return AgentStats(CollectStats(*joined_fields(parts, seconds)), moves, {})

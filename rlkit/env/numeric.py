@@ -17,9 +17,9 @@ _NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinar
 _BARE = (int, float, np.number, np.bool_)
 
 
-def as_numbers(value: Any) -> np.ndarray | None:
+def as_numbers(value: object) -> np.ndarray | None:
     """A new array for a tensor, a series, a list or the like. None if it is not numbers."""
-    if hasattr(value, "requires_grad"):
+    if hasattr(value, "requires_grad") and hasattr(value, "detach"):
         value = value.detach().cpu()
     try:
         array = np.asarray(value)
@@ -30,7 +30,7 @@ def as_numbers(value: Any) -> np.ndarray | None:
     return array.copy() if array.dtype.kind in "biuf" else None
 
 
-def reader_for(space: Any) -> Reader:
+def reader_for(space: spaces.Space | None) -> Reader:
     """A function that copies one observation. What does not fit `space` is only copied."""
     if isinstance(space, spaces.Dict):
         return functools.partial(_read_dict, {k: reader_for(v) for k, v in space.spaces.items()})
@@ -42,23 +42,23 @@ def reader_for(space: Any) -> Reader:
     return functools.partial(_read_leaf, shape if math.prod(shape) == 1 else ())
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> Any:
     return detach(value, objects=True)
 
 
-def _read_dict(readers: dict[Any, Reader], value: Any) -> Any:
+def _read_dict(readers: dict[Any, Reader], value: object) -> Any:
     if type(value) is not dict and not isinstance(value, Mapping):
         return _copy(value)
     return {key: readers.get(key, _copy)(part) for key, part in value.items()}
 
 
-def _read_tuple(readers: list[Reader], value: Any) -> Any:
-    if type(value) not in (tuple, list) or len(value) != len(readers):
-        return _copy(value)
-    return type(value)([read(part) for read, part in zip(readers, value, strict=True)])
+def _read_tuple(readers: list[Reader], value: object) -> Any:
+    if (type(value) is tuple or type(value) is list) and len(value) == len(readers):
+        return type(value)([read(part) for read, part in zip(readers, value, strict=True)])
+    return _copy(value)
 
 
-def _read_leaf(shape_of_one: tuple[int, ...], value: Any) -> Any:
+def _read_leaf(shape_of_one: tuple[int, ...], value: object) -> Any:
     """`shape_of_one` is what a bare number stands for."""
     if type(value) is np.ndarray and value.ndim and not value.dtype.hasobject:
         return value.copy()

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from rlkit.checks import check_count
-from rlkit.spaces import Columns, object_array, stack, unstack
+from rlkit.spaces import Columns, is_nested, object_array, stack, tree_map, unstack
 from rlkit.spaces.action import MASK_KEYS
 
 # Info keys that allow something, so that an env which leaves one out forbids nothing.
@@ -15,11 +17,14 @@ PERMISSIONS = (*MASK_KEYS, "training_enabled")
 # The info key that marks a row as the first observation of an env whose episode was lost.
 RESTARTED = "env_restarted"
 
+Transition = tuple[Any, Any, Any, Any, Any]
+"""One env's observation, reward, terminated, truncated and info."""
+
 _NUMBERS = (int, float, np.number, np.bool_)
 _IMMUTABLE = (*_NUMBERS, str, bytes, type(None))
 
 
-def detach(value: Any, *, objects: bool = False) -> Any:
+def detach(value: object, *, objects: bool = False) -> Any:
     """Copy arrays and containers, which envs reuse; other objects too if `objects` is set."""
     if isinstance(value, np.ndarray) and not (objects and value.dtype.hasobject):
         return value.copy()
@@ -30,7 +35,7 @@ def detach(value: Any, *, objects: bool = False) -> Any:
             key: item if isinstance(item, _IMMUTABLE) else detach(item, objects=objects)
             for key, item in value.items()
         }
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return type(value)([detach(item, objects=objects) for item in value])
     if objects or isinstance(value, set | bytearray) or hasattr(value, "__array__"):
         return copy.deepcopy(value)
@@ -92,7 +97,32 @@ def _column(values: list[Any], gap: bool) -> Columns:
     return object_array(values)
 
 
-def split_actions(actions: Any, space: Any) -> list[Any]:
+def flatten(
+    rows: dict[str, Columns],
+    count: int,
+    signature: list[object],
+    values: list[np.ndarray],
+    prefix: str = "",
+) -> None:
+    """Append the arrays of `rows` to `values`, and their keys, dtypes and shapes to `signature`.
+
+    Raises:
+        ValueError: If an array has not `count` rows.
+    """
+    for key, value in rows.items():
+        if type(value) is dict:
+            signature += (key, len(value))
+            flatten(value, count, signature, values, f"{prefix}{key}.")
+        elif (shape := value.shape) and shape[0] == count:
+            signature += (key, value.dtype, shape[1:])
+            values.append(value)
+        else:
+            raise ValueError(
+                f"{prefix + key!r} has shape {shape}, but needs {count} row(s), one per id."
+            )
+
+
+def split_actions(actions: Columns, space: spaces.Space | None) -> list[Any]:
     """One action per env. Each is a copy, since some envs change their action in place."""
     if type(actions) is np.ndarray:
         if actions.ndim == 1 and actions.dtype.kind == "i":
@@ -101,23 +131,15 @@ def split_actions(actions: Any, space: Any) -> list[Any]:
         if actions.ndim and actions.dtype != object:
             # Iterating over an array ends by raising an IndexError, which is slow.
             return [*map(actions.copy().__getitem__, range(len(actions)))]
-    if isinstance(actions, dict):
-        return unstack(detach(actions), space)
-    if hasattr(actions, "keys"):
-        return unstack(_as_dict(actions), space)
+    if is_nested(actions):
+        return unstack(tree_map(detach, actions), space)
     try:
         return [detach(action) for action in actions]
     except TypeError:
         raise TypeError(f"Expected one action per env, got {actions!r}.") from None
 
 
-def _as_dict(batch: Any) -> Any:
-    if hasattr(batch, "keys"):
-        return {key: _as_dict(value) for key, value in batch.items()}
-    return detach(batch)
-
-
-def check_ids(ids: Any, num_envs: int) -> list[int]:
+def check_ids(ids: ArrayLike | None, num_envs: int) -> list[int]:
     """The env ids that a caller named with None (all), an integer or a sequence of integers."""
     if ids is None:
         return list(range(num_envs))
@@ -138,11 +160,11 @@ def count_error(actions: int, envs: int) -> ValueError:
     return ValueError(f"Got {actions} actions for {envs} envs. Give one action per env id.")
 
 
-def spread_seed(seed: Any, ids: Sequence[int]) -> list[int | None]:
+def spread_seed(seed: int | Sequence[int | None] | None, ids: Sequence[int]) -> list[int | None]:
     """One seed per id: `seed + id` for an integer, so that no two envs run the same episodes."""
     if seed is None:
         return [None] * len(ids)
-    if np.ndim(seed) == 0:
+    if isinstance(seed, int) or np.asarray(seed, object).ndim == 0:
         first = check_count("seed", seed, 0)
         return [first + env_id for env_id in ids]
     if len(seed) != len(ids):

@@ -52,7 +52,7 @@ def with_games_against_random(
                 game = {"return": own, "win_rate": won, "loss_rate": lost, f"{agent}/return": own}
                 for name, value in game.items():
                     metrics.setdefault(f"{AGAINST_RANDOM}/{name}", []).append(value)
-    return stats.with_metrics(metrics) if always or stake > 0 else stats
+    return AgentStats(stats, stats.n_agent_steps, metrics) if always or stake > 0 else stats
 
 
 def _stake(metrics: Mapping[str, Iterable[float]]) -> float:

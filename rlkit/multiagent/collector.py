@@ -2,13 +2,10 @@
 
 import warnings
 from collections.abc import Collection, Hashable, Iterable
-from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from rlkit.checks import check_count
-from rlkit.data.collect.info_metrics import pad_success
+from rlkit.data.collect.hooks import Hooks
 from rlkit.data.collect.inputs import CollectorInputs
 from rlkit.data.collect.options import CollectOptions
 from rlkit.env.adapting import as_vector_env
@@ -65,7 +62,7 @@ class MultiAgentCollector:
             )
         if envs.is_async:
             raise TypeError("Envs with many agents step together. Leave wait_num and timeout out.")
-        self.env: Any = env
+        self._env = env
         self.env_num, self.exploration_noise = len(envs), exploration_noise
         self.inputs = CollectorInputs(policy, envs, None, None)
         options = CollectOptions(clip_rewards, horizon, False, False, extra_columns, info_metrics)
@@ -73,6 +70,10 @@ class MultiAgentCollector:
         self._rollout = Rollout(_fitted(policy, envs), envs, options, seed or 0)
         self.policy, self.buffer, self.hooks = policy, buffer, hooks
         self.reset_stat()
+
+    @property
+    def env(self) -> Any:
+        return self._env
 
     @property
     def policy(self) -> MultiAgentPolicy | Evaluators:
@@ -104,7 +105,7 @@ class MultiAgentCollector:
 
     @hooks.setter
     def hooks(self, hooks: object) -> None:
-        self._rollout.hooks.bind(hooks)
+        self._rollout.hooks = self._rollout.recorder.hooks = Hooks(hooks)
 
     def collect(
         self,
@@ -124,23 +125,10 @@ class MultiAgentCollector:
             quotas = [whole + (env < rest) for env in range(self.env_num)]
         else:
             quotas = [-(-check_count("n_step", n_step) // self.env_num)] * self.env_num
-        started, rollout = perf_counter(), self._rollout
-        rollout.clear_tally()
+        rollout = self._rollout
         rollout.exploration_noise = self.exploration_noise
         rollout.random = rollout.store.members if random is True else random or ()
-        rollout.run(quotas, n_step is None)
-        finished = len(rollout.lens)
-        pad_success(rollout.metrics, finished)
-        episodes = ([np.array(rollout.returns)], [np.array(rollout.lens)]) if finished else ((), ())
-        seconds = perf_counter() - started
-        stats = AgentStats(
-            rollout.steps,
-            finished,
-            seconds,
-            *episodes,
-            rollout.metrics,
-            n_agent_steps=rollout.agent_steps,
-        )
+        stats = rollout.run(quotas, n_step is None)
         self.inputs.moved(stats.n_collected_steps)
         self.collect_step += stats.n_collected_steps
         self.collect_episode += stats.n_collected_episodes

@@ -1,13 +1,14 @@
 """The way from agents' transitions to their policies' buffers, through the trajectory hook."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 
 from rlkit.data.batch.core import wrap
-from rlkit.data.collect.episode_stats import Tally
-from rlkit.data.collect.hooks import HookCaller
+from rlkit.data.collect.hooks import Hooks
+from rlkit.data.collect.recorder import write_enabled
 from rlkit.multiagent.games import Game
 from rlkit.multiagent.store import PolicyStore
 from rlkit.multiagent.streams import Stream
@@ -21,10 +22,15 @@ class Destination(Protocol):
     def cut(self, policy_id: str, rings: np.ndarray) -> None: ...
 
 
+class _PolicySink:
+    def __init__(self, buffers: Destination, policy_id: str) -> None:
+        self.write, self.cut = partial(buffers.write, policy_id), partial(buffers.cut, policy_id)
+
+
 class Recorder:
     def __init__(self, agents: Sequence[Hashable], store: PolicyStore) -> None:
         self.agents, self.store = agents, store
-        self.hooks = HookCaller(Tally(0))
+        self.hooks = Hooks(None)
         self.buffer: Destination | None = None
         self.learns = True
         """False in an evaluation."""
@@ -56,7 +62,7 @@ class Recorder:
             }
             for number, rows in joined.items():
                 episode.agent = self.agents[number]
-                edited[number] = self.hooks._edit(episode, rows)
+                edited[number] = self.hooks.edit(episode, rows)
             episode.agent, episode.trajectories = None, {}
         for number, rows in edited.items():
             ring = np.array([episode.env_id * len(self.agents) + number])
@@ -66,11 +72,9 @@ class Recorder:
     def cut(self, game: Game) -> None:
         """End the stored streams of an episode as truncated, where they are open."""
         self.release(game)
-        for stream in game.streams.values():
-            self._cut(stream.policy_id, np.array([stream.ring]))
-        # After a fault, an agent may have left although its last row was never stored.
+        # Not only those that are in it: after a fault, the last row of one that left is missing.
         for number, agent in enumerate(self.agents):
-            if number not in game.streams and agent in game.episode.returns:
+            if agent in game.episode.returns:
                 ring = game.episode.env_id * len(self.agents) + number
                 self._cut(game.episode.policies[agent], np.array([ring]))
 
@@ -91,14 +95,6 @@ class Recorder:
     def _write(self, policy_id: str, rows: dict[str, Columns], rings: np.ndarray) -> None:
         if self.buffer is None or policy_id not in self.store.trained:
             return
-        if (flags := rows["info"].get("training_enabled")) is not None:
-            enabled = np.array([flag is None or bool(flag) for flag in flags])
-            if not enabled.all():
-                # The step before a gap must look like an end, or returns would be summed across.
-                self._cut(policy_id, rings[~enabled])
-                rows, rings = take(rows, enabled), rings[enabled]
-                if not len(rings):
-                    return
-        self.buffer.write(policy_id, rows, rings)
-        if self.learns and (policy := self.store.get(policy_id)).records_observations:
-            policy.record_observations(rows["obs"])
+        written = write_enabled(_PolicySink(self.buffer, policy_id), rows, rings)
+        if written and self.learns and (policy := self.store.get(policy_id)).records_observations:
+            policy.record_observations(written["obs"])

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Container, Hashable
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from rlkit.data.collect.info_metrics import InfoReader, pad_success, read_success
+from rlkit.data.collect.episode_stats import EpisodeLog
+from rlkit.data.collect.info_metrics import InfoReader, read_success
 from rlkit.data.collect.options import CollectOptions
 from rlkit.env.agents import Event
 from rlkit.env.backends.hosted import HostedVectorEnv
@@ -18,7 +20,7 @@ from rlkit.multiagent.matchmaking import EVALUATION, TRAINING, PolicyMapping, as
 from rlkit.multiagent.policy import Evaluators, MultiAgentPolicy
 from rlkit.multiagent.recorder import Recorder
 from rlkit.multiagent.self_play import SelfPlay
-from rlkit.multiagent.stats import AgentEpisode
+from rlkit.multiagent.stats import AgentEpisode, AgentStats
 from rlkit.multiagent.streams import Batcher, Stream, StreamError
 from rlkit.run_files import SUCCESS_RATE
 from rlkit.seeding import stream as seeded
@@ -48,7 +50,6 @@ class Rollout:
         self._own_mapping: PolicyMapping | None = None
         self._random_agents: set[int] = set()
         self._infos = InfoReader(options.info_metrics)
-        self.clear_tally()
 
     def use(self, policies: MultiAgentPolicy, evaluators: Evaluators | None) -> None:
         """Act with these policies, or with their `evaluators`."""
@@ -65,14 +66,10 @@ class Rollout:
     def playing(self) -> set[str]:
         return {name for game in self.games if game for name in game.episode.policies.values()}
 
-    def clear_tally(self) -> None:
-        self.steps = self.agent_steps = 0
-        self.returns: list[float] = []
-        self.lens: list[int] = []
-        self.metrics: dict[str, list[float]] = {}
-
-    def run(self, quotas: list[int], in_episodes: bool) -> None:
+    def run(self, quotas: list[int], in_episodes: bool) -> AgentStats:
         """Step each env until it has done its quota of steps or episodes."""
+        started, self._log, self._moves = perf_counter(), EpisodeLog(), 0
+        self._seat_returns: dict[str, list[float]] = {}
         try:
             while self.stale:
                 self.abandon(self.stale.pop())
@@ -90,6 +87,9 @@ class Rollout:
             self.stale = list(range(len(self.games)))
             raise
         self.store.drop_retired()
+        return AgentStats(
+            self._log.report(perf_counter() - started), self._moves, self._seat_returns
+        )
 
     def pack(self) -> dict[str, Any]:
         return {
@@ -192,12 +192,12 @@ class Rollout:
                 self.abandon(episode.env_id)
                 continue
             episode.length += 1
-            self.agent_steps += len(game.acting)
+            self._moves += len(game.acting)
             if self.hooks.follows_episodes:
                 episode.act = {self.agents[agent]: act for agent, act in actions[episode.env_id]}
             stepped.append(game)
             events.append(result[0])
-        self.steps += len(stepped)
+        self._log.steps += len(stepped)
         self._absorb(stepped, events)
         if self.hooks.on_step is not None:
             for game in stepped:
@@ -305,8 +305,6 @@ class Rollout:
         names = (f"agent/{agent}/{SUCCESS_RATE}" for agent in episode.returns)
         if successes := [episode.metrics[name] for name in names if name in episode.metrics]:
             episode.metrics.setdefault(SUCCESS_RATE, sum(successes) / len(successes))
-            self.metrics.setdefault(SUCCESS_RATE, [])
-        pad_success(self.metrics, len(self.lens))
 
     def _advance(self, streams: list[Stream], events: list[Event], seen: dict[str, Any]) -> None:
         batcher, options = self._batcher(streams[0]), self.options
@@ -361,19 +359,12 @@ class Rollout:
             episode.metrics.update(self.mapping.judge(episode))
         if self.hooks.on_end is not None:
             self.hooks.on_end(episode)
-        metrics = self.metrics
         for agent, total in episode.returns.items():
-            metrics.setdefault(f"agent/{agent}/return", []).append(total)
-            metrics.setdefault(f"policy/{episode.policies[agent]}/return", []).append(total)
-        for name, value in episode.metrics.items():
-            if not isinstance(value, int | float | np.number | np.bool_):
-                raise TypeError(
-                    f"episode.metrics[{name!r}] is {value!r}, which is not a number. Keep other "
-                    "things in episode.data."
-                )
-            metrics.setdefault(name, []).append(float(value))
-        self.returns.append(episode.total_reward)
-        self.lens.append(episode.length)
+            for name in (f"agent/{agent}/return", f"policy/{episode.policies[agent]}/return"):
+                self._seat_returns.setdefault(name, []).append(total)
+        self._log.add(
+            np.array([episode.total_reward]), np.array([episode.length]), [episode.metrics]
+        )
         self.games[episode.env_id] = None
 
 

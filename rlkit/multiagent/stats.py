@@ -1,9 +1,7 @@
 """What a collector of many agents reports, and how its hooks see an episode."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -15,15 +13,15 @@ class AgentStats(CollectStats):
 
     __slots__ = ("n_agent_steps",)
 
-    def __init__(self, *fields: Any, n_agent_steps: int) -> None:
-        super().__init__(*fields)
+    def __init__(
+        self, stats: CollectStats, n_agent_steps: int, metrics: Mapping[str, Sequence[float]]
+    ) -> None:
+        """All that `stats` has, with further `metrics`."""
+        counts = stats.n_collected_steps, stats.n_collected_episodes, stats.collect_time
+        super().__init__(
+            *counts, stats._returns, stats._lens, {**metrics, **(stats._metrics or {})}
+        )
         self.n_agent_steps = n_agent_steps
-
-    def with_metrics(self, metrics: dict[str, list[float]]) -> "AgentStats":
-        """A copy that has these metrics too."""
-        stats = copy.copy(self)
-        stats._metrics = {**(self._metrics or {}), **metrics}
-        return stats
 
 
 @dataclass(eq=False)
@@ -32,12 +30,12 @@ class AgentEpisode(Episode):
 
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
     """For a mapping that draws at random. It is seeded and saved with the run."""
-    policies: dict[Any, str] = field(default_factory=dict)
-    returns: dict[Any, float] = field(default_factory=dict)
+    policies: dict[Hashable, str] = field(default_factory=dict)
+    returns: dict[Hashable, float] = field(default_factory=dict)
     """So far, of each agent that has appeared."""
-    agent: Any = None
+    agent: Hashable = None
     """During `on_trajectory`: whose trajectory it is."""
-    trajectories: dict[Any, Batch] = field(default_factory=dict)
+    trajectories: dict[Hashable, Batch] = field(default_factory=dict)
     """During `on_trajectory`: every agent's, over the same steps, before any edit."""
 
 

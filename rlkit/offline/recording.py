@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rlkit.data import Collector
-from rlkit.data.acting import Decision
-from rlkit.data.collect.options import reward_clipper
+from rlkit.data.acting import Decision, Previous
+from rlkit.data.collect.options import RewardClip, reward_clipper
 from rlkit.data.transforms import InputTransforms, Transforms, normalized
 from rlkit.env import BaseVectorEnv
 from rlkit.env.agents import has_agents
@@ -20,6 +20,7 @@ from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import LEARNT_FROM, SPACES, Log, Options
 from rlkit.offline.rows import pruned
 from rlkit.policy import BasePolicy
+from rlkit.policy.acting.step import ActingStep
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.protocol import Trainable
 from rlkit.spaces import Columns, take, tree_map
@@ -115,9 +116,11 @@ class _Tape:
 class _Witness:
     """An evaluator whose decisions also store the actions that the env gets."""
 
-    repeater = None
+    bind_acting = None
 
-    def __init__(self, evaluator: Any, clip_rewards: object, envs: BaseVectorEnv | None) -> None:
+    def __init__(
+        self, evaluator: ActingStep, clip_rewards: RewardClip, envs: BaseVectorEnv | None
+    ) -> None:
         """It stands in for the normalisers that `envs` lack, so that their own data is stored."""
         self.evaluator = evaluator
         carried = evaluator.input_transforms.present()
@@ -132,7 +135,13 @@ class _Witness:
         return getattr(self.evaluator, name)
 
     def decide(
-        self, obs: Columns, info: Columns, mask: Any, state: Any, previous: Any, noise: bool
+        self,
+        obs: Columns,
+        info: dict[str, Columns],
+        mask: np.ndarray | None,
+        state: Columns,
+        previous: Previous,
+        noise: bool,
     ) -> Decision:
         # The policy sees its rewards clipped as in training, and the dataset keeps the env's.
         if previous is not None:
@@ -140,7 +149,7 @@ class _Witness:
         obs = normalized(obs, self.normalizers)
         evaluator, columns = self.evaluator, {}
         if evaluator.explore and evaluator.policy.acts_natively(noise):
-            outputs = evaluator.player.play(obs, mask, state, previous, True, details=True)[1]
+            outputs = evaluator.run(obs, mask, state, previous, details=True)
             decision = Decision(outputs["act"], outputs["env_act"], outputs.get("state"), {})
             columns["policy"] = {"log_prob": outputs["log_prob"]}
         else:

@@ -19,7 +19,7 @@ from rlkit.capture import CapturedStep
 from rlkit.capture.settings import drawing_from, set_mode, torch_threads
 from rlkit.capture.step import NOT_RUN
 from rlkit.data import ReplayBuffer, VectorReplayBuffer, returns
-from rlkit.data.acting import Decision, Repeating
+from rlkit.data.acting import Decision, Previous
 from rlkit.data.batch.core import AlignedBatch, Batch, wrap
 from rlkit.data.sampling.spec import Spec
 from rlkit.data.transforms import InputTransforms
@@ -35,7 +35,7 @@ from rlkit.nn.torch_distributions import adapted
 from rlkit.policy import networks, recipe
 from rlkit.policy.acting import inference as serving
 from rlkit.policy.acting import scaling
-from rlkit.policy.acting import step as players
+from rlkit.policy.acting.step import ActingStep, BoundActing, as_columns, behaviour
 from rlkit.policy.families.population import PopulationLearner, Scores
 from rlkit.policy.global_generators import (
     are_seeded,
@@ -53,7 +53,7 @@ from rlkit.seeding import stream
 from rlkit.spaces import ActionCodec, Columns, ObservationCodec, Path, pick, tree_map
 from rlkit.spaces.masks import AUTO, VERSION_1, check_mask_key
 
-_CACHES = ("_learner", "_player", "_servers", "_normalizers")
+_CACHES = ("_learner", "_acting", "_servers", "_normalizers")
 _ACTING = ("forward", "choose", "acting_distribution", "explore", "exploration_noise", "map_action")
 _SEED = Hyperparameter(None, "", int, name="seed")
 
@@ -125,7 +125,7 @@ class BasePolicy(nn.Module):
     input_transforms: InputTransforms
     """What wrappers and the collector did to its inputs in training."""
     _learner: Learner | None
-    _player: players.Player | None
+    _acting: ActingStep | None
     _normalizers: tuple[Any, list[Any]]
 
     if TYPE_CHECKING:
@@ -321,17 +321,17 @@ class BasePolicy(nn.Module):
         """
         if not self.has_actor:
             raise NotImplementedError(f"{type(self).__name__} must define forward, or build.")
-        rows = players.as_columns(batch)
+        rows = as_columns(batch)
         mask = (
             rows["mask"]
             if "mask" in rows
             else self.action_codec.find_mask(rows["obs"], rows.get("info"))
         )
         previous = (rows["prev_act"], rows["prev_rew"]) if "prev_act" in rows else None
-        state = None if state is None else players.as_columns(state)
-        play, stores = self._own_player().play, self.training and self.stores_log_prob
-        outputs = play(rows["obs"], mask, state, previous, self.training, stores)[1]
-        stored = {"policy": players.behaviour(outputs)} if stores else {}
+        state = None if state is None else as_columns(state)
+        stores = self.training and self.stores_log_prob
+        outputs = self.acting.run(rows["obs"], mask, state, previous, stores, self.training)
+        stored = {"policy": behaviour(outputs)} if stores else {}
         return Batch({"act": outputs["act"], "state": outputs.get("state"), **stored})
 
     def act(
@@ -364,14 +364,14 @@ class BasePolicy(nn.Module):
         with server.seeded_globals() if self._has_users_acting else nullcontext():
             return serving.act(server, obs, state, mask, info, prev_act, prev_rew, details, raw)
 
-    def evaluator(self, deterministic: bool = True, seed: int = 0) -> players.Evaluator:
+    def evaluator(self, deterministic: bool = True, seed: int = 0) -> ActingStep:
         """What to give a Collector in place of this policy, to watch it without changing it."""
-        return players.Evaluator(self, deterministic, seed)
+        return ActingStep(self, deterministic, seed)
 
     def map_action(self, act: Any) -> Any:
         """The env's actions for the policy's own."""
         if self.has_actor:
-            return self.action_codec.to_env(players.as_columns(act))
+            return self.action_codec.to_env(as_columns(act))
         return scaling.scale(act, self.action_space, self.action_scaling, self.action_bound_method)
 
     def map_action_inverse(self, act: Any) -> Any:
@@ -464,7 +464,7 @@ class BasePolicy(nn.Module):
         return self._has_users_acting and not are_seeded()
 
     def seeded_globals(self) -> AbstractContextManager[None]:
-        return players.seeded_acting(self.rng)
+        return self.acting.seeded_globals()
 
     def decide(
         self,
@@ -472,33 +472,27 @@ class BasePolicy(nn.Module):
         info: Columns,
         mask: np.ndarray | None,
         state: Any,
-        previous: players.Previous,
+        previous: Previous,
         exploration_noise: bool,
     ) -> Decision:
-        if self.wants_seeding():
-            with self.seeded_globals():
-                return BasePolicy.decide(self, obs, info, mask, state, previous, exploration_noise)
-        if self.evolves and self.training:
+        if not (self.evolves and self.training):
+            return self.acting.decide(obs, info, mask, state, previous, exploration_noise)
+        with self.seeded_globals() if self.wants_seeding() else nullcontext():
             return self.population.decide(self, obs, info, mask, state, previous, exploration_noise)
-        if self.acts_natively(exploration_noise):
-            return (self._player or self._own_player()).decide(
-                obs, mask, state, previous, self.training
-            )
-        with drawing_from(None if self.has_actor else self.acting_noise):
-            return players.decide_by_forward(
-                self, obs, info, mask, state, previous, exploration_noise
-            )
 
-    def repeater(self, exploration_noise: bool) -> Repeating | None:
-        usual = type(self).decide is BasePolicy.decide and not self.evolves
-        if usual and not self.wants_seeding() and self.acts_natively(exploration_noise):
-            return (self._player or self._own_player()).repeater(self.training)
-        return None
+    def bind_acting(
+        self, arrays: dict[str, Columns], exploration_noise: bool, earlier: object
+    ) -> BoundActing | None:
+        if self.evolves or type(self).decide is not BasePolicy.decide:
+            return None
+        return (self._acting or self.acting).bind_acting(arrays, exploration_noise, earlier)
 
-    def _own_player(self) -> players.Player:
-        if self._player is None:
-            self._player = players.Player(self, self)
-        return self._player
+    @property
+    def acting(self) -> ActingStep:
+        """The policy's own acting step."""
+        if self._acting is None:
+            self._acting = ActingStep(self)
+        return self._acting
 
     @property
     def normalizers(self) -> list[tuple[Path, Normalizer]]:
@@ -602,8 +596,8 @@ class BasePolicy(nn.Module):
 
     def capture_report(self) -> dict[str, str]:
         """For each step that has run: "native, ..." or "eager, because ..."."""
-        acting = [self._player, *(server.player for server in self._servers.values())]
-        steps = [step for player in acting if player for step in player.steps.values()]
+        acting = [self._acting, *self._servers.values()]
+        steps = [step for each in acting if each for step in each.steps.values()]
         ran = [how for step in steps if (how := step.report()) != NOT_RUN]
         report = {"act": max(ran, key=lambda how: "eager" in how)} if ran else {}
         return report | self.learner.steps.report()
@@ -653,8 +647,8 @@ class BasePolicy(nn.Module):
         for name, declared in self.hyperparameters.items():
             vars(self).setdefault(name, declared.former)  # it may be newer than the file
         self._learner = None
-        self._servers: dict[bool, players.Evaluator] = {}
-        self._player = None
+        self._servers: dict[bool, ActingStep] = {}
+        self._acting = None
         self._normalizers = None, []
         if vars(self).get("action_codec") is not None:
             self.action_codec.look_for_masks(self.mask_key)

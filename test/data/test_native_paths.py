@@ -1,4 +1,4 @@
-"""The native shortcuts give what NumPy gives, and leave to it whatever they do not recognise."""
+"""The buffers' kernels and cached plans give what plain NumPy gives."""
 
 import copy
 import pickle
@@ -7,15 +7,10 @@ import sys
 import numba
 import numpy as np
 import pytest
-from gymnasium import spaces
 
 from rlkit.data import ReplayBuffer, VectorReplayBuffer, jit
-from rlkit.data.buffers.gathering import Gatherer
 from rlkit.data.buffers.segment_tree import SegmentTree
 from rlkit.data.buffers.weights import weigh
-from rlkit.data.collect.step_check import GOES_ON, SOME_DONE, UNSURE, example_for, screen
-from rlkit.env.protocol import Step
-from rlkit.spaces import ObservationCodec
 
 IDS = np.arange(2)
 OBS = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -31,7 +26,6 @@ def practised(size=20):
     buffer = VectorReplayBuffer(size, 2)
     for _ in range(3):
         buffer.write(rows(), IDS)
-    assert buffer._store.table.appender is not None
     return buffer
 
 
@@ -86,24 +80,6 @@ def test_a_copy_writes_to_its_own_memory(duplicate):
     assert (len(buffer), len(other), buffer.rew.sum(), other.rew.sum()) == (6, 12, 6, 12)
 
 
-def test_gathering_equals_taking():
-    rng = np.random.default_rng(0)
-    shapes = [(), (1,), (9,), (16,), (17,), (24,), (2, 3), (8,), (0,), (3, 0), (300,)]
-    columns = {
-        f"{shape} {dtype}": rng.integers(2, size=(50, *shape)).astype(dtype)
-        for shape in shapes
-        for dtype in (bool, np.float16, np.float32, np.int64, object)
-    }
-    slots = rng.integers(50, size=70)
-    for extra in ({}, {"strided": np.arange(100)[::2]}):
-        for index in (slots, slots[:1], slots[:0], slots - 50, slots[::2], slots.astype(np.int32)):
-            result = Gatherer({"nested": columns | extra}, len(index))(index)["nested"]
-            for key, column in (columns | extra).items():
-                np.testing.assert_array_equal(result[key], column[index], strict=True)
-    with pytest.raises(IndexError):
-        Gatherer({"a": np.zeros(50)}, 70)(slots + 50)
-
-
 def test_a_large_buffer_samples_the_rows_of_its_slots():
     buffer = practised(size=2**16)
     batch, slots = buffer.sample(100)
@@ -148,30 +124,6 @@ def test_a_descent_equals_a_search_of_running_sums(size):
     expected = values.cumsum().searchsorted(np.maximum(wanted, 0.5))
     assert tree.get_prefix_sum_idx(wanted).tolist() == expected.tolist()
     assert tree._find(np.array([1.001]), tree.reduce()).tolist() == [values.nonzero()[0][-1]]
-
-
-@pytest.mark.parametrize(
-    ("changes", "verdict", "counted"),
-    [
-        ({}, GOES_ON, [1, 2]),
-        ({"terminated": IDS == 1}, SOME_DONE, [1, 2]),
-        ({"truncated": IDS == 0}, SOME_DONE, [1, 2]),
-        ({"real": IDS == 1, "score": np.array([5.0, 7.0])}, GOES_ON, [0, 7]),
-        ({"rew": np.array([1, np.nan])}, UNSURE, [0, 0]),
-        ({"rew": np.ones((2, 2))}, UNSURE, [0, 0]),
-        ({"obs": np.where(OBS == 5, -np.inf, OBS)}, UNSURE, [0, 0]),
-        ({"obs": OBS[:, :2].copy()}, UNSURE, [0, 0]),
-        ({"obs": {"x": OBS}}, UNSURE, [0, 0]),
-        ({"terminated": IDS}, UNSURE, [0, 0]),
-    ],
-)
-def test_the_screen_counts_only_steps_that_are_in_order(changes, verdict, counted):
-    step = Step(IDS, OBS, np.array([1.0, 2.0]), NO, NO, {})._replace(**changes)
-    returns, lens = np.zeros(2), np.zeros(2, np.int64)
-    example = example_for(ObservationCodec(spaces.Box(-9, 9, (3,))))
-    parts = (step, IDS, returns, lens, NO, example, None)
-    assert screen(id(parts)) == verdict
-    assert (returns.tolist(), lens.tolist()) == (counted, [int(n > 0) for n in counted])
 
 
 @pytest.mark.parametrize(

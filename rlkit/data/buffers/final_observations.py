@@ -1,15 +1,15 @@
 """The next observations that a buffer without an `obs_next` column cannot find in `obs`."""
 
-from typing import Any
-
 import numpy as np
 
 from rlkit.data.buffers.memory import check_fits
-from rlkit.data.buffers.table import Plan, Table, arrays_in, take
-from rlkit.spaces import Columns
+from rlkit.data.buffers.table import Plan, Table
+from rlkit.spaces import Columns, leaves, take
+
+Prepared = tuple[Plan, list[np.ndarray]]
 
 
-class Finals:
+class FinalObservations:
     """A small pool of observations: one row per ring for its newest transition, one per episode.
 
     `row_of[slot]` is the pool row with the observation that followed `slot`. Row 0 means none.
@@ -22,10 +22,10 @@ class Finals:
         self.table = Table(self.reserved)
         self.free: list[int] = []
 
-    def prepare(self, obs_next: Columns, count: int) -> tuple[Plan, list[Any]]:
+    def prepare(self, obs_next: Columns, count: int) -> Prepared:
         return self.table.prepare({"obs_next": obs_next}, count, self._all_rows, False)
 
-    def commit(self, prepared: tuple[Plan, list[Any]], slots: np.ndarray, ids: np.ndarray) -> None:
+    def commit(self, prepared: Prepared, slots: np.ndarray, ids: np.ndarray) -> None:
         """Hold the observations after the newest transitions, until those rings move on."""
         rows = ids + 1
         self.table.commit(*prepared, rows)
@@ -36,7 +36,7 @@ class Finals:
         slots = slots[self.row_of[slots] > 0]
         if len(slots):
             rows = self._claim(len(slots))
-            for column in arrays_in(self.table.columns):
+            for column in leaves(self.table.columns):
                 column[rows] = column[self.row_of[slots]]
             self.row_of[slots] = rows
 

@@ -44,17 +44,43 @@ def advance(
 ) -> None:
     """Account for the transitions just written at the heads of rings that `locate` accepted."""
     for ring in ids:
-        head, size, continues = rings[ring, HEAD], rings[ring, SIZE], rings[ring, OPEN]
-        slot = rings[ring, START] + head
-        ended = done[slot] = terminated[slot] | truncated[slot]
-        for k in range(rew.shape[1]):
-            returns[ring, k] = rew[slot, k] + (returns[ring, k] if continues else 0.0)
-        if not continues:
-            rings[ring, EPISODE_START] = slot
-        rings[ring, EPISODE_LENGTH] = rings[ring, EPISODE_LENGTH] * continues + 1
-        rings[ring, OPEN] = not ended
-        rings[ring, HEAD] = head + 1 if head + 1 < size else 0
-        rings[ring, LENGTH] = min(rings[ring, LENGTH] + 1, size)
+        slot = rings[ring, START] + rings[ring, HEAD]
+        done[slot] = terminated[slot] | truncated[slot]
+        advance_ring(rings[ring], done[slot], rew[slot], returns[ring], rew.shape[1])
+
+
+@light_kernel
+def advance_ring(
+    ring: np.ndarray, done: bool, rew: np.ndarray, returns: np.ndarray, width: int
+) -> None:
+    """Account for the transition just written at one ring's head. Pointers do for arrays."""
+    head, size, continues = ring[HEAD], ring[SIZE], ring[OPEN]
+    for k in range(width):
+        returns[k] = rew[k] + (returns[k] if continues else 0.0)
+    if not continues:
+        ring[EPISODE_START] = ring[START] + head
+    ring[EPISODE_LENGTH] = ring[EPISODE_LENGTH] * continues + 1
+    ring[OPEN] = not done
+    ring[HEAD] = head + 1 if head + 1 < size else 0
+    ring[LENGTH] = min(ring[LENGTH] + 1, size)
+
+
+@light_kernel
+def episodes(
+    rings: np.ndarray,
+    ids: np.ndarray,
+    sums: np.ndarray,
+    returns: np.ndarray,
+    lengths: np.ndarray,
+    starts: np.ndarray,
+) -> None:
+    """Fill in the latest episode of rings that `locate` accepted. An open one counts as 0."""
+    width = sums.shape[1]
+    for row, ring in enumerate(ids):
+        is_open, starts[row] = rings[ring, OPEN], rings[ring, EPISODE_START]
+        lengths[row] = 0 if is_open else rings[ring, EPISODE_LENGTH]
+        for k in range(width):
+            returns.flat[row * width + k] = 0.0 if is_open else sums[ring, k]
 
 
 @light_kernel

@@ -12,12 +12,12 @@ from rlkit.checks import check_count
 from rlkit.data.batch.conversion import to_columns
 from rlkit.data.batch.core import Batch
 from rlkit.data.buffers import hdf5_files, regrouping
-from rlkit.data.buffers.kernels import EPISODE_LENGTH, EPISODE_START, LENGTH, OPEN, SIZE
+from rlkit.data.buffers.kernels import LENGTH, OPEN, SIZE
 from rlkit.data.buffers.raw import refuse_replacement, show_rows
 from rlkit.data.buffers.reading import STACKED, ReadableBuffer
 from rlkit.data.buffers.saving import require
-from rlkit.data.buffers.store import FIXED, Store
-from rlkit.data.buffers.table import Table
+from rlkit.data.buffers.store import Store
+from rlkit.data.buffers.table import FIXED, Table
 from rlkit.data.buffers.view import RingView
 from rlkit.data.checks import check_buffer_ids
 from rlkit.errors import CheckpointError
@@ -119,7 +119,7 @@ class ReplayBuffer(ReadableBuffer):
 
     def _add(self, rows: dict[str, Columns], ids: np.ndarray) -> AddResult:
         self._check_room()
-        return self._write(rows, ids, False), *self._episodes(ids)
+        return self._write(rows, ids, False), *self._store.episodes(ids)
 
     def _check_room(self) -> None:
         if not self._size:
@@ -127,15 +127,6 @@ class ReplayBuffer(ReadableBuffer):
                 "This buffer has size 0, so it can hold nothing. That suits only the main buffer "
                 "of a CachedReplayBuffer; give any other a size of at least 1."
             )
-
-    def _episodes(self, rings: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        store = self._store
-        cursors, returns = store.rings.take(rings, 0), store.returns.take(rings, 0)
-        is_open, lengths = cursors[:, OPEN].astype(bool), cursors[:, EPISODE_LENGTH]
-        columns = store.table.columns
-        returns = returns.reshape(rings.shape + (columns["rew"].shape[1:] if columns else ()))
-        returns[is_open] = lengths[is_open] = 0
-        return returns, lengths, cursors[:, EPISODE_START]
 
     def write(self, rows: dict[str, Columns], ids: np.ndarray) -> np.ndarray:
         """Internal `add` for collectors: trusted columns and distinct int64 ids in, slots out.
@@ -249,7 +240,7 @@ class ReplayBuffer(ReadableBuffer):
         checkpoint.save(self, path)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **objects: object) -> Self:
+    def load(cls, path: str | os.PathLike[str], **objects: Any) -> Self:
         """Read a saved buffer of this class or a subclass.
 
         Code is never saved: a hindsight buffer needs `compute_reward_fn=` again.
@@ -266,7 +257,7 @@ class ReplayBuffer(ReadableBuffer):
         hdf5_files.save(self, path, compression)
 
     @classmethod
-    def load_hdf5(cls, path: str | os.PathLike[str], **objects: object) -> Self:
+    def load_hdf5(cls, path: str | os.PathLike[str], **objects: Any) -> Self:
         """Like `load`, for what `save_hdf5` wrote."""
         checkpoint.register(cls)
         return cls._checked(hdf5_files.load(path, objects), path)

@@ -1,16 +1,16 @@
-"""Turn a Store into a plain tree without its unwritten slots, and check such a tree on return.
+"""Turn a store's parts into a plain tree without unwritten slots, and check such a tree on return.
 
 Kernels trust the cursors and the lengths of the columns, so nothing is taken from a file unseen.
 """
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlkit.checks import check_count
 from rlkit.data.batch.leaves import NUMERIC_KINDS
-from rlkit.data.buffers.final_observations import Finals
+from rlkit.data.buffers.final_observations import FinalObservations
 from rlkit.data.buffers.kernels import (
     EPISODE_LENGTH,
     EPISODE_START,
@@ -21,14 +21,22 @@ from rlkit.data.buffers.kernels import (
     START,
 )
 from rlkit.data.buffers.memory import check_fits
-from rlkit.data.buffers.table import allocate, arrays_in, map_columns
-from rlkit.spaces import Columns
-
-if TYPE_CHECKING:
-    from rlkit.data.buffers.store import Store
+from rlkit.data.buffers.table import FIXED
+from rlkit.spaces import Columns, allocate, leaves, tree_map
 
 
-def pack(store: "Store") -> dict[str, Any]:
+class Contents(NamedTuple):
+    """All that a `Store` holds."""
+
+    rings: np.ndarray
+    returns: np.ndarray
+    stack_num: int
+    save_only_last_obs: bool
+    columns: dict[str, Columns]
+    finals: FinalObservations | None
+
+
+def pack(store: Contents) -> dict[str, Any]:
     spans = _spans(store.rings)
 
     def pieces(column: np.ndarray) -> list[np.ndarray]:
@@ -38,11 +46,8 @@ def pack(store: "Store") -> dict[str, Any]:
 
     finals = store.finals
     return {
-        "rings": store.rings,
-        "returns": store.returns,
-        "stack_num": store.stack_num,
-        "save_only_last_obs": store.save_only_last_obs,
-        "columns": map_columns(pieces, store.table.columns),
+        **store._asdict(),
+        "columns": tree_map(pieces, store.columns),
         "finals": finals
         and {
             "row_of": pieces(finals.row_of),
@@ -53,39 +58,37 @@ def pack(store: "Store") -> dict[str, Any]:
     }
 
 
-def unpack(cls: type["Store"], tree: dict[str, Any]) -> "Store":
+def unpack(tree: dict[str, Any]) -> Contents:
     rings = tree["rings"]
     _check_rings(rings)
-    sizes, spans = rings[:, SIZE].tolist(), _spans(rings)
-    size, saved = sum(sizes), tree["columns"]
+    size, spans, saved = sum(rings[:, SIZE].tolist()), _spans(rings), tree["columns"]
     require(type(saved) is dict and bool(saved or not spans), "it has cursors but no columns")
-    check_fits(size * sum(_row_bytes(pieces) for pieces in arrays_in(saved)), size)
+    check_fits(size * sum(_row_bytes(pieces) for pieces in leaves(saved)), size)
 
     stack_num = check_count("stack_num", tree["stack_num"])
-    store = cls(sizes, stack_num, tree["finals"] is not None, bool(tree["save_only_last_obs"]))
-    store.rings[:] = rings
-    columns = map_columns(lambda pieces: _assemble(pieces, spans, size), saved)
-    for key, dtype in store.table.fixed.items() if columns else ():
+    columns = tree_map(lambda pieces: _assemble(pieces, spans, size), saved)
+    for key, dtype in FIXED.items() if columns else ():
         column = columns.get(key)
         require(column is not None, f"the column {key!r} is missing")
         if dtype is not None:
             fits = _is_array(column, dtype) and (column.ndim == 1 or key == "rew")
             require(fits, f"the column {key!r} has the wrong type or shape")
-    store.table.replace(columns)
-    shape = (len(rings), store.core()[0].shape[1])
+    shape = (len(rings), math.prod(columns["rew"].shape[1:]) if columns else 1)
     require(_is_array(tree["returns"], float, shape), "the episode returns have the wrong shape")
-    store.returns[:] = tree["returns"]
-    if store.finals is not None:
-        _unpack_finals(store.finals, tree["finals"], spans)
-    return store
+    finals = None
+    if tree["finals"] is not None:
+        finals = FinalObservations(size, len(rings))
+        _unpack_finals(finals, tree["finals"], spans)
+    only_last = bool(tree["save_only_last_obs"])
+    return Contents(rings, tree["returns"], stack_num, only_last, columns, finals)
 
 
-def require(condition: Any, fault: str) -> None:
+def require(condition: object, fault: str) -> None:
     if not condition:
         raise ValueError(f"the buffer is damaged: {fault}")
 
 
-def _is_array(value: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> bool:
+def _is_array(value: object, dtype: type, shape: tuple[int, ...] | None = None) -> bool:
     return type(value) is np.ndarray and value.dtype == dtype and shape in (None, value.shape)
 
 
@@ -99,7 +102,7 @@ def _spans(rings: np.ndarray) -> list[slice]:
     return spans
 
 
-def _check_rings(rings: Any) -> None:
+def _check_rings(rings: np.ndarray) -> None:
     is_table = _is_array(rings, np.int64) and rings.shape[1:] == (FIELDS,) and len(rings)
     require(is_table, "its cursors are not a table of integers")
     start, size, head, length = rings[:, : LENGTH + 1].T
@@ -115,7 +118,7 @@ def _check_rings(rings: Any) -> None:
     require((valid & np.isin(rings[:, OPEN], (0, 1))).all(), "a cursor lies outside its ring")
 
 
-def _row_bytes(pieces: Any) -> int:
+def _row_bytes(pieces: list[np.ndarray]) -> int:
     are_arrays = type(pieces) is list and {type(piece) for piece in pieces} == {np.ndarray}
     require(are_arrays and all(piece.ndim for piece in pieces), "a column is not an array")
     first = pieces[0]
@@ -138,7 +141,7 @@ def _assemble(pieces: list[np.ndarray], spans: list[slice], size: int) -> np.nda
     return column
 
 
-def _unpack_finals(finals: Finals, tree: dict[str, Any], spans: list[slice]) -> None:
+def _unpack_finals(finals: FinalObservations, tree: dict[str, Any], spans: list[slice]) -> None:
     size = check_count("size", tree["size"], finals.reserved)
     columns: Columns = tree["columns"]
     free = tree["free"]
@@ -151,7 +154,7 @@ def _unpack_finals(finals: Finals, tree: dict[str, Any], spans: list[slice]) -> 
     whole = len(rows) == size - finals.reserved and (rows == np.arange(finals.reserved, size)).all()
     require(whole and (used >= 0).all(), "its final observations do not match their slots")
     has_all = type(columns) is dict and (list(columns) == ["obs_next"] or not used.any())
-    fits = all(type(a) is np.ndarray and a.shape[:1] == (size,) for a in arrays_in(columns))
+    fits = all(type(a) is np.ndarray and a.shape[:1] == (size,) for a in leaves(columns))
     require(has_all and fits, "its final observations are incomplete")
     finals.row_of, finals.free, finals.table.size = row_of, free.tolist(), size
-    finals.table.replace(map_columns(np.ascontiguousarray, columns))
+    finals.table.replace(tree_map(np.ascontiguousarray, columns))

@@ -7,9 +7,7 @@ import numpy as np
 
 from rlkit.checkpoint import register
 from rlkit.data.buffers import kernels, saving
-from rlkit.data.buffers.appender import Appender, append
-from rlkit.data.buffers.final_observations import Finals
-from rlkit.data.buffers.gathering import Gatherer
+from rlkit.data.buffers.final_observations import FinalObservations, Prepared
 from rlkit.data.buffers.kernels import (
     EPISODE_LENGTH,
     EPISODE_START,
@@ -19,20 +17,9 @@ from rlkit.data.buffers.kernels import (
     SIZE,
     START,
 )
-from rlkit.data.buffers.table import Table, arrays_in, map_columns, take
-from rlkit.spaces import Columns
-
-# `done` is derived; the others are required. None leaves the dtype to the data.
-FIXED = {
-    "obs": None,
-    "act": None,
-    "rew": float,
-    "terminated": bool,
-    "truncated": bool,
-    "done": bool,
-}
-
-_INT64 = np.dtype(np.int64)
+from rlkit.data.buffers.table import FIXED, Table
+from rlkit.spaces import Columns, blank, has_leaves, take, tree_map
+from rlkit.spaces.rows import Index
 
 
 @register
@@ -50,7 +37,7 @@ class Store:
         self.rings[:, START] = self.rings[:, EPISODE_START] = np.cumsum(sizes) - sizes
         self.returns = np.zeros((len(sizes), 1))  # Of each ring's latest episode.
         self.table = Table(self.size, len(sizes) if len(set(sizes)) == 1 else 1, FIXED)
-        self.finals = Finals(self.size, len(sizes)) if ignore_obs_next else None
+        self.finals = FinalObservations(self.size, len(sizes)) if ignore_obs_next else None
         self._seen: dict[str, Columns] | None = None
         self._core: tuple[np.ndarray, ...] = ()
 
@@ -58,10 +45,16 @@ class Store:
         return {**vars(self), "_seen": None, "_core": ()}
 
     def _save_state(self) -> dict[str, Any]:
-        return saving.pack(self)
+        options = self.stack_num, self.save_only_last_obs
+        parts = self.rings, self.returns, *options, self.table.columns, self.finals
+        return saving.pack(saving.Contents(*parts))
 
     def _load_state(self, tree: dict[str, Any]) -> None:
-        self.__dict__ = vars(saving.unpack(Store, tree))
+        rings, returns, stack_num, only_last, columns, finals = saving.unpack(tree)
+        store = Store(rings[:, SIZE].tolist(), stack_num, False, only_last)
+        store.rings[:], store.returns, store.finals = rings, returns.copy(), finals
+        store.table.replace(columns)
+        self.__dict__ = vars(store)
 
     def with_more_rings(self, sizes: list[int]) -> "Store":
         """A copy of this one-ring store, with empty rings after the first."""
@@ -90,42 +83,45 @@ class Store:
 
     def write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
         """Append one row to each of the rings `ids`, and return the slots."""
-        count, appender, finals = len(ids), self.table.appender, self.finals
-        slots = np.empty(count, _INT64)
+        count, table, rings, finals = len(ids), self.table, self.rings, self.finals
+        slots = np.empty(count, np.int64)
         if not count:
             return slots
-        if self.save_only_last_obs:
-            rows = {key: _last_frame(key, value) for key, value in rows.items()}
-        aside = None
-        if finals is not None and "obs_next" in rows:
-            rows = dict(rows)
-            obs_next = rows.pop("obs_next")
-            if next(arrays_in(obs_next), None) is not None:
-                aside = finals.prepare(obs_next, count)
-        if appender is None or not append(appender.address, id(rows), id(ids), id(slots), 0, 0):
-            self._write_by_plan(rows, ids, slots, lenient)
+        rows, obs_next = self.split(rows)
+        aside = None if finals is None or obs_next is None else finals.prepare(obs_next, count)
+        position = kernels.locate(rings, ids, slots)
+        table.commit(*table.prepare(rows, count, self.stored, lenient), slots, position)
+        rew, terminated, truncated, done = self.core()
+        kernels.advance(rings, ids, rew, terminated, truncated, done, self.returns)
         if finals is not None:
-            finals.release(slots)
-            if aside is not None:
-                finals.commit(aside, slots, ids)
-                ended = slots[self.core()[3][slots]]
-                if len(ended):
-                    finals.keep(ended)
+            self.set_aside(aside, slots, ids)
         return slots
 
-    def _write_by_plan(
-        self, rows: dict[str, Columns], ids: np.ndarray, slots: np.ndarray, lenient: bool
-    ) -> None:
-        table, rings = self.table, self.rings
-        position = kernels.locate(rings, ids, slots)
-        plan, values = table.prepare(rows, len(ids), self.stored, lenient)
-        table.commit(plan, values, slots, position)
-        rew, terminated, truncated, done = core = self.core()
-        kernels.advance(rings, ids, rew, terminated, truncated, done, self.returns)
-        if plan.verbatim:
-            if plan.appender is None:
-                plan.appender = Appender(rows, table.columns, (rings, *core, self.returns))
-            table.appender = plan.appender
+    def split(self, rows: dict[str, Columns]) -> tuple[dict[str, Columns], Columns]:
+        """Views of what goes in the columns, and of any next observations to set aside."""
+        if self.save_only_last_obs:
+            rows = {key: _last_frame(key, value) for key, value in rows.items()}
+        if self.finals is None or "obs_next" not in rows:
+            return rows, None
+        obs_next = (rows := dict(rows)).pop("obs_next")
+        return rows, obs_next if has_leaves(obs_next) else None
+
+    def set_aside(self, obs_next: Prepared | None, slots: np.ndarray, ids: np.ndarray) -> None:
+        """Keep the next observations of new transitions, in place of those that they replace."""
+        assert self.finals is not None
+        self.finals.release(slots)
+        if obs_next is not None:
+            self.finals.commit(obs_next, slots, ids)
+            if len(ended := slots[self.core()[3][slots]]):
+                self.finals.keep(ended)
+
+    def episodes(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For rings just written: their episodes' returns and lengths (0 if open), and starts."""
+        count, columns = len(ids), self.table.columns
+        returns = np.empty((count, *columns["rew"].shape[1:]) if columns else count)
+        lengths, starts = np.empty(count, np.int64), np.empty(count, np.int64)
+        kernels.episodes(self.rings, ids, self.returns, returns, lengths, starts)
+        return returns, lengths, starts
 
     def cut(self, ids: np.ndarray) -> np.ndarray:
         """End the open episodes of those rings as truncated. Returns the rings that had one."""
@@ -237,19 +233,10 @@ class Store:
         if not keep_statistics:
             cursors[:, OPEN] = 0
 
-    def gather(self, slots: np.ndarray) -> dict[str, Columns]:
-        """All columns at one axis of slots."""
-        table = self.table
-        if table.gatherer is None or table.gatherer.count != len(slots):
-            table.gatherer = Gatherer(table.columns, len(slots))
-        return table.gatherer(slots)
-
     def has(self, key: str) -> bool:
         """Whether the key holds data; a key that is only reserved does not."""
         column = self.table.columns.get(key)
-        if type(column) is np.ndarray:
-            return True
-        return column is not None and next(arrays_in(column), None) is not None
+        return type(column) is np.ndarray or has_leaves(column)
 
     def stored(self, rings: slice = slice(None)) -> np.ndarray:
         """The slots in use, oldest first, ring by ring."""
@@ -266,7 +253,7 @@ class Store:
         ring = self.rings[:, START].searchsorted(slots, "right") - 1
         return slots < self.rings[ring, START] + self.rings[ring, LENGTH]
 
-    def newest(self, ids: Any) -> np.ndarray:
+    def newest(self, ids: np.ndarray | list[int]) -> np.ndarray:
         rings = self.rings[ids]
         return rings[:, START] + (rings[:, HEAD] - 1) % rings[:, SIZE]
 
@@ -293,7 +280,7 @@ class Store:
         rows = np.flatnonzero(following == slots)
         if len(rows):
             frames = self._with_finals(frames, rows, slots.ravel()[rows])
-        return map_columns(lambda frame: frame.reshape(slots.shape + frame.shape[1:]), frames)
+        return tree_map(lambda frame: frame.reshape(slots.shape + frame.shape[1:]), frames)
 
     def _with_finals(self, frames: Columns, rows: np.ndarray, slots: np.ndarray) -> Columns:
         known = np.zeros(len(slots), bool) if self.finals is None else self.finals.row_of[slots] > 0
@@ -318,12 +305,12 @@ class Store:
         return _overlay(stacks, (slice(None),) * slots.ndim + (-1,), frames)
 
 
-def _overlay(target: Columns, index: Any, source: Columns) -> Columns:
+def _overlay(target: Columns, index: Index, source: Columns) -> Columns:
     """`target` with `source` at `index`, widened if need be. Keys that `source` lacks are zero."""
     if type(target) is dict:
         return {key: _overlay(column, index, source.get(key)) for key, column in target.items()}
     if source is None:
-        target[index] = None if target.dtype.hasobject else 0
+        target[index] = blank(target)
         return target
     target = target.astype(np.result_type(target, np.asarray(source)), copy=False)
     target[index] = source
@@ -336,4 +323,4 @@ def _last_frame(key: str, value: Columns) -> Columns:
             raise ValueError(f"save_only_last_obs needs a leading axis of frames in {key!r}.")
         return frames[:, -1]
 
-    return map_columns(last, value) if key in ("obs", "obs_next") else value
+    return tree_map(last, value) if key in ("obs", "obs_next") else value

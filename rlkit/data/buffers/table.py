@@ -1,52 +1,34 @@
 """Nested columns of one length, which appear and widen to suit what is written to them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from operator import methodcaller
+from typing import NamedTuple
 
 import numpy as np
 
 from rlkit.data.batch.leaves import NUMERIC_KINDS, object_leaf
 from rlkit.data.buffers.memory import check_fits
-from rlkit.spaces import Columns, holds_objects
+from rlkit.env.rows import flatten
+from rlkit.spaces import (
+    Columns,
+    allocate,
+    blank,
+    has_leaves,
+    holds_objects,
+    leaves,
+    leaves_with_paths,
+    tree_map,
+)
+
+# The columns of transitions. `done` is derived; the others are required. None is any dtype.
+FIXED: dict[str, type | None] = {"obs": None, "act": None, "rew": float}
+FIXED.update(terminated=bool, truncated=bool, done=bool)
 
 _MAX_PLANS = 256
 # Widening rows this large is costly enough to look at the values first.
 _LARGE_ROW_BYTES = 1024
-
-
-def take(columns: Columns, index: Any) -> Columns:
-    """Copies of the rows `index`, which may have any shape."""
-    if type(columns) is dict:
-        return {key: take(column, index) for key, column in columns.items()}
-    return columns.take(index, 0)
-
-
-def map_columns(function: Callable[..., Any], columns: Columns, *others: Columns) -> Columns:
-    if type(columns) is dict:
-        return {
-            key: map_columns(function, column, *(other[key] for other in others))
-            for key, column in columns.items()
-        }
-    return function(columns, *others)
-
-
-def arrays_in(columns: Columns) -> Iterator[np.ndarray]:
-    if type(columns) is dict:
-        for column in columns.values():
-            yield from arrays_in(column)
-    else:
-        yield columns
-
-
-def blank(column: np.ndarray) -> Any:
-    return None if column.dtype.hasobject else 0
-
-
-def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Zeros, which take no memory until they are written; `None`s for objects."""
-    return np.empty(shape, object) if dtype == np.dtype(object) else np.zeros(shape, dtype)
 
 
 @dataclass(slots=True)
@@ -56,47 +38,42 @@ class Plan:
     columns: dict[str, Columns]  # The table's columns once this is written.
     targets: list[np.ndarray]
     lockstep: list[np.ndarray]  # The same targets as [position, ring, ...].
-    blanks: list[Any]  # What goes in the trailing targets, which the rows lack.
-    verbatim: bool  # Whether copying bytes does it, for all rows of this layout.
-    appender: Any = None  # Kept here for the store, which makes it.
+    blanks: list[int | None]  # What goes in the trailing targets, which the rows lack.
 
 
 class Table:
     """Columns of `size` rows. Writing is split in two, so that a refusal changes nothing."""
 
-    def __init__(self, size: int, rings: int = 1, fixed: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, size: int, rings: int = 1, fixed: dict[str, type | None] | None = None
+    ) -> None:
         self.size = size
         self.rings = rings
         self.fixed = fixed or {}  # Required keys, whose dtypes never change.
         self.columns: dict[str, Columns] = {}
-        self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._latest: tuple[list[Any], Any] = ([], None)  # Comparing is cheaper than hashing.
-        self.appender: Any = None  # That of the latest plan which has one.
-        self.gatherer: Any = None  # Kept for the store too, until the columns change.
-        self.reader: Any = None  # Likewise.
+        self._plans: dict[tuple[object, ...], Plan] = {}
+        self._latest: tuple[list[object], Plan] | None = None  # Comparing is cheaper than hashing.
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # Plans hold views, which a copy would cut loose from their columns.
-        handles = {"appender": None, "gatherer": None, "reader": None}
-        return {**vars(self), "_plans": {}, "_latest": ([], None), **handles}
+        return {**vars(self), "_plans": {}, "_latest": None}
 
     def replace(self, columns: dict[str, Columns]) -> None:
-        self.columns = columns
-        self._plans, self._latest = {}, ([], None)
-        self.appender = self.gatherer = self.reader = None
+        """Whoever is bound to the arrays notices that `columns` is another dict."""
+        self.columns, self._plans, self._latest = columns, {}, None
 
     def prepare(
         self, rows: dict[str, Columns], count: int, used: Callable[[], np.ndarray], lenient: bool
-    ) -> tuple[Plan, list[Any]]:
+    ) -> tuple[Plan, list[np.ndarray]]:
         """Check `count` rows and find their columns, without changing the table.
 
         `used` gives the rows to keep if a column has to be replaced. With `lenient`, an `info`
         key that changes shape becomes an object column and is not an error.
         """
-        layout: list[Any] = [count]
-        values: list[Any] = []
-        _flatten(rows, layout, values)
-        if layout == self._latest[0]:
+        layout: list[object] = []
+        values: list[np.ndarray] = []
+        flatten(rows, count, layout, values)
+        if self._latest is not None and layout == self._latest[0]:
             return self._latest[1], values
         plan = self._plans.get(tuple(layout))
         if plan is not None:
@@ -111,42 +88,46 @@ class Table:
                 self._plans[tuple(layout)] = plan
         return plan, values
 
-    def commit(self, plan: Plan, values: list[Any], slots: np.ndarray, position: int = -1) -> None:
+    def commit(
+        self, plan: Plan, values: list[np.ndarray], slots: np.ndarray, position: int = -1
+    ) -> None:
         """Write prepared rows. `position` is their common place if there is one in every ring."""
         if plan.columns is not self.columns:
             self.replace(plan.columns)
-        values += plan.blanks
-        if position >= 0:
-            for target, value in zip(plan.lockstep, values):  # noqa: B905 (strict= is slow)
-                target[position] = value
-        else:
-            for target, value in zip(plan.targets, values):  # noqa: B905
-                target[slots] = value
+        targets, index = (plan.targets, slots) if position < 0 else (plan.lockstep, position)
+        for target, value in zip(targets, [*values, *plan.blanks]):  # noqa: B905 (strict= is slow)
+            target[index] = value
 
-    def erase(self, index: Any) -> None:
-        for column in arrays_in(self.columns):
+    def match(self, rows: dict[str, Columns]) -> list[tuple[np.ndarray, np.ndarray | None]] | None:
+        """Each column with the array of `rows` that goes in it, or None if they lack one.
+
+        There is no match unless the columns, as they are, hold any values in such arrays.
+        """
+        given = dict(leaves_with_paths(rows))
+        pairs = [
+            (column, given.pop(path, None)) for path, column in leaves_with_paths(self.columns)
+        ]
+        fits = all(
+            array.shape[1:] == column.shape[1:] and np.can_cast(array.dtype, column.dtype)
+            for column, array in pairs
+            if array is not None
+        )
+        return pairs if fits and not given else None
+
+    def erase(self, index: np.ndarray | slice) -> None:
+        for column in leaves(self.columns):
             column[index] = blank(column)
 
     def resized(self, size: int, source: np.ndarray, destination: np.ndarray) -> dict[str, Columns]:
         """New columns of `size` rows, with the rows `source` at `destination`."""
-        check_fits(sum(a.nbytes for a in arrays_in(self.columns)) // self.size * size, size)
+        check_fits(sum(a.nbytes for a in leaves(self.columns)) // self.size * size, size)
 
         def move(column: np.ndarray) -> np.ndarray:
             result = allocate((size, *column.shape[1:]), column.dtype)
             result[destination] = column[source]
             return result
 
-        return map_columns(move, self.columns)
-
-
-def _flatten(rows: dict[str, Columns], layout: list[Any], values: list[Any]) -> None:
-    for key, value in rows.items():
-        if type(value) is dict:
-            layout += (key, len(value))
-            _flatten(value, layout, values)
-        else:
-            layout += (key, value.dtype, value.shape)
-            values.append(value)
+        return tree_map(move, self.columns)
 
 
 class _NewColumn(NamedTuple):
@@ -164,7 +145,7 @@ class _Planner:
         self.count = count
         self.lenient = lenient
         self.places: list[tuple[dict[str, Columns], str]] = []
-        self.values: list[Any] = []
+        self.values: list[np.ndarray] = []
         self.new: list[_NewColumn] = []
         self.changed = False
         self.reusable = True  # False once a decision rests on the values, not just the layout.
@@ -174,7 +155,7 @@ class _Planner:
         missing = [key for key in table.fixed if key not in rows and key != "done"]
         if missing:
             raise ValueError(f"A transition needs the keys {missing}; this has {list(rows)}.")
-        columns = map_columns(lambda column: column, table.columns)
+        columns = tree_map(lambda column: column, table.columns)
         self._visit(rows, columns, "")
         if "done" in table.fixed and "done" not in columns and "done" not in rows:
             self.new.append(_NewColumn(columns, "done", (), np.dtype(bool)))
@@ -182,15 +163,14 @@ class _Planner:
             self._allocate(columns, used())
         targets = [owner[key] for owner, key in self.places]
         written = {id(target) for target in targets} | {id(columns.get("done"))}
-        absent = [column for column in arrays_in(columns) if id(column) not in written]
+        absent = [column for column in leaves(columns) if id(column) not in written]
         blanks = [blank(column) for column in absent]
-        same_types = [t.dtype for t in targets] == [value.dtype for value in self.values]
         targets += absent
         grid = (table.rings, table.size // table.rings)
         lockstep = [t.reshape(grid + t.shape[1:]).swapaxes(0, 1) for t in targets]
-        changed = self.changed or self.new
-        verbatim = self.reusable and same_types and not changed and all(map(_is_plain, targets))
-        return Plan(columns if changed else table.columns, targets, lockstep, blanks, verbatim)
+        return Plan(
+            columns if self.changed or self.new else table.columns, targets, lockstep, blanks
+        )
 
     def _visit(self, rows: dict[str, Columns], owner: dict[str, Columns], path: str) -> None:
         for key, value in rows.items():
@@ -202,14 +182,10 @@ class _Planner:
             elif column is None or type(column) is dict:
                 self.changed |= column is None
                 self._visit(value, owner.setdefault(key, {}), name + ".")
-            elif next(arrays_in(value), None) is not None:
+            elif has_leaves(value):
                 self._place_objects(value, owner, key, name)
 
     def _place(self, value: np.ndarray, owner: dict[str, Columns], key: str, name: str) -> None:
-        if value.shape[:1] != (self.count,):
-            raise ValueError(
-                f"{name!r} has shape {value.shape}, but needs {self.count} row(s), one per id."
-            )
         shape, column = value.shape[1:], owner.get(key, {})
         dtype = value.dtype if value.dtype.kind in NUMERIC_KINDS else np.dtype(object)
         fixed = self.table.fixed.get(name)
@@ -219,7 +195,7 @@ class _Planner:
             if fixed is bool and shape:
                 raise ValueError(f"{name!r} must be one flag per transition, not shape {shape}.")
             dtype = np.dtype(fixed)
-        if next(arrays_in(column), None) is None:
+        if not has_leaves(column):
             self.new.append(_NewColumn(owner, key, shape, dtype))
         elif type(column) is dict or column.shape[1:] != shape:
             self._place_objects(value, owner, key, name)
@@ -252,34 +228,29 @@ class _Planner:
                     "Nothing was written. Keep the shape, or pass object arrays from the start."
                 )
             self.new.append(_NewColumn(owner, key, (), np.dtype(object)))
-        if any(array.shape[:1] != (self.count,) for array in arrays_in(value)):
-            raise ValueError(f"{name!r} needs {self.count} row(s), one per id.")
         self.places.append((owner, key))
         self.values.append(_boxed(value, range(self.count)))
 
     def _allocate(self, columns: dict[str, Columns], used: np.ndarray) -> None:
         size = self.table.size
-        needed = sum(column.nbytes for column in arrays_in(columns))
+        needed = sum(column.nbytes for column in leaves(columns))
         for owner, key, shape, dtype in self.new:
             needed += size * math.prod(shape) * dtype.itemsize
-            needed -= sum(old.nbytes for old in arrays_in(owner.get(key, {})))
+            needed -= sum(old.nbytes for old in leaves(owner.get(key, {})))
         check_fits(needed, size)
         for owner, key, shape, dtype in self.new:
             old = owner.get(key)
             owner[key] = column = allocate((size, *shape), dtype)
             if isinstance(old, np.ndarray) and old.shape == column.shape:
                 column[used] = old[used]
-            elif next(arrays_in(old), None) is not None:
+            elif has_leaves(old):
                 column[used] = _boxed(old, used)
-
-
-def _is_plain(column: np.ndarray) -> bool:
-    return not column.dtype.hasobject and column.flags.c_contiguous and column.flags.writeable
 
 
 def _form(columns: Columns) -> str:
     return f"the keys {list(columns)}" if type(columns) is dict else f"shape {columns.shape[1:]}"
 
 
-def _boxed(columns: Columns, rows: Any) -> np.ndarray:
-    return object_leaf([take(columns, row) for row in rows])
+def _boxed(columns: Columns, rows: Iterable[int]) -> np.ndarray:
+    """An object for each of those rows, with copies of its arrays."""
+    return object_leaf([tree_map(methodcaller("take", row, 0), columns) for row in rows])

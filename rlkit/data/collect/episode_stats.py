@@ -1,67 +1,101 @@
 """The return, length and id of each env's open episode, and a log of the finished ones."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import numpy as np
 
-from rlkit.data.collect.info_metrics import InfoSums, pad_success
+from rlkit.data.collect.info_metrics import InfoSums, Metrics, pad_success
 from rlkit.data.collect.stats import CollectStats
-from rlkit.data.jit import light_kernel
+from rlkit.errors import CheckpointError
 from rlkit.run_files import SUCCESS_RATE
 
 
-class Tally:
-    """Counts reported episodes: whole games with unclipped scores, where an env has lives."""
+class EpisodeLog:
+    """The steps and the finished episodes since the last report."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self._clear()
+
+    def add(
+        self, returns: np.ndarray, lens: np.ndarray, metrics: Sequence[Mapping[str, object]] = ()
+    ) -> None:
+        """Enter finished episodes. `metrics` is empty, or has numbers by name for each."""
+        for earlier, measured in enumerate(metrics, self.episodes):
+            for name, value in measured.items():
+                if not isinstance(value, int | float | np.number | np.bool_):
+                    raise TypeError(
+                        f"episode.metrics[{name!r}] is {value!r}, which is not a number. Keep "
+                        "other things in episode.data."
+                    )
+                values = self._metrics.setdefault(name, [])
+                pad_success(self._metrics, earlier)
+                values.append(float(value))
+        self.episodes += len(lens)
+        self._returns.append(returns)
+        self._lens.append(lens)
+
+    def report(self, seconds: float) -> CollectStats:
+        """Hand over all that has been entered, and start afresh."""
+        steps, self.steps = self.steps, 0
+        if not (self.episodes or self._metrics):
+            return CollectStats(steps, 0, seconds)
+        pad_success(self._metrics, self.episodes)
+        stats = CollectStats(
+            steps, self.episodes, seconds, self._returns, self._lens, self._metrics
+        )
+        self._clear()
+        return stats
+
+    def _clear(self) -> None:
+        self.episodes = 0
+        self._returns: list[np.ndarray] = []
+        self._lens: list[np.ndarray] = []
+        self._metrics: Metrics = {}
+
+
+class EpisodeStats:
+    """Counts reported episodes: whole games with unclipped scores, where an env has lives.
+
+    Native tables add to `returns` and `lens`, so whoever replaces those must drop the tables.
+    """
 
     def __init__(self, num_envs: int, info_metrics: tuple[str, ...] = ()) -> None:
+        self.log = EpisodeLog()
         self.info_sums = InfoSums(info_metrics, num_envs) if info_metrics else None
-        self.returns = np.zeros(num_envs)
+        self.returns: np.ndarray = np.zeros(num_envs)
         self.lens = np.zeros(num_envs, np.int64)
         self.ids = np.full(num_envs, -1, np.int64)
         """-1 until `number` is called, so that an episode that is never played uses up no id."""
         self.next_id = 0
-        self.steps = 0
-        self.episodes = 0
-        self.finished_returns: list[np.ndarray] = []
-        self.finished_lens: list[np.ndarray] = []
-        self.metrics: dict[str, list[float]] = {}
 
-    def report(self, seconds: float) -> CollectStats:
-        """Hand over the steps and episodes since the last report."""
-        steps, self.steps = self.steps, 0
-        if not (self.episodes or self.metrics):
-            return CollectStats(steps, 0, seconds)
-        if self.metrics:
-            pad_success(self.metrics, self.episodes)
-        stats = CollectStats(
-            steps, self.episodes, seconds, self.finished_returns, self.finished_lens, self.metrics
-        )
-        self.episodes, self.finished_returns, self.finished_lens, self.metrics = 0, [], [], {}
-        return stats
+    def reshape_for(self, score: np.ndarray) -> bool:
+        """Let `returns` sum rows like these. Says whether that took a new array."""
+        if score.shape == self.returns.shape:
+            return False
+        if self.lens.any() or self.log.episodes:
+            raise ValueError(
+                f"The envs' rewards changed shape from {self.returns.shape[1:]} to "
+                f"{score.shape[1:]}. Return the same number of rewards at every step."
+            )
+        self.returns = np.zeros(score.shape)
+        return True
 
-    def add(self, envs: np.ndarray, score: np.ndarray, real: np.ndarray | None) -> None:
-        """Count one step of `envs` in the rows that are real."""
-        if score.ndim > 1 or self.returns.ndim > 1:
-            self._fit(score)
-        count_step(self.returns, self.lens, envs, score, real)
-
-    def measure(self, envs: np.ndarray, success: np.ndarray | None) -> dict[str, list[float]]:
-        """What the infos say of the episodes that `envs` are about to finish."""
-        metrics = {} if self.info_sums is None else self.info_sums.finish(envs)
+    def measure(self, envs: np.ndarray, success: np.ndarray | None) -> list[dict[str, float]]:
+        """What the infos say of each episode that `envs` are about to finish, if anything."""
+        columns = {} if self.info_sums is None else self.info_sums.finish(envs)
         if success is not None:
-            metrics[SUCCESS_RATE] = success.tolist()
-            self.metrics.setdefault(SUCCESS_RATE, [])
-        pad_success(self.metrics, self.episodes)
-        return metrics
+            columns[SUCCESS_RATE] = success[envs].tolist()
+        rows = range(len(envs) if columns else 0)
+        return [{name: values[row] for name, values in columns.items()} for row in rows]
 
-    def finish(self, envs: np.ndarray) -> None:
-        self.episodes += len(envs)
-        returns, lens = np.empty((len(envs), *self.returns.shape[1:])), np.empty(len(envs), int)
-        _hand_over(self.returns, self.lens, self.ids, envs, returns, lens)
-        self.finished_returns.append(returns)
-        self.finished_lens.append(lens)
+    def finish(self, envs: np.ndarray, metrics: Sequence[Mapping[str, object]]) -> None:
+        self.log.add(self.returns.take(envs, 0), self.lens.take(envs), metrics)
+        self.drop(envs)
 
     def drop(self, envs: np.ndarray) -> None:
-        self.returns[envs] = 0
-        self.lens[envs] = 0
+        self.returns[envs] = self.lens[envs] = 0
         if self.info_sums is not None:
             self.info_sums.drop(envs)
         if self.next_id:
@@ -75,52 +109,21 @@ class Tally:
             self.next_id += len(envs)
         return envs
 
-    def _fit(self, score: np.ndarray) -> None:
-        if score.shape[1:] == self.returns.shape[1:]:
-            return
-        if self.lens.any() or self.episodes:
-            raise ValueError(
-                f"The envs' rewards changed shape from {self.returns.shape[1:]} to "
-                f"{score.shape[1:]}. Return the same number of rewards at every step."
-            )
-        self.returns = np.zeros((len(self.lens), *score.shape[1:]))
+    def saved(self) -> dict[str, Any]:
+        """Its part of a collector's saved state."""
+        counts = {name: getattr(self, name) for name in ("returns", "lens", "ids", "next_id")}
+        return {"tally": counts} | ({"info_sums": self.info_sums.sums} if self.info_sums else {})
 
-
-@light_kernel
-def _hand_over(
-    returns: np.ndarray,
-    lens: np.ndarray,
-    ids: np.ndarray,
-    envs: np.ndarray,
-    final_returns: np.ndarray,
-    final_lens: np.ndarray,
-) -> None:
-    """Move out the counts of envs that `count_step` has accepted."""
-    width = returns.size // len(lens)
-    for row in range(len(envs)):
-        env = envs[row]
-        final_lens[row], lens[env], ids[env] = lens[env], 0, -1
-        for k in range(width):
-            final_returns.flat[row * width + k] = returns.flat[env * width + k]
-            returns.flat[env * width + k] = 0
-
-
-@light_kernel
-def count_step(
-    returns: np.ndarray,
-    lens: np.ndarray,
-    envs: np.ndarray,
-    score: np.ndarray,
-    real: np.ndarray | None,
-) -> None:
-    width = returns.size // len(lens)
-    if score.size != len(envs) * width or (real is not None and len(real) != len(envs)):
-        raise ValueError("The envs did not return one reward each. Return one row per env id.")
-    for row in range(len(envs)):
-        env = envs[row]
-        if not 0 <= env < len(lens):
-            raise IndexError("The envs returned an env id that is out of range.")
-        if real is None or real[row]:
-            lens[env] += 1
-            for k in range(width):
-                returns.flat[env * width + k] += score.flat[row * width + k]
+    def load(self, tree: dict[str, Any]) -> None:
+        counts = tree["tally"]
+        for name, dtype in (("returns", np.float64), ("lens", np.int64), ("ids", np.int64)):
+            array = counts[name]
+            fits = type(array) is np.ndarray and array.dtype == dtype
+            if not fits or array.shape[: 1 if name == "returns" else None] != self.lens.shape:
+                raise CheckpointError(
+                    f"The collector is damaged: its {name} do not match its envs."
+                )
+        self.returns, self.lens, self.ids = (counts[k].copy() for k in ("returns", "lens", "ids"))
+        self.next_id = counts["next_id"]
+        if self.info_sums is not None:
+            self.info_sums.load(tree.get("info_sums", {}))

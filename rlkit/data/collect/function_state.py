@@ -7,32 +7,24 @@ from typing import Any
 
 from rlkit.env.resuming import bytecode, kinds
 from rlkit.env.resuming.reach import is_users, look_up
-from rlkit.env.state import fingerprint
-from rlkit.env.statistics.attributes import copied, data_in, is_assignable, with_value
-from rlkit.redaction import holds_secret
+from rlkit.env.statistics.attributes import DataWatch, copied, data_in, is_assignable, with_value
 
 
 class FunctionState:
     """Reads and writes what has changed since `function` was first seen."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: object) -> None:
         while isinstance(function, functools.partial):
             function = function.func
         self._owner = function.__self__ if isinstance(function, types.MethodType) else function
-        self._first = data_in(self._items())
-        self._written: set[str] = set()
+        self._watch = DataWatch(data_in(self._items()))
 
     def read(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in data_in(self._items()).items()
-            if name in self._written or fingerprint(value) != fingerprint(self._first.get(name))
-            if not holds_secret(value, name)
-        }
+        return self._watch.changed(data_in(self._items()))
 
     def write(self, values: dict[str, Any]) -> None:
         owner, items = self._owner, self._items()
-        self._written.update(values)
+        self._watch.loaded.update(values)
         for name in values.keys() & data_in(items).keys():
             new = with_value(items[name], values[name])
             if not isinstance(owner, types.FunctionType):
@@ -50,11 +42,11 @@ class FunctionState:
         return kinds.ATTRIBUTES.read(owner) if _is_users_object(owner) else {}
 
 
-def with_own_data(function: Any) -> Any:
+def with_own_data(function: object) -> Any:
     """A function that does the same, but to copies of the data that it keeps."""
     copies: dict[int, Any] = {}
 
-    def copy_once(item: Any) -> Any:
+    def copy_once(item: object) -> Any:
         if id(item) not in copies:
             copies[id(item)] = item  # For what refers back to it.
             copies[id(item)] = _with_parts(item, copy_once)
@@ -63,7 +55,7 @@ def with_own_data(function: Any) -> Any:
     return copy_once(function)
 
 
-def _with_parts(item: Any, inner: Callable[[Any], Any]) -> Any:
+def _with_parts(item: object, inner: Callable[[Any], Any]) -> object:
     if isinstance(item, types.MethodType):
         return types.MethodType(item.__func__, inner(item.__self__))
     if isinstance(item, functools.partial):
@@ -101,7 +93,7 @@ def _variables(function: types.FunctionType) -> set[str]:
     return named & {*function.__globals__, *code.co_freevars}
 
 
-def _is_users_object(item: Any) -> bool:
+def _is_users_object(item: object) -> bool:
     """One that is all in its attributes, and is no env."""
     cls = type(item)
     is_plain = kinds.kind_of(item) is kinds.ATTRIBUTES

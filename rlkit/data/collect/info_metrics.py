@@ -94,16 +94,14 @@ class InfoSums:
         self._reader = InfoReader(names)
         self.sums = {name: np.zeros(num_envs) for name in names}
 
-    def add(self, envs: np.ndarray, info: Mapping[str, Any], real: np.ndarray | None) -> None:
-        """Count one step of `envs` in the rows that are real."""
-        for name, column in self._reader.read(info, len(envs)).items():
-            self.sums[name][envs] += column if real is None else np.where(real, column, 0)
+    def add(self, info: Mapping[str, Any], real: np.ndarray) -> None:
+        """Count a step, with a row for each env, in the rows that are real."""
+        for name, column in self._reader.read(info, len(real)).items():
+            np.add(self.sums[name], column, out=self.sums[name], where=real)
 
     def finish(self, envs: np.ndarray) -> Metrics:
         self._reader.check_seen()
-        metrics = {name: sums[envs].tolist() for name, sums in self.sums.items()}
-        self.drop(envs)
-        return metrics
+        return {name: sums[envs].tolist() for name, sums in self.sums.items()}
 
     def drop(self, envs: np.ndarray) -> None:
         for sums in self.sums.values():
@@ -115,7 +113,7 @@ class InfoSums:
             sums[:] = saved.get(name, 0)
 
 
-def _numbers(value: Any, rows: int) -> np.ndarray | None:
+def _numbers(value: object, rows: int) -> np.ndarray | None:
     if isinstance(value, dict | list | tuple):
         return None
     column = np.asarray(value)

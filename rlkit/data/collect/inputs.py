@@ -1,26 +1,29 @@
 """Sees to it that a collector shows a policy its inputs as training did, and only once."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from rlkit.data.collect.preprocess import Preprocessor
+from rlkit.data.collect.options import RewardClip
+from rlkit.data.collect.preprocess import PreprocessFn, Preprocessor
 from rlkit.data.transforms import InputTransforms, Transforms, normalized, warn_if_normalized
+from rlkit.env.backends.normalizing import NormalizedEnv
 from rlkit.env.protocol import ColumnarEnv
-from rlkit.env.statistics.access import EnvStatistics, NormalizedEnv
+from rlkit.env.statistics.access import EnvStatistics
 from rlkit.env.statistics.learnt import Learnt, pooled
 
 _GROWTH = 1.05
 _OR_CLEAR = "If the inputs are already as it expects, call policy.input_transforms.clear()."
 
 
-def transforms_of(policy: Any) -> InputTransforms:
+def transforms_of(policy: object) -> InputTransforms:
     return getattr(policy, "input_transforms", None) or InputTransforms()
 
 
-def reads_rewards(policy: Any) -> bool:
-    """Of a policy, or of the evaluator that stands in for one."""
+def reads_rewards(policy: object) -> bool:
+    """Of a policy, or of the acting step that stands in for one."""
     return bool(getattr(getattr(policy, "policy", policy), "previous_reward", False))
 
 
@@ -41,7 +44,7 @@ class Inputs:
             self._is_stale, self._read_at = False, self._steps
         return self._last
 
-    def offer(self, policy: Any) -> None:
+    def offer(self, policy: object) -> None:
         """Become what `policy` follows, if it seems that it is to be trained on these envs."""
         carrier = transforms_of(policy)
         has_weights = hasattr(policy, "parameters") and next(policy.parameters(), None) is not None
@@ -58,6 +61,9 @@ class Inputs:
         if steps and not self.is_fixed and self._steps >= _GROWTH * self._read_at:
             self.read(again=True)
 
+    def check_resume(self, saved: Transforms) -> None:
+        """Refuse a saved policy whose inputs these envs would not give."""
+
     def _may_teach(self) -> bool:
         """Whether there may be any transform, and the envs are not set up for evaluation."""
         return True
@@ -73,7 +79,9 @@ class CollectorInputs(Inputs):
     Fresh wrappers go on from what the policy has, and normalisers stand in for missing ones.
     """
 
-    def __init__(self, policy: Any, env: Any, preprocess_fn: Any, clip: Any) -> None:
+    def __init__(
+        self, policy: object, env: object, preprocess_fn: PreprocessFn | None, clip: RewardClip
+    ) -> None:
         super().__init__()
         self.preprocessor = Preprocessor(preprocess_fn)
         self._clip, self._reads_rewards = clip, reads_rewards(policy)
@@ -86,12 +94,11 @@ class CollectorInputs(Inputs):
         self._has_looked = False
         self._statistics.adopt(carried.learnt)
 
-    def completed(self, env: ColumnarEnv) -> Any:
+    def completed(self, env: ColumnarEnv) -> ColumnarEnv:
         """`env`, with the normalisers that it lacks."""
         return NormalizedEnv(env, self._normalize) if self._supplied else env
 
     def check_resume(self, saved: Transforms) -> None:
-        """Refuse a saved policy whose inputs these envs would not give."""
         if len(lacking := self._check(saved)) > len(self._supplied):
             raise ValueError(
                 f"The run was saved with {lacking[0].wrapper} around its envs, and this one has "
@@ -122,7 +129,7 @@ class CollectorInputs(Inputs):
         is_plain = self.is_fixed and self.preprocessor.function is None and self._clip is None
         return not (is_plain or self._statistics.is_frozen())
 
-    def _normalize(self, obs: np.ndarray) -> np.ndarray:
+    def _normalize(self, obs: np.ndarray, ids: np.ndarray) -> np.ndarray:
         count = len(self._supplied)
         # Another collector may be training the policy.
         if self._carrier.source not in (None, self):
@@ -141,16 +148,19 @@ class CollectorInputs(Inputs):
         return Transforms(learnt, preprocessed, self._clip, self.preprocessor.kept())
 
 
-class WorkerInputs(Inputs):
-    """Those of the collectors in all rollout workers, as one."""
+class Workers(Protocol):
+    @property
+    def pool(self) -> Any: ...
+    def foreach_worker(self, function: Callable[[Any], Any], /) -> list[Any]: ...
 
-    def __init__(self, workers: Any) -> None:
+
+class WorkerInputs(Inputs):
+    """Those of the collectors in all rollout workers, as one. Each checks a resume itself."""
+
+    def __init__(self, workers: Workers) -> None:
         super().__init__()
         self._workers = workers
         self.read(again=True)
-
-    def check_resume(self, saved: Transforms) -> None:
-        """Each worker's collector makes its own check, when it gets the policy."""
 
     def _read(self) -> Transforms | None:
         if self.is_fixed or self._workers.pool.is_closed:
@@ -165,9 +175,9 @@ class WorkerInputs(Inputs):
         return replace(each[0], learnt=learnt, preprocessed=preprocessed)
 
 
-def _read_in_worker(worker: Any) -> tuple[Transforms, bool]:
+def _read_in_worker(worker: object) -> tuple[Transforms, bool]:
     """Also whether that will never change."""
-    inputs = getattr(worker.collector, "inputs", None)  # Not every job has a collector.
+    inputs = getattr(getattr(worker, "collector", None), "inputs", None)  # Some jobs have none.
     if inputs is None:
         return Transforms(), True
     return inputs.read(again=True), inputs.is_fixed and inputs.preprocessor.function is None

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +11,15 @@ from rlkit.checks import check_flag, check_optional_count
 from rlkit.data.collect.info_metrics import check_names
 
 EXTRA_COLUMNS = ("episode_id", "step_index", "prev_act", "prev_rew")
+RewardClip = str | tuple[float, float] | None
 
 
 class CollectOptions:
+    """Takes the arguments of `Collector` that have these names."""
+
     def __init__(
         self,
-        clip_rewards: Any,
+        clip_rewards: RewardClip,
         horizon: int | None,
         soft_horizon: bool,
         whole_episodes: bool,
@@ -41,10 +43,10 @@ class CollectOptions:
         self.extra_columns = frozenset(names)
         self.numbers_episodes = "episode_id" in names
         self.stores_previous = "prev_act" in names or "prev_rew" in names
-        self.leaves_steps_alone = not names and clip_rewards is None and horizon is None
+        self.amends_steps = bool(names or self.info_metrics or clip_rewards or horizon)
 
 
-def reward_clipper(clip_rewards: Any) -> Callable[[np.ndarray], np.ndarray]:
+def reward_clipper(clip_rewards: object) -> Callable[[np.ndarray], np.ndarray]:
     """The function that clips rewards as the option `clip_rewards` says."""
     limits = _reward_range(clip_rewards)
     if isinstance(limits, tuple):
@@ -56,7 +58,7 @@ def _clamp(low: float, high: float, rew: np.ndarray) -> np.ndarray:
     return np.minimum(np.maximum(rew, low), high)
 
 
-def _reward_range(value: Any) -> str | tuple[float, float] | None:
+def _reward_range(value: object) -> RewardClip:
     if value is None or (isinstance(value, str) and value == "sign"):
         return value
     if isinstance(value, tuple | list) and [isinstance(end, Real) for end in value] == [True] * 2:

@@ -8,10 +8,10 @@ import numpy as np
 from rlkit.data.batch.conversion import from_columns
 from rlkit.data.batch.core import Batch
 from rlkit.data.collect.function_state import FunctionState
-from rlkit.data.collect.rows import check_length, put_rows, read_columns, take_rows
+from rlkit.data.collect.rows import check_length, read_columns
 from rlkit.env.protocol import Step
 from rlkit.env.state import fingerprint
-from rlkit.spaces import Columns, tree_map
+from rlkit.spaces import Columns, put_rows, take, tree_map
 
 PreprocessFn = Callable[..., Any]
 
@@ -43,13 +43,83 @@ class Preprocessor:
             self.state.write(kept)
             self.has_changed.update(changed)
 
-    def note(self, given: dict[str, Columns], returned: dict[str, Columns]) -> None:
+    def _note(self, given: dict[str, Columns], returned: dict[str, Columns]) -> None:
         for key in returned.keys() & _INPUTS.keys():
             if _INPUTS[key] not in self.has_changed and not _same(given.get(key), returned[key]):
                 self.has_changed.add(_INPUTS[key])
 
+    def edit_reset(
+        self, envs: np.ndarray, obs: Columns, info: dict[str, Columns]
+    ) -> tuple[Columns, dict[str, Columns]]:
+        changes = self._call(envs, {"obs": obs, "info": info})
+        return changes.get("obs", obs), changes.get("info", info)
 
-def _same(one: Columns, other: Columns) -> bool:
+    def edit_step(self, step: Step, rows: dict[str, Columns]) -> tuple[Step, dict[str, Columns]]:
+        """The edited step, and `rows` (what was decided before it) with the function's other keys.
+
+        Rows that are not real hold first observations, so the function sees those as resets.
+        """
+        results = {
+            "obs_next": step.obs,
+            "rew": step.rew,
+            "terminated": step.terminated,
+            "truncated": step.truncated,
+            "info": step.info,
+        }
+        merged = {**rows, **results}
+        if step.real is None:
+            merged = self._edit_transitions(step.ids, merged)
+        else:
+            size = len(step.ids)
+            real, fresh = np.flatnonzero(step.real), np.flatnonzero(~step.real)
+            first = take(merged, fresh)
+            obs, info = self.edit_reset(step.ids[fresh], first["obs_next"], first["info"])
+            if len(real):
+                edited = self._edit_transitions(step.ids[real], take(merged, real))
+                merged = put_rows(None, real, edited, size)
+                merged["obs_next"] = put_rows(merged["obs_next"], fresh, obs, size)
+                merged["info"] = put_rows(merged["info"], fresh, info, size)
+            else:
+                merged.update(obs_next=obs, info=info)
+        results = {key: merged.pop(key) for key in results}
+        return step._replace(obs=results.pop("obs_next"), **results), merged
+
+    def _edit_transitions(self, envs: np.ndarray, rows: dict[str, Columns]) -> dict[str, Columns]:
+        done = rows["terminated"] | rows["truncated"]
+        shown = {key: rows.get(key, {}) for key in ("obs_next", "rew", "info", "policy", "act")}
+        changes = self._call(envs, {"done": done, **shown})
+        changes.pop("env_id", None)
+        rows = {**rows, **changes}
+        terminated, truncated = rows["terminated"].astype(bool), rows["truncated"].astype(bool)
+        if "done" in changes:
+            wanted = rows.pop("done").astype(bool)
+            terminated &= wanted | ~done
+            done = done | wanted
+        # An episode that its env has ended cannot go on, whatever the function says.
+        truncated |= done & ~terminated
+        rows.update(rew=rows["rew"].astype(np.float64), terminated=terminated, truncated=truncated)
+        return rows
+
+    def _call(self, envs: np.ndarray, columns: dict[str, Columns]) -> dict[str, Columns]:
+        # The function gets copies, so that editing them in place cannot reach a stored step.
+        copies = tree_map(np.copy, columns)
+        shown = {key: from_columns(part) for key, part in copies.items()}
+        function = self.function
+        result = None if function is None else function(**shown, env_id=envs.copy())
+        if result is None:
+            return {}
+        if not isinstance(result, Batch | dict):
+            raise TypeError(
+                f"preprocess_fn returned a {type(result).__name__}. Return a Batch or a dict of "
+                "the keys to replace."
+            )
+        changes = tree_map(np.copy, read_columns(result))
+        check_length(changes, len(envs), "preprocess_fn")
+        self._note(columns, changes)
+        return changes
+
+
+def _same(one: object, other: object) -> bool:
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
     if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray)):
@@ -60,83 +130,3 @@ def _same(one: Columns, other: Columns) -> bool:
     return np.array_equal(one, other) or (
         other.dtype == np.float32 and np.array_equal(one.astype(np.float32), other)
     )
-
-
-def preprocess_reset(
-    preprocessor: Preprocessor, envs: np.ndarray, obs: Columns, info: Columns
-) -> tuple[Columns, Columns]:
-    changes = _call(preprocessor, envs, obs=obs, info=info)
-    return changes.get("obs", obs), changes.get("info", info)
-
-
-def preprocess_step(
-    preprocessor: Preprocessor, step: Step, rows: dict[str, Columns]
-) -> tuple[Step, dict[str, Columns]]:
-    """The edited step, and `rows` (what was decided before it) with the function's other keys.
-
-    Rows that are not real hold first observations, so the function sees those as resets.
-    """
-    results = {
-        "obs_next": step.obs,
-        "rew": step.rew,
-        "terminated": step.terminated,
-        "truncated": step.truncated,
-        "info": step.info,
-    }
-    merged = {**rows, **results}
-    if step.real is None:
-        merged = _edit_transitions(preprocessor, step.ids, merged)
-    else:
-        size = len(step.ids)
-        real, fresh = np.flatnonzero(step.real), np.flatnonzero(~step.real)
-        first = take_rows(merged, fresh)
-        obs, info = preprocess_reset(
-            preprocessor, step.ids[fresh], first["obs_next"], first["info"]
-        )
-        if len(real):
-            edited = _edit_transitions(preprocessor, step.ids[real], take_rows(merged, real))
-            merged = put_rows(None, real, edited, size)
-            merged["obs_next"] = put_rows(merged["obs_next"], fresh, obs, size)
-            merged["info"] = put_rows(merged["info"], fresh, info, size)
-        else:
-            merged.update(obs_next=obs, info=info)
-    results = {key: merged.pop(key) for key in results}
-    return step._replace(obs=results.pop("obs_next"), **results), merged
-
-
-def _edit_transitions(
-    preprocessor: Preprocessor, envs: np.ndarray, rows: dict[str, Columns]
-) -> dict[str, Columns]:
-    done = rows["terminated"] | rows["truncated"]
-    shown = {key: rows.get(key, {}) for key in ("obs_next", "rew", "info", "policy", "act")}
-    changes = _call(preprocessor, envs, done=done, **shown)
-    changes.pop("env_id", None)
-    rows = {**rows, **changes}
-    terminated, truncated = rows["terminated"].astype(bool), rows["truncated"].astype(bool)
-    if "done" in changes:
-        wanted = rows.pop("done").astype(bool)
-        terminated &= wanted | ~done
-        done = done | wanted
-    # An episode that its env has ended cannot go on, whatever the function says.
-    truncated |= done & ~terminated
-    rows.update(rew=rows["rew"].astype(np.float64), terminated=terminated, truncated=truncated)
-    return rows
-
-
-def _call(preprocessor: Preprocessor, envs: np.ndarray, **columns: Columns) -> dict[str, Columns]:
-    # The function gets copies, so that editing them in place cannot reach a stored step.
-    copies = tree_map(np.copy, columns)
-    shown = {key: from_columns(part) for key, part in copies.items()}
-    function = preprocessor.function
-    result = None if function is None else function(**shown, env_id=envs.copy())
-    if result is None:
-        return {}
-    if not isinstance(result, Batch | dict):
-        raise TypeError(
-            f"preprocess_fn returned a {type(result).__name__}. Return a Batch or a dict of the "
-            "keys to replace."
-        )
-    changes = tree_map(np.copy, read_columns(result))
-    check_length(changes, len(envs), "preprocess_fn")
-    preprocessor.note(columns, changes)
-    return changes

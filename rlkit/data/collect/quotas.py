@@ -3,16 +3,15 @@
 import numpy as np
 
 from rlkit.data.collect.rollout import Rollout
-from rlkit.data.collect.sprint import sprint
 
 
 def run_equal_steps(rollout: Rollout, count: int) -> None:
     """An equal share of real transitions from each env of a synchronous set."""
     step, everyone = rollout.step, rollout.all_envs
-    share = -(-count // len(everyone))
-    if not (left := sprint(rollout, share)):
-        return
-    partial = [moved for _ in range(left) if (moved := step(everyone)[0]) is not everyone]
+    partial = []
+    for _ in range(-(-count // len(everyone))):
+        if (moved := step(everyone)[0]) is not everyone:
+            partial.append(moved)
     if not partial:
         return
     if not rollout.env.can_pause:
@@ -26,7 +25,7 @@ def run_equal_steps(rollout: Rollout, count: int) -> None:
 
 def run_steps(rollout: Rollout, count: int) -> None:
     """At least `count` transitions in this call, from whichever envs are ready."""
-    while rollout.tally.steps < count:
+    while rollout.stats.log.steps < count:
         rollout.step(rollout.ready())
 
 
@@ -53,14 +52,14 @@ def run_exact_episodes(rollout: Rollout, count: int) -> None:
     running = rollout.all_envs if count >= len(rollout.all_envs) else rollout.all_envs[:count]
     while len(running):
         finished = rollout.step(running)[2]
-        surplus = len(running) - (count - rollout.tally.episodes)
+        surplus = len(running) - (count - rollout.stats.log.episodes)
         if surplus > 0:
             running = np.setdiff1d(running, finished[:surplus], assume_unique=True)
 
 
 def run_episodes(rollout: Rollout, count: int) -> None:
     """At least `count` episodes, from whichever envs are ready."""
-    while rollout.tally.episodes < count:
+    while rollout.stats.log.episodes < count:
         rollout.step(rollout.ready())
 
 

@@ -1,92 +1,163 @@
 """The way from a collector's transitions to its buffer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Self
 
 import numpy as np
 
-from rlkit.data.buffers.appender import Appender, append
-from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
-from rlkit.data.collect.hooks import HookCaller
-from rlkit.data.collect.rows import take_rows
-from rlkit.spaces import Columns
+from rlkit.data.acting import Sink
+from rlkit.data.buffers.copying import is_plain
+from rlkit.data.buffers.replay import ReplayBuffer
+from rlkit.data.collect.hooks import FollowedEpisodes
+from rlkit.data.collect.native_table import Table
+from rlkit.spaces import Columns, ObservationCodec, blank, take
 
-# Not their subclasses: a prioritised buffer, for one, does more on a write than store the rows.
-_PLAIN = (VectorReplayBuffer, ReplayBuffer)
+_MAX_OBSERVED = 256
+
+
+def write_enabled(
+    buffer: Sink, rows: dict[str, Columns], rings: np.ndarray
+) -> dict[str, Columns] | None:
+    """Write the rows that their `info` does not keep out of training, and return those, if any."""
+    if (flags := rows["info"].get("training_enabled")) is not None:
+        enabled = np.array([flag is None or bool(flag) for flag in flags])
+        if not enabled.all():
+            # The step before a gap must look like an end, or returns would be summed across.
+            buffer.cut(rings[~enabled])
+            rows, rings = take(rows, enabled), rings[enabled]
+    if not len(rings):
+        return None
+    buffer.write(rows, rings)
+    return rows
 
 
 class Recorder:
-    """Writes rows, except those kept out of training, and marks where episodes were broken off."""
+    """A `Sink` in front of a buffer, which lets `on_trajectory` edit rows on their way.
 
-    def __init__(self, hooks: HookCaller) -> None:
-        self.hooks = hooks
-        self.buffer: Any = None
+    Attributes:
+        observe: Is shown the `obs` of what is stored, many steps at once where they fit `codec`.
+        observed: What it has yet to be shown.
+    """
+
+    def __init__(self, episodes: FollowedEpisodes, all_envs: np.ndarray) -> None:
+        self._episodes, self._all_envs = episodes, all_envs
+        self.buffer: Sink | None = None
         self.observe: Callable[[Columns], None] | None = None
+        self.codec: ObservationCodec | None = None
+        self.observed: list[Columns] = []
         self.has_written = False
 
-    def use(self, buffer: Any) -> None:
-        self.buffer = buffer
-        self.has_written = False
+    @property
+    def wants_rows(self) -> bool:
+        return self.buffer is not None or self._episodes.hooks.on_trajectory is not None
 
-    def record(self, rows: dict[str, Columns], envs: np.ndarray) -> None:
-        if "training_enabled" in rows["info"]:
-            enabled = _enabled(rows["info"]["training_enabled"])
-            if not enabled.all():
-                # The step before a gap must look like an end, or returns would be summed across.
-                self.cut(envs[~enabled])
-                kept = enabled.nonzero()[0]
-                if not len(kept):
-                    return
-                rows, envs = take_rows(rows, kept), envs[kept]
-        if self.hooks.on_trajectory is not None:
-            self.hooks.hold(rows, envs, self.write)
+    def write(self, rows: dict[str, Columns], envs: np.ndarray) -> None:
+        """`rows` must not be changed afterwards."""
+        if self._episodes.hooks.on_trajectory is not None:
+            self._episodes.hold(rows, envs, self._store)
         else:
-            self.write(rows, envs)
-
-    def record_some(
-        self, rows: dict[str, Columns], envs: np.ndarray, kept: np.ndarray, total: int
-    ) -> None:
-        """`record` for the rows at the int64 positions `kept`, of `total`. `envs` are theirs."""
-        plain = self.hooks.on_trajectory is None and "training_enabled" not in rows["info"]
-        if plain and not self.observe and (appender := self.appender()):
-            slots = np.empty_like(kept)
-            if append(appender.address, id(rows), id(envs), id(slots), id(kept), total):
-                return
-        self.record(take_rows(rows, kept), envs)
+            self._store(rows, envs)
 
     def cut(self, envs: np.ndarray) -> None:
         """End the stored episodes of `envs` as truncated, where they are open."""
-        if self.hooks.held:
-            self.hooks.release(envs, self.write, cut=True)
+        if self._episodes.held:
+            self._episodes.release(envs, self._store, cut=True)
         if self.buffer is not None:
             self.buffer.cut(envs)
 
     def flush(self) -> None:
         """Store the fragments of episodes that go on after this call."""
-        self.hooks.release(np.array(sorted(self.hooks.held)), self.write)
+        self._episodes.release(np.array(sorted(self._episodes.held)), self._store)
 
-    def appender(self) -> Appender | None:
-        """What may take the place of `write`, for rows that it accepts. It calls no `observe`."""
-        buffer = self.buffer
-        if type(buffer) not in _PLAIN or not self.has_written:
-            return None
-        store = buffer._store
-        edits_rows = store.finals is not None or store.save_only_last_obs
-        return None if edits_rows or buffer._check_rows else store.table.appender
+    def note(self, obs: Columns) -> None:
+        """Keep stored observations for `observe`. They must not be changed afterwards."""
+        self.observed.append(obs)
+        if len(self.observed) >= _MAX_OBSERVED or self.codec is None:
+            self.show_observed()
 
-    def write(self, rows: dict[str, Columns], envs: np.ndarray) -> None:
+    def show_observed(self) -> None:
+        observed, self.observed, codec = self.observed, [], self.codec
+        if len(observed) > 1 and codec is not None:
+            is_bare = not codec.leaves[0].path
+            parts = [observed] if is_bare else zip(*map(codec.flatten, observed), strict=True)
+            observed = [codec.nest([np.concatenate(part) for part in parts])]
+        if observed and self.observe is not None:
+            self.observe(observed[0])
+
+    def destination(self, columns: dict[str, Columns]) -> "Destination | None":
+        """Where native code can put these arrays, of which `write` has just taken some rows."""
+        is_direct = self._episodes.hooks.on_trajectory is None
+        if is_direct and "training_enabled" not in columns["info"]:
+            return Destination.of(self.buffer, columns)
+        return None
+
+    def _store(self, rows: dict[str, Columns], envs: np.ndarray) -> None:
         if self.buffer is None:
             return
         if not self.has_written:
             # Episodes that someone else left open in the buffer must not run on into ours.
-            self.buffer.cut(np.arange(len(self.hooks.tally.lens)))
+            self.buffer.cut(self._all_envs)
             self.has_written = True
         self.buffer.write(rows, envs)
         if self.observe is not None:
-            self.observe(rows["obs"])
+            self.note(rows["obs"])
 
 
-def _enabled(flags: np.ndarray) -> np.ndarray:
-    if flags.dtype == object:
-        return np.array([flag is None or bool(flag) for flag in flags])
-    return flags.astype(bool).reshape(len(flags))
+class Destination:
+    """Appends arrays with a row for each env to the rings of a replay buffer, as `write` would.
+
+    Attributes:
+        needs_python: Whether `complete` must follow each run of its `table`.
+    """
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        pairs: list[tuple[np.ndarray, np.ndarray | None]],
+        obs_next: Columns,
+    ) -> None:
+        self._buffer, self._columns = buffer, buffer._store.table.columns
+        self._native = [pair for pair in pairs if _copies_as_bytes(*pair)]
+        self._others = [pair for pair in pairs if not _copies_as_bytes(*pair)]
+        self._obs_next = obs_next
+        self._slots = np.zeros(buffer.buffer_num, np.int64)
+        is_told = type(buffer)._written is not ReplayBuffer._written
+        self.needs_python = bool(self._others) or is_told or buffer.ignore_obs_next
+
+    @classmethod
+    def of(cls, buffer: Sink | None, columns: dict[str, Columns]) -> Self | None:
+        """None unless the buffer, as it is, takes any values in these arrays."""
+        if not (isinstance(buffer, ReplayBuffer) and buffer._takes_native_rows()):
+            return None
+        rows, obs_next = buffer._store.split(columns)
+        pairs = buffer._store.table.match(rows)
+        has_rings = len(columns["rew"]) <= buffer.buffer_num
+        return cls(buffer, pairs, obs_next) if pairs and has_rings else None
+
+    def is_stale(self) -> bool:
+        """Whether the buffer has other arrays by now."""
+        return self._buffer._store.table.columns is not self._columns
+
+    def table(self, where: np.ndarray, rew: np.ndarray, done: np.ndarray) -> Table:
+        table, store = Table(), self._buffer._store
+        table.locate(where, store.rings, self._slots)
+        for column, source in self._native:
+            table.copy(where, column, self._slots, source)
+        table.advance(where, store.rings, store.returns, rew, done)
+        return table
+
+    def complete(self, envs: np.ndarray) -> None:
+        """Store objects and other dtypes, and let the buffer follow up, as with priorities."""
+        slots, store = self._slots.take(envs), self._buffer._store
+        for column, source in self._others:
+            column[slots] = blank(column) if source is None else source.take(envs, 0)
+        if (finals := store.finals) is not None:
+            obs_next = take(self._obs_next, envs)
+            aside = None if obs_next is None else finals.prepare(obs_next, len(envs))
+            store.set_aside(aside, slots, envs)
+        self._buffer._written(slots)
+
+
+def _copies_as_bytes(column: np.ndarray, source: np.ndarray | None) -> bool:
+    is_alike = source is None or (is_plain(source) and source.dtype == column.dtype)
+    return is_alike and is_plain(column)

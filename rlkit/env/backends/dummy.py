@@ -1,21 +1,19 @@
 """A vector env whose envs take turns in this process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from rlkit.env import rows
 from rlkit.env.agents import has_agents
-from rlkit.env.backends.host import EnvHost, Transition, check_distinct
+from rlkit.env.backends.host import EnvHost, check_distinct
 from rlkit.env.backends.hosted import EnvFn, HostedAdapter, HostedVectorEnv
-from rlkit.env.protocol import ColumnarEnv, Step
+from rlkit.env.protocol import ColumnarEnv
+from rlkit.env.rows import Transition
 from rlkit.env.sharing import SharedEnvError
-from rlkit.spaces import Columns, stack
-
-_INT64 = np.dtype(np.int64)
-# The columns of one false and one true flag, which all steps share.
-_FLAGS = (np.frombuffer(b"\0", bool), np.frombuffer(b"\1", bool))
+from rlkit.env.step_buffer import StepBuffer
+from rlkit.spaces import Columns
 
 
 class DummyVectorEnv(HostedVectorEnv):
@@ -67,59 +65,35 @@ class DummyVectorEnv(HostedVectorEnv):
 
     def _as_columnar(self) -> ColumnarEnv:
         if self._behaves_like(HostedVectorEnv) and not has_agents(self):
-            return _SingleAdapter(self) if self.env_num == 1 else _DummyAdapter(self)
+            return _DummyAdapter(self)
         return super()._as_columnar()
 
 
 class _DummyAdapter(HostedAdapter):
-    def __init__(self, venv: DummyVectorEnv) -> None:
-        super().__init__(venv)
-        self._steppers = [] if venv.is_async else [host.step for host in venv._hosts]
-
-    def steppers(self) -> Sequence[Callable[[Any], Transition]]:
-        return () if self.venv.is_closed else self._steppers
-
-
-class _SingleAdapter(_DummyAdapter):
-    """One env, as off-policy training has: transposing rows would cost as much as a cheap step."""
+    """Copies what each env returns straight into its row of the step buffer."""
 
     def __init__(self, venv: DummyVectorEnv) -> None:
         super().__init__(venv)
-        self._host = venv._hosts[0]
+        self._hosts = venv._hosts
 
-    def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
-        if ids.tolist() != [0] or self.venv.is_closed:
-            return super().restart(ids)
-        obs, info = self._host.reset({})
-        columns = rows.stack_infos([info]) if info else {}
-        columns["env_id"] = ids
-        return stack([obs], self.observation_space), columns
+    def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]]:
+        return self._first_columns([self._hosts[env].reset({}) for env in ids.tolist()], ids)
 
-    def step(self, actions: Columns, ids: np.ndarray) -> Step:
-        if type(actions) is np.ndarray and actions.dtype is _INT64 and actions.ndim == 1:
-            split = actions.tolist()
-        else:
-            split = rows.split_actions(actions, self.action_space) if len(ids) else []
-        if len(split) != 1 or not len(ids) or self.venv.is_closed:
-            return super().step(actions, ids)
-        return self.columns((self._host.step(split[0]),), ids)
+    def step_into(self, actions: Columns, steps: StepBuffer) -> None:
+        writers = steps.row_writers()
+        split = rows.split_actions(actions, self.action_space)
+        if len(split) != len(writers) or self.venv.is_closed:
+            return super().step_into(actions, steps)
+        odd: dict[int, Transition] = {}
+        for env, host in enumerate(self._hosts):
+            result = host.advance(split[env])
+            # Copying makes arrays of lists and tensors, which may then fit.
+            if not (writers[env](*result) or writers[env](*(result := host.copied(result)))):
+                odd[env] = result
+        if odd:
+            self._put_in_new_layout(odd, steps)
 
-    def columns(self, results: Sequence[Transition], ids: np.ndarray) -> Step:
-        obs, reward, terminated, truncated, info = results[0]
-        if type(reward) is float:
-            rew = np.empty(1)
-            rew[0] = reward
-        else:
-            rew = reward[None]
-        fields = (
-            ids,
-            obs[None] if type(obs) is np.ndarray else stack([obs], self.observation_space),
-            rew,
-            _FLAGS[terminated],
-            _FLAGS[truncated],
-            {**rows.stack_infos([info]), "env_id": ids} if info else {"env_id": ids},
-            None,
-            None,
-            None,
-        )
-        return tuple.__new__(Step, fields)  # Skips a constructor that is written in Python.
+    def _put_in_new_layout(self, odd: dict[int, Transition], steps: StepBuffer) -> None:
+        space, envs = self.observation_space, steps.all_envs
+        results = [odd.get(env) or steps.transition(env, space) for env in range(len(envs))]
+        steps.put_step(self._step_of(results, envs), envs)

@@ -4,27 +4,21 @@ import copy
 from collections.abc import Callable, Collection
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
 from rlkit.env import agents, masks, numeric, sharing, state
 from rlkit.env.foreign import is_vector_env
-from rlkit.env.resuming.env_state import EnvState, layers_of, lost, summary
+from rlkit.env.layers import layers_of, wrapper_chain
+from rlkit.env.resuming.env_state import EnvState, lost, summary
 from rlkit.env.resuming.replay import Record, Replay
-from rlkit.env.rows import RESTARTED, detach
+from rlkit.env.rows import RESTARTED, Transition, detach
 from rlkit.env.statistics.learning_wrappers import Learners
 from rlkit.redaction import find_secrets, hide, holds_secret
 from rlkit.seeding import derive_seed
 
-# (obs, reward, terminated, truncated, info)
-Transition = tuple[Any, Any, Any, Any, Any]
-
 # What these return depends on earlier episodes, so it cannot tell whether a replay went right.
 _REMEMBERING = (wrappers.NormalizeObservation, wrappers.NormalizeReward)
-# `gymnasium.make` adds these. Their only state that matters is the time limit's count.
-_STANDARD = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
-_CHECKED_STEPS = 2  # The checker looks at no later ones.
 _SNAPSHOT_VERSION = 2
 
 _OLD_API = (
@@ -70,10 +64,6 @@ class EnvHost:
         self._steps = 0
         self._return: Any = 0.0
         self._last: Any = None
-        # Nobody else holds an env that was made from an id, so its wrappers stay as they are.
-        self._may_go_bare = getattr(make, "func", None) is gymnasium.make and self._driver is env
-        self._bare_limit: Any = None
-        """The time limit, once `step` counts for it and passes by the idle wrappers within it."""
 
     def set_replay(self, replay: Replay) -> None:
         self._replay, self._limit = replay, replay.limit
@@ -105,25 +95,22 @@ class EnvHost:
             raise TypeError(f"The reset of env {self._id} takes no seed. {_OLD_API}") from error
         if not (isinstance(result, tuple | list) and len(result) == 2 and _is_info(result[1])):
             raise TypeError(f"The reset of env {self._id} did not return (obs, info). {_OLD_API}")
-        if self._may_go_bare and self._steps >= _CHECKED_STEPS:
-            self._may_go_bare = False
-            *outer, core = self._layers()
-            if tuple(map(type, outer)) == _STANDARD and outer[-1].env is core:
-                self._bare_limit = self.env
         self._pending_seed = None
         self._record = Record(generator, detach(kwargs) if kwargs else {}, first)
         self._actions, self._steps, self._return = self._record.actions, 0, 0.0
         self._is_started = True
         self._last = (result[0], False, False)
-        obs = result[0] if type(result[0]) is agents.Events else self._read_obs(result[0])
-        return obs, detach(result[1]) if result[1] else {}
+        return self._copy_obs(result[0]), detach(result[1]) if result[1] else {}
 
-    def step(self, action: Any) -> Transition:
+    def step(self, action: object) -> Transition:
+        return self.copied(self.advance(action))
+
+    def advance(self, action: object) -> Transition:
+        """Step the env. The observation and info are its own, which it may change later."""
         self._steps += 1
         if self._steps <= self._limit:
             self._actions.append(action if type(action) is int else detach(action))
-        limit = self._bare_limit
-        result = (self._driver if limit is None else self.core).step(action)
+        result = self._driver.step(action)
         try:
             obs, reward, terminated, truncated, info = result
         except (TypeError, ValueError):
@@ -132,28 +119,32 @@ class EnvHost:
             raise TypeError(
                 f"The step of env {self._id} returned {count} values{old}, not 5. {_OLD_API}"
             ) from None
-        if limit is not None:
-            limit._elapsed_steps += 1
-            if limit._elapsed_steps >= limit._max_episode_steps:
-                truncated = True
         if type(reward) is not float:
             reward = self._read_reward(reward)
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated, truncated = bool(terminated), bool(truncated)
         self._return = self._return + reward
         self._last = (obs, terminated, truncated)
-        if type(obs) is np.ndarray and obs.ndim and not obs.dtype.hasobject:
-            obs = obs.copy()
-        elif type(obs) is not agents.Events:
-            obs = self._read_obs(obs)
-        return obs, reward, terminated, truncated, self._read_info(info) if info else None
+        return obs, reward, terminated, truncated, info
 
-    def step_afresh(self, action: Any) -> Transition:
+    def copied(self, transition: Transition) -> Transition:
+        """What `advance` gave, with copies of the observation and the info; None for no info."""
+        obs, reward, terminated, truncated, info = transition
+        if info and not isinstance(info, dict):
+            raise TypeError(f"Env {self._id} returned {info!r} as its info. Return a dict.")
+        return self._copy_obs(obs), reward, terminated, truncated, detach(info) if info else None
+
+    def _copy_obs(self, obs: object) -> object:
+        if type(obs) is np.ndarray and obs.ndim and not obs.dtype.hasobject:
+            return obs.copy()
+        return obs if type(obs) is agents.Events else self._read_obs(obs)
+
+    def step_afresh(self, action: object) -> Transition:
         """Answer a step that was meant for an env whose worker died. It earned no reward."""
         obs, info = self.reset({})
         return obs, None, False, True, {**info, RESTARTED: True}
 
-    def _read_reward(self, reward: Any) -> Any:
+    def _read_reward(self, reward: object) -> Any:
         if isinstance(reward, int | float | np.number):
             return float(reward)
         if (array := numeric.as_numbers(reward)) is None:
@@ -162,13 +153,8 @@ class EnvHost:
             )
         return array.astype(np.float64) if array.ndim else float(array)
 
-    def _read_info(self, info: Any) -> dict[Any, Any]:
-        if not isinstance(info, dict):
-            raise TypeError(f"Env {self._id} returned {info!r} as its info. Return a dict.")
-        return detach(info)
-
     def _layers(self) -> list[Any]:
-        return layers_of(self.env)
+        return wrapper_chain(self.env)
 
     def _owner(self, key: str) -> Any:
         return next((layer for layer in self._layers() if hasattr(layer, key)), self.core)
@@ -176,20 +162,19 @@ class EnvHost:
     def get_attr(self, key: str) -> Any:
         return getattr(self._owner(key), key)
 
-    def set_attr(self, key: str, value: Any) -> None:
+    def set_attr(self, key: str, value: object) -> None:
         # The innermost owner, because a wrapper that forwards reads would hide the env's own copy.
         owners = [layer for layer in self._layers() if hasattr(layer, key)]
         setattr(owners[-1] if owners else self.core, key, detach(value))
         self._assigned[key] = detach(value)
 
     def apply(self, function: Callable[[Any], Any]) -> Any:
-        self._may_go_bare, self._bare_limit = False, None  # it may change the wrappers
         return function(self.env.env if isinstance(self.env, agents.AgentEnv) else self.env)
 
-    def ask_learners(self, method: str, *arguments: Any) -> Any:
+    def ask_learners(self, method: str, *arguments: object) -> Any:
         """Call a method of the `Learners` among the wrappers."""
         if self._learners is None:
-            self._learners = Learners(sharing.layers_of(self.env)[:-1])
+            self._learners = Learners(layers_of(self.env)[:-1])
         return getattr(self._learners, method)(*arguments)
 
     def render(self, kwargs: dict[str, Any]) -> Any:
@@ -309,7 +294,7 @@ class EnvHost:
 
 
 def check_distinct(hosts: Collection[EnvHost]) -> None:
-    cores = [sharing.layers_of(host.core)[-1] for host in hosts]
+    cores = [layers_of(host.core)[-1] for host in hosts]
     if len(set(map(id, cores))) < len(hosts):
         raise sharing.SharedEnvError(
             "Two of env_fns returned the same env object, or wrappers around it. Each must make a "
@@ -317,5 +302,5 @@ def check_distinct(hosts: Collection[EnvHost]) -> None:
         )
 
 
-def _is_info(value: Any) -> bool:
+def _is_info(value: object) -> bool:
     return value is None or isinstance(value, dict)

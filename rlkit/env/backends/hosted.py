@@ -10,18 +10,16 @@ import numpy as np
 from rlkit.checks import check_optional_count, check_timeout
 from rlkit.env import rows
 from rlkit.env.agents import has_agents
-from rlkit.env.backends.host import Transition
 from rlkit.env.backends.public_adapter import VectorAdapter, mark_restarts
 from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.env.resuming.env_state import share_equal_arrays
 from rlkit.env.resuming.replay import Replay
+from rlkit.env.rows import Transition
 from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
 from rlkit.seeding import derive_seed
 from rlkit.spaces import Columns, object_array, stack
 
 EnvFn = Callable[[], Any]
-
-_BOOL = np.dtype(bool)
 
 
 class HostedVectorEnv(BaseVectorEnv):
@@ -60,7 +58,7 @@ class HostedVectorEnv(BaseVectorEnv):
     def _step(self, actions: list[Any], ids: list[int]) -> tuple[list[int], list[Transition]]:
         """Step these envs. Returns the ids that are ready, and their transitions."""
 
-    def _call_each(self, method: str, ids: Ids, *arguments: Any) -> list[Any]:
+    def _call_each(self, method: str, ids: Ids, *arguments: object) -> list[Any]:
         self._check_open()
         listed = rows.check_ids(ids, self.env_num)
         return self._call(method, listed, [arguments] * len(listed))
@@ -78,7 +76,7 @@ class HostedVectorEnv(BaseVectorEnv):
         seeds = rows.spread_seed(kwargs["seed"], ids)
         return self._call("reset", ids, [({**kwargs, "seed": seed},) for seed in seeds])
 
-    def reset(self, id: Ids = None, **kwargs: Any) -> ResetResult:
+    def reset(self, id: Ids = None, **kwargs: object) -> ResetResult:
         results = self._reset(rows.check_ids(id, self.env_num), kwargs)
         obs = rows.stack_public([obs for obs, _ in results])
         return obs, object_array([info for _, info in results])
@@ -114,14 +112,14 @@ class HostedVectorEnv(BaseVectorEnv):
     def get_env_attr(self, key: str, id: Ids = None) -> list[Any]:
         return self._call_each("get_attr", id, key)
 
-    def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
+    def set_env_attr(self, key: str, value: object, id: Ids = None) -> None:
         self._call_each("set_attr", id, key, value)
 
     def foreach_env(self, function: Callable[[Any], Any], id: Ids = None) -> list[Any]:
         """What `function(env)` returns for each env. It runs where the env does."""
         return self._call_each("apply", id, function)
 
-    def render(self, **kwargs: Any) -> list[Any]:
+    def render(self, **kwargs: object) -> list[Any]:
         return self._call_each("render", None, kwargs)
 
     def _time_limit(self) -> int | None:
@@ -153,12 +151,17 @@ class HostedVectorEnv(BaseVectorEnv):
 class HostedAdapter(VectorAdapter):
     """Goes from the hosts' rows straight to columns, with no info dict of its own per env."""
 
-    def reset(self, ids: np.ndarray, **kwargs: Any) -> tuple[Columns, dict[str, Any]]:
+    def reset(self, ids: np.ndarray, **kwargs: object) -> tuple[Columns, dict[str, Any]]:
         ids = np.array(ids, np.int64)
         listed = ids.tolist()
         if not 0 <= min(listed) <= max(listed) < self.num_envs:
             rows.check_ids(listed, self.num_envs)
-        obs, infos = zip(*self.venv._reset(listed, kwargs), strict=True)
+        return self._first_columns(self.venv._reset(listed, kwargs), ids)
+
+    def _first_columns(
+        self, results: Sequence[tuple[object, dict[Any, Any]]], ids: np.ndarray
+    ) -> tuple[Columns, dict[str, Any]]:
+        obs, infos = zip(*results, strict=True)
         info = rows.stack_infos(infos) if any(infos) else {}
         info["env_id"] = ids
         return stack(obs, self.observation_space), info
@@ -169,25 +172,11 @@ class HostedAdapter(VectorAdapter):
         if len(split) != len(asked):
             raise rows.count_error(len(split), len(asked))
         ready, results = self.venv._step(split, asked)
-        return self.columns(results, ids if ready is asked else np.array(ready, np.int64))
+        return self._step_of(results, ids if ready is asked else np.array(ready, np.int64))
 
-    def columns(self, results: Sequence[Transition], ids: np.ndarray) -> Step:
-        ready = ids.tolist()
+    def _step_of(self, results: Sequence[Transition], ids: np.ndarray) -> Step:
         obs, rew, terminated, truncated, infos = zip(*results, strict=True)
-        info = {"env_id": ids}
-        fields = (
-            ids,
-            stack(obs, self.observation_space),
-            rows.stack_rewards(rew, ready),
-            np.array(terminated) if any(terminated) else np.zeros(len(ready), _BOOL),
-            np.array(truncated) if any(truncated) else np.zeros(len(ready), _BOOL),
-            info,
-            None,
-            None,
-            None,
-        )
-        step = tuple.__new__(Step, fields)  # Skips a constructor that is written in Python.
-        if not any(infos):
-            return step
-        info.update(rows.stack_infos([each or {} for each in infos]), env_id=ids)
-        return mark_restarts(step)
+        info = rows.stack_infos([each or {} for each in infos]) if any(infos) else {}
+        info["env_id"] = ids
+        columns = stack(obs, self.observation_space), rows.stack_rewards(rew, ids.tolist())
+        return mark_restarts(Step(ids, *columns, np.array(terminated), np.array(truncated), info))

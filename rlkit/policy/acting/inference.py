@@ -9,7 +9,7 @@ import numpy as np
 from rlkit.data.batch.core import Batch, wrap
 from rlkit.data.transforms import Transforms, normalized, warn_if_normalized
 from rlkit.errors import NonFiniteError, UnsupportedSpaceError
-from rlkit.policy.acting.step import Evaluator, as_columns, no_previous
+from rlkit.policy.acting.step import ActingStep, as_columns, no_previous
 from rlkit.spaces import ActionCodec, Columns, stack, take, tree_map, unstack
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import entries, keyed, pick, walk
@@ -170,7 +170,7 @@ def _state(policy: BasePolicy, state: Any, rows: int, single: bool) -> Any:
 
 
 def act(
-    evaluator: Evaluator,
+    evaluator: ActingStep,
     obs: Any,
     state: Any,
     mask: Any,
@@ -180,7 +180,7 @@ def act(
     details: bool,
     raw: bool,
 ) -> tuple[Any, ...]:
-    policy = evaluator.policy
+    policy: Any = evaluator.policy
     transforms = _transforms(policy) if raw else Transforms()
     obs, rows, single = _observations(policy, obs)
     if normalizers := transforms.of_observations:
@@ -195,12 +195,12 @@ def act(
     state = _state(policy, state, rows, single)
     extra = None
     if details:
-        if evaluator.player is None or not policy.acts_natively(False):
+        if not policy.acts_natively(False):
             raise TypeError(
                 f"{type(policy).__name__} has its own forward or map_action, so act cannot know "
                 "its log-probabilities and values. Call the policy itself for what it returns."
             )
-        outputs = evaluator.player.play(obs, mask, state, previous, evaluator.explore, True)[1]
+        outputs = evaluator.run(obs, mask, state, previous, details=True)
         action, state = outputs.pop("env_act"), outputs.pop("state", None)
         extra = {"unscaled": outputs.pop("act"), **outputs}
     else:

@@ -1,7 +1,6 @@
 """Keeps the number of different batch sizes small, since each one is traced and compiled."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,9 @@ def bucket(rows: int) -> int:
     return step if step <= 64 else -(-rows // (step // 8)) * (step // 8)
 
 
-def call_padded(step: Callable[[Any], Columns], view: Columns, rows: int, size: int) -> Columns:
+def call_padded(
+    step: Callable[[Columns], Columns], view: dict[str, Columns], rows: int, size: int
+) -> Columns:
     """`step` on `rows` independent rows, filled up to `size` with copies."""
     if rows == size:
         return step(view)

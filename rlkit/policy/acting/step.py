@@ -1,52 +1,83 @@
-"""Runs a policy's acting step, for a collector, for evaluation or for `policy.act`."""
+"""`ActingStep`: how a policy acts, for collectors, evaluation, `policy.act` and export."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from functools import partial
-from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from operator import is_
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
+from gymnasium import spaces
+from torch import nn
 
 from rlkit.capture import CapturedStep
+from rlkit.capture.bound import Noise
 from rlkit.capture.settings import drawing_from, in_mode
-from rlkit.data.acting import Decision
+from rlkit.data.acting import Decision, Previous
 from rlkit.data.batch.core import Batch
 from rlkit.data.transforms import InputTransforms
+from rlkit.env.step_buffer import EMPTY, Layout
+from rlkit.nn import Actor
 from rlkit.nn.noise import noise_sizes, supplied
 from rlkit.nn.noisy import noise_per_row
 from rlkit.policy.acting.padding import bucket, call_padded
-from rlkit.policy.acting.repeater import Repeater
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.seeding import derive_seed, stream
-from rlkit.spaces import Columns, tree_map
-from rlkit.spaces.columns import entries, pick
-
-if TYPE_CHECKING:
-    from rlkit.policy.base import BasePolicy
-
-Previous = tuple[Columns, np.ndarray] | None
+from rlkit.spaces import ActionCodec, Columns, ObservationCodec, leaves, pick, tree_map
 
 in_forward: ContextVar[bool] = ContextVar("in_forward", default=False)
 """Whether rlkit is acting through a policy's public methods."""
 
 
-def seeded_acting(rng: np.random.Generator) -> AbstractContextManager[None]:
-    """For a user's acting code, where no run or evaluation has seeded the global generators."""
-    return seeded_globals(int(rng.integers(2**63)), "acting")
+class Policy(Protocol):
+    """What acting needs of a `BasePolicy`, which documents these members."""
+
+    training: bool
+    reads_previous: bool
+    stores_log_prob: bool
+    action_space: spaces.Space
+    action_codec: ActionCodec
+    observation_codec: ObservationCodec
+    input_transforms: InputTransforms
+    rng: np.random.Generator
+    acting_noise: torch.Generator
+
+    @property
+    def actor(self) -> Actor: ...
+    @property
+    def has_actor(self) -> bool: ...
+    @property
+    def on_policy(self) -> bool: ...
+    @property
+    def mask_key(self) -> str: ...
+    def __call__(self, batch: Batch, state: Columns, /) -> object: ...
+    def choose(self, view: Batch, explore: bool, details: bool) -> dict[str, Any]: ...
+    def exploration_noise(self, act: Columns, batch: Batch) -> Columns: ...
+    def map_action(self, act: Columns) -> Columns: ...
+    def map_action_inverse(self, act: Columns) -> Columns: ...
+    def acts_natively(self, exploration_noise: bool) -> bool: ...
+    def wants_seeding(self) -> bool: ...
+    def new_step(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        generator: torch.Generator | None,
+        training: bool | None,
+    ) -> CapturedStep: ...
 
 
-def as_columns(value: Any) -> Columns:
+def as_columns(value: object) -> Columns:
     """A copy of a Batch, dict, tensor or array, as nested dicts of arrays."""
-    if isinstance(value, Batch | dict):
-        return {key: as_columns(item) for key, item in entries(value).items()}
-    return np.array(value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value)
+    return tree_map(_as_array, value)
 
 
-def no_previous(policy: BasePolicy, rows: int) -> tuple[Columns, np.ndarray]:
+def _as_array(leaf: object) -> np.ndarray:
+    return np.array(leaf.detach().cpu().numpy() if isinstance(leaf, torch.Tensor) else leaf)
+
+
+def no_previous(policy: Policy, rows: int) -> tuple[Columns, np.ndarray]:
     codec = policy.action_codec
     zeros = [
         np.zeros((rows, *leaf.shape), np.int64 if leaf.kind == "choice" else np.float32)
@@ -55,7 +86,7 @@ def no_previous(policy: BasePolicy, rows: int) -> tuple[Columns, np.ndarray]:
     return codec.nest(zeros), np.zeros(rows)
 
 
-def readable(policy: BasePolicy, obs: Columns) -> Columns:
+def readable(policy: Policy, obs: Columns) -> Columns:
     """The leaves of `obs` that its space declares. An env may add keys of any kind."""
     if type(obs) is not dict:
         return obs
@@ -69,121 +100,250 @@ def behaviour(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
     return {"log_prob": log_prob, "sampled": np.ones(len(log_prob), bool)}
 
 
-class Player:
-    """The captured acting steps of a policy that has an Actor, with the noise of `source`."""
+class ActingStep:
+    """A policy's Actor, its exploration and a source of noise.
 
-    def __init__(self, policy: BasePolicy, source: BasePolicy | Evaluator) -> None:
-        self.policy, self.source = policy, source
+    The policy's own, `policy.acting`, follows its mode and draws from its generators. Any other
+    can stand in for the policy in a `Collector`: it has the live weights, noise of its own, and no
+    effect on training.
+
+    Args:
+        policy: Whose weights and methods it uses.
+        deterministic: Whether it leaves out exploration. None for the policy's own.
+        seed: For the noise of one that stands in.
+    """
+
+    records_observations = False
+
+    def __init__(self, policy: Policy, deterministic: bool | None = None, seed: int = 0) -> None:
+        self.policy, self._deterministic = policy, deterministic
+        self.action_space, self.observation_codec = policy.action_space, policy.observation_codec
+        self.reads_previous = policy.reads_previous
+        self.map_action_inverse, self.wants_seeding = (
+            policy.map_action_inverse,
+            policy.wants_seeding,
+        )
+        self._generator = torch.Generator()
+        if deterministic is not None:
+            self.reseed(seed)
+        self.steps: dict[tuple[bool, bool], CapturedStep] = {}
+        if not policy.has_actor:
+            return
         self.noise_sizes = noise_sizes(policy.action_codec)
         if for_weights := noise_per_row(policy.actor):
             self.noise_sizes["normal"] = self.noise_sizes.get("normal", 0) + for_weights
-        self.steps: dict[tuple[bool, bool | None], CapturedStep] = {}
-        self.repeaters: dict[bool, Repeater] = {}
-        self.first_path = policy.observation_codec.leaves[0].path
-        self.stateful = bool(policy.actor.trunk.state_layout)
-        # A replay buffer stacks frames itself. A rollout's buffer is emptied mid-episode, so
-        # there the frames are stored with the state.
-        self.stored = [
-            n for n in policy.actor.trunk.state_layout if policy.on_policy or n == "memory"
-        ]
+        self._state_names = list(policy.actor.trunk.state_layout)
         self.casts = any(d.kind == "u" and d.itemsize > 1 for d in policy.action_codec.dtypes)
-        nested = policy.action_codec.paths[0] != ()
-        self.plain = not (self.stateful or self.casts or nested or policy.reads_previous)
+        """Whether the env's actions have a dtype that a step cannot return."""
+
+    @property
+    def explore(self) -> bool:
+        return self.policy.training if self._deterministic is None else not self._deterministic
+
+    @property
+    def rng(self) -> np.random.Generator:
+        return self.policy.rng if self._deterministic is None else self._rng
+
+    @property
+    def acting_noise(self) -> torch.Generator:
+        return self.policy.acting_noise if self._deterministic is None else self._generator
+
+    @property
+    def mask_key(self) -> str:
+        return self.policy.mask_key
+
+    @property
+    def input_transforms(self) -> InputTransforms:
+        return self.policy.input_transforms
+
+    def reseed(self, seed: int) -> None:
+        """Start the noise of a stand-in afresh."""
+        self._rng = stream(seed, "evaluator")
+        self._generator.manual_seed(derive_seed(seed, "evaluator noise"))
+
+    def seeded_globals(self) -> AbstractContextManager[None]:
+        """For a user's acting code, where no run or evaluation has seeded the global generators."""
+        return seeded_globals(int(self.rng.integers(2**63)), "acting")
+
+    def record_observations(self, obs: Columns) -> None:
+        """A stand-in leaves the normalisers frozen."""
 
     def view(
-        self, obs: Columns, mask: np.ndarray | None, state: Any, previous: Previous
+        self, obs: Columns, mask: np.ndarray | None, state: Columns, previous: Previous
     ) -> tuple[dict[str, Any], int]:
-        """The input of the acting step, and its number of rows."""
+        """The input of `choose`, but for its noise, and the number of rows."""
         policy = self.policy
-        if type(obs) is dict:
-            view, rows = {"obs": readable(policy, obs)}, len(pick(obs, self.first_path))
-        else:
-            view, rows = {"obs": obs}, len(obs)
+        view = {"obs": readable(policy, obs)}
+        rows = len(pick(obs, self.observation_codec.leaves[0].path))
         if mask is not None:
             policy.action_codec.check_maskable("The env's action mask")
             view["mask"] = mask
-        if self.stateful:
+        if self._state_names:
             view["state"] = policy.actor.trunk.initial_state(rows) if state is None else state
-        if policy.reads_previous:
+        if self.reads_previous:
             view["prev_act"], view["prev_rew"] = previous or no_previous(policy, rows)
         return view, rows
 
-    def play(
-        self,
-        obs: Columns,
-        mask: np.ndarray | None,
-        state: Any,
-        previous: Previous,
-        explore: bool,
-        details: bool = False,
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The view that the policy acted on, and the outputs of `BasePolicy.choose`."""
-        policy = self.policy
-        view, rows = self.view(obs, mask, state, previous)
-        step = self.steps.get((explore, details))
-        if step is None:
-            step = self.steps[explore, details] = self._new_step(explore, details)
-        if explore:
-            self.add_noise(view, rows)
-        outputs = step(view) if rows == 1 else call_padded(step, view, rows, bucket(rows))
-        if self.casts:
-            outputs["env_act"] = policy.action_codec.to_env(outputs["act"])
-        return view, outputs
-
-    def add_noise(self, view: dict[str, Any], rows: int) -> None:
-        rng = self.source.rng
-        for kind, size in self.noise_sizes.items():
-            draw = rng.random if kind == "uniform" else rng.standard_normal
-            view[kind] = draw((rows, size), np.float32)
-
-    def _new_step(self, explore: bool, details: bool) -> CapturedStep:
-        choose = partial(self._choose, explore, details)
-        return self.policy.new_step(choose, "act", self.source.acting_noise, False)
-
-    def _choose(self, explore: bool, details: bool, view: Batch) -> dict[str, Any]:
+    def choose(self, explore: bool, details: bool, view: Batch) -> dict[str, Any]:
+        """The function that is traced. To explore, `view` has `[rows, size]` of each noise."""
         with supplied({kind: view[kind] for kind in self.noise_sizes if explore}):
             return self.policy.choose(view, explore, details)
 
-    def decide(
-        self, obs: Columns, mask: np.ndarray | None, state: Any, previous: Previous, explore: bool
-    ) -> Decision:
-        stores = explore and self.policy.stores_log_prob
-        view, outputs = self.play(obs, mask, state, previous, explore, stores)
-        columns = (
-            {"state": {name: view["state"][name] for name in self.stored}} if self.stored else {}
-        )
-        if stores:
+    def captured(self, explore: bool, details: bool) -> CapturedStep:
+        if (explore, details) not in self.steps:
+            choose = partial(self.choose, explore, details)
+            step = self.policy.new_step(choose, "act", self.acting_noise, False)
+            self.steps[explore, details] = step
+        return self.steps[explore, details]
+
+    def run(
+        self,
+        obs: Columns,
+        mask: np.ndarray | None,
+        state: Columns,
+        previous: Previous,
+        details: bool = False,
+        explore: bool | None = None,
+    ) -> dict[str, Any]:
+        """What `policy.choose` gives for any number of rows, as new arrays."""
+        view, rows = self.view(obs, mask, state, previous)
+        return self._run(view, rows, self.explore if explore is None else explore, details)
+
+    def _run(self, view: dict[str, Any], rows: int, explore: bool, details: bool) -> dict[str, Any]:
+        for kind, size in self.noise_sizes.items() if explore else ():
+            draw = self.rng.random if kind == "uniform" else self.rng.standard_normal
+            view[kind] = draw((rows, size), np.float32)
+        outputs = call_padded(self.captured(explore, details), view, rows, bucket(rows))
+        if self.casts:
+            outputs["env_act"] = self.policy.action_codec.to_env(outputs["act"])
+        return outputs
+
+    def columns(self, view: dict[str, Any], outputs: dict[str, Any]) -> dict[str, Columns]:
+        """What a buffer keeps of a step beside the action."""
+        # A replay buffer stacks frames itself. A rollout's buffer is emptied mid-episode, so
+        # there the frames are stored with the state.
+        stored = [name for name in self._state_names if self.policy.on_policy or name == "memory"]
+        columns = {"state": {name: view["state"][name] for name in stored}} if stored else {}
+        if self.policy.stores_log_prob and "log_prob" in outputs:
             columns["policy"] = behaviour(outputs)
-        return Decision(outputs["act"], outputs["env_act"], outputs.get("state"), columns)
+        return columns
 
-    def repeater(self, explore: bool) -> Repeater | None:
-        if not self.plain or (explore and self.policy.stores_log_prob):
+    def bind_acting(
+        self, arrays: dict[str, Columns], exploration_noise: bool, earlier: object
+    ) -> "BoundActing | None":
+        """Join it to `obs` and any `mask`; None if it must act through the policy's own methods."""
+        policy = self.policy
+        if not policy.acts_natively(exploration_noise):
             return None
-        if (repeater := self.repeaters.get(explore)) is None:
-            # A step of its own, so that no other call writes to the arrays that it hands out.
-            step = self.steps[explore, None] = self._new_step(explore, False)
-            repeater = self.repeaters[explore] = Repeater(self, step, explore)
-        if repeater.thread != get_ident():
-            return None
-        repeater.renew()
-        return repeater
+        explore = self.explore
+        settings = self, self.rng, explore, explore and policy.stores_log_prob
+        if isinstance(earlier, BoundActing) and earlier.settings == settings:
+            return earlier
+        return BoundActing(settings, arrays)
+
+    def decide(
+        self,
+        obs: Columns,
+        info: dict[str, Columns],
+        mask: np.ndarray | None,
+        state: Columns,
+        previous: Previous,
+        exploration_noise: bool,
+    ) -> Decision:
+        """Act in any number of envs, through the policy's public methods if they are its own."""
+        policy, explore = self.policy, self.explore
+        if policy.wants_seeding():
+            with self.seeded_globals():
+                return self.decide(obs, info, mask, state, previous, exploration_noise)
+        if policy.acts_natively(exploration_noise):
+            view, rows = self.view(obs, mask, state, previous)
+            outputs = self._run(view, rows, explore, explore and policy.stores_log_prob)
+            columns = self.columns(view, outputs)
+            return Decision(outputs["act"], outputs["env_act"], outputs.get("state"), columns)
+        batch = Batch(obs=obs, info=info)
+        if mask is not None:
+            batch.mask = mask
+        if previous is not None:
+            batch.prev_act, batch.prev_rew = previous
+        with drawing_from(None if policy.has_actor else self.acting_noise):
+            if self._deterministic is None:
+                return _decide_by_forward(policy, batch, state, exploration_noise)
+            with self._in_policys_place():
+                return _decide_by_forward(policy, batch, state, exploration_noise)
+
+    def _in_policys_place(self) -> ExitStack:
+        """An overridden `forward` may call the built-in one, which must use this noise too."""
+        module, attributes = cast(nn.Module, self.policy), vars(self.policy)
+        with ExitStack() as stack:
+            stack.callback(attributes.update, _acting=attributes["_acting"], rng=self.policy.rng)
+            attributes.update(_acting=self, rng=self.rng)
+            stack.enter_context(in_mode(module, self.explore))
+            for layer in module.modules() if self.explore else ():
+                if getattr(layer, "track_running_stats", False):
+                    stack.enter_context(in_mode(layer, False))
+            return stack.pop_all()
 
 
-def decide_by_forward(
-    policy: BasePolicy,
-    obs: Columns,
-    info: Columns,
-    mask: np.ndarray | None,
-    state: Any,
-    previous: Previous,
-    exploration_noise: bool,
+class BoundActing:
+    """An `ActingStep` on fixed arrays, as `rlkit.data.acting.BoundActing` describes it.
+
+    Args:
+        settings: The step, its generator, whether it explores, and whether it gives details.
+        arrays: The `obs` and any `mask` that each call reads.
+    """
+
+    def __init__(
+        self,
+        settings: tuple[ActingStep, np.random.Generator, bool, bool],
+        arrays: dict[str, Columns],
+    ) -> None:
+        self._step, rng, explore, details = self.settings = settings
+        self._view, rows = self._step.view(arrays["obs"], arrays.get("mask"), None, None)
+        noise = []
+        for kind, size in self._step.noise_sizes.items() if explore else ():
+            self._view[kind] = array = np.zeros((rows, size), np.float32)
+            noise.append(Noise(rng, "uniform" if kind == "uniform" else "normal", array))
+        step = self._step.captured(explore, details)
+        self._run = step.bind(self._view, noise=noise, pad_to=bucket(rows)).run
+        self._carries = "state" in self._view or "prev_act" in self._view
+        self._outputs: dict[str, Any] = {}
+        self._state: Columns = None
+        self.env_act: Columns = None
+        self.decided = EMPTY
+
+    def act(self, state: Columns, previous: Previous) -> Columns:
+        if self._carries:
+            act, rew = previous or (None, None)
+            for key, rows in (("state", state), ("prev_act", act), ("prev_rew", rew)):
+                if key in self._view:
+                    _fill(self._view[key], rows)
+        if (outputs := self._run()) is not self._outputs:
+            self._take(outputs)
+        if self._step.casts:
+            self.env_act = self._step.policy.action_codec.to_env(outputs["act"])
+        return self._state
+
+    def _take(self, outputs: dict[str, Any]) -> None:
+        """A step keeps its output arrays for as long as their dtypes and shapes stay."""
+        if not self._outputs or not all(map(is_, leaves(outputs), leaves(self._outputs))):
+            self.decided = Layout(
+                {"act": outputs["act"], **self._step.columns(self._view, outputs)}
+            )
+        self._outputs, self.env_act, self._state = outputs, outputs["env_act"], outputs.get("state")
+
+
+def _fill(target: Columns, source: Columns) -> None:
+    """Copy nested arrays, or zeros for None."""
+    if type(target) is dict:
+        for key, part in target.items():
+            _fill(part, None if source is None else source[key])
+    else:
+        target[...] = 0 if source is None else source
+
+
+def _decide_by_forward(
+    policy: Policy, batch: Batch, state: Columns, exploration_noise: bool
 ) -> Decision:
-    """Act through the public methods, which a user's policy defines or overrides."""
-    batch = Batch(obs=obs, info=info)
-    if mask is not None:
-        batch.mask = mask
-    if previous is not None:
-        batch.prev_act, batch.prev_rew = previous
     columns = {} if state is None or isinstance(state, tuple) else {"state": as_columns(state)}
     token = in_forward.set(True)
     try:
@@ -203,66 +363,3 @@ def decide_by_forward(
         columns["policy"] = as_columns(result["policy"])
     env_act = as_columns(policy.map_action(tree_map(np.copy, act)))
     return Decision(act, env_act, result.get("state"), columns)
-
-
-class Evaluator:
-    """Stands in for a policy in a Collector: the live weights, its own noise, and no effects."""
-
-    records_observations = False
-
-    def __init__(self, policy: BasePolicy, deterministic: bool, seed: int) -> None:
-        self.policy, self.explore = policy, not deterministic
-        self.action_space, self.observation_codec = policy.action_space, policy.observation_codec
-        self.reads_previous = policy.reads_previous
-        self.map_action_inverse = policy.map_action_inverse
-        self.acting_noise = torch.Generator()
-        self.reseed(seed)
-        self.player = Player(policy, self) if policy.has_actor else None
-
-    @property
-    def mask_key(self) -> str:
-        return self.policy.mask_key
-
-    @property
-    def input_transforms(self) -> InputTransforms:
-        return self.policy.input_transforms
-
-    def wants_seeding(self) -> bool:
-        return self.policy.wants_seeding()
-
-    def seeded_globals(self) -> AbstractContextManager[None]:
-        return seeded_acting(self.rng)
-
-    def reseed(self, seed: int) -> None:
-        self.rng = stream(seed, "evaluator")
-        self.acting_noise.manual_seed(derive_seed(seed, "evaluator noise"))
-
-    def decide(
-        self,
-        obs: Columns,
-        info: Columns,
-        mask: np.ndarray | None,
-        state: Any,
-        previous: Previous,
-        exploration_noise: bool,
-    ) -> Decision:
-        policy = self.policy
-        if policy.wants_seeding():
-            with self.seeded_globals():
-                return self.decide(obs, info, mask, state, previous, exploration_noise)
-        if self.player is not None and policy.acts_natively(exploration_noise):
-            return self.player.decide(obs, mask, state, previous, self.explore)
-        # An overridden `forward` may call the built-in one, which must use this noise too.
-        attributes = vars(policy)
-        with ExitStack() as stack:
-            stack.callback(attributes.update, _player=attributes.get("_player"), rng=policy.rng)
-            attributes.update(_player=self.player, rng=self.rng)
-            stack.enter_context(in_mode(policy, self.explore))
-            stack.enter_context(drawing_from(None if self.player else self.acting_noise))
-            for layer in policy.modules() if self.explore else ():
-                if getattr(layer, "track_running_stats", False):
-                    stack.enter_context(in_mode(layer, False))
-            return decide_by_forward(policy, obs, info, mask, state, previous, exploration_noise)
-
-    def record_observations(self, obs: Columns) -> None:
-        """Evaluation leaves the normalisers frozen."""

@@ -13,11 +13,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from rlkit.data import Batch, CollectStats
-from rlkit.data.acting import Decision
+from rlkit.data.acting import Decision, Previous
 from rlkit.data.sampling.views import scalar_rewards
 from rlkit.errors import NonFiniteError
 from rlkit.nn import PolicyHead
-from rlkit.policy.acting.step import Previous
 from rlkit.policy.learner import Learner
 from rlkit.policy.protocol import Learning
 from rlkit.spaces import ActionCodec, Columns, take, tree_map
@@ -159,8 +158,7 @@ class Population:
             self._noise = np.stack([noise(member, size) for member in self.playing.tolist()])
         if mask is not None:
             policy.actor.note_masks(mask.shape[1])
-        player = policy._own_player()
-        view, rows = player.view(obs, mask, state, previous)
+        view, rows = policy.acting.view(obs, mask, state, previous)
         seats = info["env_id"] % len(self.playing)
         # Envs drop out as their episodes end. Each batch size is traced, so there are only a few.
         padded = 8 ** -(-(rows - 1).bit_length() // 3)
@@ -168,7 +166,7 @@ class Population:
         step = policy.captured(MethodType(act_as_members, policy), training=False)
         outputs = step({"view": take(view, index), "noise": self._noise[seats[index]]})
         outputs = take(outputs, slice(rows))
-        env_act = policy.map_action(outputs["act"]) if player.casts else outputs["env_act"]
+        env_act = policy.map_action(outputs["act"]) if policy.acting.casts else outputs["env_act"]
         columns = {"policy": {"member": self.playing[seats]}}
         return Decision(outputs["act"], env_act, outputs.get("state"), columns)
 

@@ -1,0 +1,201 @@
+"""A table of operations on arrays with a row for each env, and the kernel that runs it.
+
+A line holds an operation, the address of flags that say to which envs it applies, the size of an
+env's row, and addresses or numbers. They come from NumPy when the table is made.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
+from numba.extending import intrinsic
+
+from rlkit.data.buffers.copying import clear, copy
+from rlkit.data.buffers.kernels import FIELDS, HEAD, START, advance_ring
+from rlkit.data.jit import light_kernel
+
+# What `run` returns. After a doubt, nothing has been counted or stored.
+GOES_ON, SOME_DONE, DOUBT = range(3)
+
+_ENDS, _COUNT, _LOCATE, _ADVANCE, _COPY, _FINITE, _CATEGORY, _MASK, _ALLOWS, _DOUBT = range(10)
+_WIDTH = 8
+# A dtype's kind in a table is its position here.
+_NUMBERS = [np.dtype(name) for name in ("f4", "f8", "i8", "i4", "i1", "u1", "bool")]
+
+
+class Table:
+    """Lines for `run`, and the arrays that they point to, which must be contiguous.
+
+    Each method appends a line for the envs that `where` marks when the line is run.
+    """
+
+    def __init__(self, *parts: "Table") -> None:
+        self._lines: list[list[int]] = [line for part in parts for line in part._lines]
+        self._held: list[object] = [*parts]
+
+    def lines(self) -> np.ndarray:
+        """Valid for as long as this table lives."""
+        return np.array(self._lines, np.int64).reshape(-1, _WIDTH)
+
+    def _add(self, operation: int, where: np.ndarray, *operands: np.ndarray | int) -> None:
+        self._held += (where, *operands)
+        line = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in (where, *operands)]
+        self._lines.append([operation, *line, *[0] * (_WIDTH - 1 - len(line))])
+
+    def _check(
+        self, operation: int, where: np.ndarray, values: np.ndarray, *more: np.ndarray
+    ) -> None:
+        if values.dtype in _NUMBERS:
+            self._add(
+                operation, where, values[:1].size, values, _NUMBERS.index(values.dtype), *more
+            )
+        else:
+            self.doubt(where)
+
+    def doubt(self, where: np.ndarray) -> None:
+        """Leave the checks to Python."""
+        self._add(_DOUBT, where)
+
+    def check_finite(self, where: np.ndarray, values: np.ndarray) -> None:
+        if values.dtype.kind not in "biu":
+            self._check(_FINITE, where, values)
+
+    def check_category(
+        self, where: np.ndarray, values: np.ndarray, start: np.ndarray, end: np.ndarray
+    ) -> None:
+        """Each value is a whole number from `start` to before `end`."""
+        bounds = [np.full(values.shape[1:], bound, np.float64) for bound in (start, end)]
+        self._check(_CATEGORY, where, values, *bounds)
+
+    def read_mask(self, where: np.ndarray, values: np.ndarray, mask: np.ndarray) -> None:
+        """Each value is 0 or 1, and goes into `mask`, which has as many flags."""
+        self._check(_MASK, where, values, mask)
+
+    def check_allows(self, where: np.ndarray, options: np.ndarray) -> None:
+        """One of `options`, a slice of a mask's flags, is set."""
+        self._add(_ALLOWS, where, options.shape[1], options, options.strides[0])
+
+    def find_ends(self, where: np.ndarray, *flags: np.ndarray) -> None:
+        """From `terminated`, `truncated` and `goes_on`, fill in `done` and `live` for all envs.
+
+        An env is live if its episode is not done, or if it goes on all the same.
+        """
+        self._add(_ENDS, where, 1, *flags)
+
+    def count(
+        self, where: np.ndarray, score: np.ndarray, returns: np.ndarray, lens: np.ndarray
+    ) -> None:
+        """Add the step to each open episode."""
+        self._add(_COUNT, where, score[:1].size, score, returns, lens)
+
+    def locate(self, where: np.ndarray, rings: np.ndarray, slots: np.ndarray) -> None:
+        """Fill in the next slot of each env's ring."""
+        self._add(_LOCATE, where, 1, rings, slots)
+
+    def copy(
+        self, where: np.ndarray, target: np.ndarray, rows: np.ndarray, source: np.ndarray | None
+    ) -> None:
+        """`target[rows[env]] = source[env]` for one dtype and shape. With no source, zeros."""
+        self._add(_COPY, where, target[:1].nbytes, target, rows, 0 if source is None else source)
+
+    def advance(
+        self,
+        where: np.ndarray,
+        rings: np.ndarray,
+        returns: np.ndarray,
+        rew: np.ndarray,
+        done: np.ndarray,
+    ) -> None:
+        """Move each env's ring past the transition at its head."""
+        self._add(_ADVANCE, where, rew[:1].size, rings, returns, rew, done)
+
+
+@intrinsic
+def _at(
+    _: object, address: types.Type, kind: types.NumberClass
+) -> tuple[Signature, Callable[..., ir.Value]]:
+    """A pointer to numbers of that kind, which kernels index like an array."""
+    pointer = types.CPointer(kind.dtype)
+
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        return builder.inttoptr(args[0], context.get_value_type(pointer))
+
+    return pointer(types.int64, kind), emit
+
+
+@light_kernel
+def run(lines: np.ndarray, num_envs: int) -> int:
+    """Run the lines in order, up to a check that fails. `Table` says what their operands are."""
+    outcome = GOES_ON
+    for line in lines:
+        operation, where, size = line[0], _at(line[1], np.uint8), line[2]
+        a, b, c, d = line[3], line[4], line[5], line[6]
+        for env in range(num_envs):
+            if operation == _ENDS:
+                done = where[env] & (_at(a, np.uint8)[env] | _at(b, np.uint8)[env] != 0)
+                _at(d, np.uint8)[env] = done
+                _at(line[7], np.uint8)[env] = where[env] & (_at(c, np.uint8)[env] | (done == 0))
+                outcome = SOME_DONE if done else outcome
+            elif not where[env]:
+                continue
+            elif operation == _COPY and c:
+                copy(a + size * _at(b, np.int64)[env], c + size * env, size)
+            elif operation == _COPY:
+                clear(a + size * _at(b, np.int64)[env], size)
+            elif operation == _COUNT:
+                for k in range(env * size, env * size + size):
+                    _at(b, np.float64)[k] += _at(a, np.float64)[k]
+                _at(c, np.int64)[env] += 1
+            elif operation == _LOCATE:
+                ring = _at(a + 8 * FIELDS * env, np.int64)
+                _at(b, np.int64)[env] = ring[START] + ring[HEAD]
+            elif operation == _ADVANCE:
+                ring, row = _at(a + 8 * FIELDS * env, np.int64), 8 * size * env
+                returns, rew = _at(b + row, np.float64), _at(c + row, np.float64)
+                advance_ring(ring, _at(d, np.uint8)[env] != 0, rew, returns, size)
+            elif not _passes(operation, env, size, a, b, c, d):
+                return DOUBT
+    return outcome
+
+
+@light_kernel
+def _passes(operation: int, env: int, size: int, a: int, b: int, c: int, d: int) -> bool:
+    first, sound = env * size, operation not in (_ALLOWS, _DOUBT)
+    if operation == _FINITE and b == 0:  # A loop of its own, which is vectorised for images.
+        for k in range(size):
+            sound &= np.isfinite(_at(a, np.float32)[first + k])
+    elif operation == _ALLOWS:
+        for k in range(size):
+            sound |= _at(a, np.uint8)[env * b + k] != 0
+    else:
+        for k in range(size):
+            value = _number(a, b, first + k)
+            if operation == _FINITE:
+                sound &= np.isfinite(value)
+            elif operation == _MASK:
+                _at(c, np.uint8)[first + k] = value == 1
+                sound &= value == 0 or value == 1
+            else:
+                sound &= _at(c, np.float64)[k] <= value < _at(d, np.float64)[k]
+                sound &= value == np.floor(value)
+    return sound
+
+
+@light_kernel
+def _number(address: int, kind: int, position: int) -> float:
+    if kind == 0:
+        return np.float64(_at(address, np.float32)[position])
+    if kind == 1:
+        return np.float64(_at(address, np.float64)[position])
+    if kind == 2:
+        return np.float64(_at(address, np.int64)[position])
+    if kind == 3:
+        return np.float64(_at(address, np.int32)[position])
+    if kind == 4:
+        return np.float64(_at(address, np.int8)[position])
+    return np.float64(_at(address, np.uint8)[position])
