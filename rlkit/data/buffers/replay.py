@@ -128,6 +128,9 @@ class ReplayBuffer(ReadableBuffer):
                 "of a CachedReplayBuffer; give any other a size of at least 1."
             )
 
+    def _episodes(self, rings: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self._store.episodes(rings)
+
     def write(self, rows: dict[str, Columns], ids: np.ndarray) -> np.ndarray:
         """Internal `add` for collectors: trusted columns and distinct int64 ids in, slots out.
 
