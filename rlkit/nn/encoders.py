@@ -66,7 +66,7 @@ class LeafReader(nn.Module):
     """Makes one leaf ready for a network: float32, scaled, one-hot, or an image channels first."""
 
     _setting_names = ("name", "kind", "divisor", "frames", "normalizes")
-    _version = 2
+    _version = 3
 
     def __init__(self, leaf: ObservationLeaf, frames: int, normalize: bool) -> None:
         super().__init__()
@@ -84,9 +84,10 @@ class LeafReader(nn.Module):
         self.normalizes = isinstance(self.transform, Normalizer)
 
     def _migrate(self, state: dict[str, Any], version: int) -> None:
-        # Integers and images were never standardised.
-        state["normalizes"] = self.normalizes and self.kind == "float"
-        if self.normalizes and self.kind != "float":
+        if version < 2:  # integers and images were never standardised
+            state["normalizes"] = self.normalizes and self.kind == "float"
+        # Nor, in version 2, were images of floats below 1. Their normaliser stays unused.
+        if self.normalizes and not state["normalizes"] and state.get("transform") is None:
             state["transform"] = self.transform
 
     def forward(self, x: Tensor) -> Tensor:

@@ -87,7 +87,9 @@ class ObservationLeaf:
             return False
         if self.kind == "float":
             return True
-        is_bits = bool((space.low >= 0).all() and (space.high <= 1).all())
+        # Floats that stay below 1, as a field in small units does, are not bits or brightness.
+        reaches_one = space.dtype.kind != "f" or bool((space.high == 1).any())
+        is_bits = reaches_one and bool((space.low >= 0).all() and (space.high <= 1).all())
         is_pixels = self.kind == "image" and (self.divisor > 1 or space.dtype == np.uint8)
         return not (is_bits or is_pixels)
 

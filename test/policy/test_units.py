@@ -10,10 +10,13 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from torch import nn
 
 import rlkit
+from rlkit import checkpoint
+from rlkit.nn.encoders import LeafReader
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.reward_scale import RewardScale, summarize
 from rlkit.policy import A2C, C51, DQN, SAC
 from rlkit.policy.algorithms.c51 import sampled_returns
+from rlkit.spaces import ObservationLeaf
 from rlkit.testing import RandomEnv
 from test.policy.support import buffer_of, filled, make, weights
 
@@ -57,6 +60,18 @@ def test_counts_and_fields_are_standardised_but_not_bits_pixels_or_an_own_encode
     np.testing.assert_allclose(normalizers["counts",].mean, obs.counts.mean(0))
     by_channel = obs.field.astype(float).mean((0, 2, 3))
     np.testing.assert_allclose(normalizers["field",].mean.ravel(), by_channel)
+
+
+def test_a_field_in_small_units_is_standardised_unless_it_was_saved_before_such_were(monkeypatch):
+    build = partial(DQN, Discrete(2), Box(0, 1e-6, (2, 6, 6), np.float32), hidden=(4,))
+    assert build().normalizers and not DQN(Discrete(2), Box(0, 1, (2, 6, 6))).normalizers
+    with monkeypatch.context() as older:
+        older.setattr(ObservationLeaf, "has_units", False)
+        older.setattr(LeafReader, "_version", 2)
+        saved = checkpoint.save(old := build())
+    checkpoint.read(saved).restore(new := build())
+    obs = {"obs": torch.full((1, 2, 6, 6), 20.0)}  # which a normaliser would clip
+    assert torch.equal(new.actor(obs).scores, old.actor(obs).scores) and not new.normalizers
 
 
 @pytest.mark.parametrize(
