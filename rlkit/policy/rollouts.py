@@ -9,6 +9,7 @@ import torch
 
 from rlkit.data import Batch, Mixture, ReplayBuffer, Rollout
 from rlkit.data.sampling.spec import Spec
+from rlkit.nn.reward_scale import summarize
 from rlkit.policy.acting.padding import bucket
 from rlkit.policy.learner import ActorLearner
 from rlkit.spaces import take, tree_map
@@ -107,6 +108,13 @@ class RolloutLearner(ActorLearner):
             normalizer.merge()
         self._units.observe(*rewards)
         self._units.share_with(self._policy.actor)
+
+    def observe(self, buffer: ReplayBuffer) -> None:
+        """Take into the statistics a rollout that `update` has not seen."""
+        slots = buffer.sample_indices(0)
+        if not any(normalizer.waiting() for _, normalizer in self._policy.normalizers):
+            self._policy.record_observations(self.inputs.frames(buffer, slots))
+        self.update_statistics(summarize(buffer.gather(slots, "rew").reshape(-1)))
 
     def _add_next_state(self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray) -> Batch:
         """The state that the next row stored or, where none follows, the one that it would have."""

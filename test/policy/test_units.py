@@ -120,6 +120,18 @@ def test_workers_that_send_gradients_report_their_rewards():
         assert trainer.policy.reward_scale() == 40
 
 
+def test_gradients_that_are_applied_by_hand_bring_the_statistics_or_a_warning():
+    rows = [{"obs": np.float32([x]), "obs_next": np.float32([x]), "rew": 500.0} for x in (280, 300)]
+    build, buffer = partial(A2C, Discrete(2), Box(0, 400, (1,)), capture=False), buffer_of(*rows)
+    gradient, learner, blind = build().compute_gradient(buffer)[0], build(), build()
+    for _ in range(2):
+        learner.apply_gradient(gradient, buffer)
+    assert learner.normalizers[0][1].mean.item() == 290 and learner.reward_scale() == 500
+    blind.apply_gradient(gradient)
+    with pytest.warns(UserWarning, match="has seen no observations"):
+        blind.apply_gradient(gradient)
+
+
 def test_explained_variance_is_that_of_the_values_before_the_update():
     policy = make(A2C, Box(0, 9, (1,)), Discrete(1), hidden=(), gamma=0.0, batch_size=None)
     policy.critic.output.weight.data.fill_(0.5)

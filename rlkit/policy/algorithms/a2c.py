@@ -5,6 +5,8 @@ default `gae_lambda` of 1 are the paper's n-step returns. A gradient can be comp
 the policy and applied by another, which is all that the asynchronous form adds.
 """
 
+import warnings
+
 import numpy as np
 from torch import Tensor
 
@@ -100,8 +102,11 @@ class A2C(BasePolicy):
         metrics = self.captured(self.differentiate)(view)
         return metrics.pop("gradient"), metrics
 
-    def apply_gradient(self, gradient: np.ndarray) -> None:
-        """One step of the optimiser along what `compute_gradient` gave, here or in a copy."""
+    def apply_gradient(self, gradient: np.ndarray, buffer: ReplayBuffer | None = None) -> None:
+        """One step of the optimiser along what `compute_gradient` gave, here or in a copy.
+
+        `buffer` is the gradient's rollout, from which the statistics of units are taken.
+        """
         gradient, shape = np.asarray(gradient, np.float32), tuple(self.optimizer.first.shape)
         if gradient.shape != shape:
             raise ValueError(f"This policy's gradient has shape {shape}, not {gradient.shape}.")
@@ -109,3 +114,11 @@ class A2C(BasePolicy):
             raise NonFiniteError("The gradient holds NaN or infinity. No weights were changed.")
         self.captured(self.descend)({"gradient": gradient})
         self.gradient_steps += 1
+        if buffer is not None:
+            self.learner.observe(buffer)
+        elif self.gradient_steps == 2 and not all(each.count for _, each in self.normalizers):
+            warnings.warn(
+                "apply_gradient has seen no observations, so they are clipped to ±10 and not "
+                "standardised. Pass it the gradient's buffer too, or set normalize_obs=False.",
+                stacklevel=2,
+            )
