@@ -13,10 +13,15 @@ from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.segment_tree import SegmentTree
 from rlkit.data.collect.stats import Summary
 from rlkit.data.collector import AsyncCollector, Collector, CollectStats, Episode
-from rlkit.data.returns import compute_episodic_return, compute_nstep_return, gae, nstep_window
+from rlkit.data.returns import (
+    compute_episodic_return,
+    compute_nstep_return,
+    gae,
+    nstep_window,
+    vtrace,
+)
 from rlkit.data.sampling.sampler import Sampler
 from rlkit.data.sampling.spec import AllColumns, Inputs, Mixture, Rollout, Sequences, Transitions
-from rlkit.data.vtrace import vtrace
 
 __all__ = [
     "AllColumns",

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from rlkit.data import vtrace
 from rlkit.data.returns import gae
-from rlkit.data.vtrace import vtrace
 
 REW, VALUE, NEXT = np.array([1, 2, 3]), np.array([1.0, 2, 3]), np.array([2.0, 3, 4])
 NEVER, LAST = np.zeros(3, bool), np.array([False, False, True])

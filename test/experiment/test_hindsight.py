@@ -140,6 +140,23 @@ def test_a_run_resumes_exactly_and_only_a_given_function_is_a_slot(code):
             rlkit.load(saved, env=BITS)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"prioritized": True}, {"memory": "gru"}, {"memory": "gru", "prioritized": True, "n_step": 2}],
+)
+def test_a_run_with_priorities_or_memory_resumes_exactly(settings):
+    with start(batch_size=16, **settings) as unbroken:
+        saved = unbroken.save()
+        unbroken.run(steps=60)
+    with rlkit.load(saved, env=BITS) as resumed:
+        resumed.run(steps=60)
+    assert torch.equal(weights(resumed.policy), weights(unbroken.policy))
+    buffer = resumed.collector.buffer
+    assert buffer.relabels
+    if "prioritized" in settings:
+        assert len(set(buffer.weight[buffer.sample_indices(0)])) > 10
+
+
 def test_a_function_that_disagrees_with_the_env_is_named():
     def halved():
         return TransformReward(BITS(), lambda paid: paid / 2)
