@@ -82,11 +82,6 @@ class MaskFinder:
             return next((each for each in found if not self._is_picture(*each)), None)
         return _at(sources, self.path) if self.path else None
 
-    def maskless_keys(self, info: dict[str, Any]) -> set[str]:
-        """The keys of `info` under which no later step can hold a mask either."""
-        named = self.path[1:2]
-        return {k for k, v in info.items() if type(v) is not dict} - _WATCHED - set(named)
-
     def check_optional(self) -> None:
         """For an env that has given no mask yet: refuse a place that the user named in vain."""
         if self.path:

@@ -122,7 +122,7 @@ def set_cursor(field, value):
 )
 def test_an_inconsistent_store_is_refused(monkeypatch, damage):
     buffer = prioritized()
-    tree = saving.pack(buffer._store)
+    tree = buffer._store._save_state()
     damage(tree)
     monkeypatch.setattr(saving, "pack", lambda store: tree)
     data = checkpoint.save(buffer)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rlkit.data import returns
-from rlkit.data.collect import sprint
+from rlkit.data.collect import native_table
 from rlkit.data.kernel_cache import _describe
 
 INNER = """
@@ -80,7 +80,8 @@ def test_damaged_cache_is_compiled_again(start, tmp_path, damage):
 
 
 def test_our_kernels_are_keyed_on_what_they_call_and_on_no_address():
-    kernels = [v for m in (sprint, returns) for v in vars(m).values() if hasattr(v, "py_func")]
+    modules = native_table, returns
+    kernels = [v for m in modules for v in vars(m).values() if hasattr(v, "py_func")]
     keys = {each.__name__: repr(list(_describe(each, [], set()))) for each in kernels}
-    assert any("'append'" in key for name, key in keys.items() if name != "append")
+    assert any("'advance_ring'" in key for name, key in keys.items() if name != "advance_ring")
     assert not any(" at 0x" in key for key in keys.values())

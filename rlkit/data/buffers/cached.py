@@ -75,7 +75,7 @@ class CachedReplayBuffer(ReplayBuffer):
 
     def _add(self, rows: dict[str, Columns], ids: np.ndarray) -> AddResult:
         slots = self._cache(rows, ids, False)
-        returns, lengths, starts = self._episodes(ids + 1)
+        returns, lengths, starts = self._store.episodes(ids + 1)
         self._move_finished(ids + 1, slots, starts)
         return slots, returns, lengths, starts
 

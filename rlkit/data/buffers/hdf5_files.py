@@ -12,7 +12,8 @@ from rlkit.data import hdf5
 from rlkit.data.batch.leaves import NUMERIC_KINDS
 from rlkit.data.buffers.memory import check_fits, memory_limit
 from rlkit.data.buffers.reading import ReadableBuffer
-from rlkit.data.buffers.store import FIXED, Store
+from rlkit.data.buffers.store import Store
+from rlkit.data.buffers.table import FIXED
 from rlkit.errors import CheckpointError, DatasetError
 from rlkit.spaces import Columns, allocate, leaves
 

@@ -16,7 +16,7 @@ class Infos(np.ndarray):
     """
 
     @classmethod
-    def of(cls, columns: Columns, count: int) -> Self:
+    def of(cls, columns: np.ndarray | dict[str, Columns], count: int) -> Self:
         infos = np.empty(count, object).view(cls)
         infos[:] = _rows(columns, count)
         return infos
@@ -45,8 +45,8 @@ def takes_info(function: Callable[..., Any]) -> bool:
     )
 
 
-def _rows(columns: Columns, count: int) -> list[Any]:
-    if type(columns) is not dict:
+def _rows(columns: np.ndarray | dict[str, Columns], count: int) -> list[Any]:
+    if not isinstance(columns, dict):
         return list(columns)
     rows: list[dict[str, Any]] = [{} for _ in range(count)]
     for key, column in columns.items():
