@@ -86,7 +86,9 @@ def _is_for_the_user(error: Exception) -> bool:
 
 def _one_line(error: Exception) -> str:
     # A worker's traceback travels in the message, and is unreadable without its line breaks.
-    text = " ".join([str(error) or type(error).__name__, *getattr(error, "__notes__", ())])
+    text = str(error) or type(error).__name__
+    for note in getattr(error, "__notes__", ()):
+        text += f" {note}" if text.endswith((".", "?")) else f". {note}"
     return text if isinstance(error, EnvWorkerError) else " ".join(text.split())
 
 

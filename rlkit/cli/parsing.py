@@ -99,11 +99,11 @@ class Parser(argparse.ArgumentParser):
 
 
 def _join_negative_values(arguments: Sequence[str]) -> list[str]:
-    """argparse takes "-1e3" and "-1,1" for flags."""
+    """argparse takes "-1e3", "-1,1" and "-cost" for flags."""
     joined: list[str] = []
     for word in arguments:
         follows_flag = bool(joined) and joined[-1].startswith("--") and "=" not in joined[-1]
-        if follows_flag and word[:1] == "-" and word[1:2] in tuple("0123456789."):
+        if follows_flag and word[:1] == "-" and word[:2] != "--" and word != "-h":
             joined[-1] += f"={word}"
         else:
             joined.append(word)

@@ -29,7 +29,8 @@ class Option:
         """The value of a flag, or of text in a file."""
         if self.parse is None:
             return text
-        return None if text.lower() == "none" else self.parse(text)
+        is_unset = text.lower() == "none" and self.parse is not wrapper_list
+        return None if is_unset else self.parse(text)
 
 
 def whole(text: str) -> int:
@@ -46,12 +47,16 @@ def boolean(text: str) -> bool:
 
 def wrapper_list(text: str) -> object:
     if not text.lstrip().startswith(("[", "{")):
-        return [name.strip() for name in text.split(",")]
+        return [] if text.lower() == "none" else list(_words(text))
     return _json(text, list | dict, """names, or JSON such as '[{"wrapper": "ClipAction"}]'""")
 
 
 def reward_range(text: str) -> str | tuple[float, ...]:
     return text if text == "sign" else tuple(map(float, text.split(",")))
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(word.strip() for word in text.split(",") if word.strip())
 
 
 def _json(text: str, kind: Any, expected: str) -> object:
@@ -69,7 +74,7 @@ _PARSERS: dict[object, Callable[[str], object]] = {
     bool | None: boolean,
     str | None: str,
     bool | int | None: lambda text: boolean(text) if text.isalpha() else whole(text),
-    tuple[str, ...] | None: lambda text: tuple(text.split(",")),
+    tuple[str, ...] | None: _words,
     dict[str, Any] | None: lambda text: _json(text, dict, """a JSON object such as '{"g": 9.8}'"""),
 }
 

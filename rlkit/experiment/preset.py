@@ -18,6 +18,7 @@ from typing import Any
 import tomli_w
 
 from rlkit.checks import check_path
+from rlkit.env import wrapping
 from rlkit.experiment import env_ids, files, keywords
 from rlkit.experiment.config import OPTIONS
 from rlkit.naming import module_of
@@ -105,7 +106,10 @@ def to_toml(algorithm: str | None, values: Mapping[str, object]) -> str:
     """The text of a preset file with these defaults, which are plain data."""
     # TOML has no None, so a value that holds one is written as its flag would be.
     default = {n: json.dumps(v) if _holds_none(v) else v for n, v in values.items()}
-    default |= {name: "none" for name, value in values.items() if value is None}
+    for name in (name for name, value in values.items() if value is None):
+        default[name] = "none"
+        if name in wrapping.KEYWORDS:  # where that word means an empty list
+            del default[name]
     named = {} if algorithm is None else {"algorithm": algorithm}
     return tomli_w.dumps({"version": VERSION, **named, "default": default})
 

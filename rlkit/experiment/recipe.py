@@ -2,7 +2,9 @@
 
 import json
 import re
+import zlib
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -13,7 +15,7 @@ from rlkit.errors import CheckpointError
 from rlkit.experiment import env_ids
 from rlkit.experiment.config import OPTIONS, RunConfig
 from rlkit.redaction import HIDDEN, SHORTEST_DISTINCTIVE, find_secrets, hide, holds_secret
-from rlkit.trainer.logging.plain_data import code_name
+from rlkit.trainer.logging.plain_data import code_name, plain
 
 Recipe = dict[str, Any]
 
@@ -45,15 +47,13 @@ def write(config: RunConfig) -> Recipe:
             recipe[name] = _with_gaps(value, secrets, _MOST_NESTING - 1)
             held_by[name] = "keywords with a secret"
         elif name in _ENV_KEYWORDS:
-            held_by[name] = hide(
-                f"values for {', '.join(map(str, value))}, not all numbers or plain words"
-            )
+            held_by[name] = f"{_in_words(value)}, not all numbers or plain words"
         elif name in wrapping.KEYWORDS:
-            code = [each for each, _ in wrapping.entries(value)]
-            held_by[name] = ", ".join(x if isinstance(x, str) else code_name(x) for x in code)
+            held_by[name] = ", ".join(_call_text(*entry) for entry in wrapping.entries(value))
         else:
             parts = value if isinstance(value, list | tuple) else [value]
-            held_by[name] = ", ".join(map(code_name, parts))
+            code = [type(part) if isinstance(part, str) else part for part in parts]
+            held_by[name] = ", ".join(_call_text(part, {}) for part in code)
     return {**recipe, "slots": held_by}
 
 
@@ -118,6 +118,24 @@ def empty_slots(names: list[str], held: str) -> CheckpointError:
         f"{', '.join(f'{name}=...' for name in names)} when loading, or on the command line "
         f"{' and '.join(flags)}."
     )
+
+
+def _call_text(code: object, keywords: dict[str, Any]) -> str:
+    """Code by its name, with its keywords: reports must not pool runs in which those differ."""
+    if isinstance(code, partial):
+        return _call_text(code.func, code.keywords | keywords)
+    name = code if isinstance(code, str) else code_name(code)
+    return f"{name}({_in_words(keywords)})" if keywords else name
+
+
+def _in_words(keywords: dict[str, Any]) -> str:
+    """With no secrets. All but short numbers and plain words go by a checksum."""
+    words = []
+    for key, value in hide(plain(keywords)).items():
+        text = json.dumps(value)
+        is_shown = value == HIDDEN or (_is_inert(value, _MOST_NESTING) and len(text) <= 40)
+        words.append(f"{key}={text if is_shown else f'<{zlib.crc32(text.encode()):08x}>'}")
+    return ", ".join(words)
 
 
 def _with_gaps(keywords: dict[str, Any], secrets: set[str], depth: int) -> dict[str, Any]:

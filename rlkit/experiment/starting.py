@@ -13,7 +13,7 @@ from rlkit.policy import BasePolicy
 from rlkit.policy.recipe import fixed_settings
 from rlkit.trainer import Trainer
 from rlkit.trainer.envs import is_live
-from rlkit.trainer.finding import Found, find
+from rlkit.trainer.finding import Found, Saved, find
 from rlkit.trainer.schedules import is_schedule_text, parse_schedule
 from rlkit.trainer.sources.base import Replay
 
@@ -43,7 +43,7 @@ class InitFrom:
         if isinstance(source, Trainer):
             source, self._run = source.policy, source.recipe
         elif isinstance(source, str | os.PathLike | bytes | Found):
-            source = self._load(find(source))
+            source = self._load(source)
         if not isinstance(source, BasePolicy | MultiAgentPolicy):
             raise TypeError(
                 "init_from takes a run folder, a checkpoint, a trainer or a policy, not a "
@@ -54,7 +54,8 @@ class InitFrom:
     def wrappers(self, config: RunConfig) -> dict[str, Any]:
         """Those of the source's run, which made the inputs that it knows and the scores it had."""
         wanted = [name for name in wrapping.KEYWORDS if name not in config.values()]
-        if not self._run or config.env is None or is_live(config.env) or "wrappers" not in wanted:
+        env = config.eval_env if config.env is None else config.env
+        if not self._run or env is None or is_live(env) or "wrappers" not in wanted:
             return {}
         if code := [name for name in wanted if name in recipe.slots(self._run)]:
             raise ValueError(
@@ -111,12 +112,13 @@ class InitFrom:
         usual = _usual_warmup(policy, None if config.offline_steps else num_envs)
         return config.replace(warmup_steps=min(usual, (config.steps or 4 * usual) // 4))
 
-    def _load(self, found: Found) -> BasePolicy | MultiAgentPolicy:
-        self._run, saved = found.meta().get("run"), found.meta()["policy"]
-        slots = {name: self._given[name] for name in saved["slots"] if name in self._given}
-        if saved.get("algorithm") is None and saved.get("class") == self._cls.__name__:
-            slots["algorithm"] = self._cls
+    def _load(self, source: Saved) -> BasePolicy | MultiAgentPolicy:
         try:
+            found = find(source)
+            self._run, saved = found.meta().get("run"), found.meta()["policy"]
+            slots = {name: self._given[name] for name in saved["slots"] if name in self._given}
+            if saved.get("algorithm") is None and saved.get("class") == self._cls.__name__:
+                slots["algorithm"] = self._cls
             return loading.load_policy(found, **slots)
         except Exception as error:
             error.add_note("This is about init_from, which also takes rlkit.load_policy(...).")

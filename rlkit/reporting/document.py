@@ -6,7 +6,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from rlkit.atomic import replace_file
+from rlkit.atomic import replace_bytes
+from rlkit.checks import check_path
 from rlkit.reporting import figures, methods, page, runs, tables
 from rlkit.run_files import RETURN, SUCCESS_RATE, split_score
 
@@ -39,7 +40,7 @@ class Report:
 
     def save(self, path: Folder, part: str | None = None) -> None:
         """Write the page (.html), or the figure (.png, .pdf, .svg) or table (.csv) `part`."""
-        path = _path(path)
+        path = check_path("The report's path", path)
         kind, chosen = path.suffix[1:].lower(), () if part is None else (part,)
         if kind in _IMAGES:
             data = figures.encode(self.figure(*chosen), kind)
@@ -53,7 +54,7 @@ class Report:
             raise ValueError("part has no effect on a page, which has them all.")
         else:
             data = page.render(self._methods, self.notes).encode(errors="backslashreplace")
-        replace_file(path, lambda file: file.writelines([data]))
+        replace_bytes(path, data)
 
     def __repr__(self) -> str:
         lines = []
@@ -174,13 +175,7 @@ def _one_of(what: str, name: str, known: Iterable[str]) -> str:
 
 def _paths(folders: Folders) -> list[Path]:
     several = [folders] if isinstance(folders, str | os.PathLike) else folders
-    return [_path(each) for each in several]
-
-
-def _path(name: Folder) -> Path:
-    if name == "":  # usually a shell variable that is not set
-        raise ValueError("A path is empty. For the working directory, write '.'.")
-    return Path(os.path.expanduser(name))
+    return [check_path("A folder", each) for each in several]
 
 
 def _estimate(row: dict[str, Any], key: str) -> str:

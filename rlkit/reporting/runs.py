@@ -23,6 +23,7 @@ from rlkit.run_files import (
     TRIAL,
     check_version,
     position,
+    read_json,
     score_name,
     split_score,
 )
@@ -96,7 +97,7 @@ def shown(folder: Path) -> Path:
     """A folder's name for readers. The first release named a sweep's folders after secrets too."""
     parts = [hide(part) for part in folder.parts]
     with suppress(*_MALFORMED, OSError):
-        trial = json.loads((folder / TRIAL).read_text("utf-8-sig"))
+        trial = read_json(folder / TRIAL)
         for place, name in ((-2, trial["method"]), (-3, trial["settings"]["env"])):
             if len(parts) >= -place and (safe := hide(name, find_secrets(trial))) != name:
                 parts[place] = safe.replace("/", "_")
@@ -122,9 +123,11 @@ def read(folder: Path) -> Run:
         if (folder / (name := FINAL_EVALUATION)).exists():
             final = _json(folder / name)
             if position(final) == run.steps:  # or else the run has gone on since
+                for key in [key for key in points if key.partition("/")[0] == "evaluation"]:
+                    points[key] = [point for point in points[key] if point[0] < run.steps]
                 _add_evaluation(points, final)
         points.pop("clock", None)
-        run.curves = {hide(key): np.array(each, np.float64) for key, each in points.items()}
+        run.curves = {hide(key): np.array(x, np.float64) for key, x in points.items() if x}
     except LeftOut:
         raise
     except (*_MALFORMED, OSError) as error:
@@ -142,7 +145,7 @@ def read(folder: Path) -> Run:
 
 def _json(path: Path) -> Any:
     """With no secrets, which the first release wrote."""
-    contents = json.loads(path.read_text("utf-8-sig"))
+    contents = read_json(path)
     check_version(Path(path.name), contents)
     secrets = find_secrets(contents)
     texts = {key: hide(contents[key], secrets) for key in ("method", "error") if key in contents}
@@ -221,7 +224,7 @@ def _recent_means(measured: list[tuple[int, dict[str, Any]]]) -> dict[str, float
     return {hide(name): total / weight for name, (total, weight) in sums.items()}
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: float | None) -> bool:
     return value is not None and math.isfinite(value)
 
 

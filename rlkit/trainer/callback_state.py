@@ -1,17 +1,35 @@
 """What a run's callbacks remember, as plain values for its checkpoints."""
 
 import copy
+import inspect
 import random
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlkit.checkpoint.classes import opted_out
 from rlkit.env.state import fingerprint, has_hooks, is_plain
 from rlkit.env.statistics.attributes import DataWatch, data_in, with_value
 from rlkit.errors import CheckpointError
+
+# Objects whose state is not in their attributes: how to read it as data, and to put it back.
+_STATEFUL: dict[type, tuple[Callable[[Any], object], Callable[[Any, Any], object]]] = {
+    np.random.Generator: (
+        lambda item: item.bit_generator.state,
+        lambda item, state: setattr(item.bit_generator, "state", state),
+    ),
+    np.random.RandomState: (lambda item: item.get_state(False), np.random.RandomState.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    torch.Generator: (torch.Generator.get_state, lambda item, x: item.set_state(_tensors(x))),
+    **dict.fromkeys(
+        (torch.nn.Module, torch.optim.Optimizer),
+        (lambda item: dict(item.state_dict()), lambda item, x: item.load_state_dict(_tensors(x))),
+    ),
+}
 
 
 class CallbackStates:
@@ -56,7 +74,9 @@ class _State:
         if has_hooks(self._callback):
             return {"own": self._callback.state_dict(), "values": {}, "lost": []}
         values = self._values()
-        lost = [name for name in self._items() if name in self._first and name not in values]
+        # An object that the callback came with and that was never data, such as a file, is a tool.
+        tools = self._objects.keys() - self._first.keys()
+        lost = [name for name in self._items() if name not in values and name not in tools]
         return {"values": self._watch.changed(values), "lost": lost}
 
     def write(self, saved: dict[str, Any]) -> None:
@@ -69,13 +89,22 @@ class _State:
         for name, value in (self._first | saved["values"]).items():
             is_same = name in values and fingerprint(value) == fingerprint(values[name])
             # A file must not hide a method, nor replace what is no data here.
-            is_data = name in values or name not in items
-            if is_data and not is_same and not callable(getattr(self._callback, name, None)):
-                vars(self._callback)[name] = _filled(items.get(name), copy.deepcopy(value))
+            member = inspect.getattr_static(self._callback, name, None)
+            is_new = name not in items and isinstance(member, MemberDescriptorType | None)
+            if (name in values or is_new) and not is_same:
+                filled = _filled(items.get(name), copy.deepcopy(value))
+                object.__setattr__(self._callback, name, filled)
 
     def _items(self) -> dict[str, Any]:
-        items = {} if has_hooks(self._callback) else vars(self._callback)
-        return {n: item for n, item in items.items() if n not in opted_out(type(self._callback))}
+        """Its attributes, with those of its class and its slots, but no methods or properties."""
+        callback, skipped = self._callback, opted_out(type(self._callback))
+        return {
+            name: getattr(callback, name)
+            for name, item in (() if has_hooks(callback) else inspect.getmembers_static(callback))
+            if not name.startswith(("__", "_abc_")) and name not in skipped
+            if isinstance(item, MemberDescriptorType) or not hasattr(type(item), "__get__")
+            if hasattr(callback, name)
+        }
 
     def _values(self) -> dict[str, Any]:
         """An object counts only if a new callback would have one too, to take its values."""
@@ -93,20 +122,17 @@ def _is_sound(saved: object) -> bool:
     return isinstance(saved.get("lost"), list) and all(type(n) is str for n in saved["values"])
 
 
-def _as_data(item: object) -> Any:
-    if isinstance(item, np.random.Generator):
-        return item.bit_generator.state
-    if isinstance(item, random.Random):
-        return item.getstate()
+def _as_data(item: object) -> object:
+    for kind, (read, _) in _STATEFUL.items():
+        if isinstance(item, kind):
+            return read(item)
     return sorted(item, key=repr) if isinstance(item, set) else item
 
 
-def _filled(item: object, value: Any) -> Any:
+def _filled(item: object, value: Any) -> object:
     """`item` with that value: in place where it can be, since the user may hold it too."""
-    if isinstance(item, np.random.Generator):
-        item.bit_generator.state = value
-    elif isinstance(item, random.Random):
-        item.setstate(value)
+    if writers := [write for kind, (_, write) in _STATEFUL.items() if isinstance(item, kind)]:
+        writers[0](item, value)
     elif isinstance(item, set) or (type(item) is type(value) is dict and is_plain(item)):
         item.clear()
         item.update(value)
@@ -116,3 +142,9 @@ def _filled(item: object, value: Any) -> Any:
     else:
         return with_value(item, value)
     return item
+
+
+def _tensors(state: object) -> object:
+    if isinstance(state, dict):
+        return {key: _tensors(part) for key, part in state.items()}
+    return torch.tensor(state) if isinstance(state, np.ndarray | np.generic) else state

@@ -159,6 +159,11 @@ class RunFolder:
             self._events.write(position(evaluation), scalars(measured, "evaluation/"))
 
     def save_final_evaluation(self, evaluation: EvaluationResult) -> None:
+        if b"\n" in _split_log(self.path / PROGRESS, self._totals.iterations)[1]:
+            raise ValueError(
+                f"The run in {self.path} went on past these weights, so their evaluation is not "
+                "its final one. Leave out log=True, or load them with another run_dir."
+            )
         with self.writing():
             self.catch_up()
             self._ledger.write(self.path / FINAL_EVALUATION, partial(write_json, tree=evaluation))

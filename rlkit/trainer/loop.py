@@ -235,6 +235,12 @@ class Trainer:
             if not signals.received:
                 self._evaluations.wait()
             self._checkpointer.save_to_folder()
+        if 0 < self.steps <= self.warmup_steps and self.limits.spent(self.totals):
+            warnings.warn(
+                f"The run stopped within its warm-up of {self.warmup_steps:,} steps, so the actor "
+                "has learnt nothing yet. Run for longer, or lower warmup_steps.",
+                stacklevel=2,
+            )
         return self.result
 
     def step(self) -> Result:
