@@ -6,6 +6,7 @@ is `default_rng([seed, 0])`. Every other part names its purpose, and takes its s
 
 import random
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ import numpy as np
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
-def stream(seed: int | None, purpose: str, *which: int | str) -> np.random.Generator:
+def stream(
+    seed: int | Sequence[int] | None, purpose: str, *which: int | str
+) -> np.random.Generator:
     """A generator for one purpose. `which` tells apart several of a kind, such as workers.
 
     Without a seed, it starts from the operating system's entropy.

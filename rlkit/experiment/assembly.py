@@ -31,7 +31,7 @@ def building(config: RunConfig) -> Iterator[Envs | None]:
     with seeded_globals(config.seed, "assembly"), ExitStack() as on_failure:
         envs: Envs | None = None
         if config.num_workers:
-            envs = distributing.start_workers(config, dict.fromkeys(config.given, 1), seed)
+            envs = distributing.open_workers(config, seed)
             on_failure.callback(envs.close)
         elif not config.is_offline and is_live(env):
             seed_envs(envs := as_vector_env(env, config.replay), seed)

@@ -161,15 +161,6 @@ class RunConfig:
     def replace(self, **changes: object) -> Self:
         return type(self)(self._values | changes, self.given)
 
-    def __getitem__(self, name: str) -> Any:  # TRANSITION
-        return self._values[name]
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._values
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self._values.get(name, default)
-
 
 OPTIONS = {name: each for name, each in vars(RunConfig).items() if isinstance(each, Option)}
 

@@ -11,12 +11,15 @@ from rlkit.checks import check_path
 from rlkit.distributed import RolloutWorkers
 from rlkit.env import BaseVectorEnv, make_envs
 from rlkit.env.adapting import as_columnar, as_vector_env
-from rlkit.env.agents import has_agents
+from rlkit.env.agents import AgentSpaces, has_agents
 from rlkit.errors import CheckpointError, DatasetError
+from rlkit.experiment import agents
 from rlkit.experiment.config import RunConfig
 from rlkit.experiment.files import is_file_name
 from rlkit.experiment.merging import OFFLINE
+from rlkit.multiagent import MultiAgentPolicy
 from rlkit.offline import Dataset, files, read_dataset
+from rlkit.offline.agents import AgentDatasets
 from rlkit.offline.source import DatasetSource, check_use, fitted
 from rlkit.policy import BasePolicy
 from rlkit.trainer.envs import is_live
@@ -70,7 +73,8 @@ def check(cls: type[BasePolicy], config: RunConfig, keywords: Mapping[str, objec
     reads_files = is_file_name(config.preset) or not isinstance(config.dataset, Dataset | None)
     if keywords.get("encoding") is not None and not reads_files:
         raise ValueError("encoding has no effect without a dataset or a preset file to read.")
-    if config.dataset is not None:
+    # A member of a set may have an algorithm of its own, and is checked once it is built.
+    if config.dataset is not None and issubclass(cls, BasePolicy) and not keywords.get("policies"):
         check_use(cls, not config.is_offline, config.offline_steps or 0, config.dataset_share)
     for name in ONLINE_ONLY if config.is_offline else ():
         if keywords.get(name) is not None and keywords[name] is not False:
@@ -90,6 +94,7 @@ def spaces_and_data(
     if env is None:
         env, keywords = config.eval_env, config.eval_env_kwargs
     if env is None:
+        _check_single(data)
         spaces: dict[str, Any] = {name: given.get(name) for name in SPACES}
         with _advising():
             data = read_dataset(data, **spaces, **reading) if reading else data
@@ -102,6 +107,9 @@ def spaces_and_data(
             envs = make_envs(env, 1, 0, env_kwargs=keywords, wrappers=config.evaluation_wrappers)
             stack.enter_context(envs)
         pair, limit = (envs.single_observation_space, envs.single_action_space), _time_limit(envs)
+    if isinstance(pair[0], AgentSpaces):
+        return pair, None
+    _check_single(data)
     with _advising():
         return pair, fitted(data, *pair, **reading, env_time_limit=limit) if reading else None
 
@@ -111,7 +119,18 @@ def make_source(
 ) -> DatasetSource:
     """`data` is the run's dataset, if `spaces_and_data` has read it."""
     saved = resume.checkpoint.meta.get("data") if resume else None
+    options: dict[str, Any] = {
+        "offline_steps": config.offline_steps or 0,
+        "share": config.dataset_share,
+        "iteration_steps": config.iteration_steps,
+        "clip_rewards": config.clip_rewards,
+    }
+    if isinstance(policy, MultiAgentPolicy):
+        with _advising():
+            by_id = agents.read_datasets(policy, config, saved)
+        return _unchanged(AgentDatasets(policy, by_id, collector, **options), config, saved)
     if data is None:
+        _check_single(config.dataset)
         keywords = _for_reading(config)
         if isinstance(saved, dict):
             keywords["env_time_limit"] = saved.get("time_limit")
@@ -120,26 +139,32 @@ def make_source(
             keywords["env_time_limit"] = _time_limit(envs)
         with _advising():
             data = fitted(config.dataset, policy.observation_space, policy.action_space, **keywords)
-    source = DatasetSource(
-        policy,
-        data,
-        collector,
-        offline_steps=config.offline_steps or 0,
-        share=config.dataset_share,
-        iteration_steps=config.iteration_steps,
-        clip_rewards=config.clip_rewards,
+    unmapped = (
+        " If the run took its actions as they stand in the file, pass scaled_actions=False "
+        "(--no-scaled-actions) to go on so."
     )
-    if resume and saved != source.data and "dataset" not in config.given:
-        unmapped = (
-            " If the run took its actions as they stand in the file, pass scaled_actions=False "
-            "(--no-scaled-actions) to go on so."
-        )
+    source = DatasetSource(policy, data, collector, **options)
+    return _unchanged(source, config, saved, unmapped if data._has_mapped_actions else "")
+
+
+def _unchanged(
+    source: DatasetSource, config: RunConfig, saved: object, advice: str = ""
+) -> DatasetSource:
+    if saved not in (None, source.data) and "dataset" not in config.given:
         raise CheckpointError(
             f"The dataset {config.dataset} has changed since the run was saved, or is read "
             "otherwise now. Put it back, or pass dataset= (or --dataset) to go on with other data."
-            + (unmapped if data._has_mapped_actions else "")
+            + advice
         )
     return source
+
+
+def _check_single(dataset: object) -> None:
+    if isinstance(dataset, dict):
+        raise ValueError(
+            "dataset is a dict by policy id, so the run needs a PettingZoo env, if only for its "
+            "agents and their spaces. Give one as env, or give one dataset."
+        )
 
 
 def _time_limit(envs: BaseVectorEnv | RolloutWorkers) -> int | None:

@@ -139,16 +139,3 @@ def _check_plain(tree: object, path: Path) -> None:
             pending += [(item, depth + 1, name) for item in value]
         elif not isinstance(value, str | int | float | None):
             raise ValueError(f"{path}: {name} is a {type(value).__name__}. Put it in quotes.")
-
-
-def toml_line(key: str, value: Any) -> str:  # TRANSITION
-    import tomli_w
-
-    def inline(item: Any) -> str:
-        if isinstance(item, dict):
-            return "{ " + ", ".join(toml_line(k, v) for k, v in item.items()) + " }"
-        if isinstance(item, list | tuple):
-            return f"[{', '.join(map(inline, item))}]"
-        return tomli_w.dumps({"a": "none" if item is None else item})[4:-1]
-
-    return f"{tomli_w.dumps({key: 1})[:-5]} = {inline(value)}"

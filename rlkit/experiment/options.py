@@ -77,17 +77,3 @@ _PARSERS: dict[object, Callable[[str], object]] = {
     tuple[str, ...] | None: _words,
     dict[str, Any] | None: lambda text: _json(text, dict, """a JSON object such as '{"g": 9.8}'"""),
 }
-
-
-def __getattr__(name: str) -> Any:  # TRANSITION
-    import importlib
-
-    config = importlib.import_module("rlkit.experiment.config")
-    old = {
-        "OPTIONS": config.OPTIONS,
-        "pick": lambda values, group: {n: values[n] for n in config.names(group) if n in values},
-        "without_none": lambda values: {n: v for n, v in values.items() if v is not None},
-    }
-    if name in old:
-        return old[name]
-    raise AttributeError(name)

@@ -10,7 +10,7 @@ from gymnasium import Space
 
 from rlkit.checks import check_path
 from rlkit.env import wrapping
-from rlkit.env.agents import has_agents
+from rlkit.env.agents import AgentSpaces
 from rlkit.experiment import agents, assembly, datasets, env_ids
 from rlkit.experiment.config import OPTIONS, RunConfig
 from rlkit.experiment.keywords import check_names
@@ -101,18 +101,18 @@ def prepare(
             spaces, data = datasets.spaces_and_data(config, given)
         else:
             spaces, data = (envs.single_observation_space, envs.single_action_space), None
-        if has_agents(envs):
+        if isinstance(spaces[0], AgentSpaces):
             if start is not None:
                 raise ValueError(
                     "init_from starts one policy, but this env has many agents. Pass loaded "
                     "policies in policies= instead."
                 )
             # What `[if.takes_turns]` adds is known only once the envs are made.
-            turns = {"takes_turns": getattr(spaces[0], "takes_turns", False)}
+            turns = {"takes_turns": spaces[0].takes_turns}
             usual, in_turns = (preset(cls, config.env, given | x, algorithm) for x in ({}, turns))
             values = {n: v for n, v in in_turns.items() if n not in usual} | values
             seed = config.seed_for("policy")
-            policy, schedules = agents.make_policies(cls, values, given, envs, seed, is_schedule)
+            policy, schedules = agents.make_policies(cls, values, given, spaces, seed, is_schedule)
         else:
             agents.check_single(given)
             policy, schedules = _make_policy(cls, values, given, *spaces)

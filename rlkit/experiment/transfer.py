@@ -11,10 +11,8 @@ from torch import nn
 
 from rlkit import checkpoint
 from rlkit.data.transforms import InputTransforms
-from rlkit.nn import PolicyHead, Target
-from rlkit.nn.derived import Follower
-from rlkit.nn.deterministic import DeterministicHead
-from rlkit.nn.normalizer import Normalizer
+from rlkit.nn import DeterministicHead, Normalizer, PolicyHead, Target
+from rlkit.nn.derived import Derived
 from rlkit.policy import BasePolicy
 from rlkit.spaces import ObservationCodec
 
@@ -115,7 +113,7 @@ def _copy_critics(source: BasePolicy, policy: BasePolicy) -> None:
     """And all else beside the actor. A part that the user has reshaped starts afresh."""
     theirs = dict(source.named_children())
     for name, part in policy.named_children():
-        is_derived = name == "actor" or isinstance(part, Follower)
+        is_derived = name == "actor" or isinstance(part, Derived)
         if not is_derived and name in theirs and _shapes(part) == _shapes(theirs[name]):
             _copy(theirs[name], part, name)
 

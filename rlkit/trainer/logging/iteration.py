@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data import CollectStats
+from rlkit.data import CollectStats, Mixture
 from rlkit.data.collect.info_metrics import joined_metrics
 from rlkit.errors import NonFiniteError
 from rlkit.policy.families import population
-from rlkit.policy.mixing import Mixture
 from rlkit.policy.protocol import Trainable
 from rlkit.run_files import SUCCESS_RATE
 from rlkit.trainer.logging.plain_data import with_safe_names
