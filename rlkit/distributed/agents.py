@@ -122,4 +122,4 @@ class AgentCollector(WorkerCollector):
 
 def _joined(parts: list[AgentStats], seconds: float) -> AgentStats:
     moves = sum(stats.n_agent_steps for stats in parts)
-    return AgentStats(CollectStats(*joined_fields(parts, seconds)), moves, {})
+    return AgentStats(CollectStats(*joined_fields([*parts], seconds)), moves, {})

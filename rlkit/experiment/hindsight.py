@@ -1,7 +1,7 @@
 """The buffers of a run with `hindsight`, from its settings and its envs."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gymnasium import spaces
 
@@ -64,13 +64,14 @@ class _Hindsight:
         horizon = check_optional_count("hindsight_horizon", config.hindsight_horizon)
         limits = [limit for limit in (config.horizon, _ask(envs, _time_limit)) if limit]
         self.horizon = horizon or min(limits, default=HORIZON)
-        self.reward: Callable[..., object] = config.compute_reward_fn or EnvReward(
+        self.reward: Callable[..., Any] = config.compute_reward_fn or EnvReward(
             _ask(envs, _reward_method), reward_clipper(config.clip_rewards)
         )
 
     def like(self, plain: VectorReplayBuffer, seed: int) -> HERVectorReplayBuffer:
         """A hindsight buffer with the rings, frames and priorities of `plain`."""
-        kind, options = HERVectorReplayBuffer, {"stack_num": plain.stack_num, "seed": seed}
+        kind = HERVectorReplayBuffer
+        options: dict[str, Any] = {"stack_num": plain.stack_num, "seed": seed}
         if isinstance(plain, PrioritizedReplayBuffer):
             kind = PrioritizedHERVectorReplayBuffer
             options |= {"alpha": plain.alpha, "beta": plain.beta, "weight_norm": plain.weight_norm}

@@ -1,13 +1,17 @@
-"""One env's open episode, and its form in a checkpoint."""
+"""One env's open episode: who is in it, whose turn it is, and what each has earned."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
+from rlkit.data.collect.info_metrics import InfoReader, read_success
+from rlkit.env.agents import Event
 from rlkit.env.state import is_plain
 from rlkit.multiagent.stats import AgentEpisode
-from rlkit.multiagent.streams import Stream
-from rlkit.spaces import Columns
+from rlkit.multiagent.streams import Stream, StreamError
+from rlkit.run_files import SUCCESS_RATE
+from rlkit.spaces import Columns, Fault
 
 _EPISODE = ("id", "env_id", "length", "total_reward", "policies", "returns", "metrics", "data")
 
@@ -21,6 +25,64 @@ class Game:
         """Those whose turn it is."""
         self.held: dict[int, list[Columns]] = {}
         """Each agent's rows that await `on_trajectory`."""
+
+    def show(self, events: list[Event], agents: Sequence[Hashable]) -> None:
+        """Put these events in the episode that hooks see."""
+        episode = self.episode
+        named: list[tuple[Any, Event]] = [(agents[event[0]], event) for event in events]
+        episode.obs = {agent: event[1] for agent, event in named}
+        episode.rew = {agent: event[2] for agent, event in named}
+        episode.info = {agent: event[5] or {} for agent, event in named}
+
+    def route(
+        self, events: list[Event], agents: Sequence[Hashable], infos: InfoReader
+    ) -> list[tuple[Stream, Event]]:
+        """Count the events of one step, and return each with the stream that it is for."""
+        episode, routed = self.episode, []
+        self.acting = []
+        for event in events:
+            number, obs, reward, terminated, truncated, info, _ = event
+            agent, stream, final = agents[number], self.streams.get(number), terminated or truncated
+            episode.returns[agent] = episode.returns.get(agent, 0.0) + reward
+            episode.total_reward += reward
+            if info and episode.length and (final or infos.names):
+                for name, value in infos.read(info, 1).items():
+                    episode.metrics[name] = episode.metrics.get(name, 0.0) + float(value[0])
+                if final and (success := read_success(info, 1)) is not None:
+                    episode.metrics[f"agent/{agent}/{SUCCESS_RATE}"] = float(success[0])
+            if stream is None:
+                ring = episode.env_id * len(agents) + number
+                stream = Stream(episode.env_id, number, ring, episode.policies[agent])
+                if final:  # It ends without having acted.
+                    if not np.isfinite(reward):
+                        raise StreamError(stream, Fault(0, f"reward {reward}", non_finite=True))
+                    continue
+                self.streams[number] = stream
+            if obs is None:
+                if not terminated:
+                    raise StreamError(stream, Fault(0, "no observation"))
+                event = (number, stream.obs, *event[2:])  # Nothing is bootstrapped from it.
+            if final:
+                del self.streams[number]
+            else:
+                self.acting.append(stream)
+            routed.append((stream, event))
+        return routed
+
+    def finish(self, agents: Sequence[Hashable], infos: InfoReader) -> None:
+        """Complete the episode's metrics. Its success is the mean over those who report theirs."""
+        episode, metrics = self.episode, self.episode.metrics
+        if left := [agents[number] for number in self.streams]:
+            raise ValueError(
+                f"The episode of env {episode.env_id} ended, but {left} never saw how. A "
+                "turn-based env must give each finished agent one last turn."
+            )
+        infos.check_seen()
+        for name in infos.names:
+            metrics.setdefault(name, 0.0)
+        names = (f"agent/{agent}/{SUCCESS_RATE}" for agent in episode.returns)
+        if successes := [metrics[name] for name in names if name in metrics]:
+            metrics.setdefault(SUCCESS_RATE, sum(successes) / len(successes))
 
     def pack(self) -> dict[str, Any]:
         streams = [

@@ -87,8 +87,8 @@ class Member:
         if self.policy is not None:
             self.policy.refresh()
             if self.policy.device.type != "cpu":
-                moved.policy = copy.deepcopy(self.policy)
-                moved.policy.device = "cpu"
+                policy: Any = copy.deepcopy(self.policy)
+                policy.device, moved.policy = "cpu", policy
         return moved
 
     def discard(self) -> None:

@@ -212,8 +212,13 @@ class MultiAgentPolicy(nn.Module):
         if agent is not None and agent not in self.agents:
             raise ValueError(f"There is no agent {agent!r}; there are {list(self.agents)}.")
         number = 0 if agent is None else self.agents.index(agent)
-        arguments = {name: spaces[number] for name, spaces in self.matchmaker.spaces.items()}
-        arguments |= {**(self.roster.placement if cls.has_actor else {}), **own, **keywords}
+        spaces = {name: each[number] for name, each in self.matchmaker.spaces.items()}
+        arguments = {
+            **spaces,
+            **(self.roster.placement if cls.has_actor else {}),
+            **own,
+            **keywords,
+        }
         if arguments.get("central_critic") and arguments.get("state_space") is None:
             arguments["state_space"] = self.observation_space.state_space
         return build(cls, arguments, member_seed(self.seed, policy_id))
@@ -410,7 +415,7 @@ class MultiAgentPolicy(nn.Module):
                 )
         if isinstance(ids, str):
             raise TypeError(f"ids must be a list: write [{ids!r}].")
-        spaces = {"observation_space": observations, "action_space": actions}
+        spaces: dict[str, Any] = {"observation_space": observations, "action_space": actions}
         policies = cls({}, **spaces, max_policies_in_memory=limit, seed=0)
         if "input_transforms" in recipe:
             policies.input_transforms = InputTransforms.from_description(recipe["input_transforms"])

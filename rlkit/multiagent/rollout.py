@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.data.collect.episode_stats import EpisodeLog
-from rlkit.data.collect.info_metrics import InfoReader, read_success
+from rlkit.data.collect.info_metrics import InfoReader
 from rlkit.data.collect.options import CollectOptions
 from rlkit.env.agents import Event
 from rlkit.env.backends.hosted import HostedVectorEnv
@@ -21,10 +21,8 @@ from rlkit.multiagent.policy import Evaluators, MultiAgentPolicy
 from rlkit.multiagent.recorder import Recorder
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.multiagent.stats import AgentEpisode, AgentStats
-from rlkit.multiagent.streams import Batcher, Stream, StreamError
-from rlkit.run_files import SUCCESS_RATE
+from rlkit.multiagent.streams import Batcher, Stream, StreamError, transitions
 from rlkit.seeding import stream as seeded
-from rlkit.spaces import Fault, take
 
 
 class Rollout:
@@ -240,7 +238,9 @@ class Rollout:
         groups: dict[str, tuple[list[Stream], list[Event]]] = {}
         try:
             for game, events in zip(games, results, strict=True):
-                for stream, event in self._route(game, events):
+                if self.hooks.follows_episodes:
+                    game.show(events, self.agents)
+                for stream, event in game.route(events, self.agents, self._infos):
                     group = groups.get(stream.policy_id)
                     if group is None:
                         group = groups[stream.policy_id] = [], []
@@ -254,107 +254,24 @@ class Rollout:
         for (streams, events), rows in zip(groups.values(), seen, strict=True):
             self._advance(streams, events, rows)
 
-    def _route(self, game: Game, events: list[Event]) -> list[tuple[Stream, Event]]:
-        episode, routed = game.episode, []
-        game.acting = []
-        if self.hooks.follows_episodes:
-            named = [(self.agents[event[0]], event) for event in events]
-            episode.obs = {agent: event[1] for agent, event in named}
-            episode.rew = {agent: event[2] for agent, event in named}
-            episode.info = {agent: event[5] or {} for agent, event in named}
-        for event in events:
-            number, obs, reward, terminated, truncated = event[:5]
-            agent, stream = self.agents[number], game.streams.get(number)
-            episode.returns[agent] = episode.returns.get(agent, 0.0) + reward
-            episode.total_reward += reward
-            final = terminated or truncated
-            if event[5] and episode.length and (final or self._infos.names):
-                self._read_info(episode, agent, event[5], final)
-            if stream is None:
-                ring = episode.env_id * len(self.agents) + number
-                stream = Stream(episode.env_id, number, ring, episode.policies[agent])
-                if final:  # It ends without having acted.
-                    if not np.isfinite(reward):
-                        raise StreamError(stream, Fault(0, f"reward {reward}", non_finite=True))
-                    continue
-                game.streams[number] = stream
-            if obs is None:
-                if not terminated:
-                    raise StreamError(stream, Fault(0, "no observation"))
-                event = (number, stream.obs, *event[2:])  # Nothing is bootstrapped from it.
-            if final:
-                del game.streams[number]
-            else:
-                game.acting.append(stream)
-            routed.append((stream, event))
-        return routed
-
-    def _read_info(
-        self, episode: AgentEpisode, agent: Hashable, info: dict[str, Any], final: bool
-    ) -> None:
-        for name, value in self._infos.read(info, 1).items():
-            episode.metrics[name] = episode.metrics.get(name, 0.0) + float(value[0])
-        if final and (success := read_success(info, 1)) is not None:
-            episode.metrics[f"agent/{agent}/{SUCCESS_RATE}"] = float(success[0])
-
-    def _measure(self, episode: AgentEpisode) -> None:
-        """Complete what the infos say of an episode. Success is the mean over those who report."""
-        self._infos.check_seen()
-        for name in self._infos.names:
-            episode.metrics.setdefault(name, 0.0)
-        names = (f"agent/{agent}/{SUCCESS_RATE}" for agent in episode.returns)
-        if successes := [episode.metrics[name] for name in names if name in episode.metrics]:
-            episode.metrics.setdefault(SUCCESS_RATE, sum(successes) / len(successes))
-
     def _advance(self, streams: list[Stream], events: list[Event], seen: dict[str, Any]) -> None:
         batcher, options = self._batcher(streams[0]), self.options
         if options.clip_rewards is not None:
             seen["rew"] = options.clip(seen["rew"])
-        mask = seen.get("mask_next")
-        # Agents that wait for their turn may have acted in different batches.
-        batches: dict[int, list[int]] = {}
-        for row, stream in enumerate(streams):
-            if stream.move is not None:
-                batches.setdefault(id(stream.move[0]), []).append(row)
-        if batches and self.recorder.wants(streams[0].policy_id):
-            for moved in batches.values():
-                after = seen if len(moved) == len(streams) else take(seen, np.array(moved))
-                self._record([streams[row] for row in moved], after)
-        for row, (stream, event) in enumerate(zip(streams, events, strict=True)):
-            if stream.move is not None:
-                if batcher.keeps_previous:
-                    batch, position = stream.move
-                    stream.previous = take(batch["act"], position), float(seen["rew"][row])
-                stream.move = None
-                stream.steps += 1
-            stream.obs, stream.info, stream.global_state = event[1], event[5], event[6]
-            stream.mask = None if mask is None else mask[row]
-
-    def _record(self, streams: list[Any], after: dict[str, Any]) -> None:
-        """Join the two halves of transitions whose first halves come from one batch."""
-        rows = take(streams[0].move[0], np.array([stream.move[1] for stream in streams]))
-        rows.update(after)
-        rows["info"] = {**rows["info"], "env_id": np.array([stream.env for stream in streams])}
-        if ("mask" in rows) != ("mask_next" in rows):
-            anything = np.ones_like(rows.get("mask", rows.get("mask_next")))
-            rows = {"mask": anything, "mask_next": anything, **rows}
-        games: list[Any] = [self.games[stream.env] for stream in streams]
-        if "episode_id" in self.options.extra_columns:
-            rows["episode_id"] = np.array([game.episode.id for game in games])
-        if "step_index" in self.options.extra_columns:
-            rows["step_index"] = np.array([stream.steps for stream in streams])
-        self.recorder.record(streams, games, rows)
+        if self.recorder.wants(streams[0].policy_id):
+            for moved, rows in transitions(streams, seen):
+                games: list[Any] = [self.games[stream.env] for stream in moved]
+                if "episode_id" in options.extra_columns:
+                    rows["episode_id"] = np.array([game.episode.id for game in games])
+                if "step_index" in options.extra_columns:
+                    rows["step_index"] = np.array([stream.steps for stream in moved])
+                self.recorder.record(moved, games, rows)
+        batcher.advance(streams, events, seen)
 
     def _finish(self, game: Game) -> None:
         episode = game.episode
-        if game.streams:
-            agents = [self.agents[number] for number in game.streams]
-            raise ValueError(
-                f"The episode of env {episode.env_id} ended, but {agents} never saw how. A "
-                "turn-based env must give each finished agent one last turn."
-            )
+        game.finish(self.agents, self._infos)
         self.recorder.release(game)
-        self._measure(episode)
         if isinstance(self.mapping, SelfPlay):
             episode.metrics.update(self.mapping.judge(episode))
         if self.hooks.on_end is not None:

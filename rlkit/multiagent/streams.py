@@ -1,7 +1,7 @@
 """Streams, each one agent's part in one episode, and the columns made from many of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,11 +91,7 @@ class Batcher:
     ) -> list[Any]:
         """The env actions of these streams, from one forward pass or drawn at `random`."""
         obs = stack([stream.obs for stream in streams], self.observation_space)
-        mask, previous = _masks(streams), None
-        if self.keeps_previous and (
-            known := next((s.previous for s in streams if s.previous), None)
-        ):
-            previous = _previous(streams, take(zero_rows(stack([known[0]]), slice(None)), 0))
+        mask, previous = _masks(streams), _previous(streams) if self.keeps_previous else None
         if random is None:
             info = _stacked([stream.info for stream in streams])
             info["env_id"] = np.array([stream.env for stream in streams])
@@ -166,6 +162,42 @@ class Batcher:
                 rows["mask_next"] = mask
         return rows
 
+    def advance(
+        self, streams: Sequence[Stream], events: Sequence[Event], seen: dict[str, Columns]
+    ) -> None:
+        """Move the streams on to these events, of which `read` has made `seen`."""
+        mask = seen.get("mask_next")
+        for row, (stream, event) in enumerate(zip(streams, events, strict=True)):
+            if stream.move is not None:
+                if self.keeps_previous:
+                    batch, position = stream.move
+                    stream.previous = take(batch["act"], position), float(seen["rew"][row])
+                stream.move = None
+                stream.steps += 1
+            stream.obs, stream.info, stream.global_state = event[1], event[5], event[6]
+            stream.mask = None if mask is None else mask[row]
+
+
+def transitions(
+    streams: Sequence[Stream], seen: dict[str, Columns]
+) -> Iterator[tuple[list[Stream], dict[str, Columns]]]:
+    """Join open moves to their outcomes in `seen`, for each batch in which streams have acted."""
+    batches: dict[int, tuple[dict[str, Columns], list[int], list[int]]] = {}
+    for row, stream in enumerate(streams):
+        if stream.move is not None:
+            batch, position = stream.move
+            _, positions, own = batches.setdefault(id(batch), (batch, [], []))
+            positions.append(position)
+            own.append(row)
+    for batch, positions, own in batches.values():
+        moved, rows = [streams[row] for row in own], take(batch, np.array(positions))
+        rows.update(seen if len(own) == len(streams) else take(seen, np.array(own)))
+        rows["info"] = {**rows["info"], "env_id": np.array([stream.env for stream in moved])}
+        if ("mask" in rows) != ("mask_next" in rows):
+            anything = np.ones_like(rows.get("mask", rows.get("mask_next")))
+            rows = {"mask": anything, "mask_next": anything, **rows}
+        yield moved, rows
+
 
 def _stacked(infos: Sequence[dict[str, Any] | None]) -> dict[str, Columns]:
     return stack_infos([each or {} for each in infos]) if any(infos) else {}
@@ -181,7 +213,11 @@ def _masks(streams: Sequence[Stream]) -> np.ndarray | None:
     return np.array([anything if stream.mask is None else stream.mask for stream in streams])
 
 
-def _previous(streams: Sequence[Stream], no_action: object) -> tuple[Columns, np.ndarray]:
+def _previous(streams: Sequence[Stream]) -> tuple[Columns, np.ndarray] | None:
+    """The streams' last actions and rewards, which are zero for those that have not yet acted."""
+    if not (known := next((stream.previous for stream in streams if stream.previous), None)):
+        return None
+    no_action = take(zero_rows(stack([known[0]]), slice(None)), 0)
     acts, rewards = zip(*[s.previous or (no_action, 0.0) for s in streams], strict=True)
     return stack(acts), np.array(rewards)
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from rlkit.checks import check_count, check_number, check_optional_count
-from rlkit.data import ReplayBuffer
+from rlkit.data import Mixture, ReplayBuffer
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.multiagent.members import Member
 from rlkit.offline import replaying
 from rlkit.offline.dataset import Dataset
-from rlkit.offline.source import SHARE, DatasetSource, Mixture, check_use, fitted
+from rlkit.offline.source import SHARE, DatasetSource, check_use, fitted
 from rlkit.seeding import stream
 from rlkit.trainer.logging.iteration import Iteration
 from rlkit.trainer.sources.agents import Agents
@@ -25,6 +25,7 @@ class AgentDatasets(DatasetSource):
 
     _unsaved: ClassVar[tuple[str, ...]] = ("_store", "_datasets", "_use", "_clip", "_buffers")
     online: Agents | None
+    _online: Agents | None
 
     def __init__(
         self,
