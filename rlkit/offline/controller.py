@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 from rlkit.env.numeric import as_numbers
 from rlkit.offline.checks import ArraySpace, clipped_to
-from rlkit.spaces import is_nested
-from rlkit.spaces.columns import children, keyed
+from rlkit.spaces import entries, is_nested
+from rlkit.spaces.columns import children
 
 
 def checked(function: Callable[[Any], object], space: spaces.Space) -> Callable[[Any], object]:
@@ -20,7 +20,8 @@ def checked(function: Callable[[Any], object], space: spaces.Space) -> Callable[
 
 def _member(action: object, space: spaces.Space | None) -> object:
     if (parts := children(space)) is not None:
-        given = keyed(action, space) if is_nested(action) or type(action) in (tuple, list) else {}
+        items = enumerate(action) if isinstance(action, tuple | list) else ()
+        given = {str(k): v for k, v in (entries(action).items() if is_nested(action) else items)}
         if given.keys() == parts.keys():
             return {key: _member(given[key], part) for key, part in parts.items()}
     elif not isinstance(space, ArraySpace):

@@ -80,15 +80,15 @@ def record(
         writing.prepare(path, format, overwrite, policy.observation_space, policy.action_space)
     elif format is not None or overwrite:
         raise ValueError("format and overwrite have no effect without a path.")
-    recording.tape = _Tape(steps)
+    recording.buffer = _LogBuffer(steps)
     recording.run(policy, episodes, steps)
-    dataset = Dataset._from_log(recording.tape.log)
+    dataset = Dataset._from_log(recording.buffer.log)
     if path is not None:
         writing.write_dataset(dataset, path, format=format, overwrite=overwrite)
     return dataset
 
 
-class _Tape:
+class _LogBuffer:
     """Stands in for a collector's buffer, and never overwrites."""
 
     def __init__(self, limit: int | None) -> None:
@@ -113,7 +113,7 @@ class _Tape:
         self.cuts.update(dict.fromkeys(ids.tolist(), self.log.rows.count))
 
 
-class _Witness:
+class _RecordingActor:
     """An evaluator whose decisions also store the actions that the env gets."""
 
     bind_acting = None
@@ -121,7 +121,7 @@ class _Witness:
     def __init__(
         self, evaluator: ActingStep, clip_rewards: RewardClip, envs: BaseVectorEnv | None
     ) -> None:
-        """It stands in for the normalisers that `envs` lack, so that their own data is stored."""
+        """It applies the normalisers that `envs` lack itself, so that raw data is stored."""
         self.evaluator = evaluator
         carried = evaluator.input_transforms.present()
         self.clip = reward_clipper(clip_rewards or carried.clip_rewards)
@@ -160,7 +160,9 @@ class _Witness:
 
 
 class _Recording(Evaluation):
-    tape: _Tape
+    """An evaluation that keeps what it plays."""
+
+    buffer: _LogBuffer
 
     def scripted(self, function: Callable[[Any], Any]) -> BasePolicy:
         """The function as a policy for these envs."""
@@ -173,15 +175,15 @@ class _Recording(Evaluation):
 
     def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
         _check_single(envs)
-        self.tape.buffer_num = len(envs)
+        self.buffer.buffer_num = len(envs)
         # After a preprocess_fn, observations are those that the policy was built for.
         owners = (self._policy if self.preprocess_fn else envs, envs)
         for name, owner in zip(SPACES, owners, strict=True):
             declared, own = getattr(owner, f"single_{name}", None), getattr(self._policy, name)
-            self.tape.log.spaces[name] = own if declared is None else declared
-        witness = _Witness(evaluator, self.clip_rewards, None if self.preprocess_fn else envs)
+            self.buffer.log.spaces[name] = own if declared is None else declared
+        actor = _RecordingActor(evaluator, self.clip_rewards, None if self.preprocess_fn else envs)
         self.clip_rewards = None
-        return super()._collector(witness, envs, buffer=self.tape, **options)
+        return super()._collector(actor, envs, buffer=self.buffer, **options)
 
 
 def _check_single(envs: BaseVectorEnv) -> None:

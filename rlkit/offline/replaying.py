@@ -6,7 +6,7 @@ import numpy as np
 
 from rlkit.data import ReplayBuffer
 from rlkit.data.buffers.dataset_columns import buffer_around, columns_of
-from rlkit.data.collect.options import reward_clipper
+from rlkit.data.collect.options import RewardClip, reward_clipper
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import LEARNT_FROM, MASKS
 from rlkit.policy import BasePolicy
@@ -20,7 +20,9 @@ _OF_THE_RECORDER = ("state", "policy", "prev_act", "prev_rew")
 _ROWS_AT_ONCE = 65_536
 
 
-def buffer_for(policy: BasePolicy, dataset: Dataset, clip_rewards: object = None) -> ReplayBuffer:
+def buffer_for(
+    policy: BasePolicy, dataset: Dataset, clip_rewards: RewardClip = None
+) -> ReplayBuffer:
     """A buffer to sample from. It shares the dataset's observations, and changes nothing in it."""
     columns = {k: v for k, v in columns_of(dataset.buffer).items() if k not in _OF_THE_RECORDER}
     columns["act"] = as_columns(policy.map_action_inverse(tree_map(np.copy, columns["act"])))

@@ -5,13 +5,14 @@ from typing import Any, ClassVar
 from gymnasium import Space
 
 from rlkit.checks import check_count, check_number, check_optional_count
+from rlkit.data import Mixture
+from rlkit.data.collect.options import RewardClip
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.offline import files, replaying
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import Options
 from rlkit.offline.reading import read_log
 from rlkit.policy import BasePolicy
-from rlkit.policy.mixing import Mixture
 from rlkit.seeding import stream
 from rlkit.trainer.logging.iteration import Iteration
 from rlkit.trainer.sources.base import ITERATION_STEPS, Replay, Source, source_for
@@ -48,7 +49,7 @@ class DatasetSource(Source):
         offline_steps: int = 0,
         share: float | None = None,
         iteration_steps: int | None = None,
-        clip_rewards: object = None,
+        clip_rewards: RewardClip = None,
     ) -> None:
         self.offline_steps = check_count("offline_steps", offline_steps, 0)
         check_use(type(policy), collector is not None, self.offline_steps, share)
@@ -131,7 +132,9 @@ def check_use(
     """Refuse what an algorithm cannot do with a dataset."""
     name = cls.__name__
     if issubclass(cls, MultiAgentPolicy):
-        raise ValueError("A dataset trains one policy, so it does not suit an env of many agents.")
+        raise ValueError(
+            "A DatasetSource trains one policy. For many agents, give dataset= to rlkit.train."
+        )
     if cls.evolves or (cls.on_policy and not cls.needs_dataset):
         raise ValueError(
             f"{name} learns only from its own episodes, so it has no use for a dataset. Try bc, "

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
+from rlkit.data import Mixture
 from rlkit.errors import CaptureWarning, InexactResumeWarning, UnsupportedSpaceError
 from rlkit.experiment.loading import load, slots
 from rlkit.experiment.training import find_algorithm
 from rlkit.exporting import export_policy, refusal
 from rlkit.offline import DatasetSource
 from rlkit.policy import BasePolicy
-from rlkit.policy.mixing import Mixture
 from rlkit.testing import units_check
 from rlkit.testing.close import Tolerance, find_mismatch
 from rlkit.testing.envs import ConstantRewardEnv

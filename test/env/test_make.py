@@ -46,7 +46,7 @@ def test_bad_arguments_are_named(arguments, error, message):
         make_envs(**{"env": Counter, **arguments})
 
 
-def test_passing_by_idle_wrappers_changes_no_step_and_no_time_limit():
+def test_steps_and_time_limits_are_those_of_gymnasium():
     envs = make_envs("CartPole-v1", seed=0, env_kwargs={"max_episode_steps": 12})
     plain, ends = gym.make("CartPole-v1", max_episode_steps=12), set()
     np.testing.assert_array_equal(envs.reset()[0][0], plain.reset(seed=0)[0])
@@ -56,10 +56,10 @@ def test_passing_by_idle_wrappers_changes_no_step_and_no_time_limit():
         if any(want[2:4]):
             ends.add(want[2:4])
             np.testing.assert_array_equal(envs.reset()[0][0], plain.reset()[0])
-    assert ends >= {(True, False), (False, True)} and envs._hosts[0]._bare_limit is not None
+    assert ends >= {(True, False), (False, True)}
 
 
-def test_wrapper_that_foreach_env_adds_is_not_passed_by():
+def test_wrapper_that_foreach_env_adds_takes_effect():
     envs = make_envs("CartPole-v1", seed=0)
     for _ in range(2):
         envs.reset()

@@ -61,6 +61,8 @@ def test_a_function_gives_nested_actions():
     env = RandomEnv(spaces.Discrete(2), space)
     act = record(lambda obs: {"gear": 2, "arm": (7,)}, env, steps=1).buffer.act
     assert act["gear"].tolist() == [2] and act["arm"]["0"].tolist() == [[7.0]]
+    pairs = RandomEnv(spaces.Discrete(2), spaces.Tuple([spaces.MultiDiscrete([5, 5])] * 2))
+    assert record(lambda obs: [(1, 2), (3, 4)], pairs, steps=1).buffer.act["0"].tolist() == [[1, 2]]
     with pytest.raises(ValueError, match="not in Dict"):
         record(lambda obs: {"gear": 2}, env, steps=1)
 

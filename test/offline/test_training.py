@@ -12,12 +12,12 @@ from gymnasium.spaces import Box, Discrete
 
 import rlkit
 from rlkit.cli import main
-from rlkit.data import Batch, Collector, ReplayBuffer
+from rlkit.data import Batch, Collector, Mixture, ReplayBuffer, Sampler
 from rlkit.data.buffers.dataset_columns import buffer_around, columns_of
 from rlkit.env import make_envs
 from rlkit.errors import CheckpointError, InexactResumeWarning
 from rlkit.offline import Dataset, DatasetSource, record, replaying, write_dataset
-from rlkit.policy import BC, DQN, IQL, BasePolicy, mixing
+from rlkit.policy import BC, DQN, IQL, BasePolicy
 from rlkit.testing import BanditEnv, RandomEnv, assert_close
 from test.policy.support import VECTOR, filled, make, weights
 
@@ -133,9 +133,10 @@ def test_a_mixed_batch_gives_each_row_what_its_own_part_would(memory):
     settings = {"memory": memory, "sequence_length": 3, "burn_in": 2} if memory else {}
     policy = make(DQN, batch_size=15, n_step=2, prioritized=True, **settings)
     masked = played(partial(RandomEnv, VECTOR, Discrete(3), mask="info"))
-    mixture = mixing.Mixture(filled(policy, 40), replaying.buffer_for(policy, masked), 0.4)
+    mixture = Mixture(filled(policy, 40), replaying.buffer_for(policy, masked), 0.4)
     parts = []
-    batch, slots = mixing.sample_mixed(policy, mixture, lambda _, b, s: parts.append(b) or b)
+    sampler = Sampler(mixture, policy.batch_spec(), policy.learner.inputs, policy.rng)
+    batch, slots = sampler.sample(lambda b, _, s: parts.append(b) or b)
     step = policy.captured(lambda view: {"error": policy.td_error(view)}, training=False)
     times = 3 if memory else 1
     apart = [step(part)["error"].reshape(times, -1) for part in parts]

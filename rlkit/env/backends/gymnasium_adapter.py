@@ -1,7 +1,6 @@
 """The columnar protocol over `gymnasium.vector` envs, in each of their auto-reset modes."""
 
 import contextlib
-import functools
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rlkit.env import masks, rows
-from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.envpool_adapter import PoolAdapter
 from rlkit.env.backends.gymnasium_parts import VectorState, mask_reader, resetting_only
 from rlkit.env.foreign import Pool, is_envpool
@@ -26,14 +24,6 @@ Infos = dict[str, Any] | list[dict[str, Any]]
 
 _FINAL = ("final_obs", "final_info")
 _FINAL_AND_FLAGS = (*_FINAL, "_final_obs", "_final_info")
-
-
-def adapt_vector_env(venv: VectorEnv) -> ColumnarEnv:
-    if type(venv) is SyncVectorEnv and not {"step", "reset", masks.METHOD} & vars(venv).keys():
-        # Its envs are at hand. Stepping them directly is faster, and they can pause and resume.
-        functions = [functools.partial(venv.envs.__getitem__, i) for i in range(venv.num_envs)]
-        return DummyVectorEnv(functions)._as_columnar()
-    return GymnasiumAdapter(venv)
 
 
 class GymnasiumAdapter(ColumnarEnv):

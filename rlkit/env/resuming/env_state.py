@@ -12,7 +12,6 @@ from gymnasium import wrappers
 
 from rlkit.env import state
 from rlkit.env.foreign import Steppable
-from rlkit.env.layers import wrapper_chain
 from rlkit.env.resuming import kinds
 from rlkit.env.resuming.changes import ChangeTracker, Tree, unsaved
 from rlkit.env.resuming.generators import OwnGenerators
@@ -21,9 +20,6 @@ from rlkit.redaction import HIDDEN, find_secrets
 
 _WRITING = (wrappers.RecordVideo, wrappers.HumanRendering)
 _PURE = (*SIMULATORS, "numpy", "Box2D", "pymunk")
-
-
-layers_of = wrapper_chain
 
 
 class EnvState:

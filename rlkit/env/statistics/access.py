@@ -6,14 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from rlkit.env.backends import normalizing
 from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.hosted import HostedVectorEnv
 from rlkit.env.layers import layers_of
-from rlkit.env.protocol import ColumnarEnv
 from rlkit.env.statistics.learning_wrappers import Learners
 from rlkit.env.statistics.learnt import Learnt, pooled
 
@@ -108,7 +105,3 @@ class _WorkerProxy:
             return getattr(self._learners, method)(*args)
         except Exception as error:  # Raising would end the worker.
             return error
-
-
-def NormalizedEnv(env: ColumnarEnv, normalize: Callable[[np.ndarray], np.ndarray]) -> ColumnarEnv:
-    return normalizing.NormalizedEnv(env, lambda obs, ids: normalize(obs))
