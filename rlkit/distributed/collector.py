@@ -43,6 +43,8 @@ class WorkerCollector:
     """Takes the place of a `Collector`: sends the weights out, and stores what comes back.
 
     Args:
+        policy: The learner's. Each worker gets a copy.
+        workers: They serve this collector alone.
         buffer: Has a ring for each env of all workers. With None, only statistics are kept.
         fragment_steps: The steps of each env in one fragment. By default, an equal share of what
             `collect` is asked for.
@@ -52,6 +54,10 @@ class WorkerCollector:
             `epsilon` or `action_noise` down to that raised to the power `1 + exploration_spread`.
         hooks: The episode hooks run in the workers, each on a copy. `on_sample_end` runs here.
         **options: Those of `Collector`, but for `seed`: the workers have theirs.
+
+    Raises:
+        ValueError: An option could have no effect, or the buffer has too few rings.
+        TypeError: The policy or the hooks cannot be pickled.
     """
 
     _job_class: type[jobs.Job] = jobs.Transitions

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from rlkit.distributed import jobs, weights
+from rlkit.distributed import jobs
 from rlkit.distributed.collector import WorkerCollector
 from rlkit.distributed.fragments import Fragment
 from rlkit.distributed.workers import RolloutWorkers
 from rlkit.policy import BasePolicy
-from rlkit.policy.units import rescale_previous_reward, scale_of
 
 
 class GradientCollector(WorkerCollector):
@@ -24,15 +23,10 @@ class GradientCollector(WorkerCollector):
 
     def apply(self, sent: jobs.WorkerGradient) -> dict[str, float]:
         """Take the step, and learn what an update would have learnt from the worker's rollout."""
-        policy = self.policy
-        policy.apply_gradient(sent.gradient)
-        if (scale := scale_of(policy)) is not None:
-            scale.observe(*sent.rewards)
-            rescale_previous_reward(policy)
+        self.policy.apply_gradient(sent.gradient)
+        self.policy.learner.update_statistics(sent.rewards)
         if sent.mask_width:
-            policy.actor.note_masks(sent.mask_width)
-        for normalizer in weights.normalizers_in(policy):
-            normalizer.merge()
+            self.policy.actor.note_masks(sent.mask_width)
         return sent.metrics
 
     def _store(self, fragment: Fragment) -> None:

@@ -16,7 +16,6 @@ from rlkit.env import BaseVectorEnv
 from rlkit.nn import Adam, Target
 from rlkit.nn.reward_scale import summarize
 from rlkit.policy import BasePolicy
-from rlkit.policy.replay import priorities
 
 # Room in an episode id for the episodes of one life of all workers.
 _IDS_PER_RESTART = 2**40
@@ -80,12 +79,14 @@ class PolicyJob(Job[BasePolicy, Collector, AmountT]):
         self.options, self.spread = options, spread
         if spread is not None:
             check_number("exploration_spread", spread, 0)
-            if not any(name in policy.hyperparameters for name in _LEVELS):
+            levels = [name for name in _LEVELS if name in policy.hyperparameters]
+            if not levels:
                 raise ValueError(
                     f"exploration_spread has no effect on {type(policy).__name__}, which has "
                     f"neither {' nor '.join(_LEVELS)}."
                 )
-            if spread and not getattr(policy, name := _level_of(policy)):
+            name = self._level = levels[0]
+            if spread and not getattr(policy, name):
                 raise ValueError(f"exploration_spread has no effect with {name}=0. Raise that.")
 
     def make_replica(self, policy: BasePolicy, seed_for: Callable[..., int]) -> Replica:
@@ -103,10 +104,9 @@ class PolicyJob(Job[BasePolicy, Collector, AmountT]):
     def adapt(self, policy: BasePolicy, place: Place) -> None:
         """Set this worker's level of exploration (Horgan et al. 2018, section 4.1)."""
         if self.spread is not None:
-            name = _level_of(policy)
             rank = (place.worker_index - 1) / max(1, place.num_workers - 1)
-            level = getattr(policy, name)
-            setattr(policy, name, level * min(level, 1.0) ** (self.spread * rank))
+            level = getattr(policy, self._level)
+            setattr(policy, self._level, level * min(level, 1.0) ** (self.spread * rank))
 
 
 class Transitions(PolicyJob[tuple[int, bool]]):
@@ -146,16 +146,17 @@ class PrioritizedTransitions(Transitions):
     def run(self, collector: Collector, place: Place, amount: tuple[int, bool]) -> Outcome:
         stats, rows, _ = super().run(collector, place, amount)
         slots = collector.buffer.in_time_order()[0]
-        priority = priorities(collector.policy, collector.buffer, slots)
+        policy: Any = collector.policy
+        priority = policy.learner.priorities(collector.buffer, slots)
         return stats, rows and rows._replace(priority=priority), None
 
 
 class WorkerGradient(NamedTuple):
-    gradient: object
+    gradient: np.ndarray
     metrics: dict[str, float]
     mask_width: int
     """0 if the rollout had no action masks."""
-    rewards: tuple[Any, ...]
+    rewards: tuple[float, float]
     """Their summary, for the policy's reward unit."""
 
 
@@ -184,17 +185,13 @@ class Gradient(Transitions):
             return stats, None, None
         mask_width = buffer.gather(np.zeros(1, np.int64), "mask").size if buffer.has("mask") else 0
         rewards = summarize(buffer.gather(buffer.sample_indices(0), "rew").reshape(-1))
-        gradient, metrics = collector.policy.compute_gradient(buffer)
-        return stats, None, WorkerGradient(gradient, metrics, mask_width, rewards)
+        policy: Any = collector.policy
+        return stats, None, WorkerGradient(*policy.compute_gradient(buffer), mask_width, rewards)
 
 
 def ring_size(collector: Collector, steps: int) -> int:
     """The most rows that one ring can get from a fragment of so many steps per env."""
     return collector.buffer_size_for(steps * collector.env_num) // collector.env_num
-
-
-def _level_of(policy: BasePolicy) -> str:
-    return next(name for name in _LEVELS if name in policy.hyperparameters)
 
 
 def numbered_for_the_run(rows: dict[str, Any], place: Place) -> dict[str, Any]:

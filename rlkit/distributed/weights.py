@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.distributed import user_state
+from rlkit.nn import Target
 from rlkit.nn.normalizer import Normalizer
 from rlkit.policy import BasePolicy
 from rlkit.utils import RunningMeanStd
@@ -102,6 +103,8 @@ def layout(policy: nn.Module) -> list[object]:
 def _tensors(module: nn.Module, unneeded: Kinds) -> Iterator[Tensor]:
     if isinstance(module, unneeded):
         return
+    if user_state.is_users(module):  # it may act with a target, as no built-in algorithm does
+        unneeded = tuple(kind for kind in unneeded if kind is not Target)
     for table in (module._parameters, module._buffers):
         yield from (tensor for tensor in table.values() if tensor is not None)
     for child in module._modules.values():

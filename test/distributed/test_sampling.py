@@ -15,7 +15,6 @@ from rlkit.data import Batch, Collector, VectorReplayBuffer
 from rlkit.distributed import RolloutWorkers, WorkerCollector
 from rlkit.env import make_envs
 from rlkit.policy import A2C, DQN, BasePolicy
-from rlkit.policy.replay import priorities
 from rlkit.testing import assert_close
 from test.distributed.toys import Counter, small_policy, small_run
 
@@ -132,6 +131,16 @@ def test_workers_follow_whatever_a_users_policy_keeps_but_draw_their_own_numbers
     assert len(set(stored.roll)) == 6
 
 
+def test_the_targets_of_a_users_algorithm_reach_the_workers():
+    def target(holder):
+        return [each.numpy() for each in holder.policy.target.state_dict().values()]
+
+    with RolloutWorkers(Counter, 1) as workers:
+        collector = WorkerCollector(small_policy(workers, type("Own", (DQN,), {})), workers)
+        next(collector.policy.target.module.parameters()).add_(1)
+        assert_close(collector.foreach_worker(target), [target(collector)], rtol=0, atol=0)
+
+
 def test_a_replaced_network_reaches_the_workers():
     with small_run("ppo") as trainer:
         trainer.step()
@@ -190,7 +199,7 @@ def test_workers_explore_at_their_own_level_and_give_first_priorities():
         assert levels == pytest.approx([0.4, 0.4**4.5, 0.4**8])
         buffer = trainer.collector.buffer
         slots = buffer.sample_indices(0)
-        errors = priorities(trainer.policy, buffer, slots)
+        errors = trainer.policy.learner.priorities(buffer, slots)
         assert errors.std() > 0
         assert_close(buffer.weight[slots], errors**0.6, rtol=1e-4)
 
