@@ -11,8 +11,7 @@ import numpy as np
 from rlkit.checks import check_count, check_flag, check_optional_count
 from rlkit.data import CollectStats
 from rlkit.data.buffers.replay import seed_if_unseeded
-from rlkit.data.collect.episode_stats import Tally
-from rlkit.data.collect.hooks import HookCaller
+from rlkit.data.collect.hooks import Hooks
 from rlkit.data.collect.inputs import WorkerInputs
 from rlkit.distributed import jobs
 from rlkit.distributed.fragments import Fragment, joined_fields, store
@@ -149,7 +148,7 @@ class WorkerCollector:
 
     @hooks.setter
     def hooks(self, hooks: object) -> None:
-        HookCaller(Tally(1)).bind(hooks)  # refuses a misspelt hook
+        Hooks(hooks)  # refuses a misspelt hook
         found = {name: getattr(hooks, name, None) for name in _EPISODE_HOOKS}
         remote = {name: hook for name, hook in found.items() if hook is not None}
         packed, self._trainer = pack_code(

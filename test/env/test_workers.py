@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from rlkit.env import DummyVectorEnv, ShmemVectorEnv, SubprocVectorEnv, VectorEnvWrapper
-from rlkit.env.protocol import as_columnar
+from rlkit.env.adapting import as_columnar
 from rlkit.errors import EnvWorkerError
 from test.env.toys import Counter, Faulty, Gated, Scripted
 

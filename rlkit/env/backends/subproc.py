@@ -10,10 +10,10 @@ import numpy as np
 
 from rlkit.checks import check_count, check_timeout
 from rlkit.env import rows
-from rlkit.env.backends.host import Transition
 from rlkit.env.backends.hosted import EnvFn, HostedAdapter, HostedVectorEnv
 from rlkit.env.backends.worker_pool import EnvCall, EnvPool, name_envs
 from rlkit.env.protocol import ColumnarEnv
+from rlkit.env.rows import Transition
 from rlkit.process.child import Launcher
 from rlkit.process.local import LocalLauncher
 from rlkit.process.shipping import Failure
