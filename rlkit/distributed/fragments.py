@@ -1,5 +1,6 @@
 """What comes back from a worker, and how its rows get from its buffer into the learner's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -93,7 +94,7 @@ def store(rows: Rows, buffer: ReplayBuffer, first_ring: int) -> None:
         buffer.update_weight(np.concatenate(slots), rows.priority)
 
 
-def joined_fields(parts: list[CollectStats], seconds: float) -> tuple[Any, ...]:
+def joined_fields(parts: Sequence[CollectStats], seconds: float) -> tuple[Any, ...]:
     """The arguments of one `CollectStats` that holds all of these."""
     ended = [stats for stats in parts if stats.n_collected_episodes]
     return (

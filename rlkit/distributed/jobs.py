@@ -186,7 +186,8 @@ class Gradient(Transitions):
         mask_width = buffer.gather(np.zeros(1, np.int64), "mask").size if buffer.has("mask") else 0
         rewards = summarize(buffer.gather(buffer.sample_indices(0), "rew").reshape(-1))
         policy: Any = collector.policy
-        return stats, None, WorkerGradient(*policy.compute_gradient(buffer), mask_width, rewards)
+        gradient, metrics = policy.compute_gradient(buffer)
+        return stats, None, WorkerGradient(gradient, metrics, mask_width, rewards)
 
 
 def ring_size(collector: Collector, steps: int) -> int:
