@@ -7,6 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+import rlkit
+
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
 from timing import pages, report, results, solving, split
@@ -92,7 +94,10 @@ def test_solving_goes_on_from_the_saved_seeds(tmp_path, monkeypatch):
     assert results.entrants_here(path, task.env)["sb3"]["runs"] == [{"seed": n} for n in range(5)]
 
 
-def test_a_sprint_counts_as_storing_and_what_it_calls_does_not():
-    sprint = "/data/collecting/sprint.py /data/collector.py"
-    stacks = (sprint, f"/env/host.py {sprint}", f"/data/collecting/rollout.py {sprint}")
+def test_the_profile_names_files_that_exist():
+    package = Path(rlkit.__file__).parent
+    names = (*split._UPDATING, *split._SAMPLING, *split._STORING)
+    assert all((package / name).exists() for name in names)
+    rollout = "/data/collect/rollout.py /data/collector.py"
+    stacks = (f"/data/collect/writer.py {rollout}", f"/env/backends/host.py {rollout}", rollout)
     assert [split.part_of(stack) for stack in stacks] == ["storing", "env", "other"]

@@ -10,22 +10,21 @@ from timing.runners import Job
 
 PARTS = ("env", "acting", "storing", "sampling", "updating", "other")
 _INTERVAL = 0.00197
-_SAMPLING = ("data/buffers/", "policy/replay.py", "policy/rollouts.py", "policy/views.py")
+_UPDATING = ("policy/learner.py", "policy/replay.py", "policy/rollouts.py")
+_SAMPLING = ("data/sampling/", "data/buffers/")
+_STORING = ("data/collect/writer.py", "data/collect/recorder.py", "data/buffers/")
 
 
 def part_of(files: str) -> str:
     """`files` holds the paths of a stack's frames, from the package `rlkit` on, innermost first."""
-    if "policy/learner.py" in files:
+    if any(name in files for name in _UPDATING):
         is_sampling = "capture/" not in files and any(name in files for name in _SAMPLING)
         return "sampling" if is_sampling else "updating"
     if "env/" in files:
         return "env"
     if "policy/" in files or "capture/" in files:
         return "acting"
-    # A sprint stores a step in a native call of its own, which leaves no frame.
-    in_sprint = files.partition(" ")[0].endswith("collecting/sprint.py")
-    is_storing = in_sprint or "data/buffers/" in files or "collecting/recorder.py" in files
-    return "storing" if is_storing else "other"
+    return "storing" if any(name in files for name in _STORING) else "other"
 
 
 def _files(frame: FrameType | None, package: str) -> str:
@@ -38,7 +37,7 @@ def _files(frame: FrameType | None, package: str) -> str:
 
 
 def profile(job: Job, package: str, seconds: float) -> dict[str, Any]:
-    """The share of each part, and that of arithmetic: native kernels, or steps that run eagerly."""
+    """The share of each part, and that of arithmetic: native calls of steps, or eager steps."""
     stacks: Counter[str] = Counter()
     counted = 0
 
@@ -56,9 +55,11 @@ def profile(job: Job, package: str, seconds: float) -> dict[str, Any]:
         job.advance()
     signal.setitimer(signal.ITIMER_REAL, 0)
     rate = (job.work() - work) / (perf_counter() - start)
-    kernels = "capture/step.py" if "is eager" in job.note() else "capture/bound.py"
+    is_eager = "is eager" in job.note()
     ticks = dict.fromkeys((*PARTS, "arithmetic"), 0)
     for files, count in stacks.items():
         ticks[part_of(files)] += count
-        ticks["arithmetic"] += count * (kernels in files)
+        ticks["arithmetic"] += count * (
+            "capture/step.py" in files if is_eager else files.startswith("/capture/bound.py")
+        )
     return {"rate": rate, "shares": {name: round(n / counted, 4) for name, n in ticks.items()}}

@@ -27,7 +27,6 @@ from rlkit.spaces import leaves, tree_map
 
 FIRST_CHECKS = 3
 CHECK_EVERY = 5000
-map_tree = tree_map
 
 
 class Mismatch(Unsupported):

@@ -84,6 +84,3 @@ def _set_own_mode(module: nn.Module, training: bool) -> bool:
         return True
     module.train(training)
     return False
-
-
-_set_mode = set_mode

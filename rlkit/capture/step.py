@@ -18,7 +18,6 @@ from rlkit.capture.backend import Backend, backend_of
 from rlkit.capture.bound import BoundStep, Noise
 from rlkit.capture.ir.graph import ArithmeticBound
 from rlkit.capture.program import Mismatch, Program
-from rlkit.capture.routine import Routine
 from rlkit.capture.settings import TORCH_STATE, drawing_from, in_mode, torch_threads
 from rlkit.capture.trace.dry_run import DryRun, Step
 from rlkit.capture.trace.observer import SideEffect
@@ -32,7 +31,6 @@ MAX_TRACES = 8
 SHORT_LIFE = 100
 MAX_LAYOUTS = 64
 NOT_RUN = "not run yet"
-_TORCH_STATE = TORCH_STATE
 
 
 class CapturedStep:
@@ -79,7 +77,7 @@ class CapturedStep:
         self._warned: set[str] = set()
         self._lock = threading.RLock()
 
-    def __call__(self, inputs: object, unchanged: bool = False) -> dict[str, Any]:
+    def __call__(self, inputs: object) -> dict[str, Any]:
         """Run the step on a nested dict or Batch of arrays, and return fresh outputs.
 
         Raises:
@@ -125,12 +123,6 @@ class CapturedStep:
         """
         return BoundStep(
             self._run_in_python, self._lock, self._generator, inputs, outputs or {}, noise, pad_to
-        )
-
-    def routine(self, inputs: Arrays) -> Routine | None:
-        native = layout_of(tree_map(as_input, inputs)) in self._bound
-        return (
-            Routine(self.bind(tree_map(_dense_copy, inputs)), self._generator) if native else None
         )
 
     def report(self) -> str:

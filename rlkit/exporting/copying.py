@@ -4,7 +4,6 @@ import copy
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
 
 from rlkit.policy import BasePolicy
 
@@ -27,7 +26,11 @@ def _copy_parts(module: nn.Module, copies: dict[int, object]) -> None:
 
 
 def _copied(part: nn.Module | Tensor | None, copies: dict[int, object]) -> object:
-    if part is None or isinstance(part, UninitializedTensorMixin) or id(part) in copies:
+    if (
+        part is None
+        or isinstance(part, nn.UninitializedParameter | nn.UninitializedBuffer)
+        or id(part) in copies
+    ):
         return copies.get(id(part), part)
     if isinstance(part, Tensor):
         values = part.detach().to("cpu", copy=True)

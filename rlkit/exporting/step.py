@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rlkit.data import Batch
+from rlkit.data.batch.core import Batch, wrap
 from rlkit.exporting.signature import STARTED, Signature, dotted, map_state, named_state
 from rlkit.nn.mapping import LeafMapping
 from rlkit.policy import BasePolicy
@@ -128,7 +128,12 @@ class ChooseStep(Step):
             view["prev_act"] = self.actions.nest([_once(inputs[STARTED], act) for act in own])
         if trunk.previous_reward:
             view["prev_rew"] = _once(inputs[STARTED], self._clipped(inputs["prev_rew"]))
-        chosen = self.policy.choose(view, self.explore)
+        acting = self.policy.acting
+        for kind, size in acting.noise_sizes.items() if self.explore else ():
+            view[kind] = (torch.rand if kind == "uniform" else torch.randn)(
+                leaves[0].shape[0], size
+            )
+        chosen = acting.choose(self.explore, False, wrap(view))
         started = {STARTED: torch.ones_like(inputs[STARTED])} if STARTED in inputs else {}
         return chosen["env_act"], named_state(chosen.get("state")) | started
 

@@ -76,7 +76,7 @@ class Planning(PPO):
         self.model = nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.5))
 
     def choose(self, view, explore, details=False):
-        act = self.model(view["obs"]).argmax(1)
+        act = self.model(view.obs).argmax(1)
         return {"act": act, "env_act": act}
 
 

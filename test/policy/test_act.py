@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from rlkit.data import Batch, Collector
 from rlkit.env import make_envs
 from rlkit.errors import NonFiniteError, UnsupportedSpaceError
-from rlkit.policy import DQN, PPO, SAC
+from rlkit.policy import DQN, PPO, SAC, algorithms
 from rlkit.testing import RandomEnv, assert_close
 from test.policy.support import CORE, VECTOR, collector_for, make, set_linear, train, weights
 
@@ -191,3 +191,14 @@ def test_forward_explores_in_training_mode_only():
     policy, batch = make(PPO), Batch(obs=MANY, info={})
     assert len(set(policy(batch).act)) == 3
     assert set(policy.eval()(batch).act) == {policy.act(OBS)[0]}
+
+
+@pytest.mark.parametrize("name", algorithms())
+def test_acting_and_evaluation_need_no_network_but_the_actor(name):
+    policy = make(algorithms()[name])
+    expected = policy.act(MANY)[0]
+    for part in [part for part in policy._modules if part != "actor"]:
+        del policy._modules[part]
+    np.testing.assert_array_equal(policy.act(MANY)[0], expected)
+    envs = make_envs(lambda: RandomEnv(VECTOR, policy.action_space), 2, seed=0)
+    Collector(policy.evaluator(), envs).collect(n_step=4)
