@@ -13,10 +13,6 @@ FRAGMENT_STEPS = 32
 _OF_SAMPLING = ("background", "fragment_steps", "worker_priorities", "exploration_spread")
 
 
-def start_workers(config: RunConfig, _: object, seed: int) -> RolloutWorkers:
-    return open_workers(config, seed)
-
-
 def open_workers(config: RunConfig, seed: int) -> RolloutWorkers:
     keywords = config.keywords("env", "workers")
     if "num_envs" not in config.given:
