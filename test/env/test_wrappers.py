@@ -13,6 +13,8 @@ from rlkit.env import (
     VectorEnvWrapper,
     make_envs,
 )
+from rlkit.env.adapting import as_columnar
+from rlkit.env.step_buffer import StepBuffer
 from rlkit.errors import NonFiniteError
 from rlkit.utils import RunningMeanStd
 from test.env.toys import Counter, Scripted, transitions
@@ -139,3 +141,22 @@ def test_a_vector_env_that_inherits_nothing_gives_and_takes_attributes():
     envs = VectorEnvWrapper(Forwarding(make_envs("CartPole-v1", 2)))
     envs.set_env_attr("gravity", 1.0, id=1)
     assert envs.get_env_attr("gravity") == [9.8, 1.0]
+
+
+@pytest.mark.parametrize(
+    ("declared", "given"), [("f4", "f4"), ("f8", "f8"), ("i8", "i8"), ("f4", "i8"), ("f4", "f8")]
+)
+def test_normalised_steps_are_the_same_in_a_step_buffer(declared, given):
+    def make():
+        space = gym.spaces.Box(-np.inf, np.inf, (4,), np.dtype(declared))
+        env = gym.make("CartPole-v1")
+        return gym.wrappers.TransformObservation(env, lambda x: (x * 1e9).astype(given), space)
+
+    public, other = (VectorEnvNormObs(make_envs(make, 3, seed=0)) for _ in range(2))
+    columnar, steps, actions = as_columnar(other), StepBuffer(3), np.array([0, 1, 0])
+    public.reset()
+    columnar.reset(steps.all_envs)
+    for _ in range(4):
+        columnar.step_into(actions, steps)
+        expected = public.step(actions)[0]
+        np.testing.assert_array_equal(steps.layout.columns["obs_next"], expected, strict=True)

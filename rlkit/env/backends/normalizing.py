@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Space
 
 from rlkit.env.protocol import ColumnarEnv, Step
+from rlkit.env.step_buffer import StepBuffer
 from rlkit.spaces import Columns
 
 
@@ -28,6 +29,7 @@ class NormalizedEnv(ColumnarEnv):
         self.observation_space, self.action_space = outer.observation_space, outer.action_space
         self.num_envs, self.is_async = inner.num_envs, inner.is_async
         self.can_pause = inner.can_pause
+        self._keeps_dtype = getattr(inner.observation_space, "dtype", None) in ("f4", "f8")
 
     @property
     def action_spaces(self) -> list[Space]:
@@ -51,6 +53,17 @@ class NormalizedEnv(ColumnarEnv):
     def step(self, actions: Columns, ids: np.ndarray) -> Step:
         step = self._inner.step(actions, ids)
         return step._replace(obs=self._normalize(step.obs, step.ids)) if len(step.ids) else step
+
+    def step_into(self, actions: Columns, steps: StepBuffer) -> None:
+        if not self._keeps_dtype:  # Raw and normalised rows would each need a layout.
+            return super().step_into(actions, steps)
+        self._inner.step_into(actions, steps)
+        columns = steps.layout.columns
+        obs = self._normalize(columns["obs_next"], steps.all_envs)
+        if obs.dtype == columns["obs_next"].dtype:
+            columns["obs_next"][...] = obs
+        else:
+            steps.put({**columns, "obs_next": obs}, steps.all_envs)
 
     def snapshot(self) -> dict[str, Any]:
         return self._outer.snapshot()
