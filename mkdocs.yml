@@ -45,7 +45,7 @@ plugins:
               - "!^(masks_are_joint|note_masks|outputs)$"
               # Plumbing of learners and networks
               - "!^(default_spec|initial_state|prioritize|restart|state_after|take_pending|waiting)$"
-              - "!^(merge_if_due|passes|renew|seat)$"
+              - "!^(declared|draw_goals|merge_if_due|passes|renew|seat|weak_reference)$"
               # Plumbing inside algorithms
               - "!^(critic_step|descend|differentiate|discriminator_step|draw_fractions)$"
               - "!^(estimate_advantages|expected_q|first|fisher_product|improve_actor|judge)$"

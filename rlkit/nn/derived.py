@@ -27,6 +27,3 @@ class Derived(nn.Module):
     def restart(self, weights: set[Tensor]) -> None:
         """Forget what was derived from these weights, which have been initialised anew."""
         raise NotImplementedError
-
-
-Follower = Derived  # until its caller has switched

@@ -18,7 +18,7 @@ from rlkit import checkpoint
 from rlkit.capture import CapturedStep
 from rlkit.capture.settings import drawing_from, set_mode, torch_threads
 from rlkit.capture.step import NOT_RUN
-from rlkit.data import ReplayBuffer, VectorReplayBuffer, returns
+from rlkit.data import PrioritizedReplayBuffer, ReplayBuffer, VectorReplayBuffer, returns
 from rlkit.data.acting import Decision, Previous
 from rlkit.data.batch.core import AlignedBatch, Batch, wrap
 from rlkit.data.sampling.spec import Spec
@@ -76,6 +76,10 @@ class BasePolicy(nn.Module):
         device: Where the networks that `build` makes live.
         capture: Run steps as native code where possible.
         **hyperparameters: Values for those that the class declares.
+
+    Raises:
+        TypeError, ValueError: A hyperparameter is unknown, out of range, or would have no effect.
+        UnsupportedSpaceError: The algorithm cannot read or act in these spaces.
     """
 
     hyperparameters: ClassVar[dict[str, Hyperparameter]] = {}
@@ -290,7 +294,7 @@ class BasePolicy(nn.Module):
             super().__setattr__(name, value)
             if name == "actor" and isinstance(value, Actor):
                 value.adapts = is_built_in(type(self))
-            if name in ("capture", "actor", "on_policy", "reward_scale"):
+            if name in ("capture", "actor", "on_policy"):
                 self._after_load()
 
     def train(self, mode: bool = True) -> Self:
@@ -322,11 +326,8 @@ class BasePolicy(nn.Module):
         if not self.has_actor:
             raise NotImplementedError(f"{type(self).__name__} must define forward, or build.")
         rows = as_columns(batch)
-        mask = (
-            rows["mask"]
-            if "mask" in rows
-            else self.action_codec.find_mask(rows["obs"], rows.get("info"))
-        )
+        if (mask := rows.get("mask")) is None:
+            mask = self.action_codec.find_mask(rows["obs"], rows.get("info"))
         previous = (rows["prev_act"], rows["prev_rew"]) if "prev_act" in rows else None
         state = None if state is None else as_columns(state)
         stores = self.training and self.stores_log_prob
@@ -536,11 +537,11 @@ class BasePolicy(nn.Module):
         if self._is_users and not are_seeded():
             with seeded_globals(self.seed, "update", self.gradient_steps):
                 return BasePolicy.update(self, buffer)
-        return self.learner.update(buffer)
+        return (self._learner or self.learner).update(buffer)
 
     def batch_spec(self) -> Spec:
         """The kind of batch that `learn` gets; by default, what the hyperparameters call for."""
-        return self.learner.default_spec()
+        return (self._learner or self.learner).default_spec()
 
     def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
         """Add what `learn` needs to a sample, such as returns. `indices` are its rows' slots."""
@@ -552,7 +553,8 @@ class BasePolicy(nn.Module):
 
     def post_process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> None:
         """Called after each `learn`. Errors that it put in `batch.weight` become priorities."""
-        self.learner.prioritize(batch, buffer, indices)
+        if isinstance(buffer, PrioritizedReplayBuffer):
+            self.learner.prioritize(batch, buffer, indices)
 
     def captured(self, method: Callable[..., Any], training: bool = True) -> CapturedStep:
         """One of this policy's methods as a step: a Batch of arrays in, a dict of arrays out.
@@ -561,7 +563,7 @@ class BasePolicy(nn.Module):
             method: Gets float32 tensors on the policy's device, and returns a dict of tensors.
             training: The mode in which the networks run it.
         """
-        return self.learner.steps.get(method, training)
+        return (self._learner or self.learner).steps.get(method, training)
 
     def new_step(
         self,
@@ -572,10 +574,9 @@ class BasePolicy(nn.Module):
     ) -> CapturedStep:
         def step(inputs: dict[str, Any]) -> dict[str, Any]:
             tensors = tree_map(lambda x: x.float() if x.dtype == torch.float64 else x, inputs)
+            batch = wrap(tensors, AlignedBatch if "restart" in tensors else Batch)
             with in_float32():
-                return (
-                    function(wrap(tensors, AlignedBatch if "restart" in tensors else Batch)) or {}
-                )
+                return function(batch) or {}
 
         return CapturedStep(
             step,

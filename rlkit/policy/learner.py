@@ -11,7 +11,6 @@ from rlkit.data import (
     Batch,
     Inputs,
     Mixture,
-    PrioritizedReplayBuffer,
     ReplayBuffer,
     Sampler,
     to_numpy,
@@ -44,8 +43,9 @@ class Learner:
     def __init__(self, policy: Learning) -> None:
         self.steps = Steps(policy)
         self.inputs = Inputs()
-        self._units = RewardUnits(getattr(policy, "reward_scale", None))
-        self._policy = policy
+        self._units = RewardUnits(vars(policy)["_modules"].get("reward_scale"))
+        # Attributes of a module are slow to get, and slower to set.
+        self._policy, self._attributes = policy, vars(policy)
         self._sampler: Callable[[], Sampler | None] = lambda: None
         self._sampled_weight: bytes | None = None
 
@@ -73,7 +73,7 @@ class Learner:
             records.append(step(batch))
             if until is not None and until(records[-1]):
                 break
-        vars(self._policy)["gradient_steps"] += len(records)
+        self._attributes["gradient_steps"] += len(records)
         return mean_metrics(records)
 
     def evaluate(self, method: Callable[[Batch], Any], view: View) -> dict[str, Any]:
@@ -86,6 +86,7 @@ class Learner:
 
     def update(self, source: ReplayBuffer | Mixture) -> dict[str, float]:
         policy, records = self._policy, []
+        self._check(source)
         sampler = self._sampler_for(source)
         with torch.enable_grad():
             for _ in range(1 if policy.on_policy else getattr(policy, "updates", 1)):
@@ -93,42 +94,43 @@ class Learner:
                 records.append({name: float(np.mean(to_numpy(x))) for name, x in metrics.items()})
         return mean_metrics(records)
 
-    def prioritize(self, batch: Batch, buffer: object, slots: np.ndarray) -> None:
+    def prioritize(self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray) -> None:
         """If `batch.weight` is not what was sampled, it holds errors: make them priorities."""
-        if isinstance(buffer, PrioritizedReplayBuffer):
-            weight = _weight_of(batch)
-            if weight is not None and weight != self._sampled_weight:
-                errors = np.frombuffer(weight, np.float32)
-                Sampler(buffer, AllColumns(0)).update_priorities(slots, errors)
+        if (weight := _weight_of(batch)) is not None and weight != self._sampled_weight:
+            errors = np.frombuffer(weight, np.float32)
+            Sampler(buffer, AllColumns(0)).update_priorities(slots, errors)
 
     def _sampler_for(self, source: ReplayBuffer | Mixture) -> Sampler:
-        policy, sampler = self._policy, self._sampler()
-        if isinstance(source, Mixture):
-            if policy.on_policy:
-                raise TypeError(
-                    f"{type(policy).__name__} is on-policy, so its batches cannot hold a dataset. "
-                    "To use one, override `update`, as GAIL does."
-                )
-        elif source is None or not len(source):
-            raise ValueError(
-                f"{type(policy).__name__}.update needs a buffer that holds transitions. Give the "
-                "collector a buffer, and collect before you update."
-            )
-        else:
-            seed_if_unseeded(source, policy)
-        spec = policy.batch_spec()
+        sampler, spec = self._sampler(), self._policy.batch_spec()
         if sampler is None or (sampler.source, sampler.spec) != (source, spec):
-            sampler = Sampler(source, spec, self.inputs, policy.rng)
+            self._check(source)
+            sampler = Sampler(source, spec, self.inputs, self._policy.rng)
             self._sampler = sampler.weak_reference(self)  # a policy may outlive its buffer
         return sampler
 
+    def _check(self, source: ReplayBuffer | Mixture) -> None:
+        name = type(self._policy).__name__
+        if isinstance(source, Mixture):
+            if self._policy.on_policy:
+                raise TypeError(
+                    f"{name} is on-policy, so its batches cannot hold a dataset. To use one, "
+                    "override `update`, as GAIL does."
+                )
+        elif source is None or not len(source):
+            raise ValueError(
+                f"{name}.update needs a buffer that holds transitions. Give the collector a "
+                "buffer, and collect before you update."
+            )
+        seed_if_unseeded(source, self._policy)
+
     def _learn(self, sampler: Sampler, batch: Batch, slots: np.ndarray) -> dict[str, Any]:
-        policy, prioritized = self._policy, sampler.prioritized
-        before = policy.gradient_steps
+        policy, attributes, prioritized = self._policy, self._attributes, sampler.prioritized
+        if not (before := attributes["gradient_steps"]):
+            self._before_first_step()
         self._sampled_weight = _weight_of(batch) if prioritized else None
         metrics = policy.learn(batch)
-        if policy.gradient_steps == before:  # a `learn` that takes several counts them itself
-            vars(policy)["gradient_steps"] += 1
+        if attributes["gradient_steps"] == before:  # a `learn` that takes several counts them
+            attributes["gradient_steps"] = before + 1
         if type(metrics) is not dict:
             metrics = {} if metrics is None else dict(getattr(metrics, "__dict__", None) or metrics)
         if (priority := metrics.pop("priority", None)) is not None and prioritized:
@@ -136,8 +138,11 @@ class Learner:
             self._sampled_weight = _weight_of(batch)  # whatever `learn` made of it
         self._units.report(metrics)
         source = sampler.source
-        policy.post_process_fn(batch, source.own if isinstance(source, Mixture) else source, slots)
+        policy.post_process_fn(batch, source.own if type(source) is Mixture else source, slots)
         return metrics
+
+    def _before_first_step(self) -> None:
+        pass
 
 
 class ActorLearner(Learner):
@@ -149,19 +154,21 @@ class ActorLearner(Learner):
         self.inputs = Inputs(
             observations=policy.observation_codec,
             actions=policy.action_codec,
-            frame_stack=settings.get("frame_stack", 1),
+            frame_stack=trunk.frames,
             previous_action=settings.get("previous_action", False),
             previous_reward=settings.get("previous_reward", False),
             global_state=settings.get("central_critic", False),
             state=trunk.state_layout,
         )
-        is_curious = settings.get("curiosity")
+        self._has_noted_masks = False
+        is_curious = "curious" in settings["_modules"]
         self._curiosity = CuriosityBonus(policy, self.steps, self.inputs) if is_curious else None
 
     def _note_masks(self, buffer: ReplayBuffer) -> None:
-        actor = self._policy.actor
-        if not actor.trained_with_masks and self._policy.action_codec.mask_size:
-            actor.note_masks(buffer.gather(np.zeros(1, np.int64), "mask").size)
+        if buffer.has("mask"):
+            actor, self._has_noted_masks = self._policy.actor, True
+            if not actor.trained_with_masks and self._policy.action_codec.mask_size:
+                actor.note_masks(buffer.gather(np.zeros(1, np.int64), "mask").size)
 
     def _record_statistics(self, buffer: ReplayBuffer) -> None:
         """If no collector had recorded anything by the first update, `buffer` is the source."""
@@ -173,15 +180,16 @@ class ActorLearner(Learner):
             slots = slots[:: -(-len(slots) // _ROWS_FOR_STATISTICS)]
             self._policy.record_observations(self.inputs.frames(buffer, slots))
 
-    def _learn(self, sampler: Sampler, batch: Batch, slots: np.ndarray) -> dict[str, Any]:
-        for child in () if self._policy.gradient_steps else self._policy.children():
+    def _before_first_step(self) -> None:
+        for child in self._policy.children():
             if isinstance(child, Target):  # it was copied before there were any statistics
                 child.refresh()
                 child.follow(tau=0.0)
-        return super()._learn(sampler, batch, slots)
 
 
 def _weight_of(batch: Batch) -> bytes | None:
     """The same whether or not it has become a tensor."""
     weight = getattr(batch, "__dict__", {}).get("weight")
-    return None if weight is None else np.asarray(to_numpy(weight), np.float32).tobytes()
+    if weight is None:
+        return None
+    return (weight if type(weight) is np.ndarray else to_numpy(weight)).astype("f4").tobytes()

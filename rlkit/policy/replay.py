@@ -31,39 +31,38 @@ _transitions, _sequences = functools.lru_cache(Transitions), functools.lru_cache
 class ReplayLearner(ActorLearner):
     """Off-policy: each update learns from `updates` samples of a buffer or a mixture."""
 
+    _notes: dict[str, float] | None = None
+    """Curiosity's metrics of the latest sample."""
+
     def default_spec(self) -> Spec:
-        policy, settings = self._policy, vars(self._policy)
-        size, gamma, n_step = policy.batch_size, settings.get("gamma", 1.0), settings.get("n_step")
-        if not settings.get("memory"):
+        policy, n_step = self._policy, self._attributes.get("n_step")
+        size, gamma = policy.batch_size, policy.gamma if n_step else 1.0
+        if "memory" not in self.inputs.state:
             return _transitions(size, gamma, n_step)
         length = min(policy.sequence_length, size)
         return _sequences(size // length, length, gamma, n_step, policy.burn_in, centered=True)
 
     def update(self, source: ReplayBuffer | Mixture) -> dict[str, float]:
-        policy, sampler = self._policy, self._sampler_for(source)
-        if isinstance(source, Mixture):
-            own, buffers = source.own, [each for each in source[:2] if each is not None]
-        else:
-            own, buffers = source, [source]
-        if not policy.gradient_steps:
-            sampler.check()
-        for buffer in buffers:
-            if buffer.has("mask"):
-                self._note_masks(buffer)
-        if not policy.gradient_steps % _STATISTICS_EVERY:
-            self._record_statistics(buffers[0])
+        policy, settings, sampler = self._policy, self._attributes, self._sampler_for(source)
+        own = source.own if isinstance(source, Mixture) else source
+        if not (steps := settings["gradient_steps"]) % _STATISTICS_EVERY:
+            if not steps:
+                sampler.check()
+            self._record_statistics(source[1] if own is None else own)
         for _, normalizer in policy.normalizers:
             normalizer.merge_if_due()
-        if own is not None and vars(policy).get("prioritized"):
+        if own is not None and settings.get("prioritized"):
             if not isinstance(own, PrioritizedReplayBuffer):
                 raise TypeError(
                     f"The policy has prioritized=True, but a {type(own).__name__} has no "
                     "priorities. Use policy.make_buffer(num_envs)."
                 )
             own.set_beta(policy.priority_beta)
-        if (updates := getattr(policy, "updates", 1)) == 1:
-            return self._sample_and_learn(sampler)
-        return mean_metrics([self._sample_and_learn(sampler) for _ in range(updates)])
+        records = []
+        for _ in range(getattr(policy, "updates", 1)):
+            metrics = self._learn(sampler, *sampler.sample(self._process))
+            records.append(metrics | self._notes if self._notes else metrics)
+        return records[0] if len(records) == 1 else mean_metrics(records)
 
     def priorities(self, buffer: ReplayBuffer, slots: np.ndarray) -> np.ndarray:
         """The priority that a gradient step would give each of those slots. No weight changes.
@@ -84,26 +83,15 @@ class ReplayLearner(ActorLearner):
     def _priority(self, batch: Batch) -> dict[str, torch.Tensor]:
         return {"priority": self._policy.td_error(batch).abs().mean(1)}
 
-    def _sample_and_learn(self, sampler: Sampler) -> dict[str, Any]:
-        notes: dict[str, float] = {}
-        batch, slots = sampler.sample(functools.partial(self._process, sampler.spec, notes))
-        metrics = self._learn(sampler, batch, slots)
-        return metrics | notes if notes else metrics
-
-    def _process(
-        self,
-        spec: Spec,
-        notes: dict[str, float],
-        batch: Batch,
-        buffer: ReplayBuffer,
-        slots: np.ndarray,
-    ) -> Batch:
-        """Make one buffer's sample ready to learn from. Metrics of that go into `notes`."""
+    def _process(self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray) -> Batch:
+        """Make one buffer's sample ready to learn from."""
         policy = self._policy
-        if self._units.convert(batch, policy.gradient_steps):
+        if not self._has_noted_masks and "mask" in vars(batch):
+            self._note_masks(buffer)
+        if self._units.convert(batch, self._attributes["gradient_steps"]):
             self._units.share_with(policy.actor)
         if self._curiosity is not None:
-            notes.update(self._curiosity.add_to_sample(batch, buffer, slots, spec))
+            self._notes = self._curiosity.add_to_sample(batch, buffer, slots, policy.batch_spec())
         return policy.process_fn(batch, buffer, slots)
 
 

@@ -79,6 +79,7 @@ class RolloutLearner(ActorLearner):
 
     def preview(self, buffer: ReplayBuffer) -> Batch:
         """The batch that `learn` would get, but for curiosity. Nothing changes."""
+        self._check(buffer)
         batch, slots = self._sampler_for(buffer).sample(self._add_next_state)
         self._units.convert(batch, observe=False)
         return self._policy.process_fn(batch, buffer, slots)
@@ -87,12 +88,12 @@ class RolloutLearner(ActorLearner):
         return Rollout()
 
     def update(self, source: ReplayBuffer | Mixture) -> dict[str, float]:
+        self._check(source)
         policy, sampler = self._policy, self._sampler_for(source)
         assert not isinstance(source, Mixture)
         if not policy.gradient_steps:
             sampler.check()
-        if source.has("mask"):
-            self._note_masks(source)
+        self._note_masks(source)
         self._record_statistics(source)
         rollout, slots = sampler.sample(self._add_next_state)
         self._units.convert(rollout)

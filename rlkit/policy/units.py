@@ -17,6 +17,7 @@ class RewardUnits:
 
     def __init__(self, scale: RewardScale | None) -> None:
         self._scale = scale
+        self._latest = 1.0
 
     @property
     def unit(self) -> float:
@@ -33,6 +34,7 @@ class RewardUnits:
         columns, (unit, count) = vars(batch), scale.read()
         if is_due := count < _SETTLED or not step % _OBSERVED_EVERY:
             unit = (scale.observe if observe else scale.preview)(*summarize(columns["rew"]))
+        self._latest = unit
         if unit != 1:
             columns["rew"] = columns["rew"] / unit
         return is_due
@@ -48,11 +50,11 @@ class RewardUnits:
             actor.trunk.get_buffer("reward_scale.totals").copy_(self._scale.totals)
 
     def report(self, metrics: dict[str, Any]) -> None:
-        """Put the metrics that are values into the env's units."""
-        if self._scale is not None:
+        """Put the metrics that are values into the env's units, from those of the latest batch."""
+        if self._latest != 1:
             for name in _IN_REWARD_UNITS:
                 if name in metrics:
-                    metrics[name] = metrics[name] * self.unit
+                    metrics[name] = metrics[name] * self._latest
 
 
 def scale_of(policy: Any) -> RewardScale | None:

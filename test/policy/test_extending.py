@@ -168,6 +168,12 @@ def test_a_weight_that_nothing_initialises_cannot_be_reset():
     assert torch.equal(weights(policy.actor), before)
 
 
+def test_an_attribute_of_the_users_may_be_called_reward_scale():
+    policy = make(DQN)
+    policy.reward_scale = 0.5
+    assert train(policy, 1) and policy.learner.reward_unit == 1
+
+
 def test_a_changed_hyperparameter_changes_the_next_batch():
     policy, sizes = make(DQN, action_space=Discrete(2)), []
     policy.process_fn = lambda batch, buffer, indices: sizes.append(np.size(indices)) or batch
