@@ -1,5 +1,0 @@
-"""Until its callers import it from rlkit.data."""
-
-from rlkit.data import Mixture
-
-__all__ = ["Mixture"]
