@@ -94,6 +94,13 @@ class Learner:
                 records.append({name: float(np.mean(to_numpy(x))) for name, x in metrics.items()})
         return mean_metrics(records)
 
+    def update_statistics(self, rewards: tuple[float, float] = (0, 0)) -> None:
+        """Between rollouts: take in the recorded observations, and a summary of more rewards."""
+        for _, normalizer in self._policy.normalizers:
+            normalizer.merge()
+        if self._units.observe(*rewards):
+            self._units.share_with(self._policy.actor)
+
     def prioritize(self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray) -> None:
         """If `batch.weight` is not what was sampled, it holds errors: make them priorities."""
         if (weight := _weight_of(batch)) is not None and weight != self._sampled_weight:

@@ -44,11 +44,11 @@ class ReplayLearner(ActorLearner):
 
     def update(self, source: ReplayBuffer | Mixture) -> dict[str, float]:
         policy, settings, sampler = self._policy, self._attributes, self._sampler_for(source)
-        own = source.own if isinstance(source, Mixture) else source
+        own, dataset = source[:2] if isinstance(source, Mixture) else (source, source)
         if not (steps := settings["gradient_steps"]) % _STATISTICS_EVERY:
             if not steps:
                 sampler.check()
-            self._record_statistics(source[1] if own is None else own)
+            self._record_statistics(dataset if own is None else own)
         for _, normalizer in policy.normalizers:
             normalizer.merge_if_due()
         if own is not None and settings.get("prioritized"):
@@ -125,8 +125,3 @@ def _check_stacks(rows: dict[str, Any]) -> None:
             f"each step, but in these of shape {rows['obs'].shape[1:]} they do not. Set "
             "single_frames=False; frame_stack can stack frames and store each once."
         )
-
-
-def priorities(policy: Any, buffer: Any, slots: np.ndarray) -> np.ndarray:
-    """Until its callers ask the learner."""
-    return policy.learner.priorities(buffer, slots)

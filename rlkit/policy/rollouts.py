@@ -1,7 +1,6 @@
 """Learning from rollouts: the Learner, with a rollout's values and its minibatches."""
 
 from collections.abc import Iterator
-from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from rlkit.data.sampling.spec import Spec
 from rlkit.nn.reward_scale import summarize
 from rlkit.policy.acting.padding import bucket
 from rlkit.policy.learner import ActorLearner
-from rlkit.spaces import take, tree_map
+from rlkit.spaces import take, tree_map, unstack
 
 _VIEW = ("obs", "mask", "prev_act", "prev_rew", "state", "global_state")
 # Rows of small minibatches that are gathered in one call.
@@ -59,9 +58,7 @@ class RolloutLearner(ActorLearner):
                 continue
             together = max(1, _GATHERED // size)
             for first in range(0, len(starts), together):
-                index = starts[first : first + together]
-                gathered = tree_map(methodcaller("take", index, 0), data)
-                yield from (take(gathered, number) for number in range(len(index)))
+                yield from unstack(take(data, starts[first : first + together]))
 
     def whole(self, batch: Batch, *columns: str) -> dict[str, Any]:
         """Every row once, in a view like those of `minibatches`.
@@ -102,13 +99,6 @@ class RolloutLearner(ActorLearner):
         # Only now: the update must see its inputs as acting saw them.
         self.update_statistics()
         return metrics | notes | _explained_variance(rollout)
-
-    def update_statistics(self, rewards: tuple[float, float] = (0, 0)) -> None:
-        """Between rollouts: take in the recorded observations, and a summary of more rewards."""
-        for _, normalizer in self._policy.normalizers:
-            normalizer.merge()
-        self._units.observe(*rewards)
-        self._units.share_with(self._policy.actor)
 
     def observe(self, buffer: ReplayBuffer) -> None:
         """Take into the statistics a rollout that `update` has not seen."""

@@ -39,10 +39,11 @@ class RewardUnits:
             columns["rew"] = columns["rew"] / unit
         return is_due
 
-    def observe(self, squares: float, count: float) -> None:
-        """Take in what `summarize` made of rewards that the policy has not sampled itself."""
+    def observe(self, squares: float, count: float) -> bool:
+        """Take in what `summarize` made of other rewards, and say if there is a unit to keep."""
         if self._scale is not None:
             self._scale.observe(squares, count)
+        return self._scale is not None
 
     def share_with(self, actor: Actor) -> None:
         """Have an Actor that reads its last reward do so in the present unit."""
@@ -55,12 +56,3 @@ class RewardUnits:
             for name in _IN_REWARD_UNITS:
                 if name in metrics:
                     metrics[name] = metrics[name] * self._latest
-
-
-def scale_of(policy: Any) -> RewardScale | None:
-    """Until its caller asks the learner."""
-    return getattr(policy, "reward_scale", None)
-
-
-def rescale_previous_reward(policy: Any) -> None:
-    policy.learner.update_statistics()

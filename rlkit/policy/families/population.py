@@ -197,8 +197,7 @@ class PopulationLearner(Learner):
         policy.gradient_steps += 1
         policy.post_process_fn(batch, scores, rows)
         # Only now: every member of a generation must see observations through the same filter.
-        for _, normalizer in policy.normalizers:
-            normalizer.merge()
+        self.update_statistics()
         population.renew(policy.rng)
         return {**metrics, "return_std": float(pairs.std())}
 
