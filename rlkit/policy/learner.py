@@ -47,6 +47,7 @@ class Learner:
         # Attributes of a module are slow to get, and slower to set.
         self._policy, self._attributes = policy, vars(policy)
         self._sampler: Callable[[], Sampler | None] = lambda: None
+        self._prioritized = False
         self._sampled_weight: bytes | None = None
 
     @property
@@ -98,7 +99,8 @@ class Learner:
         """Between rollouts: take in the recorded observations, and a summary of more rewards."""
         for _, normalizer in self._policy.normalizers:
             normalizer.merge()
-        if self._units.observe(*rewards):
+        if self._units.scale is not None:
+            self._units.scale.observe(*rewards)
             self._units.share_with(self._policy.actor)
 
     def prioritize(self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray) -> None:
@@ -112,6 +114,7 @@ class Learner:
         if sampler is None or (sampler.source, sampler.spec) != (source, spec):
             self._check(source)
             sampler = Sampler(source, spec, self.inputs, self._policy.rng)
+            self._prioritized = sampler.prioritized
             self._sampler = sampler.weak_reference(self)  # a policy may outlive its buffer
         return sampler
 
@@ -131,7 +134,7 @@ class Learner:
         seed_if_unseeded(source, self._policy)
 
     def _learn(self, sampler: Sampler, batch: Batch, slots: np.ndarray) -> dict[str, Any]:
-        policy, attributes, prioritized = self._policy, self._attributes, sampler.prioritized
+        policy, attributes, prioritized = self._policy, self._attributes, self._prioritized
         if not (before := attributes["gradient_steps"]):
             self._before_first_step()
         self._sampled_weight = _weight_of(batch) if prioritized else None
@@ -143,7 +146,8 @@ class Learner:
         if (priority := metrics.pop("priority", None)) is not None and prioritized:
             sampler.update_priorities(slots, priority)
             self._sampled_weight = _weight_of(batch)  # whatever `learn` made of it
-        self._units.report(metrics)
+        if self._units.latest_unit != 1:
+            self._units.report(metrics)
         source = sampler.source
         policy.post_process_fn(batch, source.own if type(source) is Mixture else source, slots)
         return metrics

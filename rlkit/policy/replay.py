@@ -1,6 +1,7 @@
 """Learning from replay: the Learner, and a buffer that suits the policy."""
 
-import functools
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,20 +20,29 @@ from rlkit.data import (
 )
 from rlkit.data.sampling.spec import Spec
 from rlkit.policy.acting.padding import bucket
+from rlkit.policy.global_generators import has_users_code
 from rlkit.policy.learner import ActorLearner
 from rlkit.policy.losses import mean_metrics
 from rlkit.policy.protocol import Learning
 
-_STATISTICS_EVERY = 256
-# A spec is asked for at every update, and these make an unchanged one cost a look-up.
-_transitions, _sequences = functools.lru_cache(Transitions), functools.lru_cache(Sequences)
+_BIND_EVERY = 256
+# A spec checks its values, so an unchanged one is looked up.
+_transitions, _sequences = lru_cache(Transitions), lru_cache(Sequences)
+_SAMPLING = ("batch_size", "gamma", "n_step", "sequence_length", "burn_in", "updates")
 
 
 class ReplayLearner(ActorLearner):
-    """Off-policy: each update learns from `updates` samples of a buffer or a mixture."""
+    """Off-policy: each update learns from `updates` samples of a buffer or a mixture.
 
-    _notes: dict[str, float] | None = None
-    """Curiosity's metrics of the latest sample."""
+    A small update takes microseconds, so all that seldom changes is settled in `_bind`.
+    """
+
+    def __init__(self, policy: Learning) -> None:
+        super().__init__(policy)
+        self._settings = itemgetter("seed", *(n for n in _SAMPLING if n in self._attributes))
+        self._bound_settings: object = None
+        self._notes: dict[str, float] = {}
+        """Curiosity's metrics of the latest sample."""
 
     def default_spec(self) -> Spec:
         policy, n_step = self._policy, self._attributes.get("n_step")
@@ -43,26 +53,42 @@ class ReplayLearner(ActorLearner):
         return _sequences(size // length, length, gamma, n_step, policy.burn_in, centered=True)
 
     def update(self, source: ReplayBuffer | Mixture) -> dict[str, float]:
-        policy, settings, sampler = self._policy, self._attributes, self._sampler_for(source)
-        own, dataset = source[:2] if isinstance(source, Mixture) else (source, source)
-        if not (steps := settings["gradient_steps"]) % _STATISTICS_EVERY:
-            if not steps:
-                sampler.check()
-            self._record_statistics(dataset if own is None else own)
-        for _, normalizer in policy.normalizers:
+        attributes, sampler = self._attributes, self._sampler()
+        if (
+            sampler is None
+            or sampler.source is not source
+            or self._settings(attributes) != self._bound_settings
+            or not attributes["gradient_steps"] % _BIND_EVERY
+        ):
+            sampler = self._bind(source)
+        for _, normalizer in self._policy.normalizers if self._normalizes else ():
             normalizer.merge_if_due()
-        if own is not None and settings.get("prioritized"):
+        records = []
+        for _ in range(self._updates):
+            batch, slots = sampler.sample(self._process)
+            metrics = self._learn(sampler, batch, slots)
+            records.append(metrics | self._notes if self._notes else metrics)
+        return records[0] if self._updates == 1 else mean_metrics(records)
+
+    def _bind(self, source: ReplayBuffer | Mixture) -> Sampler:
+        policy, sampler = self._policy, self._sampler_for(source)
+        own, dataset = source[:2] if isinstance(source, Mixture) else (source, source)
+        if not policy.gradient_steps:
+            sampler.check()
+        if not policy.gradient_steps % _BIND_EVERY:
+            self._record_statistics(dataset if own is None else own)
+        if prioritized := own is not None and self._attributes.get("prioritized"):
             if not isinstance(own, PrioritizedReplayBuffer):
                 raise TypeError(
                     f"The policy has prioritized=True, but a {type(own).__name__} has no "
                     "priorities. Use policy.make_buffer(num_envs)."
                 )
             own.set_beta(policy.priority_beta)
-        records = []
-        for _ in range(getattr(policy, "updates", 1)):
-            metrics = self._learn(sampler, *sampler.sample(self._process))
-            records.append(metrics | self._notes if self._notes else metrics)
-        return records[0] if len(records) == 1 else mean_metrics(records)
+        self._normalizes, self._updates = bool(policy.normalizers), getattr(policy, "updates", 1)
+        # Others may set the buffer's beta, and a user's `batch_spec` may depend on anything.
+        lasts = not (prioritized or has_users_code(type(policy)) or "batch_spec" in vars(policy))
+        self._bound_settings = self._settings(self._attributes) if lasts else None
+        return sampler
 
     def priorities(self, buffer: ReplayBuffer, slots: np.ndarray) -> np.ndarray:
         """The priority that a gradient step would give each of those slots. No weight changes.
@@ -85,11 +111,11 @@ class ReplayLearner(ActorLearner):
 
     def _process(self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray) -> Batch:
         """Make one buffer's sample ready to learn from."""
-        policy = self._policy
-        if not self._has_noted_masks and "mask" in vars(batch):
+        policy, units = self._policy, self._units
+        if not self._has_noted_masks and "mask" in batch.__dict__:
             self._note_masks(buffer)
-        if self._units.convert(batch, self._attributes["gradient_steps"]):
-            self._units.share_with(policy.actor)
+        if units.scale is not None and units.convert(batch, self._attributes["gradient_steps"]):
+            units.share_with(policy.actor)
         if self._curiosity is not None:
             self._notes = self._curiosity.add_to_sample(batch, buffer, slots, policy.batch_spec())
         return policy.process_fn(batch, buffer, slots)

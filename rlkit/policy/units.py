@@ -16,43 +16,36 @@ class RewardUnits:
     """Keeps a policy's `reward_scale` up to date. With none, the unit is 1."""
 
     def __init__(self, scale: RewardScale | None) -> None:
-        self._scale = scale
-        self._latest = 1.0
+        self.scale = scale
+        self.latest_unit = 1.0
 
     @property
     def unit(self) -> float:
         """The env's reward that the policy learns as 1."""
-        return 1.0 if self._scale is None else self._scale.read()[0]
+        return 1.0 if self.scale is None else self.scale.read()[0]
 
     def convert(self, batch: Batch, step: int = 0, observe: bool = True) -> bool:
         """Divide `batch.rew` by the unit, and say if that took the batch into account.
 
         At `step` 0 it always does. Without `observe`, the unit is afterwards as it was.
         """
-        if (scale := self._scale) is None:
+        if (scale := self.scale) is None:
             return False
         columns, (unit, count) = vars(batch), scale.read()
         if is_due := count < _SETTLED or not step % _OBSERVED_EVERY:
             unit = (scale.observe if observe else scale.preview)(*summarize(columns["rew"]))
-        self._latest = unit
+        self.latest_unit = unit
         if unit != 1:
             columns["rew"] = columns["rew"] / unit
         return is_due
 
-    def observe(self, squares: float, count: float) -> bool:
-        """Take in what `summarize` made of other rewards, and say if there is a unit to keep."""
-        if self._scale is not None:
-            self._scale.observe(squares, count)
-        return self._scale is not None
-
     def share_with(self, actor: Actor) -> None:
         """Have an Actor that reads its last reward do so in the present unit."""
-        if self._scale is not None and actor.trunk.previous_reward:
-            actor.trunk.get_buffer("reward_scale.totals").copy_(self._scale.totals)
+        if self.scale is not None and actor.trunk.previous_reward:
+            actor.trunk.get_buffer("reward_scale.totals").copy_(self.scale.totals)
 
     def report(self, metrics: dict[str, Any]) -> None:
         """Put the metrics that are values into the env's units, from those of the latest batch."""
-        if self._latest != 1:
-            for name in _IN_REWARD_UNITS:
-                if name in metrics:
-                    metrics[name] = metrics[name] * self._latest
+        for name in _IN_REWARD_UNITS:
+            if name in metrics:
+                metrics[name] = metrics[name] * self.latest_unit
