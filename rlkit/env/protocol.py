@@ -75,9 +75,3 @@ class ColumnarEnv(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-
-def as_columnar(env: object) -> ColumnarEnv:
-    from rlkit.env import adapting
-
-    return adapting.as_columnar(env)

@@ -1,7 +1,8 @@
 """Conversion between what single envs take and return (rows) and columns."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -137,6 +138,12 @@ def split_actions(actions: Columns, space: spaces.Space | None) -> list[Any]:
         return [detach(action) for action in actions]
     except TypeError:
         raise TypeError(f"Expected one action per env, got {actions!r}.") from None
+
+
+def splitter(actions: Columns, space: spaces.Space | None) -> Callable[[], list[Any]]:
+    """`split_actions` for arrays that are filled again and again."""
+    is_integers = type(actions) is np.ndarray and actions.ndim == 1 and actions.dtype == np.int64
+    return actions.data.tolist if is_integers else partial(split_actions, actions, space)
 
 
 def check_ids(ids: ArrayLike | None, num_envs: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -11,11 +11,13 @@ from rlkit.env.rows import Transition, flatten
 from rlkit.spaces import Columns, Path, allocate, leaves, put_rows
 from rlkit.spaces.columns import children
 
-RowWriter = Callable[[object, object, bool, bool, object], bool]
+RowWriter = Callable[[Transition], bool]
 """Copies an env's transition into its row, and says whether it had the arrays' layout."""
 
 # So many layouts, or bytes, are kept for infos whose keys and shapes come and go.
 _MAX_LAYOUTS, _MAX_BYTES = 256, 2**28
+_NOBODY = np.zeros(0, np.int64)
+_MISFIT = (TypeError, ValueError, KeyError, OverflowError)
 _PYTHON_TYPES = {np.dtype(bool): {bool}, np.dtype(int): {int}, np.dtype(float): {float, int}}
 
 
@@ -109,7 +111,8 @@ class StepBuffer(EnvArrays):
     """What all envs returned in one step. Row i is env i's.
 
     Its columns are `rew`, `terminated`, `truncated`, `obs_next` and `info`, and `score` and
-    `game_over` where a `Step` has them. An env fills it by `put_step`, or by `row_writers`.
+    `game_over` where a `Step` has them. An env fills it by `put_step`, or by `row_writers`,
+    which are empty until `bind_rows` is called, and again after each `put`.
 
     Attributes:
         envs: Those that returned a row, which `stepped` marks too. The other rows are stale.
@@ -117,13 +120,21 @@ class StepBuffer(EnvArrays):
         fresh: The others, whose rows hold first observations.
     """
 
-    moved: np.ndarray
-    fresh: np.ndarray
-
     def __init__(self, num_envs: int) -> None:
         super().__init__(np.arange(num_envs, dtype=np.int64))
         self.stepped, self.real = np.zeros(num_envs, bool), np.zeros(num_envs, bool)
-        self._mark(self.all_envs, None)
+        self.envs = self.moved = self.fresh = _NOBODY
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "row_writers": []}
+
+    def clear(self) -> None:
+        super().clear()
+        self.row_writers: list[RowWriter] = []
+
+    def put(self, rows: dict[str, Columns], envs: np.ndarray, keep_others: bool = False) -> None:
+        self.row_writers = []
+        super().put(rows, envs, keep_others)
 
     def put_step(self, step: Step, envs: np.ndarray) -> None:
         """Copy a step whose rows are those of `envs`."""
@@ -143,14 +154,15 @@ class StepBuffer(EnvArrays):
         if real is not None or not envs is self.moved is self.all_envs:
             self._mark(envs, real)
 
-    def row_writers(self) -> list[RowWriter]:
-        """One for each env, for a step of all that is laid out like the last. At first, none."""
+    def bind_rows(self) -> list[RowWriter]:
+        """Set `row_writers` for a step of all envs that is laid out like the last, if any."""
         layout = self.layout
         if not layout.row_writers and layout is not EMPTY:
             layout.row_writers = [_row_writer(layout.columns, n) for n in range(len(self.real))]
         if self.moved is not self.all_envs:
             self._mark(self.all_envs, None)
-        return layout.row_writers
+        self.row_writers = layout.row_writers
+        return self.row_writers
 
     def transition(self, env: int, space: spaces.Space | None) -> Transition:
         """What a row writer has taken, as views. `space` is that of the observations."""
@@ -159,12 +171,17 @@ class StepBuffer(EnvArrays):
         return obs, row["rew"], row["terminated"], row["truncated"], row["info"]
 
     def _mark(self, envs: np.ndarray, real: np.ndarray | None) -> None:
+        if envs is not self.all_envs or self.envs is not envs:
+            self.stepped.fill(False)
+            self.stepped[envs] = True
         self.envs = envs
-        self.moved, self.fresh = (envs, envs[:0]) if real is None else (envs[real], envs[~real])
-        for flags, marked in ((self.stepped, envs), (self.real, self.moved)):
-            flags.fill(marked is self.all_envs)
-            if marked is not self.all_envs:
-                flags[marked] = True
+        if real is None:
+            self.real[:], self.moved, self.fresh = self.stepped, envs, _NOBODY
+        elif envs is self.all_envs:
+            self.real[:], self.moved, self.fresh = real, real.nonzero()[0], (~real).nonzero()[0]
+        else:
+            self.real[:], self.moved, self.fresh = False, envs[real], envs[~real]
+            self.real[self.moved] = True
 
 
 def _row(columns: Columns, env: int, space: spaces.Space | None) -> Columns:
@@ -176,60 +193,66 @@ def _row(columns: Columns, env: int, space: spaces.Space | None) -> Columns:
 
 
 def _row_writer(columns: dict[str, Columns], env: int) -> RowWriter:
-    infos = dict(columns["info"])
+    infos, rew, everything = dict(columns["info"]), columns["rew"], slice(None)
     infos.pop("env_id")[env] = env
-    put_obs, put_rew = _copier(columns["obs_next"], env), _copier(columns["rew"], env)
-    put_info = _copier(infos, env)
-    all_terminated, all_truncated = columns["terminated"].data, columns["truncated"].data
+    obs_row, info_row = _row_of(columns["obs_next"], env), _row_of(infos, env)
+    rew_row, rew_at = (rew.data, env) if rew.ndim == 1 else (_row_of(rew, env), everything)
+    terminated, truncated = columns["terminated"].data, columns["truncated"].data
 
-    def write(obs: object, reward: object, terminated: bool, truncated: bool, info: object) -> bool:
-        all_terminated[env], all_truncated[env] = terminated, truncated
-        return put_obs(obs) and put_rew(reward) and (put_info(info) if info else not infos)
+    def write(transition: Transition) -> bool:
+        try:
+            obs_row[everything], rew_row[rew_at], terminated[env], truncated[env], info = transition
+            if info or infos:
+                info_row[everything] = info
+        except _MISFIT:
+            return False
+        return True
 
     return write
 
 
-def _copier(column: Columns, env: int) -> Callable[[object], bool]:
-    """A function that copies a value into that row, unless it would not stack to such a column."""
+def _row_of(column: Columns, env: int) -> Any:
+    """Assigning to its `[:]` copies a value, or raises if that would not stack to this column."""
     if type(column) is dict:
-        return _dict_copier({key: _copier(part, env) for key, part in column.items()})
-    dtype, shape, ndarray = column.dtype, column.shape[1:], np.ndarray
-    if shape and not dtype.hasobject:
-        row = column[env]
-
-        def copy_array(value: object) -> bool:
-            if type(value) is ndarray and value.shape == shape and value.dtype == dtype:
-                row[...] = value
-                return True
-            return False
-
-        return copy_array
-    kinds = {str, type(None)} if dtype.hasobject else {dtype.type, *_PYTHON_TYPES.get(dtype, ())}
-
-    def copy_scalar(value: object) -> bool:
-        if type(value) not in kinds or shape:
-            return False
-        try:
-            column[env] = value
-        except OverflowError:
-            return False
-        return True
-
-    return copy_scalar
+        return _DictRow(column, env)
+    if column.ndim == 2 and column.dtype.char in "?bBhHiIlLfd" and column.dtype.isnative:
+        return column[env].data  # It compares the shapes and dtypes itself, in half the time.
+    return _Row(column, env)
 
 
-def _dict_copier(copiers: dict[str, Callable[[object], bool]]) -> Callable[[object], bool]:
-    parts, size = list(copiers.items()), len(copiers)
-    is_positional = list(copiers) == [str(position) for position in range(size)]
+def _scalar_types(column: Columns) -> set[type]:
+    """Those that may be assigned to a row of `column` as they are."""
+    if type(column) is dict or column.ndim > 1:
+        return set()
+    dtype = column.dtype
+    return {str, type(None)} if dtype.hasobject else {dtype.type, *_PYTHON_TYPES.get(dtype, ())}
 
-    def copy_dict(value: object) -> bool:
-        if not isinstance(value, dict):
-            if not (is_positional and isinstance(value, tuple) and len(value) == size):
-                return False
-            return all(copy(item) for (_, copy), item in zip(parts, value, strict=True))
-        for key, copy in parts:
-            if key not in value or not copy(value[key]):
-                return False
-        return len(value) == size
 
-    return copy_dict
+class _Row:
+    def __init__(self, column: np.ndarray, env: int) -> None:
+        self._column, self._env, self._scalars = column, env, _scalar_types(column)
+        self._form = None if column.dtype.hasobject else (column.shape[1:], column.dtype)
+
+    def __setitem__(self, _: slice, value: object) -> None:
+        is_alike = type(value) is np.ndarray and (value.shape, value.dtype) == self._form
+        if not (is_alike or type(value) in self._scalars):
+            raise TypeError
+        self._column[self._env] = value
+
+
+class _DictRow:
+    def __init__(self, columns: dict[str, Columns], env: int) -> None:
+        self._env = env
+        self._parts = [(key, _scalar_types(x), x, _row_of(x, env)) for key, x in columns.items()]
+        self._is_positional = list(columns) == [str(position) for position in range(len(columns))]
+
+    def __setitem__(self, everything: slice, values: object) -> None:
+        if type(values) is tuple and self._is_positional:
+            values = {str(position): value for position, value in enumerate(values)}
+        if type(values) is not dict or len(values) != len(self._parts):
+            raise TypeError
+        for key, scalars, column, row in self._parts:
+            if type(value := values[key]) in scalars:
+                column[self._env] = value
+            else:
+                row[everything] = value

@@ -19,17 +19,12 @@ FIELDS = 7
 
 
 @light_kernel
-def locate(rings: np.ndarray, ids: np.ndarray, slots: np.ndarray) -> int:
-    """Fill in the next slot of each ring. Returns their common HEAD if that is all rings, or -1."""
-    position = rings[0, HEAD] if len(ids) == len(rings) else -1
-    for row in range(len(ids)):
-        ring = ids[row]
+def locate(rings: np.ndarray, ids: np.ndarray, slots: np.ndarray) -> None:
+    """Fill in the next slot of each ring."""
+    for row, ring in enumerate(ids):
         if ring < 0 or ring >= len(rings):
             raise IndexError("A ring id is out of range for this buffer.")
         slots[row] = rings[ring, START] + rings[ring, HEAD]
-        if ring != row or rings[ring, HEAD] != position:
-            position = -1
-    return position
 
 
 @light_kernel

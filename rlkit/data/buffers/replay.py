@@ -105,20 +105,16 @@ class ReplayBuffer(ReadableBuffer):
         Raises:
             ValueError: If a key is missing or has another shape than before. Nothing is written.
         """
-        if not isinstance(batch, Batch | dict):
-            raise TypeError(f"add takes a Batch or a dict, not {type(batch).__name__}.")
-        single = buffer_ids is None and self._one_ring
-        batch = batch if isinstance(batch, Batch) else Batch(batch)
-        rows, entries = to_columns(batch, single), vars(batch)
-        for key in ("obs_next", "info", "policy"):
-            if entries.get(key, True) is None:
-                rows[key] = {}
-        rows.pop("done", None)
-        _flatten_flags(rows)
+        if not isinstance(batch, Batch):
+            if not isinstance(batch, dict):
+                raise TypeError(f"add takes a Batch or a dict, not {type(batch).__name__}.")
+            batch = Batch(batch)
+        rows = _rows_of(batch, buffer_ids is None and self._one_ring)
         return self._add(rows, check_buffer_ids(buffer_ids, self.buffer_num))
 
     def _add(self, rows: dict[str, Columns], ids: np.ndarray) -> AddResult:
-        self._check_room()
+        if not self._size:
+            self._check_room()
         return self._write(rows, ids, False), *self._store.episodes(ids)
 
     def _check_room(self) -> None:
@@ -127,9 +123,6 @@ class ReplayBuffer(ReadableBuffer):
                 "This buffer has size 0, so it can hold nothing. That suits only the main buffer "
                 "of a CachedReplayBuffer; give any other a size of at least 1."
             )
-
-    def _episodes(self, rings: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self._store.episodes(rings)
 
     def write(self, rows: dict[str, Columns], ids: np.ndarray) -> np.ndarray:
         """Internal `add` for collectors: trusted columns and distinct int64 ids in, slots out.
@@ -194,12 +187,10 @@ class ReplayBuffer(ReadableBuffer):
         store, size = self._store, self._size
         if size != store.size:
             raise ValueError("This buffer is part of a cached buffer; call set_batch on that.")
-        rows = to_columns(Batch(batch))
-        rows.pop("done", None)
-        _flatten_flags(rows)
+        rows = _rows_of(Batch(batch), False)
         if store.finals is not None and "obs_next" in rows:
             raise ValueError("This buffer has ignore_obs_next=True; leave obs_next out.")
-        table, slots = Table(size, store.table.rings, FIXED), np.arange(size)
+        table, slots = Table(size, FIXED), np.arange(size)
         table.commit(*table.prepare(rows, size, store.stored, False), slots)
         columns = table.columns
         if store.table.columns and columns["rew"].shape != store.table.columns["rew"].shape:
@@ -308,12 +299,19 @@ def seed_if_unseeded(buffer: object, policy: object) -> None:
         buffer._rng, buffer._lacks_seed = stream(seed, "unseeded buffer"), False
 
 
-def _flatten_flags(rows: dict[str, Columns]) -> None:
-    """A transition's flag may come as an array of one element."""
+def _rows_of(batch: Batch, add_axis: bool) -> dict[str, Columns]:
+    """The columns to store. A transition's flag may come as an array of one element."""
+    rows = dict(vars(batch))
+    rows.pop("done", None)
+    for key, value in rows.items():
+        if add_axis or type(value) is not np.ndarray or value.dtype.hasobject:
+            is_reserved = value is None and key in ("obs_next", "info", "policy")
+            rows[key] = {} if is_reserved else to_columns(value, add_axis)
     for key in ("terminated", "truncated"):
         flags = rows.get(key)
         if type(flags) is np.ndarray and flags.ndim > 1 and flags.size == len(flags):
             rows[key] = flags.ravel()
+    return rows
 
 
 def _is_lazy(value: object) -> bool:

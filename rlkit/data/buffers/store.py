@@ -1,12 +1,13 @@
 """The segmented ring under every buffer: its columns, its cursors, and time within episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlkit.checkpoint import register
 from rlkit.data.buffers import kernels, saving
+from rlkit.data.buffers.copying import is_plain
 from rlkit.data.buffers.final_observations import FinalObservations, Prepared
 from rlkit.data.buffers.kernels import (
     EPISODE_LENGTH,
@@ -17,9 +18,13 @@ from rlkit.data.buffers.kernels import (
     SIZE,
     START,
 )
-from rlkit.data.buffers.table import FIXED, Table
+from rlkit.data.buffers.native_table import NativeTable
+from rlkit.data.buffers.table import FIXED, Plan, Table
 from rlkit.spaces import Columns, blank, has_leaves, take, tree_map
 from rlkit.spaces.rows import Index
+
+_INT64 = np.dtype(np.int64)
+_SHORT_ROW_BYTES = 1024  # NumPy scatters longer rows as fast as a kernel does.
 
 
 @register
@@ -36,7 +41,7 @@ class Store:
         self.rings[:, SIZE] = sizes
         self.rings[:, START] = self.rings[:, EPISODE_START] = np.cumsum(sizes) - sizes
         self.returns = np.zeros((len(sizes), 1))  # Of each ring's latest episode.
-        self.table = Table(self.size, len(sizes) if len(set(sizes)) == 1 else 1, FIXED)
+        self.table = Table(self.size, FIXED)
         self.finals = FinalObservations(self.size, len(sizes)) if ignore_obs_next else None
         self._seen: dict[str, Columns] | None = None
         self._core: tuple[np.ndarray, ...] = ()
@@ -83,19 +88,66 @@ class Store:
 
     def write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
         """Append one row to each of the rings `ids`, and return the slots."""
-        count, table, rings, finals = len(ids), self.table, self.rings, self.finals
-        slots = np.empty(count, np.int64)
+        count, table, finals = len(ids), self.table, self.finals
         if not count:
-            return slots
-        rows, obs_next = self.split(rows)
-        aside = None if finals is None or obs_next is None else finals.prepare(obs_next, count)
-        position = kernels.locate(rings, ids, slots)
-        table.commit(*table.prepare(rows, count, self.stored, lenient), slots, position)
-        rew, terminated, truncated, done = self.core()
-        kernels.advance(rings, ids, rew, terminated, truncated, done, self.returns)
+            return np.empty(0, _INT64)
+        aside = None
+        if finals is not None or self.save_only_last_obs:
+            rows, obs_next = self.split(rows)
+            aside = None if finals is None or obs_next is None else finals.prepare(obs_next, count)
+        plan, values = table.prepare(rows, count, self.stored, lenient)
+        if plan.is_reused and plan.append is None:
+            plan.append = self._bind(plan)
+        if plan.append is None or (slots := plan.append(values, ids)) is None:
+            kernels.locate(self.rings, ids, slots := np.empty(count, _INT64))
+            table.commit(plan, values, slots)
+            rew, terminated, truncated, done = self.core()
+            kernels.advance(self.rings, ids, rew, terminated, truncated, done, self.returns)
         if finals is not None:
             self.set_aside(aside, slots, ids)
         return slots
+
+    def _bind(self, plan: Plan) -> Callable[[list[np.ndarray], np.ndarray], np.ndarray | None]:
+        """Appends a row to every ring by a native table, and returns the slots; or else None."""
+        count, columns = len(self.rings), self.table.columns
+        if not all(is_plain(x) and x[:1].nbytes <= _SHORT_ROW_BYTES for x in plan.targets):
+            return lambda values, ids: None
+        arrays = [np.zeros((count, *column.shape[1:]), column.dtype) for column in plan.targets]
+        array_of = dict(zip(map(id, plan.targets), arrays, strict=True))
+        rew, *ends = (array_of[id(columns[key])] for key in ("rew", "terminated", "truncated"))
+        everyone, (done, *unused) = np.ones(count, bool), np.zeros((3, count), bool)
+        table, slots = NativeTable(), np.arange(count)
+        table.find_ends(everyone, *ends, unused[0], done, unused[1])
+        pairs = [*zip(plan.targets, arrays, strict=True), (columns["done"], done)]
+        table = NativeTable(table, self.append_table(everyone, pairs, slots, rew, done))
+        run, all_rings = table.runner(count), slots.tobytes()
+
+        def append(values: list[np.ndarray], ids: np.ndarray) -> np.ndarray | None:
+            if ids.tobytes() != all_rings:
+                return None
+            for array, value in zip(arrays, values):  # noqa: B905 (the others stay zero)
+                array[...] = value
+            run()
+            return slots.copy()
+
+        return append
+
+    def append_table(
+        self,
+        where: np.ndarray,
+        pairs: Sequence[tuple[np.ndarray, np.ndarray | None]],
+        slots: np.ndarray,
+        rew: np.ndarray,
+        done: np.ndarray,
+    ) -> NativeTable:
+        """Lines that append row i of arrays, each paired with its column, to ring i."""
+        self.core()  # It gives `returns` the width of the rewards.
+        table = NativeTable()
+        table.locate(where, self.rings, slots)
+        for column, source in pairs:
+            table.copy(where, column, slots, source)
+        table.advance(where, self.rings, self.returns, rew, done)
+        return table
 
     def split(self, rows: dict[str, Columns]) -> tuple[dict[str, Columns], Columns]:
         """Views of what goes in the columns, and of any next observations to set aside."""
@@ -117,9 +169,9 @@ class Store:
 
     def episodes(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For rings just written: their episodes' returns and lengths (0 if open), and starts."""
-        count, columns = len(ids), self.table.columns
-        returns = np.empty((count, *columns["rew"].shape[1:]) if columns else count)
-        lengths, starts = np.empty(count, np.int64), np.empty(count, np.int64)
+        count, rew = len(ids), self.table.columns.get("rew")
+        returns = np.empty(count if rew is None or rew.ndim == 1 else (count, *rew.shape[1:]))
+        lengths, starts = np.empty(count, _INT64), np.empty(count, _INT64)
         kernels.episodes(self.rings, ids, self.returns, returns, lengths, starts)
         return returns, lengths, starts
 

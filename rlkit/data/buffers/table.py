@@ -37,25 +37,24 @@ class Plan:
 
     columns: dict[str, Columns]  # The table's columns once this is written.
     targets: list[np.ndarray]
-    lockstep: list[np.ndarray]  # The same targets as [position, ring, ...].
     blanks: list[int | None]  # What goes in the trailing targets, which the rows lack.
+    is_reused: bool = False
+    append: Callable[[list[np.ndarray], np.ndarray], np.ndarray | None] | None = None
+    """Kept here for the store, which makes it."""
 
 
 class Table:
     """Columns of `size` rows. Writing is split in two, so that a refusal changes nothing."""
 
-    def __init__(
-        self, size: int, rings: int = 1, fixed: dict[str, type | None] | None = None
-    ) -> None:
+    def __init__(self, size: int, fixed: dict[str, type | None] | None = None) -> None:
         self.size = size
-        self.rings = rings
         self.fixed = fixed or {}  # Required keys, whose dtypes never change.
         self.columns: dict[str, Columns] = {}
         self._plans: dict[tuple[object, ...], Plan] = {}
         self._latest: tuple[list[object], Plan] | None = None  # Comparing is cheaper than hashing.
 
     def __getstate__(self) -> dict[str, object]:
-        # Plans hold views, which a copy would cut loose from their columns.
+        # Plans may hold addresses.
         return {**vars(self), "_plans": {}, "_latest": None}
 
     def replace(self, columns: dict[str, Columns]) -> None:
@@ -77,7 +76,7 @@ class Table:
             return self._latest[1], values
         plan = self._plans.get(tuple(layout))
         if plan is not None:
-            self._latest = layout, plan
+            self._latest, plan.is_reused = (layout, plan), True
         else:
             planner = _Planner(self, count, lenient)
             plan = planner.plan(rows, used)
@@ -88,15 +87,12 @@ class Table:
                 self._plans[tuple(layout)] = plan
         return plan, values
 
-    def commit(
-        self, plan: Plan, values: list[np.ndarray], slots: np.ndarray, position: int = -1
-    ) -> None:
-        """Write prepared rows. `position` is their common place if there is one in every ring."""
+    def commit(self, plan: Plan, values: list[np.ndarray], slots: np.ndarray) -> None:
+        """Write prepared rows."""
         if plan.columns is not self.columns:
             self.replace(plan.columns)
-        targets, index = (plan.targets, slots) if position < 0 else (plan.lockstep, position)
-        for target, value in zip(targets, [*values, *plan.blanks]):  # noqa: B905 (strict= is slow)
-            target[index] = value
+        for target, value in zip(plan.targets, [*values, *plan.blanks]):  # noqa: B905 (slow)
+            target[slots] = value
 
     def match(self, rows: dict[str, Columns]) -> list[tuple[np.ndarray, np.ndarray | None]] | None:
         """Each column with the array of `rows` that goes in it, or None if they lack one.
@@ -166,11 +162,7 @@ class _Planner:
         absent = [column for column in leaves(columns) if id(column) not in written]
         blanks = [blank(column) for column in absent]
         targets += absent
-        grid = (table.rings, table.size // table.rings)
-        lockstep = [t.reshape(grid + t.shape[1:]).swapaxes(0, 1) for t in targets]
-        return Plan(
-            columns if self.changed or self.new else table.columns, targets, lockstep, blanks
-        )
+        return Plan(columns if self.changed or self.new else table.columns, targets, blanks)
 
     def _visit(self, rows: dict[str, Columns], owner: dict[str, Columns], path: str) -> None:
         for key, value in rows.items():

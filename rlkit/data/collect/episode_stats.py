@@ -127,6 +127,3 @@ class EpisodeStats:
         self.next_id = counts["next_id"]
         if self.info_sums is not None:
             self.info_sums.load(tree.get("info_sums", {}))
-
-
-Tally = EpisodeStats

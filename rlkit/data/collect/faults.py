@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from rlkit.data.collect.native_table import Table
+from rlkit.data.buffers.native_table import NativeTable
 from rlkit.errors import NonFiniteError
 from rlkit.spaces import ActionCodec, Columns, Fault, ObservationCodec, pick, take
 from rlkit.spaces.observation import all_finite
@@ -63,9 +63,9 @@ class Checks:
         where: np.ndarray,
         live: np.ndarray,
         mask: np.ndarray | None,
-    ) -> Table:
+    ) -> NativeTable:
         """Lines for arrays whose layout has passed `check_step`. They fill in any `mask`."""
-        table, obs = Table(), columns["obs_next"]
+        table, obs = NativeTable(), columns["obs_next"]
         table.check_finite(where, columns["rew"])
         if type(self.observations) is ObservationCodec:
             for leaf in self.observations.leaves:
@@ -94,7 +94,8 @@ class Checks:
     ) -> np.ndarray | None:
         if self.actions is None:
             return None
-        if (mask := self.actions.find_mask(obs, info)) is None:
+        is_bare = type(obs) is not dict and len(info) == 1 and "env_id" in info
+        if (mask := None if is_bare else self.actions.find_mask(obs, info)) is None:
             if width:  # An env that leaves its mask out forbids nothing.
                 return np.ones((rows, width), bool)
             self.actions.masks.check_optional()

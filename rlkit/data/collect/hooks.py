@@ -207,8 +207,3 @@ def _check_hooks(hooks: object, found: Sequence[object]) -> None:
             for meant in difflib.get_close_matches(name, HOOKS, 1, 0.85):
                 if not hasattr(hooks, meant):
                     raise TypeError(f"hooks.{name} would never be called.{offer([meant])}")
-
-
-class HookCaller:
-    def __init__(self, stats: EpisodeStats) -> None:
-        self.bind = Hooks

@@ -7,12 +7,8 @@ from rlkit.data.collect.rollout import Rollout
 
 def run_equal_steps(rollout: Rollout, count: int) -> None:
     """An equal share of real transitions from each env of a synchronous set."""
-    step, everyone = rollout.step, rollout.all_envs
-    partial = []
-    for _ in range(-(-count // len(everyone))):
-        if (moved := step(everyone)[0]) is not everyone:
-            partial.append(moved)
-    if not partial:
+    everyone = rollout.all_envs
+    if not (partial := rollout.run(-(-count // len(everyone)))):
         return
     if not rollout.env.can_pause:
         run_steps(rollout, count)
@@ -20,7 +16,7 @@ def run_equal_steps(rollout: Rollout, count: int) -> None:
     # Envs that spent steps on resetting themselves catch up while the others pause.
     owed = len(partial) - np.bincount(np.concatenate(partial), minlength=len(everyone))
     while len(behind := owed.nonzero()[0]):
-        owed[step(behind)[0]] -= 1
+        owed[rollout.step(behind)[0]] -= 1
 
 
 def run_steps(rollout: Rollout, count: int) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 
 from rlkit.data.acting import Sink
 from rlkit.data.buffers.copying import is_plain
+from rlkit.data.buffers.native_table import NativeTable
 from rlkit.data.buffers.replay import ReplayBuffer
 from rlkit.data.collect.hooks import FollowedEpisodes
-from rlkit.data.collect.native_table import Table
 from rlkit.spaces import Columns, ObservationCodec, blank, take
 
 _MAX_OBSERVED = 256
@@ -138,13 +138,8 @@ class Destination:
         """Whether the buffer has other arrays by now."""
         return self._buffer._store.table.columns is not self._columns
 
-    def table(self, where: np.ndarray, rew: np.ndarray, done: np.ndarray) -> Table:
-        table, store = Table(), self._buffer._store
-        table.locate(where, store.rings, self._slots)
-        for column, source in self._native:
-            table.copy(where, column, self._slots, source)
-        table.advance(where, store.rings, store.returns, rew, done)
-        return table
+    def table(self, where: np.ndarray, rew: np.ndarray, done: np.ndarray) -> NativeTable:
+        return self._buffer._store.append_table(where, self._native, self._slots, rew, done)
 
     def complete(self, envs: np.ndarray) -> None:
         """Store objects and other dtypes, and let the buffer follow up, as with priorities."""

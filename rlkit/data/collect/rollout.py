@@ -113,6 +113,36 @@ class Rollout:
         self._begin(envs, *self.env.reset(envs, **self._reset_kwargs or {}))
         self._in_flight[envs] = False
 
+    def run(self, count: int) -> list[np.ndarray]:
+        """`step` all envs so many times. Returns who moved in each step in which not all did."""
+        now, steps, everyone, partial = self._now, self._steps, self.all_envs, []
+        step_into = self.env.step_into
+        while count:
+            if self._acting_on is not now.arrays.layout:
+                self._bind_acting()
+            acting, write = self._acting, None
+            if acting is not None and not (self._amends_steps or self._tracks_episodes):
+                write = self.writer.bound_write(acting.decided)
+            if acting is None or write is None:
+                self.step(everyone)
+                count -= 1
+            else:
+                # What `step` would look up cannot change until an episode ends or a layout does.
+                decided, results, now.own_info = acting.decided, steps.layout, None
+                is_usual = True
+                while count and is_usual:
+                    count -= 1
+                    now.state = acting.act(now.state, now.previous)
+                    step_into(acting.env_act, steps)
+                    is_usual = steps.layout is results and acting.decided is decided
+                    some_done = write() if is_usual else self.writer.write(acting.decided, EMPTY)
+                    if some_done or steps.moved is not everyone:
+                        self._turn_over(some_done, None, None)
+                        break
+            if steps.moved is not everyone:
+                partial.append(steps.moved)
+        return partial
+
     def step(self, envs: np.ndarray) -> Outcome:
         """Act in `envs`, and store the transitions that come back."""
         now, steps = self._now, self._steps
@@ -135,10 +165,7 @@ class Rollout:
         if rows:
             self._added.put(rows, steps.envs)
         some_done = self.writer.write(decided, self._added.layout if rows else EMPTY)
-        moved = steps.moved
-        if moved is not steps.envs:
-            self._take_first_rows(steps.fresh)
-        return (moved, *self._end_episodes(ended, over)) if some_done else (moved, NOBODY, NOBODY)
+        return self._turn_over(some_done, ended, over)
 
     def _start_episodes(self, envs: np.ndarray) -> None:
         started = self.stats.number(envs[~self._waiting[envs]])
@@ -245,13 +272,17 @@ class Rollout:
                     rows[key] = column
         return ended, over
 
-    def _take_first_rows(self, fresh: np.ndarray) -> None:
-        """These envs have begun episodes. One that was not waiting to has lost its last."""
-        expected = self._waiting.take(fresh)
-        if 0 in expected.tobytes():
-            self._abandon(fresh[~expected])
-        self._waiting[fresh] = False
-        self._now.forget(fresh)
+    def _turn_over(
+        self, some_done: bool, ended: np.ndarray | None, over: np.ndarray | None
+    ) -> Outcome:
+        """See to the episodes that began or ended with the step that was just written."""
+        moved, fresh = self._steps.moved, self._steps.fresh
+        if len(fresh):
+            if 0 in (expected := self._waiting.take(fresh)).tobytes():
+                self._abandon(fresh[~expected])  # These have lost their episodes.
+            self._waiting[fresh] = False
+            self._now.forget(fresh)
+        return (moved, *self._end_episodes(ended, over)) if some_done else (moved, NOBODY, NOBODY)
 
     def _end_episodes(
         self, ended: np.ndarray | None, over: np.ndarray | None

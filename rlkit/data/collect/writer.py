@@ -1,15 +1,16 @@
 """Checks, counts and stores the step in a `StepBuffer`, and makes it the envs' present state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from types import MethodType
 
 import numpy as np
 
-from rlkit.data.collect import native_table
+from rlkit.data.buffers.native_table import DOUBT, SOME_DONE, NativeTable
 from rlkit.data.collect.env_state import EnvState
 from rlkit.data.collect.episode_stats import EpisodeStats
 from rlkit.data.collect.faults import Checks
 from rlkit.data.collect.hooks import FollowedEpisodes
-from rlkit.data.collect.native_table import DOUBT, SOME_DONE, Table
 from rlkit.data.collect.recorder import Destination, Recorder, write_enabled
 from rlkit.env.step_buffer import EMPTY, Layout, StepBuffer
 from rlkit.spaces import Columns, leaves_with_paths, take
@@ -23,13 +24,12 @@ class _Binding:
 
     columns: dict[str, Columns]  # Of a transition.
     score: np.ndarray
-    tables: tuple[Table, ...]  # They keep the arrays of the lines alive.
-    lines: np.ndarray
-    unchecked_lines: np.ndarray  # For a step that Python has checked.
+    run: Callable[[], int]
+    run_unchecked: Callable[[], int]  # For a step that Python has checked.
     destination: Destination | None
     is_new: bool  # Whether the buffer has yet to see this layout.
-    moves_on: bool  # Whether the lines make the next observations the present ones.
-    is_complete: bool  # Whether they do everything.
+    moves_on: bool  # Whether the table makes the next observations the present ones.
+    is_complete: bool  # Whether it does everything.
 
 
 class Writer:
@@ -74,23 +74,34 @@ class Writer:
         Raises:
             ValueError: If an env returned what the policy cannot read. Nothing is stored then.
         """
-        steps, seen = self._steps, self._now.arrays.layout
-        binding = self._bindings.get((seen, steps.layout, decided, added))
-        if binding is None or (binding.destination and binding.destination.is_stale()):
-            binding = self._bind_new(decided, added)
-        obs = None
+        binding = self._binding(decided, added) or self._bind_new(decided, added)
+        some_done = self._run(binding)
+        if not binding.is_complete:
+            self._complete(binding, decided, added)
+        return some_done
+
+    def bound_write(self, decided: Layout) -> Callable[[], bool] | None:
+        """`write` for as long as all arrays stay as they are, if its table does everything."""
+        binding = self._binding(decided, EMPTY)
+        return MethodType(self._run, binding) if binding and binding.is_complete else None
+
+    def _binding(self, decided: Layout, added: Layout) -> _Binding | None:
+        binding = self._bindings.get((self._now.arrays.layout, self._steps.layout, decided, added))
+        return (
+            None if binding and binding.destination and binding.destination.is_stale() else binding
+        )
+
+    def _run(self, binding: _Binding) -> bool:
+        steps, obs = self._steps, None
         if self.recorder.observe is not None and binding.destination is not None:
             obs = take(binding.columns["obs"], steps.moved)
-        outcome = native_table.run(binding.lines, self._num_envs)
-        if outcome == DOUBT:
+        if (outcome := binding.run()) == DOUBT:
             if (mask := self._check()) is not None:
                 binding.columns["mask_next"][steps.envs] = mask
-            outcome = native_table.run(binding.unchecked_lines, self._num_envs)
+            outcome = binding.run_unchecked()
         self._stats.log.steps += len(steps.moved)
         if obs is not None:
             self.recorder.note(obs)
-        if not binding.is_complete:
-            self._complete(binding, decided, added)
         return outcome == SOME_DONE
 
     def _check(self) -> np.ndarray | None:
@@ -144,7 +155,7 @@ class Writer:
             columns["mask"] = seen.columns["mask"]
             columns["mask_next"] = following["mask"] = mask = np.ones_like(columns["mask"])
 
-        ends, rest = Table(), Table()
+        ends, rest = NativeTable(), NativeTable()
         flags = results["terminated"], results["truncated"], self.goes_on, self.done, self._live
         ends.find_ends(steps.stepped, *flags)
         checks = self.checks.table(results, steps.stepped, self._live, mask)
@@ -152,17 +163,16 @@ class Writer:
         rest.count(steps.real, score, stats.returns, stats.lens)
         destination = None if is_new else self.recorder.destination({**columns, "done": self.done})
         if destination is not None:
-            rest = Table(rest, destination.table(steps.real, columns["rew"], self.done))
+            rest = NativeTable(rest, destination.table(steps.real, columns["rew"], self.done))
         is_stored = not destination.needs_python if destination else not self.recorder.wants_rows
         pairs = _alike(seen.columns, following) if is_stored else []
         for target, source in pairs:
             rest.copy(self._live if has_mask else steps.stepped, target, steps.all_envs, source)
 
-        tables = Table(ends, checks, rest), Table(ends, rest)
         is_bound = decided is not EMPTY and not self._episodes.hooks.follows_episodes
-        lines = tables[0].lines(), tables[1].lines()
+        runners = [NativeTable(ends, *x, rest).runner(self._num_envs) for x in ([checks], [])]
         state = is_new, bool(pairs), bool(pairs) and is_bound
-        binding = _Binding(columns, score, tables, *lines, destination, *state)
+        binding = _Binding(columns, score, runners[0], runners[1], destination, *state)
         self._bindings[seen, steps.layout, decided, added] = binding
         return binding
 

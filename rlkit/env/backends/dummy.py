@@ -1,6 +1,6 @@
 """A vector env whose envs take turns in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -74,21 +74,30 @@ class _DummyAdapter(HostedAdapter):
 
     def __init__(self, venv: DummyVectorEnv) -> None:
         super().__init__(venv)
-        self._hosts = venv._hosts
+        self._hosts, self._numbered_hosts = venv._hosts, list(enumerate(venv._hosts))
+        self._actions: Columns = None  # A bound acting step fills the same arrays at every step.
+        self._split: Callable[[], list[Any]] = list
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_actions": None, "_split": list}
 
     def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]]:
         return self._first_columns([self._hosts[env].reset({}) for env in ids.tolist()], ids)
 
     def step_into(self, actions: Columns, steps: StepBuffer) -> None:
-        writers = steps.row_writers()
-        split = rows.split_actions(actions, self.action_space)
+        writers = steps.row_writers or steps.bind_rows()
+        if actions is not self._actions:
+            self._actions, self._split = actions, rows.splitter(actions, self.action_space)
+        split = self._split()
         if len(split) != len(writers) or self.venv.is_closed:
             return super().step_into(actions, steps)
         odd: dict[int, Transition] = {}
-        for env, host in enumerate(self._hosts):
-            result = host.advance(split[env])
+        for env, host in self._numbered_hosts:
             # Copying makes arrays of lists and tensors, which may then fit.
-            if not (writers[env](*result) or writers[env](*(result := host.copied(result)))):
+            write = writers[env]
+            if not (
+                write(result := host.advance(split[env])) or write(result := host.copied(result))
+            ):
                 odd[env] = result
         if odd:
             self._put_in_new_layout(odd, steps)

@@ -63,7 +63,7 @@ class EnvHost:
         self._actions: list[Any] = []
         self._steps = 0
         self._return: Any = 0.0
-        self._last: Any = None
+        self._last: Transition = (None, 0.0, False, False, None)
 
     def set_replay(self, replay: Replay) -> None:
         self._replay, self._limit = replay, replay.limit
@@ -99,7 +99,7 @@ class EnvHost:
         self._record = Record(generator, detach(kwargs) if kwargs else {}, first)
         self._actions, self._steps, self._return = self._record.actions, 0, 0.0
         self._is_started = True
-        self._last = (result[0], False, False)
+        self._last = (result[0], 0.0, False, False, None)
         return self._copy_obs(result[0]), detach(result[1]) if result[1] else {}
 
     def step(self, action: object) -> Transition:
@@ -124,8 +124,8 @@ class EnvHost:
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated, truncated = bool(terminated), bool(truncated)
         self._return = self._return + reward
-        self._last = (obs, terminated, truncated)
-        return obs, reward, terminated, truncated, info
+        self._last = last = (obs, reward, terminated, truncated, info)
+        return last
 
     def copied(self, transition: Transition) -> Transition:
         """What `advance` gave, with copies of the observation and the info; None for no info."""
@@ -192,9 +192,10 @@ class EnvHost:
 
     def _outcome(self) -> str:
         """A digest of where the episode has got to."""
-        seen = self._last, self._return
+        obs, _, terminated, truncated, _ = self._last
+        seen: tuple[object, ...] = (obs, terminated, truncated), self._return
         if any(isinstance(layer, _REMEMBERING) for layer in self._layers()):
-            seen = self._last[1:], self.core
+            seen = (terminated, truncated), self.core
         return state.fingerprint((*seen, state.generator_state(self.core)))
 
     def snapshot(self) -> dict[str, Any]:

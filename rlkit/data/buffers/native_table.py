@@ -5,11 +5,15 @@ env's row, and addresses or numbers. They come from NumPy when the table is made
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
+from typing import cast
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core.base import BaseContext
+from numba.core.dispatcher import Dispatcher
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
@@ -17,7 +21,7 @@ from rlkit.data.buffers.copying import clear, copy
 from rlkit.data.buffers.kernels import FIELDS, HEAD, START, advance_ring
 from rlkit.data.jit import light_kernel
 
-# What `run` returns. After a doubt, nothing has been counted or stored.
+# What a run returns. After a doubt, nothing has been counted or stored.
 GOES_ON, SOME_DONE, DOUBT = range(3)
 
 _ENDS, _COUNT, _LOCATE, _ADVANCE, _COPY, _FINITE, _CATEGORY, _MASK, _ALLOWS, _DOUBT = range(10)
@@ -26,19 +30,23 @@ _WIDTH = 8
 _NUMBERS = [np.dtype(name) for name in ("f4", "f8", "i8", "i4", "i1", "u1", "bool")]
 
 
-class Table:
-    """Lines for `run`, and the arrays that they point to, which must be contiguous.
+class NativeTable:
+    """Lines, and the arrays that they point to, which must be contiguous.
 
     Each method appends a line for the envs that `where` marks when the line is run.
     """
 
-    def __init__(self, *parts: "Table") -> None:
+    def __init__(self, *parts: "NativeTable") -> None:
         self._lines: list[list[int]] = [line for part in parts for line in part._lines]
         self._held: list[object] = [*parts]
 
-    def lines(self) -> np.ndarray:
-        """Valid for as long as this table lives."""
-        return np.array(self._lines, np.int64).reshape(-1, _WIDTH)
+    def runner(self, num_envs: int) -> Callable[[], int]:
+        """A function that runs the lines, and keeps their arrays alive."""
+        words = np.array([num_envs, len(self._lines), *chain(*self._lines)], np.int64)
+        # The one compiled version is called in less than half the time that choosing it takes.
+        run = partial(cast(Dispatcher, _run).compile((types.int64,)), words.ctypes.data)
+        vars(run)["held"] = self, words
+        return run
 
     def _add(self, operation: int, where: np.ndarray, *operands: np.ndarray | int) -> None:
         self._held += (where, *operands)
@@ -129,10 +137,11 @@ def _at(
 
 
 @light_kernel
-def run(lines: np.ndarray, num_envs: int) -> int:
-    """Run the lines in order, up to a check that fails. `Table` says what their operands are."""
-    outcome = GOES_ON
-    for line in lines:
+def _run(table: int) -> int:
+    """Run the lines in order, up to a check that fails. `NativeTable` explains their operands."""
+    outcome, num_envs, count = GOES_ON, _at(table, np.int64)[0], _at(table, np.int64)[1]
+    for number in range(count):
+        line = _at(table + 8 * (2 + _WIDTH * number), np.int64)
         operation, where, size = line[0], _at(line[1], np.uint8), line[2]
         a, b, c, d = line[3], line[4], line[5], line[6]
         for env in range(num_envs):
