@@ -1,14 +1,13 @@
 """PettingZoo envs behind the single-env interface, so that any vector env can host them.
 
 Both kinds of env come to look alike. A step takes the action of the agent on turn, or
-`[(agent, action), ...]`, and observes a list of events: what each agent learns now about its last
+`{agent: action}`, and observes a list of events: what each agent learns now about its last
 action. Agents go by their position in `possible_agents`; those whose event is not final act next.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
-import numpy as np
 from gymnasium import spaces
 
 from rlkit.env.numeric import reader_for
@@ -113,7 +112,8 @@ class AgentEnv:
             self.env.step(actions)
             events = self._turns(cut)
         else:
-            named = {self._agents[number]: action for number, action in actions}
+            # The replay of an older checkpoint has pairs in place of a dict.
+            named = {self._agents[number]: action for number, action in dict(actions).items()}
             acted = list(named)
             result = self.env.step(named)
             if len(result) != 5:
@@ -133,7 +133,8 @@ class AgentEnv:
         while not events or env.agents:
             agent = env.agent_selection
             obs, reward, terminated, truncated, info = env.last()
-            events.append(self._event(agent, obs, reward, terminated, truncated or cut, info))
+            seen = obs, reward, terminated, truncated or cut, info
+            events.append(self._event(agent, *seen, self._state()))
             if not (terminated or truncated):
                 if cut:
                     events += [self._off_turn(other) for other in env.agents if other != agent]
@@ -149,7 +150,8 @@ class AgentEnv:
     def _off_turn(self, agent: Hashable) -> Event:
         env = self.env
         reward, terminated = env._cumulative_rewards[agent], env.terminations[agent]
-        return self._event(agent, env.observe(agent), reward, terminated, True, env.infos[agent])
+        seen = env.observe(agent), reward, terminated, True, env.infos[agent]
+        return self._event(agent, *seen, self._state())
 
     def _round(
         self, acted: Sequence[Hashable], result: Sequence[Mapping[Hashable, Any]], cut: bool
@@ -169,8 +171,10 @@ class AgentEnv:
                         "truncated. Set one of them in its last step."
                     )
                 terminated = True  # It is paid while away: part of its return, but of no step.
-            seen = observations.get(agent), reward, terminated, truncated or cut, infos.get(agent)
-            events.append(self._event(agent, *seen, state))
+            obs, info = observations.get(agent), infos.get(agent)
+            events.append(
+                self._event(agent, obs, reward, terminated, truncated or cut, info, state)
+            )
         return events
 
     def _event(
@@ -181,7 +185,7 @@ class AgentEnv:
         terminated: object,
         truncated: object,
         info: object,
-        state: object = None,
+        state: object,
     ) -> Event:
         if agent not in self._numbers:
             raise ValueError(f"{agent!r} is not among the possible_agents of {self.env}. Add it.")
@@ -189,7 +193,6 @@ class AgentEnv:
             earned = float(reward)
         except (TypeError, ValueError):
             raise TypeError(f"{agent!r} got the reward {reward!r}. Give one number.") from None
-        state = self._state() if state is None else state
         number = self._numbers[agent]
         obs, info = self._readers[number](obs), detach(info) if info else None
         return number, obs, earned, bool(terminated), bool(truncated), info, state

@@ -27,7 +27,7 @@ def make_policies(
     cls: type[BasePolicy],
     values: Mapping[str, Any],
     given: Mapping[str, Any],
-    spaces: Any,
+    spaces: tuple[Any, Any],
     seed: int,
     is_schedule: Callable[[type[BasePolicy], str, Any], bool],
 ) -> tuple[MultiAgentPolicy, dict[str, Any]]:
@@ -39,8 +39,6 @@ def make_policies(
     for name in ("preprocess_fn", "soft_horizon", "whole_episodes"):
         if given.get(name):
             raise ValueError(f"{name} is for envs with one agent. Leave it out, or wrap the env.")
-    if not isinstance(spaces, tuple):
-        spaces = spaces.single_observation_space, spaces.single_action_space
     observations, actions = spaces
     policies = MultiAgentPolicy(
         {},

@@ -181,7 +181,7 @@ class Rollout:
         """Act in these games, and return those that have ended."""
         envs, actions = [game.episode.env_id for game in games], self._decide(games)
         takes_turns = self.policies.action_space.takes_turns
-        moves = [actions[env][0][1] if takes_turns else actions[env] for env in envs]
+        moves = [next(iter(actions[env].values())) if takes_turns else actions[env] for env in envs]
         _, results = self.envs._step(moves, envs)
         stepped, events = [], []
         for game, result in zip(games, results, strict=True):
@@ -192,7 +192,9 @@ class Rollout:
             episode.length += 1
             self._moves += len(game.acting)
             if self.hooks.follows_episodes:
-                episode.act = {self.agents[agent]: act for agent, act in actions[episode.env_id]}
+                episode.act = {
+                    self.agents[agent]: act for agent, act in actions[episode.env_id].items()
+                }
             stepped.append(game)
             events.append(result[0])
         self._log.steps += len(stepped)
@@ -205,11 +207,11 @@ class Rollout:
             self._finish(game)
         return ended
 
-    def _decide(self, games: list[Game]) -> dict[int, list[tuple[int, Any]]]:
+    def _decide(self, games: list[Game]) -> dict[int, dict[int, object]]:
         groups: dict[tuple[str, bool], list[Stream]] = {}
-        actions: dict[int, list[tuple[int, Any]]] = {}
+        actions: dict[int, dict[int, object]] = {}
         for game in games:
-            actions[game.episode.env_id] = []
+            actions[game.episode.env_id] = {}
             for stream in game.acting:
                 key = stream.policy_id, stream.agent in self._random_agents
                 groups.setdefault(key, []).append(stream)
@@ -218,7 +220,7 @@ class Rollout:
             random = self.action_rng if at_random or policy_id in self.random else None
             chosen = batcher.act(policy, streams, self.exploration_noise, random)
             for stream, action in zip(streams, chosen, strict=True):
-                actions[stream.env].append((stream.agent, action))
+                actions[stream.env][stream.agent] = action
         return actions
 
     def _batcher(self, stream: Stream) -> Batcher:

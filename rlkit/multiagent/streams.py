@@ -20,6 +20,7 @@ from rlkit.spaces import (
     Fault,
     ObservationCodec,
     join_rows,
+    leaves,
     put_rows,
     stack,
     take,
@@ -81,6 +82,7 @@ class Batcher:
         state_space = getattr(policy, "state_space", None) if with_state else None
         self.states = None if state_space is None else ObservationCodec(state_space)
         self.keeps_previous = policy.reads_previous or with_previous
+        self._latest: tuple[Sequence[Stream], dict[str, Columns]] = (), {}
 
     def act(
         self,
@@ -90,14 +92,17 @@ class Batcher:
         random: np.random.Generator | None,
     ) -> list[Any]:
         """The env actions of these streams, from one forward pass or drawn at `random`."""
-        obs = stack([stream.obs for stream in streams], self.observation_space)
-        mask, previous = _masks(streams), _previous(streams) if self.keeps_previous else None
+        advanced, seen = self._latest
+        if streams == advanced:  # as in most steps, so their columns are at hand
+            obs, info, mask = seen["obs_next"], seen["info"], seen.get("mask_next")
+        else:
+            obs = stack([stream.obs for stream in streams], self.observation_space)
+            info, mask = _stacked([stream.info for stream in streams]), _masks(streams)
+        previous = _previous(streams) if self.keeps_previous else None
         if random is None:
-            info = _stacked([stream.info for stream in streams])
-            info["env_id"] = np.array([stream.env for stream in streams])
             act, env_act, state, columns = policy.decide(
                 obs,
-                info,
+                {**info, "env_id": np.array([stream.env for stream in streams])},
                 mask,
                 _joined_state(streams),
                 previous if policy.reads_previous else None,
@@ -166,7 +171,7 @@ class Batcher:
         self, streams: Sequence[Stream], events: Sequence[Event], seen: dict[str, Columns]
     ) -> None:
         """Move the streams on to these events, of which `read` has made `seen`."""
-        mask = seen.get("mask_next")
+        mask, self._latest = seen.get("mask_next"), (streams, seen)
         for row, (stream, event) in enumerate(zip(streams, events, strict=True)):
             if stream.move is not None:
                 if self.keeps_previous:
@@ -190,13 +195,18 @@ def transitions(
             positions.append(position)
             own.append(row)
     for batch, positions, own in batches.values():
-        moved, rows = [streams[row] for row in own], take(batch, np.array(positions))
-        rows.update(seen if len(own) == len(streams) else take(seen, np.array(own)))
+        moved = [streams[row] for row in own]
+        rows = _some(batch, positions) | _some(seen, own)
         rows["info"] = {**rows["info"], "env_id": np.array([stream.env for stream in moved])}
         if ("mask" in rows) != ("mask_next" in rows):
             anything = np.ones_like(rows.get("mask", rows.get("mask_next")))
             rows = {"mask": anything, "mask_next": anything, **rows}
         yield moved, rows
+
+
+def _some(columns: dict[str, Columns], rows: list[int]) -> dict[str, Columns]:
+    first = next(leaves(columns))
+    return columns if rows == [*range(len(first))] else take(columns, np.array(rows))
 
 
 def _stacked(infos: Sequence[dict[str, Any] | None]) -> dict[str, Columns]:
