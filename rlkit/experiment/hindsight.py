@@ -64,7 +64,7 @@ class _Hindsight:
         horizon = check_optional_count("hindsight_horizon", config.hindsight_horizon)
         limits = [limit for limit in (config.horizon, _ask(envs, _time_limit)) if limit]
         self.horizon = horizon or min(limits, default=HORIZON)
-        self.reward: Callable[..., Any] = config.compute_reward_fn or EnvReward(
+        self.reward: Any = config.compute_reward_fn or EnvReward(
             _ask(envs, _reward_method), reward_clipper(config.clip_rewards)
         )
 

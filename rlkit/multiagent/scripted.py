@@ -8,6 +8,7 @@ import torch
 from gymnasium import Space
 
 from rlkit.data import Batch
+from rlkit.env.rows import detach
 from rlkit.policy import BasePolicy
 from rlkit.policy.acting.step import as_columns
 from rlkit.spaces import ActionCodec, stack, unstack
@@ -39,4 +40,5 @@ class ScriptedPolicy(BasePolicy):
 
     def forward(self, batch: Batch, state: object = None) -> Batch:
         rows = unstack(as_columns(batch.obs), self.observation_space)
-        return Batch(act=stack([self.function(obs) for obs in rows], self.action_space))
+        # Copied at once, as the function may fill one array again and again.
+        return Batch(act=stack([detach(self.function(obs)) for obs in rows], self.action_space))

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from rlkit.checks import check_count, check_number, check_optional_count
 from rlkit.data import Mixture, ReplayBuffer
+from rlkit.data.collect.options import RewardClip
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.multiagent.members import Member
 from rlkit.offline import replaying
@@ -36,7 +37,7 @@ class AgentDatasets(DatasetSource):
         offline_steps: int = 0,
         share: float | None = None,
         iteration_steps: int | None = None,
-        clip_rewards: object = None,
+        clip_rewards: RewardClip = None,
     ) -> None:
         self.offline_steps = check_count("offline_steps", offline_steps, 0)
         self.share = SHARE if share is None else check_number("dataset_share", share, 0, 1)

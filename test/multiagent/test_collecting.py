@@ -166,6 +166,18 @@ def test_the_trajectory_hook_sees_the_other_agents_and_may_edit():
     assert list(collector.buffer) == ["one"]
 
 
+def test_a_script_may_return_the_same_array_each_time():
+    reused, seen = np.zeros((), np.int64), []
+
+    def script(obs):
+        reused[()] = obs[0] >= 10
+        return reused
+
+    hooks = SimpleNamespace(on_episode_step=lambda episode: seen.append(episode.act))
+    collector_for(Party, {"all": script}, hooks=hooks).collect(1)
+    assert seen == [{"host": 0, "early": 1}]
+
+
 def test_episode_hooks_see_dicts_by_agent():
     seen = []
     hooks = SimpleNamespace(

@@ -136,6 +136,13 @@ def test_each_keyword_of_a_set_is_an_attribute_of_the_same_name():
         rlkit.evaluate(saved, env=Turns, eval_policy_mapping=keywords["policy_mapping"])
 
 
+def test_a_set_does_not_act_and_says_who_does():
+    policy = small_run(Turns).policy
+    assert not isinstance(policy, rlkit.policy.BasePolicy)
+    with pytest.raises(AttributeError, match=r"policy\[id\]\.act"):
+        policy.act(number(0))
+
+
 def test_every_member_follows_mode_and_dtype():
     policy = small_run(Turns, policies=["a", "b"], max_policies_in_memory=1).policy
     policy.eval()
@@ -412,6 +419,7 @@ def test_a_live_env_trains_and_ppo_and_dqn_both_learn_their_own_task():
         (Turns, {"policy_mapping": {"a": "ppo", "b": "random"}}, "'random' is only an id"),
         (Turns, {"policies": ["ppo", "dqn"]}, "'dqn' is only an id"),
         (Turns, {"eval_policy_mapping": SelfPlay()}, "never get snapshots"),
+        (Turns, {"whole_episodes": True}, "for envs with one agent"),
         (Turns, {"count_steps_by": "player"}, "count_steps_by"),
         (MIXED, {"policies": ["one"]}, "cannot play 'agent_1'"),
     ],
