@@ -83,6 +83,7 @@ for _tag in ("str", "timestamp"):
 def _read_yaml(text: str) -> object:
     reader = YAML(typ="safe", pure=True)
     reader.Constructor = _Constructor
+    reader.composer.warn_double_anchors = False  # it would print the lines, secrets and all
     return reader.load(text)
 
 

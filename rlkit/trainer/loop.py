@@ -10,7 +10,8 @@ from time import perf_counter
 from typing import Any, ClassVar, Self, overload
 
 from rlkit.checks import check_flag, check_optional_count, check_optional_flag, check_path
-from rlkit.data import Collector, CollectStats
+from rlkit.data import CollectStats
+from rlkit.data.collect.protocol import Collecting
 from rlkit.distributed import WorkerCollector
 from rlkit.errors import InexactResumeWarning
 from rlkit.multiagent import MultiAgentPolicy
@@ -86,7 +87,7 @@ class Trainer:
     def __init__(
         self,
         policy: Trainable,
-        collector: Collector | Source | None,
+        collector: Collecting | Source,
         *,
         schedules: Mapping[str, object] | None = None,
         schedule_steps: int | None = None,

@@ -1,15 +1,17 @@
 """Protects an actor that starts from good weights while its critics catch up."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 
-from rlkit.trainer.logging.iteration import Iteration
+from rlkit.data.collect.protocol import Collecting
+from rlkit.policy import BasePolicy
+from rlkit.trainer.logging.iteration import Iteration, Random
 from rlkit.trainer.logging.record import Totals
 from rlkit.trainer.scheduler import Scheduler
 
 _CYCLE, _RANDOM = 100, 30
+"""Of so many steps in each env, so many are random."""
 _TARGET_RATE = 0.03
 
 
@@ -22,7 +24,7 @@ class WarmupIteration(Iteration):
 
     def __init__(
         self,
-        policy: Any,
+        policy: BasePolicy,
         totals: Totals,
         scheduler: Scheduler,
         on_update: Sequence[Callable[[Mapping[str, float]], None]],
@@ -36,7 +38,7 @@ class WarmupIteration(Iteration):
         self._before = [weight.clone() for weight in self._weights]
         self._values_actions = hasattr(policy, "critics") and not policy.on_policy
 
-    def collect(self, collector: Any, n_step: int, random: Any = False) -> int:
+    def collect(self, collector: Collecting, n_step: int, random: Random = False) -> int:
         # A Q-network that has seen only good play does not know what a bad action costs, and
         # leads the actor straight to one. Short random stretches show it, and the way back.
         if self._values_actions and self.steps < 2 * self._warmup_steps:
@@ -50,3 +52,7 @@ class WarmupIteration(Iteration):
             torch._foreach_copy_(self._weights, self._before)
         if progress <= 0 and hasattr(self.policy, "target_critics"):
             self.policy.target_critics.follow(_TARGET_RATE)  # a still actor allows a faster one
+        elif progress < 1 and hasattr(self.policy, "target_actor"):
+            # Lagging targets would value the old actor, and hide the cost of the new one's drift.
+            self.policy.target_critics.follow(_TARGET_RATE)
+            self.policy.target_actor.follow(_TARGET_RATE)

@@ -12,6 +12,7 @@ from rlkit.data import Collector, CollectStats
 from rlkit.data.collect.function_state import FunctionState, with_own_data
 from rlkit.data.collect.info_metrics import check_names
 from rlkit.data.collect.inputs import reads_rewards, transforms_of
+from rlkit.data.collect.protocol import Collecting
 from rlkit.env import BaseVectorEnv, make_envs
 from rlkit.env.adapting import as_columnar, as_vector_env
 from rlkit.env.agents import has_agents
@@ -109,7 +110,7 @@ class Evaluation:
     def is_periodic(self) -> bool:
         return self.every is not None or self.every_iterations is not None
 
-    def join(self, policy: Trainable, collector: Collector | None, against_random: bool) -> None:
+    def join(self, policy: Trainable, collector: Collecting | None, against_random: bool) -> None:
         """Become part of a run: take what must be the same here from its collector; try an env."""
         self.against_random = against_random or self.against_random
         if collector is not None:

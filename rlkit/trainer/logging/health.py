@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import nn
 
 from rlkit.data import Collector
+from rlkit.data.collect.protocol import Collecting
 from rlkit.env.adapting import as_columnar
 from rlkit.errors import NotLearningWarning
 from rlkit.policy.protocol import Trainable
@@ -36,10 +37,11 @@ class Health:
     """Watches a run's records. No rule depends on the units of rewards, or changes the run."""
 
     def __init__(
-        self, policy: Trainable, collector: Collector, totals: Totals, recipe: dict[str, Any]
+        self, policy: Trainable, collector: Collecting, totals: Totals, recipe: dict[str, Any]
     ) -> None:
         self._policy, self._collector, self._totals = policy, collector, totals
-        self._horizon, self._has_source = recipe.get("horizon"), bool(recipe.get("init_from"))
+        self._horizon = getattr(collector, "horizon", recipe.get("horizon"))
+        self._has_source = bool(recipe.get("init_from"))
         self._checks = [self._no_end, self._no_reward, self._diverged, self._still, self._collapsed]
         self._budget, self._iteration = _LONGEST_RUN, 0
         self._forget()

@@ -11,6 +11,7 @@ import numpy as np
 
 from rlkit.data import CollectStats, Mixture
 from rlkit.data.collect.info_metrics import joined_metrics
+from rlkit.data.collect.protocol import Collecting
 from rlkit.errors import NonFiniteError
 from rlkit.policy.families import population
 from rlkit.policy.protocol import Trainable
@@ -18,6 +19,9 @@ from rlkit.run_files import SUCCESS_RATE
 from rlkit.trainer.logging.plain_data import with_safe_names
 from rlkit.trainer.logging.record import Result, Totals, mean, scalar_returns
 from rlkit.trainer.scheduler import Scheduler
+
+Random = bool | frozenset[str]
+"""Whether to act at random or, with many agents, the ids of the policies that do."""
 
 
 class Iteration:
@@ -60,7 +64,7 @@ class Iteration:
     def offline_steps(self) -> int:
         return self._totals.offline_steps
 
-    def collect(self, collector: Any, n_step: int, random: bool | frozenset[str] = False) -> int:
+    def collect(self, collector: Collecting, n_step: int, random: Random = False) -> int:
         """Bring the schedules up to date and collect. Returns the number of steps taken."""
         totals = self._totals
         if self._scheduler.values:
@@ -74,7 +78,7 @@ class Iteration:
             self.samples.append(stats)
         return steps
 
-    def play(self, collector: Any, members: np.ndarray) -> np.ndarray:
+    def play(self, collector: Collecting, members: np.ndarray) -> np.ndarray:
         """Bring the schedules up to date, and get the return of each member of a population."""
         totals = self._totals
         self._scheduler.apply(totals.steps)
