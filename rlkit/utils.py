@@ -12,7 +12,8 @@ __all__ = ["RunningMeanStd"]
 class RunningMeanStd:
     """The mean and variance of all rows so far, in float64 (Chan, Golub and LeVeque 1979).
 
-    `mean` and `std` hold until the first update, and carry no weight after it.
+    `mean` and `std` hold until the first update, and carry no weight after it. `norm` clips its
+    result at `clip_max`, and adds `epsilon` to the variance.
     """
 
     mean: Any
@@ -35,7 +36,7 @@ class RunningMeanStd:
         self.eps = epsilon
 
     def update(self, data_array: Any) -> None:
-        """Take in rows, `[n, ...]`."""
+        """Take in rows, `[n, ...]`. Raises `NonFiniteError` for NaN or infinity."""
         data = np.asarray(data_array, np.float64)
         if data.ndim == 0:
             raise ValueError(f"update takes a batch of rows, got {data}. Pass [{data}].")

@@ -32,10 +32,13 @@ _FOLDER = Path(__file__).with_name("presets")
 
 
 @functools.cache
+def _built_in() -> dict[str, dict[str, Any]]:
+    return {path.stem: tomllib.loads(path.read_text("utf-8")) for path in _FOLDER.glob("*.toml")}
+
+
 def variants() -> dict[str, dict[str, Any]]:
     """The files of the variants, by name."""
-    files = {path.stem: tomllib.loads(path.read_text("utf-8")) for path in _FOLDER.glob("*.toml")}
-    return {name: file for name, file in files.items() if "algorithm" in file}
+    return {name: file for name, file in _built_in().items() if "algorithm" in file}
 
 
 def registered_name(name: object) -> Any:
@@ -54,11 +57,10 @@ def _nearest(cls: type[BasePolicy], called: object) -> tuple[type, dict[str, Any
     called = registered_name(called)
     if called in variants() and called not in algorithms():
         return cls, copy.deepcopy(variants()[called])
-    registered = algorithms()
+    names = {each: name for name, each in algorithms().items() if name in _built_in()}
     for base in cls.__mro__:
-        for name in (name for name, other in registered.items() if other is base):
-            if (path := _FOLDER / f"{name}.toml").is_file():
-                return base, tomllib.loads(path.read_text(encoding="utf-8"))
+        if base in names:
+            return base, copy.deepcopy(_built_in()[names[base]])
     return cls, {}
 
 

@@ -95,7 +95,7 @@ def read(recipe: Recipe, given: Mapping[str, Any], needed: Iterable[str]) -> dic
 
 
 def refilled(recipe: Recipe, given: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Any]:
-    """`given`, where env keywords that bring a secret back are joined by those that were saved."""
+    """`given`, with the saved env keywords added to any that the user gives to supply a secret."""
     joined = dict(given)
     for name in set(_ENV_KEYWORDS).intersection(slots(recipe), given, needed):
         if isinstance(saved := recipe.get(name), dict):
@@ -133,7 +133,7 @@ def _in_words(keywords: dict[str, Any]) -> str:
     words = []
     for key, value in hide(plain(keywords)).items():
         text = json.dumps(value)
-        is_shown = value == HIDDEN or (_is_inert(value, _MOST_NESTING) and len(text) <= 40)
+        is_shown = value == HIDDEN or (_is_harmless(value, _MOST_NESTING) and len(text) <= 40)
         words.append(f"{key}={text if is_shown else f'<{zlib.crc32(text.encode()):08x}>'}")
     return ", ".join(words)
 
@@ -145,14 +145,16 @@ def _with_gaps(keywords: dict[str, Any], secrets: set[str], depth: int) -> dict[
         if depth and _is_table(value) and not holds_secret("any text", key):
             kept[key] = _with_gaps(value, secrets, depth - 1)
         elif not holds_secret(value, key, [s for s in secrets if len(s) >= SHORTEST_DISTINCTIVE]):
-            kept[key] = value if _is_inert(value, depth) else HIDDEN
+            kept[key] = value if _is_harmless(value, depth) else HIDDEN
         else:  # what is left of a URL tells people which it was
             kept[key] = hide({key: value}, secrets)[key] if isinstance(value, str) else HIDDEN
     return kept
 
 
 def _is_table(value: object) -> bool:
-    return type(value) is dict and _is_inert(list(value), 1) and not any(map(holds_secret, value))
+    return (
+        type(value) is dict and _is_harmless(list(value), 1) and not any(map(holds_secret, value))
+    )
 
 
 def _fill_gaps(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -169,7 +171,7 @@ def _left_open(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     for key, value in saved.items():
         if _is_table(value) and isinstance(inner := given.get(key, {}), dict):
             gaps |= {key: deeper} if (deeper := _left_open(value, inner)) else {}
-        elif key not in given and not _is_inert([key, value], _MOST_NESTING):
+        elif key not in given and not _is_harmless([key, value], _MOST_NESTING):
             gaps[key] = "..."
     return gaps
 
@@ -205,7 +207,7 @@ def _is_storable(name: str, value: Any) -> bool:
             type(x) is str for each in sources for x in (each if type(each) is list else [each])
         )
     if name in wrapping.KEYWORDS:
-        is_listed = type(value) in (list, tuple) and _is_inert(value, _MOST_NESTING)
+        is_listed = type(value) in (list, tuple) and _is_harmless(value, _MOST_NESTING)
         has_names = is_listed and all(
             type(x) is dict and type(x.get("wrapper")) is str for x in value
         )
@@ -214,15 +216,17 @@ def _is_storable(name: str, value: Any) -> bool:
         return type(value) in (str, list, tuple) and all(type(each) is str for each in value)
     if name in env_ids.KEYWORDS or name in ("preset", "score"):
         return isinstance(value, str)
-    return OPTIONS[name].parse is not None and _is_inert(value, _MOST_NESTING)
+    return OPTIONS[name].parse is not None and _is_harmless(value, _MOST_NESTING)
 
 
-def _is_inert(value: object, depth: int) -> bool:
+def _is_harmless(value: object, depth: int) -> bool:
     """Numbers and plain words. Other text may be a path or an import name that an env acts on."""
     if type(value) is dict:
-        return depth > 0 and all(_is_inert(item, depth - 1) for item in (*value, *value.values()))
+        return depth > 0 and all(
+            _is_harmless(item, depth - 1) for item in (*value, *value.values())
+        )
     if type(value) is list or type(value) is tuple:
-        return depth > 0 and all(_is_inert(item, depth - 1) for item in value)
+        return depth > 0 and all(_is_harmless(item, depth - 1) for item in value)
     if isinstance(value, str):
         return _WORD.fullmatch(value) is not None
     if isinstance(value, np.ndarray | np.generic):

@@ -75,11 +75,11 @@ def _check_spaces(source: BasePolicy, policy: BasePolicy) -> None:
     if old is not None and source.has_actor and _layout(old) != _layout(new):
         raise ValueError(f"init_from observes {old}, but this run observes {new}. {remedy}")
     old, new = source.action_space, policy.action_space
-    if not _mean_the_same(old, new):
+    if not _are_same_actions(old, new):
         raise ValueError(f"init_from acts in {old}, but this run acts in {new}. {remedy}")
 
 
-def _mean_the_same(old: spaces.Space, new: spaces.Space) -> bool:
+def _are_same_actions(old: spaces.Space, new: spaces.Space) -> bool:
     """envpool and Gymnasium give the same task different dtypes."""
     if isinstance(old, spaces.Box) and isinstance(new, spaces.Box):
         return old.shape == new.shape and np.allclose([old.low, old.high], [new.low, new.high])
@@ -94,7 +94,7 @@ def _layout(space: spaces.Space) -> list[Any]:
 
 
 def _shapes(module: nn.Module) -> dict[str, Any]:
-    """With the settings that a state dict names in its keys."""
+    """By the keys of the state dict, which name the module's settings too."""
     return {name: getattr(each, "shape", None) for name, each in module.state_dict().items()}
 
 
@@ -110,7 +110,7 @@ def _copy(old: nn.Module, new: nn.Module, what: str) -> None:
 
 
 def _copy_critics(source: BasePolicy, policy: BasePolicy) -> None:
-    """And all else beside the actor. A part that the user has reshaped starts afresh."""
+    """Copy every network but the actor. One that the user has reshaped starts afresh."""
     theirs = dict(source.named_children())
     for name, part in policy.named_children():
         is_derived = name == "actor" or isinstance(part, Derived)

@@ -91,6 +91,10 @@ def report(
         score: What to compare: "return" or a metric such as "success_rate"; by default the runs'
             own `score`. It comes from the final evaluation, on envs where every run has one, and
             else from training. "evaluation" and "training" insist on one of the two.
+
+    Raises:
+        FileNotFoundError: If a folder holds no run.
+        ValueError: If no run can be read, or some lack the score.
     """
     named = folders.items() if isinstance(folders, Mapping) else [(None, folders)]
     found, notes = _read((name, path) for name, each in named for path in _paths(each))

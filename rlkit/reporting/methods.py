@@ -30,9 +30,9 @@ class Method:
     name: str
     runs: list[Run]
     score: str = "training"
-    """The kind of return by which the methods on this env are compared."""
+    """Whose episodes the methods on this env are compared by: "training" or "evaluation"."""
     metric: str = RETURN
-    """What takes the place of the return in that."""
+    """What is compared in those episodes."""
 
     @property
     def scores(self) -> list[Any]:
@@ -53,12 +53,12 @@ class Method:
 
 
 def group(runs: Iterable[Run]) -> list[Method]:
-    namesakes: dict[tuple[str, str], dict[str, list[Run]]] = {}
+    by_name: dict[tuple[str, str], dict[str, list[Run]]] = {}
     for run in runs:
-        kinds = namesakes.setdefault((run.env, run.method or run.algorithm), {})
+        kinds = by_name.setdefault((run.env, run.method or run.algorithm), {})
         kinds.setdefault(json.dumps(run.settings, sort_keys=True), []).append(run)
     methods = []
-    for (env, name), kinds in namesakes.items():
+    for (env, name), kinds in by_name.items():
         keys = differing([each[0] for each in kinds.values()])
         for members in kinds.values():
             words = [f"{key}={as_text(members[0].settings.get(key))}" for key in keys]

@@ -39,7 +39,7 @@ _INCIDENTAL = {*INCIDENTAL, "seed", "version", "versions", "evaluation"}
 @dataclass
 class Run:
     path: Path
-    """As `shown` gives it."""
+    """With any secrets hidden, so it is for display only."""
     algorithm: str
     env: str
     seed: Any
@@ -59,7 +59,7 @@ class Run:
     metrics: dict[str, dict[str, float]] = field(
         default_factory=lambda: {"evaluation": {}, "training": {}}
     )
-    """The final ones, as for the two returns."""
+    """The final means, under "evaluation" and "training"."""
 
     @property
     def own_score(self) -> str:
@@ -164,7 +164,7 @@ def _describe(folder: Path, config: dict[str, Any]) -> Run:
 
 
 def _without_seeds(tree: dict[str, Any]) -> dict[str, Any]:
-    """Each member of a set of policies has its own."""
+    """The settings less the seeds, which each member of a set of policies has too."""
     return {
         key: _without_seeds(value) if isinstance(value, dict) else value
         for key, value in tree.items()

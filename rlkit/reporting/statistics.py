@@ -19,7 +19,10 @@ class Estimate(NamedTuple):
 
 
 def interquartile_mean(scores: Sequence[float]) -> Estimate:
-    """The mean without the lowest and the highest `len(scores) // 4` scores."""
+    """The mean without the lowest and the highest `len(scores) // 4` scores.
+
+    Raises `ValueError` unless there is one finite score for each run.
+    """
     values = _checked(scores)
     resampled = _middle_mean(values[_resamples(len(values), RESAMPLES, _generator())])
     return _estimate(_middle_mean(values), resampled, len(values))

@@ -42,7 +42,7 @@ def scores(methods: Sequence[Method]) -> Rows:
 
 
 def _success_rate(method: Method) -> float | None:
-    """A run that never speaks of success, beside one that does, has had none."""
+    """If any run reports success, one that never does counts as 0."""
     rates = [run.score(method.score, SUCCESS_RATE) for run in method.runs]
     return None if set(rates) == {None} else fmean(rate or 0.0 for rate in rates)
 

@@ -19,7 +19,7 @@ from rlkit.trainer.scheduler import Scheduler
 from rlkit.trainer.sources.base import Source
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Checkpointer:
     """A checkpoint holds the policy, the buffer, and the attributes of `root`, the trainer."""
 

@@ -78,7 +78,7 @@ class Trainer:
 
     # Settings and handles belong to this process. The policy is saved beside the trainer.
     _unsaved: ClassVar[tuple[str, ...]] = (
-        *("policy", "evaluation", "callbacks", "loggers", "progress", "recipe", "config"),
+        *("policy", "callbacks", "loggers", "progress", "recipe", "config"),
         *("score", "warmup_steps", "stop_reason", "_folder", "_hooks", "_checkpointer"),
         *("_evaluations", "_health", "_added", "_restored_at"),
         *("_is_sampling", "_is_running", "_is_logging", "_is_closed"),
@@ -110,7 +110,7 @@ class Trainer:
             raise TypeError(f"Trainer needs an instance of a BasePolicy subclass, not {policy!r}.")
         if not isinstance(evaluation, Evaluation | None):
             raise TypeError(f"evaluation must be an Evaluation(env, ...), not {evaluation!r}.")
-        self.policy, self.evaluation, self.recipe = policy, evaluation, recipe
+        self.policy, self.recipe = policy, recipe
         choose_source = agent_source if isinstance(policy, MultiAgentPolicy) else source_for
         self.source = choose_source(self.policy, collector, iteration_steps)
         if (inputs := getattr(self.collector, "inputs", None)) is not None:
@@ -141,11 +141,8 @@ class Trainer:
         self._restored_at = totals.snapshot()
         self._added: dict[str, list[float]] = {}
         self._hooks = hooks = Hooks(self.callbacks, self)
-        self._check_score()
-        folder = (
-            None if run_dir is None else RunFolder(check_path("run_dir", run_dir), keep, totals)
-        )
-        self._folder = folder
+        path = None if run_dir is None else check_path("run_dir", run_dir)
+        self._folder = folder = None if path is None else RunFolder(path, keep, totals)
         self._health = Health(policy, self.collector, totals, recipe or {})
         parts = self, policy, self.source, self.scheduler, totals, hooks
         states = CallbackStates(self.callbacks)
@@ -155,6 +152,7 @@ class Trainer:
         self._evaluations = EvaluationSchedule(
             evaluation, policy, totals, self.score, hooks, folder, save, copies
         )
+        self._check_score()
 
         # Before restoring: a collector with no hooks drops what they kept about open episodes.
         own = getattr(self.collector, "hooks", None)
@@ -169,6 +167,10 @@ class Trainer:
     @property
     def collector(self) -> Any:
         return self.source.collector
+
+    @property
+    def evaluation(self) -> Evaluation | None:
+        return self._evaluations.evaluation
 
     @property
     def env_steps(self) -> int:
@@ -286,6 +288,7 @@ class Trainer:
 
         `video` names an .mp4 or .gif file in which to show the policy as well. With `log`, this is
         the run's final evaluation, which goes to its folder and loggers and so into reports.
+        Raises `ValueError` if the run has no env to evaluate on.
         """
         if self.evaluation is None:
             raise ValueError(
@@ -454,13 +457,14 @@ class Trainer:
         return self.limits.spent(self.totals)
 
     def _check_score(self) -> None:
-        """Unless hooks or many agents name metrics, it is known at once which there can be."""
-        players = [each for each in (self.collector, self.evaluation) if each is not None]
-        hooks = [getattr(each, "hooks", None) for each in players]
+        """Refuse a score that no episode can have, where no hook or agent may add its own."""
+        collecting = [each for each in (self.collector, self.evaluation) if each is not None]
+        hooks = [getattr(each, "hooks", None) for each in collecting]
         hooks += [method for name in COLLECTOR_HOOKS for method in self._hooks.methods[name]]
         is_of_agents = isinstance(self.policy, MultiAgentPolicy) and "/" in self.score.metric
-        if players and not is_of_agents and all(each is None for each in hooks):
-            self.score.check_among(n for x in players for n in getattr(x, "info_metrics", ()) or ())
+        if collecting and not is_of_agents and all(each is None for each in hooks):
+            summed = [getattr(each, "info_metrics", None) or () for each in collecting]
+            self.score.check_among(name for names in summed for name in names)
 
     def _settings(self) -> dict[str, object]:
         optional = {"score": self.score.name, "data": self.source.data}

@@ -3,8 +3,9 @@
 import pytest
 
 from rlkit.cli import main
-from rlkit.experiment.preset import preset
-from rlkit.policy import C51
+from rlkit.experiment import files
+from rlkit.experiment.preset import preset, to_toml
+from rlkit.policy import C51, PPO
 from rlkit.sweeping import running
 from rlkit.sweeping.experiment import Experiment
 
@@ -56,13 +57,39 @@ def test_the_command_line_names_a_files_encoding(tmp_path, monkeypatch, capsys, 
     ("name", "text"),
     [
         ("a.yaml", "algorithm: ppo\nenv_kwargs: {api_key: hunter22: 1\n"),
+        ("a.yaml", "env_kwargs: {api_key: hunter22, api_key: b}\n"),
         ("a.yaml", "- api_key: hunter22\n"),
         ("a.toml", START + 'env_kwargs = \'{"api_key": "hunter22"\'\n'),
         ("a.toml", START + "[grid]\nenv_kwargs = { api_key = 'hunter22' }\n"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_an_error_in_a_file_shows_no_secret(trials, name, text):
     with pytest.raises(ValueError, match=name) as caught:
         trials(text, name)
     assert "hunter22" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *[("no", False), ("On", True), ("'no'", "no"), ("!!str no", "no"), ("n", "n")],
+        *[("1e-3", 0.001), (".5e3", 500.0), ("010", 10), ("1_000", 1000)],
+        *[("1:30", "1:30"), ("2024-01-02", "2024-01-02")],
+    ],
+)
+def test_yaml_words_mean_what_they_did_in_version_1(tmp_path, text, value):
+    (tmp_path / "a.yaml").write_text(f"key: {text}")
+    assert repr(files.read(tmp_path / "a.yaml")["key"]) == repr(value)
+
+
+def test_yaml_merge_keys_are_refused(trials):
+    with pytest.raises(ValueError, match="line 2: put shared keys at the top"):
+        trials("a: &a {lr: 1}\nb: {<<: *a}", "a.yaml")
+
+
+def test_a_written_preset_reads_back(tmp_path):
+    values = {"lr": 1e-5, "hidden": (8, 8), "eval_every": None, "score": '"é\x7f'}
+    values |= {"env_kwargs": {"a b": [1, None], "word": "none"}, "eval_env_kwargs": {"g": 1.5}}
+    (tmp_path / "a.toml").write_text(to_toml("ppo", {**values, "eval_wrappers": None}), "utf-8")
+    assert preset(PPO, "CartPole-v1", {"preset": tmp_path / "a.toml"}) == values

@@ -10,6 +10,8 @@ import rlkit
 from rlkit.cli import main
 from rlkit.offline import record
 
+pytestmark = pytest.mark.filterwarnings("ignore:The run stopped within its warm-up")
+
 QUIET = {"seed": 0, "progress": False, "capture": False, "eval_every": None, "preset": "default"}
 SMALL = {
     "ppo": {"num_envs": 2, "rollout_steps": 16, "batch_size": 32, "epochs": 1},
@@ -154,3 +156,23 @@ def test_a_source_that_does_not_fit_is_refused(clone):
         start("dqn", env="CartPole-v1", init_from=start("ppo", env="CartPole-v1"))
     with pytest.raises(ValueError, match="cannot be changed"):
         rlkit.load(start("ppo").save(), init_from=clone)
+
+
+def test_a_run_that_ends_in_its_warm_up_says_so(clone):
+    with pytest.warns(UserWarning, match="within its warm-up of 8,000 steps"):
+        start("ppo", None, init_from=clone, iterations=1)
+
+
+def test_the_sources_wrappers_for_evaluation_come_along_and_its_code_is_asked_for():
+    source = start("ppo", wrappers={"wrapper": "ClipReward", "min_reward": 0}, eval_wrappers=[])
+    assert start("ppo", init_from=source, eval_horizon=5).evaluate(1).returns[0] < 0
+    with pytest.raises(ValueError, match="Give wrappers again"):
+        start("ppo", init_from=start("ppo", wrappers=lambda env: env))
+
+
+def test_a_preset_file_that_names_its_source_keeps_its_own_wrappers_and_epsilon(tmp_path):
+    start("dqn", 0, "CartPole-v1", wrappers="FlattenObservation").save(tmp_path / "a.ckpt")
+    lines = [f"init_from = '{tmp_path / 'a.ckpt'}'", "wrappers = []", "epsilon = 'linear:0.5,0'"]
+    (tmp_path / "a.toml").write_text("\n".join(["[default]", *lines]))
+    trainer = start("dqn", 0, "CartPole-v1", preset=tmp_path / "a.toml")
+    assert (trainer.recipe["wrappers"], trainer.policy.epsilon) == ((), 0.5)

@@ -1,5 +1,6 @@
 import json
 import sys
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -130,3 +131,28 @@ def test_a_preset_file_names_only_gymnasiums_wrappers(tmp_path):
 def test_wrappers_that_cannot_work_are_refused(keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         rlkit.train("ppo", steps=0, **{"env": "CartPole-v1", "wrappers": [STACK], **keywords})
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        lambda n: {"wrappers": {"wrapper": doubled, "factor": n}},
+        lambda n: {"wrappers": partial(doubled, factor=n)},
+        lambda n: {"env_kwargs": {"file": f"data/{n}.csv"}},
+    ],
+)
+def test_reports_keep_runs_apart_whose_code_had_other_keywords(tmp_path, keywords):
+    def make(file=None):
+        return gymnasium.make("CartPole-v1", max_episode_steps=4)
+
+    for n in (2, 3):
+        rlkit.train(
+            "ppo", make, 8, rollout_steps=4, run_dir=tmp_path / str(n), **keywords(n), **SMALL
+        )
+    assert [row["runs"] for row in rlkit.report(tmp_path).table()] == [1, 1]
+
+
+def test_a_wrappers_secret_or_class_is_described_safely():
+    wrappers = [partial(lambda env, api_key, dtype: env, api_key="hunter2222", dtype=np.float32)]
+    trainer = rlkit.train("ppo", "CartPole-v1", 0, wrappers=wrappers, **SMALL)
+    assert b"hunter2222" not in trainer.save() and "hunter2222" not in str(trainer.config)

@@ -1,8 +1,10 @@
+import dataclasses
 from collections import Counter
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 import rlkit
@@ -144,3 +146,42 @@ def test_a_callback_may_save_itself():
 
     rlkit.load(start(32, callbacks=[Saver()]).save(), env=Levels, callbacks=[saver := Saver()])
     assert saver.spaces == [spaces.Discrete(1), spaces.Discrete(2)]
+
+
+def test_slots_class_attributes_generators_and_networks_resume():
+    def learner():
+        @dataclasses.dataclass(slots=True)
+        class Counts(rlkit.Callback):
+            calls: int = 0
+
+        class Learns(Counts):
+            seen = []  # noqa: RUF012
+
+            def __init__(self):
+                super().__init__()
+                self.old, self.new = np.random.RandomState(0), torch.Generator().manual_seed(0)
+                self.net = torch.nn.Linear(1, 1)
+                self.optimizer = torch.optim.Adam(self.net.parameters(), 0.1)
+
+            def on_result(self, trainer, result):
+                self.calls += 1
+                self.optimizer.zero_grad()
+                self.net(self.old.rand() + torch.rand(1, generator=self.new)).square().backward()
+                self.optimizer.step()
+                self.seen.append((self.calls, self.net.weight.item()))
+
+        return Learns()
+
+    trainer = start(32, callbacks=[unbroken := learner()])
+    resumed = rlkit.load(trainer.save(), env=Levels, callbacks=[restored := learner()])
+    trainer.step(), resumed.step()
+    assert restored.seen == unbroken.seen and len(restored.seen) == 3
+
+
+def test_an_object_that_a_hook_makes_is_reported():
+    class Late(rlkit.Callback):
+        def on_result(self, trainer, result):
+            self.visited = {result["iteration"]}
+
+    with pytest.warns(InexactResumeWarning, match=r"Late\.visited"):
+        rlkit.load(start(16, callbacks=[Late()]).save(), env=Levels, callbacks=[Late()])

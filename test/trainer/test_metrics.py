@@ -147,10 +147,22 @@ def test_the_target_goes_by_the_score(tmp_path):
     assert (trainer.stop_reason, trainer.iteration) == ("target_return", 6)
 
 
-def test_a_score_that_no_episode_has_is_an_error(tmp_path):
+def test_a_score_that_no_episode_can_have_is_refused_when_the_run_is_built(tmp_path):
     with pytest.raises(ValueError, match="Did you mean 'success_rate'"):
-        climbing(tmp_path, "succes_rate").step()
-    with pytest.raises(ValueError, match="is_success"):
+        climbing(tmp_path, "succes_rate")
+    with pytest.raises(ValueError, match="name it in info_metrics"):
+        make_trainer(env=Errands, score="-cost", run_dir=tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_score_that_hooks_or_the_env_might_give_is_missed_after_ten_episodes():
+    evaluation = rlkit.Evaluation(Ticks, every_iterations=6)
+    trainer = make_trainer(score="twise", callbacks=Lengths(), evaluation=evaluation)
+    with pytest.warns(UserWarning, match="Did you mean 'twice'"):
+        trainer.run(iterations=5)
+    with pytest.raises(ValueError, match="Did you mean 'twice'"):
+        trainer.step()
+    with pytest.warns(UserWarning, match="is_success"), pytest.raises(ValueError, match="is_succ"):
         make_trainer(score="success_rate").run(iterations=9, target_return=1)
 
 
@@ -197,7 +209,16 @@ def test_the_final_evaluation_is_logged_until_the_run_goes_on(tmp_path):
 def test_the_command_line_reports_its_final_success_rate(tmp_path, capsys):
     flags = ["--steps=16", "--num-envs=2", "--rollout-steps=8", "--no-capture"]
     flags += ["--info-metrics", "cost"]
-    flags += ["--score", "success_rate", "--eval-episodes", "3", "--eval-num-envs", "1"]
+    flags += [
+        "--score",
+        "-cost",
+        "--score",
+        "success_rate",
+        "--eval-episodes",
+        "3",
+        "--eval-num-envs",
+        "1",
+    ]
     assert main(["train", "ppo", f"{__name__}:Errands", *flags, "--run-dir", str(tmp_path)]) == 0
     assert "cost 15.00\n  success_rate 0.33" in capsys.readouterr().out
     (row,) = rlkit.report(tmp_path).table()
@@ -227,3 +248,20 @@ def test_tuning_goes_by_the_score(tmp_path):
 def test_an_env_with_an_empty_info_is_not_searched(monkeypatch):
     monkeypatch.delattr("rlkit.data.collect.rollout.read_success")
     assert np.size(list(collect(Ticks(), 2))) == 0
+
+
+def test_the_final_evaluation_takes_the_place_of_a_periodic_one_of_that_step(tmp_path):
+    trainer = climbing(tmp_path, None)
+    trainer.run(iterations=2)
+    trainer.policy.action = 9
+    trainer.evaluate(log=True)
+    assert rlkit.report(tmp_path).table()[0]["iqm"] == 9
+    assert rlkit.report(tmp_path, score="cost").table()[0]["iqm"] == 9
+
+
+def test_an_earlier_checkpoint_has_no_final_evaluation_and_leaves_its_folder_alone(tmp_path):
+    climbing(tmp_path, "-cost").run(iterations=3)
+    best = climbing(tmp_path, "-cost", resume=tmp_path / "checkpoints/best.ckpt")
+    with pytest.raises(ValueError, match="went on past these weights"):
+        best.evaluate(log=True)
+    assert not (tmp_path / "superseded").exists()

@@ -15,7 +15,7 @@ from rlkit.trainer.folder import RunFolder, Writer
 from rlkit.trainer.logging.record import Totals
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class EvaluationSchedule:
     """At most one evaluation is under way. It is no part of a checkpoint: a resume drops it."""
 

@@ -42,7 +42,8 @@ class Health:
         self._policy, self._collector, self._totals = policy, collector, totals
         self._horizon = getattr(collector, "horizon", recipe.get("horizon"))
         self._has_source = bool(recipe.get("init_from"))
-        self._checks = [self._no_end, self._no_reward, self._diverged, self._still, self._collapsed]
+        self._checks = [self._no_end, self._no_reward, self._diverged]
+        self._checks += [self._not_moved, self._collapsed]
         self._budget, self._iteration = _LONGEST_RUN, 0
         self._forget()
 
@@ -116,10 +117,14 @@ class Health:
         name = next((name for name in _VALUES if name in self._first), "")
         if not (values := self._last(name)) or min(map(abs, values)) < 10 * abs(self._first[name]):
             return None
-        if name == "critic_loss":  # a square, in the units of learning
-            unit = self._typical_reward() or 1.0
-            name, values = "the critic's error", [unit * math.sqrt(abs(each)) for each in values]
-        most = self._largest_value(result)
+        is_loss = name == "critic_loss"
+        if not is_loss and abs(values[-1]) <= _DIVERGED * self._largest_value(result, 0.0):
+            return None  # the usual case, which needs no call into PyTorch
+        scale = getattr(self._policy, "reward_scale", None)
+        unit = float(scale()) if isinstance(scale, nn.Module) else 0.0
+        if is_loss:  # a square, in the units of learning
+            name, values = "the critic's error", [(unit or 1) * math.sqrt(abs(x)) for x in values]
+        most = self._largest_value(result, unit)
         if not 0 < _DIVERGED * most < min(map(abs, values)):
             return None
         return (
@@ -128,7 +133,7 @@ class Health:
             "slowly. On a dataset, use an algorithm that is made for one, such as iql or cql."
         )
 
-    def _still(self, result: Result) -> str | None:
+    def _not_moved(self, result: Result) -> str | None:
         if self._has_moved or not self._is_judged(result) or len(self._recent) < _RECORDS:
             return None
         span, losses = self._totals.return_range, self._recent[-1]
@@ -184,15 +189,11 @@ class Health:
         error = pstdev(first) / math.sqrt(len(first))
         return fmean(result["recent_returns"]) > fmean(first) + error
 
-    def _typical_reward(self) -> float | None:
-        scale = getattr(self._policy, "reward_scale", None)
-        return float(scale()) if isinstance(scale, nn.Module) else None
-
-    def _largest_value(self, result: Result) -> float:
-        """Roughly, from a typical reward and from the returns; 0 if neither is known."""
+    def _largest_value(self, result: Result, unit: float) -> float:
+        """Roughly, from a typical reward `unit` and from the returns; 0 if neither is known."""
         length, gamma = result["length_mean"], getattr(self._policy, "gamma", 1.0)
         horizon = 1 / (1 - gamma) if gamma < 1 else length or math.inf
-        most = 0.0 if (unit := self._typical_reward()) is None else unit * horizon
+        most = unit and unit * horizon
         if length and (span := self._totals.return_range):
             # Values look past a time limit.
             most = max(most, max(map(abs, span)) * max(1, horizon / length))

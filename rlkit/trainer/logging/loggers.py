@@ -18,6 +18,7 @@ class Logger:
         """Before the trainer's first iteration; `config` is what config.json holds."""
 
     def write(self, result: Result) -> None:
+        """After each iteration, with its record."""
         raise NotImplementedError(f"{type(self).__name__} must define write(result).")
 
     def write_evaluation(self, evaluation: EvaluationResult) -> None:

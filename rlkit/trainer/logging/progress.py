@@ -73,7 +73,7 @@ class Progress:
 
 
 def say(line: str) -> None:
-    """Print news. A terminal or pipe that has closed is no reason to lose a run."""
+    """Print to standard error. A terminal or pipe that has closed is no reason to lose a run."""
     with suppress(OSError):
         print(line, file=sys.stderr, flush=True)
 
