@@ -58,9 +58,9 @@ def assemble(
 ) -> Trainer:
     """The trainer, inside `building`. `data` is the run's dataset, if it has been read already."""
     evaluation, for_trainer = make_evaluation(config), config.keywords("trainer")
-    source = collector = None if envs is None else _make_collector(config, envs, policy)
+    source: Any = None if envs is None else _make_collector(config, envs, policy)
     if config.dataset is not None:
-        source = datasets.make_source(config, policy, data, collector, resume)
+        source = datasets.make_source(config, policy, data, source, resume)
     if isinstance(source, Source):
         for_trainer.pop("iteration_steps", None)  # the source has taken it
     trainer = Trainer(

@@ -6,7 +6,7 @@ import torch
 
 from rlkit.data.collect.protocol import Collecting
 from rlkit.policy import BasePolicy
-from rlkit.trainer.logging.iteration import Iteration, Random
+from rlkit.trainer.logging.iteration import Iteration
 from rlkit.trainer.logging.record import Totals
 from rlkit.trainer.scheduler import Scheduler
 
@@ -38,7 +38,7 @@ class WarmupIteration(Iteration):
         self._before = [weight.clone() for weight in self._weights]
         self._values_actions = hasattr(policy, "critics") and not policy.on_policy
 
-    def collect(self, collector: Collecting, n_step: int, random: Random = False) -> int:
+    def collect(self, collector: Collecting, n_step: int, random: bool = False) -> int:
         # A Q-network that has seen only good play does not know what a bad action costs, and
         # leads the actor straight to one. Short random stretches show it, and the way back.
         if self._values_actions and self.steps < 2 * self._warmup_steps:

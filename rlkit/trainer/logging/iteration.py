@@ -20,9 +20,6 @@ from rlkit.trainer.logging.plain_data import with_safe_names
 from rlkit.trainer.logging.record import Result, Totals, mean, scalar_returns
 from rlkit.trainer.scheduler import Scheduler
 
-Random = bool | frozenset[str]
-"""Whether to act at random or, with many agents, the ids of the policies that do."""
-
 
 class Iteration:
     """What a source collects and updates through, so that the run counts and times both.
@@ -64,8 +61,11 @@ class Iteration:
     def offline_steps(self) -> int:
         return self._totals.offline_steps
 
-    def collect(self, collector: Collecting, n_step: int, random: Random = False) -> int:
-        """Bring the schedules up to date and collect. Returns the number of steps taken."""
+    def collect(self, collector: Collecting, n_step: int, random: Any = False) -> int:
+        """Bring the schedules up to date and collect. Returns the number of steps taken.
+
+        `random` says whether to act at random or, with many agents, which policies do.
+        """
         totals = self._totals
         if self._scheduler.values:
             self._scheduler.apply(totals.steps)
