@@ -53,7 +53,7 @@ class BoundStep:
         self._run_in_python, self._lock, self._generator = run_in_python, lock, generator
         self.inputs, self._given = tree_map(_checked, inputs), tree_map(_checked, outputs)
         self.outputs: Arrays = {}
-        self._fields, self._readers = _fields(self.inputs), _readers(self.outputs)
+        self._readers = _readers(self.outputs)
         self._rows: int | None = None
         if pad_to is not None:
             (rows,) = {len(array) for array in leaves(self.inputs)}
@@ -81,10 +81,6 @@ class BoundStep:
                 self._table.raise_error(stopped)
                 self._finish_in_python()
         return self.outputs
-
-    def load(self, inputs: object) -> bool:
-        """Copy a nested dict or Batch into `inputs`. False if it is laid out otherwise."""
-        return _load(inputs, self._fields)
 
     def results(self) -> dict[str, Any]:
         """Copies of `outputs`, with scalars as Python numbers."""
@@ -152,38 +148,12 @@ def _stored(outputs: Arrays, given: Arrays, earlier: Arrays) -> Arrays:
     return stored
 
 
-# For each key of a dict: its array with that array's shape and dtype, or the fields under it.
-_Fields = list[tuple[str, Any, tuple[int, ...] | None, np.dtype | None]]
-
-
-def _fields(tree: Arrays) -> _Fields:
-    return [
-        (key, _fields(x), None, None) if isinstance(x, dict) else (key, x, x.shape, x.dtype)
-        for key, x in tree.items()
-    ]
-
-
-def _load(tree: object, fields: _Fields) -> bool:
-    items = tree if isinstance(tree, dict) else getattr(tree, "__dict__", None)
-    if items is None or len(items) != len(fields):
-        return False
-    for key, target, shape, dtype in fields:
-        value = items.get(key)
-        if type(value) is ndarray and value.shape == shape:
-            if value.dtype is not dtype and value.dtype != dtype:
-                return False
-            target[...] = value
-        elif shape is not None or not _load(value, target):
-            return False
-    return True
-
-
 def _readers(tree: Arrays) -> list[tuple[str, Callable[[], object]]]:
-    def nested(inner: Arrays) -> Callable[[], object]:
-        readers = _readers(inner)
-        return lambda: {key: read() for key, read in readers}
+    return [(key, _reader(value)) for key, value in tree.items()]
 
-    return [
-        (key, nested(x) if isinstance(x, dict) else x.copy if x.ndim else x.item)
-        for key, x in tree.items()
-    ]
+
+def _reader(value: Arrays | ndarray) -> Callable[[], object]:
+    if isinstance(value, dict):
+        readers = _readers(value)
+        return lambda: {key: read() for key, read in readers}
+    return value.copy if value.ndim else value.item

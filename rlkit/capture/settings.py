@@ -13,7 +13,7 @@ from rlkit.capture.trace.places import Field, Place
 TORCH_STATE = threading.RLock()
 """Held while a step borrows the global generator or patches classes, as tracing does."""
 
-_RESULT = property(operator.call)  # as a field of a function, which guards can read natively
+_RESULT = property(operator.call)  # so that a function's result is a field of it
 
 
 def torch_settings() -> list[Place]:

@@ -19,6 +19,7 @@ from rlkit.capture.bound import BoundStep, Noise
 from rlkit.capture.ir.graph import ArithmeticBound
 from rlkit.capture.program import Mismatch, Program
 from rlkit.capture.settings import TORCH_STATE, drawing_from, in_mode, torch_threads
+from rlkit.capture.table import Table
 from rlkit.capture.trace.dry_run import DryRun, Step
 from rlkit.capture.trace.observer import SideEffect
 from rlkit.capture.trace.places import Place
@@ -71,7 +72,9 @@ class CapturedStep:
         self._training = training
         self._eager_reason = None if capture else "capture is off"
         self._programs: dict[Hashable, list[Program]] = {}
-        self._bound: dict[Hashable, BoundStep] = {}
+        # For each layout that runs natively: what loads `_argument`, or stops; and the binding.
+        self._bound: dict[Hashable, tuple[Callable[[], int], BoundStep]] = {}
+        self._argument: dict[None, object] = {}
         self._varying: dict[tuple[int, object], Place] = {}
         self._eager_threads: dict[Hashable, int | None] = {}
         self._warned: set[str] = set()
@@ -84,20 +87,21 @@ class CapturedStep:
             TypeError: If an input is not numeric.
         """
         with self._lock:
-            for bound in self._bound.values():
-                if bound.load(inputs):
-                    break
-            else:
-                arrays = tree_map(as_input, inputs)
-                if (key := layout_of(arrays)) not in self._bound:
-                    outputs, program = self._run_in_python(arrays)
-                    if program:
-                        self._bound[key] = self.bind(tree_map(_dense_copy, arrays))
-                    return tree_map(lambda array: array if array.ndim else array.item(), outputs)
-                bound = self._bound[key]
-                bound.load(arrays)
-            bound.run()
-            return bound.results()
+            self._argument[None] = inputs
+            for load, bound in self._bound.values():
+                if not load():
+                    bound.run()
+                    return bound.results()
+            self._argument.clear()
+            arrays = tree_map(as_input, inputs)
+            if (key := layout_of(arrays)) in self._bound:  # once converted, they fit
+                return self(arrays)
+            outputs, program = self._run_in_python(arrays)
+            if program:
+                bound, table = self.bind(tree_map(_dense_copy, arrays)), Table()
+                table.load(bound.inputs, table.block([table.keep(self._argument)]), None)
+                self._bound[key] = table.runner(), bound
+            return tree_map(lambda array: array if array.ndim else array.item(), outputs)
 
     def bind(
         self,

@@ -11,6 +11,7 @@ from itertools import chain
 
 import numpy as np
 
+from rlkit.capture.arrays import Arrays
 from rlkit.capture.cpu.runtime import runtime_function, table_runner
 
 MakeError = Callable[[], Exception]
@@ -60,9 +61,9 @@ class Table:
         """Call back into Python. An exception ends the run, and reaches its caller."""
         self.add(runtime_function("call"), self.keep(function))
 
-    def check(self, objection: Callable[[], object]) -> None:
-        """Likewise, and stop unless the result is None."""
-        self.add(runtime_function("call"), self.keep(objection), id(None))
+    def check(self, function: Callable[[], object], wanted: object = None) -> None:
+        """Likewise, and stop unless the result is the object `wanted`."""
+        self.add(runtime_function("call"), self.keep(function), self.keep(wanted))
 
     def copy(self, target: np.ndarray, source: np.ndarray) -> None:
         """`target[...] = source`, for arrays of one shape."""
@@ -72,6 +73,22 @@ class Table:
             self.add(_MEMMOVE, start, self.data(source), target.nbytes, expected=start)
         else:
             self.call(partial(np.copyto, target, source, "unsafe"))
+
+    def load(self, targets: Arrays | np.ndarray, source: int, key: object) -> None:
+        """Copy a nested dict or Batch into contiguous arrays. Stop if it is laid out otherwise.
+
+        It is found at each run under `key` of the dict whose address is in the cell `source`.
+        """
+        cell, kind = self.block([]), dict if isinstance(targets, dict) else np.ndarray
+        place = self.block([source, self.keep(key), id(kind), cell])
+        if isinstance(targets, dict):
+            self.add(runtime_function("open_dict"), place, cell, id(dict), expected=len(targets))
+            for name, target in targets.items():
+                self.load(target, cell, name)
+        else:
+            layout = [self.keep("dtype"), self.keep(targets.dtype), targets.ndim, *targets.shape]
+            self.add(runtime_function("look_up"), place)
+            self.add(runtime_function("load_array"), cell, self.data(targets), self.block(layout))
 
     def read_float(self, read: Callable[[], object], cell: np.ndarray) -> None:
         """Store what `read` gives in a cell of float32 or float64. Stop if it is no number."""

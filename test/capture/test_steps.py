@@ -1,6 +1,8 @@
 """A captured step stays true to its Python code, or says why it runs eagerly."""
 
+import sys
 import threading
+from collections import OrderedDict
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +16,7 @@ from rlkit.capture.guards import dict_versions, tensor_words
 from rlkit.capture.guards.checks import Guards
 from rlkit.capture.lower import pointwise
 from rlkit.capture.program import CHECK_EVERY
+from rlkit.data import Batch
 from rlkit.errors import CaptureWarning
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
@@ -122,6 +125,22 @@ def test_native_calls_take_any_key_and_notice_another_layout():
     assert step({key: np.float32([1]), "other": np.zeros(1)})[key].tolist() == [3]
     assert step({key: np.float32([1, 5])})[key].tolist() == [2, 6]
     assert step({key: np.int64([2**40 + 1])})[key].tolist() == [2**40 + 2]
+    assert step({key: np.int32([7])})[key].tolist() == [8]
+    assert step({key: np.float32([[1]])})[key].tolist() == [[2]]
+    assert step({key: np.float32([1, 0, 5])[::-2]})[key].tolist() == [6, 2]
+    assert step({key: np.array([3], ">f4")})[key].tolist() == [4]
+    assert step({key: np.array(3, np.float32)})[key] == 4
+    assert step(OrderedDict({key: torch.ones(1)}))[key].tolist() == [2]
+    assert step(Batch({key: np.float32([4])}))[key].tolist() == [5]
+
+
+def test_native_calls_keep_no_reference_to_earlier_inputs():
+    step = CapturedStep(lambda inputs: {"n": torch.tensor(len(inputs))}, nn.Module())
+    x, other = np.ones(2), {"x": np.ones(3)}
+    before = sys.getrefcount(x)
+    assert [step(Batch(x=x))["n"] for _ in range(6)] + [step(other)["n"]] == [1] * 7
+    assert sys.getrefcount(x) == before
+    assert [step({})["n"] for _ in range(6)] == [0] * 6 and step(OrderedDict(other))["n"] == 1
 
 
 def test_scheduled_float_and_equal_values_need_no_new_trace():

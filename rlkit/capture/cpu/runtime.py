@@ -19,8 +19,18 @@ declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyLong_FromLongLong(i64)
 declare ptr @PyObject_CallNoArgs(ptr)
 declare ptr @PyObject_Type(ptr)
+declare i32 @PyObject_IsInstance(ptr, ptr)
 declare i32 @PyType_IsSubtype(ptr, ptr)
 declare double @PyFloat_AsDouble(ptr)
+declare ptr @PyDict_GetItem(ptr, ptr)
+declare i64 @PyDict_Size(ptr)
+declare ptr @PyObject_GenericGetDict(ptr, ptr)
+declare ptr @PyObject_GetAttr(ptr, ptr)
+declare i32 @PyObject_RichCompareBool(ptr, ptr, i32)
+declare i32 @PyObject_GetBuffer(ptr, ptr, i32)
+declare i32 @PyBuffer_ToContiguous(ptr, ptr, i64, i8 signext)
+declare void @PyBuffer_Release(ptr)
+declare i32 @memcmp(ptr, ptr, i64)
 declare ptr @PyIter_Next(ptr)
 declare ptr @PyErr_Occurred()
 declare void @PyErr_Clear()
@@ -182,6 +192,99 @@ as_float:
   ret i64 %status
 other:
   call void @Py_DecRef(ptr %object)
+  ret i64 1
+}
+
+; `place` holds a cell with a dict, a key, a type and a cell. Stores the entry under that key in
+; the last cell. Returns 0 if the entry is of exactly that type, 1 if of another, and 2 if absent.
+define i64 @rlkit_look_up(ptr %place) nounwind {
+  %parts = load [4 x ptr], ptr %place
+  %parent = extractvalue [4 x ptr] %parts, 0
+  %key = extractvalue [4 x ptr] %parts, 1
+  %dict = load ptr, ptr %parent
+  %entry = call ptr @PyDict_GetItem(ptr %dict, ptr %key)
+  %absent = icmp eq ptr %entry, null
+  br i1 %absent, label %missing, label %found
+missing:
+  ret i64 2
+found:
+  %cell = extractvalue [4 x ptr] %parts, 3
+  store ptr %entry, ptr %cell
+  %type = call ptr @PyObject_Type(ptr %entry)
+  call void @Py_DecRef(ptr %type)
+  %wanted = extractvalue [4 x ptr] %parts, 2
+  %other = icmp ne ptr %type, %wanted
+  %status = zext i1 %other to i64
+  ret i64 %status
+}
+
+; `look_up` for a dict, or for an object such as a Batch, whose attributes then go in the `cell`.
+; Returns their number, or -1.
+define i64 @rlkit_open_dict(ptr %place, ptr %cell, ptr %dict_type) nounwind {
+  %status = call i64 @rlkit_look_up(ptr %place)
+  switch i64 %status, label %none [i64 0, label %count  i64 1, label %object]
+object:
+  %entry = load ptr, ptr %cell
+  %derives = call i32 @PyObject_IsInstance(ptr %entry, ptr %dict_type)
+  %plain = icmp eq i32 %derives, 0
+  br i1 %plain, label %open, label %none ; an OrderedDict's attributes are not its entries
+open:
+  %attributes = call ptr @PyObject_GenericGetDict(ptr %entry, ptr null)
+  call void @Py_DecRef(ptr %attributes)
+  store ptr %attributes, ptr %cell
+  %lacks = icmp eq ptr %attributes, null
+  br i1 %lacks, label %none, label %count
+count:
+  %dict = load ptr, ptr %cell
+  %size = call i64 @PyDict_Size(ptr %dict)
+  ret i64 %size
+none:
+  call void @PyErr_Clear()
+  ret i64 -1
+}
+
+; Copies the array in `cell` to `target`, or returns 1. `layout` holds the string "dtype", and the
+; dtype, rank and shape that the array must have.
+%Py_buffer = type {ptr, ptr, i64, i64, i32, i32, ptr, ptr, ptr, ptr, ptr}
+define i64 @rlkit_load_array(ptr %cell, ptr %target, ptr %layout) nounwind {
+  %view = alloca %Py_buffer
+  %array = load ptr, ptr %cell
+  %parts = load {ptr, ptr, i64}, ptr %layout
+  %name = extractvalue {ptr, ptr, i64} %parts, 0
+  %wanted = extractvalue {ptr, ptr, i64} %parts, 1
+  %dtype = call ptr @PyObject_GetAttr(ptr %array, ptr %name)
+  %equal = call i32 @PyObject_RichCompareBool(ptr %dtype, ptr %wanted, i32 2) ; Py_EQ
+  call void @Py_DecRef(ptr %dtype)
+  %same_dtype = icmp eq i32 %equal, 1
+  br i1 %same_dtype, label %open, label %differs
+open:
+  %failed = call i32 @PyObject_GetBuffer(ptr %array, ptr %view, i32 24) ; PyBUF_STRIDES
+  %opened = icmp eq i32 %failed, 0
+  br i1 %opened, label %rank, label %differs
+rank:
+  %buffer = load %Py_buffer, ptr %view
+  %ndim = extractvalue %Py_buffer %buffer, 5
+  %axes = sext i32 %ndim to i64
+  %wanted_axes = extractvalue {ptr, ptr, i64} %parts, 2
+  %same_rank = icmp eq i64 %axes, %wanted_axes
+  br i1 %same_rank, label %shape, label %release
+shape:
+  %sizes = extractvalue %Py_buffer %buffer, 7
+  %wanted_sizes = getelementptr i64, ptr %layout, i64 3
+  %bytes = mul i64 %axes, 8
+  %order = call i32 @memcmp(ptr %sizes, ptr %wanted_sizes, i64 %bytes)
+  %same_shape = icmp eq i32 %order, 0
+  br i1 %same_shape, label %copy, label %release
+copy:
+  %length = extractvalue %Py_buffer %buffer, 2
+  %copied = call i32 @PyBuffer_ToContiguous(ptr %target, ptr %view, i64 %length, i8 signext 67)
+  %outcome = sext i32 %copied to i64
+  br label %release
+release:
+  %status = phi i64 [1, %rank], [1, %shape], [%outcome, %copy]
+  call void @PyBuffer_Release(ptr %view)
+  ret i64 %status
+differs:
   ret i64 1
 }
 

@@ -5,7 +5,7 @@ each launch, and their results are uploaded. Each `require` ends a graph, so tha
 stops has changed nothing, as on the CPU.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.settings import drawing_from
 from rlkit.capture.table import Table
-from rlkit.capture.trace.operations import address_of, tensors_in
+from rlkit.capture.trace.operations import Args, Kwargs, address_of, tensors_in
 from rlkit.capture.trace.recording import DATA, NeedsValues, Replay, Tracer, memory_of
 
 Work = Callable[[], Any]
@@ -99,7 +99,7 @@ class TapeRecorder(Tracer):
         self._host.append(lambda: mirror.copy_(pinned.copy_(source.read()), non_blocking=True))
         return _Memory(mirror, False)
 
-    def _trace(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _trace(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         inputs = tensors_in([*args, *kwargs.values()])
         views = [self._view(tensor) for tensor in inputs]
         if torch.Tag.data_dependent_output in func.tags or func._opname == "is_nonzero":
@@ -132,7 +132,7 @@ class TapeRecorder(Tracer):
         (self._host if on_host else self._device).append(partial(_call, func, arguments, made))
         return result
 
-    def _check(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    def _check(self, func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
         """The tensors that an operation writes to, if a graph can hold it."""
         indices = tensors_in(args[1]) if func._opname == "index" else None
         plain_index = indices and all(index.dtype == torch.int64 for index in indices)

@@ -92,7 +92,7 @@ class Guards:
         # A dict's entries are compared only once its version has moved.
         by_dict: dict[int, tuple[int | None, Table]] = {}
         # A list's length is a place before its items are, so no list is read past its end.
-        for place in (*self.places, self._hook_number, *self._settings):
+        for place in (*self.places, self._hook_number):
             holder, rows = place.holder, table
             if type(holder) is dict:
                 if id(holder) not in by_dict:
@@ -101,6 +101,8 @@ class Guards:
                 rows = by_dict[id(holder)][1]
             if not isinstance(place, Elements):
                 _add_comparison(rows, place)
+        for setting in self._settings:
+            table.check(setting.holder, setting.value)
         table.if_changed([(at, 2**64 - 1, rows) for at, rows in by_dict.values() if at])
         words = list(map(tensor_words, self._tensors))
         table.keep([t.untyped_storage() for t, w in zip(self._tensors, words, strict=True) if w])

@@ -1,6 +1,6 @@
 """The back end for the CPU: turns each operation of a step into statements for native code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -24,7 +24,7 @@ from rlkit.capture.ir.graph import Graph, Loop, Statement, covers, scratch
 from rlkit.capture.lower import layers  # noqa: F401  (adds its rules, and those of `reductions`)
 from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
 from rlkit.capture.lower.rules import RULES
-from rlkit.capture.trace.operations import address_of, tensors_in
+from rlkit.capture.trace.operations import Args, Kwargs, address_of, tensors_in
 from rlkit.capture.trace.recording import DATA, NeedsValues, Replay, Tracer
 
 _RANDOM = {"bernoulli", "exponential", "normal", "random", "uniform"}
@@ -92,7 +92,7 @@ class Lowering(Tracer):
             assert copy.buffer is not None
             self._buffers[address] = copy.buffer
 
-    def _trace(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _trace(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         name = func._opname
         inputs = tensors_in([*args, *kwargs.values()])
         operands, options = self._loads(args), {key: self._loads(v) for key, v in kwargs.items()}
@@ -137,13 +137,7 @@ class Lowering(Tracer):
         return result
 
     def _lower(
-        self,
-        func: OpOverload,
-        name: str,
-        out: Any,
-        args: Sequence[Any],
-        operands: Sequence[Any],
-        options: dict[str, Any],
+        self, func: OpOverload, name: str, out: Any, args: Args, operands: Args, options: Kwargs
     ) -> Any:
         try:
             if name in RULES:
@@ -156,9 +150,7 @@ class Lowering(Tracer):
         except (TypeError, AttributeError, ZeroDivisionError, StopIteration) as error:
             raise Unsupported(f"capture has no rule for this use of `{func}`") from error
 
-    def _draw(
-        self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], output: Tensor
-    ) -> Load:
+    def _draw(self, func: OpOverload, args: Args, kwargs: Kwargs, output: Tensor) -> Load:
         """Noise is drawn by PyTorch before each replay, and is an input of the native code."""
         mutable = func._schema.is_mutable
         shaped = mutable or func._opname.endswith("_like")
@@ -192,7 +184,7 @@ class Lowering(Tracer):
         self.graph.assign(target, value)
 
 
-def _common_type(args: Sequence[Any]) -> torch.dtype:
+def _common_type(args: Args) -> torch.dtype:
     def promote(a: Any, b: Any) -> Tensor:
         rank = max(getattr(value, "ndim", 0) for value in (a, b))
         return torch.empty((1,) * rank, dtype=torch.result_type(a, b))
@@ -202,6 +194,6 @@ def _common_type(args: Sequence[Any]) -> torch.dtype:
     return dtype
 
 
-def _nth(n: int, args: Sequence[Any]) -> list[Any]:
+def _nth(n: int, args: Args) -> list[Any]:
     """The arguments with which a `_foreach_` operation treats its nth tensor."""
     return [arg[n] if isinstance(arg, list | tuple) else arg for arg in args]

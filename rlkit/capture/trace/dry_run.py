@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rlkit.capture.trace.observer import Observer
-from rlkit.capture.trace.operations import address_of, tensors_in
+from rlkit.capture.trace.operations import Args, Function, Kwargs, address_of, tensors_in
 from rlkit.capture.trace.recording import lasting_effect, name_of
 
 Step = Callable[[Sequence[Tensor]], dict[str, Any]]
@@ -70,11 +70,7 @@ class DryRun(TorchFunctionMode):
                     self._originals.append((storage, storage.clone()))
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if not self.observer.refusal:
@@ -84,7 +80,7 @@ class DryRun(TorchFunctionMode):
             self._keep(tensor, made=True)
         return result
 
-    def _before(self, func: Callable[..., Any], args: list[Any]) -> None:
+    def _before(self, func: Function, args: list[Any]) -> None:
         if reason := lasting_effect(func):
             self.observer.refuse(reason)
         asks = name_of(func).startswith("requires_grad") and isinstance(args[0], nn.Parameter)

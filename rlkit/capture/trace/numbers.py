@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rlkit.capture.trace import purity
+from rlkit.capture.trace.operations import Args, Function, Kwargs
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "pow", "neg", "abs"}
 _ARITHMETIC |= {f"__{name}__" for name in ("rsub", "rdiv", "rtruediv", "pow", "rpow")}
@@ -52,11 +52,7 @@ class OtherFloat(OwnerFloat):
 
     @classmethod
     def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         arguments = args, kwargs or {}
         name = getattr(func, "__name__", "")

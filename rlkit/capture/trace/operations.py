@@ -17,6 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rlkit.capture.requirements import active
 from rlkit.capture.trace.rewrites import REWRITES
 
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+Function = Callable[..., Any]
+
 
 def address_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
@@ -40,11 +44,7 @@ def _makes_tensors(func: OpOverload) -> bool:
 
 class Rewrites(TorchFunctionMode):
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         result = REWRITES[func](*args, **kwargs) if func in REWRITES else None
@@ -98,11 +98,7 @@ class OperationLog(TorchDispatchMode):
         return value if value == value else "nan"
 
     def __torch_dispatch__(
-        self,
-        func: OpOverload,
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if self.paused:
@@ -131,5 +127,5 @@ class OperationLog(TorchDispatchMode):
         self._names.setdefault(address_of(tensor), -len(self._names))
         self._alive.append(tensor)
 
-    def run(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return func(*args, **kwargs)

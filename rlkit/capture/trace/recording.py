@@ -5,7 +5,7 @@ Tensors are known by their storage, so views and in-place updates need no rules 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,7 +17,15 @@ from torch.overrides import TorchFunctionMode
 
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.table import Table
-from rlkit.capture.trace.operations import OperationLog, Rewrites, address_of, tensors_in
+from rlkit.capture.trace.operations import (
+    Args,
+    Function,
+    Kwargs,
+    OperationLog,
+    Rewrites,
+    address_of,
+    tensors_in,
+)
 
 # Stands for everything but the floats that are inputs, among the things that a value depends on.
 DATA = frozenset([""])
@@ -49,7 +57,7 @@ def name_of(func: Any) -> str:
     return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
-def lasting_effect(func: Callable[..., Any]) -> str | None:
+def lasting_effect(func: Function) -> str | None:
     """Why a call of this function of PyTorch's can be neither replayed nor undone, if so."""
     name = name_of(func)
     if name in ("data", "grad") and func.__name__ == "__set__":
@@ -69,18 +77,14 @@ class _ValueReads(Rewrites):
         self._tracer = tracer
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         if not self._tracer.paused:
             with self._tracer.noting_failure():
                 self._check(func, [*args, *(kwargs or {}).values()])
         return super().__torch_function__(func, types, args, kwargs)
 
-    def _check(self, func: Callable[..., Any], args: list[Any]) -> None:
+    def _check(self, func: Function, args: list[Any]) -> None:
         name = getattr(func, "__name__", "")
         if name in _EXPORTS:
             self._tracer.take_values(args[:1], f"it calls `{name}` on a tensor")
@@ -146,11 +150,11 @@ class Tracer(OperationLog):
         if sources := self._sources_of(tensors):
             raise Unsupported(reason) if sources & DATA else NeedsValues(sources)
 
-    def run(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         with self.noting_failure():
             return self._trace(func, args, kwargs)
 
-    def _trace(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _trace(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         raise NotImplementedError
 
     def deliver(self, tensor: Tensor, array: np.ndarray) -> None:
