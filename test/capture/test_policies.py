@@ -177,5 +177,5 @@ def test_ordinary_subclass_with_its_own_network_stays_native():
 def test_function_of_rlkit_that_is_replaced_is_called_at_once(monkeypatch):
     policy = make(A2C, capture=True)
     train(policy, 5)
-    monkeypatch.setattr(sys.modules[A2C.__module__], "policy_gradient_loss", lambda p, _: p * 0 + 7)
+    monkeypatch.setattr(sys.modules[A2C.__module__], "weighted_mean", lambda x, _: x.mean() * 0 + 7)
     assert train(policy, 1)["actor_loss"] == 7
