@@ -24,6 +24,7 @@ from rlkit.trainer.logging.record import EvaluationResult, Result
 ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "test" / "public_api.txt"
 ONLY_RETURNED = ("CollectStats", "EnvReport", "Episode", "Finding", "Fragment", "Outcome", "Report")
+ONLY_RETURNED += ("Learner", "RolloutLearner")
 
 
 def public_objects():
