@@ -22,7 +22,7 @@ WARMUP_GRADIENT_STEPS = 5_000
 _MODULES = ("encoder", "network")
 _OF_THE_ACTOR = (
     *("hidden", "activation", "architecture", "cnn", "normalize_obs", "frame_stack"),
-    *("previous_action", "previous_reward", "memory", "memory_size", "layer_norm"),
+    *("previous_action", "previous_reward", "memory", "memory_size", "layer_norm", "min_cnn_side"),
 )
 # Fixed hyperparameters that say how a run gets its data, and shape no weights.
 _OF_THE_RUN = (

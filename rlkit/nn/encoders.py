@@ -137,6 +137,7 @@ class Encoder(KeepsSettings):
         normalize: bool | None = False,
         gain: float | None = None,
         cnn_name: str = "nature",
+        min_cnn_side: int = 0,
     ) -> None:
         super().__init__()
         self.paths = tuple(leaf.path for leaf in codec.leaves)
@@ -147,7 +148,7 @@ class Encoder(KeepsSettings):
         readers = [
             LeafReader(leaf, frames, bool(normalize) and leaf.kind == "float")
             if name in by_name
-            else LeafReader(leaf, frames, normalize is not False)
+            else LeafReader(leaf.unless_smaller(min_cnn_side), frames, normalize is not False)
             for name, leaf in zip(names, codec.leaves, strict=True)
         ]
         self.readers = nn.ModuleList(readers)

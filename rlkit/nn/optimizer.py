@@ -70,11 +70,16 @@ class Adam(Derived):
             for state in self.buffers():
                 state.zero_()
 
-    def minimize(self, loss: Tensor, lr: float, max_norm: float | None = None) -> None:
-        """One step down the gradient of `loss`, scaled down to `max_norm` if it is longer."""
-        self.step(self.gradient(loss, max_norm), lr)
+    def minimize(
+        self, loss: Tensor, lr: float, max_norm: float | None = None, apart: bool = False
+    ) -> None:
+        """One step down the gradient of `loss`, scaled down to `max_norm` if it is longer.
 
-    def gradient(self, loss: Tensor, max_norm: float | None = None) -> Tensor:
+        With `apart`, that limit holds for the part of the gradient under each of `names`.
+        """
+        self.step(self.gradient(loss, max_norm, apart), lr)
+
+    def gradient(self, loss: Tensor, max_norm: float | None = None, apart: bool = False) -> Tensor:
         """The flat, clipped gradient. Frozen and unused parameters get zeros.
 
         Raises:
@@ -89,7 +94,19 @@ class Adam(Derived):
         flat = torch.cat([grad.reshape(-1) for grad in grads])
         norm = torch.linalg.vector_norm(flat)
         require(norm.isfinite(), lambda: _diverged(f"the gradient of {what}"))
-        return flat if max_norm is None else flat * (max_norm / (norm + 1e-6)).clamp(max=1)
+        if max_norm is None:
+            return flat
+        parts = flat.split(self._part_sizes()) if apart else [flat]
+        norms = [torch.linalg.vector_norm(part) for part in parts] if apart else [norm]
+        factors = [(max_norm / (each + 1e-6)).clamp(max=1) for each in norms]
+        clipped = [part * factor for part, factor in zip(parts, factors, strict=True)]
+        return torch.cat(clipped) if apart else clipped[0]
+
+    def _part_sizes(self) -> list[int]:
+        sizes = dict.fromkeys(self.names, 0)
+        for path, size in self.sizes.items():
+            sizes[next(name for name in sizes if f"{path}.".startswith(f"{name}."))] += size
+        return [size for size in sizes.values() if size]
 
     @torch.no_grad()
     def step(self, gradient: Tensor, lr: float) -> None:

@@ -26,9 +26,9 @@ def make_actor(
     if network is not None and not callable(network):
         raise TypeError(f"`network` must be a module or make one, not {network!r:.100}.")
     gain = math.sqrt(2) if orthogonal else None
-    encoder = Encoder(
-        observations, settings["encoder"], frames, settings["normalize_obs"], gain, settings["cnn"]
-    )
+    custom, normalize = settings["encoder"], settings["normalize_obs"]
+    images = settings["cnn"], settings["min_cnn_side"]
+    encoder = Encoder(observations, custom, frames, normalize, gain, *images)
     names = "memory", "memory_size", "previous_action", "previous_reward"
     options = {name: settings[name] for name in names}
     scales = settings.get("scale_rewards", False)

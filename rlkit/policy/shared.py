@@ -51,6 +51,9 @@ NETWORK: dict[str, Any] = {
     "cnn": declare(
         "nature", "The network for large images", choices=tuple(CNNS), fixed=True, unless="encoder"
     ),
+    "min_cnn_side": declare(
+        5, "Images with both sides shorter are read as vectors", low=5, fixed=True
+    ),
     "encoder": declare(None, "Your module for the observation, or a dict of modules by leaf"),
     "network": declare(None, "Your hidden layers: a function from input size to module"),
     "normalize_obs": declare(

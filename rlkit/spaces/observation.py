@@ -1,5 +1,6 @@
 """What each leaf of an observation space is, and whether observations fit it."""
 
+import copy
 import math
 from typing import Literal, NamedTuple
 
@@ -78,6 +79,15 @@ class ObservationLeaf:
                 return "image"
         is_float = np.issubdtype(space.dtype, np.floating) and key not in ("action_mask", "mask")
         return "float" if is_float else "plain"
+
+    def unless_smaller(self, side: int) -> "ObservationLeaf":
+        """This leaf; but for an image with both sides under `side`, one that is a vector."""
+        sides = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
+        if self.kind != "image" or max(sides) >= side:
+            return self
+        leaf = copy.copy(self)
+        leaf.kind = "plain"
+        return leaf
 
     @property
     def has_units(self) -> bool:

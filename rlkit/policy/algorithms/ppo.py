@@ -48,6 +48,12 @@ class PPO(BasePolicy):
     normalize_returns = hyperparameter(
         False, "Learn values in units of typical returns", fixed=True
     )
+    center_returns = hyperparameter(
+        False, "Learn values less their mean", fixed=True, needs="normalize_returns"
+    )
+    clip_apart = hyperparameter(
+        False, "max_grad_norm holds for actor and critic each", needs="max_grad_norm"
+    )
     central_critic = hyperparameter(False, "The critic also reads the global state", fixed=True)
     state_space = hyperparameter(None, "Of that state; a run fills it in", needs="central_critic")
 
@@ -63,8 +69,17 @@ class PPO(BasePolicy):
         self.return_statistics = Normalizer()
         self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
 
+    def critic_units(self) -> tuple[Tensor, Tensor]:
+        """The value that the critic's output 0 stands for, and the size of its unit."""
+        mean, var = self.return_statistics.mean, self.return_statistics.var
+        if not self.center_returns:
+            return torch.zeros_like(mean).float(), self.return_statistics.root_mean_square()
+        # Returns that hardly differ must not be blown up to a spread of 1.
+        return mean.float(), (var + 1e-4 * mean.square() + 1e-30).sqrt().float()
+
     def value(self, features: Tensor, distribution: Distribution) -> Tensor:
-        return self.critic(features).squeeze(1) * self.return_statistics.root_mean_square()
+        offset, scale = self.critic_units()
+        return self.critic(features).squeeze(1) * scale + offset
 
     def critic_input(self, features: Tensor, view: View) -> Tensor | None:
         return self.critic.join(features, view) if self.central_critic else features
@@ -73,7 +88,8 @@ class PPO(BasePolicy):
         value, value_next, log_prob = self.learner.assess(batch)
         batch.log_prob = batch.get("log_prob", log_prob)  # stored, if other weights may have acted
         self.estimate_advantages(batch, value, value_next)
-        batch.value = value / float(self.return_statistics.root_mean_square())
+        offset, scale = map(float, self.critic_units())
+        batch.value = (value - offset) / scale
         return batch
 
     def estimate_advantages(self, batch: Batch, value: np.ndarray, value_next: np.ndarray) -> None:
@@ -103,16 +119,16 @@ class PPO(BasePolicy):
         distribution = self.actor.distribution(features, batch)
         log_ratio = distribution.log_prob(batch.act) - batch.log_prob
         ratio = log_ratio.exp()
-        scale = self.return_statistics.root_mean_square()
+        offset, scale = self.critic_units()
         advantage = batch.advantage / scale
         advantage = standardize(advantage) if self.normalize_advantage else advantage
         value = self.critic(self.critic_input(features, batch)).squeeze(1)
 
         actor_loss = self.actor_loss(ratio, advantage).mean()
-        critic_loss = self.critic_loss(value, batch.value, batch.returns / scale).mean()
+        critic_loss = self.critic_loss(value, batch.value, (batch.returns - offset) / scale).mean()
         entropy = distribution.entropy().mean()
         loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
-        self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
+        self.optimizer.minimize(loss, self.lr, self.max_grad_norm, self.clip_apart)
         return {
             "actor_loss": actor_loss,
             "critic_loss": critic_loss,
