@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 import rlkit
 from rlkit.data import Batch
 from rlkit.policy import C51, IQN, QRDQN
-from rlkit.policy.algorithms.c51 import project
+from rlkit.policy.built_in.c51 import project
 from rlkit.testing import assert_close
 from test.policy.support import AS_GIVEN, buffer_of, filled, make, sampled, set_linear, tensors
 

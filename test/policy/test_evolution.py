@@ -14,7 +14,7 @@ from rlkit.data import Collector, VectorReplayBuffer
 from rlkit.env import make_envs
 from rlkit.errors import NonFiniteError
 from rlkit.policy import ARS, ES
-from rlkit.policy.algorithms.es import centered_ranks
+from rlkit.policy.built_in.es import centered_ranks
 from rlkit.policy.families.population import noise, play, searched
 from rlkit.testing import BanditEnv, RandomEnv, assert_close
 

@@ -183,7 +183,7 @@ def test_a_changed_hyperparameter_changes_the_next_batch():
     assert sizes == [8, 5]
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "rlkit/policy/algorithms").glob("[a-z]*.py")))
+@pytest.mark.parametrize("path", sorted((ROOT / "rlkit/policy/built_in").glob("[a-z]*.py")))
 def test_a_built_in_algorithm_uses_only_public_names(path):
     public = {"NonFiniteError"}
     for name in re.findall(r"^::: (rlkit\.[a-z_.]+)$", (ROOT / "docs/api.md").read_text(), re.M):

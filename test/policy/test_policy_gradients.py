@@ -13,7 +13,7 @@ from rlkit.data import Collector, VectorReplayBuffer
 from rlkit.env import make_envs
 from rlkit.errors import NonFiniteError
 from rlkit.policy import A2C, IMPALA, PG, PPO
-from rlkit.policy.algorithms.pg import monte_carlo_returns
+from rlkit.policy.built_in.pg import monte_carlo_returns
 from rlkit.testing import RandomEnv, assert_close
 from test.policy.support import sampled
 

@@ -15,7 +15,7 @@ from rlkit.data import Batch
 from rlkit.errors import NonFiniteError
 from rlkit.nn.renorm import BatchRenorm
 from rlkit.policy import DQN, SAC, TD3, TQC, CrossQ
-from rlkit.policy.algorithms.tqc import truncate
+from rlkit.policy.built_in.tqc import truncate
 from rlkit.testing import BanditEnv, assert_close, policy_checks
 from test.policy.support import filled, make, set_linear, train, weights
 

@@ -15,7 +15,7 @@ from rlkit.nn.encoders import LeafReader
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.reward_scale import RewardScale, summarize
 from rlkit.policy import A2C, C51, DQN, SAC
-from rlkit.policy.algorithms.c51 import sampled_returns
+from rlkit.policy.built_in.c51 import sampled_returns
 from rlkit.spaces import ObservationLeaf
 from rlkit.testing import RandomEnv
 from test.policy.support import buffer_of, filled, make, weights
