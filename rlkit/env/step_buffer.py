@@ -18,7 +18,11 @@ RowWriter = Callable[[Transition], bool]
 _MAX_LAYOUTS, _MAX_BYTES = 256, 2**28
 _NOBODY = np.zeros(0, np.int64)
 _MISFIT = (TypeError, ValueError, KeyError, OverflowError)
-_PYTHON_TYPES = {np.dtype(bool): {bool}, np.dtype(int): {int}, np.dtype(float): {float, int}}
+_PYTHON_TYPES: dict[np.dtype, set[type]] = {
+    np.dtype(bool): {bool},
+    np.dtype(int): {int},
+    np.dtype(float): {float, int},
+}
 
 
 class Step(NamedTuple):
@@ -150,17 +154,14 @@ class StepBuffer(EnvArrays):
         if step.game_over is not None:
             rows["game_over"] = step.game_over
         self.put(rows, envs)
-        real = None if step.real is None or 0 not in step.real.tobytes() else step.real
-        if real is not None or not envs is self.moved is self.all_envs:
-            self._mark(envs, real)
+        self.mark(envs, step.real)
 
     def bind_rows(self) -> list[RowWriter]:
         """Set `row_writers` for a step of all envs that is laid out like the last, if any."""
         layout = self.layout
         if not layout.row_writers and layout is not EMPTY:
             layout.row_writers = [_row_writer(layout.columns, n) for n in range(len(self.real))]
-        if self.moved is not self.all_envs:
-            self._mark(self.all_envs, None)
+        self.mark(self.all_envs, None)
         self.row_writers = layout.row_writers
         return self.row_writers
 
@@ -170,7 +171,11 @@ class StepBuffer(EnvArrays):
         obs = _row(self.layout.columns["obs_next"], env, space)
         return obs, row["rew"], row["terminated"], row["truncated"], row["info"]
 
-    def _mark(self, envs: np.ndarray, real: np.ndarray | None) -> None:
+    def mark(self, envs: np.ndarray, real: np.ndarray | None) -> None:
+        """Say which envs' rows are new and, as in a `Step`, which of those are transitions."""
+        real = None if real is None or 0 not in real.tobytes() else real
+        if real is None and envs is self.moved is self.all_envs:
+            return
         if envs is not self.all_envs or self.envs is not envs:
             self.stepped.fill(False)
             self.stepped[envs] = True

@@ -18,7 +18,7 @@ from rlkit.data import (
 )
 from rlkit.data.buffers.store import Store
 from rlkit.data.collect.faults import Checks
-from rlkit.env import DummyVectorEnv
+from rlkit.env import DummyVectorEnv, make_envs
 from rlkit.errors import NonFiniteError
 from rlkit.policy import PPO, BasePolicy
 from rlkit.testing import assert_close
@@ -241,3 +241,28 @@ def test_an_env_that_runs_out_of_data_raises_its_own_error():
     with pytest.raises(StopIteration):
         collector.collect(30)
     assert len(collector.buffer) == 30
+
+
+@pytest.mark.parametrize("task", ["CartPole-v1", "MiniGrid-Empty-5x5-v0"])
+def test_steps_of_a_pool_are_stored_as_preprocess_fn_sees_them(task):
+    def collect(preprocess_fn):
+        envs = make_envs(f"envpool:{task}", 5, seed=0, env_kwargs={"max_episode_steps": 15})
+        policy = BasePolicy(envs.single_action_space, seed=0)
+        collector = Collector(policy, envs, VectorReplayBuffer(300, 5), preprocess_fn, seed=0)
+        assert collector.collect(300, random=True).n_collected_episodes > 10
+        return collector.buffer[:]
+
+    assert_close(collect(None), collect(lambda **_: None), atol=0, rtol=0)
+
+
+def test_rows_for_some_rings_go_to_those_rings_alone():
+    buffer, expected = VectorReplayBuffer(40, 4), [[] for _ in range(4)]
+    for time, rings in enumerate([[1, 2]] * 4 + [[3], [0, 1, 2, 3], [2, 1], [0, 2], [2, 3]]):
+        values = np.array([10 * time + ring for ring in rings])
+        ends = {"terminated": values == 62, "truncated": values < 0}
+        slots, returns, *_ = buffer.add(Batch(obs=values, act=values, rew=values, **ends), rings)
+        assert slots.tolist() == [10 * ring + len(expected[ring]) for ring in rings]
+        assert returns.tolist() == [sum(expected[2]) + 62 if x == 62 else 0 for x in values]
+        for ring, value in zip(rings, values.tolist(), strict=True):
+            expected[ring].append(value)
+    assert [ring[:].obs.tolist() for ring in buffer.buffers] == expected

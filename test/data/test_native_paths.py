@@ -57,6 +57,14 @@ def test_rows_of_another_shape_are_refused_and_change_nothing(obs):
     assert len(buffer) == 6
 
 
+@pytest.mark.parametrize("ring", [-1, 2])
+def test_a_ring_out_of_range_is_refused_and_changes_nothing(ring):
+    buffer = practised()
+    with pytest.raises(IndexError, match="out of range"):
+        buffer.write(rows(), np.array([0, ring]))
+    assert len(buffer) == 6
+
+
 def test_keys_that_come_and_go_are_stored_and_blanked():
     buffer = practised(size=2)
     for key in "bbbaaabab":

@@ -99,9 +99,11 @@ class NativeTable:
         """Add the step to each open episode."""
         self._add(_COUNT, where, score[:1].size, score, returns, lens)
 
-    def locate(self, where: np.ndarray, rings: np.ndarray, slots: np.ndarray) -> None:
-        """Fill in the next slot of each env's ring."""
-        self._add(_LOCATE, where, 1, rings, slots)
+    def locate(
+        self, where: np.ndarray, rings: np.ndarray, ids: np.ndarray, slots: np.ndarray
+    ) -> None:
+        """Fill in the next slot of the ring `ids[env]`, and doubt an id that is out of range."""
+        self._add(_LOCATE, where, len(rings), rings, ids, slots)
 
     def copy(
         self, where: np.ndarray, target: np.ndarray, rows: np.ndarray, source: np.ndarray | None
@@ -113,12 +115,13 @@ class NativeTable:
         self,
         where: np.ndarray,
         rings: np.ndarray,
+        ids: np.ndarray,
         returns: np.ndarray,
         rew: np.ndarray,
         done: np.ndarray,
     ) -> None:
-        """Move each env's ring past the transition at its head."""
-        self._add(_ADVANCE, where, rew[:1].size, rings, returns, rew, done)
+        """Move each ring that `locate` has accepted past the transition at its head."""
+        self._add(_ADVANCE, where, rew[:1].size, rings, ids, returns, rew, done)
 
 
 @intrinsic
@@ -144,6 +147,9 @@ def _run(table: int) -> int:
         line = _at(table + 8 * (2 + _WIDTH * number), np.int64)
         operation, where, size = line[0], _at(line[1], np.uint8), line[2]
         a, b, c, d = line[3], line[4], line[5], line[6]
+        if operation == _COPY:
+            _copy_rows(line[1], num_envs, size, a, b, c)
+            continue
         for env in range(num_envs):
             if operation == _ENDS:
                 done = where[env] & (_at(a, np.uint8)[env] | _at(b, np.uint8)[env] != 0)
@@ -152,24 +158,35 @@ def _run(table: int) -> int:
                 outcome = SOME_DONE if done else outcome
             elif not where[env]:
                 continue
-            elif operation == _COPY and c:
-                copy(a + size * _at(b, np.int64)[env], c + size * env, size)
-            elif operation == _COPY:
-                clear(a + size * _at(b, np.int64)[env], size)
             elif operation == _COUNT:
                 for k in range(env * size, env * size + size):
                     _at(b, np.float64)[k] += _at(a, np.float64)[k]
                 _at(c, np.int64)[env] += 1
             elif operation == _LOCATE:
-                ring = _at(a + 8 * FIELDS * env, np.int64)
-                _at(b, np.int64)[env] = ring[START] + ring[HEAD]
+                ring = _at(b, np.int64)[env]
+                if ring < 0 or ring >= size:
+                    return DOUBT
+                cursors = _at(a + 8 * FIELDS * ring, np.int64)
+                _at(c, np.int64)[env] = cursors[START] + cursors[HEAD]
             elif operation == _ADVANCE:
-                ring, row = _at(a + 8 * FIELDS * env, np.int64), 8 * size * env
-                returns, rew = _at(b + row, np.float64), _at(c + row, np.float64)
-                advance_ring(ring, _at(d, np.uint8)[env] != 0, rew, returns, size)
+                ring, is_done = _at(b, np.int64)[env], _at(line[7], np.uint8)[env] != 0
+                returns = _at(c + 8 * size * ring, np.float64)
+                rew = _at(d + 8 * size * env, np.float64)
+                advance_ring(_at(a + 8 * FIELDS * ring, np.int64), is_done, rew, returns, size)
             elif not _passes(operation, env, size, a, b, c, d):
                 return DOUBT
     return outcome
+
+
+@light_kernel
+def _copy_rows(where: int, num_envs: int, size: int, target: int, rows: int, source: int) -> None:
+    for env in range(num_envs):
+        if _at(where, np.uint8)[env]:
+            row = target + size * _at(rows, np.int64)[env]
+            if source:
+                copy(row, source + size * env, size)
+            else:
+                clear(row, size)
 
 
 @light_kernel

@@ -1,6 +1,6 @@
 """The segmented ring under every buffer: its columns, its cursors, and time within episodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,14 @@ from rlkit.data.buffers.kernels import (
     SIZE,
     START,
 )
-from rlkit.data.buffers.native_table import NativeTable
-from rlkit.data.buffers.table import FIXED, Plan, Table
+from rlkit.data.buffers.native_table import DOUBT, NativeTable
+from rlkit.data.buffers.table import FIXED, Append, Plan, Table
 from rlkit.spaces import Columns, blank, has_leaves, take, tree_map
 from rlkit.spaces.rows import Index
 
 _INT64 = np.dtype(np.int64)
-_SHORT_ROW_BYTES = 1024  # NumPy scatters longer rows as fast as a kernel does.
+_MAX_APPENDERS = 64
+_SMALL_BYTES = 2**16  # NumPy scatters larger arrays as fast as a kernel does.
 
 
 @register
@@ -96,9 +97,9 @@ class Store:
             rows, obs_next = self.split(rows)
             aside = None if finals is None or obs_next is None else finals.prepare(obs_next, count)
         plan, values = table.prepare(rows, count, self.stored, lenient)
-        if plan.is_reused and plan.append is None:
-            plan.append = self._bind(plan)
-        if plan.append is None or (slots := plan.append(values, ids)) is None:
+        if plan.is_reused and count not in plan.appenders:
+            plan.appenders[count] = self._bind(plan, count)
+        if (append := plan.appenders.get(count)) is None or (slots := append(values, ids)) is None:
             kernels.locate(self.rings, ids, slots := np.empty(count, _INT64))
             table.commit(plan, values, slots)
             rew, terminated, truncated, done = self.core()
@@ -107,28 +108,28 @@ class Store:
             self.set_aside(aside, slots, ids)
         return slots
 
-    def _bind(self, plan: Plan) -> Callable[[list[np.ndarray], np.ndarray], np.ndarray | None]:
-        """Appends a row to every ring by a native table, and returns the slots; or else None."""
-        count, columns = len(self.rings), self.table.columns
-        if not all(is_plain(x) and x[:1].nbytes <= _SHORT_ROW_BYTES for x in plan.targets):
-            return lambda values, ids: None
+    def _bind(self, plan: Plan, count: int) -> Append | None:
+        """A function that appends so many rows by a native table, if they are small and plain."""
+        columns = self.table.columns
+        if not all(is_plain(x) and x[:count].nbytes <= _SMALL_BYTES for x in plan.targets):
+            return None
+        if len(plan.appenders) >= _MAX_APPENDERS:
+            return None
         arrays = [np.zeros((count, *column.shape[1:]), column.dtype) for column in plan.targets]
         array_of = dict(zip(map(id, plan.targets), arrays, strict=True))
         rew, *ends = (array_of[id(columns[key])] for key in ("rew", "terminated", "truncated"))
-        everyone, (done, *unused) = np.ones(count, bool), np.zeros((3, count), bool)
-        table, slots = NativeTable(), np.arange(count)
-        table.find_ends(everyone, *ends, unused[0], done, unused[1])
+        table, where = NativeTable(), np.ones(count, bool)
+        (done, *unused), (rings, slots) = np.zeros((3, count), bool), np.zeros((2, count), _INT64)
+        table.find_ends(where, *ends, unused[0], done, unused[1])
         pairs = [*zip(plan.targets, arrays, strict=True), (columns["done"], done)]
-        table = NativeTable(table, self.append_table(everyone, pairs, slots, rew, done))
-        run, all_rings = table.runner(count), slots.tobytes()
+        table = NativeTable(table, self.append_table(where, pairs, rings, slots, rew, done))
+        run = table.runner(count)
 
         def append(values: list[np.ndarray], ids: np.ndarray) -> np.ndarray | None:
-            if ids.tobytes() != all_rings:
-                return None
+            rings[...] = ids
             for array, value in zip(arrays, values):  # noqa: B905 (the others stay zero)
                 array[...] = value
-            run()
-            return slots.copy()
+            return None if run() == DOUBT else slots.copy()
 
         return append
 
@@ -136,17 +137,18 @@ class Store:
         self,
         where: np.ndarray,
         pairs: Sequence[tuple[np.ndarray, np.ndarray | None]],
+        ids: np.ndarray,
         slots: np.ndarray,
         rew: np.ndarray,
         done: np.ndarray,
     ) -> NativeTable:
-        """Lines that append row i of arrays, each paired with its column, to ring i."""
+        """Lines that append row i of arrays, each paired with its column, to the ring `ids[i]`."""
         self.core()  # It gives `returns` the width of the rewards.
         table = NativeTable()
-        table.locate(where, self.rings, slots)
+        table.locate(where, self.rings, ids, slots)
         for column, source in pairs:
             table.copy(where, column, slots, source)
-        table.advance(where, self.rings, self.returns, rew, done)
+        table.advance(where, self.rings, ids, self.returns, rew, done)
         return table
 
     def split(self, rows: dict[str, Columns]) -> tuple[dict[str, Columns], Columns]:

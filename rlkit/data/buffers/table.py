@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import methodcaller
 from typing import NamedTuple
 
@@ -26,6 +26,9 @@ from rlkit.spaces import (
 FIXED: dict[str, type | None] = {"obs": None, "act": None, "rew": float}
 FIXED.update(terminated=bool, truncated=bool, done=bool)
 
+Append = Callable[[list[np.ndarray], np.ndarray], np.ndarray | None]
+"""Takes a plan's values and ring ids. Returns the slots, or None for an id out of range."""
+
 _MAX_PLANS = 256
 # Widening rows this large is costly enough to look at the values first.
 _LARGE_ROW_BYTES = 1024
@@ -39,8 +42,8 @@ class Plan:
     targets: list[np.ndarray]
     blanks: list[int | None]  # What goes in the trailing targets, which the rows lack.
     is_reused: bool = False
-    append: Callable[[list[np.ndarray], np.ndarray], np.ndarray | None] | None = None
-    """Kept here for the store, which makes it."""
+    appenders: dict[int, Append | None] = field(default_factory=dict)
+    """By the number of rows. They are kept here for the store, which makes them."""
 
 
 class Table:

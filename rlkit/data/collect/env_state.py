@@ -66,7 +66,7 @@ class EnvState:
         if self.mask is None:
             self.see(self._all_envs, self.obs, np.ones((len(self._all_envs), width), bool))
 
-    def keep_state(self, envs: np.ndarray, state: Columns) -> None:
+    def keep_state(self, envs: np.ndarray, state: object) -> None:
         if self.state is None:
             check_rows(state, len(envs))
         self.state = state if envs is self._all_envs else self._put(self.state, envs, state)

@@ -139,7 +139,8 @@ class Destination:
         return self._buffer._store.table.columns is not self._columns
 
     def table(self, where: np.ndarray, rew: np.ndarray, done: np.ndarray) -> NativeTable:
-        return self._buffer._store.append_table(where, self._native, self._slots, rew, done)
+        store, envs = self._buffer._store, np.arange(len(where))
+        return store.append_table(where, self._native, envs, self._slots, rew, done)
 
     def complete(self, envs: np.ndarray) -> None:
         """Store objects and other dtypes, and let the buffer follow up, as with priorities."""

@@ -115,15 +115,14 @@ class Rollout:
 
     def run(self, count: int) -> list[np.ndarray]:
         """`step` all envs so many times. Returns who moved in each step in which not all did."""
-        now, steps, everyone, partial = self._now, self._steps, self.all_envs, []
-        step_into = self.env.step_into
+        now, steps, writer, everyone = self._now, self._steps, self.writer, self.all_envs
+        env, partial = self.env, []
         while count:
             if self._acting_on is not now.arrays.layout:
                 self._bind_acting()
-            acting, write = self._acting, None
-            if acting is not None and not (self._amends_steps or self._tracks_episodes):
-                write = self.writer.bound_write(acting.decided)
-            if acting is None or write is None:
+            acting = None if self._amends_steps or self._tracks_episodes else self._acting
+            binding = None if acting is None else writer.binding(acting.decided, EMPTY)
+            if acting is None or binding is None or not binding.is_complete:
                 self.step(everyone)
                 count -= 1
             else:
@@ -133,11 +132,11 @@ class Rollout:
                 while count and is_usual:
                     count -= 1
                     now.state = acting.act(now.state, now.previous)
-                    step_into(acting.env_act, steps)
+                    env.step_into(acting.env_act, steps)
                     is_usual = steps.layout is results and acting.decided is decided
-                    some_done = write() if is_usual else self.writer.write(acting.decided, EMPTY)
-                    if some_done or steps.moved is not everyone:
-                        self._turn_over(some_done, None, None)
+                    done = writer.run(binding) if is_usual else writer.write(acting.decided, EMPTY)
+                    if done or steps.moved is not everyone:
+                        self._turn_over(done, None, None)
                         break
             if steps.moved is not everyone:
                 partial.append(steps.moved)

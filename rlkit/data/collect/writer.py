@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import MethodType
 
 import numpy as np
 
@@ -19,7 +18,7 @@ _MAX_BINDINGS = 256
 
 
 @dataclass(slots=True)
-class _Binding:
+class Binding:
     """The way of one layout of arrays to the buffer."""
 
     columns: dict[str, Columns]  # Of a transition.
@@ -51,7 +50,7 @@ class Writer:
         self.recorder = Recorder(episodes, steps.all_envs)
         self.checks = Checks(None, None)
         self.done, self.goes_on, self._live = np.zeros((3, self._num_envs), bool)
-        self._bindings: dict[tuple[Layout, ...], _Binding] = {}
+        self._bindings: dict[tuple[Layout, ...], Binding] = {}
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_bindings": {}}  # They hold addresses.
@@ -74,24 +73,19 @@ class Writer:
         Raises:
             ValueError: If an env returned what the policy cannot read. Nothing is stored then.
         """
-        binding = self._binding(decided, added) or self._bind_new(decided, added)
-        some_done = self._run(binding)
+        binding = self.binding(decided, added) or self._bind_new(decided, added)
+        some_done = self.run(binding)
         if not binding.is_complete:
             self._complete(binding, decided, added)
         return some_done
 
-    def bound_write(self, decided: Layout) -> Callable[[], bool] | None:
-        """`write` for as long as all arrays stay as they are, if its table does everything."""
-        binding = self._binding(decided, EMPTY)
-        return MethodType(self._run, binding) if binding and binding.is_complete else None
+    def binding(self, decided: Layout, added: Layout) -> Binding | None:
+        """That for the arrays as they are now, unless `write` has yet to make it."""
+        found = self._bindings.get((self._now.arrays.layout, self._steps.layout, decided, added))
+        return None if found and found.destination and found.destination.is_stale() else found
 
-    def _binding(self, decided: Layout, added: Layout) -> _Binding | None:
-        binding = self._bindings.get((self._now.arrays.layout, self._steps.layout, decided, added))
-        return (
-            None if binding and binding.destination and binding.destination.is_stale() else binding
-        )
-
-    def _run(self, binding: _Binding) -> bool:
+    def run(self, binding: Binding) -> bool:
+        """The native part of `write`, which is all of it if the binding `is_complete`."""
         steps, obs = self._steps, None
         if self.recorder.observe is not None and binding.destination is not None:
             obs = take(binding.columns["obs"], steps.moved)
@@ -112,7 +106,7 @@ class Writer:
         step_numbers = (self._stats.lens[envs] + 1) * steps.real[envs]
         return self.checks.check_step(envs, rows, final, step_numbers, self._now.mask_width)
 
-    def _complete(self, binding: _Binding, decided: Layout, added: Layout) -> None:
+    def _complete(self, binding: Binding, decided: Layout, added: Layout) -> None:
         steps, now, columns = self._steps, self._now, binding.columns
         if len(moved := steps.moved):
             if binding.destination is not None and binding.destination.needs_python:
@@ -133,7 +127,7 @@ class Writer:
         if decided is EMPTY:
             now.see_info(envs, take(columns["info"], envs))
 
-    def _bind_new(self, decided: Layout, added: Layout) -> _Binding:
+    def _bind_new(self, decided: Layout, added: Layout) -> Binding:
         results = self._steps.layout.columns
         if results["terminated"].ndim > 1 or results["truncated"].ndim > 1:
             raise ValueError("The envs must return one flag each as terminated and as truncated.")
@@ -144,7 +138,7 @@ class Writer:
             self.unbind()
         return self._bind(decided, added, mask is not None, is_new=True)
 
-    def _bind(self, decided: Layout, added: Layout, has_mask: bool, is_new: bool) -> _Binding:
+    def _bind(self, decided: Layout, added: Layout, has_mask: bool, is_new: bool) -> Binding:
         steps, stats, seen = self._steps, self._stats, self._now.arrays.layout
         results, mask = steps.layout.columns, None
         columns = {"obs": seen.columns["obs"], **decided.columns, **added.columns}
@@ -172,7 +166,7 @@ class Writer:
         is_bound = decided is not EMPTY and not self._episodes.hooks.follows_episodes
         runners = [NativeTable(ends, *x, rest).runner(self._num_envs) for x in ([checks], [])]
         state = is_new, bool(pairs), bool(pairs) and is_bound
-        binding = _Binding(columns, score, runners[0], runners[1], destination, *state)
+        binding = Binding(columns, score, runners[0], runners[1], destination, *state)
         self._bindings[seen, steps.layout, decided, added] = binding
         return binding
 

@@ -52,7 +52,7 @@ class Policy(Protocol):
     def on_policy(self) -> bool: ...
     @property
     def mask_key(self) -> str: ...
-    def __call__(self, batch: Batch, state: Columns, /) -> object: ...
+    def __call__(self, batch: Batch, state: object, /) -> object: ...
     def choose(self, view: Batch, explore: bool, details: bool) -> dict[str, Any]: ...
     def exploration_noise(self, act: Columns, batch: Batch) -> Columns: ...
     def map_action(self, act: Columns) -> Columns: ...
@@ -165,7 +165,7 @@ class ActingStep:
         """For a user's acting code, where no run or evaluation has seeded the global generators."""
         return seeded_globals(int(self.rng.integers(2**63)), "acting")
 
-    def record_observations(self, obs: Columns) -> None:
+    def record_observations(self, obs: object) -> None:
         """A stand-in leaves the normalisers frozen."""
 
     def view(
@@ -342,7 +342,7 @@ def _fill(target: Columns, source: Columns) -> None:
 
 
 def _decide_by_forward(
-    policy: Policy, batch: Batch, state: Columns, exploration_noise: bool
+    policy: Policy, batch: Batch, state: object, exploration_noise: bool
 ) -> Decision:
     columns = {} if state is None or isinstance(state, tuple) else {"state": as_columns(state)}
     token = in_forward.set(True)

@@ -4,6 +4,7 @@ from collections import deque
 from typing import Any, ClassVar
 
 from rlkit.checks import check_count
+from rlkit.data.collect.protocol import Collecting
 from rlkit.policy.families.population import Scores
 from rlkit.trainer.logging.iteration import Iteration
 
@@ -33,7 +34,7 @@ class Source:
 class Rollouts(Source):
     """On-policy: collect `steps`, update once, and throw the data away."""
 
-    def __init__(self, collector: Any, steps: int) -> None:
+    def __init__(self, collector: Collecting, steps: int) -> None:
         self.collector = collector
         self.steps = check_count("The number of steps in a rollout", steps)
         if collector.buffer.maxsize < self.steps:
@@ -55,7 +56,7 @@ class Rollouts(Source):
 class Generations(Source):
     """Search in weight space: each member of the population plays an episode; then one update."""
 
-    def __init__(self, collector: Any) -> None:
+    def __init__(self, collector: Collecting) -> None:
         self.collector = collector
         if not isinstance(collector.buffer, Scores):
             name = type(collector.policy).__name__
@@ -76,7 +77,7 @@ class Replay(Source):
 
     replays = True
 
-    def __init__(self, collector: Any, steps: int = ITERATION_STEPS) -> None:
+    def __init__(self, collector: Collecting, steps: int = ITERATION_STEPS) -> None:
         self.collector = collector
         self.steps = check_count("iteration_steps", steps)
         self.warmed = len(collector.buffer)
@@ -135,8 +136,13 @@ class Replay(Source):
         return now - self.batched_stamps / self.batched_steps
 
 
-def source_for(policy: Any, collector: Any, iteration_steps: int | None) -> Source:
-    """The source that suits what the policy declares."""
+def source_for(policy: Any, collector: Collecting | Source, iteration_steps: int | None) -> Source:
+    """The source that suits what the policy declares, or `collector` if that is one already.
+
+    Raises:
+        ValueError: If the collector has another policy or no buffer, or `iteration_steps` is given
+            where the policy or the source sets the length of an iteration.
+    """
     if isinstance(collector, Source):
         if iteration_steps is not None:
             raise ValueError("iteration_steps has no effect: a Source sets its own.")
