@@ -68,31 +68,34 @@ def set_space_state(space: object, states: list[Any]) -> None:
         set_generator_state(node, state)
 
 
-def fingerprint(value: object) -> str:
-    """A digest that is equal for equal observations, in any process."""
+def fingerprint(value: object, opens_deques: bool = True) -> str:
+    """A digest that is equal for equal observations, in any process.
+
+    The digests in checkpoints are made without `opens_deques`, so all deques are equal in them.
+    """
     digest = hashlib.sha256()
-    _feed(digest, value, 0)
-    return digest.hexdigest()
+    sequences: Any = (list, tuple, deque) if opens_deques else (list, tuple)
 
-
-def _feed(digest: "hashlib._Hash", value: object, depth: int) -> None:
-    if depth > MAX_DEPTH:
-        return
-    if isinstance(value, dict):
-        value = sorted(value.items(), key=lambda item: str(item[0]))
-    elif hasattr(value, "__array__"):
-        array = np.asarray(value)
-        if array.dtype != object:
-            digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    def feed(value: Any, depth: int) -> None:
+        if depth > MAX_DEPTH:
             return
-        value = array.ravel().tolist()
-    if isinstance(value, list | tuple | deque):
-        for item in value:
-            _feed(digest, item, depth + 1)
-    elif isinstance(value, (*_SCALARS, bytes)):
-        digest.update(repr(value).encode())
-    else:
-        # Private attributes of an unknown object may be caches, which differ between equal objects.
-        fields = getattr(value, "__dict__", {})
-        public = {key: item for key, item in fields.items() if key[0] != "_" and is_plain(item)}
-        _feed(digest, (type(value).__name__, public), depth + 1)
+        if isinstance(value, dict):
+            value = sorted(value.items(), key=lambda item: str(item[0]))
+        elif hasattr(value, "__array__"):
+            array = np.asarray(value)
+            if array.dtype != object:
+                return digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+            value = array.ravel().tolist()
+        if isinstance(value, sequences):
+            for item in value:
+                feed(item, depth + 1)
+        elif isinstance(value, (*_SCALARS, bytes)):
+            digest.update(repr(value).encode())
+        else:
+            # Private attributes may be caches, which differ between equal objects.
+            fields = getattr(value, "__dict__", {})
+            public = {key: item for key, item in fields.items() if key[0] != "_" and is_plain(item)}
+            feed((type(value).__name__, public), depth + 1)
+
+    feed(value, 0)
+    return digest.hexdigest()
