@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from threading import RLock
+from threading import Lock
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ class BoundStep:
     def __init__(
         self,
         run_in_python: RunInPython,
-        lock: RLock,
+        lock: Lock,
         generator: torch.Generator | None,
         inputs: Arrays,
         outputs: Arrays,
@@ -76,11 +76,20 @@ class BoundStep:
         Raises:
             ValueError: If an array that was given for an output does not fit it.
         """
-        with self._lock:
-            if stopped := self._run():
-                self._table.raise_error(stopped)
+        if self._unlocked is None:
+            with self._lock:
+                self.run_locked()
+        elif stopped := self._unlocked():
+            with self._lock:
+                self._unlocked_table.raise_error(stopped)
                 self._finish_in_python()
         return self.outputs
+
+    def run_locked(self) -> None:
+        """`run`, for a caller that holds the step's lock."""
+        if stopped := self._run():
+            self._table.raise_error(stopped)
+            self._finish_in_python()
 
     def results(self) -> dict[str, Any]:
         """Copies of `outputs`, with scalars as Python numbers."""
@@ -101,23 +110,37 @@ class BoundStep:
         return array[: self._rows] if array.ndim else array
 
     def _link(self, program: Program | None) -> None:
-        table, self._is_native = Table(), program is not None
-        table.extend(self._noise)
+        checks, work, self._is_native = Table(), Table(), program is not None
         if program is None:
-            table.stop()
+            checks.stop()
         else:
-            program.add_checks(table)
+            program.add_checks(checks)
             for target, source in zip(program.inputs, leaves(self.inputs), strict=True):
                 if self._rows is None:
-                    table.copy(target, source)
+                    work.copy(target, source)
                     continue
                 for start in range(0, len(target), self._rows):
                     part = target[start : start + self._rows]
-                    table.copy(part, source[: len(part)])
-            program.add_replay(table, self._generator)
+                    work.copy(part, source[: len(part)])
+            program.add_replay(work, self._generator)
             for target, source in zip(leaves(self.outputs), leaves(program.outputs), strict=True):
-                table.copy(target, self._unpadded(source))
-        self._table, self._run = table, table.runner()
+                work.copy(target, self._unpadded(source))
+        self._table = _joined(self._noise, checks, work)
+        self._run = self._table.runner()
+        # Rows that keep the GIL need not take the lock, which can cost as much as a small step.
+        # It is enough that nobody else is in the middle of using the trace.
+        self._unlocked: Callable[[], int] | None = None
+        if not (checks.calls_python or work.calls_python):
+            checks.check(self._lock.locked, False)
+            self._unlocked_table = _joined(self._noise, checks, work)
+            self._unlocked = self._unlocked_table.runner()
+
+
+def _joined(*parts: Table) -> Table:
+    table = Table()
+    for part in parts:
+        table.extend(part)
+    return table
 
 
 def _checked(array: object) -> ndarray:

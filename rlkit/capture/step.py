@@ -78,7 +78,7 @@ class CapturedStep:
         self._varying: dict[tuple[int, object], Place] = {}
         self._eager_threads: dict[Hashable, int | None] = {}
         self._warned: set[str] = set()
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
 
     def __call__(self, inputs: object) -> dict[str, Any]:
         """Run the step on a nested dict or Batch of arrays, and return fresh outputs.
@@ -90,18 +90,18 @@ class CapturedStep:
             self._argument[None] = inputs
             for load, bound in self._bound.values():
                 if not load():
-                    bound.run()
+                    bound.run_locked()
                     return bound.results()
             self._argument.clear()
             arrays = tree_map(as_input, inputs)
-            if (key := layout_of(arrays)) in self._bound:  # once converted, they fit
-                return self(arrays)
-            outputs, program = self._run_in_python(arrays)
-            if program:
-                bound, table = self.bind(tree_map(_dense_copy, arrays)), Table()
-                table.load(bound.inputs, table.block([table.keep(self._argument)]), None)
-                self._bound[key] = table.runner(), bound
-            return tree_map(lambda array: array if array.ndim else array.item(), outputs)
+            if (key := layout_of(arrays)) not in self._bound:
+                outputs, program = self._run_in_python(arrays)
+                if program:
+                    bound, table = self.bind(tree_map(_dense_copy, arrays)), Table()
+                    table.load(bound.inputs, table.block([table.keep(self._argument)]), None)
+                    self._bound[key] = table.runner(), bound
+                return tree_map(lambda array: array if array.ndim else array.item(), outputs)
+        return self(arrays)  # once converted, they fit
 
     def bind(
         self,

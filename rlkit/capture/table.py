@@ -7,6 +7,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Iterable
 from functools import partial
+from inspect import isbuiltin
 from itertools import chain
 
 import numpy as np
@@ -23,12 +24,16 @@ class Table:
 
     Guards, copies, noise, kernels and calls back into Python are all rows. A table keeps alive
     whatever its rows point to.
+
+    Attributes:
+        calls_python: Whether a row does more in Python than ask a built-in for a value.
     """
 
     def __init__(self) -> None:
         self._cells: list[int] = []
         self._errors: list[MakeError | None] = []
         self._kept: list[object] = []
+        self.calls_python = False
 
     def add(
         self, function: int, *arguments: int, expected: int = 0, error: MakeError | None = None
@@ -41,6 +46,7 @@ class Table:
         self._cells += other._cells
         self._errors += other._errors
         self._kept.append(other._kept)
+        self.calls_python |= other.calls_python
 
     def keep(self, value: object) -> int:
         """The address of an object, which now lives as long as the table."""
@@ -60,10 +66,12 @@ class Table:
     def call(self, function: Callable[[], object]) -> None:
         """Call back into Python. An exception ends the run, and reaches its caller."""
         self.add(runtime_function("call"), self.keep(function))
+        self.calls_python = True
 
     def check(self, function: Callable[[], object], wanted: object = None) -> None:
         """Likewise, and stop unless the result is the object `wanted`."""
         self.add(runtime_function("call"), self.keep(function), self.keep(wanted))
+        self.calls_python |= not isbuiltin(function)
 
     def copy(self, target: np.ndarray, source: np.ndarray) -> None:
         """`target[...] = source`, for arrays of one shape."""
@@ -110,7 +118,7 @@ class Table:
         self.add(runtime_function("fill_uniform"), source, self.data(target), target.size)
 
     def stop(self) -> None:
-        self.check(bool)  # which gives False, and so not None
+        self.add(runtime_function("call"), id(bool), id(None))  # `bool()` is not None
 
     def if_changed(self, groups: list[tuple[int, int, Table]]) -> None:
         """For each address, word and table, in order: run the table if another word is there.
@@ -120,6 +128,7 @@ class Table:
         tables = {rows for _, _, rows in groups}
         starts = {rows: self.block(rows._cells + [0] * 4) for rows in tables}
         self.keep(tables)
+        self.calls_python |= any(rows.calls_python for rows in tables)
         triples = chain.from_iterable((at, word, starts[rows]) for at, word, rows in groups)
         self.add(runtime_function("run_if_changed"), self.block(triples))
 
