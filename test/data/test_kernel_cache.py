@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rlkit.data import returns
-from rlkit.data.collect import native_table
+from rlkit.data.buffers import native_table
 from rlkit.data.kernel_cache import _describe
 
 INNER = """

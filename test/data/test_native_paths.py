@@ -57,6 +57,14 @@ def test_rows_of_another_shape_are_refused_and_change_nothing(obs):
     assert len(buffer) == 6
 
 
+def test_narrower_rewards_are_summed_by_value():
+    buffer = practised()
+    for time in range(5):
+        batch = rows(rew=np.array([2, 3], np.int8), truncated=NO | (time == 4))
+        returns = buffer.add(batch, IDS)[1]
+    assert returns.tolist() == [13, 18]
+
+
 @pytest.mark.parametrize("ring", [-1, 2])
 def test_a_ring_out_of_range_is_refused_and_changes_nothing(ring):
     buffer = practised()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.capture.table import Table as CallTable
 from rlkit.checkpoint import register
 from rlkit.data.buffers import kernels, saving
 from rlkit.data.buffers.copying import is_plain
@@ -18,9 +19,9 @@ from rlkit.data.buffers.kernels import (
     SIZE,
     START,
 )
-from rlkit.data.buffers.native_table import DOUBT, NativeTable
-from rlkit.data.buffers.table import FIXED, Append, Plan, Table
-from rlkit.spaces import Columns, blank, has_leaves, take, tree_map
+from rlkit.data.buffers.native_table import GOES_ON, NativeTable
+from rlkit.data.buffers.table import FIXED, Append, Table
+from rlkit.spaces import Columns, blank, has_leaves, leaves, take, tree_map
 from rlkit.spaces.rows import Index
 
 _INT64 = np.dtype(np.int64)
@@ -96,40 +97,55 @@ class Store:
         if finals is not None or self.save_only_last_obs:
             rows, obs_next = self.split(rows)
             aside = None if finals is None or obs_next is None else finals.prepare(obs_next, count)
-        plan, values = table.prepare(rows, count, self.stored, lenient)
-        if plan.is_reused and count not in plan.appenders:
-            plan.appenders[count] = self._bind(plan, count)
-        if (append := plan.appenders.get(count)) is None or (slots := append(values, ids)) is None:
-            kernels.locate(self.rings, ids, slots := np.empty(count, _INT64))
-            table.commit(plan, values, slots)
-            rew, terminated, truncated, done = self.core()
-            kernels.advance(self.rings, ids, rew, terminated, truncated, done, self.returns)
+        if (append := table.appenders.get(count)) is None or (slots := append(rows, ids)) is None:
+            slots = self._write_by_plan(rows, ids, lenient)
         if finals is not None:
             self.set_aside(aside, slots, ids)
         return slots
 
-    def _bind(self, plan: Plan, count: int) -> Append | None:
-        """A function that appends so many rows by a native table, if they are small and plain."""
-        columns = self.table.columns
-        if not all(is_plain(x) and x[:count].nbytes <= _SMALL_BYTES for x in plan.targets):
-            return None
-        if len(plan.appenders) >= _MAX_APPENDERS:
-            return None
-        arrays = [np.zeros((count, *column.shape[1:]), column.dtype) for column in plan.targets]
-        array_of = dict(zip(map(id, plan.targets), arrays, strict=True))
-        rew, *ends = (array_of[id(columns[key])] for key in ("rew", "terminated", "truncated"))
-        table, where = NativeTable(), np.ones(count, bool)
-        (done, *unused), (rings, slots) = np.zeros((3, count), bool), np.zeros((2, count), _INT64)
-        table.find_ends(where, *ends, unused[0], done, unused[1])
-        pairs = [*zip(plan.targets, arrays, strict=True), (columns["done"], done)]
-        table = NativeTable(table, self.append_table(where, pairs, rings, slots, rew, done))
-        run = table.runner(count)
+    def _write_by_plan(
+        self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool
+    ) -> np.ndarray:
+        count, table = len(ids), self.table
+        plan, values = table.prepare(rows, count, self.stored, lenient)
+        if plan.is_reused and count not in plan.appenders and len(plan.appenders) < _MAX_APPENDERS:
+            plan.appenders[count] = self._bind(rows, count)
+        if (append := plan.appenders.get(count)) and (slots := append(rows, ids)) is not None:
+            table.appenders[count] = append
+            return slots
+        kernels.locate(self.rings, ids, slots := np.empty(count, _INT64))
+        table.commit(plan, values, slots)
+        rew, terminated, truncated, done = self.core()
+        kernels.advance(self.rings, ids, rew, terminated, truncated, done, self.returns)
+        return slots
 
-        def append(values: list[np.ndarray], ids: np.ndarray) -> np.ndarray | None:
-            rings[...] = ids
-            for array, value in zip(arrays, values):  # noqa: B905 (the others stay zero)
-                array[...] = value
-            return None if run() == DOUBT else slots.copy()
+    def _bind(self, rows: dict[str, Columns], count: int) -> Append | None:
+        """One native call for rows like these, if they are small and hold only numbers."""
+        if "done" in rows or any(array.nbytes > _SMALL_BYTES for array in leaves(rows)):
+            return None
+        arrays = tree_map(lambda array: np.zeros(array.shape, array.dtype), rows)
+        (done, *unused), (rings, slots) = np.zeros((3, count), bool), np.zeros((2, count), _INT64)
+        pairs = self.table.match({**arrays, "done": done})
+        if not pairs or not all(is_plain(column) for column, _ in pairs):
+            return None
+        calls, arguments, rew = CallTable(), dict[str, object](), arrays["rew"]
+        for name, targets in (("rows", arrays), ("ids", rings)):
+            calls.load(targets, calls.block([calls.keep(arguments)]), name)
+        for number, (column, source) in enumerate(pairs):
+            if source is not None and source.dtype != column.dtype:
+                calls.copy(widened := source.astype(column.dtype), source)
+                pairs[number], rew = (column, widened), widened if source is rew else rew
+        where, ends, locating = np.ones(count, bool), NativeTable(), NativeTable()
+        locating.locate(where, self.rings, rings, slots)
+        ends.find_ends(where, arrays["terminated"], arrays["truncated"], unused[0], done, unused[1])
+        storing = self.append_table(where, pairs, rings, slots, rew, done)
+        calls.check(locating.runner(count), GOES_ON)
+        calls.call(NativeTable(ends, storing).runner(count))
+        run = calls.runner()
+
+        def append(rows: dict[str, Columns], ids: np.ndarray) -> np.ndarray | None:
+            arguments["rows"], arguments["ids"] = rows, ids
+            return None if run() else slots.copy()
 
         return append
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import methodcaller
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,8 @@ from rlkit.spaces import (
 FIXED: dict[str, type | None] = {"obs": None, "act": None, "rew": float}
 FIXED.update(terminated=bool, truncated=bool, done=bool)
 
-Append = Callable[[list[np.ndarray], np.ndarray], np.ndarray | None]
-"""Takes a plan's values and ring ids. Returns the slots, or None for an id out of range."""
+Append = Callable[[dict[str, Columns], np.ndarray], np.ndarray | None]
+"""Takes rows and ring ids, and returns the slots; None, with no effect, unless they suit it."""
 
 _MAX_PLANS = 256
 # Widening rows this large is costly enough to look at the values first.
@@ -53,16 +53,20 @@ class Table:
         self.size = size
         self.fixed = fixed or {}  # Required keys, whose dtypes never change.
         self.columns: dict[str, Columns] = {}
+        self.appenders: dict[int, Append] = {}  # Those of the latest plans.
         self._plans: dict[tuple[object, ...], Plan] = {}
         self._latest: tuple[list[object], Plan] | None = None  # Comparing is cheaper than hashing.
 
     def __getstate__(self) -> dict[str, object]:
-        # Plans may hold addresses.
-        return {**vars(self), "_plans": {}, "_latest": None}
+        return {"size": self.size, "fixed": self.fixed, "columns": self.columns}  # no addresses
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.size, self.fixed = state["size"], state["fixed"]
+        self.replace(state["columns"])
 
     def replace(self, columns: dict[str, Columns]) -> None:
         """Whoever is bound to the arrays notices that `columns` is another dict."""
-        self.columns, self._plans, self._latest = columns, {}, None
+        self.columns, self._plans, self._latest, self.appenders = columns, {}, None, {}
 
     def prepare(
         self, rows: dict[str, Columns], count: int, used: Callable[[], np.ndarray], lenient: bool
