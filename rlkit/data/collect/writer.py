@@ -87,7 +87,7 @@ class Writer:
     def run(self, binding: Binding) -> bool:
         """The native part of `write`, which is all of it if the binding `is_complete`."""
         steps, obs = self._steps, None
-        if self.recorder.observe is not None and binding.destination is not None:
+        if self.recorder.observe is not None and binding.destination and len(steps.moved):
             obs = take(binding.columns["obs"], steps.moved)
         if (outcome := binding.run()) == DOUBT:
             if (mask := self._check()) is not None:
