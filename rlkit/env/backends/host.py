@@ -196,7 +196,7 @@ class EnvHost:
         seen: tuple[object, ...] = (obs, terminated, truncated), self._return
         if any(isinstance(layer, _REMEMBERING) for layer in self._layers()):
             seen = (terminated, truncated), self.core
-        return state.fingerprint((*seen, state.generator_state(self.core)))
+        return state.fingerprint((*seen, state.generator_state(self.core)), opens_deques=False)
 
     def snapshot(self) -> dict[str, Any]:
         assigned = {
