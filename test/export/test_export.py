@@ -137,6 +137,29 @@ def test_overridden_choose_is_exported(path):
     assert run(path, {"obs": torch.zeros(3, 2)})["action"].tolist() == [2, 2, 2]
 
 
+class Aliasing(nn.Module):
+    """Reaches its layers by other ways than their names, and keeps notes."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Sequential(nn.Linear(2, 2), nn.Dropout()) for _ in range(2))
+        self.stages, self.notes = [self.first, self.second.forward], {"rows": []}
+
+    def forward(self, x):
+        self.notes["rows"].append(2)
+        return self.stages[1](self.stages[0](x))
+
+
+def test_lists_and_methods_of_a_module_lead_to_the_copy_and_not_to_the_source(path):
+    policy = small(PPO, VECTOR, Box(-9, 9, (1,)), encoder=Aliasing())
+    (encoder,) = (module for module in policy.actor.modules() if isinstance(module, Aliasing))
+    encoder.notes["rows"].clear()
+    rlkit.export(policy, path)
+    assert encoder.notes == {"rows": []}
+    obs = np.float32([[1, -2], [3, 4]])
+    np.testing.assert_allclose(run(path, {"obs": obs})["action"], policy.act(obs)[0], atol=1e-6)
+
+
 class Own(BasePolicy):
     def forward(self, batch, state=None):
         return Batch(act=np.zeros(len(batch.obs), int))
