@@ -1,8 +1,9 @@
 """The speed benchmark reports as it says, and the docs show what it measured."""
 
 import sys
-import time
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -54,27 +55,25 @@ def test_the_rich_env_has_the_dynamics_and_inputs_of_the_plain_one(tmp_path):
     assert "| `dqn-rich` | 40.0 | 50.0 | 1.25 (1.25–1.25) |" in report.rich(saved)
 
 
-def test_a_profile_charges_a_long_native_call_its_whole_time():
-    def spin(seconds):
-        end = time.perf_counter() + seconds
-        while time.perf_counter() < end:
-            pass
+def test_a_profile_charges_a_long_native_call_its_whole_time(monkeypatch):
+    signal, ticks = mock.Mock(), []
+    monkeypatch.setattr(split, "signal", signal)
+    monkeypatch.setattr(split, "_INTERVAL", 1)
+    monkeypatch.setattr(split, "perf_counter", lambda: sum(ticks))
 
-    env, update = {"spin": spin}, {}
-    exec(compile("def step(): spin(0.02)", "/rlkit/env/backends/dummy.py", "exec"), env)
-    # One call, which no signal handler can interrupt.
-    exec(compile("def step(): sum(range(10**6))", "/rlkit/policy/learner.py", "exec"), update)
-    seconds = [0.0, 0.0]
+    def spend(duration, file):
+        """Time passes in one call, and only then does Python handle the timer's signal."""
+        ticks.append(duration)
+        number, handler = signal.signal.call_args.args
+        handler(number, SimpleNamespace(f_code=SimpleNamespace(co_filename=file), f_back=None))
 
     def advance():
-        for index, part in enumerate((env, update)):
-            began = time.perf_counter()
-            part["step"]()
-            seconds[index] += time.perf_counter() - began
+        for _ in range(10):
+            spend(1, "/rlkit/env/backends/dummy.py")
+        spend(30, "/rlkit/policy/learner.py")
 
-    shares = split.profile(Job(advance, lambda: 0), "/rlkit", 0.4)["shares"]
-    assert shares["updating"] == pytest.approx(seconds[1] / sum(seconds), abs=0.15)
-    assert shares["env"] == pytest.approx(seconds[0] / sum(seconds), abs=0.15)
+    shares = split.profile(Job(advance, lambda: 0), "/rlkit", 80)["shares"]
+    assert (shares["env"], shares["updating"]) == (0.25, 0.75)
 
 
 def test_solving_goes_on_from_the_saved_seeds(tmp_path, monkeypatch):
