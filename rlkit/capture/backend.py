@@ -45,15 +45,7 @@ class CpuBackend(Backend):
     """Native kernels, run in order on one thread."""
 
     compiles = True
-    # Past the limit a native step gains about a quarter or less on one thread of eager PyTorch,
-    # which can use more. `benchmarks/capture.py` measures it.
-    costs = CostRule(
-        max_multiply_adds=1_000_000_000,
-        max_statements=100_000,
-        max_products=32,
-        loop_penalty=20,
-        convolution_penalty=60,
-    )
+    costs = CostRule()
 
     def tracer(self, floats: dict[str, Tensor]) -> Tracer:
         return Lowering(floats, Graph(self.costs), self.schedule)

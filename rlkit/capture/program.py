@@ -1,7 +1,5 @@
 """One trace of a step, for one layout of inputs: its native code, and its check against eager."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -27,6 +25,10 @@ from rlkit.spaces import leaves, tree_map
 
 FIRST_CHECKS = 3
 CHECK_EVERY = 5000
+
+State = list[Tensor]
+"""Copies of the memory that a step may write to, and last the global generator's state."""
+Outcome = tuple[Arrays, State]
 
 
 class Mismatch(Unsupported):
@@ -65,17 +67,10 @@ class Program:
         self.floats: list[tuple[Place, np.ndarray]] = []
         """The floats that are inputs, so that a schedule needs no new trace, and their cells."""
         self._owner, self._places = owner, observer.places()
-        self._stand_ins: dict[str, tuple[Place, Tensor]] = {}
+        self._stand_ins: dict[Place, Tensor] = {}
         self._external: list[Tensor] = []
         if not self.declined:
-            self._trace_with(
-                [
-                    place
-                    for place in self._places
-                    if (type(place.value) is float and place.holder is vars(owner))
-                    or (isinstance(place.value, float) and place.identity in varying)
-                ]
-            )
+            self._trace_with(varying)
         free = {place.identity for place, _ in self.floats}
         if sets_mode:
             free |= {(id(vars(module)), "training") for module in owner.modules()}
@@ -86,8 +81,14 @@ class Program:
             dry_run.uses_gradients,
         )
 
-    def _trace_with(self, floats: list[Place]) -> None:
-        """Trace with as many of these floats as inputs as the step allows."""
+    def _trace_with(self, varying: Container[tuple[int, object]]) -> None:
+        """Trace with as many of the owner's and the varying floats as inputs as the step allows."""
+        floats = [
+            place
+            for place in self._places
+            if (type(place.value) is float and place.holder is vars(self._owner))
+            or (isinstance(place.value, float) and place.identity in varying)
+        ]
         names = {f"{place.label}#{number}": place for number, place in enumerate(floats)}
         while True:
             try:
@@ -106,13 +107,11 @@ class Program:
                 names = own if len(own) < len(names) else {}
 
     def _trace(self, floats: dict[str, Place]) -> None:
-        cells = {}
-        self._stand_ins = {}
+        cells, self._stand_ins = {}, {}
         for name, place in floats.items():
             own = place.holder is vars(self._owner)
-            cell = torch.tensor(place.value, dtype=torch.float32 if own else torch.float64)
-            cells[name] = cell
-            self._stand_ins[name] = place, cell.as_subclass(OwnerFloat if own else OtherFloat)
+            cells[name] = torch.tensor(place.value, dtype=torch.float32 if own else torch.float64)
+            self._stand_ins[place] = cells[name].as_subclass(OwnerFloat if own else OtherFloat)
         self.floats = [(place, cells[name].numpy()) for name, place in floats.items()]
         tracer, random_state = self._backend.tracer(cells), torch.get_rng_state()
         try:
@@ -139,7 +138,7 @@ class Program:
 
         def output(value: object) -> np.ndarray:
             tensor = torch.as_tensor(value)
-            array: np.ndarray = torch.empty(tensor.shape, dtype=tensor.dtype).numpy()
+            array = torch.empty(tensor.shape, dtype=tensor.dtype).numpy()
             tracer.deliver(tensor, array)
             return array
 
@@ -156,8 +155,8 @@ class Program:
 
     @contextmanager
     def _floats_as_tensors(self) -> Iterator[None]:
-        values = [(place, place.read()) for place, _ in self._stand_ins.values()]
-        for place, stand_in in self._stand_ins.values():
+        values = [(place, place.read()) for place in self._stand_ins]
+        for place, stand_in in self._stand_ins.items():
             place.write(stand_in)
             place.value = stand_in
         try:
@@ -186,10 +185,6 @@ class Program:
             and isinstance(place.read(), float)
             and place.changed()
         ]
-
-    def _fill(self, arrays: Sequence[np.ndarray]) -> None:
-        for destination, array in zip(self.inputs, arrays, strict=True):
-            destination[...] = array
 
     def add_checks(self, table: Table) -> None:
         """Rows that count a call, unless it needs a new trace or a check against eager PyTorch."""
@@ -222,10 +217,14 @@ class Program:
         table.raise_error(table.runner()())
         return tree_map(np.copy, self.outputs)
 
-    def _save(self) -> list[Tensor]:
+    def _fill(self, arrays: Sequence[np.ndarray]) -> None:
+        for destination, array in zip(self.inputs, arrays, strict=True):
+            destination[...] = array
+
+    def _save(self) -> State:
         return [*(memory.clone() for memory in self._state), torch.get_rng_state()]
 
-    def _restore(self, saved: list[Tensor]) -> None:
+    def _restore(self, saved: State) -> None:
         for memory, values in zip(self._state, saved[:-1], strict=True):
             memory.copy_(values)
         torch.set_rng_state(saved[-1])
@@ -233,26 +232,29 @@ class Program:
     def run_checked(self, arrays: Sequence[np.ndarray]) -> Arrays:
         """The same results and effects as `run`, if eager PyTorch agrees with them."""
         before = self._save()
-        outputs = self.run(arrays)
-        after = self._save()
-        self._restore(before)
         # The first check runs the step as `capture=False` does. Later ones compare operations too.
-        expected = self._eager(arrays) if self.calls <= 1 else self._eager_as_traced(arrays)
-        if not _agree(outputs, expected, before, after, self._save()):
-            eager = self._save()
-            # Rounding can tip a tie, at a maximum or a clip, either way. Nearby inputs cannot.
-            if not any(self._agrees_nearby(arrays, before, seed) for seed in range(3)):
-                self._restore(eager)
-                raise Mismatch("its captured results differ from eager PyTorch's", expected)
+        native, eager = self._run_both(arrays, before, as_traced=int(self.calls) > 1)
+        # Rounding can tip a tie, at a maximum or a clip, either way. Nearby inputs cannot.
+        retries = (self._run_both(_nearby(arrays, seed), before) for seed in range(3))
+        agrees = _agree(before, native, eager) or any(_agree(before, *pair) for pair in retries)
+        outputs, after = native if agrees else eager
         self._restore(after)
+        if not agrees:
+            raise Mismatch("its captured results differ from eager PyTorch's", outputs)
         return outputs
 
-    def _eager(self, arrays: Sequence[np.ndarray]) -> Arrays:
+    def _run_both(
+        self, arrays: Sequence[np.ndarray], before: State, as_traced: bool = False
+    ) -> tuple[Outcome, Outcome]:
+        """What a native and an eager run each make of the state `before`."""
+        self._restore(before)
+        native = self.run(arrays), self._save()
+        self._restore(before)
         self._fill(arrays)
-        return to_numpy(self._step(self._tensors()))
+        outputs = self._eager_as_traced() if as_traced else to_numpy(self._step(self._tensors()))
+        return native, (outputs, self._save())
 
-    def _eager_as_traced(self, arrays: Sequence[np.ndarray]) -> Arrays:
-        self._fill(arrays)
+    def _eager_as_traced(self) -> Arrays:
         log, tensors = OperationLog(), self._tensors()
         with self._floats_as_tensors(), log.watching():
             outputs = self._step(tensors)
@@ -265,24 +267,14 @@ class Program:
             )
         return to_numpy(outputs)
 
-    def _agrees_nearby(self, arrays: Sequence[np.ndarray], before: list[Tensor], seed: int) -> bool:
-        rng = np.random.default_rng(seed)
-        nearby = [
-            a * rng.uniform(0.99, 1.01, a.shape) if a.dtype.kind == "f" else a for a in arrays
-        ]
-        self._restore(before)
-        outputs, after = self.run(nearby), self._save()
-        self._restore(before)
-        return _agree(outputs, self._eager(nearby), before, after, self._save())
+
+def _nearby(arrays: Sequence[np.ndarray], seed: int) -> list[np.ndarray]:
+    rng = np.random.default_rng(seed)
+    return [a * rng.uniform(0.99, 1.01, a.shape) if a.dtype.kind == "f" else a for a in arrays]
 
 
-def _agree(
-    outputs: Arrays,
-    expected: Arrays,
-    before: list[Tensor],
-    after: list[Tensor],
-    expected_after: list[Tensor],
-) -> bool:
+def _agree(before: State, native: Outcome, eager: Outcome) -> bool:
+    (outputs, after), (expected, expected_after) = native, eager
     if outputs.keys() != expected.keys():
         return False
     for got, want in zip(leaves(outputs), leaves(expected), strict=True):

@@ -46,23 +46,21 @@ class Signature:
         self, policy: BasePolicy, mask: bool | None, explore: bool, by_forward: bool
     ) -> None:
         self.observations = policy.observation_codec or ObservationCodec(policy.observation_space)
-        self.actions = policy.action_codec or ActionCodec(
-            policy.action_space, policy.mask_key, True
-        )
+        space, codec = policy.action_space, policy.action_codec
+        self.actions = codec or ActionCodec(space, policy.mask_key, True)
         observations, actions = self.observations.leaves, self.actions.leaves
         actor, options = policy.actor if policy.has_actor else None, self.actions.mask_size
         _check_unique([leaf.name for leaf in (*observations, *actions)])
         if mask and not options:
-            raise ValueError(f"{policy.action_space} has no choice to mask. Leave `mask` out.")
+            raise ValueError(f"{space} has no choice to mask. Leave `mask` out.")
         self.inputs = {
             leaf.name: Port(leaf.shape, np.dtype(leaf.space.dtype), f"raw, in {leaf.space}")
             for leaf in observations
         }
         if normalizers := policy.input_transforms.present().of_observations:
-            meaning = f"raw, as {normalizers[0].wrapper} got it"
-            self.inputs["obs"] = Port(
-                observations[0].shape, np.dtype(normalizers[0].dtype), meaning
-            )
+            first = normalizers[0]
+            meaning = f"raw, as {first.wrapper} got it"
+            self.inputs["obs"] = Port(observations[0].shape, np.dtype(first.dtype), meaning)
         # The inputs that, flattened and joined, are the mask.
         self.mask_parts = [] if mask else self._masks_in_observation()
         if mask is None:
@@ -76,6 +74,7 @@ class Signature:
             leaf.name: Port(leaf.shape, leaf.dtype, f"for the env, in {leaf.space}")
             for leaf in actions
         }
+        self.explore = explore
         self.state: list[str] = []
         if by_forward:
             return

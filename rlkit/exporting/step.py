@@ -1,14 +1,13 @@
 """A policy's acting as a module from named tensors to named tensors, ready to be traced."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from rlkit.capture.trace.operations import Args, Function, Intercepting, Kwargs
 from rlkit.data.batch.core import Batch, wrap
 from rlkit.exporting.signature import STARTED, Signature, dotted, map_state, named_state
 from rlkit.nn.mapping import LeafMapping
@@ -16,6 +15,8 @@ from rlkit.policy import BasePolicy
 from rlkit.policy.acting.scaling import scale_box
 from rlkit.spaces import Columns, nest, pick, tree_map
 from rlkit.utils import RunningMeanStd
+
+Tensors = dict[str, Tensor]
 
 
 class Step(nn.Module):
@@ -29,13 +30,12 @@ class Step(nn.Module):
         self.signature, self.actions = signature, signature.actions
         self.paths = [leaf.path for leaf in signature.observations.leaves]
         transforms = policy.input_transforms.present()
-        self.normalizers = nn.ModuleList(
-            _Normalizer(each.final_moments()) for each in transforms.of_observations
-        )
+        moments = (each.final_moments() for each in transforms.of_observations)
+        self.normalizers = nn.ModuleList(map(_Normalizer, moments))
         self.clip_rewards = transforms.clip_rewards
         self.dtypes = [torch.from_numpy(np.zeros(0, dtype)).dtype for dtype in self.actions.dtypes]
 
-    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def forward(self, inputs: Tensors) -> Tensors:
         for normalizer in self.normalizers:
             inputs = {**inputs, "obs": normalizer(inputs["obs"])}
         view = {}
@@ -49,9 +49,7 @@ class Step(nn.Module):
         }
         return outputs | {f"next_{name}": state[name].contiguous() for name in self.signature.state}
 
-    def act(
-        self, inputs: dict[str, Tensor], view: dict[str, Any]
-    ) -> tuple[Columns, dict[str, Tensor]]:
+    def act(self, inputs: Tensors, view: dict[str, Any]) -> tuple[Columns, Tensors]:
         """The env's actions and the next state, by name. `view` holds any mask, and is to fill."""
         raise NotImplementedError
 
@@ -67,12 +65,10 @@ class ForwardStep(Step):
         super().__init__(policy, signature)
         self.state_like = lambda inputs: map_state(lambda name, _: inputs[name], state)
 
-    def act(
-        self, inputs: dict[str, Tensor], view: dict[str, Any]
-    ) -> tuple[Columns, dict[str, Tensor]]:
+    def act(self, inputs: Tensors, view: dict[str, Any]) -> tuple[Columns, Tensors]:
         policy, codec, space = self.policy, self.signature.observations, self.actions.space
         obs = nest(self.paths, [inputs[leaf.name] for leaf in codec.leaves])
-        with _StayInTorch():
+        with Intercepting(_stay_in_torch):
             result = policy(Batch(obs=obs, info={}, **view), self.state_like(inputs))
             act = tree_map(torch.as_tensor, result["act"])
             if getattr(policy.map_action, "__func__", None) is not BasePolicy.map_action:
@@ -80,37 +76,26 @@ class ForwardStep(Step):
             elif policy.has_actor:
                 act = policy.actor.to_env(act)
             elif isinstance(space, spaces.Box):
-                act = scale_box(
-                    torch, act, space, policy.action_scaling, policy.action_bound_method
-                )
+                scales, bound_method = policy.action_scaling, policy.action_bound_method
+                act = scale_box(torch, act, space, scales, bound_method)
         return act, named_state(result.get("state"))
 
 
-class _StayInTorch(TorchFunctionMode):
+def _stay_in_torch(func: Function, args: Args, kwargs: Kwargs) -> object:
     """A `forward` often ends in `.numpy()`, which is left out of its trace."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func is Tensor.__array__:
-            raise TypeError("it passes a tensor to NumPy, as the built-in forward does")
-        return args[0] if func is Tensor.numpy else func(*args, **kwargs or {})
+    if func is Tensor.__array__:
+        raise TypeError("it passes a tensor to NumPy, as the built-in forward does")
+    return args[0] if func is Tensor.numpy else func(*args, **kwargs)
 
 
 class ChooseStep(Step):
     """For a policy that acts by `choose`: the function that its ActingStep runs."""
 
-    def __init__(self, policy: BasePolicy, signature: Signature, explore: bool) -> None:
+    def __init__(self, policy: BasePolicy, signature: Signature) -> None:
         super().__init__(policy, signature)
-        self.actor, self.explore = policy.actor, explore
+        self.actor, self.explore = policy.actor, signature.explore
 
-    def act(
-        self, inputs: dict[str, Tensor], view: dict[str, Any]
-    ) -> tuple[Columns, dict[str, Tensor]]:
+    def act(self, inputs: Tensors, view: dict[str, Any]) -> tuple[Columns, Tensors]:
         codec = self.signature.observations
         leaves = [
             inputs[leaf.name].long() if leaf.kind == "category" else inputs[leaf.name].float()
@@ -130,9 +115,8 @@ class ChooseStep(Step):
             view["prev_rew"] = _once(inputs[STARTED], self._clipped(inputs["prev_rew"]))
         acting = self.policy.acting
         for kind, size in acting.noise_sizes.items() if self.explore else ():
-            view[kind] = (torch.rand if kind == "uniform" else torch.randn)(
-                leaves[0].shape[0], size
-            )
+            draw = torch.rand if kind == "uniform" else torch.randn
+            view[kind] = draw(leaves[0].shape[0], size)
         chosen = acting.choose(self.explore, False, wrap(view))
         started = {STARTED: torch.ones_like(inputs[STARTED])} if STARTED in inputs else {}
         return chosen["env_act"], named_state(chosen.get("state")) | started

@@ -1,6 +1,7 @@
 """Tries an exported file against `policy.act` on made-up inputs."""
 
 import numpy as np
+from numpy.random import Generator
 
 from rlkit.exporting.formats import Arrays, Runner
 from rlkit.exporting.signature import STARTED, Signature, dotted, named_state
@@ -16,9 +17,7 @@ _EPISODES = ((1, 2), (13, 3))
 _TOLERANCE = 1e-4
 
 
-def find_difference(
-    run: Runner, policy: BasePolicy, signature: Signature, deterministic: bool
-) -> str | None:
+def find_difference(run: Runner, policy: BasePolicy, signature: Signature) -> str | None:
     """Where the file departs from the policy. Sampled actions are checked for legality only."""
     rng = np.random.default_rng(0)
     scales = {leaf.name: leaf.scale for leaf in signature.actions.leaves if leaf.kind == "box"}
@@ -36,7 +35,7 @@ def find_difference(
                 if (got.shape, want.shape, got.dtype) != (shape, shape, port.dtype):
                     return f"{name} is {got.dtype}{got.shape}, not {port.dtype}{shape}"
                 drawn = name == f"next_state.{NOISE}" or not name.startswith("next_state.")
-                if drawn and not deterministic:
+                if drawn and signature.explore:
                     continue
                 scale = scales.get(name, abs(want) if port.dtype.kind == "f" else 0)
                 resolution = np.finfo(port.dtype).eps if port.dtype.kind == "f" else 0
@@ -60,9 +59,7 @@ def example_state(policy: BasePolicy, signature: Signature, rows: int) -> object
     return _act(policy, signature, inputs, None)[1]
 
 
-def _sample(
-    policy: BasePolicy, signature: Signature, rng: np.random.Generator, rows: int
-) -> Arrays:
+def _sample(policy: BasePolicy, signature: Signature, rng: Generator, rows: int) -> Arrays:
     codec, normalizers = signature.actions, dict(policy.normalizers)
     values = {
         leaf.name: _observations(leaf, normalizers.get(leaf.path), rng, rows)
@@ -87,7 +84,7 @@ def _sample(
 
 
 def _observations(
-    leaf: ObservationLeaf, normalizer: Normalizer | None, rng: np.random.Generator, rows: int
+    leaf: ObservationLeaf, normalizer: Normalizer | None, rng: Generator, rows: int
 ) -> np.ndarray:
     shape, space = (rows, *leaf.shape), leaf.space
     if leaf.kind == "category":

@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
 from rlkit._version import __version__
-from rlkit.atomic import replace_file
+from rlkit.atomic import replace_bytes
 from rlkit.capture.settings import drawing_from
 from rlkit.checks import check_flag, check_optional_flag
 from rlkit.data.transforms import InputTransforms, Transforms
@@ -70,9 +70,8 @@ def export_policy(
             "normalize_obs=True or an `encoder`, which are exported. Or pass raw=False (--no-raw), "
             "and do the same to the file's inputs yourself. Nothing was written."
         )
-    for weight, values in (
-        policy.named_parameters() if by_forward else policy.actor.named_parameters("actor")
-    ):
+    weights = policy.named_parameters() if by_forward else policy.actor.named_parameters("actor")
+    for weight, values in weights:
         if not values.isfinite().all():
             raise NonFiniteError(f"{weight} holds NaN or infinity. Export an earlier checkpoint.")
     policy = frozen_copy(policy)
@@ -80,11 +79,7 @@ def export_policy(
     signature = Signature(policy, mask, not deterministic, by_forward)
     with _quietly(), drawing_from(torch.Generator().manual_seed(0)):
         try:
-            step = (
-                _forward_step(policy, signature)
-                if by_forward
-                else ChooseStep(policy, signature, not deterministic)
-            )
+            step = _forward_step(policy, signature) if by_forward else ChooseStep(policy, signature)
             description = {
                 "version": VERSION,
                 "rlkit": __version__,
@@ -94,7 +89,7 @@ def export_policy(
             }
             program = _trace(step.eval(), signature)
             data = file_format.encode(program, signature, json.dumps(description))
-            difference = find_difference(file_format.load(data), policy, signature, deterministic)
+            difference = find_difference(file_format.load(data), policy, signature)
         except Exception as error:
             code = "Its `forward` gets tensors here, and" if by_forward else "A module of your own"
             raise ValueError(
@@ -107,12 +102,8 @@ def export_policy(
             "module or method that keeps state or draws noise of its own, or for a state that does "
             "not start as zeros. Nothing was written."
         )
-
-    def write(file: BinaryIO) -> None:
-        file.write(data)
-
     try:
-        replace_file(Path(os.path.expanduser(path)), write)
+        replace_bytes(Path(os.path.expanduser(path)), data)
     except OSError as error:
         raise OSError(f"Cannot write {os.fspath(path)}: {error}.") from error
     return description

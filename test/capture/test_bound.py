@@ -106,6 +106,21 @@ def test_bindings_in_threads_share_one_trace_and_get_their_own_results():
     assert not wrong and [len(traces) for traces in step._programs.values()] == [1]
 
 
+def test_a_native_run_waits_for_a_thread_that_is_using_the_trace():
+    step, x = CapturedStep(lambda inputs: {"y": inputs["x"] * 2}, nn.Module()), np.ones(2)
+    bound = step.bind({"x": x})
+    for _ in range(5):
+        outputs = bound.run()
+    assert bound._unlocked is not None
+    x += 1
+    with step._lock:
+        (thread := threading.Thread(target=bound.run)).start()
+        thread.join(0.1)
+        assert thread.is_alive() and outputs["y"].tolist() == [2, 2]
+    thread.join()
+    assert bound.outputs["y"].tolist() == [4, 4]
+
+
 def test_arrays_that_do_not_fit_are_refused():
     step, x = CapturedStep(lambda inputs: {"y": inputs["x"]}, nn.Module()), {"x": np.ones(2)}
     with pytest.raises(TypeError, match="not to a list"):

@@ -17,6 +17,7 @@ from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
 from rlkit.capture.lower.rules import RULES
 from rlkit.capture.program import Program
 from rlkit.capture.trace.dry_run import DryRun
+from rlkit.errors import CaptureWarning
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
 
@@ -247,6 +248,41 @@ def test_made_tensors_equal_eager():
         return *made, *filled, F.one_hot(x.argmax(), 5), x * torch.tensor([1.0, 2.0, 3.0])
 
     compare(function, [np.float32([1, 5, 2])])
+
+
+def test_scalars_are_indexed_and_searched_as_in_eager():
+    def function(x, i):
+        one = x[1]
+        found = one.argmax(), one.argmin(0), *one.max(0), x.argmax(keepdim=True)
+        return x.gather(0, i), x.index_select(0, i), one.index_select(0, i * 0), *found
+
+    compare(function, [np.float32([1, 5, 2]), np.array(2)])
+
+
+def test_gradients_of_views_and_of_a_weighted_loss_equal_eager():
+    def function(a, b):
+        views = a.diagonal(1), a.unfold(1, 3, 1), a[-1], a[-3::2, 9:], a[:, -4:-1:2]
+        weights = {"weight": b[0].detach().abs(), "pos_weight": b[1].detach().abs()}
+        loss = F.binary_cross_entropy_with_logits(a, (b > 0).float(), reduction="sum", **weights)
+        return loss + sum(view.square().sum() for view in views)
+
+    rng = np.random.default_rng(0)
+    compare(function, [values(rng, (4, 5), special=False) for _ in range(2)], grad=True)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d(2, dilation=2),
+        nn.MaxPool2d(2, ceil_mode=True),
+        nn.AvgPool2d(2, 1, 1, False, False),
+    ],
+)
+def test_pooling_with_an_option_that_has_no_rule_runs_eagerly(pool):
+    x = values(np.random.default_rng(0), (1, 5, 5), special=False)
+    with pytest.warns(CaptureWarning, match="no rule"):
+        got = CapturedStep(lambda inputs: {"y": pool(inputs["x"])}, pool)({"x": x})["y"]
+    np.testing.assert_array_equal(got, pool(torch.tensor(x)))
 
 
 def test_operations_on_lists_of_tensors_equal_eager():

@@ -1,5 +1,6 @@
 """Writes expressions as LLVM IR, with explicit vectors, so that no optimiser need find them."""
 
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rlkit.capture.ir.expr import Buffer, Expr, Load, loads
+from rlkit.capture.ir.expr import Buffer, Expr, Load
 
 TYPES = {
     torch.float32: "float",
@@ -38,19 +39,18 @@ def vector(dtype: torch.dtype, width: int) -> str:
     return f"<{width} x {TYPES[dtype]}>"
 
 
-def literal(value: float, dtype: torch.dtype) -> str:
+def splat(value: float, dtype: torch.dtype) -> str:
+    """A constant vector of any width."""
     if dtype == torch.bool:
-        return "true" if value else "false"
-    if dtype.is_floating_point:
+        literal = "true" if value else "false"
+    elif dtype.is_floating_point:
         with np.errstate(over="ignore"):
             exact = float(np.float32(value)) if dtype == torch.float32 else float(value)
-        return "0x" + struct.pack(">d", exact).hex().upper()
-    half = 1 << (8 * dtype.itemsize - 1)
-    return str((int(value) + half) % (2 * half) - half)
-
-
-def splat(value: float, dtype: torch.dtype) -> str:
-    return f"splat ({TYPES[dtype]} {literal(value, dtype)})"
+        literal = "0x" + struct.pack(">d", exact).hex().upper()
+    else:
+        half = 1 << (8 * dtype.itemsize - 1)
+        literal = str((int(value) + half) % (2 * half) - half)
+    return f"splat ({TYPES[dtype]} {literal})"
 
 
 class Emitter:
@@ -64,8 +64,7 @@ class Emitter:
         self.known: dict[str, str] = {}
 
     def finish(self) -> Kernel:
-        failed = self.fresh("load i1, ptr %failed")
-        status = self.let(f"zext i1 {failed} to i64")
+        status = self.let(f"zext i1 {self.get('%failed', 'i1')} to i64")
         parameters = ", ".join(f"ptr noalias {name}" for name in self.pointers.values())
         lines = "\n".join([*self.entry, *self.lines, f"ret i64 {status}"])
         body = f"({parameters}) nounwind alwaysinline {{\n{lines}\n}}"
@@ -138,10 +137,11 @@ class Emitter:
                 total = term if total == "0" else self.let(f"add nsw i64 {total}, {term}")
         return total
 
-    def address(self, load: Load, position: str) -> str:
+    def address(self, load: Load, at: Sequence[str]) -> str:
+        """Of the element of `load` at these indices."""
         assert load.buffer is not None
         base = self.pointers.setdefault((load.buffer, load.offset), f"%p{len(self.pointers)}")
-        return self.step(base, load.dtype, position)
+        return self.step(base, load.dtype, self.position(at, load.strides))
 
     def step(self, pointer: str, dtype: torch.dtype, distance: int | str) -> str:
         if distance in (0, "0"):
@@ -166,9 +166,8 @@ class Emitter:
         else:
             result = "poison"
             for lane in range(width):
-                item = self.let(
-                    f"load {scalar}, ptr {self._lane(pointer, dtype, lane, step, extra)}"
-                )
+                place = self._lane(pointer, dtype, lane, step, extra)
+                item = self.let(f"load {scalar}, ptr {place}")
                 result = self.let(f"insertelement {kind} {result}, {scalar} {item}, i32 {lane}")
         if dtype == torch.bool:
             return self.let(f"icmp ne {kind} {result}, zeroinitializer")
@@ -190,41 +189,29 @@ class Emitter:
         self.known = {text: v for text, v in self.known.items() if not text.startswith("load")}
 
     def evaluate(
-        self, root: Expr, indices: Sequence[str], axis: int, width: int, *given: tuple[Load, str]
+        self, root: Expr, at: Sequence[str], axis: int, width: int, *given: tuple[Load, str]
     ) -> str:
-        """`root` at `width` consecutive places along `axis`, from `indices` on.
+        """`root` at `width` consecutive places along `axis`, from the indices `at` on.
 
-        Some loads may have `given` values.
+        The loads of some buffers may have `given` values.
         """
-        done = {
-            id(node): value
-            for load, value in given
-            for node in loads(root)
-            if node.buffer is load.buffer
-        }
+        values = {load.buffer: value for load, value in given}
 
+        @functools.cache
         def visit(node: Expr) -> str:
-            if id(node) not in done:
-                args = [visit(arg) for arg in node.args]
-                if isinstance(node, Load):
-                    done[id(node)] = self._load(node, args, indices, axis, width)
-                elif node.op == "const":
-                    done[id(node)] = splat(node.value, node.dtype)
-                else:
-                    done[id(node)] = self._operate(node, args, width)
-            return done[id(node)]
+            args = list(map(visit, node.args))
+            if isinstance(node, Load):
+                return values.get(node.buffer) or self._load(node, args, at, axis, width)
+            return self._operate(node, args, width) if args else splat(node.value, node.dtype)
 
         return visit(root)
 
     def _load(self, load: Load, args: list[str], at: Sequence[str], axis: int, width: int) -> str:
-        position, step, offsets = (
-            self.position(at, load.strides),
-            load.strides[axis],
-            f"<{width} x i64>",
-        )
+        position, step = self.position(at, load.strides), load.strides[axis]
+        offsets = vector(torch.int64, width)
         if load.buffer is not None:
             extra = f"{offsets} {args[0]}" if args else ""
-            return self.read(self.address(load, position), load.dtype, width, step, extra)
+            return self.read(self.address(load, at), load.dtype, width, step, extra)
         first = self.let(f"insertelement <1 x i64> poison, i64 {position}, i32 0")
         start = self.shuffle("<1 x i64>", first, "poison", [0] * width)
         lanes = ", ".join(f"i64 {load.offset + lane * step}" for lane in range(width))
@@ -284,9 +271,8 @@ class Emitter:
         if source.is_floating_point and not dtype.is_floating_point:
             # NaN has no integer; `freeze` makes the result some number instead of undefined.
             whole = self.let(f"fptosi {typed} to <{width} x i64>")
-            return self._cast(
-                self.let(f"freeze <{width} x i64> {whole}"), torch.int64, dtype, width
-            )
+            frozen = self.let(f"freeze <{width} x i64> {whole}")
+            return self._cast(frozen, torch.int64, dtype, width)
         if TYPES[source] == TYPES[dtype]:
             return value
         narrower = dtype.itemsize < source.itemsize

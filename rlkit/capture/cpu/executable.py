@@ -56,9 +56,8 @@ def link(statements: list[Statement]) -> Replay:
         for kernel in kernels
         for buffer, offset in kernel.pointers
     )
-    for statement, kernel, code in zip(
-        statements, kernels, compiler().compile(kernels), strict=True
-    ):
+    addresses = compiler().compile(kernels)
+    for statement, kernel, code in zip(statements, kernels, addresses, strict=True):
         error = statement.error if isinstance(statement, Loop) else None
         table.add(code, pointers, error=error or _index_error)
         pointers += 8 * len(kernel.pointers)

@@ -1,13 +1,13 @@
 """Kernels for elementwise loops and reductions, with every size and stride a constant."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 
 from rlkit.capture.cpu.emitter import Emitter, Kernel, splat, vector
-from rlkit.capture.ir.expr import Load, loads, nodes
+from rlkit.capture.ir.expr import Ints, Load, loads, nodes
 from rlkit.capture.ir.graph import Loop
 
 LANES = 8
@@ -34,7 +34,7 @@ def _access_cost(load: Load, axis: int) -> int:
 def _vector_axis(loop: Loop) -> tuple[int, int]:
     """The axis along which vectors are cheapest, in rough instructions, and their width."""
     target, operands = loop.target, [load for load in loop.reads() if load.buffer]
-    work = sum(1 for _ in nodes(loop.value))
+    work = len(nodes(loop.value))
     total = math.prod(target.shape)
     results = math.prod(n for n, step in zip(target.shape, target.strides, strict=True) if step)
 
@@ -56,9 +56,8 @@ def _vector_axis(loop: Loop) -> tuple[int, int]:
 
 
 @contextmanager
-def _nest(
-    code: Emitter, shape: Sequence[int], axes: Sequence[int], at: list[str]
-) -> Iterator[None]:
+def _nest(code: Emitter, shape: Ints, axes: Ints, at: list[str]) -> Iterator[None]:
+    """A loop over each of `axes`, whose indices go in `at`."""
     with ExitStack() as stack:
         for axis in axes:
             at[axis] = stack.enter_context(code.loop(shape[axis]))
@@ -67,8 +66,7 @@ def _nest(
 
 def _store(code: Emitter, target: Load, value: str, at: list[str], axis: int, width: int) -> None:
     extra = "".join(f"<{width} x i64> {code.evaluate(a, at, axis, width)}" for a in target.args)
-    pointer = code.address(target, code.position(at, target.strides))
-    code.write(value, pointer, target.dtype, width, target.strides[axis], extra)
+    code.write(value, code.address(target, at), target.dtype, width, target.strides[axis], extra)
 
 
 def _assign(code: Emitter, loop: Loop) -> None:
@@ -125,9 +123,8 @@ def _reduce(code: Emitter, loop: Loop, how: str) -> None:
         value = code.get(total, vector(dtype, lanes))
         while lanes > 1:
             kind, lanes = vector(dtype, lanes), lanes // 2
-            low, high = (
-                code.shuffle(kind, value, "poison", range(s, s + lanes)) for s in (0, lanes)
-            )
+            low = code.shuffle(kind, value, "poison", range(lanes))
+            high = code.shuffle(kind, value, "poison", range(lanes, 2 * lanes))
             value = code.binary(how, low, high, dtype, lanes)
         _store(code, target, value, at, axis, 1)
 
@@ -160,19 +157,14 @@ def _transpose(code: Emitter, loop: Loop) -> bool:
         code.loop(shape[across], 8) as at[across],
         code.loop(shape[along], 8) as at[along],
     ):
-        start = code.address(source, code.position(at, source.strides))
-        rows = [
-            code.read(code.step(start, dtype, row * source.strides[across]), dtype, 8, 1)
-            for row in range(8)
-        ]
+        start, apart = code.address(source, at), source.strides[across]
+        rows = [code.read(code.step(start, dtype, row * apart), dtype, 8, 1) for row in range(8)]
         for distance, first, second in _TRANSPOSE_ROUNDS:
             for row in (row for row in range(8) if not row & distance):
                 pair = vector(dtype, 8), rows[row], rows[row + distance]
-                rows[row], rows[row + distance] = (
-                    code.shuffle(*pair, first),
-                    code.shuffle(*pair, second),
-                )
-        start = code.address(target, code.position(at, target.strides))
+                rows[row] = code.shuffle(*pair, first)
+                rows[row + distance] = code.shuffle(*pair, second)
+        start = code.address(target, at)
         for row, value in zip(_TRANSPOSED_ORDER, rows, strict=True):
             code.write(value, code.step(start, dtype, row * target.strides[along]), dtype, 8, 1)
     return True

@@ -5,10 +5,9 @@ depend on its thread count.
 """
 
 import math
-from typing import Any
 
 from rlkit.capture.cpu.emitter import Emitter, Kernel, vector
-from rlkit.capture.ir.expr import Load
+from rlkit.capture.ir.expr import Buffer, Load
 from rlkit.capture.ir.fusion import collapse
 from rlkit.capture.ir.graph import Loop, Product, Statement, scratch
 
@@ -80,27 +79,24 @@ def _pack(product: Product) -> tuple[Load, list[Statement]]:
 def lay_out(statements: list[Statement]) -> list[Statement]:
     """Turn each product the cheapest way round, and pack an operand once while it is unchanged."""
     result: list[Statement] = []
-    packs: dict[Any, dict[Any, Load]] = {}
+    packs: dict[Buffer | None, dict[object, Load]] = {}
     for statement in statements:
-        if isinstance(statement, Product):
-            (rows, columns), depth = statement.target.shape, statement.left.shape[1]
-            best = min(statement, _transposed(statement), key=_cycles)
-            dots = statement.left.strides[1] == statement.right.strides[0] == 1
-            if dots and rows * columns * (math.ceil(depth / _lanes(best)) + 4) < _cycles(best):
-                result += _as_dot_products(statement)
-            else:
-                if _needs_packing(best):
-                    width = _tile(best)[1]
-                    known, key = packs.setdefault(best.right.buffer, {}), (best.right.place, width)
-                    if key not in known:
-                        known[key], copies = _pack(best)
-                        result += copies
-                    best = Product(best.target, best.left, known[key], best.addend, panel=depth)
-                result.append(best)
-        else:
-            result.append(statement)
+        result += _laid_out(statement, packs) if isinstance(statement, Product) else [statement]
         packs.pop(statement.target.buffer, None)
     return result
+
+
+def _laid_out(product: Product, packs: dict[Buffer | None, dict[object, Load]]) -> list[Statement]:
+    (rows, columns), depth = product.target.shape, product.left.shape[1]
+    best = min(product, _transposed(product), key=_cycles)
+    dots = product.left.strides[1] == product.right.strides[0] == 1
+    if dots and rows * columns * (math.ceil(depth / _lanes(best)) + 4) < _cycles(best):
+        return _as_dot_products(product)
+    if not _needs_packing(best):
+        return [best]
+    known, key = packs.setdefault(best.right.buffer, {}), (best.right.place, _tile(best)[1])
+    known[key], copies = (known[key], []) if key in known else _pack(best)
+    return [*copies, Product(best.target, best.left, known[key], best.addend, panel=depth)]
 
 
 def product_kernel(product: Product) -> Kernel:
@@ -119,8 +115,7 @@ def _multiply_tile(code: Emitter, product: Product, at: list[str], height: int, 
     kind, depth = vector(dtype, full), left.shape[1]
 
     def row_of(matrix: Load, row: int) -> str:
-        corner = code.address(matrix, code.position(at, matrix.strides))
-        return code.step(corner, dtype, row * matrix.strides[0])
+        return code.step(code.address(matrix, at), dtype, row * matrix.strides[0])
 
     def read(pointer: str, step: int) -> str:
         value = code.read(pointer, dtype, width, step)
@@ -129,17 +124,14 @@ def _multiply_tile(code: Emitter, product: Product, at: list[str], height: int, 
             return value
         return code.shuffle(vector(dtype, width), value, "zeroinitializer", lanes)
 
-    addend = product.addend
-    totals = [
-        code.variable(
-            kind, read(row_of(addend, row), addend.strides[1]) if addend else "zeroinitializer"
-        )
-        for row in range(height)
-    ]
+    totals, addend = [], product.addend
+    for row in range(height):
+        start = read(row_of(addend, row), addend.strides[1]) if addend else "zeroinitializer"
+        totals.append(code.variable(kind, start))
+    panels = right.strided(right.shape, (right.strides[0], product.panel or right.strides[1]))
     with code.loop(depth) as k:
-        strides = right.strides if product.panel is None else (right.strides[0], product.panel)
-        factors = read(code.address(right, code.position([k, at[1]], strides)), right.strides[1])
-        start = code.address(left, code.position([at[0], k], left.strides))
+        factors = read(code.address(panels, [k, at[1]]), right.strides[1])
+        start = code.address(left, [at[0], k])
         for row, total in enumerate(totals):
             factor = code.read(code.step(start, dtype, row * left.strides[0]), dtype, full, 0)
             args = [factor, factors, code.get(total, kind)]

@@ -35,7 +35,7 @@ declare ptr @PyIter_Next(ptr)
 declare ptr @PyErr_Occurred()
 declare void @PyErr_Clear()
 declare void @Py_DecRef(ptr)
-declare ptr @memmove(ptr, ptr, i64)
+declare ptr @PyCFunction_NewEx(ptr, ptr, ptr)
 %Row = type {ptr, ptr, ptr, ptr, i64}
 
 ; Calls each row's function with its three arguments, until one does not return the row's last
@@ -65,7 +65,7 @@ end:
 }
 
 ; `run_rows` as a Python built-in, whose `self` is a tuple that starts with the rows as bytes.
-define ptr @rlkit_run_table(ptr %self) nounwind {
+define internal ptr @run_table(ptr %self) nounwind {
   %bytes = call ptr @PyTuple_GetItem(ptr %self, i64 0)
   %rows = call ptr @PyBytes_AsString(ptr %bytes)
   %stopped = call i64 @run_rows(ptr %rows)
@@ -77,6 +77,14 @@ answer:
   ret ptr %object
 raise:
   ret ptr null
+}
+
+; Makes that built-in from a `PyMethodDef`, in which 4 is `METH_NOARGS`.
+@name = internal constant [4 x i8] c"run\\00"
+@method = internal constant {ptr, ptr, i32, ptr} {ptr @name, ptr @run_table, i32 4, ptr null}
+define ptr @rlkit_new_runner(ptr %self) nounwind {
+  %runner = call ptr @PyCFunction_NewEx(ptr @method, ptr %self, ptr null)
+  ret ptr %runner
 }
 
 ; `groups` holds triples, and then 0: an address, the word that was there when some rows last
@@ -340,16 +348,6 @@ define ptr @rlkit_find_counters() nounwind {
   ret ptr @rlkit_dict_counters
 }
 """.replace("DICT_COUNTERS", str(DICT_COUNTERS))
-_METH_NOARGS = 4
-
-
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
 
 
 @functools.cache
@@ -369,19 +367,10 @@ def runtime_function(name: str) -> int:
     return _functions()[f"rlkit_{name}"]
 
 
-@functools.cache
-def _definition() -> _MethodDefinition:
-    definition = _MethodDefinition(b"run", runtime_function("run_table"), _METH_NOARGS)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # built-ins point to it until exit
-    return definition
-
-
 def table_runner(rows: bytes, kept: object) -> Callable[[], int]:
     """A built-in function that runs `rows` while it holds the GIL, and keeps `kept` alive.
 
     Through ctypes, the call alone would cost more than a small step.
     """
-    kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    new_builtin = kind(python_function("PyCFunction_NewEx"))
-    runner: Callable[[], int] = new_builtin(ctypes.addressof(_definition()), (rows, kept), None)
-    return runner
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
+    return signature(runtime_function("new_runner"))((rows, kept))

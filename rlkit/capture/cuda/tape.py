@@ -7,7 +7,7 @@ stops has changed nothing, as on the CPU.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,23 +15,15 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
+from rlkit.capture.cuda.driver import CudaGraphs
 from rlkit.capture.ir.expr import Unsupported
+from rlkit.capture.requirements import require
 from rlkit.capture.settings import drawing_from
 from rlkit.capture.table import Table
 from rlkit.capture.trace.operations import Args, Kwargs, address_of, tensors_in
 from rlkit.capture.trace.recording import DATA, NeedsValues, Replay, Tracer, memory_of
 
 Work = Callable[[], Any]
-
-
-class Target(Protocol):
-    device: torch.device
-
-    def record(self, work: Callable[[], None]) -> Callable[[], None]: ...
-
-    def pinned_like(self, tensor: Tensor) -> Tensor: ...
-
-    def wait(self) -> None: ...
 
 
 class _Memory:
@@ -57,24 +49,19 @@ def _call(func: OpOverload, arguments: object, results: list[_Memory]) -> None:
         memory.tensor = tensor
 
 
-def _in_turn(operations: list[Work]) -> None:
-    with torch.no_grad():
+def _in_turn(operations: list[Work], generator: torch.Generator | None = None) -> None:
+    with torch.no_grad(), drawing_from(generator):
         for operation in operations:
             operation()
 
 
-def _on_host(operations: list[Work], generator: torch.Generator | None = None) -> None:
-    with drawing_from(generator):
-        _in_turn(operations)
-
-
 class TapeRecorder(Tracer):
-    def __init__(self, floats: dict[str, Tensor], target: Target) -> None:
+    def __init__(self, floats: dict[str, Tensor], target: CudaGraphs) -> None:
         super().__init__(floats)
         self._target = target
         self._memories: dict[int, _Memory] = {}
         self._host: list[Work] = []
-        self.draws.append(partial(_on_host, self._host))
+        self.draws.append(partial(_in_turn, self._host))
         self._segments: list[tuple[list[Work], Work]] = []  # operations, and the check after them
         self._device: list[Work] = []
         self._outputs: list[tuple[_View, Tensor, Tensor]] = []
@@ -111,17 +98,13 @@ class TapeRecorder(Tracer):
         sources = self._sources_of(inputs)
         result = func(*args, **kwargs)
         outputs = [] if changed else tensors_in(result)
-        on_host = all(view.memory.on_host for view in views) and all(
-            tensor.is_cpu for tensor in outputs
-        )
+        on_host = all(view.memory.on_host for view in views) and all(t.is_cpu for t in outputs)
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         if not on_host and any(t.device != self._target.device for t in (*outputs, *changed)):
             raise Unsupported("it moves a result to another device")
         if is_random and not on_host:
             raise Unsupported(f"`{func}` draws noise on the device; draw it on the CPU")
-        arguments = tree_map_only(
-            Tensor, partial(self._view, on_device=not on_host), (args, kwargs)
-        )
+        arguments = tree_map_only(Tensor, lambda t: self._view(t, not on_host), (args, kwargs))
         for tensor in changed:
             memory = self._view(tensor, not on_host).memory
             self._memories[address_of(tensor)], memory.upload = memory, None
@@ -151,8 +134,8 @@ class TapeRecorder(Tracer):
     def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
         super().require(condition, error)
         self.paused = True
-        check = partial(_require, self._view(condition, True), error)
-        self._segments.append((self._device, check))
+        view = self._view(condition, True)
+        self._segments.append((self._device, lambda: require(view.read(), error)))
         self._device, self.paused = [], False
 
     def deliver(self, tensor: Tensor, array: np.ndarray) -> None:
@@ -171,17 +154,11 @@ class TapeRecorder(Tracer):
             if condition:
                 table.call(condition)
         table.call(partial(_download, self._target, self._outputs))
-        table.keep(self._segments)  # the graphs use the memory that their operations hold
-        table.keep(self._device)
+        table.keep((self._segments, self._device))  # graphs use the memory that operations hold
         return Replay(table, f"{graphs} CUDA graph(s)")
 
 
-def _require(condition: _View, error: Callable[[], Exception]) -> None:
-    if not condition.read():
-        raise error()
-
-
-def _download(target: Target, outputs: list[tuple[_View, Tensor, Tensor]]) -> None:
+def _download(target: CudaGraphs, outputs: list[tuple[_View, Tensor, Tensor]]) -> None:
     for view, pinned, _ in outputs:
         pinned.copy_(view.read(), non_blocking=True)
     target.wait()

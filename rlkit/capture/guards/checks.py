@@ -1,7 +1,5 @@
 """Notices when anything that a step depends on in Python has changed."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Iterable
 
@@ -14,16 +12,8 @@ from rlkit.capture.guards.dict_versions import version_address
 from rlkit.capture.guards.tensor_words import array_words, tensor_words
 from rlkit.capture.settings import torch_settings
 from rlkit.capture.table import Table
-from rlkit.capture.trace.places import (
-    MISSING,
-    ClassEntry,
-    Elements,
-    Entry,
-    Field,
-    Item,
-    Length,
-    Place,
-)
+from rlkit.capture.trace import places
+from rlkit.capture.trace.places import ClassEntry, Elements, Entry, Field, Item, Length, Place
 
 _REQUIRES_GRAD = vars(TensorBase)["requires_grad"]
 _TP_DESCR_GET, _TP_ITER = 54, 62
@@ -33,7 +23,7 @@ _GET_SLOT = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
 def _add_comparison(table: Table, place: Place) -> None:
     """A row that stops unless the place holds the very object that it holds now."""
     holder, key, value = table.keep(place.holder), place.key, place.value
-    expected = 0 if value is MISSING else table.keep(value)
+    expected = 0 if value is places.MISSING else table.keep(value)
     slot = _GET_SLOT(python_function("PyType_GetSlot"))
     if isinstance(place, Entry):
         table.add(python_function("PyDict_GetItem"), holder, table.keep(key), expected=expected)
@@ -50,6 +40,10 @@ def _add_comparison(table: Table, place: Place) -> None:
         table.add(runtime_function("members_differ"), slot(key, _TP_ITER), holder, members)
 
 
+def _first_changed(watched: Iterable[Place]) -> str | None:
+    return next((f"`{place.label}`" for place in watched if place.changed()), None)
+
+
 def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
@@ -58,7 +52,7 @@ class Guards:
     """What must stay as it is. Before each replay, one native call compares nearly all of it.
 
     Args:
-        places: In Python's memory.
+        watched: Places in Python's memory.
         no_hooks: Dicts of hooks that must stay empty.
         tensors: These must keep their shapes, and their values where they are.
         differentiates: Whether it matters which of them get gradients.
@@ -66,19 +60,16 @@ class Guards:
 
     def __init__(
         self,
-        places: Iterable[Place],
+        watched: Iterable[Place],
         no_hooks: list[dict[int, object]],
         tensors: Iterable[Tensor] = (),
         differentiates: bool = False,
     ) -> None:
         self._tensors = list({id(tensor): tensor for tensor in tensors}.values())
         self._layouts = list(map(_layout, self._tensors))
-        self._parameters = [
-            tensor
-            for tensor in self._tensors
-            if differentiates and isinstance(tensor, nn.Parameter)
-        ]
-        self.places = [*places]
+        differentiable = self._tensors if differentiates else []
+        self._parameters = [each for each in differentiable if isinstance(each, nn.Parameter)]
+        self.places = [*watched]
         self.places += [Field(each, _REQUIRES_GRAD, "requires_grad") for each in self._parameters]
         # Every new hook takes a number, so these need a look only when that number has moved.
         self._no_hooks, self._hook_number = no_hooks, ClassEntry(RemovableHandle, "next_id", "")
@@ -120,10 +111,7 @@ class Guards:
         """The name of something that has changed, or None."""
         if (self._ask_torch or self._first_difference()) and (changed := self._changed_value()):
             return changed
-        for place in self._arrays:
-            if place.changed():
-                return f"`{place.label}`"
-        return None
+        return _first_changed(self._arrays)
 
     def _changed_value(self) -> str | None:
         """Some object is not the one that was traced, but it may be an equal number or string."""
@@ -133,9 +121,8 @@ class Guards:
             return None
         if any(self._no_hooks) or any(each._backward_hooks for each in self._parameters):
             return "a hook"
-        for place in (*self.places, *self._settings):
-            if place.changed():
-                return f"`{place.label}`"
+        if changed := _first_changed([*self.places, *self._settings]):
+            return changed
         for place in (*self.places, self._hook_number):
             place.value = place.read()
         self._compile()

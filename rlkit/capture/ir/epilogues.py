@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from rlkit.capture.ir.expr import Buffer, Load, dense_strides, loads, nodes, rewrite
+from rlkit.capture.ir.expr import Buffer, Load, dense, loads, nodes
 from rlkit.capture.ir.graph import Loop, Product, Statement, covers
 
 # An activation such as ReLU, or the gradient of one. Longer loops gain nothing, since their time
@@ -25,19 +25,18 @@ def _joined(product: Product, loop: Loop) -> Product | None:
     shape = product.target.shape
     if loop.reduction or loop.accumulate or loop.error or loop.target.dtype != product.target.dtype:
         return None
-    parts = list(nodes(loop.value))
+    parts = nodes(loop.value)
     if len(parts) > MAX_NODES or any(part.op in ("checked", "call") for part in parts):
         return None
     operands = [_as_matrix(load, shape) for load in loads(loop.target, loop.value)]
-    if None in operands or any(
-        load.buffer is loop.target.buffer for load in (*loop.reads(), *product.reads())
-    ):
+    overwrites = any(load.buffer is loop.target.buffer for load in loop.reads() + product.reads())
+    if None in operands or overwrites:
         return None
     own = [load for load in operands if load and load.buffer is product.target.buffer]
     target = _as_matrix(loop.target, shape)
     if target is None or any(load.place != product.target.place for load in own):
         return None
-    value = rewrite(loop.value, lambda load: _as_matrix(load, shape) or load)
+    value = loop.value.rewrite(lambda load: _as_matrix(load, shape) or load)
     return replace(product, target=target, epilogue=(product.target, value))
 
 
@@ -61,6 +60,6 @@ def attach(statements: list[Statement]) -> list[Statement]:
         if isinstance(statement, Product) and covers(target) and min(target.shape) > 1:
             private = target.buffer is not None and target.buffer.address is None
             once = writes[target.buffer] == readers[target.buffer] == 1
-            if private and once and target.strides == tuple(dense_strides(target.shape)):
+            if private and once and target.strides == dense(target.buffer, target.shape).strides:
                 waiting[target.buffer] = number, statement
     return list(result.values())

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-Shape = tuple[int, ...]
+Ints = Sequence[int]
 
 
 class Unsupported(Exception):
@@ -19,19 +21,7 @@ class Buffer:
     """A block of memory: scratch, or, with an `address`, memory that outlives the step."""
 
     def __init__(self, size: int, dtype: torch.dtype, address: int | None = None) -> None:
-        self.size = size
-        self.dtype = dtype
-        self.address = address
-
-
-def broadcast(*shapes: Shape) -> Shape:
-    rank = max(len(shape) for shape in shapes)
-    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    return tuple(next((n for n in sizes if n != 1), 1) for sizes in zip(*padded, strict=True))
-
-
-def dense_strides(shape: Sequence[int]) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        self.size, self.dtype, self.address = size, dtype, address
 
 
 def _binary(op: str, swap: bool = False) -> Callable[[Expr, Operand], Expr]:
@@ -41,16 +31,12 @@ def _binary(op: str, swap: bool = False) -> Callable[[Expr, Operand], Expr]:
 class Expr:
     """An elementwise operation. Its operands broadcast, and numbers take the type beside them."""
 
-    __slots__ = ("args", "dtype", "op", "shape", "value")
-
     def __init__(
         self, op: str, dtype: torch.dtype, args: tuple[Expr, ...] = (), value: Any = None
     ) -> None:
-        self.op = op
-        self.dtype = dtype
-        self.args = args
-        self.value = value
-        self.shape: Shape = broadcast((), *(arg.shape for arg in args))
+        self.op, self.dtype, self.args, self.value = op, dtype, args, value
+        shapes = {arg.shape for arg in args}
+        self.shape: tuple[int, ...] = np.broadcast_shapes(*shapes) if args else ()
 
     __add__, __radd__ = _binary("add"), _binary("add", swap=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
@@ -78,6 +64,18 @@ class Expr:
     def bits(self, dtype: torch.dtype) -> Expr:
         return Expr("bitcast", dtype, (self,))
 
+    def rewrite(self, change: Callable[[Load], Expr]) -> Any:
+        """A copy with `change` applied to each load. Shared nodes stay shared."""
+
+        @functools.cache
+        def visit(node: Expr) -> Expr:
+            args = tuple(map(visit, node.args))
+            if isinstance(node, Load):
+                return change(Load(node.buffer, node.shape, node.strides, node.offset, *args))
+            return Expr(node.op, node.dtype, args, node.value) if args else node
+
+        return visit(self)
+
 
 Operand = Expr | float
 """A number takes the type of the expression beside it."""
@@ -86,35 +84,23 @@ Operand = Expr | float
 class Load(Expr):
     """Elements of a buffer, or with no buffer their positions. An argument is a further offset."""
 
-    __slots__ = ("buffer", "offset", "strides")
-
     def __init__(
-        self,
-        buffer: Buffer | None,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        offset: int = 0,
-        args: tuple[Expr, ...] = (),
+        self, buffer: Buffer | None, shape: Ints, strides: Ints, offset: int = 0, *args: Expr
     ) -> None:
         self.op, self.value, self.args = "load", None, args
         self.dtype = buffer.dtype if buffer else torch.int64
-        self.buffer = buffer
-        self.shape = tuple(shape)
+        self.buffer, self.offset, self.shape = buffer, offset, tuple(shape)
         self.strides = tuple(s if n != 1 else 0 for n, s in zip(shape, strides, strict=True))
-        self.offset = offset
+        self.rank = len(shape)
 
     @property
     def place(self) -> tuple[Any, ...]:
         return self.buffer, self.shape, self.strides, self.offset, self.args
 
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
+    def strided(self, shape: Ints, strides: Ints, shift: int = 0) -> Load:
+        return Load(self.buffer, shape, strides, self.offset + shift, *self.args)
 
-    def strided(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Load:
-        return Load(self.buffer, shape, strides, self.offset + shift, self.args)
-
-    def expand(self, shape: Sequence[int]) -> Load:
+    def expand(self, shape: Ints) -> Load:
         return self.strided(shape, (0,) * (len(shape) - self.rank) + self.strides)
 
     def permute(self, *axes: int) -> Load:
@@ -126,16 +112,18 @@ class Load(Expr):
         return self.strided(shape, strides, start * self.strides[axis])
 
     def select(self, axis: int, index: int) -> Load:
-        return self.narrow(axis, index, 1).permute(
-            *(a for a in range(self.rank) if a != axis % self.rank)
-        )
+        others = (other for other in range(self.rank) if other != axis % self.rank)
+        return self.narrow(axis, index, 1).permute(*others)
 
     def unsqueeze(self, axis: int, count: int = 1) -> Load:
         axis %= self.rank + 1
-        return self.strided(
-            (*self.shape[:axis], *[1] * count, *self.shape[axis:]),
-            (*self.strides[:axis], *[0] * count, *self.strides[axis:]),
-        )
+        shape = (*self.shape[:axis], *[1] * count, *self.shape[axis:])
+        return self.strided(shape, (*self.strides[:axis], *[0] * count, *self.strides[axis:]))
+
+
+def dense(buffer: Buffer | None, shape: Ints) -> Load:
+    """A buffer as a contiguous array."""
+    return Load(buffer, shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def const(value: Operand, dtype: torch.dtype) -> Expr:
@@ -146,7 +134,7 @@ def const(value: Operand, dtype: torch.dtype) -> Expr:
     return Expr("const", dtype, value=value)
 
 
-def positions(shape: Sequence[int], axis: int) -> Load:
+def positions(shape: Ints, axis: int) -> Load:
     """Each element's index along one axis."""
     return Load(None, shape, [int(a == axis % len(shape)) for a in range(len(shape))])
 
@@ -172,35 +160,16 @@ def checked(value: Expr, valid: Expr, harmless: int) -> Expr:
     return Expr("checked", value.dtype, (where(valid, value, harmless), valid))
 
 
-def nodes(*roots: Expr) -> Iterator[Expr]:
-    """Each distinct node once."""
-    seen: set[int] = set()
+def nodes(*roots: Expr) -> list[Expr]:
+    """Each distinct node once, depth first."""
+    seen: dict[Expr, None] = {}
     pending = list(reversed(roots))
     while pending:
-        node = pending.pop()
-        if id(node) not in seen:
-            seen.add(id(node))
-            yield node
+        if (node := pending.pop()) not in seen:
+            seen[node] = None
             pending.extend(reversed(node.args))
+    return list(seen)
 
 
 def loads(*roots: Expr) -> list[Load]:
     return [node for node in nodes(*roots) if isinstance(node, Load)]
-
-
-def rewrite(root: Expr, change: Callable[[Load], Expr]) -> Any:
-    """A copy of `root` with `change` applied to each load. Shared nodes stay shared."""
-    done: dict[int, Expr] = {}
-
-    def visit(node: Expr) -> Expr:
-        if id(node) not in done:
-            args = tuple(visit(arg) for arg in node.args)
-            if isinstance(node, Load):
-                done[id(node)] = change(
-                    Load(node.buffer, node.shape, node.strides, node.offset, args)
-                )
-            else:
-                done[id(node)] = Expr(node.op, node.dtype, args, node.value) if args else node
-        return done[id(node)]
-
-    return visit(root)

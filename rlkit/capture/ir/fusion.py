@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from rlkit.capture.ir.expr import Buffer, Expr, Load, loads, nodes, rewrite
+from rlkit.capture.ir.expr import Buffer, Expr, Load, loads, nodes
 from rlkit.capture.ir.graph import Loop, Product, Statement, clashes, covers
 
 # A value with at most this many nodes is computed again by each reader, and not stored.
@@ -30,15 +30,13 @@ def prune(statements: list[Statement]) -> list[Statement]:
 
 def collapse(loop: Loop) -> Loop:
     """Order the axes by the target's strides, and merge those that are one run in every operand."""
-    operands = loads(loop.target, loop.value)
+    strides = [load.strides for load in loads(loop.target, loop.value)]
     shape = loop.target.shape
     groups: list[list[int]] = []
-    for axis in sorted(range(len(shape)), key=lambda axis: -loop.target.strides[axis]):
-        if shape[axis] == 1:
-            continue
-        if groups and all(
-            load.strides[groups[-1][-1]] == load.strides[axis] * shape[axis] for load in operands
-        ):
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    for axis in sorted(axes, key=lambda axis: -loop.target.strides[axis]):
+        runs = (steps[groups[-1][-1]] == steps[axis] * shape[axis] for steps in strides)
+        if groups and all(runs):
             groups[-1].append(axis)
         else:
             groups.append([axis])
@@ -69,16 +67,14 @@ def _seen_through(load: Load, producer: Loop) -> Expr | None:
         shift = sum(index * stride for index, stride in zip(start, inner.strides, strict=True))
         return inner.strided(load.shape, strides, shift)
 
-    value: Expr = rewrite(producer.value, move)
-    return value
+    return producer.value.rewrite(move)
 
 
 class _Fuser:
     def __init__(self, statements: list[Statement]) -> None:
         self.writes = Counter(statement.target.buffer for statement in statements)
-        self.readers = Counter(
-            buffer for s in statements for buffer, *_ in {load.place[:4] for load in s.reads()}
-        )
+        views = ({load.place[:4] for load in statement.reads()} for statement in statements)
+        self.readers = Counter(buffer for distinct in views for buffer, *_ in distinct)
         self.versions: Counter[Buffer | None] = Counter()
         self.producers: dict[Buffer | None, tuple[Loop, dict[Buffer | None, int]]] = {}
 
@@ -88,7 +84,7 @@ class _Fuser:
         producer, versions = self.producers[load.buffer]
         if any(self.versions[buffer] != version for buffer, version in versions.items()):
             return load
-        parts = list(nodes(producer.value))
+        parts = nodes(producer.value)
         cheap = len(parts) <= CHEAP and not any(part.op in _SLOW for part in parts)
         repeated = math.prod(load.shape) > math.prod(producer.target.shape)
         once = self.readers[load.buffer] == 1 and not repeated and len(parts) < MAX_FUSED_NODES
@@ -97,8 +93,8 @@ class _Fuser:
     def operand(self, load: Load) -> Load:
         """A matrix product reads memory, so it can only skip a plain copy."""
         source = self.inline(load)
-        if isinstance(source, Load) and source.buffer and not source.args:
-            return source if 1 in source.strides else load
+        if isinstance(source, Load) and source.buffer and not source.args and 1 in source.strides:
+            return source
         return load
 
     def fuse(self, statement: Statement) -> Statement:
@@ -108,23 +104,19 @@ class _Fuser:
             left, right = self.operand(statement.left), self.operand(statement.right)
             statement = Product(target, left, right, addend)
         else:
-            value = rewrite(statement.value, self.inline)
+            value = statement.value.rewrite(self.inline)
             if not clashes(target, value):
                 statement.value = value
             statement = collapse(statement)
             plain = statement.reduction is None and not statement.accumulate
             local = target.buffer is not None and target.buffer.address is None
             if plain and local and covers(target) and self.writes[target.buffer] == 1:
-                self.remember(statement)
+                versions = {load.buffer: self.versions[load.buffer] for load in statement.reads()}
+                self.producers[target.buffer] = statement, versions
         self.versions[target.buffer] += 1
         return statement
-
-    def remember(self, loop: Loop) -> None:
-        versions = {load.buffer: self.versions[load.buffer] for load in loop.reads()}
-        self.producers[loop.target.buffer] = loop, versions
 
 
 def fuse(statements: list[Statement]) -> list[Statement]:
     statements = prune(statements)
-    fuser = _Fuser(statements)
-    return prune([fuser.fuse(statement) for statement in statements])
+    return prune(list(map(_Fuser(statements).fuse, statements)))

@@ -4,34 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from rlkit.capture.ir.expr import (
-    Buffer,
-    Expr,
-    Load,
-    Operand,
-    Unsupported,
-    const,
-    dense_strides,
-    loads,
-    rewrite,
-)
+from rlkit.capture.ir.expr import Buffer, Expr, Load, Operand, Unsupported, const, dense, loads
 
 
 @dataclass(frozen=True)
 class CostRule:
-    """Which steps are worth compiling."""
+    """Which steps are worth compiling. `benchmarks/capture.py` measures the defaults on a CPU."""
 
-    max_multiply_adds: float
-    max_statements: int
-    max_products: int
+    max_multiply_adds: float = 1_000_000_000
+    """Past this, a native step gains a quarter or less on one thread of eager PyTorch."""
+    max_statements: int = 100_000
+    max_products: int = 32
     """Each product of a batch is a statement. A larger batch, as in attention, is one loop."""
-    loop_penalty: int
+    loop_penalty: int = 20
     """How many times the multiply-adds of such a loop count."""
-    convolution_penalty: int
+    convolution_penalty: int = 60
     """Likewise for a convolution, since unfolding an image costs more than PyTorch's way."""
 
 
@@ -58,8 +49,7 @@ class Loop:
         return loads(self.value, *self.target.args) + [self.target] * self.accumulate
 
     def map(self, change: Callable[[Load], Expr]) -> Loop:
-        target, value = rewrite(self.target, change), rewrite(self.value, change)
-        return Loop(target, value, self.reduction, self.accumulate, self.error)
+        return replace(self, target=self.target.rewrite(change), value=self.value.rewrite(change))
 
 
 @dataclass
@@ -85,10 +75,8 @@ Statement = Loop | Product
 
 def covers(target: Load) -> bool:
     """Whether a write to `target` replaces its whole buffer."""
-    if target.args or target.buffer is None:
-        return False
     size = math.prod(n for n, stride in zip(target.shape, target.strides, strict=True) if stride)
-    return size == target.buffer.size
+    return not target.args and target.buffer is not None and size == target.buffer.size
 
 
 def clashes(target: Load, value: Expr) -> bool:
@@ -100,7 +88,7 @@ def clashes(target: Load, value: Expr) -> bool:
 
 
 def scratch(shape: Sequence[int], dtype: torch.dtype) -> Load:
-    return Load(Buffer(math.prod(shape), dtype), shape, dense_strides(shape))
+    return dense(Buffer(math.prod(shape), dtype), shape)
 
 
 class Graph:
@@ -137,7 +125,7 @@ class Graph:
         return self.copy(const(value, dtype), shape)
 
     def reshape(self, value: Expr, shape: Sequence[int]) -> Load:
-        return self.copy(value).strided(shape, dense_strides(shape))
+        return dense(self.copy(value).buffer, shape)
 
     def reduce(self, how: str, value: Expr, axes: Sequence[int], keep: bool = True) -> Load:
         """The "add", "mul", "max" or "min" of `value` along `axes`."""

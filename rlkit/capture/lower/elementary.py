@@ -6,7 +6,6 @@ float64 goes to the C library.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import wraps
 
 import torch
 
@@ -30,11 +29,7 @@ def library(name: str, *args: Expr) -> Expr:
 
 
 def _float32_only(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
-    @wraps(function)
-    def choose(x: Expr) -> Expr:
-        return function(x) if x.dtype == torch.float32 else library(function.__name__, x)
-
-    return choose
+    return lambda x: function(x) if x.dtype == torch.float32 else library(function.__name__, x)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -63,12 +58,6 @@ def _limit(x: Expr, low: float, high: float) -> Expr:
     return where(x < low, low, x)
 
 
-def _small_expm1(x: Expr) -> Expr:
-    n, p = _split_exp(x)
-    scale = _power_of_two(n)
-    return apply("fma", scale, p, scale - 1)
-
-
 @_float32_only
 def exp(x: Expr) -> Expr:
     n, p = _split_exp(_limit(x, -105, 89))
@@ -79,7 +68,9 @@ def exp(x: Expr) -> Expr:
 
 @_float32_only
 def expm1(x: Expr) -> Expr:
-    return where(x > 20, exp(x), _small_expm1(_limit(x, -20, 20)))
+    n, p = _split_exp(_limit(x, -20, 20))
+    scale = _power_of_two(n)
+    return where(x > 20, exp(x), apply("fma", scale, p, scale - 1))
 
 
 @_float32_only
@@ -114,9 +105,8 @@ def log1p(x: Expr) -> Expr:
 @_float32_only
 def erf(x: Expr) -> Expr:
     """A power series near zero; elsewhere Abramowitz and Stegun's formula 7.1.26."""
-    terms = [
-        2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(6)
-    ]
+    slope = 2 / math.sqrt(math.pi)
+    terms = [slope * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(6)]
     t = 1 / apply("fma", abs(x), 0.3275911, 1)
     tail = t * _polynomial(t, [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592])
     far = apply("copysign", 1 - tail * exp(-(x * x)), x)

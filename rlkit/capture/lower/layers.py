@@ -13,17 +13,15 @@ from rlkit.capture.lower.reductions import mean
 from rlkit.capture.lower.rules import RULES, pad, rule
 
 RULES.update(
-    mm=lambda g, out, a, b: g.matmul(a, b),
-    bmm=lambda g, out, a, b: g.matmul(a, b),
-    mv=lambda g, out, a, b: g.matmul(a, b.unsqueeze(1)).select(1, 0),
-    dot=lambda g, out, a, b: g.reduce("add", a * b, [0], keep=False),
+    mm=lambda g, a, b: g.matmul(a, b),
+    bmm=lambda g, a, b: g.matmul(a, b),
+    mv=lambda g, a, b: g.matmul(a, b.unsqueeze(1)).select(1, 0),
+    dot=lambda g, a, b: g.reduce("add", a * b, [0], keep=False),
 )
 
 
 @rule("addmm", "baddbmm")
-def _addmm(
-    g: Graph, out: Tensor, addend: Load, a: Load, b: Load, beta: float = 1, alpha: float = 1
-) -> Expr:
+def _addmm(g: Graph, addend: Load, a: Load, b: Load, beta: float = 1, alpha: float = 1) -> Expr:
     if beta == alpha == 1:
         return g.matmul(a, b, addend)
     product = g.matmul(a, b) * alpha
@@ -33,6 +31,11 @@ def _addmm(
 def _affine(x: Expr, weight: Load | None, bias: Load | None = None) -> Expr:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
+
+
+def _affine_gradients(g: Graph, grad: Load, x: Expr, axes: Sequence[int]) -> list[Load]:
+    """Those of the weight and the bias."""
+    return [g.reduce("add", each, axes, keep=False) for each in (grad * x, grad)]
 
 
 def _moments(g: Graph, x: Load, axes: Sequence[int]) -> tuple[Load, Load]:
@@ -47,13 +50,7 @@ def _through_statistics(g: Graph, grad: Expr, normal: Expr, axes: Sequence[int])
 
 @rule("native_layer_norm")
 def _layer_norm(
-    g: Graph,
-    out: object,
-    x: Load,
-    shape: Sequence[int],
-    weight: Load | None,
-    bias: Load | None,
-    eps: float,
+    g: Graph, x: Load, shape: list[int], weight: Load | None, bias: Load | None, eps: float
 ) -> tuple[Expr, ...]:
     centre, variance = _moments(g, x, range(-len(shape), 0))
     scale = g.copy(1 / sqrt(variance + eps))
@@ -61,16 +58,11 @@ def _layer_norm(
 
 
 @rule("native_layer_norm_backward")
-def _layer_norm_backward(
-    g: Graph, out: object, grad: Load, x: Load, shape: Sequence[int], *saved: Load
-) -> tuple[Expr, ...]:
+def _layer_norm_backward(g: Graph, grad: Load, x: Load, shape: list[int], *saved: Load) -> Any:
     centre, scale, weight = saved[:3]
     normal, batch_axes = (x - centre) * scale, range(x.rank - len(shape))
-    return (
-        _through_statistics(g, _affine(grad, weight), normal, range(-len(shape), 0)) * scale,
-        g.reduce("add", grad * normal, batch_axes, keep=False),
-        g.reduce("add", grad, batch_axes, keep=False),
-    )
+    inner = _through_statistics(g, _affine(grad, weight), normal, range(-len(shape), 0))
+    return inner * scale, *_affine_gradients(g, grad, normal, batch_axes)
 
 
 def _per_channel(x: Load, *vectors: Load | None) -> list[Any]:
@@ -78,7 +70,7 @@ def _per_channel(x: Load, *vectors: Load | None) -> list[Any]:
 
 
 @rule("native_batch_norm")
-def _batch_norm(g: Graph, out: object, x: Load, *args: Any) -> tuple[Any, ...]:
+def _batch_norm(g: Graph, x: Load, *args: Any) -> tuple[Any, ...]:
     weight, bias, running_mean, running_var = _per_channel(x, *args[:4])
     training, momentum, eps = args[4:]
     if not training:
@@ -95,20 +87,14 @@ def _batch_norm(g: Graph, out: object, x: Load, *args: Any) -> tuple[Any, ...]:
 
 
 @rule("native_batch_norm_backward")
-def _batch_norm_backward(
-    g: Graph, out: object, grad: Load, x: Load, *args: Any
-) -> tuple[Expr, ...]:
+def _batch_norm_backward(g: Graph, grad: Load, x: Load, *args: Any) -> tuple[Expr, ...]:
     weight, running_mean, running_var, centre, scale = _per_channel(x, *args[:5])
     training, eps = args[5:7]
     if not training:
         centre, scale = running_mean, 1 / sqrt(running_var + eps)
     normal, axes = (x - centre) * scale, [0, *range(2, x.rank)]
     inner = _through_statistics(g, grad, normal, axes) if training else grad
-    return (
-        _affine(inner * scale, weight),
-        g.reduce("add", grad * normal, axes, keep=False),
-        g.reduce("add", grad, axes, keep=False),
-    )
+    return _affine(inner * scale, weight), *_affine_gradients(g, grad, normal, axes)
 
 
 class _Convolution:
@@ -125,7 +111,7 @@ class _Convolution:
         self.shape = (x.shape[0] * math.prod(self.places), math.prod(weight.shape[1:]))
         g.spend(g.costs.convolution_penalty * math.prod(self.shape) * weight.shape[0])
         widths = [width for width in reversed(self.padding) for _ in range(2)]
-        self.padded = pad(g, None, x, widths) if any(widths) else x
+        self.padded = pad(g, x, widths) if any(widths) else x
         self.patches = g.reshape(self.windows(self.padded), self.shape)
         self.filters = g.reshape(weight, (weight.shape[0], self.shape[1]))
 
@@ -150,15 +136,9 @@ def _convolution(
 
 @rule("convolution_backward")
 def _convolution_backward(
-    g: Graph,
-    out: Sequence[Tensor | None],
-    grad: Load,
-    x: Load,
-    weight: Load,
-    bias_shape: object,
-    *args: Any,
+    g: Graph, out: Sequence[Tensor | None], grad: Load, x: Load, weight: Load, *args: Any
 ) -> tuple[Load | None, ...]:
-    conv = _Convolution(g, x, weight, grad.shape, *args)
+    conv = _Convolution(g, x, weight, grad.shape, *args[1:])  # after the shape of the bias
     rows = g.reshape(grad.permute(0, *range(2, x.rank), 1), (conv.shape[0], weight.shape[0]))
     image = None
     if out[0] is not None:

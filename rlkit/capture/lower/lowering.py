@@ -1,7 +1,8 @@
 """The back end for the CPU: turns each operation of a step into statements for native code."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import cache, partial, reduce
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from rlkit.capture.cpu.emitter import TYPES
-from rlkit.capture.ir.expr import (
-    Buffer,
-    Load,
-    Operand,
-    Unsupported,
-    checked,
-    const,
-    dense_strides,
-    rewrite,
-)
+from rlkit.capture.ir.expr import Buffer, Load, Operand, Unsupported, checked, const, dense
 from rlkit.capture.ir.graph import Graph, Loop, Statement, covers, scratch
 from rlkit.capture.lower import layers  # noqa: F401  (adds its rules, and those of `reductions`)
 from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
@@ -29,6 +21,11 @@ from rlkit.capture.trace.recording import DATA, NeedsValues, Replay, Tracer
 
 _RANDOM = {"bernoulli", "exponential", "normal", "random", "uniform"}
 _RANDOM |= {name + like for name in ("rand", "randn", "randint") for like in ("", "_like")}
+_NO_STATEMENT = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_local_scalar_dense"}
+# Keywords that no rule needs: the real result shows their effect, or they change no value.
+_SETTLED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_SETTLED |= {"stable", "sparse_grad"}
+_signature = cache(signature)
 
 
 class Lowering(Tracer):
@@ -41,7 +38,7 @@ class Lowering(Tracer):
 
     def deliver(self, tensor: Tensor, array: np.ndarray) -> None:
         buffer = Buffer(array.size, tensor.dtype, array.ctypes.data)
-        self.graph.assign(Load(buffer, array.shape, dense_strides(array.shape)), self.load(tensor))
+        self.graph.assign(dense(buffer, array.shape), self.load(tensor))
 
     def written(self) -> set[int]:
         targets = (statement.target.buffer for statement in self.graph.statements)
@@ -53,8 +50,7 @@ class Lowering(Tracer):
     def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
         super().require(condition, error)
         valid = self.load(condition)
-        target = scratch((), torch.bool)
-        self.graph.append(Loop(target, checked(valid, valid, 0), error=error))
+        self.graph.append(Loop(scratch((), torch.bool), checked(valid, valid, 0), error=error))
 
     def load(self, tensor: Tensor) -> Load:
         if tensor.device.type != "cpu" or tensor.layout != torch.strided:
@@ -62,13 +58,9 @@ class Lowering(Tracer):
         if tensor.dtype not in TYPES:
             raise Unsupported(f"it uses a tensor of {tensor.dtype}")
         address = address_of(tensor)
-        if not tensor.numel():
-            buffer = Buffer(0, tensor.dtype)
-        elif address in self._buffers:
-            buffer = self._buffers[address]
-        else:
-            buffer = Buffer(self._keep(tensor).numel(), tensor.dtype, address)
-            self._buffers[address] = buffer
+        if tensor.numel() and address not in self._buffers:
+            self._buffers[address] = Buffer(self._keep(tensor).numel(), tensor.dtype, address)
+        buffer = self._buffers[address] if tensor.numel() else Buffer(0, tensor.dtype)
         if buffer.dtype != tensor.dtype or tensor.is_neg() or tensor._is_zerotensor():
             raise Unsupported("it views a tensor's memory as another type")
         return Load(buffer, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
@@ -88,27 +80,22 @@ class Lowering(Tracer):
                 raise Unsupported("it writes to the memory of a NumPy array; `clone` it first")
             self.constants.remove(address)
             buffer = self._buffers[address]
-            copy = self.graph.copy(Load(buffer, (buffer.size,), (1,)))
-            assert copy.buffer is not None
-            self._buffers[address] = copy.buffer
+            copy = self._buffers[address] = Buffer(buffer.size, buffer.dtype)
+            self.graph.assign(dense(copy, [copy.size]), dense(buffer, [copy.size]))
 
     def _trace(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         name = func._opname
         inputs = tensors_in([*args, *kwargs.values()])
-        operands, options = self._loads(args), {key: self._loads(v) for key, v in kwargs.items()}
+        operands = self._loads(args)
+        options = {key: self._loads(value) for key, value in kwargs.items() if key not in _SETTLED}
         sources = self._sources_of(inputs)
         if name in ("_local_scalar_dense", "is_nonzero", "equal"):
             self.take_values(inputs)
         in_place = name.endswith("_") and not name.endswith("__")
         name = name.removesuffix("_") if in_place else name
         known = name.removeprefix("_foreach_")
-        if in_place and torch.Tag.inplace_view in func.tags and name not in ("resize", "set"):
-            return func(*args, **kwargs)
-        if (
-            func.is_view
-            or name in ("_unsafe_view", "_local_scalar_dense")
-            or "unsafe_split" in name
-        ):
+        reshapes = torch.Tag.inplace_view in func.tags and name not in ("resize", "set")
+        if reshapes or func.is_view or name in _NO_STATEMENT:
             return func(*args, **kwargs)
         if "out" in kwargs or not any(known in t for t in (ARITHMETIC, PREDICATES, RULES, _RANDOM)):
             raise Unsupported(f"capture has no rule for the operation `{func}`")
@@ -141,7 +128,8 @@ class Lowering(Tracer):
     ) -> Any:
         try:
             if name in RULES:
-                return RULES[name](self.graph, out, *operands, **options)
+                result = [out] if "out" in _signature(RULES[name]).parameters else []
+                return RULES[name](self.graph, *result, *operands, **options)
             dtype = _common_type(args) if name in PREDICATES else out.dtype
             if name not in PREDICATES and any(o.dtype == torch.float64 for o in tensors_in(args)):
                 dtype = torch.promote_types(dtype, _common_type(args))
@@ -180,7 +168,7 @@ class Lowering(Tracer):
         target = self.load(tensor)
         value = const(value, target.dtype)
         if len(value.shape) > target.rank:
-            value = rewrite(value, lambda load: load.strided((), ()))
+            value = value.rewrite(lambda load: load.strided((), ()))
         self.graph.assign(target, value)
 
 
@@ -190,8 +178,7 @@ def _common_type(args: Args) -> torch.dtype:
         return torch.empty((1,) * rank, dtype=torch.result_type(a, b))
 
     numbers = [arg for arg in args if isinstance(arg, Tensor | int | float)]
-    dtype: torch.dtype = reduce(promote, numbers).dtype  # type: ignore[union-attr]
-    return dtype
+    return reduce(promote, numbers).dtype  # type: ignore[union-attr]
 
 
 def _nth(n: int, args: Args) -> list[Any]:

@@ -14,6 +14,7 @@ from rlkit.capture.ir.expr import Expr, Operand, Unsupported, alike, apply, chec
 from rlkit.capture.lower.elementary import erf, exp, expm1, library, log, log1p, sigmoid, sqrt, tanh
 
 maximum, minimum = partial(apply, "max"), partial(apply, "min")
+_FROM_LIBRARY = ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "lgamma")
 
 
 def _scaled(x: Operand, factor: float) -> Operand:
@@ -138,10 +139,6 @@ def _logaddexp(a: Expr, b: Expr) -> Expr:
     return where(both_infinite, a, maximum(a, b) + log1p(exp(-abs(a - b))))
 
 
-def _is_infinite(x: Expr) -> Expr:
-    return abs(x).eq(math.inf) if x.dtype.is_floating_point else x.ne(x)
-
-
 ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
     "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
@@ -171,14 +168,9 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "logaddexp": _logaddexp,
     "xlogy": lambda a, b: where(a.eq(0) & b.eq(b), 0, a * log(b)),
     "erf": erf,
-    **{
-        name: partial(library, name)
-        for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "lgamma")
-    },
+    **{name: partial(library, name) for name in _FROM_LIBRARY},
     "atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
-    "floor": partial(_round, "floor"),
-    "ceil": partial(_round, "ceil"),
-    "trunc": partial(_round, "trunc"),
+    **{name: partial(_round, name) for name in ("floor", "ceil", "trunc")},
     "round": partial(_round, "rint"),
     "maximum": maximum,
     "minimum": minimum,
@@ -186,9 +178,7 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "clamp_min": maximum,
     "clamp_max": minimum,
     "nan_to_num": _nan_to_num,
-    "bitwise_and": lambda a, b: a & b,
-    "bitwise_or": lambda a, b: a | b,
-    "bitwise_xor": lambda a, b: a ^ b,
+    **{f"bitwise_{name}": partial(apply, name) for name in ("and", "or", "xor")},
     "bitwise_not": lambda x: ~x,
     "tanh": tanh,
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
@@ -222,7 +212,7 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
 PREDICATES: dict[str, Callable[..., Expr]] = {
     **{name: partial(apply, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
     "isnan": lambda x: x.ne(x),
-    "isinf": _is_infinite,
+    "isinf": lambda x: abs(x).eq(math.inf) if x.dtype.is_floating_point else x.ne(x),
     "logical_not": lambda x: x.eq(0),
     "logical_and": lambda a, b: a.ne(0) & b.ne(0),
     "logical_or": lambda a, b: a.ne(0) | b.ne(0),

@@ -1,7 +1,7 @@
 """ATen's reductions, sorts, softmaxes and losses, as statements. See `rules` for the convention."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from rlkit.capture.lower.pointwise import log_sigmoid, maximum, minimum, power
 from rlkit.capture.lower.rules import RULES, rule
 
 Axes = int | Sequence[int] | None
+Weights = Load | None
 
 # Scans and sorts compare every pair along their axis, which is the fastest way for short axes.
 MAX_PAIRWISE_AXIS = 512
@@ -32,28 +33,18 @@ def mean(g: Graph, x: Expr, axes: Axes = None, keep: bool = True) -> Expr:
     return g.reduce("add", x, _axes(x, axes), keep) / _count(x, axes)
 
 
-def _reduce(
-    how: str,
-    g: Graph,
-    out: Tensor,
-    x: Load,
-    axes: Axes = None,
-    keep: bool = False,
-    **options: object,
-) -> Load:
+def _total(how: str, g: Graph, out: Tensor, x: Load, axes: Axes = None, keep: bool = False) -> Load:
     return g.reduce(how, x.to(out.dtype), _axes(x, axes), keep)
 
 
-def _logical(
-    how: str, g: Graph, out: Tensor, x: Load, axes: Axes = None, keep: bool = False
-) -> Any:
+def _logical(how: str, g: Graph, x: Load, axes: Axes = None, keep: bool = False) -> Load:
     return g.reduce(how, x.to(torch.bool), [] if axes == [] else _axes(x, axes), keep)
 
 
-def _position(how: str, g: Graph, x: Load, axis: int, keep: bool) -> Expr:
+def _position(how: str, g: Graph, x: Load, axis: int | None = None, keep: bool = False) -> Expr:
     """The first position of the extreme value. NaN counts as the extreme, as in PyTorch."""
-    if not x.rank:
-        return Load(None, (), ())
+    if axis is None or not x.rank:
+        return _position(how, g, g.reshape(x, [math.prod(x.shape)]), 0)
     found = x.eq(g.reduce(how, x, [axis])) | x.ne(x)
     return g.reduce("min", where(found, positions(x.shape, axis), x.shape[axis]), [axis], keep)
 
@@ -68,70 +59,39 @@ def _extreme(
     return g.reduce(how, x, [axis], keep), _position(how, g, x, axis, keep)
 
 
-def _arg_extreme(
-    how: str, g: Graph, out: Tensor, x: Load, axis: int | None = None, keep: bool = False
-) -> Expr:
-    if axis is None:
-        return _position(how, g, g.reshape(x, [math.prod(x.shape)]), 0, keep=False)
-    return _position(how, g, x, axis, keep)
-
-
 RULES.update(
-    sum=partial(_reduce, "add"),
-    prod=partial(_reduce, "mul"),
-    amax=partial(_reduce, "max"),
-    amin=partial(_reduce, "min"),
+    sum=partial(_total, "add"),
+    prod=partial(_total, "mul"),
+    amax=partial(_total, "max"),
+    amin=partial(_total, "min"),
     any=partial(_logical, "max"),
     all=partial(_logical, "min"),
     max=partial(_extreme, "max"),
     min=partial(_extreme, "min"),
-    argmax=partial(_arg_extreme, "max"),
-    argmin=partial(_arg_extreme, "min"),
+    argmax=partial(_position, "max"),
+    argmin=partial(_position, "min"),
+    mean=lambda g, out, x, axes=None, keep=False: mean(g, x.to(out.dtype), axes, keep),
+    std=lambda g, *args, **options: sqrt(_var(g, *args, **options)),
 )
-
-
-@rule("mean")
-def _mean(
-    g: Graph, out: Tensor, x: Load, axes: Axes = None, keep: bool = False, **options: object
-) -> Expr:
-    return mean(g, x.to(out.dtype), axes, keep)
 
 
 @rule("var")
 def _var(
-    g: Graph,
-    out: object,
-    x: Load,
-    axes: Axes = None,
-    correction: float | None = None,
-    keepdim: bool = False,
+    g: Graph, x: Load, axes: Axes = None, correction: float | None = None, keepdim: bool = False
 ) -> Expr:
     deviation = x - mean(g, x, axes)
     total = g.reduce("add", deviation * deviation, _axes(x, axes), keepdim)
     return total / max(_count(x, axes) - (1 if correction is None else correction), 0)
 
 
-@rule("std")
-def _std(g: Graph, out: Tensor, *args: Any, **options: Any) -> Expr:
-    return sqrt(_var(g, out, *args, **options))
-
-
 @rule("var_mean")
-def _var_mean(
-    g: Graph, out: object, x: Load, axes: Axes = None, **options: Any
-) -> tuple[Expr, Expr]:
-    return _var(g, out, x, axes, **options), mean(g, x, axes, options.get("keepdim", False))
+def _var_mean(g: Graph, x: Load, axes: Axes = None, **options: Any) -> tuple[Expr, Expr]:
+    return _var(g, x, axes, **options), mean(g, x, axes, options.get("keepdim", False))
 
 
 @rule("linalg_vector_norm")
 def _norm(
-    g: Graph,
-    out: Tensor,
-    x: Load,
-    order: float = 2,
-    axes: Axes = None,
-    keep: bool = False,
-    **_: object,
+    g: Graph, out: Tensor, x: Load, order: float = 2, axes: Axes = None, keep: bool = False
 ) -> Expr:
     size = abs(x.to(out.dtype))
     if math.isinf(order):
@@ -150,7 +110,7 @@ def _logsumexp(g: Graph, out: Tensor, x: Load, axes: Axes, keep: bool = False) -
 
 
 @rule("_softmax")
-def _softmax(g: Graph, out: Tensor, x: Load, axis: int, to_float: bool) -> Expr:
+def _softmax(g: Graph, x: Load, axis: int, to_float: bool) -> Expr:
     weight = g.copy(exp(x - g.reduce("max", x, [axis])))
     return weight / g.reduce("add", weight, [axis])
 
@@ -159,24 +119,22 @@ def _softmax(g: Graph, out: Tensor, x: Load, axis: int, to_float: bool) -> Expr:
 def _safe_softmax(g: Graph, out: Tensor, x: Load, axis: int, dtype: object = None) -> Expr:
     """Attention's softmax, which is zero where everything is masked."""
     x = g.copy(x.to(out.dtype))
-    return where(g.reduce("max", x, [axis]).eq(-math.inf), 0, _softmax(g, out, x, axis, False))
+    return where(g.reduce("max", x, [axis]).eq(-math.inf), 0, _softmax(g, x, axis, False))
 
 
 @rule("_log_softmax")
-def _log_softmax(g: Graph, out: Tensor, x: Load, axis: int, to_float: bool) -> Expr:
+def _log_softmax(g: Graph, x: Load, axis: int, to_float: bool) -> Expr:
     shifted = x - g.reduce("max", x, [axis])
     return shifted - g.copy(log(g.reduce("add", exp(shifted), [axis])))
 
 
 @rule("_softmax_backward_data")
-def _softmax_backward(g: Graph, out: Tensor, grad: Load, y: Load, axis: int, dtype: object) -> Expr:
+def _softmax_backward(g: Graph, grad: Load, y: Load, axis: int, dtype: object) -> Expr:
     return y * (grad - g.reduce("add", grad * y, [axis]))
 
 
 @rule("_log_softmax_backward_data")
-def _log_softmax_backward(
-    g: Graph, out: object, grad: Load, y: Load, axis: int, dtype: object
-) -> Expr:
+def _log_softmax_backward(g: Graph, grad: Load, y: Load, axis: int, dtype: object) -> Expr:
     return grad - exp(y) * g.reduce("add", grad, [axis])
 
 
@@ -191,7 +149,7 @@ def _pairs(x: Load, axis: int) -> tuple[Load, Load, Load]:
 
 
 @rule("cumsum")
-def _cumsum(g: Graph, out: Tensor, x: Load, axis: int, **options: object) -> Load:
+def _cumsum(g: Graph, out: Tensor, x: Load, axis: int) -> Load:
     if not x.rank:
         return x
     others, other, own = _pairs(x, axis)
@@ -199,9 +157,7 @@ def _cumsum(g: Graph, out: Tensor, x: Load, axis: int, **options: object) -> Loa
 
 
 @rule("sort")
-def _sort(
-    g: Graph, out: object, x: Load, dim: int = -1, descending: bool = False, **options: object
-) -> tuple[Load, Load]:
+def _sort(g: Graph, x: Load, dim: int = -1, descending: bool = False) -> tuple[Load, Load]:
     def below(a: Load, b: Load) -> Expr:
         return (a < b) | (a.eq(a) & b.ne(b))  # NaN is the largest
 
@@ -215,23 +171,17 @@ def _sort(
     for result, source in ((values, x), (indices, positions(x.shape, dim))):
         strides = list(result.strides)
         offset, strides[dim] = rank.to(torch.int64) * strides[dim], 0
-        g.assign(Load(result.buffer, x.shape, strides, 0, (offset,)), source)
+        g.assign(Load(result.buffer, x.shape, strides, 0, offset), source)
     return values, indices
 
 
 @rule("topk")
 def _topk(
-    g: Graph,
-    out: object,
-    x: Load,
-    k: int,
-    axis: int = -1,
-    largest: bool = True,
-    ordered: bool = True,
+    g: Graph, x: Load, k: int, axis: int = -1, largest: bool = True, ordered: bool = True
 ) -> tuple[Load, ...]:
     if not ordered or not x.rank:
         raise Unsupported("it calls `topk` on a scalar or with sorted=False")
-    return tuple(part.narrow(axis, 0, k) for part in _sort(g, out, x, axis, largest))
+    return tuple(part.narrow(axis, 0, k) for part in _sort(g, x, axis, largest))
 
 
 def _reduced(g: Graph, loss: Expr, reduction: int) -> Expr:
@@ -242,11 +192,19 @@ def _reduced(g: Graph, loss: Expr, reduction: int) -> Expr:
     return total / _count(loss, None) if reduction == 1 else total
 
 
-def _spread(grad: Load, slope: Expr, reduction: int) -> Expr:
-    return slope * (grad / _count(slope, None) if reduction == 1 else grad)
+def _add_loss(name: str, loss: Callable[..., Expr], slope: Callable[..., Expr]) -> None:
+    """The rules for a loss of the error `x - y`, and for its gradient."""
+
+    @rule(name)
+    def forward(g: Graph, out: Tensor, x: Load, y: Load, reduction: int = 1, *width: float) -> Expr:
+        return _reduced(g, loss(x.to(out.dtype) - y, *width), reduction)
+
+    @rule(f"{name}_backward")
+    def backward(g: Graph, grad: Load, x: Load, y: Load, reduction: int, *width: float) -> Expr:
+        return slope(x - y, *width) * (grad / _count(x - y, None) if reduction == 1 else grad)
 
 
-def _huber(error: Expr, delta: float) -> Expr:
+def _huber(error: Expr, delta: float = 1.0) -> Expr:
     return where(abs(error) < delta, error * error * 0.5, (abs(error) - 0.5 * delta) * delta)
 
 
@@ -254,20 +212,25 @@ def _huber_slope(error: Expr, delta: float) -> Expr:
     return minimum(maximum(error, -delta), delta)
 
 
+def _per_width(function: Callable[[Expr, float], Expr]) -> Callable[..., Expr]:
+    return lambda error, beta=1.0: function(error, beta) / beta
+
+
+_add_loss("mse_loss", lambda error: power(error, 2), lambda error: error * 2)
+_add_loss("huber_loss", _huber, _huber_slope)
+_add_loss("smooth_l1_loss", _per_width(_huber), _per_width(_huber_slope))
+RULES["log_sigmoid_forward"] = lambda g, x: (log_sigmoid(x), 0)
+
+
+@rule("binary_cross_entropy_with_logits")
 def _cross_entropy_of_logits(
-    g: Graph,
-    out: object,
-    x: Load,
-    y: Load,
-    weight: Load | None = None,
-    pos: Load | None = None,
-    reduction: int = 1,
+    g: Graph, x: Load, y: Load, weight: Weights = None, positive: Weights = None, reduction: int = 1
 ) -> Expr:
-    loss = (1 - y) * x - log_sigmoid(x) * (1 if pos is None else (pos - 1) * y + 1)
+    loss = (1 - y) * x - log_sigmoid(x) * (1 if positive is None else (positive - 1) * y + 1)
     return _reduced(g, loss if weight is None else loss * weight, reduction)
 
 
-def _class_weights(x: Load, target: Load, weight: Load | None, ignored: int) -> Expr:
+def _class_weights(x: Load, target: Load, weight: Weights, ignored: int) -> Expr:
     """`[..., classes]`: each sample's weight at its target class, and zero elsewhere."""
     label = target.unsqueeze(-1)
     valid = label.eq(ignored) | ((label >= 0) & (label < x.shape[-1]))
@@ -277,7 +240,7 @@ def _class_weights(x: Load, target: Load, weight: Load | None, ignored: int) -> 
 
 @rule("nll_loss_forward")
 def _nll_loss(
-    g: Graph, out: object, x: Load, target: Load, weight: Load | None, reduction: int, ignored: int
+    g: Graph, x: Load, target: Load, weight: Weights, reduction: int, ignored: int
 ) -> tuple[Expr, Any]:
     weights = _class_weights(x, target, weight, ignored)
     losses = g.reduce("add", where(weights.ne(0), -x * weights, 0), [-1], keep=False)
@@ -288,29 +251,7 @@ def _nll_loss(
 
 
 @rule("nll_loss_backward")
-def _nll_loss_backward(g: Graph, out: Tensor, grad: Load, *args: Any) -> Expr:
+def _nll_loss_backward(g: Graph, grad: Load, *args: Any) -> Expr:
     x, target, weight, reduction, ignored, total = args
     weights = _class_weights(x, target, weight, ignored)
     return where(weights.ne(0), -weights * grad.unsqueeze(-1) / (total if reduction == 1 else 1), 0)
-
-
-RULES.update(
-    mse_loss=lambda g, out, x, y, reduction=1: _reduced(
-        g, power(x.to(out.dtype) - y, 2), reduction
-    ),
-    mse_loss_backward=lambda g, out, grad, x, y, reduction: _spread(grad, (x - y) * 2, reduction),
-    huber_loss=lambda g, out, x, y, reduction=1, delta=1.0: _reduced(
-        g, _huber(x.to(out.dtype) - y, delta), reduction
-    ),
-    huber_loss_backward=lambda g, out, grad, x, y, reduction, delta: _spread(
-        grad, _huber_slope(x - y, delta), reduction
-    ),
-    smooth_l1_loss=lambda g, out, x, y, reduction=1, beta=1.0: _reduced(
-        g, _huber(x.to(out.dtype) - y, beta) / beta, reduction
-    ),
-    smooth_l1_loss_backward=lambda g, out, grad, x, y, reduction, beta: _spread(
-        grad, _huber_slope(x - y, beta) / beta, reduction
-    ),
-    binary_cross_entropy_with_logits=_cross_entropy_of_logits,
-    log_sigmoid_forward=lambda g, out, x: (log_sigmoid(x), 0),
-)

@@ -5,34 +5,22 @@ A path such as `args.algo.beta` is followed exactly. A value that code may do an
 step names. So the places are all that the step reads or writes, and at times a few more.
 """
 
-from __future__ import annotations
-
 import functools
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from gc import get_referents
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from rlkit.capture.ir.expr import Unsupported
-from rlkit.capture.trace import purity
+from rlkit.capture.trace import places, purity
 from rlkit.capture.trace.bytecode import Key, Path
-from rlkit.capture.trace.places import (
-    MISSING,
-    ClassEntry,
-    Elements,
-    Entry,
-    Field,
-    Item,
-    Length,
-    Members,
-    Place,
-    namespace,
-)
+from rlkit.capture.trace.places import MISSING, ClassEntry, Entry, Field, Length, Place
 
 # Beyond these, a look before each call would cost about as much as an eager step.
 MAX_PLACES = 20_000
@@ -59,8 +47,7 @@ _PARTS: dict[type, Callable[[Any], Iterable[Any]]] = {
 
 
 def is_library_class(kind: type) -> bool:
-    module = str(kind.__module__)
-    return kind is Tensor or purity.is_library(module) or purity.written_in_c(kind)
+    return kind is Tensor or purity.is_library(str(kind.__module__)) or purity.written_in_c(kind)
 
 
 def _function_in(member: object) -> types.FunctionType | None:
@@ -139,13 +126,11 @@ class DependencyFinder:
     def follow(self, value: object, path: Path, label: str) -> None:
         """Code takes `path` from `value`, and may do anything with what it finds there."""
         for part in path:
-            if isinstance(part, Key):
-                found = self._item(value, part.value, _join(label, part.value))
-            else:
-                found = self._attribute(value, part, _join(label, part))
-            if found is MISSING:
+            look_up = self._item if isinstance(part, Key) else self._attribute
+            key: Any = part.value if isinstance(part, Key) else part
+            if (found := look_up(value, key, _join(label, key))) is MISSING:
                 break
-            value, label = found, _join(label, part.value if isinstance(part, Key) else part)
+            value, label = found, _join(label, key)
         self._pending.append((value, label))
         self._drain()
 
@@ -169,7 +154,7 @@ class DependencyFinder:
             if type(value) is tuple:
                 return value[key]
             self.pin(Length(value, list, label.rpartition("[")[0]))
-            return self.pin(Item(value, key % len(value), label))
+            return self.pin(places.Item(value, key % len(value), label))
         return MISSING
 
     def _attribute(self, value: Any, name: str, label: str) -> Any:
@@ -204,8 +189,7 @@ class DependencyFinder:
         for base in kind.__mro__:
             if type(getter := vars(base).get("__dict__")) in _FIELDS:
                 field = Field(value, getter, label)
-                attributes: dict[str, Any] = field.value if ours else self.pin(field)
-                return attributes
+                return field.value if ours else self.pin(field)
         return None
 
     # Escapes
@@ -268,12 +252,12 @@ class DependencyFinder:
             if value.nbytes > MAX_ARRAY_BYTES or value.dtype.hasobject:
                 what = "holds objects" if value.dtype.hasobject else "is too large to watch"
                 raise Unsupported(f"it reads `{label}`, an array that {what}; keep it as a tensor")
-            self.pin(Elements(value, Elements, label))
+            self.pin(places.Elements(value, places.Elements, label))
         elif issubclass(kind, dict):
             self.pin(Length(value, dict, label))
             if dict.__len__(value) > 1:
                 order: type = OrderedDict if issubclass(kind, OrderedDict) else dict
-                self.pin(Members(value, order, label))
+                self.pin(places.Members(value, order, label))
             for key in list(dict.keys(value)):
                 self._pending.append((key, label))
                 self._take(Entry(value, key, _join(label, key if type(key) in (str, int) else "")))
@@ -281,16 +265,16 @@ class DependencyFinder:
                 self._take(Field(value, _FACTORY, label))
         elif issubclass(kind, list):
             for index in range(self.pin(Length(value, list, label))):
-                self._take(Item(value, index, _join(label, index)))
+                self._take(places.Item(value, index, _join(label, index)))
         elif issubclass(kind, set | deque):
             order = set if issubclass(kind, set) else deque
-            self._pending += [(each, label) for each in self.pin(Members(value, order, label))]
+            members = self.pin(places.Members(value, order, label))
+            self._pending += [(each, label) for each in members]
 
     def _add_object(self, value: Any, label: str) -> None:
         kind = type(value)
-        if kind in (staticmethod, classmethod):
-            return
-        if issubclass(kind, type) or kind.__dictoffset__ or not purity.written_in_c(kind):
+        has_names = issubclass(kind, type) or kind.__dictoffset__ or not purity.written_in_c(kind)
+        if has_names and kind not in (staticmethod, classmethod):
             spaces = [vars(base) for base in (value if issubclass(kind, type) else kind).__mro__]
             own = None if issubclass(kind, type) else self._dict_of(value, label)
             self._objects.append((value, label, set(own or ()).union(*spaces)))
@@ -307,14 +291,11 @@ class DependencyFinder:
         """Pin special methods and, if the code uses reflection, every attribute."""
         kind = type(value)
         if issubclass(kind, type):
-            for base in value.__mro__:
-                if not is_library_class(base):
-                    for name, member in list(vars(base).items()):
-                        if self._reflective or (name.startswith("__") and _is_method(member)):
-                            place = ClassEntry(base, name, _join(label, name))
-                            self._take(place, _function_in(member))
-            return
-        if issubclass(kind, Tensor | types.FunctionType):
+            for base in filterfalse(is_library_class, value.__mro__):
+                for name, member in list(vars(base).items()):
+                    if self._reflective or (name.startswith("__") and _is_method(member)):
+                        self._take(ClassEntry(base, name, _join(label, name)), _function_in(member))
+        if issubclass(kind, type | Tensor | types.FunctionType):
             return
         ours = is_library_class(kind) and kind is not types.ModuleType
         whole = issubclass(kind, types.SimpleNamespace) or (ours and hasattr(kind, "keys"))
@@ -332,7 +313,7 @@ class DependencyFinder:
             names = names & self._asked
             if not names:
                 return
-        if issubclass(kind, types.ModuleType) and names and "__getattr__" in vars(value):
+        if issubclass(kind, types.ModuleType) and "__getattr__" in vars(value):
             names = names | {"__getattr__"}
         ours = is_library_class(kind)
         inherited = {n: vars(b)[n] for b in reversed(kind.__mro__) for n in names & vars(b).keys()}
@@ -352,7 +333,7 @@ class DependencyFinder:
         for base in kind.__mro__:
             if base is nn.Module or base is Tensor or purity.written_in_c(base):
                 continue
-            members, ours = namespace(base), is_library_class(base)
+            members, ours = places.namespace(base), is_library_class(base)
             for name in sorted(names & members.keys()):
                 method, path = _function_in(members[name]), _join(label, name)
                 if method or not ours or name in self._asked:

@@ -5,30 +5,33 @@ in Python. If this run had such effects, it counts as the call. If not, its writ
 undone.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from rlkit.capture.trace.observer import Observer
-from rlkit.capture.trace.operations import Args, Function, Kwargs, address_of, tensors_in
-from rlkit.capture.trace.recording import lasting_effect, name_of
+from rlkit.capture.trace.operations import Args, Intercepting, Kwargs, address_of, tensors_in
 
 Step = Callable[[Sequence[Tensor]], dict[str, Any]]
 
+_LASTING = ("register_hook", "register_post_accumulate_grad_hook", "resize_", "resize_as_", "set_")
+# What can be neither replayed nor undone, by the function or field and by what is done with it.
+_REFUSALS = {
+    **{(name, name): f"it calls `{name}` on a tensor" for name in _LASTING},
+    ("backward", "backward"): "it calls `backward`; give the loss to `rlkit.nn.Adam.minimize`",
+    ("data", "__set__"): "it assigns to `data` of a tensor; write in place, with `copy_`",
+    ("grad", "__set__"): "it assigns to `grad` of a tensor; write in place, with `copy_`",
+    ("grad", "__get__"): "it reads `grad` of a tensor; use `torch.autograd.grad`",
+}
 
-class DryRun(TorchFunctionMode):
+
+class DryRun:
     """Runs `step`, which calls `function`, on `arrays`. See `observer` for what it found."""
 
-    def __init__(
-        self, step: Step, function: Callable[..., Any], arrays: Sequence[np.ndarray]
-    ) -> None:
-        super().__init__()
+    def __init__(self, step: Step, function: object, arrays: Sequence[np.ndarray]) -> None:
         self.observer = Observer(function, self._found)
         self.tensors: list[Tensor] = []
         """The tensors that the step could access through Python objects."""
@@ -39,7 +42,7 @@ class DryRun(TorchFunctionMode):
         self._frozen: dict[int, tuple[Tensor, bool]] = {}
         self._random_state = torch.get_rng_state()
         inputs = [torch.from_numpy(np.array(array, order="C")) for array in arrays]
-        with self:
+        with Intercepting(self._call):
             self.outputs = self.observer.watch(lambda: step(inputs))
         if any(tensor.requires_grad != before for tensor, before in self._frozen.values()):
             self.observer.refuse("it changes `requires_grad` of a parameter")
@@ -47,7 +50,7 @@ class DryRun(TorchFunctionMode):
     def undo(self) -> None:
         torch.set_rng_state(self._random_state)
         for storage, original in self._originals:
-            now, before = (_as_bytes(each) for each in (storage, original))
+            now, before = _as_bytes(storage), _as_bytes(original)
             if not torch.equal(now, before):  # other processes may be reading it
                 now.copy_(before)
         self._originals.clear()
@@ -69,10 +72,7 @@ class DryRun(TorchFunctionMode):
                     storage = tensor.untyped_storage()
                     self._originals.append((storage, storage.clone()))
 
-    def __torch_function__(
-        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def _call(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if not self.observer.refusal:
             self._before(func, [*args, *kwargs.values()])
         result = func(*args, **kwargs)
@@ -80,10 +80,13 @@ class DryRun(TorchFunctionMode):
             self._keep(tensor, made=True)
         return result
 
-    def _before(self, func: Function, args: list[Any]) -> None:
-        if reason := lasting_effect(func):
+    def _before(self, func: Any, args: list[Any]) -> None:
+        action = getattr(func, "__name__", "")
+        is_field = action in ("__get__", "__set__")
+        name = getattr(func.__self__, "__name__", "") if is_field else action
+        if reason := _REFUSALS.get((name, action)):
             self.observer.refuse(reason)
-        asks = name_of(func).startswith("requires_grad") and isinstance(args[0], nn.Parameter)
+        asks = name.startswith("requires_grad") and isinstance(args[0], nn.Parameter)
         self.uses_gradients |= asks or func is torch.autograd.grad
         for tensor in tensors_in(args):
             self._keep(tensor)

@@ -1,7 +1,5 @@
 """The tensors that replace floats while a step is traced, so that those floats are inputs."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 
@@ -57,9 +55,8 @@ class OtherFloat(OwnerFloat):
         arguments = args, kwargs or {}
         name = getattr(func, "__name__", "")
         with torch._C.DisableTorchFunctionSubclass():
-            others = [
-                x for x in tree_leaves(arguments) if isinstance(x, Tensor) and type(x) is not cls
-            ]
+            tensors = (x for x in tree_leaves(arguments) if isinstance(x, Tensor))
+            others = [tensor for tensor in tensors if type(tensor) is not cls]
             if not others and name in _ARITHMETIC:
                 return func(*args, **arguments[1]).as_subclass(cls)
             if name != "__get__":

@@ -1,7 +1,5 @@
 """Follows a step's Python code as it runs, to find what it reads and whether it has effects."""
 
-from __future__ import annotations
-
 import builtins
 import gc
 import sys
@@ -42,8 +40,7 @@ class SideEffect(Unsupported):
 
 
 def _attributes_of(module: nn.Module) -> dict[str, Any]:
-    attributes: dict[str, Any] = object.__getattribute__(module, "__dict__")
-    return attributes
+    return object.__getattribute__(module, "__dict__")
 
 
 class Observer:
@@ -56,7 +53,7 @@ class Observer:
         on_tensor: Called with each tensor that the step can access, before it does.
     """
 
-    def __init__(self, function: Callable[..., Any], on_tensor: Callable[[Tensor], None]) -> None:
+    def __init__(self, function: object, on_tensor: Callable[[Tensor], None]) -> None:
         self.refusal: Unsupported | None = None
         """Why the step cannot be captured. Watching ends at the first reason."""
         self.no_hooks: list[dict[Any, Any]] = []
@@ -124,10 +121,8 @@ class Observer:
             return result
         except Unsupported as refusal:
             self.refusal = refusal.with_traceback(None)
-            return None
         except Exception as error:  # any object may be met, and an eager step is always right
             self.refuse(f"what it reads could not be followed ({error!r})")
-            return None
         finally:
             self._busy = False
 
@@ -155,9 +150,9 @@ class Observer:
     def _enter(self, frame: FrameType) -> Any:
         """Gives the function that is to trace the frame, if any."""
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if code.co_qualname in _STEP_CALLS and module.startswith("rlkit.capture."):
-            raise Unsupported("it calls another captured step")
         if module.startswith("rlkit.capture."):
+            if code.co_qualname in _STEP_CALLS:
+                raise Unsupported("it calls another captured step")
             self._settled[id(code)] = code
             return None
         if module.startswith(("importlib._bootstrap", "_frozen_importlib")):
@@ -213,10 +208,10 @@ class Observer:
             self._finder.follow(self._finder.pin(place, value), (), place.label)
         elif callable(value) and purity.is_pure_function(value):
             self._finder.pin(place)
-        elif callable(value) and not purity.is_pure_for_libraries(
-            str((value if issubclass(kind, type) else kind).__module__)
-        ):
-            self._finder.follow(self._finder.pin(place), (), place.label)
+        elif callable(value):
+            home = str((value if issubclass(kind, type) else kind).__module__)
+            if not purity.is_pure_for_libraries(home):
+                self._finder.follow(self._finder.pin(place), (), place.label)
 
     def _ignore_frame(self, frame: FrameType, event: str, arg: object) -> Any:
         """Traces a frame that is no part of the step: nothing is noted until it returns."""
@@ -273,20 +268,15 @@ class Observer:
         code, finder = function.__code__, self._finder
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if id(code) in self._user_code:
-            self._open_users(function, cells)
+            for part in _DEFINITION[: 3 if code.co_kwonlyargcount else 2]:
+                label = f"{code.co_name}.{part.__name__}"
+                finder.follow(finder.pin(Field(function, part, label)), (), label)
+            for name, path in sorted(self._cell_paths[id(code)], key=str):
+                finder.follow(finder.pin(Field(cells[name], _CONTENTS, name)), path, name)
         elif id(code) in self._library_code:  # it may be the wrapper of a decorator
             for name, cell in cells.items():
-                value = Field(cell, _CONTENTS, name).value
-                if callable(value) and not purity.is_pure_for_libraries(_module_of_callable(value)):
+                if _may_be_users(value := Field(cell, _CONTENTS, name).value):
                     finder.follow(value, (), name)
-
-    def _open_users(self, function: FunctionType, cells: dict[str, CellType]) -> None:
-        code, finder = function.__code__, self._finder
-        for part in _DEFINITION[: 3 if code.co_kwonlyargcount else 2]:
-            label = f"{code.co_name}.{part.__name__}"
-            finder.follow(finder.pin(Field(function, part, label)), (), label)
-        for name, path in sorted(self._cell_paths[id(code)], key=str):
-            finder.follow(finder.pin(Field(cells[name], _CONTENTS, name)), path, name)
 
     # Attributes whose names are data
 
@@ -312,9 +302,7 @@ class Observer:
         return get
 
     def _read_in(self, frame: FrameType, module: nn.Module, name: str) -> None:
-        if (
-            frame.f_globals is globals() and frame.f_back is not None
-        ):  # by way of `_reporting_names`
+        if frame.f_globals is globals() and frame.f_back:  # by way of `_reporting_names`
             frame = frame.f_back
         by_user = frame.f_trace is self._trace_user
         path = listing(frame.f_code).paths.get(frame.f_lasti, ()) if by_user else ()
@@ -375,14 +363,12 @@ class Observer:
 
 def _is_own_attribute(kind: type, name: str) -> bool:
     """Whether an attribute is other than one that every module inherits."""
-    return next((base for base in kind.__mro__ if name in vars(base)), None) not in (
-        nn.Module,
-        object,
-    )
+    definer = next((base for base in kind.__mro__ if name in vars(base)), None)
+    return definer not in (nn.Module, object)
 
 
-def _module_of_callable(value: object) -> str:
-    """The module of the class of a callable object, or "" for what only wraps a function."""
+def _may_be_users(value: object) -> bool:
+    """Whether it is a callable that may run the user's code."""
     kind = type(value)
     wraps = kind.__name__ in ("function", "method", "partial")
-    return "" if wraps else str(kind.__module__)
+    return callable(value) and (wraps or not purity.is_pure_for_libraries(str(kind.__module__)))

@@ -1,7 +1,5 @@
 """Logs a step's operations at PyTorch's dispatcher, so that two runs can be compared."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -42,13 +40,17 @@ def _makes_tensors(func: OpOverload) -> bool:
     return not func.is_view and not func._schema.is_mutable
 
 
-class Rewrites(TorchFunctionMode):
+class Intercepting(TorchFunctionMode):
+    """Within it, `handle(func, args, kwargs)` makes each call of a PyTorch function."""
+
+    def __init__(self, handle: Callable[[Function, Args, Kwargs], object]) -> None:
+        super().__init__()
+        self._handle = handle
+
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        result = REWRITES[func](*args, **kwargs) if func in REWRITES else None
-        return func(*args, **kwargs) if result is None else result
+        return self._handle(func, args, kwargs or {})
 
 
 class OperationLog(TorchDispatchMode):
@@ -73,14 +75,16 @@ class OperationLog(TorchDispatchMode):
         torch.distributions.Distribution.set_default_validate_args(False)
         active.log = self
         try:
-            with sdpa_kernel(SDPBackend.MATH), self.calls(), self:
+            with sdpa_kernel(SDPBackend.MATH), Intercepting(self.call), self:
                 yield
         finally:
             active.log = None
             torch.distributions.Distribution.set_default_validate_args(validate)
 
-    def calls(self) -> TorchFunctionMode:
-        return Rewrites()
+    def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Make a call of a PyTorch function, before it reaches the dispatcher."""
+        result = REWRITES[func](*args, **kwargs) if func in REWRITES else None
+        return func(*args, **kwargs) if result is None else result
 
     def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
         self.paused = True
@@ -118,9 +122,8 @@ class OperationLog(TorchDispatchMode):
                 return result
         self.fingerprint.append((func, self._describe([*args, *kwargs.values()])))
         result = self.run(func, args, kwargs)
-        if _makes_tensors(func):
-            for tensor in tensors_in(result):
-                self._number(tensor)
+        for tensor in tensors_in(result) if _makes_tensors(func) else ():
+            self._number(tensor)
         return result
 
     def _number(self, tensor: Tensor) -> None:

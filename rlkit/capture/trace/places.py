@@ -26,8 +26,7 @@ def is_equal(a: Any, b: Any) -> bool:
 
 def namespace(kind: type) -> dict[str, Any]:
     """The dict behind `vars` of a class, which is a read-only proxy."""
-    behind: dict[str, Any] = get_referents(vars(kind))[0]
-    return behind
+    return get_referents(vars(kind))[0]
 
 
 class Place:

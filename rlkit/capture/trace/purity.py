@@ -109,14 +109,10 @@ def is_transparent(kind: type) -> bool:
 def is_pure_class(kind: type) -> bool:
     """Whether making and using an instance is pure, as far as C code has a part in it."""
     return issubclass(kind, BaseException) or all(
-        base in _MAKERS or is_transparent(base) or _is_tensor_type(base)
+        base in _MAKERS or is_transparent(base) or type(base) is type(torch.FloatTensor)
         for base in kind.__mro__
         if written_in_c(base)
     )
-
-
-def _is_tensor_type(kind: type) -> bool:
-    return type(kind) is type(torch.FloatTensor)
 
 
 def is_pure_function(function: Any) -> bool:

@@ -3,8 +3,6 @@
 Tensors are known by their storage, so views and in-place updates need no rules of their own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,25 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.overrides import TorchFunctionMode
 
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.table import Table
-from rlkit.capture.trace.operations import (
-    Args,
-    Function,
-    Kwargs,
-    OperationLog,
-    Rewrites,
-    address_of,
-    tensors_in,
-)
+from rlkit.capture.trace.operations import Args, Kwargs, OperationLog, address_of, tensors_in
 
 # Stands for everything but the floats that are inputs, among the things that a value depends on.
 DATA = frozenset([""])
 
 _EXPORTS = ("numpy", "tolist", "__array__", "__repr__", "__dlpack__")
-_LASTING = ("register_hook", "register_post_accumulate_grad_hook", "resize_", "resize_as_", "set_")
 # Where these read a tensor on behalf of a constructor, the dispatcher is not told.
 _NUMBERS = ("__bool__", "__float__", "__index__", "__int__", "item")
 _CONSTRUCTORS = ("as_tensor", "asarray", "new_tensor", "tensor")
@@ -51,50 +39,6 @@ def memory_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def name_of(func: Any) -> str:
-    """Of a function of PyTorch's, or of the field of a tensor that it gets or sets."""
-    name = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
-
-
-def lasting_effect(func: Function) -> str | None:
-    """Why a call of this function of PyTorch's can be neither replayed nor undone, if so."""
-    name = name_of(func)
-    if name in ("data", "grad") and func.__name__ == "__set__":
-        return f"it assigns to `{name}` of a tensor; write in place, with `copy_`"
-    if name == "grad" and func.__name__ == "__get__":
-        return "it reads `grad` of a tensor; use `torch.autograd.grad`"
-    if name == "backward":
-        return "it calls `backward`; give the loss to `rlkit.nn.Adam.minimize`"
-    return f"it calls `{name}` on a tensor" if name in _LASTING else None
-
-
-class _ValueReads(Rewrites):
-    """Catches the calls that read a tensor's values without going through the dispatcher."""
-
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self._tracer = tracer
-
-    def __torch_function__(
-        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        if not self._tracer.paused:
-            with self._tracer.noting_failure():
-                self._check(func, [*args, *(kwargs or {}).values()])
-        return super().__torch_function__(func, types, args, kwargs)
-
-    def _check(self, func: Function, args: list[Any]) -> None:
-        name = getattr(func, "__name__", "")
-        if name in _EXPORTS:
-            self._tracer.take_values(args[:1], f"it calls `{name}` on a tensor")
-            raise Unsupported(f"it calls `{name}` on a tensor")
-        if name in _NUMBERS:
-            self._tracer.take_values(args[:1])
-        elif name in _CONSTRUCTORS:
-            self._tracer.take_values(tensors_in([a for a in args if isinstance(a, list | tuple)]))
-
-
 class Replay(NamedTuple):
     """What repeats the operations of a trace, and how `capture_report` describes it."""
 
@@ -107,7 +51,6 @@ class Tracer(OperationLog):
 
     def __init__(self, floats: dict[str, Tensor]) -> None:
         super().__init__()
-        self._value_reads = _ValueReads(self)
         self.external: dict[int, Tensor] = {}
         """The tensors that the step did not make itself, by address."""
         self.draws: list[Callable[..., Any]] = []
@@ -116,8 +59,21 @@ class Tracer(OperationLog):
         self._sources = {address_of(cell): frozenset([name]) for name, cell in floats.items()}
         self._floats = dict(self._sources)
 
-    def calls(self) -> TorchFunctionMode:
-        return self._value_reads
+    def call(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        if not self.paused:
+            with self._noting_failure():
+                self._check_reads(getattr(func, "__name__", ""), [*args, *kwargs.values()])
+        return super().call(func, args, kwargs)
+
+    def _check_reads(self, name: str, args: list[Any]) -> None:
+        """Catch the calls that read a tensor's values without going through the dispatcher."""
+        if name in _EXPORTS:
+            self.take_values(args[:1], f"it calls `{name}` on a tensor")
+            raise Unsupported(f"it calls `{name}` on a tensor")
+        if name in _NUMBERS:
+            self.take_values(args[:1])
+        elif name in _CONSTRUCTORS:
+            self.take_values(tensors_in([arg for arg in args if isinstance(arg, list | tuple)]))
 
     def undo(self) -> None:
         for memory, original in self._originals:
@@ -134,7 +90,7 @@ class Tracer(OperationLog):
         return memory
 
     @contextmanager
-    def noting_failure(self) -> Iterator[None]:
+    def _noting_failure(self) -> Iterator[None]:
         try:
             with torch._C.DisableTorchFunction():
                 yield
@@ -151,7 +107,7 @@ class Tracer(OperationLog):
             raise Unsupported(reason) if sources & DATA else NeedsValues(sources)
 
     def run(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        with self.noting_failure():
+        with self._noting_failure():
             return self._trace(func, args, kwargs)
 
     def _trace(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:

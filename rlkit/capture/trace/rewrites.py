@@ -14,15 +14,17 @@ from torch.nn import functional as F
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.requirements import require
 
-Sizes = int | Sequence[int]
+# The arguments of pooling, in order. Only these defaults of the later ones are covered.
+_WINDOW = ("kernel_size", "stride", "padding")
+_AVERAGE_DEFAULTS = {"ceil_mode": False, "count_include_pad": True, "divisor_override": None}
+_POOL_DEFAULTS = _AVERAGE_DEFAULTS | {"dilation": 1, "return_indices": False}
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
         raise Unsupported("it calls `one_hot` without `num_classes`, so shapes depend on data")
-    return torch.zeros(*tensor.shape, num_classes, dtype=torch.int64).scatter(
-        -1, tensor[..., None], 1
-    )
+    zeros = torch.zeros(*tensor.shape, num_classes, dtype=torch.int64)
+    return zeros.scatter(-1, tensor[..., None], 1)
 
 
 def _tensor(data: object, **options: Any) -> Tensor | None:
@@ -59,11 +61,7 @@ def _multinomial(
 
 
 def _group_norm(
-    input: Tensor,
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
+    input: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor | None:
     if input.ndim < 2 or input.shape[1] % num_groups or not input.numel():
         return None
@@ -74,47 +72,22 @@ def _group_norm(
     return result if bias is None else result + bias.view(per_channel)
 
 
-def _windows(
-    rank: int, x: Tensor, fill: float, size: Sizes, stride: Sizes | None, padding: Sizes
-) -> Tensor:
-    """`[..., *places, window]`."""
+def _pool(rank: int, is_max: bool, input: Tensor, *args: Any, **options: Any) -> Tensor | None:
+    options |= zip((*_WINDOW, *_AVERAGE_DEFAULTS), args, strict=False)
+    size, stride, padding = (options.pop(name, None) for name in _WINDOW)
+    if _POOL_DEFAULTS | options != _POOL_DEFAULTS or not input.is_floating_point():
+        return None
     sizes, strides, widths = (
         [n] * rank if isinstance(n, int) else list(n) * (rank // len(n))
-        for n in (size, stride or size, padding)
+        for n in (size, stride or size, padding or 0)
     )
     if any(widths):
-        x = F.pad(x, [width for width in reversed(widths) for _ in range(2)], value=fill)
+        sides = [width for width in reversed(widths) for _ in range(2)]
+        input = F.pad(input, sides, value=-torch.inf if is_max else 0)
     for length, step in zip(sizes, strides, strict=True):
-        x = x.unfold(-rank, length, step)
-    return x.flatten(-rank)
-
-
-def _max_pool(
-    rank: int,
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    **options: object,
-) -> Tensor | None:
-    if options.pop("dilation", 1) != 1 or any(options.values()) or not input.is_floating_point():
-        return None
-    return _windows(rank, input, -torch.inf, kernel_size, stride, padding).max(-1).values
-
-
-def _average_pool(
-    rank: int,
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor | None:
-    if ceil_mode or not count_include_pad or divisor_override or not input.is_floating_point():
-        return None
-    return _windows(rank, input, 0, kernel_size, stride, padding).mean(-1)
+        input = input.unfold(-rank, length, step)
+    windows = input.flatten(-rank)
+    return windows.max(-1).values if is_max else windows.mean(-1)
 
 
 REWRITES: dict[Any, Callable[..., Tensor | None]] = {
@@ -124,8 +97,8 @@ REWRITES: dict[Any, Callable[..., Tensor | None]] = {
     torch.multinomial: _multinomial,
     Tensor.multinomial: _multinomial,
     F.group_norm: _group_norm,
-    F.max_pool1d: partial(_max_pool, 1),
-    F.max_pool2d: partial(_max_pool, 2),
-    F.avg_pool1d: partial(_average_pool, 1),
-    F.avg_pool2d: partial(_average_pool, 2),
+    F.max_pool1d: partial(_pool, 1, True),
+    F.max_pool2d: partial(_pool, 2, True),
+    F.avg_pool1d: partial(_pool, 1, False),
+    F.avg_pool2d: partial(_pool, 2, False),
 }
