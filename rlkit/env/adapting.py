@@ -11,7 +11,7 @@ from rlkit.env.backends.envpool_adapter import adapt_pool
 from rlkit.env.backends.foreign_vector import ForeignVectorEnv, PoolVectorEnv
 from rlkit.env.backends.gymnasium_adapter import GymnasiumAdapter
 from rlkit.env.backends.public_adapter import PublicAdapter
-from rlkit.env.foreign import has_public_interface, is_envpool
+from rlkit.env.foreign import is_envpool, is_vector_env
 from rlkit.env.protocol import ColumnarEnv
 from rlkit.env.vector import BaseVectorEnv
 
@@ -50,12 +50,11 @@ def _adapt(env: object) -> ColumnarEnv | BaseVectorEnv:
         return adapt_pool(env)
     if type(env) is SyncVectorEnv and not {"step", "reset", masks.METHOD} & vars(env).keys():
         # Its envs are at hand. Stepping them directly is faster, and they can pause and resume.
-        return DummyVectorEnv(
-            [functools.partial(env.envs.__getitem__, i) for i in range(env.num_envs)]
-        )
+        return DummyVectorEnv([functools.partial(lambda made: made, each) for each in env.envs])
     if isinstance(env, VectorEnv):
         return GymnasiumAdapter(env)
-    if has_public_interface(env):
+    if is_vector_env(env) and hasattr(env, "env_num") and hasattr(env, "step"):
+        # A user's class may have the interface of `BaseVectorEnv` without inheriting it.
         return PublicAdapter(env)
     if isinstance(env, type) or not (hasattr(env, "step") and hasattr(env, "reset")):
         raise TypeError(

@@ -6,12 +6,12 @@ action. Agents go by their position in `possible_agents`; those whose event is n
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, SupportsFloat
+from typing import Any
 
 from gymnasium import spaces
 
 from rlkit.env.numeric import reader_for
-from rlkit.env.rows import detach
+from rlkit.env.rows import Transition, detach
 from rlkit.env.state import has_hooks
 
 # (agent, obs, reward since its last action, terminated, truncated, info, global state)
@@ -74,9 +74,7 @@ class AgentEnv:
         state_space = getattr(env, "state_space", None)
         self._takes_turns = hasattr(env, "agent_iter")
         self.observation_space, self.action_space = (
-            AgentSpaces(
-                agents, [space_of(agent) for agent in agents], state_space, self._takes_turns
-            )
+            AgentSpaces(agents, [*map(space_of, agents)], state_space, self._takes_turns)
             for space_of in (env.observation_space, env.action_space)
         )
         self._agents = list(agents)
@@ -134,7 +132,7 @@ class AgentEnv:
             agent = env.agent_selection
             obs, reward, terminated, truncated, info = env.last()
             seen = obs, reward, terminated, truncated or cut, info
-            events.append(self._event(agent, *seen, self._state()))
+            events.append(self._event(agent, seen, self._state()))
             if not (terminated or truncated):
                 if cut:
                     events += [self._off_turn(other) for other in env.agents if other != agent]
@@ -151,7 +149,7 @@ class AgentEnv:
         env = self.env
         reward, terminated = env._cumulative_rewards[agent], env.terminations[agent]
         seen = env.observe(agent), reward, terminated, True, env.infos[agent]
-        return self._event(agent, *seen, self._state())
+        return self._event(agent, seen, self._state())
 
     def _round(
         self, acted: Sequence[Hashable], result: Sequence[Mapping[Hashable, Any]], cut: bool
@@ -171,22 +169,12 @@ class AgentEnv:
                         "truncated. Set one of them in its last step."
                     )
                 terminated = True  # It is paid while away: part of its return, but of no step.
-            obs, info = observations.get(agent), infos.get(agent)
-            events.append(
-                self._event(agent, obs, reward, terminated, truncated or cut, info, state)
-            )
+            seen = observations.get(agent), reward, terminated, truncated or cut, infos.get(agent)
+            events.append(self._event(agent, seen, state))
         return events
 
-    def _event(
-        self,
-        agent: Hashable,
-        obs: object,
-        reward: SupportsFloat,
-        terminated: object,
-        truncated: object,
-        info: object,
-        state: object,
-    ) -> Event:
+    def _event(self, agent: Hashable, seen: Transition, state: object) -> Event:
+        obs, reward, terminated, truncated, info = seen
         if agent not in self._numbers:
             raise ValueError(f"{agent!r} is not among the possible_agents of {self.env}. Add it.")
         try:

@@ -36,24 +36,9 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-class PublicVectorEnv(Steppable, Protocol):
-    """The interface of `BaseVectorEnv`, which a user's class may have without inheriting it."""
-
-    env_num: int
-
-    def get_env_attr(self, key: str, /) -> list[Any]: ...
-    def set_env_attr(self, key: str, value: object, id: list[int], /) -> None: ...
-    def render(self) -> list[Any]: ...
-    def close(self) -> None: ...
-
-
 def is_envpool(env: object) -> TypeGuard[Pool]:
     """Recognises a pool without importing envpool, which takes seconds."""
     return any(cls.__name__ == "EnvPoolMixin" for cls in type(env).__mro__)
-
-
-def has_public_interface(env: object) -> TypeGuard[PublicVectorEnv]:
-    return is_vector_env(env) and hasattr(env, "env_num") and hasattr(env, "step")
 
 
 def is_vector_env(env: object) -> bool:

@@ -2,10 +2,9 @@
 
 import difflib
 import functools
-import importlib
 import importlib.util
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -15,8 +14,7 @@ from rlkit.env import rows, wrapping
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.foreign_vector import PoolVectorEnv, pool_seeds
-from rlkit.env.backends.remote import RayVectorEnv
-from rlkit.env.backends.subproc import ShmemVectorEnv, SubprocVectorEnv
+from rlkit.env.backends.subproc import RayVectorEnv, ShmemVectorEnv, SubprocVectorEnv
 from rlkit.env.foreign import Pool, is_vector_env
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.extras import advice, require
@@ -68,15 +66,14 @@ def make_envs(
         raise ValueError(f"vectorize must be one of {list(_VECTORIZERS)}, got {vectorize!r}.")
     if not isinstance(env_kwargs, dict | None):
         raise TypeError(f"env_kwargs must be a dict, got {env_kwargs!r}.")
-    kwargs = dict(env_kwargs or {})
-    around = wrapping.resolve(wrappers)
+    kwargs, around = dict(env_kwargs or {}), wrapping.resolve(wrappers)
     unused = [*options, *["vectorize"] * (vectorize is not None)]
     if isinstance(env, str):
         if (task := envpool_task(env)) is not None:
             remedy = " Set batch_size or num_threads in env_kwargs."
             _refuse_for_vector(f"envpool's {task}", around, unused, remedy)
             pool = _make_pool(task, num_envs, seed, kwargs)
-            pool.seed_spaces(seed)
+            pool._seed_spaces(seed)
             return as_vector_env(pool, replay)
         # A spec travels with its entry point, so a new process need not know the id.
         spec = _find_spec(env)
@@ -85,8 +82,9 @@ def make_envs(
             return _adopt(gymnasium.make_vec(spec, num_envs, **kwargs), seed, replay)
         make = functools.partial(gymnasium.make, spec, **kwargs)
     elif callable(env):
-        if takes_keyword(env, "num_envs") and "num_envs" not in getattr(env, "keywords", ()):
-            kwargs = {"num_envs": num_envs, **kwargs}
+        for name, value in (("num_envs", num_envs), ("worker_index", 0)):
+            if takes_keyword(env, name) and name not in getattr(env, "keywords", ()):
+                kwargs.setdefault(name, value)
         make = functools.partial(env, **kwargs)
     else:
         raise TypeError(
@@ -104,10 +102,8 @@ def make_envs(
             "class with vectorize=, and put the env's own settings in env_kwargs."
         )
     makers: list[Callable[..., Any]] = [make] * num_envs
-    if takes_keyword(env, "worker_index") and "worker_index" not in getattr(env, "keywords", ()):
-        makers = [functools.partial(make, **{"worker_index": 0, **kwargs})] * num_envs
     if takes_keyword(env, "vector_index"):
-        makers = [functools.partial(each, vector_index=i) for i, each in enumerate(makers)]
+        makers = [functools.partial(make, vector_index=i) for i in range(num_envs)]
     try:
         if cls is DummyVectorEnv and callable(env):
             first = makers[0]()
@@ -145,9 +141,7 @@ def _find_spec(name: str) -> Any:
     return spec if spec and (spec.id == name or spec.entry_point is None) else name
 
 
-def _refuse_for_vector(
-    name: str, wrappers: Sequence[object], options: list[str], remedy: str = ""
-) -> None:
+def _refuse_for_vector(name: str, wrappers: object, options: list[str], remedy: str = "") -> None:
     if wrappers:
         raise wrapping.refusal(name)
     if options:
@@ -160,7 +154,7 @@ def _refuse_for_vector(
 def _adopt(made: object, seed: int | None, replay: bool | int | None) -> BaseVectorEnv:
     envs = as_vector_env(made, replay)
     if isinstance(envs, PoolVectorEnv) and envs is not made:
-        envs.seed_spaces(seed)  # A pool keeps the seeds that it was made with.
+        envs._seed_spaces(seed)  # A pool keeps the seeds that it was made with.
     elif seed is not None:
         envs.seed(seed)
     return envs
@@ -199,9 +193,9 @@ def _make_pool(task: str, num_envs: int, seed: int | None, kwargs: dict[str, Any
     if taken := sorted(kwargs.keys() & {"num_envs", "seed", "env_seed"}):
         raise ValueError(f"Give {taken[0]} as num_envs= or seed= of make_envs, not in env_kwargs.")
     if "batch_size" in kwargs:
-        kwargs["batch_size"] = check_count("batch_size", kwargs["batch_size"], least=0)
-        if kwargs["batch_size"] > num_envs:
-            raise ValueError(f"batch_size is {kwargs['batch_size']}, but num_envs is {num_envs}.")
+        size = kwargs["batch_size"] = check_count("batch_size", kwargs["batch_size"], least=0)
+        if size > num_envs:
+            raise ValueError(f"batch_size is {size}, but num_envs is {num_envs}.")
 
     def make(seeds: list[int]) -> Pool:
         envpool = importlib.import_module("envpool")

@@ -1,6 +1,5 @@
 """Action masks that an env gives by a method `action_masks()`, as for sb3-contrib."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,30 +37,31 @@ def read_if_any(method: Callable[[], Any] | None) -> Any:
 
 
 class MaskInInfo:
-    """Steps and resets `env`, and puts what its mask `method` then gives in the info."""
+    """Steps and resets `env`, and puts what its mask `method` then gives in the info.
+
+    A malformed result is left for the host to explain.
+    """
 
     def __init__(self, env: Steppable, method: Callable[[], Any]) -> None:
         self._env, self._method = env, method
 
     def reset(self, **kwargs: object) -> Any:
-        return self._add(self._env.reset(**kwargs), 2)
+        result = self._env.reset(**kwargs)
+        return self._add(result, read) if is_sound(result, 2) else result
 
     def step(self, action: object) -> Any:
         result = self._env.step(action)
-        if not (isinstance(result, tuple | list) and len(result) == 5) or result[2]:
+        if not is_sound(result, 5) or result[2]:
             return result
-        if not result[3]:
-            return self._add(result, 5)
         # A target needs the mask after a time limit, but sb3-contrib never asks for one there.
-        with contextlib.suppress(LookupError):
-            result = self._add(result, 5)
-        return result
+        return self._add(result, read_if_any if result[3] else read)
 
-    def _add(self, result: object, length: int) -> Any:
-        """A malformed result is left for the host to explain."""
-        if not (isinstance(result, tuple | list) and len(result) == length):
-            return result
-        *values, info = result
-        if not isinstance(info, dict | None) or (mask := read(self._method)) is None:
-            return result
-        return *values, {**(info or {}), KEY: mask}
+    def _add(self, result: Sequence[Any], reader: Callable[..., Any]) -> Any:
+        mask = reader(self._method)
+        return result if mask is None else (*result[:-1], {**(result[-1] or {}), KEY: mask})
+
+
+def is_sound(result: object, length: int) -> bool:
+    """Whether a reset or step has returned so many values, the last an info."""
+    items = result if isinstance(result, tuple | list) else ()
+    return len(items) == length and isinstance(items[-1], dict | None)

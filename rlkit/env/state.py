@@ -20,9 +20,7 @@ def is_plain(value: object, depth: int = 0) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf"
     if type(value) is dict:
-        return all(type(key) in (str, int) for key in value) and all(
-            is_plain(item, depth + 1) for item in value.values()
-        )
+        return all(type(k) in (str, int) and is_plain(v, depth + 1) for k, v in value.items())
     if type(value) is list or type(value) is tuple or type(value) is deque:
         return all(is_plain(item, depth + 1) for item in value)
     return isinstance(value, _SCALARS)
@@ -74,9 +72,8 @@ def fingerprint(value: object, opens_deques: bool = True) -> str:
     The digests in checkpoints are made without `opens_deques`, so all deques are equal in them.
     """
     digest = hashlib.sha256()
-    sequences: Any = (list, tuple, deque) if opens_deques else (list, tuple)
 
-    def feed(value: Any, depth: int) -> None:
+    def feed(value: object, depth: int) -> None:
         if depth > MAX_DEPTH:
             return
         if isinstance(value, dict):
@@ -86,7 +83,7 @@ def fingerprint(value: object, opens_deques: bool = True) -> str:
             if array.dtype != object:
                 return digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
             value = array.ravel().tolist()
-        if isinstance(value, sequences):
+        if isinstance(value, list | tuple) or (opens_deques and isinstance(value, deque)):
             for item in value:
                 feed(item, depth + 1)
         elif isinstance(value, (*_SCALARS, bytes)):

@@ -5,18 +5,20 @@ import inspect
 import types
 from abc import ABCMeta, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
-from rlkit.env import state
+from rlkit.env import rows, state
 from rlkit.env.backends.public_adapter import PublicAdapter
 from rlkit.env.protocol import ColumnarEnv
+from rlkit.env.resuming import bytecode, kinds
 from rlkit.env.resuming.changes import ChangeTracker, unsaved
 from rlkit.env.resuming.env_state import load_by_hook, summary
 from rlkit.env.resuming.reach import is_users
 from rlkit.env.resuming.replay import Replay
 from rlkit.redaction import holds_secret
+from rlkit.seeding import derive_seed
 
 Ids = int | list[int] | np.ndarray | None
 Actions = np.ndarray | Sequence[Any] | Mapping[str, Any] | None
@@ -54,9 +56,6 @@ class BaseVectorEnv(metaclass=_TracksChanges):
     observation_space: list[Any]
     action_space: list[Any]
     is_closed: bool = False
-
-    # The attributes of rlkit's own classes, which tells them from those that a subclass adds.
-    _own: ClassVar[tuple[str, ...]] = ("_changes",)
     _changes: ChangeTracker | None = None
 
     @abstractmethod
@@ -119,18 +118,24 @@ class BaseVectorEnv(metaclass=_TracksChanges):
         if self.is_closed:
             raise ValueError(f"This {type(self).__name__} is closed. Make a new one.")
 
+    def _seed_spaces(self, seed: Seeds) -> list[int | None]:
+        """Seeds the action spaces, and returns each env's seed."""
+        seeds = rows.spread_seed(seed, range(self.env_num))
+        for space, each in zip(self.action_space, seeds, strict=True):
+            if each is not None and hasattr(space, "seed"):
+                space.seed(derive_seed(each, "action space"))
+        return seeds
+
     def _as_columnar(self) -> ColumnarEnv:
         return PublicAdapter(self)
 
     def _time_limit(self) -> int | None:
         return None
 
-    def _behaves_like(self, cls: type) -> bool:
+    def _behaves_like(self, cls: Any) -> bool:
         """Whether `step` and `reset` are still those of `cls`, so a faster route may skip them."""
-        return not hasattr(self, "action_masks") and all(
-            getattr(getattr(self, name), "__func__", None) is getattr(cls, name)
-            for name in ("step", "reset")
-        )
+        methods = [getattr(method, "__func__", None) for method in (self.step, self.reset)]
+        return methods == [cls.step, cls.reset] and not hasattr(self, "action_masks")
 
     def _set_replay(self, replay: bool | int) -> None:
         """As `replay` of `make_envs`. Only single envs are ever replayed, by their hosts."""
@@ -146,17 +151,17 @@ class BaseVectorEnv(metaclass=_TracksChanges):
         return dict.fromkeys(range(self.env_num), reason)
 
     def _own_names(self) -> set[str]:
-        own = {"env_num", "is_async", "observation_space", "action_space", "is_closed"}
-        return own.union(*(vars(cls).get("_own", ()) for cls in type(self).__mro__))
+        """The attributes of rlkit's own classes, as against those that a subclass adds."""
+        own = {"env_num", "is_async", "observation_space", "action_space", "is_closed", "_changes"}
+        classes = [cls for cls in type(self).__mro__ if kinds.comes_from(cls, ("rlkit",))]
+        methods = [x for cls in classes for x in vars(cls).values() if inspect.isfunction(x)]
+        return own.union(*(bytecode.read(method.__code__).assigned for method in methods))
 
     def _snapshot(self) -> dict[str, Any]:
         self._check_open()
-        tree = {
-            "version": 2,
-            "num_envs": self.env_num,
-            "action_spaces": [state.space_state(space) for space in self.action_space],
-            **self._snapshot_envs(),
-        }
+        tree: dict[str, Any] = {"version": 2, "num_envs": self.env_num}
+        tree["action_spaces"] = [state.space_state(space) for space in self.action_space]
+        tree |= self._snapshot_envs()
         if state.has_hooks(self):
             tree["state"] = copy.deepcopy(self.state_dict())
         elif self._changes is not None:
@@ -185,10 +190,8 @@ class BaseVectorEnv(metaclass=_TracksChanges):
         else:
             is_alike = self._changes is None and "values" not in tree and not state.has_hooks(self)
             problems = [] if is_alike else [f"it was saved as another class than {name}"]
-        if problems:
-            advice = f"give {name} the methods state_dict and load_state_dict"
-            return self._all_inexact(f"{summary(problems)}; {advice}")
-        return reasons
+        advice = f"give {name} the methods state_dict and load_state_dict"
+        return self._all_inexact(f"{summary(problems)}; {advice}") if problems else reasons
 
     def _load_version_1(self, tree: dict[str, Any]) -> list[str]:
         """Version 1 saved every plain attribute of a user's subclass, changed or not."""

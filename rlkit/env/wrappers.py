@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -23,8 +23,6 @@ class VectorEnvWrapper(BaseVectorEnv):
 
     `venv` is a vector env of any kind that a collector takes, or a single env.
     """
-
-    _own: ClassVar[tuple[str, ...]] = ("venv",)
 
     def __init__(self, venv: object) -> None:
         self.venv = as_vector_env(venv)
@@ -83,8 +81,6 @@ class VectorEnvNormObs(VectorEnvWrapper):
     Raises:
         TypeError: If the observation space is not a Box.
     """
-
-    _own: ClassVar[tuple[str, ...]] = ("update_obs_rms", "obs_rms")
 
     def __init__(self, venv: object, update_obs_rms: bool = True) -> None:
         super().__init__(venv)

@@ -64,12 +64,9 @@ def as_data(wrappers: Wrappers) -> list[dict[str, Any]] | None:
     described = []
     for wrapper, keywords in entries(wrappers):
         name = wrapper if isinstance(wrapper, str) else getattr(wrapper, "__name__", "")
-        if not _is_harmless(name):
+        if not _is_harmless(name) or wrapper not in (name, getattr(gymnasium.wrappers, name, None)):
             return None
-        name = _split(name)[1]
-        if callable(wrapper) and wrapper is not getattr(gymnasium.wrappers, name, None):
-            return None
-        described.append({"wrapper": name, **keywords})
+        described.append({"wrapper": _split(name)[1], **keywords})
     return described
 
 

@@ -60,7 +60,6 @@ class LocalChild(Child):
     def __init__(self, program: Program, spawn: Callable[[Connection, Program], _Process]) -> None:
         super().__init__(program)
         self.handle, far_end = multiprocessing.Pipe()
-        self._is_dead = False
         # A forked child that kept these ends open would not notice the parent's death.
         util.register_after_fork(self, LocalChild._release)
         with far_end:
@@ -78,9 +77,8 @@ class LocalChild(Child):
             self.handle.send_bytes(request)
 
     def receive(self) -> bytes:
-        if not self._is_dead:
-            with suppress(EOFError, OSError):
-                return self.handle.recv_bytes()
+        with suppress(EOFError, OSError):
+            return self.handle.recv_bytes()
         self.join(_SECONDS_TO_DIE)
         if (code := self._process.exitcode) is None:
             raise Lost("closed its pipe")
@@ -91,8 +89,9 @@ class LocalChild(Child):
 
     def has_died(self) -> bool:
         # The child's own children can hold its pipe open after its death.
-        self._is_dead = self._process.exitcode is not None and not self.handle.poll()
-        return self._is_dead
+        if self._process.exitcode is not None and not self.handle.poll():
+            self.handle.close()
+        return self.handle.closed
 
     def ask_to_close(self, interrupt: bool) -> None:
         if interrupt:

@@ -4,7 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.util import Finalize
 from time import monotonic
 from typing import Any, ClassVar, NamedTuple
@@ -53,13 +53,11 @@ class Pool:
         ready = self.launcher.wait(busy, min(seconds, self._poll_seconds))
         now = monotonic()
         for child in busy:
-            if child in ready:
+            is_late = now - child.sent_at > self._poll_seconds
+            if child in ready or (is_late and child.has_died()):
                 self._take_reply(child)
-            elif (waited := now - child.sent_at) > self._poll_seconds:
-                if child.has_died():
-                    self._take_reply(child)
-                else:
-                    self._check_delay(child, waited)
+            elif is_late:
+                self._check_delay(child, now - child.sent_at)
 
     def wait(self, calls: Collection[Call]) -> None:
         for call in calls:
@@ -82,8 +80,7 @@ class Pool:
         try:
             reply = child.receive()
         except Lost as lost:
-            self._lose(child, lost)
-            return
+            return self._lose(child, lost)
         except BaseException:  # a reply that is half read leaves no way to stay in step
             child.kill()
             self.close()
@@ -156,10 +153,9 @@ class RestartingPool(Pool, ABC):
         """Adapt the calls that a lost child owed, before they go to its successor."""
 
     def _set_up(self, index: int, owed: list[Call]) -> None:
-        setup = self._setup_calls(index)
-        for call in setup:
-            call.is_setup = True
-        for call in (*setup, *owed):
+        for call in self._setup_calls(index):
+            self.children[index].submit(call).is_setup = True
+        for call in owed:
             self.children[index].submit(call)
 
     def _check_delay(self, child: Child, waited: float) -> None:
@@ -167,19 +163,15 @@ class RestartingPool(Pool, ABC):
         if waited > patience.warn_after and not child.was_warned_of:
             child.was_warned_of = True
             advice = "" if self.timeout else f" Set {keyword} to give up on one that is stuck."
-            warnings.warn(
-                f"The {patience.task} has taken {waited:.1f} s so far "
-                f"({child.whereabouts}).{advice}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            report = f"The {patience.task} has taken {waited:.1f} s so far ({child.whereabouts})."
+            warnings.warn(report + advice, RuntimeWarning, stacklevel=2)
         if waited > patience.limit and not self.launcher.wait([child], 0.0):
             cause = f"did not answer within {keyword}={self.timeout:g} s, nor in {waited:.1f} s"
             self._lose(child, Lost(cause))
 
     def _lose(self, child: Child, lost: Lost) -> None:
-        index, report = self.children.index(child), f"{child.title} {lost}"
-        report += f" (in {child.calls[0].method})."
+        index = self.children.index(child)
+        report = f"{child.title} {lost} (in {child.calls[0].method})."
         owed = [call for call in child.calls if not call.is_setup]
         child.kill()
         if len(self.replaced) >= self.max_restarts:
@@ -192,19 +184,14 @@ class RestartingPool(Pool, ABC):
         self.children[index] = self.launcher.start(self._program(index))
         self._hand_over(index, owed)
         self._set_up(index, owed)
-        warnings.warn(
-            f"{report} It is replaced (restart {len(self.replaced)} of {self.max_restarts}), and "
-            "its open episodes are lost.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        count = f"restart {len(self.replaced)} of {self.max_restarts}"
+        report += f" It is replaced ({count}), and its open episodes are lost."
+        warnings.warn(report, RuntimeWarning, stacklevel=2)
 
 
 def _stop(launcher: Launcher, children: list[Child], grace: float, interrupts: bool) -> None:
-    try:
+    with closing(launcher):
         _end(launcher, children, grace, interrupts)
-    finally:
-        launcher.close()
 
 
 def _end(launcher: Launcher, children: list[Child], grace: float, interrupts: bool) -> None:

@@ -7,13 +7,13 @@ import signal
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from multiprocessing import reduction
 from multiprocessing.connection import Connection, wait
 from typing import Any
+from warnings import catch_warnings
 
 import numpy as np
 
@@ -66,12 +66,10 @@ class Session:
         self._program, self._server, self._is_open = program, Server(), False
 
     def answer(self, request: bytes, shared: int | None = None) -> bytes:
-        if self._program.relays_warnings:
-            with warnings.catch_warnings(record=True, action="default") as caught:
-                outcome = self._outcome(request, shared)
-            notices = [(each.category, str(each.message)) for each in caught]
-        else:
-            outcome, notices = self._outcome(request, shared), []
+        relays = self._program.relays_warnings
+        with catch_warnings(record=True, action="default") if relays else nullcontext(()) as caught:
+            outcome = self._outcome(request, shared)
+        notices = [(each.category, str(each.message)) for each in caught]
         with suppress(Exception):
             return encode((outcome, notices), shared)
         try:

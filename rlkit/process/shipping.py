@@ -76,8 +76,7 @@ class Packed(Generic[T]):
 
     def open(self, referents: Sequence[object] = ()) -> T:
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, index: int) -> object:
-                return referents[index]
+            persistent_load = referents.__getitem__
 
         return Unpickler(io.BytesIO(self._data.data)).load()
 

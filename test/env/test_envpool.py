@@ -6,6 +6,7 @@ import pytest
 
 from rlkit.env import VectorEnvNormObs, VectorEnvWrapper, make_envs
 from rlkit.env.adapting import as_columnar
+from rlkit.env.step_buffer import StepBuffer
 from test.env.toys import transitions
 
 envpool = pytest.importorskip("envpool")
@@ -203,3 +204,19 @@ def test_a_pool_takes_whole_floats_and_replay_turned_off():
         make_envs("envpool:CartPole-v1", 2, 1) as plain,
     ):
         np.testing.assert_array_equal(envs.reset()[0], plain.reset()[0])
+
+
+def test_steps_copied_into_a_step_buffer_equal_those_that_are_returned():
+    direct, plain = (as_columnar(pool(max_episode_steps=12)) for _ in range(2))
+    steps, expected, actions = StepBuffer(2), StepBuffer(2), np.array([0, 1])
+    for envs in (direct, plain):
+        envs.reset(BOTH)
+    ends = np.zeros(3, int)
+    for number in range(60):
+        actions[1] = number % 2  # Env 0 falls over, and env 1 reaches the time limit.
+        direct.step_into(actions, steps)
+        expected.put_step(step := plain.step(actions, BOTH), expected.all_envs)
+        np.testing.assert_equal(steps.layout.columns, expected.layout.columns)
+        assert steps.fresh.tolist() == expected.fresh.tolist()
+        ends += step.terminated.sum(), step.truncated.sum(), len(steps.fresh)
+    assert ends.all()

@@ -1,6 +1,7 @@
 import os
 import random
 import re
+from collections import deque
 
 import gymnasium as gym
 import numpy as np
@@ -9,7 +10,13 @@ import pytest
 import torch
 
 from rlkit import checkpoint
-from rlkit.env import DummyVectorEnv, VectorEnvNormObs, VectorEnvWrapper, make_envs
+from rlkit.env import (
+    DummyVectorEnv,
+    SubprocVectorEnv,
+    VectorEnvNormObs,
+    VectorEnvWrapper,
+    make_envs,
+)
 from rlkit.env.adapting import as_columnar, as_vector_env
 from rlkit.env.state import fingerprint, is_plain
 from rlkit.utils import RunningMeanStd
@@ -403,3 +410,53 @@ def test_async_workers_and_other_layouts_are_inexact():
         found = envs.restore(envs.snapshot())
         assert len(found) == 2 and "timing" in found[0]
         assert envs.reset(BOTH)[0].tolist() == [[0], [0]]
+
+
+class Trail(gym.Env):
+    """Observes a deque, which is a public attribute too."""
+
+    observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.trail = deque([0.0], 1)
+        return self.trail, {}
+
+    def step(self, action):
+        self.trail.append(self.trail[0] + 1)
+        return self.trail, 1.0, False, False, {}
+
+
+@pytest.mark.parametrize(
+    ("wrap", "stored"),
+    [
+        (lambda env: env, "5c3545449e76d177eb7126e5da9de97e586f3287b7e508260fb63a6f5671e6e0"),
+        (
+            gym.wrappers.NormalizeReward,
+            "679e8291eecc1c6dcf6e33352d91e9a75237f9752678f48d2362aa74c3032514",
+        ),
+    ],
+    ids=["bare", "normalised"],
+)
+def test_a_replay_matches_the_digest_that_older_checkpoints_have_for_a_deque(wrap, stored):
+    saved, resumed = (make_envs(lambda: wrap(Trail()), 1, 0, replay=True) for _ in range(2))
+    saved.reset()
+    saved.step([1])
+    tree = saved._snapshot()
+    tree["envs"][0]["outcome"] = stored
+    assert resumed._restore(tree) == {} and resumed.step([1])[0].tolist() == [[2]]
+
+
+@pytest.mark.parametrize("cls", [DummyVectorEnv, SubprocVectorEnv])
+def test_only_what_a_subclass_adds_to_a_vector_env_is_saved_as_its_state(cls):
+    class Counting(cls):
+        def step(self, action, id=None):
+            self._steps = getattr(self, "_steps", 0) + 1
+            return super().step(action, id)
+
+    with Counting([Counter]) as saved, Counting([Counter]) as resumed:
+        saved.reset()
+        saved.step([0])
+        tree = saved._snapshot()
+        assert [edits["set"] for _, edits in tree["values"]["edits"]] == [[("_steps", 1)]]
+        assert resumed._restore(tree) == {} and resumed._steps == 1

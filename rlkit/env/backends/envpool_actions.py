@@ -1,15 +1,12 @@
 """Checks on what goes into envpool, where a bad array aborts the process or is silently misread."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from rlkit.env.foreign import Pool
 from rlkit.env.rows import count_error
-from rlkit.spaces import Columns, stack
-from rlkit.spaces.columns import pick, walk
+from rlkit.spaces.columns import Columns, Path, pick, stack, walk
 
 # Bounds declared in float64 must admit the float32 number nearest to them.
 _TOLERANCE = 1e-6
@@ -27,9 +24,7 @@ class ActionCheck:
             leaves = {".".join(path): (path, leaf) for path, leaf in walk(space)}
         else:
             leaves = {names[0]: ((), space)}
-        self._leaves = [
-            _Leaf(*leaves[name], np.dtype(specs[name].dtype), specs[name].shape) for name in names
-        ]
+        self._leaves = [_Leaf(*leaves[name], specs[name]) for name in names]
         self._only = None if isinstance(space, spaces.Dict) else self._leaves[0]
 
     def __call__(self, actions: Columns, ids: np.ndarray) -> list[np.ndarray]:
@@ -45,13 +40,10 @@ class ActionCheck:
 
 
 class _Leaf:
-    def __init__(
-        self, path: tuple[str, ...], space: spaces.Space, dtype: np.dtype, shape: Sequence[int]
-    ) -> None:
-        self.path = path
-        self._space = space
-        self._dtype = dtype
-        self._shape = tuple(size for size in shape if size != -1)
+    def __init__(self, path: Path, space: spaces.Space, spec: np.ndarray) -> None:
+        """`spec` is envpool's, with the dtype and shape of an array. Its batch axis is -1."""
+        self.path, self._space, self._dtype = path, space, np.dtype(spec.dtype)
+        self._shape = tuple(size for size in spec.shape if size != -1)
         self._choices = 0
         if isinstance(space, spaces.Discrete):
             low, high = space.start, space.start + space.n - 1
@@ -77,13 +69,12 @@ class _Leaf:
         if self._choices and array.dtype is _INT64:
             # Read as unsigned, a negative action is a huge one.
             unsigned = array.view(np.uint64)
-            if unsigned.item(unsigned.argmax()) < self._choices:
-                return array.astype(self._dtype, order="C")
-        elif array.dtype.kind == self._dtype.kind:
+            fits = unsigned.item(unsigned.argmax()) < self._choices
+        elif fits := array.dtype.kind == self._dtype.kind:
             least, most = array.item(array.argmin()), array.item(array.argmax())
-            if least >= self._lowest and most <= self._highest:
-                return array.astype(self._dtype, order="C")
-        self._check_values(array, ids)
+            fits = least >= self._lowest and most <= self._highest
+        if not fits:
+            self._check_values(array, ids)
         return array.astype(self._dtype, order="C")
 
     def _reshape(self, array: np.ndarray, count: int) -> np.ndarray:

@@ -14,11 +14,12 @@ from rlkit.env.backends.envpool_actions import ActionCheck
 from rlkit.env.foreign import Pool
 from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.env.rows import check_ids
-from rlkit.spaces import Columns, take
-from rlkit.spaces.columns import nest
+from rlkit.env.step_buffer import Layout, StepBuffer
+from rlkit.spaces import Columns, Path, nest, pick, take
 
 # One column per value that the pool returns, in its order.
 State = list[np.ndarray]
+_LEFT_OUT = ("players", "ram", "env_id")  # Of the info.
 
 
 def adapt_pool(pool: Pool) -> "PoolAdapter":
@@ -30,7 +31,7 @@ def adapt_pool(pool: Pool) -> "PoolAdapter":
     return fields["_rlkit_adapter"]
 
 
-def _paths(keys: list[str], root: str) -> dict[tuple[str, ...], int]:
+def _paths(keys: list[str], root: str) -> dict[Path, int]:
     split = [key.replace(":", ".").split(".") for key in keys]
     return {tuple(parts[1:]): position for position, parts in enumerate(split) if parts[0] == root}
 
@@ -64,16 +65,20 @@ class PoolAdapter(ColumnarEnv):
         self._reward, self._done, self._truncated = map(keys.index, ("reward", "done", "trunc"))
         self._env_id = keys.index("info:env_id")
         self._obs = _paths(keys, "obs")
-        nested = isinstance(self.observation_space, spaces.Dict)
-        self._only_obs = None if nested else next(iter(self._obs.values()))
+        if not isinstance(self.observation_space, spaces.Dict):
+            self._obs = {(): next(iter(self._obs.values()))}
+        self._only_obs = self._obs.get(())
         info = _paths(keys, "info") | {("elapsed_step",): keys.index("elapsed_step")}
-        info = {
-            path: at for path, at in info.items() if path[0] not in ("players", "ram", "env_id")
-        }
+        info = {path: at for path, at in info.items() if path[0] not in _LEFT_OUT}
         self._flat_info = [(path[0], at) for path, at in info.items() if len(path) == 1]
         self._nested_info = {path: at for path, at in info.items() if len(path) > 1}
         self._score = info.get(("reward",)) if config.get("reward_clip") else None
         self._game_over = info.get(("terminated",)) if config.get("episodic_life") else None
+        # Where in a state each column of a step buffer is.
+        self._places: dict[Path, int] = {("rew",): self._reward, ("truncated",): self._truncated}
+        self._places |= {("obs_next", *path): at for path, at in self._obs.items()}
+        self._places |= {("info", *path): at for path, at in info.items()}
+        self._layout: Layout | None = None
 
     @property
     def max_episode_steps(self) -> int | None:
@@ -81,11 +86,8 @@ class PoolAdapter(ColumnarEnv):
         return limit if 0 < limit < np.iinfo(np.int32).max else None
 
     def _pool_ids(self, ids: np.ndarray) -> np.ndarray:
-        if (
-            ids.dtype.kind == "i"
-            and ids.tobytes() == self._all_bytes
-            and ids.shape == self._all.shape
-        ):
+        is_alike = ids.dtype.kind == "i" and ids.shape == self._all.shape
+        if is_alike and ids.tobytes() == self._all_bytes:
             return self._all
         return np.array(check_ids(ids, self.num_envs), np.int32)
 
@@ -107,23 +109,17 @@ class PoolAdapter(ColumnarEnv):
         else:
             was_finished = self._finished[index]
             self._finished[index] = done
-        fields = (
-            ids,
-            obs,
-            state[self._reward].astype(np.float64),
-            done > truncated if 1 in truncated.tobytes() else done,
-            truncated,
-            info,
-            ~was_finished if 1 in was_finished.tobytes() else None,
-            None if self._score is None else state[self._score].astype(np.float64),
-            None if self._game_over is None else done & (truncated | (state[self._game_over] != 0)),
-        )
+        rew = state[self._reward].astype(np.float64)
+        terminated = done > truncated if 1 in truncated.tobytes() else done
+        real = ~was_finished if 1 in was_finished.tobytes() else None
+        score = None if self._score is None else state[self._score].astype(np.float64)
+        over = None if (at := self._game_over) is None else done & (truncated | (state[at] != 0))
+        fields = ids, obs, rew, terminated, truncated, info, real, score, over
         return tuple.__new__(Step, fields)  # Skips a constructor that is written in Python.
 
     def _check_reset(self, ids: np.ndarray, kwargs: dict[str, Any]) -> np.ndarray:
         # `return_info` asks for what a reset always gives.
-        given = sorted(k for k, v in kwargs.items() if v is not None and k != "return_info")
-        if given:
+        if given := sorted(k for k, v in kwargs.items() if v is not None and k != "return_info"):
             raise ValueError(
                 f"envpool's reset takes no {' or '.join(given)}. Give the seed and settings when "
                 "making the pool, as in make_envs(id, seed=0, env_kwargs={...})."
@@ -145,6 +141,22 @@ class PoolAdapter(ColumnarEnv):
             raise ValueError("A step needs at least one env id.")
         self.pool._send([pool_ids, pool_ids, *self._check_actions(actions, ids)])
         return self._to_step(self.pool._recv(), ids, None if pool_ids is self._all else ids)
+
+    def step_into(self, actions: Columns, steps: StepBuffer) -> None:
+        """A pool's columns never change, so after one ordinary step they are simply copied."""
+        if steps.layout is not self._layout:
+            steps.put_step(self.step(actions, steps.all_envs), steps.all_envs)
+            if self._score is None and self._game_over is None:
+                layout = self._layout = steps.layout
+                self._copies = [(pick(layout.columns, p), at) for p, at in self._places.items()]
+            return
+        self.pool._send([self._all, self._all, *self._check_actions(actions, steps.all_envs)])
+        state = self.pool._recv()
+        for array, at in self._copies:
+            array[...] = state[at]
+        np.greater(state[self._done], state[self._truncated], steps.layout.columns["terminated"])
+        steps.mark(steps.all_envs, ~self._finished)
+        self._finished[...] = state[self._done]
 
     def snapshot(self) -> dict[str, Any]:
         return {}

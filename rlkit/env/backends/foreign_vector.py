@@ -1,10 +1,9 @@
 """The public vector-env interface over envpool and `gymnasium.vector` envs."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from rlkit.env.backends.gymnasium_adapter import GymnasiumAdapter
 from rlkit.env.backends.public_adapter import PublicAdapter, VectorAdapter
 from rlkit.env.foreign import Pool
 from rlkit.env.protocol import ColumnarEnv, Step
+from rlkit.env.step_buffer import StepBuffer
 from rlkit.env.vector import Actions, BaseVectorEnv, Ids, ResetResult, Seeds, StepResult
-from rlkit.seeding import derive_seed
 from rlkit.spaces import Columns, object_array, unstack
 
 
@@ -26,31 +25,20 @@ class ForeignVectorEnv(BaseVectorEnv):
     that of a restarted worker.
     """
 
-    _own: ClassVar[tuple[str, ...]] = ("columnar", "_seeds", "_score", "_life_lost", "_continuing")
-
     def __init__(self, columnar: ColumnarEnv) -> None:
         self.columnar = columnar
-        self.env_num = self.columnar.num_envs
-        self.is_async = self.columnar.is_async
-        self.observation_space = [self.columnar.observation_space] * self.env_num
-        self.action_space = [copy.deepcopy(space) for space in self.columnar.action_spaces]
+        self.env_num, self.is_async = columnar.num_envs, columnar.is_async
+        self.observation_space = [columnar.observation_space] * self.env_num
+        self.action_space = [copy.deepcopy(space) for space in columnar.action_spaces]
         self._seeds: Seeds = None  # For the next reset of all envs.
         self._score: np.ndarray | None = None  # Unclipped rewards that are not yet reported.
         self._life_lost = np.zeros(self.env_num, bool)
-        self._continuing = False
+        self.keeps_lives = False
+        """Whether a reset goes on after a done row, so that an Atari game keeps its other lives."""
 
     @property
     def _source(self) -> "ForeignVectorEnv":
         return self
-
-    @contextlib.contextmanager
-    def continuing(self) -> Iterator[None]:
-        """Within this, a reset goes on after a done row: an Atari game keeps its other lives."""
-        self._continuing = True
-        try:
-            yield
-        finally:
-            self._continuing = False
 
     def add_scores(self, step: Step) -> Step:
         """Adds the unclipped rewards and game ends, which a wrapper's five results cannot carry."""
@@ -81,7 +69,7 @@ class ForeignVectorEnv(BaseVectorEnv):
         ids = np.array(rows.check_ids(id, self.env_num), np.int64)
         if not len(ids):
             return object_array([]), object_array([])
-        goes_on = self._life_lost[ids] & (self._continuing and not self.is_async)
+        goes_on = self._life_lost[ids] & (self.keeps_lives and not self.is_async)
         self._life_lost[ids] = False
         if goes_on.any():
             return self._next_life(ids, goes_on)
@@ -120,15 +108,8 @@ class ForeignVectorEnv(BaseVectorEnv):
 
     def seed(self, seed: Seeds = None) -> list[int | None]:
         self._check_open()
-        seeds = self.seed_spaces(seed)
+        seeds = self._seed_spaces(seed)
         self._seeds = seeds[0] if isinstance(seed, Real) else seed
-        return seeds
-
-    def seed_spaces(self, seed: Seeds) -> list[int | None]:
-        seeds = rows.spread_seed(seed, range(self.env_num))
-        for space, each in zip(self.action_space, seeds, strict=True):
-            if each is not None:
-                space.seed(derive_seed(each, "action space"))
         return seeds
 
     def _attributes(self) -> GymnasiumAdapter | PublicAdapter:
@@ -156,9 +137,7 @@ class ForeignVectorEnv(BaseVectorEnv):
         return self.columnar.max_episode_steps
 
     def _as_columnar(self) -> ColumnarEnv:
-        if self._behaves_like(ForeignVectorEnv):
-            return _DirectAdapter(self)
-        return super()._as_columnar()
+        return (_DirectAdapter if self._behaves_like(ForeignVectorEnv) else PublicAdapter)(self)
 
     def _snapshot_envs(self) -> dict[str, Any]:
         return {"foreign": self.columnar.snapshot()}
@@ -170,7 +149,6 @@ class ForeignVectorEnv(BaseVectorEnv):
 class PoolVectorEnv(ForeignVectorEnv):
     """An envpool pool. `remake` builds one from seeds, which envpool takes only then."""
 
-    _own: ClassVar[tuple[str, ...]] = ("_remake",)
     columnar: PoolAdapter
 
     def __init__(self, pool: Pool, remake: Callable[[list[int]], Pool] | None = None) -> None:
@@ -189,7 +167,7 @@ class PoolVectorEnv(ForeignVectorEnv):
             raise ValueError("envpool takes seeds only when a pool is made. Use make_envs.")
         self.columnar.close()
         self.columnar = adapt_pool(self._remake(seeds))
-        return self.seed_spaces(seed)
+        return self._seed_spaces(seed)
 
     def get_env_attr(self, key: str, id: Ids = None) -> list[Any]:
         pool, count = self.columnar.pool, len(rows.check_ids(id, self.env_num))
@@ -230,6 +208,11 @@ class _DirectAdapter(VectorAdapter):
         if self.venv.is_closed:
             self.venv._check_open()
         return self.venv.columnar.step(actions, ids)
+
+    def step_into(self, actions: Columns, steps: StepBuffer) -> None:
+        if self.venv.is_closed:
+            self.venv._check_open()
+        self.venv.columnar.step_into(actions, steps)
 
 
 def pool_seeds(seed: Seeds, num_envs: int) -> list[int]:

@@ -1,6 +1,6 @@
 """The columnar protocol over `gymnasium.vector` envs, in each of their auto-reset modes."""
 
-import contextlib
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,19 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rlkit.env import masks, rows
 from rlkit.env.backends.envpool_adapter import PoolAdapter
-from rlkit.env.backends.gymnasium_parts import VectorState, mask_reader, resetting_only
-from rlkit.env.foreign import Pool, is_envpool
+from rlkit.env.backends.gymnasium_parts import VectorState, mask_reader, obey_reset_mask
+from rlkit.env.foreign import is_envpool
 from rlkit.env.numeric import reader_for
 from rlkit.env.protocol import ColumnarEnv, Step
-from rlkit.spaces import Columns, object_array, stack, take
+from rlkit.spaces import Columns, object_array, put_rows, stack, take
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import children
 
 Infos = dict[str, Any] | list[dict[str, Any]]
 """Columns or, under `DictInfoToList`, one dict per env."""
 
-_FINAL = ("final_obs", "final_info")
-_FINAL_AND_FLAGS = (*_FINAL, "_final_obs", "_final_info")
+# What a reset in the same step puts in the info about the step before.
+_FINAL = ("final_obs", "final_info", "_final_obs", "_final_info")
 
 
 class GymnasiumAdapter(ColumnarEnv):
@@ -52,7 +52,12 @@ class GymnasiumAdapter(ColumnarEnv):
         )
         # Without shared memory, a reset does not cancel the auto-reset that is due.
         self._forgets_resets = isinstance(core, AsyncVectorEnv) and not core.shared_memory
-        self._check_actions = self._guard_pool(core) if is_envpool(core) else None
+        self._pool = pool = PoolAdapter(core) if is_envpool(core) else None
+        if pool and (pool.pool.is_async or pool.action_space != self.action_space):
+            raise TypeError(
+                "A Gymnasium wrapper around envpool may not change its actions, and the pool may "
+                "not be async. Pass the pool itself, or use rlkit.env.VectorEnvWrapper."
+            )
         self._finished = np.zeros(self.num_envs, bool)
         self._running = np.zeros(self.num_envs, bool)  # In an episode that the caller follows.
         self._returned: tuple[Columns, dict[str, Any]] = (None, {})
@@ -60,27 +65,19 @@ class GymnasiumAdapter(ColumnarEnv):
         self._read_obs = reader_for(self.observation_space)
         self._state = VectorState(venv)
 
-    def _guard_pool(self, pool: Pool) -> Any:
-        adapter = PoolAdapter(pool)
-        if pool.is_async or adapter.action_space != self.action_space:
-            raise TypeError(
-                "A Gymnasium wrapper around envpool may not change its actions, and the pool may "
-                "not be async. Pass the pool itself, or use rlkit.env.VectorEnvWrapper."
-            )
-        return adapter._check_actions
-
     @property
     def max_episode_steps(self) -> int | None:
         core = self.venv.unwrapped
         declared = getattr(core, "max_episode_steps", None)
         return declared or getattr(core.spec, "max_episode_steps", None)
 
-    def _read(self, obs: object, info: Infos) -> None:
-        columns = _any_info_columns(info)
+    def _read(self, obs: object, info: Infos) -> tuple[Columns, dict[str, Any]]:
+        columns = _any_info_columns(info, _FINAL)
         if self._read_masks is not None:
             given = [{masks.KEY: mask} if mask is not None else {} for mask in self._read_masks()]
             columns.update(rows.stack_infos(given))
         self._returned = (_obs_columns(obs, self.observation_space), columns)
+        return self._returned
 
     def _select(self, obs: Columns, info: dict[str, Any], ids: np.ndarray) -> tuple[Columns, Any]:
         return take(obs, ids), {**take(info, ids), "env_id": ids}
@@ -100,7 +97,8 @@ class GymnasiumAdapter(ColumnarEnv):
             )
         else:
             mask[:] = True
-        with contextlib.nullcontext() if mask.all() else resetting_only(self.venv, mask):
+        with ExitStack() as undo:
+            obey_reset_mask(self.venv, mask, undo)
             self._read(*self.venv.reset(**kwargs))
         self._running[ids] = True
         if not (self._forgets_resets and self._mode is AutoresetMode.NEXT_STEP):
@@ -116,22 +114,20 @@ class GymnasiumAdapter(ColumnarEnv):
 
     def step(self, actions: Columns, ids: np.ndarray) -> Step:
         listed = rows.check_ids(ids, self.num_envs)
-        if self._check_actions is not None:
-            self._check_actions(actions, ids)
+        if self._pool is not None:
+            self._pool._check_actions(actions, ids)
         batch = self._batch_actions(actions, listed)
         if self._mode is AutoresetMode.DISABLED and self._finished.any():
             self.reset(np.flatnonzero(self._finished))
         resets = self._finished
-        obs, rew, terminated, truncated, info = self.venv.step(batch)
+        obs, rew, terminated, truncated, infos = self.venv.step(batch)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         done = terminated | truncated
-        info, final = _without_final(info)
-        self._read(obs, info)
-        obs, info = self._returned
+        obs, info = self._read(obs, infos)
         if self._mode is not AutoresetMode.SAME_STEP:
             self._finished = done
         elif done.any():
-            obs, info = self._with_final(final, done)
+            obs, info = self._with_final(infos, done)
         self._running[:] = False
         self._running[ids] = True
         obs, info = self._select(obs, info, ids)
@@ -139,30 +135,34 @@ class GymnasiumAdapter(ColumnarEnv):
         rew = np.asarray(rew, np.float64)[ids]
         return Step(ids, obs, rew, terminated[ids], truncated[ids], info, real)
 
-    def _with_final(self, final: dict[str, Any], done: np.ndarray) -> tuple[Columns, Columns]:
+    def _with_final(self, infos: Infos, done: np.ndarray) -> tuple[Columns, Columns]:
         """What was returned, but with the last instead of the first observation where done."""
-        if final["final_obs"] is None:
+        if isinstance(infos, dict):
+            final, final_info = infos.get("final_obs"), infos.get("final_info") or {}
+        else:
+            final = [each.get("final_obs") for each in infos]
+            final_info = [each.get("final_info") or {} for each in infos]
+        if final is None or all(each is None for each in final):
             raise ValueError(
                 "This vector env resets in the same step but gives no info['final_obs'], so the "
                 "last observation of each episode is lost. Use AutoresetMode.NEXT_STEP."
             )
         obs, info = self._returned
-        last = stack([*map(self._read_obs, final["final_obs"][done])], self.observation_space)
-        last_info = take(_any_info_columns(final["final_info"] or {}), done)
+        last = stack([self._read_obs(final[i]) for i in done.nonzero()[0]], self.observation_space)
+        last_info = take(_any_info_columns(final_info), done)
         return _overlay(obs, last, done), _overlay(info, last_info, done)
 
     def _batch_actions(self, actions: Columns, ids: list[int]) -> Any:
-        if isinstance(actions, np.ndarray) and actions.dtype != object:
-            if len(actions) != len(ids):
-                raise rows.count_error(len(actions), len(ids))
+        is_array = isinstance(actions, np.ndarray) and actions.dtype != object
+        given = actions if is_array else rows.split_actions(actions, self.action_space)
+        if len(given) != len(ids):
+            raise rows.count_error(len(given), len(ids))
+        if is_array:
             batch = self._fit(actions[[0] * self.num_envs])
-            if len(ids) < self.num_envs:
+            if len(ids) < self.num_envs and isinstance(self.action_space, spaces.Discrete):
                 self._make_legal(batch)
             batch[ids] = self._fit(actions)
             return batch
-        given = rows.split_actions(actions, self.action_space)
-        if len(given) != len(ids):
-            raise rows.count_error(len(given), len(ids))
         by_id = dict(zip(ids, given, strict=True))
         items = [by_id.get(env_id, given[0]) for env_id in range(self.num_envs)]
         empty: Any = create_empty_array(self.action_space, self.num_envs)
@@ -177,8 +177,6 @@ class GymnasiumAdapter(ColumnarEnv):
 
     def _make_legal(self, filler: np.ndarray) -> None:
         """Where envs give masks, another env's action could be an illegal move."""
-        if not isinstance(self.action_space, spaces.Discrete):
-            return
         for source in self._returned:
             for key in MASK_KEYS if isinstance(source, dict) else ():
                 if np.shape(source.get(key, ())) == (len(filler), self.action_space.n):
@@ -223,21 +221,11 @@ def _obs_columns(obs: Any, space: spaces.Space) -> Columns:
     return stack([*map(reader_for(space), obs)], space)
 
 
-def _without_final(info: Infos) -> tuple[Any, dict[str, Any]]:
-    """A step's info, and what a reset in the same step has put there about the step before."""
+def _any_info_columns(info: Infos, without: tuple[str, ...] = ()) -> dict[str, Any]:
     if isinstance(info, dict):
-        rest = {key: value for key, value in info.items() if key not in _FINAL_AND_FLAGS}
-        return rest, {key: info.get(key) for key in _FINAL}
-    last = [each.get("final_obs") for each in info]
-    final = {
-        "final_obs": object_array(last) if any(each is not None for each in last) else None,
-        "final_info": [each.get("final_info") or {} for each in info],
-    }
-    return [{k: v for k, v in each.items() if k not in _FINAL} for each in info], final
-
-
-def _any_info_columns(info: Infos) -> dict[str, Any]:
-    return _info_columns(info) if isinstance(info, dict) else rows.stack_infos(rows.detach(info))
+        return _info_columns({key: value for key, value in info.items() if key not in without})
+    kept = [{key: value for key, value in each.items() if key not in without} for each in info]
+    return rows.stack_infos(rows.detach(kept))
 
 
 def _info_columns(info: dict[str, Any], gap: bool = False) -> dict[str, Any]:
@@ -262,19 +250,9 @@ def _overlay(base: Columns, patch: Columns, where: np.ndarray, gap: bool = False
     """`base`, with the rows `where` replaced by those of `patch`. Either may lack keys."""
     if isinstance(base, dict) or isinstance(patch, dict):
         base, patch = base or {}, patch or {}
-        return {
-            key: _overlay(base.get(key), patch.get(key), where, gap or key in rows.PERMISSIONS)
-            for key in {**base, **patch}
-        }
-    given = [part for part in (base, patch) if part is not None]
-    dtype = np.result_type(*given)
-    shape = (len(where), *given[0].shape[1:])
-    result = np.full(shape, None if dtype.hasobject else gap, dtype)
-    if base is not None:
-        result[~where] = base[~where]
-    if patch is not None and patch.shape[1:] != shape[1:]:
-        result = object_array(list(result))
-        patch = object_array(list(patch))
-    if patch is not None:
-        result[where] = patch
-    return result
+        gaps = {key: gap or key in rows.PERMISSIONS for key in base | patch}
+        return {key: _overlay(base.get(key), patch.get(key), where, gaps[key]) for key in gaps}
+    like = patch if base is None else base
+    blank = np.full(like.shape[1:], None if like.dtype.hasobject else gap, like.dtype)
+    base = np.broadcast_to(blank, (len(where), *blank.shape)) if base is None else base
+    return put_rows(base, where, blank[None] if patch is None else patch, len(where))

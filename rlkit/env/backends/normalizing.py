@@ -10,6 +10,8 @@ from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.env.step_buffer import StepBuffer
 from rlkit.spaces import Columns
 
+Normalize = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
 
 class NormalizedEnv(ColumnarEnv):
     """Steps `inner`, and returns `normalize(obs, ids)` for its observations.
@@ -18,10 +20,7 @@ class NormalizedEnv(ColumnarEnv):
     """
 
     def __init__(
-        self,
-        inner: ColumnarEnv,
-        normalize: Callable[[np.ndarray, np.ndarray], np.ndarray],
-        outer: ColumnarEnv | None = None,
+        self, inner: ColumnarEnv, normalize: Normalize, outer: ColumnarEnv | None = None
     ) -> None:
         self._inner, self._normalize = inner, normalize
         self._outer = outer = outer or inner

@@ -1,13 +1,14 @@
 """The columnar protocol over the public `reset` and `step`, for classes that users wrote."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from rlkit.env import masks
-from rlkit.env.foreign import PublicVectorEnv
+from rlkit.env.layers import override
 from rlkit.env.numeric import reader_for
 from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.env.rows import RESTARTED, detach, split_actions, stack_infos
@@ -17,12 +18,14 @@ from rlkit.spaces import Columns, object_array, stack
 class VectorAdapter(ColumnarEnv):
     """What all adapters of a vector env with rlkit's public interface share."""
 
-    def __init__(self, venv: PublicVectorEnv) -> None:
-        self.venv: Any = venv
+    def __init__(self, venv: Any) -> None:
+        self.venv = venv
         self.num_envs = venv.env_num
         self.is_async = getattr(venv, "is_async", False)
         self.observation_space = self._space("observation_space")
         self.action_space = self._space("action_space")
+        # Asked of the class, since a foreign wrapper may forward the lookup past its own state.
+        self._is_ours = hasattr(type(venv), "_snapshot")
 
     def _space(self, name: str) -> Any:
         each = getattr(self.venv, name, None)
@@ -43,15 +46,11 @@ class VectorAdapter(ColumnarEnv):
     def render(self, **kwargs: object) -> Any:
         return self.venv.render(**kwargs)
 
-    def _is_ours(self) -> bool:
-        # Asked of the class, since a foreign wrapper may forward the lookup past its own state.
-        return hasattr(type(self.venv), "_snapshot")
-
     def snapshot(self) -> dict[str, Any]:
-        return self.venv._snapshot() if self._is_ours() else {}
+        return self.venv._snapshot() if self._is_ours else {}
 
     def restore(self, tree: dict[str, Any]) -> dict[int, str]:
-        if self._is_ours():
+        if self._is_ours:
             return self.venv._restore(tree)
         reason = f"{type(self.venv).__name__} is not a subclass of BaseVectorEnv"
         return dict.fromkeys(range(self.num_envs), reason)
@@ -63,7 +62,7 @@ class VectorAdapter(ColumnarEnv):
 class PublicAdapter(VectorAdapter):
     """Calls the public methods, so that whatever overrides them takes effect."""
 
-    def __init__(self, venv: PublicVectorEnv) -> None:
+    def __init__(self, venv: object) -> None:
         super().__init__(venv)
         # Envs that reset themselves sit at the bottom of the wrappers, in a ForeignVectorEnv.
         self._source: Any = getattr(venv, "_source", None)
@@ -102,32 +101,21 @@ class PublicAdapter(VectorAdapter):
         return self._columns(obs, infos, np.array(ids, np.int64))
 
     def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
-        if self._source is None:
-            return self.reset(ids)
-        with self._source.continuing():
+        with ExitStack() as undo:
+            if self._source is not None:
+                override(self._source, "keeps_lives", True, undo)
             return self.reset(ids)
 
     def step(self, actions: Columns, ids: np.ndarray) -> Step:
-        if not len(ids):
-            result = self.venv.step(None)
-        elif isinstance(actions, dict):
-            result = self.venv.step(object_array(split_actions(actions, self.action_space)), ids)
-        else:
-            result = self.venv.step(detach(actions), ids)
+        if len(ids) and isinstance(actions, dict):
+            actions = object_array(split_actions(actions, self.action_space))
+        result = self.venv.step(detach(actions), ids) if len(ids) else self.venv.step(None)
         obs, rew, terminated, truncated, infos = result
         ids = np.array([info["env_id"] for info in infos] if self.is_async else ids, np.int64)
         obs, info = self._columns(obs, infos, ids)
-        step = Step(
-            ids,
-            obs,
-            np.array(rew, np.float64),
-            np.array(terminated, bool),
-            np.array(truncated, bool),
-            info,
-        )
-        if self._source is not None:
-            step = self._source.add_scores(step)
-        return mark_restarts(step)
+        ends = np.array(terminated, bool), np.array(truncated, bool)
+        step = Step(ids, obs, np.array(rew, np.float64), *ends, info)
+        return mark_restarts(step if self._source is None else self._source.add_scores(step))
 
 
 def mark_restarts(step: Step) -> Step:

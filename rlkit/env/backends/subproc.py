@@ -1,4 +1,4 @@
-"""Vector envs whose envs run in worker processes."""
+"""Vector envs whose envs run in worker processes, on this machine or on Ray."""
 
 import math
 import os
@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rlkit.checks import check_count, check_timeout
-from rlkit.env import rows
 from rlkit.env.backends.hosted import EnvFn, HostedAdapter, HostedVectorEnv
 from rlkit.env.backends.worker_pool import EnvCall, EnvPool, name_envs
 from rlkit.env.protocol import ColumnarEnv
-from rlkit.env.rows import Transition
+from rlkit.env.rows import Transition, check_ids
 from rlkit.process.child import Launcher
 from rlkit.process.local import LocalLauncher
+from rlkit.process.ray import RayLauncher
 from rlkit.process.shipping import Failure
 
 
@@ -38,7 +38,6 @@ class SubprocVectorEnv(HostedVectorEnv):
     """
 
     _shares_memory: ClassVar[bool] = False
-    _own: ClassVar[tuple[str, ...]] = ("_pool", "_stepping", "_reward")
 
     def __init__(
         self,
@@ -53,10 +52,8 @@ class SubprocVectorEnv(HostedVectorEnv):
         replay: bool | int | None = None,
     ) -> None:
         super().__init__(env_fns, wait_num, timeout, replay)
-        limits = (
-            check_timeout("step_timeout", step_timeout),
-            check_count("max_restarts", max_restarts, least=0),
-        )
+        step_timeout = check_timeout("step_timeout", step_timeout)
+        limits = step_timeout, check_count("max_restarts", max_restarts, least=0)
         per_worker = check_count("envs_per_worker", envs_per_worker)
         if self._shares_memory and os.name != "posix":
             raise OSError("ShmemVectorEnv needs Linux or macOS. Use SubprocVectorEnv.")
@@ -104,9 +101,8 @@ class SubprocVectorEnv(HostedVectorEnv):
 
     def _as_columnar(self) -> ColumnarEnv:
         columnar = super()._as_columnar()
-        if self._depends_on_timing and isinstance(columnar, HostedAdapter):
-            return _AsyncAdapter(self)
-        return columnar
+        is_direct = isinstance(columnar, HostedAdapter)
+        return _AsyncAdapter(self) if is_direct and self._depends_on_timing else columnar
 
     def _start_reset(self, ids: list[int], kwargs: dict[str, Any]) -> None:
         """A later `_step` returns the first observations, as it does after a worker's restart."""
@@ -129,8 +125,9 @@ class SubprocVectorEnv(HostedVectorEnv):
     def _step(self, actions: list[Any], ids: list[int]) -> tuple[list[int], list[Transition]]:
         self._check_open()
         pool, stepping = self._pool, self._stepping
-        if ids and not 0 <= min(ids) <= max(ids) < self.env_num:
-            rows.check_ids(ids, self.env_num)
+        arguments = dict(zip(ids, zip(actions), strict=True))
+        if len(arguments) < len(ids) or (ids and not 0 <= min(ids) <= max(ids) < self.env_num):
+            check_ids(ids, self.env_num)
         if stepping and (busy := sorted(stepping.keys() & ids)):
             raise ValueError(
                 f"The last step of {name_envs(busy)} has not been returned yet. Step only the envs "
@@ -138,9 +135,6 @@ class SubprocVectorEnv(HostedVectorEnv):
             )
         if self.is_async and not ids and not stepping:
             raise ValueError("No env is being stepped, so there is nothing to wait for.")
-        arguments = dict(zip(ids, zip(actions), strict=True))
-        if len(arguments) < len(ids):
-            rows.check_ids(ids, self.env_num)
         renewed = {env_id: arguments.pop(env_id) for env_id in pool.renewed.intersection(ids)}
         stepping |= pool.send("step", arguments)
         if renewed:
@@ -172,13 +166,13 @@ class SubprocVectorEnv(HostedVectorEnv):
 
     def _snapshot_envs(self) -> dict[str, Any]:
         tree = super()._snapshot_envs()
-        for env_id in self._stepping:
-            tree["envs"][env_id]["reason"] = "one of its steps was in flight"
-        if self._depends_on_timing:
-            for each in tree["envs"]:
+        for env_id, each in enumerate(tree["envs"]):
+            if env_id in self._pool.renewed:
+                each["reason"] = "its worker had just been restarted"
+            elif self._depends_on_timing:
                 each["reason"] = "the order of asynchronous steps depends on timing"
-        for env_id in self._pool.renewed:
-            tree["envs"][env_id]["reason"] = "its worker had just been restarted"
+            elif env_id in self._stepping:
+                each["reason"] = "one of its steps was in flight"
         return tree
 
 
@@ -186,6 +180,34 @@ class ShmemVectorEnv(SubprocVectorEnv):
     """A `SubprocVectorEnv` whose large arrays, such as images, return through shared memory."""
 
     _shares_memory = True
+
+
+class RayVectorEnv(SubprocVectorEnv):
+    """A `SubprocVectorEnv` whose workers are Ray actors, each of which takes one core.
+
+    It uses the cluster that this process has joined, or else joins the one at `address`.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[EnvFn],
+        wait_num: int | None = None,
+        timeout: float | None = None,
+        *,
+        address: str | None = None,
+        step_timeout: float | None = None,
+        max_restarts: int = 0,
+        envs_per_worker: int = 1,
+        replay: bool | int | None = None,
+    ) -> None:
+        self._address = address
+        limits: dict[str, Any] = {"step_timeout": step_timeout, "max_restarts": max_restarts}
+        super().__init__(
+            env_fns, wait_num, timeout, envs_per_worker=envs_per_worker, replay=replay, **limits
+        )
+
+    def _launcher(self, context: str | None) -> Launcher:
+        return RayLauncher(self._address)
 
 
 class _AsyncAdapter(HostedAdapter):

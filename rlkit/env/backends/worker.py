@@ -60,11 +60,8 @@ class EnvServer(Server):
         if self._method in ("step", "reset") and not isinstance(result, Failure) and result[-1]:
             for key, value in result[-1].items():
                 if _pickling_error(value):
-                    warnings.warn(
-                        f"info[{key!r}] cannot be pickled, so it leaves its worker process as "
-                        "text.",
-                        stacklevel=1,
-                    )
+                    message = f"info[{key!r}] cannot be pickled, so it leaves its worker as text."
+                    warnings.warn(message, stacklevel=1)
                     result[-1][key] = repr(value)
         error = _pickling_error(result)
         return _failure(error, env_id) if error else result

@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 from rlkit.env.resuming.kinds import by_class
 
-ENTRIES = frozenset(
-    (
-        *("step", "reset", "observe", "state", "action_masks", "forward", "__call__"),
-        # Those that the base classes of wrappers and envs call.
-        *("observation", "observations", "action", "actions", "reward", "rewards", "reset_model"),
-    )
+ENTRIES = (
+    *("step", "reset", "observe", "state", "action_masks", "forward", "__call__"),
+    # Those that the base classes of wrappers and envs call.
+    *("observation", "observations", "action", "actions", "reward", "rewards", "reset_model"),
 )
 _VARIABLES = ("LOAD_GLOBAL", "LOAD_DEREF", "STORE_GLOBAL", "STORE_DEREF")
 

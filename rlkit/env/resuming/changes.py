@@ -7,7 +7,7 @@ from typing import Any
 from rlkit.env.resuming import kinds
 from rlkit.env.resuming.inventory import Inventory, Item, same
 from rlkit.env.resuming.reach import CodeScan
-from rlkit.env.resuming.values import Decoder, Encoder, NotPlainError
+from rlkit.env.resuming.values import Decoder, Encoder
 
 Tree = dict[str, Any]
 _BY_PATH = ("edits", "contents", "lost")
@@ -24,24 +24,15 @@ class ChangeTracker:
     def __init__(
         self, layers: Sequence[Any], others: Sequence[Any] = (), ignored: Collection[str] = ()
     ) -> None:
-        named: dict[str, Any] = {}
-        for layer in (*layers, *others):
-            name = type(layer).__name__
-            while name in named:
-                name += "'"
-            named[name] = layer
-        self._inventory = Inventory(named, list(named)[len(layers) :], ignored)
+        self._tracked = layers, others, ignored
+        self._inventory = Inventory(*self._tracked)
         self.reach = CodeScan(self.objects())
         self._variables = self.reach.variables()
 
-    @property
-    def layers(self) -> dict[str, Any]:
-        """The layers, by the names that messages have for them."""
-        return {name: self._inventory.by_path[name].obj for name in self._inventory.layers}
-
     def objects(self) -> list[Any]:
         """All that the layers held at first, and they themselves."""
-        return [*(item.obj for item in self._inventory), *self._inventory.replaced_values()]
+        replaced = [v for item in self._inventory for k, v in item.slots() if k in item.assigned]
+        return [*(item.obj for item in self._inventory), *replaced]
 
     def read(self, owns_generators: bool = False, secrets: Iterable[str] = ()) -> Tree:
         """The changes as plain data. "lost" lists those that could not be read: (path, why).
@@ -50,7 +41,8 @@ class ChangeTracker:
         `secrets` are those that they were given, which they may keep under any name.
         """
         encoder, edits, contents = Encoder(self._inventory, secrets), {}, {}
-        lost = {f"code {link}": f"its code calls {link}" for link in sorted(self.reach.links)}
+        lost = encoder.lost
+        lost |= {f"code {link}": f"its code calls {link}" for link in sorted(self.reach.links)}
         if self.reach.generators and not owns_generators:
             names = " and ".join(sorted(self.reach.generators))
             lost["code generators"] = f"its code draws from the global generator of {names}"
@@ -60,14 +52,10 @@ class ChangeTracker:
             if item.kind is None:
                 lost[item.path] = f"{item.path} is a {type(item.obj).__name__}, not plain data"
             elif isinstance(item.content, dict):
-                edits[item.path] = _read_edits(item, encoder, lost)
+                edits[item.path] = _read_edits(item, item.kind.read(item.obj), encoder)
             else:
-                try:
-                    contents[item.path] = encoder.attempt(
-                        encoder.content, item.kind, item.obj, item.names
-                    )
-                except NotPlainError as error:
-                    lost[item.path] = f"{item.path} {error}"
+                with encoder.attempt(item.path):
+                    contents[item.path] = encoder.content(item.kind, item.obj, item.names)
         variables = self.reach.variables()
         tree: Tree = {
             "layers": list(self._inventory.layers),
@@ -96,35 +84,32 @@ class ChangeTracker:
     def _write(self, tree: Tree) -> list[str]:
         inventory, constants = self._inventory, self._constants(tree)
         other = [name for name, value in tree["constants"].items() if constants.get(name) != value]
-        other += [
-            path for path in (*tree["edits"], *tree["contents"]) if path not in inventory.by_path
-        ]
+        other += [x for x in (*tree["edits"], *tree["contents"]) if x not in inventory.by_path]
         problems = [f"it was built with another {name}" for name in other]
         added = [name for name in inventory.layers if name not in tree["layers"]]
         problems += [f"it was saved without its {name}" for name in added]
         unfit = {*added, *(name.partition(".")[0] for name in other)}
         decoder = Decoder(inventory, tree["new"], self._classes())
-        writes = []
+        writes: list[Any] = []
         # All is decoded before anything is written, so that a misfit changes nothing.
         for item in inventory:
             if item.layer in unfit or item.path in tree["lost"]:
                 continue
-            content: Any
+            kind, content = item.kind, item.content
             if item.path in tree["edits"]:
                 content = _edited(item, tree["edits"][item.path], decoder)
-            elif item.path in tree["contents"] and item.kind is not None:
-                content = decoder.content(item.kind, item.obj, tree["contents"][item.path])
-            elif isinstance(item.kind, kinds.Generator) or not item.has_changed():
+            elif item.path in tree["contents"] and kind is not None:
+                content = decoder.content(kind, item.obj, tree["contents"][item.path])
+            elif isinstance(kind, kinds.Generator) or not item.has_changed():
                 continue
-            elif (content := item.content) is None:
+            elif content is None:
                 problems.append(f"{item.path} has changed since, and cannot be changed back")
                 continue
-            if isinstance(item.kind, kinds.Array):
-                present = item.kind.read(item.obj)
+            if isinstance(kind, kinds.Array):
+                present = kind.read(item.obj)
                 if (present.shape, present.dtype) != (content.shape, content.dtype):
                     raise ValueError(f"{item.path} has another shape or dtype")
-            if item.kind is not None:
-                writes.append((item.kind, item.obj, content))
+            writes.append((kind, item.obj, content))
         for kind, obj, content in writes:
             kind.write(obj, content)
         now = self.reach.variables()
@@ -143,11 +128,8 @@ class ChangeTracker:
 
     def _classes(self) -> Iterable[type]:
         """Those that the layers' code names, or that they have objects of."""
-        first = self._inventory
-        named = {name: first.by_path[name].obj for name in (*first.layers, *first.closed)}
-        present = Inventory(named, first.closed, first.ignored, checksums=False)
-        held = dict.fromkeys(type(item.obj) for item in present)
-        return [*self.reach.classes, *held, *present.value_classes]
+        present = Inventory(*self._tracked, checksums=False)
+        return [*self.reach.classes, *present.classes]
 
 
 def unsaved(tree: Tree) -> list[str]:
@@ -155,35 +137,28 @@ def unsaved(tree: Tree) -> list[str]:
     return [why for _, why in tree["lost"]]
 
 
-def _read_edits(item: Item, encoder: Encoder, lost: dict[str, str]) -> Tree:
+def _read_edits(item: Item, now: dict[Any, Any], encoder: Encoder) -> Tree:
     """The keys of a dict, or the attributes of an object, that are not as they were."""
-    first, now = item.content, item.kind.read(item.obj) if item.kind else {}
-    pairs, kept = [], []
+    first, kept = item.content, []
+    edits: Tree = {"set": [], "dropped": [], "kept": [], "order": []}
     for position, (key, value) in enumerate(now.items()):
         is_same = same(first.get(key, _MISSING), value)
         if is_same and key not in item.assigned:
             continue
-        try:
-            if kinds.is_inert(value):
-                kept.append(key)
-            else:
-                pairs.append(encoder.attempt(encoder.pair, key, value, item.names))
-        except NotPlainError as error:
-            if not (is_same and isinstance(value, str | bytes | int)):
-                path = item.path_of(key, position)
-                lost[path] = f"{path} {error}"
-            kept.append(key)
+        if not kinds.is_inert(value):
+            is_constant = is_same and isinstance(value, str | bytes | int)
+            with encoder.attempt(None if is_constant else item.path_of(key, position)):
+                pair = encoder.value(key, ()), encoder.value(value, (*item.names, key))
+                edits["set"].append(pair)
+                continue
+        kept.append(key)
     dropped = [key for key in (*first, *sorted(item.assigned - first.keys())) if key not in now]
     expected = [key for key in {**first, **now} if key in now]
     order = list(now) if isinstance(item.obj, dict) and list(now) != expected else []
-    edits: Tree = {"set": pairs}
     for name, keys in (("dropped", dropped), ("kept", kept), ("order", order)):
-        edits[name] = []
         for key in keys:
-            try:
-                edits[name].append(encoder.attempt(encoder.value, key, ()))
-            except NotPlainError as error:
-                lost[item.path] = f"a key of {item.path} {error}"
+            with encoder.attempt(item.path, "a key of "):
+                edits[name].append(encoder.value(key, ()))
     return edits
 
 

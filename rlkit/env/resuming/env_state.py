@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import wrappers
+from gymnasium.wrappers import HumanRendering, PassiveEnvChecker, RecordVideo
 
 from rlkit.env import state
 from rlkit.env.foreign import Steppable
@@ -18,7 +18,6 @@ from rlkit.env.resuming.generators import OwnGenerators
 from rlkit.env.resuming.reach import SIMULATORS, CodeScan
 from rlkit.redaction import HIDDEN, find_secrets
 
-_WRITING = (wrappers.RecordVideo, wrappers.HumanRendering)
 _PURE = (*SIMULATORS, "numpy", "Box2D", "pymunk")
 
 
@@ -36,10 +35,8 @@ class EnvState:
         depth = next((i for i, each in enumerate(layers) if each is self.hooked), len(layers))
         self._outer = _track(layers[:depth], [*layers, *others], ignored)
         self._inner = _track(layers[depth:], [*layers, *others], ignored)
-        hooked = CodeScan(filter(state.has_hooks, layers))
-        self._draws = hooked.generators.union(
-            self._outer.reach.generators, self._inner.reach.generators
-        )
+        scans = CodeScan(filter(state.has_hooks, layers)), self._outer.reach, self._inner.reach
+        self._draws = {name for scan in scans for name in scan.generators}
         core = layers[-1] if layers else None
         self.secrets = find_secrets(getattr(getattr(core, "spec", None), "kwargs", None))
         """The secrets among the keywords that the env was made with."""
@@ -106,13 +103,8 @@ def summary(problems: list[str]) -> str:
 
 def _track(chosen: list[Any], everything: list[Any], ignored: Collection[str]) -> ChangeTracker:
     # The checker holds on to the first results, with whatever live objects are in their infos.
-    chosen = [
-        layer
-        for layer in chosen
-        if not state.has_hooks(layer) and type(layer) is not wrappers.PassiveEnvChecker
-    ]
-    ids = set(map(id, chosen))
-    others = {id(layer): layer for layer in everything if id(layer) not in ids}
+    chosen = [x for x in chosen if not (state.has_hooks(x) or type(x) is PassiveEnvChecker)]
+    others = {id(layer): layer for layer in everything if all(layer is not x for x in chosen)}
     return ChangeTracker(chosen, list(others.values()), ignored)
 
 
@@ -122,7 +114,8 @@ def _is_harmless(obj: object) -> bool:
         return all(map(_is_harmless, (obj.func, *obj.args, *obj.keywords.values())))
     cls = type(obj)
     if hasattr(cls, "step") and hasattr(cls, "reset"):
-        return kinds.comes_from(cls, SIMULATORS) and not isinstance(obj, _WRITING)
+        writes = isinstance(obj, RecordVideo | HumanRendering)
+        return kinds.comes_from(cls, SIMULATORS) and not writes
     return not callable(obj) or isinstance(obj, np.ufunc) or kinds.comes_from(obj, _PURE)
 
 

@@ -55,9 +55,8 @@ class _Torch:
         self._state = torch.Generator().manual_seed(seed).get_state()
 
     def swap(self) -> None:
-        torch = sys.modules["torch"]
-        own, self._state = self._state, torch.get_rng_state()
-        torch.set_rng_state(own)
+        own, self._state = self._state, sys.modules["torch"].get_rng_state()
+        sys.modules["torch"].set_rng_state(own)
 
     def read(self) -> np.ndarray:
         return self._state.numpy().copy()

@@ -13,8 +13,8 @@ import pickle
 import time
 import types
 import zlib
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from rlkit.env.resuming import bytecode, kinds
 from rlkit.redaction import find_secrets, hide_in_data, holds_secret
 
 SCALARS = (type(None), bool, int, float, str)
+_TEXTUAL = (str, bytes, tuple)
 _IMMUTABLE = (
     *(*SCALARS, bytes, complex, range, slice, np.generic, np.dtype, enum.Enum, pathlib.PurePath),
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
@@ -78,12 +79,9 @@ def pickle_checksum(obj: object) -> int | None:
     if any(kinds.comes_from(cls, LINKS) for cls in type(obj).__mro__):
         return None
     total = _Checksum()
+    is_table = kinds.comes_from(type(obj), ("pandas",)) and hasattr(obj, "iloc")
     try:
-        if (
-            kinds.comes_from(type(obj), ("pandas",))
-            and hasattr(obj, "iloc")
-            and hasattr(obj, "copy")
-        ):
+        if is_table and hasattr(obj, "copy"):
             obj = obj.copy()  # Reading a table may regroup its columns, and so does a copy.
         pickle.Pickler(total, 5).dump(obj)
     except Exception:  # Each class refuses in its own way.
@@ -145,31 +143,23 @@ class Item:
 class Inventory:
     """All mutable objects that can be reached from some layers of an env.
 
-    The `closed` layers can be referred to, but are not looked into. What a layer's own code
-    replaces is left out, so that an env which has been reset before gives the same paths as a new
-    one. Without `checksums` it only lists what is there, and leaves nothing out.
+    The `others` can be referred to, but are not looked into. What a layer's own code replaces is
+    left out, so that an env which has been reset before gives the same paths as a new one.
+    Without `checksums` it leaves nothing out, and serves to list the `classes` of what is there.
     """
 
     def __init__(
         self,
-        layers: Mapping[str, Any],
-        closed: Collection[str] = (),
-        ignored: Collection[str] = (),
+        layers: Sequence[object],
+        others: Sequence[object],
+        ignored: Collection[str],
         checksums: bool = True,
     ) -> None:
         self.by_path: dict[str, Item] = {}
-        self.closed, self.ignored, self._checksums = set(closed), ignored, checksums
-        self.value_classes: set[type] = set()
-        self._queue: deque[Item] = deque()
-        for name, layer in layers.items():
-            assigned = bytecode.assigned_attributes(type(layer)) if checksums else frozenset()
-            kind = kinds.Attributes(ignored)
-            self._add(Item(layer, name, name, (), kind, assigned=assigned.difference(ignored)))
-            for space in ("observation_space", "action_space") if name not in closed else ():
-                shared = getattr(type(layer), space, None)  # Its generator is state all the same.
-                if isinstance(shared, spaces.Space) and id(shared) not in self.by_id:
-                    self._add(Item(shared, f"{name}.{space}", name, (space,), kinds.ATTRIBUTES))
-        self.layers = [name for name in layers if name not in closed]
+        self.classes: dict[type, None] = {}
+        self._checksums, self._queue = checksums, deque[Item]()
+        self.layers = [self._add_layer(layer, ignored) for layer in layers]
+        self.closed = {self._add(Item(each, type(each).__name__, "", (), None)) for each in others}
         while self._queue:
             if (item := self._queue.popleft()).path not in self.closed:
                 self._open(item)
@@ -181,20 +171,30 @@ class Inventory:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "by_id"}
 
-    def replaced_values(self) -> list[Any]:
-        """What the layers held in the attributes that their code replaces."""
-        return [value for item in self for key, value in item.slots() if key in item.assigned]
-
     def __iter__(self) -> Iterator[Item]:
         return (item for item in self.by_path.values() if item.path not in self.closed)
 
-    def _add(self, item: Item) -> None:
+    def _add_layer(self, layer: object, ignored: Collection[str]) -> str:
+        item = Item(layer, type(layer).__name__, "", (), kinds.Attributes(ignored))
+        name = item.layer = self._add(item)
+        if self._checksums:
+            item.assigned = bytecode.assigned_attributes(type(layer)).difference(ignored)
+        for space in ("observation_space", "action_space"):
+            shared = getattr(type(layer), space, None)  # Its generator is state all the same.
+            if isinstance(shared, spaces.Space) and id(shared) not in self.by_id:
+                self._add(Item(shared, f"{name}.{space}", name, (space,), kinds.ATTRIBUTES))
+        return name
+
+    def _add(self, item: Item) -> str:
+        """Returns its path, which it makes unique."""
         while item.path in self.by_path:
             item.path += "'"
         self.by_path[item.path] = self.by_id[id(item.obj)] = item
         self._queue.append(item)
+        return item.path
 
     def _open(self, item: Item) -> None:
+        self.classes[type(item.obj)] = None
         if item.kind is None:
             item.checksum = pickle_checksum(item.obj) if self._checksums else None
             return
@@ -213,8 +213,7 @@ class Inventory:
             for position, (key, value) in enumerate(item.slots()):
                 if (type(value) in SCALARS and type(key) in SCALARS) or key in item.assigned:
                     continue
-                if not self._checksums:
-                    self.value_classes.update((type(key), type(value)))
+                self.classes[type(key)] = self.classes[type(value)] = None
                 for obj, inner in (*mutable_parts(key, " key"), *mutable_parts(value)):
                     if id(obj) not in self.by_id:
                         names = (*item.names, key) if type(key) is str else item.names
@@ -226,10 +225,9 @@ class Inventory:
         found: set[str] = set()
         for item in self:
             for key, value in item.slots():
-                if isinstance(value, str | bytes | tuple):
-                    names = (*item.names, key)
-                    for name in names if hide_in_data(value, names) is not value else ():
-                        found |= find_secrets(value, name)
+                names = (*item.names, key)
+                if isinstance(value, _TEXTUAL) and hide_in_data(value, names) is not value:
+                    found.update(*(find_secrets(value, name) for name in names))
         return found
 
     def constants(self, changed: Mapping[str, Any], used: Iterable[str]) -> dict[str, int]:
@@ -238,34 +236,30 @@ class Inventory:
         `changed` has, by path, the keys that the changes replace, or None if they replace all.
         `used` are the paths that they refer to.
         """
-        sums: dict[str, int] = {}
+        sums: Counter[str] = Counter()  # A sum does not depend on the order of the walk.
         seen = {*self.closed, *self.layers, *used}
         waiting = [self.by_path[p] for p in seen - self.closed if p in self.by_path]
         while waiting:
             item = waiting.pop()
-            replaced = changed.get(item.path, ())
-            if replaced is None:
+            if (replaced := changed.get(item.path, ())) is None:
                 continue
             facts: list[Any] = [(item.names, item.checksum)] if item.kind and item.checksum else []
             for key, value in item.slots():
                 if key in replaced or key in item.assigned or key in _CONSTRUCTOR_COPIES:
                     continue
                 names = (*item.names, key)
-                fact = _constant_text(value, isinstance(item.content, list))
-                if fact is not None and (
-                    type(value) is float or not any(holds_secret(value, name) for name in names)
-                ):
-                    facts.append(
-                        (names, (None if type(item.obj) is set else _constant_text(key), fact))
-                    )
+                text = _constant_text(value, isinstance(item.content, list))
+                suspect = () if text is None or type(value) is float else names
+                if text is not None and not any(holds_secret(value, name) for name in suspect):
+                    place = None if type(item.obj) is set else _constant_text(key)
+                    facts.append((names, (place, text)))
                 for obj, _ in mutable_parts(value):
                     if (inner := self.by_id[id(obj)]).path not in seen:
                         seen.add(inner.path)
                         waiting.append(inner)
             for names, known in facts:
-                # A sum does not depend on the order of the walk.
-                name, text = f"{item.layer}.{names[0]}", f"{item.path}{known}"
-                sums[name] = sums.get(name, 0) + zlib.crc32(text.encode(errors="replace"))
+                encoded = f"{item.path}{known}".encode(errors="replace")
+                sums[f"{item.layer}.{names[0]}"] += zlib.crc32(encoded)
         return dict(sorted(sums.items()))
 
 

@@ -1,6 +1,7 @@
 """The kinds of mutable object that an env's state is made of, each read and written in place."""
 
 import collections
+import contextlib
 import copyreg
 import enum
 import functools
@@ -10,7 +11,7 @@ import sys
 import types
 import zlib
 from collections.abc import Callable, Collection
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -18,7 +19,7 @@ _T = TypeVar("_T")
 _Content = TypeVar("_Content")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _NATIVE_METHODS = (types.BuiltinFunctionType, types.WrapperDescriptorType)
-_PICKLING = ("__reduce__", "__reduce_ex__")
+_slot_names = copyreg._slotnames  # type: ignore[attr-defined]
 # They draw, log or lock, and so never decide what an env returns.
 INERT_PACKAGES = (
     *("logging", "loguru", "tqdm", "wandb", "tensorboard", "torch.utils.tensorboard", "typing"),
@@ -28,10 +29,9 @@ INERT_PACKAGES = (
     *("tempfile", "weakref", "importlib"),
 )
 # An env may refer to the run's policy or trainer, which are saved elsewhere.
-_RUN_PARTS = tuple(
-    f"rlkit.{name}" for name in ("policy", "trainer", "multiagent", "distributed", "data.collector")
-)
-_NEVER_OPENED = (*_RUN_PARTS, "pandas")  # A table's attributes are only caches.
+_RUN_PARTS = ("policy", "trainer", "multiagent", "distributed", "data.collector")
+# A table's attributes are only caches.
+_NEVER_OPENED = (*(f"rlkit.{name}" for name in _RUN_PARTS), "pandas")
 
 
 def by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
@@ -101,22 +101,15 @@ class Attributes(Keyed[object]):
     def __init__(self, ignored: Collection[str] = ()) -> None:
         self._ignored = ignored
 
-    def _slots(self, obj: object) -> list[str]:
-        return copyreg._slotnames(type(obj))  # type: ignore[attr-defined]
-
     def read(self, obj: object) -> dict[str, Any]:
         content = _copy_of_dict(obj) if type(obj).__dictoffset__ else {}
-        for name in self._slots(obj):
-            try:
+        for name in _slot_names(type(obj)):
+            with contextlib.suppress(AttributeError):
                 content[name] = object.__getattribute__(obj, name)
-            except AttributeError:
-                continue
-        for name in self._ignored:
-            content.pop(name, None)
-        return content
+        return {name: value for name, value in content.items() if name not in self._ignored}
 
     def write(self, obj: object, content: dict[str, Any]) -> None:
-        present, slots = self.read(obj), self._slots(obj)
+        present, slots = self.read(obj), _slot_names(type(obj))
         for name in present.keys() - content.keys():
             object.__delattr__(obj, name)
         for name, value in content.items():
@@ -152,20 +145,13 @@ class _Mujoco(Keyed[object]):
     def read(self, obj: object) -> dict[str, Any]:
         cls = type(obj)
         fields = {n: getattr(obj, n) for n, p in vars(cls).items() if isinstance(p, property)}
+        arrays = {n: v for n, v in fields.items() if isinstance(v, np.ndarray) and v.size}
         # The other arrays lie in an arena that each step fills anew.
-        arrays = {
-            name: value
-            for name, value in fields.items()
-            if isinstance(value, np.ndarray) and value is getattr(obj, name) and value.size
-        }
+        arrays = {name: array for name, array in arrays.items() if array is getattr(obj, name)}
         content: dict[str, Any] = {n: v for n, v in arrays.items() if v.dtype.kind in "fb"}
         if cls.__name__ == "MjModel":
             indices = b"".join(v.tobytes() for v in arrays.values() if v.dtype.kind == "i")
-            return {
-                **content,
-                "opt": fields["opt"],
-                "integer arrays": _Unsaved(zlib.crc32(indices)),
-            }
+            return content | {"opt": fields["opt"], "integer arrays": _Unsaved(zlib.crc32(indices))}
         numbers = (float, int) if cls.__name__ == "MjOption" else (float,)
         return content | {n: v for n, v in fields.items() if type(v) in numbers}
 
@@ -211,10 +197,6 @@ class _ObjectArray(Listed[np.ndarray]):
         return np.empty(option, object)
 
 
-class _TorchTensor(Protocol):
-    def detach(self) -> Any: ...
-
-
 class Array(Kind[_T, np.ndarray]):
     """Its content is an array, which `read` does not copy."""
 
@@ -225,19 +207,24 @@ class Array(Kind[_T, np.ndarray]):
         np.copyto(self.read(obj), content, casting="no")
 
 
-class _Tensor(Array[_TorchTensor]):
-    def read(self, obj: _TorchTensor) -> np.ndarray:
+def as_tensor(array: np.ndarray) -> Any:
+    """Only an env that has imported torch has tensors."""
+    return sys.modules["torch"].from_numpy(array)
+
+
+class _Tensor(Array[Any]):
+    def read(self, obj: Any) -> np.ndarray:
         return obj.detach().cpu().numpy()
 
-    def write(self, obj: _TorchTensor, content: np.ndarray) -> None:
-        obj.detach().copy_(self.holding(content))
-
-    def holding(self, content: np.ndarray) -> Any:
-        return sys.modules["torch"].from_numpy(content)
+    def write(self, obj: Any, content: np.ndarray) -> None:
+        obj.detach().copy_(as_tensor(content))
 
 
 class Generator(Kind[_T, Any]):
     """Its content is the state of a random generator, as plain data."""
+
+    def create(self, cls: type, option: object) -> Any:
+        return cls(0)
 
 
 def _checked(state: dict[str, Any]) -> dict[str, Any]:
@@ -275,9 +262,6 @@ class _RandomState(Generator[np.random.RandomState]):
     def write(self, obj: np.random.RandomState, content: dict) -> None:
         obj.set_state(_checked(content))
 
-    def create(self, cls: type, option: object) -> Any:
-        return np.random.RandomState(0)
-
 
 class _PythonGenerator(Generator[random.Random]):
     def read(self, obj: random.Random) -> Any:
@@ -288,16 +272,13 @@ class _PythonGenerator(Generator[random.Random]):
         version, words, gauss = content
         obj.setstate((version, tuple(words.tolist()), gauss))
 
-    def create(self, cls: type, option: object) -> Any:
-        return random.Random(0)
-
 
 class _TorchGenerator(Generator[Any]):
     def read(self, obj: Any) -> Any:
         return obj.get_state().numpy()
 
     def write(self, obj: Any, content: np.ndarray) -> None:
-        obj.set_state(sys.modules["torch"].from_numpy(content.copy()))
+        obj.set_state(as_tensor(content.copy()))
 
     def option(self, obj: Any) -> Any:
         return str(obj.device)
@@ -307,13 +288,12 @@ class _TorchGenerator(Generator[Any]):
 
 
 ATTRIBUTES, ARRAY, TENSOR = Attributes(), Array[np.ndarray](), _Tensor()
-_OBJECT_ARRAY, _MUJOCO, _TORCH_GENERATOR = _ObjectArray(), _Mujoco(), _TorchGenerator()
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 BUILT_IN: dict[type, Kind] = {
     **dict.fromkeys(_MAPPINGS, _Mapping()),
     **{base: _Sequence(base) for base in (list, collections.deque, set, bytearray)},
     types.SimpleNamespace: ATTRIBUTES,
-    np.ndarray: _OBJECT_ARRAY,
+    np.ndarray: _ObjectArray(),
     np.random.Generator: _NumpyGenerator(),
     np.random.RandomState: _RandomState(),
     random.Random: _PythonGenerator(),
@@ -325,7 +305,9 @@ def kind_of(obj: Any) -> Kind | None:
     """None for an object that cannot be looked into."""
     cls = type(obj)
     if cls is np.ndarray or (cls is np.memmap and obj.flags.writeable):
-        return _OBJECT_ARRAY if obj.dtype == object else None if obj.dtype.hasobject else ARRAY
+        return (
+            BUILT_IN[np.ndarray] if obj.dtype == object else None if obj.dtype.hasobject else ARRAY
+        )
     kind = kind_of_class(cls)
     if kind is TENSOR:
         return None if obj.is_sparse or "bfloat" in str(obj.dtype) else kind
@@ -343,9 +325,9 @@ def kind_of_class(cls: type) -> Kind | None:
     if name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
         return TENSOR
     if name in ("torch._C.Generator", "torch.Generator"):
-        return _TORCH_GENERATOR
+        return _TorchGenerator()
     if comes_from(cls, ("mujoco",)) and cls.__name__ in ("MjData", "MjModel", "MjOption"):
-        return _MUJOCO
+        return _Mujoco()
     if issubclass(cls, enum.Enum) or is_inert_class(cls):
         return None
     for base in cls.__mro__[:-1]:
@@ -356,27 +338,20 @@ def kind_of_class(cls: type) -> Kind | None:
     return ATTRIBUTES
 
 
-def _is_native(member: tuple[str, Any]) -> bool:
-    name, method = member
-    return name in ("__new__", "__init__") and isinstance(method, _NATIVE_METHODS)
-
-
 def _is_plain_class(cls: type) -> bool:
     """Whether all that this class adds to an object is in its attributes."""
     if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
         return comes_from(cls, ("typing",))
     if comes_from(cls, ("abc", "typing", "collections", "argparse", "gymnasium")):
         return True
-    if module_of(cls).partition(".")[0] in sys.stdlib_module_names or comes_from(
-        cls, _NEVER_OPENED
-    ):
+    if comes_from(cls, (*sys.stdlib_module_names, *_NEVER_OPENED)):
         return False
-    methods = vars(cls)
-    if "__module__" not in methods or any(map(_is_native, methods.items())):
+    members = vars(cls)
+    is_native = any(isinstance(members.get(x), _NATIVE_METHODS) for x in ("__new__", "__init__"))
+    if is_native or "__module__" not in members:
         return False  # It comes from an extension module.
-    if "__dataclass_fields__" in methods or "step" in methods:
-        return True
-    return not any(name in methods for name in _PICKLING)
+    pickles_itself = "__reduce__" in members or "__reduce_ex__" in members
+    return "__dataclass_fields__" in members or "step" in members or not pickles_itself
 
 
 @by_class
@@ -391,7 +366,6 @@ def is_inert(obj: object) -> bool:
         parts = obj.values() if type(obj) is dict else obj
         return bool(obj) and all(is_inert_class(type(part)) for part in parts)
     if isinstance(obj, io.IOBase):
-        return (
-            obj.closed or (obj.seekable() and not obj.readable()) or obj in (sys.stdout, sys.stderr)
-        )
+        is_console = obj in (sys.stdout, sys.stderr)
+        return is_console or obj.closed or (obj.seekable() and not obj.readable())
     return isinstance(obj, types.ModuleType) or is_inert_class(type(obj))

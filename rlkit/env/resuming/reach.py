@@ -1,7 +1,7 @@
 """Finds the globals, random generators and connections that the user's code in an env uses."""
 
-import pathlib
 import random
+import re
 import sys
 import types
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ SIMULATORS = ("gymnasium", "pettingzoo", "mpe2", "rlkit")
 """The packages whose envs and wrappers touch nothing outside themselves."""
 
 _LIBRARIES = (*SIMULATORS, "numpy", "scipy", "torch", "pandas", "pygame", "mujoco", "Box2D")
-_ONLY_WRITING = ("append", "write")
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _TORCH_DRAWS = ("rand", "normal", "bernoulli", "multinomial", "poisson", "distributions")
 _MEMBERS = (*CODE, property, staticmethod, classmethod)
 
@@ -29,11 +29,6 @@ def is_users(thing: object) -> bool:
 def _is_users_module(name: str) -> bool:
     package = name.partition(".")[0]
     return package not in sys.stdlib_module_names and package not in _LIBRARIES
-
-
-def _is_installed(module: str) -> bool:
-    path = getattr(sys.modules.get(module), "__file__", None) or ""
-    return not {"site-packages", "dist-packages"}.isdisjoint(pathlib.PurePath(path).parts)
 
 
 def look_up(scope: object, name: str) -> Any:
@@ -85,8 +80,9 @@ class CodeScan:
 
     def _is_own(self, module: str) -> bool:
         """Whether it is the user's or the env's own code, and not some library that they use."""
+        path = getattr(sys.modules.get(module), "__file__", None) or ""
         is_envs = module.partition(".")[0] in self._packages
-        return _is_users_module(module) and (is_envs or not _is_installed(module))
+        return _is_users_module(module) and (is_envs or not _INSTALLED.search(path))
 
     def _follow_class(self, cls: type) -> None:
         for name, member in list(vars(cls).items()):
@@ -133,12 +129,11 @@ class CodeScan:
                 self._note_link(value.__name__)
                 if value.__name__ == "torch" and name.startswith(_TORCH_DRAWS):
                     self.generators.add("torch")
+            only_writes = attributes[:1] in (["append"], ["write"])
             if isinstance(value, (*CODE, types.ModuleType)):
                 self._visit(value)
                 self._note_link(kinds.module_of(value))
             elif callable(value) and not self._is_own(kinds.module_of(type(value))):
                 self._visit(value)
-            elif scope is function or self._is_own(scope.__name__):
-                only_writes = attributes and attributes[0] in _ONLY_WRITING
-                if not only_writes:
-                    self._watch(name, scope, name)
+            elif not only_writes and (scope is function or self._is_own(scope.__name__)):
+                self._watch(name, scope, name)

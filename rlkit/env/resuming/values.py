@@ -4,6 +4,7 @@ A number, text or None stands for itself, and anything else is a tuple that star
 `("item", path)` is an object of the env's inventory, and `("new", n)` one that was made later.
 """
 
+import contextlib
 import datetime
 import decimal
 import enum
@@ -12,7 +13,7 @@ import pathlib
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,17 +27,12 @@ from rlkit.redaction import hide_in_data, holds_secret
 _MAX_NESTING = 12  # Of tuples, which are written inside each other.
 _PACKED_FROM = 16
 _VIEWED_BYTES = 1 << 16
-_TYPES = {cls.__name__: cls for cls in (bool, int, float, str, list, dict, set, tuple)}
-_TEXTS: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
-    complex: (str, complex),
-    decimal.Decimal: (str, decimal.Decimal),
-    fractions.Fraction: (str, fractions.Fraction),
-    type(pathlib.Path()): (str, pathlib.Path),
-    datetime.date: (str, datetime.date.fromisoformat),
-    datetime.time: (str, datetime.time.fromisoformat),
-    datetime.datetime: (str, datetime.datetime.fromisoformat),
+_TYPES = (bool, int, float, str, list, dict, set, tuple)
+# These are saved as their `str`.
+_PARSERS: dict[type, Callable[[str], Any]] = {
+    **{cls: cls for cls in (complex, decimal.Decimal, fractions.Fraction, type(pathlib.Path()))},
+    **{cls: cls.fromisoformat for cls in (datetime.date, datetime.time, datetime.datetime)},
 }
-_PARSERS = {cls.__name__: parse for cls, (_, parse) in _TEXTS.items()}
 _PARTS: dict[type, tuple[str, ...]] = {
     range: ("start", "stop", "step"),
     slice: ("start", "stop", "step"),
@@ -51,7 +47,10 @@ class NotPlainError(Exception):
 
 
 class Encoder:
-    """Gathers the `new` objects that values refer to, and the paths of the items `used`."""
+    """Gathers the `new` objects that values refer to, and the paths of the items `used`.
+
+    `lost` says, by path, why something could not be encoded.
+    """
 
     def __init__(self, inventory: Inventory, secrets: Iterable[str]) -> None:
         self._inventory = inventory
@@ -59,18 +58,20 @@ class Encoder:
         self._numbers: dict[int, tuple[int, Any]] = {}
         self.new: list[Any] = []
         self.used: set[str] = set()
+        self.lost: dict[str, str] = {}
 
-    def attempt(self, encode: Callable[..., Any], *arguments: object) -> Any:
-        """Calls a method of this encoder. If that fails, it leaves no objects behind."""
+    @contextlib.contextmanager
+    def attempt(self, path: str | None, prefix: str = "") -> Iterator[None]:
+        """If encoding fails within this, it leaves no objects behind, and `path` is `lost`."""
         count = len(self.new)
         try:
-            return encode(*arguments)
+            yield
         except (NotPlainError, RecursionError) as error:
             del self.new[count:]
             self._numbers = {key: each for key, each in self._numbers.items() if each[0] < count}
-            if isinstance(error, RecursionError):
-                raise NotPlainError("is nested too deeply") from None
-            raise
+            if path is not None:
+                why = error if isinstance(error, NotPlainError) else "is nested too deeply"
+                self.lost[path] = f"{prefix}{path} {why}"
 
     def value(self, value: Any, names: Names, depth: int = 0) -> Any:
         """`names` are the attributes and keys on the way to it."""
@@ -83,22 +84,20 @@ class Encoder:
             return value
         if depth > _MAX_NESTING:
             raise NotPlainError("is nested too deeply")
-        if cls is type and value in _TYPES.values():
+        if cls is type and value in _TYPES:
             return ("type", value.__name__)
         if (item := self._inventory.by_id.get(id(value))) is not None:
             self.used.add(item.path)
             return ("item", item.path)
         if isinstance(value, enum.Enum):
             return ("enum", _name(cls), self.value(value.value, names, depth + 1))
-        if cls in (tuple, frozenset) or (isinstance(value, tuple) and hasattr(cls, "_fields")):
-            fields = getattr(cls, "_fields", [""] * len(value))
-            pairs = zip(fields, value, strict=True)
-            parts = [self.value(part, (*names, name), depth + 1) for name, part in pairs]
-            return (
-                (cls.__name__, parts) if cls in (tuple, frozenset) else ("row", _name(cls), parts)
-            )
-        if cls in _TEXTS:
-            return ("text", cls.__name__, _TEXTS[cls][0](value))
+        if cls in (tuple, frozenset):
+            return (cls.__name__, [self.value(part, (*names, ""), depth + 1) for part in value])
+        if isinstance(value, tuple) and hasattr(cls, "_fields"):
+            pairs = zip(cls._fields, value, strict=True)
+            return ("row", _name(cls), [self.value(v, (*names, k), depth + 1) for k, v in pairs])
+        if cls in _PARSERS:
+            return ("text", cls.__name__, str(value))
         if cls in _PARTS:
             return (cls.__name__, [self.value(getattr(value, n), (), 1) for n in _PARTS[cls]])
         if cls is bytes:
@@ -108,9 +107,6 @@ class Encoder:
         if _is_method(value) and getattr(value.__self__, value.__name__, None) == value:
             return ("method", self.value(value.__self__, names, depth + 1), value.__name__)
         return ("new", self._number(value, names))
-
-    def pair(self, key: object, value: object, names: Names) -> tuple[Any, Any]:
-        return self.value(key, ()), self.value(value, (*names, key))
 
     def _check_secret(self, value: object, names: Names) -> None:
         if hide_in_data(value, names) is value:  # it may be a game's word, as `secret="crane"`
@@ -123,12 +119,8 @@ class Encoder:
             return self._numbers[id(obj)][0]
         kind, cls = kinds.kind_of(obj), type(obj)
         is_bound = kind is kinds.TENSOR and (obj.requires_grad or obj.device.type != "cpu")
-        if (
-            kind is None
-            or is_bound
-            or hasattr(cls, "__del__")
-            or kinds.comes_from(cls, ("mujoco",))
-        ):
+        has_resources = hasattr(cls, "__del__") or kinds.comes_from(cls, ("mujoco",))
+        if kind is None or is_bound or has_resources:
             raise NotPlainError(f"holds a {cls.__name__}, which is not plain data")
         number = len(self.new)
         self._numbers[id(obj)] = number, obj  # It is held, so that no other object takes its id.
@@ -160,7 +152,7 @@ class Encoder:
         if isinstance(kind, kinds.Array):
             return self._array(content, names)
         if isinstance(kind, kinds.Keyed):
-            return [self.pair(key, value, names) for key, value in content.items()]
+            return [(self.value(k, ()), self.value(v, (*names, k))) for k, v in content.items()]
         if not isinstance(kind, kinds.Listed):
             return content
         if len(content) >= _PACKED_FROM and set(map(type, content)) in ({float}, {int}, {bool}):
@@ -190,6 +182,10 @@ def _name(cls: type) -> tuple[str, str]:
     return cls.__module__, cls.__qualname__
 
 
+def _named(classes: Iterable[type], name: str) -> type:
+    return {cls.__name__: cls for cls in classes}[name]
+
+
 class Decoder:
     """Makes the new objects of saved changes, of the `classes` that the env is known to use."""
 
@@ -207,31 +203,27 @@ class Decoder:
             case ("new", number):
                 return self._made[number] if number in self._made else self._make(number)
             case ("type", name):
-                return _TYPES[name]
+                return _named(_TYPES, name)
             case ("enum", name, value):
                 return self._class(name, enum.Enum)(self.value(value))
             case ("row", name, parts):
                 return tuple.__new__(self._class(name, tuple), map(self.value, parts))
             case ("text", name, text):
-                return _PARSERS[name](text)
+                return _PARSERS[_named(_PARSERS, name)](text)
             case ("bytes", raw):
                 return raw.tobytes()
             case ("scalar", array):
                 return _array(array)[()]
             case ("method", owner, name):
-                return self._method(self.value(owner), name)
-            case ("tuple", parts):
-                return tuple(map(self.value, parts))
-            case ("frozenset", parts):
-                return frozenset(map(self.value, parts))
+                owner = self.value(owner)
+                if name.startswith("__") or not _is_method(getattr(owner, name, None)):
+                    raise ValueError(f"{type(owner).__name__} now has no method {name}")
+                return getattr(owner, name)
+            case ("tuple" | "frozenset" as name, parts):
+                return _named((tuple, frozenset), name)(map(self.value, parts))
             case (str(name), parts):
-                return {cls.__name__: cls for cls in _PARTS}[name](*map(self.value, parts))
+                return _named(_PARTS, name)(*map(self.value, parts))
         return encoded
-
-    def _method(self, owner: object, name: str) -> Any:
-        if name.startswith("__") or not _is_method(getattr(owner, name, None)):
-            raise ValueError(f"{type(owner).__name__} now has no method {name}")
-        return getattr(owner, name)
 
     def _class(self, name: tuple[str, str], base: type = object) -> Any:
         """One that the env is known to use, or else one from a package of the same helpers."""
@@ -239,11 +231,8 @@ class Decoder:
         # A script's classes are in `__main__` or not, depending on how it was started.
         modules = dict.fromkeys(map(kinds.module_of, self._classes))
         # Not all of PyTorch, Gymnasium or a network library, whose methods can do anything.
-        packages = {
-            kinds.module_of(cls).partition(".")[0]
-            for cls in self._classes
-            if is_users(cls) and not kinds.comes_from(cls, LINKS)
-        }
+        own = [cls for cls in self._classes if is_users(cls) and not kinds.comes_from(cls, LINKS)]
+        packages = {kinds.module_of(cls).partition(".")[0] for cls in own}
         found = [cls for cls in self._classes if cls.__qualname__ == qualified]
         for each in (module, *modules):
             scope: Any = sys.modules.get(each) if each.partition(".")[0] in packages else None
@@ -267,7 +256,7 @@ class Decoder:
             case ("tensor", array):
                 if "torch" not in sys.modules:
                     raise ValueError("the env's code now uses no tensors")
-                obj = kinds.TENSOR.holding(_array(array))
+                obj = kinds.as_tensor(_array(array))
             case ("object", name, option, content):
                 cls = self._class(name)
                 kind = kinds.kind_of_class(cls)

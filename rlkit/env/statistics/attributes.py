@@ -38,12 +38,8 @@ class DataWatch:
 
     def changed(self, values: dict[str, Any]) -> dict[str, Any]:
         """Secrets are left out."""
-        return {
-            name: value
-            for name, value in values.items()
-            if name in self.loaded or fingerprint(value) != self.first.get(name)
-            if not holds_secret(value, name)
-        }
+        names = self.loaded | dict(fingerprints(values).items() - self.first.items()).keys()
+        return {k: v for k, v in values.items() if k in names and not holds_secret(v, k)}
 
 
 def fingerprints(values: dict[str, Any]) -> dict[str, str]:
@@ -66,13 +62,12 @@ def with_value(item: Any, value: Any) -> Any:
     """What stands for `item` once it has `value`. Objects are changed in place."""
     if is_unbuilt(item, value):
         return None
-    if kinds.kind_of(item) is kinds.TENSOR:
+    if (kind := kinds.kind_of(item)) is kinds.TENSOR:
         return item.new_tensor(value)
     if is_plain(item):
         return copy.deepcopy(value)
     if type(item) in _LISTS:
         return type(item)(map(with_value, item, value))
-    kind = kinds.kind_of(item)
     if not isinstance(kind, kinds.Keyed):
         raise TypeError(f"A wrapper holds a {type(item).__name__} where training's held data.")
     content = kind.read(item)
@@ -90,16 +85,14 @@ def is_unbuilt(item: object, value: object) -> bool:
 
 def is_assignable(owner: object, key: str) -> bool:
     """Values may come from a file, which must not replace a method."""
-    return isinstance(owner, dict) or not (
-        key[:2] == "__" or callable(getattr(type(owner), key, 0))
-    )
+    is_dict = isinstance(owner, dict)
+    return is_dict or not (key[:2] == "__" or callable(getattr(type(owner), key, None)))
 
 
 def is_constant(item: object) -> bool:
     """Whether it is a setting or a generator, and so no statistic."""
-    return isinstance(item, _CONSTANTS) or (
-        type(item) is list and bool(item) and all(isinstance(part, spaces.Space) for part in item)
-    )
+    are_spaces = type(item) is list and all(isinstance(part, spaces.Space) for part in item)
+    return isinstance(item, _CONSTANTS) or (are_spaces and bool(item))
 
 
 def copied(item: object) -> Any:
@@ -120,10 +113,9 @@ def _content(item: Any) -> dict[Any, Any] | None:
     if type(item) in _LISTS:
         return dict(enumerate(item))
     kind = kinds.kind_of(item)
-    is_own = kind is kinds.ATTRIBUTES and not any(
-        hasattr(type(item), x) for x in ("step", "__del__")
-    )
-    return kind.read(item) if kind and (is_own or isinstance(item, dict)) else None
+    is_live = hasattr(type(item), "step") or hasattr(type(item), "__del__")
+    is_data = isinstance(item, dict) or (kind is kinds.ATTRIBUTES and not is_live)
+    return kind.read(item) if kind and is_data else None
 
 
 def _value_of(item: Any, depth: int) -> Any:
@@ -136,12 +128,9 @@ def _value_of(item: Any, depth: int) -> Any:
     content = _content(item) if depth and not is_constant(item) else None
     if content is None or any(type(key) not in (str, int) for key in content):
         return _OPAQUE
-    is_list = type(item) in _LISTS
-    values = {
-        key: _value_of(part, depth - 1)
-        for key, part in content.items()
-        if is_list or not (is_constant(part) or kinds.is_inert(part))
-    }
+    if not (is_list := type(item) in _LISTS):
+        content = {k: v for k, v in content.items() if not (is_constant(v) or kinds.is_inert(v))}
+    values = {key: _value_of(part, depth - 1) for key, part in content.items()}
     if any(value is _OPAQUE for value in values.values()):
         return _OPAQUE
     if is_list:

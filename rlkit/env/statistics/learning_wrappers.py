@@ -98,15 +98,12 @@ class Normalizer(Layer):
 
     def read(self) -> Learnt:
         own = getattr(self.wrapper, self._statistics)
-        if isinstance(own, RunningMeanStd):
-            moments = copy.deepcopy(own)
-        else:
-            moments = moments_of(own.mean, own.var, float(own.count), vars(self.wrapper)["epsilon"])
+        if not isinstance(own, RunningMeanStd):
+            own = moments_of(own.mean, own.var, float(own.count), vars(self.wrapper)["epsilon"])
         inner = inner_of(self.wrapper)
         space = getattr(inner, "single_observation_space", inner.observation_space)
-        return Learnt(
-            self.name, self.changes, moments, dtype=np.dtype(getattr(space, "dtype", None)).name
-        )
+        dtype = np.dtype(getattr(space, "dtype", None))
+        return Learnt(self.name, self.changes, copy.deepcopy(own), dtype=dtype.name)
 
     def takes(self, learnt: Learnt) -> bool:
         return learnt.key == (self.changes, None)
@@ -207,20 +204,15 @@ class UsersWrapper(Layer):
 
 def layer_for(wrapper: EnvLike) -> Layer:
     for cls, fields in NORMALIZERS.items():
-        if isinstance(wrapper, cls) and all(
-            getattr(type(wrapper), name, None) is getattr(cls, name, None) for name in _FORMULA
-        ):
+        kept = [getattr(type(wrapper), x, None) is getattr(cls, x, None) for x in _FORMULA]
+        if isinstance(wrapper, cls) and all(kept):
             return Normalizer(wrapper, fields)
-    is_known = kinds.comes_from(type(wrapper), SIMULATORS)
     takes_function = type(wrapper).__name__ in ("TransformObservation", "TransformReward")
-    if is_known and not takes_function:
+    if kinds.comes_from(type(wrapper), SIMULATORS) and not takes_function:
         return Layer(wrapper)
     is_env = isinstance(wrapper, gymnasium.Env) and not isinstance(wrapper, gymnasium.Wrapper)
     has_spaces = all(hasattr(each, "observation_space") for each in (wrapper, inner_of(wrapper)))
     return UsersWrapper(wrapper) if has_spaces and not is_env else EnclosingEnv(wrapper)
-
-
-_Pair = tuple[Layer, Learnt | None]
 
 
 class Learners:
@@ -254,9 +246,8 @@ class Learners:
     def adopt(self, offered: Sequence[Learnt]) -> list[Learnt]:
         """Let fresh wrappers go on from what is offered. Returns what has no wrapper here."""
         pairs, left = self._match(offered)
-        for layer, learnt in pairs:
-            if learnt is not None:
-                layer.adopt(learnt)
+        for layer, learnt in pairs.items():
+            layer.adopt(learnt)
         return left
 
     def borrow(self, offered: Sequence[Learnt], own_rewards: bool) -> list[Learnt]:
@@ -265,8 +256,8 @@ class Learners:
         With `own_rewards`, rewards pass by their normaliser and whatever edits them after it.
         """
         (pairs, left), is_bypassed = self._match(offered), False
-        for layer, learnt in pairs:
-            if learnt is not None:
+        for layer in self._layers:
+            if learnt := pairs.get(layer):
                 layer.borrow(learnt, self._undo)
             follows = is_bypassed and isinstance(layer.wrapper, OF_REWARDS)
             if own_rewards and (follows or layer.scales_rewards(learnt)):
@@ -277,12 +268,12 @@ class Learners:
     def give_back(self) -> None:
         self._undo.close()
 
-    def _match(self, offered: Sequence[Learnt]) -> tuple[list[_Pair], list[Learnt]]:
-        """Each layer with the first of `offered` that it takes, and what is left over."""
-        pairs, left = [], list(offered)
+    def _match(self, offered: Sequence[Learnt]) -> tuple[dict[Layer, Learnt], list[Learnt]]:
+        """The first of `offered` that each layer takes, and what is left over."""
+        pairs, left = {}, list(offered)
         for layer in self._layers:
-            index = next((i for i, learnt in enumerate(left) if layer.takes(learnt)), None)
-            pairs.append((layer, None if index is None else left.pop(index)))
+            if fitting := [i for i, learnt in enumerate(left) if layer.takes(learnt)]:
+                pairs[layer] = left.pop(fitting[0])
         return pairs, left
 
 

@@ -60,11 +60,7 @@ class Learnt:
 
 
 def moments_of(
-    mean: float | np.ndarray,
-    var: float | np.ndarray,
-    count: float,
-    eps: float,
-    clip_max: float | None = None,
+    mean: np.ndarray, var: np.ndarray, count: float, eps: float, clip_max: float | None = None
 ) -> RunningMeanStd:
     moments = RunningMeanStd(mean, clip_max=clip_max, epsilon=float(eps))
     vars(moments).update(var=np.array(var, np.float64), count=count)

@@ -12,7 +12,7 @@ import re
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -26,20 +26,14 @@ from rlkit.env.foreign import EnvLike
 from rlkit.env.layers import inner_of, layers_of
 from rlkit.env.resuming import bytecode
 from rlkit.env.state import fingerprint, is_plain
-from rlkit.env.statistics.attributes import (
-    DataWatch,
-    copied,
-    fingerprints,
-    is_constant,
-    parts_of,
-    values_of,
-)
+from rlkit.env.statistics import attributes
 from rlkit.env.statistics.learnt import Affects
 from rlkit.env.statistics.side_effects import has_no_side_effects
 from rlkit.spaces import leaves_with_paths, object_array
 
 OF_OBSERVATIONS = (gymnasium.ObservationWrapper, VectorObservationWrapper)
 OF_REWARDS = (gymnasium.RewardWrapper, VectorRewardWrapper)
+Finding = tuple[Affects, dict[str, Any]]
 
 _EARLIER_STEPS, _LATER_STEPS = 32, 4
 _WIDEST = 1e3
@@ -60,16 +54,15 @@ class LearningProbe:
     def __init__(self, layer: EnvLike) -> None:
         self._layer = layer
         self._first = self._copied_attributes()
-        self._watch = DataWatch(values_of(layer))
+        self._watch = attributes.DataWatch(attributes.values_of(layer))
 
     def changed(self) -> dict[str, Any]:
         """The attributes whose values are not the first ones."""
-        return self._watch.changed(values_of(self._layer))
+        return self._watch.changed(attributes.values_of(self._layer))
 
-    def learnt(self) -> tuple[Affects, dict[str, Any]] | None:
+    def learnt(self) -> Finding | None:
         """What the wrapper changes by state that outlasts an episode, and that state."""
-        changed = self.changed()
-        if not _holds_measurements(changed):
+        if not _holds_measurements(changed := self.changed()):
             return None
         named = {name for name, _ in _statistics_by_name(changed)}
         # Any other wrapper is not tried: its step may act on the real world.
@@ -78,24 +71,17 @@ class LearningProbe:
         if self._trials is None:
             return self._judged_by_attributes(changed, named)
         one, other, alone = self._trials
-        if one == other:
-            return None
-        if one[:2] == other[:2]:  # It remembers, and may act on that only now and then.
+        if one != other and one[:2] == other[:2]:  # It remembers, and may seldom act on that.
             other = self._try(self._copied_attributes(), 1) or other
         if one[:2] == other[:2]:
             return None
-        of_an_episode = {
-            name
-            for name, last in one.attributes.items()
-            if self._watch.first.get(name) != last
-            and last == other.attributes.get(name) == alone.attributes.get(name)
-        }
+        # What all trials change alike does not depend on earlier episodes.
+        common = one.attributes.items() & other.attributes.items() & alone.attributes.items()
+        of_an_episode = {name for name, _ in common - self._watch.first.items()}
         changes: Affects = "observations" if one.observations != other.observations else "rewards"
         return changes, {k: v for k, v in changed.items() if k not in of_an_episode}
 
-    def _judged_by_attributes(
-        self, changed: dict[str, Any], named: set[str]
-    ) -> tuple[Affects, dict[str, Any]] | None:
+    def _judged_by_attributes(self, changed: dict[str, Any], named: set[str]) -> Finding | None:
         """Statistics are `named` like them, or are arrays or objects that `reset` leaves alone."""
         cls = type(self._layer)
         cleared = _mentioned(cls, "reset", without=_mentioned(cls, "step", without=set()))
@@ -113,16 +99,15 @@ class LearningProbe:
     @property
     def edits_observations(self) -> bool:
         layer, inner = self._layer, inner_of(self._layer)
+        own_space = layer.observation_space
         if is_pettingzoo(layer):  # Its copy cannot be tried, so only its attributes can tell.
             given = list(map(inner.observation_space, inner.possible_agents))
-        elif (
-            isinstance(layer, OF_OBSERVATIONS) or layer.observation_space != inner.observation_space
-        ):
+        elif isinstance(layer, OF_OBSERVATIONS) or own_space != inner.observation_space:
             return True
         elif self._resets_to_another is not None:
             return self._resets_to_another
         else:
-            given = [getattr(layer, "single_observation_space", layer.observation_space)]
+            given = [getattr(layer, "single_observation_space", own_space)]
         shapes = {getattr(space, "shape", None) for space in given} - {()}
         found = _statistics_by_name(self.changed())
         return any(isinstance(value, np.ndarray) and value.shape in shapes for _, value in found)
@@ -130,12 +115,10 @@ class LearningProbe:
     @functools.cached_property
     def _resets_to_another(self) -> bool | None:
         """Whether a reset returns another observation than the env's, if that can be tried."""
-        try:
-            with _isolated():
-                clone, env = self._copy_on_fake_env(self._first)
-                return clone.reset()[0] is not env.obs
-        except Exception:
-            return None
+        with suppress(Exception), _isolated():
+            clone, env = self._copy_on_fake_env(self._first)
+            return clone.reset()[0] is not env.obs
+        return None
 
     @functools.cached_property
     def _trials(self) -> tuple[_Trial, _Trial, _Trial] | None:
@@ -147,36 +130,33 @@ class LearningProbe:
 
     @functools.cached_property
     def _is_safe_to_run(self) -> bool:
-        return has_no_side_effects(self._layer, list(parts_of(self._first)))
+        return has_no_side_effects(self._layer, list(attributes.parts_of(self._first)))
 
-    def _try(self, attributes: dict[str, Any], earlier: int | None) -> _Trial | None:
-        try:
-            with _isolated():
-                clone, env = self._copy_on_fake_env(attributes)
-                if earlier is not None:
-                    env.play(clone, earlier, _EARLIER_STEPS)
-                observations, rewards = env.play(clone, 0, _LATER_STEPS)
-        except Exception:
-            return None
-        return _Trial(
-            fingerprint(observations), fingerprint(rewards), fingerprints(values_of(clone))
-        )
+    def _try(self, state: dict[str, Any], earlier: int | None) -> _Trial | None:
+        with suppress(Exception), _isolated():
+            clone, env = self._copy_on_fake_env(state)
+            if earlier is not None:
+                env.play(clone, earlier, _EARLIER_STEPS)
+            observations, rewards = map(fingerprint, env.play(clone, 0, _LATER_STEPS))
+            values = attributes.values_of(clone)
+            return _Trial(observations, rewards, attributes.fingerprints(values))
+        return None
 
     def _copied_attributes(self) -> dict[str, Any]:
-        data = values_of(self._layer)
+        data = attributes.values_of(self._layer)
         return {
-            name: copied(item)
+            name: attributes.copied(item)
             for name, item in vars(self._layer).items()
-            if name not in ("step", "reset") and (name in data or is_constant(item))
+            if name not in ("step", "reset") and (name in data or attributes.is_constant(item))
         }
 
-    def _copy_on_fake_env(self, attributes: dict[str, Any]) -> tuple[Any, "_FakeEnv"]:
+    def _copy_on_fake_env(self, state: dict[str, Any]) -> tuple[Any, "_FakeEnv"]:
         if not self._is_safe_to_run:
             raise RuntimeError("The wrapper's code may reach outside it.")
         clone, inner = object.__new__(type(self._layer)), inner_of(self._layer)
         env = _FakeEnv(inner, self._layer.action_space)
         links = {name: env for name, item in vars(self._layer).items() if item is inner}
-        vars(clone).update(copied(attributes), **links)
+        vars(clone).update(attributes.copied(state), **links)
         return clone, env
 
 
@@ -212,12 +192,9 @@ class _FakeEnv:
         self._rng = np.random.default_rng(seed)
         self._observations.seed(seed)
         self._actions.seed(steps)
-        observations, rewards = [copy.deepcopy(wrapper.reset()[0])], []
-        for _ in range(steps):
-            obs, reward, *_ = copy.deepcopy(wrapper.step(self._actions.sample())[:2])
-            observations.append(obs)
-            rewards.append(reward)
-        return observations, rewards
+        first = copy.deepcopy(wrapper.reset()[0])
+        seen = [copy.deepcopy(wrapper.step(self._actions.sample())[:2]) for _ in range(steps)]
+        return [first, *(obs for obs, _ in seen)], [reward for _, reward in seen]
 
     def reset(self, *args: object, **kwargs: object) -> tuple[Any, Any]:
         self.obs = self._observations.sample()
@@ -251,9 +228,8 @@ def _mentioned(cls: type, method: str, without: set[str]) -> set[str]:
 
 def _statistics_by_name(values: dict[str, Any]) -> Iterator[tuple[str, object]]:
     """Each value that is named like a statistic, with the attribute that it is in."""
-    for path, value in leaves_with_paths(values):
-        if _STATISTIC.search(".".join(map(str, path))):
-            yield path[0], value
+    leaves = leaves_with_paths(values)
+    return ((path[0], x) for path, x in leaves if _STATISTIC.search(".".join(map(str, path))))
 
 
 def _holds_measurements(value: object) -> bool:
