@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from rlkit.nn.distributions import Distribution
 from rlkit.nn.mapping import Action, LeafMapping, action_features
+from rlkit.nn.mlp import output_size
 from rlkit.nn.settings import KeepsSettings
 from rlkit.nn.torch_distributions import adapted, masked
 from rlkit.nn.trunk import Trunk, View
@@ -36,6 +37,17 @@ class Actor(KeepsSettings):
         self.mappings = nn.ModuleList(LeafMapping(leaf) for leaf in actions.leaves)
         self.leaves, self.adapts = tuple(actions.leaves), False
         self.trained_with_masks = False
+
+    @property
+    def body_size(self) -> int:
+        """The number of features that `body` gives, and `head` reads."""
+        example = next(self.parameters()).new_zeros(2, self.trunk.size)
+        return output_size(self.body, example, "The body", "")
+
+    @property
+    def action_size(self) -> int:
+        """The number of features that `action_features` gives."""
+        return sum(leaf.mask_size or leaf.size for leaf in self.leaves)
 
     def forward(self, view: View) -> Any:
         return self.distribution(self.trunk(view), view)

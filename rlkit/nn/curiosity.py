@@ -3,6 +3,7 @@
 They read `obs`, `act` and `obs_next`, and share nothing with the policy's own networks.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,19 +11,21 @@ from torch import Tensor, nn
 
 from rlkit.nn.encoders import LeafReader, cnn
 from rlkit.nn.heads import PolicyHead
-from rlkit.nn.mapping import Action, LeafMapping, action_features, action_size
+from rlkit.nn.mapping import LeafMapping, action_features, action_size
 from rlkit.nn.mlp import MLP, orthogonal, output_size
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.optimizer import Adam
 from rlkit.nn.trunk import View
 from rlkit.spaces import ActionCodec, ObservationCodec, pick
 
+Sizes = tuple[int, ...]
+
 FEATURES = 32
 FORWARD_SHARE = 0.2
 _GAIN = 2**0.5
 
 
-def _layers(inputs: int, hidden: tuple[int, ...]) -> nn.Sequential:
+def _layers(inputs: int, hidden: Sizes) -> nn.Sequential:
     output = orthogonal(nn.Linear((inputs, *hidden)[-1], FEATURES), 1.0)
     return nn.Sequential(MLP(inputs, hidden, "relu", _GAIN), output)
 
@@ -30,12 +33,13 @@ def _layers(inputs: int, hidden: tuple[int, ...]) -> nn.Sequential:
 class Embedding(nn.Module):
     """Leaves that are ready for a network, to `[rows, FEATURES]`."""
 
-    def __init__(self, examples: list[Tensor | None], size: int, hidden: tuple[int, ...]) -> None:
+    def __init__(self, readers: Iterable[LeafReader], hidden: Sizes) -> None:
         super().__init__()
-        self.parts = nn.ModuleList()
-        for image in examples:
-            self.parts.append(nn.Flatten() if image is None else cnn(image.shape[1:], _GAIN))
-            size += 0 if image is None else output_size(self.parts[-1], image, "The CNN", "")
+        self.parts, size = nn.ModuleList(), 0
+        for reader in readers:
+            x = reader.example()
+            self.parts.append(cnn(x.shape[1:], _GAIN) if reader.kind == "image" else nn.Flatten())
+            size += output_size(self.parts[-1], x, "The CNN", "")
         self.layers = _layers(size, hidden)
 
     def forward(self, leaves: list[Tensor]) -> Tensor:
@@ -51,18 +55,10 @@ class Curiosity(nn.Module):
     def __init__(self, observations: ObservationCodec) -> None:
         super().__init__()
         self.paths = tuple(leaf.path for leaf in observations.leaves)
-        self.readers = nn.ModuleList(LeafReader(leaf, 1, False) for leaf in observations.leaves)
-        self.statistics: Any = nn.ModuleList(Normalizer(x.shape[1:]) for x in self._examples())
+        readers = [LeafReader(leaf, 1, False) for leaf in observations.leaves]
+        self.readers: Any = nn.ModuleList(readers)
+        self.statistics: Any = nn.ModuleList(Normalizer(x.example().shape[1:]) for x in readers)
         self.errors = Normalizer()
-
-    def _examples(self) -> list[Tensor]:
-        readers: Any = self.readers
-        return [reader(torch.zeros(2, *reader.shape)) for reader in readers]
-
-    def embedding(self, hidden: tuple[int, ...]) -> Embedding:
-        pairs = list(zip(self.readers, self._examples(), strict=True))
-        size = sum(x[0].numel() for reader, x in pairs if reader.kind != "image")
-        return Embedding([x if r.kind == "image" else None for r, x in pairs], size, hidden)
 
     def _ready(self, obs: Tensor | View) -> list[Tensor]:
         return [read(pick(obs, path)) for read, path in zip(self.readers, self.paths, strict=True)]
@@ -94,12 +90,10 @@ class RND(Curiosity):
     It predicts what a fixed, random network makes of the next observation.
     """
 
-    def __init__(
-        self, observations: ObservationCodec, actions: ActionCodec, hidden: tuple[int, ...]
-    ) -> None:
+    def __init__(self, observations: ObservationCodec, actions: ActionCodec, hidden: Sizes) -> None:
         super().__init__(observations)
-        self.target = self.embedding(hidden).requires_grad_(False)
-        self.predictor = self.embedding(hidden)
+        self.target = Embedding(self.readers, hidden).requires_grad_(False)
+        self.predictor = Embedding(self.readers, hidden)
         self.optimizer = Adam(self, "predictor")
 
     def error(self, batch: View) -> Tensor:
@@ -114,36 +108,29 @@ class ICM(Curiosity):
     features before and after it. That keeps in them what the agent can change, and little else.
     """
 
-    def __init__(
-        self, observations: ObservationCodec, actions: ActionCodec, hidden: tuple[int, ...]
-    ) -> None:
+    def __init__(self, observations: ObservationCodec, actions: ActionCodec, hidden: Sizes) -> None:
         super().__init__(observations)
         self.action_paths = tuple(actions.paths)
         self.actions = nn.ModuleList(LeafMapping(leaf) for leaf in actions.leaves)
-        self.features = self.embedding(hidden)
+        self.features = Embedding(self.readers, hidden)
         self.dynamics = _layers(FEATURES + action_size(actions), hidden)
-        self.inverse = nn.Sequential(
-            MLP(2 * FEATURES, hidden, "relu", _GAIN),
-            PolicyHead((2 * FEATURES, *hidden)[-1], actions),
-        )
+        body = MLP(2 * FEATURES, hidden, "relu", _GAIN)
+        self.inverse = nn.Sequential(body, PolicyHead((2 * FEATURES, *hidden)[-1], actions))
         self.optimizer = Adam(self, "features", "dynamics", "inverse")
 
-    def _embed(self, batch: View) -> list[Tensor]:
-        return [self.features(self.read(batch[key])) for key in ("obs", "obs_next")]
-
-    def _forward_error(self, before: Tensor, after: Tensor, act: Action) -> Tensor:
-        taken = action_features(self.actions, self.action_paths, act)
+    def _predict(self, batch: View) -> tuple[Tensor, list[Tensor]]:
+        """The forward model's error, and the features before and after the step."""
+        before, after = (self.features(self.read(batch[key])) for key in ("obs", "obs_next"))
+        taken = action_features(self.actions, self.action_paths, batch["act"])
         predicted = self.dynamics(torch.cat([before, *taken], dim=1))
-        return 0.5 * (predicted - after).square().sum(1)
+        return 0.5 * (predicted - after).square().sum(1), [before, after]
 
     def error(self, batch: View) -> Tensor:
-        before, after = self._embed(batch)
-        return self._forward_error(before, after, batch["act"])
+        return self._predict(batch)[0]
 
     def loss(self, batch: View) -> Tensor:
-        before, after = self._embed(batch)
-        guess = self.inverse(torch.cat([before, after], dim=1))
-        error = self._forward_error(before, after, batch["act"])
+        error, features = self._predict(batch)
+        guess = self.inverse(torch.cat(features, dim=1))
         return (FORWARD_SHARE * error - (1 - FORWARD_SHARE) * guess.log_prob(batch["act"])).mean()
 
 

@@ -1,7 +1,6 @@
 """The base of optimisers and targets, whose state is derived from other parts of a policy."""
 
 from operator import attrgetter
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -17,9 +16,6 @@ class Derived(nn.Module):
         vars(self)["_owner"] = owner  # past `__setattr__`, which would make it a child
         self.names = names
 
-    def sources(self) -> list[Any]:
-        return [attrgetter(name)(self._owner) for name in self.names]
-
     def refresh(self) -> None:
         """Fit the derived state to the sources' present structure. Never part of a trace."""
         raise NotImplementedError
@@ -27,3 +23,9 @@ class Derived(nn.Module):
     def restart(self, weights: set[Tensor]) -> None:
         """Forget what was derived from these weights, which have been initialised anew."""
         raise NotImplementedError
+
+
+def named_weights(owner: nn.Module, name: str) -> list[tuple[str, Tensor]]:
+    """The parameters of the module at this dotted path, or the one parameter that is there."""
+    part = attrgetter(name)(owner)
+    return list(part.named_parameters(name)) if isinstance(part, nn.Module) else [(name, part)]

@@ -100,15 +100,17 @@ class Combinations:
         return torch.cat([*options, number], dim=1)
 
 
+Legal = Tensor | Combinations | None
+"""What may be chosen: flags laid out as the scores, a joint mask, or anything."""
+
+
 class Choices(Distribution):
     """Scores `[rows, choices, options]`, of which only the `legal` ones can be chosen.
 
     Under a joint mask there is one choice, among the combinations; `parts` keeps the given scores.
     """
 
-    def __init__(
-        self, scores: Tensor, legal: Tensor | Combinations | None, shape: tuple[int, ...]
-    ) -> None:
+    def __init__(self, scores: Tensor, legal: Legal, shape: tuple[int, ...]) -> None:
         self.parts, self.shape, self.joint = scores, shape, None
         if isinstance(legal, Combinations):
             self.joint, scores, legal = legal, legal.total(scores), legal.legal

@@ -90,6 +90,10 @@ class LeafReader(nn.Module):
         if self.normalizes and not state["normalizes"] and state.get("transform") is None:
             state["transform"] = self.transform
 
+    def example(self) -> Tensor:
+        """What it makes of two rows of zeros."""
+        return self(torch.zeros(2, *self.frames, *self.shape))
+
     def forward(self, x: Tensor) -> Tensor:
         if tuple(x.shape[1:]) != self.frames + self.shape:
             raise ValueError(
@@ -126,7 +130,7 @@ class Encoder(KeepsSettings):
     """Joins the features of all leaves: a CNN's for an image, the values themselves otherwise.
 
     `custom` is one module for the whole observation, or a dict of modules by dotted leaf name.
-    `normalize` is the hyperparameter `normalize_obs`.
+    `normalize`, `cnn_name` and `min_cnn_side` are `normalize_obs`, `cnn` and `min_cnn_side`.
     """
 
     def __init__(
@@ -142,8 +146,7 @@ class Encoder(KeepsSettings):
         super().__init__()
         self.paths = tuple(leaf.path for leaf in codec.leaves)
         names = [".".join(path) for path in self.paths]
-        for_all = dict.fromkeys(names, custom) if isinstance(custom, nn.Module) else custom
-        by_name = _by_leaf(for_all, names)
+        by_name = _by_leaf(custom, names)
         # The user's module may look integers up, or have been trained on the values as they are.
         readers = [
             LeafReader(leaf, frames, bool(normalize) and leaf.kind == "float")
@@ -152,11 +155,7 @@ class Encoder(KeepsSettings):
             for name, leaf in zip(names, codec.leaves, strict=True)
         ]
         self.readers = nn.ModuleList(readers)
-        stack = (frames,) if frames > 1 else ()
-        examples = [
-            reader(torch.zeros(2, *stack, *leaf.shape))
-            for reader, leaf in zip(self.readers, codec.leaves, strict=True)
-        ]
+        examples = [reader.example() for reader in readers]
         advice = "It gets float32 tensors, with images channels first and categories one-hot."
         self.whole = custom if isinstance(custom, nn.Module) else None
         self.parts = nn.ModuleList()
@@ -165,12 +164,10 @@ class Encoder(KeepsSettings):
             return
         self.size = 0
         for name, reader, example in zip(names, readers, examples, strict=True):
-            part = by_name.get(name)
-            if part is None and reader.kind == "image":
+            part = by_name.get(name, nn.Identity())
+            if name not in by_name and reader.kind == "image":
                 part = cnn(example.shape[1:], gain, cnn_name)
                 reader.interleave = min(example.shape[2:]) >= NATURE_SIDE
-            elif part is None:
-                part = nn.Identity()
             self.parts.append(part)
             self.size += output_size(part, example, f"The encoder of {reader.name}", advice)
         if cnn_name != "nature" and not any(reader.interleave for reader in readers):
@@ -203,11 +200,9 @@ class Encoder(KeepsSettings):
 
 
 def _by_leaf(custom: object, names: list[str]) -> Mapping[str, nn.Module]:
-    if custom is None:
-        return {}
-    if not isinstance(custom, Mapping) or not all(
-        isinstance(m, nn.Module) for m in custom.values()
-    ):
+    if custom is None or isinstance(custom, nn.Module):
+        return {} if custom is None else dict.fromkeys(names, custom)
+    if not (isinstance(custom, Mapping) and all(isinstance(m, nn.Module) for m in custom.values())):
         raise TypeError(
             "`encoder` must be a torch.nn.Module, or a dict of them by leaf name, "
             f"not {custom!r:.100}."

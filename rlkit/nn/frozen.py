@@ -1,4 +1,4 @@
-"""Switching a network between training and evaluation, while its frozen parts stay as they are."""
+"""Finds the frozen parts of a network, which a switch to training mode must leave as they are."""
 
 from collections.abc import Iterator
 

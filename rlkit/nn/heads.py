@@ -4,16 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit.nn.distributions import (
-    ActionValues,
-    Bernoulli,
-    Categorical,
-    Combinations,
-    Distribution,
-    Gaussian,
-    Joint,
-    Squashed,
-)
+from rlkit.nn import distributions
+from rlkit.nn.distributions import ActionValues, Combinations, Distribution, Legal
 from rlkit.nn.links import linked
 from rlkit.nn.mlp import orthogonal
 from rlkit.spaces import ActionCodec, ActionLeaf
@@ -47,7 +39,7 @@ class ChoiceLayout(nn.Module):
         """`[..., choices, options]`, less the mean of each choice's options."""
         return grid - (grid * self.exists).sum(-1, keepdim=True) / self.exists.sum(-1, keepdim=True)
 
-    def legal(self, mask: Tensor | None) -> Tensor | Combinations | None:
+    def legal(self, mask: Tensor | None) -> Legal:
         if mask is None:
             return self.exists if self.ragged else None
         if mask.shape[-1] != sum(self.counts):
@@ -81,12 +73,15 @@ class _LeafHead(nn.Module):
     def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
         output = linked(self.output(features), self.link)
         if self.kind == "choice":
-            return Categorical(self.layout(output), self.layout.legal(mask), self.shape)
+            return distributions.Categorical(
+                self.layout(output), self.layout.legal(mask), self.shape
+            )
         if self.kind == "bits":
-            return Bernoulli(output, self.shape)
+            return distributions.Bernoulli(output, self.shape)
         if self.squash:
-            return Squashed(output, self.spread(features).clamp(*LOG_STD_RANGE), self.shape)
-        return Gaussian(output, self.log_std, self.shape)
+            log_std = self.spread(features).clamp(*LOG_STD_RANGE)
+            return distributions.Squashed(output, log_std, self.shape)
+        return distributions.Gaussian(output, self.log_std, self.shape)
 
 
 class PolicyHead(nn.Module):
@@ -122,7 +117,7 @@ class PolicyHead(nn.Module):
             leaf(features, None if mask is None else mask[:, start:end])
             for leaf, (start, end) in zip(self.leaves, self.spans, strict=True)
         ]
-        return Joint(self.paths, parts)
+        return distributions.Joint(self.paths, parts)
 
 
 class QHead(nn.Module):

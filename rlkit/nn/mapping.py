@@ -13,6 +13,7 @@ from rlkit.spaces import ActionCodec, ActionLeaf, Path, pick
 
 Action = Tensor | Batch | dict[str, Any]
 """A policy's own actions, `[rows, *shape]`, nested as their space is."""
+_CONSTANTS = {"choice": ("start",), "bits": (), "box": ("center", "scale", "low", "high")}
 
 
 class LeafMapping(nn.Module):
@@ -31,15 +32,12 @@ class LeafMapping(nn.Module):
         # PyTorch can hardly compute in wide unsigned types; callers cast those at the end.
         wide = leaf.dtype.kind == "u" and leaf.dtype.itemsize > 1
         self.dtype = torch.int64 if wide else torch.from_numpy(np.zeros(0, leaf.dtype)).dtype
-        constants: dict[str, Any] = {}
         if leaf.kind == "choice":
             self.one_hot = OneHot(leaf.counts)
-            constants = {"start": leaf.start}
         elif leaf.kind == "box":
             self.integer = leaf.integer
-            constants = {name: getattr(leaf, name) for name in ("center", "scale", "low", "high")}
-        for name, value in constants.items():
-            self.register_buffer(name, torch.tensor(value), persistent=False)
+        for name in _CONSTANTS[leaf.kind]:
+            self.register_buffer(name, torch.tensor(getattr(leaf, name)), persistent=False)
 
     def forward(self, act: Tensor) -> Tensor:
         if self.kind == "choice":
@@ -50,9 +48,8 @@ class LeafMapping(nn.Module):
 
     def _scaled(self, act: Tensor) -> Tensor:
         act = self.center + self.scale * act.double()
-        return torch.minimum(
-            torch.maximum(act.round() if self.integer else act, self.low), self.high
-        )
+        act = act.round() if self.integer else act
+        return torch.minimum(torch.maximum(act, self.low), self.high)
 
     def features(self, act: Tensor) -> Tensor:
         """An action as a network's input. Own actions that the env cannot tell apart are equal."""

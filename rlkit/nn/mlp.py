@@ -11,14 +11,7 @@ from torch import Tensor, nn
 from rlkit.capture.settings import in_mode
 from rlkit.nn.settings import KeepsSettings
 
-ACTIVATIONS: dict[str, type[nn.Module]] = {
-    "tanh": nn.Tanh,
-    "relu": nn.ReLU,
-    "elu": nn.ELU,
-    "silu": nn.SiLU,
-    "gelu": nn.GELU,
-}
-
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU, "gelu": nn.GELU}
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
@@ -132,14 +125,8 @@ class Bodies:
         """A new body, and the number of features that it gives."""
         self._made += 1
         if self.network is None:
-            body = ARCHITECTURES[self.architecture](
-                in_features,
-                self.hidden,
-                activation=self.activation,
-                gain=self.gain,
-                dropout=self.dropout,
-                layer_norm=self.layer_norm,
-            )
+            options = {n: getattr(self, n) for n in ("activation", "gain", "dropout", "layer_norm")}
+            body = ARCHITECTURES[self.architecture](in_features, self.hidden, **options)
             return body, (in_features, *self.hidden)[-1]
         module: Any = self.network
         if self._template is None:

@@ -5,13 +5,14 @@ noise as an input, drawn by NumPy. Anywhere else, and past what was supplied, Py
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
+from rlkit.nn.context import set_to
 from rlkit.spaces import ActionCodec
 
 _supply: ContextVar[dict[str, Tensor] | None] = ContextVar("noise", default=None)
@@ -26,32 +27,25 @@ def noise_sizes(actions: ActionCodec) -> dict[str, int]:
     return {kind: size for kind, size in sizes.items() if size}
 
 
-@contextmanager
-def supplied(noise: dict[str, Tensor]) -> Iterator[None]:
+def supplied(noise: dict[str, Tensor]) -> AbstractContextManager[None]:
     """Sample from these `[rows, numbers]`, each of which is used once."""
-    token = _supply.set(dict(noise))
-    try:
-        yield
-    finally:
-        _supply.reset(token)
+    return set_to(_supply, dict(noise))
 
 
-def _take(kind: str, x: Tensor) -> Tensor | None:
+def _like(x: Tensor, kind: str, draw: Callable[..., Tensor]) -> Tensor:
     supply, size = _supply.get() or {}, math.prod(x.shape[1:])
     left = supply.get(kind)
     if left is None or left.shape[:1] != x.shape[:1] or left.shape[1] < size:
-        return None
+        return draw(x.shape, dtype=torch.float32).to(x.device)
     supply[kind] = left[:, size:]
     return left[:, :size].reshape(x.shape)
 
 
 def uniform_like(x: Tensor) -> Tensor:
     """Seeded noise in [0, 1), with the shape and device of `x`."""
-    noise = _take("uniform", x)
-    return torch.rand(x.shape, dtype=torch.float32).to(x.device) if noise is None else noise
+    return _like(x, "uniform", torch.rand)
 
 
 def normal_like(x: Tensor) -> Tensor:
     """Seeded standard normal noise, with the shape and device of `x`."""
-    noise = _take("normal", x)
-    return torch.randn(x.shape, dtype=torch.float32).to(x.device) if noise is None else noise
+    return _like(x, "normal", torch.randn)

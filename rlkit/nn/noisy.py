@@ -3,27 +3,22 @@
 A layer keeps no noise between calls, so there is none to reset, save or copy.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rlkit.nn.context import set_to
 from rlkit.nn.noise import normal_like
 
 _exploring = ContextVar("exploring", default=False)
 
 
-@contextmanager
-def exploring(on: bool) -> Iterator[None]:
+def exploring(on: bool) -> AbstractContextManager[None]:
     """While on, noisy layers give each row noise of its own, even in evaluation mode."""
-    token = _exploring.set(on)
-    try:
-        yield
-    finally:
-        _exploring.reset(token)
+    return set_to(_exploring, on)
 
 
 class NoisyLinear(nn.Module):

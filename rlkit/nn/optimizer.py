@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from rlkit.capture import require
 from rlkit.errors import NonFiniteError
-from rlkit.nn.derived import Derived
+from rlkit.nn.derived import Derived, named_weights
 
 # The moments of a dead unit decay until they stick at subnormal values, which are many times slower
 # to compute with on Intel CPUs. These bounds keep them out of that range, and move no weight.
@@ -42,11 +42,8 @@ class Adam(Derived):
 
     def _named_parameters(self) -> dict[str, Tensor]:
         found: dict[int, tuple[str, Tensor]] = {}
-        for name, source in zip(self.names, self.sources(), strict=True):
-            named = (
-                source.named_parameters(name) if isinstance(source, nn.Module) else [(name, source)]
-            )
-            for path, parameter in named:
+        for name in self.names:
+            for path, parameter in named_weights(self._owner, name):
                 found.setdefault(id(parameter), (path, parameter))
         return dict(found.values())
 
@@ -57,10 +54,8 @@ class Adam(Derived):
             for moment in ("first", "second"):
                 flat = getattr(self, moment)
                 old = dict(zip(self.sizes, flat.split(list(self.sizes.values())), strict=True))
-                kept = [
-                    old[n] if self.sizes.get(n) == k else flat.new_zeros(k)
-                    for n, k in sizes.items()
-                ]
+                old = {name: part for name, part in old.items() if len(part) == sizes.get(name)}
+                kept = [old.get(name, flat.new_zeros(size)) for name, size in sizes.items()]
                 setattr(self, moment, torch.cat([flat[:0], *kept]))
             self.sizes = sizes
 
@@ -75,7 +70,8 @@ class Adam(Derived):
     ) -> None:
         """One step down the gradient of `loss`, scaled down to `max_norm` if it is longer.
 
-        With `apart`, that limit holds for the part of the gradient under each of `names`.
+        With `apart`, that limit holds for the part of the gradient under each of `names`. A weight
+        that several share counts for the first.
         """
         self.step(self.gradient(loss, max_norm, apart), lr)
 
@@ -96,11 +92,10 @@ class Adam(Derived):
         require(norm.isfinite(), lambda: _diverged(f"the gradient of {what}"))
         if max_norm is None:
             return flat
-        parts = flat.split(self._part_sizes()) if apart else [flat]
-        norms = [torch.linalg.vector_norm(part) for part in parts] if apart else [norm]
-        factors = [(max_norm / (each + 1e-6)).clamp(max=1) for each in norms]
-        clipped = [part * factor for part, factor in zip(parts, factors, strict=True)]
-        return torch.cat(clipped) if apart else clipped[0]
+        if not apart:
+            return _clipped(flat, norm, max_norm)
+        parts = flat.split(self._part_sizes())
+        return torch.cat([_clipped(x, torch.linalg.vector_norm(x), max_norm) for x in parts])
 
     def _part_sizes(self) -> list[int]:
         sizes = dict.fromkeys(self.names, 0)
@@ -121,12 +116,14 @@ class Adam(Derived):
         steps = self.steps.double()
         size, unbias = (lr / (1 - beta1**steps)).float(), (1 - beta2**steps).rsqrt().float()
         change = (size * self.first).div_(self.second.sqrt().mul_(unbias).add_(self.eps))
-        parameters = self._named_parameters().values()
-        for parameter, part in zip(
-            parameters, change.split(list(self.sizes.values())), strict=True
-        ):
+        parts = change.split(list(self.sizes.values()))
+        for parameter, part in zip(self._named_parameters().values(), parts, strict=True):
             if parameter.requires_grad:
                 parameter.sub_(part.view_as(parameter))
+
+
+def _clipped(gradient: Tensor, norm: Tensor, max_norm: float) -> Tensor:
+    return gradient * (max_norm / (norm + 1e-6)).clamp(max=1)
 
 
 def _diverged(what: str) -> NonFiniteError:

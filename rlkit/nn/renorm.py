@@ -1,12 +1,12 @@
 """Batch renormalisation (Ioffe 2017, arXiv:1702.03275)."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
 
+from rlkit.nn.context import set_to
 from rlkit.nn.mlp import ACTIVATIONS, MLP, output_size
 
 MAX_RATIO, MAX_SHIFT = 3.0, 5.0
@@ -14,14 +14,9 @@ MAX_RATIO, MAX_SHIFT = 3.0, 5.0
 _frozen: ContextVar[bool] = ContextVar("frozen", default=False)
 
 
-@contextmanager
-def running_statistics() -> Iterator[None]:
+def running_statistics() -> AbstractContextManager[None]:
     """Evaluation mode for every `BatchRenorm`. A captured step may not call `eval()` itself."""
-    token = _frozen.set(True)
-    try:
-        yield
-    finally:
-        _frozen.reset(token)
+    return set_to(_frozen, True)
 
 
 class BatchRenorm(nn.Module):

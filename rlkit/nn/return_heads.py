@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from rlkit.nn.distributions import ActionValues, Combinations
+from rlkit.nn.distributions import ActionValues, Legal
 from rlkit.nn.heads import ChoiceLayout
 from rlkit.spaces import ActionCodec
 
@@ -15,9 +15,7 @@ from rlkit.spaces import ActionCodec
 class ActionReturns(ActionValues):
     """Q-values, with the `atoms` behind them: `[rows, choices, options, atoms]`."""
 
-    def __init__(
-        self, q: Tensor, legal: Tensor | Combinations | None, shape: tuple[int, ...], atoms: Tensor
-    ) -> None:
+    def __init__(self, q: Tensor, legal: Legal, shape: tuple[int, ...], atoms: Tensor) -> None:
         super().__init__(q, legal, shape)
         self.atoms = atoms
 
@@ -30,11 +28,7 @@ class ImplicitReturns(ActionValues):
     """Q-values, with a function from fractions to the quantiles behind them."""
 
     def __init__(
-        self,
-        q: Tensor,
-        legal: Tensor | Combinations | None,
-        shape: tuple[int, ...],
-        quantiles: Callable[[Tensor], Tensor],
+        self, q: Tensor, legal: Legal, shape: tuple[int, ...], quantiles: Callable[[Tensor], Tensor]
     ) -> None:
         super().__init__(q, legal, shape)
         self.quantiles = quantiles

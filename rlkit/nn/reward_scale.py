@@ -29,26 +29,18 @@ class RewardScale(nn.Module):
         _, count, scale = vars(self)["_buffers"]["totals"].tolist()  # `__getattr__` is slow
         return scale, count
 
-    def observe(self, squares: float, count: float) -> float:
-        """Take in what `summarize` gave, and return the new scale."""
-        totals = _with(self.totals, squares, count)
-        self.totals.copy_(self.totals.new_tensor(totals))
-        return totals[2]
-
-    def preview(self, squares: float, count: float) -> float:
-        """What `observe` would return. Nothing changes."""
-        return _with(self.totals, squares, count)[2]
+    def observe(self, squares: float, count: float, keep: bool = True) -> float:
+        """The scale with what `summarize` gave. Without `keep`, nothing changes."""
+        old_squares, old_count, scale = self.totals.tolist()
+        if 0 < squares < math.inf:  # a reward that is not finite is for the loss to report
+            squares, count = old_squares + squares, old_count + count
+            scale = math.sqrt(squares / count)
+            if keep:
+                self.totals.copy_(self.totals.new_tensor([squares, count, scale]))
+        return scale
 
 
 def summarize(rewards: np.ndarray) -> tuple[float, int]:
     """The sum of the squares of `rewards`, and how many are not zero."""
     rewards = rewards.astype(np.float64, copy=False)
     return float(rewards.dot(rewards)), int(np.count_nonzero(rewards))
-
-
-def _with(totals: Tensor, squares: float, count: float) -> tuple[float, float, float]:
-    old_squares, old_count, scale = totals.tolist()
-    if not 0 < squares < math.inf:  # a reward that is not finite is for the loss to report
-        return old_squares, old_count, scale
-    squares, count = old_squares + squares, old_count + count
-    return squares, count, math.sqrt(squares / count)

@@ -27,10 +27,11 @@ class KeepsSettings(nn.Module):
     in `_setting_names`.
     """
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    _names_parts = True
+    """Whether it also names those of the parts that are not of this class."""
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *args)
         keys = [f"{prefix}{MARK}{name}={value}" for name, value in _settings(self)]
         if isinstance(self, nn.Sequential) and not prefix and hasattr(destination, "_metadata"):
             # On its own it must fit a plain Sequential, which would refuse the keys.
@@ -41,12 +42,12 @@ class KeepsSettings(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
-        check_settings(self, dict.fromkeys(metadata.get(MARK, ())), "")
-        check_settings(self, state_dict, prefix)
+        _check_settings(self, dict.fromkeys(metadata.get(MARK, ())), "")
+        _check_settings(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
 
-def check_settings(root: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+def _check_settings(root: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
     """Take the settings out of `state_dict`. If one differs, raise before any weight changes."""
     keys = [key for key in state_dict if key.startswith(prefix) and MARK in key]
     if not keys:
@@ -80,6 +81,8 @@ def _settings(module: nn.Module, path: str = "") -> Iterator[tuple[str, str]]:
     for name in getattr(type(module), "_setting_names", ()):
         if hasattr(module, name) and not getattr(getattr(module, name), "is_meta", False):
             yield path + name, _text(getattr(module, name))
+    if not getattr(module, "_names_parts", True):
+        return
     kind = type(module).__name__
     if _IDLE.fullmatch(kind):
         yield f"{path}layer", "none"

@@ -1,6 +1,7 @@
 """Target networks."""
 
 import copy
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -10,9 +11,8 @@ from rlkit.nn.derived import Derived
 
 
 def _structure(module: nn.Module) -> list[Any]:
-    tensors = (*module.parameters(), *module.buffers())
-    layers = [(type(layer), layer.extra_repr()) for layer in module.modules()]
-    return [*layers, *(tensor.shape for tensor in tensors)]
+    shapes = [tensor.shape for tensor in (*module.parameters(), *module.buffers())]
+    return [*((type(layer), layer.extra_repr()) for layer in module.modules()), *shapes]
 
 
 class Target(Derived):
@@ -32,8 +32,11 @@ class Target(Derived):
         self.module, self.dropout = nn.Module(), dropout
         self.refresh()
 
+    def _source(self) -> nn.Module:
+        return attrgetter(self.names[0])(self._owner)
+
     def refresh(self) -> None:
-        (source,) = self.sources()
+        source = self._source()
         if _structure(source) != _structure(self.module):
             self.module = copy.deepcopy(source).requires_grad_(False)
             self.train(self.training)
@@ -53,7 +56,7 @@ class Target(Derived):
     @torch.no_grad()
     def follow(self, tau: float | None = None) -> None:
         """Move the weights by the fraction `tau`, or all the way. Statistics are always copied."""
-        (source,) = self.sources()
+        source = self._source()
         for own, new in zip(self.module.parameters(), source.parameters(), strict=True):
             own.copy_(new if tau is None else own + tau * (new - own))
         for statistic, value in zip(self.module.buffers(), source.buffers(), strict=True):
@@ -61,6 +64,6 @@ class Target(Derived):
 
     @torch.no_grad()
     def restart(self, weights: set[Tensor]) -> None:
-        for own, new in zip(self.module.parameters(), self.sources()[0].parameters(), strict=True):
+        for own, new in zip(self.module.parameters(), self._source().parameters(), strict=True):
             if new in weights:
                 own.copy_(new)

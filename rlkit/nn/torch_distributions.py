@@ -11,6 +11,8 @@ from torch import distributions as td
 from rlkit.nn.distributions import Categorical, Distribution, Joint
 from rlkit.spaces import ActionLeaf, nest, pick
 
+_Part = tuple[td.Distribution, ActionLeaf, Tensor | None]
+
 
 class TorchDistribution(Distribution):
     """One of PyTorch's, with actions in their space's shape and one log-probability per row."""
@@ -66,9 +68,7 @@ def masked(output: object, leaves: Sequence[ActionLeaf], mask: Tensor | None) ->
     return nest([leaf.path for leaf in leaves], own) if isinstance(output, dict) else own[0]
 
 
-def _parts(
-    output: object, leaves: Sequence[ActionLeaf], mask: Tensor | None
-) -> list[tuple[td.Distribution, ActionLeaf, Tensor | None]]:
+def _parts(output: object, leaves: Sequence[ActionLeaf], mask: Tensor | None) -> list[_Part]:
     """Each leaf with its distribution and its mask; nothing for an output of another kind."""
     if isinstance(output, td.Distribution):
         if len(leaves) > 1:

@@ -65,8 +65,8 @@ class Trunk(KeepsSettings):
         if frames > 1:
             self.state_layout["started"] = (), "bool"
             for number, leaf in enumerate(observations.leaves):
-                dtype = {"category": "int64"}.get(leaf.kind, "float32")
-                dtype = "uint8" if leaf.kind == "image" and leaf.space.dtype == np.uint8 else dtype
+                is_bytes = leaf.kind == "image" and leaf.space.dtype == np.uint8
+                dtype = "uint8" if is_bytes else "int64" if leaf.kind == "category" else "float32"
                 self.state_layout[f"frames{number}"] = (frames - 1, *leaf.shape), dtype
 
     def add_state(self, name: str, shape: tuple[int, ...]) -> None:
@@ -87,33 +87,18 @@ class Trunk(KeepsSettings):
         leaves = self.encoder.leaves_of(view["obs"])
         state: dict[str, Tensor] = {}
         if "state" in view and "started" in view["state"]:
-            leaves = self._stacked(leaves, view["state"], state)
+            leaves, state = _stacked(leaves, view["state"])
         parts = [self.encoder(leaves)]
         if self.previous_action:
             parts += action_features(self.previous_action, self.action_paths, view["prev_act"])
         if self.previous_reward:
             reward = view["prev_rew"].float().reshape(-1, 1)
-            parts.append(
-                reward / self.reward_scale() if "reward_scale" in self._modules else reward
-            )
+            is_scaled = "reward_scale" in self._modules
+            parts.append(reward / self.reward_scale() if is_scaled else reward)
         features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if self.memory is not None:
             features, state["memory"] = self._remember(self.memory, features, view)
         return features, state
-
-    def _stacked(
-        self, leaves: list[Tensor], before: View, after: dict[str, Tensor]
-    ) -> list[Tensor]:
-        """Each leaf behind its earlier frames. An episode's first frame stands in for those."""
-        after["started"] = torch.ones_like(before["started"])
-        stacks = []
-        for number, leaf in enumerate(leaves):
-            frames = before[f"frames{number}"]
-            newest = leaf.unsqueeze(1).to(frames.dtype)
-            started = before["started"].reshape(-1, *[1] * leaf.ndim)
-            stacks.append(torch.cat([torch.where(started, frames, newest), newest], dim=1))
-            after[f"frames{number}"] = stacks[-1][:, 1:]
-        return stacks
 
     def _remember(self, memory: Memory, x: Tensor, view: View) -> tuple[Tensor, Tensor]:
         stored = view["state"]["memory"] if "state" in view else None
@@ -124,3 +109,15 @@ class Trunk(KeepsSettings):
         else:
             first = stored if restart is None else stored[: restart.shape[1]]  # type: ignore
         return memory(x, first, stored, restart)
+
+
+def _stacked(leaves: list[Tensor], before: View) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """Each leaf behind its earlier frames, or at an episode's start itself; and the next state."""
+    stacks, after = [], {"started": torch.ones_like(before["started"])}
+    for number, leaf in enumerate(leaves):
+        frames = before[f"frames{number}"]
+        newest = leaf.unsqueeze(1).to(frames.dtype)
+        started = before["started"].reshape(-1, *[1] * leaf.ndim)
+        stacks.append(torch.cat([torch.where(started, frames, newest), newest], dim=1))
+        after[f"frames{number}"] = stacks[-1][:, 1:]
+    return stacks, after

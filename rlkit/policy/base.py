@@ -1,13 +1,10 @@
 """The base of every policy: how it is built, how it acts, and how it updates from a buffer."""
 
-from __future__ import annotations
-
-import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -16,49 +13,42 @@ from torch import Tensor, nn
 
 from rlkit import checkpoint
 from rlkit.capture import CapturedStep
-from rlkit.capture.settings import drawing_from, set_mode, torch_threads
 from rlkit.capture.step import NOT_RUN
 from rlkit.data import PrioritizedReplayBuffer, ReplayBuffer, VectorReplayBuffer, returns
 from rlkit.data.acting import Decision, Previous
-from rlkit.data.batch.core import AlignedBatch, Batch, wrap
+from rlkit.data.batch.core import Batch
 from rlkit.data.sampling.spec import Spec
-from rlkit.data.transforms import InputTransforms
 from rlkit.nn import ActionValues, Actor, Bodies, Distribution, Normalizer, View
 from rlkit.nn.curiosity import CURIOSITIES
-from rlkit.nn.derived import Derived
-from rlkit.nn.frozen import frozen_parts, still_frozen
+from rlkit.nn.frozen import frozen_parts
 from rlkit.nn.mapping import Action
 from rlkit.nn.noisy import exploring
 from rlkit.nn.reward_scale import RewardScale
-from rlkit.nn.settings import check_settings
 from rlkit.nn.torch_distributions import adapted
 from rlkit.policy import networks, recipe
-from rlkit.policy.acting import inference as serving
 from rlkit.policy.acting import scaling
+from rlkit.policy.acting.inference import Request
 from rlkit.policy.acting.step import ActingStep, BoundActing, as_columns, behaviour
 from rlkit.policy.families.population import PopulationLearner, Scores
-from rlkit.policy.global_generators import (
-    are_seeded,
-    has_users_code,
-    seeded_globals,
-    seeding_constructor,
-)
-from rlkit.policy.hyperparameters import Hyperparameter, declared_in, hyperparameter, resolve
+from rlkit.policy.global_generators import are_seeded, has_users_code, seeded_globals
+from rlkit.policy.hyperparameters import Hyperparameter, hyperparameter
 from rlkit.policy.learner import Learner
-from rlkit.policy.placement import available, in_float32, keeping_dtypes
+from rlkit.policy.module import PolicyModule
+from rlkit.policy.placement import available, keeping_dtypes
 from rlkit.policy.registry import ANY_ACTION, Supports, check_actions, is_built_in
 from rlkit.policy.replay import ReplayLearner, make_replay_buffer
 from rlkit.policy.rollouts import RolloutLearner
 from rlkit.seeding import stream
-from rlkit.spaces import ActionCodec, Columns, ObservationCodec, Path, pick, tree_map
+from rlkit.spaces import ActionCodec, Columns, ObservationCodec, Path, pick
 from rlkit.spaces.masks import AUTO, VERSION_1, check_mask_key
 
-_CACHES = ("_learner", "_acting", "_servers", "_normalizers")
+_CACHES = ("_learner", "_acting", "_evaluators", "_normalizers")
+_REBUILT = ("capture", "observation_codec", "action_codec", "encoder", "network")
 _ACTING = ("forward", "choose", "acting_distribution", "explore", "exploration_noise", "map_action")
 _SEED = Hyperparameter(None, "", int, name="seed")
 
 
-class BasePolicy(nn.Module):
+class BasePolicy(PolicyModule):
     """Subclass it in one of two ways.
 
     Define `forward` and `learn`, and keep any networks and optimisers that you like. Or, as the
@@ -82,8 +72,6 @@ class BasePolicy(nn.Module):
         UnsupportedSpaceError: The algorithm cannot read or act in these spaces.
     """
 
-    hyperparameters: ClassVar[dict[str, Hyperparameter]] = {}
-    includes: ClassVar[tuple[dict[str, Any], ...]] = ()
     supports: ClassVar[Supports] = Supports(ANY_ACTION, masks=False, memory=False, values=False)
     on_policy: ClassVar[bool] = False
     """Whether `learn` gets each rollout once, and not samples from replay."""
@@ -94,18 +82,12 @@ class BasePolicy(nn.Module):
     needs_dataset: ClassVar[bool] = False
     """Whether it is offline by default or, if `on_policy`, learns from demonstrations."""
     has_actor: ClassVar[bool] = False
-    _is_users: ClassVar[bool] = False
     _has_users_acting: ClassVar[bool] = False
     corrects_lag: ClassVar[bool] = False
     """Whether, though `on_policy`, it can learn from actions that older weights took."""
     stores_log_prob: bool = False
     """Whether exploring fills the column `policy.log_prob`, for learning from stale rollouts."""
-    _unsaved: ClassVar[tuple[str, ...]] = (
-        *_CACHES,
-        *("_arguments", "capture", "observation_codec", "action_codec", "encoder", "network"),
-        "input_transforms",  # It is in the recipe.
-    )
-
+    _unsaved: ClassVar[tuple[str, ...]] = (*_CACHES, *_REBUILT)
     _version = 2
 
     mask_key = hyperparameter(
@@ -118,44 +100,18 @@ class BasePolicy(nn.Module):
     compute_episodic_return = staticmethod(returns.compute_episodic_return)
     compute_nstep_return = staticmethod(returns.compute_nstep_return)
 
-    action_space: spaces.Space
-    observation_space: Any
     gradient_steps: int
     """Counts each `learn`, unless that adds to it itself."""
     rng: np.random.Generator
     """Seeded and saved, for draws outside captured steps."""
-    _look_frozen: Sequence[str] = ()
-    """The parts with fixed weights that only the policy's `eval` has put in evaluation mode."""
-    input_transforms: InputTransforms
-    """What wrappers and the collector did to its inputs in training."""
     _learner: Learner | None
     _acting: ActingStep | None
     _normalizers: tuple[Any, list[Any]]
 
-    if TYPE_CHECKING:
-        # Hyperparameters and submodules are attributes whose types only the subclass knows.
-        def __getattr__(self, name: str) -> Any: ...
-
-        double: Any
-
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls.hyperparameters = declared_in(cls)
-        for name, declared in cls.hyperparameters.items():
-            # One from `includes` hides a method of its name, such as `double`, as any other does.
-            if callable(getattr(cls, name, None)):
-                setattr(cls, name, declared)
         cls.has_actor = cls.build is not BasePolicy.build
-        cls._is_users = has_users_code(cls)
         cls._has_users_acting = not cls.has_actor or has_users_code(cls, _ACTING)
-        if cls._is_users and "__init__" in vars(cls):
-            cls.__init__ = seeding_constructor(cls.__init__)  # type: ignore[method-assign]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        policy = super().__new__(cls)
-        vars(policy)["_arguments"] = recipe.arguments_of(cls, args, kwargs)
-        vars(policy)["input_transforms"] = InputTransforms()
-        return policy
 
     def __init__(
         self,
@@ -169,16 +125,11 @@ class BasePolicy(nn.Module):
         capture: bool = True,
         **hyperparameters: Any,
     ) -> None:
-        super().__init__()
-        vars(self).update(resolve(type(self), hyperparameters, action_space, observation_space))
+        super().__init__(action_space, observation_space, hyperparameters)
         check_mask_key(self.mask_key)
-        self.action_space = action_space
-        self.observation_space = observation_space
         self.action_scaling, self.action_bound_method = action_scaling, action_bound_method
         self.capture = bool(capture)
         self.gradient_steps = 0
-        self._frozen: list[str] = []
-        """While it is in evaluation mode, the parts that `train` must leave there."""
         self.seed = int(torch.randint(2**31, ())) if seed is None else _SEED.check(seed)
         self.rng = stream(self.seed, "policy")
         self.acting_noise, self.learning_noise, weights = (
@@ -204,14 +155,13 @@ class BasePolicy(nn.Module):
                 f"{type(self).__name__} needs the observation_space and action_space of one env. "
                 "A vector env has them as single_observation_space and single_action_space."
             )
-        self.observation_codec = ObservationCodec(self.observation_space)
-        self.action_codec = ActionCodec.for_policy(
-            action_space, self.observation_space, self.mask_key
-        )
+        observed = self.observation_space
+        self.observation_codec = ObservationCodec(observed)
+        self.action_codec = ActionCodec.for_policy(action_space, observed, self.mask_key)
         check_actions(type(self).__name__, self.supports, self.action_codec)
         asked = self._arguments.get("action_scaling")
         scaling.check_left_to_actor(type(self), self.action_codec, asked, action_bound_method)
-        with _building(self.seed, weights):
+        with networks.building(self.seed, weights):
             if vars(self).get("scale_rewards"):
                 self.reward_scale = RewardScale()
             self.build()
@@ -259,10 +209,7 @@ class BasePolicy(nn.Module):
             ValueError: Neither `build` nor a `reset_parameters` method sets one of the weights.
         """
         self.refresh()
-        spare, seed = copy.deepcopy(self).cpu(), int(self.rng.integers(2**63))
-        with _building(seed, torch.Generator().manual_seed(seed)):
-            fresh = networks.initial_weights(spare, spare.build)
-        networks.reset_weights(self, names, fresh)
+        networks.reset(self, names, int(self.rng.integers(2**63)))
 
     def make_buffer(self, num_envs: int) -> Any:
         """A buffer that suits this policy's hyperparameters."""
@@ -274,47 +221,12 @@ class BasePolicy(nn.Module):
             return VectorReplayBuffer(steps * num_envs, num_envs, seed=seed)
         return make_replay_buffer(self, num_envs, seed)
 
-    @property
-    def device(self) -> torch.device:
-        parameter = next(self.parameters(), None)
-        return self.requested_device if parameter is None else parameter.device
-
     def __setattr__(self, name: str, value: Any) -> None:
-        declared = self.hyperparameters.get(name)
-        if declared is not None:
-            if declared.fixed:
-                raise AttributeError(f"{name} is fixed once a policy is built. Make a new policy.")
-            value = declared.check(value)
-            declared.check_effect(value, vars(self), self.action_space, self.observation_space)
-            vars(self)[name] = value
-        elif name == "device":
-            self.requested_device = available(value)
-            self.to(self.requested_device)
-        else:
-            super().__setattr__(name, value)
-            if name == "actor" and isinstance(value, Actor):
-                value.adapts = is_built_in(type(self))
-            if name in ("capture", "actor", "on_policy"):
-                self._after_load()
-
-    def train(self, mode: bool = True) -> Self:
-        """As for any module, but parts that are frozen and in evaluation mode stay in it."""
-        frozen = [name for name in frozen_parts(self) if name not in self._look_frozen]
-        frozen += [name for name in still_frozen(self, self._frozen) if name not in frozen]
-        vars(self).update(training=mode, _frozen=[] if mode else frozen)
-        for child in self.children():
-            set_mode(child, mode)
-        for name in frozen if mode else ():
-            self.get_submodule(name).eval()
-        if mode:
-            vars(self).pop("_look_frozen", None)
-        else:
-            vars(self)["_look_frozen"] = sorted({*frozen_parts(self)} - {*frozen})
-        return self
-
-    def settings(self) -> dict[str, Any]:
-        """The present value of each hyperparameter."""
-        return {name: vars(self)[name] for name in self.hyperparameters}
+        super().__setattr__(name, value)
+        if name == "actor" and isinstance(value, Actor):
+            value.adapts = is_built_in(type(self))
+        if name in ("capture", "actor", "on_policy"):
+            self._after_load()
 
     # Acting
 
@@ -359,11 +271,12 @@ class BasePolicy(nn.Module):
             details: Also return a Batch of `log_prob`, `value` and the `unscaled` action.
             raw: False if the inputs have been through the `input_transforms` already.
         """
-        if deterministic not in self._servers:
-            self._servers[deterministic] = self.evaluator(deterministic, self.seed)
-        server = self._servers[deterministic]
-        with server.seeded_globals() if self._has_users_acting else nullcontext():
-            return serving.act(server, obs, state, mask, info, prev_act, prev_rew, details, raw)
+        if (evaluator := self._evaluators.get(deterministic)) is None:
+            evaluator = self._evaluators[deterministic] = self.evaluator(deterministic, self.seed)
+        with evaluator.seeded_globals() if self._has_users_acting else nullcontext():
+            request = Request(self, obs, info, mask, raw)
+            previous = request.previous(prev_act, prev_rew, goes_on=state is not None)
+            return request.answer(evaluator, state, previous, details)
 
     def evaluator(self, deterministic: bool = True, seed: int = 0) -> ActingStep:
         """What to give a Collector in place of this policy, to watch it without changing it."""
@@ -378,9 +291,8 @@ class BasePolicy(nn.Module):
     def map_action_inverse(self, act: Any) -> Any:
         if self.has_actor:
             return self.action_codec.from_env(act)
-        return scaling.unscale(
-            act, self.action_space, self.action_scaling, self.action_bound_method
-        )
+        space = self.action_space
+        return scaling.unscale(act, space, self.action_scaling, self.action_bound_method)
 
     def exploration_noise(self, act: Any, batch: Batch) -> Any:
         """Perturb own actions, for a collector with `exploration_noise=True`."""
@@ -439,9 +351,8 @@ class BasePolicy(nn.Module):
     def _details(
         self, features: Tensor, view: View, distribution: Distribution, act: Action
     ) -> dict[str, Tensor]:
-        value = {}
-        if self.supports.values and (inputs := self.critic_input(features, view)) is not None:
-            value["value"] = self.value(inputs, distribution)
+        inputs = self.critic_input(features, view) if self.supports.values else None
+        value = {} if inputs is None else {"value": self.value(inputs, distribution)}
         return {"log_prob": self.log_prob(distribution, act), **value}
 
     # What a collector calls; see `rlkit.data.acting`
@@ -453,9 +364,7 @@ class BasePolicy(nn.Module):
             cls.has_actor
             and cls.forward is BasePolicy.forward
             and cls.map_action is BasePolicy.map_action
-            and not (
-                exploration_noise and cls.exploration_noise is not BasePolicy.exploration_noise
-            )
+            and (cls.exploration_noise is BasePolicy.exploration_noise or not exploration_noise)
             and not (own["_forward_hooks"] or own["_forward_pre_hooks"])
             and own.keys().isdisjoint(("forward", "map_action", "exploration_noise"))
         )
@@ -565,39 +474,9 @@ class BasePolicy(nn.Module):
         """
         return (self._learner or self.learner).steps.get(method, training)
 
-    def new_step(
-        self,
-        function: Callable[..., Any],
-        name: str,
-        generator: torch.Generator | None,
-        training: bool | None,
-    ) -> CapturedStep:
-        def step(inputs: dict[str, Any]) -> dict[str, Any]:
-            tensors = tree_map(lambda x: x.float() if x.dtype == torch.float64 else x, inputs)
-            batch = wrap(tensors, AlignedBatch if "restart" in tensors else Batch)
-            with in_float32():
-                return function(batch) or {}
-
-        return CapturedStep(
-            step,
-            self,
-            name=f"{type(self).__name__}.{name}",
-            capture=self.capture,
-            generator=generator,
-            threads=vars(self).get("threads"),
-            training=training,
-            prepare=self.refresh if training else None,
-        )
-
-    def refresh(self) -> None:
-        """Fit optimisers and targets to networks that have been replaced."""
-        for child in self.children():
-            if isinstance(child, Derived):
-                child.refresh()
-
     def capture_report(self) -> dict[str, str]:
         """For each step that has run: "native, ..." or "eager, because ..."."""
-        acting = [self._acting, *self._servers.values()]
+        acting = [self._acting, *self._evaluators.values()]
         steps = [step for each in acting if each for step in each.steps.values()]
         ran = [how for step in steps if (how := step.report()) != NOT_RUN]
         report = {"act": max(ran, key=lambda how: "eager" in how)} if ran else {}
@@ -607,13 +486,7 @@ class BasePolicy(nn.Module):
 
     def recipe(self) -> dict[str, Any]:
         """What `rlkit.policy.recipe.rebuild` needs, as plain values."""
-        # Defaults may change between releases, so those that shape the networks are spelled out.
-        # A constructor of the user's may not take them.
-        fixed = recipe.fixed_settings(self)
-        spelled_out = fixed if type(self).__init__ is BasePolicy.__init__ else {}
-        described = recipe.describe(type(self), {**spelled_out, **self._arguments})
-        described["settings"] = recipe.describe(type(self), fixed)["arguments"]
-        return {**described, "input_transforms": self.input_transforms.describe()}
+        return recipe.describe(self, type(self).__init__ is BasePolicy.__init__)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy alone, for `rlkit.load_policy`."""
@@ -629,26 +502,13 @@ class BasePolicy(nn.Module):
         if not self.has_actor and state["action_bound_method"] == "clip":
             state["action_bound_method"] = scaling.CLIP_TO_ONE
 
-    def _before_walk(self) -> None:
-        self.refresh()
-
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.refresh()
-        super()._save_to_state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        self.refresh()
-        check_settings(self, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return super()._apply(keeping_dtypes(fn) if self.has_actor else fn, recurse)
 
     def _after_load(self) -> None:
-        for name, declared in self.hyperparameters.items():
-            vars(self).setdefault(name, declared.former)  # it may be newer than the file
+        super()._after_load()
         self._learner = None
-        self._servers: dict[bool, ActingStep] = {}
+        self._evaluators: dict[bool, ActingStep] = {}
         self._acting = None
         self._normalizers = None, []
         if vars(self).get("action_codec") is not None:
@@ -660,14 +520,3 @@ class BasePolicy(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._after_load()
-
-
-BasePolicy.hyperparameters = declared_in(BasePolicy)
-
-
-@contextmanager
-def _building(seed: int, weights: torch.Generator) -> Iterator[None]:
-    """Makes new weights depend on these two alone, whatever the caller has set in PyTorch."""
-    seeded = seeded_globals(seed, "build")
-    with seeded, drawing_from(weights), torch_threads(1), torch.inference_mode(False), in_float32():
-        yield

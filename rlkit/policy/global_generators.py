@@ -7,7 +7,7 @@ checkpoint need hold no generator's state for a resumed run to draw what an unbr
 import functools
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -72,9 +72,8 @@ def seeding_constructor(init: Callable[..., None]) -> Callable[..., None]:
         seed = policy._arguments.get("seed")
         is_outermost = type(policy).__init__ is seeded
         # Any other value is for the constructor to refuse.
-        if not (is_outermost and isinstance(seed, int | np.integer) and seed >= 0):
-            return init(policy, *args, **kwargs)
-        with seeded_globals(int(seed), "constructor"):
-            return init(policy, *args, **kwargs)
+        is_seeded = is_outermost and isinstance(seed, int | np.integer) and seed >= 0
+        with seeded_globals(int(seed), "constructor") if is_seeded else nullcontext():
+            init(policy, *args, **kwargs)
 
     return seeded

@@ -1,12 +1,10 @@
 """Hyperparameters: declared once, with a type, a default and a line of meaning."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -64,9 +62,8 @@ class Hyperparameter:
         value = self.kind(value)
         if self.choices and value not in self.choices:
             raise ValueError(self._complaint(f"one of {', '.join(map(repr, self.choices))}", value))
-        if self.kind in (int, float) and not (
-            self.low <= value <= self.high and abs(value) < math.inf
-        ):
+        is_number = self.kind in (int, float)
+        if is_number and not (self.low <= value <= self.high and abs(value) < math.inf):
             limits = f"between {self.low} and {self.high}"
             limits = limits if self.high < math.inf else f"finite and at least {self.low}"
             raise ValueError(self._complaint(limits, value))
@@ -92,67 +89,47 @@ class Hyperparameter:
                 raise
             raise ValueError(self._complaint(_EXPECTED[self.kind], text)) from None
 
-    def why_unused(
-        self, values: Mapping[str, Any], action_space: Space, observation_space: Space
-    ) -> str | None:
-        """Why it has no effect beside these values and spaces, if so. Unknown spaces are None."""
+    def why_unused(self, values: Mapping[str, Any]) -> str | None:
+        """Why it has no effect, if so. `values` are the others, and both spaces or None."""
+        actions, observations = values["action_space"], values["observation_space"]
         if self.needs and not values[self.needs]:
             return f"without {self.needs}. Set that, or leave it out"
         if self.unless and values[self.unless] is not None:
             return f"beside {self.unless}, which takes its place. Leave one of them out"
-        if self.for_actions and isinstance(action_space, spaces.Space):
+        if self.for_actions and isinstance(actions, spaces.Space):
             kind = getattr(spaces, self.for_actions)
-            if not any(isinstance(leaf, kind) for _, leaf in walk(action_space)):
+            if not any(isinstance(leaf, kind) for _, leaf in walk(actions)):
                 return f"without a {self.for_actions} action. Leave it out"
-        if self.for_actions == "Box" and _has_masked_integers(
-            action_space, observation_space, values["mask_key"]
-        ):
-            return "where a mask makes the Box's integers choices. Leave it out"
+            if kind is spaces.Box and observations is not None and is_countable(actions):
+                codec = ActionCodec.for_policy(actions, observations, values["mask_key"])
+                if codec.mask_size:
+                    return "where a mask makes the Box's integers choices. Leave it out"
         if self.for_measured_observations:
-            states = [values.get("state_space")] if values.get("central_critic") else []
-            if all(map(_lacks_measures, [observation_space, *states])):
+            in_state = values.get("central_critic") and _may_have_units(values.get("state_space"))
+            if not (in_state or _may_have_units(observations, values.get("min_cnn_side", 0))):
                 return "without a Box observation that is no pixels, bits or mask. Leave it out"
         return None
 
-    def check_effect(
-        self,
-        value: object,
-        values: Mapping[str, Any],
-        action_space: Space,
-        observation_space: Space,
-    ) -> None:
+    def check_effect(self, value: object, values: Mapping[str, Any]) -> None:
         # Turning off what is unused asks for nothing.
         asks = value is True or (value != self.default and value is not False)
-        if asks and (why := self.why_unused(values, action_space, observation_space)):
+        if asks and (why := self.why_unused(values)):
             raise ValueError(f"{self.name} has no effect {why}.")
 
     def _complaint(self, expected: str, value: object) -> str:
         return f"{self.name} must be {expected}{' or None' * self.optional}, not {value!r}."
 
 
-class Configured(Protocol):
-    """A policy, as far as its hyperparameters go."""
-
+class Declares(Protocol):
     hyperparameters: ClassVar[dict[str, Hyperparameter]]
-    action_space: spaces.Space
-    observation_space: Any
-
-    def settings(self) -> dict[str, Any]: ...
 
 
-def _has_masked_integers(action_space: Space, observation_space: Space, mask_key: str) -> bool:
-    if action_space is None or observation_space is None or not is_countable(action_space):
-        return False
-    return bool(ActionCodec.for_policy(action_space, observation_space, mask_key).mask_size)
-
-
-def _lacks_measures(space: object) -> bool:
-    if not isinstance(space, spaces.Space):
-        return False
+def _may_have_units(space: object, min_cnn_side: int = 0) -> bool:
     try:
-        return not any(leaf.has_units for leaf in ObservationCodec(space).leaves)
+        leaves = ObservationCodec(space).leaves if isinstance(space, spaces.Space) else []
     except UnsupportedSpaceError:  # for whatever reads the observations to report
-        return False
+        return True
+    return not leaves or any(leaf.unless_smaller(min_cnn_side).has_units for leaf in leaves)
 
 
 def _fits(value: object, kind: type) -> bool:
@@ -183,18 +160,18 @@ def hyperparameter(default: T, doc: str, *, kind: type | None = None, **options:
     """
     kind = kind or (object if default is None else type(default))
     options = {"optional": default is None, "fixed": kind is object, **options}
-    declaration: Any = Hyperparameter(
-        default, doc, kind if kind in _EXPECTED else object, **options
-    )
-    return declaration
+    return cast(T, Hyperparameter(default, doc, kind if kind in _EXPECTED else object, **options))
 
 
 def declared_in(cls: type) -> dict[str, Hyperparameter]:
     """Those of a class and its bases. A plain value in a subclass changes the default."""
     found: dict[str, Hyperparameter] = {}
     for base in reversed(cls.__mro__):
-        groups = [*vars(base).get("includes", ()), vars(base)]
-        for name, value in (item for group in groups for item in group.items()):
+        own, excluded = vars(base), vars(base).get("excludes", ())
+        included = [item for group in own.get("includes", ()) for item in group.items()]
+        if unknown := {*excluded} - {name for name, _ in included}:
+            raise TypeError(f"{base.__name__} excludes {min(unknown)!r}, but does not include it.")
+        for name, value in [*(item for item in included if item[0] not in excluded), *own.items()]:
             if isinstance(value, Hyperparameter):
                 found[name] = dataclasses.replace(value, name=name)
             elif name in found:
@@ -202,10 +179,8 @@ def declared_in(cls: type) -> dict[str, Hyperparameter]:
     return found
 
 
-def resolve(
-    cls: type[Configured], given: dict[str, Any], action_space: Space, observation_space: Space
-) -> dict[str, Any]:
-    """The value of every hyperparameter of `cls`."""
+def resolve(cls: type[Declares], given: dict[str, Any], **of_env: Space) -> dict[str, Any]:
+    """The value of every hyperparameter of `cls`, for an `action_space` and `observation_space`."""
     declared = cls.hyperparameters
     for name in given:
         if name not in declared:
@@ -220,12 +195,12 @@ def resolve(
     for name, each in declared.items():
         is_asked_for = saved is None and name in given
         if is_asked_for or each.kind is object or values[name] != defaults[name]:
-            each.check_effect(values[name], values, action_space, observation_space)
+            each.check_effect(values[name], values | of_env)
     return values
 
 
 def without_effect(
-    cls: type[Configured],
+    cls: type[Declares],
     given: Mapping[str, Any],
     action_space: Space = None,
     observation_space: Space = None,
@@ -233,8 +208,5 @@ def without_effect(
     """The hyperparameters among `given` that a preset, which cannot know, must leave out."""
     declared = cls.hyperparameters
     values = {name: given.get(name, each.default) for name, each in declared.items()}
-    return [
-        name
-        for name in given
-        if name in declared and declared[name].why_unused(values, action_space, observation_space)
-    ]
+    values.update(action_space=action_space, observation_space=observation_space)
+    return [name for name in given if name in declared and declared[name].why_unused(values)]

@@ -12,16 +12,9 @@ from rlkit.data import Batch, gae
 from rlkit.nn.distributions import Choices, Distribution
 
 __all__ = [
-    "advantage_weighted_loss",
-    "advantages_and_returns",
-    "huber",
-    "mean_metrics",
-    "quantile_huber_loss",
-    "quantile_midpoints",
-    "standardize",
-    "temperature_loss",
-    "weighted_mean",
-]
+    "advantage_weighted_loss", "advantages_and_returns", "huber", "mean_metrics",
+    "quantile_huber_loss", "quantile_midpoints", "standardize", "temperature_loss", "weighted_mean",
+]  # fmt: skip
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 

@@ -1,17 +1,23 @@
 """Builds the Actor that a policy's spaces and hyperparameters call for, and resets networks."""
 
+import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rlkit.capture.settings import drawing_from, torch_threads
 from rlkit.nn import Actor, Bodies, Trunk
-from rlkit.nn.derived import Derived
+from rlkit.nn.derived import Derived, named_weights
 from rlkit.nn.encoders import Encoder
 from rlkit.nn.noisy import make_noisy
+from rlkit.policy.families.natural import free_weights
+from rlkit.policy.global_generators import seeded_globals
+from rlkit.policy.module import PolicyModule
+from rlkit.policy.placement import in_float32
 from rlkit.spaces import ActionCodec, ObservationCodec
 
 
@@ -40,36 +46,42 @@ def make_actor(
     actor = Actor(trunk, body, head(size, actions), actions)
     if "noisy_std" in settings and settings["noisy"]:
         # The user's own layers stay as they are.
-        make_noisy(
-            [*(body.modules() if network is None else ()), actor.head], settings["noisy_std"]
-        )
+        own = list(body.modules()) if network is None else []
+        make_noisy([*own, actor.head], settings["noisy_std"])
     return actor, bodies
 
 
+@contextmanager
+def building(seed: int, weights: torch.Generator) -> Iterator[None]:
+    """Makes new weights depend on these two alone, whatever the caller has set in PyTorch."""
+    seeded = seeded_globals(seed, "build")
+    with seeded, drawing_from(weights), torch_threads(1), torch.inference_mode(False), in_float32():
+        yield
+
+
 @torch.no_grad()
-def initial_weights(spare: nn.Module, build: Callable[[], None]) -> list[dict[str, Tensor]]:
+def _initial_weights(spare: PolicyModule) -> list[dict[str, Tensor]]:
     """New weights by name for a copy of a policy: those of its `build`, and of `reset_parameters`.
 
     The second serve for modules of the user's. A weight that neither has set is NaN.
     """
-    for weight in spare.parameters():
-        if weight.requires_grad:
-            weight.fill_(math.nan)
+    for weight in free_weights(spare):
+        weight.fill_(math.nan)
     for layer in spare.modules():
         getattr(layer, "reset_parameters", lambda: None)()
     of_layers: dict[str, Tensor] = dict(spare.named_parameters(remove_duplicate=False))
-    build()
+    spare.build()
     return [dict(spare.named_parameters(remove_duplicate=False)), of_layers]
 
 
 @torch.no_grad()
-def reset_weights(policy: nn.Module, names: Sequence[str], fresh: list[dict[str, Tensor]]) -> None:
-    """Copy the first that fits of the `fresh` weights into the parts that `names` name."""
+def reset(policy: PolicyModule, names: Sequence[str], seed: int) -> None:
+    """Give the parts that `names` name the initial weights of `seed`."""
+    with building(seed, torch.Generator().manual_seed(seed)):
+        fresh = _initial_weights(copy.deepcopy(policy).cpu())
     new: dict[Tensor, Tensor] = {}
     for name in names:
-        part = attrgetter(name)(policy)
-        named = part.named_parameters(name) if isinstance(part, nn.Module) else [(name, part)]
-        for path, weight in (pair for pair in named if pair[1].requires_grad):
+        for path, weight in (pair for pair in named_weights(policy, name) if pair[1].requires_grad):
             found = (each[path] for each in fresh if path in each)
             new[weight] = next(each for each in found if each.shape == weight.shape)
             if new[weight].isnan().any():

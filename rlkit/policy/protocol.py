@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 import numpy as np
 import torch
 from gymnasium import spaces
+from torch import Generator
 
 from rlkit.capture import CapturedStep
 from rlkit.data import Batch
@@ -52,7 +53,7 @@ class Learning(Protocol):
 
     gradient_steps: int
     rng: np.random.Generator
-    learning_noise: torch.Generator
+    learning_noise: Generator
     actor: Actor
     observation_codec: ObservationCodec
     action_codec: ActionCodec
@@ -67,10 +68,6 @@ class Learning(Protocol):
     def assess(self, view: View) -> dict[str, Any]: ...
     def children(self) -> Iterator[torch.nn.Module]: ...
     def new_step(
-        self,
-        function: Callable[..., Any],
-        name: str,
-        generator: torch.Generator | None,
-        training: bool | None,
+        self, method: Callable[..., Any], name: str, noise: Generator | None, training: bool | None
     ) -> CapturedStep: ...
     def __getattr__(self, hyperparameter: str) -> Any: ...

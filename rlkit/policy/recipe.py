@@ -1,6 +1,5 @@
 """How to build a policy again, as plain values. Code is never saved: it is a named slot."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,8 @@ from rlkit.checkpoint.classes import stored_name
 from rlkit.data.transforms import InputTransforms
 from rlkit.errors import CheckpointError
 from rlkit.policy.global_generators import seeded_globals
-from rlkit.policy.hyperparameters import Configured, without_effect
+from rlkit.policy.hyperparameters import without_effect
+from rlkit.policy.module import PolicyModule
 from rlkit.policy.registry import algorithms
 from rlkit.policy.saved_defaults import saved_defaults
 from rlkit.redaction import holds_secret
@@ -22,19 +22,7 @@ from rlkit.spelling import suggestion
 _PLACEMENT = ("device", "capture")
 
 
-def arguments_of(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A constructor call, all by keyword."""
-    names: list[str] = []
-    for base in cls.__mro__ if args else ():
-        if "__init__" in vars(base):
-            own = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
-            names += [p.name for p in own if p.kind is p.POSITIONAL_OR_KEYWORD]
-            if not any(p.kind is p.VAR_POSITIONAL for p in own):  # else it hands them on
-                break
-    return {**dict(zip(names, args, strict=False)), **kwargs}
-
-
-def fixed_settings(policy: Configured) -> dict[str, Any]:
+def fixed_settings(policy: PolicyModule) -> dict[str, Any]:
     """The hyperparameters that shaped a policy when it was built."""
     settings = policy.settings()
     unused = without_effect(type(policy), settings, policy.action_space, policy.observation_space)
@@ -42,13 +30,10 @@ def fixed_settings(policy: Configured) -> dict[str, Any]:
     return {name: settings[name] for name in fixed if name not in unused}
 
 
-def check_built_as_saved(policy: Configured, state: Mapping[str, Any]) -> None:
+def check_built_as_saved(policy: PolicyModule, state: Mapping[str, Any]) -> None:
     """For a policy that the user has built with today's defaults, to load an older one into."""
-    saved = {
-        name: state.get(name, declared.former)
-        for name, declared in policy.hyperparameters.items()
-        if name in ("normalize_obs", "scale_rewards", "layer_norm")
-    }
+    declared, names = policy.hyperparameters, ("normalize_obs", "scale_rewards", "layer_norm")
+    saved = {name: state.get(name, declared[name].former) for name in names if name in declared}
     built = fixed_settings(policy)
     if differing := [f"{n}={v}" for n, v in saved.items() if built.get(n, v) != v]:
         raise ValueError(f"it was saved with other defaults. Build it with {', '.join(differing)}")
@@ -64,14 +49,24 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, bool | int | float | str | np.number | spaces.Space | None)
 
 
-def describe(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
-    arguments = {n: str(v) if isinstance(v, torch.device) else v for n, v in arguments.items()}
-    plain = {n: v for n, v in arguments.items() if _is_plain(v) and not holds_secret(v, n)}
+def _plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    values = {n: str(v) if isinstance(v, torch.device) else v for n, v in arguments.items()}
+    return {n: v for n, v in values.items() if _is_plain(v) and not holds_secret(v, n)}
+
+
+def describe(policy: PolicyModule, takes_any_setting: bool) -> dict[str, Any]:
+    """`takes_any_setting` is false for a constructor of the user's, which may not."""
+    cls, fixed = type(policy), fixed_settings(policy)
+    # Defaults may change between releases, so those that shape the networks are spelled out.
+    arguments = {**(fixed if takes_any_setting else {}), **policy._arguments}
+    plain = _plain(arguments)
     return {
         "algorithm": next((name for name, other in algorithms().items() if other is cls), None),
         "class": stored_name(cls),
         "arguments": plain,
         "slots": [name for name in arguments if name not in plain],
+        "settings": _plain(fixed),
+        "input_transforms": policy.input_transforms.describe(),
     }
 
 

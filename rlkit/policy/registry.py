@@ -1,13 +1,12 @@
 """The algorithms that have a name, and what each declares that it supports."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from gymnasium import spaces
 
+from rlkit.checkpoint.classes import is_ours
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.spaces import ActionCodec, ActionLeaf
 
@@ -84,8 +83,7 @@ def algorithms() -> dict[str, Any]:
 
 def is_built_in(cls: type) -> bool:
     """Whether it is one of rlkit's algorithms, or a subclass of one."""
-    ours = [each for each in _ALGORITHMS.values() if each.__module__.startswith("rlkit.")]
-    return issubclass(cls, tuple(ours))
+    return any(issubclass(cls, each) for each in _ALGORITHMS.values() if is_ours(each))
 
 
 def check_actions(name: str, supports: Supports, codec: ActionCodec) -> None:

@@ -40,7 +40,8 @@ class RolloutLearner(ActorLearner):
         """Shuffled passes over a rollout, in views of `size` rows with `act` and `columns`.
 
         With memory each holds sequences. The last of a pass is filled up from its start. `size` is
-        by default `batch_size`; if that is None, each pass is the `whole` rollout.
+        by default `batch_size`; if that is None, as `shared.ONE_PASS` allows, each pass is the
+        `whole` rollout.
         """
         policy = self._policy
         if (size := size or policy.batch_size) is None:

@@ -1,21 +1,18 @@
 """Builds a policy with the settings that it was saved with in place of today's defaults."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
+
+from rlkit.nn.context import set_to
 
 _SAVED: ContextVar[tuple[type, Mapping[str, Any]] | None] = ContextVar("saved", default=None)
 
 
-@contextmanager
-def saved_defaults(cls: type, settings: Mapping[str, Any]) -> Iterator[None]:
+def saved_defaults(cls: type, settings: Mapping[str, Any]) -> AbstractContextManager[None]:
     """Within it, a new `cls` has these defaults, whatever its constructor passes on."""
-    token = _SAVED.set((cls, settings))
-    try:
-        yield
-    finally:
-        _SAVED.reset(token)
+    return set_to(_SAVED, (cls, settings))
 
 
 def saved_settings(cls: type) -> Mapping[str, Any] | None:

@@ -10,50 +10,26 @@ from rlkit.nn.mlp import ACTIVATIONS, ARCHITECTURES
 from rlkit.policy.hyperparameters import hyperparameter as declare
 
 __all__ = [
-    "ACTION_NOISE",
-    "ACTOR_CRITIC",
-    "CRITICS",
-    "CURIOSITY",
-    "DELAYED_ACTOR",
-    "ENTROPY",
-    "EVOLUTION",
-    "GAUSSIAN",
-    "LEARNING",
-    "NETWORK",
-    "ONE_PASS",
-    "Q_LEARNING",
-    "REPLAY",
-    "REWARDS",
-    "ROLLOUT",
+    "ACTION_NOISE", "ACTOR_CRITIC", "CRITICS", "CURIOSITY", "DELAYED_ACTOR", "ENTROPY", "EVOLUTION",
+    "GAUSSIAN", "LEARNING", "NETWORK", "ONE_PASS", "Q_LEARNING", "REPLAY", "REWARDS", "ROLLOUT",
     "TARGETS",
-]
+    "WITHOUT_ENTROPY",
+]  # fmt: skip
+
+# For what shapes the layers that a `network` replaces, and what also needs there to be some.
+_LAYERS: dict[str, Any] = {"fixed": True, "unless": "network"}
+_OF_HIDDEN = {**_LAYERS, "needs": "hidden"}
 
 NETWORK: dict[str, Any] = {
-    "hidden": declare(
-        (64, 64), "Sizes of each network's hidden layers", fixed=True, unless="network"
-    ),
-    "activation": declare(
-        "relu",
-        "Of those layers",
-        choices=tuple(ACTIVATIONS),
-        fixed=True,
-        needs="hidden",
-        unless="network",
-    ),
+    "hidden": declare((64, 64), "Sizes of each network's hidden layers", **_LAYERS),
+    "activation": declare("relu", "Of those layers", choices=tuple(ACTIVATIONS), **_OF_HIDDEN),
     "architecture": declare(
-        "mlp",
-        "Plain layers, or one of SimBa's residual blocks for each hidden size",
-        choices=tuple(ARCHITECTURES),
-        fixed=True,
-        needs="hidden",
-        unless="network",
+        "mlp", "Plain layers, or residual blocks", choices=tuple(ARCHITECTURES), **_OF_HIDDEN
     ),
     "cnn": declare(
         "nature", "The network for large images", choices=tuple(CNNS), fixed=True, unless="encoder"
     ),
-    "min_cnn_side": declare(
-        5, "Images with both sides shorter are read as vectors", low=5, fixed=True
-    ),
+    "min_cnn_side": declare(5, "Images with both sides shorter are vectors", low=5, fixed=True),
     "encoder": declare(None, "Your module for the observation, or a dict of modules by leaf"),
     "network": declare(None, "Your hidden layers: a function from input size to module"),
     "normalize_obs": declare(
@@ -82,9 +58,7 @@ LEARNING: dict[str, Any] = {
 
 # `update` divides `batch.rew` by the scale, and `act` multiplies values by it.
 REWARDS = {
-    "scale_rewards": declare(
-        True, "Learn in units of a typical reward", fixed=True, formerly=False
-    ),
+    "scale_rewards": declare(True, "Learn in units of typical rewards", fixed=True, formerly=False),
 }
 
 # Part of ROLLOUT and of REPLAY. `update` adds the bonus, so an algorithm need do nothing.
@@ -104,9 +78,7 @@ ROLLOUT = {
 }
 
 GAUSSIAN = {
-    "log_std": declare(
-        0.0, "Initial log spread of Box actions", low=-20, fixed=True, for_actions="Box"
-    ),
+    "log_std": declare(0.0, "Box actions' first log spread", low=-20, fixed=True, for_actions="Box")
 }
 
 # After LEARNING, for policy gradients that take one step on each rollout.
@@ -148,13 +120,9 @@ ACTOR_CRITIC = {
     "buffer_size": replace(REPLAY["buffer_size"], default=1_000_000),
 }
 
-TARGETS = {
-    "tau": declare(0.005, "How far target networks move each time that they follow", high=1),
-}
+TARGETS = {"tau": declare(0.005, "How far target networks move each time that they follow", high=1)}
 
-DELAYED_ACTOR = {
-    "actor_every": declare(1, "Gradient steps of the critics for each of the actor", low=1),
-}
+DELAYED_ACTOR = {"actor_every": declare(1, "Steps of the critics for each of the actor", low=1)}
 
 ACTION_NOISE = {
     "action_noise": declare(0.1, "Spread of exploration, for actions scaled to [-1, 1]"),
@@ -174,7 +142,9 @@ ENTROPY = {
     ),
 }
 
-_LAYERS: dict[str, Any] = {"fixed": True, "unless": "network"}
+# For `Supports`: with these, soft values are plain discounted returns.
+WITHOUT_ENTROPY = {"temperature": 0.0, "tune_temperature": False}
+
 CRITICS = {
     "num_critics": declare(2, "Independent Q-networks", low=1, fixed=True),
     "critic_hidden": declare(None, "Their hidden layers; by default hidden", kind=tuple, **_LAYERS),
@@ -193,14 +163,7 @@ Q_LEARNING = {
     "target_every": declare(100, "Gradient steps between copies to the target", low=1),
     "double": declare(True, "The online network picks the action that the target values"),
     "dueling": declare(False, "Learn state values and advantages apart", fixed=True),
-    "layer_norm": declare(
-        True,
-        "Normalise each hidden layer",
-        fixed=True,
-        needs="hidden",
-        unless="network",
-        formerly=False,
-    ),
+    "layer_norm": declare(True, "Normalise each hidden layer", formerly=False, **_OF_HIDDEN),
     "noisy": declare(False, "Explore by learned noise on the weights", fixed=True),
     "noisy_std": declare(0.5, "Initial scale of that noise", fixed=True, needs="noisy"),
 }

@@ -27,15 +27,17 @@ class RewardUnits:
     def convert(self, batch: Batch, step: int = 0, observe: bool = True) -> bool:
         """Divide `batch.rew` by the unit, and say if that took the batch into account.
 
-        At `step` 0 it always does. Without `observe`, the unit is afterwards as it was.
+        At `step` 0 it always does. A batch with no `rew` is judged by `prev_rew`, which the trunk
+        divides. Without `observe`, the unit is afterwards as it was.
         """
         if (scale := self.scale) is None:
             return False
         columns, (unit, count) = vars(batch), scale.read()
         if is_due := count < _SETTLED or not step % _OBSERVED_EVERY:
-            unit = (scale.observe if observe else scale.preview)(*summarize(columns["rew"]))
+            rewards = columns["rew" if "rew" in columns else "prev_rew"]
+            unit = scale.observe(*summarize(rewards), keep=observe)
         self.latest_unit = unit
-        if unit != 1:
+        if unit != 1 and "rew" in columns:
             columns["rew"] = columns["rew"] / unit
         return is_due
 

@@ -3,6 +3,7 @@
 Internal: the rest of rlkit builds on it, and users meet it only through policies and envs.
 """
 
+# ruff: noqa: F401
 from rlkit.spaces.action import ActionCodec, ActionLeaf
 from rlkit.spaces.columns import (
     Columns,
@@ -23,33 +24,3 @@ from rlkit.spaces.columns import (
 )
 from rlkit.spaces.observation import Fault, ObservationCodec, ObservationLeaf
 from rlkit.spaces.rows import allocate, blank, concatenate, join_rows, put_rows, take, zero_rows
-
-__all__ = [
-    "ActionCodec",
-    "ActionLeaf",
-    "Columns",
-    "Fault",
-    "ObservationCodec",
-    "ObservationLeaf",
-    "Path",
-    "allocate",
-    "as_objects",
-    "blank",
-    "concatenate",
-    "entries",
-    "has_leaves",
-    "holds_objects",
-    "is_nested",
-    "join_rows",
-    "leaves",
-    "leaves_with_paths",
-    "nest",
-    "object_array",
-    "pick",
-    "put_rows",
-    "stack",
-    "take",
-    "tree_map",
-    "unstack",
-    "zero_rows",
-]

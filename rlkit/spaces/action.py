@@ -183,12 +183,9 @@ class ActionCodec:
             number = np.where(mask, rng.random(mask.shape), -1).argmax(1)
             options = np.stack(np.unravel_index(number, self.counts), 1)
             return self.to_env(options.reshape(n, *self.leaves[0].shape))
-        return self.nest(
-            [
-                leaf.sample(rng, n, None if mask is None else mask[:, start:end])
-                for leaf, (start, end) in zip(self.leaves, self.mask_spans, strict=True)
-            ]
-        )
+        masks = [None if mask is None else mask[:, start:end] for start, end in self.mask_spans]
+        pairs = zip(self.leaves, masks, strict=True)
+        return self.nest([leaf.sample(rng, n, own) for leaf, own in pairs])
 
     def find_mask(self, obs: Columns, info: Columns = None) -> np.ndarray | None:
         """The mask in `obs` or `info`, if there is one: bool `[n, options or combinations]`."""
@@ -204,13 +201,12 @@ class ActionCodec:
         """Refuse a mask that nothing here could obey."""
         if self.mask_size:
             return
+        remedy = "Declare Discrete or MultiDiscrete actions; a bit is a choice of 2 options"
         if is_countable(self.space):
             remedy = (
                 'Name its place with mask_key, as in mask_key="info.action_mask", and the '
                 "integers become choices; or declare the space as MultiDiscrete"
             )
-        else:
-            remedy = "Declare Discrete or MultiDiscrete actions; a bit is a choice of 2 options"
         raise UnsupportedSpaceError(
             f"{where} cannot be obeyed, as {self.space} has no choice to mask. {remedy}. "
             f"{NOT_A_MASK}"

@@ -32,9 +32,7 @@ def children(space: spaces.Space | None) -> dict[str, spaces.Space] | None:
 def walk(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
     """Every leaf of a space with its path. Dict keys are sorted, as their order has no meaning."""
     if len(path) > MAX_DEPTH:
-        raise UnsupportedSpaceError(
-            f"The space nests more than {MAX_DEPTH} levels deep. Flatten it."
-        )
+        raise UnsupportedSpaceError(f"The space is more than {MAX_DEPTH} levels deep. Flatten it.")
     parts = children(space)
     if parts is None:
         yield path, space
@@ -152,10 +150,7 @@ def _objects(items: Sequence[Any]) -> np.ndarray:
 
 def object_array(items: Sequence[Any]) -> np.ndarray:
     """One item per row. NumPy's own constructor would look inside the items."""
-    array = np.empty(len(items), object)
-    for row, item in enumerate(items):
-        array[row] = item
-    return array
+    return np.fromiter(items, object, len(items))
 
 
 def holds_objects(columns: Columns) -> bool:

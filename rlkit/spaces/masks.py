@@ -93,18 +93,16 @@ class MaskFinder:
     def _choose(self, named: list[Found], obs: Columns) -> Found | None:
         masks = [each for each in named if self._is_mask(*each, obs)]
         if not masks:
-            for path, value in named:
-                if self.fits(value):
-                    raise _question(
-                        path, "could be an action mask, or something else such as padding"
-                    )
+            if path := next((path for path, value in named if self.fits(value)), ()):
+                raise _question(path, "could be an action mask, or something else such as padding")
             return None
         masks.sort(key=lambda each: (len(each[0]), MASK_KEYS.index(each[0][-1])))
         path, value = masks[0]
         for other, _ in masks[1:]:
             if len(other) == len(path) and other[1:-1] != path[1:-1]:
                 raise _question(path, f"and {show(other)} could each be the action mask")
-        if path[-1] in _ACTION_LISTS and self.counts == [2] and not _holds_booleans(value):
+        holds_booleans = isinstance(value, np.ndarray) and value.dtype == bool
+        if path[-1] in _ACTION_LISTS and self.counts == [2] and not holds_booleans:
             raise _question(path, "could hold a flag for each action, or the actions themselves")
         return path, value
 
@@ -138,10 +136,6 @@ def _at(columns: object, path: Path) -> Found | None:
             return None
         columns = columns[key]
     return path, columns
-
-
-def _holds_booleans(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype == bool
 
 
 def _question(path: Path, doubt: str) -> UnclearMaskError:

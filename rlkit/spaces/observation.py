@@ -73,17 +73,15 @@ class ObservationLeaf:
     def _box_kind(self, space: spaces.Box) -> Literal["float", "plain", "image"]:
         rank, key = len(self.shape), self.path[0] if self.path else None
         # What is only called "mask" may be a picture, such as a segmentation.
-        if key != "action_mask" and (rank == 3 or (rank in (2, 4) and space.dtype == np.uint8)):
-            sides = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
-            if min(sides) >= MIN_IMAGE_SIDE:
-                return "image"
+        is_grid = rank == 3 or (rank in (2, 4) and space.dtype == np.uint8)
+        if key != "action_mask" and is_grid and min(self.sides) >= MIN_IMAGE_SIDE:
+            return "image"
         is_float = np.issubdtype(space.dtype, np.floating) and key not in ("action_mask", "mask")
         return "float" if is_float else "plain"
 
     def unless_smaller(self, side: int) -> "ObservationLeaf":
         """This leaf; but for an image with both sides under `side`, one that is a vector."""
-        sides = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
-        if self.kind != "image" or max(sides) >= side:
+        if self.kind != "image" or max(self.sides) >= side:
             return self
         leaf = copy.copy(self)
         leaf.kind = "plain"
@@ -104,6 +102,11 @@ class ObservationLeaf:
         return not (is_bits or is_pixels)
 
     @property
+    def sides(self) -> tuple[int, ...]:
+        """An image's height and width."""
+        return self.shape[-3:-1] if self.channels_last else self.shape[-2:]
+
+    @property
     def channels_last(self) -> bool:
         """Whether the last of an image's three axes is the channel: the odd one, or the short."""
         if len(self.shape) < 3:
@@ -118,9 +121,7 @@ class ObservationLeaf:
             for row, value in enumerate(values):
                 if np.shape(value) != self.shape:
                     return self._shape_fault(row, np.shape(value))
-            row = next(
-                (r for r, v in enumerate(values) if np.asarray(v).dtype.kind not in "biuf"), 0
-            )
+            row = int(np.argmin([np.asarray(value).dtype.kind in "biuf" for value in values]))
             return Fault(row, f"{self.name} {values[row]!r}, which is not numeric")
         if values.shape[1:] != self.shape:
             return self._shape_fault(0, values.shape[1:])
@@ -177,8 +178,7 @@ class ObservationCodec:
                 return Fault(_row_without(obs, leaf.path), f"an observation without {leaf.name}")
             if not isinstance(values, np.ndarray):
                 return Fault(0, f"a dict as {leaf.name}, where its space is {leaf.space}")
-            fault = leaf.find_fault(values, final)
-            if fault is not None:
+            if (fault := leaf.find_fault(values, final)) is not None:
                 return fault
         return None
 

@@ -137,7 +137,9 @@ def test_conforms_with_curiosity(algorithm, kind, check):
 
 
 def test_ppo_finds_the_end_of_the_maze_with_rnd():
-    with rlkit.train("ppo", MazeEnv, 50_000, seed=0, curiosity="rnd", progress=False) as trainer:
+    settings = {"rollout_steps": 128, "epochs": 10, "lr": 3e-4, "seed": 0, "progress": False}
+    settings |= {"normalize_returns": False, "clip_apart": False}
+    with rlkit.train("ppo", MazeEnv, 50_000, curiosity="rnd", **settings) as trainer:
         assert trainer.result["return_mean"] > 0.5
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 import rlkit
@@ -194,3 +194,20 @@ def test_a_built_in_algorithm_uses_only_public_names(path):
     private = {n.attr for n in ast.walk(tree) if isinstance(n, ast.Attribute) and n.attr[0] == "_"}
     own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
     assert private <= {"__name__", *own}
+
+
+def test_a_class_refuses_the_hyperparameters_that_it_excludes():
+    class OneStep(BasePolicy):
+        includes, excludes = (shared.REPLAY,), ("n_step",)
+
+    assert OneStep.hyperparameters.keys() == {"mask_key", *shared.REPLAY} - {"n_step"}
+    with pytest.raises(TypeError, match="has no hyperparameter 'n_step'"):
+        OneStep(Discrete(2), n_step=3)
+    with pytest.raises(TypeError, match="excludes 'nstep'"):
+        type("Misspelt", (BasePolicy,), {"includes": (shared.REPLAY,), "excludes": ("nstep",)})
+
+
+def test_an_actor_knows_the_widths_of_its_body_and_of_its_actions():
+    actions = Dict(choice=Discrete(3), torque=Box(-1, 1, (2,)))
+    actor = make(PPO, action_space=actions, hidden=(4, 6)).actor
+    assert (actor.body_size, actor.action_size) == (6, 3 + 2)

@@ -57,6 +57,8 @@ CHANGES = {
     "normalize_advantage": False,
     "recompute_advantage": True,
     "normalize_returns": True,
+    "center_returns": True,
+    "clip_apart": True,
     "log_std": -1.0,
     "epsilon": 1.0,
     "target_every": 1,
@@ -119,11 +121,12 @@ CHANGES = {
 }
 # The first two change how a run is computed and stored; the others need a multi-agent env.
 TESTED_ELSEWHERE = {"cnn", "threads", "single_frames", "central_critic", "state_space"}
-TESTED_ELSEWHERE |= {"mask_key"}  # with the masks
+TESTED_ELSEWHERE |= {"mask_key", "min_cnn_side"}  # with masks, and with grids
 SWITCHES = {"memory": "lstm", "prioritized": True, "hidden": (8,), "tune_temperature": True}
-SWITCHES |= {"noisy": True, "curiosity": "icm"}
+SWITCHES |= {"noisy": True, "curiosity": "icm", "normalize_returns": True, "max_grad_norm": 0.01}
 BASE = {"lr": 0.05, "batch_size": 8, "rollout_steps": 8, "epochs": 2, "epsilon": 0.1}
 BASE |= {"learning_starts": 8, "train_every": 8, "buffer_size": 100}
+BASE |= dict.fromkeys(("normalize_returns", "center_returns", "clip_apart", "dueling"), False)
 
 
 @functools.cache
@@ -205,6 +208,7 @@ def test_each_algorithm_reads_the_hyperparameters_that_it_declares(cls, name):
     if name in AS_GIVEN:  # `make` turns it off
         value = True
         base += [("reward_weight", 1.0)] if "reward_weight" in cls.hyperparameters else []
+        base += [("previous_reward", True)] if cls.__name__ == "BC" else []
     assert not updated(cls, *base, (name, value)).equal(updated(cls, *base))
 
 

@@ -14,7 +14,7 @@ from rlkit import checkpoint
 from rlkit.nn.encoders import LeafReader
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.reward_scale import RewardScale, summarize
-from rlkit.policy import A2C, C51, DQN, SAC
+from rlkit.policy import A2C, BC, C51, DQN, SAC
 from rlkit.policy.built_in.c51 import sampled_returns
 from rlkit.spaces import ObservationLeaf
 from rlkit.testing import RandomEnv
@@ -29,7 +29,7 @@ SMALL |= {"iteration_steps": 32}
 def test_the_unit_of_reward_leaves_zeros_out():
     scale = RewardScale()
     assert scale.observe(*summarize(np.zeros(9))) == 1
-    assert scale.preview(*summarize(np.array([0, -7.0]))) == 7 and scale() == 1
+    assert scale.observe(*summarize(np.array([0, -7.0])), keep=False) == 7 and scale() == 1
     assert scale.observe(*summarize(np.array([0, -7.0, 0]))) == 7
     assert scale.observe(*summarize(np.array([1.0]))) == 5 == scale()  # (49 + 1) / 2 is 25
 
@@ -110,6 +110,17 @@ def test_a_buffer_filled_by_hand_gives_the_statistics_and_q_is_reported_in_env_u
     assert policy.update(buffer_of(*rows))["q"] == pytest.approx(1000)
     ((_, normalizer),) = policy.normalizers
     assert (normalizer.mean.item(), normalizer.var.item()) == (290, 100)
+
+
+def test_cloning_reads_the_previous_reward_in_units_of_a_typical_one():
+    build = partial(BC, Discrete(2), Box(0, 1, (1,)), capture=False, batch_size=8, seed=0)
+    policy, obs = build(previous_reward=True, normalize_obs=False), np.zeros(1, np.float32)
+    policy.update(buffer_of({"obs": obs, "obs_next": obs, "prev_act": 0, "prev_rew": 500.0}))
+    view = {"obs": torch.zeros(1, 1), "prev_rew": torch.tensor([1000.0])}
+    assert policy.actor.trunk(view).tolist() == [[0, 2]]
+    assert not build().scale_rewards
+    with pytest.raises(ValueError, match="without previous_reward"):
+        build(scale_rewards=True)
 
 
 def test_workers_that_send_gradients_report_their_rewards():

@@ -11,77 +11,63 @@ from rlkit.data.transforms import Transforms, normalized, warn_if_normalized
 from rlkit.errors import NonFiniteError, UnsupportedSpaceError
 from rlkit.policy.acting.step import ActingStep, Policy, as_columns, no_previous
 from rlkit.spaces import ActionCodec, Columns, stack, take, tree_map, unstack
-from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import entries, keyed, pick, walk
+from rlkit.spaces.masks import MASK_KEYS
 
 
 class _Policy(Policy, Protocol):
     observation_space: spaces.Space | None
 
 
-def act(
-    step: ActingStep,
-    obs: object,
-    state: object,
-    mask: object,
-    info: object,
-    prev_act: object,
-    prev_rew: object,
-    details: bool,
-    raw: bool,
-) -> tuple[Any, ...]:
-    """`BasePolicy.act`, by an acting step that stands in for the policy."""
-    policy = cast(_Policy, step.policy)
-    transforms = _transforms(policy) if raw else Transforms()
-    inputs = _Inputs(policy, obs)
-    columns = inputs.obs
-    if normalizers := transforms.of_observations:
-        warn_if_normalized(columns, normalizers, "pass raw=False")
-        columns = normalized(columns, normalizers)
-    infos = {} if info is None else inputs.infos(info)
-    legal = inputs.mask(mask, columns, None if info is None else infos)
-    previous = inputs.previous(prev_act, prev_rew, state is not None)
-    previous = previous and (previous[0], transforms.clip(previous[1]))
-    state, extra = inputs.state(state), None
-    if details:
-        if not policy.acts_natively(False):
+class Request:
+    """One call of `BasePolicy.act`. It checks the arguments, and makes columns of them."""
+
+    obs: Columns
+
+    def __init__(self, policy: _Policy, obs: object, info: object, mask: object, raw: bool) -> None:
+        self.policy, self.rows, self.single = policy, 1, True
+        self.transforms = policy.input_transforms.present() if raw else Transforms()
+        if obstacle := self.transforms.obstacle(getattr(policy, "previous_reward", False)):
+            raise ValueError(
+                f"This policy cannot act on raw inputs, since in training {obstacle}. Do the same "
+                "to them and pass raw=False: within `with policy.input_transforms.lend(env)`, an "
+                "env's wrappers use what was learnt. Or train with normalize_obs=True or an "
+                "`encoder`."
+            )
+        self._read_obs(obs)
+        if normalizers := self.transforms.of_observations:
+            warn_if_normalized(self.obs, normalizers, "pass raw=False")
+            self.obs = normalized(self.obs, normalizers)
+        self.info = None if info is None else self._info(info)
+        self.mask = self._mask(mask)
+
+    def answer(self, step: ActingStep, state: Any, previous: Previous, details: bool) -> tuple:
+        """Act by a step that stands in for the policy."""
+        policy, obs, mask = self.policy, self.obs, self.mask
+        state, extra = self._state(state), None
+        if not details:
+            _, action, state, _ = step.decide(obs, self.info or {}, mask, state, previous, False)
+        elif policy.acts_natively(False):
+            outputs = step.run(obs, mask, state, previous, details=True)
+            action, state = outputs.pop("env_act"), outputs.pop("state", None)
+            extra = {"unscaled": outputs.pop("act"), **outputs}
+        else:
             raise TypeError(
                 f"{type(policy).__name__} has its own forward or map_action, so act cannot know "
                 "its log-probabilities and values. Call the policy itself for what it returns."
             )
-        outputs = step.run(columns, legal, state, previous, details=True)
-        action, state = outputs.pop("env_act"), outputs.pop("state", None)
-        extra = {"unscaled": outputs.pop("act"), **outputs}
-    else:
-        _, action, state, _ = step.decide(columns, infos, legal, state, previous, False)
-    if state is None and policy.reads_previous:
-        state = {}  # tells the next call that the episode goes on, so it must get the last step
-    if inputs.single:
-        action = unstack(action, policy.action_space)[0]
-        state = take(state, 0) if policy.has_actor else state
-        extra = extra and take(extra, 0)
-    else:
-        action = _as_space(action, policy.action_space)
-    return (action, state) if extra is None else (action, state, wrap(extra))
+        if state is None and policy.reads_previous:
+            state = {}  # tells the next call that the episode goes on, so it must get the last step
+        if self.single:
+            action = unstack(action, policy.action_space)[0]
+            state = take(state, 0) if policy.has_actor else state
+            extra = extra and take(extra, 0)
+        else:
+            action = _as_space(action, policy.action_space)
+        return (action, state) if extra is None else (action, state, wrap(extra))
 
-
-def _transforms(policy: Policy) -> Transforms:
-    transforms = policy.input_transforms.present()
-    if obstacle := transforms.obstacle(getattr(policy, "previous_reward", False)):
-        raise ValueError(
-            f"This policy cannot act on raw inputs, since in training {obstacle}. Do the same to "
-            "them and pass raw=False: within `with policy.input_transforms.lend(env)`, an env's "
-            "wrappers use what was learnt. Or train with normalize_obs=True or an `encoder`."
-        )
-    return transforms
-
-
-class _Inputs:
-    """Checks the arguments of one call, and turns them into columns with a row for each `obs`."""
-
-    def __init__(self, policy: _Policy, obs: object) -> None:
-        self.policy, self.rows, self.single = policy, 1, True
-        if (space := policy.observation_space) is None:
+    def _read_obs(self, obs: object) -> None:
+        if (space := self.policy.observation_space) is None:
             self.obs = stack([obs])
             return
         path, leaf = next(walk(space))
@@ -95,7 +81,7 @@ class _Inputs:
                 "Mind that `env.reset()` returns a pair: the observation and its info."
             ) from error
         self.obs, self.rows = self._with_rows(columns), 1 if self.single else len(first)
-        if (codec := policy.observation_codec) is None:
+        if (codec := self.policy.observation_codec) is None:
             return
         if fault := codec.find_fault(self.obs):
             error_type = NonFiniteError if fault.non_finite else ValueError
@@ -109,7 +95,7 @@ class _Inputs:
         columns = as_columns(value)
         return tree_map(lambda leaf: leaf[None], columns) if self.single else columns
 
-    def infos(self, info: Any) -> dict[str, Columns]:
+    def _info(self, info: Any) -> dict[str, Columns]:
         listed = isinstance(info, list | tuple | np.ndarray)
         rows = list(info) if listed else [info]
         if not all(isinstance(row, dict | Batch) for row in rows) or (listed and self.single):
@@ -127,20 +113,16 @@ class _Inputs:
                 columns[key][~columns[f"_{key}"]] = None if columns[key].dtype == object else 1
         return columns
 
-    def mask(
-        self, given: object, obs: Columns, info: dict[str, Columns] | None
-    ) -> np.ndarray | None:
+    def _mask(self, given: Any) -> np.ndarray | None:
         policy = self.policy
         try:
             codec = policy.action_codec or ActionCodec(policy.action_space, policy.mask_key, True)
         except UnsupportedSpaceError:
             return None
         if given is None:
-            mask = codec.find_mask(obs, info)
-        elif self.single:
-            mask = codec.read_mask(stack([given]), "mask")
-        elif isinstance(given, list):
-            mask = codec.read_mask(stack(given), "mask")
+            mask = codec.find_mask(self.obs, self.info)
+        elif self.single or isinstance(given, list):
+            mask = codec.read_mask(stack([given] if self.single else given), "mask")
         else:
             parts = dict(enumerate(given)) if isinstance(given, tuple) else given
             if isinstance(parts, dict):
@@ -148,7 +130,7 @@ class _Inputs:
             mask = codec.read_mask(as_columns(parts), "mask")
         if mask is None:
             # An `info` with no mask in it means that nothing is forbidden.
-            if info is None and policy.has_actor and policy.actor.trained_with_masks:
+            if self.info is None and policy.has_actor and policy.actor.trained_with_masks:
                 raise ValueError(
                     "This policy was trained with action masks but act was given none, so its "
                     "action could be illegal. Pass the env's info as info=, or the mask as mask=."
@@ -164,11 +146,8 @@ class _Inputs:
         policy = self.policy
         if not policy.reads_previous:
             return None
-        for name, value, switch in (
-            ("prev_act", act, "previous_action"),
-            ("prev_rew", rew, "previous_reward"),
-        ):
-            if value is None and goes_on and getattr(policy, switch, False):
+        for name, value, what in (("prev_act", act, "action"), ("prev_rew", rew, "reward")):
+            if value is None and goes_on and getattr(policy, f"previous_{what}", False):
                 raise ValueError(
                     f"This policy reads {name}, so after an episode's first step pass it."
                 )
@@ -179,12 +158,10 @@ class _Inputs:
             rewards = np.asarray(rew, float).reshape(-1)
             if len(rewards) != self.rows or not np.isfinite(rewards).all():
                 raise ValueError(f"prev_rew must hold {self.rows} finite reward(s), not {rewards}.")
-        return actions, cast(np.ndarray, rewards)
+        return actions, self.transforms.clip(cast(np.ndarray, rewards))
 
     def _own_actions(self, codec: ActionCodec, act: object) -> Columns:
-        complaint = (
-            f"prev_act must be an action in {codec.space} for each observation, not {act!r:.200}."
-        )
+        complaint = f"prev_act must be an action in {codec.space} for each row, not {act!r:.200}."
         try:
             given = self._with_rows(keyed(act, codec.space))
             own = codec.from_env(given)
@@ -201,7 +178,7 @@ class _Inputs:
                 raise ValueError(complaint)
         return own
 
-    def state(self, given: object) -> object:
+    def _state(self, given: object) -> object:
         if given is None or not self.policy.has_actor:
             return given
         expected = self.policy.actor.trunk.initial_state(self.rows)

@@ -13,6 +13,7 @@ from rlkit.spaces import ActionCodec
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 _ARRAY_LIKE = (np.ndarray, Tensor, list, tuple)
+_NEEDS_BOUNDS = "action_scaling needs a Box with finite bounds to scale to"
 
 CLIP_TO_ONE = "clip to one"
 """The "clip" of a policy saved at version 1, which is to [-1, 1] even without scaling."""
@@ -24,7 +25,7 @@ def check_scaling(space: spaces.Space, scaling: bool, bound_method: str | None) 
             f"action_bound_method must be 'clip', 'tanh' or None, not {bound_method!r}."
         )
     if scaling and not (isinstance(space, spaces.Box) and space.is_bounded()):
-        raise _nothing_to_scale_to(space)
+        raise UnsupportedSpaceError(f"{_NEEDS_BOUNDS}, not {space}.")
 
 
 def check_left_to_actor(
@@ -37,18 +38,12 @@ def check_left_to_actor(
         )
     boxes = [leaf for leaf in codec.leaves if leaf.kind == "box" and leaf.bounded.any()]
     if scaling and not boxes:
-        raise _nothing_to_scale_to(codec.space)
+        raise UnsupportedSpaceError(f"{_NEEDS_BOUNDS}, not {codec.space}.")
     if scaling is False and any(leaf.center.any() or (leaf.scale != 1).any() for leaf in boxes):
         raise ValueError(
             f"{cls.__name__} always scales its actions to the bounds of {codec.space}. Leave "
             "action_scaling out."
         )
-
-
-def _nothing_to_scale_to(space: spaces.Space) -> UnsupportedSpaceError:
-    return UnsupportedSpaceError(
-        f"action_scaling needs a Box with finite bounds to scale to, not {space}."
-    )
 
 
 def scale(act: object, space: spaces.Space, scaling: bool, bound_method: str | None) -> Any:

@@ -11,7 +11,8 @@ from torch import Tensor
 from rlkit.data import Batch
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.families.population import Population, greedy_head, searched, weighted_noise
+from rlkit.policy.families.natural import add_to
+from rlkit.policy.families.population import Population, greedy_head, weighted_noise
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.registry import Supports, register
 
@@ -45,12 +46,8 @@ class ARS(BasePolicy):
             weights[best] = (returns[best, 0] - returns[best, 1]) / (count * spread)
         return weights
 
-    @torch.no_grad()
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
-        weights = searched(self.actor).values()
-        parts = batch.ascent.split([weight.numel() for weight in weights])
-        for weight, part in zip(weights, parts, strict=True):
-            weight.add_(self.lr * part.view_as(weight))
+        add_to(self.actor, self.lr * batch.ascent)
         return {"ascent_norm": torch.linalg.vector_norm(batch.ascent)}
 
     def learn(self, batch: Batch) -> dict[str, float]:

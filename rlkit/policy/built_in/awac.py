@@ -81,12 +81,8 @@ class AWAC(BasePolicy):
         self.critic_optimizer.step(critic_gradient, self.lr)
         self.target_trunk.follow(self.tau)
         self.target_critics.follow(self.tau)
-        return {
-            "critic_loss": critic_loss,
-            "actor_loss": actor_loss,
-            "q": q.mean(),
-            "priority": (q - target).abs().mean(0),
-        }
+        losses = {"critic_loss": critic_loss, "actor_loss": actor_loss}
+        return {**losses, "q": q.mean(), "priority": (q - target).abs().mean(0)}
 
     def learn(self, batch: Batch) -> dict[str, Any]:
         return self.captured(self.gradient_step)(batch)

@@ -1,7 +1,7 @@
 """Behavioural cloning (Pomerleau 1988): maximum likelihood of the dataset's actions.
 
 A Box action is a Gaussian with a learnt spread that does not depend on the observation, so its
-mean is fitted by least squares. Rewards play no part.
+mean is fitted by least squares. Rewards play no part, unless as the input `previous_reward`.
 """
 
 from typing import Any
@@ -13,9 +13,7 @@ from rlkit.nn import Adam, PolicyHead
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import (
-    weighted_mean,
-)
+from rlkit.policy.losses import weighted_mean
 from rlkit.policy.registry import Supports, register
 
 
@@ -25,17 +23,17 @@ class BC(BasePolicy):
 
     needs_dataset = True
     supports = Supports(values=False)
-    includes = (
-        shared.NETWORK,
-        {name: each for name, each in shared.LEARNING.items() if name != "gamma"},
-        {"burn_in": shared.REPLAY["burn_in"]},
-    )
+    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS)
+    excludes = ("gamma",)
 
     lr = 1e-3
     batch_size = 256
+    burn_in = shared.REPLAY["burn_in"]
     entropy_weight = hyperparameter(0.0, "Of the entropy bonus")
 
     def build(self) -> None:
+        if not self.previous_reward:
+            self.keep_env_units("without previous_reward it reads no rewards")
         self.actor, _ = self.make_actor(PolicyHead)
         self.optimizer = Adam(self, "actor")
 

@@ -18,9 +18,7 @@ from rlkit.nn import Adam, CategoricalHead, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import (
-    weighted_mean,
-)
+from rlkit.policy.losses import weighted_mean
 from rlkit.policy.registry import Supports, register
 
 _END: dict[str, Any] = {"kind": float, "low": -math.inf, "fixed": True}
@@ -125,12 +123,9 @@ class C51(BasePolicy):
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
         mean, low, high = (returns * probabilities).sum(1), self._support[0], self._support[-1]
         slack = 1e-4 * (high - low)
-        return {
-            "loss": loss,
-            "q": weighted_mean(values.of(batch.act).mean(1), batch),
-            "clipped": ((mean < low - slack) | (mean > high + slack)).float().mean(),
-            "priority": errors.abs().mean(1),
-        }
+        clipped = ((mean < low - slack) | (mean > high + slack)).float().mean()
+        q = weighted_mean(values.of(batch.act).mean(1), batch)
+        return {"loss": loss, "q": q, "clipped": clipped, "priority": errors.abs().mean(1)}
 
     def update_target(self, batch: Batch) -> None:
         self.target.follow()

@@ -102,15 +102,9 @@ class CQL(BasePolicy):
         self.critic_optimizer.step(critic_gradient, self.lr)
         self.target_trunk.follow(self.tau)
         self.target_critics.follow(self.tau)
-        return {
-            "critic_loss": critic_loss,
-            "actor_loss": actor_loss,
-            "entropy": entropy.mean(),
-            "temperature": self.alpha(),
-            "penalty": (soft_maximum - q).mean(),
-            "q": q.mean(),
-            "priority": (q - target).abs().mean(0),
-        }
+        metrics = {"critic_loss": critic_loss, "actor_loss": actor_loss, "entropy": entropy.mean()}
+        metrics.update(temperature=self.alpha(), penalty=(soft_maximum - q).mean(), q=q.mean())
+        return {**metrics, "priority": (q - target).abs().mean(0)}
 
     def learn(self, batch: Batch) -> dict[str, Any]:
         return self.captured(self.gradient_step)(batch)

@@ -24,11 +24,7 @@ from rlkit.policy.registry import Supports, register
 class CrossQ(BasePolicy):
     """Soft actor-critic without target networks: off-policy, for bounded Box actions."""
 
-    supports = Supports(
-        actions=("Box",),
-        masks=False,
-        value_settings={"temperature": 0.0, "tune_temperature": False},
-    )
+    supports = Supports(actions=("Box",), masks=False, value_settings=shared.WITHOUT_ENTROPY)
     includes = (shared.ACTOR_CRITIC, shared.ENTROPY, shared.CRITICS)
 
     lr = 1e-3

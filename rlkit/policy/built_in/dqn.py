@@ -11,17 +11,10 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import (
-    Adam,
-    QHead,
-    Target,
-)
+from rlkit.nn import Adam, QHead, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.losses import (
-    huber,
-    weighted_mean,
-)
+from rlkit.policy.losses import huber, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 

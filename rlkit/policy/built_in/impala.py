@@ -52,11 +52,9 @@ class IMPALA(BasePolicy):
         """Set `returns` and `advantage` for the present weights, and measure the lag."""
         value, value_next, log_prob = self.learner.assess(batch)
         log_ratio = log_prob - batch.log_prob
+        steps = batch.rew, value, value_next, batch.terminated, batch.end, log_ratio, self.gamma
         batch.returns, advantage = vtrace(
-            *(batch.rew, value, value_next, batch.terminated, batch.end, log_ratio, self.gamma),
-            rho_clip=self.rho_clip,
-            trace_clip=self.trace_clip,
-            trace_lambda=self.gae_lambda,
+            *steps, rho_clip=self.rho_clip, trace_clip=self.trace_clip, trace_lambda=self.gae_lambda
         )
         batch.advantage = standardize(advantage) if self.normalize_advantage else advantage
         return {"log_ratio": float(abs(log_ratio).mean())}

@@ -74,13 +74,8 @@ class IQL(BasePolicy):
         self.actor_optimizer.minimize(actor_loss, self.lr, self.max_grad_norm)
         self.critic_optimizer.step(gradient, self.lr)
         self.target_critics.follow(self.tau)
-        return {
-            "critic_loss": critic_loss,
-            "value_loss": value_loss,
-            "actor_loss": actor_loss,
-            "value": value.mean(),
-            "priority": (q - target).abs().mean(0),
-        }
+        losses = {"critic_loss": critic_loss, "value_loss": value_loss, "actor_loss": actor_loss}
+        return {**losses, "value": value.mean(), "priority": (q - target).abs().mean(0)}
 
     def learn(self, batch: Batch) -> dict[str, Any]:
         return self.captured(self.gradient_step)(batch)

@@ -11,20 +11,11 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import (
-    Adam,
-    ImplicitHead,
-    Target,
-    uniform_like,
-)
+from rlkit.nn import Adam, ImplicitHead, Target, uniform_like
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import (
-    quantile_huber_loss,
-    quantile_midpoints,
-    weighted_mean,
-)
+from rlkit.policy.losses import quantile_huber_loss, quantile_midpoints, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 
@@ -63,9 +54,7 @@ class IQN(BasePolicy):
 
     def td_loss(self, quantiles: Tensor, target: Tensor, fractions: Tensor) -> Tensor:
         """`[sample, choice]`, for `quantiles` of `[sample, choice, quantile]` (eq. 3)."""
-        return quantile_huber_loss(
-            quantiles, target.unsqueeze(1), fractions.unsqueeze(1), self.kappa
-        )
+        return quantile_huber_loss(quantiles, target[:, None], fractions[:, None], self.kappa)
 
     def td_error(self, batch: Batch) -> Tensor:
         fractions = self.draw_fractions(batch)

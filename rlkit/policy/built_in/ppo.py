@@ -2,7 +2,8 @@
 
 Beyond the paper, each by a hyperparameter: value clipping, dual clipping (Ye et al. 2020),
 advantages recomputed in each epoch (Andrychowicz et al. 2021), an early stop on KL divergence,
-and a critic that reads the global state of an env with many agents (MAPPO, Yu et al. 2022).
+a critic that reads the global state of an env with many agents (MAPPO, Yu et al. 2022), values
+that are learnt less their mean, and gradients that are clipped for actor and critic apart.
 """
 
 import math
@@ -31,23 +32,20 @@ class PPO(BasePolicy):
     on_policy = corrects_lag = True
     supports = Supports()
     includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN)
+    _setting_names = ("center_returns",)  # it changes what the critic's weights mean
 
     activation = "tanh"
     max_grad_norm = 0.5
     epochs = hyperparameter(10, "Passes over each rollout", low=1)
     clip = hyperparameter(0.2, "How far from 1 the probability ratio is rewarded for moving")
-    dual_clip = hyperparameter(
-        None, "Largest ratio that a bad action is charged", kind=float, low=1
-    )
+    dual_clip = hyperparameter(None, "Largest ratio charged to a bad action", kind=float, low=1)
     value_clip = hyperparameter(None, "How far a value is rewarded for moving", kind=float)
     target_kl = hyperparameter(None, "An update stops at 1.5 times this divergence", kind=float)
     value_weight = hyperparameter(0.5, "Of the critic's loss")
     entropy_weight = hyperparameter(0.0, "Of the entropy bonus")
     normalize_advantage = hyperparameter(True, "Standardise advantages in each minibatch")
     recompute_advantage = hyperparameter(False, "Estimate advantages anew before each epoch")
-    normalize_returns = hyperparameter(
-        False, "Learn values in units of typical returns", fixed=True
-    )
+    normalize_returns = hyperparameter(False, "Learn values in units of the returns", fixed=True)
     center_returns = hyperparameter(
         False, "Learn values less their mean", fixed=True, needs="normalize_returns"
     )
@@ -129,13 +127,9 @@ class PPO(BasePolicy):
         entropy = distribution.entropy().mean()
         loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm, self.clip_apart)
-        return {
-            "actor_loss": actor_loss,
-            "critic_loss": critic_loss,
-            "entropy": entropy,
-            "kl": (ratio - 1 - log_ratio).mean(),
-            "clip_fraction": ((ratio - 1).abs() > self.clip).float().mean(),
-        }
+        metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
+        clipped = ((ratio - 1).abs() > self.clip).float().mean()
+        return {**metrics, "kl": (ratio - 1 - log_ratio).mean(), "clip_fraction": clipped}
 
     def passes(self, batch: Batch) -> Iterator[View]:
         """The minibatches of all epochs."""

@@ -12,18 +12,11 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import (
-    Adam,
-    QuantileHead,
-    Target,
-)
+from rlkit.nn import Adam, QuantileHead, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import (
-    quantile_huber_loss,
-    weighted_mean,
-)
+from rlkit.policy.losses import quantile_huber_loss, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 

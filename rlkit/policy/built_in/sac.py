@@ -26,9 +26,7 @@ from rlkit.policy.registry import Supports, register
 class SAC(BasePolicy):
     """Soft actor-critic: off-policy, for bounded Box and for Discrete actions."""
 
-    supports = Supports(
-        actions=("Box", "Discrete"), value_settings={"temperature": 0.0, "tune_temperature": False}
-    )
+    supports = Supports(actions=("Box", "Discrete"), value_settings=shared.WITHOUT_ENTROPY)
     includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY, shared.CRITICS)
 
     critic_subset = hyperparameter(

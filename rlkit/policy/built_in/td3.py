@@ -13,16 +13,8 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import (
-    NOISE,
-    Adam,
-    DeterministicHead,
-    Distribution,
-    OrnsteinUhlenbeck,
-    QEnsemble,
-    Target,
-    View,
-)
+from rlkit.nn import Adam, DeterministicHead, Distribution, OrnsteinUhlenbeck, QEnsemble, Target
+from rlkit.nn.trunk import NOISE, View
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter

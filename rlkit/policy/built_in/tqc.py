@@ -31,11 +31,7 @@ def truncate(quantiles: Tensor, dropped: int) -> Tensor:
 class TQC(BasePolicy):
     """Truncated quantile critics: off-policy, for bounded Box actions."""
 
-    supports = Supports(
-        actions=("Box",),
-        masks=False,
-        value_settings={"temperature": 0.0, "tune_temperature": False},
-    )
+    supports = Supports(actions=("Box",), masks=False, value_settings=shared.WITHOUT_ENTROPY)
     includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY, shared.CRITICS)
 
     num_quantiles = hyperparameter(25, "Of the return, in each critic", low=1, fixed=True)
@@ -49,10 +45,8 @@ class TQC(BasePolicy):
             )
         self.actor, bodies = self.make_actor(PolicyHead, squash=True)
         bodies = bodies.varied(self.critic_hidden, self.critic_dropout, self.critic_layer_norm)
-        size = self.actor.trunk.size
-        self.critics = QEnsemble(
-            size, self.action_codec, bodies, self.num_critics, self.num_quantiles
-        )
+        size, outputs = self.actor.trunk.size, self.num_quantiles
+        self.critics = QEnsemble(size, self.action_codec, bodies, self.num_critics, outputs)
         self.log_factor = nn.Parameter(torch.zeros(()))
         self.target_trunk = Target(self, "actor.trunk")
         self.target_critics = Target(self, "critics", dropout=self.critic_dropout > 0)

@@ -92,13 +92,11 @@ class TRPO(BasePolicy):
     @torch.no_grad()
     def try_step(self, batch: Batch) -> dict[str, Tensor]:
         """What adding `vector` to the weights would do. They end as they were."""
-        old, saved = (
-            self.actor(batch).frozen(),
-            [w.clone() for w in natural.free_weights(self.actor)],
-        )
+        old, weights = self.actor(batch).frozen(), natural.free_weights(self.actor)
+        saved = [weight.clone() for weight in weights]
         natural.add_to(self.actor, batch.vector)
         new = self.actor(batch).frozen()
-        for weight, before in zip(natural.free_weights(self.actor), saved, strict=True):
+        for weight, before in zip(weights, saved, strict=True):
             weight.copy_(before)
         gain = self.objective(new, old, batch) - self.objective(old, old, batch)
         return {"gain": gain, "kl": weighted_mean(old.kl(new), batch)}

@@ -72,8 +72,9 @@ class Scores:
             )
         members = rows["policy"]["member"]
         if (replaced := self.members[ids] != members).any():
-            self._finish(ids[replaced])
-            self.members[ids] = members
+            played = ids[replaced & (self.members[ids] != 0)]
+            self.add(self.members[played], self.sums[played])
+            self.members[ids], self.sums[ids[replaced]] = members, 0
         self.sums[ids] += scalar_rewards(rows["rew"])
 
     def cut(self, ids: np.ndarray) -> None:
@@ -89,27 +90,20 @@ class Scores:
         if len(members) and (members.dtype.kind not in "iu" or not members.all()):
             raise ValueError("A member is a nonzero integer from policy.population.members.")
         if not np.isfinite(returns).all():
-            raise NonFiniteError(
-                f"Member {members[~np.isfinite(returns)][0]} has no finite return."
-            )
+            member = members[~np.isfinite(returns)][0]
+            raise NonFiniteError(f"Member {member} has no finite return.")
         for member, value in zip(members.tolist(), returns.tolist(), strict=True):
             self.finished.setdefault(member, []).append(value)
 
     def returns(self) -> dict[int, float]:
         """By member; the mean, for one that played in several envs."""
         earned = {member: list(values) for member, values in self.finished.items()}
-        for member, value in zip(self.members.tolist(), self.sums.tolist(), strict=True):
-            if member:
-                earned.setdefault(member, []).append(value)
+        for env in np.flatnonzero(self.members):
+            earned.setdefault(int(self.members[env]), []).append(float(self.sums[env]))
         return {member: sum(values) / len(values) for member, values in earned.items()}
 
     def __len__(self) -> int:
         return len(self.returns())
-
-    def _finish(self, ids: np.ndarray) -> None:
-        played = ids[self.members[ids] != 0]
-        self.add(self.members[played], self.sums[played])
-        self.sums[ids] = 0
 
 
 class Population:
@@ -164,8 +158,8 @@ class Population:
         padded = 8 ** -(-(rows - 1).bit_length() // 3)
         index = np.arange(max(rows, min(padded, len(self.playing)))) % rows
         step = policy.captured(MethodType(act_as_members, policy), training=False)
-        outputs = step({"view": take(view, index), "noise": self._noise[seats[index]]})
-        outputs = take(outputs, slice(rows))
+        inputs = {"view": take(view, index), "noise": self._noise[seats[index]]}
+        outputs = take(step(inputs), slice(rows))
         env_act = policy.map_action(outputs["act"]) if policy.acting.casts else outputs["env_act"]
         columns = {"policy": {"member": self.playing[seats]}}
         return Decision(outputs["act"], env_act, outputs.get("state"), columns)
@@ -239,5 +233,4 @@ def act_as_members(policy: Learning, batch: Batch) -> dict[str, Any]:
         for (name, weight), part in zip(weights.items(), parts, strict=True)
     }
     act = torch.vmap(lambda own, view: torch.func.functional_call(member, own, (view,)))
-    outputs: dict[str, Any] = act(moved, tree_map(lambda x: x, batch.view))
-    return outputs
+    return act(moved, tree_map(lambda x: x, batch.view))
