@@ -1,19 +1,18 @@
 """Workers for envs with many agents, whose rows go to one buffer for each policy."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from rlkit.data import CollectStats
 from rlkit.distributed import jobs
 from rlkit.distributed.collector import WorkerCollector
-from rlkit.distributed.fragments import Fragment, joined_fields
-from rlkit.distributed.members import SetReplica, SetSender
+from rlkit.distributed.fragments import Fragment
+from rlkit.distributed.jobs import Place
+from rlkit.distributed.senders import SetSender
 from rlkit.distributed.workers import RolloutWorkers
 from rlkit.env import BaseVectorEnv
 from rlkit.multiagent import MultiAgentCollector, MultiAgentPolicy
-from rlkit.multiagent.stats import AgentStats
 from rlkit.spaces import Columns
 
 Amount = tuple[tuple[int, bool], bool | Collection[str]]
@@ -23,43 +22,31 @@ Amount = tuple[tuple[int, bool], bool | Collection[str]]
 class Tape:
     """Takes the place of the policies' buffers, and notes what is written to them and cut."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: Place) -> None:
+        self.place = place
         self.events: list[tuple[str, dict[str, Columns] | None, np.ndarray]] = []
 
     def write(self, policy_id: str, rows: dict[str, Columns], rings: np.ndarray) -> None:
-        self.events.append((policy_id, rows, rings))
+        self.events.append((policy_id, jobs.numbered_for_the_run(rows, self.place), rings))
 
     def cut(self, policy_id: str, rings: np.ndarray) -> None:
         self.events.append((policy_id, None, rings))
 
 
-class AgentTransitions(jobs.Job[MultiAgentPolicy, MultiAgentCollector, Amount]):
+class AgentTransitions(jobs.Job):
     """Sends the tape of so many steps of each env: env steps or, if asked, agents' moves."""
 
-    def make_replica(self, policy: MultiAgentPolicy, seed_for: Callable[..., int]) -> SetReplica:
-        return SetReplica(policy, self.unneeded, seed_for)
+    def make_collector(self, policy: MultiAgentPolicy, envs: BaseVectorEnv, seed: int) -> object:
+        return MultiAgentCollector(policy, envs, seed=seed, **self.options)
 
-    def make_collector(
-        self, policy: MultiAgentPolicy, envs: BaseVectorEnv, place: jobs.Place, seed: int
-    ) -> MultiAgentCollector:
-        return MultiAgentCollector(policy, envs, Tape(), seed=seed, **self.options)
-
-    def run(
-        self, collector: MultiAgentCollector, place: jobs.Place, amount: Amount
-    ) -> jobs.Outcome:
+    def run(self, collector: MultiAgentCollector, place: Place, amount: Amount) -> jobs.Outcome:
         (steps, by_agents), random = amount
-        envs, tape = collector.env_num, Tape()
-        collector.buffer = tape
-        parts = [collector.collect(envs if by_agents else steps * envs, random=random)]
-        moves = parts[0].n_agent_steps
-        while by_agents and moves < steps * envs:
-            parts.append(collector.collect(envs, random=random))
-            moves += parts[-1].n_agent_steps
-        events = [
-            (policy_id, rows and jobs.numbered_for_the_run(rows, place), rings)
-            for policy_id, rows, rings in tape.events
-        ]
-        return _joined(parts, sum(each.collect_time for each in parts)), None, events
+        collector.buffer = tape = Tape(place)
+        envs, parts, done = collector.env_num, [], 0
+        while done < steps * envs:
+            parts.append(collector.collect(envs if by_agents else steps * envs, random=random))
+            done += parts[-1].n_agent_steps if by_agents else steps * envs
+        return jobs.joined([*parts]), None, tape.events
 
 
 class AgentCollector(WorkerCollector):
@@ -69,17 +56,16 @@ class AgentCollector(WorkerCollector):
     moves of all agents of an env. An on-policy member needs just the steps that are asked for.
     """
 
-    _job_class = AgentTransitions
+    _job_class, _sender_class = AgentTransitions, SetSender
 
     def __init__(
         self, policy: MultiAgentPolicy, workers: RolloutWorkers, by_agents: bool, **options: Any
     ) -> None:
         for name in ("worker_priorities", "exploration_spread"):
-            if options.get(name):
+            if options.pop(name, None):
                 raise ValueError(f"{name} is for one agent, and has no effect with many.")
         self.by_agents = by_agents
         super().__init__(policy, workers, **options)
-        self._weights()  # sends the members
 
     def _prepare_for_lag(self) -> None:
         if rolling := self._on_policy():
@@ -97,14 +83,6 @@ class AgentCollector(WorkerCollector):
             return -(-n_step // self.env_num), False
         return self.fragment_steps, self.by_agents
 
-    def _make_sender(self) -> SetSender:
-        return SetSender(self.policy, self._job, self.env.pool, self._drop_fragments)
-
-    def _weights(self) -> object:
-        if self.background:  # An on-policy member may have joined.
-            self._prepare_for_lag()
-        return super()._weights()
-
     def _write(self, fragment: Fragment, first: int, count: int, goes_on: bool) -> None:
         buffers, agents = self.buffer, len(self.policy.agents)
         if not goes_on:
@@ -115,11 +93,3 @@ class AgentCollector(WorkerCollector):
                 buffers.cut(policy_id, rings + first * agents)
             else:
                 buffers.write(policy_id, rows, rings + first * agents)
-
-    def _join(self, parts: list[Any], seconds: float) -> AgentStats:
-        return _joined(parts, seconds)
-
-
-def _joined(parts: list[AgentStats], seconds: float) -> AgentStats:
-    moves = sum(stats.n_agent_steps for stats in parts)
-    return AgentStats(CollectStats(*joined_fields([*parts], seconds)), moves, {})

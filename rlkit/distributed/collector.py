@@ -1,7 +1,7 @@
 """A collector whose steps are taken by rollout workers."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any, TypedDict
@@ -11,20 +11,20 @@ import numpy as np
 from rlkit.checks import check_count, check_flag, check_optional_count
 from rlkit.data import CollectStats
 from rlkit.data.buffers.replay import seed_if_unseeded
-from rlkit.data.collect.hooks import Hooks
+from rlkit.data.collect.hooks import HOOKS, Hooks
 from rlkit.data.collect.inputs import WorkerInputs
 from rlkit.distributed import jobs
-from rlkit.distributed.fragments import Fragment, joined_fields, store
-from rlkit.distributed.replica import PolicySender, Sender
-from rlkit.distributed.shipping import RunControl, pack_code
-from rlkit.distributed.worker import Order, RolloutWorker
+from rlkit.distributed.fragments import Fragment, store
+from rlkit.distributed.senders import PolicySender, SetSender
+from rlkit.distributed.shipping import pack_code
+from rlkit.distributed.worker import RolloutWorker
 from rlkit.distributed.workers import RolloutWorkers
 from rlkit.errors import CheckpointError, InexactResumeWarning
 from rlkit.policy import BasePolicy
 from rlkit.policy.protocol import Trainable
 from rlkit.process.child import Call
 
-_EPISODE_HOOKS = ("on_episode_start", "on_episode_step", "on_episode_end", "on_trajectory")
+_OPTIONS = ("preprocess_fn", "exploration_noise", "clip_rewards", "horizon", "info_metrics")
 _COUNTERS = ("collect_step", "collect_episode", "collect_time", "_next_id")
 
 
@@ -59,7 +59,9 @@ class WorkerCollector:
         TypeError: The policy or the hooks cannot be pickled.
     """
 
+    policy: Any
     _job_class: type[jobs.Job] = jobs.Transitions
+    _sender_class: type[PolicySender | SetSender] = PolicySender
     _samples_ahead = True
     is_resizing = False
     """As for a `Collector`."""
@@ -78,14 +80,14 @@ class WorkerCollector:
         **options: Any,
     ) -> None:
         sends_rows = self._job_class is jobs.Transitions
-        if not isinstance(policy, BasePolicy if sends_rows else Trainable):
+        if sends_rows and not isinstance(policy, BasePolicy):
             raise TypeError(f"policy is {policy!r}. Pass an instance of a subclass of BasePolicy.")
         if not isinstance(workers, RolloutWorkers):
             raise TypeError(f"workers is {workers!r}. Pass RolloutWorkers(env, num_workers).")
-        if workers.pool.setup:
+        if "join" in workers.pool.setup:
             raise ValueError("These workers already sample for another collector. Start new ones.")
-        self.policy: Any = policy
-        if sends_rows and isinstance(policy, BasePolicy) and policy.evolves:
+        self.policy = policy
+        if sends_rows and self.policy.evolves:
             raise TypeError(
                 f"{type(policy).__name__} learns from returns, not transitions. Give num_workers "
                 "to rlkit.train."
@@ -93,9 +95,9 @@ class WorkerCollector:
         self.env, self.env_num = workers, len(workers)
         self.fragment_steps = check_optional_count("fragment_steps", fragment_steps)
         self.background = check_flag("background", background)
-        self.preprocess_fn = options.get("preprocess_fn")
-        self.clip_rewards = options.get("clip_rewards")
-        self.info_metrics = options.get("info_metrics")
+        vars(self).update({name: options.get(name) for name in _OPTIONS})
+        self._latest: list[int | None] = [None] * workers.num_workers
+        """For each worker, the id of the fragment that its next must follow on from."""
         self.buffer = buffer
         if check_flag("worker_priorities", worker_priorities):
             if not sends_rows:
@@ -104,27 +106,23 @@ class WorkerCollector:
                     "and no transitions. Set worker_priorities=False."
                 )
             self._job_class = jobs.PrioritizedTransitions
-        self._job = self._job_class(policy, options, exploration_spread)
-        if self.background and self._job.learns_from_rows:
+        self._job = self._job_class(self.policy, options, exploration_spread)
+        if self.background:
             self._prepare_for_lag()
         self.collect_step = self.collect_episode = self._next_id = 0
         self.collect_time = 0.0
-        self._latest: list[int | None] = [None] * workers.num_workers
-        self._under_way: dict[int, Call] = {}
         self._lags: list[int] = []
         self._has_room_for: tuple[int, int] | None = None
-        self._overshoots = bool(background or fragment_steps or options.get("whole_episodes"))
-        self._trainer: RunControl | None = None
-        self._is_replacing = False
-        sender = self._sender = self._make_sender()
-        workers.pool.configure("join", lambda: (sender.copy(),))
+        self._sender = self._sender_class(self.policy, self._job, workers.pool)
         self.inputs = WorkerInputs(workers)
         if buffer is not None:
             self.inputs.offer(policy)
-        self._hooks: object = None
-        self._on_sample_end: Callable[[CollectStats], object] | None = None
-        if hooks is not None:
-            self.hooks = hooks
+        self.hooks = hooks
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("policy", *_OPTIONS) and name in vars(self):
+            raise AttributeError(f"{name} is fixed once workers have it. Make a new collector.")
+        super().__setattr__(name, value)
 
     @property
     def buffer(self) -> Any:
@@ -138,24 +136,21 @@ class WorkerCollector:
                 f"policy.make_buffer({self.env_num})."
             )
         if buffer is not vars(self).get("_buffer"):
-            self._latest = [None] * self.env.num_workers
+            self._latest = [None] * len(self._latest)
             seed_if_unseeded(buffer, self.policy)
         self._buffer = buffer
 
     @property
     def hooks(self) -> Any:
-        return self._hooks
+        return self._hooks.hooks
 
     @hooks.setter
     def hooks(self, hooks: object) -> None:
-        Hooks(hooks)  # refuses a misspelt hook
-        found = {name: getattr(hooks, name, None) for name in _EPISODE_HOOKS}
-        remote = {name: hook for name, hook in found.items() if hook is not None}
-        packed, self._trainer = pack_code(
-            SimpleNamespace(**remote) if remote else None, "the episode hooks"
-        )
-        self.env.pool.configure("use_hooks", lambda: (packed,))
-        self._hooks, self._on_sample_end = hooks, getattr(hooks, "on_sample_end", None)
+        checked, names = Hooks(hooks), [name for name in HOOKS if name != "on_sample_end"]
+        remote = SimpleNamespace(**{name: getattr(hooks, name, None) for name in names})
+        packed, self._trainer = pack_code(remote, "the episode hooks")
+        self.env.pool.configure("use_hooks", packed)
+        self._hooks = checked
 
     def collect(
         self, n_step: int | None = None, n_episode: None = None, random: bool = False
@@ -165,22 +160,23 @@ class WorkerCollector:
         if n_episode is not None:
             raise TypeError("Workers collect n_step. For whole episodes, set whole_episodes=True.")
         n_step = check_count("n_step", n_step)
-        if self._overshoots and self._job_class is jobs.Transitions and self.policy.on_policy:
+        uneven = self.background or self.fragment_steps or self._job.options.get("whole_episodes")
+        if uneven and self._job_class is jobs.Transitions and self.policy.on_policy:
             self._check_room(n_step)
         return self._count(self.sample(n_step, random), started)
 
     def sample(self, n_step: int, random: bool = False) -> list[Fragment]:
         """The fragments that `collect` would store. Their observations count in the normalisers."""
-        amount = self._steps_per_env(n_step), random
-        present = self._weights()
+        if self.background:  # It may have been assigned, or an on-policy member may have joined.
+            self._prepare_for_lag()
+        present, amount = self._sender.pack(), (self._steps_per_env(n_step), random)
         fragments: list[Fragment] = []
         while (left := n_step - sum(each.stats.n_collected_steps for each in fragments)) > 0:
-            if self.background:
-                fragments += self._take_ready(present, amount, left)
-                if self._samples_ahead:
-                    self._keep_busy(present, amount)
-            else:
-                fragments += self._round(present, amount)
+            self._keep_busy(present, amount)
+            ready = self._take_ready(left) if self.background else self.env.pool.take_fragments()
+            fragments += map(self._accept, ready)
+            if self.background and self._samples_ahead:
+                self._keep_busy(present, amount)
         return fragments
 
     def reset_buffer(self, keep_statistics: bool = False) -> None:
@@ -198,7 +194,7 @@ class WorkerCollector:
 
     def foreach_worker(self, function: Callable[[RolloutWorker], Any]) -> list[Any]:
         """What `function(worker)` returns in each worker, which first gets the present weights."""
-        return self.env.apply(function, self._weights())
+        return self.env.pool.apply(function, self._sender.pack())
 
     def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
         """What `function(env)` returns for each env, in order."""
@@ -207,8 +203,9 @@ class WorkerCollector:
     def report_workers(self) -> WorkersResult:
         """For the result record. The lag is that of the fragments since the last report."""
         pool, lags, self._lags = self.env.pool, self._lags, []
+        starting = [child.calls[0].is_setup for child in pool.children if child.calls]
         return {
-            "healthy": pool.healthy,
+            "healthy": len(pool.children) - sum(starting),
             "restarts": len(pool.replaced),
             "lost_episodes": sum(self.env.env_counts[worker] for worker in pool.replaced),
             "fragments": len(lags),
@@ -240,51 +237,29 @@ class WorkerCollector:
     def _steps_per_env(self, n_step: int) -> int:
         return self.fragment_steps or -(-n_step // self.env_num)
 
-    def _make_sender(self) -> Sender:
-        return PolicySender(self.policy, self._job, self._job.unneeded)
-
-    def _weights(self) -> object:
-        """What each order carries. If that is not enough, the workers first get a new policy."""
-        if self._sender.renew() or self._is_replacing:
-            self._is_replacing = True  # until it has worked, as a dropped fragment may raise
-            self._drop_fragments()
-            self.env.pool.call("replace_policy", self._sender.copy())
-            self._is_replacing = False
-        return self._sender.pack()
-
     def _order(self, worker: int, present: object, amount: object) -> Call:
         self._next_id += 1
-        order = Order(self._next_id, present, self.collect_step, amount)
-        return self.env.pool.submit(worker, Call("sample", order))
-
-    def _round(self, present: object, amount: object) -> list[Fragment]:
-        calls = [self._order(worker, present, amount) for worker in range(self.env.num_workers)]
-        return [self._accept(fragment) for fragment in self.env.pool.results(calls)]
+        call = Call("sample", self._next_id, present, self.collect_step, amount)
+        return self.env.pool.submit(worker, call)
 
     def _keep_busy(self, present: object, amount: object) -> None:
         for worker in range(self.env.num_workers):
-            if worker not in self._under_way:
-                self._under_way[worker] = self._order(worker, present, amount)
+            if worker not in self.env.pool.under_way:
+                self.env.pool.under_way[worker] = self._order(worker, present, amount)
 
-    def _take_ready(self, present: object, amount: object, wanted: int) -> list[Fragment]:
+    def _take_ready(self, wanted: int) -> Iterator[Fragment]:
         """The oldest finished fragments, up to the one that brings `wanted` steps."""
-        self._keep_busy(present, amount)
-        pool, fragments = self.env.pool, []
+        pool = self.env.pool
         pool.poll(0.0)
-        while not (ready := [worker for worker, call in self._under_way.items() if call.is_done]):
+        while not (ready := [worker for worker, call in pool.under_way.items() if call.is_done]):
             pool.poll()
-        for worker in ready:
-            fragments.append(self._accept(self._under_way.pop(worker).result()))
-            if (wanted := wanted - fragments[-1].stats.n_collected_steps) <= 0:
-                break
-        return fragments
-
-    def _drop_fragments(self) -> None:
-        calls, self._under_way = self._under_way, {}
-        self.env.pool.results(calls.values())
+        while ready and wanted > 0:
+            yield (fragment := pool.under_way.pop(ready.pop(0)).result())
+            wanted -= fragment.stats.n_collected_steps
 
     def _accept(self, fragment: Fragment) -> Fragment:
-        self._sender.add_statistics(fragment.statistics)
+        statistics: Any = fragment.statistics  # by id, for a set
+        self._sender.add_statistics(statistics)
         for method, arguments in fragment.notes:
             getattr(self._trainer, method)(*arguments)
         self._lags.append(self.policy.gradient_steps - fragment.gradient_steps)
@@ -293,13 +268,13 @@ class WorkerCollector:
     def _count(self, fragments: list[Fragment], started: float) -> CollectStats:
         for fragment in fragments:
             self._store(fragment)
-        stats = self._join([fragment.stats for fragment in fragments], perf_counter() - started)
+        stats = jobs.joined([fragment.stats for fragment in fragments], perf_counter() - started)
         self.collect_step += stats.n_collected_steps
         self.collect_episode += stats.n_collected_episodes
         self.collect_time += stats.collect_time
         self.inputs.moved(stats.n_collected_steps)
-        if self._on_sample_end is not None:
-            self._on_sample_end(stats)
+        if self._hooks.on_sample_end is not None:
+            self._hooks.on_sample_end(stats)
         return stats
 
     def _store(self, fragment: Fragment) -> None:
@@ -317,16 +292,12 @@ class WorkerCollector:
                 self.buffer.cut(np.arange(first, first + count))
             store(fragment.rows, self.buffer, first)
 
-    def _join(self, parts: list[Any], seconds: float) -> CollectStats:
-        return CollectStats(*joined_fields(parts, seconds))
-
     def _save_state(self) -> dict[str, Any]:
-        return {
-            **{name: getattr(self, name) for name in _COUNTERS},
+        return {name: getattr(self, name) for name in _COUNTERS} | {
             "env_counts": self.env.env_counts,
             "latest": self._latest,
             "restarts": self.env.pool.restarts,
-            "had_fragments_under_way": bool(self._under_way),
+            "had_fragments_under_way": bool(self.env.pool.under_way),
             "workers": self.env.pool.call("snapshot"),
         }
 
@@ -336,14 +307,13 @@ class WorkerCollector:
                 f"Its workers had {tree['env_counts']} envs, but these have "
                 f"{self.env.env_counts}. Use the same num_workers and num_envs."
             )
-        self._under_way.clear()
-        pool = self.env.pool
-        pool.restarts = max(pool.restarts, check_count("restarts", tree["restarts"], 0))
+        pool, restarts = self.env.pool, check_count("restarts", tree["restarts"], 0)
+        pool.under_way.clear()
+        pool.earlier_restarts += max(0, restarts - pool.restarts)
         snapshots = enumerate(tree["workers"])
         calls = [pool.submit(w, Call("restore", each, self.is_resizing)) for w, each in snapshots]
         pool.edited_envs = pool.results(calls)
-        for name in _COUNTERS:
-            setattr(self, name, tree[name])
+        vars(self).update({name: tree[name] for name in _COUNTERS})
         self._latest, self._lags = list(tree["latest"]), []
         self.inputs.moved()
         if tree["had_fragments_under_way"]:

@@ -8,7 +8,6 @@ import numpy as np
 from rlkit.data import Collector, CollectStats
 from rlkit.distributed import jobs, weights
 from rlkit.distributed.collector import WorkerCollector
-from rlkit.distributed.fragments import joined_fields
 from rlkit.distributed.workers import RolloutWorkers
 from rlkit.policy import BasePolicy
 from rlkit.policy.families.population import Scores, play
@@ -24,12 +23,11 @@ class Generation(NamedTuple):
     """Of each worker's observations."""
 
 
-class Share(NamedTuple):
-    members: np.ndarray
-    previous: Generation | None
+Share = tuple[np.ndarray, Generation | None]
+"""The members that a worker is to play, and the generation that it must first learn from."""
 
 
-class Members(jobs.PolicyJob[Share]):
+class Members(jobs.Job):
     """Plays an episode for each of some members, and sends their returns."""
 
     unneeded = ()
@@ -38,8 +36,8 @@ class Members(jobs.PolicyJob[Share]):
         return Scores(num_envs)
 
     def catch_up(self, policy: BasePolicy, amount: Share) -> None:
-        if amount.previous is not None:
-            members, returns, statistics = amount.previous
+        if (previous := amount[1]) is not None:
+            members, returns, statistics = previous
             for of_worker in statistics:
                 weights.add_pending(policy, of_worker)
             scores = Scores(1)
@@ -48,9 +46,8 @@ class Members(jobs.PolicyJob[Share]):
             policy.update(scores)
 
     def run(self, collector: Collector, place: jobs.Place, amount: Share) -> jobs.Outcome:
-        returns, stats = play(collector, amount.members)
-        seconds = sum(each.collect_time for each in stats)
-        return CollectStats(*joined_fields(stats, seconds)), None, returns
+        returns, stats = play(collector, amount[0])
+        return jobs.joined(stats), None, returns
 
 
 class PopulationCollector(WorkerCollector):
@@ -78,16 +75,16 @@ class PopulationCollector(WorkerCollector):
         raise TypeError("These workers play whole generations. Use play(members).")
 
     def play(self, members: np.ndarray) -> tuple[np.ndarray, list[CollectStats]]:
-        started, present, pool = perf_counter(), self._weights(), self.env.pool
+        started, present, pool = perf_counter(), self._sender.pack(), self.env.pool
         assert isinstance(present, weights.Weights)
         previous, self._previous = self._previous, None
         starts = [first * len(members) // self.env_num for first in self.env.first_envs]
         shares = np.split(members, starts[1:])
         brief = weights.without_tensors(present)
-        calls = [self._order(w, brief, Share(share, previous)) for w, share in enumerate(shares)]
+        calls = [self._order(w, brief, (share, previous)) for w, share in enumerate(shares)]
         for worker, fragment in enumerate(pool.results(calls)):
             if fragment is None:
-                calls[worker] = self._order(worker, present, Share(shares[worker], None))
+                calls[worker] = self._order(worker, present, (shares[worker], None))
                 self.weights_sent += 1
         fragments = [self._accept(fragment) for fragment in pool.results(calls)]
         returns = np.concatenate([fragment.payload for fragment in fragments])

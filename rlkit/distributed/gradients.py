@@ -29,6 +29,9 @@ class GradientCollector(WorkerCollector):
             self.policy.actor.note_masks(sent.mask_width)
         return sent.metrics
 
+    def _prepare_for_lag(self) -> None:
+        """A gradient is computed on the weights that sampled its rollout."""
+
     def _store(self, fragment: Fragment) -> None:
         if fragment.payload is not None:
             self.gradients.append(fragment.payload)

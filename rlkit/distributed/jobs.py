@@ -1,18 +1,16 @@
 """What a worker does with its policy and envs when it is asked for a fragment."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from itertools import takewhile
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlkit.checks import check_number
 from rlkit.data import AsyncCollector, Collector, CollectStats
-from rlkit.distributed.fragments import FragmentBuffer, Rows
-from rlkit.distributed.replica import PolicyReplica, Replica
+from rlkit.distributed.fragments import FragmentBuffer, Rows, joined_fields
 from rlkit.distributed.weights import Kinds
 from rlkit.env import BaseVectorEnv
+from rlkit.multiagent.stats import AgentStats
 from rlkit.nn import Adam, Target
 from rlkit.nn.reward_scale import summarize
 from rlkit.policy import BasePolicy
@@ -23,9 +21,6 @@ _IDS_PER_RESTART = 2**40
 _LEARNING = ("update", "learn", "gradient_step", "post_process_fn")
 _LEVELS = ("epsilon", "action_noise")
 
-PolicyT = TypeVar("PolicyT")
-CollectorT = TypeVar("CollectorT")
-AmountT = TypeVar("AmountT")
 Outcome = tuple[CollectStats, Rows | None, object]
 """The `stats`, `rows` and `payload` of a fragment."""
 
@@ -42,45 +37,20 @@ class Place(NamedTuple):
     restarts: int
 
 
-class Job(ABC, Generic[PolicyT, CollectorT, AmountT]):
+class Job:
     """Made at the learner, where it checks that it suits the policy, and copied to the workers.
 
-    `options` go to the collector. `AmountT` says how much a fragment is to hold.
+    `options` go to the collector. `spread` gives each worker its own level of exploration.
     """
 
     unneeded: Kinds = (Adam, Target)
-    learns_from_rows = True
-
-    def __init__(self, policy: PolicyT, options: dict[str, Any], spread: float | None) -> None:
-        self.options = options
-
-    @abstractmethod
-    def make_replica(self, policy: PolicyT, seed_for: Callable[..., int]) -> Replica: ...
-
-    @abstractmethod
-    def make_collector(
-        self, policy: PolicyT, envs: BaseVectorEnv, place: Place, seed: int
-    ) -> CollectorT: ...
-
-    def catch_up(self, policy: PolicyT, amount: AmountT) -> None:
-        """Before the learner's weights are loaded."""
-
-    def adapt(self, policy: PolicyT, place: Place) -> None:
-        """After they are loaded."""
-
-    @abstractmethod
-    def run(self, collector: CollectorT, place: Place, amount: AmountT) -> Outcome: ...
-
-
-class PolicyJob(Job[BasePolicy, Collector, AmountT]):
-    """A job for one policy, whose exploration may differ between workers by `spread`."""
+    stack_num = 1
 
     def __init__(self, policy: BasePolicy, options: dict[str, Any], spread: float | None) -> None:
         self.options, self.spread = options, spread
         if spread is not None:
             check_number("exploration_spread", spread, 0)
-            levels = [name for name in _LEVELS if name in policy.hyperparameters]
-            if not levels:
+            if not (levels := [name for name in _LEVELS if name in policy.hyperparameters]):
                 raise ValueError(
                     f"exploration_spread has no effect on {type(policy).__name__}, which has "
                     f"neither {' nor '.join(_LEVELS)}."
@@ -89,33 +59,30 @@ class PolicyJob(Job[BasePolicy, Collector, AmountT]):
             if spread and not getattr(policy, name):
                 raise ValueError(f"exploration_spread has no effect with {name}=0. Raise that.")
 
-    def make_replica(self, policy: BasePolicy, seed_for: Callable[..., int]) -> Replica:
-        return PolicyReplica(policy, self.unneeded, seed_for)
-
-    def make_collector(
-        self, policy: BasePolicy, envs: BaseVectorEnv, place: Place, seed: int
-    ) -> Collector:
+    def make_collector(self, policy: Any, envs: BaseVectorEnv, seed: int) -> object:
         cls = AsyncCollector if envs.is_async else Collector
         return cls(policy, envs, self.make_buffer(len(envs)), seed=seed, **self.options)
 
-    @abstractmethod
-    def make_buffer(self, num_envs: int) -> Any: ...
+    def make_buffer(self, num_envs: int) -> Any:
+        return FragmentBuffer(num_envs, self.stack_num)
+
+    def catch_up(self, policy: BasePolicy, amount: Any) -> None:
+        """Before the learner's weights are loaded."""
 
     def adapt(self, policy: BasePolicy, place: Place) -> None:
-        """Set this worker's level of exploration (Horgan et al. 2018, section 4.1)."""
+        """After that: set this worker's level of exploration (Horgan et al. 2018, section 4.1)."""
         if self.spread is not None:
             rank = (place.worker_index - 1) / max(1, place.num_workers - 1)
             level = getattr(policy, self._level)
             setattr(policy, self._level, level * min(level, 1.0) ** (self.spread * rank))
 
+    def run(self, collector: Any, place: Place, amount: Any) -> Outcome:
+        """Sample a fragment. Each job has its own kind of `amount`."""
+        raise NotImplementedError
 
-class Transitions(PolicyJob[tuple[int, bool]]):
+
+class Transitions(Job):
     """Collects so many steps of each env, at random if asked, and sends them."""
-
-    stack_num = 1
-
-    def make_buffer(self, num_envs: int) -> FragmentBuffer:
-        return FragmentBuffer(num_envs, self.stack_num)
 
     def collect(self, collector: Collector, steps: int, random: bool) -> CollectStats:
         collector.reset_buffer(keep_statistics=True)
@@ -145,9 +112,8 @@ class PrioritizedTransitions(Transitions):
 
     def run(self, collector: Collector, place: Place, amount: tuple[int, bool]) -> Outcome:
         stats, rows, _ = super().run(collector, place, amount)
-        slots = collector.buffer.in_time_order()[0]
         policy: Any = collector.policy
-        priority = policy.learner.priorities(collector.buffer, slots)
+        priority = policy.learner.priorities(collector.buffer, collector.buffer.in_time_order()[0])
         return stats, rows and rows._replace(priority=priority), None
 
 
@@ -162,8 +128,6 @@ class WorkerGradient(NamedTuple):
 
 class Gradient(Transitions):
     """Sends the gradient for what it collected, and keeps the transitions to itself."""
-
-    learns_from_rows = False
 
     def __init__(self, policy: BasePolicy, options: dict[str, Any], spread: float | None) -> None:
         super().__init__(policy, options, spread)
@@ -188,6 +152,14 @@ class Gradient(Transitions):
         policy: Any = collector.policy
         gradient, metrics = policy.compute_gradient(buffer)
         return stats, None, WorkerGradient(gradient, metrics, mask_width, rewards)
+
+
+def joined(parts: list[CollectStats], seconds: float | None = None) -> CollectStats:
+    """All of these as one, which took `seconds` or else as long as they did together."""
+    seconds = sum(each.collect_time for each in parts) if seconds is None else seconds
+    stats = CollectStats(*joined_fields(parts, seconds))
+    moves = [each.n_agent_steps for each in parts if isinstance(each, AgentStats)]
+    return AgentStats(stats, sum(moves), {}) if moves else stats
 
 
 def ring_size(collector: Collector, steps: int) -> int:

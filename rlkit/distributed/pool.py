@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from rlkit.distributed.jobs import Place
+from rlkit.distributed.shipping import pack_code
 from rlkit.distributed.worker import EnvMaker, EnvSnapshot, RolloutWorker
 from rlkit.process.child import Call, Child, Launcher
 from rlkit.process.pool import Patience, RestartingPool
@@ -31,37 +32,43 @@ class WorkerPool(RestartingPool):
         timeout: float | None,
         max_restarts: int,
     ) -> None:
-        self.setup: dict[str, Callable[[], tuple[object, ...]]] = {}
-        """The methods that a successor is called with, and what gives their arguments."""
+        self.setup: dict[str, Callable[[], object]] = {"open_envs": lambda: make_envs}
+        """The methods that a successor is called with, and what gives the argument of each."""
+        self.under_way: dict[int, Call] = {}
+        """By worker, the order whose fragment has not yet been taken."""
         self.edited_envs: list[EnvSnapshot | None] = [None] * len(places)
         """For each worker's successor: its envs as a function of the user's last left them."""
-        self._places, self._make_envs, self._variables = places, make_envs, variables
-        self._earlier_restarts = 0
+        self.earlier_restarts = 0
+        """Those before a resume."""
+        self._places, self._variables = places, variables
         super().__init__(launcher, len(places), timeout, max_restarts)
 
     @property
     def restarts(self) -> int:
         """Also counts those before a resume, so that no successor repeats another's seeds."""
-        return self._earlier_restarts + len(self.replaced)
-
-    @restarts.setter
-    def restarts(self, count: int) -> None:
-        self._earlier_restarts = count - len(self.replaced)
-
-    @property
-    def healthy(self) -> int:
-        """How many workers are not known to be lost, or still starting."""
-        return sum(not (child.calls and child.calls[0].is_setup) for child in self.children)
+        return self.earlier_restarts + len(self.replaced)
 
     def call(self, method: str, *arguments: object) -> list[Any]:
         """What a method of every worker returns."""
         workers = range(len(self.children))
         return self.results([self.submit(each, Call(method, *arguments)) for each in workers])
 
-    def configure(self, method: str, arguments: Callable[[], tuple[object, ...]]) -> None:
-        """Call a method of every worker, and of each successor, with `arguments()`."""
-        self.call(method, *arguments())
-        self.setup[method] = arguments
+    def configure(self, method: str, argument: object) -> None:
+        """Call a method of every worker, and of each successor."""
+        self.call(method, argument)
+        self.setup[method] = lambda: argument
+
+    def apply(self, function: Callable[[RolloutWorker], object], weights: object) -> list[Any]:
+        """What the function returns in each worker, which first loads any `weights`."""
+        answers = self.call("apply", pack_code(function, "the function")[0], weights)
+        for worker, (_, envs) in enumerate(answers):
+            self.edited_envs[worker] = envs or self.edited_envs[worker]
+        return [result for result, _ in answers]
+
+    def take_fragments(self) -> list[Any]:
+        """Wait for all that are under way."""
+        calls, self.under_way = self.under_way, {}
+        return self.results(calls.values())
 
     def _program(self, index: int) -> Program:
         place = self._places[index]._replace(restarts=self.restarts)
@@ -78,13 +85,12 @@ class WorkerPool(RestartingPool):
         )
 
     def _setup_calls(self, index: int) -> list[Call]:
-        calls = [Call("open_envs", self._make_envs)]
+        calls = [Call(method, argument()) for method, argument in self.setup.items()]
         if envs := self.edited_envs[index]:
-            calls.append(Call("inherit", envs))
-        return calls + [Call(method, *arguments()) for method, arguments in self.setup.items()]
+            calls.insert(1, Call("inherit", envs))  # as soon as its envs are open
+        return calls
 
     def _patience(self, child: Child) -> Patience:
         call, limit = child.calls[0], self.timeout or math.inf
-        if call.is_setup:
-            return Patience(f"start of {child.name}", _WARN_SECONDS, max(limit, _SECONDS_TO_START))
-        return Patience(f"{call.method} of {child.name}", _WARN_SECONDS, limit)
+        task, least = ("start", _SECONDS_TO_START) if call.is_setup else (call.method, 0.0)
+        return Patience(f"{task} of {child.name}", _WARN_SECONDS, max(limit, least))

@@ -32,6 +32,10 @@ class Weights(NamedTuple):
     """In place of the tensors, for a worker that should have them already."""
 
 
+SetWeights = tuple[bool, dict[str, Weights]]
+"""Whether a set is in training mode, and the weights of its members that are in memory."""
+
+
 def named_policies(policy: nn.Module, prefix: str = "") -> dict[str, BasePolicy]:
     """The policy itself, and any within it, by their paths."""
     modules = policy.named_modules(prefix=prefix)
@@ -52,7 +56,7 @@ def add_pending(policy: nn.Module, statistics: list[RunningMeanStd]) -> None:
 
 
 def pack(policy: nn.Module, unneeded: Kinds) -> Weights:
-    flat = [_bytes_of(tensor) for tensor in _tensors(policy, unneeded)]
+    flat = np.concatenate([np.zeros(0, np.uint8), *map(_bytes_of, _tensors(policy, unneeded))])
     attributes: list[dict[str, object]] = [
         {
             name: value.copy() if isinstance(value, np.ndarray) else value
@@ -61,8 +65,7 @@ def pack(policy: nn.Module, unneeded: Kinds) -> Weights:
         }
         for each in named_policies(policy).values()
     ]
-    tensors = np.concatenate(flat) if flat else np.zeros(0, np.uint8)
-    return Weights(tensors, attributes, user_state.pack(policy), policy.training)
+    return Weights(flat, attributes, user_state.pack(policy), policy.training)
 
 
 def without_tensors(weights: Weights) -> Weights:
@@ -72,7 +75,7 @@ def without_tensors(weights: Weights) -> Weights:
 
 def unpack(weights: Weights, policy: nn.Module, unneeded: Kinds) -> bool:
     """Write in place, so that captured steps stay valid. False if the digest does not match."""
-    has_tensors, start = weights.digest is None, 0
+    has_tensors, rest = weights.digest is None, weights.tensors
     if not has_tensors and without_tensors(pack(policy, unneeded)).digest != weights.digest:
         return False
     tensors = list(_tensors(policy, unneeded)) if has_tensors else []
@@ -82,12 +85,11 @@ def unpack(weights: Weights, policy: nn.Module, unneeded: Kinds) -> bool:
             "replace networks and members in the learner only, such as in on_result."
         )
     for tensor in tensors:
-        part = weights.tensors[start : start + tensor.nbytes]
+        part, rest = rest[: tensor.nbytes], rest[tensor.nbytes :]
         if tensor.is_contiguous():
             _bytes_of(tensor)[:] = part
         else:
             tensor.data.copy_(torch.from_numpy(part.copy()).view(tensor.dtype).view(tensor.shape))
-        start += len(part)
     if policy.training != weights.training:
         policy.train(weights.training)
     for each, attributes in zip(named_policies(policy).values(), weights.attributes, strict=True):
@@ -105,8 +107,8 @@ def _tensors(module: nn.Module, unneeded: Kinds) -> Iterator[Tensor]:
         return
     if user_state.is_users(module):  # it may act with a target, as no built-in algorithm does
         unneeded = tuple(kind for kind in unneeded if kind is not Target)
-    for table in (module._parameters, module._buffers):
-        yield from (tensor for tensor in table.values() if tensor is not None)
+    own = *module._parameters.values(), *module._buffers.values()
+    yield from (tensor for tensor in own if tensor is not None)
     for child in module._modules.values():
         if child is not None:
             yield from _tensors(child, unneeded)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -12,11 +12,12 @@ from gymnasium.envs.registration import EnvSpec
 from rlkit import checkpoint
 from rlkit.distributed.fragments import Fragment
 from rlkit.distributed.jobs import Job, Place, ring_size
-from rlkit.distributed.replica import Noise
+from rlkit.distributed.replicas import Noise, PolicyReplica, SetReplica
 from rlkit.distributed.shipping import TrainerStandIn
 from rlkit.env import BaseVectorEnv
 from rlkit.env.state import fingerprint
 from rlkit.env.successors import take_over
+from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.process.serving import Server
 from rlkit.process.shipping import Packed
@@ -24,16 +25,6 @@ from rlkit.seeding import derive_seed
 
 EnvMaker = Packed[tuple[Callable[[Place], BaseVectorEnv], EnvSpec | None]]
 EnvSnapshot = dict[str, Any]
-
-
-class Order(NamedTuple):
-    """A request for one fragment."""
-
-    id: int
-    weights: object
-    env_steps: int
-    amount: object
-    """What the worker's job takes: for most, the steps of each env, and whether they are random."""
 
 
 class RolloutWorker(Server):
@@ -47,23 +38,18 @@ class RolloutWorker(Server):
     """
 
     envs: BaseVectorEnv
+    replica: PolicyReplica | SetReplica
+    policy = property(lambda self: self._trainer.policy)
+    env_steps = property(lambda self: self._trainer.env_steps)
 
     def __init__(self, place: Place) -> None:
         torch.set_num_threads(1)
         self.worker_index, self.place = place.worker_index, place
         self.collector: Any = None
         self._latest: int | None = None
-        self._spare_noise: Noise = {}
+        self._noise = Noise(self._seed)
         self._has_edited_envs = False
         self._trainer = TrainerStandIn()
-
-    @property
-    def policy(self) -> Any:
-        return self._trainer.policy
-
-    @property
-    def env_steps(self) -> int:
-        return self._trainer.env_steps
 
     def open_envs(self, packed: EnvMaker) -> None:
         make, spec = packed.open([self._trainer])
@@ -79,57 +65,61 @@ class RolloutWorker(Server):
     def get_env_attr(self, key: str) -> list[Any]:
         return self.envs.get_env_attr(key)
 
-    def join(self, packed: Packed[tuple[object, Job]]) -> None:
-        """Take a policy, and the job that says what to do with it."""
-        policy, self._job = packed.open([self._trainer])
-        self._adopt(policy, {})
+    def join(self, packed: Packed[tuple[Any, Job]]) -> None:
+        """Take a first or a new policy, and the job that says what to do with it."""
+        if self.collector is not None:
+            self._noise.save(self.policy)
+        policy, job = packed.open([self._trainer])
+        self._trainer.policy, self._job = policy, job
+        self._noise.load(policy)
+        if isinstance(policy, MultiAgentPolicy):
+            self.replica = SetReplica(policy, job.unneeded, self._noise)
+        else:
+            self.replica = PolicyReplica(policy, job.unneeded)
+        if self.collector is not None:
+            self.collector.policy = policy
+            return
         if self.place.seed is None:
             self._seed_global_generators()  # by now from the policy's seed
-        seed = self._seed("collector")
-        self.collector = self._job.make_collector(policy, self.envs, self.place, seed)
+        self.collector = self._job.make_collector(policy, self.envs, self._seed("collector"))
 
-    def replace_policy(self, packed: Packed[tuple[object, Job]]) -> None:
-        self._adopt(packed.open([self._trainer])[0], self._noise())
-        self.collector.policy = self.policy
+    def receive(self, packed: Packed[tuple[Any, ...]]) -> None:
+        """Take changes to a set of policies."""
+        assert isinstance(self.replica, SetReplica)
+        self.replica.receive(*packed.open([self._trainer]))
 
     def use_hooks(self, packed: Packed[object]) -> None:
         self.collector.hooks = packed.open([self._trainer])
 
-    def sample(self, order: Order) -> Fragment | None:
-        """None if the order has only a digest of weights, and they are not this worker's."""
-        self._job.catch_up(self.policy, order.amount)
-        if not self._load(order.weights):
+    def sample(self, id: int, present: object, env_steps: int, amount: object) -> Fragment | None:
+        """None if `present` is only a digest of weights, and they are not this worker's."""
+        self._job.catch_up(self.policy, amount)
+        if not self._load(present):
             return None
-        self._trainer.env_steps = order.env_steps
+        self._trainer.env_steps = env_steps
         follows, self._latest = self._latest, None
         try:
             # No snapshot holds these generators, so each fragment seeds them afresh.
             seed = self._seed("user's code")
-            self.replica.seed_generators(seed, order.id)
-            with seeded_globals(seed, "fragment", order.id):
-                stats, rows, payload = self._job.run(self.collector, self.place, order.amount)
+            self.replica.seed_generators(seed, id)
+            with seeded_globals(seed, "fragment", id):
+                stats, rows, payload = self._job.run(self.collector, self.place, amount)
         finally:
-            statistics = self.replica.take_statistics()
+            statistics: Any = self.replica.take_statistics()
             calls, self._trainer.calls = self._trainer.calls, []
-        self._latest = order.id
-        origin = order.id, follows, self.worker_index, self.policy.gradient_steps
+        self._latest = id
+        origin = id, follows, self.worker_index, self.policy.gradient_steps
         return Fragment(*origin, stats, statistics, rows, payload, calls)
 
     def ring_size(self, steps: int) -> int:
         return ring_size(self.collector, steps)
 
-    def apply(self, packed: Packed[Callable[["RolloutWorker"], object]], present: object) -> object:
-        """What the function returns for this worker, which first loads any `present` weights."""
+    def apply(self, packed: Packed[Callable[..., object]], present: object) -> tuple[object, ...]:
+        """The function's result, and a snapshot of the envs if it has changed them."""
         if present is not None:
             self._load(present)
-        return packed.open([self._trainer])(self)
-
-    def apply_and_watch(
-        self, packed: Packed[Callable[["RolloutWorker"], object]], present: object
-    ) -> tuple[object, EnvSnapshot | None]:
-        """As `apply`, with a snapshot of the envs if the function has changed them."""
         before = fingerprint(self.envs._snapshot())
-        result, after = self.apply(packed, present), self.envs._snapshot()
+        result, after = packed.open([self._trainer])(self), self.envs._snapshot()
         has_changed = fingerprint(after) != before
         self._has_edited_envs |= has_changed
         return result, after if has_changed else None
@@ -140,9 +130,9 @@ class RolloutWorker(Server):
         self._has_edited_envs = True
 
     def snapshot(self) -> np.ndarray:
-        life = {"seed": self.place.seed, "restarts": self.place.restarts}
-        meta = {"latest": self._latest, "noise": self._noise(), **life}
-        meta["has_edited_envs"] = self._has_edited_envs
+        self._noise.save(self.policy)
+        life = {"seed": self.place.seed, "restarts": self.place.restarts, "latest": self._latest}
+        meta = {**life, "noise": self._noise.states, "has_edited_envs": self._has_edited_envs}
         return np.frombuffer(checkpoint.save(self.collector, meta=meta), np.uint8)
 
     def restore(self, snapshot: np.ndarray, is_resizing: bool) -> EnvSnapshot | None:
@@ -151,30 +141,20 @@ class RolloutWorker(Server):
         with checkpoint.read(snapshot.tobytes()) as saved:
             saved.restore(self.collector)
             meta = saved.meta
-            self.place = self.place._replace(seed=meta["seed"], restarts=int(meta["restarts"]))
-            self.replica.set_noise(meta["noise"])
-            # A worker may be restored before it is sent the policies that the run has gained.
-            self._spare_noise = meta["noise"]
-            self._latest = meta["latest"]
-            self._has_edited_envs = meta.get("has_edited_envs", False)
+        self.place = self.place._replace(seed=meta["seed"], restarts=int(meta["restarts"]))
+        self._noise.states = meta["noise"]  # also those of policies that it is yet to be sent
+        self._noise.load(self.policy)
+        self._latest, self._has_edited_envs = meta["latest"], meta.get("has_edited_envs", False)
         return self.envs._snapshot() if self._has_edited_envs else None
 
     def close(self) -> None:
         if hasattr(self, "envs"):  # making them may have failed
             self.envs.close()
 
-    def _load(self, present: object) -> bool:
+    def _load(self, present: Any) -> bool:
         if is_loaded := self.replica.load(present):
             self._job.adapt(self.policy, self.place)
         return is_loaded
-
-    def _adopt(self, policy: object, noise: Noise) -> None:
-        self._trainer.policy, self._spare_noise = policy, {}
-        self.replica = self._job.make_replica(policy, self._seed)
-        self.replica.set_noise(noise)
-
-    def _noise(self) -> Noise:
-        return self._spare_noise | self.replica.noise()
 
     def _seed(self, *purpose: str) -> int:
         """From the workers' seed or, if they have none, the policy's."""

@@ -1,9 +1,10 @@
 """A set of rollout workers, and the envs that they hold between them."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any, Self
+from typing import Any
 
 import gymnasium
 
@@ -22,7 +23,7 @@ RESTARTS = 3
 TIMEOUT = 600.0
 
 
-class RolloutWorkers:
+class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
     """Starts `num_workers` workers, and shares `num_envs` envs out among them.
 
     Args:
@@ -67,9 +68,9 @@ class RolloutWorkers:
                 f"num_envs is {total}, which leaves some of the {count} workers without an env. "
                 "It counts the envs of all workers together."
             )
-        worker_timeout = check_timeout("worker_timeout", worker_timeout)
+        timeout = check_timeout("worker_timeout", worker_timeout)
         restarts = check_count("worker_restarts", worker_restarts, 0)
-        variables = _checked_variables(worker_variables)
+        variables = _checked_variables({} if worker_variables is None else worker_variables)
         self.env_counts = [total // count + (worker < total % count) for worker in range(count)]
         self.first_envs = [0, *accumulate(self.env_counts)][:-1]
 
@@ -81,19 +82,22 @@ class RolloutWorkers:
         spec = gymnasium.registry.get(env) if isinstance(env, str) else None
         packed = pack_code((partial(_make_envs, env, env_options), spec), "the env's function")[0]
         seed = check_optional_count("seed", seed, 0)
-        places = [
-            Place(worker + 1, count, first, envs, seed, 0)
-            for worker, (first, envs) in enumerate(
-                zip(self.first_envs, self.env_counts, strict=True)
-            )
-        ]
+        shares = enumerate(zip(self.first_envs, self.env_counts, strict=True), 1)
+        places = [Place(index, count, first, envs, seed, 0) for index, (first, envs) in shares]
         launcher = _launcher(backend, address, context)
-        self.pool = WorkerPool(launcher, places, packed, variables, worker_timeout, restarts)
+        self.pool = WorkerPool(launcher, places, packed, variables, timeout, restarts)
         try:
-            self.single_observation_space, self.single_action_space = self._spaces()
+            spaces = self.pool.call("describe")
+            for worker, own in enumerate(spaces[1:], 2):
+                if own != spaces[0]:
+                    raise ValueError(
+                        f"The envs of worker {worker} have the spaces {own}, but those of worker 1 "
+                        f"have {spaces[0]}. One policy acts in them all, so they must agree."
+                    )
         except BaseException:
             self.close()
             raise
+        self.single_observation_space, self.single_action_space = spaces[0]
 
     def __len__(self) -> int:
         """The number of envs."""
@@ -101,7 +105,7 @@ class RolloutWorkers:
 
     def foreach_worker(self, function: Callable[[RolloutWorker], object]) -> list[Any]:
         """What `function(worker)` returns in each worker."""
-        return self.apply(function, None)
+        return self.pool.apply(function, None)
 
     def foreach_env(self, function: Callable[[Any], object]) -> list[Any]:
         """What `function(env)` returns for each env, in order."""
@@ -115,32 +119,12 @@ class RolloutWorkers:
         """Assign an attribute of each env. The envs of a restarted worker get it too."""
         self.foreach_worker(lambda worker: worker.envs.set_env_attr(key, value))
 
-    def apply(self, function: Callable[[RolloutWorker], object], weights: object) -> list[Any]:
-        """As `foreach_worker`, after each has loaded `weights`, unless those are None."""
-        answers = self.pool.call("apply_and_watch", pack_code(function, "the function")[0], weights)
-        for worker, (_, envs) in enumerate(answers):
-            self.pool.edited_envs[worker] = envs or self.pool.edited_envs[worker]
-        return [result for result, _ in answers]
-
     def close(self) -> None:
         """End the workers, which first close their envs."""
         self.pool.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
-        first, *others = self.pool.call("describe")
-        for worker, spaces in enumerate(others, 2):
-            if spaces != first:
-                raise ValueError(
-                    f"The envs of worker {worker} have the spaces {spaces}, but those of worker 1 "
-                    f"have {first}. One policy acts in them all, so they must agree."
-                )
-        return first
 
 
 def _launcher(name: str, address: str | None, context: str | None) -> Launcher:
@@ -153,16 +137,13 @@ def _launcher(name: str, address: str | None, context: str | None) -> Launcher:
     return LocalLauncher(context)
 
 
-def _checked_variables(variables: object) -> dict[str, str]:
-    variables = {} if variables is None else variables
-    if not isinstance(variables, Mapping) or not all(
-        isinstance(name, str) and isinstance(value, str) for name, value in variables.items()
-    ):
-        raise TypeError(f"worker_variables must be a dict of strings, not {variables!r}.")
-    for name, value in variables.items():
+def _checked_variables(given: object) -> dict[str, str]:
+    if not isinstance(given, Mapping) or not all(isinstance(x, str) for x in chain(*given.items())):
+        raise TypeError(f"worker_variables must be a dict of strings, not {given!r}.")
+    for name, value in given.items():
         if not name or "=" in name or "\0" in name + value:
             raise ValueError(f"{name!r} = {value!r} cannot be an environment variable.")
-    return dict(variables)
+    return dict(given)
 
 
 def _make_envs(

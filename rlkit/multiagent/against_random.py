@@ -30,9 +30,8 @@ def with_games_against_random(
     `stats` are those of the evaluation that `collector` has just played.
     """
     matchmaker, stake = collector.policies.matchmaker, _stake(stats.metrics)
-    if len(matchmaker.agents) < 2 or not stats.n_collected_episodes:
-        return stats
-    if not (always or _are_zero(stats.returns, stake)):
+    has_games = len(matchmaker.agents) > 1 and stats.n_collected_episodes
+    if not (has_games and (always or _are_zero(stats.returns, stake))):
         return stats
     metrics: dict[str, list[float]] = {}
     for agent, seating in _seatings(matchmaker):

@@ -40,12 +40,9 @@ def read_spec(policy_id: str, spec: object) -> tuple[type[BasePolicy], dict[str,
     )
 
 
-def build(cls: type[BasePolicy], arguments: Mapping[str, object], seed: int) -> BasePolicy:
+def build(cls: type[BasePolicy], arguments: Mapping[str, Any], seed: int) -> BasePolicy:
     """A new policy. It gets its own copy of any module among the arguments."""
-    own: dict[str, Any] = {
-        name: value if name == "function" else copy.deepcopy(value)
-        for name, value in arguments.items()
-    }
+    own = {name: x if name == "function" else copy.deepcopy(x) for name, x in arguments.items()}
     parameters = inspect.signature(cls.__init__).parameters
     if "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         own.setdefault("seed", seed)

@@ -39,6 +39,10 @@ class MultiAgentCollector:
 
     is_resizing = False
     """As for a `Collector`."""
+    env = property(lambda self: self._env)
+    clip_rewards = property(lambda self: self._rollout.options.clip_rewards)
+    horizon = property(lambda self: self._rollout.options.horizon)
+    info_metrics = property(lambda self: self._rollout.options.info_metrics)
 
     def __init__(
         self,
@@ -66,14 +70,9 @@ class MultiAgentCollector:
         self.env_num, self.exploration_noise = len(envs), exploration_noise
         self.inputs = CollectorInputs(policy, envs, None, None)
         options = CollectOptions(clip_rewards, horizon, False, False, extra_columns, info_metrics)
-        self.clip_rewards, self.info_metrics = options.clip_rewards, options.info_metrics
         self._rollout = Rollout(_fitted(policy, envs), envs, options, seed or 0)
         self.policy, self.buffer, self.hooks = policy, buffer, hooks
         self.reset_stat()
-
-    @property
-    def env(self) -> Any:
-        return self._env
 
     @property
     def policy(self) -> MultiAgentPolicy | Evaluators:
@@ -125,10 +124,11 @@ class MultiAgentCollector:
             quotas = [whole + (env < rest) for env in range(self.env_num)]
         else:
             quotas = [-(-check_count("n_step", n_step) // self.env_num)] * self.env_num
+        if isinstance(random, str):
+            raise TypeError(f"random must be True or a list of ids: write [{random!r}].")
         rollout = self._rollout
-        rollout.exploration_noise = self.exploration_noise
-        rollout.random = rollout.store.members if random is True else random or ()
-        stats = rollout.run(quotas, n_step is None)
+        at_random = rollout.store.members if random is True else random or ()
+        stats = rollout.run(quotas, n_step is None, self.exploration_noise, at_random)
         self.inputs.moved(stats.n_collected_steps)
         self.collect_step += stats.n_collected_steps
         self.collect_episode += stats.n_collected_episodes

@@ -1,6 +1,8 @@
 """One env's open episode: who is in it, whose turn it is, and what each has earned."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,9 @@ from rlkit.run_files import SUCCESS_RATE
 from rlkit.spaces import Columns, Fault
 
 _EPISODE = ("id", "env_id", "length", "total_reward", "policies", "returns", "metrics", "data")
+
+Groups = defaultdict[str, dict[Stream, Event]]
+"""The events of one step, by policy and by the stream that each is for."""
 
 
 class Game:
@@ -35,11 +40,10 @@ class Game:
         episode.info = {agent: event[5] or {} for agent, event in named}
 
     def route(
-        self, events: list[Event], agents: Sequence[Hashable], infos: InfoReader
-    ) -> list[tuple[Stream, Event]]:
-        """Count the events of one step, and return each with the stream that it is for."""
-        episode, routed = self.episode, []
-        self.acting = []
+        self, events: list[Event], agents: Sequence[Hashable], infos: InfoReader, groups: Groups
+    ) -> None:
+        """Count the events of one step, and add those that belong to a stream to `groups`."""
+        episode, self.acting = self.episode, []
         for event in events:
             number, obs, reward, terminated, truncated, info, _ = event
             agent, stream, final = agents[number], self.streams.get(number), terminated or truncated
@@ -53,11 +57,11 @@ class Game:
             if stream is None:
                 ring = episode.env_id * len(agents) + number
                 stream = Stream(episode.env_id, number, ring, episode.policies[agent])
-                if final:  # It ends without having acted.
-                    if not np.isfinite(reward):
-                        raise StreamError(stream, Fault(0, f"reward {reward}", non_finite=True))
+                if final and isfinite(reward):  # It ends without having acted.
                     continue
                 self.streams[number] = stream
+            if not isfinite(reward):
+                raise StreamError(stream, Fault(0, f"reward {reward}", non_finite=True))
             if obs is None:
                 if not terminated:
                     raise StreamError(stream, Fault(0, "no observation"))
@@ -66,8 +70,7 @@ class Game:
                 del self.streams[number]
             else:
                 self.acting.append(stream)
-            routed.append((stream, event))
-        return routed
+            groups[stream.policy_id][stream] = event
 
     def finish(self, agents: Sequence[Hashable], infos: InfoReader) -> None:
         """Complete the episode's metrics. Its success is the mean over those who report theirs."""
@@ -85,10 +88,8 @@ class Game:
             metrics.setdefault(SUCCESS_RATE, sum(successes) / len(successes))
 
     def pack(self) -> dict[str, Any]:
-        streams = [
-            {name: getattr(stream, name) for name in Stream.__slots__}
-            for stream in self.streams.values()
-        ]
+        names = Stream.__slots__
+        streams = [{name: getattr(each, name) for name in names} for each in self.streams.values()]
         for stream in streams:  # An env may put live objects in its info.
             stream["info"] = {k: v for k, v in (stream["info"] or {}).items() if is_plain(v)}
         return {
@@ -99,10 +100,7 @@ class Game:
 
     @classmethod
     def unpack(cls, tree: dict[str, Any], rng: np.random.Generator) -> "Game":
-        game = cls(AgentEpisode(rng=rng, **{name: tree["episode"][name] for name in _EPISODE}))
-        for saved in tree["streams"]:
-            stream = game.streams[saved["agent"]] = Stream(0, 0, 0, "")
-            for name in Stream.__slots__:
-                setattr(stream, name, saved[name])
+        game = cls(AgentEpisode(rng=rng, **tree["episode"]))
+        game.streams = {saved["agent"]: Stream(**saved) for saved in tree["streams"]}
         game.acting = [game.streams[agent] for agent in tree["acting"]]
         return game

@@ -8,22 +8,13 @@ import torch
 
 from rlkit.checkpoint.classes import stored_name
 from rlkit.errors import CheckpointError
+from rlkit.multiagent import matchmaking
 from rlkit.multiagent.building import read_spec
-from rlkit.multiagent.matchmaking import (
-    EVALUATION,
-    SLOTS,
-    TRAINING,
-    Matchmaker,
-    PolicyMapping,
-    Signature,
-    seats,
-)
+from rlkit.multiagent.matchmaking import EVALUATION, SLOTS, TRAINING, PolicyMapping, Signature
 from rlkit.multiagent.members import Member
 from rlkit.multiagent.scripted import RandomPolicy, ScriptedPolicy
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.policy import BasePolicy, algorithms
-
-_OWN_CLASSES = {cls.__name__: cls for cls in (RandomPolicy, ScriptedPolicy)}
 
 Key = tuple[str, int | None]
 """A member's id and serial."""
@@ -35,7 +26,7 @@ class KeptCode:
     So a set can go back to any of its own checkpoints, whatever has been removed since.
     """
 
-    def __init__(self, matchmaker: Matchmaker) -> None:
+    def __init__(self, matchmaker: matchmaking.Matchmaker) -> None:
         self.matchmaker, self.store = matchmaker, matchmaker.store
         self.given: dict[str, Any] = {}
         self._functions: dict[tuple[str, Signature], PolicyMapping | None] = {}
@@ -65,16 +56,17 @@ class KeptCode:
             if isinstance(saved := tree[slot], str):
                 found[slot] = self._function(slot, signatures[slot], needed=ids is None)
             elif isinstance(saved, dict | SelfPlay | None):
-                fills = ids is None or seats(saved, self.matchmaker.agents).keys() <= set(ids)
-                found[slot] = saved if fills else None
+                seated = matchmaking.seats(saved, self.matchmaker.agents).keys()
+                found[slot] = saved if ids is None or seated <= set(ids) else None
             else:
                 raise CheckpointError(f"its {slot} is damaged")
         if found[EVALUATION] is None and tree[EVALUATION] is not None:
             found[TRAINING] = None  # or evaluation would fall back on it
         return found
 
-    def returning(self, policy_id: str, serial: int | None, saved: Mapping[str, Any]) -> Member:
+    def returning(self, policy_id: str, tree: Mapping[str, Any]) -> Member:
         """The member to load into. One that has left the set since comes back with its own code."""
+        saved, serial = tree["members"][policy_id], tree["serials"].get(policy_id)
         recipe, store = saved["recipe"], self.store
         if policy_id in store.members and store.serials.get(policy_id) == serial:
             return self.member(policy_id, recipe)
@@ -101,24 +93,19 @@ class KeptCode:
         known: list[Any] = [] if spec is None else [read_spec(policy_id, spec)]
         known += [(member.cls, member.arguments) for member in self.store.members.values()]
         known += [(given.get("algorithm"), {}), (algorithms().get(recipe["algorithm"]), {})]
-        known += [(_OWN_CLASSES.get(recipe["class"]), {})]
+        known += [(RandomPolicy, {}), (ScriptedPolicy, {})]
         fitting = (each for each in known if each[0] and stored_name(each[0]) == recipe["class"])
         cls, code = next(fitting, (None, {}))
         is_script = recipe["class"] == ScriptedPolicy.__name__
-        if spec is not None:
-            code = given | code
-        elif is_script:
-            code = {}  # Another script's function would not do.
-        else:
-            code = code | given
+        borrowed = {} if is_script else code | given  # Another script's function would not do.
+        code = borrowed if spec is None else given | code
         empty = [slot for slot in recipe["slots"] if slot not in code]
         if cls is None or empty:
             is_whole = cls is None or is_script
             mend = f"policies={{{policy_id!r}: ...}}" if is_whole else f"{empty[0]}=..."
+            what = recipe["class"] + (f" with its own {' and '.join(empty)}" if empty else "")
             raise CheckpointError(
-                f"The policy {policy_id!r} is a {recipe['class']}"
-                + (f" with its own {' and '.join(empty)}" if empty else "")
-                + f", and code is never saved. Pass {mend} again."
+                f"The policy {policy_id!r} is a {what}, and code is never saved. Pass {mend} again."
             )
         arguments = {**recipe["arguments"], **{slot: code[slot] for slot in recipe["slots"]}}
         if str(arguments.get("device")).startswith("cuda") and not torch.cuda.is_available():

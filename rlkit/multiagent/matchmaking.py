@@ -50,7 +50,7 @@ class Matchmaker:
 
     def __init__(self, store: PolicyStore, observations: AgentSpaces, actions: AgentSpaces) -> None:
         self.store, self.agents = store, actions.agents
-        self.spaces = {"observation_space": observations, "action_space": actions}
+        self.spaces: dict[str, Any] = {"observation_space": observations, "action_space": actions}
         self.mappings: dict[str, PolicyMapping | None] = dict.fromkeys(SLOTS)
         self.signatures: dict[str, Signature] = {}
         """Of the mappings that are functions."""
@@ -117,8 +117,8 @@ class Matchmaker:
             league.snapshots += 1
         snapshot = copy.deepcopy(store.get(league.learner))
         # Or every snapshot would draw the noise that the learner is about to draw.
-        snapshot.rng = np.random.default_rng(member_seed(seed, name))
-        snapshot.acting_noise.manual_seed(member_seed(seed, name))
+        snapshot.rng = np.random.default_rng(own_seed := member_seed(seed, name))
+        snapshot.acting_noise.manual_seed(own_seed)
         store.add(name, Member.of(snapshot), train=False)
         league.pool[name] = 0.0, 0.0
         while len(league.pool) > league.pool_size:
@@ -148,10 +148,7 @@ def or_default(
 
 
 def first_agents(
-    ids: Collection[str],
-    agents: Agents,
-    mapping: PolicyMapping | None,
-    eval_mapping: PolicyMapping | None,
+    ids: Collection[str], agents: Agents, mapping: PolicyMapping | None, eval_mapping: object
 ) -> dict[str, Hashable]:
     """For each policy that will play, an agent whose spaces to build it for."""
     played: dict[str, list[Hashable]] = {}

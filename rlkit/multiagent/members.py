@@ -1,6 +1,7 @@
 """One policy of a set, which may be in memory or on disk."""
 
 import copy
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -46,16 +47,13 @@ class Member:
 
     def fetch(self) -> BasePolicy:
         """The policy, built if need be, with its stored state and later assignments."""
-        policy = self.policy
-        if self.stored is not None:
-            with checkpoint.read(self.stored) as saved:
-                if policy is None:
-                    with saved_defaults(self.cls, saved.attributes()):
-                        policy = build(self.cls, self.arguments, 0)
+        with nullcontext() if self.stored is None else checkpoint.read(self.stored) as saved:
+            if (policy := self.policy) is None:
+                settings = saved.attributes() if saved else self.recipe.get("settings", {})
+                with saved_defaults(self.cls, settings):
+                    policy = build(self.cls, self.arguments, 0)
+            if saved:
                 saved.restore(policy)
-        elif policy is None:
-            with saved_defaults(self.cls, self.recipe.get("settings", {})):
-                policy = build(self.cls, self.arguments, 0)
         for name, value in self.assigned.items():
             setattr(policy, name, value)
         self.discard()
@@ -71,10 +69,8 @@ class Member:
 
     def state(self) -> bytes:
         """Its checkpoint."""
-        if isinstance(self.stored, Path):
-            return self.stored.read_bytes()
         if self.stored is not None:
-            return self.stored
+            return self.stored.read_bytes() if isinstance(self.stored, Path) else self.stored
         policy = self.fetch()
         policy.refresh()
         return checkpoint.save(policy)
@@ -86,9 +82,7 @@ class Member:
             moved.arguments = {**self.arguments, "device": "cpu"}
         if self.policy is not None:
             self.policy.refresh()
-            if self.policy.device.type != "cpu":
-                policy: Any = copy.deepcopy(self.policy)
-                policy.device, moved.policy = "cpu", policy
+            moved.policy = policy_on_cpu(self.policy)
         return moved
 
     def discard(self) -> None:
@@ -98,3 +92,12 @@ class Member:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "stored": self.stored and self.state(), "evaluators": {}}
+
+
+def policy_on_cpu(policy: BasePolicy) -> BasePolicy:
+    """The policy itself if it is on the CPU, and otherwise a copy that is."""
+    moved: Any = policy
+    if policy.device.type != "cpu":
+        moved = copy.deepcopy(policy)
+        moved.device = "cpu"
+    return moved

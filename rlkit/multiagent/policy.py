@@ -38,6 +38,15 @@ PLACEMENT = ("device", "capture")
 _FUNCTION = "function"
 
 
+def _mapping(slot: str, doc: str) -> property:
+    def get(policies: "MultiAgentPolicy") -> PolicyMapping | None:
+        mapping = policies.matchmaker.mappings[slot]
+        # An edit in place would escape the checks and never reach workers.
+        return MappingProxyType(mapping) if isinstance(mapping, dict) else mapping
+
+    return property(get, lambda policies, mapping: policies.matchmaker.set(slot, mapping), doc=doc)
+
+
 class MultiAgentPolicy(nn.Module):
     """The policies of many agents. `policy[id]` is an ordinary policy, which acts and exports.
 
@@ -75,9 +84,7 @@ class MultiAgentPolicy(nn.Module):
         max_policies_in_memory: int | None = None,
         seed: int | None = None,
     ) -> None:
-        if not (
-            isinstance(observation_space, AgentSpaces) and isinstance(action_space, AgentSpaces)
-        ):
+        if type(observation_space) is not AgentSpaces or type(action_space) is not AgentSpaces:
             raise TypeError(
                 "MultiAgentPolicy needs the single_observation_space and single_action_space of "
                 "make_envs(function that makes a PettingZoo env)."
@@ -213,35 +220,16 @@ class MultiAgentPolicy(nn.Module):
             raise ValueError(f"There is no agent {agent!r}; there are {list(self.agents)}.")
         number = 0 if agent is None else self.agents.index(agent)
         spaces = {name: each[number] for name, each in self.matchmaker.spaces.items()}
-        arguments = {
-            **spaces,
-            **(self.roster.placement if cls.has_actor else {}),
-            **own,
-            **keywords,
-        }
+        placement = self.roster.placement if cls.has_actor else {}
+        arguments = {**spaces, **placement, **own, **keywords}
         if arguments.get("central_critic") and arguments.get("state_space") is None:
             arguments["state_space"] = self.observation_space.state_space
         return build(cls, arguments, member_seed(self.seed, policy_id))
 
     # Who plays and who learns
 
-    @property
-    def policy_mapping(self) -> PolicyMapping | None:
-        """Assign it to change who plays, from each env's next episode on."""
-        return _read_only(self.matchmaker.mappings[TRAINING])
-
-    @policy_mapping.setter
-    def policy_mapping(self, mapping: PolicyMapping | None) -> None:
-        self.matchmaker.set(TRAINING, mapping)
-
-    @property
-    def eval_policy_mapping(self) -> PolicyMapping | None:
-        """Who plays in evaluation; None for the same as in training."""
-        return _read_only(self.matchmaker.mappings[EVALUATION])
-
-    @eval_policy_mapping.setter
-    def eval_policy_mapping(self, mapping: PolicyMapping | None) -> None:
-        self.matchmaker.set(EVALUATION, mapping)
+    policy_mapping = _mapping(TRAINING, "Who plays. An env takes a new one with its next episode.")
+    eval_policy_mapping = _mapping(EVALUATION, "Who plays in evaluation; None for as in training.")
 
     @property
     def policies_to_train(self) -> tuple[str, ...]:
@@ -294,11 +282,9 @@ class MultiAgentPolicy(nn.Module):
 
     def settings(self) -> dict[str, Any]:
         """The present value of each member's hyperparameters, by "ID/NAME"."""
-        return {
-            f"{policy_id}/{name}": self.roster.peek(policy_id, name)
-            for policy_id in self.ids
-            for name in self.roster.members[policy_id].cls.hyperparameters
-        }
+        store = self.roster
+        names = [(each, n) for each in self.ids for n in store.members[each].cls.hyperparameters]
+        return {f"{policy_id}/{name}": store.peek(policy_id, name) for policy_id, name in names}
 
     @property
     def device(self) -> torch.device:
@@ -355,11 +341,8 @@ class MultiAgentPolicy(nn.Module):
 
     def capture_report(self) -> dict[str, str]:
         """That of each policy in memory, by "ID/STEP"."""
-        return {
-            f"{policy_id}/{step}": report
-            for policy_id, policy in self.roster.present().items()
-            for step, report in policy.capture_report().items()
-        }
+        reports = [(name, each.capture_report()) for name, each in self.roster.present().items()]
+        return {f"{name}/{step}": text for name, steps in reports for step, text in steps.items()}
 
     # Saving
 
@@ -434,8 +417,7 @@ class MultiAgentPolicy(nn.Module):
         self.roster.drop_retired()
         self._code.keep()
         mappings, signatures = self.matchmaker.mappings, self.matchmaker.signatures
-        return {
-            **self.roster.pack(),
+        return self.roster.pack() | {
             **{slot: _FUNCTION if callable(each) else each for slot, each in mappings.items()},
             "signatures": {slot: list(signature) for slot, signature in signatures.items()},
             "agents": list(self.agents),
@@ -450,11 +432,8 @@ class MultiAgentPolicy(nn.Module):
         # All that can be missing is looked for before anything changes.
         signatures = {slot: matchmaking.Signature(*s) for slot, s in tree["signatures"].items()}
         mappings = code.mappings(tree, signatures, ids)
-        members = {
-            name: code.returning(name, tree["serials"].get(name), saved)
-            for name, saved in tree["members"].items()
-            if ids is None or name in ids
-        }
+        wanted = [name for name in tree["members"] if ids is None or name in ids]
+        members = {name: code.returning(name, tree) for name in wanted}
         self.matchmaker.mappings = mappings
         self.matchmaker.signatures = {n: s for n, s in signatures.items() if mappings[n]}
         self.seed = tree["seed"]
@@ -492,8 +471,3 @@ class Evaluators:
         # Seeded for each use, so that it makes no difference whether it was on disk meanwhile.
         kept[self.deterministic].reseed(int(self.rng.integers(2**31)))
         return kept[self.deterministic]
-
-
-def _read_only(mapping: PolicyMapping | None) -> PolicyMapping | None:
-    """An edit in place would escape the checks and never reach workers."""
-    return MappingProxyType(mapping) if isinstance(mapping, dict) else mapping

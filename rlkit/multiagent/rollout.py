@@ -1,7 +1,9 @@
 """The open episodes of envs with many agents, and the loop that moves them on."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Container, Hashable
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -15,7 +17,7 @@ from rlkit.env.backends.hosted import HostedVectorEnv
 from rlkit.env.rows import RESTARTED
 from rlkit.env.successors import take_over
 from rlkit.errors import CheckpointError
-from rlkit.multiagent.games import Game
+from rlkit.multiagent.games import Game, Groups
 from rlkit.multiagent.matchmaking import EVALUATION, TRAINING, PolicyMapping, assign
 from rlkit.multiagent.policy import Evaluators, MultiAgentPolicy
 from rlkit.multiagent.recorder import Recorder
@@ -42,9 +44,6 @@ class Rollout:
         self.recorder = Recorder(self.agents, policies.roster)
         self.hooks = self.recorder.hooks
         self.started = 0
-        self.exploration_noise = False
-        self.random: Container[str] = ()
-        """The ids of the policies that act at random."""
         self._own_mapping: PolicyMapping | None = None
         self._random_agents: set[int] = set()
         self._infos = InfoReader(options.info_metrics)
@@ -64,9 +63,12 @@ class Rollout:
     def playing(self) -> set[str]:
         return {name for game in self.games if game for name in game.episode.policies.values()}
 
-    def run(self, quotas: list[int], in_episodes: bool) -> AgentStats:
-        """Step each env until it has done its quota of steps or episodes."""
+    def run(
+        self, quotas: list[int], in_episodes: bool, noisy: bool, random: Container[str]
+    ) -> AgentStats:
+        """Step each env for its quota of steps or episodes. `random` has ids of policies."""
         started, self._log, self._moves = perf_counter(), EpisodeLog(), 0
+        self._noisy, self._random = noisy, random
         self._seat_returns: dict[str, list[float]] = {}
         try:
             while self.stale:
@@ -85,9 +87,8 @@ class Rollout:
             self.stale = list(range(len(self.games)))
             raise
         self.store.drop_retired()
-        return AgentStats(
-            self._log.report(perf_counter() - started), self._moves, self._seat_returns
-        )
+        stats = self._log.report(perf_counter() - started)
+        return AgentStats(stats, self._moves, self._seat_returns)
 
     def pack(self) -> dict[str, Any]:
         return {
@@ -131,7 +132,7 @@ class Rollout:
         of_evaluation = None if learns else mappings[EVALUATION]
         self.mapping = self._own_mapping or of_evaluation or mappings[TRAINING]
         self.batchers: dict[str, Batcher] = {}
-        self.checked: set[tuple[Hashable, str]] = set()
+        self._check_seat = cache(self.matchmaker.check_seat)
         critics = (store.peek(name, "state_space") is not None for name in store.serials)
         self.with_state = learns and any(critics)
         self.recorder.follow(filter(None, self.games))
@@ -159,10 +160,8 @@ class Rollout:
             episode = AgentEpisode(self.started, env, rng=self.rngs[env])
             self.started += 1
             episode.policies = assign(self.mapping, self.agents, episode)
-            for seat in episode.policies.items():
-                if seat not in self.checked:
-                    self.matchmaker.check_seat(seat[1], seat[0])
-                    self.checked.add(seat)
+            for agent, policy_id in episode.policies.items():
+                self._check_seat(policy_id, agent)
             games.append(Game(episode))
             # PettingZoo has no standard place for an env's generator, so a replay could not set
             # it. With a seed of its own, every episode can be replayed.
@@ -172,7 +171,7 @@ class Rollout:
         results = self.envs._call("reset", envs, arguments)
         for env, game in zip(envs, games, strict=True):
             self.games[env] = game
-        self._absorb(games, [events for events, _ in results])
+        self._absorb({game: events for game, (events, _) in zip(games, results, strict=True)})
         if self.hooks.on_start is not None:
             for game in games:
                 self.hooks.on_start(game.episode)
@@ -183,7 +182,7 @@ class Rollout:
         takes_turns = self.policies.action_space.takes_turns
         moves = [next(iter(actions[env].values())) if takes_turns else actions[env] for env in envs]
         _, results = self.envs._step(moves, envs)
-        stepped, events = [], []
+        stepped: dict[Game, list[Event]] = {}
         for game, result in zip(games, results, strict=True):
             episode = game.episode
             if result[4] and RESTARTED in result[4]:
@@ -192,13 +191,11 @@ class Rollout:
             episode.length += 1
             self._moves += len(game.acting)
             if self.hooks.follows_episodes:
-                episode.act = {
-                    self.agents[agent]: act for agent, act in actions[episode.env_id].items()
-                }
-            stepped.append(game)
-            events.append(result[0])
+                own = actions[episode.env_id]
+                episode.act = {self.agents[number]: act for number, act in own.items()}
+            stepped[game] = result[0]
         self._log.steps += len(stepped)
-        self._absorb(stepped, events)
+        self._absorb(stepped)
         if self.hooks.on_step is not None:
             for game in stepped:
                 self.hooks.on_step(game.episode)
@@ -209,55 +206,44 @@ class Rollout:
 
     def _decide(self, games: list[Game]) -> dict[int, dict[int, object]]:
         groups: dict[tuple[str, bool], list[Stream]] = {}
-        actions: dict[int, dict[int, object]] = {}
+        actions: dict[int, dict[int, object]] = defaultdict(dict)
         for game in games:
-            actions[game.episode.env_id] = {}
             for stream in game.acting:
                 key = stream.policy_id, stream.agent in self._random_agents
                 groups.setdefault(key, []).append(stream)
         for (policy_id, at_random), streams in groups.items():
             batcher, policy = self._batcher(streams[0]), self.actors.get(policy_id)
-            random = self.action_rng if at_random or policy_id in self.random else None
-            chosen = batcher.act(policy, streams, self.exploration_noise, random)
+            random = self.action_rng if at_random or policy_id in self._random else None
+            chosen = batcher.act(policy, streams, self._noisy, random)
             for stream, action in zip(streams, chosen, strict=True):
                 actions[stream.env][stream.agent] = action
         return actions
 
     def _batcher(self, stream: Stream) -> Batcher:
-        batcher = self.batchers.get(stream.policy_id)
-        if batcher is None:
-            batcher = self.batchers[stream.policy_id] = Batcher(
-                self.store.get(stream.policy_id),
-                self.policies.observation_space[stream.agent],
-                self.policies.action_space[stream.agent],
-                self.recorder.learns,
-                self.options.stores_previous,
-            )
-        return batcher
+        if (name := stream.policy_id) not in self.batchers:
+            spaces = [each[stream.agent] for each in self.matchmaker.spaces.values()]
+            needs = self.recorder.learns, self.options.stores_previous
+            self.batchers[name] = Batcher(self.store.get(name), spaces, *needs)
+        return self.batchers[name]
 
-    def _absorb(self, games: list[Game], results: list[list[Event]]) -> None:
+    def _absorb(self, games: dict[Game, list[Event]]) -> None:
         """Complete the moves that these events answer, and note who acts next."""
-        groups: dict[str, tuple[list[Stream], list[Event]]] = {}
+        groups: Groups = defaultdict(dict)
         try:
-            for game, events in zip(games, results, strict=True):
+            for game, events in games.items():
                 if self.hooks.follows_episodes:
                     game.show(events, self.agents)
-                for stream, event in game.route(events, self.agents, self._infos):
-                    group = groups.get(stream.policy_id)
-                    if group is None:
-                        group = groups[stream.policy_id] = [], []
-                    group[0].append(stream)
-                    group[1].append(event)
+                game.route(events, self.agents, self._infos, groups)
             # Every policy's rows are checked before any is stored.
-            seen = [self._batcher(s[0]).read(s, e) for s, e in groups.values()]
+            seen = [self._batcher(next(iter(group))).read(group) for group in groups.values()]
         except StreamError as error:
             step = next(g.episode.length for g in games if g.episode.env_id == error.stream.env)
             raise error.explained(self.agents[error.stream.agent], step) from None
-        for (streams, events), rows in zip(groups.values(), seen, strict=True):
-            self._advance(streams, events, rows)
+        for group, rows in zip(groups.values(), seen, strict=True):
+            self._advance(group, rows)
 
-    def _advance(self, streams: list[Stream], events: list[Event], seen: dict[str, Any]) -> None:
-        batcher, options = self._batcher(streams[0]), self.options
+    def _advance(self, events: dict[Stream, Event], seen: dict[str, Any]) -> None:
+        streams, options = list(events), self.options
         if options.clip_rewards is not None:
             seen["rew"] = options.clip(seen["rew"])
         if self.recorder.wants(streams[0].policy_id):
@@ -268,7 +254,7 @@ class Rollout:
                 if "step_index" in options.extra_columns:
                     rows["step_index"] = np.array([stream.steps for stream in moved])
                 self.recorder.record(moved, games, rows)
-        batcher.advance(streams, events, seen)
+        self._batcher(streams[0]).advance(events, seen)
 
     def _finish(self, game: Game) -> None:
         episode = game.episode
@@ -281,9 +267,8 @@ class Rollout:
         for agent, total in episode.returns.items():
             for name in (f"agent/{agent}/return", f"policy/{episode.policies[agent]}/return"):
                 self._seat_returns.setdefault(name, []).append(total)
-        self._log.add(
-            np.array([episode.total_reward]), np.array([episode.length]), [episode.metrics]
-        )
+        returns, lens = np.array([episode.total_reward]), np.array([episode.length])
+        self._log.add(returns, lens, [episode.metrics])
         self.games[episode.env_id] = None
 
 

@@ -62,33 +62,21 @@ class SelfPlay:
         """A policy for each of `count` seats."""
         if not self.pool or rng.random() < self.mirror:
             return [self.learner] * count
-        left = rng.random()
-        for opponent, chance in self.chances().items():  # noqa: B007
-            if (left := left - chance) < 0:
-                break
-        seats = [opponent] * count
+        names, chances = zip(*self.chances().items(), strict=True)
+        seats = [names[rng.choice(len(names), p=chances)]] * count
         seats[rng.integers(count)] = self.learner
         return seats
 
     def judge(self, episode: AgentEpisode) -> dict[str, float]:
         """The metrics of a finished game, which the highest return wins."""
-        own, others = [], []
-        for agent, policy_id in episode.policies.items():
-            score = episode.returns.get(agent, 0.0)
-            if policy_id == self.learner:
-                own.append(score)
-            else:
-                others.append((score, policy_id))
+        seats = [(episode.returns.get(who, 0.0), name) for who, name in episode.policies.items()]
+        own = [score for score, name in seats if name == self.learner]
+        others = [(score, name) for score, name in seats if name != self.learner]
         if not own or not others:
             return {}
-        _, opponent = max(others)
         won, lost = won_and_lost(max(own), [score for score, _ in others])
-        return {
-            "self_play/win_rate": won,
-            "self_play/loss_rate": lost,
-            f"self_play/{opponent}/win_rate": won,
-            f"self_play/{opponent}/loss_rate": lost,
-        }
+        rates, groups = {"win_rate": won, "loss_rate": lost}, ("", f"{max(others)[1]}/")
+        return {f"self_play/{group}{name}": rates[name] for group in groups for name in rates}
 
     def record(self, metrics: Mapping[str, np.ndarray]) -> None:
         """Add the games that `judge` gave these metrics to the record against each snapshot."""

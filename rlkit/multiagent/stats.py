@@ -18,9 +18,8 @@ class AgentStats(CollectStats):
     ) -> None:
         """All that `stats` has, with further `metrics`."""
         counts = stats.n_collected_steps, stats.n_collected_episodes, stats.collect_time
-        super().__init__(
-            *counts, stats._returns, stats._lens, {**metrics, **(stats._metrics or {})}
-        )
+        metrics = {**metrics, **(stats._metrics or {})}
+        super().__init__(*counts, stats._returns, stats._lens, metrics)
         self.n_agent_steps = n_agent_steps
 
 

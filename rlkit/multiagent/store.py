@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, Self
+from uuid import uuid4
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +47,6 @@ class PolicyStore(nn.Module):
         self._past_steps = 0
         self._moved_to: torch.device | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
-        self._files = 0
 
     # Membership
 
@@ -188,8 +188,7 @@ class PolicyStore(nn.Module):
 
     def _new_file(self) -> Path:
         self._folder = self._folder or tempfile.TemporaryDirectory(prefix="rlkit-policies-")
-        self._files += 1
-        return Path(self._folder.name, str(self._files))
+        return Path(self._folder.name, uuid4().hex)
 
     def _check_unshared(self, policy_id: str, policy: BasePolicy) -> None:
         if any(policy is other for other in self.children()):
@@ -221,9 +220,8 @@ class PolicyStore(nn.Module):
 
     def unpack(self, tree: Mapping[str, Any], members: dict[str, Member]) -> None:
         """Keep just these `members`, and load into each what `pack` gave for its id."""
-        for name, member in list(self.members.items()):
-            if member is not members.get(name):
-                self.drop(name)
+        for name in [name for name, each in self.members.items() if each is not members.get(name)]:
+            self.drop(name)
         for name, member in members.items():
             if name not in self.members:
                 self.put(name, member)

@@ -1,7 +1,7 @@
 """Streams, each one agent's part in one episode, and the columns made from many of them."""
 
-import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,25 +28,23 @@ from rlkit.spaces import (
 )
 
 
+@dataclass(eq=False, slots=True)
 class Stream:
     """Between acting and its next event, `move` holds the first half of a transition."""
 
-    __slots__ = (
-        *("agent", "env", "global_state", "info", "mask", "move", "obs", "policy_id"),
-        *("previous", "ring", "state", "steps"),
-    )
-
-    def __init__(self, env: int, agent: int, ring: int, policy_id: str) -> None:
-        self.env, self.agent, self.ring, self.policy_id = env, agent, ring, policy_id
-        self.obs: Any = None
-        self.info: Any = None
-        self.mask: np.ndarray | None = None
-        self.global_state: Any = None
-        self.state: Any = None
-        self.previous: tuple[Any, float] | None = None
-        self.move: tuple[dict[str, Columns], int] | None = None
-        """The columns of the batch in which it acted, and its row there."""
-        self.steps = 0
+    env: int
+    agent: int
+    ring: int
+    policy_id: str
+    obs: Any = None
+    info: Any = None
+    mask: np.ndarray | None = None
+    global_state: Any = None
+    state: Any = None
+    previous: tuple[Any, float] | None = None
+    move: tuple[dict[str, Columns], int] | None = None
+    """The columns of the batch in which it acted, and its row there."""
+    steps: int = 0
 
 
 class StreamError(Exception):
@@ -69,27 +67,18 @@ class Batcher:
     """Makes columns of the streams that one policy plays: to act on, and from the env's answers."""
 
     def __init__(
-        self,
-        policy: BasePolicy,
-        observation_space: Space,
-        action_space: Space,
-        with_state: bool,
-        with_previous: bool,
+        self, policy: BasePolicy, spaces: Sequence[Space], with_state: bool, with_previous: bool
     ) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space, self.action_space = spaces
         self.observations: ObservationCodec | None = policy.observation_codec
-        self.actions = codec_for(action_space, policy.mask_key)
+        self.actions = codec_for(self.action_space, policy.mask_key)
         state_space = getattr(policy, "state_space", None) if with_state else None
         self.states = None if state_space is None else ObservationCodec(state_space)
         self.keeps_previous = policy.reads_previous or with_previous
         self._latest: tuple[Sequence[Stream], dict[str, Columns]] = (), {}
 
     def act(
-        self,
-        policy: Acting,
-        streams: Sequence[Stream],
-        exploration_noise: bool,
-        random: np.random.Generator | None,
+        self, policy: Acting, streams: list[Stream], noisy: bool, random: np.random.Generator | None
     ) -> list[Any]:
         """The env actions of these streams, from one forward pass or drawn at `random`."""
         advanced, seen = self._latest
@@ -100,14 +89,9 @@ class Batcher:
             info, mask = _stacked([stream.info for stream in streams]), _masks(streams)
         previous = _previous(streams) if self.keeps_previous else None
         if random is None:
-            act, env_act, state, columns = policy.decide(
-                obs,
-                {**info, "env_id": np.array([stream.env for stream in streams])},
-                mask,
-                _joined_state(streams),
-                previous if policy.reads_previous else None,
-                exploration_noise,
-            )
+            info = {**info, "env_id": np.array([stream.env for stream in streams])}
+            memory = _joined_state(streams), previous if policy.reads_previous else None
+            act, env_act, state, columns = policy.decide(obs, info, mask, *memory, noisy)
         elif self.actions is None:
             raise TypeError(f"Random actions cannot be drawn from {self.action_space}.")
         else:
@@ -128,13 +112,10 @@ class Batcher:
             stream.state = None if state is None else take(state, np.array([row]))
         return split_actions(env_act, self.action_space)
 
-    def read(self, streams: Sequence[Stream], events: Sequence[Event]) -> dict[str, Columns]:
+    def read(self, events: dict[Stream, Event]) -> dict[str, Columns]:
         """The second halves of transitions, checked: what those events say, as columns."""
-        _, observed, rewards, terminated, truncated, infos, states = zip(*events, strict=True)
-        if not math.isfinite(sum(rewards)):
-            for stream, reward in zip(streams, rewards, strict=True):
-                if not math.isfinite(reward):
-                    raise StreamError(stream, Fault(0, f"reward {reward}", non_finite=True))
+        streams, fields = list(events), zip(*events.values(), strict=True)
+        _, observed, rewards, terminated, truncated, infos, states = fields
         obs = stack(observed, self.observation_space)
         if self.observations is not None and (fault := self.observations.find_fault(obs)):
             raise StreamError(streams[fault.row], fault)
@@ -167,12 +148,10 @@ class Batcher:
                 rows["mask_next"] = mask
         return rows
 
-    def advance(
-        self, streams: Sequence[Stream], events: Sequence[Event], seen: dict[str, Columns]
-    ) -> None:
+    def advance(self, events: dict[Stream, Event], seen: dict[str, Columns]) -> None:
         """Move the streams on to these events, of which `read` has made `seen`."""
-        mask, self._latest = seen.get("mask_next"), (streams, seen)
-        for row, (stream, event) in enumerate(zip(streams, events, strict=True)):
+        mask, self._latest = seen.get("mask_next"), (list(events), seen)
+        for row, (stream, event) in enumerate(events.items()):
             if stream.move is not None:
                 if self.keeps_previous:
                     batch, position = stream.move

@@ -52,17 +52,12 @@ class TrialServer(Server):
     def carry_out(self, packed: Packed[Trial], folder: Path, smoke: bool) -> Ending:
         """Train or resume, and then evaluate."""
         if not (folder / TRIAL).exists():
-            return {
-                "error": f"This machine has no {folder}. Choose a run_dir that all nodes share."
-            }
+            advice = "Choose a run_dir that all nodes share."
+            return {"error": f"This machine has no {folder}. {advice}"}
         trial = packed.open()
         secrets = trial.secrets()
-        with (
-            _Log(folder / LOG, secrets) as log,
-            redirect_stdout(log),
-            redirect_stderr(log),
-            warnings.catch_warnings(record=True) as caught,
-        ):
+        log, recording = _Log(folder / LOG, secrets), warnings.catch_warnings(record=True)
+        with log, redirect_stdout(log), redirect_stderr(log), recording as caught:
             try:
                 ending: Ending = {"result": _train(trial, folder, smoke)}
             except Exception as error:
@@ -83,21 +78,15 @@ def _train(trial: Trial, folder: Path, smoke: bool) -> dict[str, Any]:
     with trainer:
         last = trainer.run(**({**limits, "iterations": 1} if smoke else limits))
         training = None if last is None else last["return_mean"]
-        evaluation, scored = None, {}
+        result: dict[str, Any] = {"training_return": training, "evaluation": None}
         if trainer.evaluation is not None and smoke:
             trainer.evaluate(steps=10)
         elif trainer.evaluation is not None:
             stats = trainer.evaluate(log=True)
             evaluation = trainer.totals.summarise(stats, trainer.totals.counts())
             trainer.score.of_evaluation(evaluation)
-            scored = {"score": score_name(evaluation, trainer.score.name)}
-    return {
-        "training_return": training,
-        "steps": trainer.steps,
-        "seconds": trainer.totals.seconds,
-        "evaluation": evaluation,
-        **scored,
-    }
+            result.update(evaluation=evaluation, score=score_name(evaluation, trainer.score.name))
+    return {**result, "steps": trainer.steps, "seconds": trainer.totals.seconds}
 
 
 def _start(trial: Trial, folder: Path) -> tuple[Trainer, dict[str, Any]]:

@@ -68,10 +68,8 @@ class Experiment:
         shared = dict(self.table)
         with self.blamed():
             named = _table("experiments", shared.pop("experiments", None)) or {"": {}}
-            return {
-                str(name): _lay(shared, _table(f"experiments.{name}", own))
-                for name, own in named.items()
-            }
+            tables = {str(name): _table(f"experiments.{name}", own) for name, own in named.items()}
+            return {name: _lay(shared, own) for name, own in tables.items()}
 
     def trials(self, first_seed: int = 0) -> list[Trial]:
         trials: list[Trial] = []
@@ -94,33 +92,25 @@ class Experiment:
         return trials
 
     def check_runs_no_code(self, part: Mapping[str, Any]) -> None:
-        grid = part["grid"]
-        keywords.check_harmless([*part, *grid])
-        keywords.check_wrappers(part, self.modules)
-        for key, choices in grid.items():
-            for choice in choices if isinstance(choices, list) else [choices]:
-                keywords.check_wrappers({key: choice}, self.modules)
-        for key in ("env", "eval_env"):
-            for values in (part.get(key), grid.get(key)):
-                for name in values if isinstance(values, list) else [values]:
-                    if (module := naming.module_of(name)) not in ("", *self.modules):
-                        raise ValueError(
-                            f"{key} is {name!r}, but a file never imports code by itself. If you "
-                            f"trust it, add --import {module} (in Python, modules=[{module!r}])."
-                        )
+        keywords.check_harmless([*part, *part["grid"]])
+        choices = [(key, each) for key, values in part["grid"].items() for each in _listed(values)]
+        for key, value in (*part.items(), *choices):
+            keywords.check_wrappers({key: value}, self.modules)
+            for name in _listed(value) if key in ("env", "eval_env") else ():
+                if (module := naming.module_of(name)) not in ("", *self.modules):
+                    raise ValueError(
+                        f"{key} is {name!r}, but a file never imports code by itself. If you "
+                        f"trust it, add --import {module} (in Python, modules=[{module!r}])."
+                    )
 
 
 def _lay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     """A value given later takes its key out of the grid, and a grid given later beats a value."""
     own_grid = _table("grid", over.get("grid"))
     grid = {key: each for key, each in _table("grid", under.get("grid")).items() if key not in over}
-    return {
-        **{key: value for key, value in under.items() if key not in own_grid},
-        **over,
-        "grid": grid | own_grid,
-        "criteria": _table("criteria", under.get("criteria"))
-        | _table("criteria", over.get("criteria")),
-    }
+    kept = {key: value for key, value in under.items() if key not in own_grid}
+    wanted = _table("criteria", under.get("criteria")) | _table("criteria", over.get("criteria"))
+    return {**kept, **over, "grid": grid | own_grid, "criteria": wanted}
 
 
 def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list[Trial]:
@@ -157,9 +147,8 @@ def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list
         Limits(**{limit: given.get(limit) for limit in names("limit")})
         wanted = criteria.read(asked, given.get("target_return"))
         home = Path(_folder_name(settings["env"] or "no-env"), _folder_name(method))
-        trials += [
-            Trial(method, algorithm, made, seed, given, settings, wanted, home) for seed in seeds
-        ]
+        for seed in seeds:
+            trials.append(Trial(method, algorithm, made, seed, given, settings, wanted, home))
     return trials
 
 
@@ -198,10 +187,14 @@ def _table(name: str, value: object) -> dict[str, Any]:
     return dict(value or {})
 
 
-def _several(name: str, value: object) -> list[Any]:
-    if isinstance(value, list | tuple) and not value:
-        raise ValueError(f"{name} is an empty list.")
+def _listed(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _several(name: str, value: object) -> list[Any]:
+    if not (values := _listed(value)):
+        raise ValueError(f"{name} is an empty list.")
+    return values
 
 
 def _number(value: object) -> Any:
@@ -213,9 +206,7 @@ def _number(value: object) -> Any:
 
 def _seeds(seeds: object, first: int) -> Sequence[int]:
     if isinstance(seeds, list | tuple | range):
-        return [
-            check_count("Each seed", _number(seed), 0) for seed in _several("seeds", list(seeds))
-        ]
+        return [check_count("Each seed", _number(each), 0) for each in _several("seeds", [*seeds])]
     return range(first, first + min(check_count("seeds", _number(seeds)), 2**31))
 
 

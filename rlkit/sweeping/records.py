@@ -51,17 +51,13 @@ def earlier_result(trial: Trial, folder: Path) -> dict[str, Any] | None:
         if folder.is_dir() and any(folder.glob("[!.]*")):
             raise FileExistsError(f"{folder} is no trial of a sweep. Choose another run_dir.")
         return None
-    old = record.get("settings", {})
-    is_worth_keeping = record.get("result") or (
-        numbered_checkpoints(folder) and not record.get("error")
-    )
-    if old != trial.settings and is_worth_keeping:
-        name = next(
-            n for n in {**old, **trial.settings} if old.get(n, ...) != trial.settings.get(n, ...)
-        )
+    old, new = record.get("settings", {}), trial.settings
+    is_resumable = numbered_checkpoints(folder) and not record.get("error")
+    if old != new and (record.get("result") or is_resumable):
+        name = next(name for name in {**old, **new} if old.get(name, ...) != new.get(name, ...))
         raise FileExistsError(
             f"{folder} was run with {name} = {old.get(name, 'its default')}, and now that is "
-            f"{trial.settings.get(name, 'its default')}. Choose another run_dir, or move that "
+            f"{new.get(name, 'its default')}. Choose another run_dir, or move that "
             "method's folder out of it."
         )
     return record.get("result")
@@ -80,7 +76,5 @@ def open_folder(trial: Trial, folder: Path) -> None:
 
 def note(trial: Trial, folder: Path, ending: Ending) -> None:
     """Write the trial's record. `ending` is empty while the trial is unfinished."""
-    write_record(
-        folder / TRIAL,
-        {"method": trial.method, "seed": trial.seed, "settings": trial.settings, **ending},
-    )
+    about = {"method": trial.method, "seed": trial.seed, "settings": trial.settings}
+    write_record(folder / TRIAL, {**about, **ending})

@@ -3,15 +3,15 @@
 import dataclasses
 import math
 import os
-import tempfile
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import monotonic
-from typing import NamedTuple
+from typing import Self
 
 import torch
 
@@ -70,58 +70,44 @@ def sweep(
         FileExistsError: `run_dir` holds one of these trials with other settings.
     """
     trials = Experiment(experiment, overrides, modules).trials()
-    with open_runner(run_dir, jobs, cluster, modules, progress, smoke) as runner:
+    with Runner(run_dir, jobs, cluster, modules, progress, smoke).open() as runner:
         return runner.run(trials, retries)
-
-
-@contextmanager
-def open_runner(
-    run_dir: str | os.PathLike[str] | None,
-    jobs: int | None,
-    cluster: str | None,
-    modules: Sequence[str],
-    progress: bool,
-    smoke: bool = False,
-) -> Iterator["Runner"]:
-    jobs = check_optional_count("jobs", jobs)
-    if cluster is not None and run_dir is None:
-        raise ValueError("Trials on a cluster need a run_dir that all of its nodes share.")
-    with exiting_cleanly(), ExitStack() as stack:
-        root = None if run_dir is None else check_path("run_dir", run_dir).absolute()
-        if root is not None and root.is_file():
-            raise NotADirectoryError(f"run_dir {root} is a file. Choose a folder.")
-        is_kept = root is not None and not smoke
-        if root is not None and (is_kept or cluster is not None):
-            root.mkdir(parents=True, exist_ok=True)
-        if root is None or smoke:
-            scratch = tempfile.TemporaryDirectory(prefix=".rlkit-", dir=root if cluster else None)
-            root = Path(stack.enter_context(scratch))
-        stack.enter_context(locked(stack.enter_context((root / ".sweep.lock").open("ab")), root))
-        context = "spawn" if torch.cuda.is_initialized() else None  # CUDA does not survive a fork
-        progress = check_flag("progress", progress)
-        launcher = LocalLauncher(context) if cluster is None else RayLauncher(cluster)
-        pool = stack.enter_context(closing(Pool(launcher, _SECONDS_TO_SAVE, interrupts=True)))
-        yield Runner(root, is_kept, pool, jobs, modules, progress, smoke)
-
-
-class _Attempt(NamedTuple):
-    position: int
-    """The trial's, in the sweep."""
-    retry: int
-    trial: Trial
 
 
 @dataclasses.dataclass
 class Runner:
-    """Runs each trial in a new process, with its folder under `root`."""
+    """Runs each trial in a new process. The arguments are those of `sweep`."""
 
-    root: Path
-    is_kept: bool
-    pool: Pool
+    run_dir: str | os.PathLike[str] | None
     jobs: int | None
+    cluster: str | None
     modules: Sequence[str]
     progress: bool
-    smoke: bool
+    smoke: bool = False
+
+    @contextmanager
+    def open(self) -> Iterator[Self]:
+        """Lock `root`, which holds the trials' folders, and start the pool of processes."""
+        self.jobs, cluster = check_optional_count("jobs", self.jobs), self.cluster
+        root = None if self.run_dir is None else check_path("run_dir", self.run_dir).absolute()
+        if cluster is not None and root is None:
+            raise ValueError("Trials on a cluster need a run_dir that all of its nodes share.")
+        if root is not None and root.is_file():
+            raise NotADirectoryError(f"run_dir {root} is a file. Choose a folder.")
+        check_flag("progress", self.progress)
+        with exiting_cleanly(), ExitStack() as stack:
+            if root is not None and (cluster is not None or not self.smoke):
+                root.mkdir(parents=True, exist_ok=True)
+            if root is None or self.smoke:
+                scratch = TemporaryDirectory(prefix=".rlkit-", dir=root if cluster else None)
+                root = Path(stack.enter_context(scratch))
+            lock = stack.enter_context((root / ".sweep.lock").open("ab"))
+            stack.enter_context(locked(lock, root))
+            context = "spawn" if torch.cuda.is_initialized() else None  # CUDA survives no fork
+            launcher = LocalLauncher(context) if cluster is None else RayLauncher(cluster)
+            self.root, self.pool = root, Pool(launcher, _SECONDS_TO_SAVE, interrupts=True)
+            with closing(self.pool):
+                yield self
 
     def width(self, trials: Sequence[Trial]) -> int:
         """How many run at once."""
@@ -137,40 +123,38 @@ class Runner:
         for trial in trials:  # a folder of another experiment stops the sweep before it starts
             rename_revealing(trial, self.root)
             earlier_result(trial, self.root / trial.folder)
-        waiting = deque(_Attempt(position, 0, trial) for position, trial in enumerate(trials))
-        running: dict[tuple[Child, Call], _Attempt] = {}
+        # Trials go by their position. `latest` has the present attempt at each.
+        latest, waiting, told = list(trials), deque(range(len(trials))), monotonic()
+        running: dict[int, tuple[Child, Call]] = {}
         outcomes: dict[int, Outcome] = {}
         # The same seed would only repeat the run, so each attempt takes one that no trial has.
         stride, width = max(trial.seed for trial in trials) + 1, self.width(trials)
-        told = monotonic()
 
-        def end(attempt: _Attempt, ending: Ending, remark: str = "") -> None:
-            position, retry, trial = attempt
-            outcome = self._outcome(trial, ending)
-            if outcome.passed or retry == retries:
+        def end(position: int, ending: Ending, remark: str = "") -> None:
+            outcome = self._outcome(trial := latest[position], ending)
+            if outcome.passed or trial.seed // stride == retries:
                 outcomes[position] = outcome
             else:
-                again = dataclasses.replace(trial, seed=trial.seed + stride)
-                waiting.appendleft(_Attempt(position, retry + 1, again))
-                remark += f"; trying seed {again.seed}"
+                latest[position] = dataclasses.replace(trial, seed=trial.seed + stride)
+                waiting.appendleft(position)
+                remark += f"; trying seed {trial.seed + stride}"
             self.say(f"[{len(outcomes)}/{len(trials)}] {trial.folder}: {_verdict(outcome)}{remark}")
 
         while waiting or running:
             while waiting and len(running) < width:
-                *_, trial = attempt = waiting.popleft()
+                trial = latest[position := waiting.popleft()]
                 if (result := earlier_result(trial, self.root / trial.folder)) is not None:
-                    end(attempt, {"result": result}, " (done before)")
+                    end(position, {"result": result}, " (done before)")
                 else:
-                    running[self._start(trial)] = attempt
+                    running[position] = self._start(trial)
             self.pool.poll(math.inf if running else 0.0)
-            for child, call in [job for job in running if job[1].is_done]:
-                attempt = running.pop((child, call))
-                end(attempt, self._finish(attempt.trial, child, call))
+            for position in [each for each, (_, call) in running.items() if call.is_done]:
+                end(position, self._finish(latest[position], *running.pop(position)))
                 told = monotonic()
             if monotonic() - told > _SECONDS_BETWEEN_NEWS:
                 told = monotonic()
-                for *_, trial in running.values():
-                    self.say(f"      {trial.folder}: {_last_line(self.root / trial.folder / LOG)}")
+                for folder in (latest[position].folder for position in running):
+                    self.say(f"      {folder}: {_last_line(self.root / folder / LOG)}")
         return [outcomes[position] for position in range(len(trials))]
 
     def say(self, line: str) -> None:
@@ -197,7 +181,7 @@ class Runner:
         return ending
 
     def _outcome(self, trial: Trial, ending: Ending) -> Outcome:
-        run_dir = self.root / trial.folder if self.is_kept else None
+        run_dir = None if self.run_dir is None or self.smoke else self.root / trial.folder
         names = trial.method, trial.settings["env"], trial.seed, run_dir
         if (result := ending.get("result")) is None:
             return Outcome(*names, error=ending["error"])

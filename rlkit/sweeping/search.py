@@ -1,7 +1,7 @@
 """Draws the candidates of `rlkit.tune` with Optuna, from the values that each setting may take."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -9,14 +9,14 @@ from typing import Any
 
 from rlkit.experiment import keywords, options
 from rlkit.experiment.config import OPTIONS
-from rlkit.experiment.training import keyword_names
+from rlkit.experiment.training import find_algorithm, keyword_names
 from rlkit.policy import BasePolicy
 from rlkit.redaction import hide
 from rlkit.sweeping.records import read_record, write_record
-from rlkit.sweeping.trial import describe
+from rlkit.sweeping.trial import Trial, describe
 
 _RANDOM_CANDIDATES = 8
-_USUAL = {
+_USUAL: dict[str, Any] = {
     "lr": "log:1e-5,1e-2",
     "gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999],
     "gae_lambda": [0.8, 0.9, 0.95, 0.98, 1.0],
@@ -24,21 +24,12 @@ _USUAL = {
 
 
 class Search:
-    """`table` has a range or a list for each setting. If empty, the usual ones but the `fixed`."""
+    """`table` has a range or a list by setting. If empty, the usual ones that `base` lacks."""
 
-    def __init__(
-        self,
-        optuna: ModuleType,
-        cls: type[BasePolicy],
-        table: Mapping[str, Any],
-        fixed: Mapping[str, object],
-    ) -> None:
-        self._optuna = optuna
-        self._table: Mapping[str, Any] = table or {
-            name: each
-            for name, each in _USUAL.items()
-            if name in cls.hyperparameters and name not in fixed
-        }
+    def __init__(self, optuna: ModuleType, base: Trial, table: dict[str, Any]) -> None:
+        cls = find_algorithm(base.algorithm)
+        usual = [n for n in _USUAL if n in cls.hyperparameters and n not in base.keywords]
+        self._optuna, self._table = optuna, table or {name: _USUAL[name] for name in usual}
         if not self._table:
             raise ValueError("There is nothing to tune. Add a table `search`, or give --search.")
         keywords.check_names(cls, self._table, keyword_names(cls))
@@ -61,13 +52,7 @@ class Search:
         with self._quiet():
             asked = self._asked[number] = study.ask(self._distributions)
         write_record(file, {"search": describe(table), "drawn": asked.params})
-        # Floats keep four digits, so that a preset reads well and is exactly what was run.
-        return {
-            name: table[name][value]
-            if isinstance(table[name], list | tuple)
-            else (float(f"{value:.4g}") if isinstance(value, float) else value)
-            for name, value in asked.params.items()
-        }
+        return {name: _value(table[name], drawn) for name, drawn in asked.params.items()}
 
     def tell(self, number: int, score: float | None) -> None:
         if number in self._asked:
@@ -97,6 +82,13 @@ class Search:
             yield
         finally:
             logging.set_verbosity(level)
+
+
+def _value(entry: object, drawn: Any) -> object:
+    if isinstance(entry, list | tuple):
+        return entry[drawn]
+    # Floats keep four digits, so that a preset reads well and is exactly what was run.
+    return float(f"{drawn:.4g}") if isinstance(drawn, float) else drawn
 
 
 def _range(name: str, entry: object) -> tuple[float, float, bool]:

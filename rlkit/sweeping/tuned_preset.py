@@ -17,10 +17,8 @@ from rlkit.sweeping.trial import Trial, describe, settled
 from rlkit.trainer.schedules import Schedule, is_schedule_text, parse_schedule
 
 _HEADER = "# Written by rlkit tune."
-_OF_ONE_RUN = (
-    *("env", "preset", "encoding", "progress", "loggers"),
-    *("dataset", "offline_steps", "scaled_actions"),
-)
+_OF_ONE_RUN = ("env", "preset", "encoding", "progress", "loggers")
+_OF_ITS_DATASET = ("dataset", "offline_steps", "scaled_actions")
 
 
 def check_out(out: str | os.PathLike[str]) -> Path:
@@ -42,11 +40,11 @@ def preset_text(trial: Trial, remark: str) -> str:
     cls, given = find_algorithm(trial.algorithm), trial.keywords
     values, secret = _without_secrets(settled(trial.algorithm, trial.env, given))
     idle = [name for name in without_effect(cls, values) if name not in given]
-    left_out, objects = (*keywords.NEVER_FROM_A_FILE, *idle, *_OF_ONE_RUN), object_names(cls)
+    left_out = (*keywords.NEVER_FROM_A_FILE, *idle, *_OF_ONE_RUN, *_OF_ITS_DATASET)
     is_calmed = given.get("init_from") is not None and "epsilon" not in given
     if is_calmed and is_schedule_text(values.get("epsilon")):  # the run skipped its random play
         values["epsilon"] = parse_schedule(values["epsilon"]).points[-1][1]
-    data, code = {}, []
+    data, code, objects = {}, [], object_names(cls)
     for name, value in values.items():
         if name in left_out or (value is None and name in objects):
             continue
@@ -63,11 +61,9 @@ def preset_text(trial: Trial, remark: str) -> str:
             data[name] = describe(value)
         else:
             code.append(name)
-    notes = [
-        f"# {name} {why}, and was left out. Give it when you train."
-        for names, why in ((secret, "is a secret"), (code, "has no place in a preset"))
-        for name in names
-    ]
+    reasons = [f"{name} is a secret" for name in secret]
+    reasons += [f"{name} has no place in a preset" for name in code]
+    notes = [f"# {reason}, and was left out. Give it when you train." for reason in reasons]
     algorithm = trial.algorithm if isinstance(trial.algorithm, str) else None
     return "\n".join([f"{_HEADER} {remark}", *notes, preset.to_toml(algorithm, data)])
 

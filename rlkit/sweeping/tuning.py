@@ -15,7 +15,7 @@ from rlkit.experiment.training import find_algorithm
 from rlkit.extras import require
 from rlkit.redaction import hide
 from rlkit.sweeping.experiment import Experiment, Source
-from rlkit.sweeping.running import open_runner
+from rlkit.sweeping.running import Runner
 from rlkit.sweeping.search import Search
 from rlkit.sweeping.trial import Outcome, Trial
 from rlkit.sweeping.tuned_preset import check_out, preset_text
@@ -68,11 +68,10 @@ def tune(
     with plan.blamed():
         if len({trial.home for trial in base}) > 1:
             raise ValueError("Tuning takes one algorithm and one env, with `search` and no grid.")
-        cls = find_algorithm(base[0].algorithm)
-        search = Search(optuna, cls, table, base[0].keywords)
+        search = Search(optuna, base[0], table)
 
     tried: list[tuple[Score, dict[str, Any], Trial]] = []
-    with open_runner(run_dir, jobs, cluster, modules, progress) as runner:
+    with Runner(run_dir, jobs, cluster, modules, progress).open() as runner:
         together = math.ceil(runner.width(base) / len(base))
         for first in range(0, count + 1, together):
             numbers = range(first, min(first + together, count + 1))
@@ -94,7 +93,7 @@ def tune(
     reached = f"mean {' '.join(score.name.split())} {score.value:.6g}"
     remark = f"Best of {count + 1} candidates: {reached} on {len(base)} seed(s)."
     replace_bytes(path, preset_text(trial, remark).encode())
-    return keywords.read(cls, values)
+    return keywords.read(find_algorithm(trial.algorithm), values)
 
 
 def _take_search(plan: Experiment) -> dict[str, Any]:
@@ -113,10 +112,9 @@ def _take_search(plan: Experiment) -> dict[str, Any]:
 def _candidate(plan: Experiment, number: int, values: Mapping[str, Any]) -> list[Trial]:
     changed, name = copy.copy(plan), f"candidate-{number}"
     changed.overrides = {**plan.overrides, **values}
-    return [
-        dataclasses.replace(trial, method=name, home=trial.home.with_name(name), criteria={})
-        for trial in changed.trials(FIRST_SEED)
-    ]
+    trials = changed.trials(FIRST_SEED)
+    home = trials[0].home.with_name(name)
+    return [dataclasses.replace(each, method=name, home=home, criteria={}) for each in trials]
 
 
 def _score(outcomes: Sequence[Outcome]) -> Score | None:

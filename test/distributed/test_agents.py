@@ -120,3 +120,34 @@ def test_a_killed_workers_successor_gets_the_policies_on_disk():
             trainer.step()
         for theirs in trainer.collector.foreach_worker(weights_of_all):
             assert_close(theirs, weights_of_all(trainer), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error::rlkit.errors.InexactResumeWarning")
+def test_a_policy_that_returns_under_its_id_resumes_with_the_noise_of_an_unbroken_run():
+    def seat_guest(trainer):
+        trainer.policy.add("guest", "random")
+        trainer.policy.policy_mapping = {"player_1": "shared", "player_2": "guest"}
+        trainer.step()
+
+    def dismiss_guest(trainer):
+        trainer.policy.policy_mapping = {"player_1": "shared", "player_2": "shared"}
+        trainer.policy.remove("guest")
+        trainer.step()
+        return trainer.save()
+
+    def noise(trainer):
+        return trainer.collector.foreach_worker(
+            lambda w: w.policy["guest"].acting_noise.get_state()
+        )
+
+    with small_run("ppo", tic_tac_toe, num_workers=1) as unbroken:
+        seat_guest(unbroken)
+        first = unbroken.save()
+        dismiss_guest(unbroken)
+        seat_guest(unbroken)
+        expected = noise(unbroken)
+        unbroken.restore(first)
+        second = dismiss_guest(unbroken)
+        unbroken.restore(second)
+        seat_guest(unbroken)
+        assert_close(noise(unbroken), expected, rtol=0, atol=0)

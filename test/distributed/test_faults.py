@@ -175,3 +175,15 @@ def test_a_restore_takes_an_attribute_back_from_later_successors_too():
         os.kill(process_ids(trainer.collector)[1], signal.SIGKILL)
         with pytest.warns(RuntimeWarning, match="It is replaced"):
             assert trainer.collector.env.get_env_attr("length") == [5, 5]
+
+
+def test_a_setting_that_workers_would_not_hear_of_cannot_be_assigned():
+    with small_run("a2c", Counter, num_workers=1, horizon=3) as trainer:
+        collector = trainer.collector
+        assert collector.horizon == 3
+        for name in ("policy", "preprocess_fn", "exploration_noise", "clip_rewards", "horizon"):
+            with pytest.raises(AttributeError, match=f"{name} is fixed"):
+                setattr(collector, name, None)
+        collector.background = True
+        with pytest.raises(ValueError, match="older ones"):
+            collector.sample(16)

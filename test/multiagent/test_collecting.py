@@ -257,3 +257,13 @@ def test_parts_for_one_agent_and_for_many_are_not_mixed():
         MultiAgentCollector(collector.policy, Turns())
     with pytest.raises(TypeError, match="whole_episodes"):
         MultiAgentCollector(collector.policy, Party(), whole_episodes=True)
+
+
+def test_what_a_collector_would_ignore_is_refused():
+    collector = collector_for(Turns, {"all": Parity}, horizon=3, clip_rewards="sign")
+    assert (collector.horizon, collector.clip_rewards) == (3, "sign")
+    for name in ("clip_rewards", "horizon", "info_metrics"):
+        with pytest.raises(AttributeError, match=name):
+            setattr(collector, name, None)
+    with pytest.raises(TypeError, match=r"write \['all'\]"):
+        collector.collect(1, random="all")

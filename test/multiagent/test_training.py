@@ -9,7 +9,7 @@ import torch
 
 import rlkit
 from rlkit.multiagent import SelfPlay
-from rlkit.policy import DQN, PPO
+from rlkit.policy import PPO
 from test.multiagent.envs import Copies, Party, Turns, number, tic_tac_toe
 from test.multiagent.support import SMALL, all_weights, same, small_run, weights
 
@@ -37,14 +37,14 @@ def test_equal_spaces_share_a_policy_and_others_have_their_own():
 
 
 def test_each_algorithm_keeps_its_own_pace_and_schedules():
-    policies = {"host": "ppo", "early": SMALL_DQN, "late": "random"}
+    policies = {"host": "ppo", "early": (SMALL_DQN, {"lr": 0.02}), "late": "random"}
     trainer = small_run(Party, 112, policies=policies, lr="linear:1e-3,0")
     assert trainer.policy.policies_to_train == ("host", "early")
     assert trainer.policy["host"].gradient_steps == 112 // 14
     assert trainer.policy["early"].gradient_steps == (112 // 2 - 10) // 4
     assert trainer.result["schedules"].keys() == {"host/lr", "early/epsilon"}
     assert trainer.policy["early"].epsilon == 0.05 and trainer.policy["host"].lr < 2e-4
-    assert trainer.policy["early"].lr == DQN.hyperparameters["lr"].default
+    assert trainer.policy["early"].lr == 0.02
 
 
 def test_a_replay_buffer_holds_buffer_size_of_its_own_agents_steps():
