@@ -36,27 +36,22 @@ def save(obj: object, path: FilePath | None = None, *, meta: object = None) -> b
     Raises:
         CheckpointError: If a value cannot be stored, or the file cannot be written.
     """
-    target = None if path is None else pathlib.Path(path)
-    with _errors_prefixed("Cannot save" + ("" if target is None else f" {target}")):
+    memory = io.BytesIO()
+    failure = "Cannot save" if path is None else f"Cannot save {os.fspath(path)}"
+    with _errors_prefixed(failure, " Whatever was there before is unchanged." * (path is not None)):
         meta_encoder, encoder = Encoder("meta", standalone=True), Encoder("state")
         entries = meta_encoder.entries(meta, ("meta",)) | encoder.entries(obj)
-        if target is None:
-            memory = io.BytesIO()
+        if path is None:
             container.write(memory, entries)
         else:
-            try:
-                replace_file(target, lambda file: container.write(file, entries))
-            except OSError as error:
-                raise CheckpointError(
-                    f"{error.strerror or error}. Whatever was there before is unchanged."
-                ) from error
+            replace_file(pathlib.Path(path), lambda file: container.write(file, entries))
     if dropped := [*meta_encoder.dropped, *encoder.dropped]:
         places = "; ".join(f"{show(column)} holds {what}" for column, what in dropped)
         warnings.warn(
             f"Live objects in object arrays cannot be saved, and will load as None: {places}.",
             stacklevel=2,
         )
-    return memory.getvalue() if target is None else None
+    return memory.getvalue() if path is None else None
 
 
 def read(source: FilePath | bytes | bytearray | memoryview) -> "Checkpoint":
@@ -83,17 +78,14 @@ class Checkpoint:
             raise TypeError(f"A checkpoint is a path or bytes, not a {type(source).__name__}.")
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the given bytes"
         self._failure = f"Cannot load {name}"
-        with _errors_prefixed(self._failure):
-            file = _open(source)
-        self._close = weakref.finalize(self, file.close)
-        try:
+        with contextlib.ExitStack() as on_failure:
             with _errors_prefixed(self._failure):
+                file = on_failure.enter_context(_open(source))
+                self._close = weakref.finalize(self, file.close)
                 self._container = container.Container(file)
                 self._container.size("state")
             self.meta = self._load("meta", (), ABSENT, {})
-        except BaseException:
-            self.close()
-            raise
+            on_failure.pop_all()
 
     def restore(self, obj: object, at: Sequence[str | int] = ()) -> None:
         """Load into `obj` the saved object, or its part at the attribute path `at`.
@@ -120,9 +112,11 @@ class Checkpoint:
         They can be read before there is an object to load into, and are not migrated.
         """
         with _errors_prefixed(self._failure):
-            document = Document("state", self._container.read_document("state"))
+            path, document = _as_path(at), self._document("state")
             try:
-                return document.simple_attributes(_as_path(at))
+                return document.simple_attributes(path)
+            except CheckpointError:
+                raise
             except (ValueError, TypeError, LookupError, AttributeError) as error:
                 raise CheckpointError(f"its state is malformed ({error!s:.200}).") from error
 
@@ -138,22 +132,12 @@ class Checkpoint:
 
     def _load(self, name: str, at: Path, receiver: object, slots: dict[str, Any] | None) -> Any:
         with _errors_prefixed(self._failure):
-            if not self._close.alive:
-                raise CheckpointError("it has been closed.")
-            document = Document(name, self._container.read_document(name))
-            decoder = Decoder(self._container, document, Slots(slots))
-            try:
-                result = decoder.plan(at, receiver)
-            except (CheckpointError, OSError, MemoryError):
-                raise
-            except Exception as error:
-                # Planning only reads, so whatever trips it is something in the file.
-                raise CheckpointError(
-                    f"its {name} is malformed at or after {show(decoder.path)} "
-                    f"({type(error).__name__}: {str(error)[:200]})."
-                ) from error
-            decoder.commit()
-            return result
+            return Decoder(self._container, self._document(name), Slots(slots)).load(at, receiver)
+
+    def _document(self, name: str) -> Document:
+        if not self._close.alive:
+            raise CheckpointError("it has been closed.")
+        return Document(name, self._container.read_document(name))
 
 
 def _open(source: FilePath | bytes | bytearray | memoryview) -> BinaryIO:
@@ -172,12 +156,12 @@ def _as_path(at: Sequence[str | int]) -> Path:
 
 
 @contextlib.contextmanager
-def _errors_prefixed(failure: str) -> Iterator[None]:
+def _errors_prefixed(failure: str, after_os_error: str = "") -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
         raise CheckpointError(f"{failure}: {error}") from error.__cause__
     except OSError as error:
-        raise CheckpointError(f"{failure}: {error.strerror or error}.") from error
+        raise CheckpointError(f"{failure}: {error.strerror or error}.{after_os_error}") from error
     except RecursionError:
         raise CheckpointError(f"{failure}: it is nested too deeply.") from None

@@ -9,22 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit.checkpoint.container import CHUNK_BYTES, Container, Entry, check_shape
+from rlkit.checkpoint.container import CHUNK_BYTES, CODES, Container, Entry, check_shape
 
 _DTYPE = re.compile(r"[<>|][biufcSUMm]\d{1,9}(\[\w{1,12}\])?|\|O", re.ASCII)
-_CODES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-}
-TORCH_DTYPES = {
-    name: getattr(torch, name) for name in (*_CODES, "complex128") if hasattr(torch, name)
-}
+TORCH_DTYPES = {name: getattr(torch, name) for name in (*CODES, "complex128")}
 
 
 def is_storable(dtype: np.dtype) -> bool:
@@ -43,10 +31,9 @@ def torch_dtype_name(dtype: torch.dtype) -> str:
 
 def array_entry(array: np.ndarray) -> Entry:
     def chunks() -> Iterator[np.ndarray]:
-        for piece in _pieces(array):
-            yield np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
+        return (np.ascontiguousarray(piece).reshape(-1).view(np.uint8) for piece in _pieces(array))
 
-    code = None if array.dtype.str[0] == ">" else _CODES.get(array.dtype.name)
+    code = None if array.dtype.str[0] == ">" else CODES.get(array.dtype.name)
     return Entry(code, array.shape, chunks) if code else Entry("U8", (array.nbytes,), chunks)
 
 
@@ -61,7 +48,7 @@ def tensor_entry(tensor: torch.Tensor) -> Entry:
             dense.view(piece.shape).copy_(piece)
             yield dense.view(torch.uint8).numpy()
 
-    code = _CODES.get(torch_dtype_name(tensor.dtype))
+    code = CODES.get(torch_dtype_name(tensor.dtype))
     shape = tuple(tensor.shape)
     return Entry(code, shape, chunks) if code else Entry("U8", (tensor.nbytes,), chunks)
 

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import inspect
 import types
-import typing
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -18,14 +18,11 @@ MODULE_TABLES = ("parameters", "buffers", "modules")
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
 _RNN_INTERNALS = frozenset({"_flat_weights", "_flat_weight_refs"})
 _OPTIMIZER_INTERNALS = frozenset(
-    {"state", "param_groups", "_zero_grad_profile_name", "_warned_capturable_if_run_uncaptured"}
-    | {
-        f"_optimizer_{event}_{when}_hooks"
-        for event in ("step", "state_dict", "load_state_dict")
-        for when in ("pre", "post")
-    }
-)
-_STATELESS_BASES = (object, types.SimpleNamespace, typing.Generic)
+    f"_optimizer_{event}_{when}_hooks"
+    for event in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+) | {"state", "param_groups", "_zero_grad_profile_name", "_warned_capturable_if_run_uncaptured"}
+_STATELESS_BASES = (object, types.SimpleNamespace, Generic)
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: never set on a class written in Python
 
 _registry: dict[str, type] = {}
@@ -136,19 +133,14 @@ def is_reserved(cls: type, name: str, holds_code: bool) -> bool:
         return True
     if holds_code or name in getattr(cls, "__dataclass_fields__", ()):
         return False
-    for base in cls.__mro__:
-        if name in vars(base):
-            member = vars(base)[name]
-            return isinstance(member, classmethod | functools.partialmethod) or (
-                callable(member) and inspect.isroutine(member)
-            )
-    return False
+    member = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    is_method = callable(member) and inspect.isroutine(member)
+    return is_method or isinstance(member, classmethod | functools.partialmethod)
 
 
 def state_of(obj: Any) -> dict[str, dict[str, Any]]:
     """An object's state by table: its attributes, and what torch keeps apart from them."""
-    cls = type(obj)
-    if hasattr(cls, "_before_walk"):
+    if hasattr(type(obj), "_before_walk"):
         obj._before_walk()
     tables: dict[str, dict[str, Any]] = {}
     if isinstance(obj, torch.nn.Module):
@@ -159,9 +151,8 @@ def state_of(obj: Any) -> dict[str, dict[str, Any]]:
             for i, group in enumerate(obj.param_groups)
             for j, parameter in enumerate(group["params"])
         }
-    hidden = internals(cls)
+    hidden, unsaved = internals(type(obj)), opted_out(type(obj))
     tables["attributes"] = {k: v for k, v in attributes_of(obj).items() if k not in hidden}
-    unsaved = opted_out(cls)
     return {
         table: {name: value for name, value in items.items() if name not in unsaved}
         for table, items in tables.items()
@@ -171,10 +162,8 @@ def state_of(obj: Any) -> dict[str, dict[str, Any]]:
 def attributes_of(obj: object) -> dict[str, Any]:
     found = dict(_instance_dict(obj) or {})
     for name, slot in _slots(type(obj)).items():
-        try:
+        with suppress(AttributeError):
             found[name] = slot.__get__(obj)
-        except AttributeError:
-            continue
     return found
 
 
@@ -195,8 +184,7 @@ def set_attributes(obj: object, values: dict[str, Any]) -> None:
             slot.__set__(obj, values[name])
         elif name in present:
             slot.__delete__(obj)
-    own = _instance_dict(obj)
-    if own is not None:
+    if (own := _instance_dict(obj)) is not None:
         own.clear()
         own.update({name: value for name, value in values.items() if name not in slots})
 

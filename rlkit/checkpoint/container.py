@@ -11,6 +11,8 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
+import torch
+
 from rlkit.errors import CheckpointError
 
 VERSION = 2
@@ -19,12 +21,15 @@ MAX_DOCUMENT_BYTES = 256 * 2**20
 MAX_AXES = 64
 CHUNK_BYTES = 4 * 2**20
 
-ITEM_BYTES = {
-    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2"), 1),
-    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
-    **dict.fromkeys(("U32", "I32", "F32"), 4),
-    **dict.fromkeys(("U64", "I64", "F64", "C64"), 8),
+CODES = {
+    **{"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"},
+    **{"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
+"""What safetensors calls each dtype that it has."""
+ITEM_BYTES = {code: getattr(torch, name).itemsize for name, code in CODES.items()}
 
 _SIGNATURE = b'{"__metadata__":{"format":"rlkit-checkpoint","version":"'
 _PREAMBLE = re.compile(re.escape(_SIGNATURE) + rb'(\d{1,9})"(?:,"header_crc32":"([0-9a-f]{8})")?')
@@ -42,12 +47,6 @@ class Entry(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     chunks: Callable[[], Iterable[Any]]
-
-
-class _Extent(NamedTuple):
-    start: int
-    size: int
-    crc: int
 
 
 def document_entry(document: object) -> Entry:
@@ -70,25 +69,19 @@ def write(file: BinaryIO, entries: Mapping[str, Entry]) -> None:
         end = offset + math.prod(shape) * ITEM_BYTES[dtype]
         table[name] = {"dtype": dtype, "shape": shape, "data_offsets": (offset, end)}
         offset = end
-    file.write(_header(table, [0] * len(table)))
-    checksums = []
+    checksums = dict.fromkeys(table, 0)
+    file.write(_header(table, checksums))
     for name in table:
-        crc = 0
         for chunk in entries[name].chunks():
-            crc = zlib.crc32(chunk, crc)
+            checksums[name] = zlib.crc32(chunk, checksums[name])
             file.write(chunk)
-        checksums.append(crc)
     file.seek(0)
     file.write(_header(table, checksums))
 
 
-def _header(table: dict[str, Any], checksums: list[int]) -> bytes:
-    metadata = {
-        "format": "rlkit-checkpoint",
-        "version": str(VERSION),
-        "header_crc32": "0" * 8,
-        "crc32": "".join(f"{crc:08x}" for crc in checksums),
-    }
+def _header(table: dict[str, Any], checksums: dict[str, int]) -> bytes:
+    metadata = {"format": "rlkit-checkpoint", "version": str(VERSION), "header_crc32": "0" * 8}
+    metadata["crc32"] = "".join(f"{crc:08x}" for crc in checksums.values())
     text = json.dumps({"__metadata__": metadata, **table}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
@@ -106,21 +99,15 @@ class Container:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         size = file.seek(0, io.SEEK_END)
-        header = _read_header(file, size)
-        self._extents = _parse_table(header, size)
+        self._extents = _parse_table(_read_header(file, size), size)
         scratch = memoryview(bytearray(min(size, CHUNK_BYTES)))
-        for name, extent in self._extents.items():
-            starts = range(0, extent.size, len(scratch))
-            self._fill(name, (scratch[: extent.size - start] for start in starts))
+        for name, (_, length, _) in self._extents.items():
+            self.read_into(name, *(scratch[: length - n] for n in range(0, length, len(scratch))))
 
     def size(self, name: str) -> int:
         if name not in self._extents:
             raise CheckpointError(f"it is malformed: the entry {name!r} is missing.")
-        return self._extents[name].size
-
-    def read_into(self, name: str, target: memoryview) -> None:
-        """Fill a flat, writable buffer of exactly `size(name)` bytes."""
-        self._fill(name, [target])
+        return self._extents[name][1]
 
     def read_document(self, name: str) -> Any:
         if self.size(name) > MAX_DOCUMENT_BYTES:
@@ -129,10 +116,11 @@ class Container:
         self.read_into(name, memoryview(data))
         return _parse_json(data, name)
 
-    def _fill(self, name: str, targets: Iterable[memoryview]) -> None:
+    def read_into(self, name: str, *targets: memoryview) -> None:
+        """Fill flat, writable buffers, which together have exactly `size(name)` bytes."""
         # Checked on every read, since the file may have been overwritten after it was opened.
-        extent, crc = self._extents[name], 0
-        self._file.seek(extent.start)
+        (start, _, expected), crc = self._extents[name], 0
+        self._file.seek(start)
         for target in targets:
             while target:
                 count = self._file.readinto(target[:CHUNK_BYTES])  # type: ignore[attr-defined]
@@ -140,7 +128,7 @@ class Container:
                     raise CheckpointError("it was truncated after it was opened.")
                 crc = zlib.crc32(target[:count], crc)
                 target = target[count:]
-        if crc != extent.crc:
+        if crc != expected:
             raise CheckpointError(
                 f"it is damaged or altered: the checksum of entry {name[:80]!r} does not match."
             )
@@ -195,8 +183,8 @@ def _parse_json(data: bytes | bytearray, name: str) -> Any:
         raise CheckpointError(f"it is malformed: its {name} is not JSON ({error}).") from None
 
 
-def _parse_table(header: bytes, size: int) -> dict[str, _Extent]:
-    """Check that the entries tile the rest of the file, so that no byte escapes a checksum."""
+def _parse_table(header: bytes, size: int) -> dict[str, tuple[int, int, int]]:
+    """Each entry's start, size and checksum. They must tile the file, so that no byte escapes."""
     table = _parse_json(header[8:], "header")
     extents, offset = {}, 0
     try:
@@ -207,25 +195,18 @@ def _parse_table(header: bytes, size: int) -> dict[str, _Extent]:
             nbytes = math.prod(check_shape(entry["shape"])) * ITEM_BYTES[entry["dtype"]]
             if entry["data_offsets"] != [offset, offset + nbytes]:
                 raise ValueError(f"the offsets of {name!r} do not fit its shape and place")
-            crc = int(checksums[8 * i : 8 * i + 8], 16)
-            extents[name] = _Extent(len(header) + offset, nbytes, crc)
+            extents[name] = len(header) + offset, nbytes, int(checksums[8 * i : 8 * i + 8], 16)
             offset += nbytes
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"its header is malformed: {repr(error)[:200]}.") from None
-    expected = len(header) + offset
-    if size != expected:
-        cause = "truncated" if size < expected else "altered"
-        raise CheckpointError(
-            f"it is {cause}: it has {size:,} bytes, and should have {expected:,}."
-        )
+    if size != (whole := len(header) + offset):
+        cause = "truncated" if size < whole else "altered"
+        raise CheckpointError(f"it is {cause}: it has {size:,} bytes, and should have {whole:,}.")
     return extents
 
 
-def check_shape(shape: object) -> tuple[int, ...]:
-    if (
-        type(shape) is not list
-        or len(shape) > MAX_AXES
-        or not all(type(n) is int and 0 <= n < 2**63 for n in shape)
-    ):
+def check_shape(shape: Any) -> tuple[int, ...]:
+    is_short_list = type(shape) is list and len(shape) <= MAX_AXES
+    if not (is_short_list and all(type(n) is int and 0 <= n < 2**63 for n in shape)):
         raise ValueError(f"a shape must be a list of at most {MAX_AXES} sizes")
     return tuple(shape)

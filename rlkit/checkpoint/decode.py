@@ -1,9 +1,10 @@
 """Turn a saved document back into objects: plan and check everything, and only then write."""
 
-import collections
-import copy
 import math
+from collections import deque
+from collections.abc import Iterable
 from functools import partial
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,11 @@ from rlkit.checkpoint.transaction import Action, Transaction, keep_state
 from rlkit.errors import CheckpointError
 
 MAX_SPACE_MEMBERS = 100_000
+_SEQUENCES = ("list", "deque")
 
 
 class Decoder:
-    """One load. `plan` changes no object that existed before; `commit` then does."""
+    """One load. Decoding changes no object that existed before; the transaction then does."""
 
     def __init__(self, container: Container, document: Document, slots: Slots) -> None:
         self._container = container
@@ -36,23 +38,30 @@ class Decoder:
         self._space_sizes: dict[int, int] = {}
         self._root: Any = ABSENT
         self._transaction = Transaction()
-        self.path: Path = ()  # where the plan got to, for the message if the file is malformed
+        self._path: Path = ()  # where the plan got to, for the message if the file is malformed
 
-    def plan(self, at: Path, receiver: object = ABSENT) -> Any:
-        value = self._document.find(at)
+    def load(self, at: Path, receiver: object) -> Any:
         self._root = receiver
-        self._pairing.pair(value, receiver, at)
-        result = self._value(value, receiver, at)
+        try:
+            value = self._document.find(at)
+            self._pairing.pair(value, receiver, at)
+            result = self._value(value, receiver, at)
+        except (CheckpointError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            # Decoding only reads, so whatever trips it is something in the file.
+            raise CheckpointError(
+                f"its {self._document.name} is malformed at or after {show(self._path)} "
+                f"({type(error).__name__}: {str(error)[:200]})."
+            ) from error
         if receiver is not ABSENT and result is not receiver:
             raise CheckpointError(
                 f"{show(at)} was saved as a {type(result).__name__}, which cannot be loaded into "
                 f"this {type(receiver).__name__}. Choose a part with `at`, or call `build`."
             )
         self._slots.check_all_used()
-        return result
-
-    def commit(self) -> None:
         self._transaction.commit()
+        return result
 
     def _upgrade(self, node: Node, obj: object, path: Path) -> None:
         migrate_node(self._document, self._copy, node, obj, path)
@@ -63,7 +72,7 @@ class Decoder:
             return self._value(value, ABSENT, path)
         apart = Decoder(self._container, self._document, Slots({}))
         result = apart._value(value, ABSENT, path)
-        apart.commit()
+        apart._transaction.commit()
         return result
 
     def _given(self, value: object, live: object, path: Path) -> Any:
@@ -79,23 +88,22 @@ class Decoder:
     def _value(self, value: object, live: object, path: Path) -> Any:
         if type(value) is Given:
             return self._given(value.value, live, path)
-        is_slot = type(value) is list and value[:1] == ["code"]
-        if live is not ABSENT and not is_slot and classes.is_code(live):
-            if value is None:
-                return live
-            if not (type(value) is list and value[:1] == ["type"]):
+        tag = value[:1] if type(value) is list else None
+        if live is not ABSENT and tag not in (["code"], ["type"]) and classes.is_code(live):
+            if value is not None:
                 raise mismatch(path, "data", "a function or class")
-        if type(value) is not list:
-            if type(value) is dict:
-                raise ValueError("not a known kind of value")
+            return live
+        if type(value) is dict:
+            raise ValueError("not a known kind of value")
+        if tag is None:
             return value
-        self.path = path
+        self._path = path
         check_depth(path)
-        number = self._document.number(value)
-        if number is not None:
+        if (number := self._document.number(value)) is not None:
             if number not in self._made:
                 self._made[number] = self._node(number, path)
             return self._made[number]
+        has_live = live is not ABSENT and live is not None
         match value:
             case ["tuple", list()]:
                 return tuple(self._children(value, live, path))
@@ -107,16 +115,13 @@ class Decoder:
             case ["enum", str(name), member]:
                 return decode_enum(self._class(name, live, path), member)
             case ["code", str(name), int(identity)]:
-                if live is ABSENT or live is None:
-                    return self._slots.require(path, name, identity)
-                return live
+                return live if has_live else self._slots.require(path, name, identity)
             case ["secret", str(hidden)]:
-                given = self._slots.get(path, None) if live is ABSENT or live is None else live
+                given = live if has_live else self._slots.get(path, None)
                 return hidden if given is ABSENT else given
             case ["device", str(name)]:
-                if isinstance(live, torch.device):
-                    return live
-                return self._pairing.devices.get(name) or decode_leaf(value)
+                device = live if isinstance(live, torch.device) else self._pairing.devices.get(name)
+                return device or decode_leaf(value)
         return decode_leaf(value)
 
     def _children(self, value: object, live: object, path: Path) -> list[Any]:
@@ -151,13 +156,11 @@ class Decoder:
         live = self._pairing.receivers.get(number, ABSENT)
         entry = f"{self._document.name}/{number}"
         match node["kind"]:
-            case "list" | "deque":
-                return self._sequence(number, node, live, path)
+            case kind if kind in DICTS or (kind in _SEQUENCES and type(node["items"]) is list):
+                return self._collection(number, node, live, path)
             case "set" | "frozenset" as kind:
                 keys = {self._key(key, path) for key in node["keys"]}
                 return keys if kind == "set" else frozenset(keys)
-            case kind if kind in DICTS:
-                return self._dict(number, node, live, path)
             case "bytes":
                 return self._raw(entry).tobytes()
             case "array":
@@ -182,38 +185,26 @@ class Decoder:
         size = self._container.size(entry)
         return arrays.read_array(self._container, entry, np.dtype(np.uint8), [size])
 
-    def _container_for(self, number: int, fresh: Any, live: object) -> Any:
-        """Containers are replaced, as others may share them, unless the caller passed this one."""
+    def _collection(self, number: int, node: Node, live: Any, path: Path) -> Any:
+        """Collections are replaced, as others may share them, unless the caller passed this one."""
+        kind = node["kind"]
+        fresh: Any = deque(maxlen=node["maxlen"]) if kind == "deque" else DICTS.get(kind, list)()
+        self._made[number] = fresh
         if live is self._root and type(live) is type(fresh):
-            self._transaction.write(lambda: _refill(live, fresh))
+            self._transaction.replace(live.copy, partial(_refill, live), fresh)
             self._made[number] = live
+        if kind == "defaultdict":
+            own = getattr(live, "default_factory", ABSENT)
+            fresh.default_factory = self._value(node["factory"], own, (*path, "default_factory"))
+        if kind in DICTS:
+            fresh.update(self._pairs(number, node, live, path))
         else:
-            self._made[number] = fresh
+            fresh.extend(self._children(["ref", number], live, path))
         return self._made[number]
 
-    def _sequence(self, number: int, node: Node, live: object, path: Path) -> Any:
-        fresh: Any = [] if node["kind"] == "list" else collections.deque(maxlen=node["maxlen"])
-        result = self._container_for(number, fresh, live)
-        if type(node["items"]) is not list:
-            raise ValueError("items must be a list")
-        fresh.extend(self._children(["ref", number], live, path))
-        return result
-
-    def _dict(self, number: int, node: Node, live: object, path: Path) -> Any:
-        fresh = DICTS[node["kind"]]()
-        result = self._container_for(number, fresh, live)
-        if node["kind"] == "defaultdict":
-            factory = getattr(live, "default_factory", ABSENT)
-            fresh.default_factory = self._value(
-                node["factory"], factory, (*path, "default_factory")
-            )
-        for key, item in self._pairs(number, node, live, path):
-            fresh[key] = item
-        return result
-
-    def _pairs(self, number: int, node: Node, live: object, path: Path) -> list[tuple[Any, Any]]:
+    def _pairs(self, number: int, node: Node, live: object, path: Path) -> dict[Any, Any]:
         keys = [self._key(key, path) for key, _ in node["pairs"]]
-        return list(zip(keys, self._children(["ref", number], live, path), strict=True))
+        return dict(zip(keys, self._children(["ref", number], live, path), strict=True))
 
     def _object_array(self, number: int, node: Node, bits: np.ndarray, path: Path) -> np.ndarray:
         shape = check_shape(node["shape"])
@@ -240,18 +231,19 @@ class Decoder:
                 self._transaction.write(lambda: _overwrite(live, data, trained))
                 return live
         device = self._pairing.devices.get(node["device"], "cpu") if live is ABSENT else live.device
-        data = data.to(device)
         if node["kind"] == "parameter":
-            return torch.nn.Parameter(data, trained)
-        return data.requires_grad_(trained)
+            return torch.nn.Parameter(data.to(device), trained)
+        return data.to(device).requires_grad_(trained)
 
-    def _generator(self, tree: dict[str, Any], live: object) -> np.random.Generator:
+    def _generator(self, tree: dict[str, Any], live: Any) -> np.random.Generator:
         fresh = generators.create(tree)
-        if type(live) is not type(fresh) or type(live.bit_generator) is not type(
-            fresh.bit_generator
-        ):
+        bits: Any = live.bit_generator if type(live) is type(fresh) else None
+        is_same_kind = type(bits) is type(fresh.bit_generator)
+        if not is_same_kind:
             return fresh
-        self._transaction.write(lambda: _reseed(live, fresh))
+        # The pickling protocol is the only way to assign a seed sequence.
+        state = fresh.bit_generator.__getstate__()
+        self._transaction.replace(bits.__getstate__, bits.__setstate__, state)
         return live
 
     def _torch_generator(self, node: Node, raw: np.ndarray, live: Any, path: Path) -> Any:
@@ -262,12 +254,12 @@ class Decoder:
         fresh.set_state(torch.from_numpy(raw))
         if live is ABSENT:
             return fresh
-        self._transaction.write(lambda: _reseed_torch(live, fresh.get_state()))
+        self._transaction.replace(live.get_state, live.set_state, fresh.get_state())
         return live
 
     def _space(self, number: int, node: Node, live: Any, path: Path) -> Any:
         given = {k: self._value(v, ABSENT, (*path, k)) for k, v in node["arguments"].items()}
-        inner = dict(self._pairs(number, node, live, path))
+        inner = self._pairs(number, node, live, path)
         # Counted with repeats: a few nodes that each hold the next twice describe a vast space.
         size = 1 + sum(self._space_sizes.get(id(member), 1) for member in inner.values())
         if size > MAX_SPACE_MEMBERS:
@@ -276,12 +268,12 @@ class Decoder:
         generator = self._value(node["generator"], ABSENT, (*path, "np_random"))
         if generator is not None and not isinstance(generator, np.random.Generator):
             raise ValueError("a space's generator must be a generator")
-        if live is not ABSENT:
-            if not spaces.are_alike(space, live):
-                raise mismatch(path, str(space), str(live))
-            space = live
+        if live is not ABSENT and not spaces.are_alike(space, live):
+            raise mismatch(path, str(space), str(live))
+        space = space if live is ABSENT else live
         self._space_sizes[id(space)] = size
-        self._transaction.write(lambda: _give_generator(space, generator))
+        assign = partial(setattr, space, "_np_random")
+        self._transaction.replace(lambda: space._np_random, assign, generator)
         return space
 
     def _object(self, number: int, node: Node, path: Path) -> Any:
@@ -293,42 +285,35 @@ class Decoder:
         hooked = node["kind"] == "hooked"
         if hooked != classes.has_hooks(cls) or not (hooked or classes.is_walkable(cls)):
             raise mismatch(path, f"a {name}", "a class that saves its state in another way")
-        obj = live
         # A frozen instance may be a constant that the whole program shares.
-        if live is ABSENT or (classes.is_frozen(cls) and live is not self._root):
-            obj = _uninitialized(cls, path)
-        self._made[number] = obj
+        existed = live is not ABSENT and (live is self._root or not classes.is_frozen(cls))
+        obj = self._made[number] = live if existed else _uninitialized(cls, path)
         if live is ABSENT:
             self._slots.fill_unsaved(obj, path)
-        hook, existed = self._transaction.hook, obj is live
+        hook = self._transaction.hook
         if hooked:
             state = self._value(node["state"], ABSENT, path)
             if migrate := versions.migration(cls, node.get("versions", {}), path):
                 migrate(obj, state)
-            hook(
-                path, lambda: obj._load_state(state), partial(keep_state, obj) if existed else None
-            )
+            prepare_undo = partial(keep_state, obj) if existed else None
+            hook(path, lambda: obj._load_state(state), prepare_undo)
         else:
             self._upgrade(node, obj, path)
-            values = self._children(["ref", number], live, path)
-            keys = [key for key, _, _ in self._document.children(["ref", number])]
-            saved = dict(zip(keys, values, strict=True))
-            self._transaction.write(plan_tables(obj, live, node["tables"], saved, path))
+            values, encoded = iter(self._children(["ref", number], live, path)), node["tables"]
+            saved = {table: {key: next(values) for key in encoded[table]} for table in encoded}
+            self._transaction.write(plan_tables(obj, live, encoded, saved, path))
             if isinstance(obj, torch.optim.Optimizer):
                 state = self._value(node["state"], ABSENT, path)
-                defaults = saved["attributes", "defaults"]
-                load = plan_optimizer(obj, state, defaults, path)
+                load = plan_optimizer(obj, state, saved["attributes"]["defaults"], path)
                 hook(path, load, None)  # it only replaces attributes, which the write puts back
         if hasattr(cls, "_after_load"):
             hook(path, lambda: obj._after_load(), (lambda: obj._after_load) if existed else None)
         return obj
 
 
-def _refill(live: Any, items: Any) -> Action:
-    before = copy.copy(live)
+def _refill(live: Any, items: Iterable[Any]) -> None:
     live.clear()
     (live.update if isinstance(live, dict) else live.extend)(items)
-    return lambda: _refill(live, before)
 
 
 def _overwrite(live: torch.Tensor, data: torch.Tensor, trained: bool) -> Action:
@@ -339,39 +324,17 @@ def _overwrite(live: torch.Tensor, data: torch.Tensor, trained: bool) -> Action:
     return lambda: _overwrite(live, *before)
 
 
-def _reseed(live: np.random.Generator, saved: np.random.Generator) -> Action:
-    before = copy.deepcopy(live)
-    generators.copy_into(live, saved)
-    return lambda: generators.copy_into(live, before)
-
-
-def _reseed_torch(live: torch.Generator, state: torch.Tensor) -> Action:
-    before = live.get_state()
-    live.set_state(state)
-    return lambda: live.set_state(before)
-
-
-def _give_generator(space: Any, generator: np.random.Generator | None) -> Action:
-    before, space._np_random = space._np_random, generator
-    return lambda: _give_generator(space, before)
-
-
 def _uninitialized(cls: type, path: Path) -> Any:
     if issubclass(cls, torch.optim.Optimizer):
         raise CheckpointError(
             f"{show(path)} is an optimiser, which loads only into an existing one."
         )
     # A class's own __new__ may want arguments, and is as much a constructor as __init__.
-    obj = _native_base(cls).__new__(cls)
+    news = (vars(base).get("__new__") for base in cls.__mro__)
+    obj = next(new for new in news if isinstance(new, BuiltinFunctionType))(cls)
     if isinstance(obj, torch.nn.Module):
         torch.nn.Module.__init__(obj)
     return obj
-
-
-def _native_base(cls: type) -> Any:
-    return next(
-        base for base in cls.__mro__ if type(vars(base).get("__new__")) is type(object.__new__)
-    )
 
 
 def _can_overwrite(live: torch.Tensor, data: torch.Tensor) -> bool:

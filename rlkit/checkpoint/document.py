@@ -16,6 +16,7 @@ from rlkit.checkpoint.paths import MAX_DEPTH, Path, check_depth, show
 from rlkit.errors import CheckpointError
 
 ABSENT: Any = object()
+BUILD_ALIKE = "Build the object with the settings that it was saved with."
 _NEEDS_RECEIVER = (
     *("object", "hooked", "tensor", "parameter", "generator", "torch_generator", "space"),
     *("code", "enum", "namedtuple", "device", "secret"),
@@ -60,11 +61,8 @@ class Document:
             case {"pairs": list(pairs)}:
                 return [(repr(key), key, item) for key, item in pairs]
             case {"tables": dict(tables)}:
-                return [
-                    ((table, name), name, item)
-                    for table, items in tables.items()
-                    for name, item in items.items()
-                ]
+                named = [(key, *pair) for key, items in tables.items() for pair in items.items()]
+                return [((table, name), name, item) for table, name, item in named]
         return []
 
     def is_data(self, value: object) -> bool:
@@ -115,9 +113,9 @@ class Document:
 
 def live_children(obj: Any) -> dict[Any, Any]:
     """The parts of a live object, under the keys that `Document.children` gives."""
-    cls = type(obj)
     if obj is ABSENT or obj is None:
         return {}
+    cls = type(obj)
     if isinstance(obj, list | tuple | collections.deque):
         return dict(enumerate(obj))
     if cls in DICTS.values() or cls in spaces.KINDS.values():
@@ -153,8 +151,7 @@ class Pairing:
             return
         check_depth(path)
         self._note_classes(live)
-        number = self._document.number(value)
-        if number is not None:
+        if (number := self._document.number(value)) is not None:
             if (number, id(live)) in self._visited:
                 return
             self._visited.add((number, id(live)))
@@ -180,17 +177,10 @@ class Pairing:
             return False
         kind = node["kind"]
         is_weight = _is_trained(node) or isinstance(live, torch.nn.Module)
+        is_fixed = is_weight or table == "buffers"
+        is_loose = kind == "tensor" and not is_fixed and "shared_at" not in node
         # These are made anew from their receiver, which can therefore serve several nodes.
-        is_template = (
-            kind in ("list", "deque", *DICTS)
-            or classes.is_frozen(type(live))
-            or (
-                kind == "tensor"
-                and not is_weight
-                and table != "buffers"
-                and "shared_at" not in node
-            )
-        )
+        is_template = is_loose or kind in ("list", "deque", *DICTS) or classes.is_frozen(type(live))
         if number in self.receivers or (id(live) in self._taken and not is_template):
             if is_weight and number in self.receivers:
                 raise CheckpointError(
@@ -212,7 +202,7 @@ class Pairing:
             self.buffers.add(number)
         if kind in ("object", "hooked"):
             self.classes[node["class"]] = type(live)
-        elif isinstance(live, torch.Tensor) and (is_weight or table == "buffers"):
+        elif isinstance(live, torch.Tensor) and is_fixed:
             self.devices.setdefault(node["device"], live.device)
         return kind != "hooked"
 
@@ -226,11 +216,9 @@ class Pairing:
             if classes.is_frozen(cls):  # a value such as a schedule, not a part of the structure
                 return False
             was = node["class"].rpartition(".")[2][:200]
-            raise CheckpointError(
-                str(mismatch(path, f"a {node['class']}", f"a {classes.class_name(cls)}"))
-                + f" If the class was renamed, give it `_stored_as = {was!r}`."
-                * (not classes.is_ours(cls) and not cls.__module__.startswith("torch."))
-            )
+            advice = f" If the class was renamed, give it `_stored_as = {was!r}`."
+            advice *= not cls.__module__.startswith(("rlkit.", "torch."))
+            raise mismatch(path, f"a {node['class']}", f"a {classes.class_name(cls)}", advice)
         if isinstance(live, torch.nn.Module | torch.optim.Optimizer):
             raise mismatch(path, f"a {kind}", f"a {classes.class_name(cls)}")
         if kind in ("tensor", "parameter") and isinstance(live, torch.Tensor):
@@ -249,11 +237,9 @@ class Pairing:
         )
 
 
-def mismatch(path: Path, saved: str, here: str) -> CheckpointError:
-    return CheckpointError(
-        f"{show(path)} was saved as {saved[:200]}, but here it is {here[:200]}. "
-        "Build the object with the settings that it was saved with."
-    )
+def mismatch(path: Path, saved: str, here: str, advice: str = "") -> CheckpointError:
+    fault = f"{show(path)} was saved as {saved[:200]}, but here it is {here[:200]}."
+    return CheckpointError(f"{fault} {BUILD_ALIKE}{advice}")
 
 
 def _is_trained(node: Node) -> bool:

@@ -4,16 +4,15 @@ Whatever has an identity becomes a numbered node, and `["ref", number]` stands f
 shared references and cycles, and lets a reader load one part without the rest.
 """
 
-import collections
 import enum
 import functools
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
 
 from rlkit import redaction
 from rlkit.checkpoint import arrays, classes, generators, spaces, versions
@@ -22,9 +21,12 @@ from rlkit.checkpoint.leaves import NOT_A_LEAF, encode_key, encode_leaf
 from rlkit.checkpoint.paths import Path, check_depth, show
 from rlkit.errors import CheckpointError
 
-DICTS: dict[str, type] = {
-    cls.__name__: cls
-    for cls in (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+DICTS: dict[str, type] = {cls.__name__: cls for cls in (dict, OrderedDict, defaultdict, Counter)}
+_KINDS: dict[type, str] = {
+    **{cls: cls.__name__ for cls in (list, deque, set, frozenset, bytes, *DICTS.values())},
+    **{np.ndarray: "array", np.memmap: "array", np.random.Generator: "generator"},
+    **{torch.Tensor: "tensor", torch.nn.Parameter: "parameter", torch.Generator: "torch_generator"},
+    **dict.fromkeys(spaces.KINDS.values(), "space"),
 }
 _MAX_INLINE_BYTES = 256
 # Observations, actions and spaces are never redacted, whatever their keys and texts are.
@@ -56,16 +58,15 @@ class Encoder:
         # Values are held, or a temporary's id could be reused by another.
         self._seen: dict[int, tuple[int, Any]] = {}
         self._code: dict[int, tuple[int, Any]] = {}
-        self._storages: dict[int, list[tuple[Node, int]]] = collections.defaultdict(list)
+        self._storages: dict[int, list[tuple[Node, int]]] = defaultdict(list)
         self._entries: dict[str, Entry] = {}
         self.dropped: dict[tuple[Path, str], None] = {}
 
     def entries(self, obj: object, path: Path = ()) -> dict[str, Entry]:
         root = self._value(obj, path)
         for sharers in self._storages.values():
-            if len(sharers) > 1:
-                for node, offset in sharers:
-                    node["shared_at"] = offset
+            for node, offset in sharers if len(sharers) > 1 else ():
+                node["shared_at"] = offset
         document = document_entry({"root": root, "nodes": self._nodes})
         return {self._name: document, **self._entries}
 
@@ -78,9 +79,8 @@ class Encoder:
                 self.dropped[self._column, str(error)] = None
                 return None
             mend = "Use plain values there." if self._standalone else error.mend
-            raise CheckpointError(
-                f"{show(path)} is {error}, which cannot be stored. {mend}"
-            ) from None
+            fault = f"{show(path)} is {error}, which cannot be stored."
+            raise CheckpointError(f"{fault} {mend}") from None
 
     def _encode(self, value: Any, path: Path) -> Any:
         cls = type(value)
@@ -88,10 +88,9 @@ class Encoder:
             self._require_buildable(cls)
         if isinstance(value, str | bytes | PurePath) and (hidden := self._hidden(value, path)):
             return ["secret", hidden]
-        if not (cls is bytes and len(value) > _MAX_INLINE_BYTES):
-            leaf = encode_leaf(value)
-            if leaf is not NOT_A_LEAF:
-                return leaf
+        is_bulk = cls is bytes and len(value) > _MAX_INLINE_BYTES
+        if not is_bulk and (leaf := encode_leaf(value)) is not NOT_A_LEAF:
+            return leaf
         if cls is tuple:
             return ["tuple", self._items(value, path)]
         if isinstance(value, tuple) and hasattr(cls, "_fields"):
@@ -103,13 +102,12 @@ class Encoder:
                 raise _UnstorableError("a function or class")
             number, _ = self._code.setdefault(id(value), (len(self._code), value))
             return ["code", str(getattr(value, "__qualname__", cls.__name__)), number]
-        fill = self._filler(value)
+        kind = self._kind(value)
         if id(value) not in self._seen:
-            number, node = len(self._nodes), Node()
+            number, node = len(self._nodes), Node(kind=kind)
             self._seen[id(value)] = number, value
             self._nodes.append(node)
-            entry = fill(node, value, path)
-            if entry is not None:
+            if (entry := self._fill(node, value, path)) is not None:
                 self._entries[f"{self._name}/{number}"] = entry
         return ["ref", self._seen[id(value)][0]]
 
@@ -127,45 +125,34 @@ class Encoder:
             return redaction.HIDDEN
         return redaction.hide(value) if redaction.holds_secret(value) else None
 
-    def _filler(self, value: Any) -> Any:
-        """The method that fills this value's node. Refusals come here, before a node exists."""
+    def _kind(self, value: Any) -> str:
+        """The kind of this value's node. Refusals come here, before a node exists."""
         cls = type(value)
-        if cls in (list, collections.deque):
-            return self._sequence
-        if cls in (set, frozenset) or cls in DICTS.values():
-            for key in value:
-                self._check_key(key, cls)
-            return self._set if cls in (set, frozenset) else self._dict
-        if cls is bytes:
-            return self._bytes
-        if cls in (np.ndarray, np.memmap):
-            if not arrays.is_storable(value.dtype):
+        match kind := _KINDS.get(cls):
+            case "array" if not arrays.is_storable(value.dtype):
                 raise _UnstorableError(f"an array of dtype {value.dtype}")
-            return self._object_array if value.dtype.hasobject else self._array
-        if cls in (torch.Tensor, torch.nn.Parameter):
-            if value.layout != torch.strided or value.is_nested or value.is_meta:
-                raise _UnstorableError("a sparse, nested or meta tensor")
-            if arrays.torch_dtype_name(value.dtype) not in arrays.TORCH_DTYPES:
-                raise _UnstorableError(f"a tensor of dtype {value.dtype}")
-            return self._tensor
+            case "array" if value.dtype.hasobject:
+                return "object_array"
+            case "tensor" | "parameter":
+                if value.layout != torch.strided or value.is_nested or value.is_meta:
+                    raise _UnstorableError("a sparse, nested or meta tensor")
+                if arrays.torch_dtype_name(value.dtype) not in arrays.TORCH_DTYPES:
+                    raise _UnstorableError(f"a tensor of dtype {value.dtype}")
+        for key in value if kind in ("set", "frozenset") or kind in DICTS else ():
+            self._check_key(key, cls)
+        if kind is not None and (kind != "generator" or generators.is_storable(value)):
+            return kind
         if torch.nn.parameter.is_lazy(value):
             raise _UnstorableError("a lazy tensor", "Run the module once, then save.")
-        if cls is torch.Generator:
-            return self._torch_generator
-        if cls is np.random.Generator and generators.is_storable(value):
-            return self._generator
-        if cls in spaces.KINDS.values():
-            return self._space
         if not (classes.has_hooks(cls) or classes.is_walkable(cls)):
             raise _UnstorableError(f"a {classes.class_name(cls)}")
         self._require_buildable(cls)
-        return self._hooked if classes.has_hooks(cls) else self._object
+        return "hooked" if classes.has_hooks(cls) else "object"
 
     def _require_buildable(self, cls: type) -> None:
-        if self._standalone or self._column is not None:
-            name = classes.class_name(cls)
-            if classes.registered(name) is None:
-                raise _UnstorableError(f"a {name}")
+        has_no_receiver = self._standalone or self._column is not None
+        if has_no_receiver and classes.registered(classes.class_name(cls)) is None:
+            raise _UnstorableError(f"a {classes.class_name(cls)}")
 
     def _check_key(self, key: object, owner: type) -> None:
         if isinstance(key, enum.Enum):
@@ -182,31 +169,45 @@ class Encoder:
     def _pairs(self, items: dict[Any, Any], path: Path) -> list[Any]:
         return [[encode_key(k), self._value(v, (*path, k))] for k, v in items.items()]
 
-    def _sequence(self, node: Node, value: Iterable[object], path: Path) -> None:
-        node.update(kind=type(value).__name__, items=self._items(value, path))
-        if isinstance(value, collections.deque):
-            node["maxlen"] = value.maxlen
-
-    def _set(self, node: Node, value: Iterable[object], path: Path) -> None:
-        # Sorted so that equal states give equal bytes.
-        node.update(kind=type(value).__name__, keys=sorted(map(encode_key, value), key=repr))
-
-    def _dict(self, node: Node, value: dict[object, object], path: Path) -> None:
-        node.update(kind=type(value).__name__, pairs=self._pairs(value, path))
-        if isinstance(value, collections.defaultdict):
-            node["factory"] = self._value(value.default_factory, (*path, "default_factory"))
-
-    def _bytes(self, node: Node, value: bytes, path: Path) -> Entry:
-        node["kind"] = "bytes"
-        return arrays.array_entry(np.frombuffer(value, np.uint8))
-
-    def _array(self, node: Node, value: np.ndarray, path: Path) -> Entry:
-        node["kind"] = "array"
-        # The order in memory decides the order of a sum, and so its last bits.
-        if value.flags.f_contiguous and not value.flags.c_contiguous:
-            node["transposed"], value = True, value.T
-        node.update(dtype=value.dtype.str, shape=value.shape)
-        return arrays.array_entry(value)
+    def _fill(self, node: Node, value: Any, path: Path) -> Entry | None:
+        """Describe the value in its node, and give its array if it has one."""
+        match node["kind"]:
+            case "list":
+                node["items"] = self._items(value, path)
+            case "deque":
+                node.update(items=self._items(value, path), maxlen=value.maxlen)
+            case "set" | "frozenset":  # Sorted so that equal states give equal bytes.
+                node["keys"] = sorted(map(encode_key, value), key=repr)
+            case kind if kind in DICTS:
+                node["pairs"] = self._pairs(value, path)
+                if kind == "defaultdict":
+                    node["factory"] = self._value(value.default_factory, (*path, "default_factory"))
+            case "bytes":
+                return arrays.array_entry(np.frombuffer(value, np.uint8))
+            case "array":
+                # The order in memory decides the order of a sum, and so its last bits.
+                if value.flags.f_contiguous and not value.flags.c_contiguous:
+                    node["transposed"], value = True, value.T
+                node.update(dtype=value.dtype.str, shape=value.shape)
+                return arrays.array_entry(value)
+            case "object_array":
+                return self._object_array(node, value, path)
+            case "tensor" | "parameter":
+                return self._tensor(node, value)
+            case "torch_generator":
+                node["device"] = value.device.type
+                return arrays.tensor_entry(value.get_state())
+            case "generator":
+                node["state"] = self._value(generators.describe(value), path)
+            case "space":
+                node["space"] = type(value).__name__
+                node["arguments"] = self._fields(spaces.arguments(value).items(), path)
+                node["pairs"] = self._pairs(spaces.members(value), path)
+                # The public `np_random` would seed a space that has no generator yet.
+                node["generator"] = self._value(value._np_random, (*path, "np_random"))
+            case _:
+                self._object(node, value, path)
+        return None
 
     def _object_array(self, node: Node, value: np.ndarray, path: Path) -> Entry:
         """One bit for each element, and the values of those that are not None."""
@@ -217,59 +218,34 @@ class Encoder:
         for i, item in enumerate(value.reshape(-1)):
             if id(item) in skipped:
                 continue
-            encoded = self._value(item, (*path, i))
-            if encoded is None:
+            if (encoded := self._value(item, (*path, i))) is None:
                 skipped.add(id(item))
             else:
                 present[i] = True
                 items.append(encoded)
         self._column = outer
-        node.update(kind="object_array", shape=value.shape, values=items)
+        node.update(shape=value.shape, values=items)
         return arrays.array_entry(np.packbits(present))
 
-    def _tensor(self, node: Node, value: torch.Tensor, path: Path) -> Entry:
-        node.update(
-            kind="parameter" if isinstance(value, torch.nn.Parameter) else "tensor",
-            dtype=arrays.torch_dtype_name(value.dtype),
-            shape=list(value.shape),
-            device=str(value.device),
-            requires_grad=value.requires_grad and value.is_leaf,
-        )
+    def _tensor(self, node: Node, value: torch.Tensor) -> Entry:
+        node.update(dtype=arrays.torch_dtype_name(value.dtype), shape=list(value.shape))
+        node.update(device=str(value.device), requires_grad=value.requires_grad and value.is_leaf)
         if value.numel():
-            self._storages[value.untyped_storage().data_ptr()].append(
-                (node, int(value.storage_offset()))
-            )
+            sharers = self._storages[value.untyped_storage().data_ptr()]
+            sharers.append((node, int(value.storage_offset())))
         return arrays.tensor_entry(value)
 
-    def _torch_generator(self, node: Node, value: torch.Generator, path: Path) -> Entry:
-        node.update(kind="torch_generator", device=value.device.type)
-        return arrays.tensor_entry(value.get_state())
-
-    def _generator(self, node: Node, value: np.random.Generator, path: Path) -> None:
-        node.update(kind="generator", state=self._value(generators.describe(value), path))
-
-    def _space(self, node: Node, value: Space, path: Path) -> None:
-        node.update(
-            kind="space",
-            space=type(value).__name__,
-            arguments=self._fields(spaces.arguments(value).items(), path),
-            pairs=self._pairs(spaces.members(value), path),
-            # The public `np_random` would seed a space that has no generator yet.
-            generator=self._value(value._np_random, (*path, "np_random")),
-        )
-
-    def _hooked(self, node: Node, value: Any, path: Path) -> None:
-        cls = type(value)
-        if not hasattr(cls, "_load_state"):
-            raise CheckpointError(
-                f"{show(path)} is a {cls.__name__}, which has `_save_state` but no `_load_state`."
-            )
-        node.update(kind="hooked", **_identity(cls))
-        node["state"] = self._value(cls._save_state(value), path)
-
     def _object(self, node: Node, value: object, path: Path) -> None:
-        cls = type(value)
-        node.update(kind="object", **_identity(cls))
+        cls: Any = type(value)
+        node["class"] = classes.class_name(cls)
+        if declared := versions.declared(cls):
+            node["versions"] = declared
+        if node["kind"] == "hooked":
+            if not hasattr(cls, "_load_state"):
+                fault = "which has `_save_state` but no `_load_state`"
+                raise CheckpointError(f"{show(path)} is a {cls.__name__}, {fault}.")
+            node["state"] = self._value(cls._save_state(value), path)
+            return
         tables = classes.state_of(value)
         for name, item in tables["attributes"].items():
             if type(name) is not str or classes.is_reserved(cls, name, classes.is_code(item)):
@@ -285,8 +261,3 @@ class Encoder:
 @functools.lru_cache(maxsize=1024)
 def _names_a_secret(name: str) -> bool:
     return redaction.holds_secret("text", name)
-
-
-def _identity(cls: type) -> Node:
-    declared = versions.declared(cls)
-    return {"class": classes.class_name(cls), **({"versions": declared} if declared else {})}

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-_BIT_GENERATORS = {
-    name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
-}
+_NAMES = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in _NAMES}
 _MAX_POOL_SIZE = 1024
 
 
@@ -16,12 +15,9 @@ def is_storable(generator: np.random.Generator) -> bool:
 
 def describe(generator: np.random.Generator) -> dict[str, Any]:
     """The state, and the seed sequence, which decides what `spawn` gives next."""
-    bits = generator.bit_generator
-    seeds = bits.seed_seq
-    return {
-        "state": bits.state,
-        "seeds": seeds.state if isinstance(seeds, np.random.SeedSequence) else None,
-    }
+    seeds = generator.bit_generator.seed_seq
+    seed_state = seeds.state if isinstance(seeds, np.random.SeedSequence) else None
+    return {"state": generator.bit_generator.state, "seeds": seed_state}
 
 
 def create(tree: dict[str, Any]) -> np.random.Generator:
@@ -32,12 +28,6 @@ def create(tree: dict[str, Any]) -> np.random.Generator:
     bits = _BIT_GENERATORS[state["bit_generator"]](0 if seeds is None else _seed_sequence(seeds))
     bits.state = state
     return np.random.Generator(bits)
-
-
-def copy_into(target: np.random.Generator, source: np.random.Generator) -> None:
-    # The pickling protocol is the only way to assign a seed sequence.
-    bits: Any = target.bit_generator
-    bits.__setstate__(source.bit_generator.__getstate__())
 
 
 def _seed_sequence(seeds: dict[str, Any]) -> np.random.SeedSequence:

@@ -1,12 +1,14 @@
 """Immutable values that hold no others, as JSON: bare where JSON is exact, else `[tag, ...]`."""
 
-import base64
-import datetime
-import decimal
 import enum
 import math
-import struct
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from functools import partial
 from pathlib import Path, PurePath
+from struct import pack, unpack
 from typing import Any
 
 import numpy as np
@@ -24,23 +26,29 @@ _TYPES: dict[str, type] = {
     "numpy.uint64": np.uint64,
 }
 _TYPE_NAMES = {cls: name for name, cls in _TYPES.items()}
-_TIMES: dict[str, Any] = {
-    cls.__name__: cls for cls in (datetime.date, datetime.time, datetime.datetime)
+_TIMES: tuple[Any, ...] = (date, time, datetime)
+# What is written as `[tag, text]`: by tag, its type and the functions to text and back.
+_AS_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
+    "int": (int, hex, lambda digits: int(digits, 16)),
+    "float": (float, lambda x: pack(">d", x).hex(), lambda t: unpack(">d", bytes.fromhex(t))[0]),
+    "bytes": (bytes, lambda data: b64encode(data).decode(), partial(b64decode, validate=True)),
+    "device": (torch.device, str, torch.device),
+    "decimal": (Decimal, str, Decimal),
+    **{cls.__name__: (cls, cls.isoformat, cls.fromisoformat) for cls in _TIMES},
 }
+_TAGS = {cls: tag for tag, (cls, _, _) in _AS_TEXT.items()}
 
 
 def encode_leaf(value: Any) -> Any:
     cls = type(value)
     if value is None or cls is bool or cls is str:
         return value
-    if cls is int:
-        return value if -(2**63) <= value < 2**63 else ["int", hex(value)]
-    if cls is float:
-        return value if math.isfinite(value) else ["float", struct.pack(">d", value).hex()]
+    if (cls is int and -(2**63) <= value < 2**63) or (cls is float and math.isfinite(value)):
+        return value
+    if (tag := _TAGS.get(cls)) is not None:
+        return [tag, _AS_TEXT[tag][1](value)]
     if cls is complex:
-        return ["complex", struct.pack(">dd", value.real, value.imag).hex()]
-    if cls is bytes:
-        return ["bytes", base64.b64encode(value).decode()]
+        return ["complex", pack(">dd", value.real, value.imag).hex()]
     if cls is range:
         return ["range", hex(value.start), hex(value.stop), hex(value.step)]
     if cls is torch.Size:
@@ -57,30 +65,20 @@ def encode_leaf(value: Any) -> Any:
         return ["dtype", value.str]
     if cls is torch.dtype and arrays.torch_dtype_name(value) in arrays.TORCH_DTYPES:
         return ["torch.dtype", arrays.torch_dtype_name(value)]
-    if cls is torch.device:
-        return ["device", str(value)]
     if isinstance(value, PurePath):
         return ["path", value.as_posix()]
-    if cls in _TIMES.values():
-        return [cls.__name__, value.isoformat()]
-    if cls is datetime.timedelta:
+    if cls is timedelta:
         return ["timedelta", value.days, value.seconds, value.microseconds]
-    if cls is decimal.Decimal:
-        return ["decimal", str(value)]
     return NOT_A_LEAF
 
 
 def decode_leaf(value: object) -> Any:
     """Undo `encode_leaf` for a tagged value. Enums need their class: see `decode_enum`."""
     match value:
-        case ["int", str(digits)]:
-            return int(digits, 16)
-        case ["float", str(bits)]:
-            return struct.unpack(">d", bytes.fromhex(bits))[0]
+        case [str(tag), str(text)] if tag in _AS_TEXT:
+            return _AS_TEXT[tag][2](text)
         case ["complex", str(bits)]:
-            return complex(*struct.unpack(">dd", bytes.fromhex(bits)))
-        case ["bytes", str(text)]:
-            return base64.b64decode(text, validate=True)
+            return complex(*unpack(">dd", bytes.fromhex(bits)))
         case ["range", str(start), str(stop), str(step)]:
             return range(int(start, 16), int(stop, 16), int(step, 16))
         case ["size", list(sizes)]:
@@ -95,16 +93,10 @@ def decode_leaf(value: object) -> Any:
             return arrays.parse_dtype(dtype)
         case ["torch.dtype", str(name)]:
             return arrays.TORCH_DTYPES[name]
-        case ["device", str(name)]:
-            return torch.device(name)
         case ["path", str(text)]:
             return Path(text)
-        case [str(kind), str(text)] if kind in _TIMES:
-            return _TIMES[kind].fromisoformat(text)
         case ["timedelta", int(days), int(seconds), int(microseconds)]:
-            return datetime.timedelta(days, seconds, microseconds)
-        case ["decimal", str(text)]:
-            return decimal.Decimal(text)
+            return timedelta(days, seconds, microseconds)
     raise ValueError("not a known kind of value")
 
 

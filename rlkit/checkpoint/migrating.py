@@ -25,14 +25,12 @@ class Part:
 
 def migrate_node(document: Document, decode: Decode, node: Node, obj: object, path: Path) -> None:
     """Rewrite `node` as the present version of `obj`'s class would have saved it."""
-    migrate = versions.migration(type(obj), node.get("versions", {}), path)
-    if migrate is None:
+    if (migrate := versions.migration(type(obj), node.get("versions", {}), path)) is None:
         return
 
     def open_up(table: str, name: str, item: object) -> Any:
-        if document.is_data(item):
-            return decode(item, (*path, name))
-        return Part(item, table, lambda: decode(item, (*path, name)))
+        part = Part(item, table, lambda: decode(item, (*path, name)))
+        return part.load() if document.is_data(item) else part
 
     tables = node["tables"]
     homes = {name: table for table, items in tables.items() for name in items}
@@ -49,8 +47,6 @@ def migrate_node(document: Document, decode: Decode, node: Node, obj: object, pa
 def _table_for(value: object, obj: object) -> str:
     if isinstance(value, Part):
         return value.table
-    if isinstance(obj, torch.nn.Module) and isinstance(value, torch.nn.Module):
-        return "modules"
-    if isinstance(obj, torch.nn.Module) and isinstance(value, torch.nn.Parameter):
-        return "parameters"
+    if isinstance(obj, torch.nn.Module) and isinstance(value, torch.nn.Module | torch.nn.Parameter):
+        return "modules" if isinstance(value, torch.nn.Module) else "parameters"
     return "attributes"

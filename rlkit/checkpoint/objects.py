@@ -1,27 +1,23 @@
 """Check that saved attributes suit an object, a module or an optimiser, and prepare the write."""
 
-import collections
+from collections import OrderedDict
 from typing import Any
 
 import torch
 
 from rlkit.checkpoint import classes, versions
-from rlkit.checkpoint.document import ABSENT, mismatch
+from rlkit.checkpoint.document import ABSENT, BUILD_ALIKE, mismatch
 from rlkit.checkpoint.paths import Path, show
 from rlkit.checkpoint.transaction import Action, Change, keep_attributes
 from rlkit.errors import CheckpointError
 
 _HOLDS = {"parameters": torch.Tensor, "buffers": torch.Tensor, "modules": torch.nn.Module}
 
+Tables = dict[str, dict[str, Any]]
 
-def plan_tables(
-    obj: object,
-    live: object,
-    encoded: dict[str, Any],
-    saved: dict[tuple[str, str], Any],
-    path: Path,
-) -> Change:
-    """Give the function that writes `saved`, keyed by (table, name), into `obj`.
+
+def plan_tables(obj: object, live: object, encoded: Tables, saved: Tables, path: Path) -> Change:
+    """Give the function that writes `saved`, which is `encoded` once decoded, into `obj`.
 
     `live` is the object that `obj` takes the place of: itself, as a rule, or ABSENT.
     """
@@ -29,10 +25,7 @@ def plan_tables(
     present, unsaved = classes.state_of(source), classes.opted_out(type(obj))
     if set(encoded) != set(present):
         raise mismatch(path, f"an object with {', '.join(encoded)}", f"a {cls.__name__}")
-    tables: dict[str, dict[str, Any]] = {table: {} for table in present}
-    for (table, name), value in saved.items():
-        if name not in unsaved:
-            tables[table][name] = value
+    tables = {key: {n: v for n, v in saved[key].items() if n not in unsaved} for key in present}
     attributes = tables.pop("attributes")
     for name in attributes:
         item = encoded["attributes"][name]
@@ -48,22 +41,18 @@ def plan_tables(
     held = present["attributes"]
     missing = [n for n, value in held.items() if n not in attributes and not classes.is_code(value)]
     if live is ABSENT:
-        versions.check_complete(cls, [name for _, name in saved], path)
+        versions.check_complete(cls, [name for items in saved.values() for name in items], path)
     extra = [name for name in attributes if name not in held]
     # Attributes that appeared after the save go, or the load would not undo them.
     dropped = set(missing) - versions.attributes_to_keep(cls, missing, extra, path)
 
     def write() -> Action:
         undo = keep_attributes(obj)
-        kept = {
-            name: value
-            for name, value in classes.attributes_of(source).items()
-            if name not in attributes and name not in dropped
-        }
+        now = classes.attributes_of(source)
+        kept = {name: now[name] for name in now if name not in attributes and name not in dropped}
         classes.set_attributes(obj, attributes | kept)
-        if isinstance(obj, torch.nn.Module):
-            for table, items in tables.items():
-                vars(obj)[f"_{table}"].update(items)
+        for table, items in tables.items() if isinstance(obj, torch.nn.Module) else ():
+            vars(obj)[f"_{table}"].update(items)
         return undo
 
     return write
@@ -89,10 +78,7 @@ def _check_table(
 
 def _one_sided(path: Path, is_saved: bool) -> CheckpointError:
     has, lacks = ("the checkpoint", "the object") if is_saved else ("the object", "the checkpoint")
-    return CheckpointError(
-        f"{show(path)} is in {has} but not in {lacks}. "
-        "Build the object with the settings that it was saved with."
-    )
+    return CheckpointError(f"{show(path)} is in {has} but not in {lacks}. {BUILD_ALIKE}")
 
 
 def plan_optimizer(
@@ -101,9 +87,7 @@ def plan_optimizer(
     """Try the load on a shallow copy, so that torch's own checks come before any write."""
     trial = object.__new__(type(optimizer))
     vars(trial).update(vars(optimizer), defaults=dict.copy(defaults))
-    for name in vars(optimizer):
-        if name.endswith("_hooks"):
-            setattr(trial, name, collections.OrderedDict())
+    vars(trial).update({name: OrderedDict() for name in vars(trial) if name.endswith("_hooks")})
     try:
         torch.optim.Optimizer.load_state_dict(trial, state)
     except ValueError as error:

@@ -29,35 +29,27 @@ class Slots:
                 return self._given[name]
         return ABSENT
 
-    def require(self, path: Path, saved_name: str, identity: int) -> Any:
-        value = self.get(path, identity)
-        if value is ABSENT:
-            mend = (
-                "Give the object that function before loading."
-                if self._in_place
-                else f"Pass it as `{_last_name(path)}=...`."
-            )
-            raise CheckpointError(
-                f"the slot {show(path)} is empty: it held {saved_name[:200]}, and code is never "
-                f"saved. {mend}"
-            )
-        return value
+    def require(self, path: Path, held: str, identity: int) -> Any:
+        if (value := self.get(path, identity)) is not ABSENT:
+            return value
+        fault = f"the slot {show(path)} is empty: it held {held[:200]}, and code is never saved."
+        if self._in_place:
+            raise CheckpointError(f"{fault} Give the object that function before loading.")
+        raise CheckpointError(f"{fault} Pass it as `{_last_name(path)}=...`.")
 
     def fill_unsaved(self, obj: object, path: Path) -> None:
         """Start a new object's `_unsaved` attributes from keywords, its class, or None."""
         values = classes.attributes_of(obj)
         for name in sorted(classes.opted_out(type(obj))):
-            value = self.get((*path, name), None)
-            if value is not ABSENT:
+            if (value := self.get((*path, name), None)) is not ABSENT:
                 values[name] = value
             elif classes.needs_value(obj, name):
                 values[name] = None
         classes.set_attributes(obj, values)
 
     def check_all_used(self) -> None:
-        for name in self._given:
-            if name not in self._users:
-                raise CheckpointError(f"it has no slot named `{name}`.")
+        if unused := [name for name in self._given if name not in self._users]:
+            raise CheckpointError(f"it has no slot named `{unused[0]}`.")
 
 
 def _last_name(path: Path) -> str:

@@ -5,13 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-KINDS: dict[str, type] = {
-    name: getattr(spaces, name)
-    for name in (
-        *("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text"),
-        *("Tuple", "Dict", "Sequence", "Graph", "OneOf"),
-    )
-}
+_LEAVES = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text")
+_COMPOSITES = ("Tuple", "Dict", "Sequence", "Graph", "OneOf")
+KINDS: dict[str, type] = {name: getattr(spaces, name) for name in (*_LEAVES, *_COMPOSITES)}
 
 
 def arguments(space: spaces.Space) -> dict[str, Any]:
@@ -28,11 +24,8 @@ def arguments(space: spaces.Space) -> dict[str, Any]:
         case spaces.MultiBinary():
             return {"n": space.n}
         case spaces.Text():
-            return {
-                "min_length": space.min_length,
-                "max_length": space.max_length,
-                "charset": "".join(space.character_list),
-            }
+            lengths = {"min_length": space.min_length, "max_length": space.max_length}
+            return {**lengths, "charset": "".join(space.character_list)}
         case spaces.Sequence():
             return {"stack": space.stack}
     return {}
@@ -63,8 +56,7 @@ def create(kind: str, given: dict[str, Any], inner: dict[Any, Any]) -> spaces.Sp
             box.bounded_below, box.bounded_above = bounded[0, ...], bounded[1, ...]
             return box
         case "Discrete", {"n": int(n), "start": int(start), "dtype": np.dtype() as dtype}:
-            extra: dict[str, Any] = {} if dtype == np.int64 else {"dtype": dtype}
-            return spaces.Discrete(n, start=start, **extra)
+            return spaces.Discrete(n, start=start, dtype=dtype.type)
         case "MultiDiscrete", {"nvec": np.ndarray() as nvec, "start": np.ndarray() as first}:
             _check_numeric(given["dtype"], nvec, first)
             return spaces.MultiDiscrete(nvec, given["dtype"], start=first)

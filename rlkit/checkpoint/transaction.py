@@ -4,6 +4,7 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,16 @@ class Transaction:
     def write(self, change: Change, last: bool = False) -> None:
         """`last` wins over other writes to the same place."""
         (self._last_writes if last else self._writes).append(change)
+
+    def replace(self, read: Action, assign: Callable[[Any], object], value: object) -> None:
+        """Write `value` with `assign`, which undoes that when it is given what `read` returned."""
+
+        def change() -> Action:
+            undo = partial(assign, read())
+            assign(value)
+            return undo
+
+        self.write(change)
 
     def hook(self, path: Path, run: Action, prepare_undo: Callable[[], Action] | None) -> None:
         """`prepare_undo` is called before any change. It is None if there is nothing to undo."""
@@ -91,8 +102,7 @@ def keep_attributes(obj: object) -> Action:
 
 def keep_state(obj: Any) -> Action:
     """The same for an object with `_save_state` and `_load_state`."""
-    tree = _copied(obj._save_state(), {})
-    return lambda: obj._load_state(tree)
+    return partial(obj._load_state, _copied(obj._save_state(), {}))
 
 
 def _copied(tree: Any, seen: dict[int, Any]) -> Any:
@@ -106,14 +116,9 @@ def _copied(tree: Any, seen: dict[int, Any]) -> Any:
         for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
             result[key] = _copied(item, seen)
         return result
-    if isinstance(tree, np.ndarray) and _owner(tree).nbytes <= MAX_COPIED_BYTES:
-        return tree.copy("K")
+    if isinstance(tree, np.ndarray):
+        owner = tree.base if isinstance(tree.base, np.ndarray) else tree
+        return tree.copy("K") if owner.nbytes <= MAX_COPIED_BYTES else tree
     if isinstance(tree, torch.Tensor) and tree.nbytes <= MAX_COPIED_BYTES:
         return tree.detach().clone()
-    if isinstance(tree, np.random.Generator):
-        return copy.deepcopy(tree)
-    return tree
-
-
-def _owner(array: np.ndarray) -> np.ndarray:
-    return array.base if isinstance(array.base, np.ndarray) else array
+    return copy.deepcopy(tree) if isinstance(tree, np.random.Generator) else tree

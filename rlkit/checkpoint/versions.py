@@ -9,14 +9,12 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rlkit.checkpoint import classes
 from rlkit.checkpoint.paths import Path, show
 from rlkit.errors import CheckpointError
-
-_CONSTRUCTORS = ("__init__", "__post_init__")
 
 
 def declared(cls: type) -> dict[str, int]:
@@ -47,15 +45,12 @@ def migration(cls: type, saved: object, path: Path) -> Callable[[Any, Any], None
                 f"{show(path)} was saved by version {version} of {name[:200]}, and the code here "
                 f"has version {present.get(name, 1)}. Upgrade the code that defines it."
             )
-    old = [
-        (base, version)
-        for base in reversed(cls.__mro__)
-        if _is_versioned(base)
-        and (version := saved.get(name := classes.short_name(base), 1)) < present.get(name, 1)
-    ]
+    bases = {base: classes.short_name(base) for base in cls.__mro__[::-1] if _is_versioned(base)}
+    old = [base for base, name in bases.items() if saved.get(name, 1) < present.get(name, 1)]
 
     def migrate(obj: object, state: object) -> None:
-        for base, version in old:
+        for base in old:
+            version = saved.get(bases[base], 1)
             try:
                 vars(base)["_migrate"](obj, state, version)
             except Exception as error:
@@ -67,15 +62,13 @@ def migration(cls: type, saved: object, path: Path) -> Callable[[Any, Any], None
     return migrate if old else None
 
 
-def attributes_to_keep(
-    cls: type, missing: Iterable[str], extra: Iterable[str], path: Path
-) -> set[str]:
+def attributes_to_keep(cls: type, missing: list[str], extra: list[str], path: Path) -> set[str]:
     """Of the attributes that an object has and its file lacks, those that keep their value.
 
     They are the ones that the constructor sets. Any other appeared after the save. `extra` are in
     the file alone.
     """
-    owners = {name: owner for name in missing if (owner := _constructed_by(cls, name))}
+    owners = {name: owner for name in missing if (owner := _constructed(cls).get(name))}
     # An attribute that the code no longer mentions, beside a new one, may have been renamed.
     gone = [name for name in extra if owners and name not in _mentioned(cls)]
     for name, owner in owners.items():
@@ -88,15 +81,10 @@ def attributes_to_keep(
 
 def check_complete(cls: type, saved: Iterable[str], path: Path) -> None:
     """For an object that is made without its constructor, so that only the file can fill it."""
-    required = _required(cls)
-    for name in sorted(required.keys() - {*saved}):
-        raise _missing(required[name], name, path)
-
-
-@functools.lru_cache(maxsize=256)
-def _required(cls: type) -> dict[str, type]:
-    names = [name for name in _mentioned(cls) - classes.opted_out(cls) if not hasattr(cls, name)]
-    return {name: owner for name in names if (owner := _constructed_by(cls, name, always=True))}
+    required = _constructed(cls, always=True)
+    for name in sorted(required.keys() - {*saved} - classes.opted_out(cls)):
+        if not hasattr(cls, name):
+            raise _missing(required[name], name, path)
 
 
 def _missing(owner: type, name: str, path: Path, beside: str = "") -> CheckpointError:
@@ -108,54 +96,39 @@ def _missing(owner: type, name: str, path: Path, beside: str = "") -> Checkpoint
     )
 
 
-def _constructed_by(cls: type, name: str, always: bool = False) -> type | None:
-    """The class whose constructor, or a method that it calls, assigns the attribute `name`."""
-    waiting, seen = list(_CONSTRUCTORS), set(_CONSTRUCTORS)
-    while waiting:
-        method = waiting.pop(0)
+@functools.lru_cache(maxsize=256)
+def _constructed(cls: type, always: bool = False) -> dict[str, type]:
+    """The attributes that a constructor, or a method that it calls, assigns, each with its class.
+
+    With `always`, only those that a constructor itself assigns, where no branch skips it.
+    """
+    owners: dict[str, type] = {}
+    methods = ["__init__", "__post_init__"]
+    for method in methods:  # It grows meanwhile.
         for base in cls.__mro__:
             code = _code_of(vars(base).get(method))
             if code is None or base.__module__.startswith("torch."):
                 continue
-            if name in vars(base).get("__dataclass_fields__", ()):
-                return base
-            if _assigns(code, name, always):
-                return base
-            if not always:
-                called = [each for each in _read_from_self(code) if each not in seen]
-                waiting += called
-                seen.update(called)
-    return None
+            owners = dict.fromkeys(vars(base).get("__dataclass_fields__", ()), base) | owners
+            for name, is_assigned, can_be_skipped in _uses_of_self(code):
+                if is_assigned and not (always and can_be_skipped):
+                    owners.setdefault(name, base)
+                elif not always and name not in methods:
+                    methods.append(name)
+    return owners
 
 
-def _read_from_self(code: types.CodeType) -> list[str]:
-    """The names in `self.name`. Another object's method may be called the same as one of ours."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    return [
-        step.argval
-        for before, step in itertools.pairwise(steps)
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and _loads_self(before, code)
-    ]
-
-
-def _loads_self(step: dis.Instruction, code: types.CodeType) -> bool:
-    # Since Python 3.13, one instruction may load two variables.
-    loaded = step.argval if type(step.argval) is tuple else (step.argval,)
-    return loaded[-1:] == code.co_varnames[:1]
-
-
-def _assigns(code: types.CodeType, name: str, always: bool) -> bool:
-    """Whether a method has `self.name = ...`. With `always`, on a path that no branch skips."""
-    if name not in code.co_names or not code.co_argcount:
-        return False
+def _uses_of_self(code: types.CodeType) -> Iterator[tuple[str, bool, bool]]:
+    """For each `self.name`: the name, whether it is assigned, and whether a branch can skip it."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     jumps = [(step.offset, step.argval) for step in steps if step.opcode in dis.hasjrel]
-    for before, step in itertools.pairwise(steps):
-        if (step.opname, step.argval) == ("STORE_ATTR", name) and _loads_self(before, code):
-            skipped = any(start < step.offset < end for start, end in jumps)
-            if not (always and skipped):
-                return True
-    return False
+    for before, step in itertools.pairwise(steps if code.co_argcount else ()):
+        # Since Python 3.13, one instruction may load two variables.
+        loaded = before.argval if type(before.argval) is tuple else (before.argval,)
+        is_use = step.opname in ("STORE_ATTR", "LOAD_ATTR", "LOAD_METHOD")
+        if is_use and loaded[-1:] == code.co_varnames[:1]:
+            can_be_skipped = any(start < step.offset < end for start, end in jumps)
+            yield step.argval, step.opname == "STORE_ATTR", can_be_skipped
 
 
 def _code_of(member: object) -> types.CodeType | None:

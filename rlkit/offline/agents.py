@@ -1,20 +1,17 @@
 """Datasets for the policies of many agents: alone, or beside a collector."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
-from rlkit.checks import check_count, check_number, check_optional_count
 from rlkit.data import Mixture, ReplayBuffer
 from rlkit.data.collect.options import RewardClip
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.multiagent.members import Member
 from rlkit.offline import replaying
 from rlkit.offline.dataset import Dataset
-from rlkit.offline.source import SHARE, DatasetSource, check_use, fitted
-from rlkit.seeding import stream
+from rlkit.offline.source import DatasetSource, check_use, fitted
 from rlkit.trainer.logging.iteration import Iteration
 from rlkit.trainer.sources.agents import Agents
-from rlkit.trainer.sources.base import ITERATION_STEPS
 
 
 class AgentDatasets(DatasetSource):
@@ -24,9 +21,8 @@ class AgentDatasets(DatasetSource):
     members that have no dataset learn from their own transitions alone.
     """
 
-    _unsaved: ClassVar[tuple[str, ...]] = ("_store", "_datasets", "_use", "_clip", "_buffers")
+    _unsaved = ("_store", "_datasets", "_use", "_clip", "_buffers")
     online: Agents | None
-    _online: Agents | None
 
     def __init__(
         self,
@@ -39,16 +35,13 @@ class AgentDatasets(DatasetSource):
         iteration_steps: int | None = None,
         clip_rewards: RewardClip = None,
     ) -> None:
-        self.offline_steps = check_count("offline_steps", offline_steps, 0)
-        self.share = SHARE if share is None else check_number("dataset_share", share, 0, 1)
-        self.steps = check_optional_count("iteration_steps", iteration_steps) or ITERATION_STEPS
+        self._set_up(policies.seed, offline_steps, share, iteration_steps)
         self.online = None if collector is None else Agents(collector, iteration_steps)
         self._online = self.online
         self._store, self._clip = policies.roster, clip_rewards
         self._use = collector is not None, self.offline_steps, share
-        self._datasets = {name: (data, _describe(data)) for name, data in datasets.items()}
+        self._datasets = {name: (data, replaying.describe(data)) for name, data in datasets.items()}
         self._buffers: dict[str, tuple[Member, ReplayBuffer]] = {}
-        self.rng = stream(policies.seed, "dataset")
         self.recorded: list[int] = []
         """The serials of the members whose normalisers have seen their dataset."""
         self._mixtures(is_offline=collector is None or self.offline_steps > 0)
@@ -88,23 +81,13 @@ class AgentDatasets(DatasetSource):
         """The dataset in the terms of the member that now has this id."""
         member = self._store.members[name]
         if name not in self._buffers or self._buffers[name][0] is not member:
-            policy = self._store.get(name)
+            policy, (dataset, _) = self._store.get(name), self._datasets[name]
             try:
                 check_use(member.cls, *self._use)
-                data = fitted(
-                    self._datasets[name][0], policy.observation_space, policy.action_space
-                )
-                self._buffers[name] = member, replaying.buffer_for(policy, data, self._clip)
+                data = fitted(dataset, policy.observation_space, policy.action_space)
+                buffer = replaying.buffer_for(policy, data, self._clip)
             except ValueError as error:
                 error.add_note(f"This is about the dataset of the policy {name!r}.")
                 raise
-        buffer = self._buffers[name][1]
-        buffer._rng = self.rng
-        return buffer
-
-    def _after_load(self) -> None:
-        self.online = self.online or self._online  # The run may have been saved with no collector.
-
-
-def _describe(data: Dataset) -> dict[str, object]:
-    return {"transitions": len(data), "sha256": replaying.fingerprint(data)}
+            buffer._rng, self._buffers[name] = self.rng, (member, buffer)
+        return self._buffers[name][1]

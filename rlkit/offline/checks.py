@@ -43,8 +43,7 @@ class ColumnChecks:
 
     def conform(self, path: Path, values: Columns, space: spaces.Space) -> Columns:
         """The values with the keys and shapes of the space. Flat rows are split up to fit."""
-        parts = children(space)
-        if parts is not None:
+        if (parts := children(space)) is not None:
             if type(values) is not dict:
                 values = _unflatten(values, space, parts)
             if type(values) is not dict or values.keys() != parts.keys():
@@ -68,9 +67,7 @@ class ColumnChecks:
     def check_members(self, path: Path, values: Columns, space: spaces.Space) -> Columns:
         """Refuse values outside the space, but not observations outside a Box, as envs give."""
         if (parts := children(space)) is not None:
-            return {
-                key: self.check_members((*path, key), values[key], parts[key]) for key in values
-            }
+            return {k: self.check_members((*path, k), values[k], parts[k]) for k in values}
         is_box = isinstance(space, spaces.Box)
         if not isinstance(space, ArraySpace) or (is_box and path[0] != "act"):
             return values
@@ -85,11 +82,9 @@ class ColumnChecks:
                 with np.errstate(over="ignore"):
                     block = block.astype(space.dtype)
             inside = (block >= low) & (block <= high)
-            return (
-                inside & (block == block.round())
-                if is_whole and block.dtype.kind == "f"
-                else inside
-            )
+            if is_whole and block.dtype.kind == "f":
+                inside &= block == block.round()
+            return inside
 
         name = "action_space" if path[0] == "act" else "observation_space"
         advice = f"Mend the value, or pass the {name} that the data was logged with."
@@ -105,9 +100,8 @@ class ColumnChecks:
         codec = ActionCodec(space)
         for leaf, values in zip(codec.leaves, codec.flatten(act), strict=True):
             if leaf.kind != "box" and values.dtype.kind == "f":
-                self._require(
-                    ("act", *leaf.path), values, lambda a: a % 1 == 0, "which is no choice."
-                )
+                path = ("act", *leaf.path)
+                self._require(path, values, lambda a: a % 1 == 0, "which is no choice.")
         return codec.to_env(act)
 
     def require_numbers(self, path: Path, values: np.ndarray, advice: str = "") -> None:
@@ -144,8 +138,7 @@ def clipped_to(values: np.ndarray, space: spaces.Box, however_far: bool) -> np.n
     """Clips what is outside only by rounding, or else `however_far` it is."""
     with np.errstate(over="ignore"):
         typed = values.astype(space.dtype, copy=False) if space.dtype.kind == "f" else values
-    outside = (typed < space.low) | (typed > space.high)
-    if not outside.any():
+    if not (outside := (typed < space.low) | (typed > space.high)).any():
         return values
     clipped = np.clip(values, space.low, space.high)
     if not however_far:

@@ -1,29 +1,23 @@
-"""A user's function of one observation, whose actions are checked as it returns them."""
+"""Checks each action that a user's function returns while it is recorded."""
 
 import copy
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from rlkit.env.numeric import as_numbers
 from rlkit.offline.checks import ArraySpace, clipped_to
-from rlkit.spaces import entries, is_nested
-from rlkit.spaces.columns import children
+from rlkit.spaces.columns import children, entries, is_nested
 
 
-def checked(function: Callable[[Any], object], space: spaces.Space) -> Callable[[Any], object]:
-    """`function`, giving new arrays of the space's own shapes and dtypes, or a ValueError."""
-    return lambda obs: _member(function(obs), space)
-
-
-def _member(action: object, space: spaces.Space | None) -> object:
+def checked(action: object, space: spaces.Space) -> object:
+    """The action as new arrays of the space's own shapes and dtypes, or a ValueError."""
     if (parts := children(space)) is not None:
+        action = list(action) if isinstance(action, np.ndarray) and action.ndim else action
         items = enumerate(action) if isinstance(action, tuple | list) else ()
         given = {str(k): v for k, v in (entries(action).items() if is_nested(action) else items)}
         if given.keys() == parts.keys():
-            return {key: _member(given[key], part) for key, part in parts.items()}
+            return {key: checked(given[key], part) for key, part in parts.items()}
     elif not isinstance(space, ArraySpace):
         return copy.deepcopy(action)
     elif (array := as_numbers(action)) is not None and _fits(array.shape, space.shape or ()):

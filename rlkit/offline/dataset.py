@@ -1,10 +1,10 @@
 """A dataset: whole, checked episodes in a replay buffer, with their spaces."""
 
 import warnings
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space
 
 from rlkit.data import ReplayBuffer
 from rlkit.data.buffers.dataset_columns import buffer_around, columns_of
@@ -16,13 +16,6 @@ from rlkit.offline.log import REQUIRED, SPACES, ActionOrigin, Log, Options, erro
 from rlkit.offline.rows import pruned
 from rlkit.offline.scaling import NEEDS_SPACE, are_scaled, may_be_scaled
 from rlkit.spaces import Columns, leaves_with_paths
-
-
-class _Unmapped(NamedTuple):
-    """A file whose actions may be a policy's own, and must not pass for the env's."""
-
-    name: str
-    origin: ActionOrigin
 
 
 class Dataset:
@@ -40,14 +33,14 @@ class Dataset:
 
     buffer: ReplayBuffer
     """Full, with the episodes end to end from slot 0, and the true `obs_next` of each step."""
-    observation_space: spaces.Space
-    action_space: spaces.Space
+    observation_space: Space
+    action_space: Space
 
     def __init__(
         self,
         buffer: ReplayBuffer,
-        observation_space: spaces.Space | None = None,
-        action_space: spaces.Space | None = None,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
         *,
         scaled_actions: bool | None = None,
     ) -> None:
@@ -80,18 +73,15 @@ class Dataset:
         log.fill_masks(columns)
         self._formats = log.formats
         self._inferred = [name for name in SPACES if log.spaces[name] is None]
-        for name, keys in zip(SPACES, (("obs", "obs_next"), ("act",)), strict=True):
-            setattr(
-                self, name, _fit(checks, name, columns, [key for key in keys if key in columns])
-            )
+        self.observation_space = _fit(checks, "observation_space", columns, "obs", "obs_next")
+        self.action_space = _fit(checks, "action_space", columns, "act")
         self._has_mapped_actions = log.has_mapped_actions
-        self._unmapped: _Unmapped | None = None
+        self._unmapped: tuple[str, ActionOrigin] | None = None
+        """A file whose actions may be a policy's own, and must not pass for the env's."""
         if "action_space" in self._inferred and may_be_scaled(log, columns["act"]):
             name = next(file.name for file in log.files if file.origin is not ActionOrigin.ENV)
             is_one_kind = log.origins() == {ActionOrigin.POLICY}
-            self._unmapped = _Unmapped(
-                name, ActionOrigin.POLICY if is_one_kind else ActionOrigin.EITHER
-            )
+            self._unmapped = name, ActionOrigin.POLICY if is_one_kind else ActionOrigin.EITHER
             log.note(f"{name}: {NEEDS_SPACE}")
         episodes.assemble(log, columns)
         self._met_time_limit = log.met_time_limit
@@ -100,10 +90,7 @@ class Dataset:
             warnings.warn(note, stacklevel=4)
 
     def _fitted(
-        self,
-        observation_space: spaces.Space,
-        action_space: spaces.Space,
-        scaled_actions: bool | None = None,
+        self, observation_space: Space, action_space: Space, scaled_actions: bool | None
     ) -> "Dataset":
         """The data in a policy's spaces, with the actions as its env takes them."""
         if self._unmapped is None:
@@ -119,14 +106,14 @@ class Dataset:
             self._require_env_actions()
         log = Log(Options(observation_space, action_space, scaled_actions=scaled_actions))
         log.formats += self._formats
-        log.open(self._unmapped.name)
-        log.file.origin = self._unmapped.origin
+        log.open(self._unmapped[0])
+        log.file.origin = self._unmapped[1]
         log.add(self._columns(), exact=True)
         return self._from_log(log)
 
     def _require_env_actions(self) -> None:
         if self._unmapped is not None:
-            raise DatasetError(f"{self._unmapped.name}: {NEEDS_SPACE}")
+            raise DatasetError(f"{self._unmapped[0]}: {NEEDS_SPACE}")
 
     @property
     def lengths(self) -> np.ndarray:
@@ -160,9 +147,8 @@ class Dataset:
             lines["return" if len(returns) == 1 else f"return {index}"] = _statistics(values, ".2f")
         lines["length"] = _statistics(self.lengths, ".0f")
         usual = (*REQUIRED, "obs_next")
-        names = (
-            ".".join(path) for path, _ in leaves_with_paths(self._columns()) if path[0] not in usual
-        )
+        paths = [path for path, _ in leaves_with_paths(self._columns()) if path[0] not in usual]
+        names = map(".".join, paths)
         lines["other columns"] = ", ".join(n if n.isprintable() else repr(n) for n in names)
         return "\n".join(f"{name:<19}{text}" for name, text in lines.items() if text)
 
@@ -170,11 +156,9 @@ class Dataset:
         return pruned(columns_of(self.buffer))
 
 
-def _fit(
-    checks: ColumnChecks, name: str, columns: dict[str, Columns], keys: list[str]
-) -> spaces.Space:
-    """The given, stored or inferred space, once the columns `keys` are known to fit it."""
-    space = checks.log.spaces[name]
+def _fit(checks: ColumnChecks, name: str, columns: dict[str, Columns], *wanted: str) -> Space:
+    """The given, stored or inferred space, once the `wanted` columns are known to fit it."""
+    space, keys = checks.log.spaces[name], [key for key in wanted if key in columns]
     if space is None:
         for path, values in leaves_with_paths({key: columns[key] for key in keys}):
             checks.require_numbers(path, values, f" If that is meant, pass the {name}.")
@@ -188,7 +172,5 @@ def _fit(
 
 
 def _statistics(values: np.ndarray, style: str) -> str:
-    return (
-        f"{values.mean():.2f} +/- {values.std():.2f} "
-        f"(min {values.min():{style}}, max {values.max():{style}})"
-    )
+    extremes = f"min {values.min():{style}}, max {values.max():{style}}"
+    return f"{values.mean():.2f} +/- {values.std():.2f} ({extremes})"

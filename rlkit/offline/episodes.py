@@ -5,9 +5,8 @@ import numpy as np
 from rlkit.errors import DatasetError
 from rlkit.offline import ordering
 from rlkit.offline.log import Log, Trait, error_at
-from rlkit.offline.rows import blocks, select
-from rlkit.spaces import Columns, leaves_with_paths, tree_map
-from rlkit.spaces.columns import pick
+from rlkit.offline.rows import blocks, observation_pairs, select
+from rlkit.spaces import Columns, tree_map
 
 
 def assemble(log: Log, columns: dict[str, Columns]) -> None:
@@ -23,7 +22,7 @@ def assemble(log: Log, columns: dict[str, Columns]) -> None:
     if "age" in marks:  # Episodes go in the order in which they began.
         starts, lengths = spans(rows.ends())
         rows.reorder(np.argsort(np.repeat(marks["age"][starts], lengths), kind="stable"))
-    lacks = ~rows.has(Trait.HAS_NEXT) | (marks.get("lacks_next", False) & ~columns["terminated"])
+    lacks = ~rows.has("obs_next") | (marks.get("lacks_next", False) & ~columns["terminated"])
     if lacks.any():
         _derive_next(rows, lacks)
 
@@ -40,24 +39,20 @@ class _Steps:
 
     def __init__(self, log: Log, columns: dict[str, Columns], marks: dict[str, Columns]) -> None:
         self.log, self.columns, self.marks = log, columns, marks
-        self.origin: np.ndarray | None = None
+        marks["row"] = np.arange(log.rows.count, dtype=np.min_scalar_type(log.rows.count))
 
     def reorder(self, order: np.ndarray) -> None:
         select(self.columns, order)
         select(self.marks, order)
-        self.origin = order if self.origin is None else self.origin[order]
-
-    def moved(self, flags: np.ndarray) -> np.ndarray:
-        return flags if self.origin is None else flags[self.origin]
 
     def has(self, trait: Trait) -> np.ndarray:
-        return self.moved(self.log.has(trait))
+        return self.log.has(trait)[self.marks["row"]]
 
     def ends(self) -> np.ndarray:
         return self.columns["terminated"] | self.columns["truncated"]
 
     def place(self, row: int) -> str:
-        return self.log.place(int(row if self.origin is None else self.origin[row]))
+        return self.log.place(int(self.marks["row"][row]))
 
     def note(self, rows: np.ndarray, text: str) -> None:
         """Warn of the marked rows, at the first of them."""
@@ -72,7 +67,7 @@ def _undo_autoreset(rows: _Steps) -> None:
     An env that resets itself returns the first observation as `obs_next`, either at the end or in
     an idle step after it. If the env truly goes on from there, only a row an episode is lost.
     """
-    columns, ends = rows.columns, rows.ends() & rows.has(Trait.HAS_NEXT) & ~rows.has(Trait.IS_EXACT)
+    columns, ends = rows.columns, rows.ends() & rows.has("obs_next") & ~rows.has("exact")
     ends[-1] = False
     last = np.flatnonzero(ends)
     is_idle = not columns["rew"][last + 1].any()
@@ -81,9 +76,8 @@ def _undo_autoreset(rows: _Steps) -> None:
     if len(last) < 2 or not (is_idle or bootstraps):
         return
     moves = False
-    for path, after in leaves_with_paths(columns["obs_next"]):
+    for obs, after in observation_pairs(columns):
         if after.dtype.kind == "f":
-            obs = pick(columns["obs"], path)
             if not all(np.array_equal(after[row], obs[row + 1]) for row in last):
                 return
             moves |= not any(np.array_equal(after[row], obs[row]) for row in last)
@@ -107,22 +101,21 @@ def _mark_ends(rows: _Steps) -> None:
     episode, truncated = rows.marks["episode"], rows.columns["truncated"]
     last = np.append(episode[1:] != episode[:-1], True)
     truncated |= last & ~rows.ends()
-    goes_on = ~rows.ends() & ~rows.has(Trait.IS_EXACT)
+    goes_on = ~rows.ends() & ~rows.has("exact")
     if not goes_on.any():
         return
-    has_next = rows.has(Trait.HAS_NEXT)
+    has_next = rows.has("obs_next")
     jumps = goes_on & has_next & _jumps(rows.columns)
-    counts = np.diff([file.start for file in rows.log.files], append=rows.log.rows.count)
-    numbers = np.arange(len(counts), dtype=np.min_scalar_type(len(counts)))
-    files = rows.moved(np.repeat(numbers, counts))
+    starts = [file.start for file in rows.log.files]
+    files = np.searchsorted(starts, np.asarray(rows.marks["row"]), "right") - 1
     closes_file = files != np.roll(files, -1)
     cuts = jumps.copy()
     if "step" in rows.marks:
-        step, has_step = rows.marks["step"], rows.has(Trait.HAS_STEPS)
+        step, has_step = rows.marks["step"], rows.has("step")
         gaps = goes_on & has_step & np.roll(has_step, -1)
         gaps[:-1] &= step[1:] != step[:-1] + 1
         gap = np.flatnonzero(gaps)
-        firsts = np.ones(len(counts), np.int64)  # Each file counts its steps from 0 or from 1.
+        firsts = np.ones(len(starts), np.int64)  # Each file counts its steps from 0 or from 1.
         np.minimum.at(firsts, files[has_step], step[has_step])
         restarts = step[gap + 1] <= np.minimum(step[gap], firsts[files[gap + 1]])
         if len(lost := gap[~restarts & ~has_next[gap]]):
@@ -132,7 +125,7 @@ def _mark_ends(rows: _Steps) -> None:
                 "out of order. Mend that, or pass columns={'step': None} if these are not steps.",
             )
         truncated[gap[restarts]] = True
-        is_told = rows.has(Trait.TELLS_TRUNCATION | Trait.HAS_EPISODES) & ~closes_file
+        is_told = (rows.has("truncated") | rows.has("episode")) & ~closes_file
         cuts &= ~truncated & ~(is_told & has_step & ~gaps)
     truncated |= cuts
     text = "the next observation is not that of the following step, though no end is marked. "
@@ -143,10 +136,10 @@ def _mark_ends(rows: _Steps) -> None:
 def _jumps(columns: dict[str, Columns]) -> np.ndarray:
     """Where `obs_next` differs from the following `obs` by more than rounding."""
     jumps = np.zeros(len(columns["rew"]), bool)
-    for path, after in leaves_with_paths(columns.get("obs_next", {})):
+    for obs, after in observation_pairs(columns):
         if after.dtype.hasobject:
             continue
-        following = pick(columns["obs"], path)[1:]
+        following = obs[1:]
         for span in blocks(following):
             differs = after[span] != following[span]
             if after.dtype.kind == "f":
@@ -157,7 +150,7 @@ def _jumps(columns: dict[str, Columns]) -> np.ndarray:
 
 def _apply_time_limit(rows: _Steps, truncates: bool) -> None:
     terminated, truncated = rows.columns["terminated"], rows.columns["truncated"]
-    limit, is_vague = rows.log.options.time_limit, ~rows.has(Trait.TELLS_TRUNCATION)
+    limit, is_vague = rows.log.options.time_limit, ~rows.has("truncated")
     starts, lengths = spans(rows.ends())
     longest = (starts + lengths - 1)[lengths == lengths.max()]
     suspects = np.zeros(len(terminated), bool)
@@ -185,8 +178,7 @@ def _derive_next(rows: _Steps, lacks: np.ndarray) -> None:
     columns["obs_next"] = tree_map(
         lambda a, b: a.astype(np.result_type(a, b), copy=False), columns["obs_next"], columns["obs"]
     )
-    for path, after in leaves_with_paths(columns["obs_next"]):
-        obs = pick(columns["obs"], path)
+    for obs, after in observation_pairs(columns):
         for span in blocks(obs):
             own = np.flatnonzero(lacks[span]) + span.start
             # Nothing bootstraps from a terminal observation, so the one before stands in for it.

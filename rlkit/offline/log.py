@@ -6,7 +6,7 @@ import dataclasses
 import enum
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 from gymnasium import spaces
@@ -16,8 +16,7 @@ from rlkit.data.buffers.memory import memory_limit
 from rlkit.errors import DatasetError
 from rlkit.offline import decoding
 from rlkit.offline.rows import Rows, check_depth, form
-from rlkit.spaces import Columns, has_leaves, leaves_with_paths
-from rlkit.spaces.columns import Path
+from rlkit.spaces.columns import Columns, Path, has_leaves, leaves, leaves_with_paths
 
 REQUIRED = ("obs", "act", "rew", "terminated", "truncated")
 MASKS = ("mask", "mask_next")
@@ -29,18 +28,8 @@ Choice = str | int | Sequence[str | int] | None
 """The CSV columns of one field, by name or by position."""
 Describe = Callable[[int, int], str]
 """A place in a file, from the number that its reader gave some rows and an offset into them."""
-
-
-class Trait(enum.IntFlag):
-    """What a file says about some rows, and so what is left to work out."""
-
-    HAS_NEXT = 1
-    TELLS_TRUNCATION = 2
-    HAS_EPISODES = 4
-    HAS_STEPS = 8
-    IS_EXACT = 16
-    """Its format leaves no doubt about where episodes end."""
-    HAS_MASKS = 32
+Trait = Literal["obs_next", "truncated", "mask", "episode", "step", "exact"]
+"""What a file gives for some rows: a column, or an "exact" end for each episode."""
 
 
 class ActionOrigin(enum.Enum):
@@ -74,9 +63,8 @@ class Options:
     def __post_init__(self) -> None:
         for name in SPACES:
             if not isinstance(space := getattr(self, name), spaces.Space | None):
-                raise TypeError(
-                    f"{name} must be the Gymnasium space of one env, not {space!r:.200}."
-                )
+                wanted = "the Gymnasium space of one env"
+                raise TypeError(f"{name} must be {wanted}, not {space!r:.200}.")
         self.time_limit = check_optional_count("time_limit", self.time_limit)
         self.max_bytes = check_optional_count("max_bytes", self.max_bytes)
         check_optional_flag("scaled_actions", self.scaled_actions)
@@ -89,7 +77,7 @@ class Options:
 
 
 @dataclasses.dataclass
-class _File:
+class File:
     name: str
     describe: Describe
     names: dict[str, Any]
@@ -116,25 +104,28 @@ class Log:
         self.components: dict[str, list[str]] = {}
         """For CSV, the order of each field's named components, such as the x of `obs_x`."""
         self.max_bytes = options.max_bytes or (memory_limit() or 2**40) // 2
-        self.files: list[_File] = []
+        self.files: list[File] = []
         self.rows, self.marks = Rows(), Rows()
         """The columns, and beside them the "episode" and "step" numbers of each row."""
+        self.episode_ids: dict[int, object] = {}
+        """What the files call each episode; None where they give no id."""
+        self._episodes: dict[Hashable, int] = {}
         self._bytes = 0
-        self._starts, self._numbers, self._traits = array("q"), array("q"), array("B")
-        self._lines: dict[int, Any] = {}
-        self._episodes: dict[Any, int] = {}
-        self._keys: list[Any] = []
+        # For each call of `add`: its first row, its `number`, and whether it had each trait.
+        self._starts = array("q")
+        self._numbers: list[int | np.ndarray] = []
+        self._traits = {trait: array("B") for trait in get_args(Trait)}
         self._stored_by: dict[str, str] = {}
 
     def open(self, name: str, describe: Describe = lambda _, row: f"transition {row}") -> None:
         """Begin a file, which is `file` from then on."""
-        self.file = _File(name, describe, {}, self.rows.count)
+        self.file = File(name, describe, {}, self.rows.count)
         self.files.append(self.file)
 
     def note(self, text: str) -> None:
         self.notes[text] = None
 
-    def spans(self) -> list[tuple[_File, slice]]:
+    def spans(self) -> list[tuple[File, slice]]:
         """The files that have rows, each with its rows."""
         stops = [*(file.start for file in self.files[1:]), self.rows.count]
         pairs = zip(self.files, stops, strict=True)
@@ -171,9 +162,11 @@ class Log:
                 f"{self.max_bytes:,}. Read fewer files, or raise max_bytes."
             )
 
-    def episode(self, key: Hashable) -> int:
-        """A number for an episode's id. Rows with one number belong together, even across files."""
-        return self._episodes.setdefault(key, len(self._episodes))
+    def episode(self, scope: Hashable, id_: Hashable = None) -> int:
+        """A number for an episode. Rows with one number belong together, even across files."""
+        number = self._episodes.setdefault((scope, id_), len(self._episodes))
+        self.episode_ids[number] = id_[-1] if type(id_) is tuple else None
+        return number
 
     def add(
         self,
@@ -193,14 +186,8 @@ class Log:
             return
         self.reserve(size)
         self._bytes += size
-        found = {
-            Trait.HAS_NEXT: "obs_next" in columns,
-            Trait.TELLS_TRUNCATION: "truncated" in columns,
-            Trait.HAS_EPISODES: episodes is not None,
-            Trait.HAS_STEPS: steps is not None,
-            Trait.IS_EXACT: exact,
-            Trait.HAS_MASKS: "mask" in columns,
-        }
+        found = {key: key in columns for key in ("obs_next", "truncated", "mask")}
+        found |= {"episode": episodes is not None, "step": steps is not None, "exact": exact}
         marks = {"episode": np.empty(count, np.int32)}
         marks["episode"][:] = self.episode(len(self.files)) if episodes is None else episodes
         if steps is not None:
@@ -211,11 +198,9 @@ class Log:
         self.rows.append(columns, count)
         self.marks.append(marks, count)
         self._starts.append(start)
-        if isinstance(number, np.ndarray):
-            is_run = number[-1] - number[0] == count - 1
-            self._lines[start] = range(number[0], number[-1] + 1) if is_run else number
-        self._numbers.append(0 if isinstance(number, np.ndarray) else number)
-        self._traits.append(sum(trait for trait, has in found.items() if has))
+        self._numbers.append(number)
+        for trait, has in found.items():
+            self._traits[trait].append(has)
 
     def _measure(self, columns: dict[str, Columns]) -> tuple[int, int]:
         check_depth(columns)
@@ -238,52 +223,40 @@ class Log:
                 )
             size += values.nbytes
         obs, after = columns["obs"], columns.get("obs_next", columns["obs"])
-        if form(after) != form(obs) and not any(
-            a.dtype.hasobject for _, a in leaves_with_paths(obs)
-        ):
+        if form(after) != form(obs) and not any(a.dtype.hasobject for a in leaves(obs)):
             raise DatasetError(
                 f"{self.field(('obs_next',))} has the shape {form(after)}, but "
                 f"{self.field(('obs',))} has {form(obs)}."
             )
         return count[0], size
 
-    def episode_ids(self, numbers: np.ndarray) -> list[Any]:
-        """What the files call these episodes; None where they give no id."""
-        if len(self._keys) < len(self._episodes):
-            self._keys = list(self._episodes)
-        keys = (self._keys[number] for number in numbers)
-        return [
-            key[1][-1] if type(key) is tuple and type(key[1]) is tuple else None for key in keys
-        ]
-
     def has(self, trait: Trait) -> np.ndarray:
         """Whether each row has the trait."""
         counts = np.diff(self._starts, append=self.rows.count)
-        return np.repeat(np.asarray(self._traits) & int(trait) > 0, counts)
+        return np.repeat(np.array(self._traits[trait], bool), counts)
 
     def fill_masks(self, columns: dict[str, Columns]) -> None:
         """Rows that came without masks allow every action."""
         for key in MASKS:
-            if type(columns.get(key)) is np.ndarray and not self.has(Trait.HAS_MASKS).all():
+            if type(columns.get(key)) is np.ndarray and not self.has("mask").all():
                 columns[key] = columns[key].copy()
-                columns[key][~self.has(Trait.HAS_MASKS)] = True
+                columns[key][~self.has("mask")] = True
 
     def field(self, path: Path, row: int | None = None, component: int = 0) -> str:
         """A column as the file of that row, by default the present file, names it."""
         names = (self.file if row is None else self._file_of(row)).names
         top = names.get(path[0], path[0])
-        name = names.get(
-            ".".join(path), ".".join((top if type(top) is str else path[0], *path[1:]))
-        )
+        usual = ".".join((top if type(top) is str else path[0], *path[1:]))
+        name = names.get(".".join(path), usual)
         return repr(name if isinstance(name, str) else name[min(component, len(name) - 1)])
 
     def place(self, row: int) -> str:
         part = bisect.bisect_right(self._starts, row) - 1
-        file, start = self._file_of(row), self._starts[part]
-        number = self._lines[start][row - start] if start in self._lines else self._numbers[part]
-        return f"{file.name}, {file.describe(number, row - start)}"
+        file, number, offset = self._file_of(row), self._numbers[part], row - self._starts[part]
+        number = number[offset] if isinstance(number, np.ndarray) else number
+        return f"{file.name}, {file.describe(int(number), offset)}"
 
-    def _file_of(self, row: int) -> _File:
+    def _file_of(self, row: int) -> File:
         return self.files[bisect.bisect_right(self.files, row, key=lambda file: file.start) - 1]
 
 
@@ -301,3 +274,14 @@ def errors_at(place: str) -> Iterator[None]:
         yield
     except DatasetError as error:
         raise error_at(place, error) from error.__cause__
+
+
+@contextlib.contextmanager
+def reported_as(fault: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn the `kinds` of error that bad data causes into a DatasetError, with their text."""
+    try:
+        yield
+    except DatasetError:
+        raise
+    except kinds as error:
+        raise DatasetError(f"{fault} ({type(error).__name__}: {error!s:.200}).") from error

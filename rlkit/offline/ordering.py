@@ -1,5 +1,6 @@
 """Put logged rows in the order in which they happened, episode by episode."""
 
+import functools
 import re
 from collections.abc import Callable
 
@@ -8,11 +9,10 @@ import numpy as np
 from rlkit.errors import DatasetError
 from rlkit.offline.formats.names import plain_name
 from rlkit.offline.log import Log, Trait
-from rlkit.spaces import Columns, leaves_with_paths
-from rlkit.spaces.columns import pick
+from rlkit.offline.rows import observation_pairs
+from rlkit.spaces import Columns
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 2048, 2**20
-_TRAITS = (Trait.HAS_NEXT, Trait.HAS_STEPS, Trait.HAS_EPISODES)
 _CLOCK = re.compile(
     r"(\w+_)?(timestamp|datetime|date)|(wall_?)?time(_(s|ms|ns|utc))?|created_at|ts|step"
 )
@@ -26,7 +26,7 @@ def in_time(log: Log, columns: dict[str, Columns], marks: dict[str, Columns]) ->
 
     If there is an order, `marks` gains the `age` of each row: its place in the log, run forwards.
     """
-    episode, is_exact = marks["episode"], log.has(Trait.IS_EXACT)
+    episode, is_exact = marks["episode"], log.has("exact")
     is_mixed = bool((episode[1:] < episode[:-1]).any())
     if is_exact.all() and not is_mixed:
         return None
@@ -39,7 +39,7 @@ def in_time(log: Log, columns: dict[str, Columns], marks: dict[str, Columns]) ->
         _, firsts, numbers = np.unique(episode[order], return_index=True, return_inverse=True)
         order = order[np.argsort(firsts[numbers], kind="stable")]
     if "step" in marks:
-        sortable = log.has(Trait.HAS_STEPS) & log.has(Trait.HAS_EPISODES) & ~is_exact
+        sortable = log.has("step") & log.has("episode") & ~is_exact
         _sort_by_step(order, episode, marks["step"], sortable, direction.ends)
     if not (order[1:] < order[:-1]).any():
         return None
@@ -66,26 +66,19 @@ def _sort_by_step(
 class _Direction:
     """Tells which way a file's rows run. Each `_by_` test is > 0 for backwards, 0 if unsure."""
 
-    span: slice
-    """The rows of the present file."""
-    falling: str
-    """A column that falls, and may be a clock or a countdown."""
-    episode: np.ndarray
-    upper: np.ndarray
-    lower: np.ndarray
-    """With `upper`, the rows of one episode id that are neighbours in the file."""
-
     def __init__(self, log: Log, columns: dict[str, Columns], marks: dict[str, Columns]) -> None:
         self.log, self.columns, self.marks = log, columns, marks
         self.ends = columns["terminated"] | columns["truncated"]
-        self.traits = {trait: log.has(trait) for trait in _TRAITS}
+        self.rows_with = functools.cache(log.has)
 
     def is_reversed(self, name: str, span: slice) -> bool:
         if self.log.options.newest_first is not None:
             return self.log.options.newest_first
-        self.span, self.episode, self.falling = span, self.marks["episode"][span], ""
+        self.span, self.episode = span, self.marks["episode"][span]
+        self.falling = ""  # a column that falls, and may be a clock or a countdown
         rows = np.argsort(self.episode, kind="stable")
         is_pair = self.episode[rows[1:]] == self.episode[rows[:-1]]
+        # The rows of one episode id that are neighbours in the file.
         self.upper, self.lower = rows[:-1][is_pair] + span.start, rows[1:][is_pair] + span.start
         for sign in (self._by_observations, self._by_steps, self._by_episodes, self._by_clock):
             if found := sign():
@@ -98,7 +91,7 @@ class _Direction:
         return False
 
     def _has(self, trait: Trait) -> bool:
-        return bool(self.traits[trait][self.span].all())
+        return bool(self.rows_with(trait)[self.span].all())
 
     def _votes(self, leads_to: Callable[[np.ndarray, np.ndarray], np.ndarray], most: int) -> int:
         """How many more rows lead to the one above them than to the one below."""
@@ -108,18 +101,14 @@ class _Direction:
         return int(up.sum() - down.sum())
 
     def _by_observations(self) -> int:
-        if not self._has(Trait.HAS_NEXT):
+        if not self._has("obs_next"):
             return 0
-        parts = [
-            (path, a)
-            for path, a in leaves_with_paths(self.columns["obs_next"])
-            if not a.dtype.hasobject
-        ]
+        parts = [pair for pair in observation_pairs(self.columns) if not pair[1].dtype.hasobject]
 
         def leads_to(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
             same = np.full(len(rows), bool(parts))
-            for path, after in parts:
-                equal = np.isclose(after[rows], pick(self.columns["obs"], path)[others])
+            for obs, after in parts:
+                equal = np.isclose(after[rows], obs[others])
                 same &= equal.all(tuple(range(1, equal.ndim)))
             return same
 
@@ -130,7 +119,7 @@ class _Direction:
         return votes if votes < 0 or 4 * votes > min(most, len(self.upper)) else 0
 
     def _by_steps(self) -> int:
-        if not self._has(Trait.HAS_STEPS):
+        if not self._has("step"):
             return 0
         step = self.marks["step"]
         counts_down = (step[self.lower] == step[self.upper] - 1) & ~self.ends[self.upper]
@@ -174,18 +163,17 @@ class _Direction:
 
     def _by_episodes(self) -> int:
         """Under an id, the end is flagged in the last row."""
-        if not self._has(Trait.HAS_EPISODES):
+        if not self._has("episode"):
             return 0
-        early, late = self.ends[self.upper].any(), self.ends[self.lower].any()
-        return int(early) - int(late)
+        return int(self.ends[self.upper].any()) - int(self.ends[self.lower].any())
 
     def _doubt(self) -> str:
         if self.falling:
             return f"its column {self.falling} falls"
         ends = self.ends[self.span]
-        ids = self.log.episode_ids(np.unique(self.episode)) if len(self.upper) else []
+        ids = [self.log.episode_ids[n] for n in np.unique(self.episode)] if len(self.upper) else []
         if not ends.any() and len(ids) > 1 and all(str(each).isdecimal() for each in ids):
-            numbers = np.array([float(each) for each in ids])
+            numbers = np.array([float(str(each)) for each in ids])
             return "its episodes are numbered downwards" * bool((np.diff(numbers) == -1).all())
         lone_ends = (ends[1:] & ends[:-1]).sum()
         if len(ends) > 2 and ends[0] and not ends[-1] and 4 * lone_ends < ends.sum():

@@ -15,8 +15,9 @@ from rlkit.errors import CheckpointError, DatasetError
 from rlkit.offline import files
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, names, native, text
-from rlkit.offline.log import Choice, Log, Options, errors_at
+from rlkit.offline.log import Choice, Log, Options, errors_at, reported_as
 
+_ZIP_ERRORS = (*text.ARCHIVE_ERRORS, ValueError)
 _UNREAD = {
     b"\x80": "a pickle, which could run code",
     b"PAR1": "Parquet",
@@ -110,20 +111,17 @@ def _check_columns(columns: object) -> None:
 
 def _read_file(path: Path, log: Log) -> None:
     with path.open("rb") as file:
-        start = file.read(64)
-        file.seek(0)
-        kind = files.binary_kind(start)
         try:
-            if kind == "rlkit" or (kind is None and path.suffix == ".rlkit"):
-                native.read(path, log)
-            elif kind == "hdf5" or (kind is None and path.suffix in (".hdf5", ".h5")):
-                _read_hdf5(path, log)
-            elif kind == "zip" or (kind is None and path.suffix in (".zip", ".npz")):
-                _read_zip(str(path), file, log)
-            elif kind == "gzip":
-                _read_text(str(path), gzip.GzipFile(fileobj=file), log)
-            else:
-                _read_text(str(path), file, log)
+            match files.binary_kind(file.peek(64)) or path.suffix:
+                case "rlkit" | ".rlkit":
+                    native.read(path, log)
+                case "hdf5" | ".hdf5" | ".h5":
+                    _read_hdf5(path, log)
+                case "zip" | ".zip" | ".npz":
+                    _read_zip(str(path), file, log)
+                case kind:
+                    stream = gzip.GzipFile(fileobj=file) if kind == "gzip" else file
+                    _read_text(str(path), stream, log)
         except CheckpointError as error:
             raise DatasetError(str(error).removeprefix(f"Cannot load {path}: ")) from error
 
@@ -141,10 +139,8 @@ def _read_hdf5(path: Path, log: Log) -> None:
 
 
 def _read_zip(name: str, file: IO[bytes], log: Log) -> None:
-    try:
+    with reported_as("it is cut off, damaged or not a zip archive", *_ZIP_ERRORS):
         archive = zipfile.ZipFile(file)
-    except (*text.ARCHIVE_ERRORS, ValueError) as error:
-        raise DatasetError(f"it is cut off, damaged or not a zip archive ({error}).") from error
     with archive:
         if any(member.endswith(".npy") for member in archive.namelist()):
             return d4rl.read_npz(name, archive, log)
@@ -159,28 +155,23 @@ def _read_zip(name: str, file: IO[bytes], log: Log) -> None:
                 log.note(f"{name}: {member.filename!r} is no dataset, and was left out.")
                 continue
             with errors_at(member.filename):
-                try:
+                with reported_as("it cannot be unpacked", *_ZIP_ERRORS):
                     stream = archive.open(member)
-                except (*text.ARCHIVE_ERRORS, ValueError) as error:
-                    raise DatasetError(f"it cannot be unpacked ({error}).") from error
                 _read_text(f"{name}, {member.filename}", stream, log)
     if not log.files:
         raise DatasetError("it holds no JSON lines or CSV.")
 
 
 def _read_text(name: str, stream: Any, log: Log) -> None:
-    try:
+    with reported_as("it is cut off or damaged", *text.ARCHIVE_ERRORS):
         start = stream.peek(64)[:64]
-    except text.ARCHIVE_ERRORS as error:
-        raise DatasetError(f"it is cut off or damaged ({error!s:.200}).") from error
     if files.binary_kind(start):
         raise DatasetError("only JSON lines and CSV are read from an archive. Unpack it first.")
     for magic, kind in _UNREAD.items():
         if start.startswith(magic):
             raise DatasetError(f"it is {kind}, and is not read. Convert it to NPZ or CSV.")
     lines = text.lines(stream, log)
-    first = next((line for line in lines if line[1].strip()), None)
-    if first is None:
+    if (first := next((line for line in lines if line[1].strip()), None)) is None:
         log.open(name, lambda line, _: f"line {line}")
         return
     opening = "".join(first[1][:200].split())

@@ -15,10 +15,11 @@ from rlkit.env import BaseVectorEnv
 from rlkit.env.agents import has_agents
 from rlkit.env.statistics.access import EnvStatistics
 from rlkit.multiagent.scripted import ScriptedPolicy
-from rlkit.offline import controller, writing
+from rlkit.offline.controller import checked
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import LEARNT_FROM, SPACES, Log, Options
 from rlkit.offline.rows import pruned
+from rlkit.offline.writing import prepare, write_dataset
 from rlkit.policy import BasePolicy
 from rlkit.policy.acting.step import ActingStep
 from rlkit.policy.global_generators import seeded_globals
@@ -26,8 +27,6 @@ from rlkit.policy.protocol import Trainable
 from rlkit.spaces import Columns, take, tree_map
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.evaluation.evaluator import Evaluation
-
-_KEPT = [key for key in LEARNT_FROM if key != "act"]
 
 
 def record(
@@ -77,14 +76,14 @@ def record(
             recording.num_envs = 1  # A controller may remember the steps before.
         policy = recording.scripted(policy)
     if path is not None:  # Before the playing, which may take hours.
-        writing.prepare(path, format, overwrite, policy.observation_space, policy.action_space)
+        prepare(path, format, overwrite, policy.observation_space, policy.action_space)
     elif format is not None or overwrite:
         raise ValueError("format and overwrite have no effect without a path.")
     recording.buffer = _LogBuffer(steps)
     recording.run(policy, episodes, steps)
     dataset = Dataset._from_log(recording.buffer.log)
     if path is not None:
-        writing.write_dataset(dataset, path, format=format, overwrite=overwrite)
+        write_dataset(dataset, path, format=format, overwrite=overwrite)
     return dataset
 
 
@@ -101,11 +100,10 @@ class _LogBuffer:
     def write(self, rows: dict[str, Columns], ids: np.ndarray) -> None:
         count = self.log.rows.count
         wanted = slice(None if self.limit is None else int(self.limit) - count)
-        kept = {key: rows[key] for key in _KEPT if key in rows} | {"act": rows["env_act"]}
-        if "policy" in rows:
-            kept["policy"] = rows["policy"]
+        kept = {key: rows[key] for key in (*LEARNT_FROM, "policy") if key in rows}
+        kept["act"] = rows["env_act"]
         kept["info"] = {key: value for key, value in rows["info"].items() if key != "env_id"}
-        episodes = [self.log.episode((env, self.cuts.get(env))) for env in ids[wanted].tolist()]
+        episodes = [self.log.episode(env, self.cuts.get(env)) for env in ids[wanted].tolist()]
         columns = tree_map(np.copy, take(pruned(kept), wanted))
         self.log.add(columns, count, episodes=episodes, exact=True)
 
@@ -166,12 +164,11 @@ class _Recording(Evaluation):
 
     def scripted(self, function: Callable[[Any], Any]) -> BasePolicy:
         """The function as a policy for these envs."""
-        with ExitStack() as stack:
-            stack.enter_context(seeded_globals(self.seed, "evaluation"))
+        with seeded_globals(self.seed, "evaluation"), ExitStack() as stack:
             envs = self._envs(stack, 1, self.seed)
             _check_single(envs)
             spaces = envs.single_action_space, envs.single_observation_space
-        return ScriptedPolicy(*spaces, self.seed, controller.checked(function, spaces[0]))
+        return ScriptedPolicy(*spaces, self.seed, lambda obs: checked(function(obs), spaces[0]))
 
     def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Collector:
         _check_single(envs)

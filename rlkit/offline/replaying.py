@@ -1,6 +1,7 @@
 """A dataset as a policy learns from it: the columns that a collector would have written for it."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,8 @@ from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import LEARNT_FROM, MASKS
 from rlkit.policy import BasePolicy
 from rlkit.policy.acting.step import as_columns, readable
-from rlkit.spaces import ActionCodec, Columns, leaves_with_paths, take, tree_map
+from rlkit.spaces import ActionCodec, Columns, leaves_with_paths, pick, take, tree_map
 from rlkit.spaces.action import MASK_KEYS
-from rlkit.spaces.columns import pick
 
 # They belong to the policy that acted, and would pass for those of the one that learns.
 _OF_THE_RECORDER = ("state", "policy", "prev_act", "prev_rew")
@@ -94,6 +94,11 @@ def record_statistics(policy: BasePolicy, buffer: ReplayBuffer) -> None:
             policy.record_observations(take(obs, slice(start, start + _ROWS_AT_ONCE)))
             for _, normalizer in policy.normalizers:
                 normalizer.merge()
+
+
+def describe(dataset: Dataset) -> dict[str, Any]:
+    """What a checkpoint keeps in place of the dataset."""
+    return {"transitions": len(dataset), "sha256": fingerprint(dataset)}
 
 
 def fingerprint(dataset: Dataset) -> str:

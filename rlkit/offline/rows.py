@@ -5,16 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from rlkit.errors import DatasetError
-from rlkit.spaces import (
-    Columns,
-    allocate,
-    as_objects,
-    has_leaves,
-    holds_objects,
-    leaves_with_paths,
-    tree_map,
-)
-from rlkit.spaces.columns import MAX_DEPTH, Path
+from rlkit.spaces import Columns, allocate, as_objects, has_leaves, holds_objects, tree_map
+from rlkit.spaces.columns import MAX_DEPTH, Path, leaves_with_paths, pick
 
 _ALIKE = ("obs", "obs_next", "act", "rew")
 _BLOCK_BYTES = 2**20
@@ -52,6 +44,12 @@ def form(columns: Columns) -> Columns:
     return tree_map(lambda array: array.shape[1:], columns)
 
 
+def observation_pairs(columns: dict[str, Columns]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each array of `obs_next`, if there is one, after the same array of `obs`."""
+    following = leaves_with_paths(columns.get("obs_next", {}))
+    return [(pick(columns["obs"], path), after) for path, after in following]
+
+
 def blocks(array: np.ndarray) -> Iterator[slice]:
     """Stretches of rows that are small enough to make temporary copies of."""
     step = max(1, _BLOCK_BYTES // max(1, array[:1].nbytes))
@@ -87,9 +85,8 @@ class Rows:
             if old is None or new is None or form(old) == form(new):
                 continue
             if not (holds_objects(old) or holds_objects(new)):
-                raise DatasetError(
-                    f"{key!r} has the shape {form(new)}, but earlier rows have {form(old)}."
-                )
+                shapes = f"the shape {form(new)}, but earlier rows have {form(old)}"
+                raise DatasetError(f"{key!r} has {shapes}.")
         if self.count + count > self._capacity:
             self._resize(self._columns, self.count + count + self.count // 16)
         self._write(self._columns, rows, slice(self.count, self.count + count))

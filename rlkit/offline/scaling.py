@@ -1,14 +1,13 @@
 """Tell whether logged actions are the env's, or a policy's own that are yet to be mapped."""
 
-from dataclasses import dataclass
-
+import numpy as np
 from gymnasium import spaces
 
 from rlkit.errors import DatasetError
 from rlkit.offline.checks import rounding
 from rlkit.offline.inference import infer_space
 from rlkit.offline.log import ActionOrigin, Log
-from rlkit.spaces import ActionCodec, Columns, leaves_with_paths
+from rlkit.spaces import ActionCodec, ActionLeaf, Columns, leaves, pick
 
 FARTHEST_DRAW = 10.0
 """A Gaussian policy's own actions are stored unclipped, but never lie further out than this."""
@@ -25,11 +24,8 @@ def may_be_scaled(log: Log, act: Columns) -> bool:
         return False
     origins = log.origins()
     farthest = FARTHEST_DRAW if ActionOrigin.POLICY in origins else 1
-    floats = [
-        values
-        for _, values in leaves_with_paths(act)
-        if values.dtype.kind == "f" and isinstance(infer_space("action_space", values), spaces.Box)
-    ]
+    floats = [values for values in leaves(act) if values.dtype.kind == "f"]
+    floats = [each for each in floats if isinstance(infer_space("action_space", each), spaces.Box)]
     is_suspect = bool(floats) and origins != {ActionOrigin.ENV}
     return is_suspect and all(abs(values).max() <= farthest for values in floats)
 
@@ -45,22 +41,29 @@ def are_scaled(log: Log, act: Columns) -> bool:
         codec = ActionCodec(space)
     except TypeError:
         return False
-    found = _Range.of(codec, act, counts_from_zero="buffer" in log.formats)
+    # RLlib logs choices as the env numbers them, while a collector counts them from zero.
+    kinds = ("box", "choice") if "buffer" in log.formats else ("box",)
+    parts = [(leaf, pick(act, leaf.path)) for leaf in codec.leaves if leaf.kind in kinds]
     # Actions that just span the space are the env's: it was inferred from them.
-    if not found.matters or space == infer_space("action_space", act):
+    if not any(_is_mapped(leaf) for leaf, _ in parts) or space == infer_space("action_space", act):
         return False
     name = next(file.name for file in log.files if file.origin is not ActionOrigin.ENV)
+    reach = max(_reach(leaf, values) for leaf, values in parts)
+    boxes = [leaf for leaf, _ in parts if leaf.kind == "box"]
+    fits_env = all(_fits_env(leaf, pick(act, leaf.path)) for leaf in boxes)
+    env_is_wider = all((~box.bounded | (box.low <= -1) & (box.high >= 1)).all() for box in boxes)
+    env_is_narrower = all((~box.bounded | (box.low >= -1) & (box.high <= 1)).all() for box in boxes)
     if ActionOrigin.POLICY not in origins:
-        if not found.fits_policy or (found.fits_env and found.env_is_narrower):
+        if reach > 1 or (fits_env and env_is_narrower):
             return False
-    elif not found.may_be_drawn:
+    elif reach > FARTHEST_DRAW:
         return False
     elif len(origins) > 1:
         raise DatasetError(
             f"{name} may hold a policy's own actions, while other files hold the env's. Read it "
             "alone and write it as a dataset, or pass scaled_actions=False."
         )
-    elif found.fits_policy and (not found.fits_env or found.policy_is_narrower):
+    elif reach <= 1 and (not fits_env or env_is_wider):
         log.note(
             f"{name}: a policy logged these actions and they lie in its own range, so they are "
             f"taken as a policy's own and mapped to {space}. scaled_actions=True says so, and "
@@ -75,37 +78,18 @@ def are_scaled(log: Log, act: Columns) -> bool:
     )
 
 
-@dataclass
-class _Range:
-    """How logged actions lie against a policy's own range and the env's."""
+def _is_mapped(leaf: ActionLeaf) -> bool:
+    """Whether a policy's own actions differ from the env's."""
+    return bool(np.any(leaf.start if leaf.kind == "choice" else (leaf.center, leaf.scale - 1)))
 
-    matters: bool = False
-    """Whether the two readings differ."""
-    fits_policy: bool = True
-    may_be_drawn: bool = True
-    fits_env: bool = True
-    policy_is_narrower: bool = True
-    env_is_narrower: bool = True
 
-    @classmethod
-    def of(cls, codec: ActionCodec, act: Columns, counts_from_zero: bool) -> "_Range":
-        """RLlib logs choices as the env numbers them, while a collector `counts_from_zero`."""
-        found = cls()
-        for leaf, values in zip(codec.leaves, codec.flatten(act), strict=True):
-            least, most = values.min(0), values.max(0)
-            if leaf.kind == "choice" and counts_from_zero:
-                fits = bool((least >= 0).all() and (most.ravel() < leaf.counts).all())
-                found.matters |= bool(leaf.start.any())
-                found.fits_policy &= fits
-                found.may_be_drawn &= fits
-            elif leaf.kind == "box":
-                free, slack = ~leaf.bounded, rounding(leaf.low, leaf.high)
-                size = abs(values).max(0)
-                found.matters |= bool(leaf.center.any() or (leaf.scale != 1).any())
-                found.fits_policy &= bool(((size <= 1) | free).all())
-                found.may_be_drawn &= bool(((size <= FARTHEST_DRAW) | free).all())
-                inside = (least >= leaf.low - slack) & (most <= leaf.high + slack)
-                found.fits_env &= bool(inside.all())
-                found.policy_is_narrower &= bool((free | (leaf.low <= -1) & (leaf.high >= 1)).all())
-                found.env_is_narrower &= bool((free | (leaf.low >= -1) & (leaf.high <= 1)).all())
-        return found
+def _reach(leaf: ActionLeaf, values: np.ndarray) -> float:
+    """How far from zero the values lie as a policy's own; infinitely, if they are no choices."""
+    if leaf.kind == "box":
+        return np.where(leaf.bounded, abs(values).max(0), 0).max(initial=0)
+    return 0 if values.min() >= 0 and (values.max(0).ravel() < leaf.counts).all() else np.inf
+
+
+def _fits_env(leaf: ActionLeaf, values: np.ndarray) -> bool:
+    slack = rounding(leaf.low, leaf.high)
+    return bool(((values.min(0) >= leaf.low - slack) & (values.max(0) <= leaf.high + slack)).all())

@@ -7,8 +7,7 @@ import numpy as np
 from rlkit.offline.log import LEARNT_FROM
 from rlkit.offline.rows import put
 from rlkit.redaction import HIDDEN, hide, hide_in_data, holds_secret
-from rlkit.spaces import Columns, leaves_with_paths, object_array
-from rlkit.spaces.columns import Path
+from rlkit.spaces.columns import Columns, Path, leaves_with_paths, object_array
 
 
 def without_secrets(columns: dict[str, Columns]) -> tuple[dict[str, Columns], list[str]]:
@@ -38,9 +37,6 @@ def _hidden(path: Path, values: np.ndarray) -> np.ndarray:
     hidden_text = functools.lru_cache(4096)(hidden)  # Most columns of text repeat themselves.
     items = values.reshape(-1).tolist()
     safe = [hidden_text(item) if type(item) is str else hidden(item) for item in items]
-    if all(
-        new is old or (type(old) is str and new == old)
-        for new, old in zip(safe, items, strict=True)
-    ):
-        return values
-    return object_array(safe).reshape(values.shape)
+    pairs = zip(safe, items, strict=True)
+    is_same = all(new is old or (type(old) is str and new == old) for new, old in pairs)
+    return values if is_same else object_array(safe).reshape(values.shape)

@@ -1,6 +1,6 @@
 """A dataset as a run's source of data: alone, or beside a collector."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from gymnasium import Space
 
@@ -36,9 +36,7 @@ class DatasetSource(Source):
         ValueError: If the algorithm cannot use a dataset in this way.
     """
 
-    _unsaved: ClassVar[tuple[str, ...]] = (
-        *("buffer", "data", "share", "offline_steps", "_online"),
-    )
+    _unsaved: tuple[str, ...] = ("buffer", "data", "share", "offline_steps", "_online")
 
     def __init__(
         self,
@@ -51,23 +49,27 @@ class DatasetSource(Source):
         iteration_steps: int | None = None,
         clip_rewards: RewardClip = None,
     ) -> None:
-        self.offline_steps = check_count("offline_steps", offline_steps, 0)
+        self._set_up(policy.seed, offline_steps, share, iteration_steps)
         check_use(type(policy), collector is not None, self.offline_steps, share)
         if not policy.on_policy and not hasattr(policy, "batch_size"):
             raise ValueError(f"{type(policy).__name__} needs a batch_size to sample a dataset by.")
-        self.share = SHARE if share is None else check_number("dataset_share", share, 0, 1)
-        self.steps = check_optional_count("iteration_steps", iteration_steps) or ITERATION_STEPS
         self.online = None if collector is None else source_for(policy, collector, iteration_steps)
         self._online = self.online
         data = fitted(dataset, policy.observation_space, policy.action_space)
         if clip_rewards is None:
             clip_rewards = getattr(collector, "clip_rewards", None)
         self.buffer = replaying.buffer_for(policy, data, clip_rewards)
-        self.data = {"transitions": len(data), "sha256": replaying.fingerprint(data)}
+        self.data = replaying.describe(data)
         if data._met_time_limit is not None:  # so that a resumed run reads its files alike
             self.data["time_limit"] = data._met_time_limit
-        self.rng = self.buffer._rng = stream(policy.seed, "dataset")
+        self.buffer._rng = self.rng
         self.has_statistics = False
+
+    def _set_up(self, seed: int, offline: int, share: float | None, steps: int | None) -> None:
+        self.offline_steps = check_count("offline_steps", offline, 0)
+        self.share = SHARE if share is None else check_number("dataset_share", share, 0, 1)
+        self.steps = check_optional_count("iteration_steps", steps) or ITERATION_STEPS
+        self.rng = stream(seed, "dataset")
 
     @property
     def collector(self) -> Any:
@@ -100,7 +102,6 @@ class DatasetSource(Source):
             self.online.close()
 
     def _after_load(self) -> None:
-        self.buffer._rng = self.rng
         if self.online is None:  # the run was saved with no collector, and may have one now
             self.online = self._online
 
@@ -116,13 +117,8 @@ def fitted(
     """The data, checked against a run's spaces. Files are read with the run's time limit."""
     if isinstance(dataset, Dataset):
         return dataset._fitted(observation_space, action_space, scaled_actions)
-    options = Options(
-        observation_space,
-        action_space,
-        scaled_actions=scaled_actions,
-        encoding=encoding,
-        env_time_limit=env_time_limit,
-    )
+    options = Options(observation_space, action_space, scaled_actions=scaled_actions)
+    options.encoding, options.env_time_limit = encoding, env_time_limit
     return Dataset._from_log(read_log(dataset, options))
 
 

@@ -14,21 +14,14 @@ from rlkit.offline.log import SPACES, errors_at
 from rlkit.offline.secrets import without_secrets
 from rlkit.redaction import HIDDEN
 
+# By format: the pattern of the ending that implies it, and its writer.
 WRITERS = {
-    "rlkit": native.write,
-    "jsonl": json_lines.write,
-    "minari": minari.write,
-    "hdf5": d4rl.write_hdf5,
-    "npz": d4rl.write_npz,
-    "csv": csv_table.write,
-}
-_ENDINGS = {
-    r"\.(jsonl?|ndjson)(\.gz)?": "jsonl",
-    r"-v\d+": "minari",
-    r"\.(hdf5|h5)": "hdf5",
-    r"\.npz": "npz",
-    r"\.csv": "csv",
-    r"\.rlkit": "rlkit",
+    "rlkit": (r"\.rlkit$", native.write),
+    "jsonl": (r"\.(jsonl?|ndjson)(\.gz)?$", json_lines.write),
+    "minari": (r"-v\d+$", minari.write),
+    "hdf5": (r"\.(hdf5|h5)$", d4rl.write_hdf5),
+    "npz": (r"\.npz$", d4rl.write_npz),
+    "csv": (r"\.csv$", csv_table.write),
 }
 
 
@@ -61,7 +54,7 @@ def write_dataset(
     target, format = prepare(path, format, overwrite, *spaces.values())
     columns, hidden = without_secrets(dataset._columns())
     with errors_at(f"Cannot write {target}"):
-        WRITERS[format](target, columns, spaces)
+        WRITERS[format][1](target, columns, spaces)
     if hidden:
         warnings.warn(f"{target} has {HIDDEN!r} in place of the secrets in {hidden}.", stacklevel=2)
 
@@ -73,7 +66,7 @@ def prepare(
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise TypeError(f"A dataset is written to a path, not to {path!r:.200}.")
     target = Path(path).expanduser()
-    endings = (kind for end, kind in _ENDINGS.items() if re.search(f"{end}$", target.name, re.I))
+    endings = (kind for kind, (end, _) in WRITERS.items() if re.search(end, target.name, re.I))
     implied = next(endings, None)
     format = format or implied or "rlkit"
     if format not in WRITERS:

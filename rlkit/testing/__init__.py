@@ -19,22 +19,9 @@ from rlkit.testing.sparse_envs import BitFlipEnv, MazeEnv
 if TYPE_CHECKING:
     from rlkit.testing.policy_check import check_policy, policy_checks
 
-__all__ = [
-    "BanditEnv",
-    "BitFlipEnv",
-    "ConstantRewardEnv",
-    "EnvReport",
-    "Finding",
-    "HiddenVelocityCartPole",
-    "ImageVectorEnv",
-    "MazeEnv",
-    "RandomEnv",
-    "RecallEnv",
-    "assert_close",
-    "check_env",
-    "check_policy",
-    "policy_checks",
-]
+__all__ = ["EnvReport", "Finding", "assert_close", "check_env", "check_policy", "policy_checks"]
+__all__ += ["BanditEnv", "BitFlipEnv", "ConstantRewardEnv", "HiddenVelocityCartPole"]
+__all__ += ["ImageVectorEnv", "MazeEnv", "RandomEnv", "RecallEnv"]
 
 
 def __getattr__(name: str) -> Any:

@@ -36,8 +36,7 @@ def assert_close(
     __tracebackhide__ = True  # pytest then shows the caller's line
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"rtol and atol must be 0 or more, not {rtol} and {atol}.")
-    mismatch = find_mismatch(actual, expected, "actual", Tolerance(rtol, atol, equal_nan))
-    if mismatch is not None:
+    if mismatch := find_mismatch(actual, expected, "actual", Tolerance(rtol, atol, equal_nan)):
         raise AssertionError(mismatch)
 
 
@@ -102,9 +101,8 @@ def _is_numeric(value: object) -> bool:
 
 
 def _is_sequence(value: object) -> TypeGuard[Collection[object]]:
-    if isinstance(value, np.ndarray):
-        return value.ndim > 0
-    return isinstance(value, list | tuple | deque | range)
+    is_array = isinstance(value, np.ndarray) and value.ndim > 0
+    return is_array or isinstance(value, list | tuple | deque | range)
 
 
 def _compare_numbers(
@@ -126,7 +124,5 @@ def _compare_numbers(
         return None
     first = tuple(int(i) for i in np.unravel_index(wrong.argmax(), wrong.shape))
     count = f"; {wrong.sum()} of {wrong.size} values differ" if first else ""
-    return (
-        f"{path}{list(first) or ''} is {actual[first]!s}, expected {expected[first]!s} "
-        f"(rtol={rtol}, atol={atol}{count})"
-    )
+    values = f"is {actual[first]!s}, expected {expected[first]!s}"
+    return f"{path}{list(first) or ''} {values} (rtol={rtol}, atol={atol}{count})"

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import reprlib
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -58,9 +58,8 @@ def check_env(
         if hasattr(made, "num_envs") or hasattr(made, "env_num"):
             raise TypeError("check_env takes one env, not a vector env. Pass one of its envs.")
         if not (hasattr(made, "reset") and hasattr(made, "step")):
-            raise TypeError(
-                f"check_env takes an env, its id or a function that makes it, not {made!r}."
-            )
+            wanted = "an env, its id or a function that makes it"
+            raise TypeError(f"check_env takes {wanted}, not {made!r}.")
         name = env if isinstance(env, str) else type(getattr(made, "unwrapped", made)).__name__
         return _EnvChecker(made, seed).run(name, steps)
 
@@ -99,10 +98,6 @@ class _EnvChecker:
 
     def report(self, severity: Severity, check: str, kind: str, message: str) -> None:
         self.findings.setdefault((check, kind), Finding(severity, check, message))
-
-    def report_returned(self, faults: Iterable[Fault]) -> None:
-        for severity, check, kind, message in faults:
-            self.report(severity, check, kind, f"{self.call} returned {message}")
 
     def stop(self, check: str, message: str) -> _CannotGoOnError:
         self.report("error", check, message, message)
@@ -183,9 +178,8 @@ class _EnvChecker:
         obs, reward, terminated, truncated, info = result
         self.steps += 1
         if not isinstance(info, dict):
-            raise self.stop(
-                "api", f"{self.call} returned a {type(info).__name__} as info, not a dict."
-            )
+            message = f"{self.call} returned a {type(info).__name__} as info, not a dict."
+            raise self.stop("api", message)
         for name, flag in (("terminated", terminated), ("truncated", truncated)):
             if not isinstance(flag, bool | np.bool_):
                 message = f"{self.call} returned {name} = {reprlib.repr(flag)}, not a bool."
@@ -196,9 +190,8 @@ class _EnvChecker:
             message = f"{self.call} changed the action in place. Copy it first."
             self.report("warning", "aliasing", "action", message)
         self.record(lambda: self.env.step(copy.deepcopy(action)), result)
-        self.report_returned(reward_faults(reward))
         done = bool(terminated or truncated)
-        self.inspect(obs, info, done)
+        self.inspect(obs, info, done, *reward_faults(reward))
         return done
 
     def attempt(self, call: Callable[[], Any]) -> Any:
@@ -218,8 +211,10 @@ class _EnvChecker:
         if len(self.log) < _REPLAYED_CALLS:
             self.log.append((self.call, call, _outcome(result)))
 
-    def inspect(self, obs: object, info: dict[str, Any], done: bool) -> None:
-        self.report_returned(observation_faults(self.env.observation_space, obs))
+    def inspect(self, obs: object, info: dict[str, Any], done: bool, *faults: Fault) -> None:
+        faults += tuple(observation_faults(self.env.observation_space, obs))
+        for severity, check, kind, message in faults:
+            self.report(severity, check, kind, f"{self.call} returned {message}")
         for name, (value, before) in self.handed_out.items():
             if find_mismatch(_snapshot(value), before, name, Tolerance()):
                 message = (
@@ -229,9 +224,8 @@ class _EnvChecker:
                 self.report("warning", "aliasing", name, message)
         self.handed_out = {"obs": (obs, _snapshot(obs)), "info": (info, _snapshot(info))}
         if self.codec is not None and not done:
-            if (
-                method := self.attempt(lambda: masks.find_method(wrapper_chain(self.env)))
-            ) is not None:
+            method = self.attempt(lambda: masks.find_method(wrapper_chain(self.env)))
+            if method is not None:
                 info = {**info, masks.KEY: self.attempt(lambda: masks.read(method))}
             self.mask = self.read_mask(self.codec, obs, info)
 

@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -12,19 +11,13 @@ from rlkit.testing.env_report import Severity
 
 _Choices = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
-
-class Fault(NamedTuple):
-    """`kind` tells faults apart, so that each is reported once; `message` follows "returned"."""
-
-    severity: Severity
-    check: str
-    kind: str
-    message: str
+Fault = tuple[Severity, str, str, str]
+"""Also the check, a key by which each fault is reported once, and the words after "returned"."""
 
 
 def observation_faults(space: spaces.Space, value: object, name: str = "obs") -> Iterator[Fault]:
     def error(message: str) -> Fault:
-        return Fault("error", "observation", name, message)
+        return "error", "observation", name, message
 
     if isinstance(space, spaces.Dict):
         if not isinstance(value, dict):
@@ -34,7 +27,7 @@ def observation_faults(space: spaces.Space, value: object, name: str = "obs") ->
             yield error(f"{name} without the keys {missing} of its space.")
         if extra := [key for key in value if key not in space.spaces]:
             message = f"{name} with the keys {extra}, which its space lacks. Declare them."
-            yield Fault("warning", "observation", f"keys of {name}", message)
+            yield "warning", "observation", f"keys of {name}", message
         for key, inner in space.spaces.items():
             if key in value:
                 yield from observation_faults(inner, value[key], f"{name}.{key}")
@@ -45,8 +38,7 @@ def observation_faults(space: spaces.Space, value: object, name: str = "obs") ->
         for i, inner in enumerate(space.spaces):
             yield from observation_faults(inner, value[i], f"{name}.{i}")
     elif isinstance(space, spaces.Box | _Choices):
-        array = as_numbers(reader_for(space)(value))
-        if array is None:
+        if (array := as_numbers(reader_for(space)(value))) is None:
             yield error(f"{name} = {reprlib.repr(value)}, which is not an array of numbers.")
         elif array.shape != space.shape:
             yield error(f"{name} of shape {array.shape}, where its space has shape {space.shape}.")
@@ -54,22 +46,21 @@ def observation_faults(space: spaces.Space, value: object, name: str = "obs") ->
             yield _non_finite(array, name)
         elif isinstance(space, spaces.Box):
             yield from _box_faults(space, array, name, hasattr(value, "dtype"))
-        elif (array % 1).any() or not _is_option(space, array):
+        elif not _is_option(space, array):
             yield error(f"{name} = {array}, which is not in {space}.")
     elif not space.contains(value):
         yield error(f"{name} = {reprlib.repr(value)}, which is not in {space}.")
 
 
 def reward_faults(reward: object) -> Iterator[Fault]:
-    array = as_numbers(reward)
-    if array is None:
+    if (array := as_numbers(reward)) is None:
         message = f"the reward {reprlib.repr(reward)}, which is not a number."
-        yield Fault("error", "reward", "type", message)
+        yield "error", "reward", "type", message
     elif not np.isfinite(array).all():
         yield _non_finite(array, "reward")
     elif array.ndim:
         message = f"a reward of shape {array.shape}. Built-in algorithms need one number."
-        yield Fault("warning", "reward", "shape", message)
+        yield "warning", "reward", "shape", message
 
 
 def _first(array: np.ndarray, where: np.ndarray, name: str) -> tuple[tuple[int, ...], str]:
@@ -78,26 +69,23 @@ def _first(array: np.ndarray, where: np.ndarray, name: str) -> tuple[tuple[int, 
 
 
 def _non_finite(array: np.ndarray, name: str) -> Fault:
-    return Fault("error", "non-finite", name, _first(array, ~np.isfinite(array), name)[1] + ".")
+    return "error", "non-finite", name, _first(array, ~np.isfinite(array), name)[1] + "."
 
 
 def _box_faults(space: spaces.Box, array: np.ndarray, name: str, typed: bool) -> Iterator[Fault]:
     if array.dtype != space.dtype and (typed or array.ndim):
         message = f"{name} as {array.dtype}, where its space has {space.dtype}. Cast it."
-        yield Fault("warning", "dtype", name, message)
+        yield "warning", "dtype", name, message
     # In the space's own precision: 0.1 as a float64 is below 0.1 as a float32.
     with np.errstate(over="ignore"):
         cast = array.astype(space.dtype) if space.low.dtype.kind == "f" else array
-    outside = (cast < space.low) | (cast > space.high)
-    if outside.any():
+    if (outside := (cast < space.low) | (cast > space.high)).any():
         index, text = _first(array, outside, name)
         bounds = f"[{space.low[index]!s}, {space.high[index]!s}]"
-        yield Fault("warning", "bounds", name, f"{text}, outside its bounds {bounds}.")
+        yield "warning", "bounds", name, f"{text}, outside its bounds {bounds}."
 
 
 def _is_option(space: _Choices, array: np.ndarray) -> bool:
-    if isinstance(space, spaces.MultiBinary):
-        return bool(np.isin(array, (0, 1)).all())
-    index = array.astype(float) - space.start
-    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return bool(np.all((index >= 0) & (index < counts)))
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(space.dtype)
+    return bool((cast == array).all()) and space.contains(cast)

@@ -1,6 +1,6 @@
 """Small envs whose right answers are known, so that a test can check what was learnt."""
 
-import copy
+from copy import deepcopy
 from typing import Any, Literal
 
 import gymnasium
@@ -9,6 +9,8 @@ from gymnasium import spaces
 
 from rlkit.checks import check_count
 from rlkit.testing.strict_env import StrictEnv, Transition, check_choice
+
+Ending = Literal["terminated", "truncated"]
 
 
 def _one_hot(index: int, size: int) -> np.ndarray:
@@ -28,7 +30,7 @@ class ConstantRewardEnv(StrictEnv):
         *,
         length: int = 3,
         reward: float = 1.0,
-        ending: Literal["terminated", "truncated"] = "terminated",
+        ending: Ending = "terminated",
     ) -> None:
         check_choice("ending", ending, ("terminated", "truncated"))
         if not isinstance(action_space, spaces.Space | None):
@@ -36,9 +38,7 @@ class ConstantRewardEnv(StrictEnv):
         self.length = check_count("length", length, 1)
         self.reward, self.ending = float(reward), ending
         self.observation_space = spaces.Box(0, 1, (length,), np.float32)
-        self.action_space = (
-            spaces.Discrete(2) if action_space is None else copy.deepcopy(action_space)
-        )
+        self.action_space = spaces.Discrete(2) if action_space is None else deepcopy(action_space)
 
     def observation(self, step: int = 0) -> np.ndarray:
         """The observation after `step` steps."""
@@ -73,12 +73,10 @@ class BanditEnv(StrictEnv):
     best_return = 1.0
 
     def __init__(self, action_space: spaces.Space | None = None, *, contexts: int = 3) -> None:
-        space = spaces.Discrete(3) if action_space is None else copy.deepcopy(action_space)
+        space = spaces.Discrete(3) if action_space is None else deepcopy(action_space)
         self.contexts = check_count("contexts", contexts, 1)
         if isinstance(space, spaces.Discrete):
-            self._best = (space.start + (np.arange(contexts) + 1) % int(space.n)).astype(
-                space.dtype
-            )
+            best = space.start + (np.arange(contexts) + 1) % int(space.n)
         elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
             self._half_range = (space.high.astype(float) - space.low) / 2
             if not (space.is_bounded() and np.all(self._half_range > 0)):
@@ -86,11 +84,11 @@ class BanditEnv(StrictEnv):
             # Off the bounds, where clipping alone would find it, and different on each axis.
             turns = np.add.outer(np.arange(contexts), np.arange(space.low.size)) % contexts
             offsets = np.linspace(-0.5, 0.5, contexts)[turns].reshape(contexts, *space.shape)
-            self._best = (space.low + self._half_range * (1 + offsets)).astype(space.dtype)
+            best = space.low + self._half_range * (1 + offsets)
         else:
             raise TypeError(f"BanditEnv takes a Discrete or a float Box, not {space!r}.")
         self.observation_space = spaces.Box(0, 1, (contexts,), np.float32)
-        self.action_space = space
+        self.action_space, self._best = space, best.astype(space.dtype)
 
     def best_action(self, obs: np.ndarray) -> Any:
         return self._best[np.argmax(obs, axis=-1)].copy()
@@ -199,9 +197,8 @@ class HiddenVelocityCartPole(gymnasium.ObservationWrapper):
     """CartPole-v1 that shows only the cart's position and the pole's angle."""
 
     def __init__(self) -> None:
-        env = gymnasium.make("CartPole-v1")
-        super().__init__(env)
-        full: Any = env.observation_space
+        super().__init__(gymnasium.make("CartPole-v1"))
+        full: Any = self.env.observation_space
         self.observation_space = spaces.Box(full.low[::2], full.high[::2], dtype=np.float32)
 
     @property

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from rlkit.experiment.datasets import ONLINE_ONLY
 from rlkit.experiment.preset import preset
-from rlkit.experiment.training import train
+from rlkit.experiment.training import find_algorithm, train
 from rlkit.offline import Dataset, record
 from rlkit.policy import BC, BasePolicy
 from rlkit.policy.hyperparameters import without_effect
@@ -59,31 +59,20 @@ ACTIONS: dict[str, Space] = {
 }
 
 # Each applies if the algorithm has that hyperparameter.
-SMALL = {
-    "hidden": (16,),
-    "batch_size": 12,
-    "rollout_steps": 8,
-    "epochs": 2,
-    "population_size": 4,
-    "buffer_size": 200,
-    "learning_starts": 12,
-    "train_every": 4,
-    "updates": 1,
-    "target_every": 3,
-    "memory_size": 8,
-    "sequence_length": 3,
-    "burn_in": 1,
+SMALL: dict[str, Any] = {
+    **{"hidden": (16,), "batch_size": 12, "population_size": 4, "target_every": 3},
+    **{"rollout_steps": 8, "epochs": 2},
+    **{"buffer_size": 200, "learning_starts": 12, "train_every": 4, "updates": 1},
+    **{"memory_size": 8, "sequence_length": 3, "burn_in": 1},
 }
 
 
 class AlgorithmUnderTest:
-    """Starts small runs of `cls` under the name that it was `called` by, with these `settings`."""
+    """Starts small runs of an algorithm, given as a name or a class, with these `settings`."""
 
-    def __init__(
-        self, cls: type[BasePolicy], settings: Mapping[str, Any], called: str | type[BasePolicy]
-    ) -> None:
-        self.cls, self.settings = cls, settings
-        self.algorithm = called
+    def __init__(self, algorithm: str | type[BasePolicy], settings: Mapping[str, Any]) -> None:
+        self.algorithm, self.settings = algorithm, settings
+        self.cls = cls = find_algorithm(algorithm)
         self.datasets: dict[Any, Dataset] = {}
         self.defaults = preset(cls, None, {}, self.algorithm)
         codecs = {name: ActionCodec(space) for name, space in ACTIONS.items()}
@@ -95,26 +84,20 @@ class AlgorithmUnderTest:
 
     def start(self, env: Callable[[], Env], **wanted: Any) -> Trainer:
         """A run that has not yet taken a step, with the `wanted` settings that apply to it."""
-        declared = self.cls.hyperparameters
         run = {"seed": 0, "num_envs": 2, "schedule_steps": 1000}
         run |= {} if self.cls.on_policy else {"iteration_steps": 16}
         if self.defaults.get("num_workers") and wanted.get("num_workers") != 0:
             run |= {"background": False, "iteration_steps": 16}  # timing must play no part
             run |= {} if self.cls.on_policy else {"fragment_steps": 4}
-        values = {
-            name: value
-            for name, value in {**SMALL, **run, **wanted}.items()
-            if name in declared or name in run or name in ("capture", "num_workers")
-        }
+        known = {*self.cls.hyperparameters, *run, "capture", "num_workers"}
+        values = {name: value for name, value in (SMALL | run | wanted).items() if name in known}
         if self.defaults.get("worker_gradients"):  # each is that of a whole rollout
             values.pop("batch_size", None)
         if self.cls.needs_dataset:
             values = self._with_dataset(values, env, wanted.get("offline_steps"))
-        for name in without_effect(self.cls, {**values, **self.settings}):
-            values.pop(name, None)
-        return train(
-            self.algorithm, env, 0, eval_every=None, progress=False, **{**values, **self.settings}
-        )
+        idle = without_effect(self.cls, {**values, **self.settings})
+        values = {name: values[name] for name in values if name not in idle} | dict(self.settings)
+        return train(self.algorithm, env, 0, eval_every=None, progress=False, **values)
 
     def _with_dataset(
         self, values: dict[str, Any], env: Callable[[], Env], offline_steps: int | None

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,33 +16,26 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from rlkit.data import Mixture
 from rlkit.errors import CaptureWarning, InexactResumeWarning, UnsupportedSpaceError
 from rlkit.experiment.loading import load, slots
-from rlkit.experiment.training import find_algorithm
 from rlkit.exporting import export_policy, refusal
 from rlkit.offline import DatasetSource
 from rlkit.policy import BasePolicy
 from rlkit.testing import units_check
 from rlkit.testing.close import Tolerance, find_mismatch
-from rlkit.testing.envs import ConstantRewardEnv
+from rlkit.testing.envs import ConstantRewardEnv, Ending
 from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, AlgorithmUnderTest
 from rlkit.testing.random_env import RandomEnv
 from rlkit.testing.units_check import UNITS
 from rlkit.trainer import Trainer
 
 MakeEnv = Callable[..., RandomEnv]
+Settings = dict[str, Any]
 
 VALUE_TOLERANCE = 0.1
 VALUE_STEPS = 12_000
 
-_FEATURES = {
-    "normalize_obs": True,
-    "normalize_returns": True,
-    "prioritized": True,
-    "n_step": 2,
-    "frame_stack": 2,
-    "previous_action": True,
-    "previous_reward": True,
-    "offline_steps": 3,
-}
+_SWITCHES = ["normalize_obs", "normalize_returns", "previous_action", "previous_reward"]
+_FEATURES: Settings = {"n_step": 2, "frame_stack": 2, "offline_steps": 3, "prioritized": True}
+_FEATURES |= dict.fromkeys(_SWITCHES, True)
 
 
 def check_policy(
@@ -60,10 +53,8 @@ def check_policy(
         except AssertionError as failure:
             failures.append(failure)
     if failures:
-        listed = "".join(f"\n- {failure}" for failure in failures)
-        raise AssertionError(
-            f"{len(failures)} of {len(checks)} checks failed:{listed}"
-        ) from failures[0]
+        lines = [f"{len(failures)} of {len(checks)} checks failed:", *map(str, failures)]
+        raise AssertionError("\n- ".join(lines)) from failures[0]
     return list(checks)
 
 
@@ -78,11 +69,11 @@ def policy_checks(
             once, and two runs are captured: a plain one, and one with every feature.
         **settings: Keywords of `rlkit.train` for every run, such as a class's own arguments.
     """
-    subject = AlgorithmUnderTest(find_algorithm(algorithm), settings, algorithm)
+    subject = AlgorithmUnderTest(algorithm, settings)
     if not subject.actions:
         raise ValueError(f"{subject.cls.__name__}.supports declares no action space to check.")
     return {
-        name: partial(_run, subject, name, check, *arguments)
+        name: partial(_run, subject, name, partial(check, subject, *arguments))
         for name, check, *arguments in _plan(subject, thorough)
     }
 
@@ -133,15 +124,13 @@ def _env(obs: str, action: str, **options: Any) -> MakeEnv:
     return partial(RandomEnv, OBSERVATIONS[obs], ACTIONS[action], length=5, **options)
 
 
-def _run(
-    subject: AlgorithmUnderTest, name: str, check: Callable[..., None], *arguments: object
-) -> None:
+def _run(subject: AlgorithmUnderTest, name: str, check: Callable[[], None]) -> None:
     __tracebackhide__ = True
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", CaptureWarning)
             warnings.simplefilter("error", InexactResumeWarning)
-            check(subject, *arguments)
+            check()
     except Exception as error:
         kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
         raise AssertionError(f"{subject.cls.__name__} fails {name}: {kind}{error}") from error
@@ -163,9 +152,7 @@ def _weights(policy: BasePolicy) -> np.ndarray:
 
 
 @contextmanager
-def _trained(
-    subject: AlgorithmUnderTest, env: MakeEnv, wanted: dict[str, Any]
-) -> Iterator[Trainer]:
+def _trained(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> Iterator[Trainer]:
     with subject.start(env, **wanted) as trainer:
         before = _weights(trainer.policy)
         while trainer.iteration < 2 or not trainer.policy.gradient_steps:
@@ -186,7 +173,7 @@ def _refuses(subject: AlgorithmUnderTest, action: str) -> None:
         raise AssertionError(f"it takes {ACTIONS[action]}, which `supports.actions` leaves out.")
 
 
-def _trains_and_acts(subject: AlgorithmUnderTest, env: MakeEnv, wanted: dict[str, Any]) -> None:
+def _trains_and_acts(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> None:
     """The env itself raises on an action outside its space or its mask."""
     with _trained(subject, env, wanted) as trainer:
         for deterministic in (True, False):
@@ -219,7 +206,7 @@ def _play(policy: BasePolicy, make_env: MakeEnv, deterministic: bool, rows: int 
         previous = {"prev_act": batched, "prev_rew": rewards}
 
 
-def _remembers(subject: AlgorithmUnderTest, wanted: dict[str, Any]) -> None:
+def _remembers(subject: AlgorithmUnderTest, wanted: Settings) -> None:
     env = _env("vector", subject.actions[0])
     with _trained(subject, env, wanted) as trainer:
         policy = trainer.policy
@@ -227,22 +214,16 @@ def _remembers(subject: AlgorithmUnderTest, wanted: dict[str, Any]) -> None:
         first, other, last = (env().reset(seed=seed)[0] for seed in range(3))
         previous = {"prev_act": policy.act(first)[0], "prev_rew": 0.0}
         states = [policy.act(last, policy.act(obs)[1], **previous)[1] for obs in (first, other)]
-        _require(
-            find_mismatch(states[0], states[1], "state", Tolerance()),
-            "its state does not depend on earlier observations.",
-        )
+        differs = find_mismatch(states[0], states[1], "state", Tolerance())
+        _require(differs, "its state does not depend on earlier observations.")
         if policy.has_actor:
             with subject.start(env, **wanted) as fresh:
-                unchanged = torch.equal(
-                    policy.actor.trunk.memory.recurrent.weight,
-                    fresh.policy.actor.trunk.memory.recurrent.weight,
-                )
-            _require(not unchanged, "training does not reach the recurrent weights.")
+                ours, start = (each.actor.trunk.memory.recurrent for each in (policy, fresh.policy))
+                has_learnt = not torch.equal(ours.weight, start.weight)
+            _require(has_learnt, "training does not reach the recurrent weights.")
 
 
-def _learns_values(
-    subject: AlgorithmUnderTest, ending: Literal["terminated", "truncated"], action: str
-) -> None:
+def _learns_values(subject: AlgorithmUnderTest, ending: Ending, action: str) -> None:
     make_env = partial(ConstantRewardEnv, ACTIONS[action], ending=ending)
     env, gamma = make_env(), subject.settings.get("gamma", 0.5)
     obs = np.stack([env.observation(step) for step in range(env.length)])
@@ -264,7 +245,7 @@ def _learns_values(
             )
 
 
-def _captures(subject: AlgorithmUnderTest, env: MakeEnv, wanted: dict[str, Any]) -> None:
+def _captures(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> None:
     with _trained(subject, env, wanted) as trainer:
         policy, collector = trainer.policy, trainer.collector
         for step, report in policy.capture_report().items():
@@ -289,14 +270,14 @@ def _captures(subject: AlgorithmUnderTest, env: MakeEnv, wanted: dict[str, Any])
         )
 
 
-def _exports(subject: AlgorithmUnderTest, env: MakeEnv, wanted: dict[str, Any]) -> None:
+def _exports(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> None:
     """Export itself holds the file to `policy.act`. A policy's own `forward` rules it out."""
     with _trained(subject, env, wanted) as trainer, tempfile.TemporaryDirectory() as folder:
         if refusal(trainer.policy) is None:
             export_policy(trainer.policy, f"{folder}/policy.pt2")
 
 
-def _resumes(subject: AlgorithmUnderTest, env: MakeEnv, wanted: dict[str, Any]) -> None:
+def _resumes(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> None:
     with _trained(subject, env, wanted) as unbroken:
         saved = unbroken.save()
         code = {"dataset": subject.datasets.get(env), **subject.settings}
@@ -309,9 +290,8 @@ def _resumes(subject: AlgorithmUnderTest, env: MakeEnv, wanted: dict[str, Any]) 
                 {"gradient_steps": run.policy.gradient_steps, **run.policy.state_dict()}
                 for run in (resumed, unbroken)
             )
-            mismatch = find_mismatch(ours, theirs, "resumed", Tolerance())
-            _require(
-                mismatch is None,
-                f"{mismatch}. Keep all state in attributes, and draw noise only from PyTorch's "
-                "generator or `self.rng`.",
-            )
+            if mismatch := find_mismatch(ours, theirs, "resumed", Tolerance()):
+                raise AssertionError(
+                    f"{mismatch}. Keep all state in attributes, and draw noise only from PyTorch's "
+                    "generator or `self.rng`."
+                )

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.checks import check_count
+from rlkit.checks import check_count, check_number
 from rlkit.spaces import ActionCodec, Columns, stack
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.testing.strict_env import StrictEnv, Transition, check_choice
@@ -37,16 +37,14 @@ class RandomEnv(StrictEnv):
         for space in (observation_space, action_space):
             if not isinstance(space, spaces.Space):
                 raise TypeError(f"RandomEnv takes two Gymnasium spaces, not {space!r}.")
-        if not 0 <= termination_probability <= 1:
-            raise ValueError(
-                f"termination_probability must be from 0 to 1, not {termination_probability}."
-            )
         check_choice("mask", mask, ("obs", "info", None))
         check_choice("mask_key", mask_key, MASK_KEYS)
         if mask is None and (blank_final_mask or mask_key != "action_mask"):
             raise ValueError("mask_key and blank_final_mask need mask='obs' or mask='info'.")
         self.length = check_count("length", length, 1)
-        self.termination_probability = termination_probability
+        self.termination_probability = check_number(
+            "termination_probability", termination_probability, 0, 1
+        )
         self.mask, self.mask_key, self.blank_final_mask = mask, mask_key, blank_final_mask
         # Copies, because spaces hold generators and several envs may be given the same ones.
         self.action_space = copy.deepcopy(action_space)
@@ -69,9 +67,8 @@ class RandomEnv(StrictEnv):
 
     def _advance(self, action: object, step: int) -> Transition:
         if self.mask and not self._legal[self._options(stack([action], self.action_space))].all():
-            raise ValueError(
-                f"The action {action!r} is illegal under the mask {self._legal.astype(int)}."
-            )
+            legal = self._legal.astype(int)
+            raise ValueError(f"The action {action!r} is illegal under the mask {legal}.")
         terminated = bool(self.np_random.random() < self.termination_probability)
         truncated = step == self.length and not terminated
         obs, info = self._observe(terminated or truncated)

@@ -41,27 +41,19 @@ class StrictEnv(gymnasium.Env):
         raise NotImplementedError
 
 
-def _contains(space: spaces.Space, action: object) -> bool:
+def _contains(space: spaces.Space, action: Any) -> bool:
     """As `space.contains`, which warns about anything but an array for a Box, even a scalar."""
     if isinstance(space, spaces.Dict):
-        return (
-            isinstance(action, dict)
-            and action.keys() == space.spaces.keys()
-            and all(_contains(space[key], action[key]) for key in action)
-        )
+        has_keys = isinstance(action, dict) and action.keys() == space.spaces.keys()
+        return has_keys and all(_contains(space[key], action[key]) for key in action)
     if isinstance(space, spaces.Tuple):
-        return (
-            isinstance(action, tuple | list)
-            and len(action) == len(space)
-            and all(map(_contains, space.spaces, action))
-        )
+        has_parts = isinstance(action, tuple | list) and len(action) == len(space)
+        return has_parts and all(map(_contains, space.spaces, action))
     if isinstance(space, spaces.Box) and not isinstance(action, np.ndarray):
-        array = np.asarray(action)
-        if not isinstance(action, np.generic) and np.can_cast(
-            array.dtype, space.dtype, "same_kind"
-        ):
-            array = array.astype(space.dtype)  # Python's numbers have no width to get wrong
-        action = array
+        array, is_python = np.asarray(action), not isinstance(action, np.generic)
+        # Python's numbers have no width to get wrong.
+        can_cast = is_python and np.can_cast(array.dtype, space.dtype, "same_kind")
+        action = array.astype(space.dtype) if can_cast else array
     try:
         return bool(space.contains(action))
     except OverflowError:

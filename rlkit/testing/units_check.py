@@ -29,10 +29,7 @@ UNITS = {
     "huge_obs-tiny_rewards": Units(obs_scale=1e6, reward_scale=1e-6),
     "shifted_obs": Units(obs_shift=1000),
 }
-ACTIONS: dict[str, Space] = {
-    "discrete": spaces.Discrete(3),
-    "box": spaces.Box(2e5, 6e5, (1,), np.float32),
-}
+ACTIONS = {"discrete": spaces.Discrete(3), "box": spaces.Box(2e5, 6e5, (1,), np.float32)}
 
 
 class ScaledBandit(BanditEnv):
@@ -44,8 +41,7 @@ class ScaledBandit(BanditEnv):
         self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
 
     def observation(self, one_hot: np.ndarray) -> np.ndarray:
-        spread = 0.5
-        shifted = one_hot.astype(float) + spread * self.units.obs_shift
+        shifted = one_hot.astype(float) + 0.5 * self.units.obs_shift  # A one-hot's spread is 0.5.
         return (self.units.obs_scale * shifted).astype(np.float32)
 
     def _start(self) -> tuple[Any, dict[str, Any]]:
@@ -77,11 +73,10 @@ def learns_in_units(subject: AlgorithmUnderTest, action: str, units: Units) -> N
 
         subject.datasets[make_env] = record(expert, make_env, steps=256, num_envs=8)
     tolerance = BOX_TOLERANCE * 2e5 if action == "box" else 0
-    wanted = {"lr": 0.02 if subject.cls.evolves else 5e-3, "batch_size": 16, "log_std": -1.0}
+    wanted = {"lr": 0.02 if subject.cls.evolves else 5e-3, "batch_size": 16}
     wanted |= {"temperature": 0.05, "train_every": 2, "population_size": 16, "noise_std": 0.2}
     wanted |= {"discriminator_lr": 0.01, "rollout_steps": 16}
-    if action == "discrete":
-        del wanted["log_std"]
+    wanted |= {"log_std": -1.0} if action == "box" else {}
     with subject.start(make_env, **wanted) as trainer:
         in_a_row = 0
         while in_a_row < 3:

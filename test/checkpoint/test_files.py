@@ -162,3 +162,14 @@ def test_folders_and_missing_files_are_named(tmp_path):
         checkpoint.read(tmp_path)
     with pytest.raises(CheckpointError, match="is a folder"):
         checkpoint.save(1, tmp_path)
+
+
+def test_attributes_does_not_blame_the_file_for_the_callers_mistakes():
+    with checkpoint.read(checkpoint.save({"part": {"n": 1}})) as saved:
+        assert saved.attributes(("part",)) == {"n": 1}
+        with pytest.raises(TypeError, match=r"write \('part',\)"):
+            saved.attributes("part")
+        with pytest.raises(CheckpointError, match="bytes: it has no other"):
+            saved.attributes(("other",))
+    with pytest.raises(CheckpointError, match="it has been closed"):
+        saved.attributes()

@@ -67,6 +67,12 @@ def test_a_function_gives_nested_actions():
         record(lambda obs: {"gear": 2}, env, steps=1)
 
 
+def test_a_function_may_give_a_tuples_parts_in_one_array():
+    env = RandomEnv(spaces.Discrete(2), spaces.Tuple([spaces.Discrete(3)] * 2))
+    act = record(lambda obs: np.array([2, 1]), env, steps=1).buffer.act
+    assert (act["0"].tolist(), act["1"].tolist()) == ([2], [1])
+
+
 @pytest.mark.parametrize(
     ("env", "action"),
     [

@@ -173,6 +173,7 @@ def test_an_online_algorithm_takes_its_share_of_each_batch_from_the_dataset(data
         train_every=2,
         n_step=1,
         updates=1,
+        scale_rewards=False,
         **keywords,
     )
     own = rlkit.train(Counting, CARTPOLE, 0, iteration_steps=10, **keywords)

@@ -19,22 +19,11 @@ from rlkit.offline.formats.dtypes import dtype_at
 from rlkit.offline.log import Choice, Log, error_at, errors_at
 from rlkit.spaces.columns import Path
 
-NAMES = {
-    "obs": "obs",
-    "obs_next": "next_obs",
-    "act": "action",
-    "rew": "reward",
-    "terminated": "terminated",
-    "truncated": "truncated",
-}
+NAMES = names.by_field("obs", "next_obs", "action", "reward", "terminated", "truncated")
 MAX_TITLE_LINES = 100
 _SEPARATORS = ",;\t| "
-_WITH_PARTS = ("obs", "obs_next", "act", "rew")
-_PREFIXES = sorted(
-    [*(alias for field in _WITH_PARTS for alias in names.ALIASES[field]), "info", "infos"],
-    key=len,
-    reverse=True,
-)
+_WITH_PARTS = [name for key in ("obs", "obs_next", "act", "rew") for name in names.ALIASES[key]]
+_PREFIXES = sorted([*_WITH_PARTS, "info", "infos"], key=len, reverse=True)
 _COMPOUND = re.compile(f"({'|'.join(_PREFIXES).replace('_', '[ _-]+')})([ _.[\\d-].*)?", re.I)
 _INDICES = re.compile(r"(?:[ _-]\d{1,9}|\[\d{1,9}\]){1,32}$")
 _ABOUT_ACTIONS = re.compile(r"(log_?p|(log_?)?prob(s|abilit(y|ies))?|logits?|dist|masks?)(_\w+)?")
@@ -182,11 +171,8 @@ def _is_position(choice: str | int) -> bool:
 
 def _chosen_fields(chosen: Mapping[str, Choice], cells: list[str]) -> set[str]:
     present = {names.plain_name(cell) for cell in cells}
-    return {
-        field
-        for field, value in chosen.items()
-        if any(not _is_position(n) and names.plain_name(n) in present for n in _listed(value))
-    }
+    pairs = ((field, name) for field, value in chosen.items() for name in _listed(value))
+    return {field for field, n in pairs if not _is_position(n) and names.plain_name(n) in present}
 
 
 def _field(cell: str) -> str | None:
@@ -199,8 +185,7 @@ def _parse(cell: str) -> tuple[str | None, str, str]:
     plain = names.plain_name(cell)
     if plain in names.FIELD_OF:
         return names.FIELD_OF[plain], plain, ""
-    match = _COMPOUND.fullmatch(cell)
-    if match is None:
+    if (match := _COMPOUND.fullmatch(cell)) is None:
         return None, "", ""
     alias, rest = names.plain_name(match[1]), match[2] or ""
     field = names.FIELD_OF.get(alias, "info")
@@ -318,11 +303,8 @@ def _members(
 ) -> list[tuple[Path, tuple[int, ...], int]]:
     """The columns of a field. Beside `action` or `action_0`, `action_prob` is something else."""
     exact = {a: [m for m in found if type(m[1]) is not str] for a, found in by_alias.items()}
-    named = {
-        alias: [m for m in found if _is_component(field, str(m[1]))]
-        for alias, found in by_alias.items()
-        if field != "rew"
-    }
+    parts = {} if field == "rew" else by_alias
+    named = {a: [m for m in found if _is_component(field, str(m[1]))] for a, found in parts.items()}
     for fallback, kind in ((False, exact), (False, named), (True, exact), (True, named)):
         options = [m for a, m in kind.items() if m and names.is_fallback(a) == fallback]
         if len(options) > 1:

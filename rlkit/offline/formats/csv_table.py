@@ -1,7 +1,7 @@
 """CSV logs: a header that names the columns, then one row for each step."""
 
+import codecs
 import csv
-import io
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -60,16 +60,15 @@ def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> Non
         raise DatasetError('two columns would get one name in CSV. Use format="rlkit".')
 
     def fill(file: BinaryIO) -> None:
-        file.write(",".join(header).encode() + b"\n")
+        writer = csv.writer(codecs.getwriter("utf-8")(file), lineterminator="\n")
+        writer.writerow(header)
         step = max(1, _BLOCK_CELLS // len(header))
         for start in range(0, count, step):
             span = slice(start, start + step)
             parts = (values[span] for values in arrays.values())
             cells = [column for part in parts for column in part.reshape(len(part), -1).T.tolist()]
             cells += [csv_typed.texts(keys, values[span]) for keys, values in typed.items()]
-            text = io.StringIO()
-            csv.writer(text, lineterminator="\n").writerows(zip(*cells, strict=True))
-            file.write(text.getvalue().encode())
+            writer.writerows(zip(*cells, strict=True))
 
     replace_file(path, fill)
 
@@ -130,9 +129,8 @@ class _Table:
                 self.last = line, cells
                 yield self.last
         except csv.Error as error:
-            raise error_at(
-                f"line {number}", f"its quotes are unbalanced or it is not CSV ({error})."
-            ) from None
+            fault = f"its quotes are unbalanced or it is not CSV ({error})."
+            raise error_at(f"line {number}", fault) from None
 
     def padded(self, line: int, cells: list[str]) -> list[str]:
         """A row that differs from the header only by empty cells at the end."""

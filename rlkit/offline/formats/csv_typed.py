@@ -17,8 +17,7 @@ from rlkit.checkpoint.leaves import NOT_A_LEAF, decode_leaf, encode_leaf
 from rlkit.errors import DatasetError
 from rlkit.offline.formats import extra_columns
 from rlkit.offline.formats.csv_numbers import Cells
-from rlkit.spaces import Columns, object_array
-from rlkit.spaces.columns import Path
+from rlkit.spaces.columns import Columns, Path, object_array
 
 FIELD = "typed"
 """Stands before the path of such a column in a header's layout."""

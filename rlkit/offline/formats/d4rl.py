@@ -15,21 +15,16 @@ from rlkit.data import hdf5
 from rlkit.errors import DatasetError
 from rlkit.offline.formats import extra_columns, names, native, space_json
 from rlkit.offline.formats.text import ARCHIVE_ERRORS
-from rlkit.offline.log import Log
+from rlkit.offline.log import Log, reported_as
 from rlkit.offline.rows import put
 from rlkit.spaces import Columns, leaves_with_paths
 
 HEADER = "rlkit"
 _NOT_DATA = "metadata"  # D4RL keeps the weights of the behaviour policy there.
-NAMES = {
-    "obs": "observations",
-    "obs_next": "next_observations",
-    "act": "actions",
-    "rew": "rewards",
-    "terminated": "terminals",
-    "truncated": "timeouts",
-    "info": "infos",
-}
+NAMES = names.by_field(
+    "observations", "next_observations", "actions", "rewards", "terminals", "timeouts"
+) | {"info": "infos"}
+_NPY_ERRORS = (*ARCHIVE_ERRORS, ValueError, SyntaxError, TypeError, tokenize.TokenError)
 
 
 def write_hdf5(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> None:
@@ -39,7 +34,6 @@ def write_hdf5(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -
 
 def write_npz(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> None:
     arrays = {"/".join(keys): values for keys, values in leaves_with_paths(_tree(columns, given))}
-
     replace_file(path, lambda file: np.savez(file, allow_pickle=False, **arrays))
 
 
@@ -64,15 +58,9 @@ def read_npz(name: str, archive: zipfile.ZipFile, log: Log) -> None:
     tree: dict[str, Columns] = {}
     for member in archive.infolist():
         key = member.filename.removesuffix(".npy")
-        if key.split("/")[0] == _NOT_DATA:
-            continue
-        try:
-            values = _read_array(archive, member, key)
-        except DatasetError:
-            raise
-        except (*ARCHIVE_ERRORS, ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
-            raise DatasetError(f"{key!r} is cut off or damaged ({error!s:.200}).") from error
-        put(tree, tuple(key.split("/")), values)
+        if key.split("/")[0] != _NOT_DATA:
+            with reported_as(f"{key!r} is cut off or damaged", *_NPY_ERRORS):
+                put(tree, tuple(key.split("/")), _read_array(archive, member, key))
     _add(name, tree, log)
 
 
@@ -80,9 +68,8 @@ def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, key: str) -> 
     npy = np.lib.format
     with archive.open(member) as stream:
         is_first = npy.read_magic(stream) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(
-            stream
-        )
+        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
         if dtype.hasobject:
             raise DatasetError(
                 f"{key!r} is a pickle, which could run code and is not read. Save each of its "
@@ -97,8 +84,7 @@ def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, key: str) -> 
 
 def _add(name: str, tree: dict[str, Columns], log: Log) -> None:
     log.open(name, lambda _, row: f"row {row}")
-    is_ours = HEADER in tree
-    if is_ours:
+    if is_ours := HEADER in tree:
         _read_header(tree, log)
     packed = tree.pop(extra_columns.KEY, None)
     fields = names.assign(tree)
@@ -122,14 +108,11 @@ def _add(name: str, tree: dict[str, Columns], log: Log) -> None:
 
 
 def _read_header(tree: dict[str, Columns], log: Log) -> None:
-    try:
+    errors = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+    with reported_as(f"{HEADER!r} is damaged", *errors):
         header = json.loads(tree.pop(HEADER).tobytes().decode())
         native.check_version(header["version"])
         expected = set(header["arrays"])
-    except DatasetError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise DatasetError(f"{HEADER!r} is damaged.") from None
     for missing in expected - {"/".join(keys) for keys, _ in leaves_with_paths(tree)}:
         raise DatasetError(f"the column {missing!r} is missing.")
     log.store_spaces(space_json.decode_both(header))

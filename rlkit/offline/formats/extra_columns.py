@@ -1,5 +1,7 @@
 """Stores the columns that a foreign format has no place for, as the bytes of a checkpoint."""
 
+import re
+
 import numpy as np
 
 from rlkit import checkpoint
@@ -43,6 +45,4 @@ def unpack_into(columns: dict[str, Columns], data: bytes | np.ndarray) -> None:
 
 
 def _is_text(item: object) -> bool:
-    return (
-        type(item) is str and "\0" not in item and not any("\ud800" <= c < "\ue000" for c in item)
-    )
+    return type(item) is str and not re.search("[\0\ud800-\udfff]", item)

@@ -19,28 +19,13 @@ from rlkit.offline.checks import ArraySpace
 from rlkit.offline.episodes import spans
 from rlkit.offline.formats import extra_columns, json_text, names, native, pickled, space_json
 from rlkit.offline.formats.dtypes import as_meant, narrow
-from rlkit.offline.log import ActionOrigin, Log, error_at, errors_at
+from rlkit.offline.log import ActionOrigin, Log, error_at, reported_as
 from rlkit.offline.rows import put
-from rlkit.spaces import (
-    Columns,
-    has_leaves,
-    leaves_with_paths,
-    object_array,
-    take,
-    tree_map,
-    unstack,
-)
-from rlkit.spaces.columns import MAX_DEPTH, children
+from rlkit.spaces import Columns, has_leaves, object_array, take, tree_map, unstack
+from rlkit.spaces.columns import MAX_DEPTH, children, leaves_with_paths
 
 HEADER = "rlkit"
-NAMES = {
-    "obs": "obs",
-    "obs_next": "new_obs",
-    "act": "actions",
-    "rew": "rewards",
-    "terminated": "terminateds",
-    "truncated": "truncateds",
-}
+NAMES = names.by_field("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds")
 _BOOKKEEPING = {"type", "count", "infos", "info", HEADER, extra_columns.KEY}
 _OF_A_POLICY = {"action_prob", "action_logp", "action_dist_inputs"}
 _ABSENT = object()
@@ -145,21 +130,17 @@ class _Reader:
         """RLlib's policies normalise their actions by default, but people write its layout too."""
         file = self.log.file
         if not self.dtypes and file.origin is not ActionOrigin.POLICY:
-            file.origin = (
-                ActionOrigin.EITHER if _OF_A_POLICY.isdisjoint(keys) else ActionOrigin.POLICY
-            )
+            is_sampled = not _OF_A_POLICY.isdisjoint(keys)
+            file.origin = ActionOrigin.POLICY if is_sampled else ActionOrigin.EITHER
 
     def read_header(self, header: dict[str, Any]) -> None:
-        try:
+        errors = (LookupError, TypeError, ValueError, OverflowError, SyntaxError)
+        with reported_as(f"{HEADER!r} is damaged", *errors):
             native.check_version(header["version"])
             self.expected += int(header["transitions"])
             self.dtypes = {tuple(keys): np.dtype(str(dtype)) for keys, dtype in header["dtypes"]}
             if not all(keys and all(type(key) is str for key in keys) for keys in self.dtypes):
                 raise ValueError("a column has no name")
-        except DatasetError:
-            raise
-        except (LookupError, TypeError, ValueError, OverflowError, SyntaxError) as error:
-            raise DatasetError(f"{HEADER!r} is damaged ({error!r:.100}).") from None
         self.log.store_spaces(space_json.decode_both(header))
 
     def read_batch(self, number: int, batch: dict[str, Any], policy: str | None) -> None:
@@ -194,9 +175,8 @@ class _Reader:
             elif "seq_lens" in keys and plain.startswith(("seq_lens", "state_in_")):
                 log.note(f"{log.file.name}: {key!r} is left out, as it is stored by sequence.")
             elif plain not in _BOOKKEEPING and key not in fields.values():
-                value = (
-                    batch[key] if type(batch[key]) in (list, dict, str) else [batch[key]] * count
-                )
+                value = batch[key]
+                value = value if type(value) in (list, dict, str) else [value] * count
                 others[key] = _Converter(log, key, count, strict=False).column(value, None, 0)
         # RLlib's ids are random, and its episodes go on in the next file. Others count from 0.
         spans_files = "eps_id" in keys and not self.dtypes
@@ -205,8 +185,9 @@ class _Reader:
         marks.setdefault("episodes", None if policy is None else log.episode(scope))
         columns = self.typed(columns)
         if extra_columns.KEY in keys:
-            with errors_at(repr(extra_columns.KEY)):
-                extra_columns.unpack_into(columns, _from_base64(batch[keys[extra_columns.KEY]]))
+            with reported_as(f"{extra_columns.KEY!r} is not base64", TypeError, ValueError):
+                packed = base64.b64decode(batch[keys[extra_columns.KEY]], validate=True)
+            extra_columns.unpack_into(columns, packed)
         log.add(columns, number, exact=bool(self.dtypes), **marks)
 
     def typed(self, columns: dict[str, Columns]) -> dict[str, Columns]:
@@ -242,20 +223,17 @@ class _Converter:
             value = self.by_key(value)
         if type(value) is dict:
             parts = children(space) or {}
-            return {
-                key: self.column(part, parts.get(key), depth + 1) for key, part in value.items()
-            }
+            return {key: self.column(value[key], parts.get(key), depth + 1) for key in value}
         if type(value) is not list:
-            raise DatasetError(
-                f"{self.key!r} is {value!r:.80}, but must list a value for each step."
-            )
+            fault = f"is {value!r:.80}, but must list a value for each step."
+            raise DatasetError(f"{self.key!r} {fault}")
         values = self.array(value)
         is_numeric = space is None or isinstance(space, ArraySpace)
         is_id = self.key == self.log.file.names.get("episode")
         return _unquoted(values) if self.strict and is_numeric and not is_id else values
 
     def by_position(self, value: list[Any], size: int) -> Any:
-        """A Tuple's columns. RLlib lists those; other origins list the rows."""
+        """A Tuple's columns. RLlib lists those; other writers list the rows."""
         if len(value) == size and all(type(p) is dict or _has(p, self.count) for p in value):
             return {str(position): part for position, part in enumerate(value)}
         if all(_has(row, size) for row in value):
@@ -268,9 +246,8 @@ class _Converter:
         if self.strict:
             for step, row in enumerate(rows):
                 if not is_dict[step] or len(row) != len(keys):
-                    raise error_at(
-                        f"step {step}", f"{self.key!r} lacks some of {list(keys)!r:.200}."
-                    )
+                    fault = f"{self.key!r} lacks some of {list(keys)!r:.200}."
+                    raise error_at(f"step {step}", fault)
         elif not all(fits or row is _ABSENT for fits, row in zip(is_dict, rows, strict=True)):
             return rows
         self.log.reserve(8 * len(keys) * len(rows))
@@ -288,10 +265,8 @@ class _Converter:
             items = object_array(rows)
         kinds = set(map(type, items.reshape(-1).tolist()))
         if kinds <= {bool, int, float}:
-            wide = (
-                (float,) if float in kinds else (np.int64, np.uint64) if int in kinds else (bool,)
-            )
-            for dtype in wide:
+            whole = (np.int64, np.uint64) if int in kinds else (bool,)
+            for dtype in (float,) if float in kinds else whole:
                 with contextlib.suppress(OverflowError):
                     return items.astype(dtype)
         if kinds & {list, dict} or not self.strict:
@@ -339,10 +314,3 @@ def _check_depth(key: str, level: list[Any]) -> None:
         if not level:
             return
     raise DatasetError(f"{key!r} is nested more than {MAX_DEPTH} levels deep.")
-
-
-def _from_base64(text: str) -> bytes:
-    try:
-        return base64.b64decode(text, validate=True)
-    except (TypeError, ValueError):
-        raise DatasetError("it is not base64.") from None

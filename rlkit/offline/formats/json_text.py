@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,9 +52,8 @@ class _Document:
             self._move(self.position + 1)
             for index in itertools.count():
                 if not (following := self._skip(_BLANK_OR_COMMA if index else _BLANK)):
-                    raise error_at(
-                        f"line {self.line}", "the array has no end, so it seems cut off."
-                    )
+                    fault = "the array has no end, so it seems cut off."
+                    raise error_at(f"line {self.line}", fault)
                 if following == "]":
                     break
                 yield self.line, index, self._object()
@@ -114,8 +114,7 @@ class _Document:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        keys = sorted(key for key, _ in pairs)
-        twice = next(key for key, after in itertools.pairwise(keys) if key == after)
+        twice = statistics.mode(key for key, _ in pairs)
         raise DatasetError(f"{twice!r:.80} is given twice.")
     return found
 

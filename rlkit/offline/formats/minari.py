@@ -19,7 +19,7 @@ from rlkit.errors import DatasetError
 from rlkit.extras import require
 from rlkit.offline.episodes import spans
 from rlkit.offline.formats import extra_columns, native, space_json
-from rlkit.offline.log import SPACES, Log, errors_at
+from rlkit.offline.log import SPACES, Log, errors_at, reported_as
 from rlkit.offline.rows import put
 from rlkit.spaces import ActionCodec, Columns, allocate, leaves_with_paths, take, tree_map
 from rlkit.spaces.action import MASK_KEYS
@@ -162,7 +162,7 @@ def read(path: Path, file: Any, log: Log) -> None:
         with errors_at(f"episode {index}"):
             tree = hdf5.read_tree(hdf5.child(file, key), log.reserve)
             columns = _columns(tree, stored, is_ours, log)
-            log.add(columns, index, episodes=log.episode((len(log.files), index)), exact=True)
+            log.add(columns, index, episodes=log.episode(len(log.files), index), exact=True)
     for name, found in (("total_episodes", len(keys)), ("total_steps", log.rows.count - start)):
         if not np.array_equal(metadata.get(name, found), found):
             raise DatasetError(f"it has {found:,}, but its {name!r} is {metadata[name]!s:.40}.")
@@ -171,10 +171,8 @@ def read(path: Path, file: Any, log: Log) -> None:
 def _metadata(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_METADATA_BYTES:
         raise DatasetError(f"{METADATA} is over the limit of {MAX_METADATA_BYTES:,} bytes.")
-    try:
+    with reported_as(f"{METADATA} is cut off or not JSON", ValueError, RecursionError):
         metadata = json.loads(path.read_text("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise DatasetError(f"{METADATA} is cut off or not JSON ({error!s:.200}).") from None
     if type(metadata) is not dict:
         raise DatasetError(f"{METADATA} is not a JSON object.")
     return metadata
@@ -238,12 +236,11 @@ def _decoded(values: Columns, space: spaces.Space | None, log: Log) -> Columns:
     image = require("PIL.Image", "offline", "A dataset with JPEG frames")
     log.reserve(len(values) * space.low.size)
     frames = allocate((len(values), *space.shape), np.uint8)
+    errors, wanted = (OSError, ValueError, image.DecompressionBombError), f"a JPEG of {space}"
     for step, data in enumerate(values):
-        try:
-            with image.open(io.BytesIO(np.asarray(data).tobytes()), formats=["JPEG"]) as frame:
-                if frame.size != space.shape[1::-1]:
-                    raise ValueError(f"it is {frame.size[0]} by {frame.size[1]} pixels")
-                frames[step] = np.asarray(frame).reshape(space.shape)
-        except (OSError, ValueError, image.DecompressionBombError) as error:
-            raise DatasetError(f"frame {step} is not a JPEG of {space} ({error}).") from None
+        with reported_as(f"frame {step} is not {wanted}", *errors):
+            frame = image.open(io.BytesIO(np.asarray(data).tobytes()), formats=["JPEG"])
+            if frame.size != space.shape[1::-1]:
+                raise ValueError(f"it is {frame.size[0]} by {frame.size[1]} pixels")
+            frames[step] = np.asarray(frame).reshape(space.shape)
     return frames

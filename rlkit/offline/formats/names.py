@@ -13,6 +13,7 @@ from rlkit.offline.rows import put
 from rlkit.spaces import Columns
 
 _OBS = ("obs", "observation", "observations", "state", "states")
+_TERMINATED = ("terminated", "terminal", "termination")
 ALIASES = {
     "obs": _OBS,
     "obs_next": tuple(
@@ -20,9 +21,7 @@ ALIASES = {
     ),
     "act": ("action", "actions", "act", "acts"),
     "rew": ("reward", "rewards", "rew", "rews"),
-    "terminated": (
-        *("terminated", "terminateds", "terminal", "terminals", "termination", "terminations"),
-    ),
+    "terminated": (*_TERMINATED, *(f"{name}s" for name in _TERMINATED)),
     "truncated": ("truncated", "truncateds", "truncation", "truncations", "timeout", "timeouts"),
     "done": ("done", "dones"),
     "episode": ("episode", "episode_id", "eps_id", "trajectory", "trajectory_id", "traj_id"),
@@ -44,6 +43,11 @@ _ACTORS = ("env_id", "env_index", "env_idx", "agent_id", "agent_index")
 @functools.lru_cache(4096)
 def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip(PADDING).lower())
+
+
+def by_field(*usual: str) -> dict[str, str]:
+    """A format's own names for the fields of a transition."""
+    return dict(zip(("obs", "obs_next", "act", "rew", *FLAGS[:2]), usual, strict=True))
 
 
 def is_fallback(alias: str) -> bool:
@@ -139,17 +143,17 @@ def _take_marks(columns: dict[str, Columns], log: Log, scope: Hashable) -> dict[
         keys.append(_ids(columns.pop("episode"), columns, log.field(("episode",)), log))
     if keys:
         ids = list(zip(*keys, strict=True))
-        numbers = {id_: log.episode((scope, id_)) for id_ in dict.fromkeys(ids)}
+        numbers = {id_: log.episode(scope, id_) for id_ in dict.fromkeys(ids)}
         marks["episodes"] = [numbers[id_] for id_ in ids]
     if "step" in columns:
         steps = _one_each(columns.pop("step"), columns, log.field(("step",)), log)
-        if steps.dtype.kind in "iu":
-            marks["steps"] = steps.astype(np.int64)
-        else:  # Such as a time in seconds.
+        is_count = steps.dtype.kind in "iu"
+        if not is_count:  # Such as a time in seconds.
             others["step"] = steps
-            is_count = plain_name(log.field(("step",)).strip("'")).startswith("step")
-            if is_count and are_whole(steps):
-                marks["steps"] = steps.astype(np.int64)
+            is_named_so = plain_name(log.field(("step",)).strip("'")).startswith("step")
+            is_count = is_named_so and are_whole(steps)
+        if is_count:
+            marks["steps"] = steps.astype(np.int64)
     return marks
 
 

@@ -17,8 +17,8 @@ import numpy as np
 from rlkit.data.hdf5 import in_native_order
 from rlkit.errors import DatasetError
 from rlkit.extras import require
-from rlkit.spaces import Columns
-from rlkit.spaces.columns import MAX_DEPTH
+from rlkit.offline.log import reported_as
+from rlkit.spaces.columns import MAX_DEPTH, Columns
 
 MAX_BYTES = 2**30
 MAX_OPCODES = 100_000
@@ -33,28 +33,20 @@ _NAMES = re.compile(
 
 
 @dataclass
-class _Name:
-    name: str
-
-
-@dataclass
 class _Call:
-    """A call that the pickle asks for, and that is never made."""
+    """A call that the pickle asks for, and that is never made. With no arguments, just a name."""
 
     name: str
-    arguments: Any
+    arguments: Any = None
     state: Any = None
 
 
 def unpack(text: str, reserve: Callable[[int], None]) -> Columns:
     """The message of a `DatasetError` is to follow the name of the column."""
     data = _decompress(text, reserve)
-    try:
+    errors = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+    with reported_as("is not the pickle of an array", *errors):
         return _Arrays(len(data)).build(_parse(data), 0)
-    except DatasetError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-        raise DatasetError(f"is not the pickle of an array ({error!s:.100}).") from None
 
 
 def _decompress(text: str, reserve: Callable[[int], None]) -> bytearray:
@@ -66,7 +58,7 @@ def _decompress(text: str, reserve: Callable[[int], None]) -> bytearray:
         raise DatasetError(f"is the text {text[:40]!r}, not a list or a compressed column.")
     frame = require("lz4.frame", "offline", "A compressed column")
     decompressor, data = frame.LZ4FrameDecompressor(), bytearray()
-    try:
+    with reported_as("is compressed, and damaged", RuntimeError):
         declared = frame.get_frame_info(packed)["content_size"]
         while not decompressor.eof:
             if (size := max(declared, len(data))) > MAX_BYTES:
@@ -80,8 +72,6 @@ def _decompress(text: str, reserve: Callable[[int], None]) -> bytearray:
                 raise DatasetError("is compressed, and cut off.")
             data += part
             packed = b""
-    except RuntimeError as error:
-        raise DatasetError(f"is compressed, and damaged ({error}).") from None
     return data
 
 
@@ -124,7 +114,7 @@ def _parse(data: bytearray) -> Any:
                 name = " ".join(pop(2)) if argument is None else argument
                 if not _NAMES.fullmatch(name):
                     raise _refusal(repr(name.replace(" ", ".")[:80]))
-                stack.append(_Name(name.split()[1]))
+                stack.append(_Call(name.split()[1]))
             case "REDUCE":
                 function, arguments = pop(2)
                 is_dict = function.name == "OrderedDict" and arguments == ()
@@ -154,7 +144,9 @@ class _Arrays:
                 return {str(key): self.build(part, depth + 1) for key, part in items}
             case _Call("_frombuffer", (data, dtype, shape, "C" | "F" as order)):
                 return self.array(data, dtype, shape, order)
-            case _Call("_reconstruct", (_Name("ndarray"), *_), (_, shape, dtype, fortran, data)):
+            case _Call(
+                "_reconstruct", (_Call("ndarray", None), *_), (_, shape, dtype, fortran, data)
+            ):
                 return self.array(data, dtype, shape, "F" if fortran else "C")
         raise _refusal("something else")
 

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.errors import DatasetError
-from rlkit.offline.log import SPACES
+from rlkit.offline.log import SPACES, reported_as
 from rlkit.spaces.columns import MAX_DEPTH
 
 
@@ -45,12 +45,9 @@ def decode_both(header: Mapping[str, Any]) -> dict[str, spaces.Space]:
     found = {}
     for name in SPACES:
         if (node := header.get(name)) is not None:
-            try:
+            # Gymnasium refuses with every kind of error, even assertions.
+            with reported_as(f"its {name} is not a valid space", Exception):
                 found[name] = _decode(json.loads(node) if isinstance(node, str) else node, 0)
-            except Exception as error:  # Gymnasium refuses with every kind, even assertions.
-                raise DatasetError(
-                    f"its {name} is not a valid space ({type(error).__name__}: {error!s:.200})."
-                ) from error
     return found
 
 
@@ -62,9 +59,8 @@ def _decode(node: dict[str, Any], depth: int) -> spaces.Space:
         raise ValueError(f"{dtype} is not numeric")
     match node["type"]:
         case "Box":
-            low, high = (
-                np.array(node[end], dtype).reshape(node["shape"]) for end in ("low", "high")
-            )
+            ends = (np.array(node[end], dtype).reshape(node["shape"]) for end in ("low", "high"))
+            low, high = ends
             return spaces.Box(low, high, dtype=dtype.type)
         case "Discrete":
             return spaces.Discrete(node["n"], start=node["start"], dtype=dtype.type)
