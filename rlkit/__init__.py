@@ -20,42 +20,15 @@ if TYPE_CHECKING:
     from rlkit.experiment import evaluate, export, load, load_policy, train
     from rlkit.reporting import report
     from rlkit.sweeping import sweep, tune
-    from rlkit.trainer import (
-        Callback,
-        Cosine,
-        Evaluation,
-        Linear,
-        Logger,
-        Piecewise,
-        Trainer,
-        WandbLogger,
-    )
+    from rlkit.trainer import Callback, Evaluation, Logger, Trainer, WandbLogger
+    from rlkit.trainer.schedules import Cosine, Linear, Piecewise
 
 __all__ = [
-    "Callback",
-    "CaptureWarning",
-    "CheckpointError",
-    "Cosine",
-    "DatasetError",
-    "EnvWorkerError",
-    "Evaluation",
-    "InexactResumeWarning",
-    "Linear",
-    "Logger",
-    "NonFiniteError",
-    "Piecewise",
-    "Trainer",
-    "UnsupportedSpaceError",
-    "WandbLogger",
-    "evaluate",
-    "export",
-    "load",
-    "load_policy",
-    "report",
-    "sweep",
-    "train",
-    "tune",
-]
+    "Callback", "CaptureWarning", "CheckpointError", "Cosine", "DatasetError", "EnvWorkerError",
+    "Evaluation", "InexactResumeWarning", "Linear", "Logger", "NonFiniteError", "Piecewise",
+    "Trainer", "UnsupportedSpaceError", "WandbLogger",
+    "evaluate", "export", "load", "load_policy", "report", "sweep", "train", "tune",
+]  # fmt: skip
 
 _HOMES = {"report": "reporting", "sweep": "sweeping", "tune": "sweeping", "__version__": "_version"}
 

@@ -69,7 +69,7 @@ def _create_partial(folder: Path) -> tuple[Path, BinaryIO]:
         partial = folder / f".{secrets.token_hex(8)}{_SUFFIX}"
         file = partial.open("xb")
         with contextlib.suppress(OSError):  # some network file systems have no locks
-            _lock(file, wait=True)
+            lock(file, wait=True)
         if partial.exists():  # another saver can take it for a leftover until it is locked
             return partial, file
         file.close()
@@ -77,16 +77,20 @@ def _create_partial(folder: Path) -> tuple[Path, BinaryIO]:
 
 def _remove_leftovers(folder: Path) -> None:
     for partial in folder.glob(f".*{_SUFFIX}"):
-        with contextlib.suppress(OSError):
-            if sys.platform == "win32":  # which refuses to remove a file that is in use
-                partial.unlink()
-            else:
-                with partial.open("r+b") as file:
-                    _lock(file, wait=False)
-                    partial.unlink()
+        with contextlib.suppress(OSError), partial.open("r+b") as file:
+            lock(file, wait=False)
+            if sys.platform == "win32":  # which refuses to remove a file that anyone has open
+                file.close()
+            partial.unlink()
 
 
-def _lock(file: BinaryIO, wait: bool) -> None:
+def unlock(file: BinaryIO) -> None:
+    if sys.platform != "win32":
+        fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def lock(file: BinaryIO, wait: bool) -> None:
+    """An advisory lock, which the system drops if the process dies. Windows has none."""
     if sys.platform != "win32":
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 

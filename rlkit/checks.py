@@ -2,7 +2,8 @@
 
 import math
 import os
-from numbers import Integral, Real
+from collections.abc import Iterable
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,8 @@ import numpy as np
 def check_count(name: str, value: Any, least: int = 1) -> int:
     """Whole floats pass, because people write 1e6 steps."""
     if type(value) is not int:
-        whole = isinstance(value, Integral) or (
-            isinstance(value, Real) and float(value).is_integer()
-        )
-        if not whole or isinstance(value, bool):
+        is_whole = isinstance(value, Real) and float(value).is_integer()
+        if not is_whole or isinstance(value, bool):
             raise TypeError(f"{name} must be a whole number, not {value!r}.")
         value = int(value)
     if value < least:
@@ -45,9 +44,8 @@ def check_timeout(name: str, value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number of seconds or None, not {value!r}.")
     if not 0 < float(value) < math.inf:
-        raise ValueError(
-            f"{name} must be a positive number of seconds, or None for no limit, not {value}."
-        )
+        expected = "a positive number of seconds, or None for no limit"
+        raise ValueError(f"{name} must be {expected}, not {value}.")
     return float(value)
 
 
@@ -61,6 +59,14 @@ def check_optional_flag(name: str, value: Any) -> bool | None:
     if not isinstance(value, bool | np.bool_ | None):
         raise TypeError(f"{name} must be True, False or None, not {value!r:.100}.")
     return None if value is None else bool(value)
+
+
+def check_instances(name: str, value: object, cls: type) -> tuple[Any, ...]:
+    """One instance of a class that rlkit exports, or several."""
+    given = tuple(value) if isinstance(value, Iterable) and type(value) is not str else (value,)
+    if others := [each for each in given if not isinstance(each, cls)]:
+        raise TypeError(f"{name} must be instances of rlkit.{cls.__name__}, not {others[0]!r}.")
+    return given
 
 
 def check_path(name: str, value: Any) -> Path:

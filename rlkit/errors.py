@@ -1,16 +1,5 @@
 """The errors and warnings that callers may want to catch by name."""
 
-__all__ = [
-    "CaptureWarning",
-    "CheckpointError",
-    "DatasetError",
-    "EnvWorkerError",
-    "InexactResumeWarning",
-    "NonFiniteError",
-    "NotLearningWarning",
-    "UnsupportedSpaceError",
-]
-
 
 class NonFiniteError(ValueError):
     """A reward, observation, loss or gradient is NaN or infinite."""

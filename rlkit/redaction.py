@@ -7,8 +7,9 @@ in a URL, a connection string, a header or a printed dict.
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
+from operator import is_
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -64,6 +65,7 @@ _NUMBER = re.compile(r"[-+.\d]+")
 _WORD = re.compile(r"[A-Za-z][a-z]{0,11}[.!?]?|[A-Z]{,6}|.{,3}")
 _SHORTEST_IN_PROSE = 4
 _LEAST_PIN = 1000
+_CONTAINERS = (Mapping, list, tuple, set, frozenset)
 
 
 class _Suspicion(IntEnum):
@@ -79,12 +81,14 @@ class _Suspicion(IntEnum):
 
 def holds_secret(value: Any, name: Any = "", known: Iterable[str] = ()) -> bool:
     """Whether `value`, kept under `name`, has a secret at any depth, or one of those `known`."""
-    return bool(_found(value, name, _pattern_of(known)))
+    return bool(find_secrets(value, name, known))
 
 
-def find_secrets(value: Any, name: Any = "") -> set[str]:
+def find_secrets(value: Any, name: Any = "", known: Iterable[str] = ()) -> set[str]:
     """The secrets in `value`, which is kept under `name`. They can be passed on as `known`."""
-    return _found(value, name, None)
+    search = _Search(known)
+    search.hide(value, _suspicion(name))
+    return search.found
 
 
 def hide(value: Any, known: Iterable[str] = ()) -> Any:
@@ -93,7 +97,7 @@ def hide(value: Any, known: Iterable[str] = ()) -> Any:
     Containers that hold no secret, and objects of other kinds, are returned as they are.
     """
     repeated = (each for each in find_secrets(value) if len(each) >= SHORTEST_DISTINCTIVE)
-    return _Search(_pattern_of([*known, *repeated]), lambda _: None).hide(value, _Suspicion.NONE)
+    return _Search([*known, *repeated]).hide(value, _Suspicion.NONE)
 
 
 def hide_in_data(value: Any, names: Iterable[str]) -> Any:
@@ -103,39 +107,30 @@ def hide_in_data(value: Any, names: Iterable[str]) -> Any:
     """
     suspicions = list(map(_suspicion, names))
     inherited = min(max(suspicions, default=_Suspicion.NONE), _Suspicion.TEXT)
-    return _Search(None, lambda _: None, True).hide(value, max([inherited, *suspicions[-1:]]))
-
-
-def _found(value: Any, name: Any, known: re.Pattern[str] | None) -> set[str]:
-    found: set[str] = set()
-    _Search(known, found.add).hide(value, _suspicion(name))
-    return found
+    return _Search((), is_data=True).hide(value, max([inherited, *suspicions[-1:]]))
 
 
 class _Search:
-    """One walk through a tree, which tells `report` of each secret that it hides."""
+    """One walk through a tree, which adds each secret that it hides to `found`."""
 
-    def __init__(
-        self, known: re.Pattern[str] | None, report: Callable[[str], None], is_data: bool = False
-    ) -> None:
-        self._known, self._report, self._is_data = known, report, is_data
+    def __init__(self, known: Iterable[str], is_data: bool = False) -> None:
+        self._known, self._is_data = _pattern_of(known) if known else None, is_data
+        self.found: set[str] = set()
         self._inside: set[int] = set()
 
     def hide(self, value: Any, suspicion: _Suspicion) -> Any:
         if isinstance(value, str | bytes | os.PathLike):
             text = os.fsdecode(value)
             if suspicion and text not in ("", HIDDEN) and not self._is_tasks(text, suspicion):
-                self._report(text)
+                self.found.add(text)
                 self._hide_in_text(text)  # the token of "Bearer TOKEN" may turn up alone
                 return HIDDEN
             hidden = self._hide_in_text(text)
             return value if hidden == text else hidden
         if type(value) is int and suspicion is _Suspicion.ALL and value >= _LEAST_PIN:
-            self._report(str(value))
+            self.found.add(str(value))
             return HIDDEN
-        if not isinstance(value, Mapping | list | tuple | set | frozenset):
-            return value
-        if id(value) in self._inside:
+        if id(value) in self._inside or not isinstance(value, _CONTAINERS):
             return value
         self._inside.add(id(value))
         hidden = self._hide_in_container(value, suspicion)
@@ -147,13 +142,10 @@ class _Search:
 
     def _hide_in_container(self, value: Any, suspicion: _Suspicion) -> Any:
         if isinstance(value, Mapping):
-            items, inherited = list(value.items()), min(suspicion, _Suspicion.TEXT)
-            keys = [self._hide_in_key(key) for key, _ in items]
-            new = [self.hide(item, max(inherited, _suspicion(key))) for key, item in items]
-            is_same = all(
-                key is old_key and item is old
-                for key, item, (old_key, old) in zip(keys, new, items, strict=True)
-            )
+            items, inherited = dict(value), min(suspicion, _Suspicion.TEXT)
+            keys = [self._hide_in_key(key) for key in items]
+            new = [self.hide(item, max(inherited, _suspicion(key))) for key, item in items.items()]
+            is_same = all(map(is_, [*keys, *new], [*items, *items.values()]))
             return value if is_same else dict(zip(keys, new, strict=True))
         if suspicion is not _Suspicion.ALL and set(map(type, value)) <= {float, int, bool}:
             return value  # it may be an array of millions
@@ -164,7 +156,7 @@ class _Search:
             is_value = named and (str(before)[0] == "-" or (len(value), named) == (2, named.ALL))
             new.append(self.hide(item, max(suspicion, named) if is_value else suspicion))
             before = item
-        return value if all(a is b for a, b in zip(new, value, strict=True)) else new
+        return value if all(map(is_, new, value)) else new
 
     def _hide_in_key(self, key: Any) -> Any:
         """A plain name stays, even where someone's password is "password"."""
@@ -179,7 +171,7 @@ class _Search:
         parts, done = [], 0
         for start, end in sorted(spans):
             if end > done and text[start:end] != HIDDEN:
-                self._report(text[start:end])
+                self.found.add(text[start:end])
                 parts += [text[done:start], HIDDEN] if start >= done else []
                 done = end
         return "".join([*parts, text[done:]])
@@ -231,8 +223,6 @@ def _suspicion_of_text(name: str) -> _Suspicion:
 
 def _pattern_of(known: Iterable[str]) -> re.Pattern[str] | None:
     """A short secret counts only as a whole word, since it may be part of any other."""
-    if not known:
-        return None
     choices = [
         re.escape(each) if len(each) >= SHORTEST_DISTINCTIVE else rf"\b{re.escape(each)}\b"
         for each in sorted(set(known), key=len, reverse=True)

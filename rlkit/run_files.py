@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,20 +22,17 @@ INCIDENTAL = (
 
 def read_json(file: Path) -> dict[str, Any]:
     """One of a run's JSON files. Raises `ValueError` if it is damaged."""
-    try:
+    with suppress(RecursionError):
         if isinstance(contents := json.loads(file.read_text("utf-8-sig")), dict):
             return contents
-    except RecursionError:
-        pass
     raise ValueError("it holds no keys with values")
 
 
 def check_version(file: Path, contents: Mapping[str, Any]) -> None:
     """A file that names no version has the first."""
     if (version := contents.get("version", 1)) != VERSION:
-        raise ValueError(
-            f"{file} has version {version!r:.20}, and this rlkit reads {VERSION}. Upgrade it."
-        )
+        found = f"{file} has version {version!r:.20}"
+        raise ValueError(f"{found}, and this rlkit reads {VERSION}. Upgrade it.")
 
 
 def position(record: Mapping[str, Any]) -> int:

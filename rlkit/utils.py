@@ -73,6 +73,5 @@ class RunningMeanStd:
         return result.astype(np.float64 if data.dtype == np.float64 else np.float32)
 
     def _shape_error(self, shape: tuple[int, ...]) -> ValueError:
-        return ValueError(
-            f"The statistics are for rows of shape {self.mean.shape}, but these have shape {shape}."
-        )
+        expected = f"The statistics are for rows of shape {self.mean.shape}"
+        return ValueError(f"{expected}, but these have shape {shape}.")

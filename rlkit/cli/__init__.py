@@ -17,7 +17,7 @@ from rlkit.spelling import suggestion
 
 __all__ = ["main"]
 
-# Name: the function, which takes the remaining arguments and returns the exit status; a summary.
+# Name: the function, which takes the remaining arguments and may return an exit status; a summary.
 # Only the chosen one is imported, so that --help and --version do not wait for torch.
 COMMANDS = {
     "train": ("rlkit.cli.runs:train", "train an algorithm on an env, then evaluate it"),
@@ -70,7 +70,7 @@ def _dispatch(arguments: list[str]) -> int:
         hint = suggestion(str(name), COMMANDS)
         raise UsageError(f"There is no command {name!r}; there are {', '.join(COMMANDS)}.{hint}")
     module, _, function = COMMANDS[name][0].partition(":")
-    return getattr(importlib.import_module(module), function)(arguments[1:])
+    return getattr(importlib.import_module(module), function)(arguments[1:]) or 0
 
 
 def _is_for_the_user(error: Exception) -> bool:

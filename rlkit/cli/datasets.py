@@ -8,19 +8,16 @@ from rlkit.experiment import loading
 from rlkit.experiment.options import whole
 from rlkit.naming import resolve_env
 from rlkit.offline.writing import WRITERS, prepare
-from rlkit.trainer.finding import find
 
 _OF_THE_RUN = ("env_kwargs", "wrappers", "horizon", "device", "capture")
 _OWN = ("episodes", "steps", "format", "seed", "deterministic", "num_envs", "overwrite")
 
 
-def record(arguments: list[str]) -> int:
+def record(arguments: list[str]) -> None:
     purpose = "Play a saved policy in the env of its run, and keep its episodes."
     parser = Parser("record RUN DATASET (--episodes X | --steps X)", purpose, arguments)
     flags.add_run(parser)
-    parser.add_argument(
-        "dataset", metavar="DATASET", help="such as a.rlkit, a.jsonl or Minari's a-v0"
-    )
+    parser.add_argument("path", metavar="DATASET", help="such as a.rlkit, a.jsonl or Minari's a-v0")
     parser.add_argument("--format", choices=WRITERS, help="by default as the name says")
     parser.add_flag("episodes", whole, "record so many whole episodes")
     parser.add_flag("steps", whole, "record so many steps")
@@ -32,17 +29,14 @@ def record(arguments: list[str]) -> int:
     values = parser.read()
     if ("episodes" in values) == ("steps" in values):
         raise UsageError("Give either --episodes or --steps.")
-    found, path = find(values.pop("run")), values.pop("dataset")
-    own = {name: values.pop(name) for name in _OWN if name in values}
-    values = flags.with_objects(parser, values, loading.slots(found, to_evaluate=True))
-    policy, run = loading.for_evaluation(found, **values)
+    path, own = values.pop("path"), {name: values.pop(name) for name in _OWN if name in values}
+    policy, run = loading.for_evaluation(**flags.to_evaluate(parser, values))
     inherited = {name: getattr(run, name) for name in ("horizon", "preprocess_fn", "clip_rewards")}
     dataset = offline.record(policy, run.env, path, **inherited, **run.env_options, **own)
     print(f"Wrote {path}.\n{dataset.summary()}")
-    return 0
 
 
-def inspect(arguments: list[str]) -> int:
+def inspect(arguments: list[str]) -> None:
     purpose = "Read and check a dataset, and show its spaces, counts and returns."
     parser = Parser("inspect DATASET...", purpose, arguments)
     parser.add_argument("dataset", nargs="+", help="files, folders or globs, in any known format")
@@ -79,7 +73,6 @@ def inspect(arguments: list[str]) -> int:
     if target is not None:
         offline.write_dataset(dataset, target, overwrite=overwrite)
         print(f"Wrote {target}.")
-    return 0
 
 
 def _field_and_names(text: str) -> tuple[str, list[str] | str | None]:

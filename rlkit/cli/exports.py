@@ -8,7 +8,7 @@ from rlkit.exporting import format_of
 from rlkit.trainer.finding import find
 
 
-def export(arguments: list[str]) -> int:
+def export(arguments: list[str]) -> None:
     purpose = "Write a saved policy as one file that runs without rlkit."
     parser = Parser("export RUN FILE", purpose, arguments)
     flags.add_run(parser, env=False)
@@ -20,8 +20,7 @@ def export(arguments: list[str]) -> int:
         raw="take raw inputs (default); --no-raw takes those of the wrapped env",
     )
     values = parser.read()
-    file = values.pop("file")
-    format_of(file)
+    format_of(file := values.pop("file"))
     found = find(values.pop("run"))
     slots = [name for name in loading.slots(found, to_evaluate=True) if name not in OPTIONS]
     description = exports.export(found, file, **parser.fill_slots(slots), **values)
@@ -31,4 +30,3 @@ def export(arguments: list[str]) -> int:
         print(f"{side}:")
         for name, port in description[side].items():
             print(f"  {name:<{width}}  {port['dtype']}[{', '.join(map(str, port['shape']))}]")
-    return 0

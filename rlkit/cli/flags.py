@@ -5,16 +5,17 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from rlkit.checks import check_instances
 from rlkit.cli.parsing import ENV_HELP, Parser
 from rlkit.env import wrapping
-from rlkit.experiment import env_ids
+from rlkit.experiment import env_ids, keywords, loading
 from rlkit.experiment.config import GROUPS, OPTIONS
 from rlkit.experiment.options import boolean
 from rlkit.naming import module_of, resolve_env
 from rlkit.policy.hyperparameters import Hyperparameter
 from rlkit.redaction import hide
-from rlkit.trainer import WandbLogger
-from rlkit.trainer.schedules import is_schedule_text, parse_schedule
+from rlkit.trainer import Logger, WandbLogger
+from rlkit.trainer.finding import find
 
 
 def add_run(parser: Parser, env: bool = True) -> None:
@@ -42,19 +43,12 @@ def add_options(parser: Parser, names: Iterable[str], prefix: str = "") -> None:
 
 
 def add_hyperparameters(parser: Parser, declared: Iterable[Hyperparameter]) -> None:
-    group = parser.add_argument_group(
-        "hyperparameters",
-        "The preset may override a default. A float also takes a schedule, such as linear:1e-3,0.",
-    )
+    doc = "The preset may override a default. A float also takes a schedule, such as linear:1e-3,0."
+    group = parser.add_argument_group("hyperparameters", doc)
     for each in declared:
         if each.kind is not object:
-            doc = f"{each.doc} (default: {each.default})"
-            parser.add_flag(each.name, partial(_read, each), doc, group, each.kind is bool)
-
-
-def _read(declared: Hyperparameter, text: str) -> object:
-    is_schedule = declared.kind is float and is_schedule_text(text)
-    return parse_schedule(text) if is_schedule else declared.parse(text)
+            doc, read = f"{each.doc} (default: {each.default})", keywords.read_hyperparameter
+            parser.add_flag(each.name, partial(read, each), doc, group, each.kind is bool)
 
 
 def to_repeat(parser: Parser, values: Mapping[str, Any]) -> list[str]:
@@ -69,12 +63,17 @@ def to_repeat(parser: Parser, values: Mapping[str, Any]) -> list[str]:
     return [word for name, value in pairs for word in (f"--{name.replace('_', '-')}", value)]
 
 
+def to_evaluate(parser: Parser, values: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `rlkit.evaluate`, for a command that has `add_run`."""
+    found = find(values.pop("run"))
+    return {"saved": found, **with_objects(parser, values, loading.slots(found, to_evaluate=True))}
+
+
 def with_objects(parser: Parser, values: dict[str, Any], slots: Iterable[str]) -> dict[str, Any]:
     """Add what imported modules put in slots, and turn names of code into the code."""
     envs = {n: resolve_env(values[n]) for n in env_ids.KEYWORDS if values.get(n) is not None}
     values = {**parser.fill_slots(slots), **values, **envs}
     if (project := values.pop("wandb", None)) is not None:
-        own = values.get("loggers", ())
-        own = own if isinstance(own, list | tuple) else [own]
+        own = check_instances("loggers", values.get("loggers", ()), Logger)
         values["loggers"] = [*own, WandbLogger(project=project)]
     return values

@@ -4,7 +4,7 @@ from rlkit.cli.parsing import Parser
 from rlkit.naming import resolve_env
 
 
-def list_algorithms(arguments: list[str]) -> int:
+def list_algorithms(arguments: list[str]) -> None:
     from rlkit.experiment.preset import named_tables, variants
     from rlkit.experiment.training import find_algorithm
     from rlkit.policy import algorithms
@@ -17,7 +17,6 @@ def list_algorithms(arguments: list[str]) -> int:
         print(f"{name:<10} {summary}")
         if tables := named_tables(find_algorithm(name), name):
             print(f"{'':<10} presets: {', '.join(tables)}")
-    return 0
 
 
 def check_env(arguments: list[str]) -> int:

@@ -10,6 +10,9 @@ from rlkit.naming import import_module
 
 ENV_HELP = "a Gymnasium id, envpool:Pong-v5, module:Env-v0 or module:function"
 
+Parse = Callable[[str], object]
+Group = argparse._ArgumentGroup | None
+
 
 class UsageError(ValueError):
     """The command line itself is wrong."""
@@ -22,13 +25,9 @@ class Parser(argparse.ArgumentParser):
         self, usage: str, description: str, arguments: Sequence[str], imports: bool = True
     ) -> None:
         """`usage` is the command's name, and then its positional arguments."""
-        super().__init__(
-            f"rlkit {usage.split()[0]}",
-            f"rlkit {usage} [options]",
-            description,
-            allow_abbrev=False,
-            argument_default=argparse.SUPPRESS,
-        )
+        name, usage = f"rlkit {usage.split()[0]}", f"rlkit {usage} [options]"
+        super().__init__(name, usage, description, allow_abbrev=False)
+        self.argument_default = argparse.SUPPRESS
         self._arguments = _join_negative_values(arguments)
         self.modules: list[ModuleType] = []
         """Imported before any parsing, since they may add algorithms, and so flags."""
@@ -42,12 +41,7 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
     def add_flag(
-        self,
-        name: str,
-        parse: Callable[[str], object],
-        doc: str,
-        group: argparse._ArgumentGroup | None = None,
-        is_switch: bool = False,
+        self, name: str, parse: Parse, doc: str, group: Group = None, is_switch: bool = False
     ) -> None:
         """`--name VALUE`. A switch also stands alone, and has a `--no-name`."""
 
@@ -69,8 +63,8 @@ class Parser(argparse.ArgumentParser):
         """The values of a flag that decides what other flags there are."""
         pairs = zip(self._arguments, [*self._arguments[1:], ""], strict=False)
         words = [f"{word}={following}" if word == flag else word for word, following in pairs]
-        values = [word.partition("=")[2] for word in words if word.startswith(f"{flag}=")]
-        return list(filter(None, values))
+        parts = (word.partition("=") for word in words)
+        return [value for name, _, value in parts if name == flag and value]
 
     def first_word(self) -> str | None:
         """The first positional argument, which also decides what other flags there are."""

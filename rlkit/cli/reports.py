@@ -1,7 +1,6 @@
 """`rlkit report`."""
 
 import os
-from typing import Any
 
 from rlkit import reporting
 from rlkit.cli.parsing import Parser, UsageError
@@ -9,7 +8,7 @@ from rlkit.reporting.figures import FIGURES
 from rlkit.reporting.tables import TABLES
 
 
-def report(arguments: list[str]) -> int:
+def report(arguments: list[str]) -> None:
     parser = Parser("report DIR...", "Compare runs over their seeds.", arguments, imports=False)
     doc = "a run, or a folder with runs anywhere under it; NAME=DIR names their method"
     parser.add_argument("folders", nargs="+", metavar="DIR", help=doc)
@@ -22,17 +21,13 @@ def report(arguments: list[str]) -> int:
     values = parser.read()
     if "part" in values and "out" not in values:
         raise UsageError("--part has no effect without --out.")
-    named: dict[Any, list[str]] = {}
-    for word in values["folders"]:
-        name, folder = _split(word)
+    named: dict = {}
+    for name, folder in map(_split, values["folders"]):
         named.setdefault(name, []).append(folder)
-    result = reporting.report(named, score=values.get("score"))
+    print(result := reporting.report(named, score=values.get("score")))
     if "out" in values:
         result.save(values["out"], values.get("part"))
-    print(result)
-    if "out" in values:
         print(f"Wrote {values['out']}.")
-    return 0
 
 
 def _split(word: str) -> tuple[str | None, str]:

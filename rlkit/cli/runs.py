@@ -1,7 +1,6 @@
 """`rlkit train`, `rlkit resume` and `rlkit eval`."""
 
 import shlex
-from collections.abc import Mapping
 from typing import Any
 
 from rlkit.cli import flags
@@ -10,6 +9,7 @@ from rlkit.data import CollectStats
 from rlkit.experiment import loading
 from rlkit.experiment.config import OPTIONS, names
 from rlkit.experiment.training import find_algorithm, object_names, prepare
+from rlkit.policy import algorithms
 from rlkit.trainer import Trainer
 from rlkit.trainer.finding import find
 from rlkit.trainer.folder import resume_command
@@ -17,7 +17,7 @@ from rlkit.trainer.logging.progress import say
 from rlkit.trainer.logging.record import summarise_evaluation
 
 
-def train(arguments: list[str]) -> int:
+def train(arguments: list[str]) -> None:
     purpose = "Train from a preset. `rlkit train ppo --help` adds hyperparameters."
     parser = Parser("train ALGORITHM [ENV]", purpose, arguments)
     parser.add_argument("algorithm", help="see `rlkit list`")
@@ -33,10 +33,10 @@ def train(arguments: list[str]) -> int:
     values = flags.with_objects(parser, values, slots)
     algorithm, env = values.pop("algorithm"), values.pop("env")
     trainer, limits = prepare(algorithm, env, values.pop("steps", None), values)
-    return _run_and_evaluate(trainer, limits.given(), code)
+    _run_and_evaluate(trainer, limits.given(), code)
 
 
-def resume(arguments: list[str]) -> int:
+def resume(arguments: list[str]) -> None:
     parser = Parser("resume RUN", "Go on with a run, by default to its last limit.", arguments)
     flags.add_run(parser)
     flags.add_options(parser, (n for n in OPTIONS if n not in loading.FIXED))
@@ -44,32 +44,29 @@ def resume(arguments: list[str]) -> int:
         parser.read()
         raise UsageError("Name the run first: rlkit resume RUN [options].")
     found = find(path)
-    if (cls := loading.saved_algorithm(found)) is not None:
+    if (cls := algorithms().get(found.meta()["policy"].get("algorithm"))) is not None:
         flags.add_hyperparameters(parser, [h for h in cls.hyperparameters.values() if not h.fixed])
     values = parser.read()
     code = flags.to_repeat(parser, values)
     values = flags.with_objects(parser, values, loading.slots(found))
     del values["run"]
     limits = {name: values.pop(name) for name in names("limit") if name in values}
-    return _run_and_evaluate(loading.load(found, **values), limits, code)
+    _run_and_evaluate(loading.load(found, **values), limits, code)
 
 
-def evaluate(arguments: list[str]) -> int:
+def evaluate(arguments: list[str]) -> None:
     parser = Parser("eval RUN", "Evaluate a saved policy, by default as its run did.", arguments)
     flags.add_run(parser)
     flags.add_options(parser, loading.UNPREFIXED, "eval_")
     parser.add_argument("--video", metavar="FILE", help="also film the policy: an .mp4 or .gif")
     flags.add_options(parser, (*loading.AS_IN_TRAINING, "device", "capture"))
-    values = parser.read()
-    found = find(values.pop("run"))
-    values = flags.with_objects(parser, values, loading.slots(found, to_evaluate=True))
-    _print_evaluation(loading.evaluate(found, **values))
+    values = flags.to_evaluate(parser, parser.read())
+    _print_evaluation(loading.evaluate(**values))
     if "video" in values:
         print(f"Wrote {values['video']}.")
-    return 0
 
 
-def _run_and_evaluate(trainer: Trainer, limits: Mapping[str, Any], code: list[str]) -> int:
+def _run_and_evaluate(trainer: Trainer, limits: dict[str, Any], code: list[str]) -> None:
     """`code` holds the flags that the command to resume must repeat."""
     steps_before = trainer.steps
     with trainer:
@@ -81,26 +78,18 @@ def _run_and_evaluate(trainer: Trainer, limits: Mapping[str, Any], code: list[st
                 advice = f" Go on with: {resume_command(trainer.run_dir)} {shlex.join(code)}"
             say(f"Interrupted at {trainer.totals.in_words()}.{advice}".rstrip())
             raise
-        _print_ending(trainer, steps_before)
+        if steps_before and trainer.steps == steps_before:
+            flag = str(trainer.stop_reason).replace("_", "-")
+            print(f"The run had already reached its limit. To go on, raise --{flag}.")
+        totals, seed = trainer.totals, (trainer.recipe or {}).get("seed")
+        where = "" if trainer.run_dir is None else f", in {trainer.run_dir}"
+        print(f"Trained for {totals.in_words()} in {totals.seconds:.1f} s (seed {seed}{where}).")
         if trainer.evaluation is not None:
             _print_evaluation(trainer.evaluate(log=True))
-    return 0
-
-
-def _print_ending(trainer: Trainer, steps_before: int) -> None:
-    if steps_before and trainer.steps == steps_before:
-        flag = str(trainer.stop_reason).replace("_", "-")
-        print(f"The run had already reached its limit. To go on, raise --{flag}.")
-    seed = (trainer.recipe or {}).get("seed")
-    where = "" if trainer.run_dir is None else f", in {trainer.run_dir}"
-    print(
-        f"Trained for {trainer.totals.in_words()} in {trainer.totals.seconds:.1f} s "
-        f"(seed {seed}{where})."
-    )
 
 
 def _print_evaluation(stats: CollectStats) -> None:
-    summary = summarise_evaluation(stats, 0)
+    summary = summarise_evaluation(stats, {"env_steps": 0})
     if not summary["episodes"]:
         print(f"Evaluation: no episode finished in {stats.n_collected_steps:,} steps.")
         return

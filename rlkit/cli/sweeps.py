@@ -1,8 +1,7 @@
 """`rlkit sweep` and `rlkit tune`."""
 
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from rlkit.experiment.config import OPTIONS
 from rlkit.experiment.options import whole
 from rlkit.experiment.training import find_algorithm, object_names
 from rlkit.naming import module_of
-from rlkit.policy import BasePolicy
 from rlkit.sweeping import criteria, running, tuning
 from rlkit.sweeping.attempt import LOG
 from rlkit.sweeping.experiment import Experiment, Source
@@ -47,8 +45,7 @@ def sweep(arguments: list[str]) -> int:
                 )
     elif not is_smoke:  # a test that found an earlier result there would test nothing
         _default_folder(source, values)
-    with _resumable(values):
-        outcomes = running.sweep(source, **values)
+    outcomes = _run(running.sweep, source, values)
 
     failed = [each for each in outcomes if each.error is not None]
     missed = [each for each in outcomes if each.shortfalls]
@@ -63,7 +60,7 @@ def sweep(arguments: list[str]) -> int:
     return 1 if failed or (is_test and missed) else 0
 
 
-def tune(arguments: list[str]) -> int:
+def tune(arguments: list[str]) -> None:
     parser = _parser("tune", "Search hyperparameters, and write the best as a preset.", arguments)
     parser.add_argument("--out", metavar="FILE", required=True, help="the preset, a .toml file")
     parser.add_flag("candidates", whole, "how many settings to try (default: 20)")
@@ -73,11 +70,8 @@ def tune(arguments: list[str]) -> int:
         if len(given) == 1 and given[0].startswith(("log:", "uniform:")):
             values["search"][name] = given[0]
     _default_folder(source, values)
-    with _resumable(values):
-        best = tuning.tune(source, **values)
-    print(f"Best: {tuning.in_words(best)}.")
+    print(f"Best: {tuning.in_words(_run(tuning.tune, source, values))}.")
     print(f"Train with: rlkit train ALGORITHM ENV --preset {shlex.quote(values['out'])}")
-    return 0
 
 
 def _parser(command: str, description: str, arguments: list[str]) -> Parser:
@@ -98,9 +92,7 @@ def _add_lists(parser: Parser, name: str, doc: str) -> None:
 
 
 def _seeds(text: str) -> int | list[int]:
-    if "," not in text:
-        return whole(text)
-    return [whole(part) for part in text.split(",") if part]
+    return [whole(part) for part in text.split(",") if part] if "," in text else whole(text)
 
 
 def _read(parser: Parser) -> tuple[Source, dict[str, Any]]:
@@ -110,32 +102,26 @@ def _read(parser: Parser) -> tuple[Source, dict[str, Any]]:
     what = parser.first_word() or ""
     if is_file := "." in what or Path(what).is_file():
         experiment = Experiment(what, {"encoding": [None, *parser.peek("--encoding")][-1]}, names)
-        classes = _algorithms_in(experiment)
+        named = [part.get("algorithm", []) for part in experiment.parts().values()]
+        listed = [name for each in named for name in (each if isinstance(each, list) else [each])]
+        with experiment.blamed():
+            classes = list(map(find_algorithm, listed))
     else:
         classes = [find_algorithm(name) for name in what.split(",")] if what else []
-    declared = {name: each for cls in classes for name, each in cls.hyperparameters.items()}
-    if declared:
+    if declared := {name: each for cls in classes for name, each in cls.hyperparameters.items()}:
         flags.add_hyperparameters(parser, declared.values())
     values = parser.read()
     what, envs = values.pop("what"), values.pop("env")
     if is_file and envs:
         raise UsageError(f"{what} names its own env. Leave {envs[0]} out.")
-    for key in ("grid", "search"):
-        if key in values:
-            values[key] = {name.replace("-", "_"): given for name, *given in values[key]}
+    for key in values.keys() & {"grid", "search"}:
+        values[key] = {name.replace("-", "_"): given for name, *given in values[key]}
     # Each trial's process must register these envs too.
     names += filter(None, map(module_of, [*envs, values.get("eval_env")]))
     slots = [name for cls in classes for name in object_names(cls) if name != "env"]
     values = flags.with_objects(parser, values, slots)
     source = what if is_file else {"algorithm": what.split(","), "env": envs or None}
     return source, {**values, "modules": names}
-
-
-def _algorithms_in(experiment: Experiment) -> list[type[BasePolicy]]:
-    """Their hyperparameters become flags."""
-    named = [part.get("algorithm", []) for part in experiment.parts().values()]
-    with experiment.blamed():
-        return [find_algorithm(n) for x in named for n in (x if isinstance(x, list) else [x])]
 
 
 def _default_folder(source: Source, values: dict[str, Any]) -> None:
@@ -145,10 +131,9 @@ def _default_folder(source: Source, values: dict[str, Any]) -> None:
         values["run_dir"] = str(Path("runs", Path(source).stem))
 
 
-@contextmanager
-def _resumable(values: dict[str, Any]) -> Iterator[None]:
+def _run(function: Callable[..., Any], source: Source, values: dict[str, Any]) -> Any:
     try:
-        yield
+        return function(source, **values)
     except (KeyboardInterrupt, SystemExit):
         if values.get("run_dir") and not values.get("smoke"):
             say("Interrupted. The same command goes on from here.")

@@ -1,22 +1,20 @@
 """The policies of a run with many agents, from the keywords of `rlkit.train` or a checkpoint."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rlkit.env.agents import AgentSpaces
 from rlkit.experiment.config import OPTIONS, RunConfig
+from rlkit.experiment.keywords import split_schedules
 from rlkit.experiment.preset import preset, registered_name, variants
 from rlkit.multiagent import MultiAgentPolicy, SelfPlay
 from rlkit.multiagent.building import read_spec
-from rlkit.multiagent.matchmaking import PolicyMapping, first_agents, own_id
-from rlkit.multiagent.policy import KIND, LOADING_KEYWORDS, PLACEMENT
+from rlkit.multiagent.matchmaking import first_agents, own_id
+from rlkit.multiagent.policy import LOADING_KEYWORDS, PLACEMENT
 from rlkit.offline import Dataset
 from rlkit.offline.source import fitted
 from rlkit.policy import BasePolicy, algorithms
-from rlkit.policy.hyperparameters import without_effect
 from rlkit.redaction import hide
-from rlkit.trainer.schedules import as_schedule, first_value
 
 KEYWORDS = (*LOADING_KEYWORDS, "policies_to_train")
 SHARED = "shared"
@@ -24,12 +22,7 @@ _OF_THE_SET = ("seed", *PLACEMENT)
 
 
 def make_policies(
-    cls: type[BasePolicy],
-    values: Mapping[str, Any],
-    given: Mapping[str, Any],
-    spaces: tuple[Any, Any],
-    seed: int,
-    is_schedule: Callable[[type[BasePolicy], str, Any], bool],
+    cls: type[BasePolicy], values: dict[str, Any], given: dict[str, Any], spaces: tuple[Any, Any]
 ) -> tuple[MultiAgentPolicy, dict[str, Any]]:
     """The set, and its schedules under the names "ID/NAME".
 
@@ -40,43 +33,39 @@ def make_policies(
         if given.get(name):
             raise ValueError(f"{name} is for envs with one agent. Leave it out, or wrap the env.")
     observations, actions = spaces
-    policies = MultiAgentPolicy(
-        {},
-        observation_space=observations,
-        action_space=actions,
-        max_policies_in_memory=given.get("max_policies_in_memory"),
-        seed=seed,
-    )
+    most = given.get("max_policies_in_memory")
+    options = {"seed": values["seed"], "max_policies_in_memory": most}
+    policies = MultiAgentPolicy({}, observation_space=observations, action_space=actions, **options)
     policies.roster.placement = {name: values[name] for name in PLACEMENT if name in values}
     # Its pool belongs to one run, and the user may start another with the same object.
     mapping, eval_mapping = (
         copy.deepcopy(each) if isinstance(each, SelfPlay) else each
         for each in (given.get("policy_mapping"), given.get("eval_policy_mapping"))
     )
-    specs = _specs(given.get("policies"), cls, mapping, observations, actions)
+    if not (specs := _specs(given.get("policies"), cls, mapping)):
+        are_alike = observations.are_equal and actions.are_equal
+        specs = dict.fromkeys([SHARED] if are_alike else map(own_id, actions.agents), cls)
     agents = first_agents(specs, policies.agents, mapping, eval_mapping)
     own = {name: value for name, value in values.items() if name not in _OF_THE_SET}
-    schedules, uses_own = {}, False
+    schedules: dict[str, Any] = {}
+    uses_own = False
     for policy_id, spec in specs.items():
         if isinstance(spec, BasePolicy):
             continue
         name = registered_name(spec[0] if isinstance(spec, tuple) and spec else spec)
-        if isinstance(name, str) and name in variants():
+        if is_variant := isinstance(name, str) and name in variants():
             algorithm = variants()[name]["algorithm"]
             spec = (algorithm, *spec[1:]) if isinstance(spec, tuple) else algorithm
         member, chosen = read_spec(policy_id, spec)
-        is_own = member is cls and not (isinstance(name, str) and name in variants())
+        is_own = member is cls and not is_variant
         uses_own |= is_own
-        keywords = {**(own if is_own else _defaults(member, name)), **chosen}
+        defaults = own if is_own else preset(member, None, {}, name if type(name) is str else None)
+        keywords = {n: v for n, v in defaults.items() if n not in OPTIONS} | dict(chosen)
         agent = actions.agents.index(agents.get(policy_id, actions.agents[0]))
-        for idle in without_effect(member, keywords, actions[agent], observations[agent]):
-            if idle not in chosen and not (is_own and idle in given):
-                del keywords[idle]
-        for key, value in keywords.items():
-            if is_schedule(member, key, value):
-                schedule = schedules[f"{policy_id}/{key}"] = as_schedule(key, value)
-                keywords[key] = first_value(key, schedule)
-        specs[policy_id] = member, keywords
+        kept = {*chosen, *(given if is_own else ())}
+        first, curves = split_schedules(member, keywords, kept, observations[agent], actions[agent])
+        specs[policy_id] = member, first
+        schedules |= {f"{policy_id}/{key}": each for key, each in curves.items()}
     if not uses_own and (unused := [name for name in own if name in given]):
         raise ValueError(
             f"{unused[0]} has no effect: none of `policies` is to be built as a {cls.__name__}. "
@@ -116,14 +105,6 @@ def read_datasets(
     return read
 
 
-def is_saved_set(meta: Mapping[str, Any]) -> bool:
-    return meta["policy"].get("algorithm") == KIND
-
-
-def rebuild(meta: Mapping[str, Any], **objects: Any) -> MultiAgentPolicy:
-    return MultiAgentPolicy.from_recipe(meta["policy"], **objects)
-
-
 def by_policy(
     policies: MultiAgentPolicy, changes: Mapping[str, Any], scheduled: Iterable[str]
 ) -> dict[str, Any]:
@@ -139,30 +120,22 @@ def by_policy(
     return spelled
 
 
-def _specs(
-    policies: object,
-    cls: type[BasePolicy],
-    mapping: PolicyMapping | None,
-    observations: AgentSpaces,
-    actions: AgentSpaces,
-) -> dict[str, Any]:
+def _specs(policies: object, cls: type[BasePolicy], mapping: object) -> dict[str, Any]:
+    """What each policy is to be, by id. Empty if neither keyword names any."""
     if isinstance(policies, Mapping) and policies:
         return {name: cls if spec is None else spec for name, spec in policies.items()}
     if isinstance(policies, list | tuple) and policies:
         return _all_of(cls, policies)
     if policies is not None:
-        raise TypeError(
-            f"policies must be a list of ids or a dict by id, not {hide(policies)!r:.100}."
-        )
+        shown = f"{hide(policies)!r:.100}"
+        raise TypeError(f"policies must be a list of ids or a dict by id, not {shown}.")
     if isinstance(mapping, Mapping):
         return _all_of(cls, mapping.values())
     if isinstance(mapping, SelfPlay):
         return {mapping.learner: cls}
     if mapping is not None:
         raise ValueError("policy_mapping is a function, so list the ids that it gives: policies=.")
-    if observations.are_equal and actions.are_equal:
-        return {SHARED: cls}
-    return {own_id(agent): cls for agent in actions.agents}
+    return {}
 
 
 def _all_of(cls: type[BasePolicy], ids: Iterable[str]) -> dict[str, Any]:
@@ -174,8 +147,3 @@ def _all_of(cls: type[BasePolicy], ids: Iterable[str]) -> dict[str, Any]:
                 f"each policy is, as in policies={{{name!r}: {name!r}, ...}}, or choose another id."
             )
     return specs
-
-
-def _defaults(cls: type[BasePolicy], called: object) -> dict[str, Any]:
-    values = preset(cls, None, {}, called if isinstance(called, str) else None)
-    return {name: value for name, value in values.items() if name not in OPTIONS}

@@ -7,7 +7,7 @@ from typing import Any
 from rlkit.checks import check_count
 from rlkit.data import VectorReplayBuffer
 from rlkit.distributed import RolloutWorkers
-from rlkit.env import BaseVectorEnv, make_envs
+from rlkit.env import make_envs
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.sharing import closing_unless_shared
 from rlkit.experiment import datasets, distributing, env_ids, hindsight, recipe
@@ -16,11 +16,9 @@ from rlkit.offline import Dataset
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.protocol import Trainable
 from rlkit.trainer import Evaluation, Trainer
-from rlkit.trainer.envs import check_actions_fit, collector_class, is_live, seed_envs
+from rlkit.trainer.envs import Envs, check_actions_fit, collector_class, is_live, seed_envs
 from rlkit.trainer.finding import Found
 from rlkit.trainer.sources.base import Rollouts, Source
-
-Envs = BaseVectorEnv | RolloutWorkers
 
 
 @contextmanager
@@ -40,9 +38,8 @@ def building(config: RunConfig) -> Iterator[Envs | None]:
             on_failure.push(closing_unless_shared(envs))
         # A function may make a vector env too.
         if envs is not None and "num_envs" in config.given and config.num_envs != len(envs):
-            raise ValueError(
-                f"num_envs is {config.num_envs}, but the env that was given has {len(envs)}."
-            )
+            asked = config.num_envs
+            raise ValueError(f"num_envs is {asked}, but the env that was given has {len(envs)}.")
         yield envs
         on_failure.pop_all()
 
@@ -52,25 +49,19 @@ def assemble(
     envs: Envs | None,
     policy: Trainable,
     schedules: Mapping[str, object],
-    *,
     data: Dataset | None = None,
     resume: Found | None = None,
 ) -> Trainer:
     """The trainer, inside `building`. `data` is the run's dataset, if it has been read already."""
-    evaluation, for_trainer = make_evaluation(config), config.keywords("trainer")
+    keywords = {"evaluation": make_evaluation(config), **config.keywords("trainer")}
     source: Any = None if envs is None else _make_collector(config, envs, policy)
     if config.dataset is not None:
         source = datasets.make_source(config, policy, data, source, resume)
     if isinstance(source, Source):
-        for_trainer.pop("iteration_steps", None)  # the source has taken it
+        keywords.pop("iteration_steps", None)  # the source has taken it
+    written = recipe.write(config if envs is None else config.replace(num_envs=len(envs)))
     trainer = Trainer(
-        policy,
-        source,
-        schedules=schedules,
-        evaluation=evaluation,
-        resume=resume,
-        recipe=recipe.write(config if envs is None else config.replace(num_envs=len(envs))),
-        **for_trainer,
+        policy, source, schedules=schedules, resume=resume, recipe=written, **keywords
     )
     if resume and isinstance(getattr(trainer.source, "online", trainer.source), Rollouts):
         # The saved buffer was sized for the saved options, and is empty between iterations.
@@ -96,13 +87,9 @@ def make_evaluation(config: RunConfig) -> Evaluation | None:
     keywords.pop("wrappers", None)
     if config.evaluation_wrappers:
         keywords["wrappers"] = config.evaluation_wrappers
-    return Evaluation(
-        seed=config.seed_for("evaluation"),
-        preprocess_fn=config.preprocess_fn,
-        clip_rewards=config.clip_rewards,
-        info_metrics=config.info_metrics,
-        **{"horizon": config.horizon, **keywords},
-    )
+    for name in ("preprocess_fn", "clip_rewards", "info_metrics", "horizon"):
+        keywords.setdefault(name, getattr(config, name))
+    return Evaluation(seed=config.seed_for("evaluation"), **keywords)
 
 
 def _make_collector(config: RunConfig, envs: Envs, policy: Any) -> Any:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
+
 from rlkit.checks import check_count, check_flag
 from rlkit.env.wrapping import Wrappers
 from rlkit.experiment.options import Option, boolean, reward_range, whole, wrapper_list
 from rlkit.trainer import Callback, Logger
-from rlkit.trainer.envs import derive_seeds
 
 GROUPS = {
     "run": "the run",
@@ -144,7 +145,8 @@ class RunConfig:
 
     def seed_for(self, part: str) -> int:
         """The seed of "envs", "policy", "collector", "rollouts" or "evaluation"."""
-        return derive_seeds(self.seed, len(_STREAMS))[_STREAMS.index(part)]
+        words = np.random.SeedSequence(self.seed).generate_state(len(_STREAMS))
+        return int(words[_STREAMS.index(part)]) >> 2  # with an env's index, it fits envpool's int32
 
     def values(self) -> dict[str, Any]:
         """All that is set, even if to None."""
@@ -152,11 +154,8 @@ class RunConfig:
 
     def keywords(self, *groups: str) -> dict[str, Any]:
         """What is set in these groups, for a constructor whose defaults hold for the rest."""
-        return {
-            name: self._values[name]
-            for name in names(*groups)
-            if name in self._values and (self._values[name] is not None or OPTIONS[name].keeps_none)
-        }
+        found = ((name, self._values[name]) for name in names(*groups) if name in self._values)
+        return {n: value for n, value in found if value is not None or OPTIONS[n].keeps_none}
 
     def replace(self, **changes: object) -> Self:
         return type(self)(self._values | changes, self.given)

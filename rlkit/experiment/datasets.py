@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from gymnasium import Space
 
 from rlkit.checks import check_path
-from rlkit.distributed import RolloutWorkers
-from rlkit.env import BaseVectorEnv, make_envs
-from rlkit.env.adapting import as_columnar, as_vector_env
-from rlkit.env.agents import AgentSpaces, has_agents
+from rlkit.env import make_envs
+from rlkit.env.adapting import as_vector_env
+from rlkit.env.agents import AgentSpaces
 from rlkit.errors import CheckpointError, DatasetError
 from rlkit.experiment import agents
 from rlkit.experiment.config import RunConfig
@@ -22,7 +22,7 @@ from rlkit.offline import Dataset, files, read_dataset
 from rlkit.offline.agents import AgentDatasets
 from rlkit.offline.source import DatasetSource, check_use, fitted
 from rlkit.policy import BasePolicy
-from rlkit.trainer.envs import is_live
+from rlkit.trainer.envs import ask, is_live, time_limit
 from rlkit.trainer.finding import Found
 from rlkit.trainer.sources.base import Source
 
@@ -81,6 +81,21 @@ def check(cls: type[BasePolicy], config: RunConfig, keywords: Mapping[str, objec
             raise ValueError(f"{name} has no effect {OFFLINE}.")
 
 
+@contextmanager
+def _advising() -> Iterator[None]:
+    """Say where a keyword goes that an error advises, but that a run does not take."""
+    try:
+        yield
+    except DatasetError as error:
+        if advised := [name for name in _OF_READING_ONLY if f"{name}=" in str(error)]:
+            raise DatasetError(
+                f"{error} For a run, pass dataset=rlkit.offline.read_dataset(path, {advised[0]}="
+                "...), or convert the file once with `rlkit inspect --write`."
+            ) from error.__cause__
+        raise
+
+
+@_advising()
 def spaces_and_data(
     config: RunConfig, given: Mapping[str, Any]
 ) -> tuple[tuple[Space, Space], Dataset | None]:
@@ -96,26 +111,21 @@ def spaces_and_data(
     if env is None:
         _check_single(data)
         spaces: dict[str, Any] = {name: given.get(name) for name in SPACES}
-        with _advising():
-            data = read_dataset(data, **spaces, **reading) if reading else data
+        data = read_dataset(data, **spaces, **reading) if reading else data
         pair = tuple(getattr(data, name) if s is None else s for name, s in spaces.items())
         return pair, data if reading else None
-    with ExitStack() as stack:
-        if is_live(env):
-            envs = as_vector_env(env)
-        else:
-            envs = make_envs(env, 1, 0, env_kwargs=keywords, wrappers=config.evaluation_wrappers)
-            stack.enter_context(envs)
-        pair, limit = (envs.single_observation_space, envs.single_action_space), _time_limit(envs)
+    make = partial(make_envs, env, 1, 0, env_kwargs=keywords, wrappers=config.evaluation_wrappers)
+    with nullcontext(as_vector_env(env)) if is_live(env) else make() as envs:
+        pair, limit = (envs.single_observation_space, envs.single_action_space), time_limit(envs)
     if isinstance(pair[0], AgentSpaces):
         return pair, None
     _check_single(data)
-    with _advising():
-        return pair, fitted(data, *pair, **reading, env_time_limit=limit) if reading else None
+    return pair, fitted(data, *pair, **reading, env_time_limit=limit) if reading else None
 
 
+@_advising()
 def make_source(
-    config: RunConfig, policy: Any, data: Dataset | None, collector: Any, resume: Found | None
+    config: RunConfig, policy: Any, data: Any, collector: Any, resume: Found | None
 ) -> DatasetSource:
     """`data` is the run's dataset, if `spaces_and_data` has read it."""
     saved = resume.checkpoint.meta.get("data") if resume else None
@@ -125,36 +135,27 @@ def make_source(
         "iteration_steps": config.iteration_steps,
         "clip_rewards": config.clip_rewards,
     }
-    if isinstance(policy, MultiAgentPolicy):
-        with _advising():
-            by_id = agents.read_datasets(policy, config, saved)
-        return _unchanged(AgentDatasets(policy, by_id, collector, **options), config, saved)
-    if data is None:
+    if is_set := isinstance(policy, MultiAgentPolicy):
+        data = agents.read_datasets(policy, config, saved)
+    elif data is None:
         _check_single(config.dataset)
         keywords = _for_reading(config)
         if isinstance(saved, dict):
             keywords["env_time_limit"] = saved.get("time_limit")
         elif collector is not None:
             envs = (collector.collector if isinstance(collector, Source) else collector).env
-            keywords["env_time_limit"] = _time_limit(envs)
-        with _advising():
-            data = fitted(config.dataset, policy.observation_space, policy.action_space, **keywords)
-    unmapped = (
-        " If the run took its actions as they stand in the file, pass scaled_actions=False "
-        "(--no-scaled-actions) to go on so."
-    )
-    source = DatasetSource(policy, data, collector, **options)
-    return _unchanged(source, config, saved, unmapped if data._has_mapped_actions else "")
-
-
-def _unchanged(
-    source: DatasetSource, config: RunConfig, saved: object, advice: str = ""
-) -> DatasetSource:
+            keywords["env_time_limit"] = ask(envs, time_limit)
+        data = fitted(config.dataset, policy.observation_space, policy.action_space, **keywords)
+    source = (AgentDatasets if is_set else DatasetSource)(policy, data, collector, **options)
     if saved not in (None, source.data) and "dataset" not in config.given:
+        unmapped = (
+            " If the run took its actions as they stand in the file, pass scaled_actions=False "
+            "(--no-scaled-actions) to go on so."
+        )
         raise CheckpointError(
             f"The dataset {config.dataset} has changed since the run was saved, or is read "
             "otherwise now. Put it back, or pass dataset= (or --dataset) to go on with other data."
-            + advice
+            + (unmapped if not is_set and data._has_mapped_actions else "")
         )
     return source
 
@@ -167,25 +168,5 @@ def _check_single(dataset: object) -> None:
         )
 
 
-def _time_limit(envs: BaseVectorEnv | RolloutWorkers) -> int | None:
-    if isinstance(envs, RolloutWorkers):
-        return envs.foreach_worker(lambda worker: _time_limit(worker.envs))[0]
-    return None if has_agents(envs) else as_columnar(envs).max_episode_steps
-
-
 def _for_reading(config: RunConfig) -> dict[str, Any]:
     return {"encoding": config.encoding, "scaled_actions": config.scaled_actions}
-
-
-@contextmanager
-def _advising() -> Iterator[None]:
-    """Say where a keyword goes that an error advises, but that a run does not take."""
-    try:
-        yield
-    except DatasetError as error:
-        if advised := [name for name in _OF_READING_ONLY if f"{name}=" in str(error)]:
-            raise DatasetError(
-                f"{error} For a run, pass dataset=rlkit.offline.read_dataset(path, {advised[0]}="
-                "...), or convert the file once with `rlkit inspect --write`."
-            ) from error.__cause__
-        raise

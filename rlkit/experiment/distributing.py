@@ -28,18 +28,17 @@ def collector_for(
     """A collector that still needs a buffer, or a `Source` that is complete."""
     keywords = {n: value for n, value in config.keywords("workers").items() if n in _OF_SAMPLING}
     keywords.update(config.keywords("collector"), exploration_noise=True)
-    if isinstance(policy, MultiAgentPolicy):
-        if config.worker_gradients:
-            raise ValueError("worker_gradients is for one agent, and has no effect with many.")
-        keywords.setdefault("fragment_steps", FRAGMENT_STEPS)
-        return AgentCollector(policy, workers, config.count_steps_by == "agent", **keywords)
-    if not policy.on_policy:
+    if isinstance(policy, MultiAgentPolicy) or not policy.on_policy:
         keywords.setdefault("fragment_steps", FRAGMENT_STEPS)
     elif "fragment_steps" in keywords:
         raise ValueError(
             f"fragment_steps has no effect on {type(policy).__name__}: its fragment is a worker's "
             "share of one rollout."
         )
+    if isinstance(policy, MultiAgentPolicy):
+        if config.worker_gradients:
+            raise ValueError("worker_gradients is for one agent, and has no effect with many.")
+        return AgentCollector(policy, workers, config.count_steps_by == "agent", **keywords)
     if config.worker_gradients:
         keywords.pop("fragment_steps", None)
         return Gradients(GradientCollector(policy, workers, **keywords), config.iteration_steps)

@@ -16,6 +16,7 @@ SUFFIXES = (".toml", ".yaml", ".yml")
 MOST_BYTES = 2**20
 MOST_NESTING = 16
 MOST_VALUES = 100_000
+_TOO_DEEP = f"nests more than {MOST_NESTING} levels deep."
 _BLANKS = "\u00a0\u2007\u202f"
 _QUOTES = "‘’“”"
 _SWITCH = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
@@ -39,7 +40,7 @@ def read(path: Path, encoding: str | None = None) -> dict[str, Any]:
     try:
         tree = tomllib.loads(text) if path.suffix.lower() == ".toml" else _read_yaml(text)
     except RecursionError:
-        raise _too_deep(path) from None
+        raise ValueError(f"{path} {_TOO_DEEP}") from None
     except (ValueError, TypeError, YAMLError) as error:
         raise ValueError(f"{path} cannot be read: {_fault(error)}.{_likely_cause(text)}") from None
     if not isinstance(tree, dict) or not tree:
@@ -103,11 +104,8 @@ def _fault(error: Exception) -> str:
     if not isinstance(error, MarkedYAMLError):
         return " ".join(str(error).split())
     parts = ((error.context, error.context_mark), (error.problem, error.problem_mark))
-    return ", ".join(
-        text + (f" at line {mark.line + 1}, column {mark.column + 1}" if mark else "")
-        for text, mark in parts
-        if text
-    )
+    places = [f" at line {at.line + 1}, column {at.column + 1}" if at else "" for _, at in parts]
+    return ", ".join(text + place for (text, _), place in zip(parts, places, strict=True) if text)
 
 
 def _likely_cause(text: str) -> str:
@@ -121,17 +119,13 @@ def _likely_cause(text: str) -> str:
     return ""
 
 
-def _too_deep(path: Path) -> ValueError:
-    return ValueError(f"{path} nests more than {MOST_NESTING} levels deep.")
-
-
 def _check_plain(tree: object, path: Path) -> None:
     """YAML's aliases let a small file stand for a huge or an endless tree."""
     pending, count = [(tree, 1, "")], 0
     while pending:
         value, depth, name = pending.pop()
         if depth > MOST_NESTING:
-            raise _too_deep(path)
+            raise ValueError(f"{path} {_TOO_DEEP}")
         if isinstance(value, dict | list) and (count := count + len(value)) > MOST_VALUES:
             raise ValueError(f"{path} holds more than {MOST_VALUES:,} values.")
         if isinstance(value, dict):

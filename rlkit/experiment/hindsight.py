@@ -1,22 +1,15 @@
 """The buffers of a run with `hindsight`, from its settings and its envs."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from gymnasium import spaces
 
+from rlkit import data
 from rlkit.checks import check_number, check_optional_count
-from rlkit.data import (
-    HERVectorReplayBuffer,
-    PrioritizedHERVectorReplayBuffer,
-    PrioritizedReplayBuffer,
-    VectorReplayBuffer,
-)
+from rlkit.data import VectorReplayBuffer
 from rlkit.data.buffers.hindsight import EnvReward
 from rlkit.data.collect.options import reward_clipper
-from rlkit.distributed import RolloutWorkers
-from rlkit.env.adapting import as_columnar
-from rlkit.env.agents import has_agents
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.experiment.config import RunConfig
 from rlkit.multiagent import MultiAgentPolicy
@@ -24,12 +17,10 @@ from rlkit.multiagent.buffers import PolicyBuffers
 from rlkit.policy import BasePolicy
 from rlkit.policy.protocol import Trainable
 from rlkit.seeding import derive_seed
+from rlkit.trainer.envs import Envs, ask, time_limit
 
 GOALS = 4
 HORIZON = 100
-
-Envs = BaseVectorEnv | RolloutWorkers
-Answer = TypeVar("Answer")
 
 
 def check_fit(policy: Trainable, envs: Envs, config: RunConfig) -> None:
@@ -62,23 +53,20 @@ class _Hindsight:
         goals, self.strategy, self.seed = config.hindsight_goals, str(config.hindsight), seed
         self.goals = GOALS if goals is None else check_number("hindsight_goals", goals, 0)
         horizon = check_optional_count("hindsight_horizon", config.hindsight_horizon)
-        limits = [limit for limit in (config.horizon, _ask(envs, _time_limit)) if limit]
+        limits = [limit for limit in (config.horizon, ask(envs, time_limit)) if limit]
         self.horizon = horizon or min(limits, default=HORIZON)
         self.reward: Any = config.compute_reward_fn or EnvReward(
-            _ask(envs, _reward_method), reward_clipper(config.clip_rewards)
+            ask(envs, _reward_method), reward_clipper(config.clip_rewards)
         )
 
-    def like(self, plain: VectorReplayBuffer, seed: int) -> HERVectorReplayBuffer:
+    def like(self, plain: VectorReplayBuffer, seed: int) -> VectorReplayBuffer:
         """A hindsight buffer with the rings, frames and priorities of `plain`."""
-        kind = HERVectorReplayBuffer
-        options: dict[str, Any] = {"stack_num": plain.stack_num, "seed": seed}
-        if isinstance(plain, PrioritizedReplayBuffer):
-            kind = PrioritizedHERVectorReplayBuffer
+        kind, sizes = data.HERVectorReplayBuffer, (plain.maxsize, plain.buffer_num)
+        options: dict[str, Any] = {"stack_num": plain.stack_num, "strategy": self.strategy}
+        if isinstance(plain, data.PrioritizedReplayBuffer):
+            kind = data.PrioritizedHERVectorReplayBuffer
             options |= {"alpha": plain.alpha, "beta": plain.beta, "weight_norm": plain.weight_norm}
-        sizes = plain.maxsize, plain.buffer_num
-        return kind(
-            *sizes, self.reward, self.horizon, self.goals, strategy=self.strategy, **options
-        )
+        return kind(*sizes, self.reward, self.horizon, self.goals, seed=seed, **options)
 
     def for_member(self, policy: BasePolicy, plain: VectorReplayBuffer) -> VectorReplayBuffer:
         if not _has_goals(policy):
@@ -106,20 +94,8 @@ def _check(policy: BasePolicy, space: spaces.Space | None) -> None:
 
 
 def _has_goals(policy: BasePolicy) -> bool:
-    space = policy.observation_space
-    return (
-        not policy.on_policy and isinstance(space, spaces.Dict) and "desired_goal" in space.spaces
-    )
-
-
-def _ask(envs: Envs, question: Callable[[BaseVectorEnv], Answer]) -> Answer:
-    if isinstance(envs, RolloutWorkers):
-        return envs.foreach_worker(lambda worker: question(worker.envs))[0]
-    return question(envs)
-
-
-def _time_limit(envs: BaseVectorEnv) -> int | None:
-    return None if has_agents(envs) else as_columnar(envs).max_episode_steps
+    parts = getattr(policy.observation_space, "spaces", ())
+    return not policy.on_policy and "desired_goal" in parts
 
 
 def _reward_method(envs: BaseVectorEnv) -> Callable[..., object]:

@@ -1,13 +1,17 @@
-"""Keywords of `rlkit.train` as a file gives them: checked, and with text read as flags are."""
+"""Keywords of `rlkit.train`: their names checked, and their text and schedules read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
+
+from gymnasium import Space
 
 from rlkit.env import wrapping
 from rlkit.experiment.config import OPTIONS
 from rlkit.policy import BasePolicy
+from rlkit.policy.hyperparameters import Hyperparameter, without_effect
 from rlkit.spelling import suggestion
-from rlkit.trainer.schedules import is_schedule_text, parse_schedule
+from rlkit.trainer.scheduler import check_schedulable
+from rlkit.trainer.schedules import Schedule, as_curve, as_schedule, is_schedule_text
 
 # They make a process load code, write files or call an address.
 NEVER_FROM_A_FILE = ("worker_variables", "address", "run_dir")
@@ -17,10 +21,8 @@ def check_names(cls: type, names: Iterable[object], known: Iterable[str]) -> Non
     known = list(known)
     for name in names:
         if name not in known:
-            raise TypeError(
-                f"Neither a run nor {cls.__name__} has a setting {name!r}."
-                + suggestion(str(name).lower(), known)
-            )
+            hint = suggestion(str(name).lower(), known)
+            raise TypeError(f"Neither a run nor {cls.__name__} has a setting {name!r}.{hint}")
 
 
 def check_harmless(names: Iterable[object]) -> None:
@@ -57,13 +59,42 @@ def _read_option(name: str, value: object) -> Any:
 
 
 def _read(cls: type[BasePolicy], name: str, value: object) -> Any:
-    declared, option = cls.hyperparameters.get(name), OPTIONS.get(name)
-    if isinstance(value, list) and (declared is not None or option is not None):
+    declared = cls.hyperparameters.get(name)
+    if isinstance(value, list) and (declared is not None or name in OPTIONS):
         value = tuple(value)
-    if option is not None:
+    if name in OPTIONS:
         return _read_option(name, value)
     if declared is None or declared.kind is object or callable(value):
         return value
+    return read_hyperparameter(declared, value)
+
+
+def read_hyperparameter(declared: Hyperparameter, value: object) -> Any:
+    """From a flag or a file. A schedule stays text."""
     if declared.kind is float and is_schedule_text(value):
-        return str(parse_schedule(value))
+        return str(as_schedule(declared.name, value))
     return declared.parse(value) if isinstance(value, str) else declared.check(value)
+
+
+def split_schedules(
+    cls: type[BasePolicy], values: Mapping[str, Any], chosen: Container[str], *spaces: Space
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keywords that build a policy for these observation and action spaces; its schedules.
+
+    A value that has no effect on that policy is left out, unless the user has `chosen` it.
+    """
+    schedules = {n: as_schedule(n, v) for n, v in values.items() if _is_schedule(cls, n, v)}
+    first = {**values, **{name: as_curve(name, each)(0) for name, each in schedules.items()}}
+    for name in without_effect(cls, first, spaces[1], spaces[0]):
+        if name not in chosen:
+            del first[name]
+            schedules.pop(name, None)
+    return first, schedules
+
+
+def _is_schedule(cls: type[BasePolicy], name: str, value: object) -> bool:
+    if (declared := cls.hyperparameters.get(name)) is None:
+        return isinstance(value, Schedule)
+    if isinstance(value, Schedule):
+        check_schedulable(cls, declared)
+    return declared.kind is float and (callable(value) or is_schedule_text(value))

@@ -1,7 +1,8 @@
 """Runs and policies from checkpoints. Nothing that a file names is ever imported."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from rlkit.data import CollectStats
@@ -11,7 +12,8 @@ from rlkit.experiment.config import OPTIONS
 from rlkit.experiment.merging import FOR_EVALUATION_TOO, merge
 from rlkit.experiment.old_inputs import transforms_of_old_run
 from rlkit.multiagent import MultiAgentPolicy
-from rlkit.policy import BasePolicy, algorithms
+from rlkit.multiagent.policy import KIND, LOADING_KEYWORDS
+from rlkit.policy import BasePolicy
 from rlkit.policy.recipe import rebuild
 from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.envs import is_live
@@ -29,11 +31,8 @@ UNPREFIXED = (
 )
 """The `eval_` settings that `evaluate` takes as `Evaluation` and `trainer.evaluate` name them."""
 AS_IN_TRAINING = (*FOR_EVALUATION_TOO, "env", "seed", "video_episodes")
-_EVALUATION_SLOTS = ("eval_env", "eval_env_kwargs", "eval_wrappers", "eval_hooks")
-_FOR_EVALUATION = (
-    *(*AS_IN_TRAINING, *_EVALUATION_SLOTS, "horizon"),
-    *(f"eval_{name}" for name in UNPREFIXED),
-)
+_UNDER_OWN_NAME = (*AS_IN_TRAINING, "eval_env", "eval_env_kwargs", "eval_wrappers", "eval_hooks")
+_FOR_EVALUATION = (*_UNDER_OWN_NAME, "horizon", *(f"eval_{name}" for name in UNPREFIXED))
 
 
 def load(saved: Saved, **objects: Any) -> Trainer:
@@ -73,7 +72,7 @@ def load(saved: Saved, **objects: Any) -> Trainer:
     config = merge({**defaults, "run_dir": found.run_dir}, given)
 
     for_policy = (*_policy_slots(meta), "algorithm", "device", "capture")
-    for_policy += agents.LOADING_KEYWORDS if agents.is_saved_set(meta) else ()
+    for_policy += LOADING_KEYWORDS if meta["policy"].get("algorithm") == KIND else ()
     policy = _rebuild(found, {n: v for n, v in objects.items() if n in for_policy})
     changes = {n: v for n, v in objects.items() if n not in given and n not in for_policy}
     if isinstance(policy, MultiAgentPolicy):
@@ -89,7 +88,7 @@ def load(saved: Saved, **objects: Any) -> Trainer:
         raise recipe.empty_slots(empty, "; ".join(f"{name} had a schedule" for name in empty))
 
     # Restoring needs something in each function's place; the real ones follow at the saved step.
-    constants = {name: _constant(getattr(policy, name)) for name in functions}
+    constants = {name: partial(lambda value, _: value, getattr(policy, name)) for name in functions}
     found = found._replace(may_resize="num_envs" in config.given)
     with assembly.building(config) as envs:
         trainer = assembly.assemble(config, envs, policy, constants, resume=found)
@@ -150,8 +149,8 @@ def for_evaluation(saved: Saved, **objects: object) -> tuple[Any, Evaluation]:
     if "env" in given and "eval_env" in given:
         raise ValueError("Give env or eval_env, not both: here they mean the same.")
     run = found.meta().get("run") or {"slots": {}}
-    given = recipe.refilled(run, given, _still_needed(run, given))
-    defaults = {"seed": 0, **recipe.read(run, given, _still_needed(run, given))}
+    given = recipe.refilled(run, given, needed := _still_needed(run, given))
+    defaults = {"seed": 0, **recipe.read(run, given, needed)}
     if is_live(given.get("env")):
         given["eval_env"] = given.pop("env")
     config = merge(defaults, given)
@@ -170,7 +169,7 @@ def _split_for_evaluation(objects: Mapping[str, Any]) -> tuple[dict[str, Any], d
     for name, value in objects.items():
         if name in UNPREFIXED:
             given[f"eval_{name}"] = value
-        elif name in (*AS_IN_TRAINING, *_EVALUATION_SLOTS):
+        elif name in _UNDER_OWN_NAME:
             given[name] = value
         elif (bare := name.removeprefix("eval_")) in UNPREFIXED:
             raise TypeError(f"In evaluating a saved policy, {name} is called {bare}.")
@@ -190,16 +189,10 @@ def slots(saved: Saved, to_evaluate: bool = False) -> list[str]:
     return [*_policy_slots(meta), *of_run, *function_names(meta.get("schedules", {}))]
 
 
-def saved_algorithm(saved: Saved) -> type[BasePolicy] | None:
-    """The class of the saved policy, if it is registered."""
-    return algorithms().get(find(saved).meta()["policy"].get("algorithm"))
-
-
-def _rebuild(found: Found, objects: Mapping[str, object]) -> BasePolicy | MultiAgentPolicy:
-    meta = found.checkpoint.meta
-    if agents.is_saved_set(meta):
-        return agents.rebuild(meta, **objects)
-    return rebuild(meta["policy"], found.checkpoint.attributes(found.policy_path), **objects)
+def _rebuild(found: Found, objects: Mapping[str, Any]) -> BasePolicy | MultiAgentPolicy:
+    if (saved := found.meta()["policy"]).get("algorithm") == KIND:
+        return MultiAgentPolicy.from_recipe(saved, **objects)
+    return rebuild(saved, found.checkpoint.attributes(found.policy_path), **objects)
 
 
 def _policy_slots(meta: Mapping[str, Any]) -> list[str]:
@@ -224,10 +217,6 @@ def _still_needed(run: recipe.Recipe, given: Mapping[str, Any]) -> list[str]:
     elif "eval_wrappers" in (*given, *slots) or run.get("eval_wrappers") is not None:
         unneeded.append("wrappers")
     return [name for name in _FOR_EVALUATION if name not in unneeded]
-
-
-def _constant(value: float) -> Callable[[int], float]:
-    return lambda env_steps: value
 
 
 def _fixed(name: str) -> ValueError:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,11 +61,9 @@ def _words(text: str) -> tuple[str, ...]:
 
 
 def _json(text: str, kind: Any, expected: str) -> object:
-    try:
+    with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), kind):
             return value
-    except (ValueError, RecursionError):
-        pass
     raise ValueError(f"expected {expected}")
 
 

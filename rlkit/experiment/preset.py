@@ -58,15 +58,12 @@ def _nearest(cls: type[BasePolicy], called: object) -> tuple[type, dict[str, Any
     if called in variants() and called not in algorithms():
         return cls, copy.deepcopy(variants()[called])
     names = {each: name for name, each in algorithms().items() if name in _built_in()}
-    for base in cls.__mro__:
-        if base in names:
-            return base, copy.deepcopy(_built_in()[names[base]])
-    return cls, {}
+    owner = next((base for base in cls.__mro__ if base in names), cls)
+    return owner, copy.deepcopy(_built_in().get(names.get(owner, ""), {}))
 
 
 def named_tables(cls: type[BasePolicy], called: object = None) -> list[str]:
-    _, file = _nearest(cls, called)
-    return [*file.get("env", {}), *file.get("family", {})]
+    return [name for key in ("env", "family") for name in _nearest(cls, called)[1].get(key, {})]
 
 
 def preset(
@@ -79,15 +76,12 @@ def preset(
         path = check_path("preset", name)
         owner, file, name = cls, _read_own(cls, path, given.get("encoding")), None
     if name is not None and name not in (known := ["default", *named_tables(cls, called)]):
-        raise ValueError(
-            f"{cls.__name__} has no preset {name!r}; it has {', '.join(known)}."
-            + suggestion(str(name), known)
-        )
-    layers = [file.get("default", {})]
+        hint = suggestion(str(name), known)
+        raise ValueError(f"{cls.__name__} has no preset {name!r}; it has {', '.join(known)}.{hint}")
+    values = file.get("default", {})
     if isinstance(key := name or env, str):
-        layers.append(file.get("family", {}).get(env_ids.family(key) or key, {}))
-        layers.append(file.get("env", {}).get(key.removeprefix(env_ids.ENVPOOL), {}))
-    values = {key: value for layer in layers for key, value in layer.items()}
+        values |= file.get("family", {}).get(env_ids.family(key) or key, {})
+        values |= file.get("env", {}).get(key.removeprefix(env_ids.ENVPOOL), {})
     for switch, extra in file.get("if", {}).items():
         if given.get(switch, values.get(switch)):
             values = {**extra, **values}
@@ -99,19 +93,16 @@ def preset(
     if not isinstance(env, str) and not is_own_file:
         values.pop("env_kwargs", None)
         values.pop("eval_env_kwargs", None)
-    return {
-        key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
-    }
+    return {key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}
 
 
 def to_toml(algorithm: str | None, values: Mapping[str, object]) -> str:
     """The text of a preset file with these defaults, which are plain data."""
     # TOML has no None, so a value that holds one is written as its flag would be.
-    default = {n: json.dumps(v) if _holds_none(v) else v for n, v in values.items()}
-    for name in (name for name, value in values.items() if value is None):
-        default[name] = "none"
-        if name in wrapping.KEYWORDS:  # where that word means an empty list
-            del default[name]
+    present = {name: value for name, value in values.items() if value is not None}
+    default = {n: json.dumps(v) if _holds_none(v) else v for n, v in present.items()}
+    # For wrappers, that word means an empty list.
+    default |= {n: "none" for n, v in values.items() if v is None and n not in wrapping.KEYWORDS}
     named = {} if algorithm is None else {"algorithm": algorithm}
     return tomli_w.dumps({"version": VERSION, **named, "default": default})
 

@@ -69,9 +69,6 @@ def read(recipe: Recipe, given: Mapping[str, Any], needed: Iterable[str]) -> dic
     held_by = slots(recipe)
     wanted = [name for name in needed if name not in given and name not in _LOCAL]
     if empty := [name for name in wanted if name in held_by]:
-        for name in empty:
-            if name in _ENV_KEYWORDS and isinstance(recipe.get(name), dict):
-                raise _unfilled(name, _left_open(recipe[name], {}))
         held = "; ".join(f"{name} was {str(held_by[name])[:200]}" for name in empty)
         raise empty_slots(empty, held)
     values = {name: recipe[name] for name in wanted if name in recipe}
@@ -95,15 +92,19 @@ def read(recipe: Recipe, given: Mapping[str, Any], needed: Iterable[str]) -> dic
 
 
 def refilled(recipe: Recipe, given: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Any]:
-    """`given`, with the saved env keywords added to any that the user gives to supply a secret."""
+    """`given`, with the saved env keywords around the secrets that the user must supply."""
     joined = dict(given)
-    for name in set(_ENV_KEYWORDS).intersection(slots(recipe), given, needed):
+    for name in sorted(set(_ENV_KEYWORDS).intersection(slots(recipe), needed)):
         if isinstance(saved := recipe.get(name), dict):
-            if not isinstance(given[name], dict | None):
-                raise TypeError(f"{name} must be a dict, not a {type(given[name]).__name__}.")
-            if gaps := _left_open(saved, given[name] or {}):
-                raise _unfilled(name, gaps)
-            joined[name] = _fill_gaps(saved, given[name] or {})
+            own = getattr(RunConfig({name: given.get(name)}), name)
+            joined[name], gaps = _filled(saved, own or {})
+            if gaps:
+                wanted, flag = json.dumps(gaps)[:300], name.replace("_", "-")
+                raise CheckpointError(
+                    f"Secrets are never saved, and this run needs its own back. Pass {name}="
+                    f"{wanted} when loading, or on the command line --{flag} '{wanted}'. The other "
+                    "keywords were saved."
+                )
     return joined
 
 
@@ -152,37 +153,19 @@ def _with_gaps(keywords: dict[str, Any], secrets: set[str], depth: int) -> dict[
 
 
 def _is_table(value: object) -> bool:
-    return (
-        type(value) is dict and _is_harmless(list(value), 1) and not any(map(holds_secret, value))
-    )
+    return type(value) is dict and all(_is_harmless(k, 0) and not holds_secret(k) for k in value)
 
 
-def _fill_gaps(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    joined = {**saved, **given}
-    for key, value in saved.items():
-        if _is_table(value) and isinstance(given.get(key), dict):
-            joined[key] = _fill_gaps(value, given[key])
-    return joined
-
-
-def _left_open(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """What `given` must still bring, as a dict of its shape. A file's other texts count as gaps."""
-    gaps: dict[str, Any] = {}
+def _filled(saved: dict[str, Any], given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`given` laid over `saved`, and the gaps that it leaves. A file's other texts are gaps too."""
+    joined, gaps = saved | given, dict[str, Any]()
     for key, value in saved.items():
         if _is_table(value) and isinstance(inner := given.get(key, {}), dict):
-            gaps |= {key: deeper} if (deeper := _left_open(value, inner)) else {}
+            joined[key], deeper = _filled(value, inner)
+            gaps |= {key: deeper} if deeper else {}
         elif key not in given and not _is_harmless([key, value], _MOST_NESTING):
             gaps[key] = "..."
-    return gaps
-
-
-def _unfilled(name: str, gaps: dict[str, Any]) -> CheckpointError:
-    wanted = json.dumps(gaps)[:300]
-    return CheckpointError(
-        f"Secrets are never saved, and this run needs its own back. Pass {name}={wanted} when "
-        f"loading, or on the command line --{name.replace('_', '-')} '{wanted}'. The other "
-        "keywords were saved."
-    )
+    return joined, gaps
 
 
 def _check_registered(name: str, env_id: str) -> None:
@@ -203,15 +186,13 @@ def _is_storable(name: str, value: Any) -> bool:
         return False
     if name == "dataset":  # only ever read, as data, and refused unless its hash is the saved one
         sources = value.values() if type(value) is dict else [value]
-        return all(
-            type(x) is str for each in sources for x in (each if type(each) is list else [each])
-        )
+        paths = (path for each in sources for path in (each if type(each) is list else [each]))
+        return all(type(path) is str for path in paths)
     if name in wrapping.KEYWORDS:
-        is_listed = type(value) in (list, tuple) and _is_harmless(value, _MOST_NESTING)
-        has_names = is_listed and all(
-            type(x) is dict and type(x.get("wrapper")) is str for x in value
-        )
-        return has_names and wrapping.as_data(value) is not None
+        if type(value) not in (list, tuple) or not _is_harmless(value, _MOST_NESTING):
+            return False
+        is_named = (type(each) is dict and type(each.get("wrapper")) is str for each in value)
+        return all(is_named) and wrapping.as_data(value) is not None
     if name == "info_metrics":  # names that are only ever looked up
         return type(value) in (str, list, tuple) and all(type(each) is str for each in value)
     if name in env_ids.KEYWORDS or name in ("preset", "score"):
@@ -222,9 +203,7 @@ def _is_storable(name: str, value: Any) -> bool:
 def _is_harmless(value: object, depth: int) -> bool:
     """Numbers and plain words. Other text may be a path or an import name that an env acts on."""
     if type(value) is dict:
-        return depth > 0 and all(
-            _is_harmless(item, depth - 1) for item in (*value, *value.values())
-        )
+        return _is_harmless([*value, *value.values()], depth)
     if type(value) is list or type(value) is tuple:
         return depth > 0 and all(_is_harmless(item, depth - 1) for item in value)
     if isinstance(value, str):

@@ -62,9 +62,7 @@ class InitFrom:
                 f"The run of init_from had the {code[0]} {self._run['slots'][code[0]]:.200}, and "
                 f"code is never saved. Give {code[0]} again, or [] to go on with none."
             )
-        return {
-            n: each for n, each in recipe.read(self._run, {}, wanted).items() if each is not None
-        }
+        return RunConfig(recipe.read(self._run, {}, wanted)).keywords("env", "evaluation")
 
     def hyperparameters(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """`values`, with the source's architecture in place of the preset's."""
@@ -142,6 +140,5 @@ def _usual_warmup(policy: BasePolicy, num_envs: int | None) -> int:
         rollout = getattr(policy, "rollout_steps", 0) * num_envs
         return max(WARMUP_ROLLOUTS * rollout, LEAST_WARMUP_STEPS) * has_critic
     per_step = getattr(policy, "train_every", 1) / getattr(policy, "updates", 1)
-    return (
-        getattr(policy, "learning_starts", 0) + int(WARMUP_GRADIENT_STEPS * per_step) * has_critic
-    )
+    starts = getattr(policy, "learning_starts", 0)
+    return starts + int(WARMUP_GRADIENT_STEPS * per_step) * has_critic

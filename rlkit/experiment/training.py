@@ -6,27 +6,22 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gymnasium import Space
-
 from rlkit.checks import check_path
 from rlkit.env import wrapping
 from rlkit.env.agents import AgentSpaces
 from rlkit.experiment import agents, assembly, datasets, env_ids
 from rlkit.experiment.config import OPTIONS, RunConfig
-from rlkit.experiment.keywords import check_names
+from rlkit.experiment.keywords import check_names, split_schedules
 from rlkit.experiment.merging import merge
 from rlkit.experiment.preset import preset, registered_name, variants
 from rlkit.experiment.starting import InitFrom, skip_random_steps
 from rlkit.policy import BasePolicy, algorithms
-from rlkit.policy.hyperparameters import without_effect
 from rlkit.policy.protocol import Trainable
 from rlkit.spelling import suggestion
 from rlkit.trainer import Trainer
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.folder import check_unused
 from rlkit.trainer.limits import Limits
-from rlkit.trainer.scheduler import check_schedulable
-from rlkit.trainer.schedules import Schedule, as_schedule, first_value, is_schedule_text
 
 Algorithm = str | type[BasePolicy]
 
@@ -80,7 +75,11 @@ def prepare(
     limit = {} if steps is None else {"steps": steps}
     given, merged, config = over_preset(algorithm, {**keywords, "env": env, **limit})
     datasets.check(cls, config, keywords)
-    limits = _limits(cls, config)
+    limits = Limits(**config.keywords("limit"))
+    if not limits.given():
+        raise ValueError(f"{cls.__name__} has no preset to say how long to train. Give steps.")
+    if limits.steps == 0 and (unused := [name for name in limits.given() if name != "steps"]):
+        raise ValueError(f"{unused[0]} has no effect with steps=0. Give it to trainer.run.")
     if config.run_dir is not None:
         check_unused(check_path("run_dir", config.run_dir))
     others = (*OPTIONS.keys() - {"device", "capture"}, *agents.KEYWORDS, *datasets.SPACES)
@@ -92,7 +91,8 @@ def prepare(
     seed = secrets.randbelow(2**31) if config.seed is None else config.seed
     span = (limits.steps or None) if config.schedule_steps is None else config.schedule_steps
     config = config.replace(seed=seed, schedule_steps=span)
-    if _takes(cls, "seed"):
+    parameters = inspect.signature(cls).parameters.values()
+    if any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters):
         values["seed"] = config.seed_for("policy")
 
     policy: Trainable
@@ -111,11 +111,12 @@ def prepare(
             turns = {"takes_turns": spaces[0].takes_turns}
             usual, in_turns = (preset(cls, config.env, given | x, algorithm) for x in ({}, turns))
             values = {n: v for n, v in in_turns.items() if n not in usual} | values
-            seed = config.seed_for("policy")
-            policy, schedules = agents.make_policies(cls, values, given, spaces, seed, is_schedule)
+            values["seed"] = config.seed_for("policy")
+            policy, schedules = agents.make_policies(cls, values, given, spaces)
         else:
             agents.check_single(given)
-            policy, schedules = _make_policy(cls, values, given, *spaces)
+            values, schedules = split_schedules(cls, values, given, *spaces)
+            policy = cls(observation_space=spaces[0], action_space=spaces[1], **values)
             if start is not None:
                 config = start.fill(policy, config, None if envs is None else len(envs))
         trainer = assembly.assemble(config, envs, policy, schedules, data=data)
@@ -153,8 +154,7 @@ def find_algorithm(algorithm: object) -> type[BasePolicy]:
             f"The algorithm must be a name such as 'ppo' or a subclass of BasePolicy, not "
             f"{type(algorithm).__name__}. To train a policy that you built, use rlkit.Trainer."
         )
-    known = algorithms()
-    known = {**{name: known[file["algorithm"]] for name, file in variants().items()}, **known}
+    known = {n: algorithms()[file["algorithm"]] for n, file in variants().items()} | algorithms()
     if registered_name(algorithm) not in known:
         hint = suggestion(algorithm.lower(), known) or (
             " Name one of your own with rlkit.policy.register, and import its module first (on the "
@@ -182,44 +182,3 @@ def object_names(cls: type[BasePolicy]) -> list[str]:
     of_run = [name for name, option in OPTIONS.items() if option.parse is None]
     declared = [name for name, each in cls.hyperparameters.items() if each.kind is object]
     return [*of_run, *wrapping.KEYWORDS, "init_from", *declared, *agents.KEYWORDS, *datasets.SPACES]
-
-
-def is_schedule(cls: type[BasePolicy], name: str, value: object) -> bool:
-    declared = cls.hyperparameters.get(name)
-    if isinstance(value, Schedule):
-        if declared is not None:
-            check_schedulable(cls, declared)
-        return True
-    is_float = declared is not None and declared.kind is float
-    return is_float and (callable(value) or is_schedule_text(value))
-
-
-def _make_policy(
-    cls: type[BasePolicy],
-    values: Mapping[str, object],
-    given: Mapping[str, object],
-    observation_space: Space,
-    action_space: Space,
-) -> tuple[BasePolicy, dict[str, Any]]:
-    """The policy and its schedules. A preset's value that has no effect on it is left out."""
-    schedules = {n: as_schedule(n, v) for n, v in values.items() if is_schedule(cls, n, v)}
-    first: dict[str, Any] = {**values, **{n: first_value(n, s) for n, s in schedules.items()}}
-    for name in without_effect(cls, first, action_space, observation_space):
-        if name not in given:
-            del first[name]
-            schedules.pop(name, None)
-    return cls(observation_space=observation_space, action_space=action_space, **first), schedules
-
-
-def _limits(cls: type, config: RunConfig) -> Limits:
-    limits = Limits(**config.keywords("limit"))
-    if not limits.given():
-        raise ValueError(f"{cls.__name__} has no preset to say how long to train. Give steps.")
-    if limits.steps == 0 and (others := [name for name in limits.given() if name != "steps"]):
-        raise ValueError(f"{others[0]} has no effect with steps=0. Give it to trainer.run.")
-    return limits
-
-
-def _takes(cls: type, name: str) -> bool:
-    parameters = inspect.signature(cls).parameters
-    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -50,9 +50,8 @@ def transfer(source: BasePolicy, policy: BasePolicy, given: set[str]) -> None:
         )
     _copy(old.trunk, new.trunk, "encoders")
     _copy(old.body, new.body, "hidden layers")
-    for name in ("trained_with_masks", "masks_are_joint"):
-        if getattr(old, name):
-            vars(new)[name] = True
+    flags = ("trained_with_masks", "masks_are_joint")
+    vars(new).update({name: True for name in flags if getattr(old, name)})
     with torch.no_grad():
         _copy_head(source, policy, "log_std" in given)
         if is_same_algorithm(type(policy), source):
@@ -111,7 +110,9 @@ def _copy(old: nn.Module, new: nn.Module, what: str) -> None:
 
 def _copy_critics(source: BasePolicy, policy: BasePolicy) -> None:
     """Copy every network but the actor. One that the user has reshaped starts afresh."""
-    theirs = dict(source.named_children())
+    theirs, old, new = dict(source.named_children()), source.settings(), policy.settings()
+    if any(old.get(name) != new.get(name) for name in ("normalize_returns", "center_returns")):
+        theirs.pop("critic", None)  # its outputs would be in other units
     for name, part in policy.named_children():
         is_derived = name == "actor" or isinstance(part, Derived)
         if not is_derived and name in theirs and _shapes(part) == _shapes(theirs[name]):

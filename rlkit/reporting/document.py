@@ -1,7 +1,7 @@
 """`rlkit.report`: run folders become a `Report`, which gives tables, figures and files."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from rlkit.checks import check_path
 from rlkit.reporting import figures, methods, page, runs, tables
 from rlkit.run_files import RETURN, SUCCESS_RATE, split_score
 
-_SCORES = ("evaluation", "training")
 _IMAGES = ("png", "pdf", "svg")
 _UNEQUAL_BUDGETS = 1.1
 
@@ -75,9 +74,8 @@ class Report:
     def _repr_html_(self) -> str:
         # In a frame, so that the page's style stays out of the notebook's.
         source = escape(page.render(self._methods, self.notes))
-        return (
-            f'<iframe sandbox srcdoc="{source}" style="width:100%;height:700px;border:0"></iframe>'
-        )
+        style = "width:100%;height:700px;border:0"
+        return f'<iframe sandbox srcdoc="{source}" style="{style}"></iframe>'
 
 
 def report(
@@ -97,62 +95,66 @@ def report(
         ValueError: If no run can be read, or some lack the score.
     """
     named = folders.items() if isinstance(folders, Mapping) else [(None, folders)]
-    found, notes = _read((name, path) for name, each in named for path in _paths(each))
-    wanted_kind, wanted_metric = (score, None) if score in _SCORES else (None, score)
-    if wanted_metric is not None:
+    found, notes = _read(named)
+    kind, metric = (score, None) if score in runs.KINDS else (None, score)
+    if metric is not None:
         logged = (name for run in found for each in run.metrics.values() for name in each)
-        _one_of("score", split_score(str(score))[1], dict.fromkeys([*_SCORES, RETURN, *logged]))
+        _one_of("score", split_score(str(metric))[1], dict.fromkeys([*runs.KINDS, RETURN, *logged]))
     grouped = methods.group(found)
     for env, members in tables.by_env(grouped).items():
-        everyone = [run for method in members for run in method.runs]
-        own = sorted({run.own_score for run in everyone})
-        metric = wanted_metric or (own[0] if len(own) == 1 else RETURN)
-        if wanted_metric is None and len(own) > 1:
-            notes.append(
-                f"The runs on {env} went by different scores ({', '.join(own)}), so they are "
-                "compared by return. `score` chooses another."
-            )
-        kind = _choose_score(everyone, wanted_kind, metric)
-        unevaluated = [run for run in everyone if run.evaluation_return is None]
-        if wanted_kind is None and 0 < len(unevaluated) < len(everyone):
-            notes.append(
-                f"The scores on {env} are training {metric}s, because the log of "
-                f"{unevaluated[0].path} has no evaluation of its final weights."
-            )
-        for method in members:
-            method.score, method.metric = kind, metric
-            seeds = [run.seed for run in method.runs if run.seed is not None]
-            if len(set(map(str, seeds))) < len(seeds):
-                notes.append(
-                    f"{method.name} on {env} repeats a seed, so its interval is too narrow."
-                )
-        steps = [run.steps for run in everyone]
-        if max(steps) > _UNEQUAL_BUDGETS * min(steps):
-            notes.append(
-                f"The runs on {env} ended after {min(steps):,} to {max(steps):,} steps, so their "
-                "final scores had unequal budgets."
-            )
+        notes += _set_scores(env, members, kind, metric)
     result = Report(grouped, notes)
     if out is not None:
         result.save(out)
     return result
 
 
-def _read(sources: Iterable[tuple[str | None, Path]]) -> tuple[list[runs.Run], list[str]]:
-    found, notes, seen = [], [], set()
-    for name, source in sources:
-        if not (folders := list(runs.find(source))):
-            raise FileNotFoundError(f"There is no run in or under {source}: no progress.jsonl.")
-        for folder in folders:
-            if (name, folder.resolve()) not in seen:
-                seen.add((name, folder.resolve()))
-                try:
-                    run = runs.read(folder)
-                except runs.LeftOut as why:
-                    notes.append(f"{runs.shown(folder)} was left out: {why}.")
-                    continue
-                run.method = run.method if name is None else str(name)
-                found.append(run)
+def _set_scores(
+    env: str, members: list[methods.Method], wanted_kind: str | None, wanted_metric: str | None
+) -> Iterator[str]:
+    """Choose what the methods on one env are compared by, and yield the notes on that."""
+    everyone = [run for method in members for run in method.runs]
+    own = sorted({run.own_score for run in everyone})
+    metric = wanted_metric or (own[0] if len(own) == 1 else RETURN)
+    if wanted_metric is None and len(own) > 1:
+        yield (
+            f"The runs on {env} went by different scores ({', '.join(own)}), so they are "
+            "compared by return. `score` chooses another."
+        )
+    kind = _choose_score(everyone, wanted_kind, metric)
+    unevaluated = [run for run in everyone if run.score("evaluation") is None]
+    if wanted_kind is None and 0 < len(unevaluated) < len(everyone):
+        yield (
+            f"The scores on {env} are training {metric}s, because the log of "
+            f"{unevaluated[0].path} has no evaluation of its final weights."
+        )
+    for method in members:
+        method.score, method.metric = kind, metric
+        seeds = [run.seed for run in method.runs if run.seed is not None]
+        if len(set(map(str, seeds))) < len(seeds):
+            yield f"{method.name} on {env} repeats a seed, so its interval is too narrow."
+    steps = [run.steps for run in everyone]
+    if max(steps) > _UNEQUAL_BUDGETS * min(steps):
+        yield (
+            f"The runs on {env} ended after {min(steps):,} to {max(steps):,} steps, so their "
+            "final scores had unequal budgets."
+        )
+
+
+def _read(named: Iterable[tuple[str | None, Folders]]) -> tuple[list[runs.Run], list[str]]:
+    found, notes = [], []
+    distinct: dict[tuple[str | None, Path], Path] = {}
+    for name, given in named:
+        for source in [given] if isinstance(given, str | os.PathLike) else given:
+            if not (folders := list(runs.find(check_path("A folder", source)))):
+                raise FileNotFoundError(f"There is no run in or under {source}: no progress.jsonl.")
+            distinct |= {(name, folder.resolve()): folder for folder in folders}
+    for (name, _), folder in distinct.items():
+        try:
+            found.append(run := runs.read(folder))
+            run.method = run.method if name is None else str(name)
+        except runs.LeftOut as why:
+            notes.append(f"{runs.shown(folder)} was left out: {why}.")
     if not found:
         raise ValueError(" ".join(["There is no run to report on.", *notes[:3]]))
     return found, notes
@@ -161,7 +163,7 @@ def _read(sources: Iterable[tuple[str | None, Path]]) -> tuple[list[runs.Run], l
 def _choose_score(everyone: list[runs.Run], wanted: str | None, metric: str) -> str:
     """One kind for all, since the two are not comparable."""
     lacks = []
-    for kind in _SCORES if wanted is None else (wanted,):
+    for kind in runs.KINDS if wanted is None else (wanted,):
         if not (without := [run for run in everyone if run.score(kind, metric) is None]):
             return kind
         lacks.append(f"{without[0].path} has no final {kind} {metric}")
@@ -175,11 +177,6 @@ def _one_of(what: str, name: str, known: Iterable[str]) -> str:
     if name not in known:
         raise ValueError(f"There is no {what} {name!r}; there are {', '.join(known)}.")
     return name
-
-
-def _paths(folders: Folders) -> list[Path]:
-    several = [folders] if isinstance(folders, str | os.PathLike) else folders
-    return [check_path("A folder", each) for each in several]
 
 
 def _estimate(row: dict[str, Any], key: str) -> str:

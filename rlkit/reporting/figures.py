@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from rlkit.extras import require
-from rlkit.reporting import statistics, tables
+from rlkit.reporting import tables
 from rlkit.reporting.methods import AXES, Method
 from rlkit.reporting.runs import LOGGED
 
@@ -30,7 +30,6 @@ _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "rlkit",
 }
-_RETURNS = {"training": "training return", "evaluation": "evaluation return"}
 
 Styles = dict[str, dict[str, str]]
 
@@ -63,7 +62,7 @@ def _learning(axis: str, kind: str | None, methods: Sequence[Method], styles: St
         name = kind or ("training" if trains else "evaluation")
         lengths = [len(run.curves.get(name, ())) for method in members for run in method.runs]
         if max(lengths) > (1 if kind else 0) and (kind is None or trains):
-            panels.append((env, _RETURNS[name], name, members))
+            panels.append((env, f"{name} return", name, members))
     return _curves(panels, axis, styles, (4.8, 3.4))
 
 
@@ -85,21 +84,19 @@ def _curves(panels: Sequence[Any], axis: str, styles: Styles, size: tuple[float,
     longest = max(len(line) for name in shown for line in _text(name).split("\n"))
     columns = max(1, min(len(shown), int(width / (0.6 + 0.075 * longest))))
     lines = max(_text(name).count("\n") + 1 for name in shown)
-    figure, grid = _grid(len(panels), size, 0.2 * lines * math.ceil(len(shown) / columns))
-    for axes, (title, label, name, members) in zip(grid, panels, strict=True):
+    figure = _grid(len(panels), size, 0.2 * lines * math.ceil(len(shown) / columns))
+    for axes, (title, label, name, members) in zip(figure.axes, panels, strict=True):
         for method in members:
             _plot(axes, method, name, axis, styles[method.name], shows_runs=bool(label))
         offline = {run.is_offline for method in members for run in method.runs}
         steps = "env steps" if offline == {False} else "steps (gradient steps while offline)"
-        axes.set(title=_text(title), ylabel=label)
-        axes.set(xlabel=steps if axis == "steps" else "seconds of training")
-        axes.set_xlim(left=0)
+        axes.set(title=_text(title), xlabel="seconds of training", ylabel=label, xlim=(0, None))
         if axis == "steps":
+            axes.set_xlabel(steps)
             axes.xaxis.set_major_formatter(_matplotlib("ticker").EngFormatter(sep=""))
     handles = [_matplotlib("lines").Line2D([], [], **styles[name]) for name in shown]
-    legend = figure.legend(
-        handles, ["name"] * len(shown), loc="outside lower center", ncols=columns, frameon=False
-    )
+    place = {"loc": "outside lower center", "ncols": columns, "frameon": False}
+    legend = figure.legend(handles, ["name"] * len(shown), **place)
     for text, name in zip(legend.get_texts(), shown, strict=True):
         text.set_text(_text(name))  # only now, since a legend drops a name that starts with _
     return figure
@@ -109,68 +106,59 @@ def _plot(axes: Any, method: Method, name: str, axis: str, style: Any, shows_run
     curve = method.curve(name, axis)
     if curve is None or (shows_runs and len(method.runs) > 1):
         for points in (run.curves[name] for run in method.runs if name in run.curves):
-            points = points[:: 1 + len(points) // 400]
-            marker = "." if len(points) == 1 else None
-            x = points[:, AXES.index(axis)]
-            axes.plot(x, points[:, 2], lw=0.5, alpha=0.35, marker=marker, **style)
+            x, y = points[:: 1 + len(points) // 400, [AXES.index(axis), 2]].T
+            axes.plot(x, y, lw=0.5, alpha=0.35, marker="." if len(x) == 1 else None, **style)
     if curve is not None:
-        axes.plot(curve.x, curve.middle, lw=1.8, marker="." if len(curve.x) < 6 else None, **style)
-        if curve.low is not None:
-            axes.fill_between(
-                curve.x, curve.low, curve.high, color=style["color"], alpha=0.18, lw=0
-            )
+        x, middle, low, high = curve
+        axes.plot(x, middle, lw=1.8, marker="." if len(x) < 6 else None, **style)
+        if low is not None:
+            axes.fill_between(x, low, high, color=style["color"], alpha=0.18, lw=0)
 
 
 def _scores(methods: Sequence[Method], styles: Styles) -> Any:
-    envs = tables.by_env(methods)
-    figure, grid = _grid(len(envs), (4.8, 1.1 + 0.36 * max(map(len, envs.values()))))
-    for axes, (env, members) in zip(grid, envs.items(), strict=True):
-        for row, method in enumerate(members):
+    figure = _intervals(tables.scores(methods), "iqm", "{method}", styles)
+    for axes, members in zip(figure.axes, tables.by_env(methods).values(), strict=True):
+        for y, method in enumerate(members):
             colour = styles[method.name]["color"]
-            _interval(axes, row, statistics.interquartile_mean(method.scores), colour)
-            axes.plot(method.scores, [row] * len(method.runs), "o", ms=3, color=colour)
-        _label_rows(axes, [method.name for method in members])
-        axes.set(title=_text(env), xlabel=f"final {members[0].score} {_text(members[0].metric)}")
+            axes.plot(method.scores, [y] * len(method.runs), "o", ms=3, color=colour)
+        axes.set_xlabel(f"final {members[0].score} {_text(members[0].metric)}")
     return figure
 
 
 def _comparisons(methods: Sequence[Method], styles: Styles) -> Any:
-    envs: dict[str, tables.Rows] = {}
-    for row in tables.comparisons(methods):
-        envs.setdefault(row["env"], []).append(row)
-    if not envs:
+    if not (rows := tables.comparisons(methods)):
         return None
-    figure, grid = _grid(len(envs), (4.8, 1.1 + 0.36 * max(map(len, envs.values()))))
-    for axes, (env, rows) in zip(grid, envs.items(), strict=True):
-        for place, row in enumerate(rows):
-            estimate = statistics.Estimate(row["probability"], row["low"], row["high"])
-            _interval(axes, place, estimate, styles[row["method"]]["color"])
+    figure = _intervals(rows, "probability", "{method} > {against}", styles)
+    for axes in figure.axes:
         axes.axvline(0.5, color="#888888", lw=0.8, ls="--")
-        _label_rows(axes, [f"{row['method']} > {row['against']}" for row in rows])
-        axes.set(title=_text(env), xlabel="probability of improvement", xlim=(-0.03, 1.03))
+        axes.set(xlabel="probability of improvement", xlim=(-0.03, 1.03))
     return figure
 
 
-def _interval(axes: Any, row: int, estimate: Any, colour: str) -> None:
-    if estimate.low is not None:
-        axes.fill_betweenx(
-            [row - 0.25, row + 0.25], estimate.low, estimate.high, color=colour, alpha=0.3, lw=0
-        )
-    axes.plot([estimate.value] * 2, [row - 0.3, row + 0.3], color="black", lw=1.5)
+def _intervals(table: tables.Rows, key: str, label: str, styles: Styles) -> Any:
+    """A panel for each env, in which each row's value under `key` is a mark in its interval."""
+    envs = {row["env"]: [each for each in table if each["env"] == row["env"]] for row in table}
+    figure = _grid(len(envs), (4.8, 1.1 + 0.36 * max(map(len, envs.values()))))
+    for axes, (env, rows) in zip(figure.axes, envs.items(), strict=True):
+        for y, row in enumerate(rows):
+            if row["low"] is not None:
+                shade = {"color": styles[row["method"]]["color"], "alpha": 0.3, "lw": 0}
+                axes.fill_betweenx([y - 0.25, y + 0.25], row["low"], row["high"], **shade)
+            axes.plot([row[key]] * 2, [y - 0.3, y + 0.3], color="black", lw=1.5)
+        axes.set_yticks(range(len(rows)), [_text(label.format_map(row), 28) for row in rows])
+        axes.set(title=_text(env), ylim=(len(rows) - 0.4, -0.6))
+        axes.grid(False, axis="y")
+    return figure
 
 
-def _label_rows(axes: Any, names: Sequence[str]) -> None:
-    axes.set_yticks(range(len(names)), [_text(name, 28) for name in names])
-    axes.set_ylim(len(names) - 0.4, -0.6)
-    axes.grid(False, axis="y")
-
-
-def _grid(count: int, size: tuple[float, float], legend: float = 0.0) -> tuple[Any, list[Any]]:
+def _grid(count: int, size: tuple[float, float], legend: float = 0.0) -> Any:
     columns = 2 if count == 4 else min(count, 3)
     rows = math.ceil(count / columns)
     inches = (size[0] * columns, size[1] * rows + legend)
     figure = _matplotlib("figure").Figure(inches, layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    for place in range(count):
+        figure.add_subplot(rows, columns, place + 1)
+    return figure
 
 
 def _text(name: str, width: int = 48) -> str:

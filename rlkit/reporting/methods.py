@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +15,6 @@ from rlkit.run_files import RETURN
 POINTS = 100
 AXES = ("steps", "seconds")
 _MOST_SETTINGS_IN_A_NAME = 2
-
-
-class Curve(NamedTuple):
-    x: np.ndarray
-    middle: np.ndarray
-    low: Any
-    high: Any
 
 
 @dataclass
@@ -38,8 +31,8 @@ class Method:
     def scores(self) -> list[Any]:
         return [run.score(self.score, self.metric) for run in self.runs]
 
-    def curve(self, name: str, axis: str) -> Curve | None:
-        """Over the stretch that every run covers, so that no run's end moves the line."""
+    def curve(self, name: str, axis: str) -> tuple[np.ndarray, np.ndarray, Any, Any] | None:
+        """(x, middle, low, high) where every run has points, so no run's end moves the line."""
         if not all(name in run.curves for run in self.runs):
             return None
         lines = [run.curves[name][:, [AXES.index(axis), 2]].T for run in self.runs]
@@ -49,7 +42,7 @@ class Method:
         grid = np.unique(np.concatenate([x[(start <= x) & (x <= end)] for x, _ in lines]))
         if len(grid) > POINTS:
             grid = np.linspace(start, end, POINTS)
-        return Curve(grid, *statistics.band(np.array([np.interp(grid, *line) for line in lines])))
+        return grid, *statistics.band(np.array([np.interp(grid, *line) for line in lines]))
 
 
 def group(runs: Iterable[Run]) -> list[Method]:
@@ -60,10 +53,11 @@ def group(runs: Iterable[Run]) -> list[Method]:
     methods = []
     for (env, name), kinds in by_name.items():
         keys = differing([each[0] for each in kinds.values()])
+        folders = [run.path.absolute() for each in kinds.values() for run in each]
         for members in kinds.values():
             words = [f"{key}={as_text(members[0].settings.get(key))}" for key in keys]
             if len(keys) > _MOST_SETTINGS_IN_A_NAME:
-                words = [f"({_place(members, kinds.values())})"]
+                words = [f"({os.path.relpath(members[0].path, os.path.commonpath(folders))})"]
             methods.append(Method(env, " ".join([name, *words]), members))
     return methods
 
@@ -76,9 +70,3 @@ def differing(runs: Sequence[Run]) -> list[str]:
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _place(members: Sequence[Run], kinds: Iterable[Sequence[Run]]) -> str:
-    """The first run's folder, from where the folders of all these runs part."""
-    root = os.path.commonpath([run.path.absolute() for each in kinds for run in each])
-    return os.path.relpath(members[0].path.absolute(), root)

@@ -52,11 +52,8 @@ def render(methods: Sequence[Method], notes: Sequence[str]) -> str:
     if notes:
         parts += ['<ul class="notes">', *(f"<li>{escape(note)}</li>" for note in notes), "</ul>"]
     if overall := [row for row in tables.comparisons(methods) if row["env"] == tables.ALL_ENVS]:
-        parts += [
-            "<h2>All envs</h2>",
-            _legend("The mean probability of improvement."),
-            _table(overall),
-        ]
+        legend = _legend("The mean probability of improvement.")
+        parts += ["<h2>All envs</h2>", legend, _table(overall)]
     for env, members in envs.items():
         parts += [f"<h2>{escape(env)}</h2>", *_section(members, methods)]
     return "\n".join([*parts, "</html>\n"])
@@ -64,17 +61,15 @@ def render(methods: Sequence[Method], notes: Sequence[str]) -> str:
 
 def _section(members: Sequence[Method], everyone: Sequence[Method]) -> list[str]:
     def images(*names: str) -> str:
-        drawn = ((name, figures.draw(name, members, everyone)) for name in names)
-        tags = [_image(name, figure) for name, figure in drawn if figure is not None]
-        return f'<div class="figures">{"".join(tags)}</div>'
+        tags = [_image(n, drawn) for n in names if (drawn := figures.draw(n, members, everyone))]
+        return f'<div class="figures">{"".join(tags)}</div>' if tags else ""
 
     pairs = tables.comparisons(members)
     score = _SCORES[members[0].score].format(members[0].metric)
+    means = f"Training returns are means of the episodes that ended in each {INTERVALS}th of a run."
     parts = [
         "<h3>Learning curves</h3>",
-        _legend(
-            f"Training returns are means of the episodes that ended in each {INTERVALS}th of a run."
-        ),
+        _legend(means),
         images("steps", "seconds", "evaluation"),
         "<h3>Final scores</h3>",
         _legend(f"A run's score is {score}. Steps and seconds are medians."),
@@ -84,14 +79,11 @@ def _section(members: Sequence[Method], everyone: Sequence[Method]) -> list[str]
     if pairs:
         said = "The probability that a run of the method beats a run of the other; ties count half."
         parts += [_legend(said), _table(pairs)]
-    for key in LOGGED:
-        starts = (f"{key}/", "evaluation/") if key == "metrics" else f"{key}/"
-        if any(name.startswith(starts) for method in members for name in method.runs[0].curves):
-            parts += [f"<h3>{key.title()}</h3>", images(key)]
+    parts += [f"<h3>{key.title()}</h3>\n{drawn}" for key in LOGGED if (drawn := images(key))]
     parts.append("<h3>Settings</h3>")
     firsts = [method.runs[0] for method in members]
     if keys := differing(firsts):
-        rows = [[key, *(_setting(run.settings, key) for run in firsts)] for key in keys]
+        rows = [[key, *(as_text(run.settings.get(key, "")) for run in firsts)] for key in keys]
         parts.append(_grid(["differs", *(method.name for method in members)], rows))
     shared = [[key, as_text(value)] for key, value in firsts[0].settings.items() if key not in keys]
     return [
@@ -100,10 +92,6 @@ def _section(members: Sequence[Method], everyone: Sequence[Method]) -> list[str]
         f"{_grid(['setting', 'value'], shared)}</details>",
         f"<details><summary>Runs</summary>{_table(tables.runs(members))}</details>",
     ]
-
-
-def _setting(settings: dict[str, Any], key: str) -> str:
-    return as_text(settings[key]) if key in settings else ""
 
 
 def _image(name: str, figure: Any) -> str:
@@ -122,10 +110,8 @@ def _table(rows: tables.Rows, *hidden: str) -> str:
 
 
 def _grid(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    sides = [
-        "" if all(isinstance(row[column], str) for row in rows) else ' class="number"'
-        for column in range(len(headings))
-    ]
+    is_text = (all(isinstance(row[i], str) for row in rows) for i in range(len(headings)))
+    sides = ["" if each else ' class="number"' for each in is_text]
 
     def line(tag: str, cells: Sequence[Any]) -> str:
         pairs = zip(sides, map(tables.shown, cells), strict=True)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,28 +13,18 @@ from typing import Any
 
 import numpy as np
 
+from rlkit import run_files
 from rlkit.redaction import find_secrets, hide
-from rlkit.run_files import (
-    CONFIG,
-    FINAL_EVALUATION,
-    INCIDENTAL,
-    PROGRESS,
-    RETURN,
-    SUPERSEDED,
-    TRIAL,
-    check_version,
-    position,
-    read_json,
-    score_name,
-    split_score,
-)
+from rlkit.run_files import CONFIG, FINAL_EVALUATION, PROGRESS, RETURN, TRIAL, position, read_json
 
 INTERVALS = 50
 _RECENT_EPISODES = 100
 LOGGED = ("losses", "metrics")
+KINDS = ("evaluation", "training")
+"""Of the episodes that a score may come from."""
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 # Runs that differ in these alone are seeds of one method.
-_INCIDENTAL = {*INCIDENTAL, "seed", "version", "versions", "evaluation"}
+_INCIDENTAL = {*run_files.INCIDENTAL, "seed", "version", "versions", "evaluation"}
 
 
 @dataclass
@@ -50,46 +41,36 @@ class Run:
     seconds: float = 0.0
     """Of training, without evaluation."""
     is_offline: bool = False
-    evaluation_return: float | None = None
-    """The mean return of the final weights, if they were evaluated."""
-    training_return: float | None = None
-    """The last record's `return_mean`."""
     curves: dict[str, np.ndarray] = field(default_factory=dict)
     """`[point, (steps, seconds, value)]`, under "training", "evaluation", "losses/NAME"..."""
-    metrics: dict[str, dict[str, float]] = field(
-        default_factory=lambda: {"evaluation": {}, "training": {}}
-    )
-    """The final means, under "evaluation" and "training"."""
+    metrics: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
+    """For each of `KINDS`, the final means of the return and of the episodes' metrics."""
 
     @property
     def own_score(self) -> str:
         """What the run itself was judged by."""
         chosen = self.settings.get("score")
         chosen = chosen if isinstance(chosen, str) else None
-        return score_name({"metrics": self.metrics["evaluation"]}, chosen)
+        return run_files.score_name({"metrics": self.metrics["evaluation"]}, chosen)
 
     def score(self, kind: str, metric: str = RETURN) -> float | None:
-        """`kind` is "evaluation" or "training"."""
-        sign, name = split_score(metric)
-        value = getattr(self, f"{kind}_return") if name == RETURN else self.metrics[kind].get(name)
-        return None if value is None else sign * value
+        sign, name = run_files.split_score(metric)
+        return sign * self.metrics[kind][name] if name in self.metrics[kind] else None
 
 
-class LeftOut(ValueError):
+class LeftOut(Exception):
     """A run cannot be compared. The message completes the sentence "It was left out: ..."."""
 
 
 def find(path: Path) -> Iterator[Path]:
     """The run folders at or under `path`, in order."""
     if not path.is_dir():
-        raise NotADirectoryError(
-            f"{path} is no folder. Give that of a run, or one that holds runs."
-        )
+        advice = "Give that of a run, or one that holds runs."
+        raise NotADirectoryError(f"{path} is no folder. {advice}")
     for folder, folders, names in os.walk(path):
-        is_run = TRIAL in names or (CONFIG in names and PROGRESS in names)
-        kept = (name for name in folders if name != SUPERSEDED and not name.startswith("."))
+        kept = (name for name in folders if name != run_files.SUPERSEDED and name[0] != ".")
         folders[:] = sorted(kept, key=lambda name: (len(name), name))
-        if is_run:
+        if TRIAL in names or (CONFIG in names and PROGRESS in names):
             yield Path(folder)
 
 
@@ -109,12 +90,10 @@ def read(folder: Path) -> Run:
     try:
         trial = _json(folder / name) if (folder / name).exists() else None
         if trial is not None and "result" not in trial:
-            raise LeftOut(
-                f"it failed: {trial['error']}" if "error" in trial else "it is unfinished"
-            )
+            state = f"failed: {trial['error']}" if "error" in trial else "is unfinished"
+            raise LeftOut(f"it {state}")
         run = _describe(shown(folder), _json(folder / (name := CONFIG)))
-        name = PROGRESS
-        points = _read_log(run, folder / name)
+        points = _read_log(run, folder / (name := PROGRESS))
         if trial is not None:
             name, run.method = TRIAL, str(trial["method"])
             run.env = str(trial["settings"]["env"] or run.env)
@@ -128,17 +107,14 @@ def read(folder: Path) -> Run:
                 _add_evaluation(points, final)
         points.pop("clock", None)
         run.curves = {hide(key): np.array(x, np.float64) for key, x in points.items() if x}
-    except LeftOut:
-        raise
     except (*_MALFORMED, OSError) as error:
         why = error.strerror if isinstance(error, OSError) else error
         raise LeftOut(f"its {name} cannot be read ({type(error).__name__}: {why})") from None
-    if "evaluation" in run.curves and run.curves["evaluation"][-1, 0] == run.steps:
-        run.evaluation_return = float(run.curves["evaluation"][-1, 2])
-        for key, curve in run.curves.items():
-            if key.startswith("evaluation/") and curve[-1, 0] == run.steps:
-                run.metrics["evaluation"][key.removeprefix("evaluation/")] = float(curve[-1, 2])
-    if run.training_return is None and run.evaluation_return is None:
+    for key, curve in run.curves.items():
+        kind, _, metric = key.partition("/")
+        if kind == "evaluation" and curve[-1, 0] == run.steps:
+            run.metrics[kind].setdefault(metric or RETURN, float(curve[-1, 2]))
+    if all(run.score(kind) is None for kind in KINDS):
         raise LeftOut("it has no return, from training or from evaluating its final weights")
     return run
 
@@ -146,7 +122,7 @@ def read(folder: Path) -> Run:
 def _json(path: Path) -> Any:
     """With no secrets, which the first release wrote."""
     contents = read_json(path)
-    check_version(Path(path.name), contents)
+    run_files.check_version(Path(path.name), contents)
     secrets = find_secrets(contents)
     texts = {key: hide(contents[key], secrets) for key in ("method", "error") if key in contents}
     return hide(contents | texts)
@@ -165,48 +141,40 @@ def _describe(folder: Path, config: dict[str, Any]) -> Run:
 
 def _without_seeds(tree: dict[str, Any]) -> dict[str, Any]:
     """The settings less the seeds, which each member of a set of policies has too."""
-    return {
-        key: _without_seeds(value) if isinstance(value, dict) else value
-        for key, value in tree.items()
-        if key != "seed" and not key.endswith("/seed")
-    }
+    kept = ((key, value) for key, value in tree.items() if key.rpartition("/")[2] != "seed")
+    return {key: _without_seeds(value) if isinstance(value, dict) else value for key, value in kept}
 
 
 def _read_log(run: Run, path: Path) -> dict[str, list[Any]]:
-    points: dict[str, list[Any]] = {}
+    points: dict[str, list[Any]] = defaultdict(list)
     ended: list[tuple[int, float, float, int]] = []
     measured: list[tuple[int, dict[str, Any]]] = []
     evaluating = 0.0
     with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
+        for number, line in (each for each in enumerate(file, 1) if each[1].strip()):
             try:
-                record = json.loads(line) if line.strip() else None
+                record = json.loads(line)
             except ValueError:
                 if line.endswith("\n"):
                     raise LeftOut(f"line {number} of its {PROGRESS} is not JSON") from None
                 break  # it is being written just now
-            if record is None:
-                continue
             evaluating += record["time"]["evaluation"]
             run.steps, run.seconds = position(record), record["time"]["total"] - evaluating
             run.is_offline = bool(record.get("offline_steps"))
-            values = {f"{key}/{n}": value for key in LOGGED for n, value in record[key].items()}
-            for name, value in values.items():
-                if _is_number(value):
-                    points.setdefault(name, []).append((run.steps, run.seconds, value))
+            for key in LOGGED:
+                _add_points(points, key, record[key], (run.steps, run.seconds))
             if _is_number(record["return_mean"]):
-                run.training_return = float(record["return_mean"])
+                run.metrics["training"][RETURN] = float(record["return_mean"])
             newest = record["recent_returns"][::-1][: record["new_episodes"]]
             if returns := list(filter(_is_number, newest)):
                 ended.append((run.steps, run.seconds, sum(returns), len(returns)))
             if record["new_episodes"]:
                 measured.append((record["new_episodes"], record["metrics"]))
-            points.setdefault("clock", []).append((run.steps, run.seconds, 0))
+            points["clock"].append((run.steps, run.seconds, 0))
             if record["evaluation"] is not None:
                 _add_evaluation(points, record["evaluation"])
-    if ended:
-        points["training"] = _by_interval(ended, run.steps)
-    run.metrics["training"] = _recent_means(measured)
+    points["training"] = _by_interval(ended, run.steps)
+    run.metrics["training"] = _recent_means(measured) | run.metrics["training"]
     return points
 
 
@@ -243,11 +211,14 @@ def _by_interval(ended: list[tuple[int, float, float, int]], length: int) -> lis
 
 def _add_evaluation(points: dict[str, list[Any]], evaluation: dict[str, Any]) -> None:
     """Records repeat the latest evaluation, and a parallel one arrives after its step."""
-    steps, earlier = position(evaluation), points.get("evaluation", [])
+    steps, earlier = position(evaluation), points["evaluation"]
     if evaluation["return_mean"] is not None and not (earlier and earlier[-1][0] >= steps):
-        times = (seconds for at, seconds, _ in reversed(points.get("clock", [])) if at <= steps)
-        place = steps, next(times, 0.0)
-        points["evaluation"] = [*earlier, (*place, evaluation["return_mean"])]
-        for name, value in evaluation.get("metrics", {}).items():
-            if _is_number(value):
-                points.setdefault(f"evaluation/{name}", []).append((*place, value))
+        time = next((seconds for at, seconds, _ in reversed(points["clock"]) if at <= steps), 0.0)
+        earlier.append((steps, time, evaluation["return_mean"]))
+        _add_points(points, "evaluation", evaluation.get("metrics", {}), (steps, time))
+
+
+def _add_points(points: dict[str, list[Any]], key: str, values: dict, at: tuple) -> None:
+    for name, value in values.items():
+        if _is_number(value):
+            points[f"{key}/{name}"].append((*at, value))

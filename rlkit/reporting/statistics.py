@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 RESAMPLES = 10_000
+_SEED = 0  # the same runs give the same report
 FEWEST_FOR_INTERVAL = 3
 """Resampling fewer runs gives back little but the runs themselves."""
 
@@ -24,7 +25,7 @@ def interquartile_mean(scores: Sequence[float]) -> Estimate:
     Raises `ValueError` unless there is one finite score for each run.
     """
     values = _checked(scores)
-    resampled = _middle_mean(values[_resamples(len(values), RESAMPLES, _generator())])
+    resampled = _middle_mean(values[_resamples(len(values), RESAMPLES)])
     return _estimate(_middle_mean(values), resampled, len(values))
 
 
@@ -35,7 +36,7 @@ def probability_of_improvement(scores: Sequence[float], others: Sequence[float])
 
 def mean_improvement(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> Estimate:
     """Its mean over envs, one pair for each. Runs are resampled within their env."""
-    generator, values, resampled = _generator(), [], []
+    generator, values, resampled = np.random.default_rng(_SEED), [], []
     for scores, others in pairs:
         wins = (np.sign(_checked(scores)[:, None] - _checked(others)) + 1) / 2
         rows, columns = (generator.multinomial(n, [1 / n] * n, RESAMPLES) / n for n in wins.shape)
@@ -50,9 +51,8 @@ def band(values: np.ndarray) -> tuple[np.ndarray, Any, Any]:
     middle = _middle_mean(values.T)
     if len(values) < FEWEST_FOR_INTERVAL:
         return middle, None, None
-    picks = _resamples(len(values), RESAMPLES // 5, _generator())
-    ends = [np.percentile(_middle_mean(point[picks]), [2.5, 97.5]) for point in values.T]
-    low, high = np.transpose(ends)
+    picks = _resamples(len(values), RESAMPLES // 5)
+    low, high = np.percentile([_middle_mean(point[picks]) for point in values.T], [2.5, 97.5], 1)
     return middle, low, high
 
 
@@ -61,12 +61,8 @@ def _middle_mean(values: np.ndarray) -> Any:
     return np.sort(values)[..., count // 4 : count - count // 4].mean(axis=-1)
 
 
-def _generator() -> np.random.Generator:
-    return np.random.default_rng(0)  # the same runs give the same report
-
-
-def _resamples(count: int, times: int, generator: np.random.Generator) -> np.ndarray:
-    return generator.integers(count, size=(times, count))
+def _resamples(count: int, times: int) -> np.ndarray:
+    return np.random.default_rng(_SEED).integers(count, size=(times, count))
 
 
 def _checked(scores: Sequence[float]) -> np.ndarray:
@@ -79,5 +75,4 @@ def _checked(scores: Sequence[float]) -> np.ndarray:
 def _estimate(value: Any, resampled: np.ndarray, runs: int) -> Estimate:
     if runs < FEWEST_FOR_INTERVAL:
         return Estimate(float(value), None, None)
-    low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
-    return Estimate(float(value), low, high)
+    return Estimate(float(value), *np.percentile(resampled, [2.5, 97.5]).tolist())

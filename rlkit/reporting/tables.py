@@ -3,12 +3,13 @@
 import csv
 import io
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, product
 from statistics import fmean, median
 from typing import Any
 
 from rlkit.reporting import statistics
 from rlkit.reporting.methods import AXES, Method, as_text
+from rlkit.reporting.runs import KINDS
 from rlkit.run_files import RETURN, SUCCESS_RATE
 
 Rows = list[dict[str, Any]]
@@ -66,35 +67,28 @@ def comparisons(methods: Sequence[Method]) -> Rows:
 
 
 def runs(methods: Sequence[Method]) -> Rows:
-    fields = ("seed", "evaluation_return", "training_return", "steps", "seconds")
-    shown = dict.fromkeys(
-        name
-        for method in methods
-        for name in (method.metric, SUCCESS_RATE)
-        if name != RETURN and any(run.score(method.score, name) is not None for run in method.runs)
-    )
+    pairs = [(method, run) for method in methods for run in method.runs]
+    names = dict.fromkeys(name for method in methods for name in (method.metric, SUCCESS_RATE))
+    known = [n for n in names if any(run.score(m.score, n) is not None for m, run in pairs)]
     return [
-        {"env": method.env, "method": method.name}
-        | {name: getattr(run, name) for name in fields}
-        | {name: run.score(method.score, name) for name in shown}
+        {"env": method.env, "method": method.name, "seed": run.seed}
+        | {f"{kind}_return": run.score(kind) for kind in KINDS}
+        | {"steps": run.steps, "seconds": run.seconds}
+        | {name: run.score(method.score, name) for name in known if name != RETURN}
         | {"folder": str(run.path)}
-        for method in methods
-        for run in method.runs
+        for method, run in pairs
     ]
 
 
 def curves(methods: Sequence[Method]) -> Rows:
     rows = []
     for method in methods:
-        for name in method.runs[0].curves:
-            for axis in AXES:
-                if (curve := method.curve(name, axis)) is not None:
-                    head = {"env": method.env, "method": method.name, "curve": name, "axis": axis}
-                    columns = [[None] * len(curve.x) if c is None else c.tolist() for c in curve]
-                    rows += [
-                        head | dict(zip(("x", "iqm", "low", "high"), point, strict=True))
-                        for point in zip(*columns, strict=True)
-                    ]
+        for name, axis in product(method.runs[0].curves, AXES):
+            if (curve := method.curve(name, axis)) is not None:
+                head = {"env": method.env, "method": method.name, "curve": name, "axis": axis}
+                columns = [[None] * len(curve[0]) if c is None else c.tolist() for c in curve]
+                for x, *estimate in zip(*columns, strict=True):
+                    rows.append(head | {"x": x} | _named("iqm", estimate))
     return rows
 
 
@@ -119,9 +113,7 @@ def shown(cell: Any) -> str:
 
 def as_csv(rows: Rows) -> bytes:
     text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(rows[0])
-    writer.writerows([map(_inert, row.values()) for row in rows])
+    csv.writer(text).writerows([rows[0].keys(), *(map(_inert, row.values()) for row in rows)])
     return text.getvalue().encode(errors="backslashreplace")
 
 
@@ -131,5 +123,5 @@ def _inert(cell: Any) -> Any:
     return f"'{cell}" if is_formula else cell
 
 
-def _named(name: str, estimate: statistics.Estimate) -> dict[str, Any]:
+def _named(name: str, estimate: Sequence[float | None]) -> dict[str, Any]:
     return dict(zip((name, "low", "high"), estimate, strict=True))

@@ -8,13 +8,6 @@ from rlkit.trainer.loop import Trainer
 from rlkit.trainer.schedules import Cosine, Linear, Piecewise
 
 __all__ = [
-    "Callback",
-    "Cosine",
-    "Evaluation",
-    "Linear",
-    "Logger",
-    "Piecewise",
-    "Result",
-    "Trainer",
+    "Callback", "Cosine", "Evaluation", "Linear", "Logger", "Piecewise", "Result", "Trainer",
     "WandbLogger",
-]
+]  # fmt: skip

@@ -108,12 +108,9 @@ class _State:
 
     def _values(self) -> dict[str, Any]:
         """An object counts only if a new callback would have one too, to take its values."""
-        items = {
-            name: _as_data(item)
-            for name, item in self._items().items()
-            if is_plain(item) or type(item) is type(self._objects.get(name))
-        }
-        return data_in(items)
+        items, first = self._items(), self._objects
+        names = (n for n, x in items.items() if is_plain(x) or type(x) is type(first.get(n)))
+        return data_in({name: _as_data(items[name]) for name in names})
 
 
 def _is_sound(saved: object) -> bool:

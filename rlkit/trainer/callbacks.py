@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar, Protocol
 
+from rlkit.checks import check_instances
 from rlkit.data import Batch, CollectStats, Episode
 from rlkit.spelling import suggestion
 from rlkit.trainer.logging.record import Result
@@ -71,10 +72,7 @@ EPISODE_HOOKS = HOOKS[: HOOKS.index("on_episode_end") + 1]
 
 
 def as_callbacks(callbacks: Callback | Iterable[Callback]) -> tuple[Callback, ...]:
-    given = tuple(callbacks) if isinstance(callbacks, Iterable) else (callbacks,)
-    for callback in given:
-        if not isinstance(callback, Callback):
-            raise TypeError(f"callbacks must be instances of rlkit.Callback, not {callback!r}.")
+    for callback in (given := check_instances("callbacks", callbacks, Callback)):
         for name in dir(callback):
             if name.startswith("on_") and name not in HOOKS and callable(getattr(callback, name)):
                 raise ValueError(

@@ -1,7 +1,8 @@
-"""Saves and restores a run: what its checkpoint holds, and when one goes to its folder."""
+"""Saves and restores a run: what its checkpoint holds, and what makes a resume inexact."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +33,13 @@ class Checkpointer:
     callback_states: CallbackStates
     recipe: dict[str, Any] | None
     folder: RunFolder | None
-    every: int | None
-    """Steps between the checkpoints in the folder."""
-    with_buffer: bool
-    """Whether a replay buffer goes in by default. Any other kind of buffer always does."""
-    _saved_iteration: int | None = field(default=None, init=False)
+    _saved_iteration: int | None = None
 
-    def save(self, path: Path | None, with_buffer: bool | None = None) -> bytes | None:
-        """Write a checkpoint to `path`, or return it."""
-        wanted = self.with_buffer if with_buffer is None else with_buffer
-        has_buffer = wanted or not self.source.replays
+    def save(self, path: Path | None, with_buffer: bool) -> bytes | None:
+        """Write a checkpoint to `path`, or return it. Only a replay buffer can be left out."""
+        has_buffer = with_buffer or not self.source.replays
         self.policy.refresh()
+        self.scheduler.end_if_pinned()
         meta = {
             "kind": "trainer",
             "policy": self.policy.recipe(),
@@ -56,14 +53,10 @@ class Checkpointer:
         meta |= {name: value for name, value in optional.items() if value}
         return checkpoint.save(self._tree(has_buffer), path, meta=meta)
 
-    def save_if_due(self, steps_before: int) -> None:
-        if self.totals.has_passed(self.every, steps_before):
-            self.save_to_folder()
-
-    def save_to_folder(self) -> None:
+    def save_to_folder(self, with_buffer: bool) -> None:
         """Write the checkpoint of this iteration, unless the folder has it."""
         if self.folder is not None and self._saved_iteration != self.totals.iterations:
-            path = self.folder.save_step(self.save)
+            path = self.folder.save_step(partial(self.save, with_buffer=with_buffer))
             self._saved_iteration = self.totals.iterations
             self.hooks.call("on_checkpoint", path)
 

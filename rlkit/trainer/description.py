@@ -18,9 +18,8 @@ def describe(policy: Trainable, settings: Mapping[str, object]) -> dict[str, Any
     """The run's `settings` with the policy's and the libraries' own, as JSON with no secrets."""
     versions = {"rlkit": __version__, "python": platform.python_version()}
     # Only libraries that are in use can have shaped the run, and importing more would be slow.
-    for name in _LIBRARIES:
-        if version := getattr(sys.modules.get(name), "__version__", None):
-            versions[name] = str(version)
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    versions |= {name: str(version) for name, version in found.items() if version}
     head = {"version": VERSION, "algorithm": code_name(type(policy)), "seed": policy.seed}
     tail = {"hyperparameters": policy.settings(), "versions": versions}
     return hide(plain({**head, **settings, **tail}))

@@ -1,5 +1,6 @@
 """Checks, seeds and changes whatever envs a run was given."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -9,16 +10,29 @@ from gymnasium import spaces
 from rlkit.data import AsyncCollector, Collector
 from rlkit.distributed import RolloutWorkers
 from rlkit.env import BaseVectorEnv
-from rlkit.env.adapting import as_vector_env
+from rlkit.env.adapting import as_columnar, as_vector_env
 from rlkit.env.agents import has_agents
 from rlkit.env.state import is_plain
 from rlkit.multiagent import MultiAgentCollector
 from rlkit.redaction import holds_secret
 
+Envs = BaseVectorEnv | RolloutWorkers
+
 
 def is_live(env: object) -> bool:
     """Whether this is an env or a vector env, rather than the id or function that makes one."""
     return not isinstance(env, type) and hasattr(env, "step")
+
+
+def ask(envs: Envs, question: Callable[[BaseVectorEnv], Any]) -> Any:
+    """The answer for these envs or, if they are in workers, for those of the first."""
+    if isinstance(envs, RolloutWorkers):
+        return envs.foreach_worker(lambda worker: question(worker.envs))[0]
+    return question(envs)
+
+
+def time_limit(envs: BaseVectorEnv) -> int | None:
+    return None if has_agents(envs) else as_columnar(envs).max_episode_steps
 
 
 def collector_class(env: object) -> Any:
@@ -68,11 +82,6 @@ def assign_attribute(env: object, name: str, value: object) -> None:
             "give it a first value in the env's __init__."
         ) from error
     envs.set_env_attr(name, value)
-
-
-def derive_seeds(seed: int | None, count: int) -> list[int]:
-    """Independent seeds, small enough for envpool's int32 even after an env's index is added."""
-    return [int(word) >> 2 for word in np.random.SeedSequence(seed).generate_state(count)]
 
 
 def seed_envs(envs: BaseVectorEnv, seed: int) -> None:

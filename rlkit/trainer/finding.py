@@ -24,11 +24,9 @@ class Found(NamedTuple):
         meta, kinds = self.checkpoint.meta, kinds or ("trainer", "policy")
         kind = meta.get("kind") if isinstance(meta, dict) else None
         if not isinstance(kind, str) or kind not in kinds:
-            held = "a policy alone; rlkit.load_policy reads it" if kind == "policy" else None
-            wanted = " or ".join(kinds)
-            raise CheckpointError(
-                f"This checkpoint holds no {wanted}, but {held or 'something else'}."
-            )
+            alone = "a policy alone; rlkit.load_policy reads it"
+            held = alone if kind == "policy" else "something else"
+            raise CheckpointError(f"This checkpoint holds no {' or '.join(kinds)}, but {held}.")
         policy = meta.get("policy")
         is_sound = isinstance(policy, dict) and isinstance(policy.get("slots"), list)
         if kind == "trainer":
@@ -59,9 +57,8 @@ def find(saved: Saved) -> Found:
     if isinstance(saved, bytes | bytearray | memoryview):
         return Found(checkpoint.read(saved), None)
     if not isinstance(saved, str | os.PathLike):
-        raise TypeError(
-            f"Expected a path or the bytes of a checkpoint, not {type(saved).__name__}."
-        )
+        kind = type(saved).__name__
+        raise TypeError(f"Expected a path or the bytes of a checkpoint, not {kind}.")
     path = check_path("The checkpoint's path", saved)
     if not path.is_dir():
         home = path.absolute().parent
@@ -76,21 +73,18 @@ def find(saved: Saved) -> Found:
             damaged.append(str(error))
             continue
         if damaged:
-            warnings.warn(
-                f"Using {file}, because newer checkpoints cannot be read. {' '.join(damaged)}",
-                stacklevel=3,
-            )
+            said = f"Using {file}, because newer checkpoints cannot be read. {' '.join(damaged)}"
+            warnings.warn(said, stacklevel=3)
         return Found(found, path)
     if damaged:
         raise CheckpointError(f"No checkpoint of the run {path} can be read. {' '.join(damaged)}")
+    lacks = f"{path} has no {CHECKPOINTS}/step-*.ckpt"
     if (path / CONFIG).exists():
         raise CheckpointError(
-            f"The run in {path} has no {CHECKPOINTS}/step-*.ckpt: it has not got as far as its "
-            "first. If it has stopped, start it again in an empty folder."
+            f"The run in {lacks}: it has not got as far as its first. If it has stopped, start it "
+            "again in an empty folder."
         )
-    raise CheckpointError(
-        f"{path} has no {CHECKPOINTS}/step-*.ckpt. Give a run folder or a checkpoint file."
-    )
+    raise CheckpointError(f"{lacks}. Give a run folder or a checkpoint file.")
 
 
 def check_layout(run_dir: Path) -> None:

@@ -5,16 +5,15 @@ import os
 import re
 import shlex
 import shutil
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 from rlkit import run_files
-from rlkit.atomic import naming, replace_bytes
+from rlkit.atomic import lock, naming, replace_bytes, unlock
 from rlkit.run_files import CHECKPOINTS, CONFIG, FINAL_EVALUATION, PROGRESS, position, read_json
 from rlkit.trainer.finding import check_layout
 from rlkit.trainer.ledger import Ledger, numbered_checkpoints
@@ -44,26 +43,21 @@ def resume_command(path: Path) -> str:
 
 
 def _taken(path: Path, name: str) -> FileExistsError:
-    if numbered_checkpoints(path) and (_has_our_config(path) or (path / PROGRESS).exists()):
+    has_our_config = False
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        has_our_config = "rlkit" in read_json(path / CONFIG)["versions"]
+    if numbered_checkpoints(path) and (has_our_config or (path / PROGRESS).exists()):
         return FileExistsError(
             f"{path} already holds a run. Choose another run_dir, or go on with that run: "
             f"rlkit.load({str(path)!r}) or `{resume_command(path)}`."
         )
-    if _has_our_config(path):
-        return FileExistsError(
-            f"{path} already holds a run, which has no checkpoint to go on from. Choose another "
-            "run_dir."
-        )
+    if has_our_config:
+        said = f"{path} already holds a run, which has no checkpoint to go on from."
+        return FileExistsError(f"{said} Choose another run_dir.")
     return FileExistsError(
         f"{path / name} exists, and a new run needs that name for itself. Choose another run_dir, "
         f"such as {path / 'run-1'}."
     )
-
-
-def _has_our_config(path: Path) -> bool:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return "rlkit" in read_json(path / CONFIG)["versions"]
-    return False
 
 
 class RunFolder:
@@ -78,9 +72,10 @@ class RunFolder:
         self.candidate_path = self.path / CHECKPOINTS / "evaluating.ckpt"
         self._best: dict[str, Any] | None = None
         """The evaluation of the best checkpoint."""
-        self._ledger = Ledger(self.path)
+        self.ledger = Ledger(self.path)
         self._claim: bytes | None = None
-        self._events: EventFile | None = None
+        self._events: EventFile
+        """Made by each rewind, and so before anything is logged."""
         self._is_locked = self._has_jumped = False
 
     def open(self, config: dict[str, Any], resumed_from: Path | None) -> None:
@@ -97,7 +92,7 @@ class RunFolder:
             raise _taken(self.path, CONFIG) from None
         try:
             write_json(self.path / CONFIG, config)
-            self._ledger.begin()
+            self.ledger.begin()
         except BaseException:
             (self.path / CONFIG).unlink()  # or the next attempt would find the folder taken
             raise
@@ -148,15 +143,13 @@ class RunFolder:
         path = self.path / PROGRESS
         with naming(path), path.open("a", encoding="utf-8") as file:
             file.write(to_json(result) + "\n")
-        if self._events is not None:
-            numbers = scalars({**result, "evaluation": None, "since_restore": None})
-            self._events.write(position(result), numbers)
+        numbers = scalars({**result, "evaluation": None, "since_restore": None})
+        self._events.write(position(result), numbers)
 
     def log_evaluation(self, evaluation: EvaluationResult) -> None:
         """Drawn once, at the step whose weights it measured."""
-        if self._events is not None:
-            measured = {**evaluation, "env_steps": None, "offline_steps": None}
-            self._events.write(position(evaluation), scalars(measured, "evaluation/"))
+        measured = {**evaluation, "env_steps": None, "offline_steps": None}
+        self._events.write(position(evaluation), scalars(measured, "evaluation/"))
 
     def save_final_evaluation(self, evaluation: EvaluationResult) -> None:
         if b"\n" in _split_log(self.path / PROGRESS, self._totals.iterations)[1]:
@@ -166,7 +159,7 @@ class RunFolder:
             )
         with self.writing():
             self.catch_up()
-            self._ledger.write(self.path / FINAL_EVALUATION, partial(write_json, tree=evaluation))
+            self.ledger.write(self.path / FINAL_EVALUATION, partial(write_json, tree=evaluation))
             periodic = self._totals.evaluation
             if periodic is None or position(periodic) != position(evaluation):
                 self.log_evaluation(evaluation)
@@ -174,49 +167,40 @@ class RunFolder:
     def save_step(self, save: Writer) -> Path:
         """Write the checkpoint of this step, and delete the run's own beyond the last `keep`."""
         self.catch_up()
-        path = self._ledger.write(self._numbered(CHECKPOINTS, "ckpt"), save)
+        path = self.ledger.write(self._numbered(CHECKPOINTS, "ckpt"), save)
         if self.keep is not None:
-            own = self._ledger.own([each for _, each in self._ledger.checkpoints()])
-            for old in own[: -self.keep]:
+            for old in self.ledger.own([x for _, x in self.ledger.checkpoints()])[: -self.keep]:
                 old.unlink()
         return path
 
     def save_video(self, video_format: str, film: Writer) -> None:
-        self._ledger.write(self._numbered("videos", video_format), film)
+        self.ledger.write(self._numbered("videos", video_format), film)
 
     def save_candidate(self, save: Writer) -> None:
         """Keep the weights that are being evaluated, in case they prove the best."""
-        self._ledger.write(self.candidate_path, save)
+        self.ledger.write(self.candidate_path, save)
 
     def drop_candidate(self) -> None:
-        self._ledger.place_for(self.candidate_path).unlink(missing_ok=True)
+        self.ledger.place_for(self.candidate_path).unlink(missing_ok=True)
 
-    def save_if_best(
-        self, best: EvaluationResult, score: str | None, save: Writer | None
-    ) -> Path | None:
+    def save_if_best(self, best: Mapping, score: str | None, save: Writer | None) -> Path | None:
         """Keep the weights if they beat all before. Without `save`, they are the candidate."""
         if not _rank(best, score) > _rank(self._best, score):
             return None
-        path = self._ledger.write(self.best_path, save or self._promote_candidate)
+        path = self.ledger.write(self.best_path, save or self._promote_candidate)
         if path != self.best_path:
-            warnings.warn(
-                f"This run did not write {self.best_path}, so its own best is {path.name}.",
-                stacklevel=2,
-            )
+            said = f"This run did not write {self.best_path}, so its own best is {path.name}."
+            warnings.warn(said, stacklevel=2)
         kept = ("env_steps", "offline_steps", "return_mean", "metrics")
         self._best = {name: value for name, value in best.items() if name in kept and value != {}}
-        self._ledger.write(path.with_suffix(".json"), partial(write_json, tree=self._best))
+        self.ledger.write(path.with_suffix(".json"), partial(write_json, tree=self._best))
         return path
-
-    def disown(self, path: Path) -> None:
-        """What the user saves is theirs, whatever its name."""
-        self._ledger.disown(path)
 
     def _numbered(self, folder: str, extension: str) -> Path:
         return self.path / folder / f"step-{self._totals.position:010d}.{extension}"
 
     def _promote_candidate(self, best: Path) -> None:
-        candidate = self._ledger.place_for(self.candidate_path)
+        candidate = self.ledger.place_for(self.candidate_path)
         if best.exists():
             shutil.copymode(best, candidate)
         candidate.replace(best)
@@ -226,25 +210,22 @@ class RunFolder:
         self._has_jumped, totals = False, self._totals
         (self.path / CHECKPOINTS).mkdir(exist_ok=True)
         later = [path for steps, path in numbered_checkpoints(self.path) if steps > totals.position]
-        for path in [path for path in later if not self._ledger.is_listed(path)]:
-            self._ledger.leave_behind(path)
+        for path in [path for path in later if not self.ledger.is_listed(path)]:
+            self.ledger.leave_behind(path)
             later.remove(path)
         progress = self.path / PROGRESS
         end, rest = _split_log(progress, totals.iterations)
         if later or rest:
             aside = run_files.make_superseded(self.path)
-            for path in reversed(later):
-                path.rename(aside / path.name)
-            for path in self._ledger.own([self.path / FINAL_EVALUATION]):
+            for path in (*reversed(later), *self.ledger.own([self.path / FINAL_EVALUATION])):
                 path.rename(aside / path.name)
             if rest:
                 replace_bytes(aside / PROGRESS, rest)
                 os.truncate(progress, end)
         with suppress(OSError, ValueError, KeyError, TypeError):
-            best = self._ledger.place_for(self.best_path)
-            note = self._ledger.place_for(best.with_suffix(".json"))
+            best = self.ledger.place_for(self.best_path)
             if best.exists():
-                saved = read_json(note)
+                saved = read_json(self.ledger.place_for(best.with_suffix(".json")))
                 self._best = {**saved, "return_mean": float(saved["return_mean"])}
         self._events = EventFile(self.path, totals.position)
 
@@ -273,24 +254,18 @@ def _split_log(path: Path, iteration: int) -> tuple[int, bytes]:
 
 
 @contextmanager
-def locked(file: IO[bytes], folder: Path) -> Iterator[None]:
-    """An advisory lock, which the system drops if the process dies. Windows has only the claim."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
+def locked(file: BinaryIO, folder: Path) -> Iterator[None]:
+    """Windows and some network file systems have no locks, and so only the claim."""
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock(file, wait=False)
     except BlockingIOError:
         raise FileExistsError(
             f"Another run is writing to {folder} right now. Stop it, or choose another run_dir."
         ) from None
-    except OSError:  # some network file systems have no locks
-        yield
-        return
+    except OSError:
+        pass
     try:
         yield
     finally:
-        # Closing would not be enough: a forked worker may share the descriptor.
-        fcntl.flock(file, fcntl.LOCK_UN)
+        with suppress(OSError):  # closing would not do: a forked worker may share the descriptor
+            unlock(file)

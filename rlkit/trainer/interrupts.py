@@ -42,21 +42,18 @@ class HeldSignals:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == _HANG_UP:
             _drop_closed_output()
-            if self.received is not None:  # the shell and the system each send one
-                return
-        if self.received is not None:
-            # `timeout` sends its SIGTERM twice: to the process, and then to its group.
-            if number == signal.SIGINT or monotonic() - self._received_at > _ECHO_SECONDS:
-                self._deliver(number, frame)
-            return
-        self.received, self._received_at = number, monotonic()
-        # print() may be in mid-call under this handler, and is not reentrant.
-        with suppress(OSError):
-            os.write(2, _NOTICE)
+        # The shell and the system each send a SIGHUP. `timeout` sends its SIGTERM twice: to the
+        # process, and then to its group.
+        is_echo = number == _HANG_UP or monotonic() - self._received_at <= _ECHO_SECONDS
+        if self.received is None:
+            self.received, self._received_at = number, monotonic()
+            with suppress(OSError):  # print() may be in mid-call, and is not reentrant
+                os.write(2, _NOTICE)
+        elif number == signal.SIGINT or not is_echo:
+            self._deliver(number, frame)
 
     def _deliver(self, number: int, frame: FrameType | None) -> None:
-        handler = self._previous[number]
-        if not callable(handler):
+        if not callable(handler := self._previous[number]):
             # The default action would kill the process without closing envs or shared memory.
             raise SystemExit(128 + number)
         handler(number, frame)

@@ -38,11 +38,8 @@ class Ledger:
     def own(self, paths: list[Path]) -> list[Path]:
         """Those that are still as the run wrote them."""
         written = self._load()["written"]
-        return [
-            path
-            for path in paths
-            if path.is_file() and written.get(self._name(path), "") in (None, _fingerprint(path))
-        ]
+        files = filter(Path.is_file, paths)
+        return [x for x in files if written.get(self._name(x), "") in (None, _fingerprint(x))]
 
     def place_for(self, path: Path) -> Path:
         """`path`; or, if the user has a file there, the like of best.1.ckpt."""
@@ -65,8 +62,7 @@ class Ledger:
         """The user saves to `path`, so it is theirs even if the bytes stay the same."""
         if path.resolve().is_relative_to(root := self._root.resolve()):
             lists, name = self._load(), path.resolve().relative_to(root).as_posix()
-            if lists["written"].get(name) is not None:
-                del lists["written"][name]
+            if lists["written"].pop(name, None) is not None:
                 self._store(lists)
 
     def leave_behind(self, path: Path) -> None:
@@ -98,21 +94,15 @@ class Ledger:
             lists = read_json(file)
             known = {which: dict(lists[which]) for which in ("written", "left_behind")}
         except FileNotFoundError:
-            return {"written": self._by_their_names(), "left_behind": {}}
+            # The first release kept no ledger, so its files are known by their names.
+            paths = [*self._root.glob(f"{CHECKPOINTS}/*"), *self._root.glob("videos/*")]
+            usual = (path for path in paths if _USUAL_NAME.fullmatch(path.name) and path.is_file())
+            return {"written": {self._name(x): _fingerprint(x) for x in usual}, "left_behind": {}}
         except (ValueError, KeyError, TypeError):
             # A damaged list is no reason to lose the run. Its files then count as the user's.
             return {"written": {}, "left_behind": {}}
         check_version(file, lists)
         return known
-
-    def _by_their_names(self) -> dict[str, str]:
-        """A run folder need not have a ledger: the first release kept none."""
-        return {
-            self._name(path): _fingerprint(path)
-            for folder in (CHECKPOINTS, "videos")
-            for path in self._root.glob(f"{folder}/*")
-            if _USUAL_NAME.fullmatch(path.name) and path.is_file()
-        }
 
     def _store(self, lists: dict[str, Any]) -> None:
         text = json.dumps({"version": VERSION, **lists}, indent=2) + "\n"

@@ -19,9 +19,8 @@ class Limits:
         self.steps = check_optional_count("steps", steps, 0)
         self.iterations = check_optional_count("iterations", iterations, 0)
         self.seconds = None if seconds is None else check_number("seconds", seconds, 0)
-        self.target_return = (
-            None if target_return is None else check_number("target_return", target_return)
-        )
+        target = None if target_return is None else check_number("target_return", target_return)
+        self.target_return = target
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

@@ -3,13 +3,13 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, ClassVar, Self, overload
 
-from rlkit.checks import check_flag, check_optional_count, check_optional_flag, check_path
+from rlkit.checks import check_flag, check_instances, check_optional_count, check_path
 from rlkit.data import CollectStats
 from rlkit.data.collect.protocol import Collecting
 from rlkit.distributed import WorkerCollector
@@ -32,7 +32,7 @@ from rlkit.trainer.interrupts import HeldSignals
 from rlkit.trainer.limits import Limits
 from rlkit.trainer.logging.health import Health
 from rlkit.trainer.logging.iteration import Iteration
-from rlkit.trainer.logging.loggers import Logger, as_loggers
+from rlkit.trainer.logging.loggers import Logger
 from rlkit.trainer.logging.plain_data import with_safe_names
 from rlkit.trainer.logging.progress import Progress
 from rlkit.trainer.logging.record import Result, Totals
@@ -43,6 +43,8 @@ from rlkit.trainer.sources.base import Source, source_for
 from rlkit.trainer.warmup import WarmupIteration
 
 KEEP_CHECKPOINTS = 3
+_FIXED = ("policy", "source", "callbacks", "score", "recipe", "keep_checkpoints", "iteration_steps")
+_NEEDS_FOLDER = "checkpoint_every and keep_checkpoints need a run_dir to write to."
 
 
 class Trainer:
@@ -58,7 +60,8 @@ class Trainer:
         score: The metric that the best checkpoint and `target_return` go by.
         run_dir: The folder for logs and checkpoints. Without it, no files are written.
         keep_checkpoints: How many stay of those written each `checkpoint_every` steps; None: all.
-        checkpoint_buffer: False leaves the replay buffer out of checkpoints.
+        checkpoint_buffer: False leaves the replay buffer out of checkpoints. This and
+            `checkpoint_every` are attributes too, which may be assigned during a run.
         resume: A checkpoint to start from. Only then may `run_dir` hold a run: its own.
         recipe: Internal: how `rlkit.train` built the parts, kept in checkpoints for `rlkit.load`.
 
@@ -80,8 +83,8 @@ class Trainer:
     _unsaved: ClassVar[tuple[str, ...]] = (
         *("policy", "callbacks", "loggers", "progress", "recipe", "config"),
         *("score", "warmup_steps", "stop_reason", "_folder", "_hooks", "_checkpointer"),
-        *("_evaluations", "_health", "_added", "_restored_at"),
-        *("_is_sampling", "_is_running", "_is_logging", "_is_closed"),
+        *("checkpoint_every", "checkpoint_buffer", "_evaluations", "_health", "_added"),
+        *("_restored_at", "_is_sampling", "_is_running", "_is_logging", "_is_closed"),
     )
 
     def __init__(
@@ -116,17 +119,18 @@ class Trainer:
         if (inputs := getattr(self.collector, "inputs", None)) is not None:
             policy.input_transforms.source = inputs  # it carries what wrappers do to its inputs
         self.score, self.progress = Score(score), check_flag("progress", progress)
-        self.callbacks, self.loggers = as_callbacks(callbacks), as_loggers(loggers)
+        self.callbacks = as_callbacks(callbacks)
+        self.loggers: tuple[Logger, ...] = check_instances("loggers", loggers, Logger)
         self.warmup_steps = check_optional_count("warmup_steps", warmup_steps, 0) or 0
         if self.warmup_steps and not getattr(policy, "has_actor", False):
             raise ValueError(f"warmup_steps has no effect: {type(policy).__name__} has no Actor.")
-        every = check_optional_count("checkpoint_every", checkpoint_every)
+        self.totals = totals = Totals(count_steps_by)
         keep = check_optional_count("keep_checkpoints", keep_checkpoints)
-        if run_dir is None and (every is not None or keep != KEEP_CHECKPOINTS):
-            raise ValueError("checkpoint_every and keep_checkpoints need a run_dir to write to.")
-        with_buffer = check_flag("checkpoint_buffer", checkpoint_buffer)
-        if not with_buffer and not self.source.replays:
-            raise ValueError("checkpoint_buffer has no effect: this run has no replay buffer.")
+        if run_dir is None and keep != KEEP_CHECKPOINTS:
+            raise ValueError(_NEEDS_FOLDER)
+        path = None if run_dir is None else check_path("run_dir", run_dir)
+        self._folder = folder = None if path is None else RunFolder(path, keep, totals)
+        self.checkpoint_every, self.checkpoint_buffer = checkpoint_every, checkpoint_buffer
         if evaluation is not None:
             if evaluation.video_every is not None and run_dir is None:
                 raise ValueError("video_every needs a run_dir to write to.")
@@ -134,19 +138,15 @@ class Trainer:
 
         span = check_optional_count("schedule_steps", schedule_steps)
         self.scheduler = Scheduler(policy, schedules or {}, span)
-        self.totals = totals = Totals(count_steps_by)
         self.limits = Limits()
         self.result = self.stop_reason = None
         self._is_sampling = self._is_running = self._is_logging = self._is_closed = False
         self._restored_at = totals.snapshot()
         self._added: dict[str, list[float]] = {}
         self._hooks = hooks = Hooks(self.callbacks, self)
-        path = None if run_dir is None else check_path("run_dir", run_dir)
-        self._folder = folder = None if path is None else RunFolder(path, keep, totals)
         self._health = Health(policy, self.collector, totals, recipe or {})
         parts = self, policy, self.source, self.scheduler, totals, hooks
-        states = CallbackStates(self.callbacks)
-        self._checkpointer = Checkpointer(*parts, states, recipe, folder, every, with_buffer)
+        self._checkpointer = Checkpointer(*parts, CallbackStates(self.callbacks), recipe, folder)
         save = partial(self._checkpointer.save, with_buffer=False)
         copies = partial(EvaluationCallbacks, self.callbacks, self)
         self._evaluations = EvaluationSchedule(
@@ -163,6 +163,18 @@ class Trainer:
         self.config = describe(policy, self._settings())
         if folder is not None:
             folder.open(self.config, None if found is None else found.run_dir)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """A setting that is assigned takes effect, or is refused."""
+        if name == "checkpoint_every":
+            if (value := check_optional_count(name, value)) and self._folder is None:
+                raise ValueError(_NEEDS_FOLDER)
+        elif name == "checkpoint_buffer":
+            if not (value := check_flag(name, value)) and not self.source.replays:
+                raise ValueError("checkpoint_buffer has no effect: this run has no replay buffer.")
+        elif name in _FIXED and "config" in vars(self):
+            raise AttributeError(f"{name} is fixed once a trainer is built. Make or load another.")
+        super().__setattr__(name, value)
 
     @property
     def collector(self) -> Any:
@@ -206,8 +218,7 @@ class Trainer:
         Limits are totals since the start of the run; with none, the last ones given hold.
         `target_return` goes by the run's `score`. Ctrl-C saves, and then raises as usual.
         """
-        limits = Limits(steps, iterations, seconds, target_return)
-        if limits.given():
+        if (limits := Limits(steps, iterations, seconds, target_return)).given():
             self.limits = limits
         elif not self.limits.given():
             raise ValueError("Say when to stop: give steps, iterations, seconds or target_return.")
@@ -221,13 +232,13 @@ class Trainer:
         if self.limits.steps is not None:
             self.scheduler.warn_if_decayed(self.limits.steps - 1)
         with HeldSignals() as signals, self._working(), ExitStack() as cleanup:
-            cleanup.enter_context(self._seeded("run"))
+            cleanup.enter_context(seeded_globals(self.policy.seed, "run", self.iteration))
             cleanup.callback(self._evaluations.close)
             cleanup.callback(setattr, self, "_is_running", False)
             self._is_running = True
-            bar = None
-            if self.progress:
-                bar = cleanup.enter_context(closing(Progress(self.totals, self.limits.steps)))
+            bar = Progress(self.totals, self.limits.steps) if self.progress else None
+            if bar is not None:
+                cleanup.callback(bar.close)
             while self.stop_reason is None:
                 reseed(self.policy.seed, "iteration", self.iteration)
                 result = self._step(in_run=True)
@@ -237,7 +248,7 @@ class Trainer:
                 self.stop_reason = self.stop_reason or reason
             if not signals.received:
                 self._evaluations.wait()
-            self._checkpointer.save_to_folder()
+            self._checkpointer.save_to_folder(self.checkpoint_buffer)
         if 0 < self.steps <= self.warmup_steps and self.limits.spent(self.totals):
             warnings.warn(
                 f"The run stopped within its warm-up of {self.warmup_steps:,} steps, so the actor "
@@ -248,7 +259,7 @@ class Trainer:
 
     def step(self) -> Result:
         """Do one iteration, with the evaluation, logs and checkpoint that fall due in it."""
-        with self._working(), self._seeded("iteration"):
+        with self._working(), seeded_globals(self.policy.seed, "iteration", self.iteration):
             return self._step(in_run=False)
 
     def stop(self) -> None:
@@ -323,9 +334,10 @@ class Trainer:
         """
         self._check_between_iterations("saved")
         file = None if path is None else check_path("The checkpoint's path", path)
-        saved = self._checkpointer.save(file, check_optional_flag("buffer", buffer))
+        with_buffer = self.checkpoint_buffer if buffer is None else check_flag("buffer", buffer)
+        saved = self._checkpointer.save(file, with_buffer)
         if file is not None and self._folder is not None:
-            self._folder.disown(file)
+            self._folder.ledger.disown(file)
         return saved
 
     def restore(self, saved: Saved) -> None:
@@ -372,6 +384,7 @@ class Trainer:
         started, totals, steps_before = perf_counter(), self.totals, self.totals.steps
         if self._folder is not None:
             self._folder.catch_up()
+        self.scheduler.end_if_pinned()
         if steps_before:
             self.scheduler.warn_if_spanless()
             self.scheduler.warn_if_decayed(steps_before)
@@ -405,7 +418,8 @@ class Trainer:
             self._folder.log(result)
         for logger in self.loggers:
             logger.write(result)
-        self._checkpointer.save_if_due(steps_before)
+        if totals.has_passed(self.checkpoint_every, steps_before):
+            self._checkpointer.save_to_folder(self.checkpoint_buffer)
         totals.seconds += perf_counter() - evaluated
         self._health.check(result, self.limits.steps)
         if self.evaluation is None or self.evaluation.hooks is None:
@@ -417,17 +431,15 @@ class Trainer:
         if self._is_closed:
             raise ValueError("This trainer is closed, and so are its envs.")
         self._check_between_iterations("stepped")
-        folder, was_training = self._folder, self.policy.training
-        with nullcontext() if folder is None else folder.writing():
+        with ExitStack() as stack:
+            if self._folder is not None:
+                stack.enter_context(self._folder.writing())
             self._start_loggers()
             # Someone who called policy.eval() to watch it would otherwise train with no exploring.
-            if not was_training:
+            if not self.policy.training:
+                stack.callback(self.policy.eval)
                 self.policy.train()
-            try:
-                yield
-            finally:
-                if not was_training:
-                    self.policy.eval()
+            yield
 
     def _start_loggers(self) -> None:
         if not self._is_logging:
@@ -435,15 +447,10 @@ class Trainer:
                 logger.start(self.config, self.run_dir)
             self._is_logging = True
 
-    def _seeded(self, purpose: str) -> AbstractContextManager[None]:
-        """For the user's code: policy, callbacks, hooks, schedules and envs of this process."""
-        return seeded_globals(self.policy.seed, purpose, self.iteration)
-
     def _check_between_iterations(self, done: str, is_busy: bool = False) -> None:
         if self._is_sampling or is_busy:
-            raise RuntimeError(
-                f"A run cannot be {done} in the middle of an iteration. Use the hook on_result."
-            )
+            advice = "Use the hook on_result."
+            raise RuntimeError(f"A run cannot be {done} in the middle of an iteration. {advice}")
 
     @property
     def _evaluates(self) -> bool:
@@ -467,14 +474,11 @@ class Trainer:
             self.score.check_among(name for names in summed for name in names)
 
     def _settings(self) -> dict[str, object]:
+        settings = {**(self.recipe or {}), "schedules": self.scheduler.describe()}
+        settings["schedule_steps"] = self.schedule_steps
+        settings["evaluation"] = self.evaluation and self.evaluation.settings()
         optional = {"score": self.score.name, "data": self.source.data}
-        return {
-            **(self.recipe or {}),
-            "schedules": self.scheduler.describe(),
-            "schedule_steps": self.schedule_steps,
-            "evaluation": self.evaluation and self.evaluation.settings(),
-            **{name: value for name, value in optional.items() if value is not None},
-        }
+        return settings | {name: value for name, value in optional.items() if value is not None}
 
     def _take_metrics(self, result: Result) -> None:
         added = {name: sum(values) / len(values) for name, values in self._added.items()}

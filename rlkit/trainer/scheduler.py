@@ -11,7 +11,7 @@ from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy.hyperparameters import Hyperparameter
 from rlkit.policy.protocol import Trainable
 from rlkit.spelling import suggestion
-from rlkit.trainer.schedules import Curve, Schedule, as_schedule, first_value, parse_schedule
+from rlkit.trainer.schedules import Curve, Schedule, as_curve, as_schedule, parse_schedule
 
 
 def check_schedulable(cls: type, declared: Hyperparameter) -> None:
@@ -27,29 +27,24 @@ def function_names(described: Mapping[str, str | None]) -> list[str]:
     return [name for name, text in described.items() if text is None]
 
 
-def _scales_learning(name: str) -> bool:
-    """Learning rates, and PPO's clip range, which presets decay along with the rate."""
-    return "lr" in re.split("[_/]", name) or name == "clip"
-
-
-def _may_end_at_zero(schedule: Schedule | Curve) -> bool:
-    return not isinstance(schedule, Schedule) or schedule.points[-1][1] == 0
+def _may_stop_learning(name: str, schedule: Schedule | Curve) -> bool:
+    """A learning rate, or PPO's clip range, which presets decay with it, that may end at zero."""
+    scales_learning = "lr" in re.split("[_/]", name) or name == "clip"
+    return scales_learning and (not isinstance(schedule, Schedule) or schedule.points[-1][1] == 0)
 
 
 class Scheduler:
     """Assigns scheduled values to a policy. A value that someone else assigns ends its schedule."""
 
-    def __init__(
-        self, policy: Trainable, schedules: Mapping[str, object], span: int | None
-    ) -> None:
-        self.policy = policy
+    def __init__(self, policy: Trainable, given: Mapping[str, object], span: int | None) -> None:
+        self.policy, self.span = policy, span
         self.schedules: dict[str, Schedule | Curve] = {}
-        self.span = span
         self.values: dict[str, float] = {}
+        self._starts: dict[str, float] = {}
         self._curves: list[tuple[str, Curve]] = []
         self._warned_of_span = False
         self._warned_of_zero: set[str] = set()
-        for name, schedule in schedules.items():
+        for name, schedule in given.items():
             self.add(name, schedule, 0)
 
     def add(self, name: str, given: object, env_steps: int) -> None:
@@ -61,35 +56,37 @@ class Scheduler:
             for policy_id in policy.holders(name)[0]:
                 self.add(f"{policy_id}/{name}", schedule, env_steps)
             return
-        before = getattr(self.policy, name)
-        if isinstance(schedule, Schedule):
-            if self.span is not None:
-                schedule.curve(self.span)
-            # The policy checks ranges on assignment: better now than late in the run.
-            try:
-                for _, value in schedule.points:
-                    setattr(self.policy, name, value)
-            finally:
-                setattr(self.policy, name, before)
-        else:
-            first_value(name, schedule)
-        self.schedules[name] = schedule
-        self.values[name] = before
+        as_curve(name, schedule, self.span)(0)
+        before = getattr(policy, name)
+        try:  # The policy checks ranges on assignment: better now than late in the run.
+            for _, value in schedule.points if isinstance(schedule, Schedule) else ():
+                setattr(policy, name, value)
+        finally:
+            setattr(policy, name, before)
+        self.schedules[name], self.values[name] = schedule, before
         self._warned_of_zero.discard(name)
-        self._bind()
+        self.set_span(self.span)
         self.apply(env_steps)
+        self._starts[name] = self.values.get(name, before)
 
     def remove(self, name: str) -> None:
         self.schedules.pop(name, None)
         self.values.pop(name, None)
-        self._bind()
+        self.set_span(self.span)
 
-    def set_span(self, span: int) -> None:
-        for schedule in self.schedules.values():
-            if isinstance(schedule, Schedule):
-                schedule.curve(span)
+    def set_span(self, span: int | None) -> None:
+        """Make the curves for a run of that many steps. Nothing changes if one does not fit it."""
+        self._curves = [(name, as_curve(name, each, span)) for name, each in self.schedules.items()]
         self.span = span
-        self._bind()
+
+    def end_if_pinned(self) -> None:
+        """End a schedule whose first value the user has assigned, as in `policy.lr = 1e-3`.
+
+        `apply` sees an equal number, but the policy holds another object than the schedule's.
+        """
+        for name, start in self._starts.items():
+            if self.values.get(name) is start and vars(self.policy).get(name, start) is not start:
+                self.remove(name)
 
     def apply(self, env_steps: int) -> None:
         """Called once per cycle of collecting and updating, so it has to be cheap."""
@@ -117,13 +114,9 @@ class Scheduler:
         stalled = [
             name
             for name, curve in self._curves
-            if name not in self._warned_of_zero
-            and _scales_learning(name)
-            and not self._is_paused(name)
-            and getattr(self.policy, name) == self.values[name]
-            and _may_end_at_zero(self.schedules[name])
-            and env_steps > 0
-            and curve(env_steps) == 0
+            if name not in self._warned_of_zero and _may_stop_learning(name, self.schedules[name])
+            if not self._is_paused(name) and getattr(self.policy, name) == self.values[name]
+            if env_steps > 0 and curve(env_steps) == 0
         ]
         if stalled:
             self._warned_of_zero.update(stalled)
@@ -165,29 +158,16 @@ class Scheduler:
         else:
             check_number(f"To be scheduled, {owner}.{name}", getattr(self.policy, name))
 
-    def _bind(self) -> None:
-        self._curves = [(name, self._curve(name, s)) for name, s in self.schedules.items()]
-
-    def _curve(self, name: str, schedule: Schedule | Curve) -> Curve:
-        if not isinstance(schedule, Schedule):
-            what = f"The value of the function that schedules {name}"
-            return lambda env_steps: check_number(what, schedule(env_steps))
-        if self.span is None and schedule.needs_span:
-            return lambda env_steps: schedule.points[0][1]
-        return schedule.curve(self.span or 1)
-
     def _save_state(self) -> dict[str, Any]:
         return {"schedules": self.describe(), "span": self.span, "values": dict(self.values)}
 
     def _load_state(self, tree: dict[str, Any]) -> None:
-        saved = tree["schedules"]
-        self.check_functions(saved)
+        self.check_functions(saved := tree["schedules"])
         for name in saved:
             self._check_target(name)
         self.schedules = {
             name: self.schedules[name] if text is None else parse_schedule(text)
             for name, text in saved.items()
         }
-        self.span = tree["span"] or self.span
         self.values = dict(tree["values"])
-        self._bind()
+        self.set_span(tree["span"] or self.span)

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import pairwise
 from typing import ClassVar, TypeGuard
 
@@ -18,10 +19,7 @@ class Schedule:
     """Values at positions in a run. Outside its positions a schedule stays at the nearest value."""
 
     def __init__(self, points: Iterable[tuple[Position, float]]) -> None:
-        self.points = [
-            (_position(position), check_number("A schedule's value", value))
-            for position, value in points
-        ]
+        self.points = [(_position(at), check_number("A schedule's value", x)) for at, x in points]
         if not self.points:
             raise ValueError("A schedule needs at least one (position, value) point.")
         if len({type(position) for position, _ in self.points if position != 0}) < 2:
@@ -39,13 +37,10 @@ class Schedule:
 
     def curve(self, schedule_steps: int) -> Curve:
         """The schedule as a plain function of env steps."""
-        steps = [
-            float(position[:-1]) * schedule_steps / 100 if isinstance(position, str) else position
-            for position, _ in self.points
-        ]
+        places, values = zip(*self.points, strict=True)
+        steps = [float(at[:-1]) * schedule_steps / 100 if type(at) is str else at for at in places]
         if any(later <= earlier for earlier, later in pairwise(steps)):
             raise ValueError(f"The positions of the schedule {self} must increase.")
-        values = [value for _, value in self.points]
         ease, first, last = self._ease, steps[0], steps[-1]
 
         def value_at(env_steps: int) -> float:
@@ -110,14 +105,11 @@ class Cosine(_Ramp):
 
 
 def _position(position: object) -> Position:
-    try:
-        if isinstance(position, str) and position.endswith("%"):
-            if 0 <= float(position[:-1]) < math.inf:
-                return position.strip()
-        else:
+    with suppress(TypeError, ValueError):
+        if not (isinstance(position, str) and position.endswith("%")):
             return check_count("", float(position) if isinstance(position, str) else position, 0)
-    except (TypeError, ValueError):
-        pass
+        if 0 <= float(position[:-1]) < math.inf:
+            return position.strip()
     raise ValueError(
         "A position in a schedule is a whole number of env steps or a share such as '16%', "
         f"not {position!r}."
@@ -160,7 +152,11 @@ def as_schedule(name: str, value: object) -> Schedule | Curve:
     return value
 
 
-def first_value(name: str, schedule: Schedule | Curve) -> float:
-    if isinstance(schedule, Schedule):
-        return schedule.points[0][1]
-    return check_number(f"The value of the function that schedules {name}", schedule(0))
+def as_curve(name: str, schedule: Schedule | Curve, span: int | None = None) -> Curve:
+    """A function of env steps. A schedule with shares of an unknown `span` stays at its start."""
+    if not isinstance(schedule, Schedule):
+        what = f"The value of the function that schedules {name}"
+        return lambda env_steps: check_number(what, schedule(env_steps))
+    if span is None and schedule.needs_span:
+        return lambda env_steps: schedule.points[0][1]
+    return schedule.curve(span or 1)

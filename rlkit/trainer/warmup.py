@@ -1,20 +1,19 @@
 """Protects an actor that starts from good weights while its critics catch up."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 
 from rlkit.data.collect.protocol import Collecting
-from rlkit.policy import BasePolicy
 from rlkit.trainer.logging.iteration import Iteration
-from rlkit.trainer.logging.record import Totals
-from rlkit.trainer.scheduler import Scheduler
 
 _CYCLE, _RANDOM = 100, 30
 """Of so many steps in each env, so many are random."""
 _TARGET_RATE = 0.03
 
 
+@dataclass(eq=False, repr=False)
 class WarmupIteration(Iteration):
     """An iteration in a run's first `2 * warmup_steps` steps. It leaves no state to save.
 
@@ -22,16 +21,11 @@ class WarmupIteration(Iteration):
     rises to all. Taking updates back suits any algorithm, and leaves Adam's moments true.
     """
 
-    def __init__(
-        self,
-        policy: BasePolicy,
-        totals: Totals,
-        scheduler: Scheduler,
-        on_update: Sequence[Callable[[Mapping[str, float]], None]],
-        warmup_steps: int,
-    ) -> None:
-        super().__init__(policy, totals, scheduler, [self._take_back, *on_update])
-        self._warmup_steps = warmup_steps
+    _warmup_steps: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        policy, self._on_update = self.policy, [self._take_back, *self._on_update]
         # The temperature is tuned by the actor's response, so it would run away from a still one.
         held = ("actor.", "log_factor")
         self._weights = [w.detach() for n, w in policy.named_parameters() if n.startswith(held)]

@@ -110,6 +110,13 @@ def test_the_same_algorithm_keeps_its_critics_and_the_source_is_left_alone():
     assert torch.equal(weights(source.policy), before)
 
 
+@pytest.mark.parametrize("is_centred", [True, False])
+def test_a_critic_is_kept_only_if_its_outputs_mean_the_same(is_centred):
+    source = start("ppo", 32, normalize_returns=True, center_returns=True).policy
+    tuned = start("ppo", init_from=source, center_returns=is_centred).policy
+    assert torch.equal(weights(tuned.critic), weights(source.critic)) == is_centred
+
+
 def test_a_q_learner_goes_on_with_the_last_epsilon_of_its_preset():
     source = start("dqn", 32, "CartPole-v1", hidden=(8,), dueling=True)
     policy = start("dqn", 0, "CartPole-v1", init_from=source).policy

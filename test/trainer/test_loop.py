@@ -207,6 +207,37 @@ def test_misuse_is_explained():
         trainer.step()
 
 
+def test_assigned_checkpoint_settings_take_effect(tmp_path):
+    trainer = make_trainer(ReplayAdder, iteration_steps=10, run_dir=tmp_path)
+    trainer.checkpoint_every, trainer.checkpoint_buffer = 20, False
+    trainer.run(50)
+    files = sorted(tmp_path.glob("checkpoints/step-*"))
+    assert [int(file.stem[5:]) for file in files] == [20, 40, 50]
+    for saved in (*files, trainer.save()):
+        assert not rlkit.checkpoint.read(saved).meta["has_buffer"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error", "message"),
+    [
+        ("checkpoint_every", 10, ValueError, "need a run_dir"),
+        ("checkpoint_every", "10", TypeError, "whole number"),
+        ("checkpoint_buffer", False, ValueError, "no replay buffer"),
+        ("keep_checkpoints", 5, AttributeError, "fixed once"),
+        ("callbacks", [], AttributeError, "fixed once"),
+        ("policy", None, AttributeError, "fixed once"),
+    ],
+)
+def test_an_assignment_that_could_not_take_effect_is_refused(name, value, error, message):
+    with pytest.raises(error, match=message):
+        setattr(make_trainer(), name, value)
+
+
+def test_loggers_may_come_from_any_iterable():
+    logger = rlkit.Logger()
+    assert make_trainer(loggers=iter([logger])).loggers == (logger,)
+
+
 def test_piped_progress_is_whole_lines(capsys):
     make_trainer(progress=True).run(25)
     captured = capsys.readouterr()

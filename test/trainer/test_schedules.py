@@ -2,9 +2,10 @@ import warnings
 
 import pytest
 
+import rlkit
 from rlkit import CheckpointError, Cosine, Linear, Piecewise
 from rlkit.trainer.schedules import parse_schedule
-from test.trainer.toys import ReplayAdder, hook, make_trainer
+from test.trainer.toys import ReplayAdder, Ticks, hook, make_trainer
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,27 @@ def test_extending_a_run_whose_rate_is_zero_warns_and_assigning_mends_it():
         trainer.run(60)
     assert trainer.policy.weight.item() == 5.5
     assert trainer.result["schedules"] == {}
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_assigning_the_value_that_a_presets_schedule_starts_at_ends_it(is_pinned, is_resumed):
+    settings = {"num_envs": 1, "rollout_steps": 8, "batch_size": 8, "epochs": 1, "capture": False}
+    trainer = rlkit.train("ppo", Ticks, 0, lr="linear:1e-3,0,32", progress=False, **settings)
+    if is_pinned:
+        trainer.policy.lr = 1e-3
+    if is_resumed:
+        saved = trainer.save()
+        trainer = rlkit.load(saved, env=Ticks, capture=False)
+        trainer.restore(saved)
+    trainer.run(24)
+    assert trainer.policy.lr == (1e-3 if is_pinned else 5e-4)
+
+
+def test_a_schedule_outlasts_a_restore_to_its_start():
+    trainer = make_trainer(schedules={"lr": Linear(1, 0)})
+    trainer.restore(trainer.save())
+    assert trainer.run(40)["schedules"] == {"lr": 0.25}
 
 
 def test_stepping_a_run_of_unknown_length_warns_that_schedules_wait():

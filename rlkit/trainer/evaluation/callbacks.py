@@ -4,7 +4,6 @@ import copy
 import inspect
 import warnings
 from collections.abc import Iterable
-from functools import partial
 from types import CodeType
 
 from rlkit.trainer.callbacks import EPISODE_HOOKS, HOOKS, Callback, Hooks, TrainerLike
@@ -62,14 +61,11 @@ def _measures_episodes(callback: Callback) -> bool:
     if callback.in_evaluation is not None:
         return bool(callback.in_evaluation)
     names = [name for name in dir(callback) if name in EPISODE_HOOKS or name not in HOOKS]
-    members = map(partial(inspect.getattr_static, callback), names)
+    members = (inspect.getattr_static(callback, name) for name in names)
     functions = (inspect.unwrap(each) for each in members if callable(each))
     return _use_metrics(getattr(function, "__code__", None) for function in functions)
 
 
-def _use_metrics(codes: Iterable[object]) -> bool:
-    return any(
-        "metrics" in code.co_names or _use_metrics(code.co_consts)
-        for code in codes
-        if isinstance(code, CodeType)
-    )
+def _use_metrics(candidates: Iterable[object]) -> bool:
+    codes = (each for each in candidates if isinstance(each, CodeType))
+    return any("metrics" in code.co_names or _use_metrics(code.co_consts) for code in codes)

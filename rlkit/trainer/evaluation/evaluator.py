@@ -1,20 +1,19 @@
 """Measures a policy on envs of its own, leaving no trace on the run."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 from rlkit.checks import check_count, check_flag, check_optional_count, check_optional_flag
-from rlkit.data import Collector, CollectStats
+from rlkit.data import CollectStats
 from rlkit.data.collect.function_state import FunctionState, with_own_data
 from rlkit.data.collect.info_metrics import check_names
 from rlkit.data.collect.inputs import reads_rewards, transforms_of
 from rlkit.data.collect.protocol import Collecting
 from rlkit.env import BaseVectorEnv, make_envs
-from rlkit.env.adapting import as_columnar, as_vector_env
+from rlkit.env.adapting import as_vector_env
 from rlkit.env.agents import has_agents
 from rlkit.env.sharing import check_apart, kept_apart
 from rlkit.env.statistics.access import EnvStatistics
@@ -22,9 +21,11 @@ from rlkit.multiagent.against_random import with_games_against_random
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.protocol import Trainable
 from rlkit.seeding import derive_seed
-from rlkit.trainer.envs import check_actions_fit, collector_class, is_live, seed_envs
+from rlkit.trainer.envs import check_actions_fit, collector_class, is_live, seed_envs, time_limit
 from rlkit.trainer.evaluation import video
 from rlkit.trainer.evaluation.callbacks import EvaluationCallbacks
+
+Seed = int | None
 
 EPISODES = 10
 MOST_ENVS = 10
@@ -77,7 +78,7 @@ class Evaluation:
         self.env: Any = env
         self.every = check_optional_count("eval_every", every)
         self.every_iterations = check_optional_count("eval_every_iterations", every_iterations)
-        self.episodes, self.steps = _amount(episodes, steps, (EPISODES, None))
+        self.episodes, self.steps = _amount(episodes, steps) or (EPISODES, None)
         self.num_envs = check_optional_count("eval_num_envs", num_envs)
         self.deterministic = check_flag("eval_deterministic", deterministic)
         self.horizon = check_optional_count("eval_horizon", horizon)
@@ -120,17 +121,12 @@ class Evaluation:
         for name in ("preprocess_fn", "clip_rewards", "info_metrics"):
             if getattr(self, name) is None:
                 setattr(self, name, getattr(collector, name, None))
-        if self.is_periodic or self.video_every is not None:
-            self._try(policy)
-
-    def _try(self, policy: Trainable) -> None:
-        """Make and reset an env, so that a wrong setting stops a run at its start."""
-        with ExitStack() as stack:
-            stack.enter_context(seeded_globals(self.seed, "evaluation"))
+        if not (draws := self.video_every is not None) and not self.is_periodic:
+            return
+        # Make and reset an env, so that a wrong setting stops a run at its start.
+        with seeded_globals(self.seed, "evaluation"), ExitStack() as stack:
             try:
-                draws = self.video_every is not None
-                envs = self._drawing_envs(stack, 0) if draws else self._envs(stack, 1, 0)
-                _lend_statistics(stack, policy, envs)
+                _lend_statistics(stack, policy, envs := self._envs(stack, 1, 0, draws))
                 self._collector(self._evaluator(policy, self.deterministic), envs, hooks=self.hooks)
                 if draws:
                     if has_agents(envs):  # their collector resets them only when it collects
@@ -150,19 +146,15 @@ class Evaluation:
         callbacks: EvaluationCallbacks | None = None,
     ) -> CollectStats:
         """Play the policy, which is not changed. The arguments override this object's own."""
-        episodes, steps = _amount(episodes, steps, (self.episodes, self.steps))
-        return self._play(policy, episodes, steps, deterministic, seed, callbacks=callbacks)
+        episodes, steps = _amount(episodes, steps) or (self.episodes, self.steps)
+        hooks = self.hooks if callbacks is None else callbacks.after(self.hooks, policy)
+        return self._play(policy, episodes, steps, deterministic, seed, hooks)
 
     def film(
-        self,
-        policy: Trainable,
-        file: str | os.PathLike[str],
-        deterministic: bool | None = None,
-        seed: int | None = None,
+        self, policy: Trainable, file: object, deterministic: bool | None = None, seed: Seed = None
     ) -> CollectStats:
         """Write `video_episodes` episodes of one env to an .mp4 or .gif file."""
-        path = video.check_file(file)
-        return self._play(policy, self.video_episodes, None, deterministic, seed, path)
+        return self._play(policy, None, None, deterministic, seed, film=video.check_file(file))
 
     def _play(
         self,
@@ -171,8 +163,8 @@ class Evaluation:
         steps: int | None,
         deterministic: bool | None,
         seed: int | None,
+        hooks: object = None,
         film: Path | None = None,
-        callbacks: EvaluationCallbacks | None = None,
     ) -> CollectStats:
         seed = self.seed if seed is None else check_count("seed", seed, 0)
         deterministic = self.deterministic if deterministic is None else deterministic
@@ -181,23 +173,15 @@ class Evaluation:
         )
         evaluator = self._evaluator(policy, check_flag("deterministic", deterministic))
         evaluator.reseed(policy_seed)
-        with ExitStack() as stack:
-            stack.enter_context(seeded_globals(global_seed, "evaluation"))
-            if film is None:
-                envs, hooks = self._envs(stack, min(episodes or 1, MOST_ENVS), env_seed), self.hooks
-                if callbacks is not None:
-                    hooks = callbacks.after(hooks, policy)
-            else:
-                envs = self._drawing_envs(stack, env_seed)
+        with seeded_globals(global_seed, "evaluation"), ExitStack() as stack:
+            envs = self._envs(stack, min(episodes or 1, MOST_ENVS), env_seed, film is not None)
+            if film is not None:
                 hooks = stack.enter_context(video.filming(envs, film))
                 episodes = self.video_episodes * len(envs)
             _lend_statistics(stack, policy, envs)
-            endless = has_agents(envs) or as_columnar(envs).max_episode_steps is None
-            guarded = endless and self.horizon is None and steps is None
-            horizon = FALLBACK_HORIZON if guarded else self.horizon
-            collector: Any = self._collector(
-                evaluator, envs, seed=policy_seed, horizon=horizon, hooks=hooks
-            )
+            guarded = time_limit(envs) is None and self.horizon is None and steps is None
+            options = {"hooks": hooks, "horizon": FALLBACK_HORIZON if guarded else self.horizon}
+            collector = self._collector(evaluator, envs, seed=policy_seed, **options)
             # A collector of many agents always shares the episodes equally.
             share: Any = {} if has_agents(envs) else {"equal_share": episodes is not None}
             stats = collector.collect(steps, episodes, **share)
@@ -217,29 +201,21 @@ class Evaluation:
         """The arguments, as config.json shows them."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
-    def _envs(self, stack: ExitStack, default_count: int, seed: int) -> BaseVectorEnv:
-        """Envs that are made here close with the stack."""
-        if is_live(self.env):
-            envs = as_vector_env(self.env)
-            seed_envs(envs, seed)
+    def _envs(self, stack: ExitStack, count: int, seed: int, draws: bool = False) -> BaseVectorEnv:
+        """One if it `draws`, else `num_envs` or `count`. Those made here close with the stack."""
+        env, count, options = self.env, self.num_envs or count, self.env_options
+        if is_live(env):
+            seed_envs(envs := as_vector_env(env), seed)
             return envs
-        count = self.num_envs or default_count
-        return stack.enter_context(self._make(count, seed, self.env_options))
-
-    def _drawing_envs(self, stack: ExitStack, seed: int) -> BaseVectorEnv:
-        if is_live(self.env):
-            return self._envs(stack, 1, seed)
-        options = video.drawing_options(self.env, self.env_options)
-        with video.headless():
-            return stack.enter_context(self._make(1, seed, options))
-
-    def _make(self, count: int, seed: int, options: dict[str, Any]) -> BaseVectorEnv:
-        env, is_here = self.env, options.get("vectorize") in (None, "dummy")
+        if draws:
+            count, options = 1, video.drawing_options(env, options)
+        is_here = options.get("vectorize") in (None, "dummy")
         if callable(env) and is_here and self._training_env is not None:
             env = kept_apart(env, self._training_env)
-        return make_envs(env, count, seed, **options)
+        with video.headless() if draws else nullcontext():
+            return stack.enter_context(make_envs(env, count, seed, **options))
 
-    def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: object) -> Collector:
+    def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Any:
         if self.against_random and not has_agents(envs):
             raise ValueError(
                 "Games against random play need a PettingZoo env. Leave out eval_against_random, "
@@ -251,13 +227,9 @@ class Evaluation:
             FunctionState(function).write(carried.preprocess_state)
         if function is not None:
             options["preprocess_fn"] = function
-        collector = collector_class(envs)(
-            evaluator,
-            envs,
-            clip_rewards=self.clip_rewards or carried.clip_rewards,
-            info_metrics=self.info_metrics or (),
-            **options,
-        )
+        options["clip_rewards"] = self.clip_rewards or carried.clip_rewards
+        options["info_metrics"] = self.info_metrics or ()
+        collector = collector_class(envs)(evaluator, envs, **options)
         check_actions_fit(self._policy, envs)
         return collector
 
@@ -283,11 +255,9 @@ def _lend_statistics(stack: ExitStack, policy: Trainable, envs: BaseVectorEnv) -
     stack.enter_context(EnvStatistics(envs).borrowing(learnt, not reads_rewards(policy)))
 
 
-def _amount(
-    episodes: int | None, steps: int | None, default: tuple[int | None, int | None]
-) -> tuple[int | None, int | None]:
+def _amount(episodes: int | None, steps: int | None) -> tuple[int | None, int | None] | None:
     if episodes is not None and steps is not None:
         raise ValueError("Evaluate for a number of episodes or of steps, not both.")
     if episodes is None and steps is None:
-        return default
+        return None
     return check_optional_count("episodes", episodes), check_optional_count("steps", steps)

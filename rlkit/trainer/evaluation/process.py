@@ -43,8 +43,7 @@ class EvaluationProcess:
     def result(self) -> CollectStats:
         """Raises `EnvWorkerError` if the evaluation raised, or its process died."""
         self._pool.wait([self._call])
-        outcome = self._call.outcome
-        if isinstance(outcome, Lost):
+        if isinstance(outcome := self._call.outcome, Lost):
             raise EnvWorkerError(f"The evaluation process {outcome}.")
         if isinstance(outcome, Failure):
             raise EnvWorkerError(f"Evaluation failed. {outcome.note}")

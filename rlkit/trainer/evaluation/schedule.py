@@ -12,7 +12,7 @@ from rlkit.trainer.evaluation.evaluator import Evaluation
 from rlkit.trainer.evaluation.process import EvaluationProcess
 from rlkit.trainer.evaluation.score import Score
 from rlkit.trainer.folder import RunFolder, Writer
-from rlkit.trainer.logging.record import Totals
+from rlkit.trainer.logging.record import Counts, Totals
 
 
 @dataclass(eq=False, repr=False)
@@ -32,7 +32,7 @@ class EvaluationSchedule:
     """Whether hooks are being told of an evaluation, before its iteration has a record."""
     _process: EvaluationProcess | None = None
     _revision: int | None = None
-    _pending: dict[str, int] | None = None
+    _pending: Counts | None = None
     """The step whose weights the other process is evaluating."""
 
     def advance(self, steps_before: int) -> None:
@@ -80,7 +80,7 @@ class EvaluationSchedule:
             if self.folder is not None:
                 self.folder.drop_candidate()
 
-    def _report(self, stats: CollectStats, counts: dict[str, int], save: Writer | None) -> None:
+    def _report(self, stats: CollectStats, counts: Counts, save: Writer | None) -> None:
         """`save` writes what was evaluated. Without it, that is the folder's candidate."""
         summary = self.totals.evaluation = self.totals.summarise(stats, counts)
         self.score.of_evaluation(summary)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from rlkit.multiagent.against_random import is_zero_sum
 from rlkit.run_files import AGAINST_RANDOM, RETURN, SUCCESS_RATE, score_of, split_score
 from rlkit.spelling import suggestion
-from rlkit.trainer.logging.record import EvaluationResult, Totals, mean
+from rlkit.trainer.logging.record import EvaluationResult, Totals
 
 _FEWEST_EPISODES = 10
 """One lucky episode at the start of a run is not a mean."""
@@ -21,16 +21,12 @@ class Score:
 
     def __init__(self, name: str | None = None) -> None:
         if name is not None and not (isinstance(name, str) and name.removeprefix("-")):
-            raise TypeError(
-                f"score is {name!r}. Give 'return' or the name of a metric, such as 'success_rate'."
-            )
+            advice = "Give 'return' or the name of a metric, such as 'success_rate'."
+            raise TypeError(f"score is {name!r}. {advice}")
         self.name = name
         self.sign, self.metric = split_score(name)
         self._is_awaited = self.metric != RETURN and not self.metric.startswith(_OF_GAMES)
-
-    @property
-    def is_against_random(self) -> bool:
-        return self.metric.startswith(f"{AGAINST_RANDOM}/")
+        self.is_against_random = self.metric.startswith(f"{AGAINST_RANDOM}/")
 
     def check_among(self, metrics: Iterable[str]) -> None:
         """For a run whose episodes can have no metrics but these, success and the return."""
@@ -74,8 +70,7 @@ class Score:
             values = totals.recent_metrics.get(self.metric, [])
             if not values and totals.episodes >= _FEWEST_EPISODES:
                 raise ValueError(self._missing("training episodes", totals.recent_metrics))
-        value = mean(values) if len(values) >= _FEWEST_EPISODES else None
-        return None if value is None else self.sign * value
+        return self.sign * sum(values) / len(values) if len(values) >= _FEWEST_EPISODES else None
 
     def _missing(self, episodes: str, metrics: Iterable[str]) -> str:
         known = [RETURN, *metrics]
@@ -84,7 +79,6 @@ class Score:
         elif self.is_against_random:
             remedy = " Only an evaluation of many agents has it: give eval_every."
         else:
-            remedy = suggestion(self.metric, known) or (
-                " To sum a key of the env's info, name it in info_metrics too."
-            )
+            summing = " To sum a key of the env's info, name it in info_metrics too."
+            remedy = suggestion(self.metric, known) or summing
         return f"score is {self.name!r}, but {episodes} have only {', '.join(known)}.{remedy}"

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +29,13 @@ FRAMES_PER_SECOND = 30
 """For envs that declare no `render_fps`."""
 _FASTEST_GIF = 50  # browsers slow down anything faster
 _PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none"
+_EVEN_SIDES = "pad=ceil(iw/2)*2:ceil(ih/2)*2"
+_WHOLE_FRAMES = ["-vf", _PALETTE, "-gifflags", "0"]
 _ENCODINGS: dict[str, dict[str, Any]] = {
     # Players need even sides, and padding keeps the pixels sharp where scaling would not.
-    "mp4": {"codec": "libx264", "output_params": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"]},
+    "mp4": {"codec": "libx264", "quality": 7, "output_params": ["-vf", _EVEN_SIDES]},
     # Whole frames: ffmpeg's differences between frames go wrong when an earlier palette returns.
-    "gif": {
-        "codec": "gif",
-        "pix_fmt_out": "pal8",
-        "output_params": ["-vf", _PALETTE, "-gifflags", "0"],
-    },
+    "gif": {"codec": "gif", "quality": None, "pix_fmt_out": "pal8", "output_params": _WHOLE_FRAMES},
 }
 _OPENGL = "On Debian or Ubuntu: apt-get install libegl1 libgl1-mesa-dri libosmesa6."
 _TRY_POOL = """
@@ -158,15 +156,9 @@ class Camera:
     def _write(self, frame: np.ndarray) -> None:
         if self._writer is None:
             self._shape, kind, rate = frame.shape, self._draft.suffix[1:], _frame_rate(self._envs)
-            self._writer = _ffmpeg().write_frames(
-                str(self._draft),
-                frame.shape[1::-1],
-                fps=min(rate, _FASTEST_GIF) if kind == "gif" else rate,
-                quality=7 if kind == "mp4" else None,
-                macro_block_size=1,
-                ffmpeg_log_level="error",
-                **_ENCODINGS[kind],
-            )
+            options = {"macro_block_size": 1, "ffmpeg_log_level": "error", **_ENCODINGS[kind]}
+            options["fps"] = min(rate, _FASTEST_GIF) if kind == "gif" else rate
+            self._writer = _ffmpeg().write_frames(str(self._draft), frame.shape[1::-1], **options)
             self._writer.send(None)
         if frame.shape != self._shape:
             raise ValueError(
@@ -181,11 +173,8 @@ def filming(envs: BaseVectorEnv, path: Path) -> Iterator[Camera]:
     """The file appears, or replaces an older one, only when it is whole."""
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "video" + path.suffix.lower())
-        camera = Camera(envs, draft)
-        try:
+        with closing(Camera(envs, draft)) as camera:
             yield camera
-        finally:
-            camera.close()
         if not draft.exists() or not draft.stat().st_size:
             raise OSError(f"ffmpeg could not encode {path}. Its own message is above.")
         with draft.open("rb") as source:

@@ -11,9 +11,9 @@ from torch import nn
 
 from rlkit.data import Collector
 from rlkit.data.collect.protocol import Collecting
-from rlkit.env.adapting import as_columnar
 from rlkit.errors import NotLearningWarning
 from rlkit.policy.protocol import Trainable
+from rlkit.trainer.envs import time_limit
 from rlkit.trainer.logging.record import Result, Totals
 
 _FEWEST_STEPS = 20_000
@@ -86,9 +86,7 @@ class Health:
         if result["episodes"] or result["env_steps"] < _FEWEST_STEPS:
             return None
         each = result["env_steps"] // collector.env_num
-        limits = [self._horizon]
-        if isinstance(collector, Collector):
-            limits.append(as_columnar(collector.env).max_episode_steps)
+        limits = self._horizon, isinstance(collector, Collector) and time_limit(collector.env)
         if each < _LONGEST_EPISODE or any(limit and each <= limit for limit in limits):
             return None
         return (
@@ -159,9 +157,9 @@ class Health:
             return None  # its parts' entropies have no common floor
         else:
             floor = _COLLAPSED_SHARE * math.log(2)
-        if max(entropies) >= floor or result["episodes"] < len(self._first_returns) + _EPISODES:
-            return None
-        if self._has_improved(result):  # a solved task needs no exploring
+        is_early = result["episodes"] < len(self._first_returns) + _EPISODES
+        # A solved task needs no exploring.
+        if max(entropies) >= floor or is_early or self._has_improved(result):
             return None
         return (
             f"entropy has collapsed to {entropies[-1]:.3g} while returns are no better than at the "

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from time import perf_counter
@@ -14,13 +15,13 @@ from rlkit.data.collect.info_metrics import joined_metrics
 from rlkit.data.collect.protocol import Collecting
 from rlkit.errors import NonFiniteError
 from rlkit.policy.families import population
-from rlkit.policy.protocol import Trainable
 from rlkit.run_files import SUCCESS_RATE
 from rlkit.trainer.logging.plain_data import with_safe_names
-from rlkit.trainer.logging.record import Result, Totals, mean, scalar_returns
+from rlkit.trainer.logging.record import Result, Totals, episode_means, scalar_returns
 from rlkit.trainer.scheduler import Scheduler
 
 
+@dataclass(eq=False, repr=False)
 class Iteration:
     """What a source collects and updates through, so that the run counts and times both.
 
@@ -28,28 +29,19 @@ class Iteration:
     the trainer summarises once, at the end.
     """
 
-    def __init__(
-        self,
-        policy: Trainable,
-        totals: Totals,
-        scheduler: Scheduler,
-        on_update: Sequence[Callable[[Mapping[str, float]], None]],
-    ) -> None:
-        self.policy: Any = policy
+    policy: Any
+    _totals: Totals
+    _scheduler: Scheduler
+    _on_update: Sequence[Callable[[Mapping[str, float]], None]]
+
+    def __post_init__(self) -> None:
         self.samples: list[CollectStats] = []
         """Those that finished an episode."""
         self.losses: list[Mapping[str, float]] = []
-        self.sampling_seconds = 0.0
-        self.learning_seconds = 0.0
-        self.data_age = 0.0
+        self.sampling_seconds = self.learning_seconds = self.data_age = 0.0
         self.mixture: Mixture | None = None
         """If set, the policy gets this in place of the buffer that a source updates from."""
-        self._totals = totals
-        self._scheduler = scheduler
-        self._on_update = on_update
-        self._steps_before = totals.position
-        self._new_episodes = 0
-        self._metrics: dict[str, list[float]] = {}
+        self._steps_before, self._episodes_before = self._totals.position, self._totals.episodes
         self._mean_losses: dict[str, float] = {}
 
     @property
@@ -115,7 +107,6 @@ class Iteration:
         """Add the iteration to the run's totals."""
         returns = [value for stats in self.samples for value in scalar_returns(stats).tolist()]
         lengths = [value for stats in self.samples for value in stats.lens.tolist()]
-        self._new_episodes = len(returns)
         self._metrics = with_safe_names(joined_metrics(self.samples))
         if returns and SUCCESS_RATE in self._totals.recent_metrics:
             self._metrics.setdefault(SUCCESS_RATE, [0.0] * len(returns))
@@ -137,34 +128,30 @@ class Iteration:
                     "stopped before any checkpoint of these weights was written."
                 )
 
-    def result(
-        self, seconds: float, evaluation_seconds: float, restored: dict[str, float]
-    ) -> Result:
-        """The record. `restored` holds the totals at the last restore."""
+    def result(self, seconds: float, evaluating: float, restored: dict[str, float]) -> Result:
+        """The record. Of its `seconds`, so many went on `evaluating`.
+
+        `restored` holds the totals at the last restore.
+        """
         totals, metrics = self._totals, self._metrics
         steps = totals.position - self._steps_before
-        offline: Any = {"offline_steps": totals.offline_steps} if totals.offline_steps else {}
         return {
             "iteration": totals.iterations,
-            "env_steps": totals.env_steps,
-            **offline,
+            **totals.counts(),
             "agent_steps": totals.agent_steps,
             "gradient_steps": int(self.policy.gradient_steps),
             "episodes": totals.episodes,
-            "new_episodes": self._new_episodes,
-            "return_mean": mean(totals.recent_returns),
-            "return_min": min(totals.recent_returns, default=None),
-            "return_max": max(totals.recent_returns, default=None),
-            "length_mean": mean(totals.recent_lengths),
+            "new_episodes": totals.episodes - self._episodes_before,
+            **episode_means(totals.recent_returns, totals.recent_lengths),
             "metrics": {name: sum(values) / len(values) for name, values in metrics.items()},
             "losses": self._mean_losses,
             "schedules": dict(self._scheduler.values),
             "data_age": self.data_age,
-            "steps_per_second": steps / max(seconds - evaluation_seconds, 1e-9),
+            "steps_per_second": steps / max(seconds - evaluating, 1e-9),
             "time": {
                 "sampling": self.sampling_seconds,
                 "learning": self.learning_seconds,
-                "evaluation": evaluation_seconds,
+                "evaluation": evaluating,
                 "iteration": seconds,
                 "total": totals.seconds,
             },

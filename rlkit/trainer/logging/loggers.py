@@ -1,7 +1,6 @@
 """Destinations for results, beside the run's folder."""
 
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +35,7 @@ class WandbLogger(Logger):
 
     def __init__(self, **init_kwargs: Any) -> None:
         require("wandb", "wandb", "Logging to Weights & Biases")
-        self._init_kwargs = init_kwargs
-        self.run = None
+        self._init_kwargs, self.run = init_kwargs, None
         self._axis: dict[str, int] = {}
 
     def start(self, config: dict[str, Any], run_dir: Path | None) -> None:
@@ -67,11 +65,3 @@ class WandbLogger(Logger):
         if self.run is not None:
             self.run.finish()
             self.run = None
-
-
-def as_loggers(loggers: Logger | Iterable[Logger]) -> tuple[Logger, ...]:
-    given = tuple(loggers) if isinstance(loggers, list | tuple) else (loggers,)
-    for logger in given:
-        if not isinstance(logger, Logger):
-            raise TypeError(f"loggers must be instances of rlkit.Logger, not {logger!r}.")
-    return given

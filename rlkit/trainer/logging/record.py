@@ -17,33 +17,34 @@ _AGENTS_RETURN = re.compile(r"agent/.*/return")
 _SNAPSHOT = re.compile(r"^(self_play|policy)/[^/]+_v\d+/")
 
 
-class EvaluationResult(TypedDict):
+class Counts(TypedDict):
+    """How far the run was. Of an evaluation, the training step whose weights it measured."""
+
     env_steps: int
-    """The training step whose weights were evaluated."""
     offline_steps: NotRequired[int]
-    episodes: int
+
+
+class EpisodeMeans(TypedDict):
     return_mean: float | None
-    return_std: float | None
     return_min: float | None
     return_max: float | None
     length_mean: float | None
+
+
+class EvaluationResult(Counts, EpisodeMeans):
+    episodes: int
+    return_std: float | None
     metrics: dict[str, float]
 
 
-class Result(TypedDict):
+class Result(Counts, EpisodeMeans):
     """One iteration, as plain data. docs/results.md says what each key means."""
 
     iteration: int
-    env_steps: int
     agent_steps: int
-    offline_steps: NotRequired[int]
     gradient_steps: int
     episodes: int
     new_episodes: int
-    return_mean: float | None
-    return_min: float | None
-    return_max: float | None
-    length_mean: float | None
     recent_returns: list[float]
     recent_lengths: list[int]
     metrics: dict[str, float]
@@ -73,10 +74,7 @@ class Totals:
             raise ValueError(f'count_steps_by must be "env" or "agent", not {count_steps_by!r}.')
         if count_steps_by == "agent":
             self.counts_agents = True
-        self.iterations = 0
-        self.env_steps = 0
-        self.agent_steps = 0
-        self.episodes = 0
+        self.iterations = self.env_steps = self.agent_steps = self.episodes = 0
         self.seconds = 0.0
         self.recent_returns: list[float] = []
         self.recent_lengths: list[int] = []
@@ -97,9 +95,9 @@ class Totals:
         """Whether the run has reached a multiple of `every` since it had `steps_before`."""
         return every is not None and steps_before // every != self.steps // every
 
-    def counts(self) -> Any:
+    def counts(self) -> Counts:
         """The keys by which a record gives its `position`."""
-        offline = {"offline_steps": self.offline_steps} if self.offline_steps else {}
+        offline: Any = {"offline_steps": self.offline_steps} if self.offline_steps else {}
         return {"env_steps": self.env_steps, **offline}
 
     def in_words(self) -> str:
@@ -135,9 +133,9 @@ class Totals:
             seen = [*seen, *(self.return_range or ())]
             self.return_range = min(seen), max(seen)
 
-    def summarise(self, stats: CollectStats, counts: Mapping[str, int]) -> EvaluationResult:
+    def summarise(self, stats: CollectStats, counts: Counts) -> EvaluationResult:
         """An evaluation's record. Once the env has reported success, no report is a failure."""
-        summary = summarise_evaluation(stats, **counts)
+        summary = summarise_evaluation(stats, counts)
         earlier = () if self.evaluation is None else self.evaluation["metrics"]
         if summary["episodes"] and SUCCESS_RATE in (*self.recent_metrics, *earlier):
             summary["metrics"].setdefault(SUCCESS_RATE, 0.0)
@@ -154,19 +152,18 @@ def mean(values: list[Any]) -> float | None:
     return sum(values) / len(values) if values else None
 
 
-def summarise_evaluation(
-    stats: CollectStats, env_steps: int, offline_steps: int = 0
-) -> EvaluationResult:
+def episode_means(returns: list[float], lengths: list[int]) -> EpisodeMeans:
+    low, high, length = min(returns, default=None), max(returns, default=None), mean(lengths)
+    middle = mean(returns)
+    return EpisodeMeans(return_mean=middle, return_min=low, return_max=high, length_mean=length)
+
+
+def summarise_evaluation(stats: CollectStats, counts: Counts) -> EvaluationResult:
     returns = scalar_returns(stats).tolist()
-    offline: Any = {"offline_steps": offline_steps} if offline_steps else {}
     return {
-        "env_steps": env_steps,
-        **offline,
+        **counts,
         "episodes": len(returns),
-        "return_mean": mean(returns),
+        **episode_means(returns, stats.lens.tolist()),
         "return_std": float(np.std(returns)) if returns else None,
-        "return_min": min(returns, default=None),
-        "return_max": max(returns, default=None),
-        "length_mean": mean(stats.lens.tolist()),
         "metrics": with_safe_names({n: float(each.mean()) for n, each in stats.metrics.items()}),
     }

@@ -96,9 +96,7 @@ class Agents(Source):
                     check_count("learning_starts", store.peek(name, "learning_starts", 0), 0),
                     check_count("train_every", store.peek(name, "train_every", 1)),
                 )
-        self.waited = {
-            name: min(self.waited.get(name, 0), length - 1) for name, length in rollouts.items()
-        }
+        self.waited = {n: min(self.waited.get(n, 0), length - 1) for n, length in rollouts.items()}
         self.spent = {name: count for name, count in self.spent.items() if name in buffers}
         return rollouts, replays
 
@@ -116,7 +114,6 @@ def agent_source(policy: MultiAgentPolicy, collector: object, steps: int | None)
     if getattr(collector, "policy", None) is not policy:
         raise ValueError("Trainer needs a MultiAgentCollector that acts with the given policies.")
     if getattr(collector, "buffer", None) is None:
-        raise ValueError(
-            "The collector has no buffers to learn from. Give it policy.make_buffer(num_envs)."
-        )
+        advice = "Give it policy.make_buffer(num_envs)."
+        raise ValueError(f"The collector has no buffers to learn from. {advice}")
     return Agents(collector, steps)
