@@ -1,9 +1,9 @@
 """Reads the presets: one TOML file per algorithm, whose tables hold keywords of `rlkit.train`.
 
-Later tables override earlier ones: `[default]`, `[family.NAME]`, `[env."ID"]`. A table `[if.NAME]`
-adds defaults to runs in which the setting NAME is on, and `[if.takes_turns]` to those in a
-turn-based game. A file that begins with `algorithm` and
-`summary` is a variant: a name of its own for other settings of that algorithm.
+Later tables override earlier ones: `[default]`, `[if.NAME]`, `[family.NAME]`, `[env."ID"]`. A table
+`[if.NAME]` is for runs in which the setting NAME is on, and `[if.takes_turns]` for those in a
+turn-based game. A file that begins with `algorithm` and `summary` is a variant: a name of its own
+for other settings of that algorithm.
 A user's own file, which the keyword `preset` names, takes the place of the algorithm's.
 """
 
@@ -78,13 +78,14 @@ def preset(
     if name is not None and name not in (known := ["default", *named_tables(cls, called)]):
         hint = suggestion(str(name), known)
         raise ValueError(f"{cls.__name__} has no preset {name!r}; it has {', '.join(known)}.{hint}")
-    values = file.get("default", {})
+    values, of_env = file.get("default", {}), {}
     if isinstance(key := name or env, str):
-        values |= file.get("family", {}).get(env_ids.family(key) or key, {})
-        values |= file.get("env", {}).get(key.removeprefix(env_ids.ENVPOOL), {})
+        of_env |= file.get("family", {}).get(env_ids.family(key) or key, {})
+        of_env |= file.get("env", {}).get(key.removeprefix(env_ids.ENVPOOL), {})
     for switch, extra in file.get("if", {}).items():
-        if given.get(switch, values.get(switch)):
-            values = {**extra, **values}
+        if {**values, **of_env, **given}.get(switch):
+            values |= extra
+    values |= of_env
     # A default that a subclass sets is its author's choice, made knowing the base and its preset.
     for subclass in (base for base in cls.__mro__ if base not in owner.__mro__):
         for key in vars(subclass).keys() & cls.hyperparameters.keys():

@@ -27,7 +27,6 @@ def reward(achieved, desired):
 
 def test_dqn_learns_to_flip_ten_bits():
     settings = {"hindsight": "future", "hidden": (128,), "gamma": 0.9, "progress": False}
-    settings |= {"n_step": 1, "dueling": False, "lr": 1e-3}
     with rlkit.train("dqn", partial(BitFlipEnv, bits=10), 8000, seed=0, **settings) as trainer:
         assert trainer.evaluate(20).returns.mean() > -6  # -4 at best; -10 without a success
 
