@@ -71,10 +71,7 @@ def stack_infos(infos: Sequence[dict[Any, Any]], gap: bool = False) -> dict[str,
             for key, value in infos[0].items()
         }
     keys = {key: None for info in infos for key in info}
-    return {
-        str(key): _column([info.get(key) for info in infos], gap or key in PERMISSIONS)
-        for key in keys
-    }
+    return {str(k): _column([x.get(k) for x in infos], gap or k in PERMISSIONS) for k in keys}
 
 
 def _column(values: list[Any], gap: bool) -> Columns:
@@ -175,7 +172,6 @@ def spread_seed(seed: int | Sequence[int | None] | None, ids: Sequence[int]) -> 
         first = check_count("seed", seed, 0)
         return [first + env_id for env_id in ids]
     if len(seed) != len(ids):
-        raise ValueError(
-            f"Got {len(seed)} seeds for {len(ids)} envs. Give one each, or one integer."
-        )
+        counts = f"{len(seed)} seeds for {len(ids)} envs"
+        raise ValueError(f"Got {counts}. Give one each, or one integer.")
     return [None if each is None else check_count("Each seed", each, 0) for each in seed]

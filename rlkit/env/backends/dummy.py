@@ -1,7 +1,7 @@
 """A vector env whose envs take turns in this process."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -22,8 +22,6 @@ class DummyVectorEnv(HostedVectorEnv):
     With `wait_num` or `timeout` it has the async interface, and every env is ready at once.
     `replay` is as for `make_envs`.
     """
-
-    _own: ClassVar[tuple[str, ...]] = ("_hosts",)
 
     def __init__(
         self,

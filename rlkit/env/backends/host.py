@@ -52,9 +52,8 @@ class EnvHost:
         self.set_replay(replay)
         self._read_obs = numeric.reader_for(self.spaces()[0])
         method = None if isinstance(env, agents.AgentEnv) else masks.find_method(self._layers())
-        self._driver = self._state.with_own_generators(
-            env if method is None else masks.MaskInInfo(env, method)
-        )
+        masked = env if method is None else masks.MaskInInfo(env, method)
+        self._driver = self._state.with_own_generators(masked)
         """What is stepped and reset: as a rule the env itself."""
         self._pending_seed: int | None = None
         self._assigned: dict[str, Any] = {}
@@ -67,10 +66,9 @@ class EnvHost:
 
     def set_replay(self, replay: Replay) -> None:
         self._replay, self._limit = replay, replay.limit
-        # Such an env may keep state where it cannot be seen, so it is replayed in any case.
-        self._always_replays = replay.is_asked_for and not (
-            self._state.is_simulator or self._state.hooked
-        )
+        # Any other env may keep state where it cannot be seen, so it is replayed in any case.
+        is_known = self._state.is_simulator or self._state.hooked
+        self._always_replays = replay.is_asked_for and not is_known
 
     def spaces(self) -> tuple[Any, Any]:
         return getattr(self.env, "observation_space", None), getattr(self.env, "action_space", None)
@@ -93,7 +91,7 @@ class EnvHost:
             if "unexpected keyword argument 'seed'" not in str(error):
                 raise
             raise TypeError(f"The reset of env {self._id} takes no seed. {_OLD_API}") from error
-        if not (isinstance(result, tuple | list) and len(result) == 2 and _is_info(result[1])):
+        if not masks.is_sound(result, 2):
             raise TypeError(f"The reset of env {self._id} did not return (obs, info). {_OLD_API}")
         self._pending_seed = None
         self._record = Record(generator, detach(kwargs) if kwargs else {}, first)
@@ -156,11 +154,8 @@ class EnvHost:
     def _layers(self) -> list[Any]:
         return wrapper_chain(self.env)
 
-    def _owner(self, key: str) -> Any:
-        return next((layer for layer in self._layers() if hasattr(layer, key)), self.core)
-
     def get_attr(self, key: str) -> Any:
-        return getattr(self._owner(key), key)
+        return getattr(next((x for x in self._layers() if hasattr(x, key)), self.core), key)
 
     def set_attr(self, key: str, value: object) -> None:
         # The innermost owner, because a wrapper that forwards reads would hide the env's own copy.
@@ -199,9 +194,8 @@ class EnvHost:
         return state.fingerprint((*seen, state.generator_state(self.core)), opens_deques=False)
 
     def snapshot(self) -> dict[str, Any]:
-        assigned = {
-            k: v for k, v in self._assigned.items() if not holds_secret(v, k, self._state.secrets)
-        }
+        secrets = self._state.secrets
+        assigned = {k: v for k, v in self._assigned.items() if not holds_secret(v, k, secrets)}
         tree: dict[str, Any] = {
             "version": _SNAPSHOT_VERSION,
             "pending_seed": self._pending_seed,
@@ -301,7 +295,3 @@ def check_distinct(hosts: Collection[EnvHost]) -> None:
             "Two of env_fns returned the same env object, or wrappers around it. Each must make a "
             "new env. If there can be only one, use num_envs=1."
         )
-
-
-def _is_info(value: object) -> bool:
-    return value is None or isinstance(value, dict)

@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from rlkit.env.resuming.env_state import share_equal_arrays
 from rlkit.env.resuming.replay import Replay
 from rlkit.env.rows import Transition
 from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
-from rlkit.seeding import derive_seed
 from rlkit.spaces import Columns, object_array, stack
 
 EnvFn = Callable[[], Any]
@@ -24,8 +23,6 @@ EnvFn = Callable[[], Any]
 
 class HostedVectorEnv(BaseVectorEnv):
     """A subclass says how to reach the `EnvHost` of each env."""
-
-    _own: ClassVar[tuple[str, ...]] = ("wait_num", "timeout", "_replay_limit")
 
     def __init__(
         self,
@@ -91,22 +88,14 @@ class HostedVectorEnv(BaseVectorEnv):
             raise rows.count_error(len(actions), len(ids))
         ids, results = self._step(actions, ids)
         obs, rew, terminated, truncated, infos = zip(*results, strict=True) if ids else [()] * 5
-        return (
-            rows.stack_public(obs),
-            rows.stack_rewards(rew, ids),
-            np.array(terminated, bool),
-            np.array(truncated, bool),
-            object_array([{**(d or {}), "env_id": i} for i, d in zip(ids, infos, strict=True)]),
-        )
+        ends = np.array(terminated, bool), np.array(truncated, bool)
+        named = [{**(info or {}), "env_id": i} for i, info in zip(ids, infos, strict=True)]
+        return rows.stack_public(obs), rows.stack_rewards(rew, ids), *ends, object_array(named)
 
     def seed(self, seed: int | list[int] | None = None) -> list[int | None]:
         self._check_open()
-        ids = list(range(self.env_num))
-        seeds = rows.spread_seed(seed, ids)
-        self._call("seed", ids, [(each,) for each in seeds])
-        for space, each in zip(self.action_space, seeds, strict=True):
-            if each is not None and hasattr(space, "seed"):
-                space.seed(derive_seed(each, "action space"))
+        seeds = self._seed_spaces(seed)
+        self._call("seed", list(range(self.env_num)), [(each,) for each in seeds])
         return seeds
 
     def get_env_attr(self, key: str, id: Ids = None) -> list[Any]:
@@ -143,8 +132,7 @@ class HostedVectorEnv(BaseVectorEnv):
     def _restore_envs(self, tree: dict[str, Any]) -> dict[int, str]:
         if "envs" not in tree:
             return self._all_inexact("it was saved from another kind of vector env")
-        ids = list(range(self.env_num))
-        reasons = self._call("restore", ids, [(each,) for each in tree["envs"]])
+        reasons = self._call("restore", [*range(self.env_num)], [(each,) for each in tree["envs"]])
         return {env_id: reason for env_id, reason in enumerate(reasons) if reason}
 
 
