@@ -38,6 +38,7 @@ class BoundStep:
     Attributes:
         inputs: The arrays that each run reads.
         outputs: The arrays that each run overwrites. Scalars have no dimensions.
+        results: A function that gives copies of `outputs`, with scalars as Python numbers.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class BoundStep:
         self._run_in_python, self._lock, self._generator = run_in_python, lock, generator
         self.inputs, self._given = tree_map(_checked, inputs), tree_map(_checked, outputs)
         self.outputs: Arrays = {}
-        self._readers = _readers(self.outputs)
+        self.results = _reader(self.outputs)
         self._rows: int | None = None
         if pad_to is not None:
             (rows,) = {len(array) for array in leaves(self.inputs)}
@@ -91,10 +92,6 @@ class BoundStep:
             self._table.raise_error(stopped)
             self._finish_in_python()
 
-    def results(self) -> dict[str, Any]:
-        """Copies of `outputs`, with scalars as Python numbers."""
-        return {key: read() for key, read in self._readers}
-
     def _finish_in_python(self) -> None:
         rows, inputs = self._rows, tree_map(as_input, self.inputs)
         if rows:
@@ -102,7 +99,7 @@ class BoundStep:
         outputs, program = self._run_in_python(inputs)
         outputs = tree_map(self._unpadded, outputs)
         self.outputs = _stored(outputs, self._given, self.outputs)
-        self._readers = _readers(self.outputs)
+        self.results = _reader(self.outputs)
         if program or self._is_native:
             self._link(program)
 
@@ -125,22 +122,15 @@ class BoundStep:
             program.add_replay(work, self._generator)
             for target, source in zip(leaves(self.outputs), leaves(program.outputs), strict=True):
                 work.copy(target, self._unpadded(source))
-        self._table = _joined(self._noise, checks, work)
+        self._table = Table(self._noise, checks, work)
         self._run = self._table.runner()
         # Rows that keep the GIL need not take the lock, which can cost as much as a small step.
         # It is enough that nobody else is in the middle of using the trace.
         self._unlocked: Callable[[], int] | None = None
         if not (checks.calls_python or work.calls_python):
             checks.check(self._lock.locked, False)
-            self._unlocked_table = _joined(self._noise, checks, work)
+            self._unlocked_table = Table(self._noise, checks, work)
             self._unlocked = self._unlocked_table.runner()
-
-
-def _joined(*parts: Table) -> Table:
-    table = Table()
-    for part in parts:
-        table.extend(part)
-    return table
 
 
 def _checked(array: object) -> ndarray:
@@ -171,12 +161,8 @@ def _stored(outputs: Arrays, given: Arrays, earlier: Arrays) -> Arrays:
     return stored
 
 
-def _readers(tree: Arrays) -> list[tuple[str, Callable[[], object]]]:
-    return [(key, _reader(value)) for key, value in tree.items()]
-
-
-def _reader(value: Arrays | ndarray) -> Callable[[], object]:
-    if isinstance(value, dict):
-        readers = _readers(value)
-        return lambda: {key: read() for key, read in readers}
-    return value.copy if value.ndim else value.item
+def _reader(value: Arrays | ndarray) -> Callable[[], Any]:
+    if not isinstance(value, dict):
+        return value.copy if value.ndim else value.item
+    readers = [(key, _reader(part)) for key, part in value.items()]
+    return lambda: {key: read() for key, read in readers}

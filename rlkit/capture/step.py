@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.capture.arrays import Arrays, as_input, layout_of, to_numpy
-from rlkit.capture.backend import Backend, backend_of
+from rlkit.capture.backend import backend_of
 from rlkit.capture.bound import BoundStep, Noise
 from rlkit.capture.ir.graph import ArithmeticBound
 from rlkit.capture.program import Mismatch, Program
 from rlkit.capture.settings import TORCH_STATE, drawing_from, in_mode, torch_threads
 from rlkit.capture.table import Table
-from rlkit.capture.trace.dry_run import DryRun, Step
+from rlkit.capture.trace.dry_run import DryRun
 from rlkit.capture.trace.observer import SideEffect
 from rlkit.capture.trace.places import Place
 from rlkit.errors import CaptureWarning
@@ -131,15 +131,11 @@ class CapturedStep:
 
     def report(self) -> str:
         """How the step has run so far."""
-        if self._eager_reason:
-            return f"eager, because {self._eager_reason}"
         current = [programs[0] for programs in self._programs.values() if programs]
-        for program in current:
-            if program.declined:
-                return f"eager, because {program.declined}"
-        if not current:
-            return NOT_RUN
-        return current[0].description
+        for reason in (self._eager_reason, *(program.declined for program in current)):
+            if reason:
+                return f"eager, because {reason}"
+        return current[0].description if current else NOT_RUN
 
     @contextmanager
     def _torch_state(self, threads: int | None) -> Iterator[None]:
@@ -178,7 +174,10 @@ class CapturedStep:
                 dry_run = DryRun(step, self._function, arrays)
                 if not dry_run.observer.refusal:
                     dry_run.undo()
-            program = self._new_program(key, step, arrays, dry_run, backend)
+            with self._torch_state(backend.trace_threads):
+                varying, sets_mode = self._varying, self._training is not None
+                program = Program(step, self._owner, arrays, dry_run, backend, varying, sets_mode)
+            self._keep(program, self._programs[key])
             if dry_run.observer.refusal:
                 return to_numpy(dry_run.outputs), None
         if program is not None and not program.declined:
@@ -215,17 +214,8 @@ class CapturedStep:
             self._varying.update({place.identity: place for place in programs[0].changed_floats()})
         return None
 
-    def _new_program(
-        self,
-        key: Hashable,
-        step: Step,
-        arrays: list[np.ndarray],
-        dry_run: DryRun,
-        backend: Backend,
-    ) -> Program:
-        programs, sets_mode = self._programs[key], self._training is not None
-        with self._torch_state(backend.trace_threads):
-            program = Program(step, self._owner, arrays, dry_run, backend, self._varying, sets_mode)
+    def _keep(self, program: Program, programs: list[Program]) -> None:
+        """Put a new trace first among those of its layout."""
         programs.insert(0, program)
         if len(programs) > MAX_TRACES:
             programs.pop().retire()
@@ -233,7 +223,6 @@ class CapturedStep:
         excused = (ArithmeticBound, SideEffect) if len(programs) == 1 else ArithmeticBound
         if program.declined and not isinstance(program.declined, excused):
             self._warn(str(program.declined))
-        return program
 
     def _give_up(self, reason: str) -> None:
         self._eager_reason = reason

@@ -29,11 +29,13 @@ class Table:
         calls_python: Whether a row does more in Python than ask a built-in for a value.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *parts: Table) -> None:
         self._cells: list[int] = []
         self._errors: list[MakeError | None] = []
         self._kept: list[object] = []
         self.calls_python = False
+        for part in parts:
+            self.extend(part)
 
     def add(
         self, function: int, *arguments: int, expected: int = 0, error: MakeError | None = None

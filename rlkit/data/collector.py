@@ -95,6 +95,9 @@ class Collector:
         self.env_num = columnar.num_envs
         self.inputs = CollectorInputs(policy, columnar, preprocess_fn, options.clip_rewards)
         self._rollout = Rollout(policy, self.inputs.completed(columnar), options, seed)
+        self._run_steps = quotas.run_steps if columnar.is_async else quotas.run_equal_steps
+        if whole_episodes:
+            self._run_steps = quotas.run_whole_episodes
         self.preprocess_fn = preprocess_fn
         self.exploration_noise = exploration_noise
         # Envs whose state the collector no longer knows; the next `collect` resets them.
@@ -201,7 +204,7 @@ class Collector:
                 rollout.reset(self._stale)
                 self._stale = None
             if n_step is not None:
-                self._run_steps(n_step)
+                self._run_steps(rollout, n_step)
             elif n_episode is not None:
                 self._run_episodes(n_episode, equal_share)
             if rollout.episodes.held:
@@ -250,8 +253,7 @@ class Collector:
 
     def reset_stat(self) -> None:
         """Zero the totals `collect_step`, `collect_episode` and `collect_time`."""
-        self.collect_step = 0
-        self.collect_episode = 0
+        self.collect_step = self.collect_episode = 0
         self.collect_time = 0.0
 
     def buffer_size_for(self, n_step: int) -> int:
@@ -271,27 +273,10 @@ class Collector:
             )
         return (share - 1 + min(limits)) * self.env_num
 
-    def _run_steps(self, count: int) -> None:
-        rollout = self._rollout
-        if rollout.options.whole_episodes:
-            quotas.run_whole_episodes(rollout, count, self._ring_size())
-            if not rollout.env.can_pause:
-                rollout.reset(rollout.all_envs)
-        elif rollout.env.is_async:
-            quotas.run_steps(rollout, count)
-        else:
-            quotas.run_equal_steps(rollout, count)
-
     def _run_episodes(self, count: int, equal_share: bool) -> None:
         run = quotas.run_equal_episodes if equal_share else quotas.run_exact_episodes
         run(self._rollout, count)
         self._rollout.reset(self._rollout.all_envs)
-
-    def _ring_size(self) -> int | None:
-        # A cached buffer moves each finished episode out of its env's ring.
-        if self.buffer is None or hasattr(self.buffer, "main_buffer"):
-            return None
-        return self.buffer.maxsize // self.buffer.buffer_num
 
     def _check_buffer(self, buffer: CollectorBuffer | None) -> None:
         if buffer is None:
@@ -314,22 +299,18 @@ class Collector:
             "stale": [] if self._stale is None else self._stale.tolist(),
         }
 
-    def _load_resized(self, tree: dict[str, Any]) -> np.ndarray:
-        """Take what outlasts episodes. Returns the envs that need a reset, which is all of them."""
-        rollout = self._rollout
-        rollout.stats.next_id = tree["tally"]["next_id"]
-        rollout.random_actions.rng = rng = tree["rng"]
-        take_over(self.env, tree["env"], int(rng.integers(2**63)))
-        return rollout.all_envs
-
     def _load_state(self, tree: dict[str, Any]) -> None:
         # The cut and the reset wait for the next `collect`, as the buffer may be restored later.
-        if self.is_resizing:
-            stale = self._load_resized(tree)
+        rollout = self._rollout
+        if self.is_resizing:  # Only what outlasts episodes is taken.
+            rollout.stats.next_id = tree["tally"]["next_id"]
+            rollout.random_actions.rng = rng = tree["rng"]
+            take_over(self.env, tree["env"], int(rng.integers(2**63)))
+            stale = rollout.all_envs
         else:
-            stale = np.array(sorted({*self._rollout.load(tree), *tree["stale"]}), np.int64)
+            stale = np.array(sorted({*rollout.load(tree), *tree["stale"]}), np.int64)
         everyone = len(stale) == self.env_num
-        self._stale = self._rollout.all_envs if everyone else stale if len(stale) else None
+        self._stale = rollout.all_envs if everyone else stale if len(stale) else None
         for name in _TOTALS:
             setattr(self, name, tree[name])
         self.inputs.preprocessor.load(tree)

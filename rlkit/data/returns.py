@@ -191,8 +191,7 @@ def compute_nstep_return(
         target = target.to(torch.get_default_dtype())
     value = np.array(to_numpy(target), float)
     value[discount == 0] = 0  # Whatever was estimated past a terminal state, NaN included.
-    returns = to_torch_as((total.T + discount * value.T).T.copy(), target)
-    batch.returns = returns
+    batch.returns = to_torch_as((total.T + discount * value.T).T.copy(), target)
     if "weight" in batch:
         batch.weight = to_torch_as(batch.weight, target)
     return batch

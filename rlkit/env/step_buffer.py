@@ -16,7 +16,7 @@ RowWriter = Callable[[Transition], bool]
 
 # So many layouts, or bytes, are kept for infos whose keys and shapes come and go.
 _MAX_LAYOUTS, _MAX_BYTES = 256, 2**28
-_NOBODY = np.zeros(0, np.int64)
+NOBODY = np.zeros(0, np.int64)
 _MISFIT = (TypeError, ValueError, KeyError, OverflowError)
 _PYTHON_TYPES: dict[np.dtype, set[type]] = {
     np.dtype(bool): {bool},
@@ -115,8 +115,8 @@ class StepBuffer(EnvArrays):
     """What all envs returned in one step. Row i is env i's.
 
     Its columns are `rew`, `terminated`, `truncated`, `obs_next` and `info`, and `score` and
-    `game_over` where a `Step` has them. An env fills it by `put_step`, or by `row_writers`,
-    which are empty until `bind_rows` is called, and again after each `put`.
+    `game_over` where a `Step` has them. An env fills it by `put_step`, or through the writers
+    that `bind_rows` gives.
 
     Attributes:
         envs: Those that returned a row, which `stepped` marks too. The other rows are stale.
@@ -127,18 +127,7 @@ class StepBuffer(EnvArrays):
     def __init__(self, num_envs: int) -> None:
         super().__init__(np.arange(num_envs, dtype=np.int64))
         self.stepped, self.real = np.zeros(num_envs, bool), np.zeros(num_envs, bool)
-        self.envs = self.moved = self.fresh = _NOBODY
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "row_writers": []}
-
-    def clear(self) -> None:
-        super().clear()
-        self.row_writers: list[RowWriter] = []
-
-    def put(self, rows: dict[str, Columns], envs: np.ndarray, keep_others: bool = False) -> None:
-        self.row_writers = []
-        super().put(rows, envs, keep_others)
+        self.envs = self.moved = self.fresh = NOBODY
 
     def put_step(self, step: Step, envs: np.ndarray) -> None:
         """Copy a step whose rows are those of `envs`."""
@@ -157,13 +146,15 @@ class StepBuffer(EnvArrays):
         self.mark(envs, step.real)
 
     def bind_rows(self) -> list[RowWriter]:
-        """Set `row_writers` for a step of all envs that is laid out like the last, if any."""
+        """Start a step of all envs that is laid out like the last. No writers if there was none.
+
+        While all envs have moved, those in `layout.row_writers` can be used without this call.
+        """
         layout = self.layout
-        if not layout.row_writers and layout is not EMPTY:
+        if layout.columns and not layout.row_writers:
             layout.row_writers = [_row_writer(layout.columns, n) for n in range(len(self.real))]
         self.mark(self.all_envs, None)
-        self.row_writers = layout.row_writers
-        return self.row_writers
+        return layout.row_writers
 
     def transition(self, env: int, space: spaces.Space | None) -> Transition:
         """What a row writer has taken, as views. `space` is that of the observations."""
@@ -181,7 +172,7 @@ class StepBuffer(EnvArrays):
             self.stepped[envs] = True
         self.envs = envs
         if real is None:
-            self.real[:], self.moved, self.fresh = self.stepped, envs, _NOBODY
+            self.real[:], self.moved, self.fresh = self.stepped, envs, NOBODY
         elif envs is self.all_envs:
             self.real[:], self.moved, self.fresh = real, real.nonzero()[0], (~real).nonzero()[0]
         else:

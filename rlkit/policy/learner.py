@@ -6,15 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit.data import (
-    AllColumns,
-    Batch,
-    Inputs,
-    Mixture,
-    ReplayBuffer,
-    Sampler,
-    to_numpy,
-)
+from rlkit.data import AllColumns, Batch, Inputs, Mixture, ReplayBuffer, Sampler, to_numpy
 from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.data.sampling.spec import Spec
 from rlkit.nn import Target, View
@@ -200,7 +192,6 @@ class ActorLearner(Learner):
 
 def _weight_of(batch: Batch) -> bytes | None:
     """The same whether or not it has become a tensor."""
-    weight = getattr(batch, "__dict__", {}).get("weight")
-    if weight is None:
+    if (weight := getattr(batch, "__dict__", {}).get("weight")) is None:
         return None
     return (weight if type(weight) is np.ndarray else to_numpy(weight)).astype("f4").tobytes()

@@ -7,18 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit.data import (
-    Batch,
-    Mixture,
-    PrioritizedReplayBuffer,
-    PrioritizedVectorReplayBuffer,
-    ReplayBuffer,
-    Sampler,
-    Sequences,
-    Transitions,
-    VectorReplayBuffer,
-)
-from rlkit.data.sampling.spec import Spec
+from rlkit.data import Batch, Mixture, ReplayBuffer, Sampler, VectorReplayBuffer
+from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
+from rlkit.data.sampling.spec import Sequences, Spec, Transitions
 from rlkit.policy.acting.padding import bucket
 from rlkit.policy.global_generators import has_users_code
 from rlkit.policy.learner import ActorLearner

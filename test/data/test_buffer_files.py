@@ -12,7 +12,8 @@ from rlkit.data import (
     ReplayBuffer,
     VectorReplayBuffer,
 )
-from rlkit.data.buffers import kernels, saving
+from rlkit.data.buffers import kernels
+from rlkit.data.buffers.store import Store
 from rlkit.errors import CheckpointError
 from test.data.samples import prioritized
 from test.data.transitions import goal_reward, goal_step, step, steps
@@ -124,7 +125,7 @@ def test_an_inconsistent_store_is_refused(monkeypatch, damage):
     buffer = prioritized()
     tree = buffer._store._save_state()
     damage(tree)
-    monkeypatch.setattr(saving, "pack", lambda store: tree)
+    monkeypatch.setattr(Store, "_save_state", lambda store: tree)
     data = checkpoint.save(buffer)
     with pytest.raises(CheckpointError, match=r"damaged|stack_num"):
         checkpoint.read(data).build()

@@ -8,6 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from rlkit import checkpoint
 from rlkit.data import (
     Batch,
     CachedReplayBuffer,
@@ -17,7 +18,7 @@ from rlkit.data import (
     VectorReplayBuffer,
 )
 from rlkit.data.buffers.store import Store
-from rlkit.data.collect.faults import Checks
+from rlkit.data.collect.writer import Writer
 from rlkit.env import DummyVectorEnv, make_envs
 from rlkit.errors import NonFiniteError
 from rlkit.policy import PPO, BasePolicy
@@ -151,7 +152,7 @@ def test_every_kind_of_buffer_gets_what_add_would_give_it(build):
 def test_python_checks_and_writes_only_the_first_steps_of_a_layout(name, monkeypatch):
     collector = make(1, *SHOWS[name])
     collector.collect(60)
-    monkeypatch.delattr(Checks, "check_step")
+    monkeypatch.delattr(Writer, "_check")
     monkeypatch.delattr(Store, "write")
     assert collector.collect(40).n_collected_episodes
 
@@ -220,18 +221,31 @@ def test_a_hook_may_widen_the_buffer_in_mid_call():
     assert buffer.buffers[0][:].act.tolist() == [row[1] for row in log]
 
 
-def test_a_copy_of_a_collector_writes_to_its_own_buffer():
+@pytest.mark.parametrize("before", [0, 10])
+def test_a_copy_of_a_collector_writes_to_its_own_buffer(before):
     class Still(BasePolicy):
         def forward(self, batch, state=None):
             return Batch(act=np.ones(len(batch.obs), int))
 
     collector = Collector(Still(spaces.Discrete(3)), Drift(plain), ReplayBuffer(30))
-    collector.collect(10)
+    if before:
+        collector.collect(before)
     twin = copy.deepcopy(collector)
     twin.collect(10)
-    assert (len(collector.buffer), len(twin.buffer)) == (10, 20)
+    assert (len(collector.buffer), len(twin.buffer)) == (before, before + 10)
     collector.collect(10)
     assert_close(collector.buffer[:], twin.buffer[:], atol=0, rtol=0)
+
+
+def test_a_collector_whose_first_step_raised_can_be_saved_and_go_on():
+    collector = make(1)
+    show = collector.env.get_env_attr("show")[0]
+    collector.env.set_env_attr("show", None)
+    with pytest.raises(TypeError):
+        collector.collect(5)
+    collector.env.set_env_attr("show", show)
+    checkpoint.read(checkpoint.save(collector)).restore(collector)
+    assert collector.collect(5).n_collected_steps == len(collector.buffer) == 5
 
 
 def test_an_env_that_runs_out_of_data_raises_its_own_error():

@@ -313,20 +313,16 @@ def wrap(values: dict[str, Any], cls: type[Batch] = Batch) -> Batch:
 
 
 def map_leaves(function: Callable[[Any], Any], batch: Batch) -> Batch:
-    return wrap(
-        {
-            key: map_leaves(function, value) if isinstance(value, Batch) else function(value)
-            for key, value in vars(batch).items()
-        }
-    )
+    result = {}
+    for key, value in vars(batch).items():
+        result[key] = map_leaves(function, value) if isinstance(value, Batch) else function(value)
+    return wrap(result)
 
 
 def _convert(batch: AnyBatch, function: Callable[[object], object]) -> AnyBatch:
     """`map_leaves` in place."""
-    for key, value in vars(batch).items():
-        vars(batch)[key] = (
-            _convert(value, function) if isinstance(value, Batch) else function(value)
-        )
+    for key, value in (data := vars(batch)).items():
+        data[key] = _convert(value, function) if isinstance(value, Batch) else function(value)
     return batch
 
 

@@ -84,13 +84,9 @@ class CachedReplayBuffer(ReplayBuffer):
         self._move_finished(ids + 1, slots, slots.copy())
         return slots
 
-    def _takes_native_rows(self) -> bool:
-        return False
-
     def _cache(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
         cursors = self._store.rings[ids + 1]
-        full = cursors[:, LENGTH] == cursors[:, SIZE]
-        if full.any():
+        if (full := cursors[:, LENGTH] == cursors[:, SIZE]).any():
             raise ValueError(
                 f"The episode of env {ids[full][0]} is longer than max_episode_length="
                 f"{cursors[0, SIZE]}. Nothing was written. Raise it, or give the env a time limit."

@@ -4,22 +4,21 @@ Python asks NumPy for the addresses once. Whoever holds a table must hold its ar
 new table when one of them is replaced, and leave the table out of copies and pickles.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from rlkit.data.jit import light_kernel
 
-ADDRESS = 0  # Of an array's first row.
-ROW_BYTES = 1
-
 _INT = ir.IntType(32)
 _Intrinsic = tuple[Signature, Callable[..., object]]
+_Values = Sequence[ir.Value]
 
 
 def is_plain(array: np.ndarray) -> bool:
@@ -27,16 +26,10 @@ def is_plain(array: np.ndarray) -> bool:
     return array.flags.c_contiguous and not array.dtype.hasobject
 
 
-def address_table(arrays: Iterable[np.ndarray]) -> np.ndarray:
-    """An int64 row of `ADDRESS` and `ROW_BYTES` for each array, which must be `is_plain`."""
-    rows = [(array.ctypes.data, array[:1].nbytes) for array in arrays]
-    return np.array(rows, np.int64).reshape(-1, 2)
-
-
 def _procedure(arguments: int, build: Callable[..., object]) -> _Intrinsic:
     """An intrinsic that takes integers and returns nothing, from `build(builder, *values)`."""
 
-    def emit(_: object, builder: ir.IRBuilder, __: Signature, values: Sequence[ir.Value]) -> None:
+    def emit(_: object, builder: ir.IRBuilder, __: Signature, values: _Values) -> None:
         build(builder, *values)
 
     return types.void(*[types.int64] * arguments), emit
@@ -47,9 +40,14 @@ def _pointer(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 
 
 @intrinsic
-def pointer(_: object, address: types.Type) -> _Intrinsic:
-    """For `numba.carray`."""
-    return types.voidptr(types.int64), lambda _, builder, __, values: _pointer(builder, values[0])
+def at(_: object, address: types.Type, kind: types.NumberClass) -> _Intrinsic:
+    """A pointer to numbers of that kind, which kernels index or hand to `numba.carray`."""
+    pointer = types.CPointer(kind.dtype)
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: object, args: _Values) -> ir.Value:
+        return builder.inttoptr(args[0], context.get_value_type(pointer))
+
+    return pointer(types.int64, kind), emit
 
 
 @intrinsic

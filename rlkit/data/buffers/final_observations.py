@@ -47,8 +47,7 @@ class FinalObservations:
         self.row_of[slots] = rows
 
     def release(self, slots: np.ndarray) -> None:
-        rows = self.row_of[slots]
-        if np.count_nonzero(rows):
+        if np.count_nonzero(rows := self.row_of[slots]):
             self.free += rows[rows >= self.reserved].tolist()
             self.row_of[slots] = 0
 

@@ -1,16 +1,17 @@
 """Copies scattered rows of many columns in one native call, which asks for their memory early."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from rlkit.data.batch.core import Batch
-from rlkit.data.buffers.copying import ADDRESS, ROW_BYTES, address_table, copy, is_plain, prefetch
+from rlkit.data.buffers.copying import copy, is_plain, prefetch
 from rlkit.data.jit import light_kernel
 from rlkit.spaces import Columns, leaves
 
-_OFFSET, _IS_LATE = 2, 3  # Further fields of an address table.
+# A line of the table: where a column starts, the size of a row, and where it goes in a record.
+_ADDRESS, _ROW_BYTES, _OFFSET, _IS_LATE = range(4)
 _MOST_BYTES = 2**20  # Beside copying more than this, a call of NumPy's own costs nothing.
 _ALIGNMENT = 16
 _ROWS_AHEAD = 12
@@ -38,20 +39,15 @@ class Gatherer:
         self._size = min(map(len, leaves(columns)), default=0)
         self._steps: list[tuple[int, str, str | tuple[np.ndarray, str] | None]] = []
         """For each key: which Batch holds it, and its field, its column, or None for a Batch."""
-        self._small: list[np.ndarray] = []
-        self._late: list[bool] = []
+        self._lines: list[tuple[int, int, int, bool]] = []
+        self._fields: Any = {
+            name: (("f8" if name in floats else "i8", (count,)), 8 * count * number)
+            for number, name in enumerate(["slots", "last", *floats])
+        }
+        self._end = 8 * count * len(self._fields)
         self._lay_out(columns, late, False)
-
-        names = ["slots", "last", *floats]
-        formats: list[DTypeLike] = [("f8" if name in floats else "i8", (count,)) for name in names]
-        formats += [(column.dtype, (count, *column.shape[1:])) for column in self._small]
-        table = address_table(self._small)
-        sizes = -(-count * table[:, ROW_BYTES] // _ALIGNMENT) * _ALIGNMENT
-        starts = 8 * count * len(names) + sizes.cumsum() - sizes
-        offsets = [8 * count * number for number in range(len(names))] + starts.tolist()
-        names += map(str, range(len(table)))
-        self.record = np.dtype({"names": names, "formats": formats, "offsets": offsets})
-        self.table = np.column_stack([table, starts, np.array(self._late, np.int64)])
+        self.record = np.dtype(self._fields)
+        self.table = np.array(self._lines, np.int64).reshape(-1, 4)
 
     def _lay_out(self, columns: dict[str, Columns], late: str | None, is_late: bool) -> None:
         owner = sum(source is None for _, _, source in self._steps)
@@ -59,10 +55,11 @@ class Gatherer:
             if type(column) is dict:
                 self._steps.append((owner, key, None))
                 self._lay_out(column, None, is_late or key == late)
-            elif is_plain(column) and 0 < self.count * column[:1].nbytes <= _MOST_BYTES:
-                self._steps.append((owner, key, str(len(self._small))))
-                self._small.append(column)
-                self._late.append(is_late)
+            elif is_plain(column) and 0 < self.count * (width := column[:1].nbytes) <= _MOST_BYTES:
+                self._steps.append((owner, key, name := str(len(self._lines))))
+                self._fields[name] = (column.dtype, (self.count, *column.shape[1:])), self._end
+                self._lines.append((column.ctypes.data, width, self._end, is_late))
+                self._end += -(-self.count * width // _ALIGNMENT) * _ALIGNMENT
             else:
                 self._steps.append((owner, key, (column, "last" if is_late else "slots")))
 
@@ -104,7 +101,7 @@ def copy_rows(table: np.ndarray, slots: np.ndarray, last: np.ndarray) -> None:
     for row in range(-_ROWS_AHEAD, count):
         coming, now = np.uint64(min(row + _ROWS_AHEAD, count - 1)), np.uint64(max(row, 0))
         for column in range(len(table)):
-            source, width = table[column, ADDRESS], table[column, ROW_BYTES]
+            source, width = table[column, _ADDRESS], table[column, _ROW_BYTES]
             is_late, target = table[column, _IS_LATE], record + table[column, _OFFSET]
             ahead = source + width * (last[coming] if is_late else slots[coming])
             prefetch(ahead)

@@ -110,15 +110,8 @@ def _split(columns: dict[str, Columns], slots: np.ndarray, size: int) -> tuple[A
     return arrays, rest, names
 
 
-def _join(
-    columns: object, tree: object, names: object, slots: np.ndarray, size: int, path: str
-) -> None:
-    if (
-        type(columns) is not dict
-        or type(tree) is not dict
-        or type(names) is not dict
-        or names.keys() - columns
-    ):
+def _join(columns: Any, tree: Any, names: Any, slots: np.ndarray, size: int, path: str) -> None:
+    if {type(columns), type(tree), type(names)} != {dict} or names.keys() - columns:
         raise DatasetError(f"the column {path.rstrip('/')!r} is missing or damaged.")
     if unknown := tree.keys() - names.keys():
         raise DatasetError(f"the buffer has no column {path + min(unknown)!r}.")

@@ -4,20 +4,16 @@ A line holds an operation, the address of flags that say to which envs it applie
 env's row, and addresses or numbers. They come from NumPy when the table is made.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import cast
 
 import numpy as np
-from llvmlite import ir
 from numba import types
-from numba.core.base import BaseContext
 from numba.core.dispatcher import Dispatcher
-from numba.core.typing import Signature
-from numba.extending import intrinsic
 
-from rlkit.data.buffers.copying import clear, copy
+from rlkit.data.buffers.copying import at, clear, copy
 from rlkit.data.buffers.kernels import FIELDS, HEAD, START, advance_ring
 from rlkit.data.jit import light_kernel
 
@@ -57,9 +53,8 @@ class NativeTable:
         self, operation: int, where: np.ndarray, values: np.ndarray, *more: np.ndarray
     ) -> None:
         if values.dtype in _NUMBERS:
-            self._add(
-                operation, where, values[:1].size, values, _NUMBERS.index(values.dtype), *more
-            )
+            kind = _NUMBERS.index(values.dtype)
+            self._add(operation, where, values[:1].size, values, kind, *more)
         else:
             self.doubt(where)
 
@@ -124,55 +119,40 @@ class NativeTable:
         self._add(_ADVANCE, where, rew[:1].size, rings, ids, returns, rew, done)
 
 
-@intrinsic
-def _at(
-    _: object, address: types.Type, kind: types.NumberClass
-) -> tuple[Signature, Callable[..., ir.Value]]:
-    """A pointer to numbers of that kind, which kernels index like an array."""
-    pointer = types.CPointer(kind.dtype)
-
-    def emit(
-        context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Sequence[ir.Value]
-    ) -> ir.Value:
-        return builder.inttoptr(args[0], context.get_value_type(pointer))
-
-    return pointer(types.int64, kind), emit
-
-
 @light_kernel
 def _run(table: int) -> int:
     """Run the lines in order, up to a check that fails. `NativeTable` explains their operands."""
-    outcome, num_envs, count = GOES_ON, _at(table, np.int64)[0], _at(table, np.int64)[1]
+    outcome, num_envs, count = GOES_ON, at(table, np.int64)[0], at(table, np.int64)[1]
     for number in range(count):
-        line = _at(table + 8 * (2 + _WIDTH * number), np.int64)
-        operation, where, size = line[0], _at(line[1], np.uint8), line[2]
+        line = at(table + 8 * (2 + _WIDTH * number), np.int64)
+        operation, where, size = line[0], at(line[1], np.uint8), line[2]
         a, b, c, d = line[3], line[4], line[5], line[6]
         if operation == _COPY:
             _copy_rows(line[1], num_envs, size, a, b, c)
             continue
         for env in range(num_envs):
             if operation == _ENDS:
-                done = where[env] & (_at(a, np.uint8)[env] | _at(b, np.uint8)[env] != 0)
-                _at(d, np.uint8)[env] = done
-                _at(line[7], np.uint8)[env] = where[env] & (_at(c, np.uint8)[env] | (done == 0))
+                done = where[env] & (at(a, np.uint8)[env] | at(b, np.uint8)[env] != 0)
+                at(d, np.uint8)[env] = done
+                at(line[7], np.uint8)[env] = where[env] & (at(c, np.uint8)[env] | (done == 0))
                 outcome = SOME_DONE if done else outcome
             elif not where[env]:
                 continue
             elif operation == _COUNT:
                 for k in range(env * size, env * size + size):
-                    _at(b, np.float64)[k] += _at(a, np.float64)[k]
-                _at(c, np.int64)[env] += 1
+                    at(b, np.float64)[k] += at(a, np.float64)[k]
+                at(c, np.int64)[env] += 1
             elif operation == _LOCATE:
-                ring = _at(b, np.int64)[env]
+                ring = at(b, np.int64)[env]
                 if ring < 0 or ring >= size:
                     return DOUBT
-                cursors = _at(a + 8 * FIELDS * ring, np.int64)
-                _at(c, np.int64)[env] = cursors[START] + cursors[HEAD]
+                cursors = at(a + 8 * FIELDS * ring, np.int64)
+                at(c, np.int64)[env] = cursors[START] + cursors[HEAD]
             elif operation == _ADVANCE:
-                ring, is_done = _at(b, np.int64)[env], _at(line[7], np.uint8)[env] != 0
-                returns = _at(c + 8 * size * ring, np.float64)
-                rew = _at(d + 8 * size * env, np.float64)
-                advance_ring(_at(a + 8 * FIELDS * ring, np.int64), is_done, rew, returns, size)
+                ring, is_done = at(b, np.int64)[env], at(line[7], np.uint8)[env] != 0
+                returns = at(c + 8 * size * ring, np.float64)
+                rew = at(d + 8 * size * env, np.float64)
+                advance_ring(at(a + 8 * FIELDS * ring, np.int64), is_done, rew, returns, size)
             elif not _passes(operation, env, size, a, b, c, d):
                 return DOUBT
     return outcome
@@ -181,8 +161,8 @@ def _run(table: int) -> int:
 @light_kernel
 def _copy_rows(where: int, num_envs: int, size: int, target: int, rows: int, source: int) -> None:
     for env in range(num_envs):
-        if _at(where, np.uint8)[env]:
-            row = target + size * _at(rows, np.int64)[env]
+        if at(where, np.uint8)[env]:
+            row = target + size * at(rows, np.int64)[env]
             if source:
                 copy(row, source + size * env, size)
             else:
@@ -194,20 +174,20 @@ def _passes(operation: int, env: int, size: int, a: int, b: int, c: int, d: int)
     first, sound = env * size, operation not in (_ALLOWS, _DOUBT)
     if operation == _FINITE and b == 0:  # A loop of its own, which is vectorised for images.
         for k in range(size):
-            sound &= np.isfinite(_at(a, np.float32)[first + k])
+            sound &= np.isfinite(at(a, np.float32)[first + k])
     elif operation == _ALLOWS:
         for k in range(size):
-            sound |= _at(a, np.uint8)[env * b + k] != 0
+            sound |= at(a, np.uint8)[env * b + k] != 0
     else:
         for k in range(size):
             value = _number(a, b, first + k)
             if operation == _FINITE:
                 sound &= np.isfinite(value)
             elif operation == _MASK:
-                _at(c, np.uint8)[first + k] = value == 1
+                at(c, np.uint8)[first + k] = value == 1
                 sound &= value == 0 or value == 1
             else:
-                sound &= _at(c, np.float64)[k] <= value < _at(d, np.float64)[k]
+                sound &= at(c, np.float64)[k] <= value < at(d, np.float64)[k]
                 sound &= value == np.floor(value)
     return sound
 
@@ -215,13 +195,13 @@ def _passes(operation: int, env: int, size: int, a: int, b: int, c: int, d: int)
 @light_kernel
 def _number(address: int, kind: int, position: int) -> float:
     if kind == 0:
-        return np.float64(_at(address, np.float32)[position])
+        return np.float64(at(address, np.float32)[position])
     if kind == 1:
-        return np.float64(_at(address, np.float64)[position])
+        return np.float64(at(address, np.float64)[position])
     if kind == 2:
-        return np.float64(_at(address, np.int64)[position])
+        return np.float64(at(address, np.int64)[position])
     if kind == 3:
-        return np.float64(_at(address, np.int32)[position])
+        return np.float64(at(address, np.int32)[position])
     if kind == 4:
-        return np.float64(_at(address, np.int8)[position])
-    return np.float64(_at(address, np.uint8)[position])
+        return np.float64(at(address, np.int8)[position])
+    return np.float64(at(address, np.uint8)[position])

@@ -96,10 +96,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
                 f"The new priority of slot {slots[row]} is {errors[row]}. None was changed. "
                 "The value estimates have probably diverged."
             )
-        if np.count_nonzero(self.weight._values.take(slots)) < len(slots):
-            empty = slots[~self._store.holds(slots)]
-            if len(empty):
-                raise IndexError(f"Slot {empty[0]} holds no transition, so it has no priority.")
+        are_ranked = np.count_nonzero(self.weight._values.take(slots)) == len(slots)
+        if not are_ranked and len(empty := slots[~self._store.holds(slots)]):
+            raise IndexError(f"Slot {empty[0]} holds no transition, so it has no priority.")
         with np.errstate(over="ignore"):
             priorities = (np.abs(errors) + _EPSILON) ** self._alpha
         largest = float(priorities.max(initial=self._max_priority))

@@ -98,12 +98,13 @@ class ReadableBuffer:
                 raise IndexError("The buffer is empty; add a transition before reading.")
             return Batch()
         if frames > 1:
-            stacks = store.history(slots, frames)
-            batch = wrap(
-                {k: take(v, stacks if k in STACKED else slots) for k, v in columns.items()}
-            )
+            index = dict.fromkeys(STACKED, store.history(slots, frames))
+            batch = wrap({key: take(part, index.get(key, slots)) for key, part in columns.items()})
         elif slots.ndim == 1 and len(slots) >= _MANY_ROWS and store.size >= _MANY_SLOTS:
-            batch = self._gather_natively(slots)
+            gatherer = self._gatherer
+            if gatherer is None or gatherer.columns is not columns or gatherer.count != len(slots):
+                gatherer = self._gatherer = Gatherer(columns, len(slots))
+            batch = gatherer(slots)
         else:
             batch = wrap(take(columns, slots))
         rows = batch.__dict__
@@ -115,12 +116,6 @@ class ReadableBuffer:
             if key not in rows:
                 rows[key] = object.__new__(Batch)
         return batch
-
-    def _gather_natively(self, slots: np.ndarray) -> Batch:
-        gatherer, columns = self._gatherer, self._store.table.columns
-        if gatherer is None or gatherer.columns is not columns or gatherer.count != len(slots):
-            gatherer = self._gatherer = Gatherer(columns, len(slots))
-        return gatherer(slots)
 
     def _stack(self, slots: np.ndarray, key: str, frames: int) -> Batch | np.ndarray:
         index = slots if frames == 1 else self._store.history(slots, frames)

@@ -60,16 +60,13 @@ class ReplayBuffer(ReadableBuffer):
         *,
         seed: int | Sequence[int] | None = None,
     ) -> None:
-        sizes = self._ring_sizes(check_count("size", size, 0))
+        count = 1 if self._one_ring else self._ring_count
+        sizes = [-(-check_count("size", size, 0) // count)] * count
         stack_num = check_count("stack_num", stack_num)
         self._store = Store(sizes, stack_num, bool(ignore_obs_next), bool(save_only_last_obs))
-        self._ring_count = len(sizes)
-        self._size = sum(sizes)
+        self._ring_count, self._size = count, sum(sizes)
         self._rng, self._lacks_seed = stream(seed, "buffer"), seed is None
         self.sample_avail = bool(sample_avail)
-
-    def _ring_sizes(self, size: int) -> list[int]:
-        return [size]
 
     @property
     def buffers(self) -> Sequence["RingView | ReplayBuffer"]:
@@ -113,8 +110,6 @@ class ReplayBuffer(ReadableBuffer):
         return self._add(rows, check_buffer_ids(buffer_ids, self.buffer_num))
 
     def _add(self, rows: dict[str, Columns], ids: np.ndarray) -> AddResult:
-        if not self._size:
-            self._check_room()
         return self._write(rows, ids, False), *self._store.episodes(ids)
 
     def _check_room(self) -> None:
@@ -130,13 +125,13 @@ class ReplayBuffer(ReadableBuffer):
         An `info` key that changes shape becomes an object column here, where `add` refuses it:
         whoever collects cannot mend the env.
         """
-        if not self._size:
-            self._check_room()
         if self._check_rows is not None:
             self._check_rows(rows)
         return self._write(rows, ids, True)
 
     def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
+        if not self._size:
+            self._check_room()
         slots = self._store.write(rows, ids, lenient)
         self._written(slots)
         return slots
@@ -144,9 +139,10 @@ class ReplayBuffer(ReadableBuffer):
     def _written(self, slots: np.ndarray) -> None:
         """Called with the slots of new transitions."""
 
-    def _takes_native_rows(self) -> bool:
-        """Whether native code may append rows to the store, once `write` has seen their layout."""
-        return self._check_rows is None and type(self).write is ReplayBuffer.write
+    def _takes_native_rows(self, num_envs: int) -> bool:
+        """Whether native code may append env i's rows to ring i, once `write` has seen the like."""
+        has_rings = num_envs <= self.buffer_num == self._ring_count
+        return has_rings and self._check_rows is None and type(self).write is ReplayBuffer.write
 
     def cut(self, buffer_ids: ArrayLike | None = None) -> None:
         """Mark the newest transition of those rings as truncated, if its episode is open."""
@@ -286,9 +282,6 @@ class VectorReplayBuffer(ReplayBuffer):
     def __init__(self, total_size: int, buffer_num: int, *args: Any, **kwargs: Any) -> None:
         self._ring_count = check_count("buffer_num", buffer_num)
         super().__init__(check_count("total_size", total_size), *args, **kwargs)
-
-    def _ring_sizes(self, size: int) -> list[int]:
-        return [-(-size // self._ring_count)] * self._ring_count
 
 
 def seed_if_unseeded(buffer: object, policy: object) -> None:

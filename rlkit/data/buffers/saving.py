@@ -4,68 +4,46 @@ Kernels trust the cursors and the lengths of the columns, so nothing is taken fr
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rlkit.checks import check_count
 from rlkit.data.batch.leaves import NUMERIC_KINDS
 from rlkit.data.buffers.final_observations import FinalObservations
-from rlkit.data.buffers.kernels import (
-    EPISODE_LENGTH,
-    EPISODE_START,
-    FIELDS,
-    LENGTH,
-    OPEN,
-    SIZE,
-    START,
-)
+from rlkit.data.buffers.kernels import FIELDS, LENGTH, SIZE, START
 from rlkit.data.buffers.memory import check_fits
 from rlkit.data.buffers.table import FIXED
 from rlkit.spaces import Columns, allocate, leaves, tree_map
 
 
-class Contents(NamedTuple):
-    """All that a `Store` holds."""
-
-    rings: np.ndarray
-    returns: np.ndarray
-    stack_num: int
-    save_only_last_obs: bool
-    columns: dict[str, Columns]
-    finals: FinalObservations | None
-
-
-def pack(store: Contents) -> dict[str, Any]:
-    spans = _spans(store.rings)
+def pack(
+    rings: np.ndarray, columns: dict[str, Columns], finals: FinalObservations | None
+) -> dict[str, Any]:
+    spans = _spans(rings)
 
     def pieces(column: np.ndarray) -> list[np.ndarray]:
         views = [column[span] for span in spans] or [column[:0]]
         # Joining objects copies references only, and a warning then names the column once.
         return [np.concatenate(views)] if column.dtype.hasobject else views
 
-    finals = store.finals
-    return {
-        **store._asdict(),
-        "columns": tree_map(pieces, store.columns),
-        "finals": finals
-        and {
-            "row_of": pieces(finals.row_of),
-            "size": finals.table.size,
-            "free": np.array(finals.free, np.int64),
-            "columns": finals.table.columns,
-        },
+    packed = finals and {
+        "row_of": pieces(finals.row_of),
+        "size": finals.table.size,
+        "free": np.array(finals.free, np.int64),
+        "columns": finals.table.columns,
     }
+    return {"columns": tree_map(pieces, columns), "finals": packed}
 
 
-def unpack(tree: dict[str, Any]) -> Contents:
+def unpack(tree: dict[str, Any]) -> tuple[dict[str, Columns], FinalObservations | None]:
+    """What `pack` was given. The tree's `rings` and `returns` are checked too."""
     rings = tree["rings"]
     _check_rings(rings)
     size, spans, saved = sum(rings[:, SIZE].tolist()), _spans(rings), tree["columns"]
     require(type(saved) is dict and bool(saved or not spans), "it has cursors but no columns")
     check_fits(size * sum(_row_bytes(pieces) for pieces in leaves(saved)), size)
 
-    stack_num = check_count("stack_num", tree["stack_num"])
     columns = tree_map(lambda pieces: _assemble(pieces, spans, size), saved)
     for key, dtype in FIXED.items() if columns else ():
         column = columns.get(key)
@@ -75,12 +53,7 @@ def unpack(tree: dict[str, Any]) -> Contents:
             require(fits, f"the column {key!r} has the wrong type or shape")
     shape = (len(rings), math.prod(columns["rew"].shape[1:]) if columns else 1)
     require(_is_array(tree["returns"], float, shape), "the episode returns have the wrong shape")
-    finals = None
-    if tree["finals"] is not None:
-        finals = FinalObservations(size, len(rings))
-        _unpack_finals(finals, tree["finals"], spans)
-    only_last = bool(tree["save_only_last_obs"])
-    return Contents(rings, tree["returns"], stack_num, only_last, columns, finals)
+    return columns, None if tree["finals"] is None else _unpack_finals(tree["finals"], rings)
 
 
 def require(condition: object, fault: str) -> None:
@@ -105,17 +78,16 @@ def _spans(rings: np.ndarray) -> list[slice]:
 def _check_rings(rings: np.ndarray) -> None:
     is_table = _is_array(rings, np.int64) and rings.shape[1:] == (FIELDS,) and len(rings)
     require(is_table, "its cursors are not a table of integers")
-    start, size, head, length = rings[:, : LENGTH + 1].T
+    start, size, head, length, is_open, episode_start, episode_length = rings.T
     # Only the first may have no slots: the main buffer of a cached one.
     possible = size[0] >= 0 and (size[1:] > 0).all() and sum(size.tolist()) < 2**60
     require(possible, "a ring has an impossible size")
     laid_out = (start == size.cumsum() - size).all() and (size[1:] == size[-1]).all()
     require(laid_out, "its rings do not lie end to end")
-    episode = rings[:, EPISODE_START] - start
-    limit = np.maximum(size, 1)
+    episode, limit = episode_start - start, np.maximum(size, 1)
     valid = (head >= 0) & (head < limit) & ((length == size) | (length == head))
-    valid &= (episode >= 0) & (episode < limit) & (rings[:, EPISODE_LENGTH] >= 0)
-    require((valid & np.isin(rings[:, OPEN], (0, 1))).all(), "a cursor lies outside its ring")
+    valid &= (episode >= 0) & (episode < limit) & (episode_length >= 0)
+    require((valid & np.isin(is_open, (0, 1))).all(), "a cursor lies outside its ring")
 
 
 def _row_bytes(pieces: list[np.ndarray]) -> int:
@@ -141,12 +113,12 @@ def _assemble(pieces: list[np.ndarray], spans: list[slice], size: int) -> np.nda
     return column
 
 
-def _unpack_finals(finals: FinalObservations, tree: dict[str, Any], spans: list[slice]) -> None:
+def _unpack_finals(tree: dict[str, Any], rings: np.ndarray) -> FinalObservations:
+    finals = FinalObservations(int(rings[:, SIZE].sum()), len(rings))
     size = check_count("size", tree["size"], finals.reserved)
-    columns: Columns = tree["columns"]
-    free = tree["free"]
+    columns, free = tree["columns"], tree["free"]
     _row_bytes(tree["row_of"])
-    row_of = _assemble(tree["row_of"], spans, len(finals.row_of))
+    row_of = _assemble(tree["row_of"], _spans(rings), len(finals.row_of))
     require(_is_array(row_of, np.int64) and row_of.ndim == 1, "its final rows are not integers")
     require(_is_array(free, np.int64) and free.ndim == 1, "its free rows are not integers")
     used = np.concatenate([np.zeros(0, np.int64), *tree["row_of"]])
@@ -158,3 +130,4 @@ def _unpack_finals(finals: FinalObservations, tree: dict[str, Any], spans: list[
     require(has_all and fits, "its final observations are incomplete")
     finals.row_of, finals.free, finals.table.size = row_of, free.tolist(), size
     finals.table.replace(tree_map(np.ascontiguousarray, columns))
+    return finals

@@ -7,20 +7,13 @@ import numpy as np
 
 from rlkit.capture.table import Table as CallTable
 from rlkit.checkpoint import register
+from rlkit.checks import check_count
 from rlkit.data.buffers import kernels, saving
 from rlkit.data.buffers.copying import is_plain
 from rlkit.data.buffers.final_observations import FinalObservations, Prepared
-from rlkit.data.buffers.kernels import (
-    EPISODE_LENGTH,
-    EPISODE_START,
-    HEAD,
-    LENGTH,
-    OPEN,
-    SIZE,
-    START,
-)
+from rlkit.data.buffers.kernels import EPISODE_START, HEAD, LENGTH, OPEN, SIZE, START
 from rlkit.data.buffers.native_table import GOES_ON, NativeTable
-from rlkit.data.buffers.table import FIXED, Append, Table
+from rlkit.data.buffers.table import FIXED, Append, Pairs, Table
 from rlkit.spaces import Columns, blank, has_leaves, leaves, take, tree_map
 from rlkit.spaces.rows import Index
 
@@ -52,14 +45,15 @@ class Store:
         return {**vars(self), "_seen": None, "_core": ()}
 
     def _save_state(self) -> dict[str, Any]:
-        options = self.stack_num, self.save_only_last_obs
-        parts = self.rings, self.returns, *options, self.table.columns, self.finals
-        return saving.pack(saving.Contents(*parts))
+        options = {"stack_num": self.stack_num, "save_only_last_obs": self.save_only_last_obs}
+        contents = saving.pack(self.rings, self.table.columns, self.finals)
+        return {"rings": self.rings, "returns": self.returns, **options, **contents}
 
     def _load_state(self, tree: dict[str, Any]) -> None:
-        rings, returns, stack_num, only_last, columns, finals = saving.unpack(tree)
-        store = Store(rings[:, SIZE].tolist(), stack_num, False, only_last)
-        store.rings[:], store.returns, store.finals = rings, returns.copy(), finals
+        columns, finals = saving.unpack(tree)
+        rings, stack_num = tree["rings"], check_count("stack_num", tree["stack_num"])
+        store = Store(rings[:, SIZE].tolist(), stack_num, False, bool(tree["save_only_last_obs"]))
+        store.rings[:], store.returns, store.finals = rings, tree["returns"].copy(), finals
         store.table.replace(columns)
         self.__dict__ = vars(store)
 
@@ -128,17 +122,17 @@ class Store:
         pairs = self.table.match({**arrays, "done": done})
         if not pairs or not all(is_plain(column) for column, _ in pairs):
             return None
-        calls, arguments, rew = CallTable(), dict[str, object](), arrays["rew"]
+        calls, arguments = CallTable(), dict[str, object]()
         for name, targets in (("rows", arrays), ("ids", rings)):
             calls.load(targets, calls.block([calls.keep(arguments)]), name)
         for number, (column, source) in enumerate(pairs):
             if source is not None and source.dtype != column.dtype:
                 calls.copy(widened := source.astype(column.dtype), source)
-                pairs[number], rew = (column, widened), widened if source is rew else rew
+                pairs[number] = column, widened
         where, ends, locating = np.ones(count, bool), NativeTable(), NativeTable()
         locating.locate(where, self.rings, rings, slots)
         ends.find_ends(where, arrays["terminated"], arrays["truncated"], unused[0], done, unused[1])
-        storing = self.append_table(where, pairs, rings, slots, rew, done)
+        storing = self.append_table(where, pairs, rings, slots)
         calls.check(locating.runner(count), GOES_ON)
         calls.call(NativeTable(ends, storing).runner(count))
         run = calls.runner()
@@ -150,13 +144,7 @@ class Store:
         return append
 
     def append_table(
-        self,
-        where: np.ndarray,
-        pairs: Sequence[tuple[np.ndarray, np.ndarray | None]],
-        ids: np.ndarray,
-        slots: np.ndarray,
-        rew: np.ndarray,
-        done: np.ndarray,
+        self, where: np.ndarray, pairs: Pairs, ids: np.ndarray, slots: np.ndarray
     ) -> NativeTable:
         """Lines that append row i of arrays, each paired with its column, to the ring `ids[i]`."""
         self.core()  # It gives `returns` the width of the rewards.
@@ -164,6 +152,8 @@ class Store:
         table.locate(where, self.rings, ids, slots)
         for column, source in pairs:
             table.copy(where, column, slots, source)
+        sources = {id(column): source for column, source in pairs if source is not None}
+        rew, done = (sources[id(self.table.columns[key])] for key in ("rew", "done"))
         table.advance(where, self.rings, ids, self.returns, rew, done)
         return table
 
@@ -245,7 +235,7 @@ class Store:
                     self.finals.commit(last, slots[-1:], first)
         ring[HEAD] = (destination[-1] + 1) % ring[SIZE]
         ring[LENGTH] = min(ring[LENGTH] + len(destination), ring[SIZE])
-        ring[OPEN], ring[EPISODE_LENGTH] = is_open, len(episode)
+        ring[OPEN], ring[kernels.EPISODE_LENGTH] = is_open, len(episode)
         ring[EPISODE_START] = destination[-len(episode)]
         self.returns[0] = returns
         return destination
@@ -281,16 +271,13 @@ class Store:
         rew, _, _, done = self.core()
         ring, start = self.rings[0], np.flatnonzero(np.append(True, done[:-1]))[-1]
         ring[LENGTH], ring[OPEN] = self.size, not done[-1]
-        ring[EPISODE_START], ring[EPISODE_LENGTH] = start, self.size - start
+        ring[EPISODE_START], ring[kernels.EPISODE_LENGTH] = start, self.size - start
         self.returns[0] = rew[start:].sum(0)
 
     def clear(self, rings: slice, keep_statistics: bool) -> None:
         """Empty those rings and zero what they held."""
-        cursors = self.rings[rings]
-        if cursors[:, LENGTH].sum() == self.size:
-            self.table.erase(slice(None))
-        else:
-            self.table.erase(self.stored(rings))
+        is_full = self.rings[rings, LENGTH].sum() == self.size
+        self.table.erase(slice(None) if is_full else self.stored(rings))
         self.rewind(rings, keep_statistics)
 
     def rewind(self, rings: slice, keep_statistics: bool = False) -> None:
@@ -347,15 +334,13 @@ class Store:
             return take(columns["obs_next"], slots)
         following = self.windows(slots, 0, 1)[1, ...]
         frames = take(columns["obs"], following.ravel())
-        rows = np.flatnonzero(following == slots)
-        if len(rows):
+        if len(rows := np.flatnonzero(following == slots)):
             frames = self._with_finals(frames, rows, slots.ravel()[rows])
         return tree_map(lambda frame: frame.reshape(slots.shape + frame.shape[1:]), frames)
 
     def _with_finals(self, frames: Columns, rows: np.ndarray, slots: np.ndarray) -> Columns:
         known = np.zeros(len(slots), bool) if self.finals is None else self.finals.row_of[slots] > 0
-        needed = ~known & ~self.core()[1][slots]
-        if needed.any():
+        if (needed := ~known & ~self.core()[1][slots]).any():
             raise ValueError(
                 f"The observation after slot {slots[needed][0]} is unknown, and its episode has "
                 "not terminated. Pass obs_next to add, also with ignore_obs_next=True."

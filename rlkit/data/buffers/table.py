@@ -4,23 +4,15 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rlkit.data.batch.leaves import NUMERIC_KINDS, object_leaf
 from rlkit.data.buffers.memory import check_fits
 from rlkit.env.rows import flatten
-from rlkit.spaces import (
-    Columns,
-    allocate,
-    blank,
-    has_leaves,
-    holds_objects,
-    leaves,
-    leaves_with_paths,
-    tree_map,
-)
+from rlkit.spaces import Columns, allocate, blank, leaves, tree_map
+from rlkit.spaces.columns import has_leaves, holds_objects, leaves_with_paths
 
 # The columns of transitions. `done` is derived; the others are required. None is any dtype.
 FIXED: dict[str, type | None] = {"obs": None, "act": None, "rew": float}
@@ -28,6 +20,9 @@ FIXED.update(terminated=bool, truncated=bool, done=bool)
 
 Append = Callable[[dict[str, Columns], np.ndarray], np.ndarray | None]
 """Takes rows and ring ids, and returns the slots; None, with no effect, unless they suit it."""
+
+Pairs = list[tuple[np.ndarray, np.ndarray | None]]
+"""Each column with the array of rows that goes in it, or with None if the rows lack one."""
 
 _MAX_PLANS = 256
 # Widening rows this large is costly enough to look at the values first.
@@ -81,13 +76,11 @@ class Table:
         flatten(rows, count, layout, values)
         if self._latest is not None and layout == self._latest[0]:
             return self._latest[1], values
-        plan = self._plans.get(tuple(layout))
-        if plan is not None:
+        if (plan := self._plans.get(tuple(layout))) is not None:
             self._latest, plan.is_reused = (layout, plan), True
         else:
             planner = _Planner(self, count, lenient)
-            plan = planner.plan(rows, used)
-            values = planner.values
+            plan, values = planner.plan(rows, used), planner.values
             if planner.reusable and plan.columns is self.columns:
                 if len(self._plans) >= _MAX_PLANS:
                     self._plans.clear()
@@ -101,15 +94,10 @@ class Table:
         for target, value in zip(plan.targets, [*values, *plan.blanks]):  # noqa: B905 (slow)
             target[slots] = value
 
-    def match(self, rows: dict[str, Columns]) -> list[tuple[np.ndarray, np.ndarray | None]] | None:
-        """Each column with the array of `rows` that goes in it, or None if they lack one.
-
-        There is no match unless the columns, as they are, hold any values in such arrays.
-        """
-        given = dict(leaves_with_paths(rows))
-        pairs = [
-            (column, given.pop(path, None)) for path, column in leaves_with_paths(self.columns)
-        ]
+    def match(self, rows: dict[str, Columns]) -> Pairs | None:
+        """None unless the columns, as they are, hold any values in arrays like these."""
+        given, columns = dict(leaves_with_paths(rows)), leaves_with_paths(self.columns)
+        pairs = [(column, given.pop(path, None)) for path, column in columns]
         fits = all(
             array.shape[1:] == column.shape[1:] and np.can_cast(array.dtype, column.dtype)
             for column, array in pairs
@@ -133,23 +121,15 @@ class Table:
         return tree_map(move, self.columns)
 
 
-class _NewColumn(NamedTuple):
-    owner: dict[str, Columns]
-    key: str
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-
 class _Planner:
     """Works out one Plan, on a copy of the table's dicts."""
 
     def __init__(self, table: Table, count: int, lenient: bool) -> None:
-        self.table = table
-        self.count = count
-        self.lenient = lenient
+        self.table, self.count, self.lenient = table, count, lenient
         self.places: list[tuple[dict[str, Columns], str]] = []
         self.values: list[np.ndarray] = []
-        self.new: list[_NewColumn] = []
+        self.new: list[tuple[dict[str, Columns], str, tuple[int, ...], np.dtype]] = []
+        """The owner, key, shape of a row and dtype of each column to allocate."""
         self.changed = False
         self.reusable = True  # False once a decision rests on the values, not just the layout.
 
@@ -161,15 +141,14 @@ class _Planner:
         columns = tree_map(lambda column: column, table.columns)
         self._visit(rows, columns, "")
         if "done" in table.fixed and "done" not in columns and "done" not in rows:
-            self.new.append(_NewColumn(columns, "done", (), np.dtype(bool)))
+            self.new.append((columns, "done", (), np.dtype(bool)))
         if self.new:
             self._allocate(columns, used())
         targets = [owner[key] for owner, key in self.places]
         written = {id(target) for target in targets} | {id(columns.get("done"))}
         absent = [column for column in leaves(columns) if id(column) not in written]
-        blanks = [blank(column) for column in absent]
-        targets += absent
-        return Plan(columns if self.changed or self.new else table.columns, targets, blanks)
+        columns = columns if self.changed or self.new else table.columns
+        return Plan(columns, targets + absent, [blank(column) for column in absent])
 
     def _visit(self, rows: dict[str, Columns], owner: dict[str, Columns], path: str) -> None:
         for key, value in rows.items():
@@ -195,12 +174,12 @@ class _Planner:
                 raise ValueError(f"{name!r} must be one flag per transition, not shape {shape}.")
             dtype = np.dtype(fixed)
         if not has_leaves(column):
-            self.new.append(_NewColumn(owner, key, shape, dtype))
+            self.new.append((owner, key, shape, dtype))
         elif type(column) is dict or column.shape[1:] != shape:
             self._place_objects(value, owner, key, name)
             return
         elif not np.can_cast(dtype, column.dtype) and not self._holds(column, value):
-            self.new.append(_NewColumn(owner, key, shape, np.result_type(dtype, column.dtype)))
+            self.new.append((owner, key, shape, np.result_type(dtype, column.dtype)))
         self.places.append((owner, key))
         self.values.append(value)
 
@@ -226,7 +205,7 @@ class _Planner:
                     f"{name!r} has {_form(value)}, but the buffer stores it with {_form(column)}. "
                     "Nothing was written. Keep the shape, or pass object arrays from the start."
                 )
-            self.new.append(_NewColumn(owner, key, (), np.dtype(object)))
+            self.new.append((owner, key, (), np.dtype(object)))
         self.places.append((owner, key))
         self.values.append(_boxed(value, range(self.count)))
 

@@ -42,7 +42,8 @@ class EnvState:
     def info(self) -> dict[str, Columns]:
         """Columns that no later step changes."""
         if self.own_info is None:
-            self.own_info = take(self._steps.layout.columns["info"], self._all_envs)
+            # There are none if the envs raised in the first step.
+            self.own_info = take(self._steps.layout.columns.get("info", {}), self._all_envs)
         return self.own_info
 
     def see(self, envs: np.ndarray, obs: Columns, mask: np.ndarray | None) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data.collect.info_metrics import InfoSums, Metrics, pad_success
+from rlkit.data.collect.info_metrics import InfoReader, Metrics, pad_success
 from rlkit.data.collect.stats import CollectStats
 from rlkit.errors import CheckpointError
 from rlkit.run_files import SUCCESS_RATE
@@ -42,11 +42,9 @@ class EpisodeLog:
         if not (self.episodes or self._metrics):
             return CollectStats(steps, 0, seconds)
         pad_success(self._metrics, self.episodes)
-        stats = CollectStats(
-            steps, self.episodes, seconds, self._returns, self._lens, self._metrics
-        )
+        entered = steps, self.episodes, seconds, self._returns, self._lens, self._metrics
         self._clear()
-        return stats
+        return CollectStats(*entered)
 
     def _clear(self) -> None:
         self.episodes = 0
@@ -63,7 +61,8 @@ class EpisodeStats:
 
     def __init__(self, num_envs: int, info_metrics: tuple[str, ...] = ()) -> None:
         self.log = EpisodeLog()
-        self.info_sums = InfoSums(info_metrics, num_envs) if info_metrics else None
+        self._infos = InfoReader(info_metrics)
+        self.info_sums = {name: np.zeros(num_envs) for name in info_metrics}
         self.returns: np.ndarray = np.zeros(num_envs)
         self.lens = np.zeros(num_envs, np.int64)
         self.ids = np.full(num_envs, -1, np.int64)
@@ -82,13 +81,20 @@ class EpisodeStats:
         self.returns = np.zeros(score.shape)
         return True
 
+    def add_infos(self, info: dict[str, Any], real: np.ndarray) -> None:
+        """Sum a step's infos, with a row for each env, in the rows that are real."""
+        for name, column in self._infos.read(info, len(real)).items():
+            np.add(self.info_sums[name], column, out=self.info_sums[name], where=real)
+
     def measure(self, envs: np.ndarray, success: np.ndarray | None) -> list[dict[str, float]]:
         """What the infos say of each episode that `envs` are about to finish, if anything."""
-        columns = {} if self.info_sums is None else self.info_sums.finish(envs)
+        if success is None and not self.info_sums:
+            return []
+        self._infos.check_seen()
+        columns = {name: sums[envs].tolist() for name, sums in self.info_sums.items()}
         if success is not None:
             columns[SUCCESS_RATE] = success[envs].tolist()
-        rows = range(len(envs) if columns else 0)
-        return [{name: values[row] for name, values in columns.items()} for row in rows]
+        return [{name: values[row] for name, values in columns.items()} for row in range(len(envs))]
 
     def finish(self, envs: np.ndarray, metrics: Sequence[Mapping[str, object]]) -> None:
         self.log.add(self.returns.take(envs, 0), self.lens.take(envs), metrics)
@@ -96,8 +102,8 @@ class EpisodeStats:
 
     def drop(self, envs: np.ndarray) -> None:
         self.returns[envs] = self.lens[envs] = 0
-        if self.info_sums is not None:
-            self.info_sums.drop(envs)
+        for sums in self.info_sums.values():
+            sums[envs] = 0
         if self.next_id:
             self.ids[envs] = -1
 
@@ -112,7 +118,7 @@ class EpisodeStats:
     def saved(self) -> dict[str, Any]:
         """Its part of a collector's saved state."""
         counts = {name: getattr(self, name) for name in ("returns", "lens", "ids", "next_id")}
-        return {"tally": counts} | ({"info_sums": self.info_sums.sums} if self.info_sums else {})
+        return {"tally": counts} | ({"info_sums": self.info_sums} if self.info_sums else {})
 
     def load(self, tree: dict[str, Any]) -> None:
         counts = tree["tally"]
@@ -125,5 +131,5 @@ class EpisodeStats:
                 )
         self.returns, self.lens, self.ids = (counts[k].copy() for k in ("returns", "lens", "ids"))
         self.next_id = counts["next_id"]
-        if self.info_sums is not None:
-            self.info_sums.load(tree.get("info_sums", {}))
+        for name, sums in self.info_sums.items():
+            sums[:] = tree.get("info_sums", {}).get(name, 0)  # A new key counts from here on.

@@ -6,10 +6,8 @@ import numpy as np
 
 from rlkit.data.buffers.native_table import NativeTable
 from rlkit.errors import NonFiniteError
-from rlkit.spaces import ActionCodec, Columns, Fault, ObservationCodec, pick, take
+from rlkit.spaces import ActionCodec, Columns, Fault, ObservationCodec, pick
 from rlkit.spaces.observation import all_finite
-
-_CHECK_ENV = "Run `rlkit check-env` on the env to find the cause."
 
 
 class Checks:
@@ -25,37 +23,33 @@ class Checks:
     def __init__(self, observations: ObservationCodec | None, actions: ActionCodec | None) -> None:
         self.observations, self.actions = observations, actions
 
-    def check_first(
-        self, envs: np.ndarray, obs: Columns, info: dict[str, Columns], width: int
-    ) -> np.ndarray | None:
-        """Check the rows of a reset, and return their mask. `width` is that of earlier masks."""
-        if self.observations is not None and (fault := self.observations.find_fault(obs)):
-            raise fault_error(fault, envs[fault.row], 0)
-        mask = self._find_mask(obs, info, len(envs), width)
-        if (row := self._find_blocked(mask)) is not None:
-            raise fault_error(mask_fault(row), envs[row], 0)
-        return mask
-
-    def check_step(
+    def check_observations(
         self,
         envs: np.ndarray,
-        rows: dict[str, Columns],
-        final: np.ndarray,
-        step_numbers: np.ndarray,
+        obs: Columns,
+        info: dict[str, Columns],
         width: int,
+        final: np.ndarray | None = None,
+        step_numbers: np.ndarray | None = None,
     ) -> np.ndarray | None:
-        """Like `check_first`. In the rows that are `final`, a mask may allow nothing."""
-        obs, rew = rows["obs_next"], rows["rew"]
-        fault = None if all_finite(rew) else reward_fault(rew)
-        if fault is None and self.observations is not None:
-            fault = self.observations.find_fault(obs, final)
-        if fault is None:
-            mask = self._find_mask(obs, rows["info"], len(envs), width)
-            live = (~final).nonzero()[0]
-            if (row := self._find_blocked(take(mask, live))) is None:
-                return mask
-            fault = mask_fault(live[row])
-        raise fault_error(fault, envs[fault.row], step_numbers[fault.row])
+        """Check the rows of a reset, or with the last two arguments of a step. Returns their mask.
+
+        `width` is that of earlier masks. In the rows that are `final`, a mask may allow nothing.
+        """
+        if self.observations is not None and (fault := self.observations.find_fault(obs, final)):
+            raise _error(fault, envs, step_numbers)
+        if self.actions is None:
+            return None
+        is_bare = type(obs) is not dict and len(info) == 1 and "env_id" in info
+        if (mask := None if is_bare else self.actions.find_mask(obs, info)) is None:
+            if width:  # An env that leaves its mask out forbids nothing.
+                return np.ones((len(envs), width), bool)
+            self.actions.masks.check_optional()
+        elif len(mask):
+            row = self.actions.find_blocked(mask if final is None else mask | final[:, None])
+            if row is not None:
+                raise _error(mask_fault(row), envs, step_numbers)
+        return mask
 
     def table(
         self,
@@ -64,7 +58,7 @@ class Checks:
         live: np.ndarray,
         mask: np.ndarray | None,
     ) -> NativeTable:
-        """Lines for arrays whose layout has passed `check_step`. They fill in any `mask`."""
+        """Lines for a layout that has passed `check_observations`. They fill in any `mask`."""
         table, obs = NativeTable(), columns["obs_next"]
         table.check_finite(where, columns["rew"])
         if type(self.observations) is ObservationCodec:
@@ -89,40 +83,26 @@ class Checks:
                 table.doubt(where)
         return table
 
-    def _find_mask(
-        self, obs: Columns, info: dict[str, Columns], rows: int, width: int
-    ) -> np.ndarray | None:
-        if self.actions is None:
-            return None
-        is_bare = type(obs) is not dict and len(info) == 1 and "env_id" in info
-        if (mask := None if is_bare else self.actions.find_mask(obs, info)) is None:
-            if width:  # An env that leaves its mask out forbids nothing.
-                return np.ones((rows, width), bool)
-            self.actions.masks.check_optional()
-        return mask
 
-    def _find_blocked(self, mask: np.ndarray | None) -> int | None:
-        if mask is None or self.actions is None or not len(mask):
-            return None
-        return self.actions.find_blocked(mask)
-
-
-def reward_fault(rew: np.ndarray) -> Fault:
-    """The first reward that is not finite; there must be one."""
-    where = tuple(int(axis) for axis in np.argwhere(~np.isfinite(rew))[0])
-    position = str(list(where[1:])) if rew.ndim > 1 else ""
-    return Fault(where[0], f"reward{position} {rew[where]}", non_finite=True)
+def check_rewards(envs: np.ndarray, rew: np.ndarray, step_numbers: np.ndarray) -> None:
+    if not all_finite(rew):
+        where = tuple(np.argwhere(~np.isfinite(rew))[0].tolist())
+        position = str(list(where[1:])) if rew.ndim > 1 else ""
+        fault = Fault(where[0], f"reward{position} {rew[where]}", non_finite=True)
+        raise _error(fault, envs, step_numbers)
 
 
 def mask_fault(row: int) -> Fault:
     return Fault(row, "an action mask that allows no action while the episode goes on")
 
 
-def fault_error(fault: Fault, env: int, step: int) -> ValueError:
-    """`step` counts from 1; 0 is the reset."""
+def _error(fault: Fault, envs: np.ndarray, step_numbers: np.ndarray | None) -> ValueError:
+    """Steps count from 1; 0 is the reset."""
+    env, step = envs[fault.row], 0 if step_numbers is None else step_numbers[fault.row]
     when = f"at step {step} of its episode" + ("" if step else ", on reset")
     kind = NonFiniteError if fault.non_finite else ValueError
     return kind(
         f"env {env} returned {fault.message} {when}. That step was not stored and no weights were "
-        f"changed; the next collect restarts the open episodes.\n{_CHECK_ENV}"
+        f"changed; the next collect restarts the open episodes.\n"
+        "Run `rlkit check-env` on the env to find the cause."
     )

@@ -14,8 +14,6 @@ from rlkit.errors import NonFiniteError
 from rlkit.spaces import Columns, join_rows, take
 from rlkit.spelling import offer
 
-__all__ = ["Episode"]
-
 HOOKS = ("on_episode_start", "on_episode_step", "on_episode_end", "on_trajectory", "on_sample_end")
 
 Write = Callable[[dict[str, Columns], np.ndarray], None]

@@ -87,32 +87,6 @@ class InfoReader:
             )
 
 
-class InfoSums:
-    """The sums of each env's open episode."""
-
-    def __init__(self, names: tuple[str, ...], num_envs: int) -> None:
-        self._reader = InfoReader(names)
-        self.sums = {name: np.zeros(num_envs) for name in names}
-
-    def add(self, info: Mapping[str, Any], real: np.ndarray) -> None:
-        """Count a step, with a row for each env, in the rows that are real."""
-        for name, column in self._reader.read(info, len(real)).items():
-            np.add(self.sums[name], column, out=self.sums[name], where=real)
-
-    def finish(self, envs: np.ndarray) -> Metrics:
-        self._reader.check_seen()
-        return {name: sums[envs].tolist() for name, sums in self.sums.items()}
-
-    def drop(self, envs: np.ndarray) -> None:
-        for sums in self.sums.values():
-            sums[envs] = 0
-
-    def load(self, saved: Mapping[str, np.ndarray]) -> None:
-        """A key that was not summed before the save counts from here on."""
-        for name, sums in self.sums.items():
-            sums[:] = saved.get(name, 0)
-
-
 def _numbers(value: object, rows: int) -> np.ndarray | None:
     if isinstance(value, dict | list | tuple):
         return None

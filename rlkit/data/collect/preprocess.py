@@ -9,13 +9,14 @@ from rlkit.data.batch.conversion import from_columns
 from rlkit.data.batch.core import Batch
 from rlkit.data.collect.function_state import FunctionState
 from rlkit.data.collect.rows import check_length, read_columns
-from rlkit.env.protocol import Step
 from rlkit.env.state import fingerprint
+from rlkit.env.step_buffer import Step
 from rlkit.spaces import Columns, put_rows, take, tree_map
 
 PreprocessFn = Callable[..., Any]
 
 _INPUTS = {"obs": "observations", "obs_next": "observations", "rew": "rewards"}
+_RESULTS = ("obs_next", "rew", "terminated", "truncated", "info")  # Fields 1 to 5 of a Step.
 
 
 class Preprocessor:
@@ -59,14 +60,7 @@ class Preprocessor:
 
         Rows that are not real hold first observations, so the function sees those as resets.
         """
-        results = {
-            "obs_next": step.obs,
-            "rew": step.rew,
-            "terminated": step.terminated,
-            "truncated": step.truncated,
-            "info": step.info,
-        }
-        merged = {**rows, **results}
+        merged = rows | dict(zip(_RESULTS, step[1:], strict=False))
         if step.real is None:
             merged = self._edit_transitions(step.ids, merged)
         else:
@@ -81,8 +75,7 @@ class Preprocessor:
                 merged["info"] = put_rows(merged["info"], fresh, info, size)
             else:
                 merged.update(obs_next=obs, info=info)
-        results = {key: merged.pop(key) for key in results}
-        return step._replace(obs=results.pop("obs_next"), **results), merged
+        return Step._make([step.ids, *map(merged.pop, _RESULTS), *step[6:]]), merged
 
     def _edit_transitions(self, envs: np.ndarray, rows: dict[str, Columns]) -> dict[str, Columns]:
         done = rows["terminated"] | rows["truncated"]

@@ -25,12 +25,14 @@ def run_steps(rollout: Rollout, count: int) -> None:
         rollout.step(rollout.ready())
 
 
-def run_whole_episodes(rollout: Rollout, count: int, ring_size: int | None) -> None:
+def run_whole_episodes(rollout: Rollout, count: int) -> None:
     """Each env plays on until it has its share of `count` and stands at an episode's end."""
-    num_envs = len(rollout.all_envs)
+    num_envs, buffer = len(rollout.all_envs), rollout.writer.recorder.buffer
+    # A cached buffer moves each finished episode out of its env's ring.
+    is_cached = hasattr(buffer, "main_buffer")
+    ring_size = None if buffer is None or is_cached else buffer.maxsize // buffer.buffer_num
     share = -(-count // num_envs)
-    given = np.zeros(num_envs, np.int64)
-    wanted = np.ones(num_envs, bool)
+    given, wanted = np.zeros(num_envs, np.int64), np.ones(num_envs, bool)
     while wanted.any():
         if ring_size is not None and (full := wanted & (given >= ring_size)).any():
             raise ValueError(
@@ -41,6 +43,8 @@ def run_whole_episodes(rollout: Rollout, count: int, ring_size: int | None) -> N
         moved, closed, _ = rollout.step(rollout.ready(wanted))
         given[moved] += 1
         wanted[closed] = given[closed] < share
+    if not rollout.env.can_pause:
+        rollout.reset(rollout.all_envs)
 
 
 def run_exact_episodes(rollout: Rollout, count: int) -> None:

@@ -1,14 +1,14 @@
 """The way from a collector's transitions to its buffer."""
 
 from collections.abc import Callable
-from typing import Self
 
 import numpy as np
 
-from rlkit.data.acting import Sink
+from rlkit.data.acting import CollectorBuffer, Sink
 from rlkit.data.buffers.copying import is_plain
 from rlkit.data.buffers.native_table import NativeTable
 from rlkit.data.buffers.replay import ReplayBuffer
+from rlkit.data.buffers.table import Pairs
 from rlkit.data.collect.hooks import FollowedEpisodes
 from rlkit.spaces import Columns, ObservationCodec, blank, take
 
@@ -41,7 +41,7 @@ class Recorder:
 
     def __init__(self, episodes: FollowedEpisodes, all_envs: np.ndarray) -> None:
         self._episodes, self._all_envs = episodes, all_envs
-        self.buffer: Sink | None = None
+        self.buffer: CollectorBuffer | None = None
         self.observe: Callable[[Columns], None] | None = None
         self.codec: ObservationCodec | None = None
         self.observed: list[Columns] = []
@@ -86,10 +86,14 @@ class Recorder:
 
     def destination(self, columns: dict[str, Columns]) -> "Destination | None":
         """Where native code can put these arrays, of which `write` has just taken some rows."""
-        is_direct = self._episodes.hooks.on_trajectory is None
-        if is_direct and "training_enabled" not in columns["info"]:
-            return Destination.of(self.buffer, columns)
-        return None
+        buffer, count = self.buffer, len(self._all_envs)
+        if self._episodes.hooks.on_trajectory is not None or "training_enabled" in columns["info"]:
+            return None
+        if not (isinstance(buffer, ReplayBuffer) and buffer._takes_native_rows(count)):
+            return None
+        rows, obs_next = buffer._store.split(columns)
+        pairs = buffer._store.table.match(rows)
+        return Destination(buffer, pairs, obs_next) if pairs else None
 
     def _store(self, rows: dict[str, Columns], envs: np.ndarray) -> None:
         if self.buffer is None:
@@ -110,37 +114,21 @@ class Destination:
         needs_python: Whether `complete` must follow each run of its `table`.
     """
 
-    def __init__(
-        self,
-        buffer: ReplayBuffer,
-        pairs: list[tuple[np.ndarray, np.ndarray | None]],
-        obs_next: Columns,
-    ) -> None:
+    def __init__(self, buffer: ReplayBuffer, pairs: Pairs, obs_next: Columns) -> None:
         self._buffer, self._columns = buffer, buffer._store.table.columns
         self._native = [pair for pair in pairs if _copies_as_bytes(*pair)]
         self._others = [pair for pair in pairs if not _copies_as_bytes(*pair)]
-        self._obs_next = obs_next
-        self._slots = np.zeros(buffer.buffer_num, np.int64)
+        self._obs_next, self._slots = obs_next, np.zeros(buffer.buffer_num, np.int64)
         is_told = type(buffer)._written is not ReplayBuffer._written
         self.needs_python = bool(self._others) or is_told or buffer.ignore_obs_next
-
-    @classmethod
-    def of(cls, buffer: Sink | None, columns: dict[str, Columns]) -> Self | None:
-        """None unless the buffer, as it is, takes any values in these arrays."""
-        if not (isinstance(buffer, ReplayBuffer) and buffer._takes_native_rows()):
-            return None
-        rows, obs_next = buffer._store.split(columns)
-        pairs = buffer._store.table.match(rows)
-        has_rings = len(columns["rew"]) <= buffer.buffer_num
-        return cls(buffer, pairs, obs_next) if pairs and has_rings else None
 
     def is_stale(self) -> bool:
         """Whether the buffer has other arrays by now."""
         return self._buffer._store.table.columns is not self._columns
 
-    def table(self, where: np.ndarray, rew: np.ndarray, done: np.ndarray) -> NativeTable:
-        store, envs = self._buffer._store, np.arange(len(where))
-        return store.append_table(where, self._native, envs, self._slots, rew, done)
+    def table(self, where: np.ndarray) -> NativeTable:
+        envs = np.arange(len(where))
+        return self._buffer._store.append_table(where, self._native, envs, self._slots)
 
     def complete(self, envs: np.ndarray) -> None:
         """Store objects and other dtypes, and let the buffer follow up, as with priorities."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data.acting import Acting, BoundActing, Sink
+from rlkit.data.acting import Acting, BoundActing, CollectorBuffer
 from rlkit.data.collect.env_state import EnvState
 from rlkit.data.collect.episode_stats import EpisodeStats
 from rlkit.data.collect.faults import Checks
@@ -17,12 +17,11 @@ from rlkit.data.collect.preprocess import Preprocessor
 from rlkit.data.collect.random_actions import RandomActions, codec_for
 from rlkit.data.collect.writer import Writer
 from rlkit.env.protocol import ColumnarEnv
-from rlkit.env.step_buffer import EMPTY, EnvArrays, Layout, StepBuffer
+from rlkit.env.step_buffer import EMPTY, NOBODY, EnvArrays, Layout, StepBuffer
 from rlkit.errors import CheckpointError
 from rlkit.spaces import Columns, as_objects, holds_objects, put_rows, take
 from rlkit.spaces.masks import AUTO
 
-NOBODY = np.zeros(0, np.int64)
 _MAX_BOUND = 8
 
 # Env ids: those that made a real transition, those whose stored episode ended with it, and those
@@ -63,7 +62,7 @@ class Rollout:
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_bound": {}, "_acting": None}
 
-    def use_buffer(self, buffer: Sink | None) -> None:
+    def use_buffer(self, buffer: CollectorBuffer | None) -> None:
         self.writer.recorder.buffer, self.writer.recorder.has_written = buffer, False
         self.writer.unbind()
 
@@ -96,9 +95,8 @@ class Rollout:
             self._mask_key = mask_key
         self._reads_previous = policy.reads_previous
         self._amends_steps = render or self._reads_previous or self.options.amends_steps
-        writer.recorder.observe = (
-            policy.record_observations if policy.records_observations else None
-        )
+        observe = policy.record_observations if policy.records_observations else None
+        writer.recorder.observe = observe
 
     def ready(self, wanted: np.ndarray | None = None) -> np.ndarray:
         """The envs, among those wanted, that can take an action."""
@@ -247,8 +245,8 @@ class Rollout:
         if self._render:
             self.env.render()
             time.sleep(self._render)
-        if stats.info_sums is not None:
-            stats.info_sums.add(results["info"], steps.real)
+        if stats.info_sums:
+            stats.add_infos(results["info"], steps.real)
         if options.horizon is not None:
             self.writer.goes_on.fill(False)
             if 1 in (reached := (stats.lens >= options.horizon - 1) & steps.real).tobytes():
@@ -341,7 +339,7 @@ class Rollout:
         if self._preprocessor is not None:
             obs, info = self._preprocessor.edit_reset(envs, obs, info)
         now = self._now
-        now.see(envs, obs, self.writer.checks.check_first(envs, obs, info, now.mask_width))
+        now.see(envs, obs, self.writer.checks.check_observations(envs, obs, info, now.mask_width))
         now.see_info(envs, info)
         self._waiting[envs] = False
 

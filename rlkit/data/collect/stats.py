@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-__all__ = ["CollectStats", "Summary"]
-
 
 class Summary(NamedTuple):
     """Statistics over all the numbers in an array."""
@@ -23,15 +21,6 @@ class CollectStats:
     Off-policy training makes one of these every few steps and seldom reads it, so the arrays are
     joined and summarised only on request.
     """
-
-    __slots__ = (
-        "_lens",
-        "_metrics",
-        "_returns",
-        "collect_time",
-        "n_collected_episodes",
-        "n_collected_steps",
-    )
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ import numpy as np
 from rlkit.data.buffers.native_table import DOUBT, SOME_DONE, NativeTable
 from rlkit.data.collect.env_state import EnvState
 from rlkit.data.collect.episode_stats import EpisodeStats
-from rlkit.data.collect.faults import Checks
+from rlkit.data.collect.faults import Checks, check_rewards
 from rlkit.data.collect.hooks import FollowedEpisodes
 from rlkit.data.collect.recorder import Destination, Recorder, write_enabled
 from rlkit.env.step_buffer import EMPTY, Layout, StepBuffer
@@ -104,7 +104,9 @@ class Writer:
         rows = take(steps.layout.columns, envs)
         final = (rows["terminated"] | rows["truncated"]) & ~self.goes_on[envs]
         step_numbers = (self._stats.lens[envs] + 1) * steps.real[envs]
-        return self.checks.check_step(envs, rows, final, step_numbers, self._now.mask_width)
+        check_rewards(envs, rows["rew"], step_numbers)
+        seen = rows["obs_next"], rows["info"], self._now.mask_width
+        return self.checks.check_observations(envs, *seen, final, step_numbers)
 
     def _complete(self, binding: Binding, decided: Layout, added: Layout) -> None:
         steps, now, columns = self._steps, self._now, binding.columns
@@ -157,7 +159,7 @@ class Writer:
         rest.count(steps.real, score, stats.returns, stats.lens)
         destination = None if is_new else self.recorder.destination({**columns, "done": self.done})
         if destination is not None:
-            rest = NativeTable(rest, destination.table(steps.real, columns["rew"], self.done))
+            rest = NativeTable(rest, destination.table(steps.real))
         is_stored = not destination.needs_python if destination else not self.recorder.wants_rows
         pairs = _alike(seen.columns, following) if is_stored else []
         for target, source in pairs:

@@ -71,7 +71,6 @@ class SequenceReader(TransitionReader):
         if self.n_step:
             # Where in the window each row's n steps end: n - 1 further on, or at the episode's end.
             final = len(valid) - 1 - valid[::-1].argmax(axis=0)
-            add_history(
-                batch.next, len(window), np.minimum(times[:, None] + self.n_step - 1, final)
-            )
+            position = np.minimum(times[:, None] + self.n_step - 1, final)
+            add_history(batch.next, len(window), position)
         return histories

@@ -3,12 +3,14 @@
 A small network's update takes less time than the NumPy calls that would gather its batch.
 """
 
+from functools import lru_cache, partial
+
 import numpy as np
 from numba import carray
 
 from rlkit.data.batch.core import Batch
 from rlkit.data.buffers import kernels
-from rlkit.data.buffers.copying import pointer, prefetch
+from rlkit.data.buffers.copying import at, prefetch
 from rlkit.data.buffers.gathering import Gatherer, copy_rows
 from rlkit.data.buffers.hindsight import Goals, HERReplayBuffer
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
@@ -45,11 +47,11 @@ class TransitionReader:
             raise empty_buffer_error()
         self._present = ViewReader(buffer, self.inputs, following=False)
         self._present.add("act", "act")
-        self._stored = self._present.stored
+        stored = self._present.stored
         if self.n_step:
             scalar_rewards(store.table.columns["rew"][:1])
             self._following = ViewReader(buffer, self.inputs, following=True)
-            self._stored = {**self._stored, "next": self._following.stored}
+            stored = {**stored, "next": self._following.stored}
         rew, terminated, _, done = store.core()
         self._held = store.rings, rew, terminated, done
         if not all(array.flags.c_contiguous for array in self._held):
@@ -57,7 +59,8 @@ class TransitionReader:
         self._core = np.array([(array.ctypes.data, len(array)) for array in self._held])
         is_uniform = kind.sample_indices is ReplayBuffer.sample_indices and store.stack_num == 1
         self._draws_natively = is_uniform and kind._draw is ReplayBuffer._draw
-        self._gatherers: dict[int, Gatherer] = {}
+        gatherer = partial(Gatherer, stored, late="next", floats=("rew", "discount"))
+        self._gatherer_for = lru_cache(_MOST_SIZES)(gatherer)
         self._is_partial = True  # Until the views have shown that they compute nothing.
         self._columns, self._stack_num = store.table.columns, store.stack_num
 
@@ -87,7 +90,7 @@ class TransitionReader:
         if given is None and not self._draws_natively:
             given = buffer.sample_indices(count)
             count = len(given)  # A subclass may draw fewer.
-        gatherer = self._gatherers.get(count) or self._new_gatherer(count)
+        gatherer = self._gatherer_for(count)
         record = np.empty((), gatherer.record)
         slots, rew = record["slots"], record["rew"]
         if given is None:
@@ -107,12 +110,6 @@ class TransitionReader:
                 is_partial |= self._following.complete(batch.next, record["last"])
             self._is_partial = is_partial
         return batch, slots
-
-    def _new_gatherer(self, count: int) -> Gatherer:
-        if len(self._gatherers) >= _MOST_SIZES:
-            self._gatherers.clear()
-        self._gatherers[count] = Gatherer(self._stored, count, "next", ("rew", "discount"))
-        return self._gatherers[count]
 
     def memory(self, slots: np.ndarray) -> dict[str, np.ndarray]:
         return stored_state(self.buffer, self.inputs, slots, ["memory"])
@@ -142,14 +139,14 @@ def _fill(
     With `drawn` rings, the uniform numbers in "rew" first pick the slots from those. Each array
     that a kernel takes costs time, so the store's come in `core`, as address and length.
     """
-    rings = carray(pointer(core[0, 0]), (core[0, 1], kernels.FIELDS), np.int64)
-    rewards = carray(pointer(core[1, 0]), (core[1, 1], 1), np.float64)
-    terminated = carray(pointer(core[2, 0]), core[2, 1], np.bool_)
-    done = carray(pointer(core[3, 0]), core[3, 1], np.bool_)
+    rings = carray(at(core[0, 0], np.int64), (core[0, 1], kernels.FIELDS))
+    rewards = carray(at(core[1, 0], np.float64), (core[1, 1], 1))
+    terminated = carray(at(core[2, 0], np.bool_), core[2, 1])
+    done = carray(at(core[3, 0], np.bool_), core[3, 1])
     record, count = np.int64(slots.ctypes.data), len(slots)
-    last = carray(pointer(record + 8 * count), count, np.int64)
-    rew = carray(pointer(record + 16 * count), count, np.float64)
-    discount = carray(pointer(record + 24 * count), count, np.float64)
+    last = carray(at(record + 8 * count, np.int64), count)
+    rew = carray(at(record + 16 * count, np.float64), count)
+    discount = carray(at(record + 24 * count, np.float64), count)
     if drawn and not kernels.pick(rings[:drawn], rew, slots):
         return False
     for row in range(count):

@@ -46,7 +46,7 @@ class ViewReader:
             self.computed["obs"] = lambda slots: inputs.declared(stacks(slots))
         # A buffer that no collector filled has its masks only in the observations.
         self._has_inner_mask = not buffer.has("mask" + later)
-        if buffer.has("mask" + later):
+        if not self._has_inner_mask:
             self.add("mask", "mask" + later)
         if inputs.global_state:
             if not buffer.has("global_state" + later):

@@ -83,7 +83,8 @@ class _DummyAdapter(HostedAdapter):
         return self._first_columns([self._hosts[env].reset({}) for env in ids.tolist()], ids)
 
     def step_into(self, actions: Columns, steps: StepBuffer) -> None:
-        writers = steps.row_writers or steps.bind_rows()
+        if not (writers := steps.layout.row_writers) or steps.moved is not steps.all_envs:
+            writers = steps.bind_rows()
         if actions is not self._actions:
             self._actions, self._split = actions, rows.splitter(actions, self.action_space)
         split = self._split()
@@ -92,10 +93,8 @@ class _DummyAdapter(HostedAdapter):
         odd: dict[int, Transition] = {}
         for env, host in self._numbered_hosts:
             # Copying makes arrays of lists and tensors, which may then fit.
-            write = writers[env]
-            if not (
-                write(result := host.advance(split[env])) or write(result := host.copied(result))
-            ):
+            write, result = writers[env], host.advance(split[env])
+            if not (write(result) or write(result := host.copied(result))):
                 odd[env] = result
         if odd:
             self._put_in_new_layout(odd, steps)

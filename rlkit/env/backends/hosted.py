@@ -140,11 +140,8 @@ class HostedAdapter(VectorAdapter):
     """Goes from the hosts' rows straight to columns, with no info dict of its own per env."""
 
     def reset(self, ids: np.ndarray, **kwargs: object) -> tuple[Columns, dict[str, Any]]:
-        ids = np.array(ids, np.int64)
-        listed = ids.tolist()
-        if not 0 <= min(listed) <= max(listed) < self.num_envs:
-            rows.check_ids(listed, self.num_envs)
-        return self._first_columns(self.venv._reset(listed, kwargs), ids)
+        listed = rows.check_ids(ids, self.num_envs)
+        return self._first_columns(self.venv._reset(listed, kwargs), np.array(ids, np.int64))
 
     def _first_columns(
         self, results: Sequence[tuple[object, dict[Any, Any]]], ids: np.ndarray

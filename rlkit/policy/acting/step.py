@@ -10,13 +10,15 @@ from typing import Any, Protocol, cast
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import nn
+from torch import Generator, nn
 
 from rlkit.capture import CapturedStep
+from rlkit.capture.arrays import Arrays
 from rlkit.capture.bound import Noise
 from rlkit.capture.settings import drawing_from, in_mode
 from rlkit.data.acting import Decision, Previous
 from rlkit.data.batch.core import Batch
+from rlkit.data.batch.leaves import as_array
 from rlkit.data.transforms import InputTransforms
 from rlkit.env.step_buffer import EMPTY, Layout
 from rlkit.nn import Actor
@@ -42,7 +44,7 @@ class Policy(Protocol):
     observation_codec: ObservationCodec
     input_transforms: InputTransforms
     rng: np.random.Generator
-    acting_noise: torch.Generator
+    acting_noise: Generator
 
     @property
     def actor(self) -> Actor: ...
@@ -60,30 +62,17 @@ class Policy(Protocol):
     def acts_natively(self, exploration_noise: bool) -> bool: ...
     def wants_seeding(self) -> bool: ...
     def new_step(
-        self,
-        function: Callable[..., Any],
-        name: str,
-        generator: torch.Generator | None,
-        training: bool | None,
+        self, method: Callable[..., Any], name: str, noise: Generator | None, training: bool | None
     ) -> CapturedStep: ...
 
 
 def as_columns(value: object) -> Columns:
     """A copy of a Batch, dict, tensor or array, as nested dicts of arrays."""
-    return tree_map(_as_array, value)
-
-
-def _as_array(leaf: object) -> np.ndarray:
-    return np.array(leaf.detach().cpu().numpy() if isinstance(leaf, torch.Tensor) else leaf)
+    return tree_map(lambda leaf: np.array(as_array(leaf)), value)
 
 
 def no_previous(policy: Policy, rows: int) -> tuple[Columns, np.ndarray]:
-    codec = policy.action_codec
-    zeros = [
-        np.zeros((rows, *leaf.shape), np.int64 if leaf.kind == "choice" else np.float32)
-        for leaf in codec.leaves
-    ]
-    return codec.nest(zeros), np.zeros(rows)
+    return policy.action_codec.zeros(rows), np.zeros(rows)
 
 
 def readable(policy: Policy, obs: Columns) -> Columns:
@@ -119,11 +108,9 @@ class ActingStep:
         self.policy, self._deterministic = policy, deterministic
         self.action_space, self.observation_codec = policy.action_space, policy.observation_codec
         self.reads_previous = policy.reads_previous
-        self.map_action_inverse, self.wants_seeding = (
-            policy.map_action_inverse,
-            policy.wants_seeding,
-        )
-        self._generator = torch.Generator()
+        self.map_action_inverse = policy.map_action_inverse
+        self.wants_seeding = policy.wants_seeding
+        self._generator = Generator()
         if deterministic is not None:
             self.reseed(seed)
         self.steps: dict[tuple[bool, bool], CapturedStep] = {}
@@ -145,7 +132,7 @@ class ActingStep:
         return self.policy.rng if self._deterministic is None else self._rng
 
     @property
-    def acting_noise(self) -> torch.Generator:
+    def acting_noise(self) -> Generator:
         return self.policy.acting_noise if self._deterministic is None else self._generator
 
     @property
@@ -293,9 +280,7 @@ class BoundActing:
     """
 
     def __init__(
-        self,
-        settings: tuple[ActingStep, np.random.Generator, bool, bool],
-        arrays: dict[str, Columns],
+        self, settings: tuple[ActingStep, np.random.Generator, bool, bool], arrays: Arrays
     ) -> None:
         self._step, rng, explore, details = self.settings = settings
         self._view, rows = self._step.view(arrays["obs"], arrays.get("mask"), None, None)
@@ -326,9 +311,8 @@ class BoundActing:
     def _take(self, outputs: dict[str, Any]) -> None:
         """A step keeps its output arrays for as long as their dtypes and shapes stay."""
         if not self._outputs or not all(map(is_, leaves(outputs), leaves(self._outputs))):
-            self.decided = Layout(
-                {"act": outputs["act"], **self._step.columns(self._view, outputs)}
-            )
+            columns = self._step.columns(self._view, outputs)
+            self.decided = Layout({"act": outputs["act"], **columns})
         self._outputs, self.env_act, self._state = outputs, outputs["env_act"], outputs.get("state")
 
 
