@@ -40,6 +40,7 @@ class BoundActing(Protocol):
     """
 
     env_act: Columns
+    """The same arrays for as long as `decided` is the same."""
     decided: Layout
     """`act`, and the further columns of a `Decision`."""
 

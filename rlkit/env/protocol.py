@@ -1,6 +1,7 @@
 """The private protocol through which collectors reach every kind of env: arrays in and out."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,19 @@ class ColumnarEnv(ABC):
         The caller reuses the arrays of `actions`.
         """
         steps.put_step(self.step(detach(actions), steps.all_envs), steps.all_envs)
+
+    def bind_step(self, actions: Columns, steps: StepBuffer) -> Callable[[], bool]:
+        """`step_into` for these arrays, to be called while `steps` has its present layout.
+
+        The function says whether the step was unusual: of another layout, or not real in all envs.
+        """
+        layout = steps.layout
+
+        def step() -> bool:
+            self.step_into(actions, steps)
+            return steps.layout is not layout or steps.moved is not steps.all_envs
+
+        return step
 
     def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
         """Go on after done rows: first observations, or None if the next step brings them."""

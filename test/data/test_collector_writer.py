@@ -248,6 +248,22 @@ def test_a_collector_whose_first_step_raised_can_be_saved_and_go_on():
     assert collector.collect(5).n_collected_steps == len(collector.buffer) == 5
 
 
+def test_a_closed_env_is_refused_after_many_steps():
+    collector = make(1)
+    collector.collect(30)
+    collector.env.close()
+    with pytest.raises(ValueError, match="closed"):
+        collector.collect(1)
+
+
+@pytest.mark.parametrize("num_envs", [1, 2])
+def test_envs_get_each_steps_action_in_a_dtype_that_torch_lacks(num_envs):
+    collector = make(num_envs, env={"action_space": spaces.MultiDiscrete([3, 3], np.uint16)})
+    collector.collect(30 * num_envs)
+    sent = np.array([row[1] for log in collector.env.get_env_attr("log") for row in log])
+    assert sent.dtype == np.uint16 and np.array_equal(sent, collector.buffer[:].act)
+
+
 def test_an_env_that_runs_out_of_data_raises_its_own_error():
     collector = make(3)
     collector.collect(30)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.data.acting import Acting, BoundActing, CollectorBuffer
+from rlkit.data.buffers.native_table import DOUBT, GOES_ON, SOME_DONE
 from rlkit.data.collect.env_state import EnvState
 from rlkit.data.collect.episode_stats import EpisodeStats
 from rlkit.data.collect.faults import Checks
@@ -15,7 +16,7 @@ from rlkit.data.collect.info_metrics import read_success
 from rlkit.data.collect.options import CollectOptions
 from rlkit.data.collect.preprocess import Preprocessor
 from rlkit.data.collect.random_actions import RandomActions, codec_for
-from rlkit.data.collect.writer import Writer
+from rlkit.data.collect.writer import Binding, Writer
 from rlkit.env.protocol import ColumnarEnv
 from rlkit.env.step_buffer import EMPTY, NOBODY, EnvArrays, Layout, StepBuffer
 from rlkit.errors import CheckpointError
@@ -113,32 +114,46 @@ class Rollout:
 
     def run(self, count: int) -> list[np.ndarray]:
         """`step` all envs so many times. Returns who moved in each step in which not all did."""
-        now, steps, writer, everyone = self._now, self._steps, self.writer, self.all_envs
-        env, partial = self.env, []
+        partial = []
         while count:
-            if self._acting_on is not now.arrays.layout:
+            if self._acting_on is not self._now.arrays.layout:
                 self._bind_acting()
             acting = None if self._amends_steps or self._tracks_episodes else self._acting
-            binding = None if acting is None else writer.binding(acting.decided, EMPTY)
-            if acting is None or binding is None or not binding.is_complete:
-                self.step(everyone)
-                count -= 1
+            binding = None if acting is None else self.writer.binding(acting.decided, EMPTY)
+            if acting is not None and binding is not None and binding.is_complete:
+                count -= self._repeat(acting, binding, count)
             else:
-                # What `step` would look up cannot change until an episode ends or a layout does.
-                decided, results, now.own_info = acting.decided, steps.layout, None
-                is_usual = True
-                while count and is_usual:
-                    count -= 1
-                    now.state = acting.act(now.state, now.previous)
-                    env.step_into(acting.env_act, steps)
-                    is_usual = steps.layout is results and acting.decided is decided
-                    done = writer.run(binding) if is_usual else writer.write(acting.decided, EMPTY)
-                    if done or steps.moved is not everyone:
-                        self._turn_over(done, None, None)
-                        break
-            if steps.moved is not everyone:
-                partial.append(steps.moved)
+                self.step(self.all_envs)
+                count -= 1
+            if self._steps.moved is not self.all_envs:
+                partial.append(self._steps.moved)
         return partial
+
+    def _repeat(self, acting: BoundActing, binding: Binding, count: int) -> int:
+        """Step until an episode ends or anything else needs Python. Returns the number of steps.
+
+        Until then, what `step` would look up cannot change. Every line of the loop shows in the
+        speed of a cheap env.
+        """
+        now, decided, taken, outcome = self._now, acting.decided, 0, GOES_ON
+        if (step := binding.step_envs) is None:
+            step = binding.step_envs = self.env.bind_step(acting.env_act, self._steps)
+        store, now.own_info = self.writer.observing(binding, binding.run), None
+        try:
+            while not outcome and taken < count:
+                now.state = acting.act(now.state, now.previous)
+                if acting.decided is decided:
+                    outcome = DOUBT if step() else store()
+                else:
+                    self.env.step_into(acting.env_act, self._steps)
+                    outcome = DOUBT
+                taken += 1
+        finally:
+            self.stats.log.steps += (taken - (outcome == DOUBT)) * len(self.all_envs)
+        if outcome:
+            some_done = outcome == SOME_DONE or self.writer.write(acting.decided, EMPTY)
+            self._turn_over(some_done, None, None)
+        return taken
 
     def step(self, envs: np.ndarray) -> Outcome:
         """Act in `envs`, and store the transitions that come back."""

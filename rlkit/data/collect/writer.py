@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -29,6 +30,7 @@ class Binding:
     is_new: bool  # Whether the buffer has yet to see this layout.
     moves_on: bool  # Whether the table makes the next observations the present ones.
     is_complete: bool  # Whether it does everything.
+    step_envs: Callable[[], bool] | None = None  # Bound to the same arrays by the rollout.
 
 
 class Writer:
@@ -74,29 +76,32 @@ class Writer:
             ValueError: If an env returned what the policy cannot read. Nothing is stored then.
         """
         binding = self.binding(decided, added) or self._bind_new(decided, added)
-        some_done = self.run(binding)
+        steps = self._steps
+        if (outcome := self.observing(binding, binding.run)()) == DOUBT:
+            if (mask := self._check()) is not None:
+                binding.columns["mask_next"][steps.envs] = mask
+            outcome = self.observing(binding, binding.run_unchecked)()
+        self._stats.log.steps += len(steps.moved)
         if not binding.is_complete:
             self._complete(binding, decided, added)
-        return some_done
+        return outcome == SOME_DONE
 
     def binding(self, decided: Layout, added: Layout) -> Binding | None:
         """That for the arrays as they are now, unless `write` has yet to make it."""
         found = self._bindings.get((self._now.arrays.layout, self._steps.layout, decided, added))
         return None if found and found.destination and found.destination.is_stale() else found
 
-    def run(self, binding: Binding) -> bool:
-        """The native part of `write`, which is all of it if the binding `is_complete`."""
-        steps, obs = self._steps, None
-        if self.recorder.observe is not None and binding.destination and len(steps.moved):
-            obs = take(binding.columns["obs"], steps.moved)
-        if (outcome := binding.run()) == DOUBT:
-            if (mask := self._check()) is not None:
-                binding.columns["mask_next"][steps.envs] = mask
-            outcome = binding.run_unchecked()
-        self._stats.log.steps += len(steps.moved)
-        if obs is not None:
+    def observing(self, binding: Binding, run: Callable[[], int]) -> Callable[[], int]:
+        """One of the binding's tables, after which any normalisers see what it has stored."""
+        if self.recorder.observe is None or binding.destination is None:
+            return run
+        return partial(self._run_and_observe, run, binding.columns["obs"])
+
+    def _run_and_observe(self, run: Callable[[], int], obs: Columns) -> int:
+        obs = take(obs, moved := self._steps.moved)  # The table may overwrite them.
+        if (outcome := run()) != DOUBT and len(moved):
             self.recorder.note(obs)
-        return outcome == SOME_DONE
+        return outcome
 
     def _check(self) -> np.ndarray | None:
         """Raises if the step is at fault, or else returns the mask of the envs that made it."""

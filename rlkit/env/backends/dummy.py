@@ -99,6 +99,24 @@ class _DummyAdapter(HostedAdapter):
         if odd:
             self._put_in_new_layout(odd, steps)
 
+    def bind_step(self, actions: Columns, steps: StepBuffer) -> Callable[[], bool]:
+        """For one env, the loop of `step_into` would be a twentieth of a cheap step."""
+        general = super().bind_step(actions, steps)
+        if self.num_envs > 1:
+            return general
+        venv, (host,), (write,) = self.venv, self._hosts, steps.bind_rows()
+        split = rows.splitter(actions, self.action_space)
+
+        def step() -> bool:
+            if venv.is_closed or steps.moved is not steps.all_envs:
+                return general()
+            if write(result := host.advance(split()[0])) or write(result := host.copied(result)):
+                return False
+            self._put_in_new_layout({0: result}, steps)
+            return True
+
+        return step
+
     def _put_in_new_layout(self, odd: dict[int, Transition], steps: StepBuffer) -> None:
         space, envs = self.observation_space, steps.all_envs
         results = [odd.get(env) or steps.transition(env, space) for env in range(len(envs))]

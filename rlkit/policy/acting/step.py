@@ -305,7 +305,7 @@ class BoundActing:
         if (outputs := self._run()) is not self._outputs:
             self._take(outputs)
         if self._step.casts:
-            self.env_act = self._step.policy.action_codec.to_env(outputs["act"])
+            _fill(self.env_act, self._step.policy.action_codec.to_env(outputs["act"]))
         return self._state
 
     def _take(self, outputs: dict[str, Any]) -> None:
@@ -313,7 +313,10 @@ class BoundActing:
         if not self._outputs or not all(map(is_, leaves(outputs), leaves(self._outputs))):
             columns = self._step.columns(self._view, outputs)
             self.decided = Layout({"act": outputs["act"], **columns})
-        self._outputs, self.env_act, self._state = outputs, outputs["env_act"], outputs.get("state")
+            self.env_act, self._state = outputs["env_act"], outputs.get("state")
+            if self._step.casts:
+                self.env_act = as_columns(self._step.policy.action_codec.to_env(outputs["act"]))
+        self._outputs = outputs
 
 
 def _fill(target: Columns, source: Columns) -> None:
