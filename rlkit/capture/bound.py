@@ -97,8 +97,7 @@ class BoundStep:
         if rows:
             inputs = tree_map(lambda array: array[self._padding], inputs)
         outputs, program = self._run_in_python(inputs)
-        outputs = tree_map(self._unpadded, outputs)
-        self.outputs = _stored(outputs, self._given, self.outputs)
+        self.outputs = _stored(tree_map(self._unpadded, outputs), self._given, self.outputs)
         self.results = _reader(self.outputs)
         if program or self._is_native:
             self._link(program)

@@ -274,9 +274,11 @@ class Collector:
         return (share - 1 + min(limits)) * self.env_num
 
     def _run_episodes(self, count: int, equal_share: bool) -> None:
-        run = quotas.run_equal_episodes if equal_share else quotas.run_exact_episodes
-        run(self._rollout, count)
-        self._rollout.reset(self._rollout.all_envs)
+        rollout, carries_over = self._rollout, self._takes_async_envs
+        unshared = quotas.run_episodes if carries_over else quotas.run_exact_episodes
+        (quotas.run_equal_episodes if equal_share else unshared)(rollout, count)
+        if not carries_over or (equal_share and not rollout.env.can_pause):
+            rollout.reset(rollout.all_envs)
 
     def _check_buffer(self, buffer: CollectorBuffer | None) -> None:
         if buffer is None:
@@ -325,15 +327,6 @@ class AsyncCollector(Collector):
     """
 
     _takes_async_envs = True
-
-    def _run_episodes(self, count: int, equal_share: bool) -> None:
-        rollout = self._rollout
-        if not equal_share:
-            quotas.run_episodes(rollout, count)
-            return
-        quotas.run_equal_episodes(rollout, count)
-        if not rollout.env.can_pause:
-            rollout.reset(rollout.all_envs)
 
 
 def _check_request(

@@ -88,18 +88,15 @@ class EnvArrays:
             if keep_others:
                 merged = put_rows(self.layout.columns, envs, rows, len(self.all_envs))
                 return self.put(merged, self.all_envs)
-            self.layout, self._signature = self._layout_for(rows, tuple(signature)), signature
+            if (key := tuple(signature)) not in self._layouts:
+                held = sum(array.nbytes for array in self._arrays.values())
+                if len(self._layouts) >= _MAX_LAYOUTS or held > _MAX_BYTES:
+                    self.clear()
+                self._layouts[key] = Layout(self._arrays_like(rows, ()))
+            self.layout, self._signature = self._layouts[key], signature
         index = ... if envs is self.all_envs else envs
         for array, value in zip(self.layout.arrays, values):  # noqa: B905 (strict= is slow)
             array[index] = value
-
-    def _layout_for(self, rows: dict[str, Columns], signature: tuple[object, ...]) -> Layout:
-        if signature not in self._layouts:
-            held = sum(array.nbytes for array in self._arrays.values())
-            if len(self._layouts) >= _MAX_LAYOUTS or held > _MAX_BYTES:
-                self.clear()
-            self._layouts[signature] = Layout(self._arrays_like(rows, ()))
-        return self._layouts[signature]
 
     def _arrays_like(self, rows: Columns, path: Path) -> Columns:
         """Layouts share the arrays that they have in common, such as those of images."""

@@ -33,8 +33,7 @@ class FinalObservations:
 
     def keep(self, slots: np.ndarray) -> None:
         """Give lasting rows to newest transitions that have ended their episodes."""
-        slots = slots[self.row_of[slots] > 0]
-        if len(slots):
+        if len(slots := slots[self.row_of[slots] > 0]):
             rows = self._claim(len(slots))
             for column in leaves(self.table.columns):
                 column[rows] = column[self.row_of[slots]]

@@ -40,12 +40,11 @@ class Gatherer:
         self._steps: list[tuple[int, str, str | tuple[np.ndarray, str] | None]] = []
         """For each key: which Batch holds it, and its field, its column, or None for a Batch."""
         self._lines: list[tuple[int, int, int, bool]] = []
-        names = ["slots", "last", *floats]
         self._fields: dict[str, tuple[object, int]] = {}
         """The format and offset of each, by name."""
-        for number, name in enumerate(names):
+        for number, name in enumerate(["slots", "last", *floats]):
             self._fields[name] = ("f8" if name in floats else "i8", (count,)), 8 * count * number
-        self._end = 8 * count * len(names)
+        self._end = 8 * count * len(self._fields)
         self._lay_out(columns, late, False)
         self.record = np.dtype(cast(Any, self._fields))
         self.table = np.array(self._lines, np.int64).reshape(-1, 4)

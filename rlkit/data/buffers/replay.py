@@ -215,7 +215,8 @@ class ReplayBuffer(ReadableBuffer):
         given = {"obs": obs, "act": act, "rew": rew, "obs_next": obs_next}
         given |= {"terminated": terminated, "truncated": truncated}
         # Datasets on disk offer `__array__`, but are not arrays.
-        batch = Batch({k: np.asarray(v) if _is_lazy(v) else v for k, v in given.items()})
+        lazy = [k for k, v in given.items() if hasattr(v, "__array__") and not hasattr(v, "detach")]
+        batch = Batch(given | {key: np.asarray(given[key]) for key in lazy})
         buffer = cls(len(batch.rew))
         buffer.set_batch(batch)
         if not np.array_equal(np.asarray(done, bool).ravel(), buffer.done):
@@ -305,7 +306,3 @@ def _rows_of(batch: Batch, add_axis: bool) -> dict[str, Columns]:
         if type(flags) is np.ndarray and flags.ndim > 1 and flags.size == len(flags):
             rows[key] = flags.ravel()
     return rows
-
-
-def _is_lazy(value: object) -> bool:
-    return hasattr(value, "__array__") and not hasattr(value, "detach")

@@ -84,10 +84,9 @@ class Store:
 
     def write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
         """Append one row to each of the rings `ids`, and return the slots."""
-        count, table, finals = len(ids), self.table, self.finals
+        count, table, finals, aside = len(ids), self.table, self.finals, None
         if not count:
             return np.empty(0, _INT64)
-        aside = None
         if finals is not None or self.save_only_last_obs:
             rows, obs_next = self.split(rows)
             aside = None if finals is None or obs_next is None else finals.prepare(obs_next, count)
@@ -299,8 +298,7 @@ class Store:
         """The slots in use, oldest first, ring by ring."""
         start, size, head, length = self.rings[rings, : LENGTH + 1].T
         slots = np.arange(length.sum()) + np.repeat(start - length.cumsum() + length, length)
-        wrapped = (length == size) & (head > 0)
-        if wrapped.any():
+        if (wrapped := (length == size) & (head > 0)).any():
             slots += np.repeat(head * wrapped, length)
             slots -= np.repeat(size, length) * (slots >= np.repeat(start + size, length))
         return slots
@@ -335,19 +333,16 @@ class Store:
         following = self.windows(slots, 0, 1)[1, ...]
         frames = take(columns["obs"], following.ravel())
         if len(rows := np.flatnonzero(following == slots)):
-            frames = self._with_finals(frames, rows, slots.ravel()[rows])
+            last, finals = slots.ravel()[rows], self.finals
+            known = np.zeros(len(last), bool) if finals is None else finals.row_of[last] > 0
+            if len(unknown := last[~known & ~self.core()[1][last]]):
+                raise ValueError(
+                    f"The observation after slot {unknown[0]} is unknown, and its episode has "
+                    "not terminated. Pass obs_next to add, also with ignore_obs_next=True."
+                )
+            if finals is not None and known.any():
+                frames = _overlay(frames, rows[known], finals.read(last[known]))
         return tree_map(lambda frame: frame.reshape(slots.shape + frame.shape[1:]), frames)
-
-    def _with_finals(self, frames: Columns, rows: np.ndarray, slots: np.ndarray) -> Columns:
-        known = np.zeros(len(slots), bool) if self.finals is None else self.finals.row_of[slots] > 0
-        if (needed := ~known & ~self.core()[1][slots]).any():
-            raise ValueError(
-                f"The observation after slot {slots[needed][0]} is unknown, and its episode has "
-                "not terminated. Pass obs_next to add, also with ignore_obs_next=True."
-            )
-        if self.finals is None or not known.any():
-            return frames
-        return _overlay(frames, rows[known], self.finals.read(slots[known]))
 
     def next_obs(self, slots: np.ndarray) -> Columns:
         """The true next observation of each slot, stacked as the policy would have seen it."""

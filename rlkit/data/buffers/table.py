@@ -135,8 +135,7 @@ class _Planner:
 
     def plan(self, rows: dict[str, Columns], used: Callable[[], np.ndarray]) -> Plan:
         table = self.table
-        missing = [key for key in table.fixed if key not in rows and key != "done"]
-        if missing:
+        if missing := [key for key in table.fixed if key not in rows and key != "done"]:
             raise ValueError(f"A transition needs the keys {missing}; this has {list(rows)}.")
         columns = tree_map(lambda column: column, table.columns)
         self._visit(rows, columns, "")

@@ -109,8 +109,7 @@ class EpisodeStats:
 
     def number(self, envs: np.ndarray) -> np.ndarray:
         """Give an id to the episodes of `envs` that have none, and return those envs."""
-        envs = envs[self.ids[envs] < 0]
-        if len(envs):
+        if len(envs := envs[self.ids[envs] < 0]):
             self.ids[envs] = np.arange(self.next_id, self.next_id + len(envs))
             self.next_id += len(envs)
         return envs

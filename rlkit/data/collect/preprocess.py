@@ -44,11 +44,6 @@ class Preprocessor:
             self.state.write(kept)
             self.has_changed.update(changed)
 
-    def _note(self, given: dict[str, Columns], returned: dict[str, Columns]) -> None:
-        for key in returned.keys() & _INPUTS.keys():
-            if _INPUTS[key] not in self.has_changed and not _same(given.get(key), returned[key]):
-                self.has_changed.add(_INPUTS[key])
-
     def edit_reset(
         self, envs: np.ndarray, obs: Columns, info: dict[str, Columns]
     ) -> tuple[Columns, dict[str, Columns]]:
@@ -108,7 +103,9 @@ class Preprocessor:
             )
         changes = tree_map(np.copy, read_columns(result))
         check_length(changes, len(envs), "preprocess_fn")
-        self._note(columns, changes)
+        for key in changes.keys() & _INPUTS.keys():
+            if _INPUTS[key] not in self.has_changed and not _same(columns.get(key), changes[key]):
+                self.has_changed.add(_INPUTS[key])
         return changes
 
 

@@ -140,7 +140,7 @@ class Writer:
             raise ValueError("The envs must return one flag each as terminated and as truncated.")
         if (mask := self._check()) is not None:
             self._now.expect_masks(mask.shape[1])
-        reshaped = self._stats.reshape_for(_score(results))
+        reshaped = self._stats.reshape_for(results["score" if "score" in results else "rew"])
         if reshaped or len(self._bindings) >= _MAX_BINDINGS:
             self.unbind()
         return self._bind(decided, added, mask is not None, is_new=True)
@@ -160,7 +160,7 @@ class Writer:
         flags = results["terminated"], results["truncated"], self.goes_on, self.done, self._live
         ends.find_ends(steps.stepped, *flags)
         checks = self.checks.table(results, steps.stepped, self._live, mask)
-        score = _score(results)
+        score = results["score" if "score" in results else "rew"]  # The rewards that are reported.
         rest.count(steps.real, score, stats.returns, stats.lens)
         destination = None if is_new else self.recorder.destination({**columns, "done": self.done})
         if destination is not None:
@@ -176,11 +176,6 @@ class Writer:
         binding = Binding(columns, score, runners[0], runners[1], destination, *state)
         self._bindings[seen, steps.layout, decided, added] = binding
         return binding
-
-
-def _score(results: dict[str, Columns]) -> np.ndarray:
-    """The rewards that are reported."""
-    return results["score" if "score" in results else "rew"]
 
 
 def _alike(targets: Columns, sources: Columns) -> list[tuple[np.ndarray, np.ndarray]]:

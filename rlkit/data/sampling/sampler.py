@@ -16,15 +16,7 @@ from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
 from rlkit.data.buffers.replay import ReplayBuffer
 from rlkit.data.sampling import joining
 from rlkit.data.sampling.sequences import SequenceReader
-from rlkit.data.sampling.spec import (
-    AllColumns,
-    Inputs,
-    Mixture,
-    Rollout,
-    Sequences,
-    Spec,
-    Transitions,
-)
+from rlkit.data.sampling.spec import AllColumns, Inputs, Mixture, Sequences, Spec, Transitions
 from rlkit.data.sampling.stored import ColumnReader, RolloutReader
 from rlkit.data.sampling.transitions import TransitionReader
 from rlkit.data.sampling.views import check_masks
@@ -58,11 +50,10 @@ class Sampler:
     ) -> None:
         self.source, self.spec, self.inputs, self._rng = source, spec, inputs, rng
         self._own = source.own if isinstance(source, Mixture) else source
-        self._readers: list[tuple[ReplayBuffer, _Reader]] = []
+        parts = source[:2] if isinstance(source, Mixture) else [source]
+        buffers = [buffer for buffer in parts if buffer is not None or buffer is source]
+        self._readers = [(buffer, _reader_for(buffer, spec, inputs)) for buffer in buffers]
         """Of the own buffer, and then of the dataset."""
-        for buffer in source[:2] if isinstance(source, Mixture) else [source]:
-            if buffer is not None or buffer is source:
-                self._readers.append((buffer, _reader_for(buffer, spec, inputs)))
         if isinstance(source, Mixture):
             check_number("share", source.share, 0, 1)
             if not spec.size:
@@ -158,6 +149,8 @@ class Sampler:
 
 
 def _reader_for(buffer: ReplayBuffer, spec: Spec, inputs: Inputs) -> _Reader:
+    if not isinstance(spec, Spec):
+        raise TypeError(f"spec is {spec!r}. Give Transitions, Sequences, Rollout or AllColumns.")
     if isinstance(spec, AllColumns):
         return ColumnReader(buffer)
     if not isinstance(buffer, ReplayBuffer):
@@ -166,6 +159,4 @@ def _reader_for(buffer: ReplayBuffer, spec: Spec, inputs: Inputs) -> _Reader:
         return TransitionReader(buffer, spec, inputs)
     if isinstance(spec, Sequences):
         return SequenceReader(buffer, spec, inputs)
-    if isinstance(spec, Rollout):
-        return RolloutReader(buffer, inputs)
-    raise TypeError(f"spec must be Transitions, Sequences, Rollout or AllColumns, not {spec!r}.")
+    return RolloutReader(buffer, inputs)

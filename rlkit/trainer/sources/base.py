@@ -144,8 +144,7 @@ def source_for(policy: Any, collector: Collecting | Source, iteration_steps: int
             where the policy or the source sets the length of an iteration.
     """
     if isinstance(collector, Source):
-        if iteration_steps is not None:
-            raise ValueError("iteration_steps has no effect: a Source sets its own.")
+        _refuse(iteration_steps, ": a Source sets its own")
         return collector
     if not hasattr(collector, "collect"):
         raise TypeError(f"Trainer needs a Collector or a Source, not {type(collector).__name__}.")
@@ -155,22 +154,19 @@ def source_for(policy: Any, collector: Collecting | Source, iteration_steps: int
         raise ValueError(
             "The collector has no buffer to learn from. Give it policy.make_buffer(num_envs)."
         )
+    reason = f" on {type(policy).__name__}: its iteration is one"
     if policy.evolves:
-        if iteration_steps is not None:
-            raise ValueError(
-                f"iteration_steps has no effect on {type(policy).__name__}: its iteration is one "
-                "generation. Set population_size."
-            )
+        _refuse(iteration_steps, f"{reason} generation. Set population_size")
         return Generations(collector)
     if not policy.on_policy:
         return Replay(collector, ITERATION_STEPS if iteration_steps is None else iteration_steps)
-    rollout_steps = getattr(policy, "rollout_steps", None)
-    if rollout_steps is None:
+    if (rollout_steps := getattr(policy, "rollout_steps", None)) is None:
         whole_buffer = collector.buffer.maxsize
         return Rollouts(collector, whole_buffer if iteration_steps is None else iteration_steps)
-    if iteration_steps is not None:
-        raise ValueError(
-            f"iteration_steps has no effect on {type(policy).__name__}: its iteration is one "
-            "rollout. Set rollout_steps."
-        )
+    _refuse(iteration_steps, f"{reason} rollout. Set rollout_steps")
     return Rollouts(collector, rollout_steps * collector.env_num)
+
+
+def _refuse(iteration_steps: int | None, reason: str) -> None:
+    if iteration_steps is not None:
+        raise ValueError(f"iteration_steps has no effect{reason}.")
