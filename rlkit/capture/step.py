@@ -74,7 +74,7 @@ class CapturedStep:
         self._programs: dict[Hashable, list[Program]] = {}
         # For each layout that runs natively: what loads `_argument`, or stops; and the binding.
         self._bound: dict[Hashable, tuple[Callable[[], int], BoundStep]] = {}
-        self._argument: dict[None, object] = {}
+        self._argument: dict[str, object] = {}
         self._varying: dict[tuple[int, object], Place] = {}
         self._eager_threads: dict[Hashable, int | None] = {}
         self._warned: set[str] = set()
@@ -87,7 +87,7 @@ class CapturedStep:
             TypeError: If an input is not numeric.
         """
         with self._lock:
-            self._argument[None] = inputs
+            self._argument["inputs"] = inputs
             for load, bound in self._bound.values():
                 if not load():
                     bound.run_locked()
@@ -98,7 +98,7 @@ class CapturedStep:
                 outputs, program = self._run_in_python(arrays)
                 if program:
                     bound, table = self.bind(tree_map(_dense_copy, arrays)), Table()
-                    table.load(bound.inputs, table.block([table.keep(self._argument)]), None)
+                    table.load({"inputs": bound.inputs}, self._argument)
                     self._bound[key] = table.runner(), bound
                 return tree_map(lambda array: array if array.ndim else array.item(), outputs)
         return self(arrays)  # once converted, they fit

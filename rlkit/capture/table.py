@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from inspect import isbuiltin
 from itertools import chain
@@ -84,21 +84,28 @@ class Table:
         else:
             self.call(partial(np.copyto, target, source, "unsafe"))
 
-    def load(self, targets: Arrays | np.ndarray, source: int, key: object) -> None:
-        """Copy a nested dict or Batch into contiguous arrays. Stop if it is laid out otherwise.
+    def load(self, targets: Arrays, source: Mapping[str, object]) -> None:
+        """Copy what the dict `source` holds at each run into contiguous arrays under the same keys.
 
-        It is found at each run under `key` of the dict whose address is in the cell `source`.
+        It may hold nested dicts and Batches. Stop if their keys, in order, or their shapes or
+        dtypes are not those of `targets`.
         """
-        cell, kind = self.block([]), dict if isinstance(targets, dict) else np.ndarray
-        place = self.block([source, self.keep(key), id(kind), cell])
-        if isinstance(targets, dict):
-            self.add(runtime_function("open_dict"), place, cell, id(dict), expected=len(targets))
-            for name, target in targets.items():
-                self.load(target, cell, name)
-        else:
-            layout = [self.keep("dtype"), self.keep(targets.dtype), targets.ndim, *targets.shape]
-            self.add(runtime_function("look_up"), place)
-            self.add(runtime_function("load_array"), cell, self.data(targets), self.block(layout))
+        # A dict's cell holds its address, and then how far its entries have been read.
+        cell, start = (self.block([self.keep(source), 0]) for _ in range(2))
+        self.add(_MEMMOVE, cell, start, 16, expected=cell)
+        self._load_entries(targets, cell)
+
+    def _load_entries(self, targets: Arrays, parent: int) -> None:
+        for key, target in targets.items():
+            cell, kind = self.block([0, 0]), dict if isinstance(target, dict) else np.ndarray
+            place = self.block([parent, self.keep(key), id(kind), cell])
+            if kind is dict:
+                self.add(runtime_function("open_dict"), place, cell, id(dict), expected=len(target))
+                self._load_entries(target, cell)
+            else:
+                form = [self.keep("dtype"), self.keep(target.dtype), target.ndim, *target.shape]
+                self.add(runtime_function("look_up"), place)
+                self.add(runtime_function("load_array"), cell, self.data(target), self.block(form))
 
     def read_float(self, read: Callable[[], object], cell: np.ndarray) -> None:
         """Store what `read` gives in a cell of float32 or float64. Stop if it is no number."""

@@ -133,3 +133,12 @@ def test_arrays_that_do_not_fit_are_refused():
         step.bind(x, {"y": np.ones(3)}).run()
     with pytest.raises(ValueError, match="no output 'z'"):
         step.bind(x, {"z": np.ones(2)}).run()
+
+
+def test_a_call_sees_its_inputs_in_the_order_of_their_keys():
+    step = CapturedStep(lambda inputs: {"y": torch.cat([*inputs["obs"].values()])}, nn.Module())
+    parts = {"a": np.zeros(1), "b": np.ones(1)}
+    for keys in ["ab"] * 8 + ["ba", "ab"] * 8:
+        result = step({"obs": {key: parts[key] for key in keys}})
+        assert result["y"].tolist() == [float(key == "b") for key in keys]
+    assert not step.report().startswith("eager")

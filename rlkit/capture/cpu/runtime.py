@@ -22,7 +22,7 @@ declare ptr @PyObject_Type(ptr)
 declare i32 @PyObject_IsInstance(ptr, ptr)
 declare i32 @PyType_IsSubtype(ptr, ptr)
 declare double @PyFloat_AsDouble(ptr)
-declare ptr @PyDict_GetItem(ptr, ptr)
+declare i32 @PyDict_Next(ptr, ptr, ptr, ptr)
 declare i64 @PyDict_Size(ptr)
 declare ptr @PyObject_GenericGetDict(ptr, ptr)
 declare ptr @PyObject_GetAttr(ptr, ptr)
@@ -203,21 +203,29 @@ other:
   ret i64 1
 }
 
-; `place` holds a cell with a dict, a key, a type and a cell. Stores the entry under that key in
-; the last cell. Returns 0 if the entry is of exactly that type, 1 if of another, and 2 if absent.
+; `place` holds a cell with a dict and a position in it, a key, a type and a cell. Stores the
+; dict's next entry in the last cell. Returns 0 if the entry is of exactly that type, 1 if of
+; another, and 2 if there is none or it has another key.
 define i64 @rlkit_look_up(ptr %place) nounwind {
+  %name = alloca ptr
   %parts = load [4 x ptr], ptr %place
   %parent = extractvalue [4 x ptr] %parts, 0
-  %key = extractvalue [4 x ptr] %parts, 1
+  %cell = extractvalue [4 x ptr] %parts, 3
   %dict = load ptr, ptr %parent
-  %entry = call ptr @PyDict_GetItem(ptr %dict, ptr %key)
-  %absent = icmp eq ptr %entry, null
-  br i1 %absent, label %missing, label %found
+  %position = getelementptr i64, ptr %parent, i64 1
+  %count = call i32 @PyDict_Next(ptr %dict, ptr %position, ptr %name, ptr %cell)
+  %absent = icmp eq i32 %count, 0
+  br i1 %absent, label %missing, label %compare
+compare:
+  %given = load ptr, ptr %name
+  %key = extractvalue [4 x ptr] %parts, 1
+  %equal = call i32 @PyObject_RichCompareBool(ptr %given, ptr %key, i32 2) ; Py_EQ
+  %same_key = icmp eq i32 %equal, 1
+  br i1 %same_key, label %found, label %missing
 missing:
   ret i64 2
 found:
-  %cell = extractvalue [4 x ptr] %parts, 3
-  store ptr %entry, ptr %cell
+  %entry = load ptr, ptr %cell
   %type = call ptr @PyObject_Type(ptr %entry)
   call void @Py_DecRef(ptr %type)
   %wanted = extractvalue [4 x ptr] %parts, 2
@@ -243,6 +251,8 @@ open:
   %lacks = icmp eq ptr %attributes, null
   br i1 %lacks, label %none, label %count
 count:
+  %position = getelementptr i64, ptr %cell, i64 1
+  store i64 0, ptr %position
   %dict = load ptr, ptr %cell
   %size = call i64 @PyDict_Size(ptr %dict)
   ret i64 %size

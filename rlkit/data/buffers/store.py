@@ -122,8 +122,7 @@ class Store:
         if not pairs or not all(is_plain(column) for column, _ in pairs):
             return None
         calls, arguments = CallTable(), dict[str, object]()
-        for name, targets in (("rows", arrays), ("ids", rings)):
-            calls.load(targets, calls.block([calls.keep(arguments)]), name)
+        calls.load({"rows": arrays, "ids": rings}, arguments)
         for number, (column, source) in enumerate(pairs):
             if source is not None and source.dtype != column.dtype:
                 calls.copy(widened := source.astype(column.dtype), source)
