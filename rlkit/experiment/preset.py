@@ -78,7 +78,8 @@ def preset(
     if name is not None and name not in (known := ["default", *named_tables(cls, called)]):
         hint = suggestion(str(name), known)
         raise ValueError(f"{cls.__name__} has no preset {name!r}; it has {', '.join(known)}.{hint}")
-    values, of_env = file.get("default", {}), {}
+    values = file.get("default", {})
+    of_env: dict[str, Any] = {}
     if isinstance(key := name or env, str):
         of_env |= file.get("family", {}).get(env_ids.family(key) or key, {})
         of_env |= file.get("env", {}).get(key.removeprefix(env_ids.ENVPOOL), {})

@@ -142,5 +142,5 @@ def test_ppo_keeps_exploring_in_a_game_of_turns_unless_told_otherwise():
         with rlkit.train("ppo", env, 0, num_envs=1, **keywords) as trainer:
             return trainer.policy["shared"].entropy_weight
 
-    assert entropy_weight(tic_tac_toe) == 0.1
+    assert entropy_weight(tic_tac_toe) == 0.2
     assert entropy_weight(tic_tac_toe, entropy_weight=0.0) == entropy_weight(Higher) == 0
