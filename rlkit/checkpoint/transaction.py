@@ -102,7 +102,8 @@ def keep_attributes(obj: object) -> Action:
 
 def keep_state(obj: Any) -> Action:
     """The same for an object with `_save_state` and `_load_state`."""
-    return partial(obj._load_state, _copied(obj._save_state(), {}))
+    tree = _copied(obj._save_state(), {})
+    return lambda: obj._load_state(tree)
 
 
 def _copied(tree: Any, seen: dict[int, Any]) -> Any:
