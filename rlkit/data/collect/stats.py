@@ -22,6 +22,10 @@ class CollectStats:
     joined and summarised only on request.
     """
 
+    n_collected_steps: int
+    n_collected_episodes: int
+    collect_time: float
+
     def __init__(
         self,
         n_collected_steps: int,
