@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,27 @@ from rlkit.env.rows import detach
 from rlkit.env.step_buffer import Step, StepBuffer
 from rlkit.spaces import Columns
 
-__all__ = ["ColumnarEnv", "Step"]
+if TYPE_CHECKING:
+    from rlkit.capture.bound import BoundStep
+
+__all__ = ["ColumnarEnv", "NativeEnvs", "Step"]
+
+
+class NativeEnvs(NamedTuple):
+    """Envs as two bound steps, which a collector may run with no Python between them.
+
+    Running them must do all that `ColumnarEnv.step` of all envs and `ColumnarEnv.restart` do. Their
+    outputs have a row for each env. `info` may be left out, and needs no `env_id`.
+    """
+
+    actions: Columns
+    """The arrays that `step` reads."""
+    step: "BoundStep"
+    """Gives `obs`, `rew`, `terminated`, `truncated` and `info`, as in a `Step`, and resets none."""
+    restarts: np.ndarray
+    """The flags that `restart` reads."""
+    restart: "BoundStep"
+    """Starts new episodes in the flagged envs, and gives their first `obs` and `info`."""
 
 
 class ColumnarEnv(ABC):
@@ -64,6 +84,13 @@ class ColumnarEnv(ABC):
             return steps.layout is not layout or steps.moved is not steps.all_envs
 
         return step
+
+    def native(self) -> NativeEnvs | None:
+        """The same object for as long as it holds; None for envs that step in Python.
+
+        It is asked for anew in each call of a collector.
+        """
+        return None
 
     def restart(self, ids: np.ndarray) -> tuple[Columns, dict[str, Any]] | None:
         """Go on after done rows: first observations, or None if the next step brings them."""
