@@ -1,16 +1,17 @@
-"""Time rlkit beside Stable-Baselines3, SBX, Tianshou and RLtools. Linux only; use a quiet machine.
+"""Time rlkit beside Stable-Baselines3, SBX, Tianshou, rejax and RLtools, on a quiet Linux machine.
 
     python benchmarks/speed.py                    every part, and then the docs
     python benchmarks/speed.py rows --only dqn    one workload
 
 rows      the workloads beside the peers, and where rlkit's time goes
+tensor    some of them on tensor envs, beside rejax
 rich      an env with infos, a Dict observation and a mask, beside the same env plain
 sizes     three of them at other widths and batch sizes
 updates   every algorithm's update, captured and eager
 growth    time per step with ten times the envs, or the buffer
 memory    bytes per stored transition
 long-run  memory and time per step through 10M steps
-solve     time to solve three tasks; it goes on from the seeds that are saved
+solve     time to solve four tasks; it goes on from the seeds that are saved
 docs      rewrite the tables and the chart of docs/speed.md and README.md from the results
 
 The peers are installed under .peers/ on first use. docs/speed.md has the method.
@@ -29,10 +30,21 @@ from timing.measure import measure
 from timing.process import BenchmarkError, output_of
 from timing.tasks import TASKS
 from timing.venvs import python_for
-from timing.workloads import RESIZED, RICH, ROWS, WORKLOADS
+from timing.workloads import RESIZED, RICH, ROWS, TENSOR, WORKLOADS
 
-PARTS = ("rows", "rich", "sizes", "updates", "growth", "memory", "long-run", "solve", "docs")
-CHOOSABLE = {"rows": ROWS, "rich": RICH, "sizes": RESIZED, "solve": TASKS}
+PARTS = (
+    "rows",
+    "tensor",
+    "rich",
+    "sizes",
+    "updates",
+    "growth",
+    "memory",
+    "long-run",
+    "solve",
+    "docs",
+)
+CHOOSABLE = {"rows": ROWS, "tensor": TENSOR, "rich": RICH, "sizes": RESIZED, "solve": TASKS}
 
 
 def parse() -> argparse.Namespace:
@@ -122,7 +134,7 @@ def main() -> int:
         else:
             print(f"{name} took {perf_counter() - began:.0f} s.", file=sys.stderr)
     for name in pages.TABLES:
-        if ("rows" if name == "split" else name) in arguments.parts:
+        if ("rows" if name in ("split", "cores") else name) in arguments.parts:
             print(f"{pages.table(name, arguments.results)}\n")
     if failed:
         print(f"{', '.join(failed)} failed. Any figures for them are older.", file=sys.stderr)

@@ -1,14 +1,14 @@
-"""An SVG of rlkit's speed over the fastest Python peer's, row by row."""
+"""An SVG of rlkit's speed over that of the fastest peer on the same envs, row by row."""
 
 import math
 from typing import Any
 
 from timing.ratios import against
 from timing.results import Figures
-from timing.workloads import FASTEST, NAMES, ROWS, Workload
+from timing.workloads import FASTEST, NAMES, ROWS, TENSOR, Workload
 
 _TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100)
-_LEFT, _SPAN, _TOP, _LINE, _WIDTH = 110, 480, 58, 24, 730
+_LEFT, _SPAN, _TOP, _LINE, _WIDTH = 140, 480, 58, 24, 760
 _COLOUR = "#2166ac"
 
 
@@ -31,14 +31,15 @@ def _row(workload: Workload, figures: Figures) -> str:
 
 
 def chart(results: dict[str, Any]) -> str:
-    timed = [(ROWS[row], results[row]["entrants"]) for row in ROWS if row in results]
+    shown = {row: each for row, each in (ROWS | TENSOR).items() if row != "collect/tensor"}
+    timed = [(shown[row], results[row]["entrants"]) for row in shown if row in results]
     rows = [_row(*pair) for pair in timed if against(*pair, FASTEST)]
     bottom = _TOP + _LINE * len(rows)
     size = f'width="{_WIDTH}" height="{bottom + 24}"'
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
         f'<rect {size} fill="white"/>',
-        '<text x="10" y="20" font-weight="bold">Speed, over the fastest Python peer</text>',
+        '<text x="10" y="20" font-weight="bold">Speed over the fastest Python peer, env for env</text>',
         '<text x="10" y="37">Bars are medians, and whiskers span the rounds. '
         "The scale is logarithmic.</text>",
     ]

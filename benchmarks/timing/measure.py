@@ -1,4 +1,4 @@
-"""Times one workload: entrants take turns on the same core, and their work is counted."""
+"""Times one workload: entrants take turns on the same cores, and their work is counted."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -17,24 +17,24 @@ def measure(
 ) -> Figures:
     seconds = seconds or workload.seconds
     available = sorted(os.sched_getaffinity(0))
-    if len(available) < workload.cores:
-        raise BenchmarkError(f"It needs {workload.cores} cores, and there are {len(available)}.")
+    if len(available) < (needed := max(map(workload.cores_of, entrants))):
+        raise BenchmarkError(f"It needs {needed} cores, and there are {len(available)}.")
     # The last ones, because the first core serves most interrupts.
-    cores = available[-workload.cores :]
+    cores = {entrant: available[-workload.cores_of(entrant) :] for entrant in entrants}
     if workload.startup:
-        return _measure_startup(workload, entrants, rounds, cores)
+        return _measure_startup(workload, entrants, rounds, available[-1:])
     with ExitStack() as stack:
         processes = {}
         for i, entrant in enumerate(entrants):
             # Warm-up is not timed, so it is spread over the machine.
-            first = [available[i % len(available)]] if workload.cores == 1 else cores
+            first = [available[i % len(available)]] if len(cores[entrant]) == 1 else cores[entrant]
             process = Process(workload.name, entrant, first)
             processes[entrant] = stack.enter_context(closing(process))
         figures = {}
         for entrant, process in processes.items():
             process.read()
             figures[entrant] = _describe(workload, process)
-            process.move(cores)
+            process.move(cores[entrant])
         for entrant in _turns(entrants, rounds):
             stretch = processes[entrant].ask("time", seconds)
             _check_counts(workload, entrant, stretch)

@@ -11,6 +11,9 @@ from timing.venvs import ROOT
 TABLES = {
     "headline": ("rows", report.headline),
     "rows": ("rows", report.workloads),
+    "tensor-headline": ("rows", report.tensor_headline),
+    "tensor": ("rows", report.tensor),
+    "cores": ("rows", report.cores),
     "split": ("rows", report.split),
     "rich": ("rows", report.rich),
     "sizes": ("rows", report.sizes),

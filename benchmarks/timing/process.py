@@ -1,4 +1,4 @@
-"""Starts an entrant's worker, pinned and single-threaded, and talks to it."""
+"""Starts an entrant's worker, pinned and with a set number of threads, and talks to it."""
 
 import json
 import os
@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from timing.venvs import ROOT, python_for
+from timing.workloads import ON_TWO
 
+_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 _VARIABLES = {
-    "OMP_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "NUMBA_NUM_THREADS": "1",
+    **dict.fromkeys(_THREADS, "1"),
     "JAX_PLATFORMS": "cpu",  # XLA sizes its thread pools by the cores that it is pinned to
     "PYTHONDONTWRITEBYTECODE": "",  # or a clone would be compiled at each start, and a peer not
 }
@@ -45,10 +44,11 @@ class Process:
         self, row: str, entrant: str, cores: Sequence[int], variables: Mapping[str, str] = {}
     ) -> None:
         self.entrant = entrant
+        threads = dict.fromkeys(_THREADS, "2") if entrant.endswith(ON_TWO) else {}
         self._child = subprocess.Popen(
             [python_for(entrant), "-m", "timing.worker", row, entrant],
             cwd=ROOT / "benchmarks",
-            env={**os.environ, **_VARIABLES, **variables},
+            env={**os.environ, **_VARIABLES, **threads, **variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -43,5 +43,5 @@ def against(
     workload: Workload, figures: Figures, name: str, entrant: str = "rlkit"
 ) -> Ratio | None:
     """`name` is an entrant, or `FASTEST`."""
-    rivals = [peer for peer in PEERS if peer in workload.others] if name == FASTEST else [name]
-    return ratio(figures, entrant, *rivals)
+    peers = [peer for peer in (*PEERS, "rejax") if peer in workload.others]
+    return ratio(figures, entrant, *(peers if name == FASTEST else [name]))

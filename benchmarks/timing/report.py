@@ -13,6 +13,7 @@ from timing.workloads import (
     FRAME_BYTES,
     LIMITS,
     NAMES,
+    ON_TWO,
     PEERS,
     PLAIN,
     RESIZED,
@@ -20,6 +21,7 @@ from timing.workloads import (
     RICH,
     ROWS,
     SIZES,
+    TENSOR,
     VARIANTS,
     Workload,
 )
@@ -47,6 +49,12 @@ def _machines(results: Results) -> list[str]:
     text = "{cpu} ({0}), {cores} cores, {memory_gib} GiB, {system}, Python {python}."
     machines = (saved["machine"] for saved in results.values())
     return list(dict.fromkeys(text.format(", ".join(m["vectors"]), **m) for m in machines))
+
+
+def _versions(timed: list[tuple[str, Figures]]) -> str:
+    entrants = (each for _, figures in timed for each in figures.values())
+    found = {" ".join(pair) for each in entrants for pair in each["versions"].items()}
+    return ", ".join(sorted(found)) + "."
 
 
 def _speed(workload: Workload, figures: Figures, entrant: str) -> str:
@@ -80,17 +88,16 @@ def workloads(results: Results) -> str:
     blank = [""] * (len(_LIBRARIES) + 3)
     lines += [[f"`{row}`", "not measured", *blank] for row in ROWS if timed and row not in results]
     entries = [(row, *entry) for row, figures in timed for entry in figures.items()]
-    versions = {" ".join(pair) for *_, each in entries for pair in each["versions"].items()}
-    ratios = ["× SB3", "× fastest Python peer", "× others"]
+    ratios = ["× SB3", "× fastest of the three", "× others"]
     return _table(
         ["Workload", "rlkit", *(NAMES[name] for name in _LIBRARIES), *ratios],
         lines,
         *_machines(results),
-        ", ".join(sorted(versions)) + ".",
+        _versions(timed),
         *(
             f"`{row}`, {NAMES[name]}: {each['note']}."
             for row, name, each in entries
-            if each["note"]
+            if each["note"] and not name.endswith(ON_TWO)
         ),
     )
 
@@ -99,7 +106,7 @@ def headline(results: Results) -> str:
     lines = []
     for row, figures in _timed(results, HEADLINE):
         workload = ROWS[row]
-        found = [against(workload, figures, name) for name in ("sb3", FASTEST, "rltools")]
+        found = [against(workload, figures, name) for name in ("sb3", FASTEST)]
         lines.append(
             [
                 workload.summary,
@@ -107,8 +114,51 @@ def headline(results: Results) -> str:
                 *(f"{got.middle:.3g}" if got else "" for got in found),
             ]
         )
-    header = ["Workload", "Env steps/s", "× SB3", "× fastest Python peer", "× RLtools (C++)"]
+    header = ["Workload", "Env steps/s", "× SB3", "× fastest of SB3, SBX and Tianshou"]
     return _table(header, lines)
+
+
+def tensor_headline(results: Results) -> str:
+    lines = [
+        [TENSOR[row].summary, _speed(TENSOR[row], figures, "rlkit"), f"{got.middle:.3g}"]
+        for row, figures in _timed(results, TENSOR)
+        if not TENSOR[row].startup and (got := ratio(figures, "rlkit", "rejax"))
+    ]
+    return _table(["Workload", "Env steps/s", "× rejax"], lines)
+
+
+def tensor(results: Results) -> str:
+    timed, lines = _timed(results, TENSOR), []
+    for row, figures in timed:
+        peer, share = TENSOR[row].others[0], ratio(figures, "rlkit", "peak")
+        line = [f"`{row}`", NAMES[peer]]
+        for cores in ("", ON_TWO):
+            line += [_speed(TENSOR[row], figures, name + cores) for name in ("rlkit", peer)]
+            line.append(str(ratio(figures, f"rlkit{cores}", peer + cores) or ""))
+        lines.append([*line, f"{share.middle:.0%}" if share else ""])
+    speeds = ["rlkit", "Peer", "Ratio", "rlkit, two cores", "Peer, two cores", "Ratio"]
+    return _table(["Workload", "Beside", *speeds, "Share of the limit"], lines, _versions(timed))
+
+
+def cores(results: Results) -> str:
+    names, pairs = (
+        ("rlkit", "rlkit:2", "sb3", "sb3:2"),
+        {
+            "rlkit, two over one": ("rlkit:2", "rlkit"),
+            "× SB3, one core each": ("rlkit", "sb3"),
+            "× SB3, two each": ("rlkit:2", "sb3:2"),
+        },
+    )
+    lines = [
+        [
+            f"`{row}`",
+            *(_speed(ROWS[row], figures, name) for name in names),
+            *(ratio(figures, *pair) for pair in pairs.values()),
+        ]
+        for row, figures in _timed(results, ROWS)
+        if figures.keys() >= set(names)
+    ]
+    return _table(["Workload", "rlkit, one", "rlkit, two", "SB3, one", "SB3, two", *pairs], lines)
 
 
 def rich(results: Results) -> str:
@@ -187,9 +237,10 @@ def solve(results: Results) -> str:
             times = [run["cpu_seconds"] for run in runs]
             cpu[entrant] = median(times)
             solved = sum(run["solved"] for run in runs)
+            algorithm = task.compiled if entrant == "rlkit:tensor" else task.algorithm
             lines.append(
                 [
-                    f"{env} to {task.threshold:g}, {task.algorithm.upper()}",
+                    f"{env} to {task.threshold:g}, {algorithm.upper()}",
                     NAMES[entrant],
                     f"{solved} of {len(runs)}" + " run" * (len(runs) < SEEDS),
                     f"{median(run['steps'] for run in runs):,.0f}",

@@ -1,7 +1,7 @@
 """Time to solve: from the start of a command until an evaluation first reaches the threshold.
 
 One rule serves every library: after each `every` env steps, and the update that they earn, play 20
-episodes on 10 fresh envs with deterministic actions. Evaluating counts as time.
+episodes on fresh envs with deterministic actions. Evaluating counts as time.
 """
 
 import os
@@ -18,18 +18,22 @@ from timing.process import BenchmarkError, output_of
 from timing.tasks import EPISODES, SEEDS, Task
 from timing.venvs import python_for
 
+_PEERS = {"sb3": "timing.runners.zoo", "rejax": "timing.runners.rejax_tuned"}
 _OUTCOME = re.compile(r"Trained for ([\d,]+) env steps.*?return (-?[\d.]+)", re.DOTALL)
 
 
 def command(task: Task, entrant: str, seed: int) -> list[str]:
-    if entrant == "sb3":
-        return [python_for("sb3"), "-m", "timing.runners.zoo", task.env, str(seed)]
+    if entrant in _PEERS:
+        return [python_for(entrant), "-m", _PEERS[entrant], task.env, str(seed)]
     flags = (
         f"--seed {seed} --steps {task.steps} --target-return {task.threshold} "
         f"--eval-every {task.every} --eval-episodes {EPISODES} --no-progress "
         f"{task.zoo_flags if entrant == 'rlkit:zoo' else ''}"
     )
-    return [sys.executable, "-m", "rlkit", "train", task.algorithm, task.env, *flags.split()]
+    run = [task.algorithm, task.env]
+    if entrant == "rlkit:tensor":
+        run = [task.compiled, f"tensor:{task.env}"]
+    return [sys.executable, "-m", "rlkit", "train", *run, *flags.split()]
 
 
 def _cpu_seconds() -> float:
@@ -39,8 +43,8 @@ def _cpu_seconds() -> float:
 def solve(task: Task, entrant: str, seed: int) -> dict[str, Any]:
     words = command(task, entrant, seed)
     if not seed:  # to fill the caches: a cold start has a row of its own
-        imports = [words[0], "-c", "import timing.runners.zoo"]
-        output_of(imports if entrant == "sb3" else [*words, "--steps", str(task.every)])
+        imports = [words[0], "-c", f"import {words[2]}"]
+        output_of(imports if entrant in _PEERS else [*words, "--steps", str(task.every)])
     cpu, began = _cpu_seconds(), perf_counter()
     outcome = _OUTCOME.search(output_of(words))
     if outcome is None:

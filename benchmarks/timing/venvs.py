@@ -20,14 +20,16 @@ _INSTALLS = {
     # Without its own pins, Tianshou runs on the same Gymnasium and torch as everyone else.
     "tianshou": [_TORCH, f"{_TORCH} {_SHARED} {_TIANSHOU_NEEDS}", "--no-deps tianshou==2.1.0"],
     "d3rlpy": [_TORCH, f"{_TORCH} numpy==2.4.6 d3rlpy==2.8.1"],
+    # Later versions of gymnax break rejax.
+    "rejax": ["rejax==0.1.3 gymnax==0.0.9 jax==0.10.2"],
     "rltools": ["gymnasium==1.4.0 numpy==2.4.6 pybind11==3.1.0 rltools==2.2.1"],
 }
 _HOMES = {**{name: name for name in _INSTALLS}, "sbx": "sb3"}
 
 
-def python_for(library: str) -> str:
-    """The interpreter that has a library. A peer's is built if it is missing or out of date."""
-    if library not in _HOMES:
+def python_for(entrant: str) -> str:
+    """The interpreter that has its library. A peer's is built if it is missing or out of date."""
+    if (library := entrant.partition(":")[0]) not in _HOMES:
         return sys.executable
     folder, installs = ROOT / ".peers" / _HOMES[library], _INSTALLS[_HOMES[library]]
     python, stamp = folder / "bin" / "python", folder / "installs.json"

@@ -6,7 +6,10 @@ from itertools import pairwise
 from math import ceil
 
 PEERS = ("sb3", "sbx", "tianshou")
-LIMITS = ("envs", "matmul")
+LIMITS = ("envs", "matmul", "peak")
+ON_TWO = ":2"
+"""After a library's name: it has two cores, and a thread for each."""
+_BOTH_ON_TWO = ("rlkit:2", "sb3:2")
 FASTEST = "fastest"
 VARIANTS = ("rlkit:loss", "rlkit:network")
 PLAIN = "rlkit:plain"
@@ -16,13 +19,15 @@ NAMES = {
     "rlkit:network": "own network",
     PLAIN: "plain env",
     "rlkit:zoo": "rlkit, Zoo's sizes",
+    "rlkit:tensor": "rlkit, tensor env",
+    "rlkit:2": "rlkit on two cores",
     "sb3": "SB3",
+    "rejax": "rejax",
     "sbx": "SBX",
     "tianshou": "Tianshou",
     "envs": "envpool alone",
     "matmul": "matrix products alone",
     "rltools": "RLtools",
-    FASTEST: "the fastest Python peer",
 }
 
 LR = 3e-4
@@ -49,7 +54,7 @@ class Workload:
     """ppo, dqn, sac, collect, add, sample or prioritized."""
     env: str = "CartPole-v1"
     vectorize: str = "dummy"
-    """dummy, subprocess or envpool."""
+    """dummy, subprocess, envpool or tensor."""
     num_envs: int = 1
     steps: int = 0
     """Steps per env between looks at the clock. For PPO, a rollout."""
@@ -88,6 +93,22 @@ class Workload:
     def is_profiled(self) -> bool:
         return self.kind in ("ppo", "dqn", "sac") and self.name in ROWS and not self.startup
 
+    @property
+    def multiply_adds(self) -> float:
+        """Those of an MLP's layers for each env step. A backward pass costs two forward ones."""
+        inputs = {"CartPole-v1": 4, "Pendulum-v1": 3}[self.env]
+        actor = _products(inputs, *self.hidden, 2)
+        if self.kind == "dqn":  # acting; the target; forward and back
+            return actor + self.batch_size / self.train_every * (actor + 3 * actor)
+        if self.kind == "sac":  # acting; the targets; the critics' step; the actor's, through them
+            critics = 2 * _products(inputs + 1, *self.hidden, 1)
+            return actor + self.batch_size * (actor + 4 * critics + 3 * actor + 2 * critics)
+        critic = _products(inputs, *self.hidden, 1)
+        return (actor + critic) * (1 + 3 * self.epochs) if self.kind == "ppo" else actor
+
+    def cores_of(self, entrant: str) -> int:
+        return 2 if entrant.endswith(ON_TWO) else self.cores
+
     def updates_per_step(self, entrant: str) -> Fraction:
         if entrant in LIMITS:
             return Fraction(0)
@@ -110,18 +131,33 @@ def _mlp(*sizes: int) -> int:
     return sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
 
 
+def _products(*sizes: int) -> int:
+    return sum(inputs * outputs for inputs, outputs in pairwise(sizes))
+
+
 def _actor_critic(inputs: int, outputs: int, width: int = 64) -> int:
     return _mlp(inputs, width, width, outputs) + _mlp(inputs, width, width, 1)
 
 
-def _pendulum_sac(width: int) -> int:
-    return _mlp(3, width, width, 2) + 2 * _mlp(4, width, width, 1) + 1
+def _pendulum_sac(*hidden: int) -> int:
+    return _mlp(3, *hidden, 2) + 2 * _mlp(4, *hidden, 1) + 1
 
 
 _LSTM = 4 * LSTM_UNITS * (4 + LSTM_UNITS + 1)
 _NATURE_CNN = _mlp(4 * 8 * 8, 32) + _mlp(32 * 4 * 4, 64) + _mlp(64 * 3 * 3, 64) + _mlp(3136, 512)
 _PPO_8 = Workload(
     "ppo-8", "ppo", num_envs=8, steps=128, epochs=4, batch_size=256, parameters=_actor_critic(4, 2)
+)
+_SAC_256 = Workload(
+    "sac-256",
+    "sac",
+    "Pendulum-v1",
+    steps=25,
+    batch_size=256,
+    hidden=(256, 256),
+    parameters=_pendulum_sac(256, 256),
+    least_updates=0,  # here a check costs about two steps in five thousand
+    others=(*PEERS, "matmul", *_BOTH_ON_TWO),
 )
 _COLLECT = Workload("collect", "collect", parameters=_actor_critic(4, 2), least_updates=0)
 _BUFFER = Workload(
@@ -166,19 +202,16 @@ _ALL = (
         "Pendulum-v1",
         steps=100,
         batch_size=100,
-        parameters=_pendulum_sac(64),
+        parameters=_pendulum_sac(64, 64),
         others=(*VARIANTS, *PEERS, "rltools"),
     ),
-    Workload(
-        "sac-256",
-        "sac",
-        "Pendulum-v1",
-        steps=25,
-        batch_size=256,
-        hidden=(256, 256),
-        parameters=_pendulum_sac(256),
-        least_updates=0,  # here a check costs about two steps in five thousand
-        others=(*PEERS, "matmul"),
+    _SAC_256,
+    replace(
+        _SAC_256,
+        name="sac-400",
+        hidden=(400, 300),
+        parameters=_pendulum_sac(400, 300),
+        others=("sb3", "sbx", "matmul", *_BOTH_ON_TWO),
     ),
     replace(
         _COLLECT,
@@ -216,7 +249,7 @@ _ALL = (
         images=True,
         parameters=_NATURE_CNN + _mlp(512, 6) + _mlp(512, 1),
         least_updates=0,
-        others=("sb3", "tianshou"),  # SBX cannot share one CNN between actor and critic
+        others=("sb3", "tianshou", *_BOTH_ON_TWO),  # SBX cannot share a CNN with the critic
     ),
     replace(
         _COLLECT,
@@ -238,13 +271,30 @@ RICH = {
 }
 
 
+def _on_tensor_env(row: str, *others: str) -> Workload:
+    return replace(ROWS[row], name=f"{row}/tensor", vectorize="tensor", others=others)
+
+
+TENSOR = {
+    workload.name: workload
+    for workload in (
+        *(
+            _on_tensor_env(row, "rejax", "peak", "rlkit:2", "rejax:2")
+            for row in ("ppo-1", "ppo-8", "ppo-64", "dqn", "sac-64")
+        ),
+        _on_tensor_env("collect", "envs", "peak", "rlkit:2"),
+        _on_tensor_env("startup-warm", "rejax"),
+    )
+}
+
+
 def _resized(row: str, size: str) -> Workload:
     base, (what, _, number) = ROWS[row], size.partition("-")
     width = int(number) if what == "width" else 64
     parameters = {
         "ppo": _actor_critic(4, 2, width),
         "dqn": _mlp(4, width, width, 2),
-        "sac": _pendulum_sac(width),
+        "sac": _pendulum_sac(width, width),
     }
     return replace(
         base,
@@ -261,4 +311,4 @@ RESIZED_ROWS = ("ppo-1", "dqn", "sac-64")
 # The first is the workload's own, timed again beside the others. 60 fills no vector evenly.
 SIZES = ("width-64", "width-48", "width-60", "width-80", "batch-50", "batch-200")
 RESIZED = {f"{row}/{size}": _resized(row, size) for row in RESIZED_ROWS for size in SIZES}
-WORKLOADS = ROWS | RICH | RESIZED
+WORKLOADS = ROWS | TENSOR | RICH | RESIZED

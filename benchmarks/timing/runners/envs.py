@@ -12,7 +12,7 @@ PACKAGES = ("envpool", "gymnasium")
 
 def build(workload: Workload, variant: str) -> Job:
     count = workload.num_envs
-    if workload.vectorize == "envpool":
+    if workload.vectorize in ("envpool", "tensor"):
         pool = make_pool(workload.env, count)
         pool.reset()
         space = gymnasium.vector.utils.batch_space(pool.action_space, count)

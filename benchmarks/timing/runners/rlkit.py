@@ -115,6 +115,8 @@ def make_trainer(workload: w.Workload, variant: str = "", **changes: Any) -> rlk
         keywords["iteration_steps"] = workload.chunk
     if workload.vectorize == "envpool":
         env, keywords["env_kwargs"] = f"envpool:{env}", {"num_threads": 1}
+    elif workload.vectorize == "tensor":
+        env = f"tensor:{env}"
     elif workload.vectorize == "subprocess":
         keywords.update(vectorize="shmem", envs_per_worker=workload.num_envs // workload.cores)
     return rlkit.train(

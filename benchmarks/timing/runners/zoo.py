@@ -8,7 +8,12 @@ import gymnasium
 import stable_baselines3
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    VecEnv,
+    VecNormalize,
+    sync_envs_normalization,
+)
 
 from timing.tasks import EPISODES, EVALUATION_ENVS, TASKS, Task
 
@@ -26,6 +31,7 @@ _ZOO: dict[str, tuple[int, dict[str, Any]]] = {
             "clip_range": lambda left: 0.2 * left,
         },
     ),
+    "Acrobot-v1": (16, {"n_steps": 256, "n_epochs": 4, "gae_lambda": 0.94}),
     "Pendulum-v1": (1, {"learning_rate": 1e-3}),
     "LunarLander-v3": (
         16,
@@ -39,10 +45,12 @@ _ZOO: dict[str, tuple[int, dict[str, Any]]] = {
         },
     ),
 }
+_NORMALIZED = ("Acrobot-v1",)
 
 
-def _make_envs(task: Task, count: int) -> DummyVecEnv:
-    return DummyVecEnv([partial(gymnasium.make, task.env)] * count)
+def _make_envs(task: Task, count: int, training: bool = True) -> VecEnv:
+    envs = DummyVecEnv([partial(gymnasium.make, task.env)] * count)
+    return VecNormalize(envs, training, norm_reward=training) if task.env in _NORMALIZED else envs
 
 
 class _UntilSolved(BaseCallback):
@@ -51,10 +59,11 @@ class _UntilSolved(BaseCallback):
     def __init__(self, task: Task, seed: int) -> None:
         super().__init__()
         self.task, self.seed = task, seed
-        self.envs = _make_envs(task, EVALUATION_ENVS)
+        self.envs = _make_envs(task, EVALUATION_ENVS, training=False)
         self.steps, self.score = 0, -float("inf")
 
     def _evaluate(self) -> None:
+        sync_envs_normalization(self.training_env, self.envs)
         self.envs.seed(1000 * (self.seed + 1))
         self.steps = self.model.num_timesteps
         self.score, _ = evaluate_policy(self.model, self.envs, EPISODES, warn=False)
