@@ -17,7 +17,6 @@ from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
 from rlkit.capture.lower.rules import RULES
 from rlkit.capture.program import Program
 from rlkit.capture.trace.dry_run import DryRun
-from rlkit.errors import CaptureWarning
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
 
@@ -46,7 +45,14 @@ def values(rng, shape, dtype=np.float32, special=True):
 
 
 def compare(
-    function, arrays, layout="contiguous", grad=False, owner=None, tolerance=2e-5, watched=True
+    function,
+    arrays,
+    layout="contiguous",
+    grad=False,
+    owner=None,
+    tolerance=2e-5,
+    watched=True,
+    runs="native",
 ):
     """Run natively with no self-check in the way, then eagerly. If `watched`, it must be pure."""
 
@@ -67,6 +73,7 @@ def compare(
     dry_run.undo()
     program = Program(step, owner, arrays, dry_run, backend_of(owner))
     assert program.declined is None
+    assert program.description.startswith(runs), program.description
     saved = {name: value.clone() for name, value in owner.state_dict().items()}
     got = program.run(arrays) | to_numpy(owner.state_dict())
     owner.load_state_dict(saved)
@@ -278,11 +285,9 @@ def test_gradients_of_views_and_of_a_weighted_loss_equal_eager():
         nn.AvgPool2d(2, 1, 1, False, False),
     ],
 )
-def test_pooling_with_an_option_that_has_no_rule_runs_eagerly(pool):
+def test_pooling_with_an_option_that_has_no_rule_is_left_to_pytorch(pool):
     x = values(np.random.default_rng(0), (1, 5, 5), special=False)
-    with pytest.warns(CaptureWarning, match="no rule"):
-        got = CapturedStep(lambda inputs: {"y": pool(inputs["x"])}, pool)({"x": x})["y"]
-    np.testing.assert_array_equal(got, pool(torch.tensor(x)))
+    compare(pool, [x], grad=True, runs="partly native")
 
 
 def test_operations_on_lists_of_tensors_equal_eager():

@@ -230,12 +230,10 @@ def _log(model, x):
 
 
 DECLINED = {
-    "no rule": lambda model, x: torch.linalg.inv(x),
     "branches on data": lambda model, x: x if x.sum() > 0 else -x,
     "`numpy`": lambda model, x: torch.tensor(x.numpy() * 2),
     "`tolist`": lambda model, x: torch.tensor(x.tolist()),
     "indexes with a mask": lambda model, x: x[x > 0],
-    "bfloat16": lambda model, x: x.bfloat16().float(),
     "changes `power`": _count,
     "changes `factors`": _log,
 }
@@ -271,13 +269,6 @@ def test_hook_runs_on_every_call_and_capture_returns_when_it_is_removed():
     handle.remove()
     step(X)
     assert step.report().startswith("native")
-
-
-def test_large_convolution_runs_eagerly_by_rule_and_without_a_warning():
-    layer = nn.Conv2d(4, 32, 8, 4)
-    step = CapturedStep(lambda inputs: {"y": layer(inputs["x"])}, layer)
-    assert step({"x": np.zeros((32, 4, 84, 84), np.float32)})["y"].shape == (32, 32, 20, 20)
-    assert "large enough" in step.report()
 
 
 def test_failed_requirement_stops_the_step_before_its_writes():

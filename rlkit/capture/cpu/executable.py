@@ -9,7 +9,8 @@ from rlkit.capture.cpu.emitter import Kernel
 from rlkit.capture.cpu.loops import loop_kernel
 from rlkit.capture.cpu.products import product_kernel
 from rlkit.capture.ir.expr import Buffer
-from rlkit.capture.ir.graph import Loop, Statement
+from rlkit.capture.ir.graph import Call, Loop, Statement
+from rlkit.capture.lower.calls import bind_call, describe
 from rlkit.capture.table import Table
 from rlkit.capture.trace.recording import Replay
 
@@ -46,19 +47,34 @@ def _index_error() -> IndexError:
     )
 
 
-def link(statements: list[Statement]) -> Replay:
+def _kernel(statement: Statement) -> Kernel:
+    if isinstance(statement, Call):  # no code, but it keeps its buffers in use
+        used = (*statement.reads(), *statement.writes())
+        return Kernel("", frozenset(), [(load.buffer, 0) for load in used if load.buffer])
+    return loop_kernel(statement) if isinstance(statement, Loop) else product_kernel(statement)
+
+
+def link(statements: list[Statement], threads: int = 1) -> Replay:
     """Compile a kernel for each statement. Buffers that have an address must outlive the result."""
-    kernels = [loop_kernel(s) if isinstance(s, Loop) else product_kernel(s) for s in statements]
+    kernels = list(map(_kernel, statements))
     table, (offsets, size) = Table(), _place(kernels)
     base = -(-table.data(np.zeros(size + ALIGNMENT, np.uint8)) // ALIGNMENT) * ALIGNMENT
+
+    def address(buffer: Buffer) -> int:
+        return buffer.address or base + offsets.get(buffer, 0)
+
     pointers = table.block(
-        (buffer.address or base + offsets.get(buffer, 0)) + offset * buffer.dtype.itemsize
+        address(buffer) + offset * buffer.dtype.itemsize
         for kernel in kernels
         for buffer, offset in kernel.pointers
     )
-    addresses = compiler().compile(kernels)
-    for statement, kernel, code in zip(statements, kernels, addresses, strict=True):
-        error = statement.error if isinstance(statement, Loop) else None
-        table.add(code, pointers, error=error or _index_error)
+    native = [kernel for kernel in kernels if kernel.body]
+    codes = iter(compiler().compile(native))
+    for statement, kernel in zip(statements, kernels, strict=True):
+        if isinstance(statement, Call):
+            table.call(bind_call(statement, address, threads))
+        else:
+            error = statement.error if isinstance(statement, Loop) else None
+            table.add(next(codes), pointers, error=error or _index_error)
         pointers += 8 * len(kernel.pointers)
-    return Replay(table, f"native, {len(kernels)} kernels")
+    return Replay(table, describe(statements, len(native)))

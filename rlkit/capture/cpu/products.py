@@ -82,7 +82,8 @@ def lay_out(statements: list[Statement]) -> list[Statement]:
     packs: dict[Buffer | None, dict[object, Load]] = {}
     for statement in statements:
         result += _laid_out(statement, packs) if isinstance(statement, Product) else [statement]
-        packs.pop(statement.target.buffer, None)
+        for load in statement.writes():
+            packs.pop(load.buffer, None)
     return result
 
 

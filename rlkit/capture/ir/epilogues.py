@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from rlkit.capture.ir.expr import Buffer, Load, dense, loads, nodes
-from rlkit.capture.ir.graph import Loop, Product, Statement, covers
+from rlkit.capture.ir.graph import Call, Loop, Product, Statement, covers
 
 # An activation such as ReLU, or the gradient of one. Longer loops gain nothing, since their time
 # goes on arithmetic, and they would push the product's tile out of the registers.
@@ -42,12 +42,16 @@ def _joined(product: Product, loop: Loop) -> Product | None:
 
 def attach(statements: list[Statement]) -> list[Statement]:
     """Move each product that only one short loop reads down into that loop."""
-    writes = Counter(statement.target.buffer for statement in statements)
+    writes = Counter(load.buffer for s in statements for load in s.writes())
     readers = Counter(b for s in statements for b in {load.buffer for load in s.reads()})
     waiting: dict[Buffer | None, tuple[int, Product]] = {}
     result: dict[int, Statement] = {}
     for number, statement in enumerate(statements):
-        result[number], target = statement, statement.target
+        result[number] = statement
+        if isinstance(statement, Call):
+            waiting.clear()
+            continue
+        target = statement.target
         ready = [waiting.pop(load.buffer) for load in statement.reads() if load.buffer in waiting]
         for position, product in ready:
             if isinstance(statement, Loop) and (joined := _joined(product, statement)):

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from rlkit.capture.ir.expr import Buffer, Expr, Load, loads, nodes
-from rlkit.capture.ir.graph import Loop, Product, Statement, clashes, covers
+from rlkit.capture.ir.graph import Call, Loop, Product, Statement, clashes, covers
 
 # A value with at most this many nodes is computed again by each reader, and not stored.
 CHEAP = 4
@@ -17,6 +17,10 @@ def prune(statements: list[Statement]) -> list[Statement]:
     kept: list[Statement] = []
     needed: set[Buffer | None] = set()
     for statement in reversed(statements):
+        if isinstance(statement, Call):
+            needed.update(load.buffer for load in statement.reads())
+            kept.append(statement)
+            continue
         buffer = statement.target.buffer
         assert buffer is not None
         required = isinstance(statement, Loop) and statement.error is not None
@@ -72,9 +76,12 @@ def _seen_through(load: Load, producer: Loop) -> Expr | None:
 
 class _Fuser:
     def __init__(self, statements: list[Statement]) -> None:
-        self.writes = Counter(statement.target.buffer for statement in statements)
+        self.writes = Counter(load.buffer for s in statements for load in s.writes())
         views = ({load.place[:4] for load in statement.reads()} for statement in statements)
         self.readers = Counter(buffer for distinct in views for buffer, *_ in distinct)
+        # A call reads memory, so a loop gains nothing by computing the same values again.
+        calls = (statement for statement in statements if isinstance(statement, Call))
+        self.readers.update(load.buffer for call in calls for load in call.reads())
         self.versions: Counter[Buffer | None] = Counter()
         self.producers: dict[Buffer | None, tuple[Loop, dict[Buffer | None, int]]] = {}
 
@@ -98,6 +105,9 @@ class _Fuser:
         return load
 
     def fuse(self, statement: Statement) -> Statement:
+        if isinstance(statement, Call):
+            self.versions.update(load.buffer for load in statement.writes())
+            return statement
         target = statement.target
         if isinstance(statement, Product):
             addend = statement.addend and self.operand(statement.addend)

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from rlkit.capture.ir.expr import Buffer, Expr, Load, Operand, Unsupported, const, dense, loads
 
 
 @dataclass(frozen=True)
 class CostRule:
-    """Which steps are worth compiling. `benchmarks/capture.py` measures the defaults on a CPU."""
+    """Which operations are left to PyTorch. `benchmarks/capture.py` times steps on either side."""
 
-    max_multiply_adds: float = 1_000_000_000
-    """Past this, a native step gains a quarter or less on one thread of eager PyTorch."""
     max_statements: int = 100_000
     max_products: int = 32
     """Each product of a batch is a statement. A larger batch, as in attention, is one loop."""
-    loop_penalty: int = 20
-    """How many times the multiply-adds of such a loop count."""
-    convolution_penalty: int = 60
-    """Likewise for a convolution, since unfolding an image costs more than PyTorch's way."""
+    max_loop_multiply_adds: int = 20_000_000
+    """Of such a loop. Past this, PyTorch's batched product is faster."""
+    max_convolution_multiply_adds: int = 1_000_000
+    """Past this, unfolding the image costs more than a call of PyTorch's kernel."""
+    min_threaded_elements: int = 100_000
+    """A call of PyTorch on fewer elements stays on one thread."""
 
 
 class ArithmeticBound(Unsupported):
@@ -48,6 +49,9 @@ class Loop:
     def reads(self) -> list[Load]:
         return loads(self.value, *self.target.args) + [self.target] * self.accumulate
 
+    def writes(self) -> list[Load]:
+        return [self.target]
+
     def map(self, change: Callable[[Load], Expr]) -> Loop:
         return replace(self, target=self.target.rewrite(change), value=self.value.rewrite(change))
 
@@ -69,8 +73,53 @@ class Product:
     def reads(self) -> list[Load]:
         return [self.left, self.right, *([self.addend] if self.addend else [])]
 
+    def writes(self) -> list[Load]:
+        return [self.target]
 
-Statement = Loop | Product
+
+@dataclass(frozen=True)
+class View:
+    """A buffer as PyTorch sees it: of any type, and with strides even along axes of length 1."""
+
+    buffer: Buffer
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    is_conj: bool = False
+    is_neg: bool = False
+
+    def memory(self) -> Load:
+        return dense(self.buffer, [self.buffer.size])
+
+
+@dataclass
+class Call:
+    """An operation that PyTorch runs. It may raise or draw noise, so it is never moved or dropped.
+
+    Attributes:
+        name: What the report calls it.
+        arguments: The positional and the keyword arguments of `function`, with views for tensors.
+        results: For each tensor that it returns, where to copy it. None for one of its arguments.
+        changed: The arguments that it writes to.
+        large: Whether it gains from PyTorch's threads.
+    """
+
+    name: str
+    function: Callable[..., object]
+    arguments: tuple[Sequence[object], Mapping[str, object]]
+    results: list[View | None]
+    changed: list[View]
+    large: bool
+
+    def reads(self) -> list[Load]:
+        return [view.memory() for view in tree_leaves(self.arguments) if isinstance(view, View)]
+
+    def writes(self) -> list[Load]:
+        return [view.memory() for view in (*self.results, *self.changed) if view]
+
+
+Statement = Loop | Product | Call
 
 
 def covers(target: Load) -> bool:
@@ -95,18 +144,12 @@ class Graph:
     def __init__(self, costs: CostRule) -> None:
         self.costs = costs
         self.statements: list[Statement] = []
-        self.multiply_adds = 0
 
     def append(self, statement: Statement) -> None:
         if len(self.statements) >= self.costs.max_statements:
             raise Unsupported(f"it has more than {self.costs.max_statements:,} operations")
-        if 0 not in statement.target.shape:
+        if isinstance(statement, Call) or 0 not in statement.target.shape:
             self.statements.append(statement)
-
-    def spend(self, multiply_adds: int) -> None:
-        self.multiply_adds += multiply_adds
-        if self.multiply_adds > self.costs.max_multiply_adds:
-            raise ArithmeticBound("it is large enough for PyTorch's own kernels to be as fast")
 
     def assign(self, target: Load, value: Operand, accumulate: bool = False) -> None:
         loop = Loop(target, const(value, target.dtype), accumulate=accumulate)
@@ -146,7 +189,8 @@ class Graph:
         shape = (*batch, rows, right.shape[-1])
         tiny = rows * depth * shape[-1] < 512
         many = math.prod(batch) > self.costs.max_products
-        self.spend(math.prod(shape) * depth * (self.costs.loop_penalty if many and not tiny else 1))
+        if many and not tiny and math.prod(shape) * depth > self.costs.max_loop_multiply_adds:
+            raise Unsupported("it has a large batch of products")
         if (batch and tiny) or many or not depth or not left.dtype.is_floating_point:
             total = self.reduce("add", left.unsqueeze(-1) * right.unsqueeze(-3), [-2], keep=False)
             return total if addend is None else self.copy(total + addend)

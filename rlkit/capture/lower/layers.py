@@ -109,7 +109,8 @@ class _Convolution:
             raise Unsupported("it has a transposed or grouped convolution")
         self.places, self.kernel = tuple(out[2:]), weight.shape[2:]
         self.shape = (x.shape[0] * math.prod(self.places), math.prod(weight.shape[1:]))
-        g.spend(g.costs.convolution_penalty * math.prod(self.shape) * weight.shape[0])
+        if math.prod(self.shape) * weight.shape[0] > g.costs.max_convolution_multiply_adds:
+            raise Unsupported("it has a large convolution")
         widths = [width for width in reversed(self.padding) for _ in range(2)]
         self.padded = pad(g, x, widths) if any(widths) else x
         self.patches = g.reshape(self.windows(self.padded), self.shape)

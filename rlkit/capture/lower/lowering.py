@@ -1,31 +1,30 @@
-"""The back end for the CPU: turns each operation of a step into statements for native code."""
+"""The back end for the CPU: turns each operation of a step into statements.
+
+An operation that no rule serves becomes a call of PyTorch, between the native kernels.
+"""
 
 from collections.abc import Callable
-from functools import cache, partial, reduce
-from inspect import signature
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
 
 from rlkit.capture.cpu.emitter import TYPES
-from rlkit.capture.ir.expr import Buffer, Load, Operand, Unsupported, checked, const, dense
-from rlkit.capture.ir.graph import Graph, Loop, Statement, covers, scratch
-from rlkit.capture.lower import layers  # noqa: F401  (adds its rules, and those of `reductions`)
-from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
-from rlkit.capture.lower.rules import RULES
+from rlkit.capture.ir.expr import Load, Unsupported, checked
+from rlkit.capture.ir.graph import Call, Graph, Loop, Statement, scratch
+from rlkit.capture.lower import calls
+from rlkit.capture.lower.memory import Memory
+from rlkit.capture.lower.operators import plain_name, values_of
 from rlkit.capture.trace.operations import Args, Kwargs, address_of, tensors_in
 from rlkit.capture.trace.recording import DATA, NeedsValues, Replay, Tracer
 
-_RANDOM = {"bernoulli", "exponential", "normal", "random", "uniform"}
-_RANDOM |= {name + like for name in ("rand", "randn", "randint") for like in ("", "_like")}
-_NO_STATEMENT = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_local_scalar_dense"}
-# Keywords that no rule needs: the real result shows their effect, or they change no value.
-_SETTLED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
-_SETTLED |= {"stable", "sparse_grad"}
-_signature = cache(signature)
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_FILLS = {"bernoulli_", "exponential_", "normal_", "random_", "uniform_"}
+_FILLS |= {"cauchy_", "geometric_", "log_normal_"}
 
 
 class Lowering(Tracer):
@@ -34,14 +33,22 @@ class Lowering(Tracer):
     ) -> None:
         super().__init__(floats)
         self.graph, self._schedule = graph, schedule
-        self._buffers: dict[int, Buffer] = {}
+        self._memory = Memory(graph, self._keep)
+        # Set by the first random operation that PyTorch runs in the middle of the step.
+        self._noise: calls.Noise | None = None
 
     def deliver(self, tensor: Tensor, array: np.ndarray) -> None:
-        buffer = Buffer(array.size, tensor.dtype, array.ctypes.data)
-        self.graph.assign(dense(buffer, array.shape), self.load(tensor))
+        target = torch.from_numpy(array)
+        buffer = self._memory.adopt(target)
+        if target.dtype == buffer.dtype:
+            try:
+                return self._memory.store(target, self._memory.load(tensor), is_new=False)
+            except Unsupported:
+                pass
+        return self._call(torch.ops.aten.copy_.default, (target, tensor), {}, target, [target])
 
     def written(self) -> set[int]:
-        targets = (statement.target.buffer for statement in self.graph.statements)
+        targets = (load.buffer for each in self.graph.statements for load in each.writes())
         return {buffer.address for buffer in targets if buffer and buffer.address}
 
     def finish(self) -> Replay:
@@ -49,26 +56,8 @@ class Lowering(Tracer):
 
     def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
         super().require(condition, error)
-        valid = self.load(condition)
+        valid = self._memory.load(condition)
         self.graph.append(Loop(scratch((), torch.bool), checked(valid, valid, 0), error=error))
-
-    def load(self, tensor: Tensor) -> Load:
-        if tensor.device.type != "cpu" or tensor.layout != torch.strided:
-            raise Unsupported(f"it uses a {tensor.layout} tensor on {tensor.device}")
-        if tensor.dtype not in TYPES:
-            raise Unsupported(f"it uses a tensor of {tensor.dtype}")
-        address = address_of(tensor)
-        if tensor.numel() and address not in self._buffers:
-            self._buffers[address] = Buffer(self._keep(tensor).numel(), tensor.dtype, address)
-        buffer = self._buffers[address] if tensor.numel() else Buffer(0, tensor.dtype)
-        if buffer.dtype != tensor.dtype or tensor.is_neg() or tensor._is_zerotensor():
-            raise Unsupported("it views a tensor's memory as another type")
-        return Load(buffer, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-
-    def _loads(self, value: object) -> Any:
-        if isinstance(value, list | tuple):
-            return [self._loads(item) for item in value]
-        return self.load(value) if isinstance(value, Tensor) else value
 
     def _before_writing(self, tensor: Tensor) -> None:
         """What Python makes anew for each call must not carry a write over to the next."""
@@ -79,108 +68,119 @@ class Lowering(Tracer):
             if not tensor.untyped_storage().resizable():
                 raise Unsupported("it writes to the memory of a NumPy array; `clone` it first")
             self.constants.remove(address)
-            buffer = self._buffers[address]
-            copy = self._buffers[address] = Buffer(buffer.size, buffer.dtype)
-            self.graph.assign(dense(copy, [copy.size]), dense(buffer, [copy.size]))
+            self._memory.move_to_scratch(tensor)
 
     def _trace(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        name = func._opname
-        inputs = tensors_in([*args, *kwargs.values()])
-        operands = self._loads(args)
-        options = {key: self._loads(value) for key, value in kwargs.items() if key not in _SETTLED}
-        sources = self._sources_of(inputs)
-        if name in ("_local_scalar_dense", "is_nonzero", "equal"):
+        name, inputs = func._opname, tensors_in([*args, *kwargs.values()])
+        if func.namespace != "aten" or name == "set_":
+            raise Unsupported(f"it calls `{func}`, whose effects are not known")
+        for tensor in inputs:
+            self._memory.buffer(tensor)
+        if calls.returns_numbers(func):
             self.take_values(inputs)
-        in_place = name.endswith("_") and not name.endswith("__")
-        name = name.removesuffix("_") if in_place else name
-        known = name.removeprefix("_foreach_")
-        reshapes = torch.Tag.inplace_view in func.tags and name not in ("resize", "set")
-        if reshapes or func.is_view or name in _NO_STATEMENT:
+        if shaping := calls.shaping_tensors(func, args, kwargs):
+            what = "it indexes with a mask" if name == "index" else f"it calls `{name}`"
+            self.take_values(shaping, f"{what}, so shapes depend on data; use `torch.where`")
+        reshapes = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
+        if reshapes or func.is_view or name in _UNDECLARED_VIEWS:
             return func(*args, **kwargs)
-        if "out" in kwargs or not any(known in t for t in (ARITHMETIC, PREDICATES, RULES, _RANDOM)):
-            raise Unsupported(f"capture has no rule for the operation `{func}`")
 
-        for tensor in tensors_in(args[0]) if in_place else ():
+        changed = calls.changed_tensors(func, args, kwargs)
+        for tensor in changed:
             self._before_writing(tensor)
+        shapes = [tensor.shape for tensor in changed]
+        sources = self._sources_of([tensor for tensor in inputs if tensor.numel()])
         result = func(*args, **kwargs)
-        outputs = args[0] if in_place else result
-        values: Any
-        if name in _RANDOM:
-            values, sources = self._draw(func, args, kwargs, outputs), DATA
-        elif known != name:
-            values = [
-                self._lower(func, known, out, _nth(n, args), _nth(n, operands), options)
-                for n, out in enumerate(outputs)
-            ]
-        else:
-            values = self._lower(func, name, outputs, args, operands, options)
-        if isinstance(outputs, Tensor):
-            outputs, values = [outputs], [values]
-        for output, value in zip(outputs, values, strict=True):
-            if output is not None and output.numel():
-                self._store(output, value, in_place)
-                earlier = self._sources.get(address_of(output), DATA) if in_place else frozenset()
-                self._sources[address_of(output)] = sources | earlier
+        if func._schema.returns and not tensors_in(result):
+            return result
+        for tensor, shape in zip(changed, shapes, strict=True):
+            if tensor.shape != shape:
+                self._resized(tensor, shape)
+        if not name.startswith("resize"):
+            self._lower(func, args, kwargs, result, changed)
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        for tensor in (*tensors_in(result), *changed):
+            address = address_of(tensor)
+            self._sources[address] = self._sources.get(address, sources) | sources
+            self._sources[address] |= DATA if is_random else frozenset()
         return result
 
+    def _resized(self, tensor: Tensor, old_shape: torch.Size) -> None:
+        """An empty tensor that is given as `out` grows to the size of the result."""
+        if old_shape.numel() or self._memory.holds(tensor):
+            raise Unsupported("it resizes a tensor that is in use")
+        self._memory.allocate(tensor)
+
     def _lower(
-        self, func: OpOverload, name: str, out: Any, args: Args, operands: Args, options: Kwargs
-    ) -> Any:
+        self, func: OpOverload, args: Args, kwargs: Kwargs, result: Any, changed: list[Tensor]
+    ) -> None:
+        declared = func._schema.arguments
+        in_place = bool(declared) and declared[0].is_write
+        outputs, start = args[0] if in_place else result, len(self.graph.statements)
         try:
-            if name in RULES:
-                result = [out] if "out" in _signature(RULES[name]).parameters else []
-                return RULES[name](self.graph, *result, *operands, **options)
-            dtype = _common_type(args) if name in PREDICATES else out.dtype
-            if name not in PREDICATES and any(o.dtype == torch.float64 for o in tensors_in(args)):
-                dtype = torch.promote_types(dtype, _common_type(args))
-            operands = [o.to(dtype) if isinstance(o, Load) else o for o in operands]
-            return (PREDICATES.get(name) or ARITHMETIC[name])(*operands, **options)
-        except (TypeError, AttributeError, ZeroDivisionError, StopIteration) as error:
-            raise Unsupported(f"capture has no rule for this use of `{func}`") from error
+            if torch.Tag.nondeterministic_seeded in func.tags:
+                values: list[Any] = [(outputs, self._draw(func, args, kwargs, outputs))]
+            else:
+                values = values_of(self.graph, self._memory.load, func, args, kwargs, outputs)
+        except Unsupported:
+            del self.graph.statements[start:]
+            self._call(func, args, kwargs, result, changed)
+            return
+        for output, value in values:
+            if output is not None and output.numel():
+                self._memory.store(output, value, is_new=not func._schema.is_mutable)
 
     def _draw(self, func: OpOverload, args: Args, kwargs: Kwargs, output: Tensor) -> Load:
-        """Noise is drawn by PyTorch before each replay, and is an input of the native code."""
-        mutable = func._schema.is_mutable
-        shaped = mutable or func._opname.endswith("_like")
-        if tensors_in(args[shaped:]) or kwargs.get("generator") is not None:
-            raise Unsupported(
-                f"`{func}` draws from a distribution that depends on data, or from a generator of "
-                "its own; draw plain noise and transform it"
-            )
-        noise, name = torch.empty_like(output), func._opname.removesuffix("_like")
-        if mutable:
+        """Noise that depends on no data is drawn before each replay, and is an input of it."""
+        name = func._opname
+        shaped = name in _FILLS or name.endswith("_like")
+        own = kwargs.get("generator") is not None
+        if self._noise or own or not isinstance(output, Tensor) or tensors_in(args[shaped:]):
+            raise Unsupported("it must be drawn in its turn")
+        noise, kind = torch.empty_like(output), name.removesuffix("_like")
+        # How many numbers PyTorch takes from its generator depends on the strides and the type.
+        if noise.stride() != output.stride() or noise.dtype not in TYPES:
+            raise Unsupported("its target has gaps, or a type that kernels lack")
+        if name in _FILLS:
             draw = partial(getattr(noise, name), *args[1:])
-        elif name in ("rand", "randn"):
-            draw = partial(noise.uniform_ if name == "rand" else noise.normal_)
-        elif name == "randint":
+        elif kind in ("rand", "randn"):
+            draw = partial(noise.uniform_ if kind == "rand" else noise.normal_)
+        elif kind == "randint":
             draw = partial(noise.random_, *(args[1:] if shaped else args[:-1]))
+        elif kind == "randperm":
+            draw = partial(torch.randperm, args[0], out=noise)
         else:
-            raise Unsupported(f"capture has no rule for `{func}`; use `rand`, `randn` or `randint`")
+            raise Unsupported(f"`{func}` is no plain noise")
         self.draws.append(draw)
-        return self.load(noise)
+        return self._memory.load(noise)
 
-    def _store(self, tensor: Tensor, value: Operand, in_place: bool) -> None:
-        address = address_of(tensor)
-        # Memory that is wholly overwritten gets a new name, so most buffers are written only once.
-        if not in_place or (self._buffers[address].address is None and covers(self.load(tensor))):
-            size = tensor.untyped_storage().nbytes() // tensor.element_size()
-            self._buffers[address] = Buffer(size, tensor.dtype)
-        target = self.load(tensor)
-        value = const(value, target.dtype)
-        if len(value.shape) > target.rank:
-            value = value.rewrite(lambda load: load.strided((), ()))
-        self.graph.assign(target, value)
-
-
-def _common_type(args: Args) -> torch.dtype:
-    def promote(a: Any, b: Any) -> Tensor:
-        rank = max(getattr(value, "ndim", 0) for value in (a, b))
-        return torch.empty((1,) * rank, dtype=torch.result_type(a, b))
-
-    numbers = [arg for arg in args if isinstance(arg, Tensor | int | float)]
-    return reduce(promote, numbers).dtype  # type: ignore[union-attr]
-
-
-def _nth(n: int, args: Args) -> list[Any]:
-    """The arguments with which a `_foreach_` operation treats its nth tensor."""
-    return [arg[n] if isinstance(arg, list | tuple) else arg for arg in args]
+    def _call(
+        self, func: OpOverload, args: Args, kwargs: Kwargs, result: object, changed: list[Tensor]
+    ) -> None:
+        """Have PyTorch run the operation in each replay."""
+        function: Callable[..., object] = func
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            if any(isinstance(arg, torch.Generator) for arg in (*args, *kwargs.values())):
+                raise Unsupported(f"`{func}` draws from a generator of its own")
+            if self._noise is None:
+                self._noise = calls.Noise()
+                self.draws.append(self._noise.use)
+            function = self._noise.drawing(func)
+        view, results = self._memory.view, tensors_in(result)
+        is_new = [bool(tensor.numel()) and not self._memory.holds(tensor) for tensor in results]
+        for tensor, new in zip(results, is_new, strict=True):
+            if new and torch._debug_has_internal_overlap(tensor) == 1:
+                raise Unsupported(f"`{func}` gives a tensor whose elements overlap")
+            if new:
+                self._memory.allocate(tensor)
+        size = sum(tensor.numel() for tensor in tensors_in([*args, *kwargs.values(), results]))
+        self.graph.append(
+            Call(
+                plain_name(func).strip("_"),
+                function,
+                tree_map_only(Tensor, view, (list(args), kwargs)),
+                [view(each) if new else None for each, new in zip(results, is_new, strict=True)],
+                [view(tensor) for tensor in changed],
+                size >= self.graph.costs.min_threaded_elements,
+            )
+        )

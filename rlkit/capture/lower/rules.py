@@ -2,7 +2,7 @@
 
 A rule is called with the graph and the operation's arguments, tensors as loads. One whose second
 parameter is named `out` gets the real result there, for its shape and type. It returns the
-result's value, or a tuple of values.
+result's value, or a tuple of values. If it raises `Unsupported`, PyTorch runs the operation.
 """
 
 import math
@@ -130,7 +130,7 @@ def _indexed(x: Load, indices: list[Load | None], wrap: bool = True) -> Load:
     """The elements `x[indices]` of NumPy's advanced indexing."""
     used = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in used.values()):
-        raise Unsupported("it indexes with a mask, so shapes depend on data; use `torch.where`")
+        raise Unsupported("it indexes with a mask")
     shape = np.broadcast_shapes(*(index.shape for index in used.values()))
     rest = x.permute(*(axis for axis in range(x.rank) if axis not in used))
     first = min(used) if max(used) - min(used) + 1 == len(used) else 0

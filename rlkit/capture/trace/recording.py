@@ -23,6 +23,8 @@ _EXPORTS = ("numpy", "tolist", "__array__", "__repr__", "__dlpack__")
 # Where these read a tensor on behalf of a constructor, the dispatcher is not told.
 _NUMBERS = ("__bool__", "__float__", "__index__", "__int__", "item")
 _CONSTRUCTORS = ("as_tensor", "asarray", "new_tensor", "tensor")
+# These read sizes from a tensor of integers.
+_SIZED = ("tensor_split", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu")
 _READS_DATA = "it branches on data or reads a tensor's value, as `.item()` does"
 
 
@@ -72,6 +74,9 @@ class Tracer(OperationLog):
             raise Unsupported(f"it calls `{name}` on a tensor")
         if name in _NUMBERS:
             self.take_values(args[:1])
+        elif name in _SIZED:
+            sizes = [x for x in args[1:] if isinstance(x, Tensor) and not x.is_floating_point()]
+            self.take_values(sizes, f"the sizes that it gives to `{name}` are in a tensor")
         elif name in _CONSTRUCTORS:
             self.take_values(tensors_in([arg for arg in args if isinstance(arg, list | tuple)]))
 

@@ -1,0 +1,122 @@
+"""Operations that PyTorch runs between native kernels, on the memory of those kernels."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
+
+from rlkit.capture.ir.expr import Buffer
+from rlkit.capture.ir.graph import Call, Statement, View
+from rlkit.capture.settings import TORCH_STATE, drawing_from, torch_threads
+from rlkit.capture.trace.operations import Args, Kwargs, tensors_in
+
+# Batch normalisation writes to these, though its schemas do not say so.
+_STATISTICS = ("running_mean", "running_var")
+_METADATA = {"is_same_size", "is_set_to", "_has_same_storage_numel", "_fused_sdp_choice"}
+
+
+@cache
+def _written_arguments(func: OpOverload) -> list[tuple[int, str]]:
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(func._schema.arguments)
+        if argument.is_write or (argument.name in _STATISTICS and "backward" not in func._opname)
+    ]
+
+
+def changed_tensors(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The arguments that an operation may write to."""
+    places = _written_arguments(func)
+    return tensors_in([args[n] if n < len(args) else kwargs.get(name) for n, name in places])
+
+
+@cache
+def returns_numbers(func: OpOverload) -> bool:
+    """Whether an operation hands Python something that it has read from a tensor's values."""
+    kinds = [str(result.type) for result in func._schema.returns]
+    return any("Tensor" not in kind for kind in kinds) and func._opname not in _METADATA
+
+
+def shaping_tensors(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The arguments whose values decide the shape of an operation's result."""
+    name = func._opname
+    if name == "index":
+        return [index for index in tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]
+    if name == "repeat_interleave" and kwargs.get("output_size") is not None:
+        return []
+    if name == "_pack_padded_sequence":
+        return [args[1]]
+    varies = torch.Tag.dynamic_output_shape in func.tags
+    return tensors_in([*args, *kwargs.values()]) if varies else []
+
+
+class Noise:
+    """Gives the generator of a replay to the random operations in the middle of it."""
+
+    def __init__(self) -> None:
+        self._generator: torch.Generator | None = None
+
+    def use(self, generator: torch.Generator | None) -> None:
+        self._generator = generator
+
+    def drawing(self, func: OpOverload) -> Callable[..., object]:
+        """`func`, with its noise from that generator."""
+        takes_one = any(argument.name == "generator" for argument in func._schema.arguments)
+        return partial(self._pass if takes_one else self._lend, func)
+
+    def _pass(self, func: OpOverload, /, *args: object, **kwargs: object) -> object:
+        return func(*args, **kwargs | {"generator": self._generator})
+
+    def _lend(self, func: OpOverload, /, *args: object, **kwargs: object) -> object:
+        with TORCH_STATE, drawing_from(self._generator):
+            return func(*args, **kwargs)
+
+
+def _tensor(address: Callable[[Buffer], int], view: View) -> Tensor:
+    if 0 in view.shape:
+        return torch.empty(view.shape, dtype=view.dtype)
+    size = view.buffer.size * view.buffer.dtype.itemsize
+    memory = (ctypes.c_char * size).from_address(address(view.buffer))
+    flat = torch.frombuffer(memory, dtype=view.dtype, count=size // view.dtype.itemsize)
+    tensor = flat.as_strided(view.shape, view.strides, view.offset)
+    tensor = tensor.conj() if view.is_conj else tensor
+    return torch._neg_view(tensor) if view.is_neg else tensor
+
+
+def bind_call(call: Call, address: Callable[[Buffer], int], threads: int) -> Callable[[], None]:
+    """A function that makes `call` on the buffers at these addresses, which must outlive it.
+
+    A large call uses `threads` of PyTorch's, and any other one. PyTorch's own setting plays no
+    part, since it differs while a step is checked, and can change how a sum is rounded.
+    """
+    args, kwargs = tree_map_only(View, partial(_tensor, address), call.arguments)
+    targets = [view and _tensor(address, view) for view in call.results]
+    function, name, count = call.function, call.name, threads if call.large else 1
+
+    def run() -> None:
+        with torch_threads(count), torch._C._DisableAutocast():
+            results = tensors_in(function(*args, **kwargs))
+            for target, result in zip(targets, results, strict=True):
+                if target is None:
+                    continue
+                if result.shape != target.shape:
+                    raise RuntimeError(
+                        f"In a captured step, `{name}` gave the shape {tuple(result.shape)}, and "
+                        f"earlier {tuple(target.shape)}. Shapes that depend on data need "
+                        "capture=False."
+                    )
+                target.copy_(result)
+
+    return run
+
+
+def describe(statements: Sequence[Statement], kernels: int) -> str:
+    """What `capture_report` says of a step."""
+    names = dict.fromkeys(f"`{each.name}`" for each in statements if isinstance(each, Call))
+    if not names:
+        return f"native, {kernels} kernels"
+    return f"partly native, {kernels} kernels; PyTorch runs {', '.join(names)}"
