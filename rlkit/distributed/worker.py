@@ -81,6 +81,7 @@ class RolloutWorker(Server):
             return
         if self.place.seed is None:
             self._seed_global_generators()  # by now from the policy's seed
+        self.envs._follow(policy.device, policy.capture)
         self.collector = self._job.make_collector(policy, self.envs, self._seed("collector"))
 
     def receive(self, packed: Packed[tuple[Any, ...]]) -> None:

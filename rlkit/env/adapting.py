@@ -4,7 +4,7 @@ import functools
 
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from rlkit.env import masks
+from rlkit.env import masks, tensor_ids
 from rlkit.env.agents import is_pettingzoo
 from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.envpool_adapter import adapt_pool
@@ -46,6 +46,9 @@ def as_vector_env(env: object, replay: bool | int | None = None) -> BaseVectorEn
 def _adapt(env: object) -> ColumnarEnv | BaseVectorEnv:
     if isinstance(env, ColumnarEnv | BaseVectorEnv):
         return env
+    if tensor_ids.is_tensor_env(env):
+        making = tensor_ids.making()
+        return making.vector_env(making.tensor_env(env), 1, {})
     if is_envpool(env):
         return adapt_pool(env)
     if type(env) is SyncVectorEnv and not {"step", "reset", masks.METHOD} & vars(env).keys():

@@ -5,12 +5,12 @@ import functools
 import importlib.util
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
 from rlkit.checks import check_count
-from rlkit.env import rows, wrapping
+from rlkit.env import rows, tensor_ids, wrapping
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.foreign_vector import PoolVectorEnv, pool_seeds
@@ -20,6 +20,9 @@ from rlkit.env.vector import BaseVectorEnv
 from rlkit.extras import advice, require
 from rlkit.redaction import find_secrets, hide
 from rlkit.spelling import offer
+
+if TYPE_CHECKING:
+    from rlkit.env.tensor.base import TensorEnv
 
 _PREFIX = "envpool:"
 _VECTORIZERS: dict[str, Any] = {
@@ -31,7 +34,7 @@ _VECTORIZERS: dict[str, Any] = {
 
 
 def make_envs(
-    env: str | Callable[..., Any],
+    env: "str | Callable[..., Any] | TensorEnv",
     num_envs: int = 1,
     seed: int | None = None,
     *,
@@ -44,18 +47,21 @@ def make_envs(
     """Make `num_envs` copies of an env.
 
     Args:
-        env: A Gymnasium id, `"envpool:Pong-v5"` (an id that only envpool has needs no prefix), or
-            a function that makes an env. If the function has such a parameter, it gets
+        env: A Gymnasium id, `"envpool:Pong-v5"` (an id that only envpool has needs no prefix),
+            `"tensor:CartPole-v1"`, a subclass of `TensorEnv` or an instance to copy, or a function
+            that makes an env. If the function has such a parameter, it gets
             `vector_index` (its env's number), `worker_index` (its rollout worker's, or 0) or
             `num_envs`. If it makes a whole vector env, that is returned.
-        seed: Env `i` gets `seed + i`. envpool's envs get scattered seeds.
+        seed: Env `i` gets `seed + i`. envpool's envs get scattered seeds, and the rows of a tensor
+            env share one stream.
         vectorize: `"dummy"` (the default), `"subprocess"`, `"shmem"` or `"ray"`.
         env_kwargs: Keywords for whatever makes the env.
         wrappers: Go around each env, the first innermost. Each is a function of an env, a name
             such as `"module:Name"`, or a dict with either under `"wrapper"` beside its keywords.
         replay: Whether a resumed run may replay the open episode of an env whose state cannot be
             saved: by default in known simulators only. A number also caps the actions kept.
-        **options: Keywords for the class that `vectorize` names.
+        **options: Keywords for the class that `vectorize` names. For a tensor env, `device` and
+            `capture`.
 
     Raises:
         ValueError: If no env has that id, or an option has no effect on such an env.
@@ -68,6 +74,9 @@ def make_envs(
         raise TypeError(f"env_kwargs must be a dict, got {env_kwargs!r}.")
     kwargs, around = dict(env_kwargs or {}), wrapping.resolve(wrappers)
     unused = [*options, *["vectorize"] * (vectorize is not None)]
+    env = tensor_ids.as_maker(env)
+    if isinstance(env, str) and tensor_ids.is_id(env):
+        env = functools.partial(tensor_ids.making().tensor_env, env)
     if isinstance(env, str):
         if (task := envpool_task(env)) is not None:
             remedy = " Set batch_size or num_threads in env_kwargs."
@@ -95,22 +104,21 @@ def make_envs(
         inner = functools.partial(make.func, *make.args)
         make = functools.partial(wrapping.make_wrapped, inner, around, **make.keywords)
     cls = _VECTORIZERS[vectorize or "dummy"]
-    known = list(inspect.signature(cls).parameters)[1:]
-    if unknown := [name for name in options if name not in known]:
-        raise TypeError(
-            f"{cls.__name__} has no option {unknown[0]!r}; it has {', '.join(known)}. Choose the "
-            "class with vectorize=, and put the env's own settings in env_kwargs."
-        )
     makers: list[Callable[..., Any]] = [make] * num_envs
     if takes_keyword(env, "vector_index"):
         makers = [functools.partial(make, vector_index=i) for i in range(num_envs)]
     try:
         if cls is DummyVectorEnv and callable(env):
             first = makers[0]()
+            if tensor_ids.is_tensor_env(first):
+                return _adopt(
+                    tensor_ids.making().vector_env(first, num_envs, options), seed, replay
+                )
             if is_vector_env(first):
                 _refuse_for_vector(getattr(env, "__name__", "The env"), around, unused)
                 return _adopt(first, seed, replay)
             makers[0] = functools.partial(lambda **_: first, **kwargs)  # A host reads those.
+        _check_options(cls, options)
         envs = cls(makers, replay=replay, **options)
     except Exception as error:
         _hide_secrets(error, [kwargs, *(each.keywords for each in around)])
@@ -118,6 +126,15 @@ def make_envs(
     if seed is not None:
         envs.seed(seed)
     return envs
+
+
+def _check_options(cls: type, options: dict[str, object]) -> None:
+    known = list(inspect.signature(cls).parameters)[1:]
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(
+            f"{cls.__name__} has no option {unknown[0]!r}; it has {', '.join(known)}. Choose the "
+            "class with vectorize=, and put the env's own settings in env_kwargs."
+        )
 
 
 def _hide_secrets(error: BaseException | None, keywords: list[dict[str, Any]]) -> None:

@@ -8,6 +8,7 @@ from rlkit.env.backends.hosted import HostedVectorEnv
 from rlkit.env.layers import layers_of, wrapper_chain
 from rlkit.env.resuming import kinds
 from rlkit.env.resuming.changes import ChangeTracker
+from rlkit.env.tensor_ids import is_tensor_vector
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.errors import InexactResumeWarning
 from rlkit.seeding import derive_seed, reseed
@@ -31,6 +32,8 @@ def take_over(
             own = derive_seed(seed, "successor", env_id)
             core.foreach_env(partial(_reseed_generators, own), env_id)
             core._call("seed", [env_id], [(own,)])
+    elif renew and is_tensor_vector(core):
+        core.seed(derive_seed(seed, "successor"))
 
 
 def _for_count(tree: dict[str, Any], count: int, kept: int) -> dict[str, Any]:

@@ -137,6 +137,9 @@ class BaseVectorEnv(metaclass=_TracksChanges):
         methods = [getattr(method, "__func__", None) for method in (self.step, self.reset)]
         return methods == [cls.step, cls.reset] and not hasattr(self, "action_masks")
 
+    def _follow(self, device: Any, capture: bool) -> None:
+        """Run where and as a policy does. Only tensor envs have a choice."""
+
     def _set_replay(self, replay: bool | int) -> None:
         """As `replay` of `make_envs`. Only single envs are ever replayed, by their hosts."""
         Replay.read(replay)

@@ -60,6 +60,9 @@ class VectorEnvWrapper(BaseVectorEnv):
     def _time_limit(self) -> int | None:
         return self.venv._time_limit()
 
+    def _follow(self, device: Any, capture: bool) -> None:
+        self.venv._follow(device, capture)
+
     def _set_replay(self, replay: bool | int) -> None:
         self.venv._set_replay(replay)
 

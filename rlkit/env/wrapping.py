@@ -14,6 +14,7 @@ import numpy as np
 
 from rlkit.env.foreign import is_vector_env
 from rlkit.env.layers import wrapper_chain
+from rlkit.env.tensor_ids import as_single
 from rlkit.naming import import_module
 from rlkit.redaction import hide
 from rlkit.spelling import suggestion
@@ -85,7 +86,7 @@ def make_wrapped(
     make: Callable[..., Any], wrappers: Sequence[functools.partial[Any]], /, **env_kwargs: object
 ) -> Any:
     """One env inside all that `resolve` gave, with the first innermost."""
-    env = make(**env_kwargs)
+    env = as_single(make(**env_kwargs))
     if is_vector_env(env):
         env.close()
         raise refusal("what this function makes")

@@ -16,7 +16,14 @@ from rlkit.offline import Dataset
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.protocol import Trainable
 from rlkit.trainer import Evaluation, Trainer
-from rlkit.trainer.envs import Envs, check_actions_fit, collector_class, is_live, seed_envs
+from rlkit.trainer.envs import (
+    Envs,
+    check_actions_fit,
+    collector_class,
+    is_live,
+    place_envs,
+    seed_envs,
+)
 from rlkit.trainer.finding import Found
 from rlkit.trainer.sources.base import Rollouts, Source
 
@@ -95,6 +102,7 @@ def make_evaluation(config: RunConfig) -> Evaluation | None:
 def _make_collector(config: RunConfig, envs: Envs, policy: Any) -> Any:
     """A collector with its buffer, or a `Source` that needs none."""
     check_actions_fit(policy, envs)
+    place_envs(envs, policy)
     if config.hindsight is not None:
         hindsight.check_fit(policy, envs, config)
     if isinstance(envs, RolloutWorkers):

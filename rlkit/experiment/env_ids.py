@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium
 
+from rlkit.env import tensor_ids
 from rlkit.env.make import envpool_task
 
 ENVPOOL = "envpool:"
@@ -14,17 +15,21 @@ KEYWORDS = ("env", "eval_env")
 
 
 def with_full_ids(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {**given, **{n: full_id(given[n]) for n in KEYWORDS if type(given.get(n)) is str}}
+    """An instance of a tensor env is no live env but a model, so it becomes a function too."""
+    envs = {name: tensor_ids.as_maker(given[name]) for name in KEYWORDS if name in given}
+    return {**given, **{name: full_id(x) if type(x) is str else x for name, x in envs.items()}}
 
 
 def full_id(name: str) -> str:
-    """The id with its version, marked if it is envpool's, and without a module to import.
+    """The id with its version, with "envpool:" or "tensor:" but without a module to import.
 
-    Only for ids that the user gave: the module in "module:Env-v0" is imported. An unknown id comes
-    back as it is, for `make_envs` to explain.
+    Only for ids that the user gave: the module in "module:Env-v0" is imported. Another library's
+    unknown id comes back as it is, for `make_envs` to explain.
     """
     if name.startswith(ENVPOOL):
         return name
+    if tensor_ids.is_id(name):
+        return tensor_ids.PREFIX + tensor_ids.task(name)
     module, _, name = name.rpartition(":")
     if module:
         importlib.import_module(module)

@@ -18,7 +18,7 @@ from typing import Any
 import tomli_w
 
 from rlkit.checks import check_path
-from rlkit.env import wrapping
+from rlkit.env import tensor_ids, wrapping
 from rlkit.experiment import env_ids, files, keywords
 from rlkit.experiment.config import OPTIONS
 from rlkit.naming import module_of
@@ -82,7 +82,10 @@ def preset(
     of_env: dict[str, Any] = {}
     if isinstance(key := name or env, str):
         of_env |= file.get("family", {}).get(env_ids.family(key) or key, {})
-        of_env |= file.get("env", {}).get(key.removeprefix(env_ids.ENVPOOL), {})
+        tables = file.get("env", {})
+        # A tensor env with no table of its own takes that of its namesake.
+        namesake = key.removeprefix(env_ids.ENVPOOL).removeprefix(tensor_ids.PREFIX)
+        of_env |= tables.get(key) or tables.get(namesake, {})
     for switch, extra in file.get("if", {}).items():
         if {**values, **of_env, **given}.get(switch):
             values |= extra

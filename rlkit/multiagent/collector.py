@@ -10,7 +10,7 @@ from rlkit.data.collect.inputs import CollectorInputs
 from rlkit.data.collect.options import CollectOptions
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.agents import has_agents
-from rlkit.env.backends.hosted import HostedVectorEnv
+from rlkit.env.games import GameEnvs
 from rlkit.errors import InexactResumeWarning
 from rlkit.multiagent.matchmaking import PolicyMapping
 from rlkit.multiagent.policy import Evaluators, MultiAgentPolicy
@@ -59,7 +59,7 @@ class MultiAgentCollector:
         hooks: object = None,
     ) -> None:
         envs = as_vector_env(env)
-        if not has_agents(envs) or not isinstance(envs, HostedVectorEnv):
+        if not has_agents(envs) or not isinstance(envs, GameEnvs):
             raise TypeError(
                 f"env is {env!r}. Pass a PettingZoo env, or make_envs of a function that makes "
                 "one. Put any wrappers around each env, not around the vector env."
@@ -175,7 +175,7 @@ class MultiAgentCollector:
             )
 
 
-def _fitted(policy: object, envs: HostedVectorEnv) -> MultiAgentPolicy:
+def _fitted(policy: object, envs: GameEnvs) -> MultiAgentPolicy:
     """The set that `policy` is or evaluates, which must have been built for these envs."""
     policies = policy.policies if isinstance(policy, Evaluators) else policy
     if not isinstance(policies, MultiAgentPolicy):

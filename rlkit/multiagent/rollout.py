@@ -13,7 +13,7 @@ from rlkit.data.collect.episode_stats import EpisodeLog
 from rlkit.data.collect.info_metrics import InfoReader
 from rlkit.data.collect.options import CollectOptions
 from rlkit.env.agents import Event
-from rlkit.env.backends.hosted import HostedVectorEnv
+from rlkit.env.games import GameEnvs
 from rlkit.env.rows import RESTARTED
 from rlkit.env.successors import take_over
 from rlkit.errors import CheckpointError
@@ -31,7 +31,7 @@ class Rollout:
     """Joins a set of policies, envs and buffers. An env between episodes has no `Game`."""
 
     def __init__(
-        self, policies: MultiAgentPolicy, envs: HostedVectorEnv, options: CollectOptions, seed: int
+        self, policies: MultiAgentPolicy, envs: GameEnvs, options: CollectOptions, seed: int
     ) -> None:
         self.envs, self.options, self.agents = envs, options, policies.agents
         # Drawing from copies leaves the user's own samples of the spaces as they were.
@@ -167,11 +167,11 @@ class Rollout:
             # it. With a seed of its own, every episode can be replayed.
             seed = int(episode.rng.integers(2**31))
             options = {"seed": seed, "with_state": self.with_state, "horizon": self.options.horizon}
-            arguments.append((options,))
-        results = self.envs._call("reset", envs, arguments)
+            arguments.append(options)
+        results = self.envs._begin(envs, arguments)
         for env, game in zip(envs, games, strict=True):
             self.games[env] = game
-        self._absorb({game: events for game, (events, _) in zip(games, results, strict=True)})
+        self._absorb(dict(zip(games, results, strict=True)))
         if self.hooks.on_start is not None:
             for game in games:
                 self.hooks.on_start(game.episode)

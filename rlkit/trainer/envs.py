@@ -41,6 +41,12 @@ def collector_class(env: object) -> Any:
     return AsyncCollector if getattr(env, "is_async", False) else Collector
 
 
+def place_envs(envs: object, policy: Any) -> None:
+    """Tensor envs run on the policy's device, and eagerly if it does."""
+    if isinstance(envs, BaseVectorEnv):
+        envs._follow(policy.device, getattr(policy, "capture", True))
+
+
 def check_actions_fit(policy: object, envs: object) -> None:
     """A policy maps its outputs to the space that it was built for, whatever the env declares."""
     own, other = getattr(policy, "action_space", None), getattr(envs, "single_action_space", None)

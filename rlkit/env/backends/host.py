@@ -14,6 +14,7 @@ from rlkit.env.resuming.env_state import EnvState, lost, summary
 from rlkit.env.resuming.replay import Record, Replay
 from rlkit.env.rows import RESTARTED, Transition, detach
 from rlkit.env.statistics.learning_wrappers import Learners
+from rlkit.env.tensor_ids import as_single, is_tensor_view
 from rlkit.redaction import find_secrets, hide, holds_secret
 from rlkit.seeding import derive_seed
 
@@ -36,7 +37,7 @@ class EnvHost:
     """
 
     def __init__(self, make: Callable[[], Any], env_id: int, replay: Replay) -> None:
-        self.env = env = agents.adapt(make())
+        self.env = env = agents.adapt(as_single(make()))
         if not (hasattr(env, "step") and hasattr(env, "reset")):
             raise TypeError(f"The function for env {env_id} returned {env!r}, which is not an env.")
         self.core = getattr(env, "unwrapped", env)
@@ -183,7 +184,9 @@ class EnvHost:
         return [layer for layer in self._layers() if type(layer) is wrappers.TimeLimit]
 
     def time_limit(self) -> int | None:
-        return min((layer._max_episode_steps for layer in self._time_limits()), default=None)
+        limits = [layer._max_episode_steps for layer in self._time_limits()]
+        own = self.core.max_episode_steps if is_tensor_view(self.core) else None
+        return min(filter(None, [*limits, own]), default=None)
 
     def _outcome(self) -> str:
         """A digest of where the episode has got to."""

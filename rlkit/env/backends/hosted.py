@@ -9,19 +9,20 @@ import numpy as np
 
 from rlkit.checks import check_optional_count, check_timeout
 from rlkit.env import rows
-from rlkit.env.agents import has_agents
+from rlkit.env.agents import Event, has_agents
 from rlkit.env.backends.public_adapter import VectorAdapter, mark_restarts
+from rlkit.env.games import GameEnvs
 from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.env.resuming.env_state import share_equal_arrays
 from rlkit.env.resuming.replay import Replay
 from rlkit.env.rows import Transition
-from rlkit.env.vector import BaseVectorEnv, Ids, ResetResult, StepResult
+from rlkit.env.vector import Ids, ResetResult, StepResult
 from rlkit.spaces import Columns, object_array, stack
 
 EnvFn = Callable[[], Any]
 
 
-class HostedVectorEnv(BaseVectorEnv):
+class HostedVectorEnv(GameEnvs):
     """A subclass says how to reach the `EnvHost` of each env."""
 
     def __init__(
@@ -51,9 +52,8 @@ class HostedVectorEnv(BaseVectorEnv):
     def _call(self, method: str, ids: list[int], arguments: list[tuple[Any, ...]]) -> list[Any]:
         """Call a method of each named host with its own arguments, and wait for all results."""
 
-    @abstractmethod
-    def _step(self, actions: list[Any], ids: list[int]) -> tuple[list[int], list[Transition]]:
-        """Step these envs. Returns the ids that are ready, and their transitions."""
+    def _begin(self, ids: list[int], options: list[dict[str, Any]]) -> list[list[Event]]:
+        return [events for events, _ in self._call("reset", ids, [(each,) for each in options])]
 
     def _call_each(self, method: str, ids: Ids, *arguments: object) -> list[Any]:
         self._check_open()

@@ -12,7 +12,7 @@ from rlkit.data.collect.function_state import FunctionState, with_own_data
 from rlkit.data.collect.info_metrics import check_names
 from rlkit.data.collect.inputs import reads_rewards, transforms_of
 from rlkit.data.collect.protocol import Collecting
-from rlkit.env import BaseVectorEnv, make_envs
+from rlkit.env import BaseVectorEnv, make_envs, tensor_ids
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.agents import has_agents
 from rlkit.env.sharing import check_apart, kept_apart
@@ -21,7 +21,14 @@ from rlkit.multiagent.against_random import with_games_against_random
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.protocol import Trainable
 from rlkit.seeding import derive_seed
-from rlkit.trainer.envs import check_actions_fit, collector_class, is_live, seed_envs, time_limit
+from rlkit.trainer.envs import (
+    check_actions_fit,
+    collector_class,
+    is_live,
+    place_envs,
+    seed_envs,
+    time_limit,
+)
 from rlkit.trainer.evaluation import video
 from rlkit.trainer.evaluation.callbacks import EvaluationCallbacks
 
@@ -75,7 +82,7 @@ class Evaluation:
         video_format: str = "mp4",
         **env_options: object,
     ) -> None:
-        self.env: Any = env
+        self.env: Any = (env := tensor_ids.as_maker(env))
         self.every = check_optional_count("eval_every", every)
         self.every_iterations = check_optional_count("eval_every_iterations", every_iterations)
         self.episodes, self.steps = _amount(episodes, steps) or (EPISODES, None)
@@ -94,6 +101,7 @@ class Evaluation:
         self._policy: Any = None
         self._training_env: Any = None
         self._evaluators: dict[bool, Any] = {}
+        self._kept: dict[int, BaseVectorEnv] = {}
         if not (isinstance(env, str) or callable(env) or is_live(env)):
             raise TypeError(f"The env to evaluate on must be an id, a function or an env: {env!r}.")
         if every is not None and every_iterations is not None:
@@ -209,11 +217,19 @@ class Evaluation:
             return envs
         if draws:
             count, options = 1, video.drawing_options(env, options)
+        elif count in self._kept:
+            self._kept[count].seed(seed)
+            return self._kept[count]
         is_here = options.get("vectorize") in (None, "dummy")
         if callable(env) and is_here and self._training_env is not None:
             env = kept_apart(env, self._training_env)
         with video.headless() if draws else nullcontext():
-            return stack.enter_context(make_envs(env, count, seed, **options))
+            envs = make_envs(env, count, seed, **options)
+        is_fixed = isinstance(self.env, str | type) and not draws
+        if is_fixed and tensor_ids.is_tensor_vector(envs) and not envs.get_env_attr("per_env")[0]:
+            # After a reset nothing is left of their past, and new ones would be compiled anew.
+            return self._kept.setdefault(count, envs)
+        return stack.enter_context(envs)
 
     def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Any:
         if self.against_random and not has_agents(envs):
@@ -229,6 +245,7 @@ class Evaluation:
             options["preprocess_fn"] = function
         options["clip_rewards"] = self.clip_rewards or carried.clip_rewards
         options["info_metrics"] = self.info_metrics or ()
+        place_envs(envs, self._policy)
         collector = collector_class(envs)(evaluator, envs, **options)
         check_actions_fit(self._policy, envs)
         return collector
@@ -242,7 +259,8 @@ class Evaluation:
         return self._evaluators[deterministic]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_policy": None, "_training_env": None, "_evaluators": {}}
+        live = {"_policy": None, "_training_env": None, "_evaluators": {}, "_kept": {}}
+        return {**vars(self), **live}
 
 
 def _lend_statistics(stack: ExitStack, policy: Trainable, envs: BaseVectorEnv) -> None:

@@ -1,0 +1,76 @@
+"""Runs a tensor env's method before its first real call, to find what shapes cannot show."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit.capture.settings import TORCH_STATE, drawing_from
+from rlkit.env.tensor.base import TensorEnv
+from rlkit.spaces import leaves
+
+_NOT_BATCHED = ("more than one value is ambiguous", "only one element tensors")
+_NOT_BATCHED += ("elements cannot be converted to Scalar", "only integer tensors of a single")
+
+
+@contextmanager
+def drawing(seed: int) -> Iterator[None]:
+    """Within this, PyTorch's random functions start from `seed`, and leave no trace."""
+    with TORCH_STATE, drawing_from(torch.Generator().manual_seed(seed)):
+        yield
+
+
+def rehearse(env: TensorEnv, method: str, run: Callable[[], Any], own: dict[str, Tensor]) -> Any:
+    """What `run` gives, which calls that method. The env's per-env tensors `own` are put back.
+
+    Raises:
+        ValueError: If the method changes the env's attributes, or does not repeat from a seed.
+            Either would make a run differ from its resumed or repeated self.
+    """
+    name, results = f"{type(env).__name__}.{method}", []
+    attributes = {key: (value, _version(value)) for key, value in vars(env).items()}
+    before = {key: tensor.clone() for key, tensor in own.items()}
+    for _ in range(2):
+        try:
+            with drawing(0), torch.no_grad():
+                results.append(run())
+        except (RuntimeError, ValueError, TypeError) as error:
+            if any(words in str(error) for words in _NOT_BATCHED):
+                error.add_note(
+                    f"{name} works on all envs at once. Write `torch.where(condition, a, b)` for "
+                    "`if`, `&`, `|` and `~` for `and`, `or` and `not`, and torch's functions for "
+                    "those of `math`."
+                )
+            raise
+        for key, tensor in own.items():
+            tensor.copy_(before[key])
+        for key, value in vars(env).items():
+            old, version = attributes.get(key, (env, None))
+            if value is not old or (key not in own and _version(value) != version):
+                raise ValueError(
+                    f"{name} changes self.{key}, which all envs share. Keep what changes during an "
+                    "episode in the state. Name in `per_env` what outlasts episodes, and change "
+                    "that in place, as with `+=` or `copy_`."
+                )
+    if not all(map(_is_same, leaves(results[0]), leaves(results[1]))):
+        raise ValueError(
+            f"{name} gave other results from the same seed. Draw random numbers with torch.rand "
+            "and its kin, on the CPU, and not from NumPy, `random` or a generator of your own."
+        )
+    return results[0]
+
+
+def _version(value: object) -> int | None:
+    """Differs after a change in place."""
+    if isinstance(value, Tensor):
+        return value._version
+    return len(value) if isinstance(value, list | dict | set) else None
+
+
+def _is_same(first: object, second: object) -> bool:
+    """What is no tensor is left for the checks of forms to explain."""
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return True
+    return first.shape == second.shape and torch.equal(first.nan_to_num(), second.nan_to_num())
