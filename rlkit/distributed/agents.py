@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.data.buffers import windows
 from rlkit.distributed import jobs
 from rlkit.distributed.collector import WorkerCollector
 from rlkit.distributed.fragments import Fragment
@@ -25,11 +26,18 @@ class Tape:
     def __init__(self, place: Place) -> None:
         self.place = place
         self.events: list[tuple[str, dict[str, Columns] | None, np.ndarray]] = []
+        self._open: set[tuple[str, int]] = set()
+        """The rings of each policy whose latest row is on this tape, and not cut off."""
 
     def write(self, policy_id: str, rows: dict[str, Columns], rings: np.ndarray) -> None:
+        if windows.has_window(rows):
+            keys = [(policy_id, ring) for ring in rings.tolist()]
+            rows = windows.compacted(rows, np.array([key in self._open for key in keys]))
+            self._open.update(keys)
         self.events.append((policy_id, jobs.numbered_for_the_run(rows, self.place), rings))
 
     def cut(self, policy_id: str, rings: np.ndarray) -> None:
+        self._open.difference_update((policy_id, ring) for ring in rings.tolist())
         self.events.append((policy_id, None, rings))
 
 

@@ -75,6 +75,8 @@ def export_policy(
         if not values.isfinite().all():
             raise NonFiniteError(f"{weight} holds NaN or infinity. Export an earlier checkpoint.")
     policy = frozen_copy(policy)
+    if policy.has_actor and policy.actor.trunk.has_critic_only:
+        policy.actor.trunk.drop_critic_only()
     policy.input_transforms = InputTransforms(transforms)
     signature = Signature(policy, mask, not deterministic, by_forward)
     with _quietly(), drawing_from(torch.Generator().manual_seed(0)):

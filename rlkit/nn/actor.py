@@ -41,7 +41,7 @@ class Actor(KeepsSettings):
     @property
     def body_size(self) -> int:
         """The number of features that `body` gives, and `head` reads."""
-        example = next(self.parameters()).new_zeros(2, self.trunk.size)
+        example = next(self.parameters()).new_zeros(2, self.trunk.actor_size)
         return output_size(self.body, example, "The body", "")
 
     @property
@@ -50,11 +50,15 @@ class Actor(KeepsSettings):
         return sum(leaf.mask_size or leaf.size for leaf in self.leaves)
 
     def forward(self, view: View) -> Any:
-        return self.distribution(self.trunk(view), view)
+        trunk = self.trunk
+        features = trunk.advance(view)[0] if trunk.has_critic_only else trunk(view)
+        return self.distribution(features, view)
 
     def distribution(self, features: Tensor, view: View) -> Any:
         """For a caller that has the trunk's features of `view` already."""
         mask = view.get("mask")
+        if self.trunk.has_critic_only:
+            features = features[:, : self.trunk.actor_size].contiguous()
         output = self.head(self.body(features), mask)
         if isinstance(output, Distribution):
             return output

@@ -1,5 +1,6 @@
 """The part of a policy that its actor and critics share: frames, encoders and memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.data import Batch
+from rlkit.data.buffers.windows import WINDOW
 from rlkit.nn.encoders import Encoder
 from rlkit.nn.mapping import LeafMapping, action_features, action_size
-from rlkit.nn.memory import Memory
+from rlkit.nn.memory import Recurrent, checked_size, unroll
+from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.reward_scale import RewardScale
 from rlkit.nn.settings import KeepsSettings
-from rlkit.spaces import ActionCodec, ObservationCodec
+from rlkit.nn.transformer import Transformer
+from rlkit.spaces import ActionCodec, Columns, ObservationCodec, Path, tree_map
 
 View = Batch | dict[str, Any]
 """What networks read: tensors with one row per step.
@@ -23,16 +27,28 @@ View = Batch | dict[str, Any]
   goes on from the row's stored state;
 - `history` and `position`, if memory must first run over other rows, without gradients: their view,
   and the rows of it after which this view starts.
+
+A transformer has one state for each sequence, or only a history, and `restart` empties it. Where
+rows only fill up a sequence, `original` has for each row the one whose memory it shares.
 """
 NOISE = "noise"
 """The entry of the state that a policy adds for exploration noise that outlasts a step."""
 
 
 class Trunk(KeepsSettings):
-    """Turns a view into features. For a plain vector observation it has no parameters."""
+    """Turns a view into features. For a plain vector observation it has no parameters.
+
+    The features of the parts that are `critic_only` come last. They pass by frames and memory, so
+    the state holds nothing of them.
+
+    Args:
+        observations: The parts that the actor reads, which `encoder` takes.
+        memory: A `Memory`, what makes one for a number of features, or a built-in one's name.
+        critic_encoder: Takes the parts that only critics read.
+    """
 
     size: int
-    """The number of features."""
+    """The number of features, all of which critics read."""
     _setting_names = ("previous_reward",)
 
     def __init__(
@@ -42,8 +58,9 @@ class Trunk(KeepsSettings):
         encoder: Encoder,
         *,
         frames: int = 1,
-        memory: str | None = None,
+        memory: Callable[[int], nn.Module] | str | None = None,
         memory_size: int = 64,
+        critic_encoder: Encoder | None = None,
         previous_action: bool = False,
         previous_reward: bool = False,
         scales_reward: bool = False,
@@ -57,17 +74,47 @@ class Trunk(KeepsSettings):
             LeafMapping(leaf) for leaf in actions.leaves if previous_action
         )
         self.size = encoder.size + previous_reward + previous_action * action_size(actions)
-        self.memory = Memory(memory, self.size, memory_size) if memory else None
+        self.memory = _made(memory, self.size, memory_size)
         self.state_layout: dict[str, tuple[tuple[int, ...], str]] = {}
         if self.memory is not None:
-            self.size = memory_size
-            self.state_layout["memory"] = (self.memory.state_size,), "float32"
+            self.size = checked_size(self.memory, self.size)
+        if isinstance(self.memory, Transformer):
+            self.state_layout[WINDOW] = self.memory.queue_shape, "float32"
+        elif self.memory is not None:
+            self.state_layout["memory"] = (int(self.memory.state_size),), "float32"
+        if critic_encoder is not None:
+            self.critic_encoder = critic_encoder
+            self.size += critic_encoder.size
         if frames > 1:
             self.state_layout["started"] = (), "bool"
             for number, leaf in enumerate(observations.leaves):
                 is_bytes = leaf.kind == "image" and leaf.space.dtype == np.uint8
                 dtype = "uint8" if is_bytes else "int64" if leaf.kind == "category" else "float32"
                 self.state_layout[f"frames{number}"] = (frames - 1, *leaf.shape), dtype
+
+    @property
+    def has_critic_only(self) -> bool:
+        return "critic_encoder" in self._modules
+
+    @property
+    def actor_size(self) -> int:
+        """The number of features, from the first on, that the actor reads."""
+        return self.size - (self.critic_encoder.size if self.has_critic_only else 0)
+
+    @property
+    def reach(self) -> int:
+        """How many earlier steps give a transformer its state; 0 without one."""
+        return self.memory.reach if isinstance(self.memory, Transformer) else 0
+
+    def normalizers(self) -> list[tuple[Path, Normalizer]]:
+        """Each normaliser of observations, with the path of its leaf."""
+        of_critics = self.critic_encoder.normalizers() if self.has_critic_only else []
+        return self.encoder.normalizers() + of_critics
+
+    def drop_critic_only(self) -> None:
+        """For a copy that will only act: forget the encoder of the parts that critics read."""
+        self.size = self.actor_size
+        del self.critic_encoder
 
     def add_state(self, name: str, shape: tuple[int, ...]) -> None:
         """Carry floats from each acting step to the next. They are zeros at an episode's start."""
@@ -80,10 +127,34 @@ class Trunk(KeepsSettings):
 
     def forward(self, view: View) -> Tensor:
         """Features `[rows, size]`."""
-        return self.advance(view)[0]
+        return self.for_critics(self.advance(view)[0], view)
+
+    def serves_critics(self, view: View) -> bool:
+        """Whether the view has the parts that only critics read. One for acting need not."""
+        paths = self.critic_encoder.paths if self.has_critic_only else ()
+        return all(_holds(view["obs"], path) for path in paths)
+
+    def for_critics(self, features: Tensor, view: View) -> Tensor:
+        """The features of `advance`, and after them those of the parts that only critics read."""
+        if not self.has_critic_only:
+            return features
+        leaves = self.critic_encoder.leaves_of(view["obs"])
+        if self.frames > 1 and "started" not in view.get("state", ()):  # replay has stacked them
+            leaves = [tree_map(lambda stack: stack[:, -1], leaf) for leaf in leaves]
+        return torch.cat([features, self.critic_encoder(leaves)], dim=1)
 
     def advance(self, view: View) -> tuple[Tensor, dict[str, Tensor]]:
-        """The features of each row, and the state after it."""
+        """The actor's features of each row, and the state after it."""
+        features, state = self._inputs(view)
+        if isinstance(self.memory, Transformer):
+            features, window = self._attend(self.memory, features, view)
+            state.update(window)
+        elif self.memory is not None:
+            features, state["memory"] = self._remember(self.memory, features, view)
+        return features, state
+
+    def _inputs(self, view: View) -> tuple[Tensor, dict[str, Tensor]]:
+        """What memory reads of each row, and the frames after it."""
         leaves = self.encoder.leaves_of(view["obs"])
         state: dict[str, Tensor] = {}
         if "state" in view and "started" in view["state"]:
@@ -95,12 +166,9 @@ class Trunk(KeepsSettings):
             reward = view["prev_rew"].float().reshape(-1, 1)
             is_scaled = "reward_scale" in self._modules
             parts.append(reward / self.reward_scale() if is_scaled else reward)
-        features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-        if self.memory is not None:
-            features, state["memory"] = self._remember(self.memory, features, view)
-        return features, state
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), state
 
-    def _remember(self, memory: Memory, x: Tensor, view: View) -> tuple[Tensor, Tensor]:
+    def _remember(self, memory: nn.Module, x: Tensor, view: View) -> tuple[Tensor, Tensor]:
         stored = view["state"]["memory"] if "state" in view else None
         restart = view.get("restart")
         if "history" in view:
@@ -108,7 +176,53 @@ class Trunk(KeepsSettings):
                 first = self.advance(view["history"])[1]["memory"][view["position"]]
         else:
             first = stored if restart is None else stored[: restart.shape[1]]  # type: ignore
-        return memory(x, first, stored, restart)
+        if restart is None or stored is None:
+            return memory(x, first)
+        if type(memory) is Recurrent:
+            return memory.unroll(x, first, stored, restart)
+        return unroll(memory, x, first, stored, restart)
+
+    def _attend(
+        self, memory: Transformer, x: Tensor, view: View
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The outputs and, unless the rows are sequences, the state after each."""
+        if "history" in view:
+            with torch.no_grad():
+                history = view["history"]
+                inputs = self._inputs(history)[0]
+                first = memory.states_after(inputs, history["restart"], view["position"])
+        elif WINDOW in view.get("state", ()):
+            first = view["state"][WINDOW]
+        else:
+            raise ValueError(
+                "These rows come without the transformer's window, which is not stored for each "
+                "step. Take views of a rollout from learner.minibatches or learner.whole, and of "
+                "a replay buffer as Sequences."
+            )
+        if "restart" not in view:
+            output, after = memory(x, first)
+            return output, {WINDOW: after}
+        output = memory.unroll(x, first, view["restart"])
+        return output[view["original"]] if "original" in view else output, {}
+
+
+def _made(
+    memory: Callable[[int], nn.Module] | str | None, in_features: int, size: int
+) -> nn.Module | None:
+    if memory is None or isinstance(memory, nn.Module):
+        return memory
+    if isinstance(memory, str):
+        is_attention = memory == "transformer"
+        return (
+            Transformer(in_features, size) if is_attention else Recurrent(memory, in_features, size)
+        )
+    if not isinstance(module := memory(in_features), nn.Module):
+        raise TypeError(f"`memory` must give a torch.nn.Module, not {type(module).__name__}.")
+    return module
+
+
+def _holds(obs: Columns, path: Path) -> bool:
+    return not path or (path[0] in obs and _holds(obs[path[0]], path[1:]))
 
 
 def _stacked(leaves: list[Tensor], before: View) -> tuple[list[Tensor], dict[str, Tensor]]:

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,16 @@ from torch import Tensor, nn
 from rlkit.capture.settings import drawing_from, torch_threads
 from rlkit.nn import Actor, Bodies, Trunk
 from rlkit.nn.derived import Derived, named_weights
-from rlkit.nn.encoders import Encoder
+from rlkit.nn.encoders import NATURE_SIDE, Encoder
 from rlkit.nn.noisy import make_noisy
+from rlkit.nn.transformer import Transformer
+from rlkit.policy import critic_only
 from rlkit.policy.families.natural import free_weights
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.module import PolicyModule
 from rlkit.policy.placement import in_float32
-from rlkit.spaces import ActionCodec, ObservationCodec
+from rlkit.spaces import ActionCodec, ObservationCodec, ObservationLeaf
+from rlkit.spaces.columns import walk
 
 
 def make_actor(
@@ -32,23 +36,81 @@ def make_actor(
     if network is not None and not callable(network):
         raise TypeError(f"`network` must be a module or make one, not {network!r:.100}.")
     gain = math.sqrt(2) if orthogonal else None
-    custom, normalize = settings["encoder"], settings["normalize_obs"]
-    images = settings["cnn"], settings["min_cnn_side"]
-    encoder = Encoder(observations, custom, frames, normalize, gain, *images)
+    whole = observations
+    observations, of_critics = critic_only.split(whole, settings.get("critic_only", ()))
     names = "memory", "memory_size", "previous_action", "previous_reward"
     options = {name: settings[name] for name in names}
+    if of_critics is None:
+        encoder = _encoder(observations, settings["encoder"], frames, settings, gain)
+    else:
+        critic_only.check_masks(whole, of_critics, actions)
+        encoder, options["critic_encoder"] = _both_encoders(
+            observations, of_critics, settings, gain
+        )
+    if settings["memory"] == "transformer":
+        sizes = {name: settings[f"memory_{name}"] for name in ("size", "window", "layers")}
+        options["memory"] = partial(Transformer, **sizes)
     scales = settings.get("scale_rewards", False)
     trunk = Trunk(observations, actions, encoder, frames=frames, scales_reward=scales, **options)
     hidden, activation = settings["hidden"], settings["activation"]
     bodies = Bodies(hidden, activation, network, gain, settings["architecture"])
     bodies.layer_norm = settings.get("layer_norm", False)
-    body, size = bodies.make(trunk.size)
+    body, size = bodies.make(trunk.actor_size)
     actor = Actor(trunk, body, head(size, actions), actions)
     if "noisy_std" in settings and settings["noisy"]:
         # The user's own layers stay as they are.
         own = list(body.modules()) if network is None else []
         make_noisy([*own, actor.head], settings["noisy_std"])
     return actor, bodies
+
+
+def _encoder(
+    codec: ObservationCodec,
+    custom: nn.Module | Mapping[str, nn.Module] | None,
+    frames: int,
+    settings: Mapping[str, Any],
+    gain: float | None,
+) -> Encoder:
+    images = settings["cnn"], settings["min_cnn_side"]
+    return Encoder(codec, custom, frames, settings["normalize_obs"], gain, *images)
+
+
+def _both_encoders(
+    of_actor: ObservationCodec,
+    of_critics: ObservationCodec,
+    settings: Mapping[str, Any],
+    gain: float | None,
+) -> tuple[Encoder, Encoder]:
+    """One module of the user's is the actor's. Of a dict, each goes where its leaf does."""
+    custom, hidden = settings["encoder"], None
+    if isinstance(custom, Mapping):
+        names = {".".join(path) for path, _ in walk(of_critics.space)}
+        hidden = {name: module for name, module in custom.items() if name in names}
+        custom = {name: module for name, module in custom.items() if name not in names}
+    # `cnn` is refused by an encoder that it has no effect on, so it goes to those with an image.
+    large = [any(map(_is_large_image, codec.leaves)) for codec in (of_actor, of_critics)]
+    plain = {**settings, "cnn": "nature"}
+    actor_settings = settings if large[0] or not large[1] else plain
+    return (
+        _encoder(of_actor, custom, settings["frame_stack"], actor_settings, gain),
+        _encoder(of_critics, hidden, 1, settings if large[1] else plain, gain),
+    )
+
+
+def _is_large_image(leaf: ObservationLeaf) -> bool:
+    return leaf.kind == "image" and min(leaf.sides) >= NATURE_SIDE
+
+
+def check_has_critic(policy: PolicyModule) -> None:
+    """Refuse `critic_only` where `build` has made no network that could read those parts."""
+    others = (part for name, part in policy.named_children() if name != "actor")
+    learns = any(list(part.parameters()) for part in others if not isinstance(part, Derived))
+    if not (learns and policy.actor.trunk.has_critic_only):
+        raise ValueError(
+            f"critic_only has no effect on {type(policy).__name__}, which has no critic apart from "
+            "the network that acts. Use an actor-critic, such as ppo or sac, or leave those parts "
+            "out of the observation."
+        )
 
 
 @contextmanager

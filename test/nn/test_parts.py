@@ -12,7 +12,7 @@ from rlkit.capture.settings import drawing_from
 from rlkit.errors import NonFiniteError
 from rlkit.nn import Adam, Target
 from rlkit.nn.encoders import Encoder
-from rlkit.nn.memory import Memory
+from rlkit.nn.memory import Recurrent
 from rlkit.nn.mlp import MLP
 from rlkit.nn.normalizer import Normalizer
 from rlkit.spaces import ObservationCodec
@@ -86,7 +86,7 @@ def test_a_target_follows_a_layer_that_differs_only_in_its_settings():
 
 @pytest.mark.parametrize(("kind", "reference"), [("lstm", nn.LSTM), ("gru", nn.GRU)])
 def test_memory_equals_torch(kind, reference):
-    ours, theirs = Memory(kind, 3, 4), reference(3, 4)
+    ours, theirs = Recurrent(kind, 3, 4), reference(3, 4)
     bias = ours.recurrent.bias
     theirs.load_state_dict(
         {
@@ -99,7 +99,7 @@ def test_memory_equals_torch(kind, reference):
     x, zeros = torch.randn(5, 2, 3), torch.zeros(10, ours.state_size)
     restart = torch.zeros(5, 2, dtype=torch.bool)
     restart[3, 1] = True
-    output = ours(x.flatten(0, 1), zeros[:2], zeros, restart)[0].unflatten(0, (5, 2))
+    output = ours.unroll(x.flatten(0, 1), zeros[:2], zeros, restart)[0].unflatten(0, (5, 2))
     assert_close(output[:, 0], theirs(x[:, 0])[0], atol=1e-6)
     assert_close(output[:, 1], torch.cat([theirs(x[:3, 1])[0], theirs(x[3:, 1])[0]]), atol=1e-6)
 

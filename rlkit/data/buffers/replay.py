@@ -11,7 +11,7 @@ from rlkit import checkpoint
 from rlkit.checks import check_count
 from rlkit.data.batch.conversion import to_columns
 from rlkit.data.batch.core import Batch
-from rlkit.data.buffers import hdf5_files, regrouping
+from rlkit.data.buffers import hdf5_files, regrouping, windows
 from rlkit.data.buffers.kernels import LENGTH, OPEN, SIZE
 from rlkit.data.buffers.raw import refuse_replacement, show_rows
 from rlkit.data.buffers.reading import STACKED, ReadableBuffer
@@ -127,6 +127,9 @@ class ReplayBuffer(ReadableBuffer):
         """
         if self._check_rows is not None:
             self._check_rows(rows)
+        if "state" in rows and windows.has_window(rows):
+            cursors = self._store.rings[ids]
+            rows = windows.compacted(rows, (cursors[:, LENGTH] > 0) & (cursors[:, OPEN] > 0))
         return self._write(rows, ids, True)
 
     def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:

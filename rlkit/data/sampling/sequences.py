@@ -14,11 +14,12 @@ class SequenceReader(TransitionReader):
     def __init__(self, buffer: ReplayBuffer, spec: Sequences, inputs: Inputs) -> None:
         super().__init__(buffer, spec, inputs)
         self.spec = spec
-        if spec.burn_in and "memory" not in inputs.state:
+        self._burn_in = max(spec.burn_in, inputs.reach)
+        if spec.burn_in and not inputs.has_memory:
             raise ValueError("burn_in has no effect unless the inputs have memory. Leave it out.")
 
     def draw(self, count: int) -> tuple[Batch, np.ndarray]:
-        length, burn_in, n_step = self.spec.length, self.spec.burn_in, self.n_step or 1
+        length, burn_in, n_step = self.spec.length, self._burn_in, self.n_step or 1
         lead = length // 2 if self.spec.centered else 0
         before, after = burn_in + lead, length - lead + n_step - 2
         reach = max(before, after, length - 1)
@@ -28,7 +29,7 @@ class SequenceReader(TransitionReader):
         window, valid = around[used], exists[used]
 
         batch, slots = self.rows(length * len(drawn), window[trained].ravel())
-        histories = self._add_memory(batch, window, valid) if "memory" in self.inputs.state else []
+        histories = self._add_memory(batch, window, valid, length) if self.inputs.has_memory else []
         if self.hindsight is not None:
             # All steps of a window get one goal: that which its drawn step would get alone.
             goals = self.hindsight.draw_goals(drawn)
@@ -50,10 +51,22 @@ class SequenceReader(TransitionReader):
         # Repeated rows have no weight, and no say in priorities.
         return wrap(vars(batch), AlignedBatch), np.where(batch.valid, slots, -1)
 
-    def _add_memory(self, batch: Batch, window: np.ndarray, valid: np.ndarray) -> list[Batch]:
+    def read(self, slots: np.ndarray) -> Batch:
+        batch = super().read(slots)
+        if self.inputs.reach:
+            window, valid = self.buffer.windows(slots, self._burn_in, max(self.n_step - 1, 0))
+            self._add_memory(batch, window, valid, 1)
+        return batch
+
+    def memory(self, slots: np.ndarray) -> dict[str, np.ndarray]:
+        return {} if self.inputs.reach else super().memory(slots)
+
+    def _add_memory(
+        self, batch: Batch, window: np.ndarray, valid: np.ndarray, length: int
+    ) -> list[Batch]:
         """Add what `rlkit.nn.trunk` needs to run memory over the rows. Returns their histories."""
-        burn_in, count = self.spec.burn_in, window.shape[1]
-        times, sequences = np.arange(burn_in, burn_in + self.spec.length), np.arange(count)
+        burn_in, count = self._burn_in, window.shape[1]
+        times, sequences = np.arange(burn_in, burn_in + length), np.arange(count)
         # Before an episode's start the window repeats its first slot; each repeat starts afresh.
         restart = np.ones_like(valid)
         restart[1:] = window[1:] == window[:-1]

@@ -93,6 +93,7 @@ class Inputs:
         previous_reward: Likewise.
         global_state: Add `global_state`, for a central critic.
         state: The shape and dtype of each part of the recurrent state. Replay reads "memory".
+        reach: For a transformer, the earlier steps that replay runs it over. It stores no state.
     """
 
     observations: ObservationCodec | None = None
@@ -102,6 +103,11 @@ class Inputs:
     previous_reward: bool = False
     global_state: bool = False
     state: Mapping[str, tuple[tuple[int, ...], str]] = field(default_factory=dict)
+    reach: int = 0
+
+    @property
+    def has_memory(self) -> bool:
+        return "memory" in self.state or self.reach > 0
 
     def declared(self, obs: Columns) -> Columns:
         """The parts of `obs` that its space declares. An env may add keys of any kind."""

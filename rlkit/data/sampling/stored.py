@@ -5,6 +5,7 @@ import numpy as np
 from rlkit.data.batch.core import AlignedBatch, Batch, wrap
 from rlkit.data.buffers.reading import empty_buffer_error
 from rlkit.data.buffers.replay import ReplayBuffer
+from rlkit.data.buffers.windows import WINDOW
 from rlkit.data.sampling.spec import Inputs
 from rlkit.data.sampling.views import ViewReader, scalar_rewards, stored_state
 
@@ -35,14 +36,11 @@ class RolloutReader:
             )
         single_frames = inputs.frame_stack > 1
         data = vars(ViewReader(buffer, inputs, False, single_frames)(slots))
-        if inputs.state:
-            if not buffer.has("state") and (buffer.prev(slots) != slots).any():
-                raise ValueError(
-                    "This policy has memory or stacks frames, but the rollout has no column "
-                    "`state`. Fill the buffer with a Collector that acts with this policy, and not "
-                    "at random."
-                )
-            data["state"] = stored_state(buffer, inputs, slots, inputs.state)
+        if names := [name for name in inputs.state if name != WINDOW]:
+            self._require("state", slots)
+            data["state"] = stored_state(buffer, inputs, slots, names)
+        if WINDOW in inputs.state:
+            data["window"] = self._window(slots)
         data.update({key: buffer.gather(slots, key) for key in ("act", "terminated")})
         data.update(rew=scalar_rewards(buffer.gather(slots, "rew")), end=buffer.ends(slots))
         if buffer.has("policy") and "sampled" in (stored := buffer.gather(slots, "policy")):
@@ -55,3 +53,18 @@ class RolloutReader:
             data["log_prob"] = stored["log_prob"]
         data["next"] = ViewReader(buffer, inputs, True, single_frames)(slots)
         return wrap(data, AlignedBatch)
+
+    def _require(self, column: str, slots: np.ndarray) -> None:
+        if not self.buffer.has(column) and (self.buffer.prev(slots) != slots).any():
+            raise ValueError(
+                "This policy has memory or stacks frames, but the rollout has no column "
+                f"`{column}`. Fill the buffer with a Collector that acts with this policy, and not "
+                "at random."
+            )
+
+    def _window(self, slots: np.ndarray) -> dict[str, np.ndarray]:
+        self._require("window", slots)
+        if self.buffer.has("window"):
+            return self.buffer.gather(slots, "window")
+        (_, size), dtype = self.inputs.state[WINDOW]
+        return {"newest": np.zeros((len(slots), size), dtype), "whole": np.full(len(slots), None)}
