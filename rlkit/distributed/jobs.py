@@ -11,7 +11,7 @@ from rlkit.distributed.fragments import FragmentBuffer, Rows, joined_fields
 from rlkit.distributed.weights import Kinds
 from rlkit.env import BaseVectorEnv
 from rlkit.multiagent.stats import AgentStats
-from rlkit.nn import Adam, Target
+from rlkit.nn import Optimizer, Target
 from rlkit.nn.reward_scale import summarize
 from rlkit.policy import BasePolicy
 
@@ -43,7 +43,7 @@ class Job:
     `options` go to the collector. `spread` gives each worker its own level of exploration.
     """
 
-    unneeded: Kinds = (Adam, Target)
+    unneeded: Kinds = (Optimizer, Target)
     stack_num = 1
 
     def __init__(self, policy: BasePolicy, options: dict[str, Any], spread: float | None) -> None:
@@ -98,7 +98,7 @@ class Transitions(Job):
 class PrioritizedTransitions(Transitions):
     """Also sends each transition's error. Its n steps and frames end where the fragment does."""
 
-    unneeded = (Adam,)
+    unneeded = (Optimizer,)
 
     def __init__(self, policy: BasePolicy, options: dict[str, Any], spread: float | None) -> None:
         super().__init__(policy, options, spread)

@@ -135,7 +135,9 @@ class PolicyStore(nn.Module):
         member = self.members[policy_id]
         if member.policy is None and member.facts:
             return member.assigned.get(name, member.facts.get(name, default))
-        return getattr(member.policy or self.get(policy_id), name, default)
+        declared = member.cls.hyperparameters.get(name)
+        attribute = name if declared is None else declared.attribute
+        return getattr(member.policy or self.get(policy_id), attribute, default)
 
     def assign(self, policy_id: str, name: str, value: object) -> None:
         """Set a hyperparameter of a policy, which stays on disk if it is there."""

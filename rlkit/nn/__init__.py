@@ -8,7 +8,7 @@ from rlkit.nn.heads import PolicyHead, QHead
 from rlkit.nn.mlp import MLP, Bodies
 from rlkit.nn.noise import normal_like, uniform_like
 from rlkit.nn.normalizer import Normalizer
-from rlkit.nn.optimizer import Adam
+from rlkit.nn.optimizer import Adam, Optimizer
 from rlkit.nn.renorm import renormalized, running_statistics
 from rlkit.nn.return_heads import CategoricalHead, ImplicitHead, QuantileHead
 from rlkit.nn.target import Target
@@ -17,7 +17,7 @@ from rlkit.nn.trunk import NOISE, Trunk, View
 __all__ = [
     "MLP", "NOISE", "ActionValues", "Actor", "Adam", "Bodies", "CategoricalHead", "CentralCritic",
     "DeterministicHead", "Discriminator", "Distribution", "ImplicitHead", "Normalizer",
-    "OrnsteinUhlenbeck", "Point", "PolicyHead", "QEnsemble", "QHead", "QuantileHead", "Squashed",
-    "Target", "Trunk", "ValueNetwork", "View", "normal_like", "renormalized", "running_statistics",
-    "uniform_like",
+    "Optimizer", "OrnsteinUhlenbeck", "Point", "PolicyHead", "QEnsemble", "QHead", "QuantileHead",
+    "Squashed", "Target", "Trunk", "ValueNetwork", "View", "normal_like", "renormalized",
+    "running_statistics", "uniform_like",
 ]  # fmt: skip

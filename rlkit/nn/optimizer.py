@@ -1,4 +1,7 @@
-"""Adam, written so that a whole gradient step can be captured."""
+"""The optimisers' common part, and Adam, written so that a whole gradient step can be captured."""
+
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -6,39 +9,33 @@ from torch import Tensor, nn
 from rlkit.capture import require
 from rlkit.errors import NonFiniteError
 from rlkit.nn.derived import Derived, named_weights
+from rlkit.nn.precision import in_float64
 
 # The moments of a dead unit decay until they stick at subnormal values, which are many times slower
 # to compute with on Intel CPUs. These bounds keep them out of that range, and move no weight.
-_LEAST_FIRST = 1e-30
+LEAST_FIRST = 1e-30
 _LEAST_SECOND = 1e-36
 
 
-class Adam(Derived):
-    """Adam (Kingma and Ba 2015), with flat moments. Parameters keep their own memory.
+class Optimizer(Derived):
+    """Takes the gradient of some parts of a policy as one flat vector. A subclass steps along it.
 
     Args:
         owner: The policy.
         *names: The dotted paths in it of the modules or parameters to train.
     """
 
-    first: Tensor
-    second: Tensor
-    steps: Tensor
+    _unsaved = ("rates", "decay", "is_chosen")
 
-    def __init__(
-        self,
-        owner: nn.Module,
-        *names: str,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-    ) -> None:
+    def __init__(self, owner: nn.Module, *names: str) -> None:
         super().__init__(owner, *names)
-        self.betas, self.eps = betas, eps
         self.sizes: dict[str, int] = {}
-        self.register_buffer("first", torch.zeros(0))
-        self.register_buffer("second", torch.zeros(0))
-        self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
-        self.refresh()
+        self.rates: dict[str, str] = {}
+        """For some of `names`, the owner's attribute that replaces `lr` unless it is None."""
+        self.decay: str | None = None
+        """The owner's attribute that holds the weight decay; without one, nothing decays."""
+        self.is_chosen = False
+        """Whether it is the one that the owner's hyperparameters ask for."""
 
     def _named_parameters(self) -> dict[str, Tensor]:
         found: dict[int, tuple[str, Tensor]] = {}
@@ -46,24 +43,6 @@ class Adam(Derived):
             for path, parameter in named_weights(self._owner, name):
                 found.setdefault(id(parameter), (path, parameter))
         return dict(found.values())
-
-    def refresh(self) -> None:
-        parameters = self._named_parameters()
-        sizes = {name: parameter.numel() for name, parameter in parameters.items()}
-        if list(sizes.items()) != list(self.sizes.items()):
-            for moment in ("first", "second"):
-                flat = getattr(self, moment)
-                old = dict(zip(self.sizes, flat.split(list(self.sizes.values())), strict=True))
-                old = {name: part for name, part in old.items() if len(part) == sizes.get(name)}
-                kept = [old.get(name, flat.new_zeros(size)) for name, size in sizes.items()]
-                setattr(self, moment, torch.cat([flat[:0], *kept]))
-            self.sizes = sizes
-
-    def restart(self, weights: set[Tensor]) -> None:
-        # All moments share one count of steps, so none can start afresh alone.
-        if not weights.isdisjoint(self._named_parameters().values()):
-            for state in self.buffers():
-                state.zero_()
 
     def minimize(
         self, loss: Tensor, lr: float, max_norm: float | None = None, apart: bool = False
@@ -97,29 +76,151 @@ class Adam(Derived):
         parts = flat.split(self._part_sizes())
         return torch.cat([_clipped(x, torch.linalg.vector_norm(x), max_norm) for x in parts])
 
+    def step(self, gradient: Tensor, lr: float) -> None:
+        """Move the weights against what `gradient` gave."""
+        raise NotImplementedError
+
+    def _part_of(self, path: str) -> str:
+        return next(name for name in self.names if f"{path}.".startswith(f"{name}."))
+
     def _part_sizes(self) -> list[int]:
         sizes = dict.fromkeys(self.names, 0)
         for path, size in self.sizes.items():
-            sizes[next(name for name in sizes if f"{path}.".startswith(f"{name}."))] += size
+            sizes[self._part_of(path)] += size
         return [size for size in sizes.values() if size]
+
+    def _lr_of(self, path: str, lr: float) -> float:
+        attribute = self.rates.get(self._part_of(path)) if self.rates else None
+        own = None if attribute is None else getattr(self._owner, attribute)
+        return lr if own is None else own
+
+    def _usual_decay(self, path: str) -> float | None:
+        """That of the rule's class in `torch.optim`."""
+        return None
+
+    def _decay_of(self, path: str) -> float | None:
+        """A parameter that is named alone, such as a temperature, is no weight to shrink."""
+        if self.decay is None or path in self.names:
+            return None
+        given = getattr(self._owner, self.decay)
+        return self._usual_decay(path) if given is None else given
+
+
+class Group(NamedTuple):
+    """Neighbours in the flat gradient that step alike."""
+
+    weights: dict[str, Tensor]
+    span: slice
+    lr: float
+    decay: float | None
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba 2015), with flat moments. Parameters keep their own memory.
+
+    Args:
+        owner: The policy.
+        *names: The dotted paths in it of the modules or parameters to train.
+    """
+
+    first: Tensor
+    second: Tensor
+    steps: Tensor
+
+    def __init__(
+        self,
+        owner: nn.Module,
+        *names: str,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__(owner, *names)
+        self.betas, self.eps = betas, eps
+        self.register_buffer("first", torch.zeros(0))
+        self.register_buffer("second", torch.zeros(0))
+        self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
+        self.refresh()
+
+    def refresh(self) -> None:
+        parameters = self._named_parameters()
+        sizes = {name: parameter.numel() for name, parameter in parameters.items()}
+        if list(sizes.items()) != list(self.sizes.items()):
+            for moment in ("first", "second"):
+                flat = getattr(self, moment)
+                old = dict(zip(self.sizes, flat.split(list(self.sizes.values())), strict=True))
+                old = {name: part for name, part in old.items() if len(part) == sizes.get(name)}
+                kept = [old.get(name, flat.new_zeros(size)) for name, size in sizes.items()]
+                setattr(self, moment, torch.cat([flat[:0], *kept]))
+            self.sizes = sizes
+
+    def restart(self, weights: set[Tensor]) -> None:
+        # All moments share one count of steps, so none can start afresh alone.
+        if not weights.isdisjoint(self._named_parameters().values()):
+            for state in self.buffers():
+                state.zero_()
 
     @torch.no_grad()
     def step(self, gradient: Tensor, lr: float) -> None:
         """Move the weights against what `gradient` gave."""
-        beta1, beta2 = self.betas
         self.steps.add_(1)
+        for group in self._groups(lr):
+            parts = self._change(group, gradient[group.span]).split(
+                [weight.numel() for weight in group.weights.values()]
+            )
+            for weight, part in zip(group.weights.values(), parts, strict=True):
+                if weight.requires_grad:
+                    weight.sub_(part.view_as(weight))
+
+    def _groups(self, lr: float) -> list[Group]:
+        """With one step size and no decay, there is one."""
+        parameters, groups, start = self._named_parameters(), [], 0
+        rows = [(path, self._lr_of(path, lr), self._decay_of(path)) for path in parameters]
+        # By identity: in a trace these floats are inputs, whose values Python may not compare.
+        for _, run in groupby(rows, lambda row: (self._family(row[0]), id(row[1]), id(row[2]))):
+            paths, rates, decays = zip(*run, strict=True)
+            span = slice(start, start := start + sum(self.sizes[path] for path in paths))
+            groups.append(Group({p: parameters[p] for p in paths}, span, rates[0], decays[0]))
+        return groups
+
+    def _family(self, path: str) -> str | None:
+        """Weights are in one group only if this is the same for them."""
+        return None
+
+    def _change(self, group: Group, gradient: Tensor) -> Tensor:
+        """What to take from a group's weights, flat."""
+        if group.decay is not None:
+            gradient = gradient + group.decay * flattened(group)
+        return self._adaptive_change(group, gradient)
+
+    def _adaptive_change(self, group: Group, gradient: Tensor) -> Tensor:
+        (beta1, beta2), mean, square = self.betas, self.first[group.span], self.second[group.span]
         # Temporaries are reused, for large networks, which run eagerly.
-        first = (self.first * beta1).add_(gradient * (1 - beta1))
-        second = (gradient * gradient).mul_(1 - beta2).add_(self.second * beta2)
-        self.first.copy_(first.masked_fill_(first.abs() < _LEAST_FIRST, 0))
-        self.second.copy_(second.clamp_(min=_LEAST_SECOND))
-        steps = self.steps.double()
-        size, unbias = (lr / (1 - beta1**steps)).float(), (1 - beta2**steps).rsqrt().float()
-        change = (size * self.first).div_(self.second.sqrt().mul_(unbias).add_(self.eps))
-        parts = change.split(list(self.sizes.values()))
-        for parameter, part in zip(self._named_parameters().values(), parts, strict=True):
-            if parameter.requires_grad:
-                parameter.sub_(part.view_as(parameter))
+        first = (mean * beta1).add_(gradient * (1 - beta1))
+        second = (gradient * gradient).mul_(1 - beta2).add_(square * beta2)
+        mean.copy_(first.masked_fill_(first.abs() < LEAST_FIRST, 0))
+        square.copy_(second.clamp_(min=_LEAST_SECOND))
+        steps = in_float64(self.steps)
+        size, unbias = (group.lr / (1 - beta1**steps)).float(), (1 - beta2**steps).rsqrt().float()
+        return (size * mean).div_(square.sqrt().mul_(unbias).add_(self.eps))
+
+
+class AdamW(Adam):
+    """Adam whose weight decay is apart from the gradient (Loshchilov and Hutter 2019)."""
+
+    def _usual_decay(self, path: str) -> float | None:
+        return 0.01
+
+    def _change(self, group: Group, gradient: Tensor) -> Tensor:
+        return with_decay(self._adaptive_change(group, gradient), group)
+
+
+def flattened(group: Group) -> Tensor:
+    return torch.cat([weight.reshape(-1) for weight in group.weights.values()])
+
+
+def with_decay(change: Tensor, group: Group) -> Tensor:
+    """A change that also shrinks the weights, by the share `lr * decay`."""
+    return change if group.decay is None else change + group.lr * group.decay * flattened(group)
 
 
 def _clipped(gradient: Tensor, norm: Tensor, max_norm: float) -> Tensor:

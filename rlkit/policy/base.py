@@ -1,7 +1,7 @@
 """The base of every policy: how it is built, how it acts, and how it updates from a buffer."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -18,14 +18,14 @@ from rlkit.data import PrioritizedReplayBuffer, ReplayBuffer, VectorReplayBuffer
 from rlkit.data.acting import Decision, Previous
 from rlkit.data.batch.core import Batch
 from rlkit.data.sampling.spec import Spec
-from rlkit.nn import ActionValues, Actor, Bodies, Distribution, Normalizer, View
+from rlkit.nn import ActionValues, Actor, Bodies, Distribution, Normalizer, Optimizer, View
 from rlkit.nn.curiosity import CURIOSITIES
 from rlkit.nn.frozen import frozen_parts
 from rlkit.nn.mapping import Action
 from rlkit.nn.noisy import exploring
 from rlkit.nn.reward_scale import RewardScale
 from rlkit.nn.torch_distributions import adapted
-from rlkit.policy import networks, recipe
+from rlkit.policy import networks, optimizers, recipe
 from rlkit.policy.acting import scaling
 from rlkit.policy.acting.inference import Request
 from rlkit.policy.acting.step import ActingStep, BoundActing, as_columns, behaviour
@@ -165,6 +165,7 @@ class BasePolicy(PolicyModule):
             if vars(self).get("scale_rewards"):
                 self.reward_scale = RewardScale()
             self.build()
+            optimizers.check_followed(self)
             if curiosity:
                 codecs = self.observation_codec, self.action_codec
                 self.curious = curiosity(*codecs, self.curiosity_hidden)
@@ -189,6 +190,16 @@ class BasePolicy(PolicyModule):
             raise ValueError(f"{type(self).__name__} cannot train memory. Try frame_stack.")
         codecs, head = (self.observation_codec, self.action_codec), partial(head, **options)
         return networks.make_actor(*codecs, self.settings(), head, orthogonal)
+
+    def make_optimizer(self, *names: str, critics: Sequence[str] = (), **adam: object) -> Optimizer:
+        """The optimiser that `shared.OPTIMIZER` asks for; without that group, Adam.
+
+        Args:
+            *names: Dotted paths of the modules or parameters to train.
+            critics: Further ones. They step by `critic_lr`, where the policy has a value for it.
+            **adam: The algorithm's own `betas` and `eps`, for "adam", "adamw" and "muon".
+        """
+        return optimizers.make(self, names, critics, adam)
 
     def keep_env_units(self, reason: str) -> None:
         """In `build`, before `make_actor`: turn `scale_rewards` off, and refuse it if given."""

@@ -45,6 +45,12 @@ class Hyperparameter:
     for_measured_observations: bool = False
     formerly: Any = ...
     name: str = ""
+    kept_as: str = ""
+
+    @property
+    def attribute(self) -> str:
+        """Where a policy holds the value: under its name, unless that is the name of a part."""
+        return self.kept_as or self.name
 
     @property
     def former(self) -> Any:
@@ -173,6 +179,7 @@ def declared_in(cls: type) -> dict[str, Hyperparameter]:
             raise TypeError(f"{base.__name__} excludes {min(unknown)!r}, but does not include it.")
         for name, value in [*(item for item in included if item[0] not in excluded), *own.items()]:
             if isinstance(value, Hyperparameter):
+                name = value.name if name == value.kept_as else name
                 found[name] = dataclasses.replace(value, name=name)
             elif name in found:
                 found[name] = dataclasses.replace(found[name], default=found[name].check(value))
@@ -188,7 +195,9 @@ def resolve(cls: type[Declares], given: dict[str, Any], **of_env: Space) -> dict
             raise TypeError(f"{cls.__name__} has no hyperparameter {name!r}.{hint}")
     saved = saved_settings(cls)
     defaults = {
-        name: each.default if saved is None or each.kind is object else saved.get(name, each.former)
+        name: each.default
+        if saved is None or each.kind is object or isinstance(each.default, type)  # code is unsaved
+        else saved.get(each.attribute, each.former)
         for name, each in declared.items()
     }
     values = {name: each.check(given.get(name, defaults[name])) for name, each in declared.items()}

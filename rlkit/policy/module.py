@@ -54,8 +54,12 @@ class PolicyModule(KeepsSettings):
         super().__init_subclass__(**kwargs)
         cls.hyperparameters = declared_in(cls)
         for name, declared in cls.hyperparameters.items():
+            if declared.kept_as:
+                if name in vars(cls):  # as a class attribute, it would hide the part of that name
+                    delattr(cls, name)
+                    setattr(cls, declared.kept_as, declared)
             # One from `includes` hides a method of its name, such as `double`, as any other does.
-            if callable(getattr(cls, name, None)):
+            elif callable(getattr(cls, name, None)):
                 setattr(cls, name, declared)
         cls._is_users = has_users_code(cls)
         if cls._is_users and "__init__" in vars(cls):
@@ -72,13 +76,17 @@ class PolicyModule(KeepsSettings):
     ) -> None:
         super().__init__()
         values = resolve(type(self), given, action_space=actions, observation_space=observations)
-        vars(self).update(values)
+        vars(self).update({self.hyperparameters[name].attribute: v for name, v in values.items()})
+        for name, value in given.items():
+            if isinstance(value, type) and self._arguments.get(name) is value:
+                self._arguments[name] = values[name]  # a class that has a name needs no slot
         self.action_space, self.observation_space = actions, observations
         self._frozen: list[str] = []
         """While it is in evaluation mode, the parts that `train` must leave there."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (declared := self.hyperparameters.get(name)) is not None:
+        declared = self.hyperparameters.get(name)
+        if declared is not None and (not declared.kept_as or isinstance(value, str | type)):
             if declared.fixed:
                 raise AttributeError(f"{name} is fixed once a policy is built. Make a new policy.")
             value = declared.check(value)
@@ -112,7 +120,7 @@ class PolicyModule(KeepsSettings):
 
     def settings(self) -> dict[str, Any]:
         """The present value of each hyperparameter."""
-        return {name: vars(self)[name] for name in self.hyperparameters}
+        return {name: vars(self)[each.attribute] for name, each in self.hyperparameters.items()}
 
     def refresh(self) -> None:
         """Fit optimisers and targets to networks that have been replaced."""
@@ -152,8 +160,10 @@ class PolicyModule(KeepsSettings):
         super()._load_from_state_dict(*args)
 
     def _after_load(self) -> None:
-        for name, declared in self.hyperparameters.items():
-            vars(self).setdefault(name, declared.former)  # it may be newer than the file
+        for declared in self.hyperparameters.values():
+            vars(self).setdefault(
+                declared.attribute, declared.former
+            )  # it may be newer than the file
 
 
 def _by_keyword(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

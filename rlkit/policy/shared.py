@@ -8,12 +8,12 @@ from rlkit.nn.curiosity import CURIOSITIES
 from rlkit.nn.encoders import CNNS
 from rlkit.nn.mlp import ACTIVATIONS, ARCHITECTURES
 from rlkit.policy.hyperparameters import hyperparameter as declare
+from rlkit.policy.optimizers import Choice, Options, Setting
 
 __all__ = [
-    "ACTION_NOISE", "ACTOR_CRITIC", "CRITICS", "CURIOSITY", "DELAYED_ACTOR", "ENTROPY", "EVOLUTION",
-    "GAUSSIAN", "LEARNING", "NETWORK", "ONE_PASS", "Q_LEARNING", "REPLAY", "REWARDS", "ROLLOUT",
-    "TARGETS",
-    "WITHOUT_ENTROPY",
+    "ACTION_NOISE", "ACTOR_CRITIC", "CRITICS", "CRITIC_OPTIMIZER", "CURIOSITY", "DELAYED_ACTOR",
+    "ENTROPY", "EVOLUTION", "GAUSSIAN", "LEARNING", "NETWORK", "ONE_PASS", "OPTIMIZER",
+    "Q_LEARNING", "REPLAY", "REWARDS", "ROLLOUT", "TARGETS", "WITHOUT_ENTROPY",
 ]  # fmt: skip
 
 # For what shapes the layers that a `network` replaces, and what also needs there to be some.
@@ -50,10 +50,34 @@ NETWORK: dict[str, Any] = {
 }
 
 LEARNING: dict[str, Any] = {
-    "lr": declare(3e-4, "Adam's step size"),
+    "lr": declare(3e-4, "The optimiser's step size"),
     "gamma": declare(0.99, "Discount per step", high=1),
     "batch_size": declare(64, "Transitions in each gradient step", low=1),
     "max_grad_norm": declare(None, "Longer gradients are scaled down to this", kind=float),
+}
+
+# For the optimisers that `make_optimizer` gives.
+OPTIMIZER: dict[str, Any] = {
+    "optimizer": Choice(
+        "adam",
+        "adam, adamw, muon, sgd, rmsprop or another of torch.optim; in Python, also a class",
+        str,
+        fixed=True,
+        formerly="adam",
+        kept_as="_optimizer_kind",  # `policy.optimizer` is the optimiser itself
+    ),
+    "optimizer_options": Options(
+        None, 'Its further keywords, such as {"momentum": 0.9}', dict, optional=True, fixed=True
+    ),
+    "weight_decay": Setting(
+        None, "As in torch.optim; by default the optimiser's own", float, optional=True
+    ),
+}
+
+# In place of OPTIMIZER, where `make_optimizer` is given `critics`.
+CRITIC_OPTIMIZER: dict[str, Any] = {
+    **OPTIMIZER,
+    "critic_lr": Setting(None, "The critics' step size; by default lr", float, optional=True),
 }
 
 # `update` divides `batch.rew` by the scale, and `act` multiplies values by it.

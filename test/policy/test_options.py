@@ -107,6 +107,8 @@ CHANGES = {
     "population_size": 6,
     "noise_std": 2.0,
     "weight_decay": 5.0,
+    "optimizer": "muon",
+    "critic_lr": 0.001,
     "top_fraction": 1.0,
     "q_weight": 0.1,
     "penalty_weight": 0.5,
@@ -122,6 +124,7 @@ CHANGES = {
 # The first two change how a run is computed and stored; the others need a multi-agent env.
 TESTED_ELSEWHERE = {"cnn", "threads", "single_frames", "central_critic", "state_space"}
 TESTED_ELSEWHERE |= {"mask_key", "min_cnn_side"}  # with masks, and with grids
+TESTED_ELSEWHERE |= {"optimizer_options"}
 SWITCHES = {"memory": "lstm", "prioritized": True, "hidden": (8,), "tune_temperature": True}
 SWITCHES |= {"noisy": True, "curiosity": "icm", "normalize_returns": True, "max_grad_norm": 0.01}
 BASE = {"lr": 0.05, "batch_size": 8, "rollout_steps": 8, "epochs": 2, "epsilon": 0.1}
@@ -166,7 +169,7 @@ PREPARED = {"lr": 0.05, "target_kl": 5.0, "population_size": 4}
 
 def own_hyperparameters(cls):
     """All but those that the same code reads for every algorithm, and the core's tests cover."""
-    common = {*shared.NETWORK, *shared.REPLAY, "rollout_steps", "mask_key"}
+    common = {*shared.NETWORK, *shared.REPLAY, "rollout_steps", "mask_key", "optimizer_options"}
     if not cls.on_policy:
         common |= {"gamma", "batch_size", "epsilon", "double", "target_every", "noisy", "noisy_std"}
     return [name for name in cls.hyperparameters if name not in common]
@@ -205,6 +208,8 @@ def test_each_algorithm_reads_the_hyperparameters_that_it_declares(cls, name):
     value = 1 if name == "actor_every" and declared.default == value else value
     # Only the ranking of actions reads it, and that seldom differs while the weights are small.
     base += [("lr", 0.5)] if name == "acting_quantiles" else []
+    if name == "critic_lr":  # TRPO refuses `lr` beside it
+        base += [("lr", cls.hyperparameters["lr"].default)]
     if name in AS_GIVEN:  # `make` turns it off
         value = True
         base += [("reward_weight", 1.0)] if "reward_weight" in cls.hyperparameters else []

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlkit.data import Batch, ReplayBuffer
 from rlkit.errors import NonFiniteError
-from rlkit.nn import Adam, Distribution, PolicyHead, ValueNetwork, View
+from rlkit.nn import Distribution, PolicyHead, ValueNetwork, View
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -28,7 +28,10 @@ class A2C(BasePolicy):
     learner: RolloutLearner
     on_policy = True
     supports = Supports()
-    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.ONE_PASS)
+    includes = (
+        *(shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.ONE_PASS),
+        shared.CRITIC_OPTIMIZER,
+    )
 
     activation = "tanh"
     lr = 7e-4
@@ -44,7 +47,7 @@ class A2C(BasePolicy):
             PolicyHead, orthogonal=True, log_std=self.log_std, gain=0.01
         )
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
-        self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
+        self.optimizer = self.make_optimizer("actor", critics=["critic"], eps=1e-5)
 
     def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critic(features).squeeze(1)
@@ -107,7 +110,7 @@ class A2C(BasePolicy):
 
         `buffer` is the gradient's rollout, from which the statistics of units are taken.
         """
-        gradient, shape = np.asarray(gradient, np.float32), tuple(self.optimizer.first.shape)
+        gradient, shape = np.asarray(gradient, np.float32), (sum(self.optimizer.sizes.values()),)
         if gradient.shape != shape:
             raise ValueError(f"This policy's gradient has shape {shape}, not {gradient.shape}.")
         if not np.isfinite(gradient).all():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, Distribution, PolicyHead, QEnsemble, Target
+from rlkit.nn import Distribution, PolicyHead, QEnsemble, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -25,7 +25,7 @@ class AWAC(BasePolicy):
 
     needs_dataset = True
     supports = Supports(actions=("Box", "Discrete"))
-    includes = (shared.ACTOR_CRITIC, shared.TARGETS)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.CRITIC_OPTIMIZER)
 
     advantage_scale = hyperparameter(1.0, "An action is cloned with weight exp(this x advantage)")
     max_weight = hyperparameter(100.0, "Bound on that weight", low=1)
@@ -35,8 +35,8 @@ class AWAC(BasePolicy):
         self.critics = QEnsemble(self.actor.trunk.size, self.action_codec, bodies)
         self.target_trunk = Target(self, "actor.trunk")
         self.target_critics = Target(self, "critics")
-        self.actor_optimizer = Adam(self, "actor.body", "actor.head")
-        self.critic_optimizer = Adam(self, "actor.trunk", "critics")
+        self.actor_optimizer = self.make_optimizer("actor.body", "actor.head")
+        self.critic_optimizer = self.make_optimizer(critics=["actor.trunk", "critics"])
 
     def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         act = self.critics.clipped(distribution.mode())

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, PolicyHead
+from rlkit.nn import PolicyHead
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -23,7 +23,7 @@ class BC(BasePolicy):
 
     needs_dataset = True
     supports = Supports(values=False)
-    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.OPTIMIZER)
     excludes = ("gamma",)
 
     lr = 1e-3
@@ -35,7 +35,7 @@ class BC(BasePolicy):
         if not self.previous_reward:
             self.keep_env_units("without previous_reward it reads no rewards")
         self.actor, _ = self.make_actor(PolicyHead)
-        self.optimizer = Adam(self, "actor")
+        self.optimizer = self.make_optimizer("actor")
 
     def actor_loss(self, log_prob: Tensor, entropy: Tensor) -> Tensor:
         """Negative log-likelihood, one value per sample."""

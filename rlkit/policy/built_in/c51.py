@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch, ReplayBuffer, nstep_window
-from rlkit.nn import Adam, CategoricalHead, Target
+from rlkit.nn import CategoricalHead, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -58,7 +58,7 @@ class C51(BasePolicy):
 
     explores_with = "epsilon"
     supports = Supports(("Discrete", "MultiDiscrete"))
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING, shared.OPTIMIZER)
 
     num_atoms = hyperparameter(101, "Evenly spaced returns that it can predict", low=2, fixed=True)
     v_min = hyperparameter(None, "The lowest of them; by default it follows the data", **_END)
@@ -74,7 +74,7 @@ class C51(BasePolicy):
         support = torch.linspace(low, high, self.num_atoms)
         self.actor, _ = self.make_actor(CategoricalHead, support=support, dueling=self.dueling)
         self.target = Target(self, "actor")
-        self.optimizer = Adam(self, "actor")
+        self.optimizer = self.make_optimizer("actor")
 
     @property
     def _support(self) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, Distribution, PolicyHead, QEnsemble, Squashed, Target, uniform_like
+from rlkit.nn import Distribution, PolicyHead, QEnsemble, Squashed, Target, uniform_like
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -27,7 +27,7 @@ class CQL(BasePolicy):
 
     needs_dataset = True
     supports = Supports(actions=("Box", "Discrete"), value_settings={"penalty_weight": 0.0})
-    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY, shared.CRITIC_OPTIMIZER)
 
     penalty_weight = hyperparameter(5.0, "How hard values of actions outside the data are lowered")
     penalty_samples = hyperparameter(
@@ -40,8 +40,8 @@ class CQL(BasePolicy):
         self.log_factor = nn.Parameter(torch.zeros(()))
         self.target_trunk = Target(self, "actor.trunk")
         self.target_critics = Target(self, "critics")
-        self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor")
-        self.critic_optimizer = Adam(self, "actor.trunk", "critics")
+        self.actor_optimizer = self.make_optimizer("actor.body", "actor.head", "log_factor")
+        self.critic_optimizer = self.make_optimizer(critics=["actor.trunk", "critics"])
 
     def alpha(self) -> Tensor:
         """The weight of entropy: `temperature`, times the factor that tuning has learnt."""

@@ -6,13 +6,14 @@ fault in either loss changes no weight. Encoders and memory are shared, have no 
 are trained by the critics alone.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, Distribution, PolicyHead, QEnsemble, renormalized, running_statistics
+from rlkit.nn import Distribution, PolicyHead, QEnsemble, renormalized, running_statistics
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -25,7 +26,7 @@ class CrossQ(BasePolicy):
     """Soft actor-critic without target networks: off-policy, for bounded Box actions."""
 
     supports = Supports(actions=("Box",), masks=False, value_settings=shared.WITHOUT_ENTROPY)
-    includes = (shared.ACTOR_CRITIC, shared.ENTROPY, shared.CRITICS)
+    includes = (shared.ACTOR_CRITIC, shared.ENTROPY, shared.CRITICS, shared.CRITIC_OPTIMIZER)
 
     lr = 1e-3
     actor_every = 3
@@ -42,9 +43,9 @@ class CrossQ(BasePolicy):
         for critic in self.critics.members:
             critic.body = renormalized(critic.get_submodule("body"), self.critics.inputs, *norm)
         self.log_factor = nn.Parameter(torch.zeros(()))
-        betas = (0.5, 0.999)
-        self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor", betas=betas)
-        self.critic_optimizer = Adam(self, "actor.trunk", "critics", betas=betas)
+        make_optimizer = partial(self.make_optimizer, betas=(0.5, 0.999))
+        self.actor_optimizer = make_optimizer("actor.body", "actor.head", "log_factor")
+        self.critic_optimizer = make_optimizer(critics=["actor.trunk", "critics"])
 
     def alpha(self) -> Tensor:
         """The weight of entropy: `temperature`, times the factor that tuning has learnt."""

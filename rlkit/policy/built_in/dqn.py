@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, QHead, Target
+from rlkit.nn import QHead, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.losses import huber, weighted_mean
@@ -24,12 +24,12 @@ class DQN(BasePolicy):
 
     explores_with = "epsilon"
     supports = Supports(actions=("Discrete", "MultiDiscrete"))
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING, shared.OPTIMIZER)
 
     def build(self) -> None:
         self.actor, _ = self.make_actor(QHead, dueling=self.dueling)
         self.target = Target(self, "actor")
-        self.optimizer = Adam(self, "actor")
+        self.optimizer = self.make_optimizer("actor")
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam
+from rlkit.nn.optimizer import AdamW
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.families.population import Population, greedy_head, searched, weighted_noise
@@ -31,17 +31,19 @@ class ES(BasePolicy):
 
     on_policy = evolves = True
     supports = Supports(values=False)
-    includes = (shared.EVOLUTION,)
+    includes = (shared.EVOLUTION, shared.OPTIMIZER)
 
     hidden = (32, 32)
     activation = "tanh"
-    lr = hyperparameter(0.02, "Adam's step size")
-    weight_decay = hyperparameter(0.005, "Of half the squared weights, in the loss")
+    lr = hyperparameter(0.02, "The optimiser's step size")
+    weight_decay = hyperparameter(0.005, "As in torch.optim")
 
     def build(self) -> None:
         self.actor, _ = self.make_actor(greedy_head, orthogonal=True, gain=0.01)
         self.population = Population(self.population_size, self.rng)
-        self.optimizer = Adam(self, "actor")
+        self.optimizer = self.make_optimizer("actor")
+        if isinstance(self.optimizer, AdamW):  # its decay is apart from the loss
+            self.optimizer.decay = "weight_decay"
 
     def pair_weights(self, returns: np.ndarray) -> np.ndarray:
         """How much of each pair's noise goes into the ascent, from `[pair, (plus, minus)]`."""
@@ -51,7 +53,8 @@ class ES(BasePolicy):
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
         weights = torch.cat([weight.reshape(-1) for weight in searched(self.actor).values()])
         # A surrogate: its gradient is the decay, less the estimated direction of ascent.
-        loss = (weights * (0.5 * self.weight_decay * weights - batch.ascent)).sum()
+        decay = 0.0 if self.optimizer.decay else self.weight_decay
+        loss = (weights * (0.5 * decay * weights - batch.ascent)).sum()
         self.optimizer.minimize(loss, self.lr)
         return {"ascent_norm": torch.linalg.vector_norm(batch.ascent)}
 

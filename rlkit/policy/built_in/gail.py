@@ -27,7 +27,10 @@ class GAIL(BasePolicy):
     learner: RolloutLearner
     on_policy = needs_dataset = corrects_lag = True
     supports = Supports(value_settings={"imitation_weight": 0.0, "reward_weight": 1.0})
-    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN)
+    includes = (
+        *(shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN),
+        shared.CRITIC_OPTIMIZER,
+    )
 
     activation = "tanh"
     max_grad_norm = 0.5
@@ -49,7 +52,7 @@ class GAIL(BasePolicy):
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
         self.discriminator = Discriminator(self.observation_codec, self.action_codec, bodies)
         self.return_statistics = Normalizer()
-        self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
+        self.optimizer = self.make_optimizer("actor", critics=["critic"], eps=1e-5)
         self.discriminator_optimizer = Adam(self, "discriminator")
 
     def value(self, features: Tensor, distribution: Distribution) -> Tensor:

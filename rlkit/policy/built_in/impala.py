@@ -8,7 +8,7 @@ RMSProp, and losses that are means, not sums.
 from torch import Tensor
 
 from rlkit.data import Batch, vtrace
-from rlkit.nn import Adam, Distribution, PolicyHead, ValueNetwork
+from rlkit.nn import Distribution, PolicyHead, ValueNetwork
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -24,7 +24,10 @@ class IMPALA(BasePolicy):
     learner: RolloutLearner
     on_policy = stores_log_prob = corrects_lag = True
     supports = Supports()
-    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.ONE_PASS)
+    includes = (
+        *(shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.ONE_PASS),
+        shared.CRITIC_OPTIMIZER,
+    )
 
     activation = "tanh"
     lr = 7e-4
@@ -43,7 +46,7 @@ class IMPALA(BasePolicy):
             PolicyHead, orthogonal=True, log_std=self.log_std, gain=0.01
         )
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
-        self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
+        self.optimizer = self.make_optimizer("actor", critics=["critic"], eps=1e-5)
 
     def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critic(features).squeeze(1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, Distribution, PolicyHead, QEnsemble, Target, ValueNetwork
+from rlkit.nn import Distribution, PolicyHead, QEnsemble, Target, ValueNetwork
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -26,7 +26,7 @@ class IQL(BasePolicy):
 
     needs_dataset = True
     supports = Supports(actions=("Box", "Discrete"))
-    includes = (shared.ACTOR_CRITIC, shared.TARGETS)
+    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.CRITIC_OPTIMIZER)
 
     expectile = hyperparameter(0.7, "From the data's mean action (0.5) to its best (1)", high=1)
     advantage_scale = hyperparameter(3.0, "An action is cloned with weight exp(this x advantage)")
@@ -37,8 +37,10 @@ class IQL(BasePolicy):
         self.critics = QEnsemble(self.actor.trunk.size, self.action_codec, bodies)
         self.state_value = ValueNetwork(self.actor.trunk.size, bodies)
         self.target_critics = Target(self, "critics")
-        self.actor_optimizer = Adam(self, "actor.body", "actor.head")
-        self.critic_optimizer = Adam(self, "actor.trunk", "critics", "state_value")
+        self.actor_optimizer = self.make_optimizer("actor.body", "actor.head")
+        self.critic_optimizer = self.make_optimizer(
+            critics=["actor.trunk", "critics", "state_value"]
+        )
 
     def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.state_value(features).squeeze(1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, ImplicitHead, Target, uniform_like
+from rlkit.nn import ImplicitHead, Target, uniform_like
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -25,7 +25,7 @@ class IQN(BasePolicy):
 
     explores_with = "epsilon"
     supports = Supports(actions=("Discrete", "MultiDiscrete"))
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING, shared.OPTIMIZER)
 
     num_quantiles = hyperparameter(8, "Fractions drawn for each sample, and for its target", low=1)
     acting_quantiles = hyperparameter(32, "Fractions behind a Q-value", low=1, fixed=True)
@@ -38,7 +38,7 @@ class IQN(BasePolicy):
             ImplicitHead, cosines=self.num_cosines, grid=grid, dueling=self.dueling
         )
         self.target = Target(self, "actor")
-        self.optimizer = Adam(self, "actor")
+        self.optimizer = self.make_optimizer("actor")
 
     def draw_fractions(self, batch: Batch) -> Tensor:
         """`[sample, quantile]`."""

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from rlkit.data import Batch, ReplayBuffer, gae
-from rlkit.nn import Adam, PolicyHead
+from rlkit.nn import PolicyHead
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -38,7 +38,10 @@ class PG(BasePolicy):
     learner: RolloutLearner
     on_policy = True
     supports = Supports(values=False)
-    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ONE_PASS, shared.CURIOSITY)
+    includes = (
+        *(shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ONE_PASS, shared.CURIOSITY),
+        shared.OPTIMIZER,
+    )
 
     activation = "tanh"
     lr = 3e-3
@@ -51,7 +54,7 @@ class PG(BasePolicy):
         self.actor, _ = self.make_actor(
             PolicyHead, orthogonal=True, log_std=self.log_std, gain=0.01
         )
-        self.optimizer = Adam(self, "actor", eps=1e-5)
+        self.optimizer = self.make_optimizer("actor", eps=1e-5)
 
     def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
         batch.returns = returns = monte_carlo_returns(

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch, ReplayBuffer
-from rlkit.nn import Adam, CentralCritic, Distribution, Normalizer, PolicyHead, ValueNetwork, View
+from rlkit.nn import CentralCritic, Distribution, Normalizer, PolicyHead, ValueNetwork, View
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -31,7 +31,10 @@ class PPO(BasePolicy):
     learner: RolloutLearner
     on_policy = corrects_lag = True
     supports = Supports()
-    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN)
+    includes = (
+        *(shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN),
+        shared.CRITIC_OPTIMIZER,
+    )
     _setting_names = ("center_returns",)  # it changes what the critic's weights mean
 
     activation = "tanh"
@@ -65,7 +68,7 @@ class PPO(BasePolicy):
         else:
             self.critic = ValueNetwork(size, bodies)
         self.return_statistics = Normalizer()
-        self.optimizer = Adam(self, "actor", "critic", eps=1e-5)
+        self.optimizer = self.make_optimizer("actor", critics=["critic"], eps=1e-5)
 
     def critic_units(self) -> tuple[Tensor, Tensor]:
         """The value that the critic's output 0 stands for, and the size of its unit."""

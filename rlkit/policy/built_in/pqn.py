@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from rlkit.data import Batch, ReplayBuffer, gae
-from rlkit.nn import Adam, QHead
+from rlkit.nn import QHead
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -36,7 +36,7 @@ class PQN(BasePolicy):
     on_policy = True
     explores_with = "epsilon"
     supports = Supports(actions=("Discrete", "MultiDiscrete"))
-    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.OPTIMIZER)
 
     max_grad_norm = 10.0
     rollout_steps = 32
@@ -50,7 +50,7 @@ class PQN(BasePolicy):
             add_layer_norms(self.actor.body)
         if self.encoder is None:
             add_layer_norms(self.actor.trunk.encoder)
-        self.optimizer = Adam(self, "actor")
+        self.optimizer = self.make_optimizer("actor")
 
     def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
         """Peng's Q(λ): G = r + γ ((1 - λ) max Q' + λ G'), which is the λ-return of V = max Q."""

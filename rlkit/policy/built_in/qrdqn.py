@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, QuantileHead, Target
+from rlkit.nn import QuantileHead, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -26,7 +26,7 @@ class QRDQN(BasePolicy):
 
     explores_with = "epsilon"
     supports = Supports(actions=("Discrete", "MultiDiscrete"))
-    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING)
+    includes = (shared.NETWORK, shared.LEARNING, shared.REPLAY, shared.Q_LEARNING, shared.OPTIMIZER)
 
     num_quantiles = hyperparameter(32, "Quantiles of each action's return", low=1, fixed=True)
     kappa = hyperparameter(1.0, "Errors below this are squared in the loss", low=1e-6)
@@ -36,7 +36,7 @@ class QRDQN(BasePolicy):
             QuantileHead, count=self.num_quantiles, dueling=self.dueling
         )
         self.target = Target(self, "actor")
-        self.optimizer = Adam(self, "actor")
+        self.optimizer = self.make_optimizer("actor")
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, Distribution, PolicyHead, QEnsemble, Target, uniform_like
+from rlkit.nn import Distribution, PolicyHead, QEnsemble, Target, uniform_like
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -27,7 +27,10 @@ class SAC(BasePolicy):
     """Soft actor-critic: off-policy, for bounded Box and for Discrete actions."""
 
     supports = Supports(actions=("Box", "Discrete"), value_settings=shared.WITHOUT_ENTROPY)
-    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY, shared.CRITICS)
+    includes = (
+        *(shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY, shared.CRITICS),
+        shared.CRITIC_OPTIMIZER,
+    )
 
     critic_subset = hyperparameter(
         None, "Critics drawn for each target; by default all", kind=int, low=1, fixed=True
@@ -49,8 +52,8 @@ class SAC(BasePolicy):
         self.log_factor = nn.Parameter(torch.zeros(()))
         self.target_trunk = Target(self, "actor.trunk")
         self.target_critics = Target(self, "critics", dropout=self.critic_dropout > 0)
-        self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor")
-        self.critic_optimizer = Adam(self, "actor.trunk", "critics")
+        self.actor_optimizer = self.make_optimizer("actor.body", "actor.head", "log_factor")
+        self.critic_optimizer = self.make_optimizer(critics=["actor.trunk", "critics"])
 
     def pooled(self, q: Tensor) -> Tensor:
         return q.amin(0) if self.actor_value == "min" else q.mean(0)

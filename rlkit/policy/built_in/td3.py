@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, DeterministicHead, Distribution, OrnsteinUhlenbeck, QEnsemble, Target
+from rlkit.nn import DeterministicHead, Distribution, OrnsteinUhlenbeck, QEnsemble, Target
 from rlkit.nn.trunk import NOISE, View
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
@@ -28,7 +28,10 @@ class TD3(BasePolicy):
 
     explores_with = "action_noise"
     supports = Supports(actions=("Box",), masks=False)
-    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.DELAYED_ACTOR, shared.ACTION_NOISE)
+    includes = (
+        *(shared.ACTOR_CRITIC, shared.TARGETS, shared.DELAYED_ACTOR, shared.ACTION_NOISE),
+        shared.CRITIC_OPTIMIZER,
+    )
 
     actor_every = 2
     ou_noise = hyperparameter(False, "Ornstein-Uhlenbeck noise: it lingers", fixed=True)
@@ -41,8 +44,8 @@ class TD3(BasePolicy):
             self.actor.trunk.add_state(NOISE, (math.prod(self.action_space.shape or ()),))
         self.critics = QEnsemble(self.actor.trunk.size, self.action_codec, bodies, self.num_critics)
         self.target_actor, self.target_critics = Target(self, "actor"), Target(self, "critics")
-        self.actor_optimizer = Adam(self, "actor.body", "actor.head")
-        self.critic_optimizer = Adam(self, "actor.trunk", "critics")
+        self.actor_optimizer = self.make_optimizer("actor.body", "actor.head")
+        self.critic_optimizer = self.make_optimizer(critics=["actor.trunk", "critics"])
 
     def acting_distribution(self, features: Tensor, view: View) -> Distribution:
         point = self.actor.distribution(features, view)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, DeterministicHead, Distribution, QEnsemble, Target
+from rlkit.nn import DeterministicHead, Distribution, QEnsemble, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -25,7 +25,10 @@ class TD3BC(BasePolicy):
     needs_dataset = True
     explores_with = "action_noise"
     supports = Supports(actions=("Box",), masks=False)
-    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.DELAYED_ACTOR, shared.ACTION_NOISE)
+    includes = (
+        *(shared.ACTOR_CRITIC, shared.TARGETS, shared.DELAYED_ACTOR, shared.ACTION_NOISE),
+        shared.CRITIC_OPTIMIZER,
+    )
 
     actor_every = 2
     normalize_obs = True
@@ -35,8 +38,8 @@ class TD3BC(BasePolicy):
         self.actor, bodies = self.make_actor(DeterministicHead)
         self.critics = QEnsemble(self.actor.trunk.size, self.action_codec, bodies)
         self.target_actor, self.target_critics = Target(self, "actor"), Target(self, "critics")
-        self.actor_optimizer = Adam(self, "actor.body", "actor.head")
-        self.critic_optimizer = Adam(self, "actor.trunk", "critics")
+        self.actor_optimizer = self.make_optimizer("actor.body", "actor.head")
+        self.critic_optimizer = self.make_optimizer(critics=["actor.trunk", "critics"])
 
     def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critics(features, distribution.mode()).amin(0).squeeze(1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.data import Batch
-from rlkit.nn import Adam, Distribution, PolicyHead, QEnsemble, Target
+from rlkit.nn import Distribution, PolicyHead, QEnsemble, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
@@ -32,7 +32,10 @@ class TQC(BasePolicy):
     """Truncated quantile critics: off-policy, for bounded Box actions."""
 
     supports = Supports(actions=("Box",), masks=False, value_settings=shared.WITHOUT_ENTROPY)
-    includes = (shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY, shared.CRITICS)
+    includes = (
+        *(shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY, shared.CRITICS),
+        shared.CRITIC_OPTIMIZER,
+    )
 
     num_quantiles = hyperparameter(25, "Of the return, in each critic", low=1, fixed=True)
     dropped_quantiles = hyperparameter(2, "How many per critic the targets leave out", fixed=True)
@@ -50,8 +53,8 @@ class TQC(BasePolicy):
         self.log_factor = nn.Parameter(torch.zeros(()))
         self.target_trunk = Target(self, "actor.trunk")
         self.target_critics = Target(self, "critics", dropout=self.critic_dropout > 0)
-        self.actor_optimizer = Adam(self, "actor.body", "actor.head", "log_factor")
-        self.critic_optimizer = Adam(self, "actor.trunk", "critics")
+        self.actor_optimizer = self.make_optimizer("actor.body", "actor.head", "log_factor")
+        self.critic_optimizer = self.make_optimizer(critics=["actor.trunk", "critics"])
 
     def alpha(self) -> Tensor:
         """The weight of entropy: `temperature`, times the factor that tuning has learnt."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rlkit.data import Batch, ReplayBuffer
 from rlkit.errors import NonFiniteError
-from rlkit.nn import Adam, Distribution, PolicyHead, ValueNetwork
+from rlkit.nn import Distribution, PolicyHead, ValueNetwork
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.families import natural
@@ -31,10 +31,13 @@ class TRPO(BasePolicy):
     learner: RolloutLearner
     on_policy = True
     supports = Supports()
-    includes = (shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN)
+    includes = (
+        *(shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN),
+        shared.CRITIC_OPTIMIZER,
+    )
 
     activation = "tanh"
-    lr = hyperparameter(1e-3, "Adam's step size, for the critic")
+    lr = hyperparameter(1e-3, "The optimiser's step size, for the critic", unless="critic_lr")
     batch_size = hyperparameter(128, "Transitions in each of the critic's steps", low=1)
     max_grad_norm = hyperparameter(None, "The critic's gradient is cut to this length", kind=float)
     epochs = hyperparameter(10, "The critic's passes over each rollout", low=1)
@@ -51,7 +54,7 @@ class TRPO(BasePolicy):
             PolicyHead, orthogonal=True, log_std=self.log_std, gain=0.01
         )
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
-        self.optimizer = Adam(self, "critic", eps=1e-5)
+        self.optimizer = self.make_optimizer(critics=["critic"], eps=1e-5)
 
     def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critic(features).squeeze(1)
