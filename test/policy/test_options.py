@@ -108,7 +108,7 @@ CHANGES = {
     "noise_std": 2.0,
     "weight_decay": 5.0,
     "optimizer": "muon",
-    "critic_lr": 0.001,
+    "critic_lr": 0.007,
     "top_fraction": 1.0,
     "q_weight": 0.1,
     "penalty_weight": 0.5,
