@@ -36,8 +36,8 @@ class Loop:
     """`target = value` over the target's shape.
 
     With a `reduction`, values are combined along the axes on which the target has stride 0. With
-    `accumulate`, they are added to the target one at a time. `error` makes the exception for a
-    failed `checked` value.
+    `accumulate`, they join the target one at a time, by the operation `combine`. `error` makes the
+    exception for a failed `checked` value.
     """
 
     target: Load
@@ -45,6 +45,7 @@ class Loop:
     reduction: str | None = None
     accumulate: bool = False
     error: Callable[[], Exception] | None = None
+    combine: str = "add"
 
     def reads(self) -> list[Load]:
         return loads(self.value, *self.target.args) + [self.target] * self.accumulate
@@ -151,8 +152,10 @@ class Graph:
         if isinstance(statement, Call) or 0 not in statement.target.shape:
             self.statements.append(statement)
 
-    def assign(self, target: Load, value: Operand, accumulate: bool = False) -> None:
-        loop = Loop(target, const(value, target.dtype), accumulate=accumulate)
+    def assign(
+        self, target: Load, value: Operand, accumulate: bool = False, combine: str = "add"
+    ) -> None:
+        loop = Loop(target, const(value, target.dtype), accumulate=accumulate, combine=combine)
         loop = loop.map(lambda load: load.expand(target.shape))
         if clashes(loop.target, loop.value):
             loop.value = self.copy(loop.value)
