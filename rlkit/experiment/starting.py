@@ -19,10 +19,11 @@ from rlkit.trainer.sources.base import Replay
 
 WARMUP_ROLLOUTS, LEAST_WARMUP_STEPS = 2, 8_000
 WARMUP_GRADIENT_STEPS = 5_000
-_MODULES = ("encoder", "network")
+_MODULES = ("encoder", "network", "memory")
 _OF_THE_ACTOR = (
     *("hidden", "activation", "architecture", "cnn", "normalize_obs", "frame_stack"),
     *("previous_action", "previous_reward", "memory", "memory_size", "layer_norm", "min_cnn_side"),
+    *("memory_window", "memory_layers", "critic_only"),
 )
 # Fixed hyperparameters that say how a run gets its data, and shape no weights.
 _OF_THE_RUN = (
@@ -81,6 +82,8 @@ class InitFrom:
             if name not in given:
                 values.pop(name, None)
                 values.update({name: theirs[name]} if name in in_effect else {})
+            elif callable(given[name]) and callable(theirs[name]):
+                continue  # code is compared by the weights that it makes
             elif name in _OF_THE_ACTOR and declared[name].check(given[name]) != theirs[name]:
                 raise ValueError(
                     f"{name} is {given[name]!r}, but the weights of init_from were made with "

@@ -5,6 +5,7 @@ from rlkit.nn.critics import CentralCritic, Discriminator, QEnsemble, ValueNetwo
 from rlkit.nn.deterministic import DeterministicHead, OrnsteinUhlenbeck, Point
 from rlkit.nn.distributions import ActionValues, Distribution, Squashed
 from rlkit.nn.heads import PolicyHead, QHead
+from rlkit.nn.memory import Memory
 from rlkit.nn.mlp import MLP, Bodies
 from rlkit.nn.noise import normal_like, uniform_like
 from rlkit.nn.normalizer import Normalizer
@@ -16,7 +17,7 @@ from rlkit.nn.trunk import NOISE, Trunk, View
 
 __all__ = [
     "MLP", "NOISE", "ActionValues", "Actor", "Adam", "Bodies", "CategoricalHead", "CentralCritic",
-    "DeterministicHead", "Discriminator", "Distribution", "ImplicitHead", "Normalizer",
+    "DeterministicHead", "Discriminator", "Distribution", "ImplicitHead", "Memory", "Normalizer",
     "Optimizer", "OrnsteinUhlenbeck", "Point", "PolicyHead", "QEnsemble", "QHead", "QuantileHead",
     "Squashed", "Target", "Trunk", "ValueNetwork", "View", "normal_like", "renormalized",
     "running_statistics", "uniform_like",

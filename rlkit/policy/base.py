@@ -25,7 +25,7 @@ from rlkit.nn.mapping import Action
 from rlkit.nn.noisy import exploring
 from rlkit.nn.reward_scale import RewardScale
 from rlkit.nn.torch_distributions import adapted
-from rlkit.policy import networks, optimizers, recipe
+from rlkit.policy import critic_only, networks, optimizers, recipe
 from rlkit.policy.acting import scaling
 from rlkit.policy.acting.inference import Request
 from rlkit.policy.acting.step import ActingStep, BoundActing, as_columns, behaviour
@@ -38,12 +38,13 @@ from rlkit.policy.placement import available, keeping_dtypes
 from rlkit.policy.registry import ANY_ACTION, Supports, check_actions, is_built_in
 from rlkit.policy.replay import ReplayLearner, make_replay_buffer
 from rlkit.policy.rollouts import RolloutLearner
+from rlkit.policy.windows import WindowLearner
 from rlkit.seeding import stream
 from rlkit.spaces import ActionCodec, Columns, ObservationCodec, Path, pick
 from rlkit.spaces.masks import AUTO, VERSION_1, check_mask_key
 
 _CACHES = ("_learner", "_acting", "_evaluators", "_normalizers")
-_REBUILT = ("capture", "observation_codec", "action_codec", "encoder", "network")
+_REBUILT = ("capture", "observation_codec", "acting_codec", "action_codec", "encoder", "network")
 _ACTING = ("forward", "choose", "acting_distribution", "explore", "exploration_noise", "map_action")
 _SEED = Hyperparameter(None, "", int, name="seed")
 
@@ -136,6 +137,8 @@ class BasePolicy(PolicyModule):
             torch.Generator().manual_seed(int(n)) for n in self.rng.integers(2**63, size=3)
         )
         self.observation_codec: Any = None
+        self.acting_codec: Any = None
+        """That of the parts of an observation that acting reads: all but `critic_only`."""
         self.action_codec: Any = None
         self.reads_previous = any(vars(self).get(f"previous_{x}") for x in ("action", "reward"))
         self._after_load()
@@ -157,6 +160,8 @@ class BasePolicy(PolicyModule):
             )
         observed = self.observation_space
         self.observation_codec = ObservationCodec(observed)
+        hidden = vars(self).get("critic_only", ())
+        self.acting_codec, _ = critic_only.split(self.observation_codec, hidden)
         self.action_codec = ActionCodec.for_policy(action_space, observed, self.mask_key)
         check_actions(type(self).__name__, self.supports, self.action_codec)
         asked = self._arguments.get("action_scaling")
@@ -166,6 +171,8 @@ class BasePolicy(PolicyModule):
                 self.reward_scale = RewardScale()
             self.build()
             optimizers.check_followed(self)
+            if hidden:
+                networks.check_has_critic(self)
             if curiosity:
                 codecs = self.observation_codec, self.action_codec
                 self.curious = curiosity(*codecs, self.curiosity_hidden)
@@ -362,7 +369,9 @@ class BasePolicy(PolicyModule):
     def _details(
         self, features: Tensor, view: View, distribution: Distribution, act: Action
     ) -> dict[str, Tensor]:
-        inputs = self.critic_input(features, view) if self.supports.values else None
+        trunk, inputs = self.actor.trunk, None
+        if self.supports.values and trunk.serves_critics(view):
+            inputs = self.critic_input(trunk.for_critics(features, view), view)
         value = {} if inputs is None else {"value": self.value(inputs, distribution)}
         return {"log_prob": self.log_prob(distribution, act), **value}
 
@@ -423,7 +432,7 @@ class BasePolicy(PolicyModule):
         # Past `nn.Module.__getattr__`, which is slow for something read at every step.
         encoder: Any = vars(self)["_modules"]["actor"]._modules["trunk"]._modules["encoder"]
         if self._normalizers[0] is not encoder:
-            self._normalizers = encoder, encoder.normalizers()
+            self._normalizers = encoder, self.actor.trunk.normalizers()
         return self._normalizers[1]
 
     @property
@@ -440,7 +449,9 @@ class BasePolicy(PolicyModule):
     def learner(self) -> Learner:
         """What carries out `update`, with helpers for `process_fn` and `learn`."""
         if self._learner is None:
-            kind = RolloutLearner if self.on_policy else ReplayLearner
+            kind: type[Learner] = RolloutLearner if self.on_policy else ReplayLearner
+            if self.on_policy and self.has_actor and self.actor.trunk.reach:
+                kind = WindowLearner
             chosen = PopulationLearner if self.evolves else kind if self.has_actor else Learner
             self._learner = chosen(self)
         return self._learner

@@ -26,6 +26,7 @@ _EXPECTED = {
     bool: "True or False",
     str: "a name",
     tuple: "a tuple of positive whole numbers, such as (64, 64)",
+    list: 'a list of names, such as ["position", "arm.force"]',
 }
 
 
@@ -43,6 +44,8 @@ class Hyperparameter:
     unless: str | None = None
     for_actions: str | None = None
     for_measured_observations: bool = False
+    for_memory: tuple[str, ...] = ()
+    or_module: bool = False
     formerly: Any = ...
     name: str = ""
     kept_as: str = ""
@@ -53,6 +56,10 @@ class Hyperparameter:
         return self.kept_as or self.name
 
     @property
+    def takes_code(self) -> bool:
+        return self.kind is object or self.or_module
+
+    @property
     def former(self) -> Any:
         """Its value in a checkpoint from before it was declared."""
         return self.default if self.formerly is ... else self.formerly
@@ -61,10 +68,14 @@ class Hyperparameter:
         """`value` as this hyperparameter's own type, or an error that says what it must be."""
         if self.kind is object or (value is None and self.optional):
             return value
+        if self.or_module and callable(value):
+            return value
         if not _fits(value, self.kind):
             raise TypeError(self._complaint(_EXPECTED[self.kind], value))
         if self.kind is tuple:
             return tuple(int(item) for item in value)
+        if self.kind is list:
+            return tuple(str(item) for item in value)
         value = self.kind(value)
         if self.choices and value not in self.choices:
             raise ValueError(self._complaint(f"one of {', '.join(map(repr, self.choices))}", value))
@@ -83,6 +94,9 @@ class Hyperparameter:
         try:
             if self.kind is tuple:
                 value: Any = [int(n) for n in word.strip("()[]").replace(",", " ").split()]
+            elif self.kind is list:
+                names = (name.strip(" '\"") for name in text.strip(" ()[]").split(","))
+                value = [name for name in names if name and word != "none"]
             elif self.kind in (int, float):
                 value = float(word)
             elif self.kind is bool:
@@ -102,6 +116,10 @@ class Hyperparameter:
             return f"without {self.needs}. Set that, or leave it out"
         if self.unless and values[self.unless] is not None:
             return f"beside {self.unless}, which takes its place. Leave one of them out"
+        if self.for_memory:
+            memory = values["memory"] if isinstance(values["memory"], str) else "a module"
+            if memory not in self.for_memory:
+                return f"where memory is {memory}. Leave it out"
         if self.for_actions and isinstance(actions, spaces.Space):
             kind = getattr(spaces, self.for_actions)
             if not any(isinstance(leaf, kind) for _, leaf in walk(actions)):
@@ -123,7 +141,8 @@ class Hyperparameter:
             raise ValueError(f"{self.name} has no effect {why}.")
 
     def _complaint(self, expected: str, value: object) -> str:
-        return f"{self.name} must be {expected}{' or None' * self.optional}, not {value!r}."
+        others = " or a module" * self.or_module + " or None" * self.optional
+        return f"{self.name} must be {expected}{others}, not {value!r}."
 
 
 class Declares(Protocol):
@@ -141,6 +160,8 @@ def _may_have_units(space: object, min_cnn_side: int = 0) -> bool:
 def _fits(value: object, kind: type) -> bool:
     if kind is tuple:
         return isinstance(value, tuple | list) and all(_fits(n, int) and n > 0 for n in value)
+    if kind is list:  # a Tuple space's keys are positions
+        return isinstance(value, tuple | list) and all(type(n) in (str, int) for n in value)
     if isinstance(value, bool | np.bool_):
         return kind is bool
     if kind is int:
@@ -154,12 +175,14 @@ def hyperparameter(default: T, doc: str, *, kind: type | None = None, **options:
     Args:
         default: Its value unless the constructor is given another. None makes it optional.
         doc: One line of meaning, which `--help` shows.
-        kind: float, int, bool, str, tuple (of sizes) or object (code); by default the default's.
+        kind: float, int, bool, str, tuple (of sizes), list (of names) or object (code); by default
+            the default's.
         **options: `low` (by default 0), `high`, `choices`; `optional` allows None; `fixed` forbids
             assigning it later. It has no effect without the hyperparameter that `needs` names,
             beside the one that `unless` names, or if no action is a `for_actions`, such as "Box";
             setting it is then an error. `formerly` is its value in checkpoints from before it
-            was declared, if that is not the default.
+            was declared, if that is not the default. `for_memory` names the kinds of memory that
+            it acts on, and `or_module` also allows a module, or a function that makes one.
 
     Returns:
         The declaration. On an instance, the attribute is the value.

@@ -19,6 +19,10 @@ __all__ = [
 # For what shapes the layers that a `network` replaces, and what also needs there to be some.
 _LAYERS: dict[str, Any] = {"fixed": True, "unless": "network"}
 _OF_HIDDEN = {**_LAYERS, "needs": "hidden"}
+_MEMORIES = ("lstm", "gru", "transformer")
+_OF_BUILT_IN: dict[str, Any] = {"fixed": True, "needs": "memory", "for_memory": _MEMORIES}
+_OF_TRANSFORMER = {**_OF_BUILT_IN, "for_memory": ("transformer",)}
+_OF_RECURRENT: dict[str, Any] = {"needs": "memory", "for_memory": ("lstm", "gru", "a module")}
 
 NETWORK: dict[str, Any] = {
     "hidden": declare((64, 64), "Sizes of each network's hidden layers", **_LAYERS),
@@ -43,8 +47,15 @@ NETWORK: dict[str, Any] = {
     "frame_stack": declare(1, "How many of the latest observations it sees", low=1, fixed=True),
     "previous_action": declare(False, "The last action is an input", fixed=True),
     "previous_reward": declare(False, "The last reward is an input", fixed=True),
-    "memory": declare(None, "A recurrent layer", kind=str, choices=("lstm", "gru"), fixed=True),
-    "memory_size": declare(64, "Units of that layer", low=1, fixed=True, needs="memory"),
+    "critic_only": declare(
+        (), "Keys of the observation that only critics read", kind=list, fixed=True
+    ),
+    "memory": declare(
+        None, "lstm, gru or transformer", kind=str, choices=_MEMORIES, or_module=True, fixed=True
+    ),
+    "memory_size": declare(64, "Units of that memory", low=1, **_OF_BUILT_IN),
+    "memory_window": declare(64, "Steps that a transformer attends to", low=2, **_OF_TRANSFORMER),
+    "memory_layers": declare(1, "Its blocks, each with such a window", low=1, **_OF_TRANSFORMER),
     "sequence_length": declare(16, "Steps that gradients flow back", low=1, needs="memory"),
     "threads": declare(None, "For eager steps; by default as suits", kind=int, low=1, fixed=True),
 }
@@ -128,7 +139,7 @@ REPLAY: dict[str, Any] = {
     "prioritized": declare(False, "Replay large errors more often", fixed=True),
     "priority_alpha": declare(0.6, "How much errors matter", fixed=True, needs="prioritized"),
     "priority_beta": declare(0.4, "How much of the bias is undone", high=1, needs="prioritized"),
-    "burn_in": declare(4, "Steps that refresh memory before a sequence", needs="memory"),
+    "burn_in": declare(4, "Steps that refresh memory before a sequence", **_OF_RECURRENT),
     "single_frames": declare(False, "Store one frame of an env's own stack per step", fixed=True),
     **CURIOSITY,
 }

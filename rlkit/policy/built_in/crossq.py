@@ -39,7 +39,7 @@ class CrossQ(BasePolicy):
         size = self.actor.trunk.size
         self.critics = QEnsemble(size, self.action_codec, bodies, self.num_critics)
         norm = self.norm_momentum, self.norm_warmup
-        self.actor.body = renormalized(self.actor.body, size, *norm)
+        self.actor.body = renormalized(self.actor.body, self.actor.trunk.actor_size, *norm)
         for critic in self.critics.members:
             critic.body = renormalized(critic.get_submodule("body"), self.critics.inputs, *norm)
         self.log_factor = nn.Parameter(torch.zeros(()))

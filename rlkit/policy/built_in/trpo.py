@@ -54,7 +54,8 @@ class TRPO(BasePolicy):
             PolicyHead, orthogonal=True, log_std=self.log_std, gain=0.01
         )
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
-        self.optimizer = self.make_optimizer(critics=["critic"], eps=1e-5)
+        own = ["actor.trunk.critic_encoder"] if self.critic_only else []
+        self.optimizer = self.make_optimizer(critics=["critic", *own], eps=1e-5)
 
     def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critic(features).squeeze(1)
@@ -108,7 +109,8 @@ class TRPO(BasePolicy):
         natural.add_to(self.actor, batch.vector)
 
     def critic_step(self, batch: Batch) -> dict[str, Tensor]:
-        value = self.critic(self.actor.trunk(batch).detach()).squeeze(1)
+        trunk = self.actor.trunk
+        value = self.critic(trunk.for_critics(trunk.advance(batch)[0].detach(), batch)).squeeze(1)
         loss = self.critic_loss(value, batch.returns).mean()
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
         return {"critic_loss": loss}
