@@ -45,7 +45,7 @@ class Signature:
     def __init__(
         self, policy: BasePolicy, mask: bool | None, explore: bool, by_forward: bool
     ) -> None:
-        self.observations = policy.observation_codec or ObservationCodec(policy.observation_space)
+        self.observations = policy.acting_codec or ObservationCodec(policy.observation_space)
         space, codec = policy.action_space, policy.action_codec
         self.actions = codec or ActionCodec(space, policy.mask_key, True)
         observations, actions = self.observations.leaves, self.actions.leaves
