@@ -1,5 +1,6 @@
 """The optimisers' common part, and Adam, written so that a whole gradient step can be captured."""
 
+from collections.abc import Mapping
 from itertools import groupby
 from typing import NamedTuple
 
@@ -25,17 +26,24 @@ class Optimizer(Derived):
         *names: The dotted paths in it of the modules or parameters to train.
     """
 
-    _unsaved = ("rates", "decay", "is_chosen")
+    _unsaved = ("rates", "decay", "follows_owner")
 
     def __init__(self, owner: nn.Module, *names: str) -> None:
         super().__init__(owner, *names)
         self.sizes: dict[str, int] = {}
         self.rates: dict[str, str] = {}
-        """For some of `names`, the owner's attribute that replaces `lr` unless it is None."""
         self.decay: str | None = None
-        """The owner's attribute that holds the weight decay; without one, nothing decays."""
-        self.is_chosen = False
-        """Whether it is the one that the owner's hyperparameters ask for."""
+        self.follows_owner = False
+
+    def follow(self, rates: Mapping[str, str], decay: str | None) -> None:
+        """Before the first step: have each step read these attributes of the owner.
+
+        Args:
+            rates: By the dotted path of a part, the one that replaces `lr` unless it is None.
+            decay: The one that holds the weight decay, or None for the rule's usual one. Without
+                it, nothing decays.
+        """
+        self.rates, self.decay, self.follows_owner = dict(rates), decay, True
 
     def _named_parameters(self) -> dict[str, Tensor]:
         found: dict[int, tuple[str, Tensor]] = {}
@@ -81,7 +89,7 @@ class Optimizer(Derived):
         raise NotImplementedError
 
     def _part_of(self, path: str) -> str:
-        return next(name for name in self.names if f"{path}.".startswith(f"{name}."))
+        return next(name for name in self.names if _is_within(path, name))
 
     def _part_sizes(self) -> list[int]:
         sizes = dict.fromkeys(self.names, 0)
@@ -89,8 +97,11 @@ class Optimizer(Derived):
             sizes[self._part_of(path)] += size
         return [size for size in sizes.values() if size]
 
+    def _rate_of(self, path: str) -> str | None:
+        return next((rate for part, rate in self.rates.items() if _is_within(path, part)), None)
+
     def _lr_of(self, path: str, lr: float) -> float:
-        attribute = self.rates.get(self._part_of(path)) if self.rates else None
+        attribute = self._rate_of(path)
         own = None if attribute is None else getattr(self._owner, attribute)
         return lr if own is None else own
 
@@ -221,6 +232,10 @@ def flattened(group: Group) -> Tensor:
 def with_decay(change: Tensor, group: Group) -> Tensor:
     """A change that also shrinks the weights, by the share `lr * decay`."""
     return change if group.decay is None else change + group.lr * group.decay * flattened(group)
+
+
+def _is_within(path: str, part: str) -> bool:
+    return f"{path}.".startswith(f"{part}.")
 
 
 def _clipped(gradient: Tensor, norm: Tensor, max_norm: float) -> Tensor:

@@ -12,7 +12,7 @@ from rlkit.nn.optimizer import Optimizer
 
 
 class TorchOptimizer(Optimizer):
-    """Holds an instance of `kind`, with one group of parameters for each of `names`.
+    """Holds an instance of `kind`, with a group of parameters for each part and step size.
 
     Args:
         owner: The policy.
@@ -34,8 +34,17 @@ class TorchOptimizer(Optimizer):
         self.kind, self.options = kind, dict(options)
         self._build(self._named_parameters())
 
+    def follow(self, rates: Mapping[str, str], decay: str | None) -> None:
+        super().follow(rates, decay)
+        self._build(self._named_parameters())
+        for path in self.sizes:
+            self._decay_of(path)  # so that one which it cannot apply is refused now
+
+    def _group_of(self, path: str) -> tuple[str, str | None]:
+        return self._part_of(path), self._rate_of(path)
+
     def _build(self, parameters: dict[str, Tensor]) -> None:
-        parts = groupby(parameters, self._part_of)
+        parts = groupby(parameters, self._group_of)
         groups = [{"params": [parameters[path] for path in paths]} for _, paths in parts]
         self.inner = self.kind(groups, lr=1e-3, **self.options)
         self.sizes = {path: weight.numel() for path, weight in parameters.items()}
@@ -61,7 +70,7 @@ class TorchOptimizer(Optimizer):
     def step(self, gradient: Tensor, lr: float) -> None:
         """Move the weights against what `gradient` gave. Frozen ones stay."""
         weights, groups = self._held(), self.inner.param_groups
-        firsts = [next(paths) for _, paths in groupby(weights, self._part_of)]
+        firsts = [next(paths) for _, paths in groupby(weights, self._group_of)]
         before = [dict(group) for group in groups]
         parts = gradient.split(list(self.sizes.values()))
         try:
@@ -72,8 +81,6 @@ class TorchOptimizer(Optimizer):
                 decay = self._decay_of(path)
                 if "weight_decay" in group:
                     group["weight_decay"] = 0.0 if decay is None else decay
-                elif decay is not None:
-                    self.check_decays()
             self.inner.step()
         finally:
             for weight in weights.values():
@@ -81,11 +88,12 @@ class TorchOptimizer(Optimizer):
             for group, old in zip(groups, before, strict=True):
                 group.update({name: old[name] for name in ("lr", "weight_decay") if name in old})
 
-    def check_decays(self) -> None:
-        """Raises ValueError if its class has no weight decay."""
-        if "weight_decay" not in self.inner.defaults:
+    def _decay_of(self, path: str) -> float | None:
+        decay = super()._decay_of(path)
+        if decay is not None and "weight_decay" not in self.inner.defaults:
             name = type(self.inner).__name__
             raise ValueError(f"weight_decay has no effect on {name}, which has none. Leave it out.")
+        return decay
 
     def _usual_decay(self, path: str) -> float | None:
         return self.inner.defaults.get("weight_decay")

@@ -12,8 +12,10 @@ from rlkit.data import Batch, gae
 from rlkit.nn.distributions import Choices, Distribution
 
 __all__ = [
-    "advantage_weighted_loss", "advantages_and_returns", "huber", "mean_metrics",
-    "quantile_huber_loss", "quantile_midpoints", "standardize", "temperature_loss", "weighted_mean",
+    "actor_critic_loss", "advantage_weighted_loss", "advantages_and_returns", "bellman_target",
+    "clipped_surrogate", "critic_metrics", "huber", "mean_metrics",
+    "quantile_huber_loss", "quantile_midpoints", "soft_actor_loss", "standardize",
+    "temperature_loss", "weighted_mean",
 ]  # fmt: skip
 
 Array = TypeVar("Array", Tensor, np.ndarray)
@@ -48,11 +50,64 @@ def standardize(x: Array) -> Array:
 
 
 def advantages_and_returns(
-    batch: Batch, value: np.ndarray, value_next: np.ndarray, gamma: float, gae_lambda: float
+    batch: Batch,
+    value: np.ndarray,
+    value_next: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+    standardized: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """A rollout's generalised advantage estimates, and the critic's targets that go with them."""
     advantage = gae(batch.rew, value, value_next, batch.terminated, batch.end, gamma, gae_lambda)
-    return advantage, advantage + value
+    return standardize(advantage) if standardized else advantage, advantage + value
+
+
+def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """PPO's objective (Schulman et al. 2017, eq. 7), to maximise; one value per sample."""
+    clipped = ratio.clamp(1 - clip, 1 + clip)
+    return torch.minimum(ratio * advantage, clipped * advantage)
+
+
+def actor_critic_loss(
+    batch: Batch,
+    actor: Tensor,
+    critic: Tensor,
+    entropy: Tensor,
+    value_weight: float,
+    entropy_weight: float,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """One loss from the actor's and critic's losses and the entropy of each row; and metrics."""
+    actor, critic, entropy = (weighted_mean(each, batch) for each in (actor, critic, entropy))
+    loss = actor + value_weight * critic - entropy_weight * entropy
+    return loss, {"actor_loss": actor, "critic_loss": critic, "entropy": entropy}
+
+
+def bellman_target(batch: Batch, future: Tensor) -> Tensor:
+    """The reward plus the discounted `future`, which is `[sample]` or `[sample, atom]`."""
+    # `discount` is 0 after a termination only: a truncated episode still has a future.
+    if future.ndim == 1:
+        return batch.rew + batch.discount * future
+    return batch.rew.unsqueeze(1) + batch.discount.unsqueeze(1) * future
+
+
+def critic_metrics(batch: Batch, losses: Tensor, error: Tensor) -> dict[str, Tensor]:
+    """`critic_loss`, from one loss per sample, and `priority`, from errors `[critic, sample]`."""
+    return {"critic_loss": weighted_mean(losses, batch), "priority": error.abs().mean(0)}
+
+
+def soft_actor_loss(
+    batch: Batch, losses: Tensor, entropy: Tensor, tuning: Tensor | None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """One loss for the actor and the temperature, and metrics.
+
+    Args:
+        losses: The actor's, one per sample, as `entropy` is.
+        tuning: The temperature's; None if that is not tuned.
+    """
+    loss = actor_loss = weighted_mean(losses, batch)
+    if tuning is not None:
+        loss = loss + weighted_mean(tuning, batch)
+    return loss, {"actor_loss": actor_loss, "entropy": entropy.mean()}
 
 
 def huber(error: Tensor, kappa: float = 1.0) -> Tensor:

@@ -25,6 +25,7 @@ _OF_TORCH: dict[str, type[torch.optim.Optimizer]] = {
     for name, cls in vars(torch.optim).items()
     if isinstance(cls, type) and torch.optim.Optimizer in cls.__mro__[1:]
 }
+_CRITICS_ENCODER = "actor.trunk.critic_encoder"  # of `critic_only`
 _SET_ELSEWHERE = ("lr", "weight_decay")
 
 
@@ -145,18 +146,16 @@ def make(
         optimizer = _OURS[kind](policy, *parts, **options)
     else:
         optimizer = TorchOptimizer(policy, *parts, kind=_OF_TORCH.get(kind, kind), options=options)
-        if settings.get("weight_decay") is not None:
-            optimizer.check_decays()
-    optimizer.rates = dict.fromkeys(critics, "critic_lr") if "critic_lr" in settings else {}
-    optimizer.decay = "weight_decay" if "weight_decay" in settings else None
-    optimizer.is_chosen = True
+    of_critics = (*critics, _CRITICS_ENCODER) if critics and "critic_lr" in settings else ()
+    decay = "weight_decay" if "weight_decay" in settings else None
+    optimizer.follow(dict.fromkeys(of_critics, "critic_lr"), decay)
     return optimizer
 
 
 def check_followed(policy: PolicyModule) -> None:
     """After `build`: refuse a setting that none of the optimisers which it made will follow."""
     settings = _followed(policy)
-    made = [each for each in policy.modules() if isinstance(each, Optimizer) and each.is_chosen]
+    made = [x for x in policy.modules() if isinstance(x, Optimizer) and x.follows_owner]
     for name, value in settings.items():
         users = [each for each in made if each.rates or name != "critic_lr"]
         if value not in (None, "adam") and not users:

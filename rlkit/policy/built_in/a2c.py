@@ -16,7 +16,7 @@ from rlkit.nn import Distribution, PolicyHead, ValueNetwork, View
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import advantages_and_returns, standardize, weighted_mean
+from rlkit.policy.losses import actor_critic_loss, advantages_and_returns
 from rlkit.policy.registry import Supports, register
 from rlkit.policy.rollouts import RolloutLearner
 
@@ -54,10 +54,9 @@ class A2C(BasePolicy):
 
     def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
         value, value_next, _ = self.learner.assess(batch)
-        advantage, batch.returns = advantages_and_returns(
-            batch, value, value_next, self.gamma, self.gae_lambda
+        batch.advantage, batch.returns = advantages_and_returns(
+            batch, value, value_next, self.gamma, self.gae_lambda, self.normalize_advantage
         )
-        batch.advantage = standardize(advantage) if self.normalize_advantage else advantage
         return batch
 
     def actor_loss(self, log_prob: Tensor, advantage: Tensor) -> Tensor:
@@ -73,11 +72,9 @@ class A2C(BasePolicy):
         features = self.actor.trunk(batch)
         distribution = self.actor.distribution(features, batch)
         log_prob, value = distribution.log_prob(batch.act), self.value(features, distribution)
-        actor_loss = weighted_mean(self.actor_loss(log_prob, batch.advantage), batch)
-        critic_loss = weighted_mean(self.critic_loss(value, batch.returns), batch)
-        entropy = weighted_mean(distribution.entropy(), batch)
-        loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
-        metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
+        losses = self.actor_loss(log_prob, batch.advantage), self.critic_loss(value, batch.returns)
+        weights = self.value_weight, self.entropy_weight
+        loss, metrics = actor_critic_loss(batch, *losses, distribution.entropy(), *weights)
         return {"gradient": self.optimizer.gradient(loss, self.max_grad_norm), **metrics}
 
     def descend(self, batch: View) -> None:

@@ -15,7 +15,7 @@ from rlkit.nn import Distribution, PolicyHead, QEnsemble, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import advantage_weighted_loss, weighted_mean
+from rlkit.policy.losses import advantage_weighted_loss, bellman_target, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 
@@ -56,7 +56,7 @@ class AWAC(BasePolicy):
     def td_target(self, batch: Batch) -> Tensor:
         features, distribution = self.target_trunk(batch.next), self.actor(batch.next)
         following = self.expected_q(self.target_critics, features, distribution)
-        return batch.rew + batch.discount * following
+        return bellman_target(batch, following)
 
     def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """Squared error, one value per entry of `q`, `[critic, sample]`."""

@@ -17,8 +17,9 @@ from rlkit.data import Batch, ReplayBuffer, nstep_window
 from rlkit.nn import CategoricalHead, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
+from rlkit.policy.families.bootstrap import greedy_choice
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import weighted_mean
+from rlkit.policy.losses import bellman_target, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 _END: dict[str, Any] = {"kind": float, "low": -math.inf, "fixed": True}
@@ -101,10 +102,9 @@ class C51(BasePolicy):
     @torch.no_grad()
     def td_target(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns and their probabilities, both `[sample, atom]`, before the projection."""
-        following = self.target(batch.next)
-        best = (self.actor(batch.next) if self.double else following).mode()
-        returns = batch.rew.unsqueeze(1) + batch.discount.unsqueeze(1) * self._support
-        return returns, following.atoms_of(best).softmax(-1).mean(1)
+        values, best = greedy_choice(self.target, self.actor if self.double else None, batch.next)
+        returns = bellman_target(batch, self._support.unsqueeze(0))
+        return returns, values.atoms_of(best).softmax(-1).mean(1)
 
     def td_loss(self, logits: Tensor, target: Tensor) -> Tensor:
         """KL divergence `[sample, choice]` of `logits` from the probabilities `[sample, atom]`."""

@@ -17,7 +17,7 @@ from rlkit.nn import Distribution, PolicyHead, QEnsemble, Squashed, Target, unif
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import temperature_loss, weighted_mean
+from rlkit.policy.losses import bellman_target, critic_metrics, soft_actor_loss, temperature_loss
 from rlkit.policy.registry import Supports, register
 
 
@@ -54,7 +54,7 @@ class CQL(BasePolicy):
     def td_target(self, batch: Batch) -> Tensor:
         act, probability, _ = self.actor(batch.next).outcomes()
         q = self.target_critics(self.target_trunk(batch.next), act).amin(0)
-        return batch.rew + batch.discount * (probability * q).sum(1)
+        return bellman_target(batch, (probability * q).sum(1))
 
     def soft_maximum(self, features: Tensor, distribution: Any) -> Tensor:
         """The log of the sum, or integral, of exp(Q) over legal actions: `[critic, sample]`."""
@@ -87,24 +87,22 @@ class CQL(BasePolicy):
         distribution = self.actor.distribution(features.detach(), batch)
         q = self.critics(features, batch.act).squeeze(2)
         soft_maximum = self.soft_maximum(features, distribution)
-        critic_loss = weighted_mean(self.critic_loss(q, target, soft_maximum).sum(0), batch)
+        losses = self.critic_loss(q, target, soft_maximum).sum(0)
+        metrics = critic_metrics(batch, losses, q - target)
 
         act, probability, log_prob = distribution.outcomes()
         losses = self.actor_loss(self.critics(features.detach(), act).amin(0), log_prob)
-        actor_loss = weighted_mean((probability * losses).sum(1), batch)
-        entropy = -(probability * log_prob).sum(1)
-        loss = actor_loss
-        if self.tune_temperature:
-            loss = loss + weighted_mean(self.temperature_loss(entropy, distribution), batch)
+        losses, entropy = (probability * losses).sum(1), -(probability * log_prob).sum(1)
+        tuning = self.temperature_loss(entropy, distribution) if self.tune_temperature else None
+        loss, of_actor = soft_actor_loss(batch, losses, entropy, tuning)
 
-        critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
+        gradient = self.critic_optimizer.gradient(metrics["critic_loss"], self.max_grad_norm)
         self.actor_optimizer.minimize(loss, self.lr, self.max_grad_norm)
-        self.critic_optimizer.step(critic_gradient, self.lr)
+        self.critic_optimizer.step(gradient, self.lr)
         self.target_trunk.follow(self.tau)
         self.target_critics.follow(self.tau)
-        metrics = {"critic_loss": critic_loss, "actor_loss": actor_loss, "entropy": entropy.mean()}
         metrics.update(temperature=self.alpha(), penalty=(soft_maximum - q).mean(), q=q.mean())
-        return {**metrics, "priority": (q - target).abs().mean(0)}
+        return metrics | of_actor
 
     def learn(self, batch: Batch) -> dict[str, Any]:
         return self.captured(self.gradient_step)(batch)

@@ -17,7 +17,7 @@ from rlkit.nn import Distribution, PolicyHead, QEnsemble, renormalized, running_
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import temperature_loss, weighted_mean
+from rlkit.policy.losses import bellman_target, critic_metrics, soft_actor_loss, temperature_loss
 from rlkit.policy.registry import Supports, register
 
 
@@ -62,8 +62,7 @@ class CrossQ(BasePolicy):
         both = self.critics(torch.cat([features, next_features]), torch.cat([batch.act, next_act]))
         q, next_q = both.squeeze(2).chunk(2, dim=1)
         soft_value = next_q.detach().amin(0) - self.alpha() * log_prob.squeeze(1)
-        # `discount` is 0 after a termination only: a truncated episode still has a future.
-        return q, batch.rew + batch.discount * soft_value
+        return q, bellman_target(batch, soft_value)
 
     def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """Soft Bellman residual, one value per entry of `q`, `[critic, sample]`."""
@@ -79,12 +78,11 @@ class CrossQ(BasePolicy):
     def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
         features = self.actor.trunk(batch)
         q, target = self.values_and_target(batch, features)
-        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
-        metrics = {"critic_loss": critic_loss, "priority": (q - target).abs().mean(0)}
-        critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
+        metrics = critic_metrics(batch, self.critic_loss(q, target).sum(0), q - target)
+        gradient = self.critic_optimizer.gradient(metrics["critic_loss"], self.max_grad_norm)
         if with_actor:
             metrics |= self.improve_actor(batch, features.detach())
-        self.critic_optimizer.step(critic_gradient, self.lr)
+        self.critic_optimizer.step(gradient, self.lr)
         return metrics
 
     def improve_actor(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
@@ -94,12 +92,11 @@ class CrossQ(BasePolicy):
         # A batch's own statistics would hide from the critics a shift of all its actions.
         with running_statistics():
             q = self.critics(features, act).amin(0).squeeze(1)
-        actor_loss = weighted_mean(self.actor_loss(q, -entropy), batch)
-        loss = actor_loss
-        if self.tune_temperature:
-            loss = loss + weighted_mean(self.temperature_loss(entropy, distribution), batch)
+        losses = self.actor_loss(q, -entropy)
+        tuning = self.temperature_loss(entropy, distribution) if self.tune_temperature else None
+        loss, metrics = soft_actor_loss(batch, losses, entropy, tuning)
         self.actor_optimizer.minimize(loss, self.lr, self.max_grad_norm)
-        return {"actor_loss": actor_loss, "entropy": entropy.mean(), "temperature": self.alpha()}
+        return {**metrics, "temperature": self.alpha()}
 
     def critic_step(self, batch: Batch) -> dict[str, Tensor]:
         return self.gradient_step(batch, with_actor=False)

@@ -14,7 +14,8 @@ from rlkit.data import Batch
 from rlkit.nn import QHead, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.losses import huber, weighted_mean
+from rlkit.policy.families.bootstrap import greedy_choice
+from rlkit.policy.losses import bellman_target, huber, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 
@@ -33,10 +34,8 @@ class DQN(BasePolicy):
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
-        following = self.target(batch.next)
-        best = (self.actor(batch.next) if self.double else following).mode()
-        # `discount` is 0 after a termination only: a truncated episode still has a future.
-        return batch.rew + batch.discount * following.of(best).mean(1)
+        values, best = greedy_choice(self.target, self.actor if self.double else None, batch.next)
+        return bellman_target(batch, values.of(best).mean(1))
 
     def td_error(self, batch: Batch) -> Tensor:
         """`[sample, choice]`."""

@@ -43,7 +43,7 @@ class ES(BasePolicy):
         self.population = Population(self.population_size, self.rng)
         self.optimizer = self.make_optimizer("actor")
         if isinstance(self.optimizer, AdamW):  # its decay is apart from the loss
-            self.optimizer.decay = "weight_decay"
+            self.optimizer.follow({}, decay="weight_decay")
 
     def pair_weights(self, returns: np.ndarray) -> np.ndarray:
         """How much of each pair's noise goes into the ascent, from `[pair, (plus, minus)]`."""

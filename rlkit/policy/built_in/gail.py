@@ -15,7 +15,7 @@ from rlkit.nn import Adam, Discriminator, Distribution, Normalizer, PolicyHead, 
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import advantages_and_returns, mean_metrics, standardize
+from rlkit.policy.losses import advantages_and_returns, clipped_surrogate, mean_metrics, standardize
 from rlkit.policy.registry import Supports, register
 from rlkit.policy.rollouts import RolloutLearner
 
@@ -68,8 +68,7 @@ class GAIL(BasePolicy):
 
     def actor_loss(self, ratio: Tensor, advantage: Tensor) -> Tensor:
         """Clipped surrogate objective, one value per sample."""
-        clipped = ratio.clamp(1 - self.clip, 1 + self.clip)
-        return -torch.minimum(ratio * advantage, clipped * advantage)
+        return -clipped_surrogate(ratio, advantage, self.clip)
 
     def discriminator_step(self, batch: Batch) -> dict[str, Tensor]:
         own, shown = self.discriminator(batch.own), self.discriminator(batch.shown)

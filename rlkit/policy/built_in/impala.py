@@ -12,7 +12,7 @@ from rlkit.nn import Distribution, PolicyHead, ValueNetwork
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import mean_metrics, standardize, weighted_mean
+from rlkit.policy.losses import actor_critic_loss, mean_metrics, standardize
 from rlkit.policy.registry import Supports, register
 from rlkit.policy.rollouts import RolloutLearner
 
@@ -74,11 +74,9 @@ class IMPALA(BasePolicy):
         features = self.actor.trunk(batch)
         distribution = self.actor.distribution(features, batch)
         log_prob, value = distribution.log_prob(batch.act), self.value(features, distribution)
-        actor_loss = weighted_mean(self.actor_loss(log_prob, batch.advantage), batch)
-        critic_loss = weighted_mean(self.critic_loss(value, batch.returns), batch)
-        entropy = weighted_mean(distribution.entropy(), batch)
-        loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
-        metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
+        losses = self.actor_loss(log_prob, batch.advantage), self.critic_loss(value, batch.returns)
+        weights = self.value_weight, self.entropy_weight
+        loss, metrics = actor_critic_loss(batch, *losses, distribution.entropy(), *weights)
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
         return metrics
 

@@ -16,7 +16,7 @@ from rlkit.nn import Distribution, PolicyHead, QEnsemble, Target, ValueNetwork
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import advantage_weighted_loss, weighted_mean
+from rlkit.policy.losses import advantage_weighted_loss, bellman_target, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 
@@ -48,7 +48,7 @@ class IQL(BasePolicy):
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
         following = self.state_value(self.actor.trunk(batch.next)).squeeze(1)
-        return batch.rew + batch.discount * following
+        return bellman_target(batch, following)
 
     def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """Squared error, one value per entry of `q`, `[critic, sample]`."""

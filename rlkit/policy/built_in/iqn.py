@@ -14,8 +14,14 @@ from rlkit.data import Batch
 from rlkit.nn import ImplicitHead, Target, uniform_like
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
+from rlkit.policy.families.bootstrap import greedy_choice
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import quantile_huber_loss, quantile_midpoints, weighted_mean
+from rlkit.policy.losses import (
+    bellman_target,
+    quantile_huber_loss,
+    quantile_midpoints,
+    weighted_mean,
+)
 from rlkit.policy.registry import Supports, register
 
 
@@ -47,10 +53,8 @@ class IQN(BasePolicy):
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
         """Samples of the return, `[sample, quantile]`."""
-        following = self.target(batch.next)
-        best = (self.actor(batch.next) if self.double else following).mode()
-        future = following.quantiles_of(best, self.draw_fractions(batch)).mean(1)
-        return batch.rew.unsqueeze(1) + batch.discount.unsqueeze(1) * future
+        values, best = greedy_choice(self.target, self.actor if self.double else None, batch.next)
+        return bellman_target(batch, values.quantiles_of(best, self.draw_fractions(batch)).mean(1))
 
     def td_loss(self, quantiles: Tensor, target: Tensor, fractions: Tensor) -> Tensor:
         """`[sample, choice]`, for `quantiles` of `[sample, choice, quantile]` (eq. 3)."""

@@ -19,7 +19,7 @@ from rlkit.nn import CentralCritic, Distribution, Normalizer, PolicyHead, ValueN
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import advantages_and_returns, standardize
+from rlkit.policy.losses import advantages_and_returns, clipped_surrogate, standardize
 from rlkit.policy.registry import Supports, register
 from rlkit.policy.rollouts import RolloutLearner
 
@@ -100,8 +100,7 @@ class PPO(BasePolicy):
 
     def actor_loss(self, ratio: Tensor, advantage: Tensor) -> Tensor:
         """Clipped surrogate objective (eq. 7), one value per sample."""
-        clipped = ratio.clamp(1 - self.clip, 1 + self.clip)
-        objective = torch.minimum(ratio * advantage, clipped * advantage)
+        objective = clipped_surrogate(ratio, advantage, self.clip)
         if self.dual_clip is not None:
             floor = self.dual_clip * advantage
             objective = torch.where(advantage < 0, torch.maximum(objective, floor), objective)

@@ -18,7 +18,7 @@ from rlkit.nn import Distribution, PolicyHead, QEnsemble, Target, uniform_like
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import temperature_loss, weighted_mean
+from rlkit.policy.losses import bellman_target, critic_metrics, soft_actor_loss, temperature_loss
 from rlkit.policy.registry import Supports, register
 
 
@@ -72,8 +72,7 @@ class SAC(BasePolicy):
         if self.critic_subset:
             q = q.index_select(0, uniform_like(q[:, 0, 0]).topk(self.critic_subset).indices)
         soft_values = q.amin(0) - self.alpha() * log_prob
-        # `discount` is 0 after a termination only: a truncated episode still has a future.
-        return batch.rew + batch.discount * (probability * soft_values).sum(1)
+        return bellman_target(batch, (probability * soft_values).sum(1))
 
     def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """Soft Bellman residual (eq. 5), one value per entry of `q`, `[critic, sample]`."""
@@ -91,12 +90,11 @@ class SAC(BasePolicy):
         target = self.td_target(batch)
         features = self.actor.trunk(batch)
         q = self.critics(features, batch.act).squeeze(2)
-        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
-        metrics = {"critic_loss": critic_loss, "priority": (q - target).abs().mean(0)}
-        critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
+        metrics = critic_metrics(batch, self.critic_loss(q, target).sum(0), q - target)
+        gradient = self.critic_optimizer.gradient(metrics["critic_loss"], self.max_grad_norm)
         if with_actor:
             metrics |= self.improve_actor(batch, features.detach())
-        self.critic_optimizer.step(critic_gradient, self.lr)
+        self.critic_optimizer.step(gradient, self.lr)
         self.target_trunk.follow(self.tau)
         self.target_critics.follow(self.tau)
         return metrics
@@ -105,13 +103,11 @@ class SAC(BasePolicy):
         distribution = self.actor.distribution(features, batch)
         act, probability, log_prob = distribution.outcomes()
         losses = self.actor_loss(self.pooled(self.critics(features, act)), log_prob)
-        actor_loss = weighted_mean((probability * losses).sum(1), batch)
-        entropy = -(probability * log_prob).sum(1)
-        loss = actor_loss
-        if self.tune_temperature:
-            loss = loss + weighted_mean(self.temperature_loss(entropy, distribution), batch)
+        losses, entropy = (probability * losses).sum(1), -(probability * log_prob).sum(1)
+        tuning = self.temperature_loss(entropy, distribution) if self.tune_temperature else None
+        loss, metrics = soft_actor_loss(batch, losses, entropy, tuning)
         self.actor_optimizer.minimize(loss, self.lr, self.max_grad_norm)
-        return {"actor_loss": actor_loss, "entropy": entropy.mean(), "temperature": self.alpha()}
+        return {**metrics, "temperature": self.alpha()}
 
     def critic_step(self, batch: Batch) -> dict[str, Tensor]:
         return self.gradient_step(batch, with_actor=False)

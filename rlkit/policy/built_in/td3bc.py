@@ -6,15 +6,15 @@ Encoders and memory are shared, and trained by the critics alone.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rlkit.data import Batch
 from rlkit.nn import DeterministicHead, Distribution, QEnsemble, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
+from rlkit.policy.families.bootstrap import smoothed_value
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import weighted_mean
+from rlkit.policy.losses import bellman_target, critic_metrics, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 
@@ -44,14 +44,10 @@ class TD3BC(BasePolicy):
     def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         return self.critics(features, distribution.mode()).amin(0).squeeze(1)
 
-    @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
-        actor = self.target_actor.module
-        features = actor.trunk(batch.next)
-        point = actor.distribution(features, batch.next)
-        q = self.target_critics(features, point.sample(self.target_noise, self.target_noise_clip))
-        # `discount` is 0 after a termination only: a truncated episode still has a future.
-        return batch.rew + batch.discount * q.amin(0).squeeze(1)
+        networks = self.target_actor.module, self.target_critics
+        value = smoothed_value(*networks, batch.next, self.target_noise, self.target_noise_clip)
+        return bellman_target(batch, value)
 
     def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """Squared error, one value per entry of `q`, `[critic, sample]`."""
@@ -66,21 +62,22 @@ class TD3BC(BasePolicy):
     def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
         features = self.actor.trunk(batch)
         q, target = self.critics(features, batch.act).squeeze(2), self.td_target(batch)
-        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
-        metrics = {"critic_loss": critic_loss, "priority": (q - target).abs().mean(0)}
-        critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
+        metrics = critic_metrics(batch, self.critic_loss(q, target).sum(0), q - target)
+        gradient = self.critic_optimizer.gradient(metrics["critic_loss"], self.max_grad_norm)
         if with_actor:
-            features = features.detach()
-            act = self.actor.distribution(features, batch).mode().reshape(len(features), -1)
-            q = self.critics.first_value(features, act)
-            losses = self.actor_loss(q, act, batch.act.reshape(act.shape))
-            metrics.update(actor_loss=weighted_mean(losses, batch), q=q.mean())
-            self.actor_optimizer.minimize(metrics["actor_loss"], self.lr, self.max_grad_norm)
-        self.critic_optimizer.step(critic_gradient, self.lr)
+            metrics |= self.improve_actor(batch, features.detach())
+        self.critic_optimizer.step(gradient, self.lr)
         if with_actor:
             self.target_actor.follow(self.tau)
             self.target_critics.follow(self.tau)
         return metrics
+
+    def improve_actor(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
+        act = self.actor.distribution(features, batch).mode().reshape(len(features), -1)
+        q = self.critics.first_value(features, act)
+        loss = weighted_mean(self.actor_loss(q, act, batch.act.reshape(act.shape)), batch)
+        self.actor_optimizer.minimize(loss, self.lr, self.max_grad_norm)
+        return {"actor_loss": loss, "q": q.mean()}
 
     def critic_step(self, batch: Batch) -> dict[str, Tensor]:
         return self.gradient_step(batch, with_actor=False)

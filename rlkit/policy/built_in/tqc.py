@@ -16,7 +16,13 @@ from rlkit.nn import Distribution, PolicyHead, QEnsemble, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import quantile_huber_loss, temperature_loss, weighted_mean
+from rlkit.policy.losses import (
+    bellman_target,
+    critic_metrics,
+    quantile_huber_loss,
+    soft_actor_loss,
+    temperature_loss,
+)
 from rlkit.policy.registry import Supports, register
 
 
@@ -69,8 +75,7 @@ class TQC(BasePolicy):
         act, _, log_prob = self.actor(batch.next).outcomes()
         quantiles = self.target_critics(self.target_trunk(batch.next), act)
         soft_values = truncate(quantiles, self.dropped_quantiles) - self.alpha() * log_prob
-        # `discount` is 0 after a termination only: a truncated episode still has a future.
-        return batch.rew.unsqueeze(1) + batch.discount.unsqueeze(1) * soft_values
+        return bellman_target(batch, soft_values)
 
     def critic_loss(self, quantiles: Tensor, target: Tensor) -> Tensor:
         """`[critic, sample]`, from `quantiles`, `[critic, sample, quantile]`."""
@@ -87,13 +92,12 @@ class TQC(BasePolicy):
         target = self.td_target(batch)
         features = self.actor.trunk(batch)
         quantiles = self.critics(features, batch.act)
-        critic_loss = weighted_mean(self.critic_loss(quantiles, target).mean(0), batch)
         error = quantiles.mean(2) - target.mean(1)
-        metrics = {"critic_loss": critic_loss, "priority": error.abs().mean(0)}
-        critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
+        metrics = critic_metrics(batch, self.critic_loss(quantiles, target).mean(0), error)
+        gradient = self.critic_optimizer.gradient(metrics["critic_loss"], self.max_grad_norm)
         if with_actor:
             metrics |= self.improve_actor(batch, features.detach())
-        self.critic_optimizer.step(critic_gradient, self.lr)
+        self.critic_optimizer.step(gradient, self.lr)
         self.target_trunk.follow(self.tau)
         self.target_critics.follow(self.tau)
         return metrics
@@ -102,12 +106,11 @@ class TQC(BasePolicy):
         distribution = self.actor.distribution(features, batch)
         act, _, log_prob = distribution.outcomes()
         q, entropy = self.critics(features, act).mean((0, 2)), -log_prob.squeeze(1)
-        actor_loss = weighted_mean(self.actor_loss(q, -entropy), batch)
-        loss = actor_loss
-        if self.tune_temperature:
-            loss = loss + weighted_mean(self.temperature_loss(entropy, distribution), batch)
+        losses = self.actor_loss(q, -entropy)
+        tuning = self.temperature_loss(entropy, distribution) if self.tune_temperature else None
+        loss, metrics = soft_actor_loss(batch, losses, entropy, tuning)
         self.actor_optimizer.minimize(loss, self.lr, self.max_grad_norm)
-        return {"actor_loss": actor_loss, "entropy": entropy.mean(), "temperature": self.alpha()}
+        return {**metrics, "temperature": self.alpha()}
 
     def critic_step(self, batch: Batch) -> dict[str, Tensor]:
         return self.gradient_step(batch, with_actor=False)

@@ -19,7 +19,7 @@ from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.families import natural
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import advantages_and_returns, mean_metrics, standardize, weighted_mean
+from rlkit.policy.losses import advantages_and_returns, mean_metrics, weighted_mean
 from rlkit.policy.registry import Supports, register
 from rlkit.policy.rollouts import RolloutLearner
 
@@ -62,10 +62,9 @@ class TRPO(BasePolicy):
 
     def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
         value, value_next, _ = self.learner.assess(batch)
-        advantage, batch.returns = advantages_and_returns(
-            batch, value, value_next, self.gamma, self.gae_lambda
+        batch.advantage, batch.returns = advantages_and_returns(
+            batch, value, value_next, self.gamma, self.gae_lambda, self.normalize_advantage
         )
-        batch.advantage = standardize(advantage) if self.normalize_advantage else advantage
         return batch
 
     def actor_loss(self, ratio: Tensor, advantage: Tensor) -> Tensor:
