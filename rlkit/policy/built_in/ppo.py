@@ -6,7 +6,6 @@ a critic that reads the global state of an env with many agents (MAPPO, Yu et al
 that are learnt less their mean, and gradients that are clipped for actor and critic apart.
 """
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -135,18 +134,24 @@ class PPO(BasePolicy):
 
     def passes(self, batch: Batch) -> Iterator[View]:
         """The minibatches of all epochs."""
-        for epoch in range(self.epochs):
-            if epoch and self.recompute_advantage:
-                self.estimate_advantages(batch, *self.learner.assess(batch)[:2])
-            yield from self.learner.minibatches(batch, "log_prob", "value", "advantage", "returns")
+        columns = "log_prob", "value", "advantage", "returns"
+
+        def recomputing() -> Iterator[View]:
+            for epoch in range(self.epochs):
+                if epoch:
+                    self.estimate_advantages(batch, *self.learner.assess(batch)[:2])
+                yield from self.learner.minibatches(batch, *columns)
+
+        if self.recompute_advantage:
+            return recomputing()
+        return self.learner.minibatches(batch, *columns, epochs=self.epochs)
 
     def learn(self, batch: Batch) -> dict[str, float]:
         if self.normalize_returns:
             self.return_statistics.record(batch.returns)
             self.return_statistics.merge()
-        limit = math.inf if self.target_kl is None else 1.5 * self.target_kl
-        parts = self.passes(batch)
-        metrics = self.learner.fit(self.gradient_step, parts, until=lambda last: last["kl"] > limit)
+        until = None if self.target_kl is None else lambda last: last["kl"] > 1.5 * self.target_kl
+        metrics = self.learner.fit(self.gradient_step, self.passes(batch), until)
         if self.central_critic:  # only now, so that all of an update sees the same inputs
             self.critic.observe(batch)
         return metrics
