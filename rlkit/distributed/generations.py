@@ -21,6 +21,8 @@ class Generation(NamedTuple):
     returns: np.ndarray
     statistics: list[list[RunningMeanStd]]
     """Of each worker's observations."""
+    rewards: tuple[float, float]
+    """The summary of those that members read as inputs."""
 
 
 Share = tuple[np.ndarray, Generation | None]
@@ -37,17 +39,18 @@ class Members(jobs.Job):
 
     def catch_up(self, policy: BasePolicy, amount: Share) -> None:
         if (previous := amount[1]) is not None:
-            members, returns, statistics = previous
+            members, returns, statistics, rewards = previous
             for of_worker in statistics:
                 weights.add_pending(policy, of_worker)
             scores = Scores(1)
             scores.add(members, returns)
             policy.population.members = members
+            policy.population.add_rewards(rewards)
             policy.update(scores)
 
     def run(self, collector: Collector, place: jobs.Place, amount: Share) -> jobs.Outcome:
         returns, stats = play(collector, amount[0])
-        return jobs.joined(stats), None, returns
+        return jobs.joined(stats), None, (returns, collector.policy.population.take_rewards())
 
 
 class PopulationCollector(WorkerCollector):
@@ -87,6 +90,10 @@ class PopulationCollector(WorkerCollector):
                 calls[worker] = self._order(worker, present, (shares[worker], None))
                 self.weights_sent += 1
         fragments = [self._accept(fragment) for fragment in pool.results(calls)]
-        returns = np.concatenate([fragment.payload for fragment in fragments])
-        self._previous = Generation(members, returns, [each.statistics for each in fragments])
+        returns = np.concatenate([fragment.payload[0] for fragment in fragments])
+        population = self.policy.population
+        for fragment in fragments:
+            population.add_rewards(fragment.payload[1])
+        statistics = [each.statistics for each in fragments]
+        self._previous = Generation(members, returns, statistics, population.rewards)
         return returns, [self._count(fragments, started)]

@@ -7,6 +7,7 @@ from rlkit.distributed.collector import WorkerCollector
 from rlkit.distributed.fragments import Fragment
 from rlkit.distributed.workers import RolloutWorkers
 from rlkit.policy import BasePolicy
+from rlkit.policy.families.gradients import absorb
 
 
 class GradientCollector(WorkerCollector):
@@ -24,9 +25,7 @@ class GradientCollector(WorkerCollector):
     def apply(self, sent: jobs.WorkerGradient) -> dict[str, float]:
         """Take the step, and learn what an update would have learnt from the worker's rollout."""
         self.policy.apply_gradient(sent.gradient)
-        self.policy.learner.update_statistics(sent.rewards)
-        if sent.mask_width:
-            self.policy.actor.note_masks(sent.mask_width)
+        absorb(self.policy, sent.statistics)
         return sent.metrics
 
     def _prepare_for_lag(self) -> None:

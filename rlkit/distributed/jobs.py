@@ -12,8 +12,8 @@ from rlkit.distributed.weights import Kinds
 from rlkit.env import BaseVectorEnv
 from rlkit.multiagent.stats import AgentStats
 from rlkit.nn import Optimizer, Target
-from rlkit.nn.reward_scale import summarize
 from rlkit.policy import BasePolicy
+from rlkit.policy.families import gradients
 
 # Room in an episode id for the episodes of one life of all workers.
 _IDS_PER_RESTART = 2**40
@@ -120,10 +120,8 @@ class PrioritizedTransitions(Transitions):
 class WorkerGradient(NamedTuple):
     gradient: np.ndarray
     metrics: dict[str, float]
-    mask_width: int
-    """0 if the rollout had no action masks."""
-    rewards: tuple[float, float]
-    """Their summary, for the policy's reward unit."""
+    statistics: gradients.RolloutStatistics
+    """But for those of the observations, which come with every fragment."""
 
 
 class Gradient(Transitions):
@@ -147,11 +145,12 @@ class Gradient(Transitions):
         stats, buffer = self.collect(collector, *amount), collector.buffer
         if not len(buffer):  # the env may have kept every step out of learning
             return stats, None, None
-        mask_width = buffer.gather(np.zeros(1, np.int64), "mask").size if buffer.has("mask") else 0
-        rewards = summarize(buffer.gather(buffer.sample_indices(0), "rew").reshape(-1))
         policy: Any = collector.policy
         gradient, metrics = policy.compute_gradient(buffer)
-        return stats, None, WorkerGradient(gradient, metrics, mask_width, rewards)
+        statistics = gradients.statistics_of(policy, buffer, observations=False)
+        if isinstance(gradient, np.ndarray):  # the learner absorbs them itself, for any algorithm
+            gradient = gradients.Gradient(gradient, gradients.RolloutStatistics())
+        return stats, None, WorkerGradient(gradient, metrics, statistics)
 
 
 def joined(parts: list[CollectStats], seconds: float | None = None) -> CollectStats:

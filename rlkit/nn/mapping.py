@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlkit.data import Batch
 from rlkit.nn.encoders import OneHot
+from rlkit.nn.precision import KeepsFloat64, beside, in_float64
 from rlkit.spaces import ActionCodec, ActionLeaf, Path, pick
 
 Action = Tensor | Batch | dict[str, Any]
@@ -16,7 +17,7 @@ Action = Tensor | Batch | dict[str, Any]
 _CONSTANTS = {"choice": ("start",), "bits": (), "box": ("center", "scale", "low", "high")}
 
 
-class LeafMapping(nn.Module):
+class LeafMapping(KeepsFloat64):
     """From a policy's own action to the env's, for one leaf."""
 
     _setting_names = ("kind", "start", "low", "high")
@@ -47,14 +48,15 @@ class LeafMapping(nn.Module):
         return act.to(self.dtype)
 
     def _scaled(self, act: Tensor) -> Tensor:
-        act = self.center + self.scale * act.double()
+        act = self.center + self.scale * in_float64(act)
         act = act.round() if self.integer else act
         return torch.minimum(torch.maximum(act, self.low), self.high)
 
     def features(self, act: Tensor) -> Tensor:
         """An action as a network's input. Own actions that the env cannot tell apart are equal."""
         if self.kind == "box":
-            act = (self._scaled(act) - self.center) / torch.where(self.scale == 0, 1, self.scale)
+            own = (self._scaled(act) - self.center) / torch.where(self.scale == 0, 1, self.scale)
+            act = beside(own.float(), act)
         act = act.unsqueeze(1) if act.ndim == 1 else act.flatten(1)
         return self.one_hot(act) if self.kind == "choice" else act.float()
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from rlkit.nn.precision import KeepsFloat64, beside, in_float64
 from rlkit.utils import RunningMeanStd
 
 CLIP = 10.0
@@ -17,7 +18,7 @@ _MAX_RECORDED_BYTES = 2**26
 _MERGED_SHARE = 64
 
 
-class Normalizer(nn.Module):
+class Normalizer(KeepsFloat64):
     """Standardises by the rows that have been recorded and merged, and clips to ±10.
 
     Recording changes no output, so the statistics can stay frozen through a rollout. Along an
@@ -52,8 +53,8 @@ class Normalizer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # A spread below float32's resolution at the mean is rounding, as in a constant input.
         floor = self.epsilon + (2**-23 * self.mean).square()
-        scale = (self.var + floor).rsqrt().to(x.dtype)
-        return ((x - self.mean.to(x.dtype)) * scale).clamp(-CLIP, CLIP)
+        scale = beside((self.var + floor).rsqrt().to(x.dtype), x)
+        return ((x - beside(self.mean.to(x.dtype), x)) * scale).clamp(-CLIP, CLIP)
 
     def root_mean_square(self) -> Tensor:
         return (self.var + self.mean.square() + self.epsilon).sqrt().float()
@@ -61,9 +62,9 @@ class Normalizer(nn.Module):
     @torch.no_grad()
     def absorb(self, rows: Tensor) -> None:
         """Take in `rows` at once. Unlike `record`, it can be part of a captured step."""
-        rows, mean = rows.double(), rows.double().mean(0)
+        rows, mean = in_float64(rows), in_float64(rows).mean(0)
         self.count.add_(len(rows))
-        share, shift = len(rows) / self.count.double(), mean - self.mean
+        share, shift = len(rows) / in_float64(self.count), mean - self.mean
         within = (1 - share) * self.var + share * (rows - mean).square().mean(0)
         self.var.copy_(within + share * (1 - share) * shift.square())
         self.mean.add_(share * shift)
@@ -95,6 +96,12 @@ class Normalizer(nn.Module):
             pending.update(self._pooled(rows))
         vars(self)["pending"] = RunningMeanStd()
         return pending
+
+    def moments_of(self, rows: np.ndarray) -> RunningMeanStd:
+        """What `rows` would add to `pending`. Nothing changes."""
+        moments = RunningMeanStd()
+        moments.update(self._pooled(rows))
+        return moments
 
     def _pooled(self, rows: np.ndarray) -> np.ndarray:
         """Entries that share their statistics, as so many more rows."""

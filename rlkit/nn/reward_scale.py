@@ -4,10 +4,12 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from rlkit.nn.precision import KeepsFloat64
 
 
-class RewardScale(nn.Module):
+class RewardScale(KeepsFloat64):
     """The root mean square of the rewards seen so far that are not zero; 1 until there is one.
 
     Leaving zeros out keeps a sparse reward near 1 however rare it is. No reward is clipped or

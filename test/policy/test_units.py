@@ -1,5 +1,6 @@
 """Learning does not depend on the units of observations or rewards."""
 
+import pickle
 from functools import partial
 
 import gymnasium
@@ -131,16 +132,32 @@ def test_workers_that_send_gradients_report_their_rewards():
         assert trainer.policy.reward_scale() == 40
 
 
-def test_gradients_that_are_applied_by_hand_bring_the_statistics_or_a_warning():
+def test_gradients_that_are_applied_by_hand_bring_their_statistics():
     rows = [{"obs": np.float32([x]), "obs_next": np.float32([x]), "rew": 500.0} for x in (280, 300)]
     build, buffer = partial(A2C, Discrete(2), Box(0, 400, (1,)), capture=False), buffer_of(*rows)
-    gradient, learner, blind = build().compute_gradient(buffer)[0], build(), build()
-    for _ in range(2):
-        learner.apply_gradient(gradient, buffer)
-    assert learner.normalizers[0][1].mean.item() == 290 and learner.reward_scale() == 500
-    blind.apply_gradient(gradient)
-    with pytest.warns(UserWarning, match="has seen no observations"):
-        blind.apply_gradient(gradient)
+    gradient, blind = build().compute_gradient(buffer)[0], build()
+    sent = pickle.loads(pickle.dumps((gradient + gradient) / 2))
+    for arguments in [(np.array(gradient), buffer), (gradient,), (sent,)]:
+        (learner := build()).apply_gradient(*arguments)
+        normalizer = learner.normalizers[0][1]
+        assert (normalizer.mean, normalizer.count, learner.reward_scale()) == (290, 2, 500)
+    assert type(gradient.sum()) is np.float32
+    with pytest.raises(ValueError, match="set normalize_obs=False and scale_rewards=False"):
+        blind.apply_gradient(np.array(gradient))
+    assert not blind.gradient_steps
+
+
+@pytest.mark.parametrize(("name", "workers"), [("es", 0), ("ars", 2)])
+def test_a_population_reads_its_last_reward_in_units_of_a_typical_one(name, workers):
+    def env():
+        return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda r: 64 * r)
+
+    settings = {"previous_reward": True, "population_size": 4, "num_envs": 4, "capture": False}
+    with rlkit.train(name, env, iterations=2, num_workers=workers, **settings, **QUIET) as trainer:
+        actor = trainer.policy.actor
+        features = actor.trunk({"obs": torch.zeros(1, 4), "prev_rew": torch.tensor([64.0])})
+        assert features[0, -1] == 1
+        assert not workers or trainer.collector.weights_sent == 0  # they have kept in step
 
 
 def test_explained_variance_is_that_of_the_values_before_the_update():

@@ -1,6 +1,8 @@
 """All that replaying a tape asks of CUDA: graphs, and copies through pinned memory."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -8,17 +10,32 @@ from torch import Tensor
 from rlkit.capture.ir.expr import Unsupported
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """One could free an old graph or a tensor, which CUDA forbids while it records."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        gc.collect()  # outdated traces are cycles, and hold their graphs' memory until this
         # The graphs of one step run in the order of their recording, so they can share memory.
         self._pool = torch.cuda.graph_pool_handle()
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """What launches the kernels that `work` asks for. Recording runs none of them."""
         graph = torch.cuda.CUDAGraph()
+        # Other threads, such as one that samples, may go on using the device.
+        recording = torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local")
         try:
-            with torch.cuda.device(self.device), torch.cuda.graph(graph, pool=self._pool):
+            with torch.cuda.device(self.device), _without_collection(), recording:
                 work()
         except RuntimeError as error:
             raise Unsupported(f"CUDA cannot record it ({str(error).splitlines()[0]})") from error

@@ -5,8 +5,6 @@ default `gae_lambda` of 1 are the paper's n-step returns. A gradient can be comp
 the policy and applied by another, which is all that the asynchronous form adds.
 """
 
-import warnings
-
 import numpy as np
 from torch import Tensor
 
@@ -15,6 +13,7 @@ from rlkit.errors import NonFiniteError
 from rlkit.nn import Distribution, PolicyHead, ValueNetwork, View
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
+from rlkit.policy.families import gradients
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import actor_critic_loss, advantages_and_returns
 from rlkit.policy.registry import Supports, register
@@ -90,7 +89,10 @@ class A2C(BasePolicy):
         return self.learner.fit(self.gradient_step, parts)
 
     def compute_gradient(self, buffer: ReplayBuffer) -> tuple[np.ndarray, dict[str, float]]:
-        """The flat, clipped gradient for the rollout in `buffer`, and metrics. Nothing changes."""
+        """The flat, clipped gradient for the rollout in `buffer`, and metrics. Nothing changes.
+
+        The array also carries the rollout's statistics of units, for `apply_gradient`.
+        """
         if self.batch_size is not None:
             raise ValueError("batch_size has no effect on the gradient of a whole rollout.")
         if self.curiosity:
@@ -100,25 +102,28 @@ class A2C(BasePolicy):
             )
         view = self.learner.whole(self.learner.preview(buffer), "advantage", "returns")
         metrics = self.captured(self.differentiate)(view)
-        return metrics.pop("gradient"), metrics
+        statistics = gradients.statistics_of(self, buffer)
+        return gradients.Gradient(metrics.pop("gradient"), statistics), metrics
 
     def apply_gradient(self, gradient: np.ndarray, buffer: ReplayBuffer | None = None) -> None:
         """One step of the optimiser along what `compute_gradient` gave, here or in a copy.
 
-        `buffer` is the gradient's rollout, from which the statistics of units are taken.
+        The statistics of units come with the gradient, or else from `buffer`, its rollout.
+
+        Raises:
+            ValueError: It has another shape, or the policy needs statistics and has had none.
+            NonFiniteError: It holds NaN or infinity.
         """
+        statistics = getattr(gradient, "statistics", None)
         gradient, shape = np.asarray(gradient, np.float32), (sum(self.optimizer.sizes.values()),)
         if gradient.shape != shape:
             raise ValueError(f"This policy's gradient has shape {shape}, not {gradient.shape}.")
         if not np.isfinite(gradient).all():
             raise NonFiniteError("The gradient holds NaN or infinity. No weights were changed.")
+        if buffer is not None:
+            statistics = gradients.statistics_of(self, buffer)
+        elif statistics is None:
+            gradients.check_knows_units(self)
         self.captured(self.descend)({"gradient": gradient})
         self.gradient_steps += 1
-        if buffer is not None:
-            self.learner.observe(buffer)
-        elif self.gradient_steps == 2 and not all(each.count for _, each in self.normalizers):
-            warnings.warn(
-                "apply_gradient has seen no observations, so they are clipped to ±10 and not "
-                "standardised. Pass it the gradient's buffer too, or set normalize_obs=False.",
-                stacklevel=2,
-            )
+        gradients.absorb(self, statistics or gradients.RolloutStatistics())

@@ -23,7 +23,7 @@ class ARS(BasePolicy):
 
     on_policy = evolves = True
     supports = Supports(values=False)
-    includes = (shared.EVOLUTION,)
+    includes = (shared.EVOLUTION, shared.REWARDS)
 
     hidden = ()
     activation = "tanh"
@@ -31,6 +31,8 @@ class ARS(BasePolicy):
     top_fraction = hyperparameter(0.5, "Share of the pairs that count; at least one does", high=1)
 
     def build(self) -> None:
+        if not self.previous_reward:
+            self.keep_env_units("without previous_reward its steps are the same in any unit")
         self.actor, _ = self.make_actor(greedy_head, orthogonal=True, gain=0.0)
         self.population = Population(self.population_size, self.rng)
 

@@ -31,7 +31,7 @@ class ES(BasePolicy):
 
     on_policy = evolves = True
     supports = Supports(values=False)
-    includes = (shared.EVOLUTION, shared.OPTIMIZER)
+    includes = (shared.EVOLUTION, shared.REWARDS, shared.OPTIMIZER)
 
     hidden = (32, 32)
     activation = "tanh"
@@ -39,6 +39,8 @@ class ES(BasePolicy):
     weight_decay = hyperparameter(0.005, "As in torch.optim")
 
     def build(self) -> None:
+        if not self.previous_reward:
+            self.keep_env_units("without previous_reward its steps are the same in any unit")
         self.actor, _ = self.make_actor(greedy_head, orthogonal=True, gain=0.01)
         self.population = Population(self.population_size, self.rng)
         self.optimizer = self.make_optimizer("actor")

@@ -17,6 +17,7 @@ from rlkit.data.acting import Decision, Previous
 from rlkit.data.sampling.views import scalar_rewards
 from rlkit.errors import NonFiniteError
 from rlkit.nn import PolicyHead
+from rlkit.nn.reward_scale import summarize
 from rlkit.policy.learner import Learner
 from rlkit.policy.protocol import Learning
 from rlkit.spaces import ActionCodec, Columns, take, tree_map
@@ -111,6 +112,8 @@ class Population:
 
     _unsaved: ClassVar[tuple[str, ...]] = ("_noise",)
     _noise: np.ndarray | None = None
+    rewards: tuple[float, float] = (0, 0)
+    """The summary of those that members have read as inputs, since the last generation."""
 
     def __init__(self, size: int, rng: np.random.Generator) -> None:
         if size % 2:
@@ -125,6 +128,14 @@ class Population:
 
     def seat(self, members: np.ndarray) -> None:
         self.playing, self._noise = np.array(members, np.int64), None
+
+    def add_rewards(self, summary: tuple[float, float]) -> None:
+        self.rewards = self.rewards[0] + summary[0], self.rewards[1] + summary[1]
+
+    def take_rewards(self) -> tuple[float, float]:
+        """`rewards`, which it then forgets."""
+        rewards, self.rewards = self.rewards, (0, 0)
+        return rewards
 
     def _after_load(self) -> None:
         self._noise = None
@@ -153,6 +164,8 @@ class Population:
         if mask is not None:
             policy.actor.note_masks(mask.shape[1])
         view, rows = policy.acting.view(obs, mask, state, previous)
+        if "reward_scale" in policy.actor.trunk._modules:
+            self.add_rewards(summarize(np.ravel(view["prev_rew"])))
         seats = info["env_id"] % len(self.playing)
         # Envs drop out as their episodes end. Each batch size is traced, so there are only a few.
         padded = 8 ** -(-(rows - 1).bit_length() // 3)
@@ -190,8 +203,8 @@ class PopulationLearner(Learner):
         metrics = policy.learn(batch)
         policy.gradient_steps += 1
         policy.post_process_fn(batch, scores, rows)
-        # Only now: every member of a generation must see observations through the same filter.
-        self.update_statistics()
+        # Only now: every member of a generation must see its inputs through the same filter.
+        self.update_statistics(population.take_rewards())
         population.renew(policy.rng)
         return {**metrics, "return_std": float(pairs.std())}
 
