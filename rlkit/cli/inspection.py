@@ -21,7 +21,7 @@ def list_algorithms(arguments: list[str]) -> None:
 
 def check_env(arguments: list[str]) -> int:
     parser = Parser("check-env ENV", "Step an env at random and report its faults.", arguments)
-    parser.add_argument("env", help="a Gymnasium id, module:Env-v0 or module:function")
+    parser.add_argument("env", help="an id, module:Env-v0, module:function or module:Class")
     parser.add_argument("--steps", type=int, metavar="X", help="how many to take (default: 1000)")
     parser.add_argument("--seed", type=int, metavar="X", help="for env and actions (default: 0)")
     values = parser.read()

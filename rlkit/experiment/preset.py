@@ -92,8 +92,9 @@ def preset(
     values |= of_env
     # A default that a subclass sets is its author's choice, made knowing the base and its preset.
     for subclass in (base for base in cls.__mro__ if base not in owner.__mro__):
-        for key in vars(subclass).keys() & cls.hyperparameters.keys():
-            values.pop(key, None)
+        for key, declared in cls.hyperparameters.items():
+            if declared.attribute in vars(subclass):
+                values.pop(key, None)
     # They are keywords of the env that the preset was written for.
     if not isinstance(env, str) and not is_own_file:
         values.pop("env_kwargs", None)

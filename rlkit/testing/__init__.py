@@ -17,15 +17,18 @@ from rlkit.testing.random_env import RandomEnv
 from rlkit.testing.sparse_envs import BitFlipEnv, MazeEnv
 
 if TYPE_CHECKING:
+    from rlkit.testing.comparison import compare_envs
     from rlkit.testing.policy_check import check_policy, policy_checks
 
 __all__ = ["EnvReport", "Finding", "assert_close", "check_env", "check_policy", "policy_checks"]
 __all__ += ["BanditEnv", "BitFlipEnv", "ConstantRewardEnv", "HiddenVelocityCartPole"]
-__all__ += ["ImageVectorEnv", "MazeEnv", "RandomEnv", "RecallEnv"]
+__all__ += ["ImageVectorEnv", "MazeEnv", "RandomEnv", "RecallEnv", "compare_envs"]
 
 
 def __getattr__(name: str) -> Any:
     # These need torch, which the env workers that import this package should not pay for.
     if name in ("check_policy", "policy_checks"):
         return getattr(import_module("rlkit.testing.policy_check"), name)
+    if name == "compare_envs":
+        return import_module("rlkit.testing.comparison").compare_envs
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,17 +2,19 @@
 
 import contextlib
 import copy
+import dataclasses
+import importlib
 import reprlib
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import check_count
-from rlkit.env import masks
+from rlkit.env import masks, tensor_ids
 from rlkit.env.layers import wrapper_chain
 from rlkit.env.numeric import reader_for
 from rlkit.env.rows import stack_infos
@@ -23,6 +25,9 @@ from rlkit.spaces.masks import UnclearMaskError
 from rlkit.testing.close import Tolerance, find_mismatch
 from rlkit.testing.env_faults import Fault, observation_faults, reward_faults
 from rlkit.testing.env_report import EnvReport, Finding, Severity
+
+if TYPE_CHECKING:
+    from rlkit.env import TensorEnv
 
 _REPLAYED_CALLS = 300
 _OLD_STEP = (
@@ -40,12 +45,14 @@ class _CannotGoOnError(Exception):
 
 
 def check_env(
-    env: str | gymnasium.Env | Callable[[], gymnasium.Env], steps: int = 1000, seed: int = 0
+    env: "str | gymnasium.Env | TensorEnv | Callable[[], object]", steps: int = 1000, seed: int = 0
 ) -> EnvReport:
     """Take `steps` random legal actions in an env, and replay the first from the same seed.
 
+    A tensor env is also played in many rows at once, to find a row that depends on another.
+
     Args:
-        env: One env, a Gymnasium id or a function that makes an env. One made here is closed.
+        env: One env, an id or a function that makes an env. One made here is closed.
 
     Returns:
         A printable report: `ok` says that it has no errors, and `findings` has the warnings too.
@@ -53,6 +60,9 @@ def check_env(
     steps, seed = check_count("steps", steps), check_count("seed", seed, 0)
     with contextlib.ExitStack() as cleanup:
         made = _make(env)
+        if tensor_ids.is_tensor_env(made):
+            name = env if isinstance(env, str) else type(made).__name__
+            return _check_tensor_env(made, name, steps, seed)
         if made is not env and hasattr(made, "close"):
             cleanup.callback(made.close)
         if hasattr(made, "num_envs") or hasattr(made, "env_num"):
@@ -64,7 +74,27 @@ def check_env(
         return _EnvChecker(made, seed).run(name, steps)
 
 
+def _check_tensor_env(env: "TensorEnv", name: str, steps: int, seed: int) -> EnvReport:
+    making, rows = tensor_ids.making(), importlib.import_module("rlkit.testing.tensor_check")
+    try:
+        findings = list(rows.row_findings(making.tensor_env(env), steps, seed))
+        single = making.to_gymnasium(env, capture=False)
+    except Exception as error:
+        message = " ".join([f"It raised {_cause(error)}", *getattr(error, "__notes__", ())])
+        return EnvReport(name, 0, 0, (Finding("error", "exception", message),))
+    report = _EnvChecker(single, seed).run(name, steps)
+    findings = sorted([*findings, *report.findings], key=lambda finding: finding.severity)
+    return dataclasses.replace(report, findings=tuple(findings))
+
+
+def _cause(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+
+
 def _make(env: object) -> Any:
+    if tensor_ids.is_id(env):
+        return tensor_ids.making().tensor_env(env)
     if isinstance(env, str):
         try:
             # Gymnasium's own checker would raise at the first fault, and hide the others.
@@ -135,11 +165,15 @@ class _EnvChecker:
             if self.step(self.choose_action(), length):
                 self.episodes, length = self.episodes + 1, 0
                 self.reset(None)
-        limit = getattr(getattr(self.env, "spec", None), "max_episode_steps", None)
+        is_view = tensor_ids.is_tensor_view(self.env)
+        declares = self.env if is_view else getattr(self.env, "spec", None)
+        limit = getattr(declares, "max_episode_steps", None)
         if not self.episodes and limit is None:
+            wrap = "wrap the env in `gymnasium.wrappers.TimeLimit`"
+            remedy = "set `max_episode_steps`" if is_view else wrap
             message = (
                 f"No episode ended in {steps} steps, and evaluation waits for whole episodes. "
-                "If they can be endless, wrap the env in `gymnasium.wrappers.TimeLimit`."
+                f"If they can be endless, {remedy}."
             )
             self.report("warning", "episodes", "", message)
 
@@ -203,9 +237,7 @@ class _EnvChecker:
                 raise self.stop("api", _OLD_STEP) from None
             if isinstance(error, TypeError) and "reset() got an unexpected keyword" in str(error):
                 raise self.stop("api", _OLD_RESET) from None
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            cause = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
-            raise self.stop("exception", f"{self.call} raised {cause}") from None
+            raise self.stop("exception", f"{self.call} raised {_cause(error)}") from None
 
     def record(self, call: Callable[[], Any], result: Sequence[object]) -> None:
         if len(self.log) < _REPLAYED_CALLS:

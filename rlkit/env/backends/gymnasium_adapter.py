@@ -12,9 +12,11 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from rlkit.env import masks, rows
 from rlkit.env.backends.envpool_adapter import PoolAdapter
 from rlkit.env.backends.gymnasium_parts import VectorState, mask_reader, obey_reset_mask
+from rlkit.env.backends.torch_vector import ArrayDriver
 from rlkit.env.foreign import is_envpool
 from rlkit.env.numeric import reader_for
 from rlkit.env.protocol import ColumnarEnv, Step
+from rlkit.env.tensor_ids import is_tensor_view
 from rlkit.spaces import Columns, object_array, put_rows, stack, take
 from rlkit.spaces.action import MASK_KEYS
 from rlkit.spaces.columns import children
@@ -48,6 +50,7 @@ class GymnasiumAdapter(ColumnarEnv):
         self._takes_mask = (
             isinstance(core, SyncVectorEnv | AsyncVectorEnv)
             or type(core).reset is CartPoleVectorEnv.reset
+            or is_tensor_view(core)
             or self._mode is AutoresetMode.DISABLED
         )
         # Without shared memory, a reset does not cancel the auto-reset that is due.
@@ -63,7 +66,7 @@ class GymnasiumAdapter(ColumnarEnv):
         self._returned: tuple[Columns, dict[str, Any]] = (None, {})
         self._read_masks = mask_reader(venv)
         self._read_obs = reader_for(self.observation_space)
-        self._state = VectorState(venv)
+        self._state, self._driver = VectorState(venv), ArrayDriver(venv)
 
     @property
     def max_episode_steps(self) -> int | None:
@@ -99,7 +102,7 @@ class GymnasiumAdapter(ColumnarEnv):
             mask[:] = True
         with ExitStack() as undo:
             obey_reset_mask(self.venv, mask, undo)
-            self._read(*self.venv.reset(**kwargs))
+            self._read(*self._driver.reset(**kwargs))
         self._running[ids] = True
         if not (self._forgets_resets and self._mode is AutoresetMode.NEXT_STEP):
             self._finished &= ~mask
@@ -120,7 +123,7 @@ class GymnasiumAdapter(ColumnarEnv):
         if self._mode is AutoresetMode.DISABLED and self._finished.any():
             self.reset(np.flatnonzero(self._finished))
         resets = self._finished
-        obs, rew, terminated, truncated, infos = self.venv.step(batch)
+        obs, rew, terminated, truncated, infos = self._driver.step(batch)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         done = terminated | truncated
         obs, info = self._read(obs, infos)

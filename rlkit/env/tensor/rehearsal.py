@@ -11,8 +11,13 @@ from rlkit.capture.settings import TORCH_STATE, drawing_from
 from rlkit.env.tensor.base import TensorEnv
 from rlkit.spaces import leaves
 
-_NOT_BATCHED = ("more than one value is ambiguous", "only one element tensors")
-_NOT_BATCHED += ("elements cannot be converted to Scalar", "only integer tensors of a single")
+# What PyTorch says when Python asks for the one value of a tensor that has many.
+_NOT_BATCHED = (
+    "more than one value is ambiguous",
+    "only one element tensors",
+    "elements cannot be converted to Scalar",
+    "only integer tensors of a single",
+)
 
 
 @contextmanager

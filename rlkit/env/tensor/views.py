@@ -11,6 +11,7 @@ from gymnasium.vector.utils import batch_space
 
 from rlkit.env.tensor.simulator import TURN
 from rlkit.env.tensor.vector import TensorVectorEnv
+from rlkit.errors import CheckpointError
 from rlkit.spaces import Columns, put_rows, stack, tree_map, unstack
 from rlkit.spaces.columns import children, keyed
 
@@ -41,6 +42,11 @@ class _Drawn:
         if TURN in step:
             step["rew"] = step["rew"][np.arange(len(ids)), self._turns[ids]]
         return {**step, "info": self._info(step, ids)}
+
+    def _load(self, state: dict[str, Any]) -> None:
+        if problems := self.rows.simulator.load(state):
+            raise CheckpointError(f"The saved env cannot be restored, because {problems[0]}.")
+        self._turns = np.array(state["turns"])
 
     def _info(self, outputs: dict[str, Columns], ids: np.ndarray) -> dict[str, Columns]:
         if TURN not in outputs:
@@ -100,9 +106,8 @@ class SingleView(_Drawn, gymnasium.Env):
         return {**self.rows.simulator.saved(), **flags}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if problems := self.rows.simulator.load(state):
-            raise ValueError(f"The saved env cannot be restored, because {problems[0]}.")
-        self._turns, self._is_started = np.array(state["turns"]), state["started"]
+        self._load(state)
+        self._is_started = state["started"]
 
 
 class VectorView(_Drawn, VectorEnv):
@@ -155,10 +160,18 @@ class VectorView(_Drawn, VectorEnv):
             _put_info(infos, info, ids, self.num_envs)
         return _batched(self._obs, self.single_observation_space), infos
 
+    def state_dict(self) -> dict[str, Any]:
+        kept = {"turns": self._turns, "finished": self._finished, "obs": self._obs}
+        return {**self.rows.simulator.saved(), **copy.deepcopy(kept)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._load(state)
+        self._finished, self._obs = copy.deepcopy((state["finished"], state["obs"]))
+
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return tuple(self.rows.get_env_attr(name))
 
-    def set_attr(self, name: str, values: object) -> None:
+    def set_attr(self, name: str, values: Any) -> None:
         """One value for all envs, or a list with one for each."""
         is_each = isinstance(values, list | tuple) and len(values) == self.num_envs
         if is_each and name not in self.rows.simulator.env.per_env:

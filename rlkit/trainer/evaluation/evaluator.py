@@ -259,8 +259,7 @@ class Evaluation:
         return self._evaluators[deterministic]
 
     def __getstate__(self) -> dict[str, Any]:
-        live = {"_policy": None, "_training_env": None, "_evaluators": {}, "_kept": {}}
-        return {**vars(self), **live}
+        return vars(self) | {"_policy": None, "_training_env": None, "_evaluators": {}, "_kept": {}}
 
 
 def _lend_statistics(stack: ExitStack, policy: Trainable, envs: BaseVectorEnv) -> None:

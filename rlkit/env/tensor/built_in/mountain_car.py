@@ -14,7 +14,7 @@ LEFT, RIGHT, MAX_SPEED = -1.2, 0.6, 0.07
 class MountainCar(TensorEnv):
     """Drive left, coast or drive right. Each step costs 1, until the car is at the goal."""
 
-    observation_space = spaces.Box(np.float32([LEFT, -MAX_SPEED]), np.float32([RIGHT, MAX_SPEED]))
+    observation_space = spaces.Box(*np.array([[LEFT, -MAX_SPEED], [RIGHT, MAX_SPEED]], np.float32))
     action_space: spaces.Space = spaces.Discrete(3)
     max_episode_steps = 200
     gravity = 0.0025
