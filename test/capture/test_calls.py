@@ -94,7 +94,7 @@ PARTLY_NATIVE = {
     "broadcast argument": lambda x, state: torch.special.i0(x[:1].expand(3, 4)) * x,
     "transposed result": lambda x, state: torch.linalg.inv(x @ x.t() + torch.eye(3)) @ x,
     "several results": lambda x, state: (*torch.cummax(x + 1, 1), *torch.kthvalue(x, 2)),
-    "list of results": lambda x, state: tuple(torch._foreach_erfc([x + 1, state])),
+    "list of results": lambda x, state: tuple(torch.unbind_copy(x + state)),
     "empty argument": lambda x, state: torch.erfinv(x[:0]).sum() + x,
     "use that its rule lacks": lambda x, state: x.mul(8).round(decimals=1) + 1,
     "half": lambda x, state: ((x.half() * 2).float() + 1, x.half()),

@@ -9,7 +9,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils._pytree import tree_leaves
 
-from rlkit.capture.ir.expr import Buffer, Expr, Load, Operand, Unsupported, const, dense, loads
+from rlkit.capture.ir.expr import (
+    Buffer,
+    Expr,
+    Load,
+    Operand,
+    Unsupported,
+    checked,
+    const,
+    dense,
+    loads,
+)
 
 
 @dataclass(frozen=True)
@@ -21,7 +31,7 @@ class CostRule:
     """Each product of a batch is a statement. A larger batch, as in attention, is one loop."""
     max_loop_multiply_adds: int = 20_000_000
     """Of such a loop. Past this, PyTorch's batched product is faster."""
-    max_convolution_multiply_adds: int = 1_000_000
+    max_convolution_multiply_adds: int = 12_000_000
     """Past this, unfolding the image costs more than a call of PyTorch's kernel."""
     min_threaded_elements: int = 100_000
     """A call of PyTorch on fewer elements stays on one thread."""
@@ -101,7 +111,7 @@ class Call:
     Attributes:
         name: What the report calls it.
         arguments: The positional and the keyword arguments of `function`, with views for tensors.
-        results: For each tensor that it returns, where to copy it. None for one of its arguments.
+        results: For each value that it returns, where to copy it, if anywhere.
         changed: The arguments that it writes to.
         large: Whether it gains from PyTorch's threads.
     """
@@ -145,12 +155,15 @@ class Graph:
     def __init__(self, costs: CostRule) -> None:
         self.costs = costs
         self.statements: list[Statement] = []
+        self.renamed: dict[Buffer, Buffer] = {}
+        """The buffers whose values later statements are to find in another."""
+        self._reordered: dict[Buffer | None, dict[object, Load]] = {}
 
     def append(self, statement: Statement) -> None:
-        if len(self.statements) >= self.costs.max_statements:
-            raise Unsupported(f"it has more than {self.costs.max_statements:,} operations")
         if isinstance(statement, Call) or 0 not in statement.target.shape:
             self.statements.append(statement)
+            for load in statement.writes():
+                self._reordered.pop(load.buffer, None)
 
     def assign(
         self, target: Load, value: Operand, accumulate: bool = False, combine: str = "add"
@@ -161,11 +174,46 @@ class Graph:
             loop.value = self.copy(loop.value)
         self.append(loop)
 
+    def call(
+        self,
+        name: str,
+        function: Callable[..., object],
+        arguments: tuple[Sequence[object], Mapping[str, object]],
+        results: list[View | None],
+        changed: Sequence[View] = (),
+    ) -> None:
+        """Append a `Call`."""
+        views = (each for each in tree_leaves((arguments, results)) if isinstance(each, View))
+        large = sum(math.prod(view.shape) for view in views) >= self.costs.min_threaded_elements
+        self.append(Call(name, function, arguments, results, list(changed), large))
+
+    def require(self, valid: Load, error: Callable[[], Exception]) -> None:
+        """Stop the step with `error()` unless this boolean scalar holds."""
+        self.append(Loop(scratch((), torch.bool), checked(valid, valid, 0), error=error))
+
     def copy(self, value: Expr, shape: Sequence[int] | None = None) -> Load:
         """`value` in fresh, contiguous memory."""
         result = scratch(value.shape if shape is None else shape, value.dtype)
         self.assign(result, value)
         return result
+
+    def reordered(self, x: Load, order: Sequence[int]) -> Load:
+        """`x.permute(*order)` in contiguous memory, which is filled once while `x` is unchanged.
+
+        Later readers of `x` get it back from there, so that it is stored in that order only.
+        """
+        moved, buffer = x.permute(*order), x.buffer
+        if moved.strides == dense(buffer, moved.shape).strides:
+            return moved
+        if known := self._reordered.get(buffer, {}).get(moved.place[1:]):
+            return known
+        copy = self.copy(moved)
+        if buffer and not buffer.address and covers(x) and x.place == dense(buffer, x.shape).place:
+            back = self.renamed[buffer] = Buffer(buffer.size, buffer.dtype)
+            self.assign(dense(back, x.shape).permute(*order), copy)
+            buffer = back
+        self._reordered.setdefault(buffer, {})[moved.place[1:]] = copy
+        return copy
 
     def full(self, shape: Sequence[int], value: Operand, dtype: torch.dtype) -> Load:
         return self.copy(const(value, dtype), shape)

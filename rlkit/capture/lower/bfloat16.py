@@ -5,7 +5,7 @@ import torch
 from rlkit.capture.ir.expr import Expr, Load, where
 
 OPERATIONS = {"_to_copy", "clone", "copy", "add", "sub", "mul", "div", "neg", "mm", "addmm"}
-OPERATIONS |= {"clamp", "clamp_min", "linalg_vector_norm"}
+OPERATIONS |= {"clamp", "clamp_min", "linalg_vector_norm", "norm"}
 """Those for which that holds. Others round their scalars or their partial results too."""
 
 

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from rlkit.capture.ir.expr import Buffer
 from rlkit.capture.ir.graph import Call, Statement, View
-from rlkit.capture.settings import TORCH_STATE, drawing_from, torch_threads
-from rlkit.capture.trace.operations import Args, Kwargs, tensors_in
+from rlkit.capture.settings import TORCH_STATE, drawing_from
+from rlkit.capture.trace.operations import Args, Function, Kwargs, tensors_in
 
 # Batch normalisation writes to these, though its schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
@@ -54,6 +55,13 @@ def shaping_tensors(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor
     return tensors_in([*args, *kwargs.values()]) if varies else []
 
 
+def results_in(returned: Any) -> list[Any]:
+    """What an operation has returned, in one list."""
+    if isinstance(returned, list | tuple):
+        return [each for part in returned for each in results_in(part)]
+    return [returned]
+
+
 class Noise:
     """Gives the generator of a replay to the random operations in the middle of it."""
 
@@ -66,12 +74,12 @@ class Noise:
     def drawing(self, func: OpOverload) -> Callable[..., object]:
         """`func`, with its noise from that generator."""
         takes_one = any(argument.name == "generator" for argument in func._schema.arguments)
-        return partial(self._pass if takes_one else self._lend, func)
+        return partial(self._pass if takes_one else self._lend, func._op)
 
-    def _pass(self, func: OpOverload, /, *args: object, **kwargs: object) -> object:
+    def _pass(self, func: Function, /, *args: object, **kwargs: object) -> object:
         return func(*args, **kwargs | {"generator": self._generator})
 
-    def _lend(self, func: OpOverload, /, *args: object, **kwargs: object) -> object:
+    def _lend(self, func: Function, /, *args: object, **kwargs: object) -> object:
         with TORCH_STATE, drawing_from(self._generator):
             return func(*args, **kwargs)
 
@@ -94,24 +102,46 @@ def bind_call(call: Call, address: Callable[[Buffer], int], threads: int) -> Cal
     part, since it differs while a step is checked, and can change how a sum is rounded.
     """
     args, kwargs = tree_map_only(View, partial(_tensor, address), call.arguments)
-    targets = [view and _tensor(address, view) for view in call.results]
-    function, name, count = call.function, call.name, threads if call.large else 1
+    # A call costs about as much as a small step, so all that can be decided is decided here.
+    function = call.function._op if isinstance(call.function, OpOverload) else call.function
+    compute: Callable[[], Any] = partial(function, *args, **kwargs)
+    if torch._C._is_any_autocast_enabled():  # a change of that needs a new trace
+        compute = partial(_without_autocast, compute)
+    targets = [
+        (position, _tensor(address, view), torch.Size(view.shape))
+        for position, view in enumerate(call.results)
+        if view
+    ]
+    count, present_count = threads if call.large else 1, torch.get_num_threads
 
     def run() -> None:
-        with torch_threads(count), torch._C._DisableAutocast():
-            results = tensors_in(function(*args, **kwargs))
-            for target, result in zip(targets, results, strict=True):
-                if target is None:
-                    continue
-                if result.shape != target.shape:
-                    raise RuntimeError(
-                        f"In a captured step, `{name}` gave the shape {tuple(result.shape)}, and "
-                        f"earlier {tuple(target.shape)}. Shapes that depend on data need "
-                        "capture=False."
-                    )
-                target.copy_(result)
+        if (before := present_count()) != count:
+            torch.set_num_threads(count)
+        try:
+            returned = compute()
+            results = (returned,) if type(returned) is Tensor else results_in(returned)
+            for position, target, shape in targets:
+                if results[position].shape != shape:
+                    raise _other_shape(call.name, results[position].shape, shape)
+                target.copy_(results[position])
+        finally:
+            if before != count:
+                torch.set_num_threads(before)
 
     return run
+
+
+def _without_autocast(compute: Callable[[], object]) -> object:
+    """The trace holds the casts already."""
+    with torch._C._DisableAutocast():
+        return compute()
+
+
+def _other_shape(name: str, shape: torch.Size, earlier: torch.Size) -> RuntimeError:
+    return RuntimeError(
+        f"In a captured step, `{name}` gave the shape {tuple(shape)}, and earlier "
+        f"{tuple(earlier)}. Shapes that depend on data need capture=False."
+    )
 
 
 def describe(statements: Sequence[Statement], kernels: int) -> str:

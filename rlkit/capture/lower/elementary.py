@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from rlkit.capture.ir.expr import Expr, apply, where
+from rlkit.capture.ir.expr import Expr, Unsupported, apply, where
 
 # ln 2 in two parts: the first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
@@ -111,6 +111,35 @@ def erf(x: Expr) -> Expr:
     tail = t * _polynomial(t, [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592])
     far = apply("copysign", 1 - tail * exp(-(x * x)), x)
     return where(abs(x) < 0.5, x * _polynomial(x * x, terms[::-1]), far)
+
+
+def _digamma_above(x: Expr) -> Expr:
+    """For x > -1: five steps of the recurrence, and then the asymptotic series."""
+    far = x + 5
+    inverse = 1 / far
+    square = inverse * inverse
+    series = square * _polynomial(square, [-1 / 240, 1 / 252, -1 / 120, 1 / 12])
+    return log(far) - sum((1 / (x + n) for n in (4, 3, 2, 1)), series + inverse * 0.5) - 1 / x
+
+
+def _trigamma_above(x: Expr) -> Expr:
+    """Likewise."""
+    inverse = 1 / (x + 5)
+    square = inverse * inverse
+    series = inverse * _polynomial(square, [-1 / 30, 1 / 42, -1 / 30, 1 / 6, 1]) + square * 0.5
+    return sum((1 / ((x + n) * (x + n)) for n in (4, 3, 2, 1)), series) + 1 / (x * x)
+
+
+def polygamma(order: int, x: Expr) -> Expr:
+    """Below zero, by the reflection formula, whose periodic term comes from the same function."""
+    if x.dtype != torch.float32 or order not in (0, 1):
+        raise Unsupported("only digamma and trigamma of float32 have rules")
+    rest, mirrored = x - apply("rint", x), where(x < 0, 1 - x, x)
+    if order:
+        main = _trigamma_above(mirrored)
+        return where(x < 0, _trigamma_above(rest) + _trigamma_above(1 - rest) - main, main)
+    periodic = where(rest.eq(0), math.nan, _digamma_above(1 - rest) - _digamma_above(rest))
+    return _digamma_above(mirrored) - where(x < 0, periodic, 0)
 
 
 def sigmoid(x: Expr) -> Expr:

@@ -1,22 +1,21 @@
-"""ATen's matrix products, convolutions and normalisation layers, as statements."""
+"""ATen's matrix products, gates and normalisation layers, as statements."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
-from rlkit.capture.ir.expr import Expr, Load, Unsupported
+from rlkit.capture.ir.expr import Expr, Load, Unsupported, where
 from rlkit.capture.ir.graph import Graph
-from rlkit.capture.lower.elementary import sqrt
+from rlkit.capture.lower.elementary import sigmoid, sqrt
 from rlkit.capture.lower.reductions import mean
-from rlkit.capture.lower.rules import RULES, pad, rule
+from rlkit.capture.lower.rules import RULES, cat, rule
 
 RULES.update(
     mm=lambda g, a, b: g.matmul(a, b),
     bmm=lambda g, a, b: g.matmul(a, b),
     mv=lambda g, a, b: g.matmul(a, b.unsqueeze(1)).select(1, 0),
     dot=lambda g, a, b: g.reduce("add", a * b, [0], keep=False),
+    vdot=lambda g, a, b: g.reduce("add", a * b, [0], keep=False),
 )
 
 
@@ -26,6 +25,29 @@ def _addmm(g: Graph, addend: Load, a: Load, b: Load, beta: float = 1, alpha: flo
         return g.matmul(a, b, addend)
     product = g.matmul(a, b) * alpha
     return product + addend * beta if beta else product
+
+
+@rule("_prelu_kernel_backward")
+def _prelu_backward(g: Graph, grad: Load, x: Load, slope: Load) -> tuple[Expr, Expr]:
+    return where(x > 0, grad, grad * slope), where(x > 0, 0, grad * x)
+
+
+def _halves(x: Load, axis: int) -> list[Load]:
+    half = x.shape[axis] // 2
+    return [x.narrow(axis, start, half) for start in (0, half)]
+
+
+@rule("glu")
+def _glu(g: Graph, x: Load, axis: int = -1) -> Expr:
+    value, gate = _halves(x, axis)
+    return value * sigmoid(gate)
+
+
+@rule("glu_backward")
+def _glu_backward(g: Graph, grad: Load, x: Load, axis: int) -> Load:
+    value, gate = _halves(x, axis)
+    share = g.copy(sigmoid(gate))
+    return cat(g, x, [g.copy(grad * share), g.copy(grad * value * share * (1 - share))], axis)
 
 
 def _affine(x: Expr, weight: Load | None, bias: Load | None = None) -> Expr:
@@ -97,56 +119,21 @@ def _batch_norm_backward(g: Graph, grad: Load, x: Load, *args: Any) -> tuple[Exp
     return _affine(inner * scale, weight), *_affine_gradients(g, grad, normal, axes)
 
 
-class _Convolution:
-    """A convolution as a product of unfolded patches `[batch * places, channels * kernel]`."""
-
-    def __init__(self, g: Graph, x: Load, weight: Load, out: Sequence[int], *args: Any) -> None:
-        self.stride, self.padding, self.dilation = (
-            list(values) * ((x.rank - 2) // len(values)) for values in args[:3]
-        )
-        transposed, _, groups = args[3:6]
-        if transposed or groups != 1:
-            raise Unsupported("it has a transposed or grouped convolution")
-        self.places, self.kernel = tuple(out[2:]), weight.shape[2:]
-        self.shape = (x.shape[0] * math.prod(self.places), math.prod(weight.shape[1:]))
-        if math.prod(self.shape) * weight.shape[0] > g.costs.max_convolution_multiply_adds:
-            raise Unsupported("it has a large convolution")
-        widths = [width for width in reversed(self.padding) for _ in range(2)]
-        self.padded = pad(g, x, widths) if any(widths) else x
-        self.patches = g.reshape(self.windows(self.padded), self.shape)
-        self.filters = g.reshape(weight, (weight.shape[0], self.shape[1]))
-
-    def windows(self, image: Load) -> Load:
-        """`[batch, *places, channels, *kernel]`."""
-        batch, channel, *steps = image.strides
-        across = [step * n for step, n in zip(steps, self.stride, strict=True)]
-        within = [step * n for step, n in zip(steps, self.dilation, strict=True)]
-        shape = (image.shape[0], *self.places, image.shape[1], *self.kernel)
-        return image.strided(shape, (batch, *across, channel, *within))
+def _all_but(x: Load, axis: int) -> list[int]:
+    return [other for other in range(x.rank) if other != axis % x.rank]
 
 
-@rule("convolution")
-def _convolution(
-    g: Graph, out: Tensor, x: Load, weight: Load, bias: Load | None, *args: Any
-) -> Load:
-    conv = _Convolution(g, x, weight, out.shape, *args)
-    rows = g.matmul(conv.patches, conv.filters.permute(1, 0), bias)
-    image = g.reshape(rows, (x.shape[0], *conv.places, weight.shape[0]))
-    return image.permute(0, -1, *range(1, x.rank - 1))
+@rule("_weight_norm_interface")
+def _weight_norm(g: Graph, direction: Load, length: Load, axis: int = 0) -> tuple[Expr, Load]:
+    norm = g.copy(sqrt(g.reduce("add", direction * direction, _all_but(direction, axis))))
+    if length.shape != norm.shape:
+        raise Unsupported("its lengths have another shape")
+    return direction * g.copy(length / norm), norm
 
 
-@rule("convolution_backward")
-def _convolution_backward(
-    g: Graph, out: Sequence[Tensor | None], grad: Load, x: Load, weight: Load, *args: Any
-) -> tuple[Load | None, ...]:
-    conv = _Convolution(g, x, weight, grad.shape, *args[1:])  # after the shape of the bias
-    rows = g.reshape(grad.permute(0, *range(2, x.rank), 1), (conv.shape[0], weight.shape[0]))
-    image = None
-    if out[0] is not None:
-        image = g.full(conv.padded.shape, 0, x.dtype)
-        windows = conv.windows(image)
-        g.assign(windows, g.reshape(g.matmul(rows, conv.filters), windows.shape), accumulate=True)
-        for axis, width in enumerate(conv.padding, start=2):
-            image = image.narrow(axis, width, x.shape[axis])
-    filters = g.reshape(g.matmul(rows.permute(1, 0), conv.patches), weight.shape)
-    return image, filters, g.reduce("add", rows, [0], keep=False)
+@rule("_weight_norm_interface_backward")
+def _weight_norm_backward(
+    g: Graph, grad: Load, direction: Load, length: Load, norm: Load, axis: int
+) -> tuple[Expr, Expr]:
+    along = g.copy(g.reduce("add", grad * direction, _all_but(direction, axis)) / norm)
+    return (grad - direction * g.copy(along / norm)) * g.copy(length / norm), along

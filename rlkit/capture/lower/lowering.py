@@ -14,8 +14,8 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from rlkit.capture.cpu.emitter import TYPES
-from rlkit.capture.ir.expr import Load, Unsupported, checked
-from rlkit.capture.ir.graph import Call, Graph, Loop, Statement, scratch
+from rlkit.capture.ir.expr import Load, Unsupported
+from rlkit.capture.ir.graph import Graph, Statement
 from rlkit.capture.lower import calls
 from rlkit.capture.lower.memory import Memory
 from rlkit.capture.lower.operators import plain_name, values_of
@@ -56,8 +56,7 @@ class Lowering(Tracer):
 
     def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
         super().require(condition, error)
-        valid = self._memory.load(condition)
-        self.graph.append(Loop(scratch((), torch.bool), checked(valid, valid, 0), error=error))
+        self.graph.require(self._memory.load(condition), error)
 
     def _before_writing(self, tensor: Tensor) -> None:
         """What Python makes anew for each call must not carry a write over to the next."""
@@ -74,6 +73,8 @@ class Lowering(Tracer):
         name, inputs = func._opname, tensors_in([*args, *kwargs.values()])
         if func.namespace != "aten" or name == "set_":
             raise Unsupported(f"it calls `{func}`, whose effects are not known")
+        if len(self.graph.statements) > self.graph.costs.max_statements:
+            raise Unsupported(f"it has more than {self.graph.costs.max_statements:,} operations")
         for tensor in inputs:
             self._memory.buffer(tensor)
         if calls.returns_numbers(func):
@@ -166,21 +167,17 @@ class Lowering(Tracer):
                 self._noise = calls.Noise()
                 self.draws.append(self._noise.use)
             function = self._noise.drawing(func)
-        view, results = self._memory.view, tensors_in(result)
-        is_new = [bool(tensor.numel()) and not self._memory.holds(tensor) for tensor in results]
-        for tensor, new in zip(results, is_new, strict=True):
-            if new and torch._debug_has_internal_overlap(tensor) == 1:
+        view, results = self._memory.view, calls.results_in(result)
+        made = [t for t in tensors_in(result) if t.numel() and not self._memory.holds(t)]
+        for tensor in made:
+            if torch._debug_has_internal_overlap(tensor) == 1:
                 raise Unsupported(f"`{func}` gives a tensor whose elements overlap")
-            if new:
-                self._memory.allocate(tensor)
-        size = sum(tensor.numel() for tensor in tensors_in([*args, *kwargs.values(), results]))
-        self.graph.append(
-            Call(
-                plain_name(func).strip("_"),
-                function,
-                tree_map_only(Tensor, view, (list(args), kwargs)),
-                [view(each) if new else None for each, new in zip(results, is_new, strict=True)],
-                [view(tensor) for tensor in changed],
-                size >= self.graph.costs.min_threaded_elements,
-            )
+            self._memory.allocate(tensor)
+        views = {id(tensor): view(tensor) for tensor in made}
+        self.graph.call(
+            plain_name(func).strip("_"),
+            function,
+            tree_map_only(Tensor, view, (list(args), kwargs)),
+            [views.get(id(each)) for each in results],
+            [view(tensor) for tensor in changed],
         )

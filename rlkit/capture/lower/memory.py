@@ -40,6 +40,8 @@ class Memory:
         if (address := address_of(tensor)) not in self._buffers:
             self._buffers[address] = _buffer_for(tensor, address)
             self._keep(tensor)
+        while self._buffers[address] in self._graph.renamed:
+            self._buffers[address] = self._graph.renamed[self._buffers[address]]
         return self._buffers[address]
 
     def adopt(self, tensor: Tensor) -> Buffer:

@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from rlkit.capture.cpu.emitter import TYPES
 from rlkit.capture.ir.expr import Load, Operand, Unsupported
 from rlkit.capture.ir.graph import Graph
-from rlkit.capture.lower import bfloat16, layers  # noqa: F401  (`layers` adds rules)
+from rlkit.capture.lower import bfloat16, convolutions, indexing, layers  # noqa: F401  (add rules)
 from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
 from rlkit.capture.lower.rules import RULES
 from rlkit.capture.trace.operations import Args, Kwargs, tensors_in
@@ -22,15 +22,17 @@ _SETTLED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blo
 _SETTLED |= {"stable", "sparse_grad"}
 # What a rule raises when it is given arguments that it was not written for.
 _MISFITS = (TypeError, AttributeError, ZeroDivisionError, StopIteration, ValueError, IndexError)
+_SHIFTS = {
+    f"__{prefix}{side[0]}shift__": f"bitwise_{side}_shift"
+    for prefix in ("", "i")
+    for side in ("left", "right")
+}
 _signature = cache(signature)
 
 
 def plain_name(func: OpOverload) -> str:
-    """Of the operation that `func` applies, whether in place or not: `lshift` for `__ilshift__`."""
-    name = func._opname
-    if name.endswith("__"):
-        return name.strip("_").removeprefix("i")
-    return name.removesuffix("_")
+    """Of the operation that `func` applies, whether in place or not."""
+    return _SHIFTS.get(func._opname, func._opname).removesuffix("_")
 
 
 def values_of(

@@ -10,11 +10,23 @@ from typing import Any
 
 import torch
 
-from rlkit.capture.ir.expr import Expr, Operand, Unsupported, alike, apply, checked, const, where
-from rlkit.capture.lower.elementary import erf, exp, expm1, library, log, log1p, sigmoid, sqrt, tanh
+from rlkit.capture.ir.expr import Expr, Operand, alike, apply, checked, const, where
+from rlkit.capture.lower.elementary import (
+    erf,
+    exp,
+    expm1,
+    library,
+    log,
+    log1p,
+    polygamma,
+    sigmoid,
+    sqrt,
+    tanh,
+)
 
 maximum, minimum = partial(apply, "max"), partial(apply, "min")
-_FROM_LIBRARY = ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "lgamma")
+_FROM_LIBRARY = ["sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "lgamma"]
+_FROM_LIBRARY += ["asinh", "acosh", "erfc", "exp2", "hypot"]
 
 
 def _scaled(x: Operand, factor: float) -> Operand:
@@ -65,8 +77,30 @@ def power(x: Any, exponent: Operand) -> Expr:
             return sqrt(x)
     x, exponent = alike(x, exponent)
     if not x.dtype.is_floating_point:
-        raise Unsupported("it raises integers to a power other than 0 to 4")
+        return _integer_power(x, exponent)
     return library("pow", x, exponent)
+
+
+def _integer_power(x: Expr, exponent: Expr) -> Expr:
+    """By squaring. A negative power is 0, except of 1 and -1."""
+    result, square = const(1, x.dtype), x
+    for bit in range(8 * x.dtype.itemsize):
+        result = where(((exponent >> bit) & 1).ne(0), result * square, result)
+        square = square * square
+    return where((exponent < 0) & abs(x).ne(1), 0, result)
+
+
+def _shift(to_left: bool, x: Operand, count: Operand) -> Expr:
+    """A count that is negative or too large shifts every bit out."""
+    x, count = alike(x, count)
+    last = 8 * x.dtype.itemsize - 1
+    fits = (count >= 0) & (count <= last)
+    count = where(fits, count, last)
+    if to_left:
+        return where(fits, x << count, 0)
+    if x.dtype.is_signed:
+        return x >> count
+    return where(fits, x.to(torch.int32) >> count, 0).to(x.dtype)
 
 
 def _clamp(x: Expr, min: Operand | None = None, max: Operand | None = None) -> Expr:
@@ -139,6 +173,16 @@ def _logaddexp(a: Expr, b: Expr) -> Expr:
     return where(both_infinite, a, maximum(a, b) + log1p(exp(-abs(a - b))))
 
 
+def _logit(x: Expr, eps: float | None = None) -> Expr:
+    x = x if eps is None or eps < 0 else where(x < eps, eps, where(x > 1 - eps, 1 - eps, x))
+    return log(x / (1 - x))
+
+
+def _logit_backward(grad: Expr, x: Expr, eps: float | None = None) -> Expr:
+    edge, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+    return where((x >= edge) & (x <= 1 - edge), grad / (x * (1 - x)), outside)
+
+
 ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
     "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
@@ -168,6 +212,12 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "logaddexp": _logaddexp,
     "xlogy": lambda a, b: where(a.eq(0) & b.eq(b), 0, a * log(b)),
     "erf": erf,
+    "digamma": partial(polygamma, 0),
+    "polygamma": polygamma,
+    "logit": _logit,
+    "logit_backward": _logit_backward,
+    "frac": lambda x: x - apply("trunc", x),
+    "copysign": partial(apply, "copysign"),
     **{name: partial(library, name) for name in _FROM_LIBRARY},
     "atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
     **{name: partial(_round, name) for name in ("floor", "ceil", "trunc")},
@@ -179,6 +229,8 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "clamp_max": minimum,
     "nan_to_num": _nan_to_num,
     **{f"bitwise_{name}": partial(apply, name) for name in ("and", "or", "xor")},
+    "bitwise_left_shift": partial(_shift, True),
+    "bitwise_right_shift": partial(_shift, False),
     "bitwise_not": lambda x: ~x,
     "tanh": tanh,
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
@@ -189,6 +241,14 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "threshold_backward": lambda grad, x, threshold: where(x <= threshold, 0, grad),
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
     "hardtanh_backward": lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad),
+    "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
+    "hardsigmoid_backward": lambda grad, x: where((x > -3) & (x < 3), grad / 6, 0),
+    "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
+    "hardswish_backward": lambda grad, x: where(
+        x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad)
+    ),
+    "celu": lambda x, alpha=1: where(x > 0, x, expm1(x / alpha) * alpha),
+    "_prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "leaky_relu_backward": lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope),
     "elu": lambda x, alpha=1, scale=1, input_scale=1: where(
@@ -213,6 +273,8 @@ PREDICATES: dict[str, Callable[..., Expr]] = {
     **{name: partial(apply, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
     "isnan": lambda x: x.ne(x),
     "isinf": lambda x: abs(x).eq(math.inf) if x.dtype.is_floating_point else x.ne(x),
+    "isposinf": lambda x: x.to(torch.float64).eq(math.inf),
+    "isneginf": lambda x: x.to(torch.float64).eq(-math.inf),
     "logical_not": lambda x: x.eq(0),
     "logical_and": lambda a, b: a.ne(0) & b.ne(0),
     "logical_or": lambda a, b: a.ne(0) | b.ne(0),

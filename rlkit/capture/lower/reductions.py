@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlkit.capture.ir.expr import Expr, Load, Unsupported, apply, checked, positions, where
+from rlkit.capture.ir.expr import Expr, Load, Operand, Unsupported, apply, checked, positions, where
 from rlkit.capture.ir.graph import Graph, scratch
-from rlkit.capture.lower.elementary import exp, log, sqrt
+from rlkit.capture.lower.elementary import exp, log, log1p, sqrt
 from rlkit.capture.lower.pointwise import log_sigmoid, maximum, minimum, power
 from rlkit.capture.lower.rules import RULES, rule
 
@@ -19,6 +19,9 @@ Weights = Load | None
 
 # Scans and sorts compare every pair along their axis, which is the fastest way for short axes.
 MAX_PAIRWISE_AXIS = 512
+# PyTorch scans in one pass, so past this length it is faster, unless there are few pairs in all.
+MAX_SCANNED_AXIS = 32
+FEW_PAIRS = 100_000
 
 
 def _axes(x: Expr, axes: Axes) -> list[int]:
@@ -72,6 +75,15 @@ RULES.update(
     argmin=partial(_position, "min"),
     mean=lambda g, out, x, axes=None, keep=False: mean(g, x.to(out.dtype), axes, keep),
     std=lambda g, *args, **options: sqrt(_var(g, *args, **options)),
+    aminmax=lambda g, x, dim=None, keepdim=False: [
+        g.reduce(how, x, _axes(x, dim), keepdim) for how in ("min", "max")
+    ],
+    count_nonzero=lambda g, x, axes=None: g.reduce(
+        "add", x.ne(0).to(torch.int64), _axes(x, axes), keep=False
+    ),
+    nansum=lambda g, out, x, axes=None, keep=False: g.reduce(
+        "add", where(x.ne(x), 0, x).to(out.dtype), _axes(x, axes), keep
+    ),
 )
 
 
@@ -89,7 +101,13 @@ def _var_mean(g: Graph, x: Load, axes: Axes = None, **options: Any) -> tuple[Exp
     return _var(g, x, axes, **options), mean(g, x, axes, options.get("keepdim", False))
 
 
-@rule("linalg_vector_norm")
+@rule("std_mean")
+def _std_mean(g: Graph, *args: Any, **options: Any) -> tuple[Expr, Expr]:
+    variance, centre = _var_mean(g, *args, **options)
+    return sqrt(variance), centre
+
+
+@rule("linalg_vector_norm", "norm")
 def _norm(
     g: Graph, out: Tensor, x: Load, order: float = 2, axes: Axes = None, keep: bool = False
 ) -> Expr:
@@ -148,12 +166,39 @@ def _pairs(x: Load, axis: int) -> tuple[Load, Load, Load]:
     return x.strided(shape, strides), positions(shape, -1), positions(shape, axis % x.rank)
 
 
-@rule("cumsum")
-def _cumsum(g: Graph, out: Tensor, x: Load, axis: int) -> Load:
+def _scan(how: str, g: Graph, out: Tensor, x: Load, axis: int) -> Load:
     if not x.rank:
         return x
+    if x.shape[axis] > MAX_SCANNED_AXIS and math.prod(x.shape) * x.shape[axis] > FEW_PAIRS:
+        raise Unsupported("it scans a long axis")
     others, other, own = _pairs(x, axis)
-    return g.reduce("add", where(other <= own, others.to(out.dtype), 0), [-1], keep=False)
+    # Like PyTorch's, a product is kept in float64, where a part of it does not overflow so soon.
+    wide = torch.float64 if how == "mul" and out.dtype.is_floating_point else out.dtype
+    terms = where(other <= own, others.to(out.dtype).to(wide), int(how == "mul"))
+    return g.reduce(how, terms, [-1], keep=False)
+
+
+RULES.update(cumsum=partial(_scan, "add"), cumprod=partial(_scan, "mul"))
+
+
+@rule("searchsorted")
+def _searchsorted(
+    g: Graph,
+    edges: Load,
+    x: Operand,
+    right: bool = False,
+    side: str | None = None,
+    out_int32: bool = False,
+) -> Load:
+    """The number of edges that come before each value. NaN is the largest."""
+    if not isinstance(x, Load) or x.dtype != edges.dtype or edges.shape[-1] > MAX_PAIRWISE_AXIS:
+        raise Unsupported("it searches for another type, or among many edges")
+    edges, x = edges.unsqueeze(-2) if edges.rank > 1 else edges, x.unsqueeze(-1)
+    after = edges > x if right or side == "right" else edges >= x
+    return g.reduce("add", (~after).to(torch.int32), [-1], keep=False)
+
+
+RULES["bucketize"] = lambda g, x, edges, **options: _searchsorted(g, edges, x, **options)
 
 
 @rule("sort")
@@ -228,6 +273,22 @@ def _cross_entropy_of_logits(
 ) -> Expr:
     loss = (1 - y) * x - log_sigmoid(x) * (1 if positive is None else (positive - 1) * y + 1)
     return _reduced(g, loss if weight is None else loss * weight, reduction)
+
+
+@rule("binary_cross_entropy")
+def _cross_entropy(g: Graph, p: Load, y: Load, weight: Weights = None, reduction: int = 1) -> Expr:
+    valid = g.reduce("min", (p >= 0) & (p <= 1) & (y >= 0) & (y <= 1), _axes(p, None), keep=False)
+    g.require(valid, lambda: RuntimeError("Binary cross entropy needs values between 0 and 1."))
+    loss = (y - 1) * maximum(log1p(-p), -100) - y * maximum(log(p), -100)
+    return _reduced(g, loss if weight is None else loss * weight, reduction)
+
+
+@rule("binary_cross_entropy_backward")
+def _cross_entropy_backward(
+    g: Graph, grad: Load, p: Load, y: Load, weight: Weights = None, reduction: int = 1
+) -> Expr:
+    slope = grad * (p - y) / maximum((1 - p) * p, 1e-12) * (1 if weight is None else weight)
+    return slope / _count(p, None) if reduction == 1 else slope
 
 
 def _class_weights(x: Load, target: Load, weight: Weights, ignored: int) -> Expr:

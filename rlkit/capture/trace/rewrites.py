@@ -60,6 +60,59 @@ def _multinomial(
     return (weights / torch.empty_like(weights).exponential_()).argmax(-1, keepdim=True)
 
 
+def _bernoulli(input: Tensor, *args: object, **options: object) -> Tensor | None:
+    """A uniform number for each element, which is also how PyTorch draws on a CPU."""
+    if args or options or not input.is_cpu or input.dtype not in (torch.float32, torch.float64):
+        return None
+    chance = input.detach()
+    message = "Cannot sample from probabilities that are not between 0 and 1."
+    require(((chance >= 0) & (chance <= 1)).all(), lambda: RuntimeError(message))
+    return (torch.rand(chance.shape, dtype=chance.dtype) < chance).to(chance.dtype).contiguous()
+
+
+class _Cumprod(torch.autograd.Function):
+    """In a trace, PyTorch's own gradient takes several operations for each place on the axis."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
+        ctx.save_for_backward(x, result := x.cumprod(dim))
+        ctx.dim = dim
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (x, result), dim = ctx.saved_tensors, ctx.dim
+        if torch.is_grad_enabled():  # a second derivative may follow
+            return torch.ops.aten.cumprod_backward(grad, x, dim, result), None
+
+        def slope(factors: Tensor, products: Tensor) -> Tensor:
+            return (grad * products).flip(dim).cumsum(dim).flip(dim) / factors
+
+        # The first zero gets the gradient that it would have as a one, and later factors get none.
+        zeros = (x == 0).cumsum(dim)
+        is_first = (x == 0) & (zeros == 1)
+        lifted = torch.where(is_first, 1, x)
+        at_first = torch.where(is_first, slope(lifted, lifted.cumprod(dim)), 0)
+        return torch.where(zeros == 0, slope(x, result), at_first), None
+
+
+def _cumprod(input: Tensor, dim: int, **options: object) -> Tensor | None:
+    is_plain = input.is_floating_point() and not torch._C._are_functorch_transforms_active()
+    if options or not (is_plain and input.requires_grad and input.ndim):
+        return None
+    return _Cumprod.apply(input, dim)
+
+
+def _lstm(*args: Any, **options: Any) -> Any:
+    """Without oneDNN's kernel, PyTorch runs an LSTM as products and gates."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return torch.lstm(*args, **options)
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
+
+
 def _group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor | None:
@@ -96,6 +149,11 @@ REWRITES: dict[Any, Callable[..., Tensor | None]] = {
     torch.normal: _normal,
     torch.multinomial: _multinomial,
     Tensor.multinomial: _multinomial,
+    torch.bernoulli: _bernoulli,
+    Tensor.bernoulli: _bernoulli,
+    torch.cumprod: _cumprod,
+    Tensor.cumprod: _cumprod,
+    torch.lstm: _lstm,
     F.group_norm: _group_norm,
     F.max_pool1d: partial(_pool, 1, True),
     F.max_pool2d: partial(_pool, 2, True),
