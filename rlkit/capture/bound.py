@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from operator import is_
 from threading import Lock
 from typing import Any, Literal, NamedTuple
 
@@ -12,8 +12,9 @@ import torch
 from numpy import ndarray
 
 from rlkit.capture.arrays import Arrays, as_input
+from rlkit.capture.noise import add_numpy_draw
 from rlkit.capture.program import Program
-from rlkit.capture.table import Table
+from rlkit.capture.table import Slot, Table
 from rlkit.spaces import leaves, tree_map
 
 RunInPython = Callable[[Arrays], tuple[Arrays, Program | None]]
@@ -65,10 +66,9 @@ class BoundStep:
         for rng, kind, array in noise:
             if array.dtype != np.float32 or not array.flags.carray:
                 raise ValueError("Noise needs a contiguous array of float32 that can be written.")
-            if kind == "uniform":
-                self._noise.fill_uniform(rng, array)
-            else:
-                self._noise.call(partial(rng.standard_normal, None, np.float32, array))
+            add_numpy_draw(self._noise, rng, kind, array)
+        self._slot: Slot | None = None
+        self._revision = np.zeros((), np.int64)
         self._link(None)
 
     def run(self) -> Arrays:
@@ -92,12 +92,41 @@ class BoundStep:
             self._table.raise_error(stopped)
             self._finish_in_python()
 
+    @property
+    def revision(self) -> int:
+        """Counts the times that `outputs` got other arrays, as it does in the first run."""
+        return self._revision.item()
+
+    def add_to(self, table: Table) -> None:
+        """A row that does all that `run` does, with no Python unless `run` would need it."""
+        if self._slot is None:
+            self._slot = Slot()
+            self._fill_slot(self._slot)
+        table.attempt(self._slot, self._finish_attempt)
+
+    def add_output_check(self, table: Table) -> None:
+        """A row that stops unless `outputs` has the arrays that it has now."""
+        table.expect(self._revision, self.revision, self.revision)
+
+    def _fill_slot(self, slot: Slot) -> None:
+        self._attempted = self._table if self._unlocked is None else self._unlocked_table
+        slot.use(self._attempted, self._lock if self._unlocked is None else None)
+
+    def _finish_attempt(self) -> None:
+        assert self._slot is not None
+        with self._lock:
+            self._attempted.raise_error(self._slot.stopped)
+            self._finish_in_python()
+
     def _finish_in_python(self) -> None:
         rows, inputs = self._rows, tree_map(as_input, self.inputs)
         if rows:
             inputs = tree_map(lambda array: array[self._padding], inputs)
         outputs, program = self._run_in_python(inputs)
-        self.outputs = _stored(tree_map(self._unpadded, outputs), self._given, self.outputs)
+        earlier = self.outputs
+        self.outputs = _stored(tree_map(self._unpadded, outputs), self._given, earlier)
+        old, new = [*leaves(earlier)], [*leaves(self.outputs)]
+        self._revision += len(old) != len(new) or not all(map(is_, old, new))
         self.results = _reader(self.outputs)
         if program or self._is_native:
             self._link(program)
@@ -130,6 +159,8 @@ class BoundStep:
             checks.check(self._lock.locked, False)
             self._unlocked_table = Table(self._noise, checks, work)
             self._unlocked = self._unlocked_table.runner()
+        if self._slot is not None:
+            self._fill_slot(self._slot)
 
 
 def _checked(array: object) -> ndarray:

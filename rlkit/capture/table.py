@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import array
 import ctypes
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from inspect import isbuiltin
 from itertools import chain
+from threading import Lock
 
 import numpy as np
 
@@ -82,7 +82,7 @@ class Table:
             start = self.data(target)
             self.add(_MEMMOVE, start, self.data(source), target.nbytes, expected=start)
         else:
-            self.call(partial(np.copyto, target, source, "unsafe"))
+            self.call(partial(target.__setitem__, ..., source))
 
     def load(self, targets: Arrays, source: Mapping[str, object]) -> None:
         """Copy what the dict `source` holds at each run into contiguous arrays under the same keys.
@@ -112,19 +112,45 @@ class Table:
         kinds = self.block([id(float), id(int), cell.itemsize])
         self.add(runtime_function("read_float"), self.keep(read), self.data(cell), kinds)
 
-    def fill_uniform(self, rng: np.random.Generator, target: np.ndarray) -> None:
-        """`rng.random(out=target)` for float32s: for a few of them, at a tenth of the cost."""
-        if target.size and _draws_as_numpy(type(rng.bit_generator)):
-            self._fill_natively(rng, target)
-        else:
-            self.call(partial(rng.random, None, np.float32, target))
+    def evaluate(self, cell: np.ndarray, function: int, *arguments: int) -> None:
+        """Call a function, and keep its result in a cell. Cells here and below hold one int64."""
+        row = self.block([function, *(*arguments, 0, 0, 0)[:3]])
+        self.add(runtime_function("evaluate"), self.data(cell), row)
 
-    def _fill_natively(self, rng: np.random.Generator, target: np.ndarray) -> None:
-        self.keep(rng)
-        bits = rng.bit_generator.ctypes
-        draw = ctypes.cast(bits.next_uint32, ctypes.c_void_p).value or 0
-        source = self.block([draw, bits.state_address])
-        self.add(runtime_function("fill_uniform"), source, self.data(target), target.size)
+    def assign(self, cell: np.ndarray, value: int) -> None:
+        self.add(runtime_function("assign"), self.data(cell), value)
+
+    def expect(self, cell: np.ndarray, low: int, high: int) -> None:
+        """Stop unless a cell holds a number from `low` to `high`."""
+        self.add(runtime_function("is_outside"), self.data(cell), low, high)
+
+    def increase(self, counts: dict[str, int], key: str, cell: np.ndarray) -> None:
+        """`counts[key] += cell`, so that Python sees a true count wherever it is called back."""
+        self.add(runtime_function("increase"), self.keep(counts), self.keep(key), self.data(cell))
+
+    def repeat(self, left: np.ndarray, rows: Table) -> None:
+        """Run `rows` and count a cell down, until it is 0. Stop if they do.
+
+        Meanwhile signals are handled, and other threads get their turn.
+        """
+        self.add(runtime_function("repeat"), self.data(left), self.nest(rows), self.keep(_pause))
+        self.calls_python = True
+
+    def switch(self, cell: np.ndarray, tables: Sequence[Table]) -> None:
+        """Run the table whose position a cell holds. Stop if that does."""
+        self.add(runtime_function("switch"), self.data(cell), self.block(map(self.nest, tables)))
+
+    def attempt(self, slot: Slot, finish: Callable[[], object]) -> None:
+        """Run the rows that are in a slot then. If they stop, call `finish`, and go on."""
+        self.keep(slot)
+        self.add(runtime_function("attempt"), self.data(slot.words), self.keep(finish))
+        self.calls_python = True
+
+    def nest(self, rows: Table) -> int:
+        """The address of another table's rows, as they are now."""
+        self.keep(rows)
+        self.calls_python |= rows.calls_python
+        return self.block(rows._cells + [0] * 4)
 
     def stop(self) -> None:
         self.add(runtime_function("call"), id(bool), id(None))  # `bool()` is not None
@@ -134,10 +160,7 @@ class Table:
 
         Once the table has passed, that word is the one to compare with.
         """
-        tables = {rows for _, _, rows in groups}
-        starts = {rows: self.block(rows._cells + [0] * 4) for rows in tables}
-        self.keep(tables)
-        self.calls_python |= any(rows.calls_python for rows in tables)
+        starts = {rows: self.nest(rows) for rows in {rows for _, _, rows in groups}}
         triples = chain.from_iterable((at, word, starts[rows]) for at, word, rows in groups)
         self.add(runtime_function("run_if_changed"), self.block(triples))
 
@@ -151,12 +174,31 @@ class Table:
             raise error()
 
 
-@functools.cache
-def _draws_as_numpy(kind: type[np.random.BitGenerator]) -> bool:
-    """Whether the native uniform numbers are those of this NumPy, and leave the same state."""
-    ours, theirs = (np.random.Generator(kind(0)) for _ in range(2))
-    table, numbers = Table(), np.zeros(15, np.float32)
-    table._fill_natively(ours, numbers)
-    table.runner()()
-    same = np.array_equal(numbers, theirs.random(len(numbers), np.float32))
-    return same and ours.random(dtype=np.float32) == theirs.random(dtype=np.float32)
+class Slot:
+    """Rows that can be replaced while the tables that `attempt` them run."""
+
+    def __init__(self) -> None:
+        self.words = np.zeros(4, np.int64)
+        self._rows: Table | None = None
+        self._holder = Table()
+        self.use(None)
+
+    @property
+    def stopped(self) -> int:
+        """The number of the row at which the last attempt stopped."""
+        return int(self.words[0])
+
+    def use(self, rows: Table | None, lock: Lock | None = None) -> None:
+        """From now on run these rows, under any `lock`. None always stops."""
+        if rows is self._rows is not None:
+            return
+        self._rows, holder = rows, Table()
+        if rows is None:
+            (rows := Table()).stop()
+        methods = map(holder.keep, (lock.acquire, lock.release)) if lock else (0, 0)
+        self.words[1:] = holder.nest(rows), *methods
+        self._holder = holder
+
+
+def _pause() -> None:
+    """The interpreter hands the GIL over only while it runs Python code."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.capture.table import Table
 from rlkit.env.step_buffer import Layout
 from rlkit.spaces import Columns, ObservationCodec
 
@@ -46,6 +47,19 @@ class BoundActing(Protocol):
 
     def act(self, state: Columns, previous: Previous) -> Columns:
         """Fill `env_act` and `decided`, and return the next state. The next call overwrites all."""
+
+    @property
+    def revision(self) -> int:
+        """Changes when `env_act` and `decided` get other arrays."""
+
+    def add_to(self, table: Table) -> None:
+        """Rows that `act` on the state that `carry` returns. They stop if `revision` changes."""
+
+    def carry(self, state: Columns) -> Columns:
+        """Put `state` in the arrays in which those rows keep it, and return these."""
+
+    def take_outputs(self) -> Columns:
+        """Once those rows have stopped: do the rest of `act`."""
 
 
 class Decision(NamedTuple):

@@ -17,6 +17,7 @@ from rlkit.data.collect.options import CollectOptions, RewardClip
 from rlkit.data.collect.preprocess import PreprocessFn
 from rlkit.data.collect.rollout import Rollout
 from rlkit.data.collect.stats import CollectStats
+from rlkit.data.collect.turns import Turns
 from rlkit.env.adapting import as_columnar
 from rlkit.env.successors import take_over
 
@@ -196,9 +197,14 @@ class Collector:
             with policy.seeded_globals():
                 options: Any = {"gym_reset_kwargs": gym_reset_kwargs, "equal_share": equal_share}
                 return Collector.collect(self, n_step, n_episode, random, render, **options)
+        self._rollout.prepare(policy, self.exploration_noise, random, render, gym_reset_kwargs)
+        return self._collect(n_step, n_episode, equal_share, None)
+
+    def _collect(
+        self, n_step: int | None, n_episode: int | None, equal_share: bool, turns: Turns | None
+    ) -> CollectStats:
         started = perf_counter()
         rollout, recorder = self._rollout, self._rollout.writer.recorder
-        rollout.prepare(policy, self.exploration_noise, random, render, gym_reset_kwargs)
         try:
             if self._stale is not None:
                 rollout.reset(self._stale)
@@ -207,23 +213,43 @@ class Collector:
                 self._run_steps(rollout, n_step)
             elif n_episode is not None:
                 self._run_episodes(n_episode, equal_share)
+            elif turns is not None:
+                turns.run(rollout)
             if rollout.episodes.held:
                 recorder.flush()
         except BaseException:
-            # The envs may have moved without the collector seeing where to.
-            self._stale = rollout.all_envs
+            if turns is None or turns.was_stepping(rollout):
+                # The envs may have moved without the collector seeing where to.
+                self._stale = rollout.all_envs
             raise
         finally:
             if recorder.observed:
                 recorder.show_observed()
-            stats = rollout.stats.log.report(perf_counter() - started)
+            seconds = perf_counter() - started - (turns.other_seconds if turns else 0)
+            stats = rollout.stats.log.report(seconds)
             self.collect_step += stats.n_collected_steps
             self.collect_episode += stats.n_collected_episodes
             self.collect_time += stats.collect_time
+            if turns is not None:  # Its earlier turns have succeeded in any case.
+                self.inputs.moved()
         self.inputs.moved(stats.n_collected_steps)
         if (on_sample_end := rollout.episodes.hooks.on_sample_end) is not None:
             on_sample_end(stats)
         return stats
+
+    def _takes_turns(self) -> bool:
+        """Whether `_take_turns`, called next, can stand for so many calls of `collect`."""
+        rollout, collect = self._rollout, getattr(self.collect, "__func__", None)
+        if collect is not Collector.collect or self._run_steps is not quotas.run_equal_steps:
+            return False
+        if rollout.episodes.hooks.on_sample_end is not None or not rollout.env.can_pause:
+            return False
+        policy: Any = self.policy
+        rollout.prepare(policy, self.exploration_noise, False, None, None)
+        return self._stale is None and not policy.wants_seeding() and rollout.may_loop()
+
+    def _take_turns(self, turns: Turns) -> CollectStats:
+        return self._collect(None, None, False, turns)
 
     def reset(
         self, reset_buffer: bool = True, gym_reset_kwargs: dict[str, Any] | None = None

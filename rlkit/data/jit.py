@@ -1,12 +1,14 @@
 """Compile kernels with numba, with a disk cache wherever one can be written."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from typing import TypeVar, cast
 
 import numba
 from numba.core import event
+from numba.core.dispatcher import Dispatcher
 
 from rlkit.data.kernel_cache import KernelCache
 
@@ -26,6 +28,15 @@ def kernel(function: Function, **options: object) -> Function:
 def light_kernel(function: Function) -> Function:
     """A kernel that makes no arrays, and so is called without an allocation for each argument."""
     return kernel(function, _nrt=False)
+
+
+@functools.cache
+def address_of(kernel: Callable[[int], int]) -> int:
+    """That of a kernel which takes and returns an int64, as a C function. It must not raise."""
+    dispatcher, signature = cast(Dispatcher, kernel), (numba.types.int64,)
+    dispatcher.compile(signature)
+    compiled = dispatcher.overloads[signature]
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))
 
 
 class _Notice(event.Listener):

@@ -12,6 +12,7 @@ from rlkit.data.sampling.spec import Spec
 from rlkit.nn import Target, View
 from rlkit.policy.curiosity import CuriosityBonus
 from rlkit.policy.losses import mean_metrics
+from rlkit.policy.minibatches import EpochLoops, Minibatches
 from rlkit.policy.protocol import Learning
 from rlkit.policy.steps import Steps, in_chunks
 from rlkit.policy.units import RewardUnits
@@ -35,17 +36,18 @@ class Learner:
     def __init__(self, policy: Learning) -> None:
         self.steps = Steps(policy)
         self.inputs = Inputs()
-        self._units = RewardUnits(vars(policy)["_modules"].get("reward_scale"))
+        self.units = RewardUnits(vars(policy)["_modules"].get("reward_scale"))
         # Attributes of a module are slow to get, and slower to set.
         self._policy, self._attributes = policy, vars(policy)
         self._sampler: Callable[[], Sampler | None] = lambda: None
+        self._epoch_loops = EpochLoops()
         self._prioritized = False
         self._sampled_weight: bytes | None = None
 
     @property
     def reward_unit(self) -> float:
         """The env's reward that `batch.rew` holds as 1."""
-        return self._units.unit
+        return self.units.unit
 
     def fit(
         self,
@@ -55,6 +57,8 @@ class Learner:
     ) -> dict[str, float]:
         """Run a captured method on each batch, and count each call in `gradient_steps`.
 
+        What `minibatches` returns is gathered and learnt from in one native call.
+
         Args:
             until: Gets each call's metrics, and ends the run by returning true.
 
@@ -62,10 +66,13 @@ class Learner:
             The mean of each metric.
         """
         step, records = self.steps.get(method), []
-        for batch in batches:
-            records.append(step(batch))
-            if until is not None and until(records[-1]):
-                break
+        if type(batches) is Minibatches and not batches.has_begun and self._attributes["capture"]:
+            records = self._epoch_loops.fit(step, batches, until)
+        else:
+            for batch in batches:
+                records.append(step(batch))
+                if until is not None and until(records[-1]):
+                    break
         self._attributes["gradient_steps"] += len(records)
         return mean_metrics(records)
 
@@ -80,7 +87,7 @@ class Learner:
     def update(self, source: ReplayBuffer | Mixture) -> dict[str, float]:
         policy, records = self._policy, []
         self._check(source)
-        sampler = self._sampler_for(source)
+        sampler = self.sampler_for(source)
         with torch.enable_grad():
             for _ in range(1 if policy.on_policy else getattr(policy, "updates", 1)):
                 metrics = self._learn(sampler, *sampler.sample(policy.process_fn))
@@ -91,9 +98,9 @@ class Learner:
         """Between rollouts: take in the recorded observations, and a summary of more rewards."""
         for _, normalizer in self._policy.normalizers:
             normalizer.merge()
-        if self._units.scale is not None:
-            self._units.scale.observe(*rewards)
-            self._units.share_with(self._policy.actor)
+        if self.units.scale is not None:
+            self.units.scale.observe(*rewards)
+            self.units.share_with(self._policy.actor)
 
     def prioritize(self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray) -> None:
         """If `batch.weight` is not what was sampled, it holds errors: make them priorities."""
@@ -101,7 +108,8 @@ class Learner:
             errors = np.frombuffer(weight, np.float32)
             Sampler(buffer, AllColumns(0)).update_priorities(slots, errors)
 
-    def _sampler_for(self, source: ReplayBuffer | Mixture) -> Sampler:
+    def sampler_for(self, source: ReplayBuffer | Mixture) -> Sampler:
+        """The one that makes the batches of `policy.batch_spec()` from that source."""
         sampler, spec = self._sampler(), self._policy.batch_spec()
         if sampler is None or (sampler.source, sampler.spec) != (source, spec):
             self._check(source)
@@ -138,8 +146,8 @@ class Learner:
         if (priority := metrics.pop("priority", None)) is not None and prioritized:
             sampler.update_priorities(slots, priority)
             self._sampled_weight = _weight_of(batch)  # whatever `learn` made of it
-        if self._units.latest_unit != 1:
-            self._units.report(metrics)
+        if self.units.latest_unit != 1:
+            self.units.report(metrics, self.units.latest_unit)
         source = sampler.source
         policy.post_process_fn(batch, source.own if type(source) is Mixture else source, slots)
         return metrics
@@ -162,6 +170,7 @@ class ActorLearner(Learner):
             previous_reward=settings.get("previous_reward", False),
             global_state=settings.get("central_critic", False),
             state=trunk.state_layout,
+            reach=trunk.reach,
         )
         self._has_noted_masks = False
         is_curious = "curious" in settings["_modules"]

@@ -10,16 +10,17 @@ import torch
 from rlkit.data import Batch, Mixture, ReplayBuffer, Sampler, VectorReplayBuffer
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
 from rlkit.data.sampling.spec import Sequences, Spec, Transitions
+from rlkit.data.sampling.transitions import BoundSample
 from rlkit.policy.acting.padding import bucket
 from rlkit.policy.global_generators import has_users_code
 from rlkit.policy.learner import ActorLearner
 from rlkit.policy.losses import mean_metrics
 from rlkit.policy.protocol import Learning
 
-_BIND_EVERY = 256
+BIND_EVERY = 256
 # A spec checks its values, so an unchanged one is looked up.
 _transitions, _sequences = lru_cache(Transitions), lru_cache(Sequences)
-_SAMPLING = ("batch_size", "gamma", "n_step", "sequence_length", "burn_in", "updates")
+SAMPLING = ("batch_size", "gamma", "n_step", "sequence_length", "burn_in", "updates")
 
 
 class ReplayLearner(ActorLearner):
@@ -30,7 +31,7 @@ class ReplayLearner(ActorLearner):
 
     def __init__(self, policy: Learning) -> None:
         super().__init__(policy)
-        self._settings = itemgetter("seed", *(n for n in _SAMPLING if n in self._attributes))
+        self._settings = itemgetter("seed", *(n for n in SAMPLING if n in self._attributes))
         self._bound_settings: object = None
         self._notes: dict[str, float] = {}
         """Curiosity's metrics of the latest sample."""
@@ -38,7 +39,7 @@ class ReplayLearner(ActorLearner):
     def default_spec(self) -> Spec:
         policy, n_step = self._policy, self._attributes.get("n_step")
         size, gamma = policy.batch_size, policy.gamma if n_step else 1.0
-        if "memory" not in self.inputs.state:
+        if not self.inputs.has_memory:
             return _transitions(size, gamma, n_step)
         length = min(policy.sequence_length, size)
         return _sequences(size // length, length, gamma, n_step, policy.burn_in, centered=True)
@@ -49,7 +50,7 @@ class ReplayLearner(ActorLearner):
             sampler is None
             or sampler.source is not source
             or self._settings(attributes) != self._bound_settings
-            or not attributes["gradient_steps"] % _BIND_EVERY
+            or not attributes["gradient_steps"] % BIND_EVERY
         ):
             sampler = self._bind(source)
         for _, normalizer in self._policy.normalizers if self._normalizes else ():
@@ -62,11 +63,11 @@ class ReplayLearner(ActorLearner):
         return records[0] if self._updates == 1 else mean_metrics(records)
 
     def _bind(self, source: ReplayBuffer | Mixture) -> Sampler:
-        policy, sampler = self._policy, self._sampler_for(source)
+        policy, sampler = self._policy, self.sampler_for(source)
         own, dataset = source[:2] if isinstance(source, Mixture) else (source, source)
         if not policy.gradient_steps:
             sampler.check()
-        if not policy.gradient_steps % _BIND_EVERY:
+        if not policy.gradient_steps % BIND_EVERY:
             self._record_statistics(dataset if own is None else own)
         if prioritized := own is not None and self._attributes.get("prioritized"):
             if not isinstance(own, PrioritizedReplayBuffer):
@@ -93,20 +94,34 @@ class ReplayLearner(ActorLearner):
             return np.zeros(0, np.float32)
         sampler = Sampler(buffer, self._policy.batch_spec(), self.inputs)
         batch = sampler.read(np.resize(slots, bucket(len(slots))))
-        self._units.convert(batch, self._policy.gradient_steps, observe=False)
+        self.units.convert(batch, self._policy.gradient_steps, observe=False)
         return self.steps.get(self._priority, training=False)(batch)["priority"][: len(slots)]
 
     @torch.no_grad()
     def _priority(self, batch: Batch) -> dict[str, torch.Tensor]:
         return {"priority": self._policy.td_error(batch).abs().mean(1)}
 
+    def is_plain(self) -> bool:
+        """Whether a sample needs nothing but `convert_rewards` on its way to `process_fn`."""
+        return self._curiosity is None and not self._attributes.get("prioritized")
+
+    def bind_sample(self, sampler: Sampler) -> BoundSample | None:
+        """Rows that draw its batches, once `update` has seen all that it needs to of them."""
+        sample = sampler._bind()
+        return None if sample and "mask" in sample.batch and not self._has_noted_masks else sample
+
+    def convert_rewards(self, batch: Batch) -> None:
+        """Put the rewards of the next gradient step's sample in the policy's unit."""
+        units = self.units
+        if units.scale is not None and units.convert(batch, self._attributes["gradient_steps"]):
+            units.share_with(self._policy.actor)
+
     def _process(self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray) -> Batch:
         """Make one buffer's sample ready to learn from."""
-        policy, units = self._policy, self._units
+        policy = self._policy
         if not self._has_noted_masks and "mask" in batch.__dict__:
             self._note_masks(buffer)
-        if units.scale is not None and units.convert(batch, self._attributes["gradient_steps"]):
-            units.share_with(policy.actor)
+        self.convert_rewards(batch)
         if self._curiosity is not None:
             self._notes = self._curiosity.add_to_sample(batch, buffer, slots, policy.batch_spec())
         return policy.process_fn(batch, buffer, slots)

@@ -11,11 +11,10 @@ from rlkit.data.sampling.spec import Spec
 from rlkit.nn.reward_scale import summarize
 from rlkit.policy.acting.padding import bucket
 from rlkit.policy.learner import ActorLearner
-from rlkit.spaces import take, tree_map, unstack
+from rlkit.policy.minibatches import Epoch, Minibatches
+from rlkit.spaces import take, tree_map
 
 _VIEW = ("obs", "mask", "prev_act", "prev_rew", "state", "global_state")
-# Rows of small minibatches that are gathered in one call.
-_GATHERED = 1024
 
 
 class RolloutLearner(ActorLearner):
@@ -43,23 +42,27 @@ class RolloutLearner(ActorLearner):
         by default `batch_size`; if that is None, as `shared.ONE_PASS` allows, each pass is the
         `whole` rollout.
         """
-        policy = self._policy
-        if (size := size or policy.batch_size) is None:
-            yield from [self.whole(batch, *columns)] * epochs
-            return
-        data, rows = _view(batch, "act", *columns), len(batch.rew)
+        if (size := size or self._policy.batch_size) is None:
+            return iter([self.whole(batch, *columns)] * epochs)
+        return Minibatches(self._epochs(batch, columns, epochs, size))
+
+    def _epochs(
+        self, batch: Batch, columns: tuple[str, ...], epochs: int, size: int
+    ) -> Iterator[Epoch]:
+        policy, data, rows = self._policy, _view(batch, "act", *columns), len(batch.rew)
         length = min(policy.sequence_length, size) if policy.memory else 1
         count, size = -(-rows // length), size // length
         if count < size:
             size = count if rows % policy.rollout_steps == 0 else min(size, bucket(count))
+        if policy.memory:  # as in `_sequences`
+            data["restart"] = np.roll(batch.end, 1)
         for _ in range(epochs):
-            starts = np.resize(policy.rng.permutation(count), (-(-count // size), size)) * length
+            order = policy.rng.permutation(count)
+            starts = np.resize(order, count + -count % size) if count % size else order
+            starts = starts.reshape(-1, size)
             if policy.memory:
-                yield from (_sequences(data, batch.end, first, length) for first in starts)
-                continue
-            together = max(1, _GATHERED // size)
-            for first in range(0, len(starts), together):
-                yield from unstack(take(data, starts[first : first + together]))
+                starts = (starts[:, None] * length + np.arange(length)[:, None]) % rows
+            yield Epoch(data, starts)
 
     def whole(self, batch: Batch, *columns: str) -> dict[str, Any]:
         """Every row once, in a view like those of `minibatches`.
@@ -78,8 +81,8 @@ class RolloutLearner(ActorLearner):
     def preview(self, buffer: ReplayBuffer) -> Batch:
         """The batch that `learn` would get, but for curiosity. Nothing changes."""
         self._check(buffer)
-        batch, slots = self._sampler_for(buffer).sample(self._add_next_state)
-        self._units.convert(batch, observe=False)
+        batch, slots = self.sampler_for(buffer).sample(self._add_next_state)
+        self.units.convert(batch, observe=False)
         return self._policy.process_fn(batch, buffer, slots)
 
     def default_spec(self) -> Spec:
@@ -87,14 +90,14 @@ class RolloutLearner(ActorLearner):
 
     def update(self, source: ReplayBuffer | Mixture) -> dict[str, float]:
         self._check(source)
-        policy, sampler = self._policy, self._sampler_for(source)
+        policy, sampler = self._policy, self.sampler_for(source)
         assert not isinstance(source, Mixture)
         if not policy.gradient_steps:
             sampler.check()
         self._note_masks(source)
         self._record_statistics(source)
         rollout, slots = sampler.sample(self._add_next_state)
-        self._units.convert(rollout)
+        self.units.convert(rollout)
         notes = self._curiosity.add_to_rollout(rollout, source, slots) if self._curiosity else {}
         metrics = self._learn(sampler, policy.process_fn(rollout, source, slots), slots)
         # Only now: the update must see its inputs as acting saw them.

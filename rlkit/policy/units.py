@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from rlkit.data import Batch
 from rlkit.nn import Actor
 from rlkit.nn.reward_scale import RewardScale, summarize
@@ -41,13 +43,19 @@ class RewardUnits:
             columns["rew"] = columns["rew"] / unit
         return is_due
 
+    def observes(self, steps: np.ndarray) -> np.ndarray:
+        """For each of the coming steps, whether `convert` may take its batch into account."""
+        if self.scale is None:
+            return np.zeros(len(steps), bool)
+        return (steps % _OBSERVED_EVERY == 0) | (self.scale.read()[1] < _SETTLED)
+
     def share_with(self, actor: Actor) -> None:
         """Have an Actor that reads its last reward do so in the present unit."""
         if self.scale is not None and actor.trunk.previous_reward:
             actor.trunk.get_buffer("reward_scale.totals").copy_(self.scale.totals)
 
-    def report(self, metrics: dict[str, Any]) -> None:
-        """Put the metrics that are values into the env's units, from those of the latest batch."""
+    def report(self, metrics: dict[str, Any], unit: float) -> None:
+        """Put the metrics that are values into the env's units, from a batch's `unit`."""
         for name in _IN_REWARD_UNITS:
             if name in metrics:
-                metrics[name] = metrics[name] * self.latest_unit
+                metrics[name] = metrics[name] * unit

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from rlkit.capture import CapturedStep, require, table
+from rlkit.capture import CapturedStep, require
 from rlkit.capture.bound import BoundStep, Noise
 from rlkit.errors import CaptureWarning
 
@@ -66,10 +66,7 @@ def test_a_warm_call_runs_no_python_and_a_failed_one_writes_nothing(monkeypatch)
     assert bound.run()["state"].tolist() == [7, 14, 21]
 
 
-@pytest.mark.parametrize("natively", [True, False])
-def test_noise_is_numpys_and_is_drawn_once_in_each_run(natively, monkeypatch):
-    assert table._draws_as_numpy(np.random.PCG64)
-    monkeypatch.setattr(table, "_draws_as_numpy", lambda kind: natively)
+def test_noise_is_numpys_and_is_drawn_once_in_each_run():
     rng, reference = np.random.default_rng(3), np.random.default_rng(3)
     inputs = {kind: np.zeros((3, 1), np.float32) for kind in ("uniform", "normal")}
     step = CapturedStep(lambda inputs: {"y": inputs["uniform"] + inputs["normal"]}, nn.Module())

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from rlkit.capture.cpu.compiler import compiler
 
 DICT_COUNTERS = 8192
+PAUSE_EVERY = 32
 
 _SOURCE = """
 declare ptr @PyBytes_AsString(ptr)
@@ -36,6 +37,13 @@ declare ptr @PyErr_Occurred()
 declare void @PyErr_Clear()
 declare void @Py_DecRef(ptr)
 declare ptr @PyCFunction_NewEx(ptr, ptr, ptr)
+declare i32 @PyErr_CheckSignals()
+declare void @PyErr_Fetch(ptr, ptr, ptr)
+declare void @PyErr_Restore(ptr, ptr, ptr)
+declare ptr @PyObject_GetItem(ptr, ptr)
+declare i32 @PyObject_SetItem(ptr, ptr, ptr)
+declare ptr @PyNumber_Add(ptr, ptr)
+declare ptr @memmove(ptr, ptr, i64)
 %Row = type {ptr, ptr, ptr, ptr, i64}
 
 ; Calls each row's function with its three arguments, until one does not return the row's last
@@ -320,27 +328,165 @@ define i64 @rlkit_count_call(ptr %calls, i64 %first, i64 %every) nounwind {
   ret i64 %status
 }
 
-; Fills `target` with `count` float32s in [0, 1), at least one. `source` holds a NumPy bit
-; generator's `next_uint32` and its state.
-define i64 @rlkit_fill_uniform(ptr %source, ptr %target, i64 %count) nounwind {
+; Runs `rows` and counts `left` down, until that is 0. Signals are handled in each round, and now
+; and then `pause`, a function in Python, lets the interpreter give other threads their turn.
+define i64 @rlkit_repeat(ptr %left, ptr %rows, ptr %pause) nounwind {
 start:
-  %parts = load {ptr, ptr}, ptr %source
-  %next = extractvalue {ptr, ptr} %parts, 0
-  %state = extractvalue {ptr, ptr} %parts, 1
-  br label %draw
-draw:
-  %done = phi i64 [0, %start], [%number, %draw]
-  %bits = call i32 %next(ptr %state)
-  %high = lshr i32 %bits, 8
-  %whole = uitofp i32 %high to float
-  %value = fmul float %whole, 0x3E70000000000000
-  %cell = getelementptr float, ptr %target, i64 %done
-  store float %value, ptr %cell
-  %number = add i64 %done, 1
-  %more = icmp ult i64 %number, %count
-  br i1 %more, label %draw, label %end
+  br label %test
+test:
+  %count = load i64, ptr %left
+  %more = icmp sgt i64 %count, 0
+  br i1 %more, label %listen, label %end
+listen:
+  %raised = call i32 @PyErr_CheckSignals()
+  %calm = icmp eq i32 %raised, 0
+  br i1 %calm, label %run, label %end
+run:
+  %stopped = call i64 @run_rows(ptr %rows)
+  %fine = icmp eq i64 %stopped, 0
+  br i1 %fine, label %next, label %end
+next:
+  %fewer = sub i64 %count, 1
+  store i64 %fewer, ptr %left
+  %rest = urem i64 %count, PAUSE_EVERY
+  %is_due = icmp eq i64 %rest, 0
+  br i1 %is_due, label %wait, label %test
+wait:
+  %failed = call i64 @rlkit_call(ptr %pause, ptr null)
+  %goes_on = icmp eq i64 %failed, 0
+  br i1 %goes_on, label %test, label %end
+end:
+  %status = phi i64 [0, %test], [1, %listen], [1, %run], [1, %wait]
+  ret i64 %status
+}
+
+; Runs the rows that `cell` picks among `tables`.
+define i64 @rlkit_switch(ptr %cell, ptr %tables) nounwind {
+  %number = load i64, ptr %cell
+  %entry = getelementptr ptr, ptr %tables, i64 %number
+  %rows = load ptr, ptr %entry
+  %stopped = call i64 @run_rows(ptr %rows)
+  ret i64 %stopped
+}
+
+; `slot` holds a cell, some rows, and 0 or the `acquire` and `release` of a lock to run them under.
+; If one stops without an exception, its number goes in the cell and `finish` is called.
+define i64 @rlkit_attempt(ptr %slot, ptr %finish) nounwind {
+start:
+  %type = alloca ptr
+  %value = alloca ptr
+  %trace = alloca ptr
+  %parts = load [4 x ptr], ptr %slot
+  %acquire = extractvalue [4 x ptr] %parts, 2
+  %release = extractvalue [4 x ptr] %parts, 3
+  %is_free = icmp eq ptr %acquire, null
+  br i1 %is_free, label %run, label %lock
+lock:
+  %refused = call i64 @rlkit_call(ptr %acquire, ptr null)
+  %holds = icmp eq i64 %refused, 0
+  br i1 %holds, label %run, label %raise
+run:
+  %rows = extractvalue [4 x ptr] %parts, 1
+  %stopped = call i64 @run_rows(ptr %rows)
+  br i1 %is_free, label %judge, label %unlock
+unlock:
+  call void @PyErr_Fetch(ptr %type, ptr %value, ptr %trace)
+  call i64 @rlkit_call(ptr %release, ptr null)
+  %old_type = load ptr, ptr %type
+  %old_value = load ptr, ptr %value
+  %old_trace = load ptr, ptr %trace
+  call void @PyErr_Restore(ptr %old_type, ptr %old_value, ptr %old_trace)
+  br label %judge
+judge:
+  %fine = icmp eq i64 %stopped, 0
+  br i1 %fine, label %end, label %ask
+ask:
+  %error = call ptr @PyErr_Occurred()
+  %calm = icmp eq ptr %error, null
+  br i1 %calm, label %python, label %raise
+python:
+  store i64 %stopped, ptr %slot
+  %status = call i64 @rlkit_call(ptr %finish, ptr null)
+  ret i64 %status
+raise:
+  ret i64 1
 end:
   ret i64 0
+}
+
+; Runs one row, and keeps its result in `cell`.
+define i64 @rlkit_evaluate(ptr %cell, ptr %cells) nounwind {
+  %row = load %Row, ptr %cells
+  %function = extractvalue %Row %row, 0
+  %a = extractvalue %Row %row, 1
+  %b = extractvalue %Row %row, 2
+  %c = extractvalue %Row %row, 3
+  %result = call i64 %function(ptr %a, ptr %b, ptr %c)
+  store i64 %result, ptr %cell
+  ret i64 0
+}
+
+define i64 @rlkit_assign(ptr %cell, i64 %value) nounwind {
+  store i64 %value, ptr %cell
+  ret i64 0
+}
+
+define i64 @rlkit_is_outside(ptr %cell, i64 %low, i64 %high) nounwind {
+  %value = load i64, ptr %cell
+  %below = icmp slt i64 %value, %low
+  %above = icmp sgt i64 %value, %high
+  %outside = or i1 %below, %above
+  %status = zext i1 %outside to i64
+  ret i64 %status
+}
+
+; `dict[key] += ` the number in `cell`.
+define i64 @rlkit_increase(ptr %dict, ptr %key, ptr %cell) nounwind {
+start:
+  %old = call ptr @PyObject_GetItem(ptr %dict, ptr %key)
+  %missing = icmp eq ptr %old, null
+  br i1 %missing, label %raise, label %add
+add:
+  %number = load i64, ptr %cell
+  %amount = call ptr @PyLong_FromLongLong(i64 %number)
+  %new = call ptr @PyNumber_Add(ptr %old, ptr %amount)
+  call void @Py_DecRef(ptr %old)
+  call void @Py_DecRef(ptr %amount)
+  %failed = icmp eq ptr %new, null
+  br i1 %failed, label %raise, label %store
+store:
+  %outcome = call i32 @PyObject_SetItem(ptr %dict, ptr %key, ptr %new)
+  call void @Py_DecRef(ptr %new)
+  %status = sext i32 %outcome to i64
+  ret i64 %status
+raise:
+  ret i64 1
+}
+
+; `series` holds a position, a length, the address of so many values, a cell and the size of one.
+; Copies the next value to the cell or, if it `writes`, from it. Returns 1 at the end.
+define i64 @rlkit_next_in_series(ptr %series, i64 %writes) nounwind {
+start:
+  %parts = load {i64, i64, ptr, ptr, i64}, ptr %series
+  %position = extractvalue {i64, i64, ptr, ptr, i64} %parts, 0
+  %length = extractvalue {i64, i64, ptr, ptr, i64} %parts, 1
+  %inside = icmp slt i64 %position, %length
+  br i1 %inside, label %copy, label %end
+copy:
+  %values = extractvalue {i64, i64, ptr, ptr, i64} %parts, 2
+  %cell = extractvalue {i64, i64, ptr, ptr, i64} %parts, 3
+  %size = extractvalue {i64, i64, ptr, ptr, i64} %parts, 4
+  %offset = mul i64 %position, %size
+  %value = getelementptr i8, ptr %values, i64 %offset
+  %reads = icmp eq i64 %writes, 0
+  %target = select i1 %reads, ptr %cell, ptr %value
+  %source = select i1 %reads, ptr %value, ptr %cell
+  call ptr @memmove(ptr %target, ptr %source, i64 %size)
+  %next = add i64 %position, 1
+  store i64 %next, ptr %series
+  ret i64 0
+end:
+  ret i64 1
 }
 
 ; A watcher of dicts, which counts the changes of each in a word that its address picks.
@@ -357,7 +503,7 @@ define i32 @rlkit_count_change(i32 %event, i64 %dict) nounwind {
 define ptr @rlkit_find_counters() nounwind {
   ret ptr @rlkit_dict_counters
 }
-""".replace("DICT_COUNTERS", str(DICT_COUNTERS))
+""".replace("DICT_COUNTERS", str(DICT_COUNTERS)).replace("PAUSE_EVERY", str(PAUSE_EVERY))
 
 
 @functools.cache

@@ -13,14 +13,16 @@ import numpy as np
 from numba import types
 from numba.core.dispatcher import Dispatcher
 
+from rlkit.capture.table import Table
 from rlkit.data.buffers.copying import at, clear, copy
 from rlkit.data.buffers.kernels import FIELDS, HEAD, START, advance_ring
-from rlkit.data.jit import light_kernel
+from rlkit.data.jit import address_of, light_kernel
 
 # What a run returns. After a doubt, nothing has been counted or stored.
 GOES_ON, SOME_DONE, DOUBT = range(3)
 
 _ENDS, _COUNT, _LOCATE, _ADVANCE, _COPY, _FINITE, _CATEGORY, _MASK, _ALLOWS, _DOUBT = range(10)
+_TAKE, _NUMBER = range(10, 12)
 _WIDTH = 8
 # A dtype's kind in a table is its position here.
 _NUMBERS = [np.dtype(name) for name in ("f4", "f8", "i8", "i4", "i1", "u1", "bool")]
@@ -38,11 +40,23 @@ class NativeTable:
 
     def runner(self, num_envs: int) -> Callable[[], int]:
         """A function that runs the lines, and keeps their arrays alive."""
-        words = np.array([num_envs, len(self._lines), *chain(*self._lines)], np.int64)
+        words = self._words(num_envs)
         # The one compiled version is called in less than half the time that choosing it takes.
         run = partial(cast(Dispatcher, _run).compile((types.int64,)), words.ctypes.data)
         vars(run)["held"] = self, words
         return run
+
+    def add_to(self, table: Table, num_envs: int, outcome: np.ndarray | None = None) -> None:
+        """A row that runs the lines. It keeps `outcome` in a cell, or stops unless `GOES_ON`."""
+        table.keep(self)
+        call = address_of(_run), table.data(self._words(num_envs))
+        if outcome is None:
+            table.add(*call, expected=GOES_ON)
+        else:
+            table.evaluate(outcome, *call)
+
+    def _words(self, num_envs: int) -> np.ndarray:
+        return np.array([num_envs, len(self._lines), *chain(*self._lines)], np.int64)
 
     def _add(self, operation: int, where: np.ndarray, *operands: np.ndarray | int) -> None:
         self._held += (where, *operands)
@@ -106,6 +120,16 @@ class NativeTable:
         """`target[rows[env]] = source[env]` for one dtype and shape. With no source, zeros."""
         self._add(_COPY, where, target[:1].nbytes, target, rows, 0 if source is None else source)
 
+    def take(
+        self, where: np.ndarray, target: np.ndarray, rows: np.ndarray, address: np.ndarray
+    ) -> None:
+        """`target[env] = source[rows[env]]`, for the source whose `address` a cell holds then."""
+        self._add(_TAKE, where, target[:1].nbytes, target, rows, address)
+
+    def number(self, where: np.ndarray, numbers: np.ndarray, count: np.ndarray) -> None:
+        """Give each env the next number that the cell `count` has."""
+        self._add(_NUMBER, where, 1, numbers, count)
+
     def advance(
         self,
         where: np.ndarray,
@@ -127,8 +151,9 @@ def _run(table: int) -> int:
         line = at(table + 8 * (2 + _WIDTH * number), np.int64)
         operation, where, size = line[0], at(line[1], np.uint8), line[2]
         a, b, c, d = line[3], line[4], line[5], line[6]
-        if operation == _COPY:
-            _copy_rows(line[1], num_envs, size, a, b, c)
+        if operation in (_COPY, _TAKE):
+            takes = operation == _TAKE
+            _copy_rows(line[1], num_envs, size, a, b, at(c, np.int64)[0] if takes else c, takes)
             continue
         for env in range(num_envs):
             if operation == _ENDS:
@@ -142,6 +167,9 @@ def _run(table: int) -> int:
                 for k in range(env * size, env * size + size):
                     at(b, np.float64)[k] += at(a, np.float64)[k]
                 at(c, np.int64)[env] += 1
+            elif operation == _NUMBER:
+                at(a, np.int64)[env] = at(b, np.int64)[0]
+                at(b, np.int64)[0] += 1
             elif operation == _LOCATE:
                 ring = at(b, np.int64)[env]
                 if ring < 0 or ring >= size:
@@ -159,12 +187,15 @@ def _run(table: int) -> int:
 
 
 @light_kernel
-def _copy_rows(where: int, num_envs: int, size: int, target: int, rows: int, source: int) -> None:
+def _copy_rows(
+    where: int, num_envs: int, size: int, target: int, rows: int, source: int, takes: bool
+) -> None:
     for env in range(num_envs):
         if at(where, np.uint8)[env]:
-            row = target + size * at(rows, np.int64)[env]
+            other = at(rows, np.int64)[env]
+            row = target + size * (env if takes else other)
             if source:
-                copy(row, source + size * env, size)
+                copy(row, source + size * (other if takes else env), size)
             else:
                 clear(row, size)
 

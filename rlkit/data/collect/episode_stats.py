@@ -5,10 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data.collect.info_metrics import InfoReader, Metrics, pad_success
+from rlkit.data.buffers.native_table import NativeTable
+from rlkit.data.collect.info_metrics import (
+    SUCCESS_KEYS,
+    InfoReader,
+    Metrics,
+    pad_success,
+    read_success,
+)
 from rlkit.data.collect.stats import CollectStats
 from rlkit.errors import CheckpointError
 from rlkit.run_files import SUCCESS_RATE
+from rlkit.spaces import Columns
+
+_FINISHED = 1024
 
 
 class EpisodeLog:
@@ -132,3 +142,42 @@ class EpisodeStats:
         self.next_id = counts["next_id"]
         for name, sums in self.info_sums.items():
             sums[:] = tree.get("info_sums", {}).get(name, 0)  # A new key counts from here on.
+
+
+class FinishedEpisodes:
+    """The episodes that native code has finished, until they are entered in the log.
+
+    Args:
+        info: The arrays in which each step's info arrives.
+
+    Attributes:
+        count: A cell with their number. Above `most`, another step's may not fit.
+    """
+
+    def __init__(self, stats: EpisodeStats, info: dict[str, Columns]) -> None:
+        self._stats, self._envs = stats, np.arange(len(stats.lens))
+        self.count, self.most = np.zeros((), np.int64), max(_FINISHED, len(self._envs))
+        success = {key: info[key] for key in SUCCESS_KEYS if type(info.get(key)) is np.ndarray}
+        self._sources = {"returns": stats.returns, "lens": stats.lens, **success}
+        self._kept = {
+            key: np.zeros((self.most + len(source), *source.shape[1:]), source.dtype)
+            for key, source in self._sources.items()
+        }
+
+    def table(self, done: np.ndarray) -> NativeTable:
+        """Lines that do what `EpisodeStats.finish` does for the envs that are `done`."""
+        table, stats, envs = NativeTable(), self._stats, self._envs
+        table.number(done, rows := np.zeros_like(envs), self.count)
+        for key, source in self._sources.items():
+            table.copy(done, self._kept[key], rows, source)
+        table.copy(done, stats.returns, envs, None)
+        table.copy(done, stats.lens, envs, None)
+        table.copy(done, stats.ids, envs, np.full_like(stats.ids, -1))
+        return table
+
+    def enter(self) -> None:
+        count, self.count[()] = self.count.item(), 0
+        kept = {key: column[:count].copy() for key, column in self._kept.items()}
+        success = read_success(kept, count)
+        metrics = [] if success is None else [{SUCCESS_RATE: x} for x in success.tolist()]
+        self._stats.log.add(kept["returns"], kept["lens"], metrics)

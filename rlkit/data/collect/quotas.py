@@ -7,13 +7,18 @@ from rlkit.data.collect.rollout import Rollout
 
 def run_equal_steps(rollout: Rollout, count: int) -> None:
     """An equal share of real transitions from each env of a synchronous set."""
+    if partial := rollout.run(-(-count // len(rollout.all_envs))):
+        if rollout.env.can_pause:
+            catch_up(rollout, partial)
+        else:
+            run_steps(rollout, count)
+
+
+def catch_up(rollout: Rollout, partial: list[np.ndarray]) -> None:
+    """After `Rollout.run`, step the envs that spent steps on resets, while the others pause."""
+    if not partial:
+        return
     everyone = rollout.all_envs
-    if not (partial := rollout.run(-(-count // len(everyone)))):
-        return
-    if not rollout.env.can_pause:
-        run_steps(rollout, count)
-        return
-    # Envs that spent steps on resetting themselves catch up while the others pause.
     owed = len(partial) - np.bincount(np.concatenate(partial), minlength=len(everyone))
     while len(behind := owed.nonzero()[0]):
         owed[rollout.step(behind)[0]] -= 1

@@ -10,7 +10,7 @@ from rlkit.data.buffers.native_table import NativeTable
 from rlkit.data.buffers.replay import ReplayBuffer
 from rlkit.data.buffers.table import Pairs
 from rlkit.data.collect.hooks import FollowedEpisodes
-from rlkit.spaces import Columns, ObservationCodec, blank, take
+from rlkit.spaces import Columns, ObservationCodec, blank, concatenate, leaves, take, tree_map
 
 _MAX_OBSERVED = 256
 
@@ -45,6 +45,7 @@ class Recorder:
         self.observe: Callable[[Columns], None] | None = None
         self.codec: ObservationCodec | None = None
         self.observed: list[Columns] = []
+        self._observed_steps = 0
         self.has_written = False
 
     @property
@@ -69,18 +70,28 @@ class Recorder:
         """Store the fragments of episodes that go on after this call."""
         self._episodes.release(np.array(sorted(self._episodes.held)), self._store)
 
-    def note(self, obs: Columns) -> None:
+    def note(self, obs: Columns, steps: int = 1) -> None:
         """Keep stored observations for `observe`. They must not be changed afterwards."""
         self.observed.append(obs)
-        if len(self.observed) >= _MAX_OBSERVED or self.codec is None:
+        self._observed_steps += steps
+        if self._observed_steps >= _MAX_OBSERVED or self.codec is None:
             self.show_observed()
+
+    def note_steps(self, obs: Columns) -> None:
+        """`note` for each step of `[step, env]`, so that `observe` is shown the same pieces."""
+        first, steps = 0, len(next(leaves(obs)))
+        while first < steps:
+            count = min(steps - first, _MAX_OBSERVED - self._observed_steps if self.codec else 1)
+            self.note(tree_map(_as_rows, take(obs, slice(first, first + count))), count)
+            first += count
 
     def show_observed(self) -> None:
         observed, self.observed, codec = self.observed, [], self.codec
+        self._observed_steps = 0
         if len(observed) > 1 and codec is not None:
             is_bare = not codec.leaves[0].path
-            parts = [observed] if is_bare else zip(*map(codec.flatten, observed), strict=True)
-            observed = [codec.nest([np.concatenate(part) for part in parts])]
+            declared = observed if is_bare else [codec.nest(codec.flatten(x)) for x in observed]
+            observed = [concatenate(declared)]
         if observed and self.observe is not None:
             self.observe(observed[0])
 
@@ -140,6 +151,10 @@ class Destination:
             aside = None if obs_next is None else finals.prepare(obs_next, len(envs))
             store.set_aside(aside, slots, envs)
         self._buffer._written(slots)
+
+
+def _as_rows(steps: np.ndarray) -> np.ndarray:
+    return steps.reshape(steps.shape[0] * steps.shape[1], *steps.shape[2:])
 
 
 def _copies_as_bytes(column: np.ndarray, source: np.ndarray | None) -> bool:

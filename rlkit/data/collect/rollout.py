@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from rlkit.data.acting import Acting, BoundActing, CollectorBuffer
-from rlkit.data.buffers.native_table import DOUBT, GOES_ON, SOME_DONE
 from rlkit.data.collect.env_state import EnvState
 from rlkit.data.collect.episode_stats import EpisodeStats
 from rlkit.data.collect.faults import Checks
@@ -16,7 +15,8 @@ from rlkit.data.collect.info_metrics import read_success
 from rlkit.data.collect.options import CollectOptions
 from rlkit.data.collect.preprocess import Preprocessor
 from rlkit.data.collect.random_actions import RandomActions, codec_for
-from rlkit.data.collect.writer import Binding, Writer
+from rlkit.data.collect.step_loop import Reached, StepLoop
+from rlkit.data.collect.writer import Writer
 from rlkit.env.protocol import ColumnarEnv
 from rlkit.env.step_buffer import EMPTY, NOBODY, EnvArrays, Layout, StepBuffer
 from rlkit.errors import CheckpointError
@@ -34,7 +34,10 @@ class Rollout:
     """Joins a policy, envs and a buffer for one step at a time.
 
     The policy acts on the arrays of an `EnvState`, the envs write into a `StepBuffer`, and a
-    `Writer` checks and stores both. Flags have an entry for every env, whichever were stepped.
+    `Writer` checks and stores both. Where nothing needs Python between steps, a `StepLoop` takes
+    many of them in one call, with the same results.
+
+    Flags have an entry for every env, whichever were stepped.
     They are searched as bytes, which at these sizes is ten times faster than `any()`.
     """
 
@@ -56,6 +59,7 @@ class Rollout:
         # Envs that reset themselves, and whose next row is a first observation.
         self._waiting = np.zeros(env.num_envs, bool)
         self._in_flight = np.zeros(env.num_envs, bool)
+        self.left = np.zeros((), np.int64)  # The steps that a `StepLoop` has yet to take.
         self._sent: Columns = None  # What was decided for the envs in flight.
         self._acting: BoundActing | None = None
         self._bound: dict[Layout, BoundActing | None] = {}  # A reset may give other dtypes.
@@ -112,48 +116,70 @@ class Rollout:
         self._begin(envs, *self.env.reset(envs, **self._reset_kwargs or {}))
         self._in_flight[envs] = False
 
-    def run(self, count: int) -> list[np.ndarray]:
-        """`step` all envs so many times. Returns who moved in each step in which not all did."""
+    def run(self, count: int, stopped: StepLoop | None = None) -> list[np.ndarray]:
+        """`step` all envs so many times. Returns who moved in each step in which not all did.
+
+        Args:
+            stopped: A loop that has been left in the first of those steps.
+        """
         partial = []
         while count:
-            if self._acting_on is not self._now.arrays.layout:
-                self._bind_acting()
-            acting = None if self._amends_steps or self._tracks_episodes else self._acting
-            binding = None if acting is None else self.writer.binding(acting.decided, EMPTY)
-            if acting is not None and binding is not None and binding.is_complete:
-                count -= self._repeat(acting, binding, count)
-            else:
+            if stopped is None and (loop := self.loop()) is not None:
+                self.left[()] = count
+                loop.enter()
+                try:
+                    loop.run()
+                finally:
+                    loop.leave(has_stepped=True)
+                count = self.left.item()
+                stopped = loop if count else None
+                continue
+            if stopped is None:
                 self.step(self.all_envs)
-                count -= 1
+            elif stopped.reached:
+                self._finish_step(stopped)
+            else:
+                stopped = None
+                continue
+            count, stopped = count - 1, None
             if self._steps.moved is not self.all_envs:
                 partial.append(self._steps.moved)
         return partial
 
-    def _repeat(self, acting: BoundActing, binding: Binding, count: int) -> int:
-        """Step until an episode ends or anything else needs Python. Returns the number of steps.
+    def may_loop(self) -> bool:
+        """Whether nothing in the settings of this call needs Python at every step."""
+        if self._acting_on is not self._now.arrays.layout:
+            self._bind_acting()
+        return not (self._acting is None or self._amends_steps or self._tracks_episodes)
 
-        Until then, what `step` would look up cannot change. Every line of the loop shows in the
-        speed of a cheap env.
-        """
-        now, decided, taken, outcome = self._now, acting.decided, 0, GOES_ON
-        if (step := binding.step_envs) is None:
-            step = binding.step_envs = self.env.bind_step(acting.env_act, self._steps)
-        store, now.own_info = self.writer.observing(binding, binding.run), None
-        try:
-            while not outcome and taken < count:
-                now.state = acting.act(now.state, now.previous)
-                if acting.decided is decided:
-                    outcome = DOUBT if step() else store()
-                else:
-                    self.env.step_into(acting.env_act, self._steps)
-                    outcome = DOUBT
-                taken += 1
-        finally:
-            self.stats.log.steps += (taken - (outcome == DOUBT)) * len(self.all_envs)
-        if outcome:
-            some_done = outcome == SOME_DONE or self.writer.write(acting.decided, EMPTY)
-            self._turn_over(some_done, None, None)
-        return taken
+    def loop(self) -> StepLoop | None:
+        """The table that takes the next steps, unless the next needs Python all through."""
+        if not self.may_loop() or (acting := self._acting) is None:
+            return None
+        if (binding := self.writer.binding(acting.decided, EMPTY)) is None:
+            return None
+        if not binding.is_complete:
+            return None
+        native, loop = None if self._reset_kwargs else self.env.native(), binding.loop
+        if not (isinstance(loop, StepLoop) and loop.holds(acting, native)):
+            parts = self.writer, binding, (self._steps, self._now, self.stats)
+            loop = binding.loop = StepLoop(acting, self.env, native, *parts, self.left)
+        return loop
+
+    def _finish_step(self, loop: StepLoop) -> None:
+        """Go on from where a loop has stopped in the middle of a step."""
+        reached, acting = loop.reached, loop.acting
+        if reached == Reached.RESTARTED:
+            closed = self.writer.done.nonzero()[0]
+            self._begin(closed, *loop.first(closed))
+            return
+        if reached == Reached.ACTED:
+            self._now.state = acting.take_outputs()
+            self.env.step_into(acting.env_act, self._steps)
+        elif reached == Reached.STEPPED_NATIVELY:
+            loop.put_native_step()
+        some_done = reached == Reached.STORED or self.writer.write(acting.decided, EMPTY)
+        self._turn_over(some_done, None, None)
 
     def step(self, envs: np.ndarray) -> Outcome:
         """Act in `envs`, and store the transitions that come back."""

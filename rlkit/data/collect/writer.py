@@ -18,19 +18,20 @@ from rlkit.spaces import Columns, leaves_with_paths, take
 _MAX_BINDINGS = 256
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Binding:
     """The way of one layout of arrays to the buffer."""
 
     columns: dict[str, Columns]  # Of a transition.
     score: np.ndarray
+    table: NativeTable
     run: Callable[[], int]
     run_unchecked: Callable[[], int]  # For a step that Python has checked.
     destination: Destination | None
     is_new: bool  # Whether the buffer has yet to see this layout.
     moves_on: bool  # Whether the table makes the next observations the present ones.
     is_complete: bool  # Whether it does everything.
-    step_envs: Callable[[], bool] | None = None  # Bound to the same arrays by the rollout.
+    loop: object = None  # The rollout's table over the same arrays, which goes when this does.
 
 
 class Writer:
@@ -77,10 +78,10 @@ class Writer:
         """
         binding = self.binding(decided, added) or self._bind_new(decided, added)
         steps = self._steps
-        if (outcome := self.observing(binding, binding.run)()) == DOUBT:
+        if (outcome := self._observing(binding, binding.run)()) == DOUBT:
             if (mask := self._check()) is not None:
                 binding.columns["mask_next"][steps.envs] = mask
-            outcome = self.observing(binding, binding.run_unchecked)()
+            outcome = self._observing(binding, binding.run_unchecked)()
         self._stats.log.steps += len(steps.moved)
         if not binding.is_complete:
             self._complete(binding, decided, added)
@@ -91,7 +92,7 @@ class Writer:
         found = self._bindings.get((self._now.arrays.layout, self._steps.layout, decided, added))
         return None if found and found.destination and found.destination.is_stale() else found
 
-    def observing(self, binding: Binding, run: Callable[[], int]) -> Callable[[], int]:
+    def _observing(self, binding: Binding, run: Callable[[], int]) -> Callable[[], int]:
         """One of the binding's tables, after which any normalisers see what it has stored."""
         if self.recorder.observe is None or binding.destination is None:
             return run
@@ -166,19 +167,20 @@ class Writer:
         if destination is not None:
             rest = NativeTable(rest, destination.table(steps.real))
         is_stored = not destination.needs_python if destination else not self.recorder.wants_rows
-        pairs = _alike(seen.columns, following) if is_stored else []
+        pairs = alike(seen.columns, following) if is_stored else []
         for target, source in pairs:
             rest.copy(self._live if has_mask else steps.stepped, target, steps.all_envs, source)
 
         is_bound = decided is not EMPTY and not self._episodes.hooks.follows_episodes
-        runners = [NativeTable(ends, *x, rest).runner(self._num_envs) for x in ([checks], [])]
+        table = NativeTable(ends, checks, rest)
+        runners = [each.runner(self._num_envs) for each in (table, NativeTable(ends, rest))]
         state = is_new, bool(pairs), bool(pairs) and is_bound
-        binding = Binding(columns, score, runners[0], runners[1], destination, *state)
+        binding = Binding(columns, score, table, runners[0], runners[1], destination, *state)
         self._bindings[seen, steps.layout, decided, added] = binding
         return binding
 
 
-def _alike(targets: Columns, sources: Columns) -> list[tuple[np.ndarray, np.ndarray]]:
+def alike(targets: Columns, sources: Columns) -> list[tuple[np.ndarray, np.ndarray]]:
     """The arrays of both in pairs, or none unless all can be copied as bytes."""
     ours, theirs = dict(leaves_with_paths(targets)), dict(leaves_with_paths(sources))
     pairs = [(ours[path], theirs[path]) for path in ours] if ours.keys() == theirs.keys() else []

@@ -18,7 +18,7 @@ from rlkit.data.sampling import joining
 from rlkit.data.sampling.sequences import SequenceReader
 from rlkit.data.sampling.spec import AllColumns, Inputs, Mixture, Sequences, Spec, Transitions
 from rlkit.data.sampling.stored import ColumnReader, RolloutReader
-from rlkit.data.sampling.transitions import TransitionReader
+from rlkit.data.sampling.transitions import BoundSample, TransitionReader
 from rlkit.data.sampling.views import check_masks
 
 Process = Callable[[Batch, ReplayBuffer, np.ndarray], Batch]
@@ -94,6 +94,17 @@ class Sampler:
         buffer, reader = self._readers[0]
         batch, slots = reader.draw(self.spec.size)
         return batch if process is None else process(batch, buffer, slots), slots
+
+    def _can_bind(self) -> bool:
+        """Whether `_bind` can be expected to succeed, once a batch has been drawn."""
+        reader = self._readers[0][1]
+        return not self._has_gaps and type(reader) is TransitionReader and reader.can_bind()
+
+    def _bind(self) -> BoundSample | None:
+        """`sample` as rows of a native table, if it needs no Python."""
+        reader = self._readers[0][1]
+        is_plain = self._can_bind() and isinstance(reader, TransitionReader)
+        return reader.bind(self.spec.size) if is_plain else None  # type: ignore[union-attr]
 
     def _sample_mixture(self, source: Mixture, process: Process | None) -> tuple[Batch, np.ndarray]:
         total = count = self.spec.size

@@ -3,11 +3,15 @@
 A small network's update takes less time than the NumPy calls that would gather its batch.
 """
 
+from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 from numba import carray
 
+from rlkit.capture.noise import add_numpy_draw
+from rlkit.capture.table import Table
 from rlkit.data.batch.core import Batch
 from rlkit.data.buffers import kernels
 from rlkit.data.buffers.copying import at, prefetch
@@ -16,12 +20,21 @@ from rlkit.data.buffers.hindsight import Goals, HERReplayBuffer
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
 from rlkit.data.buffers.reading import empty_buffer_error
 from rlkit.data.buffers.replay import ReplayBuffer
-from rlkit.data.jit import kernel
+from rlkit.data.jit import address_of, kernel
 from rlkit.data.sampling.spec import Inputs, Sequences, Transitions
 from rlkit.data.sampling.views import ViewReader, scalar_rewards, stored_state
-from rlkit.spaces import Columns
+from rlkit.spaces import Columns, leaves, tree_map
 
 _MOST_SIZES = 8
+
+
+class BoundSample(NamedTuple):
+    """Rows that draw a batch into the same arrays each time."""
+
+    table: Table
+    batch: dict[str, Columns]
+    holds: Callable[[], bool]
+    """Whether the buffer still has the columns and the generator that the rows use."""
 
 
 class TransitionReader:
@@ -71,6 +84,38 @@ class TransitionReader:
         if self.prioritized is not None:
             batch.__dict__["weight"] = self.prioritized.importance_weights(slots)
         return batch, slots
+
+    def can_bind(self) -> bool:
+        """Whether native code alone makes its batches, as far as is known before the first."""
+        kind, store = type(self.buffer), self.buffer._store
+        if self.prioritized is not None or self.hindsight is not None or store.finals is not None:
+            return False
+        is_uniform = kind.sample_indices is ReplayBuffer.sample_indices and store.stack_num == 1
+        return is_uniform and kind._draw is ReplayBuffer._draw
+
+    def bind(self, count: int) -> BoundSample | None:
+        """`draw` for a buffer that is not empty. None unless the last one needed no Python."""
+        buffer, columns, rng = self.buffer, self._columns, self.buffer._rng
+
+        def holds() -> bool:
+            store = buffer._store
+            return store.table.columns is columns and store.stack_num == 1 and buffer._rng is rng
+
+        if not (self.can_bind() and holds()) or self._is_partial:
+            return None
+        gatherer, table = self._gatherer_for(count), Table()
+        record = np.zeros((), gatherer.record)
+        batch = tree_map(np.asarray, gatherer.assemble(record))
+        if not all(np.may_share_memory(array, record) for array in leaves(batch)):
+            return None  # NumPy gathers objects and very large columns.
+        if self.n_step:
+            batch["rew"], batch["discount"] = record["rew"], record["discount"]
+        add_numpy_draw(table, rng, "uniform", record["rew"])
+        table.keep((gatherer, self._held))
+        arrays = map(table.data, (self._core, gatherer.table, record, np.array(self.gamma, float)))
+        sizes = len(gatherer.table), count, buffer._ring_count, self.n_step
+        table.add(address_of(_fill_at), table.block([*arrays, *sizes]))
+        return BoundSample(table, batch, holds)
 
     def read(self, slots: np.ndarray) -> Batch:
         batch = self.rows(len(slots), slots)[0]
@@ -128,6 +173,16 @@ class TransitionReader:
             goals.put_in(batch.next.obs)
             discounts = self.gamma ** np.arange(self.n_step)
             batch.rew = np.tensordot(discounts, goals.rewards(slots, self.n_step), 1).reshape(-1)
+
+
+@kernel
+def _fill_at(arguments: int) -> int:
+    """`_fill` as a row of a table, with the words that `bind` gives it."""
+    words = at(arguments, np.int64)
+    core = carray(at(words[0], np.int64), (4, 2))
+    table = carray(at(words[1], np.int64), (words[4], 4))
+    slots, gamma = carray(at(words[2], np.int64), words[5]), at(words[3], np.float64)[0]
+    return 0 if _fill(core, table, slots, words[6], gamma, words[7]) else 1
 
 
 @kernel

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from functools import partial
-from operator import is_
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -16,6 +15,7 @@ from rlkit.capture import CapturedStep
 from rlkit.capture.arrays import Arrays
 from rlkit.capture.bound import Noise
 from rlkit.capture.settings import drawing_from, in_mode
+from rlkit.capture.table import Table
 from rlkit.data.acting import Decision, Previous
 from rlkit.data.batch.core import Batch
 from rlkit.data.batch.leaves import as_array
@@ -27,7 +27,7 @@ from rlkit.nn.noisy import noise_per_row
 from rlkit.policy.acting.padding import bucket, call_padded
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.seeding import derive_seed, stream
-from rlkit.spaces import ActionCodec, Columns, ObservationCodec, leaves, pick, tree_map
+from rlkit.spaces import ActionCodec, Columns, ObservationCodec, pick, tree_map
 
 in_forward: ContextVar[bool] = ContextVar("in_forward", default=False)
 """Whether rlkit is acting through a policy's public methods."""
@@ -42,6 +42,7 @@ class Policy(Protocol):
     action_space: spaces.Space
     action_codec: ActionCodec
     observation_codec: ObservationCodec
+    acting_codec: ObservationCodec
     input_transforms: InputTransforms
     rng: np.random.Generator
     acting_noise: Generator
@@ -75,7 +76,7 @@ def no_previous(policy: Policy, rows: int) -> tuple[Columns, np.ndarray]:
     return policy.action_codec.zeros(rows), np.zeros(rows)
 
 
-def readable(policy: Policy, obs: Columns) -> Columns:
+def readable(policy: "Policy | ActingStep", obs: Columns) -> Columns:
     """The leaves of `obs` that its space declares. An env may add keys of any kind."""
     if type(obs) is not dict:
         return obs
@@ -106,7 +107,7 @@ class ActingStep:
 
     def __init__(self, policy: Policy, deterministic: bool | None = None, seed: int = 0) -> None:
         self.policy, self._deterministic = policy, deterministic
-        self.action_space, self.observation_codec = policy.action_space, policy.observation_codec
+        self.action_space, self.observation_codec = policy.action_space, policy.acting_codec
         self.reads_previous = policy.reads_previous
         self.map_action_inverse = policy.map_action_inverse
         self.wants_seeding = policy.wants_seeding
@@ -160,7 +161,7 @@ class ActingStep:
     ) -> tuple[dict[str, Any], int]:
         """The input of `choose`, but for its noise, and the number of rows."""
         policy = self.policy
-        view = {"obs": readable(policy, obs)}
+        view = {"obs": readable(self, obs)}
         rows = len(pick(obs, self.observation_codec.leaves[0].path))
         if mask is not None:
             policy.action_codec.check_maskable("The env's action mask")
@@ -194,6 +195,9 @@ class ActingStep:
     ) -> dict[str, Any]:
         """What `policy.choose` gives for any number of rows, as new arrays."""
         view, rows = self.view(obs, mask, state, previous)
+        whole = self.policy.observation_codec
+        if details and whole is not self.observation_codec and whole.find_fault(obs) is None:
+            view["obs"] = readable(self.policy, obs)  # a value needs what only critics read
         return self._run(view, rows, self.explore if explore is None else explore, details)
 
     def _run(self, view: dict[str, Any], rows: int, explore: bool, details: bool) -> dict[str, Any]:
@@ -289,9 +293,9 @@ class BoundActing:
             self._view[kind] = array = np.zeros((rows, size), np.float32)
             noise.append(Noise(rng, "uniform" if kind == "uniform" else "normal", array))
         step = self._step.captured(explore, details)
-        self._run = step.bind(self._view, noise=noise, pad_to=bucket(rows)).run
+        self._bound = step.bind(self._view, noise=noise, pad_to=bucket(rows))
         self._carries = "state" in self._view or "prev_act" in self._view
-        self._outputs: dict[str, Any] = {}
+        self.revision = 0
         self._state: Columns = None
         self.env_act: Columns = None
         self.decided = EMPTY
@@ -302,21 +306,34 @@ class BoundActing:
             for key, rows in (("state", state), ("prev_act", act), ("prev_rew", rew)):
                 if key in self._view:
                     _fill(self._view[key], rows)
-        if (outputs := self._run()) is not self._outputs:
-            self._take(outputs)
+        self._bound.run()
+        return self.take_outputs()
+
+    def add_to(self, table: Table) -> None:
+        if "state" in self._view:
+            tree_map(table.copy, self._view["state"], self._state)
+        self._bound.add_to(table)
+        self._bound.add_output_check(table)
         if self._step.casts:
-            _fill(self.env_act, self._step.policy.action_codec.to_env(outputs["act"]))
+            table.call(self.take_outputs)
+
+    def carry(self, state: Columns) -> Columns:
+        if state is not self._state is not None:
+            _fill(self._state, state)
         return self._state
 
-    def _take(self, outputs: dict[str, Any]) -> None:
-        """A step keeps its output arrays for as long as their dtypes and shapes stay."""
-        if not self._outputs or not all(map(is_, leaves(outputs), leaves(self._outputs))):
+    def take_outputs(self) -> Columns:
+        outputs, casts = self._bound.outputs, self._step.casts
+        env_act = self._step.policy.action_codec.to_env(outputs["act"]) if casts else None
+        # A step keeps its output arrays for as long as their dtypes and shapes stay.
+        if self.revision != self._bound.revision:
             columns = self._step.columns(self._view, outputs)
             self.decided = Layout({"act": outputs["act"], **columns})
-            self.env_act, self._state = outputs["env_act"], outputs.get("state")
-            if self._step.casts:
-                self.env_act = as_columns(self._step.policy.action_codec.to_env(outputs["act"]))
-        self._outputs = outputs
+            self.env_act = as_columns(env_act) if casts else outputs["env_act"]
+            self._state, self.revision = outputs.get("state"), self._bound.revision
+        elif casts:
+            _fill(self.env_act, env_act)
+        return self._state
 
 
 def _fill(target: Columns, source: Columns) -> None:

@@ -1,7 +1,7 @@
 """One iteration's counts and timings: kept while a source works, then summarised as a record."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.capture.table import Table
 from rlkit.data import CollectStats, Mixture
 from rlkit.data.collect.info_metrics import joined_metrics
 from rlkit.data.collect.protocol import Collecting
@@ -92,6 +93,35 @@ class Iteration:
             self.losses.append(losses)
         for hook in self._on_update:
             hook(losses)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a native table may stand for `collect` and `update`, by the members below."""
+        return type(self) is Iteration and not self._on_update and self.mixture is None
+
+    @property
+    def scheduled(self) -> Collection[str]:
+        """The attributes of the policy that each `collect` may assign."""
+        return list(self._scheduler.values)
+
+    def add_schedules(self, table: Table) -> None:
+        """A row that brings the schedules up to date, if there are any."""
+        if self._scheduler.values:
+            table.call(lambda: self._scheduler.apply(self._totals.steps))
+
+    def add_count(self, table: Table, steps: np.ndarray) -> None:
+        """Rows that count so many env steps as a cell holds."""
+        for name in ("env_steps", "agent_steps"):
+            table.increase(vars(self._totals), name, steps)
+
+    def enter(
+        self, stats: CollectStats, losses: list[dict[str, float]], learning_seconds: float
+    ) -> None:
+        """Take what a table with those rows has collected and learnt."""
+        self.sampling_seconds += stats.collect_time
+        self.learning_seconds += learning_seconds
+        self.samples += [stats] * bool(stats.n_collected_episodes)
+        self.losses += filter(None, losses)
 
     def learn_offline(self, data: object, steps: int) -> None:
         """Update until that many more gradient steps are taken. They count as steps of the run."""

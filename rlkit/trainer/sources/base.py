@@ -7,6 +7,7 @@ from rlkit.checks import check_count
 from rlkit.data.collect.protocol import Collecting
 from rlkit.policy.families.population import Scores
 from rlkit.trainer.logging.iteration import Iteration
+from rlkit.trainer.sources.stretch import Stretches
 
 ITERATION_STEPS = 1000
 
@@ -76,6 +77,7 @@ class Replay(Source):
     """
 
     replays = True
+    _unsaved: ClassVar[tuple[str, ...]] = ("_stretches",)
 
     def __init__(self, collector: Collecting, steps: int = ITERATION_STEPS) -> None:
         self.collector = collector
@@ -87,6 +89,7 @@ class Replay(Source):
         self.batches: deque[tuple[int, float]] = deque()
         self.batched_steps = 0
         self.batched_stamps = 0.0
+        self._stretches = Stretches()
 
     def iterate(self, iteration: Iteration) -> None:
         collector, buffer, policy = self.collector, self.collector.buffer, iteration.policy
@@ -101,7 +104,7 @@ class Replay(Source):
             left -= taken
             self.warmed += taken
             self.unspent = max(0, self.warmed - starts)
-        filled = len(buffer) > 0
+        filled, may_stretch = len(buffer) > 0, True
         while True:
             while self.unspent >= every:
                 self.unspent -= every
@@ -110,6 +113,11 @@ class Replay(Source):
                     self.has_learnt = True
             if left <= 0:
                 break
+            if may_stretch and filled and self.has_learnt:
+                may_stretch = False
+                if taken := self._stretches.run(iteration, collector, left, every, vars(self)):
+                    left -= taken
+                    break
             wanted = every - self.unspent
             taken = collect(collector, wanted if wanted < left else left)
             left -= taken
