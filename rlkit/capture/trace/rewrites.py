@@ -23,7 +23,7 @@ _POOL_DEFAULTS = _AVERAGE_DEFAULTS | {"dilation": 1, "return_indices": False}
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
         raise Unsupported("it calls `one_hot` without `num_classes`, so shapes depend on data")
-    zeros = torch.zeros(*tensor.shape, num_classes, dtype=torch.int64)
+    zeros = torch.zeros(*tensor.shape, num_classes, dtype=torch.int64, device=tensor.device)
     return zeros.scatter(-1, tensor[..., None], 1)
 
 
@@ -40,6 +40,8 @@ def _normal(
     if options.keys() - {"size"}:
         return None
     centre, spread = torch.as_tensor(mean), torch.as_tensor(std)
+    if not (centre.is_cpu and spread.is_cpu):  # the noise is then the device's own
+        return None
     shape = size[0] if size else options.get("size", (centre + spread).shape)
     message = "`torch.normal` got a standard deviation that is negative or NaN."
     require((spread >= 0).all(), lambda: RuntimeError(message))
