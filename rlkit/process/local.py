@@ -14,8 +14,10 @@ from multiprocessing import reduction, util
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
+from weakref import WeakValueDictionary
 
 from rlkit.process.child import Child, Lost
+from rlkit.process.cores import usable_cores
 from rlkit.process.serving import CLOSE, Program, serve
 
 _SECONDS_TO_DIE = 2.0
@@ -65,6 +67,7 @@ class LocalChild(Child):
         with far_end:
             self._process = spawn(far_end, program)
         self.whereabouts = f"process {self._process.pid}"
+        _children[id(self)] = self
         with suppress(ConnectionError):  # a death shows when the first reply is due
             if isinstance(self._process, _Interpreter):
                 self.handle.send(program)
@@ -112,10 +115,20 @@ class LocalChild(Child):
         self._release()
 
     def _release(self) -> None:
+        _children.pop(id(self), None)
         self.handle.close()
         if self._shared is not None:
             os.close(self._shared)
             self._shared = None
+
+
+_children: WeakValueDictionary[int, LocalChild] = WeakValueDictionary()
+
+
+def spare_cores() -> int:
+    """The usable cores, less one for each child that is at work. One is always this process's."""
+    children = [reference() for reference in _children.valuerefs()]
+    return max(1, usable_cores() - sum(bool(child and child.calls) for child in children))
 
 
 class LocalLauncher:
@@ -138,7 +151,7 @@ class LocalLauncher:
         return [child for child in children if child.handle in readable]
 
     def cpus(self) -> int:
-        return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        return usable_cores()
 
     def close(self) -> None:
         """It holds nothing."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 import gymnasium
+import torch
 
 from rlkit import checkpoint
 from rlkit.data import CollectStats
@@ -54,6 +55,9 @@ class EvaluationProcess:
 
 
 class _Server(Server):
+    def __init__(self) -> None:
+        torch.set_num_threads(1)  # the other cores are the learner's
+
     def evaluate(self, setup: Packed[Any] | None, present: Packed[Any]) -> CollectStats:
         if setup is not None:
             self._evaluation, self._policy, spec = setup.open()
