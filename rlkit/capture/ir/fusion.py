@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 
+import torch
+
 from rlkit.capture.ir.expr import Buffer, Expr, Load, loads, nodes
 from rlkit.capture.ir.graph import Call, Loop, Product, Statement, clashes, covers
 
@@ -10,6 +12,8 @@ from rlkit.capture.ir.graph import Call, Loop, Product, Statement, clashes, cove
 CHEAP = 4
 MAX_FUSED_NODES = 200
 _SLOW = {"div", "sqrt", "call"}
+# Has a new version at each effect that outlasts the step, so that a bad index stops it before that.
+_EFFECTS = Buffer(0, torch.bool)
 
 
 def prune(statements: list[Statement]) -> list[Statement]:
@@ -106,7 +110,7 @@ class _Fuser:
 
     def fuse(self, statement: Statement) -> Statement:
         if isinstance(statement, Call):
-            self.versions.update(load.buffer for load in statement.writes())
+            self.versions.update([_EFFECTS, *(load.buffer for load in statement.writes())])
             return statement
         target = statement.target
         if isinstance(statement, Product):
@@ -122,8 +126,13 @@ class _Fuser:
             local = target.buffer is not None and target.buffer.address is None
             if plain and local and covers(target) and self.writes[target.buffer] == 1:
                 versions = {load.buffer: self.versions[load.buffer] for load in statement.reads()}
+                if any(node.op == "checked" for node in nodes(statement.value)):
+                    versions[_EFFECTS] = self.versions[_EFFECTS]
                 self.producers[target.buffer] = statement, versions
         self.versions[target.buffer] += 1
+        required = isinstance(statement, Loop) and statement.error
+        if required or (target.buffer and target.buffer.address):
+            self.versions[_EFFECTS] += 1
         return statement
 
 
