@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.capture.cpu.executable import link
+from rlkit.capture.cpu.processor import host
 from rlkit.capture.cpu.products import lay_out
+from rlkit.capture.cpu.stages import in_blocks
 from rlkit.capture.cuda.driver import CudaGraphs
 from rlkit.capture.cuda.tape import TapeRecorder
 from rlkit.capture.ir.epilogues import attach
@@ -14,12 +16,17 @@ from rlkit.capture.ir.fusion import fuse
 from rlkit.capture.ir.graph import CostRule, Graph, Statement
 from rlkit.capture.lower.lowering import Lowering
 from rlkit.capture.trace.recording import Replay, Tracer
+from rlkit.process.cores import usable_cores
+from rlkit.process.local import spare_cores
 
 
 class Backend:
-    """The cost rule, threads and scheduling of a device. All are fixed rules, never timings.
+    """The cost rule, threads and scheduling of a device. No timing ever decides a result.
 
     This base class serves the devices on which steps only run eagerly.
+
+    Args:
+        threads: The most that a step may use. By default, PyTorch's setting.
     """
 
     compiles = False
@@ -28,13 +35,19 @@ class Backend:
     trace_threads = 1
     """PyTorch's threads while a step is traced or checked."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, threads: int | None = None) -> None:
+        self.device, self.threads = device, threads
+        self.torch_threads = threads or min(torch.get_num_threads(), usable_cores())
+        """For PyTorch's own large operations, whose rounding can depend on it."""
 
     def eager_threads(self, owner: nn.Module, rows: int) -> int | None:
         """PyTorch's threads for an eager step on so many rows. None keeps its own setting."""
         weights = sum(p.numel() for p in owner.parameters() if not nn.parameter.is_lazy(p))
-        return 1 if rows * weights < self.single_thread_work else None
+        if self.threads is None and rows * weights < self.single_thread_work:
+            return 1
+        return self.threads or (
+            usable_cores() if self.torch_threads < torch.get_num_threads() else None
+        )
 
     def tracer(self, floats: dict[str, Tensor]) -> Tracer:
         """What records one run of a step whose inputs include these floats."""
@@ -42,7 +55,7 @@ class Backend:
 
 
 class CpuBackend(Backend):
-    """Native kernels, run in order on one thread."""
+    """Native kernels, whose results are the same on any number of threads."""
 
     compiles = True
     costs = CostRule()
@@ -52,7 +65,13 @@ class CpuBackend(Backend):
 
     def schedule(self, statements: list[Statement]) -> Replay:
         """Merge a step's statements into kernels, and put those in a table."""
-        return link(attach(lay_out(fuse(statements))))
+        merged = attach(lay_out(in_blocks(fuse(statements)), host()))
+        return link(merged, host(), self.native_threads, self.torch_threads)
+
+    def native_threads(self) -> int:
+        """The most that kernels may use now."""
+        wanted = self.threads or torch.get_num_threads()
+        return 1 if wanted == 1 else min(wanted, spare_cores())
 
 
 class CudaBackend(Backend):
@@ -67,8 +86,8 @@ class CudaBackend(Backend):
 BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "cuda": CudaBackend}
 
 
-def backend_of(owner: nn.Module) -> Backend:
+def backend_of(owner: nn.Module, threads: int | None = None) -> Backend:
     """That of the device on which a module's state lives."""
     first = next(chain(owner.parameters(), owner.buffers()), None)
     device = torch.device("cpu") if first is None else first.device
-    return BACKENDS.get(device.type, Backend)(device)
+    return BACKENDS.get(device.type, Backend)(device, threads)

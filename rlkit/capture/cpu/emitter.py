@@ -3,13 +3,14 @@
 import functools
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from rlkit.capture.ir.expr import Buffer, Expr, Load
+from rlkit.capture.cpu.processor import Processor
+from rlkit.capture.ir.expr import Buffer, Expr, Load, loads
 
 TYPES = {
     torch.float32: "float",
@@ -27,16 +28,30 @@ _INTRINSICS = {"sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign", "fm
 _BOOLEAN = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
+Span = tuple[str, str]
+"""The first of some chunks and the one after the last, as numbers known only at run time."""
+
+
 class Kernel(NamedTuple):
-    """One function's body, the declarations that it needs, and where its pointers point."""
+    """One function's body, the declarations that it needs, and where its pointers point.
+
+    A call computes a range of its `parts`. Each element of the result is in one part, and goes
+    through the same instructions however the parts are dealt out.
+    """
 
     body: str
     declarations: frozenset[str]
     pointers: list[tuple[Buffer, int]]
+    parts: int = 1
 
 
 def vector(dtype: torch.dtype, width: int) -> str:
     return f"<{width} x {TYPES[dtype]}>"
+
+
+def is_scattered(load: Load, axis: int) -> bool:
+    """Whether its further offset changes along an axis. That of a row picked by index does not."""
+    return any(index.strides[axis] for index in loads(*load.args))
 
 
 def splat(value: float, dtype: torch.dtype) -> str:
@@ -56,7 +71,8 @@ def splat(value: float, dtype: torch.dtype) -> str:
 class Emitter:
     """The body of one kernel. It returns 1 if a checked value was invalid, else 0."""
 
-    def __init__(self) -> None:
+    def __init__(self, processor: Processor) -> None:
+        self.processor, self.parts = processor, 1
         self.entry = ["%failed = alloca i1", "store i1 false, ptr %failed"]
         self.lines: list[str] = []
         self.declarations: set[str] = set()
@@ -65,10 +81,10 @@ class Emitter:
 
     def finish(self) -> Kernel:
         status = self.let(f"zext i1 {self.get('%failed', 'i1')} to i64")
-        parameters = ", ".join(f"ptr noalias {name}" for name in self.pointers.values())
+        parameters = "".join(f"ptr noalias {name}, " for name in self.pointers.values())
         lines = "\n".join([*self.entry, *self.lines, f"ret i64 {status}"])
-        body = f"({parameters}) nounwind alwaysinline {{\n{lines}\n}}"
-        return Kernel(body, frozenset(self.declarations), list(self.pointers))
+        body = f"({parameters}i64 %first, i64 %stop) nounwind alwaysinline {{\n{lines}\n}}"
+        return Kernel(body, frozenset(self.declarations), list(self.pointers), self.parts)
 
     def fresh(self, instruction: str) -> str:
         name = f"%v{len(self.lines)}"
@@ -94,31 +110,59 @@ class Emitter:
         self.lines.append(f"store {kind} {value}, ptr {variable}")
 
     @contextmanager
-    def loop(self, end: int, step: int = 1) -> Iterator[str]:
-        """Count from 0 to `end`, a positive multiple of `step`."""
-        if end == step:
+    def loop(self, end: int | str, step: int = 1, start: str = "0") -> Iterator[str]:
+        """Count from `start` to below `end`, which is larger."""
+        if end == step and start == "0":
             yield "0"
             return
         outer = dict(self.known)
-        counter = self.variable("i64", "0")
+        counter = self.variable("i64", start)
         label = f"loop{len(self.lines)}"
         self.lines += [f"br label %{label}", f"{label}:"]
         index = self.get(counter, "i64")
         yield index
         following = self.fresh(f"add nuw nsw i64 {index}, {step}")
         self.set(counter, "i64", following)
-        done = self.fresh(f"icmp eq i64 {following}, {end}")
+        done = self.fresh(f"icmp {'eq' if isinstance(end, int) else 'sge'} i64 {following}, {end}")
         self.lines += [f"br i1 {done}, label %{label}.end, label %{label}", f"{label}.end:"]
         self.known = outer
 
-    def chunks(self, size: int, width: int) -> Iterator[tuple[str, int]]:
+    @contextmanager
+    def if_less(self, a: int | str, b: int | str) -> Iterator[None]:
+        outer, less = dict(self.known), self.fresh(f"icmp slt i64 {a}, {b}")
+        label = f"if{len(self.lines)}"
+        self.lines += [f"br i1 {less}, label %{label}, label %{label}.end", f"{label}:"]
+        yield
+        self.lines += [f"br label %{label}.end", f"{label}.end:"]
+        self.known = outer
+
+    def least(self, a: int | str, b: int | str) -> str:
+        return self.let(f"select i1 {self.let(f'icmp slt i64 {a}, {b}')}, i64 {a}, i64 {b}")
+
+    def share(self, size: int, width: int) -> Span | None:
+        """Make the chunks of one axis the kernel's parts. Gives those of the present call."""
+        self.parts = -(-size // width)
+        return ("%first", "%stop") if self.parts > 1 else None
+
+    def chunks(self, size: int, width: int, span: Span | None = None) -> Iterator[tuple[str, int]]:
         """The start and width of whole chunks, inside a loop, and then of the rest."""
-        whole = size - size % width
-        if whole:
-            with self.loop(whole, width) as start:
-                yield start, width
-        if size % width:
-            yield str(whole), size % width
+        count, rest = divmod(size, width)
+        if count and span:
+            stop = self.least(span[1], count) if rest else span[1]
+            start, end = (self.let(f"mul nsw i64 {chunk}, {width}") for chunk in (span[0], stop))
+            with self.if_less(start, end), self.loop(end, width, start) as index:
+                yield index, width
+        elif count:
+            with self.loop(count * width, width) as index:
+                yield index, width
+        if rest:
+            with self.if_less(count, span[1]) if span else nullcontext():
+                yield str(count * width), rest
+
+    def blocks(self, span: Span, length: int) -> Iterator[Span]:
+        """Inside a loop, each stretch of `span` of at most this length."""
+        with self.loop(span[1], length, span[0]) as first:
+            yield first, self.least(self.let(f"add nsw i64 {first}, {length}"), span[1])
 
     def call(self, function: str, result: str, *args: tuple[str, str]) -> str:
         kinds = ", ".join(kind for kind, _ in args)
@@ -142,6 +186,16 @@ class Emitter:
         assert load.buffer is not None
         base = self.pointers.setdefault((load.buffer, load.offset), f"%p{len(self.pointers)}")
         return self.step(base, load.dtype, self.position(at, load.strides))
+
+    def locate(self, load: Load, at: Sequence[str], axis: int, width: int) -> tuple[str, str]:
+        """The address of a vector of `load`, and any further offsets that its lanes need."""
+        pointer = self.address(load, at)
+        if is_scattered(load, axis):
+            return pointer, f"<{width} x i64> {self.evaluate(load.args[0], at, axis, width)}"
+        for offset in load.args:
+            distance = f"extractelement <1 x i64> {self.evaluate(offset, at, axis, 1)}, i32 0"
+            pointer = self.step(pointer, load.dtype, self.let(distance))
+        return pointer, ""
 
     def step(self, pointer: str, dtype: torch.dtype, distance: int | str) -> str:
         if distance in (0, "0"):
@@ -199,19 +253,19 @@ class Emitter:
 
         @functools.cache
         def visit(node: Expr) -> str:
-            args = list(map(visit, node.args))
             if isinstance(node, Load):
-                return values.get(node.buffer) or self._load(node, args, at, axis, width)
+                return values.get(node.buffer) or self._load(node, at, axis, width)
+            args = list(map(visit, node.args))
             return self._operate(node, args, width) if args else splat(node.value, node.dtype)
 
         return visit(root)
 
-    def _load(self, load: Load, args: list[str], at: Sequence[str], axis: int, width: int) -> str:
+    def _load(self, load: Load, at: Sequence[str], axis: int, width: int) -> str:
         position, step = self.position(at, load.strides), load.strides[axis]
         offsets = vector(torch.int64, width)
         if load.buffer is not None:
-            extra = f"{offsets} {args[0]}" if args else ""
-            return self.read(self.address(load, at), load.dtype, width, step, extra)
+            pointer, extra = self.locate(load, at, axis, width)
+            return self.read(pointer, load.dtype, width, step, extra)
         first = self.let(f"insertelement <1 x i64> poison, i64 {position}, i32 0")
         start = self.shuffle("<1 x i64>", first, "poison", [0] * width)
         lanes = ", ".join(f"i64 {load.offset + lane * step}" for lane in range(width))

@@ -1,15 +1,22 @@
 """A step's statements as a table of native kernels, over memory that is allocated once."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 
 import numpy as np
 
 from rlkit.capture.cpu.compiler import compiler
-from rlkit.capture.cpu.emitter import Kernel
-from rlkit.capture.cpu.loops import loop_kernel
-from rlkit.capture.cpu.products import product_kernel
+from rlkit.capture.cpu.emitter import Emitter, Kernel
+from rlkit.capture.cpu.groups import Group, grouped
+from rlkit.capture.cpu.loops import write_group, write_loop
+from rlkit.capture.cpu.pool import Task, thread_pool
+from rlkit.capture.cpu.processor import Processor
+from rlkit.capture.cpu.products import write_product
+from rlkit.capture.cpu.shares import Share, shares_of
+from rlkit.capture.cpu.stages import Stage, cycles, in_stages, task_bounds, useful_threads
 from rlkit.capture.ir.expr import Buffer
-from rlkit.capture.ir.graph import Call, Loop, Statement
+from rlkit.capture.ir.graph import Call, Loop, Product, Statement
 from rlkit.capture.lower.calls import bind_call, describe
 from rlkit.capture.table import Table
 from rlkit.capture.trace.recording import Replay
@@ -17,26 +24,37 @@ from rlkit.capture.trace.recording import Replay
 ALIGNMENT = 64
 
 
-def _place(kernels: list[Kernel]) -> tuple[dict[Buffer, int], int]:
-    """Offsets of the scratch buffers in one block. Memory is reused at once, while in cache."""
-    last_use = {buffer: n for n, kernel in enumerate(kernels) for buffer, _ in kernel.pointers}
+def _place(
+    stages: list[Stage], kernels: list[Kernel], shares: Mapping[int, Share]
+) -> tuple[dict[Buffer, int], int]:
+    """Offsets of the scratch buffers in one block. Memory is reused at once, while in cache.
+
+    It is reused by the same half of the threads, since another core would have to fetch it.
+    """
+    halves = {number: (start < 0.45, end > 0.55) for number, (start, end) in shares.items()}
+    used = [
+        {buffer: halves.get(n) for n in stage.numbers for buffer, _ in kernels[n].pointers}
+        for stage in stages
+    ]
+    last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
-    free: dict[int, list[int]] = defaultdict(list)
+    free: dict[object, list[int]] = defaultdict(list)
     end = 0
-    for number, kernel in enumerate(kernels):
+    for number, buffers in enumerate(used):
         # One spare line each keeps equal blocks from competing for the same cache sets.
         sizes = {
             buffer: (buffer.size * buffer.dtype.itemsize // ALIGNMENT + 1) * ALIGNMENT
-            for buffer, _ in kernel.pointers
+            for buffer in buffers
             if buffer.address is None
         }
         for buffer, size in sizes.items():
             if buffer not in offsets:
-                offsets[buffer] = free[size].pop() if free[size] else end
+                fitting = free[size, buffers[buffer]]
+                offsets[buffer] = fitting.pop() if fitting else end
                 end = max(end, offsets[buffer] + size)
         for buffer, size in sizes.items():
             if last_use[buffer] == number:
-                free[size].append(offsets[buffer])
+                free[size, buffers[buffer]].append(offsets[buffer])
     return offsets, end
 
 
@@ -47,34 +65,77 @@ def _index_error() -> IndexError:
     )
 
 
-def _kernel(statement: Statement) -> Kernel:
-    if isinstance(statement, Call):  # no code, but it keeps its buffers in use
-        used = (*statement.reads(), *statement.writes())
+def kernel_of(work: Statement | Group, processor: Processor, shared: bool) -> Kernel:
+    """With `shared`, in parts that threads can take, if it has any."""
+    if isinstance(work, Call):  # no code, but it keeps its buffers in use
+        used = (*work.reads(), *work.writes())
         return Kernel("", frozenset(), [(load.buffer, 0) for load in used if load.buffer])
-    return loop_kernel(statement) if isinstance(statement, Loop) else product_kernel(statement)
+    code = Emitter(processor)
+    if isinstance(work, Product):
+        write_product(code, work, shared)
+    elif isinstance(work, Group):
+        write_group(code, work, shared)
+    else:
+        write_loop(code, work, shared)
+    return code.finish()
 
 
-def link(statements: list[Statement], threads: int = 1) -> Replay:
-    """Compile a kernel for each statement. Buffers that have an address must outlive the result."""
-    kernels = list(map(_kernel, statements))
-    table, (offsets, size) = Table(), _place(kernels)
+def _cut(whole: Task, share: Share) -> Iterator[Task]:
+    """A kernel as tasks, which lie along its share."""
+    (start, end), parts = share, whole.stop
+    for first, stop in pairwise(task_bounds(parts, whole.cycles)):
+        middle = start + (end - start) * (first + stop) / 2 / parts
+        yield Task(*whole[:2], first, stop, middle, whole.cycles * (stop - first) // parts)
+
+
+def link(
+    statements: list[Statement],
+    processor: Processor,
+    threads: Callable[[], int],
+    torch_threads: int,
+) -> Replay:
+    """Compile the statements into kernels. Buffers that have an address must outlive the result.
+
+    Args:
+        threads: Gives the most that kernels may use, at each run of a large step.
+        torch_threads: PyTorch's, in large calls.
+    """
+    works = grouped(statements)
+    costs = list(map(cycles, works))
+    stages = in_stages(works, costs)
+    shares = shares_of([stage.numbers for stage in stages if stage.shared], works, costs)
+    kernels = [kernel_of(work, processor, n in shares) for n, work in enumerate(works)]
+    table, (offsets, size) = Table(), _place(stages, kernels, shares)
     base = -(-table.data(np.zeros(size + ALIGNMENT, np.uint8)) // ALIGNMENT) * ALIGNMENT
 
     def address(buffer: Buffer) -> int:
         return buffer.address or base + offsets.get(buffer, 0)
 
+    native = {number: kernel for number, kernel in enumerate(kernels) if kernel.body}
     pointers = table.block(
         address(buffer) + offset * buffer.dtype.itemsize
-        for kernel in kernels
+        for kernel in native.values()
         for buffer, offset in kernel.pointers
     )
-    native = [kernel for kernel in kernels if kernel.body]
-    codes = iter(compiler().compile(native))
-    for statement, kernel in zip(statements, kernels, strict=True):
-        if isinstance(statement, Call):
-            table.call(bind_call(statement, address, threads))
+    wholes: dict[int, Task] = {}
+    for number, code in zip(native, compiler().compile(list(native.values())), strict=True):
+        wholes[number] = Task(code, pointers, 0, native[number].parts, 0, int(costs[number]))
+        pointers += 8 * len(native[number].pointers)
+
+    if shares:
+        pool, most = thread_pool(), useful_threads(costs)
+        table.call(lambda: pool.use(min(threads(), most)))
+    for stage in stages:
+        work = works[stage.numbers[0]]
+        if isinstance(work, Call):
+            table.call(bind_call(work, address, torch_threads))
+            continue
+        numbers = sorted(stage.numbers, key=shares.__getitem__) if stage.shared else stage.numbers
+        tasks = [wholes[number] for number in numbers]
+        if sum(task.stop for task in tasks) > 1:
+            cut = [task for number in numbers for task in _cut(wholes[number], shares[number])]
+            thread_pool().add_stage(table, cut, tasks, _index_error)
         else:
-            error = statement.error if isinstance(statement, Loop) else None
-            table.add(next(codes), pointers, error=error or _index_error)
-        pointers += 8 * len(kernel.pointers)
+            error = work.error if isinstance(work, Loop) else None
+            table.add(*tasks[0][:4], error=error or _index_error)
     return Replay(table, describe(statements, len(native)))

@@ -61,9 +61,10 @@ def attach(statements: list[Statement]) -> list[Statement]:
         for buffer, (_, product) in list(waiting.items()):
             if any(load.buffer is target.buffer for load in product.reads()):
                 del waiting[buffer]
-        if isinstance(statement, Product) and covers(target) and min(target.shape) > 1:
+        if isinstance(statement, Product) and target.rank == 2 and min(target.shape) > 1:
             private = target.buffer is not None and target.buffer.address is None
             once = writes[target.buffer] == readers[target.buffer] == 1
-            if private and once and target.strides == dense(target.buffer, target.shape).strides:
+            whole = covers(target) and target.strides == dense(target.buffer, target.shape).strides
+            if private and once and whole:
                 waiting[target.buffer] = number, statement
     return list(result.values())

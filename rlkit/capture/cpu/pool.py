@@ -1,0 +1,378 @@
+"""The threads that help the calling one through a stage of kernels.
+
+A stage is a list of tasks, each a range of one kernel's parts. A thread takes the tasks of its own
+share first, so that rows stay in one core's cache from stage to stage, and then any that are left.
+The caller therefore never waits for a helper that has not begun. Helpers run no Python, and the
+caller keeps the GIL, so neither a fork nor another step can come in the middle of a stage.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+import time
+import timeit
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rlkit.capture.cpu.compiler import compiler
+from rlkit.capture.cpu.processor import host
+from rlkit.capture.cpu.runtime import python_function
+from rlkit.capture.table import MakeError, Table
+
+MAX_THREADS = 64
+SPIN_SECONDS = 200e-6
+"""How long a thread looks for work before it sleeps. Waking it takes a good part of that."""
+STALL_CYCLES = 6_000_000
+"""What it costs to wait for a helper that has lost its core: a time slice of about 2 ms."""
+REST_SECONDS = 0.25
+"""How long steps stay on one thread once such waits have cost more than the helpers have saved."""
+
+_SHARES = 1 << 16
+_PAUSES = {
+    "x86_64": ("llvm.x86.sse2.pause", "", ""),
+    "aarch64": ("llvm.aarch64.hint", "i32", "i32 1"),
+    "arm64": ("llvm.aarch64.hint", "i32", "i32 1"),
+}
+
+_SOURCE = """
+declare i32 @PyThread_acquire_lock(ptr, i32)
+declare void @PyThread_release_lock(ptr)
+declare i32 @fegetenv(ptr)
+declare i32 @fesetenv(ptr)
+declare void @DECLARE_PAUSE
+
+; The fields of `_Control`. Seat 0 is the caller's.
+%Seat = type {ptr, i64, [14 x i64]} ; a lock, and whether the thread sleeps on it
+%Control = type {i64, i64, [14 x i64], i64, i64, [14 x i64], [MAX_THREADS x %Seat]}
+@control = internal global %Control zeroinitializer, align 128
+; From bit 17 on, the number of the stage. In bit 16, whether helpers may enter it. Below that,
+; how many are inside.
+@state = internal global i64 0, align 128
+@stage = internal global ptr null
+@failed = internal global i64 0
+@float_mode = internal global [128 x i8] zeroinitializer, align 128
+; A stage is a count and then the tasks. The number of the last stage in which a task was taken has
+; a cache line of its own. The rest is a `Task`.
+%Task = type {[8 x i64], {ptr, ptr, i64, i64, i64, i64}, [2 x i64]}
+
+define ptr @rlkit_pool_control() nounwind {
+  ret ptr @control
+}
+
+; Waits a while for `state & mask` to be `value`, or with `equal` false not to be. Says if it is.
+define internal i1 @spin(i64 %mask, i64 %value, i1 %equal, i64 %spins) nounwind {
+start:
+  br label %look
+look:
+  %count = phi i64 [0, %start], [%more, %pause]
+  %state = load atomic i64, ptr @state seq_cst, align 8
+  %part = and i64 %state, %mask
+  %same = icmp eq i64 %part, %value
+  %done = icmp eq i1 %same, %equal
+  %tired = icmp uge i64 %count, %spins
+  %stop = or i1 %done, %tired
+  br i1 %stop, label %end, label %pause
+pause:
+  call void @CALL_PAUSE
+  %more = add i64 %count, 1
+  br label %look
+end:
+  ret i1 %done
+}
+
+define void @rlkit_pool_idle(i64 %spins) nounwind {
+  call i1 @spin(i64 0, i64 1, i1 true, i64 %spins)
+  ret void
+}
+
+; Sleeps, unless that has come about by now. Whoever clears another's `asleep` releases its lock.
+define internal void @doze(i64 %number, i64 %mask, i64 %value, i1 %equal) nounwind {
+  %seat = getelementptr %Control, ptr @control, i64 0, i32 6, i64 %number
+  %asleep = getelementptr %Seat, ptr %seat, i64 0, i32 1
+  store atomic i64 1, ptr %asleep seq_cst, align 8
+  %done = call i1 @spin(i64 %mask, i64 %value, i1 %equal, i64 0)
+  br i1 %done, label %cancel, label %block
+cancel:
+  %was = atomicrmw xchg ptr %asleep, i64 0 seq_cst
+  %woken = icmp eq i64 %was, 0
+  br i1 %woken, label %block, label %end
+block:
+  %lock = load ptr, ptr %seat
+  call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
+  br label %end
+end:
+  ret void
+}
+
+define internal void @wake(i64 %number) nounwind {
+  %seat = getelementptr %Control, ptr @control, i64 0, i32 6, i64 %number
+  %asleep = getelementptr %Seat, ptr %seat, i64 0, i32 1
+  %was = atomicrmw xchg ptr %asleep, i64 0 seq_cst
+  %awake = icmp eq i64 %was, 0
+  br i1 %awake, label %end, label %release
+release:
+  %lock = load ptr, ptr %seat
+  call void @PyThread_release_lock(ptr %lock)
+  br label %end
+end:
+  ret void
+}
+
+; Runs the free tasks of a thread's own share in order, and then the others from the last on.
+; Returns the cycles of those that it has run.
+define internal i64 @work(i64 %number, i64 %epoch) nounwind {
+start:
+  %stage = load ptr, ptr @stage
+  %threads = load i64, ptr @control
+  %count = load i64, ptr %stage
+  %turns = shl i64 %count, 1
+  br label %look
+look:
+  %turn = phi i64 [0, %start], [%following, %next]
+  %before = phi i64 [0, %start], [%total, %next]
+  %following = add i64 %turn, 1
+  %stealing = icmp uge i64 %turn, %count
+  %backward = sub i64 %turns, %turn
+  %index = select i1 %stealing, i64 %backward, i64 %following
+  %taken = getelementptr %Task, ptr %stage, i64 %index
+  %fields = getelementptr %Task, ptr %taken, i64 0, i32 1
+  %task = load {ptr, ptr, i64, i64, i64, i64}, ptr %fields
+  %share = extractvalue {ptr, ptr, i64, i64, i64, i64} %task, 4
+  %scaled = mul i64 %share, %threads
+  %owner = udiv i64 %scaled, SHARES
+  %own = icmp eq i64 %owner, %number
+  %wanted = xor i1 %own, %stealing
+  br i1 %wanted, label %peek, label %next
+peek:
+  %last = load atomic i64, ptr %taken monotonic, align 8
+  %gone = icmp eq i64 %last, %epoch
+  br i1 %gone, label %next, label %take
+take:
+  %was = atomicrmw xchg ptr %taken, i64 %epoch monotonic
+  %lost = icmp eq i64 %was, %epoch
+  br i1 %lost, label %next, label %run
+run:
+  %code = extractvalue {ptr, ptr, i64, i64, i64, i64} %task, 0
+  %pointers = extractvalue {ptr, ptr, i64, i64, i64, i64} %task, 1
+  %first = extractvalue {ptr, ptr, i64, i64, i64, i64} %task, 2
+  %stop = extractvalue {ptr, ptr, i64, i64, i64, i64} %task, 3
+  %cycles = extractvalue {ptr, ptr, i64, i64, i64, i64} %task, 5
+  %status = call i64 %code(ptr %pointers, i64 %first, i64 %stop)
+  %sum = add i64 %before, %cycles
+  %fine = icmp eq i64 %status, 0
+  br i1 %fine, label %next, label %fail
+fail:
+  store atomic i64 1, ptr @failed monotonic, align 8
+  br label %next
+next:
+  %total = phi i64 [%before, %look], [%before, %peek], [%before, %take], [%sum, %run], [%sum, %fail]
+  %more = icmp ult i64 %following, %turns
+  br i1 %more, label %look, label %end
+end:
+  ret i64 %total
+}
+
+; The life of a helper. One that a stage does not need goes to sleep at once.
+define void @rlkit_pool_help(i64 %number) nounwind {
+start:
+  %setting = getelementptr %Control, ptr @control, i64 0, i32 1
+  %spins = load i64, ptr %setting
+  %saved = getelementptr %Control, ptr @control, i64 0, i32 4
+  br label %look
+look:
+  %state = load atomic i64, ptr @state seq_cst, align 8
+  %epoch = and i64 %state, -131072
+  %threads = load atomic i64, ptr @control monotonic, align 8
+  %needed = icmp ult i64 %number, %threads
+  br i1 %needed, label %knock, label %rest
+knock:
+  %door = and i64 %state, 65536
+  %open = icmp ne i64 %door, 0
+  br i1 %open, label %enter, label %wait
+enter:
+  %joined = add i64 %state, 1
+  %outcome = cmpxchg ptr @state, i64 %state, i64 %joined seq_cst seq_cst
+  %inside = extractvalue {i64, i1} %outcome, 1
+  br i1 %inside, label %run, label %look
+run:
+  call i32 @fesetenv(ptr @float_mode)
+  %cycles = call i64 @work(i64 %number, i64 %epoch)
+  atomicrmw add ptr %saved, i64 %cycles monotonic
+  %before = atomicrmw sub ptr @state, i64 1 seq_cst
+  %left = and i64 %before, 131071
+  %awaited = icmp eq i64 %left, 1
+  br i1 %awaited, label %last, label %wait
+last:
+  call void @wake(i64 0)
+  br label %wait
+wait:
+  %news = call i1 @spin(i64 -131072, i64 %epoch, i1 false, i64 %spins)
+  br i1 %news, label %look, label %rest
+rest:
+  call void @doze(i64 %number, i64 -131072, i64 %epoch, i1 false)
+  br label %look
+}
+
+; Runs `shared`, or on one thread `whole`, which has a task for each kernel. Returns 1 if one fails.
+define i64 @rlkit_pool_run(ptr %shared, ptr %whole) nounwind {
+start:
+  %threads = load i64, ptr @control
+  %alone = icmp eq i64 %threads, 1
+  %stage = select i1 %alone, ptr %whole, ptr %shared
+  store ptr %stage, ptr @stage
+  store atomic i64 0, ptr @failed monotonic, align 8
+  %before = load atomic i64, ptr @state monotonic, align 8
+  %epoch = add i64 %before, 131072
+  br i1 %alone, label %serial, label %open
+serial:
+  store atomic i64 %epoch, ptr @state monotonic, align 8
+  call i64 @work(i64 0, i64 %epoch)
+  br label %end
+open:
+  call i32 @fegetenv(ptr @float_mode) ; or `torch.set_flush_denormal` would hold for some tasks only
+  %opened = or i64 %epoch, 65536
+  store atomic i64 %opened, ptr @state seq_cst, align 8
+  br label %call
+call:
+  %number = phi i64 [1, %open], [%following, %call]
+  call void @wake(i64 %number)
+  %following = add i64 %number, 1
+  %more = icmp ult i64 %following, %threads
+  br i1 %more, label %call, label %close
+close:
+  call i64 @work(i64 0, i64 %epoch)
+  atomicrmw sub ptr @state, i64 65536 seq_cst
+  %setting = getelementptr %Control, ptr @control, i64 0, i32 1
+  %spins = load i64, ptr %setting
+  br label %wait
+wait:
+  %empty = call i1 @spin(i64 65535, i64 0, i1 true, i64 %spins)
+  br i1 %empty, label %end, label %stall
+stall:
+  %stalls = getelementptr %Control, ptr @control, i64 0, i32 3
+  atomicrmw add ptr %stalls, i64 1 monotonic
+  call void @doze(i64 0, i64 65535, i64 0, i1 true)
+  br label %wait
+end:
+  %failed = load atomic i64, ptr @failed monotonic, align 8
+  ret i64 %failed
+}
+""".replace("MAX_THREADS", str(MAX_THREADS)).replace("SHARES", str(_SHARES))
+
+
+class Task(NamedTuple):
+    """A call of a kernel for its parts from `first` up to `stop`."""
+
+    code: int
+    pointers: int
+    first: int
+    stop: int
+    share: float
+    """In [0, 1). Each thread owns an equal stretch of that."""
+    cycles: int
+
+
+class _Seat(ctypes.Structure):
+    _fields_ = (("lock", ctypes.c_void_p), ("asleep", ctypes.c_int64), ("_", ctypes.c_int64 * 14))
+
+
+class _Control(ctypes.Structure):
+    """What Python and native code both use. The gaps keep writers to different cache lines."""
+
+    _fields_ = (
+        ("threads", ctypes.c_int64),
+        ("spins", ctypes.c_int64),
+        ("_gap", ctypes.c_int64 * 14),
+        ("stalls", ctypes.c_int64),
+        ("saved", ctypes.c_int64),
+        ("_second_gap", ctypes.c_int64 * 14),
+        ("seats", _Seat * MAX_THREADS),
+    )
+
+
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(python_function("PyThread_allocate_lock"))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+    python_function("PyThread_acquire_lock")
+)
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
+    python_function("PyThread_start_new_thread")
+)
+
+
+class ThreadPool:
+    """The helpers of this process. Each starts when a step first needs it."""
+
+    def __init__(self) -> None:
+        pause, kind, value = _PAUSES.get(host().triple.split("-")[0], ("llvm.donothing", "", ""))
+        source = _SOURCE.replace("DECLARE_PAUSE", f"{pause}({kind})")
+        source = source.replace("CALL_PAUSE", f"{pause}({value})")
+        names = [f"rlkit_pool_{name}" for name in ("control", "idle", "help", "run")]
+        locks = ("PyThread_acquire_lock", "PyThread_release_lock")
+        found = compiler().load(source, names, {name: python_function(name) for name in locks})
+        control, idle, self._help, self._run = found.values()
+        self._control = _Control.from_address(ctypes.PYFUNCTYPE(ctypes.c_void_p)(control)())
+        self._control.spins = _spins_in(SPIN_SECONDS, idle)
+        self._begin()
+        if os.name == "posix":
+            os.register_at_fork(after_in_child=self._begin)
+
+    def _begin(self) -> None:
+        """With no helpers, which is also how a forked child finds itself."""
+        self._control.threads, self._seats = 1, 0
+        self._starting = threading.Lock()
+        self._credit, self._rest_until = 4 * STALL_CYCLES, 0.0
+
+    @property
+    def threads(self) -> int:
+        """How many the latest step has used."""
+        return int(self._control.threads)
+
+    def use(self, threads: int) -> None:
+        """Run the coming stages on so many threads, unless other programs have taken the cores."""
+        control, now = self._control, time.monotonic()
+        self._credit += control.saved - control.stalls * STALL_CYCLES
+        self._credit = min(self._credit, 16 * STALL_CYCLES)
+        control.saved = control.stalls = 0
+        if self._credit < 0:
+            self._credit, self._rest_until = STALL_CYCLES, now + REST_SECONDS
+        threads = 1 if now < self._rest_until else min(threads, MAX_THREADS)
+        if threads > max(self._seats, 1):
+            with self._starting:
+                while self._seats < threads and self._fill_seat(self._seats):
+                    self._seats += 1
+            if self._seats < threads:  # the system allows no more threads, for now
+                self._rest_until = now + REST_SECONDS
+        control.threads = max(1, min(threads, self._seats))
+
+    def _fill_seat(self, number: int) -> bool:
+        seat = self._control.seats[number]
+        seat.lock, seat.asleep = _new_lock(), 0
+        if not (seat.lock and _acquire(seat.lock, 1)):
+            return False
+        return number == 0 or _start_thread(self._help, number) != -1
+
+    def add_stage(
+        self, table: Table, shared: Sequence[Task], whole: Sequence[Task], error: MakeError
+    ) -> None:
+        """A row that runs the tasks `shared`, or on one thread `whole`, which do the same work."""
+        table.add(self._run, _stage(table, shared), _stage(table, whole), error=error)
+
+
+thread_pool = functools.cache(ThreadPool)
+
+
+def _stage(table: Table, tasks: Sequence[Task]) -> int:
+    memory = np.zeros(16 * (len(tasks) + 2), np.uint64)
+    words = memory[-memory.ctypes.data % 128 // 8 :][: 16 * (len(tasks) + 1)].reshape(-1, 16)
+    words[0, 0] = len(tasks)
+    words[1:, 8:14] = [task._replace(share=int(task.share * _SHARES)) for task in tasks]
+    return table.data(words)
+
+
+def _spins_in(seconds: float, idle: int) -> int:
+    """One turn of a waiting loop takes between 1 and 150 cycles, by the processor."""
+    spin, turns = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(idle), 5000
+    return int(turns * seconds / min(timeit.repeat(lambda: spin(turns), number=1, repeat=3)))
