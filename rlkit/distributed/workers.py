@@ -32,6 +32,7 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
         seed: Env `i` of them all gets `seed + i`, as it would from `make_envs`.
         backend: "local" for processes on this machine, or "ray".
         address: Of the Ray cluster, unless this process has joined one or Ray can find one.
+        worker_gpus: GPUs that each Ray actor reserves for its envs; it may be a fraction.
         context: The start method of local processes.
         worker_variables: Extra environment variables, set before a worker makes its envs.
         worker_timeout: Seconds after which a worker that owes an answer counts as dead.
@@ -50,6 +51,7 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
         *,
         backend: str = "local",
         address: str | None = None,
+        worker_gpus: float = 0,
         context: str | None = None,
         worker_variables: Mapping[str, str] | None = None,
         worker_timeout: float | None = TIMEOUT,
@@ -84,7 +86,7 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
         seed = check_optional_count("seed", seed, 0)
         shares = enumerate(zip(self.first_envs, self.env_counts, strict=True), 1)
         places = [Place(index, count, first, envs, seed, 0) for index, (first, envs) in shares]
-        launcher = _launcher(backend, address, context)
+        launcher = _launcher(backend, address, worker_gpus, context)
         self.pool = WorkerPool(launcher, places, packed, variables, timeout, restarts)
         try:
             spaces = self.pool.call("describe")
@@ -127,13 +129,14 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
         self.close()
 
 
-def _launcher(name: str, address: str | None, context: str | None) -> Launcher:
+def _launcher(name: str, address: str | None, gpus: float, context: str | None) -> Launcher:
     if name == "ray":
-        return RayLauncher(address)
+        return RayLauncher(address, gpus)
     if name != "local":
         raise ValueError(f"backend must be 'local' or 'ray', not {name!r}.")
-    if address is not None:
-        raise ValueError("address has no effect on local workers. Add backend='ray'.")
+    if address is not None or gpus:
+        given = "worker_gpus" if address is None else "address"
+        raise ValueError(f"{given} has no effect on local workers. Add backend='ray'.")
     return LocalLauncher(context)
 
 

@@ -76,6 +76,7 @@ class RunConfig:
     num_workers: int | None = _workers("processes that share out the envs and act in them")
     backend: str | None = _workers("local or ray")
     address: str | None = _workers("of the Ray cluster to join")
+    worker_gpus: float | None = _workers("GPUs that each Ray worker reserves for its envs")
     background: bool | None = _workers("sample while the learner works")
     fragment_steps: int | None = _workers("steps of each env in an off-policy fragment")
     worker_restarts: int | None = _workers("how often a dead rollout worker is replaced")

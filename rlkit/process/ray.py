@@ -1,9 +1,11 @@
-"""Children as actors of a Ray cluster, with one core each."""
+"""Children as actors of a Ray cluster, with one core each and maybe GPUs."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
+from rlkit.checks import check_number
 from rlkit.extras import require
 from rlkit.process.child import Child, Lost
 from rlkit.process.serving import Program, Session
@@ -26,13 +28,13 @@ def _connected_ray() -> Any:
 class RayChild(Child):
     """`handle` refers to the reply that is due."""
 
-    whereabouts = "a Ray actor, which needs a free core to start"
+    whereabouts = "a Ray actor, which needs a free core, and any GPU that it asks for, to start"
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, gpus: float) -> None:
         super().__init__(program)
         variables = dict(program.variables)
         options = {"runtime_env": {"env_vars": variables}} if variables else {}
-        actor_class = _connected_ray().remote(num_cpus=1, **options)(_Actor)
+        actor_class = _connected_ray().remote(num_cpus=1, num_gpus=gpus, **options)(_Actor)
         self._actor = actor_class.remote(encode((program,)))
         self._closing: object = None
         self._is_killed = False
@@ -71,7 +73,8 @@ class RayLauncher:
     """One user's hold on this process's connection to Ray. It never starts a cluster.
 
     A connection that the caller made is used and left open. Otherwise the first hold connects to
-    `address`, or to the cluster that Ray finds by itself, and the last one disconnects.
+    `address`, or to the cluster that Ray finds by itself, and the last one disconnects. Each actor
+    reserves `gpus`, which may be a fraction of one, or more if its program asks for more.
 
     Raises:
         ConnectionError: No cluster is running there.
@@ -82,7 +85,9 @@ class RayLauncher:
     _is_ours: ClassVar[bool] = False
     _address: ClassVar[str | None] = None
 
-    def __init__(self, address: str | None) -> None:
+    def __init__(self, address: str | None, gpus: float = 0) -> None:
+        check_number("The GPUs of a Ray actor", gpus, 0)
+        self._gpus = gpus
         if not isinstance(address, str | None) or address in ("", "local"):
             raise ValueError(
                 f"address must be that of a running Ray cluster, such as 'host:6379', not "
@@ -90,6 +95,11 @@ class RayLauncher:
             )
         ray = self._ray = require("ray", "ray", "Running on Ray")
         if not ray.is_initialized():
+            if address in (None, "auto") and os.environ.get("RAY_ADDRESS") == "local":
+                raise ValueError(
+                    "RAY_ADDRESS=local asks for a new Ray cluster, and rlkit starts none. Unset "
+                    "it, give the address= of a running cluster, or call ray.init() first."
+                )
             try:
                 ray.init(address=address or "auto")
             except ConnectionError as error:
@@ -109,7 +119,7 @@ class RayLauncher:
         RayLauncher._holds += 1
 
     def start(self, program: Program) -> Child:
-        return RayChild(program)
+        return RayChild(program, max(self._gpus, program.gpus))
 
     def wait(self, children: Sequence[Child], seconds: float) -> list[Child]:
         ray, due = _connected_ray(), [child.handle for child in children]

@@ -53,6 +53,8 @@ class Program:
     """Whether the child's warnings are raised in the parent, in place of being printed."""
     remark: str = ""
     """Follows the name above a traceback."""
+    gpus: float = 0
+    """How many it reserves, where a cluster shares them out."""
 
     def __getstate__(self) -> dict[str, object]:
         # Opened with the first request, when a failure can be reported to the parent.

@@ -165,7 +165,8 @@ class Runner:
         folder = self.root / trial.folder
         call = Call("carry_out", Packed(trial), folder, self.smoke)
         open_folder(trial, folder)
-        child = self.pool.start(Program("a trial", partial(TrialServer, self.modules)))
+        gpus = int(str(trial.settings.get("device")).startswith("cuda"))
+        child = self.pool.start(Program("a trial", partial(TrialServer, self.modules), gpus=gpus))
         return child, child.submit(call)
 
     def _finish(self, trial: Trial, child: Child, call: Call) -> Ending:

@@ -185,7 +185,8 @@ class ShmemVectorEnv(SubprocVectorEnv):
 class RayVectorEnv(SubprocVectorEnv):
     """A `SubprocVectorEnv` whose workers are Ray actors, each of which takes one core.
 
-    It uses the cluster that this process has joined, or else joins the one at `address`.
+    It uses the cluster that this process has joined, or else joins the one at `address`. Each
+    actor also reserves `worker_gpus`, which may be a fraction of a GPU.
     """
 
     def __init__(
@@ -195,19 +196,20 @@ class RayVectorEnv(SubprocVectorEnv):
         timeout: float | None = None,
         *,
         address: str | None = None,
+        worker_gpus: float = 0,
         step_timeout: float | None = None,
         max_restarts: int = 0,
         envs_per_worker: int = 1,
         replay: bool | int | None = None,
     ) -> None:
-        self._address = address
+        self._address, self._gpus = address, worker_gpus
         limits: dict[str, Any] = {"step_timeout": step_timeout, "max_restarts": max_restarts}
         super().__init__(
             env_fns, wait_num, timeout, envs_per_worker=envs_per_worker, replay=replay, **limits
         )
 
     def _launcher(self, context: str | None) -> Launcher:
-        return RayLauncher(self._address)
+        return RayLauncher(self._address, self._gpus)
 
 
 class _AsyncAdapter(HostedAdapter):
