@@ -171,6 +171,8 @@ PREPARED = {"lr": 0.05, "target_kl": 5.0, "population_size": 4}
 def own_hyperparameters(cls):
     """All but those that the same code reads for every algorithm, and the core's tests cover."""
     common = {*shared.NETWORK, *shared.REPLAY, "rollout_steps", "mask_key", "optimizer_options"}
+    if cls.evolves:  # it takes longer episodes, which test_units.py plays
+        common |= {"scale_rewards"}
     if not cls.on_policy:
         common |= {"gamma", "batch_size", "epsilon", "double", "target_every", "noisy", "noisy_std"}
     return [name for name in cls.hyperparameters if name not in common]
