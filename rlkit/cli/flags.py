@@ -69,6 +69,12 @@ def to_evaluate(parser: Parser, values: dict[str, Any]) -> dict[str, Any]:
     return {"saved": found, **with_objects(parser, values, loading.slots(found, to_evaluate=True))}
 
 
+def imported_modules(parser: Parser, declared: Iterable[Hyperparameter]) -> dict[str, Any]:
+    """Imported code for a keyword such as `memory`. A script may have other things of that name."""
+    found = parser.fill_slots(each.name for each in declared if each.or_module)
+    return {name: value for name, value in found.items() if callable(value)}
+
+
 def with_objects(parser: Parser, values: dict[str, Any], slots: Iterable[str]) -> dict[str, Any]:
     """Add what imported modules put in slots, and turn names of code into the code."""
     envs = {n: resolve_env(values[n]) for n in env_ids.KEYWORDS if values.get(n) is not None}

@@ -23,14 +23,14 @@ def train(arguments: list[str]) -> None:
     parser.add_argument("algorithm", help="see `rlkit list`")
     parser.add_argument("env", nargs="?", default=None, help=ENV_HELP)
     flags.add_options(parser, OPTIONS)
-    slots = []
+    slots, declared = [], []
     if (name := parser.first_word()) is not None:
         cls = find_algorithm(name)
-        flags.add_hyperparameters(parser, cls.hyperparameters.values())
-        slots = object_names(cls)
+        slots, declared = object_names(cls), list(cls.hyperparameters.values())
+        flags.add_hyperparameters(parser, declared)
     values = parser.read()
     code = flags.to_repeat(parser, values)
-    values = flags.with_objects(parser, values, slots)
+    values = flags.imported_modules(parser, declared) | flags.with_objects(parser, values, slots)
     algorithm, env = values.pop("algorithm"), values.pop("env")
     trainer, limits = prepare(algorithm, env, values.pop("steps", None), values)
     _run_and_evaluate(trainer, limits.given(), code)

@@ -120,6 +120,7 @@ def _read(parser: Parser) -> tuple[Source, dict[str, Any]]:
     names += filter(None, map(module_of, [*envs, values.get("eval_env")]))
     slots = [name for cls in classes for name in object_names(cls) if name != "env"]
     values = flags.with_objects(parser, values, slots)
+    values = flags.imported_modules(parser, declared.values()) | values
     source = what if is_file else {"algorithm": what.split(","), "env": envs or None}
     return source, {**values, "modules": names}
 

@@ -180,5 +180,5 @@ def keyword_names(cls: type[BasePolicy]) -> list[str]:
 def object_names(cls: type[BasePolicy]) -> list[str]:
     """The keywords that take the user's code, which an imported module may hold."""
     of_run = [name for name, option in OPTIONS.items() if option.parse is None]
-    declared = [name for name, each in cls.hyperparameters.items() if each.takes_code]
+    declared = [name for name, each in cls.hyperparameters.items() if each.kind is object]
     return [*of_run, *wrapping.KEYWORDS, "init_from", *declared, *agents.KEYWORDS, *datasets.SPACES]

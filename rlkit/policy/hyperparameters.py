@@ -56,10 +56,6 @@ class Hyperparameter:
         return self.kept_as or self.name
 
     @property
-    def takes_code(self) -> bool:
-        return self.kind is object or self.or_module
-
-    @property
     def former(self) -> Any:
         """Its value in a checkpoint from before it was declared."""
         return self.default if self.formerly is ... else self.formerly
