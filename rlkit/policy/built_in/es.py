@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn.optimizer import AdamW
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.families.population import Population, greedy_head, searched, weighted_noise
@@ -44,7 +43,7 @@ class ES(BasePolicy):
         self.actor, _ = self.make_actor(greedy_head, orthogonal=True, gain=0.01)
         self.population = Population(self.population_size, self.rng)
         self.optimizer = self.make_optimizer("actor")
-        if isinstance(self.optimizer, AdamW):  # its decay is apart from the loss
+        if self.settings()["optimizer"] in ("adamw", "muon"):  # they decay apart from the loss
             self.optimizer.follow({}, decay="weight_decay")
 
     def pair_weights(self, returns: np.ndarray) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""The mathematics of natural gradients, and of search in weight space."""
+"""The mathematics that a family of algorithms shares."""

@@ -10,6 +10,8 @@ from rlkit.policy.protocol import Learning
 from rlkit.spaces import pick
 from rlkit.utils import RunningMeanStd
 
+__all__ = ["Gradient", "RolloutStatistics", "absorb", "check_knows_units", "statistics_of"]
+
 
 class RolloutStatistics(NamedTuple):
     """What `update` takes from a rollout beside the gradient."""
