@@ -97,6 +97,7 @@ PARTLY_NATIVE = {
     "list of results": lambda x, state: tuple(torch.unbind_copy(x + state)),
     "empty argument": lambda x, state: torch.erfinv(x[:0]).sum() + x,
     "use that its rule lacks": lambda x, state: x.mul(8).round(decimals=1) + 1,
+    "long scan": lambda x, state: x.repeat(4, 40).cumsum(1) / 9,
     "half": lambda x, state: ((x.half() * 2).float() + 1, x.half()),
     "complex": lambda x, state: (torch.fft.rfft(x).conj() * 2j).imag + 1,
     "bits": lambda x, state: (x * 2).view(torch.int32) // 2**20 + 1,

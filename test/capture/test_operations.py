@@ -21,6 +21,7 @@ from rlkit.capture.trace.dry_run import DryRun
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, math.nan, math.inf, -math.inf, 1e-40, 30.0, -120.0]
+BOTH = (True, False)
 LAYOUTS = {
     "contiguous": lambda x: x,
     "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
@@ -90,9 +91,11 @@ UNARY = {
         *("neg", "abs", "sign", "reciprocal", "sqrt", "rsqrt", "exp", "expm1", "log", "log2"),
         *("log10", "log1p", "erf", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"),
         *("atanh", "floor", "ceil", "trunc", "round", "tanh", "sigmoid", "relu", "square"),
+        *("asinh", "acosh", "erfc", "exp2", "frac", "logit"),
     )
 } | {
     "hardtanh": F.hardtanh,
+    "hard_gates": lambda x: F.hardsigmoid(x) + F.hardswish(x) + F.celu(x, 0.5) + x.logit(0.1),
     "leaky_relu": lambda x: F.leaky_relu(x, 0.2),
     "elu": F.elu,
     "selu": F.selu,
@@ -134,6 +137,56 @@ def test_elementary_function_has_float32_accuracy(name):
     got = CapturedStep(lambda t: {"y": getattr(torch, name)(t["x"])}, nn.Module())({"x": x})["y"]
     exact = getattr(torch, name)(torch.tensor(x, dtype=torch.float64)).numpy()
     np.testing.assert_allclose(got, exact, rtol=1e-6 if name == "erf" else 4e-7)
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_digamma_and_trigamma_have_float32_accuracy(order):
+    between_poles = np.arange(-30, 0)[:, None] + np.linspace(0.02, 0.98, 20)
+    x = np.concatenate([np.geomspace(1e-10, 1e10, 2000), between_poles.ravel()]).astype(np.float32)
+    step = CapturedStep(lambda t: {"y": t["x"].polygamma(order)}, nn.Module())
+    exact = torch.tensor(x, dtype=torch.float64).polygamma(order)
+    np.testing.assert_allclose(step({"x": x})["y"], exact, rtol=2e-6, atol=2e-6)
+    compare(torch.digamma, [np.array(SPECIAL, np.float32)])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int8, np.uint8])
+def test_shifts_and_powers_of_integers_equal_eager(dtype):
+    a, b = (x.ravel().astype(dtype) for x in np.mgrid[-9:9, -2:70])
+    compare(lambda a, b: (a << b, a >> b, 1 << b, (a + 1).__irshift__(2), a**b, 2**b, a**7), [a, b])
+
+
+def test_running_product_and_its_gradient_are_right_at_zeros():
+    x = np.float32([[2, 0, 3, 0, 5], [0, 4, 2, 1, 3], [2, -3, 0.5, 4, 0], [1, 2, 3, 4, 5]])
+    compare(lambda x: x.cumprod(1) + torch.cumprod(x, dim=0), [x], grad=True)
+
+
+@pytest.mark.parametrize("how", ["sum", "prod", "mean", "amax", "amin"])
+def test_scattered_reduction_and_its_gradient_equal_eager(how):
+    def function(x, source, index):
+        spread = index[:, None].expand(-1, 9)
+        kept, replaced = (x.scatter_reduce(0, spread, source, how, include_self=b) for b in BOTH)
+        return kept + 2 * replaced
+
+    rng = np.random.default_rng(0)
+    arrays = [values(rng, (n, 9), special=False) for n in (4, 7)]
+    compare(function, [*arrays, np.array([0, 2, 2, 0, 3, 2, 0])], grad=how != "prod")
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_padding_and_its_gradient_equal_eager(mode):
+    def function(x):
+        padded = [F.pad(x, (3, 0), mode), F.pad(x, (1, 2, 2, 1), mode)]
+        return torch.cat([y.flatten() for y in (*padded, F.pad(x[None], (1,) * 6, mode))])
+
+    compare(function, [values(np.random.default_rng(0), (2, 3, 4), special=False)], grad=True)
+
+
+def test_searching_counts_edges_as_eager_does():
+    def function(x, edges):
+        rows = torch.searchsorted(edges.repeat(2, 1), x.view(2, -1), side="right")
+        return torch.bucketize(x, edges), torch.bucketize(x, edges, right=True), rows
+
+    compare(function, [np.array(SPECIAL, np.float32), np.float32([-1, 0, 0, 2.5, math.inf])])
 
 
 BINARY = {
@@ -182,6 +235,16 @@ DIFFERENTIABLE = {
     "apart": lambda a, b: a.repeat(3, 1, 1)[torch.tensor([[0], [2]]), :, torch.tensor([1, 0, 1])],
     "scatter": lambda a, b: a.scatter(1, b.argmax(1, True), 2.0).scatter_add(1, (b > 0).long(), b),
     "embedding": lambda a, b: F.embedding((b > 0).long(), a, padding_idx=0),
+    "by_index": lambda a, b: (
+        a.index_fill(1, b.argmax(1) - a.shape[1], 2.0).index_copy(0, torch.tensor([1]), b[:1])
+        + a.take(b.argmax(0))
+    ),
+    "geometry": lambda a, b: (
+        torch.linalg.cross(a[:, :3], b[:, :3]).diag_embed(1) * a.hypot(b).copysign(b).nansum()
+    ),
+    "statistics": lambda a, b: (
+        sum((*torch.std_mean(a, 0), *a.detach().aminmax(dim=0))) * (b > 0).count_nonzero(0)
+    ),
     "vectors": lambda a, b: a @ b[0] + a[0] @ b[1] + F.cosine_similarity(a, b),
     "batched": lambda a, b: torch.baddbmm(a[0, 0], a.repeat(2, 1, 1), b.t().repeat(2, 1, 1)),
     "scaled_product": lambda a, b: torch.addmm(a[:, :1], a, b.t(), beta=2, alpha=0.5),
@@ -235,7 +298,8 @@ def test_reduction_equals_eager(name, shape, layout, dtype, keep, special, seed)
     axis, special = int(rng.integers(-len(shape), len(shape))), special and name != "var"
     array = values(rng, shape, dtype, special)
     grad = not special and name != "any"
-    compare(lambda x: REDUCTIONS[name](x, axis, keep), [array], layout, grad, None, 2e-4)
+    runs = ("native", "partly native") if name == "cumsum" and shape[axis] > 32 else "native"
+    compare(lambda x: REDUCTIONS[name](x, axis, keep), [array], layout, grad, None, 2e-4, runs=runs)
 
 
 @examples
@@ -357,6 +421,51 @@ def test_layer_its_gradients_and_its_statistics_equal_eager(name):
     layer = make()
     array = values(np.random.default_rng(0), shape, special=False)
     compare(layer, [array], grad=True, owner=layer, tolerance=2e-4)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("options", [{"proj_size": 2, "bidirectional": True}, {"bias": False}])
+def test_lstm_equals_eager_through_several_backward_passes(options):
+    def function(x):
+        output, (h, c) = layer(x)
+        early = torch.autograd.grad(output[:2].sum(), x, retain_graph=True)[0]
+        slope = torch.autograd.grad(output.sum() + c.sum(), x, create_graph=True)[0]
+        return slope.square() + h.sum(), early
+
+    torch.manual_seed(0)
+    layer = nn.LSTM(3, 4, **options)
+    compare(
+        function,
+        [values(np.random.default_rng(0), (3, 2, 3), special=False)],
+        grad=True,
+        owner=layer,
+        watched=False,
+    )
+
+
+CONVOLUTIONS = {
+    "stacked": lambda: nn.Sequential(
+        nn.Conv2d(4, 40, 4, 2), nn.ReLU(inplace=True), nn.Conv2d(40, 8, 3, padding=1), nn.Tanh()
+    ),
+    "grouped": lambda: nn.Conv2d(4, 8, 3, groups=4, bias=False),
+    "transposed": lambda: nn.ConvTranspose2d(4, 1, 3, 2, output_padding=1),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution_that_pytorch_runs_equals_eager(name):
+    def function(x):
+        x = x * 0.1
+        first = layer(x)
+        changed = x.detach().clone()
+        second = layer(changed).detach()
+        changed[:, 0] = 0.3  # so the reordered copy of it is out of date
+        return (first + second * layer(changed)).flatten(1) * 0.1, x + 1, changed
+
+    torch.manual_seed(0)
+    layer = CONVOLUTIONS[name]()
+    array = values(np.random.default_rng(0), (32, 4, 26, 30), special=False)
+    compare(function, [array], grad=True, owner=layer, tolerance=1e-3, runs="partly native")
 
 
 def test_rules_name_real_operations():

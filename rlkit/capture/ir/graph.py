@@ -27,12 +27,15 @@ class CostRule:
     """Which operations are left to PyTorch. `benchmarks/capture.py` times steps on either side."""
 
     max_statements: int = 100_000
-    max_products: int = 32
-    """Each product of a batch is a statement. A larger batch, as in attention, is one loop."""
-    max_loop_multiply_adds: int = 20_000_000
-    """Of such a loop. Past this, PyTorch's batched product is faster."""
     max_convolution_multiply_adds: int = 12_000_000
     """Past this, unfolding the image costs more than a call of PyTorch's kernel."""
+    max_sorted_axis: int = 128
+    """Sorts and scans compare every pair along their axis. That is fastest only for a short one."""
+    max_scanned_axis: int = 32
+    few_pairs: int = 100_000
+    """So many are compared along an axis of any length."""
+    max_edges: int = 512
+    """A search compares each value with every edge."""
     min_threaded_elements: int = 100_000
     """A call of PyTorch on fewer elements stays on one thread."""
 
@@ -71,7 +74,8 @@ class Loop:
 class Product:
     """`target = left @ right + addend`. `panel` is the depth of a `right` packed in panels.
 
-    With an `epilogue`, its value is stored instead, in which its load stands for that sum.
+    All four may have a leading batch axis. With an `epilogue`, its value is stored instead, in
+    which its load stands for that sum.
     """
 
     target: Load
@@ -239,15 +243,9 @@ class Graph:
         *batch, rows, depth = left.shape
         shape = (*batch, rows, right.shape[-1])
         tiny = rows * depth * shape[-1] < 512
-        many = math.prod(batch) > self.costs.max_products
-        if many and not tiny and math.prod(shape) * depth > self.costs.max_loop_multiply_adds:
-            raise Unsupported("it has a large batch of products")
-        if (batch and tiny) or many or not depth or not left.dtype.is_floating_point:
+        if (batch and tiny) or not depth or not left.dtype.is_floating_point:
             total = self.reduce("add", left.unsqueeze(-1) * right.unsqueeze(-3), [-2], keep=False)
             return total if addend is None else self.copy(total + addend)
         result = scratch(shape, left.dtype)
-        operands = [result, left, right, *([addend.expand(shape)] if addend else [])]
-        for index in range(math.prod(batch)):
-            target, a, b, *extra = (o.select(0, index) if batch else o for o in operands)
-            self.append(Product(target, a, b, extra[0] if extra else None))
+        self.append(Product(result, left, right, addend and addend.expand(shape)))
         return result

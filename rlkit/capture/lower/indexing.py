@@ -69,7 +69,7 @@ def _gather_into(
 ) -> Expr:
     """`x`, with each element of `source` reduced into the one that `select` pairs it with."""
     floating = x.dtype.is_floating_point
-    if _COMBINE[how] != "add" or x.dtype == torch.bool or (how == "mean" and not floating):
+    if x.dtype == torch.bool or (how == "mean" and not floating):
         raise Unsupported("it reduces booleans, or takes the mean of integers")
     combine, result = _COMBINE[how], g.copy(x)
     if not include_self:

@@ -17,12 +17,6 @@ from rlkit.capture.lower.rules import RULES, rule
 Axes = int | Sequence[int] | None
 Weights = Load | None
 
-# Scans and sorts compare every pair along their axis, which is the fastest way for short axes.
-MAX_PAIRWISE_AXIS = 512
-# PyTorch scans in one pass, so past this length it is faster, unless there are few pairs in all.
-MAX_SCANNED_AXIS = 32
-FEW_PAIRS = 100_000
-
 
 def _axes(x: Expr, axes: Axes) -> list[int]:
     return [axes] if isinstance(axes, int) else list(axes or range(len(x.shape)))
@@ -156,11 +150,11 @@ def _log_softmax_backward(g: Graph, grad: Load, y: Load, axis: int, dtype: objec
     return grad - exp(y) * g.reduce("add", grad, [axis])
 
 
-def _pairs(x: Load, axis: int) -> tuple[Load, Load, Load]:
+def _pairs(g: Graph, x: Load, axis: int, longest: float) -> tuple[Load, Load, Load]:
     """Along a new last axis: the other elements' values, their positions, and one's own."""
     size = x.shape[axis]
-    if size > MAX_PAIRWISE_AXIS:
-        raise Unsupported(f"it sorts or scans an axis longer than {MAX_PAIRWISE_AXIS}")
+    if size > longest and math.prod(x.shape) * size > g.costs.few_pairs:
+        raise Unsupported("it sorts or scans a long axis")
     shape, strides = (*x.shape, size), [*x.strides, x.strides[axis]]
     strides[axis % x.rank] = 0
     return x.strided(shape, strides), positions(shape, -1), positions(shape, axis % x.rank)
@@ -169,9 +163,7 @@ def _pairs(x: Load, axis: int) -> tuple[Load, Load, Load]:
 def _scan(how: str, g: Graph, out: Tensor, x: Load, axis: int) -> Load:
     if not x.rank:
         return x
-    if x.shape[axis] > MAX_SCANNED_AXIS and math.prod(x.shape) * x.shape[axis] > FEW_PAIRS:
-        raise Unsupported("it scans a long axis")
-    others, other, own = _pairs(x, axis)
+    others, other, own = _pairs(g, x, axis, g.costs.max_scanned_axis)
     # Like PyTorch's, a product is kept in float64, where a part of it does not overflow so soon.
     wide = torch.float64 if how == "mul" and out.dtype.is_floating_point else out.dtype
     terms = where(other <= own, others.to(out.dtype).to(wide), int(how == "mul"))
@@ -191,7 +183,7 @@ def _searchsorted(
     out_int32: bool = False,
 ) -> Load:
     """The number of edges that come before each value. NaN is the largest."""
-    if not isinstance(x, Load) or x.dtype != edges.dtype or edges.shape[-1] > MAX_PAIRWISE_AXIS:
+    if not isinstance(x, Load) or x.dtype != edges.dtype or edges.shape[-1] > g.costs.max_edges:
         raise Unsupported("it searches for another type, or among many edges")
     edges, x = edges.unsqueeze(-2) if edges.rank > 1 else edges, x.unsqueeze(-1)
     after = edges > x if right or side == "right" else edges >= x
@@ -208,7 +200,7 @@ def _sort(g: Graph, x: Load, dim: int = -1, descending: bool = False) -> tuple[L
 
     if not x.rank:
         return x, Load(None, (), ())
-    others, other, own = _pairs(x, dim)
+    others, other, own = _pairs(g, x, dim, g.costs.max_sorted_axis)
     a, b = (x.unsqueeze(-1), others) if descending else (others, x.unsqueeze(-1))
     ahead = below(a, b) | (~below(b, a) & (other < own))
     rank = g.reduce("add", ahead.to(torch.int32), [-1], keep=False)

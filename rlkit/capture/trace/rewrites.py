@@ -105,14 +105,69 @@ def _cumprod(input: Tensor, dim: int, **options: object) -> Tensor | None:
     return _Cumprod.apply(input, dim)
 
 
-def _lstm(*args: Any, **options: Any) -> Any:
-    """Without oneDNN's kernel, PyTorch runs an LSTM as products and gates."""
-    enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        return torch.lstm(*args, **options)
-    finally:
-        torch._C._set_mkldnn_enabled(enabled)
+class _RecurrentProduct(torch.autograd.Function):
+    """`state @ weight.T` at one step of a sequence, with one gradient of `weight` for all steps.
+
+    Each step leaves its part in `parts`, under the number of the backward pass. The first step,
+    which such a pass reaches last, multiplies them all at once.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, state: Tensor, weight: Tensor, parts: dict[int, list[Any]], is_first: bool
+    ) -> Tensor:
+        ctx.save_for_backward(state, weight)
+        ctx.parts, ctx.is_first = parts, is_first
+        return state @ weight.T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        state, weight = ctx.saved_tensors
+        parts = ctx.parts.setdefault(torch._C._current_graph_task_id(), [])
+        parts.append((grad, state))
+        if not ctx.is_first:
+            return grad @ weight, None, None, None
+        grads, states = (torch.cat(each) for each in zip(*parts, strict=True))
+        return grad @ weight, grads.T @ states, None, None
+
+
+def _lstm_layer(
+    inputs: Tensor, h: Tensor, c: Tensor, weights: Sequence[Tensor], biased: bool, reverse: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One direction of one layer, on `[time, batch, feature]`."""
+    steps = F.linear(inputs, weights[0], weights[2] + weights[3] if biased else None).unbind()
+    transformed = torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu")
+    parts: dict[int, list[Any]] = {}
+    outputs: list[Tensor] = []
+    for driven in steps[::-1] if reverse else steps:
+        if transformed:
+            gates = driven + h @ weights[1].T
+        else:
+            gates = driven + _RecurrentProduct.apply(h, weights[1], parts, not outputs)
+        admit, keep, new, emit = gates.chunk(4, 1)
+        c = keep.sigmoid() * c + admit.sigmoid() * new.tanh()
+        h = emit.sigmoid() * c.tanh()
+        h = h @ weights[-1].T if len(weights) % 2 else h  # with `proj_size`
+        outputs.append(h)
+    return torch.stack(outputs[::-1] if reverse else outputs), h, c
+
+
+def _lstm(x: Tensor, state: Any, *args: Any, **options: object) -> tuple[Tensor, ...] | None:
+    """On a CPU, `nn.LSTM` is one kernel of oneDNN's. This is its products and gates."""
+    if options or isinstance(state, Tensor) or not x.is_cpu:  # a tensor there is a packed one's
+        return None
+    weights, biased, layers, dropout, training, both_ways, batch_first = args
+    x, ways = x.transpose(0, 1) if batch_first else x, 1 + both_ways
+    each = len(weights) // (layers * ways)
+    finals = []
+    for layer in range(layers):
+        x = F.dropout(x, dropout, training) if layer else x
+        for n in range(layer * ways, (layer + 1) * ways):
+            own = weights[n * each : (n + 1) * each]
+            finals.append(_lstm_layer(x, state[0][n], state[1][n], own, biased, n % ways == 1))
+        x = torch.cat([final[0] for final in finals[-ways:]], -1)
+    _, h, c = zip(*finals, strict=True)
+    return x.transpose(0, 1) if batch_first else x, torch.stack(h), torch.stack(c)
 
 
 def _group_norm(
@@ -145,7 +200,7 @@ def _pool(rank: int, is_max: bool, input: Tensor, *args: Any, **options: Any) ->
     return windows.max(-1).values if is_max else windows.mean(-1)
 
 
-REWRITES: dict[Any, Callable[..., Tensor | None]] = {
+REWRITES: dict[Any, Callable[..., Any]] = {
     F.one_hot: _one_hot,
     torch.tensor: _tensor,
     torch.normal: _normal,
