@@ -142,6 +142,8 @@ class Encoder:
             self._check_key(key, cls)
         if kind is not None and (kind != "generator" or generators.is_storable(value)):
             return kind
+        if spaces.kind_of(value) is not None:
+            return "space"
         if torch.nn.parameter.is_lazy(value):
             raise _UnstorableError("a lazy tensor", "Run the module once, then save.")
         if not (classes.has_hooks(cls) or classes.is_walkable(cls)):
@@ -200,7 +202,7 @@ class Encoder:
             case "generator":
                 node["state"] = self._value(generators.describe(value), path)
             case "space":
-                node["space"] = type(value).__name__
+                node["space"] = spaces.kind_of(value)
                 node["arguments"] = self._fields(spaces.arguments(value).items(), path)
                 node["pairs"] = self._pairs(spaces.members(value), path)
                 # The public `np_random` would seed a space that has no generator yet.

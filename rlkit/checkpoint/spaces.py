@@ -5,9 +5,23 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.checkpoint.classes import register
+from rlkit.spaces import Pick
+from rlkit.spaces.columns import ANY_TEXT, is_text
+
 _LEAVES = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text")
 _COMPOSITES = ("Tuple", "Dict", "Sequence", "Graph", "OneOf")
 KINDS: dict[str, type] = {name: getattr(spaces, name) for name in (*_LEAVES, *_COMPOSITES)}
+KINDS["Pick"] = Pick
+
+register(spaces.GraphInstance)
+
+
+def kind_of(space: object) -> str | None:
+    """The kind as which a space is stored. One of strings, such as MiniGrid's, becomes Text."""
+    if KINDS.get(name := type(space).__name__) is type(space):
+        return name
+    return "Text" if isinstance(space, spaces.Space) and is_text(space) else None
 
 
 def arguments(space: spaces.Space) -> dict[str, Any]:
@@ -17,6 +31,8 @@ def arguments(space: spaces.Space) -> dict[str, Any]:
             # An integer Box stores an infinite bound as its dtype's limit, and flags it here.
             bounded = np.stack([space.bounded_below, space.bounded_above])
             return {"low": space.low, "high": space.high, "dtype": space.dtype, "bounded": bounded}
+        case Pick():
+            return {"among": space.among, "n": int(space.n)}
         case spaces.Discrete():
             return {"n": int(space.n), "start": int(space.start), "dtype": space.dtype}
         case spaces.MultiDiscrete():
@@ -28,7 +44,7 @@ def arguments(space: spaces.Space) -> dict[str, Any]:
             return {**lengths, "charset": "".join(space.character_list)}
         case spaces.Sequence():
             return {"stack": space.stack}
-    return {}
+    return arguments(ANY_TEXT) if is_text(space) else {}
 
 
 def members(space: spaces.Space) -> dict[Any, Any]:
@@ -57,6 +73,8 @@ def create(kind: str, given: dict[str, Any], inner: dict[Any, Any]) -> spaces.Sp
             return box
         case "Discrete", {"n": int(n), "start": int(start), "dtype": np.dtype() as dtype}:
             return spaces.Discrete(n, start=start, dtype=dtype.type)
+        case "Pick", {"among": str(among), "n": int(n)}:
+            return Pick(among, n)
         case "MultiDiscrete", {"nvec": np.ndarray() as nvec, "start": np.ndarray() as first}:
             _check_numeric(given["dtype"], nvec, first)
             return spaces.MultiDiscrete(nvec, given["dtype"], start=first)
@@ -79,10 +97,10 @@ def create(kind: str, given: dict[str, Any], inner: dict[Any, Any]) -> spaces.Sp
 
 def are_alike(first: spaces.Space, second: spaces.Space) -> bool:
     """Exact equality, without looking into members; Gymnasium's is approximate."""
-    if type(first) is not type(second) or list(members(first)) != list(members(second)):
+    if kind_of(first) != kind_of(second) or list(members(first)) != list(members(second)):
         return False
-    if isinstance(first, spaces.Text):  # whose order of characters can vary between processes
-        return first == second
+    if isinstance(first, spaces.Text) and isinstance(second, spaces.Text):
+        return first == second  # the order of their characters can vary between processes
     ours, theirs = arguments(first), arguments(second)
     return all(np.array_equal(ours[name], theirs[name]) for name in ours)
 

@@ -38,6 +38,8 @@ def detach(value: object, *, objects: bool = False) -> Any:
         }
     if type(value) is list or type(value) is tuple:
         return type(value)([detach(item, objects=objects) for item in value])
+    if type(value) is spaces.GraphInstance:
+        return spaces.GraphInstance(*[detach(part, objects=objects) for part in value])
     if objects or isinstance(value, set | bytearray) or hasattr(value, "__array__"):
         return copy.deepcopy(value)
     return value

@@ -21,6 +21,7 @@ WARMUP_ROLLOUTS, LEAST_WARMUP_STEPS = 2, 8_000
 WARMUP_GRADIENT_STEPS = 5_000
 _MODULES = ("encoder", "network", "memory")
 _OF_THE_ACTOR = (
+    *("graph_rounds", "text_key"),
     *("hidden", "activation", "architecture", "cnn", "normalize_obs", "frame_stack"),
     *("previous_action", "previous_reward", "memory", "memory_size", "layer_norm", "min_cnn_side"),
     *("memory_window", "memory_layers", "critic_only"),

@@ -14,7 +14,7 @@ from rlkit.data.transforms import InputTransforms
 from rlkit.nn import DeterministicHead, Normalizer, PolicyHead, Target
 from rlkit.nn.derived import Derived
 from rlkit.policy import BasePolicy
-from rlkit.spaces import ObservationCodec
+from rlkit.spaces import ObservationCodec, Pick
 
 LOG_STD = -1.5
 """The least spread that a new algorithm explores with. A clone of a controller has next to none."""
@@ -83,6 +83,8 @@ def _are_same_actions(old: spaces.Space, new: spaces.Space) -> bool:
     if isinstance(old, spaces.Box) and isinstance(new, spaces.Box):
         return old.shape == new.shape and np.allclose([old.low, old.high], [new.low, new.high])
     if isinstance(old, spaces.Discrete) and isinstance(new, spaces.Discrete):
+        if isinstance(old, Pick) or isinstance(new, Pick):  # no weight depends on its `n`
+            return getattr(old, "among", None) == getattr(new, "among", None)
         return bool(old.n == new.n and old.start == new.start)
     return old == new
 
@@ -126,6 +128,8 @@ def _copy_head(source: BasePolicy, policy: BasePolicy, keeps_spread: bool) -> No
         return
     for theirs, ours in zip(old, new, strict=True):
         _copy(theirs.output, ours.output, "output layers")
+        if hasattr(ours, "layout"):
+            _copy(theirs.layout, ours.layout, "output layers")
         if getattr(ours, "kind", "box") != "box":
             continue
         is_action = theirs.link == "atanh" if _squashes(theirs) else theirs.link is None

@@ -10,23 +10,44 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rlkit.data import Batch
+from rlkit.errors import UnsupportedSpaceError
 from rlkit.nn.trunk import NOISE
 from rlkit.policy import BasePolicy
-from rlkit.spaces import ActionCodec, ObservationCodec, entries, is_nested
+from rlkit.spaces import ActionCodec, ObservationCodec, ObservationLeaf, entries, is_nested
 from rlkit.spaces.columns import Path, children
+from rlkit.spaces.padded import PaddedArray
+from rlkit.spaces.rows import LINKS, PRESENT, VALUE
 
 STARTED = "state.started"
+_EXAMPLE_WIDTH = 3
+_OF_PADDING = {
+    PRESENT: "false for padding",
+    LINKS: "the positions of each edge's two nodes",
+    VALUE: "the id of each word",
+}
 
 
 class Port(NamedTuple):
-    """One input or output. `shape` leaves out the batch axis."""
+    """One input or output. `shape` leaves out the batch axis, and the `axes` that follow it.
+
+    Those may have any length, and are named.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     meaning: str
+    axes: tuple[str, ...] = ()
 
     def zeros(self, rows: int) -> np.ndarray:
-        return np.zeros((rows, *self.shape), self.dtype)
+        return np.zeros((rows, *[_EXAMPLE_WIDTH] * len(self.axes), *self.shape), self.dtype)
+
+
+def _port(leaf: ObservationLeaf) -> Port:
+    dtype = np.dtype(leaf.space.dtype)
+    if not isinstance(leaf, PaddedArray):
+        return Port(leaf.shape, dtype, f"raw, in {leaf.space}")
+    meaning = f"raw, in {leaf.space}" if leaf.is_value else _OF_PADDING[leaf.path[-1]]
+    return Port(leaf.shape, dtype, f"{meaning}; as policy.pad gives it", leaf.axes)
 
 
 def dotted(root: str, path: Path) -> str:
@@ -51,12 +72,14 @@ class Signature:
         observations, actions = self.observations.leaves, self.actions.leaves
         actor, options = policy.actor if policy.has_actor else None, self.actions.mask_size
         _check_unique([leaf.name for leaf in (*observations, *actions)])
+        if self.observations.padded and not policy.has_actor:
+            part = self.observations.padded[0]
+            raise UnsupportedSpaceError(
+                f"{part.name} is {part.space}, which only a policy with an Actor reads as arrays."
+            )
         if mask and not options:
             raise ValueError(f"{space} has no choice to mask. Leave `mask` out.")
-        self.inputs = {
-            leaf.name: Port(leaf.shape, np.dtype(leaf.space.dtype), f"raw, in {leaf.space}")
-            for leaf in observations
-        }
+        self.inputs = {leaf.name: _port(leaf) for leaf in observations}
         if normalizers := policy.input_transforms.present().of_observations:
             first = normalizers[0]
             meaning = f"raw, as {first.wrapper} got it"
@@ -111,8 +134,8 @@ class Signature:
         """As JSON values."""
         return {
             side: {
-                name: {"shape": ["batch", *shape], "dtype": dtype.name, "meaning": meaning}
-                for name, (shape, dtype, meaning) in ports.items()
+                name: {"shape": ["batch", *axes, *shape], "dtype": dtype.name, "meaning": meaning}
+                for name, (shape, dtype, meaning, axes) in ports.items()
             }
             for side, ports in (("inputs", self.inputs), ("outputs", self.outputs))
         }

@@ -13,7 +13,8 @@ from rlkit.exporting.signature import STARTED, Signature, dotted, map_state, nam
 from rlkit.nn.mapping import LeafMapping
 from rlkit.policy import BasePolicy
 from rlkit.policy.acting.scaling import scale_box
-from rlkit.spaces import Columns, nest, pick, tree_map
+from rlkit.spaces import Columns, ObservationLeaf, nest, pick, tree_map
+from rlkit.spaces.padded import PaddedArray
 from rlkit.utils import RunningMeanStd
 
 Tensors = dict[str, Tensor]
@@ -97,10 +98,7 @@ class ChooseStep(Step):
 
     def act(self, inputs: Tensors, view: dict[str, Any]) -> tuple[Columns, Tensors]:
         codec = self.signature.observations
-        leaves = [
-            inputs[leaf.name].long() if leaf.kind == "category" else inputs[leaf.name].float()
-            for leaf in codec.leaves
-        ]
+        leaves = [_for_networks(leaf, inputs[leaf.name]) for leaf in codec.leaves]
         view["obs"] = nest(self.paths, leaves)
         trunk = self.actor.trunk
         if keys := [key for key in trunk.state_layout if f"state.{key}" in inputs]:
@@ -139,6 +137,12 @@ class _Normalizer(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         result = ((obs.double() - self.mean) / self.std).float()
         return result if self.limit is None else result.clamp(-self.limit, self.limit)
+
+
+def _for_networks(leaf: ObservationLeaf, values: Tensor) -> Tensor:
+    if isinstance(leaf, PaddedArray):
+        return _for_networks(leaf.element, values) if leaf.is_value else values
+    return values.long() if leaf.kind == "category" else values.float()
 
 
 def _own_action(mapping: LeafMapping, act: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Tries an exported file against `policy.act` on made-up inputs."""
 
+import math
+
 import numpy as np
 from numpy.random import Generator
 
@@ -10,6 +12,9 @@ from rlkit.nn.trunk import NOISE
 from rlkit.policy import BasePolicy
 from rlkit.spaces import ObservationLeaf
 from rlkit.spaces.columns import keyed, pick
+from rlkit.spaces.masks import MASKED
+from rlkit.spaces.padded import WORD_IDS, PaddedArray
+from rlkit.spaces.rows import LINKS, PRESENT
 
 # Rows and steps. Neither number of rows is the traced one, so a size that was baked in shows.
 _EPISODES = ((1, 2), (13, 3))
@@ -64,7 +69,9 @@ def _sample(policy: BasePolicy, signature: Signature, rng: Generator, rows: int)
     values = {
         leaf.name: _observations(leaf, normalizers.get(leaf.path), rng, rows)
         for leaf in signature.observations.leaves
+        if not isinstance(leaf, PaddedArray)
     }
+    values |= _padded(signature, policy.mask_key, rng, rows)
     for learnt in reversed(policy.input_transforms.present().of_observations):
         moments = learnt.final_moments()
         values["obs"] = moments.mean + np.sqrt(moments.var) * values["obs"]
@@ -75,12 +82,42 @@ def _sample(policy: BasePolicy, signature: Signature, rng: Generator, rows: int)
         width = sum(signature.inputs[name].zeros(1).size for name in signature.mask_parts)
         mask, act = rng.random((rows, width)) < 0.5, codec.from_env(codec.sample(rng, rows))
         mask[np.arange(rows)[:, None], codec.places(act, width)] = True
+        for leaf, (first, _) in zip(codec.leaves, codec.mask_spans, strict=True):
+            if leaf.among is not None:  # Only the first element is sure to be there.
+                mask[:, first] = True
         for name in signature.mask_parts:
             shape = signature.inputs[name].shape
             part, mask = np.split(mask, [np.prod(shape, dtype=int)], axis=1)
             values[name] = part.reshape(rows, *shape)
     ports = signature.inputs.items()
     return {name: values[name].astype(port.dtype) for name, port in ports if name in values}
+
+
+def _padded(signature: Signature, mask_key: str, rng: Generator, rows: int) -> Arrays:
+    """Widths differ from the traced one, from each other and from call to call."""
+    arrays = [leaf for leaf in signature.observations.leaves if isinstance(leaf, PaddedArray)]
+    names = dict.fromkeys(axis for leaf in arrays for axis in leaf.axes)
+    widths = {axis: int(rng.integers(4, 9)) for axis in names}
+    picked = [leaf.mask_size for leaf in signature.actions.leaves if leaf.among is not None]
+    values: Arrays = {}
+    for leaf in arrays:
+        shape = (rows, *[widths[axis] for axis in leaf.axes])
+        if leaf.is_value:
+            drawn = _observations(leaf.element, None, rng, math.prod(shape))
+            is_mask = leaf.path[-1] in (MASKED, mask_key.rpartition(".")[2])
+            drawn = np.ones_like(drawn) if is_mask and picked else drawn  # `mask` stands for it
+            values[leaf.name] = drawn.reshape(*shape, *leaf.shape)
+        elif leaf.path[-1] == PRESENT and leaf.shape:  # of a OneOf
+            values[leaf.name] = rng.integers(leaf.size, size=(*shape, 1)) == np.arange(leaf.size)
+        elif leaf.path[-1] == PRESENT:
+            counts = 1 + rng.integers(min([shape[-1], *picked]), size=(*shape[:-1], 1))
+            values[leaf.name] = np.arange(shape[-1]) < counts
+        elif leaf.path[-1] == LINKS:
+            nodes = values[dotted("obs", (*leaf.path[:-2], "nodes", PRESENT))].sum(-1)
+            values[leaf.name] = rng.integers(nodes[..., None, None], size=(*shape, 2))
+        else:
+            values[leaf.name] = rng.integers(WORD_IDS, size=shape)
+    return values
 
 
 def _observations(

@@ -136,11 +136,13 @@ def _trace(step: Step, signature: Signature) -> torch.export.ExportedProgram:
     # With one row, PyTorch would take the batch size for a constant.
     example = {name: torch.from_numpy(port.zeros(2)) for name, port in signature.inputs.items()}
     batch = torch.export.Dim("batch")
+    sizes = {
+        name: {0: batch} | dict.fromkeys(range(1, 1 + len(port.axes)), torch.export.Dim.DYNAMIC)
+        for name, port in signature.inputs.items()
+    }
     # A trace that fails prints its graph so far.
     with torch.no_grad(), redirect_stderr(io.StringIO()):
-        return torch.export.export(
-            step, (example,), dynamic_shapes=({name: {0: batch} for name in example},)
-        )
+        return torch.export.export(step, (example,), dynamic_shapes=(sizes,))
 
 
 def _gist(error: BaseException) -> str:

@@ -19,6 +19,8 @@ from rlkit.spaces import (
     Columns,
     Fault,
     ObservationCodec,
+    ObservationError,
+    Padder,
     join_rows,
     leaves,
     put_rows,
@@ -26,6 +28,7 @@ from rlkit.spaces import (
     take,
     zero_rows,
 )
+from rlkit.spaces.padded import Widths
 
 
 @dataclass(eq=False, slots=True)
@@ -74,8 +77,16 @@ class Batcher:
         self.actions = codec_for(self.action_space, policy.mask_key)
         state_space = getattr(policy, "state_space", None) if with_state else None
         self.states = None if state_space is None else ObservationCodec(state_space)
+        self._widths: Widths = {}
+        self._padder = Padder.if_needed(self.observations, spaces[0], spaces[1], policy.mask_key)
         self.keeps_previous = policy.reads_previous or with_previous
         self._latest: tuple[Sequence[Stream], dict[str, Columns]] = (), {}
+
+    def pad_to(self, widths: Widths) -> None:
+        """Pad sets, graphs and texts to these widths, and keep them up to date."""
+        self._widths = widths
+        if self._padder is not None:
+            self._padder.widths = widths
 
     def act(
         self, policy: Acting, streams: list[Stream], noisy: bool, random: np.random.Generator | None
@@ -87,6 +98,7 @@ class Batcher:
         else:
             obs = stack([stream.obs for stream in streams], self.observation_space)
             info, mask = _stacked([stream.info for stream in streams]), _masks(streams)
+            obs, info = (obs, info) if self._padder is None else self._padder(obs, info)
         previous = _previous(streams) if self.keeps_previous else None
         if random is None:
             info = {**info, "env_id": np.array([stream.env for stream in streams])}
@@ -101,7 +113,7 @@ class Batcher:
         if mask is not None:
             rows["mask"] = mask
         if self.states is not None:
-            rows["global_state"] = stack([s.global_state for s in streams], self.states.space)
+            rows["global_state"] = self._global(self.states, [s.global_state for s in streams])
         if self.keeps_previous:
             nothing = zero_rows(act, slice(None)), np.zeros(len(streams))
             rows["prev_act"], rows["prev_rew"] = previous or nothing
@@ -116,10 +128,14 @@ class Batcher:
         """The second halves of transitions, checked: what those events say, as columns."""
         streams, fields = list(events), zip(*events.values(), strict=True)
         _, observed, rewards, terminated, truncated, infos, states = fields
-        obs = stack(observed, self.observation_space)
+        obs, info = stack(observed, self.observation_space), _stacked(infos)
+        try:
+            obs, info = (obs, info) if self._padder is None else self._padder(obs, info)
+            states = states if self.states is None else self._global(self.states, states)
+        except ObservationError as error:
+            raise StreamError(streams[error.fault.row], error.fault) from None
         if self.observations is not None and (fault := self.observations.find_fault(obs)):
             raise StreamError(streams[fault.row], fault)
-        info = _stacked(infos)
         rows = {
             "obs_next": obs,
             "rew": np.array(rewards),
@@ -128,7 +144,7 @@ class Batcher:
             "info": info,
         }
         if self.states is not None:
-            rows["global_state_next"] = stack(states, self.states.space)
+            rows["global_state_next"] = states
             if fault := self.states.find_fault(rows["global_state_next"]):
                 message = f"a global state with {fault.message}"
                 raise StreamError(streams[fault.row], fault._replace(message=message))
@@ -147,6 +163,9 @@ class Batcher:
                     mask[row] = True
                 rows["mask_next"] = mask
         return rows
+
+    def _global(self, codec: ObservationCodec, states: Sequence[Any]) -> Columns:
+        return codec.pad(stack(states, codec.space), self._widths)
 
     def advance(self, events: dict[Stream, Event], seen: dict[str, Columns]) -> None:
         """Move the streams on to these events, of which `read` has made `seen`."""

@@ -10,6 +10,7 @@ from rlkit.nn.mlp import MLP, Bodies
 from rlkit.nn.noise import normal_like, uniform_like
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.optimizer import Adam, Optimizer
+from rlkit.nn.padded import GraphEncoder, SetEncoder, TextEncoder
 from rlkit.nn.renorm import renormalized, running_statistics
 from rlkit.nn.return_heads import CategoricalHead, ImplicitHead, QuantileHead
 from rlkit.nn.target import Target
@@ -17,8 +18,8 @@ from rlkit.nn.trunk import NOISE, Trunk, View
 
 __all__ = [
     "MLP", "NOISE", "ActionValues", "Actor", "Adam", "Bodies", "CategoricalHead", "CentralCritic",
-    "DeterministicHead", "Discriminator", "Distribution", "ImplicitHead", "Memory", "Normalizer",
-    "Optimizer", "OrnsteinUhlenbeck", "Point", "PolicyHead", "QEnsemble", "QHead", "QuantileHead",
-    "Squashed", "Target", "Trunk", "ValueNetwork", "View", "normal_like", "renormalized",
-    "running_statistics", "uniform_like",
+    "DeterministicHead", "Discriminator", "Distribution", "GraphEncoder", "ImplicitHead", "Memory",
+    "Normalizer", "Optimizer", "OrnsteinUhlenbeck", "Point", "PolicyHead", "QEnsemble", "QHead",
+    "QuantileHead", "SetEncoder", "Squashed", "Target", "TextEncoder", "Trunk", "ValueNetwork",
+    "View", "normal_like", "renormalized", "running_statistics", "uniform_like",
 ]  # fmt: skip

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from rlkit.nn.distributions import Distribution
 from rlkit.nn.mapping import Action, LeafMapping, action_features
 from rlkit.nn.mlp import output_size
+from rlkit.nn.picking import candidates_in
 from rlkit.nn.settings import KeepsSettings
 from rlkit.nn.torch_distributions import adapted, masked
 from rlkit.nn.trunk import Trunk, View
@@ -57,15 +58,19 @@ class Actor(KeepsSettings):
     def distribution(self, features: Tensor, view: View) -> Any:
         """For a caller that has the trunk's features of `view` already."""
         mask = view.get("mask")
-        if self.trunk.has_critic_only:
+        picks = self.trunk.picks
+        picked = [candidates_in(features, picks, view["obs"])] if picks else []
+        if picks or self.trunk.has_critic_only:
             features = features[:, : self.trunk.actor_size].contiguous()
-        output = self.head(self.body(features), mask)
+        output = self.head(self.body(features), mask, *picked)
         if isinstance(output, Distribution):
             return output
         return (adapted if self.adapts else masked)(output, self.leaves, mask)
 
     def note_masks(self, width: int) -> None:
-        """Remember that it has learnt under masks of so many flags, for `act` and export."""
+        """Remember any masks of so many flags that it has learnt under, for `act` and export."""
+        if not width:
+            return
         vars(self)["trained_with_masks"] = True
         if width != sum(leaf.mask_size for leaf in self.leaves):
             vars(self)["masks_are_joint"] = True

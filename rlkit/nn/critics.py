@@ -5,22 +5,32 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlkit.nn.encoders import Encoder
-from rlkit.nn.mapping import LeafMapping, action_features, action_size
+from rlkit.nn.mapping import LeafMapping, action_features
 from rlkit.nn.mlp import Bodies, orthogonal
+from rlkit.nn.padded import SIZE
+from rlkit.nn.picking import PickValues, candidates_in
 from rlkit.nn.settings import KeepsSettings
 from rlkit.nn.trunk import View
-from rlkit.spaces import ActionCodec, ObservationCodec
+from rlkit.spaces import ActionCodec, ObservationCodec, pick
 
 
 class ValueNetwork(KeepsSettings):
-    """Hidden layers and a linear one, from `[rows, in_features]` to `[rows, outputs]`."""
+    """Hidden layers and a linear one, from `[rows, in_features]` to `[rows, outputs]`.
+
+    It leaves out the tail that features have where an action picks.
+    """
+
+    _unsaved = ("before_tail",)
 
     def __init__(self, in_features: int, bodies: Bodies, outputs: int = 1) -> None:
         super().__init__()
+        self.before_tail = in_features if bodies.features_have_tail else None
         self.body, size = bodies.make(in_features)
         self.output = orthogonal(nn.Linear(size, outputs), bodies.gain and 1.0)
 
     def forward(self, features: Tensor) -> Tensor:
+        if self.before_tail is not None:
+            features = features[:, : self.before_tail].contiguous()
         return self.output(self.body(features))
 
 
@@ -43,6 +53,8 @@ class CentralCritic(ValueNetwork):
         """Its input, or None for a view that has no `global_state`."""
         if "global_state" not in view:
             return None
+        if self.before_tail is not None:
+            features = features[:, : self.before_tail - self.encoder.size]
         return torch.cat([features, self.encoder(self.encoder.leaves_of(view["global_state"]))], 1)
 
     def observe(self, view: View) -> None:
@@ -53,19 +65,28 @@ class CentralCritic(ValueNetwork):
 class Discriminator(nn.Module):
     """From a view's `obs` and own `act` to one logit per row. It normalises the observations."""
 
+    _unsaved = ("picks",)
+
     def __init__(
         self, observations: ObservationCodec, actions: ActionCodec, bodies: Bodies
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(observations, normalize=True, gain=bodies.gain)
-        self.paths = tuple(actions.paths)
-        self.mappings = nn.ModuleList(LeafMapping(leaf) for leaf in actions.leaves)
-        self.network = ValueNetwork(self.encoder.size + action_size(actions), bodies)
+        self.encoder = Encoder(observations, normalize=True, gain=bodies.gain, picks=actions.picks)
+        plain = [leaf for leaf in actions.leaves if leaf.among is None]
+        self.paths = tuple(leaf.path for leaf in plain)
+        self.mappings = nn.ModuleList(LeafMapping(leaf) for leaf in plain)
+        self.picks = tuple((leaf.path, leaf.among) for leaf in actions.leaves if leaf not in plain)
+        taken = sum(leaf.mask_size or leaf.size for leaf in plain) + SIZE * len(self.picks)
+        self.network = ValueNetwork(self.encoder.size + taken, bodies)
 
     def forward(self, view: View) -> Tensor:
         seen = self.encoder(self.encoder.leaves_of(view["obs"]))
         # Clipped as the env clips them, or samples beyond the bounds would give the policy away.
         taken = action_features(self.mappings, self.paths, view["act"])
+        if self.picks:
+            picked = candidates_in(seen, self.encoder.picks, view["obs"])
+            taken += [picked[among].chosen(pick(view["act"], path)) for path, among in self.picks]
+            seen = seen[:, : self.encoder.size]
         return self.network(torch.cat([seen, *taken], dim=1)).squeeze(1)
 
     def observe(self, *views: View) -> None:
@@ -104,7 +125,10 @@ class QEnsemble(nn.Module):
             raise ValueError(f"A Discrete action has one value for each option, not {outputs}.")
         self.inputs = in_features + (0 if self.discrete else leaf.size)
         self.members = nn.ModuleList(
-            ValueNetwork(self.inputs, bodies, leaf.mask_size or outputs) for _ in range(size)
+            ValueNetwork(self.inputs, bodies, leaf.mask_size or outputs)
+            if leaf.among is None
+            else PickValues(self.inputs, leaf.among, bodies)
+            for _ in range(size)
         )
 
     def forward(self, features: Tensor, act: Tensor | None = None) -> Tensor:

@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlkit.nn.encoders import LeafReader, cnn
+from rlkit.nn.encoders import Defaults, cnn
 from rlkit.nn.heads import PolicyHead
 from rlkit.nn.mapping import LeafMapping, action_features, action_size
 from rlkit.nn.mlp import MLP, orthogonal, output_size
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.optimizer import Adam
+from rlkit.nn.picking import refuse_picks
+from rlkit.nn.readers import LeafReader, reader_for
 from rlkit.nn.trunk import View
-from rlkit.spaces import ActionCodec, ObservationCodec, pick
+from rlkit.spaces import ActionCodec, Columns, ObservationCodec, pick
+from rlkit.spaces.padded import PaddedPart
 
 Sizes = tuple[int, ...]
 
@@ -30,10 +33,27 @@ def _layers(inputs: int, hidden: Sizes) -> nn.Sequential:
     return nn.Sequential(MLP(inputs, hidden, "relu", _GAIN), output)
 
 
+class Summary(nn.Module):
+    """Reads a set, a graph or a text as a vector, by an encoder whose random weights are fixed."""
+
+    kind = "float"
+
+    def __init__(self, part: PaddedPart) -> None:
+        super().__init__()
+        self.reader = reader_for(part, 1, normalize=False, is_users=False, side=0)
+        self.encoder = Defaults(_GAIN).encoder(self.reader)[0].requires_grad_(False)
+
+    def example(self) -> Tensor:
+        return self.encoder(self.reader.example())
+
+    def forward(self, padded: Columns) -> Tensor:
+        return self.encoder(self.reader(padded))
+
+
 class Embedding(nn.Module):
     """Leaves that are ready for a network, to `[rows, FEATURES]`."""
 
-    def __init__(self, readers: Iterable[LeafReader], hidden: Sizes) -> None:
+    def __init__(self, readers: Iterable[LeafReader | Summary], hidden: Sizes) -> None:
         super().__init__()
         self.parts, size = nn.ModuleList(), 0
         for reader in readers:
@@ -54,8 +74,11 @@ class Curiosity(nn.Module):
 
     def __init__(self, observations: ObservationCodec) -> None:
         super().__init__()
-        self.paths = tuple(leaf.path for leaf in observations.leaves)
-        readers = [LeafReader(leaf, 1, False) for leaf in observations.leaves]
+        self.paths = tuple(part.path for part in observations.parts)
+        readers = [
+            Summary(part) if isinstance(part, PaddedPart) else LeafReader(part, 1, False)
+            for part in observations.parts
+        ]
         self.readers: Any = nn.ModuleList(readers)
         self.statistics: Any = nn.ModuleList(Normalizer(x.example().shape[1:]) for x in readers)
         self.errors = Normalizer()
@@ -110,6 +133,7 @@ class ICM(Curiosity):
 
     def __init__(self, observations: ObservationCodec, actions: ActionCodec, hidden: Sizes) -> None:
         super().__init__(observations)
+        refuse_picks(actions, 'curiosity="icm"', 'Use curiosity="rnd".')
         self.action_paths = tuple(actions.paths)
         self.actions = nn.ModuleList(LeafMapping(leaf) for leaf in actions.leaves)
         self.features = Embedding(self.readers, hidden)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from rlkit.nn.mapping import Action
 from rlkit.nn.noise import normal_like, uniform_like
+from rlkit.nn.precision import beside, in_float64
 from rlkit.spaces import Path, nest, pick
 
 # Far below any real logit, yet finite, so that 0 * log(0) is 0 and not NaN.
@@ -95,7 +96,7 @@ class Combinations:
         options = []
         for choice in range(1, len(self.counts)):
             stride = math.prod(self.counts[choice:])
-            options.append((number.double() / stride).floor().long())
+            options.append(beside((in_float64(number) / stride).floor().long(), number))
             number = number - options[-1] * stride
         return torch.cat([*options, number], dim=1)
 

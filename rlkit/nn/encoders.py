@@ -2,19 +2,43 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from rlkit.capture.settings import in_mode
 from rlkit.nn.mlp import orthogonal, output_size
 from rlkit.nn.normalizer import Normalizer
+from rlkit.nn.padded import (
+    ROUNDS,
+    SIZE,
+    AttentionPool,
+    GraphEncoder,
+    OneOfEncoder,
+    SetEncoder,
+    TextEncoder,
+    members_of,
+)
+from rlkit.nn.readers import (
+    EXAMPLE_WIDTH,
+    LeafReader,
+    PaddedReader,
+    for_each_member,
+    only,
+    reader_for,
+)
 from rlkit.nn.settings import KeepsSettings
-from rlkit.spaces import Columns, ObservationCodec, ObservationLeaf, Path, nest, pick
+from rlkit.spaces import Columns, ObservationCodec, Path, nest, pick
+from rlkit.spaces.columns import replaced
+from rlkit.spaces.padder import picked_part
+from rlkit.spaces.rows import PRESENT
 from rlkit.spelling import suggestion
 
+_ADVICE = (
+    "It gets float32 tensors, with images channels first and categories one-hot, and for a set, a "
+    "graph or a text a dict of them."
+)
 # The smallest image that the network of Mnih et al. (2015) can read.
 NATURE_SIDE = 36
 # For such images: filters, kernel, stride and padding of each layer, and the features at the end.
@@ -41,97 +65,105 @@ def cnn(shape: Sequence[int], gain: float | None = None, name: str = "nature") -
     return network.extend([nn.Flatten(), linear, nn.ReLU()])
 
 
-class OneHot(nn.Module):
-    """`[..., choices]` of integers to `[..., options]`: one block of options for each choice."""
+class MemberEncoder(nn.Module):
+    """The default for a padded part: encoders for the leaves of its members, then its network."""
 
-    _setting_names = ("option",)
-    choice: Tensor
-    option: Tensor
+    _unsaved = ("places",)
 
-    def __init__(self, counts: ArrayLike, start: ArrayLike = 0) -> None:
+    def __init__(self, reader: PaddedReader, defaults: "Defaults") -> None:
         super().__init__()
-        sizes = np.ravel(counts)
-        starts = np.broadcast_to(np.ravel(start), sizes.shape)
-        options = [np.arange(first, first + n) for first, n in zip(starts, sizes, strict=True)]
-        self.register_buffer("option", torch.tensor(np.concatenate(options)), persistent=False)
-        choice = torch.tensor(np.repeat(np.arange(len(sizes)), sizes))
-        self.register_buffer("choice", choice, persistent=False)
+        self.places, sizes = reader.places, []
+        self.parts: Any = nn.ModuleList()
+        for readers in reader.readers:
+            pairs = [defaults.encoder(each) for each in readers]
+            self.parts.append(nn.ModuleList(module for module, _ in pairs))
+            sizes.append(sum(size for _, size in pairs))
+        self.network: nn.Module
+        if reader.form == "Set":
+            self.network = SetEncoder(sizes[0], gain=defaults.gain)
+        elif reader.form == "Graph":
+            rounds = defaults.graph_rounds
+            self.network = GraphEncoder(sizes[0], sum(sizes[1:]), SIZE, rounds, defaults.gain)
+        else:
+            is_text = reader.form == "Text"
+            self.network = TextEncoder(gain=defaults.gain) if is_text else OneOfEncoder()
 
-    def forward(self, x: Tensor) -> Tensor:
-        chosen = x if x.shape[-1] == 1 else x.index_select(-1, self.choice)
-        return (chosen == self.option).float()
+    def forward(self, ready: Columns) -> Tensor:
+        for (path, flags, option, inner), parts in zip(self.places, self.parts, strict=True):
+            present, features = pick(ready, flags), []
+            present = present if option is None else present[:, option]
+            for key, part in zip(inner, parts, strict=True):
+                x = pick(ready, (*path, *key))
+                x = x if isinstance(part, nn.Identity) else for_each_member(part, x, present)
+                features.append(x.flatten(present.ndim))
+            joined = features[0] if len(features) == 1 else torch.cat(features, dim=-1)
+            ready = replaced(ready, path, joined)
+        return self.network(ready)
 
 
-class LeafReader(nn.Module):
-    """Makes one leaf ready for a network: float32, scaled, one-hot, or an image channels first."""
+class Pooled(nn.Module):
+    """Pools what `members` gives for each element, node or word, which is `size` features."""
 
-    _setting_names = ("name", "kind", "divisor", "frames", "normalizes")
-    _version = 3
-
-    def __init__(self, leaf: ObservationLeaf, frames: int, normalize: bool) -> None:
+    def __init__(self, members: nn.Module, size: int, is_picked: bool) -> None:
         super().__init__()
-        self.name, self.kind, self.divisor = leaf.name, leaf.kind, leaf.divisor
-        self.frames = (frames,) if frames > 1 else ()
-        self.shape, self.channels_last = leaf.shape, leaf.channels_last
-        # Convolutions learn faster if a pixel's channels lie together in memory. A user's own
-        # module is spared that layout, which breaks `view`.
-        self.interleave = False
-        self.transform: nn.Module | None = None
-        if leaf.kind == "category":
-            self.transform = OneHot(leaf.counts, leaf.start)
-        elif normalize and leaf.has_units:
-            self.transform = Normalizer(_channels(leaf) if leaf.kind == "image" else leaf.shape)
-        self.normalizes = isinstance(self.transform, Normalizer)
+        self.members, self.pool = members, AttentionPool(size)
+        self.keys = nn.Linear(size, SIZE) if is_picked and size != SIZE else nn.Identity()
 
-    def _migrate(self, state: dict[str, Any], version: int) -> None:
-        if version < 2:  # integers and images were never standardised
-            state["normalizes"] = self.normalizes and self.kind == "float"
-        # Nor, in version 2, were images of floats below 1. Their normaliser stays unused.
-        if self.normalizes and not state["normalizes"] and state.get("transform") is None:
-            state["transform"] = self.transform
+    def forward(self, ready: Columns) -> Tensor:
+        return self.with_candidates(ready)[0]
 
-    def example(self) -> Tensor:
-        """What it makes of two rows of zeros."""
-        return self(torch.zeros(2, *self.frames, *self.shape))
+    def with_candidates(self, ready: Columns) -> tuple[Tensor, Tensor]:
+        """Also its part of the tail."""
+        present = members_of(ready)[PRESENT]
+        members = only(self.members(ready), present)
+        return self.pool(members, present), self.keys(members).flatten(1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if tuple(x.shape[1:]) != self.frames + self.shape:
+
+class Defaults(NamedTuple):
+    """Makes the encoder of a part for which the user has none."""
+
+    gain: float | None = None
+    cnn_name: str = "nature"
+    graph_rounds: int = ROUNDS
+
+    def encoder(
+        self, reader: Any, own: nn.Module | None = None, is_picked: bool = False
+    ) -> tuple[nn.Module, int]:
+        """The module for what `reader` gives, around the user's `own`, and its features."""
+        example, module = reader.example(), nn.Identity() if own is None else own
+        if own is None and reader.kind == "image":
+            module = cnn(example.shape[1:], self.gain, self.cnn_name)
+            reader.interleave = min(example.shape[2:]) >= NATURE_SIDE
+        elif own is None and reader.kind == "padded":
+            module = MemberEncoder(reader, self)
+        what = f"The encoder of {reader.name}"
+        size = output_size(module, example, what, _ADVICE)
+        if reader.kind != "padded" or reader.form == "OneOf":
+            return module, size
+        with torch.no_grad(), in_mode(module, False):
+            shape = tuple(module(example).shape)
+        if len(shape) == 3 and shape[1] == EXAMPLE_WIDTH:
+            pooled = Pooled(module, shape[2], is_picked)
+            return pooled, pooled.pool.size
+        if is_picked or len(shape) > 2:
+            whole = "as the action picks one" if is_picked else "or else [rows, features]"
             raise ValueError(
-                f"The policy reads {self.name} of shape {self.frames + self.shape} but was given "
-                f"{tuple(x.shape[1:])}. The buffer's stack_num must equal the policy's "
-                "frame_stack; policy.make_buffer(num_envs) makes a buffer that fits."
+                f"{what} must return [rows, width, features], with features for each member, "
+                f"{whole}. 2 rows of width {EXAMPLE_WIDTH} gave {shape}."
             )
-        if self.normalizes:
-            x = self.transform(x.float())  # type: ignore[misc]
-        if self.kind == "image":
-            x = x.movedim(-1, -3) if self.channels_last else x
-            x = x.unsqueeze(1) if x.ndim == 3 else x.flatten(1, -3)
-            x = torch.stack(x.unbind(1), -1).movedim(-1, 1) if self.interleave else x
-        if self.kind == "category":
-            x = x.reshape(*x.shape[: 1 + len(self.frames)], math.prod(self.shape))
-            x = self.transform(x)  # type: ignore[misc]
-        elif self.divisor == 1 or self.normalizes:
-            x = x.float()
-        else:  # in place, since a second batch of images costs more in page faults than in work
-            x = x.to(torch.float32, copy=True).mul_(1 / self.divisor)
-        return x.unsqueeze(1) if x.ndim == 1 else x
-
-
-def _channels(image: ObservationLeaf) -> list[int]:
-    """The shape of statistics that all pixels of a channel share."""
-    shape = [1] * len(image.shape)
-    if len(shape) > 2:
-        axis = -1 if image.channels_last else -3
-        shape[axis] = image.shape[axis]
-    return shape
+        return module, size
 
 
 class Encoder(KeepsSettings):
-    """Joins the features of all leaves: a CNN's for an image, the values themselves otherwise.
+    """Joins the features of all leaves: a network's for an image, a set, a graph or a text.
 
     `custom` is one module for the whole observation, or a dict of modules by dotted leaf name.
     `normalize`, `cnn_name` and `min_cnn_side` are `normalize_obs`, `cnn` and `min_cnn_side`.
+    With `picks`, the names of the leaves that an action picks from, its `size` features are
+    followed by a tail; see `rlkit.nn.picking`.
     """
+
+    _unsaved = ("picks",)
 
     def __init__(
         self,
@@ -142,48 +174,56 @@ class Encoder(KeepsSettings):
         gain: float | None = None,
         cnn_name: str = "nature",
         min_cnn_side: int = 0,
+        graph_rounds: int = ROUNDS,
+        picks: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        self.paths = tuple(leaf.path for leaf in codec.leaves)
+        self.paths = tuple(part.path for part in codec.parts)
         names = [".".join(path) for path in self.paths]
+        picked = {picked_part(codec, name).path: name for name in picks}
+        self.picks = tuple((picked[path], path) for path in self.paths if path in picked)
         by_name = _by_leaf(custom, names)
-        # The user's module may look integers up, or have been trained on the values as they are.
         readers = [
-            LeafReader(leaf, frames, bool(normalize) and leaf.kind == "float")
-            if name in by_name
-            else LeafReader(leaf.unless_smaller(min_cnn_side), frames, normalize is not False)
-            for name, leaf in zip(names, codec.leaves, strict=True)
+            reader_for(part, frames, normalize, name in by_name, min_cnn_side)
+            for name, part in zip(names, codec.parts, strict=True)
         ]
         self.readers = nn.ModuleList(readers)
-        examples = [reader.example() for reader in readers]
-        advice = "It gets float32 tensors, with images channels first and categories one-hot."
         self.whole = custom if isinstance(custom, nn.Module) else None
-        self.parts = nn.ModuleList()
-        if self.whole is not None:
-            self.size = output_size(self.whole, nest(self.paths, examples), "`encoder`", advice)
+        self.parts: Any = nn.ModuleList()
+        if self.whole is not None and picks and self.paths != ((),):
+            raise ValueError(
+                f"The action picks among {picks[0]!r}, which needs features for each member. Give "
+                f"`encoder` as a dict, {{{picks[0]!r}: module}}, with a module that returns them."
+            )
+        if self.whole is not None and not (codec.padded and self.paths == ((),)):
+            examples = nest(self.paths, [reader.example() for reader in readers])
+            self.size = output_size(self.whole, examples, "`encoder`", _ADVICE)
             return
-        self.size = 0
-        for name, reader, example in zip(names, readers, examples, strict=True):
-            part = by_name.get(name, nn.Identity())
-            if name not in by_name and reader.kind == "image":
-                part = cnn(example.shape[1:], gain, cnn_name)
-                reader.interleave = min(example.shape[2:]) >= NATURE_SIDE
+        self.whole, self.size, defaults = None, 0, Defaults(gain, cnn_name, graph_rounds)
+        for name, reader in zip(names, readers, strict=True):
+            part, size = defaults.encoder(reader, by_name.get(name), name in picks)
             self.parts.append(part)
-            self.size += output_size(part, example, f"The encoder of {reader.name}", advice)
-        if cnn_name != "nature" and not any(reader.interleave for reader in readers):
+            self.size += size
+        images = (each for each in self.readers.modules() if isinstance(each, LeafReader))
+        if cnn_name != "nature" and not any(reader.interleave for reader in images):
             raise ValueError(
                 f"cnn has no effect without an image of {NATURE_SIDE} by {NATURE_SIDE} pixels "
                 "or more. Leave it out."
             )
 
-    def forward(self, leaves: Sequence[Tensor]) -> Tensor:
+    def forward(self, leaves: Sequence[Columns]) -> Tensor:
         ready = [reader(leaf) for reader, leaf in zip(self.readers, leaves, strict=True)]
         if self.whole is not None:
             return self.whole(nest(self.paths, ready)).flatten(1)
-        features = [part(x).flatten(1) for part, x in zip(self.parts, ready, strict=True)]
-        return features[0] if len(features) == 1 else torch.cat(features, dim=1)
+        features, tail, picked = [], [], [path for _, path in self.picks]
+        for path, part, x in zip(self.paths, self.parts, ready, strict=True):
+            if path in picked:
+                pooled, candidates = part.with_candidates(x)
+                tail.append(candidates)
+            features.append(pooled if path in picked else part(x).flatten(1))
+        return features[0] if len(features) == 1 and not tail else torch.cat(features + tail, dim=1)
 
-    def leaves_of(self, obs: Columns) -> list[Tensor]:
+    def leaves_of(self, obs: Columns) -> list[Columns]:
         return [pick(obs, path) for path in self.paths]
 
     def observe(self, *observations: Columns) -> None:
@@ -196,7 +236,7 @@ class Encoder(KeepsSettings):
     def normalizers(self) -> list[tuple[Path, Normalizer]]:
         """Each normaliser, with the path of its leaf."""
         readers: Any = zip(self.paths, self.readers, strict=True)
-        return [(path, reader.transform) for path, reader in readers if reader.normalizes]
+        return [(path, each) for path, reader in readers for each in reader.normalizers()]
 
 
 def _by_leaf(custom: object, names: list[str]) -> Mapping[str, nn.Module]:

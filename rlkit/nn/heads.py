@@ -8,6 +8,7 @@ from rlkit.nn import distributions
 from rlkit.nn.distributions import ActionValues, Combinations, Distribution, Legal
 from rlkit.nn.links import linked
 from rlkit.nn.mlp import orthogonal
+from rlkit.nn.picking import Picked, Pointer
 from rlkit.spaces import ActionCodec, ActionLeaf
 
 LOG_STD_RANGE = (-20.0, 2.0)
@@ -35,6 +36,16 @@ class ChoiceLayout(nn.Module):
         """`[..., all options]` to `[..., choices, options]`."""
         return (flat.index_select(-1, self.index) if self.ragged else flat).unflatten(-1, self.grid)
 
+    def make_output(self, in_features: int, count: int = 1) -> nn.Linear:
+        """The layer that gives `count` numbers for each option."""
+        return nn.Linear(in_features, sum(self.counts) * count)
+
+    def score(
+        self, output: nn.Module, features: Tensor, picked: Picked | None
+    ) -> tuple[Tensor, "ChoiceLayout"]:
+        """The flat row that this layer gives, and what arranges it."""
+        return output(features), self
+
     def centered(self, grid: Tensor) -> Tensor:
         """`[..., choices, options]`, less the mean of each choice's options."""
         return grid - (grid * self.exists).sum(-1, keepdim=True) / self.exists.sum(-1, keepdim=True)
@@ -49,6 +60,12 @@ class ChoiceLayout(nn.Module):
         return (legal | ~legal.any(-1, keepdim=True)) & self.exists
 
 
+def layout_for(
+    leaf: ActionLeaf, in_features: int, gain: float | None = None
+) -> ChoiceLayout | Pointer:
+    return ChoiceLayout(leaf) if leaf.among is None else Pointer(in_features, leaf.among, gain)
+
+
 class _LeafHead(nn.Module):
     _setting_names = ("squash_box", "link")
     link: str | None = None
@@ -58,10 +75,12 @@ class _LeafHead(nn.Module):
     ) -> None:
         super().__init__()
         self.kind, self.shape, self.squash = leaf.kind, leaf.shape, squash
-        self.output = orthogonal(nn.Linear(in_features, leaf.mask_size or leaf.size), gain)
         if leaf.kind == "choice":
-            self.layout = ChoiceLayout(leaf)
-        elif leaf.kind == "box" and squash:
+            layout = layout_for(leaf, in_features, gain)
+            self.output, self.layout = orthogonal(layout.make_output(in_features), gain), layout
+            return
+        self.output = orthogonal(nn.Linear(in_features, leaf.size), gain)
+        if leaf.kind == "box" and squash:
             self.spread = orthogonal(nn.Linear(in_features, leaf.size), gain)
         elif leaf.kind == "box":
             self.log_std = nn.Parameter(torch.full((leaf.size,), float(log_std)))
@@ -70,12 +89,11 @@ class _LeafHead(nn.Module):
     def squash_box(self) -> bool:
         return self.squash and self.kind == "box"
 
-    def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
-        output = linked(self.output(features), self.link)
+    def forward(self, features: Tensor, mask: Tensor | None, picked: Picked | None) -> Distribution:
         if self.kind == "choice":
-            return distributions.Categorical(
-                self.layout(output), self.layout.legal(mask), self.shape
-            )
+            scores, layout = self.layout.score(self.output, features, picked)
+            return distributions.Categorical(layout(scores), layout.legal(mask), self.shape)
+        output = linked(self.output(features), self.link)
         if self.kind == "bits":
             return distributions.Bernoulli(output, self.shape)
         if self.squash:
@@ -110,11 +128,13 @@ class PolicyHead(nn.Module):
             _LeafHead(in_features, leaf, squash, log_std, gain) for leaf in actions.leaves
         )
 
-    def forward(self, features: Tensor, mask: Tensor | None = None) -> Distribution:
+    def forward(
+        self, features: Tensor, mask: Tensor | None = None, picked: Picked | None = None
+    ) -> Distribution:
         if not self.paths[0]:
-            return self.leaves[0](features, mask)
+            return self.leaves[0](features, mask, picked)
         parts = [
-            leaf(features, None if mask is None else mask[:, start:end])
+            leaf(features, None if mask is None else mask[:, start:end], picked)
             for leaf, (start, end) in zip(self.leaves, self.spans, strict=True)
         ]
         return distributions.Joint(self.paths, parts)
@@ -133,12 +153,15 @@ class QHead(nn.Module):
     def __init__(self, in_features: int, actions: ActionCodec, dueling: bool = False) -> None:
         super().__init__()
         (leaf,) = actions.leaves
-        self.shape, self.layout = leaf.shape, ChoiceLayout(leaf)
-        self.output = nn.Linear(in_features, leaf.mask_size)
+        self.shape, self.layout = leaf.shape, layout_for(leaf, in_features)
+        self.output = self.layout.make_output(in_features)
         self.value = nn.Linear(in_features, 1) if dueling else None
 
-    def forward(self, features: Tensor, mask: Tensor | None = None) -> ActionValues:
-        q = self.layout(self.output(features))
+    def forward(
+        self, features: Tensor, mask: Tensor | None = None, picked: Picked | None = None
+    ) -> ActionValues:
+        scores, layout = self.layout.score(self.output, features, picked)
+        q = layout(scores)
         if self.value is not None:
-            q = self.layout.centered(q) + self.value(features).unsqueeze(1)
-        return ActionValues(q, self.layout.legal(mask), self.shape)
+            q = layout.centered(q) + self.value(features).unsqueeze(1)
+        return ActionValues(q, layout.legal(mask), self.shape)

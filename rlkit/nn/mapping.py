@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch
-from rlkit.nn.encoders import OneHot
 from rlkit.nn.precision import KeepsFloat64, beside, in_float64
+from rlkit.nn.readers import OneHot
 from rlkit.spaces import ActionCodec, ActionLeaf, Path, pick
 
 Action = Tensor | Batch | dict[str, Any]

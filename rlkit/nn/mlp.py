@@ -101,6 +101,9 @@ def output_size(module: nn.Module, example: Tensor | dict[str, Any], what: str, 
 class Bodies:
     """Makes hidden layers as a policy's hyperparameters ask. `make_actor` returns one."""
 
+    features_have_tail = False
+    """Whether the trunk's features go on past its `size`; see `rlkit.nn.picking`."""
+
     def __init__(
         self,
         hidden: Sequence[int],

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.nn.distributions import ActionValues, Legal
-from rlkit.nn.heads import ChoiceLayout
+from rlkit.nn.heads import ChoiceLayout, layout_for
+from rlkit.nn.picking import Candidates, Picked
 from rlkit.spaces import ActionCodec
 
 
@@ -51,16 +52,19 @@ class _AtomHead(nn.Module):
     def __init__(self, in_features: int, actions: ActionCodec, count: int, dueling: bool) -> None:
         super().__init__()
         (leaf,) = actions.leaves
-        self.shape, self.layout, self.count = leaf.shape, ChoiceLayout(leaf), count
-        self.output = nn.Linear(in_features, leaf.mask_size * count)
+        self.shape, self.layout, self.count = leaf.shape, layout_for(leaf, in_features), count
+        self.output = self.layout.make_output(in_features, count)
         self.value = nn.Linear(in_features, count) if dueling else None
 
-    def atoms(self, features: Tensor) -> Tensor:
-        """`[..., choices, options, count]`."""
-        atoms = self.layout(self.output(features).unflatten(-1, (-1, self.count)).transpose(-1, -2))
+    def atoms(
+        self, features: Tensor, picked: Picked | None
+    ) -> tuple[Tensor, ChoiceLayout | Candidates]:
+        """`[..., choices, options, count]`, and what knows which options are legal."""
+        flat, layout = self.layout.score(self.output, features, picked)
+        atoms = layout(flat.unflatten(-1, (-1, self.count)).transpose(-1, -2))
         if self.value is not None:
-            atoms = self.layout.centered(atoms) + self.value(features)[..., None, None]
-        return atoms.movedim(-3, -1)
+            atoms = layout.centered(atoms) + self.value(features)[..., None, None]
+        return atoms.movedim(-3, -1), layout
 
 
 class QuantileHead(_AtomHead):
@@ -68,9 +72,11 @@ class QuantileHead(_AtomHead):
 
     outputs = "quantiles"
 
-    def forward(self, features: Tensor, mask: Tensor | None = None) -> ActionReturns:
-        quantiles = self.atoms(features)
-        return ActionReturns(quantiles.mean(-1), self.layout.legal(mask), self.shape, quantiles)
+    def forward(
+        self, features: Tensor, mask: Tensor | None = None, picked: Picked | None = None
+    ) -> ActionReturns:
+        quantiles, layout = self.atoms(features, picked)
+        return ActionReturns(quantiles.mean(-1), layout.legal(mask), self.shape, quantiles)
 
 
 class CategoricalHead(_AtomHead):
@@ -85,10 +91,12 @@ class CategoricalHead(_AtomHead):
         super().__init__(in_features, actions, len(support), dueling)
         self.register_buffer("support", support)
 
-    def forward(self, features: Tensor, mask: Tensor | None = None) -> ActionReturns:
-        logits = self.atoms(features)
+    def forward(
+        self, features: Tensor, mask: Tensor | None = None, picked: Picked | None = None
+    ) -> ActionReturns:
+        logits, layout = self.atoms(features, picked)
         q = (logits.softmax(-1) * self.support).sum(-1)
-        return ActionReturns(q, self.layout.legal(mask), self.shape, logits)
+        return ActionReturns(q, layout.legal(mask), self.shape, logits)
 
 
 class ImplicitHead(_AtomHead):
@@ -112,13 +120,21 @@ class ImplicitHead(_AtomHead):
     def cosines(self, fractions: Tensor) -> Tensor:
         return (fractions.unsqueeze(-1) * self.frequencies).cos()
 
-    def quantiles(self, features: Tensor, fractions: Tensor) -> Tensor:
+    def quantiles(
+        self, features: Tensor, fractions: Tensor, picked: Picked | None = None
+    ) -> Tensor:
         """`[rows, choices, options, count]`, for `fractions` of `[rows, count]`."""
         mixed = features.unsqueeze(1) * self.embedding(self.cosines(fractions))
-        return self.atoms(mixed).squeeze(-1).movedim(1, -1)
+        return self.atoms(mixed, picked)[0].squeeze(-1).movedim(1, -1)
 
-    def forward(self, features: Tensor, mask: Tensor | None = None) -> ImplicitReturns:
-        # What follows the product is linear, so the mean embedding gives the mean quantile.
-        q = self.atoms(features * self.embedding(self.grid).mean(0)).squeeze(-1)
-        quantiles = partial(self.quantiles, features)
-        return ImplicitReturns(q, self.layout.legal(mask), self.shape, quantiles)
+    def forward(
+        self, features: Tensor, mask: Tensor | None = None, picked: Picked | None = None
+    ) -> ImplicitReturns:
+        if picked is None:
+            # What follows the product is linear, so the mean embedding gives the mean quantile.
+            q, layout = self.atoms(features * self.embedding(self.grid).mean(0), picked)
+        else:
+            q, layout = self.atoms(features.unsqueeze(1) * self.embedding(self.grid), picked)
+            q = q.mean(1)
+        q, quantiles = q.squeeze(-1), partial(self.quantiles, features, picked=picked)
+        return ImplicitReturns(q, layout.legal(mask), self.shape, quantiles)

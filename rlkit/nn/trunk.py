@@ -13,10 +13,12 @@ from rlkit.nn.encoders import Encoder
 from rlkit.nn.mapping import LeafMapping, action_features, action_size
 from rlkit.nn.memory import Recurrent, checked_size, unroll
 from rlkit.nn.normalizer import Normalizer
+from rlkit.nn.picking import refuse_picks
 from rlkit.nn.reward_scale import RewardScale
 from rlkit.nn.settings import KeepsSettings
 from rlkit.nn.transformer import Transformer
 from rlkit.spaces import ActionCodec, Columns, ObservationCodec, Path, tree_map
+from rlkit.spaces.padded import PaddedPart
 
 View = Batch | dict[str, Any]
 """What networks read: tensors with one row per step.
@@ -39,7 +41,8 @@ class Trunk(KeepsSettings):
     """Turns a view into features. For a plain vector observation it has no parameters.
 
     The features of the parts that are `critic_only` come last. They pass by frames and memory, so
-    the state holds nothing of them.
+    the state holds nothing of them. Where an action picks, the encoder's tail follows them all; see
+    `rlkit.nn.picking`.
 
     Args:
         observations: The parts that the actor reads, which `encoder` takes.
@@ -49,6 +52,7 @@ class Trunk(KeepsSettings):
 
     size: int
     """The number of features, all of which critics read."""
+    _unsaved = ("picks",)
     _setting_names = ("previous_reward",)
 
     def __init__(
@@ -66,6 +70,9 @@ class Trunk(KeepsSettings):
         scales_reward: bool = False,
     ) -> None:
         super().__init__()
+        if previous_action:
+            refuse_picks(actions, "previous_action", "Have the env observe what was picked.")
+        self.picks = encoder.picks if actions.picks else ()
         if previous_reward and scales_reward:
             self.reward_scale = RewardScale()  # a copy of the policy's, which may lag a rollout
         self.encoder, self.frames, self.previous_reward = encoder, frames, previous_reward
@@ -87,7 +94,9 @@ class Trunk(KeepsSettings):
             self.size += critic_encoder.size
         if frames > 1:
             self.state_layout["started"] = (), "bool"
-            for number, leaf in enumerate(observations.leaves):
+            for number, leaf in enumerate(observations.parts):
+                if isinstance(leaf, PaddedPart):  # a text, of which only the newest is read
+                    continue
                 is_bytes = leaf.kind == "image" and leaf.space.dtype == np.uint8
                 dtype = "uint8" if is_bytes else "int64" if leaf.kind == "category" else "float32"
                 self.state_layout[f"frames{number}"] = (frames - 1, *leaf.shape), dtype
@@ -141,32 +150,36 @@ class Trunk(KeepsSettings):
         leaves = self.critic_encoder.leaves_of(view["obs"])
         if self.frames > 1 and "started" not in view.get("state", ()):  # replay has stacked them
             leaves = [tree_map(lambda stack: stack[:, -1], leaf) for leaf in leaves]
-        return torch.cat([features, self.critic_encoder(leaves)], dim=1)
+        own, size = self.critic_encoder(leaves), self.actor_size
+        parts = [features[:, :size], own, features[:, size:]] if self.picks else [features, own]
+        return torch.cat(parts, dim=1)
 
     def advance(self, view: View) -> tuple[Tensor, dict[str, Tensor]]:
         """The actor's features of each row, and the state after it."""
-        features, state = self._inputs(view)
+        features, state, tail = self._inputs(view)
         if isinstance(self.memory, Transformer):
             features, window = self._attend(self.memory, features, view)
             state.update(window)
         elif self.memory is not None:
             features, state["memory"] = self._remember(self.memory, features, view)
-        return features, state
+        return features if tail is None else torch.cat([features, tail], dim=1), state
 
-    def _inputs(self, view: View) -> tuple[Tensor, dict[str, Tensor]]:
-        """What memory reads of each row, and the frames after it."""
+    def _inputs(self, view: View) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
+        """What memory reads of each row, the frames after it, and any tail."""
         leaves = self.encoder.leaves_of(view["obs"])
         state: dict[str, Tensor] = {}
         if "state" in view and "started" in view["state"]:
             leaves, state = _stacked(leaves, view["state"])
-        parts = [self.encoder(leaves)]
+        parts, tail = [self.encoder(leaves)], None
+        if self.picks and (self.memory is not None or self.previous_reward):
+            parts, tail = [parts[0][:, : self.encoder.size]], parts[0][:, self.encoder.size :]
         if self.previous_action:
             parts += action_features(self.previous_action, self.action_paths, view["prev_act"])
         if self.previous_reward:
             reward = view["prev_rew"].float().reshape(-1, 1)
             is_scaled = "reward_scale" in self._modules
             parts.append(reward / self.reward_scale() if is_scaled else reward)
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), state
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), state, tail
 
     def _remember(self, memory: nn.Module, x: Tensor, view: View) -> tuple[Tensor, Tensor]:
         stored = view["state"]["memory"] if "state" in view else None
@@ -225,10 +238,13 @@ def _holds(obs: Columns, path: Path) -> bool:
     return not path or (path[0] in obs and _holds(obs[path[0]], path[1:]))
 
 
-def _stacked(leaves: list[Tensor], before: View) -> tuple[list[Tensor], dict[str, Tensor]]:
+def _stacked(leaves: list[Columns], before: View) -> tuple[list[Columns], dict[str, Tensor]]:
     """Each leaf behind its earlier frames, or at an episode's start itself; and the next state."""
     stacks, after = [], {"started": torch.ones_like(before["started"])}
     for number, leaf in enumerate(leaves):
+        if not isinstance(leaf, Tensor):
+            stacks.append(leaf)
+            continue
         frames = before[f"frames{number}"]
         newest = leaf.unsqueeze(1).to(frames.dtype)
         started = before["started"].reshape(-1, *[1] * leaf.ndim)

@@ -24,7 +24,8 @@ from rlkit.policy import BasePolicy
 from rlkit.policy.acting.step import ActingStep
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.protocol import Trainable
-from rlkit.spaces import Columns, take, tree_map
+from rlkit.spaces import Columns, ObservationError, take, tree_map
+from rlkit.spaces.padded import Widths
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.evaluation.evaluator import Evaluation
 
@@ -119,8 +120,11 @@ class _RecordingActor:
     def __init__(
         self, evaluator: ActingStep, clip_rewards: RewardClip, envs: BaseVectorEnv | None
     ) -> None:
-        """It applies the normalisers that `envs` lack itself, so that raw data is stored."""
+        """It pads, and applies the normalisers that `envs` lack, so that raw data is stored."""
         self.evaluator = evaluator
+        codec, self.widths = evaluator.observation_codec, Widths()
+        self.pads = codec is not None and bool(codec.padded)
+        self.observation_codec = None if self.pads else codec
         carried = evaluator.input_transforms.present()
         self.clip = reward_clipper(clip_rewards or carried.clip_rewards)
         lacking = [] if envs is None else EnvStatistics(envs).lacking(carried.of_observations)
@@ -146,6 +150,10 @@ class _RecordingActor:
             previous = previous[0], self.clip(previous[1])
         obs = normalized(obs, self.normalizers)
         evaluator, columns = self.evaluator, {}
+        if self.pads:
+            obs = evaluator.observation_codec.pad(obs, self.widths)
+            if fault := evaluator.observation_codec.find_fault(obs):
+                raise ObservationError(fault)
         if evaluator.explore and evaluator.policy.acts_natively(noise):
             outputs = evaluator.run(obs, mask, state, previous, details=True)
             decision = Decision(outputs["act"], outputs["env_act"], outputs.get("state"), {})

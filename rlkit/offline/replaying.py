@@ -8,12 +8,24 @@ import numpy as np
 from rlkit.data import ReplayBuffer
 from rlkit.data.buffers.dataset_columns import buffer_around, columns_of
 from rlkit.data.collect.options import RewardClip, reward_clipper
+from rlkit.errors import DatasetError
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import LEARNT_FROM, MASKS
 from rlkit.policy import BasePolicy
 from rlkit.policy.acting.step import as_columns, readable
-from rlkit.spaces import ActionCodec, Columns, leaves_with_paths, pick, take, tree_map
+from rlkit.spaces import (
+    ActionCodec,
+    Columns,
+    ObservationError,
+    Padder,
+    leaves_with_paths,
+    pick,
+    take,
+    tree_map,
+)
 from rlkit.spaces.action import MASK_KEYS
+from rlkit.spaces.masks import COUNTED, MASKED
+from rlkit.spaces.rows import aligned
 
 # They belong to the policy that acted, and would pass for those of the one that learns.
 _OF_THE_RECORDER = ("state", "policy", "prev_act", "prev_rew")
@@ -23,7 +35,7 @@ _ROWS_AT_ONCE = 65_536
 def buffer_for(
     policy: BasePolicy, dataset: Dataset, clip_rewards: RewardClip = None
 ) -> ReplayBuffer:
-    """A buffer to sample from. It shares the dataset's observations, and changes nothing in it."""
+    """A buffer to sample from. It shares the dataset's arrays, and changes nothing in it."""
     columns = {k: v for k, v in columns_of(dataset.buffer).items() if k not in _OF_THE_RECORDER}
     columns["act"] = as_columns(policy.map_action_inverse(tree_map(np.copy, columns["act"])))
     columns["rew"] = reward_clipper(clip_rewards)(columns["rew"])
@@ -32,11 +44,33 @@ def buffer_for(
     if policy.reads_previous:
         for key in ("act", "rew"):
             columns[f"prev_{key}"] = _shifted(columns[key], before, 0)
+    if policy.has_actor and policy.observation_codec.padded:
+        _pad(policy, columns, before)
     if policy.has_actor and policy.action_codec.reads_masks:
         _add_masks(policy.action_codec, columns, before, dataset.buffer.next(slots))
     buffer = buffer_around(columns)
     buffer.stack_num = getattr(policy, "frame_stack", 1)
     return buffer
+
+
+def _pad(policy: BasePolicy, columns: dict[str, Columns], before: np.ndarray) -> None:
+    """Pad both observations to one width, and for a `Pick` add the masks that are missing."""
+    actions = policy.action_space if policy.action_codec.picks else None
+    padder, masks = Padder(policy.observation_codec, actions, policy.mask_key), {}
+    for key, info in (("obs", {}), ("obs_next", columns.get("info", {}))):
+        if COUNTED in info:  # The recorder's, and not the env's.
+            info = {}
+        try:
+            columns[key], info = padder(columns[key], info)
+        except ObservationError as error:
+            row, message, _ = error.fault
+            raise DatasetError(f"In row {row} of the dataset, {key!r} has {message}.") from None
+        masks[key] = info.get(MASKED, info.get(COUNTED))
+    columns["obs"], columns["obs_next"] = aligned([columns["obs"], columns["obs_next"]])
+    if actions is not None:
+        columns["info"] = info
+        columns.setdefault("mask", masks["obs"] & _shifted(masks["obs_next"], before, True))
+        columns.setdefault("mask_next", masks["obs_next"])
 
 
 def _shifted(columns: Columns, neighbours: np.ndarray, fill: int) -> Columns:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -40,10 +40,10 @@ from rlkit.policy.replay import ReplayLearner, make_replay_buffer
 from rlkit.policy.rollouts import RolloutLearner
 from rlkit.policy.windows import WindowLearner
 from rlkit.seeding import stream
-from rlkit.spaces import ActionCodec, Columns, ObservationCodec, Path, pick
+from rlkit.spaces import ActionCodec, Columns, ObservationCodec, Padder, Path, pick
 from rlkit.spaces.masks import AUTO, VERSION_1, check_mask_key
 
-_CACHES = ("_learner", "_acting", "_evaluators", "_normalizers")
+_CACHES = ("_learner", "_acting", "_evaluators", "_normalizers", "padder")
 _REBUILT = ("capture", "observation_codec", "acting_codec", "action_codec", "encoder", "network")
 _ACTING = ("forward", "choose", "acting_distribution", "explore", "exploration_noise", "map_action")
 _SEED = Hyperparameter(None, "", int, name="seed")
@@ -159,7 +159,7 @@ class BasePolicy(PolicyModule):
                 "A vector env has them as single_observation_space and single_action_space."
             )
         observed = self.observation_space
-        self.observation_codec = ObservationCodec(observed)
+        self.observation_codec = networks.observation_codec(observed, vars(self))
         hidden = vars(self).get("critic_only", ())
         self.acting_codec, _ = critic_only.split(self.observation_codec, hidden)
         self.action_codec = ActionCodec.for_policy(action_space, observed, self.mask_key)
@@ -256,6 +256,8 @@ class BasePolicy(PolicyModule):
         if not self.has_actor:
             raise NotImplementedError(f"{type(self).__name__} must define forward, or build.")
         rows = as_columns(batch)
+        if self.padder is not None:
+            rows["obs"], rows["info"] = self.padder(rows["obs"], rows.get("info", {}))
         if (mask := rows.get("mask")) is None:
             mask = self.action_codec.find_mask(rows["obs"], rows.get("info"))
         previous = (rows["prev_act"], rows["prev_rew"]) if "prev_act" in rows else None
@@ -295,6 +297,25 @@ class BasePolicy(PolicyModule):
             request = Request(self, obs, info, mask, raw)
             previous = request.previous(prev_act, prev_rew, goes_on=state is not None)
             return request.answer(evaluator, state, previous, details)
+
+    def pad(self, obs: Any) -> dict[str, np.ndarray]:
+        """The arrays, by name, that an exported file takes for one raw observation or a batch.
+
+        Sets, graphs and texts are padded. Each array has an axis of rows.
+
+        Raises:
+            ValueError: The observation does not fit the space.
+        """
+        codec, columns = self.acting_codec, Request(self, obs, {}, None, False).obs
+        codec = codec or ObservationCodec(self.observation_space)
+        arrays = zip(codec.leaves, codec.flatten(codec.pad(columns, {})), strict=True)
+        return {leaf.name: array.astype(leaf.space.dtype) for leaf, array in arrays}
+
+    @cached_property
+    def padder(self) -> Padder | None:
+        """For what `act` and `forward` are given, if it has sets, graphs or texts."""
+        spaces = self.observation_space, self.action_space
+        return Padder.if_needed(self.acting_codec, *spaces, self.mask_key)
 
     def evaluator(self, deterministic: bool = True, seed: int = 0) -> ActingStep:
         """What to give a Collector in place of this policy, to watch it without changing it."""
@@ -533,6 +554,7 @@ class BasePolicy(PolicyModule):
         self._evaluators: dict[bool, ActingStep] = {}
         self._acting = None
         self._normalizers = None, []
+        vars(self).pop("padder", None)
         if vars(self).get("action_codec") is not None:
             self.action_codec.look_for_masks(self.mask_key)
 

@@ -35,11 +35,15 @@ def split(
     acting, own = _part(codec.space, {*paths} - hidden), _part(codec.space, hidden)
     if acting is None or own is None:
         raise ValueError("critic_only names the whole observation. Leave the actor a part of it.")
-    return ObservationCodec(acting), ObservationCodec(own)
+    return ObservationCodec(acting, codec.text_key), ObservationCodec(own, codec.text_key)
 
 
 def check_masks(whole: ObservationCodec, critics: ObservationCodec, actions: ActionCodec) -> None:
-    """Refuse to hide from the actor a mask that it has to obey."""
+    """Refuse to hide from the actor a mask that it has to obey, or a set that it picks from."""
+    if hidden := {*actions.picks} & {".".join(part.path) for part in critics.parts}:
+        raise ValueError(
+            f"critic_only covers {min(hidden)!r}, from which the action picks. Leave it out."
+        )
     zeros = whole.nest([np.zeros((1, *leaf.shape), leaf.space.dtype) for leaf in whole.leaves])
     found = actions.masks.locate(zeros) if actions.mask_size else None
     if found and any(".".join(found[0][1:]) in _names(leaf.path) for leaf in critics.leaves):

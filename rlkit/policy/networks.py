@@ -8,13 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlkit.capture.settings import drawing_from, torch_threads
 from rlkit.nn import Actor, Bodies, Trunk
 from rlkit.nn.derived import Derived, named_weights
-from rlkit.nn.encoders import NATURE_SIDE, Encoder
+from rlkit.nn.encoders import NATURE_SIDE, Encoder, MemberEncoder
 from rlkit.nn.noisy import make_noisy
+from rlkit.nn.padded import ROUNDS, GraphEncoder
 from rlkit.nn.transformer import Transformer
 from rlkit.policy import critic_only
 from rlkit.policy.families.natural import free_weights
@@ -23,6 +25,10 @@ from rlkit.policy.module import PolicyModule
 from rlkit.policy.placement import in_float32
 from rlkit.spaces import ActionCodec, ObservationCodec, ObservationLeaf
 from rlkit.spaces.columns import walk
+from rlkit.spaces.masks import AUTO, NONE
+from rlkit.spaces.padded import holds_bytes
+
+_MISSION = "mission"  # envpool gives MiniGrid's under this key, as bytes
 
 
 def make_actor(
@@ -41,12 +47,13 @@ def make_actor(
     names = "memory", "memory_size", "previous_action", "previous_reward"
     options = {name: settings[name] for name in names}
     if of_critics is None:
-        encoder = _encoder(observations, settings["encoder"], frames, settings, gain)
+        encoder = _encoder(observations, settings["encoder"], frames, settings, gain, actions.picks)
     else:
         critic_only.check_masks(whole, of_critics, actions)
         encoder, options["critic_encoder"] = _both_encoders(
-            observations, of_critics, settings, gain
+            observations, of_critics, settings, gain, actions.picks
         )
+    _check_rounds(settings["graph_rounds"], encoder, options.get("critic_encoder"))
     if settings["memory"] == "transformer":
         sizes = {name: settings[f"memory_{name}"] for name in ("size", "window", "layers")}
         options["memory"] = partial(Transformer, **sizes)
@@ -55,6 +62,7 @@ def make_actor(
     hidden, activation = settings["hidden"], settings["activation"]
     bodies = Bodies(hidden, activation, network, gain, settings["architecture"])
     bodies.layer_norm = settings.get("layer_norm", False)
+    bodies.features_have_tail = bool(actions.picks)
     body, size = bodies.make(trunk.actor_size)
     actor = Actor(trunk, body, head(size, actions), actions)
     if "noisy_std" in settings and settings["noisy"]:
@@ -70,9 +78,38 @@ def _encoder(
     frames: int,
     settings: Mapping[str, Any],
     gain: float | None,
+    picks: Sequence[str] = (),
 ) -> Encoder:
-    images = settings["cnn"], settings["min_cnn_side"]
-    return Encoder(codec, custom, frames, settings["normalize_obs"], gain, *images)
+    options = settings["cnn"], settings["min_cnn_side"], settings["graph_rounds"]
+    return Encoder(codec, custom, frames, settings["normalize_obs"], gain, *options, picks)
+
+
+def _check_rounds(rounds: int, *encoders: Encoder | None) -> None:
+    parts = (part for each in encoders if each is not None for part in each.modules())
+    if rounds != ROUNDS and not any(
+        isinstance(part, MemberEncoder) and isinstance(part.network, GraphEncoder) for part in parts
+    ):
+        raise ValueError(
+            "graph_rounds has no effect without a Graph that rlkit's own encoder reads. Leave it "
+            "out."
+        )
+
+
+def observation_codec(space: spaces.Space, settings: Mapping[str, Any]) -> ObservationCodec:
+    """The codec for a policy with these hyperparameters, of which it reads `text_key`."""
+    key, custom = settings.get("text_key", NONE), settings.get("encoder")
+    if key == AUTO:  # The user's module gets the bytes, unless it asks for words.
+        is_users = custom is not None and not (
+            isinstance(custom, Mapping) and _MISSION not in custom
+        )
+        return ObservationCodec(space, None if is_users else _MISSION)
+    names = [".".join(path) for path, leaf in walk(space) if holds_bytes(leaf)]
+    if key not in (NONE, *names):
+        raise ValueError(
+            f"text_key is {key!r}, but the observation's vectors of uint8 are {names}. A Text "
+            "space needs no text_key."
+        )
+    return ObservationCodec(space, None if key == NONE else key)
 
 
 def _both_encoders(
@@ -80,6 +117,7 @@ def _both_encoders(
     of_critics: ObservationCodec,
     settings: Mapping[str, Any],
     gain: float | None,
+    picks: Sequence[str],
 ) -> tuple[Encoder, Encoder]:
     """One module of the user's is the actor's. Of a dict, each goes where its leaf does."""
     custom, hidden = settings["encoder"], None
@@ -92,7 +130,7 @@ def _both_encoders(
     plain = {**settings, "cnn": "nature"}
     actor_settings = settings if large[0] or not large[1] else plain
     return (
-        _encoder(of_actor, custom, settings["frame_stack"], actor_settings, gain),
+        _encoder(of_actor, custom, settings["frame_stack"], actor_settings, gain, picks),
         _encoder(of_critics, hidden, 1, settings if large[1] else plain, gain),
     )
 

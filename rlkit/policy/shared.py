@@ -7,6 +7,7 @@ from typing import Any
 from rlkit.nn.curiosity import CURIOSITIES
 from rlkit.nn.encoders import CNNS
 from rlkit.nn.mlp import ACTIVATIONS, ARCHITECTURES
+from rlkit.nn.padded import ROUNDS
 from rlkit.policy.hyperparameters import hyperparameter as declare
 from rlkit.policy.optimizers import Choice, Options, Setting
 
@@ -34,6 +35,13 @@ NETWORK: dict[str, Any] = {
         "nature", "The network for large images", choices=tuple(CNNS), fixed=True, unless="encoder"
     ),
     "min_cnn_side": declare(5, "Images with both sides shorter are vectors", low=5, fixed=True),
+    "graph_rounds": declare(ROUNDS, "How far a Graph's nodes hear, in edges", low=1, fixed=True),
+    "text_key": declare(
+        "auto",
+        'The vector of bytes that holds a text, or "none"; by default any named mission',
+        formerly="none",
+        fixed=True,
+    ),
     "encoder": declare(None, "Your module for the observation, or a dict of modules by leaf"),
     "network": declare(None, "Your hidden layers: a function from input size to module"),
     "normalize_obs": declare(

@@ -4,7 +4,7 @@ Internal: the rest of rlkit builds on it, and users meet it only through policie
 """
 
 # ruff: noqa: F401
-from rlkit.spaces.action import ActionCodec, ActionLeaf
+from rlkit.spaces.action import ActionCodec, ActionLeaf, Pick
 from rlkit.spaces.columns import (
     Columns,
     Path,
@@ -22,5 +22,7 @@ from rlkit.spaces.columns import (
     tree_map,
     unstack,
 )
-from rlkit.spaces.observation import Fault, ObservationCodec, ObservationLeaf
+from rlkit.spaces.leaf import Fault, ObservationError, ObservationLeaf
+from rlkit.spaces.observation import ObservationCodec
+from rlkit.spaces.padder import Padder
 from rlkit.spaces.rows import allocate, blank, concatenate, join_rows, put_rows, take, zero_rows

@@ -10,15 +10,41 @@ from typing import Any, Literal, Self
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.checks import check_count
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.spaces.columns import Columns, Path, children, nest, pick, walk
-from rlkit.spaces.masks import AUTO, NOT_A_MASK, VERSION_1, MaskFinder, show
+from rlkit.spaces.masks import AUTO, NOT_A_MASK, OF_PICKS, VERSION_1, MaskFinder, show
 from rlkit.spaces.masks import MASK_KEYS as MASK_KEYS
 
 # Envs often declare "no bound" as the largest float.
 _HUGE = 1e30
 
 _MOST_OPTIONS = 2**20
+
+
+class Pick(spaces.Discrete):
+    """An action that picks one element of an observed Sequence, or one node of a Graph.
+
+    The env gets the element's position. Networks score each element by its features, so no weight
+    depends on their number or their order.
+
+    Args:
+        among: The dotted name of that leaf of the observation; "" if it is the whole observation.
+        n: The most elements that there may be. It sets only the width of stored masks.
+        seed: For `sample`, which knows no observation and so may give any position below `n`.
+    """
+
+    def __init__(self, among: str = "", n: int = 256, seed: int | None = None) -> None:
+        if not isinstance(among, str):
+            raise TypeError(f'among must name a leaf of the observation, as "jobs", not {among!r}.')
+        super().__init__(check_count("n", n), seed)
+        self.among = among
+
+    def __repr__(self) -> str:
+        return f"Pick({self.among!r}, {self.n})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pick) and (self.among, self.n) == (other.among, other.n)
 
 
 def is_countable(space: spaces.Space) -> bool:
@@ -41,6 +67,8 @@ class ActionLeaf:
         self.size = math.prod(self.shape)
         self.dtype = np.dtype(space.dtype or object)
         self.mask_size = 0
+        self.among = space.among if isinstance(space, Pick) else None
+        """For a `Pick`, the name of what it picks from."""
         if as_choices and isinstance(space, spaces.Box):
             low, high = space.low.astype(np.int64), space.high.astype(np.int64)
             space = spaces.MultiDiscrete(high - low + 1, start=low)
@@ -135,6 +163,8 @@ class ActionCodec:
             raise UnsupportedSpaceError(f"The action space {space} holds no action.")
         self.paths = [leaf.path for leaf in self.leaves]
         self.dtypes = [leaf.dtype for leaf in self.leaves]
+        self.picks = [*dict.fromkeys(each.among for each in self.leaves if each.among is not None)]
+        """The names of the observation's leaves from which it picks."""
         counts = [count for leaf in self.leaves if leaf.mask_size for count in leaf.counts]
         self.counts, self.mask_size = counts, sum(counts)
         is_one_array = len(counts) > 1 and not self.paths[0]
@@ -146,7 +176,8 @@ class ActionCodec:
 
     def look_for_masks(self, mask_key: str) -> None:
         is_continuous = all(leaf.dtype.kind == "f" for leaf in self.leaves)
-        self.masks = MaskFinder(mask_key, self.counts, is_continuous, self._fits)
+        key = OF_PICKS if self.picks else mask_key  # a `Padder` has read the env's own mask
+        self.masks = MaskFinder(key, self.counts, is_continuous, self._fits)
 
     @classmethod
     def for_policy(

@@ -5,6 +5,7 @@ become an object array.
 """
 
 import copy
+import string
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,10 @@ Columns = Any
 Path = tuple[str, ...]
 
 MAX_DEPTH = 64
+VARIABLE = (spaces.Sequence, spaces.Graph, spaces.OneOf)
+"""Spaces whose values differ in form, even where those of one step happen not to."""
+ANY_TEXT = spaces.Text(2**16, min_length=0, charset=string.printable)
+"""What files hold in place of an env's own space of strings, which may be code."""
 
 
 def children(space: spaces.Space | None) -> dict[str, spaces.Space] | None:
@@ -58,6 +63,18 @@ def nest(paths: Sequence[Path], values: Sequence[Any]) -> Columns:
             node = node.setdefault(key, {})
         node[path[-1]] = value
     return root
+
+
+def replaced(columns: Columns, path: Path, value: Columns) -> Columns:
+    """New dicts around the same arrays, but for `value` at `path`."""
+    if not path:
+        return value
+    return {**columns, path[0]: replaced(columns[path[0]], path[1:], value)}
+
+
+def is_text(space: spaces.Space) -> bool:
+    """Whether its values are strings: Text, or a space of an env's own such as MiniGrid's."""
+    return space.dtype is not None and space.dtype.kind == "U"
 
 
 def is_nested(value: object) -> bool:
@@ -123,6 +140,8 @@ def has_leaves(tree: object) -> bool:
 def stack(items: Sequence[Any], space: spaces.Space | None = None) -> Columns:
     """Copy one value per env into columns. The values decide shape and dtype, not the space."""
     first = items[0]
+    if type(space) in VARIABLE:
+        return _objects(items)
     if type(first) is not np.ndarray:
         if isinstance(space, spaces.Tuple) and isinstance(first, tuple | list):
             items = [dict(enumerate(item)) for item in items]
@@ -145,7 +164,16 @@ def stack(items: Sequence[Any], space: spaces.Space | None = None) -> Columns:
 
 
 def _objects(items: Sequence[Any]) -> np.ndarray:
-    return object_array([copy.deepcopy(item) for item in items])
+    return object_array([_copied(item) for item in items])
+
+
+def _copied(value: Any) -> Any:
+    """`copy.deepcopy`, several times faster for arrays and graphs."""
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    if type(value) is spaces.GraphInstance:
+        return spaces.GraphInstance(*map(_copied, value))
+    return copy.deepcopy(value)
 
 
 def object_array(items: Sequence[Any]) -> np.ndarray:

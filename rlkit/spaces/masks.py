@@ -11,6 +11,10 @@ AUTO = "auto"
 NONE = "none"
 VERSION_1 = "version-1"
 """What policies of that checkpoint version read: `action_mask` or `mask`, at the top only."""
+OF_PICKS = "picks"
+"""For actions with a `Pick`: where a `Padder` puts their mask, which is under one of two keys."""
+MASKED, COUNTED = "action_mask", "pickable"
+"""Those keys of `info`: for an env that gave a mask, and for one that allows all that there is."""
 
 _ACTION_MASKS = (
     *("action_mask", "action_masks", "actions_mask", "legal_mask", "legal_moves_mask"),
@@ -67,7 +71,7 @@ class MaskFinder:
     def __init__(
         self, key: str, counts: list[int], is_continuous: bool, fits: Callable[[Any], bool]
     ) -> None:
-        check_mask_key(key)
+        check_mask_key(AUTO if key == OF_PICKS else key)
         self.key, self.counts, self.is_continuous, self.fits = key, counts, is_continuous, fits
         self.path: Path = tuple(key.split(".")) if "." in key else ()
 
@@ -76,6 +80,8 @@ class MaskFinder:
         if self.key == AUTO:
             named = [*_named(obs, ("obs",)), *_named(info, ("info",))]
             return self._choose(named, obs) if named else None
+        if self.key == OF_PICKS:
+            return _at(sources, ("info", MASKED)) or _at(sources, ("info", COUNTED))
         if self.key == VERSION_1:
             paths: list[Path] = [(r, name) for name in ("action_mask", "mask") for r in sources]
             found = (each for path in paths if self.counts and (each := _at(sources, path)))

@@ -4,6 +4,7 @@ A recurrent state is handled too: it may also hold tensors, tuples, Batches and 
 """
 
 from collections.abc import Sequence
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,6 +12,9 @@ from numpy.typing import DTypeLike
 from rlkit.spaces.columns import Columns, as_objects, entries, is_nested, tree_map
 
 Index = np.ndarray | int | slice | list[int] | tuple[np.ndarray | int | slice, ...]
+
+VALUE, LINKS, PRESENT = "value", "links", "present"
+_PADDED_KEYS = frozenset((VALUE, LINKS, PRESENT))
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -21,6 +25,47 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 def blank(column: np.ndarray) -> int | None:
     """What a row of that column reads where nothing was written."""
     return None if column.dtype.hasobject else 0
+
+
+def is_padded(tree: Columns) -> bool:
+    """Whether it holds the arrays of a `PaddedPart`, which more zeros leave as they are."""
+    return type(tree) is dict and PRESENT in tree and len(tree) > 1 and tree.keys() <= _PADDED_KEYS
+
+
+def widened(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """`array` with zeros that fill up its last axes to `shape`."""
+    shape = (*array.shape[: array.ndim - len(shape)], *shape)
+    if array.shape == shape:
+        return array
+    wide = np.zeros(shape, array.dtype)
+    wide[tuple(map(slice, array.shape))] = array
+    return wide
+
+
+def aligned(trees: Sequence[Columns], leading: Sequence[int] | None = None) -> Sequence[Columns]:
+    """Columns with their padded parts at one width, so that their rows can be joined.
+
+    Args:
+        leading: How many axes of each tree count its rows; by default one.
+    """
+    if not all(type(tree) is dict for tree in trees):
+        return trees
+    axes = leading or [1] * len(trees)
+
+    def widen(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        shapes = (array.shape[count:] for array, count in zip(arrays, axes, strict=True))
+        shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        return tuple(widened(array, shape) for array in arrays)
+
+    if all(map(is_padded, trees)):
+        wide = tree_map(widen, *trees)
+        return [tree_map(itemgetter(number), wide) for number in range(len(trees))]
+    nested = [key for key, part in trees[0].items() if type(part) is dict]
+    for key in nested:
+        parts = aligned([tree.get(key) for tree in trees], leading)
+        pairs = zip(trees, parts, strict=True)
+        trees = [tree if part is None else {**tree, key: part} for tree, part in pairs]
+    return trees
 
 
 def take(tree: Columns, index: Index) -> Columns:
@@ -43,12 +88,14 @@ def take(tree: Columns, index: Index) -> Columns:
 
 def concatenate(parts: Sequence[Columns]) -> Columns:
     """Join columns that have the same keys on their first axis."""
-    return tree_map(lambda *arrays: np.concatenate(arrays), *parts)
+    return tree_map(lambda *arrays: np.concatenate(arrays), *aligned(parts))
 
 
 def join_rows(rows: Sequence[Columns]) -> Columns:
     """Columns from single rows, each given as columns of length 1, or None for a gap."""
     given = [row for row in rows if row is not None]
+    if given and len(given) == len(rows) and all(map(is_padded, given)):
+        return concatenate(given)
     if all(isinstance(row, dict) for row in given):
         keys = {key: None for row in given for key in row}
         return {key: join_rows([(row or {}).get(key) for row in rows]) for key in keys}
@@ -85,6 +132,8 @@ def put_rows(tree: Columns, index: Index, rows: Columns, size: int) -> Columns:
             tree[index] = rows
             return tree
     elif type(tree) is type(rows) is dict and tree.keys() == rows.keys():
+        if PRESENT in tree:
+            tree, rows = aligned([tree, rows])
         return {key: put_rows(part, index, rows[key], size) for key, part in tree.items()}
     elif rows is None:
         return zero_rows(tree, index)

@@ -5,7 +5,18 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Env, Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import (
+    Box,
+    Dict,
+    Discrete,
+    Graph,
+    MultiBinary,
+    MultiDiscrete,
+    OneOf,
+    Sequence,
+    Text,
+    Tuple,
+)
 
 from rlkit.experiment.datasets import ONLINE_ONLY
 from rlkit.experiment.preset import preset
@@ -56,6 +67,14 @@ ACTIONS: dict[str, Space] = {
         parameters=Box(-1, 1, (1,), np.float32),
         inner=Dict(a=Tuple([Discrete(2), Discrete(3)])),
     ),
+}
+
+# Leaves whose size or form varies. Each is a key of a Dict, and "all" stands for all of them.
+PADDED: dict[str, Space] = {
+    "set": Sequence(Dict(place=Box(-1, 1, (2,)), kind=Discrete(3, start=1))),
+    "graph": Graph(Box(-1, 1, (3,)), Discrete(2)),
+    "text": Text(12, charset="ab ."),
+    "one_of": OneOf([Discrete(3), Box(-1, 1, (2,))]),
 }
 
 # Each applies if the algorithm has that hyperparameter.

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Dict
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from rlkit.data import Mixture
@@ -19,10 +20,12 @@ from rlkit.experiment.loading import load, slots
 from rlkit.exporting import export_policy, refusal
 from rlkit.offline import DatasetSource
 from rlkit.policy import BasePolicy
+from rlkit.spaces import ActionCodec, Pick
 from rlkit.testing import units_check
 from rlkit.testing.close import Tolerance, find_mismatch
 from rlkit.testing.envs import ConstantRewardEnv, Ending
-from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, AlgorithmUnderTest
+from rlkit.testing.padded_check import check_order_and_padding
+from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, PADDED, AlgorithmUnderTest
 from rlkit.testing.random_env import RandomEnv
 from rlkit.testing.units_check import UNITS
 from rlkit.trainer import Trainer
@@ -104,6 +107,9 @@ def _plan(subject: AlgorithmUnderTest, thorough: bool) -> Iterator[tuple[Any, ..
     for name, action in pairs(list(UNITS) * units_check.claims_any_units(subject.cls), measured):
         yield f"units[{name}-{action}]", units_check.learns_in_units, action, UNITS[name]
 
+    if subject.cls.has_actor:
+        yield from _padded_plan(subject, thorough)
+
     runs = {"plain": (_env("vector", simple[-1]), dict[str, Any]())}
     for action in actions if thorough else (subject.maskable or actions)[-1:]:
         masked = {"mask": "obs"} if action in subject.maskable else {}
@@ -118,6 +124,38 @@ def _plan(subject: AlgorithmUnderTest, thorough: bool) -> Iterator[tuple[Any, ..
         if supports.exact_resume:
             captured = thorough or name == "plain"
             yield f"resume[{name}]", _resumes, env, {**wanted, "capture": captured}
+
+
+def _padded_plan(subject: AlgorithmUnderTest, thorough: bool) -> Iterator[tuple[Any, ...]]:
+    """Sets, graphs, texts and OneOf. Where it can, the algorithm picks from them, under a mask."""
+    supports, can_pick = subject.cls.supports, "discrete" in subject.actions
+    for name in ("all", *PADDED) if thorough else ("all",):
+        space = Dict(PADDED if name == "all" else {name: PADDED[name]})
+        among = [key for key in ("set", "graph") if key in space.spaces and can_pick]
+        picks = {key: Pick(key, 64) for key in among}
+        action = ACTIONS[subject.actions[0]]
+        if picks:
+            is_nested = len(picks) > 1 and "dict" in subject.actions
+            action = Dict(picks) if is_nested else picks[among[0]]
+        is_masked = supports.masks and ActionCodec(action).mask_size
+        masks = {"mask": "info", "blank_final_mask": True} if is_masked else {}
+        env = partial(RandomEnv, space, action, length=5, **masks)
+        eager = {"capture": False}
+        yield f"padded[{name}]", _reads_padded, env, eager
+        if thorough:
+            memory = {"memory": "gru"} if supports.memory else {}
+            yield f"capture[padded-{name}]", _captures, env, {"num_workers": 0}
+            yield f"export[padded-{name}]", _exports, env, eager | memory
+            yield f"workers[padded-{name}]", _reads_padded, env, eager | {"num_workers": 1}
+
+
+def _reads_padded(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> None:
+    with _trained(subject, env, wanted) as trainer:
+        _play(trainer.policy, env, deterministic=True)
+        if trainer.policy.acts_natively(False):
+            check_order_and_padding(trainer.policy, env())
+        if subject.cls.supports.exact_resume:
+            _goes_on_alike(subject, env, trainer, steps=1)
 
 
 def _env(obs: str, action: str, **options: Any) -> MakeEnv:
@@ -279,19 +317,25 @@ def _exports(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> Non
 
 def _resumes(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> None:
     with _trained(subject, env, wanted) as unbroken:
-        saved = unbroken.save()
-        code = {"dataset": subject.datasets.get(env), **subject.settings}
-        code |= {"env": env, "algorithm": subject.cls}
-        with load(saved, **{name: code[name] for name in slots(saved)}) as resumed:
-            for _ in range(3):
-                unbroken.step()
-                resumed.step()
-            ours, theirs = (
-                {"gradient_steps": run.policy.gradient_steps, **run.policy.state_dict()}
-                for run in (resumed, unbroken)
+        _goes_on_alike(subject, env, unbroken, steps=3)
+
+
+def _goes_on_alike(
+    subject: AlgorithmUnderTest, env: MakeEnv, unbroken: Trainer, steps: int
+) -> None:
+    saved = unbroken.save()
+    code = {"dataset": subject.datasets.get(env), **subject.settings}
+    code |= {"env": env, "algorithm": subject.cls}
+    with load(saved, **{name: code[name] for name in slots(saved)}) as resumed:
+        for _ in range(steps):
+            unbroken.step()
+            resumed.step()
+        ours, theirs = (
+            {"gradient_steps": run.policy.gradient_steps, **run.policy.state_dict()}
+            for run in (resumed, unbroken)
+        )
+        if mismatch := find_mismatch(ours, theirs, "resumed", Tolerance()):
+            raise AssertionError(
+                f"{mismatch}. Keep all state in attributes, and draw noise only from PyTorch's "
+                "generator or `self.rng`."
             )
-            if mismatch := find_mismatch(ours, theirs, "resumed", Tolerance()):
-                raise AssertionError(
-                    f"{mismatch}. Keep all state in attributes, and draw noise only from PyTorch's "
-                    "generator or `self.rng`."
-                )

@@ -7,8 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import check_count, check_number
-from rlkit.spaces import ActionCodec, Columns, stack
+from rlkit.spaces import ActionCodec, Columns, Padder, stack
 from rlkit.spaces.action import MASK_KEYS
+from rlkit.spaces.masks import COUNTED, NONE
 from rlkit.testing.strict_env import StrictEnv, Transition, check_choice
 
 
@@ -21,6 +22,7 @@ class RandomEnv(StrictEnv):
     `mask` is where a random action mask goes, under `mask_key`. In the observation it joins a Dict,
     and any other space moves to the key "obs" of a new Dict. It has one flag for each option of
     each discrete choice. With `blank_final_mask` it is all false once the episode is over.
+    A `Pick` must name an element that is there. Graphs have 1 to 6 nodes.
     """
 
     def __init__(
@@ -58,6 +60,9 @@ class RandomEnv(StrictEnv):
             parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"obs": space}
             parts[mask_key] = spaces.MultiBinary(self._codec.mask_size)
             self.observation_space = spaces.Dict(list(parts.items()))
+        self._padder = Padder.if_needed(None, self.observation_space, self.action_space, NONE)
+        if self._padder is not None:
+            self._codec = ActionCodec(self.action_space)
         # Private, so that a caller who samples the observation space cannot change an episode.
         self._sampler = copy.deepcopy(self.observation_space)
 
@@ -66,7 +71,8 @@ class RandomEnv(StrictEnv):
         return self._observe(done=False)
 
     def _advance(self, action: object, step: int) -> Transition:
-        if self.mask and not self._legal[self._options(stack([action], self.action_space))].all():
+        is_checked = self.mask or self._padder
+        if is_checked and not self._legal[self._options(stack([action], self.action_space))].all():
             legal = self._legal.astype(int)
             raise ValueError(f"The action {action!r} is illegal under the mask {legal}.")
         terminated = bool(self.np_random.random() < self.termination_probability)
@@ -75,14 +81,26 @@ class RandomEnv(StrictEnv):
         return obs, float(self.np_random.uniform(-1, 1)), terminated, truncated, info
 
     def _observe(self, done: bool) -> tuple[Any, dict[str, Any]]:
-        obs, info = self._sampler.sample(), dict[str, Any]()
+        obs, info, there = self._sample(self._sampler), dict[str, Any](), None
+        if self._padder is not None:
+            self._padder.widths.clear()
+            there = self._padder(stack([obs], self._sampler), {})[1][COUNTED]
+            self._legal = there[0]
         if self.mask is not None:
             self._legal = self.np_random.random(self._codec.mask_size) < 0.5
-            self._legal[self._options(self._codec.sample(self.np_random, 1))] = True
+            self._legal[self._options(self._codec.sample(self.np_random, 1, there))] = True
+            self._legal &= True if there is None else there[0]
             if done and self.blank_final_mask:
                 self._legal[:] = False
             (obs if self.mask == "obs" else info)[self.mask_key] = self._legal.astype(np.int8)
         return obs, info
+
+    def _sample(self, space: spaces.Space) -> Any:
+        if isinstance(space, spaces.Dict):
+            return {key: self._sample(part) for key, part in space.spaces.items()}
+        if isinstance(space, spaces.Graph):  # which by itself always has ten nodes
+            return space.sample(num_nodes=int(self.np_random.integers(1, 7)))
+        return space.sample()
 
     def _options(self, actions: Columns) -> np.ndarray:
         """Where in the mask the choices of one action are, given as columns of one row."""

@@ -18,5 +18,18 @@ def test_conforms(name):
     CHECKS[name]()
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "name"),
+    [
+        ("ppo", "capture[padded-all]"),
+        ("ppo", "export[padded-all]"),
+        ("ppo", "workers[padded-all]"),
+        ("dqn", "workers[padded-all]"),
+    ],
+)
+def test_padded_leaves_combine_with(algorithm, name):
+    policy_checks(algorithm, thorough=True, graph_rounds=1)[name]()
+
+
 def test_the_memory_check_takes_a_policy_that_reads_the_previous_step():
     policy_checks("ppo", previous_action=True, previous_reward=True)["memory[gru]"]()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.nn.mapping import LeafMapping
@@ -111,7 +111,7 @@ def test_a_space_that_cannot_be_read_is_refused(codec):
     deep = MultiBinary(1)
     for _ in range(70):
         deep = Tuple([deep])
-    for space, message in [(Dict(a=Text(3)), r"\.a is Text"), (Dict(), "holds no"), (deep, "deep")]:
+    for space, message in [(Dict(a=Space()), r"\.a is <"), (Dict(), "holds no"), (deep, "deep")]:
         with pytest.raises(UnsupportedSpaceError, match=message):
             codec(space)
 

@@ -132,7 +132,7 @@ def test_gymnasium_envs_pass(name):
 
 def test_spaces_that_need_a_custom_policy_are_still_played():
     report = check_env(RandomEnv(Text(3), Text(3)), steps=30)
-    assert (report.ok, report.steps, len(report.findings)) == (True, 30, 2)
+    assert (report.ok, report.steps, len(report.findings)) == (True, 30, 1)
 
 
 def test_report_reads_well_with_errors_first():

@@ -15,7 +15,7 @@ from rlkit.data.buffers.kernels import EPISODE_START, HEAD, LENGTH, OPEN, SIZE, 
 from rlkit.data.buffers.native_table import GOES_ON, NativeTable
 from rlkit.data.buffers.table import FIXED, Append, Pairs, Table
 from rlkit.spaces import Columns, blank, has_leaves, leaves, take, tree_map
-from rlkit.spaces.rows import Index
+from rlkit.spaces.rows import Index, aligned, is_padded
 
 _INT64 = np.dtype(np.int64)
 _MAX_APPENDERS = 64
@@ -356,6 +356,9 @@ class Store:
 
 def _overlay(target: Columns, index: Index, source: Columns) -> Columns:
     """`target` with `source` at `index`, widened if need be. Keys that `source` lacks are zero."""
+    if is_padded(target) and is_padded(source):
+        axes = len(index) if isinstance(index, tuple) else 1
+        target, source = aligned([target, source], [axes, max(axes - 1, 1)])
     if type(target) is dict:
         return {key: _overlay(column, index, source.get(key)) for key, column in target.items()}
     if source is None:

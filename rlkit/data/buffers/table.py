@@ -13,6 +13,7 @@ from rlkit.data.buffers.memory import check_fits
 from rlkit.env.rows import flatten
 from rlkit.spaces import Columns, allocate, blank, leaves, tree_map
 from rlkit.spaces.columns import has_leaves, holds_objects, leaves_with_paths
+from rlkit.spaces.rows import is_padded, widened
 
 # The columns of transitions. `done` is derived; the others are required. None is any dtype.
 FIXED: dict[str, type | None] = {"obs": None, "act": None, "rew": float}
@@ -149,16 +150,22 @@ class _Planner:
         columns = columns if self.changed or self.new else table.columns
         return Plan(columns, targets + absent, [blank(column) for column in absent])
 
-    def _visit(self, rows: dict[str, Columns], owner: dict[str, Columns], path: str) -> None:
+    def _visit(
+        self, rows: dict[str, Columns], owner: dict[str, Columns], path: str, padded: bool = False
+    ) -> None:
+        padded = padded or is_padded(rows)
         for key, value in rows.items():
             name, column = path + key, owner.get(key)
             if type(value) is dict and self.table.fixed.get(name) is not None:
                 raise TypeError(f"{name!r} must be numeric, not a dict.")
             if type(value) is not dict:
-                self._place(value, owner, key, name)
+                if padded and type(column) is np.ndarray and column.shape[1:] != value.shape[1:]:
+                    self._place_padded(value, owner, key)
+                else:
+                    self._place(value, owner, key, name)
             elif column is None or type(column) is dict:
                 self.changed |= column is None
-                self._visit(value, owner.setdefault(key, {}), name + ".")
+                self._visit(value, owner.setdefault(key, {}), name + ".", padded)
             elif has_leaves(value):
                 self._place_objects(value, owner, key, name)
 
@@ -181,6 +188,16 @@ class _Planner:
             self.new.append((owner, key, shape, np.result_type(dtype, column.dtype)))
         self.places.append((owner, key))
         self.values.append(value)
+
+    def _place_padded(self, value: np.ndarray, owner: dict[str, Columns], key: str) -> None:
+        """The narrower of the rows and their column gets more padding."""
+        self.reusable, column = False, owner[key]
+        shape = tuple(map(max, zip(value.shape[1:], column.shape[1:], strict=True)))
+        dtype = np.result_type(value, column)
+        if (shape, dtype) != (column.shape[1:], column.dtype):
+            self.new.append((owner, key, shape, dtype))
+        self.places.append((owner, key))
+        self.values.append(widened(value, shape))
 
     def _holds(self, column: np.ndarray, value: np.ndarray) -> bool:
         if column[:1].nbytes < _LARGE_ROW_BYTES or value.dtype.kind not in "biuf":
@@ -218,8 +235,8 @@ class _Planner:
         for owner, key, shape, dtype in self.new:
             old = owner.get(key)
             owner[key] = column = allocate((size, *shape), dtype)
-            if isinstance(old, np.ndarray) and old.shape == column.shape:
-                column[used] = old[used]
+            if isinstance(old, np.ndarray) and old.ndim == column.ndim:
+                column[(used, *map(slice, old.shape[1:]))] = old[used]
             elif has_leaves(old):
                 column[used] = _boxed(old, used)
 

@@ -6,13 +6,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rlkit.data.acting import Acting
 from rlkit.data.collect.options import RewardClip
 from rlkit.data.collect.preprocess import PreprocessFn, Preprocessor
 from rlkit.data.transforms import InputTransforms, Transforms, normalized, warn_if_normalized
 from rlkit.env.backends.normalizing import NormalizedEnv
+from rlkit.env.backends.padding import PaddedEnv
 from rlkit.env.protocol import ColumnarEnv
 from rlkit.env.statistics.access import EnvStatistics
 from rlkit.env.statistics.learnt import Learnt, pooled
+from rlkit.spaces import Padder
+from rlkit.spaces.masks import AUTO
 
 _GROWTH = 1.05
 _OR_CLEAR = "If the inputs are already as it expects, call policy.input_transforms.clear()."
@@ -80,7 +84,7 @@ class CollectorInputs(Inputs):
     """
 
     def __init__(
-        self, policy: object, env: object, preprocess_fn: PreprocessFn | None, clip: RewardClip
+        self, policy: Acting, env: ColumnarEnv, preprocess_fn: PreprocessFn | None, clip: RewardClip
     ) -> None:
         super().__init__()
         self.preprocessor = Preprocessor(preprocess_fn)
@@ -93,10 +97,16 @@ class CollectorInputs(Inputs):
         self._supplied = self._check(carried)
         self._has_looked = False
         self._statistics.adopt(carried.learnt)
+        actions = policy.action_space if env.action_space is None else env.action_space
+        observed = policy.observation_codec, env.observation_space
+        self._padder = Padder.if_needed(*observed, actions, getattr(policy, "mask_key", AUTO))
 
     def completed(self, env: ColumnarEnv) -> ColumnarEnv:
-        """`env`, with the normalisers that it lacks."""
-        return NormalizedEnv(env, self._normalize) if self._supplied else env
+        """`env`, with the normalisers that it lacks, and padded if the policy needs that."""
+        env = NormalizedEnv(env, self._normalize) if self._supplied else env
+        if self._padder is not None:
+            env = self.preprocessor.padded = PaddedEnv(env, self._padder)
+        return env
 
     def check_resume(self, saved: Transforms) -> None:
         if len(lacking := self._check(saved)) > len(self._supplied):

@@ -9,6 +9,7 @@ from rlkit.data.batch.conversion import from_columns
 from rlkit.data.batch.core import Batch
 from rlkit.data.collect.function_state import FunctionState
 from rlkit.data.collect.rows import check_length, read_columns
+from rlkit.env.backends.padding import PaddedEnv
 from rlkit.env.state import fingerprint
 from rlkit.env.step_buffer import Step
 from rlkit.spaces import Columns, put_rows, take, tree_map
@@ -20,14 +21,21 @@ _RESULTS = ("obs_next", "rew", "terminated", "truncated", "info")  # Fields 1 to
 
 
 class Preprocessor:
-    """A `preprocess_fn`, or None, and which inputs of a policy it has changed so far."""
+    """A `preprocess_fn`, or None, and which inputs of a policy it has changed so far.
+
+    Attributes:
+        padded: The env, if it pads. While there is a function, that is done after it.
+    """
 
     def __init__(self, function: PreprocessFn | None) -> None:
+        self.padded: PaddedEnv | None = None
         self.use(function)
         self.has_changed: set[str] = set()
 
     def use(self, function: PreprocessFn | None) -> None:
         self.function, self.state = function, FunctionState(function)
+        if self.padded is not None:
+            self.padded.is_deferred = function is not None
 
     def kept(self) -> dict[str, Any]:
         """What it keeps, unless it only watches and so has no say in a policy's inputs."""
@@ -47,6 +55,12 @@ class Preprocessor:
     def edit_reset(
         self, envs: np.ndarray, obs: Columns, info: dict[str, Columns]
     ) -> tuple[Columns, dict[str, Columns]]:
+        edited = self._edit_first(envs, obs, info)
+        return edited if self.padded is None else self.padded.pad(envs, *edited)
+
+    def _edit_first(
+        self, envs: np.ndarray, obs: Columns, info: dict[str, Columns]
+    ) -> tuple[Columns, dict[str, Columns]]:
         changes = self._call(envs, {"obs": obs, "info": info})
         return changes.get("obs", obs), changes.get("info", info)
 
@@ -62,7 +76,7 @@ class Preprocessor:
             size = len(step.ids)
             real, fresh = np.flatnonzero(step.real), np.flatnonzero(~step.real)
             first = take(merged, fresh)
-            obs, info = self.edit_reset(step.ids[fresh], first["obs_next"], first["info"])
+            obs, info = self._edit_first(step.ids[fresh], first["obs_next"], first["info"])
             if len(real):
                 edited = self._edit_transitions(step.ids[real], take(merged, real))
                 merged = put_rows(None, real, edited, size)
@@ -70,6 +84,9 @@ class Preprocessor:
                 merged["info"] = put_rows(merged["info"], fresh, info, size)
             else:
                 merged.update(obs_next=obs, info=info)
+        if self.padded is not None:
+            seen = self.padded.pad(step.ids, merged["obs_next"], merged["info"])
+            merged["obs_next"], merged["info"] = seen
         return Step._make([step.ids, *map(merged.pop, _RESULTS), *step[6:]]), merged
 
     def _edit_transitions(self, envs: np.ndarray, rows: dict[str, Columns]) -> dict[str, Columns]:

@@ -8,6 +8,7 @@ import torch
 from rlkit.data.batch.core import AlignedBatch, Batch, wrap
 from rlkit.data.batch.leaves import Array
 from rlkit.spaces import Columns, tree_map
+from rlkit.spaces.rows import aligned
 
 # What a part that lacks one of these means: no reweighting, and nothing forbidden.
 _ONES = ("weight", "mask", "mask_next")
@@ -38,6 +39,8 @@ def join_views(parts: Sequence[Batch], counts: tuple[int, int]) -> Batch:
                     rows // count * sum(counts) + rows % count + offset
                     for rows, count, offset in zip(pair, counts, (0, counts[0]), strict=True)
                 ]
+            if key in ("obs", "global_state"):
+                pair = aligned([tree_map(lambda array: array, part) for part in pair])
             joined[key] = tree_map(lambda *arrays: side_by_side(arrays, counts), *pair)
     return wrap(joined, AlignedBatch if "restart" in joined else Batch)
 

@@ -10,7 +10,7 @@ from rlkit.data.batch.core import Batch, wrap
 from rlkit.data.buffers.replay import ReplayBuffer
 from rlkit.data.sampling.spec import Inputs
 from rlkit.spaces import ActionCodec, Columns, take
-from rlkit.spaces.masks import show
+from rlkit.spaces.masks import COUNTED, MASKED, show
 
 
 class ViewReader:
@@ -121,6 +121,16 @@ def scalar_rewards(rew: np.ndarray) -> np.ndarray:
             "per step. Wrap the env so that it combines its rewards."
         )
     return rew.reshape(-1)
+
+
+def env_mask_width(buffer: ReplayBuffer) -> int:
+    """The flags in each stored mask; 0 if there is none, or it only says what there is to pick."""
+    first = np.zeros(1, np.int64)
+    if not buffer.has("mask"):
+        return 0
+    info = buffer.gather(first, "info") if buffer.has("info") else {}
+    is_counted = type(info) is dict and COUNTED in info and MASKED not in info
+    return 0 if is_counted else buffer.gather(first, "mask").size
 
 
 def check_masks(buffer: ReplayBuffer, inputs: Inputs, actions: ActionCodec) -> None:

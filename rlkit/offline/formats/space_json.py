@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rlkit.errors import DatasetError
 from rlkit.offline.log import SPACES, reported_as
-from rlkit.spaces.columns import MAX_DEPTH
+from rlkit.spaces.columns import ANY_TEXT, MAX_DEPTH, is_text
 
 
 def encode(space: spaces.Space) -> dict[str, Any]:
@@ -26,6 +26,8 @@ def encode(space: spaces.Space) -> dict[str, Any]:
         case spaces.Text():
             lengths = {"min_length": space.min_length, "max_length": space.max_length}
             return {"type": "Text", **lengths, "charset": space.characters}
+        case _ if is_text(space):
+            return encode(ANY_TEXT)
         case spaces.Tuple():
             return {"type": "Tuple", "subspaces": [encode(part) for part in space.spaces]}
         case spaces.Dict() if all(type(key) is str for key in space.spaces):

@@ -1,5 +1,6 @@
 """`policy.act`: raw observations in, one or a batch, and env actions out."""
 
+from contextlib import suppress
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -10,13 +11,27 @@ from rlkit.data.batch.core import Batch, wrap
 from rlkit.data.transforms import Transforms, normalized, warn_if_normalized
 from rlkit.errors import NonFiniteError, UnsupportedSpaceError
 from rlkit.policy.acting.step import ActingStep, Policy, as_columns, no_previous
-from rlkit.spaces import ActionCodec, Columns, stack, take, tree_map, unstack
+from rlkit.spaces import (
+    ActionCodec,
+    Columns,
+    Fault,
+    ObservationError,
+    Padder,
+    stack,
+    take,
+    tree_map,
+    unstack,
+)
 from rlkit.spaces.columns import entries, keyed, pick, walk
-from rlkit.spaces.masks import MASK_KEYS
+from rlkit.spaces.given import as_rows, is_single
+from rlkit.spaces.masks import COUNTED, MASK_KEYS, MASKED
 
 
 class _Policy(Policy, Protocol):
     observation_space: spaces.Space | None
+
+    @property
+    def padder(self) -> Padder | None: ...
 
 
 class Request:
@@ -70,26 +85,46 @@ class Request:
         if (space := self.policy.observation_space) is None:
             self.obs = stack([obs])
             return
-        path, leaf = next(walk(space))
+        codec, padder = self.policy.acting_codec, self.policy.padder
+        path, leaf = next(walk(space if codec is None else codec.space))
         try:
-            columns = as_columns(keyed(obs, space))
-            first = pick(columns, path)
-            self.single = first.ndim <= len(leaf.shape or ())
+            if padder is None:
+                columns = as_columns(keyed(obs, space))
+                self.single = pick(columns, path).ndim <= len(leaf.shape or ())
+                self.obs = self._with_rows(columns)
+                self.rows = len(pick(self.obs, path))
+            else:
+                self._read_padded(keyed(obs, space), padder)
+        except ObservationError as error:
+            raise self._explained(error.fault) from None
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(
                 f"act needs an observation of {space}, or a batch of them, not {obs!r:.200}. "
                 "Mind that `env.reset()` returns a pair: the observation and its info."
             ) from error
-        self.obs, self.rows = self._with_rows(columns), 1 if self.single else len(first)
-        if (codec := self.policy.observation_codec) is None:
+        if codec is None:
             return
         if fault := codec.find_fault(self.obs):
-            error_type = NonFiniteError if fault.non_finite else ValueError
-            row = "" if self.single else f" in row {fault.row}"
-            raise error_type(f"act was given {fault.message}{row}.")
+            raise self._explained(fault)
         sizes = [len(values) for values in codec.flatten(self.obs)]
         if not self.rows or set(sizes) != {self.rows}:
             raise ValueError(f"act needs the same, positive number of rows in each leaf: {sizes}.")
+
+    def _read_padded(self, obs: Columns, padder: Padder) -> None:
+        codec, whole = padder.observations, self.policy.observation_codec or padder.observations
+        self.single = is_single(obs, codec)
+        raw = as_rows(obs, whole, self.single, self._with_rows)
+        padded = codec.pad(raw, padder.widths)
+        if whole is not codec:
+            with suppress(ObservationError):  # Only a value needs what is left.
+                padded = whole.pad(padded, padder.widths)
+        self.obs = raw if padder.keeps_raw else padded
+        self.rows = len(pick(padded, codec.leaves[0].path))
+
+    def _explained(self, fault: Fault) -> ValueError:
+        error_type = NonFiniteError if fault.non_finite else ValueError
+        row = "" if self.single else f" in row {fault.row}"
+        return error_type(f"act was given {fault.message}{row}.")
 
     def _with_rows(self, value: object) -> Columns:
         columns = as_columns(value)
@@ -119,7 +154,9 @@ class Request:
             codec = policy.action_codec or ActionCodec(policy.action_space, policy.mask_key, True)
         except UnsupportedSpaceError:
             return None
-        if given is None:
+        if codec.picks and policy.padder is not None:
+            mask = self._mask_of_picks(policy.padder, given)
+        elif given is None:
             mask = codec.find_mask(self.obs, self.info)
         elif self.single or isinstance(given, list):
             mask = codec.read_mask(stack([given] if self.single else given), "mask")
@@ -129,18 +166,34 @@ class Request:
                 parts = {str(key): part for key, part in parts.items()}
             mask = codec.read_mask(as_columns(parts), "mask")
         if mask is None:
-            # An `info` with no mask in it means that nothing is forbidden.
-            if self.info is None and policy.has_actor and policy.actor.trained_with_masks:
-                raise ValueError(
-                    "This policy was trained with action masks but act was given none, so its "
-                    "action could be illegal. Pass the env's info as info=, or the mask as mask=."
-                )
+            self._allow_no_mask()
         elif (row := codec.find_blocked(mask)) is not None:
             which = "" if self.single else f" of row {row}"
             raise ValueError(f"The action mask{which} forbids every action.")
         elif len(mask) != self.rows:
             raise ValueError(f"act was given {self.rows} observation(s) but {len(mask)} mask(s).")
         return mask
+
+    def _mask_of_picks(self, padder: Padder, given: Any) -> np.ndarray:
+        if given is not None:
+            is_rows = self.single or isinstance(given, list)
+            rows = [given] if self.single else given
+            given = stack(rows, padder.action_space) if is_rows else as_columns(given)
+        try:
+            info = padder(self.obs, self.info or {}, given)[1]
+        except ObservationError as error:
+            raise self._explained(error.fault) from None
+        if COUNTED in info:
+            self._allow_no_mask()
+        return info[COUNTED if COUNTED in info else MASKED]
+
+    def _allow_no_mask(self) -> None:
+        # An `info` with no mask in it means that nothing is forbidden.
+        if self.info is None and self.policy.has_actor and self.policy.actor.trained_with_masks:
+            raise ValueError(
+                "This policy was trained with action masks but act was given none, so its "
+                "action could be illegal. Pass the env's info as info=, or the mask as mask=."
+            )
 
     def previous(self, act: object, rew: object, goes_on: bool) -> Previous:
         policy = self.policy
@@ -190,7 +243,7 @@ class Request:
                 "state must be None at the start of an episode, and afterwards what the last call "
                 f"of act returned{' for these rows' if stateful else ', which here is None'}."
             )
-        if "memory" in state and not np.isfinite(state["memory"]).all():
+        if not all(np.isfinite(state[name]).all() for name in state if name.startswith("memory")):
             raise NonFiniteError("act was given a state that holds NaN or infinity.")
         return {name: state[name].astype(like.dtype) for name, like in expected.items()} or None
 
