@@ -1,8 +1,13 @@
 """A causal transformer over the latest steps of an episode, as a memory.
 
 As in Transformer-XL (Dai et al. 2019, arXiv:1901.02860), the state holds each layer's inputs at the
-earlier steps, and gradients stop there. Positions enter as a learnt bias for each head and
-distance, so a step's entry in the state never changes as it ages.
+earlier steps, and gradients stop there. Those of the first layer are kept from before their
+embedding, which thus learns from the whole window. Positions enter as a learnt bias for each head
+and distance, and as the number of steps in the window, so an entry never changes as it ages.
+
+Beyond the paper, a head may also score a step by how unlike the window's mean it is. Without that,
+a cue among fifty idle steps starts with a fiftieth of the attention, and a policy gradient often
+stops exploring before it has found the cue.
 """
 
 import math
@@ -11,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 _HEADS = 4
-# At first two heads prefer recent steps, and two look at the whole window alike.
-_SLOPES = (1.0, 0.125, 0.0, 0.0)
+# At first two heads prefer recent steps, and two prefer unusual ones.
+_SLOPES, _NOVELTY = (1.0, 0.125, 0.0, 0.0), (0.0, 0.0, 8.0, 16.0)
 # Adam moves a weight by about `lr` in a step, and picking out one distance takes several nats.
-_BIAS_GAIN = 16.0
+_BIAS_GAIN = 8.0
 _HIDDEN = -1e9
 
 
@@ -31,15 +36,17 @@ class Block(nn.Module):
         self.key, self.value = (nn.Linear(size, size, bias=False) for _ in range(2))
         slopes = torch.tensor(_SLOPES) / _BIAS_GAIN
         self.distance_bias = nn.Parameter(-slopes[:, None] * torch.arange(window))
+        self.novelty = nn.Parameter(torch.tensor(_NOVELTY)[:, None])
+        self.fullness = nn.Parameter(0.5 * torch.randn(size))
+        for layer in (self.value, self.output):
+            nn.init.orthogonal_(layer.weight)
         self.widen, self.narrow = nn.Linear(size, 2 * size), nn.Linear(2 * size, size)
 
-    def forward(
-        self, x: Tensor, past: Tensor, distance: Tensor, visible: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Its output and its normalised input, both like `x`, which is `[sequence, time, size]`.
+    def forward(self, x: Tensor, past: Tensor, distance: Tensor, visible: Tensor) -> Tensor:
+        """`x` and the output are `[sequence, time, size]`.
 
-        Keys are the entries of `past`, `[sequence, slot, size]`, and then those of `x`. `distance`
-        is `[time, key]`, and `visible` is `[sequence, time, key]`.
+        Keys are the normalised inputs: first `past`, `[sequence, slot, size]`, then those of `x`.
+        `distance` is `[time, key]`, and `visible` is `[sequence, time, key]`.
         """
         _, steps, size = x.shape
         width, entries = size // _HEADS, _normalized(x)
@@ -48,21 +55,25 @@ class Block(nn.Module):
         # the same, and spares each acting step from mapping the whole window.
         query = self.query(entries).reshape(-1, _HEADS, width).transpose(0, 1) / math.sqrt(width)
         query = query @ self.key.weight.reshape(_HEADS, width, size)
-        scores = query.transpose(0, 1).reshape(-1, steps * _HEADS, size) @ keys.transpose(1, 2)
+        count = visible.float().sum(2, keepdim=True)
+        mean = (visible / count) @ keys
+        query = query.transpose(0, 1) - self.novelty / size * mean.reshape(-1, 1, size)
+        scores = query.reshape(-1, steps * _HEADS, size) @ keys.transpose(1, 2)
         bias = _BIAS_GAIN * self.distance_bias[:, distance].transpose(0, 1)
         scores = scores.unflatten(1, (steps, _HEADS)) + bias
         weights = torch.where(visible.unsqueeze(2), scores, _HIDDEN).softmax(-1)
         mixed = (weights.flatten(1, 2) @ keys).reshape(-1, _HEADS, size).transpose(0, 1)
         values = mixed @ self.value.weight.reshape(_HEADS, width, size).transpose(1, 2)
         x = x + self.output(values.transpose(0, 1).reshape(-1, steps, size))
-        return x + self.narrow(self.widen(_normalized(x)).relu()), entries
+        x = x + count / self.distance_bias.shape[1] * self.fullness
+        return x + self.narrow(self.widen(_normalized(x)).relu())
 
 
 class Transformer(nn.Module):
     """A `Memory` whose layers each attend to the last `window` steps, the present one among them.
 
-    Its state is a queue, oldest first, of one entry for each earlier step: every layer's input,
-    and then a 1. Zeros are an empty slot.
+    Its state is a queue, oldest first, of one entry for each earlier step: its features (mapped
+    to `size` if there are more), each later layer's input, and a 1. Zeros are an empty slot.
 
     Attributes:
         queue_shape: Its slots, and the size of an entry. A state may have this shape, or be flat.
@@ -77,9 +88,12 @@ class Transformer(nn.Module):
                 f"multiple of {_HEADS}, not {size}."
             )
         self.size, self.window, self.reach = size, window, layers * (window - 1)
-        self.queue_shape = window - 1, layers * size + 1
+        kept = min(in_features, size)
+        self.entry_sizes = [kept, *[size] * (layers - 1), 1]
+        self.queue_shape = window - 1, sum(self.entry_sizes)
         self.state_size = math.prod(self.queue_shape)
-        self.input = nn.Linear(in_features, size)
+        self.shrink = nn.Linear(in_features, kept) if kept < in_features else nn.Identity()
+        self.input = nn.Linear(kept, size)
         self.blocks = nn.ModuleList(Block(size, window) for _ in range(layers))
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,13 +132,14 @@ class Transformer(nn.Module):
         visible = of_keys.unsqueeze(1) == episodes.unsqueeze(2)
         visible = visible & (distance >= 0) & (distance < self.window)
         distance = distance.clamp(0, self.window - 1)
-        x, entries = self.input(x), []
-        for block, past in zip(self.blocks, queue.split(self.size, dim=2), strict=False):
+        entries, pasts = [self.shrink(x)], queue.split(self.entry_sizes, dim=2)
+        x = self.input(entries[0])
+        for depth, block in enumerate(self.blocks):
+            if depth:
+                entries.append(_normalized(x))
             if with_output or block is not self.blocks[-1]:
-                x, entry = block(x, past, distance, visible)
-            else:
-                entry = _normalized(x)
-            entries.append(entry)
+                past = pasts[depth] if depth else _normalized(self.input(pasts[0]))
+                x = block(x, past, distance, visible)
         return _normalized(x), torch.cat([*entries, torch.ones_like(x[:, :, :1])], dim=2)
 
 

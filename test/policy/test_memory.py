@@ -8,13 +8,18 @@ from gymnasium.spaces import Box, Dict, Discrete
 from rlkit.data import ReplayBuffer, VectorReplayBuffer
 from rlkit.policy import DQN, PPO
 from rlkit.testing import RandomEnv, assert_close
+from test.policy.memories import Leaky
 from test.policy.support import VECTOR, collector_for, filled, make, sampled, tensors, train
 
 MIXED = Dict(vector=VECTOR, task=Discrete(3, start=1), image=Box(0, 255, (5, 6, 2), np.uint8))
 PREVIOUS = {"previous_action": True, "previous_reward": True}
+DEEP = {"memory": "transformer", "memory_size": 8, "memory_window": 3, "memory_layers": 2}
 INPUTS = [
     {"memory": "lstm", "sequence_length": 3},
     {"memory": "gru", "sequence_length": 4, "frame_stack": 2, **PREVIOUS},
+    {"memory": "transformer", "memory_size": 8, "memory_window": 4, "sequence_length": 3},
+    {**DEEP, "sequence_length": 4, "frame_stack": 2, **PREVIOUS},
+    {"memory": Leaky, "sequence_length": 3},
     {"frame_stack": 3},
     PREVIOUS,
 ]
@@ -75,6 +80,8 @@ def test_ppo_advantages_use_the_values_of_step_by_step_acting(inputs):
         {"memory": "lstm", "sequence_length": 5, "burn_in": 0, "n_step": 3},
         {"memory": "gru", "sequence_length": 2, "burn_in": 1, "n_step": 8},
         {"memory": "gru", "sequence_length": 8, "burn_in": 7},
+        {**DEEP, "sequence_length": 1},
+        {"memory": "transformer", "memory_size": 8, "sequence_length": 2, "n_step": 8},
     ],
 )
 def test_replayed_values_and_targets_equal_step_by_step_acting(settings):

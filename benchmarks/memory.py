@@ -1,0 +1,116 @@
+"""PPO with each memory, and with and without critic_only. Writes results/memory.json.
+
+python benchmarks/memory.py [recall] [popgym] [critic_only] [--seeds 3]
+
+The part popgym needs `pip install popgym`.
+"""
+
+import argparse
+import json
+import statistics
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Dict
+
+import rlkit
+from rlkit.errors import CaptureWarning
+from rlkit.testing import RecallEnv
+
+RESULTS = Path(__file__).with_name("results") / "memory.json"
+MEMORIES = ("transformer", "gru", "lstm")
+
+
+class NoisyPendulum(gymnasium.ObservationWrapper):
+    """Pendulum through noisy `sensors`. With `shows_truth`, also the exact reading."""
+
+    NOISE = np.array([0.3, 0.3, 2.0])  # on the cosine, the sine and the angular velocity
+
+    def __init__(self, shows_truth):
+        super().__init__(gymnasium.make("Pendulum-v1"))
+        parts = {"sensors": Box(-np.inf, np.inf, (3,), np.float32)}
+        if shows_truth:
+            parts["truth"] = self.env.observation_space
+        self.observation_space = Dict(parts)
+
+    def observation(self, observation):
+        noisy = observation + self.NOISE * self.np_random.standard_normal(3)
+        parts = {"sensors": noisy.astype(np.float32), "truth": observation}
+        return {key: parts[key] for key in self.observation_space}
+
+
+def score(name, env, steps, seeds, **keywords):
+    """Each seed's mean return over 50 episodes after each number of `steps`, and its CPU time.
+
+    The time is that of training, with tracing and compiling.
+    """
+    curves, seconds = [], []
+    for seed in seeds:
+        curve, spent = [], 0.0
+        with rlkit.train(
+            "ppo", env, 0, seed=seed, eval_every=None, progress=False, **keywords
+        ) as trainer:
+            for limit in steps:
+                start = time.process_time()
+                trainer.run(steps=limit)
+                spent += time.process_time() - start
+                curve.append(round(float(trainer.evaluate(50).returns.mean()), 3))
+            reports = trainer.policy.capture_report().values()
+        curves.append(curve)
+        seconds.append(round(spent, 1))
+        print(name, seed, curve, seconds[-1], flush=True)
+    return {
+        "steps": steps,
+        "returns": curves,
+        "medians": [statistics.median(returns) for returns in zip(*curves, strict=True)],
+        "cpu_seconds": seconds,
+        "captured": all(report.startswith("native") for report in reports),
+    }
+
+
+def recall(seeds):
+    """Up to the end of the default schedule of the step size."""
+    env, steps = partial(RecallEnv, cues=4, delay=50), [20_000, 50_000, 100_000, 200_000, 300_000]
+    return {"transformer": score("recall", env, steps, seeds, memory="transformer")}
+
+
+def popgym(seeds):
+    from popgym.envs import PositionOnlyCartPoleEasy, RepeatPreviousEasy
+
+    results = {}
+    for memory in MEMORIES:
+        for env in (RepeatPreviousEasy, PositionOnlyCartPoleEasy):
+            name = f"{env.__name__}, {memory}"
+            results[name] = score(name, env, [50_000, 100_000], seeds, memory=memory)
+    return results
+
+
+def critic_only(seeds):
+    run = partial(score, steps=[50_000, 100_000], seeds=seeds, preset="Pendulum-v1")
+    return {
+        "with": run("with", partial(NoisyPendulum, True), critic_only=["truth"]),
+        "without": run("without", partial(NoisyPendulum, False)),
+    }
+
+
+def main():
+    parts = {part.__name__: part for part in (recall, popgym, critic_only)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()!r}")
+    warnings.simplefilter("error", CaptureWarning)
+    for name in arguments.parts or parts:
+        result = parts[name](range(arguments.seeds))
+        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+        RESULTS.write_text(json.dumps({**results, name: result}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
