@@ -16,8 +16,10 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+from numba.core.base import BaseContext
 from numba.core.caching import FunctionCache
 from numba.core.dispatcher import Dispatcher
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.extending import _Intrinsic
 
@@ -100,3 +102,8 @@ class KernelCache(FunctionCache):
     def __init__(self, kernel: Dispatcher) -> None:
         super().__init__(kernel.py_func)
         self._cache_file = _Files(Path(self.cache_path, self._impl.filename_base), kernel)
+
+    def load_overload(self, sig: object, target_context: BaseContext) -> object:
+        """Numba's own first loads all that compiling would need, SciPy too, in half a second."""
+        rtsys.initialize(target_context)
+        return self._load_overload(sig, target_context)

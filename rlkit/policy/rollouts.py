@@ -8,8 +8,8 @@ import torch
 
 from rlkit.data import Batch, Mixture, ReplayBuffer, Rollout
 from rlkit.data.sampling.spec import Spec
-from rlkit.nn.reward_scale import summarize
 from rlkit.policy.acting.padding import bucket
+from rlkit.policy.families import gradients
 from rlkit.policy.learner import ActorLearner
 from rlkit.policy.minibatches import Epoch, Minibatches
 from rlkit.spaces import take, tree_map
@@ -106,10 +106,7 @@ class RolloutLearner(ActorLearner):
 
     def observe(self, buffer: ReplayBuffer) -> None:
         """Take into the statistics a rollout that `update` has not seen."""
-        slots = buffer.sample_indices(0)
-        if not any(normalizer.waiting() for _, normalizer in self._policy.normalizers):
-            self._policy.record_observations(self.inputs.frames(buffer, slots))
-        self.update_statistics(summarize(buffer.gather(slots, "rew").reshape(-1)))
+        gradients.absorb(self._policy, gradients.statistics_of(self._policy, buffer))
 
     def _add_next_state(self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray) -> Batch:
         """The state that the next row stored or, where none follows, the one that it would have."""

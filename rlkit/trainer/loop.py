@@ -232,7 +232,7 @@ class Trainer:
         if self.limits.steps is not None:
             self.scheduler.warn_if_decayed(self.limits.steps - 1)
         with HeldSignals() as signals, self._working(), ExitStack() as cleanup:
-            cleanup.enter_context(seeded_globals(self.policy.seed, "run", self.iteration))
+            cleanup.enter_context(seeded_globals(self.policy.seed, "iteration", self.iteration))
             cleanup.callback(self._evaluations.close)
             cleanup.callback(setattr, self, "_is_running", False)
             self._is_running = True
@@ -240,12 +240,13 @@ class Trainer:
             if bar is not None:
                 cleanup.callback(bar.close)
             while self.stop_reason is None:
-                reseed(self.policy.seed, "iteration", self.iteration)
                 result = self._step(in_run=True)
                 if bar is not None:
                     bar.show(result)
                 reason = "signal" if signals.received else self._reached()
                 self.stop_reason = self.stop_reason or reason
+                if self.stop_reason is None:
+                    reseed(self.policy.seed, "iteration", self.iteration)
             if not signals.received:
                 self._evaluations.wait()
             self._checkpointer.save_to_folder(self.checkpoint_buffer)

@@ -528,5 +528,9 @@ def table_runner(rows: bytes, kept: object) -> Callable[[], int]:
 
     Through ctypes, the call alone would cost more than a small step.
     """
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
-    return signature(runtime_function("new_runner"))((rows, kept))
+    return _new_runner()((rows, kept))
+
+
+@functools.cache
+def _new_runner() -> Callable[[object], Callable[[], int]]:
+    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(runtime_function("new_runner"))

@@ -154,36 +154,57 @@ def _run(table: int) -> int:
         if operation in (_COPY, _TAKE):
             takes = operation == _TAKE
             _copy_rows(line[1], num_envs, size, a, b, at(c, np.int64)[0] if takes else c, takes)
-            continue
-        for env in range(num_envs):
-            if operation == _ENDS:
+        elif operation == _ENDS:
+            some_done = 0
+            for env in range(num_envs):
                 done = where[env] & (at(a, np.uint8)[env] | at(b, np.uint8)[env] != 0)
                 at(d, np.uint8)[env] = done
                 at(line[7], np.uint8)[env] = where[env] & (at(c, np.uint8)[env] | (done == 0))
-                outcome = SOME_DONE if done else outcome
-            elif not where[env]:
-                continue
-            elif operation == _COUNT:
-                for k in range(env * size, env * size + size):
-                    at(b, np.float64)[k] += at(a, np.float64)[k]
-                at(c, np.int64)[env] += 1
-            elif operation == _NUMBER:
+                some_done |= done
+            outcome = SOME_DONE if some_done else outcome
+        elif operation == _NUMBER:
+            for env in range(num_envs):
                 at(a, np.int64)[env] = at(b, np.int64)[0]
-                at(b, np.int64)[0] += 1
-            elif operation == _LOCATE:
-                ring = at(b, np.int64)[env]
-                if ring < 0 or ring >= size:
+                at(b, np.int64)[0] += where[env]
+        elif operation == _COUNT:
+            for env in range(num_envs):
+                if where[env]:
+                    for k in range(env * size, env * size + size):
+                        at(b, np.float64)[k] += at(a, np.float64)[k]
+                    at(c, np.int64)[env] += 1
+        elif operation == _LOCATE:
+            for env in range(num_envs):
+                if where[env]:
+                    ring = at(b, np.int64)[env]
+                    if ring < 0 or ring >= size:
+                        return DOUBT
+                    cursors = at(a + 8 * FIELDS * ring, np.int64)
+                    at(c, np.int64)[env] = cursors[START] + cursors[HEAD]
+        elif operation == _ADVANCE:
+            for env in range(num_envs):
+                if where[env]:
+                    ring, is_done = at(b, np.int64)[env], at(line[7], np.uint8)[env] != 0
+                    returns = at(c + 8 * size * ring, np.float64)
+                    rew = at(d + 8 * size * env, np.float64)
+                    advance_ring(at(a + 8 * FIELDS * ring, np.int64), is_done, rew, returns, size)
+        elif operation != _FINITE or not _all_finite(a, b, size * num_envs):
+            for env in range(num_envs):
+                if where[env] and not _passes(operation, env, size, a, b, c, d):
                     return DOUBT
-                cursors = at(a + 8 * FIELDS * ring, np.int64)
-                at(c, np.int64)[env] = cursors[START] + cursors[HEAD]
-            elif operation == _ADVANCE:
-                ring, is_done = at(b, np.int64)[env], at(line[7], np.uint8)[env] != 0
-                returns = at(c + 8 * size * ring, np.float64)
-                rew = at(d + 8 * size * env, np.float64)
-                advance_ring(at(a + 8 * FIELDS * ring, np.int64), is_done, rew, returns, size)
-            elif not _passes(operation, env, size, a, b, c, d):
-                return DOUBT
     return outcome
+
+
+@light_kernel
+def _all_finite(address: int, kind: int, count: int) -> bool:
+    """For all envs at once, which is vectorised. Those that a line leaves out may fail it."""
+    sound = True
+    if kind == 0:
+        for k in range(count):
+            sound &= np.isfinite(at(address, np.float32)[k])
+    else:
+        for k in range(count):
+            sound &= np.isfinite(at(address, np.float64)[k])
+    return sound
 
 
 @light_kernel
@@ -203,18 +224,15 @@ def _copy_rows(
 @light_kernel
 def _passes(operation: int, env: int, size: int, a: int, b: int, c: int, d: int) -> bool:
     first, sound = env * size, operation not in (_ALLOWS, _DOUBT)
-    if operation == _FINITE and b == 0:  # A loop of its own, which is vectorised for images.
-        for k in range(size):
-            sound &= np.isfinite(at(a, np.float32)[first + k])
+    if operation == _FINITE:
+        sound = _all_finite(a + first * (8 if b else 4), b, size)
     elif operation == _ALLOWS:
         for k in range(size):
             sound |= at(a, np.uint8)[env * b + k] != 0
     else:
         for k in range(size):
             value = _number(a, b, first + k)
-            if operation == _FINITE:
-                sound &= np.isfinite(value)
-            elif operation == _MASK:
+            if operation == _MASK:
                 at(c, np.uint8)[first + k] = value == 1
                 sound &= value == 0 or value == 1
             else:

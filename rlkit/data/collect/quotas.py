@@ -56,7 +56,7 @@ def run_exact_episodes(rollout: Rollout, count: int) -> None:
     """Exactly `count` episodes: no more envs ever run than episodes are still wanted."""
     running = rollout.all_envs if count >= len(rollout.all_envs) else rollout.all_envs[:count]
     while len(running):
-        finished = rollout.step(running)[2]
+        finished = rollout.play_on(running)
         surplus = len(running) - (count - rollout.stats.log.episodes)
         if surplus > 0:
             running = np.setdiff1d(running, finished[:surplus], assume_unique=True)
@@ -65,7 +65,7 @@ def run_exact_episodes(rollout: Rollout, count: int) -> None:
 def run_episodes(rollout: Rollout, count: int) -> None:
     """At least `count` episodes, from whichever envs are ready."""
     while rollout.stats.log.episodes < count:
-        rollout.step(rollout.ready())
+        rollout.play_on(rollout.ready())
 
 
 def run_equal_episodes(rollout: Rollout, count: int) -> None:
@@ -73,4 +73,4 @@ def run_equal_episodes(rollout: Rollout, count: int) -> None:
     share, remainder = divmod(count, len(rollout.all_envs))
     owed = share + (rollout.all_envs < remainder)
     while (wanted := owed > 0).any():
-        owed[rollout.step(rollout.ready(wanted))[2]] -= 1
+        owed[rollout.play_on(rollout.ready(wanted))] -= 1

@@ -1,5 +1,6 @@
 """The episodes in flight, and the one routine that moves them on by a step."""
 
+import sys
 import time
 from typing import Any
 
@@ -125,13 +126,7 @@ class Rollout:
         partial = []
         while count:
             if stopped is None and (loop := self.loop()) is not None:
-                self.left[()] = count
-                loop.enter()
-                try:
-                    loop.run()
-                finally:
-                    loop.leave(has_stepped=True)
-                count = self.left.item()
+                count = self._run_loop(loop, count, stops_at_ends=False)
                 stopped = loop if count else None
                 continue
             if stopped is None:
@@ -146,6 +141,23 @@ class Rollout:
                 partial.append(self._steps.moved)
         return partial
 
+    def play_on(self, envs: np.ndarray) -> np.ndarray:
+        """Step `envs` at least once, and at most until an episode ends. Returns whose did."""
+        if envs is not self.all_envs or (loop := self.loop()) is None:
+            return self.step(envs)[2]
+        self._run_loop(loop, sys.maxsize, stops_at_ends=True)
+        return self._finish_step(loop) if loop.reached else NOBODY
+
+    def _run_loop(self, loop: StepLoop, count: int, stops_at_ends: bool) -> int:
+        """Returns how many of the steps it has not completed."""
+        self.left[()] = count
+        loop.enter(stops_at_ends)
+        try:
+            loop.run()
+        finally:
+            loop.leave(has_stepped=True)
+        return self.left.item()
+
     def may_loop(self) -> bool:
         """Whether nothing in the settings of this call needs Python at every step."""
         if self._acting_on is not self._now.arrays.layout:
@@ -158,7 +170,7 @@ class Rollout:
             return None
         if (binding := self.writer.binding(acting.decided, EMPTY)) is None:
             return None
-        if not binding.is_complete:
+        if binding.remainder is None:
             return None
         native, loop = None if self._reset_kwargs else self.env.native(), binding.loop
         if not (isinstance(loop, StepLoop) and loop.holds(acting, native)):
@@ -166,20 +178,20 @@ class Rollout:
             loop = binding.loop = StepLoop(acting, self.env, native, *parts, self.left)
         return loop
 
-    def _finish_step(self, loop: StepLoop) -> None:
-        """Go on from where a loop has stopped in the middle of a step."""
+    def _finish_step(self, loop: StepLoop) -> np.ndarray:
+        """Complete a step in which a loop has stopped. Returns whose episodes that reports."""
         reached, acting = loop.reached, loop.acting
         if reached == Reached.RESTARTED:
             closed = self.writer.done.nonzero()[0]
             self._begin(closed, *loop.first(closed))
-            return
+            return NOBODY
         if reached == Reached.ACTED:
             self._now.state = acting.take_outputs()
             self.env.step_into(acting.env_act, self._steps)
         elif reached == Reached.STEPPED_NATIVELY:
             loop.put_native_step()
         some_done = reached == Reached.STORED or self.writer.write(acting.decided, EMPTY)
-        self._turn_over(some_done, None, None)
+        return self._turn_over(some_done, None, None)[2]
 
     def step(self, envs: np.ndarray) -> Outcome:
         """Act in `envs`, and store the transitions that come back."""

@@ -60,6 +60,7 @@ class StepLoop:
         self._steps, self._now, self._stats = parts
         self._made_for = self._settings(acting, native)
         self._reached, self._outcome = np.zeros((), np.int64), np.zeros((), np.int64)
+        self._stops_at_ends = np.zeros((), np.int64)
         self._finished: FinishedEpisodes | None = None
         self._observed: Columns = None
 
@@ -86,9 +87,11 @@ class StepLoop:
         binding.table.add_to(step, len(self._steps.all_envs), self._outcome)
 
         goes_on.increase(vars(self._stats.log), "steps", np.array(len(self._steps.all_envs)))
+        goes_on.extend(binding.remainder or Table())
         ends.extend(goes_on)
         ends.assign(self._reached, Reached.STORED)
         if native is not None and results:
+            ends.expect(self._stops_at_ends, False, False)
             self._add_restart(ends, native)
         else:
             ends.stop()
@@ -111,7 +114,9 @@ class StepLoop:
         revisions = native and (native.step.revision, native.restart.revision)
         return acting, acting.revision, revisions, self._writer.recorder.observe is None
 
-    def enter(self) -> None:
+    def enter(self, stops_at_ends: bool = False) -> None:
+        """With `stops_at_ends`, native envs too leave the ends of episodes to Python."""
+        self._stops_at_ends[()] = stops_at_ends
         self._reached[()], self._outcome[()] = Reached.NOTHING, GOES_ON
         self._now.state = self.acting.carry(self._now.state)
         if self._finished is not None:

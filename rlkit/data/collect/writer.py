@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from rlkit.capture.table import Table
 from rlkit.data.buffers.native_table import DOUBT, SOME_DONE, NativeTable
 from rlkit.data.collect.env_state import EnvState
 from rlkit.data.collect.episode_stats import EpisodeStats
@@ -31,6 +32,7 @@ class Binding:
     is_new: bool  # Whether the buffer has yet to see this layout.
     moves_on: bool  # Whether the table makes the next observations the present ones.
     is_complete: bool  # Whether it does everything.
+    remainder: Table | None  # What then remains of a step of all envs, unless that takes `write`.
     loop: object = None  # The rollout's table over the same arrays, which goes when this does.
 
 
@@ -167,14 +169,21 @@ class Writer:
         if destination is not None:
             rest = NativeTable(rest, destination.table(steps.real))
         is_stored = not destination.needs_python if destination else not self.recorder.wants_rows
-        pairs = alike(seen.columns, following) if is_stored else []
+        pairs, moving, remainder = alike(seen.columns, following), NativeTable(), Table()
         for target, source in pairs:
-            rest.copy(self._live if has_mask else steps.stepped, target, steps.all_envs, source)
+            moving.copy(self._live if has_mask else steps.stepped, target, steps.all_envs, source)
+        if is_stored:
+            rest = NativeTable(rest, moving)
+        elif destination is not None:
+            remainder.call(partial(destination.complete, steps.all_envs))
+            moving.add_to(remainder, self._num_envs)
 
         is_bound = decided is not EMPTY and not self._episodes.hooks.follows_episodes
+        moves_on = bool(pairs) and is_stored
+        loops = bool(pairs) and is_bound and (is_stored or destination is not None)
         table = NativeTable(ends, checks, rest)
         runners = [each.runner(self._num_envs) for each in (table, NativeTable(ends, rest))]
-        state = is_new, bool(pairs), bool(pairs) and is_bound
+        state = is_new, moves_on, moves_on and is_bound, remainder if loops else None
         binding = Binding(columns, score, table, runners[0], runners[1], destination, *state)
         self._bindings[seen, steps.layout, decided, added] = binding
         return binding
