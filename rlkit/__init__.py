@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rlkit._version import __version__ as __version__
+    from rlkit.capture import compile
     from rlkit.errors import (
         CaptureWarning,
         CheckpointError,
@@ -27,10 +28,11 @@ __all__ = [
     "Callback", "CaptureWarning", "CheckpointError", "Cosine", "DatasetError", "EnvWorkerError",
     "Evaluation", "InexactResumeWarning", "Linear", "Logger", "NonFiniteError", "Piecewise",
     "Trainer", "UnsupportedSpaceError", "WandbLogger",
-    "evaluate", "export", "load", "load_policy", "report", "sweep", "train", "tune",
+    "compile", "evaluate", "export", "load", "load_policy", "report", "sweep", "train", "tune",
 ]  # fmt: skip
 
 _HOMES = {"report": "reporting", "sweep": "sweeping", "tune": "sweeping", "__version__": "_version"}
+_HOMES["compile"] = "capture"
 
 
 def _home(name: str) -> str:

@@ -3,10 +3,12 @@
 `trace` records one eager run and the Python state that it reads. `lower` turns its operations into
 the statements of `ir`, which `cpu` compiles; on a GPU, `cuda` records them as graphs. A `backend`
 chooses between those. `guards` notice when the Python state changes, a `program` checks a trace
-against eager PyTorch, and `bound` makes each call one run of a `table`.
+against eager PyTorch, and `bound` makes each call one run of a `table`. `compile` puts a user's
+own function, with its arguments and optimisers, through the same steps.
 """
 
+from rlkit.capture.compiled import Compiled, compile
 from rlkit.capture.requirements import require
 from rlkit.capture.step import CapturedStep
 
-__all__ = ["CapturedStep", "require"]
+__all__ = ["CapturedStep", "Compiled", "compile", "require"]

@@ -1,34 +1,36 @@
 """One trace of a step, for one layout of inputs: its native code, and its check against eager."""
 
-from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from itertools import compress
+from collections.abc import Container, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlkit.capture.agreement import Memory, OtherRounding, Outcome, agree, nearby
 from rlkit.capture.arrays import Arrays, to_numpy
 from rlkit.capture.backend import Backend
 from rlkit.capture.cpu.runtime import runtime_function
 from rlkit.capture.guards.checks import Guards
 from rlkit.capture.ir.expr import Unsupported
+from rlkit.capture.noise import add_torch_draw
 from rlkit.capture.table import Table
 from rlkit.capture.trace.dry_run import DryRun, Step
-from rlkit.capture.trace.numbers import OtherFloat, OwnerFloat
-from rlkit.capture.trace.observer import SideEffect
-from rlkit.capture.trace.operations import OperationLog, tensors_in
+from rlkit.capture.trace.numbers import call_with_numbers, holds_numbers
+from rlkit.capture.trace.observer import Observer, SideEffect
+from rlkit.capture.trace.operations import Intercepting, OperationLog, address_of, tensors_in
 from rlkit.capture.trace.places import Place
 from rlkit.capture.trace.recording import NeedsValues, memory_of
-from rlkit.spaces import leaves, tree_map
+from rlkit.capture.trace.slots import Slots
+from rlkit.capture.trace.source import SourceLine, line_of, located
+from rlkit.capture.trace.stand_ins import StandIns, can_be_input, is_optimizer_option
+from rlkit.spaces import tree_map
 
 FIRST_CHECKS = 3
 CHECK_EVERY = 5000
-
-State = list[Tensor]
-"""Copies of the memory that a step may write to, and last the global generator's state."""
-Outcome = tuple[Arrays, State]
+_ROUNDINGS = 12
+"""A single noisy weight shows itself in every other run with other rounding."""
 
 
 class Mismatch(Unsupported):
@@ -44,7 +46,7 @@ class Program:
 
     Args:
         dry_run: Of this call. If its observer refuses the step, nothing is traced.
-        varying: The places outside the owner whose floats have been seen to change.
+        varying: The places whose numbers have been seen to change.
         sets_mode: Whether the caller puts all modules in one mode for each run.
     """
 
@@ -63,15 +65,16 @@ class Program:
         self.calls = np.zeros((), np.int64)
         """A cell, since native calls count themselves."""
         self.declined = observer.refusal
+        self.line = observer.line or observer.definition
+        """Of the user's code: the cause of `declined`, or else where the step begins."""
+        self.is_outgrown = False
+        """Whether later traces take more numbers as inputs."""
         self.inputs = [np.array(array, order="C") for array in arrays]
-        self.floats: list[tuple[Place, np.ndarray]] = []
-        """The floats that are inputs, so that a schedule needs no new trace, and their cells."""
-        self._owner, self._places = owner, observer.places()
-        self._stand_ins: dict[Place, Tensor] = {}
+        self._places, self._stand_ins, self._slots = observer.places(), StandIns(), Slots()
         self._external: list[Tensor] = []
         if not self.declined:
-            self._trace_with(varying)
-        free = {place.identity for place, _ in self.floats}
+            self._trace_with(owner, varying, observer, dry_run.slots)
+        free = {place.identity for place in (*self._stand_ins.own, *self._stand_ins.others)}
         if sets_mode:
             free |= {(id(vars(module)), "training") for module in owner.modules()}
         self.guards = Guards(
@@ -81,123 +84,140 @@ class Program:
             dry_run.uses_gradients,
         )
 
-    def _trace_with(self, varying: Container[tuple[int, object]]) -> None:
-        """Trace with as many of the owner's and the varying floats as inputs as the step allows."""
-        floats = [
-            place
-            for place in self._places
-            if (type(place.value) is float and place.holder is vars(self._owner))
-            or (isinstance(place.value, float) and place.identity in varying)
-        ]
-        names = {f"{place.label}#{number}": place for number, place in enumerate(floats)}
-        while True:
-            try:
-                self._trace(names)
-                return
-            except NeedsValues as needed:
-                names = {name: place for name, place in names.items() if name not in needed.names}
-            except Unsupported as reason:
-                self.declined = reason.with_traceback(None)
-                return
-            except Exception:
-                if not names:
-                    raise
-                # The step may only work with true floats. The owner's are the last to go.
-                own = {n: place for n, place in names.items() if place.holder is vars(self._owner)}
-                names = own if len(own) < len(names) else {}
+    @property
+    def reason(self) -> str | None:
+        """Why the step runs eagerly, and where in the user's code."""
+        return located(self.declined, self.line) if self.declined else None
 
-    def _trace(self, floats: dict[str, Place]) -> None:
-        cells, self._stand_ins = {}, {}
-        for name, place in floats.items():
-            own = place.holder is vars(self._owner)
-            cells[name] = torch.tensor(place.value, dtype=torch.float32 if own else torch.float64)
-            self._stand_ins[place] = cells[name].as_subclass(OwnerFloat if own else OtherFloat)
-        self.floats = [(place, cells[name].numpy()) for name, place in floats.items()]
-        tracer, random_state = self._backend.tracer(cells), torch.get_rng_state()
+    def _trace_with(
+        self,
+        owner: nn.Module,
+        varying: Container[tuple[int, object]],
+        observer: Observer,
+        slots: list[Place],
+    ) -> None:
+        """Trace with the owner's floats and the varying numbers as inputs, as far as may be."""
+        places = self._places
+        own = [p for p in places if type(p.value) is float and p.holder is vars(owner)]
+        others = [p for p in places if p.identity in varying or is_optimizer_option(p, "lr")]
+        others = [place for place in others if can_be_input(place.value)]
+        while True:
+            rest = [place for place in others if place not in own]
+            self._stand_ins = StandIns(own, rest, places, observer.casts())
+            try:
+                self._slots = Slots(slots)
+                return self._trace()
+            except NeedsValues as needed:
+                # An owner's float that varies gets a second chance, among the others.
+                own, kept = self._stand_ins.without(needed.names)
+                others = [place for place in others if place in kept or place not in rest]
+            except Exception as error:
+                if not isinstance(error, Unsupported) and (own or others):
+                    # The step may only work with true numbers. The owner's are the last to go.
+                    own, others = own if rest else [], []
+                    continue
+                self.line, self._slots = line_of(error) or self.line, Slots()
+                if not isinstance(error, Unsupported):
+                    error = Unsupported(f"tracing it fails with {error!r:.200}")
+                error.__context__ = error.__cause__ = None  # they would keep the trace alive
+                self.declined = error.with_traceback(None)
+                return None
+
+    def _run_with_stand_ins(self, log: OperationLog) -> tuple[Arrays, list[Place]]:
+        """The step's outputs, and the places that hold other values after it."""
+        tensors, outputs = self._tensors(), None
+        with self._stand_ins.in_place():
+            try:
+                with log.watching(), Intercepting(call_with_numbers):
+                    outputs = tree_map(_without_numbers, self._step(tensors))
+            finally:
+                # A step that is cut short has not yet put back what it changes for a while, and
+                # any step may have stored a stand-in. Other changes are other threads'.
+                changed = [place for place in self._places if place.changed()]
+                for place in changed:
+                    if outputs is None or tensors_in(place.read()) or holds_numbers(place.read()):
+                        place.write(place.value)
+        return outputs, changed
+
+    def _trace(self) -> None:
+        tracer, random_state = self._backend.tracer(self._stand_ins.tensors), torch.get_rng_state()
         try:
-            with self._floats_as_tensors():
-                tensors, outputs = self._tensors(), None
-                try:
-                    with tracer.watching():
-                        outputs = self._step(tensors)
-                finally:
-                    # A step that is cut short has not yet put back what it changes for a while, and
-                    # any step may have stored a stand-in. Other changes are other threads'.
-                    changed = [place for place in self._places if place.changed()]
-                    for place in changed:
-                        if outputs is None or tensors_in(place.read()):
-                            place.write(place.value)
+            with self._slots.borrowed() as found:
+                outputs, changed = self._run_with_stand_ins(tracer)
+                if names := self._stand_ins.names(changed):
+                    raise NeedsValues(names)
+                if changed:
+                    raise SideEffect(changed[0].label)
+                self._fingerprint = list(tracer.fingerprint)
+                self._slots.plan(found, tracer.external)
+                with tracer.watching():
+                    self._slots.store()
         finally:
             tracer.undo()
             torch.set_rng_state(random_state)
         self._external = [t if t._base is None else t._base for t in tracer.external.values()]
         if tracer.failure:
             raise tracer.failure
-        if changed:
-            raise SideEffect(changed[0].label)
 
         def output(value: object) -> np.ndarray:
             tensor = torch.as_tensor(value)
-            array = torch.empty(tensor.shape, dtype=tensor.dtype).numpy()
+            dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+            array = torch.empty(tensor.shape, dtype=dtype).numpy()
             tracer.deliver(tensor, array)
             return array
 
-        self.outputs = tree_map(output, outputs)
-        self._fingerprint, self._draws = tracer.fingerprint, tracer.draws
+        self.outputs, self._draws = tree_map(output, outputs), tracer.draws
         self._memory = {address: memory_of(tensor) for address, tensor in tracer.external.items()}
         changing = tracer.written() - {array.ctypes.data for array in self.inputs}
-        self._state = [memory for address, memory in self._memory.items() if address in changing]
+        weights, gradients = ({*map(address_of, each)} for each in self._slots.tensors())
+        groups = changing & weights, changing & gradients, changing - weights - gradients
+        self._state = Memory(
+            *([self._memory[at] for at in self._memory if at in g] for g in groups)
+        )
         self._replay, self.description = tracer.finish()
 
     def _tensors(self) -> list[Tensor]:
         """New for each run, since a step may change their shapes or ask for their gradients."""
         return [torch.from_numpy(array) for array in self.inputs]
 
-    @contextmanager
-    def _floats_as_tensors(self) -> Iterator[None]:
-        values = [(place, place.read()) for place in self._stand_ins]
-        for place, stand_in in self._stand_ins.items():
-            place.write(stand_in)
-            place.value = stand_in
-        try:
-            yield
-        finally:
-            for place, value in values:
-                if not place.changed():  # else another thread has given it a new value
-                    place.write(value)
-                place.value = value
-
     def outdated(self) -> str | None:
-        """What has changed since the trace, if anything. Brings its floats up to date."""
-        for place, cell in self.floats:
-            value = place.read()
-            if not isinstance(value, float) and type(value) is not int:
-                return f"`{place.label}`"
-            cell[()] = value
-        return self.guards.broken()
+        """What has changed since the trace, if anything. Brings its other inputs up to date."""
+        if place := self._stand_ins.refresh():
+            return f"`{place.label}`"
+        return self.guards.broken() or (None if self._slots.begin() else "a tensor's `grad`")
 
-    def changed_floats(self) -> list[Place]:
-        """The places that hold another number than at the trace, and now a float."""
+    def line_that_reads(self, label: str | None) -> SourceLine | None:
+        """Where the step uses what `outdated` has named."""
+        lines = (place.line for place in self._places if f"`{place.label}`" == label)
+        return next(filter(None, lines), self.line)
+
+    def changed_numbers(self) -> list[Place]:
+        """The guarded places that held numbers at the trace, and now hold others."""
         return [
             place
             for place in self.guards.places
-            if isinstance(place.value, float | int)
-            and isinstance(place.read(), float)
-            and place.changed()
+            if can_be_input(place.value) and can_be_input(place.read()) and place.changed()
+            if place.is_variable
         ]
 
     def add_checks(self, table: Table) -> None:
         """Rows that count a call, unless it needs a new trace or a check against eager PyTorch."""
         table.keep(self)
         table.extend(self.guards.table)
-        for place, cell in self.floats:
-            table.read_float(place.reader(), cell)
+        self._stand_ins.add_refresh(table)
+        if self._slots:
+            table.check(self._slots.begin, True)
         table.add(runtime_function("count_call"), table.data(self.calls), FIRST_CHECKS, CHECK_EVERY)
 
     def add_replay(self, table: Table, generator: torch.Generator | None) -> None:
-        """Rows that draw the step's noise and turn `inputs` into `outputs`."""
+        """Rows that draw the step's noise, turn `inputs` into `outputs`, and set gradients."""
+        self._add_work(table, generator)
+        if self._slots:
+            table.call(self._slots.end)
+
+    def _add_work(self, table: Table, generator: torch.Generator | None) -> None:
         for draw in self._draws:
-            table.call(partial(draw, generator=generator))
+            add_torch_draw(table, draw, generator)
         table.extend(self._replay)
 
     def retire(self) -> None:
@@ -208,12 +228,19 @@ class Program:
         """Count a call and make it, with a check if one is due."""
         self.calls += 1
         is_due = self.calls <= FIRST_CHECKS or not self.calls % CHECK_EVERY
-        return self.run_checked(arrays) if is_due else self.run(arrays)
+        self._slots.begin()
+        try:
+            outputs = self.run_checked(arrays) if is_due else self.run(arrays)
+        except Mismatch:
+            self._slots.end()
+            raise
+        self._slots.end()
+        return outputs
 
     def run(self, arrays: Sequence[np.ndarray]) -> Arrays:
         self._fill(arrays)
         table = Table()
-        self.add_replay(table, None)
+        self._add_work(table, None)
         table.raise_error(table.runner()())
         return tree_map(np.copy, self.outputs)
 
@@ -221,81 +248,78 @@ class Program:
         for destination, array in zip(self.inputs, arrays, strict=True):
             destination[...] = array
 
-    def _save(self) -> State:
-        return [*(memory.clone() for memory in self._state), torch.get_rng_state()]
+    def _save(self, outputs: Arrays) -> Outcome:
+        copies = Memory(*([memory.clone() for memory in group] for group in self._state))
+        return Outcome(outputs, copies, torch.get_rng_state())
 
-    def _restore(self, saved: State) -> None:
-        for memory, values in zip(self._state, saved[:-1], strict=True):
+    def _restore(self, saved: Outcome) -> None:
+        for memory, values in zip(chain(*self._state), chain(*saved.memory), strict=True):
             memory.copy_(values)
-        torch.set_rng_state(saved[-1])
+        torch.set_rng_state(saved.random_state)
 
     def run_checked(self, arrays: Sequence[np.ndarray]) -> Arrays:
         """The same results and effects as `run`, if eager PyTorch agrees with them."""
-        before = self._save()
+        before = self._save({})
+        native = self._natively(arrays, before)
         # The first check runs the step as `capture=False` does. Later ones compare operations too.
-        native, eager = self._run_both(arrays, before, as_traced=int(self.calls) > 1)
-        # Rounding can tip a tie, at a maximum or a clip, either way. Nearby inputs cannot.
-        retries = (self._run_both(_nearby(arrays, seed), before) for seed in range(3))
-        agrees = _agree(before, native, eager) or any(_agree(before, *pair) for pair in retries)
-        outputs, after = native if agrees else eager
-        self._restore(after)
+        eager = self._as_traced(arrays, before) if self.calls > 1 else self._eagerly(arrays, before)
+        agrees = agree(before, native, eager) or self._is_rounding(arrays, before, native, eager)
+        self._restore(native if agrees else eager)
         if not agrees:
-            raise Mismatch("its captured results differ from eager PyTorch's", outputs)
-        return outputs
+            raise Mismatch("its captured results differ from eager PyTorch's", eager.outputs)
+        return native.outputs
 
-    def _run_both(
-        self, arrays: Sequence[np.ndarray], before: State, as_traced: bool = False
-    ) -> tuple[Outcome, Outcome]:
-        """What a native and an eager run each make of the state `before`."""
+    def _is_rounding(
+        self, arrays: Sequence[np.ndarray], before: Outcome, native: Outcome, eager: Outcome
+    ) -> bool:
+        """Whether the step itself magnifies rounding errors as much as these two runs differ."""
+        # Rounding can tip a tie, at a maximum or a clip, either way. Nearby inputs cannot.
+        for near in (nearby(arrays, seed) for seed in range(3)):
+            if agree(before, self._natively(near, before), self._eagerly(near, before)):
+                return True
+        others = []
+        for seed in range(_ROUNDINGS):
+            with suppress(Exception):  # a value may have left the range that the step allows
+                others.append(self._eagerly(arrays, before, OtherRounding(seed)))
+            if agree(before, native, eager, others):
+                return True
+        return False
+
+    def _natively(self, arrays: Sequence[np.ndarray], before: Outcome) -> Outcome:
         self._restore(before)
-        native = self.run(arrays), self._save()
+        return self._save(self.run(arrays))
+
+    def _eagerly(
+        self,
+        arrays: Sequence[np.ndarray],
+        before: Outcome,
+        mode: AbstractContextManager[object] | None = None,
+    ) -> Outcome:
         self._restore(before)
         self._fill(arrays)
-        outputs = self._eager_as_traced() if as_traced else to_numpy(self._step(self._tensors()))
-        return native, (outputs, self._save())
+        with self._slots.borrowed():
+            with mode or nullcontext():
+                outputs = self._step(self._tensors())
+            outputs = to_numpy(outputs)
+            self._slots.store()
+        return self._save(outputs)
 
-    def _eager_as_traced(self) -> Arrays:
-        log, tensors = OperationLog(), self._tensors()
-        with self._floats_as_tensors(), log.watching():
-            outputs = self._step(tensors)
+    def _as_traced(self, arrays: Sequence[np.ndarray], before: Outcome) -> Outcome:
+        self._restore(before)
+        self._fill(arrays)
+        log = OperationLog()
+        with self._slots.borrowed():
+            outputs = to_numpy(self._run_with_stand_ins(log)[0])
+            self._slots.store()
         if log.fingerprint != self._fingerprint:
             raise Mismatch(
                 "it runs other operations than at its trace, though nothing that it reads was seen "
                 "to change. Calls since the last check may have used old values. This is a fault "
                 "in rlkit; please report it",
-                to_numpy(outputs),
+                outputs,
             )
-        return to_numpy(outputs)
+        return self._save(outputs)
 
 
-def _nearby(arrays: Sequence[np.ndarray], seed: int) -> list[np.ndarray]:
-    rng = np.random.default_rng(seed)
-    return [a * rng.uniform(0.99, 1.01, a.shape) if a.dtype.kind == "f" else a for a in arrays]
-
-
-def _agree(before: State, native: Outcome, eager: Outcome) -> bool:
-    (outputs, after), (expected, expected_after) = native, eager
-    if outputs.keys() != expected.keys():
-        return False
-    for got, want in zip(leaves(outputs), leaves(expected), strict=True):
-        if np.array_equal(got, want):
-            continue
-        size = np.abs(np.nan_to_num(np.asarray(want, float), posinf=0, neginf=0))
-        slack = 1e-4 * (1 + np.median(size)) if size.size else 0
-        if np.shape(got) != size.shape or not np.allclose(got, want, 1e-3, slack, equal_nan=True):
-            return False
-    # Adam turns the rounding noise of a zero gradient into a real step, so weights are compared as
-    # a whole, against the size of the update.
-    floating = [tensor.is_floating_point() for tensor in after]
-    for is_float, got, want in zip(floating, after, expected_after, strict=True):
-        if not is_float and not torch.equal(got, want):
-            return False
-    if not any(floating):
-        return True
-    old, got, want = (
-        torch.cat([t.cpu() for t in compress(tensors, floating)])
-        .double()
-        .nan_to_num(0, 1e30, -1e30)
-        for tensors in (before, after, expected_after)
-    )
-    return bool((got - want).norm() <= 0.02 * (want - old).norm() + 1e-6 * want.norm())
+def _without_numbers(output: object) -> object:
+    return torch.as_tensor(output) if holds_numbers(output) else output

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from torch import Tensor
 
 active = threading.local()
-"""Its `log` records the operations of the step that is being traced or checked in this thread."""
+"""Its `log` records the operations of the step that is being traced or checked in this thread.
+
+Its `watched` is true in all those runs, and in the dry run.
+"""
 
 
 def require(condition: Tensor, error: Callable[[], Exception]) -> None:

@@ -16,13 +16,15 @@ from torch import Tensor, nn
 from rlkit.capture.arrays import Arrays, as_input, layout_of, to_numpy
 from rlkit.capture.backend import backend_of
 from rlkit.capture.bound import BoundStep, Noise
-from rlkit.capture.ir.graph import ArithmeticBound
+from rlkit.capture.devices import as_input_on, seeding
 from rlkit.capture.program import Mismatch, Program
+from rlkit.capture.requirements import active
 from rlkit.capture.settings import TORCH_STATE, drawing_from, in_mode, torch_threads
 from rlkit.capture.table import Table
-from rlkit.capture.trace.dry_run import DryRun
+from rlkit.capture.trace.dry_run import DryRun, Step
 from rlkit.capture.trace.observer import SideEffect
 from rlkit.capture.trace.places import Place
+from rlkit.capture.trace.source import located
 from rlkit.errors import CaptureWarning
 from rlkit.spaces import leaves, tree_map
 
@@ -76,6 +78,8 @@ class CapturedStep:
         self._bound: dict[Hashable, tuple[Callable[[], int], BoundStep]] = {}
         self._argument: dict[str, object] = {}
         self._varying: dict[tuple[int, object], Place] = {}
+        self._changed_once: dict[tuple[int, object], Place] = {}
+        self._latest: Program | None = None
         self._eager_threads: dict[Hashable, int | None] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
@@ -132,7 +136,7 @@ class CapturedStep:
     def report(self) -> str:
         """How the step has run so far."""
         current = [programs[0] for programs in self._programs.values() if programs]
-        for reason in (self._eager_reason, *(program.declined for program in current)):
+        for reason in (self._eager_reason, *(program.reason for program in current)):
             if reason:
                 return f"eager, because {reason}"
         return current[0].description if current else NOT_RUN
@@ -149,16 +153,33 @@ class CapturedStep:
         ):
             yield
 
+    @contextmanager
+    def _watching(self, threads: int | None) -> Iterator[None]:
+        """For the runs that trace or check the step. Compiled functions are then part of it."""
+        outer, active.watched = getattr(active, "watched", False), True
+        try:
+            with self._torch_state(threads):
+                yield
+        finally:
+            active.watched = outer
+
+    def _dry_run(self, step: Step, arrays: Sequence[np.ndarray]) -> DryRun:
+        return DryRun(step, self._function, arrays)
+
+    def _run_eagerly(self, step: Step, arrays: Sequence[np.ndarray]) -> Arrays:
+        return to_numpy(step([torch.from_numpy(_dense_copy(array)) for array in arrays]))
+
     def _run_in_python(self, inputs: Arrays) -> tuple[Arrays, Program | None]:
         """One call, with any tracing or checking. Also gives the trace that can serve the next."""
         if self._prepare:
             self._prepare()
-        key, arrays, backend = layout_of(inputs), [*leaves(inputs)], backend_of(self._owner)
+        key, arrays = layout_of(inputs), [*leaves(inputs)]
+        backend = backend_of(self._owner, self._threads)
         layout, device = tree_map(lambda _: None, inputs), backend.device
 
         def step(tensors: Sequence[Tensor]) -> dict[str, Any]:
             remaining = iter(tensors)
-            return self._function(tree_map(lambda _: next(remaining).to(device), layout))
+            return self._function(tree_map(lambda _: as_input_on(device, next(remaining)), layout))
 
         if not backend.compiles:
             self._eager_reason = self._eager_reason or f"it is on {device}"
@@ -166,69 +187,89 @@ class CapturedStep:
             self._eager_reason = None
         if key not in self._eager_threads:
             rows = max((len(array) for array in arrays if array.ndim), default=1)
-            self._eager_threads[key] = self._threads or backend.eager_threads(self._owner, rows)
+            self._eager_threads[key] = backend.eager_threads(self._owner, rows)
         threads = self._eager_threads[key]
         program = None if self._eager_reason else self._current_program(key)
         if program is None and not self._eager_reason:
-            with self._torch_state(threads):
-                dry_run = DryRun(step, self._function, arrays)
-                if not dry_run.observer.refusal:
+            with self._watching(threads), seeding(device) as undo_noise:
+                dry_run = self._dry_run(step, arrays)
+                if dry_run.observer.refusal:
+                    dry_run.accept()
+                else:
                     dry_run.undo()
-            with self._torch_state(backend.trace_threads):
+                    undo_noise()
+            with self._watching(backend.trace_threads):
                 varying, sets_mode = self._varying, self._training is not None
                 program = Program(step, self._owner, arrays, dry_run, backend, varying, sets_mode)
             self._keep(program, self._programs[key])
             if dry_run.observer.refusal:
                 return to_numpy(dry_run.outputs), None
         if program is not None and not program.declined:
-            with self._torch_state(backend.trace_threads):
+            with self._watching(backend.trace_threads):
                 try:
                     return program.call(arrays), program
                 except Mismatch as mismatch:
-                    self._give_up(str(mismatch))
+                    self._give_up(located(mismatch, program.line))
                     return mismatch.outputs, None
         if program is not None:
             program.calls += 1
             if isinstance(program.declined, SideEffect):
-                self._warn(str(program.declined))
-        with self._torch_state(threads):
-            return to_numpy(step([torch.from_numpy(_dense_copy(a)) for a in arrays])), None
+                self._warn(str(program.reason))
+        with self._torch_state(threads), seeding(device):
+            return self._run_eagerly(step, arrays), None
 
     def _current_program(self, key: Hashable) -> Program | None:
         """A trace that is still right. A step that changes too often is given up."""
         if key not in self._programs and len(self._programs) >= MAX_LAYOUTS:
-            self._give_up(f"its inputs have had more than {MAX_LAYOUTS} different shapes")
+            reason, last = f"its inputs have had more than {MAX_LAYOUTS} shapes", self._latest
+            self._give_up((last and last.reason) or located(reason, last and last.line))
             return None
         programs = self._programs.setdefault(key, [])
         for position, program in enumerate(programs):
             if program.outdated() is None:
                 programs.insert(0, programs.pop(position))
                 return program
-        if len(programs) == MAX_TRACES and all(old.calls < SHORT_LIFE for old in programs):
+        if programs:
+            self._note_varying(programs[0])
+        wasted = [old for old in programs if old.calls < SHORT_LIFE and not old.is_outgrown]
+        if len(wasted) == MAX_TRACES:
+            change = programs[0].outdated()
             unstable = (
-                f"{programs[0].outdated()} keeps changing, and each change needs a new trace. "
-                "Floats may change freely, if only tensor arithmetic uses them"
+                f"{change} keeps changing, and each change needs a new trace. Numbers may change "
+                "freely, unless they decide a shape or an option of an operation"
             )
-            self._give_up(str(programs[0].declined or unstable))
-        elif programs:
-            self._varying.update({place.identity: place for place in programs[0].changed_floats()})
+            line = programs[0].line_that_reads(change)
+            self._give_up(programs[0].reason or located(unstable, line))
         return None
+
+    def _note_varying(self, program: Program) -> None:
+        """A float becomes an input at its first change. An int, often a setting, at its second."""
+        for place in program.changed_numbers():
+            is_int = isinstance(place.read(), int | np.integer)
+            if is_int and place.identity not in self._changed_once:
+                self._changed_once[place.identity] = place
+            elif place.identity not in self._varying:
+                self._varying[place.identity] = place
+                program.is_outgrown = not program.declined
 
     def _keep(self, program: Program, programs: list[Program]) -> None:
         """Put a new trace first among those of its layout."""
+        is_again = bool(programs) and programs[0].reason == program.reason
         programs.insert(0, program)
+        self._latest = program
         if len(programs) > MAX_TRACES:
             programs.pop().retire()
-        # A first change may only have filled a cache.
-        excused = (ArithmeticBound, SideEffect) if len(programs) == 1 else ArithmeticBound
-        if program.declined and not isinstance(program.declined, excused):
-            self._warn(str(program.declined))
+        # A change may only have filled a cache, or made an optimiser's state.
+        declined = program.declined
+        if declined and not (isinstance(declined, SideEffect) and (declined.fills or not is_again)):
+            self._warn(str(program.reason))
 
     def _give_up(self, reason: str) -> None:
         self._eager_reason = reason
         for program in chain.from_iterable(self._programs.values()):
             program.retire()
         self._programs.clear()
+        self._latest = None
         self._bound.clear()
         self._warn(reason)
 

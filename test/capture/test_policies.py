@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import math
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ import torch
 from torch import nn
 
 from rlkit.errors import CaptureWarning
-from rlkit.policy import A2C, DQN
+from rlkit.policy import A2C, DQN, losses
 from rlkit.testing import RandomEnv
 from test.policy.support import collector_for, make, train, weights
 
@@ -177,5 +176,5 @@ def test_ordinary_subclass_with_its_own_network_stays_native():
 def test_function_of_rlkit_that_is_replaced_is_called_at_once(monkeypatch):
     policy = make(A2C, capture=True)
     train(policy, 5)
-    monkeypatch.setattr(sys.modules[A2C.__module__], "weighted_mean", lambda x, _: x.mean() * 0 + 7)
+    monkeypatch.setattr(losses, "weighted_mean", lambda x, _: x.mean() * 0 + 7)
     assert train(policy, 1)["actor_loss"] == 7

@@ -158,10 +158,12 @@ def test_autocast_holds_only_for_the_calls_inside_it():
         return {"y": layer(inputs["x"]).float()}
 
     step, eager = CapturedStep(function, layer), CapturedStep(function, layer, capture=False)
-    with pytest.warns(CaptureWarning):
-        for enabled in [False] * 5 + [True] * 2 + [False]:
-            with torch.autocast("cpu", enabled=enabled):
-                np.testing.assert_allclose(step(X)["y"], eager(X)["y"], atol=1e-5)
+    for enabled in [False] * 5 + [True] * 5 + [False]:
+        layer.bias.data.add_(0.25)
+        with torch.autocast("cpu", enabled=enabled):
+            got = torch.from_numpy(step(X)["y"])
+            np.testing.assert_allclose(got, eager(X)["y"], atol=0.05 if enabled else 1e-5)
+        assert torch.equal(got, got.bfloat16().float()) == enabled
     assert step.report().startswith("native")
 
 

@@ -165,9 +165,9 @@ def test_float_that_python_branches_on_is_guarded():
 def test_value_that_keeps_changing_ends_in_eager_with_its_name():
     model = Model()
     step = warmed(model)
-    with pytest.warns(CaptureWarning, match="`options.shift` keeps changing") as caught:
+    with pytest.warns(CaptureWarning, match="`table` keeps changing.*self.table.tolist") as caught:
         for value in range(20):
-            model.options.shift = value
+            model.table[0] = value
             np.testing.assert_allclose(step(X)["y"], eager(model), rtol=1e-5)
     assert len(caught) == 1
 
@@ -261,8 +261,8 @@ def test_hook_runs_on_every_call_and_capture_returns_when_it_is_removed():
     model, seen = Model(), []
     step = warmed(model)
     handle = model.layer.register_forward_hook(lambda *args: seen.append(1))
-    with pytest.warns(CaptureWarning, match="Linear has a hook"):
-        step(X)
+    with pytest.warns(CaptureWarning, match=r"changes `seen`.*seen.append"):
+        step(X), step(X)
     seen.clear()
     step(X), step(X)
     assert len(seen) == 2

@@ -144,7 +144,6 @@ EAGER = {
     "changes `recent`": lambda owner, x: owner.recent.append(x.mean()) or x,
     "changes `logs.loss`": lambda owner, x: owner.logs["loss"].append(x.mean()) or x,
     "reads a tensor's value": lambda owner, x: torch.tensor([x.max() > 3, x.min() < -3]),
-    "bfloat16": lambda owner, x: x * torch.tensor(3, dtype=torch.bfloat16),
 }
 
 

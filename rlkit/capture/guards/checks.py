@@ -1,6 +1,7 @@
 """Notices when anything that a step depends on in Python has changed."""
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Iterable
 
 from torch import Tensor, nn
@@ -68,7 +69,9 @@ class Guards:
         self._tensors = list({id(tensor): tensor for tensor in tensors}.values())
         self._layouts = list(map(_layout, self._tensors))
         differentiable = self._tensors if differentiates else []
-        self._parameters = [each for each in differentiable if isinstance(each, nn.Parameter)]
+        self._parameters = [
+            t for t in differentiable if isinstance(t, nn.Parameter) or t.requires_grad
+        ]
         self.places = [*watched]
         self.places += [Field(each, _REQUIRES_GRAD, "requires_grad") for each in self._parameters]
         # Every new hook takes a number, so these need a look only when that number has moved.
@@ -85,7 +88,7 @@ class Guards:
         # A list's length is a place before its items are, so no list is read past its end.
         for place in (*self.places, self._hook_number):
             holder, rows = place.holder, table
-            if type(holder) is dict:
+            if type(holder) is dict or (type(holder) is defaultdict and isinstance(place, Entry)):
                 if id(holder) not in by_dict:
                     version = version_address(holder)
                     by_dict[id(holder)] = version, Table() if version else table
@@ -119,7 +122,8 @@ class Guards:
             return "a tensor's memory"
         if not self._first_difference():
             return None
-        if any(self._no_hooks) or any(each._backward_hooks for each in self._parameters):
+        hooks = (t._backward_hooks or t._post_accumulate_grad_hooks for t in self._parameters)
+        if any(self._no_hooks) or any(hooks):
             return "a hook"
         if changed := _first_changed([*self.places, *self._settings]):
             return changed

@@ -31,6 +31,10 @@ class Line:
     attributes: set[str] = field(default_factory=set)
     """All names of attributes, of whatever object. Those that are `optional` need not exist."""
     optional: set[str] = field(default_factory=set)
+    stored: set[str] = field(default_factory=set)
+    """The names that it assigns to, and "__setitem__" if it assigns to an item."""
+    uncalled: set[str] = field(default_factory=set)
+    """The globals with which it does anything else than call them."""
     may_fail: bool = False
     """Whether it has a branch that ends in `raise`. What that branch uses is left out."""
 
@@ -104,6 +108,8 @@ def listing(code: CodeType) -> Listing:
     for number, instruction in enumerate(instructions):
         operation, name = instruction.opname, instruction.argval
         line = lines[_line_of(instruction)]
+        if operation.startswith(("STORE", "DELETE")) and "FAST" not in operation:
+            line.stored.add(name if isinstance(name, str) else "__setitem__")
         if instruction.offset in failures:
             line.may_fail = True
         elif operation == "IMPORT_NAME":
@@ -112,6 +118,8 @@ def listing(code: CodeType) -> Listing:
         elif instruction.opcode in dis.hasname and ("GLOBAL" in operation or "NAME" in operation):
             path = _path(instructions, number + 1) if operation.startswith("LOAD") else ()
             line.globals.append((name, path))
+            if path or operation != "LOAD_GLOBAL" or not (instruction.arg or 0) & 1:
+                line.uncalled.add(name)
         elif instruction.opcode in dis.hasname:
             path = paths[instruction.offset] = _path(instructions, number)
             match path:

@@ -21,6 +21,7 @@ from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.trace import places, purity
 from rlkit.capture.trace.bytecode import Key, Path
 from rlkit.capture.trace.places import MISSING, ClassEntry, Entry, Field, Length, Place
+from rlkit.capture.trace.source import SourceLine
 
 # Beyond these, a look before each call would cost about as much as an eager step.
 MAX_PLACES = 20_000
@@ -78,6 +79,8 @@ class DependencyFinder:
         self.places: dict[tuple[int, object], Place] = {}
         self.methods: dict[tuple[int, object], types.CodeType] = {}
         """Those of the places that matter only if this code has run."""
+        self.line: SourceLine | None = None
+        """The line of the user's code that is running."""
         self._escaped: dict[int, Any] = {}
         self._objects: list[tuple[Any, str, set[str]]] = []  # each with the names that it has
         self._pending: deque[tuple[Any, str]] = deque()
@@ -93,7 +96,7 @@ class DependencyFinder:
         if identity not in self.places:
             if len(self.places) > MAX_PLACES:
                 raise Unsupported(f"it reads `{place.label}` among too many values to watch")
-            self.places[identity] = place
+            self.places[identity], place.line = place, self.line
             if method is not None:
                 self.methods[identity] = method.__code__
         elif method is None:
@@ -224,6 +227,8 @@ class DependencyFinder:
                 self._pending.append((value.__self__, label))
         elif purity.is_pure_function(value):
             return
+        elif kind.__module__ == "rlkit.capture.compiled":  # inside a step, it is what it wraps
+            self._pending.append((vars(value).get("__wrapped__"), label))
         elif kind in _UNBOUND:
             self._pending.append((value.__objclass__, label))
         elif kind in _BOUND and not isinstance(value.__self__, types.ModuleType | None):
@@ -260,7 +265,9 @@ class DependencyFinder:
                 self.pin(places.Members(value, order, label))
             for key in list(dict.keys(value)):
                 self._pending.append((key, label))
-                self._take(Entry(value, key, _join(label, key if type(key) in (str, int) else "")))
+                self._take(
+                    Entry(value, key, _join(label, key) if type(key) in (str, int) else label)
+                )
             if issubclass(kind, defaultdict):
                 self._take(Field(value, _FACTORY, label))
         elif issubclass(kind, list):

@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from rlkit.capture.trace.observer import Observer
 from rlkit.capture.trace.operations import Args, Intercepting, Kwargs, address_of, tensors_in
+from rlkit.capture.trace.places import Place
+from rlkit.capture.trace.slots import gradient_of
 
 Step = Callable[[Sequence[Tensor]], dict[str, Any]]
 
@@ -21,22 +24,33 @@ _LASTING = ("register_hook", "register_post_accumulate_grad_hook", "resize_", "r
 # What can be neither replayed nor undone, by the function or field and by what is done with it.
 _REFUSALS = {
     **{(name, name): f"it calls `{name}` on a tensor" for name in _LASTING},
-    ("backward", "backward"): "it calls `backward`; give the loss to `rlkit.nn.Adam.minimize`",
     ("data", "__set__"): "it assigns to `data` of a tensor; write in place, with `copy_`",
-    ("grad", "__set__"): "it assigns to `grad` of a tensor; write in place, with `copy_`",
-    ("grad", "__get__"): "it reads `grad` of a tensor; use `torch.autograd.grad`",
 }
 
 
 class DryRun:
     """Runs `step`, which calls `function`, on `arrays`. See `observer` for what it found."""
 
-    def __init__(self, step: Step, function: object, arrays: Sequence[np.ndarray]) -> None:
-        self.observer = Observer(function, self._found)
+    def __init__(
+        self,
+        step: Step,
+        function: object,
+        arrays: Sequence[np.ndarray],
+        arguments: dict[str, object] | None = None,
+    ) -> None:
+        self.observer = Observer(function, self._found, arguments)
+        self.slots: list[Place] = []
+        """Where the step may find or leave tensors that are not always the same ones."""
+        self.written: set[int] = set()
+        """The addresses of the memory that it has called a method in place on."""
+        self._gradients: dict[int, Tensor | None] = {}
+        self._first_node = torch._C._autograd._get_sequence_nr()
         self.tensors: list[Tensor] = []
         """The tensors that the step could access through Python objects."""
         self.uses_gradients = False
         """Whether it matters to the step which tensors get gradients."""
+        self.differentiates = False
+        """Whether it has called `backward` or `torch.autograd.grad`."""
         self._known: set[int] = set()
         self._originals: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
         self._frozen: dict[int, tuple[Tensor, bool]] = {}
@@ -45,15 +59,29 @@ class DryRun:
         with Intercepting(self._call):
             self.outputs = self.observer.watch(lambda: step(inputs))
         if any(tensor.requires_grad != before for tensor, before in self._frozen.values()):
-            self.observer.refuse("it changes `requires_grad` of a parameter")
+            line = self.observer.line_that_names("requires_grad", "requires_grad_")
+            self.observer.refuse("it changes `requires_grad` of a parameter", line)
+        found = {address_of(t) for t in self.tensors if _is_plain(t)}
+        for old in self._gradients.values():
+            if old is not None and _is_plain(old) and address_of(old) in found:
+                line = self.observer.line_that_names("grad", "backward")
+                self.observer.refuse("it reaches a tensor's `grad` by another name too", line)
+        self.slots += self.observer.weights.values()
+
+    def accept(self) -> None:
+        """Let the run count as the call."""
+        self._originals.clear()
+        self._gradients.clear()
 
     def undo(self) -> None:
+        for place in self.slots:
+            place.write(self._gradients.get(id(place.holder), place.value))
         torch.set_rng_state(self._random_state)
         for storage, original in self._originals:
             now, before = _as_bytes(storage), _as_bytes(original)
             if not torch.equal(now, before):  # other processes may be reading it
                 now.copy_(before)
-        self._originals.clear()
+        self.accept()
 
     def _found(self, tensor: Tensor) -> None:
         self.tensors.append(tensor)
@@ -82,18 +110,55 @@ class DryRun:
 
     def _before(self, func: Any, args: list[Any]) -> None:
         action = getattr(func, "__name__", "")
-        is_field = action in ("__get__", "__set__")
+        is_field = action in ("__get__", "__set__", "__delete__")
         name = getattr(func.__self__, "__name__", "") if is_field else action
         if reason := _REFUSALS.get((name, action)):
             self.observer.refuse(reason)
         asks = name.startswith("requires_grad") and isinstance(args[0], nn.Parameter)
-        self.uses_gradients |= asks or func is torch.autograd.grad
+        self.differentiates |= action == "backward" or func is torch.autograd.grad
+        self.uses_gradients |= asks or self.differentiates
+        if name in ("grad", "_grad") and action.startswith("__") and args[0].is_leaf:
+            self._note_gradient(args[0])
+        elif action == "backward":
+            self._before_backward(tensors_in(args[0]))
+        elif action == "__setitem__" or (action.endswith("_") and not action.endswith("__")):
+            self.written.update(address_of(t) for t in tensors_in(args[:1]) if _is_plain(t))
         for tensor in tensors_in(args):
             self._keep(tensor)
             if isinstance(tensor, nn.Parameter) and id(tensor) not in self._frozen:
                 self._frozen[id(tensor)] = tensor, tensor.requires_grad
                 if tensor._backward_hooks:
                     self.observer.refuse("a parameter has a hook")
+
+    def _note_gradient(self, leaf: Tensor) -> None:
+        if id(leaf) not in self._gradients:
+            self.slots.append(gradient_of(leaf))
+            self._gradients[id(leaf)] = leaf.grad
+            if leaf.grad is not None:
+                self._keep(leaf.grad)
+
+    def _before_backward(self, roots: list[Tensor]) -> None:
+        """Find the tensors whose gradients it may add to."""
+        pending = [get_gradient_edge(root).node for root in roots if root.requires_grad]
+        seen = set(pending)
+        while pending:
+            node: Any = pending.pop()
+            if hasattr(node, "variable"):
+                self._note_gradient(node.variable)
+                if node.variable._backward_hooks or node.variable._post_accumulate_grad_hooks:
+                    self.observer.refuse("a parameter has a hook")
+            elif node._sequence_nr() < self._first_node:
+                self.observer.refuse("it differentiates what was computed before it was called")
+            for following, _ in node.next_functions:
+                if following is not None and following not in seen:
+                    seen.add(following)
+                    pending.append(following)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    with torch._C.DisableTorchFunction():
+        is_dense = tensor.layout == torch.strided and torch._C._has_storage(tensor)
+        return is_dense and tensor.numel() > 0
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> Tensor:

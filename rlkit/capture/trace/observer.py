@@ -2,17 +2,22 @@
 
 import builtins
 import gc
+import re
 import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.util import resolve_name
+from inspect import unwrap
 from types import CellType, CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.nn.utils import clip_grad
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils.hooks import RemovableHandle
 
 from rlkit.capture.ir.expr import Unsupported
@@ -20,6 +25,7 @@ from rlkit.capture.trace import purity
 from rlkit.capture.trace.bytecode import Line, Path, listing
 from rlkit.capture.trace.dependencies import CLASS_OF, DependencyFinder, is_library_class
 from rlkit.capture.trace.places import MISSING, Entry, Field, Length, Place, is_equal
+from rlkit.capture.trace.source import SourceLine
 
 Result = TypeVar("Result")
 
@@ -29,14 +35,18 @@ _CONTENTS = vars(CellType)["cell_contents"]
 _DEFINITION = [vars(FunctionType)[f"__{name}__"] for name in ("code", "defaults", "kwdefaults")]
 _BY_NAME = {function.__name__: function for function in (getattr, hasattr, setattr, delattr)}
 _STEP_CALLS = ("CapturedStep.__call__", "BoundStep.run")
+_MUTATORS = {"__setitem__", "append", "appendleft", "extend", "insert", "add", "update", "clear"}
+_MUTATORS |= {"pop", "popleft", "remove", "setdefault", "step"}
 _MODULE_CONSTRUCTORS = (nn.Module.__init__.__code__, nn.Module.__setstate__.__code__)
 
 
 class SideEffect(Unsupported):
     """The step has changed something in Python, though perhaps only to fill a cache."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, fills: bool = False) -> None:
         super().__init__(f"it changes `{label}` in Python; return the value instead")
+        self.fills = fills
+        """Whether a dict has grown, as an optimiser's state does at its first step."""
 
 
 def _attributes_of(module: nn.Module) -> dict[str, Any]:
@@ -51,11 +61,28 @@ class Observer:
 
     Args:
         on_tensor: Called with each tensor that the step can access, before it does.
+        arguments: Further objects that the function is given, by name.
     """
 
-    def __init__(self, function: object, on_tensor: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self,
+        function: object,
+        on_tensor: Callable[[Tensor], None],
+        arguments: dict[str, object] | None = None,
+    ) -> None:
         self.refusal: Unsupported | None = None
         """Why the step cannot be captured. Watching ends at the first reason."""
+        self.line: SourceLine | None = None
+        """The line of the user's code that is the cause."""
+        self.definition: SourceLine | None = None
+        """Where the first function of the user's that ran begins."""
+        self.last_line: SourceLine | None = None
+        """The line at which the user's code returned."""
+        self.weights: dict[tuple[int, object], Place] = {}
+        """The attributes of modules that a norm hook sets before each use."""
+        self._arguments = arguments or {}
+        self._casts: dict[tuple[int, object], Place | None] = {}
+        self._history: list[tuple[SourceLine, Line]] = []
         self.no_hooks: list[dict[Any, Any]] = []
         """The dicts of hooks that the step found empty."""
         self._function, self._finder = function, DependencyFinder(self._found_function, on_tensor)
@@ -81,8 +108,36 @@ class Observer:
         idle = {identity for identity, code in self._finder.methods.items() if id(code) not in ran}
         return [place for identity, place in self._finder.places.items() if identity not in idle]
 
-    def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or Unsupported(reason)
+    def casts(self) -> list[Place]:
+        """The names `float` and `int`, in the globals of code that only calls them."""
+        own = [Entry(vars(clip_grad), "float", "float")]
+        ran = clip_grad._clip_grads_with_norm_, clip_grad.clip_grad_value_
+        clips = any(id(unwrap(function).__code__) in self._library_code for function in ran)
+        return [place for place in self._casts.values() if place] + own * clips
+
+    def refuse(self, reason: str | Unsupported, line: SourceLine | None = None) -> None:
+        """By default, the cause is the line of the user's that is running."""
+        if not self.refusal:
+            self.refusal = Unsupported(reason) if isinstance(reason, str) else reason
+            self.line = line or self._finder.line or self.definition
+
+    def line_that_names(self, *names: str) -> SourceLine | None:
+        """The first line that ran and has one of these among its attributes."""
+        named = (at for at, line in self._history if not line.attributes.isdisjoint(names))
+        return next(named, None)
+
+    def line_that_changes(self, label: str) -> SourceLine | None:
+        """The line that ran and most looks as if it changes what has this label."""
+        words = re.findall(r"[^\W\d]\w*", label)
+
+        def likeness(line: Line) -> tuple[bool, int, bool]:
+            names = line.attributes | {name for name, _ in (*line.globals, *line.cells)}
+            mutates = not _MUTATORS.isdisjoint(line.attributes | line.stored)
+            shared = len(names.intersection(words))
+            return not line.stored.isdisjoint(words[-1:]), shared * mutates, bool(shared)
+
+        best = max(self._history, key=lambda entry: likeness(entry[1]), default=None)
+        return best[0] if best and any(likeness(best[1])) else None
 
     def watch(self, run: Callable[[], Result]) -> Result:
         """Not a context manager: coverage tools lose track if they resume in another frame."""
@@ -120,7 +175,7 @@ class Observer:
                 self._open(self._new_functions.pop())
             return result
         except Unsupported as refusal:
-            self.refusal = refusal.with_traceback(None)
+            self.refuse(refusal.with_traceback(None))
         except Exception as error:  # any object may be met, and an eager step is always right
             self.refuse(f"what it reads could not be followed ({error!r})")
         finally:
@@ -130,17 +185,25 @@ class Observer:
         for name in _HOOKS:
             self._hooks(vars(torch_module)[f"_global{name}"], "every module")
         self._finder.follow(self._function, (), "the step")
+        for name in self._arguments:
+            self._finder.follow(self._finder.pin(Entry(self._arguments, name, name)), (), name)
 
     def _look_for_changes(self) -> None:
-        changed = [place.label for place in self._finder.places.values() if place.changed()]
+        if RemovableHandle.next_id != self._hook_number:
+            names = [name for name in vars(nn.Module) if "hook" in name]
+            self.refuse("it registers a hook", self.line_that_names(*names))
+        for place in self._finder.places.values():
+            if place.changed():
+                fills = isinstance(place, Length) and place.key is dict
+                line = self.line_that_changes(place.label) or place.line
+                return self.refuse(SideEffect(place.label, fills), line)
         for _, registries in self._modules.values():
             for live, old in registries:
-                names = sorted(live.keys() | old.keys())
-                changed += [n for n in names if not is_equal(live.get(n), old.get(n))]
-        if RemovableHandle.next_id != self._hook_number:
-            raise Unsupported("it registers a hook")
-        if changed:
-            raise SideEffect(changed[0])
+                for name in sorted(live.keys() | old.keys()):
+                    is_weight = (id(live), name) in self.weights
+                    if not (is_weight or is_equal(live.get(name), old.get(name))):
+                        return self.refuse(SideEffect(name), self.line_that_changes(name))
+        return None
 
     # Frames
 
@@ -161,7 +224,8 @@ class Observer:
             self._fresh[id(frame.f_locals["self"])] = frame.f_locals["self"]
         elif code.co_name in ("__setattr__", "__delattr__") and code.co_argcount > 1:
             target, name = (frame.f_locals[each] for each in code.co_varnames[:2])
-            if issubclass(type(target), nn.Module):
+            is_module = issubclass(type(target), nn.Module)
+            if is_module and (id(_attributes_of(target)), name) not in self.weights:
                 self._read(target, name, (), True)
         elif purity.is_library(module):
             self._settled[id(code)] = code
@@ -179,6 +243,7 @@ class Observer:
                     return self._ignore_frame  # the handler of a signal
                 raise Unsupported(f"it calls `{code.co_qualname}` in a way that cannot be followed")
             self._user_code[id(code)] = code
+            self.definition = self.definition or SourceLine(code.co_filename, code.co_firstlineno)
             self._has_run(code)
         self._line(frame, None)
         return self._trace_user
@@ -221,6 +286,12 @@ class Observer:
     def _on_user_event(self, frame: FrameType, event: str, arg: Any) -> Any:
         if event == "line":
             self._note(self._line, frame, frame.f_lineno)
+        elif event == "return":
+            self.last_line = SourceLine(frame.f_code.co_filename, frame.f_lineno)
+            caller = frame.f_back
+            while caller is not None and caller.f_trace is not self._trace_user:
+                caller = caller.f_back
+            self._finder.line = caller and SourceLine(caller.f_code.co_filename, caller.f_lineno)
         elif event == "exception":
             self._note(self._exception, frame, arg[0])
         return self._trace_user
@@ -235,9 +306,11 @@ class Observer:
     def _line(self, frame: FrameType, number: int | None) -> None:
         code, finder = frame.f_code, self._finder
         key = id(code), id(frame.f_globals), number
+        at = finder.line = SourceLine(code.co_filename, number or code.co_firstlineno)
         if key in self._lines or (line := listing(code).lines.get(number)) is None:
             return
         self._lines[key] = line
+        self._history.append((at, line))
         finder.name(line.attributes, asked=True)
         finder.name(line.optional, asked=True, optional=True)
         for name, path in line.globals:
@@ -245,6 +318,11 @@ class Observer:
             if value is MISSING and name not in _BY_NAME:
                 value = finder.pin(Entry(frame.f_builtins, name, name))
             finder.follow(value, path, name)
+            if (name == "float" and value is float) or (name == "int" and value is int):
+                identity = id(frame.f_globals), name
+                self._casts.setdefault(identity, finder.places[identity])
+                if name in line.uncalled:
+                    self._casts[identity] = None
         for relative, taken in line.imports:
             name = resolve_name(relative, frame.f_globals.get("__package__"))
             for each in [name] if taken else [name, name.partition(".")[0]]:
@@ -311,6 +389,9 @@ class Observer:
     def _read(self, module: nn.Module, name: str, path: Path, by_user: bool) -> None:
         if id(module) in self._fresh or (id(module), name, path, by_user) in self._reads:
             return
+        weight = self.weights.get((id(_attributes_of(module)), name))
+        if weight is not None and weight.changed():  # its hook has just made it
+            return
         self._reads.add((id(module), name, path, by_user))
         attributes, kind, finder = _attributes_of(module), type(module), self._finder
         if id(module) not in self._modules:
@@ -320,8 +401,14 @@ class Observer:
             if not is_library_class(kind):
                 finder.pin(Field(module, CLASS_OF, kind.__name__))
                 finder.class_attribute(kind, "__call__", f"{kind.__name__}.__call__")
-        if name in _HOOKS:
-            self._hooks(attributes[name], f"a {kind.__name__}")
+        if name in _HOOKS[:2] and attributes[name]:
+            finder.follow(attributes[name], (), f"{kind.__name__}.{name}")
+            for hook in attributes[name].values():
+                if type(hook) in (WeightNorm, SpectralNorm):
+                    weight = Entry(attributes, hook.name, hook.name)
+                    self.weights.setdefault(weight.identity, weight)
+        elif name in _HOOKS:
+            self._hooks(attributes[name], f"the backward pass of a {kind.__name__}")
         elif name == "__dict__":
             if by_user:
                 finder.follow(attributes, path, "vars")

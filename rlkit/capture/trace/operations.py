@@ -1,6 +1,5 @@
 """Logs a step's operations at PyTorch's dispatcher, so that two runs can be compared."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlkit.capture.devices import with_numbers_on_device
 from rlkit.capture.requirements import active
 from rlkit.capture.trace.rewrites import REWRITES
 
@@ -33,11 +33,6 @@ def tensors_in(value: object) -> list[Tensor]:
 def _contents(tensor: Tensor) -> bytes:
     dense = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.flatten())
     return dense.view(torch.uint8).numpy().tobytes()
-
-
-@functools.cache
-def _makes_tensors(func: OpOverload) -> bool:
-    return not func.is_view and not func._schema.is_mutable
 
 
 class Intercepting(TorchFunctionMode):
@@ -73,12 +68,16 @@ class OperationLog(TorchDispatchMode):
         # Argument checks of `torch.distributions` branch on data.
         validate = torch.distributions.Distribution._validate_args
         torch.distributions.Distribution.set_default_validate_args(False)
+        # Autocast's copies of the weights would pass for constants.
+        caches = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
         active.log = self
         try:
             with sdpa_kernel(SDPBackend.MATH), Intercepting(self.call), self:
                 yield
         finally:
             active.log = None
+            torch.set_autocast_cache_enabled(caches)
             torch.distributions.Distribution.set_default_validate_args(validate)
 
     def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -105,7 +104,7 @@ class OperationLog(TorchDispatchMode):
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self.paused:
+        if self.paused or func.namespace == "profiler":  # optimisers mark their steps for it
             return func(*args, **kwargs)
         if func is torch.ops.aten.lift_fresh.default:
             # A constant made from Python or NumPy values: only its contents identify it.
@@ -121,9 +120,11 @@ class OperationLog(TorchDispatchMode):
             if result is not NotImplemented:
                 return result
         self.fingerprint.append((func, self._describe([*args, *kwargs.values()])))
+        given = set(map(address_of, tensors_in([*args, *kwargs.values()])))
         result = self.run(func, args, kwargs)
-        for tensor in tensors_in(result) if _makes_tensors(func) else ():
-            self._number(tensor)
+        for tensor in tensors_in(result):
+            if address_of(tensor) not in given:
+                self._number(tensor)
         return result
 
     def _number(self, tensor: Tensor) -> None:
@@ -131,4 +132,4 @@ class OperationLog(TorchDispatchMode):
         self._alive.append(tensor)
 
     def run(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        return func(*args, **kwargs)
+        return func(*with_numbers_on_device(func, args), **kwargs)

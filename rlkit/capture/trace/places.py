@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.capture.trace.source import SourceLine
+
 MISSING = object()
 _PLAIN = (bool, int, str, bytes, range)
 
@@ -31,6 +33,11 @@ def namespace(kind: type) -> dict[str, Any]:
 
 class Place:
     """`key` of `holder`, which messages call `label`. Reading it runs none of the user's code."""
+
+    line: SourceLine | None = None
+    """Where the user's code was when the step first came within reach of it."""
+    is_variable = True
+    """Whether it holds one object, and is not a summary of a container."""
 
     def __init__(self, holder: Any, key: Any, label: str) -> None:
         self.holder, self.key, self.label = holder, key, label
@@ -115,6 +122,8 @@ class Field(Place):
 class Length(Place):
     """Of a list or a dict. `key` is that type."""
 
+    is_variable = False
+
     def read(self) -> Any:
         return self.key.__len__(self.holder)
 
@@ -129,6 +138,8 @@ class Length(Place):
 
 class Members(Place):
     """Of a set or a deque, or the keys of a dict, in order. `key` is that type."""
+
+    is_variable = False
 
     @property
     def identity(self) -> tuple[int, object]:
@@ -146,6 +157,8 @@ class Members(Place):
 
 class Elements(Place):
     """Of a NumPy array."""
+
+    is_variable = False
 
     def read(self) -> Any:
         return self.holder.shape, self.holder.dtype, self.holder.tobytes()

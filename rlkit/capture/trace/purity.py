@@ -21,9 +21,9 @@ import torch
 _LIBRARIES = re.compile(
     r"(rlkit\.(capture|nn|policy|spaces|errors|data\.batch)"
     r"|torch\.(nn|distributions|autograd|amp|functional|func|linalg|special|fft|overrides|_tensor"
-    r"|_ops|_VF|_jit_internal|_functorch|utils\._(contextlib|pytree))"
+    r"|optim|_compile|_ops|_VF|_jit_internal|_functorch|utils\._(contextlib|pytree))"
     r"|numpy\.(_core|linalg|fft|lib(?!\.(_npyio|_format|format|_datasource)))"
-    r"|abc|typing|einops)(\.|$)"
+    r"|abc|typing|typing_extensions|einops|namedtuple_\w+)(\.|$)"
 )
 _PACKAGES = {"torch", "numpy", *sys.stdlib_module_names}
 

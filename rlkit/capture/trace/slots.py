@@ -1,0 +1,212 @@
+"""The tensors that a step leaves in Python: each `.grad`, and the weights that norm hooks set.
+
+A replay writes them to fixed memory, which all traces share. That memory itself is lent out as the
+`.grad`, so the usual call copies nothing. Once the user is seen to keep a gradient, which the next
+call would overwrite, it is theirs, and they get copies from then on.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter, call
+
+import torch
+from torch import Tensor
+from torch._C import TensorBase
+
+from rlkit.capture.ir.expr import Unsupported
+from rlkit.capture.trace.operations import address_of
+from rlkit.capture.trace.places import Field, Place
+
+GRAD = vars(TensorBase)["grad"]
+
+
+def gradient_of(leaf: Tensor) -> Place:
+    place = Field(leaf, GRAD, "grad")
+    place.value = None  # or this would count as keeping the gradient
+    return place
+
+
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+
+
+class _Store:
+    """The memory behind one place."""
+
+    era = 0
+    """Counts the times that any store has stopped lending."""
+
+    def __init__(self, place: Place, like: Tensor) -> None:
+        self.place, self.memory = place, torch.zeros_like(like)
+        self.lent: Tensor | None = None
+        if place.key is GRAD and like.numel():
+            # With a storage of its own, so that only the user's references to it are counted.
+            self.lent = torch.from_dlpack(self.memory)
+            self.storage = self.lent.untyped_storage()._cdata
+            self._alone = _references([self])
+
+    def is_kept(self) -> bool:
+        """Whether anything but its place refers to the tensor that was lent."""
+        if self.lent is None:
+            return False
+        if is_there := self.place.read() is self.lent:
+            self.place.write(None)
+        kept = _references([self]) != self._alone
+        if is_there:
+            self.place.write(self.lent)
+        return kept
+
+    def stop_lending(self) -> None:
+        self.memory, self.lent = torch.zeros_like(self.memory), None
+        _Store.era += 1
+
+    def give(self) -> None:
+        self.place.write(self.memory.clone() if self.lent is None else self.lent)
+
+
+_LENT, _STORAGE = attrgetter("lent"), attrgetter("storage")
+_STORES: weakref.WeakValueDictionary[tuple[int, object], _Store] = weakref.WeakValueDictionary()
+
+
+def _references(stores: list[_Store]) -> list[int]:
+    """How often Python and PyTorch refer to the lent tensors, and to their memory."""
+    tensors = [*map(_LENT, stores)]
+    return [
+        *map(sys.getrefcount, tensors),
+        *map(TensorBase._use_count, tensors),
+        *map(torch._C._storage_Use_Count, map(_STORAGE, stores)),
+    ]
+
+
+def _store_for(place: Place, like: Tensor) -> _Store:
+    store = _STORES.get(place.identity)
+    if store is None or _kind(store.memory) != _kind(like):
+        store = _STORES[place.identity] = _Store(place, like)
+    return store
+
+
+@dataclass
+class _Slot:
+    """What one trace does with one place."""
+
+    place: Place
+    was_set: bool
+    store: _Store | None = None
+    memory: Tensor | None = None
+    is_read: bool = False
+    """Whether the step uses the tensor that it finds there."""
+    is_replaced: bool = False
+    is_cleared: bool = False
+
+
+class Slots:
+    """The places in which one trace finds tensors, or None, and leaves others."""
+
+    def __init__(self, places: Sequence[Place] = ()) -> None:
+        self._slots = [_Slot(place, place.read() is not None) for place in places]
+        self._readers = [
+            partial(GRAD.__get__, place.holder) if place.key is GRAD else place.reader()
+            for place in places
+        ]
+        self._lenders: list[_Store] = []
+        self._era = _Store.era
+        # What `_look` gave when a call last needed no copies, and what to do after such a call.
+        self._usual: tuple[list[int], list[Callable[[], object]]] | None = None
+        self._afterwards: list[Callable[[], object]] = []
+        for slot in self._slots:
+            if (store := _STORES.get(slot.place.identity)) and store.is_kept():
+                store.stop_lending()
+            if slot.was_set:
+                slot.store = _store_for(slot.place, slot.place.read())
+                slot.memory = slot.store.memory
+                if slot.place.read() is not slot.store.lent:
+                    slot.memory.copy_(slot.place.read().detach())
+
+    def __bool__(self) -> bool:
+        return bool(self._slots)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[list[Tensor | None]]:
+        """Within it, a run in Python finds the fixed memory in the places. Yields what it finds."""
+        originals = [read() for read in self._readers]
+        found = [
+            s.memory.detach() if s.was_set and s.memory is not None else None for s in self._slots
+        ]
+        for slot, tensor in zip(self._slots, found, strict=True):
+            slot.place.write(tensor)
+        try:
+            yield found
+        finally:
+            for slot, tensor in zip(self._slots, originals, strict=True):
+                slot.place.write(tensor)
+
+    def plan(self, found: list[Tensor | None], external: Container[int]) -> None:
+        """Note what the traced run has left in the places. It did not make `external` memory."""
+        for slot, old in zip(self._slots, found, strict=True):
+            new = slot.place.read()
+            slot.is_read = old is not None and address_of(old) in external
+            slot.is_cleared = new is None and old is not None
+            slot.is_replaced = new is not None and new is not old
+            if slot.is_replaced:
+                if slot.place.key is GRAD and (new.requires_grad or address_of(new) in external):
+                    raise Unsupported("it sets `grad` to a tensor that is shared, or has a graph")
+                slot.store = _store_for(slot.place, new.detach())
+                slot.memory = slot.store.memory
+
+    def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Those whose gradients are among the places, and the fixed memory of all places."""
+        leaves = [slot.place.holder for slot in self._slots if slot.place.key is GRAD]
+        return leaves, [slot.memory for slot in self._slots if slot.memory is not None]
+
+    def store(self) -> None:
+        """Copy the new tensors that a run in Python has left to the fixed memory."""
+        for slot in self._slots:
+            if slot.is_replaced and slot.memory is not None and slot.place.read() is not None:
+                slot.memory.copy_(slot.place.read().detach())
+
+    def _look(self) -> list[int]:
+        return [*map(id, map(call, self._readers)), *_references(self._lenders)]
+
+    def begin(self) -> bool:
+        """Get ready for a replay. False if the places do not suit this trace."""
+        if self._usual and self._era == _Store.era and self._look() == self._usual[0]:
+            self._afterwards = self._usual[1]
+            return True
+        self._usual, self._afterwards, is_usual = None, [], True
+        for slot in self._slots:
+            store, place = slot.store, slot.place
+            if (place.read() is not None) != slot.was_set:
+                return False
+            if store is None:
+                continue
+            is_lent = store.lent is not None and place.read() is store.lent
+            stays = is_lent and not (slot.is_replaced or slot.is_cleared)
+            if not stays and store.is_kept():
+                store.stop_lending()
+            if store.memory is not slot.memory:
+                return False
+            if slot.is_read and not is_lent:
+                if _kind(place.read()) != _kind(store.memory):
+                    return False
+                store.memory.copy_(place.read().detach())
+                if not slot.is_replaced:
+                    self._afterwards.append(partial(place.read().detach().copy_, store.memory))
+            if slot.is_cleared:
+                self._afterwards.append(partial(place.write, None))
+            elif slot.is_replaced and not is_lent:
+                self._afterwards.append(store.give)
+            is_usual &= store.lent is not None and (is_lent or not slot.was_set)
+        if is_usual:
+            self._lenders = [slot.store for slot in self._slots if slot.store]
+            self._usual, self._era = (self._look(), self._afterwards), _Store.era
+        return True
+
+    def end(self) -> None:
+        """After a replay, leave in the places what the step would have left."""
+        afterwards, self._afterwards = self._afterwards, []
+        for action in afterwards:
+            action()
