@@ -216,10 +216,12 @@ def _transpose(code: Emitter, loop: Loop, shared: bool) -> bool:
     at = ["0"] * target.rank
     others = [axis for axis in range(target.rank) if axis not in (along, across)]
     counts = [-(-size // 8) if a in (along, across) else size for a, size in enumerate(shape)]
+    # Writes go straight through memory, unless its rows are as short as a panel's.
+    inner = [across, along] if counts[across] <= 4 else [along, across]
     # Overlapping blocks must be one thread's.
     steps = [0 if a not in others and size % 8 else 1 for a, size in enumerate(shape)]
     spans = _share(code, Load(None, counts, steps), {}) if shared else {}
-    with _nest(code, counts, [*others, across, along], at, spans):
+    with _nest(code, counts, [*others, *inner], at, spans):
         for axis in (across, along):
             at[axis] = code.position([at[axis]], [8])
             at[axis] = code.least(at[axis], shape[axis] - 8) if shape[axis] % 8 else at[axis]

@@ -6,6 +6,7 @@ depend on its thread count. Operands may have a leading batch axis.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rlkit.capture.cpu.emitter import Emitter, Span, vector
 from rlkit.capture.cpu.processor import Processor
@@ -17,6 +18,8 @@ from rlkit.capture.ir.graph import Loop, Product, Statement, scratch
 CACHED_BYTES = 32 * 1024
 # So much of the left operand stays in the second-level cache while the panels go by.
 BLOCK_BYTES = 128 * 1024
+# An operand that is spread over so much memory does not stay there, if it is read across its rows.
+SPREAD_BYTES = 256 * 1024
 # A batch of this many products is shared out among threads product by product.
 SHARED_BATCH = 8
 
@@ -71,6 +74,32 @@ def _as_dot_products(product: Product) -> list[Statement]:
     return [collapse(loop) for loop in loops]
 
 
+def _depth_block(product: Product) -> int | None:
+    """For a small result of a great depth, as a weight's gradient over a large batch is."""
+    rows, columns, depth = _sizes(product)
+    block = 64 if columns <= 64 else 256
+    deep = depth >= 4 * block and rows * columns <= block * (rows + columns)
+    plain = product.target.rank == 2 and product.left.strides[1] > 1 == product.right.strides[1]
+    return block if deep and plain and _needs_packing(product) else None
+
+
+def _in_depth_blocks(product: Product, block: int) -> tuple[list[Product], list[Statement]]:
+    """Products over stretches of the depth, which fit the caches, and loops that add them up."""
+    (rows, columns, depth), left, right = _sizes(product), product.left, product.right
+    count, rest = divmod(depth, block)
+    parts = scratch((count + bool(rest), rows, columns), product.target.dtype)
+    lefts = left.strided((count, rows, block), (block * left.strides[1], *left.strides))
+    rights = right.strided((count, block, columns), (block * right.strides[0], *right.strides))
+    products = [Product(parts.narrow(0, 0, count), lefts, rights)]
+    if rest:
+        ends = left.narrow(1, depth - rest, rest), right.narrow(0, depth - rest, rest)
+        products.append(Product(parts.select(0, count), *ends))
+    loops = [Loop(product.target.expand(parts.shape), parts, "add")]
+    if product.addend:
+        loops.append(Loop(product.target, product.target + product.addend))
+    return products, [collapse(loop) for loop in loops]
+
+
 def _pack(right: Load, width: int) -> tuple[Load, list[Statement]]:
     """`right` as `[..., panel, depth, tile columns]`, and the copies that fill it."""
     *batch, depth, columns = right.shape
@@ -84,7 +113,18 @@ def _pack(right: Load, width: int) -> tuple[Load, list[Statement]]:
         target, source = (each.select(-3, whole).narrow(-1, 0, rest) for each in (packed, panels))
         copies.append(Loop(target, source))
     view = packed.strided(right.shape, (*packed.strides[:-3], width, 1))
-    return view, [collapse(copy) for copy in copies]
+    copies = [collapse(copy) for copy in copies]
+    if (
+        across == 1
+        and whole
+        and not depth % 8
+        and down * depth * right.dtype.itemsize > 4 * SPREAD_BYTES
+    ):
+        # Eight rows at a time go into all panels, so that reads run along the rows.
+        shape, first = (*distinct, depth // 8, whole, 8, width), packed.strides[:-3]
+        target = packed.strided(shape, (*first, 8 * width, depth * width, width, 1))
+        copies[0] = Loop(target, right.strided(shape, (*apart, 8 * down, width, down, 1)))
+    return view, [*copies]
 
 
 class _Layout:
@@ -106,12 +146,20 @@ class _Layout:
         dots = product.left.strides[-1] == product.right.strides[-2] == 1
         if dots and rows * columns * (math.ceil(depth / lanes) + 4) < self.cycles(best):
             return _as_dot_products(product)
+        if block := _depth_block(best):
+            products, sums = _in_depth_blocks(best, block)
+            return [*(each for part in products for each in self.laid_out(part)), *sums]
+        before: list[Statement] = []
+        step = best.left.strides[-1] * best.left.dtype.itemsize
+        if step * depth >= SPREAD_BYTES and step > 64 and best.target.shape[-1] >= 128:
+            left = scratch(best.left.shape, best.left.dtype)
+            before, best = [collapse(Loop(left, best.left))], replace(best, left=left)
         if not _needs_packing(best):
-            return [best]
+            return [*before, best]
         width = tile(best, self.processor)[1]
         known, key = self.packs.setdefault(best.right.buffer, {}), (best.right.place, width)
         known[key], copies = (known[key], []) if key in known else _pack(best.right, width)
-        return [*copies, Product(best.target, best.left, known[key], best.addend, panel=depth)]
+        return [*before, *copies, replace(best, right=known[key], panel=depth)]
 
 
 def lay_out(statements: list[Statement], processor: Processor) -> list[Statement]:
