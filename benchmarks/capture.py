@@ -1,20 +1,21 @@
-"""Times one gradient step natively and eagerly at growing sizes, to show where the two cross.
+"""Times one gradient step at growing sizes: natively and eagerly, on one thread and on two.
 
-The limits of `rlkit.capture.backend.CpuBackend` come from this table.
+With `--busy N`, so many other processes compute all the while. It needs two cores.
 
     python benchmarks/capture.py
 """
 
-import timeit
-from dataclasses import replace
-from unittest import mock
+import argparse
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
 
 import numpy as np
 import torch
 from torch import nn
 
 from rlkit.capture import CapturedStep
-from rlkit.capture.backend import CpuBackend
 from rlkit.nn import Adam
 from rlkit.nn.encoders import cnn
 from rlkit.nn.mlp import MLP
@@ -29,10 +30,16 @@ CASES = {
     "CNN 4×84×84, batch 4": (lambda: cnn((4, 84, 84)), (4, 4, 84, 84)),
     "CNN 4×84×84, batch 32": (lambda: cnn((4, 84, 84)), (32, 4, 84, 84)),
 }
+COLUMNS = {
+    "Captured, 1 thread, µs": {"threads": 1},
+    "2 threads": {"threads": 2},
+    "Eager, 1 thread": {"threads": 1, "capture": False},
+    "Eager, 2 threads": {"threads": 2, "capture": False},
+}
+ROUNDS = 3
 
 
-def measure(make, shape, **options):
-    """Microseconds for a step, and how it ran."""
+def gradient_step(make, **options):
     torch.manual_seed(0)
     owner = nn.Module()
     owner.network = make()
@@ -42,22 +49,42 @@ def measure(make, shape, **options):
         owner.optimizer.minimize((owner.network(inputs["x"]) - 1).square().mean(), 1e-5)
         return {}
 
-    step = CapturedStep(descend, owner, **options)
+    return CapturedStep(descend, owner, **options)
+
+
+def microseconds(step, inputs, seconds):
+    """The mean of a stretch of calls, so that waits for a core count in full."""
+    start, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        step(inputs)
+        calls += 1
+    return 1e6 * elapsed / calls
+
+
+def row(name, seconds):
+    make, shape = CASES[name]
     inputs = {"x": np.random.default_rng(0).random(shape, np.float32)}
-    times = timeit.repeat(lambda: step(inputs), number=1, repeat=20)
-    return 1e6 * float(np.median(times[5:])), step.report().partition(",")[0]
+    steps = [gradient_step(make, **options) for options in COLUMNS.values()]
+    for step in steps * 4:  # past the trace and the first checks
+        step(inputs)
+    rounds = [[microseconds(step, inputs, seconds) for step in steps] for _ in range(ROUNDS)]
+    times = (f"{time:,.0f}" for time in np.median(rounds, 0))
+    return [name, *times, steps[0].report().partition(",")[0]]
 
 
 def main():
-    print(
-        "| Step | Native, µs | Eager, 1 thread | Eager, 2 threads | Runs |\n|---|---|---|---|---|"
-    )
-    for name, case in CASES.items():
-        unlimited = replace(CpuBackend.costs, max_multiply_adds=float("inf"))
-        with mock.patch.object(CpuBackend, "costs", unlimited):
-            native, _ = measure(*case)
-        one, two = (measure(*case, capture=False, threads=threads)[0] for threads in (1, 2))
-        print(f"| {name} | {native:,.0f} | {one:,.0f} | {two:,.0f} | {measure(*case)[1]} |")
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--busy", type=int, default=0, help="processes that compete for the cores")
+    parser.add_argument("--only", default="", help="the steps whose names have this text")
+    parser.add_argument("--seconds", type=float, default=0.5, help="of each timed stretch")
+    args = parser.parse_args()
+    print(f"| Step | {' | '.join(COLUMNS)} | Runs |\n{'|---' * (len(COLUMNS) + 2)}|")
+    with ExitStack() as stack:
+        for _ in range(args.busy):
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: pass"]))
+            stack.callback(process.kill)
+        for name in (name for name in CASES if args.only in name):
+            print(f"| {' | '.join(row(name, args.seconds))} |", flush=True)
 
 
 if __name__ == "__main__":

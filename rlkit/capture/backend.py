@@ -5,7 +5,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from rlkit.capture.cpu.executable import link
+from rlkit.capture.cpu.executable import Threads, link
 from rlkit.capture.cpu.processor import host
 from rlkit.capture.cpu.products import lay_out
 from rlkit.capture.cpu.stages import in_blocks
@@ -66,7 +66,7 @@ class CpuBackend(Backend):
     def schedule(self, statements: list[Statement]) -> Replay:
         """Merge a step's statements into kernels, and put those in a table."""
         merged = attach(lay_out(in_blocks(fuse(statements)), host()))
-        return link(merged, host(), self.native_threads, self.torch_threads)
+        return link(merged, host(), Threads(self.native_threads, self.torch_threads))
 
     def native_threads(self) -> int:
         """The most that kernels may use now."""

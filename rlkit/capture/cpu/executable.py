@@ -1,8 +1,11 @@
 """A step's statements as a table of native kernels, over memory that is allocated once."""
 
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -88,18 +91,53 @@ def _cut(whole: Task, share: Share) -> Iterator[Task]:
         yield Task(*whole[:2], first, stop, middle, whole.cycles * (stop - first) // parts)
 
 
-def link(
-    statements: list[Statement],
-    processor: Processor,
-    threads: Callable[[], int],
-    torch_threads: int,
-) -> Replay:
-    """Compile the statements into kernels. Buffers that have an address must outlive the result.
+class Threads(NamedTuple):
+    """How many a step may use.
 
-    Args:
-        threads: Gives the most that kernels may use, at each run of a large step.
-        torch_threads: PyTorch's, in large calls.
+    Attributes:
+        native: Gives the most for kernels, at each run of a large step.
+        torch: PyTorch's, in large calls. It is fixed, since their rounding can depend on it.
     """
+
+    native: Callable[[], int]
+    torch: int
+
+
+class _Rows:
+    """Adds a step's stages to its table."""
+
+    def __init__(self, table: Table, threads: Threads, works: Sequence[Statement | Group]) -> None:
+        self._table, self._threads = table, threads
+        large = any(isinstance(work, Call) and work.large for work in works)
+        self._uses_torch_threads = large and threads.torch > 1
+
+    def choose_threads(self, most: int) -> None:
+        if not self._uses_torch_threads:
+            pool, wanted = thread_pool(), self._threads.native
+            self._table.call(lambda: pool.use(min(wanted(), most)))
+
+    def add_call(self, call: Call, address: Callable[[Buffer], int]) -> None:
+        bind = partial(bind_call, call, address)
+        if call.large and self._uses_torch_threads:
+            self._add_threaded(bind)
+        else:
+            self._table.call(bind(1))
+
+    def add_stage(self, shared: Sequence[Task], whole: Sequence[Task]) -> None:
+        if self._uses_torch_threads:
+            run = thread_pool().stage_for_torch(self._table, shared, whole, _index_error)
+            self._add_threaded(lambda count: partial(run, count))
+        else:
+            thread_pool().add_stage(self._table, shared, whole, _index_error)
+
+    def _add_threaded(self, bind: Callable[[int], Callable[[], None]]) -> None:
+        """PyTorch's threads do not survive a fork: a child that called on them would hang."""
+        threaded, alone, process = bind(self._threads.torch), bind(1), os.getpid()
+        self._table.call(lambda: threaded() if os.getpid() == process else alone())
+
+
+def link(statements: list[Statement], processor: Processor, threads: Threads) -> Replay:
+    """Compile the statements as kernels. Buffers that have an address must outlive the result."""
     works = grouped(statements)
     costs = list(map(cycles, works))
     stages = in_stages(works, costs)
@@ -122,19 +160,19 @@ def link(
         wholes[number] = Task(code, pointers, 0, native[number].parts, 0, int(costs[number]))
         pointers += 8 * len(native[number].pointers)
 
+    rows = _Rows(table, threads, works)
     if shares:
-        pool, most = thread_pool(), useful_threads(costs)
-        table.call(lambda: pool.use(min(threads(), most)))
+        rows.choose_threads(useful_threads(costs))
     for stage in stages:
         work = works[stage.numbers[0]]
         if isinstance(work, Call):
-            table.call(bind_call(work, address, torch_threads))
+            rows.add_call(work, address)
             continue
         numbers = sorted(stage.numbers, key=shares.__getitem__) if stage.shared else stage.numbers
         tasks = [wholes[number] for number in numbers]
         if sum(task.stop for task in tasks) > 1:
             cut = [task for number in numbers for task in _cut(wholes[number], shares[number])]
-            thread_pool().add_stage(table, cut, tasks, _index_error)
+            rows.add_stage(cut, tasks)
         else:
             error = work.error if isinstance(work, Loop) else None
             table.add(*tasks[0][:4], error=error or _index_error)

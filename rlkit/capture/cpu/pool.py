@@ -4,6 +4,9 @@ A stage is a list of tasks, each a range of one kernel's parts. A thread takes t
 share first, so that rows stay in one core's cache from stage to stage, and then any that are left.
 The caller therefore never waits for a helper that has not begun. Helpers run no Python, and the
 caller keeps the GIL, so neither a fork nor another step can come in the middle of a stage.
+
+PyTorch's own threads spin for milliseconds after each operation. A step that calls on them gives
+them its stages too, so that two sets of threads do not fight for the cores.
 """
 
 import ctypes
@@ -12,14 +15,16 @@ import os
 import threading
 import time
 import timeit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from rlkit.capture.cpu.compiler import compiler
 from rlkit.capture.cpu.processor import host
 from rlkit.capture.cpu.runtime import python_function
+from rlkit.capture.settings import torch_threads
 from rlkit.capture.table import MakeError, Table
 
 MAX_THREADS = 64
@@ -27,8 +32,9 @@ SPIN_SECONDS = 200e-6
 """How long a thread looks for work before it sleeps. Waking it takes a good part of that."""
 STALL_CYCLES = 6_000_000
 """What it costs to wait for a helper that has lost its core: a time slice of about 2 ms."""
-REST_SECONDS = 0.25
-"""How long steps stay on one thread once such waits have cost more than the helpers have saved."""
+REST_SECONDS = (0.02, 0.64)
+"""Steps stay on one thread once such waits have cost more than the helpers have saved: at first for
+the shorter time, and then for twice as long at each failure."""
 
 _SHARES = 1 << 16
 _PAUSES = {
@@ -216,8 +222,19 @@ rest:
   br label %look
 }
 
+; What one of PyTorch's threads does in a stage.
+define internal void @visit(i64 %number, i64 %stop, i64 %epoch) nounwind {
+  %own_mode = alloca [128 x i8], align 16
+  call i32 @fegetenv(ptr %own_mode)
+  call i32 @fesetenv(ptr @float_mode)
+  call i64 @work(i64 %number, i64 %epoch)
+  call i32 @fesetenv(ptr %own_mode)
+  ret void
+}
+
 ; Runs `shared`, or on one thread `whole`, which has a task for each kernel. Returns 1 if one fails.
-define i64 @rlkit_pool_run(ptr %shared, ptr %whole) nounwind {
+; The other threads are the helpers, or those of `torch_parallel_for` if that is given.
+define i64 @rlkit_pool_run(ptr %shared, ptr %whole, ptr %parallel_for) nounwind {
 start:
   %threads = load i64, ptr @control
   %alone = icmp eq i64 %threads, 1
@@ -226,13 +243,20 @@ start:
   store atomic i64 0, ptr @failed monotonic, align 8
   %before = load atomic i64, ptr @state monotonic, align 8
   %epoch = add i64 %before, 131072
-  br i1 %alone, label %serial, label %open
+  br i1 %alone, label %serial, label %choose
 serial:
   store atomic i64 %epoch, ptr @state monotonic, align 8
   call i64 @work(i64 0, i64 %epoch)
   br label %end
-open:
+choose:
   call i32 @fegetenv(ptr @float_mode) ; or `torch.set_flush_denormal` would hold for some tasks only
+  %ours = icmp eq ptr %parallel_for, null
+  br i1 %ours, label %open, label %borrow
+borrow:
+  store atomic i64 %epoch, ptr @state monotonic, align 8
+  call i32 %parallel_for(i64 0, i64 %threads, i64 1, ptr @visit, i64 %epoch)
+  br label %end
+open:
   %opened = or i64 %epoch, 65536
   store atomic i64 %opened, ptr @state seq_cst, align 8
   br label %call
@@ -323,7 +347,7 @@ class ThreadPool:
         """With no helpers, which is also how a forked child finds itself."""
         self._control.threads, self._seats = 1, 0
         self._starting = threading.Lock()
-        self._credit, self._rest_until = 4 * STALL_CYCLES, 0.0
+        self._credit, self._rest, self._rest_until = 4 * STALL_CYCLES, 0.0, 0.0
 
     @property
     def threads(self) -> int:
@@ -334,18 +358,23 @@ class ThreadPool:
         """Run the coming stages on so many threads, unless other programs have taken the cores."""
         control, now = self._control, time.monotonic()
         self._credit += control.saved - control.stalls * STALL_CYCLES
-        self._credit = min(self._credit, 16 * STALL_CYCLES)
         control.saved = control.stalls = 0
         if self._credit < 0:
-            self._credit, self._rest_until = STALL_CYCLES, now + REST_SECONDS
+            self._take_rest(now)
+        elif self._credit > 8 * STALL_CYCLES:
+            self._credit, self._rest = 8 * STALL_CYCLES, 0.0
         threads = 1 if now < self._rest_until else min(threads, MAX_THREADS)
         if threads > max(self._seats, 1):
             with self._starting:
                 while self._seats < threads and self._fill_seat(self._seats):
                     self._seats += 1
             if self._seats < threads:  # the system allows no more threads, for now
-                self._rest_until = now + REST_SECONDS
+                self._take_rest(now)
         control.threads = max(1, min(threads, self._seats))
+
+    def _take_rest(self, now: float) -> None:
+        self._rest = min(max(2 * self._rest, REST_SECONDS[0]), REST_SECONDS[1])
+        self._credit, self._rest_until = STALL_CYCLES, now + self._rest
 
     def _fill_seat(self, number: int) -> bool:
         seat = self._control.seats[number]
@@ -360,8 +389,30 @@ class ThreadPool:
         """A row that runs the tasks `shared`, or on one thread `whole`, which do the same work."""
         table.add(self._run, _stage(table, shared), _stage(table, whole), error=error)
 
+    def stage_for_torch(
+        self, table: Table, shared: Sequence[Task], whole: Sequence[Task], error: MakeError
+    ) -> Callable[[int], None]:
+        """A function that runs a stage on so many of PyTorch's threads, while `table` lives."""
+        run = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(self._run)
+        arguments = _stage(table, shared), _stage(table, whole), _torch_parallel_for()
+
+        def on_threads(count: int) -> None:
+            with torch_threads(count):
+                self._control.threads = min(count, MAX_THREADS)
+                if run(*arguments):
+                    raise error()
+
+        return on_threads
+
 
 thread_pool = functools.cache(ThreadPool)
+
+
+@functools.cache
+def _torch_parallel_for() -> int:
+    """Of PyTorch's stable C interface."""
+    library = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__)
+    return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0
 
 
 def _stage(table: Table, tasks: Sequence[Task]) -> int:

@@ -15,8 +15,8 @@ from rlkit.capture.cpu.products import product_cycles
 from rlkit.capture.ir.expr import Load
 from rlkit.capture.ir.graph import Call, Loop, Product, Statement, scratch
 
-THREAD_CYCLES = 400_000
-"""A step gets a thread for each of these. With less to do, one is not worth waking."""
+THREAD_CYCLES = 135_000
+"""What each thread is taken to add to a step, by being woken and waited for."""
 TASK_CYCLES = 40_000
 """About as much as a thread takes at a time."""
 SHARED_CYCLES = 8_000
@@ -68,8 +68,12 @@ def _in_blocks(loop: Loop) -> list[Loop]:
 
 
 def useful_threads(costs: Sequence[float]) -> int:
-    """How many a step can keep busy, if its kernels take so many cycles."""
-    return max(1, int(sum(cost for cost in costs if cost >= SHARED_CYCLES) / THREAD_CYCLES))
+    """How many a step can keep busy, if its kernels take so many cycles.
+
+    The square root makes the least of `work / threads + threads * THREAD_CYCLES`.
+    """
+    work = sum(cost for cost in costs if cost >= SHARED_CYCLES)
+    return max(1, int(math.sqrt(work / THREAD_CYCLES)))
 
 
 def _size(work: Statement | Group, cost: float, largest: float) -> int:
