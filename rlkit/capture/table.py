@@ -13,7 +13,7 @@ from threading import Lock
 import numpy as np
 
 from rlkit.capture.arrays import Arrays
-from rlkit.capture.cpu.runtime import runtime_function, table_runner
+from rlkit.capture.cpu.runtime import python_function, runtime_function, table_runner
 
 MakeError = Callable[[], Exception]
 _MEMMOVE = ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
@@ -123,6 +123,12 @@ class Table:
     def expect(self, cell: np.ndarray, low: int, high: int) -> None:
         """Stop unless a cell holds a number from `low` to `high`."""
         self.add(runtime_function("is_outside"), self.data(cell), low, high)
+
+    def expect_entry(self, entries: dict[str, object], key: str) -> None:
+        """Stop unless a dict has the very object under `key` that it has now, or still none."""
+        place = self.keep(entries), self.keep(key)
+        present = self.keep(entries[key]) if key in entries else 0
+        self.add(python_function("PyDict_GetItem"), *place, expected=present)
 
     def increase(self, counts: dict[str, int], key: str, cell: np.ndarray) -> None:
         """`counts[key] += cell`, so that Python sees a true count wherever it is called back."""

@@ -8,8 +8,15 @@ of errors in its code, it cannot do to a policy what it has not done to them.
 import dis
 import math
 from collections.abc import Callable
-from functools import partial
-from inspect import CO_VARARGS, CO_VARKEYWORDS, isfunction, ismethod
+from functools import cache, partial
+from inspect import (
+    CO_VARARGS,
+    CO_VARKEYWORDS,
+    getattr_static,
+    isfunction,
+    ismethod,
+)
+from types import CodeType
 from typing import NamedTuple, NoReturn
 
 _REACHES_OUT = ("GLOBAL", "DEREF", "NAME", "FUNCTION", "FORMAT", "CONVERT", "RAISE")
@@ -32,6 +39,7 @@ class LearnCalls:
     """The calls of `policy.learn` at each count of gradient steps.
 
     Attributes:
+        found: Each different sequence of calls that has been seen.
         settings: The attributes of the policy that they have been seen to depend on.
     """
 
@@ -39,7 +47,8 @@ class LearnCalls:
         self._policy, self.settings = policy, dict[str, object]()
         self._learn = _function_of(policy)
         self._period = 1
-        self._known: dict[int, Calls | None] = {}
+        self.found: list[Calls] = []
+        self._known: dict[int, int | None] = {}
 
     def holds(self) -> bool:
         """Whether the policy's `learn`, and all that it has read, are as they were."""
@@ -48,8 +57,8 @@ class LearnCalls:
         is_same = all(type(now) is type(then) and now == then for now, then in pairs)
         return is_same and _function_of(self._policy) is self._learn
 
-    def at(self, gradient_steps: int) -> Calls | None:
-        """None if `learn` then does more."""
+    def at(self, gradient_steps: int) -> int | None:
+        """Their position in `found`, or None if `learn` then does more."""
         try:
             return self._known[gradient_steps % self._period]
         except KeyError:
@@ -57,11 +66,14 @@ class LearnCalls:
             calls = self._read(_Count(gradient_steps, divisors))
         if (period := math.lcm(*divisors)) != self._period:
             self._period, self._known = period, {}
-        self._known[gradient_steps % period] = calls
-        return calls
+        if calls is not None and calls not in self.found:
+            self.found.append(calls)
+        position = None if calls is None else self.found.index(calls)
+        self._known[gradient_steps % period] = position
+        return position
 
     def _read(self, count: "_Count") -> Calls | None:
-        if self._learn is None or not _is_closed(self._learn):
+        if self._learn is None or not _is_closed(self._learn.__code__):
             return None
         policy, settings, batch = self._policy, self.settings, _Opaque()
         made: list[tuple[Call, _Opaque]] = []
@@ -77,10 +89,16 @@ class LearnCalls:
             (found,) = (real for stand_in, real in methods if stand_in is method)
             return partial(call, found, bool(training))
 
-        class Policy(_Opaque):
+        class Policy:
+            __setattr__ = __delattr__ = _refuse
+
             def __getattribute__(self, name: str) -> object:
                 if name in ("captured", "gradient_steps"):
                     return captured if name == "captured" else count
+                stored = getattr_static(policy, name)
+                # A property could compute anything, from the true count too.
+                if not (isfunction(stored) or type(stored) in _SETTINGS):
+                    _refuse()
                 settings[name] = value = getattr(policy, name)
                 if ismethod(value):
                     methods.append((_Opaque(), value))
@@ -97,21 +115,17 @@ class LearnCalls:
 
 def _function_of(policy: object) -> Callable[..., object] | None:
     learn = getattr(policy, "learn", None)
-    is_own = ismethod(learn) and learn.__self__ is policy
-    return learn.__func__ if ismethod(learn) and is_own and isfunction(learn.__func__) else None
+    is_plain = ismethod(learn) and learn.__self__ is policy and isfunction(learn.__func__)
+    return learn.__func__ if learn and is_plain else None
 
 
-_closed: dict[object, bool] = {}
-
-
-def _is_closed(function: Callable[..., object]) -> bool:
+@cache
+def _is_closed(code: CodeType) -> bool:
     """Whether it can reach nothing but its two arguments."""
-    if (code := function.__code__) not in _closed:
-        names = " ".join(instruction.opname for instruction in dis.get_instructions(code))
-        takes_more = code.co_kwonlyargcount or code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)
-        is_open = takes_more or code.co_exceptiontable or any(x in names for x in _REACHES_OUT)
-        _closed[code] = code.co_argcount == 2 and not is_open
-    return _closed[code]
+    names = " ".join(instruction.opname for instruction in dis.get_instructions(code))
+    takes_more = code.co_kwonlyargcount or code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)
+    is_open = takes_more or code.co_exceptiontable or any(x in names for x in _REACHES_OUT)
+    return code.co_argcount == 2 and not is_open
 
 
 def _refuse(*_: object) -> NoReturn:

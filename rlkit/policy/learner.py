@@ -9,6 +9,7 @@ import torch
 from rlkit.data import AllColumns, Batch, Inputs, Mixture, ReplayBuffer, Sampler, to_numpy
 from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.data.sampling.spec import Spec
+from rlkit.data.sampling.views import env_mask_width
 from rlkit.nn import Target, View
 from rlkit.policy.curiosity import CuriosityBonus
 from rlkit.policy.losses import mean_metrics
@@ -180,7 +181,7 @@ class ActorLearner(Learner):
         if buffer.has("mask"):
             actor, self._has_noted_masks = self._policy.actor, True
             if not actor.trained_with_masks and self._policy.action_codec.mask_size:
-                actor.note_masks(buffer.gather(np.zeros(1, np.int64), "mask").size)
+                actor.note_masks(env_mask_width(buffer))
 
     def _record_statistics(self, buffer: ReplayBuffer) -> None:
         """If no collector had recorded anything by the first update, `buffer` is the source."""

@@ -107,7 +107,7 @@ class _EpochLoop:
         self, data: Arrays, rows: np.ndarray, until: Until | None
     ) -> tuple[list[dict[str, Any]], bool]:
         """The metrics of each call, and whether `until` has ended them."""
-        if any(len(column) <= rows.max() for column in leaves(data)):
+        if min(map(len, leaves(data))) <= rows.max():
             lengths = tree_map(len, data)
             raise IndexError(f"A rollout's columns need a row for each step, but have {lengths}.")
         self._sources[:] = [column.ctypes.data for column in leaves(data)]

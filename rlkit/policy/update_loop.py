@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from rlkit.capture.series import Series
+from rlkit.capture.step import NOT_RUN
 from rlkit.capture.table import Slot, Table
 from rlkit.data import ReplayBuffer
 from rlkit.data.batch.core import wrap
 from rlkit.data.sampling.transitions import BoundSample
 from rlkit.policy.base import BasePolicy
+from rlkit.policy.global_generators import has_users_code
 from rlkit.policy.learn_calls import Calls, LearnCalls
 from rlkit.policy.losses import mean_metrics
 from rlkit.policy.metric_log import MetricLog
@@ -32,30 +34,34 @@ class UpdateLoop:
         self._policy, self._learner, self._buffer = policy, policy.learner, buffer
         self._calls, self._slot = LearnCalls(policy), Slot()
         self._steps: _GradientSteps | None = None
-        self._varying: Collection[str] = ()
         self._losses: list[dict[str, Any]] = []
 
     def is_for(self, policy: BasePolicy, buffer: ReplayBuffer) -> bool:
         return policy.learner is self._learner and buffer is self._buffer
 
-    def begin(self, varying: Collection[str]) -> bool:
-        """Get ready for updates between which only these attributes of the policy are assigned.
+    def begin(self, scheduled: Collection[str]) -> bool:
+        """Get ready for updates between which those attributes of the policy keep changing.
 
         Returns:
             Whether they can be native. If not, the rows must not be used.
         """
-        policy, learner, self._varying = self._policy, self._learner, varying
+        policy, learner = self._policy, self._learner
         if not (type(learner) is ReplayLearner and policy.capture and learner.is_plain()):
             return False
-        if any(getattr(type(policy), name) is not getattr(BasePolicy, name) for name in _METHODS):
+        for name in _METHODS:
+            if name in vars(policy) or getattr(type(policy), name) is not getattr(BasePolicy, name):
+                return False
+        # Only between updates do the rows see whether a step has changed what `learn` reads.
+        if getattr(policy, "updates", 1) > 1 and has_users_code(type(policy)):
             return False
-        if not (vars(policy).keys().isdisjoint(_METHODS) and set(varying).isdisjoint(SAMPLING)):
+        if not learner.sampler_for(self._buffer)._can_bind():
             return False
-        if not self._calls.holds():
-            self._calls, self._steps = LearnCalls(policy), None
-        if self._calls.at(policy.gradient_steps) is None:
+        self._prepare()
+        calls = self._calls
+        if (next_calls := calls.at(policy.gradient_steps)) is None:
             return False
-        return learner.sampler_for(self._buffer)._can_bind() and self._prepare()
+        is_eager = any(how.startswith("eager") for how in self._reports(calls.found[next_calls]))
+        return not is_eager and {*SAMPLING, *calls.settings}.isdisjoint(scheduled)
 
     def add_to(self, table: Table) -> None:
         """Rows that make one update."""
@@ -81,27 +87,50 @@ class UpdateLoop:
         self._losses.append(self._policy.update(self._buffer))
         self._prepare()
 
-    def _prepare(self) -> bool:
-        """Plan the coming updates. Returns false if `learn` reads what a schedule assigns."""
+    def _reports(self, calls: Calls) -> list[str]:
+        return [self._policy.captured(call.method, call.training).report() for call in calls]
+
+    def _prepare(self) -> None:
+        """Plan the coming updates."""
         policy, learner = self._policy, self._learner
         assert isinstance(learner, ReplayLearner)
         self._slot.use(None)
-        first, each, calls = policy.gradient_steps, getattr(policy, "updates", 1), self._calls
-        starts = range(first, first + BIND_EVERY, each)
-        end = next((start for start in starts if not start % BIND_EVERY), starts[-1] + each)
-        coming = [calls.at(step) for step in range(first, end)]
-        if None in coming:
-            del coming[coming.index(None) // each * each :]
-        if not calls.settings.keys().isdisjoint(self._varying):
-            return False
-        sampler = learner.sampler_for(self._buffer)
-        steps = self._steps
+        if not self._calls.holds():
+            self._calls, self._steps = LearnCalls(policy), None
+        each = getattr(policy, "updates", 1)
+        if not (coming := self._coming(each)):
+            return
+        sampler, steps = learner.sampler_for(self._buffer), self._steps
         if steps is None or steps.sampler is not sampler or not steps.sample.holds():
             sample = learner.bind_sample(sampler)
             steps = self._steps = sample and _GradientSteps(policy, learner, sampler, sample)
         if steps is not None:
-            self._slot.use(steps.plan([calls for calls in coming if calls], each))
-        return True
+            table = Table()
+            for name in (*SAMPLING, *self._calls.settings):
+                table.expect_entry(vars(policy), name)
+            table.extend(steps.plan(self._calls.found, coming, each))
+            self._slot.use(table)
+
+    def _coming(self, each: int) -> list[int]:
+        """Which calls each gradient step makes, for as many whole updates as can be native.
+
+        A step that runs eagerly, or has yet to run, may do anything in Python.
+        """
+        calls, first = self._calls, self._policy.gradient_steps
+        starts = range(first, first + BIND_EVERY, each)
+        end = next((start for start in starts if not start % BIND_EVERY), starts[-1] + each)
+        coming: list[int] = []
+        native: set[int] = set()
+        for number in map(calls.at, range(first, end)):
+            if number is None:
+                break
+            if number not in native:
+                reports = self._reports(calls.found[number])
+                if any(how == NOT_RUN or how.startswith("eager") for how in reports):
+                    break
+                native.add(number)
+            coming.append(number)
+        return coming[: len(coming) // each * each]
 
 
 class _GradientSteps:
@@ -111,43 +140,36 @@ class _GradientSteps:
         self, policy: BasePolicy, learner: ReplayLearner, sampler: object, sample: BoundSample
     ) -> None:
         self._policy, self._learner, self.sampler, self.sample = policy, learner, sampler, sample
-        self._numbers: dict[int, int] = {}
-        """By the id of some `Calls`, their place in `_branches`."""
-        self._branches: dict[Calls, tuple[Table, MetricLog]] = {}
-        self._seen: list[Calls] = []
+        self._branches: list[tuple[Table, MetricLog]] = []
         # For each gradient step: whether its rewards are observed, and which branch it takes.
         self._plan = Series(np.zeros(2, np.int64))
         self._unit = np.ones(())
         self._units = Series(self._unit)
         self._each, self._left = np.zeros((), np.int64), np.zeros((), np.int64)
-        self._table, self._normalizes = Table(), False
+        self._table = Table()
+        self._normalizers: object = None
 
-    def plan(self, coming: list[Calls], each: int) -> Table:
-        """The rows for an update of `each` gradient steps, as long as those that are `coming`."""
-        policy, units, count = self._policy, self._learner.units, len(self._branches)
-        numbers = self._numbers
-        branches = [numbers[id(x)] if id(x) in numbers else self._number(x) for x in coming]
+    def plan(self, branches: list[Calls], coming: list[int], each: int) -> Table:
+        """The rows for an update of `each` gradient steps, which take the `coming` branches."""
+        policy, units = self._policy, self._learner.units
         observed = units.observes(policy.gradient_steps + np.arange(len(coming)))
-        self._plan.load(np.stack([observed, branches], 1))
+        self._plan.load(np.array([observed, coming]).T)
         self._units.load(np.zeros(len(coming)))
         self._unit[()], self._each[()] = units.unit, each
-        if len(self._branches) > count or not count or self._normalizes != bool(policy.normalizers):
+        if len(branches) > len(self._branches) or self._normalizers != policy.normalizers:
+            self._branches += map(self._branch, branches[len(self._branches) :])
             self._link()
         return self._table
 
-    def _number(self, calls: Calls) -> int:
-        """Hashing calls would take longer than all else that is done for a step."""
-        if calls not in self._branches:
-            table, logs = Table(), []
-            for method, training, reads_batch, is_returned in calls:
-                inputs = self.sample.batch if reads_batch else {}
-                step = self._policy.captured(method, training).bind(inputs)
-                logs += [MetricLog(step, "priority")] * is_returned
-                (logs[0] if is_returned else step).add_to(table)
-            self._branches[calls] = table, logs[0]
-        self._seen.append(calls)
-        number = self._numbers[id(calls)] = list(self._branches).index(calls)
-        return number
+    def _branch(self, calls: Calls) -> tuple[Table, MetricLog]:
+        table, logs = Table(), []
+        for method, training, reads_batch, is_returned in calls:
+            inputs = self.sample.batch if reads_batch else {}
+            step = self._policy.captured(method, training).bind(inputs)
+            if is_returned:
+                logs.append(MetricLog(step, "priority"))
+            (logs[0] if is_returned else step).add_to(table)
+        return table, logs[0]
 
     def _link(self) -> None:
         policy, learner, batch = self._policy, self._learner, self.sample.batch
@@ -159,10 +181,10 @@ class _GradientSteps:
                 converting.call(partial(np.divide, batch["rew"], self._unit, batch["rew"]))
             observing.call(self._observe)
             step.switch(self._plan.cell[:1], [converting, observing])
-        step.switch(self._plan.cell[1:], [table for table, _ in self._branches.values()])
+        step.switch(self._plan.cell[1:], [table for table, _ in self._branches])
         self._units.add_write(step)
         step.increase(vars(policy), "gradient_steps", np.array(1))
-        self._table, self._normalizes = Table(), bool(policy.normalizers)
+        self._table, self._normalizers = Table(), policy.normalizers
         for _, normalizer in policy.normalizers:
             self._table.call(normalizer.merge_if_due)
         self._table.copy(self._left, self._each)
@@ -179,7 +201,7 @@ class _GradientSteps:
         """Those of the whole updates since the last `plan`. None can follow before the next."""
         units, each = self._units.take().tolist(), int(self._each)
         branches = self._plan.take()[: len(units), 1].tolist()
-        logs = [iter(log.take()) for _, log in self._branches.values()]
+        logs = [iter(log.take()) for _, log in self._branches]
         records = [next(logs[branch]) for branch in branches]
         for record, unit in zip(records, units, strict=True):
             if unit != 1:

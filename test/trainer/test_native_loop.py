@@ -6,12 +6,15 @@ import sys
 from collections import Counter
 from contextlib import contextmanager
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 import rlkit
+from rlkit.capture.backend import CpuBackend
+from rlkit.capture.cuda.tape import TapeRecorder
 from rlkit.data import Collector
 from rlkit.data.collect.rollout import Rollout
 from rlkit.env import TensorEnv, make_envs
@@ -21,6 +24,7 @@ from rlkit.policy.learn_calls import LearnCalls
 from rlkit.testing import assert_close
 from rlkit.trainer import Callback
 from rlkit.trainer.sources.stretch import Stretches
+from test.capture.test_tape import CpuAsDevice
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
 
@@ -104,9 +108,8 @@ def assert_equal(actual, expected):
     ("algorithm", "env", "options"),
     [
         ("dqn", Walk, Q),
-        ("dqn", Walk, Q | {"train_every": 11, "updates": 3, "n_step": 1, "gamma": "linear:0.5,1"}),
+        ("dqn", Walk, Q | {"prioritized": True}),
         ("dqn", Walk, Q | {"train_every": 11, "updates": 3}),
-        ("dqn", "CartPole-v1", Q),
         (
             "td3",
             "tensor:Pendulum-v1",
@@ -175,6 +178,41 @@ def test_a_rollout_its_epochs_and_a_stretch_of_updates_call_no_python():
     assert calls["collect"] == calls["sample"] == calls["learn"] == calls["restart"] == 0
 
 
+def test_an_env_that_changes_what_updates_read_is_heard_at_once():
+    def run():
+        class Meddling(gymnasium.Wrapper):
+            def step(self, action):
+                if trainer.env_steps > 500 and trainer.env_steps % 100 < 4:
+                    trainer.policy.target_every = trainer.env_steps // 100
+                    trainer.policy.gamma = 500 / trainer.env_steps
+                obs, reward, *ends, info = super().step(action)
+                return obs, reward, *ends, {"new": 1.0} if trainer.env_steps > 650 else info
+
+        trainer = rlkit.train("dqn", lambda: Meddling(gymnasium.make("CartPole-v1")), **Q)
+        return outcome(trainer)
+
+    with in_python():
+        expected = run()
+    assert_equal(run(), expected)
+
+
+def test_the_loop_runs_steps_that_a_device_replays(monkeypatch):
+    expected = outcome(rlkit.train("dqn", Walk, **Q | {"iteration_steps": 60}), 2)
+    monkeypatch.setattr(CpuBackend, "tracer", lambda _, floats: TapeRecorder(floats, CpuAsDevice()))
+    trainer = rlkit.train("dqn", Walk, **Q | {"iteration_steps": 60})
+    assert_close(outcome(trainer, 2), expected, rtol=1e-4, atol=1e-5)
+    reports = trainer.policy.capture_report() | trainer.collector.env.capture_report()
+    assert len(reports) == 5 and all("CUDA graph" in how for how in reports.values())
+
+
+def test_whole_episodes_are_those_that_python_plays():
+    native, other = walkers(), walkers()
+    with in_python():
+        expected = other.collect(n_episode=40, equal_share=True)
+    stats = native.collect(n_episode=40, equal_share=True)
+    assert_equal([stats.returns, stored(native.buffer)], [expected.returns, stored(other.buffer)])
+
+
 def test_hooks_see_every_step_and_update():
     class Count(Callback):
         steps = updates = 0
@@ -237,10 +275,11 @@ def test_a_signal_interrupts_a_native_rollout():
 
 def calls_of(learn, steps):
     attributes = {"learn": learn, "a": lambda self: 0, "b": lambda self: 0, "every": 3, "rate": 0.5}
+    attributes["is_due"] = property(lambda self: True)
     reader = LearnCalls(policy := type("Policy", (), attributes)())
     names = {policy.a: "a", policy.b: "b"}
     found = map(reader.at, steps)
-    return [calls and "".join(names[call.method] for call in calls) for calls in found]
+    return [n if n is None else "".join(names[c.method] for c in reader.found[n]) for n in found]
 
 
 def test_the_calls_of_learn_follow_the_count_of_gradient_steps():
@@ -278,6 +317,7 @@ def _catches(self, batch):
         lambda self, batch: self.captured(self.a)(batch) and self.captured(self.b)(batch),
         lambda self, batch: self.captured(self.a)({"obs": batch.obs}),
         lambda self, batch, seen=[]: seen.append(1) or self.captured(self.a)(batch),
+        lambda self, batch: self.captured(self.a if self.is_due else self.b)(batch),
         BasePolicy.learn,
         PPO.learn,
     ],

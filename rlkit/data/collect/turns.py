@@ -63,7 +63,7 @@ class Turns:
 
     def _enter(self, rollout: Rollout) -> None:
         self._loop, self._entered_at = rollout.loop(), rollout.stats.log.steps
-        self._slot.use(self._loop and self._loop.table)
+        self._slot.use(None if self._loop is None else self._loop.table)
         if self._loop is not None:
             self._loop.enter()
 
