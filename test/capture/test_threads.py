@@ -1,5 +1,6 @@
 """Large steps on several threads: the same bits as on one, and threads that keep out of the way."""
 
+import ctypes
 import multiprocessing
 import signal
 import sys
@@ -14,10 +15,11 @@ from torch import nn
 
 import rlkit
 from rlkit.capture import CapturedStep, backend, require
-from rlkit.capture.cpu import groups, pool, stages
-from rlkit.capture.cpu.pool import thread_pool
+from rlkit.capture.cpu import choice, executable, groups, pool, stages
+from rlkit.capture.cpu.pool import Task, thread_pool
 from rlkit.capture.program import FIRST_CHECKS
 from rlkit.capture.settings import torch_threads
+from rlkit.capture.table import Table
 from test.capture.test_random_programs import check
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
@@ -26,12 +28,16 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /pr
 X = np.random.default_rng(0).standard_normal((250, 300), np.float32)
 
 
+class NeverRests(choice.ThreadChoice):
+    def _take_rest(self):
+        self.is_resting = False
+
+
 @pytest.fixture(autouse=True)
 def idle_machine(monkeypatch):
     """Steps get the threads that they ask for, whatever else is running."""
     monkeypatch.setattr(backend, "spare_cores", lambda: 8)
-    monkeypatch.setattr(pool, "REST_SECONDS", (0, 0))
-    thread_pool()._rest_until = 0
+    monkeypatch.setattr(executable, "ThreadChoice", NeverRests)
 
 
 def warm(function, threads, owner=None, **inputs):
@@ -45,15 +51,6 @@ def warm(function, threads, owner=None, **inputs):
 
 def gram(inputs):
     return {"y": (inputs["x"] @ inputs["x"].T).tanh()}
-
-
-def until_helped(call):
-    """What `call` gives in a run in which a helper has taken a task."""
-    for _ in range(5000):
-        result = call()
-        if thread_pool()._control.saved:
-            return result
-    raise AssertionError("No helper has taken a task.")
 
 
 def test_one_two_and_three_threads_train_the_same_weights():
@@ -104,16 +101,24 @@ def test_eager_steps_keep_within_the_usable_cores(monkeypatch):
         assert step({"x": X})["threads"] == 2
 
 
-def test_steps_go_back_to_one_thread_for_a_while_if_helpers_lose_their_cores(monkeypatch):
-    step = warm(gram, 2)
-    monkeypatch.setattr(pool, "REST_SECONDS", (1000, 1000))
-    thread_pool()._control.stalls = 100
-    for _ in range(2):
-        step({"x": X})
-        assert thread_pool().threads == 1
-    thread_pool()._rest_until -= 1000
-    step({"x": X})
-    assert thread_pool().threads == 2
+def test_a_step_has_threads_only_while_they_make_it_faster(monkeypatch):
+    now, counts = 0.0, []
+    monkeypatch.setattr(choice, "perf_counter", lambda: now)
+    chooser = choice.ThreadChoice(lambda: 2, counts.append)
+
+    def mean_seconds(alone, together):
+        nonlocal now
+        start = now
+        for _ in range(20_000):
+            chooser.before_run()
+            now += alone if counts[-1] == 1 else together
+            chooser.after_run()
+        return (now - start) / 20_000
+
+    assert mean_seconds(0.001, 0.0005) < 0.00051
+    assert mean_seconds(0.002, 0.01) < 0.00206  # other programs have taken the cores
+    assert mean_seconds(0.001, 0.0005) < 0.00055
+    assert mean_seconds(0.0004, 0.0006) < 0.00046  # a time on one thread that was once true
 
 
 def test_steps_run_on_where_the_system_refuses_threads(monkeypatch):
@@ -155,13 +160,13 @@ def test_a_failure_stops_a_step_where_eager_pytorch_would_stop():
 def test_helpers_flush_subnormal_numbers_when_the_caller_does():
     step = warm(lambda inputs: {"y": inputs["x"] @ inputs["x"].T}, 2)
     tiny = {"x": np.full_like(X, 1e-21)}
-    assert until_helped(lambda: step(tiny))["y"].all()
+    assert step(tiny)["y"].all()
     torch.set_flush_denormal(True)
     try:
-        flushed = until_helped(lambda: step(tiny))["y"]
+        kept = [step(tiny)["y"].any() for _ in range(100)]
     finally:
         torch.set_flush_denormal(False)
-    assert not flushed.any()
+    assert not any(kept)
 
 
 def test_python_threads_share_the_helpers():
@@ -225,9 +230,9 @@ def test_a_step_with_a_large_convolution_uses_pytorchs_threads_alone_and_survive
 
 
 @linux
-def test_a_forked_child_gets_helpers_of_its_own_and_they_sleep_while_idle():
+def test_a_forked_child_gets_helpers_of_its_own_which_sleep_while_idle_and_wake_for_work():
     step = warm(gram, 3)
-    want = until_helped(lambda: step({"x": X}))["y"]
+    want = step({"x": X})["y"]
 
     def states():
         return sorted(
@@ -236,9 +241,17 @@ def test_a_forked_child_gets_helpers_of_its_own_and_they_sleep_while_idle():
         )
 
     def child():
-        assert np.array_equal(until_helped(lambda: step({"x": X}))["y"], want)
-        while states() != ["R", "S", "S"]:
-            time.sleep(0.01)
+        assert np.array_equal(step({"x": X})["y"], want)
+        # The caller's task waits for the next, which only a helper can then take.
+        libc, semaphore, table = ctypes.CDLL(None), (ctypes.c_int64 * 8)(), Table()
+        libc.sem_init(semaphore, 0, 0)
+        codes = (ctypes.cast(f, ctypes.c_void_p).value for f in (libc.sem_wait, libc.sem_post))
+        tasks = [Task(code, ctypes.addressof(semaphore), 0, 1) for code in codes]
+        thread_pool().add_stage(table, tasks, tasks, RuntimeError)
+        for _ in range(3):
+            while states() != ["R", "S", "S"]:
+                time.sleep(0.01)
+            table.runner()()
 
     in_a_fork(child)
-    np.testing.assert_array_equal(until_helped(lambda: step({"x": X}))["y"], want)
+    np.testing.assert_array_equal(step({"x": X})["y"], want)

@@ -3,12 +3,14 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from rlkit.capture.cpu.choice import ThreadChoice
 from rlkit.capture.cpu.compiler import compiler
 from rlkit.capture.cpu.emitter import Emitter, Kernel
 from rlkit.capture.cpu.groups import Group, grouped
@@ -83,12 +85,12 @@ def kernel_of(work: Statement | Group, processor: Processor, shared: bool) -> Ke
     return code.finish()
 
 
-def _cut(whole: Task, share: Share) -> Iterator[Task]:
+def _cut(whole: Task, share: Share, cost: float) -> Iterator[Task]:
     """A kernel as tasks, which lie along its share."""
     (start, end), parts = share, whole.stop
-    for first, stop in pairwise(task_bounds(parts, whole.cycles)):
+    for first, stop in pairwise(task_bounds(parts, cost)):
         middle = start + (end - start) * (first + stop) / 2 / parts
-        yield Task(*whole[:2], first, stop, middle, whole.cycles * (stop - first) // parts)
+        yield whole._replace(first=first, stop=stop, share=middle)
 
 
 class Threads(NamedTuple):
@@ -111,10 +113,17 @@ class _Rows:
         large = any(isinstance(work, Call) and work.large for work in works)
         self._uses_torch_threads = large and threads.torch > 1
 
-    def choose_threads(self, most: int) -> None:
-        if not self._uses_torch_threads:
-            pool, wanted = thread_pool(), self._threads.native
-            self._table.call(lambda: pool.use(min(wanted(), most)))
+    @contextmanager
+    def on_threads(self, most: int) -> Iterator[None]:
+        """Around the rows of a step that can keep so many busy."""
+        if most == 1 or self._uses_torch_threads:
+            yield
+            return
+        wanted = self._threads.native
+        choice = ThreadChoice(lambda: min(wanted(), most), thread_pool().use)
+        self._table.call(choice.before_run)
+        yield
+        self._table.call(choice.after_run)
 
     def add_call(self, call: Call, address: Callable[[Buffer], int]) -> None:
         bind = partial(bind_call, call, address)
@@ -157,23 +166,24 @@ def link(statements: list[Statement], processor: Processor, threads: Threads) ->
     )
     wholes: dict[int, Task] = {}
     for number, code in zip(native, compiler().compile(list(native.values())), strict=True):
-        wholes[number] = Task(code, pointers, 0, native[number].parts, 0, int(costs[number]))
+        wholes[number] = Task(code, pointers, 0, native[number].parts)
         pointers += 8 * len(native[number].pointers)
 
     rows = _Rows(table, threads, works)
-    if shares:
-        rows.choose_threads(useful_threads(costs))
-    for stage in stages:
-        work = works[stage.numbers[0]]
-        if isinstance(work, Call):
-            rows.add_call(work, address)
-            continue
-        numbers = sorted(stage.numbers, key=shares.__getitem__) if stage.shared else stage.numbers
-        tasks = [wholes[number] for number in numbers]
-        if sum(task.stop for task in tasks) > 1:
-            cut = [task for number in numbers for task in _cut(wholes[number], shares[number])]
-            rows.add_stage(cut, tasks)
-        else:
-            error = work.error if isinstance(work, Loop) else None
-            table.add(*tasks[0][:4], error=error or _index_error)
+    with rows.on_threads(useful_threads(costs)):
+        for stage in stages:
+            work = works[stage.numbers[0]]
+            if isinstance(work, Call):
+                rows.add_call(work, address)
+                continue
+            numbers = (
+                sorted(stage.numbers, key=shares.__getitem__) if stage.shared else stage.numbers
+            )
+            tasks = [wholes[number] for number in numbers]
+            if sum(task.stop for task in tasks) > 1:
+                cut = [task for n in numbers for task in _cut(wholes[n], shares[n], costs[n])]
+                rows.add_stage(cut, tasks)
+            else:
+                error = work.error if isinstance(work, Loop) else None
+                table.add(*tasks[0][:4], error=error or _index_error)
     return Replay(table, describe(statements, len(native)))

@@ -13,7 +13,6 @@ import ctypes
 import functools
 import os
 import threading
-import time
 import timeit
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -30,11 +29,6 @@ from rlkit.capture.table import MakeError, Table
 MAX_THREADS = 64
 SPIN_SECONDS = 200e-6
 """How long a thread looks for work before it sleeps. Waking it takes a good part of that."""
-STALL_CYCLES = 6_000_000
-"""What it costs to wait for a helper that has lost its core: a time slice of about 2 ms."""
-REST_SECONDS = (0.02, 0.64)
-"""Steps stay on one thread once such waits have cost more than the helpers have saved: at first for
-the shorter time, and then for twice as long at each failure."""
 
 _SHARES = 1 << 16
 _PAUSES = {
@@ -49,10 +43,11 @@ declare void @PyThread_release_lock(ptr)
 declare i32 @fegetenv(ptr)
 declare i32 @fesetenv(ptr)
 declare void @DECLARE_PAUSE
+declare i32 @GIVE_WAY()
 
 ; The fields of `_Control`. Seat 0 is the caller's.
 %Seat = type {ptr, i64, [14 x i64]} ; a lock, and whether the thread sleeps on it
-%Control = type {i64, i64, [14 x i64], i64, i64, [14 x i64], [MAX_THREADS x %Seat]}
+%Control = type {i64, i64, [14 x i64], [MAX_THREADS x %Seat]}
 @control = internal global %Control zeroinitializer, align 128
 ; From bit 17 on, the number of the stage. In bit 16, whether helpers may enter it. Below that,
 ; how many are inside.
@@ -62,7 +57,7 @@ declare void @DECLARE_PAUSE
 @float_mode = internal global [128 x i8] zeroinitializer, align 128
 ; A stage is a count and then the tasks. The number of the last stage in which a task was taken has
 ; a cache line of its own. The rest is a `Task`.
-%Task = type {[8 x i64], {ptr, ptr, i64, i64, i64, i64}, [2 x i64]}
+%Task = type {[8 x i64], {ptr, ptr, i64, i64, i64}, [3 x i64]}
 
 define ptr @rlkit_pool_control() nounwind {
   ret ptr @control
@@ -96,7 +91,7 @@ define void @rlkit_pool_idle(i64 %spins) nounwind {
 
 ; Sleeps, unless that has come about by now. Whoever clears another's `asleep` releases its lock.
 define internal void @doze(i64 %number, i64 %mask, i64 %value, i1 %equal) nounwind {
-  %seat = getelementptr %Control, ptr @control, i64 0, i32 6, i64 %number
+  %seat = getelementptr %Control, ptr @control, i64 0, i32 3, i64 %number
   %asleep = getelementptr %Seat, ptr %seat, i64 0, i32 1
   store atomic i64 1, ptr %asleep seq_cst, align 8
   %done = call i1 @spin(i64 %mask, i64 %value, i1 %equal, i64 0)
@@ -114,7 +109,7 @@ end:
 }
 
 define internal void @wake(i64 %number) nounwind {
-  %seat = getelementptr %Control, ptr @control, i64 0, i32 6, i64 %number
+  %seat = getelementptr %Control, ptr @control, i64 0, i32 3, i64 %number
   %asleep = getelementptr %Seat, ptr %seat, i64 0, i32 1
   %was = atomicrmw xchg ptr %asleep, i64 0 seq_cst
   %awake = icmp eq i64 %was, 0
@@ -128,8 +123,7 @@ end:
 }
 
 ; Runs the free tasks of a thread's own share in order, and then the others from the last on.
-; Returns the cycles of those that it has run.
-define internal i64 @work(i64 %number, i64 %epoch) nounwind {
+define internal void @work(i64 %number, i64 %epoch) nounwind {
 start:
   %stage = load ptr, ptr @stage
   %threads = load i64, ptr @control
@@ -138,15 +132,14 @@ start:
   br label %look
 look:
   %turn = phi i64 [0, %start], [%following, %next]
-  %before = phi i64 [0, %start], [%total, %next]
   %following = add i64 %turn, 1
   %stealing = icmp uge i64 %turn, %count
   %backward = sub i64 %turns, %turn
   %index = select i1 %stealing, i64 %backward, i64 %following
   %taken = getelementptr %Task, ptr %stage, i64 %index
   %fields = getelementptr %Task, ptr %taken, i64 0, i32 1
-  %task = load {ptr, ptr, i64, i64, i64, i64}, ptr %fields
-  %share = extractvalue {ptr, ptr, i64, i64, i64, i64} %task, 4
+  %task = load {ptr, ptr, i64, i64, i64}, ptr %fields
+  %share = extractvalue {ptr, ptr, i64, i64, i64} %task, 4
   %scaled = mul i64 %share, %threads
   %owner = udiv i64 %scaled, SHARES
   %own = icmp eq i64 %owner, %number
@@ -161,32 +154,30 @@ take:
   %lost = icmp eq i64 %was, %epoch
   br i1 %lost, label %next, label %run
 run:
-  %code = extractvalue {ptr, ptr, i64, i64, i64, i64} %task, 0
-  %pointers = extractvalue {ptr, ptr, i64, i64, i64, i64} %task, 1
-  %first = extractvalue {ptr, ptr, i64, i64, i64, i64} %task, 2
-  %stop = extractvalue {ptr, ptr, i64, i64, i64, i64} %task, 3
-  %cycles = extractvalue {ptr, ptr, i64, i64, i64, i64} %task, 5
+  %code = extractvalue {ptr, ptr, i64, i64, i64} %task, 0
+  %pointers = extractvalue {ptr, ptr, i64, i64, i64} %task, 1
+  %first = extractvalue {ptr, ptr, i64, i64, i64} %task, 2
+  %stop = extractvalue {ptr, ptr, i64, i64, i64} %task, 3
   %status = call i64 %code(ptr %pointers, i64 %first, i64 %stop)
-  %sum = add i64 %before, %cycles
   %fine = icmp eq i64 %status, 0
   br i1 %fine, label %next, label %fail
 fail:
   store atomic i64 1, ptr @failed monotonic, align 8
   br label %next
 next:
-  %total = phi i64 [%before, %look], [%before, %peek], [%before, %take], [%sum, %run], [%sum, %fail]
   %more = icmp ult i64 %following, %turns
   br i1 %more, label %look, label %end
 end:
-  ret i64 %total
+  ret void
 }
 
-; The life of a helper. One that a stage does not need goes to sleep at once.
+; The life of a helper. One that a stage does not need goes to sleep at once. One that waits offers
+; its core to others 32 times, since the caller may be among them.
 define void @rlkit_pool_help(i64 %number) nounwind {
 start:
   %setting = getelementptr %Control, ptr @control, i64 0, i32 1
-  %spins = load i64, ptr %setting
-  %saved = getelementptr %Control, ptr @control, i64 0, i32 4
+  %all_spins = load i64, ptr %setting
+  %spins = udiv i64 %all_spins, 32
   br label %look
 look:
   %state = load atomic i64, ptr @state seq_cst, align 8
@@ -205,8 +196,7 @@ enter:
   br i1 %inside, label %run, label %look
 run:
   call i32 @fesetenv(ptr @float_mode)
-  %cycles = call i64 @work(i64 %number, i64 %epoch)
-  atomicrmw add ptr %saved, i64 %cycles monotonic
+  call void @work(i64 %number, i64 %epoch)
   %before = atomicrmw sub ptr @state, i64 1 seq_cst
   %left = and i64 %before, 131071
   %awaited = icmp eq i64 %left, 1
@@ -215,8 +205,14 @@ last:
   call void @wake(i64 0)
   br label %wait
 wait:
+  %offers = phi i64 [0, %knock], [0, %run], [0, %last], [%offered, %offer]
   %news = call i1 @spin(i64 -131072, i64 %epoch, i1 false, i64 %spins)
-  br i1 %news, label %look, label %rest
+  br i1 %news, label %look, label %offer
+offer:
+  call i32 @GIVE_WAY()
+  %offered = add i64 %offers, 1
+  %patient = icmp ult i64 %offered, 32
+  br i1 %patient, label %wait, label %rest
 rest:
   call void @doze(i64 %number, i64 -131072, i64 %epoch, i1 false)
   br label %look
@@ -227,7 +223,7 @@ define internal void @visit(i64 %number, i64 %stop, i64 %epoch) nounwind {
   %own_mode = alloca [128 x i8], align 16
   call i32 @fegetenv(ptr %own_mode)
   call i32 @fesetenv(ptr @float_mode)
-  call i64 @work(i64 %number, i64 %epoch)
+  call void @work(i64 %number, i64 %epoch)
   call i32 @fesetenv(ptr %own_mode)
   ret void
 }
@@ -246,7 +242,7 @@ start:
   br i1 %alone, label %serial, label %choose
 serial:
   store atomic i64 %epoch, ptr @state monotonic, align 8
-  call i64 @work(i64 0, i64 %epoch)
+  call void @work(i64 0, i64 %epoch)
   br label %end
 choose:
   call i32 @fegetenv(ptr @float_mode) ; or `torch.set_flush_denormal` would hold for some tasks only
@@ -267,17 +263,15 @@ call:
   %more = icmp ult i64 %following, %threads
   br i1 %more, label %call, label %close
 close:
-  call i64 @work(i64 0, i64 %epoch)
+  call void @work(i64 0, i64 %epoch)
   atomicrmw sub ptr @state, i64 65536 seq_cst
   %setting = getelementptr %Control, ptr @control, i64 0, i32 1
   %spins = load i64, ptr %setting
   br label %wait
 wait:
   %empty = call i1 @spin(i64 65535, i64 0, i1 true, i64 %spins)
-  br i1 %empty, label %end, label %stall
-stall:
-  %stalls = getelementptr %Control, ptr @control, i64 0, i32 3
-  atomicrmw add ptr %stalls, i64 1 monotonic
+  br i1 %empty, label %end, label %rest
+rest:
   call void @doze(i64 0, i64 65535, i64 0, i1 true)
   br label %wait
 end:
@@ -294,9 +288,8 @@ class Task(NamedTuple):
     pointers: int
     first: int
     stop: int
-    share: float
+    share: float = 0
     """In [0, 1). Each thread owns an equal stretch of that."""
-    cycles: int
 
 
 class _Seat(ctypes.Structure):
@@ -304,15 +297,12 @@ class _Seat(ctypes.Structure):
 
 
 class _Control(ctypes.Structure):
-    """What Python and native code both use. The gaps keep writers to different cache lines."""
+    """What Python and native code both use. Each seat has cache lines of its own."""
 
     _fields_ = (
         ("threads", ctypes.c_int64),
         ("spins", ctypes.c_int64),
         ("_gap", ctypes.c_int64 * 14),
-        ("stalls", ctypes.c_int64),
-        ("saved", ctypes.c_int64),
-        ("_second_gap", ctypes.c_int64 * 14),
         ("seats", _Seat * MAX_THREADS),
     )
 
@@ -333,6 +323,7 @@ class ThreadPool:
         pause, kind, value = _PAUSES.get(host().triple.split("-")[0], ("llvm.donothing", "", ""))
         source = _SOURCE.replace("DECLARE_PAUSE", f"{pause}({kind})")
         source = source.replace("CALL_PAUSE", f"{pause}({value})")
+        source = source.replace("GIVE_WAY", "SwitchToThread" if os.name == "nt" else "sched_yield")
         names = [f"rlkit_pool_{name}" for name in ("control", "idle", "help", "run")]
         locks = ("PyThread_acquire_lock", "PyThread_release_lock")
         found = compiler().load(source, names, {name: python_function(name) for name in locks})
@@ -347,7 +338,7 @@ class ThreadPool:
         """With no helpers, which is also how a forked child finds itself."""
         self._control.threads, self._seats = 1, 0
         self._starting = threading.Lock()
-        self._credit, self._rest, self._rest_until = 4 * STALL_CYCLES, 0.0, 0.0
+        ctypes.memset(self._control.seats, 0, ctypes.sizeof(self._control.seats))
 
     @property
     def threads(self) -> int:
@@ -355,32 +346,21 @@ class ThreadPool:
         return int(self._control.threads)
 
     def use(self, threads: int) -> None:
-        """Run the coming stages on so many threads, unless other programs have taken the cores."""
-        control, now = self._control, time.monotonic()
-        self._credit += control.saved - control.stalls * STALL_CYCLES
-        control.saved = control.stalls = 0
-        if self._credit < 0:
-            self._take_rest(now)
-        elif self._credit > 8 * STALL_CYCLES:
-            self._credit, self._rest = 8 * STALL_CYCLES, 0.0
-        threads = 1 if now < self._rest_until else min(threads, MAX_THREADS)
-        if threads > max(self._seats, 1):
+        """Run the coming stages on so many threads, or on as many as the system allows."""
+        threads = min(threads, MAX_THREADS)
+        if threads > 1 and threads > self._seats:
             with self._starting:
                 while self._seats < threads and self._fill_seat(self._seats):
                     self._seats += 1
-            if self._seats < threads:  # the system allows no more threads, for now
-                self._take_rest(now)
-        control.threads = max(1, min(threads, self._seats))
-
-    def _take_rest(self, now: float) -> None:
-        self._rest = min(max(2 * self._rest, REST_SECONDS[0]), REST_SECONDS[1])
-        self._credit, self._rest_until = STALL_CYCLES, now + self._rest
+            threads = max(1, min(threads, self._seats))
+        self._control.threads = threads
 
     def _fill_seat(self, number: int) -> bool:
         seat = self._control.seats[number]
-        seat.lock, seat.asleep = _new_lock(), 0
-        if not (seat.lock and _acquire(seat.lock, 1)):
-            return False
+        if not seat.lock:
+            seat.lock = _new_lock()
+            if not (seat.lock and _acquire(seat.lock, 1)):
+                return False
         return number == 0 or _start_thread(self._help, number) != -1
 
     def add_stage(
@@ -419,7 +399,7 @@ def _stage(table: Table, tasks: Sequence[Task]) -> int:
     memory = np.zeros(16 * (len(tasks) + 2), np.uint64)
     words = memory[-memory.ctypes.data % 128 // 8 :][: 16 * (len(tasks) + 1)].reshape(-1, 16)
     words[0, 0] = len(tasks)
-    words[1:, 8:14] = [task._replace(share=int(task.share * _SHARES)) for task in tasks]
+    words[1:, 8:13] = [task._replace(share=int(task.share * _SHARES)) for task in tasks]
     return table.data(words)
 
 
