@@ -16,6 +16,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from rlkit.capture.cuda.driver import CudaGraphs
+from rlkit.capture.devices import with_numbers_on_device
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.requirements import require
 from rlkit.capture.settings import drawing_from
@@ -71,9 +72,7 @@ class TapeRecorder(Tracer):
         if not tensor.numel():
             return _View(_Memory(tensor.detach(), False), tensor)
         if address not in self._memories:
-            # Where the CPU stands in for a device, what NumPy owns still counts as the host's.
-            borrowed = address in self._floats or not tensor.untyped_storage().resizable()
-            on_host = tensor.device != self._target.device or (borrowed and tensor.is_cpu)
+            on_host = tensor.device != self._target.device
             self._memories[address] = _Memory(self._keep(tensor), on_host)
         memory = self._memories[address]
         if memory.on_host and on_device:
@@ -96,7 +95,7 @@ class TapeRecorder(Tracer):
             return func(*args, **kwargs)
         changed = self._check(func, args, kwargs)
         sources = self._sources_of(inputs)
-        result = func(*args, **kwargs)
+        result = func(*with_numbers_on_device(func, args), **kwargs)
         outputs = [] if changed else tensors_in(result)
         on_host = all(view.memory.on_host for view in views) and all(t.is_cpu for t in outputs)
         is_random = torch.Tag.nondeterministic_seeded in func.tags
