@@ -4,6 +4,7 @@
 # make lint    ruff, mypy and import-linter
 # make docs    build the site into site/
 # make speed   time rlkit beside its peers; ARGS="--only dqn" goes to benchmarks/speed.py
+# make check-gpu   test and time the CUDA path, in under ten minutes
 # Each first installs what it needs into .venv.
 # make check-install   install the last commit outside the clone, with no extras, and train there
 
@@ -12,7 +13,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-quick lint docs speed check-install
+.PHONY: demo test test-quick lint docs speed check-gpu check-install
 .NOTPARALLEL:
 
 demo: $(VENV)/.core
@@ -38,6 +39,9 @@ docs: $(VENV)/.dev
 
 speed: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+check-gpu: $(VENV)/.dev
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 check-install:
 	scripts/check-install $(PYTHON) $(TORCH)

@@ -50,7 +50,8 @@ class Members(jobs.Job):
 
     def run(self, collector: Collector, place: jobs.Place, amount: Share) -> jobs.Outcome:
         returns, stats = play(collector, amount[0])
-        return jobs.joined(stats), None, (returns, collector.policy.population.take_rewards())
+        policy: Any = collector.policy
+        return jobs.joined(stats), None, (returns, policy.population.take_rewards())
 
 
 class PopulationCollector(WorkerCollector):

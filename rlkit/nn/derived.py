@@ -1,6 +1,7 @@
 """The base of optimisers and targets, whose state is derived from other parts of a policy."""
 
 from operator import attrgetter
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 class Derived(nn.Module):
     """Finds its sources by name each time, so it follows a part that the user has replaced."""
 
-    _unsaved = ("_owner",)
+    _unsaved: ClassVar[tuple[str, ...]] = ("_owner",)
     _owner: nn.Module
 
     def __init__(self, owner: nn.Module, *names: str) -> None:

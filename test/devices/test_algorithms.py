@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import rlkit
 from rlkit.policy import algorithms
 from rlkit.testing import RandomEnv
 from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, AlgorithmUnderTest
@@ -59,6 +60,17 @@ def test_an_algorithm_learns_as_on_the_cpu(name, device):
 )
 def test_spaces_and_options_learn_as_on_the_cpu(name, spaces, settings, device):
     check_learns_as_on_the_cpu(name, device, *spaces, **settings)
+
+
+@pytest.mark.parametrize("name", ["Pendulum-v1", "KeyDoor-v0"])
+def test_a_tensor_env_steps_as_on_the_cpu(name, device):
+    settings = {"num_envs": 2, "rollout_steps": 4, "epochs": 1, "hidden": (8,), "batch_size": 8}
+    settings |= {"seed": 0, "capture": False, "progress": False, "eval_every": None}
+    ours, expected = (
+        weights(rlkit.train("ppo", f"tensor:{name}", 8, device=each, **settings).policy).cpu()
+        for each in (device, "cpu")
+    )
+    assert (ours - expected).norm() <= 0.01 * expected.norm()
 
 
 def test_a_run_moves_between_devices_with_all_its_state(device):

@@ -14,6 +14,7 @@ import rlkit
 from rlkit.capture import CapturedStep
 from rlkit.capture.cuda.driver import CudaGraphs
 from rlkit.nn import Adam
+from test.policy.support import weights
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
 
@@ -123,3 +124,13 @@ def test_garbage_is_collected_before_recording_and_never_during_it(monkeypatch):
     graphs, enabled = CudaGraphs(torch.device("cuda")), []
     graphs.record(lambda: enabled.append(gc.isenabled()))
     assert collect.called and enabled == [False] and gc.isenabled()
+
+
+def test_a_tensor_env_runs_on_the_device_of_its_policy(graph_device):
+    settings = {**ROLLOUTS, "seed": 0, "hidden": (8,), "progress": False, "eval_every": None}
+    ours, expected = (
+        rlkit.train("ppo", "tensor:CartPole-v1", 32, **settings, **options)
+        for options in ({"device": graph_device}, {"capture": False})
+    )
+    assert {x.device.type for x in ours.collector.env.state.values()} == {graph_device}
+    torch.testing.assert_close(weights(ours.policy).cpu(), weights(expected.policy))

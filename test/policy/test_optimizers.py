@@ -10,8 +10,8 @@ from torch import nn
 
 import rlkit
 from rlkit.cli import main
-from rlkit.nn import Adam, QHead
-from rlkit.policy import A2C, ARS, DQN, ES, PPO, SAC, TRPO, BasePolicy, Supports, shared
+from rlkit.nn import Adam, Optimizer, QHead
+from rlkit.policy import A2C, ARS, DQN, ES, PPO, SAC, TRPO, BasePolicy, Supports, algorithms, shared
 from rlkit.policy import hyperparameter as declare
 from rlkit.testing import RandomEnv
 from test.policy.support import TORQUE, VECTOR, make, train, weights
@@ -140,6 +140,37 @@ def test_critic_lr_moves_the_critics_alone(cls, critic):
     train(policy, 1)
     assert not weights(policy.actor).equal(before[0])
     assert weights(getattr(policy, critic)).equal(before[1])
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [
+        cls
+        for cls in algorithms().values()
+        if cls.__module__.startswith("rlkit.") and cls is not ARS
+    ],
+)
+def test_every_algorithm_steps_its_actor_and_its_critics_as_asked(cls):
+    has_critics = "critic_lr" in cls.hyperparameters
+    policy = make(cls, optimizer="sgd", **{"critic_lr": 0.5} if has_critics else {})
+    before = copy.deepcopy(dict(policy.named_parameters()))
+    for name, part in policy.named_children():
+        if isinstance(part, Optimizer) and name != "discriminator_optimizer":
+            part.step(torch.ones(sum(part.sizes.values())), 0.25)
+    steps = {"actor": 0 if issubclass(cls, TRPO) else 0.25, "log_factor": 0.25}
+    steps |= dict.fromkeys(("critic", "critics", "state_value"), 0.5)
+    for name, weight in policy.named_parameters():
+        step = steps.get(name.partition(".")[0], 0) * weight.requires_grad
+        torch.testing.assert_close(weight, before[name] - step)
+
+
+def test_critic_lr_covers_the_encoder_that_only_critics_read():
+    observations = Dict(seen=VECTOR, secret=VECTOR)
+    encoder = {"secret": nn.Linear(3, 2)}
+    policy = make(PPO, observations, critic_only=["secret"], encoder=encoder, critic_lr=0.0)
+    before = weights(encoder["secret"])
+    policy.optimizer.step(torch.ones(sum(policy.optimizer.sizes.values())), 0.25)
+    assert weights(policy.actor.trunk.critic_encoder).equal(before)
 
 
 def test_critics_follow_the_schedule_of_lr_unless_they_have_their_own():

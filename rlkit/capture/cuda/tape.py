@@ -1,8 +1,8 @@
 """The back end for a GPU: keeps a step's PyTorch operations, and replays them as graphs.
 
 Operations on the CPU, such as drawing noise or arithmetic on the owner's floats, run again before
-each launch, and their results are uploaded. Each `require` ends a graph, so that a step which it
-stops has changed nothing, as on the CPU.
+the graph that follows them, and their results are uploaded. Each `require` ends a graph, so that a
+step which it stops has changed nothing after it, on either device.
 """
 
 from collections.abc import Callable
@@ -50,8 +50,30 @@ def _call(func: OpOverload, arguments: object, results: list[_Memory]) -> None:
         memory.tensor = tensor
 
 
-def _in_turn(operations: list[Work], generator: torch.Generator | None = None) -> None:
-    with torch.no_grad(), drawing_from(generator):
+class _Segment:
+    """The operations up to a `require`, and its check."""
+
+    def __init__(self) -> None:
+        self.host: list[Work] = []
+        self.device: list[Work] = []
+        self.check: Work | None = None
+
+
+class _Host:
+    """Runs operations on the CPU, with the generator that the present call has lent."""
+
+    generator: torch.Generator | None = None
+
+    def lend(self, generator: torch.Generator | None) -> None:
+        self.generator = generator
+
+    def run(self, operations: list[Work]) -> None:
+        with drawing_from(self.generator):
+            _in_turn(operations)
+
+
+def _in_turn(operations: list[Work]) -> None:
+    with torch.no_grad():
         for operation in operations:
             operation()
 
@@ -61,10 +83,8 @@ class TapeRecorder(Tracer):
         super().__init__(floats)
         self._target = target
         self._memories: dict[int, _Memory] = {}
-        self._host: list[Work] = []
-        self.draws.append(partial(_in_turn, self._host))
-        self._segments: list[tuple[list[Work], Work]] = []  # operations, and the check after them
-        self._device: list[Work] = []
+        self._host, self._segments = _Host(), [_Segment()]
+        self.draws.append(self._host.lend)
         self._outputs: list[tuple[_View, Tensor, Tensor]] = []
 
     def _view(self, tensor: Tensor, on_device: bool = False) -> _View:
@@ -82,7 +102,8 @@ class TapeRecorder(Tracer):
     def _upload(self, memory: _Memory, like: Tensor) -> _Memory:
         source, pinned = _View(memory, like), self._target.pinned_like(like)
         mirror = torch.empty_like(like, device=self._target.device)
-        self._host.append(lambda: mirror.copy_(pinned.copy_(source.read()), non_blocking=True))
+        segment = self._segments[-1]
+        segment.host.append(lambda: mirror.copy_(pinned.copy_(source.read()), non_blocking=True))
         return _Memory(mirror, False)
 
     def _trace(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -111,7 +132,8 @@ class TapeRecorder(Tracer):
         self._memories.update(zip(map(address_of, outputs), made, strict=True))
         for tensor in (*outputs, *changed):
             self._sources[address_of(tensor)] = DATA if is_random else sources
-        (self._host if on_host else self._device).append(partial(_call, func, arguments, made))
+        segment = self._segments[-1]
+        (segment.host if on_host else segment.device).append(partial(_call, func, arguments, made))
         return result
 
     def _check(self, func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
@@ -134,8 +156,9 @@ class TapeRecorder(Tracer):
         super().require(condition, error)
         self.paused = True
         view = self._view(condition, True)
-        self._segments.append((self._device, lambda: require(view.read(), error)))
-        self._device, self.paused = [], False
+        self._segments[-1].check = lambda: require(view.read(), error)
+        self._segments.append(_Segment())
+        self.paused = False
 
     def deliver(self, tensor: Tensor, array: np.ndarray) -> None:
         pinned = self._target.pinned_like(tensor)
@@ -146,14 +169,16 @@ class TapeRecorder(Tracer):
 
     def finish(self) -> Replay:
         table, graphs = Table(), 0
-        for operations, condition in (*self._segments, (self._device, None)):
-            if operations:
-                table.call(self._target.record(partial(_in_turn, operations)))
+        for segment in self._segments:
+            if segment.host:
+                table.call(partial(self._host.run, segment.host))
+            if segment.device:
+                table.call(self._target.record(partial(_in_turn, segment.device)))
                 graphs += 1
-            if condition:
-                table.call(condition)
+            if segment.check:
+                table.call(segment.check)
         table.call(partial(_download, self._target, self._outputs))
-        table.keep((self._segments, self._device))  # graphs use the memory that operations hold
+        table.keep(self._segments)  # graphs use the memory that operations hold
         return Replay(table, f"{graphs} CUDA graph(s)")
 
 

@@ -1,6 +1,6 @@
 """A gradient that one copy of a policy computes for another, with what else its rollout teaches."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class Gradient(np.ndarray):
 
     def __array_wrap__(
         self, array: np.ndarray, context: object = None, return_scalar: bool = False
-    ) -> np.ndarray:
+    ) -> Any:
         """A sum or a norm is a plain number."""
         return Gradient(array, self.statistics) if array.ndim else array[()]
 
