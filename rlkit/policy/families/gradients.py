@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from rlkit.data import ReplayBuffer
+from rlkit.data.sampling.views import env_mask_width
 from rlkit.nn.reward_scale import summarize
 from rlkit.policy.protocol import Learning
 from rlkit.spaces import pick
@@ -59,8 +60,7 @@ def statistics_of(
         obs = policy.learner.inputs.frames(buffer, slots)
         moments = [each.moments_of(pick(obs, path)) for path, each in policy.normalizers]
     rewards = summarize(buffer.gather(slots, "rew").reshape(-1))
-    mask_width = buffer.gather(slots[:1], "mask").size if buffer.has("mask") else 0
-    return RolloutStatistics(tuple(moments), rewards, mask_width)
+    return RolloutStatistics(tuple(moments), rewards, env_mask_width(buffer))
 
 
 def absorb(policy: Learning, statistics: RolloutStatistics) -> None:

@@ -21,6 +21,7 @@ from rlkit.nn.reward_scale import summarize
 from rlkit.policy.learner import Learner
 from rlkit.policy.protocol import Learning
 from rlkit.spaces import ActionCodec, Columns, take, tree_map
+from rlkit.spaces.masks import COUNTED
 
 __all__ = ["Population", "greedy_head", "searched", "weighted_noise"]
 
@@ -161,7 +162,7 @@ class Population:
         size = sum(weight.numel() for weight in searched(policy.actor).values())
         if self._noise is None or self._noise.shape[1] != size:
             self._noise = np.stack([noise(member, size) for member in self.playing.tolist()])
-        if mask is not None:
+        if mask is not None and COUNTED not in info:
             policy.actor.note_masks(mask.shape[1])
         view, rows = policy.acting.view(obs, mask, state, previous)
         if "reward_scale" in policy.actor.trunk._modules:
