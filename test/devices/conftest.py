@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from rlkit.capture import backend
+from rlkit.capture import backend, calls
 from rlkit.capture.devices import HAVE_FLOAT64
 from rlkit.capture.trace import purity
 from test.devices import stand_in
@@ -19,6 +19,7 @@ DEVICES = ["stand_in", pytest.param("cuda", marks=needs_gpu)]
 def standing_in(monkeypatch, has_float64):
     operations = stand_in.Operations(has_float64)
     monkeypatch.setattr(torch, "get_device_module", lambda device: operations)
+    monkeypatch.setattr(torch, "from_dlpack", stand_in.from_dlpack)
     with operations, stand_in.Constructors():
         yield "meta"
 
@@ -43,6 +44,7 @@ def graph_device(request, monkeypatch):
     HAVE_FLOAT64.add("meta")
     monkeypatch.setitem(backend.BACKENDS, "meta", backend.CudaBackend)
     monkeypatch.setattr(backend, "CudaGraphs", stand_in.Graphs)
+    monkeypatch.setattr(calls, "Tensor", stand_in.OnDevice)  # a GPU's tensors are no subclass
     # Its code is the device's, and no part of a step.
     libraries = re.compile(f"{re.escape(stand_in.__name__)}$|{purity._LIBRARIES.pattern}")
     monkeypatch.setattr(purity, "_LIBRARIES", libraries)

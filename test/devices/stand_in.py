@@ -8,10 +8,11 @@ CPU's, and, if it stands in for Apple's, float64.
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import dlpack
 from torch.utils._python_dispatch import TorchDispatchMode
 
 DEVICE = torch.device("meta")
-_COPIES = ("copy_", "_to_copy", "_has_compatible_shallow_copy_type")
+_COPIES = ("copy_", "_foreach_copy_", "_to_copy", "_has_compatible_shallow_copy_type")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _TAKE_A_NUMBER = ("fill", "fill_", "masked_fill", "masked_fill_", "where", *_INDEXING)
 # Their kernels for CUDA take no scalar on the CPU, as those of other pointwise operations do.
@@ -50,6 +51,12 @@ class OnDevice(Tensor):
 
     def set_(self, storage):
         return OnDevice(torch.empty(0, dtype=self.dtype).set_(storage))
+
+
+def from_dlpack(tensor):
+    if isinstance(tensor, OnDevice):
+        return OnDevice(dlpack.from_dlpack(tensor.held))
+    return dlpack.from_dlpack(tensor)
 
 
 def _mapped(function, value):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import rlkit
-from rlkit.capture import CapturedStep
+from rlkit.capture import CapturedStep, require
 from rlkit.capture.cuda.driver import CudaGraphs
 from rlkit.nn import Adam
 from test.policy.support import weights
@@ -41,7 +41,11 @@ def regression(device):
     ("name", "env", "settings"),
     [
         ("ppo", "CartPole-v1", {**ROLLOUTS, "clip": "linear:0.2,0.1", "optimizer": "muon"}),
-        ("sac", "Pendulum-v1", REPLAY),
+        (
+            "sac",
+            "Pendulum-v1",
+            {**REPLAY, "optimizer": "rmsprop", "optimizer_options": {"eps": 0.1}},
+        ),
     ],
 )
 def test_graphs_train_as_eager_pytorch_does(name, env, settings, graph_device):
@@ -134,3 +138,36 @@ def test_a_tensor_env_runs_on_the_device_of_its_policy(graph_device):
     )
     assert {x.device.type for x in ours.collector.env.state.values()} == {graph_device}
     torch.testing.assert_close(weights(ours.policy).cpu(), weights(expected.policy))
+
+
+@pytest.mark.parametrize("foreach", [False, True])  # on CUDA, PyTorch chooses the second
+def test_a_compiled_update_equals_the_plain_one_and_a_refused_one_counts_no_step(
+    foreach, graph_device
+):
+    def learnt(wrap):
+        torch.manual_seed(0)
+        net = nn.Linear(3, 2).to(graph_device)
+        optimizer = torch.optim.AdamW(net.parameters(), 0.1, foreach=foreach)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+        @wrap
+        def update(x):
+            optimizer.zero_grad()
+            loss = (net(x) - 1).square().mean()
+            require(loss.isfinite(), FloatingPointError)
+            loss.backward()
+            nn.utils.clip_grad_norm_(net.parameters(), 0.5)
+            optimizer.step()
+            return loss.detach()
+
+        for x in torch.randn(8, 4, 3).to(graph_device):
+            assert update(x.clone()).device == x.device
+            scheduler.step()
+        with pytest.raises(FloatingPointError):
+            update(x * torch.nan)
+        assert optimizer.state[net.bias]["step"] == 8
+        return update, weights(net).cpu()
+
+    (compiled, ours), (_, expected) = learnt(rlkit.compile), learnt(lambda update: update)
+    assert "CUDA graph" in compiled.report()
+    torch.testing.assert_close(ours, expected)

@@ -182,24 +182,29 @@ def test_critics_follow_the_schedule_of_lr_unless_they_have_their_own():
     assert not learnt().equal(learnt(critic_lr=0.1))
 
 
-@pytest.mark.parametrize("kind", ["muon"])
-def test_scheduled_steps_are_captured_once_and_equal_eager_ones(kind):
+@pytest.mark.parametrize(
+    ("kind", "options"), [("muon", None), ("sgd", {"momentum": 0.9}), ("rmsprop", {"eps": 1e-4})]
+)
+def test_scheduled_steps_stay_captured_equal_eager_ones_and_resume_exactly(kind, options):
     schedules = dict.fromkeys(("lr", "critic_lr", "weight_decay"), "linear:0.02,0.01")
-    native, eager = (
-        rlkit.train("ppo", env, 64, optimizer=kind, capture=capture, **ROLLOUTS, **schedules).policy
-        for capture in (True, False)
-    )
-    assert native.capture_report()["gradient_step"].startswith("native")
+    settings = {"optimizer": kind, "optimizer_options": options, **ROLLOUTS, **schedules}
+    trainer = rlkit.train("ppo", "CartPole-v1", 48, **settings)
+    resumed, native = rlkit.load(trainer.save()), trainer.policy
+    eager = rlkit.train("ppo", "CartPole-v1", 64, capture=False, **settings).policy
     (programs,) = native.captured(native.gradient_step)._programs.values()
-    assert len(programs) == 1
+    traces = list(programs)
+    for each in (trainer, resumed):
+        each.run(64)
+    assert native.capture_report()["gradient_step"].startswith("native") and programs == traces
+    assert weights(resumed.policy).equal(weights(native))
     torch.testing.assert_close(weights(native), weights(eager), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("muon", {"momentum": 0.5}), (torch.optim.SGD, {"momentum": 0.5}), (Lion, None)],
+    [(torch.optim.SGD, {"momentum": 0.5}), (Lion, None)],
 )
-def test_a_resumed_run_equals_an_unbroken_one(kind, options):
+def test_a_run_with_a_class_resumes_and_needs_only_the_users_own_again(kind, options):
     settings = {"optimizer": kind, "optimizer_options": options, "critic_lr": 0.01}
     trainer = rlkit.train("ppo", "CartPole-v1", 32, capture=False, **ROLLOUTS, **settings)
     saved, slots = trainer.save(), {"optimizer": Lion} if kind is Lion else {}
