@@ -105,7 +105,7 @@ PARTLY_NATIVE = {
         each.__name__: each
         for each in (
             *(in_place_on_a_view, in_place_on_the_state, in_place_on_a_constant),
-            *(into_given_tensors, undeclared_statistics),
+            *(into_given_tensors, into_an_empty_tensor, undeclared_statistics),
             *(noise_before_and_after, noise_into_a_view_with_gaps),
         )
     },

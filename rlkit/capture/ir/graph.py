@@ -14,7 +14,6 @@ from rlkit.capture.ir.expr import (
     Expr,
     Load,
     Operand,
-    Unsupported,
     checked,
     const,
     dense,
@@ -38,10 +37,6 @@ class CostRule:
     """A search compares each value with every edge."""
     min_threaded_elements: int = 100_000
     """A call of PyTorch on fewer elements stays on one thread."""
-
-
-class ArithmeticBound(Unsupported):
-    """Eager PyTorch is the better back end for this step, so there is nothing to warn of."""
 
 
 @dataclass
