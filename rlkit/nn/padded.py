@@ -75,23 +75,21 @@ class _Round(nn.Module):
     def __init__(self, size: int, edge_features: int, gain: float | None) -> None:
         super().__init__()
         small = gain and 0.5
-        self.source, self.target = (orthogonal(nn.Linear(size, size), small) for _ in range(2))
+        self.send = orthogonal(nn.Linear(size, size), small)
         self.edge = orthogonal(nn.Linear(edge_features, size), small) if edge_features else None
         self.update = orthogonal(nn.Linear(2 * size, size), small)
 
-    def forward(self, nodes: Tensor, edges: Tensor | None, ends: Tensor, present: Tensor) -> Tensor:
-        """The rows of `nodes` and `edges` are those of all graphs. `ends` is `[2, edges]`."""
-        message = self.source(nodes).index_select(0, ends[0])
-        message = message + self.target(nodes).index_select(0, ends[1])
-        message = message if self.edge is None else message + self.edge(edges)
+    def forward(self, nodes: Tensor, edges: Tensor | None, start: Tensor, end: Tensor) -> Tensor:
+        """`nodes` and `edges` have the rows of all graphs. `start` and `end` number half rows."""
+        half = nodes.shape[1] // 2
+        messages = self.send(nodes).reshape(-1, half).index_select(0, start)
+        if self.edge is not None:
+            messages = messages + self.edge(edges).reshape(-1, half)
         # A smooth maximum: it can find the best neighbour, and still count them.
-        weights = only((_SHARPNESS * message).clamp(-60, 60).exp(), present)
-        received = [
-            nodes.new_zeros(nodes.shape[0], half.shape[1]).index_add(0, end, half).log1p()
-            for half, end in zip(weights.chunk(2, dim=1), (ends[1], ends[0]), strict=True)
-        ]
-        inputs = torch.cat([nodes, *(half / _SHARPNESS for half in received)], dim=1)
-        return nodes + self.update(inputs).relu()
+        weights = (_SHARPNESS * messages).clamp(-60, 60).exp()
+        totals = nodes.new_zeros(2 * nodes.shape[0] + 1, half).index_add(0, end, weights)[1:]
+        received = totals.log1p().reshape(nodes.shape) / _SHARPNESS
+        return nodes + self.update(torch.cat([nodes, received], dim=1)).relu()
 
 
 class GraphEncoder(nn.Module):
@@ -103,9 +101,12 @@ class GraphEncoder(nn.Module):
     Args:
         node_features: Of one node, with categories one-hot.
         edge_features: Of one edge; 0 if edges have no space.
-        size: The features that it gives for each node, at least 2.
+        size: The features that it gives for each node, an even number.
         rounds: How often messages are passed.
         gain: Of orthogonal initial weights. None keeps PyTorch's own scheme.
+
+    Raises:
+        ValueError: If `size` is odd.
     """
 
     def __init__(
@@ -117,6 +118,8 @@ class GraphEncoder(nn.Module):
         gain: float | None = None,
     ) -> None:
         super().__init__()
+        if size % 2:
+            raise ValueError(f"size must be even, as half goes each way along an edge, not {size}.")
         self.input = MLP(node_features, (size,), "relu", gain)
         self.rounds = nn.ModuleList(_Round(size, edge_features, gain) for _ in range(rounds))
 
@@ -124,11 +127,14 @@ class GraphEncoder(nn.Module):
         nodes, edges = _features(graph["nodes"]), graph["edges"]
         rows, width = nodes.shape[:2]
         first = width * torch.arange(rows, device=nodes.device)
-        ends = (edges[LINKS] + first[:, None, None]).flatten(0, 1).t()
+        links, halves = edges[LINKS] + first[:, None, None], torch.arange(2, device=nodes.device)
+        start = (2 * links + halves).flatten()
+        # What padding sends goes to a row 0, which is dropped.
+        end = only(2 * links.flip(2) + halves + 1, edges[PRESENT]).flatten()
         features = _features(edges).flatten(0, 1) if VALUE in edges else None
         nodes = self.input(nodes.flatten(0, 1))
         for each in self.rounds:
-            nodes = each(nodes, features, ends, edges[PRESENT].flatten())
+            nodes = each(nodes, features, start, end)
         return nodes.unflatten(0, (rows, width))
 
 

@@ -95,7 +95,7 @@ class PickMasks:
         self._actions = actions = ActionCodec(space)
         self._parts = {name: picked_part(observations, name) for name in actions.picks}
         self._leaves = [leaf for leaf in actions.leaves if leaf.mask_size]
-        self._finder = MaskFinder(mask_key, [], False, lambda _: False)
+        self._finder = MaskFinder(mask_key, [], False, _could_be_flags)
         self._inner: dict[str, Path] = {}
         """For a set whose elements say whether they may be picked, the key in which they do."""
         for name, part in self._parts.items():
@@ -161,6 +161,14 @@ class PickMasks:
             f"{where} does not fit {self._actions.space}. Nest it like that space, with a flag for "
             f"each element or option of each choice that it restricts. {NOT_A_MASK}"
         )
+
+
+def _could_be_flags(value: Columns) -> bool:
+    """Their number varies, so only their values can rule it out."""
+    rows = value[VALUE] if is_padded(value) else value
+    if not isinstance(rows, np.ndarray) or (rows.ndim == 1 and rows.dtype != object):
+        return False
+    return all(np.isin(row, (0, 1)).all() for row in rows if row is not None)
 
 
 def _at(columns: Columns, path: Path) -> Columns:

@@ -140,11 +140,12 @@ def _padded_plan(subject: AlgorithmUnderTest, thorough: bool) -> Iterator[tuple[
         is_masked = supports.masks and ActionCodec(action).mask_size
         masks = {"mask": "info", "blank_final_mask": True} if is_masked else {}
         env = partial(RandomEnv, space, action, length=5, **masks)
-        eager = {"capture": False}
+        small = {"graph_rounds": 1} if "graph" in space.spaces else {}
+        eager = {"capture": False, **small}
         yield f"padded[{name}]", _reads_padded, env, eager
         if thorough:
             memory = {"memory": "gru"} if supports.memory else {}
-            yield f"capture[padded-{name}]", _captures, env, {"num_workers": 0}
+            yield f"capture[padded-{name}]", _captures, env, {"num_workers": 0, **small}
             yield f"export[padded-{name}]", _exports, env, eager | memory
             yield f"workers[padded-{name}]", _reads_padded, env, eager | {"num_workers": 1}
 

@@ -28,7 +28,7 @@ def test_conforms(name):
     ],
 )
 def test_padded_leaves_combine_with(algorithm, name):
-    policy_checks(algorithm, thorough=True, graph_rounds=1)[name]()
+    policy_checks(algorithm, thorough=True)[name]()
 
 
 def test_the_memory_check_takes_a_policy_that_reads_the_previous_step():

@@ -17,7 +17,7 @@ from rlkit.data.buffers.segment_tree import SegmentTree, refusal
 from rlkit.data.buffers.weights import weigh
 from rlkit.data.checks import check_indices
 from rlkit.errors import NonFiniteError
-from rlkit.spaces.observation import all_finite
+from rlkit.spaces.leaf import all_finite
 
 # Keeps a transition with no error from never being drawn again.
 _EPSILON = float(np.finfo(np.float32).eps)

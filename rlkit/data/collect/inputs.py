@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rlkit.data.acting import Acting
 from rlkit.data.collect.options import RewardClip
 from rlkit.data.collect.preprocess import PreprocessFn, Preprocessor
 from rlkit.data.transforms import InputTransforms, Transforms, normalized, warn_if_normalized
@@ -29,6 +28,12 @@ def transforms_of(policy: object) -> InputTransforms:
 def reads_rewards(policy: object) -> bool:
     """Of a policy, or of the acting step that stands in for one."""
     return bool(getattr(getattr(policy, "policy", policy), "previous_reward", False))
+
+
+def _padder_for(policy: Any, env: ColumnarEnv) -> Padder | None:
+    actions = policy.action_space if env.action_space is None else env.action_space
+    mask_key = getattr(policy, "mask_key", AUTO)
+    return Padder.if_needed(policy.observation_codec, env.observation_space, actions, mask_key)
 
 
 class Inputs:
@@ -84,7 +89,7 @@ class CollectorInputs(Inputs):
     """
 
     def __init__(
-        self, policy: Acting, env: ColumnarEnv, preprocess_fn: PreprocessFn | None, clip: RewardClip
+        self, policy: object, env: object, preprocess_fn: PreprocessFn | None, clip: RewardClip
     ) -> None:
         super().__init__()
         self.preprocessor = Preprocessor(preprocess_fn)
@@ -97,9 +102,7 @@ class CollectorInputs(Inputs):
         self._supplied = self._check(carried)
         self._has_looked = False
         self._statistics.adopt(carried.learnt)
-        actions = policy.action_space if env.action_space is None else env.action_space
-        observed = policy.observation_codec, env.observation_space
-        self._padder = Padder.if_needed(*observed, actions, getattr(policy, "mask_key", AUTO))
+        self._padder = _padder_for(policy, env) if isinstance(env, ColumnarEnv) else None
 
     def completed(self, env: ColumnarEnv) -> ColumnarEnv:
         """`env`, with the normalisers that it lacks, and padded if the policy needs that."""
