@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Env, Space
 from gymnasium.spaces import (
     Box,
@@ -17,6 +18,7 @@ from gymnasium.spaces import (
     Text,
     Tuple,
 )
+from torch import Tensor, nn
 
 from rlkit.experiment.datasets import ONLINE_ONLY
 from rlkit.experiment.preset import preset
@@ -82,8 +84,22 @@ SMALL: dict[str, Any] = {
     **{"hidden": (16,), "batch_size": 12, "population_size": 4, "target_every": 3},
     **{"rollout_steps": 8, "epochs": 2},
     **{"buffer_size": 200, "learning_starts": 12, "train_every": 4, "updates": 1},
-    **{"memory_size": 8, "sequence_length": 3, "burn_in": 1},
+    **{"memory_size": 8, "sequence_length": 3, "burn_in": 1, "memory_window": 4},
 }
+
+
+class OwnMemory(nn.Module):
+    """A memory as a user might write it, whose output has another size than its state."""
+
+    state_size = 4
+
+    def __init__(self, in_features: int) -> None:
+        super().__init__()
+        self.recurrent = nn.Linear(in_features + self.state_size, self.state_size)
+
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        after = self.recurrent(torch.cat([x, state], dim=1)).tanh()
+        return torch.cat([after, state], dim=1), after
 
 
 class AlgorithmUnderTest:

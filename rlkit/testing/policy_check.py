@@ -25,7 +25,7 @@ from rlkit.testing import units_check
 from rlkit.testing.close import Tolerance, find_mismatch
 from rlkit.testing.envs import ConstantRewardEnv, Ending
 from rlkit.testing.padded_check import check_order_and_padding
-from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, PADDED, AlgorithmUnderTest
+from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, PADDED, AlgorithmUnderTest, OwnMemory
 from rlkit.testing.random_env import RandomEnv
 from rlkit.testing.units_check import UNITS
 from rlkit.trainer import Trainer
@@ -97,8 +97,11 @@ def _plan(subject: AlgorithmUnderTest, thorough: bool) -> Iterator[tuple[Any, ..
     for (place, key), action in pairs(places, subject.maskable):
         env = _env("vector", action, mask=place, mask_key=key, blank_final_mask=True)
         yield f"masks[{place}-{key}-{action}]", _trains_and_acts, env, {"capture": thorough}
-    for kind in ("lstm", "gru") if supports.memory else ():
-        yield f"memory[{kind}]", _remembers, {"memory": kind, "capture": thorough}
+    memories: Settings = {"lstm": "lstm", "gru": "gru"}
+    if subject.cls.has_actor:
+        memories |= {"transformer": "transformer", "own": OwnMemory}
+    for name, kind in memories.items() if supports.memory else ():
+        yield f"memory[{name}]", _remembers, {"memory": kind, "capture": thorough}
     # The first Discrete and the first Box action, as they often take different code.
     simple = [action for action in actions if action in ("discrete", "box")] or actions[:1]
     for ending, action in pairs(["terminated", "truncated"] * supports.values, simple):
@@ -116,6 +119,11 @@ def _plan(subject: AlgorithmUnderTest, thorough: bool) -> Iterator[tuple[Any, ..
         env = _env("dict" if subject.cls.has_actor else "vector", action, **masked)
         memory = {"memory": "lstm"} if supports.memory else {}
         runs[f"combined-{action}"] = env, _FEATURES | memory
+    if thorough and subject.cls.has_actor and supports.memory:
+        # Algorithms with critics are those that take a step size for them.
+        hidden = {"critic_only": ("task",)} if "critic_lr" in subject.cls.hyperparameters else {}
+        for name in ("transformer", "own"):
+            runs[name] = env, _FEATURES | hidden | {"memory": memories[name]}
     for name, (env, wanted) in runs.items():
         if subject.cls.has_actor:
             yield f"capture[{name}]", _captures, env, {**wanted, "num_workers": 0}
@@ -257,9 +265,12 @@ def _remembers(subject: AlgorithmUnderTest, wanted: Settings) -> None:
         _require(differs, "its state does not depend on earlier observations.")
         if policy.has_actor:
             with subject.start(env, **wanted) as fresh:
-                ours, start = (each.actor.trunk.memory.recurrent for each in (policy, fresh.policy))
-                has_learnt = not torch.equal(ours.weight, start.weight)
-            _require(has_learnt, "training does not reach the recurrent weights.")
+                ours, start = (each.actor.trunk.memory for each in (policy, fresh.policy))
+            # A module that the user gave is shared by both runs, so it shows no difference.
+            weights = zip(ours.named_parameters(), start.parameters(), strict=True)
+            for (name, weight), before in weights if ours is not start else ():
+                has_learnt = not (weight.requires_grad and torch.equal(weight, before))
+                _require(has_learnt, f"training does not reach the memory's weights {name}.")
 
 
 def _learns_values(subject: AlgorithmUnderTest, ending: Ending, action: str) -> None:
@@ -325,7 +336,7 @@ def _goes_on_alike(
     subject: AlgorithmUnderTest, env: MakeEnv, unbroken: Trainer, steps: int
 ) -> None:
     saved = unbroken.save()
-    code = {"dataset": subject.datasets.get(env), **subject.settings}
+    code = {"dataset": subject.datasets.get(env), "memory": OwnMemory, **subject.settings}
     code |= {"env": env, "algorithm": subject.cls}
     with load(saved, **{name: code[name] for name in slots(saved)}) as resumed:
         for _ in range(steps):

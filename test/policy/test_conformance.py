@@ -11,6 +11,19 @@ CHECKS = {
     if cls.__module__.startswith("rlkit.")  # other tests register classes of their own
     for name, check in policy_checks(cls).items()
 }
+# These runs have masks, frames and, where there is a critic, critic_only.
+CHECKS |= {
+    f"{algorithm}-{name}-{workers}": policy_checks(algorithm, thorough=True, **settings)[name]
+    for algorithm, name, workers in [
+        ("ppo", "capture[transformer]", 0),
+        ("sac", "export[transformer]", 0),
+        ("dqn", "export[own]", 0),
+        ("ppo", "resume[transformer]", 1),
+        ("sac", "resume[own]", 1),
+        ("dqn", "resume[transformer]", 0),
+    ]
+    for settings in [{"num_workers": workers, "capture": "capture" in name}]
+}
 
 
 @pytest.mark.parametrize("name", CHECKS)
