@@ -1,5 +1,6 @@
 """The `rlkit` command. A subcommand is one row of `COMMANDS` and one function."""
 
+import gc
 import importlib
 import os
 import signal
@@ -8,6 +9,7 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from rlkit._version import __version__
 from rlkit.cli.parsing import UsageError
@@ -42,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            return _dispatch(arguments)
+            return _dispatch(arguments, owns_process=argv is None)
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
         except Exception as error:
@@ -53,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 2 if isinstance(error, UsageError) else 1
 
 
-def _dispatch(arguments: list[str]) -> int:
+def _dispatch(arguments: list[str], owns_process: bool) -> int:
     name = arguments[0] if arguments else None
     if name == "--version":
         print(f"rlkit {__version__}")
@@ -70,7 +72,18 @@ def _dispatch(arguments: list[str]) -> int:
         hint = suggestion(str(name), COMMANDS)
         raise UsageError(f"There is no command {name!r}; there are {', '.join(COMMANDS)}.{hint}")
     module, _, function = COMMANDS[name][0].partition(":")
-    return getattr(importlib.import_module(module), function)(arguments[1:]) or 0
+    load = _import_for_good if owns_process else importlib.import_module
+    return getattr(load(module), function)(arguments[1:]) or 0
+
+
+def _import_for_good(module: str) -> ModuleType:
+    """What torch's import makes lasts as long as the process, so no collection need visit it."""
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _is_for_the_user(error: Exception) -> bool:

@@ -42,7 +42,13 @@ def task(env_id: str) -> str:
 
 def is_tensor_env(env: object) -> bool:
     """Whether it is an instance of `TensorEnv`."""
-    return any(cls.__module__ == "rlkit.env.tensor.base" for cls in type(env).__mro__)
+    return names_one(type(env))
+
+
+def names_one(env: object) -> bool:
+    """Whether it is the id or the class of a tensor env."""
+    bases = env.__mro__ if isinstance(env, type) else ()
+    return is_id(env) or any(cls.__module__ == "rlkit.env.tensor.base" for cls in bases)
 
 
 def is_tensor_vector(envs: object) -> bool:

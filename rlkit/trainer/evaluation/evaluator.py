@@ -36,6 +36,8 @@ Seed = int | None
 
 EPISODES = 10
 MOST_ENVS = 10
+MOST_ROWS = 128
+"""Of a tensor env, whose rows cost next to nothing."""
 FALLBACK_HORIZON = 10_000
 """A deterministic policy can circle for ever in an env with no time limit."""
 
@@ -134,7 +136,8 @@ class Evaluation:
         # Make and reset an env, so that a wrong setting stops a run at its start.
         with seeded_globals(self.seed, "evaluation"), ExitStack() as stack:
             try:
-                _lend_statistics(stack, policy, envs := self._envs(stack, 1, 0, draws))
+                count = self._count(self.episodes) if tensor_ids.names_one(self.env) else 1
+                _lend_statistics(stack, policy, envs := self._envs(stack, count, 0, draws))
                 self._collector(self._evaluator(policy, self.deterministic), envs, hooks=self.hooks)
                 if draws:
                     if has_agents(envs):  # their collector resets them only when it collects
@@ -182,7 +185,7 @@ class Evaluation:
         evaluator = self._evaluator(policy, check_flag("deterministic", deterministic))
         evaluator.reseed(policy_seed)
         with seeded_globals(global_seed, "evaluation"), ExitStack() as stack:
-            envs = self._envs(stack, min(episodes or 1, MOST_ENVS), env_seed, film is not None)
+            envs = self._envs(stack, self._count(episodes), env_seed, film is not None)
             if film is not None:
                 hooks = stack.enter_context(video.filming(envs, film))
                 episodes = self.video_episodes * len(envs)
@@ -209,6 +212,12 @@ class Evaluation:
         """The arguments, as config.json shows them."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
+    def _count(self, episodes: int | None) -> int:
+        are_rows = tensor_ids.names_one(self.env) and not any(
+            self.env_options.get(name) for name in ("wrappers", "vectorize")
+        )
+        return min(episodes or 1, MOST_ROWS if are_rows else MOST_ENVS)
+
     def _envs(self, stack: ExitStack, count: int, seed: int, draws: bool = False) -> BaseVectorEnv:
         """One if it `draws`, else `num_envs` or `count`. Those made here close with the stack."""
         env, count, options = self.env, self.num_envs or count, self.env_options
@@ -225,7 +234,7 @@ class Evaluation:
             env = kept_apart(env, self._training_env)
         with video.headless() if draws else nullcontext():
             envs = make_envs(env, count, seed, **options)
-        is_fixed = isinstance(self.env, str | type) and not draws
+        is_fixed = tensor_ids.names_one(self.env) and not draws
         if is_fixed and tensor_ids.is_tensor_vector(envs) and not envs.get_env_attr("per_env")[0]:
             # After a reset nothing is left of their past, and new ones would be compiled anew.
             return self._kept.setdefault(count, envs)
