@@ -13,6 +13,7 @@ from rlkit.env.single_wrappers import (
 )
 from rlkit.env.vector import BaseVectorEnv
 from rlkit.env.wrappers import VectorEnvNormObs, VectorEnvWrapper
+from rlkit.spaces import Pick
 
 if TYPE_CHECKING:
     from rlkit.env.tensor.base import TensorEnv
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BaseVectorEnv", "ContinuousToDiscrete", "DummyVectorEnv", "MultiDiscreteToDiscrete",
-    "RayVectorEnv", "ShmemVectorEnv", "SubprocVectorEnv", "TensorEnv", "TensorVectorEnv",
+    "Pick", "RayVectorEnv", "ShmemVectorEnv", "SubprocVectorEnv", "TensorEnv", "TensorVectorEnv",
     "TruncatedAsTerminated", "VectorEnvNormObs", "VectorEnvWrapper", "make_envs", "tensor_env",
     "to_gymnasium", "to_gymnasium_vector",
 ]  # fmt: skip

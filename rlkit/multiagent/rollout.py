@@ -25,6 +25,7 @@ from rlkit.multiagent.self_play import SelfPlay
 from rlkit.multiagent.stats import AgentEpisode, AgentStats
 from rlkit.multiagent.streams import Batcher, Stream, StreamError, transitions
 from rlkit.seeding import stream as seeded
+from rlkit.spaces.padded import Widths
 
 
 class Rollout:
@@ -54,6 +55,8 @@ class Rollout:
         self.actors = evaluators or self.store
         self.recorder.store, self.recorder.learns = self.store, evaluators is None
         self.store.rollouts.add(self)
+        self.widths: dict[str, Widths] = {}
+        """For each policy. Sums round differently at other widths, so they are saved."""
         self.revision = -1
 
     def seat(self, mapping: PolicyMapping, at_random: Container[Hashable]) -> None:
@@ -97,6 +100,7 @@ class Rollout:
             "rngs": [*self.rngs, self.action_rng],
             "started": self.started,
             "stale": self.stale,
+            **({"widths": self.widths} if any(self.widths.values()) else {}),
         }
 
     def unpack(self, tree: dict[str, Any], is_resizing: bool) -> dict[int, str]:
@@ -115,6 +119,7 @@ class Rollout:
             self.games, self.stale = games, sorted({*tree["stale"], *reasons})
         self.rngs, self.action_rng = [*rngs, *self.rngs[len(rngs) :]][:count], action_rng
         self.started, self.revision = tree["started"], -1
+        self.widths = {name: dict(each) for name, each in tree.get("widths", {}).items()}
         return reasons
 
     def abandon(self, env: int) -> None:
@@ -224,6 +229,7 @@ class Rollout:
             spaces = [each[stream.agent] for each in self.matchmaker.spaces.values()]
             needs = self.recorder.learns, self.options.stores_previous
             self.batchers[name] = Batcher(self.store.get(name), spaces, *needs)
+            self.batchers[name].pad_to(self.widths.setdefault(name, {}))
         return self.batchers[name]
 
     def _absorb(self, games: dict[Game, list[Event]]) -> None:

@@ -20,8 +20,8 @@ from rlkit.env.numeric import reader_for
 from rlkit.env.rows import stack_infos
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.seeding import derive_seed, stream
-from rlkit.spaces import ActionCodec, ObservationCodec, stack, unstack
-from rlkit.spaces.masks import UnclearMaskError
+from rlkit.spaces import ActionCodec, ObservationCodec, ObservationError, Padder, stack, unstack
+from rlkit.spaces.masks import AUTO, UnclearMaskError
 from rlkit.testing.close import Tolerance, find_mismatch
 from rlkit.testing.env_faults import Fault, observation_faults, reward_faults
 from rlkit.testing.env_report import EnvReport, Finding, Severity
@@ -143,10 +143,16 @@ class _EnvChecker:
             raise _CannotGoOnError
         self.sampler = copy.deepcopy(self.env.action_space)
         self.sampler.seed(derive_seed(self.seed, "action space"))
+        self.padder = None
         try:
-            ObservationCodec(self.env.observation_space)
+            observations = ObservationCodec(self.env.observation_space)
         except UnsupportedSpaceError as error:
             self.report("warning", "spaces", "obs", str(error))
+        else:
+            try:
+                self.padder = Padder.if_needed(observations, None, self.env.action_space, AUTO)
+            except UnsupportedSpaceError as error:
+                raise self.stop("spaces", str(error)) from None
         try:
             self.codec = ActionCodec(self.env.action_space, integers_as_choices=True)
         except UnsupportedSpaceError as error:
@@ -265,7 +271,10 @@ class _EnvChecker:
         given = {key: value for key, value in info.items() if value is not None}
         space = self.env.observation_space
         try:
-            mask = codec.find_mask(stack([reader_for(space)(obs)], space), stack_infos([given]))
+            seen = stack([reader_for(space)(obs)], space), stack_infos([given])
+            mask = codec.find_mask(*(seen if self.padder is None else self.padder(*seen)))
+        except ObservationError as error:
+            raise self.stop("observation", f"{self.call} returned {error.fault.message}.") from None
         except UnclearMaskError as error:
             self.report("warning", "mask", "unclear", f"Training will ask about this: {error}")
             return None
