@@ -81,7 +81,7 @@ def test_a_product_keeps_its_tile_in_the_registers_of_each_processor(name, patte
     ("left", "right"),
     [
         ((1100, 300), (300, 35)),  # in blocks of rows
-        ((21, 700), (700, 410)),  # shared by columns
+        ((33, 704), (704, 410)),  # shared by columns, and packed along its rows
         ((37, 50, 36), (37, 36, 21)),  # shared by matrices
         ((3, 130, 70), (3, 70, 90)),
         ((40, 1, 33), (40, 33, 20)),
