@@ -213,6 +213,19 @@ def test_whole_episodes_are_those_that_python_plays():
     assert_equal([stats.returns, stored(native.buffer)], [expected.returns, stored(other.buffer)])
 
 
+def test_tensor_envs_that_have_played_their_share_count_for_nothing():
+    class Staggered(Walk):
+        def step(self, state, action):
+            t = state["t"] + 1
+            return {**state, "t": t}, 1.0, t > 2 * torch.arange(1, 5)
+
+    collector = Collector(walkers().policy, make_envs(Staggered, 4, seed=1))
+    for _ in range(2):
+        stats = collector.collect(n_episode=6, equal_share=True)
+        assert stats.lens.tolist() == stats.returns.tolist() == [2, 2, 4, 6, 4, 8]
+        assert stats.n_collected_steps == 26
+
+
 def test_hooks_see_every_step_and_update():
     class Count(Callback):
         steps = updates = 0

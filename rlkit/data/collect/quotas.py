@@ -72,5 +72,7 @@ def run_equal_episodes(rollout: Rollout, count: int) -> None:
     """An equal share of `count` episodes from each env; the lowest ids play the remainder."""
     share, remainder = divmod(count, len(rollout.all_envs))
     owed = share + (rollout.all_envs < remainder)
+    plays_all = rollout.has_free_envs()
     while (wanted := owed > 0).any():
-        owed[rollout.play_on(rollout.ready(wanted))] -= 1
+        ended = rollout.play_beside(wanted) if plays_all else rollout.play_on(rollout.ready(wanted))
+        owed[ended] -= 1

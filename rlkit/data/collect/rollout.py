@@ -61,6 +61,7 @@ class Rollout:
         self._waiting = np.zeros(env.num_envs, bool)
         self._in_flight = np.zeros(env.num_envs, bool)
         self.left = np.zeros((), np.int64)  # The steps that a `StepLoop` has yet to take.
+        self._counted: np.ndarray | None = None  # Whose episodes are reported, if not everyone's.
         self._sent: Columns = None  # What was decided for the envs in flight.
         self._acting: BoundActing | None = None
         self._bound: dict[Layout, BoundActing | None] = {}  # A reset may give other dtypes.
@@ -147,6 +148,21 @@ class Rollout:
             return self.step(envs)[2]
         self._run_loop(loop, sys.maxsize, stops_at_ends=True)
         return self._finish_step(loop) if loop.reached else NOBODY
+
+    def has_free_envs(self) -> bool:
+        """Whether stepping all envs costs less than stepping some, and leaves nothing behind."""
+        is_unseen = self.writer.recorder.buffer is None and self.may_loop()
+        return is_unseen and self.env.native() is not None
+
+    def play_beside(self, wanted: np.ndarray) -> np.ndarray:
+        """`play_on` for the envs that are `wanted`. The others play too, but count for nothing."""
+        log, self._counted = self.stats.log, wanted
+        before = log.steps
+        try:
+            return self.play_on(self.all_envs)
+        finally:
+            self._counted = None
+            log.steps = before + (log.steps - before) // len(wanted) * int(wanted.sum())
 
     def _run_loop(self, loop: StepLoop, count: int, stops_at_ends: bool) -> int:
         """Returns how many of the steps it has not completed."""
@@ -364,6 +380,9 @@ class Rollout:
         return closed, reported
 
     def _close(self, closed: np.ndarray, finished: np.ndarray) -> None:
+        if self._counted is not None:
+            self.stats.drop(finished[~self._counted[finished]])
+            finished = finished[self._counted[finished]]
         if len(finished):
             info = self._steps.layout.columns["info"]
             success = read_success(info, len(self.all_envs)) if len(info) > 1 else None
