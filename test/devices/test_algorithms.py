@@ -2,20 +2,24 @@
 
 import pytest
 import torch
+from gymnasium.spaces import Dict
 
 import rlkit
+from rlkit.env import Pick
 from rlkit.policy import algorithms
 from rlkit.testing import RandomEnv
-from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, AlgorithmUnderTest
+from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, PADDED, AlgorithmUnderTest
 from test.devices import stand_in
 from test.policy.support import weights
 
 BUILT_IN = sorted(n for n, cls in algorithms().items() if cls.__module__.startswith("rlkit."))
+OBSERVED = {**OBSERVATIONS, "padded": Dict(PADDED)}
+TAKEN = {**ACTIONS, "picks": Dict({key: Pick(key, 64) for key in ("set", "graph")})}
 
 
 def trained(name, device, observations="vector", actions=None, **settings):
     subject = AlgorithmUnderTest(name, {"device": device, **settings})
-    spaces = OBSERVATIONS[observations], ACTIONS[actions or subject.actions[0]]
+    spaces = OBSERVED[observations], TAKEN[actions or subject.actions[0]]
     wanted = {"epochs": 1, "line_search": 2, "cg_steps": 2, "actor_every": 2, "target_every": 2}
     wanted |= {"learning_starts": 8, "discriminator_steps": 1, "capture": False}
     trainer = subject.start(lambda: RandomEnv(*spaces, length=4), **wanted)
@@ -54,6 +58,7 @@ def test_an_algorithm_learns_as_on_the_cpu(name, device):
         ("sac", ("dict", "box"), {"critic_subset": 1, "curiosity": "rnd", "frame_stack": 2}),
         ("sac", ("dict", "box"), {"critic_only": ["task"], "optimizer": "rmsprop"}),
         ("td3", ("integers", "box"), {"ou_noise": True, "critic_lr": 0.01, "weight_decay": 0.1}),
+        ("ppo", ("padded", "picks"), {}),
         ("cql", ("vector", "box"), {}),
         ("gail", ("vector", "box"), {}),
     ],
