@@ -14,7 +14,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-class _Methods(dict[object, object]):
+class _Methods(dict[object, "Compiled[..., Any]"]):
     """The traces of an instance's compiled methods. They die with it, and are never copied."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -36,7 +36,7 @@ class Compiled(Generic[Parameters, Result]):
         return self._step.call(args, kwargs)
 
     def report(self) -> str:
-        """How the last call ran: natively, or eagerly, and then why and because of which line."""
+        """How it has run so far: natively, or eagerly, and then why and at which line."""
         return self._step.report()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

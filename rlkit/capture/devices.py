@@ -43,7 +43,7 @@ def seeding(device: torch.device) -> Iterator[Callable[[], None]]:
     module = torch.get_device_module(device)
     outer = module.get_rng_state(device)
     with torch.accelerator.device_index(device.index):
-        module.manual_seed(zlib.crc32(torch.get_rng_state().numpy()))
+        module.manual_seed(zlib.crc32(torch.get_rng_state().numpy().tobytes()))
     start = module.get_rng_state(device)
     try:
         yield lambda: module.set_rng_state(start, device)

@@ -15,6 +15,7 @@ from rlkit.capture.cpu.runtime import runtime_function
 from rlkit.capture.guards.checks import Guards
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.noise import add_torch_draw
+from rlkit.capture.slots import Slots
 from rlkit.capture.table import Table
 from rlkit.capture.trace.dry_run import DryRun, Step
 from rlkit.capture.trace.numbers import call_with_numbers, holds_numbers
@@ -22,7 +23,6 @@ from rlkit.capture.trace.observer import Observer, SideEffect
 from rlkit.capture.trace.operations import Intercepting, OperationLog, address_of, tensors_in
 from rlkit.capture.trace.places import Place
 from rlkit.capture.trace.recording import NeedsValues, memory_of
-from rlkit.capture.trace.slots import Slots
 from rlkit.capture.trace.source import SourceLine, line_of, located
 from rlkit.capture.trace.stand_ins import StandIns, can_be_input, is_optimizer_option
 from rlkit.spaces import tree_map

@@ -79,7 +79,6 @@ class CapturedStep:
         self._argument: dict[str, object] = {}
         self._varying: dict[tuple[int, object], Place] = {}
         self._changed_once: dict[tuple[int, object], Place] = {}
-        self._latest: Program | None = None
         self._eager_threads: dict[Hashable, int | None] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
@@ -221,8 +220,10 @@ class CapturedStep:
     def _current_program(self, key: Hashable) -> Program | None:
         """A trace that is still right. A step that changes too often is given up."""
         if key not in self._programs and len(self._programs) >= MAX_LAYOUTS:
-            reason, last = f"its inputs have had more than {MAX_LAYOUTS} shapes", self._latest
-            self._give_up((last and last.reason) or located(reason, last and last.line))
+            reason = f"its inputs have had more than {MAX_LAYOUTS} different shapes"
+            for program in next(reversed(self._programs.values()))[:1]:
+                reason = program.reason or located(reason, program.line)
+            self._give_up(reason)
             return None
         programs = self._programs.setdefault(key, [])
         for position, program in enumerate(programs):
@@ -256,7 +257,6 @@ class CapturedStep:
         """Put a new trace first among those of its layout."""
         is_again = bool(programs) and programs[0].reason == program.reason
         programs.insert(0, program)
-        self._latest = program
         if len(programs) > MAX_TRACES:
             programs.pop().retire()
         # A change may only have filled a cache, or made an optimiser's state.
@@ -269,7 +269,6 @@ class CapturedStep:
         for program in chain.from_iterable(self._programs.values()):
             program.retire()
         self._programs.clear()
-        self._latest = None
         self._bound.clear()
         self._warn(reason)
 

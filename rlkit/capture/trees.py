@@ -1,7 +1,7 @@
 """The nests in which a compiled function takes and returns tensors, taken apart and rebuilt."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -36,7 +36,7 @@ def _is_batch(value: object, depth: int = 8) -> bool:
     return any(_is_batch(part, depth - 1) for part in parts)
 
 
-def form_of(value: Any, leaf: Callable[[Any], Hashable], all_records: bool = False) -> Form:
+def form_of(value: Any, leaf: Callable[[Any], object], all_records: bool = False) -> Form:
     """Calls `leaf` on each leaf, in order. Without `all_records`, one with no data is a leaf."""
     kind = type(value)
     if kind is Tensor:
@@ -60,7 +60,7 @@ def builder(form: Form, leaf: Callable[[Any], Builder]) -> Builder:
         return leaf(form[1])
     kind, keys, parts = form[0], form[1], [builder(part, leaf) for part in form[2]]
     if keys is None:
-        make = getattr(kind, "_make", kind)
+        make: Any = getattr(kind, "_make", kind)
         return lambda: make([part() for part in parts])
     entries = list(zip(keys, parts, strict=True))
     if kind is dict:
@@ -78,3 +78,42 @@ def builder(form: Form, leaf: Callable[[Any], Builder]) -> Builder:
         return made
 
     return build
+
+
+def unpacker(form: Form) -> Callable[[Any, list[Any]], bool]:
+    """What adds a nest's leaves to a list, and says whether it has the containers of this form."""
+    kind, keys, parts = form
+    inner = [None if part[0] is None else unpacker(part) for part in parts]
+    is_flat, is_dict = not any(inner), issubclass(kind, dict)
+
+    def unpack(value: Any, leaves: list[Any]) -> bool:
+        if type(value) is not kind:
+            return False
+        if keys is not None:
+            entries = value if is_dict else _attributes(value) or {}
+            if tuple(entries) != keys:
+                return False
+            value = entries.values()
+        if len(value) != len(parts):
+            return False
+        if is_flat:
+            leaves += value
+            return True
+        for part, unpack_part in zip(value, inner, strict=True):
+            if unpack_part is None:
+                leaves.append(part)
+            elif not unpack_part(part, leaves):
+                return False
+        return True
+
+    return unpack
+
+
+def tags_of(form: Form) -> list[Any]:
+    """Those of its leaves, in order."""
+    return [form[1]] if form[0] is None else [tag for part in form[2] for tag in tags_of(part)]
+
+
+def kinds_in(form: Form) -> list[type]:
+    """The types of its containers."""
+    return [] if form[0] is None else [form[0], *(k for part in form[2] for k in kinds_in(part))]

@@ -293,6 +293,13 @@ def test_write_to_an_argument_reaches_the_callers_tensor_and_results_are_fresh()
     assert x[0] == 6 and compiled.report().startswith("native")
 
 
+def test_write_to_one_argument_shows_in_another_that_is_the_same_tensor():
+    compiled, x = rlkit.compile(lambda a, b: a.add_(1) + b), torch.zeros(1)
+    for _ in range(5):
+        assert compiled(torch.zeros(1), torch.zeros(1)) == 1
+    assert compiled(x, x) == 2 and x == 1
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_acting_without_gradients_is_native(mode):
     net = nn.Linear(3, 2)

@@ -21,6 +21,13 @@ _TP_DESCR_GET, _TP_ITER = 54, 62
 _GET_SLOT = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
 
 
+def add_field_check(table: Table, place: Place, expected: int) -> None:
+    """A row that stops unless a `Field` holds the object at this address."""
+    get = _GET_SLOT(python_function("PyType_GetSlot"))(type(place.key), _TP_DESCR_GET)
+    key, holder = table.keep(place.key), table.keep(place.holder)
+    table.add(runtime_function("read_field"), get, key, holder, expected=expected)
+
+
 def _add_comparison(table: Table, place: Place) -> None:
     """A row that stops unless the place holds the very object that it holds now."""
     holder, key, value = table.keep(place.holder), place.key, place.value
@@ -34,8 +41,7 @@ def _add_comparison(table: Table, place: Place) -> None:
         size = python_function("PyDict_Size" if key is dict else "PyList_Size")
         table.add(size, holder, expected=value)
     elif isinstance(place, Field):
-        get = slot(type(key), _TP_DESCR_GET)
-        table.add(runtime_function("read_field"), get, table.keep(key), holder, expected=expected)
+        add_field_check(table, place, expected)
     else:
         members = table.block(map(id, value))
         table.add(runtime_function("members_differ"), slot(key, _TP_ITER), holder, members)

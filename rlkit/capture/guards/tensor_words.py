@@ -70,3 +70,28 @@ def array_words(array: np.ndarray) -> list[tuple[int, int]] | None:
     words = [(at, _read(at)) for start, size in spans for at in range(start, start + size, 8)]
     found = [value for _, value in words[6 : 6 + array.ndim]]
     return words if found == list(array.shape) else None
+
+
+def _reference_words(tensor: Tensor) -> list[int]:
+    # Python's count begins an object, and PyTorch's follow the pointer to a table of methods.
+    return [id(tensor), tensor._cdata + 8, tensor.untyped_storage()._cdata + 8]
+
+
+@functools.cache
+def _counts_references() -> bool:
+    sample, holder = torch.zeros(2), torch.zeros(2)
+    words, kept = _reference_words(sample), []
+    seen = [[*map(_read, words)]]
+    for refer in (lambda: sample, lambda: setattr(holder, "grad", sample), lambda: sample[:]):
+        kept.append(refer())
+        seen.append([*map(_read, words)])
+    return all(seen[n + 1][n] == seen[n][n] + 1 for n in range(len(words)))
+
+
+def reference_words(tensor: Tensor) -> list[int] | None:
+    """The addresses of the counts of references to a tensor and to its memory, while it lives."""
+    return _reference_words(tensor) if _counts_references() else None
+
+
+def present_words(addresses: list[int]) -> list[tuple[int, int]]:
+    return [(address, _read(address)) for address in addresses]

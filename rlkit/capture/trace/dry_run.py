@@ -15,8 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from rlkit.capture.trace.observer import Observer
 from rlkit.capture.trace.operations import Args, Intercepting, Kwargs, address_of, tensors_in
-from rlkit.capture.trace.places import Place
-from rlkit.capture.trace.slots import gradient_of
+from rlkit.capture.trace.places import GRAD, Field, Place
 
 Step = Callable[[Sequence[Tensor]], dict[str, Any]]
 
@@ -132,7 +131,8 @@ class DryRun:
 
     def _note_gradient(self, leaf: Tensor) -> None:
         if id(leaf) not in self._gradients:
-            self.slots.append(gradient_of(leaf))
+            self.slots.append(place := Field(leaf, GRAD, "grad"))
+            place.value = None  # or the trace would seem to keep this gradient
             self._gradients[id(leaf)] = leaf.grad
             if leaf.grad is not None:
                 self._keep(leaf.grad)

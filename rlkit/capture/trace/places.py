@@ -7,10 +7,12 @@ from gc import get_referents
 from typing import Any
 
 import numpy as np
+from torch._C import TensorBase
 
 from rlkit.capture.trace.source import SourceLine
 
 MISSING = object()
+GRAD = vars(TensorBase)["grad"]
 _PLAIN = (bool, int, str, bytes, range)
 
 

@@ -61,7 +61,7 @@ class StandIns:
         }
         self.tensors = {_name(place): torch.from_numpy(cell) for place, cell in self._cells.items()}
         """The cells that native code fills, by the names that a tracer knows them by."""
-        self._formulas = Formulas()
+        self._formulas, self._readers = Formulas(), {place: place.reader() for place in others}
         self._fixed: dict[Place, object] = {p: lifted(vars(builtins)[p.key]) for p in casts}
         for place in read:
             if type(place.value) is BuiltinFunctionType and place.value.__module__ == "math":
@@ -97,7 +97,7 @@ class StandIns:
         """Within it, the step finds the stand-ins where it reads those numbers."""
         stand_ins = dict(self._fixed)
         for place in self.others:
-            formula, cell = Formula(place.read, (), place), self.tensors.get(_name(place))
+            formula, cell = Formula(self._readers[place], (), place), self.tensors.get(_name(place))
             stand_ins[place] = self._number(place.read(), formula, cell)
         values = [(place, place.read()) for place in stand_ins]
         for place, stand_in in stand_ins.items():

@@ -11,23 +11,16 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter, call
 
 import torch
 from torch import Tensor
-from torch._C import TensorBase
 
+from rlkit.capture.guards.checks import add_field_check
+from rlkit.capture.guards.tensor_words import present_words, reference_words
 from rlkit.capture.ir.expr import Unsupported
+from rlkit.capture.table import Table
 from rlkit.capture.trace.operations import address_of
-from rlkit.capture.trace.places import Field, Place
-
-GRAD = vars(TensorBase)["grad"]
-
-
-def gradient_of(leaf: Tensor) -> Place:
-    place = Field(leaf, GRAD, "grad")
-    place.value = None  # or this would count as keeping the gradient
-    return place
+from rlkit.capture.trace.places import GRAD, Place
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:
@@ -46,8 +39,13 @@ class _Store:
         if place.key is GRAD and like.numel():
             # With a storage of its own, so that only the user's references to it are counted.
             self.lent = torch.from_dlpack(self.memory)
-            self.storage = self.lent.untyped_storage()._cdata
-            self._alone = _references([self])
+            self._alone = self._references()
+
+    def _references(self) -> tuple[int, int, int]:
+        """How often Python and PyTorch refer to the lent tensor, and to its memory."""
+        assert self.lent is not None
+        uses = torch._C._storage_Use_Count(self.lent.untyped_storage()._cdata)
+        return sys.getrefcount(self.lent), self.lent._use_count(), uses  # type: ignore[attr-defined]
 
     def is_kept(self) -> bool:
         """Whether anything but its place refers to the tensor that was lent."""
@@ -55,7 +53,7 @@ class _Store:
             return False
         if is_there := self.place.read() is self.lent:
             self.place.write(None)
-        kept = _references([self]) != self._alone
+        kept = self._references() != self._alone
         if is_there:
             self.place.write(self.lent)
         return kept
@@ -68,18 +66,7 @@ class _Store:
         self.place.write(self.memory.clone() if self.lent is None else self.lent)
 
 
-_LENT, _STORAGE = attrgetter("lent"), attrgetter("storage")
 _STORES: weakref.WeakValueDictionary[tuple[int, object], _Store] = weakref.WeakValueDictionary()
-
-
-def _references(stores: list[_Store]) -> list[int]:
-    """How often Python and PyTorch refer to the lent tensors, and to their memory."""
-    tensors = [*map(_LENT, stores)]
-    return [
-        *map(sys.getrefcount, tensors),
-        *map(TensorBase._use_count, tensors),
-        *map(torch._C._storage_Use_Count, map(_STORAGE, stores)),
-    ]
 
 
 def _store_for(place: Place, like: Tensor) -> _Store:
@@ -108,14 +95,10 @@ class Slots:
 
     def __init__(self, places: Sequence[Place] = ()) -> None:
         self._slots = [_Slot(place, place.read() is not None) for place in places]
-        self._readers = [
-            partial(GRAD.__get__, place.holder) if place.key is GRAD else place.reader()
-            for place in places
-        ]
-        self._lenders: list[_Store] = []
-        self._era = _Store.era
-        # What `_look` gave when a call last needed no copies, and what to do after such a call.
-        self._usual: tuple[list[int], list[Callable[[], object]]] | None = None
+        # A usual call needs no copies. These hold for such calls, as long as the era lasts.
+        self._era = -1
+        self._is_unusual: Callable[[], int] = lambda: 1
+        self._usually: list[Callable[[], object]] = []
         self._afterwards: list[Callable[[], object]] = []
         for slot in self._slots:
             if (store := _STORES.get(slot.place.identity)) and store.is_kept():
@@ -132,7 +115,7 @@ class Slots:
     @contextmanager
     def borrowed(self) -> Iterator[list[Tensor | None]]:
         """Within it, a run in Python finds the fixed memory in the places. Yields what it finds."""
-        originals = [read() for read in self._readers]
+        originals = [slot.place.read() for slot in self._slots]
         found = [
             s.memory.detach() if s.was_set and s.memory is not None else None for s in self._slots
         ]
@@ -168,15 +151,28 @@ class Slots:
             if slot.is_replaced and slot.memory is not None and slot.place.read() is not None:
                 slot.memory.copy_(slot.place.read().detach())
 
-    def _look(self) -> list[int]:
-        return [*map(id, map(call, self._readers)), *_references(self._lenders)]
+    def _note_as_usual(self) -> None:
+        """Have one native call confirm that all is as now: the places, and who refers to them."""
+        table, stop = Table(), Table()
+        words = [reference_words(slot.store.lent) for slot in self._slots if slot.store]  # type: ignore[arg-type]
+        if all(words):
+            for slot in self._slots:
+                add_field_check(table, slot.place, id(slot.place.read()))
+            stop.stop()
+            pairs = present_words([address for each in words for address in each or ()])
+            table.if_changed([(address, word, stop) for address, word in pairs])
+            self._is_unusual, self._usually, self._era = (
+                table.runner(),
+                self._afterwards,
+                _Store.era,
+            )
 
     def begin(self) -> bool:
         """Get ready for a replay. False if the places do not suit this trace."""
-        if self._usual and self._era == _Store.era and self._look() == self._usual[0]:
-            self._afterwards = self._usual[1]
+        if self._era == _Store.era and not self._is_unusual():
+            self._afterwards = self._usually
             return True
-        self._usual, self._afterwards, is_usual = None, [], True
+        self._afterwards, is_usual = [], True
         for slot in self._slots:
             store, place = slot.store, slot.place
             if (place.read() is not None) != slot.was_set:
@@ -201,8 +197,7 @@ class Slots:
                 self._afterwards.append(store.give)
             is_usual &= store.lent is not None and (is_lent or not slot.was_set)
         if is_usual:
-            self._lenders = [slot.store for slot in self._slots if slot.store]
-            self._usual, self._era = (self._look(), self._afterwards), _Store.era
+            self._note_as_usual()
         return True
 
     def end(self) -> None:
