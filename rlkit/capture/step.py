@@ -188,9 +188,11 @@ class CapturedStep:
             rows = max((len(array) for array in arrays if array.ndim), default=1)
             self._eager_threads[key] = backend.eager_threads(self._owner, rows)
         threads = self._eager_threads[key]
+        # With no generator of its own, a step draws from the global ones, as its caller would.
+        seeded = torch.device("cpu") if self._generator is None else device
         program = None if self._eager_reason else self._current_program(key)
         if program is None and not self._eager_reason:
-            with self._watching(threads), seeding(device) as undo_noise:
+            with self._watching(threads), seeding(seeded) as undo_noise:
                 dry_run = self._dry_run(step, arrays)
                 if dry_run.observer.refusal:
                     dry_run.accept()
@@ -214,7 +216,7 @@ class CapturedStep:
             program.calls += 1
             if isinstance(program.declined, SideEffect):
                 self._warn(str(program.reason))
-        with self._torch_state(threads), seeding(device):
+        with self._torch_state(threads), seeding(seeded):
             return self._run_eagerly(step, arrays), None
 
     def _current_program(self, key: Hashable) -> Program | None:
