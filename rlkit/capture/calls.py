@@ -143,11 +143,13 @@ class CallStep(CapturedStep):
             try:
                 self._check_arguments(call, site, dry_run, versions)
             except Unsupported as reason:
-                observer.refuse(reason, observer.line_that_changes(" ".join(self._parameters)))
+                observer.refuse(
+                    reason, observer.lines.that_seems_to_change(" ".join(self._parameters))
+                )
             try:
                 self._check_result(dry_run)
             except Unsupported as reason:
-                observer.refuse(reason, observer.last_line)
+                observer.refuse(reason, observer.lines.last)
         if not observer.refusal:
             self._result = MISSING
         return dry_run

@@ -65,7 +65,7 @@ class Program:
         self.calls = np.zeros((), np.int64)
         """A cell, since native calls count themselves."""
         self.declined = observer.refusal
-        self.line = observer.line or observer.definition
+        self.line = observer.line or observer.lines.definition
         """Of the user's code: the cause of `declined`, or else where the step begins."""
         self.is_outgrown = False
         """Whether later traces take more numbers as inputs."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rlkit.capture.guards.checks import add_field_check
-from rlkit.capture.guards.tensor_words import present_words, reference_words
+from rlkit.capture.guards.tensor_words import present_words, reference_words, tensor_words
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.table import Table
 from rlkit.capture.trace.operations import address_of
@@ -25,6 +25,11 @@ from rlkit.capture.trace.places import GRAD, Place
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    strides = [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+    return tensor.data_ptr(), tensor.shape, strides
 
 
 class _Store:
@@ -39,6 +44,7 @@ class _Store:
         if place.key is GRAD and like.numel():
             # With a storage of its own, so that only the user's references to it are counted.
             self.lent = torch.from_dlpack(self.memory)
+            self._storage = self.lent.untyped_storage()  # native checks read its count
             self._alone = self._references()
 
     def _references(self) -> tuple[int, int, int]:
@@ -47,10 +53,14 @@ class _Store:
         uses = torch._C._storage_Use_Count(self.lent.untyped_storage()._cdata)
         return sys.getrefcount(self.lent), self.lent._use_count(), uses  # type: ignore[attr-defined]
 
+    def is_moved(self) -> bool:
+        """Whether the tensor that was lent has other memory now, as after `grad.data = ...`."""
+        return self.lent is not None and _layout(self.lent) != _layout(self.memory)
+
     def is_kept(self) -> bool:
-        """Whether anything but its place refers to the tensor that was lent."""
-        if self.lent is None:
-            return False
+        """Whether the user has moved the tensor that was lent, or refers to it."""
+        if self.lent is None or self.is_moved():
+            return self.lent is not None
         if is_there := self.place.read() is self.lent:
             self.place.write(None)
         kept = self._references() != self._alone
@@ -67,6 +77,13 @@ class _Store:
 
 
 _STORES: weakref.WeakValueDictionary[tuple[int, object], _Store] = weakref.WeakValueDictionary()
+
+
+def _words_of(store: _Store) -> list[tuple[int, int]] | None:
+    """The words of memory that change if the lent tensor is moved or kept, with their values."""
+    assert store.lent is not None
+    layout, counts = tensor_words(store.lent), reference_words(store.lent)
+    return [*layout, *present_words(counts)] if layout and counts else None
 
 
 def _store_for(place: Place, like: Tensor) -> _Store:
@@ -154,13 +171,12 @@ class Slots:
     def _note_as_usual(self) -> None:
         """Have one native call confirm that all is as now: the places, and who refers to them."""
         table, stop = Table(), Table()
-        words = [reference_words(slot.store.lent) for slot in self._slots if slot.store]  # type: ignore[arg-type]
+        words = [_words_of(slot.store) for slot in self._slots if slot.store]
         if all(words):
             for slot in self._slots:
                 add_field_check(table, slot.place, id(slot.place.read()))
             stop.stop()
-            pairs = present_words([address for each in words for address in each or ()])
-            table.if_changed([(address, word, stop) for address, word in pairs])
+            table.if_changed([(at, word, stop) for each in words for at, word in each or ()])
             self._is_unusual, self._usually, self._era = (
                 table.runner(),
                 self._afterwards,
@@ -181,7 +197,7 @@ class Slots:
                 continue
             is_lent = store.lent is not None and place.read() is store.lent
             stays = is_lent and not (slot.is_replaced or slot.is_cleared)
-            if not stays and store.is_kept():
+            if store.is_moved() if stays else store.is_kept():
                 store.stop_lending()
             if store.memory is not slot.memory:
                 return False

@@ -163,6 +163,14 @@ def test_gradient_that_the_user_keeps_is_not_overwritten(keep):
     natively(between=lambda s, call: keep(s.net[0].weight.grad) if call > 5 else None, calls=12)
 
 
+def test_gradient_whose_data_is_replaced_between_calls_stays_true():
+    def clip(learner, call):
+        if call > 5:
+            learner.net[0].weight.grad.data = learner.net[0].weight.grad.clamp(-0.01, 0.01)
+
+    natively(lambda learner, x: learner.loss(x).backward(), clip, calls=10)
+
+
 def test_frozen_weight_gets_no_gradient():
     natively(between=lambda s, call: s.net[0].bias.requires_grad_(call < 4) is None)
 
@@ -367,6 +375,7 @@ def _counts(learner, x):
 
 
 _LOG = []
+_SCHEDULER = optim.lr_scheduler.ExponentialLR(optim.SGD([nn.Parameter()]), 0.9)
 
 
 def _logs(learner, x):
@@ -386,6 +395,12 @@ def _freezes(learner, x):
     return x
 
 
+def _schedules(learner, x):
+    _SCHEDULER.optimizer.step()
+    _SCHEDULER.step()  # cause
+    return x
+
+
 def _changes_shape(learner, x):
     y = x * 2
     return y.repeat(learner.rows, 1)  # cause
@@ -393,7 +408,17 @@ def _changes_shape(learner, x):
 
 @pytest.mark.parametrize(
     "function",
-    [_prints, _branches, _masks, _counts, _logs, _keeps_its_graph, _freezes, _changes_shape],
+    [
+        _prints,
+        _branches,
+        _masks,
+        _counts,
+        _logs,
+        _keeps_its_graph,
+        _freezes,
+        _schedules,
+        _changes_shape,
+    ],
 )
 def test_eager_step_names_the_line_that_is_the_cause(function, monkeypatch):
     monkeypatch.setattr(Learner, "rows", 0, raising=False)

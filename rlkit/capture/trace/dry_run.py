@@ -58,12 +58,12 @@ class DryRun:
         with Intercepting(self._call):
             self.outputs = self.observer.watch(lambda: step(inputs))
         if any(tensor.requires_grad != before for tensor, before in self._frozen.values()):
-            line = self.observer.line_that_names("requires_grad", "requires_grad_")
+            line = self.observer.lines.that_names("requires_grad", "requires_grad_")
             self.observer.refuse("it changes `requires_grad` of a parameter", line)
         found = {address_of(t) for t in self.tensors if _is_plain(t)}
         for old in self._gradients.values():
             if old is not None and _is_plain(old) and address_of(old) in found:
-                line = self.observer.line_that_names("grad", "backward")
+                line = self.observer.lines.that_names("grad", "backward")
                 self.observer.refuse("it reaches a tensor's `grad` by another name too", line)
         self.slots += self.observer.weights.values()
 

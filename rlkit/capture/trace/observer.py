@@ -2,7 +2,6 @@
 
 import builtins
 import gc
-import re
 import sys
 import threading
 from collections import defaultdict
@@ -24,6 +23,7 @@ from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.trace import purity
 from rlkit.capture.trace.bytecode import Line, Path, listing
 from rlkit.capture.trace.dependencies import CLASS_OF, DependencyFinder, is_library_class
+from rlkit.capture.trace.line_log import LineLog
 from rlkit.capture.trace.places import MISSING, Entry, Field, Length, Place, is_equal
 from rlkit.capture.trace.source import SourceLine
 
@@ -35,8 +35,6 @@ _CONTENTS = vars(CellType)["cell_contents"]
 _DEFINITION = [vars(FunctionType)[f"__{name}__"] for name in ("code", "defaults", "kwdefaults")]
 _BY_NAME = {function.__name__: function for function in (getattr, hasattr, setattr, delattr)}
 _STEP_CALLS = ("CapturedStep.__call__", "BoundStep.run")
-_MUTATORS = {"__setitem__", "append", "appendleft", "extend", "insert", "add", "update", "clear"}
-_MUTATORS |= {"pop", "popleft", "remove", "setdefault", "step"}
 _MODULE_CONSTRUCTORS = (nn.Module.__init__.__code__, nn.Module.__setstate__.__code__)
 
 
@@ -74,15 +72,11 @@ class Observer:
         """Why the step cannot be captured. Watching ends at the first reason."""
         self.line: SourceLine | None = None
         """The line of the user's code that is the cause."""
-        self.definition: SourceLine | None = None
-        """Where the first function of the user's that ran begins."""
-        self.last_line: SourceLine | None = None
-        """The line at which the user's code returned."""
+        self.lines = LineLog()
         self.weights: dict[tuple[int, object], Place] = {}
         """The attributes of modules that a norm hook sets before each use."""
         self._arguments = arguments or {}
         self._casts: dict[tuple[int, object], Place | None] = {}
-        self._history: list[tuple[SourceLine, Line]] = []
         self.no_hooks: list[dict[Any, Any]] = []
         """The dicts of hooks that the step found empty."""
         self._function, self._finder = function, DependencyFinder(self._found_function, on_tensor)
@@ -119,25 +113,7 @@ class Observer:
         """By default, the cause is the line of the user's that is running."""
         if not self.refusal:
             self.refusal = Unsupported(reason) if isinstance(reason, str) else reason
-            self.line = line or self._finder.line or self.definition
-
-    def line_that_names(self, *names: str) -> SourceLine | None:
-        """The first line that ran and has one of these among its attributes."""
-        named = (at for at, line in self._history if not line.attributes.isdisjoint(names))
-        return next(named, None)
-
-    def line_that_changes(self, label: str) -> SourceLine | None:
-        """The line that ran and most looks as if it changes what has this label."""
-        words = re.findall(r"[^\W\d]\w*", label)
-
-        def likeness(line: Line) -> tuple[bool, int, bool]:
-            names = line.attributes | {name for name, _ in (*line.globals, *line.cells)}
-            mutates = not _MUTATORS.isdisjoint(line.attributes | line.stored)
-            shared = len(names.intersection(words))
-            return not line.stored.isdisjoint(words[-1:]), shared * mutates, bool(shared)
-
-        best = max(self._history, key=lambda entry: likeness(entry[1]), default=None)
-        return best[0] if best and any(likeness(best[1])) else None
+            self.line = line or self._finder.line or self.lines.definition
 
     def watch(self, run: Callable[[], Result]) -> Result:
         """Not a context manager: coverage tools lose track if they resume in another frame."""
@@ -191,18 +167,17 @@ class Observer:
     def _look_for_changes(self) -> None:
         if RemovableHandle.next_id != self._hook_number:
             names = [name for name in vars(nn.Module) if "hook" in name]
-            self.refuse("it registers a hook", self.line_that_names(*names))
+            self.refuse("it registers a hook", self.lines.that_names(*names))
         for place in self._finder.places.values():
             if place.changed():
                 fills = isinstance(place, Length) and place.key is dict
-                line = self.line_that_changes(place.label) or place.line
-                return self.refuse(SideEffect(place.label, fills), line)
+                return self.refuse(SideEffect(place.label, fills), self.lines.that_changed(place))
         for _, registries in self._modules.values():
             for live, old in registries:
                 for name in sorted(live.keys() | old.keys()):
                     is_weight = (id(live), name) in self.weights
                     if not (is_weight or is_equal(live.get(name), old.get(name))):
-                        return self.refuse(SideEffect(name), self.line_that_changes(name))
+                        return self.refuse(SideEffect(name), self.lines.that_seems_to_change(name))
         return None
 
     # Frames
@@ -243,7 +218,8 @@ class Observer:
                     return self._ignore_frame  # the handler of a signal
                 raise Unsupported(f"it calls `{code.co_qualname}` in a way that cannot be followed")
             self._user_code[id(code)] = code
-            self.definition = self.definition or SourceLine(code.co_filename, code.co_firstlineno)
+            start = SourceLine(code.co_filename, code.co_firstlineno)
+            self.lines.definition = self.lines.definition or start
             self._has_run(code)
         self._line(frame, None)
         return self._trace_user
@@ -287,7 +263,8 @@ class Observer:
         if event == "line":
             self._note(self._line, frame, frame.f_lineno)
         elif event == "return":
-            self.last_line = SourceLine(frame.f_code.co_filename, frame.f_lineno)
+            self._note(self.lines.blame, self._finder.places.values(), self._finder.line)
+            self.lines.last = SourceLine(frame.f_code.co_filename, frame.f_lineno)
             caller = frame.f_back
             while caller is not None and caller.f_trace is not self._trace_user:
                 caller = caller.f_back
@@ -306,11 +283,12 @@ class Observer:
     def _line(self, frame: FrameType, number: int | None) -> None:
         code, finder = frame.f_code, self._finder
         key = id(code), id(frame.f_globals), number
+        self.lines.blame(finder.places.values(), finder.line)
         at = finder.line = SourceLine(code.co_filename, number or code.co_firstlineno)
         if key in self._lines or (line := listing(code).lines.get(number)) is None:
             return
         self._lines[key] = line
-        self._history.append((at, line))
+        self.lines.add(at, line)
         finder.name(line.attributes, asked=True)
         finder.name(line.optional, asked=True, optional=True)
         for name, path in line.globals:
