@@ -20,6 +20,7 @@ from torch.nn.utils import parametrizations
 import rlkit
 from rlkit.capture.lower import pointwise
 from rlkit.data import Batch
+from rlkit.nn import Adam
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -175,12 +176,18 @@ def test_frozen_weight_gets_no_gradient():
     natively(between=lambda s, call: s.net[0].bias.requires_grad_(call < 4) is None)
 
 
-def test_noise_in_a_zero_gradient_is_no_mismatch_but_a_wrong_rule_is(monkeypatch):
-    def net():  # the norm cancels the first bias
-        return nn.Sequential(nn.Linear(3, 16), nn.BatchNorm1d(16), nn.Linear(16, 2))
+def _with_a_bias_that_cancels():
+    return nn.Sequential(nn.Linear(3, 16), _Centre(), nn.Linear(16, 2))
 
+
+class _Centre(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+def test_noise_in_a_zero_gradient_is_no_mismatch_but_a_wrong_rule_is(monkeypatch):
     def run():
-        learner = Learner(lambda weights: optim.Adam(weights, eps=1e-15), net)
+        learner = Learner(lambda weights: optim.Adam(weights, eps=1e-15), _with_a_bias_that_cancels)
         update = rlkit.compile(learner.update)
         for _ in range(5):
             update(torch.randn(5, 3))
@@ -190,6 +197,20 @@ def test_noise_in_a_zero_gradient_is_no_mismatch_but_a_wrong_rule_is(monkeypatch
     monkeypatch.setitem(pointwise.ARITHMETIC, "sqrt", lambda x: pointwise.sqrt(x) * 2)
     with pytest.warns(rlkit.CaptureWarning, match=r"differ from eager.*def update\(self, x\)"):
         run()
+
+
+def test_noise_in_a_zero_gradient_is_no_mismatch_for_rlkits_adam():
+    learner, owner = Learner(net=_with_a_bias_that_cancels), nn.Module()
+    owner.net = learner.net
+    optimizer = Adam(owner, "net", eps=1e-15)
+
+    def update(x):
+        optimizer.minimize(learner.loss(x), 1e-3)
+
+    compiled = rlkit.compile(update)
+    for _ in range(5):
+        compiled(torch.randn(5, 3))
+    assert compiled.report().startswith("native")
 
 
 def _hooked(layer):
