@@ -15,6 +15,7 @@ from rlkit.errors import UnsupportedSpaceError
 from rlkit.spaces.columns import Columns, Path, children, nest, pick, walk
 from rlkit.spaces.masks import AUTO, NOT_A_MASK, OF_PICKS, VERSION_1, MaskFinder, show
 from rlkit.spaces.masks import MASK_KEYS as MASK_KEYS
+from rlkit.spaces.rows import is_padded
 
 # Envs often declare "no bound" as the largest float.
 _HUGE = 1e30
@@ -246,6 +247,11 @@ class ActionCodec:
     def read_mask(self, value: object, where: str) -> np.ndarray:
         """Flatten a mask that is flat, joint, has one part per choice, or mirrors the space."""
         self.check_maskable(where)
+        if is_padded(value):
+            raise ValueError(
+                f"{where} is a Sequence, but {self.space} has a fixed number of options. Make the "
+                f"mask a MultiBinary, or the action a Pick. {NOT_A_MASK}"
+            )
         mask = _join(value, self.space)
         # As a grid, a joint mask has the choices' axes in their order. Two choices of two options
         # are the one case that has the shape of a part per choice too, and is read as that.

@@ -3,19 +3,36 @@
 from pathlib import Path
 from typing import Any
 
+from gymnasium import Space
+
 from rlkit import checkpoint
 from rlkit.data import ReplayBuffer
 from rlkit.data.buffers.dataset_columns import columns_of
 from rlkit.errors import CheckpointError, DatasetError
-from rlkit.offline.log import ActionOrigin, Log
+from rlkit.offline.formats import ragged
+from rlkit.offline.log import ActionOrigin, Log, reported_as
 from rlkit.offline.rows import pruned
-from rlkit.spaces import Columns
+from rlkit.spaces import Columns, object_array, pick, unstack
+from rlkit.spaces.columns import VARIABLE, replaced, walk
 
 VERSION = 1
+_PACKED = "packed dataset"
+"""The kind of a dataset with sets, graphs or a OneOf, which releases without them must refuse."""
 
 
 def write(path: Path, columns: dict[str, Columns], spaces: dict[str, Any]) -> None:
-    checkpoint.save(columns, path, meta={"kind": "dataset", "version": VERSION, **spaces})
+    kind, places = "dataset", _ragged_places(columns, spaces.get("observation_space"))
+    for place in places:
+        kind, values = _PACKED, pick(columns, place)
+        rows = unstack(values) if type(values) is dict else list(values)
+        columns = replaced(columns, place, ragged.pack(rows))
+    checkpoint.save(columns, path, meta={"kind": kind, "version": VERSION, **spaces})
+
+
+def _ragged_places(columns: dict[str, Columns], space: object) -> list[tuple[str, ...]]:
+    leaves = walk(space) if isinstance(space, Space) else ()
+    paths = [path for path, leaf in leaves if isinstance(leaf, VARIABLE)]
+    return [(key, *path) for key in ("obs", "obs_next") if key in columns for path in paths]
 
 
 def read(path: Path, log: Log) -> None:
@@ -28,13 +45,18 @@ def read(path: Path, log: Log) -> None:
                 "it is the checkpoint of a run or a policy, not a dataset. Make one from it with "
                 "`rlkit record`, or save the run's buffer."
             )
-        if meta.get("kind") != "dataset":
+        if meta.get("kind") not in ("dataset", _PACKED):
             add_buffer(build_buffer(saved), log)
             return
         check_version(meta.get("version"))
         columns = saved.build()
     if type(columns) is not dict:
         raise DatasetError("it is damaged: it holds no columns.")
+    if meta["kind"] == _PACKED:
+        with reported_as("it is damaged", ValueError, TypeError, LookupError):
+            for place in _ragged_places(columns, meta.get("observation_space")):
+                values = object_array(ragged.unpack(pick(columns, place)))
+                columns = replaced(columns, place, values)
     log.formats.append("rlkit")
     log.store_spaces(meta)
     log.add(columns, exact=True)
