@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import groupby
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ class Optimizer(Derived):
         *names: The dotted paths in it of the modules or parameters to train.
     """
 
-    _unsaved = ("rates", "decay", "follows_owner")
+    _unsaved: ClassVar[tuple[str, ...]] = ("rates", "decay", "follows_owner")
 
     def __init__(self, owner: nn.Module, *names: str) -> None:
         super().__init__(owner, *names)
