@@ -8,6 +8,7 @@ tensor    some of them on tensor envs, beside rejax
 rich      an env with infos, a Dict observation and a mask, beside the same env plain
 sizes     three of them at other widths and batch sizes
 updates   every algorithm's update, captured and eager
+compiling updates written with torch.optim, through rlkit.compile and eager
 growth    time per step with ten times the envs, or the buffer
 memory    bytes per stored transition
 long-run  memory and time per step through 10M steps
@@ -32,18 +33,8 @@ from timing.tasks import TASKS
 from timing.venvs import python_for
 from timing.workloads import RESIZED, RICH, ROWS, TENSOR, WORKLOADS
 
-PARTS = (
-    "rows",
-    "tensor",
-    "rich",
-    "sizes",
-    "updates",
-    "growth",
-    "memory",
-    "long-run",
-    "solve",
-    "docs",
-)
+IN_ROUNDS = ("updates", "compiling", "growth")
+PARTS = ("rows", "tensor", "rich", "sizes", *IN_ROUNDS, "memory", "long-run", "solve", "docs")
 CHOOSABLE = {"rows": ROWS, "tensor": TENSOR, "rich": RICH, "sizes": RESIZED, "solve": TASKS}
 
 
@@ -107,7 +98,7 @@ def plan(part: str, arguments: argparse.Namespace) -> Iterator[tuple[str, Callab
         yield part, partial(write_docs, arguments.results)
     elif part not in CHOOSABLE:
         command = [sys.executable, "-m", f"timing.{part.replace('-', '_')}", str(path)]
-        command += [str(arguments.rounds)] * (part in ("updates", "growth"))
+        command += [str(arguments.rounds)] * (part in IN_ROUNDS)
         yield part, partial(output_of, command, [max(os.sched_getaffinity(0))])
     for name, row in CHOOSABLE.get(part, {}).items():
         entrants = [entrant for entrant in row.entrants if entrant in arguments.libraries]

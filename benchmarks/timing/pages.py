@@ -18,6 +18,7 @@ TABLES = {
     "rich": ("rows", report.rich),
     "sizes": ("rows", report.sizes),
     "updates": ("updates", report.updates),
+    "compiling": ("compiling", report.compiling),
     "growth": ("growth", report.growth),
     "memory": ("memory", report.memory),
     "long-run": ("long-run", report.long_run),

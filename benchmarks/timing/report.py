@@ -228,6 +228,22 @@ def updates(results: Results) -> str:
     return _table(header, lines)
 
 
+def compiling(results: Results) -> str:
+    cases = [
+        ("ppo", "PPO: compiled, and eager", "compiled", "eager"),
+        ("sac", "SAC: compiled, and eager", "compiled", "eager"),
+        ("ppo", "PPO: with rlkit's Adam, and with PyTorch's", "rlkit-adam", "compiled"),
+        ("sac", "SAC: with rlkit's Adam, and with PyTorch's", "rlkit-adam", "compiled"),
+        ("no-rule", "PPO: as it is, and with an operation that has no rule", "without", "with"),
+    ]
+    lines = [
+        [text, *(f"{1e6 / rate(figures, name):,.0f}" for name in pair), ratio(figures, *pair)]
+        for row, text, *pair in cases
+        for _, figures in _timed(results, [row])
+    ]
+    return _table(["Update", "First, µs", "Second, µs", "Time, second over first"], lines)
+
+
 def solve(results: Results) -> str:
     lines = []
     for env, figures in _timed(results, TASKS):
