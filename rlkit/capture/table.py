@@ -72,7 +72,8 @@ class Table:
 
     def check(self, function: Callable[[], object], wanted: object = None) -> None:
         """Likewise, and stop unless the result is the object `wanted`."""
-        self.add(runtime_function("call"), self.keep(function), self.keep(wanted))
+        row = runtime_function("ask" if isbuiltin(function) else "call")
+        self.add(row, self.keep(function), self.keep(wanted))
         self.calls_python |= not isbuiltin(function)
 
     def copy(self, target: np.ndarray, source: np.ndarray) -> None:
@@ -119,6 +120,9 @@ class Table:
 
     def assign(self, cell: np.ndarray, value: int) -> None:
         self.add(runtime_function("assign"), self.data(cell), value)
+
+    def count_up(self, cell: np.ndarray) -> None:
+        self.add(runtime_function("count_up"), self.data(cell))
 
     def expect(self, cell: np.ndarray, low: int, high: int) -> None:
         """Stop unless a cell holds a number from `low` to `high`."""
@@ -170,6 +174,13 @@ class Table:
         triples = chain.from_iterable((at, word, starts[rows]) for at, word, rows in groups)
         self.add(runtime_function("run_if_changed"), self.block(triples))
 
+    def after_python(self, rows: Table) -> None:
+        """Run rows that look at Python's objects, unless none can have changed since they passed.
+
+        In a table that repeats, that is so until something is called back.
+        """
+        self.add(runtime_function("run_after_python"), self.block([0]), self.nest(rows))
+
     def runner(self) -> Callable[[], int]:
         """A built-in that runs the rows, and gives 0 or the number, from 1, of one that stops."""
         return table_runner(array.array("Q", self._cells + [0] * 5).tobytes(), self._kept)
@@ -207,4 +218,4 @@ class Slot:
 
 
 def _pause() -> None:
-    """The interpreter hands the GIL over only while it runs Python code."""
+    """The interpreter handles signals, and hands the GIL over, only while it runs Python code."""

@@ -6,7 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
+from rlkit.capture import CapturedStep
 from rlkit.capture.noise import add_numpy_draw, add_torch_draw
 from rlkit.capture.series import Series
 from rlkit.capture.table import Slot, Table
@@ -42,6 +44,27 @@ def test_an_attempt_is_finished_in_python_unless_it_raised_and_frees_its_lock():
     with pytest.raises(ZeroDivisionError):
         run()
     assert len(seen) == 4 and not lock.locked()
+
+
+def test_a_repeated_step_sees_what_a_callback_a_count_or_native_code_changes():
+    owner, counts, shared = nn.Module(), {"n": 0}, np.zeros(1)
+    owner.scale = 1.0
+    steps = [
+        lambda inputs: {"y": inputs["x"] * owner.scale},
+        lambda inputs: {"y": inputs["x"] * (counts["n"] // 10)},
+        lambda inputs: {"y": inputs["x"] * float(shared[0])},
+    ]
+    changes = [Table() for _ in steps]
+    changes[0].call(lambda: setattr(owner, "scale", 2.0))
+    changes[1].increase(counts, "n", np.array(20))
+    changes[2].copy(shared, np.array([2.0]))
+    for step, change in zip(steps, changes, strict=True):
+        bound, table = CapturedStep(step, owner).bind({"x": np.ones(1)}), Table()
+        for _ in range(5):
+            bound.add_to(table)
+        table.extend(change)
+        bound.add_to(table)
+        assert table.runner()() == 0 and bound.outputs["y"] == 2
 
 
 def test_other_threads_run_beside_a_long_loop():

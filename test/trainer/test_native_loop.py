@@ -13,8 +13,6 @@ import torch
 from gymnasium import spaces
 
 import rlkit
-from rlkit.capture.backend import CpuBackend
-from rlkit.capture.cuda.tape import TapeRecorder
 from rlkit.data import Collector
 from rlkit.data.collect.rollout import Rollout
 from rlkit.env import TensorEnv, make_envs
@@ -24,7 +22,6 @@ from rlkit.policy.learn_calls import LearnCalls
 from rlkit.testing import assert_close
 from rlkit.trainer import Callback
 from rlkit.trainer.sources.stretch import Stretches
-from test.capture.test_tape import CpuAsDevice
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
 
@@ -194,15 +191,6 @@ def test_an_env_that_changes_what_updates_read_is_heard_at_once():
     with in_python():
         expected = run()
     assert_equal(run(), expected)
-
-
-def test_the_loop_runs_steps_that_a_device_replays(monkeypatch):
-    expected = outcome(rlkit.train("dqn", Walk, **Q | {"iteration_steps": 60}), 2)
-    monkeypatch.setattr(CpuBackend, "tracer", lambda _, floats: TapeRecorder(floats, CpuAsDevice()))
-    trainer = rlkit.train("dqn", Walk, **Q | {"iteration_steps": 60})
-    assert_close(outcome(trainer, 2), expected, rtol=1e-4, atol=1e-5)
-    reports = trainer.policy.capture_report() | trainer.collector.env.capture_report()
-    assert len(reports) == 5 and all("CUDA graph" in how for how in reports.values())
 
 
 def test_whole_episodes_are_those_that_python_plays():

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from rlkit.capture.cpu.compiler import compiler
 
 DICT_COUNTERS = 8192
-PAUSE_EVERY = 32
 
 _SOURCE = """
 declare ptr @PyBytes_AsString(ptr)
@@ -37,7 +36,7 @@ declare ptr @PyErr_Occurred()
 declare void @PyErr_Clear()
 declare void @Py_DecRef(ptr)
 declare ptr @PyCFunction_NewEx(ptr, ptr, ptr)
-declare i32 @PyErr_CheckSignals()
+declare i32 @timespec_get(ptr, i32)
 declare void @PyErr_Fetch(ptr, ptr, ptr)
 declare void @PyErr_Restore(ptr, ptr, ptr)
 declare ptr @PyObject_GetItem(ptr, ptr)
@@ -45,6 +44,15 @@ declare i32 @PyObject_SetItem(ptr, ptr, ptr)
 declare ptr @PyNumber_Add(ptr, ptr)
 declare ptr @memmove(ptr, ptr, i64)
 %Row = type {ptr, ptr, ptr, ptr, i64}
+
+; Counts each time that Python's objects may have changed: before a run, and in its calls back.
+@python_turns = internal global i64 1
+define internal void @count_python_turn() nounwind {
+  %before = load i64, ptr @python_turns
+  %after = add i64 %before, 1
+  store i64 %after, ptr @python_turns
+  ret void
+}
 
 ; Calls each row's function with its three arguments, until one does not return the row's last
 ; word. Returns the number of that row, from 1, or 0.
@@ -76,6 +84,7 @@ end:
 define internal ptr @run_table(ptr %self) nounwind {
   %bytes = call ptr @PyTuple_GetItem(ptr %self, i64 0)
   %rows = call ptr @PyBytes_AsString(ptr %bytes)
+  call void @count_python_turn()
   %stopped = call i64 @run_rows(ptr %rows)
   %error = call ptr @PyErr_Occurred()
   %fine = icmp eq ptr %error, null
@@ -164,6 +173,13 @@ end:
 
 ; Returns 1 if `function()` raises, or gives another object than `wanted`, unless that is 0.
 define i64 @rlkit_call(ptr %function, ptr %wanted) nounwind {
+  %status = call i64 @rlkit_ask(ptr %function, ptr %wanted)
+  call void @count_python_turn()
+  ret i64 %status
+}
+
+; The same, for a function that changes nothing.
+define i64 @rlkit_ask(ptr %function, ptr %wanted) nounwind {
   %result = call ptr @PyObject_CallNoArgs(ptr %function)
   call void @Py_DecRef(ptr %result)
   %any = icmp eq ptr %wanted, null
@@ -328,19 +344,34 @@ define i64 @rlkit_count_call(ptr %calls, i64 %first, i64 %every) nounwind {
   ret i64 %status
 }
 
-; Runs `rows` and counts `left` down, until that is 0. Signals are handled in each round, and now
-; and then `pause`, a function in Python, lets the interpreter give other threads their turn.
+; Runs `rows` and counts `left` down, until that is 0. About once a millisecond it calls `pause`, a
+; function in Python, in which the interpreter handles signals and gives other threads their turn.
+@paused_at = internal global i64 0
 define i64 @rlkit_repeat(ptr %left, ptr %rows, ptr %pause) nounwind {
 start:
+  %clock = alloca {i64, i32}, align 16
   br label %test
 test:
   %count = load i64, ptr %left
   %more = icmp sgt i64 %count, 0
-  br i1 %more, label %listen, label %end
-listen:
-  %raised = call i32 @PyErr_CheckSignals()
-  %calm = icmp eq i32 %raised, 0
-  br i1 %calm, label %run, label %end
+  br i1 %more, label %look, label %end
+look:
+  call i32 @timespec_get(ptr %clock, i32 1) ; TIME_UTC
+  %time = load {i64, i32}, ptr %clock
+  %seconds = extractvalue {i64, i32} %time, 0
+  %nanoseconds = extractvalue {i64, i32} %time, 1
+  %high = shl i64 %seconds, 10
+  %part = lshr i32 %nanoseconds, 20
+  %low = zext i32 %part to i64
+  %now = or i64 %high, %low
+  %then = load i64, ptr @paused_at
+  %is_due = icmp ne i64 %now, %then
+  br i1 %is_due, label %wait, label %run
+wait:
+  store i64 %now, ptr @paused_at
+  %failed = call i64 @rlkit_call(ptr %pause, ptr null)
+  %goes_on = icmp eq i64 %failed, 0
+  br i1 %goes_on, label %run, label %end
 run:
   %stopped = call i64 @run_rows(ptr %rows)
   %fine = icmp eq i64 %stopped, 0
@@ -348,15 +379,28 @@ run:
 next:
   %fewer = sub i64 %count, 1
   store i64 %fewer, ptr %left
-  %rest = urem i64 %count, PAUSE_EVERY
-  %is_due = icmp eq i64 %rest, 0
-  br i1 %is_due, label %wait, label %test
-wait:
-  %failed = call i64 @rlkit_call(ptr %pause, ptr null)
-  %goes_on = icmp eq i64 %failed, 0
-  br i1 %goes_on, label %test, label %end
+  br label %test
 end:
-  %status = phi i64 [0, %test], [1, %listen], [1, %run], [1, %wait]
+  %status = phi i64 [0, %test], [1, %wait], [1, %run]
+  ret i64 %status
+}
+
+; Runs `rows` unless they have passed, as `seen` remembers, since Python last had a turn.
+define i64 @rlkit_run_after_python(ptr %seen, ptr %rows) nounwind {
+start:
+  %then = load i64, ptr %seen
+  %now = load i64, ptr @python_turns
+  %same = icmp eq i64 %then, %now
+  br i1 %same, label %end, label %run
+run:
+  %stopped = call i64 @run_rows(ptr %rows)
+  %fine = icmp eq i64 %stopped, 0
+  br i1 %fine, label %keep, label %end
+keep:
+  store i64 %now, ptr %seen
+  br label %end
+end:
+  %status = phi i64 [0, %start], [1, %run], [0, %keep]
   ret i64 %status
 }
 
@@ -431,6 +475,13 @@ define i64 @rlkit_assign(ptr %cell, i64 %value) nounwind {
   ret i64 0
 }
 
+define i64 @rlkit_count_up(ptr %cell) nounwind {
+  %before = load i64, ptr %cell
+  %after = add i64 %before, 1
+  store i64 %after, ptr %cell
+  ret i64 0
+}
+
 define i64 @rlkit_is_outside(ptr %cell, i64 %low, i64 %high) nounwind {
   %value = load i64, ptr %cell
   %below = icmp slt i64 %value, %low
@@ -457,6 +508,7 @@ add:
 store:
   %outcome = call i32 @PyObject_SetItem(ptr %dict, ptr %key, ptr %new)
   call void @Py_DecRef(ptr %new)
+  call void @count_python_turn()
   %status = sext i32 %outcome to i64
   ret i64 %status
 raise:
@@ -503,7 +555,7 @@ define i32 @rlkit_count_change(i32 %event, i64 %dict) nounwind {
 define ptr @rlkit_find_counters() nounwind {
   ret ptr @rlkit_dict_counters
 }
-""".replace("DICT_COUNTERS", str(DICT_COUNTERS)).replace("PAUSE_EVERY", str(PAUSE_EVERY))
+""".replace("DICT_COUNTERS", str(DICT_COUNTERS))
 
 
 @functools.cache

@@ -171,7 +171,7 @@ class Rollout:
         try:
             loop.run()
         finally:
-            loop.leave(has_stepped=True)
+            loop.leave()
         return self.left.item()
 
     def may_loop(self) -> bool:

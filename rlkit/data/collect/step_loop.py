@@ -61,6 +61,7 @@ class StepLoop:
         self._made_for = self._settings(acting, native)
         self._reached, self._outcome = np.zeros((), np.int64), np.zeros((), np.int64)
         self._stops_at_ends = np.zeros((), np.int64)
+        self._stored = np.zeros((), np.int64)
         self._finished: FinishedEpisodes | None = None
         self._observed: Columns = None
 
@@ -86,7 +87,7 @@ class StepLoop:
             series.add_write(step)
         binding.table.add_to(step, len(self._steps.all_envs), self._outcome)
 
-        goes_on.increase(vars(self._stats.log), "steps", np.array(len(self._steps.all_envs)))
+        goes_on.count_up(self._stored)
         goes_on.extend(binding.remainder or Table())
         ends.extend(goes_on)
         ends.assign(self._reached, Reached.STORED)
@@ -122,10 +123,11 @@ class StepLoop:
         if self._finished is not None:
             self._steps.mark(self._steps.all_envs, None)
 
-    def leave(self, has_stepped: bool) -> None:
+    def leave(self) -> None:
         """Hand over what the table has kept, and leave all as the same steps in Python would."""
-        if has_stepped:
-            self._now.own_info = None
+        if (stored := self._stored.item()) or self.reached:
+            self._now.own_info, self._stored[()] = None, 0
+            self._stats.log.steps += stored * len(self._steps.all_envs)
         self.hand_over_observed()
         if self._finished is not None and self._finished.count:
             self._finished.enter()

@@ -33,7 +33,6 @@ class Turns:
         self._slot = Slot()
         self._loop: StepLoop | None = None
         self._is_in_python = False
-        self._entered_at = 0
         self.other_seconds = 0.0
 
     def run(self, rollout: Rollout) -> None:
@@ -54,7 +53,7 @@ class Turns:
         try:
             table.runner()()
         finally:
-            self._leave(rollout)
+            self._leave()
             self.other_seconds = float(np.diff(clock.take()).sum())
 
     def was_stepping(self, rollout: Rollout) -> bool:
@@ -62,20 +61,20 @@ class Turns:
         return self._is_in_python or bool(rollout.left)
 
     def _enter(self, rollout: Rollout) -> None:
-        self._loop, self._entered_at = rollout.loop(), rollout.stats.log.steps
+        self._loop = rollout.loop()
         self._slot.use(None if self._loop is None else self._loop.table)
         if self._loop is not None:
             self._loop.enter()
 
-    def _leave(self, rollout: Rollout) -> StepLoop | None:
+    def _leave(self) -> StepLoop | None:
         loop, self._loop = self._loop, None
         if loop is not None:
-            loop.leave(bool(loop.reached) or rollout.stats.log.steps > self._entered_at)
+            loop.leave()
         return loop
 
     def _complete(self, rollout: Rollout) -> None:
         self._is_in_python = True
-        quotas.catch_up(rollout, rollout.run(int(rollout.left), self._leave(rollout)))
+        quotas.catch_up(rollout, rollout.run(int(rollout.left), self._leave()))
         rollout.left[()], self._is_in_python = 0, False
         self._enter(rollout)
         self._on_python()
