@@ -75,7 +75,7 @@ class Discriminator(nn.Module):
         plain = [leaf for leaf in actions.leaves if leaf.among is None]
         self.paths = tuple(leaf.path for leaf in plain)
         self.mappings = nn.ModuleList(LeafMapping(leaf) for leaf in plain)
-        self.picks = tuple((leaf.path, leaf.among) for leaf in actions.leaves if leaf not in plain)
+        self.picks = tuple((x.path, x.among) for x in actions.leaves if x.among is not None)
         taken = sum(leaf.mask_size or leaf.size for leaf in plain) + SIZE * len(self.picks)
         self.network = ValueNetwork(self.encoder.size + taken, bodies)
 

@@ -111,7 +111,7 @@ class MemberNormalizer(Normalizer):
     `values` and `flags` are paths from that part. `option` is the column of a OneOf's flags.
     """
 
-    _unsaved = (*Normalizer._unsaved, "values", "flags", "option")
+    _unsaved: Any = (*Normalizer._unsaved, "values", "flags", "option")
 
     def __init__(self, shape: tuple[int, ...], values: Path, flags: Path, option: int | None):
         super().__init__(shape)

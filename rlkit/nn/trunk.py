@@ -1,7 +1,7 @@
 """The part of a policy that its actor and critics share: frames, encoders and memory."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -88,7 +88,7 @@ class Trunk(KeepsSettings):
         if isinstance(self.memory, Transformer):
             self.state_layout[WINDOW] = self.memory.queue_shape, "float32"
         elif self.memory is not None:
-            self.state_layout["memory"] = (int(self.memory.state_size),), "float32"
+            self.state_layout["memory"] = (int(cast(int, self.memory.state_size)),), "float32"
         if critic_encoder is not None:
             self.critic_encoder = critic_encoder
             self.size += critic_encoder.size

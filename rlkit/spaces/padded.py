@@ -30,7 +30,8 @@ Widths = dict[str, int]
 """How wide each axis has been padded so far. They only grow, so steps are seldom traced anew."""
 
 _WORD = re.compile(r"\w+|[^\w\s]")
-_FLAG = spaces.Box(0, 1, (), np.bool_)
+_BOOL: Any = np.bool_  # Gymnasium takes it for a Box, though its annotations do not.
+_FLAG = spaces.Box(0, 1, (), _BOOL)
 _MISFIT = (TypeError, ValueError, KeyError, IndexError)
 
 
@@ -109,7 +110,7 @@ class Members:
             chunks = [row[number] for row in rows]
             try:
                 if isinstance(part, PaddedPart):
-                    flat = part.pad([*chain.from_iterable(chunks)], widths)
+                    flat: Columns = part.pad([*chain.from_iterable(chunks)], widths)
                 else:
                     flat = _joined(part, chunks)
             except ObservationError as error:
@@ -285,7 +286,7 @@ class OneOfPart(PaddedPart):
         self.members = [Members(each, f"{self.name}.{n}", option=n) for n, each in options]
 
     def structure(self) -> dict[Path, tuple[spaces.Space, str | None]]:
-        return {(PRESENT,): (spaces.Box(0, 1, (len(self.members),), np.bool_), None)}
+        return {(PRESENT,): (spaces.Box(0, 1, (len(self.members),), _BOOL), None)}
 
     def _read_one(self, value: Any) -> tuple[int, list[Any]]:
         option, member = value

@@ -1,12 +1,12 @@
 """Checks that a policy minds neither the order of a set or of a graph's nodes, nor padding."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import Env, spaces
 
 from rlkit.policy import BasePolicy
-from rlkit.spaces import pick
+from rlkit.spaces import Padder, pick
 from rlkit.spaces.columns import keyed
 from rlkit.testing.close import Tolerance, find_mismatch
 
@@ -19,7 +19,7 @@ def check_order_and_padding(policy: BasePolicy, env: Env) -> None:
     Raises:
         AssertionError: If the policy picks another element, or its outputs change.
     """
-    rng = np.random.default_rng(0)
+    rng, widths = np.random.default_rng(0), cast(Padder, policy.padder).widths
     for seed in range(3):
         obs = env.reset(seed=seed)[0]
         other, orders = dict(obs), {}
@@ -29,11 +29,11 @@ def check_order_and_padding(policy: BasePolicy, env: Env) -> None:
             elif isinstance(env.observation_space[key], spaces.Sequence):  # type: ignore[index]
                 orders[key] = rng.permutation(len(value))
                 other[key] = tuple(value[position] for position in orders[key])
-        policy.padder.widths.clear()
+        widths.clear()
         expected = _outputs(policy, obs, {})
         found = {"in another order": _outputs(policy, other, orders)}
-        for axis in policy.padder.widths:
-            policy.padder.widths[axis] += 4
+        for axis in widths:
+            widths[axis] += 4
         found["with more padding"] = _outputs(policy, obs, {})
         for name, outputs in found.items():
             if mismatch := find_mismatch(outputs, expected, name, _ROUNDING):

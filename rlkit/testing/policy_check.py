@@ -140,13 +140,13 @@ def _padded_plan(subject: AlgorithmUnderTest, thorough: bool) -> Iterator[tuple[
     for name in ("all", *PADDED) if thorough else ("all",):
         space = Dict(PADDED if name == "all" else {name: PADDED[name]})
         among = [key for key in ("set", "graph") if key in space.spaces and can_pick]
-        picks = {key: Pick(key, 64) for key in among}
+        picks: Settings = {key: Pick(key, 64) for key in among}
         action = ACTIONS[subject.actions[0]]
         if picks:
             is_nested = len(picks) > 1 and "dict" in subject.actions
             action = Dict(picks) if is_nested else picks[among[0]]
         is_masked = supports.masks and ActionCodec(action).mask_size
-        masks = {"mask": "info", "blank_final_mask": True} if is_masked else {}
+        masks: Settings = {"mask": "info", "blank_final_mask": True} if is_masked else {}
         env = partial(RandomEnv, space, action, length=5, **masks)
         small = {"graph_rounds": 1} if "graph" in space.spaces else {}
         eager = {"capture": False, **small}
@@ -155,7 +155,9 @@ def _padded_plan(subject: AlgorithmUnderTest, thorough: bool) -> Iterator[tuple[
             memory = {"memory": "gru"} if supports.memory else {}
             yield f"capture[padded-{name}]", _captures, env, {"num_workers": 0, **small}
             yield f"export[padded-{name}]", _exports, env, eager | memory
-            yield f"workers[padded-{name}]", _reads_padded, env, eager | {"num_workers": 1}
+            if supports.exact_resume:
+                yield f"resume[padded-{name}]", _resumes, env, eager
+                yield f"workers[padded-{name}]", _resumes, env, eager | {"num_workers": 1}
 
 
 def _reads_padded(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> None:
@@ -163,8 +165,6 @@ def _reads_padded(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -
         _play(trainer.policy, env, deterministic=True)
         if trainer.policy.acts_natively(False):
             check_order_and_padding(trainer.policy, env())
-        if subject.cls.supports.exact_resume:
-            _goes_on_alike(subject, env, trainer, steps=1)
 
 
 def _env(obs: str, action: str, **options: Any) -> MakeEnv:
@@ -329,25 +329,19 @@ def _exports(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> Non
 
 def _resumes(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> None:
     with _trained(subject, env, wanted) as unbroken:
-        _goes_on_alike(subject, env, unbroken, steps=3)
-
-
-def _goes_on_alike(
-    subject: AlgorithmUnderTest, env: MakeEnv, unbroken: Trainer, steps: int
-) -> None:
-    saved = unbroken.save()
-    code = {"dataset": subject.datasets.get(env), "memory": OwnMemory, **subject.settings}
-    code |= {"env": env, "algorithm": subject.cls}
-    with load(saved, **{name: code[name] for name in slots(saved)}) as resumed:
-        for _ in range(steps):
-            unbroken.step()
-            resumed.step()
-        ours, theirs = (
-            {"gradient_steps": run.policy.gradient_steps, **run.policy.state_dict()}
-            for run in (resumed, unbroken)
-        )
-        if mismatch := find_mismatch(ours, theirs, "resumed", Tolerance()):
-            raise AssertionError(
-                f"{mismatch}. Keep all state in attributes, and draw noise only from PyTorch's "
-                "generator or `self.rng`."
+        saved = unbroken.save()
+        code = {"dataset": subject.datasets.get(env), "memory": OwnMemory, **subject.settings}
+        code |= {"env": env, "algorithm": subject.cls}
+        with load(saved, **{name: code[name] for name in slots(saved)}) as resumed:
+            for _ in range(3):
+                unbroken.step()
+                resumed.step()
+            ours, theirs = (
+                {"gradient_steps": run.policy.gradient_steps, **run.policy.state_dict()}
+                for run in (resumed, unbroken)
             )
+            if mismatch := find_mismatch(ours, theirs, "resumed", Tolerance()):
+                raise AssertionError(
+                    f"{mismatch}. Keep all state in attributes, and draw noise only from PyTorch's "
+                    "generator or `self.rng`."
+                )

@@ -37,7 +37,8 @@ def test_conforms(name):
         ("ppo", "capture[padded-all]"),
         ("ppo", "export[padded-all]"),
         ("ppo", "workers[padded-all]"),
-        ("dqn", "workers[padded-all]"),
+        ("dqn", "resume[padded-all]"),
+        ("iql", "resume[padded-set]"),
     ],
 )
 def test_padded_leaves_combine_with(algorithm, name):

@@ -236,7 +236,8 @@ class _Planner:
             old = owner.get(key)
             owner[key] = column = allocate((size, *shape), dtype)
             if isinstance(old, np.ndarray) and old.ndim == column.ndim:
-                column[(used, *map(slice, old.shape[1:]))] = old[used]
+                part: tuple[Any, ...] = (used, *map(slice, old.shape[1:]))
+                column[part] = old[used]
             elif has_leaves(old):
                 column[used] = _boxed(old, used)
 

@@ -69,7 +69,7 @@ class Preprocessor:
 
         Rows that are not real hold first observations, so the function sees those as resets.
         """
-        merged = rows | dict(zip(_RESULTS, step[1:], strict=False))
+        merged: dict[str, Columns] = rows | dict(zip(_RESULTS, step[1:], strict=False))
         if step.real is None:
             merged = self._edit_transitions(step.ids, merged)
         else:

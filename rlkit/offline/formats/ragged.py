@@ -3,7 +3,7 @@
 As objects, each of its many small arrays would be an entry of the file.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -68,7 +68,7 @@ def unpack(packed: object) -> list[Any]:
     raise ValueError("a packed column has no known form")
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> tuple[Any, ...]:
     """Values of one form are packed together."""
     kind = type(value)
     if kind is np.ndarray and value.ndim and value.dtype.kind in "biuf":

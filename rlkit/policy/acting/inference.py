@@ -154,6 +154,7 @@ class Request:
             codec = policy.action_codec or ActionCodec(policy.action_space, policy.mask_key, True)
         except UnsupportedSpaceError:
             return None
+        mask: np.ndarray | None
         if codec.picks and policy.padder is not None:
             mask = self._mask_of_picks(policy.padder, given)
         elif given is None:
