@@ -4,8 +4,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.spaces.columns import Columns, Path, nest, pick, replaced, unstack
-from rlkit.spaces.leaf import TOP_BYTES, Fault, ObservationError
-from rlkit.spaces.leaf import all_finite as all_finite
+from rlkit.spaces.leaf import TOP_BYTES, Fault, ObservationError, all_finite
 from rlkit.spaces.padded import PaddedPart, Widths, arrays_of, parts_of
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from rlkit.data.buffers.native_table import NativeTable
 from rlkit.errors import NonFiniteError
 from rlkit.spaces import ActionCodec, Columns, Fault, ObservationCodec, pick
-from rlkit.spaces.observation import all_finite
+from rlkit.spaces.leaf import all_finite
 
 
 class Checks:
