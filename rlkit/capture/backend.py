@@ -9,6 +9,7 @@ from rlkit.capture.cpu.executable import Threads, link
 from rlkit.capture.cpu.processor import host
 from rlkit.capture.cpu.products import lay_out
 from rlkit.capture.cpu.stages import in_blocks
+from rlkit.capture.cpu.sums import join_products
 from rlkit.capture.cuda.driver import CudaGraphs
 from rlkit.capture.cuda.tape import TapeRecorder
 from rlkit.capture.ir.epilogues import attach
@@ -65,7 +66,7 @@ class CpuBackend(Backend):
 
     def schedule(self, statements: list[Statement]) -> Replay:
         """Merge a step's statements into kernels, and put those in a table."""
-        merged = attach(lay_out(in_blocks(fuse(statements)), host()))
+        merged = attach(lay_out(in_blocks(fuse(join_products(statements))), host()))
         return link(merged, host(), Threads(self.native_threads, self.torch_threads))
 
     def native_threads(self) -> int:

@@ -16,8 +16,9 @@ from rlkit.capture.cpu.processor import Processor
 from rlkit.capture.cpu.products import lay_out
 from rlkit.capture.cpu.shares import shares_of
 from rlkit.capture.cpu.stages import cycles, in_stages
+from rlkit.capture.cpu.sums import join_products
 from rlkit.capture.ir.expr import Buffer, dense
-from rlkit.capture.ir.graph import CostRule, Graph
+from rlkit.capture.ir.graph import CostRule, Graph, Product
 from rlkit.capture.settings import torch_threads
 from test.capture.test_operations import compare
 
@@ -98,6 +99,37 @@ def test_a_batch_may_repeat_an_operand():
         return torch.baddbmm(bias, left, right.expand(5, -1, -1).mT)
 
     compare(function, normal((20,), (5, 18, 11), (1, 20, 11)), grad=True, tolerance=1e-4)
+
+
+def test_a_sum_of_shallow_products_is_one_product():
+    graph = Graph(CostRule())
+    total = graph.matmul(outside(20, 2), outside(2, 30))
+    for _ in range(3):
+        total = graph.copy(total + graph.matmul(outside(30, 3), outside(3, 20)).permute(1, 0))
+    (product,) = (each for each in join_products(graph.statements) if isinstance(each, Product))
+    assert product.left.shape == (20, 11) and product.target.place == total.place
+
+
+def test_sums_of_products_equal_eager():
+    def recurrent(state, weight):
+        for _ in range(5):
+            state = nn.functional.linear(state, weight / 4).tanh() + (state @ weight / 4).sin()
+        return state
+
+    def by_hand(a, b):
+        a = a.clone()
+        first, second = a.T @ b, (b.T @ a).T
+        a.mul_(2)  # the earlier terms have used its old values
+        part = first + second + a[:1].T @ b[1:]
+        return (
+            part + a.T @ b + a.T @ a + b.T @ b,
+            part,
+            (a.T @ b + b.T @ a) + (kept := b.T @ b),
+            kept,
+        )
+
+    compare(recurrent, normal((2, 17), (17, 17)), grad=True, tolerance=1e-3)
+    compare(by_hand, normal((2, 17), (2, 17)))
 
 
 def test_rows_are_picked_and_added_up_by_index():

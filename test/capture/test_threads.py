@@ -29,8 +29,9 @@ X = np.random.default_rng(0).standard_normal((250, 300), np.float32)
 
 
 class NeverRests(choice.ThreadChoice):
-    def _take_rest(self):
+    def before_run(self):
         self.is_resting = False
+        super().before_run()
 
 
 @pytest.fixture(autouse=True)

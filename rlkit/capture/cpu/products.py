@@ -5,6 +5,7 @@ depend on its thread count. Operands may have a leading batch axis.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -128,8 +129,11 @@ def _pack(right: Load, width: int) -> tuple[Load, list[Statement]]:
 
 
 class _Layout:
-    def __init__(self, processor: Processor) -> None:
+    def __init__(self, processor: Processor, statements: list[Statement]) -> None:
         self.processor = processor
+        products = (each for each in statements if isinstance(each, Product))
+        self.uses = Counter(product.right.place for product in products)
+        """A weight of a recurrent layer is packed once for all steps in time."""
         self.packs: dict[Buffer | None, dict[object, Load]] = {}
 
     def cycles(self, product: Product) -> float:
@@ -137,7 +141,8 @@ class _Layout:
         (rows, columns, depth), lanes = _sizes(product), self.processor.lanes(product.target.dtype)
         cycles = rows * depth * math.ceil(columns / lanes) / 2
         if _needs_packing(product):
-            cycles += depth * columns * (1.5 if min(depth, columns) < 8 else 0.5)
+            packing = depth * columns * (1.5 if min(depth, columns) < 8 else 0.5)
+            cycles += packing / max(self.uses[product.right.place], 1)
         return cycles + (rows * columns * 1.5 if product.target.strides[-1] > 1 else 0)
 
     def laid_out(self, product: Product) -> list[Statement]:
@@ -165,7 +170,7 @@ class _Layout:
 def lay_out(statements: list[Statement], processor: Processor) -> list[Statement]:
     """Turn each product the cheapest way round, and pack an operand once while it is unchanged."""
     result: list[Statement] = []
-    layout = _Layout(processor)
+    layout = _Layout(processor, statements)
     for statement in statements:
         result += layout.laid_out(statement) if isinstance(statement, Product) else [statement]
         for load in statement.writes():

@@ -48,6 +48,8 @@ def collapse(loop: Loop) -> Loop:
             groups[-1].append(axis)
         else:
             groups.append([axis])
+    if groups == [[axis] for axis in range(len(shape))]:
+        return loop
     merged = [math.prod(shape[axis] for axis in group) for group in groups]
     return loop.map(lambda load: load.strided(merged, [load.strides[g[-1]] for g in groups]))
 
