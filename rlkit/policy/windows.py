@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data import Batch, ReplayBuffer
+from rlkit.data import Batch, Mixture, ReplayBuffer
 from rlkit.data.buffers.windows import WINDOW, Queues
 from rlkit.policy.acting.padding import bucket
 from rlkit.policy.rollouts import RolloutLearner
@@ -60,6 +60,16 @@ class WindowLearner(RolloutLearner):
             numbers == chosen
         )
         return {**sequences.view(chosen), "weight": counts.ravel() * (counts.size / counts.sum())}
+
+    def update(self, source: ReplayBuffer | Mixture) -> dict[str, float]:
+        try:
+            return super().update(source)
+        except TypeError as error:
+            error.add_note(
+                "With a transformer, a step cannot take a rollout as it is. If `learn` gives it "
+                "one, give it the views of learner.minibatches or learner.whole."
+            )
+            raise
 
     def _add_next_state(self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray) -> Batch:
         return batch
