@@ -5,6 +5,7 @@
 # make docs    build the site into site/
 # make speed   time rlkit beside its peers; ARGS="--only dqn" goes to benchmarks/speed.py
 # make check-gpu   test and time the CUDA path, in under ten minutes
+# make check-aarch64   try the native path on an emulated Arm; needs Debian's qemu-user-static
 # Each first installs what it needs into .venv.
 # make check-install   install the last commit outside the clone, with no extras, and train there
 
@@ -13,7 +14,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-quick lint docs speed check-gpu check-install
+.PHONY: check-aarch64 demo test test-quick lint docs speed check-gpu check-install
 .NOTPARALLEL:
 
 demo: $(VENV)/.core
@@ -42,6 +43,9 @@ speed: $(VENV)/.dev
 
 check-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+check-aarch64: $(VENV)/.core
+	scripts/check-aarch64 $(BIN)/python $(VENV)/aarch64
 
 check-install:
 	scripts/check-install $(PYTHON) $(TORCH)
