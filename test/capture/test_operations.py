@@ -316,7 +316,8 @@ def test_made_tensors_equal_eager():
     def function(x):
         made = torch.arange(2, 20, 3), torch.arange(0, 1, 0.25), torch.linspace(-1, 3, 9)
         filled = torch.eye(3), torch.full((2,), 7), x.new_ones(2), torch.zeros_like(x), x[:0]
-        return *made, *filled, F.one_hot(x.argmax(), 5), x * torch.tensor([1.0, 2.0, 3.0])
+        spaced = torch.linspace(x.argmin(), x.argmax(), 4)
+        return *made, *filled, spaced, F.one_hot(x.argmax(), 5), x * torch.tensor([1.0, 2.0, 3.0])
 
     compare(function, [np.float32([1, 5, 2])])
 

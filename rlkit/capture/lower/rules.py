@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlkit.capture.ir.expr import Expr, Load, const, positions, where
+from rlkit.capture.ir.expr import Expr, Load, Operand, Unsupported, const, positions, where
 from rlkit.capture.ir.graph import Graph, scratch
 
 Rule = Callable[..., Any]
@@ -43,7 +43,10 @@ def _arange(g: Graph, out: Tensor, *bounds: float) -> Expr:
 
 
 @rule("linspace")
-def _linspace(g: Graph, start: float, end: float, steps: int) -> Expr:
+def _linspace(g: Graph, out: Tensor, start: Operand, end: Operand, steps: int) -> Expr:
+    if not out.is_floating_point():
+        raise Unsupported("PyTorch truncates integers in its own way")
+    start, end = (x.to(torch.float64) if isinstance(x, Expr) else x for x in (start, end))
     return positions([steps], 0).to(torch.float64) * ((end - start) / max(steps - 1, 1)) + start
 
 

@@ -3,6 +3,7 @@
 A rewrite returns None for arguments that it does not cover.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +20,8 @@ _WINDOW = ("kernel_size", "stride", "padding")
 _AVERAGE_DEFAULTS = {"ceil_mode": False, "count_include_pad": True, "divisor_override": None}
 _POOL_DEFAULTS = _AVERAGE_DEFAULTS | {"dilation": 1, "return_indices": False}
 
+_REDUCTIONS = ("none", "mean", "sum")
+
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
@@ -34,6 +37,13 @@ def _tensor(data: object, **options: Any) -> Tensor | None:
     return data.detach().to(**options, copy=True)
 
 
+def _as_sample(value: Tensor, parameters: Tensor) -> Tensor:
+    """The gradient of a sample is zero, which to an optimiser is not the same as none."""
+    if not (parameters.requires_grad and torch.is_grad_enabled()):
+        return value.detach()
+    return value.detach().where(torch.ones((), dtype=torch.bool), parameters.to(value.dtype))
+
+
 def _normal(
     mean: Tensor | float, std: Tensor | float = 1.0, *size: Sequence[int], **options: Any
 ) -> Tensor | None:
@@ -46,7 +56,7 @@ def _normal(
     message = "`torch.normal` got a standard deviation that is negative or NaN."
     require((spread >= 0).all(), lambda: RuntimeError(message))
     dtype = next((x.dtype for x in (mean, std) if isinstance(x, Tensor)), None)
-    return (torch.randn(shape, dtype=dtype) * std + mean).detach()
+    return _as_sample(torch.randn(shape, dtype=dtype) * std + mean, centre + spread)
 
 
 def _multinomial(
@@ -69,7 +79,21 @@ def _bernoulli(input: Tensor, *args: object, **options: object) -> Tensor | None
     chance = input.detach()
     message = "Cannot sample from probabilities that are not between 0 and 1."
     require(((chance >= 0) & (chance <= 1)).all(), lambda: RuntimeError(message))
-    return (torch.rand(chance.shape, dtype=chance.dtype) < chance).to(chance.dtype).contiguous()
+    hits = torch.rand(chance.shape, dtype=chance.dtype) < chance
+    return _as_sample(hits.to(chance.dtype), input).contiguous()
+
+
+def _gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool, eps: float, reduction: str
+) -> Tensor | None:
+    """PyTorch's own checks the variance with a branch on data."""
+    shapes = input.shape, (*input.shape[:-1], 1)
+    if not (isinstance(var, Tensor) and var.shape in shapes and reduction in _REDUCTIONS):
+        return None
+    require(~(var < 0).any(), lambda: ValueError("`gaussian_nll_loss` got a negative variance."))
+    floored = var + (var.clamp(min=eps) - var).detach()
+    loss = 0.5 * (floored.log() + (input - target).square() / floored + full * math.log(math.tau))
+    return loss if reduction == "none" else loss.mean() if reduction == "mean" else loss.sum()
 
 
 class _Cumprod(torch.autograd.Function):
@@ -211,6 +235,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     torch.cumprod: _cumprod,
     Tensor.cumprod: _cumprod,
     torch.lstm: _lstm,
+    F.gaussian_nll_loss: _gaussian_nll_loss,
     F.group_norm: _group_norm,
     F.max_pool1d: partial(_pool, 1, True),
     F.max_pool2d: partial(_pool, 2, True),
