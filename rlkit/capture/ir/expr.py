@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,8 +34,10 @@ class Expr:
         self, op: str, dtype: torch.dtype, args: tuple[Expr, ...] = (), value: Any = None
     ) -> None:
         self.op, self.dtype, self.args, self.value = op, dtype, args, value
-        shapes = {arg.shape for arg in args}
-        self.shape: tuple[int, ...] = np.broadcast_shapes(*shapes) if args else ()
+        shapes = {arg.shape for arg in args if arg.shape} or {()}
+        self.shape: tuple[int, ...] = (
+            np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes.pop()
+        )
 
     __add__, __radd__ = _binary("add"), _binary("add", swap=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
@@ -65,16 +66,18 @@ class Expr:
         return Expr("bitcast", dtype, (self,))
 
     def rewrite(self, change: Callable[[Load], Expr]) -> Any:
-        """A copy with `change` applied to each load. Shared nodes stay shared."""
+        """With `change` applied to each load. Shared and unchanged nodes stay the same ones."""
+        return self._rewritten(change, {})
 
-        @functools.cache
-        def visit(node: Expr) -> Expr:
-            args = tuple(map(visit, node.args))
-            if isinstance(node, Load):
-                return change(Load(node.buffer, node.shape, node.strides, node.offset, *args))
-            return Expr(node.op, node.dtype, args, node.value) if args else node
-
-        return visit(self)
+    def _rewritten(self, change: Callable[[Load], Expr], done: dict[Expr, Expr]) -> Expr:
+        if self not in done:
+            node, args = self, tuple([arg._rewritten(change, done) for arg in self.args])
+            if args != self.args and isinstance(self, Load):
+                node = Load(self.buffer, self.shape, self.strides, self.offset, *args)
+            elif args != self.args:
+                node = Expr(self.op, self.dtype, args, self.value)
+            done[self] = change(node) if isinstance(node, Load) else node
+        return done[self]
 
 
 Operand = Expr | float
