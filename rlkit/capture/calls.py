@@ -166,7 +166,8 @@ class CallStep(CapturedStep):
             raise Unsupported("it changes a NumPy array that it is given; pass a tensor")
         for name, value in site.objects.items():
             if type(value) is Tensor and not (value.is_leaf and value.requires_grad):
-                what = "has a graph; detach it" if value.requires_grad else f"is of {value.dtype}"
+                kind = value.dtype if value.layout is torch.strided else value.layout
+                what = "has a graph; detach it" if value.requires_grad else f"is of {kind}"
                 raise Unsupported(f"its argument `{name}` {what}")
         uses = Counter(address_of(tensor) for tensor in call.tensors)
         uses.update(map(address_of, dry_run.tensors))

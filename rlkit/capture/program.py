@@ -21,7 +21,7 @@ from rlkit.capture.trace.dry_run import DryRun, Step
 from rlkit.capture.trace.numbers import call_with_numbers, holds_numbers
 from rlkit.capture.trace.observer import Observer, SideEffect
 from rlkit.capture.trace.operations import Intercepting, OperationLog, address_of, tensors_in
-from rlkit.capture.trace.places import Place
+from rlkit.capture.trace.places import Elements, Place
 from rlkit.capture.trace.recording import NeedsValues, memory_of
 from rlkit.capture.trace.source import SourceLine, line_of, located
 from rlkit.capture.trace.stand_ins import StandIns, can_be_input, is_optimizer_option
@@ -203,8 +203,11 @@ class Program:
     def add_checks(self, table: Table) -> None:
         """Rows that count a call, unless it needs a new trace or a check against eager PyTorch."""
         table.keep(self)
-        table.extend(self.guards.table)
-        self._stand_ins.add_refresh(table)
+        self._stand_ins.add_refresh(watching := Table(self.guards.table))
+        if any(isinstance(place, Elements) for place in self.guards.places):
+            table.extend(watching)  # native code too may write to an array
+        else:
+            table.after_python(watching)
         if self._slots:
             table.check(self._slots.begin, True)
         table.add(runtime_function("count_call"), table.data(self.calls), FIRST_CHECKS, CHECK_EVERY)

@@ -50,8 +50,8 @@ class CapturedStep:
         name: What warnings and the report call the step.
         capture: If false, always run eagerly.
         generator: The source of any noise that the step draws itself, as dropout does.
-        threads: PyTorch's thread count while the step runs eagerly. By default one for a small
-            network, and otherwise PyTorch's own setting.
+        threads: The most that a large step uses, natively or eagerly. By default PyTorch's own
+            setting, within the cores that this process may use.
         training: The mode in which the owner's modules run the step. By default, their own.
         prepare: Called before each trace and each eager run, to bring state that is derived from
             the modules up to date.

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from rlkit.capture import backend, calls
+from rlkit.capture import arguments, backend
 from rlkit.capture.devices import HAVE_FLOAT64
 from rlkit.capture.trace import purity
 from test.devices import stand_in
@@ -44,7 +44,7 @@ def graph_device(request, monkeypatch):
     HAVE_FLOAT64.add("meta")
     monkeypatch.setitem(backend.BACKENDS, "meta", backend.CudaBackend)
     monkeypatch.setattr(backend, "CudaGraphs", stand_in.Graphs)
-    monkeypatch.setattr(calls, "Tensor", stand_in.OnDevice)  # a GPU's tensors are no subclass
+    monkeypatch.setattr(arguments, "Tensor", stand_in.OnDevice)  # a GPU's are no subclass
     # Its code is the device's, and no part of a step.
     libraries = re.compile(f"{re.escape(stand_in.__name__)}$|{purity._LIBRARIES.pattern}")
     monkeypatch.setattr(purity, "_LIBRARIES", libraries)
