@@ -65,7 +65,7 @@ NETWORK: dict[str, Any] = {
     "memory_window": declare(64, "Steps that a transformer attends to", low=2, **_OF_TRANSFORMER),
     "memory_layers": declare(1, "Its blocks, each with such a window", low=1, **_OF_TRANSFORMER),
     "sequence_length": declare(16, "Steps that gradients flow back", low=1, needs="memory"),
-    "threads": declare(None, "For eager steps; by default as suits", kind=int, low=1, fixed=True),
+    "threads": declare(None, "Per step, at most; by default as suits", kind=int, low=1, fixed=True),
 }
 
 LEARNING: dict[str, Any] = {

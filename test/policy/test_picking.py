@@ -85,7 +85,8 @@ def test_a_recorded_rule_is_written_read_and_cloned(tmp_path):
     assert data.action_space == Pick("jobs", 64)
     assert_close(data.buffer.obs.jobs[7], recorded.buffer.obs.jobs[7])
     quick = {name: value for name, value in QUICK.items() if name != "num_envs"}
-    with rlkit.train("bc", None, 40, dataset=data, batch_size=32, lr=5e-3, **quick) as run:
+    quick |= {"iteration_steps": 60, "batch_size": 32, "lr": 5e-3}
+    with rlkit.train("bc", None, 60, dataset=data, **quick) as run:
         assert mean_pay(run.policy) > 0.85
 
 
