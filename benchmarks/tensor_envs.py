@@ -1,0 +1,206 @@
+"""Trains on the built-in tensor envs from their presets, and reports the scores.
+
+    python benchmarks/tensor_envs.py run           # every row; or name rows: 'ppo/*Breakout*'
+    python benchmarks/tensor_envs.py table         # the Markdown table of docs/tensor-envs.md
+    python benchmarks/tensor_envs.py docs          # put it there, and draw the curves
+
+A score is the mean return of 100 deterministic episodes after the last step. A policy for one of
+Gymnasium's tasks also plays 100 there. Connect Four's score is the percentage won of 1,000 games
+against `wary_moves`, half of them as the second player. Each row has one JSON file under
+benchmarks/results/tensor/; finished seeds are kept, unless the row's preset has changed.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from torch import nn
+
+import rlkit
+from rlkit.env import TensorEnv, tensor_env
+from rlkit.multiagent import SelfPlay
+from rlkit.spaces import tree_map
+from scores.catalogue import Row
+from scores.report import CURVE_POINTS, curves
+from scores.results import is_outdated, read, select, write
+
+HERE = Path(__file__).resolve().parent
+EPISODES, GAMES = 100, 1000
+GAME = "tensor:ConnectFour-v0"
+UNTUNED = {"preset": "default"}
+ROWS = [
+    Row("ppo", "tensor:CartPole-v1", 100_000, 475, 3),
+    Row("ppo", "tensor:Acrobot-v1", 100_000, -100, 3),
+    Row("sac", "tensor:Pendulum-v1", 20_000, -200, 3),
+    Row("ppo", "tensor:Pendulum-v1", 300_000, -200, 3),
+    Row("ppo", "tensor:MountainCar-v0", 600_000, -150, 3),
+    Row("ppo", "tensor:MountainCarContinuous-v0", 200_000, 90, 3),
+    Row("ppo", "tensor:KeyDoor-v0", 300_000, 1, 3),
+    Row("ppo", "tensor:Breakout-v0", 1_000_000, 30, 3),
+    Row("ppo", GAME, 500_000, 80, 3, {"encoder": "Columns"}),
+    Row("ppo", "tensor:KeyDoor-v0", 100_000, 1, 3, UNTUNED),
+    Row("ppo", "tensor:Breakout-v0", 150_000, 15, 2, UNTUNED),
+    Row("ppo", GAME, 500_000, None, 1),
+]
+
+
+class Columns(nn.Module):
+    """Reads a Connect Four board by columns, with one small network for all seven.
+
+    It sees the 7 by 7 cells around the one in which a disc would land: whose disc is there, or
+    whether it is free. What is learnt of one place on the board then holds for every other.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        line = torch.arange(7)
+        # For each column, a window at the top of the padded board, whose rows are 13 cells long.
+        self.register_buffer("window", line[:, None, None] + 13 * line[:, None] + line)
+        layers = [nn.Linear(3 * 49, 64), nn.ReLU(), nn.Linear(64, 16), nn.ReLU(), nn.Flatten()]
+        self.network = nn.Sequential(*layers)
+
+    def forward(self, obs: torch.Tensor) -> torch.Tensor:
+        discs = obs.reshape(-1, 2, 6, 7)
+        free = 1 - discs.sum(dim=1, keepdim=True)
+        board = nn.functional.pad(torch.cat([discs, free], dim=1), (3, 3, 3, 3)).flatten(2)
+        row = (free.sum(dim=(1, 2)).long() - 1).clamp(min=0)
+        cells = (self.window + 13 * row[:, :, None, None]).reshape(-1, 7, 1, 49)
+        seen = board[:, None].expand(-1, 7, -1, -1).gather(3, cells.expand(-1, -1, 3, -1))
+        return self.network(seen.flatten(2))
+
+
+def wary_moves(env: TensorEnv, state: dict[str, Any], rng: torch.Generator) -> torch.Tensor:
+    """Take a win, or else block a loss, or else move at random."""
+    legal, turn = env.action_masks(state), state["turn"]
+    count, columns = legal.shape
+    rank = torch.rand(legal.shape, generator=rng)
+    for mover, weight in ((turn, 4), (1 - turn, 2)):
+        each = tree_map(lambda x: x.repeat_interleave(columns, 0), {**state, "turn": mover})
+        reward = env.step(each, torch.arange(columns).repeat(count))[1]
+        wins = reward.gather(1, each["turn"][:, None]).reshape(count, columns) > 0
+        rank += weight * wins
+    return torch.where(legal, rank, -1).argmax(dim=1)
+
+
+def percent_won(policy: rlkit.policy.BasePolicy, games: int) -> float:
+    env, rng, won = tensor_env(GAME), torch.Generator().manual_seed(0), 0
+    for seat in range(2):
+        state = env.reset(games // 2)
+        is_open = torch.ones(games // 2, dtype=torch.bool)
+        while is_open.any():
+            if state["turn"][0] == seat:
+                legal = env.action_masks(state) | ~is_open[:, None]
+                obs = env.observe(state).float().numpy()
+                moves = torch.as_tensor(policy.act(obs, mask=legal.numpy())[0])
+            else:
+                moves = wary_moves(env, state, rng)
+            state, reward, is_over = env.step(state, moves)
+            won += int((is_open & (reward[:, seat] > 0)).sum())
+            is_open &= ~is_over
+    return 100 * won / games
+
+
+def start(row: Row, seed: int) -> rlkit.Trainer:
+    keywords = {"seed": seed, "schedule_steps": row.steps, "eval_every": None, "progress": False}
+    keywords |= row.keywords
+    if row.env == GAME:
+        keywords["policy_mapping"] = SelfPlay(every=100_000, mirror=0.8, pool_size=2)
+    if "encoder" in keywords:
+        torch.manual_seed(seed)
+        keywords |= {"encoder": Columns(), "hidden": (), "optimizer": "adam", "lr": "linear:5e-3,0"}
+    return rlkit.train(row.algorithm, row.env, steps=0, **keywords)
+
+
+def train(row: Row, trainer: rlkit.Trainer) -> dict[str, Any]:
+    """`seconds` is the processor time of training alone, with its compiling."""
+    curve, seconds, is_game = [], 0.0, row.env == GAME
+    for point in range(1, CURVE_POINTS + 1):
+        began = time.process_time()
+        trainer.run(steps=row.steps * point // CURVE_POINTS)
+        seconds += time.process_time() - began
+        value = (
+            percent_won(trainer.policy["shared"], 100) if is_game else trainer.result["return_mean"]
+        )
+        curve.append(None if value is None else round(value, 2))
+    if is_game:
+        scores = {"score": percent_won(trainer.policy["shared"], GAMES)}
+    else:
+        scores = {"score": trainer.evaluate(EPISODES).returns.mean()}
+    if (namesake := row.env.removeprefix("tensor:")) in gymnasium.registry:
+        evaluation = rlkit.Evaluation(namesake, episodes=EPISODES)
+        scores["gymnasium"] = evaluation.run(trainer.policy).returns.mean()
+    rounded = {name: round(float(value), 2) for name, value in scores.items()}
+    return {**rounded, "seconds": round(seconds, 1), "curve": curve}
+
+
+def run(row: Row, results: Path) -> None:
+    result = read(row, results)
+    for seed in range(row.seeds):
+        with start(row, seed) as trainer:
+            policy = trainer.policy["shared"] if row.env == GAME else trainer.policy
+            settings = {"steps": row.steps, "num_envs": trainer.collector.env_num}
+            settings |= policy.settings() | trainer.scheduler.describe()
+            if is_outdated(result, settings := json.loads(json.dumps(settings, default=str))):
+                result = {"settings": settings, "runs": {}}
+            if str(seed) not in result["runs"]:
+                done = result["runs"][str(seed)] = train(row, trainer)
+                write(row, results, result)
+                print(
+                    f"{row.name}, seed {seed}: {done['score']} in {done['seconds']} s", flush=True
+                )
+
+
+def table(rows: Sequence[Row], results: Path) -> str:
+    lines = ["| Trained on `tensor:` | Steps | Seconds | Score of each seed | On Gymnasium's env |"]
+    lines.append("|---|---|---|---|---|")
+    for row in rows:
+        if runs := list(read(row, results)["runs"].values()):
+            name = f"{row.env.removeprefix('tensor:')}, {row.algorithm}"
+            name += "".join(f", {key}: {value}" for key, value in row.keywords.items())
+            seconds = f"{statistics.median(each['seconds'] for each in runs):.1f}"
+            scores = [
+                ", ".join(
+                    np.format_float_positional(x[key], 3, fractional=False, trim="-")
+                    for x in runs
+                    if key in x
+                )
+                for key in ("score", "gymnasium")
+            ]
+            lines.append(f"| {' | '.join([name, f'{row.steps:,}', seconds, *scores])} |")
+    return "\n".join(lines)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("command", choices=["run", "table", "docs"])
+    parser.add_argument("rows", nargs="*", help="algorithms, or patterns of ALGORITHM/TASK")
+    parser.add_argument("--results", type=Path, default=HERE / "results" / "tensor")
+    options = parser.parse_args(arguments)
+    rows = select(ROWS, options.rows, parser.error)
+    for row in rows if options.command == "run" else ():
+        run(row, options.results)
+    print(new := table(rows, options.results))
+    if options.command == "docs":
+        page = HERE.parent / "docs" / "tensor-envs.md"
+        text = re.sub(
+            r"^\| Trained on .*\n(\|.*\n)*", new + "\n", page.read_text("utf-8"), flags=re.M
+        )
+        page.write_text(text, "utf-8")
+        drawn = [row for row in rows if row.env.removeprefix("tensor:") not in gymnasium.registry]
+        (page.parent / "images" / "tensor-envs.svg").write_text(
+            curves(drawn, options.results), "utf-8"
+        )
+
+
+if __name__ == "__main__":
+    main()
