@@ -33,6 +33,7 @@ class Attributes:
                 "each call."
             )
         self.own: dict[str, Tensor] = {}
+        self._copies: dict[str, Tensor] = {}
         for key in env.per_env:
             if not hasattr(env, key):
                 raise AttributeError(f"{name}.per_env names {key!r}. Give it a first value.")
@@ -61,7 +62,10 @@ class Attributes:
             check_optional_count(key, value)
         old = getattr(env, key, None)
         if isinstance(old, Tensor):
-            value = _like(_as_tensor(value), old, f"{name}.{key}").clone()
+            value = _like(_as_tensor(value), old, f"{name}.{key}")
+            # The first tensor may be shared with other envs. Refilling a copy needs no new trace.
+            is_copy = self._copies.get(key) is old and value.shape == old.shape
+            value = self._copies[key] = old.copy_(value) if is_copy else value.clone()
         elif type(old) is float and isinstance(value, int | np.floating):
             value = float(value)  # A float that changes needs no new trace.
         setattr(env, key, value if isinstance(value, Tensor) else detach(value))

@@ -40,13 +40,13 @@ class Rows(nn.Module):
         own: The env's attributes that have a row for each env.
     """
 
+    env: TensorEnv
     clock: Tensor
 
     def __init__(self, env: TensorEnv, count: int, own: dict[str, Tensor]) -> None:
         super().__init__()
         self.name, self.count, self.own = type(env).__name__, count, own
-        vars(self)["env"] = self.env = env  # Even an env that is a module has no say in the device.
-        self._modules.clear()
+        vars(self)["env"] = env  # Not as a submodule, even if it is a module.
         self.obs_forms, self.action_forms = (
             forms_of_space(_space(env, name), count, f"{self.name}.{name}")
             for name in ("observation_space", "action_space")
@@ -148,11 +148,12 @@ class Rows(nn.Module):
         info, said = for_all(info, self.count, self.clock.device), f"{self.name}.step returned info"
         if self.info_forms is not None:
             return fitted(info, self.info_forms, said, "the first step's", casts=False)
-        forms_of(info, self.count, said)
-        if taken := [key for key in info if key in MASK_KEYS and key != "mask"]:
+        forms = forms_of(info, self.count, said)
+        wide = [key for key, form in forms.items() if type(form) is Form and len(form.shape) > 1]
+        if taken := [key for key in info if key == masks.KEY or (key in MASK_KEYS and key in wide)]:
             raise ValueError(
                 f"{said}[{taken[0]!r}], but the first action of an episode needs a mask too. "
-                "Return it from a method action_masks(self, state)."
+                "Return it from a method action_masks(self, state), or if it is no mask, rename it."
             )
         if "env_id" in info:
             raise ValueError(f"{said}['env_id'], which rlkit adds itself. Use another name.")
@@ -182,6 +183,13 @@ class Simulator:
         nobody = {"which": torch.from_numpy(self._which)}
         self._rehearse("observe", lambda: rows.restart(nobody))
         self.place(torch.device("cpu"), capture=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("native", "_restart", "_advance")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.place(self.device, self.capture)
 
     @property
     def state(self) -> State:

@@ -119,6 +119,12 @@ class TensorVectorEnv(BaseVectorEnv):
     def _time_limit(self) -> int | None:
         return self.simulator.env.max_episode_steps
 
+    def _set_replay(self, replay: bool | int) -> None:
+        if replay is not False:
+            raise ValueError(
+                f"replay={replay!r} has no effect: a tensor env is always saved. Leave it out."
+            )
+
     def _as_columnar(self) -> ColumnarEnv:
         return (TensorAdapter if self._behaves_like(TensorVectorEnv) else PublicAdapter)(self)
 

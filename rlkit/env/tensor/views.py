@@ -30,21 +30,21 @@ class _Drawn:
         self.render_mode = env.render_mode
         self.metadata = {**env.metadata, "render_modes": ["rgb_array"]}
         self._turns = np.zeros(len(envs), np.int64)
-        self.rows = envs
+        self._envs = envs
 
     def _reset(self, ids: np.ndarray, seed: object, options: object) -> tuple[Columns, Columns]:
-        first = self.rows.reset_columns(ids, {"seed": seed, "options": options})
+        first = self._envs.reset_columns(ids, {"seed": seed, "options": options})
         return first["obs"], self._info(first, ids)
 
     def _step(self, actions: Columns, ids: np.ndarray) -> dict[str, Columns]:
         """In a game, the caller plays every seat, and gets the reward of the one who moved."""
-        step = self.rows.step_columns(actions, ids)
+        step = self._envs.step_columns(actions, ids)
         if TURN in step:
             step["rew"] = step["rew"][np.arange(len(ids)), self._turns[ids]]
         return {**step, "info": self._info(step, ids)}
 
     def _load(self, state: dict[str, Any]) -> None:
-        if problems := self.rows.simulator.load(state):
+        if problems := self._envs.simulator.load(state):
             raise CheckpointError(f"The saved env cannot be restored, because {problems[0]}.")
         self._turns = np.array(state["turns"])
 
@@ -66,19 +66,19 @@ class SingleView(_Drawn, gymnasium.Env):
 
     def _is_forwarded(self, name: str) -> bool:
         is_own = name[0] == "_" or name in vars(self) or hasattr(type(self), name)
-        if is_own or "rows" not in vars(self):
+        if is_own or "_envs" not in vars(self):
             return False
-        env = self.rows.simulator.env
+        env = self._envs.simulator.env
         return hasattr(env, name) and not callable(getattr(env, name))
 
     def __getattr__(self, name: str) -> Any:
         if not self._is_forwarded(name):
             raise AttributeError(f"The env has no attribute {name!r}.")
-        return self.rows.get_env_attr(name)[0]
+        return self._envs.get_env_attr(name)[0]
 
     def __setattr__(self, name: str, value: object) -> None:
         if self._is_forwarded(name):
-            self.rows.set_env_attr(name, value)
+            self._envs.set_env_attr(name, value)
         else:
             super().__setattr__(name, value)
 
@@ -99,11 +99,11 @@ class SingleView(_Drawn, gymnasium.Env):
         return obs, reward, terminated, truncated, tree_map(_first, step["info"])
 
     def render(self) -> Any:
-        return None if self.render_mode is None else self.rows.render()[0]
+        return None if self.render_mode is None else self._envs.render()[0]
 
     def state_dict(self) -> dict[str, Any]:
         flags = {"turns": self._turns.copy(), "started": self._is_started}
-        return {**self.rows.simulator.saved(), **flags}
+        return {**self._envs.simulator.saved(), **flags}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._load(state)
@@ -140,7 +140,7 @@ class VectorView(_Drawn, VectorEnv):
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         fresh, moving, parts = self._finished.nonzero()[0], (~self._finished).nonzero()[0], []
         rew, (terminated, truncated) = np.zeros(self.num_envs), np.zeros((2, self.num_envs), bool)
-        columns = self.rows.check_actions(actions, self.num_envs)
+        columns = self._envs.check_actions(actions, self.num_envs)
         if len(moving):
             step = self._step(tree_map(lambda array: array[moving], columns), moving)
             rew[moving], terminated[moving] = step["rew"], step["terminated"]
@@ -162,27 +162,27 @@ class VectorView(_Drawn, VectorEnv):
 
     def state_dict(self) -> dict[str, Any]:
         kept = {"turns": self._turns, "finished": self._finished, "obs": self._obs}
-        return {**self.rows.simulator.saved(), **copy.deepcopy(kept)}
+        return {**self._envs.simulator.saved(), **copy.deepcopy(kept)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._load(state)
         self._finished, self._obs = copy.deepcopy((state["finished"], state["obs"]))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        return tuple(self.rows.get_env_attr(name))
+        return tuple(self._envs.get_env_attr(name))
 
     def set_attr(self, name: str, values: Any) -> None:
         """One value for all envs, or a list with one for each."""
         is_each = isinstance(values, list | tuple) and len(values) == self.num_envs
-        if is_each and name not in self.rows.simulator.env.per_env:
+        if is_each and name not in self._envs.simulator.env.per_env:
             first, *others = values
             if not all(np.array_equal(first, other) for other in others):
                 raise ValueError(f"All envs share {name}. To let it differ, name it in `per_env`.")
             values = first
-        self.rows.set_env_attr(name, values)
+        self._envs.set_env_attr(name, values)
 
     def render(self) -> Any:
-        return None if self.render_mode is None else tuple(self.rows.render())
+        return None if self.render_mode is None else tuple(self._envs.render())
 
 
 def _first(column: np.ndarray) -> object:

@@ -1,5 +1,7 @@
 """Tensor envs as Gymnasium's, under the checks, and Gymnasium's vector envs in tensors."""
 
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from rlkit.env import make_envs, to_gymnasium, to_gymnasium_vector
 from rlkit.env.adapting import as_columnar
 from rlkit.spaces import tree_map
-from rlkit.testing import check_env, compare_envs
+from rlkit.testing import assert_close, check_env, compare_envs
 from test.env.tensor.toys import Corridor, Counter, changed
 
 
@@ -18,6 +20,14 @@ from test.env.tensor.toys import Corridor, Counter, changed
 def test_single_view_passes_gymnasiums_checker():
     env = to_gymnasium("tensor:KeyDoor-v0", capture=False, render_mode="rgb_array")
     env_checker.check_env(env)
+
+
+def test_a_copy_of_a_view_goes_on_alike_and_apart():
+    env = to_gymnasium(Corridor, capture=False)
+    env.reset(seed=0)
+    twin = copy.deepcopy(env)
+    assert_close(twin.step(1), env.step(1), rtol=0, atol=0)
+    assert_close(twin.reset(), env.reset(), rtol=0, atol=0)
 
 
 def test_vector_view_resets_in_the_next_step():

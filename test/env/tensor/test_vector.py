@@ -98,6 +98,32 @@ def test_attributes_change_compiled_envs():
         envs.set_env_attr("stride", 2.0, id=0)
 
 
+@pytest.mark.parametrize("first", [1.0, torch.tensor(1.0)])
+def test_a_curriculum_that_keeps_changing_stays_compiled(first):
+    env = changed(stride=first)
+    envs = make_envs(env, 1)
+    for level in range(1, 13):
+        envs.set_env_attr("stride", level / 16)
+        envs.reset()
+        assert envs.step([1])[0].item() == level / 16
+    assert envs.capture_report()["step"].startswith("native") and env.stride == 1
+
+
+def test_an_env_can_be_or_hold_a_module():
+    class Learnt(torch.nn.Module, Counter):
+        def __init__(self):
+            super().__init__()
+            self.model = torch.nn.Linear(1, 1, bias=False)
+            torch.nn.init.constant_(self.model.weight, 0.5)
+
+        def step(self, state, action):
+            return {"count": state["count"] + self.model(action[:, None].float())[:, 0]}, 0, False
+
+    envs = make_envs(Learnt, 2, capture=False)
+    envs.reset()
+    assert envs.step([1, 0])[0].tolist() == [[0.5], [0]]
+
+
 def test_each_env_can_have_its_own_value_of_an_attribute():
     envs = make_envs(Counter, 3, env_kwargs={"per_env": ["stride"]}, capture=False)
     envs.reset()
