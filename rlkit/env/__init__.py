@@ -16,17 +16,17 @@ from rlkit.env.wrappers import VectorEnvNormObs, VectorEnvWrapper
 from rlkit.spaces import Pick
 
 if TYPE_CHECKING:
-    from rlkit.env.tensor.base import TensorEnv
-    from rlkit.env.tensor.making import tensor_env, to_gymnasium, to_gymnasium_vector
-    from rlkit.env.tensor.vector import TensorVectorEnv
+    from rlkit.env.tensor.base import TensorEnv  # noqa: F401
+    from rlkit.env.tensor.making import tensor_env, to_gymnasium, to_gymnasium_vector  # noqa: F401
+    from rlkit.env.tensor.vector import TensorVectorEnv  # noqa: F401
 
 __all__ = [
-    "BaseVectorEnv", "ContinuousToDiscrete", "DummyVectorEnv", "MultiDiscreteToDiscrete",
-    "Pick", "RayVectorEnv", "ShmemVectorEnv", "SubprocVectorEnv", "TensorEnv", "TensorVectorEnv",
-    "TruncatedAsTerminated", "VectorEnvNormObs", "VectorEnvWrapper", "make_envs", "tensor_env",
-    "to_gymnasium", "to_gymnasium_vector",
+    "BaseVectorEnv", "ContinuousToDiscrete", "DummyVectorEnv", "MultiDiscreteToDiscrete", "Pick",
+    "RayVectorEnv", "ShmemVectorEnv", "SubprocVectorEnv", "TruncatedAsTerminated",
+    "VectorEnvNormObs", "VectorEnvWrapper", "make_envs",
 ]  # fmt: skip
 
+# These are public too, but `import *` would ask for them, and so import torch.
 _WITH_TORCH = {"TensorEnv": "base", "TensorVectorEnv": "vector"}
 _WITH_TORCH |= dict.fromkeys(("tensor_env", "to_gymnasium", "to_gymnasium_vector"), "making")
 
