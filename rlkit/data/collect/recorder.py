@@ -10,7 +10,7 @@ from rlkit.data.buffers.native_table import NativeTable
 from rlkit.data.buffers.replay import ReplayBuffer
 from rlkit.data.buffers.table import Pairs
 from rlkit.data.collect.hooks import FollowedEpisodes
-from rlkit.spaces import Columns, ObservationCodec, blank, concatenate, leaves, take, tree_map
+from rlkit.spaces import Columns, ObservationCodec, blank, concatenate, take
 
 _MAX_OBSERVED = 256
 
@@ -77,13 +77,13 @@ class Recorder:
         if self._observed_steps >= _MAX_OBSERVED or self.codec is None:
             self.show_observed()
 
-    def note_steps(self, obs: Columns) -> None:
-        """`note` for each step of `[step, env]`, so that `observe` is shown the same pieces."""
-        first, steps = 0, len(next(leaves(obs)))
-        while first < steps:
-            count = min(steps - first, _MAX_OBSERVED - self._observed_steps if self.codec else 1)
-            self.note(tree_map(_as_rows, take(obs, slice(first, first + count))), count)
-            first += count
+    def note_steps(self, obs: Columns, steps: int) -> None:
+        """`note` for the rows of so many steps of all envs, with the same pieces for `observe`."""
+        while steps > (room := _MAX_OBSERVED - self._observed_steps if self.codec else 1):
+            rows = room * len(self._all_envs)
+            self.note(take(obs, slice(rows)), room)
+            obs, steps = take(obs, slice(rows, None)), steps - room
+        self.note(obs, steps)
 
     def show_observed(self) -> None:
         observed, self.observed, codec = self.observed, [], self.codec
@@ -151,10 +151,6 @@ class Destination:
             aside = None if obs_next is None else finals.prepare(obs_next, len(envs))
             store.set_aside(aside, slots, envs)
         self._buffer._written(slots)
-
-
-def _as_rows(steps: np.ndarray) -> np.ndarray:
-    return steps.reshape(steps.shape[0] * steps.shape[1], *steps.shape[2:])
 
 
 def _copies_as_bytes(column: np.ndarray, source: np.ndarray | None) -> bool:

@@ -74,7 +74,8 @@ class StepLoop:
             size = sum(array.nbytes for array in leaves(self._now.obs))
             room = min(_OBSERVED_STEPS, 1 + _OBSERVED_BYTES // (1 + size))
             self._observed = tree_map(lambda array: Series(array, room), self._now.obs)
-            step.expect(next(leaves(self._observed)).position, 0, room - 1)
+            self._observed_steps = next(leaves(self._observed)).position
+            step.expect(self._observed_steps, 0, room - 1)
 
         step.assign(self._reached, Reached.ACTED)
         acting.add_to(step)
@@ -136,10 +137,13 @@ class StepLoop:
 
     def hand_over_observed(self) -> None:
         """The part of `leave` after which the table may simply go on."""
-        if self._observed is not None:
-            end = -1 if self._outcome.item() == DOUBT else None  # That step is yet to be stored.
-            observed = tree_map(lambda series: series.take()[:end], self._observed)
-            self._writer.recorder.note_steps(observed)
+        if self._observed is None or not (steps := self._observed_steps.item()):
+            return
+        obs = tree_map(_rows_of, self._observed)
+        if self._outcome.item() == DOUBT:  # That step is yet to be stored.
+            obs, steps = take(obs, slice(-len(self._steps.all_envs))), steps - 1
+        if steps:
+            self._writer.recorder.note_steps(obs, steps)
 
     def _see_first_infos(self) -> None:
         assert self.native is not None
@@ -206,3 +210,9 @@ class StepLoop:
         for target, source in pairs:
             seeing.copy(done, target, envs, source)
         seeing.add_to(table, len(envs))
+
+
+def _rows_of(series: Series) -> np.ndarray:
+    """Take `[step, env]` as one axis."""
+    steps = series.take()
+    return steps.reshape(len(steps) * len(series.cell), *steps.shape[2:])
