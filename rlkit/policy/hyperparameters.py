@@ -62,6 +62,9 @@ class Hyperparameter:
 
     def check(self, value: Any) -> Any:
         """`value` as this hyperparameter's own type, or an error that says what it must be."""
+        is_plain = type(value) is self.kind is float and not self.choices
+        if is_plain and self.low <= value <= self.high and abs(value) < math.inf:
+            return value  # first, since schedules assign one every few steps
         if self.kind is object or (value is None and self.optional):
             return value
         if self.or_module and callable(value):
