@@ -8,11 +8,26 @@ from rlkit.exporting import format_of
 from rlkit.trainer.finding import find
 
 
+def _width(texts: list[str]) -> int | dict[str, int]:
+    pairs = [text.rpartition("=")[::2] for text in texts]
+    if not all(number.isdecimal() and (name or len(pairs) == 1) for name, number in pairs):
+        raise ValueError(f"--width takes one number, or NAME=N for each name, not {texts}.")
+    return {name: int(number) for name, number in pairs} if pairs[0][0] else int(pairs[0][1])
+
+
 def export(arguments: list[str]) -> None:
     purpose = "Write a saved policy as one file that runs without rlkit."
     parser = Parser("export RUN FILE", purpose, arguments)
     flags.add_run(parser, env=False)
-    parser.add_argument("file", metavar="FILE", help=".onnx, for onnxruntime, or .pt2, for PyTorch")
+    parser.add_argument(
+        "file", metavar="FILE", help=".onnx for onnxruntime, .pt2 for PyTorch, or .c"
+    )
+    parser.add_argument(
+        "--width",
+        action="append",
+        metavar="[NAME=]N",
+        help="for C, the most elements, nodes, edges or words; once for all, or once for each NAME",
+    )
     flags.add_switches(
         parser,
         deterministic="take the best action (default); --no-deterministic samples one",
@@ -21,10 +36,12 @@ def export(arguments: list[str]) -> None:
     )
     values = parser.read()
     format_of(file := values.pop("file"))
+    if texts := values.pop("width", None):
+        values["width"] = _width(texts)
     found = find(values.pop("run"))
     slots = [name for name in loading.slots(found, to_evaluate=True) if name not in OPTIONS]
     description = exports.export(found, file, **parser.fill_slots(slots), **values)
-    print(f"Wrote {file}.")
+    print(f"Wrote {file}{' and its header' * ('prefix' in description)}.")
     width = max(map(len, (*description["inputs"], *description["outputs"])))
     for side in ("inputs", "outputs"):
         print(f"{side}:")

@@ -1,7 +1,7 @@
 """The names, shapes and types of an exported file's inputs and outputs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +9,18 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from rlkit.checks import check_count
 from rlkit.data import Batch
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.nn.trunk import NOISE
 from rlkit.policy import BasePolicy
 from rlkit.spaces import ActionCodec, ObservationCodec, ObservationLeaf, entries, is_nested
 from rlkit.spaces.columns import Path, children
-from rlkit.spaces.padded import PaddedArray
+from rlkit.spaces.padded import LIMITS, PaddedArray
 from rlkit.spaces.rows import LINKS, PRESENT, VALUE
+
+Arrays = dict[str, np.ndarray]
+Runner = Callable[[Arrays], Arrays]
 
 STARTED = "state.started"
 _EXAMPLE_WIDTH = 3
@@ -99,6 +103,7 @@ class Signature:
         }
         self.explore = explore
         self.state: list[str] = []
+        self.widths: dict[str, int] = {}
         if by_forward:
             return
         trunk = policy.actor.trunk
@@ -110,7 +115,7 @@ class Signature:
         for key, (shape, dtype) in trunk.state_layout.items():
             if explore or key != NOISE:
                 self.add_state(f"state.{key}", shape, np.dtype(dtype))
-        if policy.reads_previous:
+        if policy.reads_previous and STARTED not in self.inputs:
             # A zero is a real env action, so only the state can say that there was none yet.
             self.add_state(STARTED, (), np.dtype(bool))
 
@@ -119,6 +124,25 @@ class Signature:
         self.inputs[name] = Port(shape, dtype, meaning)
         self.outputs[f"next_{name}"] = Port(shape, dtype, f"the next step's {name}")
         self.state.append(name)
+
+    def fix_widths(self, width: int | Mapping[str, int] | None) -> None:
+        """Give each axis of a set, graph or text one length: `width`, or that under its name."""
+        axes = list(dict.fromkeys(axis for port in self.inputs.values() for axis in port.axes))
+        given = dict.fromkeys(axes, width) if not isinstance(width, Mapping) else dict(width)
+        if width is not None and not axes:
+            raise ValueError("width is for sets, graphs and texts, and the policy observes none.")
+        if axes and (width is None or given.keys() != set(axes)):
+            raise ValueError(
+                f"C arrays have a fixed size, so say how many there can be of {axes}: width=20 "
+                f"(--width 20) for all, or one for each, as in width={dict.fromkeys(axes, 20)}."
+            )
+        for axis in axes:
+            self.widths[axis] = check_count(f"The width of {axis}", given[axis])
+            if self.widths[axis] > (limit := LIMITS[axis.rpartition(".")[2]]):
+                raise ValueError(f"The width of {axis} is {given[axis]}; the limit is {limit:,}.")
+        for name, port in self.inputs.items():
+            shape = (*map(self.widths.__getitem__, port.axes), *port.shape)
+            self.inputs[name] = port._replace(shape=shape, axes=())
 
     def _masks_in_observation(self) -> list[str]:
         codec = self.observations

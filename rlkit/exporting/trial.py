@@ -5,8 +5,7 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from rlkit.exporting.formats import Arrays, Runner
-from rlkit.exporting.signature import STARTED, Signature, dotted, named_state
+from rlkit.exporting.signature import STARTED, Arrays, Runner, Signature, dotted, named_state
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.trunk import NOISE
 from rlkit.policy import BasePolicy
@@ -58,6 +57,12 @@ def find_difference(run: Runner, policy: BasePolicy, signature: Signature) -> st
     return None
 
 
+def example_inputs(policy: BasePolicy, signature: Signature) -> Arrays:
+    """One made-up row, at the start of an episode."""
+    state = {name: signature.inputs[name].zeros(1) for name in signature.state}
+    return _sample(policy, signature, np.random.default_rng(0), 1) | state
+
+
 def example_state(policy: BasePolicy, signature: Signature, rows: int) -> object:
     """The state that the policy returns for made-up first observations."""
     inputs = _sample(policy, signature, np.random.default_rng(0), rows)
@@ -94,10 +99,10 @@ def _sample(policy: BasePolicy, signature: Signature, rng: Generator, rows: int)
 
 
 def _padded(signature: Signature, mask_key: str, rng: Generator, rows: int) -> Arrays:
-    """Widths differ from the traced one, from each other and from call to call."""
+    """Unless fixed, widths differ from the traced one, from each other and from call to call."""
     arrays = [leaf for leaf in signature.observations.leaves if isinstance(leaf, PaddedArray)]
     names = dict.fromkeys(axis for leaf in arrays for axis in leaf.axes)
-    widths = {axis: int(rng.integers(4, 9)) for axis in names}
+    widths = {axis: int(rng.integers(4, 9)) for axis in names} | signature.widths
     picked = [leaf.mask_size for leaf in signature.actions.leaves if leaf.among is not None]
     values: Arrays = {}
     for leaf in arrays:

@@ -1,27 +1,26 @@
 """Traces a policy, tries the result, and only then puts the file in place."""
 
-import io
-import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rlkit._version import __version__
-from rlkit.atomic import replace_bytes
+from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.settings import drawing_from
+from rlkit.capture.trace.source import line_of, located
 from rlkit.checks import check_flag, check_optional_flag
 from rlkit.data.transforms import InputTransforms, Transforms
 from rlkit.errors import NonFiniteError
 from rlkit.exporting.copying import frozen_copy
-from rlkit.exporting.formats import format_of
+from rlkit.exporting.formats import CFormat, format_of
 from rlkit.exporting.signature import Signature, named_state
-from rlkit.exporting.step import ChooseStep, ForwardStep, Step
+from rlkit.exporting.step import ChooseStep, ForwardStep
 from rlkit.exporting.trial import example_state, find_difference
 from rlkit.nn import Actor
 from rlkit.policy import BasePolicy
@@ -53,6 +52,7 @@ def export_policy(
     deterministic: bool = True,
     mask: bool | None = None,
     raw: bool = True,
+    width: int | Mapping[str, int] | None = None,
 ) -> dict[str, Any]:
     """Write the file, and return the description that it holds. See `rlkit.export`."""
     file_format, name = format_of(path), type(policy).__name__
@@ -79,19 +79,26 @@ def export_policy(
         policy.actor.trunk.drop_critic_only()
     policy.input_transforms = InputTransforms(transforms)
     signature = Signature(policy, mask, not deterministic, by_forward)
+    if isinstance(file_format, CFormat):
+        signature.fix_widths(width)
+    elif width is not None:
+        raise ValueError(f"width is for C. {os.fspath(path)} takes sets and texts of any size.")
     with _quietly(), drawing_from(torch.Generator().manual_seed(0)):
         try:
             step = _forward_step(policy, signature) if by_forward else ChooseStep(policy, signature)
-            description = {
+            about = {
                 "version": VERSION,
                 "rlkit": __version__,
                 "algorithm": name,
                 "deterministic": deterministic,
-                **signature.describe(),
             }
-            program = _trace(step.eval(), signature)
-            data = file_format.encode(program, signature, json.dumps(description))
-            difference = find_difference(file_format.load(data), policy, signature)
+            converted = file_format.convert(step.eval(), about, Path(os.path.expanduser(path)))
+            difference = find_difference(converted.run, policy, signature)
+        except Unsupported as error:
+            raise ValueError(
+                f"{name} cannot be exported to C, since {located(error, line_of(error))}. Use "
+                "other operations there, or export to .pt2 or .onnx. Nothing was written."
+            ) from error
         except Exception as error:
             code = "Its `forward` gets tensors here, and" if by_forward else "A module of your own"
             raise ValueError(
@@ -105,10 +112,10 @@ def export_policy(
             "not start as zeros. Nothing was written."
         )
     try:
-        replace_bytes(Path(os.path.expanduser(path)), data)
+        converted.write()
     except OSError as error:
         raise OSError(f"Cannot write {os.fspath(path)}: {error}.") from error
-    return description
+    return converted.description
 
 
 def _forward_refusal(policy: BasePolicy, deterministic: bool) -> str | None:
@@ -130,19 +137,6 @@ def _forward_step(policy: BasePolicy, signature: Signature) -> ForwardStep:
             raise ValueError(f"{name} must have a row for each observation, on its first axis")
         signature.add_state(name, tuple(values.shape[1:]), values.numpy().dtype)
     return ForwardStep(policy, signature, state)
-
-
-def _trace(step: Step, signature: Signature) -> torch.export.ExportedProgram:
-    # With one row, PyTorch would take the batch size for a constant.
-    example = {name: torch.from_numpy(port.zeros(2)) for name, port in signature.inputs.items()}
-    batch = torch.export.Dim("batch")
-    sizes = {
-        name: {0: batch} | dict.fromkeys(range(1, 1 + len(port.axes)), torch.export.Dim.DYNAMIC)
-        for name, port in signature.inputs.items()
-    }
-    # A trace that fails prints its graph so far.
-    with torch.no_grad(), redirect_stderr(io.StringIO()):
-        return torch.export.export(step, (example,), dynamic_shapes=(sizes,))
 
 
 def _gist(error: BaseException) -> str:
