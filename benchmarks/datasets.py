@@ -21,6 +21,8 @@ from typing import Any
 
 import lz4.frame
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from gymnasium import spaces
 
 from rlkit.data.buffers.dataset_columns import buffer_around
@@ -38,7 +40,9 @@ FILES = {
     "minari": "a-v0",
     "jsonl": "a.jsonl",
     "jsonl-lz4": "a.json",
+    "jsonl-steps": "a.ndjson",
     "csv": "a.csv",
+    "parquet": "a.parquet",
 }
 
 
@@ -75,12 +79,32 @@ def write_as_rllib(dataset: Dataset, path: Path) -> None:
             )
 
 
+def write_steps(dataset: Dataset, path: Path) -> None:
+    """With one row or one line for each step."""
+    columns = {}
+    for key in ("obs", "obs_next", "act", "rew", "terminated", "truncated"):
+        values = getattr(dataset.buffer, key)
+        flat = pa.array(values.reshape(-1))
+        is_vector = values.ndim > 1
+        columns[key] = (
+            pa.FixedSizeListArray.from_arrays(flat, values.shape[1]) if is_vector else flat
+        )
+    table = pa.table(columns)
+    if path.suffix == ".parquet":
+        return pq.write_table(table, path)
+    with path.open("w") as file:
+        for batch in table.to_batches(LENGTH):
+            file.writelines(json.dumps(step) + "\n" for step in batch.to_pylist())
+
+
 def write(kind: str, size: int, path: Path) -> float:
     dataset = make(size)
     if kind == "buffer":
         dataset.buffer.save(path)
     elif kind == "jsonl-lz4":
         write_as_rllib(dataset, path)
+    elif kind in ("jsonl-steps", "parquet"):
+        write_steps(dataset, path)
     else:
         write_dataset(dataset, path)
     return checksum(dataset)

@@ -45,7 +45,7 @@ def inspect(arguments: list[str]) -> None:
     parser.add_argument("--policy-id", metavar="NAME", help="read one policy of many agents' data")
     parser.add_argument("--encoding", metavar="NAME", help="of CSV and JSON, if not UTF-8")
     parser.add_argument("--decimal", metavar="MARK", help="for CSV: . or ,")
-    doc = "for CSV: a field's columns, as in obs=x,speed or obs=0,1; `step=` says there is none"
+    doc = "for tables: a field's columns, as in obs=x,speed or obs=0,1; `step=` says there is none"
     parser.add_argument("--column", action="append", metavar="FIELD=NAMES", help=doc)
     parser.add_flag("time_limit", whole, "episodes are truncated at this length")
     parser.add_flag("max_bytes", whole, "the most memory that the data may take")

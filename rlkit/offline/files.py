@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.data import hdf5
-from rlkit.offline.formats import minari
-from rlkit.offline.log import Log, errors_at
+from rlkit.offline.formats import arrow, minari
+from rlkit.offline.log import Log
 from rlkit.redaction import hide
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 SUFFIXES = (
     *(".rlkit", ".json", ".jsonl", ".ndjson", ".csv", ".tsv"),
-    *(".gz", ".zip", ".npz", ".hdf5", ".h5"),
+    *(".gz", ".zip", ".npz", ".hdf5", ".h5", ".parquet"),
 )
+_BOOKKEEPING = ("__MACOSX", "namespace_metadata.json", "_SUCCESS", "_metadata", "_common_metadata")
 
 
 def find_files(source: Source, log: Log) -> list[Path]:
@@ -45,11 +46,12 @@ def binary_kind(start: bytes) -> str | None:
     if start[8:].startswith(b'{"__metadata__"'):
         return "rlkit"
     kinds = {hdf5.MAGIC: "hdf5", b"PK\x03\x04": "zip", b"PK\x05\x06": "zip", b"\x1f\x8b": "gzip"}
+    kinds[arrow.PARQUET] = "parquet"
     return next((kind for magic, kind in kinds.items() if start.startswith(magic)), None)
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or name in ("__MACOSX", "namespace_metadata.json")
+    return name.startswith((".", "~$")) or name in _BOOKKEEPING
 
 
 def in_order(name: object) -> list[Any]:
@@ -99,9 +101,7 @@ def _walk(path: Path, left_out: list[Path], parents: set[Path]) -> Iterator[Path
         else:
             left_out.append(path)
     elif folder := minari.data_folder(path):
-        with errors_at(str(path)):
-            minari.check_storage(folder)
-        yield folder / minari.MAIN
+        yield minari.main_file(folder)
     elif path.resolve() not in parents:  # A link may lead back up.
         for each in sorted(path.iterdir(), key=in_order):
             if not is_hidden(each.name):
@@ -110,4 +110,4 @@ def _walk(path: Path, left_out: list[Path], parents: set[Path]) -> Iterator[Path
 
 def _starts_like_data(path: Path) -> bool:
     with path.open("rb") as file:
-        return binary_kind(file.read(64)) in ("rlkit", "hdf5")
+        return binary_kind(file.read(64)) in ("rlkit", "hdf5", "parquet")

@@ -25,7 +25,7 @@ SPACES = ("observation_space", "action_space")
 _SPACE_OF = {"obs": SPACES[0], "obs_next": SPACES[0], "act": SPACES[1]}
 
 Choice = str | int | Sequence[str | int] | None
-"""The CSV columns of one field, by name or by position."""
+"""The CSV or Parquet columns of one field, by name or by position."""
 Describe = Callable[[int, int], str]
 """A place in a file, from the number that its reader gave some rows and an offset into them."""
 Trait = Literal["obs_next", "truncated", "mask", "episode", "step", "exact"]
@@ -102,7 +102,7 @@ class Log:
         self.policies: dict[str, None] = {}
         """The ids in RLlib's multi-agent batches."""
         self.components: dict[str, list[str]] = {}
-        """For CSV, the order of each field's named components, such as the x of `obs_x`."""
+        """For tables, the order of each field's named components, such as the x of `obs_x`."""
         self.max_bytes = options.max_bytes or (memory_limit() or 2**40) // 2
         self.files: list[File] = []
         self.rows, self.marks = Rows(), Rows()
@@ -253,7 +253,7 @@ class Log:
     def place(self, row: int) -> str:
         part = bisect.bisect_right(self._starts, row) - 1
         file, number, offset = self._file_of(row), self._numbers[part], row - self._starts[part]
-        number = number[offset] if isinstance(number, np.ndarray) else number
+        number, offset = (number[offset], 0) if isinstance(number, np.ndarray) else (number, offset)
         return f"{file.name}, {file.describe(int(number), offset)}"
 
     def _file_of(self, row: int) -> File:

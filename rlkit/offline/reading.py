@@ -14,13 +14,12 @@ from rlkit.data.buffers import hdf5_files
 from rlkit.errors import CheckpointError, DatasetError
 from rlkit.offline import files
 from rlkit.offline.dataset import Dataset
-from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, names, native, text
+from rlkit.offline.formats import csv_table, d4rl, json_lines, minari, names, native, parquet, text
 from rlkit.offline.log import Choice, Log, Options, errors_at, reported_as
 
 _ZIP_ERRORS = (*text.ARCHIVE_ERRORS, ValueError)
 _UNREAD = {
     b"\x80": "a pickle, which could run code",
-    b"PAR1": "Parquet",
     b"ARROW1": "Arrow",
     b"\x93NUMPY": "a single NumPy array",
     b"\xd0\xcf\x11\xe0": "a spreadsheet",
@@ -58,8 +57,8 @@ def read_dataset(
         clip_actions: Whether the env clipped the actions that lie outside its Box. Those within
             a hundredth of its width are always clipped.
         newest_first: Whether each file's rows run backwards in time, where the data leaves it open.
-        columns: For CSV, the names or the positions, from 0, of each field's columns, such as
-            `{"obs": ["x", "speed"], "act": 2}`. None says that there is no such column.
+        columns: For CSV and Parquet, the names or positions, from 0, of each field's columns, as
+            in `{"obs": ["x", "speed"], "act": 2}`. None says that there is no such column.
         decimal: For CSV, "." or ",", where the numbers leave it open.
         encoding: That of CSV and JSON files, such as "cp1252" or "utf-16", if it is not UTF-8.
         policy_id: The one policy to read from RLlib's multi-agent batches.
@@ -91,8 +90,10 @@ def read_log(source: files.Source, options: Options) -> Log:
         raise DatasetError(f"{source} has the policies {policies}, but no {policy_id!r}.")
     if policy_id is None and len(policies) > 1:
         log.note(f"{source}: the policies {policies} are joined. For one, pass policy_id=.")
-    if (options.columns is not None or options.decimal is not None) and "csv" not in log.formats:
-        raise ValueError(f"columns and decimal are for CSV, but {source} has none.")
+    if options.columns is not None and {"csv", "parquet"}.isdisjoint(log.formats):
+        raise ValueError(f"columns is for CSV and Parquet, but {source} has none.")
+    if options.decimal is not None and "csv" not in log.formats:
+        raise ValueError(f"decimal is for CSV, but {source} has none.")
     return log
 
 
@@ -117,6 +118,10 @@ def _read_file(path: Path, log: Log) -> None:
                     native.read(path, log)
                 case "hdf5" | ".hdf5" | ".h5":
                     _read_hdf5(path, log)
+                case "parquet" | ".parquet":
+                    parquet.read(path, log)
+                case ".json" if path.name == minari.METADATA and path.with_name("0").is_dir():
+                    minari.read_tables(path.parent, log)
                 case "zip" | ".zip" | ".npz":
                     _read_zip(str(path), file, log)
                 case kind:
@@ -169,7 +174,7 @@ def _read_text(name: str, stream: Any, log: Log) -> None:
         raise DatasetError("only JSON lines and CSV are read from an archive. Unpack it first.")
     for magic, kind in _UNREAD.items():
         if start.startswith(magic):
-            raise DatasetError(f"it is {kind}, and is not read. Convert it to NPZ or CSV.")
+            raise DatasetError(f"it is {kind}, and is not read. Convert it to Parquet, NPZ or CSV.")
     lines = text.lines(stream, log)
     if (first := next((line for line in lines if line[1].strip()), None)) is None:
         log.open(name, lambda line, _: f"line {line}")

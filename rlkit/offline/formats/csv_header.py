@@ -49,7 +49,7 @@ def split(lines: Iterable[str], separator: str) -> Any:
 def find(lines: Lines, log: Log) -> tuple[int, Header, Lines]:
     """The header, the number of the line before the rows, and the lines from there on."""
     chosen = log.options.columns or {}
-    needed = [_listed(chosen.get(field)) for field in ("obs", "act", "rew")]
+    needed = [listed(chosen.get(field)) for field in ("obs", "act", "rew")]
     if all(choices and all(map(_is_position, choices)) for choices in needed):
         return _find_by_position(lines, log, max(int(each) for part in needed for each in part))
     return *_find_by_name(lines, log), lines
@@ -83,7 +83,7 @@ def _header_above(above: list[str], separator: str, cells: list[str], log: Log) 
         name or f"column {n}" * bool(cells[n] or n < len(cells) - 1)
         for n, name in enumerate(header)
     ]
-    return Header(separator, named, _layout(named, log))
+    return Header(separator, named, lay_out(named, log))
 
 
 def _as_values(line: str, last: int) -> tuple[str, list[str]] | None:
@@ -111,7 +111,7 @@ def _find_by_name(lines: Lines, log: Log) -> tuple[int, Header]:
     chosen = log.options.columns or {}
     best: tuple[int, int, str, list[str]] = (0, 0, "", [])
     seen: list[tuple[int, str]] = []
-    unnamed = {field for field, value in chosen.items() if all(map(_is_position, _listed(value)))}
+    unnamed = {field for field, value in chosen.items() if all(map(_is_position, listed(value)))}
     for number, line in lines:
         line = line.strip("\n").removeprefix("# ")  # As `numpy.savetxt` writes a header.
         for separator in _SEPARATORS:
@@ -140,7 +140,7 @@ def _find_by_name(lines: Lines, log: Log) -> tuple[int, Header]:
             "obs_0,obs_1,action,reward,terminated,truncated; for other names, pass columns=."
         )
     with errors_at(f"line {number}"):
-        header = Header(separator, cells, _layout(cells, log))
+        header = Header(separator, cells, lay_out(cells, log))
     for earlier, line in seen:
         if earlier < number and _is_data(line, header):
             raise error_at(
@@ -160,7 +160,7 @@ def _is_data(line: str, header: Header) -> bool:
     )
 
 
-def _listed(value: Choice) -> list[str | int]:
+def listed(value: Choice) -> list[str | int]:
     return [] if value is None else [value] if isinstance(value, str | int) else list(value)
 
 
@@ -171,7 +171,7 @@ def _is_position(choice: str | int) -> bool:
 
 def _chosen_fields(chosen: Mapping[str, Choice], cells: list[str]) -> set[str]:
     present = {names.plain_name(cell) for cell in cells}
-    pairs = ((field, name) for field, value in chosen.items() for name in _listed(value))
+    pairs = ((field, name) for field, value in chosen.items() for name in listed(value))
     return {field for field, n in pairs if not _is_position(n) and names.plain_name(n) in present}
 
 
@@ -208,7 +208,8 @@ def _place(rest: str, space: spaces.Space | None) -> tuple[Path, Index]:
     return (), names.plain_name(rest[1:].rstrip("]")) if stem else index
 
 
-def _layout(cells: list[str], log: Log) -> dict[Path, np.ndarray]:
+def lay_out(cells: list[str], log: Log) -> dict[Path, np.ndarray]:
+    """Which of the columns with these names make up each array. It serves Parquet too."""
     for name, count in Counter(map(names.plain_name, cells)).items():
         if name and count > 1:
             raise DatasetError(f"{count} columns are named {name!r}. Rename or remove one.")
@@ -284,7 +285,7 @@ def _chosen_layout(chosen: dict[str, Any], cells: list[str]) -> dict[Path, np.nd
     layout: dict[Path, np.ndarray] = {}
     for field, value in chosen.items():
         found = []
-        for name in _listed(value):
+        for name in listed(value):
             if isinstance(name, str) and names.plain_name(name) in positions:
                 found.append(positions[names.plain_name(name)])
             elif not _is_position(name):
@@ -334,15 +335,15 @@ def _is_component(field: str, name: str) -> bool:
 
 def _arrange(own: dict[tuple[int, ...], int], cells: list[str]) -> np.ndarray:
     """Positions in the shape of the array. Indices count from 0 or from 1."""
-    listed = [cells[position] for position in own.values()]
+    named = [cells[position] for position in own.values()]
     if len({len(index) for index in own}) > 1:
-        raise DatasetError(f"{listed!r:.200} do not make one array. Pass columns= to choose.")
+        raise DatasetError(f"{named!r:.200} do not make one array. Pass columns= to choose.")
     indices = np.array(list(own), np.int64).reshape(len(own), -1)
     first = np.minimum(indices.min(0), 1)
     shape = (indices.max(0) - first + 1).tolist()
     if math.prod(shape) != len(own):
         places = (tuple(np.add(np.unravel_index(n, shape), first)) for n in range(len(own) + 1))
         gap = next(p for p in places if p not in own) if math.prod(shape) < 2**62 else ()
-        name = "_".join(map(str, (_INDICES.sub("", listed[0]), *gap)))
-        raise DatasetError(f"the column {name!r} is missing among {listed!r:.200}.")
+        name = "_".join(map(str, (_INDICES.sub("", named[0]), *gap)))
+        raise DatasetError(f"the column {name!r} is missing among {named!r:.200}.")
     return np.array([own[index] for index in sorted(own)]).reshape(shape)

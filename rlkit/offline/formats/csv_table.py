@@ -6,19 +6,17 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from rlkit.atomic import replace_file
 from rlkit.errors import DatasetError
 from rlkit.offline.episodes import spans
-from rlkit.offline.formats import csv_header, csv_typed, names
+from rlkit.offline.formats import csv_header, csv_typed, names, tables
 from rlkit.offline.formats.csv_header import NAMES, Header
 from rlkit.offline.formats.csv_numbers import Cells, NumberReader, is_value
-from rlkit.offline.formats.dtypes import as_meant
-from rlkit.offline.log import MASKS, Log, error_at, errors_at
-from rlkit.offline.rows import put
+from rlkit.offline.log import MASKS, Log, error_at
 from rlkit.spaces import Columns, leaves_with_paths, object_array
 
 _BLOCK_CELLS = 2**15
@@ -82,8 +80,7 @@ def read(name: str, lines: Iterator[tuple[int, str]], log: Log) -> None:
     log.open(name, lambda line, _: f"line {line}")
     log.formats.append("csv")
     number, header, lines = csv_header.find(lines, log)
-    for keys, positions in header.layout.items():
-        log.file.names[".".join(keys)] = [header.cells[position] for position in positions.flat]
+    tables.open_table(header.cells, header.layout, log)
     table = _Table(header, log)
     rows = table.rows(lines, number)
     while block := list(itertools.islice(rows, max(1, _BLOCK_CELLS // len(header.cells)))):
@@ -96,6 +93,34 @@ def _are_units(cells: list[str]) -> bool:
     words = {cell.strip(" []()").lower() for cell in cells}
     has_values = any(is_value(cell) and cell.strip() != "[1]" for cell in cells)
     return not has_values and bool(words - _NO_VALUE - {"1"})
+
+
+class _Block(NamedTuple):
+    columns: list[Cells]
+    reader: NumberReader
+
+    def numbers(self, position: int) -> np.ndarray:
+        return self.reader.numbers(self.columns[position])
+
+    def ids(self, position: int, field: str) -> np.ndarray:
+        cells = self.columns[position]
+        stripped = [cell.strip() for cell in cells.texts]
+        if "" in stripped:
+            raise cells.error(stripped.index(""), "is empty.")
+        if field == "episode":
+            return object_array(stripped)
+        is_count = all(map(str.isdecimal, stripped))  # also as 000, 001
+        values = self.reader.numbers(cells) if is_count else self.reader.numbers_or_text(cells)
+        return values.astype(np.int64) if names.are_whole(values) else values
+
+    def other(self, position: int, key: str) -> np.ndarray | None:
+        cells = self.columns[position]
+        if not cells.name and not "".join(cells.texts).strip():
+            return None
+        return self.reader.numbers_or_text(cells._replace(name=cells.name or key))
+
+    def typed(self, position: int) -> np.ndarray:
+        return csv_typed.values(self.columns[position])
 
 
 class _Table:
@@ -153,48 +178,9 @@ class _Table:
         )
 
     def add(self, lines: Sequence[int], rows: Sequence[list[str]]) -> None:
-        log, reader = self.log, self.reader
         named = zip(self.header.cells, zip(*rows, strict=True), strict=True)
-        cells = [Cells(name, lines, texts) for name, texts in named]
-        columns: dict[str, Columns] = {}
-        typed: dict[str, Columns] = {}
-        for keys, positions in self.header.layout.items():
-            if keys[0] == csv_typed.FIELD:
-                put(typed, keys[1:], csv_typed.values(cells[positions]))
-                continue
-            if keys[0] in ("info", names.OTHERS) and not positions.ndim:
-                own = cells[positions]
-                if not own.name and not "".join(own.texts).strip():
-                    continue
-                values = reader.numbers_or_text(own._replace(name=own.name or keys[-1]))
-            elif keys[0] in ("episode", "step") and not positions.ndim:
-                values = self.ids(cells[positions], keys[0])
-            else:
-                parts = [reader.numbers(cells[position]) for position in positions.flat]
-                if positions.ndim or keys[0] in ("rew", *names.FLAGS):  # such as tensor([1.])
-                    parts = [p.reshape(-1) if p.size == len(p) else p for p in parts]
-                if positions.ndim and any(part.ndim > 1 for part in parts):
-                    raise error_at(f"line {lines[0]}", f"{log.field(keys)} must be single numbers.")
-                shape = (len(lines), *positions.shape)
-                values = np.stack(parts, 1).reshape(shape) if positions.ndim else parts[0]
-            put(columns, keys, as_meant(log, keys, values))
-        if "terminated" not in columns and "done" not in columns:
-            columns["terminated"] = np.zeros(len(lines), bool)
-        with errors_at(f"line {lines[0]}"):
-            marks = names.standardize(columns, log, len(log.files))
-            for keys, values in leaves_with_paths(typed):
-                put(columns, keys, values)
-            log.add(columns, np.array(lines), **marks)
-
-    def ids(self, cells: Cells, key: str) -> np.ndarray:
-        stripped = [cell.strip() for cell in cells.texts]
-        if "" in stripped:
-            raise cells.error(stripped.index(""), "is empty.")
-        if key == "episode":
-            return object_array(stripped)
-        is_count = all(map(str.isdecimal, stripped))  # also as 000, 001
-        values = self.reader.numbers(cells) if is_count else self.reader.numbers_or_text(cells)
-        return values.astype(np.int64) if names.are_whole(values) else values
+        block = _Block([Cells(name, lines, texts) for name, texts in named], self.reader)
+        tables.add(block, self.header.layout, np.array(lines), self.log, len(self.log.files))
 
     def finish(self, name: str) -> None:
         self.reader.finish(self.header.separator)

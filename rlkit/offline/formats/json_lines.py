@@ -2,11 +2,14 @@
 
 import base64
 import contextlib
+import gc
 import gzip
+import itertools
 import json
 import re
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -27,12 +30,14 @@ from rlkit.spaces.columns import MAX_DEPTH, children, leaves_with_paths
 HEADER = "rlkit"
 NAMES = names.by_field("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds")
 _BOOKKEEPING = {"type", "count", "infos", "info", HEADER, extra_columns.KEY}
-_OF_A_POLICY = {"action_prob", "action_logp", "action_dist_inputs"}
 _ABSENT = object()
 """For a key that a step's info lacks, which differs from one that is null."""
-_COMPRESSED = "BCJNG"
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _LINE_BYTES = 2**20
+_BLOCK_CHARACTERS = 2**18
+_DTYPES = {float: np.float64, int: np.int64, bool: np.bool_}
+_NESTED = {list, dict}
+_NEVER_RAGGED = {alias for alias in names.FIELD_OF if not names.is_fallback(alias)}
 
 
 def write(path: Path, columns: dict[str, Columns], given: dict[str, Any]) -> None:
@@ -78,14 +83,29 @@ def read(name: str, lines: Iterator[tuple[int, str]], log: Log) -> None:
 
     log.open(name, lambda index, row: f"{place(index)}, step {row}")
     log.formats.append("jsonl")
-    reader, start = _Reader(log), log.rows.count
-    for index, (number, position, batch) in enumerate(json_text.objects(lines, log)):
-        numbers.append(number)
-        positions.append(-1 if position is None else position)
-        try:
-            reader.read_object(index, batch)
-        except DatasetError as error:
-            raise error_at(place(index), error) from error.__cause__
+    reader, start = Reader(log), log.rows.count
+    items = json_text.objects(lines, log)
+
+    def read_block() -> bool:
+        first, objects, size = len(numbers), [], 0
+        for number, position, value, characters in items:
+            numbers.append(number)
+            positions.append(position)
+            objects.append(value)
+            if (size := size + characters) > _BLOCK_CHARACTERS:
+                break
+        for run in _runs(objects):
+            if not reader.read_steps(first, run):
+                for index, batch in enumerate(run, first):
+                    try:
+                        reader.read_object(index, batch)
+                    except DatasetError as error:
+                        raise error_at(place(index), error) from error.__cause__
+            first += len(run)
+        return bool(objects)
+
+    while _without_collection(read_block):
+        pass
     if reader.dtypes and reader.expected != log.rows.count - start:
         log.note(
             f"{name} was written with {reader.expected:,} transitions, but has "
@@ -93,12 +113,74 @@ def read(name: str, lines: Iterator[tuple[int, str]], log: Log) -> None:
         )
 
 
-class _Reader:
+def _without_collection(function: Callable[[], bool]) -> bool:
+    """Parsed JSON has no cycles, yet its many lists would set off searches of the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return function()
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _runs(objects: Sequence[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """Neighbours that have the same keys, and the same shapes in what goes under `info`."""
+    for keys, group in itertools.groupby(objects, tuple):
+        rows = list(group)
+        others = [key for key in keys if names.plain_name(key) not in _NEVER_RAGGED]
+        columns = (list(map(itemgetter(key), rows)) for key in others)
+        forms = [_forms(each) for each in columns if not _NESTED.isdisjoint(map(type, each))]
+        if all(form.count(form[0]) == len(form) for form in forms):
+            yield rows
+            continue
+        for _, pairs in itertools.groupby(zip(rows, *forms, strict=True), lambda pair: pair[1:]):
+            yield [pair[0] for pair in pairs]
+
+
+def _forms(column: list[Any]) -> list[object]:
+    if set(map(type, column)) == {list}:
+        return list(map(len, column))
+    return [_form(value, MAX_DEPTH) for value in column]
+
+
+def _form(value: object, depth: int) -> object:
+    """Where a value has objects and lists, and the lengths of the lists."""
+    if type(value) is not dict or not depth:
+        return len(value) if type(value) is list else None
+    return [(key, _form(part, depth - 1)) for key, part in value.items() if type(part) in _NESTED]
+
+
+class Reader:
+    """Adds the objects of one file to the log."""
+
     def __init__(self, log: Log) -> None:
         self.log = log
         self.dtypes: dict[tuple[str, ...], np.dtype] = {}
         """Of each column, if we wrote the file."""
         self.expected = 0
+
+    def read_steps(self, first: int, steps: list[dict[str, Any]]) -> bool:
+        """Read objects of one form as one batch, if each is a step. That is many times faster.
+
+        If it says no, nothing was added. Reading them one by one then names the line of any fault.
+        """
+        keys = {names.plain_name(key): key for key in steps[0]}
+        is_plain = keys.keys().isdisjoint((HEADER, extra_columns.KEY, "policy_batches"))
+        if len(steps) == 1 or not is_plain or self.log.options.policy_id is not None:
+            return False
+        try:
+            cells = list(itertools.chain.from_iterable(map(dict.values, steps)))
+            batch = {key: cells[n :: len(steps[0])] for n, key in enumerate(steps[0])}
+            rewards = batch.get(names.assign(batch).get("rew", ""), [[]])
+            if not set(map(type, rewards)) <= {int, float} and not all(map(_is_one_step, rewards)):
+                return False
+            if "type" in keys:
+                self.note_rllib(keys)
+            self.read_batch(np.arange(first, first + len(steps)), batch, None, by_rows=True)
+        except DatasetError:
+            return False
+        return True
 
     def read_object(self, number: int, batch: dict[str, Any]) -> None:
         keys = {names.plain_name(key): key for key in batch}
@@ -127,11 +209,8 @@ class _Reader:
                     raise error_at(f"policy {policy!r}", f"{error}{advice}") from error.__cause__
 
     def note_rllib(self, keys: Collection[str]) -> None:
-        """RLlib's policies normalise their actions by default, but people write its layout too."""
-        file = self.log.file
-        if not self.dtypes and file.origin is not ActionOrigin.POLICY:
-            is_sampled = not _OF_A_POLICY.isdisjoint(keys)
-            file.origin = ActionOrigin.POLICY if is_sampled else ActionOrigin.EITHER
+        if not self.dtypes:
+            names.note_rllib(keys, self.log)
 
     def read_header(self, header: dict[str, Any]) -> None:
         errors = (LookupError, TypeError, ValueError, OverflowError, SyntaxError)
@@ -143,7 +222,14 @@ class _Reader:
                 raise ValueError("a column has no name")
         self.log.store_spaces(space_json.decode_both(header))
 
-    def read_batch(self, number: int, batch: dict[str, Any], policy: str | None) -> None:
+    def read_batch(
+        self,
+        number: int | np.ndarray,
+        batch: dict[str, Any],
+        policy: str | None,
+        by_rows: bool = False,
+    ) -> None:
+        """`by_rows` says that each list has an item for each step, even that of a Tuple."""
         log, fields = self.log, names.assign(batch)
         log.file.names.update(NAMES | fields | {"info": "infos"})
         keys = {names.plain_name(key): key for key in batch}
@@ -152,14 +238,14 @@ class _Reader:
         if extra_columns.KEY not in keys:
             names.require(fields, NAMES, batch)
         if "rew" in fields and _is_one_step(batch[fields["rew"]]):
-            batch = {key: [value] for key, value in batch.items()}
+            batch, by_rows = {key: [value] for key, value in batch.items()}, True
         rewards = batch.get(fields.get("rew", ""))
         if rewards == [] and all(batch[key] == [] for key in fields.values()):
             return
         count = len(rewards) if type(rewards) is list else -1
         columns: dict[str, Columns] = {}
         for field, key in fields.items():
-            converter = _Converter(log, key, count, strict=True)
+            converter = _Converter(log, key, count, strict=True, by_rows=by_rows)
             columns[field] = converter.column(batch[key], log.space_of(field), 0)
             if not has_leaves(columns[field]):
                 raise DatasetError(f"{key!r} holds no values.")
@@ -204,14 +290,15 @@ class _Reader:
 class _Converter:
     """Makes columns of one JSON value. Unless it is `strict`, rows may differ in form."""
 
-    def __init__(self, log: Log, key: str, count: int, strict: bool) -> None:
+    def __init__(self, log: Log, key: str, count: int, strict: bool, by_rows: bool = False) -> None:
         self.log, self.key, self.count, self.strict = log, key, count, strict
+        self.by_rows = by_rows
 
     def column(self, value: object, space: spaces.Space | None, depth: int) -> Columns:
         if depth > MAX_DEPTH:
             raise DatasetError(f"{self.key!r} is nested more than {MAX_DEPTH} levels deep.")
         if type(value) is str:
-            if not self.strict and not value.startswith(_COMPRESSED):
+            if not self.strict and not pickled.is_packed(value):
                 return object_array([value] * self.count)
             try:
                 return pickled.unpack(value, self.log.reserve)
@@ -219,7 +306,9 @@ class _Converter:
                 raise DatasetError(f"{self.key!r} {error}") from None
         if type(value) is list and isinstance(space, spaces.Tuple):
             value = self.by_position(value, len(space))
-        if type(value) is list and any(type(row) is dict for row in value):
+        if type(value) is list and (values := _of_one_type(value)) is not None:
+            return values
+        if type(value) is list and dict in set(map(type, value)):
             value = self.by_key(value)
         if type(value) is dict:
             parts = children(space) or {}
@@ -234,7 +323,8 @@ class _Converter:
 
     def by_position(self, value: list[Any], size: int) -> Any:
         """A Tuple's columns. RLlib lists those; other writers list the rows."""
-        if len(value) == size and all(type(p) is dict or _has(p, self.count) for p in value):
+        could_be_columns = len(value) == size and not self.by_rows
+        if could_be_columns and all(type(p) is dict or _has(p, self.count) for p in value):
             return {str(position): part for position, part in enumerate(value)}
         if all(_has(row, size) for row in value):
             return {str(position): [row[position] for row in value] for position in range(size)}
@@ -283,9 +373,21 @@ class _Converter:
         return items if self.strict else object_array(rows)
 
 
+def _of_one_type(rows: list[Any]) -> np.ndarray | None:
+    """The usual column, of like numbers or of vectors of them, made with no array of objects."""
+    shape, kinds = [len(rows)], set(map(type, rows))
+    if kinds == {list} and len(widths := set(map(len, rows))) == 1:
+        shape, rows = [*shape, *widths], list(itertools.chain.from_iterable(rows))
+        kinds = set(map(type, rows))
+    if len(kinds) == 1 and (dtype := _DTYPES.get(kinds.pop())):
+        with contextlib.suppress(OverflowError):
+            return np.fromiter(rows, dtype, len(rows)).reshape(shape)
+    return None
+
+
 def _is_one_step(reward: object) -> bool:
     """A batch has a list of rewards, or a compressed column of them."""
-    return type(reward) not in (list, dict) and not str(reward).startswith(_COMPRESSED)
+    return type(reward) not in (list, dict) and not pickled.is_packed(reward)
 
 
 def _unquoted(values: np.ndarray) -> np.ndarray:

@@ -16,12 +16,24 @@ _BLANK = re.compile(r"[ \t\r\n]*")
 _BLANK_OR_COMMA = re.compile(r"[ \t\r\n]*(?:,[ \t\r\n]*)?")
 _NEAR = 200
 
-Item = tuple[int, int | None, dict[str, Any]]
-"""The line on which an object begins, its position if it is in an array, and the object."""
+Item = tuple[int, int, dict[str, Any], int]
+"""An object's first line, its position in an array or -1, the object, and its text's length."""
 
 
 def objects(lines: Iterator[tuple[int, str]], log: Log) -> Iterator[Item]:
+    is_flat = True
     for number, line in lines:
+        if line[-2:] == "}\n" and line[0] == "{":  # By far the most common, so it is made short.
+            try:
+                value, end = (_UNCHECKED if is_flat else _DECODER).raw_decode(line)
+            except (ValueError, RecursionError):
+                value, end = {}, 0  # The fault is named below.
+            # With a colon for each key and no more, no key can have been given twice.
+            if is_flat and line.count(":") != len(value):
+                is_flat = False
+            elif end == len(line) - 1:
+                yield number, -1, value, end
+                continue
         start = line.strip()
         if start.startswith("[") or start.endswith(("{", "[", ",")):
             yield from _Document(number, _joined(line, lines, log)).objects()
@@ -47,7 +59,7 @@ class _Document:
     def objects(self) -> Iterator[Item]:
         while self._skip(_BLANK_OR_COMMA if self.position else _BLANK):
             if self.text[self.position] != "[":
-                yield self.line, None, self._object()
+                yield self._item(-1)
                 continue
             self._move(self.position + 1)
             for index in itertools.count():
@@ -56,7 +68,7 @@ class _Document:
                     raise error_at(f"line {self.line}", fault)
                 if following == "]":
                     break
-                yield self.line, index, self._object()
+                yield self._item(index)
             self._move(self.position + 1)
 
     def _skip(self, pattern: re.Pattern[str]) -> str:
@@ -69,7 +81,7 @@ class _Document:
         self.line += self.text.count("\n", self.position, position)
         self.position = position
 
-    def _object(self) -> dict[str, Any]:
+    def _item(self, index: int) -> Item:
         try:
             value, end = _DECODER.raw_decode(self.text, self.position)
         except json.JSONDecodeError as error:
@@ -82,8 +94,9 @@ class _Document:
             fault = f"it has a number that is too long ({error!s:.60})."
         else:
             if type(value) is dict:
+                item = self.line, index, value, end - self.position
                 self._move(end)
-                return value
+                return item
             fault = f"it has a JSON {type(value).__name__} where an object with columns should be."
         raise error_at(f"line {self.line}", fault)
 
@@ -119,4 +132,5 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+_UNCHECKED = json.JSONDecoder()
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)

@@ -1,4 +1,4 @@
-"""Minari datasets in their HDF5 form, read and written without the Minari library.
+"""Minari datasets, read in all their forms and written as HDF5, without the Minari library.
 
 That library builds the env which a file names, and so imports code. This module never does.
 """
@@ -7,6 +7,7 @@ import io
 import json
 import os
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,7 +19,7 @@ from rlkit.data import hdf5
 from rlkit.errors import DatasetError
 from rlkit.extras import require
 from rlkit.offline.episodes import spans
-from rlkit.offline.formats import extra_columns, native, space_json
+from rlkit.offline.formats import extra_columns, minari_arrow, native, space_json
 from rlkit.offline.log import SPACES, Log, errors_at, reported_as
 from rlkit.offline.rows import put
 from rlkit.spaces import ActionCodec, Columns, allocate, leaves_with_paths, take, tree_map
@@ -35,7 +36,7 @@ NAMES = {
     "truncated": "truncations",
 }
 _LAYOUT_VERSION = "0.5.4"
-_EPISODE = re.compile(r"episode_(\d{1,12})")
+_EPISODE = re.compile(r"episode_\d{1,12}")
 
 
 def root() -> Path:
@@ -44,7 +45,7 @@ def root() -> Path:
 
 
 def data_folder(folder: Path) -> Path | None:
-    """The folder with a dataset's two files, if this is a dataset or that folder itself."""
+    """The folder with a dataset's files, if this is a dataset or that folder itself."""
     for each in (folder / "data", folder):
         has_metadata = each.name == "data" and (each / METADATA).is_file()
         if (each / MAIN).is_file() or (has_metadata and (each / "0").is_dir()):
@@ -135,33 +136,59 @@ def _with_indices(columns: Columns, space: spaces.Space | None) -> Columns:
     return {prefix + key: _with_indices(columns[key], part) for key, part in parts.items()}
 
 
-def check_storage(folder: Path) -> None:
-    if not (folder / MAIN).is_file():
-        raise DatasetError(
-            f"it has no {MAIN}. Minari's Arrow and Parquet forms are not read; write the dataset "
-            'again with data_format="hdf5".'
-        )
+def main_file(folder: Path) -> Path:
+    """The file that stands for a dataset. Its Arrow and Parquet forms have one for each episode."""
+    return folder / (MAIN if (folder / MAIN).is_file() else METADATA)
 
 
 def read(path: Path, file: Any, log: Log) -> None:
+    """The HDF5 form."""
+    beside = path.with_name(METADATA)
+    metadata = _metadata(beside) if path.name == MAIN and beside.exists() else dict(file.attrs)
+    keys = list(file)
+    for key in keys:
+        if type(key) is not str or not _EPISODE.fullmatch(key):
+            raise DatasetError(f"{key!r:.80} is not an episode.")
+    episodes = [(int(key.removeprefix("episode_")), key) for key in keys]
+    _read(
+        path,
+        metadata,
+        episodes,
+        lambda key, _: hdf5.read_tree(hdf5.child(file, key), log.reserve),
+        log,
+    )
+
+
+def read_tables(folder: Path, log: Log) -> None:
+    """The Arrow and Parquet forms."""
+
+    def read_tree(name: str, given: dict[str, Any]) -> dict[str, Columns]:
+        return minari_arrow.read_episode(folder / name, given, log)
+
+    episodes = [(int(each.name), each.name) for each in folder.iterdir() if each.name.isdecimal()]
+    _read(folder, _metadata(folder / METADATA), episodes, read_tree, log)
+
+
+def _read(
+    path: Path,
+    metadata: dict[str, Any],
+    episodes: Iterable[tuple[int, str]],
+    read_tree: Callable[[str, dict[str, Any]], dict[str, Columns]],
+    log: Log,
+) -> None:
+    """`read_tree` gets the name of one of the numbered `episodes`, and the spaces."""
     log.open(str(path), lambda episode, row: f"episode {episode}, step {row}")
     log.file.names.update(NAMES, obs_next="observations", info="infos")
     log.formats.append("minari")
-    beside = path.with_name(METADATA)
-    metadata = _metadata(beside) if path.name == MAIN and beside.exists() else dict(file.attrs)
     if is_ours := "rlkit_version" in metadata:
         native.check_version(metadata["rlkit_version"])
     stored = space_json.decode_both(metadata)
     log.store_spaces(stored)
     stored = {name: stored.get(name, log.spaces[name]) for name in SPACES}
-    start, keys = log.rows.count, list(file)
-    matches = [_EPISODE.fullmatch(key) if type(key) is str else None for key in keys]
-    if None in matches:
-        raise DatasetError(f"{keys[matches.index(None)]!r:.80} is not an episode.")
-    for index, key in sorted((int(match[1]), match[0]) for match in matches if match):
+    start, keys = log.rows.count, sorted(episodes)
+    for index, key in keys:
         with errors_at(f"episode {index}"):
-            tree = hdf5.read_tree(hdf5.child(file, key), log.reserve)
-            columns = _columns(tree, stored, is_ours, log)
+            columns = _columns(read_tree(key, stored), stored, is_ours, log)
             log.add(columns, index, episodes=log.episode(len(log.files), index), exact=True)
     for name, found in (("total_episodes", len(keys)), ("total_steps", log.rows.count - start)):
         if not np.array_equal(metadata.get(name, found), found):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.errors import DatasetError
-from rlkit.offline.log import Log
+from rlkit.offline.log import ActionOrigin, Log
 from rlkit.offline.rows import put
 from rlkit.spaces import Columns
 
@@ -37,7 +37,8 @@ MASK_OF = dict.fromkeys(_MASKS, "mask") | {
 }
 PADDING = " \t\xa0\ufeff\u200b#"
 _TIMED_OUT = "TimeLimit.truncated"
-_ACTORS = ("env_id", "env_index", "env_idx", "agent_id", "agent_index")
+ACTORS = ("env_id", "env_index", "env_idx", "agent_id", "agent_index")
+_OF_A_POLICY = {"action_prob", "action_logp", "action_dist_inputs"}
 
 
 @functools.lru_cache(4096)
@@ -78,6 +79,13 @@ def require(found: Iterable[str], usual: dict[str, str], present: Iterable[str])
             raise DatasetError(
                 f"the column {usual[field]!r}{other} is missing. There are {list(present)!r:.400}."
             )
+
+
+def note_rllib(keys: Iterable[str], log: Log) -> None:
+    """RLlib's policies normalise their actions by default, but people write its layout too."""
+    if log.file.origin is not ActionOrigin.POLICY:
+        is_sampled = not _OF_A_POLICY.isdisjoint(keys)
+        log.file.origin = ActionOrigin.POLICY if is_sampled else ActionOrigin.EITHER
 
 
 def standardize(columns: dict[str, Columns], log: Log, scope: Hashable) -> dict[str, Any]:
@@ -137,14 +145,14 @@ def _take_marks(columns: dict[str, Columns], log: Log, scope: Hashable) -> dict[
     """Remove the episode and step columns. Each env and agent in a log has its own episodes."""
     marks: dict[str, Any] = {}
     others = columns.setdefault(OTHERS, {})
-    actors = sorted(name for name in others if plain_name(name) in _ACTORS)
+    actors = sorted(name for name in others if plain_name(name) in ACTORS)
     keys = [list(map(str, _ids(others[name], columns, repr(name), log))) for name in actors]
     if "episode" in columns:
         keys.append(_ids(columns.pop("episode"), columns, log.field(("episode",)), log))
     if keys:
         ids = list(zip(*keys, strict=True))
         numbers = {id_: log.episode(scope, id_) for id_ in dict.fromkeys(ids)}
-        marks["episodes"] = [numbers[id_] for id_ in ids]
+        marks["episodes"] = list(map(numbers.__getitem__, ids))
     if "step" in columns:
         steps = _one_each(columns.pop("step"), columns, log.field(("step",)), log)
         is_count = steps.dtype.kind in "iu"
@@ -174,6 +182,6 @@ def _one_each(values: object, columns: dict[str, Columns], name: str, log: Log) 
 
 def _ids(values: object, columns: dict[str, Columns], name: str, log: Log) -> list[Any]:
     ids = _one_each(values, columns, name, log).tolist()
-    if not all(type(id_) in (int, float, str, bytes) and id_ == id_ for id_ in ids):
+    if not set(map(type, ids)) <= {int, float, str, bytes} or any(id_ != id_ for id_ in set(ids)):
         raise DatasetError(f"{name} must hold numbers or names.")
     return ids

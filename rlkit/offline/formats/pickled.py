@@ -41,6 +41,11 @@ class _Call:
     state: Any = None
 
 
+def is_packed(value: object) -> bool:
+    """Whether it is a text that begins as a compressed column does."""
+    return type(value) is str and value.startswith("BCJNG")
+
+
 def unpack(text: str, reserve: Callable[[int], None]) -> Columns:
     """The message of a `DatasetError` is to follow the name of the column."""
     data = _decompress(text, reserve)
