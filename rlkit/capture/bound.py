@@ -92,6 +92,12 @@ class BoundStep:
             self._table.raise_error(stopped)
             self._finish_in_python()
 
+    def run_natively(self) -> bool:
+        """`run_locked`, unless that needs Python. Says whether it ran; noise is drawn anyway."""
+        if stopped := self._run():
+            self._table.raise_error(stopped)
+        return not stopped
+
     @property
     def revision(self) -> int:
         """Counts the times that `outputs` got other arrays, as it does in the first run."""
