@@ -46,6 +46,9 @@ plugins:
               # Plumbing of learners and networks
               - "!^(default_spec|initial_state|prioritize|restart|state_after|take_pending|waiting)$"
               - "!^(declared|draw_goals|merge_if_due|passes|renew|seat|weak_reference)$"
+              # Plumbing of native loops
+              - "!^(add_count|add_output_check|add_schedules|add_to|bind_sample|convert_rewards)$"
+              - "!^(enter|is_plain|revision|run_natively|sampler_for|scheduled|units)$"
               # Plumbing inside algorithms
               - "!^(critic_step|descend|differentiate|discriminator_step|draw_fractions)$"
               - "!^(estimate_advantages|expected_q|first|fisher_product|improve_actor|judge)$"
@@ -73,10 +76,17 @@ nav:
   - How to:
       - Train: training.md
       - Use your own env: own-env.md
+      - Write an env in PyTorch: tensor-envs.md
+      - Port a Python env: porting-an-env.md
       - Use any units: units.md
       - Use your own network or loss: policies.md
       - Write an algorithm: extending.md
-      - Use masks and memory: spaces.md
+      - Choose an optimiser: optimizers.md
+      - Speed up your own script: compile.md
+      - Use nested spaces and masks: spaces.md
+      - Use sets, graphs and text: sets.md
+      - Remember the past: memory.md
+      - Show critics more: critic-only.md
       - Resume: checkpoints.md
       - Fine-tune: fine-tuning.md
       - Sweep and tune: sweeps.md
@@ -99,6 +109,7 @@ nav:
       - Capture: capture.md
   - Reference:
       - Formats and limits: formats.md
+      - Operations that compile: operations.md
       - Results and logs: results.md
       - Datasets: datasets.md
       - Checkpoint format: checkpoint-format.md

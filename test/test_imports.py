@@ -11,7 +11,7 @@ import rlkit
 ROOT = Path(__file__).parents[1]
 HEAVY = {"torch", "numba", "llvmlite", "tensorboard", "envpool"}
 OPTIONAL = {"envpool", "wandb", "onnx", "onnxruntime", "onnxscript", "scipy", "safetensors"}
-OPTIONAL |= {"h5py", "lz4", "minari"}
+OPTIONAL |= {"h5py", "lz4", "minari", "msgpack", "pyarrow"}
 
 
 def modules_after(code):
