@@ -45,6 +45,11 @@ class Optimizer(Derived):
         """
         self.rates, self.decay, self.follows_owner = dict(rates), decay, True
 
+    @property
+    def has_own_decay(self) -> bool:
+        """Whether its rule has a weight decay by default, if only one of 0."""
+        return self._usual_decay("") is not None
+
     def _named_parameters(self) -> dict[str, Tensor]:
         found: dict[int, tuple[str, Tensor]] = {}
         for name in self.names:

@@ -139,6 +139,10 @@ class Hyperparameter:
         if asks and (why := self.why_unused(values)):
             raise ValueError(f"{self.name} has no effect {why}.")
 
+    def gives_way_in(self, cls: type) -> bool:
+        """Whether a class that inherits it has an attribute of its own by the same name."""
+        return False
+
     def _complaint(self, expected: str, value: object) -> str:
         others = " or a module" * self.or_module + " or None" * self.optional
         return f"{self.name} must be {expected}{others}, not {value!r}."
@@ -205,7 +209,7 @@ def declared_in(cls: type) -> dict[str, Hyperparameter]:
                 found[name] = dataclasses.replace(value, name=name)
             elif name in found:
                 found[name] = dataclasses.replace(found[name], default=found[name].check(value))
-    return found
+    return {name: each for name, each in found.items() if not each.gives_way_in(cls)}
 
 
 def resolve(cls: type[Declares], given: dict[str, Any], **of_env: Space) -> dict[str, Any]:

@@ -125,7 +125,7 @@ def test_decay_spares_frozen_weights_and_the_temperature(kind):
     assert weights(policy.actor.head).equal(head) and policy.log_factor == -2
 
 
-@pytest.mark.parametrize("kind", ["sgd", "adamw"])
+@pytest.mark.parametrize("kind", ["sgd", "adamw", type("Mine", (torch.optim.AdamW,), {})])
 def test_es_decays_its_weights_once(kind):
     policy = make(ES, optimizer=kind, lr=0.1, weight_decay=0.5)
     before = weights(policy)
@@ -152,7 +152,7 @@ def test_critic_lr_moves_the_critics_alone(cls, critic):
 )
 def test_every_algorithm_steps_its_actor_and_its_critics_as_asked(cls):
     has_critics = "critic_lr" in cls.hyperparameters
-    policy = make(cls, optimizer="sgd", **{"critic_lr": 0.5} if has_critics else {})
+    policy = make(cls, optimizer="sgd", weight_decay=0, **{"critic_lr": 0.5} if has_critics else {})
     before = copy.deepcopy(dict(policy.named_parameters()))
     for name, part in policy.named_children():
         if isinstance(part, Optimizer) and name != "discriminator_optimizer":
@@ -293,6 +293,53 @@ def test_a_subclass_keeps_the_meaning_of_its_own_weight_decay():
 
     ours, plain = make(Penalised), make(DQN)
     assert train(ours, 1) == train(plain, 1) and weights(ours).equal(weights(plain))
+
+
+def test_an_attribute_that_a_subclass_assigns_and_reads_is_its_own():
+    class Penalised(PPO):
+        def __init__(self, *args, critic_lr=0.5, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.critic_lr = critic_lr
+
+        def build(self):
+            super().build()
+            self.weight_decay = 0.5
+
+        @torch.no_grad()
+        def penalty(self):
+            return sum(self.critic_lr * self.weight_decay * x.sum() for x in self.parameters())
+
+    ours, plain = make(Penalised), make(PPO)
+    assert train(ours, 1) == train(plain, 1) and weights(ours).equal(weights(plain))
+    assert ours.weight_decay == ours.critic_lr == 0.5
+    with pytest.raises(TypeError, match="no hyperparameter 'weight_decay'"):
+        make(Penalised, weight_decay=0.1)
+
+
+def test_a_value_that_a_subclass_does_not_read_is_the_optimisers():
+    class Assigning(DQN):
+        def build(self):
+            super().build()
+            self.weight_decay = ByDefault.weight_decay
+
+    class ByDefault(DQN):
+        weight_decay = 0.5
+
+    for cls in (Assigning, ByDefault):
+        policy = make(cls, optimizer="sgd")
+        before = weights(policy.actor)
+        policy.optimizer.step(torch.zeros(len(before)), 1.0)
+        torch.testing.assert_close(weights(policy.actor), before / 2)
+
+
+def test_a_class_attribute_that_could_be_applied_twice_is_refused():
+    with pytest.raises(TypeError, match="Penalised sets weight_decay, which the optimiser applies"):
+
+        class Penalised(DQN):
+            weight_decay = 0.5
+
+            def td_loss(self, error):
+                return error.square() + self.weight_decay * weights(self.actor).square().sum()
 
 
 @pytest.mark.parametrize(

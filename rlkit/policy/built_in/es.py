@@ -43,7 +43,7 @@ class ES(BasePolicy):
         self.actor, _ = self.make_actor(greedy_head, orthogonal=True, gain=0.01)
         self.population = Population(self.population_size, self.rng)
         self.optimizer = self.make_optimizer("actor")
-        if self.settings()["optimizer"] in ("adamw", "muon"):  # they decay apart from the loss
+        if self.optimizer.has_own_decay:  # which may, as AdamW's does, differ from one in the loss
             self.optimizer.follow({}, decay="weight_decay")
 
     def pair_weights(self, returns: np.ndarray) -> np.ndarray:
