@@ -502,3 +502,9 @@ def test_a_product_is_not_moved_past_a_change_of_its_operand():
 
     rng = np.random.default_rng(0)
     compare(step, [values(rng, shape, special=False) for shape in ((13, 3), (3, 40))])
+
+
+def test_a_search_takes_an_edge_of_nan_for_the_largest():
+    edges, x = np.float32([0, 1, 2, 3, 4, 5, 6, math.nan]), np.float32([-1, 1, 2.5, math.nan])
+    for right in BOTH:
+        compare(lambda a, b, right=right: torch.searchsorted(a, b, right=right), [edges, x])

@@ -186,8 +186,8 @@ def _searchsorted(
     if not isinstance(x, Load) or x.dtype != edges.dtype or edges.shape[-1] > g.costs.max_edges:
         raise Unsupported("it searches for another type, or among many edges")
     edges, x = edges.unsqueeze(-2) if edges.rank > 1 else edges, x.unsqueeze(-1)
-    after = edges > x if right or side == "right" else edges >= x
-    return g.reduce("add", (~after).to(torch.int32), [-1], keep=False)
+    before = edges <= x if right or side == "right" else edges < x
+    return g.reduce("add", (before | x.ne(x)).to(torch.int32), [-1], keep=False)
 
 
 RULES["bucketize"] = lambda g, x, edges, **options: _searchsorted(g, edges, x, **options)
