@@ -92,3 +92,13 @@ def backend_of(owner: nn.Module, threads: int | None = None) -> Backend:
     first = next(chain(owner.parameters(), owner.buffers()), None)
     device = torch.device("cpu") if first is None else first.device
     return BACKENDS.get(device.type, Backend)(device, threads)
+
+
+def lacks_optimizer_state(owner: nn.Module) -> bool:
+    """Whether one of its modules holds a `torch.optim` optimiser that has yet to make its state."""
+    held = (value for module in owner.modules() for value in vars(module).values())
+    return any(
+        not each.state and (type(each) is not torch.optim.SGD or each.defaults["momentum"])
+        for each in held
+        if isinstance(each, torch.optim.Optimizer)
+    )

@@ -6,7 +6,6 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
-from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -124,9 +123,12 @@ class CallStep(CapturedStep):
         return {(result_form(result, outputs), written): dict(enumerate(outputs))}
 
     def _run_eagerly(self, step: Step, arrays: Sequence[np.ndarray]) -> Arrays:
+        return self._run_plainly(self._call.threads)
+
+    def _run_plainly(self, threads: int) -> Arrays:
         call = self._call
         with (
-            torch_threads(call.threads),
+            torch_threads(threads),
             torch.inference_mode(call.inference),
             torch.set_grad_enabled(call.with_grad),
         ):
@@ -137,7 +139,8 @@ class CallStep(CapturedStep):
         call, site = self._call, self._site
         versions = [None if t.is_inference() else t._version for t in call.tensors]
         reached = self._plain, *kinds_in(site.forms[0]), *kinds_in(site.forms[1])
-        dry_run = DryRun(partial(self._run_eagerly, step), reached, [], site.objects)
+        # It counts as the call if it makes an optimiser's state, and must not round by the threads.
+        dry_run = DryRun(lambda _: self._run_plainly(1), reached, [], site.objects)
         observer = dry_run.observer
         if not observer.refusal:
             try:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.capture.arrays import Arrays, as_input, layout_of, to_numpy
-from rlkit.capture.backend import backend_of
+from rlkit.capture.backend import Backend, backend_of, lacks_optimizer_state
 from rlkit.capture.bound import BoundStep, Noise
 from rlkit.capture.devices import as_input_on, seeding
 from rlkit.capture.program import Mismatch, Program
@@ -34,6 +34,7 @@ MAX_TRACES = 8
 SHORT_LIFE = 100
 MAX_LAYOUTS = 64
 NOT_RUN = "not run yet"
+_OFF = "capture is off"
 
 
 class CapturedStep:
@@ -72,7 +73,7 @@ class CapturedStep:
         self._function, self._owner, self.name = function, owner, name
         self._generator, self._threads, self._prepare = generator, threads, prepare
         self._training = training
-        self._eager_reason = None if capture else "capture is off"
+        self._eager_reason = None if capture else _OFF
         self._programs: dict[Hashable, list[Program]] = {}
         # For each layout that runs natively: what loads `_argument`, or stops; and the binding.
         self._bound: dict[Hashable, tuple[Callable[[], int], BoundStep]] = {}
@@ -184,10 +185,7 @@ class CapturedStep:
             self._eager_reason = self._eager_reason or f"it is on {device}"
         elif self._eager_reason and self._eager_reason.startswith("it is on "):
             self._eager_reason = None
-        if key not in self._eager_threads:
-            rows = max((len(array) for array in arrays if array.ndim), default=1)
-            self._eager_threads[key] = backend.eager_threads(self._owner, rows)
-        threads = self._eager_threads[key]
+        threads = self._threads_for_eager(backend, key, arrays)
         # With no generator of its own, a step draws from the global ones, as its caller would.
         seeded = torch.device("cpu") if self._generator is None else device
         program = None if self._eager_reason else self._current_program(key)
@@ -218,6 +216,19 @@ class CapturedStep:
                 self._warn(str(program.reason))
         with self._torch_state(threads), seeding(seeded):
             return self._run_eagerly(step, arrays), None
+
+    def _threads_for_eager(
+        self, backend: Backend, key: Hashable, arrays: Sequence[np.ndarray]
+    ) -> int | None:
+        if key not in self._eager_threads:
+            rows = max((len(array) for array in arrays if array.ndim), default=1)
+            self._eager_threads[key] = backend.eager_threads(self._owner, rows)
+        threads = self._eager_threads[key]
+        if threads == 1 or self._training is False or self._eager_reason == _OFF:
+            return threads
+        # The call that makes an optimiser's state is eager, and its rounding would be all that
+        # depends on the threads. Saved state decides, so that a resumed run does the same.
+        return 1 if lacks_optimizer_state(self._owner) else threads
 
     def _current_program(self, key: Hashable) -> Program | None:
         """A trace that is still right. A step that changes too often is given up."""

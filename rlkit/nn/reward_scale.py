@@ -44,5 +44,5 @@ class RewardScale(KeepsFloat64):
 
 def summarize(rewards: np.ndarray) -> tuple[float, int]:
     """The sum of the squares of `rewards`, and how many are not zero."""
-    rewards = rewards.astype(np.float64, copy=False)
-    return float(rewards.dot(rewards)), int(np.count_nonzero(rewards))
+    # `dot` would round by the number of threads that BLAS has.
+    return float(np.square(rewards, dtype=np.float64).sum()), int(np.count_nonzero(rewards))

@@ -20,6 +20,8 @@ from rlkit.capture.cpu.pool import Task, thread_pool
 from rlkit.capture.program import FIRST_CHECKS
 from rlkit.capture.settings import torch_threads
 from rlkit.capture.table import Table
+from rlkit.nn.reward_scale import summarize
+from rlkit.policy.families.natural import natural_step
 from test.capture.test_random_programs import check
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
@@ -65,6 +67,37 @@ def test_one_two_and_three_threads_train_the_same_weights():
         assert thread_pool().threads == threads
         weights.append(nn.utils.parameters_to_vector(trainer.policy.parameters()))
     assert torch.equal(weights[0], weights[1]) and torch.equal(weights[0], weights[2])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_eager_call_that_makes_an_optimisers_state_does_not_round_by_the_threads(compiled):
+    def trained(threads):
+        torch.manual_seed(0)
+        owner = nn.Linear(300, 300)
+        owner.optimizer = torch.optim.SGD(owner.parameters(), 1.0, momentum=0.5)
+
+        def update(inputs):
+            owner.optimizer.zero_grad()
+            y = owner(inputs["x"])
+            (y.square().mean() * y.mean()).backward()  # PyTorch's threads would share these sums
+            owner.optimizer.step()
+            return {}
+
+        step = rlkit.compile(update) if compiled else CapturedStep(update, owner, threads=threads)
+        with torch_threads(threads):
+            for _ in range(2):
+                step({"x": torch.from_numpy(X) if compiled else X})
+        assert step.report().startswith("native")
+        return owner.weight
+
+    assert trained(1).equal(trained(3))
+
+
+def test_long_sums_outside_steps_are_numpys_own_and_not_those_of_a_threaded_blas():
+    for x in np.random.default_rng(0).random((5, 50_001)):
+        squares = (x * x).sum()
+        assert summarize(x)[0] == squares
+        assert (natural_step(lambda v: v, x, 0.5, 1) == x * np.sqrt(1 / squares)).all()
 
 
 @pytest.mark.parametrize("seed", range(100, 112))

@@ -41,20 +41,25 @@ def add_to(module: nn.Module, vector: Tensor) -> None:
         weight.add_(part.view_as(weight))
 
 
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    """`a @ b` would round by the number of threads that BLAS has."""
+    return (a * b).sum()
+
+
 def conjugate_gradient(product: Product, b: np.ndarray, iterations: int) -> np.ndarray:
     """Approximately solve `product(x) = b`, for a symmetric, positive definite product."""
     residual = direction = np.asarray(b, float)
-    x, error = np.zeros_like(residual), residual @ residual
+    x, error = np.zeros_like(residual), _dot(residual, residual)
     solved = 1e-10 * error  # past that, the products' rounding is all that is left to fit
     for _ in range(iterations):
         if error <= solved:
             break
         pushed = product(direction)
-        if (curvature := direction @ pushed) <= 0:
+        if (curvature := _dot(direction, pushed)) <= 0:
             break
         x = x + error / curvature * direction
         residual = residual - error / curvature * pushed
-        error, before = residual @ residual, error
+        error, before = _dot(residual, residual), error
         direction = residual + error / before * direction
     return x
 
@@ -62,7 +67,7 @@ def conjugate_gradient(product: Product, b: np.ndarray, iterations: int) -> np.n
 def natural_step(fisher: Product, gradient: np.ndarray, kl: float, iterations: int) -> np.ndarray:
     """The step along F⁻¹g whose divergence, to second order, is `kl`: ½ stepᵀ F step = kl."""
     direction = conjugate_gradient(fisher, gradient, iterations)
-    curvature = direction @ fisher(direction)
+    curvature = _dot(direction, fisher(direction))
     return direction * (np.sqrt(2 * kl / curvature) if curvature > 0 else 0)
 
 
