@@ -5,9 +5,9 @@
     python benchmarks/tensor_envs.py docs          # put it there, and draw the curves
 
 A score is the mean return of 100 deterministic episodes after the last step. A policy for one of
-Gymnasium's tasks also plays 100 there. Connect Four's score is the percentage won of 1,000 games
-against `wary_moves`, half of them as the second player. Each row has one JSON file under
-benchmarks/results/tensor/; finished seeds are kept, unless the row's preset has changed.
+Gymnasium's tasks also plays them there, from the same first states. Connect Four's score is the
+percentage won of 1,000 games against `wary_moves`, half of them as the second player. Each row has
+one JSON file under benchmarks/results/tensor/; finished seeds are kept, unless its preset changed.
 """
 
 import argparse
@@ -25,7 +25,7 @@ import torch
 from torch import nn
 
 import rlkit
-from rlkit.env import TensorEnv, tensor_env
+from rlkit.env import TensorEnv, make_envs, tensor_env
 from rlkit.multiagent import SelfPlay
 from rlkit.spaces import tree_map
 from scores.catalogue import Row
@@ -108,6 +108,26 @@ def percent_won(policy: rlkit.policy.BasePolicy, games: int) -> float:
     return 100 * won / games
 
 
+def scores_on_both(policy: rlkit.policy.BasePolicy, name: str) -> dict[str, float]:
+    """On the tensor env and on Gymnasium's, from the same first states."""
+    ours, theirs = (make_envs(each, EPISODES, seed=0) for each in (f"tensor:{name}", name))
+    ours.reset()
+    first, _ = theirs.reset()
+    for part, values in zip(
+        ours.state.values(), np.transpose(theirs.get_env_attr("state")), strict=True
+    ):
+        part.copy_(torch.from_numpy(values))
+    scores = {}
+    for key, envs in (("score", ours), ("gymnasium", theirs)):
+        obs, playing, total = first.copy(), np.arange(EPISODES), 0.0
+        while len(playing):
+            actions = policy.act(obs)[0][playing]
+            obs[playing], rew, terminated, truncated, _ = envs.step(actions, playing)
+            playing, total = playing[~(terminated | truncated)], total + rew.sum()
+        scores[key] = total / EPISODES
+    return scores
+
+
 def start(row: Row, seed: int) -> rlkit.Trainer:
     keywords = {"seed": seed, "schedule_steps": row.steps, "eval_every": None, "progress": False}
     keywords |= row.keywords
@@ -132,11 +152,10 @@ def train(row: Row, trainer: rlkit.Trainer) -> dict[str, Any]:
         curve.append(None if value is None else round(value, 2))
     if is_game:
         scores = {"score": percent_won(trainer.policy["shared"], GAMES)}
+    elif (namesake := row.env.removeprefix("tensor:")) in gymnasium.registry:
+        scores = scores_on_both(trainer.policy, namesake)
     else:
         scores = {"score": trainer.evaluate(EPISODES).returns.mean()}
-    if (namesake := row.env.removeprefix("tensor:")) in gymnasium.registry:
-        evaluation = rlkit.Evaluation(namesake, episodes=EPISODES)
-        scores["gymnasium"] = evaluation.run(trainer.policy).returns.mean()
     rounded = {name: round(float(value), 2) for name, value in scores.items()}
     return {**rounded, "seconds": round(seconds, 1), "curve": curve}
 
@@ -168,7 +187,7 @@ def table(rows: Sequence[Row], results: Path) -> str:
             seconds = f"{statistics.median(each['seconds'] for each in runs):.1f}"
             scores = [
                 ", ".join(
-                    np.format_float_positional(x[key], 3, fractional=False, trim="-")
+                    np.format_float_positional(x[key], 4, fractional=False, trim="-")
                     for x in runs
                     if key in x
                 )
