@@ -34,7 +34,7 @@ class PPG(BasePolicy):
 
     def build(self):
         self.actor, bodies = self.make_actor(PolicyHead, orthogonal=True, gain=0.01)
-        _, width = bodies.make(self.actor.trunk.size)
+        _, width = bodies.make(self.actor.trunk.actor_size)
         self.aux_head = torch.nn.Linear(width, 1)
         self.critic = ValueNetwork(self.actor.trunk.size, bodies)
         self.old_actor = Target(self, "actor")
@@ -72,7 +72,7 @@ class PPG(BasePolicy):
 
     def aux_step(self, batch):
         features = self.actor.trunk(batch)
-        hidden = self.actor.body(features)
+        hidden = self.actor.body(features[:, : self.actor.trunk.actor_size])
         distribution = self.actor.head(hidden, batch.get("mask"))
         kl = losses.weighted_mean(self.old_actor(batch).kl(distribution), batch)
         aux_loss = value_loss(self.aux_head(hidden)[:, 0], batch)

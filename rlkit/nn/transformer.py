@@ -114,18 +114,21 @@ class Transformer(nn.Module):
         """The states after those `rows` of sequences like `unroll`'s, which start from nothing."""
         count, slots = restart.shape[1], self.queue_shape[0]
         x, episodes = x.unflatten(0, restart.shape).transpose(0, 1), _episodes(restart)
-        entries = self._run(x, None, episodes, with_output=False)[1].transpose(0, 1).flatten(0, 1)
+        if len(self.blocks) == 1:  # its entries need no attention, nor a mask of [time, time]
+            entries = _flagged([self.shrink(x)])
+        else:
+            empty = x.new_zeros(count, 1, self.queue_shape[1])
+            entries = self._run(x, empty, episodes, with_output=False)[1]
+        entries = entries.transpose(0, 1).flatten(0, 1)
         earlier = rows[:, None] - count * torch.arange(slots - 1, -1, -1, device=rows.device)
         found, episodes = earlier.clamp(min=0), episodes.T.flatten()
         is_filled = (earlier >= 0) & (episodes[found] == episodes[rows][:, None])
         return torch.where(is_filled.unsqueeze(2), entries[found], 0)
 
     def _run(
-        self, x: Tensor, queue: Tensor | None, episodes: Tensor, with_output: bool = True
+        self, x: Tensor, queue: Tensor, episodes: Tensor, with_output: bool = True
     ) -> tuple[Tensor, Tensor]:
         """Outputs and entries for `x`, `[sequence, time, feature]`. The queue is of episode 0."""
-        if queue is None:
-            queue = x.new_zeros(x.shape[0], 1, self.queue_shape[1])
         slots, places = queue.shape[1], torch.arange(queue.shape[1] + x.shape[1], device=x.device)
         distance = places[slots:, None] - places
         of_keys = torch.cat([queue[:, :, -1] - 1, episodes], dim=1)  # an empty slot is of none
@@ -140,7 +143,12 @@ class Transformer(nn.Module):
             if with_output or block is not self.blocks[-1]:
                 past = pasts[depth] if depth else _normalized(self.input(pasts[0]))
                 x = block(x, past, distance, visible)
-        return _normalized(x), torch.cat([*entries, torch.ones_like(x[:, :, :1])], dim=2)
+        return _normalized(x), _flagged(entries)
+
+
+def _flagged(parts: list[Tensor]) -> Tensor:
+    """Entries of these parts, and of the 1 that tells them from empty slots."""
+    return torch.cat([*parts, torch.ones_like(parts[0][:, :, :1])], dim=2)
 
 
 def _episodes(restart: Tensor) -> Tensor:

@@ -22,12 +22,12 @@ class RolloutLearner(ActorLearner):
 
     def assess(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Under the present weights: each row's value, its next value, and its log-probability."""
-        now = self.evaluate(self._policy.assess, _view(batch, "act"))
+        now = self.evaluate(self._policy.assess, view_of(batch, "act"))
         vars(batch).setdefault("first_value", now["value"])  # for the explained variance
         value_next = np.roll(now["value"], -1)
         if len(rows := np.flatnonzero(batch.end & ~batch.terminated)):
             # The same inputs as above, so the same trace. The log-probabilities go unused.
-            view = take({**_view(batch.next), "act": tree_map(np.asarray, batch.act)}, rows)
+            view = take({**view_of(batch.next), "act": tree_map(np.asarray, batch.act)}, rows)
             if "state" in now:
                 view["state"] = take(now["state"], rows)
             value_next[rows] = self.evaluate(self._policy.assess, view)["value"]
@@ -49,7 +49,7 @@ class RolloutLearner(ActorLearner):
     def _epochs(
         self, batch: Batch, columns: tuple[str, ...], epochs: int, size: int
     ) -> Iterator[Epoch]:
-        policy, data, rows = self._policy, _view(batch, "act", *columns), len(batch.rew)
+        policy, data, rows = self._policy, view_of(batch, "act", *columns), len(batch.rew)
         length = min(policy.sequence_length, size) if policy.memory else 1
         count, size = -(-rows // length), size // length
         if count < size:
@@ -73,7 +73,7 @@ class RolloutLearner(ActorLearner):
         length = policy.sequence_length if policy.memory else 1
         count = -(-rows // length)
         starts = np.arange(count if rows % policy.rollout_steps == 0 else bucket(count)) * length
-        view = _sequences(_view(batch, "act", *columns), batch.end, starts, length)
+        view = _sequences(view_of(batch, "act", *columns), batch.end, starts, length)
         position = (starts + np.arange(length)[:, None]).ravel()
         view["weight"] = (position < rows) * (position.size / rows)
         return {key: value for key, value in view.items() if policy.memory or key != "restart"}
@@ -112,7 +112,7 @@ class RolloutLearner(ActorLearner):
         """The state that the next row stored or, where none follows, the one that it would have."""
         if "state" in batch:
             ends = np.flatnonzero(batch.end)
-            after_ends = self.evaluate(self.state_after, take(_view(batch), ends))
+            after_ends = self.evaluate(self.state_after, take(view_of(batch), ends))
             batch.next.state = tree_map(lambda column: np.roll(column, -1, 0), batch.state)
             for name, column in vars(batch.next.state).items():
                 column[ends] = after_ends[name]
@@ -123,7 +123,7 @@ class RolloutLearner(ActorLearner):
         return self._policy.actor.trunk.advance(view)[1]
 
 
-def _view(batch: Batch, *columns: str) -> dict[str, Any]:
+def view_of(batch: Batch, *columns: str) -> dict[str, Any]:
     """What networks read of a batch, and `columns`, as plain dicts."""
     keys = [*(key for key in _VIEW if key in batch), *columns]
     return {key: tree_map(np.asarray, batch[key]) for key in keys}

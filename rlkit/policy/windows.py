@@ -5,26 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.data import Batch, Mixture, ReplayBuffer
+from rlkit.data import Batch, ReplayBuffer
 from rlkit.data.buffers.windows import WINDOW, Queues
 from rlkit.policy.acting.padding import bucket
-from rlkit.policy.rollouts import RolloutLearner
-from rlkit.spaces import concatenate, take, tree_map
+from rlkit.policy.global_generators import has_users_code
+from rlkit.policy.rollouts import RolloutLearner, view_of
+from rlkit.spaces import concatenate, take
 
-_VIEW = ("obs", "mask", "prev_act", "prev_rew", "state", "global_state")
+_GET_THE_ROLLOUT = ("process_fn", "learn", "post_process_fn")
 _ROWS_AT_ONCE = 256
 
 
 class WindowLearner(RolloutLearner):
-    """A rollout has no state for each row here, so networks read only the views that this gives.
+    """Makes views of a rollout whose column `window` takes the place of each row's window.
 
     A sequence has one state, from before its first step. So it ends where the rollout goes on with
     another env's open episode, and is filled up with its own rows again.
     """
 
     def assess(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        queues, data, parts = self._queues(batch), _view(batch, "act"), []
-        following = {**_view(batch.next), "act": data["act"]}
+        queues, data, parts = self._queues(batch), view_of(batch, "act"), []
+        following = {**view_of(batch.next), "act": data["act"]}
         is_open, last_values = batch.end & ~batch.terminated, [np.zeros(0, np.float32)]
         for start in range(0, len(is_open), _ROWS_AT_ONCE):
             rows = np.arange(start, min(start + _ROWS_AT_ONCE, len(is_open)))
@@ -61,25 +62,24 @@ class WindowLearner(RolloutLearner):
         )
         return {**sequences.view(chosen), "weight": counts.ravel() * (counts.size / counts.sum())}
 
-    def update(self, source: ReplayBuffer | Mixture) -> dict[str, float]:
-        try:
-            return super().update(source)
-        except TypeError as error:
-            error.add_note(
-                "With a transformer, a step cannot take a rollout as it is. If `learn` gives it "
-                "one, give it the views of learner.minibatches or learner.whole."
-            )
-            raise
-
     def _add_next_state(self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray) -> Batch:
-        return batch
+        """A user's code may give networks any rows, so for it each row has its whole window."""
+        if "window" not in batch or not has_users_code(type(self._policy), _GET_THE_ROLLOUT):
+            return batch
+        queues = self._queues(batch).before(np.arange(len(slots)))
+        batch.state = {**batch.get("state", {}), WINDOW: queues}
+        del batch["window"]
+        return super()._add_next_state(batch, buffer, slots)
 
     def _queues(self, batch: Batch) -> Queues:
         (slots, _), _ = self.inputs.state[WINDOW]
-        return Queues(batch.window, batch.end, slots)
+        if "window" in batch:
+            return Queues(batch.window, batch.end, slots)
+        whole = batch.state[WINDOW]
+        return Queues({"newest": whole[:, -1], "whole": whole}, batch.end, slots)
 
     def _sequences(self, batch: Batch, columns: tuple[str, ...], longest: int) -> "_Sequences":
-        data, steps = _view(batch, "act", *columns), self._policy.rollout_steps
+        data, steps = view_of(batch, "act", *columns), self._policy.rollout_steps
         return _Sequences(data, batch.end, self._queues(batch), steps, longest)
 
 
@@ -105,11 +105,6 @@ class _Sequences:
         view["restart"] = self._end[starts + times - 1] & (times > 0)
         view["original"] = (times * len(chosen) + np.arange(len(chosen))).ravel()
         return view
-
-
-def _view(batch: Batch, *columns: str) -> dict[str, Any]:
-    keys = [*(key for key in _VIEW if key in batch), *columns]
-    return {key: tree_map(np.asarray, batch[key]) for key in keys}
 
 
 def _rows(data: dict[str, Any], rows: np.ndarray, queues: np.ndarray) -> dict[str, Any]:

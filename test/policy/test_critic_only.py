@@ -9,9 +9,12 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 from torch import nn
 
 import rlkit
+from examples.ppg import PPG
 from rlkit.data import Mixture
 from rlkit.policy import DQN, PPO, SAC, TRPO, algorithms
+from rlkit.spaces import tree_map
 from rlkit.testing import RandomEnv, assert_close
+from test.multiagent.envs import Copies
 from test.policy.support import TORQUE, VECTOR, collector_for, filled, make, sampled, tensors, train
 
 SEEN = Dict(position=VECTOR, arm=Dict(angle=VECTOR))
@@ -89,6 +92,34 @@ def test_those_parts_are_standardised_too(cls):
     policy = make(cls, space, normalize_obs=True, critic_only=["secret"])
     train(policy, 2, collector_for(policy))
     assert_close(dict(policy.normalizers)["secret",].mean, [1001, 1001], atol=0.5)
+
+
+def test_a_central_critic_reads_them_beside_the_global_state():
+    class WithState(Copies):
+        state_space = VECTOR
+
+        def state(self):
+            return ONES
+
+    env = partial(WithState, [partial(RandomEnv, SPACE, TORQUE)] * 2)
+    settings = {"num_envs": 1, "rollout_steps": 6, "epochs": 1, "capture": False, "progress": False}
+    settings |= {"memory": "transformer", "memory_size": 4, "memory_window": 3, "eval_every": None}
+    with rlkit.train("mappo", env, 12, **settings, **HIDDEN) as trainer:
+        policy = trainer.policy.only()
+    assert policy.gradient_steps
+    assert_close(policy.act(whole(1))[:2], policy.act(OBS)[:2], rtol=0, atol=0)
+
+    def value(obs, global_state):
+        view = {"obs": obs, "global_state": global_state, "act": ONES[:2]}
+        view = tree_map(lambda x: torch.tensor(x)[None], view)
+        view["state"] = tree_map(torch.as_tensor, policy.actor.trunk.initial_state(1))
+        return float(policy.assess(view)["value"])
+
+    assert len({value(whole(1), ONES), value(whole(-1), ONES), value(whole(1), -ONES)}) == 3
+
+
+def test_the_example_with_a_second_output_takes_it():
+    assert "aux_loss" in train(make(PPG, SPACE, aux_every=1, aux_epochs=1, **HIDDEN), 1)
 
 
 def test_evaluation_and_export_do_without_them(tmp_path):

@@ -9,13 +9,13 @@ from gymnasium.spaces import Discrete
 from torch.nn import functional as F
 
 import rlkit
-from rlkit.data import Sampler, VectorReplayBuffer
+from rlkit.data import Batch, ReplayBuffer, Sampler, VectorReplayBuffer
 from rlkit.nn.transformer import Transformer
 from rlkit.policy import A2C, DQN, PPO
 from rlkit.spaces import leaves, tree_map
 from rlkit.testing import RandomEnv, assert_close
 from test.multiagent.envs import Copies
-from test.policy.support import VECTOR, collector_for, filled, make, tensors
+from test.policy.support import VECTOR, collector_for, filled, make, tensors, train
 
 SMALL = {"memory": "transformer", "memory_size": 8, "memory_window": 5}
 LONG = partial(RandomEnv, VECTOR, Discrete(3), length=11, termination_probability=0.05)
@@ -125,9 +125,9 @@ class Exact(PPO):
 
     stores_log_prob = True
 
-    def process_fn(self, batch, buffer, indices):
+    def estimate_advantages(self, batch, value, value_next):
         assert_close(self.learner.assess(batch)[2], batch.log_prob, atol=1e-6)
-        return super().process_fn(batch, buffer, indices)
+        super().estimate_advantages(batch, value, value_next)
 
 
 @pytest.mark.parametrize(("env", "workers"), [(LONG, 1), (Copies, 0), (Copies, 1)])
@@ -139,6 +139,43 @@ def test_workers_and_agents_hand_over_the_windows_of_open_episodes(env, workers)
         settings["lr"] = 0.0
     with rlkit.train(Exact, env, 30, **SMALL, **settings) as trainer:
         assert trainer.iteration >= 3
+
+
+@pytest.mark.parametrize("frames", [1, 2])
+def test_a_users_algorithm_may_give_its_networks_any_rows_of_a_rollout(frames):
+    class Shuffling(PPO):
+        def value_of(self, view):
+            return {"value": self.critic(self.actor.trunk(view))[:, 0]}
+
+        def learn(self, batch):
+            rows, step = self.rng.permutation(len(batch.rew)), self.captured(self.value_of)
+            value, value_next, _ = self.learner.assess(batch)
+            goes_on = ~batch.terminated
+            assert_close(step(batch[rows])["value"], value[rows], atol=1e-5)
+            assert_close(step(batch.next)["value"][goes_on], value_next[goes_on], atol=1e-5)
+            return super().learn(batch)
+
+    own, built_in = (make(cls, frame_stack=frames, **SMALL) for cls in (Shuffling, PPO))
+    for policy in own, built_in:
+        policy.batch_size = 16  # one step on all rows, so that their order plays no part
+        train(policy, collector=collector_for(policy, LONG))
+    assert_close(own.critic.state_dict(), built_in.critic.state_dict(), atol=1e-5)
+
+
+def test_a_rollout_may_be_added_by_hand():
+    policy, buffer, env = make(Exact, **SMALL), ReplayBuffer(3), LONG(termination_probability=0)
+    obs, state = env.reset(seed=0)[0][None], policy.actor.trunk.initial_state(1)
+    for _ in range(3):
+        for _ in range(3):
+            chosen = policy(Batch(obs=obs), state)
+            following, rew, *_ = env.step(chosen.act[0])
+            row = Batch(obs=obs, act=chosen.act, state=state, policy=chosen.policy)[0]
+            row.update(rew=rew, terminated=False, truncated=False, obs_next=following)
+            buffer.add(row)
+            obs, state = following[None], chosen.state
+        policy.update(buffer)
+        buffer.reset()
+    assert policy.gradient_steps == 3
 
 
 def test_a_size_that_the_heads_cannot_share_is_refused():

@@ -107,7 +107,15 @@ class ReplayBuffer(ReadableBuffer):
                 raise TypeError(f"add takes a Batch or a dict, not {type(batch).__name__}.")
             batch = Batch(batch)
         rows = _rows_of(batch, buffer_ids is None and self._one_ring)
-        return self._add(rows, check_buffer_ids(buffer_ids, self.buffer_num))
+        ids = check_buffer_ids(buffer_ids, self.buffer_num)
+        return self._add(self._compacted(rows, ids) if "state" in rows else rows, ids)
+
+    def _compacted(self, rows: dict[str, Columns], ids: np.ndarray) -> dict[str, Columns]:
+        """The rows, with only the new part of any transformer's window."""
+        if not windows.has_window(rows):
+            return rows
+        cursors = self._store.rings[self._ring_count - self.buffer_num + ids]  # past a main ring
+        return windows.compacted(rows, (cursors[:, LENGTH] > 0) & (cursors[:, OPEN] > 0))
 
     def _add(self, rows: dict[str, Columns], ids: np.ndarray) -> AddResult:
         return self._write(rows, ids, False), *self._store.episodes(ids)
@@ -127,10 +135,7 @@ class ReplayBuffer(ReadableBuffer):
         """
         if self._check_rows is not None:
             self._check_rows(rows)
-        if "state" in rows and windows.has_window(rows):
-            cursors = self._store.rings[ids]
-            rows = windows.compacted(rows, (cursors[:, LENGTH] > 0) & (cursors[:, OPEN] > 0))
-        return self._write(rows, ids, True)
+        return self._write(self._compacted(rows, ids) if "state" in rows else rows, ids, True)
 
     def _write(self, rows: dict[str, Columns], ids: np.ndarray, lenient: bool) -> np.ndarray:
         if not self._size:
