@@ -48,7 +48,9 @@ plugins:
               - "!^(declared|draw_goals|merge_if_due|passes|renew|seat|weak_reference)$"
               # Plumbing of native loops
               - "!^(add_count|add_output_check|add_schedules|add_to|bind_sample|convert_rewards)$"
-              - "!^(enter|is_plain|revision|run_natively|sampler_for|scheduled|units)$"
+              - "!^(enter|is_plain|run_natively|sampler_for|scheduled|units)$"
+              - "!^(add_rewards|features_have_tail|has_memory|has_own_decay|moments_of|padder)$"
+              - "!^(reach|reset_columns|step_columns|take_rewards)$"
               # Plumbing inside algorithms
               - "!^(critic_step|descend|differentiate|discriminator_step|draw_fractions)$"
               - "!^(estimate_advantages|expected_q|first|fisher_product|improve_actor|judge)$"
