@@ -107,6 +107,8 @@ class Program:
         if name is None or name in self.inputs or not self.signature.explore:
             raise Unsupported("it draws noise of its own")
         noise: Tensor = fill.__self__  # type: ignore[union-attr]
+        if noise.shape[:1] != (1,):
+            raise Unsupported("it draws noise of its own, with no axis of rows")
         memory = noise.numpy()
         self.inputs[name] = Port(memory.shape[1:], memory.dtype, meaning), memory
 
