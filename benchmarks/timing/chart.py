@@ -39,7 +39,7 @@ def chart(results: dict[str, Any]) -> str:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
         f'<rect {size} fill="white"/>',
-        '<text x="10" y="20" font-weight="bold">Speed over the fastest Python peer, env for env</text>',
+        '<text x="10" y="20" font-weight="bold">Speed over the fastest Python peer</text>',
         '<text x="10" y="37">Bars are medians, and whiskers span the rounds. '
         "The scale is logarithmic.</text>",
     ]
