@@ -2,8 +2,10 @@
 
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import compress
 from operator import attrgetter, is_
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 
-from rlkit.capture.array_arguments import ArrayArgument
+from rlkit.capture.cpu.runtime import runtime_function
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.requirements import active
-from rlkit.capture.trace.numbers import is_number, true_values
-from rlkit.capture.trace.places import is_equal
+from rlkit.capture.table import Table
+from rlkit.capture.trace.arrays import ArrayStandIn, is_array
+from rlkit.capture.trace.numbers import Formula, is_number, true_values
+from rlkit.capture.trace.places import Entry, is_equal
 from rlkit.capture.trees import Builder, Form, builder, form_of, tags_of, unpacker
 
 _DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _DTYPES |= {torch.float32, torch.float64}
-_ARRAY_DTYPES = {torch.empty(0, dtype=dtype).numpy().dtype for dtype in _DTYPES}
 _FLAGS = {bool, type(None), str, np.bool_}
 CPU = torch.device("cpu")
 _LAYOUT = attrgetter("shape", "dtype")
@@ -48,7 +51,7 @@ class Call:
                 return "tensor", value.shape, dtype, value.device
         elif kind in _FLAGS:
             return "flag", value, kind
-        elif kind is np.ndarray and value.dtype in _ARRAY_DTYPES:
+        elif is_array(value):
             self.arrays.append(value)
             return "array", value.shape, value.dtype
         self.objects.append(value)
@@ -64,20 +67,27 @@ class Call:
 
 
 class Site:
-    """The memory for all calls whose arguments have one form."""
+    """The memory for all calls whose arguments have one form.
+
+    That on the CPU is the step's `inputs`. A trace reads any other as it does a module's buffers.
+    """
 
     def __init__(self, call: Call, parameters: Sequence[str]) -> None:
         self.forms, self.with_grad = call.forms, call.with_grad
         with torch.inference_mode(False):
-            self.tensors = [torch.empty(t.shape, dtype=t.dtype, device=CPU) for t in call.tensors]
+            self.tensors = [t.new_empty(t.shape) for t in call.tensors]
         self.arrays = [np.empty(array.shape, array.dtype) for array in call.arrays]
-        self.devices = {tensor.device for tensor in call.tensors}
+        self.inputs = [*(tensor.numpy() for tensor in self.tensors if tensor.is_cpu), *self.arrays]
+        self._array_places: list[Entry] = []
         self.objects: dict[str, object] = {}
         """By what messages call them."""
         names = [*parameters, *(f"args[{n}]" for n in range(len(parameters), len(call.args)))]
         for name, value in (*zip(names, call.args, strict=False), *call.kwargs.items()):
-            for number, part in enumerate(Call((value,), {}).objects):
+            parts = Call((value,), {})
+            for number, part in enumerate(parts.objects):
                 self.objects[name if part is value else f"{name}[{number}]"] = part
+            for array in self.arrays[len(self._array_places) :][: len(parts.arrays)]:
+                self._array_places.append(Entry({name: array}, name, name))
         self._prepare_shortcut(call)
 
     def _prepare_shortcut(self, call: Call) -> None:
@@ -94,11 +104,11 @@ class Site:
             for tag, leaf in zip(tags, leaves, strict=True)
         ]
         self._fixed = [*compress(leaves, self._is_fixed)]
-        self._addresses = [tensor.data_ptr() for tensor in self.tensors]
-        self._sizes = [tensor.nbytes for tensor in self.tensors]
-        # It compares types, dtypes, devices, shapes, strides and `requires_grad`.
-        guards = TensorGuards(*self.tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._fit: Callable[..., bool] = guards.check if self.devices <= {CPU} else lambda *_: False
+        self._fit: Callable[..., bool] = lambda *_: False
+        if all(tensor.is_cpu for tensor in self.tensors):
+            # It compares types, dtypes, devices, shapes, strides and `requires_grad`.
+            guards = TensorGuards(*self.tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._fit, self._copy_from = guards.check, _copier(self.tensors)
 
     def load_if_alike(self, args: object, kwargs: object) -> list[Tensor] | None:
         """If a call has this form, and dense tensors on the CPU, load it and give those."""
@@ -117,7 +127,7 @@ class Site:
         arrays = [*compress(leaves, self._is_array)] if self.arrays else ()
         if arrays and [*map(_LAYOUT, arrays)] != [*map(_LAYOUT, self.arrays)]:
             return None
-        [*map(ctypes.memmove, self._addresses, map(Tensor.data_ptr, tensors), self._sizes)]
+        self._copy_from(tensors)
         if arrays or self.objects:
             self.load((), arrays, compress(leaves, self._is_object))
         return tensors
@@ -135,21 +145,41 @@ class Site:
             if old is not new and not is_equal(old, new):  # guards go by identity
                 self.objects[name] = new
 
-    def arguments(self, inputs: list[Tensor]) -> list[Any]:
-        """The positional and the keyword arguments, made of the inputs of a trace or a check."""
-        tensors, arrays = iter(inputs), iter(inputs[len(self.tensors) :])
+    def arguments(self, inputs: Iterable[Tensor]) -> tuple[list[Tensor], Any, Any]:
+        """The tensors, `args` and `kwargs` of a trace or a check, made of the step's inputs."""
+        remaining, formulas = iter(inputs), getattr(active, "formulas", None)
+        tensors = [next(remaining) if t.is_cpu else t.detach() for t in self.tensors]
+        arrays = [
+            ArrayStandIn(place.value, tensor, Formula(place.read, (), place), formulas)
+            if formulas
+            else tensor.numpy()
+            for place, tensor in zip(self._array_places, remaining, strict=True)
+        ]
         objects = iter(self.objects.values())
+        parts = {"tensor": iter(tensors), "array": iter(arrays), "object": objects}
 
         def leaf(tag: tuple[Any, ...]) -> Builder:
-            if tag[0] == "tensor":
-                return tensors.__next__
-            if tag[0] != "array":
-                return objects.__next__ if tag[0] == "object" else lambda: tag[1]
-            if getattr(active, "log", None) is None:
-                return lambda: next(arrays).cpu().numpy()
-            return lambda: ArrayArgument(next(arrays), tag[2])
+            return (lambda: tag[1]) if tag[0] == "flag" else parts[tag[0]].__next__
 
-        return [builder(form, leaf)() for form in self.forms]
+        return tensors, builder(self.forms[0], leaf)(), builder(self.forms[1], leaf)()
+
+
+def _copier(targets: list[Tensor]) -> Callable[[list[Tensor]], None]:
+    """What copies dense tensors into these, in one native call."""
+    table, sources = Table(), np.zeros(len(targets), np.uint64)
+    memmove = ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+    for n, target in enumerate(targets):
+        # The first row puts the source's address among the arguments of the second.
+        call = table.block([memmove, target.data_ptr(), 0, target.nbytes])
+        table.add(memmove, call + 16, table.data(sources) + 8 * n, 8, expected=call + 16)
+        table.add(runtime_function("evaluate"), table.block([0]), call)
+    run, note = table.runner(), partial(Struct(f"{len(targets)}Q").pack_into, sources.data, 0)
+
+    def copy(tensors: list[Tensor]) -> None:
+        note(*map(Tensor.data_ptr, tensors))
+        run()
+
+    return copy
 
 
 def result_form(result: object, outputs: list[Tensor]) -> Form:

@@ -6,6 +6,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
+from itertools import chain
 from threading import get_ident
 from typing import Any
 
@@ -14,42 +15,52 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.capture.arguments import CPU, Call, Site, result_builder, result_form
-from rlkit.capture.array_arguments import taking_array_arguments
 from rlkit.capture.arrays import Arrays
+from rlkit.capture.backend import BACKENDS, Backend
 from rlkit.capture.bound import BoundStep
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.program import Program
 from rlkit.capture.settings import torch_threads
+from rlkit.capture.spans import Spans
 from rlkit.capture.step import CapturedStep
+from rlkit.capture.trace.arrays import taking_arrays
 from rlkit.capture.trace.dry_run import DryRun, Step
 from rlkit.capture.trace.operations import address_of
 from rlkit.capture.trace.places import MISSING
+from rlkit.capture.trace.source import definition_of
 from rlkit.capture.trees import form_of, kinds_in
 
 _RECENT = 4
 """How many forms of arguments are tried before a call is taken apart."""
 
 
-class _Binding:
-    """A site, and the step that is bound to its memory."""
+class _Route:
+    """A step that is bound to a site's memory, and what makes a result of its outputs."""
 
-    def __init__(self, site: Site, step: BoundStep) -> None:
-        self.site, self.step = site, step
-        self._outputs: Arrays | None = None
-        self.changes: list[tuple[int, Tensor]] = []
+    def __init__(self, step: BoundStep) -> None:
+        self.step = step
+        key: Any = next(iter(step.outputs))
+        (form, written), arrays = key, list(step.outputs[key].values())
+        self.changes = list(zip(written, map(torch.from_numpy, arrays), strict=False))
         """For each tensor among its arguments that the step writes to, its position and values."""
+        self._build = result_builder(form, arrays[len(written) :])
 
     def result(self, tensors: list[Tensor]) -> object:
         """That of the last run. What it has written to its arguments goes to `tensors`."""
-        if self._outputs is not self.step.outputs:
-            self._outputs = self.step.outputs
-            key: Any = next(iter(self._outputs))
-            (form, written), arrays = key, list(self._outputs[key].values())
-            self.changes = list(zip(written, map(torch.from_numpy, arrays), strict=False))
-            self._build = result_builder(form, arrays[len(written) :])
         for position, values in self.changes:
             tensors[position].copy_(values)
         return self._build()
+
+
+class _Binding:
+    """A site, and a route for each of its traces, since they may take turns, as in TD3."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.routes: dict[Program, _Route] = {}
+        self.spare: BoundStep | None = None
+        """For the calls that no route can make."""
+        self.writes_to_arguments = False
 
 
 class CallStep(CapturedStep):
@@ -64,6 +75,10 @@ class CallStep(CapturedStep):
         self._present: tuple[int, tuple[object, ...], dict[str, object]] | None = None
         """The thread and the arguments of the call that is being made."""
         self._result: Any = MISSING
+        self._used_trace: Program | None = None
+        """That of the last call that was made in Python."""
+        self._used = self._written = Spans(())
+        """The lasting memory of all its traces."""
 
     def call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         thread, present = get_ident(), self._present
@@ -79,19 +94,43 @@ class CallStep(CapturedStep):
                 binding.site.load(call.tensors, call.arrays, call.objects)
             self._present = thread, args, kwargs
             try:
-                if binding.changes and len({*map(address_of, tensors)}) < len(tensors):
-                    return self._plain(*args, **kwargs)  # copies would not see each other's writes
-                binding.step.run_locked()
-                return binding.result(tensors) if self._result is MISSING else self._result
+                # A replay works on copies of the arguments, which share no memory with anything.
+                if self._written.hold_any(tensors) or (
+                    binding.writes_to_arguments and self._overlap(tensors)
+                ):
+                    return self._plain(*args, **kwargs)
+                for route in binding.routes.values():
+                    if route.step.run_natively():
+                        return route.result(tensors)
+                return self._call_in_python(binding, tensors)
             finally:
-                self._present, self._result = None, MISSING
+                self._present = None
+
+    def _call_in_python(self, binding: _Binding, tensors: list[Tensor]) -> object:
+        site = binding.site
+        inputs: dict[Any, Arrays] = {site: {str(n): x for n, x in enumerate(site.inputs)}}
+        step = binding.spare = binding.spare or self.bind(inputs)
+        try:
+            step.run_locked()
+            if self._result is not MISSING:
+                return self._result
+        finally:
+            self._result = MISSING
+        route = _Route(step)
+        binding.writes_to_arguments |= bool(route.changes)
+        if (used := self._used_trace) is not None:
+            live = {*chain(*self._programs.values())} - {used}
+            others = {trace: each for trace, each in binding.routes.items() if trace in live}
+            binding.routes, binding.spare = {used: route, **others}, None
+        return route.result(tensors)
+
+    def _overlap(self, tensors: list[Tensor]) -> bool:
+        """Whether an argument shares its memory with another, or with what the function reads."""
+        return len({*map(address_of, tensors)}) < len(tensors) or self._used.hold_any(tensors)
 
     def _binding_for(self, call: Call) -> _Binding:
         if (binding := self._bindings.get(call.key)) is None:
-            site = Site(call, self._parameters)
-            arrays = [*(tensor.numpy() for tensor in site.tensors), *site.arrays]
-            inputs: dict[Any, Arrays] = {site: {str(n): x for n, x in enumerate(arrays)}}
-            binding = self._bindings[call.key] = _Binding(site, self.bind(inputs))
+            binding = self._bindings[call.key] = _Binding(Site(call, self._parameters))
         if binding not in self._recent:
             self._recent = [binding, *self._recent[: _RECENT - 1]]
         return binding
@@ -100,25 +139,21 @@ class CallStep(CapturedStep):
         assert self._present is not None
         site: Any = next(iter(inputs))
         self._call, self._site = Call(*self._present[1:]), site
-        device = next(iter(site.devices), CPU)
-        self._owner.register_buffer("device_marker", torch.empty(0, device=device))
         try:
-            return super()._run_in_python(inputs)
+            outputs, self._used_trace = super()._run_in_python(inputs)
+            return outputs, self._used_trace
         finally:
             del self._call
 
     def _from_inputs(self, inputs: dict[Any, Any]) -> dict[Any, Any]:
         """The step that is traced. The form of its result is the key of its outputs."""
         ((site, entries),) = inputs.items()
-        tensors = list(entries.values())
-        versions, (args, kwargs) = [t._version for t in tensors], site.arguments(tensors)
-        converting = taking_array_arguments() if site.arrays else nullcontext()
+        tensors, args, kwargs = site.arguments(entries.values())
+        versions = [tensor._version for tensor in tensors]
+        converting = taking_arrays() if site.arrays else nullcontext()
         with torch.set_grad_enabled(site.with_grad), converting:
             result = self._plain(*args, **kwargs)
         written = tuple(n for n, tensor in enumerate(tensors) if tensor._version != versions[n])
-        for n in written:
-            if n >= len(site.tensors) or tensors[n].shape != site.tensors[n].shape:
-                raise Unsupported("it changes an array that it is given, or the shape of a tensor")
         outputs = [tensors[n].detach() for n in written]
         return {(result_form(result, outputs), written): dict(enumerate(outputs))}
 
@@ -146,23 +181,38 @@ class CallStep(CapturedStep):
             try:
                 self._check_arguments(call, site, dry_run, versions)
             except Unsupported as reason:
-                observer.refuse(
-                    reason, observer.lines.that_seems_to_change(" ".join(self._parameters))
-                )
+                line = observer.lines.that_seems_to_change(" ".join(self._parameters))
+                if "requires_grad" in str(reason):
+                    line = observer.lines.that_names("requires_grad", "requires_grad_") or line
+                observer.refuse(reason, line)
             try:
                 self._check_result(dry_run)
             except Unsupported as reason:
                 observer.refuse(reason, observer.lines.last)
         if not observer.refusal:
             self._result = MISSING
+        observer.line = observer.line or definition_of(self._plain)
         return dry_run
+
+    def _devices(self, dry_run: DryRun) -> set[torch.device]:
+        """Those that the call has used besides the CPU."""
+        return (dry_run.devices | {tensor.device for tensor in self._call.tensors}) - {CPU}
+
+    def _backend_for(self, dry_run: DryRun) -> Backend:
+        device = next(iter(self._devices(dry_run)), CPU)
+        return BACKENDS.get(device.type, Backend)(device)
 
     def _check_arguments(
         self, call: Call, site: Site, dry_run: DryRun, versions: list[int | None]
     ) -> None:
         """A replay works on copies of the arguments, and can only copy their tensors back."""
-        if len(site.devices) > 1:
-            raise Unsupported("its arguments are on several devices")
+        if len(devices := self._devices(dry_run)) > 1 or not self._backend_for(dry_run).compiles:
+            raise Unsupported(f"it is on {' and '.join(sorted(map(str, devices)))}")
+        for tensor, copy in zip(call.tensors, site.tensors, strict=True):
+            if tensor.shape != copy.shape or (tensor.requires_grad and call.with_grad):
+                raise Unsupported(
+                    "it changes the shape or `requires_grad` of an argument; `clone` it first"
+                )
         if not call.is_unchanged():
             raise Unsupported("it changes a container that it is given; return the value instead")
         if any(a.tobytes() != b.tobytes() for a, b in zip(call.arrays, site.arrays, strict=True)):
@@ -183,14 +233,20 @@ class CallStep(CapturedStep):
         """A replay gives tensors that have no graph."""
 
         def leaf(value: object) -> None:
-            if isinstance(value, Tensor) and value.requires_grad and not dry_run.differentiates:
+            if isinstance(value, Tensor) and dry_run.keeps_graph_of(value):
                 raise Unsupported(
-                    "it returns a tensor that needs gradients. Call `backward` inside it, detach "
-                    "the tensor, or call it under `torch.no_grad()`"
+                    "it returns a tensor that needs gradients. Detach the tensor, call `backward` "
+                    "on it inside, or make the call under `torch.no_grad()`"
                 )
 
         form_of(self._result, leaf, all_records=True)
         result_form(self._result, [])
+
+    def _keep(self, program: Program, programs: list[Program]) -> None:
+        super()._keep(program, programs)
+        memories = [each.memory() for each in chain(*self._programs.values())]
+        self._used = Spans(tensor for used, _ in memories for tensor in used)
+        self._written = Spans(tensor for _, written in memories for tensor in written)
 
     def _give_up(self, reason: str) -> None:
         super()._give_up(reason)

@@ -1,7 +1,8 @@
 """One trace of a step, for one layout of inputs: its native code, and its check against eager."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -17,6 +18,7 @@ from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.noise import add_torch_draw
 from rlkit.capture.slots import Slots
 from rlkit.capture.table import Table
+from rlkit.capture.trace.arrays import is_array
 from rlkit.capture.trace.dry_run import DryRun, Step
 from rlkit.capture.trace.numbers import call_with_numbers, holds_numbers
 from rlkit.capture.trace.observer import Observer, SideEffect
@@ -48,6 +50,7 @@ class Program:
         dry_run: Of this call. If its observer refuses the step, nothing is traced.
         varying: The places whose numbers have been seen to change.
         sets_mode: Whether the caller puts all modules in one mode for each run.
+        assigned: The ids of the tensors whose `data` the step has been seen to replace.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class Program:
         backend: Backend,
         varying: Container[tuple[int, object]] = (),
         sets_mode: bool = False,
+        assigned: Container[int] = (),
     ) -> None:
         observer = dry_run.observer
         self._step, self._backend = step, backend
@@ -72,9 +76,14 @@ class Program:
         self.inputs = [np.array(array, order="C") for array in arrays]
         self._places, self._stand_ins, self._slots = observer.places(), StandIns(), Slots()
         self._external: list[Tensor] = []
+        self._memory: dict[int, Tensor] = {}
+        self._state = Memory([], [], [])
+        moving = [*{id(t): t for t in dry_run.tensors if id(t) in assigned}.values()]
         if not self.declined:
-            self._trace_with(owner, varying, observer, dry_run.slots)
+            self._trace_with(owner, varying, observer, partial(Slots, dry_run.slots, moving))
         free = {place.identity for place in (*self._stand_ins.own, *self._stand_ins.others)}
+        self._reads_arrays = any(isinstance(place, Elements) for place in self._places)
+        self._forget_elements(free, observer)
         if sets_mode:
             free |= {(id(vars(module)), "training") for module in owner.modules()}
         self.guards = Guards(
@@ -82,7 +91,21 @@ class Program:
             observer.no_hooks,
             [] if observer.refusal else [*dry_run.tensors, *self._external],
             dry_run.uses_gradients,
+            moving,
         )
+
+    def _forget_elements(self, free: Container[object], observer: Observer) -> None:
+        """Those of an array may change if the step can reach it only through stand-ins."""
+        arrays = [place.value for place in self._stand_ins.arrays]
+        replaced = {id(array) for array in arrays if not observer.is_enclosed(array)}
+        replaced -= {id(place.value) for place in self._places if place.identity not in free}
+        self._places = [
+            p for p in self._places if not (isinstance(p, Elements) and id(p.holder) in replaced)
+        ]
+
+    def memory(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The lasting memory that a replay uses, and that which it may write to."""
+        return [*self._memory.values()], [*chain(*self._state)]
 
     @property
     def reason(self) -> str | None:
@@ -94,7 +117,7 @@ class Program:
         owner: nn.Module,
         varying: Container[tuple[int, object]],
         observer: Observer,
-        slots: list[Place],
+        new_slots: Callable[[], Slots],
     ) -> None:
         """Trace with the owner's floats and the varying numbers as inputs, as far as may be."""
         places = self._places
@@ -105,18 +128,23 @@ class Program:
             rest = [place for place in others if place not in own]
             self._stand_ins = StandIns(own, rest, places, observer.casts())
             try:
-                self._slots = Slots(slots)
+                self._slots = new_slots()
                 return self._trace()
             except NeedsValues as needed:
                 # An owner's float that varies gets a second chance, among the others.
                 own, kept = self._stand_ins.without(needed.names)
                 others = [place for place in others if place in kept or place not in rest]
             except Exception as error:
+                if self._stand_ins.arrays:  # as constants, they may serve
+                    others = [place for place in others if not is_array(place.value)]
+                    continue
                 if not isinstance(error, Unsupported) and (own or others):
                     # The step may only work with true numbers. The owner's are the last to go.
                     own, others = own if rest else [], []
                     continue
-                self.line, self._slots = line_of(error) or self.line, Slots()
+                assigns = "assigns to `data`" in str(error)
+                guess = observer.lines.that_seems_to_change("data") if assigns else None
+                self.line, self._slots = line_of(error) or guess or self.line, Slots()
                 if not isinstance(error, Unsupported):
                     error = Unsupported(f"tracing it fails with {error!r:.200}")
                 error.__context__ = error.__cause__ = None  # they would keep the trace alive
@@ -128,7 +156,7 @@ class Program:
         tensors, outputs = self._tensors(), None
         with self._stand_ins.in_place():
             try:
-                with log.watching(), Intercepting(call_with_numbers):
+                with log.watching(), Intercepting(call_with_numbers), self._stand_ins.converting():
                     outputs = tree_map(_without_numbers, self._step(tensors))
             finally:
                 # A step that is cut short has not yet put back what it changes for a while, and
@@ -174,6 +202,7 @@ class Program:
         self._state = Memory(
             *([self._memory[at] for at in self._memory if at in g] for g in groups)
         )
+        self._slots.assignments.check_writes([*chain(*self._state)])
         self._replay, self.description = tracer.finish()
 
     def _tensors(self) -> list[Tensor]:
@@ -184,7 +213,7 @@ class Program:
         """What has changed since the trace, if anything. Brings its other inputs up to date."""
         if place := self._stand_ins.refresh():
             return f"`{place.label}`"
-        return self.guards.broken() or (None if self._slots.begin() else "a tensor's `grad`")
+        return self.guards.broken() or (None if self._slots.begin() else "a `grad` or a `data`")
 
     def line_that_reads(self, label: str | None) -> SourceLine | None:
         """Where the step uses what `outdated` has named."""
@@ -192,19 +221,21 @@ class Program:
         return next(filter(None, lines), self.line)
 
     def changed_numbers(self) -> list[Place]:
-        """The guarded places that held numbers at the trace, and now hold others."""
+        """The guarded places that held numbers or arrays at the trace, and now hold others."""
+        places = self.guards.places
+        arrays = {id(p.holder) for p in places if isinstance(p, Elements) and p.changed()}
         return [
             place
-            for place in self.guards.places
-            if can_be_input(place.value) and can_be_input(place.read()) and place.changed()
-            if place.is_variable
+            for place in places
+            if place.is_variable and can_be_input(place.value) and can_be_input(place.read())
+            if place.changed() or id(place.value) in arrays
         ]
 
     def add_checks(self, table: Table) -> None:
         """Rows that count a call, unless it needs a new trace or a check against eager PyTorch."""
         table.keep(self)
         self._stand_ins.add_refresh(watching := Table(self.guards.table))
-        if any(isinstance(place, Elements) for place in self.guards.places):
+        if self._reads_arrays:
             table.extend(watching)  # native code too may write to an array
         else:
             table.after_python(watching)

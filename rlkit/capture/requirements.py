@@ -8,7 +8,7 @@ from torch import Tensor
 active = threading.local()
 """Its `log` records the operations of the step that is being traced or checked in this thread.
 
-Its `watched` is true in all those runs, and in the dry run.
+Its `formulas` are those of that trace. Its `watched` is true in all those runs, and in the dry run.
 """
 
 

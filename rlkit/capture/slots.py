@@ -15,6 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rlkit.capture.assignments import Assignments
 from rlkit.capture.guards.checks import add_field_check
 from rlkit.capture.guards.tensor_words import present_words, reference_words, tensor_words
 from rlkit.capture.ir.expr import Unsupported
@@ -110,7 +111,8 @@ class _Slot:
 class Slots:
     """The places in which one trace finds tensors, or None, and leaves others."""
 
-    def __init__(self, places: Sequence[Place] = ()) -> None:
+    def __init__(self, places: Sequence[Place] = (), assigned: Sequence[Tensor] = ()) -> None:
+        self.assignments = Assignments(assigned)
         self._slots = [_Slot(place, place.read() is not None) for place in places]
         # A usual call needs no copies. These hold for such calls, as long as the era lasts.
         self._era = -1
@@ -127,7 +129,7 @@ class Slots:
                     slot.memory.copy_(slot.place.read().detach())
 
     def __bool__(self) -> bool:
-        return bool(self._slots)
+        return bool(self._slots or self.assignments.tensors)
 
     @contextmanager
     def borrowed(self) -> Iterator[list[Tensor | None]]:
@@ -139,13 +141,15 @@ class Slots:
         for slot, tensor in zip(self._slots, found, strict=True):
             slot.place.write(tensor)
         try:
-            yield found
+            with self.assignments.borrowed():
+                yield found
         finally:
             for slot, tensor in zip(self._slots, originals, strict=True):
                 slot.place.write(tensor)
 
     def plan(self, found: list[Tensor | None], external: Container[int]) -> None:
         """Note what the traced run has left in the places. It did not make `external` memory."""
+        self.assignments.plan(external)
         for slot, old in zip(self._slots, found, strict=True):
             new = slot.place.read()
             slot.is_read = old is not None and address_of(old) in external
@@ -164,6 +168,7 @@ class Slots:
 
     def store(self) -> None:
         """Copy the new tensors that a run in Python has left to the fixed memory."""
+        self.assignments.store()
         for slot in self._slots:
             if slot.is_replaced and slot.memory is not None and slot.place.read() is not None:
                 slot.memory.copy_(slot.place.read().detach())
@@ -185,6 +190,8 @@ class Slots:
 
     def begin(self) -> bool:
         """Get ready for a replay. False if the places do not suit this trace."""
+        if self.assignments.tensors and not self.assignments.begin():
+            return False
         if self._era == _Store.era and not self._is_unusual():
             self._afterwards = self._usually
             return True
@@ -221,3 +228,5 @@ class Slots:
         afterwards, self._afterwards = self._afterwards, []
         for action in afterwards:
             action()
+        if self.assignments.tensors:
+            self.assignments.end()

@@ -17,6 +17,7 @@ from rlkit.capture.arrays import Arrays, as_input, layout_of, to_numpy
 from rlkit.capture.backend import Backend, backend_of, lacks_optimizer_state
 from rlkit.capture.bound import BoundStep, Noise
 from rlkit.capture.devices import as_input_on, seeding
+from rlkit.capture.guards.checks import MEMORY
 from rlkit.capture.program import Mismatch, Program
 from rlkit.capture.requirements import active
 from rlkit.capture.settings import TORCH_STATE, drawing_from, in_mode, torch_threads
@@ -80,6 +81,7 @@ class CapturedStep:
         self._argument: dict[str, object] = {}
         self._varying: dict[tuple[int, object], Place] = {}
         self._changed_once: dict[tuple[int, object], Place] = {}
+        self._assigned: dict[int, Tensor] = {}
         self._eager_threads: dict[Hashable, int | None] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
@@ -166,6 +168,10 @@ class CapturedStep:
     def _dry_run(self, step: Step, arrays: Sequence[np.ndarray]) -> DryRun:
         return DryRun(step, self._function, arrays)
 
+    def _backend_for(self, dry_run: DryRun) -> Backend | None:
+        """Where the owner does not decide it."""
+        return None
+
     def _run_eagerly(self, step: Step, arrays: Sequence[np.ndarray]) -> Arrays:
         return to_numpy(step([torch.from_numpy(_dense_copy(array)) for array in arrays]))
 
@@ -197,9 +203,11 @@ class CapturedStep:
                 else:
                     dry_run.undo()
                     undo_noise()
+            backend = self._backend_for(dry_run) or backend
+            self._assigned |= dry_run.assigned
+            options = self._varying, self._training is not None, self._assigned
             with self._watching(backend.trace_threads):
-                varying, sets_mode = self._varying, self._training is not None
-                program = Program(step, self._owner, arrays, dry_run, backend, varying, sets_mode)
+                program = Program(step, self._owner, arrays, dry_run, backend, *options)
             self._keep(program, self._programs[key])
             if dry_run.observer.refusal:
                 return to_numpy(dry_run.outputs), None
@@ -248,10 +256,13 @@ class CapturedStep:
         wasted = [old for old in programs if old.calls < SHORT_LIFE and not old.is_outgrown]
         if len(wasted) == MAX_TRACES:
             change = programs[0].outdated()
-            unstable = (
-                f"{change} keeps changing, and each change needs a new trace. Numbers may change "
-                "freely, unless they decide a shape or an option of an operation"
+            advice = (
+                "Between calls, write in place, with `copy_`, and do not assign to `data`"
+                if change == MEMORY
+                else "Numbers may change freely, unless they decide a shape, an index or an "
+                "option of an operation"
             )
+            unstable = f"{change} keeps changing, and each change needs a new trace. {advice}"
             line = programs[0].line_that_reads(change)
             self._give_up(programs[0].reason or located(unstable, line))
         return None

@@ -4,11 +4,13 @@ import copy
 import gc
 import math
 import pickle
+import warnings
 import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 from numbers import Real
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -230,6 +232,62 @@ def test_hooks_and_parametrizations_are_compiled(wrap):
     assert "native" in compiled.report()
 
 
+def _with_a_target():
+    net = nn.Linear(3, 2)
+    net.target = nn.Linear(3, 2).requires_grad_(False)
+    return net
+
+
+def _assign(target, weight):
+    old = target.data
+    target.data = 0.1 * weight.data + 0.9 * target.data
+    return (target - old).sum()
+
+
+def _assign_in_place(target, weight):
+    target.data += 0.1 * (weight.data - target.data)
+    return target.sum()
+
+
+@pytest.mark.parametrize("follow", [_assign, _assign_in_place])
+def test_delayed_target_update_through_data_leaves_an_old_state_dict_as_eager_does(follow):
+    def update(learner, x):
+        loss = learner.update(x) + learner.net.target(x).mean()
+        if learner.step % 2:
+            loss = loss + follow(learner.net.target.weight, learner.net.weight)
+        return loss
+
+    def snapshot(learner, call):
+        learner.step = call + 1
+        return learner.net.target.state_dict()
+
+    def make(weights):
+        return optim.SGD(weights, 0.1)
+
+    with mock.patch.object(Learner, "step", 0, create=True):
+        natively(update, snapshot, calls=18, net=_with_a_target, make=make)
+
+
+def test_target_that_comes_to_share_a_weights_memory_sees_its_step():
+    def update(learner, x):
+        return learner.update(x) + _assign(learner.net.target.weight, learner.net.weight)
+
+    def tie(learner, call):
+        if call == 6:
+            learner.net.target.weight.data = learner.net.weight.data
+
+    with pytest.warns(rlkit.CaptureWarning, match="assigns to `data`.*line"):
+        compare(update, tie, calls=10, net=_with_a_target)
+
+
+def test_traces_that_take_turns_stay_out_of_python():
+    compiled = rlkit.compile(lambda x, step: x + 1 if step % 2 else x * 3)
+    for step in range(12):
+        compiled(torch.ones(()), step)
+    with mock.patch.object(compiled._step, "_call_in_python", side_effect=AssertionError):
+        assert [compiled(torch.ones(()), step) for step in range(4)] == [3, 2, 3, 2]
+
+
 # Numbers
 
 USES = {
@@ -269,6 +327,51 @@ def test_counter_may_decide_a_branch_and_a_list_may_hold_a_schedule():
     for step in range(40):
         weights[:] = 1 / (step + 1), (step / 2, "unit")
         torch.testing.assert_close(compiled(torch.ones(2), step), scale(torch.ones(2), step))
+    assert compiled.report().startswith("native")
+
+
+ARRAY_USES = {
+    "element": lambda x, a: x * a[0] + float(a[-1]),
+    "unpacked": lambda x, a: x * sum(a) if a.mean() > 0.5 else x * len(a),
+    "tensor": lambda x, a: (x - torch.from_numpy(a)) / torch.tensor(np.sqrt(a + 1e-8)),
+    "numpy": lambda x, a: torch.as_tensor((np.ones(3) - a[:, None]).astype("f4").sum(axis=0)) * x,
+    "index": lambda x, a: x[np.argsort(a)],
+}
+
+
+@pytest.mark.parametrize("way", ["argument", "changed in place", "replaced"])
+@pytest.mark.parametrize("use", ARRAY_USES)
+def test_array_that_keeps_changing_is_an_input(use, way):
+    held, rng = SimpleNamespace(array=np.ones(3)), np.random.default_rng(0)
+    function = ARRAY_USES[use]
+    compiled = rlkit.compile(
+        function if way == "argument" else lambda x, _: function(x, held.array)
+    )
+    for _ in range(14):
+        x, array = torch.randn(3), rng.random(3)
+        if way == "replaced":
+            held.array = array
+        held.array[:] = array
+        torch.testing.assert_close(compiled(x, array), function(x, array))
+    assert compiled.report().startswith("native") and traces(compiled) <= 3
+
+
+@pytest.mark.parametrize("enclose", [lambda a: (a,), lambda a: (a[:1],), lambda a: [a]])
+def test_array_that_is_reached_in_two_ways_is_current_in_both(enclose):
+    array = np.ones(2)
+    other = enclose(array)
+    compiled = rlkit.compile(lambda x: x * array[0] + other[0][0])
+    with warnings.catch_warnings(action="ignore", category=rlkit.CaptureWarning):
+        for array[0] in range(12):
+            assert compiled(torch.ones(())) == 2 * array[0]
+
+
+def test_array_that_must_be_a_constant_may_still_change():
+    array = np.ones(2)
+    compiled = rlkit.compile(lambda x: x * sum(array.tolist()))
+    for call in range(12):
+        array[1] = call // 4
+        assert compiled(torch.ones(())) == array.sum()
     assert compiled.report().startswith("native")
 
 
@@ -327,6 +430,20 @@ def test_write_to_one_argument_shows_in_another_that_is_the_same_tensor():
     for _ in range(5):
         assert compiled(torch.zeros(1), torch.zeros(1)) == 1
     assert compiled(x, x) == 2 and x == 1
+
+
+@pytest.mark.parametrize("writes", ["argument", "table"])
+def test_argument_may_come_to_be_a_view_of_what_the_function_reaches_by_name(writes):
+    table = torch.zeros(4)
+
+    @rlkit.compile
+    def function(x):
+        (x if writes == "argument" else table).add_(1)
+        return (table[2:] - x).sum()
+
+    for _ in range(5):
+        function(torch.zeros(2))
+    assert function(table[2:]) == 0 and function.report().startswith("native")
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -410,6 +527,16 @@ def _keeps_its_graph(learner, x):
     return y + 1  # cause
 
 
+def _keeps_another_graph(learner, x):
+    learner.update(x)
+    return learner.loss(x)  # cause
+
+
+def _asks_for_its_gradient(learner, x):
+    x.requires_grad_()  # cause
+    return learner.update(x)
+
+
 def _freezes(learner, x):
     weight = learner.net[0].weight
     weight.requires_grad_(not weight.requires_grad)  # cause
@@ -436,6 +563,8 @@ def _changes_shape(learner, x):
         _counts,
         _logs,
         _keeps_its_graph,
+        _keeps_another_graph,
+        _asks_for_its_gradient,
         _freezes,
         _schedules,
         _changes_shape,
@@ -446,6 +575,15 @@ def test_eager_step_names_the_line_that_is_the_cause(function, monkeypatch):
     with pytest.warns(rlkit.CaptureWarning, match=r"compile\.py, line \d+: `.*# cause`") as caught:
         compiled = compare(function, lambda s, call: setattr(s, "rows", call + 1), calls=14)
     assert len(caught) == 1 and compiled.report().startswith("eager, because ")
+
+
+def test_seeding_inside_is_seen_though_an_optimizer_has_had_it_wrapped():
+    def seeded(learner, x):
+        torch.manual_seed(3)
+        return x + torch.rand(3)
+
+    with pytest.warns(rlkit.CaptureWarning, match="seeds.*`torch.manual_seed"):
+        compare(seeded, calls=3)
 
 
 def _fills_a_dict(x, logs, array):
@@ -460,12 +598,12 @@ def _writes_through_data(x, logs, array):
     x.data.add_(1)
 
 
-def _computes_in_numpy(x, logs, array):
-    x += array.std()
+def _converts_in_c(x, logs, array):
+    x += torch.FloatTensor(array)
 
 
 @pytest.mark.parametrize(
-    "function", [_fills_a_dict, _changes_an_array, _writes_through_data, _computes_in_numpy]
+    "function", [_fills_a_dict, _changes_an_array, _writes_through_data, _converts_in_c]
 )
 def test_use_of_an_argument_that_cannot_be_replayed_happens_once_in_each_call(function):
     def run(function):

@@ -122,7 +122,7 @@ def _decay(owner, x):
 
 
 def _assign_data(owner, x):
-    owner.average.data = 0.9 * owner.average + 0.1 * x.mean(0)
+    owner.average.data = owner.average.mul_(0.9) + 0.1 * x.mean(0)
     return x - owner.average
 
 

@@ -171,3 +171,24 @@ def test_a_compiled_update_equals_the_plain_one_and_a_refused_one_counts_no_step
     (compiled, ours), (_, expected) = learnt(rlkit.compile), learnt(lambda update: update)
     assert "CUDA graph" in compiled.report()
     torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("given", ["nothing", "an array", "the CPU's", "the device's"])
+def test_a_compiled_function_finds_its_device_and_leaves_arguments_on_it(
+    given, graph_device, monkeypatch
+):
+    if given == "the CPU's":
+        monkeypatch.setattr("rlkit.capture.arguments.Tensor", torch.Tensor)
+    net, fixed = nn.Linear(3, 2).to(graph_device), torch.ones(4, 3).to(graph_device)
+
+    def predict(x):
+        return net(fixed if x is None else torch.as_tensor(x).to(graph_device)).detach()
+
+    compiled = rlkit.compile(predict)
+    for x in torch.randn(6, 4, 3):
+        forms = {"nothing": None, "an array": x.numpy(), "the CPU's": x}
+        x = forms.get(given, x.to(graph_device))
+        torch.testing.assert_close(compiled(x).cpu(), predict(x).cpu())
+    (binding,) = compiled._step._bindings.values()
+    assert compiled.report() == "1 CUDA graph(s)"
+    assert len(binding.site.inputs) == (given in ("an array", "the CPU's"))

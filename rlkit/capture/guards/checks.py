@@ -17,6 +17,7 @@ from rlkit.capture.trace import places
 from rlkit.capture.trace.places import ClassEntry, Elements, Entry, Field, Item, Length, Place
 
 _REQUIRES_GRAD = vars(TensorBase)["requires_grad"]
+MEMORY = "a tensor's memory"
 _TP_DESCR_GET, _TP_ITER = 54, 62
 _GET_SLOT = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
 
@@ -63,6 +64,7 @@ class Guards:
         no_hooks: Dicts of hooks that must stay empty.
         tensors: These must keep their shapes, and their values where they are.
         differentiates: Whether it matters which of them get gradients.
+        moving: Those among them that may get other memory.
     """
 
     def __init__(
@@ -71,10 +73,12 @@ class Guards:
         no_hooks: list[dict[int, object]],
         tensors: Iterable[Tensor] = (),
         differentiates: bool = False,
+        moving: Iterable[Tensor] = (),
     ) -> None:
-        self._tensors = list({id(tensor): tensor for tensor in tensors}.values())
+        by_id, free = {id(tensor): tensor for tensor in tensors}, {*map(id, moving)}
+        self._tensors = [tensor for identity, tensor in by_id.items() if identity not in free]
         self._layouts = list(map(_layout, self._tensors))
-        differentiable = self._tensors if differentiates else []
+        differentiable = by_id.values() if differentiates else []
         self._parameters = [
             t for t in differentiable if isinstance(t, nn.Parameter) or t.requires_grad
         ]
@@ -125,7 +129,7 @@ class Guards:
     def _changed_value(self) -> str | None:
         """Some object is not the one that was traced, but it may be an equal number or string."""
         if list(map(_layout, self._tensors)) != self._layouts:
-            return "a tensor's memory"
+            return MEMORY
         if not self._first_difference():
             return None
         hooks = (t._backward_hooks or t._post_accumulate_grad_hooks for t in self._parameters)

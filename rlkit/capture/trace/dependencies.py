@@ -81,6 +81,8 @@ class DependencyFinder:
         """Those of the places that matter only if this code has run."""
         self.line: SourceLine | None = None
         """The line of the user's code that is running."""
+        self.enclosed: set[int] = set()
+        """The ids of values that the step can reach through no place, as the parts of a tuple."""
         self._escaped: dict[int, Any] = {}
         self._objects: list[tuple[Any, str, set[str]]] = []  # each with the names that it has
         self._pending: deque[tuple[Any, str]] = deque()
@@ -155,6 +157,7 @@ class DependencyFinder:
             return self.pin(Entry(value, key, label))
         if type(value) in (list, tuple) and type(key) is int and -len(value) <= key < len(value):
             if type(value) is tuple:
+                self.enclosed.add(id(value[key]))
                 return value[key]
             self.pin(Length(value, list, label.rpartition("[")[0]))
             return self.pin(places.Item(value, key % len(value), label))
@@ -208,6 +211,11 @@ class DependencyFinder:
     def _take(self, place: Place, method: types.FunctionType | None = None) -> None:
         self._pending.append((self.pin(place, method), place.label))
 
+    def _take_parts(self, parts: Iterable[object], label: str) -> None:
+        for part in parts:
+            self.enclosed.add(id(part))
+            self._pending.append((part, label))
+
     def _escape(self, value: Any, label: str) -> None:
         kind = type(value)
         if any(value is reflection for reflection in purity.REFLECTIONS):
@@ -224,7 +232,7 @@ class DependencyFinder:
         elif kind is types.MethodType:
             self._pending.append((value.__func__, label))
             if not str(type(value.__self__).__module__).startswith("rlkit.policy."):
-                self._pending.append((value.__self__, label))
+                self._take_parts([value.__self__], label)
         elif purity.is_pure_function(value):
             return
         elif kind.__module__ == "rlkit.capture.compiled":  # inside a step, it is what it wraps
@@ -232,7 +240,7 @@ class DependencyFinder:
         elif kind in _UNBOUND:
             self._pending.append((value.__objclass__, label))
         elif kind in _BOUND and not isinstance(value.__self__, types.ModuleType | None):
-            self._pending.append((value.__self__, label))
+            self._take_parts([value.__self__], label)
         elif purity.is_transparent(kind):
             self._contents(value, label)
             self._pending.append((kind, label))
@@ -248,7 +256,7 @@ class DependencyFinder:
         kind = type(value)
         for base, parts in _PARTS.items():
             if issubclass(kind, base):
-                self._pending += [(part, label) for part in parts(value)]
+                self._take_parts(parts(value), label)
         if kind is types.FunctionType:
             self._on_function(value)
         elif issubclass(kind, Tensor):
@@ -276,7 +284,7 @@ class DependencyFinder:
         elif issubclass(kind, set | deque):
             order = set if issubclass(kind, set) else deque
             members = self.pin(places.Members(value, order, label))
-            self._pending += [(each, label) for each in members]
+            self._take_parts(members, label)
 
     def _add_object(self, value: Any, label: str) -> None:
         kind = type(value)

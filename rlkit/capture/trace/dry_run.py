@@ -5,26 +5,29 @@ in Python. If this run had such effects, it counts as the call. If not, its writ
 undone.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 
 from rlkit.capture.trace.observer import Observer
-from rlkit.capture.trace.operations import Args, Intercepting, Kwargs, address_of, tensors_in
+from rlkit.capture.trace.operations import (
+    SET_DATA,
+    Args,
+    Intercepting,
+    Kwargs,
+    address_of,
+    tensors_in,
+)
 from rlkit.capture.trace.places import GRAD, Field, Place
 
 Step = Callable[[Sequence[Tensor]], dict[str, Any]]
 
+# What can be neither replayed nor undone.
 _LASTING = ("register_hook", "register_post_accumulate_grad_hook", "resize_", "resize_as_", "set_")
-# What can be neither replayed nor undone, by the function or field and by what is done with it.
-_REFUSALS = {
-    **{(name, name): f"it calls `{name}` on a tensor" for name in _LASTING},
-    ("data", "__set__"): "it assigns to `data` of a tensor; write in place, with `copy_`",
-}
 
 
 class DryRun:
@@ -48,8 +51,12 @@ class DryRun:
         """The tensors that the step could access through Python objects."""
         self.uses_gradients = False
         """Whether it matters to the step which tensors get gradients."""
-        self.differentiates = False
-        """Whether it has called `backward` or `torch.autograd.grad`."""
+        self.devices: set[torch.device] = set()
+        """Those of the tensors that it has computed with."""
+        self.assigned: dict[int, Tensor] = {}
+        """By id, the tensors whose `data` it has replaced."""
+        self._old_data: dict[int, Tensor] = {}
+        self._spent: set[Node] = set()
         self._known: set[int] = set()
         self._originals: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
         self._frozen: dict[int, tuple[Tensor, bool]] = {}
@@ -65,16 +72,28 @@ class DryRun:
             if old is not None and _is_plain(old) and address_of(old) in found:
                 line = self.observer.lines.that_names("grad", "backward")
                 self.observer.refuse("it reaches a tensor's `grad` by another name too", line)
+        lasting = {*map(id, self.tensors)}
+        if self.assigned.keys() - lasting:
+            reason = "it assigns to `data` of a gradient, an argument or a result of its own"
+            line = self.observer.lines.that_seems_to_change("data")
+            self.observer.refuse(f"{reason}; write in place, with `copy_`", line)
         self.slots += self.observer.weights.values()
+
+    def keeps_graph_of(self, tensor: Tensor) -> bool:
+        """Whether the caller could differentiate a result: no backward pass has freed its graph."""
+        return tensor.requires_grad and self._spent.isdisjoint(_graph_of([tensor]))
 
     def accept(self) -> None:
         """Let the run count as the call."""
+        self._old_data.clear()
         self._originals.clear()
         self._gradients.clear()
 
     def undo(self) -> None:
         for place in self.slots:
             place.write(self._gradients.get(id(place.holder), place.value))
+        for identity, data in self._old_data.items():
+            self.assigned[identity].data = data
         torch.set_rng_state(self._random_state)
         for storage, original in self._originals:
             now, before = _as_bytes(storage), _as_bytes(original)
@@ -101,29 +120,34 @@ class DryRun:
 
     def _call(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if not self.observer.refusal:
-            self._before(func, [*args, *kwargs.values()])
+            self._before(func, [*args, *kwargs.values()], kwargs)
         result = func(*args, **kwargs)
         for tensor in () if self.observer.refusal else tensors_in(result):
             self._keep(tensor, made=True)
         return result
 
-    def _before(self, func: Any, args: list[Any]) -> None:
+    def _before(self, func: Any, args: list[Any], kwargs: Kwargs) -> None:
         action = getattr(func, "__name__", "")
         is_field = action in ("__get__", "__set__", "__delete__")
         name = getattr(func.__self__, "__name__", "") if is_field else action
-        if reason := _REFUSALS.get((name, action)):
-            self.observer.refuse(reason)
+        if action in _LASTING:
+            self.observer.refuse(f"it calls `{action}` on a tensor")
         asks = name.startswith("requires_grad") and isinstance(args[0], nn.Parameter)
-        self.differentiates |= action == "backward" or func is torch.autograd.grad
-        self.uses_gradients |= asks or self.differentiates
+        differentiates = action == "backward" or func is torch.autograd.grad
+        self.uses_gradients |= asks or differentiates
+        if differentiates and not (kwargs.get("retain_graph") or kwargs.get("create_graph")):
+            self._spent.update(filter(_frees_tensors, _graph_of(tensors_in(args[0]))))
         if name in ("grad", "_grad") and action.startswith("__") and args[0].is_leaf:
             self._note_gradient(args[0])
+        elif func == SET_DATA:
+            self._before_assigning(*args)
         elif action == "backward":
             self._before_backward(tensors_in(args[0]))
         elif action == "__setitem__" or (action.endswith("_") and not action.endswith("__")):
             self.written.update(address_of(t) for t in tensors_in(args[:1]) if _is_plain(t))
         for tensor in tensors_in(args):
             self._keep(tensor)
+            self.devices.add(tensor.device)
             if isinstance(tensor, nn.Parameter) and id(tensor) not in self._frozen:
                 self._frozen[id(tensor)] = tensor, tensor.requires_grad
                 if tensor._backward_hooks:
@@ -137,22 +161,42 @@ class DryRun:
             if leaf.grad is not None:
                 self._keep(leaf.grad)
 
+    def _before_assigning(self, tensor: Tensor, data: Tensor) -> None:
+        """`p.data += 1` also assigns, but the very memory that is there."""
+        is_same = isinstance(data, Tensor) and _is_plain(data) and _view(data) == _view(tensor)
+        if not is_same and id(tensor) not in self.assigned:
+            self.assigned[id(tensor)], self._old_data[id(tensor)] = tensor, tensor.data
+
     def _before_backward(self, roots: list[Tensor]) -> None:
         """Find the tensors whose gradients it may add to."""
-        pending = [get_gradient_edge(root).node for root in roots if root.requires_grad]
-        seen = set(pending)
-        while pending:
-            node: Any = pending.pop()
+        for node in _graph_of(roots):
             if hasattr(node, "variable"):
                 self._note_gradient(node.variable)
                 if node.variable._backward_hooks or node.variable._post_accumulate_grad_hooks:
                     self.observer.refuse("a parameter has a hook")
             elif node._sequence_nr() < self._first_node:
                 self.observer.refuse("it differentiates what was computed before it was called")
-            for following, _ in node.next_functions:
-                if following is not None and following not in seen:
-                    seen.add(following)
-                    pending.append(following)
+
+
+def _graph_of(roots: list[Tensor]) -> Iterator[Any]:
+    """Each node that a backward pass from these tensors would reach."""
+    pending = [get_gradient_edge(root).node for root in roots if root.requires_grad]
+    seen = set(pending)
+    while pending:
+        yield (node := pending.pop())
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                pending.append(following)
+
+
+def _frees_tensors(node: Node) -> bool:
+    """Whether a second backward pass through it is an error."""
+    return any(name.startswith("_raw_saved_") for name in dir(node))
+
+
+def _view(tensor: Tensor) -> tuple[object, ...]:
+    return address_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _is_plain(tensor: Tensor) -> bool:

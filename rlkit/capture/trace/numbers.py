@@ -24,6 +24,9 @@ from rlkit.capture.trace.places import Place, is_equal
 from rlkit.capture.trace.source import is_users
 
 DOUBLES = (float, np.float64)
+BINARY = ["add", "sub", "mul", "truediv", "pow", "floordiv", "mod"]
+BINARY += ["and", "or", "xor", "lshift", "rshift"]
+UNREFLECTED = ["neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"]
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
 _TRACED = {*_ARITHMETIC, operator.neg, operator.abs}
 
@@ -53,8 +56,16 @@ class Formula(NamedTuple):
     kinds: tuple[type, ...] = ()
     """The types of the operands, since 1 and 1.0 are equal."""
 
-    def __call__(self) -> Any:
-        return self.function(*[x() if type(x) is Formula else x for x in self.operands])
+    def reader(self) -> Callable[[], Any]:
+        """What computes it, with few calls in Python."""
+        function, operands = self.function, self.operands
+        inner = {n: x.reader() for n, x in enumerate(operands) if type(x) is Formula}
+        if not inner:
+            return functools.partial(function, *operands)
+        if inner.keys() == {0}:
+            first, rest = inner[0], operands[1:]
+            return lambda: function(first(), *rest)
+        return lambda: function(*[inner[n]() if n in inner else x for n, x in enumerate(operands)])
 
 
 class Formulas:
@@ -65,17 +76,27 @@ class Formulas:
         """Results that are inputs of the trace."""
         self.conditions: dict[Formula, object] = {}
         """Results that must stay as they were."""
+        self._checks: list[tuple[Callable[[], Any], object, Place]] = []
+        self._fills: list[tuple[Callable[[], Any], np.ndarray, Place]] = []
+
+    def cell(self, formula: Formula, present: np.ndarray) -> Tensor:
+        """Make an input of a result, whose value is `present` now."""
+        with torch._C._DisableTorchDispatch():  # or it would pass for a constant
+            return torch.from_numpy(self.cells.setdefault(formula, present))
 
     def refresh(self) -> Place | None:
         """Fill the cells. Gives a place for whose present value the trace does not hold."""
+        if len(self._checks) + len(self._fills) < len(self.conditions) + len(self.cells):
+            self._checks = [(f.reader(), value, f.place) for f, value in self.conditions.items()]
+            self._fills = [(f.reader(), cell, f.place) for f, cell in self.cells.items()]
         try:
-            for formula, expected in self.conditions.items():
-                if not is_equal(formula(), expected):
-                    return formula.place
-            for formula, cell in self.cells.items():
-                cell[()] = formula()
+            for read, expected, place in self._checks:
+                if (value := read()) is not expected and not is_equal(value, expected):
+                    return place
+            for read, cell, place in self._fills:  # noqa: B007
+                cell[()] = read()
         except Exception:  # the step will raise it, or catch it, when it runs in Python
-            return formula.place
+            return place
         return None
 
 
@@ -97,9 +118,7 @@ class Number:
         if self._tensor is None:
             assert self._formula is not None
             cell = np.array(self._value, np.float64 if self._is_float() else np.int64)
-            cell = self._formulas.cells.setdefault(self._formula, cell)
-            with torch._C._DisableTorchDispatch():  # or it would pass for a constant
-                self._tensor = torch.from_numpy(cell)
+            self._tensor = self._formulas.cell(self._formula, cell)
         return self._tensor
 
     def _is_float(self) -> bool:
@@ -171,10 +190,9 @@ def _of_true_value(function: Function) -> Callable[..., Any]:
 
 
 def _add_operators() -> None:
-    binary = "add sub mul truediv pow floordiv mod and or xor lshift rshift"
-    for name in binary.split():
+    for name in BINARY:
         setattr(Number, f"__r{name}__", _operator(vars(operator)[f"__{name}__"], reflected=True))
-    for name in f"{binary} neg pos abs invert lt le gt ge eq ne".split():
+    for name in (*BINARY, *UNREFLECTED):
         setattr(Number, f"__{name}__", _operator(vars(operator)[f"__{name}__"]))
     for function in (round, divmod, math.floor, math.ceil, math.trunc):
         setattr(Number, f"__{function.__name__}__", _operator(function))
@@ -187,7 +205,7 @@ _add_operators()
 
 def holds_numbers(value: object) -> bool:
     kind = type(value)
-    return kind is Number or (kind in (list, tuple) and any(map(holds_numbers, value)))  # type: ignore[call-overload]
+    return issubclass(kind, Number) or (kind in (list, tuple) and any(map(holds_numbers, value)))  # type: ignore[call-overload]
 
 
 def _replaced(change: Callable[[Number], object], value: Any) -> Any:

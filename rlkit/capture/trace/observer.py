@@ -102,6 +102,10 @@ class Observer:
         idle = {identity for identity, code in self._finder.methods.items() if id(code) not in ran}
         return [place for identity, place in self._finder.places.items() if identity not in idle]
 
+    def is_enclosed(self, value: object) -> bool:
+        """Whether the run could reach it other than through a place that holds it."""
+        return id(value) in self._finder.enclosed
+
     def casts(self) -> list[Place]:
         """The names `float` and `int`, in the globals of code that only calls them."""
         own = [Entry(vars(clip_grad), "float", "float")]
@@ -195,6 +199,9 @@ class Observer:
             return None
         if module.startswith(("importlib._bootstrap", "_frozen_importlib")):
             return self._ignore_frame
+        # Once an optimiser exists, a wrapper calls these, and they would pass for a library's.
+        if module == "torch.random" and code.co_name in ("manual_seed", "seed"):
+            raise Unsupported("it seeds PyTorch's generator")
         if code in _MODULE_CONSTRUCTORS:
             self._fresh[id(frame.f_locals["self"])] = frame.f_locals["self"]
         elif code.co_name in ("__setattr__", "__delattr__") and code.co_argcount > 1:

@@ -18,6 +18,7 @@ from rlkit.capture.trace.rewrites import REWRITES
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 Function = Callable[..., Any]
+SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
 
 def address_of(tensor: Tensor) -> int:
@@ -82,6 +83,9 @@ class OperationLog(TorchDispatchMode):
 
     def call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         """Make a call of a PyTorch function, before it reaches the dispatcher."""
+        if func == SET_DATA:  # it asks the dispatcher a question, and computes nothing
+            with torch._C._DisableTorchDispatch():
+                return func(*args)
         result = REWRITES[func](*args, **kwargs) if func in REWRITES else None
         return func(*args, **kwargs) if result is None else result
 

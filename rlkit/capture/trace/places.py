@@ -21,11 +21,12 @@ def is_equal(a: Any, b: Any) -> bool:
     kind = type(a)
     if a is b or kind is not type(b):
         return a is b
+    if kind in _PLAIN or (kind is float and a and a == a):  # zeros have signs, and NaNs are equal
+        return a == b
     if kind is tuple:
         return len(a) == len(b) and all(map(is_equal, a, b))
-    if kind is float or issubclass(kind, np.number | np.bool_):
-        return bool(np.array(a).tobytes() == np.array(b).tobytes())
-    return kind in _PLAIN and bool(a == b)
+    is_number = issubclass(kind, (np.number, np.bool_)) or kind is float
+    return is_number and np.array(a).tobytes() == np.array(b).tobytes()
 
 
 def namespace(kind: type) -> dict[str, Any]:

@@ -17,6 +17,11 @@ class SourceLine(NamedTuple):
         return f"{self.file}, line {self.number}" + (f": `{text}`" if text else "")
 
 
+def definition_of(function: object) -> SourceLine | None:
+    code = getattr(function, "__code__", None)
+    return code and SourceLine(code.co_filename, code.co_firstlineno)
+
+
 def is_users(frame: FrameType) -> bool:
     """Whether a frame runs other code than that of Python, PyTorch, NumPy or rlkit's networks."""
     module = str(frame.f_globals.get("__name__"))

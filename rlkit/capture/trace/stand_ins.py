@@ -2,14 +2,16 @@
 
 import builtins
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import BuiltinFunctionType
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit.capture.requirements import active
 from rlkit.capture.table import Table
+from rlkit.capture.trace.arrays import ArrayStandIn, is_array, layout, taking_arrays
 from rlkit.capture.trace.numbers import (
     DOUBLES,
     Formula,
@@ -29,7 +31,11 @@ def is_optimizer_option(place: Place, name: str) -> bool:
 
 
 def can_be_input(value: object) -> bool:
-    """Whether it is a number, or a tuple with numbers in it, as Adam's `betas`."""
+    """Whether it is a number, an array, or a tuple with numbers in it, as Adam's `betas`."""
+    return is_array(value) or _has_numbers(value)
+
+
+def _has_numbers(value: object) -> bool:
     return is_number(value) or (isinstance(value, tuple) and any(map(is_number, value)))
 
 
@@ -61,6 +67,7 @@ class StandIns:
         }
         self.tensors = {_name(place): torch.from_numpy(cell) for place, cell in self._cells.items()}
         """The cells that native code fills, by the names that a tracer knows them by."""
+        self.arrays = [place for place in others if is_array(place.value)]
         self._formulas, self._readers = Formulas(), {place: place.reader() for place in others}
         self._fixed: dict[Place, object] = {p: lifted(vars(builtins)[p.key]) for p in casts}
         for place in read:
@@ -81,7 +88,7 @@ class StandIns:
 
     def _number(self, value: object, formula: Formula, cell: Tensor | None = None) -> object:
         conditions, place = self._formulas.conditions, formula.place
-        if not can_be_input(value):
+        if not _has_numbers(value):
             conditions.setdefault(formula, value)
             return value
         if cell is None:
@@ -92,20 +99,34 @@ class StandIns:
         formulas = (Formula(tuple.__getitem__, (formula, n), place) for n in range(len(value)))
         return tuple.__new__(type(value), map(self._number, value, formulas))
 
+    def _array(self, value: np.ndarray, formula: Formula) -> ArrayStandIn:
+        form = Formula(layout, (formula,), formula.place)
+        self._formulas.conditions.setdefault(form, layout(value))
+        return ArrayStandIn(value, None, formula, self._formulas)
+
+    def converting(self) -> AbstractContextManager[None]:
+        """Within it, PyTorch takes the stand-ins for arrays."""
+        return taking_arrays() if self.arrays else nullcontext()
+
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """Within it, the step finds the stand-ins where it reads those numbers."""
         stand_ins = dict(self._fixed)
         for place in self.others:
             formula, cell = Formula(self._readers[place], (), place), self.tensors.get(_name(place))
-            stand_ins[place] = self._number(place.read(), formula, cell)
+            if place in self.arrays:
+                stand_ins[place] = self._array(place.read(), formula)
+            else:
+                stand_ins[place] = self._number(place.read(), formula, cell)
         values = [(place, place.read()) for place in stand_ins]
         for place, stand_in in stand_ins.items():
             place.write(stand_in)
             place.value = stand_in
+        active.formulas = self._formulas
         try:
             yield
         finally:
+            active.formulas = None
             for place, value in values:
                 if place.read() is place.value:  # else another thread has given it a new value
                     place.write(value)
