@@ -89,7 +89,9 @@ class _LeafHead(nn.Module):
     def squash_box(self) -> bool:
         return self.squash and self.kind == "box"
 
-    def forward(self, features: Tensor, mask: Tensor | None, picked: Picked | None) -> Distribution:
+    def forward(
+        self, features: Tensor, mask: Tensor | None, picked: Picked | None = None
+    ) -> Distribution:
         if self.kind == "choice":
             scores, layout = self.layout.score(self.output, features, picked)
             return distributions.Categorical(layout(scores), layout.legal(mask), self.shape)

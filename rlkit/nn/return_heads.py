@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlkit.nn.distributions import ActionValues, Legal
-from rlkit.nn.heads import ChoiceLayout, layout_for
-from rlkit.nn.picking import Candidates, Picked
+from rlkit.nn.heads import layout_for
+from rlkit.nn.picking import Picked
 from rlkit.spaces import ActionCodec
 
 
@@ -56,15 +57,20 @@ class _AtomHead(nn.Module):
         self.output = self.layout.make_output(in_features, count)
         self.value = nn.Linear(in_features, count) if dueling else None
 
-    def atoms(
-        self, features: Tensor, picked: Picked | None
-    ) -> tuple[Tensor, ChoiceLayout | Candidates]:
-        """`[..., choices, options, count]`, and what knows which options are legal."""
+    def atoms(self, features: Tensor, picked: Picked | None = None) -> Tensor:
+        """`[..., choices, options, count]`. It is given `picked` only where the action picks."""
         flat, layout = self.layout.score(self.output, features, picked)
         atoms = layout(flat.unflatten(-1, (-1, self.count)).transpose(-1, -2))
         if self.value is not None:
             atoms = layout.centered(atoms) + self.value(features)[..., None, None]
-        return atoms.movedim(-3, -1), layout
+        return atoms.movedim(-3, -1)
+
+    def _atoms(self, features: Tensor, picked: Picked | None) -> Tensor:
+        return self.atoms(features) if picked is None else self.atoms(features, picked)
+
+    def _legal(self, mask: Tensor | None, picked: Picked | None) -> Legal:
+        layout: Any = self.layout
+        return (layout if picked is None else picked[layout.among]).legal(mask)
 
 
 class QuantileHead(_AtomHead):
@@ -75,8 +81,8 @@ class QuantileHead(_AtomHead):
     def forward(
         self, features: Tensor, mask: Tensor | None = None, picked: Picked | None = None
     ) -> ActionReturns:
-        quantiles, layout = self.atoms(features, picked)
-        return ActionReturns(quantiles.mean(-1), layout.legal(mask), self.shape, quantiles)
+        quantiles = self._atoms(features, picked)
+        return ActionReturns(quantiles.mean(-1), self._legal(mask, picked), self.shape, quantiles)
 
 
 class CategoricalHead(_AtomHead):
@@ -94,9 +100,9 @@ class CategoricalHead(_AtomHead):
     def forward(
         self, features: Tensor, mask: Tensor | None = None, picked: Picked | None = None
     ) -> ActionReturns:
-        logits, layout = self.atoms(features, picked)
+        logits = self._atoms(features, picked)
         q = (logits.softmax(-1) * self.support).sum(-1)
-        return ActionReturns(q, layout.legal(mask), self.shape, logits)
+        return ActionReturns(q, self._legal(mask, picked), self.shape, logits)
 
 
 class ImplicitHead(_AtomHead):
@@ -125,16 +131,17 @@ class ImplicitHead(_AtomHead):
     ) -> Tensor:
         """`[rows, choices, options, count]`, for `fractions` of `[rows, count]`."""
         mixed = features.unsqueeze(1) * self.embedding(self.cosines(fractions))
-        return self.atoms(mixed, picked)[0].squeeze(-1).movedim(1, -1)
+        return self._atoms(mixed, picked).squeeze(-1).movedim(1, -1)
 
     def forward(
         self, features: Tensor, mask: Tensor | None = None, picked: Picked | None = None
     ) -> ImplicitReturns:
         if picked is None:
             # What follows the product is linear, so the mean embedding gives the mean quantile.
-            q, layout = self.atoms(features * self.embedding(self.grid).mean(0), picked)
+            q = self.atoms(features * self.embedding(self.grid).mean(0)).squeeze(-1)
+            quantiles = partial(self.quantiles, features)
         else:
-            q, layout = self.atoms(features.unsqueeze(1) * self.embedding(self.grid), picked)
-            q = q.mean(1)
-        q, quantiles = q.squeeze(-1), partial(self.quantiles, features, picked=picked)
-        return ImplicitReturns(q, layout.legal(mask), self.shape, quantiles)
+            mixed = features.unsqueeze(1) * self.embedding(self.grid)
+            q = self.atoms(mixed, picked).mean(1).squeeze(-1)
+            quantiles = partial(self.quantiles, features, picked=picked)
+        return ImplicitReturns(q, self._legal(mask, picked), self.shape, quantiles)

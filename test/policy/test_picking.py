@@ -23,7 +23,7 @@ import rlkit
 from rlkit.data import Collector
 from rlkit.env import Pick, make_envs
 from rlkit.errors import NonFiniteError, UnsupportedSpaceError
-from rlkit.nn import GraphEncoder
+from rlkit.nn import GraphEncoder, QuantileHead
 from rlkit.offline import read_dataset, record
 from rlkit.policy import DQN, PPO
 from rlkit.spaces import leaves
@@ -172,6 +172,22 @@ def test_a_users_encoder_gets_the_values_and_their_mask():
 def test_what_cannot_work_is_refused_at_once(settings, error, message):
     with pytest.raises(error, match=message):
         PPO(Pick("jobs"), JOBS, **settings)
+
+
+def test_a_head_that_knows_nothing_of_picks_works_with_other_actions():
+    class Doubled(QuantileHead):
+        def atoms(self, features):
+            return 2 * super().atoms(features)
+
+        def forward(self, features, mask=None):
+            return super().forward(features, mask)
+
+    class Own(DQN):
+        def build(self):
+            super().build()
+            self.actor.head = Doubled(self.actor.body_size, self.action_codec, 3, False)
+
+    assert Own(Discrete(2), JOBS, capture=False).act({"jobs": ()})[0] in (0, 1)
 
 
 def test_act_takes_one_observation_or_a_batch_and_obeys_masks():
