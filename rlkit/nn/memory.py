@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rlkit.capture.settings import in_mode
 from rlkit.checks import check_count
 
-_PROTOCOL = (
+PROTOCOL = (
     "A memory has a whole number `state_size`, and `forward(x, state)` takes one step: from "
     "[rows, features] and [rows, state_size] to the pair (output, next state). Each row is an env "
     "of its own, whose state is zeros at an episode's start."
@@ -49,7 +49,7 @@ def checked_size(memory: nn.Module, in_features: int) -> int:
     except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise ValueError(
             f"The memory {type(memory).__name__} cannot be used on {in_features} features: "
-            f"{str(error).rstrip('.')}. {_PROTOCOL}"
+            f"{str(error).rstrip('.')}. {PROTOCOL}"
         ) from error
 
 

@@ -11,7 +11,7 @@ from rlkit.data import Batch
 from rlkit.data.buffers.windows import WINDOW
 from rlkit.nn.encoders import Encoder
 from rlkit.nn.mapping import LeafMapping, action_features, action_size
-from rlkit.nn.memory import Recurrent, checked_size, unroll
+from rlkit.nn.memory import PROTOCOL, Recurrent, checked_size, unroll
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.picking import refuse_picks
 from rlkit.nn.reward_scale import RewardScale
@@ -229,7 +229,12 @@ def _made(
         return (
             Transformer(in_features, size) if is_attention else Recurrent(memory, in_features, size)
         )
-    if not isinstance(module := memory(in_features), nn.Module):
+    try:
+        module = memory(in_features)
+    except TypeError as error:
+        error.add_note(f"`memory` is called with the number of features alone. {PROTOCOL}")
+        raise
+    if not isinstance(module, nn.Module):
         raise TypeError(f"`memory` must give a torch.nn.Module, not {type(module).__name__}.")
     return module
 

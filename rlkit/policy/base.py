@@ -315,7 +315,10 @@ class BasePolicy(PolicyModule):
     def padder(self) -> Padder | None:
         """For what `act` and `forward` are given, if it has sets, graphs or texts."""
         spaces = self.observation_space, self.action_space
-        return Padder.if_needed(self.acting_codec, *spaces, self.mask_key)
+        padder = Padder.if_needed(self.acting_codec, *spaces, self.mask_key)
+        if padder is None and self.has_actor and self.observation_codec.padded:
+            return Padder(self.acting_codec)  # Only critics read such parts, for `details`.
+        return padder
 
     def evaluator(self, deterministic: bool = True, seed: int = 0) -> ActingStep:
         """What to give a Collector in place of this policy, to watch it without changing it."""

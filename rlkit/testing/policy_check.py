@@ -20,6 +20,7 @@ from rlkit.experiment.loading import load, slots
 from rlkit.exporting import export_policy, refusal
 from rlkit.offline import DatasetSource
 from rlkit.policy import BasePolicy
+from rlkit.policy.global_generators import has_users_code
 from rlkit.spaces import ActionCodec, Pick
 from rlkit.testing import units_check
 from rlkit.testing.close import Tolerance, find_mismatch
@@ -120,8 +121,9 @@ def _plan(subject: AlgorithmUnderTest, thorough: bool) -> Iterator[tuple[Any, ..
         memory = {"memory": "lstm"} if supports.memory else {}
         runs[f"combined-{action}"] = env, _FEATURES | memory
     if thorough and subject.cls.has_actor and supports.memory:
-        # Algorithms with critics are those that take a step size for them.
-        hidden = {"critic_only": ("task",)} if "critic_lr" in subject.cls.hyperparameters else {}
+        # Those with critics take a step size for them. `supports` does not promise critic_only.
+        hides = "critic_lr" in subject.cls.hyperparameters and not has_users_code(subject.cls)
+        hidden = {"critic_only": ("task",)} if hides else {}
         for name in ("transformer", "own"):
             runs[name] = env, _FEATURES | hidden | {"memory": memories[name]}
     for name, (env, wanted) in runs.items():

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Sequence, Text, Tuple
 from torch import nn
 
 import rlkit
@@ -92,6 +92,15 @@ def test_those_parts_are_standardised_too(cls):
     policy = make(cls, space, normalize_obs=True, critic_only=["secret"])
     train(policy, 2, collector_for(policy))
     assert_close(dict(policy.normalizers)["secret",].mean, [1001, 1001], atol=0.5)
+
+
+@pytest.mark.parametrize("part", [Sequence(VECTOR), Sequence(VECTOR, stack=True), Text(8)])
+def test_a_set_or_text_for_critics_gives_a_value_and_acting_does_without_it(part):
+    space = Dict(position=VECTOR, secret=part, seed=0)
+    policy, obs = make(PPO, space, TORQUE, critic_only=["secret"]), space.sample()
+    action, _, details = policy.act(obs, details=True)
+    assert "value" in details
+    assert_close(policy.act({"position": obs["position"]})[0], action, rtol=0, atol=0)
 
 
 def test_a_central_critic_reads_them_beside_the_global_state():

@@ -52,6 +52,8 @@ def test_settings_of_other_memories_are_refused():
             make(DQN, memory=memory, **{name: 8})
     with pytest.raises(TypeError, match=r"must give a torch\.nn\.Module"):
         make(DQN, memory=lambda in_features: in_features)
+    with pytest.raises(TypeError, match="called with the number of features alone"):
+        make(DQN, memory=nn.GRUCell)
 
 
 @pytest.mark.parametrize("cls", [PPO, DQN])
