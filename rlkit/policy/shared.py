@@ -62,7 +62,9 @@ NETWORK: dict[str, Any] = {
         None, "lstm, gru or transformer", kind=str, choices=_MEMORIES, or_module=True, fixed=True
     ),
     "memory_size": declare(64, "Units of that memory", low=1, **_OF_BUILT_IN),
-    "memory_window": declare(64, "Steps that a transformer attends to", low=2, **_OF_TRANSFORMER),
+    "memory_window": declare(
+        64, "Steps that a transformer attends to", low=2, high=4096, **_OF_TRANSFORMER
+    ),
     "memory_layers": declare(1, "Its blocks, each with such a window", low=1, **_OF_TRANSFORMER),
     "sequence_length": declare(16, "Steps that gradients flow back", low=1, needs="memory"),
     "threads": declare(None, "Per step, at most; by default as suits", kind=int, low=1, fixed=True),
