@@ -20,6 +20,12 @@ from rlkit.utils import RunningMeanStd
 Tensors = dict[str, Tensor]
 
 
+def joined_mask(signature: Signature, inputs: Tensors) -> Tensor | None:
+    """`[rows, flags]`, from the inputs that hold the mask, if any do."""
+    flags = [inputs[name].bool().unsqueeze(-1).flatten(1) for name in signature.mask_parts]
+    return torch.cat(flags, dim=1) if flags else None
+
+
 class Step(nn.Module):
     """The policy is no submodule, so the file holds only the weights that acting uses."""
 
@@ -39,11 +45,8 @@ class Step(nn.Module):
     def forward(self, inputs: Tensors) -> Tensors:
         for normalizer in self.normalizers:
             inputs = {**inputs, "obs": normalizer(inputs["obs"])}
-        view = {}
-        if parts := self.signature.mask_parts:
-            flags = [inputs[name].bool().unsqueeze(-1).flatten(1) for name in parts]
-            view["mask"] = torch.cat(flags, dim=1)
-        env_act, state = self.act(inputs, view)
+        mask = joined_mask(self.signature, inputs)
+        env_act, state = self.act(inputs, {} if mask is None else {"mask": mask})
         outputs = {
             leaf.name: pick(env_act, leaf.path).to(dtype)
             for leaf, dtype in zip(self.actions.leaves, self.dtypes, strict=True)

@@ -274,3 +274,46 @@ def test_the_example_of_the_docs_runs(tmp_path):
     shell(*GCC, *sanitised, "main.c", "policy.c", "-lm", folder=tmp_path)
     action, _ = policy.act(np.float32([0.01, -0.2, 0.03, 0.3]))
     assert shell("./a.out", folder=tmp_path) == f"action {action}\n"
+
+
+def test_what_act_would_refuse_returns_one_and_padding_is_not_checked(tmp_path):
+    kind = Discrete(3, start=1)
+    space = Dict(g=Graph(kind, None), t=Text(9), o=OneOf([VECTOR, kind]))
+    actions = Dict(node=Pick("g", 4), speed=Discrete(2))
+    policy = make(PPO, space, actions, previous_reward=True)
+    compiled = Compiled(policy, tmp_path, width=3, mask=True)
+    good = {
+        "obs.g.nodes.value": [1, 3, 99],
+        "obs.g.nodes.present": [1, 1, 0],
+        "obs.g.edges.links": [[0, 1], [9, -9], [0, 0]],
+        "obs.g.edges.present": [1, 0, 0],
+        "obs.t.value": [5, -1, 0],
+        "obs.t.present": [1, 0, 0],
+        "obs.o.value.0": 0.5,
+        "obs.o.value.1": 0,
+        "obs.o.present": [1, 0],
+        "mask": 1,
+        "prev_rew": 0,
+    }
+    assert compiled.act(good | {"prev_rew": np.nan}) == 0  # none yet
+    for name, value in [
+        ("obs.g.nodes.value", [0, 3, 0]),
+        ("obs.g.edges.links", [0, 2]),
+        ("obs.g.edges.links", [-1, 0]),
+        ("obs.g.edges.links", [0, 3]),
+        ("obs.t.value", -1),
+        ("obs.o.present", 0),
+        ("obs.o.present", [0, 1]),
+        ("mask", [0, 0, 1, 1, 1, 1]),
+        ("mask", [1, 1, 1, 1, 0, 0]),
+        ("prev_rew", np.nan),
+    ]:
+        assert (compiled.act(good | {name: value}), compiled.act(good)) == (1, 0), (name, value)
+
+
+def test_an_overflow_and_an_impossible_previous_action_return_one(tmp_path):
+    settings = {"network": lambda _: Lambda(lambda _, x: x.exp() - x.exp()), "normalize_obs": False}
+    policy = make(actions=Dict(a=Discrete(2), b=VECTOR), previous_action=True, **settings)
+    compiled, good = Compiled(policy, tmp_path), {"obs": 1, "prev_act.a": 1, "prev_act.b": 0}
+    changes = [{"prev_act.a": 2}, {}, {"obs": 1e30}, {"prev_act.a": 2}, {"prev_act.b": np.inf}]
+    assert [compiled.act(good | change) for change in changes] == [0, 0, 1, 1, 1]

@@ -13,11 +13,10 @@ from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.ir.fusion import fuse
 from rlkit.capture.ir.graph import Call, CostRule, Graph
 from rlkit.capture.lower.lowering import Lowering
-from rlkit.capture.requirements import require
 from rlkit.capture.trace.recording import memory_of
+from rlkit.exporting.c.validity import require_no_nan, require_valid
 from rlkit.exporting.signature import Arrays, Port, Signature
 from rlkit.exporting.step import Step
-from rlkit.spaces import ObservationLeaf
 
 # There is no PyTorch to leave large operations to.
 _COSTS = CostRule(
@@ -38,15 +37,6 @@ def _widened(dtype: np.dtype) -> np.dtype:
 def _with_memory(ports: dict[str, Port]) -> dict[str, tuple[Port, np.ndarray]]:
     wide = {name: port._replace(dtype=_widened(port.dtype)) for name, port in ports.items()}
     return {name: (port, port.zeros(1)) for name, port in wide.items()}
-
-
-def _require_valid(leaf: ObservationLeaf, values: Tensor) -> None:
-    error = partial(ValueError, f"{leaf.name} is not finite, or is outside its space")
-    if values.is_floating_point():
-        require(values.isfinite().all(), error)
-    elif leaf.kind == "category":
-        first, stop = torch.tensor(leaf.start), torch.tensor(leaf.start + leaf.counts)
-        require(((values >= first) & (values < stop)).all(), error)
 
 
 class Program:
@@ -85,11 +75,11 @@ class Program:
         step.dtypes = [wanted[leaf.name].dtype for leaf in self.signature.actions.leaves]
         try:
             with torch.no_grad(), tracer.watching():
-                for leaf in self.signature.observations.leaves:
-                    _require_valid(leaf, given[leaf.name])
+                require_valid(self.signature, given)
                 # Copies, since a user's module may write to its input. Fusion removes them.
                 results = step({name: tensor.clone() for name, tensor in given.items()})
                 results = {name: results[name].to(like.dtype) for name, like in wanted.items()}
+                require_no_nan(results)
         finally:
             tracer.undo()
         if tracer.failure:

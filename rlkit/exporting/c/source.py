@@ -42,8 +42,8 @@ typedef struct {{
 /* Call this at the start of each episode. */
 void {prefix}_reset({prefix}_memory *memory);
 
-/* Chooses an action and returns 0. For a number that is not finite, or a category outside its
-   space and not in a set or graph, it returns 1: ignore `out`; the state is as it was. */
+/* Chooses an action and returns 0. If a number is not finite, a category or a link is out of
+   range, or no action is legal, it returns 1: ignore `out`; the state is as it was. */
 int {prefix}_act({prefix}_memory *memory, const {prefix}_inputs *in, {prefix}_outputs *out);
 
 #ifdef __cplusplus
