@@ -100,6 +100,8 @@ def _walk(path: Path, left_out: list[Path], parents: set[Path]) -> Iterator[Path
             yield path
         else:
             left_out.append(path)
+    elif path.name == "_temporary" and parents:  # Spark's attempts, which repeat rows
+        left_out.append(path)
     elif folder := minari.data_folder(path):
         yield minari.main_file(folder)
     elif path.resolve() not in parents:  # A link may lead back up.

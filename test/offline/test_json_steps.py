@@ -49,3 +49,26 @@ def test_a_fault_among_many_steps_is_named_by_its_line(fault, tmp_path):
     steps = [step(n, **fault if n == 40 else {}) for n in range(70)]
     with pytest.raises(DatasetError, match=r"line 41(, step 0)?: '(reward|obs|next_obs)'"):
         read_dataset(save(tmp_path / "a.jsonl", steps))
+
+
+def test_among_quoted_numbers_the_one_that_is_none_is_named(tmp_path):
+    steps = [step(n, reward="N/A" if n == 5 else "0.5") for n in range(7)]
+    with pytest.raises(DatasetError, match=r"line 6, step 0: 'reward' has 'N/A'"):
+        read_dataset(save(tmp_path / "a.jsonl", steps))
+
+
+def test_a_step_without_a_number_does_not_keep_other_episodes_from_being_sorted(tmp_path):
+    steps = [step(n, episode=0, t=n) for n in (3, 0, 6, 1, 5, 2, 4)] + [step(13, episode=1, t=None)]
+    assert read_dataset(save(tmp_path / "a.jsonl", steps)).lengths.tolist() == [7, 1]
+
+
+def test_the_flag_of_a_time_limit_speaks_only_for_its_own_step(tmp_path):
+    infos = [{"TimeLimit.truncated": True} if n == 6 else {} for n in range(14)]
+    fields = [
+        {"obs": [n + 0.5], "next_obs": [n + 1.5 + (n % 7 == 6)], "action": 0, "reward": 1}
+        | {"done": n % 7 == 6, "info": info}
+        for n, info in enumerate(infos)
+    ]
+    assert not read_dataset(
+        save(tmp_path / "a.jsonl", fields), time_limit=7
+    ).buffer.terminated.any()

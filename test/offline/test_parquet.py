@@ -257,3 +257,42 @@ def test_minari_tables_read_as_its_hdf5_does(form, tmp_path, monkeypatch):
     assert read[0].keys() == read[1].keys() and ("info", "pose") in read[1]
     for keys, values in read[0].items():
         np.testing.assert_array_equal(read[1][keys], values, err_msg=str(keys), strict=True)
+
+
+@pytest.mark.parametrize("encoding", ["DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
+def test_text_in_the_encodings_of_version_2_is_read(encoding, tmp_path):
+    options = {"use_dictionary": False, "column_encoding": {"episode": encoding}}
+    pq.write_table(table(episode=list("aaaabb")), tmp_path / "a.parquet", **options)
+    assert_whole(read_dataset(tmp_path / "a.parquet"))
+
+
+def test_long_decimal_ids_and_steps_as_text_put_rows_in_order(read):
+    for first in (10**18, 10**30):
+        ids = pa.array([first + n for n in STEPS["episode"]], pa.decimal128(38, 0))
+        assert_whole(read(table(episode=ids, step=list("012301")).take([2, 0, 5, 1, 4, 3])))
+
+
+def test_info_with_nulls_reads_as_it_does_without(read):
+    when = pa.array([1, None, 1, 1, 1, 1], pa.timestamp("ns", "UTC"))
+    hour = pa.array([1] * 6, pa.time64("ns"))
+    tags = pa.array([[("a", 1)], None, [], [], [], [("b", None)]], pa.map_(pa.string(), pa.int8()))
+    info = read(table(seen=when, hour=hour, tags=tags)).buffer.info
+    assert set(info["seen"]) == {"1970-01-01T00:00:00.000000001", None}
+    assert info["hour"][0] == "00:00:00.000000001" and info["tags"].tolist() == tags.to_pylist()
+
+
+def test_a_text_that_many_rows_repeat_is_held_once(read):
+    text = "x" * 100
+    columns = {"a": [text] * 3 + [None] * 3, "b": [{"c": text}] * 6, "d": [[text]] * 3 + [[]] * 3}
+    info = read(table(**columns)).buffer.info
+    assert info["a"][0] is info["a"][1] and info["b"]["c"][0] is info["b"]["c"][1]
+    assert info["d"][0][0] is info["d"][1][0]
+
+
+def test_folders_of_a_sweep_and_attempts_of_spark_add_nothing(tmp_path):
+    folder = tmp_path / "rew=dense" / "Episode=9"
+    (folder / "_temporary").mkdir(parents=True)
+    for path in (folder, folder / "_temporary"):
+        pq.write_table(table(), path / "part-0.parquet")
+    with pytest.warns(UserWarning, match="left out.*_temporary"):
+        assert_whole(read_dataset(tmp_path))

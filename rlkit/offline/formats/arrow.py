@@ -6,6 +6,7 @@ unpickle that. So pyarrow never sees an extension type here, only the plain type
 
 import base64
 import contextlib
+import itertools
 import json
 import math
 from collections.abc import Iterator
@@ -64,6 +65,11 @@ def _footer(path: Path, magic: bytes) -> bytes:
         return file.read()
 
 
+def _is_plain_text(chunk: Any) -> bool:
+    """Whether it is text that pyarrow can give as a dictionary, as it cannot after DELTA."""
+    return chunk.physical_type == "BYTE_ARRAY" and "DELTA" not in "".join(chunk.encodings)
+
+
 class ParquetFile:
     """Opening one refuses it if the sizes that it declares are past the log's limit.
 
@@ -77,9 +83,11 @@ class ParquetFile:
         footer = _footer(path, PARQUET).replace(_SCHEMA, _HIDDEN_SCHEMA)
         with _reported():
             self._metadata = self._open(pa.BufferReader(PARQUET + footer)).metadata
-            groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
+            groups = list(map(self._metadata.row_group, range(self._metadata.num_row_groups)))
             self._sizes = [(group.num_rows, self._size(group)) for group in groups]
             log.reserve(sum(size for _, size in self._sizes))
+            columns = range(self._metadata.num_columns)
+            self._texts = [n for n in columns if all(_is_plain_text(g.column(n)) for g in groups)]
             self.schema = self._open(pa.BufferReader(b""), metadata=self._metadata).schema_arrow
             self.stored: dict[str, Any] = {}
             if text := (self._metadata.metadata or {}).get(_HIDDEN_SCHEMA):
@@ -100,11 +108,9 @@ class ParquetFile:
         return size
 
     def batches(self) -> Iterator[Any]:
-        pa = pyarrow()
-        # As dictionaries, a long text that many rows repeat is held once.
-        texts = [field.name for field in self.schema if field.type in (pa.string(), pa.binary())]
         with self._path.open("rb") as source, _reported():
-            file = self._open(source, metadata=self._metadata, read_dictionary=texts)
+            # As dictionaries, a long text that many rows repeat is held once.
+            file = self._open(source, metadata=self._metadata, read_dictionary=self._texts)
             for number, (rows, size) in enumerate(self._sizes):
                 most = max(1, rows * _BATCH_BYTES // max(size, _BATCH_BYTES))
                 yield from file.iter_batches(most, [number], use_threads=False)
@@ -160,13 +166,22 @@ def to_columns(array: Any, stored: Any = None, depth: int = 0) -> Columns:
         values = to_columns(array.dictionary.take(used), None, depth + 1)
         return tree_map(lambda each: each[places], values)
     elif pa.types.is_decimal(kind):
-        return np.array(array.cast(pa.float64()))
+        if kind.scale:
+            return np.array(array.cast(pa.float64()))
+        # Databases export their integers so, and a float would make two long ids one.
+        whole = object_array(list(map(int, array.to_pylist())))
+        with contextlib.suppress(OverflowError):
+            return whole.astype(np.int64)
+        return whole
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return array.to_numpy(zero_copy_only=False, writable=True)
     elif pa.types.is_timestamp(kind) or pa.types.is_date(kind):  # as text that sorts by time
         return np.datetime_as_string(array.to_numpy(zero_copy_only=False)).astype(object)
     elif not pa.types.is_nested(kind):
-        return _objects(array)
+        with _reported():
+            return object_array(
+                (array.cast("str") if pa.types.is_time(kind) else array).to_pylist()
+            )
     raise RowError(0, f"is of the type {kind!s:.80}, which is not read.")
 
 
@@ -176,12 +191,26 @@ def to_any_columns(array: Any, stored: Any = None) -> Columns:
         return to_columns(array, stored)
     if pyarrow().types.is_struct(array.type):
         return {key: to_any_columns(part, field) for key, part, field in _fields(array, stored)}
-    return _objects(array)
-
-
-def _objects(array: Any) -> np.ndarray:
     with _reported():
-        return object_array(array.to_pylist())
+        return object_array(_objects(array))
+
+
+def _objects(array: Any) -> list[Any]:
+    """Like `to_pylist`, but times are as `to_columns` gives them, and texts are not copied."""
+    pa, kind = pyarrow(), array.type
+    if array.null_count:
+        found = iter(_objects(array.drop_null()))
+        return [next(found) if is_valid else None for is_valid in array.is_valid().to_pylist()]
+    if pa.types.is_map(kind):
+        pairs = _objects(pa.ListArray.from_arrays(array.offsets, array.values))
+        return [[tuple(pair.values()) for pair in row] for row in pairs]
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        items = iter(_objects(array.flatten()))
+        return [list(itertools.islice(items, n)) for n in array.value_lengths().to_pylist()]
+    if pa.types.is_struct(kind):
+        parts = {key: _objects(part) for key, part, _ in _fields(array, None)}
+        return [{key: part[row] for key, part in parts.items()} for row in range(len(array))]
+    return array.to_pylist() if pa.types.is_nested(kind) else to_columns(array).tolist()
 
 
 def _fields(array: Any, stored: Any) -> Iterator[tuple[str, Any, Any]]:

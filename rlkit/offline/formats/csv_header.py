@@ -75,7 +75,7 @@ def _header_above(above: list[str], separator: str, cells: list[str], log: Log) 
     titles = [_cells(text, separator) for text in above]
     titles = [each for each in titles if len(each) == len(cells)]
     blank = [""] * len(cells)
-    header = max(titles, key=lambda each: sum(map(bool, map(_field, each))), default=blank)
+    header = max(titles, key=lambda each: sum(map(bool, map(field_of, each))), default=blank)
     if len(set(filter(None, header))) < len(list(filter(None, header))):
         header = blank  # such as units
     # The last cell is empty if each line ends in a separator.
@@ -93,7 +93,7 @@ def _as_values(line: str, last: int) -> tuple[str, list[str]] | None:
     count, filled = sum(map(is_value, cells)), list(filter(None, cells))
     # pandas numbers the columns that have no names.
     is_numbering = len(filled) > 2 and filled == list(map(str, range(len(filled))))
-    if line.startswith("#") or is_numbering or sum(map(bool, map(_field, cells))) > 1:
+    if line.startswith("#") or is_numbering or sum(map(bool, map(field_of, cells))) > 1:
         return None
     is_wide = len(cells) > last and (separator != " " or 2 * count > len(filled))
     return (separator, cells) if count > 1 and (is_wide or count == len(filled)) else None
@@ -116,10 +116,12 @@ def _find_by_name(lines: Lines, log: Log) -> tuple[int, Header]:
         line = line.strip("\n").removeprefix("# ")  # As `numpy.savetxt` writes a header.
         for separator in _SEPARATORS:
             cells = _cells(line, separator)
-            fields = ({_field(cell) for cell in cells} | _chosen_fields(chosen, cells)) - _NO_FIELD
+            fields = (
+                {field_of(cell) for cell in cells} | _chosen_fields(chosen, cells)
+            ) - _NO_FIELD
             score = len(fields | unnamed) if fields else 0
             # A title in prose may name the fields, but few of its words do.
-            if score > best[0] and (separator != " " or all(map(_field, cells[:2]))):
+            if score > best[0] and (separator != " " or all(map(field_of, cells[:2]))):
                 best = (score, number, separator, cells)
         if line.strip():
             seen.append((number, line[: 2**20]))
@@ -175,7 +177,7 @@ def _chosen_fields(chosen: Mapping[str, Choice], cells: list[str]) -> set[str]:
     return {field for field, n in pairs if not _is_position(n) and names.plain_name(n) in present}
 
 
-def _field(cell: str) -> str | None:
+def field_of(cell: str) -> str | None:
     return _parse(cell)[0]
 
 

@@ -148,7 +148,9 @@ def _form(value: object, depth: int) -> object:
     """Where a value has objects and lists, and the lengths of the lists."""
     if type(value) is not dict or not depth:
         return len(value) if type(value) is list else None
-    return [(key, _form(part, depth - 1)) for key, part in value.items() if type(part) in _NESTED]
+    # A step that has the flag of a time limit tells more than one without it.
+    keys = (key for key in value if type(value[key]) in _NESTED or key == names.TIMED_OUT)
+    return [(key, _form(value[key], depth - 1)) for key in keys]
 
 
 class Reader:
@@ -172,8 +174,12 @@ class Reader:
         try:
             cells = list(itertools.chain.from_iterable(map(dict.values, steps)))
             batch = {key: cells[n :: len(steps[0])] for n, key in enumerate(steps[0])}
-            rewards = batch.get(names.assign(batch).get("rew", ""), [[]])
+            fields = names.assign(batch)
+            rewards = batch.get(fields.get("rew", ""), [[]])
             if not set(map(type, rewards)) <= {int, float} and not all(map(_is_one_step, rewards)):
+                return False
+            kinds = set(map(type, batch.get(fields.get("step", ""), ())))
+            if len(kinds) > 1 and kinds != {int, float}:  # One null would void all their numbers.
                 return False
             if "type" in keys:
                 self.note_rllib(keys)
@@ -394,11 +400,13 @@ def _unquoted(values: np.ndarray) -> np.ndarray:
     """Numbers that were written in quotes, as databases export their decimals."""
     if not values.dtype.hasobject:
         return values
-    items = values.reshape(-1).tolist()
-    if not all(type(item) in (str, int, float) and _NUMBER.fullmatch(str(item)) for item in items):
-        return values
-    numbers = np.array([json.loads(str(item)) for item in items])
-    return values if numbers.dtype.hasobject else numbers.reshape(values.shape)
+    # Each by itself, so that an error names one that is no number.
+    items = [
+        json.loads(item) if type(item) is str and _NUMBER.fullmatch(item) else item
+        for item in values.reshape(-1).tolist()
+    ]
+    are_numbers = set(map(type, items)) <= {int, float}
+    return (np.array(items) if are_numbers else object_array(items)).reshape(values.shape)
 
 
 def _has(value: object, size: int) -> bool:

@@ -36,7 +36,7 @@ MASK_OF = dict.fromkeys(_MASKS, "mask") | {
     name: "mask_next" for mask in _MASKS for name in (f"next_{mask}", f"{mask}_next")
 }
 PADDING = " \t\xa0\ufeff\u200b#"
-_TIMED_OUT = "TimeLimit.truncated"
+TIMED_OUT = "TimeLimit.truncated"
 ACTORS = ("env_id", "env_index", "env_idx", "agent_id", "agent_index")
 _OF_A_POLICY = {"action_prob", "action_logp", "action_dist_inputs"}
 
@@ -101,9 +101,9 @@ def standardize(columns: dict[str, Columns], log: Log, scope: Hashable) -> dict[
 
 def _resolve_done(columns: dict[str, Columns], log: Log) -> None:
     """Replace `done` by the two flags. Values that are no flags stay, to be found and named."""
-    if "truncated" not in columns and _TIMED_OUT in columns["info"]:
-        log.file.names["truncated"] = _TIMED_OUT
-        flags = columns["truncated"] = columns["info"][_TIMED_OUT]
+    if "truncated" not in columns and TIMED_OUT in columns["info"]:
+        log.file.names["truncated"] = TIMED_OUT
+        flags = columns["truncated"] = columns["info"][TIMED_OUT]
         if type(flags) is np.ndarray and flags.dtype.hasobject and flags.ndim == 1:
             known = [False if flag is None else flag for flag in flags]
             if all(type(flag) is bool for flag in known):

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -16,6 +16,7 @@ from rlkit.spaces import Columns, leaves, tree_map
 
 # As Spark, Dask, pyarrow and Ray name the files of one table.
 _PART = re.compile(r"part[-._]?\d.*|.*_\d{6}_\d{6}(-\d+)?\.parquet")
+_WHOLE = re.compile(r"-?[0-9]{1,18}")
 
 
 def read(path: Path, log: Log) -> None:
@@ -24,8 +25,8 @@ def read(path: Path, log: Log) -> None:
         return rllib_episodes.read(str(path), file, log)
     log.open(str(path), lambda row, _: f"row {row}")
     log.formats.append("parquet")
-    folders = list(itertools.takewhile(lambda folder: "=" in folder.name, path.parents))
-    partitions = dict(unquote(folder.name).split("=", 1) for folder in folders)
+    folders = itertools.takewhile(lambda folder: "=" in folder.name, path.parents)
+    partitions = _partitions(folders, file.schema.names)
     start = 0
     for batch in file.batches():
         block = _Block(batch, file.stored, partitions, start, log)
@@ -44,6 +45,17 @@ def read(path: Path, log: Log) -> None:
         start += len(batch)
 
 
+def _partitions(folders: Iterable[Path], columns: list[str]) -> dict[str, str]:
+    """The `key=value` of each folder. Sweeps name folders so too: the table's own columns win."""
+
+    def meaning(name: str) -> str:
+        return csv_header.field_of(name) or names.plain_name(name)
+
+    taken = set(map(meaning, columns))
+    pairs = (unquote(folder.name).split("=", 1) for folder in folders)
+    return {key: text for key, text in pairs if meaning(key) not in taken}
+
+
 class _Block:
     """One batch, with a column for each `key=value` among the folders above its file."""
 
@@ -56,9 +68,8 @@ class _Block:
         for name, array in zip(batch.schema.names, batch.columns, strict=True):
             self._append(name, array)
         for name, text in partitions.items():
-            if name not in batch.schema.names:
-                value = int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else text
-                self._append(name, arrow.pyarrow().repeat(value, len(batch)))
+            value = int(text) if _WHOLE.fullmatch(text) else text
+            self._append(name, arrow.pyarrow().repeat(value, len(batch)))
 
     def _append(self, name: str, array: Any) -> None:
         """A struct is one column, unless `columns=` names one of its fields."""
@@ -82,8 +93,11 @@ class _Block:
 
     def ids(self, position: int, field: str) -> Columns:
         values = self.numbers(position)
-        is_whole = type(values) is np.ndarray and names.are_whole(values)
-        return values.astype(np.int64) if is_whole else values
+        if type(values) is dict:
+            return values
+        is_quoted = field == "step" and values.dtype.hasobject
+        is_quoted = is_quoted and all(_WHOLE.fullmatch(str(each)) for each in values.flat)
+        return values.astype(np.int64) if is_quoted or names.are_whole(values) else values
 
     def other(self, position: int, key: str) -> Columns | None:
         array, name = self.arrays[position], self.names[position]
