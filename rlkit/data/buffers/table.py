@@ -11,7 +11,7 @@ import numpy as np
 from rlkit.data.batch.leaves import NUMERIC_KINDS, object_leaf
 from rlkit.data.buffers.memory import check_fits
 from rlkit.env.rows import flatten
-from rlkit.spaces import Columns, allocate, blank, leaves, tree_map
+from rlkit.spaces import Columns, allocate, blank, leaves, stack, tree_map
 from rlkit.spaces.columns import has_leaves, holds_objects, leaves_with_paths
 from rlkit.spaces.rows import is_padded, widened
 
@@ -156,6 +156,8 @@ class _Planner:
         padded = padded or is_padded(rows)
         for key, value in rows.items():
             name, column = path + key, owner.get(key)
+            if name.partition(".")[0] in ("obs", "obs_next") and _must_stack(value, column):
+                self.reusable, value = False, stack(list(value))
             if type(value) is dict and self.table.fixed.get(name) is not None:
                 raise TypeError(f"{name!r} must be numeric, not a dict.")
             if type(value) is not dict:
@@ -240,6 +242,12 @@ class _Planner:
                 column[part] = old[used]
             elif has_leaves(old):
                 column[used] = _boxed(old, used)
+
+
+def _must_stack(value: Columns, column: Columns) -> bool:
+    """Whether objects are to go where arrays are, as sets do in a buffer of an earlier release."""
+    has_arrays = has_leaves(column) and not holds_objects(column)
+    return has_arrays and holds_objects(value) and len(value) > 0
 
 
 def _form(columns: Columns) -> str:

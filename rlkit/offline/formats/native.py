@@ -12,21 +12,20 @@ from rlkit.errors import CheckpointError, DatasetError
 from rlkit.offline.formats import ragged
 from rlkit.offline.log import ActionOrigin, Log, reported_as
 from rlkit.offline.rows import pruned
-from rlkit.spaces import Columns, object_array, pick, unstack
-from rlkit.spaces.columns import VARIABLE, replaced, walk
+from rlkit.spaces import Columns, object_array, pick
+from rlkit.spaces.columns import VARIABLE, holds_objects, replaced, walk
 
 VERSION = 1
-_PACKED = "packed dataset"
-"""The kind of a dataset with sets, graphs or a OneOf, which releases without them must refuse."""
+PACKED_VERSION = 2
+"""Of a file in this format that packs sets, graphs or a OneOf. Others stay open to version 1."""
 
 
 def write(path: Path, columns: dict[str, Columns], spaces: dict[str, Any]) -> None:
-    kind, places = "dataset", _ragged_places(columns, spaces.get("observation_space"))
-    for place in places:
-        kind, values = _PACKED, pick(columns, place)
-        rows = unstack(values) if type(values) is dict else list(values)
-        columns = replaced(columns, place, ragged.pack(rows))
-    checkpoint.save(columns, path, meta={"kind": kind, "version": VERSION, **spaces})
+    version = VERSION
+    for place in _ragged_places(columns, spaces.get("observation_space")):
+        if holds_objects(values := pick(columns, place)):  # A run's buffer has them padded.
+            version, columns = PACKED_VERSION, replaced(columns, place, ragged.pack(list(values)))
+    checkpoint.save(columns, path, meta={"kind": "dataset", "version": version, **spaces})
 
 
 def _ragged_places(columns: dict[str, Columns], space: object) -> list[tuple[str, ...]]:
@@ -45,18 +44,18 @@ def read(path: Path, log: Log) -> None:
                 "it is the checkpoint of a run or a policy, not a dataset. Make one from it with "
                 "`rlkit record`, or save the run's buffer."
             )
-        if meta.get("kind") not in ("dataset", _PACKED):
+        if meta.get("kind") != "dataset":
             add_buffer(build_buffer(saved), log)
             return
-        check_version(meta.get("version"))
+        check_version(meta.get("version"), PACKED_VERSION)
         columns = saved.build()
     if type(columns) is not dict:
         raise DatasetError("it is damaged: it holds no columns.")
-    if meta["kind"] == _PACKED:
+    if meta["version"] == PACKED_VERSION:
         with reported_as("it is damaged", ValueError, TypeError, LookupError):
             for place in _ragged_places(columns, meta.get("observation_space")):
-                values = object_array(ragged.unpack(pick(columns, place)))
-                columns = replaced(columns, place, values)
+                if type(packed := pick(columns, place)) is list:
+                    columns = replaced(columns, place, object_array(ragged.unpack(packed)))
     log.formats.append("rlkit")
     log.store_spaces(meta)
     log.add(columns, exact=True)
@@ -81,9 +80,9 @@ def add_buffer(buffer: object, log: Log) -> None:
         log.add(pruned(columns_of(buffer)), exact=True)
 
 
-def check_version(version: object) -> None:
-    if version != VERSION:
+def check_version(version: object, newest: int = VERSION) -> None:
+    if version not in (VERSION, newest):
         raise DatasetError(
-            f"it has dataset version {version!r:.40}, and this rlkit reads version {VERSION}. "
+            f"it has dataset version {version!r:.40}, and this rlkit reads up to version {newest}. "
             "Upgrade rlkit."
         )
