@@ -57,9 +57,10 @@ def _pad(policy: BasePolicy, columns: dict[str, Columns], before: np.ndarray) ->
     """Pad both observations to one width, and for a `Pick` add the masks that are missing."""
     actions = policy.action_space if policy.action_codec.picks else None
     padder, masks = Padder(policy.observation_codec, actions, policy.mask_key), {}
-    for key, info in (("obs", {}), ("obs_next", columns.get("info", {}))):
-        if COUNTED in info:  # The recorder's, and not the env's.
-            info = {}
+    infos: dict[str, Columns] = {"obs": {}, "obs_next": columns.get("info", {})}
+    for key, info in infos.items():
+        if COUNTED in info:  # The recorder's, in the rows where the env gave no mask.
+            info = {MASKED: info[MASKED] | info[COUNTED]} if MASKED in info else {}
         try:
             columns[key], info = padder(columns[key], info)
         except ObservationError as error:

@@ -187,7 +187,8 @@ class ActorLearner(Learner):
         """If no collector had recorded anything by the first update, `buffer` is the source."""
         normalizers = [each for _, each in self._policy.normalizers]
         for each in () if self._policy.gradient_steps else normalizers:
-            each.follows_buffer = not (each.count or each.waiting())
+            # Not each by its own count: a set may have been empty so far.
+            each.follows_buffer = not any(x.count or x.waiting() for x in normalizers)
         if any(each.follows_buffer for each in normalizers):
             slots = buffer.sample_indices(0)
             slots = slots[:: -(-len(slots) // _ROWS_FOR_STATISTICS)]

@@ -9,6 +9,7 @@
 """
 
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -29,7 +30,9 @@ WORD_IDS = 2**30
 Widths = dict[str, int]
 """How wide each axis has been padded so far. They only grow, so steps are seldom traced anew."""
 
-_WORD = re.compile(r"\w+|[^\w\s]")
+# Thai to Myanmar, Khmer, kana and Chinese characters, where no spaces mark the ends of words.
+_UNSPACED = r"\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
+_WORD = re.compile(rf"[^\W{_UNSPACED}]+|\S")
 _BOOL: Any = np.bool_  # Gymnasium takes it for a Box, though its annotations do not.
 _FLAG = spaces.Box(0, 1, (), _BOOL)
 _MISFIT = (TypeError, ValueError, KeyError, IndexError)
@@ -46,8 +49,8 @@ def word_ids(text: str | bytes) -> tuple[int, ...]:
     """An id from 1 for each word and punctuation mark, which depends on nothing but its letters."""
     if isinstance(text, bytes):
         text = text.partition(b"\0")[0].decode(errors="replace")
-    words = (word.encode(errors="surrogatepass") for word in _WORD.findall(text.lower()))
-    return tuple(1 + zlib.crc32(word) % (WORD_IDS - 1) for word in words)
+    words = _WORD.findall(unicodedata.normalize("NFC", text))
+    return tuple(1 + zlib.crc32(x.encode(errors="surrogatepass")) % (WORD_IDS - 1) for x in words)
 
 
 class PaddedArray(ObservationLeaf):
@@ -136,8 +139,8 @@ class PaddedPart:
         self.members: list[Members] = []
 
     def is_padded(self, values: Columns) -> bool:
-        """Whether these columns are what `pad` gives."""
-        return is_padded(values)
+        """Whether these columns are what `pad` gives, and not one set with keys of those names."""
+        return is_padded(values) and np.ndim(values[PRESENT]) > 1
 
     def pad(self, rows: Sequence[Any], widths: Widths) -> dict[str, Columns]:
         """The arrays for these values, one for each row. It updates `widths`.
@@ -178,7 +181,10 @@ class SetPart(PaddedPart):
 
     def __init__(self, path: Path, space: spaces.Sequence, root: str) -> None:
         super().__init__(path, space, root)
-        self.members = [Members(space.feature_space, self.name)]
+        # Names tell axes apart, so a set right inside this one needs another.
+        is_nested = isinstance(space.feature_space, spaces.Sequence)
+        name = f"{self.name}.{VALUE}" if is_nested else self.name
+        self.members = [Members(space.feature_space, name)]
 
     def structure(self) -> dict[Path, tuple[spaces.Space, str | None]]:
         return {(PRESENT,): (_FLAG, "elements")}
@@ -231,7 +237,7 @@ class GraphPart(PaddedPart):
         ]
 
     def is_padded(self, values: Columns) -> bool:
-        return type(values) is dict and is_padded(values.get("nodes"))
+        return type(values) is dict and super().is_padded(values.get("nodes"))
 
     def structure(self) -> dict[Path, tuple[spaces.Space, str | None]]:
         return {

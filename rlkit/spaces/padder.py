@@ -107,7 +107,7 @@ class PickMasks:
 
     def read(self, obs: Columns, info: Columns, given: Columns) -> tuple[np.ndarray, bool]:
         """The mask `[rows, options]`, and whether the env has any say in it."""
-        where = "mask"
+        where, has_gaps = "mask", given is None
         if given is None and not self._is_inside:
             outside = obs
             for part in self._parts.values():
@@ -127,7 +127,7 @@ class PickMasks:
                 legal = self._countable(leaf, sets[leaf.among])
             if flags is not None:
                 counts = legal.sum(1) if leaf.among is None else sets[leaf.among][PRESENT].sum(1)
-                _restrict(legal, counts.tolist(), flags, where)
+                _restrict(legal, counts.tolist(), flags, where, has_gaps)
             masks.append(legal)
         mask = masks[0] if len(masks) == 1 else np.concatenate(masks, axis=1)
         return mask, given is not None or bool(self._inner)
@@ -178,8 +178,13 @@ def _at(columns: Columns, path: Path) -> Columns:
         return None
 
 
-def _restrict(legal: np.ndarray, counts: list[int], given: Columns, where: str) -> None:
-    """Forbid in `legal` what the rows of `given` do. Each has `counts` flags, or a full row."""
+def _restrict(
+    legal: np.ndarray, counts: list[int], given: Columns, where: str, has_gaps: bool
+) -> None:
+    """Forbid in `legal` what the rows of `given` do. Each has `counts` flags, or a full row.
+
+    With `has_gaps`, ones of any length may stand in for a mask that only other envs gave.
+    """
     if is_padded(given):
         given = [row[present] for row, present in zip(given[VALUE], given[PRESENT], strict=True)]
     if len(given) != len(legal):
@@ -187,8 +192,8 @@ def _restrict(legal: np.ndarray, counts: list[int], given: Columns, where: str) 
     for row, value in enumerate(given):
         flags = np.ravel(True if value is None else value)
         allowed = flags == 1
-        if (count := np.count_nonzero(allowed)) == len(flags):
-            continue  # Also what stands in for a mask that only some envs gave.
+        if (count := np.count_nonzero(allowed)) == len(flags) and (has_gaps or value is None):
+            continue
         if np.count_nonzero(flags) != count:
             message = f"{where} {flags}, but a mask has a 1 or a 0 for each element"
             raise ObservationError(Fault(row, message))

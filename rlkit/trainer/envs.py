@@ -15,6 +15,7 @@ from rlkit.env.agents import has_agents
 from rlkit.env.state import is_plain
 from rlkit.multiagent import MultiAgentCollector
 from rlkit.redaction import holds_secret
+from rlkit.spaces import Pick
 
 Envs = BaseVectorEnv | RolloutWorkers
 
@@ -50,6 +51,11 @@ def place_envs(envs: object, policy: Any) -> None:
 def check_actions_fit(policy: object, envs: object) -> None:
     """A policy maps its outputs to the space that it was built for, whatever the env declares."""
     own, other = getattr(policy, "action_space", None), getattr(envs, "single_action_space", None)
+    if isinstance(own, Pick) and isinstance(other, Pick) and own != other:
+        raise ValueError(
+            f"The policy acts in {own}, but this env takes {other}. Give all envs the same Pick, "
+            "with an `n` that is enough for the largest, or start a new policy with `init_from`."
+        )
     # Not by equality: envpool and Gymnasium give the same task different dtypes.
     if isinstance(own, spaces.Box) and isinstance(other, spaces.Box):
         ends = np.array([own.low, own.high]), np.array([other.low, other.high])

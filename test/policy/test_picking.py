@@ -24,7 +24,7 @@ from rlkit.data import Collector
 from rlkit.env import Pick, make_envs
 from rlkit.errors import NonFiniteError, UnsupportedSpaceError
 from rlkit.nn import GraphEncoder, QuantileHead
-from rlkit.offline import read_dataset, record
+from rlkit.offline import read_dataset, record, write_dataset
 from rlkit.policy import DQN, PPO
 from rlkit.spaces import leaves
 from rlkit.testing import RandomEnv, assert_close, check_env
@@ -35,6 +35,7 @@ PAIR = Box(-np.inf, np.inf, (2,))
 JOBS = Dict(jobs=Sequence(PAIR))
 QUICK = {"seed": 0, "capture": False, "progress": False, "eval_every": None, "num_envs": 2}
 TINY = {**QUICK, "rollout_steps": 8, "epochs": 1}
+OFFLINE = {"capture": False, "progress": False, "iteration_steps": 1, "batch_size": 4}
 
 
 class Largest(gymnasium.Env):
@@ -130,9 +131,9 @@ def test_a_node_hears_of_others_as_far_as_its_rounds_reach_in_both_directions():
     assert nodes.grad[0].any(1).int().tolist() == [0, 1, 1, 1, 1, 1, 0]
 
 
-def test_the_order_of_words_matters_and_their_case_does_not():
+def test_the_order_of_words_matters_and_their_spacing_does_not():
     policy = PPO(Discrete(2), Text(20), seed=0, capture=False)
-    values = policy.act(("red then blue", "Red then  BLUE", "blue then red", ""), details=True)[2]
+    values = policy.act(("red then blue", " red then  blue", "blue then red", ""), details=True)[2]
     assert values.value[0] == pytest.approx(values.value[1], abs=1e-6)
     assert abs(values.value[0] - values.value[2]) > 1e-3
     assert np.isfinite(values.value[3])
@@ -197,6 +198,8 @@ def test_act_takes_one_observation_or_a_batch_and_obeys_masks():
     assert {policy.act((3, 1), deterministic=False)[0] for _ in range(30)} == {0, 1}
     with pytest.raises(ValueError, match="forbids every action"):
         policy.act(())
+    with pytest.raises(ValueError, match="1 flags for 3 things"):
+        policy.act((3, 1, 2), mask=[1])
     with pytest.raises(NonFiniteError, match="in row 1"):
         PPO(Discrete(2), Sequence(PAIR)).act((([0, 0],), ([0, 0], [0, np.nan])))
 
@@ -205,6 +208,55 @@ def test_act_asks_for_a_mask_only_if_the_env_gave_one_in_training():
     env = partial(RandomEnv, JOBS, Pick("jobs"), mask="info")
     with rlkit.train("ppo", env, 16, **TINY) as run, pytest.raises(ValueError, match="with action"):
         run.policy.act({"jobs": ([0, 0],)})
+
+
+def test_elements_may_have_the_keys_of_padded_arrays():
+    space = Sequence(Dict(value=PAIR, present=Discrete(2)), stack=True, seed=0)
+    assert PPO(Discrete(2), space, capture=False).act(space.sample())[0] in (0, 1)
+
+
+def test_another_pick_for_evaluation_is_refused():
+    other = partial(RandomEnv, JOBS, Pick("jobs", 99))
+    with pytest.raises(ValueError, match="the same Pick"):
+        rlkit.train("ppo", Largest, 16, **TINY | {"eval_every": 8}, eval_env=other)
+
+
+def test_a_set_that_is_empty_at_first_leaves_the_statistics_to_the_collector():
+    class Quiet(RandomEnv):
+        def step(self, action):
+            obs, *rest = super().step(action)
+            return {**obs, "jobs": ()}, *rest
+
+        def reset(self, **options):
+            obs, info = super().reset(**options)
+            return {**obs, "jobs": ()}, info
+
+    env = partial(Quiet, Dict(jobs=Sequence(PAIR), x=PAIR), Discrete(2))
+    with rlkit.train("ppo", env, 48, **TINY) as run:
+        assert [each.count + each.waiting() for _, each in run.policy.normalizers] == [0, 48]
+
+
+def test_masks_of_some_steps_are_remembered_from_a_dataset(tmp_path):
+    class Sometimes(Largest):
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": []} if action else {}
+
+    policy = PPO(Pick("jobs", 64), JOBS, seed=0, capture=False)
+    data = record(policy, Sometimes, tmp_path / "a.rlkit", steps=20, deterministic=False, seed=0)
+    with rlkit.train("bc", None, 1, dataset=data, **OFFLINE) as run:
+        assert run.policy.actor.trained_with_masks
+
+
+def test_a_runs_padded_buffer_is_written_as_a_dataset_and_learnt_from(tmp_path):
+    policy = DQN(Pick("jobs", 64), JOBS, capture=False)
+    collector = Collector(policy, Largest(), policy.make_buffer(1))
+    collector.collect(n_step=8)
+    collector.buffer.save(tmp_path / "buffer.ckpt")
+    spaces = {"observation_space": JOBS, "action_space": Pick("jobs", 64)}
+    write_dataset(read_dataset(tmp_path / "buffer.ckpt", **spaces), tmp_path / "a.rlkit")
+    assert read_dataset(tmp_path / "a.rlkit").buffer.obs == collector.buffer[:].obs
+    with rlkit.train("bc", None, 1, dataset=tmp_path / "a.rlkit", **OFFLINE) as run:
+        assert run.policy.gradient_steps
 
 
 def test_a_set_past_the_limit_names_its_env():
@@ -274,6 +326,35 @@ class TwoPickers(ParallelEnv):
 def test_many_agents_pick_too():
     with rlkit.train("ppo", TwoPickers, 32, **TINY) as run:
         assert run.policy.gradient_steps
+
+
+class Growing(Largest):
+    """Each episode may have one more job than the last."""
+
+    def reset(self, *, seed=None, options=None):
+        self.range = 1, min(self.range[1] + 1, 60)
+        return super().reset(seed=seed)
+
+
+class GrowingPickers(TwoPickers):
+    def __init__(self):
+        self.envs = {"a": Growing(), "b": Largest()}
+
+
+FULL_RING = {"prioritized": True, "buffer_size": 12, "learning_starts": 8, "batch_size": 4}
+
+
+@pytest.mark.parametrize("env", [Growing, GrowingPickers])
+@pytest.mark.parametrize(
+    ("algorithm", "settings"), [("ppo", TINY), ("dqn", QUICK | FULL_RING | {"iteration_steps": 16})]
+)
+def test_a_resume_is_exact_while_widths_grow(algorithm, settings, env):
+    run = rlkit.train(algorithm, env, 32, **settings)
+    with run, rlkit.load(run.save(), env=env) as resumed:
+        for _ in range(2):
+            run.step()
+            resumed.step()
+        assert_close(resumed.policy.state_dict(), run.policy.state_dict(), rtol=0, atol=0)
 
 
 def test_an_onnx_file_takes_any_width(tmp_path):

@@ -75,12 +75,28 @@ def test_parts_nest_in_each_other():
 
 
 def test_a_word_has_the_same_id_in_any_process_and_as_bytes():
-    assert word_ids("Go left!") == (912_823_129, 979_887_978, 510_394_326)
+    assert word_ids("go left!") == (912_823_129, 979_887_978, 510_394_326)
     assert word_ids("café")[0] == 1 + zlib.crc32("café".encode()) % (2**30 - 1)
     space = Dict(mission=Box(0, 255, (12,), np.uint8))
     obs = {"mission": np.frombuffer(b"go left!\0old", np.uint8)[None]}
     found = ObservationCodec(space, "mission").pad(obs, {})["mission"]
-    assert_close(found, padded(Text(9), "Go  LEFT !"))
+    assert_close(found, padded(Text(9), "go  left !"))
+
+
+def test_words_are_told_apart_in_any_script():
+    assert word_ids("K") != word_ids("k")
+    assert word_ids("cafe\u0301") == word_ids("caf\u00e9")
+    for text in ("拿起红球", "赤いボール", "หยิบลูกบอล"):
+        assert word_ids(text) == word_ids(" ".join(text))
+    assert len(word_ids("возьми красный мяч")) == 3
+    assert len({word_ids(f"{stem}{n}") for stem in ("", "a", "room_") for n in range(999)}) == 2997
+
+
+def test_a_set_of_sets_has_a_width_for_each():
+    widths = {}
+    for _ in range(2):
+        found = padded(Sequence(NUMBERS), ((1,) * 20,), widths=widths)
+        assert found["value"]["value"].shape == (1, 4, 24)
 
 
 @pytest.mark.parametrize(

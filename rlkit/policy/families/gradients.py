@@ -76,7 +76,8 @@ def absorb(policy: Learning, statistics: RolloutStatistics) -> None:
 
 def check_knows_units(policy: Learning) -> None:
     """For a gradient that brings no statistics: refuse it, if the policy would never have any."""
-    lacks = {"normalize_obs": not all(x.count or x.waiting() for _, x in policy.normalizers)}
+    seen = [each.count or each.waiting() for _, each in policy.normalizers]
+    lacks = {"normalize_obs": bool(seen) and not any(seen)}  # A set may have been empty so far.
     lacks["scale_rewards"] = policy.scale_rewards and not policy.reward_scale.read()[1]
     if settings := [f"{name}=False" for name, is_lacking in lacks.items() if is_lacking]:
         raise ValueError(
