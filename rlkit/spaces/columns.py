@@ -204,3 +204,11 @@ def unstack(columns: Columns, space: spaces.Space | None = None) -> list[Any]:
         original = {str(key): key for key in space.spaces}
         keys = [original.get(key, key) for key in keys]
     return [dict(zip(keys, row, strict=True)) for row in rows]
+
+
+def range_of_choices(space: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
+    """The first value of each choice, and the one after its last. None if it has no choices."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        start = np.asarray(space.start, np.int64)
+        return start, start + (space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    return (np.array(0), np.array(2)) if isinstance(space, spaces.MultiBinary) else None

@@ -252,6 +252,21 @@ def test_a_fault_in_a_stretch_names_its_env_and_step_and_is_not_stored():
     assert trainer.step()["gradient_steps"] == (trainer.env_steps - 40) // 3
 
 
+def test_an_action_that_the_env_lacks_is_refused_in_the_native_loop_too():
+    class Narrow(Walk):
+        action_space = spaces.Discrete(2)
+        action_masks = TensorEnv.action_masks
+
+    policy = rlkit.train("dqn", Walk, **Q).policy.eval()
+    bias = [*policy.actor.head.parameters()][-1].data
+    bias[:2] = 1e3
+    collector = Collector(policy, make_envs(Narrow, 4, seed=1))
+    collector.collect(n_step=200)
+    bias[2] = 1e4
+    with pytest.raises(ValueError, match=r"Got the action 2, not one of Discrete\(2\)"):
+        collector.collect(n_step=200)
+
+
 def test_a_diverged_update_ends_a_stretch_and_leaves_the_episodes_open():
     trainer = rlkit.train("dqn", Walk, **Q)
     steps = trainer.step()["gradient_steps"]

@@ -3,10 +3,12 @@
 from itertools import accumulate, pairwise
 
 import numpy as np
+from gymnasium import spaces
 
 from rlkit.data.buffers.native_table import NativeTable
 from rlkit.errors import NonFiniteError
 from rlkit.spaces import ActionCodec, Columns, Fault, ObservationCodec, pick
+from rlkit.spaces.columns import range_of_choices, walk
 from rlkit.spaces.leaf import all_finite
 
 
@@ -82,6 +84,15 @@ class Checks:
             else:
                 table.doubt(where)
         return table
+
+
+def choice_checks(space: spaces.Space, actions: Columns, where: np.ndarray) -> NativeTable:
+    """Lines that doubt an action with a choice which `space` does not have."""
+    table = NativeTable()
+    for path, part in walk(space):
+        if (bounds := range_of_choices(part)) is not None:
+            table.check_category(where, pick(actions, path), *bounds)
+    return table
 
 
 def check_rewards(envs: np.ndarray, rew: np.ndarray, step_numbers: np.ndarray) -> None:

@@ -10,6 +10,7 @@ from rlkit.data.acting import BoundActing
 from rlkit.data.buffers.native_table import DOUBT, GOES_ON, NativeTable
 from rlkit.data.collect.env_state import EnvState
 from rlkit.data.collect.episode_stats import EpisodeStats, FinishedEpisodes
+from rlkit.data.collect.faults import choice_checks
 from rlkit.data.collect.writer import Binding, Writer, alike
 from rlkit.env.protocol import ColumnarEnv, NativeEnvs, Step
 from rlkit.env.step_buffer import StepBuffer
@@ -80,6 +81,10 @@ class StepLoop:
         step.assign(self._reached, Reached.ACTED)
         acting.add_to(step)
         if native is not None and results:
+            tree_map(step.copy, native.actions, acting.env_act)
+            if (space := env.action_space) is not None:  # In Python, the env explains a doubt.
+                everyone = np.ones(env.num_envs, bool)
+                choice_checks(space, native.actions, everyone).add_to(step, env.num_envs)
             self._add_native_step(step, native, results)
         else:
             step.assign(self._reached, Reached.STEPPED)
@@ -180,7 +185,6 @@ class StepLoop:
     def _add_native_step(
         self, table: Table, native: NativeEnvs, results: list[tuple[np.ndarray, np.ndarray]]
     ) -> None:
-        tree_map(table.copy, native.actions, self.acting.env_act)
         table.assign(self._reached, Reached.STEPPED_NATIVELY)
         native.step.add_to(table)
         native.step.add_output_check(table)

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from rlkit.env import rows
 from rlkit.env.numeric import as_numbers
 from rlkit.spaces import Columns, nest, pick, stack
-from rlkit.spaces.columns import keyed, walk
+from rlkit.spaces.columns import keyed, range_of_choices, walk
 
 
 class ActionCheck:
@@ -35,16 +35,9 @@ def _fitted(given: object, space: spaces.Space, count: int) -> np.ndarray:
     if array.shape != shape and not array.size == count == np.prod(shape):
         raise ValueError(f"Got actions of shape {array.shape[1:]}, but the env takes {space}.")
     array = array.reshape(shape)
-    start: Columns
-    end: Columns
-    if isinstance(space, spaces.Discrete):
-        start, end = space.start, space.start + space.n
-    elif isinstance(space, spaces.MultiDiscrete):
-        start, end = space.start, space.start + space.nvec
-    elif isinstance(space, spaces.MultiBinary):
-        start, end = 0, 2
-    else:
+    if (bounds := range_of_choices(space)) is None:
         return array
+    start, end = bounds
     if not (legal := (array >= start) & (array < end) & (array % 1 == 0)).all():
         raise ValueError(f"Got the action {array[np.argwhere(~legal)[0, 0]]}, not one of {space}.")
     return array
