@@ -67,7 +67,9 @@ class CpuBackend(Backend):
     def schedule(self, statements: list[Statement]) -> Replay:
         """Merge a step's statements into kernels, and put those in a table."""
         merged = attach(lay_out(in_blocks(fuse(join_products(statements))), host()))
-        return link(merged, host(), Threads(self.native_threads, self.torch_threads))
+        given = self.threads
+        setting = (lambda: given) if given else torch.get_num_threads
+        return link(merged, host(), Threads(setting, self.native_threads, self.torch_threads))
 
     def native_threads(self) -> int:
         """The most that kernels may use now."""

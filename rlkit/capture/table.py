@@ -156,6 +156,11 @@ class Table:
         self.add(runtime_function("attempt"), self.data(slot.words), self.keep(finish))
         self.calls_python = True
 
+    def otherwise(self, rows: Table, function: Callable[[], object]) -> None:
+        """`attempt` for rows that stay as they are."""
+        (slot := Slot()).use(rows)
+        self.attempt(slot, function)
+
     def nest(self, rows: Table) -> int:
         """The address of another table's rows, as they are now."""
         self.keep(rows)
@@ -195,7 +200,7 @@ class Slot:
     """Rows that can be replaced while the tables that `attempt` them run."""
 
     def __init__(self) -> None:
-        self.words = np.zeros(4, np.int64)
+        self.words = np.zeros(6, np.int64)
         self._rows: Table | None = None
         self._holder = Table()
         self.use(None)
@@ -212,8 +217,8 @@ class Slot:
         self._rows, holder = rows, Table()
         if rows is None:
             (rows := Table()).stop()
-        methods = map(holder.keep, (lock.acquire, lock.release)) if lock else (0, 0)
-        self.words[1:] = holder.nest(rows), *methods
+        methods = map(holder.keep, (lock.acquire, lock.release, lock.locked)) if lock else (0, 0, 0)
+        self.words[1:] = holder.nest(rows), *methods, id(False)
         self._holder = holder
 
 

@@ -33,12 +33,13 @@ class RewardScale(KeepsFloat64):
 
     def observe(self, squares: float, count: float, keep: bool = True) -> float:
         """The scale with what `summarize` gave. Without `keep`, nothing changes."""
-        old_squares, old_count, scale = self.totals.tolist()
+        totals = vars(self)["_buffers"]["totals"]
+        old_squares, old_count, scale = totals.tolist()
         if 0 < squares < math.inf:  # a reward that is not finite is for the loss to report
             squares, count = old_squares + squares, old_count + count
             scale = math.sqrt(squares / count)
             if keep:
-                self.totals.copy_(self.totals.new_tensor([squares, count, scale]))
+                totals.copy_(torch.from_numpy(np.array([squares, count, scale])))
         return scale
 
 

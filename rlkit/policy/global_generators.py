@@ -45,7 +45,8 @@ def seeded_globals(seed: int | None, purpose: str, *which: int | str) -> Iterato
 
 def reseed(seed: int | None, purpose: str, *which: int | str) -> None:
     """Inside `seeded_globals`: go on with another stream, for less than a new block costs."""
-    words = stream(seed, purpose, *which).integers(2**32, size=(3, 4), dtype=np.uint32)
+    raw = stream(seed, purpose, *which).bit_generator.random_raw(6)
+    words = raw.view(np.uint32).reshape(3, 4)
     with TORCH_STATE:
         random.seed(words[0].tobytes())
         np.random.seed(words[1])

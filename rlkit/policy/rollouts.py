@@ -24,7 +24,7 @@ class RolloutLearner(ActorLearner):
         """Under the present weights: each row's value, its next value, and its log-probability."""
         now = self.evaluate(self._policy.assess, view_of(batch, "act"))
         vars(batch).setdefault("first_value", now["value"])  # for the explained variance
-        value_next = np.roll(now["value"], -1)
+        value_next = np.concatenate([now["value"][1:], now["value"][:1]])
         if len(rows := np.flatnonzero(batch.end & ~batch.terminated)):
             # The same inputs as above, so the same trace. The log-probabilities go unused.
             view = take({**view_of(batch.next), "act": tree_map(np.asarray, batch.act)}, rows)

@@ -97,10 +97,12 @@ class Threads(NamedTuple):
     """How many a step may use.
 
     Attributes:
-        native: Gives the most for kernels, at each run of a large step.
+        setting: Gives the number that is asked for, at each run of a large step.
+        native: Gives the most for kernels, where that setting is not 1.
         torch: PyTorch's, in large calls. It is fixed, since their rounding can depend on it.
     """
 
+    setting: Callable[[], int]
     native: Callable[[], int]
     torch: int
 
@@ -121,9 +123,12 @@ class _Rows:
             return
         wanted = self._threads.native
         choice = ThreadChoice(lambda: min(wanted(), most), thread_pool().use)
-        self._table.call(choice.before_run)
+        # One thread leaves nothing to choose, and so needs no Python.
+        (is_alone := Table()).check(self._threads.setting, 1)
+        thread_pool().add_use_of_one(alone := Table(is_alone))
+        self._table.otherwise(alone, choice.before_run)
         yield
-        self._table.call(choice.after_run)
+        self._table.otherwise(is_alone, choice.after_run)
 
     def add_call(self, call: Call, address: Callable[[Buffer], int]) -> None:
         bind = partial(bind_call, call, address)

@@ -355,6 +355,11 @@ class ThreadPool:
             threads = max(1, min(threads, self._seats))
         self._control.threads = threads
 
+    def add_use_of_one(self, table: Table) -> None:
+        """A row that does `use(1)`."""
+        memory = memoryview(self._control)
+        table.assign(np.frombuffer(memory, np.int64, 1, _Control.threads.offset), 1)
+
     def _fill_seat(self, number: int) -> bool:
         seat = self._control.seats[number]
         if not seat.lock:

@@ -413,29 +413,35 @@ define i64 @rlkit_switch(ptr %cell, ptr %tables) nounwind {
   ret i64 %stopped
 }
 
-; `slot` holds a cell, some rows, and 0 or the `acquire` and `release` of a lock to run them under.
-; If one stops without an exception, its number goes in the cell and `finish` is called.
+; `slot` holds a cell, some rows, and 0 or the `acquire`, `release` and `locked` of a lock to run
+; them under, and then `False`. If one stops without an exception, its number goes in the cell and
+; `finish` is called.
 define i64 @rlkit_attempt(ptr %slot, ptr %finish) nounwind {
 start:
   %type = alloca ptr
   %value = alloca ptr
   %trace = alloca ptr
-  %parts = load [4 x ptr], ptr %slot
-  %acquire = extractvalue [4 x ptr] %parts, 2
-  %release = extractvalue [4 x ptr] %parts, 3
+  %parts = load [6 x ptr], ptr %slot
+  %acquire = extractvalue [6 x ptr] %parts, 2
+  %release = extractvalue [6 x ptr] %parts, 3
   %is_free = icmp eq ptr %acquire, null
   br i1 %is_free, label %run, label %lock
 lock:
-  %refused = call i64 @rlkit_call(ptr %acquire, ptr null)
+  %locked = extractvalue [6 x ptr] %parts, 4
+  %false = extractvalue [6 x ptr] %parts, 5
+  %waits = call i64 @rlkit_ask(ptr %locked, ptr %false)
+  %at_once = icmp eq i64 %waits, 0
+  %caller = select i1 %at_once, ptr @rlkit_ask, ptr @rlkit_call ; other threads run while it waits
+  %refused = call i64 %caller(ptr %acquire, ptr null)
   %holds = icmp eq i64 %refused, 0
   br i1 %holds, label %run, label %raise
 run:
-  %rows = extractvalue [4 x ptr] %parts, 1
+  %rows = extractvalue [6 x ptr] %parts, 1
   %stopped = call i64 @run_rows(ptr %rows)
   br i1 %is_free, label %judge, label %unlock
 unlock:
   call void @PyErr_Fetch(ptr %type, ptr %value, ptr %trace)
-  call i64 @rlkit_call(ptr %release, ptr null)
+  call i64 @rlkit_ask(ptr %release, ptr null)
   %old_type = load ptr, ptr %type
   %old_value = load ptr, ptr %value
   %old_trace = load ptr, ptr %trace

@@ -16,7 +16,7 @@ from numba.core.dispatcher import Dispatcher
 from rlkit.capture.table import Table
 from rlkit.data.buffers.copying import at, clear, copy
 from rlkit.data.buffers.kernels import FIELDS, HEAD, START, advance_ring
-from rlkit.data.jit import address_of, light_kernel
+from rlkit.data.jit import address_of, kernel, light_kernel
 
 # What a run returns. After a doubt, nothing has been counted or stored.
 GOES_ON, SOME_DONE, DOUBT = range(3)
@@ -26,6 +26,7 @@ _TAKE, _NUMBER = range(10, 12)
 _WIDTH = 8
 # A dtype's kind in a table is its position here.
 _NUMBERS = [np.dtype(name) for name in ("f4", "f8", "i8", "i4", "i1", "u1", "bool")]
+_INT64 = _NUMBERS.index(np.dtype("i8"))
 
 
 class NativeTable:
@@ -56,7 +57,11 @@ class NativeTable:
             table.evaluate(outcome, *call)
 
     def _words(self, num_envs: int) -> np.ndarray:
-        return np.array([num_envs, len(self._lines), *chain(*self._lines)], np.int64)
+        """The lines, and after them room to list the envs."""
+        head = [num_envs, len(self._lines), *chain(*self._lines)]
+        words = np.zeros(len(head) + num_envs, np.int64)
+        words[: len(head)] = head
+        return words
 
     def _add(self, operation: int, where: np.ndarray, *operands: np.ndarray | int) -> None:
         self._held += (where, *operands)
@@ -147,51 +152,82 @@ class NativeTable:
 def _run(table: int) -> int:
     """Run the lines in order, up to a check that fails. `NativeTable` explains their operands."""
     outcome, num_envs, count = GOES_ON, at(table, np.int64)[0], at(table, np.int64)[1]
+    # The envs that the flags at the address `listed` mark. Most lines have those of the one before.
+    listing = table + 8 * (2 + _WIDTH * count)
+    envs, marked, listed = at(listing, np.int64), 0, 0
     for number in range(count):
         line = at(table + 8 * (2 + _WIDTH * number), np.int64)
         operation, where, size = line[0], at(line[1], np.uint8), line[2]
         a, b, c, d = line[3], line[4], line[5], line[6]
-        if operation in (_COPY, _TAKE):
-            takes = operation == _TAKE
-            _copy_rows(line[1], num_envs, size, a, b, at(c, np.int64)[0] if takes else c, takes)
-        elif operation == _ENDS:
-            some_done = 0
+        if operation == _ENDS:
+            outcome, listed = max(outcome, _find_ends(line[1], num_envs, a, b, c, d, line[7])), 0
+            continue
+        if operation == _FINITE and _all_finite(a, b, size * num_envs):
+            continue
+        if operation == _CATEGORY and size == 1 and b == _INT64 and _all_within(a, num_envs, c, d):
+            continue
+        if line[1] != listed:
+            marked, listed = 0, line[1]
             for env in range(num_envs):
-                done = where[env] & (at(a, np.uint8)[env] | at(b, np.uint8)[env] != 0)
-                at(d, np.uint8)[env] = done
-                at(line[7], np.uint8)[env] = where[env] & (at(c, np.uint8)[env] | (done == 0))
-                some_done |= done
-            outcome = SOME_DONE if some_done else outcome
+                envs[marked] = env
+                marked += where[env] != 0
+        if operation == _COPY and not c:
+            for n in range(marked):
+                clear(a + size * at(b, np.int64)[envs[n]], size)
+        elif operation == _COPY:
+            _copy_rows(listing, marked, size, a, b, c, False)
+        elif operation == _TAKE:
+            _copy_rows(listing, marked, size, a, b, at(c, np.int64)[0], True)
         elif operation == _NUMBER:
-            for env in range(num_envs):
-                at(a, np.int64)[env] = at(b, np.int64)[0]
-                at(b, np.int64)[0] += where[env]
+            for n in range(marked):
+                at(a, np.int64)[envs[n]] = at(b, np.int64)[0] + n
+            at(b, np.int64)[0] += marked
         elif operation == _COUNT:
-            for env in range(num_envs):
-                if where[env]:
+            for n in range(marked):
+                env = envs[n]
+                if size == 1:
+                    at(b, np.float64)[env] += at(a, np.float64)[env]
+                else:
                     for k in range(env * size, env * size + size):
                         at(b, np.float64)[k] += at(a, np.float64)[k]
-                    at(c, np.int64)[env] += 1
+                at(c, np.int64)[env] += 1
         elif operation == _LOCATE:
-            for env in range(num_envs):
-                if where[env]:
-                    ring = at(b, np.int64)[env]
-                    if ring < 0 or ring >= size:
-                        return DOUBT
-                    cursors = at(a + 8 * FIELDS * ring, np.int64)
-                    at(c, np.int64)[env] = cursors[START] + cursors[HEAD]
+            for n in range(marked):
+                ring = at(b, np.int64)[envs[n]]
+                if ring < 0 or ring >= size:
+                    return DOUBT
+                cursors = at(a + 8 * FIELDS * ring, np.int64)
+                at(c, np.int64)[envs[n]] = cursors[START] + cursors[HEAD]
         elif operation == _ADVANCE:
-            for env in range(num_envs):
-                if where[env]:
-                    ring, is_done = at(b, np.int64)[env], at(line[7], np.uint8)[env] != 0
-                    returns = at(c + 8 * size * ring, np.float64)
-                    rew = at(d + 8 * size * env, np.float64)
-                    advance_ring(at(a + 8 * FIELDS * ring, np.int64), is_done, rew, returns, size)
-        elif operation != _FINITE or not _all_finite(a, b, size * num_envs):
-            for env in range(num_envs):
-                if where[env] and not _passes(operation, env, size, a, b, c, d):
+            for n in range(marked):
+                env = envs[n]
+                ring, is_done = at(b, np.int64)[env], at(line[7], np.uint8)[env] != 0
+                cursors = at(a + 8 * FIELDS * ring, np.int64)
+                returns = at(c + 8 * size * ring, np.float64)
+                rew = at(d + 8 * size * env, np.float64)
+                if size == 1:  # A known width needs no loop.
+                    advance_ring(cursors, is_done, rew, returns, 1)
+                else:
+                    advance_ring(cursors, is_done, rew, returns, size)
+        else:
+            for n in range(marked):
+                if not _passes(operation, envs[n], size, a, b, c, d):
                     return DOUBT
     return outcome
+
+
+@light_kernel
+def _find_ends(
+    where: int, num_envs: int, terminated: int, truncated: int, goes_on: int, done: int, live: int
+) -> int:
+    some_done = False
+    for env in range(num_envs):
+        moved = at(where, np.uint8)[env] != 0
+        ended = (at(terminated, np.uint8)[env] | at(truncated, np.uint8)[env]) != 0
+        at(done, np.uint8)[env] = moved & ended
+        at(live, np.uint8)[env] = moved & ((at(goes_on, np.uint8)[env] != 0) | (not ended))
+        some_done |= moved & ended
+    return SOME_DONE if some_done else GOES_ON
 
 
 @light_kernel
@@ -208,17 +244,39 @@ def _all_finite(address: int, kind: int, count: int) -> bool:
 
 
 @light_kernel
+def _all_within(address: int, count: int, start: int, end: int) -> bool:
+    """Likewise for int64s that share their bounds."""
+    sound, low, high = True, int(at(start, np.float64)[0]), int(at(end, np.float64)[0])
+    for k in range(count):
+        sound &= (low <= at(address, np.int64)[k]) & (at(address, np.int64)[k] < high)
+    return sound
+
+
+@light_kernel
 def _copy_rows(
-    where: int, num_envs: int, size: int, target: int, rows: int, source: int, takes: bool
+    envs: int, count: int, size: int, target: int, rows: int, source: int, takes: bool
 ) -> None:
-    for env in range(num_envs):
-        if at(where, np.uint8)[env]:
-            other = at(rows, np.int64)[env]
-            row = target + size * (env if takes else other)
-            if source:
-                copy(row, source + size * (other if takes else env), size)
-            else:
-                clear(row, size)
+    # The commonest sizes get loops of their own, in which a row is one move.
+    if size == 1:
+        _copy_each(envs, count, 1, target, rows, source, takes)
+    elif size == 4:
+        _copy_each(envs, count, 4, target, rows, source, takes)
+    elif size == 8:
+        _copy_each(envs, count, 8, target, rows, source, takes)
+    elif size == 16:
+        _copy_each(envs, count, 16, target, rows, source, takes)
+    else:
+        _copy_each(envs, count, size, target, rows, source, takes)
+
+
+@partial(kernel, _nrt=False, forceinline=True)
+def _copy_each(
+    envs: int, count: int, size: int, target: int, rows: int, source: int, takes: bool
+) -> None:
+    for n in range(count):
+        env = at(envs, np.int64)[n]
+        row = at(rows, np.int64)[env]
+        copy(target + size * (env if takes else row), source + size * (row if takes else env), size)
 
 
 @light_kernel
