@@ -121,7 +121,12 @@ class _EnvChecker:
     def run(self, name: str, steps: int) -> EnvReport:
         with contextlib.suppress(_CannotGoOnError):
             self.check_spaces()
+            # A tensor env's `per_env` attributes rightly outlast episodes.
+            view: Any = self.env if tensor_ids.is_tensor_view(self.env) else None
+            first = view and view.state_dict()
             self.play(steps)
+            if view:
+                view.load_state_dict(first)
             self.replay()
         findings = sorted(self.findings.values(), key=lambda finding: finding.severity)
         return EnvReport(name, self.steps, self.episodes, tuple(findings))

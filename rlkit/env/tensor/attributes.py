@@ -16,6 +16,13 @@ _IN_USE = "_has_rows"
 _FIXED = ("observation_space", "action_space", "per_env", "agents", "device")
 
 
+def attributes_of(env: TensorEnv) -> dict[str, object]:
+    """Its own, and those of its classes."""
+    bases = reversed(type(env).__mro__)
+    inherited = {k: v for base in bases for k, v in vars(base).items() if not k.startswith("__")}
+    return inherited | vars(env)
+
+
 class Attributes:
     """Gives the attributes that `env.per_env` names a row for each of `count` envs.
 
@@ -32,6 +39,12 @@ class Attributes:
                 f"This {name} already has rows for other envs. Have the function make a new one at "
                 "each call."
             )
+        if str(env.device) != "cpu":
+            raise ValueError(
+                f"{name}.device is {env.device}, but rlkit sets that. Build the env on the CPU, "
+                "and pass `device` to rlkit.train or make_envs."
+            )
+        vars(env)["device"] = TensorEnv.device
         self.own: dict[str, Tensor] = {}
         self._copies: dict[str, Tensor] = {}
         for key in env.per_env:
@@ -87,8 +100,7 @@ class Attributes:
             return
         if isinstance(env, nn.Module):
             env.to(device)
-        inherited = {k: v for base in reversed(type(env).__mro__) for k, v in vars(base).items()}
-        for key, value in (inherited | vars(env)).items():
+        for key, value in attributes_of(env).items():
             if isinstance(value, Tensor | nn.Module):
                 setattr(env, key, value.to(device))
         env.device, self.own = device, {key: getattr(env, key) for key in self.own}

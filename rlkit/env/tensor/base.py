@@ -55,7 +55,8 @@ class TensorEnv(ABC):
             if name not in known:
                 hint = suggestion(name, known) or f" It has {', '.join(known)}."
                 raise TypeError(f"{cls.__name__} has no setting {name!r}.{hint}")
-            setattr(self, name, value)
+            is_float = type(getattr(cls, name)) is float  # As a tensor, an int would round.
+            setattr(self, name, float(value) if is_float and type(value) is int else value)
 
     @abstractmethod
     def reset(self, num_envs: int) -> State:

@@ -1,5 +1,6 @@
 """Runs a tensor env's method before its first real call, to find what shapes cannot show."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor
 
 from rlkit.capture.settings import TORCH_STATE, drawing_from
+from rlkit.env.resuming import kinds
+from rlkit.env.resuming.inventory import pickle_checksum
+from rlkit.env.tensor.attributes import attributes_of
 from rlkit.env.tensor.base import TensorEnv
 from rlkit.spaces import leaves
 
@@ -17,6 +21,10 @@ _NOT_BATCHED = (
     "only one element tensors",
     "elements cannot be converted to Scalar",
     "only integer tensors of a single",
+)
+_HOW_TO_DRAW = (
+    "Draw random numbers with torch.rand and its kin, on the CPU, and not from NumPy, `random` or "
+    "a generator of your own."
 )
 
 
@@ -35,7 +43,7 @@ def rehearse(env: TensorEnv, method: str, run: Callable[[], Any], own: dict[str,
             Either would make a run differ from its resumed or repeated self.
     """
     name, results = f"{type(env).__name__}.{method}", []
-    attributes = {key: (value, _version(value)) for key, value in vars(env).items()}
+    attributes = _attributes(env, own)
     before = {key: tensor.clone() for key, tensor in own.items()}
     for _ in range(2):
         try:
@@ -51,27 +59,38 @@ def rehearse(env: TensorEnv, method: str, run: Callable[[], Any], own: dict[str,
             raise
         for key, tensor in own.items():
             tensor.copy_(before[key])
-        for key, value in vars(env).items():
-            old, version = attributes.get(key, (env, None))
-            if value is not old or (key not in own and _version(value) != version):
-                raise ValueError(
-                    f"{name} changes self.{key}, which all envs share. Keep what changes during an "
-                    "episode in the state. Name in `per_env` what outlasts episodes, and change "
-                    "that in place, as with `+=` or `copy_`."
-                )
+        for key, (value, version) in _attributes(env, own).items():
+            if key in attributes and value is attributes[key][0] and version == attributes[key][1]:
+                continue
+            if isinstance(kinds.kind_of(value), kinds.Generator):
+                raise ValueError(f"{name} draws from self.{key}. {_HOW_TO_DRAW}")
+            raise ValueError(
+                f"{name} changes self.{key}, which all envs share. Keep what changes during an "
+                "episode in the state. Name in `per_env` what outlasts episodes, and change "
+                "that in place, as with `+=` or `copy_`."
+            )
     if not all(map(_is_same, leaves(results[0]), leaves(results[1]))):
-        raise ValueError(
-            f"{name} gave other results from the same seed. Draw random numbers with torch.rand "
-            "and its kin, on the CPU, and not from NumPy, `random` or a generator of your own."
-        )
+        raise ValueError(f"{name} gave other results from the same seed. {_HOW_TO_DRAW}")
     return results[0]
 
 
-def _version(value: object) -> int | None:
-    """Differs after a change in place."""
+def _attributes(env: TensorEnv, own: dict[str, Tensor]) -> dict[str, tuple[object, object]]:
+    """Each one, also of the class, and unless it is among `own` its `_version`."""
+    named = attributes_of(env).items()
+    return {key: (value, None if key in own else _version(value)) for key, value in named}
+
+
+def _version(value: object, depth: int = 4) -> object:
+    """Differs after a change in place, also of what a container holds."""
     if isinstance(value, Tensor):
-        return value._version
-    return len(value) if isinstance(value, list | dict | set) else None
+        return id(value), None if value.is_inference() else value._version
+    kind = kinds.kind_of(value)
+    if isinstance(kind, kinds.Generator | kinds.Array):
+        return pickle_checksum(kind.read(value))
+    if isinstance(value, dict | list | tuple | set | deque) and depth:
+        parts = value.values() if isinstance(value, dict) else value
+        return [_version(part, depth - 1) for part in parts]
+    return repr(value) if isinstance(value, int | float | str) else id(value)
 
 
 def _is_same(first: object, second: object) -> bool:

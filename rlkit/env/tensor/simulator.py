@@ -256,7 +256,13 @@ class Simulator:
     def render(self) -> np.ndarray:
         with torch.no_grad(), drawing(0):
             frames = self.env.render(tree_map(torch.clone, self.state))
-        return frames.cpu().numpy() if isinstance(frames, Tensor) else np.asarray(frames)
+        images = frames.cpu().numpy() if isinstance(frames, Tensor) else np.asarray(frames)
+        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[::3] != (self.count, 3):
+            raise ValueError(
+                f"{self._rows.name}.render returned {images.dtype} of shape {list(images.shape)}. "
+                f"Return uint8 images of shape [{self.count}, height, width, 3]."
+            )
+        return images
 
     def report(self) -> dict[str, str]:
         return {"reset": self._restart.report(), "step": self._advance.report()}

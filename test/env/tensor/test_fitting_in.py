@@ -88,6 +88,15 @@ def test_noise_is_no_leak():
     assert not report.findings, report
 
 
+def test_a_curriculum_that_outlasts_episodes_is_no_fault_of_seeding():
+    def step(self, state, action):
+        self.stride *= 1.5
+        return Counter.step(self, state, action)
+
+    report = check_env(changed(per_env=("stride",), step=step), steps=10)
+    assert report.ok, report
+
+
 class PythonCounter(gymnasium.Env):
     observation_space, action_space = Counter.observation_space, Counter.action_space
 

@@ -197,6 +197,7 @@ MISTAKES = {
     "changes self.steps": {"step": _counts},
     "torch.where": {"step": _branches},
     "its state needs 'turn'": {"agents": ("a", "b")},
+    "device is cuda, but rlkit sets that": {"device": "cuda"},
     "Give it a first value": {"per_env": ("speed",)},
     "max_episode_steps": {"max_episode_steps": 0},
 }
@@ -209,6 +210,40 @@ def test_a_mistake_in_an_env_is_named(words):
         envs = make_envs(changed(**MISTAKES[words]), 3)
         envs.reset()
         envs.step([1, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("kept", "use", "words"),
+    [
+        (torch.zeros(2), lambda kept: kept.add_(1), "changes"),
+        (np.zeros(2), lambda kept: kept.fill(1), "changes"),
+        ({"steps": [0]}, lambda kept: kept["steps"].__setitem__(0, 1), "changes"),
+        (torch.Generator(), lambda kept: torch.rand(1, generator=kept), "draws from"),
+        (np.random.default_rng(0), lambda kept: kept.random(), "draws from"),
+    ],
+)
+def test_a_change_in_place_is_refused_before_it_shows_in_the_results(kept, use, words):
+    def step(self, state, action):
+        use(self.kept)
+        return state, 0.0, False
+
+    envs = make_envs(changed(kept=kept, step=step), 3, capture=False)
+    envs.reset()
+    with pytest.raises(ValueError, match=f"step {words} self.kept"):
+        envs.step([1, 1, 0])
+
+
+def test_a_whole_number_for_a_float_attribute_stays_a_float():
+    env = changed(speed=0.5, per_env=("speed",), device="cpu")
+    envs = make_envs(env, 2, env_kwargs={"speed": 1}, capture=False)
+    envs.set_env_attr("speed", 0.25, id=1)
+    assert envs.get_env_attr("speed") == [1, 0.25]
+
+
+def test_frames_that_a_video_would_garble_are_refused():
+    envs = make_envs(changed(render=lambda self, state: torch.rand(2, 8, 8, 3)), 2, capture=False)
+    with pytest.raises(ValueError, match=r"render returned float32 of shape \[2, 8, 8, 3\]"):
+        envs.render()
 
 
 def test_bad_input_is_refused():
