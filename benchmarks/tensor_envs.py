@@ -22,11 +22,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from torch import nn
 
 import rlkit
 from rlkit.env import TensorEnv, make_envs, tensor_env
-from rlkit.multiagent import SelfPlay
 from rlkit.spaces import tree_map
 from scores.catalogue import Row
 from scores.report import CURVE_POINTS, curves
@@ -45,36 +43,10 @@ ROWS = [
     Row("ppo", "tensor:MountainCarContinuous-v0", 200_000, 90, 3),
     Row("ppo", "tensor:KeyDoor-v0", 300_000, 1, 3),
     Row("ppo", "tensor:Breakout-v0", 1_000_000, 30, 3),
-    Row("ppo", GAME, 500_000, 80, 3, {"encoder": "Columns"}),
+    Row("ppo", GAME, 700_000, 80, 3),
     Row("ppo", "tensor:KeyDoor-v0", 100_000, 1, 3, UNTUNED),
     Row("ppo", "tensor:Breakout-v0", 150_000, 15, 2, UNTUNED),
-    Row("ppo", GAME, 500_000, None, 1),
 ]
-
-
-class Columns(nn.Module):
-    """Reads a Connect Four board by columns, with one small network for all seven.
-
-    It sees the 7 by 7 cells around the one in which a disc would land: whose disc is there, or
-    whether it is free. What is learnt of one place on the board then holds for every other.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        line = torch.arange(7)
-        # For each column, a window at the top of the padded board, whose rows are 13 cells long.
-        self.register_buffer("window", line[:, None, None] + 13 * line[:, None] + line)
-        layers = [nn.Linear(3 * 49, 64), nn.ReLU(), nn.Linear(64, 16), nn.ReLU(), nn.Flatten()]
-        self.network = nn.Sequential(*layers)
-
-    def forward(self, obs: torch.Tensor) -> torch.Tensor:
-        discs = obs.reshape(-1, 2, 6, 7)
-        free = 1 - discs.sum(dim=1, keepdim=True)
-        board = nn.functional.pad(torch.cat([discs, free], dim=1), (3, 3, 3, 3)).flatten(2)
-        row = (free.sum(dim=(1, 2)).long() - 1).clamp(min=0)
-        cells = (self.window + 13 * row[:, :, None, None]).reshape(-1, 7, 1, 49)
-        seen = board[:, None].expand(-1, 7, -1, -1).gather(3, cells.expand(-1, -1, 3, -1))
-        return self.network(seen.flatten(2))
 
 
 def wary_moves(env: TensorEnv, state: dict[str, Any], rng: torch.Generator) -> torch.Tensor:
@@ -130,13 +102,7 @@ def scores_on_both(policy: rlkit.policy.BasePolicy, name: str) -> dict[str, floa
 
 def start(row: Row, seed: int) -> rlkit.Trainer:
     keywords = {"seed": seed, "schedule_steps": row.steps, "eval_every": None, "progress": False}
-    keywords |= row.keywords
-    if row.env == GAME:
-        keywords["policy_mapping"] = SelfPlay(every=100_000, mirror=0.8, pool_size=2)
-    if "encoder" in keywords:
-        torch.manual_seed(seed)
-        keywords |= {"encoder": Columns(), "hidden": (), "optimizer": "adam", "lr": "linear:5e-3,0"}
-    return rlkit.train(row.algorithm, row.env, steps=0, **keywords)
+    return rlkit.train(row.algorithm, row.env, steps=0, **keywords, **row.keywords)
 
 
 def train(row: Row, trainer: rlkit.Trainer) -> dict[str, Any]:

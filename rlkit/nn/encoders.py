@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.capture.settings import in_mode
+from rlkit.nn.board import BoardNetwork
 from rlkit.nn.mlp import orthogonal, output_size
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.padded import (
@@ -43,17 +44,25 @@ _ADVICE = (
 NATURE_SIDE = 36
 # For such images: filters, kernel, stride and padding of each layer, and the features at the end.
 # "small" is the network of Mnih et al. (2013), with a third of the arithmetic.
-CNNS = {
+_PLANS = {
     "nature": ([(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512),
     "small": ([(16, 8, 4, 0), (32, 4, 2, 0)], 256),
 }
+CNNS = (*_PLANS, "board")
 
 
-def cnn(shape: Sequence[int], gain: float | None = None, name: str = "nature") -> nn.Sequential:
-    """One of `CNNS` for `[channels, height, width]`, or a smaller network for small images."""
+def cnn_applies(name: str, sides: Sequence[int]) -> bool:
+    """Whether choosing this one of `CNNS` decides the network for an image."""
+    return (min(sides) < NATURE_SIDE) == (name == "board")
+
+
+def cnn(shape: Sequence[int], gain: float | None = None, name: str = "nature") -> nn.Module:
+    """For `[channels, height, width]`: one of `CNNS`, or else the default for that size."""
     channels, *sides = shape
     if min(sides) >= NATURE_SIDE:
-        plan, features = CNNS[name]
+        plan, features = _PLANS["nature" if name == "board" else name]
+    elif name == "board":
+        return BoardNetwork(channels)
     else:
         plan, features = [(16, 3, 1 if min(sides) < 10 else 2, 1), (32, 3, 2, 1)], 128
     network = nn.Sequential()
@@ -204,6 +213,14 @@ class Encoder(KeepsSettings):
             part, size = defaults.encoder(reader, by_name.get(name), name in picks)
             self.parts.append(part)
             self.size += size
+        if cnn_name == "board":
+            if not any(isinstance(each, BoardNetwork) for each in self.modules()):
+                raise ValueError(
+                    f'cnn="board" has no effect without an image of 5 to {NATURE_SIDE - 1} cells a '
+                    f"side. One with both sides under min_cnn_side, now {min_cnn_side}, counts as "
+                    "a vector: pass min_cnn_side=5, or leave cnn out."
+                )
+            return
         images = (each for each in self.readers.modules() if isinstance(each, LeafReader))
         if cnn_name != "nature" and not any(reader.interleave for reader in images):
             raise ValueError(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rlkit.capture.settings import drawing_from, torch_threads
 from rlkit.nn import Actor, Bodies, Trunk
 from rlkit.nn.derived import Derived, named_weights
-from rlkit.nn.encoders import NATURE_SIDE, Encoder, MemberEncoder
+from rlkit.nn.encoders import Encoder, MemberEncoder, cnn_applies
 from rlkit.nn.noisy import make_noisy
 from rlkit.nn.padded import ROUNDS, GraphEncoder
 from rlkit.nn.transformer import Transformer
@@ -23,7 +23,7 @@ from rlkit.policy.families.natural import free_weights
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.module import PolicyModule
 from rlkit.policy.placement import in_float32
-from rlkit.spaces import ActionCodec, ObservationCodec, ObservationLeaf
+from rlkit.spaces import ActionCodec, ObservationCodec
 from rlkit.spaces.columns import walk
 from rlkit.spaces.masks import AUTO, NONE
 from rlkit.spaces.padded import holds_bytes
@@ -126,17 +126,18 @@ def _both_encoders(
         hidden = {name: module for name, module in custom.items() if name in names}
         custom = {name: module for name, module in custom.items() if name not in names}
     # `cnn` is refused by an encoder that it has no effect on, so it goes to those with an image.
-    large = [any(map(_is_large_image, codec.leaves)) for codec in (of_actor, of_critics)]
+    takes = [_takes_cnn(codec, settings) for codec in (of_actor, of_critics)]
     plain = {**settings, "cnn": "nature"}
-    actor_settings = settings if large[0] or not large[1] else plain
+    actor_settings = settings if takes[0] or not takes[1] else plain
     return (
         _encoder(of_actor, custom, settings["frame_stack"], actor_settings, gain, picks),
-        _encoder(of_critics, hidden, 1, settings if large[1] else plain, gain),
+        _encoder(of_critics, hidden, 1, settings if takes[1] else plain, gain),
     )
 
 
-def _is_large_image(leaf: ObservationLeaf) -> bool:
-    return leaf.kind == "image" and min(leaf.sides) >= NATURE_SIDE
+def _takes_cnn(codec: ObservationCodec, settings: Mapping[str, Any]) -> bool:
+    read = (leaf.unless_smaller(settings["min_cnn_side"]) for leaf in codec.leaves)
+    return any(leaf.kind == "image" and cnn_applies(settings["cnn"], leaf.sides) for leaf in read)
 
 
 def check_has_critic(policy: PolicyModule) -> None:

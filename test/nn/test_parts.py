@@ -154,6 +154,19 @@ def test_only_float_leaves_are_normalised():
     assert [path for path, _ in encoder.normalizers()] == [("x",)]
 
 
+def test_the_board_network_sees_a_pattern_alike_in_every_place():
+    codec = ObservationCodec(Box(0, 1, (2, 15, 15)))
+    boards = torch.zeros(2, 2, 15, 15)
+    boards[0, 0, 6, 6:8] = boards[1, 0, 7, 7:9] = 1
+    features = Encoder(codec, cnn_name="board")([boards])
+    lines, cells = features[:, :-225].view(2, 2, 15, -1), features[:, -225:].view(2, 15, 15)
+    torch.testing.assert_close(lines[0, :, 3:11], lines[1, :, 4:12])
+    torch.testing.assert_close(cells[0, 3:11, 3:11], cells[1, 4:12, 4:12])
+    assert not torch.allclose(cells[0], cells[1])
+    with pytest.raises(ValueError, match="pass min_cnn_side=5"):
+        Encoder(codec, cnn_name="board", min_cnn_side=16)
+
+
 def test_the_small_cnn_reads_large_images_and_is_refused_elsewhere():
     codec = ObservationCodec(Box(0, 255, (4, 84, 84), np.uint8))
     encoder, frames = Encoder(codec, cnn_name="small"), torch.randint(256, (2, 4, 84, 84))
