@@ -32,7 +32,11 @@ NETWORK: dict[str, Any] = {
         "mlp", "Plain layers, or residual blocks", choices=tuple(ARCHITECTURES), **_OF_HIDDEN
     ),
     "cnn": declare(
-        "nature", "The network for large images", choices=tuple(CNNS), fixed=True, unless="encoder"
+        "nature",
+        "For large images, or for boards",
+        choices=tuple(CNNS),
+        fixed=True,
+        unless="encoder",
     ),
     "min_cnn_side": declare(5, "Images with both sides shorter are vectors", low=5, fixed=True),
     "graph_rounds": declare(ROUNDS, "How far a Graph's nodes hear, in edges", low=1, fixed=True),

@@ -1,10 +1,12 @@
 """Runs a tensor env's method before its first real call, to find what shapes cannot show."""
 
+import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +24,7 @@ _NOT_BATCHED = (
     "elements cannot be converted to Scalar",
     "only integer tensors of a single",
 )
+_SEED = 0x5EED_1E55  # one that an env is unlikely to set itself
 _HOW_TO_DRAW = (
     "Draw random numbers with torch.rand and its kin, on the CPU, and not from NumPy, `random` or "
     "a generator of your own."
@@ -45,10 +48,12 @@ def rehearse(env: TensorEnv, method: str, run: Callable[[], Any], own: dict[str,
     name, results = f"{type(env).__name__}.{method}", []
     attributes = _attributes(env, own)
     before = {key: tensor.clone() for key, tensor in own.items()}
+    outside = [_global_states()]
     for _ in range(2):
         try:
-            with drawing(0), torch.no_grad():
+            with drawing(_SEED), torch.no_grad():
                 results.append(run())
+                has_seeded = torch.initial_seed() != _SEED
         except (RuntimeError, ValueError, TypeError) as error:
             if any(words in str(error) for words in _NOT_BATCHED):
                 error.add_note(
@@ -57,6 +62,12 @@ def rehearse(env: TensorEnv, method: str, run: Callable[[], Any], own: dict[str,
                     "those of `math`."
                 )
             raise
+        outside.append(_global_states())
+        if has_seeded:
+            raise ValueError(
+                f"{name} seeds PyTorch, so every call would draw the same numbers. Pass `seed` to "
+                "rlkit.train or make_envs."
+            )
         for key, tensor in own.items():
             tensor.copy_(before[key])
         for key, (value, version) in _attributes(env, own).items():
@@ -69,9 +80,15 @@ def rehearse(env: TensorEnv, method: str, run: Callable[[], Any], own: dict[str,
                 "episode in the state. Name in `per_env` what outlasts episodes, and change "
                 "that in place, as with `+=` or `copy_`."
             )
+    if outside[0] != outside[1] != outside[2]:
+        raise ValueError(f"{name} draws from a global generator. {_HOW_TO_DRAW}")
     if not all(map(_is_same, leaves(results[0]), leaves(results[1]))):
         raise ValueError(f"{name} gave other results from the same seed. {_HOW_TO_DRAW}")
     return results[0]
+
+
+def _global_states() -> object:
+    return random.getstate(), pickle_checksum(np.random.get_state(legacy=False))
 
 
 def _attributes(env: TensorEnv, own: dict[str, Tensor]) -> dict[str, tuple[object, object]]:

@@ -179,6 +179,8 @@ MISTAKES = {
     "other results from the same seed": {
         "reset": lambda self, n: {"count": torch.tensor(np.random.default_rng().random(n))}
     },
+    "draws from a global generator": _stepping(lambda s, a: (s, 0.0, np.random.rand() < 1e-9)),
+    "seeds PyTorch": _stepping(lambda s, a: (s, 0.0, not torch.manual_seed(0))),
     r"obs of shape \[3\], but observation_space asks for \[3, 1\]": {
         "observe": lambda self, state: state["count"]
     },
