@@ -3,7 +3,7 @@
     python benchmarks/speed.py                    every part, and then the docs
     python benchmarks/speed.py rows --only dqn    one workload
 
-rows      the workloads beside the peers, and where rlkit's time goes
+rows      the workloads beside the peers, and beside their envs and arithmetic alone
 tensor    some of them on tensor envs, beside rejax
 rich      an env with infos, a Dict observation and a mask, beside the same env plain
 sizes     three of them at other widths and batch sizes
@@ -125,7 +125,7 @@ def main() -> int:
         else:
             print(f"{name} took {perf_counter() - began:.0f} s.", file=sys.stderr)
     for name in pages.TABLES:
-        if ("rows" if name in ("split", "cores") else name) in arguments.parts:
+        if ("rows" if name in ("limits", "cores") else name) in arguments.parts:
             print(f"{pages.table(name, arguments.results)}\n")
     if failed:
         print(f"{', '.join(failed)} failed. Any figures for them are older.", file=sys.stderr)

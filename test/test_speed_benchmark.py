@@ -2,21 +2,17 @@
 
 import sys
 from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
 
-import rlkit
-
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
-from timing import pages, report, results, solving, split
+from timing import pages, report, results, solving
 from timing.chart import chart
 from timing.rich_env import RichCartPole
-from timing.runners import Job
 from timing.tasks import TASKS
+from timing.workloads import WORKLOADS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The benchmark is for Linux.")
 
@@ -55,25 +51,18 @@ def test_the_rich_env_has_the_dynamics_and_inputs_of_the_plain_one(tmp_path):
     assert "| `dqn-rich` | 40.0 | 50.0 | 1.25 (1.25–1.25) |" in report.rich(saved)
 
 
-def test_a_profile_charges_a_long_native_call_its_whole_time(monkeypatch):
-    signal, ticks = mock.Mock(), []
-    monkeypatch.setattr(split, "signal", signal)
-    monkeypatch.setattr(split, "_INTERVAL", 1)
-    monkeypatch.setattr(split, "perf_counter", lambda: sum(ticks))
+def test_the_limit_is_the_time_of_the_env_and_the_arithmetic(tmp_path):
+    rates = {"rlkit": [20_000], "envs": [100_000], "peak": [50_000]}
+    saved = saved_rates(tmp_path / "rows.json", "dqn", rates)
+    assert "| `dqn` | 50.0 | 10.0 | 20.0 | 60% |" in report.limits(saved)
+    # 4 * 64 + 64 * 64 + 64 * 2 weights act once, and pass 4 times over 16 sampled rows.
+    assert WORKLOADS["dqn"].multiply_adds == 4480 * (1 + 4 * 16)
 
-    def spend(duration, file):
-        """Time passes in one call, and only then does Python handle the timer's signal."""
-        ticks.append(duration)
-        number, handler = signal.signal.call_args.args
-        handler(number, SimpleNamespace(f_code=SimpleNamespace(co_filename=file), f_back=None))
 
-    def advance():
-        for _ in range(10):
-            spend(1, "/rlkit/env/backends/dummy.py")
-        spend(30, "/rlkit/policy/learner.py")
-
-    shares = split.profile(Job(advance, lambda: 0), "/rlkit", 80)["shares"]
-    assert (shares["env"], shares["updating"]) == (0.25, 0.75)
+def test_each_number_of_cores_is_compared_with_its_like(tmp_path):
+    rates = {"rlkit": [100], "rlkit:2": [180], "sb3": [50], "sb3:2": [60]}
+    saved = saved_rates(tmp_path / "rows.json", "sac-256", rates)
+    assert "| 1.8 (1.8–1.8) | 2 (2–2) | 3 (3–3) |" in report.cores(saved)
 
 
 def test_solving_goes_on_from_the_saved_seeds(tmp_path, monkeypatch):
@@ -91,12 +80,3 @@ def test_solving_goes_on_from_the_saved_seeds(tmp_path, monkeypatch):
     solving.run(path, task, ["sb3"], again=False)
     assert asked == [0, 1, 2, 2, 3, 4]
     assert results.entrants_here(path, task.env)["sb3"]["runs"] == [{"seed": n} for n in range(5)]
-
-
-def test_the_profile_names_files_that_exist():
-    package = Path(rlkit.__file__).parent
-    names = (*split._UPDATING, *split._SAMPLING, *split._STORING)
-    assert all((package / name).exists() for name in names)
-    rollout = "/data/collect/rollout.py /data/collector.py"
-    stacks = (f"/data/collect/writer.py {rollout}", f"/env/backends/host.py {rollout}", rollout)
-    assert [split.part_of(stack) for stack in stacks] == ["storing", "env", "other"]

@@ -36,12 +36,10 @@ def measure(
             figures[entrant] = _describe(workload, process)
             process.move(cores[entrant])
         for entrant in _turns(entrants, rounds):
-            stretch = processes[entrant].ask("time", seconds)
+            stretch = processes[entrant].time(seconds)
             _check_counts(workload, entrant, stretch)
             figures[entrant]["note"] = stretch.pop("note")
             figures[entrant]["rounds"].append(stretch)
-        if workload.is_profiled and "rlkit" in processes:
-            figures["rlkit"]["split"] = processes["rlkit"].ask("split", 2.5 * seconds)
     return figures
 
 

@@ -14,7 +14,7 @@ TABLES = {
     "tensor-headline": ("rows", report.tensor_headline),
     "tensor": ("rows", report.tensor),
     "cores": ("rows", report.cores),
-    "split": ("rows", report.split),
+    "limits": ("rows", report.limits),
     "rich": ("rows", report.rich),
     "sizes": ("rows", report.sizes),
     "updates": ("updates", report.updates),

@@ -61,8 +61,8 @@ class Process:
             raise BenchmarkError(f"{self.entrant} ended early; its error is printed above.")
         return json.loads(line)
 
-    def ask(self, request: str, seconds: float) -> dict[str, Any]:
-        print(request, seconds, file=self._child.stdin, flush=True)
+    def time(self, seconds: float) -> dict[str, Any]:
+        print(seconds, file=self._child.stdin, flush=True)
         return self.read()
 
     def move(self, cores: Sequence[int]) -> None:

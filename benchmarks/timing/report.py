@@ -6,7 +6,6 @@ from typing import Any
 
 from timing.ratios import against, rate, ratio
 from timing.results import Figures
-from timing.split import PARTS
 from timing.tasks import SEEDS, TASKS
 from timing.workloads import (
     FASTEST,
@@ -68,7 +67,8 @@ def _speed(workload: Workload, figures: Figures, entrant: str) -> str:
 
 def _ratios(workload: Workload, figures: Figures, entrant: str) -> list[str]:
     sb3, fastest = (against(workload, figures, name, entrant) for name in ("sb3", FASTEST))
-    others = {name: ratio(figures, entrant, name) for name in ("rltools", *LIMITS)}
+    names = ["envs" if workload.kind == "collect" else "rltools"]
+    others = {name: ratio(figures, entrant, name) for name in names}
     rest = "; ".join(f"{NAMES[name]}: {got}" for name, got in others.items() if got)
     return [str(sb3 or ""), str(fastest or ""), rest]
 
@@ -174,23 +174,14 @@ def rich(results: Results) -> str:
     return _table(["Workload", "Plain step, µs", "Rich step, µs", "Time, rich over plain"], lines)
 
 
-def split(results: Results) -> str:
+def limits(results: Results) -> str:
     lines = []
     for row, figures in _timed(results, ROWS):
-        if (found := figures.get("rlkit", {}).get("split")) is None:
-            continue
-        step, shares = 1e6 / found["rate"], found["shares"]
-        envs, arithmetic = 1e6 / found["envs_rate"], step * shares["arithmetic"]
-        lines.append(
-            [
-                f"`{row}`",
-                *(f"{shares[part]:.0%}" for part in PARTS),
-                *(f"{time:,.1f}" for time in (step, envs, arithmetic)),
-                f"{(envs + arithmetic) / step:.0%}",
-            ]
-        )
-    times = ["Step, µs", "Env alone", "Arithmetic", "Share of the limit"]
-    return _table(["Workload", *map(str.capitalize, PARTS), *times], lines)
+        if figures.keys() >= {"rlkit", *LIMITS}:
+            step, *parts = (1e6 / rate(figures, name) for name in ("rlkit", *LIMITS))
+            times = (f"{time:,.1f}" for time in (step, *parts))
+            lines.append([f"`{row}`", *times, f"{sum(parts) / step:.0%}"])
+    return _table(["Workload", "Step, µs", "Env alone", "Arithmetic", "Share of the limit"], lines)
 
 
 def sizes(results: Results) -> str:

@@ -27,8 +27,7 @@ def command(task: Task, entrant: str, seed: int) -> list[str]:
         return [python_for(entrant), "-m", _PEERS[entrant], task.env, str(seed)]
     flags = (
         f"--seed {seed} --steps {task.steps} --target-return {task.threshold} "
-        f"--eval-every {task.every} --eval-episodes {EPISODES} --no-progress "
-        f"{task.zoo_flags if entrant == 'rlkit:zoo' else ''}"
+        f"--eval-every {task.every} --eval-episodes {EPISODES} --no-progress"
     )
     run = [task.algorithm, task.env]
     if entrant == "rlkit:tensor":

@@ -15,21 +15,19 @@ class Task(NamedTuple):
     """RL Zoo's budget. A seed that spends it has not solved the task."""
     every: int
     """Env steps between evaluations, rounded up to whole rollouts."""
-    zoo_flags: str = ""
-    """Give rlkit the sizes of RL Zoo, where its preset has others."""
     compiled: str | None = None
     """rlkit's algorithm on the tensor env, if there is one. Then rejax is timed too."""
 
     @property
     def entrants(self) -> tuple[str, ...]:
         compiled = ["rlkit:tensor", "rejax"] if self.compiled else []
-        return (*compiled, "rlkit", *["rlkit:zoo"] * bool(self.zoo_flags), "sb3")
+        return (*compiled, "rlkit", "sb3")
 
 
 _ALL = (
     Task("CartPole-v1", "ppo", 475, 100_000, 4096, compiled="ppo"),
     Task("Acrobot-v1", "ppo", -100, 1_000_000, 4096, compiled="ppo"),
-    Task("Pendulum-v1", "sac", -200, 20_000, 1000, "--hidden 256,256 --batch-size 256", "sac"),
+    Task("Pendulum-v1", "sac", -200, 20_000, 1000, compiled="sac"),
     Task("LunarLander-v3", "ppo", 200, 1_000_000, 49_152),
 )
 TASKS = {task.env: task for task in _ALL}

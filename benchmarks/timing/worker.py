@@ -1,6 +1,6 @@
 """One entrant's process: `python -m timing.worker ROW ENTRANT`, in the entrant's environment.
 
-It warms up and says so. Then it reads lines of `time SECONDS` or `split SECONDS`, and is idle in
+It warms up and says so. Then it reads lines with a number of seconds to work for, and is idle in
 between. Replies are lines of JSON.
 """
 
@@ -14,8 +14,7 @@ from time import perf_counter, process_time
 from typing import Any
 
 from timing.runners import Job
-from timing.split import profile
-from timing.workloads import WORKLOADS, Workload
+from timing.workloads import WORKLOADS
 
 _WARM_UP_SECONDS = 0.3
 
@@ -28,14 +27,6 @@ def stretch(job: Job, seconds: float, least_updates: int = 0) -> dict[str, Any]:
         elapsed = perf_counter() - start
         if elapsed >= seconds and counts["updates"] >= least_updates:
             return {**counts, "seconds": elapsed, "cpu_seconds": process_time() - cpu}
-
-
-def split(job: Job, workload: Workload, seconds: float) -> dict[str, Any]:
-    """rlkit's profile, and then the rate of its envs alone."""
-    shares = profile(job, sys.modules["rlkit"].__path__[0], seconds)
-    envs = importlib.import_module("timing.runners.envs").build(workload, "")
-    alone = stretch(envs, seconds / 8)
-    return {**shares, "envs_rate": alone["work"] / alone["seconds"]}
 
 
 def main(row: str, entrant: str) -> None:
@@ -60,11 +51,8 @@ def main(row: str, entrant: str) -> None:
         versions = {name: importlib.metadata.version(name) for name in runner.PACKAGES}
         reply({"parameters": job.parameters, "versions": versions, "note": job.note()})
         least_updates = workload.least_updates if library == "rlkit" else 0
-        for request, seconds in map(str.split, sys.stdin):
-            if request == "split":
-                reply(split(job, workload, float(seconds)))
-            else:
-                reply({**stretch(job, float(seconds), least_updates), "note": job.note()})
+        for seconds in sys.stdin:
+            reply({**stretch(job, float(seconds), least_updates), "note": job.note()})
     finally:
         job.close()
 

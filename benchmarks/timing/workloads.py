@@ -6,7 +6,7 @@ from itertools import pairwise
 from math import ceil
 
 PEERS = ("sb3", "sbx", "tianshou")
-LIMITS = ("envs", "matmul", "peak")
+LIMITS = ("envs", "peak")
 ON_TWO = ":2"
 """After a library's name: it has two cores, and a thread for each."""
 _BOTH_ON_TWO = ("rlkit:2", "sb3:2")
@@ -18,7 +18,6 @@ NAMES = {
     "rlkit:loss": "own loss",
     "rlkit:network": "own network",
     PLAIN: "plain env",
-    "rlkit:zoo": "rlkit, Zoo's sizes",
     "rlkit:tensor": "rlkit, tensor env",
     "rlkit:2": "rlkit on two cores",
     "sb3": "SB3",
@@ -26,7 +25,6 @@ NAMES = {
     "sbx": "SBX",
     "tianshou": "Tianshou",
     "envs": "envpool alone",
-    "matmul": "matrix products alone",
     "rltools": "RLtools",
 }
 
@@ -88,10 +86,6 @@ class Workload:
         envs = f"{self.num_envs} env{'s' * (self.num_envs > 1)}"
         network = "Nature CNN" if self.images else "-".join(map(str, self.hidden))
         return f"{self.kind.upper()}, {self.env.partition('-')[0]}, {envs}, {network}"
-
-    @property
-    def is_profiled(self) -> bool:
-        return self.kind in ("ppo", "dqn", "sac") and self.name in ROWS and not self.startup
 
     @property
     def multiply_adds(self) -> float:
@@ -157,7 +151,7 @@ _SAC_256 = Workload(
     hidden=(256, 256),
     parameters=_pendulum_sac(256, 256),
     least_updates=0,  # here a check costs about two steps in five thousand
-    others=(*PEERS, "matmul", *_BOTH_ON_TWO),
+    others=(*PEERS, *LIMITS, *_BOTH_ON_TWO),
 )
 _COLLECT = Workload("collect", "collect", parameters=_actor_critic(4, 2), least_updates=0)
 _BUFFER = Workload(
@@ -177,9 +171,9 @@ _ALL = (
         steps=2048,
         epochs=10,
         parameters=_actor_critic(4, 2),
-        others=(*VARIANTS, *PEERS),
+        others=(*VARIANTS, *PEERS, *LIMITS),
     ),
-    _PPO_8,
+    replace(_PPO_8, others=(*PEERS, *LIMITS)),
     replace(
         _PPO_8,
         name="ppo-64",
@@ -187,6 +181,7 @@ _ALL = (
         num_envs=64,
         steps=32,
         batch_size=512,
+        others=(*PEERS, *LIMITS),
     ),
     Workload(
         "dqn",
@@ -194,7 +189,7 @@ _ALL = (
         steps=500,
         train_every=4,
         parameters=_mlp(4, 64, 64, 2),
-        others=(*VARIANTS, *PEERS),
+        others=(*VARIANTS, *PEERS, *LIMITS),
     ),
     Workload(
         "sac-64",
@@ -203,7 +198,7 @@ _ALL = (
         steps=100,
         batch_size=100,
         parameters=_pendulum_sac(64, 64),
-        others=(*VARIANTS, *PEERS, "rltools"),
+        others=(*VARIANTS, *PEERS, "rltools", *LIMITS),
     ),
     _SAC_256,
     replace(
@@ -211,7 +206,7 @@ _ALL = (
         name="sac-400",
         hidden=(400, 300),
         parameters=_pendulum_sac(400, 300),
-        others=("sb3", "sbx", "matmul", *_BOTH_ON_TWO),
+        others=("sb3", "sbx", *LIMITS, *_BOTH_ON_TWO),
     ),
     replace(
         _COLLECT,
