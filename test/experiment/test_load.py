@@ -181,7 +181,7 @@ def test_saved_names_are_part_of_the_format():
         *("iterations", "env_steps", "agent_steps", "episodes", "seconds"),
         *("recent_returns", "recent_lengths", "evaluation"),
     }
-    assert set(vars(trainer.source)) == {
+    assert set(vars(trainer.source)) - set(trainer.source._unsaved) == {
         *("collector", "steps", "warmed", "unspent", "has_learnt"),
         *("batches", "batched_steps", "batched_stamps"),
     }

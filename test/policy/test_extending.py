@@ -1,7 +1,7 @@
 """Algorithms that use only what docs/extending.md describes."""
 
 import ast
-import importlib
+import pkgutil
 import re
 from pathlib import Path
 
@@ -187,7 +187,7 @@ def test_a_changed_hyperparameter_changes_the_next_batch():
 def test_a_built_in_algorithm_uses_only_public_names(path):
     public = {"NonFiniteError"}
     for name in re.findall(r"^::: (rlkit\.[a-z_.]+)$", (ROOT / "docs/api.md").read_text(), re.M):
-        public |= {name.rpartition(".")[2], *importlib.import_module(name).__all__}
+        public |= {name.rpartition(".")[2], *getattr(pkgutil.resolve_name(name), "__all__", ())}
     tree = ast.parse(path.read_text("utf-8"))
     imports = [n for n in tree.body if isinstance(n, ast.ImportFrom) and "rlkit" in n.module]
     assert {alias.name for node in imports for alias in node.names} <= public

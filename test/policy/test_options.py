@@ -124,7 +124,7 @@ CHANGES = {
 # The first two change how a run is computed and stored; the others need a multi-agent env.
 TESTED_ELSEWHERE = {"cnn", "threads", "single_frames", "central_critic", "state_space"}
 TESTED_ELSEWHERE |= {"mask_key", "min_cnn_side"}  # with masks, and with grids
-TESTED_ELSEWHERE |= {"optimizer_options"}
+TESTED_ELSEWHERE |= {"optimizer_options", "graph_rounds", "text_key"}  # the last two, with picking
 TESTED_ELSEWHERE |= {"critic_only", "memory_window", "memory_layers"}  # in files of their own
 SWITCHES = {"memory": "lstm", "prioritized": True, "hidden": (8,), "tune_temperature": True}
 SWITCHES |= {"noisy": True, "curiosity": "icm", "normalize_returns": True, "max_grad_norm": 0.01}

@@ -357,6 +357,12 @@ def test_a_resume_is_exact_while_widths_grow(algorithm, settings, env):
         assert_close(resumed.policy.state_dict(), run.policy.state_dict(), rtol=0, atol=0)
 
 
+def test_graph_rounds_sets_how_often_messages_are_passed():
+    policy = PPO(Pick("graph"), Dict(graph=Graph(PAIR, None)), capture=False, graph_rounds=3)
+    (encoder,) = (each for each in policy.actor.modules() if isinstance(each, GraphEncoder))
+    assert len(encoder.rounds) == 3
+
+
 def test_an_onnx_file_takes_any_width(tmp_path):
     """Export itself holds the file to `policy.act`, at other widths than the traced one."""
     space = Dict(graph=Graph(PAIR, None), text=Text(9))
