@@ -35,6 +35,8 @@ def stacked(frames=4):
 def stand_in(table):
     if table in ("atari", "Pong-v5"):
         return stacked
+    if "ConnectFour" in table:
+        return partial(RandomEnv, Box(0, 1, (2, 6, 7)), Discrete(7))
     continuous = table in ("mujoco", "Pendulum-v1") or "Continuous" in table
     return partial(RandomEnv, Box(-1, 1, (3,)), Box(-1, 1, (2,)) if continuous else Discrete(3))
 
