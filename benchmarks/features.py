@@ -3,10 +3,7 @@
 python benchmarks/features.py [images] [masks] [recall] [cartpole] [--seeds 5]
 """
 
-import argparse
-import json
 import statistics
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +11,7 @@ import gymnasium
 from gymnasium.spaces import Box, Discrete
 
 import rlkit
-from rlkit.errors import CaptureWarning
+from parts import run_parts
 from rlkit.policy import algorithms
 from rlkit.testing import HiddenVelocityCartPole, ImageVectorEnv, RandomEnv, RecallEnv
 
@@ -116,22 +113,5 @@ def cartpole(seeds):
     return score("ppo", HiddenVelocityCartPole, seeds, 20, **CARTPOLE)
 
 
-def main():
-    parts = {part.__name__: part for part in (images, masks, recall, cartpole)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
-    parser.add_argument("--seeds", type=int, default=5)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
-        parser.error(f"there is no part {unknown.pop()!r}")
-    warnings.simplefilter("error", CaptureWarning)
-    for name in arguments.parts or parts:
-        result = parts[name](list(range(arguments.seeds)))
-        print(name, json.dumps(result), flush=True)
-        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        RESULTS.parent.mkdir(exist_ok=True)
-        RESULTS.write_text(json.dumps({**results, name: result}, indent=1) + "\n")
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, (images, masks, recall, cartpole), 5, RESULTS)

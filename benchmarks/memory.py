@@ -5,11 +5,8 @@ python benchmarks/memory.py [recall] [popgym] [critic_only] [--seeds 3]
 The part popgym needs `pip install popgym`.
 """
 
-import argparse
-import json
 import statistics
 import time
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +15,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict
 
 import rlkit
-from rlkit.errors import CaptureWarning
+from parts import run_parts
 from rlkit.testing import RecallEnv
 
 RESULTS = Path(__file__).with_name("results") / "memory.json"
@@ -97,20 +94,5 @@ def critic_only(seeds):
     }
 
 
-def main():
-    parts = {part.__name__: part for part in (recall, popgym, critic_only)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
-    parser.add_argument("--seeds", type=int, default=3)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
-        parser.error(f"there is no part {unknown.pop()!r}")
-    warnings.simplefilter("error", CaptureWarning)
-    for name in arguments.parts or parts:
-        result = parts[name](range(arguments.seeds))
-        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        RESULTS.write_text(json.dumps({**results, name: result}, indent=1) + "\n")
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, (recall, popgym, critic_only), 3, RESULTS)
