@@ -67,10 +67,9 @@ def _speed(workload: Workload, figures: Figures, entrant: str) -> str:
 
 def _ratios(workload: Workload, figures: Figures, entrant: str) -> list[str]:
     sb3, fastest = (against(workload, figures, name, entrant) for name in ("sb3", FASTEST))
-    names = ["envs" if workload.kind == "collect" else "rltools"]
-    others = {name: ratio(figures, entrant, name) for name in names}
-    rest = "; ".join(f"{NAMES[name]}: {got}" for name, got in others.items() if got)
-    return [str(sb3 or ""), str(fastest or ""), rest]
+    other = "envs" if workload.kind == "collect" else "rltools"
+    got = ratio(figures, entrant, other)
+    return [str(sb3 or ""), str(fastest or ""), f"{NAMES[other]}: {got}" if got else ""]
 
 
 def workloads(results: Results) -> str:
@@ -141,14 +140,12 @@ def tensor(results: Results) -> str:
 
 
 def cores(results: Results) -> str:
-    names, pairs = (
-        ("rlkit", "rlkit:2", "sb3", "sb3:2"),
-        {
-            "rlkit, two over one": ("rlkit:2", "rlkit"),
-            "× SB3, one core each": ("rlkit", "sb3"),
-            "× SB3, two each": ("rlkit:2", "sb3:2"),
-        },
-    )
+    names = ("rlkit", "rlkit:2", "sb3", "sb3:2")
+    pairs = {
+        "rlkit, two over one": ("rlkit:2", "rlkit"),
+        "× SB3, one core each": ("rlkit", "sb3"),
+        "× SB3, two each": ("rlkit:2", "sb3:2"),
+    }
     lines = [
         [
             f"`{row}`",
@@ -244,10 +241,9 @@ def solve(results: Results) -> str:
             times = [run["cpu_seconds"] for run in runs]
             cpu[entrant] = median(times)
             solved = sum(run["solved"] for run in runs)
-            algorithm = task.compiled if entrant == "rlkit:tensor" else task.algorithm
             lines.append(
                 [
-                    f"{env} to {task.threshold:g}, {algorithm.upper()}",
+                    f"{env} to {task.threshold:g}, {task.algorithm.upper()}",
                     NAMES[entrant],
                     f"{solved} of {len(runs)}" + " run" * (len(runs) < SEEDS),
                     f"{median(run['steps'] for run in runs):,.0f}",

@@ -29,10 +29,8 @@ def command(task: Task, entrant: str, seed: int) -> list[str]:
         f"--seed {seed} --steps {task.steps} --target-return {task.threshold} "
         f"--eval-every {task.every} --eval-episodes {EPISODES} --no-progress"
     )
-    run = [task.algorithm, task.env]
-    if entrant == "rlkit:tensor":
-        run = [task.compiled, f"tensor:{task.env}"]
-    return [sys.executable, "-m", "rlkit", "train", *run, *flags.split()]
+    env = f"tensor:{task.env}" if entrant == "rlkit:tensor" else task.env
+    return [sys.executable, "-m", "rlkit", "train", task.algorithm, env, *flags.split()]
 
 
 def _cpu_seconds() -> float:

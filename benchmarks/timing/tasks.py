@@ -15,8 +15,8 @@ class Task(NamedTuple):
     """RL Zoo's budget. A seed that spends it has not solved the task."""
     every: int
     """Env steps between evaluations, rounded up to whole rollouts."""
-    compiled: str | None = None
-    """rlkit's algorithm on the tensor env, if there is one. Then rejax is timed too."""
+    compiled: bool = False
+    """Whether rlkit's tensor env and rejax are timed too."""
 
     @property
     def entrants(self) -> tuple[str, ...]:
@@ -25,9 +25,9 @@ class Task(NamedTuple):
 
 
 _ALL = (
-    Task("CartPole-v1", "ppo", 475, 100_000, 4096, compiled="ppo"),
-    Task("Acrobot-v1", "ppo", -100, 1_000_000, 4096, compiled="ppo"),
-    Task("Pendulum-v1", "sac", -200, 20_000, 1000, compiled="sac"),
+    Task("CartPole-v1", "ppo", 475, 100_000, 4096, compiled=True),
+    Task("Acrobot-v1", "ppo", -100, 1_000_000, 4096, compiled=True),
+    Task("Pendulum-v1", "sac", -200, 20_000, 1000, compiled=True),
     Task("LunarLander-v3", "ppo", 200, 1_000_000, 49_152),
 )
 TASKS = {task.env: task for task in _ALL}

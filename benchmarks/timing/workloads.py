@@ -19,7 +19,6 @@ NAMES = {
     "rlkit:network": "own network",
     PLAIN: "plain env",
     "rlkit:tensor": "rlkit, tensor env",
-    "rlkit:2": "rlkit on two cores",
     "sb3": "SB3",
     "rejax": "rejax",
     "sbx": "SBX",
