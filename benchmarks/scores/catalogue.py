@@ -8,6 +8,7 @@ import gymnasium
 
 gymnasium.register("BitFlip15-v0", "rlkit.testing:BitFlipEnv", max_episode_steps=15)
 gymnasium.register("Maze-v0", "rlkit.testing:MazeEnv")
+gymnasium.register("DogStand-v0", "scores.dog:DogStand")
 _BITS: dict[str, Any] = {"hidden": (256,), "gamma": 0.9}
 
 
@@ -69,6 +70,8 @@ ROWS = [
     Row("tqc", "Pendulum-v1", 10_000, -200),
     Row("crossq", "Pendulum-v1", 10_000, -200),
     Row("simba", "Pendulum-v1", 10_000, -200),
+    Row("td7", "Pendulum-v1", 10_000, -200),
+    Row("simbav2", "Pendulum-v1", 10_000, -200),
     Row("redq", "Pendulum-v1", 3_000, -200),
     Row("droq", "Pendulum-v1", 3_000, -200),
     Row("impala", "CartPole-v1", 300_000, 450, seeds=3, keywords={"num_workers": 2}),
@@ -81,6 +84,8 @@ ROWS = [
     Row("ppo", "envpool:Walker2d-v4", 1_000_000, None, seeds=3, eval_every=100_000),
     Row("ppo", "envpool:Ant-v4", 1_000_000, None, seeds=3, eval_every=100_000),
     Row("sac", "envpool:HalfCheetah-v4", 100_000, None, seeds=1),
+    Row("td7", "envpool:HalfCheetah-v4", 100_000, None, seeds=2),
+    Row("simbav2", "DogStand-v0", 50_000, 220, seeds=2, keywords={"num_critics": 1}),
     Row("crossq", "envpool:HalfCheetah-v4", 100_000, None, seeds=1),
     Row("ppo", "envpool:Pong-v5", 2_000_000, 0, seeds=1, eval_every=100_000, stop_at=5),
 ]
@@ -104,7 +109,9 @@ PAPERS = {
     "td3": "Fujimoto et al. 2018",
     "tqc": "Kuznetsov et al. 2020",
     "crossq": "Bhatt et al. 2024",
-    "simba": "Lee et al. 2025",
+    "simba": "Lee et al. 2025a",
+    "td7": "Fujimoto et al. 2023",
+    "simbav2": "Lee et al. 2025b",
     "redq": "Chen et al. 2021",
     "droq": "Hiraoka et al. 2022",
     "impala": "Espeholt et al. 2018",

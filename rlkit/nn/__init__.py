@@ -13,6 +13,7 @@ from rlkit.nn.optimizer import Adam, Optimizer
 from rlkit.nn.padded import GraphEncoder, SetEncoder, TextEncoder
 from rlkit.nn.renorm import renormalized, running_statistics
 from rlkit.nn.return_heads import CategoricalHead, ImplicitHead, QuantileHead
+from rlkit.nn.sphere import SphereOutput, to_sphere
 from rlkit.nn.target import Target
 from rlkit.nn.trunk import NOISE, Trunk, View
 
@@ -20,6 +21,7 @@ __all__ = [
     "MLP", "NOISE", "ActionValues", "Actor", "Adam", "Bodies", "CategoricalHead", "CentralCritic",
     "DeterministicHead", "Discriminator", "Distribution", "GraphEncoder", "ImplicitHead", "Memory",
     "Normalizer", "Optimizer", "OrnsteinUhlenbeck", "Point", "PolicyHead", "QEnsemble", "QHead",
-    "QuantileHead", "SetEncoder", "Squashed", "Target", "TextEncoder", "Trunk", "ValueNetwork",
-    "View", "normal_like", "renormalized", "running_statistics", "uniform_like",
+    "QuantileHead", "SetEncoder", "SphereOutput", "Squashed", "Target", "TextEncoder", "Trunk",
+    "ValueNetwork", "View", "normal_like", "renormalized", "running_statistics", "to_sphere",
+    "uniform_like",
 ]  # fmt: skip

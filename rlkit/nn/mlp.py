@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from rlkit.capture.settings import in_mode
 from rlkit.nn.settings import KeepsSettings
+from rlkit.nn.sphere import Sphere
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU, "gelu": nn.GELU}
 
@@ -42,11 +44,21 @@ class MLP(KeepsSettings, nn.Sequential):
         super().__init__()
         for before, after in zip((in_features, *hidden), hidden, strict=False):
             self.append(orthogonal(nn.Linear(before, after), gain))
-            if dropout:
-                self.append(nn.Dropout(dropout))
-            if layer_norm:
-                self.append(nn.LayerNorm(after))
-            self.append(ACTIVATIONS[activation]())
+            self.extend(nn.Sequential(*_after_linear(after, activation, dropout, layer_norm)))
+
+
+def _after_linear(width: int, activation: str, dropout: float, layer_norm: bool) -> list[nn.Module]:
+    layers: list[nn.Module] = [nn.Dropout(dropout)] if dropout else []
+    return [*layers, *([nn.LayerNorm(width)] if layer_norm else []), ACTIVATIONS[activation]()]
+
+
+def _block_width(hidden: Sequence[int]) -> int:
+    if len(set(hidden)) != 1:
+        raise ValueError(
+            "SimBa has one residual block for each hidden size, so they must all be equal, as "
+            f"in (128, 128), and not {tuple(hidden)}."
+        )
+    return hidden[0]
 
 
 class Residual(nn.Sequential):
@@ -67,12 +79,7 @@ class Simba(nn.Sequential):
         self, in_features: int, hidden: Sequence[int], gain: float | None = None, **wide: Any
     ) -> None:
         super().__init__()
-        if len(set(hidden)) != 1:
-            raise ValueError(
-                "SimBa has one residual block for each hidden size, so they must all be equal, as "
-                f"in (128, 128), and not {tuple(hidden)}."
-            )
-        width = hidden[0]
+        width = _block_width(hidden)
         self.append(orthogonal(nn.Linear(in_features, width), 1.0))
         for _ in hidden:
             widen = MLP(width, (4 * width,), gain=gain, **wide)
@@ -81,7 +88,12 @@ class Simba(nn.Sequential):
         self.append(nn.LayerNorm(width))
 
 
-ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {"mlp": MLP, "simba": Simba}
+def _sphere(in_features: int, hidden: Sequence[int], gain: float | None, **wide: Any) -> Sphere:
+    """Its weights are always orthogonal and of length 1, so it has no use for a gain."""
+    return Sphere(in_features, _block_width(hidden), len(hidden), partial(_after_linear, **wide))
+
+
+ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {"mlp": MLP, "simba": Simba, "sphere": _sphere}
 
 
 def output_size(module: nn.Module, example: Tensor | dict[str, Any], what: str, advice: str) -> int:

@@ -19,8 +19,10 @@ from rlkit.policy.built_in.ppo import PPO
 from rlkit.policy.built_in.pqn import PQN
 from rlkit.policy.built_in.qrdqn import QRDQN
 from rlkit.policy.built_in.sac import SAC
+from rlkit.policy.built_in.simbav2 import SimbaV2
 from rlkit.policy.built_in.td3 import DDPG, TD3
 from rlkit.policy.built_in.td3bc import TD3BC
+from rlkit.policy.built_in.td7 import TD7
 from rlkit.policy.built_in.tqc import TQC
 from rlkit.policy.built_in.trpo import NPG, TRPO
 from rlkit.policy.hyperparameters import hyperparameter
@@ -29,7 +31,37 @@ from rlkit.policy.registry import Supports, algorithms, register
 from rlkit.policy.rollouts import RolloutLearner
 
 __all__ = [
-    "A2C", "ARS", "AWAC", "BC", "C51", "CQL", "DDPG", "DQN", "ES", "GAIL", "IMPALA", "IQL", "IQN",
-    "NPG", "PG", "PPO", "PQN", "QRDQN", "SAC", "TD3", "TD3BC", "TQC", "TRPO", "BasePolicy",
-    "CrossQ", "Learner", "RolloutLearner", "Supports", "algorithms", "hyperparameter", "register",
+    "A2C",
+    "ARS",
+    "AWAC",
+    "BC",
+    "C51",
+    "CQL",
+    "DDPG",
+    "DQN",
+    "ES",
+    "GAIL",
+    "IMPALA",
+    "IQL",
+    "IQN",
+    "NPG",
+    "PG",
+    "PPO",
+    "PQN",
+    "QRDQN",
+    "SAC",
+    "TD3",
+    "TD3BC",
+    "TD7",
+    "TQC",
+    "TRPO",
+    "BasePolicy",
+    "CrossQ",
+    "Learner",
+    "RolloutLearner",
+    "SimbaV2",
+    "Supports",
+    "algorithms",
+    "hyperparameter",
+    "register",
 ]  # fmt: skip

@@ -13,38 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.data import Batch, ReplayBuffer, nstep_window
+from rlkit.data import Batch, ReplayBuffer
 from rlkit.nn import CategoricalHead, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.families.bootstrap import greedy_choice
+from rlkit.policy.families.categorical import project, sampled_returns
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import bellman_target, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 _END: dict[str, Any] = {"kind": float, "low": -math.inf, "fixed": True}
-_LONGEST_WINDOW = 1000
-
-
-def project(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
-    """Share each return's probability between the two nearest atoms of an even `support` (eq. 7).
-
-    All are `[..., atoms]`. A return beyond the support goes to its end.
-    """
-    last = len(support) - 1
-    position = ((returns - support[0]) / (support[-1] - support[0]) * last).clamp(0, last)
-    below = position.long().clamp(0, last - 1)
-    upper = probabilities * (position - below)
-    projected = torch.zeros_like(probabilities).scatter_add(-1, below, probabilities - upper)
-    return projected.scatter_add(-1, below + 1, upper)
-
-
-def sampled_returns(buffer: ReplayBuffer, slots: np.ndarray, gamma: float) -> np.ndarray:
-    """The discounted return from each slot. The mean of all stands in for a future that is cut."""
-    steps = min(round(4 / (1 - gamma)), _LONGEST_WINDOW) if gamma < 1 else _LONGEST_WINDOW
-    sums, discount, _ = nstep_window(buffer, slots[slots >= 0], gamma, steps)
-    sums, seen = sums.reshape(-1), (1 - discount).sum()
-    return sums + discount * sums.sum() / seen if seen else sums
 
 
 def widened(low: float, high: float, returns: np.ndarray) -> tuple[float, float]:
