@@ -83,7 +83,7 @@ ROWS = [
     Row("ppo", "envpool:Hopper-v4", 1_000_000, None, seeds=3, eval_every=100_000),
     Row("ppo", "envpool:Walker2d-v4", 1_000_000, None, seeds=3, eval_every=100_000),
     Row("ppo", "envpool:Ant-v4", 1_000_000, None, seeds=3, eval_every=100_000),
-    Row("sac", "envpool:HalfCheetah-v4", 100_000, None, seeds=1),
+    Row("sac", "envpool:HalfCheetah-v4", 100_000, None, seeds=3),
     Row("td7", "envpool:HalfCheetah-v4", 100_000, None, seeds=2),
     Row("simbav2", "DogStand-v0", 50_000, 220, seeds=2, keywords={"num_critics": 1}),
     Row("crossq", "envpool:HalfCheetah-v4", 100_000, None, seeds=1),
