@@ -10,6 +10,7 @@ from rlkit.distributed.shipping import pack_code
 from rlkit.distributed.worker import EnvMaker, EnvSnapshot, RolloutWorker
 from rlkit.process.child import Call, Child, Launcher
 from rlkit.process.pool import Patience, RestartingPool
+from rlkit.process.resources import Resources
 from rlkit.process.serving import Program
 from rlkit.seeding import derive_seed
 
@@ -29,6 +30,7 @@ class WorkerPool(RestartingPool):
         places: list[Place],
         make_envs: EnvMaker,
         variables: dict[str, str],
+        resources: Resources,
         timeout: float | None,
         max_restarts: int,
     ) -> None:
@@ -40,7 +42,7 @@ class WorkerPool(RestartingPool):
         """For each worker's successor: its envs as a function of the user's last left them."""
         self.earlier_restarts = 0
         """Those before a resume."""
-        self._places, self._variables = places, variables
+        self._places, self._variables, self._resources = places, variables, resources
         super().__init__(launcher, len(places), timeout, max_restarts)
 
     @property
@@ -77,11 +79,12 @@ class WorkerPool(RestartingPool):
             place = place._replace(seed=derive_seed(place.seed, "restart", place.restarts))
         return Program(
             f"worker {place.worker_index}",
-            partial(RolloutWorker, place),
+            partial(RolloutWorker, place, self._resources.threads),
             self._variables,
             shares_memory=True,
             relays_warnings=True,
             remark=", which counts its envs from 0",
+            resources=self._resources,
         )
 
     def _setup_calls(self, index: int) -> list[Call]:

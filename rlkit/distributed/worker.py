@@ -42,8 +42,8 @@ class RolloutWorker(Server):
     policy = property(lambda self: self._trainer.policy)
     env_steps = property(lambda self: self._trainer.env_steps)
 
-    def __init__(self, place: Place) -> None:
-        torch.set_num_threads(1)
+    def __init__(self, place: Place, threads: int) -> None:
+        torch.set_num_threads(threads)
         self.worker_index, self.place = place.worker_index, place
         self.collector: Any = None
         self._latest: int | None = None

@@ -7,6 +7,7 @@ from itertools import accumulate, chain
 from typing import Any
 
 import gymnasium
+import torch
 
 from rlkit.checks import check_count, check_optional_count, check_timeout
 from rlkit.distributed.jobs import Place
@@ -18,6 +19,7 @@ from rlkit.env.make import takes_keyword
 from rlkit.process.child import Launcher
 from rlkit.process.local import LocalLauncher
 from rlkit.process.ray import RayLauncher
+from rlkit.process.resources import Resources
 
 RESTARTS = 3
 TIMEOUT = 600.0
@@ -32,7 +34,9 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
         seed: Env `i` of them all gets `seed + i`, as it would from `make_envs`.
         backend: "local" for processes on this machine, or "ray".
         address: Of the Ray cluster, unless this process has joined one or Ray can find one.
-        worker_gpus: GPUs that each Ray actor reserves for its envs; it may be a fraction.
+        worker_cpus: Of each worker, which has a thread for each whole one. Ray reserves them, and
+            there they may be a fraction.
+        worker_gpus: Of each worker, which then sees no others. It may be a fraction of one.
         context: The start method of local processes.
         worker_variables: Extra environment variables, set before a worker makes its envs.
         worker_timeout: Seconds after which a worker that owes an answer counts as dead.
@@ -51,6 +55,7 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
         *,
         backend: str = "local",
         address: str | None = None,
+        worker_cpus: float = 1,
         worker_gpus: float = 0,
         context: str | None = None,
         worker_variables: Mapping[str, str] | None = None,
@@ -86,8 +91,9 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
         seed = check_optional_count("seed", seed, 0)
         shares = enumerate(zip(self.first_envs, self.env_counts, strict=True), 1)
         places = [Place(index, count, first, envs, seed, 0) for index, (first, envs) in shares]
-        launcher = _launcher(backend, address, worker_gpus, context)
-        self.pool = WorkerPool(launcher, places, packed, variables, timeout, restarts)
+        resources = Resources(worker_cpus, worker_gpus)
+        launcher = launcher_for(backend, address, context, resources)
+        self.pool = WorkerPool(launcher, places, packed, variables, resources, timeout, restarts)
         try:
             spaces = self.pool.call("describe")
             for worker, own in enumerate(spaces[1:], 2):
@@ -129,15 +135,17 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
         self.close()
 
 
-def _launcher(name: str, address: str | None, gpus: float, context: str | None) -> Launcher:
-    if name == "ray":
-        return RayLauncher(address, gpus)
-    if name != "local":
-        raise ValueError(f"backend must be 'local' or 'ray', not {name!r}.")
-    if address is not None or gpus:
-        given = "worker_gpus" if address is None else "address"
-        raise ValueError(f"{given} has no effect on local workers. Add backend='ray'.")
-    return LocalLauncher(context)
+def launcher_for(
+    backend: str, address: str | None, context: str | None, resources: Resources
+) -> Launcher:
+    """For children with these resources, under a run's keywords of the same names."""
+    if backend == "ray":
+        return RayLauncher(address)
+    if backend != "local":
+        raise ValueError(f"backend must be 'local' or 'ray', not {backend!r}.")
+    if address is not None:
+        raise ValueError(f"address has no effect on local {resources.role}s. Add backend='ray'.")
+    return LocalLauncher(context, torch.cuda.device_count() if resources.gpus else 0)
 
 
 def _checked_variables(given: object) -> dict[str, str]:

@@ -8,13 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing import reduction, util
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from rlkit.process.child import Child, Lost
 from rlkit.process.cores import usable_cores
@@ -35,14 +36,16 @@ serve(pipe, pipe.recv())
 class _Interpreter(subprocess.Popen[bytes]):
     """A new Python that waits for its `Program`, behind the interface of a `Process`."""
 
-    def __init__(self, pipe: Connection) -> None:
+    def __init__(self, pipe: Connection, variables: Mapping[str, str]) -> None:
         handle, paths = pipe.fileno(), map(str, sys.path)
         command = [sys.executable, "-c", _MAIN, type(pipe).__name__, str(handle), *paths]
+        # Libraries read some variables only as they load, which is before the program arrives.
+        options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "env": {**os.environ, **variables}}
         if sys.platform == "win32":
             os.set_handle_inheritable(handle, True)
-            super().__init__(command, stdin=subprocess.DEVNULL, close_fds=False)
+            super().__init__(command, close_fds=False, **options)
         else:
-            super().__init__(command, stdin=subprocess.DEVNULL, pass_fds=[handle], process_group=0)
+            super().__init__(command, pass_fds=[handle], process_group=0, **options)
 
     @property
     def exitcode(self) -> int | None:
@@ -134,17 +137,39 @@ def spare_cores() -> int:
 class LocalLauncher:
     """Starts children with `multiprocessing`. `context` is its start method, or None for Python's.
 
+    Children that ask for GPUs share the `gpus` that this process sees. Neither CUDA nor a pool of
+    threads survives a fork, so a child that asks for either is a new Python by default.
+
     Raises:
-        ValueError: This system has no such start method.
+        ValueError: This system has no such start method; or, from `start`, a child cannot have
+            its resources.
     """
 
-    def __init__(self, context: str | None = None) -> None:
+    def __init__(self, context: str | None = None, gpus: int = 0) -> None:
         if context not in (None, *(methods := multiprocessing.get_all_start_methods())):
             raise ValueError(f"context must be None or one of {methods}, got {context!r}.")
         self._context: Any = multiprocessing.get_context(context)
+        self._start_method, self._gpus = context, gpus
+        self._shares: WeakKeyDictionary[Child, dict[int, float]] = WeakKeyDictionary()
+        """Each child's share of each of its GPUs."""
 
     def start(self, program: Program) -> Child:
-        return LocalChild(program, self._spawn)
+        (resources := program.resources).check_local()
+        living = [shares for child, shares in self._shares.items() if not child.handle.closed]
+        shares = resources.choose_gpus(self._gpus, (x for each in living for x in each.items()))
+        spawn: Callable[[Connection, Program], _Process] = self._spawn
+        if variables := resources.variables(shares):
+            program = replace(program, variables={**variables, **program.variables})
+            if self._start_method == "fork":
+                raise ValueError(
+                    f"A {resources.role} with a GPU or several CPUs cannot be forked, since CUDA "
+                    "and pools of threads do not survive that. Leave context out."
+                )
+            spawn = _start_python if self._start_method is None else spawn
+        child = LocalChild(program, spawn)
+        if shares:
+            self._shares[child] = shares
+        return child
 
     def wait(self, children: Sequence[Child], seconds: float) -> list[Child]:
         readable = wait([child.handle for child in children], seconds)
@@ -174,7 +199,11 @@ class InterpreterLauncher(LocalLauncher):
     """Starts a new Python for each child, so that the user's script needs no `__main__` guard."""
 
     def _spawn(self, pipe: Connection, program: Program) -> _Process:
-        return _Interpreter(pipe)
+        return _start_python(pipe, program)
+
+
+def _start_python(pipe: Connection, program: Program) -> _Process:
+    return _Interpreter(pipe, program.variables)
 
 
 def _shared_memory() -> int:

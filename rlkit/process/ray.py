@@ -1,11 +1,10 @@
-"""Children as actors of a Ray cluster, with one core each and maybe GPUs."""
+"""Children as actors of a Ray cluster, each of which reserves its program's resources."""
 
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from rlkit.checks import check_number
 from rlkit.extras import require
 from rlkit.process.child import Child, Lost
 from rlkit.process.serving import Program, Session
@@ -28,13 +27,14 @@ def _connected_ray() -> Any:
 class RayChild(Child):
     """`handle` refers to the reply that is due."""
 
-    whereabouts = "a Ray actor, which needs a free core, and any GPU that it asks for, to start"
+    whereabouts = "a Ray actor, which cannot start until a node has its CPUs and GPUs free"
 
-    def __init__(self, program: Program, gpus: float) -> None:
+    def __init__(self, program: Program) -> None:
         super().__init__(program)
         variables = dict(program.variables)
         options = {"runtime_env": {"env_vars": variables}} if variables else {}
-        actor_class = _connected_ray().remote(num_cpus=1, num_gpus=gpus, **options)(_Actor)
+        cpus, gpus = program.resources.cpus, program.resources.gpus
+        actor_class = _connected_ray().remote(num_cpus=cpus, num_gpus=gpus, **options)(_Actor)
         self._actor = actor_class.remote(encode((program,)))
         self._closing: object = None
         self._is_killed = False
@@ -73,8 +73,7 @@ class RayLauncher:
     """One user's hold on this process's connection to Ray. It never starts a cluster.
 
     A connection that the caller made is used and left open. Otherwise the first hold connects to
-    `address`, or to the cluster that Ray finds by itself, and the last one disconnects. Each actor
-    reserves `gpus`, which may be a fraction of one, or more if its program asks for more.
+    `address`, or to the cluster that Ray finds by itself, and the last one disconnects.
 
     Raises:
         ConnectionError: No cluster is running there.
@@ -85,9 +84,7 @@ class RayLauncher:
     _is_ours: ClassVar[bool] = False
     _address: ClassVar[str | None] = None
 
-    def __init__(self, address: str | None, gpus: float = 0) -> None:
-        check_number("The GPUs of a Ray actor", gpus, 0)
-        self._gpus = gpus
+    def __init__(self, address: str | None) -> None:
         if not isinstance(address, str | None) or address in ("", "local"):
             raise ValueError(
                 f"address must be that of a running Ray cluster, such as 'host:6379', not "
@@ -119,7 +116,7 @@ class RayLauncher:
         RayLauncher._holds += 1
 
     def start(self, program: Program) -> Child:
-        return RayChild(program, max(self._gpus, program.gpus))
+        return RayChild(program)
 
     def wait(self, children: Sequence[Child], seconds: float) -> list[Child]:
         ray, due = _connected_ray(), [child.handle for child in children]

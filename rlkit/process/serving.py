@@ -17,6 +17,7 @@ from warnings import catch_warnings
 
 import numpy as np
 
+from rlkit.process.resources import Resources
 from rlkit.process.shipping import Failure, Packed, decode, encode
 
 CLOSE = b""
@@ -53,8 +54,8 @@ class Program:
     """Whether the child's warnings are raised in the parent, in place of being printed."""
     remark: str = ""
     """Follows the name above a traceback."""
-    gpus: float = 0
-    """How many it reserves, where a cluster shares them out."""
+    resources: Resources = field(default_factory=Resources)
+    """Its launcher sees to them, but for PyTorch's threads, which the server sets."""
 
     def __getstate__(self) -> dict[str, object]:
         # Opened with the first request, when a failure can be reported to the parent.

@@ -20,6 +20,7 @@ from rlkit.process.child import Call, Child, Lost
 from rlkit.process.local import LocalLauncher
 from rlkit.process.pool import Pool
 from rlkit.process.ray import RayLauncher
+from rlkit.process.resources import Resources
 from rlkit.process.serving import Program
 from rlkit.process.shipping import Failure, Packed
 from rlkit.run_files import RETURN
@@ -165,8 +166,10 @@ class Runner:
         folder = self.root / trial.folder
         call = Call("carry_out", Packed(trial), folder, self.smoke)
         open_folder(trial, folder)
-        gpus = int(str(trial.settings.get("device")).startswith("cuda"))
-        child = self.pool.start(Program("a trial", partial(TrialServer, self.modules), gpus=gpus))
+        # On this machine, trials share the devices that they name.
+        needs_gpu = bool(self.cluster) and str(trial.settings.get("device")).startswith("cuda")
+        server, resources = partial(TrialServer, self.modules), Resources(gpus=int(needs_gpu))
+        child = self.pool.start(Program("a trial", server, resources=resources))
         return child, child.submit(call)
 
     def _finish(self, trial: Trial, child: Child, call: Call) -> Ending:

@@ -16,6 +16,7 @@ from rlkit.env.rows import Transition, check_ids
 from rlkit.process.child import Launcher
 from rlkit.process.local import LocalLauncher
 from rlkit.process.ray import RayLauncher
+from rlkit.process.resources import Resources
 from rlkit.process.shipping import Failure
 
 
@@ -38,6 +39,7 @@ class SubprocVectorEnv(HostedVectorEnv):
     """
 
     _shares_memory: ClassVar[bool] = False
+    _resources = Resources()
 
     def __init__(
         self,
@@ -59,8 +61,8 @@ class SubprocVectorEnv(HostedVectorEnv):
             raise OSError("ShmemVectorEnv needs Linux or macOS. Use SubprocVectorEnv.")
         self._stepping: dict[int, EnvCall] = {}  # the steps that the caller has not yet had back
         self._reward: Any = 0.0  # any recent reward, for its shape
-        launcher, shares = self._launcher(context), self._shares_memory
-        self._pool = EnvPool(launcher, env_fns, per_worker, self._replay_limit, shares, *limits)
+        launcher, needs = self._launcher(context), (self._shares_memory, self._resources)
+        self._pool = EnvPool(launcher, env_fns, per_worker, self._replay_limit, *needs, *limits)
         try:
             self._read_spaces()
         except BaseException:
@@ -183,10 +185,10 @@ class ShmemVectorEnv(SubprocVectorEnv):
 
 
 class RayVectorEnv(SubprocVectorEnv):
-    """A `SubprocVectorEnv` whose workers are Ray actors, each of which takes one core.
+    """A `SubprocVectorEnv` whose workers are Ray actors.
 
     It uses the cluster that this process has joined, or else joins the one at `address`. Each
-    actor also reserves `worker_gpus`, which may be a fraction of a GPU.
+    actor reserves `worker_cpus` and `worker_gpus`, which may be fractions.
     """
 
     def __init__(
@@ -196,20 +198,21 @@ class RayVectorEnv(SubprocVectorEnv):
         timeout: float | None = None,
         *,
         address: str | None = None,
+        worker_cpus: float = 1,
         worker_gpus: float = 0,
         step_timeout: float | None = None,
         max_restarts: int = 0,
         envs_per_worker: int = 1,
         replay: bool | int | None = None,
     ) -> None:
-        self._address, self._gpus = address, worker_gpus
+        self._address, self._resources = address, Resources(worker_cpus, worker_gpus)
         limits: dict[str, Any] = {"step_timeout": step_timeout, "max_restarts": max_restarts}
         super().__init__(
             env_fns, wait_num, timeout, envs_per_worker=envs_per_worker, replay=replay, **limits
         )
 
     def _launcher(self, context: str | None) -> Launcher:
-        return RayLauncher(self._address, self._gpus)
+        return RayLauncher(self._address)
 
 
 class _AsyncAdapter(HostedAdapter):

@@ -11,6 +11,7 @@ from rlkit.env.resuming.replay import Replay
 from rlkit.env.state import is_plain
 from rlkit.process.child import Call, Child, Launcher
 from rlkit.process.pool import Patience, RestartingPool
+from rlkit.process.resources import Resources
 from rlkit.process.serving import Program
 from rlkit.process.shipping import Failure, encode
 from rlkit.redaction import holds_secret
@@ -59,6 +60,7 @@ class EnvPool(RestartingPool):
         per_worker: int,
         replay: Replay,
         shares_memory: bool,
+        resources: Resources,
         timeout: float | None,
         max_restarts: int,
     ) -> None:
@@ -66,7 +68,7 @@ class EnvPool(RestartingPool):
         self.renewed: set[int] = set()
         """Envs in a new worker, whose caller still takes them to be in mid-episode."""
         self._functions, self._per_worker = list(functions), per_worker
-        self._shares_memory = shares_memory
+        self._shares_memory, self._resources = shares_memory, resources
         self._seeds: dict[int, int | None] = {}
         self._assigned: list[dict[str, object]] = [{} for _ in functions]
         super().__init__(launcher, math.ceil(len(functions) / per_worker), timeout, max_restarts)
@@ -104,7 +106,8 @@ class EnvPool(RestartingPool):
     def _program(self, index: int) -> Program:
         ids = self._ids(index)
         server = partial(EnvServer, {each: self._functions[each] for each in ids}, self.replay)
-        return Program(f"the worker of {name_envs(ids)}", server, shares_memory=self._shares_memory)
+        name = f"the worker of {name_envs(ids)}"
+        return Program(name, server, shares_memory=self._shares_memory, resources=self._resources)
 
     def _setup_calls(self, index: int) -> list[Call]:
         # The old seed would repeat the old episodes, and perhaps the crash.
