@@ -31,6 +31,10 @@ def _short(steps: int) -> str:
     return f"{steps / 1e6:.3g}M" if steps >= 1e6 else f"{steps / 1000:.0f}k"
 
 
+def _keywords(row: Row) -> list[str]:
+    return [f"`{key}={value}`" for key, value in row.keywords.items()]
+
+
 def _line(row: Row, runs: dict[str, Any]) -> list[str]:
     scores = [each["score"] for each in runs.values()]
     steps = max((each.get("steps", row.steps) for each in runs.values()), default=row.steps)
@@ -40,7 +44,7 @@ def _line(row: Row, runs: dict[str, Any]) -> list[str]:
         short = row.target is not None and median < row.target
         verdict = f"**{median:.0f}**" + (" (control)" if row.control else " (short)" * short)
         verdict += f" ({len(scores)} of {row.seeds} seeds)" * (len(scores) < row.seeds)
-    label = ", ".join(f"`{part}`" for part in [row.algorithm, *row.name.split("/")[2:]])
+    label = ", ".join([f"`{row.algorithm}`", *_keywords(row)])
     cells = [label, *description(row.algorithm), row.env, _short(steps)]
     target = "" if row.target is None else f"{row.target:g}"
     return [*cells, target, verdict, ", ".join(f"{score:.0f}" for score in scores)]
@@ -67,7 +71,7 @@ def mujoco_table(rows: Sequence[Row], results: Path) -> str:
             _spread([each[key] for each in runs]) for key in ("score", "training", "best")
         )
         cleanrl, tianshou = ("{} ± {}".format(*pair) if pair else "" for pair in PUBLISHED[row.env])
-        task = row.env.removeprefix("envpool:")
+        task = ", ".join([row.env.removeprefix("envpool:"), *_keywords(row)])
         lines.append([task, str(len(runs)), final, training, cleanrl, best, tianshou])
     head = ["Task", "Seeds", "Final evaluation", "Final training", "CleanRL's"]
     return _markdown([*head, "Best evaluation", "Tianshou's"], lines)

@@ -111,7 +111,14 @@ def _copy(old: nn.Module, new: nn.Module, what: str) -> None:
 
 
 def _copy_critics(source: BasePolicy, policy: BasePolicy) -> None:
-    """Copy every network but the actor. One that the user has reshaped starts afresh."""
+    """Copy every network but the actor. One that the user has reshaped starts afresh.
+
+    The policy's own buffers come too, since they may say what the critics' outputs mean.
+    """
+    buffers = dict(source.named_buffers(recurse=False))
+    for name, buffer in policy.named_buffers(recurse=False):
+        if name in buffers and buffers[name].shape == buffer.shape:
+            buffer.copy_(buffers[name])
     theirs, old, new = dict(source.named_children()), source.settings(), policy.settings()
     if any(old.get(name) != new.get(name) for name in ("normalize_returns", "center_returns")):
         theirs.pop("critic", None)  # its outputs would be in other units

@@ -157,7 +157,7 @@ def test_every_algorithm_steps_its_actor_and_its_critics_as_asked(cls):
     for name, part in policy.named_children():
         if isinstance(part, Optimizer) and name != "discriminator_optimizer":
             part.step(torch.ones(sum(part.sizes.values())), 0.25)
-    steps = {"actor": 0 if issubclass(cls, TRPO) else 0.25, "log_factor": 0.25}
+    steps = {"actor": 0 if issubclass(cls, TRPO) else 0.25, "log_factor": 0.25, "embeddings": 0.25}
     steps |= dict.fromkeys(("critic", "critics", "state_value"), 0.5)
     for name, weight in policy.named_parameters():
         step = steps.get(name.partition(".")[0], 0) * weight.requires_grad

@@ -94,6 +94,8 @@ CHANGES = {
     "dropped_quantiles": 1,
     "acting_quantiles": 1,
     "num_cosines": 4,
+    "embedding_size": 4,
+    "cloning_weight": 5.0,
     "kappa": 0.01,
     "norm_momentum": 0.5,
     "norm_warmup": 0,
@@ -211,6 +213,8 @@ def test_each_algorithm_reads_the_hyperparameters_that_it_declares(cls, name):
     value = 1 if name == "actor_every" and declared.default == value else value
     # Only the ranking of actions reads it, and that seldom differs while the weights are small.
     base += [("lr", 0.5)] if name == "acting_quantiles" else []
+    if name.startswith("target_noise") and "target_every" in cls.hyperparameters:
+        base += [("target_every", 1), ("lr", 1e-4)]  # so that TD7 does not clip every value
     if name == "critic_lr":  # TRPO refuses `lr` beside it
         base += [("lr", cls.hyperparameters["lr"].default)]
     if name in AS_GIVEN:  # `make` turns it off

@@ -66,6 +66,8 @@ RUNS = {
     **each(DISCRETE, "rainbow"),
     **each(BOX, "npg", "sac", "tqc", "crossq", "td3", "ddpg", "droq", "simba"),
     **each(BOX, "redq", num_critics=3),
+    **each(BOX, "simbav2"),
+    **each(BOX, "td7", embedding_size=4, target_every=3),
     **each(BOX, "es", "ars", horizon=6),
     **each(BOX, "bc", "td3bc", "cql", "iql", "awac", "gail", dataset=True),
     **each(DISCRETE, "a3c", batch_size=None),

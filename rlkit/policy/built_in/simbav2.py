@@ -62,6 +62,8 @@ class SimbaV2(BasePolicy):
     num_atoms = hyperparameter(101, "Evenly spaced returns that it can predict", low=2, fixed=True)
 
     atoms: Tensor
+    returns_seen: Tensor
+    """Their spread of late, and the largest size so far, in the env's units."""
     return_unit: Tensor
     """The return, in the units of `batch.rew`, that the critics hold as 1."""
 
@@ -76,7 +78,7 @@ class SimbaV2(BasePolicy):
         self.log_factor = nn.Parameter(torch.zeros(()))
         self.register_buffer("atoms", torch.linspace(-_END, _END, self.num_atoms))
         self.register_buffer("return_unit", torch.ones(()))
-        self.returns_seen = {"spread": 0.0, "largest": 0.0}  # in the env's units
+        self.register_buffer("returns_seen", torch.zeros(2))
         self.target_trunk = Target(self, "actor.trunk")
         self.target_critics = Target(self, "critics", dropout=self.critic_dropout > 0)
         self.actor_optimizer = self.make_optimizer("actor.body", "actor.head", "log_factor")
@@ -84,16 +86,17 @@ class SimbaV2(BasePolicy):
 
     def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
         """The unit is the returns' spread, or a fifth of the largest so far if that is more."""
-        seen, unit = self.returns_seen, self.learner.reward_unit
-        largest = float(np.abs(batch.rew).max()) * unit
+        (spread, largest), unit = self.returns_seen.tolist(), self.learner.reward_unit
+        returns = batch.rew * unit
         if buffer.relabels:  # such rewards are in no buffer, and may come at every step
-            largest /= max(1 - self.gamma, 1e-3)
+            returns = returns / max(1 - self.gamma, 1e-3)
         elif self.gradient_steps % _MEASURE_EVERY == 0:
-            returns = sampled_returns(buffer, indices, self.gamma)
-            largest = max(largest, float(np.abs(returns).max()))
-            seen["spread"] += 0.1 * (float(returns.std()) - seen["spread"])
-        seen["largest"] = max(seen["largest"], largest)
-        self.return_unit.fill_(max(seen["spread"], seen["largest"] / _END) / unit or 1.0)
+            sampled = sampled_returns(buffer, indices, self.gamma)
+            spread += 0.1 * (float(sampled.std()) - spread)
+            returns = np.concatenate([returns, sampled])
+        largest = max(largest, float(np.abs(returns).max()))
+        self.returns_seen.copy_(torch.tensor([spread, largest]))
+        self.return_unit.fill_(max(spread, largest / _END) / unit or 1.0)
         return batch
 
     def alpha(self) -> Tensor:
