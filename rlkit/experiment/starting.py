@@ -30,7 +30,7 @@ _OF_THE_ACTOR = (
 _OF_THE_RUN = (
     *("threads", "rollout_steps", "buffer_size", "prioritized", "priority_alpha", "single_frames"),
     *("curiosity", "curiosity_hidden", "log_std", "population_size", "ou_noise"),
-    *("optimizer", "optimizer_options"),
+    *("optimizer", "optimizer_options", "noise_correlation"),
 )
 
 

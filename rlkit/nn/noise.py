@@ -5,8 +5,8 @@ noise as an input, drawn by NumPy. Anywhere else, and past what was supplied, Py
 """
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 import torch
@@ -16,6 +16,7 @@ from rlkit.nn.context import set_to
 from rlkit.spaces import ActionCodec
 
 _supply: ContextVar[dict[str, Tensor] | None] = ContextVar("noise", default=None)
+_correlating = ContextVar("correlating", default=False)
 
 
 def noise_sizes(actions: ActionCodec) -> dict[str, int]:
@@ -30,6 +31,37 @@ def noise_sizes(actions: ActionCodec) -> dict[str, int]:
 def supplied(noise: dict[str, Tensor]) -> AbstractContextManager[None]:
     """Sample from these `[rows, numbers]`, each of which is used once."""
     return set_to(_supply, dict(noise))
+
+
+@contextmanager
+def correlated(last: Tensor, correlation: float) -> Iterator[Tensor]:
+    """Sample Gaussians from noise that follows the last step's, and yield that noise.
+
+    Each number is standard normal by itself, so a sample has its distribution's own density.
+
+    Args:
+        last: `[rows, numbers]`, as yielded a step before. Zeros start an episode.
+        correlation: Between a number and the one a step before.
+
+    Raises:
+        ValueError: The block has sampled no Gaussian.
+    """
+    fresh = normal_like(last)
+    noise = torch.where(last == 0, fresh, correlation * last + (1 - correlation**2) ** 0.5 * fresh)
+    supply = {**(_supply.get() or {}), "normal": noise}
+    with set_to(_supply, supply), set_to(_correlating, True):
+        yield noise
+    if supply["normal"] is noise:
+        raise ValueError(
+            "noise_correlation has no effect: this policy explores with no Gaussian that rlkit "
+            "samples. Leave it out, have the head return a Normal, or draw with "
+            "rlkit.nn.normal_like."
+        )
+
+
+def is_correlating() -> bool:
+    """Whether `normal_like` gives the noise of `correlated`."""
+    return _correlating.get()
 
 
 def _like(x: Tensor, kind: str, draw: Callable[..., Tensor]) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch import distributions as td
 
 from rlkit.nn.distributions import Categorical, Distribution, Joint
+from rlkit.nn.noise import is_correlating, normal_like
 from rlkit.spaces import ActionLeaf, nest, pick
 
 _Part = tuple[td.Distribution, ActionLeaf, Tensor | None]
@@ -24,6 +25,8 @@ class TorchDistribution(Distribution):
         return self._shaped(_mode(self.inner))
 
     def sample(self) -> Tensor:
+        if is_correlating() and (act := _gaussian_sample(self.inner)) is not None:
+            return self._shaped(act)
         return self._shaped(self.inner.rsample() if self.inner.has_rsample else self.inner.sample())
 
     def log_prob(self, act: Tensor) -> Tensor:
@@ -127,6 +130,22 @@ def _adapted_leaf(inner: td.Distribution, leaf: ActionLeaf, mask: Tensor | None)
 
 def _per_row(values: Tensor) -> Tensor:
     return values.reshape(len(values), -1).sum(1)
+
+
+def _gaussian_sample(inner: td.Distribution) -> Tensor | None:
+    """A sample made of `normal_like`, if `inner` is a Gaussian or a function of one."""
+    if isinstance(inner, td.Independent):
+        return _gaussian_sample(inner.base_dist)
+    if isinstance(inner, td.Normal):
+        return inner.loc + inner.scale * normal_like(inner.loc)
+    if isinstance(inner, td.MultivariateNormal):
+        return inner.loc + (inner.scale_tril * normal_like(inner.loc).unsqueeze(-2)).sum(-1)
+    if not isinstance(inner, td.TransformedDistribution):
+        return None
+    act = _gaussian_sample(inner.base_dist)
+    for transform in () if act is None else inner.transforms:
+        act = transform(act)
+    return act
 
 
 def _mode(inner: td.Distribution) -> Tensor:

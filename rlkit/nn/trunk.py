@@ -129,6 +129,11 @@ class Trunk(KeepsSettings):
         """Carry floats from each acting step to the next. They are zeros at an episode's start."""
         self.state_layout[name] = shape, "float32"
 
+    @property
+    def network_state(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """`state_layout` without the exploration noise, which learning never reads."""
+        return {name: each for name, each in self.state_layout.items() if name != NOISE}
+
     def initial_state(self, rows: int) -> dict[str, np.ndarray]:
         """The state at the start of an episode. Empty for a policy that has none."""
         layout = self.state_layout.items()

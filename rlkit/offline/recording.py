@@ -154,7 +154,10 @@ class _RecordingActor:
             obs = evaluator.observation_codec.pad(obs, self.widths)
             if fault := evaluator.observation_codec.find_fault(obs):
                 raise ObservationError(fault)
-        if evaluator.explore and evaluator.policy.acts_natively(noise):
+        # Correlated noise depends on earlier steps, so importance sampling would go wrong on
+        # log-probabilities that ignore them.
+        policy = evaluator.policy
+        if evaluator.explore and policy.acts_natively(noise) and not policy.correlates_noise:
             outputs = evaluator.run(obs, mask, state, previous, details=True)
             decision = Decision(outputs["act"], outputs["env_act"], outputs.get("state"), {})
             columns["policy"] = {"log_prob": outputs["log_prob"]}

@@ -22,9 +22,11 @@ from rlkit.nn import ActionValues, Actor, Bodies, Distribution, Normalizer, Opti
 from rlkit.nn.curiosity import CURIOSITIES
 from rlkit.nn.frozen import frozen_parts
 from rlkit.nn.mapping import Action
+from rlkit.nn.noise import correlated, noise_sizes
 from rlkit.nn.noisy import exploring
 from rlkit.nn.reward_scale import RewardScale
 from rlkit.nn.torch_distributions import adapted
+from rlkit.nn.trunk import NOISE
 from rlkit.policy import critic_only, networks, optimizers, recipe
 from rlkit.policy.acting import scaling
 from rlkit.policy.acting.inference import Request
@@ -144,8 +146,9 @@ class BasePolicy(PolicyModule):
         self._after_load()
         curiosity = CURIOSITIES.get(vars(self).get("curiosity", ""))
         if not self.has_actor:
-            if curiosity:
-                raise ValueError(f"curiosity needs an Actor, and {type(self).__name__} has none.")
+            if curiosity or self.correlates_noise:
+                name = "curiosity" if curiosity else "noise_correlation"
+                raise ValueError(f"{name} needs an Actor, and {type(self).__name__} has none.")
             if "scale_rewards" in self.hyperparameters:
                 self.keep_env_units(f"{type(self).__name__} has no Actor")
             scaling.check_scaling(action_space, action_scaling, action_bound_method)
@@ -171,6 +174,8 @@ class BasePolicy(PolicyModule):
                 self.reward_scale = RewardScale()
             self.build()
             optimizers.check_followed(self)
+            if self.correlates_noise:
+                self._add_noise_state()
             if hidden:
                 networks.check_has_critic(self)
             if curiosity:
@@ -183,6 +188,19 @@ class BasePolicy(PolicyModule):
 
     def build(self) -> None:
         """Make `self.actor`, other networks and optimisers. The seed fixes their weights."""
+
+    def _add_noise_state(self) -> None:
+        if NOISE in self.actor.trunk.state_layout:
+            raise ValueError(
+                f"This {type(self).__name__} already carries noise from step to step, as ou_noise "
+                "does. Leave out that or noise_correlation."
+            )
+        if not (size := noise_sizes(self.action_codec).get("normal")):
+            raise ValueError(
+                f"noise_correlation has no effect: {type(self).__name__} samples no Gaussian for "
+                f"{self.action_space}. Leave it out."
+            )
+        self.actor.trunk.add_state(NOISE, (size,))
 
     def make_actor(
         self, head: Callable[..., nn.Module], orthogonal: bool = False, **options: object
@@ -352,6 +370,11 @@ class BasePolicy(PolicyModule):
         """The log-probability with which `explore` takes `act`."""
         return adapted(distribution, self.action_codec.leaves).log_prob(act, *self._exploration())
 
+    @property
+    def correlates_noise(self) -> bool:
+        """Whether it includes `shared.NETWORK`, and `noise_correlation` is set."""
+        return bool(vars(self).get("noise_correlation"))
+
     def _exploration(self) -> tuple[float, ...]:
         return (getattr(self, self.explores_with),) if self.explores_with else ()
 
@@ -367,8 +390,15 @@ class BasePolicy(PolicyModule):
         features, state = self.actor.trunk.advance(view)
         with exploring(explore):
             distribution = self.acting_distribution(features, view)
-        leaves = self.action_codec.leaves
-        act = self.explore(distribution) if explore else adapted(distribution, leaves).mode()
+        if not explore:
+            act = adapted(distribution, self.action_codec.leaves).mode()
+            if self.correlates_noise and NOISE in view.get("state", ()):
+                state[NOISE] = view["state"][NOISE]
+        elif self.correlates_noise:
+            with correlated(view["state"][NOISE], self.noise_correlation) as state[NOISE]:
+                act = self.explore(distribution)
+        else:
+            act = self.explore(distribution)
         if isinstance(distribution, Distribution):
             state.update(distribution.next_state())
         outputs = {"act": act, "env_act": self.actor.to_env(act)}

@@ -170,7 +170,7 @@ class ActorLearner(Learner):
             previous_action=settings.get("previous_action", False),
             previous_reward=settings.get("previous_reward", False),
             global_state=settings.get("central_critic", False),
-            state=trunk.state_layout,
+            state=trunk.network_state,
             reach=trunk.reach,
         )
         self._has_noted_masks = False

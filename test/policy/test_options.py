@@ -128,6 +128,7 @@ TESTED_ELSEWHERE = {"cnn", "threads", "single_frames", "central_critic", "state_
 TESTED_ELSEWHERE |= {"mask_key", "min_cnn_side"}  # with masks, and with grids
 TESTED_ELSEWHERE |= {"optimizer_options", "graph_rounds", "text_key"}  # the last two, with picking
 TESTED_ELSEWHERE |= {"critic_only", "memory_window", "memory_layers"}  # in files of their own
+TESTED_ELSEWHERE |= {"noise_correlation"}
 SWITCHES = {"memory": "lstm", "prioritized": True, "hidden": (8,), "tune_temperature": True}
 SWITCHES |= {"noisy": True, "curiosity": "icm", "normalize_returns": True, "max_grad_norm": 0.01}
 BASE = {"lr": 0.05, "batch_size": 8, "rollout_steps": 8, "epochs": 2, "epsilon": 0.1}

@@ -54,6 +54,8 @@ class Policy(Protocol):
     @property
     def on_policy(self) -> bool: ...
     @property
+    def correlates_noise(self) -> bool: ...
+    @property
     def mask_key(self) -> str: ...
     def __call__(self, batch: Batch, state: object, /) -> object: ...
     def choose(self, view: Batch, explore: bool, details: bool) -> dict[str, Any]: ...
@@ -121,6 +123,7 @@ class ActingStep:
         if for_weights := noise_per_row(policy.actor):
             self.noise_sizes["normal"] = self.noise_sizes.get("normal", 0) + for_weights
         self._state_names = list(policy.actor.trunk.state_layout)
+        self._for_networks = list(policy.actor.trunk.network_state)
         self.casts = any(d.kind == "u" and d.itemsize > 1 for d in policy.action_codec.dtypes)
         """Whether the env's actions have a dtype that a step cannot return."""
 
@@ -213,7 +216,7 @@ class ActingStep:
         """What a buffer keeps of a step beside the action."""
         # A replay buffer stacks frames itself. A rollout's buffer is emptied mid-episode, so
         # there the frames are stored with the state.
-        stored = [name for name in self._state_names if self.policy.on_policy or name == "memory"]
+        stored = [name for name in self._for_networks if self.policy.on_policy or name == "memory"]
         columns = {"state": {name: view["state"][name] for name in stored}} if stored else {}
         if self.policy.stores_log_prob and "log_prob" in outputs:
             columns["policy"] = behaviour(outputs)
@@ -359,6 +362,11 @@ def _decide_by_forward(
         raise TypeError(
             f"{type(policy).__name__}.forward must return a Batch with the key `act`, "
             f"not {result!r:.200}."
+        )
+    if policy.correlates_noise and result.get("state") is None:
+        raise ValueError(
+            f"noise_correlation has no effect, since {type(policy).__name__}.forward returns no "
+            "`state`. Pass `state` on to the built-in forward, and return the one that it gives."
         )
     act = as_columns(result["act"])
     if exploration_noise:

@@ -49,7 +49,7 @@ class TD3(BasePolicy):
 
     def acting_distribution(self, features: Tensor, view: View) -> Distribution:
         point = self.actor.distribution(features, view)
-        if NOISE not in view.get("state", ()):
+        if not (self.ou_noise and NOISE in view.get("state", ())):
             return point
         return OrnsteinUhlenbeck(point, view["state"][NOISE], self.ou_theta)
 
