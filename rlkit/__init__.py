@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         DatasetError,
         EnvWorkerError,
         InexactResumeWarning,
+        LearnerError,
         NonFiniteError,
         UnsupportedSpaceError,
     )
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Callback", "CaptureWarning", "CheckpointError", "Cosine", "DatasetError", "EnvWorkerError",
-    "Evaluation", "InexactResumeWarning", "Linear", "Logger", "NonFiniteError", "Piecewise",
-    "Trainer", "UnsupportedSpaceError", "WandbLogger",
+    "Evaluation", "InexactResumeWarning", "LearnerError", "Linear", "Logger", "NonFiniteError",
+    "Piecewise", "Trainer", "UnsupportedSpaceError", "WandbLogger",
     "compile", "evaluate", "export", "load", "load_policy", "report", "sweep", "train", "tune",
 ]  # fmt: skip
 

@@ -13,6 +13,10 @@ class EnvWorkerError(RuntimeError):
     """A process that hosts envs died or stopped answering."""
 
 
+class LearnerError(RuntimeError):
+    """One of a run's several learners died, stopped answering, or drifted from the rest."""
+
+
 class CheckpointError(ValueError):
     """A checkpoint cannot be written, read, or loaded into the given objects."""
 

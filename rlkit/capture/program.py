@@ -13,6 +13,7 @@ from rlkit.capture.agreement import Memory, OtherRounding, Outcome, agree, nearb
 from rlkit.capture.arrays import Arrays, to_numpy
 from rlkit.capture.backend import Backend
 from rlkit.capture.cpu.runtime import runtime_function
+from rlkit.capture.exchanges import tallying
 from rlkit.capture.guards.checks import Guards
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.noise import add_torch_draw
@@ -80,7 +81,8 @@ class Program:
         self._state = Memory([], [], [])
         moving = [*{id(t): t for t in dry_run.tensors if id(t) in assigned}.values()]
         if not self.declined:
-            self._trace_with(owner, varying, observer, partial(Slots, dry_run.slots, moving))
+            with tallying(rehearse=True):
+                self._trace_with(owner, varying, observer, partial(Slots, dry_run.slots, moving))
         free = {place.identity for place in (*self._stand_ins.own, *self._stand_ins.others)}
         self._reads_arrays = any(isinstance(place, Elements) for place in self._places)
         self._forget_elements(free, observer)
@@ -294,6 +296,16 @@ class Program:
     def run_checked(self, arrays: Sequence[np.ndarray]) -> Arrays:
         """The same results and effects as `run`, if eager PyTorch agrees with them."""
         before = self._save({})
+        try:
+            with tallying(rehearse=True) as rehearsed:
+                outputs = self._check(arrays, before)
+        except Mismatch as mismatch:
+            if rehearsed.reductions:
+                mismatch.outputs = self._eagerly(arrays, before).outputs
+            raise
+        return self._natively(arrays, before).outputs if rehearsed.reductions else outputs
+
+    def _check(self, arrays: Sequence[np.ndarray], before: Outcome) -> Arrays:
         native = self._natively(arrays, before)
         # The first check runs the step as `capture=False` does. Later ones compare operations too.
         eager = self._as_traced(arrays, before) if self.calls > 1 else self._eagerly(arrays, before)

@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlkit.capture import across
 from rlkit.capture.arrays import Arrays, as_input, layout_of, to_numpy
 from rlkit.capture.backend import Backend, backend_of, lacks_optimizer_state
 from rlkit.capture.bound import BoundStep, Noise
 from rlkit.capture.devices import as_input_on, seeding
+from rlkit.capture.exchanges import Tally, tallying
 from rlkit.capture.guards.checks import MEMORY
 from rlkit.capture.program import Mismatch, Program
 from rlkit.capture.requirements import active
@@ -84,6 +86,7 @@ class CapturedStep:
         self._assigned: dict[int, Tensor] = {}
         self._eager_threads: dict[Hashable, int | None] = {}
         self._warned: set[str] = set()
+        self._has_had_dry_run = False
         self._lock = threading.Lock()
 
     def __call__(self, inputs: object) -> dict[str, Any]:
@@ -195,14 +198,21 @@ class CapturedStep:
         # With no generator of its own, a step draws from the global ones, as its caller would.
         seeded = torch.device("cpu") if self._generator is None else device
         program = None if self._eager_reason else self._current_program(key)
-        if program is None and not self._eager_reason:
+        if program is None and not self._eager_reason and not self._is_sure_to_be_refused():
             with self._watching(threads), seeding(seeded) as undo_noise:
-                dry_run = self._dry_run(step, arrays)
-                if dry_run.observer.refusal:
+                # Only the first dry run is sure to be one for all learners at once.
+                with tallying(rehearse=self._has_had_dry_run) as tally:
+                    self._has_had_dry_run = True
+                    dry_run = self._dry_run(step, arrays)
+                if tally.reductions:
+                    self._settle_with_peers(dry_run, tally)
+                if dry_run.observer.refusal or self._eager_reason:
                     dry_run.accept()
                 else:
                     dry_run.undo()
                     undo_noise()
+            if self._eager_reason:
+                return to_numpy(dry_run.outputs), None
             backend = self._backend_for(dry_run) or backend
             self._assigned |= dry_run.assigned
             options = self._varying, self._training is not None, self._assigned
@@ -224,6 +234,23 @@ class CapturedStep:
                 self._warn(str(program.reason))
         with self._torch_state(threads), seeding(seeded):
             return self._run_eagerly(step, arrays), None
+
+    def _is_sure_to_be_refused(self) -> bool:
+        """Among learners, a call that makes an optimiser's state must not be a rehearsal."""
+        return across.count() > 1 and bool(self._training) and lacks_optimizer_state(self._owner)
+
+    def _settle_with_peers(self, dry_run: DryRun, tally: Tally) -> None:
+        """A dry run with effects in Python counts as the call, for all learners or for none."""
+        observer = dry_run.observer
+        reason = located(observer.refusal, observer.line) if observer.refusal else None
+        if not tally.is_rehearsal:
+            if reason := next(filter(None, across.gather(reason)), None):
+                self._give_up(reason)
+        elif reason:
+            raise RuntimeError(
+                f"{self.name} can no longer be captured, because {reason}. Several learners "
+                "cannot change to eager PyTorch in mid-step. Pass capture=False."
+            )
 
     def _threads_for_eager(
         self, backend: Backend, key: Hashable, arrays: Sequence[np.ndarray]

@@ -27,6 +27,7 @@ class Actor(KeepsSettings):
 
     _unsaved = ("leaves", "adapts")
     _setting_names = ("paths",)
+    per_learner = ("trained_with_masks", "masks_are_joint")
     masks_are_joint = False
 
     def __init__(

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit.capture import across
 from rlkit.nn.precision import KeepsFloat64, beside, in_float64
 from rlkit.utils import RunningMeanStd
 
@@ -23,8 +24,10 @@ class Normalizer(KeepsFloat64):
 
     Recording changes no output, so the statistics can stay frozen through a rollout. Along an
     axis where `shape` is 1, such as the sides of an image, all entries share their statistics.
+    Within an update of several learners, a merge takes in the rows of them all.
     """
 
+    per_learner = ("recorded", "pending", "follows_buffer")
     _version = 2
     _unsaved = ("_rows",)
 
@@ -62,10 +65,10 @@ class Normalizer(KeepsFloat64):
     @torch.no_grad()
     def absorb(self, rows: Tensor) -> None:
         """Take in `rows` at once. Unlike `record`, it can be part of a captured step."""
-        rows, mean = in_float64(rows), in_float64(rows).mean(0)
-        self.count.add_(len(rows))
-        share, shift = len(rows) / in_float64(self.count), mean - self.mean
-        within = (1 - share) * self.var + share * (rows - mean).square().mean(0)
+        rows, mean = in_float64(rows), across.mean(in_float64(rows).mean(0))
+        self.count.add_(count := len(rows) * across.count())
+        share, shift = count / in_float64(self.count), mean - self.mean
+        within = (1 - share) * self.var + share * across.mean((rows - mean).square().mean(0))
         self.var.copy_(within + share * (1 - share) * shift.square())
         self.mean.add_(share * shift)
 
@@ -83,7 +86,7 @@ class Normalizer(KeepsFloat64):
 
     def merge_if_due(self) -> None:
         """Merge once enough rows wait to move the statistics. Frequent merges cost much time."""
-        if self.waiting() * _MERGED_SHARE >= vars(self)["_buffers"]["count"].item():
+        if across.total(self.waiting()) * _MERGED_SHARE >= vars(self)["_buffers"]["count"].item():
             self.merge()
 
     def take_pending(self) -> RunningMeanStd:
@@ -113,7 +116,9 @@ class Normalizer(KeepsFloat64):
 
     def merge(self) -> None:
         """Take the recorded rows into the statistics."""
-        other = self.take_pending()
+        other, *of_others = across.gather(self.take_pending())
+        for each in of_others:
+            other.merge(each)
         if other.count:
             total, buffers = RunningMeanStd(), (self.mean, self.var, self.count)
             total.mean, total.var = self.mean.cpu().numpy(), self.var.cpu().numpy()

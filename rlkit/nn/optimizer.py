@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlkit.capture import require
+from rlkit.capture import across, require
 from rlkit.errors import NonFiniteError
 from rlkit.nn.derived import Derived, named_weights
 from rlkit.nn.precision import in_float64
@@ -70,6 +70,8 @@ class Optimizer(Derived):
     def gradient(self, loss: Tensor, max_norm: float | None = None, apart: bool = False) -> Tensor:
         """The flat, clipped gradient. Frozen and unused parameters get zeros.
 
+        With several learners it is the mean of theirs, which is taken before clipping.
+
         Raises:
             NonFiniteError: The loss or its gradient is NaN or infinite.
         """
@@ -79,7 +81,7 @@ class Optimizer(Derived):
         free = [parameter for parameter in parameters if parameter.requires_grad]
         found = iter(torch.autograd.grad(loss, free, materialize_grads=True) if free else ())
         grads = [next(found) if p.requires_grad else torch.zeros_like(p) for p in parameters]
-        flat = torch.cat([grad.reshape(-1) for grad in grads])
+        flat = across.mean(torch.cat([grad.reshape(-1) for grad in grads]))
         norm = torch.linalg.vector_norm(flat)
         require(norm.isfinite(), lambda: _diverged(f"the gradient of {what}"))
         if max_norm is None:

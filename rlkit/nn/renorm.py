@@ -6,6 +6,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor, nn
 
+from rlkit.capture import across
 from rlkit.nn.context import set_to
 from rlkit.nn.mlp import ACTIVATIONS, MLP, output_size
 
@@ -42,9 +43,9 @@ class BatchRenorm(nn.Module):
         running_scale = (self.running_var + self.eps).rsqrt()
         if not self.training or _frozen.get():
             return (x - self.running_mean) * (running_scale * self.weight) + self.bias
-        mean = x.mean(0)
+        mean = across.mean(x.mean(0))
         centred = x - mean
-        var = (centred * centred).mean(0)
+        var = across.mean((centred * centred).mean(0))
         scale = (var + self.eps).rsqrt()
         with torch.no_grad():
             warm = self.batches >= self.warmup

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlkit import checkpoint
-from rlkit.capture import CapturedStep
+from rlkit.capture import CapturedStep, across
 from rlkit.capture.step import NOT_RUN
 from rlkit.data import PrioritizedReplayBuffer, ReplayBuffer, VectorReplayBuffer, returns
 from rlkit.data.acting import Decision, Previous
@@ -88,6 +88,10 @@ class BasePolicy(PolicyModule):
     _has_users_acting: ClassVar[bool] = False
     corrects_lag: ClassVar[bool] = False
     """Whether, though `on_policy`, it can learn from actions that older weights took."""
+    cannot_split: ClassVar[str | None] = None
+    """Why several learners cannot share its updates, if so: "it ..."."""
+    per_learner: ClassVar[tuple[str, ...]] = ()
+    """Attributes and buffers that may differ between learners. Any module may have such a list."""
     stores_log_prob: bool = False
     """Whether exploring fills the column `policy.log_prob`, for learning from stale rollouts."""
     _unsaved: ClassVar[tuple[str, ...]] = (*_CACHES, *_REBUILT)
@@ -245,7 +249,7 @@ class BasePolicy(PolicyModule):
             ValueError: Neither `build` nor a `reset_parameters` method sets one of the weights.
         """
         self.refresh()
-        networks.reset(self, names, int(self.rng.integers(2**63)))
+        networks.reset(self, names, across.first(int(self.rng.integers(2**63))))
 
     def make_buffer(self, num_envs: int) -> Any:
         """A buffer that suits this policy's hyperparameters."""

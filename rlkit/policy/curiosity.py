@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from rlkit.capture import across
 from rlkit.data import Batch, Inputs, ReplayBuffer
 from rlkit.data.sampling.spec import Spec
 from rlkit.policy.acting.padding import bucket
@@ -24,10 +25,11 @@ class CuriosityBonus:
         self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray
     ) -> dict[str, float]:
         """Raise the reward of each step. Returns metrics."""
-        rows = self._read(buffer, slots)
-        bonus = self._bonus(rows)
-        count = -(-len(slots) // _TRAINED_AT_ONCE)
-        order = np.resize(self._policy.rng.permutation(len(slots)), (count, _TRAINED_AT_ONCE))
+        # Learners must take equally many steps, though their rollouts may differ in length.
+        most, size = across.maximum(len(slots)), across.share(_TRAINED_AT_ONCE)
+        rows = self._read(buffer, np.resize(slots, most))
+        bonus = self._bonus(rows)[: len(slots)]
+        order = np.resize(self._policy.rng.permutation(len(slots)), (-(-most // size), size))
         fit = self._steps.get(self.curiosity_step)
         loss = float(np.mean([fit(take(rows, part))["loss"] for part in order]))
         batch.rew = batch.rew + bonus

@@ -1,14 +1,17 @@
 """What `policy.update` does: it joins sampling, `process_fn`, `learn` and `post_process_fn`."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from rlkit.capture import across
 from rlkit.data import AllColumns, Batch, Inputs, Mixture, ReplayBuffer, Sampler, to_numpy
 from rlkit.data.buffers.replay import seed_if_unseeded
-from rlkit.data.sampling.spec import Spec
+from rlkit.data.sampling.spec import Rollout, Spec
 from rlkit.data.sampling.views import env_mask_width
 from rlkit.nn import Target, View
 from rlkit.policy.curiosity import CuriosityBonus
@@ -61,12 +64,15 @@ class Learner:
         What `minibatches` returns is gathered and learnt from in one native call.
 
         Args:
-            until: Gets each call's metrics, and ends the run by returning true.
+            until: Gets each call's metrics, and ends the run by returning true. With several
+                learners, all get the mean of theirs.
 
         Returns:
             The mean of each metric.
         """
         step, records = self.steps.get(method), []
+        if until is not None and across.count() > 1:
+            until = partial(_on_mean_metrics, until)
         if type(batches) is Minibatches and not batches.has_begun and self._attributes["capture"]:
             records = self._epoch_loops.fit(step, batches, until)
         else:
@@ -112,6 +118,8 @@ class Learner:
     def sampler_for(self, source: ReplayBuffer | Mixture) -> Sampler:
         """The one that makes the batches of `policy.batch_spec()` from that source."""
         sampler, spec = self._sampler(), self._policy.batch_spec()
+        if across.count() > 1 and not isinstance(spec, Rollout):
+            spec = replace(spec, size=across.share(spec.size))
         if sampler is None or (sampler.source, sampler.spec) != (source, spec):
             self._check(source)
             sampler = Sampler(source, spec, self.inputs, self._policy.rng)
@@ -199,6 +207,12 @@ class ActorLearner(Learner):
             if isinstance(child, Target):  # it was copied before there were any statistics
                 child.refresh()
                 child.follow(tau=0.0)
+
+
+def _on_mean_metrics(until: Callable[[dict[str, float]], bool], metrics: dict[str, Any]) -> bool:
+    names = [name for name, value in metrics.items() if isinstance(value, float)]
+    means = across.mean(np.array([metrics[name] for name in names])).tolist()
+    return until(metrics | dict(zip(names, means, strict=True)))
 
 
 def _weight_of(batch: Batch) -> bytes | None:

@@ -2,13 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from gymnasium import spaces
 from torch import Generator
 
-from rlkit.capture import CapturedStep
+from rlkit.capture import CapturedStep, across
+from rlkit.capture.exchanges import tallying
 from rlkit.capture.settings import set_mode
 from rlkit.data.batch.core import AlignedBatch, Batch, wrap
 from rlkit.data.transforms import InputTransforms
@@ -131,6 +133,9 @@ class PolicyModule(KeepsSettings):
     def new_step(
         self, method: Callable[..., Any], name: str, noise: Generator | None, training: bool | None
     ) -> CapturedStep:
+        if self._is_users and across.count() > 1:
+            method = partial(_with_mean_metrics, method)
+
         def step(inputs: dict[str, Any]) -> dict[str, Any]:
             tensors = tree_map(lambda x: x.float() if x.dtype == torch.float64 else x, inputs)
             batch = wrap(tensors, AlignedBatch if "restart" in tensors else Batch)
@@ -164,6 +169,20 @@ class PolicyModule(KeepsSettings):
             vars(self).setdefault(
                 declared.attribute, declared.former
             )  # it may be newer than the file
+
+
+def _with_mean_metrics(method: Callable[[Batch], Any], batch: Batch) -> Any:
+    """A gradient step's numbers are the same for all learners, so that `learn` may go by them."""
+    with tallying() as tally:
+        outputs = method(batch)
+    if not (tally.reductions and isinstance(outputs, dict)):
+        return outputs
+    tensors = {name: x for name, x in outputs.items() if isinstance(x, torch.Tensor)}
+    numbers = {
+        n: x.detach().float() for n, x in tensors.items() if not x.ndim and x.is_floating_point()
+    }
+    means = across.mean(torch.stack([*numbers.values()])).unbind() if numbers else ()
+    return outputs | dict(zip(numbers, means, strict=True))
 
 
 def _by_keyword(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlkit.capture import across
 from rlkit.data import Batch, Mixture, ReplayBuffer, Sampler, VectorReplayBuffer
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
 from rlkit.data.sampling.spec import Sequences, Spec, Transitions
@@ -128,7 +129,7 @@ class ReplayLearner(ActorLearner):
 
 
 def make_replay_buffer(policy: Learning, num_envs: int, seed: list[int]) -> VectorReplayBuffer:
-    size = getattr(policy, "buffer_size", 100_000)
+    size = across.share(getattr(policy, "buffer_size", 100_000))
     options: dict[str, Any] = {"seed": seed, "stack_num": getattr(policy, "frame_stack", 1)}
     if single_frames := getattr(policy, "single_frames", False):
         shape = policy.observation_space.shape

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlkit.capture import across
 from rlkit.data import Batch, Mixture, ReplayBuffer, Rollout
 from rlkit.data.sampling.spec import Spec
 from rlkit.policy.acting.padding import bucket
@@ -40,7 +41,7 @@ class RolloutLearner(ActorLearner):
 
         With memory each holds sequences. The last of a pass is filled up from its start. `size` is
         by default `batch_size`; if that is None, as `shared.ONE_PASS` allows, each pass is the
-        `whole` rollout.
+        `whole` rollout. Several learners each take their share of `size`, equally often.
         """
         if (size := size or self._policy.batch_size) is None:
             return iter([self.whole(batch, *columns)] * epochs)
@@ -51,14 +52,16 @@ class RolloutLearner(ActorLearner):
     ) -> Iterator[Epoch]:
         policy, data, rows = self._policy, view_of(batch, "act", *columns), len(batch.rew)
         length = min(policy.sequence_length, size) if policy.memory else 1
-        count, size = -(-rows // length), size // length
-        if count < size:
-            size = count if rows % policy.rollout_steps == 0 else min(size, bucket(count))
+        most_rows, size = across.maximum(rows), across.share(size // length)
+        count, most = -(-rows // length), -(-most_rows // length)
+        if most < size:
+            size = most if most_rows % policy.rollout_steps == 0 else min(size, bucket(most))
+        filled = most + -most % size
         if policy.memory:  # as in `_sequences`
             data["restart"] = np.roll(batch.end, 1)
         for _ in range(epochs):
             order = policy.rng.permutation(count)
-            starts = np.resize(order, count + -count % size) if count % size else order
+            starts = order if filled == count else np.resize(order, filled)
             starts = starts.reshape(-1, size)
             if policy.memory:
                 starts = (starts[:, None] * length + np.arange(length)[:, None]) % rows
@@ -75,7 +78,7 @@ class RolloutLearner(ActorLearner):
         starts = np.arange(count if rows % policy.rollout_steps == 0 else bucket(count)) * length
         view = _sequences(view_of(batch, "act", *columns), batch.end, starts, length)
         position = (starts + np.arange(length)[:, None]).ravel()
-        view["weight"] = (position < rows) * (position.size / rows)
+        view["weight"] = (position < rows) * (position.size / across.mean(rows))
         return {key: value for key, value in view.items() if policy.memory or key != "restart"}
 
     def preview(self, buffer: ReplayBuffer) -> Batch:

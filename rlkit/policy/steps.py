@@ -1,6 +1,7 @@
 """The captured steps with which a policy learns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rlkit.capture import CapturedStep
@@ -17,6 +18,16 @@ class Steps:
     def __init__(self, policy: Learning) -> None:
         self._policy = policy
         self._steps: dict[tuple[object, bool, bool], CapturedStep] = {}
+        self._set_aside: dict[tuple[object, bool, bool], CapturedStep] = {}
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """For an update of several learners. Its steps hold reductions, and serve nothing else."""
+        self._steps, self._set_aside = self._set_aside, self._steps
+        try:
+            yield
+        finally:
+            self._steps, self._set_aside = self._set_aside, self._steps
 
     def get(self, method: Callable[..., Any], training: bool = True) -> CapturedStep:
         # Inside `forward` it has the mode of whoever acts, and draws from the global generator,
@@ -31,7 +42,8 @@ class Steps:
         return step
 
     def report(self) -> dict[str, str]:
-        return {step.name.partition(".")[2]: step.report() for step in self._steps.values()}
+        steps = *self._steps.values(), *self._set_aside.values()
+        return {step.name.partition(".")[2]: step.report() for step in steps}
 
 
 def in_chunks(

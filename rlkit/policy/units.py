@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.capture import across
 from rlkit.data import Batch
 from rlkit.nn import Actor
 from rlkit.nn.reward_scale import RewardScale, summarize
@@ -36,8 +37,10 @@ class RewardUnits:
             return False
         columns, (unit, count) = vars(batch), scale.read()
         if is_due := count < _SETTLED or not step % _OBSERVED_EVERY:
-            rewards = columns["rew" if "rew" in columns else "prev_rew"]
-            unit = scale.observe(*summarize(rewards), keep=observe)
+            summary = summarize(columns["rew" if "rew" in columns else "prev_rew"])
+            if observe and across.count() > 1:
+                summary = across.total(np.array(summary)).tolist()
+            unit = scale.observe(*summary, keep=observe)
         self.latest_unit = unit
         if unit != 1 and "rew" in columns:
             columns["rew"] = columns["rew"] / unit

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.capture import across
 from rlkit.data import Batch, ReplayBuffer
 from rlkit.data.buffers.windows import WINDOW, Queues
 from rlkit.policy.acting.padding import bucket
@@ -48,9 +49,10 @@ class WindowLearner(RolloutLearner):
             yield from [self.whole(batch, *columns)] * epochs
             return
         sequences = self._sequences(batch, columns, min(policy.sequence_length, size))
-        count, size = len(sequences.starts), min(size // sequences.length, sequences.padded_count)
+        count, most = len(sequences.starts), across.maximum(len(sequences.starts))
+        size = min(across.share(size // sequences.length), across.maximum(sequences.padded_count))
         for _ in range(epochs):
-            for chosen in np.resize(policy.rng.permutation(count), (-(-count // size), size)):
+            for chosen in np.resize(policy.rng.permutation(count), (-(-most // size), size)):
                 yield sequences.view(chosen)
 
     def whole(self, batch: Batch, *columns: str) -> dict[str, Any]:
@@ -60,7 +62,8 @@ class WindowLearner(RolloutLearner):
         counts = (np.arange(sequences.length)[:, None] < sequences.lengths[chosen]) & (
             numbers == chosen
         )
-        return {**sequences.view(chosen), "weight": counts.ravel() * (counts.size / counts.sum())}
+        weight = counts.ravel() * (counts.size / across.mean(counts.sum()))
+        return {**sequences.view(chosen), "weight": weight}
 
     def _add_next_state(self, batch: Batch, buffer: ReplayBuffer, slots: np.ndarray) -> Batch:
         """A user's code may give networks any rows, so for it each row has its whole window."""

@@ -2,7 +2,7 @@
 
 Operations on the CPU, such as drawing noise or arithmetic on the owner's floats, run again before
 the graph that follows them, and their results are uploaded. Each `require` ends a graph, so that a
-step which it stops has changed nothing after it, on either device.
+step which it stops has changed nothing after it, on either device. So does each reduction.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from rlkit.capture.cuda.driver import CudaGraphs
 from rlkit.capture.devices import with_numbers_on_device
+from rlkit.capture.exchanges import Reduce
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.requirements import require
 from rlkit.capture.settings import drawing_from
@@ -51,7 +52,7 @@ def _call(func: OpOverload, arguments: object, results: list[_Memory]) -> None:
 
 
 class _Segment:
-    """The operations up to a `require`, and its check."""
+    """The operations up to a `require` or a reduction, and the check or call that ends them."""
 
     def __init__(self) -> None:
         self.host: list[Work] = []
@@ -157,6 +158,15 @@ class TapeRecorder(Tracer):
         self.paused = True
         view = self._view(condition, True)
         self._segments[-1].check = lambda: require(view.read(), error)
+        self._segments.append(_Segment())
+        self.paused = False
+
+    def reduce(self, now: Reduce, in_replay: Reduce, tensor: Tensor) -> None:
+        super().reduce(now, in_replay, tensor)
+        self.paused = True
+        view = self._view(tensor)
+        view.memory.upload, self._sources[address_of(tensor)] = None, DATA
+        self._segments[-1].check = lambda: in_replay(view.read())
         self._segments.append(_Segment())
         self.paused = False
 

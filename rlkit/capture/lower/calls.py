@@ -15,6 +15,8 @@ from rlkit.capture.ir.graph import Call, Statement, View
 from rlkit.capture.settings import TORCH_STATE, drawing_from
 from rlkit.capture.trace.operations import Args, Function, Kwargs, tensors_in
 
+REDUCTION = "reduction"
+"""The name of a call that reduces among learners."""
 # Batch normalisation writes to these, though its schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
 _METADATA = {"is_same_size", "is_set_to", "_has_same_storage_numel", "_fused_sdp_choice"}
@@ -146,7 +148,8 @@ def _other_shape(name: str, shape: torch.Size, earlier: torch.Size) -> RuntimeEr
 
 def describe(statements: Sequence[Statement], kernels: int) -> str:
     """What `capture_report` says of a step."""
-    names = dict.fromkeys(f"`{each.name}`" for each in statements if isinstance(each, Call))
-    if not names:
-        return f"native, {kernels} kernels"
-    return f"partly native, {kernels} kernels; PyTorch runs {', '.join(names)}"
+    called = [each.name for each in statements if isinstance(each, Call)]
+    names = dict.fromkeys(f"`{name}`" for name in called if name != REDUCTION)
+    count = called.count(REDUCTION)
+    work = f"{kernels} kernels" + f" around {count} reduction(s)" * bool(count)
+    return f"partly native, {work}; PyTorch runs {', '.join(names)}" if names else f"native, {work}"

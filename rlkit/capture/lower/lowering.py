@@ -14,8 +14,9 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from rlkit.capture.cpu.emitter import TYPES
+from rlkit.capture.exchanges import Reduce
 from rlkit.capture.ir.expr import Load, Unsupported
-from rlkit.capture.ir.graph import Graph, Statement
+from rlkit.capture.ir.graph import Call, Graph, Statement
 from rlkit.capture.lower import calls
 from rlkit.capture.lower.memory import Memory
 from rlkit.capture.lower.operators import plain_name, values_of
@@ -57,6 +58,15 @@ class Lowering(Tracer):
     def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
         super().require(condition, error)
         self.graph.require(self._memory.load(condition), error)
+
+    def reduce(self, now: Reduce, in_replay: Reduce, tensor: Tensor) -> None:
+        self.paused = True
+        with self._noting_failure():
+            self._before_writing(tensor)
+            view = self._memory.view(tensor)
+        self.graph.append(Call(calls.REDUCTION, in_replay, ([view], {}), [], [view], large=False))
+        self._sources[address_of(tensor)] = DATA
+        super().reduce(now, in_replay, tensor)
 
     def _before_writing(self, tensor: Tensor) -> None:
         """What Python makes anew for each call must not carry a write over to the next."""

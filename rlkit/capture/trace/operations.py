@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlkit.capture.devices import with_numbers_on_device
+from rlkit.capture.exchanges import Reduce
 from rlkit.capture.requirements import active
 from rlkit.capture.trace.rewrites import REWRITES
 
@@ -95,6 +96,14 @@ class OperationLog(TorchDispatchMode):
         self.paused = False
         if not holds:
             raise error()
+
+    def reduce(self, now: Reduce, in_replay: Reduce, tensor: Tensor) -> None:
+        """Reduce a tensor of the step's own in place, among its peers."""
+        self.paused = True
+        try:
+            now(tensor)
+        finally:
+            self.paused = False
 
     def _describe(self, value: object) -> Any:
         if isinstance(value, Tensor):

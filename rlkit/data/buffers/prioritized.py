@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rlkit.capture import across
 from rlkit.checkpoint import register
 from rlkit.checks import check_count, check_number
 from rlkit.data.batch.conversion import to_numpy
 from rlkit.data.batch.core import Batch
 from rlkit.data.buffers.reading import empty_buffer_error
-from rlkit.data.buffers.regrouping import Regrouped
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
 from rlkit.data.buffers.segment_tree import SegmentTree, refusal
+from rlkit.data.buffers.store import Store
 from rlkit.data.buffers.weights import weigh
 from rlkit.data.checks import check_indices
 from rlkit.errors import NonFiniteError
@@ -72,11 +73,14 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._max_priority = 1.0
         super().reset(keep_statistics)
 
-    def _regroup(self, buffer_num: int, size: int, lanes: int = 1) -> Regrouped:
-        moved, priorities = super()._regroup(buffer_num, size, lanes), self.weight._values
+    def _priorities(self) -> np.ndarray:
+        return self.weight._values[: self._size]
+
+    def _adopt(self, store: Store, slots: np.ndarray, priorities: np.ndarray) -> None:
+        super()._adopt(store, slots, priorities)
         self.weight = SegmentTree(self.maxsize)
-        self.weight[moved.destination] = priorities[moved.source]
-        return moved
+        self.weight[slots] = priorities
+        self._max_priority = float(priorities.max(initial=self._max_priority))
 
     def update_weight(self, index: ArrayLike, new_weight: ArrayLike) -> None:
         """Set the priorities of those slots to `(|new_weight| + eps) ** alpha`.
@@ -113,7 +117,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         if weights.ndim != 1:
             return self.importance_weights(np.ravel(slots)).reshape(weights.shape)[()]
         # Dividing by the batch's largest weight cancels the buffer's p_min.
-        weigh(weights, 0.0 if self.weight_norm else self.weight.minimum(), self._beta)
+        smallest = 0.0 if self.weight_norm else self.weight.minimum()
+        if across.count() > 1 and self._beta:
+            # Each learner draws from its own part, so a priority counts against that part's mean.
+            mean = self.weight.reduce() / len(self)
+            smallest = mean * across.minimum((smallest or weights[weights > 0].min()) / mean)
+        weigh(weights, smallest, self._beta)
         return weights
 
     def get_weight(self, index: ArrayLike) -> np.ndarray:

@@ -1,7 +1,7 @@
-"""Moves the transitions of a store into another number of rings, for another number of envs."""
+"""Moves the transitions of a store into another number of rings, for other envs or learners."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,8 +27,35 @@ def regroup(old: Store, sizes: Sequence[int], lanes: int = 1) -> Regrouped:
     """
     rings: list[np.ndarray] = [np.zeros(0, np.int64)] * len(sizes)
     for lane in range(lanes):
-        episodes = _newest_first(old, range(lane, len(old.rings), lanes))
+        episodes = _aged_episodes(old, range(lane, len(old.rings), lanes))
         rings[lane::lanes] = _share_out(episodes, sizes[lane::lanes])
+    return _laid_out(old, rings, sizes)
+
+
+def deal(stores: Sequence[Store], sizes: Sequence[int], count: int) -> Iterator[Regrouped]:
+    """Like `regroup`, from several stores into `count` that each have rings of these sizes.
+
+    Sources are slots of the old stores laid end to end.
+    """
+    first, held = stores[0], [store.stored() for store in stores]
+    size = max(1, sum(map(len, held)))
+    whole = Store([size], first.stack_num, first.finals is not None, first.save_only_last_obs)
+    episodes: list[tuple[int, np.ndarray]] = []
+    origins, start = [], 0
+    for store, slots in zip(stores, held, strict=True):
+        place = np.zeros(store.size, np.int64)
+        place[slots] = whole.extend(store, slots)
+        episodes += [(age, place[x]) for age, x in _aged_episodes(store, range(len(store.rings)))]
+        origins.append(start + slots)
+        start += store.size
+    rings, origin = _share_out(episodes, np.repeat(sizes, count).tolist()), np.concatenate(origins)
+    for number in range(count):
+        moved = _laid_out(whole, rings[number::count], sizes)
+        yield moved._replace(source=origin[moved.source])
+
+
+def _laid_out(old: Store, rings: list[np.ndarray], sizes: Sequence[int]) -> Regrouped:
+    """`rings` has the old slots that each new ring takes."""
     new = Store(sizes, old.stack_num, old.finals is not None, old.save_only_last_obs)
     new.rings[:, LENGTH] = lengths = [len(slots) for slots in rings]
     new.rings[:, HEAD] = np.mod(lengths, np.maximum(sizes, 1))
@@ -41,21 +68,21 @@ def regroup(old: Store, sizes: Sequence[int], lanes: int = 1) -> Regrouped:
     return Regrouped(new, source, destination)
 
 
-def _newest_first(store: Store, rings: range) -> list[np.ndarray]:
-    """The slots of each episode. Its age is the number of steps that its ring has taken since."""
+def _aged_episodes(store: Store, rings: range) -> list[tuple[int, np.ndarray]]:
+    """For each episode, the number of steps that its ring has taken since, and its slots."""
     aged: list[tuple[int, np.ndarray]] = []
     for ring in rings:
         slots = store.stored(slice(ring, ring + 1))
         stops = (np.flatnonzero(store.core()[3][slots]) + 1).tolist()
         aged += [(len(slots) - b, slots[a:b]) for a, b in zip([0, *stops], stops, strict=False)]
-    return [slots for _, slots in sorted(aged, key=lambda each: each[0])]
+    return aged
 
 
-def _share_out(episodes: list[np.ndarray], sizes: Sequence[int]) -> list[np.ndarray]:
+def _share_out(episodes: list[tuple[int, np.ndarray]], sizes: Sequence[int]) -> list[np.ndarray]:
     """The slots that each ring takes, oldest first. Each episode goes where there is most room."""
     taken: list[list[np.ndarray]] = [[] for _ in sizes]
     most_room = sorted((-size, ring) for ring, size in enumerate(sizes))
-    for slots in episodes:
+    for _, slots in sorted(episodes, key=lambda each: each[0]):
         while len(slots) and (room := -most_room[0][0]):
             ring, count = most_room[0][1], min(room, len(slots))
             taken[ring].append(slots[-count:])

@@ -183,8 +183,16 @@ class ReplayBuffer(ReadableBuffer):
             raise TypeError(f"A {type(self).__name__} has one ring. Use a vector buffer.")
         self.cut()
         moved = regrouping.regroup(self._store, [-(-size // buffer_num)] * buffer_num, lanes)
-        self._store, self._ring_count, self._size = moved.store, buffer_num, moved.store.size
+        self._adopt(moved.store, moved.destination, self._priorities()[moved.source])
         return moved
+
+    def _priorities(self) -> np.ndarray:
+        """Of each slot."""
+        return np.ones(self._size)
+
+    def _adopt(self, store: Store, slots: np.ndarray, priorities: np.ndarray) -> None:
+        """Hold another store, whose transitions are in those slots."""
+        self._store, self._ring_count, self._size = store, len(store.rings), store.size
 
     def set_batch(self, batch: Batch) -> None:
         """Replace all columns with copies from a Batch of `maxsize` rows. The cursors stay."""

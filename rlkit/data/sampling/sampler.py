@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rlkit.capture import across
 from rlkit.checks import check_number
 from rlkit.data.batch.conversion import to_numpy
 from rlkit.data.batch.core import Batch
@@ -110,7 +111,8 @@ class Sampler:
         total = count = self.spec.size
         if source.own is not None:
             # Rounded at random, so that the share holds on average for any size of batch.
-            count = int(total * source.share + (self._rng or source.dataset._rng).random())
+            draw = across.first((self._rng or source.dataset._rng).random())
+            count = int(total * source.share + draw)
         counts, batches, places = (total - count, count), [], []
         for part, draws in enumerate(counts):
             if draws:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit.capture import across
 from rlkit.data import Batch, ReplayBuffer
 from rlkit.nn import CategoricalHead, Target
 from rlkit.policy import shared
@@ -28,7 +29,7 @@ _END: dict[str, Any] = {"kind": float, "low": -math.inf, "fixed": True}
 
 def widened(low: float, high: float, returns: np.ndarray) -> tuple[float, float]:
     """Ends that hold `returns`. One that has to move leaves room, so that it moves seldom."""
-    least, most = float(returns.min()), float(returns.max())
+    least, most = across.minimum(float(returns.min())), across.maximum(float(returns.max()))
     return 1.5 * least if least < low else low, 1.5 * most if most > high else high
 
 

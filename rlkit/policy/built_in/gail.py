@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from rlkit.capture import across
 from rlkit.data import Batch, Mixture, ReplayBuffer
 from rlkit.nn import Adam, Discriminator, Distribution, Normalizer, PolicyHead, ValueNetwork, View
 from rlkit.policy import shared
@@ -86,7 +87,7 @@ class GAIL(BasePolicy):
             raise ValueError("GAIL needs demonstrations and an env. Train it with a dataset.")
 
         def sample(source: ReplayBuffer) -> View:
-            slots = source.sample_indices(self.batch_size)
+            slots = source.sample_indices(across.share(self.batch_size))
             obs = self.learner.inputs.frames(source, slots)
             return {"obs": obs, "act": source.gather(slots, "act")}
 

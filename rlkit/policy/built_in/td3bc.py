@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rlkit.capture import across
 from rlkit.data import Batch
 from rlkit.nn import DeterministicHead, Distribution, QEnsemble, Target
 from rlkit.policy import shared
@@ -56,7 +57,7 @@ class TD3BC(BasePolicy):
     def actor_loss(self, q: Tensor, act: Tensor, data_act: Tensor) -> Tensor:
         """One value per sample. Actions are `[sample, coordinate]`, and `q` values `act`."""
         # In units of the batch's typical value, so that one weight suits any scale of reward.
-        weight = self.q_weight / q.detach().abs().mean().clamp_min(1e-6)
+        weight = self.q_weight / across.mean(q.detach().abs().mean()).clamp_min(1e-6)
         return (act - data_act).square().mean(1) - weight * q
 
     def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit.capture import across
 from rlkit.data import Batch, ReplayBuffer
 from rlkit.errors import NonFiniteError
 from rlkit.nn import Distribution, PolicyHead, ValueNetwork
@@ -102,7 +103,7 @@ class TRPO(BasePolicy):
         for weight, before in zip(weights, saved, strict=True):
             weight.copy_(before)
         gain = self.objective(new, old, batch) - self.objective(old, old, batch)
-        return {"gain": gain, "kl": weighted_mean(old.kl(new), batch)}
+        return {"gain": across.mean(gain), "kl": across.mean(weighted_mean(old.kl(new), batch))}
 
     def take_step(self, batch: Batch) -> None:
         natural.add_to(self.actor, batch.vector)

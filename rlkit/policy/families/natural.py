@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit.capture import require
+from rlkit.capture import across, require
 from rlkit.errors import NonFiniteError
 
 __all__ = ["add_to", "flat_gradient", "free_weights", "line_search", "natural_step"]
@@ -20,11 +20,15 @@ def free_weights(module: nn.Module) -> list[nn.Parameter]:
 
 
 def flat_gradient(value: Tensor, module: nn.Module, differentiable: bool = False) -> Tensor:
-    """The gradient of `value` in the module's free weights, checked to be finite."""
+    """The gradient of `value` in the module's free weights, checked to be finite.
+
+    Unless it is `differentiable`, and so only a part of a formula, it is the mean over learners.
+    """
     parts = torch.autograd.grad(
         value, free_weights(module), create_graph=differentiable, materialize_grads=True
     )
     flat = torch.cat([part.reshape(-1) for part in parts])
+    flat = flat if differentiable else across.mean(flat)
     message = (
         "The actor's gradient is NaN or infinite. This step changed no weights. Look for huge "
         "rewards or observations, or a fault in a loss."
