@@ -146,11 +146,19 @@ def advantage_weighted_loss(log_prob: Tensor, advantage: Tensor, max_weight: flo
 
 
 def temperature_loss(
-    log_factor: Tensor, entropy: Tensor, target: float | Tensor | None, distribution: Distribution
+    log_factor: Tensor,
+    entropy: Tensor,
+    target: float | Tensor | None,
+    distribution: Distribution,
+    coordinate_entropy: float = -1.0,
 ) -> Tensor:
-    """Haarnoja et al. 2018, eq. 18, in the logarithm of the temperature; one value per sample."""
+    """Haarnoja et al. 2018, eq. 18, in the logarithm of the temperature; one value per sample.
+
+    With no `target`, that is `coordinate_entropy` for each coordinate of a Box, or 0.4 of the
+    entropy of a uniform choice.
+    """
     if target is None and isinstance(distribution, Choices):
         target = 0.4 * distribution.count_legal().squeeze(1).log()
     elif target is None:
-        target = -math.prod(distribution.shape)
+        target = coordinate_entropy * math.prod(distribution.shape)
     return log_factor * (entropy.detach() - target)

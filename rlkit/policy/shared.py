@@ -184,10 +184,18 @@ ENTROPY = {
     "tune_temperature": declare(True, "Steer the entropy towards target_entropy"),
     "target_entropy": declare(
         None,
-        "By default -1 for each Box coordinate, or 0.4 of a uniform choice's",
+        "By default from coordinate_entropy, or 0.4 of a uniform choice's",
         kind=float,
         low=-math.inf,
         needs="tune_temperature",
+    ),
+    "coordinate_entropy": declare(
+        -1.0,
+        "That default, for each coordinate of a Box",
+        low=-math.inf,
+        needs="tune_temperature",
+        unless="target_entropy",
+        for_actions="Box",
     ),
 }
 

@@ -191,6 +191,13 @@ def test_the_temperature_steers_towards_the_target_entropy(target_entropy, rises
     assert (policy.alpha() > 1) == rises
 
 
+@pytest.mark.parametrize(("settings", "target"), [({}, -2), ({"coordinate_entropy": -0.5}, -1)])
+def test_the_target_entropy_is_so_much_for_each_coordinate(settings, target):
+    policy = make(SAC, **settings)
+    loss = policy.temperature_loss(torch.ones(1), policy.actor({"obs": torch.zeros(1, 3)}))
+    assert_close(torch.autograd.grad(loss.sum(), policy.log_factor)[0], 1 - target)
+
+
 def test_sac_targets_move_by_tau():
     policy = make(SAC, tau=0.25, lr=0.1)
     before = weights(policy.target_critics)

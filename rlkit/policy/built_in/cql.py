@@ -80,7 +80,9 @@ class CQL(BasePolicy):
         return self.alpha() * log_prob - q
 
     def temperature_loss(self, entropy: Tensor, distribution: Distribution) -> Tensor:
-        return temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
+        return temperature_loss(
+            self.log_factor, entropy, self.target_entropy, distribution, self.coordinate_entropy
+        )
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
         target, features = self.td_target(batch), self.actor.trunk(batch)

@@ -73,7 +73,9 @@ class CrossQ(BasePolicy):
         return self.alpha() * log_prob - q
 
     def temperature_loss(self, entropy: Tensor, distribution: Distribution) -> Tensor:
-        return temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
+        return temperature_loss(
+            self.log_factor, entropy, self.target_entropy, distribution, self.coordinate_entropy
+        )
 
     def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
         features = self.actor.trunk(batch)

@@ -84,7 +84,9 @@ class SAC(BasePolicy):
 
     def temperature_loss(self, entropy: Tensor, distribution: Distribution) -> Tensor:
         """Eq. 18 in the logarithm of the temperature, one value per sample."""
-        return temperature_loss(self.log_factor, entropy, self.target_entropy, distribution)
+        return temperature_loss(
+            self.log_factor, entropy, self.target_entropy, distribution, self.coordinate_entropy
+        )
 
     def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
         target = self.td_target(batch)
