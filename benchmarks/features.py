@@ -63,10 +63,8 @@ def images(seeds):
 class Referee(gymnasium.Wrapper):
     """Counts the actions that the last mask forbade, and plays a legal one in their place."""
 
-    def __init__(self, place, tally):
-        super().__init__(
-            RandomEnv(Box(-1, 1, (4,)), Discrete(6), mask=place, blank_final_mask=True)
-        )
+    def __init__(self, place, tally, observations):
+        super().__init__(RandomEnv(observations, Discrete(6), mask=place, blank_final_mask=True))
         self.place, self.tally = place, tally
 
     def reset(self, **keywords):
@@ -92,8 +90,9 @@ def masks(seeds):
         light = {"hidden": (32,), "batch_size": 64, "train_every": 64, "epochs": 1}
         keywords = {key: value for key, value in light.items() if key in cls.hyperparameters}
         keywords["num_workers"] = 0  # the referees must count in this process
+        observations = Discrete(4) if cls.supports.table_size else Box(-1, 1, (4,))
         for place in ("obs", "info"):
-            env = partial(Referee, place, tally)
+            env = partial(Referee, place, tally, observations)
             score(name, env, seeds[:1], 100, steps=MASKED_STEPS // 2, num_envs=16, **keywords)
     return results
 

@@ -68,7 +68,8 @@ def measure(name: str, rounds: int) -> results.Figures:
 
 def main(path: Path, rounds: int) -> None:
     for name, cls in sorted(algorithms().items()):
-        if not cls.evolves:  # a search in weight space has no gradient step to capture
+        # A search in weight space, or a table, has no gradient step to capture.
+        if not (cls.evolves or cls.supports.table_size):
             results.merge(path, name, measure(name, rounds))
 
 

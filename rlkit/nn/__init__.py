@@ -12,16 +12,17 @@ from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.optimizer import Adam, Optimizer
 from rlkit.nn.padded import GraphEncoder, SetEncoder, TextEncoder
 from rlkit.nn.renorm import renormalized, running_statistics
-from rlkit.nn.return_heads import CategoricalHead, ImplicitHead, QuantileHead
+from rlkit.nn.return_heads import CategoricalHead, FractionHead, ImplicitHead, QuantileHead
 from rlkit.nn.sphere import SphereOutput, to_sphere
+from rlkit.nn.tables import table_actor
 from rlkit.nn.target import Target
 from rlkit.nn.trunk import NOISE, Trunk, View
 
 __all__ = [
     "MLP", "NOISE", "ActionValues", "Actor", "Adam", "Bodies", "CategoricalHead", "CentralCritic",
-    "DeterministicHead", "Discriminator", "Distribution", "GraphEncoder", "ImplicitHead", "Memory",
-    "Normalizer", "Optimizer", "OrnsteinUhlenbeck", "Point", "PolicyHead", "QEnsemble", "QHead",
-    "QuantileHead", "SetEncoder", "SphereOutput", "Squashed", "Target", "TextEncoder", "Trunk",
-    "ValueNetwork", "View", "normal_like", "renormalized", "running_statistics", "to_sphere",
-    "uniform_like",
+    "DeterministicHead", "Discriminator", "Distribution", "FractionHead", "GraphEncoder",
+    "ImplicitHead", "Memory", "Normalizer", "Optimizer", "OrnsteinUhlenbeck", "Point", "PolicyHead",
+    "QEnsemble", "QHead", "QuantileHead", "SetEncoder", "SphereOutput", "Squashed", "Target",
+    "TextEncoder", "Trunk", "ValueNetwork", "View", "normal_like", "renormalized",
+    "running_statistics", "table_actor", "to_sphere", "uniform_like",
 ]  # fmt: skip

@@ -40,6 +40,21 @@ class ImplicitReturns(ActionValues):
         return _chosen(self.quantiles(fractions), self._flat(act))
 
 
+class ProposedReturns(ImplicitReturns):
+    """Implicit returns, with the steps of the staircase that stands for them in each row.
+
+    Attributes:
+        widths: The steps' probabilities, `[rows, count]`; `log_widths` are their logarithms.
+        ends: The fractions between the steps, `[rows, count - 1]`.
+        midpoints: Those at which the steps take their quantiles, without gradients.
+    """
+
+    log_widths: Tensor
+    widths: Tensor
+    ends: Tensor
+    midpoints: Tensor
+
+
 def _chosen(atoms: Tensor, options: Tensor) -> Tensor:
     index = options.long()[:, :, None, None].expand(-1, -1, 1, atoms.shape[-1])
     return atoms.gather(2, index).squeeze(2)
@@ -105,23 +120,15 @@ class CategoricalHead(_AtomHead):
         return ActionReturns(q, self._legal(mask, picked), self.shape, logits)
 
 
-class ImplicitHead(_AtomHead):
-    """Quantiles at any fractions, which `quantiles_of(act, fractions)` gives.
+class _CosineHead(_AtomHead):
+    """Quantiles at any fractions, whose embedded cosines multiply the features."""
 
-    A Q-value is the mean of the quantiles at the fractions `grid`.
-    """
-
-    outputs = "implicit quantiles"
     frequencies: Tensor
-    grid: Tensor
 
-    def __init__(
-        self, in_features: int, actions: ActionCodec, cosines: int, grid: Tensor, dueling: bool
-    ) -> None:
+    def __init__(self, in_features: int, actions: ActionCodec, cosines: int, dueling: bool) -> None:
         super().__init__(in_features, actions, 1, dueling)
         self.embedding = nn.Sequential(nn.Linear(cosines, in_features), nn.ReLU())
         self.register_buffer("frequencies", math.pi * torch.arange(cosines), persistent=False)
-        self.register_buffer("grid", self.cosines(grid), persistent=False)
 
     def cosines(self, fractions: Tensor) -> Tensor:
         return (fractions.unsqueeze(-1) * self.frequencies).cos()
@@ -132,6 +139,22 @@ class ImplicitHead(_AtomHead):
         """`[rows, choices, options, count]`, for `fractions` of `[rows, count]`."""
         mixed = features.unsqueeze(1) * self.embedding(self.cosines(fractions))
         return self._atoms(mixed, picked).squeeze(-1).movedim(1, -1)
+
+
+class ImplicitHead(_CosineHead):
+    """Quantiles at any fractions, which `quantiles_of(act, fractions)` gives.
+
+    A Q-value is the mean of the quantiles at the fractions `grid`.
+    """
+
+    outputs = "implicit quantiles"
+    grid: Tensor
+
+    def __init__(
+        self, in_features: int, actions: ActionCodec, cosines: int, grid: Tensor, dueling: bool
+    ) -> None:
+        super().__init__(in_features, actions, cosines, dueling)
+        self.register_buffer("grid", self.cosines(grid), persistent=False)
 
     def forward(
         self, features: Tensor, mask: Tensor | None = None, picked: Picked | None = None
@@ -145,3 +168,39 @@ class ImplicitHead(_AtomHead):
             q = self.atoms(mixed, picked).mean(1).squeeze(-1)
             quantiles = partial(self.quantiles, features, picked=picked)
         return ImplicitReturns(q, self._legal(mask, picked), self.shape, quantiles)
+
+
+class FractionHead(_CosineHead):
+    """Quantiles as in `ImplicitHead`, and a layer `proposal` that cuts [0, 1] into `count` steps.
+
+    A Q-value is the sum of the quantiles at the steps' `midpoints`, times their `widths`. The
+    distribution has those, `log_widths`, and the `ends` between the steps, which start even. No
+    gradient of theirs reaches the features.
+    """
+
+    outputs = "proposed quantiles"
+    running_sum: Tensor
+
+    def __init__(
+        self, in_features: int, actions: ActionCodec, cosines: int, count: int, dueling: bool
+    ) -> None:
+        super().__init__(in_features, actions, cosines, dueling)
+        self.proposal = nn.Sequential(nn.Linear(in_features, count), nn.LogSoftmax(1))
+        for weight in self.proposal.parameters():
+            nn.init.zeros_(weight)
+        # A product is native for any count, and `cumsum` only for a small one.
+        self.register_buffer("running_sum", torch.ones(count, count).triu(), persistent=False)
+
+    def forward(
+        self, features: Tensor, mask: Tensor | None = None, picked: Picked | None = None
+    ) -> ProposedReturns:
+        log_widths = self.proposal(features.detach())
+        widths = log_widths.exp()
+        ends = widths @ self.running_sum
+        midpoints = (ends - widths / 2).detach()
+        quantiles = partial(self.quantiles, features, picked=picked)
+        q = (quantiles(midpoints) * widths[:, None, None]).sum(-1)
+        returns = ProposedReturns(q, self._legal(mask, picked), self.shape, quantiles)
+        returns.log_widths, returns.widths = log_widths, widths
+        returns.ends, returns.midpoints = ends[:, :-1], midpoints
+        return returns

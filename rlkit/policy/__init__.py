@@ -10,6 +10,7 @@ from rlkit.policy.built_in.cql import CQL
 from rlkit.policy.built_in.crossq import CrossQ
 from rlkit.policy.built_in.dqn import DQN
 from rlkit.policy.built_in.es import ES
+from rlkit.policy.built_in.fqf import FQF
 from rlkit.policy.built_in.gail import GAIL
 from rlkit.policy.built_in.impala import IMPALA
 from rlkit.policy.built_in.iql import IQL
@@ -17,6 +18,7 @@ from rlkit.policy.built_in.iqn import IQN
 from rlkit.policy.built_in.pg import PG
 from rlkit.policy.built_in.ppo import PPO
 from rlkit.policy.built_in.pqn import PQN
+from rlkit.policy.built_in.psrl import PSRL
 from rlkit.policy.built_in.qrdqn import QRDQN
 from rlkit.policy.built_in.sac import SAC
 from rlkit.policy.built_in.simbav2 import SimbaV2
@@ -40,6 +42,7 @@ __all__ = [
     "DDPG",
     "DQN",
     "ES",
+    "FQF",
     "GAIL",
     "IMPALA",
     "IQL",
@@ -48,6 +51,7 @@ __all__ = [
     "PG",
     "PPO",
     "PQN",
+    "PSRL",
     "QRDQN",
     "SAC",
     "TD3",

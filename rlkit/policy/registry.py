@@ -28,6 +28,8 @@ class Supports:
         memory: It takes `memory=`.
         values: It estimates the discounted return, given the hyperparameters `value_settings`.
         exact_resume: A saved and loaded run goes on bit for bit.
+        table_size: If given, it keeps a table of at most so many entries, one for each observation
+            and action, and refuses other observations. See `rlkit.nn.table_actor`.
     """
 
     actions: tuple[str, ...] = ANY_ACTION
@@ -36,6 +38,7 @@ class Supports:
     values: bool = True
     exact_resume: bool = True
     value_settings: Mapping[str, Any] = field(default_factory=dict)
+    table_size: int | None = None
 
     def refusal(self, codec: ActionCodec) -> str | None:
         """What is wrong with the first leaf that it cannot act in."""
@@ -89,6 +92,7 @@ def is_built_in(cls: type) -> bool:
 def check_actions(name: str, supports: Supports, codec: ActionCodec) -> None:
     if refusal := supports.refusal(codec):
         able = [each for each, cls in _ALGORITHMS.items() if not cls.supports.refusal(codec)]
+        able = [each + " (tabular)" * bool(_ALGORITHMS[each].supports.table_size) for each in able]
         raise UnsupportedSpaceError(
             f"{name} acts in {' or '.join(supports.actions)} spaces, but {refusal}. "
             f"Algorithms that take this space: {', '.join(sorted(able)) or 'none'}."

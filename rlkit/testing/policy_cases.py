@@ -1,11 +1,12 @@
 """The spaces on which a policy is checked, and small runs on them."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Env, Space
+from gymnasium import Env, ObservationWrapper, Space
 from gymnasium.spaces import (
     Box,
     Dict,
@@ -17,16 +18,18 @@ from gymnasium.spaces import (
     Sequence,
     Text,
     Tuple,
+    flatdim,
 )
 from torch import Tensor, nn
 
 from rlkit.experiment.datasets import ONLINE_ONLY
 from rlkit.experiment.preset import preset
 from rlkit.experiment.training import find_algorithm, train
+from rlkit.nn.tables import table_refusal
 from rlkit.offline import Dataset, record
 from rlkit.policy import BC, BasePolicy
 from rlkit.policy.hyperparameters import without_effect
-from rlkit.spaces import ActionCodec
+from rlkit.spaces import ActionCodec, ObservationCodec
 from rlkit.trainer import Trainer
 
 _VECTOR = Box(-1, 1, (5,), np.float32)
@@ -50,6 +53,11 @@ OBSERVATIONS: dict[str, Space] = {
         items=Tuple([Dict(held=MultiBinary(2)), Discrete(2)]),
         camera=Box(0, 255, (6, 6), np.uint8),
     ),
+}
+
+# Further ones for an algorithm that keeps a table, as all of the above that nest are too many.
+FINITE: dict[str, Space] = {
+    "finite_dict": Dict(task=Discrete(3, start=1), rest=Tuple([MultiBinary(2), Discrete(2)])),
 }
 
 ACTIONS: dict[str, Space] = {
@@ -102,6 +110,17 @@ class OwnMemory(nn.Module):
         return torch.cat([after, state], dim=1), after
 
 
+class Numbered(ObservationWrapper):
+    """Shows the position of a one-hot observation's 1, for an algorithm that keeps a table."""
+
+    def __init__(self, make_env: Callable[[], Env]) -> None:
+        super().__init__(make_env())
+        self.observation_space = Discrete(flatdim(self.env.observation_space))
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return observation.argmax(-1)
+
+
 class AlgorithmUnderTest:
     """Starts small runs of an algorithm, given as a name or a class, with these `settings`."""
 
@@ -116,6 +135,23 @@ class AlgorithmUnderTest:
         self.maskable = [n for n in self.actions if cls.supports.masks and codecs[n].mask_size]
         # Only an Actor promises to read every observation.
         self.observations = list(OBSERVATIONS) if cls.has_actor else ["vector"]
+        self.unread: list[str] = []
+        self.plain, self.nested = "vector", "dict" if cls.has_actor else "vector"
+        """The observations of the checks that are about something else."""
+        self.is_tabular = cls.supports.table_size is not None
+        if (size := cls.supports.table_size) is not None:
+            read = {name: ObservationCodec(space) for name, space in OBSERVATIONS.items()}
+            self.unread = [n for n in read if table_refusal(read[n], codecs["discrete"], size)]
+            self.observations = [name for name in (*read, *FINITE) if name not in self.unread]
+            self.plain, self.nested = "discrete", "finite_dict"
+
+    def readable(
+        self, make_env: Callable[[], Env], one_hots: np.ndarray
+    ) -> tuple[Callable[[], Env], np.ndarray]:
+        """An env of one-hot observations, and some of those, in a form that the algorithm reads."""
+        if self.is_tabular:
+            return partial(Numbered, make_env), one_hots.argmax(-1)
+        return make_env, one_hots
 
     def start(self, env: Callable[[], Env], **wanted: Any) -> Trainer:
         """A run that has not yet taken a step, with the `wanted` settings that apply to it."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Dict, Space
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from rlkit.data import Mixture
@@ -26,7 +26,14 @@ from rlkit.testing import units_check
 from rlkit.testing.close import Tolerance, find_mismatch
 from rlkit.testing.envs import ConstantRewardEnv, Ending
 from rlkit.testing.padded_check import check_order_and_padding
-from rlkit.testing.policy_cases import ACTIONS, OBSERVATIONS, PADDED, AlgorithmUnderTest, OwnMemory
+from rlkit.testing.policy_cases import (
+    ACTIONS,
+    FINITE,
+    OBSERVATIONS,
+    PADDED,
+    AlgorithmUnderTest,
+    OwnMemory,
+)
 from rlkit.testing.random_env import RandomEnv
 from rlkit.testing.units_check import UNITS
 from rlkit.trainer import Trainer
@@ -92,11 +99,14 @@ def _plan(subject: AlgorithmUnderTest, thorough: bool) -> Iterator[tuple[Any, ..
     supports, actions = subject.cls.supports, subject.actions
     for action in subject.refused:
         yield f"refuses[{action}]", _refuses, action
+    unread = {name: OBSERVATIONS[name] for name in subject.unread}
+    for name, space in (unread | PADDED if subject.is_tabular else unread).items():
+        yield f"refuses[obs-{name}]", _refuses_observations, space
     for obs, action in pairs(subject.observations, actions):
         yield f"spaces[{obs}-{action}]", _trains_and_acts, _env(obs, action), {"capture": thorough}
     places = list(itertools.product(("obs", "info"), ("action_mask", "mask")))
     for (place, key), action in pairs(places, subject.maskable):
-        env = _env("vector", action, mask=place, mask_key=key, blank_final_mask=True)
+        env = _env(subject.plain, action, mask=place, mask_key=key, blank_final_mask=True)
         yield f"masks[{place}-{key}-{action}]", _trains_and_acts, env, {"capture": thorough}
     memories: Settings = {"lstm": "lstm", "gru": "gru"}
     if subject.cls.has_actor:
@@ -111,13 +121,13 @@ def _plan(subject: AlgorithmUnderTest, thorough: bool) -> Iterator[tuple[Any, ..
     for name, action in pairs(list(UNITS) * units_check.claims_any_units(subject.cls), measured):
         yield f"units[{name}-{action}]", units_check.learns_in_units, action, UNITS[name]
 
-    if subject.cls.has_actor:
+    if subject.cls.has_actor and not subject.is_tabular:
         yield from _padded_plan(subject, thorough)
 
-    runs = {"plain": (_env("vector", simple[-1]), dict[str, Any]())}
+    runs = {"plain": (_env(subject.plain, simple[-1]), dict[str, Any]())}
     for action in actions if thorough else (subject.maskable or actions)[-1:]:
         masked = {"mask": "obs"} if action in subject.maskable else {}
-        env = _env("dict" if subject.cls.has_actor else "vector", action, **masked)
+        env = _env(subject.nested, action, **masked)
         memory = {"memory": "lstm"} if supports.memory else {}
         runs[f"combined-{action}"] = env, _FEATURES | memory
     if thorough and subject.cls.has_actor and supports.memory:
@@ -170,7 +180,7 @@ def _reads_padded(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -
 
 
 def _env(obs: str, action: str, **options: Any) -> MakeEnv:
-    return partial(RandomEnv, OBSERVATIONS[obs], ACTIONS[action], length=5, **options)
+    return partial(RandomEnv, (OBSERVATIONS | FINITE)[obs], ACTIONS[action], length=5, **options)
 
 
 def _run(subject: AlgorithmUnderTest, name: str, check: Callable[[], None]) -> None:
@@ -215,11 +225,20 @@ def _trained(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> Ite
 
 def _refuses(subject: AlgorithmUnderTest, action: str) -> None:
     try:
-        subject.start(_env("vector", action)).close()
+        subject.start(_env(subject.plain, action)).close()
     except UnsupportedSpaceError as error:
         _require("action" in str(error), f"its refusal does not name the action: {error}")
     else:
         raise AssertionError(f"it takes {ACTIONS[action]}, which `supports.actions` leaves out.")
+
+
+def _refuses_observations(subject: AlgorithmUnderTest, space: Space) -> None:
+    try:
+        subject.start(partial(RandomEnv, space, ACTIONS[subject.actions[0]])).close()
+    except UnsupportedSpaceError as error:
+        _require("obs" in str(error), f"its refusal does not name the observation: {error}")
+    else:
+        raise AssertionError(f"it takes {space}, which no table of `supports.table_size` holds.")
 
 
 def _trains_and_acts(subject: AlgorithmUnderTest, env: MakeEnv, wanted: Settings) -> None:
@@ -256,7 +275,7 @@ def _play(policy: BasePolicy, make_env: MakeEnv, deterministic: bool, rows: int 
 
 
 def _remembers(subject: AlgorithmUnderTest, wanted: Settings) -> None:
-    env = _env("vector", subject.actions[0])
+    env = _env(subject.plain, subject.actions[0])
     with _trained(subject, env, wanted) as trainer:
         policy = trainer.policy
         _play(policy, env, deterministic=True)
@@ -281,7 +300,9 @@ def _learns_values(subject: AlgorithmUnderTest, ending: Ending, action: str) -> 
     obs = np.stack([env.observation(step) for step in range(env.length)])
     expected = np.array([env.value(gamma, step) for step in range(env.length)])
     wanted = {"gamma": gamma, "lr": 5e-3, "tau": 0.2, "train_every": 2}
-    with subject.start(make_env, **{**wanted, **subject.cls.supports.value_settings}) as trainer:
+    settings = dict(subject.cls.supports.value_settings)
+    make_readable, obs = subject.readable(make_env, obs)
+    with subject.start(make_readable, **(wanted | settings)) as trainer:
         in_a_row = 0
         # Several times in a row, so that a value on its way to a wrong one does not pass.
         while in_a_row < 3:

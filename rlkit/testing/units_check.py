@@ -77,7 +77,8 @@ def learns_in_units(subject: AlgorithmUnderTest, action: str, units: Units) -> N
     wanted |= {"temperature": 0.05, "train_every": 2, "population_size": 16, "noise_std": 0.2}
     wanted |= {"discriminator_lr": 0.01, "rollout_steps": 16}
     wanted |= {"log_std": -1.0} if action == "box" else {}
-    with subject.start(make_env, **wanted) as trainer:
+    make_readable, obs = subject.readable(make_env, obs)
+    with subject.start(make_readable, **wanted) as trainer:
         in_a_row = 0
         while in_a_row < 3:
             trainer.run(steps=trainer.steps + 64)

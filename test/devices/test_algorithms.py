@@ -17,9 +17,9 @@ OBSERVED = {**OBSERVATIONS, "padded": Dict(PADDED)}
 TAKEN = {**ACTIONS, "picks": Dict({key: Pick(key, 64) for key in ("set", "graph")})}
 
 
-def trained(name, device, observations="vector", actions=None, **settings):
+def trained(name, device, observations=None, actions=None, **settings):
     subject = AlgorithmUnderTest(name, {"device": device, **settings})
-    spaces = OBSERVED[observations], TAKEN[actions or subject.actions[0]]
+    spaces = OBSERVED[observations or subject.plain], TAKEN[actions or subject.actions[0]]
     wanted = {"epochs": 1, "line_search": 2, "cg_steps": 2, "actor_every": 2, "target_every": 2}
     wanted |= {"learning_starts": 8, "discriminator_steps": 1, "capture": False}
     trainer = subject.start(lambda: RandomEnv(*spaces, length=4), **wanted)

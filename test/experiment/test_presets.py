@@ -25,6 +25,7 @@ ON_ATARI = [
     name
     for name, cls in CLASSES.items()
     if "Discrete" in cls.supports.actions and name not in ("redq", "droq", "simba")
+    if not cls.supports.table_size
 ]
 
 

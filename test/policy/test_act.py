@@ -195,10 +195,12 @@ def test_forward_explores_in_training_mode_only():
 
 @pytest.mark.parametrize("name", algorithms())
 def test_acting_and_evaluation_need_no_network_but_the_actor(name):
-    policy = make(algorithms()[name])
-    expected = policy.act(MANY)[0]
+    cls = algorithms()[name]
+    space, obs = (Discrete(4), np.arange(4)) if cls.supports.table_size else (VECTOR, MANY)
+    policy = make(cls, space)
+    expected = policy.act(obs)[0]
     for part in [part for part in policy._modules if part != "actor"]:
         del policy._modules[part]
-    np.testing.assert_array_equal(policy.act(MANY)[0], expected)
-    envs = make_envs(lambda: RandomEnv(VECTOR, policy.action_space), 2, seed=0)
+    np.testing.assert_array_equal(policy.act(obs)[0], expected)
+    envs = make_envs(lambda: RandomEnv(space, policy.action_space), 2, seed=0)
     Collector(policy.evaluator(), envs).collect(n_step=4)

@@ -147,7 +147,7 @@ def test_critic_lr_moves_the_critics_alone(cls, critic):
     [
         cls
         for cls in algorithms().values()
-        if cls.__module__.startswith("rlkit.") and cls is not ARS
+        if cls.__module__.startswith("rlkit.") and "optimizer" in cls.hyperparameters
     ],
 )
 def test_every_algorithm_steps_its_actor_and_its_critics_as_asked(cls):

@@ -82,6 +82,7 @@ CHANGES = {
     "temperature": 0.3,
     "tune_temperature": False,
     "target_entropy": 5.0,
+    "coordinate_entropy": 5.0,
     "action_noise": 0.5,
     "target_noise": 0.05,
     "target_noise_clip": 0.01,
@@ -97,6 +98,9 @@ CHANGES = {
     "embedding_size": 4,
     "cloning_weight": 5.0,
     "kappa": 0.01,
+    "fraction_lr": 0.1,
+    "prior_count": 5.0,
+    "prior_std": 5.0,
     "norm_momentum": 0.5,
     "norm_warmup": 0,
     "bootstrap": False,
@@ -185,7 +189,8 @@ def own_hyperparameters(cls):
 def updated(cls, *changes):
     settings = {name: value for name, value in PREPARED.items() if name in cls.hyperparameters}
     actions = TORQUE if "Box" in cls.supports.actions else Discrete(3)
-    policy = make(cls, VECTOR, actions, **{**settings, **dict(changes)})
+    observations = Discrete(4) if cls.supports.table_size else VECTOR
+    policy = make(cls, observations, actions, **{**settings, **dict(changes)})
     envs = policy.population_size if cls.evolves else 2
     # Where rewards do not depend on actions, neither do the ranks of a population.
     collector = collector_for(

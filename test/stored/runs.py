@@ -63,7 +63,8 @@ def each(env, *names, **keywords):
 # name: (algorithm, env, keywords)
 RUNS = {
     **each(DISCRETE, "pg", "a2c", "ppo", "trpo", "impala", "pqn", "dqn", "c51", "qrdqn", "iqn"),
-    **each(DISCRETE, "rainbow"),
+    **each(DISCRETE, "rainbow", "fqf"),
+    **each("FrozenLake-v1", "psrl"),
     **each(BOX, "npg", "sac", "tqc", "crossq", "td3", "ddpg", "droq", "simba"),
     **each(BOX, "redq", num_critics=3),
     **each(BOX, "simbav2"),

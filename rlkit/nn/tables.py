@@ -1,0 +1,136 @@
+"""An Actor that is a table, for observations that are finite in number."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rlkit.errors import UnsupportedSpaceError
+from rlkit.nn.actor import Actor
+from rlkit.nn.distributions import ActionValues, Legal
+from rlkit.nn.encoders import Encoder
+from rlkit.nn.heads import ChoiceLayout
+from rlkit.nn.trunk import Trunk
+from rlkit.spaces import ActionCodec, Columns, ObservationCodec, nest
+
+
+def _range_of(space: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
+    """The least and the greatest integer of each entry; None for any other kind of space."""
+    if isinstance(space, spaces.Discrete):
+        return np.ravel(space.start), np.ravel(space.start + space.n - 1)
+    if isinstance(space, spaces.MultiDiscrete):
+        return np.ravel(space.start), np.ravel(space.start + space.nvec - 1)
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(math.prod(space.shape), int), np.ones(math.prod(space.shape), int)
+    if isinstance(space, spaces.Box) and space.low.dtype.kind in "biu" and space.is_bounded():
+        return space.low.ravel(), space.high.ravel()
+    return None
+
+
+def _read_parts(observations: ObservationCodec, actions: ActionCodec) -> list[int]:
+    """The positions of all but the action mask."""
+    parts = observations.parts
+    zeros = [np.zeros((1, *(part.space.shape or ())), bool) for part in parts]
+    mask = actions.masks.locate(nest([part.path for part in parts], zeros))
+    return [n for n, part in enumerate(parts) if not mask or ("obs", *part.path) != mask[0]]
+
+
+def table_refusal(observations: ObservationCodec, actions: ActionCodec, limit: int) -> str | None:
+    """Why a table of `limit` entries cannot hold one for each observation and action, if so."""
+    size = actions.mask_size
+    for part in (observations.parts[n] for n in _read_parts(observations, actions)):
+        if (ends := _range_of(part.space)) is None:
+            return f"{part.name} is {part.space}, whose values are not finite in number"
+        for low, high in zip(*ends, strict=True):
+            if (size := size * (int(high) - int(low) + 1)) > limit:
+                return (
+                    f"the observations of {observations.space}, with {actions.mask_size} actions "
+                    f"each, are more than its limit of {limit:,} entries"
+                )
+    return None
+
+
+class StateNumbers(Encoder):
+    """Numbers the observations from 0, as `[rows, 1]`. One outside the space gets `count`."""
+
+    _setting_names = ("low", "high")
+    low: Tensor
+    high: Tensor
+    strides: Tensor
+
+    def __init__(self, observations: ObservationCodec, actions: ActionCodec) -> None:
+        super().__init__(observations)
+        self.read, self.size = tuple(_read_parts(observations, actions)), 1
+        ranges = [_range_of(observations.parts[n].space) for n in self.read]
+        low, high = np.concatenate([np.array(each, np.int64) for each in ranges], axis=1)
+        products = np.cumprod([1, *(high - low + 1)])
+        self.count = int(products[-1])
+        for name, value in (("low", low), ("high", high), ("strides", products[:-1])):
+            self.register_buffer(name, torch.tensor(value), persistent=False)
+
+    def forward(self, leaves: Sequence[Columns]) -> Tensor:
+        x = torch.cat([leaves[n].long().unsqueeze(-1).flatten(1) for n in self.read], dim=1)
+        outside = ((x < self.low) | (x > self.high)).any(1, keepdim=True)
+        return ((x - self.low) * self.strides).sum(1, keepdim=True).masked_fill(outside, self.count)
+
+
+class TableValues(ActionValues):
+    """Q-values whose sample is the best action by other values, `explored`."""
+
+    def __init__(self, q: Tensor, legal: Legal, explored: Tensor) -> None:
+        super().__init__(q, legal, ())
+        self.explored = ActionValues(explored, legal, ())
+
+    def sample(self, epsilon: float = 0.0) -> Tensor:
+        return self.explored.sample(epsilon) if epsilon else self.explored.mode()
+
+    def log_prob(self, act: Tensor, epsilon: float = 0.0) -> Tensor:
+        return self.explored.log_prob(act, epsilon)
+
+
+class TableHead(nn.Module):
+    """Two tables `[state, action]` that no gradient changes: `best` values, and `explored` ones."""
+
+    def __init__(self, states: int, actions: ActionCodec) -> None:
+        super().__init__()
+        self.layout = ChoiceLayout(actions.leaves[0])
+        self.best = nn.Parameter(torch.zeros(states, actions.mask_size), requires_grad=False)
+        self.explored = nn.Parameter(torch.randn_like(self.best), requires_grad=False)
+
+    def forward(self, numbers: Tensor, mask: Tensor | None = None) -> TableValues:
+        rows = numbers.clamp(max=self.best.shape[0] - 1)
+        outside = (rows != numbers).unsqueeze(2)
+        best, explored = (each[rows].masked_fill(outside, 0) for each in (self.best, self.explored))
+        return TableValues(best, self.layout.legal(mask), explored)
+
+
+def table_actor(observations: ObservationCodec, actions: ActionCodec, limit: int) -> Actor:
+    """An Actor for a Discrete action that looks its Q-values up.
+
+    Its trunk gives the number of each row's state, `[rows, 1]`. A state is the whole observation
+    but for any action mask. An observation outside the space gets the number after the last, and
+    values of 0. Its head has two tables `[state, action]` for the algorithm to write: `best` gives
+    the distribution's values and mode, and `explored` its sample.
+
+    Args:
+        observations: The policy's `observation_codec`.
+        actions: Its `action_codec`.
+        limit: The most entries that a table may have.
+
+    Raises:
+        UnsupportedSpaceError: The observations are not finite in number, or too many.
+    """
+    refusal = table_refusal(observations, actions, limit)
+    if refusal or not _read_parts(observations, actions):
+        raise UnsupportedSpaceError(
+            "This algorithm keeps a table with an entry for each observation and action, but "
+            f"{refusal or 'the observation is only an action mask'}. Have the env observe a few "
+            "bounded integers, as in a Discrete or MultiDiscrete space, or choose an algorithm "
+            "with a network, such as dqn or ppo."
+        )
+    encoder = StateNumbers(observations, actions)
+    trunk = Trunk(observations, actions, encoder)
+    return Actor(trunk, nn.Identity(), TableHead(encoder.count, actions), actions)
