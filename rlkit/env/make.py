@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from rlkit.checks import check_count
-from rlkit.env import rows, tensor_ids, wrapping
+from rlkit.checks import check_count, check_optional_count
+from rlkit.env import copies, rows, tensor_ids, wrapping
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.foreign_vector import PoolVectorEnv, pool_seeds
@@ -41,6 +41,7 @@ def make_envs(
     vectorize: str | None = None,
     env_kwargs: dict[str, Any] | None = None,
     wrappers: wrapping.Wrappers = None,
+    num_agents: int | None = None,
     replay: bool | int | None = None,
     **options: object,
 ) -> BaseVectorEnv:
@@ -58,6 +59,8 @@ def make_envs(
         env_kwargs: Keywords for whatever makes the env.
         wrappers: Go around each env, the first innermost. Each is a function of an env, a name
             such as `"module:Name"`, or a dict with either under `"wrapper"` beside its keywords.
+        num_agents: Each env is then a PettingZoo env, in which the agents "agent_0", "agent_1", ...
+            each play a copy of `env` inside its own `wrappers`.
         replay: Whether a resumed run may replay the open episode of an env whose state cannot be
             saved: by default in known simulators only. A number also caps the actions kept.
         **options: Keywords for the class that `vectorize` names. For a tensor env, `device` and
@@ -67,6 +70,7 @@ def make_envs(
         ValueError: If no env has that id, or an option has no effect on such an env.
     """
     num_envs = check_count("num_envs", num_envs)
+    num_agents = check_optional_count("num_agents", num_agents)
     rows.spread_seed(seed, range(num_envs))
     if vectorize is not None and vectorize not in _VECTORIZERS:
         raise ValueError(f"vectorize must be one of {list(_VECTORIZERS)}, got {vectorize!r}.")
@@ -74,20 +78,21 @@ def make_envs(
         raise TypeError(f"env_kwargs must be a dict, got {env_kwargs!r}.")
     kwargs, around = dict(env_kwargs or {}), wrapping.resolve(wrappers)
     unused = [*options, *["vectorize"] * (vectorize is not None)]
+    make: functools.partial[Any]
     env = tensor_ids.as_maker(env)
     if isinstance(env, str) and tensor_ids.is_id(env):
         env = functools.partial(tensor_ids.making().tensor_env, env)
     if isinstance(env, str):
         if (task := envpool_task(env)) is not None:
             remedy = " Set batch_size or num_threads in env_kwargs."
-            _refuse_for_vector(f"envpool's {task}", around, unused, remedy)
+            _refuse_for_vector(f"envpool's {task}", around, num_agents, unused, remedy)
             pool = _make_pool(task, num_envs, seed, kwargs)
             pool._seed_spaces(seed)
             return as_vector_env(pool, replay)
         # A spec travels with its entry point, so a new process need not know the id.
         spec = _find_spec(env)
         if getattr(spec, "entry_point", env) is None:
-            _refuse_for_vector(env, around, unused)
+            _refuse_for_vector(env, around, num_agents, unused)
             return _adopt(gymnasium.make_vec(spec, num_envs, **kwargs), seed, replay)
         make = functools.partial(gymnasium.make, spec, **kwargs)
     elif callable(env):
@@ -103,6 +108,9 @@ def make_envs(
     if around:
         inner = functools.partial(make.func, *make.args)
         make = functools.partial(wrapping.make_wrapped, inner, around, **make.keywords)
+    if num_agents is not None:
+        inner = functools.partial(make.func, *make.args)
+        make = functools.partial(copies.AgentCopies, inner, num_agents, **make.keywords)
     cls = _VECTORIZERS[vectorize or "dummy"]
     makers: list[Callable[..., Any]] = [make] * num_envs
     if takes_keyword(env, "vector_index"):
@@ -115,7 +123,7 @@ def make_envs(
                     tensor_ids.making().vector_env(first, num_envs, options), seed, replay
                 )
             if is_vector_env(first):
-                _refuse_for_vector(getattr(env, "__name__", "The env"), around, unused)
+                _refuse_for_vector(getattr(env, "__name__", "The env"), around, num_agents, unused)
                 return _adopt(first, seed, replay)
             makers[0] = functools.partial(lambda **_: first, **kwargs)  # A host reads those.
         _check_options(cls, options)
@@ -158,7 +166,11 @@ def _find_spec(name: str) -> Any:
     return spec if spec and (spec.id == name or spec.entry_point is None) else name
 
 
-def _refuse_for_vector(name: str, wrappers: object, options: list[str], remedy: str = "") -> None:
+def _refuse_for_vector(
+    name: str, wrappers: object, num_agents: int | None, options: list[str], remedy: str = ""
+) -> None:
+    if num_agents is not None:
+        raise copies.refusal(name)
     if wrappers:
         raise wrapping.refusal(name)
     if options:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import gymnasium
 
+from rlkit.env.copies import AgentCopies
 from rlkit.env.layers import layers_of
 
 
@@ -19,6 +20,8 @@ def _parts_of(env: object) -> Iterator[Any]:
     yield from layers
     if isinstance(layers[-1], gymnasium.vector.SyncVectorEnv):
         members = layers[-1].envs
+    elif isinstance(layers[-1], AgentCopies):
+        members = list(layers[-1].envs.values())
     else:
         members = [host.env for host in getattr(layers[-1], "__dict__", {}).get("_hosts", ())]
     for member in members:

@@ -16,7 +16,7 @@ from rlkit.offline.source import fitted
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.redaction import hide
 
-KEYWORDS = (*LOADING_KEYWORDS, "policies_to_train")
+KEYWORDS = LOADING_KEYWORDS
 SHARED = "shared"
 _OF_THE_SET = ("seed", *PLACEMENT)
 
@@ -79,6 +79,15 @@ def check_single(given: Mapping[str, object]) -> None:
     for name in KEYWORDS:
         if given.get(name) is not None:
             raise ValueError(f"{name} has no effect: the env is not a PettingZoo env.")
+
+
+def check_mapped(subset: object) -> None:
+    if isinstance(subset, MultiAgentPolicy) and subset.policy_mapping is None:
+        raise ValueError(
+            "A saved mapping is a function, or seats a policy that ids leaves out. Say which of "
+            f"{list(subset.ids)} plays which of {list(subset.agents)}: give policy_mapping, and "
+            "eval_policy_mapping if the run had one."
+        )
 
 
 def read_datasets(

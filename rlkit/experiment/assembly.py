@@ -60,7 +60,10 @@ def assemble(
     resume: Found | None = None,
 ) -> Trainer:
     """The trainer, inside `building`. `data` is the run's dataset, if it has been read already."""
-    keywords = {"evaluation": make_evaluation(config), **config.keywords("trainer")}
+    keywords = {
+        "evaluation": make_evaluation(config, resume is not None),
+        **config.keywords("trainer"),
+    }
     source: Any = None if envs is None else _make_collector(config, envs, policy)
     if config.dataset is not None:
         source = datasets.make_source(config, policy, data, source, resume)
@@ -78,8 +81,8 @@ def assemble(
     return trainer
 
 
-def make_evaluation(config: RunConfig) -> Evaluation | None:
-    """None if the run has no env to evaluate on."""
+def make_evaluation(config: RunConfig, is_saved: bool) -> Evaluation | None:
+    """None if the run has no env to evaluate on. `is_saved` says that it is a loaded run."""
     env, keywords = config.env, config.keywords("evaluation")
     keywords = {name.removeprefix("eval_"): value for name, value in keywords.items()}
     if config.eval_env is None:
@@ -94,9 +97,14 @@ def make_evaluation(config: RunConfig) -> Evaluation | None:
     keywords.pop("wrappers", None)
     if config.evaluation_wrappers:
         keywords["wrappers"] = config.evaluation_wrappers
+    if config.num_agents is not None and not is_live(keywords["env"]):
+        keywords["num_agents"] = config.num_agents
     for name in ("preprocess_fn", "clip_rewards", "info_metrics", "horizon"):
         keywords.setdefault(name, getattr(config, name))
-    return Evaluation(seed=config.seed_for("evaluation"), **keywords)
+    evaluation = Evaluation(seed=config.seed_for("evaluation"), **keywords)
+    if is_saved and "eval_hyperparameters" not in config.given:
+        evaluation.accept_hyperparameters()
+    return evaluation
 
 
 def _make_collector(config: RunConfig, envs: Envs, policy: Any) -> Any:

@@ -32,7 +32,7 @@ _OF_READING_ONLY = ("columns", "decimal", "clip_actions", "newest_first", "polic
 # Hyperparameters that only act on what a run collects itself.
 ONLINE_ONLY = (
     *("buffer_size", "learning_starts", "train_every", "single_frames", "curiosity"),
-    *("prioritized", "priority_alpha", "priority_beta"),
+    *("prioritized", "priority_alpha", "priority_beta", "noise_correlation"),
 )
 
 
@@ -115,6 +115,7 @@ def spaces_and_data(
         pair = tuple(getattr(data, name) if s is None else s for name, s in spaces.items())
         return pair, data if reading else None
     make = partial(make_envs, env, 1, 0, env_kwargs=keywords, wrappers=config.evaluation_wrappers)
+    make = partial(make, num_agents=config.num_agents)
     with nullcontext(as_vector_env(env)) if is_live(env) else make() as envs:
         pair, limit = (envs.single_observation_space, envs.single_action_space), time_limit(envs)
     if isinstance(pair[0], AgentSpaces):

@@ -12,13 +12,14 @@ from rlkit.experiment.config import OPTIONS
 from rlkit.experiment.merging import FOR_EVALUATION_TOO, merge
 from rlkit.experiment.old_inputs import transforms_of_old_run
 from rlkit.multiagent import MultiAgentPolicy
+from rlkit.multiagent.matchmaking import EVALUATION, SLOTS, TRAINING
 from rlkit.multiagent.policy import KIND, LOADING_KEYWORDS
 from rlkit.policy import BasePolicy
 from rlkit.policy.recipe import rebuild
 from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Found, Saved, find
-from rlkit.trainer.scheduler import function_names
+from rlkit.trainer.scheduler import function_names, of_present_members
 from rlkit.trainer.schedules import is_schedule_text
 
 FIXED = (
@@ -26,7 +27,7 @@ FIXED = (
     *("hindsight", "hindsight_goals", "hindsight_horizon"),
 )
 UNPREFIXED = (
-    *("episodes", "steps", "deterministic", "horizon"),
+    *("episodes", "steps", "deterministic", "hyperparameters", "horizon"),
     *("num_envs", "vectorize", "against_random"),
 )
 """The `eval_` settings that `evaluate` takes as `Evaluation` and `trainer.evaluate` name them."""
@@ -42,7 +43,9 @@ def load(saved: Saved, **objects: Any) -> Trainer:
         saved: A checkpoint file, a run folder or bytes. A run from a folder goes on writing there,
             unless `run_dir` names a new folder or is None.
         **objects: Refill the slots of code that the run had, such as `env`, `callbacks` or
-            `encoder`, or change settings and hyperparameters.
+            `encoder`, or change settings and hyperparameters. Of a set of policies, `ids` names
+            those to go on with, and `policy_mapping`, `eval_policy_mapping` and
+            `policies_to_train` replace the saved ones.
 
     Raises:
         CheckpointError: If the file is damaged, holds no run, or a slot is left empty.
@@ -72,18 +75,22 @@ def load(saved: Saved, **objects: Any) -> Trainer:
     config = merge({**defaults, "run_dir": found.run_dir}, given)
 
     for_policy = (*_policy_slots(meta), "algorithm", "device", "capture")
-    for_policy += LOADING_KEYWORDS if meta["policy"].get("algorithm") == KIND else ()
-    policy = _rebuild(found, {n: v for n, v in objects.items() if n in for_policy})
+    for_policy += (*LOADING_KEYWORDS, "ids") if meta["policy"].get("algorithm") == KIND else ()
+    of_policy = {name: value for name, value in objects.items() if name in for_policy}
+    if of_policy.get("ids") is not None:  # before the run is built, which may write to a folder
+        agents.check_mapped(load_policy(found, **of_policy))
+    policy = _rebuild(found, of_policy)
+    schedules = of_present_members(policy, meta["schedules"])
     changes = {n: v for n, v in objects.items() if n not in given and n not in for_policy}
     if isinstance(policy, MultiAgentPolicy):
-        changes = agents.by_policy(policy, changes, meta["schedules"])
+        changes = agents.by_policy(policy, changes, schedules)
     else:
         declared = policy.hyperparameters
-        keywords.check_names(type(policy), changes, [*declared, *meta["schedules"], *OPTIONS])
+        keywords.check_names(type(policy), changes, [*declared, *schedules, *OPTIONS])
         if fixed := [name for name in changes if name in declared and declared[name].fixed]:
             raise _fixed(fixed[0])
         datasets.check(type(policy), config, changes)
-    functions = function_names(meta["schedules"])
+    functions = function_names(schedules)
     if empty := [name for name in functions if name not in changes]:
         raise recipe.empty_slots(empty, "; ".join(f"{name} had a schedule" for name in empty))
 
@@ -107,7 +114,7 @@ def load_policy(saved: Saved, **objects: object) -> BasePolicy | MultiAgentPolic
     """The policy of a run, or one that was saved alone. No env is needed.
 
     Keywords refill its slots, such as `encoder` or `algorithm`, and may set `device` and `capture`.
-    Of a set of policies, `ids` names those to load. Raises `CheckpointError` as `load` does.
+    A set of policies takes `ids` and new mappings, and errors are raised, as in `load`.
     """
     found = find(saved)
     meta, policy = found.meta(), _rebuild(found, objects)
@@ -130,8 +137,9 @@ def evaluate(
         episodes: How many; by default as in the run.
         video: An .mp4 or .gif file in which to show the policy too.
         **objects: Refill slots, and change `seed`, `env_kwargs`, `steps`, `deterministic`,
-            `horizon`, `num_envs` and `vectorize`. A policy that was saved alone or trained from
-            parts needs `env`.
+            `hyperparameters`, `horizon`, `num_envs` and `vectorize`; for a set of policies, also
+            `ids` and `eval_policy_mapping`. A policy that was saved alone or trained from parts
+            needs `env`.
     """
     if video is None and "video_episodes" in objects:
         raise ValueError("video_episodes has no effect without video (or --video).")
@@ -158,9 +166,13 @@ def for_evaluation(saved: Saved, **objects: object) -> tuple[Any, Evaluation]:
         # They are for the env that is evaluated on, whatever the run set for that one.
         joined = (config.eval_env_kwargs or {}) | given["env_kwargs"]
         config = config.replace(eval_env_kwargs=joined)
-    if (evaluation := assembly.make_evaluation(config)) is None:
+    if (evaluation := assembly.make_evaluation(config, is_saved=True)) is None:
         raise ValueError("This checkpoint names no env to evaluate on. Pass env= (or --env).")
-    return load_policy(found, **for_policy), evaluation
+    policy = load_policy(found, **for_policy)
+    changed = for_policy.keys() - _policy_slots(found.meta())
+    if changed & {*SLOTS} == {TRAINING} and policy.eval_policy_mapping is not None:
+        raise ValueError(f"{TRAINING} has no effect beside an {EVALUATION}. Give that instead.")
+    return policy, evaluation
 
 
 def _split_for_evaluation(objects: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -7,7 +7,10 @@ from rlkit.trainer import Callback
 from rlkit.trainer.envs import is_live
 
 OFFLINE = "in a run that does not collect. To go on online, give an env and offline_steps"
-FOR_EVALUATION_TOO = ("info_metrics", "env_kwargs", "wrappers", "preprocess_fn", "clip_rewards")
+FOR_EVALUATION_TOO = (
+    *("info_metrics", "env_kwargs", "wrappers", "num_agents"),
+    *("preprocess_fn", "clip_rewards"),
+)
 _ALTERNATIVES = (("eval_every", "eval_every_iterations"), ("eval_episodes", "eval_steps"))
 
 
@@ -49,7 +52,7 @@ def merge(defaults: Mapping[str, object], given: Mapping[str, object]) -> RunCon
             drop(["env_kwargs"], "with no env")
         if env is eval_env is None:
             unusable = [*names("evaluation"), "horizon", "preprocess_fn", "wrappers"]
-            drop([*unusable, "info_metrics"], "with no env to evaluate on")
+            drop([*unusable, "info_metrics", "num_agents"], "with no env to evaluate on")
     elif env is None:
         raise ValueError("offline_steps has no effect with no env to go on in. Give one.")
     if not values.get("num_workers"):

@@ -48,7 +48,7 @@ def boolean(text: str) -> bool:
 
 def wrapper_list(text: str) -> object:
     if not text.lstrip().startswith(("[", "{")):
-        return [] if text.lower() == "none" else list(_words(text))
+        return [] if text.lower() == "none" else list(words(text))
     return _json(text, list | dict, """names, or JSON such as '[{"wrapper": "ClipAction"}]'""")
 
 
@@ -56,8 +56,12 @@ def reward_range(text: str) -> str | tuple[float, ...]:
     return text if text == "sign" else tuple(map(float, text.split(",")))
 
 
-def _words(text: str) -> tuple[str, ...]:
+def words(text: str) -> tuple[str, ...]:
     return tuple(word.strip() for word in text.split(",") if word.strip())
+
+
+def json_object(text: str) -> object:
+    return _json(text, dict, """a JSON object such as '{"g": 9.8}'""")
 
 
 def _json(text: str, kind: Any, expected: str) -> object:
@@ -73,6 +77,6 @@ _PARSERS: dict[object, Callable[[str], object]] = {
     bool | None: boolean,
     str | None: str,
     bool | int | None: lambda text: boolean(text) if text.isalpha() else whole(text),
-    tuple[str, ...] | None: _words,
-    dict[str, Any] | None: lambda text: _json(text, dict, """a JSON object such as '{"g": 9.8}'"""),
+    tuple[str, ...] | None: words,
+    dict[str, Any] | None: json_object,
 }

@@ -80,7 +80,7 @@ def read(recipe: Recipe, given: Mapping[str, Any], needed: Iterable[str]) -> dic
             )
         if name in env_ids.KEYWORDS and value is not None:
             _check_registered(name, value)
-    for name in ("num_envs", "eval_num_envs", "num_workers"):
+    for name in ("num_envs", "eval_num_envs", "num_workers", "num_agents"):
         vectorize = values.get(name.removesuffix("num_envs") + "vectorize")
         most = MOST_ENVS if "envs" in name and vectorize in (None, "dummy") else MOST_WORKERS
         if isinstance(values.get(name), int | float) and values[name] > most:
@@ -195,6 +195,8 @@ def _is_storable(name: str, value: Any) -> bool:
         return all(is_named) and wrapping.as_data(value) is not None
     if name == "info_metrics":  # names that are only ever looked up
         return type(value) in (str, list, tuple) and all(type(each) is str for each in value)
+    if name == "eval_hyperparameters":  # its keys, such as "ID/epsilon", are too
+        return type(value) is dict and _is_harmless([*value.values()], _MOST_NESTING)
     if name in env_ids.KEYWORDS or name in ("preset", "score"):
         return isinstance(value, str)
     return OPTIONS[name].parse is not None and _is_harmless(value, _MOST_NESTING)

@@ -6,11 +6,12 @@ from typing import Any
 
 from rlkit.checks import check_count
 from rlkit.data.collect.hooks import Hooks
-from rlkit.data.collect.inputs import CollectorInputs
+from rlkit.data.collect.inputs import CollectorInputs, transforms_of
 from rlkit.data.collect.options import CollectOptions
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.agents import has_agents
 from rlkit.env.games import GameEnvs
+from rlkit.env.statistics.access import EnvStatistics
 from rlkit.errors import InexactResumeWarning
 from rlkit.multiagent.matchmaking import PolicyMapping
 from rlkit.multiagent.policy import Evaluators, MultiAgentPolicy
@@ -69,6 +70,12 @@ class MultiAgentCollector:
         self._env = env
         self.env_num, self.exploration_noise = len(envs), exploration_noise
         self.inputs = CollectorInputs(policy, envs, None, None)
+        normalizers = transforms_of(policy).present().of_observations
+        if lacking := normalizers and EnvStatistics(envs).lacking(normalizers):
+            raise ValueError(
+                f"These policies were trained on observations from {lacking[0].wrapper}, which "
+                "this env lacks. Wrap it as in training, and the wrapper gets what was learnt."
+            )
         options = CollectOptions(clip_rewards, horizon, False, False, extra_columns, info_metrics)
         self._rollout = Rollout(_fitted(policy, envs), envs, options, seed or 0)
         self.policy, self.buffer, self.hooks = policy, buffer, hooks

@@ -29,6 +29,8 @@ class KeptCode:
     def __init__(self, matchmaker: matchmaking.Matchmaker) -> None:
         self.matchmaker, self.store = matchmaker, matchmaker.store
         self.given: dict[str, Any] = {}
+        self.replaced: dict[str, Any] = {}
+        """The mappings and trained ids that the next load takes in place of the saved ones."""
         self._functions: dict[tuple[str, Signature], PolicyMapping | None] = {}
         self._builders: dict[Key, tuple[type[BasePolicy], dict[str, Any]]] = {}
         self._policies: weakref.WeakValueDictionary[Key, BasePolicy] = weakref.WeakValueDictionary()
@@ -53,14 +55,21 @@ class KeptCode:
         """The saved mappings. A subset `ids` of the members has none that it cannot fill."""
         found: dict[str, PolicyMapping | None] = {}
         for slot in SLOTS:
-            if isinstance(saved := tree[slot], str):
+            if slot in self.replaced:
+                found[slot] = None
+            elif isinstance(saved := tree[slot], str):
                 found[slot] = self._function(slot, signatures[slot], needed=ids is None)
             elif isinstance(saved, dict | SelfPlay | None):
                 seated = matchmaking.seats(saved, self.matchmaker.agents).keys()
                 found[slot] = saved if ids is None or seated <= set(ids) else None
             else:
                 raise CheckpointError(f"its {slot} is damaged")
-        if found[EVALUATION] is None and tree[EVALUATION] is not None:
+        if found[EVALUATION] is None and tree[EVALUATION] and EVALUATION not in self.replaced:
+            if TRAINING in self.replaced:
+                raise CheckpointError(
+                    f"its {EVALUATION} is a function, or seats a policy that ids leaves out. Give "
+                    f"{EVALUATION} too: None evaluates as in training"
+                )
             found[TRAINING] = None  # or evaluation would fall back on it
         return found
 

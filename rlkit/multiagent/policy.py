@@ -1,5 +1,6 @@
 """A set of policies by id, with the mapping that seats them and the ids that learn."""
 
+import copy
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from types import MappingProxyType
@@ -23,6 +24,7 @@ from rlkit.multiagent.kept_code import KeptCode
 from rlkit.multiagent.matchmaking import EVALUATION, SLOTS, TRAINING, PolicyMapping
 from rlkit.multiagent.members import Member
 from rlkit.multiagent.scripted import RandomPolicy
+from rlkit.multiagent.self_play import SelfPlay
 from rlkit.multiagent.store import PolicyStore
 from rlkit.policy import BasePolicy, Supports
 from rlkit.policy.placement import available
@@ -32,7 +34,9 @@ from rlkit.spelling import suggestion
 
 KIND = "multiagent"
 """The algorithm that a set's recipe names."""
-LOADING_KEYWORDS = ("policies", *SLOTS, "max_policies_in_memory")
+ROLES = (*SLOTS, "policies_to_train")
+"""Who plays and who learns."""
+LOADING_KEYWORDS = ("policies", *ROLES, "max_policies_in_memory")
 """What loading takes beside the members' own slots."""
 PLACEMENT = ("device", "capture")
 _FUNCTION = "function"
@@ -377,7 +381,10 @@ class MultiAgentPolicy(nn.Module):
     def from_recipe(
         cls, recipe: Mapping[str, Any], ids: Iterable[str] | None = None, **objects: Any
     ) -> Self:
-        """A set to load into, with the saved members that `ids` names. `objects` refill slots."""
+        """A set to load into, with the saved members that `ids` names.
+
+        `objects` refill slots. The mappings and `policies_to_train` may also replace saved ones.
+        """
         try:
             agents, about = recipe["agents"], (recipe["state_space"], recipe["takes_turns"])
             limit = objects.get("max_policies_in_memory", recipe["max_in_memory"])
@@ -391,18 +398,16 @@ class MultiAgentPolicy(nn.Module):
             if name not in (known := [*LOADING_KEYWORDS, *PLACEMENT, "algorithm", *slots]):
                 hint = suggestion(name, known)
                 raise TypeError(f"The saved policies have no slot {name!r}.{hint}")
-            if name in SLOTS and name not in recipe["slots"]:
-                raise ValueError(
-                    f"Loading takes {name} only to refill a function, and this run had none. To "
-                    f"change it, use rlkit.load, and then assign trainer.policy.{name}."
-                )
         if isinstance(ids, str):
             raise TypeError(f"ids must be a list: write [{ids!r}].")
         spaces: dict[str, Any] = {"observation_space": observations, "action_space": actions}
         policies = cls({}, **spaces, max_policies_in_memory=limit, seed=0)
         if "input_transforms" in recipe:
             policies.input_transforms = InputTransforms.from_description(recipe["input_transforms"])
-        wanted, store, code = list(recipes if ids is None else ids), policies.roster, policies._code
+        store, code = policies.roster, policies._code
+        wanted = list(dict.fromkeys(recipes if ids is None else ids))
+        if recipes and not wanted:
+            raise ValueError(f"ids is empty. Name some of {list(recipes)}, or leave it out.")
         store.placement = {name: objects[name] for name in PLACEMENT if name in objects}
         code.given = {**objects, "ids": None if ids is None else wanted}
         for name in wanted:
@@ -411,6 +416,12 @@ class MultiAgentPolicy(nn.Module):
             store.put(name, code.member(name, recipes[name]))
         store.serials = dict.fromkeys(wanted, 0)
         store.trained = tuple(name for name in trained if name in wanted)
+        for name in (name for name in ROLES if name in objects):
+            value = objects[name]
+            if not (ids is None and name in recipe["slots"] and callable(value)):  # no mere refill
+                # The pool of a SelfPlay belongs to one run.
+                setattr(policies, name, copy.deepcopy(value) if type(value) is SelfPlay else value)
+                code.replaced[name] = getattr(policies, name)
         return policies
 
     def _save_state(self) -> dict[str, Any]:
@@ -439,8 +450,10 @@ class MultiAgentPolicy(nn.Module):
         self.seed = tree["seed"]
         self.train(bool(tree["training"]))
         self.roster.unpack(tree, members)
-        for slot in SLOTS:  # it was given for this checkpoint, and not for the next
-            code.given.pop(slot, None)
+        for name in ROLES:  # it was given for this checkpoint, and not for the next
+            code.given.pop(name, None)
+            if name in code.replaced:
+                setattr(self, name, code.replaced.pop(name))
         code.keep()
 
     def _migrate(self, state: dict[str, Any], version: int) -> None:

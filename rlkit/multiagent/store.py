@@ -10,6 +10,7 @@ from uuid import uuid4
 import torch
 from torch import Tensor, nn
 
+from rlkit import checkpoint
 from rlkit.checks import check_optional_count
 from rlkit.multiagent.members import Member
 from rlkit.policy import BasePolicy
@@ -233,6 +234,9 @@ class PolicyStore(nn.Module):
             self.get(name)  # verifies it, and sends the surplus to disk
         self.members = members
         self.set_membership(tree)
+        for name in tree["serials"].keys() - members.keys():  # as if it had been removed
+            with checkpoint.read(tree["members"][name]["state"]) as left_out:
+                self._past_steps += left_out.attributes().get("gradient_steps", 0)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_folder": None, "rollouts": None, "on_arrival": None}

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,6 +25,7 @@ KINDS = ("evaluation", "training")
 """Of the episodes that a score may come from."""
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 # Runs that differ in these alone are seeds of one method.
+_EXTREME = re.compile(r"policy/[^/]*/return_(min|max)")
 _INCIDENTAL = {*run_files.INCIDENTAL, "seed", "version", "versions", "evaluation"}
 
 
@@ -181,15 +183,19 @@ def _read_log(run: Run, path: Path) -> dict[str, list[Any]]:
 def _recent_means(measured: list[tuple[int, dict[str, Any]]]) -> dict[str, float]:
     """Over the last iterations that hold 100 episodes. `measured` has their counts and metrics."""
     sums: dict[str, tuple[float, int]] = {}
+    extremes: dict[str, float] = {}
     episodes = 0
     for count, metrics in reversed(measured):
         for name, value in metrics.items():
-            if _is_number(value):
+            if _is_number(value) and (extreme := _EXTREME.fullmatch(name)):
+                choose = min if extreme[1] == "min" else max
+                extremes[hide(name)] = choose(value, extremes.get(hide(name), value))
+            elif _is_number(value):
                 total, weight = sums.get(name, (0.0, 0))
                 sums[name] = total + count * value, weight + count
         if (episodes := episodes + count) >= _RECENT_EPISODES:
             break
-    return {hide(name): total / weight for name, (total, weight) in sums.items()}
+    return {hide(name): total / weight for name, (total, weight) in sums.items()} | extremes
 
 
 def _is_number(value: float | None) -> bool:

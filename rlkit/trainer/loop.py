@@ -144,6 +144,7 @@ class Trainer:
         self._restored_at = totals.snapshot()
         self._added: dict[str, list[float]] = {}
         self._hooks = hooks = Hooks(self.callbacks, self)
+        hooks.methods["on_checkpoint"].append(self._log_checkpoint)
         self._health = Health(policy, self.collector, totals, recipe or {})
         parts = self, policy, self.source, self.scheduler, totals, hooks
         self._checkpointer = Checkpointer(*parts, CallbackStates(self.callbacks), recipe, folder)
@@ -160,6 +161,8 @@ class Trainer:
             self.collector.hooks = joined
         if (found := None if resume is None else find(resume)) is not None:
             self.restore(found)
+        if evaluation is not None:  # only now has a loaded set its mappings
+            evaluation.check_hyperparameters(policy)
         self.config = describe(policy, self._settings())
         if folder is not None:
             folder.open(self.config, None if found is None else found.run_dir)
@@ -292,14 +295,16 @@ class Trainer:
         *,
         steps: int | None = None,
         deterministic: bool | None = None,
+        hyperparameters: Mapping[str, object] | None = None,
         seed: int | None = None,
         video: str | os.PathLike[str] | None = None,
         log: bool = False,
     ) -> CollectStats:
         """Evaluate the present weights, here and now. The run is left as it was.
 
-        `video` names an .mp4 or .gif file in which to show the policy as well. With `log`, this is
-        the run's final evaluation, which goes to its folder and loggers and so into reports.
+        `hyperparameters` take the place of the run's `eval_hyperparameters`. `video` names an .mp4
+        or .gif file in which to show the policy as well. With `log`, this is the run's final
+        evaluation, which goes to its folder and loggers and so into reports.
         Raises `ValueError` if the run has no env to evaluate on.
         """
         if self.evaluation is None:
@@ -310,9 +315,11 @@ class Trainer:
         if check_flag("log", log) and self._is_closed and self.loggers:
             raise ValueError("This trainer's loggers are closed. Evaluate before closing it.")
         if video is not None:
-            self.evaluation.film(self.policy, video, deterministic, seed)
+            self.evaluation.film(self.policy, video, deterministic, seed, hyperparameters)
         callbacks = EvaluationCallbacks(self.callbacks, self)
-        stats = self.evaluation.run(self.policy, episodes, steps, deterministic, seed, callbacks)
+        stats = self.evaluation.run(
+            self.policy, episodes, steps, deterministic, seed, callbacks, hyperparameters
+        )
         if log:
             self._start_loggers()
             summary = self.totals.summarise(stats, self.totals.counts())
@@ -447,6 +454,10 @@ class Trainer:
             for logger in self.loggers:
                 logger.start(self.config, self.run_dir)
             self._is_logging = True
+
+    def _log_checkpoint(self, path: Path) -> None:
+        for logger in self.loggers:
+            logger.write_checkpoint(path)
 
     def _check_between_iterations(self, done: str, is_busy: bool = False) -> None:
         if self._is_sampling or is_busy:

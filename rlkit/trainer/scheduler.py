@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from rlkit.checks import check_number
 from rlkit.errors import CheckpointError
@@ -12,6 +12,8 @@ from rlkit.policy.hyperparameters import Hyperparameter
 from rlkit.policy.protocol import Trainable
 from rlkit.spelling import suggestion
 from rlkit.trainer.schedules import Curve, Schedule, as_curve, as_schedule, parse_schedule
+
+Value = TypeVar("Value")
 
 
 def check_schedulable(cls: type, declared: Hyperparameter) -> None:
@@ -25,6 +27,14 @@ def check_schedulable(cls: type, declared: Hyperparameter) -> None:
 def function_names(described: Mapping[str, str | None]) -> list[str]:
     """Those of `Scheduler.describe` that are the user's functions."""
     return [name for name, text in described.items() if text is None]
+
+
+def of_present_members(policy: Trainable, by_name: Mapping[str, Value]) -> dict[str, Value]:
+    """Without the entries "ID/NAME" of policies that a set was loaded without."""
+    if not isinstance(policy, MultiAgentPolicy):
+        return dict(by_name)
+    owners = ("", *policy.ids)
+    return {name: each for name, each in by_name.items() if name.rpartition("/")[0] in owners}
 
 
 def _may_stop_learning(name: str, schedule: Schedule | Curve) -> bool:
@@ -135,7 +145,7 @@ class Scheduler:
         return {n: str(s) if isinstance(s, Schedule) else None for n, s in self.schedules.items()}
 
     def check_functions(self, saved: Mapping[str, str | None]) -> None:
-        for name in function_names(saved):
+        for name in function_names(of_present_members(self.policy, saved)):
             if name not in self.schedules or isinstance(self.schedules[name], Schedule):
                 raise CheckpointError(
                     f"The saved run schedules {name} with a function, and code is never saved. "
@@ -162,12 +172,12 @@ class Scheduler:
         return {"schedules": self.describe(), "span": self.span, "values": dict(self.values)}
 
     def _load_state(self, tree: dict[str, Any]) -> None:
-        self.check_functions(saved := tree["schedules"])
+        self.check_functions(saved := of_present_members(self.policy, tree["schedules"]))
         for name in saved:
             self._check_target(name)
         self.schedules = {
             name: self.schedules[name] if text is None else parse_schedule(text)
             for name, text in saved.items()
         }
-        self.values = dict(tree["values"])
+        self.values = of_present_members(self.policy, tree["values"])
         self.set_span(tree["span"] or self.span)

@@ -132,8 +132,6 @@ def test_each_keyword_of_a_set_is_an_attribute_of_the_same_name():
     }
     saved = small_run(Turns, policies=["x", "y"], **keywords).save()
     assert {name: getattr(rlkit.load_policy(saved), name) for name in keywords} == keywords
-    with pytest.raises(ValueError, match=r"assign trainer\.policy\.eval_policy_mapping"):
-        rlkit.evaluate(saved, env=Turns, eval_policy_mapping=keywords["policy_mapping"])
 
 
 def test_a_set_does_not_act_and_says_who_does():

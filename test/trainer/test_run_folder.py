@@ -237,6 +237,21 @@ for _ in range(2):
     make_trainer(loggers=shared).run(10)
     ids |= {logger.run.id for logger in (*loggers, shared)}
 print(len(ids))
+
+from unittest import mock
+from rlkit.cli import main
+
+real, sent = wandb.Run.log_artifact, []
+def noting(run, *arguments):
+    artifact = real(run, *arguments)
+    sent.append(f"{run.name}:{artifact.name.split('-')[0]}:{min(artifact.manifest.entries)}")
+words = "train dqn CartPole-v1 --steps 20 --iteration-steps 10 --num-envs 1 --no-capture".split()
+words += "--checkpoint-every 10 --keep-checkpoints 1 --eval-every 20 --eval-episodes 1".split()
+with mock.patch.object(wandb.Run, "log_artifact", noting):
+    for name, more in (("quiet", []), ("loud", ["--wandb-checkpoints"])):
+        more += ["--wandb", "mine", "--wandb-name", name, "--run-dir", f"{sys.argv[1]}/{name}"]
+        assert main([*words, *more]) == 0
+print(*sent)
 """
 
 
@@ -249,6 +264,7 @@ def test_each_trainer_has_its_own_run_at_weights_and_biases(tmp_path):
     if sys.platform != "linux" or subprocess.run([isolated, "true"]).returncode:
         pytest.skip("wandb runs only without a network, and no network namespace can be made here")
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_DIR": tmp_path}
+    offline["WANDB_DATA_DIR"] = tmp_path / "staged"
     done = subprocess.run(
         [isolated, sys.executable, "-c", WANDB, str(tmp_path), "--api-key", "k3yOfOurs77"],
         cwd=ROOT,
@@ -259,8 +275,24 @@ def test_each_trainer_has_its_own_run_at_weights_and_biases(tmp_path):
     )
     printed = done.stdout.split()[:7]
     assert printed == ["30", "3", rlkit.__version__, "None", "30", "20", "4"], done.stderr
+    steps = [f"loud:checkpoint:step-{step:010d}.ckpt" for step in (10, 20)]
+    assert done.stdout.split()[-3:] == [steps[0], "loud:best:best.ckpt", steps[1]], done.stderr
+    assert "quiet:" not in done.stdout
     assert len(list(tmp_path.glob("wandb/offline-run-*/*.wandb"))) == 5
     assert [path for path, data in contents(tmp_path).items() if b"k3yOfOurs77" in data] == []
+
+
+def test_a_logger_gets_each_checkpoint_while_it_exists(tmp_path):
+    class Files(rlkit.Logger):
+        def write(self, result):
+            pass
+
+        def write_checkpoint(self, path):
+            seen.append((path.name, path.exists()))
+
+    seen = []
+    make_trainer(run_dir=tmp_path, checkpoint_every=10, keep_checkpoints=1, loggers=Files()).run(20)
+    assert seen == [("step-0000000010.ckpt", True), ("step-0000000020.ckpt", True)]
 
 
 def test_a_hook_can_roll_a_run_back(tmp_path):

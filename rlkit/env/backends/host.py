@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import wrappers
 
 from rlkit.env import agents, masks, numeric, sharing, state
+from rlkit.env.copies import AgentCopies
 from rlkit.env.foreign import is_vector_env
 from rlkit.env.layers import layers_of, wrapper_chain
 from rlkit.env.resuming.env_state import EnvState, lost, summary
@@ -47,7 +48,7 @@ class EnvHost:
                 "that makes it, by itself and without vectorize."
             )
         self._id = env_id
-        self._learners: Learners | None = None
+        self._learners: list[Learners] | None = None
         self._state = EnvState(self._layers())
         self._state.secrets |= find_secrets(getattr(make, "keywords", None))
         self.set_replay(replay)
@@ -155,23 +156,29 @@ class EnvHost:
     def _layers(self) -> list[Any]:
         return wrapper_chain(self.env)
 
+    def parts(self) -> list[Any]:
+        """The env or, if its agents each have a copy of one, those."""
+        return [*self.core.envs.values()] if isinstance(self.core, AgentCopies) else [self.env]
+
     def get_attr(self, key: str) -> Any:
-        return getattr(next((x for x in self._layers() if hasattr(x, key)), self.core), key)
+        layers = wrapper_chain(self.parts()[0])
+        return getattr(next((x for x in layers if hasattr(x, key)), layers[-1]), key)
 
     def set_attr(self, key: str, value: object) -> None:
         # The innermost owner, because a wrapper that forwards reads would hide the env's own copy.
-        owners = [layer for layer in self._layers() if hasattr(layer, key)]
-        setattr(owners[-1] if owners else self.core, key, detach(value))
+        for layers in map(wrapper_chain, self.parts()):
+            owners = [layer for layer in layers if hasattr(layer, key)]
+            setattr((owners or layers)[-1], key, detach(value))
         self._assigned[key] = detach(value)
 
     def apply(self, function: Callable[[Any], Any]) -> Any:
         return function(self.env.env if isinstance(self.env, agents.AgentEnv) else self.env)
 
-    def ask_learners(self, method: str, *arguments: object) -> Any:
-        """Call a method of the `Learners` among the wrappers."""
+    def ask_learners(self, method: str, *arguments: object) -> list[Any]:
+        """Call a method of the `Learners` among the wrappers of each of the `parts`."""
         if self._learners is None:
-            self._learners = Learners(layers_of(self.env)[:-1])
-        return getattr(self._learners, method)(*arguments)
+            self._learners = [Learners(layers_of(env)[:-1]) for env in self.parts()]
+        return [getattr(each, method)(*arguments) for each in self._learners]
 
     def render(self, kwargs: dict[str, Any]) -> Any:
         return detach(self.env.render(**kwargs))
@@ -292,8 +299,8 @@ class EnvHost:
 
 
 def check_distinct(hosts: Collection[EnvHost]) -> None:
-    cores = [layers_of(host.core)[-1] for host in hosts]
-    if len(set(map(id, cores))) < len(hosts):
+    cores = [layers_of(wrapper_chain(env)[-1])[-1] for host in hosts for env in host.parts()]
+    if len(set(map(id, cores))) < len(cores):
         raise sharing.SharedEnvError(
             "Two of env_fns returned the same env object, or wrappers around it. Each must make a "
             "new env. If there can be only one, use num_envs=1."

@@ -67,8 +67,7 @@ class EnvStatistics:
 def _broadcaster(core: object) -> Callable[..., list[Any]]:
     """A function that calls a method of each single env's `Learners`, and lists the answers."""
     if isinstance(core, HostedVectorEnv):
-        ids = list(range(core.env_num))
-        return lambda *request: core._call("ask_learners", ids, [request] * len(ids))
+        return functools.partial(_ask_hosts, core)
     if isinstance(core, SyncVectorEnv):
         members = [Learners(layers_of(env)[:-1]) for env in core.envs]
         return lambda method, *args: [getattr(each, method)(*args) for each in members]
@@ -81,6 +80,11 @@ def _broadcaster(core: object) -> Callable[..., list[Any]]:
 
 def _no_answers(*request: object) -> list[Any]:
     return []
+
+
+def _ask_hosts(envs: HostedVectorEnv, *request: object) -> list[Any]:
+    ids = list(range(envs.env_num))
+    return [each for own in envs._call("ask_learners", ids, [request] * len(ids)) for each in own]
 
 
 def _ask_async_workers(venv: AsyncVectorEnv, *request: object) -> list[Any]:

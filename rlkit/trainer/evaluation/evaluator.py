@@ -1,8 +1,9 @@
 """Measures a policy on envs of its own, leaving no trace on the run."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from rlkit.trainer.envs import (
 )
 from rlkit.trainer.evaluation import video
 from rlkit.trainer.evaluation.callbacks import EvaluationCallbacks
+from rlkit.trainer.evaluation.overrides import Overrides
 
 Seed = int | None
 
@@ -52,6 +54,9 @@ class Evaluation:
             or a live env, which is reseeded.
         every: Steps between evaluations; or else `every_iterations`. With neither, none are due.
         episodes: In each evaluation, 10 by default; or else so many env `steps`.
+        hyperparameters: Values that the policy has only while it is evaluated, such as
+            `{"epsilon": 0.01}` beside `deterministic=False`. One that acting does not read is
+            refused.
         horizon: Cut episodes at this length.
         parallel: Evaluate in another process, while training goes on.
         hooks: As for a Collector; so are `preprocess_fn`, `clip_rewards` and `info_metrics`, which
@@ -71,6 +76,7 @@ class Evaluation:
         steps: int | None = None,
         num_envs: int | None = None,
         deterministic: bool = True,
+        hyperparameters: Mapping[str, object] | None = None,
         horizon: int | None = None,
         parallel: bool = False,
         seed: int = 0,
@@ -90,6 +96,8 @@ class Evaluation:
         self.episodes, self.steps = _amount(episodes, steps) or (EPISODES, None)
         self.num_envs = check_optional_count("eval_num_envs", num_envs)
         self.deterministic = check_flag("eval_deterministic", deterministic)
+        self.hyperparameters = Overrides(hyperparameters).values
+        self._accepted: dict[str, object] = {}
         self.horizon = check_optional_count("eval_horizon", horizon)
         self.parallel = check_flag("eval_parallel", parallel)
         self.seed = check_count("seed", seed, 0)
@@ -147,6 +155,16 @@ class Evaluation:
                 error.add_note("This is about the env to evaluate on.")
                 raise
 
+    def check_hyperparameters(self, policy: Trainable) -> None:
+        """Raise `ValueError` unless evaluating `policy` reads all of `hyperparameters`."""
+        if self.hyperparameters != self._accepted:
+            self._check_read(policy, Overrides(self.hyperparameters), self.deterministic)
+            self.accept_hyperparameters()
+
+    def accept_hyperparameters(self) -> None:
+        """Check them no more. Those of a saved run may name a policy that has since left it."""
+        self._accepted = dict(self.hyperparameters)
+
     def run(
         self,
         policy: Trainable,
@@ -155,17 +173,48 @@ class Evaluation:
         deterministic: bool | None = None,
         seed: int | None = None,
         callbacks: EvaluationCallbacks | None = None,
+        hyperparameters: Mapping[str, object] | None = None,
     ) -> CollectStats:
         """Play the policy, which is not changed. The arguments override this object's own."""
         episodes, steps = _amount(episodes, steps) or (self.episodes, self.steps)
         hooks = self.hooks if callbacks is None else callbacks.after(self.hooks, policy)
-        return self._play(policy, episodes, steps, deterministic, seed, hooks)
+        with self._overrides(policy, hyperparameters, deterministic).applied(policy):
+            return self._play(policy, episodes, steps, deterministic, seed, hooks)
 
     def film(
-        self, policy: Trainable, file: object, deterministic: bool | None = None, seed: Seed = None
+        self,
+        policy: Trainable,
+        file: object,
+        deterministic: bool | None = None,
+        seed: Seed = None,
+        hyperparameters: Mapping[str, object] | None = None,
     ) -> CollectStats:
         """Write `video_episodes` episodes of one env to an .mp4 or .gif file."""
-        return self._play(policy, None, None, deterministic, seed, film=video.check_file(file))
+        path = video.check_file(file)
+        with self._overrides(policy, hyperparameters, deterministic).applied(policy):
+            return self._play(policy, None, None, deterministic, seed, film=path)
+
+    def _overrides(
+        self, policy: Trainable, given: Mapping[str, object] | None, deterministic: bool | None
+    ) -> Overrides:
+        """Those that are `given` for one evaluation, or else this object's own."""
+        if given is None:
+            self.check_hyperparameters(policy)
+            return Overrides(self.hyperparameters)
+        deterministic = self.deterministic if deterministic is None else deterministic
+        self._check_read(policy, overrides := Overrides(given), deterministic)
+        return overrides
+
+    def _check_read(self, policy: Trainable, overrides: Overrides, deterministic: bool) -> None:
+        if not overrides.values:
+            return
+        self._evaluator(policy, check_flag("deterministic", deterministic))
+        with seeded_globals(self.seed, "evaluation"), ExitStack() as stack:
+            count = self._count(self.episodes) if tensor_ids.names_one(self.env) else 1
+            _lend_statistics(stack, policy, envs := self._envs(stack, count, 0))
+            # Not a subclass's collector, which may keep what it plays.
+            collector_for = partial(Evaluation._collector, self, envs=envs)
+            overrides.check_read(policy, deterministic, collector_for)
 
     def _play(
         self,
@@ -214,7 +263,7 @@ class Evaluation:
 
     def _count(self, episodes: int | None) -> int:
         are_rows = tensor_ids.names_one(self.env) and not any(
-            self.env_options.get(name) for name in ("wrappers", "vectorize")
+            self.env_options.get(name) for name in ("wrappers", "vectorize", "num_agents")
         )
         return min(episodes or 1, MOST_ROWS if are_rows else MOST_ENVS)
 

@@ -76,7 +76,7 @@ def drawing_options(env: Callable[..., Any] | str, options: Mapping[str, Any]) -
         with suppress(TypeError, ValueError):  # it takes none, and may set the mode itself
             inspect.signature(env).bind_partial(render_mode="rgb_array")
             keywords["render_mode"] = "rgb_array"
-    return {"env_kwargs": keywords, "wrappers": options.get("wrappers")}
+    return {"env_kwargs": keywords, **{n: options.get(n) for n in ("wrappers", "num_agents")}}
 
 
 @contextmanager

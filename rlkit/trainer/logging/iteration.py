@@ -18,7 +18,13 @@ from rlkit.errors import NonFiniteError
 from rlkit.policy.families import population
 from rlkit.run_files import SUCCESS_RATE
 from rlkit.trainer.logging.plain_data import with_safe_names
-from rlkit.trainer.logging.record import Result, Totals, episode_means, scalar_returns
+from rlkit.trainer.logging.record import (
+    Result,
+    Totals,
+    episode_means,
+    policy_extremes,
+    scalar_returns,
+)
 from rlkit.trainer.scheduler import Scheduler
 
 
@@ -165,6 +171,7 @@ class Iteration:
         """
         totals, metrics = self._totals, self._metrics
         steps = totals.position - self._steps_before
+        means = {name: sum(values) / len(values) for name, values in metrics.items()}
         return {
             "iteration": totals.iterations,
             **totals.counts(),
@@ -173,7 +180,7 @@ class Iteration:
             "episodes": totals.episodes,
             "new_episodes": totals.episodes - self._episodes_before,
             **episode_means(totals.recent_returns, totals.recent_lengths),
-            "metrics": {name: sum(values) / len(values) for name, values in metrics.items()},
+            "metrics": means | policy_extremes(metrics),
             "losses": self._mean_losses,
             "schedules": dict(self._scheduler.values),
             "data_age": self.data_age,

@@ -1,7 +1,7 @@
 """The totals of a run, and the record that each iteration returns."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import Any, NotRequired, TypedDict
 
@@ -14,6 +14,7 @@ from rlkit.trainer.logging.plain_data import with_safe_names
 
 RECENT_EPISODES = 100
 _AGENTS_RETURN = re.compile(r"agent/.*/return")
+_POLICYS_RETURN = re.compile(r"policy/[^/]*/return")
 _SNAPSHOT = re.compile(r"^(self_play|policy)/[^/]+_v\d+/")
 
 
@@ -158,12 +159,19 @@ def episode_means(returns: list[float], lengths: list[int]) -> EpisodeMeans:
     return EpisodeMeans(return_mean=middle, return_min=low, return_max=high, length_mean=length)
 
 
+def policy_extremes(metrics: Mapping[str, Collection[float]]) -> dict[str, float]:
+    """The least and the greatest return of each policy of a set, to go beside its mean."""
+    names = filter(_POLICYS_RETURN.fullmatch, metrics)
+    return {f"{n}_{end.__name__}": float(end(metrics[n])) for n in names for end in (min, max)}
+
+
 def summarise_evaluation(stats: CollectStats, counts: Counts) -> EvaluationResult:
     returns = scalar_returns(stats).tolist()
+    means = {name: float(each.mean()) for name, each in stats.metrics.items()}
     return {
         **counts,
         "episodes": len(returns),
         **episode_means(returns, stats.lens.tolist()),
         "return_std": float(np.std(returns)) if returns else None,
-        "metrics": with_safe_names({n: float(each.mean()) for n, each in stats.metrics.items()}),
+        "metrics": with_safe_names(means | policy_extremes(stats.metrics)),
     }
