@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from rlkit.checks import check_instances
-from rlkit.cli.parsing import ENV_HELP, Parser
+from rlkit.cli.parsing import ENV_HELP, Parse, Parser, UsageError
 from rlkit.env import wrapping
 from rlkit.experiment import env_ids, keywords, loading
 from rlkit.experiment.config import GROUPS, OPTIONS
-from rlkit.experiment.options import boolean
+from rlkit.experiment.options import boolean, json_object, words
 from rlkit.naming import module_of, resolve_env
 from rlkit.policy.hyperparameters import Hyperparameter
 from rlkit.redaction import hide
@@ -38,8 +38,25 @@ def add_options(parser: Parser, names: Iterable[str], prefix: str = "") -> None:
             is_switch = option.parse is boolean
             parser.add_flag(name, option.read, option.doc, groups[option.group], is_switch)
         elif name == "loggers":
-            doc = "also log to Weights & Biases"
-            groups[option.group].add_argument("--wandb", metavar="PROJECT", help=doc)
+            add = groups[option.group].add_argument
+            add("--wandb", metavar="PROJECT", help="also log to Weights & Biases")
+            add("--wandb-name", metavar="NAME", help="the name of the run there")
+            add("--wandb-checkpoints", action="store_true", help="upload the checkpoints there")
+
+
+def add_members(parser: Parser, trains: bool) -> None:
+    """For a command that loads a set of policies."""
+    group = parser.add_argument_group("many agents")
+    parser.add_flag("ids", words, "load only these policies, as A,B", group)
+    parser.add_flag("policy_mapping", json_object, "a new one, as JSON from agent to id", group)
+    read = partial(_or_none, json_object)
+    parser.add_flag("eval_policy_mapping", read, "that of evaluation; none: as in training", group)
+    if trains:
+        parser.add_flag("policies_to_train", words, "those that learn from now on, as A,B", group)
+
+
+def _or_none(parse: Parse, text: str) -> object:
+    return None if text.lower() == "none" else parse(text)
 
 
 def add_hyperparameters(parser: Parser, declared: Iterable[Hyperparameter]) -> None:
@@ -58,15 +75,27 @@ def to_repeat(parser: Parser, values: Mapping[str, Any]) -> list[str]:
     for name in wrapping.KEYWORDS:
         if wrapping.modules_named(values.get(name)):
             pairs.append((name, json.dumps(hide(values[name]))))
-    if "wandb" in values:
-        pairs.append(("wandb", values["wandb"]))
-    return [word for name, value in pairs for word in (f"--{name.replace('_', '-')}", value)]
+    pairs += [(name, values[name]) for name in ("wandb", "wandb_name") if name in values]
+    repeated = [word for name, value in pairs for word in (f"--{name.replace('_', '-')}", value)]
+    return repeated + ["--wandb-checkpoints"] * ("wandb_checkpoints" in values)
 
 
 def to_evaluate(parser: Parser, values: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `rlkit.evaluate`, for a command that has `add_run`."""
     found = find(values.pop("run"))
-    return {"saved": found, **with_objects(parser, values, loading.slots(found, to_evaluate=True))}
+    return {"saved": found, **with_saved_objects(parser, values, loading.slots(found, True))}
+
+
+def with_saved_objects(parser: Parser, values: dict[str, Any], slots: list[str]) -> dict[str, Any]:
+    """As `with_objects`, for the slots of a saved run, which a module's `experiment` fills too."""
+    held: dict[str, Any] = {}
+    for experiment in parser.experiments().values():
+        if "experiments" not in experiment:  # or else it is not known which of them the run is
+            held |= {name: experiment[name] for name in slots if name in experiment}
+    for name in ("env", "algorithm"):
+        if isinstance(held.get(name), list | tuple):  # nor which of these
+            del held[name]
+    return with_objects(parser, held | values, slots)
 
 
 def imported_modules(parser: Parser, declared: Iterable[Hyperparameter]) -> dict[str, Any]:
@@ -77,9 +106,14 @@ def imported_modules(parser: Parser, declared: Iterable[Hyperparameter]) -> dict
 
 def with_objects(parser: Parser, values: dict[str, Any], slots: Iterable[str]) -> dict[str, Any]:
     """Add what imported modules put in slots, and turn names of code into the code."""
-    envs = {n: resolve_env(values[n]) for n in env_ids.KEYWORDS if values.get(n) is not None}
+    envs = {n: resolve_env(values[n]) for n in env_ids.KEYWORDS if type(values.get(n)) is str}
     values = {**parser.fill_slots(slots), **values, **envs}
+    name, uploads = values.pop("wandb_name", None), values.pop("wandb_checkpoints", False)
     if (project := values.pop("wandb", None)) is not None:
         own = check_instances("loggers", values.get("loggers", ()), Logger)
-        values["loggers"] = [*own, WandbLogger(project=project)]
+        logger = WandbLogger(project=project, name=name, upload_checkpoints=uploads)
+        values["loggers"] = [*own, logger]
+    elif name is not None or uploads:
+        flag = "--wandb-checkpoints" if uploads else "--wandb-name"
+        raise UsageError(f"{flag} has no effect without --wandb PROJECT.")
     return values

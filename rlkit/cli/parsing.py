@@ -2,7 +2,8 @@
 
 import argparse
 import difflib
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -31,9 +32,10 @@ class Parser(argparse.ArgumentParser):
         self._arguments = _join_negative_values(arguments)
         self.modules: list[ModuleType] = []
         """Imported before any parsing, since they may add algorithms, and so flags."""
+        self._of_experiment: str | None = None
         if imports:
             doc = "import this first: it may register envs and algorithms, and its variables fill "
-            doc += "the slots of the same name"
+            doc += "the slots of the same name; a dict `experiment` there may describe the runs"
             self.add_argument("--import", action="append", metavar="MODULE", help=doc)
             self.modules = [import_module(name) for name in self.peek("--import")]
 
@@ -68,14 +70,34 @@ class Parser(argparse.ArgumentParser):
 
     def first_word(self) -> str | None:
         """The first positional argument, which also decides what other flags there are."""
-        words = iter(self._arguments)
-        for word in words:
-            if not word.startswith("-"):
+        awaited = 0.0  # how many more words may be values of the last flag
+        for word in self._arguments:
+            if word.startswith("--") or word == "-h":
+                count = getattr(self._option_string_actions.get(word), "nargs", None)
+                is_alone = count == 0 or "=" in word or word.startswith("--no-")
+                awaited = 0 if is_alone else math.inf if count == "+" else 1
+            elif awaited:
+                awaited -= 1
+            elif not word.startswith("-"):
                 return word
-            is_alone = getattr(self._option_string_actions.get(word), "nargs", None) == 0
-            if word.startswith("--") and not (is_alone or "=" in word or word.startswith("--no-")):
-                next(words, None)
         return None
+
+    def experiments(self) -> dict[str, Mapping[str, Any]]:
+        """The dicts named `experiment` in the imported modules, by module."""
+        found = {module.__name__: vars(module).get("experiment") for module in self.modules}
+        return {name: each for name, each in found.items() if isinstance(each, Mapping)}
+
+    def take_experiment(self) -> tuple[str, dict[str, Any]] | None:
+        """If no positional argument says what to run: the module that does, and its experiment.
+
+        That dict then says it all, so the module's other variables fill no slots.
+        """
+        if self.first_word() is not None or not (found := self.experiments()):
+            return None
+        if len(found) > 1:
+            raise UsageError(f"{' and '.join(found)} each have an experiment. Import only one.")
+        ((self._of_experiment, experiment),) = found.items()
+        return self._of_experiment, dict(experiment)
 
     def read(self) -> dict[str, Any]:
         values, extra = self.parse_known_args(self._arguments)
@@ -87,7 +109,8 @@ class Parser(argparse.ArgumentParser):
 
     def fill_slots(self, slots: Iterable[str]) -> dict[str, Any]:
         """The imported modules' variables that are named like a slot."""
-        found = [pair for module in self.modules for pair in vars(module).items()]
+        modules = [module for module in self.modules if module.__name__ != self._of_experiment]
+        found = [pair for module in modules for pair in vars(module).items()]
         names = set(slots)
         return {n: value for n, value in found if n in names and not isinstance(value, ModuleType)}
 

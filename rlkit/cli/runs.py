@@ -6,10 +6,11 @@ from typing import Any
 from rlkit.cli import flags
 from rlkit.cli.parsing import ENV_HELP, Parser, UsageError
 from rlkit.data import CollectStats
-from rlkit.experiment import loading
+from rlkit.experiment import keywords, loading
 from rlkit.experiment.config import OPTIONS, names
 from rlkit.experiment.training import find_algorithm, object_names, prepare
 from rlkit.policy import algorithms
+from rlkit.sweeping.experiment import FILE_KEYS
 from rlkit.trainer import Trainer
 from rlkit.trainer.finding import find
 from rlkit.trainer.folder import resume_command
@@ -20,26 +21,47 @@ from rlkit.trainer.logging.record import summarise_evaluation
 def train(arguments: list[str]) -> None:
     purpose = "Train from a preset. `rlkit train ppo --help` adds hyperparameters."
     parser = Parser("train ALGORITHM [ENV]", purpose, arguments)
-    parser.add_argument("algorithm", help="see `rlkit list`")
-    parser.add_argument("env", nargs="?", default=None, help=ENV_HELP)
     flags.add_options(parser, OPTIONS)
+    experiment: dict[str, Any] = {}
+    if (taken := parser.take_experiment()) is not None:
+        experiment = _one_run(*taken)
+    else:
+        parser.add_argument("algorithm", help="see `rlkit list`; or --import an experiment")
+        parser.add_argument("env", nargs="?", default=None, help=ENV_HELP)
     slots, declared = [], []
-    if (name := parser.first_word()) is not None:
+    if (name := experiment.get("algorithm", parser.first_word())) is not None:
         cls = find_algorithm(name)
         slots, declared = object_names(cls), list(cls.hyperparameters.values())
         flags.add_hyperparameters(parser, declared)
     values = parser.read()
     code = flags.to_repeat(parser, values)
+    values = experiment | values
     values = flags.imported_modules(parser, declared) | flags.with_objects(parser, values, slots)
-    algorithm, env = values.pop("algorithm"), values.pop("env")
+    algorithm, env = values.pop("algorithm"), values.pop("env", None)
     trainer, limits = prepare(algorithm, env, values.pop("steps", None), values)
     _run_and_evaluate(trainer, limits.given(), code)
+
+
+def _one_run(module: str, experiment: dict[str, Any]) -> dict[str, Any]:
+    """A module's experiment as the arguments of `rlkit.train`."""
+    for key in (*FILE_KEYS, "search"):
+        is_single = key in ("algorithm", "env") and type(experiment.get(key)) not in (list, tuple)
+        if key in experiment and not is_single:
+            command = "tune" if "search" in experiment else "sweep"
+            raise UsageError(
+                f"The experiment of {module} has `{key}` as only several runs take it. Use "
+                f"`rlkit {command} --import {module}`."
+            )
+    if "algorithm" not in experiment:
+        raise UsageError(f'The experiment of {module} has no "algorithm". Add one, such as "ppo".')
+    return keywords.read(find_algorithm(experiment["algorithm"]), experiment)
 
 
 def resume(arguments: list[str]) -> None:
     parser = Parser("resume RUN", "Go on with a run, by default to its last limit.", arguments)
     flags.add_run(parser)
     flags.add_options(parser, (n for n in OPTIONS if n not in loading.FIXED))
+    flags.add_members(parser, trains=True)
     if (path := parser.first_word()) is None:
         parser.read()
         raise UsageError("Name the run first: rlkit resume RUN [options].")
@@ -48,7 +70,7 @@ def resume(arguments: list[str]) -> None:
         flags.add_hyperparameters(parser, [h for h in cls.hyperparameters.values() if not h.fixed])
     values = parser.read()
     code = flags.to_repeat(parser, values)
-    values = flags.with_objects(parser, values, loading.slots(found))
+    values = flags.with_saved_objects(parser, values, loading.slots(found))
     del values["run"]
     limits = {name: values.pop(name) for name in names("limit") if name in values}
     _run_and_evaluate(loading.load(found, **values), limits, code)
@@ -60,6 +82,7 @@ def evaluate(arguments: list[str]) -> None:
     flags.add_options(parser, loading.UNPREFIXED, "eval_")
     parser.add_argument("--video", metavar="FILE", help="also film the policy: an .mp4 or .gif")
     flags.add_options(parser, (*loading.AS_IN_TRAINING, "device", "capture"))
+    flags.add_members(parser, trains=False)
     values = flags.to_evaluate(parser, parser.read())
     _print_evaluation(loading.evaluate(**values))
     if "video" in values:

@@ -28,7 +28,7 @@ def sweep(arguments: list[str]) -> int:
     parser.add_flag("retries", whole, "new seeds for a trial that does not pass the test", group)
     for name, doc in criteria.CRITERIA.items():
         parser.add_flag(name, float, doc, group)
-    source, values = _read(parser)
+    source, folder, values = _read(parser)
     values["criteria"] = {name: values.pop(name) for name in criteria.CRITERIA if name in values}
     is_test, is_smoke = values.pop("as_test", False), values.get("smoke", False)
     if is_test and is_smoke:
@@ -44,7 +44,7 @@ def sweep(arguments: list[str]) -> int:
                     "table `criteria` in the file."
                 )
     elif not is_smoke:  # a test that found an earlier result there would test nothing
-        _default_folder(source, values)
+        _default_folder(folder, values)
     outcomes = _run(running.sweep, source, values)
 
     failed = [each for each in outcomes if each.error is not None]
@@ -65,22 +65,24 @@ def tune(arguments: list[str]) -> None:
     parser.add_argument("--out", metavar="FILE", required=True, help="the preset, a .toml file")
     parser.add_flag("candidates", whole, "how many settings to try (default: 20)")
     _add_lists(parser, "search", "a range or values: --search lr log:1e-5,1e-2 --search epochs 4 8")
-    source, values = _read(parser)
+    source, folder, values = _read(parser)
     for name, given in values.get("search", {}).items():
         if len(given) == 1 and given[0].startswith(("log:", "uniform:")):
             values["search"][name] = given[0]
-    _default_folder(source, values)
+    _default_folder(folder, values)
     print(f"Best: {tuning.in_words(_run(tuning.tune, source, values))}.")
     print(f"Train with: rlkit train ALGORITHM ENV --preset {shlex.quote(values['out'])}")
 
 
 def _parser(command: str, description: str, arguments: list[str]) -> Parser:
     more = f"Flags override the file. `rlkit {command} ppo --help` adds hyperparameters."
-    parser = Parser(f"{command} (FILE | ALGORITHM ENV...)", f"{description} {more}", arguments)
+    usage = f"{command} (FILE | ALGORITHM ENV... | --import MODULE)"
+    parser = Parser(usage, f"{description} {more}", arguments)
     several = ", or several: ppo,a2c" if command == "sweep" else ""
-    parser.add_argument("what", metavar="FILE|ALGORITHM", help=f"TOML or YAML; or a name{several}")
+    doc, count = f"TOML or YAML; or a name{several}", "?" if parser.experiments() else None
+    parser.add_argument("what", nargs=count, metavar="FILE|ALGORITHM", help=doc)
     parser.add_argument("env", nargs="*", default=[], metavar="ENV", help=ENV_HELP)
-    parser.add_argument("--run-dir", metavar="DIR", help="holds the trials; for a file, runs/NAME")
+    parser.add_argument("--run-dir", metavar="DIR", help="holds the trials; by default runs/NAME")
     parser.add_flag("seeds", _seeds, "how many, or which: 5, or 3,4,7")
     parser.add_flag("jobs", whole, "trials at once; by default, one for each core")
     parser.add_argument("--cluster", metavar="ADDRESS", help="run on this Ray cluster, or auto")
@@ -95,13 +97,22 @@ def _seeds(text: str) -> int | list[int]:
     return [whole(part) for part in text.split(",") if part] if "," in text else whole(text)
 
 
-def _read(parser: Parser) -> tuple[Source, dict[str, Any]]:
-    """The experiment, and the keywords of `sweep` or `tune`."""
+def _read(parser: Parser) -> tuple[Source, str | None, dict[str, Any]]:
+    """The experiment, its own folder if it has one, and the keywords of `sweep` or `tune`."""
     names = [module.__name__ for module in parser.modules]
     flags.add_options(parser, (n for n in OPTIONS if n not in ("seed", "run_dir", "loggers")))
     what = parser.first_word() or ""
-    if is_file := "." in what or Path(what).is_file():
-        experiment = Experiment(what, {"encoding": [None, *parser.peek("--encoding")][-1]}, names)
+    if what.endswith(".py"):
+        raise UsageError(f"A file is never run as code. If you trust it, use --import {what[:-3]}.")
+    source: Source | None = None
+    folder = None
+    if (taken := parser.take_experiment()) is not None:
+        module, table = taken
+        source, folder = table, str(table.pop("run_dir", None) or Path("runs", module))
+    elif "." in what or Path(what).is_file():
+        source, folder = what, str(Path("runs", Path(what).stem))
+    if source is not None:
+        experiment = Experiment(source, {"encoding": [None, *parser.peek("--encoding")][-1]}, names)
         named = [part.get("algorithm", []) for part in experiment.parts().values()]
         listed = [name for each in named for name in (each if isinstance(each, list) else [each])]
         with experiment.blamed():
@@ -111,8 +122,8 @@ def _read(parser: Parser) -> tuple[Source, dict[str, Any]]:
     if declared := {name: each for cls in classes for name, each in cls.hyperparameters.items()}:
         flags.add_hyperparameters(parser, declared.values())
     values = parser.read()
-    what, envs = values.pop("what"), values.pop("env")
-    if is_file and envs:
+    what, envs = values.pop("what", ""), values.pop("env")
+    if source is not None and envs:
         raise UsageError(f"{what} names its own env. Leave {envs[0]} out.")
     for key in values.keys() & {"grid", "search"}:
         values[key] = {name.replace("-", "_"): given for name, *given in values[key]}
@@ -121,15 +132,16 @@ def _read(parser: Parser) -> tuple[Source, dict[str, Any]]:
     slots = [name for cls in classes for name in object_names(cls) if name != "env"]
     values = flags.with_objects(parser, values, slots)
     values = flags.imported_modules(parser, declared.values()) | values
-    source = what if is_file else {"algorithm": what.split(","), "env": envs or None}
-    return source, {**values, "modules": names}
+    if source is None:
+        source = {"algorithm": what.split(","), "env": envs or None}
+    return source, folder, {**values, "modules": names}
 
 
-def _default_folder(source: Source, values: dict[str, Any]) -> None:
+def _default_folder(folder: str | None, values: dict[str, Any]) -> None:
     if "run_dir" not in values:
-        if not isinstance(source, str):
+        if folder is None:
             raise UsageError("Say where the trials go: --run-dir DIR.")
-        values["run_dir"] = str(Path("runs", Path(source).stem))
+        values["run_dir"] = folder
 
 
 def _run(function: Callable[..., Any], source: Source, values: dict[str, Any]) -> Any:
