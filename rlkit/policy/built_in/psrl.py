@@ -96,6 +96,7 @@ class PSRL(BasePolicy):
 
     on_policy = True
     corrects_lag = True  # the posterior does not depend on who acted
+    cannot_split = "it counts transitions in a table, and has no gradient to share"
     supports = Supports(actions=("Discrete",), memory=False, table_size=TABLE_SIZE)
     includes = (shared.REWARDS,)
 
