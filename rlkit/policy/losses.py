@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit.capture import across
 from rlkit.data import Batch, gae
 from rlkit.nn.distributions import Choices, Distribution
+from rlkit.nn.precision import beside, in_float64
 
 __all__ = [
     "actor_critic_loss", "advantage_weighted_loss", "advantages_and_returns", "bellman_target",
@@ -45,8 +47,20 @@ def mean_metrics(records: Sequence[dict[str, float]]) -> dict[str, float]:
 
 
 def standardize(x: Array) -> Array:
-    """`x` with mean 0 and spread 1. A single value stays as it is."""
-    return (x - x.mean()) / (x.std() + 1e-8) if len(x) > 1 else x
+    """`x` with mean 0 and spread 1, over all learners' rows. A single value stays as it is."""
+    if across.count() == 1:
+        return (x - x.mean()) / (x.std() + 1e-8) if len(x) > 1 else x
+    wide = in_float64(torch.as_tensor(x))
+    sums = torch.stack([wide.sum(), wide.square().sum(), wide.new_full((), wide.numel())])
+    total, squares, count = across.total(sums).unbind()
+    # As `std` has it: PyTorch's is unbiased, and NumPy's is not.
+    variance = (squares - total.square() / count).clamp_min(0) / (
+        count - int(isinstance(x, Tensor))
+    )
+    result = (wide - total / count) / (variance.sqrt() + 1e-8)
+    return (
+        beside(result.to(x.dtype), x) if isinstance(x, Tensor) else result.numpy().astype(x.dtype)
+    )
 
 
 def advantages_and_returns(
