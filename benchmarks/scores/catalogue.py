@@ -9,6 +9,7 @@ import gymnasium
 gymnasium.register("BitFlip15-v0", "rlkit.testing:BitFlipEnv", max_episode_steps=15)
 gymnasium.register("Maze-v0", "rlkit.testing:MazeEnv")
 gymnasium.register("DogStand-v0", "scores.dog:DogStand")
+_HILL = "MountainCarContinuous-v0"
 _BITS: dict[str, Any] = {"hidden": (256,), "gamma": 0.9}
 # Tianshou's scores at 1M steps come from runs of 3M, with 64 envs.
 _SLOW_DECAY: dict[str, Any] = {"lr": "linear:3e-4,0,3000000"}
@@ -70,6 +71,8 @@ ROWS = [
     Row("ppo", "Maze-v0", 100_000, 0.9, keywords={"curiosity": "rnd"}),
     Row("ppo", "Maze-v0", 100_000, 0.9, keywords={"curiosity": "icm"}),
     Row("ppo", "Maze-v0", 100_000, 0.9, control=True),
+    Row("ppo", _HILL, 20_000, 90, keywords={"preset": "default", "noise_correlation": 0.9}),
+    Row("ppo", _HILL, 20_000, 90, keywords={"preset": "default"}, control=True),
     Row("ddpg", "Pendulum-v1", 20_000, -200),
     Row("td3", "Pendulum-v1", 20_000, -200),
     Row("tqc", "Pendulum-v1", 10_000, -200),

@@ -71,6 +71,13 @@ NETWORK: dict[str, Any] = {
     ),
     "memory_layers": declare(1, "Its blocks, each with such a window", low=1, **_OF_TRANSFORMER),
     "sequence_length": declare(16, "Steps that gradients flow back", low=1, needs="memory"),
+    "noise_correlation": declare(
+        0.0,
+        "Between the Gaussian noise of one exploring step and the next",
+        high=1,
+        fixed=True,
+        for_actions="Box",
+    ),
     "threads": declare(None, "Per step, at most; by default as suits", kind=int, low=1, fixed=True),
 }
 
@@ -136,9 +143,10 @@ ONE_PASS = {
     **GAUSSIAN,
 }
 
-# In place of NETWORK and LEARNING, for search in weight space: no gradient flows through time.
+# In place of NETWORK and LEARNING, for search in weight space: no gradient flows through time, and
+# actions have no noise.
 EVOLUTION = {
-    **{name: each for name, each in NETWORK.items() if name != "sequence_length"},
+    **{n: each for n, each in NETWORK.items() if n not in ("sequence_length", "noise_correlation")},
     "normalize_obs": replace(NETWORK["normalize_obs"], default=True),
     "population_size": declare(32, "Episodes per update, in mirrored pairs", low=2, fixed=True),
     "noise_std": declare(0.05, "Spread of the noise on each weight"),

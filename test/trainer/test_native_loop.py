@@ -113,6 +113,7 @@ def assert_equal(actual, expected):
             REPLAY | {"ou_noise": True, "train_every": 2, "hidden": (2,)},
         ),
         ("ppo", Walk, ROLLOUTS),
+        ("ppo", "tensor:Pendulum-v1", ROLLOUTS | {"noise_correlation": 0.8}),
         ("ppo", Walk, ROLLOUTS | {"target_kl": 1e-5}),
     ],
 )
