@@ -59,5 +59,5 @@ $(VENV)/.core: setup.cfg Makefile
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.core
-	$(BIN)/python -m pip install -q $(TORCH) -e '.[dev,docs,envpool,multiagent,offline,onnx,plot,ray,tune,video,wandb]'
+	$(BIN)/python -m pip install -q $(TORCH) -e '.[atari,dev,docs,envpool,multiagent,offline,onnx,plot,ray,tune,video,wandb]'
 	touch $@

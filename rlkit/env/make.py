@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 from rlkit.checks import check_count, check_optional_count
-from rlkit.env import copies, rows, tensor_ids, wrapping
+from rlkit.env import atari, atari_ids, copies, rows, tensor_ids, wrapping
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.foreign_vector import PoolVectorEnv, pool_seeds
@@ -49,10 +49,10 @@ def make_envs(
 
     Args:
         env: A Gymnasium id, `"envpool:Pong-v5"` (an id that only envpool has needs no prefix),
-            `"tensor:CartPole-v1"`, a subclass of `TensorEnv` or an instance to copy, or a function
-            that makes an env. If the function has such a parameter, it gets
-            `vector_index` (its env's number), `worker_index` (its rollout worker's, or 0) or
-            `num_envs`. If it makes a whole vector env, that is returned.
+            `"atari:ALE/Pong-v5"` for that game preprocessed, `"tensor:CartPole-v1"`, a subclass of
+            `TensorEnv` or an instance to copy, or a function that makes an env. If the function
+            has such a parameter, it gets `vector_index` (its env's number), `worker_index` (its
+            rollout worker's, or 0) or `num_envs`. If it makes a whole vector env, that is returned.
         seed: Env `i` gets `seed + i`. envpool's envs get scattered seeds, and the rows of a tensor
             env share one stream.
         vectorize: `"dummy"` (the default), `"subprocess"`, `"shmem"` or `"ray"`.
@@ -82,7 +82,13 @@ def make_envs(
     env = tensor_ids.as_maker(env)
     if isinstance(env, str) and tensor_ids.is_id(env):
         env = functools.partial(tensor_ids.making().tensor_env, env)
-    if isinstance(env, str):
+    if atari_ids.is_id(env):
+        if any(each.func is gymnasium.wrappers.AtariPreprocessing for each in around):
+            raise ValueError(
+                f"{env} is preprocessed already. Leave out AtariPreprocessing or the prefix."
+            )
+        make = functools.partial(atari.make, atari_ids.spec(env), **kwargs)
+    elif isinstance(env, str):
         if (task := envpool_task(env)) is not None:
             remedy = " Set batch_size or num_threads in env_kwargs."
             _refuse_for_vector(f"envpool's {task}", around, num_agents, unused, remedy)
@@ -94,6 +100,8 @@ def make_envs(
         if getattr(spec, "entry_point", env) is None:
             _refuse_for_vector(env, around, num_agents, unused)
             return _adopt(gymnasium.make_vec(spec, num_envs, **kwargs), seed, replay)
+        if atari_ids.is_raw(env):
+            atari.check_raw_keywords(env, kwargs)
         make = functools.partial(gymnasium.make, spec, **kwargs)
     elif callable(env):
         for name, value in (("num_envs", num_envs), ("worker_index", 0)):
@@ -199,6 +207,7 @@ def takes_keyword(env: object, name: str) -> bool:
 
 def envpool_task(name: str) -> str | None:
     """The envpool task that an id names, or None if it is Gymnasium's."""
+    atari_ids.register(name)
     prefixed = name.startswith(_PREFIX)
     versionless = {spec.id.rpartition("-v")[0] for spec in gymnasium.registry.values()}
     # With any other prefix, Gymnasium imports the module that registers the id.

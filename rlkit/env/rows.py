@@ -17,6 +17,8 @@ from rlkit.spaces.action import MASK_KEYS
 PERMISSIONS = (*MASK_KEYS, "training_enabled")
 # The info key that marks a row as the first observation of an env whose episode was lost.
 RESTARTED = "env_restarted"
+# Those by which an Atari game gives its unclipped reward, and says that it has only lost a life.
+SCORE, LIFE_LOST = "atari_score", "atari_life_lost"
 
 Transition = tuple[Any, Any, Any, Any, Any]
 """One env's observation, reward, terminated, truncated and info."""

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlkit.env import tensor_ids, wrapping
+from rlkit.env import atari_ids, tensor_ids, wrapping
 from rlkit.errors import CheckpointError
 from rlkit.experiment import env_ids
 from rlkit.experiment.config import OPTIONS, RunConfig
@@ -170,8 +170,10 @@ def _filled(saved: dict[str, Any], given: dict[str, Any]) -> tuple[dict[str, Any
 
 def _check_registered(name: str, env_id: str) -> None:
     # Gymnasium would import the module in "module:Env-v0". The others only look their ids up.
+    atari_ids.register(env_id)
     is_registered = ":" not in env_id and env_id in gymnasium.registry
-    if not (is_registered or env_id.startswith((env_ids.ENVPOOL, tensor_ids.PREFIX))):
+    prefixes = env_ids.ENVPOOL, tensor_ids.PREFIX, atari_ids.PREFIX
+    if not (is_registered or env_id.startswith(prefixes)):
         raise CheckpointError(
             f"The run's {name} {env_id[:200]!r} is not a registered id, and loading imports "
             "nothing that a file names. Import the module that registers it first (on the command "

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import check_count
-from rlkit.env import masks, tensor_ids
+from rlkit.env import atari, atari_ids, masks, tensor_ids
 from rlkit.env.layers import wrapper_chain
 from rlkit.env.numeric import reader_for
 from rlkit.env.rows import stack_infos
@@ -95,7 +95,10 @@ def _cause(error: Exception) -> str:
 def _make(env: object) -> Any:
     if tensor_ids.is_id(env):
         return tensor_ids.making().tensor_env(env)
+    if atari_ids.is_id(env):
+        return atari.make(atari_ids.spec(env))
     if isinstance(env, str):
+        atari_ids.register(env)
         try:
             # Gymnasium's own checker would raise at the first fault, and hide the others.
             return gymnasium.make(env, disable_env_checker=True)

@@ -375,6 +375,9 @@ class Rollout:
         self._close(closed, reported)
         if len(again := (ended & ~reset).nonzero()[0]):
             self._restart(again)
+        has_lives = game_over is not None and not self.env.is_async
+        if has_lives and len(unfinished := (ended & reset & ~finished).nonzero()[0]):
+            self.env.restart(unfinished)  # or the reset below might only begin the next life
         if len(anew := reset.nonzero()[0]) and not self._start_reset(anew, kwargs):
             self._begin(anew, *self.env.reset(anew, **kwargs))
         return closed, reported

@@ -10,7 +10,7 @@ import numpy as np
 from rlkit.checks import check_optional_count, check_timeout
 from rlkit.env import rows
 from rlkit.env.agents import Event, has_agents
-from rlkit.env.backends.public_adapter import VectorAdapter, mark_restarts
+from rlkit.env.backends.public_adapter import VectorAdapter, read_marks
 from rlkit.env.games import GameEnvs
 from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.env.resuming.env_state import share_equal_arrays
@@ -164,4 +164,4 @@ class HostedAdapter(VectorAdapter):
         info = rows.stack_infos([each or {} for each in infos]) if any(infos) else {}
         info["env_id"] = ids
         columns = stack(obs, self.observation_space), rows.stack_rewards(rew, ids.tolist())
-        return mark_restarts(Step(ids, *columns, np.array(terminated), np.array(truncated), info))
+        return read_marks(Step(ids, *columns, np.array(terminated), np.array(truncated), info))

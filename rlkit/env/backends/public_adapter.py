@@ -11,7 +11,7 @@ from rlkit.env import masks
 from rlkit.env.layers import override
 from rlkit.env.numeric import reader_for
 from rlkit.env.protocol import ColumnarEnv, Step
-from rlkit.env.rows import RESTARTED, detach, split_actions, stack_infos
+from rlkit.env.rows import LIFE_LOST, RESTARTED, SCORE, detach, split_actions, stack_infos
 from rlkit.spaces import Columns, object_array, stack
 
 
@@ -115,11 +115,16 @@ class PublicAdapter(VectorAdapter):
         obs, info = self._columns(obs, infos, ids)
         ends = np.array(terminated, bool), np.array(truncated, bool)
         step = Step(ids, obs, np.array(rew, np.float64), *ends, info)
-        return mark_restarts(step if self._source is None else self._source.add_scores(step))
+        return read_marks(step if self._source is None else self._source.add_scores(step))
 
 
-def mark_restarts(step: Step) -> Step:
-    """Turn the rows that report a lost episode into rows that are not real."""
+def read_marks(step: Step) -> Step:
+    """Move what the infos say of scores, lives and lost episodes into the step's own fields."""
+    if SCORE in step.info:
+        step = step._replace(score=step.info.pop(SCORE))
+    if LIFE_LOST in step.info:
+        done = step.terminated | step.truncated
+        step = step._replace(game_over=done & ~step.info.pop(LIFE_LOST))
     if RESTARTED not in step.info:
         return step
     real = ~step.info.pop(RESTARTED)
