@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlkit.capture import across
 from rlkit.data import Batch, ReplayBuffer
 from rlkit.nn import Distribution, QEnsemble, SphereOutput, Squashed, Target, to_sphere
 from rlkit.policy import losses, shared
@@ -52,13 +53,7 @@ class SimbaV2(BasePolicy):
     hidden = (128,)
     lr = 1e-4
     temperature = 0.01
-    target_entropy = hyperparameter(
-        None,
-        "By default -0.5 for each coordinate",
-        kind=float,
-        low=-math.inf,
-        needs="tune_temperature",
-    )
+    coordinate_entropy = -0.5
     num_atoms = hyperparameter(101, "Evenly spaced returns that it can predict", low=2, fixed=True)
 
     atoms: Tensor
@@ -92,9 +87,9 @@ class SimbaV2(BasePolicy):
             returns = returns / max(1 - self.gamma, 1e-3)
         elif self.gradient_steps % _MEASURE_EVERY == 0:
             sampled = sampled_returns(buffer, indices, self.gamma)
-            spread += 0.1 * (float(sampled.std()) - spread)
+            spread += 0.1 * (across.mean(float(sampled.std())) - spread)
             returns = np.concatenate([returns, sampled])
-        largest = max(largest, float(np.abs(returns).max()))
+        largest = across.maximum(max(largest, float(np.abs(returns).max())))
         self.returns_seen.copy_(torch.tensor([spread, largest]))
         self.return_unit.fill_(max(spread, largest / _END) / unit or 1.0)
         return batch
@@ -145,9 +140,10 @@ class SimbaV2(BasePolicy):
     def improve_actor(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
         distribution = self.actor.distribution(features, batch)
         act, _, log_prob = distribution.outcomes()
-        entropy, goal = -log_prob.squeeze(1), self.target_entropy
-        goal = -act[0].numel() / 2 if goal is None else goal
-        tuning = losses.temperature_loss(self.log_factor, entropy, goal, distribution)
+        entropy = -log_prob.squeeze(1)
+        tuning = losses.temperature_loss(
+            self.log_factor, entropy, self.target_entropy, distribution, self.coordinate_entropy
+        )
         each = self.actor_loss(self.lowest_mean(features, act), -entropy)
         loss, metrics = losses.soft_actor_loss(
             batch, each, entropy, tuning if self.tune_temperature else None

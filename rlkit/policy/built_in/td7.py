@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlkit.capture import across
 from rlkit.data import Batch
 from rlkit.nn import Bodies, DeterministicHead, Distribution, Target, ValueNetwork
 from rlkit.policy import losses, shared
@@ -138,7 +139,7 @@ class TD7(BasePolicy):
 
     def actor_loss(self, q: Tensor, act: Tensor, data_act: Tensor) -> Tensor:
         """One value per sample. `q` is `[critic, sample]`; actions, `[sample, coordinate]`."""
-        weight = self.cloning_weight * q.detach().abs().mean()
+        weight = self.cloning_weight * across.mean(q.detach().abs().mean())
         return weight * (act - data_act).square().mean(1) - q.mean(0)
 
     def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
@@ -161,9 +162,8 @@ class TD7(BasePolicy):
         self.critic_optimizer.step(of_critics, self.lr)
         self.embedding_optimizer.step(of_embeddings, self.lr)
         low, high = self.target_range[0]
-        self.target_range[0] = torch.stack(
-            [low.minimum(target.amin()), high.maximum(target.amax())]
-        )
+        least, most = across.minimum(target.amin()), across.maximum(target.amax())
+        self.target_range[0] = torch.stack([low.minimum(least), high.maximum(most)])
         return metrics
 
     def improve_actor(self, batch: Batch, features: Tensor, z: Tensor) -> dict[str, Tensor]:
