@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any, TypedDict
@@ -17,7 +18,7 @@ from rlkit.distributed import jobs
 from rlkit.distributed.fragments import Fragment, store
 from rlkit.distributed.senders import PolicySender, SetSender
 from rlkit.distributed.shipping import pack_code
-from rlkit.distributed.worker import RolloutWorker
+from rlkit.distributed.worker import EnvSnapshot, RolloutWorker
 from rlkit.distributed.workers import RolloutWorkers
 from rlkit.errors import CheckpointError, InexactResumeWarning
 from rlkit.policy import BasePolicy
@@ -200,6 +201,10 @@ class WorkerCollector:
         """What `function(env)` returns for each env, in order."""
         return self.env.foreach_env(function)
 
+    def inherit(self, envs: EnvSnapshot, first: int = 0) -> None:
+        """Have the workers from `first` on start new episodes in the state of other envs."""
+        self.env.foreach_worker(partial(_inherit, envs, first, self.env.num_workers))
+
     def report_workers(self) -> WorkersResult:
         """For the result record. The lag is that of the fragments since the last report."""
         pool, lags, self._lags = self.env.pool, self._lags, []
@@ -278,7 +283,7 @@ class WorkerCollector:
         return stats
 
     def _store(self, fragment: Fragment) -> None:
-        worker = fragment.worker_index - 1
+        worker = (fragment.worker_index - 1) % self.env.num_workers  # of this learner's
         first, count = self.env.first_envs[worker], self.env.env_counts[worker]
         latest, self._latest[worker] = self._latest[worker], None
         if self.buffer is not None:
@@ -310,11 +315,14 @@ class WorkerCollector:
         pool, restarts = self.env.pool, check_count("restarts", tree["restarts"], 0)
         pool.under_way.clear()
         pool.earlier_restarts += max(0, restarts - pool.restarts)
-        snapshots = enumerate(tree["workers"])
+        snapshots = enumerate(tree["workers"][: self.env.num_workers])
         calls = [pool.submit(w, Call("restore", each, self.is_resizing)) for w, each in snapshots]
-        pool.edited_envs = pool.results(calls)
+        edited, added = pool.results(calls), self.env.num_workers - len(calls)
+        pool.edited_envs = edited + [None] * added
+        if added:  # With fewer learners, each has more workers.
+            self.inherit(self.env.foreach_worker(_snapshot_envs)[0], len(calls))
         vars(self).update({name: tree[name] for name in _COUNTERS})
-        self._latest, self._lags = list(tree["latest"]), []
+        self._latest, self._lags = tree["latest"][: len(calls)] + [None] * added, []
         self.inputs.moved()
         if tree["had_fragments_under_way"]:
             warnings.warn(
@@ -323,3 +331,13 @@ class WorkerCollector:
                 InexactResumeWarning,
                 stacklevel=2,
             )
+
+
+def _snapshot_envs(worker: RolloutWorker) -> EnvSnapshot:
+    return worker.envs._snapshot()
+
+
+def _inherit(envs: EnvSnapshot, first: int, count: int, worker: RolloutWorker) -> None:
+    if (worker.worker_index - 1) % count >= first:
+        worker.inherit(envs)
+        worker.collector.reset_env()

@@ -6,14 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rlkit import checkpoint
 from rlkit.data.transforms import InputTransforms
-from rlkit.errors import CheckpointError
+from rlkit.errors import CheckpointError, LearnerError
 from rlkit.policy.protocol import Trainable
 from rlkit.trainer.callback_state import CallbackStates
 from rlkit.trainer.callbacks import Hooks
 from rlkit.trainer.finding import Found
-from rlkit.trainer.folder import RunFolder
+from rlkit.trainer.folder import RunFolder, resume_command
+from rlkit.trainer.learners import shares
+from rlkit.trainer.learners.leader import Leader
 from rlkit.trainer.logging.record import Totals
 from rlkit.trainer.resizing import resized
 from rlkit.trainer.scheduler import Scheduler
@@ -22,7 +26,10 @@ from rlkit.trainer.sources.base import Source
 
 @dataclass(eq=False, repr=False)
 class Checkpointer:
-    """A checkpoint holds the policy, the buffer, and the attributes of `root`, the trainer."""
+    """A checkpoint holds the policy, the buffer, and the attributes of `root`, the trainer.
+
+    Under "learners" it holds a whole checkpoint of each learner but the first.
+    """
 
     root: object
     policy: Trainable
@@ -33,7 +40,9 @@ class Checkpointer:
     callback_states: CallbackStates
     recipe: dict[str, Any] | None
     folder: RunFolder | None
+    leader: Leader | None
     _saved_iteration: int | None = None
+    _restored_position: int | None = None
 
     def save(self, path: Path | None, with_buffer: bool) -> bytes | None:
         """Write a checkpoint to `path`, or return it. Only a replay buffer can be left out."""
@@ -51,7 +60,11 @@ class Checkpointer:
         }
         optional = {"callbacks": self.callback_states.read(), "data": self.source.data}
         meta |= {name: value for name, value in optional.items() if value}
-        return checkpoint.save(self._tree(has_buffer), path, meta=meta)
+        tree = self._tree(has_buffer)
+        if self.leader is not None:
+            tree["learners"] = [np.frombuffer(x, np.uint8) for x in self.leader.save(has_buffer)]
+            meta["num_learners"] = self.leader.count
+        return checkpoint.save(tree, path, meta=meta)
 
     def save_to_folder(self, with_buffer: bool) -> None:
         """Write the checkpoint of this iteration, unless the folder has it."""
@@ -59,6 +72,13 @@ class Checkpointer:
             path = self.folder.save_step(partial(self.save, with_buffer=with_buffer))
             self._saved_iteration = self.totals.iterations
             self.hooks.call("on_checkpoint", path)
+
+    def rescue(self, error: LearnerError, with_buffer: bool) -> None:
+        """After a learner was lost: save what the first one has, and say so in the error."""
+        if self.folder is not None and self.leader is not None and self.leader.is_lost:
+            if self.totals.position != self._restored_position:  # that one has all learners
+                self.save_to_folder(with_buffer)
+            error.add_note(f"The run is saved. Go on with: {resume_command(self.folder.path)}")
 
     def check_fit(self, found: Found) -> None:
         """Raise `CheckpointError`, before anything is loaded, if this is another kind of run."""
@@ -77,12 +97,16 @@ class Checkpointer:
     def restore(self, found: Found, with_callbacks: bool) -> list[str]:
         """Load a checkpoint that fits. Returns the reasons why the resume is inexact."""
         meta, reasons = found.meta("trainer"), []
-        with ExitStack() as around:
-            if self._has_other_envs(found):
-                reasons.append(around.enter_context(resized(self.source, meta["num_envs"])))
-            found.checkpoint.restore(self._tree(meta["has_buffer"] and not found.was_offline))
+        if self.leader is None and "num_learners" not in meta:
+            self._restore_own(found, self._has_other_envs(found))
+        else:
+            reasons += self._restore_learners(found)
+        if self._has_other_envs(found):
+            reasons.append(
+                f"the run was saved with {meta['num_envs']} envs and goes on with "
+                f"{self._num_envs}, so its open episodes are cut and new ones start"
+            )
         if not meta["has_buffer"]:
-            self.source.forget_buffer()
             reasons.append("the checkpoint has no replay buffer, so the run warms up again")
         if meta.get("data") != self.source.data:
             reasons.append("the dataset is not the one that the run was saved with")
@@ -90,14 +114,52 @@ class Checkpointer:
             reasons.append(f"{type(self.policy).__name__} declares that it cannot resume exactly")
         if with_callbacks:
             reasons += self.callback_states.write(meta.get("callbacks", {}))
-        self._saved_iteration = None
+        self._saved_iteration, self._restored_position = None, self.totals.position
         if self.folder is not None:
             self.folder.note_restore()
         return reasons
 
+    def _restore_own(self, found: Found, resizes: bool, regroups: bool = True) -> None:
+        meta = found.meta()
+        tree = self._tree(meta["has_buffer"] and not found.was_offline)
+        with ExitStack() as around:
+            if resizes:
+                around.enter_context(resized(self.source, meta["num_envs"], regroups))
+            found.checkpoint.restore(tree | ({"learners": []} if "num_learners" in meta else {}))
+        if not meta["has_buffer"]:
+            self.source.forget_buffer()
+
+    def _restore_learners(self, found: Found) -> list[str]:
+        """For a run that had several, or has now. Returns the reasons why that is inexact."""
+        meta, leader, collector = found.meta(), self.leader, self.source.collector
+        had, count = meta.get("num_learners", 1), 1 if leader is None else leader.count
+        saved = [*map(bytes, found.checkpoint.build(("learners",)))] if had != 1 else []
+        has_new_envs = self._has_other_envs(found) or (found.was_offline and collector is not None)
+        if leader is not None and had == count == 1 + len(saved) and not has_new_envs:
+            self._restore_own(found, resizes=False)
+            leader.restore(saved, meta["has_buffer"])
+            return []
+        resizes = collector is not None and not found.was_offline
+        deals = resizes and self.source.replays and meta["has_buffer"]
+        others = shares.buffers_in(saved, collector.buffer) if deals else []
+        least_size = collector.buffer.maxsize if deals else 0
+        self._restore_own(found, resizes, regroups=not deals)
+        parts = None
+        if deals:
+            parts = shares.deal([collector.buffer, *others], count, collector.env_num, least_size)
+        if leader is not None:
+            leader.bequeath(parts)
+        if 1 + len(saved) < had:
+            lost = "open episodes and transitions" if deals else "open episodes"
+            return [f"the run was saved after a learner was lost, with only the first one's {lost}"]
+        changed = f"the run was saved with {had} learner(s) and goes on with {count}"
+        return [f"{changed}, which start new episodes and draw other numbers"] * (had != count)
+
     @property
     def _num_envs(self) -> int | None:
-        return getattr(self.source.collector, "env_num", None)
+        """Of all learners."""
+        own = getattr(self.source.collector, "env_num", None)
+        return own * self.leader.count if own and self.leader is not None else own
 
     def _has_other_envs(self, found: Found) -> bool:
         saved = found.meta().get("num_envs", self._num_envs)

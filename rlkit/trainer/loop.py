@@ -13,7 +13,7 @@ from rlkit.checks import check_flag, check_instances, check_optional_count, chec
 from rlkit.data import CollectStats
 from rlkit.data.collect.protocol import Collecting
 from rlkit.distributed import WorkerCollector
-from rlkit.errors import InexactResumeWarning
+from rlkit.errors import InexactResumeWarning, LearnerError
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy.global_generators import reseed, seeded_globals
 from rlkit.policy.protocol import Trainable
@@ -29,9 +29,10 @@ from rlkit.trainer.evaluation.score import Score
 from rlkit.trainer.finding import Saved, find
 from rlkit.trainer.folder import RunFolder
 from rlkit.trainer.interrupts import HeldSignals
+from rlkit.trainer.learners.leader import Leader, Plan
+from rlkit.trainer.learners.member import Parts
 from rlkit.trainer.limits import Limits
 from rlkit.trainer.logging.health import Health
-from rlkit.trainer.logging.iteration import Iteration
 from rlkit.trainer.logging.loggers import Logger
 from rlkit.trainer.logging.plain_data import with_safe_names
 from rlkit.trainer.logging.progress import Progress
@@ -40,7 +41,7 @@ from rlkit.trainer.scheduler import Scheduler
 from rlkit.trainer.schedules import Curve, Schedule
 from rlkit.trainer.sources.agents import agent_source
 from rlkit.trainer.sources.base import Source, source_for
-from rlkit.trainer.warmup import WarmupIteration
+from rlkit.trainer.warmup import iteration_for
 
 KEEP_CHECKPOINTS = 3
 _FIXED = ("policy", "source", "callbacks", "score", "recipe", "keep_checkpoints", "iteration_steps")
@@ -64,6 +65,7 @@ class Trainer:
             `checkpoint_every` are attributes too, which may be assigned during a run.
         resume: A checkpoint to start from. Only then may `run_dir` hold a run: its own.
         recipe: Internal: how `rlkit.train` built the parts, kept in checkpoints for `rlkit.load`.
+        learners: Internal: how it starts the further learners of `num_learners`.
 
     Raises:
         ValueError: If an argument could not take effect, or no episode could have the `score`.
@@ -84,7 +86,7 @@ class Trainer:
         *("policy", "callbacks", "loggers", "progress", "recipe", "config"),
         *("score", "warmup_steps", "stop_reason", "_folder", "_hooks", "_checkpointer"),
         *("checkpoint_every", "checkpoint_buffer", "_evaluations", "_health", "_added"),
-        *("_restored_at", "_is_sampling", "_is_running", "_is_logging", "_is_closed"),
+        *("_restored_at", "_is_sampling", "_is_running", "_is_logging", "_is_closed", "_leader"),
     )
 
     def __init__(
@@ -108,6 +110,7 @@ class Trainer:
         checkpoint_buffer: bool = True,
         resume: Saved | None = None,
         recipe: dict[str, Any] | None = None,
+        learners: Plan | None = None,
     ) -> None:
         if isinstance(policy, type) or not isinstance(policy, Trainable):
             raise TypeError(f"Trainer needs an instance of a BasePolicy subclass, not {policy!r}.")
@@ -146,8 +149,12 @@ class Trainer:
         self._hooks = hooks = Hooks(self.callbacks, self)
         hooks.methods["on_checkpoint"].append(self._log_checkpoint)
         self._health = Health(policy, self.collector, totals, recipe or {})
-        parts = self, policy, self.source, self.scheduler, totals, hooks
-        self._checkpointer = Checkpointer(*parts, CallbackStates(self.callbacks), recipe, folder)
+        own_parts = Parts(self.policy, self.source, self.scheduler, totals)
+        self._leader = leader = learners and Leader(
+            learners, own_parts, self, self.callbacks, hooks, self.warmup_steps
+        )
+        states = CallbackStates(self.callbacks)
+        self._checkpointer = Checkpointer(self, *own_parts, hooks, states, recipe, folder, leader)
         save = partial(self._checkpointer.save, with_buffer=False)
         copies = partial(EvaluationCallbacks, self.callbacks, self)
         self._evaluations = EvaluationSchedule(
@@ -288,6 +295,8 @@ class Trainer:
         if self.collector is None:
             raise ValueError("This run learns from a dataset alone, so it has no envs to change.")
         assign_attribute(self.collector.env, name, value)
+        if self._leader is not None:
+            self._leader.set_env_attr(name, value)
 
     def evaluate(
         self,
@@ -375,6 +384,8 @@ class Trainer:
             with ExitStack() as cleanup:
                 if envs:
                     cleanup.callback(self.source.close)
+                if self._leader is not None:
+                    cleanup.callback(self._leader.close)
                 cleanup.callback(self._evaluations.close)
                 for logger in self.loggers:
                     cleanup.callback(logger.close)
@@ -396,12 +407,11 @@ class Trainer:
         if steps_before:
             self.scheduler.warn_if_spanless()
             self.scheduler.warn_if_decayed(steps_before)
-        parts = self.policy, totals, self.scheduler, self._hooks.methods["on_update_end"]
-        is_early = steps_before < 2 * self.warmup_steps
-        iteration = WarmupIteration(*parts, self.warmup_steps) if is_early else Iteration(*parts)
+        on_update = self._hooks.methods["on_update_end"]
+        iteration = iteration_for(self.policy, totals, self.scheduler, on_update, self.warmup_steps)
         self._is_sampling = True
         try:
-            self.source.iterate(iteration)
+            (self._leader or self.source).iterate(iteration)
         finally:
             self._is_sampling = False
         iteration.finish()
@@ -416,7 +426,8 @@ class Trainer:
         result = iteration.result(evaluated - started, evaluated - trained, self._restored_at)
         self.result = result
         if isinstance(self.collector, WorkerCollector):
-            result["workers"] = self.collector.report_workers()
+            workers = self.collector.report_workers()
+            result["workers"] = self._leader.with_all_workers(workers) if self._leader else workers
             result["data_age"] += result["workers"]["lag"]
         self._take_metrics(result)
         for hook in self._hooks.methods["on_result"]:
@@ -447,7 +458,11 @@ class Trainer:
             if not self.policy.training:
                 stack.callback(self.policy.eval)
                 self.policy.train()
-            yield
+            try:
+                yield
+            except LearnerError as error:
+                self._checkpointer.rescue(error, self.checkpoint_buffer)
+                raise
 
     def _start_loggers(self) -> None:
         if not self._is_logging:

@@ -10,10 +10,11 @@ from rlkit.trainer.sources.base import Rollouts, Source
 
 
 @contextmanager
-def resized(source: Source, saved_envs: int) -> Iterator[str]:
-    """Around the restore of a run that had `saved_envs`. Yields why that resume is inexact.
+def resized(source: Source, saved_envs: int, regroups: bool = True) -> Iterator[None]:
+    """Around the restore of a run that had `saved_envs`.
 
     The collector takes all but its open episodes, and the buffer is then laid out for the new envs.
+    Without `regroups`, that is left to the caller for a replay buffer.
     """
     collector, online = source.collector, getattr(source, "online", source)
     if not isinstance(collector.buffer, ReplayBuffer | PolicyBuffers | Scores | None):
@@ -26,16 +27,13 @@ def resized(source: Source, saved_envs: int) -> Iterator[str]:
     rollout_steps = online.steps if isinstance(online, Rollouts) else 0
     collector.is_resizing = True
     try:
-        yield (
-            f"the run was saved with {saved_envs} envs and goes on with {collector.env_num}, so "
-            "its open episodes are cut and new ones start"
-        )
+        yield
     finally:
         collector.is_resizing = False
     if isinstance(online, Rollouts):
         online.steps = rollout_steps
     buffer = collector.buffer
-    if isinstance(buffer, ReplayBuffer):
+    if isinstance(buffer, ReplayBuffer) and regroups:
         buffer._regroup(collector.env_num, max(buffer.maxsize, least_size))
     elif isinstance(buffer, PolicyBuffers):
         buffer.regroup(-(-saved_envs // collector.env_num))

@@ -1,12 +1,15 @@
 """Protects an actor that starts from good weights while its critics catch up."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from rlkit.data.collect.protocol import Collecting
+from rlkit.policy.protocol import Trainable
 from rlkit.trainer.logging.iteration import Iteration
+from rlkit.trainer.logging.record import Totals
+from rlkit.trainer.scheduler import Scheduler
 
 _CYCLE, _RANDOM = 100, 30
 """Of so many steps in each env, so many are random."""
@@ -36,7 +39,8 @@ class WarmupIteration(Iteration):
         # A Q-network that has seen only good play does not know what a bad action costs, and
         # leads the actor straight to one. Short random stretches show it, and the way back.
         if self._values_actions and self.steps < 2 * self._warmup_steps:
-            random = random or self.steps // collector.env_num % _CYCLE >= _CYCLE - _RANDOM
+            each = self.steps // (collector.env_num * self.learners)
+            random = random or each % _CYCLE >= _CYCLE - _RANDOM
         return super().collect(collector, n_step, random)
 
     def _take_back(self, losses: Mapping[str, float]) -> None:
@@ -50,3 +54,16 @@ class WarmupIteration(Iteration):
             # Lagging targets would value the old actor, and hide the cost of the new one's drift.
             self.policy.target_critics.follow(_TARGET_RATE)
             self.policy.target_actor.follow(_TARGET_RATE)
+
+
+def iteration_for(
+    policy: Trainable,
+    totals: Totals,
+    scheduler: Scheduler,
+    on_update: Sequence[Callable[[Mapping[str, float]], None]],
+    warmup_steps: int,
+) -> Iteration:
+    """The next iteration of a run with such a warm-up."""
+    parts = policy, totals, scheduler, on_update
+    is_early = totals.steps < 2 * warmup_steps
+    return WarmupIteration(*parts, warmup_steps) if is_early else Iteration(*parts)

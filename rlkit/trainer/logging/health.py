@@ -41,6 +41,7 @@ class Health:
     ) -> None:
         self._policy, self._collector, self._totals = policy, collector, totals
         self._horizon = getattr(collector, "horizon", recipe.get("horizon"))
+        self._learners = recipe.get("num_learners") or 1
         self._has_source = bool(recipe.get("init_from"))
         self._checks = [self._no_end, self._no_reward, self._diverged]
         self._checks += [self._not_moved, self._collapsed]
@@ -85,7 +86,7 @@ class Health:
         collector = self._collector
         if result["episodes"] or result["env_steps"] < _FEWEST_STEPS:
             return None
-        each = result["env_steps"] // collector.env_num
+        each = result["env_steps"] // (collector.env_num * self._learners)
         limits = self._horizon, isinstance(collector, Collector) and time_limit(collector.env)
         if each < _LONGEST_EPISODE or any(limit and each <= limit for limit in limits):
             return None

@@ -1,12 +1,12 @@
 """One iteration's counts and timings: kept while a source works, then summarised as a record."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,6 +26,17 @@ from rlkit.trainer.logging.record import (
     scalar_returns,
 )
 from rlkit.trainer.scheduler import Scheduler
+
+
+class Peers(Protocol):
+    """The learners of a run that has several; see `rlkit.trainer.learners.member`."""
+
+    count: int
+
+    def share(self, n_step: int) -> int: ...
+    def collected(self, steps: int) -> int: ...
+    def all_hold(self, condition: bool) -> bool: ...
+    def learn(self, update: Callable[[Any], Any], buffer: object) -> Any: ...
 
 
 @dataclass(eq=False, repr=False)
@@ -48,6 +59,8 @@ class Iteration:
         self.sampling_seconds = self.learning_seconds = self.data_age = 0.0
         self.mixture: Mixture | None = None
         """If set, the policy gets this in place of the buffer that a source updates from."""
+        self.peers: Peers | None = None
+        """If set, steps are those of all learners, and updates are made together."""
         self._steps_before, self._episodes_before = self._totals.position, self._totals.episodes
         self._mean_losses: dict[str, float] = {}
 
@@ -60,16 +73,26 @@ class Iteration:
     def offline_steps(self) -> int:
         return self._totals.offline_steps
 
+    @property
+    def learners(self) -> int:
+        return 1 if self.peers is None else self.peers.count
+
+    def has_data(self, buffer: Sized) -> bool:
+        """Whether there is anything to update from, for every learner."""
+        return len(buffer) > 0 if self.peers is None else self.peers.all_hold(len(buffer) > 0)
+
     def collect(self, collector: Collecting, n_step: int, random: Any = False) -> int:
         """Bring the schedules up to date and collect. Returns the number of steps taken.
 
         `random` says whether to act at random or, with many agents, which policies do.
         """
-        totals = self._totals
+        totals, peers = self._totals, self.peers
         if self._scheduler.values:
             self._scheduler.apply(totals.steps)
-        stats = collector.collect(n_step, None, random)
+        stats = collector.collect(n_step if peers is None else peers.share(n_step), None, random)
         steps = stats.n_collected_steps
+        if peers is not None:
+            steps = peers.collected(steps)
         totals.env_steps += steps
         totals.agent_steps += getattr(stats, "n_agent_steps", steps)
         self.sampling_seconds += stats.collect_time
@@ -93,7 +116,8 @@ class Iteration:
     def update(self, buffer: object, learn: Callable[[Any], Any] | None = None) -> None:
         """`learn` takes the place of `policy.update`, for data that is not a buffer."""
         started, buffer = perf_counter(), self.mixture or buffer
-        losses = self.policy.update(buffer) if learn is None else learn(buffer)
+        learn = learn or self.policy.update
+        losses = learn(buffer) if self.peers is None else self.peers.learn(learn, buffer)
         self.learning_seconds += perf_counter() - started
         if losses:
             self.losses.append(losses)
@@ -103,7 +127,9 @@ class Iteration:
     @property
     def is_plain(self) -> bool:
         """Whether a native table may stand for `collect` and `update`, by the members below."""
-        return type(self) is Iteration and not self._on_update and self.mixture is None
+        return (
+            type(self) is Iteration and not self._on_update and self.mixture is self.peers is None
+        )
 
     @property
     def scheduled(self) -> Collection[str]:

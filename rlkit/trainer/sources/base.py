@@ -49,7 +49,7 @@ class Rollouts(Source):
         if len(collector.buffer):  # left by the user or by an iteration that failed
             collector.reset_buffer(keep_statistics=True)
         iteration.collect(collector, self.steps)
-        if len(collector.buffer):  # the env may have kept every step out of learning
+        if iteration.has_data(collector.buffer):  # the env may have kept every step out of learning
             iteration.update(collector.buffer)
         collector.reset_buffer(keep_statistics=True)
 
@@ -104,11 +104,11 @@ class Replay(Source):
             left -= taken
             self.warmed += taken
             self.unspent = max(0, self.warmed - starts)
-        filled, may_stretch = len(buffer) > 0, True
+        filled, may_stretch = iteration.has_data(buffer), True
         while True:
             while self.unspent >= every:
                 self.unspent -= every
-                if filled or (filled := len(buffer) > 0):
+                if filled or (filled := iteration.has_data(buffer)):
                     update(buffer)
                     self.has_learnt = True
             if left <= 0:
@@ -122,7 +122,10 @@ class Replay(Source):
             taken = collect(collector, wanted if wanted < left else left)
             left -= taken
             self.unspent += taken
-        iteration.data_age = self._age(self.steps - left, first_stamp, policy.gradient_steps)
+        stored = max(1, len(buffer) * iteration.learners)
+        iteration.data_age = self._age(
+            self.steps - left, stored, first_stamp, policy.gradient_steps
+        )
 
     def forget_buffer(self) -> None:
         self.collector.buffer.reset()
@@ -130,13 +133,12 @@ class Replay(Source):
         self.batched_stamps = 0.0
         self.batches.clear()
 
-    def _age(self, steps: int, first_stamp: int, now: int) -> float:
+    def _age(self, steps: int, stored: int, first_stamp: int, now: int) -> float:
         """The mean number of gradient steps since the stored transitions were collected."""
         stamp = (first_stamp + now) / 2
         self.batches.append((steps, stamp))
         self.batched_steps += steps
         self.batched_stamps += steps * stamp
-        stored = max(1, len(self.collector.buffer))
         while self.batched_steps - self.batches[0][0] >= stored:
             steps, stamp = self.batches.popleft()
             self.batched_steps -= steps
