@@ -31,7 +31,7 @@ def import_module(name: str) -> ModuleType:
 def module_of(env: Any) -> str:
     """The module that the name of an env would have imported, or ""."""
     prefix = env.rpartition(":")[0] if isinstance(env, str) else ""
-    return "" if prefix in ("envpool", "tensor") else prefix
+    return "" if prefix in ("atari", "envpool", "tensor") else prefix
 
 
 def resolve_env(text: str) -> Any:

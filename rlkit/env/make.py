@@ -87,6 +87,11 @@ def make_envs(
             raise ValueError(
                 f"{env} is preprocessed already. Leave out AtariPreprocessing or the prefix."
             )
+        if num_agents is not None and (kwargs.get("episodic_life") or kwargs.get("reward_clip")):
+            raise ValueError(
+                "With num_agents, records could not report whole unclipped games. Set "
+                "episodic_life and reward_clip to False in env_kwargs, or use num_envs."
+            )
         make = functools.partial(atari.make, atari_ids.spec(env), **kwargs)
     elif isinstance(env, str):
         if (task := envpool_task(env)) is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium
 
-from rlkit.env import tensor_ids
+from rlkit.env import atari_ids, tensor_ids, wrapping
 from rlkit.env.make import envpool_task
 
 ENVPOOL = "envpool:"
@@ -21,7 +21,7 @@ def with_full_ids(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def full_id(name: str) -> str:
-    """The id with its version, with "envpool:" or "tensor:" but without a module to import.
+    """The id with its version, with any prefix of rlkit's but without a module to import.
 
     Only for ids that the user gave: the module in "module:Env-v0" is imported. Another library's
     unknown id comes back as it is, for `make_envs` to explain.
@@ -30,9 +30,12 @@ def full_id(name: str) -> str:
         return name
     if tensor_ids.is_id(name):
         return tensor_ids.PREFIX + tensor_ids.task(name)
+    if atari_ids.is_id(name):
+        return atari_ids.PREFIX + atari_ids.spec(name).id
     module, _, name = name.rpartition(":")
     if module:
         importlib.import_module(module)
+    atari_ids.register(name)
     if name in gymnasium.registry:
         return name
     versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == name]
@@ -48,12 +51,54 @@ def known_id(name: str) -> str:
 
 
 def family(env_id: str) -> str | None:
-    """Atari is envpool's only, whose games come preprocessed. MuJoCo is the Gym tasks."""
+    """Atari is the games that come preprocessed. MuJoCo is the Gym tasks."""
+    if atari_ids.is_id(env_id):
+        return "atari"
     if env_id.startswith(ENVPOOL):
         module = _envpool_module(env_id.removeprefix(ENVPOOL))
         return {"envpool.atari": "atari", "envpool.mujoco.gym": "mujoco"}.get(module)
     entry_point = getattr(gymnasium.registry.get(env_id), "entry_point", "")
     return "mujoco" if str(entry_point).startswith("gymnasium.envs.mujoco") else None
+
+
+def table_names(env_id: str) -> list[str]:
+    """Those under which a preset may have a table for it: its own, and then its namesakes'."""
+    if atari_ids.is_id(env_id):
+        return [env_id, env_id.removeprefix(atari_ids.PREFIX), atari_ids.namesake(env_id)]
+    return [env_id, env_id.removeprefix(ENVPOOL).removeprefix(tensor_ids.PREFIX)]
+
+
+def with_atari_prefix(
+    given: Mapping[str, Any], others: Mapping[str, Any], trained_on: object = None
+) -> dict[str, Any]:
+    """`given`, with "atari:" before the full ids of Gymnasium's games that are to be preprocessed.
+
+    They are if the env that the run learns from is. Where that is yet to be decided, they are
+    unless the settings show that the user has something else in mind for the frames.
+
+    Args:
+        others: The run's further settings.
+        trained_on: The env of a saved run.
+    """
+    if not (games := [name for name in KEYWORDS if atari_ids.is_raw(given.get(name))]):
+        return dict(given)
+    if trained_on is None and "env" not in games:
+        trained_on = given.get("env")
+    if trained_on is not None:
+        is_wanted = isinstance(trained_on, str) and family(trained_on) == "atari"
+    else:
+        is_wanted = not any(map(_has_own_frames, (given, others)))
+    return {**given, **{name: atari_ids.PREFIX + given[name] for name in games if is_wanted}}
+
+
+def _has_own_frames(settings: Mapping[str, Any]) -> bool:
+    keywords = [settings.get(f"{name}_kwargs") for name in KEYWORDS]
+    named = {key for each in keywords if isinstance(each, dict) for key in each}
+    return (
+        not named.isdisjoint(atari_ids.OTHER_OBSERVATIONS)
+        or any(settings.get(name) for name in wrapping.KEYWORDS)
+        or any(settings.get(name) is not None for name in ("preprocess_fn", "dataset"))
+    )
 
 
 def _envpool_module(task: str) -> str:

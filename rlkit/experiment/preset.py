@@ -18,7 +18,7 @@ from typing import Any
 import tomli_w
 
 from rlkit.checks import check_path
-from rlkit.env import tensor_ids, wrapping
+from rlkit.env import atari_ids, wrapping
 from rlkit.experiment import env_ids, files, keywords
 from rlkit.experiment.config import OPTIONS
 from rlkit.naming import module_of
@@ -83,9 +83,7 @@ def preset(
     if isinstance(key := name or env, str):
         of_env |= file.get("family", {}).get(env_ids.family(key) or key, {})
         tables = file.get("env", {})
-        # A tensor env with no table of its own takes that of its namesake.
-        namesake = key.removeprefix(env_ids.ENVPOOL).removeprefix(tensor_ids.PREFIX)
-        of_env |= tables.get(key) or tables.get(namesake, {})
+        of_env |= next(filter(None, map(tables.get, env_ids.table_names(key))), {})
     for switch, extra in file.get("if", {}).items():
         if {**values, **of_env, **given}.get(switch):
             values |= extra
@@ -96,7 +94,7 @@ def preset(
             if declared.attribute in vars(subclass):
                 values.pop(key, None)
     # They are keywords of the env that the preset was written for.
-    if not isinstance(env, str) and not is_own_file:
+    if (not isinstance(env, str) or atari_ids.is_raw(env)) and not is_own_file:
         values.pop("env_kwargs", None)
         values.pop("eval_env_kwargs", None)
     return {key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}
