@@ -6,6 +6,7 @@ import pytest
 
 import rlkit
 from rlkit.env import make_envs
+from rlkit.reporting.runs import _recent_means
 from test.multiagent.envs import Turns
 from test.multiagent.support import Parity, all_weights, collector_for, same, small_run, stream
 from test.trainer.toys import PaysAction, Ticks
@@ -43,6 +44,32 @@ def test_copies_have_seeds_of_their_own_and_take_attributes():
     assert metrics["agent/agent_0/return"] != metrics["agent/agent_1/return"]
     trainer.set_env_attr("length", 2)
     assert rlkit.load(trainer.save(), env=Ticks).step()["recent_lengths"] == [2] * 6
+
+
+class Sealed(Ticks):
+    """Its count is in an iterator, which only its own hooks can save."""
+
+    def reset(self, **options):
+        self.clock = (time for time in range(99))
+        return super().reset(**options)
+
+    def step(self, action):
+        self.time = next(self.clock)
+        obs, reward, *rest = super().step(action)
+        return obs, reward + np.random.rand(), *rest
+
+    def state_dict(self):
+        return {"time": self.time}
+
+    def load_state_dict(self, state):
+        self.time, self.clock = state["time"], (time for time in range(state["time"], 99))
+
+
+@pytest.mark.filterwarnings("error::rlkit.errors.InexactResumeWarning")
+def test_copies_that_save_themselves_and_draw_from_any_generator_resume_exactly():
+    trainer = small_run(Sealed, 14, num_agents=2, env_kwargs={"noise": 1.0}, lr=1e-2)
+    resumed = rlkit.load(trainer.save(), env=Sealed)
+    assert resumed.step()["recent_returns"] == trainer.step()["recent_returns"]
 
 
 class OnlySeven(PaysAction):
@@ -94,12 +121,11 @@ def test_what_cannot_be_copied_is_refused(env, count, words):
         small_run(env, num_agents=count, num_envs=1)
 
 
-def test_the_record_has_each_policys_least_and_greatest_return(tmp_path):
-    from rlkit.reporting.runs import _recent_means
-
+def test_the_record_has_each_policys_least_and_greatest_return(tmp_path, capsys):
     lengths = iter([1, 2, 6] * 9)
     mapping = {"agent_0": "few", "agent_1": "many", "agent_2": "many"}
     keywords = {"num_envs": 1, "rollout_steps": 6, "eval_every": 6, "eval_episodes": 1}
+    keywords["progress"] = True
     trainer = small_run(
         lambda: Ticks(next(lengths)), 6, num_agents=3, policy_mapping=mapping, run_dir=tmp_path,
         **keywords,
@@ -111,6 +137,7 @@ def test_the_record_has_each_policys_least_and_greatest_return(tmp_path):
             for n in trainer.policy
         }
         assert found == {"few": [1, 1, 1], "many": [2, 4, 6]}
+    assert "policy/few=1, policy/many=4" in capsys.readouterr().err
     events = b"".join(path.read_bytes() for path in tmp_path.glob("events.*"))
     assert b"metrics/policy/many/return_min" in events
     names = ("policy/a/return_min", "policy/a/return_max", "policy/a/return")

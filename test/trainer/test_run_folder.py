@@ -251,7 +251,8 @@ with mock.patch.object(wandb.Run, "log_artifact", noting):
     for name, more in (("quiet", []), ("loud", ["--wandb-checkpoints"])):
         more += ["--wandb", "mine", "--wandb-name", name, "--run-dir", f"{sys.argv[1]}/{name}"]
         assert main([*words, *more]) == 0
-print(*sent)
+print("sent", *sent)
+print("with no folder", main([*words[:5], "--wandb", "mine", "--wandb-checkpoints"]))
 """
 
 
@@ -276,8 +277,8 @@ def test_each_trainer_has_its_own_run_at_weights_and_biases(tmp_path):
     printed = done.stdout.split()[:7]
     assert printed == ["30", "3", rlkit.__version__, "None", "30", "20", "4"], done.stderr
     steps = [f"loud:checkpoint:step-{step:010d}.ckpt" for step in (10, 20)]
-    assert done.stdout.split()[-3:] == [steps[0], "loud:best:best.ckpt", steps[1]], done.stderr
-    assert "quiet:" not in done.stdout
+    assert f"sent {steps[0]} loud:best:best.ckpt {steps[1]}" in done.stdout.splitlines()
+    assert "with no folder 1" in done.stdout and "only from a run_dir" in done.stderr
     assert len(list(tmp_path.glob("wandb/offline-run-*/*.wandb"))) == 5
     assert [path for path, data in contents(tmp_path).items() if b"k3yOfOurs77" in data] == []
 

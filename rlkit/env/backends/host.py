@@ -49,7 +49,8 @@ class EnvHost:
             )
         self._id = env_id
         self._learners: list[Learners] | None = None
-        self._state = EnvState(self._layers())
+        copies = [wrapper_chain(each) for each in self.parts() if each is not env]
+        self._state = EnvState(self._layers(), parts=copies)
         self._state.secrets |= find_secrets(getattr(make, "keywords", None))
         self.set_replay(replay)
         self._read_obs = numeric.reader_for(self.spaces()[0])

@@ -25,24 +25,35 @@ class EnvState:
     """Saves and restores the `layers` of an env, which must be new, with `ChangeTracker`s.
 
     The outermost layer with `state_dict` and `load_state_dict` saves itself, and is trusted to
-    save whatever within it is not plain data.
+    save whatever within it is not plain data. `parts` has the layers of each further env that
+    these hold, which is saved in the same way.
     """
 
     def __init__(
-        self, layers: list[Any], others: Sequence[Any] = (), ignored: Collection[str] = ()
+        self,
+        layers: list[Any],
+        others: Sequence[Any] = (),
+        ignored: Collection[str] = (),
+        parts: Sequence[list[Any]] = (),
     ) -> None:
+        self._parts = [EnvState(own, layers) for own in parts]
+        others = [*others, *(layer for own in parts for layer in own)]
         self.hooked: Any = next(filter(state.has_hooks, layers), None)
         depth = next((i for i, each in enumerate(layers) if each is self.hooked), len(layers))
         self._outer = _track(layers[:depth], [*layers, *others], ignored)
         self._inner = _track(layers[depth:], [*layers, *others], ignored)
         scans = CodeScan(filter(state.has_hooks, layers)), self._outer.reach, self._inner.reach
         self._draws = {name for scan in scans for name in scan.generators}
-        core = layers[-1] if layers else None
+        self._core = core = layers[-1] if layers else None
         self.secrets = find_secrets(getattr(getattr(core, "spec", None), "kwargs", None))
         """The secrets among the keywords that the env was made with."""
         self._generators: OwnGenerators | None = None
         self.is_simulator = all(map(_is_harmless, (*layers, *self._outer.objects())))
         """Whether it is known that stepping it touches nothing else."""
+        for part in self._parts:
+            self._draws |= part._draws
+            self.secrets |= part.secrets
+            self.is_simulator &= part.is_simulator
 
     def with_own_generators(self, env: Steppable) -> Any:
         """What to step and reset in place of `env`, so that its random draws are state too."""
@@ -51,9 +62,15 @@ class EnvState:
         return self._generators or env
 
     def read(self) -> Tree:
-        tree = {"outer": self._outer.read(self._generators is not None, self.secrets)}
+        return self._read(self._generators is not None, self.secrets)
+
+    def _read(self, owns_generators: bool, secrets: set[str]) -> Tree:
+        tree: Tree = {"outer": self._outer.read(owns_generators, secrets)}
+        if self._parts:
+            tree["parts"] = [part._read(owns_generators, secrets) for part in self._parts]
+            tree["np_random"] = [state.generator_state(part._core) for part in self._parts]
         if self.hooked is not None:
-            tree["inner"] = self._inner.read(secrets=self.secrets)
+            tree["inner"] = self._inner.read(secrets=secrets)
             tree["hooked"] = copy.deepcopy(self.hooked.state_dict())
         if self._generators is not None:
             tree["generators"] = self._generators.read()
@@ -71,6 +88,10 @@ class EnvState:
             problems.append(f"it was saved before {type(self.hooked).__name__} had a state_dict")
         if self._generators is not None:
             self._generators.write(tree.get("generators", {}))
+        saved = tree.get("parts", ()), tree.get("np_random", ())
+        for part, own, generator in zip(self._parts, *saved, strict=False):
+            problems += part.write(own)
+            state.set_generator_state(part._core, generator)
         return problems
 
 
@@ -93,7 +114,7 @@ def load_by_hook(layer: state.SelfSaving, saved: object) -> None:
 
 def lost(tree: Tree) -> list[str]:
     """What `EnvState.read` could not read."""
-    return unsaved(tree["outer"])
+    return unsaved(tree["outer"]) + [why for part in tree.get("parts", ()) for why in lost(part)]
 
 
 def summary(problems: list[str]) -> str:

@@ -10,6 +10,8 @@ from rlkit.run_files import SUCCESS_RATE, score_of
 from rlkit.trainer.logging.record import Result, Totals
 
 _SECONDS_BETWEEN_LINES = 10.0
+_MOST_POLICIES = 4
+"""The returns of more would not fit on the line."""
 _STYLE: dict[str, Any] = {"unit": " steps", "unit_scale": True}
 
 
@@ -61,9 +63,15 @@ def say(line: str) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
+def _is_mean(name: str) -> bool:
+    return name.startswith("policy/") and name.endswith("/return")
+
+
 def _returns(result: Result) -> str:
     score = None if result["evaluation"] is None else score_of(result["evaluation"], None)
     shown = {"return": result["return_mean"], "eval": score}
     shown["success"] = result["metrics"].get(SUCCESS_RATE)
+    by_policy = {n.removesuffix("/return"): x for n, x in result["metrics"].items() if _is_mean(n)}
+    shown |= by_policy if 1 < len(by_policy) <= _MOST_POLICIES else {}
     known = ((name, x) for name, x in shown.items() if x is not None)
     return ", ".join(f"{name}={x:.0f}" if abs(x) >= 100 else f"{name}={x:.3g}" for name, x in known)
