@@ -34,8 +34,8 @@ def module_of(env: Any) -> str:
     return "" if prefix in ("atari", "envpool", "tensor") else prefix
 
 
-def resolve_env(text: str) -> Any:
-    """An id as it is, "module:Env-v0" after importing the module, or "module:function"."""
+def resolve_env(text: Any) -> Any:
+    """An id or a function as it is, "module:Env-v0" after the import, or "module:function"."""
     if not (prefix := module_of(text)):
         return text
     module, name = import_module(prefix), text.rpartition(":")[2]

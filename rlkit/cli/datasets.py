@@ -5,6 +5,7 @@ from rlkit.cli import flags
 from rlkit.cli.parsing import ENV_HELP, Parser, UsageError
 from rlkit.env import make_envs
 from rlkit.experiment import loading
+from rlkit.experiment.env_ids import ONLY_ON_WORKERS
 from rlkit.experiment.options import whole
 from rlkit.naming import resolve_env
 from rlkit.offline.writing import WRITERS, prepare
@@ -30,6 +31,7 @@ def record(arguments: list[str]) -> None:
     if ("episodes" in values) == ("steps" in values):
         raise UsageError("Give either --episodes or --steps.")
     path, own = values.pop("path"), {name: values.pop(name) for name in _OWN if name in values}
+    values[ONLY_ON_WORKERS] = False  # it records in this process
     policy, run = loading.for_evaluation(**flags.to_evaluate(parser, values))
     inherited = {name: getattr(run, name) for name in ("horizon", "preprocess_fn", "clip_rewards")}
     dataset = offline.record(policy, run.env, path, **inherited, **run.env_options, **own)

@@ -15,7 +15,7 @@ from rlkit.naming import module_of, resolve_env
 from rlkit.policy.hyperparameters import Hyperparameter
 from rlkit.redaction import hide
 from rlkit.trainer import Logger, WandbLogger
-from rlkit.trainer.finding import find
+from rlkit.trainer.finding import Found, find
 
 
 def add_run(parser: Parser, env: bool = True) -> None:
@@ -83,11 +83,14 @@ def to_repeat(parser: Parser, values: Mapping[str, Any]) -> list[str]:
 def to_evaluate(parser: Parser, values: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `rlkit.evaluate`, for a command that has `add_run`."""
     found = find(values.pop("run"))
-    return {"saved": found, **with_saved_objects(parser, values, loading.slots(found, True))}
+    return {"saved": found, **with_saved_objects(parser, values, found, to_evaluate=True)}
 
 
-def with_saved_objects(parser: Parser, values: dict[str, Any], slots: list[str]) -> dict[str, Any]:
+def with_saved_objects(
+    parser: Parser, values: dict[str, Any], found: Found, to_evaluate: bool = False
+) -> dict[str, Any]:
     """As `with_objects`, for the slots of a saved run, which a module's `experiment` fills too."""
+    slots = loading.slots(found, to_evaluate)
     held: dict[str, Any] = {}
     for experiment in parser.experiments().values():
         if "experiments" not in experiment:  # or else it is not known which of them the run is
@@ -95,7 +98,7 @@ def with_saved_objects(parser: Parser, values: dict[str, Any], slots: list[str])
     for name in ("env", "algorithm"):
         if isinstance(held.get(name), list | tuple):  # nor which of these
             del held[name]
-    return with_objects(parser, held | values, slots)
+    return with_objects(parser, held | values, slots, found.meta().get("run"))
 
 
 def imported_modules(parser: Parser, declared: Iterable[Hyperparameter]) -> dict[str, Any]:
@@ -104,9 +107,18 @@ def imported_modules(parser: Parser, declared: Iterable[Hyperparameter]) -> dict
     return {name: value for name, value in found.items() if callable(value)}
 
 
-def with_objects(parser: Parser, values: dict[str, Any], slots: Iterable[str]) -> dict[str, Any]:
-    """Add what imported modules put in slots, and turn names of code into the code."""
-    envs = {n: resolve_env(values[n]) for n in env_ids.KEYWORDS if type(values.get(n)) is str}
+def with_objects(
+    parser: Parser,
+    values: dict[str, Any],
+    slots: Iterable[str],
+    run: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Add what imported modules put in slots, and turn names of code into the code.
+
+    `run` holds the settings of the saved run that the command is about.
+    """
+    named = () if env_ids.stay_on_workers(values, run) else env_ids.KEYWORDS
+    envs = {name: resolve_env(values[name]) for name in named if type(values.get(name)) is str}
     values = {**parser.fill_slots(slots), **values, **envs}
     name, uploads = values.pop("wandb_name", None), values.pop("wandb_checkpoints", False)
     if (project := values.pop("wandb", None)) is not None:

@@ -70,7 +70,7 @@ def resume(arguments: list[str]) -> None:
         flags.add_hyperparameters(parser, [h for h in cls.hyperparameters.values() if not h.fixed])
     values = parser.read()
     code = flags.to_repeat(parser, values)
-    values = flags.with_saved_objects(parser, values, loading.slots(found))
+    values = flags.with_saved_objects(parser, values, found)
     del values["run"]
     limits = {name: values.pop(name) for name in names("limit") if name in values}
     _run_and_evaluate(loading.load(found, **values), limits, code)
@@ -81,7 +81,7 @@ def evaluate(arguments: list[str]) -> None:
     flags.add_run(parser)
     flags.add_options(parser, loading.UNPREFIXED, "eval_")
     parser.add_argument("--video", metavar="FILE", help="also film the policy: an .mp4 or .gif")
-    flags.add_options(parser, (*loading.AS_IN_TRAINING, "device", "capture"))
+    flags.add_options(parser, (*loading.AS_IN_TRAINING, "device", "capture", *loading.OF_WORKERS))
     flags.add_members(parser, trains=False)
     values = flags.to_evaluate(parser, parser.read())
     _print_evaluation(loading.evaluate(**values))

@@ -8,6 +8,7 @@ from typing import Any
 from rlkit.cli import flags
 from rlkit.cli.parsing import ENV_HELP, Parser, UsageError
 from rlkit.experiment.config import OPTIONS
+from rlkit.experiment.env_ids import stay_on_workers
 from rlkit.experiment.options import whole
 from rlkit.experiment.training import find_algorithm, object_names
 from rlkit.naming import module_of
@@ -127,8 +128,8 @@ def _read(parser: Parser) -> tuple[Source, str | None, dict[str, Any]]:
         raise UsageError(f"{what} names its own env. Leave {envs[0]} out.")
     for key in values.keys() & {"grid", "search"}:
         values[key] = {name.replace("-", "_"): given for name, *given in values[key]}
-    # Each trial's process must register these envs too.
-    names += filter(None, map(module_of, [*envs, values.get("eval_env")]))
+    if not stay_on_workers(values):  # Each trial's process must register these envs too.
+        names += filter(None, map(module_of, [*envs, values.get("eval_env")]))
     slots = [name for cls in classes for name in object_names(cls) if name != "env"]
     values = flags.with_objects(parser, values, slots)
     values = flags.imported_modules(parser, declared.values()) | values

@@ -1,39 +1,22 @@
 """The processes of rollout workers, and what a dead one's successor must be told."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from rlkit.distributed.jobs import Place
 from rlkit.distributed.shipping import pack_code
+from rlkit.distributed.site import SitePool, WorkerSite
 from rlkit.distributed.worker import EnvMaker, EnvSnapshot, RolloutWorker
-from rlkit.process.child import Call, Child, Launcher
-from rlkit.process.pool import Patience, RestartingPool
-from rlkit.process.resources import Resources
+from rlkit.process.child import Call
 from rlkit.process.serving import Program
 from rlkit.seeding import derive_seed
 
-_WARN_SECONDS = 60.0
-# Starting means imports, and on a cluster a wait for a free core, whatever the user's timeout.
-_SECONDS_TO_START = 120.0
 
-
-class WorkerPool(RestartingPool):
+class WorkerPool(SitePool):
     """A `RolloutWorker` for each place. They are counted from 0 here, and from 1 by users."""
 
-    _keywords = ("worker_timeout", "worker_restarts")
-
-    def __init__(
-        self,
-        launcher: Launcher,
-        places: list[Place],
-        make_envs: EnvMaker,
-        variables: dict[str, str],
-        resources: Resources,
-        timeout: float | None,
-        max_restarts: int,
-    ) -> None:
+    def __init__(self, site: WorkerSite, places: list[Place], make_envs: EnvMaker) -> None:
         self.setup: dict[str, Callable[[], object]] = {"open_envs": lambda: make_envs}
         """The methods that a successor is called with, and what gives the argument of each."""
         self.under_way: dict[int, Call] = {}
@@ -42,8 +25,8 @@ class WorkerPool(RestartingPool):
         """For each worker's successor: its envs as a function of the user's last left them."""
         self.earlier_restarts = 0
         """Those before a resume."""
-        self._places, self._variables, self._resources = places, variables, resources
-        super().__init__(launcher, len(places), timeout, max_restarts)
+        self._places = places
+        super().__init__(site, len(places))
 
     @property
     def restarts(self) -> int:
@@ -77,23 +60,12 @@ class WorkerPool(RestartingPool):
         if place.restarts and place.seed is not None:
             # The old seeds would repeat the old episodes, and perhaps the crash.
             place = place._replace(seed=derive_seed(place.seed, "restart", place.restarts))
-        return Program(
-            f"worker {place.worker_index}",
-            partial(RolloutWorker, place, self._resources.threads),
-            self._variables,
-            shares_memory=True,
-            relays_warnings=True,
-            remark=", which counts its envs from 0",
-            resources=self._resources,
-        )
+        server = partial(RolloutWorker, place, self.site.resources.threads, self.site.device)
+        name = f"worker {place.worker_index}"
+        return self.site.program(name, server, ", which counts its envs from 0")
 
     def _setup_calls(self, index: int) -> list[Call]:
         calls = [Call(method, argument()) for method, argument in self.setup.items()]
         if envs := self.edited_envs[index]:
             calls.insert(1, Call("inherit", envs))  # as soon as its envs are open
         return calls
-
-    def _patience(self, child: Child) -> Patience:
-        call, limit = child.calls[0], self.timeout or math.inf
-        task, least = ("start", _SECONDS_TO_START) if call.is_setup else (call.method, 0.0)
-        return Patience(f"{task} of {child.name}", _WARN_SECONDS, max(limit, least))

@@ -2,8 +2,14 @@
 
 import copy
 import pickle
-from typing import NoReturn, Protocol, TypeVar, runtime_checkable
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn, Protocol, TypeVar, runtime_checkable
 
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from rlkit.naming import resolve_env
 from rlkit.process.shipping import Packed
 
 T = TypeVar("T")
@@ -42,6 +48,18 @@ class TrainerStandIn:
             f"trainer.{name} does not exist in a worker, where episode hooks run. There the "
             "trainer has add_metric, set_env_attr, stop, env_steps and policy."
         )
+
+
+def portable(env: object) -> Callable[[], Any]:
+    """What gives an env's id or function back in another process, which imports what it names."""
+    # The user's script may have registered the id itself.
+    return partial(_arrive, env, gymnasium.registry.get(env) if isinstance(env, str) else None)
+
+
+def _arrive(env: object, spec: EnvSpec | None) -> Any:
+    if spec is not None:
+        gymnasium.registry[spec.id] = spec
+    return resolve_env(env)
 
 
 def pack_code(value: T, what: str) -> tuple[Packed[T], RunControl | None]:

@@ -21,7 +21,7 @@ PLAIN = (bool, int, float, str, type(None), np.generic, np.ndarray)
 _GENERATORS = (*GENERATORS, torch.Generator)
 # A worker draws its own numbers, and does not learn.
 _STAYING = (*_GENERATORS, gymnasium.Space, torch.optim.Optimizer)
-_BUILT_IN = frozenset((*vars(nn.Module()), "rng", "acting_noise", "learning_noise"))
+_BUILT_IN = {*vars(nn.Module()), "rng", "acting_noise", "learning_noise", "requested_device"}
 
 Pickles = dict[tuple[str, str], Packed[object]]
 """The value of each attribute, by the path of its module and its name."""

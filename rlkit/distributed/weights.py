@@ -86,7 +86,7 @@ def unpack(weights: Weights, policy: nn.Module, unneeded: Kinds) -> bool:
         )
     for tensor in tensors:
         part, rest = rest[: tensor.nbytes], rest[tensor.nbytes :]
-        if tensor.is_contiguous():
+        if tensor.is_cpu and tensor.is_contiguous():  # or else its bytes would be a copy
             _bytes_of(tensor)[:] = part
         else:
             tensor.data.copy_(torch.from_numpy(part.copy()).view(tensor.dtype).view(tensor.shape))

@@ -7,7 +7,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.envs.registration import EnvSpec
 
 from rlkit import checkpoint
 from rlkit.distributed.fragments import Fragment
@@ -19,11 +18,12 @@ from rlkit.env.state import fingerprint
 from rlkit.env.successors import take_over
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy.global_generators import seeded_globals
+from rlkit.policy.placement import available
 from rlkit.process.serving import Server
 from rlkit.process.shipping import Packed
 from rlkit.seeding import derive_seed
 
-EnvMaker = Packed[tuple[Callable[[Place], BaseVectorEnv], EnvSpec | None]]
+EnvMaker = Packed[Callable[[Place], BaseVectorEnv]]
 EnvSnapshot = dict[str, Any]
 
 
@@ -42,8 +42,9 @@ class RolloutWorker(Server):
     policy = property(lambda self: self._trainer.policy)
     env_steps = property(lambda self: self._trainer.env_steps)
 
-    def __init__(self, place: Place, threads: int) -> None:
+    def __init__(self, place: Place, threads: int, device: str) -> None:
         torch.set_num_threads(threads)
+        self._device = available(device)
         self.worker_index, self.place = place.worker_index, place
         self.collector: Any = None
         self._latest: int | None = None
@@ -52,9 +53,7 @@ class RolloutWorker(Server):
         self._trainer = TrainerStandIn()
 
     def open_envs(self, packed: EnvMaker) -> None:
-        make, spec = packed.open([self._trainer])
-        if spec is not None:  # the user's script may have registered the id itself
-            gymnasium.registry[spec.id] = spec
+        make = packed.open([self._trainer])
         # Users' own envs and policies often draw from these, and forked workers would draw alike.
         self._seed_global_generators()
         self.envs = make(self.place)
@@ -70,6 +69,8 @@ class RolloutWorker(Server):
         if self.collector is not None:
             self._noise.save(self.policy)
         policy, job = packed.open([self._trainer])
+        if self._device.type != "cpu":  # where copies arrive
+            policy.device = self._device
         self._trainer.policy, self._job = policy, job
         self._noise.load(policy)
         if isinstance(policy, MultiAgentPolicy):
@@ -81,7 +82,7 @@ class RolloutWorker(Server):
             return
         if self.place.seed is None:
             self._seed_global_generators()  # by now from the policy's seed
-        self.envs._follow(policy.device, policy.capture)
+        self.envs._follow(self._device, policy.capture)
         self.collector = self._job.make_collector(policy, self.envs, self._seed("collector"))
 
     def receive(self, packed: Packed[tuple[Any, ...]]) -> None:

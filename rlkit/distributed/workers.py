@@ -6,30 +6,24 @@ from functools import partial
 from itertools import accumulate, chain
 from typing import Any
 
-import gymnasium
 import torch
 
-from rlkit.checks import check_count, check_optional_count, check_timeout
+from rlkit.checks import check_count, check_optional_count
 from rlkit.distributed.jobs import Place
 from rlkit.distributed.pool import WorkerPool
-from rlkit.distributed.shipping import pack_code
+from rlkit.distributed.shipping import pack_code, portable
+from rlkit.distributed.site import RESTARTS, TIMEOUT, WorkerSite
 from rlkit.distributed.worker import RolloutWorker
 from rlkit.env import BaseVectorEnv, make_envs
 from rlkit.env.make import takes_keyword
-from rlkit.process.child import Launcher
-from rlkit.process.local import LocalLauncher
-from rlkit.process.ray import RayLauncher
-from rlkit.process.resources import Resources
-
-RESTARTS = 3
-TIMEOUT = 600.0
 
 
 class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
     """Starts `num_workers` workers, and shares `num_envs` envs out among them.
 
     Args:
-        env: An id, or a function that makes an env. Further keywords go to `make_envs`.
+        env: An id, or a function that makes an env. Only the workers import the module of a
+            "module:Env-v0" or a "module:function". Further keywords go to `make_envs`.
         num_envs: In all; by default one for each worker.
         seed: Env `i` of them all gets `seed + i`, as it would from `make_envs`.
         backend: "local" for processes on this machine, or "ray".
@@ -37,10 +31,12 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
         worker_cpus: Of each worker, which has a thread for each whole one. Ray reserves them, and
             there they may be a fraction.
         worker_gpus: Of each worker, which then sees no others. It may be a fraction of one.
+        worker_device: Where a worker's copy of the policy acts. "cuda" needs `worker_gpus`.
         context: The start method of local processes.
         worker_variables: Extra environment variables, set before a worker makes its envs.
         worker_timeout: Seconds after which a worker that owes an answer counts as dead.
         worker_restarts: How often in all a dead worker is replaced. One more death is an error.
+        part: Internal: which of how many learners these workers serve, each with as many.
 
     Raises:
         EnvWorkerError: From any method, at that death.
@@ -57,10 +53,12 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
         address: str | None = None,
         worker_cpus: float = 1,
         worker_gpus: float = 0,
+        worker_device: str | torch.device = "cpu",
         context: str | None = None,
         worker_variables: Mapping[str, str] | None = None,
         worker_timeout: float | None = TIMEOUT,
         worker_restarts: int = RESTARTS,
+        part: tuple[int, int] = (0, 1),
         **env_options: Any,
     ) -> None:
         is_made = hasattr(env, "step") and not isinstance(env, type)
@@ -75,9 +73,17 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
                 f"num_envs is {total}, which leaves some of the {count} workers without an env. "
                 "It counts the envs of all workers together."
             )
-        timeout = check_timeout("worker_timeout", worker_timeout)
-        restarts = check_count("worker_restarts", worker_restarts, 0)
-        variables = _checked_variables({} if worker_variables is None else worker_variables)
+        site = WorkerSite(
+            backend=backend,
+            address=address,
+            context=context,
+            worker_cpus=worker_cpus,
+            worker_gpus=worker_gpus,
+            worker_device=worker_device,
+            worker_variables=worker_variables,
+            worker_timeout=worker_timeout,
+            worker_restarts=worker_restarts,
+        )
         self.env_counts = [total // count + (worker < total % count) for worker in range(count)]
         self.first_envs = [0, *accumulate(self.env_counts)][:-1]
 
@@ -86,14 +92,11 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
             env_options["context"] = context
         elif context is not None and backend == "ray":
             raise ValueError("context has no effect on Ray's actors.")
-        spec = gymnasium.registry.get(env) if isinstance(env, str) else None
-        packed = pack_code((partial(_make_envs, env, env_options), spec), "the env's function")[0]
+        packed = pack_code(partial(_make_envs, portable(env), env_options), "the env's function")[0]
         seed = check_optional_count("seed", seed, 0)
-        shares = enumerate(zip(self.first_envs, self.env_counts, strict=True), 1)
-        places = [Place(index, count, first, envs, seed, 0) for index, (first, envs) in shares]
-        resources = Resources(worker_cpus, worker_gpus)
-        launcher = launcher_for(backend, address, context, resources)
-        self.pool = WorkerPool(launcher, places, packed, variables, resources, timeout, restarts)
+        shares = enumerate(zip(self.first_envs, self.env_counts, strict=True), part[0] * count + 1)
+        places = [Place(index, part[1] * count, *share, seed, 0) for index, share in shares]
+        self.pool = WorkerPool(site, places, packed)
         try:
             spaces = self.pool.call("describe")
             for worker, own in enumerate(spaces[1:], 2):
@@ -135,31 +138,8 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
         self.close()
 
 
-def launcher_for(
-    backend: str, address: str | None, context: str | None, resources: Resources
-) -> Launcher:
-    """For children with these resources, under a run's keywords of the same names."""
-    if backend == "ray":
-        return RayLauncher(address)
-    if backend != "local":
-        raise ValueError(f"backend must be 'local' or 'ray', not {backend!r}.")
-    if address is not None:
-        raise ValueError(f"address has no effect on local {resources.role}s. Add backend='ray'.")
-    return LocalLauncher(context, torch.cuda.device_count() if resources.gpus else 0)
-
-
-def _checked_variables(given: object) -> dict[str, str]:
-    if not isinstance(given, Mapping) or not all(isinstance(x, str) for x in chain(*given.items())):
-        raise TypeError(f"worker_variables must be a dict of strings, not {given!r}.")
-    for name, value in given.items():
-        if not name or "=" in name or "\0" in name + value:
-            raise ValueError(f"{name!r} = {value!r} cannot be an environment variable.")
-    return dict(given)
-
-
-def _make_envs(
-    env: str | Callable[..., Any], options: dict[str, Any], place: Place
-) -> BaseVectorEnv:
+def _make_envs(find: Callable[[], Any], options: dict[str, Any], place: Place) -> BaseVectorEnv:
+    env = find()
     if not isinstance(env, str) and takes_keyword(env, "worker_index"):
         env = partial(env, worker_index=place.worker_index)
     seed = None if place.seed is None else place.seed + place.first_env

@@ -7,6 +7,7 @@ from typing import Any
 from rlkit.checks import check_count
 from rlkit.data import VectorReplayBuffer
 from rlkit.distributed import RolloutWorkers
+from rlkit.distributed.site import WorkerSite
 from rlkit.env import make_envs
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.sharing import closing_unless_shared
@@ -24,6 +25,7 @@ from rlkit.trainer.envs import (
     place_envs,
     seed_envs,
 )
+from rlkit.trainer.evaluation.on_worker import WorkerEvaluation
 from rlkit.trainer.finding import Found
 from rlkit.trainer.sources.base import Rollouts, Source
 
@@ -60,8 +62,9 @@ def assemble(
     resume: Found | None = None,
 ) -> Trainer:
     """The trainer, inside `building`. `data` is the run's dataset, if it has been read already."""
+    site = distributing.site_of(config) if config.envs_only_on_workers else None
     keywords = {
-        "evaluation": make_evaluation(config, resume is not None),
+        "evaluation": make_evaluation(config, resume is not None, site),
         **config.keywords("trainer"),
     }
     source: Any = None if envs is None else _make_collector(config, envs, policy)
@@ -81,8 +84,13 @@ def assemble(
     return trainer
 
 
-def make_evaluation(config: RunConfig, is_saved: bool) -> Evaluation | None:
-    """None if the run has no env to evaluate on. `is_saved` says that it is a loaded run."""
+def make_evaluation(
+    config: RunConfig, is_saved: bool, site: WorkerSite | None
+) -> Evaluation | None:
+    """None if the run has no env to evaluate on.
+
+    `is_saved` says that it is a loaded run. With a `site`, a worker there makes the envs.
+    """
     env, keywords = config.env, config.keywords("evaluation")
     keywords = {name.removeprefix("eval_"): value for name, value in keywords.items()}
     if config.eval_env is None:
@@ -101,7 +109,11 @@ def make_evaluation(config: RunConfig, is_saved: bool) -> Evaluation | None:
         keywords["num_agents"] = config.num_agents
     for name in ("preprocess_fn", "clip_rewards", "info_metrics", "horizon"):
         keywords.setdefault(name, getattr(config, name))
-    evaluation = Evaluation(seed=config.seed_for("evaluation"), **keywords)
+    keywords["seed"] = config.seed_for("evaluation")
+    if site is None or is_live(keywords["env"]):
+        evaluation = Evaluation(**keywords)
+    else:
+        evaluation = WorkerEvaluation(site=site, **keywords)
     if is_saved and "eval_hyperparameters" not in config.given:
         evaluation.accept_hyperparameters()
     return evaluation

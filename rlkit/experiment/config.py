@@ -24,6 +24,11 @@ GROUPS = {
     "trainer": "logs, checkpoints and schedules",
 }
 """The parts of a run that take settings, each with its heading in `--help`."""
+OF_THE_SITE = (
+    *("backend", "address", "context", "worker_cpus", "worker_gpus", "worker_device"),
+    *("worker_variables", "worker_timeout", "worker_restarts"),
+)
+"""The settings that hold for any worker, whether it samples or evaluates."""
 _STREAMS = ("envs", "policy", "collector", "rollouts", "evaluation")
 
 _declare: list[Callable[..., Any]] = [partial(Option, group) for group in GROUPS]
@@ -77,7 +82,10 @@ class RunConfig:
     num_workers: int | None = _workers("processes that share out the envs and act in them")
     backend: str | None = _workers("local or ray")
     address: str | None = _workers("of the Ray cluster to join")
-    worker_gpus: float | None = _workers("GPUs that each Ray worker reserves for its envs")
+    worker_cpus: float | None = _workers("CPUs of each worker; on Ray also a fraction")
+    worker_gpus: float | None = _workers("GPUs of each worker; also a fraction")
+    worker_device: str | None = _workers("the torch device on which workers act")
+    envs_only_on_workers: bool | None = _workers("this process never makes or imports an env")
     background: bool | None = _workers("sample while the learner works")
     fragment_steps: int | None = _workers("steps of each env in an off-policy fragment")
     worker_restarts: int | None = _workers("how often a dead rollout worker is replaced")

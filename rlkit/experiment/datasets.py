@@ -1,7 +1,7 @@
 """The keywords of `rlkit.train` that bring a dataset into a run."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 from gymnasium import Space
 
 from rlkit.checks import check_path
+from rlkit.distributed.shipping import portable
 from rlkit.env import make_envs
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.agents import AgentSpaces
 from rlkit.errors import CheckpointError, DatasetError
-from rlkit.experiment import agents
+from rlkit.experiment import agents, distributing
 from rlkit.experiment.config import RunConfig
 from rlkit.experiment.files import is_file_name
 from rlkit.experiment.merging import OFFLINE
@@ -114,10 +115,9 @@ def spaces_and_data(
         data = read_dataset(data, **spaces, **reading) if reading else data
         pair = tuple(getattr(data, name) if s is None else s for name, s in spaces.items())
         return pair, data if reading else None
-    make = partial(make_envs, env, 1, 0, env_kwargs=keywords, wrappers=config.evaluation_wrappers)
-    make = partial(make, num_agents=config.num_agents)
-    with nullcontext(as_vector_env(env)) if is_live(env) else make() as envs:
-        pair, limit = (envs.single_observation_space, envs.single_action_space), time_limit(envs)
+    options = {"wrappers": config.evaluation_wrappers, "num_agents": config.num_agents}
+    look = partial(_spaces_and_limit, portable(env), env_kwargs=keywords, **options)
+    pair, limit = distributing.site_of(config).ask(look) if config.envs_only_on_workers else look()
     if isinstance(pair[0], AgentSpaces):
         return pair, None
     _check_single(data)
@@ -159,6 +159,14 @@ def make_source(
             + (unmapped if not is_set and data._has_mapped_actions else "")
         )
     return source
+
+
+def _spaces_and_limit(
+    find_env: Callable[[], Any], **options: Any
+) -> tuple[tuple[Space, Space], int | None]:
+    make = partial(make_envs, env := find_env(), 1, 0, **options)
+    with nullcontext(as_vector_env(env)) if is_live(env) else make() as envs:
+        return (envs.single_observation_space, envs.single_action_space), time_limit(envs)
 
 
 def _check_single(dataset: object) -> None:

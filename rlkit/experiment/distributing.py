@@ -4,7 +4,9 @@ from rlkit.distributed import RolloutWorkers, WorkerCollector
 from rlkit.distributed.agents import AgentCollector
 from rlkit.distributed.generations import PopulationCollector
 from rlkit.distributed.gradients import GradientCollector
-from rlkit.experiment.config import RunConfig
+from rlkit.distributed.site import WorkerSite
+from rlkit.experiment import env_ids
+from rlkit.experiment.config import OF_THE_SITE, RunConfig
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.trainer.sources.gradients import Gradients
@@ -13,13 +15,20 @@ FRAGMENT_STEPS = 32
 _OF_SAMPLING = ("background", "fragment_steps", "worker_priorities", "exploration_spread")
 
 
-def open_workers(config: RunConfig, seed: int) -> RolloutWorkers:
+def site_of(config: RunConfig) -> WorkerSite:
+    keywords = config.keywords("env", "workers")
+    if config.backend == "ray" and "context" in config.given and not config.num_workers:
+        raise ValueError("context has no effect on Ray's actors.")
+    return WorkerSite(**{name: keywords[name] for name in OF_THE_SITE if name in keywords})
+
+
+def open_workers(config: RunConfig, seed: int, part: tuple[int, int] = (0, 1)) -> RolloutWorkers:
     keywords = config.keywords("env", "workers")
     if "num_envs" not in config.given:
         keywords["num_envs"] = max(keywords["num_workers"], config.num_envs or 1)
-    for name in (*_OF_SAMPLING, "worker_gradients"):
+    for name in (*_OF_SAMPLING, "worker_gradients", env_ids.ONLY_ON_WORKERS):
         keywords.pop(name, None)
-    return RolloutWorkers(config.env, seed=seed, **keywords)
+    return RolloutWorkers(config.env, seed=seed, part=part, **keywords)
 
 
 def collector_for(

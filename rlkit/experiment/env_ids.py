@@ -3,21 +3,36 @@
 import importlib
 import importlib.util
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 
 from rlkit.env import atari_ids, tensor_ids, wrapping
 from rlkit.env.make import envpool_task
+from rlkit.naming import module_of, resolve_env
 
 ENVPOOL = "envpool:"
 KEYWORDS = ("env", "eval_env")
+ONLY_ON_WORKERS = "envs_only_on_workers"
 
 
-def with_full_ids(given: Mapping[str, Any]) -> dict[str, Any]:
+class Identity(NamedTuple):
+    """What presets go by. An env that a function makes has neither."""
+
+    id: str | None = None
+    family: str | None = None
+
+
+def stay_on_workers(given: Mapping[str, Any], run: Mapping[str, Any] | None = None) -> bool:
+    """Whether this process must leave the envs alone, by these keywords or else the saved run."""
+    return bool(given.get(ONLY_ON_WORKERS, (run or {}).get(ONLY_ON_WORKERS)))
+
+
+def with_full_ids(given: Mapping[str, Any], run: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """An instance of a tensor env is no live env but a model, so it becomes a function too."""
+    full = _without_imports if stay_on_workers(given, run) else full_id
     envs = {name: tensor_ids.as_maker(given[name]) for name in KEYWORDS if name in given}
-    return {**given, **{name: full_id(x) if type(x) is str else x for name, x in envs.items()}}
+    return {**given, **{name: full(x) if type(x) is str else x for name, x in envs.items()}}
 
 
 def full_id(name: str) -> str:
@@ -36,12 +51,33 @@ def full_id(name: str) -> str:
     if module:
         importlib.import_module(module)
     atari_ids.register(name)
+    return _registered(name) or (ENVPOOL + name if _envpool_module(name) else name)
+
+
+def needs_import(env: object) -> bool:
+    """Whether it is a name that this process could not look up without importing something."""
+    return isinstance(env, str) and env not in gymnasium.registry and not tensor_ids.is_id(env)
+
+
+def identify(name: str) -> Identity:
+    """Of an id or a "module:function". It imports what they need."""
+    if not isinstance(env := resolve_env(name), str):
+        return Identity()
+    return Identity(env_id := known_id(env), family(env_id))
+
+
+def _without_imports(name: str) -> str:
+    """The full id if that takes no import, and otherwise the name as it is, for a worker."""
+    if tensor_ids.is_id(name):
+        return full_id(name)
+    return name if module_of(name) else _registered(name) or name
+
+
+def _registered(name: str) -> str | None:
     if name in gymnasium.registry:
         return name
     versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == name]
-    if versions:
-        return max(versions, key=lambda spec: spec.version or 0).id
-    return ENVPOOL + name if _envpool_module(name) else name
+    return max(versions, key=lambda spec: spec.version or 0).id if versions else None
 
 
 def known_id(name: str) -> str:

@@ -27,6 +27,11 @@ def check_fit(policy: Trainable, envs: Envs, config: RunConfig) -> None:
     """Of many agents, hindsight is for the off-policy members whose observations have goals."""
     if config.hindsight not in ("future", "final"):
         raise ValueError(f"hindsight must be 'future' or 'final', not {config.hindsight!r}.")
+    if config.envs_only_on_workers and config.compute_reward_fn is None:
+        raise ValueError(
+            "hindsight computes rewards in the learner, where envs_only_on_workers allows no env "
+            "to be. Pass compute_reward_fn, a function of (achieved_goal, desired_goal, info)."
+        )
     if isinstance(policy, BasePolicy):
         _check(policy, envs.single_observation_space)
     elif isinstance(policy, MultiAgentPolicy):

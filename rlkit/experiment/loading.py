@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from rlkit.data import CollectStats
+from rlkit.distributed.site import WorkerSite
 from rlkit.errors import CheckpointError
-from rlkit.experiment import agents, assembly, datasets, env_ids, keywords, recipe
-from rlkit.experiment.config import OPTIONS
+from rlkit.experiment import agents, assembly, datasets, distributing, env_ids, keywords, recipe
+from rlkit.experiment.config import OF_THE_SITE, OPTIONS, RunConfig
 from rlkit.experiment.merging import FOR_EVALUATION_TOO, merge
 from rlkit.experiment.old_inputs import transforms_of_old_run
 from rlkit.multiagent import MultiAgentPolicy
@@ -32,6 +33,8 @@ UNPREFIXED = (
 )
 """The `eval_` settings that `evaluate` takes as `Evaluation` and `trainer.evaluate` name them."""
 AS_IN_TRAINING = (*FOR_EVALUATION_TOO, "env", "seed", "video_episodes")
+OF_WORKERS = (env_ids.ONLY_ON_WORKERS, *OF_THE_SITE)
+"""Say whether a worker evaluates, and where that runs."""
 _UNDER_OWN_NAME = (*AS_IN_TRAINING, "eval_env", "eval_env_kwargs", "eval_wrappers", "eval_hooks")
 _FOR_EVALUATION = (*_UNDER_OWN_NAME, "horizon", *(f"eval_{name}" for name in UNPREFIXED))
 
@@ -59,7 +62,7 @@ def load(saved: Saved, **objects: Any) -> Trainer:
             "again and call trainer.restore(path), or use rlkit.load_policy(path)."
         )
     given = {name: value for name, value in objects.items() if name in OPTIONS}
-    given = datasets.with_absolute_paths(env_ids.with_full_ids(given))
+    given = datasets.with_absolute_paths(_as_in_run(given, run))
     given = recipe.refilled(run, given, OPTIONS)
     for name, value in given.items():
         is_of_workers = name in ("num_workers", "worker_gradients") and not found.was_offline
@@ -139,7 +142,8 @@ def evaluate(
         **objects: Refill slots, and change `seed`, `env_kwargs`, `steps`, `deterministic`,
             `hyperparameters`, `horizon`, `num_envs` and `vectorize`; for a set of policies, also
             `ids` and `eval_policy_mapping`. A policy that was saved alone or trained from parts
-            needs `env`.
+            needs `env`. A run with `envs_only_on_workers` is evaluated by a worker, and takes
+            `address` and the other settings of workers; set that keyword False to evaluate here.
     """
     if video is None and "video_episodes" in objects:
         raise ValueError("video_episodes has no effect without video (or --video).")
@@ -153,10 +157,13 @@ def evaluate(
 def for_evaluation(saved: Saved, **objects: object) -> tuple[Any, Evaluation]:
     """A saved policy and the evaluation of its run, under the keywords of `evaluate`."""
     found = find(saved)
+    run = found.meta().get("run") or {"slots": {}}
+    of_workers = {name: objects.pop(name) for name in OF_WORKERS if name in objects}
+    run = {**run, env_ids.ONLY_ON_WORKERS: env_ids.stay_on_workers(of_workers, run)}
     given, for_policy = _split_for_evaluation(objects)
+    given = _as_in_run(given, run)
     if "env" in given and "eval_env" in given:
         raise ValueError("Give env or eval_env, not both: here they mean the same.")
-    run = found.meta().get("run") or {"slots": {}}
     given = recipe.refilled(run, given, needed := _still_needed(run, given))
     defaults = {"seed": 0, **recipe.read(run, given, needed)}
     if is_live(given.get("env")):
@@ -166,13 +173,33 @@ def for_evaluation(saved: Saved, **objects: object) -> tuple[Any, Evaluation]:
         # They are for the env that is evaluated on, whatever the run set for that one.
         joined = (config.eval_env_kwargs or {}) | given["env_kwargs"]
         config = config.replace(eval_env_kwargs=joined)
-    if (evaluation := assembly.make_evaluation(config, is_saved=True)) is None:
+    site = _site(run, of_workers, is_live(config.eval_env))
+    if (evaluation := assembly.make_evaluation(config, is_saved=True, site=site)) is None:
         raise ValueError("This checkpoint names no env to evaluate on. Pass env= (or --env).")
     policy = load_policy(found, **for_policy)
     changed = for_policy.keys() - _policy_slots(found.meta())
     if changed & {*SLOTS} == {TRAINING} and policy.eval_policy_mapping is not None:
         raise ValueError(f"{TRAINING} has no effect beside an {EVALUATION}. Give that instead.")
     return policy, evaluation
+
+
+def _as_in_run(given: Mapping[str, Any], run: recipe.Recipe) -> dict[str, Any]:
+    """With full ids. An Atari game that is given is preprocessed if the run's own env was."""
+    held_by = recipe.slots(run)  # An env in a slot was the user's code, which no family has.
+    envs = (name in held_by or run.get(name) for name in env_ids.KEYWORDS)
+    given = env_ids.with_full_ids(given, run)
+    return env_ids.with_atari_prefix(given, {}, next(filter(None, envs), None))
+
+
+def _site(run: recipe.Recipe, given: Mapping[str, Any], has_live_env: bool) -> WorkerSite | None:
+    """Of the worker that evaluates, if one does."""
+    if run[env_ids.ONLY_ON_WORKERS] and not has_live_env:
+        saved = recipe.read(run, given, OF_THE_SITE)
+        return distributing.site_of(RunConfig(saved | dict(given), given))
+    if unused := [name for name in OF_WORKERS if given.get(name) not in (None, False)]:
+        why = "on an env that is already made" if has_live_env else "without envs_only_on_workers"
+        raise ValueError(f"{unused[0]} has no effect on evaluating a saved policy {why}.")
+    return None
 
 
 def _split_for_evaluation(objects: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -189,7 +216,7 @@ def _split_for_evaluation(objects: Mapping[str, Any]) -> tuple[dict[str, Any], d
             raise ValueError(f"{name} has no effect on evaluating a saved policy.")
         else:
             for_policy[name] = value
-    return env_ids.with_full_ids(given), for_policy
+    return given, for_policy
 
 
 def slots(saved: Saved, to_evaluate: bool = False) -> list[str]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from rlkit.experiment.config import RunConfig, names
+from rlkit.experiment.config import OF_THE_SITE, RunConfig, names
+from rlkit.experiment.env_ids import ONLY_ON_WORKERS
 from rlkit.trainer import Callback
 from rlkit.trainer.envs import is_live
 
@@ -42,10 +43,14 @@ def merge(defaults: Mapping[str, object], given: Mapping[str, object]) -> RunCon
     if values.get("video_every") is None:
         drop(["video_format"], "without video_every")
     env, eval_env = asked.env, asked.eval_env
+    # A run that does not collect has no workers that sample, but may have one that evaluates.
+    played = env if eval_env is None else eval_env
+    has_one = asked.is_offline and asked.envs_only_on_workers and played and not is_live(played)
+    kept = (ONLY_ON_WORKERS, *OF_THE_SITE) if has_one else ()
     if asked.dataset is None:
         drop(names("dataset"), "without a dataset")
     elif asked.is_offline:
-        collecting = names("env", "workers", "collector", "hindsight")
+        collecting = [n for n in names("env", "workers", "collector", "hindsight") if n not in kept]
         unusable = [name for name in collecting if name not in (*FOR_EVALUATION_TOO, "horizon")]
         drop([*unusable, "checkpoint_buffer", "dataset_share"], OFFLINE)
         if env is None:
@@ -56,7 +61,9 @@ def merge(defaults: Mapping[str, object], given: Mapping[str, object]) -> RunCon
     elif env is None:
         raise ValueError("offline_steps has no effect with no env to go on in. Give one.")
     if not values.get("num_workers"):
-        drop([name for name in names("workers") if name != "num_workers"], "without num_workers")
+        drop(
+            [n for n in names("workers") if n not in ("num_workers", *kept)], "without num_workers"
+        )
     if values.get("hindsight") is None:
         drop(names("hindsight"), "without hindsight")
     if is_live(env):

@@ -69,7 +69,12 @@ def named_tables(cls: type[BasePolicy], called: object = None) -> list[str]:
 def preset(
     cls: type[BasePolicy], env: object, given: Mapping[str, Any], called: object = None
 ) -> dict[str, Any]:
-    """The defaults for `env`, or for the table that the keyword `preset` names."""
+    """The defaults for `env`, or for the table that the keyword `preset` names.
+
+    In place of the env may be the `Identity` that a worker has found for it.
+    """
+    told = env if isinstance(env, env_ids.Identity) else None
+    env = env if told is None else told.id
     owner, file = _nearest(cls, called)
     name = given.get("preset")
     if is_own_file := files.is_file_name(name):
@@ -81,7 +86,8 @@ def preset(
     values = file.get("default", {})
     of_env: dict[str, Any] = {}
     if isinstance(key := name or env, str):
-        of_env |= file.get("family", {}).get(env_ids.family(key) or key, {})
+        family = env_ids.family(key) if name or told is None else told.family
+        of_env |= file.get("family", {}).get(family or key, {})
         tables = file.get("env", {})
         of_env |= next(filter(None, map(tables.get, env_ids.table_names(key))), {})
     for switch, extra in file.get("if", {}).items():
@@ -144,7 +150,9 @@ def _read_table(cls: type[BasePolicy], name: str, table: object) -> dict[str, An
     if not isinstance(table, dict):
         raise ValueError(f"{name} must be a table of settings.")
     keywords.check_harmless(table)
-    plain = [key for key, option in OPTIONS.items() if option.parse and key != "preset"]
+    # These two decide how the preset is chosen.
+    earlier = ("preset", env_ids.ONLY_ON_WORKERS)
+    plain = [key for key, option in OPTIONS.items() if option.parse and key not in earlier]
     keywords.check_names(cls, table, [*plain, *cls.hyperparameters])
     values = keywords.read(cls, table)
     if module_of(values.get("eval_env")):

@@ -14,6 +14,7 @@ from rlkit.env import atari_ids, tensor_ids, wrapping
 from rlkit.errors import CheckpointError
 from rlkit.experiment import env_ids
 from rlkit.experiment.config import OPTIONS, RunConfig
+from rlkit.naming import module_of
 from rlkit.redaction import HIDDEN, SHORTEST_DISTINCTIVE, find_secrets, hide, holds_secret
 from rlkit.trainer.logging.plain_data import code_name, plain
 
@@ -25,7 +26,7 @@ _MOST_NESTING = 8
 _WORD = re.compile(r"[\w-]{0,200}")
 _ENV_KEYWORDS = ("env_kwargs", "eval_env_kwargs")
 # Where the run lives and what it ran on belong to the machine, not to the file.
-_LOCAL = ("run_dir", "device", "capture", "address")
+_LOCAL = ("run_dir", "device", "capture", "address", "worker_device")
 
 
 def write(config: RunConfig) -> Recipe:
@@ -79,7 +80,7 @@ def read(recipe: Recipe, given: Mapping[str, Any], needed: Iterable[str]) -> dic
                 f"If you trust the run, pass {name}= yourself."
             )
         if name in env_ids.KEYWORDS and value is not None:
-            _check_registered(name, value)
+            _check_registered(name, value, env_ids.stay_on_workers(given, recipe))
     for name in ("num_envs", "eval_num_envs", "num_workers", "num_agents"):
         vectorize = values.get(name.removesuffix("num_envs") + "vectorize")
         most = MOST_ENVS if "envs" in name and vectorize in (None, "dummy") else MOST_WORKERS
@@ -168,10 +169,17 @@ def _filled(saved: dict[str, Any], given: dict[str, Any]) -> tuple[dict[str, Any
     return joined, gaps
 
 
-def _check_registered(name: str, env_id: str) -> None:
+def _check_registered(name: str, env_id: str, is_on_workers: bool) -> None:
     # Gymnasium would import the module in "module:Env-v0". The others only look their ids up.
-    atari_ids.register(env_id)
-    is_registered = ":" not in env_id and env_id in gymnasium.registry
+    if is_on_workers and module_of(env_id):
+        raise CheckpointError(
+            f"The run's {name} is {env_id[:200]!r}, and loading imports nothing that a file names, "
+            f"not even in a worker. If you trust it, pass it as {name}= (or "
+            f"--{name.replace('_', '-')})."
+        )
+    if not is_on_workers:
+        atari_ids.register(env_id)
+    is_registered = ":" not in env_id and (is_on_workers or env_id in gymnasium.registry)
     prefixes = env_ids.ENVPOOL, tensor_ids.PREFIX, atari_ids.PREFIX
     if not (is_registered or env_id.startswith(prefixes)):
         raise CheckpointError(

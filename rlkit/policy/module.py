@@ -95,8 +95,10 @@ class PolicyModule(KeepsSettings):
             declared.check_effect(value, vars(self))
             vars(self)[name] = value
         elif name == "device":
-            self.requested_device = available(value)
-            self.to(self.requested_device)
+            self.to(device := available(value))
+            # As a new attribute, it would make earlier checkpoints seem incomplete.
+            if "requested_device" in vars(self) or next(self.parameters(), None) is None:
+                self.requested_device = device
         else:
             super().__setattr__(name, value)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from rlkit.process.serving import Program
-from rlkit.process.shipping import Failure, decode, encode
+from rlkit.process.shipping import Failure, Notice, decode, encode
 
 
 class Lost(Exception):
@@ -70,7 +70,7 @@ class Child(ABC):
     def finish_call(self, reply: bytes) -> None:
         """Give the oldest call its outcome, and send the next."""
         call = self.calls.popleft()
-        notices: list[tuple[type[Warning], str]] = []
+        notices: list[Notice] = []
         try:
             call.outcome, notices = decode(reply, self._shared)
         except Exception as error:
@@ -79,8 +79,8 @@ class Child(ABC):
             call.is_done = True
             if self.calls:
                 self._send_call(self.calls[0])
-        for category, message in notices:
-            warnings.warn(f"{self.title}: {message}", category, stacklevel=2)
+        for notice in notices:
+            warnings.warn(f"{self.title}: {notice.message}", notice.category(), stacklevel=2)
 
     def _send_call(self, call: Call) -> None:
         self._send(call.encoded or encode((call.method, call.arguments), self._shared))

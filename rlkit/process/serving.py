@@ -18,7 +18,7 @@ from warnings import catch_warnings
 import numpy as np
 
 from rlkit.process.resources import Resources
-from rlkit.process.shipping import Failure, Packed, decode, encode
+from rlkit.process.shipping import Failure, Notice, Packed, decode, encode
 
 CLOSE = b""
 """The request that ends a child."""
@@ -72,7 +72,7 @@ class Session:
         relays = self._program.relays_warnings
         with catch_warnings(record=True, action="default") if relays else nullcontext(()) as caught:
             outcome = self._outcome(request, shared)
-        notices = [(each.category, str(each.message)) for each in caught]
+        notices = [Notice.of(each.category, str(each.message)) for each in caught]
         with suppress(Exception):
             return encode((outcome, notices), shared)
         try:

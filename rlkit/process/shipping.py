@@ -3,10 +3,11 @@
 import io
 import os
 import pickle
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -82,6 +83,24 @@ class Packed(Generic[T]):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Packed) and np.array_equal(self._data, other._data)
+
+
+class Notice(NamedTuple):
+    """A warning on its way to the parent, which may lack the module that defines its class."""
+
+    message: str
+    classes: list[tuple[str, str]]
+    """The module and name of that class, and of each of its bases."""
+
+    @classmethod
+    def of(cls, category: type[Warning], message: str) -> "Notice":
+        bases = (each for each in category.__mro__ if issubclass(each, Warning))
+        return cls(message, [(each.__module__, each.__name__) for each in bases])
+
+    def category(self) -> Any:
+        """The first of them that this process has imported."""
+        found = (getattr(sys.modules.get(module), name, None) for module, name in self.classes)
+        return next(filter(None, found))
 
 
 class Failure:

@@ -134,7 +134,7 @@ def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list
         if env is None and given.get("dataset") is None:
             raise ValueError('There is no env. Add one, such as env = "CartPole-v1".')
         if given.get("eval_env") is not None:
-            given["eval_env"] = _env(given["eval_env"])
+            given["eval_env"] = _env(given["eval_env"], given)
         if files.is_file_name(given.get("preset")):  # another machine starts in another folder
             given["preset"] = str(check_path("preset", given["preset"]).absolute())
         if isinstance(given.get("init_from"), str | os.PathLike):
@@ -142,7 +142,7 @@ def _expand(name: str, part: dict[str, Any], first_seed: int, room: int) -> list
         words = [name] * bool(name) + [_name(algorithm)] * (not name or len(called) > 1)
         method = " ".join([*words, *labels])
         given = datasets.with_absolute_paths(given)
-        made = None if env is None else _env(env)
+        made = None if env is None else _env(env, given)
         settings = settings_of(algorithm, made, given)
         Limits(**{limit: given.get(limit) for limit in names("limit")})
         wanted = criteria.read(asked, given.get("target_return"))
@@ -210,10 +210,12 @@ def _seeds(seeds: object, first: int) -> Sequence[int]:
     return range(first, first + min(check_count("seeds", _number(seeds)), 2**31))
 
 
-def _env(env: object) -> object:
+def _env(env: object, given: Mapping[str, Any]) -> object:
     if not isinstance(env, str) and not callable(env):
         raise TypeError(f"Each trial makes its own env, so give an id or a function, not {env!r}.")
-    env = naming.resolve_env(env) if isinstance(env, str) else env
+    if env_ids.stay_on_workers(given):
+        return env
+    env = naming.resolve_env(env)
     return env_ids.known_id(env) if isinstance(env, str) else env
 
 

@@ -16,6 +16,7 @@ from typing import Self
 import torch
 
 from rlkit.checks import check_count, check_flag, check_optional_count, check_path
+from rlkit.experiment.env_ids import stay_on_workers
 from rlkit.process.child import Call, Child, Lost
 from rlkit.process.local import LocalLauncher
 from rlkit.process.pool import Pool
@@ -112,8 +113,7 @@ class Runner:
 
     def width(self, trials: Sequence[Trial]) -> int:
         """How many run at once."""
-        workers = max(trial.settings.get("num_workers") or 0 for trial in trials)
-        return self.jobs or max(1, self.pool.launcher.cpus() // (1 + workers))
+        return self.jobs or max(1, int(self.pool.launcher.cpus() / max(map(_cpus, trials))))
 
     def run(self, trials: Sequence[Trial], retries: int = 0) -> list[Outcome]:
         """The last attempt at each trial."""
@@ -194,6 +194,13 @@ class Runner:
         numbers.update(metrics=final.get("metrics", {}), score_name=result.get("score", RETURN))
         outcome = Outcome(*names, final.get("return_mean"), **numbers)
         return dataclasses.replace(outcome, shortfalls=criteria.shortfalls(trial.criteria, outcome))
+
+
+def _cpus(trial: Trial) -> float:
+    """One for its own process, and those of its workers, one of which may only evaluate."""
+    settings = trial.settings
+    workers = (settings.get("num_workers") or 0) + stay_on_workers(settings)
+    return 1 + workers * (1 if (each := settings.get("worker_cpus")) is None else each)
 
 
 def _verdict(outcome: Outcome) -> str:

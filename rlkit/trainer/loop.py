@@ -386,6 +386,8 @@ class Trainer:
                     cleanup.callback(self.source.close)
                 if self._leader is not None:
                     cleanup.callback(self._leader.close)
+                if self.evaluation is not None:
+                    cleanup.callback(self.evaluation.close)
                 cleanup.callback(self._evaluations.close)
                 for logger in self.loggers:
                     cleanup.callback(logger.close)

@@ -139,9 +139,15 @@ class Evaluation:
         for name in ("preprocess_fn", "clip_rewards", "info_metrics"):
             if getattr(self, name) is None:
                 setattr(self, name, getattr(collector, name, None))
-        if not (draws := self.video_every is not None) and not self.is_periodic:
-            return
-        # Make and reset an env, so that a wrong setting stops a run at its start.
+        if self.video_every is not None or self.is_periodic:
+            self._try_env(policy)
+
+    def close(self) -> None:
+        """Called as its run closes. It can still evaluate afterwards."""
+
+    def _try_env(self, policy: Trainable) -> None:
+        """Make and reset an env, so that a wrong setting stops a run at its start."""
+        draws = self.video_every is not None
         with seeded_globals(self.seed, "evaluation"), ExitStack() as stack:
             try:
                 count = self._count(self.episodes) if tensor_ids.names_one(self.env) else 1

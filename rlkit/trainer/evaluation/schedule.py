@@ -6,9 +6,11 @@ from functools import partial
 
 from rlkit.data import CollectStats
 from rlkit.policy.protocol import Trainable
+from rlkit.process.child import Call
 from rlkit.trainer.callbacks import Hooks
 from rlkit.trainer.evaluation.callbacks import EvaluationCallbacks
 from rlkit.trainer.evaluation.evaluator import Evaluation
+from rlkit.trainer.evaluation.on_worker import WorkerEvaluation
 from rlkit.trainer.evaluation.process import EvaluationProcess
 from rlkit.trainer.evaluation.score import Score
 from rlkit.trainer.folder import RunFolder, Writer
@@ -31,9 +33,8 @@ class EvaluationSchedule:
     is_reporting: bool = False
     """Whether hooks are being told of an evaluation, before its iteration has a record."""
     _process: EvaluationProcess | None = None
-    _revision: int | None = None
-    _pending: Counts | None = None
-    """The step whose weights the other process is evaluating."""
+    _pending: tuple[Call, Counts] | None = None
+    """What the other process is doing, and the step whose weights it has."""
 
     def advance(self, steps_before: int) -> None:
         """After an iteration: take a result that is ready, and start an evaluation that is due."""
@@ -45,18 +46,16 @@ class EvaluationSchedule:
         period = evaluation.every_iterations
         due = totals.has_passed(evaluation.every, steps_before)
         due |= period is not None and totals.iterations % period == 0
-        if due or (self._process is not None and self._process.is_ready()):
+        if due or (self._process and self._pending and self._process.is_done(self._pending[0])):
             self.wait()
         if due and evaluation.parallel:
-            # Weights are sent as a checkpoint, but a changed set of policies may bring new code.
-            if self._revision != (revision := getattr(policy, "revision", None)):
-                self._revision = revision
-                self.close()
             if self.folder is not None:  # training will have moved on before it proves best
                 self.folder.save_candidate(self.save)
-            self._process = self._process or EvaluationProcess(evaluation, policy)
-            self._process.start(policy, self.copy_callbacks())
-            self._pending = totals.counts()
+            if isinstance(evaluation, WorkerEvaluation):
+                self._process = evaluation.process
+            self._process = self._process or EvaluationProcess(evaluation)
+            call = self._process.start("run", policy, callbacks=self.copy_callbacks())
+            self._pending = call, totals.counts()
         elif due:
             stats = evaluation.run(policy, callbacks=self.copy_callbacks())
             self._report(stats, totals.counts(), self.save)
@@ -64,9 +63,9 @@ class EvaluationSchedule:
     def wait(self) -> None:
         """Take the result of the evaluation that is under way, if any."""
         if self._process is not None and self._pending is not None:
-            counts, self._pending = self._pending, None
+            (call, counts), self._pending = self._pending, None
             try:
-                stats = self._process.result()
+                stats = self._process.stats(call)
             except BaseException:
                 self.close()
                 raise
