@@ -44,7 +44,8 @@ class EnvState:
         self._inner = _track(layers[depth:], [*layers, *others], ignored)
         scans = CodeScan(filter(state.has_hooks, layers)), self._outer.reach, self._inner.reach
         self._draws = {name for scan in scans for name in scan.generators}
-        self._core = core = layers[-1] if layers else None
+        core: Any = layers[-1] if layers else None
+        self._core = core
         self.secrets = find_secrets(getattr(getattr(core, "spec", None), "kwargs", None))
         """The secrets among the keywords that the env was made with."""
         self._generators: OwnGenerators | None = None
