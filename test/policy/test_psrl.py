@@ -56,6 +56,12 @@ def test_a_termination_leads_to_the_end_and_a_time_limit_to_the_next_state():
     assert_close(dense(after(*STEPS, prior_count=3.0).task()), expected)
 
 
+def test_only_states_that_have_been_seen_have_edges():
+    task = after((7, 0, 1.0, 9), states=1000).task()
+    assert set(task["pair"][task["chance"] > 0]) == {14, 15, 18, 19}
+    assert np.flatnonzero(task["anywhere"]).tolist() == [7, 9, 1000]
+
+
 def test_draws_have_the_posteriors_mean_and_spread():
     policy = after(*STEPS, prior_std=0.0)
     tasks = [policy.task(policy.rng) for _ in range(1500)]

@@ -55,7 +55,7 @@ class Posterior(nn.Module):
     def observe(self, pair: np.ndarray, reward: np.ndarray, following: np.ndarray) -> None:
         edges = np.concatenate([self.edges, pair * (len(self.legal) + 1) + following])
         self.edges, places = np.unique(edges, return_inverse=True)
-        self.counts = np.bincount(places, np.concatenate([self.counts, np.ones(len(pair))]))
+        self.counts = np.bincount(places, np.append(self.counts, np.ones(len(pair)))).astype(float)
         before = reward - self.mean[pair]
         np.add.at(self.visits, pair, 1)
         np.add.at(self.mean, pair, before / self.visits[pair])
@@ -73,20 +73,21 @@ class Posterior(nn.Module):
 
         The state after the end's stands for any of those that `anywhere` gives a chance.
         """
-        states, pairs = len(self.legal), len(self.visits)
-        seen = np.append(self.legal.any(1), True)
+        (states, actions), seen = self.legal.shape, np.append(self.legal.any(1), True)
         pair, following = np.divmod(self.edges, states + 1)
-        pair = np.concatenate([pair, np.arange(pairs).repeat(_GUESSES)])
-        weight = np.concatenate([self.counts, np.full(pairs * _GUESSES, prior_count / _GUESSES)])
-        guesses = np.full(pairs * _GUESSES, states + 1)
+        seen[following] = True
+        # No edge leads to the other states, so they need none of their own.
+        guessing = np.flatnonzero(seen[:-1].repeat(actions)).repeat(_GUESSES)
+        pair, guesses = np.concatenate([pair, guessing]), np.full(len(guessing), states + 1)
+        weight = np.concatenate([self.counts, np.full(len(guessing), prior_count / _GUESSES)])
         if rng is not None:
             guesses = rng.choice(np.flatnonzero(seen), len(guesses))
             weight = rng.standard_gamma(weight) + 1e-300  # a small count often draws 0
         edges = {"pair": pair, "next": np.concatenate([following, guesses])}
         edges["chance"] = weight / np.bincount(pair, weight)[pair]
         # Each length is compiled, so it grows by doubling, with edges that have no chance.
-        room = max(pairs, 256) << math.ceil(math.log2(max(len(self.edges) / max(pairs, 256), 1)))
-        padded = {name: np.pad(each, (0, room - len(self.edges))) for name, each in edges.items()}
+        length = 1 << max(len(pair), min(_GUESSES * states * actions, 2**13), 2**9).bit_length()
+        padded = {name: np.pad(each, (0, length - len(pair))) for name, each in edges.items()}
         return {**padded, "anywhere": seen / seen.sum()}
 
 
