@@ -4,6 +4,10 @@ The penalty has a fixed weight, and targets have no entropy term. For a Box, its
 estimated from uniform actions and the actor's. For a Discrete action it is exact, and there is an
 actor too, where the paper builds on QR-DQN. Actor and critics step at once. Encoders and memory
 are shared, and trained by the critics alone.
+
+The squared error is halved, as in the paper's eq. 4. The authors' code leaves out the half, so a
+`penalty_weight` of 5 is its `min_q_weight` of 10, one of the two that they advise for MuJoCo. That
+code also samples the actor at the next state, which estimates the same integral at more cost.
 """
 
 import math

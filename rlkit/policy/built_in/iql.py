@@ -4,6 +4,10 @@ No action outside the data is ever valued. Unlike the paper, all networks step a
 same weights; the mean of a Box action is clipped, not squashed; and rewards are scaled by their
 typical size, not by the range of returns.
 Encoders and memory are shared, and trained by the critics alone.
+
+The authors' offline runs lower the actor's rate to 0 along a cosine, and their fine-tuning does
+not. Here it is constant, since any run may be resumed or go on online, where a rate of 0 would
+leave the actor as it is. `lr="cosine:3e-4,0", critic_lr=3e-4` is their decay.
 """
 
 from typing import Any
