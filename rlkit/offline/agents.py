@@ -59,8 +59,15 @@ class AgentDatasets(DatasetSource):
                 replaying.record_statistics(self._store.get(name), mixture.dataset)
                 self.recorded.append(serial)
         if self.online is None or left > 0:
-            iteration.learn_offline(mixtures, min(left, self.steps))
+            data = {
+                name: self._offline_data(
+                    self._store.get(name), each.dataset, self._datasets[name][1]["sha256"], name
+                )
+                for name, each in mixtures.items()
+            }
+            iteration.learn_offline(data, min(left, self.steps))
         else:
+            self._leave_offline()
             self.online.iterate(iteration, mixtures)
 
     def _mixtures(self, is_offline: bool) -> dict[str, Mixture]:

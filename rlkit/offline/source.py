@@ -5,12 +5,13 @@ from typing import Any
 from gymnasium import Space
 
 from rlkit.checks import check_count, check_number, check_optional_count
-from rlkit.data import Mixture
+from rlkit.data import Mixture, ReplayBuffer
 from rlkit.data.collect.options import RewardClip
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.offline import files, replaying
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import Options
+from rlkit.offline.priorities import Priorities
 from rlkit.offline.reading import read_log
 from rlkit.policy import BasePolicy
 from rlkit.seeding import stream
@@ -25,6 +26,7 @@ class DatasetSource(Source):
 
     With no `collector`, a step of the run is a gradient step on the dataset. With one, only the
     first `offline_steps` are; then the run collects, and `share` of each batch is the dataset's.
+    Offline steps follow priorities if the policy is `prioritized`; that share is drawn uniformly.
     An on-policy imitator gets the dataset beside each rollout.
 
     Args:
@@ -37,6 +39,7 @@ class DatasetSource(Source):
     """
 
     _unsaved: tuple[str, ...] = ("buffer", "data", "share", "offline_steps", "_online")
+    _version = 2
 
     def __init__(
         self,
@@ -70,6 +73,8 @@ class DatasetSource(Source):
         self.share = SHARE if share is None else check_number("dataset_share", share, 0, 1)
         self.steps = check_optional_count("iteration_steps", steps) or ITERATION_STEPS
         self.rng = stream(seed, "dataset")
+        self.priorities: Priorities | None = Priorities()
+        """None in a run from before datasets had any."""
 
     @property
     def collector(self) -> Any:
@@ -86,12 +91,25 @@ class DatasetSource(Source):
         done, online = iteration.offline_steps, self.online
         if online is None or done < self.offline_steps:
             left = self.steps if online is None else min(self.steps, self.offline_steps - done)
-            iteration.learn_offline(Mixture(None, self.buffer, 1.0), left)
+            data = self._offline_data(iteration.policy, self.buffer, self.data["sha256"])
+            iteration.learn_offline(data, left)
             return
+        self._leave_offline()
         if done and isinstance(online, Replay):
             online.has_learnt = True  # so it warms up with its own actions, not random ones
         iteration.mixture = Mixture(online.collector.buffer, self.buffer, self.share)
         online.iterate(iteration)
+
+    def _offline_data(
+        self, policy: BasePolicy, buffer: ReplayBuffer, sha256: str, name: str = ""
+    ) -> ReplayBuffer | Mixture:
+        if self.priorities is None or not getattr(policy, "prioritized", False):
+            return Mixture(None, buffer, 1.0)
+        return self.priorities.ranked(policy, buffer, sha256, name)
+
+    def _leave_offline(self) -> None:
+        if self.priorities is not None:
+            self.priorities.clear()
 
     def forget_buffer(self) -> None:
         if self.online is not None:
@@ -100,6 +118,9 @@ class DatasetSource(Source):
     def close(self) -> None:
         if self.online is not None:
             self.online.close()
+
+    def _migrate(self, state: dict[str, Any], version: int) -> None:
+        state["priorities"] = None
 
     def _after_load(self) -> None:
         if self.online is None:  # the run was saved with no collector, and may have one now

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rlkit.data.buffers.kernels import HEAD
+from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
 from rlkit.data.buffers.replay import ReplayBuffer
 from rlkit.spaces import Columns, take, tree_map
 
@@ -36,3 +37,10 @@ def buffer_around(columns: dict[str, Columns]) -> ReplayBuffer:
     buffer._store.table.replace(tree_map(lambda a: np.require(a, None, ["C", "W"]), columns))
     buffer._store.fill()
     return buffer
+
+
+def with_priorities(buffer: ReplayBuffer, alpha: float, beta: float) -> PrioritizedReplayBuffer:
+    """A buffer of one ring that shares its rows and its generator. No row has a priority yet."""
+    ranked = PrioritizedReplayBuffer(buffer.maxsize, alpha, beta, seed=0)
+    ranked._store, ranked._rng = buffer._store, buffer._rng
+    return ranked
