@@ -33,7 +33,7 @@ _OF_READING_ONLY = ("columns", "decimal", "clip_actions", "newest_first", "polic
 # Hyperparameters that only act on what a run collects itself.
 ONLINE_ONLY = (
     *("buffer_size", "learning_starts", "train_every", "single_frames", "curiosity"),
-    *("prioritized", "priority_alpha", "priority_beta", "noise_correlation"),
+    "noise_correlation",
 )
 
 

@@ -1,9 +1,9 @@
 """Reads the presets: one TOML file per algorithm, whose tables hold keywords of `rlkit.train`.
 
 Later tables override earlier ones: `[default]`, `[if.NAME]`, `[family.NAME]`, `[env."ID"]`. A table
-`[if.NAME]` is for runs in which the setting NAME is on, and `[if.takes_turns]` for those in a
-turn-based game. A file that begins with `algorithm` and `summary` is a variant: a name of its own
-for other settings of that algorithm.
+`[if.NAME]` is for runs in which the setting NAME is on, `[if.starts_offline]` for those whose first
+steps are offline, and `[if.takes_turns]` for those in a turn-based game. A file that begins with
+`algorithm` and `summary` is a variant: a name of its own for other settings of that algorithm.
 A user's own file, which the keyword `preset` names, takes the place of the algorithm's.
 """
 

@@ -251,7 +251,7 @@ def test_from_parts(data):
         ("bc", CARTPOLE, {"offline_steps": 5}, "cannot go on online"),
         ("iql", None, {"offline_steps": 5}, "no env to go on in"),
         ("iql", CARTPOLE, {"num_envs": 4}, "num_envs has no effect in a run that does not"),
-        ("iql", CARTPOLE, {"prioritized": True}, "prioritized has no effect"),
+        ("iql", CARTPOLE, {"buffer_size": 100}, "buffer_size has no effect"),
         ("iql", CARTPOLE, {"learning_starts": 0}, "learning_starts has no effect"),
         ("iql", CARTPOLE, {"action_space": Discrete(2)}, "no effect beside an env"),
         ("iql", None, {"eval_every": 10}, "no env to evaluate on"),
