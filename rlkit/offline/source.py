@@ -38,7 +38,7 @@ class DatasetSource(Source):
         ValueError: If the algorithm cannot use a dataset in this way.
     """
 
-    _unsaved: tuple[str, ...] = ("buffer", "data", "share", "offline_steps", "_online")
+    _unsaved: tuple[str, ...] = ("buffer", "dataset", "data", "share", "offline_steps", "_online")
     _version = 2
 
     def __init__(
@@ -62,7 +62,7 @@ class DatasetSource(Source):
         if clip_rewards is None:
             clip_rewards = getattr(collector, "clip_rewards", None)
         self.buffer = replaying.buffer_for(policy, data, clip_rewards)
-        self.data = replaying.describe(data)
+        self.dataset, self.data = data, replaying.describe(data)
         if data._met_time_limit is not None:  # so that a resumed run reads its files alike
             self.data["time_limit"] = data._met_time_limit
         self.buffer._rng = self.rng
