@@ -31,6 +31,7 @@ COMMANDS = {
     "export": ("rlkit.cli.exports:export", "write a policy as one .onnx or .pt2 file"),
     "record": ("rlkit.cli.datasets:record", "write a policy's episodes as a dataset"),
     "inspect": ("rlkit.cli.datasets:inspect", "check a dataset; show its spaces and returns"),
+    "estimate": ("rlkit.cli.estimates:estimate", "estimate a policy's return from logs alone"),
     "check-env": ("rlkit.cli.inspection:check_env", "look for faults in an env"),
     "list": ("rlkit.cli.inspection:list_algorithms", "show the algorithms and their presets"),
 }

@@ -9,6 +9,7 @@ from rlkit.data import CollectStats
 from rlkit.experiment import keywords, loading
 from rlkit.experiment.config import OPTIONS, names
 from rlkit.experiment.training import find_algorithm, object_names, prepare
+from rlkit.offline import Estimation
 from rlkit.policy import algorithms
 from rlkit.sweeping.experiment import FILE_KEYS
 from rlkit.trainer import Trainer
@@ -107,8 +108,15 @@ def _run_and_evaluate(trainer: Trainer, limits: dict[str, Any], code: list[str])
         totals, seed = trainer.totals, (trainer.recipe or {}).get("seed")
         where = "" if trainer.run_dir is None else f", in {trainer.run_dir}"
         print(f"Trained for {totals.in_words()} in {totals.seconds:.1f} s (seed {seed}{where}).")
-        if trainer.evaluation is not None:
+        if isinstance(trainer.evaluation, Estimation):
+            _print_estimate(trainer.evaluate(log=True))
+        elif trainer.evaluation is not None:
             _print_evaluation(trainer.evaluate(log=True))
+
+
+def _print_estimate(stats: CollectStats) -> None:
+    if found := [values[0] for values in stats.metrics.values()]:
+        print("Estimated return {:.4g} (90%: {:.4g} to {:.4g})".format(*found))
 
 
 def _print_evaluation(stats: CollectStats) -> None:

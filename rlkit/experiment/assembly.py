@@ -11,7 +11,7 @@ from rlkit.distributed.site import WorkerSite
 from rlkit.env import make_envs
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.sharing import closing_unless_shared
-from rlkit.experiment import datasets, distributing, env_ids, hindsight, recipe
+from rlkit.experiment import datasets, distributing, env_ids, estimating, hindsight, recipe
 from rlkit.experiment.config import RunConfig
 from rlkit.offline import Dataset
 from rlkit.policy.global_generators import seeded_globals
@@ -63,13 +63,14 @@ def assemble(
 ) -> Trainer:
     """The trainer, inside `building`. `data` is the run's dataset, if it has been read already."""
     site = distributing.site_of(config) if config.envs_only_on_workers else None
-    keywords = {
-        "evaluation": make_evaluation(config, resume is not None, site),
-        **config.keywords("trainer"),
-    }
+    keywords = config.keywords("trainer")
+    if not (estimates := estimating.is_asked_for(config)):
+        keywords["evaluation"] = make_evaluation(config, resume is not None, site)
     source: Any = None if envs is None else _make_collector(config, envs, policy)
     if config.dataset is not None:
         source = datasets.make_source(config, policy, data, source, resume)
+    if estimates:
+        keywords["evaluation"] = estimating.make_estimation(config, source)
     if isinstance(source, Source):
         keywords.pop("iteration_steps", None)  # the source has taken it
     written = recipe.write(config if envs is None else config.replace(num_envs=len(envs)))

@@ -128,7 +128,7 @@ class RunConfig:
     video_episodes: int | None = _evaluation("episodes in a video")
     video_format: str | None = _evaluation("mp4 or gif, for video_every")
 
-    score: str | None = _trainer("the metric to judge by, such as success_rate or -cost")
+    score: str | None = _trainer("the metric to judge by, such as success_rate, -cost or estimate")
     run_dir: str | os.PathLike[str] | None = _trainer("the folder for logs and checkpoints", str)
     progress: bool | None = _trainer("show the progress bar", keeps_none=True)
     schedule_steps: int | None = _trainer("the env steps that schedules span")

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from rlkit.experiment.loading import load_policy
 from rlkit.exporting import export_policy, format_of
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.trainer import Trainer
 from rlkit.trainer.finding import Found, Saved
+from rlkit.trainer.saved_policy import load_policy
 
 
 def export(

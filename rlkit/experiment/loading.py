@@ -11,15 +11,13 @@ from rlkit.errors import CheckpointError
 from rlkit.experiment import agents, assembly, datasets, distributing, env_ids, keywords, recipe
 from rlkit.experiment.config import OF_THE_SITE, OPTIONS, RunConfig
 from rlkit.experiment.merging import FOR_EVALUATION_TOO, merge
-from rlkit.experiment.old_inputs import transforms_of_old_run
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.multiagent.matchmaking import EVALUATION, SLOTS, TRAINING
 from rlkit.multiagent.policy import KIND, LOADING_KEYWORDS
-from rlkit.policy import BasePolicy
-from rlkit.policy.recipe import rebuild
 from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.envs import is_live
-from rlkit.trainer.finding import Found, Saved, find
+from rlkit.trainer.finding import Saved, find
+from rlkit.trainer.saved_policy import load_policy, policy_slots, rebuild_policy
 from rlkit.trainer.scheduler import function_names, of_present_members
 from rlkit.trainer.schedules import is_schedule_text
 
@@ -77,12 +75,12 @@ def load(saved: Saved, **objects: Any) -> Trainer:
         raise ValueError("This run has collected, so it cannot become an offline one.")
     config = merge({**defaults, "run_dir": found.run_dir}, given)
 
-    for_policy = (*_policy_slots(meta), "algorithm", "device", "capture")
+    for_policy = (*policy_slots(meta), "algorithm", "device", "capture")
     for_policy += (*LOADING_KEYWORDS, "ids") if meta["policy"].get("algorithm") == KIND else ()
     of_policy = {name: value for name, value in objects.items() if name in for_policy}
     if of_policy.get("ids") is not None:  # before the run is built, which may write to a folder
         agents.check_mapped(load_policy(found, **of_policy))
-    policy = _rebuild(found, of_policy)
+    policy = rebuild_policy(found, of_policy)
     schedules = of_present_members(policy, meta["schedules"])
     changes = {n: v for n, v in objects.items() if n not in given and n not in for_policy}
     if isinstance(policy, MultiAgentPolicy):
@@ -111,20 +109,6 @@ def load(saved: Saved, **objects: Any) -> Trainer:
                 trainer.scheduler.remove(name)
                 setattr(policy, name, value)
     return trainer
-
-
-def load_policy(saved: Saved, **objects: object) -> BasePolicy | MultiAgentPolicy:
-    """The policy of a run, or one that was saved alone. No env is needed.
-
-    Keywords refill its slots, such as `encoder` or `algorithm`, and may set `device` and `capture`.
-    A set of policies takes `ids` and new mappings, and errors are raised, as in `load`.
-    """
-    found = find(saved)
-    meta, policy = found.meta(), _rebuild(found, objects)
-    found.checkpoint.restore(policy, at=found.policy_path)
-    if meta["kind"] == "trainer" and "input_transforms" not in meta["policy"]:
-        policy.input_transforms = transforms_of_old_run(found)
-    return policy
 
 
 def evaluate(
@@ -177,7 +161,7 @@ def for_evaluation(saved: Saved, **objects: object) -> tuple[Any, Evaluation]:
     if (evaluation := assembly.make_evaluation(config, is_saved=True, site=site)) is None:
         raise ValueError("This checkpoint names no env to evaluate on. Pass env= (or --env).")
     policy = load_policy(found, **for_policy)
-    changed = for_policy.keys() - _policy_slots(found.meta())
+    changed = for_policy.keys() - policy_slots(found.meta())
     if changed & {*SLOTS} == {TRAINING} and policy.eval_policy_mapping is not None:
         raise ValueError(f"{TRAINING} has no effect beside an {EVALUATION}. Give that instead.")
     return policy, evaluation
@@ -224,19 +208,8 @@ def slots(saved: Saved, to_evaluate: bool = False) -> list[str]:
     meta = find(saved).meta()
     of_run = [] if meta.get("run") is None else list(recipe.slots(meta["run"]))
     if to_evaluate:
-        return [*_policy_slots(meta), *(name for name in of_run if name in _FOR_EVALUATION)]
-    return [*_policy_slots(meta), *of_run, *function_names(meta.get("schedules", {}))]
-
-
-def _rebuild(found: Found, objects: Mapping[str, Any]) -> BasePolicy | MultiAgentPolicy:
-    if (saved := found.meta()["policy"]).get("algorithm") == KIND:
-        return MultiAgentPolicy.from_recipe(saved, **objects)
-    return rebuild(saved, found.checkpoint.attributes(found.policy_path), **objects)
-
-
-def _policy_slots(meta: Mapping[str, Any]) -> list[str]:
-    unregistered = ["algorithm"] if meta["policy"].get("algorithm") is None else []
-    return [*unregistered, *meta["policy"].get("slots", ())]
+        return [*policy_slots(meta), *(name for name in of_run if name in _FOR_EVALUATION)]
+    return [*policy_slots(meta), *of_run, *function_names(meta.get("schedules", {}))]
 
 
 def _still_needed(run: recipe.Recipe, given: Mapping[str, Any]) -> list[str]:

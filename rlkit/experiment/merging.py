@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from rlkit.experiment import estimating
 from rlkit.experiment.config import OF_THE_SITE, RunConfig, names
 from rlkit.experiment.env_ids import ONLY_ON_WORKERS
 from rlkit.trainer import Callback
@@ -12,6 +13,7 @@ FOR_EVALUATION_TOO = (
     *("info_metrics", "env_kwargs", "wrappers", "num_agents"),
     *("preprocess_fn", "clip_rewards"),
 )
+_OF_SPACES = ("eval_env", "eval_env_kwargs", "eval_wrappers")
 _ALTERNATIVES = (("eval_every", "eval_every_iterations"), ("eval_episodes", "eval_steps"))
 
 
@@ -55,9 +57,13 @@ def merge(defaults: Mapping[str, object], given: Mapping[str, object]) -> RunCon
         drop([*unusable, "checkpoint_buffer", "dataset_share"], OFFLINE)
         if env is None:
             drop(["env_kwargs"], "with no env")
+        playing = [*names("evaluation"), "preprocess_fn", "info_metrics"]
+        if estimating.is_asked_for(asked):
+            playing = [name for name in playing if name not in estimating.KEYWORDS]
+            drop([n for n in playing if n not in _OF_SPACES], "on an estimate from the dataset")
         if env is eval_env is None:
-            unusable = [*names("evaluation"), "horizon", "preprocess_fn", "wrappers"]
-            drop([*unusable, "info_metrics", "num_agents"], "with no env to evaluate on")
+            why = "with no env to evaluate on. To judge by the dataset, pass score='estimate'"
+            drop([*playing, "horizon", "wrappers", "num_agents"], why)
     elif env is None:
         raise ValueError("offline_steps has no effect with no env to go on in. Give one.")
     if not values.get("num_workers"):

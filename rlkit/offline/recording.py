@@ -51,7 +51,7 @@ def record(
         env: An id, a function that makes an env, or a live env, which is reseeded.
         format: As for `write_dataset`, and so is `overwrite`.
         deterministic: If false, the policy samples, and the column `policy.log_prob` holds each
-            action's log-probability.
+            action's log-probability. For a Box, `policy.unscaled` holds the action that it is of.
         **options: Those of `rlkit.Evaluation`, such as `num_envs`, `env_kwargs` and `wrappers`.
 
     Raises:
@@ -161,6 +161,9 @@ class _RecordingActor:
             outputs = evaluator.run(obs, mask, state, previous, details=True)
             decision = Decision(outputs["act"], outputs["env_act"], outputs.get("state"), {})
             columns["policy"] = {"log_prob": outputs["log_prob"]}
+            # A density is that of the action before clipping, which the env's has lost.
+            if any(leaf.kind == "box" for leaf in policy.action_codec.leaves):
+                columns["policy"]["unscaled"] = outputs["act"]
         else:
             decision = evaluator.decide(obs, info, mask, state, previous, noise)
         # An env may change the action that it is given.

@@ -1,0 +1,1 @@
+"""Off-policy evaluation: a policy's return from logs alone. See ``docs/estimating.md``."""
