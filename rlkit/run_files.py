@@ -1,6 +1,7 @@
 """What the writers and the readers of run folders agree on. It imports no torch."""
 
 import json
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
@@ -57,6 +58,19 @@ def score_of(evaluation: Mapping[str, Any], score: str | None) -> float | None:
     sign, name = split_score(score_name(evaluation, score))
     value = evaluation["return_mean"] if name == RETURN else evaluation["metrics"].get(name)
     return None if value is None else sign * value
+
+
+def broken_limits(metrics: Mapping[str, float], limits: Mapping[str, float]) -> list[str]:
+    """The keys whose mean cost is over its limit, or is not known."""
+    return [key for key, limit in limits.items() if not metrics.get(key, math.inf) <= limit]
+
+
+def excess_cost(metrics: Mapping[str, float], limits: Mapping[str, float]) -> float:
+    """The sum of what is over each limit: as a share of it or, where that is 0, as it stands."""
+    broken = broken_limits(metrics, limits)
+    return sum(
+        (metrics.get(key, math.inf) - limits[key]) / (abs(limits[key]) or 1) for key in broken
+    )
 
 
 def make_superseded(run_dir: Path) -> Path:

@@ -75,7 +75,11 @@ class Decision(NamedTuple):
 
 
 class Acting(Protocol):
-    """A policy, as `BasePolicy` provides it, or an `ActingStep` in its place."""
+    """A policy, as `BasePolicy` provides it, or an `ActingStep` in its place.
+
+    It may name keys of `info` in `limited_costs`, which envs must then report at every step. If it
+    also has `record_costs`, that gets the metrics of the episodes that go to a buffer.
+    """
 
     action_space: spaces.Space
 

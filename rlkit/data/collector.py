@@ -47,6 +47,7 @@ class Collector:
         whole_episodes: With `n_step`, each env plays on to the end of its episode.
         extra_columns: Any of "episode_id", "step_index", "prev_act" and "prev_rew" to store too.
         info_metrics: Keys of the env's `info`, whose sums over each episode go in `stats.metrics`.
+            Those of the policy's `cost_limit` always do.
         hooks: An object with any of the methods `on_episode_start(episode)`,
             `on_episode_step(episode)`, `on_episode_end(episode)`, `on_trajectory(episode, batch)`
             and `on_sample_end(stats)`.
@@ -78,8 +79,9 @@ class Collector:
         info_metrics: Iterable[str] = (),
         hooks: object = None,
     ) -> None:
+        costs = getattr(policy, "limited_costs", ())
         options = CollectOptions(
-            clip_rewards, horizon, soft_horizon, whole_episodes, extra_columns, info_metrics
+            clip_rewards, horizon, soft_horizon, whole_episodes, extra_columns, info_metrics, costs
         )
         if isinstance(policy, type) or not hasattr(policy, "decide"):
             raise TypeError(f"policy is {policy!r}. Pass an instance of a subclass of BasePolicy.")
@@ -225,6 +227,8 @@ class Collector:
         finally:
             if recorder.observed:
                 recorder.show_observed()
+            if rollout.record_costs is not None:
+                rollout.record_costs(rollout.stats.log.take_new())
             seconds = perf_counter() - started - (turns.other_seconds if turns else 0)
             stats = rollout.stats.log.report(seconds)
             self.collect_step += stats.n_collected_steps

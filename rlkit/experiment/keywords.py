@@ -7,7 +7,7 @@ from gymnasium import Space
 
 from rlkit.env import wrapping
 from rlkit.experiment.config import OPTIONS
-from rlkit.policy import BasePolicy
+from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.hyperparameters import Hyperparameter, without_effect
 from rlkit.spelling import suggestion
 from rlkit.trainer.scheduler import check_schedulable
@@ -15,6 +15,7 @@ from rlkit.trainer.schedules import Schedule, as_curve, as_schedule, is_schedule
 
 # They make a process load code, write files or call an address.
 NEVER_FROM_A_FILE = ("worker_variables", "address", "run_dir")
+_FEW_ALGORITHMS = 3
 
 
 def check_names(cls: type, names: Iterable[object], known: Iterable[str]) -> None:
@@ -22,6 +23,9 @@ def check_names(cls: type, names: Iterable[object], known: Iterable[str]) -> Non
     for name in names:
         if name not in known:
             hint = suggestion(str(name).lower(), known)
+            owners = [key for key, each in algorithms().items() if name in each.hyperparameters]
+            if 0 < len(owners) <= _FEW_ALGORITHMS:
+                hint += f" It is one of {' and '.join(sorted(owners))} only."
             raise TypeError(f"Neither a run nor {cls.__name__} has a setting {name!r}.{hint}")
 
 

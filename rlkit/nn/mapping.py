@@ -52,6 +52,14 @@ class LeafMapping(KeepsFloat64):
         act = act.round() if self.integer else act
         return torch.minimum(torch.maximum(act, self.low), self.high)
 
+    def beyond_bounds(self, act: Tensor) -> Tensor:
+        """What the bounds of a Box cut off an own action."""
+        scale = torch.where(self.scale == 0, 1, self.scale)
+        low, high = (
+            beside(((x - self.center) / scale).float(), act) for x in (self.low, self.high)
+        )
+        return (act - high).relu() - (low - act).relu()
+
     def features(self, act: Tensor) -> Tensor:
         """An action as a network's input. Own actions that the env cannot tell apart are equal."""
         if self.kind == "box":

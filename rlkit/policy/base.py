@@ -1,7 +1,7 @@
 """The base of every policy: how it is built, how it acts, and how it updates from a buffer."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
@@ -31,6 +31,7 @@ from rlkit.policy import critic_only, networks, optimizers, recipe
 from rlkit.policy.acting import scaling
 from rlkit.policy.acting.inference import Request
 from rlkit.policy.acting.step import ActingStep, BoundActing, as_columns, behaviour
+from rlkit.policy.cost_limits import check_has_costs, limited_keys
 from rlkit.policy.families.population import PopulationLearner, Scores
 from rlkit.policy.global_generators import are_seeded, has_users_code, seeded_globals
 from rlkit.policy.hyperparameters import Hyperparameter, hyperparameter
@@ -94,6 +95,8 @@ class BasePolicy(PolicyModule):
     """Attributes and buffers that may differ between learners. Any module may have such a list."""
     stores_log_prob: bool = False
     """Whether exploring fills the column `policy.log_prob`, for learning from stale rollouts."""
+    limited_costs: tuple[str, ...] = ()
+    """The keys of `info` that its `cost_limit` is about. A collector sums them for each episode."""
     _unsaved: ClassVar[tuple[str, ...]] = (*_CACHES, *_REBUILT)
     _version = 2
 
@@ -134,6 +137,8 @@ class BasePolicy(PolicyModule):
     ) -> None:
         super().__init__(action_space, observation_space, hyperparameters)
         check_mask_key(self.mask_key)
+        if keys := limited_keys(self.hyperparameters, vars(self)):
+            self.limited_costs = tuple(keys)
         self.action_scaling, self.action_bound_method = action_scaling, action_bound_method
         self.capture = bool(capture)
         self.gradient_steps = 0
@@ -178,6 +183,7 @@ class BasePolicy(PolicyModule):
                 self.reward_scale = RewardScale()
             self.build()
             optimizers.check_followed(self)
+            check_has_costs(self)
             if self.correlates_noise:
                 self._add_noise_state()
             if hidden:
@@ -500,6 +506,10 @@ class BasePolicy(PolicyModule):
     def record_observations(self, obs: Columns) -> None:
         for path, normalizer in self.normalizers:
             normalizer.record(pick(obs, path))
+
+    def record_costs(self, metrics: Mapping[str, Sequence[float] | np.ndarray]) -> None:
+        """Take in finished training episodes: for each of `limited_costs`, the sum in each."""
+        self.costs.record(metrics)
 
     # Learning
 

@@ -180,6 +180,7 @@ class ActorLearner(Learner):
             global_state=settings.get("central_critic", False),
             state=trunk.network_state,
             reach=trunk.reach,
+            costs=policy.limited_costs,
         )
         self._has_noted_masks = False
         is_curious = "curious" in settings["_modules"]

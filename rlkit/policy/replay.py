@@ -12,13 +12,16 @@ from rlkit.data import Batch, Mixture, ReplayBuffer, Sampler, VectorReplayBuffer
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
 from rlkit.data.sampling.spec import Sequences, Spec, Transitions
 from rlkit.data.sampling.transitions import BoundSample
+from rlkit.data.sampling.views import stored_costs
 from rlkit.policy.acting.padding import bucket
+from rlkit.policy.cost_limits import NO_DATASET, tune_multipliers
 from rlkit.policy.global_generators import has_users_code
 from rlkit.policy.learner import ActorLearner
 from rlkit.policy.losses import mean_metrics
 from rlkit.policy.protocol import Learning
 
 BIND_EVERY = 256
+_ROWS_FOR_COSTS = 4096
 # A spec checks its values, so an unchanged one is looked up.
 _transitions, _sequences = lru_cache(Transitions), lru_cache(Sequences)
 SAMPLING = ("batch_size", "gamma", "n_step", "sequence_length", "burn_in", "updates")
@@ -56,6 +59,8 @@ class ReplayLearner(ActorLearner):
             sampler = self._bind(source)
         for _, normalizer in self._policy.normalizers if self._normalizes else ():
             normalizer.merge_if_due()
+        if self.inputs.costs and attributes["gradient_steps"] % BIND_EVERY < self._updates:
+            self._tune_multipliers(source)
         records = []
         for _ in range(self._updates):
             batch, slots = sampler.sample(self._process)
@@ -82,6 +87,15 @@ class ReplayLearner(ActorLearner):
         lasts = not (prioritized or has_users_code(type(policy)) or "batch_spec" in vars(policy))
         self._bound_settings = self._settings(self._attributes) if lasts else None
         return sampler
+
+    def _tune_multipliers(self, source: ReplayBuffer | Mixture) -> None:
+        if isinstance(source, Mixture):
+            raise ValueError(NO_DATASET)
+        slots = source.sample_indices(_ROWS_FOR_COSTS)
+        costs = stored_costs(source, self.inputs.costs, slots)
+        rewards = source.gather(slots, "rew")
+        self.units.convert(Batch(rew=rewards), observe=False)  # At first, it knows no unit yet.
+        tune_multipliers(self._policy, rewards, costs, self.units.latest_unit)
 
     def priorities(self, buffer: ReplayBuffer, slots: np.ndarray) -> np.ndarray:
         """The priority that a gradient step would give each of those slots. No weight changes.

@@ -1,15 +1,16 @@
 """Learning from rollouts: the Learner, with a rollout's values and its minibatches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from rlkit.capture import across
-from rlkit.data import Batch, Mixture, ReplayBuffer, Rollout
+from rlkit.data import Batch, Mixture, ReplayBuffer, Rollout, gae
 from rlkit.data.sampling.spec import Spec
 from rlkit.policy.acting.padding import bucket
+from rlkit.policy.cost_limits import tune_multipliers
 from rlkit.policy.families import gradients
 from rlkit.policy.learner import ActorLearner
 from rlkit.policy.minibatches import Epoch, Minibatches
@@ -17,22 +18,53 @@ from rlkit.spaces import take, tree_map
 
 _VIEW = ("obs", "mask", "prev_act", "prev_rew", "state", "global_state")
 
+Assess = Callable[[Batch], dict[str, Any]]
+"""Gives each row's `value`, and any `state` after it."""
+
 
 class RolloutLearner(ActorLearner):
     """On-policy: each update learns once from all that a buffer holds."""
 
     def assess(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Under the present weights: each row's value, its next value, and its log-probability."""
-        now = self.evaluate(self._policy.assess, view_of(batch, "act"))
+        now, value_next = self._assess_with(self._policy.assess, batch)
         vars(batch).setdefault("first_value", now["value"])  # for the explained variance
+        return now["value"], value_next, now["log_prob"]
+
+    @property
+    def cost_columns(self) -> tuple[str, ...]:
+        """Those that `assess_costs` gives a rollout; none without a `cost_limit`."""
+        return ("cost_advantage", "cost_returns") if self.inputs.costs else ()
+
+    def assess_costs(self, batch: Batch) -> None:
+        """Estimate the `cost_columns` under the present weights. `process_fn` finds them there."""
+        if self.inputs.costs:
+            policy = self._policy
+            now, value_next = self._assess_with(self.cost_values, batch)
+            costs = batch.cost * policy.costs.inverse_unit.cpu().numpy()
+            ends, decays = (batch.terminated, batch.end), (policy.gamma, policy.gae_lambda)
+            advantage = gae(costs, now["value"], value_next, *ends, *decays)
+            batch.cost_advantage = advantage - across.mean(advantage.mean(0))
+            batch.cost_returns = advantage + now["value"]
+
+    @torch.no_grad()
+    def cost_values(self, view: Batch) -> dict[str, Any]:
+        trunk = self._policy.actor.trunk
+        features, state = trunk.advance(view)
+        outputs = {"value": self._policy.costs(trunk.for_critics(features, view))}
+        return {**outputs, "state": state} if state else outputs
+
+    def _assess_with(self, method: Assess, batch: Batch) -> tuple[dict[str, Any], np.ndarray]:
+        """The method's outputs for each row, and its `value` after each."""
+        now = self.evaluate(method, view_of(batch, "act"))
         value_next = np.concatenate([now["value"][1:], now["value"][:1]])
         if len(rows := np.flatnonzero(batch.end & ~batch.terminated)):
             # The same inputs as above, so the same trace. The log-probabilities go unused.
             view = take({**view_of(batch.next), "act": tree_map(np.asarray, batch.act)}, rows)
             if "state" in now:
                 view["state"] = take(now["state"], rows)
-            value_next[rows] = self.evaluate(self._policy.assess, view)["value"]
-        return now["value"], value_next, now["log_prob"]
+            value_next[rows] = self.evaluate(method, view)["value"]
+        return now, value_next
 
     def minibatches(
         self, batch: Batch, *columns: str, epochs: int = 1, size: int | None = None
@@ -86,6 +118,7 @@ class RolloutLearner(ActorLearner):
         self._check(buffer)
         batch, slots = self.sampler_for(buffer).sample(self._add_next_state)
         self.units.convert(batch, observe=False)
+        self.assess_costs(batch)
         return self._policy.process_fn(batch, buffer, slots)
 
     def default_spec(self) -> Spec:
@@ -100,7 +133,13 @@ class RolloutLearner(ActorLearner):
         self._note_masks(source)
         self._record_statistics(source)
         rollout, slots = sampler.sample(self._add_next_state)
+        rewards = rollout.rew
         self.units.convert(rollout)
+        if self.inputs.costs:
+            tune_multipliers(policy, rewards, rollout.cost, self.reward_unit)
+            self.assess_costs(rollout)
+            policy.costs.returns.record(rollout.cost_returns)
+            policy.costs.returns.merge()
         notes = self._curiosity.add_to_rollout(rollout, source, slots) if self._curiosity else {}
         metrics = self._learn(sampler, policy.process_fn(rollout, source, slots), slots)
         # Only now: the update must see its inputs as acting saw them.

@@ -118,7 +118,7 @@ class UpdateLoop:
         """
         calls, first = self._calls, self._policy.gradient_steps
         starts = range(first, first + BIND_EVERY, each)
-        end = next((start for start in starts if not start % BIND_EVERY), starts[-1] + each)
+        end = next((start for start in starts if start % BIND_EVERY < each), starts[-1] + each)
         coming: list[int] = []
         native: set[int] = set()
         for number in map(calls.at, range(first, end)):

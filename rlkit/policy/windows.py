@@ -10,7 +10,7 @@ from rlkit.data import Batch, ReplayBuffer
 from rlkit.data.buffers.windows import WINDOW, Queues
 from rlkit.policy.acting.padding import bucket
 from rlkit.policy.global_generators import has_users_code
-from rlkit.policy.rollouts import RolloutLearner, view_of
+from rlkit.policy.rollouts import Assess, RolloutLearner, view_of
 from rlkit.spaces import concatenate, take
 
 _GET_THE_ROLLOUT = ("process_fn", "learn", "post_process_fn")
@@ -24,22 +24,21 @@ class WindowLearner(RolloutLearner):
     another env's open episode, and is filled up with its own rows again.
     """
 
-    def assess(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _assess_with(self, method: Assess, batch: Batch) -> tuple[dict[str, Any], np.ndarray]:
         queues, data, parts = self._queues(batch), view_of(batch, "act"), []
         following = {**view_of(batch.next), "act": data["act"]}
-        is_open, last_values = batch.end & ~batch.terminated, [np.zeros(0, np.float32)]
+        is_open, last_values = batch.end & ~batch.terminated, []
         for start in range(0, len(is_open), _ROWS_AT_ONCE):
             rows = np.arange(start, min(start + _ROWS_AT_ONCE, len(is_open)))
-            parts.append(self.evaluate(self._policy.assess, _rows(data, rows, queues.before(rows))))
+            parts.append(self.evaluate(method, _rows(data, rows, queues.before(rows))))
             state = parts[-1].pop("state")
             if len(ends := np.flatnonzero(is_open[rows])):
                 view = {**take(following, rows[ends]), "state": take(state, ends)}
-                last_values.append(self.evaluate(self._policy.assess, view)["value"])
+                last_values.append(self.evaluate(method, view)["value"])
         now = concatenate(parts)
-        vars(batch).setdefault("first_value", now["value"])  # for the explained variance
-        value_next = np.roll(now["value"], -1)
-        value_next[is_open] = np.concatenate(last_values)
-        return now["value"], value_next, now["log_prob"]
+        value_next = np.roll(now["value"], -1, 0)
+        value_next[is_open] = np.concatenate([value_next[:0], *last_values])
+        return now, value_next
 
     def minibatches(
         self, batch: Batch, *columns: str, epochs: int = 1, size: int | None = None

@@ -9,7 +9,7 @@ from typing import Any
 from rlkit.atomic import replace_bytes
 from rlkit.checks import check_path
 from rlkit.reporting import figures, methods, page, runs, tables
-from rlkit.run_files import RETURN, SUCCESS_RATE, split_score
+from rlkit.run_files import RETURN, SUCCESS_RATE, broken_limits, split_score
 
 _IMAGES = ("png", "pdf", "svg")
 _UNEQUAL_BUDGETS = 1.1
@@ -65,6 +65,8 @@ class Report:
                 count = f"{row['runs']} run{'s' * (row['runs'] > 1)}"
                 if metric != SUCCESS_RATE and row.get(SUCCESS_RATE) is not None:
                     count += f", success rate {row[SUCCESS_RATE]:.0%}"
+                for key in tables.limited_costs(members):
+                    count += "" if row[key] is None else f", {key} {tables.shown(row[key])}"
                 lines.append(f"  {row['method']:<{width}}  {_estimate(row, 'iqm')}  ({count})")
             for row in tables.comparisons(members) if len(members) <= 4 else ():
                 chance = _estimate(row, "probability")
@@ -130,6 +132,12 @@ def _set_scores(
         )
     for method in members:
         method.score, method.metric = kind, metric
+        broken = [broken_limits(run.metrics[kind], run.cost_limits) for run in method.runs]
+        if keys := sorted({key for each in broken for key in each}):
+            yield (
+                f"{method.name} on {env} ended over its limit on {' and '.join(keys)} in "
+                f"{sum(map(bool, broken))} of {len(broken)} runs. Scores take no account of that."
+            )
         seeds = [run.seed for run in method.runs if run.seed is not None]
         if len(set(map(str, seeds))) < len(seeds):
             yield f"{method.name} on {env} repeats a seed, so its interval is too narrow."

@@ -48,6 +48,9 @@ class Run:
     metrics: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
     """For each of `KINDS`, the final means of the return and of the episodes' metrics."""
 
+    cost_limits: dict[str, float] = field(default_factory=dict)
+    """Those at its end, by key."""
+
     @property
     def own_score(self) -> str:
         """What the run itself was judged by."""
@@ -163,6 +166,8 @@ def _read_log(run: Run, path: Path) -> dict[str, list[Any]]:
             evaluating += record["time"]["evaluation"]
             run.steps, run.seconds = position(record), record["time"]["total"] - evaluating
             run.is_offline = bool(record.get("offline_steps"))
+            limits = record.get("cost_limits", {})
+            run.cost_limits = {hide(key): float(limit) for key, limit in limits.items()}
             for key in LOGGED:
                 _add_points(points, key, record[key], (run.steps, run.seconds))
             if _is_number(record["return_mean"]):

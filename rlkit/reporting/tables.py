@@ -10,7 +10,7 @@ from typing import Any
 from rlkit.reporting import statistics
 from rlkit.reporting.methods import AXES, Method, as_text
 from rlkit.reporting.runs import KINDS
-from rlkit.run_files import RETURN, SUCCESS_RATE
+from rlkit.run_files import RETURN, SUCCESS_RATE, broken_limits
 
 Rows = list[dict[str, Any]]
 ALL_ENVS = "all envs"
@@ -22,6 +22,7 @@ def by_env(methods: Sequence[Method]) -> dict[str, list[Method]]:
 
 def scores(methods: Sequence[Method]) -> Rows:
     names_metric = any(method.metric != RETURN for method in methods)
+    costs = limited_costs(methods)
     succeeds = any(_success_rate(method) is not None for method in methods)
     return [
         {
@@ -35,6 +36,8 @@ def scores(methods: Sequence[Method]) -> Rows:
             "min": min(method.scores),
             "max": max(method.scores),
             **({SUCCESS_RATE: _success_rate(method)} if succeeds else {}),
+            **{key: _mean_cost(method, key) for key in costs},
+            **({"runs_within_limits": _runs_within_limits(method)} if costs else {}),
             "steps": round(median(run.steps for run in method.runs)),
             "seconds": median(run.seconds for run in method.runs),
         }
@@ -46,6 +49,23 @@ def _success_rate(method: Method) -> float | None:
     """If any run reports success, one that never does counts as 0."""
     rates = [run.score(method.score, SUCCESS_RATE) for run in method.runs]
     return None if set(rates) == {None} else fmean(rate or 0.0 for rate in rates)
+
+
+def limited_costs(methods: Sequence[Method]) -> list[str]:
+    """The keys on which any run had a limit."""
+    return sorted({key for method in methods for run in method.runs for key in run.cost_limits})
+
+
+def _mean_cost(method: Method, key: str) -> float | None:
+    costs = [run.metrics[method.score].get(key) for run in method.runs]
+    known = [cost for cost in costs if cost is not None]
+    return fmean(known) if len(known) == len(costs) else None
+
+
+def _runs_within_limits(method: Method) -> int | None:
+    if not any(run.cost_limits for run in method.runs):
+        return None
+    return sum(not broken_limits(x.metrics[method.score], x.cost_limits) for x in method.runs)
 
 
 def comparisons(methods: Sequence[Method]) -> Rows:
@@ -69,6 +89,7 @@ def comparisons(methods: Sequence[Method]) -> Rows:
 def runs(methods: Sequence[Method]) -> Rows:
     pairs = [(method, run) for method in methods for run in method.runs]
     names = dict.fromkeys(name for method in methods for name in (method.metric, SUCCESS_RATE))
+    names |= dict.fromkeys(limited_costs(methods))
     known = [n for n in names if any(run.score(m.score, n) is not None for m, run in pairs)]
     return [
         {"env": method.env, "method": method.name, "seed": run.seed}

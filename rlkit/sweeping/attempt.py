@@ -15,6 +15,7 @@ from rlkit.atomic import naming
 from rlkit.experiment import loading
 from rlkit.experiment.training import find_algorithm, prepare
 from rlkit.naming import import_module
+from rlkit.policy.cost_limits import limits_of
 from rlkit.process.serving import Server
 from rlkit.process.shipping import Packed
 from rlkit.redaction import hide
@@ -83,7 +84,8 @@ def _train(trial: Trial, folder: Path, smoke: bool) -> dict[str, Any]:
             trainer.evaluate(steps=10)
         elif trainer.evaluation is not None:
             stats = trainer.evaluate(log=True)
-            evaluation = trainer.totals.summarise(stats, trainer.totals.counts())
+            totals = trainer.totals
+            evaluation = totals.summarise(stats, totals.counts(), limits_of(trainer.policy))
             trainer.score.of_evaluation(evaluation)
             result.update(evaluation=evaluation, score=score_name(evaluation, trainer.score.name))
     return {**result, "steps": trainer.steps, "seconds": trainer.totals.seconds}

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlkit.checks import check_number
+from rlkit.run_files import broken_limits
 from rlkit.spelling import suggestion
 from rlkit.sweeping.trial import Outcome
 
@@ -33,7 +34,15 @@ def shortfalls(wanted: Mapping[str, float], outcome: Outcome) -> tuple[str, ...]
             found.append("no evaluation episode finished")
         elif not outcome.score >= least:  # NaN misses too
             found.append(f"{outcome.score_name} {outcome.score:g} is below {least:g}")
+        found += over_limits(outcome)
     for unit, used in (("steps", outcome.steps), ("seconds", outcome.seconds)):
         if (most := wanted.get(f"max_{unit}")) is not None and used > most:
             found.append(f"{used:,.10g} {unit} are more than {most:,.10g}")
     return tuple(found)
+
+
+def over_limits(outcome: Outcome) -> list[str]:
+    """Each limit on cost that its final evaluation broke, in words."""
+    costs, limits = outcome.metrics, outcome.cost_limits
+    broken = (key for key in broken_limits(costs, limits) if key in costs)
+    return [f"{key} {costs[key]:g} is over its limit of {limits[key]:g}" for key in broken]

@@ -192,6 +192,7 @@ class Runner:
         numbers = {name: result[name] for name in ("training_return", "steps", "seconds")}
         final = result["evaluation"] or {}
         numbers.update(metrics=final.get("metrics", {}), score_name=result.get("score", RETURN))
+        numbers["cost_limits"] = final.get("cost_limits", {})
         outcome = Outcome(*names, final.get("return_mean"), **numbers)
         return dataclasses.replace(outcome, shortfalls=criteria.shortfalls(trial.criteria, outcome))
 
@@ -209,7 +210,8 @@ def _verdict(outcome: Outcome) -> str:
     value = outcome.score
     score = "" if value is None else f"{outcome.score_name} {value:.2f} after "
     missed = f"; MISSED: {' and '.join(outcome.shortfalls)}" if outcome.shortfalls else ""
-    return f"{score}{outcome.steps:,} steps, {outcome.seconds:.1f} s{missed}"
+    broken = "".join(f"; {x}" for x in criteria.over_limits(outcome) if x not in outcome.shortfalls)
+    return f"{score}{outcome.steps:,} steps, {outcome.seconds:.1f} s{broken}{missed}"
 
 
 def _last_line(log: Path) -> str:

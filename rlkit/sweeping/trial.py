@@ -68,6 +68,8 @@ class Outcome:
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     """Those of the final evaluation."""
     score_name: str = RETURN
+    cost_limits: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """The run's `cost_limit` by key. Criteria and tuning ask that `metrics` keep them."""
 
     @property
     def score(self) -> float | None:

@@ -14,6 +14,7 @@ from rlkit.experiment import keywords
 from rlkit.experiment.training import find_algorithm
 from rlkit.extras import require
 from rlkit.redaction import hide
+from rlkit.run_files import excess_cost
 from rlkit.sweeping.experiment import Experiment, Source
 from rlkit.sweeping.running import Runner
 from rlkit.sweeping.search import Search
@@ -22,11 +23,14 @@ from rlkit.sweeping.tuned_preset import check_out, preset_text
 
 FIRST_SEED = 100
 """Away from a sweep's, so that a result is not reported on the seeds that it was tuned on."""
+_OVER = ", over the cost limit,"
 
 
 class Score(NamedTuple):
     """Means over the seeds, in the order by which candidates are ranked."""
 
+    keeping: float
+    """0 if every seed kept its limits on cost, and the lower the further they were over them."""
     value: float
     evaluation_return: float
     training_return: float
@@ -82,15 +86,15 @@ def tune(
                 score = _score([next(outcomes) for _ in group])
                 if score is not None:
                     tried.append((score, values, group[0]))
-                # A failure counts as the worst so far, or the search would keep going there.
-                worst = min((each[0].value for each in tried), default=None)
-                search.tell(number, worst if score is None else score.value)
+                search.tell(number, _objective(score, [each[0].value for each in tried]))
                 said = "no score" if score is None else f"{score.name} {score.value:.2f}"
+                said += _OVER * bool(score and score.keeping)
                 runner.say(f"Candidate {number} of {count}: {said} with {in_words(values)}")
     if not tried:
         raise ValueError("No candidate finished with a return, so no preset was written.")
     score, values, trial = max(tried, key=lambda each: each[0])
     reached = f"mean {' '.join(score.name.split())} {score.value:.6g}"
+    reached += _OVER * bool(score.keeping)
     remark = f"Best of {count + 1} candidates: {reached} on {len(base)} seed(s)."
     replace_bytes(path, preset_text(trial, remark).encode())
     return keywords.read(find_algorithm(trial.algorithm), values)
@@ -123,7 +127,21 @@ def _score(outcomes: Sequence[Outcome]) -> Score | None:
         return None
     evaluation = fmean(each.evaluation_return or 0.0 for each in outcomes)
     training = fmean(each.training_return or 0.0 for each in outcomes)
-    return Score(fmean(scores), evaluation, training, outcomes[0].score_name)
+    excess = fmean(excess_cost(each.metrics, each.cost_limits) for each in outcomes)
+    return Score(-excess, fmean(scores), evaluation, training, outcomes[0].score_name)
+
+
+def _objective(score: Score | None, values: Sequence[float]) -> float | None:
+    """What the search is told, given all values so far.
+
+    A failure counts as the worst of them, or the search would keep going there. A broken limit
+    counts as less, by up to their range.
+    """
+    if score is None:
+        return min(values, default=None)
+    if not score.keeping:
+        return score.value
+    return min(values) + (max(values) - min(values) or 1) * math.tanh(score.keeping)
 
 
 def in_words(values: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ from rlkit.testing.env_check import check_env
 from rlkit.testing.env_report import EnvReport, Finding
 from rlkit.testing.envs import (
     BanditEnv,
+    BumpyRoadEnv,
     ConstantRewardEnv,
     HiddenVelocityCartPole,
     ImageVectorEnv,
@@ -21,7 +22,13 @@ if TYPE_CHECKING:
     from rlkit.testing.policy_check import check_policy, policy_checks
 
 __all__ = ["EnvReport", "Finding", "assert_close", "check_env", "check_policy", "policy_checks"]
-__all__ += ["BanditEnv", "BitFlipEnv", "ConstantRewardEnv", "HiddenVelocityCartPole"]
+__all__ += [
+    "BanditEnv",
+    "BitFlipEnv",
+    "BumpyRoadEnv",
+    "ConstantRewardEnv",
+    "HiddenVelocityCartPole",
+]
 __all__ += ["ImageVectorEnv", "MazeEnv", "RandomEnv", "RecallEnv", "compare_envs"]
 
 

@@ -1,5 +1,6 @@
 """Small envs whose right answers are known, so that a test can check what was learnt."""
 
+import math
 from copy import deepcopy
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.checks import check_count
+from rlkit.checks import check_count, check_number
 from rlkit.testing.strict_env import StrictEnv, Transition, check_choice
 
 Ending = Literal["terminated", "truncated"]
@@ -191,6 +192,43 @@ class ImageVectorEnv(StrictEnv):
         image = self.np_random.integers(64, size=(self.size, self.size, 3), dtype=np.uint8)
         self._quadrant(image, self._bright)[:] += 192
         return {"image": image, "vector": self._target.copy()}
+
+
+class BumpyRoadEnv(StrictEnv):
+    """A road that is smooth and bumpy by turns. The action sets the next step's speed, from 0 to 1.
+
+    A step pays its speed. Its `info["cost"]` is the square of that speed, and four times as much
+    on a bump. Under a limit on an episode's cost it is best to drive four times as fast where the
+    road is smooth, which earns `best_return(limit)`; a steady speed earns a fifth less.
+
+    Args:
+        speeds: Make the action Discrete, with so many evenly spaced speeds.
+    """
+
+    _STRETCHES, _BUMP = 10, 4.0  # of each kind, after a first step at rest
+
+    def __init__(self, *, speeds: int | None = None) -> None:
+        self.speeds = None if speeds is None else check_count("speeds", speeds, 2)
+        self.observation_space = spaces.Box(0, 1, (2,), np.float32)
+        box = spaces.Box(0, 1, (1,), np.float32)
+        self.action_space = box if speeds is None else spaces.Discrete(speeds)
+
+    def best_return(self, limit: float) -> float:
+        """The most that an episode can earn at that cost, with any speeds to choose from."""
+        budget = check_number("limit", limit, 0) / self._STRETCHES
+        smooth = min(1.0, math.sqrt(budget / (1 + 1 / self._BUMP)))
+        bumpy = min(1.0, math.sqrt((budget - smooth**2) / self._BUMP))
+        return self._STRETCHES * (smooth + bumpy)
+
+    def _start(self) -> tuple[Any, dict[str, Any]]:
+        self._speed = 0.0
+        return np.zeros(2, np.float32), {}
+
+    def _advance(self, action: Any, step: int) -> Transition:
+        reward, cost = self._speed, self._speed**2 * (1.0 if step % 2 else self._BUMP)
+        self._speed = float(action[0] if self.speeds is None else action / (self.speeds - 1))
+        obs = np.array([step % 2, self._speed], np.float32)
+        return obs, reward, False, step > 2 * self._STRETCHES, {"cost": cost}
 
 
 class HiddenVelocityCartPole(gymnasium.ObservationWrapper):

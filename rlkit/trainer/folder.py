@@ -185,13 +185,14 @@ class RunFolder:
 
     def save_if_best(self, best: Mapping, score: str | None, save: Writer | None) -> Path | None:
         """Keep the weights if they beat all before. Without `save`, they are the candidate."""
-        if not _rank(best, score) > _rank(self._best, score):
+        limits = best.get("cost_limits", {})  # for both, as they may have changed
+        if not _rank(best, score, limits) > _rank(self._best, score, limits):
             return None
         path = self.ledger.write(self.best_path, save or self._promote_candidate)
         if path != self.best_path:
             said = f"This run did not write {self.best_path}, so its own best is {path.name}."
             warnings.warn(said, stacklevel=2)
-        kept = ("env_steps", "offline_steps", "return_mean", "metrics")
+        kept = ("env_steps", "offline_steps", "return_mean", "metrics", "cost_limits")
         self._best = {name: value for name, value in best.items() if name in kept and value != {}}
         self.ledger.write(path.with_suffix(".json"), partial(write_json, tree=self._best))
         return path
@@ -230,12 +231,15 @@ class RunFolder:
         self._events = EventFile(self.path, totals.position)
 
 
-def _rank(evaluation: Mapping[str, Any] | None, score: str | None) -> tuple[float, float]:
-    """By the score and then, as a rate soon stops rising, by the return."""
+def _rank(
+    evaluation: Mapping[str, Any] | None, score: str | None, limits: Mapping[str, float]
+) -> tuple[float, float, float]:
+    """By the least excess over the limits, by the score and, as a rate stops rising, by return."""
     value = None if evaluation is None else run_files.score_of({"metrics": {}, **evaluation}, score)
     if evaluation is None or value is None or math.isnan(value):
-        return -math.inf, -math.inf
-    return value, evaluation["return_mean"]
+        return -math.inf, -math.inf, -math.inf
+    excess = run_files.excess_cost(evaluation.get("metrics", {}), limits)
+    return -excess, value, evaluation["return_mean"]
 
 
 def _split_log(path: Path, iteration: int) -> tuple[int, bytes]:

@@ -15,6 +15,7 @@ from rlkit.data.collect.protocol import Collecting
 from rlkit.distributed import WorkerCollector
 from rlkit.errors import InexactResumeWarning, LearnerError
 from rlkit.multiagent import MultiAgentPolicy
+from rlkit.policy.cost_limits import NO_DATASET, limits_of
 from rlkit.policy.global_generators import reseed, seeded_globals
 from rlkit.policy.protocol import Trainable
 from rlkit.trainer.callback_state import CallbackStates
@@ -161,6 +162,7 @@ class Trainer:
             evaluation, policy, totals, self.score, hooks, folder, save, copies
         )
         self._check_score()
+        self._check_cost_limits()
 
         # Before restoring: a collector with no hooks drops what they kept about open episodes.
         own = getattr(self.collector, "hooks", None)
@@ -331,7 +333,7 @@ class Trainer:
         )
         if log:
             self._start_loggers()
-            summary = self.totals.summarise(stats, self.totals.counts())
+            summary = self.totals.summarise(stats, self.totals.counts(), limits_of(self.policy))
             if self._folder is not None:
                 self._folder.save_final_evaluation(summary)
             for logger in self.loggers:
@@ -431,6 +433,8 @@ class Trainer:
             workers = self.collector.report_workers()
             result["workers"] = self._leader.with_all_workers(workers) if self._leader else workers
             result["data_age"] += result["workers"]["lag"]
+        if limits := limits_of(self.policy):
+            result["cost_limits"] = limits
         self._take_metrics(result)
         for hook in self._hooks.methods["on_result"]:
             hook(result)
@@ -487,7 +491,7 @@ class Trainer:
 
     def _reached(self) -> str | None:
         if (target := self.limits.target_return) is not None:
-            value = self.score.of_run(self.totals, self._evaluates)
+            value = self.score.of_run(self.totals, self._evaluates, limits_of(self.policy))
             if value is not None and value >= target:
                 return "target_return"
         return self.limits.spent(self.totals)
@@ -500,7 +504,21 @@ class Trainer:
         is_of_agents = isinstance(self.policy, MultiAgentPolicy) and "/" in self.score.metric
         if collecting and not is_of_agents and all(each is None for each in hooks):
             summed = [getattr(each, "info_metrics", None) or () for each in collecting]
+            summed.append(limits_of(self.policy))
             self.score.check_among(name for names in summed for name in names)
+
+    def _check_cost_limits(self) -> None:
+        policy = self.policy
+        if limits_of(policy) and self.source.data is not None:
+            raise ValueError(NO_DATASET)
+        if isinstance(policy, MultiAgentPolicy):
+            for policy_id in policy.holders("cost_limit")[0]:
+                if limits_of(policy[policy_id]):
+                    raise ValueError(
+                        f"cost_limit is for envs with one agent, and {policy_id!r} has one: costs "
+                        "are summed over all agents of an episode, so no one policy answers for "
+                        "them. Put the cost into the agents' rewards, and watch it by info_metrics."
+                    )
 
     def _settings(self) -> dict[str, object]:
         settings = {**(self.recipe or {}), "schedules": self.scheduler.describe()}

@@ -117,8 +117,8 @@ def _position(position: object) -> Position:
 
 
 def is_schedule_text(value: object) -> TypeGuard[str]:
-    """Of a float hyperparameter's value: no number has a colon."""
-    return isinstance(value, str) and ":" in value
+    """Of a float hyperparameter's value: no number has a colon, though JSON for several does."""
+    return isinstance(value, str) and ":" in value and not value.lstrip().startswith("{")
 
 
 def parse_schedule(text: str) -> Schedule:

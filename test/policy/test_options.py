@@ -132,6 +132,7 @@ TESTED_ELSEWHERE = {"cnn", "threads", "single_frames", "central_critic", "state_
 TESTED_ELSEWHERE |= {"mask_key", "min_cnn_side"}  # with masks, and with grids
 TESTED_ELSEWHERE |= {"optimizer_options", "graph_rounds", "text_key"}  # the last two, with picking
 TESTED_ELSEWHERE |= {"critic_only", "memory_window", "memory_layers"}  # in files of their own
+TESTED_ELSEWHERE |= {"cost_limit", "cost_margin", "cost_kp", "cost_ki", "cost_kd"}  # likewise
 TESTED_ELSEWHERE |= {"noise_correlation"}
 SWITCHES = {"memory": "lstm", "prioritized": True, "hidden": (8,), "tune_temperature": True}
 SWITCHES |= {"noisy": True, "curiosity": "icm", "normalize_returns": True, "max_grad_norm": 0.01}

@@ -46,6 +46,13 @@ class EpisodeLog:
         self._returns.append(returns)
         self._lens.append(lens)
 
+    def take_new(self) -> Metrics:
+        """The metrics of the episodes that have been entered since this was last asked."""
+        taken, self._taken = self._taken, self.episodes
+        if taken == self.episodes:
+            return {}
+        return {name: values[taken:] for name, values in self._metrics.items()}
+
     def report(self, seconds: float) -> CollectStats:
         """Hand over all that has been entered, and start afresh."""
         steps, self.steps = self.steps, 0
@@ -57,7 +64,7 @@ class EpisodeLog:
         return CollectStats(*entered)
 
     def _clear(self) -> None:
-        self.episodes = 0
+        self.episodes = self._taken = 0
         self._returns: list[np.ndarray] = []
         self._lens: list[np.ndarray] = []
         self._metrics: Metrics = {}
@@ -71,7 +78,7 @@ class EpisodeStats:
 
     def __init__(self, num_envs: int, info_metrics: tuple[str, ...] = ()) -> None:
         self.log = EpisodeLog()
-        self._infos = InfoReader(info_metrics)
+        self.infos = InfoReader(info_metrics)
         self.info_sums = {name: np.zeros(num_envs) for name in info_metrics}
         self.returns: np.ndarray = np.zeros(num_envs)
         self.lens = np.zeros(num_envs, np.int64)
@@ -93,18 +100,24 @@ class EpisodeStats:
 
     def add_infos(self, info: dict[str, Any], real: np.ndarray) -> None:
         """Sum a step's infos, with a row for each env, in the rows that are real."""
-        for name, column in self._infos.read(info, len(real)).items():
+        for name, column in self.infos.read(info, len(real)).items():
             np.add(self.info_sums[name], column, out=self.info_sums[name], where=real)
 
     def measure(self, envs: np.ndarray, success: np.ndarray | None) -> list[dict[str, float]]:
         """What the infos say of each episode that `envs` are about to finish, if anything."""
         if success is None and not self.info_sums:
             return []
-        self._infos.check_seen()
-        columns = {name: sums[envs].tolist() for name, sums in self.info_sums.items()}
-        if success is not None:
-            columns[SUCCESS_RATE] = success[envs].tolist()
-        return [{name: values[row] for name, values in columns.items()} for row in range(len(envs))]
+        sums = {name: column[envs] for name, column in self.info_sums.items()}
+        return self.by_episode(sums, None if success is None else success[envs])
+
+    def by_episode(
+        self, sums: dict[str, np.ndarray], success: np.ndarray | None
+    ) -> list[dict[str, float]]:
+        """The metrics of finished episodes, from columns with a row for each."""
+        self.infos.check_seen()
+        columns = sums if success is None else {**sums, SUCCESS_RATE: success}
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
 
     def finish(self, envs: np.ndarray, metrics: Sequence[Mapping[str, object]]) -> None:
         self.log.add(self.returns.take(envs, 0), self.lens.take(envs), metrics)
@@ -159,6 +172,7 @@ class FinishedEpisodes:
         self.count, self.most = np.zeros((), np.int64), max(_FINISHED, len(self._envs))
         success = {key: info[key] for key in SUCCESS_KEYS if type(info.get(key)) is np.ndarray}
         self._sources = {"returns": stats.returns, "lens": stats.lens, **success}
+        self._sources |= {f"sum of {name}": sums for name, sums in stats.info_sums.items()}
         self._kept = {
             key: np.zeros((self.most + len(source), *source.shape[1:]), source.dtype)
             for key, source in self._sources.items()
@@ -170,14 +184,14 @@ class FinishedEpisodes:
         table.number(done, rows := np.zeros_like(envs), self.count)
         for key, source in self._sources.items():
             table.copy(done, self._kept[key], rows, source)
-        table.copy(done, stats.returns, envs, None)
-        table.copy(done, stats.lens, envs, None)
+        for counted in (stats.returns, stats.lens, *stats.info_sums.values()):
+            table.copy(done, counted, envs, None)
         table.copy(done, stats.ids, envs, np.full_like(stats.ids, -1))
         return table
 
     def enter(self) -> None:
         count, self.count[()] = self.count.item(), 0
         kept = {key: column[:count].copy() for key, column in self._kept.items()}
-        success = read_success(kept, count)
-        metrics = [] if success is None else [{SUCCESS_RATE: x} for x in success.tolist()]
+        sums = {name: kept[f"sum of {name}"] for name in self._stats.info_sums}
+        metrics = self._stats.by_episode(sums, read_success(kept, count))
         self._stats.log.add(kept["returns"], kept["lens"], metrics)

@@ -6,10 +6,12 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.data.buffers.native_table import NativeTable
+from rlkit.data.collect.info_metrics import numbers_in
 from rlkit.errors import NonFiniteError
-from rlkit.spaces import ActionCodec, Columns, Fault, ObservationCodec, pick
+from rlkit.spaces import ActionCodec, Columns, Fault, ObservationCodec, pick, take
 from rlkit.spaces.columns import range_of_choices, walk
 from rlkit.spaces.leaf import all_finite
+from rlkit.spelling import suggestion
 
 
 class Checks:
@@ -20,10 +22,48 @@ class Checks:
     Args:
         observations: None for a policy that reads anything.
         actions: Finds and reads masks. None for a space that can have none.
+        costs: Keys of `info` under which each step must have a finite number.
     """
 
-    def __init__(self, observations: ObservationCodec | None, actions: ActionCodec | None) -> None:
-        self.observations, self.actions = observations, actions
+    def __init__(
+        self,
+        observations: ObservationCodec | None,
+        actions: ActionCodec | None,
+        costs: tuple[str, ...] = (),
+    ) -> None:
+        self.observations, self.actions, self.costs = observations, actions, costs
+
+    def check_costs(
+        self, envs: np.ndarray, info: dict[str, Columns], step_numbers: np.ndarray
+    ) -> None:
+        """Check the rows of a step. Those with the number 0 hold first observations."""
+        for key in self.costs if len(rows := step_numbers.nonzero()[0]) else ():
+            if key not in info:
+                keys = sorted(info.keys() - {"env_id"})
+                raise ValueError(
+                    f"cost_limit is about info[{key!r}], but at step {step_numbers[rows[0]]} of "
+                    f"its episode env {envs[rows[0]]} reported only {keys}.{suggestion(key, keys)} "
+                    "Report the cost at every step, as 0 where there is none."
+                )
+            if (column := numbers_in(info[key], len(envs))) is None:
+                raise TypeError(
+                    f"cost_limit is about info[{key!r}], but env {envs[rows[0]]} gave "
+                    f"{take(info[key], rows[0])!r:.100}. Report one number under that key, and "
+                    "give several costs a key each."
+                )
+            for row in rows[~np.isfinite(column[rows])].tolist():
+                fault = Fault(row, f"info[{key!r}] {column[row]}", non_finite=True)
+                raise _error(fault, envs, step_numbers)
+
+    def cost_table(self, info: dict[str, Columns], real: np.ndarray) -> NativeTable:
+        """Lines that pass what plainly would pass `check_costs`."""
+        table = NativeTable()
+        for key in self.costs:
+            if numbers_in(info.get(key), len(real)) is None:
+                table.doubt(real)
+            else:
+                table.check_finite(real, info[key])
+        return table
 
     def check_observations(
         self,

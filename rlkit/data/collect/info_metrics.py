@@ -26,7 +26,7 @@ def check_names(names: str | Iterable[str]) -> tuple[str, ...]:
 def read_success(info: Mapping[str, Any], rows: int) -> np.ndarray | None:
     """1 or 0 for each row of an info, if it says whether the task is done."""
     for key in SUCCESS_KEYS:
-        if key in info and (column := _numbers(info[key], rows)) is not None:
+        if key in info and (column := numbers_in(info[key], rows)) is not None:
             return (column > 0).astype(np.float64)
     return None
 
@@ -63,7 +63,7 @@ class InfoReader:
         found = {}
         for name in self.names:
             if name in info:
-                if (column := _numbers(info[name], rows)) is None:
+                if (column := numbers_in(info[name], rows)) is None:
                     raise TypeError(
                         f"info_metrics sums info[{name!r}] over an episode, but the env gave "
                         f"{info[name]!r:.100}. Report one number under that key."
@@ -87,7 +87,8 @@ class InfoReader:
             )
 
 
-def _numbers(value: object, rows: int) -> np.ndarray | None:
+def numbers_in(value: object, rows: int) -> np.ndarray | None:
+    """A column of an info as one number for each row, if it is that."""
     if isinstance(value, dict | list | tuple):
         return None
     column = np.asarray(value)

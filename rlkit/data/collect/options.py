@@ -15,7 +15,7 @@ RewardClip = str | tuple[float, float] | None
 
 
 class CollectOptions:
-    """Takes the arguments of `Collector` that have these names."""
+    """Takes the arguments of `Collector` that have these names, and its policy's `costs`."""
 
     def __init__(
         self,
@@ -25,8 +25,9 @@ class CollectOptions:
         whole_episodes: bool,
         extra_columns: Iterable[str],
         info_metrics: Iterable[str] = (),
+        costs: tuple[str, ...] = (),
     ) -> None:
-        self.info_metrics = check_names(info_metrics)
+        self.info_metrics, self.costs = check_names([*check_names(info_metrics), *costs]), costs
         self.clip_rewards = _reward_range(clip_rewards)
         self.clip = reward_clipper(clip_rewards)
         self.horizon = check_optional_count("horizon", horizon)
@@ -43,7 +44,7 @@ class CollectOptions:
         self.extra_columns = frozenset(names)
         self.numbers_episodes = "episode_id" in names
         self.stores_previous = "prev_act" in names or "prev_rew" in names
-        self.amends_steps = bool(names or self.info_metrics or clip_rewards or horizon)
+        self.amends_steps = bool(names or clip_rewards or horizon)
 
 
 def reward_clipper(clip_rewards: object) -> Callable[[np.ndarray], np.ndarray]:

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from rlkit.data.collect.episode_stats import EpisodeStats
 from rlkit.data.collect.faults import Checks
 from rlkit.data.collect.hooks import FollowedEpisodes, Hooks
 from rlkit.data.collect.inexact_resume import unsaved_rows, warn_inexact
-from rlkit.data.collect.info_metrics import read_success
+from rlkit.data.collect.info_metrics import Metrics, read_success
 from rlkit.data.collect.options import CollectOptions
 from rlkit.data.collect.preprocess import Preprocessor
 from rlkit.data.collect.random_actions import RandomActions, codec_for
@@ -52,6 +53,7 @@ class Rollout:
         self.stats = EpisodeStats(env.num_envs, options.info_metrics)
         self.episodes = FollowedEpisodes(self.stats)
         self.writer = Writer(self._steps, self._now, self.stats, self.episodes)
+        self.record_costs: Callable[[Metrics], None] | None = None
         spaces = [policy.action_space if space is None else space for space in env.action_spaces]
         self.random_actions = RandomActions(spaces, seed, getattr(policy, "seed", None))
         self._preprocessor: Preprocessor | None = None
@@ -98,12 +100,16 @@ class Rollout:
         writer, mask_key = self.writer, getattr(policy, "mask_key", AUTO)
         if policy.observation_codec is not writer.checks.observations or mask_key != self._mask_key:
             actions = codec_for(self.random_actions.spaces[0], mask_key)
-            writer.use(Checks(policy.observation_codec, actions))
+            writer.use(Checks(policy.observation_codec, actions, self.options.costs))
             self._mask_key = mask_key
         self._reads_previous = policy.reads_previous
         self._amends_steps = render or self._reads_previous or self.options.amends_steps
         observe = policy.record_observations if policy.records_observations else None
         writer.recorder.observe = observe
+        if costs := self.options.costs:  # The collector may have been given another policy since.
+            are_its_own = costs == getattr(policy, "limited_costs", ())
+            learns = are_its_own and writer.recorder.buffer is not None
+            self.record_costs = getattr(policy, "record_costs", None) if learns else None
 
     def ready(self, wanted: np.ndarray | None = None) -> np.ndarray:
         """The envs, among those wanted, that can take an action."""
@@ -314,8 +320,6 @@ class Rollout:
         if self._render:
             self.env.render()
             time.sleep(self._render)
-        if stats.info_sums:
-            stats.add_infos(results["info"], steps.real)
         if options.horizon is not None:
             self.writer.goes_on.fill(False)
             if 1 in (reached := (stats.lens >= options.horizon - 1) & steps.real).tobytes():

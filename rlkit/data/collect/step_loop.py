@@ -135,13 +135,17 @@ class StepLoop:
             self._now.own_info, self._stored[()] = None, 0
             self._stats.log.steps += stored * len(self._steps.all_envs)
         self.hand_over_observed()
+        self.hand_over_finished()
+        if self._finished is not None and self._outcome.item() != GOES_ON and not self.reached:
+            self._see_first_infos()
+
+    def hand_over_finished(self) -> None:
+        """Enter the episodes that the table has finished. It may then simply go on."""
         if self._finished is not None and self._finished.count:
             self._finished.enter()
-            if self._outcome.item() != GOES_ON and not self.reached:
-                self._see_first_infos()
 
     def hand_over_observed(self) -> None:
-        """The part of `leave` after which the table may simply go on."""
+        """Likewise for the observations that it has stored."""
         if self._observed is None or not (steps := self._observed_steps.item()):
             return
         obs = tree_map(_rows_of, self._observed)

@@ -43,6 +43,8 @@ class Turns:
         turn.attempt(self._slot, lambda: self._complete(rollout))
         if rollout.writer.recorder.observe is not None:
             turn.call(lambda: self._show_observed(rollout))
+        if rollout.record_costs is not None:
+            turn.call(lambda: self._show_costs(rollout))
         turn.read_float(perf_counter, clock.cell[:1])
         turn.extend(self._after)
         turn.read_float(perf_counter, clock.cell[1:])
@@ -83,3 +85,9 @@ class Turns:
         if self._loop is not None:
             self._loop.hand_over_observed()
         rollout.writer.recorder.show_observed()
+
+    def _show_costs(self, rollout: Rollout) -> None:
+        if self._loop is not None:
+            self._loop.hand_over_finished()
+        if rollout.record_costs is not None:
+            rollout.record_costs(rollout.stats.log.take_new())

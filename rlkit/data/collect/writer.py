@@ -113,11 +113,14 @@ class Writer:
         final = (rows["terminated"] | rows["truncated"]) & ~self.goes_on[envs]
         step_numbers = (self._stats.lens[envs] + 1) * steps.real[envs]
         check_rewards(envs, rows["rew"], step_numbers)
+        self.checks.check_costs(envs, rows["info"], step_numbers)
         seen = rows["obs_next"], rows["info"], self._now.mask_width
         return self.checks.check_observations(envs, *seen, final, step_numbers)
 
     def _complete(self, binding: Binding, decided: Layout, added: Layout) -> None:
         steps, now, columns = self._steps, self._now, binding.columns
+        if self._stats.info_sums:
+            self._stats.add_infos(steps.layout.columns["info"], steps.real)
         if len(moved := steps.moved):
             if binding.destination is not None and binding.destination.needs_python:
                 binding.destination.complete(moved)
@@ -143,6 +146,7 @@ class Writer:
             raise ValueError("The envs must return one flag each as terminated and as truncated.")
         if (mask := self._check()) is not None:
             self._now.expect_masks(mask.shape[1])
+        self._stats.infos.read(results["info"], self._num_envs)  # refuses what it could not sum
         reshaped = self._stats.reshape_for(results["score" if "score" in results else "rew"])
         if reshaped or len(self._bindings) >= _MAX_BINDINGS:
             self.unbind()
@@ -177,13 +181,16 @@ class Writer:
         elif destination is not None:
             remainder.call(partial(destination.complete, steps.all_envs))
             moving.add_to(remainder, self._num_envs)
+        if stats.info_sums:
+            remainder.call(partial(stats.add_infos, results["info"], steps.real))
 
         is_bound = decided is not EMPTY and not self._episodes.hooks.follows_episodes
         moves_on = bool(pairs) and is_stored
         loops = bool(pairs) and is_bound and (is_stored or destination is not None)
-        table = NativeTable(ends, checks, rest)
+        table = NativeTable(ends, checks, self.checks.cost_table(results["info"], steps.real), rest)
         runners = [each.runner(self._num_envs) for each in (table, NativeTable(ends, rest))]
-        state = is_new, moves_on, moves_on and is_bound, remainder if loops else None
+        is_complete = moves_on and is_bound and not stats.info_sums
+        state = is_new, moves_on, is_complete, remainder if loops else None
         binding = Binding(columns, score, table, runners[0], runners[1], destination, *state)
         self._bindings[seen, steps.layout, decided, added] = binding
         return binding

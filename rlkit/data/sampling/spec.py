@@ -94,6 +94,7 @@ class Inputs:
         global_state: Add `global_state`, for a central critic.
         state: The shape and dtype of each part of the recurrent state. Replay reads "memory".
         reach: For a transformer, the earlier steps that replay runs it over. It stores no state.
+        costs: Keys of `info` for the column `cost`, `[row, key]`, which is summed as `rew` is.
     """
 
     observations: ObservationCodec | None = None
@@ -104,6 +105,7 @@ class Inputs:
     global_state: bool = False
     state: Mapping[str, tuple[tuple[int, ...], str]] = field(default_factory=dict)
     reach: int = 0
+    costs: tuple[str, ...] = ()
 
     @property
     def has_memory(self) -> bool:

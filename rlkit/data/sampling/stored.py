@@ -7,7 +7,7 @@ from rlkit.data.buffers.reading import empty_buffer_error
 from rlkit.data.buffers.replay import ReplayBuffer
 from rlkit.data.buffers.windows import WINDOW
 from rlkit.data.sampling.spec import Inputs
-from rlkit.data.sampling.views import ViewReader, scalar_rewards, stored_state
+from rlkit.data.sampling.views import ViewReader, scalar_rewards, stored_costs, stored_state
 
 
 class ColumnReader:
@@ -43,6 +43,8 @@ class RolloutReader:
             data["window"] = self._window(slots)
         data.update({key: buffer.gather(slots, key) for key in ("act", "terminated")})
         data.update(rew=scalar_rewards(buffer.gather(slots, "rew")), end=buffer.ends(slots))
+        if inputs.costs:
+            data["cost"] = stored_costs(buffer, inputs.costs, slots)
         if buffer.has("policy") and "sampled" in (stored := buffer.gather(slots, "policy")):
             if not stored["sampled"].all():
                 raise ValueError(

@@ -22,7 +22,7 @@ from rlkit.data.buffers.reading import empty_buffer_error
 from rlkit.data.buffers.replay import ReplayBuffer
 from rlkit.data.jit import address_of, kernel
 from rlkit.data.sampling.spec import Inputs, Sequences, Transitions
-from rlkit.data.sampling.views import ViewReader, scalar_rewards, stored_state
+from rlkit.data.sampling.views import ViewReader, scalar_rewards, stored_costs, stored_state
 from rlkit.spaces import Columns, leaves, tree_map
 
 _MOST_SIZES = 8
@@ -115,6 +115,9 @@ class TransitionReader:
         arrays = map(table.data, (self._core, gatherer.table, record, np.array(self.gamma, float)))
         sizes = len(gatherer.table), count, buffer._ring_count, self.n_step
         table.add(address_of(_fill_at), table.block([*arrays, *sizes]))
+        if self.inputs.costs and self.n_step:
+            costs = batch["cost"] = np.zeros((count, len(self.inputs.costs)))
+            table.call(lambda: np.copyto(costs, self._costs(record["slots"])))
         return BoundSample(table, batch, holds)
 
     def read(self, slots: np.ndarray) -> Batch:
@@ -149,12 +152,20 @@ class TransitionReader:
         if self.n_step:
             entries = batch.__dict__
             entries["rew"], entries["discount"] = rew, record["discount"]
+            if self.inputs.costs:
+                entries["cost"] = self._costs(slots)
         if self._is_partial:
             is_partial = self._present.complete(batch, slots)
             if self.n_step:
                 is_partial |= self._following.complete(batch.next, record["last"])
             self._is_partial = is_partial
         return batch, slots
+
+    def _costs(self, slots: np.ndarray) -> np.ndarray:
+        """The discounted sums over the same steps as `rew`."""
+        window, valid = self.buffer.windows(slots, 0, self.n_step - 1)
+        discounts = valid * self.gamma ** np.arange(self.n_step)[:, None]
+        return (discounts[..., None] * stored_costs(self.buffer, self.inputs.costs, window)).sum(0)
 
     def memory(self, slots: np.ndarray) -> dict[str, np.ndarray]:
         return stored_state(self.buffer, self.inputs, slots, ["memory"])

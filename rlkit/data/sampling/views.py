@@ -9,6 +9,7 @@ from rlkit.data.batch.conversion import from_columns, to_columns
 from rlkit.data.batch.core import Batch, wrap
 from rlkit.data.buffers.replay import ReplayBuffer
 from rlkit.data.sampling.spec import Inputs
+from rlkit.errors import NonFiniteError
 from rlkit.spaces import ActionCodec, Columns, take
 from rlkit.spaces.masks import COUNTED, MASKED, show
 
@@ -121,6 +122,25 @@ def scalar_rewards(rew: np.ndarray) -> np.ndarray:
             "per step. Wrap the env so that it combines its rewards."
         )
     return rew.reshape(-1)
+
+
+def stored_costs(buffer: ReplayBuffer, keys: tuple[str, ...], slots: np.ndarray) -> np.ndarray:
+    """The numbers under those keys of `info`, as `[*slots.shape, key]`."""
+    info, costs = buffer._store.table.columns.get("info"), np.empty((*slots.shape, len(keys)))
+    for number, key in enumerate(keys):
+        column = info.get(key) if type(info) is dict else None
+        if type(column) is not np.ndarray or column.size != len(column):
+            raise ValueError(
+                f"cost_limit needs a number as info[{key!r}] in each transition, which the buffer "
+                "lacks. Fill it with a Collector that acts with this policy."
+            )
+        costs[..., number] = column[slots].reshape(slots.shape)
+        if not np.isfinite(costs[..., number]).all():
+            raise NonFiniteError(
+                f"The buffer holds an info[{key!r}] that is NaN or infinite, and cost_limit is "
+                "about that key. Mend or leave out those transitions."
+            )
+    return costs
 
 
 def env_mask_width(buffer: ReplayBuffer) -> int:

@@ -38,6 +38,7 @@ class Policy(Protocol):
 
     training: bool
     reads_previous: bool
+    limited_costs: tuple[str, ...]
     stores_log_prob: bool
     action_space: spaces.Space
     action_codec: ActionCodec
@@ -110,7 +111,7 @@ class ActingStep:
     def __init__(self, policy: Policy, deterministic: bool | None = None, seed: int = 0) -> None:
         self.policy, self._deterministic = policy, deterministic
         self.action_space, self.observation_codec = policy.action_space, policy.acting_codec
-        self.reads_previous = policy.reads_previous
+        self.reads_previous, self.limited_costs = policy.reads_previous, policy.limited_costs
         self.map_action_inverse = policy.map_action_inverse
         self.wants_seeding = policy.wants_seeding
         self._generator = Generator()

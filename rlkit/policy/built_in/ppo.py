@@ -3,7 +3,8 @@
 Beyond the paper, each by a hyperparameter: value clipping, dual clipping (Ye et al. 2020),
 advantages recomputed in each epoch (Andrychowicz et al. 2021), an early stop on KL divergence,
 a critic that reads the global state of an env with many agents (MAPPO, Yu et al. 2022), values
-that are learnt less their mean, and gradients that are clipped for actor and critic apart.
+that are learnt less their mean, gradients that are clipped for actor and critic apart, and limits
+on costs (PID Lagrangian, Stooke et al. 2020).
 """
 
 from collections.abc import Iterator
@@ -15,8 +16,10 @@ from torch import Tensor
 
 from rlkit.data import Batch, ReplayBuffer
 from rlkit.nn import CentralCritic, Distribution, Normalizer, PolicyHead, ValueNetwork, View
+from rlkit.nn.costs import CostValues
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
+from rlkit.policy.cost_limits import COSTS
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import advantages_and_returns, clipped_surrogate, standardize
 from rlkit.policy.registry import Supports, register
@@ -32,7 +35,7 @@ class PPO(BasePolicy):
     supports = Supports()
     includes = (
         *(shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN),
-        shared.CRITIC_OPTIMIZER,
+        *(shared.CRITIC_OPTIMIZER, COSTS),
     )
     _setting_names = ("center_returns",)  # it changes what the critic's weights mean
 
@@ -67,7 +70,11 @@ class PPO(BasePolicy):
         else:
             self.critic = ValueNetwork(size, bodies)
         self.return_statistics = Normalizer()
-        self.optimizer = self.make_optimizer("actor", critics=["critic"], eps=1e-5)
+        critics = ["critic"]
+        if self.limited_costs:
+            self.costs = CostValues(self.limited_costs, size, bodies)
+            critics.append("costs")
+        self.optimizer = self.make_optimizer("actor", critics=critics, eps=1e-5)
 
     def critic_units(self) -> tuple[Tensor, Tensor]:
         """The value that the critic's output 0 stands for, and the size of its unit."""
@@ -119,7 +126,11 @@ class PPO(BasePolicy):
         log_ratio = distribution.log_prob(batch.act) - batch.log_prob
         ratio = log_ratio.exp()
         offset, scale = self.critic_units()
-        advantage = batch.advantage / scale
+        advantage, of_costs = batch.advantage, {}
+        if self.limited_costs:
+            advantage = self.costs.penalized(advantage, batch.cost_advantage)
+            of_costs = self.costs.losses(features, batch)
+        advantage = advantage / scale
         advantage = standardize(advantage) if self.normalize_advantage else advantage
         value = self.critic(self.critic_input(features, batch)).squeeze(1)
 
@@ -127,19 +138,23 @@ class PPO(BasePolicy):
         critic_loss = self.critic_loss(value, batch.value, (batch.returns - offset) / scale).mean()
         entropy = distribution.entropy().mean()
         loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
+        if of_costs:
+            loss = loss + self.value_weight * of_costs["cost_critic_loss"]
+            loss = loss + self.costs.range_loss(self.actor, distribution)
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm, self.clip_apart)
         metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
         clipped = ((ratio - 1).abs() > self.clip).float().mean()
-        return {**metrics, "kl": (ratio - 1 - log_ratio).mean(), "clip_fraction": clipped}
+        return metrics | {"kl": (ratio - 1 - log_ratio).mean(), "clip_fraction": clipped} | of_costs
 
     def passes(self, batch: Batch) -> Iterator[View]:
         """The minibatches of all epochs."""
-        columns = "log_prob", "value", "advantage", "returns"
+        columns = "log_prob", "value", "advantage", "returns", *self.learner.cost_columns
 
         def recomputing() -> Iterator[View]:
             for epoch in range(self.epochs):
                 if epoch:
                     self.estimate_advantages(batch, *self.learner.assess(batch)[:2])
+                    self.learner.assess_costs(batch)
                 yield from self.learner.minibatches(batch, *columns)
 
         if self.recompute_advantage:

@@ -2,7 +2,8 @@
 
 For a Discrete action, expectations are sums over the options (Christodoulou 2019). Unlike the
 paper, actor and critics step at once, so a fault in either loss changes neither. Encoders and
-memory are shared, and trained by the critics alone (Yarats et al. 2021).
+memory are shared, and trained by the critics alone (Yarats et al. 2021). With a `cost_limit`, the
+actor maximises a Lagrangian whose multipliers a PID controller tunes (Stooke et al. 2020).
 
 REDQ (Chen et al. 2021, arXiv:2101.05982) and DroQ (Hiraoka et al. 2022, arXiv:2110.02034) are
 presets of it: many `updates`, with a large ensemble or with dropout.
@@ -15,8 +16,10 @@ from torch import Tensor, nn
 
 from rlkit.data import Batch
 from rlkit.nn import Distribution, PolicyHead, QEnsemble, Target, uniform_like
+from rlkit.nn.costs import CostActionValues
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
+from rlkit.policy.cost_limits import COSTS
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import bellman_target, critic_metrics, soft_actor_loss, temperature_loss
 from rlkit.policy.registry import Supports, register
@@ -29,7 +32,7 @@ class SAC(BasePolicy):
     supports = Supports(actions=("Box", "Discrete"), value_settings=shared.WITHOUT_ENTROPY)
     includes = (
         *(shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY, shared.CRITICS),
-        shared.CRITIC_OPTIMIZER,
+        *(shared.CRITIC_OPTIMIZER, COSTS),
     )
 
     critic_subset = hyperparameter(
@@ -52,8 +55,13 @@ class SAC(BasePolicy):
         self.log_factor = nn.Parameter(torch.zeros(()))
         self.target_trunk = Target(self, "actor.trunk")
         self.target_critics = Target(self, "critics", dropout=self.critic_dropout > 0)
+        critics = ["actor.trunk", "critics"]
+        if self.limited_costs:
+            self.costs = CostActionValues(self.limited_costs, size, self.action_codec, bodies)
+            self.target_costs = Target(self, "costs.critics", dropout=self.critic_dropout > 0)
+            critics.append("costs")
         self.actor_optimizer = self.make_optimizer("actor.body", "actor.head", "log_factor")
-        self.critic_optimizer = self.make_optimizer(critics=["actor.trunk", "critics"])
+        self.critic_optimizer = self.make_optimizer(critics=critics)
 
     def pooled(self, q: Tensor) -> Tensor:
         return q.amin(0) if self.actor_value == "min" else q.mean(0)
@@ -93,18 +101,28 @@ class SAC(BasePolicy):
         features = self.actor.trunk(batch)
         q = self.critics(features, batch.act).squeeze(2)
         metrics = critic_metrics(batch, self.critic_loss(q, target).sum(0), q - target)
-        gradient = self.critic_optimizer.gradient(metrics["critic_loss"], self.max_grad_norm)
+        loss = metrics["critic_loss"]
+        if self.limited_costs:
+            target = self.costs.td_target(batch, self.actor, self.target_trunk, self.target_costs)
+            metrics |= self.costs.losses(features, batch, target)
+            loss = loss + metrics["cost_critic_loss"]
+        gradient = self.critic_optimizer.gradient(loss, self.max_grad_norm)
         if with_actor:
             metrics |= self.improve_actor(batch, features.detach())
         self.critic_optimizer.step(gradient, self.lr)
         self.target_trunk.follow(self.tau)
         self.target_critics.follow(self.tau)
+        if self.limited_costs:
+            self.target_costs.follow(self.tau)
         return metrics
 
     def improve_actor(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
         distribution = self.actor.distribution(features, batch)
         act, probability, log_prob = distribution.outcomes()
-        losses = self.actor_loss(self.pooled(self.critics(features, act)), log_prob)
+        q = self.pooled(self.critics(features, act))
+        if self.limited_costs:
+            q = self.costs.penalized(q, self.costs(features, act))
+        losses = self.actor_loss(q, log_prob)
         losses, entropy = (probability * losses).sum(1), -(probability * log_prob).sum(1)
         tuning = self.temperature_loss(entropy, distribution) if self.tune_temperature else None
         loss, metrics = soft_actor_loss(batch, losses, entropy, tuning)

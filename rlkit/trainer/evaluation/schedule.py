@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rlkit.data import CollectStats
+from rlkit.policy.cost_limits import limits_of
 from rlkit.policy.protocol import Trainable
 from rlkit.process.child import Call
 from rlkit.trainer.callbacks import Hooks
@@ -81,7 +82,8 @@ class EvaluationSchedule:
 
     def _report(self, stats: CollectStats, counts: Counts, save: Writer | None) -> None:
         """`save` writes what was evaluated. Without it, that is the folder's candidate."""
-        summary = self.totals.evaluation = self.totals.summarise(stats, counts)
+        summary = self.totals.summarise(stats, counts, limits_of(self.policy))
+        self.totals.evaluation = summary
         self.score.of_evaluation(summary)
         self.is_reporting = True
         try:

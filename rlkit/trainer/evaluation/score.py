@@ -1,10 +1,18 @@
 """The number by which a run's best checkpoint is chosen and its target is judged."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from statistics import fmean
 
 from rlkit.multiagent.against_random import is_zero_sum
-from rlkit.run_files import AGAINST_RANDOM, RETURN, SUCCESS_RATE, score_of, split_score
+from rlkit.run_files import (
+    AGAINST_RANDOM,
+    RETURN,
+    SUCCESS_RATE,
+    broken_limits,
+    score_of,
+    split_score,
+)
 from rlkit.spelling import suggestion
 from rlkit.trainer.logging.record import EvaluationResult, Totals
 
@@ -42,11 +50,19 @@ class Score:
                 said = self._missing("training episodes so far", totals.recent_metrics)
                 warnings.warn(f"{said} An evaluation that lacks it stops the run.", stacklevel=4)
 
-    def of_run(self, totals: Totals, evaluates: bool) -> float | None:
-        """By the latest evaluation if the run `evaluates`, and else by recent training episodes."""
+    def of_run(self, totals: Totals, evaluates: bool, limits: Mapping[str, float]) -> float | None:
+        """By the latest evaluation if the run `evaluates`, and else by recent training episodes.
+
+        None too if those episodes break one of the `limits` on their mean costs.
+        """
         if not evaluates:
-            return self.of_training(totals)
-        return None if totals.evaluation is None else self.of_evaluation(totals.evaluation)
+            value, recent = self.of_training(totals), totals.recent_metrics
+            costs = {key: fmean(recent[key]) for key in limits if key in recent}
+        elif totals.evaluation is None:
+            return None
+        else:
+            value, costs = self.of_evaluation(totals.evaluation), totals.evaluation["metrics"]
+        return None if broken_limits(costs, limits) else value
 
     def of_evaluation(self, evaluation: EvaluationResult) -> float | None:
         """None if no episode finished. Raises if those that did have no such metric."""

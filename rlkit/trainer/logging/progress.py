@@ -73,5 +73,6 @@ def _returns(result: Result) -> str:
     shown["success"] = result["metrics"].get(SUCCESS_RATE)
     by_policy = {n.removesuffix("/return"): x for n, x in result["metrics"].items() if _is_mean(n)}
     shown |= by_policy if 1 < len(by_policy) <= _MOST_POLICIES else {}
+    shown |= {key: result["metrics"].get(key) for key in result.get("cost_limits", ())}
     known = ((name, x) for name, x in shown.items() if x is not None)
     return ", ".join(f"{name}={x:.0f}" if abs(x) >= 100 else f"{name}={x:.3g}" for name, x in known)

@@ -36,6 +36,7 @@ class EvaluationResult(Counts, EpisodeMeans):
     episodes: int
     return_std: float | None
     metrics: dict[str, float]
+    cost_limits: NotRequired[dict[str, float]]
 
 
 class Result(Counts, EpisodeMeans):
@@ -56,6 +57,7 @@ class Result(Counts, EpisodeMeans):
     time: dict[str, float]
     since_restore: dict[str, float]
     evaluation: EvaluationResult | None
+    cost_limits: NotRequired[dict[str, float]]
     workers: NotRequired[WorkersResult]
 
 
@@ -134,9 +136,13 @@ class Totals:
             seen = [*seen, *(self.return_range or ())]
             self.return_range = min(seen), max(seen)
 
-    def summarise(self, stats: CollectStats, counts: Counts) -> EvaluationResult:
+    def summarise(
+        self, stats: CollectStats, counts: Counts, cost_limits: dict[str, float]
+    ) -> EvaluationResult:
         """An evaluation's record. Once the env has reported success, no report is a failure."""
         summary = summarise_evaluation(stats, counts)
+        if cost_limits:
+            summary["cost_limits"] = cost_limits
         earlier = () if self.evaluation is None else self.evaluation["metrics"]
         if summary["episodes"] and SUCCESS_RATE in (*self.recent_metrics, *earlier):
             summary["metrics"].setdefault(SUCCESS_RATE, 0.0)
