@@ -62,7 +62,7 @@ def _arrive(env: object, spec: EnvSpec | None) -> Any:
     return resolve_env(env)
 
 
-def pack_code(value: T, what: str) -> tuple[Packed[T], RunControl | None]:
+def pack_code(value: T, what: str, who: str = "Workers") -> tuple[Packed[T], RunControl | None]:
     """The value, to be opened with `[stand_in]`, and the trainer that was left out of it."""
     trainers: list[RunControl] = []
 
@@ -77,6 +77,6 @@ def pack_code(value: T, what: str) -> tuple[Packed[T], RunControl | None]:
         return Packed(value, refer), next(iter(trainers), None)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(
-            f"Workers need a copy of {what}, which cannot be pickled: {error}. Make files, "
+            f"{who} need a copy of {what}, which cannot be pickled: {error}. Make files, "
             "locks and connections where they are used, not beforehand."
         ) from error

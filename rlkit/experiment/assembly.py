@@ -1,19 +1,32 @@
 """Builds a run's parts from its settings, for new and loaded runs alike."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import Any
 
 from rlkit.checks import check_count
 from rlkit.data import VectorReplayBuffer
 from rlkit.distributed import RolloutWorkers
+from rlkit.distributed.group import Group
+from rlkit.distributed.learners import Learners
+from rlkit.distributed.shipping import portable
 from rlkit.distributed.site import WorkerSite
 from rlkit.env import make_envs
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.sharing import closing_unless_shared
-from rlkit.experiment import datasets, distributing, env_ids, estimating, hindsight, recipe
+from rlkit.experiment import (
+    datasets,
+    distributing,
+    env_ids,
+    estimating,
+    hindsight,
+    learners,
+    recipe,
+)
 from rlkit.experiment.config import RunConfig
 from rlkit.offline import Dataset
+from rlkit.policy import BasePolicy
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.protocol import Trainable
 from rlkit.trainer import Evaluation, Trainer
@@ -27,18 +40,20 @@ from rlkit.trainer.envs import (
 )
 from rlkit.trainer.evaluation.on_worker import WorkerEvaluation
 from rlkit.trainer.finding import Found
-from rlkit.trainer.sources.base import Rollouts, Source
+from rlkit.trainer.learners.leader import Plan
+from rlkit.trainer.sources.base import Rollouts, Source, source_for
 
 
 @contextmanager
-def building(config: RunConfig) -> Iterator[Envs | None]:
-    """The block in which a run is built, with its training envs. They close if it fails."""
+def building(config: RunConfig, rank: int = 0) -> Iterator[Envs | None]:
+    """The block in which a learner is built, with its training envs. They close if it fails."""
+    count, config = learners.count_of(config), learners.share_of(config, rank)
     env, seed = config.env, config.seed_for("envs")
     # The user's constructors, first resets and preprocess_fn may draw from the global generators.
     with seeded_globals(config.seed, "assembly"), ExitStack() as on_failure:
         envs: Envs | None = None
         if config.num_workers:
-            envs = distributing.open_workers(config, seed)
+            envs = distributing.open_workers(config, seed, (rank, count))
             on_failure.callback(envs.close)
         elif not config.is_offline and is_live(env):
             seed_envs(envs := as_vector_env(env, config.replay), seed)
@@ -47,8 +62,8 @@ def building(config: RunConfig) -> Iterator[Envs | None]:
             on_failure.push(closing_unless_shared(envs))
         # A function may make a vector env too.
         if envs is not None and "num_envs" in config.given and config.num_envs != len(envs):
-            asked = config.num_envs
-            raise ValueError(f"num_envs is {asked}, but the env that was given has {len(envs)}.")
+            asked, made = (config.num_envs or 0) * count, len(envs) * count
+            raise ValueError(f"num_envs is {asked}, but the env that was given has {made}.")
         yield envs
         on_failure.pop_all()
 
@@ -62,21 +77,38 @@ def assemble(
     resume: Found | None = None,
 ) -> Trainer:
     """The trainer, inside `building`. `data` is the run's dataset, if it has been read already."""
+    count, config = learners.count_of(config), learners.with_equal_shares(config)
+    written = recipe.write(config if envs is None else config.replace(num_envs=len(envs) * count))
+    if count > 1:
+        learners.check_splits(policy, config)
+        if config.iteration_steps and getattr(policy, "on_policy", False):  # its own rollout
+            config = config.replace(iteration_steps=-(-config.iteration_steps // count))
     site = distributing.site_of(config) if config.envs_only_on_workers else None
     keywords = config.keywords("trainer")
     if not (estimates := estimating.is_asked_for(config)):
         keywords["evaluation"] = make_evaluation(config, resume is not None, site)
-    source: Any = None if envs is None else _make_collector(config, envs, policy)
-    if config.dataset is not None:
-        source = datasets.make_source(config, policy, data, source, resume)
+    saved_data = resume.checkpoint.meta.get("data") if resume else None
+    source = _make_source(config, envs, policy, data, saved_data)
     if estimates:
         keywords["evaluation"] = estimating.make_estimation(config, source)
     if isinstance(source, Source):
         keywords.pop("iteration_steps", None)  # the source has taken it
-    written = recipe.write(config if envs is None else config.replace(num_envs=len(envs)))
-    trainer = Trainer(
-        policy, source, schedules=schedules, resume=resume, recipe=written, **keywords
-    )
+    with ExitStack() as on_failure:
+
+        def start_learners() -> Learners:
+            started = learners.start(config, policy.device)
+            on_failure.callback(started.close, at_once=True)
+            return started
+
+        if count > 1:
+            # Only its workers may import an env that is theirs alone.
+            env = None if config.envs_only_on_workers else portable(config.env)
+            brief = learners.for_followers(config), env, policy.device.type, data, saved_data
+            keywords["learners"] = Plan(start_learners, partial(_followers_source, *brief))
+        trainer = Trainer(
+            policy, source, schedules=schedules, resume=resume, recipe=written, **keywords
+        )
+        on_failure.pop_all()
     if resume and isinstance(getattr(trainer.source, "online", trainer.source), Rollouts):
         # The saved buffer was sized for the saved options, and is empty between iterations.
         roomier = _make_buffer(config, policy, trainer.collector)
@@ -120,6 +152,43 @@ def make_evaluation(
     return evaluation
 
 
+@contextmanager
+def _followers_source(
+    config: RunConfig,
+    find_env: Callable[[], object] | None,
+    device: str,
+    data: Dataset | None,
+    saved_data: object,
+    group: Group,
+    policy: BasePolicy,
+) -> Iterator[Source]:
+    """That of a learner other than the first, in its own process."""
+    if policy.device.type != device:
+        policy.to(device)
+    config = config if find_env is None else config.replace(env=find_env())
+    with building(config, group.rank) as envs:
+        own = learners.share_of(config, group.rank)
+        source = _make_source(own, envs, policy, data, saved_data)
+        steps = None if isinstance(source, Source) else config.iteration_steps
+        source = source_for(policy, source, steps)
+    with closing(source):
+        yield source
+
+
+def _make_source(
+    config: RunConfig,
+    envs: Envs | None,
+    policy: Trainable,
+    data: Dataset | None,
+    saved_data: object,
+) -> Any:
+    """A collector with its buffer, or a `Source`."""
+    source = None if envs is None else _make_collector(config, envs, policy)
+    if config.dataset is None:
+        return source
+    return datasets.make_source(config, policy, data, source, saved_data)
+
+
 def _make_collector(config: RunConfig, envs: Envs, policy: Any) -> Any:
     """A collector with its buffer, or a `Source` that needs none."""
     check_actions_fit(policy, envs)
@@ -137,7 +206,8 @@ def _make_collector(config: RunConfig, envs: Envs, policy: Any) -> Any:
 
 
 def _make_buffer(config: RunConfig, policy: Any, collector: Any) -> Any:
-    buffer, seed = policy.make_buffer(collector.env_num), config.seed_for("rollouts")
+    with learners.sharing(config):
+        buffer, seed = policy.make_buffer(collector.env_num), config.seed_for("rollouts")
     if config.hindsight is not None:
         return hindsight.make_buffer(buffer, collector.env, config, seed)
     if getattr(policy, "on_policy", False) and not policy.evolves:

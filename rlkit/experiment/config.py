@@ -18,6 +18,7 @@ GROUPS = {
     "dataset": "learning from a dataset",
     "env": "envs",
     "workers": "rollout workers",
+    "learners": "several learners",
     "collector": "collecting",
     "hindsight": "hindsight replay",
     "evaluation": "evaluation",
@@ -32,7 +33,8 @@ OF_THE_SITE = (
 _STREAMS = ("envs", "policy", "collector", "rollouts", "evaluation")
 
 _declare: list[Callable[..., Any]] = [partial(Option, group) for group in GROUPS]
-_run, _limit, _dataset, _env, _workers, _collector, _hindsight, _evaluation, _trainer = _declare
+_run, _limit, _dataset, _env, _workers, _learners, *_others = _declare
+_collector, _hindsight, _evaluation, _trainer = _others
 
 
 class RunConfig:
@@ -80,7 +82,7 @@ class RunConfig:
     timeout: float | None = _env("step asynchronously, waiting this many seconds")
 
     num_workers: int | None = _workers("processes that share out the envs and act in them")
-    backend: str | None = _workers("local or ray")
+    backend: str | None = _workers("local or ray: where workers and further learners run")
     address: str | None = _workers("of the Ray cluster to join")
     worker_cpus: float | None = _workers("CPUs of each worker; on Ray also a fraction")
     worker_gpus: float | None = _workers("GPUs of each worker; also a fraction")
@@ -94,6 +96,11 @@ class RunConfig:
     worker_gradients: bool | None = _workers("workers send gradients, not transitions")
     worker_priorities: bool | None = _workers("workers give transitions their priority")
     exploration_spread: float | None = _workers("how far the workers' exploration differs")
+
+    num_learners: int | None = _learners("processes that share out the envs, buffer and batches")
+    learner_cpus: float | None = _learners("CPUs of each learner; on Ray also a fraction")
+    learner_gpus: float | None = _learners("GPUs of each learner; also a fraction")
+    learner_timeout: float | None = _learners("seconds before one counts as dead", keeps_none=True)
 
     clip_rewards: str | tuple[float, float] | None = _collector("sign, or LOW,HIGH", reward_range)
     horizon: int | None = _collector("truncate episodes at this length")

@@ -24,7 +24,6 @@ from rlkit.offline.agents import AgentDatasets
 from rlkit.offline.source import DatasetSource, check_use, fitted
 from rlkit.policy import BasePolicy
 from rlkit.trainer.envs import ask, is_live, time_limit
-from rlkit.trainer.finding import Found
 from rlkit.trainer.sources.base import Source
 
 SPACES = ("observation_space", "action_space")
@@ -126,10 +125,12 @@ def spaces_and_data(
 
 @_advising()
 def make_source(
-    config: RunConfig, policy: Any, data: Any, collector: Any, resume: Found | None
+    config: RunConfig, policy: Any, data: Any, collector: Any, saved: Any
 ) -> DatasetSource:
-    """`data` is the run's dataset, if `spaces_and_data` has read it."""
-    saved = resume.checkpoint.meta.get("data") if resume else None
+    """`data` is the run's dataset, if `spaces_and_data` has read it.
+
+    `saved` is what the checkpoint of a resumed run says of its data.
+    """
     options: dict[str, Any] = {
         "offline_steps": config.offline_steps or 0,
         "share": config.dataset_share,

@@ -8,7 +8,16 @@ from typing import Any
 from rlkit.data import CollectStats
 from rlkit.distributed.site import WorkerSite
 from rlkit.errors import CheckpointError
-from rlkit.experiment import agents, assembly, datasets, distributing, env_ids, keywords, recipe
+from rlkit.experiment import (
+    agents,
+    assembly,
+    datasets,
+    distributing,
+    env_ids,
+    keywords,
+    learners,
+    recipe,
+)
 from rlkit.experiment.config import OF_THE_SITE, OPTIONS, RunConfig
 from rlkit.experiment.merging import FOR_EVALUATION_TOO, merge
 from rlkit.multiagent import MultiAgentPolicy
@@ -52,6 +61,7 @@ def load(saved: Saved, **objects: Any) -> Trainer:
         CheckpointError: If the file is damaged, holds no run, or a slot is left empty.
         ValueError: If a keyword would change what is fixed once a run has started.
     """
+    learners.serve_if_follower(objects.get("num_learners"))  # its machine may lack the file
     found = find(saved)
     meta = found.meta("trainer")
     if (run := meta.get("run")) is None:
@@ -74,6 +84,7 @@ def load(saved: Saved, **objects: Any) -> Trainer:
     if "data" in meta and not found.was_offline and given.get("offline_steps", 0) is None:
         raise ValueError("This run has collected, so it cannot become an offline one.")
     config = merge({**defaults, "run_dir": found.run_dir}, given)
+    learners.serve_if_follower(config.num_learners)
 
     for_policy = (*policy_slots(meta), "algorithm", "device", "capture")
     for_policy += (*LOADING_KEYWORDS, "ids") if meta["policy"].get("algorithm") == KIND else ()
@@ -97,7 +108,7 @@ def load(saved: Saved, **objects: Any) -> Trainer:
 
     # Restoring needs something in each function's place; the real ones follow at the saved step.
     constants = {name: partial(lambda value, _: value, getattr(policy, name)) for name in functions}
-    found = found._replace(may_resize="num_envs" in config.given)
+    found = found._replace(may_resize="num_envs" in config.given or "num_learners" in given)
     with assembly.building(config) as envs:
         trainer = assembly.assemble(config, envs, policy, constants, resume=found)
         if given.get("schedule_steps") is not None:

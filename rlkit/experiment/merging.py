@@ -48,7 +48,11 @@ def merge(defaults: Mapping[str, object], given: Mapping[str, object]) -> RunCon
     # A run that does not collect has no workers that sample, but may have one that evaluates.
     played = env if eval_env is None else eval_env
     has_one = asked.is_offline and asked.envs_only_on_workers and played and not is_live(played)
-    kept = (ONLY_ON_WORKERS, *OF_THE_SITE) if has_one else ()
+    kept: tuple[str, ...] = (ONLY_ON_WORKERS, *OF_THE_SITE) if has_one else ()
+    if (asked.num_learners or 1) > 1:
+        kept += ("backend", "address")
+    else:
+        drop([name for name in names("learners") if name != "num_learners"], "with one learner")
     if asked.dataset is None:
         drop(names("dataset"), "without a dataset")
     elif asked.is_offline:

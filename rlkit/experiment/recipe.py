@@ -26,7 +26,7 @@ _MOST_NESTING = 8
 _WORD = re.compile(r"[\w-]{0,200}")
 _ENV_KEYWORDS = ("env_kwargs", "eval_env_kwargs")
 # Where the run lives and what it ran on belong to the machine, not to the file.
-_LOCAL = ("run_dir", "device", "capture", "address", "worker_device")
+_LOCAL = ("run_dir", "device", "capture", "address", "worker_device", "learner_gpus")
 
 
 def write(config: RunConfig) -> Recipe:
@@ -81,7 +81,7 @@ def read(recipe: Recipe, given: Mapping[str, Any], needed: Iterable[str]) -> dic
             )
         if name in env_ids.KEYWORDS and value is not None:
             _check_registered(name, value, env_ids.stay_on_workers(given, recipe))
-    for name in ("num_envs", "eval_num_envs", "num_workers", "num_agents"):
+    for name in ("num_envs", "eval_num_envs", "num_workers", "num_learners", "num_agents"):
         vectorize = values.get(name.removesuffix("num_envs") + "vectorize")
         most = MOST_ENVS if "envs" in name and vectorize in (None, "dummy") else MOST_WORKERS
         if isinstance(values.get(name), int | float) and values[name] > most:

@@ -19,6 +19,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from rlkit.process.child import Child, Lost
 from rlkit.process.cores import usable_cores
+from rlkit.process.resources import Resources
 from rlkit.process.serving import CLOSE, Program, serve
 
 _SECONDS_TO_DIE = 2.0
@@ -152,11 +153,17 @@ class LocalLauncher:
         self._start_method, self._gpus = context, gpus
         self._shares: WeakKeyDictionary[Child, dict[int, float]] = WeakKeyDictionary()
         """Each child's share of each of its GPUs."""
+        self._own_shares: dict[int, float] = {}
+
+    def reserve(self, resources: Resources) -> None:
+        """Count this process among the users of the GPUs. It takes the first."""
+        self._own_shares = resources.choose_gpus(self._gpus, ())
 
     def start(self, program: Program) -> Child:
         (resources := program.resources).check_local()
         living = [shares for child, shares in self._shares.items() if not child.handle.closed]
-        shares = resources.choose_gpus(self._gpus, (x for each in living for x in each.items()))
+        taken = (share for each in (self._own_shares, *living) for share in each.items())
+        shares = resources.choose_gpus(self._gpus, taken)
         spawn: Callable[[Connection, Program], _Process] = self._spawn
         if variables := resources.variables(shares):
             program = replace(program, variables={**variables, **program.variables})

@@ -52,7 +52,7 @@ class Leader(Member):
         hooked = Hooked(bool(copied), bool(self._on_update))
         hooks.methods["on_update_end"] = [self._after_update] * hooked.after_update
         brief = Brief(plan.make_source, policy_on_cpu(parts.policy), copied, hooked, warmup_steps)
-        job = pack_code(partial(follow, brief), "the env, policy and callbacks")[0]
+        job = pack_code(partial(follow, brief), "the env, policy and callbacks", "Learners")[0]
         self._learners = learners = plan.start()
         super().__init__(learners.group, parts, hooked)
         # It never runs in a forked child, and comes before that of a pool.
@@ -161,7 +161,7 @@ class Leader(Member):
         scheduler, packed = self._scheduler, None
         if (present := [*scheduler.schedules.items(), scheduler.span]) != self._schedules:
             state = scheduler.schedules, scheduler.values, scheduler.span
-            self._schedules, packed = present, pack_code(state, "the schedules")[0]
+            self._schedules, packed = present, pack_code(state, "the schedules", "Learners")[0]
         assignments, self._assignments = self._assignments, []
         self.group.broadcast((assignments, packed))
 

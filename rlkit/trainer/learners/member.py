@@ -62,7 +62,8 @@ class Member:
         }
         counters["its online part"] = getattr(parts.source, "online", None), _OF_SOURCES
         self._state = SharedState(parts.policy, counters)
-        self._learner: object = None
+        group.checks_order = has_users_code(type(parts.policy)) or any(hooked)
+        self._learner = object()
         """The policy's, as last agreed on."""
 
     # What an `Iteration` calls
@@ -109,7 +110,6 @@ class Member:
         # The first call of a step must be the first for all.
         if has_new_networks or not all(have_old_steps) or ("", "gradient_steps") in names:
             policy._learner = None
-            group.checks_order = has_users_code(type(policy)) or any(self._hooked)
         self._learner = policy.learner
 
     def check(self) -> None:

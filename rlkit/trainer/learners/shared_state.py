@@ -2,6 +2,7 @@
 
 import math
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -24,7 +25,6 @@ _TABLES = ("_modules", "_parameters", "_buffers")
 _OF_TORCH = frozenset(vars(nn.Module())) - {"training"}
 _LIBRARIES = {"torch", "numpy", "gymnasium", *sys.stdlib_module_names} - {"types", "argparse"}
 _SCALARS = (bool, int, float, str, type(None))
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _MOST_NESTING = 3
 _ROUNDING = 1e-4
 """Relative. Learners on different kinds of processor may round differently."""
@@ -143,9 +143,7 @@ def is_near(first: Any, second: Any) -> bool:
 def _digest(value: object) -> object:
     if not isinstance(value, Tensor):
         return repr(value) if type(value) in _SCALARS else fingerprint(value)
-    # A sum of the bits, as integers, does not round, and is taken where the tensor is.
-    bits = value.detach().reshape(-1).view(_INTEGERS.get(value.element_size(), torch.int64))
-    return int(bits.sum(dtype=bits.dtype))
+    return zlib.crc32(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _shared_in(holder: object) -> Iterator[tuple[str, object]]:
