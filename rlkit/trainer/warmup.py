@@ -32,6 +32,8 @@ class WarmupIteration(Iteration):
         # The temperature is tuned by the actor's response, so it would run away from a still one.
         held = ("actor.", "log_factor")
         self._weights = [w.detach() for n, w in policy.named_parameters() if n.startswith(held)]
+        if policy.limited_costs:  # So would a multiplier's integral.
+            self._weights.append(policy.costs.controller.integral)
         self._before = [weight.clone() for weight in self._weights]
         self._values_actions = hasattr(policy, "critics") and not policy.on_policy
 

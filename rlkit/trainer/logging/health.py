@@ -12,6 +12,7 @@ from torch import nn
 from rlkit.data import Collector
 from rlkit.data.collect.protocol import Collecting
 from rlkit.errors import NotLearningWarning
+from rlkit.nn.costs import LARGEST_MULTIPLIER
 from rlkit.policy.protocol import Trainable
 from rlkit.trainer.envs import time_limit
 from rlkit.trainer.logging.record import Result, Totals
@@ -44,7 +45,7 @@ class Health:
         self._learners = recipe.get("num_learners") or 1
         self._has_source = bool(recipe.get("init_from"))
         self._checks = [self._no_end, self._no_reward, self._diverged]
-        self._checks += [self._not_moved, self._collapsed]
+        self._checks += [self._not_moved, self._collapsed, self._out_of_reach]
         self._budget, self._iteration = _LONGEST_RUN, 0
         self._forget()
 
@@ -151,6 +152,8 @@ class Health:
         entropies, first = self._last("entropy"), self._first.get("entropy")
         if not entropies or first is None or not self._is_judged(result):
             return None
+        if "cost_limits" in result:  # Keeping them may rightly cost return.
+            return None
         space = self._policy.action_space
         if isinstance(space, spaces.Box) and space.dtype.kind == "f":
             floor = first - _COLLAPSED_NATS * math.prod(space.shape)
@@ -167,6 +170,24 @@ class Health:
             "start, so the policy has stopped exploring. Lower lr, or raise the weight of entropy "
             "(entropy_weight, or target_entropy)."
         )
+
+    def _out_of_reach(self, result: Result) -> str | None:
+        for key, limit in result.get("cost_limits", {}).items():
+            multipliers, costs = (
+                self._last(f"{key}_multiplier"),
+                self._totals.recent_metrics.get(key),
+            )
+            if (
+                costs
+                and min(multipliers, default=0) > LARGEST_MULTIPLIER / 2
+                and fmean(costs) > limit
+            ):
+                return (
+                    f"episodes have a mean {key} of {fmean(costs):.3g}, over the limit of "
+                    f"{limit:g}, though the policy hardly heeds the reward any more. Check that "
+                    "the limit can be kept, and that the observation shows what causes the cost."
+                )
+        return None
 
     def _last(self, name: str) -> list[float]:
         """A loss in each of the latest records; empty unless all have it."""
