@@ -22,12 +22,16 @@ _OF_THE_SET = ("seed", *PLACEMENT)
 
 
 def make_policies(
-    cls: type[BasePolicy], values: dict[str, Any], given: dict[str, Any], spaces: tuple[Any, Any]
+    cls: type[BasePolicy],
+    values: dict[str, Any],
+    given: dict[str, Any],
+    spaces: tuple[Any, Any],
+    switches: dict[str, bool],
 ) -> tuple[MultiAgentPolicy, dict[str, Any]]:
     """The set, and its schedules under the names "ID/NAME".
 
     `values` are the run's hyperparameters, which hold for the policies of its algorithm `cls`.
-    Those of another algorithm start from their own preset.
+    Those of another algorithm start from their own preset, with the `[if.NAME]` of `switches`.
     """
     for name in ("preprocess_fn", "soft_horizon", "whole_episodes"):
         if given.get(name):
@@ -59,7 +63,8 @@ def make_policies(
         member, chosen = read_spec(policy_id, spec)
         is_own = member is cls and not is_variant
         uses_own |= is_own
-        defaults = own if is_own else preset(member, None, {}, name if type(name) is str else None)
+        called = name if type(name) is str else None
+        defaults = own if is_own else preset(member, None, switches, called)
         keywords = {n: v for n, v in defaults.items() if n not in OPTIONS} | dict(chosen)
         agent = actions.agents.index(agents.get(policy_id, actions.agents[0]))
         kept = {*chosen, *(given if is_own else ())}

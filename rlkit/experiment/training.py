@@ -112,7 +112,8 @@ def prepare(
             usual, in_turns = (preset(cls, config.env, given | x, algorithm) for x in ({}, turns))
             values = {n: v for n, v in in_turns.items() if n not in usual} | values
             values["seed"] = config.seed_for("policy")
-            policy, schedules = agents.make_policies(cls, values, given, spaces)
+            switches = {"starts_offline": config.is_offline or bool(config.offline_steps)}
+            policy, schedules = agents.make_policies(cls, values, given, spaces, switches)
         else:
             agents.check_single(given)
             values, schedules = split_schedules(cls, values, given, *spaces)
@@ -131,7 +132,11 @@ def over_preset(algorithm: Algorithm, keywords: Mapping[str, object]) -> Keyword
     given = datasets.with_absolute_paths(env_ids.with_full_ids(keywords))
     if isinstance(given.get("preset"), os.PathLike):
         given["preset"] = os.fspath(given["preset"])
-    defaults = preset(cls, given["env"], given, algorithm) | datasets.default_mode(cls, given)
+    given = env_ids.with_atari_prefix(given, preset(cls, given["env"], given, algorithm))
+    mode = datasets.default_mode(cls, given)
+    # The switch of a preset's `[if.starts_offline]`. None is for a run that stays offline.
+    switches = {"starts_offline": bool(mode) and (mode | given)["offline_steps"] != 0}
+    defaults = preset(cls, given["env"], given | switches, algorithm) | mode
     if given.get("eval_env") is not None:
         defaults.pop("eval_env_kwargs", None)
     for name in ("env_kwargs", "eval_env_kwargs"):
