@@ -4,17 +4,19 @@ import inspect
 import os
 import secrets
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from rlkit.checks import check_path
-from rlkit.env import wrapping
+from rlkit.env import atari_ids, wrapping
 from rlkit.env.agents import AgentSpaces
-from rlkit.experiment import agents, assembly, datasets, env_ids
+from rlkit.experiment import agents, assembly, datasets, distributing, env_ids
 from rlkit.experiment.config import OPTIONS, RunConfig
 from rlkit.experiment.keywords import check_names, split_schedules
 from rlkit.experiment.merging import merge
 from rlkit.experiment.preset import preset, registered_name, variants
 from rlkit.experiment.starting import InitFrom, skip_random_steps
+from rlkit.naming import module_of
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.protocol import Trainable
 from rlkit.spelling import suggestion
@@ -73,7 +75,8 @@ def prepare(
     cls = find_algorithm(algorithm)
     check_names(cls, keywords, keyword_names(cls))
     limit = {} if steps is None else {"steps": steps}
-    given, merged, config = over_preset(algorithm, {**keywords, "env": env, **limit})
+    asked = {**keywords, "env": env, **limit}
+    given, merged, config = over_preset(algorithm, *_as_workers_know_it(algorithm, asked))
     datasets.check(cls, config, keywords)
     limits = Limits(**config.keywords("limit"))
     if not limits.given():
@@ -126,17 +129,34 @@ def prepare(
     return trainer, limits
 
 
-def over_preset(algorithm: Algorithm, keywords: Mapping[str, object]) -> Keywords:
-    """Lay the user's keywords, `env` among them, over the algorithm's preset."""
+def _as_workers_know_it(
+    algorithm: Algorithm, keywords: dict[str, object]
+) -> tuple[dict[str, object], env_ids.Identity | None]:
+    """The arguments of `over_preset`, for which a worker looks up an env that only workers have."""
+    if not env_ids.stay_on_workers(keywords):
+        return keywords, None
+    # The preset's tables for any env have a say in where the workers run.
+    config = over_preset(algorithm, keywords, env_ids.Identity()).config
+    if not env_ids.needs_import(config.env):
+        return keywords, None
+    identity = distributing.site_of(config).ask(partial(env_ids.identify, config.env))
+    return keywords | ({} if module_of(config.env) else {"env": identity.id}), identity
+
+
+def over_preset(
+    algorithm: Algorithm, keywords: Mapping[str, object], identity: env_ids.Identity | None = None
+) -> Keywords:
+    """Lay the user's keywords over the algorithm's preset for their `env`, or for `identity`."""
     cls = find_algorithm(algorithm)
     given = datasets.with_absolute_paths(env_ids.with_full_ids(keywords))
     if isinstance(given.get("preset"), os.PathLike):
         given["preset"] = os.fspath(given["preset"])
-    given = env_ids.with_atari_prefix(given, preset(cls, given["env"], given, algorithm))
+    game = given["env"] if atari_ids.is_raw(given["env"]) else None
+    given = env_ids.with_atari_prefix(given, preset(cls, game, given, algorithm))
     mode = datasets.default_mode(cls, given)
     # The switch of a preset's `[if.starts_offline]`. None is for a run that stays offline.
     switches = {"starts_offline": bool(mode) and (mode | given)["offline_steps"] != 0}
-    defaults = preset(cls, given["env"], given | switches, algorithm) | mode
+    defaults = preset(cls, identity or given["env"], given | switches, algorithm) | mode
     if given.get("eval_env") is not None:
         defaults.pop("eval_env_kwargs", None)
     for name in ("env_kwargs", "eval_env_kwargs"):
