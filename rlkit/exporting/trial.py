@@ -6,6 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from rlkit.exporting.signature import STARTED, Arrays, Runner, Signature, dotted, named_state
+from rlkit.nn.constrained import ProposalHead
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.trunk import NOISE
 from rlkit.policy import BasePolicy
@@ -19,13 +20,16 @@ from rlkit.spaces.rows import LINKS, PRESENT
 _EPISODES = ((1, 2), (13, 3))
 # Looser than what usually holds, since the rounding of a large network is no fault of the file.
 _TOLERANCE = 1e-4
+# Rows in which rounding may tip a choice. Proposed Box actions are nearer to a tie than options.
+_NEAR_TIES, _NEAR_TIES_OF_PROPOSALS = 1, 4
 
 
 def find_difference(run: Runner, policy: BasePolicy, signature: Signature) -> str | None:
     """Where the file departs from the policy. Sampled actions are checked for legality only."""
     rng = np.random.default_rng(0)
     scales = {leaf.name: leaf.scale for leaf in signature.actions.leaves if leaf.kind == "box"}
-    near_ties = 0
+    proposes = policy.has_actor and isinstance(policy.actor.head, ProposalHead)
+    near_ties, most = 0, _NEAR_TIES_OF_PROPOSALS if proposes else _NEAR_TIES
     for rows, steps in _EPISODES:
         state = {name: signature.inputs[name].zeros(rows) for name in signature.state}
         own_state = None
@@ -48,7 +52,8 @@ def find_difference(run: Runner, policy: BasePolicy, signature: Signature) -> st
                 wrong = np.flatnonzero(~close.reshape(rows, -1).all(1))
                 # Rounding can tip one choice between two options that score nearly the same.
                 near_ties += len(wrong)
-                if len(wrong) and (port.dtype.kind == "f" or near_ties > 1):
+                is_chosen = port.dtype.kind != "f" or (proposes and name in scales)
+                if len(wrong) and (not is_chosen or near_ties > most):
                     row = wrong[0]
                     return f"{name} is {got[row]!s:.80} where policy.act gives {want[row]!s:.80}"
             if not _is_legal(signature, inputs, found):

@@ -1,6 +1,7 @@
 """The parts that algorithms are built from. Spaces, masks and memory are solved here, once."""
 
 from rlkit.nn.actor import Actor
+from rlkit.nn.constrained import LikelyQHead, ProposalHead, SideBySide
 from rlkit.nn.critics import CentralCritic, Discriminator, QEnsemble, ValueNetwork
 from rlkit.nn.deterministic import DeterministicHead, OrnsteinUhlenbeck, Point
 from rlkit.nn.distributions import ActionValues, Distribution, Squashed
@@ -21,8 +22,9 @@ from rlkit.nn.trunk import NOISE, Trunk, View
 __all__ = [
     "MLP", "NOISE", "ActionValues", "Actor", "Adam", "Bodies", "CategoricalHead", "CentralCritic",
     "DeterministicHead", "Discriminator", "Distribution", "FractionHead", "GraphEncoder",
-    "ImplicitHead", "Memory", "Normalizer", "Optimizer", "OrnsteinUhlenbeck", "Point", "PolicyHead",
-    "QEnsemble", "QHead", "QuantileHead", "SetEncoder", "SphereOutput", "Squashed", "Target",
-    "TextEncoder", "Trunk", "ValueNetwork", "View", "normal_like", "renormalized",
-    "running_statistics", "table_actor", "to_sphere", "uniform_like",
+    "ImplicitHead", "LikelyQHead", "Memory", "Normalizer", "Optimizer", "OrnsteinUhlenbeck",
+    "Point", "PolicyHead", "ProposalHead", "QEnsemble", "QHead", "QuantileHead", "SetEncoder",
+    "SideBySide", "SphereOutput", "Squashed", "Target", "TextEncoder", "Trunk", "ValueNetwork",
+    "View", "normal_like", "renormalized", "running_statistics", "table_actor", "to_sphere",
+    "uniform_like",
 ]  # fmt: skip

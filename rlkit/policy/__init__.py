@@ -5,9 +5,11 @@ from rlkit.policy.built_in.a2c import A2C
 from rlkit.policy.built_in.ars import ARS
 from rlkit.policy.built_in.awac import AWAC
 from rlkit.policy.built_in.bc import BC
+from rlkit.policy.built_in.bcq import BCQ
 from rlkit.policy.built_in.c51 import C51
 from rlkit.policy.built_in.cql import CQL
 from rlkit.policy.built_in.crossq import CrossQ
+from rlkit.policy.built_in.crr import CRR
 from rlkit.policy.built_in.dqn import DQN
 from rlkit.policy.built_in.es import ES
 from rlkit.policy.built_in.fqf import FQF
@@ -37,8 +39,10 @@ __all__ = [
     "ARS",
     "AWAC",
     "BC",
+    "BCQ",
     "C51",
     "CQL",
+    "CRR",
     "DDPG",
     "DQN",
     "ES",

@@ -283,7 +283,7 @@ def bandit_data(env, choose, count=200):
     return Dataset(buffer, env().observation_space, env().action_space)
 
 
-@pytest.mark.parametrize("algorithm", ["td3bc", "cql", "iql", "awac"])
+@pytest.mark.parametrize("algorithm", ["td3bc", "cql", "iql", "awac", "crr"])
 def test_learns_better_actions_than_those_of_random_data(algorithm):
     env = partial(BanditEnv, Box(2, 6, (1,)), contexts=2)
 
@@ -294,7 +294,7 @@ def test_learns_better_actions_than_those_of_random_data(algorithm):
     settings = {"hidden": (16,), "batch_size": 64, "lr": 1e-2, "capture": True}
     if algorithm == "cql":  # its sampled penalty is noisy, and needs smaller steps to settle
         settings |= {"penalty_samples": 1, "penalty_weight": 1.0, "lr": 3e-3, "steps": 2000}
-    if algorithm in ("cql", "awac"):  # these rewards are as large as they are to outweigh cloning
+    if algorithm in ("cql", "awac", "crr"):  # rewards so large outweigh cloning
         settings["scale_rewards"] = False
     settings.setdefault("steps", 1000)
     policy = start(algorithm, None, dataset=bandit_data(env, at_random), **settings).policy

@@ -23,8 +23,8 @@ HIDDEN = {"critic_only": ["arm.force", "a_goal"]}
 ONES = np.ones(3, np.float32)
 OBS = {"position": ONES, "arm": {"angle": ONES}}
 WITH_CRITICS = ["a2c", "awac", "cql", "crossq", "ddpg", "gail", "impala", "iql", "npg", "ppo"]
-WITH_CRITICS += ["sac", "td3", "td3bc", "tqc", "trpo"]
-WITHOUT = ["ars", "bc", "c51", "dqn", "es", "iqn", "pg", "pqn", "qrdqn"]
+WITH_CRITICS += ["crr", "sac", "td3", "td3bc", "tqc", "trpo"]
+WITHOUT = ["ars", "bc", "bcq", "c51", "dqn", "es", "iqn", "pg", "pqn", "qrdqn"]
 
 
 def whole(force, goal=0):

@@ -8,8 +8,8 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from rlkit.data import Batch, Mixture, ReplayBuffer
-from rlkit.policy import AWAC, BC, CQL, GAIL, IQL, TD3BC
-from test.policy.support import set_linear
+from rlkit.policy import AWAC, BC, CQL, CRR, GAIL, IQL, TD3BC
+from test.policy.support import set_linear, weights
 
 OBS, BOX = Box(-9, 9, (1,)), Box(-1, 1, (1,))
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
@@ -161,3 +161,56 @@ def test_gail_keeps_a_bonus_for_curiosity_while_it_drops_the_envs_reward():
 def test_gail_without_demonstrations_says_so():
     with pytest.raises(ValueError, match="needs demonstrations"):
         linear(GAIL, Discrete(2)).update(one_step(0))
+
+
+@pytest.mark.parametrize(
+    ("settings", "act", "weight"),
+    [
+        ({"advantage_scale": 2.0}, 1, math.exp(2 * (1 - 1.25))),
+        ({"advantage_scale": 9.0}, 2, 20),
+        ({"exponential": False}, 1, 0),
+        ({"exponential": False}, 2, 1),
+    ],
+)
+def test_crr_filters_cloning_by_the_advantage_over_its_actor(settings, act, weight):
+    policy = linear(CRR, Discrete(3), **settings)
+    set_discrete(policy)
+    assert policy.update(one_step(act))["actor_loss"] == pytest.approx(
+        weight * math.log([4, 4, 2][act])
+    )
+
+
+@pytest.mark.parametrize(
+    ("masks", "total", "following"),
+    [
+        ({}, 1 + math.e + math.e**2, 3.75),
+        ({"mask": [True, True, False], "mask_next": [False, True, True]}, 1 + math.e, 4.5),
+    ],
+)
+def test_discrete_crr_bootstraps_under_the_target_actor_and_has_a_penalty(masks, total, following):
+    policy = linear(CRR, Discrete(3), penalty_weight=2.0)
+    set_discrete(policy)
+    set_linear(policy.target_actor.module.head.leaves[0].output, [[0.0]] * 3, np.log([2, 1, 1]))
+    expected = 0.5 * (1 - (1 + 0.5 * following)) ** 2 + 2 * (math.log(total) - 1)
+    assert policy.update(one_step(1, **masks))["critic_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("terminated", "target"), [(False, 1 + 0.5 * 9), (True, 1)])
+def test_continuous_crr_values_its_actors_samples_as_the_env_would_clip_them(terminated, target):
+    policy = linear(CRR, BOX)
+    set_box_critics(policy)
+    set_linear(policy.actor.head.leaves[0].output, [[0.0]], [-9.0])
+    set_linear(policy.target_actor.module.head.leaves[0].output, [[0.0]], [9.0])
+    metrics = policy.update(one_step([1.0], terminated))
+    # The target's action is 1, worth 2 + 3 + 4. The actor's is -1, worth 0 where the data's is 2.
+    assert metrics["critic_loss"] == pytest.approx(0.5 * (2 - target) ** 2)
+    assert metrics["actor_loss"] == pytest.approx(math.exp(2) * (50 + HALF_LOG_TAU))
+
+
+def test_crr_copies_its_targets_every_so_many_steps():
+    policy, copied = linear(CRR, BOX, lr=0.1, target_every=2), []
+    for _ in range(4):
+        policy.update(one_step([1.0]))
+        pairs = (policy.actor, policy.target_actor), (policy.critics, policy.target_critics)
+        copied.append([weights(own).equal(weights(target)) for own, target in pairs])
+    assert copied == [[False, False], [True, True]] * 2

@@ -120,6 +120,13 @@ CHANGES = {
     "penalty_weight": 0.5,
     "penalty_samples": 2,
     "expectile": 0.5,
+    "candidates": 3,
+    "max_perturbation": 0.5,
+    "pessimism": 0.0,
+    "kl_weight": 5.0,
+    "min_likelihood": 1.0,
+    "logit_penalty": 5.0,
+    "advantage_samples": 1,
     "advantage_scale": 9.0,
     "max_weight": 1.0,
     "discriminator_lr": 0.1,
@@ -187,9 +194,9 @@ def own_hyperparameters(cls):
 
 
 @functools.cache
-def updated(cls, *changes):
+def updated(cls, *changes, discrete=False):
     settings = {name: value for name, value in PREPARED.items() if name in cls.hyperparameters}
-    actions = TORQUE if "Box" in cls.supports.actions else Discrete(3)
+    actions = TORQUE if "Box" in cls.supports.actions and not discrete else Discrete(3)
     observations = Discrete(4) if cls.supports.table_size else VECTOR
     policy = make(cls, observations, actions, **{**settings, **dict(changes)})
     envs = policy.population_size if cls.evolves else 2
@@ -228,7 +235,8 @@ def test_each_algorithm_reads_the_hyperparameters_that_it_declares(cls, name):
         value = True
         base += [("reward_weight", 1.0)] if "reward_weight" in cls.hyperparameters else []
         base += [("previous_reward", True)] if cls.__name__ == "BC" else []
-    assert not updated(cls, *base, (name, value)).equal(updated(cls, *base))
+    after = functools.partial(updated, cls, *base, discrete=declared.for_actions == "Discrete")
+    assert not after((name, value)).equal(after())
 
 
 def test_threads_apply_while_an_eager_step_runs():

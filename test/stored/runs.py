@@ -70,7 +70,7 @@ RUNS = {
     **each(BOX, "simbav2"),
     **each(BOX, "td7", embedding_size=4, target_every=3),
     **each(BOX, "es", "ars", horizon=6),
-    **each(BOX, "bc", "td3bc", "cql", "iql", "awac", "gail", dataset=True),
+    **each(BOX, "bc", "td3bc", "cql", "iql", "awac", "bcq", "crr", "gail", dataset=True),
     **each(DISCRETE, "a3c", batch_size=None),
     **each(DISCRETE, "apex-dqn"),
     **each(BOX, "apex-ddpg"),
@@ -96,6 +96,11 @@ RUNS = {
     "rnd": ("sac", DISCRETE, {"curiosity": "rnd", "curiosity_hidden": (4,)}),
     "ou-noise": ("ddpg", BOX, {"ou_noise": True}),
     "hindsight": ("dqn", partial(BitFlipEnv, bits=4), {"hindsight": "future"}),
+    "offline-priorities": (
+        "td7",
+        BOX,
+        {"dataset": True, "offline_steps": 999, "embedding_size": 4},
+    ),
     "offline-to-online": ("awac", BOX, {"dataset": True, "offline_steps": 8}),
 }
 
