@@ -14,6 +14,7 @@ import json
 import re
 import statistics
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,7 @@ class Recipe:
 
 DATASETS = {
     "cartpole-expert": Recipe("CartPole-v1", (100_000,), 10, deterministic=True),
+    "cartpole-random": Recipe("CartPole-v1", (0,), 500),
     "pendulum-expert": Recipe("Pendulum-v1", (200_000,), 20, deterministic=True),
     "pendulum-mixed": Recipe("Pendulum-v1", (0, 20_000, 40_000, 60_000, 120_000), 40),
     "reacher-mixed": Recipe("envpool:Reacher-v5", (0, 10_000, 20_000, 40_000, 80_000), 200),
@@ -63,11 +65,13 @@ class Row:
         return self.name.replace("/", "_")
 
 
-OFFLINE = ("bc", "td3bc", "cql", "iql", "awac")
+OFFLINE = ("bc", "td3bc", "cql", "iql", "awac", "crr", "bcq", "td7")
+FOR_BOX_ONLY = ("td3bc", "td7")
 ROWS = [
     Row("bc", "cartpole-expert", 5_000),
     Row("cql", "cartpole-expert", 5_000),
     Row("gail", "cartpole-expert", 100_000),
+    *(Row(name, "cartpole-random", 5_000) for name in OFFLINE if name not in FOR_BOX_ONLY),
     Row("gail", "pendulum-expert", 200_000),
     *(Row(name, "pendulum-mixed", 15_000 if name == "td3bc" else 5_000) for name in OFFLINE),
     *(Row(name, "reacher-mixed", 5_000) for name in OFFLINE),
@@ -83,13 +87,17 @@ SHORT_RUNS: dict[str, dict[str, Any]] = {
     "cql": {**_NEAR, "lr": 1e-3, "penalty_samples": 2, "penalty_weight": 0.3, "temperature": 0.1},
     "iql": {**_NEAR, "advantage_scale": 10.0, "expectile": 0.8},
     "awac": {**_NEAR, "advantage_scale": 10.0},
+    "bcq": _NEAR,
+    "crr": {**_SMALL, "gamma": 0.95, "advantage_scale": 10.0},
+    "td7": {**_SMALL, "gamma": 0.95, "embedding_size": 64, "target_every": 50},
 }
 
 
 def dataset(name: str, work: Path) -> Dataset:
     recipe, path = DATASETS[name], work / f"{name}.rlkit"
     if not path.exists():
-        settings = {"schedule_steps": recipe.stages[-1], "eval_every": None, "progress": False}
+        span = recipe.stages[-1] or None
+        settings = {"schedule_steps": span, "eval_every": None, "progress": False}
         parts = []
         with rlkit.train("ppo", recipe.env, steps=0, seed=0, **settings) as trainer:
             for number, steps in enumerate(recipe.stages):
@@ -139,23 +147,29 @@ def run(row: Row, results: Path, work: Path) -> None:
     for seed in range(SEEDS):
         if str(seed) not in result["runs"]:
             with start(row, data, seed) as trainer:
+                began = time.process_time()
                 trainer.run(steps=row.steps)
-                done = result["runs"][str(seed)] = {"score": score(row, trainer, seed)}
+                seconds = round(time.process_time() - began, 1)
+                done = {"score": score(row, trainer, seed), "seconds": seconds}
+            result["runs"][str(seed)] = done
             write(row, results, result)
-            print(f"{row.name}, seed {seed}: {done['score']}", flush=True)
+            print(f"{row.name}, seed {seed}: {done['score']} in {seconds} s", flush=True)
 
 
 def table(rows: Sequence[Row], results: Path) -> str:
     head = ["Dataset", "Transitions", "Mean return", "Algorithm", "Steps", "Median score"]
-    lines, before = [f"| {' | '.join(head)} | Each seed |", "|---" * 7 + "|"], None
+    lines, before = [f"| {' | '.join(head)} | Each seed | CPU seconds |", "|---" * 8 + "|"], None
     for row in rows:
         result = read(row, results)
         if scores := [each["score"] for each in result["runs"].values()]:
             data = result["settings"]["dataset"]
             cells = [row.dataset, f"{data['transitions']:,}", f"{data['return']:.1f}"]
-            cells, before = [""] * 3 if before == row.dataset else cells, row.dataset
+            # By contents: a dataset that a later PPO has recorded is another one.
+            cells, before = [""] * 3 if before == data else cells, data
             cells += [f"`{row.algorithm}`", f"{result['settings']['steps'] // 1000}k"]
             cells += [f"**{statistics.median(scores):.1f}**", ", ".join(f"{s:.1f}" for s in scores)]
+            seconds = [each["seconds"] for each in result["runs"].values() if "seconds" in each]
+            cells.append(f"{statistics.median(seconds):.1f}" if seconds else "")
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 

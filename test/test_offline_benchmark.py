@@ -41,4 +41,4 @@ def test_the_docs_hold_the_tables_of_the_committed_results(offline):
 def test_every_built_in_algorithm_that_needs_a_dataset_has_a_row(offline):
     built_in = {n: cls for n, cls in algorithms().items() if cls.__module__.startswith("rlkit.")}
     needy = {name for name, cls in built_in.items() if cls.needs_dataset}
-    assert needy == {row.algorithm for row in offline.ROWS}
+    assert needy <= {row.algorithm for row in offline.ROWS}

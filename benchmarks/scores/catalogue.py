@@ -136,13 +136,15 @@ PAPERS = {
     "cql": "Kumar et al. 2020",
     "iql": "Kostrikov et al. 2021",
     "awac": "Nair et al. 2020",
+    "crr": "Wang et al. 2020",
+    "bcq": "Fujimoto et al. 2019",
     "gail": "Ho and Ermon 2016",
 }
 
 # Those that learn from a dataset, each with the one of benchmarks/offline.py whose score is shown.
 FROM_DATASETS = {
     "bc": "cartpole-expert",
-    **dict.fromkeys(("td3bc", "cql", "iql", "awac"), "pendulum-mixed"),
+    **dict.fromkeys(("td3bc", "cql", "iql", "awac", "crr", "bcq", "td7"), "pendulum-mixed"),
     "gail": "cartpole-expert",
 }
 
