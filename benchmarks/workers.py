@@ -1,22 +1,25 @@
-"""Measures how sampling scales with local workers, and what a worker costs the learner.
+"""Measures what workers and learners cost, and estimates from that how a run scales.
 
-    python benchmarks/workers.py
+    python benchmarks/workers.py [costs] [timings] [speed-ups]
 
-Needs two idle cores and about a minute. It writes benchmarks/results/workers.json and the tables
-in docs/workers.md. The learning scores of A3C, IMPALA and Ape-X come from benchmarks/learning.py.
+`costs` goes by processor time. The others go by the clock, and need two idle cores. Each takes
+under a minute, and writes benchmarks/results/workers.json and the tables in docs/workers.md. The
+learning scores of A3C, IMPALA and Ape-X come from benchmarks/learning.py.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
 import re
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -24,14 +27,25 @@ import torch
 from gymnasium import spaces
 
 import rlkit
+from rlkit.capture.exchanges import among
 from rlkit.distributed import RolloutWorkers, WorkerCollector
+from rlkit.distributed.group import Group, Link
 from rlkit.policy import PPO
+from scaling_model import MOST_CORES, Network, Split, Workload, best_split, estimate, saturation
 
 HERE = Path(__file__).resolve().parent
+RESULTS = HERE / "results" / "workers.json"
+PAGE = HERE.parent / "docs" / "workers.md"
 REPEATS = 7
+WARM_UP = 3
+"""The first calls of a step trace it and check it."""
 ENVS, STEPS = 8, 32
 """A fragment whose cost is measured has so many envs, and so many steps of each."""
 SLOW_STEP = 0.005
+LEARNERS = 8
+"""An update is timed whole, and as one of so many learners makes it."""
+LARGE_BYTES = 2**23
+CORES = (8, 64, 512)
 
 
 class Slow(gymnasium.Env):
@@ -60,6 +74,49 @@ class Frames(Slow):
     observation_space = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 
 
+class Run(NamedTuple):
+    algorithm: str
+    env: Any
+    repeats: int
+    background: bool
+    fragments: int = 1
+    """In the rollout whose update is timed."""
+
+    def start(self, **settings: Any) -> rlkit.Trainer:
+        if self.algorithm == "apex-dqn":  # whose fragments have STEPS by default
+            settings["learning_starts"] = ENVS * STEPS
+        else:
+            settings["rollout_steps"] = STEPS
+        common = {"seed": 0, "preset": "default", "eval_every": None, "progress": False}
+        return rlkit.train(self.algorithm, self.env, 0, schedule_steps=10**7, **common, **settings)
+
+
+RUNS = {
+    "IMPALA, CartPole": Run("impala", "CartPole-v1", 60, background=True, fragments=8),
+    "PPO, CartPole": Run("ppo", "CartPole-v1", 30, background=False, fragments=8),
+    "Ape-X DQN, CartPole": Run("apex-dqn", "CartPole-v1", 60, background=True),
+    "IMPALA, 4×84×84 frames": Run("impala", Frames, 3, background=True),
+}
+
+
+class Twins:
+    """Stands in for other learners that hold the same numbers, and notes each reduction's size."""
+
+    rank, count = 0, LEARNERS
+
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+
+    def reduce(self, tensor: torch.Tensor, how: str) -> None:
+        self.sizes.append(tensor.nbytes)
+        if how == "sum":
+            tensor.mul_(self.count)
+
+    def gather(self, value: object) -> list[object]:
+        self.sizes += [0, 0]  # the sizes go round, and then the values
+        return [value] * self.count
+
+
 def seconds(action: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
     started = clock()
     action()
@@ -84,82 +141,230 @@ def scaling(name: str, env: Any, many: int, steps: int) -> dict[str, Any]:
     return {"env": name, "workers": many, "one": one, "many": all_}
 
 
-def costs(name: str, algorithm: str, env: Any, repeats: int, **settings: Any) -> dict[str, Any]:
-    """The processor seconds that one fragment takes, in the learner and in the worker."""
-    common = {"num_workers": 1, "num_envs": ENVS, "background": False, "preset": "default"}
-    with rlkit.train(algorithm, env, 0, seed=0, eval_every=None, **common, **settings) as trainer:
-        policy, collector, rows = trainer.policy, trainer.collector, ENVS * STEPS
+def median_time(
+    action: Callable[[], Any], repeats: int, clock: Callable[[], float] = time.process_time
+) -> float:
+    for _ in range(WARM_UP):
+        action()
+    return statistics.median(seconds(action, clock) for _ in range(repeats))
 
-        def median(action: Callable[[], Any]) -> float:
-            action()
-            return statistics.median(seconds(action, time.process_time) for _ in range(repeats))
+
+def fragment_costs(run: Run) -> dict[str, Any]:
+    """The processor seconds that one fragment takes, in the learner and in the worker."""
+    with run.start(num_workers=1, num_envs=ENVS, background=False) as trainer:
+        collector, median = trainer.collector, partial(median_time, repeats=run.repeats)
 
         def worker_clock() -> float:
             return collector.env.foreach_worker(lambda worker: time.process_time())[0]
 
-        whole = median(partial(collector.collect, rows))
+        whole = median(partial(collector.collect, ENVS * STEPS))
         with_weights = median(partial(collector.foreach_worker, bool))
         broadcast = with_weights - median(partial(collector.env.foreach_worker, bool))
-        sample = partial(collector.sample, rows)
-        sampling = [seconds(sample, worker_clock) for _ in range(repeats)]
-        updates = 1 if policy.on_policy else rows / policy.train_every
+        # Reading a worker's clock takes some of its time.
+        reading = median_time(bool, 3, worker_clock)
+        collector.fragment_steps = STEPS
+        many = seconds(partial(collector.sample, run.repeats * ENVS * STEPS), worker_clock)
         return {
-            "run": name,
             "weight_bytes": collector._sender.pack().tensors.nbytes,
             "broadcast": broadcast,
             "fragment": whole - broadcast,
-            "update": updates * median(partial(policy.update, collector.buffer)),
-            "sampling": statistics.median(sampling),
+            "sampling": (many - reading) / run.repeats,
         }
 
 
-def tables(results: dict[str, Any]) -> str:
-    lines = [
-        "| Env | Workers | Steps/s with one | With all | Speed-up |",
-        "|---" * 5 + "|",
-    ]
+def update_costs(run: Run) -> dict[str, Any]:
+    """The processor seconds of an update, by one learner and by one of several, in turns."""
+    envs, twins = ENVS * run.fragments, Twins()
+    with ExitStack() as stack:
+        updates = []
+        for count, peers in ((envs, None), (envs // LEARNERS, twins)):
+            trainer = stack.enter_context(run.start(num_workers=0, num_envs=count))
+            trainer.collector.collect(count * STEPS)
+            updates.append(partial(_update, trainer, peers))
+        times = [
+            [seconds(update, time.process_time) for update in updates]
+            for _ in range(WARM_UP + run.repeats)
+        ]
+        twins.sizes.clear()
+        updates[1]()
+        policy = trainer.policy
+    alone, as_one_of_several = np.median(times[WARM_UP:], 0).tolist()
+    per_fragment = 1 / run.fragments if policy.on_policy else ENVS * STEPS / policy.train_every
+    return {
+        "update_alone": alone,
+        "update_shared": as_one_of_several,
+        "updates": per_fragment,
+        "is_one_batch": policy.on_policy and getattr(policy, "batch_size", None) is None,
+        "reductions": len(twins.sizes),
+        "reduced_bytes": sum(twins.sizes),
+        "background": run.background,
+    }
+
+
+def _update(trainer: rlkit.Trainer, peers: Twins | None) -> None:
+    with among(peers):
+        trainer.policy.update(trainer.collector.buffer)
+
+
+def reduction_times() -> dict[str, float]:
+    """The seconds in which two learners on this machine sum one number, and `LARGE_BYTES`."""
+    with tempfile.TemporaryDirectory() as folder:
+        other = multiprocessing.Process(target=_reduce, args=(1, f"{folder}/store"))
+        other.start()
+        times = _reduce(0, f"{folder}/store")
+        other.join()
+    return times
+
+
+def _reduce(rank: int, file: str) -> dict[str, float]:
+    store, times = torch.distributed.FileStore(file, 2), {}
+    with closing(Group(store, rank, Link(2, 60.0, False), "127.0.0.1", 60.0)) as group:
+        for name, numbers, repeats in (("small", 1, 1000), ("large", LARGE_BYTES // 4, 30)):
+            reduce = partial(group.reduce, torch.zeros(numbers), "sum")
+            times[name] = median_time(reduce, repeats, time.perf_counter)
+    return times
+
+
+def throughput(run: Run) -> float:
+    """The env steps in a second of a whole run with one learner and one worker."""
+    with run.start(num_workers=1, num_envs=ENVS, background=run.background) as trainer:
+        trainer.run(iterations=2)
+        steps, started = trainer.env_steps, time.perf_counter()
+        trainer.run(seconds=trainer.totals.seconds + 1.5)
+        return (trainer.env_steps - steps) / (time.perf_counter() - started)
+
+
+def workload(row: dict[str, Any], step_seconds: float = 0.0) -> Workload:
+    """An update takes `fixed + rest` alone, and `fixed + rest / LEARNERS` as one of several."""
+    alone = row["update_alone"]
+    rest = min(alone, max(0.0, (alone - row["update_shared"]) * LEARNERS / (LEARNERS - 1)))
+    return Workload(
+        steps=ENVS * STEPS,
+        sampling=row["sampling"] + ENVS * STEPS * step_seconds,
+        intake=row["broadcast"] + row["fragment"],
+        shared=rest * row["updates"],
+        fixed=alone - rest,
+        updates=None if row["is_one_batch"] else row["updates"],
+        reductions=row["reductions"],
+        reduced_bytes=row["reduced_bytes"],
+        background=row["background"],
+    )
+
+
+def network(times: dict[str, float]) -> Network:
+    return Network(times["small"], (times["large"] - times["small"]) / LARGE_BYTES)
+
+
+def table(heads: list[str], rows: list[list[object]]) -> str:
+    lines = [f"| {' | '.join(map(str, cells))} |" for cells in (heads, *rows)]
+    return "\n".join([lines[0], "|---" * len(heads) + "|", *lines[1:]])
+
+
+def measured_tables(results: dict[str, Any]) -> str:
+    speed_ups = []
     for row in results["scaling"]:
-        lines.append(
-            f"| {row['env']} | {row['workers']} | {row['one']:,.0f} | {row['many']:,.0f} "
-            f"| {row['many'] / row['one']:.2f} |"
-        )
-    heads = ["Run", "Weights", "Broadcast", "Fragment", "Update", "Sampling", "Saturates at"]
-    lines += ["", f"| {' | '.join(heads)} | With 5 ms steps |", "|---" * 8 + "|"]
+        rates = f"{row['one']:,.0f}", f"{row['many']:,.0f}", f"{row['many'] / row['one']:.2f}"
+        speed_ups.append([row["env"], row["workers"], *rates])
+    costs = []
     for row in results["costs"]:
-        learner = row["broadcast"] + row["fragment"] + row["update"]
-        times = [f"{1000 * row[key.lower()]:.2f} ms" for key in heads[2:6]]
-        workers = [(row["sampling"] + ENVS * STEPS * step) / learner for step in (0, SLOW_STEP)]
-        cells = [row["run"], f"{row['weight_bytes'] / 1000:,.0f} kB", *times]
-        lines.append(f"| {' | '.join([*cells, *(f'{count:,.1f}' for count in workers)])} |")
-    machine = f"On {results['cores']} cores, with a load of {results['load']:.1f} at the start."
-    return "\n".join([*lines, "", machine])
+        work = workload(row)
+        times = [row["sampling"], work.intake, work.shared, work.fixed * row["updates"]]
+        cells = [row["run"], f"{row['weight_bytes'] / 1000:,.0f} kB"]
+        cells += [f"{1000 * each:,.2f} ms" for each in times]
+        costs.append([*cells, f"{row['reductions'] * row['updates']:.3g}"])
+    small, large = (1000 * results["reduction"][size] for size in ("small", "large"))
+    parts = [
+        table(["Env", "Workers", "Steps/s with one", "With all", "Speed-up"], speed_ups),
+        table(
+            ["Run", "Weights", "Sampling", "Intake", "Arithmetic", "Fixed cost", "Reductions"],
+            costs,
+        ),
+        f"Two learners sum one number in {small:.2f} ms, and {LARGE_BYTES >> 20} MiB in "
+        f"{large:.1f} ms, over gloo on loopback. The machine has {results['cores']} cores.",
+    ]
+    return "\n\n".join(parts)
+
+
+def estimated_tables(results: dict[str, Any]) -> str:
+    link, rows, checks = network(results["reduction"]), [], []
+    works = {row["run"]: workload(row) for row in results["costs"]}
+    for name, rate in results["throughput"].items():
+        expected = estimate(works[name], link, 1, 1).steps_per_second
+        checks.append([name, _rounded(expected), _rounded(rate), f"{rate / expected:.2f}"])
+    for row in results["costs"][:3]:
+        works[row["run"].replace("CartPole", "5 ms steps")] = workload(row, SLOW_STEP)
+    for name, work in works.items():
+        splits = [best_split(work, link, cores) for cores in CORES]
+        end = saturation(work, link)
+        saturated = f"over {MOST_CORES // 2:,}" if end is None else f"{end[0]:,}: {end[1]}"
+        grown = "" if work.updates is None else _cell(best_split(work, link, CORES[-1], True))
+        rows.append([name, *map(_cell, splits), saturated, grown])
+    heads = ["Run", *(f"{cores} cores" for cores in CORES), "Cores that saturate it"]
+    parts = [
+        table([*heads, f"{CORES[-1]} cores, a whole batch each"], rows),
+        table(["One learner and one worker", "Estimated", "Measured", "Ratio"], checks),
+    ]
+    return "\n\n".join(parts)
+
+
+def _cell(split: Split) -> str:
+    return f"{_rounded(split.steps_per_second)} ({split.learners} + {split.workers})"
+
+
+def _rounded(rate: float) -> str:
+    return f"{float(f'{rate:.2g}'):,.0f}"
+
+
+def with_tables(page: str, results: dict[str, Any]) -> str:
+    for mark, make in (("measured", measured_tables), ("estimated", estimated_tables)):
+        marked = rf"(?s)(?<=<!-- {mark} -->\n).*?(?=<!-- end -->)"
+        page = re.sub(marked, make(results) + "\n", page, count=1)
+    return page
+
+
+def measure_costs() -> dict[str, Any]:
+    return {
+        "costs": [
+            {"run": name, **fragment_costs(run), **update_costs(run)} for name, run in RUNS.items()
+        ]
+    }
+
+
+def measure_timings() -> dict[str, Any]:
+    return {
+        "cores": os.cpu_count(),
+        "reduction": reduction_times(),
+        "throughput": {name: throughput(run) for name, run in list(RUNS.items())[:3]},
+    }
+
+
+def measure_speed_ups() -> dict[str, Any]:
+    return {
+        "scaling": [
+            scaling("Computes at each step", partial(Slow, work=30_000), 2, 128),
+            scaling("Sleeps 5 ms a step", partial(Slow, sleep=SLOW_STEP), 16, 100),
+        ],
+    }
 
 
 def main() -> None:
+    parts = {"costs": measure_costs, "timings": measure_timings, "speed-ups": measure_speed_ups}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("parts", nargs="*", help="by default all")
     parser.add_argument("--dry-run", action="store_true", help="print, and write no file")
     options = parser.parse_args()
+    if unknown := set(options.parts) - parts.keys():
+        parser.error(f"there is no part {unknown.pop()!r}")
     torch.set_num_threads(1)
-    results: dict[str, Any] = {"cores": os.cpu_count(), "load": os.getloadavg()[0]}
-    rollout = {"rollout_steps": STEPS}
-    results["costs"] = [
-        costs("IMPALA, CartPole", "impala", "CartPole-v1", 100, **rollout),
-        costs("PPO, CartPole", "ppo", "CartPole-v1", 50, **rollout),
-        costs("Ape-X DQN, CartPole", "apex-dqn", "CartPole-v1", 100, fragment_steps=STEPS),
-        costs("IMPALA, 4×84×84 frames", "impala", Frames, 3, **rollout),
-    ]
-    results["scaling"] = [
-        scaling("Computes at each step", partial(Slow, work=30_000), 2, 128),
-        scaling("Sleeps 5 ms a step", partial(Slow, sleep=SLOW_STEP), 16, 100),
-    ]
-    print(text := tables(results))
+    results = json.loads(RESULTS.read_text())
+    for part in options.parts or parts:
+        results |= parts[part]()
     if not options.dry_run:
-        (HERE / "results" / "workers.json").write_text(json.dumps(results, indent=1) + "\n")
-        page = HERE.parent / "docs" / "workers.md"
-        marked = r"(?s)(?<=<!-- measured -->\n).*?(?=<!-- end -->)"
-        page.write_text(re.sub(marked, text + "\n", page.read_text("utf-8")), "utf-8")
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        PAGE.write_text(with_tables(PAGE.read_text("utf-8"), results), "utf-8")
+    print(measured_tables(results), estimated_tables(results), sep="\n\n")
 
 
 if __name__ == "__main__":
