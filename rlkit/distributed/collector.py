@@ -278,7 +278,7 @@ class WorkerCollector:
         self.collect_episode += stats.n_collected_episodes
         self.collect_time += stats.collect_time
         self.inputs.moved(stats.n_collected_steps)
-        if self.buffer is not None and getattr(self.policy, "limited_costs", ()):
+        if self.buffer is not None and getattr(self.policy, "limited_costs", None):
             self.policy.record_costs(stats.metrics)
         if self._hooks.on_sample_end is not None:
             self._hooks.on_sample_end(stats)

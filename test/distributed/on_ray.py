@@ -56,6 +56,28 @@ def check_vector_env(address):
             assert envs.step(np.array([0, 0, 0]))[3].tolist() == [False, False, True]
 
 
+def check_envs_only_on_workers(ray):
+    """Each of the two workers takes a fraction of a CPU."""
+    driver = os.getpid()
+
+    def make():
+        assert os.getpid() != driver
+        return BanditEnv()
+
+    def wait_until_taken(cpus):
+        deadline, total = time.monotonic() + 60, ray.cluster_resources()["CPU"]
+        while ray.available_resources().get("CPU", 0) != total - cpus:
+            assert time.monotonic() < deadline, ray.available_resources()
+            time.sleep(0.1)
+
+    apart = {"backend": "ray", "num_workers": 1, "worker_cpus": 0.25, "envs_only_on_workers": True}
+    small = {"seed": 0, "rollout_steps": 16, "hidden": (8,), "lr": 0.03, "capture": False}
+    with rlkit.train("ppo", make, 512, eval_every=None, progress=False, **apart, **small) as run:
+        assert run.evaluate(20).returns.min() == 1
+        wait_until_taken(0.5)
+    wait_until_taken(0)
+
+
 def others_in_this_network():
     own, found = os.readlink("/proc/self/ns/net"), []
     for process in Path("/proc").glob("[0-9]*"):
@@ -100,6 +122,8 @@ def main():
         print("fork", flush=True)
         check_vector_env(cluster.address)
         print("vector env", flush=True)
+        check_envs_only_on_workers(ray)
+        print("apart", flush=True)
 
         with bandit_run("impala", 5000, background=True, **on_ray) as trainer:
             check_learnt_on_two_nodes(trainer)

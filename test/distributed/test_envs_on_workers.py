@@ -172,3 +172,9 @@ def test_a_sweep_leaves_the_module_to_the_workers():
 def test_what_cannot_work_is_refused_at_the_start(settings, error, words):
     with pytest.raises(error, match=words):
         small_run("dqn", **{"env": DOORS, **APART, **settings})
+
+
+def test_several_learners_leave_the_envs_to_their_workers():
+    settings = {**APART, "num_learners": 2, "num_workers": 2, "context": "fork"}
+    with small_run("ppo", DOORS, **settings, **FAST) as trainer:
+        assert trainer.run(128)["evaluation"]["return_mean"] > 4

@@ -16,7 +16,7 @@ from rlkit.env import RayVectorEnv
 from test.distributed.toys import Counter
 
 ROOT = Path(__file__).parents[2]
-STAGES = ["ppo", "es", "fork", "vector env", "impala", "node removal", "nothing left"]
+STAGES = ["ppo", "es", "fork", "vector env", "apart", "impala", "node removal", "nothing left"]
 
 
 def test_runs_train_on_two_nodes_survive_the_loss_of_one_and_leave_nothing(tmp_path):
@@ -72,4 +72,7 @@ def test_actors_reserve_the_gpus_that_they_need(mock_ray, tmp_path):
     for gpus, start in starts.items():
         with pytest.raises(LookupError):
             start()
-        assert mock_ray.remote.call_args.kwargs["num_gpus"] == gpus
+        assert mock_ray.remote.call_args.kwargs == {"num_cpus": 1, "num_gpus": gpus}
+    with pytest.raises(LookupError):
+        RayVectorEnv([lambda: Counter(0, 0)], worker_cpus=0.1)
+    assert mock_ray.remote.call_args.kwargs["num_cpus"] == 0.1

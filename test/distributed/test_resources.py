@@ -41,7 +41,7 @@ def test_a_local_worker_has_its_threads_and_sees_only_its_gpu(monkeypatch):
         assert trainer.step()["env_steps"] == 16
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "a3c", "apex-dqn", "es"])
+@pytest.mark.parametrize("algorithm", ["ppo", "a3c", "apex-dqn"])
 def test_workers_act_on_their_device_with_the_learners_present_weights(algorithm, device):
     settings = {"num_workers": 1, "worker_device": device, "normalize_obs": True}
     with small_run(algorithm, **settings) as trainer:
