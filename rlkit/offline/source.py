@@ -40,6 +40,7 @@ class DatasetSource(Source):
 
     _unsaved: tuple[str, ...] = ("buffer", "dataset", "data", "share", "offline_steps", "_online")
     _version = 2
+    data: dict[str, Any]
 
     def __init__(
         self,

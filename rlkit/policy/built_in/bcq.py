@@ -7,7 +7,7 @@ decoder, so that encoders and memory run once for them. All networks have the si
 at once, and are part of the Actor, since a critic acts. The perturbation trains no encoder.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +54,11 @@ class BCQ(BasePolicy):
     def explores_with(self) -> str:  # type: ignore[override]
         return "epsilon" if self.discrete else "action_noise"
 
+    @property
+    def proposer(self) -> ProposalHead:
+        """The networks of a Box."""
+        return cast(ProposalHead, self.actor.head)
+
     def build(self) -> None:
         if self.discrete:
             self.actor, bodies = self.make_actor(LikelyQHead, threshold=self.min_likelihood)
@@ -72,7 +77,7 @@ class BCQ(BasePolicy):
     def value(self, features: Tensor, distribution: Distribution) -> Tensor:
         if self.discrete:
             return super().value(features, distribution)
-        return self.actor.head.critics(features, distribution.mode()).amin(0).squeeze(1)
+        return self.proposer.critics(features, distribution.mode()).amin(0).squeeze(1)
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
@@ -91,13 +96,13 @@ class BCQ(BasePolicy):
 
     def autoencoder_loss(self, features: Tensor, act: Tensor) -> Tensor:
         """One value per sample: means over the coordinates of the action and of its latent."""
-        mean, log_std = self.actor.head.encode(features, act)
-        decoded = self.actor.head.decode(features, mean + log_std.exp() * normal_like(mean))
+        mean, log_std = self.proposer.encode(features, act)
+        decoded = self.proposer.decode(features, mean + log_std.exp() * normal_like(mean))
         kl = 0.5 * (mean.square() + (2 * log_std).exp() - 1) - log_std
         return (decoded - act).square().mean(1) + self.kl_weight * kl.mean(1)
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
-        features, target, head = self.actor.trunk(batch), self.td_target(batch), self.actor.head
+        features, target = self.actor.trunk(batch), self.td_target(batch)
         if self.discrete:
             values = self.actor.distribution(features, batch)
             q = values.of(batch.act).T
@@ -105,10 +110,8 @@ class BCQ(BasePolicy):
             cloning = penalty - values.behaviour.log_prob(batch.act)
         else:
             act = batch.act.reshape(len(features), -1)
-            q, cloning = (
-                head.critics(features, act).squeeze(2),
-                self.autoencoder_loss(features, act),
-            )
+            q = self.proposer.critics(features, act).squeeze(2)
+            cloning = self.autoencoder_loss(features, act)
         metrics = critic_metrics(batch, self.critic_loss(q, target).sum(0), q - target)
         metrics.update(cloning_loss=weighted_mean(cloning, batch), q=q.mean())
         loss = metrics["critic_loss"] + metrics["cloning_loss"]
@@ -120,7 +123,7 @@ class BCQ(BasePolicy):
         return metrics
 
     def improve_perturbation(self, batch: Batch, features: Tensor) -> Tensor:
-        head = self.actor.head
+        head = self.proposer
         act = head.perturb(features, head.decode(features).detach())
         loss = -weighted_mean(head.critics.first_value(features, act), batch)
         self.perturbation_optimizer.minimize(loss, self.lr, self.max_grad_norm)
