@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rlkit.checks import check_path
 from rlkit.env import atari_ids, wrapping
 from rlkit.env.agents import AgentSpaces
-from rlkit.experiment import agents, assembly, datasets, distributing, env_ids
+from rlkit.experiment import agents, assembly, datasets, distributing, env_ids, learners
 from rlkit.experiment.config import OPTIONS, RunConfig
 from rlkit.experiment.keywords import check_names, split_schedules
 from rlkit.experiment.merging import merge
@@ -77,6 +77,7 @@ def prepare(
     limit = {} if steps is None else {"steps": steps}
     asked = {**keywords, "env": env, **limit}
     given, merged, config = over_preset(algorithm, *_as_workers_know_it(algorithm, asked))
+    learners.serve_if_follower(config.num_learners)
     datasets.check(cls, config, keywords)
     limits = Limits(**config.keywords("limit"))
     if not limits.given():
@@ -122,7 +123,8 @@ def prepare(
             values, schedules = split_schedules(cls, values, given, *spaces)
             policy = cls(observation_space=spaces[0], action_space=spaces[1], **values)
             if start is not None:
-                config = start.fill(policy, config, None if envs is None else len(envs))
+                num_envs = None if envs is None else len(envs) * learners.count_of(config)
+                config = start.fill(policy, config, num_envs)
         trainer = assembly.assemble(config, envs, policy, schedules, data=data)
     if start is not None:
         skip_random_steps(trainer)
