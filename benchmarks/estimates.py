@@ -111,7 +111,7 @@ def frozen_lake(seeds):
 
 def frozen_lake_networks(seeds):
     """The networks, in place of the table that these states would get."""
-    return [coverage(0.2, 0.1, 10, seeds, estimators=["fqe"], fit_hidden=(64, 64))]
+    return [coverage(0.2, 0.1, 6, seeds, estimators=["fqe"], fit_hidden=(64, 64))]
 
 
 def ranking(algorithm, env, steps, count, seed, **keywords):

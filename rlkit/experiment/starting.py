@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlkit.env import wrapping
-from rlkit.experiment import loading, recipe, transfer
+from rlkit.experiment import recipe, transfer
 from rlkit.experiment.config import RunConfig
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
@@ -14,6 +14,7 @@ from rlkit.policy.recipe import fixed_settings
 from rlkit.trainer import Trainer
 from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Found, Saved, find
+from rlkit.trainer.saved_policy import load_policy
 from rlkit.trainer.schedules import is_schedule_text, parse_schedule
 from rlkit.trainer.sources.base import Replay
 
@@ -123,7 +124,7 @@ class InitFrom:
             slots = {name: self._given[name] for name in saved["slots"] if name in self._given}
             if saved.get("algorithm") is None and saved.get("class") == self._cls.__name__:
                 slots["algorithm"] = self._cls
-            return loading.load_policy(found, **slots)
+            return load_policy(found, **slots)
         except Exception as error:
             error.add_note("This is about init_from, which also takes rlkit.load_policy(...).")
             raise

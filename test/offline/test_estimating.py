@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Sequence
 
 import rlkit
 from rlkit import DatasetError
@@ -128,6 +128,7 @@ CASES = {
     "clipped Gaussian": (PPO, random_env(VECTOR, TORQUE), {"normalize_obs": True}),
     "squashed Gaussian": (SAC, random_env(VECTOR, TORQUE), {"frame_stack": 2}),
     "nested": (PPO, random_env(IMAGE, Dict(move=TORQUE, gear=Discrete(2))), {}),
+    "set": (PPO, random_env(Sequence(VECTOR, stack=True), Discrete(2)), {}),
     "gru": (PPO, RecallEnv, {"memory": "gru", "previous_action": True, "previous_reward": True}),
     "transformer": (PPO, RecallEnv, {"memory": "transformer"}),
 }
@@ -230,6 +231,15 @@ def test_densities_of_clipped_actions_are_refused():
     data = record(policy, make_env, episodes=12, deterministic=False)
     with pytest.raises(DatasetError, match="clipped to their bounds"):
         estimate(policy, data, estimators="wis", deterministic=False)
+
+
+def test_noise_that_lingers_allows_only_the_deterministic_policy():
+    policy = TD3(Box(-1, 1, (1,)), VECTOR, ou_noise=True, seed=0)
+    data = record(lambda obs: obs[:1], random_env(VECTOR, Box(-1, 1, (1,))), episodes=8)
+    with pytest.raises(ValueError, match="noise lingers"):
+        estimate(policy, data, deterministic=False)
+    with pytest.raises(DatasetError, match="no density"):
+        estimate(policy, data, estimators="wis")
 
 
 def test_logs_with_no_starts_of_episodes_are_refused():
