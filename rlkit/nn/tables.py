@@ -1,7 +1,7 @@
 """An Actor that is a table, for observations that are finite in number."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -16,9 +16,12 @@ from rlkit.nn.heads import ChoiceLayout
 from rlkit.nn.trunk import Trunk
 from rlkit.spaces import ActionCodec, Columns, ObservationCodec, nest
 
+Range = tuple[np.ndarray, np.ndarray]
+"""The least and the greatest integer of each entry."""
 
-def _range_of(space: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
-    """The least and the greatest integer of each entry; None for any other kind of space."""
+
+def _range_of(space: spaces.Space) -> Range | None:
+    """None for a space whose values are not finite in number."""
     if isinstance(space, spaces.Discrete):
         return np.ravel(space.start), np.ravel(space.start + space.n - 1)
     if isinstance(space, spaces.MultiDiscrete):
@@ -30,27 +33,40 @@ def _range_of(space: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
     return None
 
 
-def _read_parts(observations: ObservationCodec, actions: ActionCodec) -> list[int]:
-    """The positions of all but the action mask."""
+def _fits(ranges: Iterable[Range | None], actions: ActionCodec, limit: int) -> bool:
+    size = actions.mask_size
+    for low, high in (pair for ends in ranges if ends for pair in zip(*ends, strict=True)):
+        if (size := size * (int(high) - int(low) + 1)) > limit:
+            return False
+    return True
+
+
+def _state_parts(
+    observations: ObservationCodec, actions: ActionCodec, limit: int
+) -> dict[int, Range | None]:
+    """The parts that make a state, by position: all, or all but a mask that finds no room."""
     parts = observations.parts
+    ranges = {n: _range_of(part.space) for n, part in enumerate(parts)}
     zeros = [np.zeros((1, *(part.space.shape or ())), bool) for part in parts]
     mask = actions.masks.locate(nest([part.path for part in parts], zeros))
-    return [n for n, part in enumerate(parts) if not mask or ("obs", *part.path) != mask[0]]
+    for n in (n for n, part in enumerate(parts) if mask and ("obs", *part.path) == mask[0]):
+        ranges[n] = _range_of(spaces.MultiBinary(zeros[n].size))
+        if len(parts) > 1 and not _fits(ranges.values(), actions, limit):
+            del ranges[n]
+    return ranges
 
 
 def table_refusal(observations: ObservationCodec, actions: ActionCodec, limit: int) -> str | None:
     """Why a table of `limit` entries cannot hold one for each observation and action, if so."""
-    size = actions.mask_size
-    for part in (observations.parts[n] for n in _read_parts(observations, actions)):
-        if (ends := _range_of(part.space)) is None:
-            return f"{part.name} is {part.space}, whose values are not finite in number"
-        for low, high in zip(*ends, strict=True):
-            if (size := size * (int(high) - int(low) + 1)) > limit:
-                return (
-                    f"the observations of {observations.space}, with {actions.mask_size} actions "
-                    f"each, are more than its limit of {limit:,} entries"
-                )
-    return None
+    ranges = _state_parts(observations, actions, limit)
+    for part in (observations.parts[n] for n in ranges if ranges[n] is None):
+        return f"{part.name} is {part.space}, whose values are not finite in number"
+    if _fits(ranges.values(), actions, limit):
+        return None
+    return (
+        f"the observations of {observations.space}, with {actions.mask_size} actions each, are "
+        f"more than its limit of {limit:,} entries"
+    )
 
 
 class StateNumbers(Encoder):
@@ -61,11 +77,12 @@ class StateNumbers(Encoder):
     high: Tensor
     strides: Tensor
 
-    def __init__(self, observations: ObservationCodec, actions: ActionCodec) -> None:
+    def __init__(self, observations: ObservationCodec, actions: ActionCodec, limit: int) -> None:
         super().__init__(observations)
-        self.read, self.size = tuple(_read_parts(observations, actions)), 1
-        ranges = [_range_of(observations.parts[n].space) for n in self.read]
-        low, high = np.concatenate([np.array(each, np.int64) for each in ranges], axis=1)
+        ranges = _state_parts(observations, actions, limit)
+        self.read, self.size = tuple(ranges), 1
+        self.skips_mask = len(ranges) < len(observations.parts)
+        low, high = np.concatenate([np.array(each, np.int64) for each in ranges.values()], axis=1)
         products = np.cumprod([1, *(high - low + 1)])
         self.count = int(products[-1])
         for name, value in (("low", low), ("high", high), ("strides", products[:-1])):
@@ -110,10 +127,11 @@ class TableHead(nn.Module):
 def table_actor(observations: ObservationCodec, actions: ActionCodec, limit: int) -> Actor:
     """An Actor for a Discrete action that looks its Q-values up.
 
-    Its trunk gives the number of each row's state, `[rows, 1]`. A state is the whole observation
-    but for any action mask. An observation outside the space gets the number after the last, and
-    values of 0. Its head has two tables `[state, action]` for the algorithm to write: `best` gives
-    the distribution's values and mode, and `explored` its sample.
+    Its trunk gives the number of each row's state, `[rows, 1]`. A state is the whole observation.
+    Only if the table would then be too large is an action mask left out, which
+    `trunk.encoder.skips_mask` tells. An observation outside the space gets the number after the
+    last, and values of 0. Its head has two tables `[state, action]` for the algorithm to write:
+    `best` gives the distribution's values and mode, and `explored` its sample.
 
     Args:
         observations: The policy's `observation_codec`.
@@ -123,14 +141,12 @@ def table_actor(observations: ObservationCodec, actions: ActionCodec, limit: int
     Raises:
         UnsupportedSpaceError: The observations are not finite in number, or too many.
     """
-    refusal = table_refusal(observations, actions, limit)
-    if refusal or not _read_parts(observations, actions):
+    if refusal := table_refusal(observations, actions, limit):
         raise UnsupportedSpaceError(
             "This algorithm keeps a table with an entry for each observation and action, but "
-            f"{refusal or 'the observation is only an action mask'}. Have the env observe a few "
-            "bounded integers, as in a Discrete or MultiDiscrete space, or choose an algorithm "
-            "with a network, such as dqn or ppo."
+            f"{refusal}. Have the env observe a few bounded integers, as in a Discrete or "
+            "MultiDiscrete space, or choose an algorithm with a network, such as dqn or ppo."
         )
-    encoder = StateNumbers(observations, actions)
+    encoder = StateNumbers(observations, actions, limit)
     trunk = Trunk(observations, actions, encoder)
     return Actor(trunk, nn.Identity(), TableHead(encoder.count, actions), actions)

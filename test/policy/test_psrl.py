@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 import rlkit
 from rlkit.errors import UnsupportedSpaceError
@@ -77,8 +77,8 @@ def test_draws_have_the_posteriors_mean_and_spread():
 
 @pytest.mark.parametrize("mask", [[1, 1], [0, 1]])
 def test_values_solve_the_mean_task_with_its_legal_actions(mask):
-    columns = [{"mask": each, "mask_next": [1, 1]} for each in ([1, 1], mask)]
-    steps = [(*step[:4], dict(*step[4:]) | columns[step[0]]) for step in STEPS]
+    masks = [1, 1], mask
+    steps = [(*x[:4], dict(*x[4:], mask=masks[x[0]], mask_next=masks[x[3]])) for x in STEPS]
     policy = after(*steps, prior_count=3.0)
     chances, reward = dense(policy.task())[:, :2], np.array([13 / 4, 1, 1, -0.5])
     best = [0, 2 if mask[0] else 3]
@@ -95,12 +95,14 @@ def test_it_explores_by_the_draw_and_is_evaluated_by_the_mean():
     assert [policy.act(0, None, each, mask=masks[each])[0] for each in masks] == [1, 1]
 
 
-def test_each_observation_but_for_its_mask_is_one_state():
-    space = Dict(a=MultiDiscrete([2, 3], start=[1, -1]), action_mask=Box(0, 1, (2,)))
-    obs = torch.cartesian_prod(torch.tensor([1, 2]), torch.tensor([-1, 0, 1]))
-    actor = make(PSRL, space, Discrete(2)).actor
-    numbers = actor.trunk({"obs": {"a": obs, "action_mask": torch.rand(6, 2)}})
-    assert sorted(numbers[:, 0].tolist()) == list(range(len(actor.head.best)))
+@pytest.mark.parametrize(("actions", "states"), [(2, 6 * 4), (20, 6)])
+def test_each_observation_is_one_state_with_its_mask_if_that_has_room(actions, states):
+    space = Dict(a=MultiDiscrete([2, 3], start=[1, -1]), action_mask=Box(0, 1, (actions,)))
+    rows = torch.cartesian_prod(*map(torch.tensor, ([1, 2], [-1, 0, 1], [0, 1], [0, 1])))
+    actor = make(PSRL, space, Discrete(actions)).actor
+    obs = {"a": rows[:, :2], "action_mask": rows[:, 2:].repeat(1, actions // 2).float()}
+    assert actor.trunk({"obs": obs}).unique().tolist() == list(range(states))
+    assert len(actor.head.best) == states
 
 
 @pytest.mark.parametrize(
@@ -125,10 +127,56 @@ def test_an_observation_outside_its_bounds_is_refused_before_it_is_counted():
     assert not policy.posterior.visits.any()
 
 
-def test_it_says_when_a_state_does_not_decide_its_mask():
-    steps = [(0, 0, 0.0, 0, {"mask": each, "mask_next": each}) for each in ([1, 0], [1, 1])]
-    with pytest.warns(UserWarning, match="mask differs between visits"):
-        after(*steps)
+def masked(state, act, reward, following, mask, mask_next):
+    return state, act, reward, following, {"mask": mask, "mask_next": mask_next}
+
+
+def test_a_plan_counts_on_an_action_only_after_the_steps_that_leave_it_legal():
+    # Action 0 pays 3 and must then rest for a step; action 1 pays 1.
+    steps = masked(0, 0, 3.0, 0, [1, 1], [0, 1]), masked(0, 1, 1.0, 0, [0, 1], [1, 1])
+    policy = after(*steps * 5, states=1, prior_count=0.01)
+    # The rewards shrink to 17/6 and 7/6, and each value is one of them and half the other value.
+    assert_close(policy.actor.head.best[0], [41 / 9, 31 / 9], atol=0.02)
+
+
+def test_a_time_limit_with_a_blank_mask_counts_only_for_its_reward():
+    policy = after(masked(0, 0, 3.0, 1, [1, 1], [0, 0]))
+    assert (policy.posterior.visits.sum(), policy.posterior.counts.sum()) == (1, 0)
+
+
+def test_a_mask_that_tells_more_than_the_table_holds_is_refused():
+    policy = make(PSRL, Dict(at=Discrete(2), action_mask=MultiBinary(20)), Discrete(20))
+    free, held = ({"at": 0, "action_mask": np.arange(20) < count} for count in (20, 1))
+    learn(policy, (free, 0, 1.0, free))
+    with pytest.raises(ValueError, match=r"tells something .* give it in `info`"):
+        learn(policy, (free, 0, 1.0, held))
+
+
+def test_masks_that_vary_past_the_limit_are_refused():
+    policy, masks = make(PSRL, Discrete(1), Discrete(50_000)), ~np.eye(7, 50_000, 1, bool)
+    with pytest.raises(ValueError, match="over 250,000 entries"):
+        learn(policy, *(masked(0, 0, 1.0, 0, masks[n], masks[n + 1]) for n in range(6)))
+
+
+class Errands(gymnasium.Env):
+    """Three errands, each once. Only the mask shows which are done, and a late one pays more."""
+
+    observation_space, action_space = Dict(action_mask=MultiBinary(3)), Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.left = np.ones(3, np.int8)
+        return {"action_mask": self.left.copy()}, {}
+
+    def step(self, action):
+        self.left[action] = 0
+        reward = float((3 - self.left.sum()) * [2, 3, 1][action])
+        return {"action_mask": self.left.copy()}, reward, not self.left.any(), False, {}
+
+
+def test_it_learns_a_task_whose_state_is_in_its_mask():
+    with rlkit.train("psrl", Errands, 1500, capture=False, **QUIET) as trainer:
+        masks = np.array([[1, 1, 1], [1, 1, 0], [0, 1, 0]])
+        assert trainer.policy.act({"action_mask": masks})[0].tolist() == [2, 0, 1]
 
 
 class River(gymnasium.Env):

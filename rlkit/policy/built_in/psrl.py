@@ -6,10 +6,10 @@ termination leads to one more state, of value 0. So that any units and sizes wil
 follow the data: rewards centre on those seen so far, and transitions lead to states seen so far.
 A draw puts the prior's share of a transition on a few such states, so that its cost does not grow
 with their square. Rewards are normal, with an estimated variance that starts from a drawn one.
+A transition leads to a state and a mask, so plans count only on what will be legal there.
 """
 
 import math
-import warnings
 
 import numpy as np
 import torch
@@ -26,8 +26,17 @@ TABLE_SIZE = 250_000
 _GUESSES = 4
 """The states among which a draw divides the prior's share."""
 _SWEEPS = 10
+_MASKS = 2**24
+"""A bound on the number of different masks."""
 
 Task = dict[str, np.ndarray]
+
+
+def _padded(columns: Task, least: int) -> Task:
+    """Each length is compiled, so it grows by doubling, with rows of zeros."""
+    rows = len(next(iter(columns.values())))
+    more = (1 << max(rows, least).bit_length()) - rows
+    return {name: np.pad(x, [(0, more), (0, 0)][: x.ndim]) for name, x in columns.items()}
 
 
 class Posterior(nn.Module):
@@ -36,15 +45,16 @@ class Posterior(nn.Module):
     The pair's number is `state * actions + action`. The state `states` is the end of an episode.
     """
 
-    ARRAYS = ("visits", "mean", "squares", "legal", "edges", "counts")
+    ARRAYS = ("visits", "mean", "squares", "legal", "masks", "edges", "counts")
 
     def __init__(self, states: int, actions: int) -> None:
         super().__init__()
         self.visits, self.mean, self.squares = (np.zeros(states * actions) for _ in range(3))
         self.legal = np.zeros((states, actions), bool)
-        """`[state, action]`; all false for a state in which it has not yet acted."""
+        """`[state, action]`: whether a mask has allowed it; all false before it has acted there."""
+        self.masks = np.zeros((0, actions), bool)
         self.edges, self.counts = np.zeros(0, np.int64), np.zeros(0)
-        """Each transition that has happened, as `pair * (states + 1) + next state`; how often."""
+        """Each transition seen, as one number for its pair, next state and next mask; how often."""
 
     def get_extra_state(self) -> dict[str, Tensor]:
         return {name: torch.tensor(getattr(self, name)) for name in self.ARRAYS}
@@ -52,10 +62,15 @@ class Posterior(nn.Module):
     def set_extra_state(self, state: dict[str, Tensor]) -> None:
         vars(self).update({name: state[name].cpu().numpy().copy() for name in self.ARRAYS})
 
-    def observe(self, pair: np.ndarray, reward: np.ndarray, following: np.ndarray) -> None:
-        edges = np.concatenate([self.edges, pair * (len(self.legal) + 1) + following])
-        self.edges, places = np.unique(edges, return_inverse=True)
+    def add_transitions(self, pair: np.ndarray, following: np.ndarray, mask: np.ndarray) -> None:
+        known = {row.tobytes(): number for number, row in enumerate(self.masks)}
+        numbers = np.array([known.setdefault(row.tobytes(), len(known)) for row in mask], np.int64)
+        self.masks = np.frombuffer(b"".join(known), bool).reshape(-1, mask.shape[1]).copy()
+        edges = (pair * (len(self.legal) + 1) + following) * _MASKS + numbers
+        self.edges, places = np.unique(np.concatenate([self.edges, edges]), return_inverse=True)
         self.counts = np.bincount(places, np.append(self.counts, np.ones(len(pair)))).astype(float)
+
+    def add_rewards(self, pair: np.ndarray, reward: np.ndarray) -> None:
         before = reward - self.mean[pair]
         np.add.at(self.visits, pair, 1)
         np.add.at(self.mean, pair, before / self.visits[pair])
@@ -68,14 +83,30 @@ class Posterior(nn.Module):
         variance = (prior_std**2 + self.squares + self.visits / weight * shift**2) / weight
         return centre + self.visits / weight * shift, np.sqrt(variance / weight)
 
+    def narrowed(self) -> tuple[np.ndarray, Task]:
+        """Finds the edges whose next mask bars an action that is legal in that state at times.
+
+        Returns:
+            For each edge, the number of its arrival from 1, or 0 if its mask bars no such action;
+            and the `state` and the `barred` actions of each of those arrivals.
+        """
+        states = len(self.legal)
+        arrivals, places = np.unique(self.edges % ((states + 1) * _MASKS), return_inverse=True)
+        state, barred = arrivals // _MASKS, ~self.masks[arrivals % _MASKS]
+        bars = (self.legal[state.clip(max=states - 1)] & barred).any(1)  # the end's mask bars none
+        return (bars * bars.cumsum())[places], {"state": state[bars], "barred": barred[bars]}
+
     def transitions(self, prior_count: float, rng: np.random.Generator | None) -> Task:
         """A Dirichlet draw or, without `rng`, its mean, as edges: `pair`, `next` and `chance`.
 
-        The state after the end's stands for any of those that `anywhere` gives a chance.
+        The state after the end's stands for any of those that `anywhere` gives a chance. After it
+        come the `narrowed` arrivals.
         """
         (states, actions), seen = self.legal.shape, np.append(self.legal.any(1), True)
-        pair, following = np.divmod(self.edges, states + 1)
+        pair, following = np.divmod(self.edges // _MASKS, states + 1)
         seen[following] = True
+        arrival, narrowed = self.narrowed()
+        following = np.where(arrival, states + 1 + arrival, following)
         # No edge leads to the other states, so they need none of their own.
         guessing = np.flatnonzero(seen[:-1].repeat(actions)).repeat(_GUESSES)
         pair, guesses = np.concatenate([pair, guessing]), np.full(len(guessing), states + 1)
@@ -85,10 +116,8 @@ class Posterior(nn.Module):
             weight = rng.standard_gamma(weight) + 1e-300  # a small count often draws 0
         edges = {"pair": pair, "next": np.concatenate([following, guesses])}
         edges["chance"] = weight / np.bincount(pair, weight)[pair]
-        # Each length is compiled, so it grows by doubling, with edges that have no chance.
-        length = 1 << max(len(pair), min(_GUESSES * states * actions, 2**13), 2**9).bit_length()
-        padded = {name: np.pad(each, (0, length - len(pair))) for name, each in edges.items()}
-        return {**padded, "anywhere": seen / seen.sum()}
+        edges = _padded(edges, max(min(_GUESSES * states * actions, 2**13), 2**9))
+        return {**edges, **_padded(narrowed, 2**8 // actions), "anywhere": seen / seen.sum()}
 
 
 @register("psrl")
@@ -122,19 +151,29 @@ class PSRL(BasePolicy):
                 f"The env gave the observation {batch.obs[np.argmax(state == end)]}, which is not "
                 f"in {self.observation_space}, so the table has no place for it. Widen that space."
             )
-        # A time limit is not part of the task, so a truncated episode still has a next state.
-        following = np.where(batch.terminated, end, numbers["next"])
-        mask = batch.mask.astype(bool) if "mask" in batch else np.ones((len(state), actions), bool)
-        np.logical_or.at(legal, state, mask)
-        if (legal[state] != mask).any():
-            warnings.warn(
-                "The action mask differs between visits of one observation, so PSRL's plans count "
-                "on actions that are not always legal. Have the env observe what decides the mask.",
-                stacklevel=1,
-            )
-        reward = batch.rew.astype(float) * self.learner.reward_unit
-        self.posterior.observe(state * actions + batch.act, reward, following)
+        masks = [view.get("mask", np.ones((len(state), actions))) for view in (batch, batch.next)]
+        np.logical_or.at(legal, state, masks[0].astype(bool))
+        pair, mask = state * actions + batch.act, np.logical_or(masks[1], batch.terminated[:, None])
+        # A time limit is not part of the task, so a truncated episode still has a next state,
+        # unless the env has blanked its final mask.
+        following, known = np.where(batch.terminated, end, numbers["next"]), mask.any(1)
+        self.posterior.add_transitions(pair[known], following[known], mask[known])
+        self.posterior.add_rewards(pair, batch.rew.astype(float) * self.learner.reward_unit)
         return state
+
+    def check_masks(self) -> None:
+        barred = self.posterior.narrowed()[1]["barred"]
+        if barred.size and self.actor.trunk.encoder.skips_mask:
+            raise ValueError(
+                "The observation's action mask tells something that its other parts do not, and "
+                f"PSRL's table of {TABLE_SIZE:,} entries has no room for it. If it only says what "
+                "is legal in that step, give it in `info`. Otherwise choose dqn or ppo."
+            )
+        if barred.size > TABLE_SIZE:
+            raise ValueError(
+                f"The masks vary so much within a state that PSRL's plans need over {TABLE_SIZE:,} "
+                "entries for them. Choose an algorithm with a network, such as dqn or ppo."
+            )
 
     def task(self, rng: np.random.Generator | None = None) -> Task:
         """A draw from the posterior or, without `rng`, its mean; in the units of learning."""
@@ -151,7 +190,8 @@ class PSRL(BasePolicy):
         q, weight = task.q, self.gamma * task.chance
         for _ in range(_SWEEPS):
             values = nn.functional.pad(q.masked_fill(~task.legal, -math.inf).amax(1), (0, 1))
-            values = torch.cat([values, (values * task.anywhere).sum(0, keepdim=True)])
+            narrowed = q[task.state].masked_fill(task.barred, -math.inf).amax(1)
+            values = torch.cat([values, (values * task.anywhere).sum(0, keepdim=True), narrowed])
             backup = task.reward.index_add(0, task.pair, weight * values[task.next])
             before, q = q, backup.view_as(q)
         return {"q": q, "change": (q - before).abs().max(), "size": q.abs().max()}
@@ -168,6 +208,7 @@ class PSRL(BasePolicy):
     @torch.no_grad()
     def learn(self, batch: Batch) -> dict[str, float]:
         state, tables = self.observe(batch), dict(self.actor.head.named_parameters())
+        self.check_masks()
         best = self.plan(self.task(), tables["best"].numpy(force=True), 1e-3)
         tables["explored"].copy_(torch.from_numpy(self.plan(self.task(self.rng), best, 1e-2)))
         tables["best"].copy_(torch.from_numpy(best))
