@@ -26,7 +26,7 @@ _OF_THE_ACTOR = (
     *("hidden", "activation", "architecture", "cnn", "normalize_obs", "frame_stack"),
     *("previous_action", "previous_reward", "memory", "memory_size", "layer_norm", "min_cnn_side"),
     *("memory_window", "memory_layers", "critic_only"),
-    *("candidates", "max_perturbation", "min_likelihood"),
+    *("candidates", "max_perturbation", "min_likelihood", "embedding_size"),
 )
 # Fixed hyperparameters that say how a run gets its data, and shape no weights.
 _OF_THE_RUN = (

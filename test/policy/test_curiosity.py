@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 import rlkit
 from rlkit.data import Batch
 from rlkit.nn.normalizer import Normalizer
-from rlkit.policy import A2C, DQN, PG, PPO, SAC, BasePolicy, shared
+from rlkit.policy import A2C, DQN, PG, PPO, SAC, BasePolicy, SimbaV2, shared
 from rlkit.policy.curiosity import CuriosityBonus
 from rlkit.testing import ConstantRewardEnv, MazeEnv, policy_checks
 from test.policy.support import buffer_of, filled, make, weights
@@ -154,3 +154,14 @@ def test_curiosity_that_would_have_no_effect_is_refused():
     policy = make(A2C, curiosity="rnd", batch_size=None)
     with pytest.raises(ValueError, match="worker_gradients=False"):
         policy.compute_gradient(filled(policy))
+
+
+@pytest.mark.parametrize("reward", [0.0, 1e-6])
+def test_simbav2s_atoms_hold_the_return_of_a_lasting_bonus_in_any_units(reward):
+    policy = make(SimbaV2, Box(-9, 9, (1,)), curiosity="rnd", scale_rewards=True)
+    row = {"obs": [0.0], "obs_next": [0.0], "act": np.zeros(2), "terminated": True}
+    policy.update(buffer_of(row))
+    policy.gradient_steps = 100
+    policy.update(buffer_of(row | {"rew": reward}))
+    # The last atom is 5 units. The bonus is 0.01 for 100 steps, and a typical reward is 1.
+    assert policy.return_unit.item() == pytest.approx((1 + bool(reward)) / 5)

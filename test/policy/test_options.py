@@ -12,7 +12,7 @@ import rlkit
 from rlkit.data import Mixture
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.nn import PolicyHead
-from rlkit.policy import DDPG, DQN, ES, NPG, PPO, SAC, TD3BC, algorithms, shared
+from rlkit.policy import DDPG, DQN, ES, NPG, PPO, SAC, TD3BC, TD7, algorithms, shared
 from rlkit.spaces import ActionCodec
 from rlkit.testing import BanditEnv, MazeEnv, RandomEnv, RecallEnv
 from test.policy.support import AS_GIVEN, CORE, TORQUE, VECTOR, collector_for, filled, make, weights
@@ -260,6 +260,7 @@ def test_threads_apply_while_an_eager_step_runs():
         (SAC, {"action_bound_method": "tanh"}, "bounds its actions itself"),
         (SAC, {"action_scaling": False}, "always scales its actions"),
         (DDPG, {"target_noise_clip": 0.1}, "without target_noise"),
+        (TD7, {"hidden": ()}, "almost linear in the action"),
         (NPG, {"shrink": 0.5}, "without line_search"),
         (PPO, {"observation_space": NO_FLOATS, "normalize_obs": True}, "no pixels, bits or mask"),
         (PPO, {"gamma": 1.5}, "gamma must be between 0 and 1"),

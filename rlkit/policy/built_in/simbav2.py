@@ -2,8 +2,9 @@
 
 Rewards are divided so that returns fit the critics' atoms. The paper follows returns as it
 collects; here they are read from replay, so that workers, hindsight and datasets have them too.
-Actor and critics step at once, so a fault in either loss changes neither. Encoders and memory are
-shared, and trained by the critics alone.
+There are two critics on any task, where the authors keep one unless episodes can terminate. Actor
+and critics step at once, so a fault in either loss changes neither. Encoders and memory are shared,
+and trained by the critics alone.
 """
 
 import math
@@ -21,19 +22,19 @@ from rlkit.policy.base import BasePolicy
 from rlkit.policy.families.categorical import project, sampled_returns
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.registry import Supports, register
-from rlkit.spaces import ActionCodec
 
-_END = 5.0
+_LAST_ATOM = 5.0
 _MEASURE_EVERY = 100
 
 
 class Head(nn.Module):
     """The tanh of a Gaussian, whose log spread lies in [-10, 2]."""
 
-    def __init__(self, in_features: int, actions: ActionCodec) -> None:
+    def __init__(self, in_features: int, actions: object, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.shape = actions.space.shape or ()
-        self.mean, self.spread = (SphereOutput(in_features, math.prod(self.shape)) for _ in "ms")
+        self.shape = shape
+        self.mean = SphereOutput(in_features, math.prod(shape))
+        self.spread = SphereOutput(in_features, math.prod(shape))
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Squashed:
         return Squashed(self.mean(hidden), 6 * self.spread(hidden).tanh() - 4, self.shape)
@@ -63,15 +64,14 @@ class SimbaV2(BasePolicy):
     """The return, in the units of `batch.rew`, that the critics hold as 1."""
 
     def build(self) -> None:
-        self.actor, bodies = self.make_actor(Head)
+        self.actor, bodies = self.make_actor(Head, shape=self.action_space.shape)
         bodies = bodies.varied(self.critic_hidden, self.critic_dropout, self.critic_layer_norm)
         self.critics = QEnsemble(self.actor.trunk.size, self.action_codec, bodies, self.num_critics)
         for critic in self.critics.members:
-            critic.output = SphereOutput(
-                critic.get_parameter("output.weight").shape[1], self.num_atoms
-            )
+            width = critic.get_parameter("output.weight").shape[1]
+            critic.output = SphereOutput(width, self.num_atoms)
         self.log_factor = nn.Parameter(torch.zeros(()))
-        self.register_buffer("atoms", torch.linspace(-_END, _END, self.num_atoms))
+        self.register_buffer("atoms", torch.linspace(-_LAST_ATOM, _LAST_ATOM, self.num_atoms))
         self.register_buffer("return_unit", torch.ones(()))
         self.register_buffer("returns_seen", torch.zeros(2))
         self.target_trunk = Target(self, "actor.trunk")
@@ -82,16 +82,20 @@ class SimbaV2(BasePolicy):
     def process_fn(self, batch: Batch, buffer: ReplayBuffer, indices: np.ndarray) -> Batch:
         """The unit is the returns' spread, or a fifth of the largest so far if that is more."""
         (spread, largest), unit = self.returns_seen.tolist(), self.learner.reward_unit
-        returns = batch.rew * unit
-        if buffer.relabels:  # such rewards are in no buffer, and may come at every step
-            returns = returns / max(1 - self.gamma, 1e-3)
-        elif self.gradient_steps % _MEASURE_EVERY == 0:
-            sampled = sampled_returns(buffer, indices, self.gamma)
-            spread += 0.1 * (across.mean(float(sampled.std())) - spread)
-            returns = np.concatenate([returns, sampled])
+        horizon, returns = 1 / max(1 - self.gamma, 1e-3), batch.rew * unit
+        # The bonus for curiosity is in no buffer, nor in the env's units, so it counts apart.
+        bonus = self.curiosity_weight * horizon * unit if self.curiosity else 0.0
+        if buffer.relabels:  # such rewards are in no buffer either, and may come at every step
+            returns = returns * horizon
+        else:
+            returns = np.zeros(1) if bonus else returns
+            if self.gradient_steps % _MEASURE_EVERY == 0:
+                sampled = sampled_returns(buffer, indices, self.gamma)
+                spread += 0.1 * (across.mean(float(sampled.std())) - spread)
+                returns = np.concatenate([returns, sampled])
         largest = across.maximum(max(largest, float(np.abs(returns).max())))
         self.returns_seen.copy_(torch.tensor([spread, largest]))
-        self.return_unit.fill_(max(spread, largest / _END) / unit or 1.0)
+        self.return_unit.fill_(max(spread, (largest + bonus) / _LAST_ATOM) / unit or 1.0)
         return batch
 
     def alpha(self) -> Tensor:

@@ -2,8 +2,8 @@
 
 The paper keeps the actor of its best training episodes for evaluation. Here a run's `best.ckpt`
 does that job, so updates follow each step and not each episode. A new row gets the highest priority
-so far, where the paper's is the highest now. Actor and critics step at once, so a fault in either
-loss changes neither. Encoders and memory are shared, and trained by the critics alone.
+so far, where the authors recompute it at each copy. Actor and critics step at once, so a fault in
+either loss changes neither. Encoders and memory are shared, and trained by the critics alone.
 """
 
 import copy
@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from rlkit.capture import across
 from rlkit.data import Batch
 from rlkit.nn import Bodies, DeterministicHead, Distribution, Target, ValueNetwork
-from rlkit.policy import losses, shared
+from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
+from rlkit.policy.losses import bellman_target, huber, weighted_mean
 from rlkit.policy.registry import Supports, register
 
 
@@ -86,14 +87,18 @@ class TD7(BasePolicy):
     prioritized = True
     priority_alpha = 0.4
     priority_beta = 0.0
-    embedding_size = hyperparameter(256, "Of the embeddings", low=1, fixed=True)
+    embedding_size = hyperparameter(
+        256, "Of the embeddings, and of the first layers", low=1, fixed=True
+    )
     target_every = hyperparameter(250, "Gradient steps between copies of networks", low=1)
     cloning_weight = hyperparameter(0.0, "Of the distance to the data's actions; 0.1 offline")
 
     target_range: Tensor
-    """The lowest and the highest target: now, and as they were at the last copy."""
+    """The lowest and the highest target so far: `[0]` now, and `[1]` at the last copy."""
 
     def build(self) -> None:
+        if not self.hidden and self.network is None:
+            raise ValueError("`hidden` needs a layer, or critics are almost linear in the action.")
         self.actor, bodies = self.make_actor(DeterministicHead)
         trunk, actions, size = self.actor.trunk, self.actor.action_size, self.embedding_size
         elu = Bodies(self.hidden, "elu", self.network, architecture=self.architecture)
@@ -104,18 +109,18 @@ class TD7(BasePolicy):
         self.register_buffer("target_range", torch.tensor([[math.inf, -math.inf], [0, 0]]))
         self.target_actor, self.target_critics = Target(self, "actor"), Target(self, "critics")
         self.embedding_optimizer = self.make_optimizer("embeddings")
-        self.actor_optimizer = self.make_optimizer(
-            "actor.body.first", "actor.body.layers", "actor.head"
-        )
+        unfrozen = "actor.body.first", "actor.body.layers", "actor.head"
+        self.actor_optimizer = self.make_optimizer(*unfrozen)
         self.critic_optimizer = self.make_optimizer(critics=["actor.trunk", "critics"])
 
     @property
-    def _frozen_embeddings(self) -> nn.Module:
+    def frozen(self) -> nn.Module:
+        """The embeddings as they were at the last copy."""
         return self.actor.body.get_submodule("embeddings")
 
     def value(self, features: Tensor, distribution: Distribution) -> Tensor:
-        frozen = self._frozen_embeddings
-        return self.critics(features, distribution.mode(), frozen(features), frozen).amin(0)
+        z = self.frozen(features)
+        return self.critics(features, distribution.mode(), z, self.frozen).amin(0)
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:
@@ -124,7 +129,7 @@ class TD7(BasePolicy):
         point = actor.head(actor.body(features, z := older(features)))
         act = point.sample(self.target_noise, self.target_noise_clip)
         q = self.target_critics(features, act, z, older).amin(0)
-        return losses.bellman_target(batch, q.clamp(*self.target_range[1]))
+        return bellman_target(batch, q.clamp(*self.target_range[1]))
 
     def embedding_loss(self, batch: Batch, features: Tensor) -> Tensor:
         """One value per sample."""
@@ -135,7 +140,7 @@ class TD7(BasePolicy):
 
     def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """One value per entry of `q`, `[critic, sample]`."""
-        return losses.huber(q - target)
+        return huber(q - target)
 
     def actor_loss(self, q: Tensor, act: Tensor, data_act: Tensor) -> Tensor:
         """One value per sample. `q` is `[critic, sample]`; actions, `[sample, coordinate]`."""
@@ -143,35 +148,29 @@ class TD7(BasePolicy):
         return weight * (act - data_act).square().mean(1) - q.mean(0)
 
     def gradient_step(self, batch: Batch, with_actor: bool = True) -> dict[str, Tensor]:
-        features, frozen = self.actor.trunk(batch), self._frozen_embeddings
-        z, target = frozen(features.detach()), self.td_target(batch)
-        q = self.critics(features, batch.act, z, frozen)
-        metrics = {
-            "critic_loss": losses.weighted_mean(self.critic_loss(q, target).sum(0), batch),
-            "embedding_loss": losses.weighted_mean(
-                self.embedding_loss(batch, features.detach()), batch
-            ),
-            "priority": (q - target).abs().amax(0).clamp_min(1),
-        }
-        of_critics = self.critic_optimizer.gradient(metrics["critic_loss"], self.max_grad_norm)
-        of_embeddings = self.embedding_optimizer.gradient(
-            metrics["embedding_loss"], self.max_grad_norm
-        )
+        features = self.actor.trunk(batch)
+        z, target = self.frozen(features.detach()), self.td_target(batch)
+        q = self.critics(features, batch.act, z, self.frozen)
+        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
+        embedding_loss = weighted_mean(self.embedding_loss(batch, features.detach()), batch)
+        of_critics = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
+        of_embeddings = self.embedding_optimizer.gradient(embedding_loss, self.max_grad_norm)
+        metrics = {"critic_loss": critic_loss, "embedding_loss": embedding_loss}
         if with_actor:
-            metrics |= self.improve_actor(batch, features.detach(), z)
+            metrics["actor_loss"] = self.improve_actor(batch, features.detach(), z)
         self.critic_optimizer.step(of_critics, self.lr)
         self.embedding_optimizer.step(of_embeddings, self.lr)
         low, high = self.target_range[0]
         least, most = across.minimum(target.amin()), across.maximum(target.amax())
         self.target_range[0] = torch.stack([low.minimum(least), high.maximum(most)])
-        return metrics
+        return {**metrics, "priority": (q - target).abs().amax(0).clamp_min(1)}
 
-    def improve_actor(self, batch: Batch, features: Tensor, z: Tensor) -> dict[str, Tensor]:
+    def improve_actor(self, batch: Batch, features: Tensor, z: Tensor) -> Tensor:
         act = self.actor.head(self.actor.body(features, z)).mode().reshape(len(z), -1)
-        q = self.critics(features, act, z, self._frozen_embeddings)
-        loss = losses.weighted_mean(self.actor_loss(q, act, batch.act.reshape(act.shape)), batch)
+        q = self.critics(features, act, z, self.frozen)
+        loss = weighted_mean(self.actor_loss(q, act, batch.act.reshape(act.shape)), batch)
         self.actor_optimizer.minimize(loss, self.lr, self.max_grad_norm)
-        return {"actor_loss": loss}
+        return loss
 
     def critic_step(self, batch: Batch) -> dict[str, Tensor]:
         return self.gradient_step(batch, with_actor=False)
@@ -181,9 +180,7 @@ class TD7(BasePolicy):
         """The target actor takes the frozen embeddings with it, before those are renewed."""
         self.target_actor.follow()
         self.target_critics.follow()
-        for old, new in zip(
-            self._frozen_embeddings.parameters(), self.embeddings.parameters(), strict=True
-        ):
+        for old, new in zip(self.frozen.parameters(), self.embeddings.parameters(), strict=True):
             old.copy_(new)
         self.target_range[1] = self.target_range[0]
 
