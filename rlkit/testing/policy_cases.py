@@ -94,6 +94,8 @@ SMALL: dict[str, Any] = {
     **{"buffer_size": 200, "learning_starts": 12, "train_every": 4, "updates": 1},
     **{"memory_size": 8, "sequence_length": 3, "burn_in": 1, "memory_window": 4},
 }
+# And each of these if its preset sets it.
+SMALLER: dict[str, Any] = {"critic_hidden": (16,), "embedding_size": 16}
 
 
 class OwnMemory(nn.Module):
@@ -161,7 +163,8 @@ class AlgorithmUnderTest:
             run |= {"background": False, "iteration_steps": 16}  # timing must play no part
             run |= {} if self.cls.on_policy else {"fragment_steps": 4}
         known = {*self.cls.hyperparameters, *run, "capture", "num_workers"}
-        values = {name: value for name, value in (SMALL | run | wanted).items() if name in known}
+        small = SMALL | {name: value for name, value in SMALLER.items() if name in self.defaults}
+        values = {name: value for name, value in (small | run | wanted).items() if name in known}
         if self.defaults.get("worker_gradients"):  # each is that of a whole rollout
             values.pop("batch_size", None)
         if self.cls.needs_dataset:
