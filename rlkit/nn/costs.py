@@ -200,7 +200,8 @@ class CostValues(Costs):
         clipped to one action, and no advantage could bring it back when a multiplier rises.
         """
         total, mode = self.controller.multipliers.sum(), distribution.mode()
-        share, loss = _RANGE_WEIGHT * (total / (1 + total)).float(), 0.0
+        share = _RANGE_WEIGHT * (total / (1 + total)).float()
+        loss: Tensor | float = 0.0
         for mapping, path in zip(actor.mappings, actor.paths, strict=True):
             if isinstance(mapping, LeafMapping) and mapping.kind == "box":
                 beyond = mapping.beyond_bounds(pick(mode, path))

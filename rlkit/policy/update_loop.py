@@ -118,7 +118,8 @@ class UpdateLoop:
         """
         calls, first = self._calls, self._policy.gradient_steps
         starts = range(first, first + BIND_EVERY, each)
-        end = next((start for start in starts if start % BIND_EVERY < each), starts[-1] + each)
+        near = each if self._learner.inputs.costs else 1  # Multipliers cannot wait for a multiple.
+        end = next((start for start in starts if start % BIND_EVERY < near), starts[-1] + each)
         coming: list[int] = []
         native: set[int] = set()
         for number in map(calls.at, range(first, end)):

@@ -22,7 +22,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 import rlkit
 from rlkit.multiagent import MultiAgentPolicy, SelfPlay
 from rlkit.policy import algorithms
-from rlkit.testing import BitFlipEnv, RandomEnv
+from rlkit.testing import BitFlipEnv, BumpyRoadEnv, RandomEnv
 
 STEPS = 48
 DISCRETE, BOX = "CartPole-v1", "Pendulum-v1"
@@ -95,6 +95,8 @@ RUNS = {
     "icm": ("ppo", DISCRETE, {"curiosity": "icm", "curiosity_hidden": (4,)}),
     "rnd": ("sac", DISCRETE, {"curiosity": "rnd", "curiosity_hidden": (4,)}),
     "ou-noise": ("ddpg", BOX, {"ou_noise": True}),
+    "ppo-cost-limit": ("ppo", BumpyRoadEnv, {"cost_limit": 1}),
+    "sac-cost-limit": ("sac", BumpyRoadEnv, {"cost_limit": {"cost": 1}}),
     "hindsight": ("dqn", partial(BitFlipEnv, bits=4), {"hindsight": "future"}),
     "offline-priorities": (
         "td7",

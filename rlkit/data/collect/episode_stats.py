@@ -24,6 +24,9 @@ _FINISHED = 1024
 class EpisodeLog:
     """The steps and the finished episodes since the last report."""
 
+    episodes: int
+    _taken: int
+
     def __init__(self) -> None:
         self.steps = 0
         self._clear()
