@@ -28,7 +28,10 @@ _SECONDS_TO_START = 120.0
 
 
 class WorkerSite:
-    """What all workers of a run have in common. The arguments are those of `RolloutWorkers`."""
+    """What all workers of a run have in common. The arguments are those of `RolloutWorkers`.
+
+    `earlier` counts the run's workers that come before these, which go on round the local GPUs.
+    """
 
     def __init__(
         self,
@@ -42,9 +45,11 @@ class WorkerSite:
         worker_variables: Mapping[str, str] | None = None,
         worker_timeout: float | None = TIMEOUT,
         worker_restarts: int = RESTARTS,
+        earlier: int = 0,
     ) -> None:
         self.backend, self.address, self.context = backend, address, context
         self.resources = Resources(worker_cpus, worker_gpus)
+        self.first_gpu = earlier * math.ceil(worker_gpus)
         self.device = _checked_device(worker_device, worker_gpus)
         self.variables = _checked_variables({} if worker_variables is None else worker_variables)
         self.timeout = check_timeout("worker_timeout", worker_timeout)
@@ -71,6 +76,8 @@ class SitePool(RestartingPool):
     def __init__(self, site: WorkerSite, count: int) -> None:
         self.site = site
         launcher = launcher_for(site.backend, site.address, site.context, site.resources)
+        if isinstance(launcher, LocalLauncher):
+            launcher.first_gpu = site.first_gpu
         super().__init__(launcher, count, site.timeout, site.restarts)
 
     def _patience(self, child: Child) -> Patience:
@@ -93,6 +100,13 @@ class LoneWorker(SitePool):
 
     def _setup_calls(self, index: int) -> list[Call]:
         return [Call("set_up", self.setup)]
+
+    def _patience(self, child: Child) -> Patience:
+        usual = super()._patience(child)
+        if child.calls[0].is_setup:
+            return usual
+        # An evaluation may take far longer than a fragment, and would take as long again.
+        return Patience(usual.task, max(usual.warn_after, usual.limit), math.inf)
 
 
 class _Answerer(Server):

@@ -83,6 +83,7 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
             worker_variables=worker_variables,
             worker_timeout=worker_timeout,
             worker_restarts=worker_restarts,
+            earlier=part[0] * count,
         )
         self.env_counts = [total // count + (worker < total % count) for worker in range(count)]
         self.first_envs = [0, *accumulate(self.env_counts)][:-1]

@@ -12,7 +12,7 @@ from rlkit.spelling import suggestion
 PREFIX = "atari:"
 OTHER_OBSERVATIONS = ("obs_type", "sound_obs", "continuous")
 """The emulator's keywords that ask for another env than the preprocessing is for."""
-_ONLY_ALES = re.compile(r"ALE/.+|\w+NoFrameskip(-v\d+)?")
+_ONLY_ALES = re.compile(r"(ale_py:)?(ALE/.+|\w+NoFrameskip(-v\d+)?)|ale_py:\w+-v\d+")
 
 
 def register(name: str) -> None:
@@ -33,6 +33,11 @@ def is_raw(env: object) -> bool:
 def is_id(env: object) -> TypeGuard[str]:
     """Whether it has the prefix."""
     return isinstance(env, str) and env.startswith(PREFIX)
+
+
+def with_prefix(raw: str) -> str:
+    """The id of the same game, preprocessed."""
+    return PREFIX + raw.removeprefix("ale_py:")
 
 
 def spec(name: str) -> EnvSpec:

@@ -16,10 +16,12 @@ _OF_SAMPLING = ("background", "fragment_steps", "worker_priorities", "exploratio
 
 
 def site_of(config: RunConfig) -> WorkerSite:
+    """For a worker beside those that sample."""
     keywords = config.keywords("env", "workers")
     if config.backend == "ray" and "context" in config.given and not config.num_workers:
         raise ValueError("context has no effect on Ray's actors.")
-    return WorkerSite(**{name: keywords[name] for name in OF_THE_SITE if name in keywords})
+    keywords = {name: keywords[name] for name in OF_THE_SITE if name in keywords}
+    return WorkerSite(earlier=config.num_workers or 0, **keywords)
 
 
 def open_workers(config: RunConfig, seed: int, part: tuple[int, int] = (0, 1)) -> RolloutWorkers:

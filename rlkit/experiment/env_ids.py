@@ -30,7 +30,7 @@ def stay_on_workers(given: Mapping[str, Any], run: Mapping[str, Any] | None = No
 
 def with_full_ids(given: Mapping[str, Any], run: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """An instance of a tensor env is no live env but a model, so it becomes a function too."""
-    full = _without_imports if stay_on_workers(given, run) else full_id
+    full = _without_imports if stay_on_workers(given, run) else _id_or_function
     envs = {name: tensor_ids.as_maker(given[name]) for name in KEYWORDS if name in given}
     return {**given, **{name: full(x) if type(x) is str else x for name, x in envs.items()}}
 
@@ -64,6 +64,13 @@ def identify(name: str) -> Identity:
     if not isinstance(env := resolve_env(name), str):
         return Identity()
     return Identity(env_id := known_id(env), family(env_id))
+
+
+def _id_or_function(name: str) -> object:
+    """The full id, or else the function of a "module:function"."""
+    env_id = full_id(name)
+    is_function = module_of(name) and env_id.isidentifier() and env_id not in gymnasium.registry
+    return resolve_env(name) if is_function else env_id
 
 
 def _without_imports(name: str) -> str:
@@ -124,7 +131,7 @@ def with_atari_prefix(
         is_wanted = isinstance(trained_on, str) and family(trained_on) == "atari"
     else:
         is_wanted = not any(map(_has_own_frames, (given, others)))
-    return {**given, **{name: atari_ids.PREFIX + given[name] for name in games if is_wanted}}
+    return {**given, **{name: atari_ids.with_prefix(given[name]) for name in games if is_wanted}}
 
 
 def _has_own_frames(settings: Mapping[str, Any]) -> bool:

@@ -169,6 +169,8 @@ def for_evaluation(saved: Saved, **objects: object) -> tuple[Any, Evaluation]:
         joined = (config.eval_env_kwargs or {}) | given["env_kwargs"]
         config = config.replace(eval_env_kwargs=joined)
     site = _site(run, of_workers, is_live(config.eval_env))
+    if site is not None and for_policy.get("device") is not None:
+        raise ValueError("device has no effect, as a worker evaluates. Give worker_device instead.")
     if (evaluation := assembly.make_evaluation(config, is_saved=True, site=site)) is None:
         raise ValueError("This checkpoint names no env to evaluate on. Pass env= (or --env).")
     policy = load_policy(found, **for_policy)

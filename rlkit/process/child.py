@@ -74,6 +74,10 @@ class Child(ABC):
         try:
             call.outcome, notices = decode(reply, self._shared)
         except Exception as error:
+            error.add_note(
+                "This process must be able to import the class of all that another sends it. Keep "
+                "other objects out of an env's `info` and spaces."
+            )
             call.outcome = Failure(error, f"While unpickling the {call.method} of {self.name}")
         finally:
             call.is_done = True

@@ -154,6 +154,8 @@ class LocalLauncher:
         self._shares: WeakKeyDictionary[Child, dict[int, float]] = WeakKeyDictionary()
         """Each child's share of each of its GPUs."""
         self._own_shares: dict[int, float] = {}
+        self.first_gpu = 0
+        """Of equally used GPUs, children take this one first, counting round."""
 
     def reserve(self, resources: Resources) -> None:
         """Count this process among the users of the GPUs. It takes the first."""
@@ -163,7 +165,7 @@ class LocalLauncher:
         (resources := program.resources).check_local()
         living = [shares for child, shares in self._shares.items() if not child.handle.closed]
         taken = (share for each in (self._own_shares, *living) for share in each.items())
-        shares = resources.choose_gpus(self._gpus, taken)
+        shares = resources.choose_gpus(self._gpus, taken, self.first_gpu)
         spawn: Callable[[Connection, Program], _Process] = self._spawn
         if variables := resources.variables(shares):
             program = replace(program, variables={**variables, **program.variables})

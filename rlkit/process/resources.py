@@ -46,11 +46,14 @@ class Resources:
                 "or add backend='ray'."
             )
 
-    def choose_gpus(self, count: int, taken: Iterable[tuple[int, float]]) -> dict[int, float]:
+    def choose_gpus(
+        self, count: int, taken: Iterable[tuple[int, float]], first: int = 0
+    ) -> dict[int, float]:
         """The share to take of each of the least used among `count` GPUs.
 
         Args:
             taken: Each GPU that a child uses, with its share of that one.
+            first: Of those that are equally used, the first to take, counting round.
 
         Raises:
             ValueError: Too few have room.
@@ -67,7 +70,8 @@ class Resources:
                 f"process sees {count} GPUs, of which other {self.role}s have taken "
                 f"{count - sum(free):g}. Ask for less, such as a fraction, or add backend='ray'."
             )
-        return dict.fromkeys(sorted(roomy, key=lambda gpu: -free[gpu])[:wanted], share)
+        roomy.sort(key=lambda gpu: (-free[gpu], (gpu - first) % count))
+        return dict.fromkeys(roomy[:wanted], share)
 
     def variables(self, gpus: Iterable[int]) -> dict[str, str]:
         """What holds a local child to its threads, and to these of the GPUs that we see."""

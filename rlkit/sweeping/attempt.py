@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from rlkit.atomic import naming
-from rlkit.experiment import loading
+from rlkit.experiment import env_ids, loading
 from rlkit.experiment.training import find_algorithm, prepare
-from rlkit.naming import import_module
+from rlkit.naming import import_module, module_of
 from rlkit.policy.cost_limits import limits_of
 from rlkit.process.serving import Server
 from rlkit.process.shipping import Packed
@@ -100,6 +100,8 @@ def _start(trial: Trial, folder: Path) -> tuple[Trainer, dict[str, Any]]:
         return trainer, limits.given()
     found, cls = find(folder), find_algorithm(trial.algorithm)
     known = {**settled(trial.algorithm, trial.env, keywords), "algorithm": cls}
-    names = {*loading.slots(found), "device", "capture", *(n for n in INCIDENTAL if n in keywords)}
+    names = {*loading.slots(found), *(name for name in INCIDENTAL if name in keywords)}
+    names |= {"device", "capture", "worker_device", "learner_gpus"}
+    names |= {name for name in env_ids.KEYWORDS if module_of(known.get(name))}  # never from a file
     objects = {name: known[name] for name in names - {"preset"} if name in known}
     return loading.load(found, **objects), {}

@@ -198,10 +198,11 @@ class Runner:
 
 
 def _cpus(trial: Trial) -> float:
-    """One for its own process, and those of its workers, one of which may only evaluate."""
+    """One for each learner, and those of its workers, one of which may only evaluate."""
     settings = trial.settings
     workers = (settings.get("num_workers") or 0) + stay_on_workers(settings)
-    return 1 + workers * (1 if (each := settings.get("worker_cpus")) is None else each)
+    each = 1 if settings.get("worker_cpus") is None else settings["worker_cpus"]
+    return (settings.get("num_learners") or 1) + workers * each
 
 
 def _verdict(outcome: Outcome) -> str:

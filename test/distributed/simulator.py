@@ -49,6 +49,12 @@ class Doors(gymnasium.Env):
         return self.np_random.random(1, np.float32)
 
 
+class Talkative(Doors):
+    def step(self, action):
+        *outcome, info = super().step(action)
+        return *outcome, info | {"news": LicenceWarning()}
+
+
 def game():
     from test.multiagent.envs import tic_tac_toe
 

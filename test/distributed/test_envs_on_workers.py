@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 
 import gymnasium
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import rlkit
 from rlkit.cli import main
 from rlkit.errors import CheckpointError
+from rlkit.experiment import training
 from rlkit.testing import assert_close
 from test.distributed.toys import small_run
 
@@ -109,6 +111,40 @@ def test_the_evaluation_worker_stays_and_is_replaced_when_it_dies():
             assert evaluating_process(trainer) != process
 
 
+def test_an_evaluation_may_take_longer_than_a_fragment_may():
+    def slow():
+        time.sleep(0.1)
+        return gymnasium.make("CartPole-v1")
+
+    with small_run("ppo", **APART) as trainer:
+        saved = trainer.save()
+    impatient = {"worker_timeout": 0.01, "worker_restarts": 0}
+    assert len(rlkit.evaluate(saved, 1, env=slow, **impatient).returns) == 1
+
+
+def test_a_named_function_is_evaluated_here_as_in_a_worker():
+    env = "gymnasium.envs.classic_control:CartPoleEnv"
+    with small_run("ppo", env, horizon=20, **APART) as trainer:
+        saved, stats = trainer.save(), trainer.evaluate(2)
+    here = rlkit.evaluate(saved, 2, env=env, envs_only_on_workers=False, device="cpu")
+    assert_close(here.returns, stats.returns)
+    with pytest.raises(ValueError, match="Give worker_device"):
+        rlkit.evaluate(saved, env=env, device="cpu")
+
+
+def test_an_object_of_the_simulators_in_info_is_named_as_the_cause():
+    refused = pytest.raises(PermissionError, match="out of an env's `info`")
+    with small_run("ppo", f"{MODULE}:Talkative", **APART) as trainer, refused:
+        trainer.step()
+
+
+@pytest.mark.parametrize("game", ["ALE/Pong-v5", "PongNoFrameskip-v4", "Pong-v4"])
+def test_a_game_that_is_named_with_its_module_is_preprocessed(game):
+    keywords = {"env": f"ale_py:{game}", "eval_env": f"ale_py:{game}", **APART}
+    given = training.over_preset("ppo", keywords).given
+    assert given["env"] == given["eval_env"] == f"atari:{game}"
+
+
 def test_a_video_and_the_simulators_warnings_reach_the_driver(tmp_path):
     pytest.importorskip("imageio_ffmpeg")
     warns = pytest.warns(ResourceWarning, match="evaluation worker: The licence ends soon")
@@ -153,10 +189,16 @@ def test_the_commands_leave_the_module_to_the_workers(tmp_path, capsys):
         rlkit.evaluate(folder, env="CartPole-v1", envs_only_on_workers=False, backend="ray")
 
 
-def test_a_sweep_leaves_the_module_to_the_workers():
+def test_a_sweep_leaves_the_module_to_the_workers_and_resumes(tmp_path):
     small = {"steps": 16, "rollout_steps": 2, "epochs": 1, "capture": False, **APART}
-    (outcome,) = rlkit.sweep({"algorithm": "ppo", "env": DOORS, **small}, progress=False)
+    experiment = {"algorithm": "ppo", "env": DOORS, **small}
+    (outcome,) = rlkit.sweep(experiment, run_dir=tmp_path, progress=False)
     assert outcome.error is None and outcome.score >= 0
+    record = json.loads((file := outcome.run_dir / "trial.json").read_text())
+    del record["result"]  # as if it had been killed
+    file.write_text(json.dumps(record))
+    (resumed,) = rlkit.sweep(experiment, run_dir=tmp_path, progress=False)
+    assert (resumed.error, resumed.score) == (None, outcome.score)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ import torch
 
 import rlkit
 from rlkit.checkpoint import document, read, save
+from rlkit.distributed import RolloutWorkers
+from rlkit.process import local
 from rlkit.testing import assert_close
 from rlkit.trainer.evaluation import process
 from test.devices.conftest import standing_in
@@ -39,6 +41,25 @@ def test_a_local_worker_has_its_threads_and_sees_only_its_gpu(monkeypatch):
         )
         assert seen == [(2, "3")]
         assert trainer.step()["env_steps"] == 16
+
+
+def test_the_evaluation_worker_and_other_learners_workers_take_the_next_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,4,5")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(local, "_start_python", local.LocalLauncher("fork")._spawn)  # it is faster
+
+    def gpu(_):
+        return int(os.environ["CUDA_VISIBLE_DEVICES"])
+
+    class Look(rlkit.Callback):
+        def on_episode_end(self, trainer, episode):
+            episode.metrics["gpu"] = gpu(episode)
+
+    with small_run("ppo", worker_gpus=1, envs_only_on_workers=True, callbacks=Look()) as trainer:
+        assert trainer.collector.foreach_worker(gpu) == [3, 4]
+        assert trainer.evaluate(1).metrics["gpu"].tolist() == [5]
+    with RolloutWorkers("CartPole-v1", 2, worker_gpus=0.5, part=(1, 2)) as of_second_learner:
+        assert of_second_learner.foreach_worker(gpu) == [5, 3]
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "a3c", "apex-dqn"])

@@ -1,6 +1,5 @@
 """Runs evaluations in another process: while training goes on, or where the envs are."""
 
-import copy
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ from rlkit.distributed.site import LoneWorker, WorkerSite
 from rlkit.distributed.weights import layout
 from rlkit.errors import EnvWorkerError
 from rlkit.multiagent import MultiAgentPolicy
+from rlkit.multiagent.members import policy_on_cpu
 from rlkit.policy.placement import available
 from rlkit.policy.protocol import Trainable
 from rlkit.process.child import Call, Lost
@@ -138,11 +138,8 @@ class _Server(Server):
 
 def _on_cpu(policy: Any) -> object:
     """The policy or set itself, or a copy for a machine that may lack its device."""
-    if policy.device.type == "cpu":
-        return policy
-    moved = copy.deepcopy(policy)
-    moved.device = "cpu"
-    if isinstance(moved, MultiAgentPolicy):
+    moved: object = policy_on_cpu(policy)
+    if moved is not policy and isinstance(moved, MultiAgentPolicy):
         store = moved.roster
         store.members = {name: member.on_cpu() for name, member in store.members.items()}
         store.placement.pop("device", None)
