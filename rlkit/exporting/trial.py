@@ -1,5 +1,6 @@
 """Tries an exported file against `policy.act` on made-up inputs."""
 
+import copy
 import math
 
 import numpy as np
@@ -20,22 +21,20 @@ from rlkit.spaces.rows import LINKS, PRESENT
 _EPISODES = ((1, 2), (13, 3))
 # Looser than what usually holds, since the rounding of a large network is no fault of the file.
 _TOLERANCE = 1e-4
-# Rows in which rounding may tip a choice. Proposed Box actions are nearer to a tie than options.
-_NEAR_TIES, _NEAR_TIES_OF_PROPOSALS = 1, 4
 
 
 def find_difference(run: Runner, policy: BasePolicy, signature: Signature) -> str | None:
     """Where the file departs from the policy. Sampled actions are checked for legality only."""
     rng = np.random.default_rng(0)
     scales = {leaf.name: leaf.scale for leaf in signature.actions.leaves if leaf.kind == "box"}
-    proposes = policy.has_actor and isinstance(policy.actor.head, ProposalHead)
-    near_ties, most = 0, _NEAR_TIES_OF_PROPOSALS if proposes else _NEAR_TIES
+    near_ties = 0
     for rows, steps in _EPISODES:
         state = {name: signature.inputs[name].zeros(rows) for name in signature.state}
         own_state = None
         for _ in range(steps):
             inputs = {**_sample(policy, signature, rng, rows), **state}
             found = run(inputs)
+            tipped = _act_with_ties_tipped(policy, signature, inputs, own_state)
             expected, own_state = _act(policy, signature, inputs, own_state)
             for name, port in signature.outputs.items():
                 want, got = expected[name], found[name]
@@ -48,12 +47,13 @@ def find_difference(run: Runner, policy: BasePolicy, signature: Signature) -> st
                 scale = scales.get(name, abs(want) if port.dtype.kind == "f" else 0)
                 resolution = np.finfo(port.dtype).eps if port.dtype.kind == "f" else 0
                 allowed = _TOLERANCE * (1 + scale) + resolution * abs(want.astype(float))
-                close = abs(got.astype(float) - want) <= allowed
-                wrong = np.flatnonzero(~close.reshape(rows, -1).all(1))
+                answers = np.stack([want, *(each[name] for each in tipped)])
+                close = abs(got.astype(float) - answers) <= allowed
+                wrong = np.flatnonzero(~close.reshape(len(answers), rows, -1).all(2).any(0))
                 # Rounding can tip one choice between two options that score nearly the same.
                 near_ties += len(wrong)
-                is_chosen = port.dtype.kind != "f" or (proposes and name in scales)
-                if len(wrong) and (not is_chosen or near_ties > most):
+                is_chosen = port.dtype.kind != "f" or (tipped and name in scales)
+                if len(wrong) and (not is_chosen or near_ties > 1):
                     row = wrong[0]
                     return f"{name} is {got[row]!s:.80} where policy.act gives {want[row]!s:.80}"
             if not _is_legal(signature, inputs, found):
@@ -154,6 +154,20 @@ def _is_legal(signature: Signature, inputs: Arrays, outputs: Arrays) -> bool:
     mask = np.concatenate(parts, axis=1)
     act = codec.from_env(codec.nest([outputs[leaf.name] for leaf in codec.leaves]))
     return bool(np.take_along_axis(mask, codec.places(act, mask.shape[1]), axis=1).all())
+
+
+def _act_with_ties_tipped(
+    policy: BasePolicy, signature: Signature, inputs: Arrays, state: object
+) -> list[Arrays]:
+    """If it picks among proposals, which often nearly tie: its outputs as rounding may tip them."""
+    if not (policy.has_actor and isinstance(head := policy.actor.head, ProposalHead)):
+        return []
+    margins, outputs = head.margins, []
+    for factor in (0.9, 1.1):
+        head.margins = factor * margins
+        outputs.append(_act(policy, signature, inputs, copy.deepcopy(state))[0])
+    head.margins = margins
+    return outputs
 
 
 def _act(

@@ -30,9 +30,8 @@ class LikelyValues(ActionValues):
 
     def mean_square_logit(self) -> Tensor:
         """Of `behaviour`, over the legal options; `[rows]`."""
-        return (self.restricted(self.behaviour.scores, 0).square().sum(2) / self.count_legal())[
-            :, 0
-        ]
+        logits = self.restricted(self.behaviour.scores, 0)
+        return (logits.square().sum(2) / self.count_legal()).squeeze(1)
 
 
 class SideBySide(nn.ModuleList):

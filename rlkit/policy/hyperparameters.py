@@ -121,12 +121,14 @@ class Hyperparameter:
                 return f"where memory is {memory}. Leave it out"
         if self.for_actions and isinstance(actions, spaces.Space):
             kind = getattr(spaces, self.for_actions)
-            if not any(isinstance(leaf, kind) for _, leaf in walk(actions)):
-                return f"without a {self.for_actions} action. Leave it out"
-            if kind is spaces.Box and observations is not None and is_countable(actions):
+            fits = any(isinstance(leaf, kind) for _, leaf in walk(actions))
+            if observations is not None and is_countable(actions):
                 codec = ActionCodec.for_policy(actions, observations, values["mask_key"])
-                if codec.mask_size:
+                if kind is spaces.Box and codec.mask_size:
                     return "where a mask makes the Box's integers choices. Leave it out"
+                fits |= codec.leaves[0].label == self.for_actions
+            if not fits:
+                return f"without a {self.for_actions} action. Leave it out"
         if self.for_measured_observations:
             in_state = values.get("central_critic") and _may_have_units(values.get("state_space"))
             if not (in_state or _may_have_units(observations, values.get("min_cnn_side", 0))):

@@ -5,12 +5,14 @@ import math
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 import rlkit
 from rlkit.data import ReplayBuffer
+from rlkit.exporting import trial
+from rlkit.exporting.signature import Signature
 from rlkit.offline import Dataset
-from rlkit.policy import BCQ
+from rlkit.policy import BCQ, CRR
 from test.policy.support import TORQUE, VECTOR, make, set_linear, train
 from test.policy.test_offline_losses import BOX, linear, one_step
 
@@ -84,13 +86,34 @@ def test_targets_and_acting_take_the_best_proposal():
     )
 
 
-def test_proposals_whose_values_differ_by_rounding_do_not_displace_the_first():
+def two_proposals(gain):
+    """Both are worth about -100, and the second `gain` more."""
     policy = continuous(candidates=2)
     head = policy.actor.head
     head.latents[:, 0] = torch.tensor([-0.5, 0.5])
     set_linear(head.decoder.output, [[0.0, 1.0, 0.0]], [0.0])
-    set_linear(head.critics.members[0].output, [[0.0, 1e-4]], [-100.0])
-    assert policy.act(ZERO)[0] == pytest.approx(0.1 - math.tanh(0.5))
+    set_linear(head.critics.members[0].output, [[0.0, gain / 2 / math.tanh(0.5)]], [-100.0])
+    return policy
+
+
+def test_proposals_whose_values_differ_by_rounding_do_not_displace_the_first():
+    assert two_proposals(1e-4).act(ZERO)[0] == pytest.approx(0.1 - math.tanh(0.5))
+
+
+@pytest.mark.parametrize(
+    ("gain", "rows_that_differ", "passes"),
+    [(1.05e-3, (1, 13), True), (0.1, (1,), False), (0.1, (), True)],
+)
+def test_an_exported_file_may_take_another_proposal_only_in_a_tie(gain, rows_that_differ, passes):
+    policy, first = two_proposals(gain), two_proposals(0)
+    signature = Signature(policy, None, False, False)
+
+    def file(inputs):
+        acting = first if len(inputs["obs"]) in rows_that_differ else policy
+        return trial._act(acting, signature, inputs, None)[0]
+
+    assert (trial.find_difference(file, policy, signature) is None) == passes
+    assert policy.act(ZERO)[0] == pytest.approx(0.1 + math.tanh(0.5))
 
 
 def test_a_box_action_repeats_after_loading_and_in_an_exported_file(tmp_path):
@@ -120,3 +143,13 @@ def test_a_setting_of_the_other_kind_of_action_is_refused():
         make(BCQ, VECTOR, TORQUE, min_likelihood=0.5)
     with pytest.raises(ValueError, match="candidates has no effect without a Box"):
         make(BCQ, Box(-1, 1, (1,)), Discrete(2), candidates=5)
+
+
+def test_an_integer_box_with_a_mask_takes_the_settings_of_a_discrete_action():
+    masked, action = Dict(x=VECTOR, action_mask=MultiBinary(3)), Box(0, 2, (), int)
+    assert make(BCQ, masked, action, min_likelihood=0.5).actor.head.threshold == 0.5
+    assert make(CRR, masked, action, penalty_weight=1.0).critics.discrete
+    with pytest.raises(ValueError, match="candidates has no effect where a mask"):
+        make(BCQ, masked, action, candidates=5)
+    with pytest.raises(ValueError, match="min_likelihood has no effect without a Discrete"):
+        make(BCQ, VECTOR, action, min_likelihood=0.5)

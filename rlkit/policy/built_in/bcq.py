@@ -1,10 +1,13 @@
 """Batch-constrained Q-learning: the best action among those that the data makes likely.
 
 For a Box it is Fujimoto et al. 2019a (arXiv:1812.02900), and for a Discrete action Fujimoto et al.
-2019b (arXiv:1910.01708). The first draws new latents for each action. Here acting uses one saved
-draw, so that it repeats and exports. Targets take their proposals from the target's copy of the
-decoder, so that encoders and memory run once for them. All networks have the sizes `hidden`, step
-at once, and are part of the Actor, since a critic acts. The perturbation trains no encoder.
+2019b (arXiv:1910.01708). Unlike the papers, all networks have the sizes `hidden` and step at once,
+and targets always follow by `tau`. Since a critic acts, all are part of the Actor.
+
+For a Box, the authors' code acts on 100 proposals from new latents. Here there are `candidates`, as
+in targets, from one saved draw, so that an action repeats and exports. Targets take their proposals
+from the target's copy of the decoder, so that the trunk runs once for them. The perturbation does
+not train the trunk.
 """
 
 from typing import Any, cast

@@ -5,8 +5,8 @@ one Gaussian; and it acts without asking the critic. Encoders and memory are sha
 the critic alone.
 
 For a Discrete action, expectations are sums over the options, and the critic can take CQL's
-penalty, as in Tianshou. That is off by default, as in the paper: where the data takes all options
-alike, it divides small advantages by 1 + `penalty_weight`, which in Tianshou is 11.
+penalty, which has the weight 10 in Tianshou. Here it is off by default, as in the paper: where the
+data takes all options alike, it divides small advantages by 1 + `penalty_weight`.
 """
 
 from typing import Any
