@@ -164,7 +164,7 @@ def table(rows: Sequence[Row], results: Path) -> str:
         if scores := [each["score"] for each in result["runs"].values()]:
             data = result["settings"]["dataset"]
             cells = [row.dataset, f"{data['transitions']:,}", f"{data['return']:.1f}"]
-            # By contents: a dataset that a later PPO has recorded is another one.
+            # By contents, so that rows of different recordings never pass for one dataset's.
             cells, before = [""] * 3 if before == data else cells, data
             cells += [f"`{row.algorithm}`", f"{result['settings']['steps'] // 1000}k"]
             cells += [f"**{statistics.median(scores):.1f}**", ", ".join(f"{s:.1f}" for s in scores)]
