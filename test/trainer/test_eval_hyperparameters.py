@@ -6,6 +6,7 @@ import rlkit
 from rlkit.cli import main
 from rlkit.data import Batch
 from rlkit.policy import DQN
+from rlkit.trainer.evaluation.overrides import TRIAL_STEPS
 from test.trainer.toys import Adder, PaysAction, make_trainer
 
 SMALL = {"seed": 0, "hidden": (8,), "num_envs": 2, "progress": False, "capture": False}
@@ -85,6 +86,20 @@ def test_what_a_users_policy_reads_only_in_training_is_refused():
     evaluation = rlkit.Evaluation(PaysAction, hyperparameters={"daring": 7})
     with pytest.raises(ValueError, match="Only exploring reads it"):
         make_trainer(Timid, PaysAction, evaluation=evaluation)
+
+
+def test_what_a_users_policy_reads_only_late_in_an_episode_is_set_with_a_warning():
+    class Patient(Timid):
+        def forward(self, batch, state=None):
+            acted.append(self.daring if len(acted) > 2 * TRIAL_STEPS else None)
+            return Batch(act=np.zeros(len(batch.obs), int))
+
+    acted = []
+    evaluation = rlkit.Evaluation(PaysAction, hyperparameters={"daring": 7})
+    with pytest.warns(UserWarning, match="unless your policy reads it later"):
+        trainer = make_trainer(Patient, PaysAction, evaluation=evaluation)
+    trainer.evaluate(steps=3)
+    assert (acted[-1], trainer.policy.daring) == (7, 0)
 
 
 @pytest.mark.parametrize(

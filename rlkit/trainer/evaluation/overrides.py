@@ -1,6 +1,7 @@
 """Hyperparameters that have other values during an evaluation, and the check that it reads them."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from rlkit.spelling import suggestion
 
 KEYWORD = "eval_hyperparameters"
 TRIAL_STEPS = 100
-"""A value that acting has not read within so many steps counts as never read."""
+"""How long acting is watched for a value."""
 
 
 class Target(NamedTuple):
@@ -66,11 +67,13 @@ class Overrides:
     ) -> None:
         """Play a few steps, and refuse a value that no acting read.
 
+        The user's own acting code may read it in a state that was not reached, so that only warns.
+
         Args:
             collector_for: Makes a collector for a stand-in of the policy.
 
         Raises:
-            ValueError: If a name is unknown, fixed or not read, or a value is out of range.
+            ValueError: If a name is unknown, fixed or never read, or a value is out of range.
         """
         targets = {name: _playing(policy, name, value) for name, value in self.values.items()}
         with self.applied(policy):
@@ -78,13 +81,19 @@ class Overrides:
                 kinds = {each.cls: each for each in own}.values()
                 if any(_is_read(policy, each, deterministic, collector_for) for each in kinds):
                     continue
-                advice = "Leave it out."
+                unread = f"{KEYWORD} has {name}, which evaluation does not read"
                 if deterministic and any(_is_read(policy, x, False, collector_for) for x in kinds):
-                    advice = (
-                        "Only exploring reads it: give eval_deterministic=False too (to "
+                    raise ValueError(
+                        f"{unread}. Only exploring reads it: give eval_deterministic=False too (to "
                         "`evaluate`, deterministic=False)."
                     )
-                raise ValueError(f"{KEYWORD} has {name}, which evaluation does not read. {advice}")
+                if not any(getattr(each.cls, "_has_users_acting", True) for each in kinds):
+                    raise ValueError(f"{unread}. Leave it out.")
+                warnings.warn(
+                    f"{unread} in its first {TRIAL_STEPS} steps. Leave it out, unless your policy "
+                    "reads it later.",
+                    stacklevel=2,
+                )
 
 
 def _targets(policy: Trainable, name: str) -> list[Target]:
