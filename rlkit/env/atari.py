@@ -61,9 +61,11 @@ def make(spec: EnvSpec, /, **keywords: Any) -> "AtariGame":
     """One preprocessed game. The keywords that are no `Settings` go to the emulator."""
     ale_py = require("ale_py", "atari", "Atari preprocessing")
     require("cv2", "atari", "Atari preprocessing")
+    if type(keywords.get("frameskip")) is int and "frame_skip" not in keywords:
+        keywords["frame_skip"] = keywords.pop("frameskip")  # the emulator's name for it
     for name in ("frameskip", *atari_ids.OTHER_OBSERVATIONS):
         if name in keywords:
-            instead = "Give frame_skip" if name == "frameskip" else "Leave it out"
+            instead = "Give frame_skip alone" if name == "frameskip" else "Leave it out"
             raise ValueError(f"Atari preprocessing sets {name} itself. {instead}. {_AS_IT_IS}")
     settings, name = Settings.take(keywords), "repeat_action_probability"
     sticks = check_number(name, keywords.pop(name, spec.kwargs.get(name, 0.25)), 0, 1)

@@ -112,7 +112,7 @@ def table_names(env_id: str) -> list[str]:
 
 
 def with_atari_prefix(
-    given: Mapping[str, Any], others: Mapping[str, Any], trained_on: object = None
+    given: Mapping[str, Any], others: Mapping[str, Any], is_wanted: bool | None
 ) -> dict[str, Any]:
     """`given`, with "atari:" before the full ids of Gymnasium's games that are to be preprocessed.
 
@@ -121,17 +121,19 @@ def with_atari_prefix(
 
     Args:
         others: The run's further settings.
-        trained_on: The env of a saved run.
+        is_wanted: What a policy that has already learnt needs, if that is known.
     """
     if not (games := [name for name in KEYWORDS if atari_ids.is_raw(given.get(name))]):
         return dict(given)
-    if trained_on is None and "env" not in games:
-        trained_on = given.get("env")
-    if trained_on is not None:
-        is_wanted = isinstance(trained_on, str) and family(trained_on) == "atari"
-    else:
+    if is_wanted is None and "env" not in games and (env := given.get("env")) is not None:
+        is_wanted = is_preprocessed_game(env)
+    if is_wanted is None:
         is_wanted = not any(map(_has_own_frames, (given, others)))
     return {**given, **{name: atari_ids.with_prefix(given[name]) for name in games if is_wanted}}
+
+
+def is_preprocessed_game(env: object) -> bool:
+    return isinstance(env, str) and family(env) == "atari"
 
 
 def _has_own_frames(settings: Mapping[str, Any]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rlkit.data import CollectStats
 from rlkit.distributed.site import WorkerSite
+from rlkit.env import atari_ids
 from rlkit.errors import CheckpointError
 from rlkit.experiment import (
     agents,
@@ -25,7 +26,7 @@ from rlkit.multiagent.matchmaking import EVALUATION, SLOTS, TRAINING
 from rlkit.multiagent.policy import KIND, LOADING_KEYWORDS
 from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.envs import is_live
-from rlkit.trainer.finding import Saved, find
+from rlkit.trainer.finding import Found, Saved, find
 from rlkit.trainer.saved_policy import load_policy, policy_slots, rebuild_policy
 from rlkit.trainer.scheduler import function_names, of_present_members
 from rlkit.trainer.schedules import is_schedule_text
@@ -70,7 +71,7 @@ def load(saved: Saved, **objects: Any) -> Trainer:
             "again and call trainer.restore(path), or use rlkit.load_policy(path)."
         )
     given = {name: value for name, value in objects.items() if name in OPTIONS}
-    given = datasets.with_absolute_paths(_as_in_run(given, run))
+    given = datasets.with_absolute_paths(_as_in_run(given, run, found))
     given = recipe.refilled(run, given, OPTIONS)
     for name, value in given.items():
         is_of_workers = name in ("num_workers", "worker_gradients") and not found.was_offline
@@ -156,7 +157,7 @@ def for_evaluation(saved: Saved, **objects: object) -> tuple[Any, Evaluation]:
     of_workers = {name: objects.pop(name) for name in OF_WORKERS if name in objects}
     run = {**run, env_ids.ONLY_ON_WORKERS: env_ids.stay_on_workers(of_workers, run)}
     given, for_policy = _split_for_evaluation(objects)
-    given = _as_in_run(given, run)
+    given = _as_in_run(given, run, found)
     if "env" in given and "eval_env" in given:
         raise ValueError("Give env or eval_env, not both: here they mean the same.")
     given = recipe.refilled(run, given, needed := _still_needed(run, given))
@@ -180,12 +181,29 @@ def for_evaluation(saved: Saved, **objects: object) -> tuple[Any, Evaluation]:
     return policy, evaluation
 
 
-def _as_in_run(given: Mapping[str, Any], run: recipe.Recipe) -> dict[str, Any]:
-    """With full ids. An Atari game that is given is preprocessed if the run's own env was."""
-    held_by = recipe.slots(run)  # An env in a slot was the user's code, which no family has.
-    envs = (name in held_by or run.get(name) for name in env_ids.KEYWORDS)
+def _as_in_run(given: Mapping[str, Any], run: recipe.Recipe, found: Found) -> dict[str, Any]:
+    """With full ids. An Atari game that is given is preprocessed if the policy's own was."""
     given = env_ids.with_full_ids(given, run)
-    return env_ids.with_atari_prefix(given, {}, next(filter(None, envs), None))
+    has_game = any(atari_ids.is_raw(given.get(name)) for name in env_ids.KEYWORDS)
+    return env_ids.with_atari_prefix(given, {}, needs_preprocessing(found)) if has_game else given
+
+
+def needs_preprocessing(source: object) -> bool | None:
+    """Whether a policy or a run, saved or not, learnt from preprocessed games; None if unknown."""
+    run, observed = None, getattr(source, "observation_space", None)
+    if isinstance(source, Trainer):
+        run, observed = source.recipe, source.policy.observation_space
+    elif isinstance(source, str | os.PathLike | bytes | Found):
+        meta = find(source).meta()
+        run, observed = (
+            meta.get("run"),
+            meta["policy"].get("arguments", {}).get("observation_space"),
+        )
+    for name in env_ids.KEYWORDS:
+        if run and (run.get(name) or name in recipe.slots(run)):  # The user's code is of no family.
+            return env_ids.is_preprocessed_game(run.get(name))
+    is_screen = (getattr(observed, "shape", None) or ())[1:] == (160, 3)
+    return False if is_screen else None
 
 
 def _site(run: recipe.Recipe, given: Mapping[str, Any], has_live_env: bool) -> WorkerSite | None:

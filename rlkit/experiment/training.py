@@ -13,6 +13,7 @@ from rlkit.env.agents import AgentSpaces
 from rlkit.experiment import agents, assembly, datasets, distributing, env_ids, learners
 from rlkit.experiment.config import OPTIONS, RunConfig
 from rlkit.experiment.keywords import check_names, split_schedules
+from rlkit.experiment.loading import needs_preprocessing
 from rlkit.experiment.merging import merge
 from rlkit.experiment.preset import preset, registered_name, variants
 from rlkit.experiment.starting import InitFrom, skip_random_steps
@@ -154,7 +155,9 @@ def over_preset(
     if isinstance(given.get("preset"), os.PathLike):
         given["preset"] = os.fspath(given["preset"])
     game = given["env"] if atari_ids.is_raw(given["env"]) else None
-    given = env_ids.with_atari_prefix(given, preset(cls, game, given, algorithm))
+    others = preset(cls, game, given, algorithm)
+    source = (others | given).get("init_from") if game else None
+    given = env_ids.with_atari_prefix(given, others, needs_preprocessing(source))
     mode = datasets.default_mode(cls, given)
     # The switch of a preset's `[if.starts_offline]`. None is for a run that stays offline.
     switches = {"starts_offline": bool(mode) and (mode | given)["offline_steps"] != 0}

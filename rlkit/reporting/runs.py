@@ -24,8 +24,8 @@ LOGGED = ("losses", "metrics")
 KINDS = ("evaluation", "training")
 """Of the episodes that a score may come from."""
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
-# Runs that differ in these alone are seeds of one method.
 _EXTREME = re.compile(r"policy/[^/]*/return_(min|max)")
+# Runs that differ in these alone are seeds of one method.
 _INCIDENTAL = {*run_files.INCIDENTAL, "seed", "version", "versions", "evaluation"}
 
 

@@ -13,6 +13,7 @@ from rlkit.env import VectorEnvWrapper, atari, atari_ids, make_envs
 from rlkit.experiment.training import over_preset
 from rlkit.multiagent.scripted import ScriptedPolicy
 from rlkit.policy import PPO
+from rlkit.trainer.envs import time_limit
 
 BREAKOUT = "atari:BreakoutNoFrameskip-v4"
 LIVES = {"episodic_life": True, "reward_clip": True}
@@ -107,6 +108,28 @@ def test_a_run_on_raw_frames_stays_raw_when_it_is_loaded_with_its_id():
     assert loaded.collector.env.single_observation_space.shape == (128,)
 
 
+def test_a_policy_keeps_its_frames_in_evaluation_and_as_the_start_of_a_run(tmp_path):
+    small = {"cnn": "small", "hidden": (2,), **SMALL}
+    raw = rlkit.train("ppo", "ALE/Pong-v5", 0, env_kwargs={"obs_type": "rgb"}, **small)
+    raw.policy.save(alone := tmp_path / "policy.rlkit")
+    assert rlkit.evaluate(alone, 1, env="ALE/Pong-v5", horizon=2, capture=False).lens == [2]
+    stacking = rlkit.train("ppo", "ALE/Pong-v5", 0, **small)
+    sources = raw, raw.policy, alone, stacking, stacking.policy, stacking.save()
+    envs = [over_preset("ppo", {"env": "ALE/Pong-v5", "init_from": x}).config.env for x in sources]
+    assert envs == ["ALE/Pong-v5"] * 3 + ["atari:ALE/Pong-v5"] * 3
+    with pytest.raises(ValueError, match='write "atari:ALE/Pong-v5"'):
+        rlkit.offline.record(stacking.policy, "ALE/Pong-v5", steps=1)
+
+
+def test_a_game_takes_the_emulators_frameskip_and_declares_its_time_limit():
+    with make_envs(BREAKOUT, env_kwargs={"frameskip": 3, "noop_max": 0}) as envs:
+        envs.reset()
+        before = envs.get_env_attr("ale")[0].getEpisodeFrameNumber()
+        envs.step([0])
+        assert envs.get_env_attr("ale")[0].getEpisodeFrameNumber() == before + 3
+        assert time_limit(envs) == 27_000  # or evaluation would cut a game at 10,000 steps
+
+
 @pytest.mark.parametrize("env", ["ALE/Pong-v5", "ALE/Pong", "PongNoFrameskip-v4", "atari:Pong-v4"])
 def test_a_game_gets_the_preset_that_it_has_on_envpool(env):
     ours, theirs = (over_preset("ppo", {"env": each}).merged for each in (env, "envpool:Pong-v5"))
@@ -133,7 +156,7 @@ def test_a_game_whose_frames_the_user_sees_to_is_left_alone(keywords):
 @pytest.mark.parametrize(
     ("env", "keywords", "message"),
     [
-        (BREAKOUT, {"env_kwargs": {"frameskip": 4}}, "Give frame_skip"),
+        (BREAKOUT, {"env_kwargs": {"frameskip": (2, 5)}}, "Give frame_skip"),
         (BREAKOUT, {"env_kwargs": {"obs_type": "ram"}}, "sets obs_type itself"),
         (BREAKOUT, {"env_kwargs": {"stack_num": 0}}, "stack_num"),
         (BREAKOUT, {"wrappers": ["AtariPreprocessing"]}, "preprocessed already"),

@@ -254,6 +254,10 @@ def test_what_foreach_env_changed_is_kept(vectorize):
         assert play(resumed, 20) == play(saved, 20)
 
 
+def unrepeatable(time):
+    return [float(int.from_bytes(os.urandom(3)))]
+
+
 class OwnLander:
     def __new__(cls):
         return type("Mine", (type(lander().unwrapped),), {"__module__": __name__})()
@@ -265,7 +269,7 @@ class OwnLander:
         (Streaming, {}, "Streaming.prices holds a generator.*not a known simulator.*replay=True"),
         (Streaming, {"replay": False}, "turned off"),
         (lambda: Streaming(99), {"replay": 3}, "longer than the 3 steps"),
-        (lambda: Scripted(lambda t: [float(os.urandom(2)[0] + t)]), {"replay": True}, "other res"),
+        (lambda: Scripted(unrepeatable), {"replay": True}, "other res"),
         (lander, {"replay": False}, "turned off"),
         (OwnLander, {}, "not a known simulator"),
         (lambda: Bonus(lander()), {}, "not a known simulator"),

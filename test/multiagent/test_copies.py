@@ -72,6 +72,18 @@ def test_copies_that_save_themselves_and_draw_from_any_generator_resume_exactly(
     assert resumed.step()["recent_returns"] == trainer.step()["recent_returns"]
 
 
+@pytest.mark.filterwarnings("error::rlkit.errors.InexactResumeWarning")
+def test_normalised_copies_that_are_replayed_resume_exactly():
+    trainer = small_run("LunarLander-v3", 14, num_agents=2, wrappers=["NormalizeObservation"])
+    resumed = rlkit.load(trainer.save(), capture=False)
+    assert resumed.step()["losses"] == trainer.step()["losses"]
+
+
+def test_an_env_to_evaluate_on_that_cannot_be_copied_is_refused():
+    with pytest.raises(ValueError, match="no env that is already made"):
+        small_run(Ticks, num_agents=2, eval_env=Ticks(), eval_every=14)
+
+
 class OnlySeven(PaysAction):
     def action_masks(self):
         return np.arange(100) == 7

@@ -119,6 +119,13 @@ def test_each_env_has_its_own_noise_which_restarts_with_its_episode():
     np.testing.assert_allclose(acts[0], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_v_trace_finds_no_lag_where_the_weights_that_acted_learn(memory):
+    settings = {"rollout_steps": 8, "num_envs": 2, "hidden": (4,), "memory": memory, "seed": 0}
+    settings |= {"noise_correlation": 0.9, "capture": False, "eval_every": None, "progress": False}
+    assert rlkit.train("impala", "Pendulum-v1", 32, **settings).result["losses"]["log_ratio"] < 1e-5
+
+
 def test_a_run_resumes_in_the_middle_of_its_noise():
     settings = {"rollout_steps": 8, "epochs": 1, "num_envs": 2, "hidden": (4,), "memory": "gru"}
     settings |= {"noise_correlation": 0.8, "capture": False, "eval_every": None, "progress": False}

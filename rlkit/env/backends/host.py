@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import wrappers
 
 from rlkit.env import agents, masks, numeric, sharing, state
+from rlkit.env.atari import AtariGame
 from rlkit.env.copies import AgentCopies
 from rlkit.env.foreign import is_vector_env
 from rlkit.env.layers import layers_of, wrapper_chain
@@ -193,6 +194,7 @@ class EnvHost:
 
     def time_limit(self) -> int | None:
         limits = [layer._max_episode_steps for layer in self._time_limits()]
+        limits += [x.settings.max_episode_steps for x in self._layers() if type(x) is AtariGame]
         own = self.core.max_episode_steps if is_tensor_view(self.core) else None
         return min(filter(None, [*limits, own]), default=None)
 
@@ -200,8 +202,9 @@ class EnvHost:
         """A digest of where the episode has got to."""
         obs, _, terminated, truncated, _ = self._last
         seen: tuple[object, ...] = (obs, terminated, truncated), self._return
-        if any(isinstance(layer, _REMEMBERING) for layer in self._layers()):
-            seen = (terminated, truncated), self.core
+        chains = [wrapper_chain(part) for part in self.parts()]
+        if any(isinstance(layer, _REMEMBERING) for layers in chains for layer in layers):
+            seen = (terminated, truncated), *(layers[-1] for layers in chains)
         return state.fingerprint((*seen, state.generator_state(self.core)), opens_deques=False)
 
     def snapshot(self) -> dict[str, Any]:

@@ -13,11 +13,12 @@ from rlkit.data.collect.function_state import FunctionState, with_own_data
 from rlkit.data.collect.info_metrics import check_names
 from rlkit.data.collect.inputs import reads_rewards, transforms_of
 from rlkit.data.collect.protocol import Collecting
-from rlkit.env import BaseVectorEnv, make_envs, tensor_ids
+from rlkit.env import BaseVectorEnv, atari_ids, make_envs, tensor_ids
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.agents import has_agents
 from rlkit.env.sharing import check_apart, kept_apart
 from rlkit.env.statistics.access import EnvStatistics
+from rlkit.multiagent import MultiAgentPolicy
 from rlkit.multiagent.against_random import with_games_against_random
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.protocol import Trainable
@@ -56,7 +57,7 @@ class Evaluation:
         episodes: In each evaluation, 10 by default; or else so many env `steps`.
         hyperparameters: Values that the policy has only while it is evaluated, such as
             `{"epsilon": 0.01}` beside `deterministic=False`. One that acting does not read is
-            refused.
+            refused or, where that is the user's code, warned of.
         horizon: Cut episodes at this length.
         parallel: Evaluate in another process, while training goes on.
         hooks: As for a Collector; so are `preprocess_fn`, `clip_rewards` and `info_metrics`, which
@@ -296,11 +297,7 @@ class Evaluation:
         return stack.enter_context(envs)
 
     def _collector(self, evaluator: Any, envs: BaseVectorEnv, **options: Any) -> Any:
-        if self.against_random and not has_agents(envs):
-            raise ValueError(
-                "Games against random play need a PettingZoo env. Leave out eval_against_random, "
-                "and any score that names them."
-            )
+        self._check_kind(envs)
         carried, function = transforms_of(evaluator).present(), self.preprocess_fn
         if carried.preprocessed:  # It may keep statistics or frames, which are those of training.
             function = with_own_data(function)
@@ -313,6 +310,28 @@ class Evaluation:
         collector = collector_class(envs)(evaluator, envs, **options)
         check_actions_fit(self._policy, envs)
         return collector
+
+    def _check_kind(self, envs: BaseVectorEnv) -> None:
+        if has_agents(envs):
+            return
+        if isinstance(self._policy, MultiAgentPolicy):
+            raise ValueError(
+                "A set of policies plays an env with many agents, and this has one. num_agents "
+                "copies an id or a function, but no env that is already made."
+            )
+        if self.against_random:
+            raise ValueError(
+                "Games against random play need a PettingZoo env. Leave out eval_against_random, "
+                "and any score that names them."
+            )
+        if atari_ids.is_raw(self.env) and self.preprocess_fn is None:
+            own = getattr(self._policy, "observation_space", None)
+            if own is not None and own.shape != envs.single_observation_space.shape:
+                raise ValueError(
+                    f"The policy observes {own}, but {self.env} gives "
+                    f"{envs.single_observation_space}. For the frames that rlkit.train learns "
+                    f'from, write "{atari_ids.PREFIX}{self.env}".'
+                )
 
     def _evaluator(self, policy: Trainable, deterministic: bool) -> Any:
         """Kept between evaluations, since each new one compiles its acting step."""
