@@ -14,6 +14,7 @@ import json
 import re
 import shutil
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -54,15 +55,17 @@ def settings_of(row: Row) -> dict[str, Any]:
 
 
 def train(row: Row, seed: int, run_dir: Path) -> dict[str, Any]:
-    """One seed, from its checkpoint if it has one."""
-    if any(run_dir.glob("checkpoints/*.ckpt")):
+    """One seed, from its checkpoint if it has one. Only an unbroken run is timed."""
+    if resumes := any(run_dir.glob("checkpoints/*.ckpt")):
         trainer = rlkit.load(run_dir)
     else:
         shutil.rmtree(run_dir, ignore_errors=True)
         trainer = start(row, seed, run_dir=run_dir, keep_checkpoints=1)
     with trainer:
         early = {} if row.stop_at is None else {"target_return": row.stop_at}
+        began = time.process_time()
         trainer.run(steps=row.steps, **early)
+        timed = {} if resumes else {"seconds": round(time.process_time() - began, 1)}
         score = float(trainer.evaluate(EPISODES).returns.mean())
     with open(run_dir / "progress.jsonl", encoding="utf-8") as lines:
         records = [json.loads(line) for line in lines]
@@ -72,6 +75,7 @@ def train(row: Row, seed: int, run_dir: Path) -> dict[str, Any]:
         "best": round(max([score, *(each["return_mean"] for each in evaluations)]), 1),
         "training": records[-1]["return_mean"] and round(records[-1]["return_mean"], 1),
         "steps": trainer.env_steps,
+        **timed,
         "curve": curve(records, row.steps),
     }
 
