@@ -96,8 +96,11 @@ nav:
       - Export: export.md
       - Train many agents: multiagent.md
       - Learn from a dataset: offline.md
+      - Judge a policy from logs: estimating.md
       - Learn from sparse rewards: sparse-rewards.md
-      - Scale out: workers.md
+      - Keep a limit on cost: cost-limits.md
+      - Sample on many cores: workers.md
+      - Learn on many cores: learners.md
       - Test an env or algorithm: testing.md
   - Measured:
       - Algorithms: algorithms.md

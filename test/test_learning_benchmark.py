@@ -36,7 +36,10 @@ def test_a_stopped_run_goes_on_to_the_same_results(tmp_path, monkeypatch):
     monkeypatch.setattr(learning, "start", lambda *a, **k: starts.append(k) or start(*a, **k))
     learning.run(ROW, results, tmp_path / "work")
     assert not any("run_dir" in keywords for keywords in starts)
-    assert learning.read(ROW, results) == learning.read(ROW, tmp_path / "unbroken")
+    resumed, unbroken = (learning.read(ROW, each) for each in (results, tmp_path / "unbroken"))
+    runs = [*resumed["runs"].values(), *unbroken["runs"].values()]
+    assert [run.pop("seconds", None) is None for run in runs] == [False, True, False, False]
+    assert resumed == unbroken
     assert ElementTree.fromstring(learning.curves([ROW], results)).findall(".//{*}polyline")
 
 
