@@ -19,7 +19,8 @@ from rlkit.policy.networks import building
 
 MEMBERS = 8
 BATCH_SIZE = 64
-LR = 3e-3
+LR = 1e-3
+"""With more, noisy targets wash out the differences between states and between actions."""
 _MOST_STAGES = 64
 _DRAWN_AT_ONCE = 100
 _ROWS_AT_ONCE = 1024
@@ -87,6 +88,7 @@ class EnsembleFit:
 
     doubt = 0.0
 
+    @torch.inference_mode(False)  # The caller may well have turned gradients off.
     def __init__(self, data: Transitions, rng: np.random.Generator, training: Training) -> None:
         self._data, self._device, episodes = data, training.device, data.episodes
         check_options_tried(data)
@@ -126,9 +128,8 @@ class EnsembleFit:
     def along_logs(self) -> tuple[np.ndarray, np.ndarray]:
         episodes = self._data.episodes
         rows, left = np.arange(len(episodes.time)), (episodes.horizon - episodes.time).clip(1)
-        return self._values(rows, self._data.taken, left).mean(0), self._expected(rows, left).mean(
-            0
-        )
+        q, v = self._values(rows, self._data.taken, left), self._expected(rows, left)
+        return q.mean(0), v.mean(0)
 
     def _train(self, steps: int, capture: bool, rng: np.random.Generator) -> None:
         data, episodes, networks = self._data, self._data.episodes, self._networks
