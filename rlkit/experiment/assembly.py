@@ -90,7 +90,8 @@ def assemble(
     saved_data = resume.checkpoint.meta.get("data") if resume else None
     source = _make_source(config, envs, policy, data, saved_data)
     if estimates:
-        keywords["evaluation"] = estimating.make_estimation(config, source)
+        limit = datasets.time_limit_in_evaluation(config)
+        keywords["evaluation"] = estimating.make_estimation(config, source, limit)
     if isinstance(source, Source):
         keywords.pop("iteration_steps", None)  # the source has taken it
     with ExitStack() as on_failure:

@@ -114,9 +114,7 @@ def spaces_and_data(
         data = read_dataset(data, **spaces, **reading) if reading else data
         pair = tuple(getattr(data, name) if s is None else s for name, s in spaces.items())
         return pair, data if reading else None
-    options = {"wrappers": config.evaluation_wrappers, "num_agents": config.num_agents}
-    look = partial(_spaces_and_limit, portable(env), env_kwargs=keywords, **options)
-    pair, limit = distributing.site_of(config).ask(look) if config.envs_only_on_workers else look()
+    pair, limit = _look_at(env, keywords, config)
     if isinstance(pair[0], AgentSpaces):
         return pair, None
     _check_single(data)
@@ -160,6 +158,23 @@ def make_source(
             + (unmapped if not is_set and data._has_mapped_actions else "")
         )
     return source
+
+
+def time_limit_in_evaluation(config: RunConfig) -> int | None:
+    """That of the env which an evaluation would play, if there is one and it declares any."""
+    env, keywords = config.eval_env, config.eval_env_kwargs
+    if env is None:
+        env, keywords = config.env, (config.env_kwargs or {}) | (keywords or {})
+    return None if env is None else _look_at(env, keywords or None, config)[1]
+
+
+def _look_at(
+    env: object, keywords: object, config: RunConfig
+) -> tuple[tuple[Space, Space], int | None]:
+    options = {"wrappers": config.evaluation_wrappers, "num_agents": config.num_agents}
+    look = partial(_spaces_and_limit, portable(env), env_kwargs=keywords, **options)
+    is_remote = config.envs_only_on_workers and not is_live(env)
+    return distributing.site_of(config).ask(look) if is_remote else look()
 
 
 def _spaces_and_limit(

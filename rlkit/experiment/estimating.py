@@ -2,10 +2,12 @@
 
 from rlkit.experiment.config import RunConfig
 from rlkit.offline import DatasetSource, Estimation
-from rlkit.offline.estimating.api import time_limit_of
 from rlkit.offline.estimating.evaluation import SCORES
 
-KEYWORDS = ("eval_every", "eval_every_iterations", "eval_deterministic", "eval_horizon")
+KEYWORDS = (
+    *("eval_every", "eval_every_iterations"),
+    *("eval_deterministic", "eval_hyperparameters", "eval_horizon"),
+)
 """The settings of evaluation that an estimate follows."""
 
 
@@ -14,15 +16,16 @@ def is_asked_for(config: RunConfig) -> bool:
     return config.dataset is not None and config.score in SCORES
 
 
-def make_estimation(config: RunConfig, source: object) -> Estimation:
-    """Raises `ValueError` unless the run is one agent's, and stays offline."""
+def make_estimation(config: RunConfig, source: object, time_limit: int | None) -> Estimation:
+    """`time_limit` is the env's. Raises `ValueError` unless the run is one agent's, and offline."""
     if type(source) is not DatasetSource or not config.is_offline:
         raise ValueError(
             f"score={config.score!r} is for one agent that learns from a dataset alone. To go by "
             "played episodes, pass score='return'."
         )
     given = config.keywords("evaluation")
-    keywords = {name.removeprefix("eval_"): given[name] for name in KEYWORDS if name in given}
-    keywords["horizon"] = time_limit_of(config.values())
+    keywords = {n.removeprefix("eval_"): given[n] for n in KEYWORDS if given.get(n) is not None}
+    limits = keywords.get("horizon", config.horizon), time_limit
+    keywords["horizon"] = min((each for each in limits if each is not None), default=None)
     seed = config.seed_for("evaluation")
     return Estimation(source.dataset, clip_rewards=config.clip_rewards, seed=seed, **keywords)

@@ -63,9 +63,11 @@ def merge(defaults: Mapping[str, object], given: Mapping[str, object]) -> RunCon
             drop(["env_kwargs"], "with no env")
         playing = [*names("evaluation"), "preprocess_fn", "info_metrics"]
         if estimating.is_asked_for(asked):
-            playing = [name for name in playing if name not in estimating.KEYWORDS]
-            drop([n for n in playing if n not in _OF_SPACES], "on an estimate from the dataset")
-        if env is eval_env is None:
+            followed = *estimating.KEYWORDS, *_OF_SPACES
+            drop([n for n in playing if n not in followed], "on an estimate from the dataset")
+            if env is eval_env is None:
+                drop([*_OF_SPACES, "wrappers", "num_agents"], "with no env")
+        elif env is eval_env is None:
             why = "with no env to evaluate on. To judge by the dataset, pass score='estimate'"
             drop([*playing, "horizon", "wrappers", "num_agents"], why)
     elif env is None:

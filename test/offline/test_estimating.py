@@ -11,7 +11,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Sequence
 
 import rlkit
 from rlkit import DatasetError
+from rlkit.data import Batch
 from rlkit.data.buffers.dataset_columns import buffer_around
+from rlkit.data.transforms import InputTransforms, Transforms
 from rlkit.offline import Dataset, Estimate, estimate, read_dataset, record
 from rlkit.offline.estimating.episodes import Episodes
 from rlkit.offline.estimating.importance import Weights
@@ -102,6 +104,13 @@ def test_a_time_limit_that_matters_and_that_the_logs_do_not_show_is_asked_for():
     assert estimate(lambda obs: 0, logs(episodes)).horizon is None
 
 
+def test_the_episode_in_which_logging_stopped_shows_no_time_limit():
+    episodes = [[(0, 1, 1, 0)] * length + [(0, 0, 1, 1)] for length in range(8)]
+    data = logs([*episodes, [(0, 1, 1, 0)] * 9], ends=["terminated"] * 8 + ["truncated"])
+    with pytest.raises(DatasetError, match="Pass horizon="):
+        estimate(lambda obs: 1, data)
+
+
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
 def test_an_end_by_the_clock_is_seen_though_the_observation_has_no_time(end):
     acts = RNG(0).integers(2, size=(60, 5)).tolist()
@@ -167,6 +176,26 @@ def test_the_logging_policy_gets_the_mean_of_its_logs_and_is_left_as_it_was(case
     assert states() == before
 
 
+def test_a_policy_reads_its_rewards_clipped_also_where_the_observations_are_not_raw():
+    policy = policy_for(PPO, make_env := random_env(VECTOR, Discrete(2)), previous_reward=True)
+    policy.input_transforms = InputTransforms(Transforms(clip_rewards="sign"))
+    with torch.no_grad():
+        for weight in policy.actor.head.parameters():
+            weight.normal_(generator=torch.Generator().manual_seed(0))
+    data = record(policy, make_env, episodes=12, deterministic=False)
+    found = estimate(policy, data, estimators="wis", deterministic=False, raw=False)
+    assert found.effective_episodes == pytest.approx(12, rel=1e-4)
+
+
+def test_a_policy_acts_through_its_own_forward():
+    class Onward(DQN):
+        def forward(self, batch, state=None):
+            return Batch(act=np.ones(len(batch.obs), np.int64))
+
+    found = estimate(Onward(Discrete(2), Discrete(4), hidden=(8,), seed=0), corridor(200))
+    assert [found[name].value for name in found] == pytest.approx([-3] * 3)
+
+
 def test_a_sampling_policy_is_valued_over_its_legal_actions_alone():
     acts = RNG(0).integers(2, size=40)
     rows = {"obs": 0 * acts, "obs_next": 0 * acts, "act": acts, "rew": 2.0 + acts}
@@ -190,7 +219,8 @@ def drifting(act, unit=1.0):
 @pytest.mark.parametrize("unit", [1e-4, 1e4])
 def test_networks_find_the_return_of_a_deterministic_continuous_policy_in_any_units(unit):
     data, truth = drifting(RNG(1).uniform(-1, 1, (200, 5)), unit)
-    found = estimate(lambda obs: 0.3, data, fit_steps=800)
+    with torch.inference_mode():  # as around any other evaluation
+        found = estimate(lambda obs: 0.3, data, fit_steps=800)
     assert found["fqe"].low < truth < found["fqe"].high < found["fqe"].low + unit
     assert found["fqe"].value == pytest.approx(truth, rel=0.05)
     assert "no density" in found.refused["wis"] and list(found) == ["fqe"]
@@ -224,6 +254,8 @@ def test_a_refused_estimator_is_left_out_by_default_and_an_error_by_name():
         data = logs(episodes, info={"propensity": np.where(np.arange(20) == 3, chance, 1)})
         assert fault in (reason := estimate(lambda obs: 0, data).refused["wis"])
         assert "step 0 of episode 3" in reason
+    data = logs(episodes, policy={"log_prob": np.zeros(20), "sampled": np.arange(20) != 3})
+    assert "episode 3, the action has no logged" in estimate(lambda obs: 0, data).refused["wis"]
 
 
 def test_densities_of_clipped_actions_are_refused():

@@ -4,10 +4,12 @@ import json
 
 import gymnasium
 import pytest
+from gymnasium.spaces import Discrete
 
 import rlkit
 from rlkit.cli import main
 from rlkit.offline import estimate, write_dataset
+from rlkit.testing import RandomEnv
 from test.offline.test_estimating import corridor
 
 SMALL = {"hidden": (8,), "lr": 0.03, "seed": 0, "capture": False, "progress": False}
@@ -56,6 +58,40 @@ def test_weights_that_the_logs_cannot_judge_are_never_the_best(tmp_path, capsys)
     flags = ["--score=estimate", "--steps=20", "--iteration-steps=20", "--no-capture", "--lr=0.03"]
     assert main(["train", "bc", "--dataset", str(path), *flags]) == 0
     assert "Estimated return -3 (90%: -3 to -3)" in capsys.readouterr().out
+
+
+def limited():
+    return gymnasium.wrappers.TimeLimit(RandomEnv(Discrete(4), Discrete(2)), 40)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "horizon"),
+    [
+        ({}, 6),
+        ({"horizon": 2}, 2),
+        ({"env": limited}, 40),
+        ({"eval_env": limited, "eval_horizon": 50}, 40),
+        ({"env": limited, "horizon": 9, "eval_horizon": 20}, 20),
+    ],
+)
+def test_an_estimate_has_the_time_limit_that_an_evaluation_would(keywords, horizon):
+    keywords = {"dataset": corridor(50), "score": "estimate", "steps": 0, **keywords}
+    with rlkit.train("bc", **keywords, **SMALL) as trainer:
+        assert trainer.evaluation.horizon == horizon
+
+
+def test_an_estimate_is_made_under_the_hyperparameters_of_evaluation():
+    data, keywords = corridor(100), {"score": "estimate", "eval_hyperparameters": {"epsilon": 1.0}}
+    with rlkit.train(
+        "bcq", dataset=data, steps=0, eval_deterministic=False, **keywords, **SMALL
+    ) as trainer:
+        at_random = pytest.approx(-(3 * 4 + 4 * 6 + 5 * 6 + 6 * 16) / 32)
+        assert trainer.evaluate().returns[0] == at_random
+        assert estimate(trainer, data)["fqe"].value == at_random
+        assert trainer.evaluate(hyperparameters={"epsilon": 0.0}).returns[0] != at_random
+        assert trainer.policy.epsilon == 0.1
+    with pytest.raises(ValueError, match="Only exploring reads it"):
+        rlkit.train("bcq", dataset=data, steps=0, **keywords, **SMALL)
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def estimate(
     if (fit_steps or hidden) and {"fqe", "dr"}.isdisjoint(names):
         raise ValueError("fit_steps and fit_hidden have no effect without fqe or dr.")
     acting, run = _policy_and_run(policy, objects)
-    horizon = check_optional_count("horizon", horizon) or time_limit_of(run)
+    horizon = check_optional_count("horizon", horizon) or _time_limit_of(run)
     if check_optional_flag("deterministic", deterministic) is None:
         deterministic = run.get("eval_deterministic") is not False
     if not isinstance(acting, BasePolicy):
@@ -108,7 +108,9 @@ def estimate(
         if not isinstance(dataset, Dataset):
             dataset, scaled_actions = read_dataset(dataset, scaled_actions=scaled_actions), None
         acting = _scripted(acting, dataset, seed)
-    transforms = acting.input_transforms.present() if raw else Transforms()
+    transforms = acting.input_transforms.present()
+    if not raw:  # Logged rewards are the env's even so, and the policy may read them.
+        transforms = Transforms(clip_rewards=transforms.clip_rewards)
     if obstacle := transforms.obstacle(getattr(acting, "previous_reward", False)):
         raise ValueError(
             f"This policy cannot act on raw logs, since in training {obstacle}. Log what it sees, "
@@ -131,9 +133,16 @@ def estimate(
         reasons = " ".join(f"{name} is refused: {reason}" for name, reason in refused.items())
         raise DatasetError(reasons)
     return Estimates(
-        *(given, refused, bool(deterministic), gamma),
-        *(episodes.horizon if episodes.has_limit else None, confidence, len(episodes.starts)),
-        *(float(episodes.totals(episodes.reward).mean()), maker.effective, maker.untried),
+        given=given,
+        refused=refused,
+        deterministic=bool(deterministic),
+        gamma=gamma,
+        horizon=episodes.horizon if episodes.has_limit else None,
+        confidence=confidence,
+        episodes=len(episodes.starts),
+        logged_return=float(episodes.totals(episodes.reward).mean()),
+        effective_episodes=maker.effective,
+        untried=maker.untried,
     )
 
 
@@ -200,7 +209,7 @@ class Estimators:
         return Weights(self._episodes, log_ratios(self._episodes, self._decisions))
 
 
-def time_limit_of(run: Mapping[str, Any]) -> int | None:
+def _time_limit_of(run: Mapping[str, Any]) -> int | None:
     """That of a run's evaluations, if its settings and Gymnasium's registry tell it."""
     keywords = {} if run.get("eval_env") else run.get("env_kwargs") or {}
     keywords = {**keywords, **(run.get("eval_env_kwargs") or {})}

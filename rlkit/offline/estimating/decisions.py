@@ -74,10 +74,12 @@ def decide(
 ) -> Decisions:
     """Show the policy each episode in order. It and its generators stay as they are."""
     with seeded_globals(seed, "estimate"), torch.no_grad(), in_float32():
-        return _Replay(policy, episodes, transforms, deterministic, seed).run()
+        return Replay(policy, episodes, transforms, deterministic, seed).run()
 
 
-class _Replay:
+class Replay:
+    """Asks a policy to act at logged visits."""
+
     def __init__(
         self,
         policy: BasePolicy,
@@ -93,6 +95,7 @@ class _Replay:
             episodes.dataset.observation_space
         )
         self.is_native = policy.acts_natively(False) and type(policy).choose is BasePolicy.choose
+        self.step: Step = self._by_actor if self.is_native else self._by_forward
         layout = policy.actor.trunk.state_layout if policy.has_actor else {}
         if self.samples and NOISE in layout:
             raise ValueError(
@@ -106,13 +109,10 @@ class _Replay:
         self.every_action = self._list_actions() if self.samples and self.is_native else None
 
     def run(self) -> Decisions:
-        steps, step = (
-            len(self.episodes.time),
-            self._by_actor if self.is_native else self._by_forward,
-        )
+        steps = len(self.episodes.time)
         with in_mode(self.policy, False):
-            has_state = step(np.zeros(1, np.int64), None)[1] is not None
-            found = self._in_lockstep(step) if has_state else self._in_blocks(step)
+            has_state = self.step(np.zeros(1, np.int64), None)[1] is not None
+            found = self._in_lockstep() if has_state else self._in_blocks()
         logged = take(self.logged, slice(steps))
         taken = self._codes(logged)
         if self.every_action is None:
@@ -133,6 +133,11 @@ class _Replay:
             *(self.codec, self.observations, self.inputs, taken, options, weights, log_probs),
             *(at_bounds, found.get("features"), has_state and not self.is_native),
         )
+
+    def collect(self, steps: int) -> None:
+        """Only act, in a collector's place, for the check that acting reads a hyperparameter."""
+        with torch.no_grad(), in_mode(self.policy, False):
+            self.step(np.zeros(steps, np.int64), None)
 
     def _inputs(self, transforms: Transforms) -> dict[str, Columns]:
         policy, last = self.policy, self.episodes.last
@@ -185,12 +190,12 @@ class _Replay:
         parts = self.codec.flatten(self.codec.from_env(self.codec.to_env(own)))
         return np.hstack([part.reshape(len(part), -1) for part in parts], dtype=np.float32)
 
-    def _in_blocks(self, step: Step) -> dict[str, np.ndarray]:
+    def _in_blocks(self) -> dict[str, np.ndarray]:
         visits = np.arange(len(self.episodes.time) + len(self.episodes.last))
         blocks = np.split(visits, visits[_ROWS_AT_ONCE::_ROWS_AT_ONCE])
-        return concatenate([step(block, None)[0] for block in blocks])
+        return concatenate([self.step(block, None)[0] for block in blocks])
 
-    def _in_lockstep(self, step: Step) -> dict[str, np.ndarray]:
+    def _in_lockstep(self) -> dict[str, np.ndarray]:
         """Episodes of like length go side by side. One that has ended idles, unrecorded."""
         episodes, parts, places = self.episodes, [], []
         order = np.argsort(episodes.lengths, kind="stable")
@@ -199,7 +204,7 @@ class _Replay:
             lengths, finals = episodes.lengths[group], len(episodes.time) + group
             for time in range(lengths[-1] + 1):
                 visits = np.where(time < lengths, episodes.first[group] + time, finals)
-                found, state = step(visits, state)
+                found, state = self.step(visits, state)
                 parts.append(take(found, time <= lengths))
                 places.append(visits[time <= lengths])
         return take(concatenate(parts), np.argsort(np.concatenate(places)))

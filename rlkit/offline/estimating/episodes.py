@@ -43,7 +43,8 @@ class Episodes:
         self.longest = int(lengths.max())
         self.has_clock = self._ends_by_clock()
         """Whether time is part of the task, though it may be missing from the observations."""
-        shows_limit = self.has_clock or self.is_truncated[lengths == self.longest].any()
+        # One truncated episode alone may be that in which the logging stopped.
+        shows_limit = self.has_clock or self.is_truncated[lengths == self.longest].sum() > 1
         self.has_limit = horizon is not None or bool(shows_limit)
         # With no limit, a fit looks further than the logs go, to see whether one would matter.
         self.horizon = horizon or (self.longest if shows_limit else 2 * self.longest)
@@ -76,6 +77,8 @@ class Episodes:
                 "the logs lack the probabilities of their actions. Record with deterministic=False,"
                 " or add a column action_prob or action_logp."
             )
+        if (sampled := self._part("policy").get("sampled")) is not None:
+            self.require(sampled.astype(bool), "the action has no logged probability")
         values = found[name]
         is_numeric = isinstance(values, np.ndarray) and values.dtype.kind in "iuf"
         if not is_numeric or values.size != len(self.time):

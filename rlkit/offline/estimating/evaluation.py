@@ -14,13 +14,15 @@ from rlkit.data.transforms import Transforms
 from rlkit.errors import DatasetError
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.estimating.api import Estimators
-from rlkit.offline.estimating.decisions import decide
+from rlkit.offline.estimating.decisions import Replay, decide
 from rlkit.offline.estimating.ensemble import Training
 from rlkit.offline.estimating.episodes import Episodes
 from rlkit.policy import BasePolicy
+from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.protocol import Trainable
 from rlkit.trainer import Evaluation
 from rlkit.trainer.evaluation.callbacks import EvaluationCallbacks
+from rlkit.trainer.evaluation.overrides import Overrides
 
 SCORE = "estimate"
 METRICS = (SCORE, f"{SCORE}/low", f"{SCORE}/high")
@@ -50,6 +52,7 @@ class Estimation(Evaluation):
         every: int | None = None,
         every_iterations: int | None = None,
         deterministic: bool = True,
+        hyperparameters: Mapping[str, object] | None = None,
         horizon: int | None = None,
         clip_rewards: str | tuple[float, float] | None = None,
         seed: int = 0,
@@ -61,6 +64,7 @@ class Estimation(Evaluation):
             every=every,
             every_iterations=every_iterations,
             deterministic=deterministic,
+            hyperparameters=hyperparameters,
             horizon=int(dataset.lengths.max()) if horizon is None else horizon,
             clip_rewards=clip_rewards,
             seed=seed,
@@ -83,12 +87,13 @@ class Estimation(Evaluation):
         hyperparameters: Mapping[str, object] | None = None,
     ) -> CollectStats:
         """`steps` are the gradient steps of the fit."""
-        if episodes is not None or hyperparameters:
+        if episodes is not None:
             _no_env()
         started, seed = time.perf_counter(), self.seed if seed is None else seed
         greedy = self.deterministic if deterministic is None else deterministic
         transforms = Transforms(clip_rewards=self.clip_rewards)
-        decisions = decide(policy, self._episodes, transforms, greedy, seed)
+        with self._overrides(policy, hyperparameters, greedy).applied(policy):
+            decisions = decide(policy, self._episodes, transforms, greedy, seed)
         training = Training(
             check_optional_count("steps", steps), None, policy.device, policy.capture
         )
@@ -102,8 +107,15 @@ class Estimation(Evaluation):
         return CollectStats(0, 0, time.perf_counter() - started, returns, metrics=metrics)
 
     def settings(self) -> dict[str, Any]:
-        names = "every", "every_iterations", "deterministic", "horizon", "seed"
+        names = "every", "every_iterations", "deterministic", "hyperparameters", "horizon", "seed"
         return {"estimator": "fqe", **{name: getattr(self, name) for name in names}}
+
+    def _check_read(self, policy: Trainable, overrides: Overrides, deterministic: bool) -> None:
+        def replay(acting: Any) -> Replay:
+            return Replay(acting.policy, self._episodes, Transforms(), not acting.explore, 0)
+
+        with seeded_globals(self.seed, "estimate"):
+            overrides.check_read(policy, deterministic, replay)
 
 
 def _no_env(*arguments: object, **keywords: object) -> NoReturn:

@@ -50,9 +50,8 @@ class Weights:
         lengths = np.minimum(episodes.lengths[episodes.starts], episodes.horizon)
         self._order = order = np.argsort(-lengths, kind="stable")
         self._first, lengths = episodes.first[episodes.starts][order], lengths[order]
-        self._is_whole = (lengths == episodes.horizon) | ~episodes.is_truncated[episodes.starts][
-            order
-        ]
+        is_truncated = episodes.is_truncated[episodes.starts][order]
+        self._is_whole = (lengths == episodes.horizon) | ~is_truncated
         self._running = np.searchsorted(-lengths, -np.arange(lengths[0] + 1))
         """For each time, how many episodes have that step. The longest come first."""
         self.before, self.after = np.zeros((2, len(log_ratios)))
