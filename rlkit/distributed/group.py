@@ -1,7 +1,10 @@
 """The learners of a run as a process group of `torch.distributed`, whose waits can be ended."""
 
+import os
 import pickle
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
@@ -19,6 +22,7 @@ T = TypeVar("T")
 
 FOR_EVER = 1e8
 """In seconds."""
+LOOPBACK = "127.0.0.1"
 _POLL = timedelta(seconds=0.25)
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 _CALLS = ("a gather", "a broadcast", "a sum", "a maximum")
@@ -57,11 +61,14 @@ class Group:
         self.checks_order = False
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(host) if host else gloo.create_default_device()]
         options._timeout, options._threads = timedelta(seconds=patience), 1
-        self._gloo = gloo(dist.PrefixStore("gloo", store), rank, self.count, options)
+        with _threads_that_wait_their_turn():
+            options._devices = [gloo.create_device(host) if host else gloo.create_default_device()]
+            self._gloo = gloo(dist.PrefixStore("gloo", store), rank, self.count, options)
         self._nccl: Any = None
         if link.uses_nccl:
+            if host == LOOPBACK:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             nccl: Any = dist.ProcessGroupNCCL
             self._nccl = nccl(dist.PrefixStore("nccl", store), rank, self.count, nccl.Options())
 
@@ -141,6 +148,21 @@ class Group:
             self.watch()
             if monotonic() - started > timeout:
                 raise Disconnected(f"Another learner did not answer within {timeout:g} s.")
+
+
+@contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """Those that are started in this block do not push another off its core when they wake.
+
+    Gloo's reader spins on a lock that its writer holds while it sends. With no core to spare, it
+    would take the writer's, and each such reduction would lose a time slice of milliseconds.
+    """
+    with ExitStack() as stack:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # a sandbox may not allow it
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _out_of_step(calls: list[str]) -> LearnerError:

@@ -9,16 +9,17 @@ import signal
 import socket
 import warnings
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from functools import cache
+from tempfile import TemporaryDirectory
 from time import monotonic
-from typing import ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from rlkit.distributed.group import FOR_EVER, Disconnected, Group, Link
+from rlkit.distributed.group import FOR_EVER, LOOPBACK, Disconnected, Group, Link
 from rlkit.extras import require
 from rlkit.process.child import Call, Child, Launcher, Lost
 from rlkit.process.pool import Pool
@@ -28,12 +29,13 @@ from rlkit.process.serving import Program, Server
 from rlkit.process.shipping import Failure, Packed
 
 Job = Packed[Callable[[Group], None]]
+_Place = str | tuple[str, int]
+"""A file on this machine, or a host and a port."""
 
 SECONDS_TO_START = 120.0
 _WARN_SECONDS = 60.0
 _SECONDS_TO_REPORT = 2.0
 _SECONDS_TO_CLOSE = 10.0
-_LOOPBACK = "127.0.0.1"
 
 
 class Learners:
@@ -63,10 +65,14 @@ class _Learner(Server):
     def prepare(self, threads: int) -> None:
         torch.set_num_threads(threads)
 
-    def follow(self, rank: int, link: Link, host: str, port: int, is_on_ray: bool) -> None:
-        patience = timedelta(seconds=SECONDS_TO_START)
-        store = dist.TCPStore(host, port, is_master=False, timeout=patience)
-        _do_job(Group(store, rank, link, _own_host(is_on_ray), SECONDS_TO_START))
+    def follow(self, rank: int, link: Link, place: _Place) -> None:
+        """`place` is that of the store through which they find each other."""
+        store: dist.Store
+        if isinstance(place, str):
+            store, host = dist.FileStore(place, link.count), LOOPBACK
+        else:
+            store, host = dist.TCPStore(*place, is_master=False), _node_address()
+        _do_job(Group(store, rank, link, host, SECONDS_TO_START))
 
 
 def _do_job(group: Group) -> None:
@@ -75,11 +81,8 @@ def _do_job(group: Group) -> None:
         job.open([None])(group)
 
 
-def _own_host(is_on_ray: bool) -> str:
-    if is_on_ray:
-        return require("ray", "ray", "Running on Ray").util.get_node_ip_address()
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    return _LOOPBACK
+def _node_address() -> str:
+    return require("ray", "ray", "Running on Ray").util.get_node_ip_address()
 
 
 class _LearnerPool(Pool):
@@ -107,7 +110,7 @@ class StartedLearners(Learners):
     """
 
     def __init__(self, launcher: Launcher, resources: Resources, link: Link) -> None:
-        self.threads, is_on_ray = resources.threads, isinstance(launcher, RayLauncher)
+        self.threads, self._cleanup = resources.threads, ExitStack()
         pool = self._pool = _LearnerPool(launcher, link.timeout)
         try:
             for rank in range(1, link.count):
@@ -116,15 +119,9 @@ class StartedLearners(Learners):
             pool.wait(self._calls)
             if (error := self._failure()) is not None:
                 raise error
-            host = _own_host(is_on_ray)
-            # Left to itself, the store would listen on every address of the machine.
-            listener = socket.create_server((host, 0))
-            port, descriptor = listener.getsockname()[1], listener.detach()
-            store = dist.TCPStore(
-                host, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
-            )
+            store, place, host = self._open_store(link, isinstance(launcher, RayLauncher))
             self._calls = [
-                child.submit(Call("follow", rank, link, host, port, is_on_ray))
+                child.submit(Call("follow", rank, link, place))
                 for rank, child in enumerate(pool.children, 1)
             ]
             self.group = Group(store, 0, link, host, SECONDS_TO_START)
@@ -137,18 +134,30 @@ class StartedLearners(Learners):
         deadline = monotonic() + _SECONDS_TO_REPORT
         while (failure := self._failure()) is None and monotonic() < deadline:
             self._pool.poll()
+        if failure is not None:
+            return failure
         # Those that were only waiting have given up by now, and said so.
-        silent = [child.title for child in self._pool.children if child.calls]
-        if failure is not None or not silent:
-            return failure or error
+        silent = [child.title for child in self._pool.children if child.calls] or ["Learner 0"]
         return Disconnected(
             f"{' and '.join(silent)} did not answer within learner_timeout={self.group.timeout:g} "
             "s. Look for an env or a hook that hangs, or raise that limit."
         )
 
     def close(self, at_once: bool) -> None:
-        self._end(at_once)
-        super().close(at_once)
+        with self._cleanup:
+            self._end(at_once)
+            super().close(at_once)
+
+    def _open_store(self, link: Link, is_on_ray: bool) -> tuple[dist.Store, _Place, str]:
+        """The store, where the others find it, and the address for this learner to listen on."""
+        if not is_on_ray:
+            file = os.path.join(self._cleanup.enter_context(TemporaryDirectory()), "store")
+            return dist.FileStore(file, link.count), file, LOOPBACK
+        # Left to itself, the store would listen on every address of the machine.
+        listener = socket.create_server((host := _node_address(), 0))
+        place = host, listener.getsockname()[1]
+        options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+        return dist.TCPStore(*place, is_master=True, **options), place, host
 
     def _end(self, at_once: bool) -> None:
         for child in self._pool.children if at_once else ():
@@ -238,6 +247,6 @@ def _torchrun_store() -> dist.Store:
 
 
 def _torchrun_group(name: str, rank: int, link: Link) -> Group:
-    host = _own_host(False) if _torchrun("LOCAL_WORLD_SIZE") == link.count else None
+    host = LOOPBACK if _torchrun("LOCAL_WORLD_SIZE") == link.count else None
     store = dist.PrefixStore(name, _torchrun_store())
     return Group(store, rank, link, host, max(link.timeout, SECONDS_TO_START))

@@ -21,7 +21,7 @@ import rlkit
 from rlkit.capture import across
 from rlkit.data import PrioritizedVectorReplayBuffer
 from rlkit.errors import InexactResumeWarning
-from rlkit.policy import A2C, DQN, PPO, SAC, TRPO, CrossQ
+from rlkit.policy import A2C, DQN, PPO, SAC, TD7, TRPO, CrossQ
 from rlkit.testing import BanditEnv, assert_close
 from test.distributed import split
 from test.distributed.toys import Counter, is_running, process_ids, small_run
@@ -277,6 +277,26 @@ def test_learners_that_take_different_paths_are_an_error():
     with pytest.raises(rlkit.LearnerError, match="out of step"):
         own_run(SkipsSteps, Counter, num_envs=2, **EAGER)
     assert not learner_ids()
+
+
+class DrawsApart(TD7):
+    def learn(self, batch):
+        for own in (batch.act, self.rng.random(1), self.learning_noise.get_state(), torch.rand(1)):
+            assert len(set(across.gather(np.asarray(own).tobytes()))) == 2
+        return super().learn(batch)
+
+
+@pytest.mark.parametrize("offline_steps", [None, 2])
+def test_learners_draw_their_own_samples_and_noise(offline_steps, tmp_path):
+    actions = iter(np.linspace(-2, 2, 200, dtype=np.float32)[:, None])
+    rlkit.offline.record(
+        lambda _: next(actions), "Pendulum-v1", tmp_path / "data.jsonl", episodes=1
+    )
+    online = {"learning_starts": 2, "offline_steps": offline_steps} if offline_steps else {}
+    small = {"hidden": (8,), "embedding_size": 8, "batch_size": 16, "iteration_steps": 4, **EAGER}
+    run = {"dataset": tmp_path / "data.jsonl", "prioritized": True, "num_learners": 2, "seed": 0}
+    with rlkit.train(DrawsApart, "Pendulum-v1", 8, **run, **small, **online) as trainer:
+        assert trainer.policy.gradient_steps >= 8
 
 
 class Counting(nn.Linear):
