@@ -8,9 +8,8 @@ own function, with its arguments and optimisers, through the same steps. With
 several learners, `across` reduces among them, as one more kind of operation.
 """
 
-from rlkit.capture import across
 from rlkit.capture.compiled import Compiled, compile
 from rlkit.capture.requirements import require
 from rlkit.capture.step import CapturedStep
 
-__all__ = ["CapturedStep", "Compiled", "across", "compile", "require"]
+__all__ = ["CapturedStep", "Compiled", "compile", "require"]

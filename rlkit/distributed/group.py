@@ -35,7 +35,7 @@ class Disconnected(LearnerError):
 class Link(NamedTuple):
     """What all learners of a group are told alike."""
 
-    count: int
+    size: int
     timeout: float
     """The seconds that one waits for the others."""
     uses_nccl: bool
@@ -56,7 +56,7 @@ class Group:
     def __init__(
         self, store: dist.Store, rank: int, link: Link, host: str | None, patience: float
     ) -> None:
-        self.rank, self.count, self.timeout = rank, link.count, link.timeout
+        self.rank, self.count, self.timeout = rank, link.size, link.timeout
         self.watch: Callable[[], None] = lambda: None
         self.checks_order = False
         gloo: Any = dist.ProcessGroupGloo

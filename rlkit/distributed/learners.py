@@ -69,7 +69,7 @@ class _Learner(Server):
         """`place` is that of the store through which they find each other."""
         store: dist.Store
         if isinstance(place, str):
-            store, host = dist.FileStore(place, link.count), LOOPBACK
+            store, host = dist.FileStore(place, link.size), LOOPBACK
         else:
             store, host = dist.TCPStore(*place, is_master=False), _node_address()
         _do_job(Group(store, rank, link, host, SECONDS_TO_START))
@@ -113,7 +113,7 @@ class StartedLearners(Learners):
         self.threads, self._cleanup = resources.threads, ExitStack()
         pool = self._pool = _LearnerPool(launcher, link.timeout)
         try:
-            for rank in range(1, link.count):
+            for rank in range(1, link.size):
                 pool.start(Program(f"learner {rank}", _Learner, resources=resources))
             self._calls = [child.submit(Call("prepare", self.threads)) for child in pool.children]
             pool.wait(self._calls)
@@ -152,7 +152,7 @@ class StartedLearners(Learners):
         """The store, where the others find it, and the address for this learner to listen on."""
         if not is_on_ray:
             file = os.path.join(self._cleanup.enter_context(TemporaryDirectory()), "store")
-            return dist.FileStore(file, link.count), file, LOOPBACK
+            return dist.FileStore(file, link.size), file, LOOPBACK
         # Left to itself, the store would listen on every address of the machine.
         listener = socket.create_server((host := _node_address(), 0))
         place = host, listener.getsockname()[1]
@@ -247,6 +247,6 @@ def _torchrun_store() -> dist.Store:
 
 
 def _torchrun_group(name: str, rank: int, link: Link) -> Group:
-    host = LOOPBACK if _torchrun("LOCAL_WORLD_SIZE") == link.count else None
+    host = LOOPBACK if _torchrun("LOCAL_WORLD_SIZE") == link.size else None
     store = dist.PrefixStore(name, _torchrun_store())
     return Group(store, rank, link, host, max(link.timeout, SECONDS_TO_START))

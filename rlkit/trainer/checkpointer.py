@@ -18,6 +18,7 @@ from rlkit.trainer.finding import Found
 from rlkit.trainer.folder import RunFolder, resume_command
 from rlkit.trainer.learners import shares
 from rlkit.trainer.learners.leader import Leader
+from rlkit.trainer.ledger import numbered_checkpoints
 from rlkit.trainer.logging.record import Totals
 from rlkit.trainer.resizing import resized
 from rlkit.trainer.scheduler import Scheduler
@@ -42,7 +43,6 @@ class Checkpointer:
     folder: RunFolder | None
     leader: Leader | None
     _saved_iteration: int | None = None
-    _restored_position: int | None = None
 
     def save(self, path: Path | None, with_buffer: bool) -> bytes | None:
         """Write a checkpoint to `path`, or return it. Only a replay buffer can be left out."""
@@ -76,7 +76,8 @@ class Checkpointer:
     def rescue(self, error: LearnerError, with_buffer: bool) -> None:
         """After a learner was lost: save what the first one has, and say so in the error."""
         if self.folder is not None and self.leader is not None and self.leader.is_lost:
-            if self.totals.position != self._restored_position:  # that one has all learners
+            # One that is there for this step has all learners, and must not be replaced.
+            if self.totals.position not in dict(numbered_checkpoints(self.folder.path)):
                 self.save_to_folder(with_buffer)
             error.add_note(f"The run is saved. Go on with: {resume_command(self.folder.path)}")
 
@@ -98,9 +99,9 @@ class Checkpointer:
         """Load a checkpoint that fits. Returns the reasons why the resume is inexact."""
         meta, reasons = found.meta("trainer"), []
         if self.leader is None and "num_learners" not in meta:
-            self._restore_own(found, self._has_other_envs(found))
+            reasons += self._restore_own(found, with_callbacks, self._has_other_envs(found))
         else:
-            reasons += self._restore_learners(found)
+            reasons += self._restore_learners(found, with_callbacks)
         if self._has_other_envs(found):
             reasons.append(
                 f"the run was saved with {meta['num_envs']} envs and goes on with "
@@ -112,14 +113,15 @@ class Checkpointer:
             reasons.append("the dataset is not the one that the run was saved with")
         if not self.policy.supports.exact_resume:
             reasons.append(f"{type(self.policy).__name__} declares that it cannot resume exactly")
-        if with_callbacks:
-            reasons += self.callback_states.write(meta.get("callbacks", {}))
-        self._saved_iteration, self._restored_position = None, self.totals.position
+        self._saved_iteration = None
         if self.folder is not None:
             self.folder.note_restore()
         return reasons
 
-    def _restore_own(self, found: Found, resizes: bool, regroups: bool = True) -> None:
+    def _restore_own(
+        self, found: Found, with_callbacks: bool, resizes: bool, regroups: bool = True
+    ) -> list[str]:
+        """Returns what callbacks could not take back."""
         meta = found.meta()
         tree = self._tree(meta["has_buffer"] and not found.was_offline)
         with ExitStack() as around:
@@ -128,22 +130,23 @@ class Checkpointer:
             found.checkpoint.restore(tree | ({"learners": []} if "num_learners" in meta else {}))
         if not meta["has_buffer"]:
             self.source.forget_buffer()
+        return self.callback_states.write(meta.get("callbacks", {})) if with_callbacks else []
 
-    def _restore_learners(self, found: Found) -> list[str]:
+    def _restore_learners(self, found: Found, with_callbacks: bool) -> list[str]:
         """For a run that had several, or has now. Returns the reasons why that is inexact."""
         meta, leader, collector = found.meta(), self.leader, self.source.collector
         had, count = meta.get("num_learners", 1), 1 if leader is None else leader.count
         saved = [*map(bytes, found.checkpoint.build(("learners",)))] if had != 1 else []
         has_new_envs = self._has_other_envs(found) or (found.was_offline and collector is not None)
         if leader is not None and had == count == 1 + len(saved) and not has_new_envs:
-            self._restore_own(found, resizes=False)
+            reasons = self._restore_own(found, with_callbacks, resizes=False)
             leader.restore(saved, meta["has_buffer"])
-            return []
+            return reasons
         resizes = collector is not None and not found.was_offline
         deals = resizes and self.source.replays and meta["has_buffer"]
         others = shares.buffers_in(saved, collector.buffer) if deals else []
         least_size = collector.buffer.maxsize if deals else 0
-        self._restore_own(found, resizes, regroups=not deals)
+        reasons = self._restore_own(found, with_callbacks, resizes, regroups=not deals)
         parts = None
         if deals:
             parts = shares.deal([collector.buffer, *others], count, collector.env_num, least_size)
@@ -151,9 +154,13 @@ class Checkpointer:
             leader.bequeath(parts)
         if 1 + len(saved) < had:
             lost = "open episodes and transitions" if deals else "open episodes"
-            return [f"the run was saved after a learner was lost, with only the first one's {lost}"]
-        changed = f"the run was saved with {had} learner(s) and goes on with {count}"
-        return [f"{changed}, which start new episodes and draw other numbers"] * (had != count)
+            reasons.append(f"a learner was lost, so the checkpoint has only the first one's {lost}")
+        elif had != count:
+            reasons.append(
+                f"the run was saved with {had} learner(s) and goes on with {count}, which start "
+                "new episodes and draw other numbers"
+            )
+        return reasons
 
     @property
     def _num_envs(self) -> int | None:

@@ -175,6 +175,14 @@ def test_a_checkpoint_opens_with_any_number_of_learners_and_its_whole_buffer():
     assert three.recipe["num_envs"] == 6
 
 
+def test_a_stored_run_with_two_learners_keeps_opening():
+    stored = Path(__file__).with_name("two_learners.ckpt")
+    with rlkit.load(stored, capture=False) as both:
+        assert len(both.collector.buffer) == 32 and both.run(iterations=3)["env_steps"] == 96
+    with pytest.warns(InexactResumeWarning):
+        assert len(rlkit.load(stored, num_learners=1).collector.buffer) == 64
+
+
 def test_workers_are_numbered_through_all_learners_and_go_to_those_that_are_left():
     with two("dqn", Counter, num_workers=2, fragment_steps=4) as trainer:
         assert trainer.run(iterations=2)["workers"]["healthy"] == 2
@@ -199,6 +207,7 @@ class Meddler(rlkit.Callback):
 
     def on_episode_end(self, trainer, episode):
         trainer.add_metric("process", os.getpid())
+        episode.metrics["results"] = self.results
         trainer.policy.clip = 0.1 + 0.01 * episode.length
 
     def on_update_end(self, trainer, losses):
@@ -222,6 +231,7 @@ def test_what_callbacks_change_reaches_every_learner():
         result = trainer.run(iterations=20)
         assert result["metrics"]["process"] == (os.getpid() + learner_ids()[0]) / 2
     assert (trainer.stop_reason, callback.updates, callback.results) == ("stop", 8, 8)
+    assert result["metrics"]["results"] == 7
     assert result["recent_lengths"][-8:] == [4] * 8
 
 

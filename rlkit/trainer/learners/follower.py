@@ -16,9 +16,9 @@ from rlkit.errors import InexactResumeWarning
 from rlkit.policy import BasePolicy
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.seeding import derive_seed, reseed
-from rlkit.trainer.callback_state import CallbackStates
 from rlkit.trainer.callbacks import Callback, Hooks
 from rlkit.trainer.envs import assign_attribute
+from rlkit.trainer.learners.callback_copies import CallbackCopies
 from rlkit.trainer.learners.member import Hooked, Member, Parts
 from rlkit.trainer.logging.record import Totals
 from rlkit.trainer.scheduler import Scheduler
@@ -59,7 +59,7 @@ class Follower(Member):
         super().__init__(group, parts, brief.hooked)
         self._warmup_steps, self._trainer = brief.warmup_steps, TrainerStandIn()
         self._trainer.policy = policy
-        self._callback_states = CallbackStates(brief.callbacks)
+        self._callback_states = CallbackCopies(brief.callbacks)
         if collector is not None and brief.callbacks:
             collector.hooks = Hooks(brief.callbacks, self._trainer).after(collector.hooks)
         self._draw_own_numbers()
@@ -146,8 +146,10 @@ class Follower(Member):
         calls, self._trainer.calls = self._trainer.calls, []
         return calls
 
-    def _exchange_changes(self, calls: list[TrainerCall]) -> None:
-        assignments, schedules = self.group.broadcast()
+    def _exchange_changes(self, calls: list[TrainerCall], has_collected: bool) -> None:
+        assignments, schedules, of_callbacks = self.group.broadcast()
+        if of_callbacks:
+            self._callback_states.apply(of_callbacks)
         for name, value in assignments:
             assign_attribute(self._source.collector.env, name, value)
         if schedules is not None:

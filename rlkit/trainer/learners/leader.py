@@ -17,6 +17,7 @@ from rlkit.multiagent.members import policy_on_cpu
 from rlkit.policy.losses import mean_metrics
 from rlkit.trainer.callbacks import COLLECTOR_HOOKS, Callback, Hooks
 from rlkit.trainer.envs import ask
+from rlkit.trainer.learners.callback_copies import CallbackCopies
 from rlkit.trainer.learners.follower import Brief, SourceMaker, follow
 from rlkit.trainer.learners.member import Hooked, Member, Parts
 from rlkit.trainer.logging.iteration import Iteration
@@ -59,9 +60,9 @@ class Leader(Member):
         self.close = learners.on_replacement = Finalize(self, _dismiss, (learners,), None, 20)
         self.is_lost = False
         """Whether a learner has died or hung, so that this one's state is sound."""
-        self._trainer = trainer
+        self._trainer, self._copied = trainer, CallbackCopies(copied)
         self._assignments: list[tuple[str, object]] = []
-        self._schedules: list[object] = []
+        self._schedules: Sequence[object] = []
         self._workers: list[WorkersResult] = []
         with self._ending_on_failure(), self._patiently():
             self.group.broadcast(job)
@@ -98,7 +99,7 @@ class Leader(Member):
             return self.group.gather(b"", only_to_first=True)[1:]
 
     def restore(self, saved: Iterable[bytes], has_buffer: bool) -> None:
-        """Give each what `save` had from it."""
+        """Give each what `save` had from it, once this one has its own."""
         self._assignments.clear()
         with self._order("restore", has_buffer), self._patiently():
             for each in saved:
@@ -155,7 +156,7 @@ class Leader(Member):
             hook(losses)
         self.agree()
 
-    def _exchange_changes(self, calls: list[TrainerCall]) -> None:
+    def _exchange_changes(self, calls: list[TrainerCall], has_collected: bool) -> None:
         for method, arguments in calls:
             getattr(self._trainer, method)(*arguments)
         scheduler, packed = self._scheduler, None
@@ -163,7 +164,8 @@ class Leader(Member):
             state = scheduler.schedules, scheduler.values, scheduler.span
             self._schedules, packed = present, pack_code(state, "the schedules", "Learners")[0]
         assignments, self._assignments = self._assignments, []
-        self.group.broadcast((assignments, packed))
+        changes = self._copied.take_changes()
+        self.group.broadcast((assignments, packed, {} if has_collected else changes))
 
 
 def _has_collector_hooks(callback: Callback) -> bool:

@@ -94,7 +94,7 @@ class Member:
         own = digests(values), only_settings or state.layout(), policy._learner is self._learner
         answers = group.gather((*own, self._take_calls()))
         seen, layouts, have_old_steps, calls = zip(*answers, strict=True)
-        self._exchange_changes([call for each in calls for call in each])
+        self._exchange_changes([call for each in calls for call in each], only_settings)
         names = [name for name, first in seen[0].items() if any(x.get(name) != first for x in seen)]
         if has_new_networks := len(set(layouts)) > 1:
             networks = group.broadcast(None if group.rank else state.pack_networks())
@@ -153,8 +153,8 @@ class Member:
         """Those that this learner's hooks have made of the trainer."""
         return []
 
-    def _exchange_changes(self, calls: list[TrainerCall]) -> None:
-        """The first makes these calls, and tells the others of new schedules and env attributes."""
+    def _exchange_changes(self, calls: list[TrainerCall], has_collected: bool) -> None:
+        """The first makes these calls, and sends changes to schedules, envs and callbacks."""
         raise NotImplementedError
 
     def _total(self, number: int) -> int:

@@ -113,8 +113,9 @@ class SharedState:
         for path, holder, depth in pending:  # It grows meanwhile.
             holders[path] = holder
             for name, value in _shared_in(holder):
-                is_module = isinstance(value, nn.Module)
-                counts = is_module or (depth < _MOST_NESTING and _may_hold_state(type(value)))
+                kind: type = type(value)
+                is_module = issubclass(kind, nn.Module)
+                counts = is_module or (depth < _MOST_NESTING and _may_hold_state(kind))
                 if counts and id(value) not in seen and hasattr(value, "__dict__"):
                     seen.add(id(value))
                     pending.append((dotted((path, name)), value, depth + (not is_module)))
@@ -147,7 +148,8 @@ def _digest(value: object) -> object:
 
 
 def _shared_in(holder: object) -> Iterator[tuple[str, object]]:
-    skipped, attributes = _skipped(type(holder)), vars(holder)
+    kind: type = type(holder)
+    skipped, attributes = _skipped(kind), vars(holder)
     tables = [attributes[name] for name in _TABLES] if isinstance(holder, nn.Module) else []
     for table in (attributes, *tables):
         yield from ((name, value) for name, value in table.items() if name not in skipped)
