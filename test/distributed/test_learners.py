@@ -302,7 +302,7 @@ def test_learners_draw_their_own_samples_and_noise(offline_steps, tmp_path):
     rlkit.offline.record(
         lambda _: next(actions), "Pendulum-v1", tmp_path / "data.jsonl", episodes=1
     )
-    online = {"learning_starts": 2, "offline_steps": offline_steps} if offline_steps else {}
+    online = {"offline_steps": offline_steps} | ({"learning_starts": 2} if offline_steps else {})
     small = {"hidden": (8,), "embedding_size": 8, "batch_size": 16, "iteration_steps": 4, **EAGER}
     run = {"dataset": tmp_path / "data.jsonl", "prioritized": True, "num_learners": 2, "seed": 0}
     with rlkit.train(DrawsApart, "Pendulum-v1", 8, **run, **small, **online) as trainer:
