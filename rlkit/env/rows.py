@@ -78,6 +78,11 @@ def stack_infos(infos: Sequence[dict[Any, Any]], gap: bool = False) -> dict[str,
     return {str(k): _column([x.get(k) for x in infos], gap or k in PERMISSIONS) for k in keys}
 
 
+def gaps_in(infos: Sequence[dict[Any, Any] | None], key: str) -> np.ndarray:
+    """Flags the infos for which `stack_infos` fills a gap under `key`."""
+    return np.array([(info or {}).get(key) is None for info in infos], bool)
+
+
 def _column(values: list[Any], gap: bool) -> Columns:
     first = values[0]
     if isinstance(first, _NUMBERS) and len(set(map(type, values))) == 1:

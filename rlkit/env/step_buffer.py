@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.env.rows import Transition, flatten
-from rlkit.spaces import Columns, Path, allocate, leaves, put_rows
+from rlkit.spaces import Columns, Path, allocate, leaves, object_array, put_rows, take
 from rlkit.spaces.columns import children
 
 RowWriter = Callable[[Transition], bool]
@@ -37,6 +37,7 @@ class Step(NamedTuple):
     real: np.ndarray | None = None  # Which rows are transitions; None if all are.
     score: np.ndarray | None = None  # Rewards to report, where they differ from `rew`.
     game_over: np.ndarray | None = None  # Ends of reported episodes, where they differ from done.
+    gaps: Callable[[str], np.ndarray] | None = None  # Flags the filled rows of a key of `info`.
 
 
 @dataclass(eq=False)
@@ -115,14 +116,18 @@ class StepBuffer(EnvArrays):
     `game_over` where a `Step` has them. An env fills it by `put_step`, or through the writers
     that `bind_rows` gives.
 
+    Args:
+        required: Keys of `info` under which a transition's gap shows as None, and not as 0.
+
     Attributes:
         envs: Those that returned a row, which `stepped` marks too. The other rows are stale.
         moved: Those among them whose row is a transition, which `real` marks too.
         fresh: The others, whose rows hold first observations.
     """
 
-    def __init__(self, num_envs: int) -> None:
+    def __init__(self, num_envs: int, required: tuple[str, ...] = ()) -> None:
         super().__init__(np.arange(num_envs, dtype=np.int64))
+        self._required = required
         self.stepped, self.real = np.zeros(num_envs, bool), np.zeros(num_envs, bool)
         self.envs = self.moved = self.fresh = NOBODY
 
@@ -133,7 +138,7 @@ class StepBuffer(EnvArrays):
             "terminated": np.asarray(step.terminated, bool),
             "truncated": np.asarray(step.truncated, bool),
             "obs_next": step.obs,
-            "info": step.info,
+            "info": _showing_gaps(step, self._required) if self._required else step.info,
         }
         if step.score is not None:
             rows["score"] = np.asarray(step.score, np.float64)
@@ -175,6 +180,17 @@ class StepBuffer(EnvArrays):
         else:
             self.real[:], self.moved, self.fresh = False, envs[real], envs[~real]
             self.real[self.moved] = True
+
+
+def _showing_gaps(step: Step, keys: tuple[str, ...]) -> dict[str, Columns]:
+    info = dict(step.info)
+    for key in keys:
+        if step.gaps is not None and key in info:
+            gaps = step.gaps(key) if step.real is None else step.gaps(key) & step.real
+            if gaps.any():
+                rows = [None if gap else take(info[key], row) for row, gap in enumerate(gaps)]
+                info[key] = object_array(rows)
+    return info
 
 
 def _row(columns: Columns, env: int, space: spaces.Space | None) -> Columns:

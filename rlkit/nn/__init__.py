@@ -2,6 +2,7 @@
 
 from rlkit.nn.actor import Actor
 from rlkit.nn.constrained import LikelyQHead, ProposalHead, SideBySide
+from rlkit.nn.costs import CostActionValues, CostValues
 from rlkit.nn.critics import CentralCritic, Discriminator, QEnsemble, ValueNetwork
 from rlkit.nn.deterministic import DeterministicHead, OrnsteinUhlenbeck, Point
 from rlkit.nn.distributions import ActionValues, Distribution, Squashed
@@ -21,10 +22,10 @@ from rlkit.nn.trunk import NOISE, Trunk, View
 
 __all__ = [
     "MLP", "NOISE", "ActionValues", "Actor", "Adam", "Bodies", "CategoricalHead", "CentralCritic",
-    "DeterministicHead", "Discriminator", "Distribution", "FractionHead", "GraphEncoder",
-    "ImplicitHead", "LikelyQHead", "Memory", "Normalizer", "Optimizer", "OrnsteinUhlenbeck",
-    "Point", "PolicyHead", "ProposalHead", "QEnsemble", "QHead", "QuantileHead", "SetEncoder",
-    "SideBySide", "SphereOutput", "Squashed", "Target", "TextEncoder", "Trunk", "ValueNetwork",
-    "View", "normal_like", "renormalized", "running_statistics", "table_actor", "to_sphere",
-    "uniform_like",
+    "CostActionValues", "CostValues", "DeterministicHead", "Discriminator", "Distribution",
+    "FractionHead", "GraphEncoder", "ImplicitHead", "LikelyQHead", "Memory", "Normalizer",
+    "Optimizer", "OrnsteinUhlenbeck", "Point", "PolicyHead", "ProposalHead", "QEnsemble", "QHead",
+    "QuantileHead", "SetEncoder", "SideBySide", "SphereOutput", "Squashed", "Target", "TextEncoder",
+    "Trunk", "ValueNetwork", "View", "normal_like", "renormalized", "running_statistics",
+    "table_actor", "to_sphere", "uniform_like",
 ]  # fmt: skip

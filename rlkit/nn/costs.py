@@ -170,7 +170,13 @@ class Costs(KeepsFloat64, KeepsSettings):
 
 
 class CostValues(Costs):
-    """With a critic of each state's discounted costs, for learning from rollouts."""
+    """Multipliers, and a critic of each state's discounted costs, for learning from rollouts.
+
+    Args:
+        keys: The policy's `limited_costs`.
+        in_features: The size of its trunk.
+        bodies: Makes the critic's hidden layers.
+    """
 
     def __init__(self, keys: Sequence[str], in_features: int, bodies: Bodies) -> None:
         super().__init__(keys)
@@ -216,9 +222,15 @@ class _CostCritics(nn.ModuleList):
 
 
 class CostActionValues(Costs):
-    """With two critics of each action's discounted costs, for learning from replay.
+    """Multipliers, and two critics of each action's discounted costs, for learning from replay.
 
     The higher estimate counts, or the actor would seek out actions whose cost is underrated.
+
+    Args:
+        keys: The policy's `limited_costs`.
+        in_features: The size of its trunk.
+        actions: Its `action_codec`, of a Box or a Discrete.
+        bodies: Makes the critics' hidden layers.
     """
 
     def __init__(

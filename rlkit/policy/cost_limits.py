@@ -10,7 +10,11 @@ import numpy as np
 
 from rlkit.capture import across
 from rlkit.nn.costs import Costs, Gains
+from rlkit.nn.derived import named_weights
+from rlkit.nn.optimizer import Optimizer
 from rlkit.policy.hyperparameters import Hyperparameter
+from rlkit.policy.module import PolicyModule
+from rlkit.policy.namesakes import has_own
 from rlkit.policy.protocol import Learning
 
 COST = "cost"
@@ -21,6 +25,17 @@ NO_DATASET = (
 _EXPECTED = 'a finite number, or a dict of them by key of the info, as in {"speed": 25},'
 
 Limit = float | dict[str, float] | None
+
+
+class OfCostLimit(Hyperparameter):
+    """A setting of the controller. It leaves a class's own namesake be."""
+
+    def why_unused(self, values: Mapping[str, Any]) -> str | None:
+        is_set = values.get("cost_limit") is not None  # 0 is a limit too
+        return None if is_set else "without cost_limit. Set that, or leave it out"
+
+    def gives_way_in(self, cls: type) -> bool:
+        return has_own(cls, self.name, "the algorithm")
 
 
 class CostLimit(Hyperparameter):
@@ -48,6 +63,9 @@ class CostLimit(Hyperparameter):
         except (TypeError, ValueError, RecursionError):
             raise ValueError(self._complaint(_EXPECTED, text)) from None
 
+    def gives_way_in(self, cls: type) -> bool:
+        return has_own(cls, self.name, "the algorithm")
+
     def check_effect(self, value: object, values: Mapping[str, Any]) -> None:
         """Limits may change, but each key has critics of its own."""
         if (new := sorted(_by_key(value))) != (old := sorted(_by_key(values[self.name]))):
@@ -55,23 +73,6 @@ class CostLimit(Hyperparameter):
                 f"The policy was built with limits on {old or 'no cost'}, and cannot have them on "
                 f"{new or 'none'}. Start a new run with that cost_limit, and this one as init_from."
             )
-
-
-class _OfCostLimit(Hyperparameter):
-    def why_unused(self, values: Mapping[str, Any]) -> str | None:
-        is_set = values["cost_limit"] is not None  # 0 is a limit too
-        return None if is_set else "without cost_limit. Set that, or leave it out"
-
-
-COSTS: dict[str, Any] = {
-    "cost_limit": CostLimit(
-        None, 'On the mean sum of info["cost"] in an episode; or by key', float, optional=True
-    ),
-    "cost_margin": _OfCostLimit(0.1, "Share of a limit that training aims under", float, high=1),
-    "cost_kp": _OfCostLimit(1.0, "A multiplier's proportional gain", float),
-    "cost_ki": _OfCostLimit(0.2, "Its integral gain", float),
-    "cost_kd": _OfCostLimit(0.3, "Its derivative gain", float),
-}
 
 
 def _by_key(limit: object) -> Mapping[Any, Any]:
@@ -90,10 +91,16 @@ def limits_of(policy: object) -> dict[str, float]:
     return {key: _by_key(settings["cost_limit"])[key] for key in keys}
 
 
-def check_has_costs(policy: Learning) -> None:
-    """After `build`, which a subclass may have replaced."""
-    if policy.limited_costs and not isinstance(getattr(policy, "costs", None), Costs):
+def check_has_costs(policy: PolicyModule) -> None:
+    """After `build`, which a subclass may have replaced, or may have given other optimisers."""
+    if not policy.limited_costs:
+        return
+    if not isinstance(costs := getattr(policy, "costs", None), Costs):
         raise _ignored(policy, "`build` makes no cost critics")
+    parts = [name for x in policy.modules() if isinstance(x, Optimizer) for name in x.names]
+    trained = {id(weight) for part in parts for _, weight in named_weights(policy, part)}
+    if parts and trained.isdisjoint(map(id, costs.parameters())):
+        raise _ignored(policy, 'optimisers leave out "costs"')
 
 
 def tune_multipliers(policy: Learning, rewards: np.ndarray, costs: np.ndarray, unit: float) -> None:
@@ -107,7 +114,9 @@ def tune_multipliers(policy: Learning, rewards: np.ndarray, costs: np.ndarray, u
             "Fill the buffer with a Collector of one agent that acts with this policy, or pass "
             'finished episodes to policy.record_costs, as in {"cost": [12.0, 30.0]}.'
         )
-    if policy.gradient_steps >= getattr(policy, "actor_every", 1):
+    if not policy.gradient_steps:
+        policy.costs.uses.zero_()  # those of init_from say nothing about this class
+    elif policy.gradient_steps >= getattr(policy, "actor_every", 1):
         for uses, part in zip(policy.costs.uses, ("critics", "actor"), strict=True):
             if not uses:
                 raise _ignored(policy, f"gradient step trains the {part} without `self.costs`")
@@ -117,7 +126,7 @@ def tune_multipliers(policy: Learning, rewards: np.ndarray, costs: np.ndarray, u
     policy.costs.tune(sums, aims, gains, unit)
 
 
-def _ignored(policy: Learning, why: str) -> TypeError:
+def _ignored(policy: object, why: str) -> TypeError:
     return TypeError(
         f"cost_limit would have no effect on {type(policy).__name__}, whose {why}. Call the method "
         "that it overrides, or copy that one's lines about costs."

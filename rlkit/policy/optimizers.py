@@ -1,13 +1,10 @@
 """The hyperparameters that choose an optimiser, and the optimiser that they ask for."""
 
-import dis
 import inspect
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -16,9 +13,9 @@ import torch
 from rlkit.nn.muon import LR_FACTORS, Muon
 from rlkit.nn.optimizer import Adam, AdamW, Optimizer
 from rlkit.nn.torch_optimizer import TorchOptimizer
-from rlkit.policy.global_generators import has_users_code
 from rlkit.policy.hyperparameters import Hyperparameter
 from rlkit.policy.module import PolicyModule
+from rlkit.policy.namesakes import has_own
 from rlkit.spelling import suggestion
 
 Kind = str | type[torch.optim.Optimizer]
@@ -57,25 +54,7 @@ class Setting(Hyperparameter):
     """One that the optimisers of `make_optimizer` follow. They leave a class's own namesake be."""
 
     def gives_way_in(self, cls: type) -> bool:
-        """A user's class that assigns it as it is built, and reads it, applies it itself.
-
-        Raises:
-            TypeError: The value is a class attribute, which could as well be a new default.
-        """
-        users = [vars(base) for base in cls.__mro__ if has_users_code(base)]
-        members = [member for own in users for member in own.values()]
-        if self.kept_as or not any(_accesses(each, "LOAD_ATTR", self.name) for each in members):
-            return False
-        builders = [own.get(method) for own in users for method in ("__init__", "build")]
-        if any(_accesses(each, "STORE_ATTR", self.name) for each in builders):
-            return True
-        if any(isinstance(own.get(self.name), Real) for own in users):
-            raise TypeError(
-                f"{cls.__name__} sets {self.name}, which the optimiser applies, and reads it too. "
-                f"If your code applies it, declare {self.name} = hyperparameter(value, doc), and "
-                f"the optimiser will not. If you only log it, read self.settings()[{self.name!r}]."
-            )
-        return False
+        return not self.kept_as and has_own(cls, self.name, "the optimiser")
 
 
 class Choice(Setting):
@@ -133,30 +112,6 @@ class Options(Setting):
                 listed = ", ".join(each for each in known if each not in _SET_ELSEWHERE)
                 return f"on {kind.__name__}, which has no option {name!r}. It has {listed}"
         return None
-
-
-def _accesses(member: object, operation: str, name: str) -> bool:
-    """Whether a method or property has this bytecode operation on `self.name`."""
-    function = member.fget if isinstance(member, property) else member
-    function = inspect.unwrap(function) if inspect.isfunction(function) else None
-    if not inspect.isfunction(function):
-        return False
-    return any(
-        access.opname == operation
-        and access.argval == name
-        # From Python 3.13 on, one instruction may load two variables.
-        and (before.argval[-1:] if type(before.argval) is tuple else (before.argval,)) == ("self",)
-        for code in _with_nested(function.__code__)
-        if name in code.co_names
-        for before, access in pairwise(dis.get_instructions(code))
-    )
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
 
 
 def _plain(value: object) -> object:

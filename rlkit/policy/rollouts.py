@@ -17,6 +17,7 @@ from rlkit.policy.minibatches import Epoch, Minibatches
 from rlkit.spaces import take, tree_map
 
 _VIEW = ("obs", "mask", "prev_act", "prev_rew", "state", "global_state")
+_OF_COSTS = ("cost_advantage", "cost_returns")
 
 Assess = Callable[[Batch], dict[str, Any]]
 """Gives each row's `value`, and any `state` after it."""
@@ -31,13 +32,11 @@ class RolloutLearner(ActorLearner):
         vars(batch).setdefault("first_value", now["value"])  # for the explained variance
         return now["value"], value_next, now["log_prob"]
 
-    @property
-    def cost_columns(self) -> tuple[str, ...]:
-        """Those that `assess_costs` gives a rollout; none without a `cost_limit`."""
-        return ("cost_advantage", "cost_returns") if self.inputs.costs else ()
-
     def assess_costs(self, batch: Batch) -> None:
-        """Estimate the `cost_columns` under the present weights. `process_fn` finds them there."""
+        """With a `cost_limit`, estimate `cost_advantage` and `cost_returns`, `[row, cost]`.
+
+        `process_fn` finds them in its batch, and every minibatch has them.
+        """
         if self.inputs.costs:
             policy = self._policy
             now, value_next = self._assess_with(self.cost_values, batch)
@@ -82,7 +81,7 @@ class RolloutLearner(ActorLearner):
     def _epochs(
         self, batch: Batch, columns: tuple[str, ...], epochs: int, size: int
     ) -> Iterator[Epoch]:
-        policy, data, rows = self._policy, view_of(batch, "act", *columns), len(batch.rew)
+        policy, data, rows = self._policy, self._to_learn(batch, columns), len(batch.rew)
         length = min(policy.sequence_length, size) if policy.memory else 1
         most_rows, size = across.maximum(rows), across.share(size // length)
         count, most = -(-rows // length), -(-most_rows // length)
@@ -108,10 +107,14 @@ class RolloutLearner(ActorLearner):
         length = policy.sequence_length if policy.memory else 1
         count = -(-rows // length)
         starts = np.arange(count if rows % policy.rollout_steps == 0 else bucket(count)) * length
-        view = _sequences(view_of(batch, "act", *columns), batch.end, starts, length)
+        view = _sequences(self._to_learn(batch, columns), batch.end, starts, length)
         position = (starts + np.arange(length)[:, None]).ravel()
         view["weight"] = (position < rows) * (position.size / across.mean(rows))
         return {key: value for key, value in view.items() if policy.memory or key != "restart"}
+
+    def _to_learn(self, batch: Batch, columns: tuple[str, ...]) -> dict[str, Any]:
+        of_costs = [name for name in _OF_COSTS if name in batch] if self.inputs.costs else []
+        return view_of(batch, "act", *columns, *of_costs)
 
     def preview(self, buffer: ReplayBuffer) -> Batch:
         """The batch that `learn` would get, but for curiosity. Nothing changes."""

@@ -8,13 +8,14 @@ from rlkit.nn.curiosity import CURIOSITIES
 from rlkit.nn.encoders import CNNS
 from rlkit.nn.mlp import ACTIVATIONS, ARCHITECTURES
 from rlkit.nn.padded import ROUNDS
+from rlkit.policy.cost_limits import CostLimit, OfCostLimit
 from rlkit.policy.hyperparameters import hyperparameter as declare
 from rlkit.policy.optimizers import Choice, Options, Setting
 
 __all__ = [
-    "ACTION_NOISE", "ACTOR_CRITIC", "CRITICS", "CRITIC_OPTIMIZER", "CURIOSITY", "DELAYED_ACTOR",
-    "ENTROPY", "EVOLUTION", "GAUSSIAN", "LEARNING", "NETWORK", "ONE_PASS", "OPTIMIZER",
-    "Q_LEARNING", "REPLAY", "REWARDS", "ROLLOUT", "TARGETS", "WITHOUT_ENTROPY",
+    "ACTION_NOISE", "ACTOR_CRITIC", "COSTS", "CRITICS", "CRITIC_OPTIMIZER", "CURIOSITY",
+    "DELAYED_ACTOR", "ENTROPY", "EVOLUTION", "GAUSSIAN", "LEARNING", "NETWORK", "ONE_PASS",
+    "OPTIMIZER", "Q_LEARNING", "REPLAY", "REWARDS", "ROLLOUT", "TARGETS", "WITHOUT_ENTROPY",
 ]  # fmt: skip
 
 # For what shapes the layers that a `network` replaces, and what also needs there to be some.
@@ -110,6 +111,17 @@ OPTIMIZER: dict[str, Any] = {
 CRITIC_OPTIMIZER: dict[str, Any] = {
     **OPTIMIZER,
     "critic_lr": Setting(None, "The critics' step size; by default lr", float, optional=True),
+}
+
+# For an algorithm whose `build` makes `self.costs`, if it has `limited_costs`.
+COSTS: dict[str, Any] = {
+    "cost_limit": CostLimit(
+        None, 'On the mean sum of info["cost"] in an episode; or by key', float, optional=True
+    ),
+    "cost_margin": OfCostLimit(0.1, "Share of a limit that training aims under", float, high=1),
+    "cost_kp": OfCostLimit(1.0, "A multiplier's proportional gain", float),
+    "cost_ki": OfCostLimit(0.2, "Its integral gain", float),
+    "cost_kd": OfCostLimit(0.3, "Its derivative gain", float),
 }
 
 # `update` divides `batch.rew` by the scale, and `act` multiplies values by it.

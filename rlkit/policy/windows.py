@@ -81,7 +81,7 @@ class WindowLearner(RolloutLearner):
         return Queues({"newest": whole[:, -1], "whole": whole}, batch.end, slots)
 
     def _sequences(self, batch: Batch, columns: tuple[str, ...], longest: int) -> "_Sequences":
-        data, steps = view_of(batch, "act", *columns), self._policy.rollout_steps
+        data, steps = self._to_learn(batch, columns), self._policy.rollout_steps
         return _Sequences(data, batch.end, self._queues(batch), steps, longest)
 
 

@@ -52,6 +52,8 @@ class WarmupIteration(Iteration):
             torch._foreach_copy_(self._weights, self._before)
         if progress <= 0 and hasattr(self.policy, "target_critics"):
             self.policy.target_critics.follow(_TARGET_RATE)  # a still actor allows a faster one
+            if hasattr(self.policy, "target_costs"):
+                self.policy.target_costs.follow(_TARGET_RATE)
         elif progress < 1 and hasattr(self.policy, "target_actor"):
             # Lagging targets would value the old actor, and hide the cost of the new one's drift.
             self.policy.target_critics.follow(_TARGET_RATE)

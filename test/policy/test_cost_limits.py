@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 import rlkit
 from rlkit.data import Batch, Collector, Inputs, Sampler, Transitions
-from rlkit.env import TensorEnv, make_envs
+from rlkit.env import DummyVectorEnv, TensorEnv, VectorEnvWrapper, make_envs
 from rlkit.errors import NonFiniteError
 from rlkit.experiment import keywords
 from rlkit.nn.costs import Controller, Gains
@@ -279,6 +279,40 @@ def test_a_cost_that_is_missing_or_no_finite_number_is_an_error(report, error, s
         run("ppo", partial(Reporting, report))
 
 
+def roads(kind, second):
+    """Two envs, of which the first reports its cost and the second by `second`."""
+    makers = [BumpyRoadEnv, partial(Reporting, second)]
+    if kind in ("NextStep", "SameStep"):
+        return gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=kind)
+    envs = DummyVectorEnv(makers)
+    return VectorEnvWrapper(envs) if kind == "wrapped" else envs
+
+
+@pytest.mark.parametrize("kind", ["dummy", "wrapped", "NextStep", "SameStep"])
+@pytest.mark.parametrize("preprocess_fn", [None, lambda **_: None])
+def test_every_env_must_report_the_cost_at_every_step_but_not_on_reset(kind, preprocess_fn):
+    road = BumpyRoadEnv()
+    policy = make(PPO, road.observation_space, road.action_space, cost_limit=1)
+
+    def collect(silent_step):
+        envs = roads(kind, lambda info, step: {} if step == silent_step else {"cost": 2})
+        return Collector(policy, envs, preprocess_fn=preprocess_fn).collect(50)
+
+    assert collect(None).metrics["cost"][1] == 2 * 21
+    for step in (9, 21):
+        with pytest.raises(ValueError, match=f"at step {step} of its episode env 1 reported none"):
+            collect(step)
+
+
+def test_a_preprocess_fn_may_fill_in_the_costs_that_envs_leave_out():
+    def filled(info, env_id, **_):
+        return {"info": {"cost": info.get("cost", np.zeros(len(env_id)))}}
+
+    envs = roads("dummy", lambda info, step: {"cost": 2} if step == 9 else {})
+    policy = make(PPO, envs.observation_space[0], envs.action_space[0], cost_limit=1)
+    assert Collector(policy, envs, preprocess_fn=filled).collect(42).metrics["cost"][1] == 2
+
+
 @pytest.mark.parametrize("limit", [math.nan, True, {}, {"a": "1"}, {1: 1}, "many", [1]])
 def test_a_limit_must_be_a_finite_number(limit):
     with pytest.raises((TypeError, ValueError), match="cost_limit must be a finite number"):
@@ -313,8 +347,43 @@ def test_a_subclass_that_leaves_costs_out_of_its_step_is_refused(monkeypatch):
         def improve_actor(self, batch, features):
             return {}
 
-    with pytest.raises(TypeError, match="trains the actor without"):
-        rlkit.train(Heedless, BumpyRoadEnv, 96, cost_limit=1, **OF["sac"])
+    for source in ({}, {"init_from": run("sac"), "warmup_steps": 0}):
+        with pytest.raises(TypeError, match="trains the actor without"):
+            rlkit.train(Heedless, BumpyRoadEnv, 96, cost_limit=1, **OF["sac"], **source)
+
+
+def test_a_subclass_whose_optimiser_would_not_train_the_cost_critics_is_refused():
+    class Patient(PPO):
+        def build(self):
+            super().build()
+            self.optimizer = self.make_optimizer("actor", critics=["critic"])
+
+    with pytest.raises(TypeError, match='optimisers leave out "costs"'):
+        make(Patient, cost_limit=1)
+
+
+def test_a_subclass_that_makes_its_own_minibatches_learns_with_costs():
+    class OnePass(PPO):
+        def passes(self, batch):
+            return self.learner.minibatches(batch, "log_prob", "value", "advantage", "returns")
+
+    trainer = rlkit.train(OnePass, BumpyRoadEnv, 96, cost_limit=1, **OF["ppo"])
+    assert weights(trainer.policy).equal(weights(run("ppo").policy))
+
+
+def test_a_subclass_keeps_a_cost_limit_of_its_own():
+    class Lagrangian(PPO):
+        def build(self):
+            super().build()
+            self.cost_limit, self.cost_kp = 25, 0.1
+
+        def penalty(self, cost):
+            return self.cost_kp * (cost - self.cost_limit)
+
+    policy = make(Lagrangian)
+    assert (policy.penalty(35), policy.limited_costs) == (1, ())
+    with pytest.raises(TypeError, match="sets cost_limit, which the algorithm applies"):
+        type("Unclear", (PPO,), {"cost_limit": 25, "penalty": Lagrangian.penalty})
 
 
 @pytest.mark.parametrize(("limit", "speeds"), [(8, (0.8, 0.2)), (20, (1, 0.5)), (50, (1, 1))])

@@ -38,19 +38,8 @@ class Checks:
     ) -> None:
         """Check the rows of a step. Those with the number 0 hold first observations."""
         for key in self.costs if len(rows := step_numbers.nonzero()[0]) else ():
-            if key not in info:
-                keys = sorted(info.keys() - {"env_id"})
-                raise ValueError(
-                    f"cost_limit is about info[{key!r}], but at step {step_numbers[rows[0]]} of "
-                    f"its episode env {envs[rows[0]]} reported only {keys}.{suggestion(key, keys)} "
-                    "Report the cost at every step, as 0 where there is none."
-                )
-            if (column := numbers_in(info[key], len(envs))) is None:
-                raise TypeError(
-                    f"cost_limit is about info[{key!r}], but env {envs[rows[0]]} gave "
-                    f"{take(info[key], rows[0])!r:.100}. Report one number under that key, and "
-                    "give several costs a key each."
-                )
+            if (column := numbers_in(info.get(key), len(envs))) is None:
+                raise _cost_error(key, take(info, rows), envs[rows], step_numbers[rows])
             for row in rows[~np.isfinite(column[rows])].tolist():
                 fault = Fault(row, f"info[{key!r}] {column[row]}", non_finite=True)
                 raise _error(fault, envs, step_numbers)
@@ -145,6 +134,25 @@ def check_rewards(envs: np.ndarray, rew: np.ndarray, step_numbers: np.ndarray) -
 
 def mask_fault(row: int) -> Fault:
     return Fault(row, "an action mask that allows no action while the episode goes on")
+
+
+def _cost_error(
+    key: str, info: dict[str, Columns], envs: np.ndarray, step_numbers: np.ndarray
+) -> ValueError | TypeError:
+    """For transitions that do not each have one number under `key`."""
+    about = f"cost_limit is about info[{key!r}], but"
+    for row, env in enumerate(envs):
+        if key not in info or take(info[key], row) is None:
+            keys = sorted(info.keys() - {"env_id", key})
+            return ValueError(
+                f"{about} at step {step_numbers[row]} of its episode env {env} reported none. The "
+                f"infos' other keys are {keys}.{suggestion(key, keys)} Report the cost at every "
+                "step, as 0 where there is none."
+            )
+    return TypeError(
+        f"{about} env {envs[0]} gave {take(info[key], 0)!r:.100}. Report one number under that "
+        "key, and give several costs a key each."
+    )
 
 
 def _error(fault: Fault, envs: np.ndarray, step_numbers: np.ndarray | None) -> ValueError:

@@ -72,21 +72,25 @@ class Preprocessor:
         merged: dict[str, Columns] = rows | dict(zip(_RESULTS, step[1:], strict=False))
         if step.real is None:
             merged = self._edit_transitions(step.ids, merged)
+            keeps_info = merged["info"] is step.info
         else:
             size = len(step.ids)
             real, fresh = np.flatnonzero(step.real), np.flatnonzero(~step.real)
             first = take(merged, fresh)
             obs, info = self._edit_first(step.ids[fresh], first["obs_next"], first["info"])
             if len(real):
-                edited = self._edit_transitions(step.ids[real], take(merged, real))
+                edited = self._edit_transitions(step.ids[real], given := take(merged, real))
+                keeps_info = edited["info"] is given["info"]
                 merged = put_rows(None, real, edited, size)
                 merged["obs_next"] = put_rows(merged["obs_next"], fresh, obs, size)
                 merged["info"] = put_rows(merged["info"], fresh, info, size)
             else:
                 merged.update(obs_next=obs, info=info)
+                keeps_info = False
         if self.padded is not None:
             seen = self.padded.pad(step.ids, merged["obs_next"], merged["info"])
             merged["obs_next"], merged["info"] = seen
+        step = step if keeps_info else step._replace(gaps=None)  # It may have filled them.
         return Step._make([step.ids, *map(merged.pop, _RESULTS), *step[6:]]), merged
 
     def _edit_transitions(self, envs: np.ndarray, rows: dict[str, Columns]) -> dict[str, Columns]:

@@ -47,7 +47,7 @@ class Rollout:
         self, policy: Acting, env: ColumnarEnv, options: CollectOptions, seed: int | None
     ) -> None:
         self.env, self.options = env, options
-        self._steps = StepBuffer(env.num_envs)
+        self._steps = StepBuffer(env.num_envs, options.costs)
         self.all_envs = self._steps.all_envs
         self._now, self._added = EnvState(self._steps), EnvArrays(self.all_envs)
         self.stats = EpisodeStats(env.num_envs, options.info_metrics)

@@ -1,6 +1,7 @@
 """The columnar protocol over `gymnasium.vector` envs, in each of their auto-reset modes."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -136,15 +137,21 @@ class GymnasiumAdapter(ColumnarEnv):
         obs, info = self._select(obs, info, ids)
         real = ~resets[ids] if resets[ids].any() else None
         rew = np.asarray(rew, np.float64)[ids]
-        return Step(ids, obs, rew, terminated[ids], truncated[ids], info, real)
+        gaps = partial(self._gaps, infos, done, ids)
+        return Step(ids, obs, rew, terminated[ids], truncated[ids], info, real, gaps=gaps)
+
+    def _gaps(self, infos: Infos, done: np.ndarray, ids: np.ndarray, key: str) -> np.ndarray:
+        gaps = _gaps_in(infos, key, self.num_envs)
+        if self._mode is AutoresetMode.SAME_STEP and done.any():
+            gaps = np.where(done, _gaps_in(_final_infos(infos), key, self.num_envs), gaps)
+        return gaps[ids]
 
     def _with_final(self, infos: Infos, done: np.ndarray) -> tuple[Columns, Columns]:
         """What was returned, but with the last instead of the first observation where done."""
         if isinstance(infos, dict):
-            final, final_info = infos.get("final_obs"), infos.get("final_info") or {}
+            final = infos.get("final_obs")
         else:
             final = [each.get("final_obs") for each in infos]
-            final_info = [each.get("final_info") or {} for each in infos]
         if final is None or all(each is None for each in final):
             raise ValueError(
                 "This vector env resets in the same step but gives no info['final_obs'], so the "
@@ -152,7 +159,7 @@ class GymnasiumAdapter(ColumnarEnv):
             )
         obs, info = self._returned
         last = stack([self._read_obs(final[i]) for i in done.nonzero()[0]], self.observation_space)
-        last_info = take(_any_info_columns(final_info), done)
+        last_info = take(_any_info_columns(_final_infos(infos)), done)
         return _overlay(obs, last, done), _overlay(info, last_info, done)
 
     def _batch_actions(self, actions: Columns, ids: list[int]) -> Any:
@@ -222,6 +229,18 @@ def _obs_columns(obs: Any, space: spaces.Space) -> Columns:
         return obs.copy()
     # Tensors and the like, or bare numbers where the space is a Box of one.
     return stack([*map(reader_for(space), obs)], space)
+
+
+def _final_infos(infos: Infos) -> Infos:
+    if isinstance(infos, dict):
+        return infos.get("final_info") or {}
+    return [each.get("final_info") or {} for each in infos]
+
+
+def _gaps_in(infos: Infos, key: str, count: int) -> np.ndarray:
+    if not isinstance(infos, dict):
+        return rows.gaps_in(infos, key)
+    return ~np.full(count, infos.get(f"_{key}", key in infos), bool)
 
 
 def _any_info_columns(info: Infos, without: tuple[str, ...] = ()) -> dict[str, Any]:

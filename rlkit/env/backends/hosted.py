@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -164,4 +165,5 @@ class HostedAdapter(VectorAdapter):
         info = rows.stack_infos([each or {} for each in infos]) if any(infos) else {}
         info["env_id"] = ids
         columns = stack(obs, self.observation_space), rows.stack_rewards(rew, ids.tolist())
-        return read_marks(Step(ids, *columns, np.array(terminated), np.array(truncated), info))
+        ends = np.array(terminated), np.array(truncated)
+        return read_marks(Step(ids, *columns, *ends, info, gaps=partial(rows.gaps_in, infos)))

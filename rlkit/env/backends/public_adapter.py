@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from rlkit.env import masks
 from rlkit.env.layers import override
 from rlkit.env.numeric import reader_for
 from rlkit.env.protocol import ColumnarEnv, Step
-from rlkit.env.rows import LIFE_LOST, RESTARTED, SCORE, detach, split_actions, stack_infos
+from rlkit.env.rows import LIFE_LOST, RESTARTED, SCORE, detach, gaps_in, split_actions, stack_infos
 from rlkit.spaces import Columns, object_array, stack
 
 
@@ -114,7 +115,7 @@ class PublicAdapter(VectorAdapter):
         ids = np.array([info["env_id"] for info in infos] if self.is_async else ids, np.int64)
         obs, info = self._columns(obs, infos, ids)
         ends = np.array(terminated, bool), np.array(truncated, bool)
-        step = Step(ids, obs, np.array(rew, np.float64), *ends, info)
+        step = Step(ids, obs, np.array(rew, np.float64), *ends, info, gaps=partial(gaps_in, infos))
         return read_marks(step if self._source is None else self._source.add_scores(step))
 
 

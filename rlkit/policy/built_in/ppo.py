@@ -15,11 +15,17 @@ import torch
 from torch import Tensor
 
 from rlkit.data import Batch, ReplayBuffer
-from rlkit.nn import CentralCritic, Distribution, Normalizer, PolicyHead, ValueNetwork, View
-from rlkit.nn.costs import CostValues
+from rlkit.nn import (
+    CentralCritic,
+    CostValues,
+    Distribution,
+    Normalizer,
+    PolicyHead,
+    ValueNetwork,
+    View,
+)
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.cost_limits import COSTS
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import advantages_and_returns, clipped_surrogate, standardize
 from rlkit.policy.registry import Supports, register
@@ -35,7 +41,7 @@ class PPO(BasePolicy):
     supports = Supports()
     includes = (
         *(shared.NETWORK, shared.LEARNING, shared.REWARDS, shared.ROLLOUT, shared.GAUSSIAN),
-        *(shared.CRITIC_OPTIMIZER, COSTS),
+        *(shared.CRITIC_OPTIMIZER, shared.COSTS),
     )
     _setting_names = ("center_returns",)  # it changes what the critic's weights mean
 
@@ -126,10 +132,9 @@ class PPO(BasePolicy):
         log_ratio = distribution.log_prob(batch.act) - batch.log_prob
         ratio = log_ratio.exp()
         offset, scale = self.critic_units()
-        advantage, of_costs = batch.advantage, {}
+        advantage = batch.advantage
         if self.limited_costs:
             advantage = self.costs.penalized(advantage, batch.cost_advantage)
-            of_costs = self.costs.losses(features, batch)
         advantage = advantage / scale
         advantage = standardize(advantage) if self.normalize_advantage else advantage
         value = self.critic(self.critic_input(features, batch)).squeeze(1)
@@ -138,17 +143,18 @@ class PPO(BasePolicy):
         critic_loss = self.critic_loss(value, batch.value, (batch.returns - offset) / scale).mean()
         entropy = distribution.entropy().mean()
         loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
-        if of_costs:
-            loss = loss + self.value_weight * of_costs["cost_critic_loss"]
+        metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
+        if self.limited_costs:
+            metrics |= self.costs.losses(features, batch)
+            loss = loss + self.value_weight * metrics["cost_critic_loss"]
             loss = loss + self.costs.range_loss(self.actor, distribution)
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm, self.clip_apart)
-        metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
         clipped = ((ratio - 1).abs() > self.clip).float().mean()
-        return metrics | {"kl": (ratio - 1 - log_ratio).mean(), "clip_fraction": clipped} | of_costs
+        return {**metrics, "kl": (ratio - 1 - log_ratio).mean(), "clip_fraction": clipped}
 
     def passes(self, batch: Batch) -> Iterator[View]:
         """The minibatches of all epochs."""
-        columns = "log_prob", "value", "advantage", "returns", *self.learner.cost_columns
+        columns = "log_prob", "value", "advantage", "returns"
 
         def recomputing() -> Iterator[View]:
             for epoch in range(self.epochs):

@@ -15,11 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.data import Batch
-from rlkit.nn import Distribution, PolicyHead, QEnsemble, Target, uniform_like
-from rlkit.nn.costs import CostActionValues
+from rlkit.nn import CostActionValues, Distribution, PolicyHead, QEnsemble, Target, uniform_like
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
-from rlkit.policy.cost_limits import COSTS
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.losses import bellman_target, critic_metrics, soft_actor_loss, temperature_loss
 from rlkit.policy.registry import Supports, register
@@ -32,7 +30,7 @@ class SAC(BasePolicy):
     supports = Supports(actions=("Box", "Discrete"), value_settings=shared.WITHOUT_ENTROPY)
     includes = (
         *(shared.ACTOR_CRITIC, shared.TARGETS, shared.ENTROPY, shared.CRITICS),
-        *(shared.CRITIC_OPTIMIZER, COSTS),
+        *(shared.CRITIC_OPTIMIZER, shared.COSTS),
     )
 
     critic_subset = hyperparameter(

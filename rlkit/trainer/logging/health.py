@@ -173,15 +173,9 @@ class Health:
 
     def _out_of_reach(self, result: Result) -> str | None:
         for key, limit in result.get("cost_limits", {}).items():
-            multipliers, costs = (
-                self._last(f"{key}_multiplier"),
-                self._totals.recent_metrics.get(key),
-            )
-            if (
-                costs
-                and min(multipliers, default=0) > LARGEST_MULTIPLIER / 2
-                and fmean(costs) > limit
-            ):
+            is_high = min(self._last(f"{key}_multiplier"), default=0) > LARGEST_MULTIPLIER / 2
+            costs = self._totals.recent_metrics.get(key)
+            if is_high and costs and fmean(costs) > limit:
                 return (
                     f"episodes have a mean {key} of {fmean(costs):.3g}, over the limit of "
                     f"{limit:g}, though the policy hardly heeds the reward any more. Check that "
