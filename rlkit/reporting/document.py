@@ -66,7 +66,8 @@ class Report:
                 if metric != SUCCESS_RATE and row.get(SUCCESS_RATE) is not None:
                     count += f", success rate {row[SUCCESS_RATE]:.0%}"
                 for key in tables.limited_costs(members):
-                    count += "" if row[key] is None else f", {key} {tables.shown(row[key])}"
+                    if (cost := row[tables.column_of(key)]) is not None:
+                        count += f", {key} {tables.shown(cost)}"
                 lines.append(f"  {row['method']:<{width}}  {_estimate(row, 'iqm')}  ({count})")
             for row in tables.comparisons(members) if len(members) <= 4 else ():
                 chance = _estimate(row, "probability")

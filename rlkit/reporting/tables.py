@@ -14,6 +14,8 @@ from rlkit.run_files import RETURN, SUCCESS_RATE, broken_limits
 
 Rows = list[dict[str, Any]]
 ALL_ENVS = "all envs"
+_OWN_COLUMNS = {"env", "method", "runs", "seed", "score", "metric", "steps", "seconds", "folder"}
+_OWN_COLUMNS |= {"iqm", "low", "high", "mean", "min", "max"}
 
 
 def by_env(methods: Sequence[Method]) -> dict[str, list[Method]]:
@@ -36,13 +38,18 @@ def scores(methods: Sequence[Method]) -> Rows:
             "min": min(method.scores),
             "max": max(method.scores),
             **({SUCCESS_RATE: _success_rate(method)} if succeeds else {}),
-            **{key: _mean_cost(method, key) for key in costs},
+            **{column_of(key): _mean_cost(method, key) for key in costs},
             **({"runs_within_limits": _runs_within_limits(method)} if costs else {}),
             "steps": round(median(run.steps for run in method.runs)),
             "seconds": median(run.seconds for run in method.runs),
         }
         for method in methods
     ]
+
+
+def column_of(metric: str) -> str:
+    """A key of the info may be named like one of the tables' own columns."""
+    return f"info.{metric}" if metric in _OWN_COLUMNS else metric
 
 
 def _success_rate(method: Method) -> float | None:
@@ -95,7 +102,7 @@ def runs(methods: Sequence[Method]) -> Rows:
         {"env": method.env, "method": method.name, "seed": run.seed}
         | {f"{kind}_return": run.score(kind) for kind in KINDS}
         | {"steps": run.steps, "seconds": run.seconds}
-        | {name: run.score(method.score, name) for name in known if name != RETURN}
+        | {column_of(name): run.score(method.score, name) for name in known if name != RETURN}
         | {"folder": str(run.path)}
         for method, run in pairs
     ]

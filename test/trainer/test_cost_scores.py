@@ -70,6 +70,18 @@ def test_a_report_shows_costs_and_says_which_runs_broke_their_limit(tmp_path):
     assert "over its limit on cost in 1 of 2 runs" in report.notes[0]
 
 
+def test_a_cost_that_is_named_like_a_column_of_a_report_has_one_of_its_own(tmp_path):
+    def renamed(info, **_):
+        return {"info": {"steps": info["cost"]}} if "cost" in info else None
+
+    Scripted.now, settings = (1, 4), SMALL | {"cost_limit": {"steps": 5}}
+    rlkit.train("ppo", Scripted, 10, run_dir=tmp_path, preprocess_fn=renamed, **settings)
+    report = rlkit.report(tmp_path)
+    for (row,) in (report.table(), report.table("runs")):
+        assert (row["steps"], row["info.steps"]) == (10, 4)
+    assert "steps 4.00" in repr(report)
+
+
 def test_a_limit_that_cannot_be_kept_gives_a_warning():
     Scripted.now = 1, 50
     with pytest.warns(NotLearningWarning, match="mean cost of 50, over the limit of 5"):
