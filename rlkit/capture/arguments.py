@@ -1,6 +1,5 @@
 """The arguments and results of a compiled function, as the inputs and outputs of a step."""
 
-import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import compress
@@ -16,7 +15,7 @@ from torch._C._dynamo.guards import TensorGuards
 from rlkit.capture.cpu.runtime import runtime_function
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.requirements import active
-from rlkit.capture.table import Table
+from rlkit.capture.table import MEMMOVE, Table
 from rlkit.capture.trace.arrays import ArrayStandIn, is_array
 from rlkit.capture.trace.numbers import Formula, is_number, true_values
 from rlkit.capture.trace.places import Entry, is_equal
@@ -167,11 +166,10 @@ class Site:
 def _copier(targets: list[Tensor]) -> Callable[[list[Tensor]], None]:
     """What copies dense tensors into these, in one native call."""
     table, sources = Table(), np.zeros(len(targets), np.uint64)
-    memmove = ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
     for n, target in enumerate(targets):
         # The first row puts the source's address among the arguments of the second.
-        call = table.block([memmove, target.data_ptr(), 0, target.nbytes])
-        table.add(memmove, call + 16, table.data(sources) + 8 * n, 8, expected=call + 16)
+        call = table.block([MEMMOVE, target.data_ptr(), 0, target.nbytes])
+        table.add(MEMMOVE, call + 16, table.data(sources) + 8 * n, 8, expected=call + 16)
         table.add(runtime_function("evaluate"), table.block([0]), call)
     run, note = table.runner(), partial(Struct(f"{len(targets)}Q").pack_into, sources.data, 0)
 

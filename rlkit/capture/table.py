@@ -16,7 +16,7 @@ from rlkit.capture.arrays import Arrays
 from rlkit.capture.cpu.runtime import python_function, runtime_function, table_runner
 
 MakeError = Callable[[], Exception]
-_MEMMOVE = ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+MEMMOVE = ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 
 
 class Table:
@@ -81,7 +81,7 @@ class Table:
         dense = target.flags.carray and source.flags.c_contiguous
         if dense and target.dtype == source.dtype:
             start = self.data(target)
-            self.add(_MEMMOVE, start, self.data(source), target.nbytes, expected=start)
+            self.add(MEMMOVE, start, self.data(source), target.nbytes, expected=start)
         else:
             self.call(partial(target.__setitem__, ..., source))
 
@@ -93,7 +93,7 @@ class Table:
         """
         # A dict's cell holds its address, and then how far its entries have been read.
         cell, start = (self.block([self.keep(source), 0]) for _ in range(2))
-        self.add(_MEMMOVE, cell, start, 16, expected=cell)
+        self.add(MEMMOVE, cell, start, 16, expected=cell)
         self._load_entries(targets, cell)
 
     def _load_entries(self, targets: Arrays, parent: int) -> None:

@@ -241,8 +241,8 @@ class Collector:
             on_sample_end(stats)
         return stats
 
-    def _takes_turns(self) -> bool:
-        """Whether `_take_turns`, called next, can stand for so many calls of `collect`."""
+    def is_plain(self) -> bool:
+        """Whether `run_natively`, called next, can stand for so many calls of `collect`."""
         rollout, collect = self._rollout, getattr(self.collect, "__func__", None)
         if collect is not Collector.collect or self._run_steps is not quotas.run_equal_steps:
             return False
@@ -252,7 +252,8 @@ class Collector:
         rollout.prepare(policy, self.exploration_noise, False, None, None)
         return self._stale is None and not policy.wants_seeding() and rollout.may_loop()
 
-    def _take_turns(self, turns: Turns) -> CollectStats:
+    def run_natively(self, turns: Turns) -> CollectStats:
+        """Take all of `turns` in one native call."""
         return self._collect(None, None, False, turns)
 
     def reset(

@@ -10,10 +10,11 @@ from rlkit.experiment.preset import preset, registered_name, variants
 from rlkit.multiagent import MultiAgentPolicy, SelfPlay
 from rlkit.multiagent.building import read_spec
 from rlkit.multiagent.matchmaking import first_agents, own_id
-from rlkit.multiagent.policy import LOADING_KEYWORDS, PLACEMENT
+from rlkit.multiagent.policy import LOADING_KEYWORDS
 from rlkit.offline import Dataset
 from rlkit.offline.source import fitted
 from rlkit.policy import BasePolicy, algorithms
+from rlkit.policy.placement import PLACEMENT
 from rlkit.redaction import hide
 
 KEYWORDS = LOADING_KEYWORDS

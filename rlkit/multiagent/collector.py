@@ -1,18 +1,16 @@
 """The collector for PettingZoo envs."""
 
-import warnings
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 from rlkit.checks import check_count
 from rlkit.data.collect.hooks import Hooks
-from rlkit.data.collect.inputs import CollectorInputs, transforms_of
+from rlkit.data.collect.inexact_resume import warn_inexact
+from rlkit.data.collect.inputs import CollectorInputs
 from rlkit.data.collect.options import CollectOptions
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.agents import has_agents
 from rlkit.env.games import GameEnvs
-from rlkit.env.statistics.access import EnvStatistics
-from rlkit.errors import InexactResumeWarning
 from rlkit.multiagent.matchmaking import PolicyMapping
 from rlkit.multiagent.policy import Evaluators, MultiAgentPolicy
 from rlkit.multiagent.recorder import Destination
@@ -70,8 +68,7 @@ class MultiAgentCollector:
         self._env = env
         self.env_num, self.exploration_noise = len(envs), exploration_noise
         self.inputs = CollectorInputs(policy, envs, None, None)
-        normalizers = transforms_of(policy).present().of_observations
-        if lacking := normalizers and EnvStatistics(envs).lacking(normalizers):
+        if lacking := self.inputs.supplied:  # Only a collector of one agent can stand in for them.
             raise ValueError(
                 f"These policies were trained on observations from {lacking[0].wrapper}, which "
                 "this env lacks. Wrap it as in training, and the wrapper gets what was learnt."
@@ -173,13 +170,7 @@ class MultiAgentCollector:
         reasons = self._rollout.unpack(tree, self.is_resizing)
         vars(self).update({name: tree[name] for name in _TOTALS})
         if reasons:
-            env, reason = next(iter(reasons.items()))
-            warnings.warn(
-                f"The resume is inexact: the episodes of envs {sorted(reasons)} start anew. "
-                f"Env {env} could not be restored, because {reason}.",
-                InexactResumeWarning,
-                stacklevel=2,
-            )
+            warn_inexact(reasons)
 
 
 def _fitted(policy: object, envs: GameEnvs) -> MultiAgentPolicy:

@@ -4,8 +4,6 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
 from rlkit.checkpoint.classes import stored_name
 from rlkit.errors import CheckpointError
 from rlkit.multiagent import matchmaking
@@ -15,6 +13,7 @@ from rlkit.multiagent.members import Member
 from rlkit.multiagent.scripted import RandomPolicy, ScriptedPolicy
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.policy import BasePolicy, algorithms
+from rlkit.policy.placement import for_this_machine
 
 Key = tuple[str, int | None]
 """A member's id and serial."""
@@ -117,10 +116,8 @@ class KeptCode:
                 f"The policy {policy_id!r} is a {what}, and code is never saved. Pass {mend} again."
             )
         arguments = {**recipe["arguments"], **{slot: code[slot] for slot in recipe["slots"]}}
-        if str(arguments.get("device")).startswith("cuda") and not torch.cuda.is_available():
-            arguments["device"] = "cpu"
         placement = self.store.placement if cls.has_actor else {}
-        return Member(cls, arguments | placement, dict(recipe))
+        return Member(cls, for_this_machine(arguments) | placement, dict(recipe))
 
     def _function(self, slot: str, saved: Signature, needed: bool) -> Callable[..., str] | None:
         for function in (self.given.get(slot), self._functions.get((slot, saved))):

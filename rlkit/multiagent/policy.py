@@ -27,7 +27,7 @@ from rlkit.multiagent.scripted import RandomPolicy
 from rlkit.multiagent.self_play import SelfPlay
 from rlkit.multiagent.store import PolicyStore
 from rlkit.policy import BasePolicy, Supports
-from rlkit.policy.placement import available
+from rlkit.policy.placement import PLACEMENT, available
 from rlkit.redaction import hide
 from rlkit.seeding import stream
 from rlkit.spelling import suggestion
@@ -38,7 +38,6 @@ ROLES = (*SLOTS, "policies_to_train")
 """Who plays and who learns."""
 LOADING_KEYWORDS = ("policies", *ROLES, "max_policies_in_memory")
 """What loading takes beside the members' own slots."""
-PLACEMENT = ("device", "capture")
 _FUNCTION = "function"
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.nn.distributions import Distribution
-from rlkit.nn.mapping import Action, LeafMapping, action_features
+from rlkit.nn.mapping import Action, LeafMapping, action_features, action_size
 from rlkit.nn.mlp import output_size
 from rlkit.nn.picking import candidates_in
 from rlkit.nn.settings import KeepsSettings
@@ -49,7 +49,7 @@ class Actor(KeepsSettings):
     @property
     def action_size(self) -> int:
         """The number of features that `action_features` gives."""
-        return sum(leaf.mask_size or leaf.size for leaf in self.leaves)
+        return action_size(self.leaves)
 
     def forward(self, view: View) -> Any:
         trunk = self.trunk

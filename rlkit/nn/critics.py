@@ -5,7 +5,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlkit.nn.encoders import Encoder
-from rlkit.nn.mapping import LeafMapping, action_features
+from rlkit.nn.mapping import LeafMapping, action_features, action_size
 from rlkit.nn.mlp import Bodies, orthogonal
 from rlkit.nn.padded import SIZE
 from rlkit.nn.picking import PickValues, candidates_in
@@ -76,7 +76,7 @@ class Discriminator(nn.Module):
         self.paths = tuple(leaf.path for leaf in plain)
         self.mappings = nn.ModuleList(LeafMapping(leaf) for leaf in plain)
         self.picks = tuple((x.path, x.among) for x in actions.leaves if x.among is not None)
-        taken = sum(leaf.mask_size or leaf.size for leaf in plain) + SIZE * len(self.picks)
+        taken = action_size(plain) + SIZE * len(self.picks)
         self.network = ValueNetwork(self.encoder.size + taken, bodies)
 
     def forward(self, view: View) -> Tensor:

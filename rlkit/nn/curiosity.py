@@ -137,7 +137,7 @@ class ICM(Curiosity):
         self.action_paths = tuple(actions.paths)
         self.actions = nn.ModuleList(LeafMapping(leaf) for leaf in actions.leaves)
         self.features = Embedding(self.readers, hidden)
-        self.dynamics = _layers(FEATURES + action_size(actions), hidden)
+        self.dynamics = _layers(FEATURES + action_size(actions.leaves), hidden)
         body = MLP(2 * FEATURES, hidden, "relu", _GAIN)
         self.inverse = nn.Sequential(body, PolicyHead((2 * FEATURES, *hidden)[-1], actions))
         self.optimizer = Adam(self, "features", "dynamics", "inverse")

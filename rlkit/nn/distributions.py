@@ -70,12 +70,17 @@ class Distribution:
         return act.reshape(-1, math.prod(self.shape))
 
 
+def or_anything(legal: Tensor) -> Tensor:
+    """`[..., options]`, with all of them allowed where none is."""
+    # A final observation may forbid everything. Its value must still be finite.
+    return legal | ~legal.any(-1, keepdim=True)
+
+
 class Combinations:
     """A joint mask, `[rows, combinations]`. It makes one choice of several with these `counts`."""
 
     def __init__(self, mask: Tensor, counts: Sequence[int]) -> None:
-        # A final observation may forbid everything. Its value must still be finite.
-        self.legal, self.counts = (mask | ~mask.any(-1, keepdim=True)).unsqueeze(1), counts
+        self.legal, self.counts = or_anything(mask).unsqueeze(1), counts
 
     def total(self, scores: Tensor) -> Tensor:
         """`[rows, 1, combinations]`: for each, the sum of the scores of its options."""

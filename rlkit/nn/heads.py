@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.nn import distributions
-from rlkit.nn.distributions import ActionValues, Combinations, Distribution, Legal
+from rlkit.nn.distributions import ActionValues, Combinations, Distribution, Legal, or_anything
 from rlkit.nn.links import linked
 from rlkit.nn.mlp import orthogonal
 from rlkit.nn.picking import Picked, Pointer
@@ -55,9 +55,7 @@ class ChoiceLayout(nn.Module):
             return self.exists if self.ragged else None
         if mask.shape[-1] != sum(self.counts):
             return Combinations(mask.bool(), self.counts)
-        legal = self(mask.bool()) & self.exists
-        # A final observation may forbid everything. Its value must still be finite.
-        return (legal | ~legal.any(-1, keepdim=True)) & self.exists
+        return or_anything(self(mask.bool()) & self.exists) & self.exists
 
 
 def layout_for(

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlkit.data import Batch
 from rlkit.nn.precision import KeepsFloat64, beside, in_float64
 from rlkit.nn.readers import OneHot
-from rlkit.spaces import ActionCodec, ActionLeaf, Path, pick
+from rlkit.spaces import ActionLeaf, Path, pick
 
 Action = Tensor | Batch | dict[str, Any]
 """A policy's own actions, `[rows, *shape]`, nested as their space is."""
@@ -69,9 +69,9 @@ class LeafMapping(KeepsFloat64):
         return self.one_hot(act) if self.kind == "choice" else act.float()
 
 
-def action_size(actions: ActionCodec) -> int:
+def action_size(leaves: Iterable[ActionLeaf]) -> int:
     """The total width of what `action_features` gives."""
-    return sum(leaf.mask_size or leaf.size for leaf in actions.leaves)
+    return sum(leaf.mask_size or leaf.size for leaf in leaves)
 
 
 def action_features(mappings: Iterable[Any], paths: Iterable[Path], act: Action) -> list[Tensor]:

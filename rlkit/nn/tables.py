@@ -1,6 +1,5 @@
 """An Actor that is a table, for observations that are finite in number."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,6 +14,7 @@ from rlkit.nn.encoders import Encoder
 from rlkit.nn.heads import ChoiceLayout
 from rlkit.nn.trunk import Trunk
 from rlkit.spaces import ActionCodec, Columns, ObservationCodec, nest
+from rlkit.spaces.columns import range_of_choices
 
 Range = tuple[np.ndarray, np.ndarray]
 """The least and the greatest integer of each entry."""
@@ -22,12 +22,9 @@ Range = tuple[np.ndarray, np.ndarray]
 
 def _range_of(space: spaces.Space) -> Range | None:
     """None for a space whose values are not finite in number."""
-    if isinstance(space, spaces.Discrete):
-        return np.ravel(space.start), np.ravel(space.start + space.n - 1)
-    if isinstance(space, spaces.MultiDiscrete):
-        return np.ravel(space.start), np.ravel(space.start + space.nvec - 1)
-    if isinstance(space, spaces.MultiBinary):
-        return np.zeros(math.prod(space.shape), int), np.ones(math.prod(space.shape), int)
+    if (choices := range_of_choices(space)) is not None:
+        first, end = (np.broadcast_to(each, space.shape or ()).ravel() for each in choices)
+        return first, end - 1
     if isinstance(space, spaces.Box) and space.low.dtype.kind in "biu" and space.is_bounded():
         return space.low.ravel(), space.high.ravel()
     return None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from rlkit.nn.distributions import Categorical, Distribution, Joint
+from rlkit.nn.distributions import Categorical, Distribution, Joint, or_anything
 from rlkit.nn.noise import is_correlating, normal_like
 from rlkit.spaces import ActionLeaf, nest, pick
 
@@ -117,9 +117,7 @@ def _adapted_leaf(inner: td.Distribution, leaf: ActionLeaf, mask: Tensor | None)
         if mask is None:
             return Categorical(logits, None, leaf.shape)
         if mask.shape[1] == leaf.mask_size:
-            legal = mask.bool().reshape(logits.shape)
-            # A final observation may forbid everything. Its value must still be finite.
-            return Categorical(logits, legal | ~legal.any(-1, keepdim=True), leaf.shape)
+            return Categorical(logits, or_anything(mask.bool().reshape(logits.shape)), leaf.shape)
     if mask is not None and leaf.mask_size:
         raise TypeError(
             f"The head's {type(inner).__name__} cannot obey this action mask. Return a "

@@ -80,7 +80,7 @@ class Trunk(KeepsSettings):
         self.previous_action = nn.ModuleList(
             LeafMapping(leaf) for leaf in actions.leaves if previous_action
         )
-        self.size = encoder.size + previous_reward + previous_action * action_size(actions)
+        self.size = encoder.size + previous_reward + previous_action * action_size(actions.leaves)
         self.memory = _made(memory, self.size, memory_size)
         self.state_layout: dict[str, tuple[tuple[int, ...], str]] = {}
         if self.memory is not None:

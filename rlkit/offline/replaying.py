@@ -12,7 +12,7 @@ from rlkit.errors import DatasetError
 from rlkit.offline.dataset import Dataset
 from rlkit.offline.log import LEARNT_FROM, MASKS
 from rlkit.policy import BasePolicy
-from rlkit.policy.acting.step import as_columns, readable
+from rlkit.policy.acting.step import as_columns
 from rlkit.spaces import (
     ActionCodec,
     Columns,
@@ -124,7 +124,7 @@ def _check_legal(codec: ActionCodec, act: Columns, mask: np.ndarray, before: np.
 def record_statistics(policy: BasePolicy, buffer: ReplayBuffer) -> None:
     """Merge the observations into the policy's normalisers, as collecting them would have."""
     if policy.normalizers:
-        obs = readable(policy, columns_of(buffer)["obs"])
+        obs = policy.observation_codec.declared(columns_of(buffer)["obs"])
         for start in range(0, len(buffer), _ROWS_AT_ONCE):
             policy.record_observations(take(obs, slice(start, start + _ROWS_AT_ONCE)))
             for _, normalizer in policy.normalizers:

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+
+PLACEMENT = ("device", "capture")
+"""The arguments that say where and how a policy runs: the loader's choice, not the file's."""
 
 
 def available(device: str | torch.device) -> torch.device:
@@ -13,6 +17,12 @@ def available(device: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError, NotImplementedError) as error:
         reason = str(error).splitlines()[0]
         raise ValueError(f"PyTorch cannot use the device {device!r} here: {reason}") from error
+
+
+def for_this_machine(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A saved policy's arguments, with the CPU in place of a GPU if there is none."""
+    lacks_gpu = str(arguments.get("device")).startswith("cuda") and not torch.cuda.is_available()
+    return {**arguments, "device": "cpu"} if lacks_gpu else arguments
 
 
 @contextmanager

@@ -13,13 +13,11 @@ from rlkit.errors import CheckpointError
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.policy.module import PolicyModule
+from rlkit.policy.placement import PLACEMENT, for_this_machine
 from rlkit.policy.registry import algorithms
 from rlkit.policy.saved_defaults import saved_defaults
 from rlkit.redaction import holds_secret
 from rlkit.spelling import suggestion
-
-# Where and how a policy runs is the loader's choice, not the file's.
-_PLACEMENT = ("device", "capture")
 
 
 def fixed_settings(policy: PolicyModule) -> dict[str, Any]:
@@ -89,19 +87,17 @@ def rebuild(recipe: object, settings: Mapping[str, Any], /, **objects: Any) -> A
         )
     slots, arguments = [str(name) for name in recipe["slots"]], dict(recipe["arguments"])
     for name in objects:
-        if name not in (*slots, *_PLACEMENT):
-            hint = suggestion(name, [*slots, *_PLACEMENT])
+        if name not in (*slots, *PLACEMENT):
+            hint = suggestion(name, [*slots, *PLACEMENT])
             raise TypeError(f"The saved {recipe['class']} has no slot {name!r}.{hint}")
     if empty := [name for name in slots if name not in objects]:
         raise CheckpointError(
             f"The saved {recipe['class']} was built with {' and '.join(empty)}, and code and "
             f"secrets are never saved. Pass {', '.join(f'{name}=...' for name in empty)} again."
         )
-    if str(arguments.get("device")).startswith("cuda") and not torch.cuda.is_available():
-        arguments["device"] = "cpu"
     # Loading leaves the caller's generators as they were.
     with saved_defaults(cls, settings), seeded_globals(0, "rebuild"):
-        policy = cls(**{**arguments, **objects})
+        policy = cls(**{**for_this_machine(arguments), **objects})
     if "input_transforms" in recipe:
         policy.input_transforms = InputTransforms.from_description(recipe["input_transforms"])
     return policy

@@ -122,7 +122,7 @@ class ReplayLearner(ActorLearner):
 
     def bind_sample(self, sampler: Sampler) -> BoundSample | None:
         """Rows that draw its batches, once `update` has seen all that it needs to of them."""
-        sample = sampler._bind()
+        sample = sampler.bind_sample()
         return None if sample and "mask" in sample.batch and not self._has_noted_masks else sample
 
     def convert_rewards(self, batch: Batch) -> None:

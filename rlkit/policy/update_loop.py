@@ -54,7 +54,7 @@ class UpdateLoop:
         # Only between updates do the rows see whether a step has changed what `learn` reads.
         if getattr(policy, "updates", 1) > 1 and has_users_code(type(policy)):
             return False
-        if not learner.sampler_for(self._buffer)._can_bind():
+        if not learner.sampler_for(self._buffer).is_plain():
             return False
         self._prepare()
         calls = self._calls

@@ -34,6 +34,10 @@ class ObservationCodec:
     def nest(self, values: list[np.ndarray]) -> Columns:
         return nest([leaf.path for leaf in self.leaves], values)
 
+    def declared(self, obs: Columns) -> Columns:
+        """The leaves of `obs` that its space declares. An env may add keys of any kind."""
+        return self.nest(self.flatten(obs)) if type(obs) is dict else obs
+
     def pad(self, obs: Columns, widths: Widths) -> Columns:
         """`obs` with arrays in place of its sets, graphs and texts. What is padded stays as it is.
 

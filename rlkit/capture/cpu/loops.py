@@ -8,7 +8,7 @@ import torch
 
 from rlkit.capture.cpu.emitter import Emitter, Span, is_scattered, splat, vector
 from rlkit.capture.cpu.groups import Group
-from rlkit.capture.ir.expr import Ints, Load, apply, loads, nodes
+from rlkit.capture.ir.expr import Ints, Load, apply, loads, neutral, nodes
 from rlkit.capture.ir.graph import Loop
 
 # An axis of this many parts is long enough to share out, and the outermost such is the best.
@@ -141,17 +141,9 @@ def _assign(code: Emitter, loop: Loop, shared: bool) -> None:
             _store(code, target, code.evaluate(value, at, axis, width), at, axis, width)
 
 
-def _identity(how: str, dtype: torch.dtype) -> str:
-    if how in ("add", "mul") or dtype == torch.bool:
-        return splat(how in ("mul", "min"), dtype)
-    if dtype.is_floating_point:
-        return splat(math.inf if how == "min" else -math.inf, dtype)
-    return splat(torch.iinfo(dtype).max if how == "min" else torch.iinfo(dtype).min, dtype)
-
-
 def _reduce(code: Emitter, loop: Loop, how: str, shared: bool) -> None:
     target, dtype = loop.target, loop.target.dtype
-    shape, identity = target.shape, _identity(how, dtype)
+    shape, identity = target.shape, splat(neutral(how, dtype), dtype)
     axis, lanes = _vector_axis(loop, _lanes(code))
     kept = [a for a in range(target.rank) if target.strides[a] and a != axis]
     reduced = [a for a in range(target.rank) if not target.strides[a] and a != axis]

@@ -137,6 +137,15 @@ def const(value: Operand, dtype: torch.dtype) -> Expr:
     return Expr("const", dtype, value=value)
 
 
+def neutral(how: str, dtype: torch.dtype) -> float:
+    """The value that a reduction by "add", "mul", "min" or "max" starts from."""
+    if how in ("add", "mul") or dtype == torch.bool:
+        return how in ("mul", "min")
+    if dtype.is_floating_point:
+        return math.inf if how == "min" else -math.inf
+    return torch.iinfo(dtype).max if how == "min" else torch.iinfo(dtype).min
+
+
 def positions(shape: Ints, axis: int) -> Load:
     """Each element's index along one axis."""
     return Load(None, shape, [int(a == axis % len(shape)) for a in range(len(shape))])

@@ -99,20 +99,21 @@ class CollectorInputs(Inputs):
         self._carrier = transforms_of(policy)
         carried = self._carrier.present(again=True)
         self._inherited = carried.preprocessed if preprocess_fn is not None else []
-        self._supplied = self._check(carried)
+        self.supplied = self._check(carried)
+        """The normalisers that the env lacks."""
         self._has_looked = False
         self._statistics.adopt(carried.learnt)
         self._padder = _padder_for(policy, env) if isinstance(env, ColumnarEnv) else None
 
     def completed(self, env: ColumnarEnv) -> ColumnarEnv:
         """`env`, with the normalisers that it lacks, and padded if the policy needs that."""
-        env = NormalizedEnv(env, self._normalize) if self._supplied else env
+        env = NormalizedEnv(env, self._normalize) if self.supplied else env
         if self._padder is not None:
             env = self.preprocessor.padded = PaddedEnv(env, self._padder)
         return env
 
     def check_resume(self, saved: Transforms) -> None:
-        if len(lacking := self._check(saved)) > len(self._supplied):
+        if len(lacking := self._check(saved)) > len(self.supplied):
             raise ValueError(
                 f"The run was saved with {lacking[0].wrapper} around its envs, and this one has "
                 "none. Wrap the envs as in that run."
@@ -143,21 +144,21 @@ class CollectorInputs(Inputs):
         return not (is_plain or self._statistics.is_frozen())
 
     def _normalize(self, obs: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        count = len(self._supplied)
+        count = len(self.supplied)
         # Another collector may be training the policy.
         if self._carrier.source not in (None, self):
             latest = self._carrier.present().of_observations[-count:]
-            self._supplied = latest if len(latest) == count else self._supplied
+            self.supplied = latest if len(latest) == count else self.supplied
         if not self._has_looked:
             self._has_looked = True
-            warn_if_normalized(obs, self._supplied, "call policy.input_transforms.clear()")
-        return normalized(obs, self._supplied)
+            warn_if_normalized(obs, self.supplied, "call policy.input_transforms.clear()")
+        return normalized(obs, self.supplied)
 
     def _read(self) -> Transforms | None:
         if not self._statistics.is_reachable:
             return None
         preprocessed = sorted({*self._inherited, *self.preprocessor.has_changed})
-        learnt = [*self._statistics.read(), *self._supplied]
+        learnt = [*self._statistics.read(), *self.supplied]
         return Transforms(learnt, preprocessed, self._clip, self.preprocessor.kept())
 
 

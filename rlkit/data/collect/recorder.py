@@ -90,7 +90,7 @@ class Recorder:
         self._observed_steps = 0
         if len(observed) > 1 and codec is not None:
             is_bare = not codec.leaves[0].path
-            declared = observed if is_bare else [codec.nest(codec.flatten(x)) for x in observed]
+            declared = observed if is_bare else [codec.declared(x) for x in observed]
             observed = [concatenate(declared)]
         if observed and self.observe is not None:
             self.observe(observed[0])

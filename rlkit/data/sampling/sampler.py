@@ -96,16 +96,17 @@ class Sampler:
         batch, slots = reader.draw(self.spec.size)
         return batch if process is None else process(batch, buffer, slots), slots
 
-    def _can_bind(self) -> bool:
-        """Whether `_bind` can be expected to succeed, once a batch has been drawn."""
+    def is_plain(self) -> bool:
+        """Whether `bind_sample` can be expected to succeed, once a batch has been drawn."""
         reader = self._readers[0][1]
         return not self._has_gaps and type(reader) is TransitionReader and reader.can_bind()
 
-    def _bind(self) -> BoundSample | None:
+    def bind_sample(self) -> BoundSample | None:
         """`sample` as rows of a native table, if it needs no Python."""
         reader = self._readers[0][1]
-        is_plain = self._can_bind() and isinstance(reader, TransitionReader)
-        return reader.bind(self.spec.size) if is_plain else None  # type: ignore[union-attr]
+        if self.is_plain() and isinstance(reader, TransitionReader):
+            return reader.bind(self.spec.size)
+        return None
 
     def _sample_mixture(self, source: Mixture, process: Process | None) -> tuple[Batch, np.ndarray]:
         total = count = self.spec.size

@@ -113,8 +113,7 @@ class Inputs:
 
     def declared(self, obs: Columns) -> Columns:
         """The parts of `obs` that its space declares. An env may add keys of any kind."""
-        codec = self.observations
-        return obs if codec is None or type(obs) is not dict else codec.nest(codec.flatten(obs))
+        return obs if self.observations is None else self.observations.declared(obs)
 
     def frames(self, buffer: ReplayBuffer, slots: np.ndarray) -> Columns:
         """The env's own observations in those slots, also where the buffer stacks frames."""

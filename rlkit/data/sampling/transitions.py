@@ -55,7 +55,7 @@ class TransitionReader:
         self._stack_num = 0
 
     def _bind(self) -> None:
-        buffer, store, kind = self.buffer, self.buffer._store, type(self.buffer)
+        buffer, store = self.buffer, self.buffer._store
         if not store.table.columns:
             raise empty_buffer_error()
         self._present = ViewReader(buffer, self.inputs, following=False)
@@ -70,8 +70,7 @@ class TransitionReader:
         if not all(array.flags.c_contiguous for array in self._held):
             raise ValueError("The buffer's rewards and flags must be contiguous arrays.")
         self._core = np.array([(array.ctypes.data, len(array)) for array in self._held])
-        is_uniform = kind.sample_indices is ReplayBuffer.sample_indices and store.stack_num == 1
-        self._draws_natively = is_uniform and kind._draw is ReplayBuffer._draw
+        self._draws_natively = _draws_uniformly(buffer)
         gatherer = partial(Gatherer, stored, late="next", floats=("rew", "discount"))
         self._gatherer_for = lru_cache(_MOST_SIZES)(gatherer)
         self._is_partial = True  # Until the views have shown that they compute nothing.
@@ -87,11 +86,10 @@ class TransitionReader:
 
     def can_bind(self) -> bool:
         """Whether native code alone makes its batches, as far as is known before the first."""
-        kind, store = type(self.buffer), self.buffer._store
+        store = self.buffer._store
         if self.prioritized is not None or self.hindsight is not None or store.finals is not None:
             return False
-        is_uniform = kind.sample_indices is ReplayBuffer.sample_indices and store.stack_num == 1
-        return is_uniform and kind._draw is ReplayBuffer._draw
+        return _draws_uniformly(self.buffer)
 
     def bind(self, count: int) -> BoundSample | None:
         """`draw` for a buffer that is not empty. None unless the last one needed no Python."""
@@ -184,6 +182,13 @@ class TransitionReader:
             goals.put_in(batch.next.obs)
             discounts = self.gamma ** np.arange(self.n_step)
             batch.rew = np.tensordot(discounts, goals.rewards(slots, self.n_step), 1).reshape(-1)
+
+
+def _draws_uniformly(buffer: ReplayBuffer) -> bool:
+    """Whether it draws its slots as `_fill` does."""
+    kind = type(buffer)
+    is_uniform = kind.sample_indices is ReplayBuffer.sample_indices and buffer._store.stack_num == 1
+    return is_uniform and kind._draw is ReplayBuffer._draw
 
 
 @kernel

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from rlkit.capture.ir.expr import Expr, Load, Unsupported, apply
+from rlkit.capture.ir.expr import Expr, Load, Unsupported, apply, neutral
 from rlkit.capture.ir.graph import Loop
 from rlkit.exporting.c.loops import buffers_of
 
@@ -46,14 +46,6 @@ def literal(value: float, dtype: torch.dtype) -> str:
     return np.format_float_scientific(value, trim="-", exp_digits=1) + "f"
 
 
-def _identity(how: str, dtype: torch.dtype) -> str:
-    if how in ("add", "mul") or dtype == torch.bool:
-        return literal(how in ("mul", "min"), dtype)
-    if dtype.is_floating_point:
-        return literal(math.inf if how == "min" else -math.inf, dtype)
-    return literal(torch.iinfo(dtype).max if how == "min" else torch.iinfo(dtype).min, dtype)
-
-
 class Function:
     """It takes a pointer to each of `buffers`. If it `can_fail`, it returns whether it did."""
 
@@ -66,7 +58,8 @@ class Function:
         reduced = [axis for axis in axes if loop.reduction and not target.strides[axis]]
         with self._nest(target.shape, [axis for axis in axes if axis not in reduced]):
             if loop.reduction:
-                self._add(f"{TYPES[target.dtype]} all = {_identity(loop.reduction, target.dtype)};")
+                start = literal(neutral(loop.reduction, target.dtype), target.dtype)
+                self._add(f"{TYPES[target.dtype]} all = {start};")
                 with self._nest(target.shape, reduced):
                     term = self._value(loop.value)
                     self._add(f"all = {self._binary(loop.reduction, 'all', term, target.dtype)};")

@@ -79,14 +79,6 @@ def no_previous(policy: Policy, rows: int) -> tuple[Columns, np.ndarray]:
     return policy.action_codec.zeros(rows), np.zeros(rows)
 
 
-def readable(policy: "Policy | ActingStep", obs: Columns) -> Columns:
-    """The leaves of `obs` that its space declares. An env may add keys of any kind."""
-    if type(obs) is not dict:
-        return obs
-    codec = policy.observation_codec
-    return codec.nest(codec.flatten(obs))
-
-
 def behaviour(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
     """The `policy` column. A buffer fills gaps with zeros, which `sampled` tells from real ones."""
     log_prob = outputs["log_prob"]
@@ -165,7 +157,7 @@ class ActingStep:
     ) -> tuple[dict[str, Any], int]:
         """The input of `choose`, but for its noise, and the number of rows."""
         policy = self.policy
-        view = {"obs": readable(self, obs)}
+        view = {"obs": self.observation_codec.declared(obs)}
         rows = len(pick(obs, self.observation_codec.leaves[0].path))
         if mask is not None:
             policy.action_codec.check_maskable("The env's action mask")
@@ -201,7 +193,7 @@ class ActingStep:
         view, rows = self.view(obs, mask, state, previous)
         whole = self.policy.observation_codec
         if details and whole is not self.observation_codec and whole.find_fault(obs) is None:
-            view["obs"] = readable(self.policy, obs)  # a value needs what only critics read
+            view["obs"] = whole.declared(obs)  # a value needs what only critics read
         return self._run(view, rows, self.explore if explore is None else explore, details)
 
     def _run(self, view: dict[str, Any], rows: int, explore: bool, details: bool) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class Stretches:
         if self._updates is None or not self._updates.is_for(policy, collector.buffer):
             self._updates = UpdateLoop(policy, collector.buffer)
         updates = self._updates
-        if not (collector._takes_turns() and updates.begin(iteration.scheduled)):
+        if not (collector.is_plain() and updates.begin(iteration.scheduled)):
             return 0
 
         lengths, earned = _turns(owed["unspent"], steps, every, collector.env_num)
@@ -59,7 +59,7 @@ class Stretches:
         after.repeat(left, update)
         turns = Turns(lengths, before, after, updates.check_buffer)
         try:
-            stats = collector._take_turns(turns)
+            stats = collector.run_natively(turns)
         finally:
             losses = updates.take_losses()
         iteration.enter(stats, losses, turns.other_seconds)
