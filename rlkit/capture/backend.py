@@ -15,6 +15,7 @@ from rlkit.capture.cuda.tape import TapeRecorder
 from rlkit.capture.ir.epilogues import attach
 from rlkit.capture.ir.fusion import fuse
 from rlkit.capture.ir.graph import CostRule, Graph, Statement
+from rlkit.capture.ir.narrowing import narrow_products
 from rlkit.capture.lower.lowering import Lowering
 from rlkit.capture.trace.recording import Replay, Tracer
 from rlkit.process.cores import usable_cores
@@ -66,7 +67,8 @@ class CpuBackend(Backend):
 
     def schedule(self, statements: list[Statement]) -> Replay:
         """Merge a step's statements into kernels, and put those in a table."""
-        merged = attach(lay_out(in_blocks(fuse(join_products(statements))), host()))
+        fused = narrow_products(fuse(join_products(statements)))
+        merged = attach(lay_out(in_blocks(fused), host()))
         given = self.threads
         setting = (lambda: given) if given else torch.get_num_threads
         return link(merged, host(), Threads(setting, self.native_threads, self.torch_threads))

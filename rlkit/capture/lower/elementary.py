@@ -66,11 +66,14 @@ def exp(x: Expr) -> Expr:
     return (p + 1) * _power_of_two(half) * _power_of_two(n - half)
 
 
-@_float32_only
-def expm1(x: Expr) -> Expr:
+def expm1(x: Expr, only_negative: bool = False) -> Expr:
+    """With `only_negative`, the result for a large `x` is not used, which halves the work."""
+    if x.dtype != torch.float32:
+        return library("expm1", x)
     n, p = _split_exp(_limit(x, -20, 20))
     scale = _power_of_two(n)
-    return where(x > 20, exp(x), apply("fma", scale, p, scale - 1))
+    result = apply("fma", scale, p, scale - 1)
+    return result if only_negative else where(x > 20, exp(x), result)
 
 
 @_float32_only

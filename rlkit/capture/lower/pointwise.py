@@ -133,6 +133,10 @@ def _softplus(x: Expr, beta: float = 1, threshold: float = 20) -> Expr:
     return where(x * beta > threshold, x, log1p(exp(x * beta)) / beta)
 
 
+def _is_positive(value: Operand) -> bool:
+    return not isinstance(value, Expr) and value > 0
+
+
 def _elu_backward(
     grad: Expr, alpha: float, scale: float, input_scale: float, is_result: bool, x: Expr
 ) -> Expr:
@@ -252,7 +256,7 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "leaky_relu_backward": lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope),
     "elu": lambda x, alpha=1, scale=1, input_scale=1: where(
-        x > 0, x * scale, expm1(x * input_scale) * (alpha * scale)
+        x > 0, x * scale, expm1(x * input_scale, _is_positive(input_scale)) * (alpha * scale)
     ),
     "elu_backward": _elu_backward,
     "gelu": lambda x, approximate="none": x * _gelu_gate(x, approximate)[0],
