@@ -9,7 +9,6 @@ sampling is counted. It writes benchmarks/results/learners.json and the table in
 import argparse
 import json
 import os
-import re
 import statistics
 import time
 from contextlib import ExitStack
@@ -19,6 +18,7 @@ from typing import Any
 import torch
 
 import rlkit
+from doc_tables import markdown, publish
 
 HERE = Path(__file__).resolve().parent
 TURNS = 7
@@ -56,18 +56,14 @@ def measure(algorithm: str, env: str, settings: dict[str, Any]) -> dict[str, Any
 
 
 def table(results: dict[str, Any]) -> str:
-    lines = [
-        "| Workload | Time in learning | One learner | Two learners | Ratio | Range of the ratio |",
-        "|---|--:|--:|--:|--:|--:|",
-    ]
+    head, lines = ["Workload", "Time in learning", "One learner", "Two learners", "Ratio"], []
     for name, row in results["workloads"].items():
         ratios = [two / one for one, two in zip(row["one"], row["two"], strict=True)]
-        rates = " | ".join(f"{statistics.median(row[key]):,.0f}" for key in ("one", "two"))
-        lines.append(
-            f"| {name} | {row['learning_share']:.0%} | {rates} | {statistics.median(ratios):.2f} | "
-            f"{min(ratios):.2f} to {max(ratios):.2f} |"
-        )
-    return "\n".join(lines)
+        cells = [name, f"{row['learning_share']:.0%}"]
+        cells += [f"{statistics.median(row[key]):,.0f}" for key in ("one", "two")]
+        cells += [f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
+        lines.append(cells)
+    return markdown([*head, "Range of the ratio"], lines)
 
 
 def main() -> None:
@@ -82,9 +78,7 @@ def main() -> None:
     print(text := table(results))
     if not options.dry_run:
         (HERE / "results" / "learners.json").write_text(json.dumps(results, indent=1) + "\n")
-        page = HERE.parent / "docs" / "learners.md"
-        marked = r"(?s)(?<=<!-- measured -->\n).*?(?=<!-- end -->)"
-        page.write_text(re.sub(marked, text + "\n", page.read_text("utf-8")), "utf-8")
+        publish("learners.md", "measured", text)
 
 
 if __name__ == "__main__":

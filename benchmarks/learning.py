@@ -9,20 +9,19 @@ file under benchmarks/results/learning/. Stop `run` at any time: finished seeds 
 unfinished one goes on from its checkpoint. A row whose preset has changed is run anew.
 """
 
-import argparse
 import json
-import re
 import shutil
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import rlkit
+from doc_tables import DOCS, publish
 from scores.catalogue import ROWS, Row
+from scores.command import run_rows
 from scores.report import CURVE_POINTS, curves, mujoco_table, table
-from scores.results import is_outdated, read, select, write
+from scores.results import is_outdated, read, write
 
 HERE = Path(__file__).resolve().parent
 EPISODES = 20
@@ -106,32 +105,12 @@ def run(row: Row, results: Path, work: Path) -> None:
             print(f"{row.name}, seed {seed}: {done['score']}", flush=True)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("command", choices=["run", "table", "docs"])
-    parser.add_argument("rows", nargs="*", help="algorithms, or patterns of ALGORITHM/TASK")
-    parser.add_argument("--results", type=Path, default=HERE / "results" / "learning")
-    parser.add_argument("--work", type=Path, default=HERE.parent / "runs" / "learning")
-    options = parser.parse_args(arguments)
-    rows = select(ROWS, options.rows, parser.error)
-    if options.command == "docs":
-        page = HERE.parent / "docs" / "algorithms.md"
-        text = page.read_text("utf-8")
-        for new in (table(rows, options.results), mujoco_table(rows, options.results)):
-            first_cell = re.escape(new[: new.index("|", 1)])
-            text = re.sub(rf"^{first_cell}.*\n(\|.*\n)*", new + "\n", text, count=1, flags=re.M)
-        page.write_text(text, "utf-8")
-        (page.parent / "images" / "learning.svg").write_text(curves(rows, options.results), "utf-8")
-        return
-    for row in rows if options.command == "run" else ():
-        run(row, options.results, options.work)
-    print(table(rows, options.results))
+def write_docs(rows: Sequence[Row], results: Path) -> None:
+    publish("algorithms.md", "scores", table(rows, results))
+    publish("algorithms.md", "mujoco", mujoco_table(rows, results))
+    (DOCS / "images" / "learning.svg").write_text(curves(rows, results), "utf-8")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except KeyboardInterrupt:
-        sys.exit("Stopped. The same command goes on from here.")
+    folders = {"results": HERE / "results" / "learning", "work": HERE.parent / "runs" / "learning"}
+    run_rows(__doc__, ROWS, run, table, write_docs, **folders)

@@ -11,7 +11,6 @@ Results go to benchmarks/results/multiagent/, one file for each task.
 import argparse
 import json
 import platform
-import re
 import statistics
 import sys
 import time
@@ -21,6 +20,7 @@ from typing import Any
 import numpy as np
 
 import rlkit
+from doc_tables import markdown, publish
 from rlkit.env import make_envs
 from rlkit.multiagent import MultiAgentCollector, MultiAgentPolicy, SelfPlay
 
@@ -140,23 +140,18 @@ def defaults(seed: int, steps: int = 300_000, games: int = 1000) -> dict[str, An
 
 
 def defaults_table(runs: dict[str, Any]) -> str:
-    lines = [
-        "| Seed | Won | Lost | Moving first: won, lost | Moving second: won, lost | Training |",
-        "|---|---|---|---|---|---|",
-    ]
+    head = ["Seed", "Won", "Lost", "Moving first: won, lost", "Moving second: won, lost"]
+    lines = []
     for seed, run in sorted(runs.items()):
         wins, losses = run["wins"].values(), run["losses"].values()
         cells = [seed, f"{statistics.mean(wins):.1%}", f"{statistics.mean(losses):.1%}"]
         cells += [f"{won:.1%}, {lost:.1%}" for won, lost in zip(wins, losses, strict=True)]
-        lines.append(f"| {' | '.join(cells)} | {run['seconds']} s |")
-    return "\n".join(lines) + "\n"
+        lines.append([*cells, f"{run['seconds']} s"])
+    return markdown([*head, "Training"], lines)
 
 
 def docs() -> None:
-    page = ROOT / "docs" / "multiagent.md"
-    marked = r"(?s)(?<=<!-- defaults -->\n).*?(?=<!-- end -->)"
-    table = defaults_table(_read("defaults"))
-    page.write_text(re.sub(marked, table, page.read_text("utf-8")), "utf-8")
+    publish("multiagent.md", "defaults", defaults_table(_read("defaults")))
 
 
 def spread(seed: int, algorithm: str, steps: int = 60_000) -> dict[str, Any]:

@@ -9,11 +9,8 @@ runs/offline/, and each row has one JSON file under benchmarks/results/offline/.
 time: finished datasets and seeds are kept. A row whose preset or dataset has changed is run anew.
 """
 
-import argparse
 import json
-import re
 import statistics
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,10 +20,12 @@ from typing import Any
 import numpy as np
 
 import rlkit
+from doc_tables import markdown, publish
 from learning import EPISODES, HERE
 from rlkit.data import ReplayBuffer
 from rlkit.offline import Dataset, read_dataset, record, write_dataset
-from scores.results import is_outdated, read, select, write
+from scores.command import run_rows
+from scores.results import is_outdated, read, write
 
 SEEDS = 3
 
@@ -158,7 +157,7 @@ def run(row: Row, results: Path, work: Path) -> None:
 
 def table(rows: Sequence[Row], results: Path) -> str:
     head = ["Dataset", "Transitions", "Mean return", "Algorithm", "Steps", "Median score"]
-    lines, before = [f"| {' | '.join(head)} | Each seed | CPU seconds |", "|---" * 8 + "|"], None
+    lines, before = [], None
     for row in rows:
         result = read(row, results)
         if scores := [each["score"] for each in result["runs"].values()]:
@@ -170,32 +169,14 @@ def table(rows: Sequence[Row], results: Path) -> str:
             cells += [f"**{statistics.median(scores):.1f}**", ", ".join(f"{s:.1f}" for s in scores)]
             seconds = [each["seconds"] for each in result["runs"].values() if "seconds" in each]
             cells.append(f"{statistics.median(seconds):.1f}" if seconds else "")
-            lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+            lines.append(cells)
+    return markdown([*head, "Each seed", "CPU seconds"], lines)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("command", choices=["run", "table", "docs"])
-    parser.add_argument("rows", nargs="*", help="algorithms, or patterns of ALGORITHM/DATASET")
-    parser.add_argument("--results", type=Path, default=HERE / "results" / "offline")
-    parser.add_argument("--work", type=Path, default=HERE.parent / "runs" / "offline")
-    options = parser.parse_args(arguments)
-    rows = select(ROWS, options.rows, parser.error)
-    for row in rows if options.command == "run" else ():
-        run(row, options.results, options.work)
-    new = table(rows, options.results) + "\n"
-    if options.command == "docs":
-        page = HERE.parent / "docs" / "offline.md"
-        text = re.sub(r"^\| Dataset .*\n(\|.*\n)*", new, page.read_text("utf-8"), flags=re.M)
-        page.write_text(text, "utf-8")
-    print(new, end="")
+def write_docs(rows: Sequence[Row], results: Path) -> None:
+    publish("offline.md", "scores", table(rows, results))
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except KeyboardInterrupt:
-        sys.exit("Stopped. The same command goes on from here.")
+    folders = {"results": HERE / "results" / "offline", "work": HERE.parent / "runs" / "offline"}
+    run_rows(__doc__, ROWS, run, table, write_docs, **folders)

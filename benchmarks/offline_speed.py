@@ -23,6 +23,7 @@ from typing import Any
 
 import numpy as np
 
+from doc_tables import markdown
 from timing.venvs import python_for
 
 RESULTS = Path(__file__).resolve().parent / "results" / "offline" / "speed.json"
@@ -146,12 +147,12 @@ def measure(rounds: int, seconds: float) -> dict[str, Any]:
 
 
 def table(figures: dict[str, Any]) -> str:
-    lines = ["| Gradient steps per CPU second | " + " | ".join(ENTRANTS) + " |", "|---" * 4 + "|"]
+    lines = []
     for algorithm, row in figures.items():
         ours, *others = (statistics.median(row[entrant]["rates"]) for entrant in ENTRANTS)
         cells = [f"{ours:,.0f}", *(f"{rate:,.0f} ({ours / rate:.1f}×)" for rate in others)]
-        lines.append(f"| `{algorithm}` | {' | '.join(cells)} |")
-    return "\n".join(lines)
+        lines.append([f"`{algorithm}`", *cells])
+    return markdown(["Gradient steps per CPU second", *ENTRANTS], lines)
 
 
 def main() -> None:

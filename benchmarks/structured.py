@@ -3,11 +3,8 @@
 python benchmarks/structured.py [dispatch] [paths] [mission] [--seeds 3]
 """
 
-import argparse
 import itertools
-import json
 import time
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +14,8 @@ import torch
 from gymnasium.spaces import Box, Dict, Graph, GraphInstance, Sequence
 
 import rlkit
+from parts import run_parts
 from rlkit.env import Pick, make_envs
-from rlkit.errors import CaptureWarning
 
 RESULTS = Path(__file__).with_name("results") / "structured.json"
 STEPS = {"dispatch": 200_000, "paths": 100_000, "mission": 800_000}
@@ -162,7 +159,7 @@ def dispatch(seeds):
         "most pay for its time": index_rule,
         "tuned index": rules[best],
     }
-    results = {"tuned pay and urgency": grid[best], "seconds": []}
+    results = {"steps": STEPS["dispatch"], "tuned pay and urgency": grid[best], "seconds": []}
     tuned = {}
     for size, env in sizes.items():
         returns = {name: play(env, by_rule(rule))[0] for name, rule in players.items()}
@@ -198,6 +195,7 @@ def paths(seeds):
         Paths, lambda _, infos: [rng.choice(np.flatnonzero(x["action_mask"])) for x in infos]
     )
     results = {
+        "steps": STEPS["paths"],
         "shortest": summary(np.array(best), True),
         "cheapest of the fewest edges": summary(np.array(fewest), True),
         "random": summary(-returns, arrived),
@@ -232,7 +230,7 @@ def fetched(policy, env, hide=False):
 
 def mission(seeds):
     """Of two objects the mission names one, and picking up either ends the episode."""
-    pool, results = f"envpool:{FETCH}", {"env": FETCH, "ppo": []}
+    pool, results = f"envpool:{FETCH}", {"steps": STEPS["mission"], "env": FETCH, "ppo": []}
     for seed in seeds:
         policy, seconds = trained(pool, STEPS["mission"], seed)
         scores = {"reading": fetched(policy, pool), "mission emptied": fetched(policy, pool, True)}
@@ -243,21 +241,5 @@ def mission(seeds):
     return results
 
 
-PARTS = {"dispatch": dispatch, "paths": paths, "mission": mission}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--seeds", type=int, default=3)
-    arguments = parser.parse_args()
-    warnings.simplefilter("error", CaptureWarning)
-    for name in arguments.parts or PARTS:
-        result = {"steps": STEPS[name], **PARTS[name](range(arguments.seeds))}
-        print(name, json.dumps(result), flush=True)
-        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        RESULTS.write_text(json.dumps(results | {name: result}, indent=1) + "\n")
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, (dispatch, paths, mission), 3, RESULTS)

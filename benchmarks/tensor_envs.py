@@ -10,9 +10,7 @@ percentage won of 1,000 games against `wary_moves`, half of them as the second p
 one JSON file under benchmarks/results/tensor/; finished seeds are kept, unless its preset changed.
 """
 
-import argparse
 import json
-import re
 import statistics
 import time
 from collections.abc import Sequence
@@ -24,11 +22,13 @@ import numpy as np
 import torch
 
 import rlkit
+from doc_tables import DOCS, markdown, publish
 from rlkit.env import TensorEnv, make_envs, tensor_env
 from rlkit.spaces import tree_map
 from scores.catalogue import Row
+from scores.command import run_rows
 from scores.report import CURVE_POINTS, curves
-from scores.results import is_outdated, read, select, write
+from scores.results import is_outdated, read, write
 
 HERE = Path(__file__).resolve().parent
 EPISODES, GAMES = 100, 1000
@@ -144,8 +144,8 @@ def run(row: Row, results: Path) -> None:
 
 
 def table(rows: Sequence[Row], results: Path) -> str:
-    lines = ["| Trained on `tensor:` | Steps | Seconds | Score of each seed | On Gymnasium's env |"]
-    lines.append("|---|---|---|---|---|")
+    head = ["Trained on `tensor:`", "Steps", "Seconds", "Score of each seed", "On Gymnasium's env"]
+    lines = []
     for row in rows:
         if runs := list(read(row, results)["runs"].values()):
             name = f"{row.env.removeprefix('tensor:')}, {row.algorithm}"
@@ -159,33 +159,15 @@ def table(rows: Sequence[Row], results: Path) -> str:
                 )
                 for key in ("score", "gymnasium")
             ]
-            lines.append(f"| {' | '.join([name, f'{row.steps:,}', seconds, *scores])} |")
-    return "\n".join(lines)
+            lines.append([name, f"{row.steps:,}", seconds, *scores])
+    return markdown(head, lines)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("command", choices=["run", "table", "docs"])
-    parser.add_argument("rows", nargs="*", help="algorithms, or patterns of ALGORITHM/TASK")
-    parser.add_argument("--results", type=Path, default=HERE / "results" / "tensor")
-    options = parser.parse_args(arguments)
-    rows = select(ROWS, options.rows, parser.error)
-    for row in rows if options.command == "run" else ():
-        run(row, options.results)
-    print(new := table(rows, options.results))
-    if options.command == "docs":
-        page = HERE.parent / "docs" / "tensor-envs.md"
-        text = re.sub(
-            r"^\| Trained on .*\n(\|.*\n)*", new + "\n", page.read_text("utf-8"), flags=re.M
-        )
-        page.write_text(text, "utf-8")
-        drawn = [row for row in rows if row.env.removeprefix("tensor:") not in gymnasium.registry]
-        (page.parent / "images" / "tensor-envs.svg").write_text(
-            curves(drawn, options.results), "utf-8"
-        )
+def write_docs(rows: Sequence[Row], results: Path) -> None:
+    publish("tensor-envs.md", "scores", table(rows, results))
+    drawn = [row for row in rows if row.env.removeprefix("tensor:") not in gymnasium.registry]
+    (DOCS / "images" / "tensor-envs.svg").write_text(curves(drawn, results), "utf-8")
 
 
 if __name__ == "__main__":
-    main()
+    run_rows(__doc__, ROWS, run, table, write_docs, results=HERE / "results" / "tensor")

@@ -11,7 +11,6 @@ import argparse
 import json
 import multiprocessing
 import os
-import re
 import statistics
 import tempfile
 import time
@@ -27,6 +26,7 @@ import torch
 from gymnasium import spaces
 
 import rlkit
+from doc_tables import DOCS, filled, markdown
 from rlkit.capture.exchanges import among
 from rlkit.distributed import RolloutWorkers, WorkerCollector
 from rlkit.distributed.group import Group, Link
@@ -35,7 +35,7 @@ from scaling_model import MOST_CORES, Network, Split, Workload, best_split, esti
 
 HERE = Path(__file__).resolve().parent
 RESULTS = HERE / "results" / "workers.json"
-PAGE = HERE.parent / "docs" / "workers.md"
+PAGE = DOCS / "workers.md"
 REPEATS = 7
 WARM_UP = 3
 """The first calls of a step trace it and check it."""
@@ -255,11 +255,6 @@ def network(times: dict[str, float]) -> Network:
     return Network(times["small"], (times["large"] - times["small"]) / LARGE_BYTES)
 
 
-def table(heads: list[str], rows: list[list[object]]) -> str:
-    lines = [f"| {' | '.join(map(str, cells))} |" for cells in (heads, *rows)]
-    return "\n".join([lines[0], "|---" * len(heads) + "|", *lines[1:]])
-
-
 def measured_tables(results: dict[str, Any]) -> str:
     speed_ups = []
     for row in results["scaling"]:
@@ -274,8 +269,8 @@ def measured_tables(results: dict[str, Any]) -> str:
         costs.append([*cells, f"{row['reductions'] * row['updates']:.3g}"])
     small, large = (1000 * results["reduction"][size] for size in ("small", "large"))
     parts = [
-        table(["Env", "Workers", "Steps/s with one", "With all", "Speed-up"], speed_ups),
-        table(
+        markdown(["Env", "Workers", "Steps/s with one", "With all", "Speed-up"], speed_ups),
+        markdown(
             ["Run", "Weights", "Sampling", "Intake", "Arithmetic", "Fixed cost", "Reductions"],
             costs,
         ),
@@ -301,8 +296,8 @@ def estimated_tables(results: dict[str, Any]) -> str:
         rows.append([name, *map(_cell, splits), saturated, grown])
     heads = ["Run", *(f"{cores} cores" for cores in CORES), "Cores that saturate it"]
     parts = [
-        table([*heads, f"{CORES[-1]} cores, a whole batch each"], rows),
-        table(["One learner and one worker", "Estimated", "Measured", "Ratio"], checks),
+        markdown([*heads, f"{CORES[-1]} cores, a whole batch each"], rows),
+        markdown(["One learner and one worker", "Estimated", "Measured", "Ratio"], checks),
     ]
     return "\n\n".join(parts)
 
@@ -316,10 +311,8 @@ def _rounded(rate: float) -> str:
 
 
 def with_tables(page: str, results: dict[str, Any]) -> str:
-    for mark, make in (("measured", measured_tables), ("estimated", estimated_tables)):
-        marked = rf"(?s)(?<=<!-- {mark} -->\n).*?(?=<!-- end -->)"
-        page = re.sub(marked, make(results) + "\n", page, count=1)
-    return page
+    page = filled(page, "measured", measured_tables(results))
+    return filled(page, "estimated", estimated_tables(results))
 
 
 def measure_costs() -> dict[str, Any]:

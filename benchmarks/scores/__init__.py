@@ -1,1 +1,1 @@
-"""What benchmarks/learning.py runs, how results are kept, and how they are shown."""
+"""What benchmarks/learning.py runs; and how it and its like keep and show their results."""

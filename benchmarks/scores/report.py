@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from doc_tables import markdown
 from rlkit.experiment.training import find_algorithm
 from rlkit.policy.registry import ANY_ACTION
 from scores.catalogue import FROM_DATASETS, PAPERS, PUBLISHED, Row
@@ -20,11 +21,6 @@ def description(algorithm: str) -> list[str]:
     actions = "any" if supports.actions == ANY_ACTION else ", ".join(supports.actions)
     flags = ["yes" if flag else "no" for flag in (supports.masks, supports.memory, cls.has_actor)]
     return [PAPERS[algorithm], actions, *flags]
-
-
-def _markdown(head: list[str], rows: list[list[str]]) -> str:
-    lines = [f"| {' | '.join(cells)} |" for cells in (head, *rows)]
-    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
 
 
 def _short(steps: int) -> str:
@@ -59,7 +55,7 @@ def table(rows: Sequence[Row], results: Path) -> str:
         result = read(Row(algorithm, dataset, 0, None), results.with_name("offline"))
         steps = result["settings"]["steps"] if result["settings"] else 0
         lines.append(_line(Row(algorithm, f"dataset {dataset}", steps, None, 3), result["runs"]))
-    return _markdown(head, lines)
+    return markdown(head, lines)
 
 
 def mujoco_table(rows: Sequence[Row], results: Path) -> str:
@@ -74,7 +70,7 @@ def mujoco_table(rows: Sequence[Row], results: Path) -> str:
         task = ", ".join([row.env.removeprefix("envpool:"), *_keywords(row)])
         lines.append([task, str(len(runs)), final, training, cleanrl, best, tianshou])
     head = ["Task", "Seeds", "Final evaluation", "Final training", "CleanRL's"]
-    return _markdown([*head, "Best evaluation", "Tianshou's"], lines)
+    return markdown([*head, "Best evaluation", "Tianshou's"], lines)
 
 
 def _spread(values: Sequence[float]) -> str:

@@ -1,9 +1,7 @@
 """One JSON file for each row: its settings, and the result of each seed."""
 
-import fnmatch
 import json
 import os
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +24,3 @@ def is_outdated(result: dict[str, Any], settings: dict[str, Any]) -> bool:
     """A hyperparameter that is newer than the result does not outdate it."""
     saved = result["settings"]
     return saved is None or any(settings.get(name) != value for name, value in saved.items())
-
-
-def select(rows: Sequence[Any], patterns: Sequence[str], fail: Callable[[str], Any]) -> list[Any]:
-    """The rows of those algorithms, or with names like those; all if none is asked for."""
-    chosen = [] if patterns else list(rows)
-    for pattern in patterns:
-        found = [r for r in rows if pattern == r.algorithm or fnmatch.fnmatch(r.name, pattern)]
-        if not found:
-            fail(f"no row matches {pattern!r}; there are {', '.join(r.name for r in rows)}")
-        chosen += [row for row in found if row not in chosen]
-    return chosen

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from doc_tables import filled
 from timing import report, results
 from timing.chart import chart
 from timing.venvs import ROOT
@@ -24,7 +25,7 @@ TABLES = {
     "long-run": ("long-run", report.long_run),
     "solve": ("solve", report.solve),
 }
-_MARKED = re.compile(r"(<!-- speed:([\w-]+) -->\n).*?(<!-- /speed -->)", re.DOTALL)
+_MARKED = re.compile(r"<!-- speed:([\w-]+) -->")
 
 
 def table(name: str, folder: Path) -> str:
@@ -34,12 +35,9 @@ def table(name: str, folder: Path) -> str:
 
 def render(folder: Path) -> dict[Path, str]:
     """What each file should hold, given the results in `folder`."""
-    pages = {
-        page: _MARKED.sub(
-            lambda found: f"{found[1]}{table(found[2], folder)}\n\n{found[3]}",
-            page.read_text("utf-8"),
-        )
-        for page in (ROOT / "README.md", ROOT / "docs" / "speed.md")
-    }
+    pages = {path: path.read_text("utf-8") for path in (ROOT / "README.md", ROOT / "docs/speed.md")}
+    for path, page in pages.items():
+        for name in _MARKED.findall(page):
+            pages[path] = filled(pages[path], f"speed:{name}", table(name, folder) + "\n")
     image = chart(results.read(folder / "rows.json"))
     return {**pages, ROOT / "docs" / "images" / "speed.svg": image}

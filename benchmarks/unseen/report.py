@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from scores.report import _markdown
+from doc_tables import markdown
 from scores.results import read
 from unseen.catalogue import LIBRARIES, SPLITS, Row
 from unseen.scoring import score
@@ -70,5 +70,5 @@ def table(rows: Sequence[Row], results: Path, references: dict[str, dict[str, fl
         labels = ["**Median**", "**Minimum**", "CPU seconds of a run", "Seeds"]
         summaries = [_summary(list(cells.values())) for cells in columns.values()]
         lines += map(list, zip(labels, *summaries, strict=True))
-        tables.append(_markdown([f"{split.capitalize()} task", *columns], lines))
+        tables.append(markdown([f"{split.capitalize()} task", *columns], lines))
     return "\n\n".join(tables) or f"{results} has no results for these rows."

@@ -1,0 +1,26 @@
+"""Markdown tables, and their places in the docs: from `<!-- MARK -->` up to the next comment."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+
+
+def markdown(head: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    lines = [f"| {' | '.join(map(str, cells))} |" for cells in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+
+
+def filled(page: str, mark: str, text: str) -> str:
+    """The page with `text` under that mark. Raises `ValueError` if it has no such place."""
+    place = re.search(rf"(?s)<!-- {re.escape(mark)} -->\n(.*?)<!-- ", page)
+    if place is None:
+        raise ValueError(f"The page has no <!-- {mark} --> with a comment after it. Put them back.")
+    return f"{page[: place.start(1)]}{text}\n{page[place.end(1) :]}"
+
+
+def publish(name: str, mark: str, text: str) -> None:
+    """Put `text` under that mark in the page docs/NAME."""
+    page = DOCS / name
+    page.write_text(filled(page.read_text("utf-8"), mark, text), "utf-8")
