@@ -14,6 +14,8 @@ CONFIG, PROGRESS, CHECKPOINTS = "config.json", "progress.jsonl", "checkpoints"
 TRIAL, SUPERSEDED, LEDGER = "trial.json", "superseded", ".ledger.json"
 FINAL_EVALUATION = "final-evaluation.json"
 RETURN, SUCCESS_RATE, AGAINST_RANDOM = "return", "success_rate", "against_random"
+RECENT_EPISODES = 100
+"""A run's training scores are means over so many."""
 INCIDENTAL = (
     *("preset", "encoding", "run_dir", "progress", "loggers", "address"),
     *("checkpoint_every", "keep_checkpoints", "video_every", "video_episodes", "video_format"),

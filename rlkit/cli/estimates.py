@@ -3,7 +3,7 @@
 from rlkit import offline
 from rlkit.cli import flags
 from rlkit.cli.parsing import Parser
-from rlkit.experiment.options import whole
+from rlkit.experiment.options import whole, words
 from rlkit.trainer.finding import find
 from rlkit.trainer.saved_policy import policy_slots
 
@@ -14,7 +14,7 @@ def estimate(arguments: list[str]) -> None:
     flags.add_run(parser, env=False)
     parser.add_argument("dataset", nargs="+", help="files, folders or globs, in any known format")
     doc = "of fqe,wis,dr,is; by default those of the first three that the logs support"
-    parser.add_flag("estimators", lambda text: text.split(","), doc)
+    parser.add_flag("estimators", words, doc)
     parser.add_flag("gamma", float, "the discount (default: 1, as in evaluation)")
     parser.add_flag("horizon", whole, "the time limit; by default the run's, or else the logs'")
     parser.add_flag("confidence", float, "of the intervals (default: 0.9)")

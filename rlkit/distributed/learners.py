@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from rlkit.distributed.group import FOR_EVER, LOOPBACK, Disconnected, Group, Link
+from rlkit.distributed.site import SECONDS_TO_START, WARN_SECONDS
 from rlkit.extras import require
 from rlkit.process.child import Call, Child, Launcher, Lost
 from rlkit.process.pool import Pool
@@ -32,8 +33,6 @@ Job = Packed[Callable[[Group], None]]
 _Place = str | tuple[str, int]
 """A file on this machine, or a host and a port."""
 
-SECONDS_TO_START = 120.0
-_WARN_SECONDS = 60.0
 _SECONDS_TO_REPORT = 2.0
 _SECONDS_TO_CLOSE = 10.0
 
@@ -96,7 +95,7 @@ class _LearnerPool(Pool):
             return
         if waited > self._limit:
             self._lose(child, Lost(f"did not start in {waited:.0f} s ({child.whereabouts})"))
-        elif waited > _WARN_SECONDS and not child.was_warned_of:
+        elif waited > WARN_SECONDS and not child.was_warned_of:
             child.was_warned_of = True
             report = f"The start of {child.name} has taken {waited:.0f} s ({child.whereabouts})."
             warnings.warn(report, RuntimeWarning, stacklevel=2)

@@ -43,6 +43,11 @@ class TrainerStandIn:
     def stop(self) -> None:
         self.calls.append(("stop", ()))
 
+    def take_calls(self) -> list[TrainerCall]:
+        """Those that were noted since the last time, for the trainer itself to get."""
+        calls, self.calls = self.calls, []
+        return calls
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"trainer.{name} does not exist in a worker, where episode hooks run. There the "

@@ -22,9 +22,9 @@ T = TypeVar("T")
 
 RESTARTS = 3
 TIMEOUT = 600.0
-_WARN_SECONDS = 60.0
+WARN_SECONDS = 60.0
 # Starting means imports, and on a cluster a wait for a free core, whatever the user's timeout.
-_SECONDS_TO_START = 120.0
+SECONDS_TO_START = 120.0
 
 
 class WorkerSite:
@@ -82,8 +82,8 @@ class SitePool(RestartingPool):
 
     def _patience(self, child: Child) -> Patience:
         call, limit = child.calls[0], self.timeout or math.inf
-        task, least = ("start", _SECONDS_TO_START) if call.is_setup else (call.method, 0.0)
-        return Patience(f"{task} of {child.name}", _WARN_SECONDS, max(limit, least))
+        task, least = ("start", SECONDS_TO_START) if call.is_setup else (call.method, 0.0)
+        return Patience(f"{task} of {child.name}", WARN_SECONDS, max(limit, least))
 
 
 class LoneWorker(SitePool):

@@ -108,7 +108,7 @@ class RolloutWorker(Server):
                 stats, rows, payload = self._job.run(self.collector, self.place, amount)
         finally:
             statistics: Any = self.replica.take_statistics()
-            calls, self._trainer.calls = self._trainer.calls, []
+            calls = self._trainer.take_calls()
         self._latest = id
         origin = id, follows, self.worker_index, self.policy.gradient_steps
         return Fragment(*origin, stats, statistics, rows, payload, calls)

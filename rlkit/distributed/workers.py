@@ -15,6 +15,7 @@ from rlkit.distributed.shipping import pack_code, portable
 from rlkit.distributed.site import RESTARTS, TIMEOUT, WorkerSite
 from rlkit.distributed.worker import RolloutWorker
 from rlkit.env import BaseVectorEnv, make_envs
+from rlkit.env.foreign import is_live
 from rlkit.env.make import takes_keyword
 
 
@@ -61,8 +62,7 @@ class RolloutWorkers(AbstractContextManager["RolloutWorkers"]):
         part: tuple[int, int] = (0, 1),
         **env_options: Any,
     ) -> None:
-        is_made = hasattr(env, "step") and not isinstance(env, type)
-        if is_made or not (isinstance(env, str) or callable(env)):
+        if is_live(env) or not (isinstance(env, str) or callable(env)):
             raise TypeError(
                 f"Workers make their own envs, so they need an id or a function, not {env!r}."
             )

@@ -36,6 +36,11 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
+def is_live(env: object) -> bool:
+    """Whether this is an env or a vector env, rather than the id or function that makes one."""
+    return not isinstance(env, type) and hasattr(env, "step")
+
+
 def is_envpool(env: object) -> TypeGuard[Pool]:
     """Recognises a pool without importing envpool, which takes seconds."""
     return any(cls.__name__ == "EnvPoolMixin" for cls in type(env).__mro__)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from rlkit.checks import check_count, check_optional_count
 from rlkit.env import atari, atari_ids, copies, rows, tensor_ids, wrapping
@@ -24,7 +25,7 @@ from rlkit.spelling import offer
 if TYPE_CHECKING:
     from rlkit.env.tensor.base import TensorEnv
 
-_PREFIX = "envpool:"
+ENVPOOL = "envpool:"
 _VECTORIZERS: dict[str, Any] = {
     "dummy": DummyVectorEnv,
     "subprocess": SubprocVectorEnv,
@@ -168,14 +169,20 @@ def _hide_secrets(error: BaseException | None, keywords: list[dict[str, Any]]) -
         error = error.__cause__ or error.__context__
 
 
+def registered_spec(name: str) -> EnvSpec | None:
+    """Gymnasium's entry for an id or, if that has no version, for the newest."""
+    if name in gymnasium.registry:
+        return gymnasium.registry[name]
+    versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == name]
+    return max(versions, key=lambda spec: spec.version or 0, default=None)
+
+
 def _find_spec(name: str) -> Any:
     """The spec that an id names, or the id itself if it is left to Gymnasium to find."""
     module, _, name_alone = name.rpartition(":")
     if name not in gymnasium.registry and module:
         importlib.import_module(module)
-    versions = [s for s in gymnasium.registry.values() if s.id.rpartition("-v")[0] == name_alone]
-    newest = max(versions, key=lambda spec: spec.version or 0, default=None)
-    spec = gymnasium.registry.get(name_alone, newest)
+    spec = registered_spec(name_alone)
     return spec if spec and (spec.id == name or spec.entry_point is None) else name
 
 
@@ -213,12 +220,12 @@ def takes_keyword(env: object, name: str) -> bool:
 def envpool_task(name: str) -> str | None:
     """The envpool task that an id names, or None if it is Gymnasium's."""
     atari_ids.register(name)
-    prefixed = name.startswith(_PREFIX)
+    prefixed = name.startswith(ENVPOOL)
     versionless = {spec.id.rpartition("-v")[0] for spec in gymnasium.registry.values()}
     # With any other prefix, Gymnasium imports the module that registers the id.
     if not prefixed and (name in gymnasium.registry or name in versionless or ":" in name):
         return None
-    task = name.removeprefix(_PREFIX)
+    task = name.removeprefix(ENVPOOL)
     search = prefixed or importlib.util.find_spec("envpool") is not None
     tasks = require("envpool", "envpool", repr(name)).list_all_envs() if search else []
     if task in tasks:
@@ -227,9 +234,17 @@ def envpool_task(name: str) -> str | None:
     nearest = difflib.get_close_matches(task.lower(), known, n=3)
     raise ValueError(
         f"No env has the id {name!r}."
-        + offer(_PREFIX * prefixed + known[each] for each in nearest)
+        + offer(ENVPOOL * prefixed + known[each] for each in nearest)
         + ("" if search else f" If it is one of envpool's, such as Atari's, {advice('envpool')}.")
     )
+
+
+def envpool_module(task: str) -> str:
+    """The module of envpool that has the task, such as "envpool.atari"; "" if none has."""
+    if importlib.util.find_spec("envpool") is None:
+        return ""
+    specs = importlib.import_module("envpool.registration").registry.specs
+    return specs[task][0] if task in specs else ""
 
 
 def _make_pool(task: str, num_envs: int, seed: int | None, kwargs: dict[str, Any]) -> PoolVectorEnv:

@@ -14,11 +14,12 @@ from rlkit.distributed.shipping import portable
 from rlkit.distributed.site import WorkerSite
 from rlkit.env import make_envs
 from rlkit.env.adapting import as_vector_env
+from rlkit.env.foreign import is_live
+from rlkit.env.make import ENVPOOL
 from rlkit.env.sharing import closing_unless_shared
 from rlkit.experiment import (
     datasets,
     distributing,
-    env_ids,
     estimating,
     hindsight,
     learners,
@@ -34,7 +35,6 @@ from rlkit.trainer.envs import (
     Envs,
     check_actions_fit,
     collector_class,
-    is_live,
     place_envs,
     seed_envs,
 )
@@ -133,7 +133,7 @@ def make_evaluation(
         keywords["env"] = env
         if not is_live(env):
             inherited = dict(config.env_kwargs or {})
-            if isinstance(env, str) and env.startswith(env_ids.ENVPOOL):
+            if isinstance(env, str) and env.startswith(ENVPOOL):
                 inherited.pop("batch_size", None)  # asynchronous results do not repeat
             keywords["env_kwargs"] = inherited | (config.eval_env_kwargs or {})
     keywords.pop("wrappers", None)

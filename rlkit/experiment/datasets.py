@@ -13,6 +13,7 @@ from rlkit.distributed.shipping import portable
 from rlkit.env import make_envs
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.agents import AgentSpaces
+from rlkit.env.foreign import is_live
 from rlkit.errors import CheckpointError, DatasetError
 from rlkit.experiment import agents, distributing
 from rlkit.experiment.config import RunConfig
@@ -21,12 +22,12 @@ from rlkit.experiment.merging import OFFLINE
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.offline import Dataset, files, read_dataset
 from rlkit.offline.agents import AgentDatasets
+from rlkit.offline.log import SPACES
 from rlkit.offline.source import DatasetSource, check_use, fitted
 from rlkit.policy import BasePolicy
-from rlkit.trainer.envs import ask, is_live, time_limit
+from rlkit.trainer.envs import ask, time_limit
 from rlkit.trainer.sources.base import Source
 
-SPACES = ("observation_space", "action_space")
 _OF_READING_ONLY = ("columns", "decimal", "clip_actions", "newest_first", "policy_id")
 
 # Hyperparameters that only act on what a run collects itself.

@@ -1,17 +1,15 @@
 """What an env id stands for: its full name, and the family whose preset suits it."""
 
 import importlib
-import importlib.util
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
 
 from rlkit.env import atari_ids, tensor_ids, wrapping
-from rlkit.env.make import envpool_task
+from rlkit.env.make import ENVPOOL, envpool_module, envpool_task, registered_spec
 from rlkit.naming import module_of, resolve_env
 
-ENVPOOL = "envpool:"
 KEYWORDS = ("env", "eval_env")
 ONLY_ON_WORKERS = "envs_only_on_workers"
 
@@ -51,7 +49,7 @@ def full_id(name: str) -> str:
     if module:
         importlib.import_module(module)
     atari_ids.register(name)
-    return _registered(name) or (ENVPOOL + name if _envpool_module(name) else name)
+    return _registered(name) or (ENVPOOL + name if envpool_module(name) else name)
 
 
 def needs_import(env: object) -> bool:
@@ -81,10 +79,7 @@ def _without_imports(name: str) -> str:
 
 
 def _registered(name: str) -> str | None:
-    if name in gymnasium.registry:
-        return name
-    versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == name]
-    return max(versions, key=lambda spec: spec.version or 0).id if versions else None
+    return None if (spec := registered_spec(name)) is None else spec.id
 
 
 def known_id(name: str) -> str:
@@ -98,7 +93,7 @@ def family(env_id: str) -> str | None:
     if atari_ids.is_id(env_id):
         return "atari"
     if env_id.startswith(ENVPOOL):
-        module = _envpool_module(env_id.removeprefix(ENVPOOL))
+        module = envpool_module(env_id.removeprefix(ENVPOOL))
         return {"envpool.atari": "atari", "envpool.mujoco.gym": "mujoco"}.get(module)
     entry_point = getattr(gymnasium.registry.get(env_id), "entry_point", "")
     return "mujoco" if str(entry_point).startswith("gymnasium.envs.mujoco") else None
@@ -144,10 +139,3 @@ def _has_own_frames(settings: Mapping[str, Any]) -> bool:
         or any(settings.get(name) for name in wrapping.KEYWORDS)
         or any(settings.get(name) is not None for name in ("preprocess_fn", "dataset"))
     )
-
-
-def _envpool_module(task: str) -> str:
-    if importlib.util.find_spec("envpool") is None:
-        return ""
-    specs = importlib.import_module("envpool.registration").registry.specs
-    return specs[task][0] if task in specs else ""

@@ -20,6 +20,7 @@ from rlkit.distributed.learners import (
     serve_under_torchrun,
 )
 from rlkit.distributed.site import launcher_for
+from rlkit.env.foreign import is_live
 from rlkit.env.make import takes_keyword
 from rlkit.experiment.config import RunConfig, names
 from rlkit.nn.torch_optimizer import TorchOptimizer
@@ -29,7 +30,6 @@ from rlkit.process.cores import usable_cores
 from rlkit.process.local import LocalLauncher
 from rlkit.process.resources import Resources
 from rlkit.seeding import derive_seed
-from rlkit.trainer.envs import is_live
 
 TIMEOUT = 1800.0
 """Longer than a learner waits for a worker that hangs, and then for its successor."""

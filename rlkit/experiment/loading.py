@@ -8,6 +8,7 @@ from typing import Any
 from rlkit.data import CollectStats
 from rlkit.distributed.site import WorkerSite
 from rlkit.env import atari_ids
+from rlkit.env.foreign import is_live
 from rlkit.errors import CheckpointError
 from rlkit.experiment import (
     agents,
@@ -25,7 +26,6 @@ from rlkit.multiagent import MultiAgentPolicy
 from rlkit.multiagent.matchmaking import EVALUATION, SLOTS, TRAINING
 from rlkit.multiagent.policy import KIND, LOADING_KEYWORDS
 from rlkit.trainer import Evaluation, Trainer
-from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Found, Saved, find
 from rlkit.trainer.saved_policy import load_policy, policy_slots, rebuild_policy
 from rlkit.trainer.scheduler import function_names, of_present_members

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
+from rlkit.env.foreign import is_live
 from rlkit.experiment import estimating
 from rlkit.experiment.config import OF_THE_SITE, RunConfig, names
 from rlkit.experiment.env_ids import ONLY_ON_WORKERS
 from rlkit.trainer import Callback
-from rlkit.trainer.envs import is_live
 
 OFFLINE = "in a run that does not collect. To go on online, give an env and offline_steps"
 FOR_EVALUATION_TOO = (

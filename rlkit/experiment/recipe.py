@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 
 from rlkit.env import atari_ids, tensor_ids, wrapping
+from rlkit.env.make import ENVPOOL
 from rlkit.errors import CheckpointError
 from rlkit.experiment import env_ids
 from rlkit.experiment.config import OPTIONS, RunConfig
@@ -26,7 +27,7 @@ _MOST_NESTING = 8
 _WORD = re.compile(r"[\w-]{0,200}")
 _ENV_KEYWORDS = ("env_kwargs", "eval_env_kwargs")
 # Where the run lives and what it ran on belong to the machine, not to the file.
-_LOCAL = ("run_dir", "device", "capture", "address", "worker_device", "learner_gpus")
+LOCAL = ("run_dir", "device", "capture", "address", "worker_device", "learner_gpus")
 
 
 def write(config: RunConfig) -> Recipe:
@@ -34,7 +35,7 @@ def write(config: RunConfig) -> Recipe:
     recipe: Recipe = {}
     held_by: dict[str, str] = {}
     for name, value in config.values().items():
-        if name in _LOCAL or (name in ("callbacks", "loggers") and value in ([], ())):
+        if name in LOCAL or (name in ("callbacks", "loggers") and value in ([], ())):
             continue
         if name == "init_from" and value is not None:
             value = True  # the run has all that it needs of its source
@@ -68,7 +69,7 @@ def slots(recipe: object) -> dict[str, str]:
 def read(recipe: Recipe, given: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Any]:
     """The saved values of the `needed` settings. Their slots must be among those `given`."""
     held_by = slots(recipe)
-    wanted = [name for name in needed if name not in given and name not in _LOCAL]
+    wanted = [name for name in needed if name not in given and name not in LOCAL]
     if empty := [name for name in wanted if name in held_by]:
         held = "; ".join(f"{name} was {str(held_by[name])[:200]}" for name in empty)
         raise empty_slots(empty, held)
@@ -180,7 +181,7 @@ def _check_registered(name: str, env_id: str, is_on_workers: bool) -> None:
     if not is_on_workers:
         atari_ids.register(env_id)
     is_registered = ":" not in env_id and (is_on_workers or env_id in gymnasium.registry)
-    prefixes = env_ids.ENVPOOL, tensor_ids.PREFIX, atari_ids.PREFIX
+    prefixes = ENVPOOL, tensor_ids.PREFIX, atari_ids.PREFIX
     if not (is_registered or env_id.startswith(prefixes)):
         raise CheckpointError(
             f"The run's {name} {env_id[:200]!r} is not a registered id, and loading imports "

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlkit.env import wrapping
+from rlkit.env.foreign import is_live
 from rlkit.experiment import recipe, transfer
 from rlkit.experiment.config import RunConfig
 from rlkit.multiagent import MultiAgentPolicy
 from rlkit.policy import BasePolicy
 from rlkit.policy.recipe import fixed_settings
 from rlkit.trainer import Trainer
-from rlkit.trainer.envs import is_live
 from rlkit.trainer.finding import Found, Saved, find
 from rlkit.trainer.saved_policy import load_policy
 from rlkit.trainer.schedules import is_schedule_text, parse_schedule
@@ -95,12 +95,7 @@ class InitFrom:
         for name in _MODULES:
             if name not in given and theirs.get(name) is not None:
                 values[name] = copy.deepcopy(theirs[name])
-        # A preset's epsilon begins with random play, which a source is past. A preset file
-        # that names the source itself was written for it.
-        is_calmed = "init_from" in given and "epsilon" not in given
-        if is_calmed and is_schedule_text(values.get("epsilon")):
-            values["epsilon"] = parse_schedule(values["epsilon"]).points[-1][1]
-        return values
+        return with_last_epsilon(values, given)
 
     def fill(self, policy: BasePolicy, config: RunConfig, num_envs: int | None) -> RunConfig:
         """Give `policy` the weights. Returns the settings, with a warm-up if they had none."""
@@ -128,6 +123,17 @@ class InitFrom:
         except Exception as error:
             error.add_note("This is about init_from, which also takes rlkit.load_policy(...).")
             raise
+
+
+def with_last_epsilon(values: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A preset's epsilon begins with random play, which a source that was `given` is past.
+
+    A preset file that names the source itself was written for it.
+    """
+    is_past = given.get("init_from") is not None and "epsilon" not in given
+    if is_past and is_schedule_text(text := values.get("epsilon")):
+        return values | {"epsilon": parse_schedule(text).points[-1][1]}
+    return values
 
 
 def skip_random_steps(trainer: Trainer) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rlkit.checks import check_path
 from rlkit.env import atari_ids, wrapping
 from rlkit.env.agents import AgentSpaces
+from rlkit.env.foreign import is_live
 from rlkit.experiment import agents, assembly, datasets, distributing, env_ids, learners
 from rlkit.experiment.config import OPTIONS, RunConfig
 from rlkit.experiment.keywords import check_names, split_schedules
@@ -18,11 +19,11 @@ from rlkit.experiment.merging import merge
 from rlkit.experiment.preset import preset, registered_name, variants
 from rlkit.experiment.starting import InitFrom, skip_random_steps
 from rlkit.naming import module_of
+from rlkit.offline.log import SPACES
 from rlkit.policy import BasePolicy, algorithms
 from rlkit.policy.protocol import Trainable
 from rlkit.spelling import suggestion
 from rlkit.trainer import Trainer
-from rlkit.trainer.envs import is_live
 from rlkit.trainer.folder import check_unused
 from rlkit.trainer.limits import Limits
 
@@ -87,7 +88,7 @@ def prepare(
         raise ValueError(f"{unused[0]} has no effect with steps=0. Give it to trainer.run.")
     if config.run_dir is not None:
         check_unused(check_path("run_dir", config.run_dir))
-    others = (*OPTIONS.keys() - {"device", "capture"}, *agents.KEYWORDS, *datasets.SPACES)
+    others = (*OPTIONS.keys() - {"device", "capture"}, *agents.KEYWORDS, *SPACES)
     values = {name: value for name, value in merged.items() if name not in others}
     start = None if config.init_from is None else InitFrom(config.init_from, cls, given)
     if start is not None:
@@ -211,4 +212,4 @@ def object_names(cls: type[BasePolicy]) -> list[str]:
     """The keywords that take the user's code, which an imported module may hold."""
     of_run = [name for name, option in OPTIONS.items() if option.parse is None]
     declared = [name for name, each in cls.hyperparameters.items() if each.kind is object]
-    return [*of_run, *wrapping.KEYWORDS, "init_from", *declared, *agents.KEYWORDS, *datasets.SPACES]
+    return [*of_run, *wrapping.KEYWORDS, "init_from", *declared, *agents.KEYWORDS, *SPACES]

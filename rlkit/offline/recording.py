@@ -13,6 +13,7 @@ from rlkit.data.collect.options import RewardClip, reward_clipper
 from rlkit.data.transforms import InputTransforms, Transforms, normalized
 from rlkit.env import BaseVectorEnv
 from rlkit.env.agents import has_agents
+from rlkit.env.foreign import is_live
 from rlkit.env.statistics.access import EnvStatistics
 from rlkit.multiagent.scripted import ScriptedPolicy
 from rlkit.offline.controller import checked
@@ -26,7 +27,6 @@ from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.protocol import Trainable
 from rlkit.spaces import Columns, ObservationError, take, tree_map
 from rlkit.spaces.padded import Widths
-from rlkit.trainer.envs import is_live
 from rlkit.trainer.evaluation.evaluator import Evaluation
 
 

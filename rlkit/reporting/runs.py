@@ -19,7 +19,6 @@ from rlkit.redaction import find_secrets, hide
 from rlkit.run_files import CONFIG, FINAL_EVALUATION, PROGRESS, RETURN, TRIAL, position, read_json
 
 INTERVALS = 50
-_RECENT_EPISODES = 100
 LOGGED = ("losses", "metrics")
 KINDS = ("evaluation", "training")
 """Of the episodes that a score may come from."""
@@ -198,7 +197,7 @@ def _recent_means(measured: list[tuple[int, dict[str, Any]]]) -> dict[str, float
             elif _is_number(value):
                 total, weight = sums.get(name, (0.0, 0))
                 sums[name] = total + count * value, weight + count
-        if (episodes := episodes + count) >= _RECENT_EPISODES:
+        if (episodes := episodes + count) >= run_files.RECENT_EPISODES:
             break
     return {hide(name): total / weight for name, (total, weight) in sums.items()} | extremes
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from rlkit.atomic import naming
-from rlkit.experiment import env_ids, loading
+from rlkit.experiment import env_ids, loading, recipe
 from rlkit.experiment.training import find_algorithm, prepare
 from rlkit.naming import import_module, module_of
 from rlkit.policy.cost_limits import limits_of
@@ -101,7 +101,7 @@ def _start(trial: Trial, folder: Path) -> tuple[Trainer, dict[str, Any]]:
     found, cls = find(folder), find_algorithm(trial.algorithm)
     known = {**settled(trial.algorithm, trial.env, keywords), "algorithm": cls}
     names = {*loading.slots(found), *(name for name in INCIDENTAL if name in keywords)}
-    names |= {"device", "capture", "worker_device", "learner_gpus"}
+    names |= {*recipe.LOCAL} - {"run_dir"}
     names |= {name for name in env_ids.KEYWORDS if module_of(known.get(name))}  # never from a file
     objects = {name: known[name] for name in names - {"preset"} if name in known}
     return loading.load(found, **objects), {}

@@ -10,11 +10,12 @@ from rlkit.env import wrapping
 from rlkit.env.state import is_plain
 from rlkit.experiment import keywords, preset
 from rlkit.experiment.config import OPTIONS
+from rlkit.experiment.starting import with_last_epsilon
 from rlkit.experiment.training import find_algorithm, object_names
 from rlkit.policy.hyperparameters import without_effect
 from rlkit.redaction import hide
 from rlkit.sweeping.trial import Trial, describe, settled
-from rlkit.trainer.schedules import Schedule, is_schedule_text, parse_schedule
+from rlkit.trainer.schedules import Schedule
 
 _HEADER = "# Written by rlkit tune."
 _OF_ONE_RUN = ("env", "preset", "encoding", "progress", "loggers")
@@ -41,9 +42,7 @@ def preset_text(trial: Trial, remark: str) -> str:
     values, secret = _without_secrets(settled(trial.algorithm, trial.env, given))
     idle = [name for name in without_effect(cls, values) if name not in given]
     left_out = (*keywords.NEVER_FROM_A_FILE, *idle, *_OF_ONE_RUN, *_OF_ITS_DATASET)
-    is_calmed = given.get("init_from") is not None and "epsilon" not in given
-    if is_calmed and is_schedule_text(values.get("epsilon")):  # the run skipped its random play
-        values["epsilon"] = parse_schedule(values["epsilon"]).points[-1][1]
+    values = with_last_epsilon(values, given)
     data, code, objects = {}, [], object_names(cls)
     for name, value in values.items():
         if name in left_out or (value is None and name in objects):

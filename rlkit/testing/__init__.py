@@ -21,15 +21,11 @@ if TYPE_CHECKING:
     from rlkit.testing.comparison import compare_envs
     from rlkit.testing.policy_check import check_policy, policy_checks
 
-__all__ = ["EnvReport", "Finding", "assert_close", "check_env", "check_policy", "policy_checks"]
-__all__ += [
-    "BanditEnv",
-    "BitFlipEnv",
-    "BumpyRoadEnv",
-    "ConstantRewardEnv",
-    "HiddenVelocityCartPole",
-]
-__all__ += ["ImageVectorEnv", "MazeEnv", "RandomEnv", "RecallEnv", "compare_envs"]
+__all__ = [
+    "BanditEnv", "BitFlipEnv", "BumpyRoadEnv", "ConstantRewardEnv", "EnvReport", "Finding",
+    "HiddenVelocityCartPole", "ImageVectorEnv", "MazeEnv", "RandomEnv", "RecallEnv",
+    "assert_close", "check_env", "check_policy", "compare_envs", "policy_checks",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

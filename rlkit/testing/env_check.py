@@ -15,6 +15,7 @@ from gymnasium import spaces
 
 from rlkit.checks import check_count
 from rlkit.env import atari, atari_ids, masks, tensor_ids
+from rlkit.env.foreign import is_live
 from rlkit.env.layers import wrapper_chain
 from rlkit.env.numeric import reader_for
 from rlkit.env.rows import stack_infos
@@ -104,7 +105,7 @@ def _make(env: object) -> Any:
             return gymnasium.make(env, disable_env_checker=True)
         except (gymnasium.error.Error, ImportError) as error:
             raise ValueError(f"Cannot make the env {env!r}: {error}") from error
-    return env() if callable(env) and (isinstance(env, type) or not hasattr(env, "step")) else env
+    return env() if callable(env) and not is_live(env) else env
 
 
 class _EnvChecker:

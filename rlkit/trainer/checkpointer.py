@@ -22,7 +22,7 @@ from rlkit.trainer.ledger import numbered_checkpoints
 from rlkit.trainer.logging.record import Totals
 from rlkit.trainer.resizing import resized
 from rlkit.trainer.scheduler import Scheduler
-from rlkit.trainer.sources.base import Source
+from rlkit.trainer.sources.base import Source, saved_parts
 
 
 @dataclass(eq=False, repr=False)
@@ -173,6 +173,4 @@ class Checkpointer:
         return not found.was_offline and saved != self._num_envs
 
     def _tree(self, with_buffer: bool) -> dict[str, object]:
-        collector = self.source.collector
-        buffer = {"buffer": collector.buffer} if with_buffer and collector is not None else {}
-        return {"policy": self.policy, **buffer, "trainer": self.root}
+        return saved_parts(self.policy, self.source, with_buffer) | {"trainer": self.root}

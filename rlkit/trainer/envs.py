@@ -20,11 +20,6 @@ from rlkit.spaces import Pick
 Envs = BaseVectorEnv | RolloutWorkers
 
 
-def is_live(env: object) -> bool:
-    """Whether this is an env or a vector env, rather than the id or function that makes one."""
-    return not isinstance(env, type) and hasattr(env, "step")
-
-
 def ask(envs: Envs, question: Callable[[BaseVectorEnv], Any]) -> Any:
     """The answer for these envs or, if they are in workers, for those of the first."""
     if isinstance(envs, RolloutWorkers):

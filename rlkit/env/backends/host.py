@@ -15,7 +15,7 @@ from rlkit.env.layers import layers_of, wrapper_chain
 from rlkit.env.resuming.env_state import EnvState, lost, summary
 from rlkit.env.resuming.replay import Record, Replay
 from rlkit.env.rows import RESTARTED, Transition, detach
-from rlkit.env.statistics.learning_wrappers import Learners
+from rlkit.env.statistics.learning_wrappers import LearningWrappers
 from rlkit.env.tensor_ids import as_single, is_tensor_view
 from rlkit.redaction import find_secrets, hide, holds_secret
 from rlkit.seeding import derive_seed
@@ -49,7 +49,7 @@ class EnvHost:
                 "that makes it, by itself and without vectorize."
             )
         self._id = env_id
-        self._learners: list[Learners] | None = None
+        self._wrappers: list[LearningWrappers] | None = None
         copies = [wrapper_chain(each) for each in self.parts() if each is not env]
         self._state = EnvState(self._layers(), parts=copies)
         self._state.secrets |= find_secrets(getattr(make, "keywords", None))
@@ -176,11 +176,11 @@ class EnvHost:
     def apply(self, function: Callable[[Any], Any]) -> Any:
         return function(self.env.env if isinstance(self.env, agents.AgentEnv) else self.env)
 
-    def ask_learners(self, method: str, *arguments: object) -> list[Any]:
-        """Call a method of the `Learners` among the wrappers of each of the `parts`."""
-        if self._learners is None:
-            self._learners = [Learners(layers_of(env)[:-1]) for env in self.parts()]
-        return [getattr(each, method)(*arguments) for each in self._learners]
+    def ask_wrappers(self, method: str, *arguments: object) -> list[Any]:
+        """Call a method of the `LearningWrappers` of each of the `parts`."""
+        if self._wrappers is None:
+            self._wrappers = [LearningWrappers(layers_of(env)[:-1]) for env in self.parts()]
+        return [getattr(each, method)(*arguments) for each in self._wrappers]
 
     def render(self, kwargs: dict[str, Any]) -> Any:
         return detach(self.env.render(**kwargs))

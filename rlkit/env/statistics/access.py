@@ -11,22 +11,22 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from rlkit.env.backends.dummy import DummyVectorEnv
 from rlkit.env.backends.hosted import HostedVectorEnv
 from rlkit.env.layers import layers_of
-from rlkit.env.statistics.learning_wrappers import Learners
+from rlkit.env.statistics.learning_wrappers import LearningWrappers
 from rlkit.env.statistics.learnt import Learnt, pooled
 
 
 class EnvStatistics:
-    """The `Learners` of each single env and those around the vector env, as one."""
+    """The `LearningWrappers` of each single env and those around the vector env, as one."""
 
     def __init__(self, env: object) -> None:
         *chain, self._core = layers_of(env)
-        self._outer = Learners(chain)
+        self._outer = LearningWrappers(chain)
         self._each_env = _broadcaster(self._core)
         if not any(self._each_env("may_learn")):
             self._each_env = _no_answers
         self.may_learn = self._each_env is not _no_answers or self._outer.may_learn()
         if not self.may_learn:  # Then a policy that outlives its run need not keep the envs alive.
-            self._core, self._outer = None, Learners([])
+            self._core, self._outer = None, LearningWrappers([])
 
     @property
     def is_reachable(self) -> bool:
@@ -65,11 +65,11 @@ class EnvStatistics:
 
 
 def _broadcaster(core: object) -> Callable[..., list[Any]]:
-    """A function that calls a method of each single env's `Learners`, and lists the answers."""
+    """What calls a method of each single env's `LearningWrappers`, and lists the answers."""
     if isinstance(core, HostedVectorEnv):
         return functools.partial(_ask_hosts, core)
     if isinstance(core, SyncVectorEnv):
-        members = [Learners(layers_of(env)[:-1]) for env in core.envs]
+        members = [LearningWrappers(layers_of(env)[:-1]) for env in core.envs]
         return lambda method, *args: [getattr(each, method)(*args) for each in members]
     if isinstance(core, AsyncVectorEnv):
         if not all(core.call("has_wrapper_attr", _WorkerProxy.NAME)):
@@ -84,7 +84,7 @@ def _no_answers(*request: object) -> list[Any]:
 
 def _ask_hosts(envs: HostedVectorEnv, *request: object) -> list[Any]:
     ids = list(range(envs.env_num))
-    return [each for own in envs._call("ask_learners", ids, [request] * len(ids)) for each in own]
+    return [each for own in envs._call("ask_wrappers", ids, [request] * len(ids)) for each in own]
 
 
 def _ask_async_workers(venv: AsyncVectorEnv, *request: object) -> list[Any]:
@@ -98,14 +98,14 @@ class _WorkerProxy:
     """Set as an attribute of each env of an AsyncVectorEnv, so that `call` reaches its wrappers."""
 
     NAME = "_rlkit_learners"
-    _learners: Learners | None = None
+    _wrappers: LearningWrappers | None = None
 
     def __call__(self, method: str, *args: object) -> Any:
         try:
-            if self._learners is None:
+            if self._wrappers is None:
                 # `call` does not pass the env, so it is taken from the worker's loop.
                 env = sys._getframe(1).f_locals["env"]
-                self._learners = Learners(layers_of(env)[:-1])
-            return getattr(self._learners, method)(*args)
+                self._wrappers = LearningWrappers(layers_of(env)[:-1])
+            return getattr(self._wrappers, method)(*args)
         except Exception as error:  # Raising would end the worker.
             return error

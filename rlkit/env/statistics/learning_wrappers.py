@@ -215,7 +215,7 @@ def layer_for(wrapper: EnvLike) -> Layer:
     return UsersWrapper(wrapper) if has_spaces and not is_env else EnclosingEnv(wrapper)
 
 
-class Learners:
+class LearningWrappers:
     """The statistics in a chain of wrappers, given outermost first. Lists go innermost first."""
 
     def __init__(self, chain: Sequence[Any]) -> None:

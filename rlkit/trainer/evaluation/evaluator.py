@@ -16,6 +16,7 @@ from rlkit.data.collect.protocol import Collecting
 from rlkit.env import BaseVectorEnv, atari_ids, make_envs, tensor_ids
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.agents import has_agents
+from rlkit.env.foreign import is_live
 from rlkit.env.sharing import check_apart, kept_apart
 from rlkit.env.statistics.access import EnvStatistics
 from rlkit.multiagent import MultiAgentPolicy
@@ -26,7 +27,6 @@ from rlkit.seeding import derive_seed
 from rlkit.trainer.envs import (
     check_actions_fit,
     collector_class,
-    is_live,
     place_envs,
     seed_envs,
     time_limit,
@@ -151,8 +151,7 @@ class Evaluation:
         draws = self.video_every is not None
         with seeded_globals(self.seed, "evaluation"), ExitStack() as stack:
             try:
-                count = self._count(self.episodes) if tensor_ids.names_one(self.env) else 1
-                _lend_statistics(stack, policy, envs := self._envs(stack, count, 0, draws))
+                envs = self._trial_envs(stack, policy, draws)
                 self._collector(self._evaluator(policy, self.deterministic), envs, hooks=self.hooks)
                 if draws:
                     if has_agents(envs):  # their collector resets them only when it collects
@@ -217,8 +216,7 @@ class Evaluation:
             return
         self._evaluator(policy, check_flag("deterministic", deterministic))
         with seeded_globals(self.seed, "evaluation"), ExitStack() as stack:
-            count = self._count(self.episodes) if tensor_ids.names_one(self.env) else 1
-            _lend_statistics(stack, policy, envs := self._envs(stack, count, 0))
+            envs = self._trial_envs(stack, policy)
             # Not a subclass's collector, which may keep what it plays.
             collector_for = partial(Evaluation._collector, self, envs=envs)
             overrides.check_read(policy, deterministic, collector_for)
@@ -273,6 +271,14 @@ class Evaluation:
             self.env_options.get(name) for name in ("wrappers", "vectorize", "num_agents")
         )
         return min(episodes or 1, MOST_ROWS if are_rows else MOST_ENVS)
+
+    def _trial_envs(
+        self, stack: ExitStack, policy: Trainable, draws: bool = False
+    ) -> BaseVectorEnv:
+        """Few, for a check; but of a tensor env those that evaluations will go on to use."""
+        count = self._count(self.episodes) if tensor_ids.names_one(self.env) else 1
+        _lend_statistics(stack, policy, envs := self._envs(stack, count, 0, draws))
+        return envs
 
     def _envs(self, stack: ExitStack, count: int, seed: int, draws: bool = False) -> BaseVectorEnv:
         """One if it `draws`, else `num_envs` or `count`. Those made here close with the stack."""

@@ -2,7 +2,6 @@
 
 import ctypes.util
 import functools
-import importlib
 import inspect
 import os
 import shutil
@@ -22,7 +21,7 @@ from rlkit.atomic import replace_file
 from rlkit.checks import check_path
 from rlkit.data import Episode
 from rlkit.env import BaseVectorEnv
-from rlkit.env.make import envpool_task
+from rlkit.env.make import envpool_module, envpool_task
 from rlkit.extras import require
 
 FRAMES_PER_SECOND = 30
@@ -195,8 +194,7 @@ def _frame_rate(envs: BaseVectorEnv) -> float:
 @functools.cache
 def _ready_pool_to_draw(task: str) -> None:
     """Without OpenGL, envpool's MuJoCo ends the whole process, so another one tries first."""
-    module = importlib.import_module("envpool.registration").registry.specs[task][0]
-    if not module.startswith("envpool.mujoco"):
+    if not envpool_module(task).startswith("envpool.mujoco"):
         return
     # Its MuJoCo may not see the EGL that comes in its own wheel, but does see a loaded OSMesa.
     osmesa = ctypes.util.find_library("OSMesa")

@@ -22,7 +22,7 @@ from rlkit.trainer.learners.callback_copies import CallbackCopies
 from rlkit.trainer.learners.member import Hooked, Member, Parts
 from rlkit.trainer.logging.record import Totals
 from rlkit.trainer.scheduler import Scheduler
-from rlkit.trainer.sources.base import Source
+from rlkit.trainer.sources.base import Source, saved_parts
 from rlkit.trainer.warmup import iteration_for
 
 SourceMaker = Callable[[Group, BasePolicy], AbstractContextManager[Source]]
@@ -112,9 +112,7 @@ class Follower(Member):
             collector.reset_buffer()
 
     def _tree(self, with_buffer: bool) -> dict[str, object]:
-        collector = self._source.collector
-        buffer = {"buffer": collector.buffer} if with_buffer and collector is not None else {}
-        return {"policy": self._policy, **buffer, "source": self._source}
+        return saved_parts(self._policy, self._source, with_buffer) | {"source": self._source}
 
     def _own_delivery(self) -> Any:
         """The first learner sends each one's in turn, and each keeps only its own."""
@@ -143,8 +141,7 @@ class Follower(Member):
         self.agree()
 
     def _take_calls(self) -> list[TrainerCall]:
-        calls, self._trainer.calls = self._trainer.calls, []
-        return calls
+        return self._trainer.take_calls()
 
     def _exchange_changes(self, calls: list[TrainerCall], has_collected: bool) -> None:
         assignments, schedules, of_callbacks = self.group.broadcast()

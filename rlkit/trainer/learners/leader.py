@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from rlkit.capture.settings import torch_threads
 from rlkit.distributed.collector import WorkersResult
 from rlkit.distributed.group import Disconnected
-from rlkit.distributed.learners import SECONDS_TO_START, Learners
+from rlkit.distributed.learners import Learners
 from rlkit.distributed.shipping import RunControl, TrainerCall, pack_code
+from rlkit.distributed.site import SECONDS_TO_START
 from rlkit.errors import DatasetError, LearnerError
 from rlkit.multiagent.members import policy_on_cpu
 from rlkit.policy.losses import mean_metrics

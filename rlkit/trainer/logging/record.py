@@ -9,10 +9,9 @@ import numpy as np
 
 from rlkit.data import CollectStats
 from rlkit.distributed.collector import WorkersResult
-from rlkit.run_files import SUCCESS_RATE
+from rlkit.run_files import RECENT_EPISODES, SUCCESS_RATE
 from rlkit.trainer.logging.plain_data import with_safe_names
 
-RECENT_EPISODES = 100
 _AGENTS_RETURN = re.compile(r"agent/.*/return")
 _POLICYS_RETURN = re.compile(r"policy/[^/]*/return")
 _SNAPSHOT = re.compile(r"^(self_play|policy)/[^/]+_v\d+/")

@@ -146,6 +146,12 @@ class Replay(Source):
         return now - self.batched_stamps / self.batched_steps
 
 
+def saved_parts(policy: object, source: Source, with_buffer: bool) -> dict[str, object]:
+    """What a learner's checkpoint has at its top, so that each can be loaded by itself."""
+    has_buffer = with_buffer and source.collector is not None
+    return {"policy": policy} | ({"buffer": source.collector.buffer} if has_buffer else {})
+
+
 def source_for(policy: Any, collector: Collecting | Source, iteration_steps: int | None) -> Source:
     """The source that suits what the policy declares, or `collector` if that is one already.
 
