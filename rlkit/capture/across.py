@@ -1,8 +1,8 @@
 """Statistics across the learners of a run. With one learner, each function changes nothing.
 
-They work anywhere inside `policy.update`, and all but `gather` and `first` also in captured steps.
+They work anywhere inside `policy.update`. A captured step stays native if it reduces only tensors.
 Every learner must make the same calls in the same order, so never call one under a condition on a
-learner's own data.
+learner's own data. Integers outside tensors are exact up to 2**53.
 """
 
 from typing import Any, TypeVar
@@ -46,7 +46,7 @@ def maximum(x: Numbers) -> Numbers:
 
 def minimum(x: Numbers) -> Numbers:
     """The least of the learners' values, entry by entry. No gradient flows through."""
-    return x if present.peers is None else -_reduced(-x, "max")
+    return x if present.peers is None else _reduced(x, "min")
 
 
 def gather(value: T) -> list[T]:
@@ -61,16 +61,23 @@ def first(value: T) -> T:
 
 def _reduced(x: Any, how: How) -> Any:
     if not isinstance(x, Tensor):
-        array = np.asarray(x)
-        wide = array.astype(np.float64 if array.dtype.kind == "f" else np.int64, order="C")
-        reducer(how)(torch.from_numpy(wide))
-        if not isinstance(x, np.ndarray):
-            return wide.item()
-        return wide.astype(array.dtype) if array.dtype.kind == "f" else wide
+        return _reduced_in_numpy(x, how)
     if how == "sum" and x.requires_grad:
         return _Sum.apply(x)
-    reducer(how)(result := _copy(x))
+    reducer(how)(result := _copy(x if how != "sum" or x.is_floating_point() else x.long()))
     return result
+
+
+def _reduced_in_numpy(x: float | np.ndarray, how: How) -> Any:
+    # Always in float64, as one learner may have the int 0 where another has a float. The last cell
+    # tells them whether any had.
+    array = np.asarray(x)
+    is_float = array.dtype.kind == "f"
+    cells = np.append(array.astype(np.float64), -is_float if how == "min" else is_float)
+    reducer(how)(torch.from_numpy(cells))
+    dtype = array.dtype if is_float else np.float64 if cells[-1] else np.int64
+    result = cells[:-1].reshape(array.shape).astype(dtype)
+    return result if isinstance(x, np.ndarray) or array.ndim else result.item()
 
 
 def _copy(x: Tensor) -> Tensor:

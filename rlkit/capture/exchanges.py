@@ -19,7 +19,7 @@ from torch import Tensor
 from rlkit.capture.requirements import active
 
 T = TypeVar("T")
-How = Literal["sum", "max"]
+How = Literal["sum", "max", "min"]
 Reduce = Callable[[Tensor], None]
 
 
@@ -30,7 +30,7 @@ class Peers(Protocol):
     count: int
 
     def reduce(self, tensor: Tensor, how: How) -> None:
-        """Replace a contiguous tensor with the sum, or the largest, of all of theirs."""
+        """Replace a contiguous tensor with the sum, the largest or the least of all of theirs."""
 
     def gather(self, value: T) -> list[T]:
         """The value of each."""

@@ -24,8 +24,8 @@ FOR_EVER = 1e8
 """In seconds."""
 LOOPBACK = "127.0.0.1"
 _POLL = timedelta(seconds=0.25)
-_OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
-_CALLS = ("a gather", "a broadcast", "a sum", "a maximum")
+_OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_CALLS = ("gather", "broadcast", *_OPERATIONS)
 
 
 class Disconnected(LearnerError):
@@ -73,11 +73,11 @@ class Group:
             self._nccl = nccl(dist.PrefixStore("nccl", store), rank, self.count, nccl.Options())
 
     def reduce(self, tensor: Tensor, how: How) -> None:
-        """Replace a contiguous tensor with the sum, or the largest, of all of theirs."""
+        """Replace a contiguous tensor with the sum, the largest or the least of all of theirs."""
         on_gpu = self._nccl is not None and tensor.is_cuda
         # NCCL cannot be asked whether a peer is there, so gloo is asked first.
         if self.checks_order or on_gpu:
-            sizes = self._meet("a sum" if how == "sum" else "a maximum", tensor.nbytes)
+            sizes = self._meet(how, tensor.nbytes)
             if len(set(sizes)) > 1:
                 raise _out_of_step([f"a reduction of {size:,} bytes" for size in sizes])
         options = dist.AllreduceOptions()
@@ -90,7 +90,7 @@ class Group:
     def gather(self, value: T, only_to_first: bool = False) -> list[T]:
         """The value of each learner, with this one's own as it is."""
         data = pickle.dumps(value, 5)
-        sizes = self._meet("a gather", len(data))
+        sizes = self._meet("gather", len(data))
         own = torch.zeros(max(sizes), dtype=torch.uint8)
         own.numpy()[: len(data)] = np.frombuffer(data, np.uint8)
         if only_to_first and self.rank:
@@ -109,7 +109,7 @@ class Group:
     def broadcast(self, value: object = None, timeout: float | None = None) -> Any:
         """The first learner's value. `timeout` replaces the group's, for it to come."""
         data = bytearray() if self.rank else bytearray(pickle.dumps(value, 5))
-        size = self._meet("a broadcast", len(data), timeout)[0]
+        size = self._meet("broadcast", len(data), timeout)[0]
         data = bytearray(size) if self.rank else data
         tensor = torch.frombuffer(data, dtype=torch.uint8)
         self._run(self._gloo.broadcast, dist.BroadcastOptions(), [tensor])
@@ -127,7 +127,7 @@ class Group:
         self._run(self._gloo.allreduce, dist.AllreduceOptions(), tensors, timeout=timeout)
         calls, sizes = table.tolist()
         if len(set(calls)) > 1:
-            raise _out_of_step([_CALLS[each] for each in calls])
+            raise _out_of_step([f"a {_CALLS[each]}" for each in calls])
         return sizes
 
     def _run(

@@ -86,7 +86,8 @@ class Normalizer(KeepsFloat64):
 
     def merge_if_due(self) -> None:
         """Merge once enough rows wait to move the statistics. Frequent merges cost much time."""
-        if across.total(self.waiting()) * _MERGED_SHARE >= vars(self)["_buffers"]["count"].item():
+        waiting = across.total(self.pending.count + self._rows)
+        if waiting * _MERGED_SHARE >= vars(self)["_buffers"]["count"].item():
             self.merge()
 
     def take_pending(self) -> RunningMeanStd:
