@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter
 from types import SimpleNamespace
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from rlkit.checks import check_count, check_flag, check_optional_count
-from rlkit.data import CollectStats
+from rlkit.data import Collector, CollectStats
 from rlkit.data.buffers.replay import seed_if_unseeded
 from rlkit.data.collect.hooks import HOOKS, Hooks
 from rlkit.data.collect.inputs import WorkerInputs
@@ -37,6 +37,18 @@ class WorkersResult(TypedDict):
     lost_episodes: int
     fragments: int
     lag: float
+
+
+class Handover(NamedTuple):
+    """What outlasts episodes in one collector, for another that joins a resumed run."""
+
+    envs: EnvSnapshot
+    preprocessor: dict[str, Any]
+
+    def restart(self, collector: Collector) -> None:
+        """Start new episodes, once its envs have taken over."""
+        collector.inputs.preprocessor.load(self.preprocessor)
+        collector.reset_env()
 
 
 class WorkerCollector:
@@ -201,9 +213,9 @@ class WorkerCollector:
         """What `function(env)` returns for each env, in order."""
         return self.env.foreach_env(function)
 
-    def inherit(self, envs: EnvSnapshot, first: int = 0) -> None:
+    def inherit(self, handover: Handover, first: int = 0) -> None:
         """Have the workers from `first` on start new episodes in the state of other envs."""
-        self.env.foreach_worker(partial(_inherit, envs, first, self.env.num_workers))
+        self.env.foreach_worker(partial(_inherit, handover, first, self.env.num_workers))
 
     def report_workers(self) -> WorkersResult:
         """For the result record. The lag is that of the fragments since the last report."""
@@ -322,7 +334,7 @@ class WorkerCollector:
         edited, added = pool.results(calls), self.env.num_workers - len(calls)
         pool.edited_envs = edited + [None] * added
         if added:  # With fewer learners, each has more workers.
-            self.inherit(self.env.foreach_worker(_snapshot_envs)[0], len(calls))
+            self.inherit(handover_from(self), len(calls))
         vars(self).update({name: tree[name] for name in _COUNTERS})
         self._latest, self._lags = tree["latest"][: len(calls)] + [None] * added, []
         self.inputs.moved()
@@ -335,11 +347,14 @@ class WorkerCollector:
             )
 
 
-def _snapshot_envs(worker: RolloutWorker) -> EnvSnapshot:
-    return worker.envs._snapshot()
+def handover_from(collector: Collector | WorkerCollector) -> Handover:
+    """With workers, that of the first."""
+    if isinstance(collector, WorkerCollector):
+        return collector.env.foreach_worker(lambda worker: handover_from(worker.collector))[0]
+    return Handover(collector.env._snapshot(), collector.inputs.preprocessor.saved())
 
 
-def _inherit(envs: EnvSnapshot, first: int, count: int, worker: RolloutWorker) -> None:
+def _inherit(handover: Handover, first: int, count: int, worker: RolloutWorker) -> None:
     if (worker.worker_index - 1) % count >= first:
-        worker.inherit(envs)
-        worker.collector.reset_env()
+        worker.inherit(handover.envs)
+        handover.restart(worker.collector)

@@ -80,7 +80,7 @@ def pack_code(value: T, what: str, who: str = "Workers") -> tuple[Packed[T], Run
 
     try:
         return Packed(value, refer), next(iter(trainers), None)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
+    except (pickle.PicklingError, AttributeError, RuntimeError, TypeError) as error:
         raise TypeError(
             f"{who} need a copy of {what}, which cannot be pickled: {error}. Make files, "
             "locks and connections where they are used, not beforehand."

@@ -164,11 +164,11 @@ class RunFolder:
             if periodic is None or position(periodic) != position(evaluation):
                 self.log_evaluation(evaluation)
 
-    def save_step(self, save: Writer) -> Path:
-        """Write the checkpoint of this step, and delete the run's own beyond the last `keep`."""
+    def save_step(self, save: Writer, prunes: bool = True) -> Path:
+        """Write the checkpoint of this step. Pruning deletes the run's own beyond `keep`."""
         self.catch_up()
         path = self.ledger.write(self._numbered(CHECKPOINTS, "ckpt"), save)
-        if self.keep is not None:
+        if prunes and self.keep is not None:
             for old in self.ledger.own([x for _, x in self.ledger.checkpoints()])[: -self.keep]:
                 old.unlink()
         return path

@@ -18,11 +18,13 @@ import torch
 from torch import nn
 
 import rlkit
+from rlkit import checkpoint
 from rlkit.capture import across
 from rlkit.data import PrioritizedVectorReplayBuffer
-from rlkit.errors import InexactResumeWarning
+from rlkit.errors import CheckpointError, InexactResumeWarning
 from rlkit.policy import A2C, DQN, PPO, SAC, TD7, TRPO, CrossQ
 from rlkit.testing import BanditEnv, assert_close
+from rlkit.trainer.learners.saved import SavedLearners, learners_in
 from test.distributed import split
 from test.distributed.toys import Counter, is_running, process_ids, small_run
 
@@ -91,6 +93,18 @@ def test_two_learners_with_half_a_batch_each_update_as_one_with_the_whole(update
         assert (
             report["gradient_step"].startswith("native") and "reduction" in report["gradient_step"]
         )
+
+
+def test_statistics_across_learners_are_right_for_any_type_of_number(tmp_path):
+    def statistics(rank):
+        mixed, small = [0, 1.5][rank], np.uint8([200, rank])
+        flags = torch.tensor([True, bool(rank)])
+        numbers = [each(mixed) for each in (across.total, across.minimum, across.maximum)]
+        arrays = across.total(small), across.minimum(small), across.mean(flags)
+        return repr([*numbers, across.total(rank + 1), *(each.tolist() for each in arrays)])
+
+    expected = "[1.5, 0.0, 1.5, 3, [400, 1], [200, 0], [1.0, 0.5]]"
+    assert split.in_two_learners(statistics, tmp_path) == [expected] * 2
 
 
 def test_importance_weights_are_those_of_the_chance_to_be_drawn_by_any_learner(tmp_path):
@@ -175,12 +189,54 @@ def test_a_checkpoint_opens_with_any_number_of_learners_and_its_whole_buffer():
     assert three.recipe["num_envs"] == 6
 
 
-def test_a_stored_run_with_two_learners_keeps_opening():
-    stored = Path(__file__).with_name("two_learners.ckpt")
-    with rlkit.load(stored, capture=False) as both:
-        assert len(both.collector.buffer) == 32 and both.run(iterations=3)["env_steps"] == 96
+@pytest.mark.parametrize(
+    ("change", "said"), [({"version": 2}, "Upgrade it"), ({"total": 3}, "malformed")]
+)
+def test_learners_of_a_later_version_or_a_wrong_count_are_refused(change, said):
+    meta, tree = {}, {}
+    SavedLearners(2, parts=(b"part",)).add_to(meta, tree)
+    assert learners_in(checkpoint.read(checkpoint.save(tree, meta=meta))).parts == (b"part",)
+    meta["learners"] |= change
+    with pytest.raises(CheckpointError, match=said):
+        learners_in(checkpoint.read(checkpoint.save(tree, meta=meta)))
+
+
+class Clock:
+    """A `preprocess_fn` that shows how many steps it has seen."""
+
+    def __init__(self):
+        self.steps = 0
+
+    def __call__(self, obs_next=None, **_):
+        if obs_next is not None:
+            self.steps += 1
+            return {"obs_next": np.full_like(obs_next, self.steps)}
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "fragment_steps": 4}])
+def test_a_learner_that_joins_goes_on_from_what_a_preprocess_fn_has_kept(workers):
+    code = {"env": Counter, "capture": False}
+    with two("dqn", preprocess_fn=Clock(), num_learners=1, **code, **workers) as trainer:
+        trainer.step()
+        saved = trainer.save(buffer=False)
     with pytest.warns(InexactResumeWarning):
-        assert len(rlkit.load(stored, num_learners=1).collector.buffer) == 64
+        with rlkit.load(saved, num_learners=2, preprocess_fn=Clock(), **code) as both:
+            both.step()
+            saved = both.save()
+        with rlkit.load(saved, num_learners=1, preprocess_fn=Clock(), **code) as one:
+            buffer = one.collector.buffer
+    assert len(buffer) == 32 and buffer.obs_next[buffer.sample_indices(0)].min() == 17
+
+
+def test_one_long_episode_is_dealt_out_evenly():
+    endless = partial(Counter, length=99)
+    with two("dqn", endless, num_envs=1, num_learners=1) as one:
+        one.step()
+        saved = one.save()
+    with pytest.warns(InexactResumeWarning):
+        both = rlkit.load(saved, env=endless, num_learners=2, capture=False)
+    with both:
+        assert len(both.collector.buffer) == 16
 
 
 def test_workers_are_numbered_through_all_learners_and_go_to_those_that_are_left():
@@ -233,6 +289,27 @@ def test_what_callbacks_change_reaches_every_learner():
     assert (trainer.stop_reason, callback.updates, callback.results) == ("stop", 8, 8)
     assert result["metrics"]["results"] == 7
     assert result["recent_lengths"][-8:] == [4] * 8
+
+
+class RollsBack(rlkit.Callback):
+    _unsaved = ("saved",)
+    level = 0
+
+    def on_episode_end(self, trainer, episode):
+        episode.metrics["level"] = self.level
+
+    def on_result(self, trainer, result):
+        if result["iteration"] == 1:
+            self.saved = trainer.save()
+        elif result["iteration"] == 3 and not self.level:
+            self.level = 1
+            trainer.restore(self.saved)
+
+
+def test_a_hook_that_rolls_the_run_back_leaves_callbacks_and_schedules_alike():
+    with two("ppo", Counter, callbacks=RollsBack(), lr=lambda steps: 1 / (100 + steps)) as trainer:
+        result = trainer.run(iterations=4)
+    assert result["metrics"]["level"] == 1 and trainer.policy.lr == 1 / (100 + 3 * 16)
 
 
 def test_rollouts_of_unequal_length_take_equally_many_steps():
@@ -354,15 +431,35 @@ def test_a_lost_learner_ends_the_run_with_a_checkpoint_and_no_process(fault, sai
         assert resumed.run(iterations=4)["env_steps"] == 4 * 32
 
 
+def test_the_checkpoint_after_a_loss_keeps_the_last_whole_one_and_its_transitions(tmp_path):
+    settings = {"run_dir": tmp_path, "keep_checkpoints": 1, "prioritized": True}
+    with two("dqn", Counter, **settings) as trainer:
+        trainer.run(iterations=2)
+        trainer.step()
+        os.kill(*learner_ids(), signal.SIGKILL)
+        with pytest.raises(rlkit.LearnerError):
+            trainer.step()
+    whole, _ = sorted(tmp_path.glob("checkpoints/step-*"))
+    with rlkit.load(whole, env=Counter) as exact:
+        assert exact.env_steps == 64
+    with pytest.warns(InexactResumeWarning, match="their transitions since step 64"):
+        resumed = rlkit.load(tmp_path, env=Counter, num_learners=1)
+    assert resumed.env_steps == 96
+    assert np.bincount([int(row[1]) for row in transitions(resumed)]).tolist() == [48, 32]
+
+
 def test_another_learners_error_is_raised_as_it_is(tmp_path):
     (trap := tmp_path / "trap").write_text("raise")
 
     def env(vector_index):
         return Counter(1 + vector_index, 0, trap=trap)
 
-    with two("ppo", env) as trainer, pytest.raises(KeyError, match="the env is broken") as caught:
-        trainer.step()
-    assert "Raised in learner 1" in str(caught.value.__notes__) and not learner_ids()
+    with two("ppo", env) as trainer:
+        with pytest.raises(KeyError, match="the env is broken") as caught:
+            trainer.step()
+        assert "Raised in learner 1" in str(caught.value.__notes__) and not learner_ids()
+        with pytest.warns(InexactResumeWarning, match="lacks the other learners' open episodes"):
+            assert rlkit.load_policy(trainer.save()).gradient_steps == 0
 
 
 class Interrupter(rlkit.Callback):

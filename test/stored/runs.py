@@ -76,6 +76,7 @@ RUNS = {
     **each(BOX, "apex-ddpg"),
     "mappo": ("mappo", spread, {}),
     "workers": ("ppo", DISCRETE, {"num_workers": 2}),
+    "learners": ("dqn", DISCRETE, {"num_learners": 2, "prioritized": True}),
     "self-play": ("ppo", tictactoe, {"policy_mapping": SelfPlay(every=16, pool_size=2)}),
     "ppo-beside-dqn": (
         "ppo",

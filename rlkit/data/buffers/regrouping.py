@@ -48,7 +48,10 @@ def deal(stores: Sequence[Store], sizes: Sequence[int], count: int) -> Iterator[
         episodes += [(age, place[x]) for age, x in _aged_episodes(store, range(len(store.rings)))]
         origins.append(start + slots)
         start += store.size
-    rings, origin = _share_out(episodes, np.repeat(sizes, count).tolist()), np.concatenate(origins)
+    room = np.repeat(sizes, count)
+    if count > 1:  # Each store gives as much of a batch, so a long episode must not all go to one.
+        room = np.minimum(room, -(-size // len(room)))
+    rings, origin = _share_out(episodes, room.tolist()), np.concatenate(origins)
     for number in range(count):
         moved = _laid_out(whole, rings[number::count], sizes)
         yield moved._replace(source=origin[moved.source])

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from rlkit import checkpoint
 from rlkit.distributed import WorkerCollector, user_state
+from rlkit.distributed.collector import Handover
 from rlkit.distributed.group import FOR_EVER, Group
 from rlkit.distributed.shipping import TrainerCall, TrainerStandIn
 from rlkit.distributed.weights import named_policies
-from rlkit.distributed.worker import EnvSnapshot
 from rlkit.env.successors import take_over
 from rlkit.errors import InexactResumeWarning
 from rlkit.policy import BasePolicy
@@ -81,7 +81,7 @@ class Follower(Member):
         meta = {"callbacks": self._callback_states.read()}
         self.group.gather(checkpoint.save(self._tree(with_buffer), meta=meta), only_to_first=True)
 
-    def restore(self, has_buffer: bool) -> None:
+    def restore(self, has_buffer: bool, with_callbacks: bool) -> None:
         """Go on from what this learner saved."""
         buffer = getattr(self._source.collector, "buffer", None)
         least_size = getattr(buffer, "maxsize", 0)
@@ -89,21 +89,22 @@ class Follower(Member):
             warnings.simplefilter("always", InexactResumeWarning)
             with checkpoint.read(self._own_delivery()) as saved:
                 saved.restore(self._tree(has_buffer))
-                self._callback_states.write(saved.meta["callbacks"])
+                if with_callbacks:
+                    self._callback_states.write(saved.meta["callbacks"])
         if not has_buffer:
             self._source.forget_buffer()
         elif buffer is not None and not self._source.replays and buffer.maxsize < least_size:
             buffer._regroup(buffer.buffer_num, least_size)  # it was sized for the saved options
         self.group.gather([(each.category, str(each.message)) for each in caught])
 
-    def inherit(self, envs: EnvSnapshot | None, has_buffer: bool) -> None:
+    def inherit(self, handover: Handover | None, has_buffer: bool) -> None:
         """Go on from a run that had other learners or envs, with no open episode."""
         seed, collector = self._draw_own_numbers(), self._source.collector
-        if envs is not None and isinstance(collector, WorkerCollector):
-            collector.inherit(envs)
-        elif envs is not None:
-            take_over(collector.env, envs, seed, renew=True)
-            collector.reset_env()
+        if handover is not None and isinstance(collector, WorkerCollector):
+            collector.inherit(handover)
+        elif handover is not None:
+            take_over(collector.env, handover.envs, seed, renew=True)
+            handover.restart(collector)
         if has_buffer:
             store, slots, priorities = self._own_delivery()
             with checkpoint.read(store) as saved:

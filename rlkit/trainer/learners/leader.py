@@ -8,7 +8,7 @@ from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
 from rlkit.capture.settings import torch_threads
-from rlkit.distributed.collector import WorkersResult
+from rlkit.distributed.collector import WorkersResult, handover_from
 from rlkit.distributed.group import Disconnected
 from rlkit.distributed.learners import Learners
 from rlkit.distributed.shipping import RunControl, TrainerCall, pack_code
@@ -17,7 +17,6 @@ from rlkit.errors import DatasetError, LearnerError
 from rlkit.multiagent.members import policy_on_cpu
 from rlkit.policy.losses import mean_metrics
 from rlkit.trainer.callbacks import COLLECTOR_HOOKS, Callback, Hooks
-from rlkit.trainer.envs import ask
 from rlkit.trainer.learners.callback_copies import CallbackCopies
 from rlkit.trainer.learners.follower import Brief, SourceMaker, follow
 from rlkit.trainer.learners.member import Hooked, Member, Parts
@@ -59,8 +58,10 @@ class Leader(Member):
         super().__init__(learners.group, parts, hooked)
         # It never runs in a forked child, and comes before that of a pool.
         self.close = learners.on_replacement = Finalize(self, _dismiss, (learners,), None, 20)
+        self.has_failed = False
+        """Whether an error has ended the others."""
         self.is_lost = False
-        """Whether a learner has died or hung, so that this one's state is sound."""
+        """Whether it was that one had died or hung, so that this one's state is sound."""
         self._trainer, self._copied = trainer, CallbackCopies(copied)
         self._assignments: list[tuple[str, object]] = []
         self._schedules: Sequence[object] = []
@@ -92,17 +93,15 @@ class Leader(Member):
         """The others get it before they next collect or save."""
         self._assignments.append((name, value))
 
-    def save(self, with_buffer: bool) -> list[bytes]:
-        """A checkpoint of each other learner; none, once one is lost."""
-        if self.is_lost:
-            return []
+    def save(self, with_buffer: bool) -> tuple[bytes, ...]:
+        """A checkpoint of each other learner."""
         with self._order("save", with_buffer), self._patiently():
-            return self.group.gather(b"", only_to_first=True)[1:]
+            return tuple(self.group.gather(b"", only_to_first=True)[1:])
 
-    def restore(self, saved: Iterable[bytes], has_buffer: bool) -> None:
+    def restore(self, saved: Iterable[bytes], has_buffer: bool, with_callbacks: bool) -> None:
         """Give each what `save` had from it, once this one has its own."""
-        self._assignments.clear()
-        with self._order("restore", has_buffer), self._patiently():
+        self._note_restore()
+        with self._order("restore", has_buffer, with_callbacks), self._patiently():
             for each in saved:
                 self.group.broadcast(each)
             notices: list[list[tuple[type[Warning], str]]] = self.group.gather([])
@@ -113,11 +112,15 @@ class Leader(Member):
     def bequeath(self, buffers: Iterable[object] | None) -> None:
         """Start the others from this learner's policy and envs, and with these parts of replay."""
         collector = self._source.collector
-        envs = collector and ask(collector.env, lambda envs: envs._snapshot())
-        self._assignments.clear()
-        with self._order("inherit", envs, buffers is not None), self._patiently():
+        handover = collector and handover_from(collector)
+        self._note_restore()
+        with self._order("inherit", handover, buffers is not None), self._patiently():
             for each in buffers or ():
                 self.group.broadcast(each)
+
+    def _note_restore(self) -> None:
+        """Pending changes to envs are void, and the schedules are at other values."""
+        self._assignments, self._schedules = [], []
 
     @contextmanager
     def _order(self, *order: object) -> Iterator[None]:
@@ -138,6 +141,7 @@ class Leader(Member):
                 self.is_lost = isinstance(cause, Disconnected)
                 raise (LearnerError(str(cause)) if self.is_lost else cause) from None
         except BaseException:
+            self.has_failed = True
             self._learners.close(at_once=True)
             raise
 
