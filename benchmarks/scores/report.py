@@ -38,18 +38,20 @@ def _line(row: Row, runs: dict[str, Any]) -> list[str]:
     if scores:
         median = statistics.median(scores)
         short = row.target is not None and median < row.target
-        verdict = f"**{median:.0f}**" + (" (control)" if row.control else " (short)" * short)
+        verdict = f"**{median:z.0f}**" + (" (control)" if row.control else " (short)" * short)
         verdict += f" ({len(scores)} of {row.seeds} seeds)" * (len(scores) < row.seeds)
     label = ", ".join([f"`{row.algorithm}`", *_keywords(row)])
     cells = [label, *description(row.algorithm), row.env, _short(steps)]
     target = "" if row.target is None else f"{row.target:g}"
-    return [*cells, target, verdict, ", ".join(f"{score:.0f}" for score in scores)]
+    seconds = [each["seconds"] for each in runs.values() if "seconds" in each]
+    time = f"{statistics.median(seconds):,.0f}" if seconds else ""
+    return [*cells, target, verdict, ", ".join(f"{score:z.0f}" for score in scores), time]
 
 
 def table(rows: Sequence[Row], results: Path) -> str:
     """Every algorithm. The results of those that learn from a dataset are beside `results`."""
     head = ["Name", "Paper", "Actions", "Masks", "Memory", "Captured"]
-    head += ["Task", "Steps", "Target", "Median score", "Each seed"]
+    head += ["Task", "Steps", "Target", "Median score", "Each seed", "CPU seconds"]
     lines = [_line(row, read(row, results)["runs"]) for row in rows]
     for algorithm, dataset in FROM_DATASETS.items():
         result = read(Row(algorithm, dataset, 0, None), results.with_name("offline"))
