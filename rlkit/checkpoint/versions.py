@@ -4,17 +4,14 @@ A class declares `_version` and `_migrate` for the state that its own body keeps
 does the same for theirs, so neither needs to know when the other changes.
 """
 
-import dis
 import functools
-import inspect
-import itertools
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rlkit.checkpoint import classes
 from rlkit.checkpoint.paths import Path, show
 from rlkit.errors import CheckpointError
+from rlkit.methods import code_of, uses_of_self, with_nested
 
 
 def declared(cls: type) -> dict[str, int]:
@@ -106,11 +103,11 @@ def _constructed(cls: type, always: bool = False) -> dict[str, type]:
     methods = ["__init__", "__post_init__"]
     for method in methods:  # It grows meanwhile.
         for base in cls.__mro__:
-            code = _code_of(vars(base).get(method))
+            code = code_of(vars(base).get(method))
             if code is None or base.__module__.startswith("torch."):
                 continue
             owners = dict.fromkeys(vars(base).get("__dataclass_fields__", ()), base) | owners
-            for name, is_assigned, can_be_skipped in _uses_of_self(code):
+            for name, is_assigned, can_be_skipped in uses_of_self(code):
                 if is_assigned and not (always and can_be_skipped):
                     owners.setdefault(name, base)
                 elif not always and name not in methods:
@@ -118,31 +115,9 @@ def _constructed(cls: type, always: bool = False) -> dict[str, type]:
     return owners
 
 
-def _uses_of_self(code: types.CodeType) -> Iterator[tuple[str, bool, bool]]:
-    """For each `self.name`: the name, whether it is assigned, and whether a branch can skip it."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    jumps = [(step.offset, step.argval) for step in steps if step.opcode in dis.hasjrel]
-    for before, step in itertools.pairwise(steps if code.co_argcount else ()):
-        # Since Python 3.13, one instruction may load two variables.
-        loaded = before.argval if type(before.argval) is tuple else (before.argval,)
-        is_use = step.opname in ("STORE_ATTR", "LOAD_ATTR", "LOAD_METHOD")
-        if is_use and loaded[-1:] == code.co_varnames[:1]:
-            can_be_skipped = any(start < step.offset < end for start, end in jumps)
-            yield step.argval, step.opname == "STORE_ATTR", can_be_skipped
-
-
-def _code_of(member: object) -> types.CodeType | None:
-    function = member.fget if isinstance(member, property) else member
-    if not isinstance(function, types.FunctionType):
-        return None
-    return getattr(inspect.unwrap(function), "__code__", None)
-
-
 def _mentioned(cls: type) -> set[str]:
     """Every attribute name in the code of a class and its bases."""
     members = [member for base in cls.__mro__ for member in vars(base).values()]
-    codes = [code for member in members if (code := _code_of(member))]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    codes = [each for code in map(code_of, members) if code for each in with_nested(code)]
     fields = getattr(cls, "__dataclass_fields__", ())
     return {*fields, *(name for code in codes for name in code.co_names)}

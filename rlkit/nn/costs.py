@@ -15,9 +15,11 @@ from rlkit.nn.mapping import LeafMapping
 from rlkit.nn.mlp import Bodies
 from rlkit.nn.normalizer import Normalizer
 from rlkit.nn.precision import KeepsFloat64, beside
+from rlkit.nn.reward_scale import summarize
 from rlkit.nn.settings import KeepsSettings
 from rlkit.nn.target import Target
 from rlkit.nn.trunk import View
+from rlkit.nn.weighting import weighted_mean
 from rlkit.spaces import ActionCodec, pick
 
 LARGEST_MULTIPLIER = 1000.0
@@ -137,8 +139,8 @@ class Costs(KeepsFloat64, KeepsSettings):
 
     def take_sums(self, rewards: np.ndarray, costs: np.ndarray) -> np.ndarray:
         """All that `tune` needs of some steps, and of the recorded episodes, which it forgets."""
-        squares = np.square(rewards, dtype=np.float64).sum(), *np.square(costs).sum(0)
-        sums = np.array([*squares, *np.count_nonzero(costs, axis=0), *self.recorded])
+        squares, counts = zip(*map(summarize, (rewards, *costs.T)), strict=True)
+        sums = np.array([*squares, *counts[1:], *self.recorded])
         self.recorded.fill(0)
         return sums
 
@@ -255,5 +257,4 @@ class CostActionValues(Costs):
     def losses(self, features: Tensor, batch: View, target: Tensor) -> dict[str, Tensor]:
         """`cost_critic_loss`, half the squared error from `target`; and the multipliers."""
         error = self.critics(features, batch["act"]).squeeze(2) - target
-        losses = 0.5 * error.square().sum(2).sum(0)
-        return self._metrics((losses * batch["weight"] if "weight" in batch else losses).mean())
+        return self._metrics(weighted_mean(0.5 * error.square().sum(2).sum(0), batch))

@@ -39,7 +39,8 @@ class OrnsteinUhlenbeck(Point):
     """A Point whose noise lingers: each step keeps `1 - theta` of the last and adds a Gaussian.
 
     `position` is the process with steps of spread 1, so that a new `noise` takes effect at once.
-    It is the last step's until `sample` moves it.
+    It is the last step's until `sample` moves it. Unlike `noise_correlation`, which leaves each
+    step's distribution as it is, this starts at 0 and spreads out over an episode.
     """
 
     def __init__(self, point: Point, position: Tensor, theta: float) -> None:

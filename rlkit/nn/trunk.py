@@ -17,7 +17,7 @@ from rlkit.nn.picking import refuse_picks
 from rlkit.nn.reward_scale import RewardScale
 from rlkit.nn.settings import KeepsSettings
 from rlkit.nn.transformer import Transformer
-from rlkit.spaces import ActionCodec, Columns, ObservationCodec, Path, tree_map
+from rlkit.spaces import ActionCodec, Columns, ObservationCodec, Path, find, tree_map
 from rlkit.spaces.padded import PaddedPart
 
 View = Batch | dict[str, Any]
@@ -146,7 +146,7 @@ class Trunk(KeepsSettings):
     def serves_critics(self, view: View) -> bool:
         """Whether the view has the parts that only critics read. One for acting need not."""
         paths = self.critic_encoder.paths if self.has_critic_only else ()
-        return all(_holds(view["obs"], path) for path in paths)
+        return all(find(view["obs"], path) for path in paths)
 
     def for_critics(self, features: Tensor, view: View) -> Tensor:
         """The features of `advance`, and after them those of the parts that only critics read."""
@@ -242,10 +242,6 @@ def _made(
     if not isinstance(module, nn.Module):
         raise TypeError(f"`memory` must give a torch.nn.Module, not {type(module).__name__}.")
     return module
-
-
-def _holds(obs: Columns, path: Path) -> bool:
-    return not path or (path[0] in obs and _holds(obs[path[0]], path[1:]))
 
 
 def _stacked(leaves: list[Columns], before: View) -> tuple[list[Columns], dict[str, Tensor]]:

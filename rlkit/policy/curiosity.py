@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rlkit.capture import across
 from rlkit.data import Batch, Inputs, ReplayBuffer
+from rlkit.data.buffers.reading import discounted_sum
 from rlkit.data.sampling.spec import Spec
 from rlkit.policy.acting.padding import bucket
 from rlkit.policy.protocol import Learning
@@ -47,7 +48,7 @@ class CuriosityBonus:
         rows = self._read(buffer, window.ravel())
         bonus = self._bonus(rows).reshape(valid.shape)
         loss = self._steps.get(self.curiosity_step)(take(rows, slice(len(slots))))["loss"]
-        batch.rew = batch.rew + gamma ** np.arange(n_step) @ (bonus * valid)
+        batch.rew = batch.rew + discounted_sum(bonus * valid, gamma)
         return {"curiosity_bonus": float(bonus[0].mean()), "curiosity_loss": loss}
 
     def surprise(self, batch: Batch) -> dict[str, Tensor]:

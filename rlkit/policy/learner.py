@@ -20,10 +20,10 @@ from rlkit.policy.minibatches import EpochLoops, Minibatches
 from rlkit.policy.protocol import Learning
 from rlkit.policy.steps import Steps, in_chunks
 from rlkit.policy.units import RewardUnits
-from rlkit.spaces import tree_map
+from rlkit.spaces import round_up, tree_map
 
 # Rows evaluated at once. Two sizes keep both the padding and the number of traces small.
-_SMALL, _LARGE = 16, 256
+_SMALL, _LARGE = 16, 16**2
 _ROWS_FOR_STATISTICS = 1024
 
 
@@ -86,7 +86,7 @@ class Learner:
     def evaluate(self, method: Callable[[Batch], Any], view: View) -> dict[str, Any]:
         """The outputs of a captured method that changes nothing, for any number of rows."""
         step, view = self.steps.get(method, training=False), tree_map(np.asarray, view)
-        return in_chunks(step, view, _LARGE, lambda rows: _SMALL if rows <= _SMALL else _LARGE)
+        return in_chunks(step, view, _LARGE, lambda rows: round_up(rows, _SMALL, least=_SMALL))
 
     def default_spec(self) -> Spec:
         return AllColumns(0 if self._policy.on_policy else getattr(self._policy, "batch_size", 0))

@@ -12,6 +12,7 @@ from rlkit.capture import across
 from rlkit.data import Batch, gae
 from rlkit.nn.distributions import Choices, Distribution
 from rlkit.nn.precision import beside, in_float64
+from rlkit.nn.weighting import weighted_mean
 
 __all__ = [
     "actor_critic_loss", "advantage_weighted_loss", "advantages_and_returns", "bellman_target",
@@ -21,18 +22,6 @@ __all__ = [
 ]  # fmt: skip
 
 Array = TypeVar("Array", Tensor, np.ndarray)
-
-
-def weighted_mean(loss: Tensor, batch: Batch) -> Tensor:
-    """The mean of one loss per row, under the sample's `weight` if it has one."""
-    if "weight" not in batch:
-        return loss.mean()
-    if not loss.ndim:
-        raise ValueError(
-            "A loss is already one number, so the weights of its samples (from prioritised replay "
-            "or memory) cannot be applied. Return it without taking its mean or sum."
-        )
-    return (loss * batch.weight).mean()
 
 
 def mean_metrics(records: Sequence[dict[str, float]]) -> dict[str, float]:
@@ -50,6 +39,7 @@ def standardize(x: Array) -> Array:
     """`x` with mean 0 and spread 1, over all learners' rows. A single value stays as it is."""
     if across.count() == 1:
         return (x - x.mean()) / (x.std() + 1e-8) if len(x) > 1 else x
+    # No learner has all the rows, so they pool sums. Those need float64, which one can do without.
     wide = in_float64(torch.as_tensor(x))
     sums = torch.stack([wide.sum(), wide.square().sum(), wide.new_full((), wide.numel())])
     total, squares, count = across.total(sums).unbind()

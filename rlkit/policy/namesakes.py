@@ -1,12 +1,9 @@
 """Tells a user's own attribute from an inherited hyperparameter of the same name."""
 
-import dis
-import inspect
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterable
 from numbers import Real
-from types import CodeType
 
+from rlkit.methods import Use, code_of, uses_of_self, with_nested
 from rlkit.policy.global_generators import has_users_code
 
 
@@ -20,10 +17,11 @@ def has_own(cls: type, name: str, applier: str) -> bool:
         TypeError: The value is a class attribute, which could as well be a new default.
     """
     users = [vars(base) for base in cls.__mro__ if has_users_code(base)]
-    if not any(_accesses(each, "LOAD_ATTR", name) for own in users for each in own.values()):
+    members = [each for own in users for each in own.values()]
+    if all(use.is_assigned for use in _uses(members, name)):
         return False
     builders = [own.get(method) for own in users for method in ("__init__", "build")]
-    if any(_accesses(each, "STORE_ATTR", name) for each in builders):
+    if any(use.is_assigned for use in _uses(builders, name)):
         return True
     if any(isinstance(own.get(name), Real) for own in users):
         raise TypeError(
@@ -34,25 +32,8 @@ def has_own(cls: type, name: str, applier: str) -> bool:
     return False
 
 
-def _accesses(member: object, operation: str, name: str) -> bool:
-    """Whether a method or property has this bytecode operation on `self.name`."""
-    function = member.fget if isinstance(member, property) else member
-    function = inspect.unwrap(function) if inspect.isfunction(function) else None
-    if not inspect.isfunction(function):
-        return False
-    return any(
-        access.opname == operation
-        and access.argval == name
-        # From Python 3.13 on, one instruction may load two variables.
-        and (before.argval[-1:] if type(before.argval) is tuple else (before.argval,)) == ("self",)
-        for code in _with_nested(function.__code__)
-        if name in code.co_names
-        for before, access in pairwise(dis.get_instructions(code))
-    )
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+def _uses(members: Iterable[object], name: str) -> list[Use]:
+    """Those of `self.name`. Disassembling is slow, so methods without that word are passed over."""
+    codes = filter(None, map(code_of, members))
+    methods = [code for code in codes if any(name in each.co_names for each in with_nested(code))]
+    return [use for code in methods for use in uses_of_self(code, nested=True) if use.name == name]

@@ -10,6 +10,7 @@ from rlkit.spaces.columns import (
     Path,
     as_objects,
     entries,
+    find,
     has_leaves,
     holds_objects,
     is_nested,
@@ -26,3 +27,4 @@ from rlkit.spaces.leaf import Fault, ObservationError, ObservationLeaf
 from rlkit.spaces.observation import ObservationCodec
 from rlkit.spaces.padder import Padder
 from rlkit.spaces.rows import allocate, blank, concatenate, join_rows, put_rows, take, zero_rows
+from rlkit.spaces.sizes import round_up

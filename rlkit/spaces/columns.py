@@ -52,6 +52,16 @@ def pick(columns: Columns, path: Path) -> Any:
     return columns
 
 
+def find(columns: object, path: Path) -> tuple[Path, Any] | None:
+    """`path` and what `pick` gives, which may itself be None; or None if the path is not there."""
+    found: Columns = columns
+    for key in path:
+        if not is_nested(found) or key not in found:
+            return None
+        found = found[key]
+    return path, found
+
+
 def nest(paths: Sequence[Path], values: Sequence[Any]) -> Columns:
     """The inverse of picking each path."""
     if not paths[0]:

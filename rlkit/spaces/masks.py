@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.spaces.columns import Columns, Path
+from rlkit.spaces.columns import Columns, Path, find
 
 AUTO = "auto"
 NONE = "none"
@@ -81,12 +81,12 @@ class MaskFinder:
             named = [*_named(obs, ("obs",)), *_named(info, ("info",))]
             return self._choose(named, obs) if named else None
         if self.key == OF_PICKS:
-            return _at(sources, ("info", MASKED)) or _at(sources, ("info", COUNTED))
+            return find(sources, ("info", MASKED)) or find(sources, ("info", COUNTED))
         if self.key == VERSION_1:
             paths: list[Path] = [(r, name) for name in ("action_mask", "mask") for r in sources]
-            found = (each for path in paths if self.counts and (each := _at(sources, path)))
+            found = (each for path in paths if self.counts and (each := find(sources, path)))
             return next((each for each in found if not self._is_picture(*each)), None)
-        return _at(sources, self.path) if self.path else None
+        return find(sources, self.path) if self.path else None
 
     def check_optional(self) -> None:
         """For an env that has given no mask yet: refuse a place that the user named in vain."""
@@ -134,14 +134,6 @@ def _named(columns: object, path: Path) -> Iterator[Found]:
             yield (*path, key), value
         elif isinstance(value, dict):
             yield from _named(value, (*path, key))
-
-
-def _at(columns: object, path: Path) -> Found | None:
-    for key in path:
-        if not isinstance(columns, dict) or key not in columns:
-            return None
-        columns = columns[key]
-    return path, columns
 
 
 def _question(path: Path, doubt: str) -> UnclearMaskError:

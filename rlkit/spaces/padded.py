@@ -23,6 +23,7 @@ from rlkit.errors import UnsupportedSpaceError
 from rlkit.spaces.columns import MAX_DEPTH, Columns, Path, is_text, nest, object_array, pick, walk
 from rlkit.spaces.leaf import Fault, ObservationError, ObservationLeaf, all_finite
 from rlkit.spaces.rows import LINKS, PRESENT, VALUE, is_padded
+from rlkit.spaces.sizes import round_up
 
 LIMITS = {"elements": 4096, "nodes": 4096, "edges": 65_536, "words": 1024}
 WORD_IDS = 2**30
@@ -40,8 +41,7 @@ _MISFIT = (TypeError, ValueError, KeyError, IndexError)
 
 def width_for(count: int) -> int:
     """The next of 4, 8, 12, 16, 24, 32, 48, 64, 96, ..."""
-    step = max(4, (1 << max(count - 1, 0).bit_length()) // 4)
-    return max(1, -(-count // step)) * step
+    return round_up(count, parts=4, least=4)
 
 
 @lru_cache(4096)

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.spaces.action import ActionCodec, ActionLeaf, Pick
-from rlkit.spaces.columns import Columns, Path, pick, replaced, walk
+from rlkit.spaces.columns import Columns, Path, find, pick, replaced, walk
 from rlkit.spaces.leaf import Fault, ObservationError
 from rlkit.spaces.masks import AUTO, COUNTED, MASKED, NOT_A_MASK, MaskFinder, show
 from rlkit.spaces.observation import ObservationCodec
@@ -150,7 +150,8 @@ class PickMasks:
         if given is None:
             return [None] * len(self._leaves)
         if type(given) is dict and not is_padded(given):
-            parts = [_at(given, leaf.path) if leaf.path else None for leaf in self._leaves]
+            found = [find(given, leaf.path) if leaf.path else None for leaf in self._leaves]
+            parts = [each[1] if each else None for each in found]
             if any(part is not None for part in parts):
                 return parts
         elif len(self._leaves) == 1:
@@ -169,13 +170,6 @@ def _could_be_flags(value: Columns) -> bool:
     if not isinstance(rows, np.ndarray) or (rows.ndim == 1 and rows.dtype != object):
         return False
     return all(np.isin(row, (0, 1)).all() for row in rows if row is not None)
-
-
-def _at(columns: Columns, path: Path) -> Columns:
-    try:
-        return pick(columns, path)
-    except (KeyError, IndexError):
-        return None
 
 
 def _restrict(

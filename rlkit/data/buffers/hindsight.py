@@ -13,6 +13,7 @@ from rlkit.data.batch.core import Batch
 from rlkit.data.buffers.infos import Infos, takes_info
 from rlkit.data.buffers.kernels import SIZE
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
+from rlkit.data.buffers.reading import discounted_sum
 from rlkit.data.buffers.replay import ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.saving import require
 from rlkit.errors import NonFiniteError
@@ -180,7 +181,7 @@ class HERReplayBuffer(ReplayBuffer):
         rewards = goals.rewards(slots, n_step)
         rewards[0] = to_numpy(batch.rew)
         last = self._store.windows(slots, 0, n_step - 1)[-1]
-        return np.tensordot(gamma ** np.arange(n_step), rewards, 1), _GoalView(goals, last)
+        return discounted_sum(rewards, gamma), _GoalView(goals, last)
 
 
 @register

@@ -112,7 +112,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._max_priority = largest
 
     def importance_weights(self, slots: np.ndarray) -> np.ndarray:
-        """`(p / p_min) ** -beta`, divided by the largest if `weight_norm`; 0 for empty slots."""
+        """The `weight` of a sample of those slots, by `weight_norm` and among all learners.
+
+        An empty slot gets 0.
+        """
         weights = self.weight._values.take(slots)
         if weights.ndim != 1:
             return self.importance_weights(np.ravel(slots)).reshape(weights.shape)[()]
@@ -126,7 +129,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return weights
 
     def get_weight(self, index: ArrayLike) -> np.ndarray:
-        """`(p / p_min) ** -beta` for those slots, whatever `weight_norm` is."""
+        """`(p / p_min) ** -beta` of each slot by itself; a sample's `weight` may be rescaled."""
         priorities = self.weight[index]
         if not np.all(priorities):
             raise IndexError("One of those slots holds no transition, so it has no weight.")

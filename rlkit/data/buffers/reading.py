@@ -265,5 +265,13 @@ class ReadableBuffer:
         return window[0] != window[1]
 
 
+def discounted_sum(terms: np.ndarray, gamma: float) -> np.ndarray:
+    """The n-step sum of terms `[n_step, ...]` that are 0 past an episode's end.
+
+    For whatever is computed along `windows`. `kernels.nstep` sums only the stored `rew`.
+    """
+    return (gamma ** np.arange(len(terms)) @ terms.reshape(len(terms), -1)).reshape(terms.shape[1:])
+
+
 def empty_buffer_error() -> ValueError:
     return ValueError("Cannot sample from an empty buffer; collect some steps first.")

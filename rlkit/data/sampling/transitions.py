@@ -18,7 +18,7 @@ from rlkit.data.buffers.copying import at, prefetch
 from rlkit.data.buffers.gathering import Gatherer, copy_rows
 from rlkit.data.buffers.hindsight import Goals, HERReplayBuffer
 from rlkit.data.buffers.prioritized import PrioritizedReplayBuffer
-from rlkit.data.buffers.reading import empty_buffer_error
+from rlkit.data.buffers.reading import discounted_sum, empty_buffer_error
 from rlkit.data.buffers.replay import ReplayBuffer
 from rlkit.data.jit import address_of, kernel
 from rlkit.data.sampling.spec import Inputs, Sequences, Transitions
@@ -162,8 +162,8 @@ class TransitionReader:
     def _costs(self, slots: np.ndarray) -> np.ndarray:
         """The discounted sums over the same steps as `rew`."""
         window, valid = self.buffer.windows(slots, 0, self.n_step - 1)
-        discounts = valid * self.gamma ** np.arange(self.n_step)[:, None]
-        return (discounts[..., None] * stored_costs(self.buffer, self.inputs.costs, window)).sum(0)
+        costs = stored_costs(self.buffer, self.inputs.costs, window)
+        return discounted_sum(costs * valid[..., None], self.gamma)
 
     def memory(self, slots: np.ndarray) -> dict[str, np.ndarray]:
         return stored_state(self.buffer, self.inputs, slots, ["memory"])
@@ -180,8 +180,7 @@ class TransitionReader:
         goals.put_in(batch.obs)
         if self.n_step:
             goals.put_in(batch.next.obs)
-            discounts = self.gamma ** np.arange(self.n_step)
-            batch.rew = np.tensordot(discounts, goals.rewards(slots, self.n_step), 1).reshape(-1)
+            batch.rew = discounted_sum(goals.rewards(slots, self.n_step), self.gamma).reshape(-1)
 
 
 def _draws_uniformly(buffer: ReplayBuffer) -> bool:

@@ -4,13 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rlkit.spaces import Columns, take
+from rlkit.spaces import Columns, round_up, take
 
 
 def bucket(rows: int) -> int:
     """The next power of two; past 64, the next quarter step between two of them."""
-    step = 1 << (rows - 1).bit_length()
-    return step if step <= 64 else -(-rows // (step // 8)) * (step // 8)
+    return round_up(rows, parts=1 if rows <= 64 else 8)
 
 
 def call_padded(

@@ -15,7 +15,12 @@ from rlkit.nn import Distribution, PolicyHead, QEnsemble, Target
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import advantage_weighted_loss, bellman_target, weighted_mean
+from rlkit.policy.losses import (
+    advantage_weighted_loss,
+    bellman_target,
+    critic_metrics,
+    weighted_mean,
+)
 from rlkit.policy.registry import Supports, register
 
 
@@ -69,20 +74,19 @@ class AWAC(BasePolicy):
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
         features, act = self.actor.trunk(batch), self.critics.clipped(batch.act)
         q, target = self.critics(features, act).squeeze(2), self.td_target(batch)
-        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
+        metrics = critic_metrics(batch, self.critic_loss(q, target).sum(0), q - target)
 
         features = features.detach()
         distribution = self.actor.distribution(features, batch)
         advantage = q.detach().amin(0) - self.expected_q(self.critics, features, distribution)
         actor_loss = weighted_mean(self.actor_loss(distribution.log_prob(act), advantage), batch)
 
-        critic_gradient = self.critic_optimizer.gradient(critic_loss, self.max_grad_norm)
+        critic_gradient = self.critic_optimizer.gradient(metrics["critic_loss"], self.max_grad_norm)
         self.actor_optimizer.minimize(actor_loss, self.lr, self.max_grad_norm)
         self.critic_optimizer.step(critic_gradient, self.lr)
         self.target_trunk.follow(self.tau)
         self.target_critics.follow(self.tau)
-        losses = {"critic_loss": critic_loss, "actor_loss": actor_loss}
-        return {**losses, "q": q.mean(), "priority": (q - target).abs().mean(0)}
+        return {**metrics, "actor_loss": actor_loss, "q": q.mean()}
 
     def learn(self, batch: Batch) -> dict[str, Any]:
         return self.captured(self.gradient_step)(batch)

@@ -16,7 +16,13 @@ from rlkit.nn import Adam, Discriminator, Distribution, Normalizer, PolicyHead, 
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import advantages_and_returns, clipped_surrogate, mean_metrics, standardize
+from rlkit.policy.losses import (
+    actor_critic_loss,
+    advantages_and_returns,
+    clipped_surrogate,
+    mean_metrics,
+    standardize,
+)
 from rlkit.policy.registry import Supports, register
 from rlkit.policy.rollouts import RolloutLearner
 
@@ -116,14 +122,14 @@ class GAIL(BasePolicy):
         features = self.actor.trunk(batch)
         distribution = self.actor.distribution(features, batch)
         ratio = (distribution.log_prob(batch.act) - batch.log_prob).exp()
-        actor_loss = self.actor_loss(ratio, standardize(batch.advantage)).mean()
+        actor = self.actor_loss(ratio, standardize(batch.advantage))
         # The discriminator sets the scale of the returns, so values are learnt in units of it.
         target = batch.returns / self.return_statistics.root_mean_square()
-        critic_loss = (self.critic(features).squeeze(1) - target).square().mean()
-        entropy = distribution.entropy().mean()
-        loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
+        critic = (self.critic(features).squeeze(1) - target).square()
+        weights = self.value_weight, self.entropy_weight
+        loss, metrics = actor_critic_loss(batch, actor, critic, distribution.entropy(), *weights)
         self.optimizer.minimize(loss, self.lr, self.max_grad_norm)
-        return {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
+        return metrics
 
     def learn(self, batch: Batch) -> dict[str, float]:
         self.return_statistics.record(batch.returns)

@@ -20,7 +20,12 @@ from rlkit.nn import Distribution, PolicyHead, QEnsemble, Target, ValueNetwork
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import advantage_weighted_loss, bellman_target, weighted_mean
+from rlkit.policy.losses import (
+    advantage_weighted_loss,
+    bellman_target,
+    critic_metrics,
+    weighted_mean,
+)
 from rlkit.policy.registry import Supports, register
 
 
@@ -71,17 +76,17 @@ class IQL(BasePolicy):
         q, target = self.critics(features, act).squeeze(2), self.td_target(batch)
         value = self.state_value(features).squeeze(1)
         advantage = self.target_critics(features, act).amin(0).squeeze(1) - value
-        critic_loss = weighted_mean(self.critic_loss(q, target).sum(0), batch)
+        metrics = critic_metrics(batch, self.critic_loss(q, target).sum(0), q - target)
         value_loss = weighted_mean(self.value_loss(advantage), batch)
         log_prob = self.actor.distribution(features.detach(), batch).log_prob(act)
         actor_loss = weighted_mean(self.actor_loss(log_prob, advantage.detach()), batch)
 
-        gradient = self.critic_optimizer.gradient(critic_loss + value_loss, self.max_grad_norm)
+        loss = metrics["critic_loss"] + value_loss
+        gradient = self.critic_optimizer.gradient(loss, self.max_grad_norm)
         self.actor_optimizer.minimize(actor_loss, self.lr, self.max_grad_norm)
         self.critic_optimizer.step(gradient, self.lr)
         self.target_critics.follow(self.tau)
-        losses = {"critic_loss": critic_loss, "value_loss": value_loss, "actor_loss": actor_loss}
-        return {**losses, "value": value.mean(), "priority": (q - target).abs().mean(0)}
+        return metrics | {"value_loss": value_loss, "actor_loss": actor_loss, "value": value.mean()}
 
     def learn(self, batch: Batch) -> dict[str, Any]:
         return self.captured(self.gradient_step)(batch)

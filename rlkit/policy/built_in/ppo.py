@@ -27,7 +27,12 @@ from rlkit.nn import (
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
-from rlkit.policy.losses import advantages_and_returns, clipped_surrogate, standardize
+from rlkit.policy.losses import (
+    actor_critic_loss,
+    advantages_and_returns,
+    clipped_surrogate,
+    standardize,
+)
 from rlkit.policy.registry import Supports, register
 from rlkit.policy.rollouts import RolloutLearner
 
@@ -139,11 +144,10 @@ class PPO(BasePolicy):
         advantage = standardize(advantage) if self.normalize_advantage else advantage
         value = self.critic(self.critic_input(features, batch)).squeeze(1)
 
-        actor_loss = self.actor_loss(ratio, advantage).mean()
-        critic_loss = self.critic_loss(value, batch.value, (batch.returns - offset) / scale).mean()
-        entropy = distribution.entropy().mean()
-        loss = actor_loss + self.value_weight * critic_loss - self.entropy_weight * entropy
-        metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
+        actor = self.actor_loss(ratio, advantage)
+        critic = self.critic_loss(value, batch.value, (batch.returns - offset) / scale)
+        weights = self.value_weight, self.entropy_weight
+        loss, metrics = actor_critic_loss(batch, actor, critic, distribution.entropy(), *weights)
         if self.limited_costs:
             metrics |= self.costs.losses(features, batch)
             loss = loss + self.value_weight * metrics["cost_critic_loss"]

@@ -21,6 +21,7 @@ from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.registry import Supports, register
+from rlkit.spaces import round_up
 
 TABLE_SIZE = 250_000
 _GUESSES = 4
@@ -35,7 +36,7 @@ Task = dict[str, np.ndarray]
 def _padded(columns: Task, least: int) -> Task:
     """Each length is compiled, so it grows by doubling, with rows of zeros."""
     rows = len(next(iter(columns.values())))
-    more = (1 << max(rows, least).bit_length()) - rows
+    more = round_up(max(rows, least) + 1) - rows
     return {name: np.pad(x, [(0, more), (0, 0)][: x.ndim]) for name, x in columns.items()}
 
 

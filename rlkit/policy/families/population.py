@@ -20,7 +20,7 @@ from rlkit.nn import PolicyHead
 from rlkit.nn.reward_scale import summarize
 from rlkit.policy.learner import Learner
 from rlkit.policy.protocol import Learning
-from rlkit.spaces import ActionCodec, Columns, take, tree_map
+from rlkit.spaces import ActionCodec, Columns, round_up, take, tree_map
 from rlkit.spaces.masks import COUNTED
 
 __all__ = ["Population", "greedy_head", "searched", "weighted_noise"]
@@ -169,8 +169,7 @@ class Population:
             self.add_rewards(summarize(np.ravel(view["prev_rew"])))
         seats = info["env_id"] % len(self.playing)
         # Envs drop out as their episodes end. Each batch size is traced, so there are only a few.
-        padded = 8 ** -(-(rows - 1).bit_length() // 3)
-        index = np.arange(max(rows, min(padded, len(self.playing)))) % rows
+        index = np.arange(max(rows, min(round_up(rows, base=8), len(self.playing)))) % rows
         step = policy.captured(MethodType(act_as_members, policy), training=False)
         inputs = {"view": take(view, index), "noise": self._noise[seats[index]]}
         outputs = take(step(inputs), slice(rows))
