@@ -35,14 +35,16 @@ plugins:
               - "!^_"
               # Plumbing of the trainer and its sources
               - "!^(check|curve|film|forget_buffer|is_due|is_periodic|iterate|join|needs_span|replays)$"
+              - "!^(accept_hyperparameters|around|check_hyperparameters)$"
               # Plumbing of buffers
               - "!^(check_rewards|ends|follow_goals|for_targets|has|importance_weights|relabel)$"
+              - "!^(adopt|check_writes_with|deal|regroup|sample_with)$"
               - "!^(relabels|write)$"  # api.md lists Logger.write by itself
               # Plumbing between policies and collectors
               - "!^(acts_natively|acting|decide|has_actor)$"
               - "!^(new_step|normalizers|recipe|record_observations|records_observations|refresh)$"
-              - "!^(refusal|repeater|routine|wants_seeding|is_resizing)$"
-              - "!^(masks_are_joint|note_masks|outputs)$"
+              - "!^(refusal|wants_seeding|is_resizing)$"
+              - "!^(correlates_noise|masks_are_joint|network_state|note_masks|outputs)$"
               # Plumbing of learners and networks
               - "!^(default_spec|initial_state|prioritize|restart|state_after|take_pending|waiting)$"
               - "!^(declared|draw_goals|merge_if_due|passes|renew|seat|weak_reference)$"
@@ -56,10 +58,16 @@ plugins:
               - "!^(estimate_advantages|expected_q|first|fisher_product|improve_actor|judge)$"
               - "!^(objective|policy_gradient|pooled|second|soft_maximum|sources|take_step)$"
               - "!^(td_error|try_step|update_target)$"
+              - "!^(add_rollout|check_masks|number_states|plan|planning_step|task)$"
+              - "!^(improve_perturbation|latents|margins|proposer|running_sum)$"
+              - "!^(lowest_mean|return_unit|returns_seen|target_range)$"
+              # Plumbing of cost limits
+              - "!^(cost_values|counts|end_round|inverse_unit|prices|record_episodes)$"
+              - "!^(reward_squares|squares|take_sums|uses)$"
               # Plumbing of many agents and workers
-              - "!^(advance|assign|chances|check_id|drop_retired|fill|follows|holders)$"
-              - "!^(is_mapped|knows|notes|only|peek|playing|report_workers|seats|seed_for)$"
-              - "!^(payload|rows|statistics|teach)$"
+              - "!^(advance|assign|chances|check_id|drop_retired|fill|follows|holders|inherit)$"
+              - "!^(is_mapped|notes|only|peek|playing|report_workers|seats|seed_for)$"
+              - "!^(payload|rows|statistics)$"
 
 validation:
   omitted_files: warn

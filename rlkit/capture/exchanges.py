@@ -37,7 +37,7 @@ class Peers(Protocol):
 
 
 @dataclass
-class Tally:
+class ReductionCounter:
     """How many reductions have been made, or rehearsed, in a block."""
 
     is_rehearsal: bool = False
@@ -46,7 +46,7 @@ class Tally:
 
 class _Present(threading.local):
     peers: Peers | None = None
-    tally = Tally()
+    counter = ReductionCounter()
 
 
 present = _Present()
@@ -65,33 +65,33 @@ def among(peers: Peers | None) -> Iterator[None]:
 
 
 @contextmanager
-def tallying(rehearse: bool = False) -> Iterator[Tally]:
+def counting_reductions(rehearse: bool = False) -> Iterator[ReductionCounter]:
     """Count the reductions of a block. With `rehearse`, no peer hears of them."""
-    outer = present.tally
-    tally = present.tally = Tally(rehearse or outer.is_rehearsal)
+    outer = present.counter
+    counter = present.counter = ReductionCounter(rehearse or outer.is_rehearsal)
     try:
-        yield tally
+        yield counter
     finally:
-        present.tally = outer
-        outer.reductions += tally.reductions
+        present.counter = outer
+        outer.reductions += counter.reductions
 
 
 def reducer(how: How) -> Reduce:
     """What reduces in place as part of the present run, on any thread of a backward pass."""
-    now = partial(_reduce_with, present.peers, present.tally, how)
+    now = partial(_reduce_with, present.peers, present.counter, how)
     log = getattr(active, "log", None)
     return now if log is None else partial(log.reduce, now, partial(_reduce, how))
 
 
 def _reduce(how: How, tensor: Tensor) -> None:
-    _reduce_with(present.peers, present.tally, how, tensor)
+    _reduce_with(present.peers, present.counter, how, tensor)
 
 
-def _reduce_with(peers: Peers | None, tally: Tally, how: How, tensor: Tensor) -> None:
+def _reduce_with(peers: Peers | None, counter: ReductionCounter, how: How, tensor: Tensor) -> None:
     if peers is None:
         raise RuntimeError("A step that reduces among learners was called outside their update.")
-    tally.reductions += 1
-    if tally.is_rehearsal:
+    counter.reductions += 1
+    if counter.is_rehearsal:
         tensor.mul_(peers.count if how == "sum" else 1)
     elif not getattr(active, "watched", False):
         peers.reduce(tensor, how)

@@ -13,7 +13,7 @@ from rlkit.capture.agreement import Memory, OtherRounding, Outcome, agree, nearb
 from rlkit.capture.arrays import Arrays, to_numpy
 from rlkit.capture.backend import Backend
 from rlkit.capture.cpu.runtime import runtime_function
-from rlkit.capture.exchanges import tallying
+from rlkit.capture.exchanges import counting_reductions
 from rlkit.capture.guards.checks import Guards
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.noise import add_torch_draw
@@ -81,7 +81,7 @@ class Program:
         self._state = Memory([], [], [])
         moving = [*{id(t): t for t in dry_run.tensors if id(t) in assigned}.values()]
         if not self.declined:
-            with tallying(rehearse=True):
+            with counting_reductions(rehearse=True):
                 self._trace_with(owner, varying, observer, partial(Slots, dry_run.slots, moving))
         free = {place.identity for place in (*self._stand_ins.own, *self._stand_ins.others)}
         self._reads_arrays = any(isinstance(place, Elements) for place in self._places)
@@ -297,7 +297,7 @@ class Program:
         """The same results and effects as `run`, if eager PyTorch agrees with them."""
         before = self._save({})
         try:
-            with tallying(rehearse=True) as rehearsed:
+            with counting_reductions(rehearse=True) as rehearsed:
                 outputs = self._check(arrays, before)
         except Mismatch as mismatch:
             if rehearsed.reductions:

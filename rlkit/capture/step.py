@@ -18,7 +18,7 @@ from rlkit.capture.arrays import Arrays, as_input, layout_of, to_numpy
 from rlkit.capture.backend import Backend, backend_of, lacks_optimizer_state
 from rlkit.capture.bound import BoundStep, Noise
 from rlkit.capture.devices import as_input_on, seeding
-from rlkit.capture.exchanges import Tally, tallying
+from rlkit.capture.exchanges import ReductionCounter, counting_reductions
 from rlkit.capture.guards.checks import MEMORY
 from rlkit.capture.program import Mismatch, Program
 from rlkit.capture.requirements import active
@@ -201,11 +201,11 @@ class CapturedStep:
         if program is None and not self._eager_reason and not self._is_sure_to_be_refused():
             with self._watching(threads), seeding(seeded) as undo_noise:
                 # Only the first dry run is sure to be one for all learners at once.
-                with tallying(rehearse=self._has_had_dry_run) as tally:
+                with counting_reductions(rehearse=self._has_had_dry_run) as counter:
                     self._has_had_dry_run = True
                     dry_run = self._dry_run(step, arrays)
-                if tally.reductions:
-                    self._settle_with_peers(dry_run, tally)
+                if counter.reductions:
+                    self._settle_with_peers(dry_run, counter)
                 if dry_run.observer.refusal or self._eager_reason:
                     dry_run.accept()
                 else:
@@ -239,11 +239,11 @@ class CapturedStep:
         """Among learners, a call that makes an optimiser's state must not be a rehearsal."""
         return across.count() > 1 and bool(self._training) and lacks_optimizer_state(self._owner)
 
-    def _settle_with_peers(self, dry_run: DryRun, tally: Tally) -> None:
+    def _settle_with_peers(self, dry_run: DryRun, counter: ReductionCounter) -> None:
         """A dry run with effects in Python counts as the call, for all learners or for none."""
         observer = dry_run.observer
         reason = located(observer.refusal, observer.line) if observer.refusal else None
-        if not tally.is_rehearsal:
+        if not counter.is_rehearsal:
             if reason := next(filter(None, across.gather(reason)), None):
                 self._give_up(reason)
         elif reason:

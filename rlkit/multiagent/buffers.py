@@ -103,7 +103,7 @@ class PolicyBuffers:
                 # Each ring must hold its share of the unfinished rollout, and then the rest of it.
                 longest = max(map(len, buffer.buffers))
                 size = (size // buffer.buffer_num + (merged + 1) * longest) * self.buffer_num
-            buffer._regroup(self.buffer_num, size, lanes=len(self._matchmaker.agents))
+            buffer.regroup(self.buffer_num, size, lanes=len(self._matchmaker.agents))
 
     def _make(self, policy_id: str) -> VectorReplayBuffer:
         policy = copy.copy(self._store.get(policy_id))

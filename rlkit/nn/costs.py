@@ -127,7 +127,7 @@ class Costs(KeepsFloat64, KeepsSettings):
         """The total costs of the episodes since the last round, and then their number."""
         self.has_collector = False
 
-    def record(self, metrics: Mapping[str, Sequence[float] | np.ndarray]) -> None:
+    def record_episodes(self, metrics: Mapping[str, Sequence[float] | np.ndarray]) -> None:
         """Keep finished episodes, which may be none, for the next round."""
         if not self.has_collector:
             self.has_collector = True
@@ -138,14 +138,14 @@ class Costs(KeepsFloat64, KeepsSettings):
             self.recorded[-1] += count
 
     def take_sums(self, rewards: np.ndarray, costs: np.ndarray) -> np.ndarray:
-        """All that `tune` needs of some steps, and of the recorded episodes, which it forgets."""
+        """What `end_round` needs of some steps, and of recorded episodes, which it forgets."""
         squares, counts = zip(*map(summarize, (rewards, *costs.T)), strict=True)
         sums = np.array([*squares, *counts[1:], *self.recorded])
         self.recorded.fill(0)
         return sums
 
-    def tune(self, sums: np.ndarray, aims: Sequence[float], gains: Gains, unit: float) -> None:
-        """One round: update units and multipliers. `unit` is that of the policy's rewards."""
+    def end_round(self, sums: np.ndarray, aims: Sequence[float], gains: Gains, unit: float) -> None:
+        """Update units and multipliers. `unit` is that of the policy's rewards."""
         count, tensor = len(self.keys), self.squares.new_tensor
         of_rewards, squares, counts, total, episodes = tensor(sums).split([1, *[count] * 3, 1])
         self.reward_squares.add_(of_rewards[0])

@@ -96,5 +96,6 @@ class AgentDatasets(DatasetSource):
             except ValueError as error:
                 error.add_note(f"This is about the dataset of the policy {name!r}.")
                 raise
-            buffer._rng, self._buffers[name] = self.rng, (member, buffer)
+            buffer.sample_with(self.rng)
+            self._buffers[name] = member, buffer
         return self._buffers[name][1]

@@ -66,7 +66,7 @@ class DatasetSource(Source):
         self.dataset, self.data = data, replaying.describe(data)
         if data._met_time_limit is not None:  # so that a resumed run reads its files alike
             self.data["time_limit"] = data._met_time_limit
-        self.buffer._rng = self.rng
+        self.buffer.sample_with(self.rng)
         self.has_statistics = False
 
     def _set_up(self, seed: int, offline: int, share: float | None, steps: int | None) -> None:

@@ -509,7 +509,7 @@ class BasePolicy(PolicyModule):
 
     def record_costs(self, metrics: Mapping[str, Sequence[float] | np.ndarray]) -> None:
         """Take in finished training episodes: for each of `limited_costs`, the sum in each."""
-        self.costs.record(metrics)
+        self.costs.record_episodes(metrics)
 
     # Learning
 

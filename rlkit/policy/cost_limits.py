@@ -123,7 +123,7 @@ def tune_multipliers(policy: Learning, rewards: np.ndarray, costs: np.ndarray, u
     aims = [limit - policy.cost_margin * abs(limit) for limit in limits_of(policy).values()]
     gains = Gains(policy.cost_kp, policy.cost_ki, policy.cost_kd)
     sums = across.total(policy.costs.take_sums(rewards, costs))
-    policy.costs.tune(sums, aims, gains, unit)
+    policy.costs.end_round(sums, aims, gains, unit)
 
 
 def _ignored(policy: object, why: str) -> TypeError:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import Generator
 
 from rlkit.capture import CapturedStep, across
-from rlkit.capture.exchanges import tallying
+from rlkit.capture.exchanges import counting_reductions
 from rlkit.capture.settings import set_mode
 from rlkit.data.batch.core import AlignedBatch, Batch, wrap
 from rlkit.data.transforms import InputTransforms
@@ -175,9 +175,9 @@ class PolicyModule(KeepsSettings):
 
 def _with_mean_metrics(method: Callable[[Batch], Any], batch: Batch) -> Any:
     """A gradient step's numbers are the same for all learners, so that `learn` may go by them."""
-    with tallying() as tally:
+    with counting_reductions() as counter:
         outputs = method(batch)
-    if not (tally.reductions and isinstance(outputs, dict)):
+    if not (counter.reductions and isinstance(outputs, dict)):
         return outputs
     tensors = {name: x for name, x in outputs.items() if isinstance(x, torch.Tensor)}
     numbers = {

@@ -158,7 +158,7 @@ def make_replay_buffer(policy: Learning, num_envs: int, seed: list[int]) -> Vect
     cls = PrioritizedVectorReplayBuffer if "alpha" in options else VectorReplayBuffer
     buffer = cls(size, num_envs, **options)
     if single_frames:
-        buffer._check_rows = _check_stacks
+        buffer.check_writes_with(_check_stacks)
     return buffer
 
 

@@ -34,7 +34,7 @@ def resized(source: Source, saved_envs: int, regroups: bool = True) -> Iterator[
         online.steps = rollout_steps
     buffer = collector.buffer
     if isinstance(buffer, ReplayBuffer) and regroups:
-        buffer._regroup(collector.env_num, max(buffer.maxsize, least_size))
+        buffer.regroup(collector.env_num, max(buffer.maxsize, least_size))
     elif isinstance(buffer, PolicyBuffers):
         buffer.regroup(-(-saved_envs // collector.env_num))
     elif isinstance(buffer, Scores):

@@ -46,7 +46,7 @@ def test_every_transition_stays_and_no_episode_runs_into_another(
 ):
     buffer = VectorReplayBuffer(60, before, ignore_obs_next=ignore_obs_next)
     expected = contents(fill(buffer, steps, end_chance)) if steps else None
-    buffer._regroup(after, 60)
+    buffer.regroup(after, 60)
     assert (buffer.buffer_num, len(buffer)) == (after, min(60, steps * before))
     assert not len(buffer.unfinished_index())
     assert not steps or contents(buffer) == expected
@@ -58,13 +58,13 @@ def test_every_transition_stays_and_no_episode_runs_into_another(
 def test_episodes_that_fit_stay_whole_with_their_frame_stacks():
     buffer = fill(VectorReplayBuffer(400, 2, stack_num=3), 40, 0.2)
     stacks = sorted(buffer[:].obs.tolist())
-    buffer._regroup(4, 400)
+    buffer.regroup(4, 400)
     assert sorted(buffer[:].obs.tolist()) == stacks
 
 
 def test_the_oldest_transitions_are_still_the_first_to_go():
     buffer = fill(VectorReplayBuffer(40, 2), 30, 2)
-    buffer._regroup(4, 40)
+    buffer.regroup(4, 40)
     fill(buffer, 5, 2, first=500)
     assert sorted(set(buffer[:].act.tolist())) == [*range(20, 30), *range(500, 505)]
 
@@ -73,7 +73,7 @@ def test_priorities_move_with_their_transitions():
     buffer = fill(PrioritizedVectorReplayBuffer(40, 2, alpha=1, beta=1), 25, 0.2)
     slots = buffer.sample_indices(0)
     buffer.update_weight(slots, buffer.rew[slots])
-    buffer._regroup(3, 40)
+    buffer.regroup(3, 40)
     slots = buffer.sample_indices(0)
     np.testing.assert_allclose(buffer.weight[slots], buffer.rew[slots])
     assert buffer.weight.reduce() == pytest.approx(buffer.rew[slots].sum())
@@ -81,7 +81,7 @@ def test_priorities_move_with_their_transitions():
 
 def test_transitions_stay_in_their_lane():
     buffer = fill(VectorReplayBuffer(120, 4), 10, 0.3)
-    buffer._regroup(6, 120, lanes=2)
+    buffer.regroup(6, 120, lanes=2)
     for number, ring in enumerate(buffer.buffers):
         assert set(ring[:].obs // 10_000 % 2) == {number % 2}
 
@@ -90,6 +90,6 @@ def test_a_cached_buffer_changes_its_number_of_caches():
     main = ReplayBuffer(100)
     buffer = fill(CachedReplayBuffer(main, 2, 20), 15, 0.3)
     expected = contents(buffer)
-    buffer._regroup(3, buffer.maxsize)
+    buffer.regroup(3, buffer.maxsize)
     assert contents(main) == expected and buffer.maxsize == 160
     check_time_is_unbroken(fill(buffer, 5, 0.3, first=500))

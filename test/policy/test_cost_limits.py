@@ -106,7 +106,7 @@ def test_the_lagrangian_prices_each_cost_by_its_size_against_the_rewards():
     costs = make(PPO, cost_limit={"a": 1, "b": 1}).costs
     sums = costs.take_sums(np.array([3.0, 3, 3, 3]), np.array([[2.0, 0], [0, 0], [0, 0], [0, 0]]))
     costs.controller.multipliers.copy_(torch.tensor([0.5, 1.5]))
-    costs.tune(sums, [1, 1], Gains(0, 0, 0), unit=2.0)
+    costs.end_round(sums, [1, 1], Gains(0, 0, 0), unit=2.0)
     assert costs.inverse_unit.tolist() == [0.5, 0]
     # The rewards' root mean square is 3 times that of "a": 3 units of theirs for one of its own.
     penalized = costs.penalized(torch.tensor([9.0]), torch.tensor([[4.0, 100.0]]))

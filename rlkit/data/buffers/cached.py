@@ -110,7 +110,7 @@ class CachedReplayBuffer(ReplayBuffer):
         rings = self._store.cut(check_buffer_ids(buffer_ids, self.buffer_num) + 1)
         self._move_finished(rings, rings.copy(), rings.copy())
 
-    def _regroup(self, buffer_num: int, size: int, lanes: int = 1) -> Regrouped:
+    def regroup(self, buffer_num: int, size: int, lanes: int = 1) -> Regrouped:
         """Only the number of caches changes; the main buffer keeps its size."""
         self.cut()
         moved = regroup(self._store, [self.main_buffer.maxsize])

@@ -76,8 +76,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def _priorities(self) -> np.ndarray:
         return self.weight._values[: self._size]
 
-    def _adopt(self, store: Store, slots: np.ndarray, priorities: np.ndarray) -> None:
-        super()._adopt(store, slots, priorities)
+    def adopt(self, store: Store, slots: np.ndarray, priorities: np.ndarray) -> None:
+        super().adopt(store, slots, priorities)
         self.weight = SegmentTree(self.maxsize)
         self.weight[slots] = priorities
         self._max_priority = float(priorities.max(initial=self._max_priority))

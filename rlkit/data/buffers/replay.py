@@ -1,7 +1,7 @@
 """The replay buffer, with one ring or one ring per env."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -46,7 +46,6 @@ class ReplayBuffer(ReadableBuffer):
     relabels: ClassVar[bool] = False
     _one_ring: ClassVar[bool] = True
     _check_rows: Callable[[dict[str, Columns]], None] | None = None
-    """Sees what collectors write, for a policy that has made assumptions about it."""
     _lacks_seed = False
     _unsaved: ClassVar[tuple[str, ...]] = ("_check_rows", "_lacks_seed")
 
@@ -91,7 +90,15 @@ class ReplayBuffer(ReadableBuffer):
         else:
             refuse_replacement(key, None if column is None else getattr(self, key), value)
 
+    def sample_with(self, rng: np.random.Generator) -> None:
+        """Draw from this generator from now on, which its owner may share and save."""
+        self._rng, self._lacks_seed = rng, False
+
     # Writing
+
+    def check_writes_with(self, check: Callable[[dict[str, Columns]], None]) -> None:
+        """Show `check` all that collectors write, for a policy that assumes something of it."""
+        self._check_rows = check
 
     def add(self, batch: Batch | dict[str, Any], buffer_ids: ArrayLike | None = None) -> AddResult:
         """Add one transition, or one row for each of `buffer_ids` (by default, every ring).
@@ -177,20 +184,38 @@ class ReplayBuffer(ReadableBuffer):
         """Forget all transitions. `keep_statistics` lets `add` go on counting open episodes."""
         self._store.clear(self._rings, keep_statistics)
 
-    def _regroup(self, buffer_num: int, size: int, lanes: int = 1) -> regrouping.Regrouped:
+    def regroup(self, buffer_num: int, size: int, lanes: int = 1) -> regrouping.Regrouped:
         """Serve another number of envs, with at least `size` slots. Open episodes are cut."""
         if self._one_ring and buffer_num > 1:
             raise TypeError(f"A {type(self).__name__} has one ring. Use a vector buffer.")
         self.cut()
         moved = regrouping.regroup(self._store, [-(-size // buffer_num)] * buffer_num, lanes)
-        self._adopt(moved.store, moved.destination, self._priorities()[moved.source])
+        self.adopt(moved.store, moved.destination, self._priorities()[moved.source])
         return moved
+
+    def deal(
+        self, others: Sequence["ReplayBuffer"], count: int, buffer_num: int, size: int
+    ) -> Iterator[tuple[Store, np.ndarray, np.ndarray]]:
+        """Like `regroup`, from this buffer and `others` into `count` parts. It keeps the first.
+
+        Returns:
+            For each other part, the arguments of `adopt`.
+        """
+        buffers = [self, *others]
+        for buffer in buffers:
+            buffer.cut()
+        priorities = np.concatenate([buffer._priorities() for buffer in buffers])
+        stores, rings = [buffer._store for buffer in buffers], [-(-size // buffer_num)] * buffer_num
+        dealt = regrouping.deal(stores, rings, count)
+        parts = ((x.store, x.destination, priorities[x.source]) for x in dealt)
+        self.adopt(*next(parts))
+        return parts
 
     def _priorities(self) -> np.ndarray:
         """Of each slot."""
         return np.ones(self._size)
 
-    def _adopt(self, store: Store, slots: np.ndarray, priorities: np.ndarray) -> None:
+    def adopt(self, store: Store, slots: np.ndarray, priorities: np.ndarray) -> None:
         """Hold another store, whose transitions are in those slots."""
         self._store, self._ring_count, self._size = store, len(store.rings), store.size
 
@@ -306,7 +331,7 @@ def seed_if_unseeded(buffer: object, policy: object) -> None:
     if not isinstance(buffer, ReplayBuffer) or not buffer._lacks_seed:
         return
     if isinstance(seed := getattr(policy, "seed", None), int):
-        buffer._rng, buffer._lacks_seed = stream(seed, "unseeded buffer"), False
+        buffer.sample_with(stream(seed, "unseeded buffer"))
 
 
 def _rows_of(batch: Batch, add_axis: bool) -> dict[str, Columns]:

@@ -143,7 +143,7 @@ class PSRL(BasePolicy):
     def number_states(self, batch: Batch) -> dict[str, Tensor]:
         return {"state": self.actor.trunk(batch)[:, 0], "next": self.actor.trunk(batch.next)[:, 0]}
 
-    def observe(self, batch: Batch) -> np.ndarray:
+    def add_rollout(self, batch: Batch) -> np.ndarray:
         """Take a rollout into the posterior, and return its states."""
         legal, view = self.posterior.legal, {"obs": batch.obs, "next": {"obs": batch.next.obs}}
         numbers, (end, actions) = self.learner.evaluate(self.number_states, view), legal.shape
@@ -208,7 +208,7 @@ class PSRL(BasePolicy):
 
     @torch.no_grad()
     def learn(self, batch: Batch) -> dict[str, float]:
-        state, tables = self.observe(batch), dict(self.actor.head.named_parameters())
+        state, tables = self.add_rollout(batch), dict(self.actor.head.named_parameters())
         self.check_masks()
         best = self.plan(self.task(), tables["best"].numpy(force=True), 1e-3)
         tables["explored"].copy_(torch.from_numpy(self.plan(self.task(self.rng), best, 1e-2)))

@@ -94,7 +94,7 @@ class Follower(Member):
         if not has_buffer:
             self._source.forget_buffer()
         elif buffer is not None and not self._source.replays and buffer.maxsize < least_size:
-            buffer._regroup(buffer.buffer_num, least_size)  # it was sized for the saved options
+            buffer.regroup(buffer.buffer_num, least_size)  # it was sized for the saved options
         self.group.gather([(each.category, str(each.message)) for each in caught])
 
     def inherit(self, handover: Handover | None, has_buffer: bool) -> None:
@@ -108,7 +108,7 @@ class Follower(Member):
         if has_buffer:
             store, slots, priorities = self._own_delivery()
             with checkpoint.read(store) as saved:
-                collector.buffer._adopt(saved.build(), slots, priorities)
+                collector.buffer.adopt(saved.build(), slots, priorities)
         elif collector is not None:
             collector.reset_buffer()
 

@@ -8,7 +8,6 @@ import numpy as np
 from rlkit import checkpoint
 from rlkit.checkpoint.classes import opted_out
 from rlkit.data import ReplayBuffer
-from rlkit.data.buffers import regrouping
 
 
 def buffers_in(saved: Sequence[bytes], like: ReplayBuffer) -> list[ReplayBuffer]:
@@ -31,12 +30,6 @@ def deal(
     Returns:
         For each other learner: a checkpoint of its store, the slots in use and their priorities.
     """
-    for buffer in buffers:
-        buffer.cut()
     size = max(least_size, -(-sum(buffer.maxsize for buffer in buffers) // count))
-    priorities = np.concatenate([buffer._priorities() for buffer in buffers])
-    stores, rings = [buffer._store for buffer in buffers], [-(-size // num_envs)] * num_envs
-    parts = regrouping.deal(stores, rings, count)
-    store, source, slots = next(parts)
-    buffers[0]._adopt(store, slots, priorities[source])
-    return ((checkpoint.save(x.store), x.destination, priorities[x.source]) for x in parts)
+    parts = buffers[0].deal(buffers[1:], count, num_envs, size)
+    return ((checkpoint.save(store), slots, priorities) for store, slots, priorities in parts)
