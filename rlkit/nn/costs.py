@@ -139,8 +139,8 @@ class Costs(KeepsFloat64, KeepsSettings):
 
     def take_sums(self, rewards: np.ndarray, costs: np.ndarray) -> np.ndarray:
         """What `end_round` needs of some steps, and of recorded episodes, which it forgets."""
-        squares, counts = zip(*map(summarize, (rewards, *costs.T)), strict=True)
-        sums = np.array([*squares, *counts[1:], *self.recorded])
+        of_costs = *np.square(costs).sum(0), *np.count_nonzero(costs, axis=0)  # a column each
+        sums = np.array([summarize(rewards)[0], *of_costs, *self.recorded])
         self.recorded.fill(0)
         return sums
 

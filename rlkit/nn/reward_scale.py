@@ -44,6 +44,6 @@ class RewardScale(KeepsFloat64):
 
 
 def summarize(rewards: np.ndarray) -> tuple[float, int]:
-    """The sum of the squares of `rewards`, or of costs, and how many are not zero."""
+    """The sum of the squares of `rewards`, and how many are not zero."""
     # `dot` would round by the number of threads that BLAS has.
     return float(np.square(rewards, dtype=np.float64).sum()), int(np.count_nonzero(rewards))
