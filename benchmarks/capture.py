@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from doc_tables import markdown, table_row
 from rlkit.capture import CapturedStep
 from rlkit.nn import Adam
 from rlkit.nn.encoders import cnn
@@ -78,13 +79,13 @@ def main():
     parser.add_argument("--only", default="", help="the steps whose names have this text")
     parser.add_argument("--seconds", type=float, default=0.5, help="of each timed stretch")
     args = parser.parse_args()
-    print(f"| Step | {' | '.join(COLUMNS)} | Runs |\n{'|---' * (len(COLUMNS) + 2)}|")
+    print(markdown(["Step", *COLUMNS, "Runs"]))
     with ExitStack() as stack:
         for _ in range(args.busy):
             process = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: pass"]))
             stack.callback(process.kill)
         for name in (name for name in CASES if args.only in name):
-            print(f"| {' | '.join(row(name, args.seconds))} |", flush=True)
+            print(table_row(row(name, args.seconds)), flush=True)
 
 
 if __name__ == "__main__":

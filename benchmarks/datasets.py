@@ -25,6 +25,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from gymnasium import spaces
 
+from doc_tables import markdown, table_row
 from rlkit.data.buffers.dataset_columns import buffer_around
 from rlkit.offline import Dataset, read_dataset, write_dataset
 from timing.results import machine
@@ -159,7 +160,7 @@ def main() -> None:
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     if results.get("machine") != machine():
         results = {"machine": machine(), "formats": {}}
-    print("| Format | Seconds, 100k | 1M | Peak MB, 100k | 1M | File MB, 1M |\n" + "|---" * 6 + "|")
+    print(markdown(["Format", "Seconds, 100k", "1M", "Peak MB, 100k", "1M", "File MB, 1M"]))
     for kind in kinds:
         with tempfile.TemporaryDirectory() as folder:  # So that imports are not measured.
             write(kind, LENGTH, Path(folder) / FILES[kind])
@@ -169,7 +170,7 @@ def main() -> None:
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
         cells = [f"{each['seconds']:.2f}" for each in (small, large)]
         cells += [f"{size:.0f}" for size in (small["peak_mb"], large["peak_mb"], large["file_mb"])]
-        print(f"| `{kind}` | {' | '.join(cells)} |", flush=True)
+        print(table_row([f"`{kind}`", *cells]), flush=True)
 
 
 if __name__ == "__main__":

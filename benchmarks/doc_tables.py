@@ -7,9 +7,13 @@ from pathlib import Path
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
-def markdown(head: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
-    lines = [f"| {' | '.join(map(str, cells))} |" for cells in (head, *rows)]
-    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+def table_row(cells: Iterable[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def markdown(head: Sequence[str], rows: Iterable[Iterable[object]] = ()) -> str:
+    """With no rows it is the head, under which each `table_row` can be printed as it is ready."""
+    return "\n".join([table_row(head), "|---" * len(head) + "|", *map(table_row, rows)])
 
 
 def filled(page: str, mark: str, text: str) -> str:

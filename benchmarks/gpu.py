@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import rlkit
+from doc_tables import markdown, table_row
 
 ROOT = Path(__file__).parents[1]
 SECONDS_FOR_TESTS = 240
@@ -88,8 +89,8 @@ def run_tests(device):
 def run_timings(device, names, seconds):
     """Print a table. Returns what went wrong."""
     faults, deadline = [], time.monotonic() + SECONDS_FOR_TIMINGS
-    print(f"| Steps a second | {device} | {device}, eager | cpu | On {device} the step is |")
-    print("|---|---|---|---|---|")
+    head = ["Steps a second", device, f"{device}, eager", "cpu", f"On {device} the step is"]
+    print(markdown(head))
     for name in names:
         if time.monotonic() > deadline:
             faults.append(f"no time was left for {name}")
@@ -97,8 +98,8 @@ def run_timings(device, names, seconds):
         ways = (device, True), (device, False), ("cpu", True)
         results = {way: WORKLOADS[name](*way, seconds) for way in dict.fromkeys(ways)}
         how = results[device, True][1]
-        rates = " | ".join(f"{results[way][0]:,.0f}" for way in ways)
-        print(f"| {name} | {rates} | {how} |", flush=True)
+        rates = [f"{results[way][0]:,.0f}" for way in ways]
+        print(table_row([name, *rates, how]), flush=True)
         if how.startswith("eager"):
             faults.append(f"{name} ran eagerly")
     return faults

@@ -3,8 +3,6 @@
 Everything is imported on first use, so that an env worker never pays for torch.
 """
 
-import gc
-import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -43,20 +41,6 @@ def _home(name: str) -> str:
     return "rlkit." + _HOMES.get(name, "experiment" if name.islower() else "trainer")
 
 
-def _import(module: str) -> object:
-    """With no garbage collection meanwhile: it would go through all of torch again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return importlib.import_module(module)
-    finally:
-        if was_enabled:
-            if not gc.get_freeze_count():  # This makes the new objects old, without a visit.
-                gc.freeze()
-                gc.unfreeze()
-            gc.enable()
-
-
 def _subpackages() -> list[str]:
     import pkgutil
 
@@ -66,11 +50,13 @@ def _subpackages() -> list[str]:
 if not TYPE_CHECKING:  # or type checkers would accept any name
 
     def __getattr__(name: str) -> object:
+        from rlkit._garbage import import_without_collection
+
         if name in __all__ or name in _HOMES:
-            value = globals()[name] = getattr(_import(_home(name)), name)
+            value = globals()[name] = getattr(import_without_collection(_home(name)), name)
             return value
         if not name.startswith("_") and name in _subpackages():
-            return _import(f"rlkit.{name}")
+            return import_without_collection(f"rlkit.{name}")
         raise AttributeError(f"module 'rlkit' has no attribute {name!r}")
 
 

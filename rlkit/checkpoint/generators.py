@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-_NAMES = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
-_BIT_GENERATORS = {name: getattr(np.random, name) for name in _NAMES}
+from rlkit.seeding import BIT_GENERATORS, checked_state, seeds_of
+
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in BIT_GENERATORS}
 _MAX_POOL_SIZE = 1024
 
 
@@ -14,17 +15,11 @@ def is_storable(generator: np.random.Generator) -> bool:
 
 
 def describe(generator: np.random.Generator) -> dict[str, Any]:
-    """The state, and the seed sequence, which decides what `spawn` gives next."""
-    seeds = generator.bit_generator.seed_seq
-    seed_state = seeds.state if isinstance(seeds, np.random.SeedSequence) else None
-    return {"state": generator.bit_generator.state, "seeds": seed_state}
+    return {"state": generator.bit_generator.state, "seeds": seeds_of(generator)}
 
 
 def create(tree: dict[str, Any]) -> np.random.Generator:
-    state, seeds = tree["state"], tree["seeds"]
-    # NumPy uses these positions as indices in C, unchecked.
-    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
-        raise ValueError("a generator's position is out of range")
+    state, seeds = checked_state(tree["state"]), tree["seeds"]
     bits = _BIT_GENERATORS[state["bit_generator"]](0 if seeds is None else _seed_sequence(seeds))
     bits.state = state
     return np.random.Generator(bits)

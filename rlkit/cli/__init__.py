@@ -1,7 +1,5 @@
 """The `rlkit` command. A subcommand is one row of `COMMANDS` and one function."""
 
-import gc
-import importlib
 import os
 import signal
 import sys
@@ -9,8 +7,8 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 
+from rlkit._garbage import import_without_collection
 from rlkit._version import __version__
 from rlkit.cli.parsing import UsageError
 from rlkit.errors import EnvWorkerError
@@ -73,18 +71,8 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
         hint = suggestion(str(name), COMMANDS)
         raise UsageError(f"There is no command {name!r}; there are {', '.join(COMMANDS)}.{hint}")
     module, _, function = COMMANDS[name][0].partition(":")
-    load = _import_for_good if owns_process else importlib.import_module
-    return getattr(load(module), function)(arguments[1:]) or 0
-
-
-def _import_for_good(module: str) -> ModuleType:
-    """What torch's import makes lasts as long as the process, so no collection need visit it."""
-    gc.disable()
-    try:
-        return importlib.import_module(module)
-    finally:
-        gc.freeze()
-        gc.enable()
+    command = getattr(import_without_collection(module, for_good=owns_process), function)
+    return command(arguments[1:]) or 0
 
 
 def _is_for_the_user(error: Exception) -> bool:

@@ -7,7 +7,6 @@ import atexit
 import os
 import signal
 import socket
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from datetime import timedelta
@@ -23,7 +22,7 @@ from rlkit.distributed.group import FOR_EVER, LOOPBACK, Disconnected, Group, Lin
 from rlkit.distributed.site import SECONDS_TO_START, WARN_SECONDS
 from rlkit.extras import require
 from rlkit.process.child import Call, Child, Launcher, Lost
-from rlkit.process.pool import Pool
+from rlkit.process.pool import Patience, Pool
 from rlkit.process.ray import RayLauncher
 from rlkit.process.resources import Resources
 from rlkit.process.serving import Program, Server
@@ -89,16 +88,14 @@ class _LearnerPool(Pool):
         super().__init__(launcher, _SECONDS_TO_CLOSE)
         self._limit = max(timeout, SECONDS_TO_START)
 
-    def _check_delay(self, child: Child, waited: float) -> None:
-        """Only of a start. Later on, the group does the waiting."""
+    def _patience(self, child: Child) -> Patience:
+        """Only a start is limited. Later on, the group does the waiting."""
         if child.calls[0].method != "prepare":
-            return
-        if waited > self._limit:
-            self._lose(child, Lost(f"did not start in {waited:.0f} s ({child.whereabouts})"))
-        elif waited > WARN_SECONDS and not child.was_warned_of:
-            child.was_warned_of = True
-            report = f"The start of {child.name} has taken {waited:.0f} s ({child.whereabouts})."
-            warnings.warn(report, RuntimeWarning, stacklevel=2)
+            return super()._patience(child)
+        return Patience(f"start of {child.name}", WARN_SECONDS, self._limit)
+
+    def _lateness(self, child: Child, waited: float) -> str:
+        return f"did not start in {waited:.0f} s ({child.whereabouts})"
 
 
 class StartedLearners(Learners):

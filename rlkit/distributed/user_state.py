@@ -61,13 +61,14 @@ def seed_generators(policy: nn.Module, prefix: str, seed: int, fragment: int) ->
             reseed(generator, derive_seed(seed, "own generator", path, name, fragment))
 
 
-def is_users(module: nn.Module) -> bool:
+def is_custom_module(module: nn.Module) -> bool:
+    """Whether it may hold more than rlkit knows of. Another library's module may, too."""
     return _package(module) not in ("rlkit", "torch")
 
 
 def _attributes(policy: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, str]]:
     for path, module in policy.named_modules(prefix=prefix):
-        if is_users(module):
+        if is_custom_module(module):
             skipped = _BUILT_IN | opted_out(type(module))
             yield from ((path, module, name) for name in vars(module) if name not in skipped)
 

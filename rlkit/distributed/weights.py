@@ -1,4 +1,7 @@
-"""A policy's changing state, as it goes out to the workers before each fragment."""
+"""A policy's changing state, as it goes out to the workers before each fragment.
+
+It is only what acting needs, in one flat array, since it is sent far more often than a checkpoint.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -105,7 +108,7 @@ def layout(policy: nn.Module) -> list[object]:
 def _tensors(module: nn.Module, unneeded: Kinds) -> Iterator[Tensor]:
     if isinstance(module, unneeded):
         return
-    if user_state.is_users(module):  # it may act with a target, as no built-in algorithm does
+    if user_state.is_custom_module(module):  # it may act with a target, as no built-in one does
         unneeded = tuple(kind for kind in unneeded if kind is not Target)
     own = *module._parameters.values(), *module._buffers.values()
     yield from (tensor for tensor in own if tensor is not None)

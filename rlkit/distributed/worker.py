@@ -165,6 +165,7 @@ class RolloutWorker(Server):
         return derive_seed(seed, "worker", place.worker_index, place.restarts, *purpose)
 
     def _seed_global_generators(self) -> None:
+        """For what runs outside fragments, such as constructors. A fragment seeds its own."""
         random.seed(self._seed("python"))
         np.random.seed(self._seed("numpy"))
         torch.default_generator.manual_seed(self._seed("torch"))

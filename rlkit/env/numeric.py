@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.env.rows import detach
+from rlkit.spaces.columns import ArraySpace
 
 Reader = Callable[[Any], Any]
 
-_NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _BARE = (int, float, np.number, np.bool_)
 
 
@@ -36,7 +36,7 @@ def reader_for(space: spaces.Space | None) -> Reader:
         return functools.partial(_read_dict, {k: reader_for(v) for k, v in space.spaces.items()})
     if isinstance(space, spaces.Tuple):
         return functools.partial(_read_tuple, [reader_for(part) for part in space.spaces])
-    if not isinstance(space, _NUMERIC):
+    if not isinstance(space, ArraySpace):
         return _copy
     shape = space.shape or ()
     return functools.partial(_read_leaf, shape if math.prod(shape) == 1 else ())

@@ -57,6 +57,15 @@ def stack_public(observations: Sequence[Any]) -> np.ndarray:
     return object_array(observations)
 
 
+def public_rows(
+    obs: Columns, info: dict[str, Columns], space: spaces.Space | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Columns of observations in `space` and of infos as users get them, with an item per env."""
+    if isinstance(obs, dict):
+        obs = stack_public(unstack(obs, space))
+    return obs, object_array(unstack(info))
+
+
 def stack_rewards(rewards: Sequence[Any], ids: Sequence[int]) -> np.ndarray:
     try:
         return np.array(rewards, np.float64)

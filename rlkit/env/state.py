@@ -37,7 +37,7 @@ def has_hooks(env: object) -> TypeGuard[SelfSaving]:
 
 
 def generator_state(owner: object) -> dict[str, Any] | None:
-    """The state of `owner.np_random`. Reading it first creates it, so unseeded envs have one."""
+    """Of Gymnasium's `owner.np_random` only. Reading creates it, so unseeded envs have one."""
     generator = getattr(owner, "np_random", None)
     return dict(generator.bit_generator.state) if type(generator) is np.random.Generator else None
 

@@ -111,7 +111,8 @@ def assemble(
         )
         on_failure.pop_all()
     if resume and isinstance(getattr(trainer.source, "online", trainer.source), Rollouts):
-        # The saved buffer was sized for the saved options, and is empty between iterations.
+        # The saved buffer was sized for the saved options, and is empty between iterations. It is
+        # replaced, not regrouped, since a policy may make one of any class.
         roomier = _make_buffer(config, policy, trainer.collector)
         if roomier.maxsize > trainer.collector.buffer.maxsize:
             trainer.collector.buffer = roomier

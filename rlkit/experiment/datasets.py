@@ -162,7 +162,7 @@ def make_source(
 
 
 def time_limit_in_evaluation(config: RunConfig) -> int | None:
-    """That of the env which an evaluation would play, if there is one and it declares any."""
+    """Makes the env that an evaluation would play, if there is one, and asks it for its limit."""
     env, keywords = config.eval_env, config.eval_env_kwargs
     if env is None:
         env, keywords = config.env, (config.env_kwargs or {}) | (keywords or {})

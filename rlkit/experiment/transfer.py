@@ -74,12 +74,15 @@ def _check_spaces(source: BasePolicy, policy: BasePolicy) -> None:
     if old is not None and source.has_actor and _layout(old) != _layout(new):
         raise ValueError(f"init_from observes {old}, but this run observes {new}. {remedy}")
     old, new = source.action_space, policy.action_space
-    if not _are_same_actions(old, new):
+    if not _outputs_carry_over(old, new):
         raise ValueError(f"init_from acts in {old}, but this run acts in {new}. {remedy}")
 
 
-def _are_same_actions(old: spaces.Space, new: spaces.Space) -> bool:
-    """envpool and Gymnasium give the same task different dtypes."""
+def _outputs_carry_over(old: spaces.Space, new: spaces.Space) -> bool:
+    """Whether weights for `old` mean the same for `new`, which need not take the same actions.
+
+    envpool and Gymnasium give the same task different dtypes.
+    """
     if isinstance(old, spaces.Box) and isinstance(new, spaces.Box):
         return old.shape == new.shape and np.allclose([old.low, old.high], [new.low, new.high])
     if isinstance(old, spaces.Discrete) and isinstance(new, spaces.Discrete):

@@ -11,9 +11,8 @@ from rlkit.errors import DatasetError
 from rlkit.offline.log import Log, error_at
 from rlkit.offline.rows import blocks, form
 from rlkit.spaces import ActionCodec, Columns, leaves_with_paths
-from rlkit.spaces.columns import Path, children
+from rlkit.spaces.columns import ArraySpace, Path, children
 
-ArraySpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 ROUNDING = 0.01
 """As a share of a Box's width."""
 

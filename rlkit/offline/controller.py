@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.env.numeric import as_numbers
-from rlkit.offline.checks import ArraySpace, clipped_to
-from rlkit.spaces.columns import children, entries, is_nested
+from rlkit.offline.checks import clipped_to
+from rlkit.spaces.columns import ArraySpace, children, entries, is_nested
 
 
 def checked(action: object, space: spaces.Space) -> object:

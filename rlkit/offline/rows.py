@@ -1,4 +1,8 @@
-"""Nested columns that grow in place, so that reading takes little more memory than the data."""
+"""Nested columns that grow in place, so that reading takes little more memory than the data.
+
+Unlike those of `rlkit.spaces`, these helpers are for columns from a file: they may change them, and
+refuse bad ones with a `DatasetError`.
+"""
 
 from collections.abc import Iterator
 

@@ -1,6 +1,5 @@
 """Children as processes on this machine."""
 
-import gc
 import multiprocessing
 import os
 import signal
@@ -17,6 +16,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from rlkit._garbage import without_collection
 from rlkit.process.child import Child, Lost
 from rlkit.process.cores import usable_cores
 from rlkit.process.resources import Resources
@@ -194,13 +194,8 @@ class LocalLauncher:
         # Not a daemon, because a daemon cannot start processes of its own.
         name = f"rlkit: {program.name}"
         process = self._context.Process(target=serve, args=(pipe, program), name=name)
-        was_enabled = gc.isenabled()
-        gc.disable()  # until the child has frozen the garbage that it inherits
-        try:
+        with without_collection():  # until the child has frozen the garbage that it inherits
             process.start()
-        finally:
-            if was_enabled:
-                gc.enable()
         return process
 
 

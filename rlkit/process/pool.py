@@ -18,6 +18,15 @@ _POLL_SECONDS = 0.25
 _SECONDS_TO_CLOSE = 10.0
 
 
+class Patience(NamedTuple):
+    """The seconds that a call may take before there is a warning, and before its child is lost."""
+
+    task: str
+    """Such as "step of env 3"."""
+    warn_after: float
+    limit: float
+
+
 class Pool:
     """Owns a launcher and its children, which end on `close`, on garbage collection and at exit.
 
@@ -92,21 +101,30 @@ class Pool:
             raise call.outcome.rebuild()
 
     def _check_delay(self, child: Child, waited: float) -> None:
-        """A call may take as long as it likes."""
+        patience = self._patience(child)
+        if waited > patience.warn_after and not child.was_warned_of:
+            child.was_warned_of = True
+            report = f"The {patience.task} has taken {waited:.1f} s so far ({child.whereabouts})."
+            warnings.warn(report + self._advice(), RuntimeWarning, stacklevel=2)
+        if waited > patience.limit and not self.launcher.wait([child], 0.0):
+            self._lose(child, Lost(self._lateness(child, waited)))
+
+    def _patience(self, child: Child) -> Patience:
+        """For the call that it is working on. By default, that may take as long as it likes."""
+        return Patience(child.calls[0].method, math.inf, math.inf)
+
+    def _advice(self) -> str:
+        """What ends the warning of a slow call."""
+        return ""
+
+    def _lateness(self, child: Child, waited: float) -> str:
+        """Why a child whose call is past its limit is lost."""
+        return f"did not answer in {waited:.0f} s ({child.whereabouts})"
 
     def _lose(self, child: Child, lost: Lost) -> None:
         for call in child.calls:
             call.outcome, call.is_done = lost, True
         child.kill()
-
-
-class Patience(NamedTuple):
-    """The seconds that a call may take before there is a warning, and before its child is lost."""
-
-    task: str
-    """Such as "step of env 3"."""
-    warn_after: float
-    limit: float
 
 
 class RestartingPool(Pool, ABC):
@@ -146,8 +164,7 @@ class RestartingPool(Pool, ABC):
         """Those that bring a new child up to date."""
 
     @abstractmethod
-    def _patience(self, child: Child) -> Patience:
-        """For the call that it is working on."""
+    def _patience(self, child: Child) -> Patience: ...
 
     def _hand_over(self, index: int, owed: list[Call]) -> None:
         """Adapt the calls that a lost child owed, before they go to its successor."""
@@ -158,16 +175,12 @@ class RestartingPool(Pool, ABC):
         for call in owed:
             self.children[index].submit(call)
 
-    def _check_delay(self, child: Child, waited: float) -> None:
-        patience, keyword = self._patience(child), self._keywords[0]
-        if waited > patience.warn_after and not child.was_warned_of:
-            child.was_warned_of = True
-            advice = "" if self.timeout else f" Set {keyword} to give up on one that is stuck."
-            report = f"The {patience.task} has taken {waited:.1f} s so far ({child.whereabouts})."
-            warnings.warn(report + advice, RuntimeWarning, stacklevel=2)
-        if waited > patience.limit and not self.launcher.wait([child], 0.0):
-            cause = f"did not answer within {keyword}={self.timeout:g} s, nor in {waited:.1f} s"
-            self._lose(child, Lost(cause))
+    def _advice(self) -> str:
+        return "" if self.timeout else f" Set {self._keywords[0]} to give up on one that is stuck."
+
+    def _lateness(self, child: Child, waited: float) -> str:
+        limit = f"{self._keywords[0]}={self.timeout:g}"
+        return f"did not answer within {limit} s, nor in {waited:.1f} s"
 
     def _lose(self, child: Child, lost: Lost) -> None:
         index = self.children.index(child)

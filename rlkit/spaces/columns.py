@@ -6,7 +6,7 @@ become an object array.
 
 import copy
 import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from rlkit.errors import UnsupportedSpaceError
 Columns = Any
 """Only for what may be any nest of arrays. One array is an `np.ndarray`."""
 Path = tuple[str, ...]
+ArraySpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+"""The spaces whose values are numbers in one shape."""
 
 MAX_DEPTH = 64
 VARIABLE = (spaces.Sequence, spaces.Graph, spaces.OneOf)
@@ -123,6 +125,15 @@ def tree_map(function: Callable[..., object], tree: Columns, *others: Columns) -
         key: tree_map(function, part, *[other[key] for other in others])
         for key, part in entries(tree).items()
     }
+
+
+def map_parts(function: Callable[[Any], Any], value: Any) -> Any:
+    """`tree_map` for a value as envs give it, in which tuples and lists hold parts too."""
+    if isinstance(value, Mapping):
+        return {key: map_parts(function, part) for key, part in value.items()}
+    if type(value) is tuple or type(value) is list:
+        return type(value)([map_parts(function, part) for part in value])
+    return function(value)
 
 
 def leaves(tree: object) -> Iterator[Any]:

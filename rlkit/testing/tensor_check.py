@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from operator import setitem
 from typing import Any
 
 import numpy as np
@@ -55,11 +56,7 @@ def legal_mask(codec: ActionCodec, seen: dict[str, Columns]) -> np.ndarray | Non
 
 
 def _put(target: Columns, source: Columns, rows: np.ndarray) -> None:
-    if isinstance(source, dict):
-        for key, part in source.items():
-            _put(target[key], part, rows)
-    else:
-        target[rows] = source[rows]
+    tree_map(lambda new, old: setitem(old, rows, new[rows]), source, target)
 
 
 def _shared_draws(simulator: Simulator) -> Iterator[Finding]:

@@ -15,8 +15,10 @@ from rlkit.checkpoint.classes import opted_out
 from rlkit.env.state import fingerprint, has_hooks, is_plain
 from rlkit.env.statistics.attributes import DataWatch, data_in, with_value
 from rlkit.errors import CheckpointError
+from rlkit.spaces import tree_map
 
 # Objects whose state is not in their attributes: how to read it as data, and to put it back.
+# These forms are what checkpoints hold for callbacks. An env's objects have others, in `kinds`.
 _STATEFUL: dict[type, tuple[Callable[[Any], object], Callable[[Any, Any], object]]] = {
     np.random.Generator: (
         lambda item: item.bit_generator.state,
@@ -142,6 +144,5 @@ def _filled(item: object, value: Any) -> object:
 
 
 def _tensors(state: object) -> object:
-    if isinstance(state, dict):
-        return {key: _tensors(part) for key, part in state.items()}
-    return torch.tensor(state) if isinstance(state, np.ndarray | np.generic) else state
+    arrays = np.ndarray | np.generic
+    return tree_map(lambda leaf: torch.tensor(leaf) if isinstance(leaf, arrays) else leaf, state)

@@ -44,7 +44,10 @@ def place_envs(envs: object, policy: Any) -> None:
 
 
 def check_actions_fit(policy: object, envs: object) -> None:
-    """A policy maps its outputs to the space that it was built for, whatever the env declares."""
+    """Raise `ValueError` unless the envs take the policy's actions as they are.
+
+    A policy maps its outputs to the space that it was built for, whatever the env declares.
+    """
     own, other = getattr(policy, "action_space", None), getattr(envs, "single_action_space", None)
     if isinstance(own, Pick) and isinstance(other, Pick) and own != other:
         raise ValueError(

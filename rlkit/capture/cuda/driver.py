@@ -1,25 +1,13 @@
 """All that replaying a tape asks of CUDA: graphs, and copies through pinned memory."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from rlkit._garbage import without_collection
 from rlkit.capture.ir.expr import Unsupported
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """One could free an old graph or a tensor, which CUDA forbids while it records."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class CudaGraphs:
@@ -35,7 +23,8 @@ class CudaGraphs:
         # Other threads, such as one that samples, may go on using the device.
         recording = torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local")
         try:
-            with torch.cuda.device(self.device), _without_collection(), recording:
+            # A collection could free an old graph or a tensor, which CUDA forbids while it records.
+            with torch.cuda.device(self.device), without_collection(), recording:
                 work()
         except RuntimeError as error:
             raise Unsupported(f"CUDA cannot record it ({str(error).splitlines()[0]})") from error

@@ -13,7 +13,7 @@ _TOLERANCE = 1e-6
 _INT64 = np.dtype(np.int64)
 
 
-class ActionCheck:
+class PoolActionCheck:
     """Turns columns of actions into new arrays of just the shape and dtype that a pool reads."""
 
     def __init__(self, pool: Pool, space: spaces.Space) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.env.backends.envpool_actions import ActionCheck
+from rlkit.env.backends.envpool_actions import PoolActionCheck
 from rlkit.env.foreign import Pool
 from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.env.rows import check_ids
@@ -55,7 +55,7 @@ class PoolAdapter(ColumnarEnv):
             warnings.filterwarnings("ignore", ".*precision lowered")
             self.observation_space = pool.spec.gymnasium_observation_space
             self.action_space = pool.spec.gymnasium_action_space
-        self._check_actions = ActionCheck(pool, self.action_space)
+        self._check_actions = PoolActionCheck(pool, self.action_space)
         self._all = np.arange(self.num_envs, dtype=np.int32)
         self._all_bytes = self._all.astype(np.int64).tobytes()
         # Until its first reset, an env answers a step as a finished one does.

@@ -15,7 +15,7 @@ from rlkit.env.foreign import Pool
 from rlkit.env.protocol import ColumnarEnv, Step
 from rlkit.env.step_buffer import StepBuffer
 from rlkit.env.vector import Actions, BaseVectorEnv, Ids, ResetResult, Seeds, StepResult
-from rlkit.spaces import Columns, object_array, unstack
+from rlkit.spaces import Columns, object_array
 
 
 class ForeignVectorEnv(BaseVectorEnv):
@@ -60,9 +60,7 @@ class ForeignVectorEnv(BaseVectorEnv):
         return obs, infos
 
     def _rows(self, obs: Columns, info: dict[str, Any]) -> ResetResult:
-        if isinstance(obs, dict):
-            obs = rows.stack_public(unstack(obs, self.single_observation_space))
-        return obs, object_array(unstack(info))
+        return rows.public_rows(obs, info, self.single_observation_space)
 
     def reset(self, id: Ids = None, **kwargs: object) -> ResetResult:
         self._check_open()

@@ -1,14 +1,13 @@
 """Drives a `gymnasium.vector` env with NumPy's arrays, also if it works in torch tensors."""
 
 import sys
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rlkit.spaces import object_array, unstack
-from rlkit.spaces.columns import keyed
+from rlkit.spaces.columns import keyed, map_parts
 
 
 class ArrayDriver:
@@ -24,13 +23,13 @@ class ArrayDriver:
             mask = options["reset_mask"]
             options["reset_mask"] = mask if is_gymnasiums else self._tensor(mask)
         obs, info = self._venv.reset(**kwargs)
-        _mapped(self._note_device, obs)
-        return (obs, info) if self._device is None else _mapped(_array, (obs, info))
+        map_parts(self._note_device, obs)
+        return (obs, info) if self._device is None else map_parts(_array, (obs, info))
 
     def step(self, actions: object) -> tuple[Any, ...]:
         if self._device is None:
             return self._venv.step(actions)
-        *results, info = _mapped(_array, self._venv.step(_mapped(self._tensor, actions)))
+        *results, info = map_parts(_array, self._venv.step(map_parts(self._tensor, actions)))
         final = info.get("final_obs") if isinstance(info, dict) else None
         if isinstance(final, dict | tuple):  # Batched, where Gymnasium's own have an item per env.
             space = self._venv.single_observation_space
@@ -55,11 +54,3 @@ def _array(value: Any) -> Any:
         return value
     is_narrow = value.is_floating_point() and value.itemsize < 4  # NumPy has no bfloat16.
     return np.array((value.float() if is_narrow else value).numpy(force=True))
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _mapped(function, part) for key, part in value.items()}
-    if type(value) is tuple or type(value) is list:
-        return type(value)([_mapped(function, part) for part in value])
-    return function(value)

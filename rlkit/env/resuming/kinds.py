@@ -15,6 +15,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from rlkit.seeding import BIT_GENERATORS, checked_state, seeds_of
+
 _T = TypeVar("_T")
 _Content = TypeVar("_Content")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -227,32 +229,22 @@ class Generator(Kind[_T, Any]):
         return cls(0)
 
 
-def _checked(state: dict[str, Any]) -> dict[str, Any]:
-    """NumPy uses these positions as indices in C, unchecked."""
-    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
-        raise ValueError("a generator's position is out of range")
-    return state
-
-
 class _NumpyGenerator(Generator[np.random.Generator]):
-    NAMES = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
-
     def read(self, obj: np.random.Generator) -> Any:
-        seeds = obj.bit_generator.seed_seq  # They decide what `spawn` gives next.
-        known = isinstance(seeds, np.random.SeedSequence)
-        return obj.bit_generator.state, seeds.state if known else None  # type: ignore[attr-defined]
+        return obj.bit_generator.state, seeds_of(obj)
 
     def write(self, obj: np.random.Generator, content: tuple[dict, dict | None]) -> None:
         state, seeds = content
         # The pickling protocol is the only way to assign a seed sequence.
         bits: Any = obj.bit_generator
-        bits.__setstate__((_checked(state), seeds and np.random.SeedSequence(**seeds)))
+        bits.__setstate__((checked_state(state), seeds and np.random.SeedSequence(**seeds)))
 
     def option(self, obj: np.random.Generator) -> Any:
         return type(obj.bit_generator).__name__
 
     def create(self, cls: type, option: object) -> Any:
-        return np.random.Generator(getattr(np.random, self.NAMES[self.NAMES.index(option)])(0))
+        name = BIT_GENERATORS[BIT_GENERATORS.index(option)]
+        return np.random.Generator(getattr(np.random, name)(0))
 
 
 class _RandomState(Generator[np.random.RandomState]):
@@ -260,7 +252,7 @@ class _RandomState(Generator[np.random.RandomState]):
         return obj.get_state(legacy=False)
 
     def write(self, obj: np.random.RandomState, content: dict) -> None:
-        obj.set_state(_checked(content))
+        obj.set_state(checked_state(content))
 
 
 class _PythonGenerator(Generator[random.Random]):

@@ -9,7 +9,7 @@ from rlkit.spaces import Columns, nest, pick, stack
 from rlkit.spaces.columns import keyed, range_of_choices, walk
 
 
-class ActionCheck:
+class TensorActionCheck:
     """Turns one action per env, as rows or as columns, into columns of the space's shapes."""
 
     def __init__(self, space: spaces.Space) -> None:

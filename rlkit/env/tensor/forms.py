@@ -11,9 +11,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rlkit.errors import UnsupportedSpaceError
-from rlkit.spaces.columns import children
-
-_NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+from rlkit.spaces.columns import ArraySpace, children
 
 
 class Form(NamedTuple):
@@ -32,7 +30,7 @@ def forms_of_space(space: spaces.Space, rows: int, name: str) -> Forms:
     if (parts := children(space)) is not None:
         forms = {key: forms_of_space(part, rows, name) for key, part in parts.items()}
         return list(forms.values()) if isinstance(space, spaces.Tuple) else forms
-    if not isinstance(space, _NUMERIC):
+    if not isinstance(space, ArraySpace):
         raise UnsupportedSpaceError(
             f"{name} holds {space}, but tensors have fixed shapes. Use Box, Discrete, "
             "MultiDiscrete or MultiBinary, or a Dict or Tuple of them. Pad what varies in size."

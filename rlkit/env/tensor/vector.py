@@ -11,12 +11,12 @@ from rlkit.env import rows
 from rlkit.env.backends.public_adapter import PublicAdapter, VectorAdapter
 from rlkit.env.protocol import ColumnarEnv, NativeEnvs, Step
 from rlkit.env.resuming.env_state import summary
-from rlkit.env.tensor.actions import ActionCheck
+from rlkit.env.tensor.actions import TensorActionCheck
 from rlkit.env.tensor.base import TensorEnv
 from rlkit.env.tensor.simulator import Simulator
 from rlkit.env.vector import Actions, BaseVectorEnv, Ids, ResetResult, Seeds, StepResult
 from rlkit.seeding import derive_seed
-from rlkit.spaces import Columns, object_array, take, unstack
+from rlkit.spaces import Columns, object_array, take
 
 
 class TensorVectorEnv(BaseVectorEnv):
@@ -40,7 +40,7 @@ class TensorVectorEnv(BaseVectorEnv):
         self._seen = env.observation_space
         self.observation_space = [env.observation_space] * num_envs
         self.action_space = [copy.deepcopy(env.action_space) for _ in range(num_envs)]
-        self.check_actions = ActionCheck(env.action_space)
+        self.check_actions = TensorActionCheck(env.action_space)
         self._asked = device, None if capture is None else check_flag("capture", capture)
         self._follow(torch.device("cpu"), True)
 
@@ -77,9 +77,7 @@ class TensorVectorEnv(BaseVectorEnv):
         return take(self.simulator.advance(self.check_actions(actions, len(ids)), ids), ids)
 
     def _rows(self, obs: Columns, info: dict[str, Columns], ids: np.ndarray) -> ResetResult:
-        if isinstance(obs, dict):
-            obs = rows.stack_public(unstack(obs, self._seen))
-        return obs, object_array(unstack({**info, "env_id": ids}))
+        return rows.public_rows(obs, {**info, "env_id": ids}, self._seen)
 
     def reset(self, id: Ids = None, **kwargs: object) -> ResetResult:
         ids = np.array(rows.check_ids(id, self.env_num), np.int64)

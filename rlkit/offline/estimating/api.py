@@ -99,7 +99,7 @@ def estimate(
     if (fit_steps or hidden) and {"fqe", "dr"}.isdisjoint(names):
         raise ValueError("fit_steps and fit_hidden have no effect without fqe or dr.")
     acting, run = _policy_and_run(policy, objects)
-    horizon = check_optional_count("horizon", horizon) or _time_limit_of(run)
+    horizon = check_optional_count("horizon", horizon) or _time_limit_in_settings(run)
     if check_optional_flag("deterministic", deterministic) is None:
         deterministic = run.get("eval_deterministic") is not False
     if not isinstance(acting, BasePolicy):
@@ -209,8 +209,11 @@ class Estimators:
         return Weights(self._episodes, log_ratios(self._episodes, self._decisions))
 
 
-def _time_limit_of(run: Mapping[str, Any]) -> int | None:
-    """That of a run's evaluations, if its settings and Gymnasium's registry tell it."""
+def _time_limit_in_settings(run: Mapping[str, Any]) -> int | None:
+    """That of a run's evaluations, if its settings and Gymnasium's registry tell it.
+
+    No env is made to ask it, as a run does: where there are only logs, none may be at hand.
+    """
     keywords = {} if run.get("eval_env") else run.get("env_kwargs") or {}
     keywords = {**keywords, **(run.get("eval_env_kwargs") or {})}
     env = run.get("eval_env") or run.get("env")

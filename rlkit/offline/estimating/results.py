@@ -85,6 +85,7 @@ def resamples(rng: np.random.Generator, episodes: int, size: int) -> Iterator[np
     """Bootstrap weights `[resample, episode]`, in blocks, for work of `size` numbers a resample.
 
     They are exponential (Rubin 1981), so that no resample loses an action that the logs tried.
+    `rlkit.reporting` resamples runs by whole counts instead, as its percentile intervals need.
     """
     block = max(1, _AT_ONCE // max(episodes, size))
     for start in range(0, RESAMPLES, block):

@@ -23,7 +23,7 @@ NAMES = names.by_field("obs", "next_obs", "action", "reward", "terminated", "tru
 MAX_TITLE_LINES = 100
 _SEPARATORS = ",;\t| "
 _WITH_PARTS = [name for key in ("obs", "obs_next", "act", "rew") for name in names.ALIASES[key]]
-_PREFIXES = sorted([*_WITH_PARTS, "info", "infos"], key=len, reverse=True)
+_PREFIXES = sorted([*_WITH_PARTS, *names.INFO], key=len, reverse=True)
 _COMPOUND = re.compile(f"({'|'.join(_PREFIXES).replace('_', '[ _-]+')})([ _.[\\d-].*)?", re.I)
 _INDICES = re.compile(r"(?:[ _-]\d{1,9}|\[\d{1,9}\]){1,32}$")
 _ABOUT_ACTIONS = re.compile(r"(log_?p|(log_?)?prob(s|abilit(y|ies))?|logits?|dist|masks?)(_\w+)?")

@@ -98,7 +98,7 @@ def _add(name: str, tree: dict[str, Columns], log: Log) -> None:
     count = np.shape(columns.get("rew", ()))[:1]
     for keys, values in leaves_with_paths(tree):
         if values.shape[:1] == count and values.dtype.kind in "biufcO":
-            is_info = len(keys) > 1 and names.plain_name(keys[0]) in ("info", "infos")
+            is_info = len(keys) > 1 and names.plain_name(keys[0]) in names.INFO
             put(columns, ("info" if is_info else names.OTHERS, *keys[is_info:]), values)
         else:
             log.note(f"{name}: {'/'.join(keys)!r} is left out, as it is not one row for each step.")

@@ -6,10 +6,9 @@ import numpy as np
 from gymnasium import Space
 from numpy.typing import DTypeLike
 
-from rlkit.offline.checks import ArraySpace
 from rlkit.offline.formats.names import FLAGS
 from rlkit.offline.log import Log
-from rlkit.spaces.columns import Path, children
+from rlkit.spaces.columns import ArraySpace, Path, children
 
 
 def narrow(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:

@@ -2,13 +2,12 @@
 
 import base64
 import contextlib
-import gc
 import gzip
 import itertools
 import json
 import re
 from array import array
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,20 +15,20 @@ from typing import Any, BinaryIO
 import numpy as np
 from gymnasium import spaces
 
+from rlkit._garbage import without_collection
 from rlkit.atomic import replace_file
 from rlkit.errors import DatasetError
-from rlkit.offline.checks import ArraySpace
 from rlkit.offline.episodes import spans
 from rlkit.offline.formats import extra_columns, json_text, names, native, pickled, space_json
 from rlkit.offline.formats.dtypes import as_meant, narrow
 from rlkit.offline.log import ActionOrigin, Log, error_at, reported_as
 from rlkit.offline.rows import put
 from rlkit.spaces import Columns, has_leaves, object_array, take, tree_map, unstack
-from rlkit.spaces.columns import MAX_DEPTH, children, leaves_with_paths
+from rlkit.spaces.columns import MAX_DEPTH, ArraySpace, children, leaves_with_paths
 
 HEADER = "rlkit"
 NAMES = names.by_field("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds")
-_BOOKKEEPING = {"type", "count", "infos", "info", HEADER, extra_columns.KEY}
+_BOOKKEEPING = {"type", "count", *names.INFO, HEADER, extra_columns.KEY}
 _ABSENT = object()
 """For a key that a step's info lacks, which differs from one that is null."""
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -86,6 +85,8 @@ def read(name: str, lines: Iterator[tuple[int, str]], log: Log) -> None:
     reader, start = Reader(log), log.rows.count
     items = json_text.objects(lines, log)
 
+    # Parsed JSON has no cycles, yet its many lists would set off searches of the whole heap.
+    @without_collection()
     def read_block() -> bool:
         first, objects, size = len(numbers), [], 0
         for number, position, value, characters in items:
@@ -104,24 +105,13 @@ def read(name: str, lines: Iterator[tuple[int, str]], log: Log) -> None:
             first += len(run)
         return bool(objects)
 
-    while _without_collection(read_block):
+    while read_block():
         pass
     if reader.dtypes and reader.expected != log.rows.count - start:
         log.note(
             f"{name} was written with {reader.expected:,} transitions, but has "
             f"{log.rows.count - start:,}. Lines were lost or added."
         )
-
-
-def _without_collection(function: Callable[[], bool]) -> bool:
-    """Parsed JSON has no cycles, yet its many lists would set off searches of the whole heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return function()
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _runs(objects: Sequence[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
@@ -258,7 +248,7 @@ class Reader:
         info = columns["info"] = {}
         others = columns[names.OTHERS] = {}
         for plain, key in keys.items():
-            if plain in ("info", "infos"):
+            if plain in names.INFO:
                 infos = batch[key] or {}
                 if type(infos) is list:  # A null in place of a whole info says that it is empty.
                     infos = [{} if each is None else each for each in infos]

@@ -29,6 +29,7 @@ ALIASES = {
 }
 FIELD_OF = {alias: field for field, aliases in ALIASES.items() for alias in aliases}
 FLAGS = ("terminated", "truncated", "done")
+INFO = ("info", "infos")
 OTHERS = "others"
 """Where a reader puts the columns that are no field, and that its file does not call `info`."""
 _MASKS = ("action_mask", "action_masks", "mask")

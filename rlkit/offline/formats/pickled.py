@@ -22,6 +22,8 @@ from rlkit.spaces.columns import MAX_DEPTH, Columns
 
 MAX_BYTES = 2**30
 MAX_OPCODES = 100_000
+PLAIN_DTYPE = r"b1|[iu][1248]|f[248]"
+"""NumPy's codes for the types that are read from RLlib's arrays."""
 _STEP = 2**20
 
 _LITERALS = re.compile(r"(SHORT_)?BIN(INT\d?|UNICODE8?|BYTES8?|STRING)|BYTEARRAY8|LONG1")
@@ -160,7 +162,7 @@ class _Arrays:
     ) -> np.ndarray:
         match kind:
             case _Call("dtype", (str(code), *_), (_, "<" | ">" | "|" | "=" as ends, *_)):
-                if not re.fullmatch(r"b1|[iu][1248]|f[248]", code):
+                if not re.fullmatch(PLAIN_DTYPE, code):
                     raise _refusal(f"an array of type {code!r:.40}")
                 dtype = np.dtype(ends + code)
             case _:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlkit.errors import DatasetError
 from rlkit.extras import require
-from rlkit.offline.formats import arrow, json_lines
+from rlkit.offline.formats import arrow, json_lines, pickled
 from rlkit.offline.log import Log, errors_at, reported_as
 
 COLUMN = "item"
@@ -38,7 +38,7 @@ def _decoded(value: dict[Any, Any]) -> object:
     if b"nd" not in value:
         return value
     code = value[b"type"]
-    if type(code) is not str or not re.fullmatch(r"[<>|=]?(b1|[iu][1248]|f[248])", code):
+    if type(code) is not str or not re.fullmatch(f"[<>|=]?({pickled.PLAIN_DTYPE})", code):
         return _PICKLE
     array = np.frombuffer(value[b"data"], code).reshape(value.get(b"shape", ()))
     return array.tolist() if array.size else []

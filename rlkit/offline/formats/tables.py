@@ -49,7 +49,7 @@ def add(block: Block, layout: Layout, numbers: np.ndarray, log: Log, scope: Hash
             continue
         if keys[0] in ("info", names.OTHERS) and not positions.ndim:
             values = block.other(int(positions), keys[-1])
-            is_info = keys[0] == names.OTHERS and names.plain_name(keys[-1]) in ("info", "infos")
+            is_info = keys[0] == names.OTHERS and names.plain_name(keys[-1]) in names.INFO
             if is_info and type(values) is dict:
                 keys = ("info",)
         elif keys[0] in ("episode", "step") and not positions.ndim:
