@@ -1,6 +1,6 @@
 """The tiny runs that are kept from each release, and the command that writes them.
 
-    python -m test.stored.runs test/stored/version_2.zip
+    python -m test.stored.runs test/stored/version_2.1.zip
 
 An archive is written once, by the release that it stands for. It holds each run's folder, and in
 `expected.json` what the run's policies give when it is saved and after it has trained on.
