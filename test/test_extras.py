@@ -15,6 +15,7 @@ from rlkit.cli import main
 
 # By extra: a package of it, and a command line that needs it.
 USES = {
+    "atari": ("ale_py", "train ppo ALE/Pong-v5"),
     "envpool": ("envpool", "train ppo envpool:Pong-v5"),
     "multiagent": ("pettingzoo", "train ppo my_game:make_env"),
     "offline": ("h5py", "record {run} a.hdf5 --episodes 1"),

@@ -11,5 +11,6 @@ several learners, `across` reduces among them, as one more kind of operation.
 from rlkit.capture.compiled import Compiled, compile
 from rlkit.capture.requirements import require
 from rlkit.capture.step import CapturedStep
+from rlkit.spaces import round_up
 
-__all__ = ["CapturedStep", "Compiled", "compile", "require"]
+__all__ = ["CapturedStep", "Compiled", "compile", "require", "round_up"]

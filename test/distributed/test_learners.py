@@ -480,7 +480,10 @@ def listening_addresses(pid):
     }
 
 
-def test_local_learners_listen_on_loopback_wait_while_idle_and_save_on_ctrl_c(tmp_path):
+def test_local_learners_listen_on_loopback_wait_while_idle_and_save_on_ctrl_c(tmp_path, request):
+    # A job that a shell starts in the background ignores SIGINT.
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, outer))
     with two("ppo", run_dir=tmp_path, callbacks=Interrupter(), learner_timeout=1) as trainer:
         for pid in (os.getpid(), *learner_ids()):
             assert listening_addresses(pid) == {"0100007F"}

@@ -114,7 +114,7 @@ class PoolAdapter(ColumnarEnv):
         real = ~was_finished if 1 in was_finished.tobytes() else None
         score = None if self._score is None else state[self._score].astype(np.float64)
         over = None if (at := self._game_over) is None else done & (truncated | (state[at] != 0))
-        fields = ids, obs, rew, terminated, truncated, info, real, score, over
+        fields = ids, obs, rew, terminated, truncated, info, real, score, over, None
         return tuple.__new__(Step, fields)  # Skips a constructor that is written in Python.
 
     def _check_reset(self, ids: np.ndarray, kwargs: dict[str, Any]) -> np.ndarray:

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlkit.capture import round_up
 from rlkit.data import Batch
 from rlkit.nn import table_actor
 from rlkit.policy import shared
 from rlkit.policy.base import BasePolicy
 from rlkit.policy.hyperparameters import hyperparameter
 from rlkit.policy.registry import Supports, register
-from rlkit.spaces import round_up
 
 TABLE_SIZE = 250_000
 _GUESSES = 4
