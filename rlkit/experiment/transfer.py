@@ -89,6 +89,8 @@ def _outputs_carry_over(old: spaces.Space, new: spaces.Space) -> bool:
         if isinstance(old, Pick) or isinstance(new, Pick):  # no weight depends on its `n`
             return getattr(old, "among", None) == getattr(new, "among", None)
         return bool(old.n == new.n and old.start == new.start)
+    if isinstance(old, spaces.MultiDiscrete) and isinstance(new, spaces.MultiDiscrete):
+        return np.array_equal([old.nvec, old.start], [new.nvec, new.start])
     return old == new
 
 

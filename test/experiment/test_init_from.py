@@ -9,6 +9,7 @@ from torch import nn
 import rlkit
 from rlkit.cli import main
 from rlkit.offline import record
+from rlkit.testing import RandomEnv
 
 pytestmark = pytest.mark.filterwarnings("ignore:The run stopped within its warm-up")
 
@@ -183,3 +184,15 @@ def test_a_preset_file_that_names_its_source_keeps_its_own_wrappers_and_epsilon(
     (tmp_path / "a.toml").write_text("\n".join(["[default]", *lines]))
     trainer = start("dqn", 0, "CartPole-v1", preset=tmp_path / "a.toml")
     assert (trainer.recipe["wrappers"], trainer.policy.epsilon) == ((), 0.5)
+
+
+def test_choices_of_another_dtype_are_the_same_actions():
+    def env(dtype, sizes=(2, 3)):
+        actions = gymnasium.spaces.MultiDiscrete(sizes, dtype)
+        return lambda: RandomEnv(gymnasium.spaces.Box(-1, 1, (3,)), actions)
+
+    source = start("ppo", env=env(np.int64), seed=1).policy
+    policy = start("ppo", env=env(np.int32), init_from=source).policy
+    np.testing.assert_array_equal(actions(policy), actions(source))
+    with pytest.raises(ValueError, match="init_from acts in"):
+        start("ppo", env=env(np.int32, (3, 2)), init_from=source)
