@@ -12,8 +12,7 @@ gymnasium.register("DogStand-v0", "scores.dog:DogStand")
 _HILL = "MountainCarContinuous-v0"
 _BITS: dict[str, Any] = {"hidden": (256,), "gamma": 0.9}
 # Tianshou's scores at 1M steps come from runs of 3M, with 64 envs.
-_SLOW_DECAY: dict[str, Any] = {"lr": "linear:3e-4,0,3000000"}
-_MANY_ENVS: dict[str, Any] = {"num_envs": 64, "rollout_steps": 32}
+_TIANSHOU: dict[str, Any] = {"num_envs": 64, "rollout_steps": 32, "lr": "linear:3e-4,0,3000000"}
 
 
 @dataclass(frozen=True)
@@ -87,10 +86,8 @@ ROWS = [
     Row("apex-dqn", "CartPole-v1", 150_000, 150, seeds=3),
     Row("apex-ddpg", "Pendulum-v1", 50_000, -300, seeds=3),
     Row("ppo", "envpool:LunarLander-v3", 1_000_000, 200),
-    *(
-        Row("ppo", "envpool:HalfCheetah-v4", 1_000_000, None, seeds, keywords, eval_every=100_000)
-        for seeds, keywords in [(5, {}), (3, _SLOW_DECAY), (5, _MANY_ENVS | _SLOW_DECAY)]
-    ),
+    Row("ppo", "envpool:HalfCheetah-v4", 1_000_000, None, eval_every=100_000),
+    Row("ppo", "envpool:HalfCheetah-v4", 1_000_000, None, 3, _TIANSHOU, eval_every=100_000),
     Row("ppo", "envpool:Hopper-v4", 1_000_000, None, seeds=3, eval_every=100_000),
     Row("ppo", "envpool:Walker2d-v4", 1_000_000, None, seeds=3, eval_every=100_000),
     Row("ppo", "envpool:Ant-v4", 1_000_000, None, seeds=3, eval_every=100_000),
