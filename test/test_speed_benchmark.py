@@ -21,7 +21,7 @@ def test_the_docs_hold_the_tables_and_the_chart_of_the_committed_results():
     rendered = pages.render(results.FOLDER)
     for path, text in rendered.items():
         assert path.read_text("utf-8") == text, "Run `python benchmarks/speed.py docs`."
-    assert all(f"<!-- speed:{name} -->" in "".join(rendered.values()) for name in pages.TABLES)
+    assert all(f"<!-- {name} -->" in "".join(rendered.values()) for name in pages.TABLES)
 
 
 def saved_rates(path, row, rates):

@@ -1,6 +1,5 @@
-"""Puts the tables between the markers `<!-- speed:NAME -->` and `<!-- /speed -->` of the docs."""
+"""The tables and the chart of docs/speed.md and README.md."""
 
-import re
 from pathlib import Path
 
 from doc_tables import filled
@@ -8,7 +7,7 @@ from timing import report, results
 from timing.chart import chart
 from timing.venvs import ROOT
 
-# By marker: the results file, and what makes a table of it.
+# By mark: the results file, and what makes a table of it.
 TABLES = {
     "headline": ("rows", report.headline),
     "rows": ("rows", report.workloads),
@@ -25,7 +24,6 @@ TABLES = {
     "long-run": ("long-run", report.long_run),
     "solve": ("solve", report.solve),
 }
-_MARKED = re.compile(r"<!-- speed:([\w-]+) -->")
 
 
 def table(name: str, folder: Path) -> str:
@@ -37,7 +35,7 @@ def render(folder: Path) -> dict[Path, str]:
     """What each file should hold, given the results in `folder`."""
     pages = {path: path.read_text("utf-8") for path in (ROOT / "README.md", ROOT / "docs/speed.md")}
     for path, page in pages.items():
-        for name in _MARKED.findall(page):
-            pages[path] = filled(pages[path], f"speed:{name}", table(name, folder) + "\n")
+        for name in (name for name in TABLES if f"<!-- {name} -->" in page):
+            pages[path] = filled(pages[path], name, table(name, folder) + "\n")
     image = chart(results.read(folder / "rows.json"))
     return {**pages, ROOT / "docs" / "images" / "speed.svg": image}
