@@ -5,7 +5,6 @@ With `--busy N`, so many other processes compute all the while. It needs two cor
     python benchmarks/capture.py
 """
 
-import argparse
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from command_line import make_parser
 from doc_tables import markdown, table_row
 from rlkit.capture import CapturedStep
 from rlkit.nn import Adam
@@ -74,7 +74,7 @@ def row(name, seconds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = make_parser(__doc__)
     parser.add_argument("--busy", type=int, default=0, help="processes that compete for the cores")
     parser.add_argument("--only", default="", help="the steps whose names have this text")
     parser.add_argument("--seconds", type=float, default=0.5, help="of each timed stretch")

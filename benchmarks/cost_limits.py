@@ -7,13 +7,11 @@ The cheetah needs envpool. It costs 1 for each step above Safety-Gymnasium's spe
 
 import statistics
 import time
-from pathlib import Path
 
 import rlkit
 from parts import run_parts
 from rlkit.testing import BumpyRoadEnv
 
-RESULTS = Path(__file__).with_name("results") / "cost_limits.json"
 ROAD_LIMIT, CHEETAH_LIMIT, TOP_SPEED = 8, 25, 3.2096
 EPISODES, POINTS = 20, 25
 
@@ -72,4 +70,4 @@ def cheetah_with_no_limit(seeds):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, (road, cheetah, cheetah_with_no_limit), 3, RESULTS)
+    run_parts(__doc__, (road, cheetah, cheetah_with_no_limit), 3, "cost_limits.json")

@@ -6,7 +6,6 @@ The data is random and has Hopper's shapes, in episodes of 500 steps. Each read 
 own. Time is CPU time with the file in the page cache; memory is the rise of peak resident memory.
 """
 
-import argparse
 import base64
 import json
 import multiprocessing
@@ -25,12 +24,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from gymnasium import spaces
 
+from command_line import add_names, make_parser
 from doc_tables import markdown, table_row
+from files import RESULTS, read_json, write_json
 from rlkit.data.buffers.dataset_columns import buffer_around
 from rlkit.offline import Dataset, read_dataset, write_dataset
 from timing.results import machine
 
-RESULTS = Path(__file__).parent / "results" / "datasets.json"
+SAVED = RESULTS / "datasets.json"
 SIZES = (100_000, 1_000_000)
 LENGTH = 500
 FILES = {
@@ -152,12 +153,10 @@ def measure(kind: str, size: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("formats", nargs="*", metavar="FORMAT", help=", ".join(FILES))
+    parser = make_parser(__doc__)
+    add_names(parser, "format", FILES)
     kinds = parser.parse_args().formats or list(FILES)
-    if unknown := set(kinds) - FILES.keys():
-        parser.error(f"no format {min(unknown)}")
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    results = read_json(SAVED)
     if results.get("machine") != machine():
         results = {"machine": machine(), "formats": {}}
     print(markdown(["Format", "Seconds, 100k", "1M", "Peak MB, 100k", "1M", "File MB, 1M"]))
@@ -167,7 +166,7 @@ def main() -> None:
             read(Path(folder) / FILES[kind])
         small, large = (measure(kind, size) for size in SIZES)
         results["formats"][kind] = dict(zip(map(str, SIZES), (small, large), strict=True))
-        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        write_json(SAVED, results)
         cells = [f"{each['seconds']:.2f}" for each in (small, large)]
         cells += [f"{size:.0f}" for size in (small["peak_mb"], large["peak_mb"], large["file_mb"])]
         print(table_row([f"`{kind}`", *cells]), flush=True)

@@ -16,7 +16,6 @@ virtual environment under .peers/, which is built on first use.
 """
 
 import argparse
-import json
 import sys
 import tomllib
 from collections.abc import Sequence
@@ -24,7 +23,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from scores.results import read, write
+from command_line import make_parser, resumable
+from files import write_json
+from scores.results import add_run, read, seeds_to_run
 from timing import venvs
 from unseen import with_rlkit
 from unseen.catalogue import ALGORITHMS, LIBRARIES, SPLITS, STEPS, TASKS, Row, Task
@@ -36,9 +37,9 @@ PUBLISHED = REFERENCES.parent
 
 
 def settings_of(row: Row, keywords: dict[str, Any]) -> dict[str, Any]:
-    if row.library == "rlkit":
-        return with_rlkit.settings_of(row, keywords)
-    return {"steps": row.steps, "keywords": keywords}
+    is_ours = row.library == "rlkit"
+    settings = with_rlkit.settings_of(row, keywords) if is_ours else {"steps": row.steps}
+    return settings | {"keywords": keywords}
 
 
 def run(
@@ -50,21 +51,20 @@ def run(
     again: bool = False,
 ) -> list[str]:
     """Train the seeds that have no result yet, and return the names of those that failed."""
-    kept = {}
-    for row in rows:
-        result, settings = read(row, results), settings_of(row, keywords)
-        current = result["settings"] == settings and not again
-        kept[row] = result if current else {"settings": settings, "runs": {}}
+    settings = {row: settings_of(row, keywords) for row in rows}
     pythons = {row.library: venvs.python_for(row.library.partition("-")[0]) for row in rows}
+    missing = {}
     for row in rows:
-        write(row, results, kept[row])
+        # Defaults are what is scored, so here a new hyperparameter outdates a result too.
+        anew = again or read(row, results)["settings"] != settings[row]
+        missing[row] = seeds_to_run(row, results, settings[row], seeds, anew)
     references, failed, pool = read_references(), [], ThreadPoolExecutor(jobs)
     try:
         started = {
             pool.submit(launch, pythons[row.library], row, seed, keywords): (row, seed)
             for seed in dict.fromkeys(seeds)
             for row in rows
-            if str(seed) not in kept[row]["runs"]
+            if seed in missing[row]
         }
         for future in as_completed(started):
             row, seed = started[future]
@@ -73,8 +73,7 @@ def run(
                 failed.append(name)
                 print(f"{name}: failed", flush=True)
                 continue
-            kept[row]["runs"][str(seed)] = done
-            write(row, results, kept[row])
+            add_run(row, results, seed, done)
             value = score(done["return"], references[row.task.name])
             print(f"{name}: {value:.2f} in {done['cpu_seconds']:.0f} s of CPU", flush=True)
     finally:
@@ -87,8 +86,7 @@ def store_references(tasks: Sequence[Task]) -> None:
     for task in tasks:
         references[task.name] = measure_references(task)
         print(task.name, references[task.name], flush=True)
-    REFERENCES.parent.mkdir(parents=True, exist_ok=True)
-    REFERENCES.write_text(json.dumps(references, indent=1) + "\n", "utf-8")
+    write_json(REFERENCES, references)
 
 
 def keyword(text: str) -> tuple[str, Any]:
@@ -101,9 +99,7 @@ def keyword(text: str) -> tuple[str, Any]:
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     add = parser.add_argument
     add("command", choices=["run", "table", "references"])
     add("--tasks", nargs="+", choices=[task.name for task in TASKS])
@@ -158,7 +154,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with resumable():
         main()
-    except KeyboardInterrupt:
-        sys.exit("Stopped. The same command goes on from here.")

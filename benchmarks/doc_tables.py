@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+from files import DOCS
 
 
 def table_row(cells: Iterable[object]) -> str:

@@ -20,7 +20,6 @@ from rlkit.data.buffers.dataset_columns import buffer_around
 from rlkit.offline import Dataset, estimate, read_dataset, record
 from rlkit.policy import DQN
 
-RESULTS = Path(__file__).with_name("results") / "estimates.json"
 EPISODES = 500
 
 
@@ -159,4 +158,4 @@ def cartpole(seeds):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, (frozen_lake, frozen_lake_networks, pendulum, cartpole), 1, RESULTS)
+    run_parts(__doc__, (frozen_lake, frozen_lake_networks, pendulum, cartpole), 1, "estimates.json")

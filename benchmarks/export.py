@@ -7,7 +7,6 @@ the best of five rounds, and the runtimes take turns.
 """
 
 import ctypes
-import json
 import os
 import subprocess
 import tempfile
@@ -21,6 +20,7 @@ import onnxruntime
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 import rlkit
+from files import RESULTS, write_json
 from rlkit.policy import DQN, PPO, SAC
 
 CALLS, ROUNDS = 2000, 5
@@ -100,8 +100,7 @@ def main():
         print(case, results[case], flush=True)
     gcc = subprocess.run(["gcc", "-dumpfullversion"], capture_output=True, text=True, check=True)
     report = {"gcc": gcc.stdout.strip(), "onnxruntime": onnxruntime.__version__}
-    path = Path(__file__).with_name("results") / "export.json"
-    path.write_text(json.dumps(report | {"microseconds": results}, indent=1) + "\n")
+    write_json(RESULTS / "export.json", report | {"microseconds": results})
 
 
 if __name__ == "__main__":

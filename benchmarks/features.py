@@ -5,7 +5,6 @@ python benchmarks/features.py [images] [masks] [recall] [cartpole] [--seeds 5]
 
 import statistics
 from functools import partial
-from pathlib import Path
 
 import gymnasium
 from gymnasium.spaces import Box, Discrete
@@ -15,7 +14,6 @@ from parts import run_parts
 from rlkit.policy import algorithms
 from rlkit.testing import HiddenVelocityCartPole, ImageVectorEnv, RandomEnv, RecallEnv
 
-RESULTS = Path(__file__).with_name("results") / "features.json"
 MASKED_STEPS = 100_000
 
 RECALL = {
@@ -113,4 +111,4 @@ def cartpole(seeds):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, (images, masks, recall, cartpole), 5, RESULTS)
+    run_parts(__doc__, (images, masks, recall, cartpole), 5, "features.json")

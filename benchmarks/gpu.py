@@ -4,20 +4,19 @@ make check-gpu
 make check-gpu ARGS="--device cpu"    # the same steps with no GPU: the tests use a stand-in
 """
 
-import argparse
 import subprocess
 import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import nn
 
 import rlkit
+from command_line import make_parser
 from doc_tables import markdown, table_row
+from files import ROOT
 
-ROOT = Path(__file__).parents[1]
 SECONDS_FOR_TESTS = 240
 SECONDS_FOR_TIMINGS = 300
 WIDE = {"hidden": (256, 256), "batch_size": 256, "learning_starts": 256, "iteration_steps": 64}
@@ -106,7 +105,7 @@ def run_timings(device, names, seconds):
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = make_parser(__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--seconds", type=float, default=4.0, help="for each timing")
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))

@@ -6,21 +6,19 @@ Needs two idle cores and about 30 s. The runs of a workload take turns, an itera
 sampling is counted. It writes benchmarks/results/learners.json and the table in docs/learners.md.
 """
 
-import argparse
-import json
 import os
 import statistics
 import time
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import rlkit
+from command_line import make_parser
 from doc_tables import markdown, publish
+from files import RESULTS, write_json
 
-HERE = Path(__file__).resolve().parent
 TURNS = 7
 PPO = {"num_envs": 16, "rollout_steps": 256, "batch_size": 4096, "epochs": 8, "hidden": (256, 256)}
 SAC = {"num_envs": 2, "batch_size": 2048, "learning_starts": 8, "iteration_steps": 8}
@@ -67,9 +65,7 @@ def table(results: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("--dry-run", action="store_true", help="print, and write no file")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -77,7 +73,7 @@ def main() -> None:
     results["workloads"] = {name: measure(*each) for name, each in WORKLOADS.items()}
     print(text := table(results))
     if not options.dry_run:
-        (HERE / "results" / "learners.json").write_text(json.dumps(results, indent=1) + "\n")
+        write_json(RESULTS / "learners.json", results)
         publish("learners.md", "measured", text)
 
 

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import rlkit
-from doc_tables import DOCS, publish
+from doc_tables import publish
+from files import DOCS, RESULTS, ROOT
 from scores.catalogue import ROWS, Row
 from scores.command import run_rows
 from scores.report import CURVE_POINTS, curves, mujoco_table, table
-from scores.results import is_outdated, read, write
+from scores.results import add_run, describe, is_outdated, read, seeds_to_run
 
-HERE = Path(__file__).resolve().parent
 EPISODES = 20
 
 
@@ -39,18 +39,6 @@ def start(row: Row, seed: int, **keywords: Any) -> rlkit.Trainer:
         **row.keywords,
         **keywords,
     )
-
-
-def settings_of(row: Row) -> dict[str, Any]:
-    """What the row and its preset come to, as JSON would give it back."""
-    with start(row, 0) as trainer:
-        settings = {
-            "steps": row.steps,
-            "num_envs": trainer.collector.env_num,
-            **trainer.policy.settings(),
-            **trainer.scheduler.describe(),
-        }
-    return json.loads(json.dumps(settings))
 
 
 def train(row: Row, seed: int, run_dir: Path) -> dict[str, Any]:
@@ -91,18 +79,15 @@ def curve(records: Sequence[dict[str, Any]], steps: int) -> list[float | None]:
 
 
 def run(row: Row, results: Path, work: Path) -> None:
-    result, settings = read(row, results), settings_of(row)
-    if is_outdated(result, settings):
-        result = {"settings": settings, "runs": {}}
+    with start(row, 0) as trainer:
+        settings = describe(trainer, row.steps)
+    if is_outdated(read(row, results), settings):
         shutil.rmtree(work / row.stem, ignore_errors=True)
-        write(row, results, result)
-    for seed in range(row.seeds):
-        if str(seed) not in result["runs"]:
-            run_dir = work / row.stem / str(seed)
-            done = result["runs"][str(seed)] = train(row, seed, run_dir)
-            write(row, results, result)
-            shutil.rmtree(run_dir)
-            print(f"{row.name}, seed {seed}: {done['score']}", flush=True)
+    for seed in seeds_to_run(row, results, settings, range(row.seeds)):
+        run_dir = work / row.stem / str(seed)
+        add_run(row, results, seed, done := train(row, seed, run_dir))
+        shutil.rmtree(run_dir)
+        print(f"{row.name}, seed {seed}: {done['score']}", flush=True)
 
 
 def write_docs(rows: Sequence[Row], results: Path) -> None:
@@ -112,5 +97,5 @@ def write_docs(rows: Sequence[Row], results: Path) -> None:
 
 
 if __name__ == "__main__":
-    folders = {"results": HERE / "results" / "learning", "work": HERE.parent / "runs" / "learning"}
+    folders = {"results": RESULTS / "learning", "work": ROOT / "runs" / "learning"}
     run_rows(__doc__, ROWS, run, table, write_docs, **folders)

@@ -8,7 +8,6 @@ The part popgym needs `pip install popgym`.
 import statistics
 import time
 from functools import partial
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -18,7 +17,6 @@ import rlkit
 from parts import run_parts
 from rlkit.testing import RecallEnv
 
-RESULTS = Path(__file__).with_name("results") / "memory.json"
 MEMORIES = ("transformer", "gru", "lstm")
 
 
@@ -95,4 +93,4 @@ def critic_only(seeds):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, (recall, popgym, critic_only), 3, RESULTS)
+    run_parts(__doc__, (recall, popgym, critic_only), 3, "memory.json")

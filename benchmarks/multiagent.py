@@ -8,28 +8,27 @@
 Results go to benchmarks/results/multiagent/, one file for each task.
 """
 
-import argparse
 import json
 import platform
 import statistics
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import rlkit
+from command_line import add_names, make_parser
 from doc_tables import markdown, publish
+from files import DOCS, RESULTS, ROOT, read_json, write_json
 from rlkit.env import make_envs
 from rlkit.multiagent import MultiAgentCollector, MultiAgentPolicy, SelfPlay
 
-ROOT = Path(__file__).resolve().parent.parent
-RESULTS = ROOT / "benchmarks" / "results" / "multiagent"
 sys.path.insert(0, str(ROOT))
 
-from test.multiagent.envs import Copies, tic_tac_toe  # noqa: E402
+from test.multiagent.envs import Copies, tic_tac_toe
 
+FOLDER = RESULTS / "multiagent"
 QUIET = {"progress": False, "eval_every": None}
 CARTPOLE_TARGET = 800
 GAMES_PER_SEAT = 500
@@ -254,28 +253,23 @@ def plot() -> None:
     axes.set(xlabel="env steps", ylabel="training return, all agents", title="simple_spread")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    (folder := ROOT / "docs" / "images").mkdir(exist_ok=True)
-    figure.savefig(folder / "simple_spread.png", dpi=90)
+    figure.savefig(DOCS / "images" / "simple_spread.png", dpi=90)
 
 
 def _read(name: str) -> dict[str, Any]:
-    path = RESULTS / f"{name}.json"
-    return json.loads(path.read_text()) if path.exists() else {}
+    return read_json(FOLDER / f"{name}.json")
 
 
 def _write(name: str, outcome: dict[str, Any]) -> None:
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    (RESULTS / f"{name}.json").write_text(json.dumps(outcome) + "\n")
+    write_json(FOLDER / f"{name}.json", outcome, indent=None)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = make_parser(__doc__)
     parser.add_argument("command", choices=["speed", "learn", "plot", "docs"])
-    parser.add_argument("tasks", nargs="*", help=", ".join(TASKS))
+    add_names(parser, "task", TASKS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.tasks if name not in TASKS]:
-        parser.error(f"there is no task {unknown[0]}; there are {', '.join(TASKS)}")
     if arguments.command == "learn":
         learn(arguments.tasks, arguments.seeds)
     else:

@@ -9,7 +9,6 @@ runs/offline/, and each row has one JSON file under benchmarks/results/offline/.
 time: finished datasets and seeds are kept. A row whose preset or dataset has changed is run anew.
 """
 
-import json
 import statistics
 import time
 from collections.abc import Sequence
@@ -21,11 +20,12 @@ import numpy as np
 
 import rlkit
 from doc_tables import markdown, publish
-from learning import EPISODES, HERE
+from files import RESULTS, ROOT
+from learning import EPISODES
 from rlkit.data import ReplayBuffer
 from rlkit.offline import Dataset, read_dataset, record, write_dataset
 from scores.command import run_rows
-from scores.results import is_outdated, read, write
+from scores.results import add_run, describe, read, seeds_to_run
 
 SEEDS = 3
 
@@ -132,27 +132,18 @@ def score(row: Row, trainer: rlkit.Trainer, seed: int) -> float:
 
 
 def run(row: Row, results: Path, work: Path) -> None:
-    data, result = dataset(row.dataset, work), read(row, results)
+    data = dataset(row.dataset, work)
     with start(row, data, 0) as trainer:
-        settings = {
-            "steps": row.steps,
-            "dataset": {**trainer.config["data"], "return": round(np.mean(data.returns), 1)},
-            **trainer.policy.settings(),
-            **trainer.scheduler.describe(),
-        }
-    settings = json.loads(json.dumps(settings))
-    if is_outdated(result, settings):
-        result = {"settings": settings, "runs": {}}
-    for seed in range(SEEDS):
-        if str(seed) not in result["runs"]:
-            with start(row, data, seed) as trainer:
-                began = time.process_time()
-                trainer.run(steps=row.steps)
-                seconds = round(time.process_time() - began, 1)
-                done = {"score": score(row, trainer, seed), "seconds": seconds}
-            result["runs"][str(seed)] = done
-            write(row, results, result)
-            print(f"{row.name}, seed {seed}: {done['score']} in {seconds} s", flush=True)
+        about = {**trainer.config["data"], "return": round(np.mean(data.returns), 1)}
+        settings = describe(trainer, row.steps, about)
+    for seed in seeds_to_run(row, results, settings, range(SEEDS)):
+        with start(row, data, seed) as trainer:
+            began = time.process_time()
+            trainer.run(steps=row.steps)
+            seconds = round(time.process_time() - began, 1)
+            done = {"score": score(row, trainer, seed), "seconds": seconds}
+        add_run(row, results, seed, done)
+        print(f"{row.name}, seed {seed}: {done['score']} in {seconds} s", flush=True)
 
 
 def table(rows: Sequence[Row], results: Path) -> str:
@@ -178,5 +169,5 @@ def write_docs(rows: Sequence[Row], results: Path) -> None:
 
 
 if __name__ == "__main__":
-    folders = {"results": HERE / "results" / "offline", "work": HERE.parent / "runs" / "offline"}
+    folders = {"results": RESULTS / "offline", "work": ROOT / "runs" / "offline"}
     run_rows(__doc__, ROWS, run, table, write_docs, **folders)

@@ -13,20 +13,22 @@ import importlib.metadata
 import json
 import os
 import statistics
-import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from time import process_time
 from typing import Any
 
 import numpy as np
 
+from command_line import make_parser
 from doc_tables import markdown
-from timing.venvs import python_for
+from files import RESULTS, write_json
+from timing.measure import turns
+from timing.process import Process
+from timing.worker import open_replies
 
-RESULTS = Path(__file__).resolve().parent / "results" / "offline" / "speed.json"
 TRANSITIONS, EPISODE, OBSERVATIONS, ACTIONS = 100_000, 1000, 17, 6
 HIDDEN, BATCH = (64, 64), 256
 ALGORITHMS = ("bc", "iql")
@@ -96,8 +98,7 @@ def d3rlpy_jobs(algorithm: str) -> dict[str, Job]:
 
 def serve(library: str) -> None:
     """Time one stretch for each request on standard input."""
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what a library prints cannot be taken for a reply
+    reply = open_replies()
     make = rlkit_jobs if library == "rlkit" else d3rlpy_jobs
     jobs = {algorithm: make(algorithm) for algorithm in ALGORITHMS}
     versions = {name: importlib.metadata.version(name) for name in (library, "torch")}
@@ -108,29 +109,21 @@ def serve(library: str) -> None:
         while process_time() - started < seconds:
             steps += advance()
         rate = round(steps / (process_time() - started))
-        reply = {"rate": rate, "weights": weights, "versions": versions}
-        print(json.dumps(reply), file=replies, flush=True)
+        reply({"rate": rate, "weights": weights, "versions": versions})
 
 
 def measure(rounds: int, seconds: float) -> dict[str, Any]:
-    pythons = {library: python_for(library) for library in ("rlkit", "d3rlpy")}
-    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    options["env"] = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    core = [max(os.sched_getaffinity(0))]
     with ExitStack() as stack:
         workers = {
             library: stack.enter_context(
-                subprocess.Popen([python, __file__, "--serve", library], **options)
+                closing(Process(library, ["offline_speed", "--serve", library], core))
             )
-            for library, python in pythons.items()
+            for library in ("rlkit", "d3rlpy")
         }
 
         def ask(algorithm: str, entrant: str, seconds: float) -> dict[str, Any]:
-            worker = workers[entrant.partition(",")[0]]
-            print(json.dumps([algorithm, entrant, seconds]), file=worker.stdin, flush=True)
-            if not (line := worker.stdout.readline()):
-                sys.exit(f"{entrant} ended early; its error is printed above.")
-            return json.loads(line)
+            return workers[entrant.partition(",")[0]].ask([algorithm, entrant, seconds])
 
         figures: dict[str, Any] = {}
         for algorithm in ALGORITHMS:
@@ -140,9 +133,8 @@ def measure(rounds: int, seconds: float) -> dict[str, Any]:
                 row[entrant] = {key: warm_up[key] for key in ("weights", "versions")} | {
                     "rates": []
                 }
-            for number in range(rounds):
-                for entrant in ENTRANTS[:: -1 if number % 2 else 1]:
-                    row[entrant]["rates"].append(ask(algorithm, entrant, seconds)["rate"])
+            for entrant in turns(ENTRANTS, rounds):
+                row[entrant]["rates"].append(ask(algorithm, entrant, seconds)["rate"])
     return figures
 
 
@@ -156,20 +148,17 @@ def table(figures: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="of each turn")
-    parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--results", type=Path, default=RESULTS / "offline" / "speed.json")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
         serve(options.serve)
         return
     figures = measure(options.rounds, options.seconds)
-    options.results.parent.mkdir(parents=True, exist_ok=True)
-    options.results.write_text(json.dumps(figures) + "\n", "utf-8")
+    write_json(options.results, figures, indent=None)
     print(table(figures))
 
 

@@ -1,29 +1,25 @@
 """The command line of a benchmark whose parts each take seeds and give a result for one file."""
 
-import argparse
 import json
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
+from command_line import add_names, make_parser
+from files import RESULTS, read_json, write_json
 from rlkit.errors import CaptureWarning
 
 
 def run_parts(
-    description: str, functions: Sequence[Callable[[list[int]], object]], seeds: int, path: Path
+    description: str, functions: Sequence[Callable[[list[int]], object]], seeds: int, file: str
 ) -> None:
-    """Run the parts that the command line names, and merge their results into `path`."""
+    """Run the parts that the command line names, and merge their results into results/FILE."""
     parts = {part.__name__: part for part in functions}
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
+    parser = make_parser(description)
+    add_names(parser, "part", parts)
     parser.add_argument("--seeds", type=int, default=seeds)
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
-        parser.error(f"there is no part {unknown.pop()!r}")
     warnings.simplefilter("error", CaptureWarning)
     for name in arguments.parts or parts:
         result = parts[name](list(range(arguments.seeds)))
         print(name, json.dumps(result), flush=True)
-        results = json.loads(path.read_text()) if path.exists() else {}
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps({**results, name: result}, indent=1) + "\n")
+        write_json(RESULTS / file, read_json(RESULTS / file) | {name: result})

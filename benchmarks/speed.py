@@ -26,6 +26,7 @@ from functools import partial
 from pathlib import Path
 from time import perf_counter
 
+from command_line import add_names, make_parser
 from timing import pages, results, solving
 from timing.measure import measure
 from timing.process import BenchmarkError, output_of
@@ -41,10 +42,8 @@ CHOOSABLE = {"rows": ROWS, "tensor": TENSOR, "rich": RICH, "sizes": RESIZED, "so
 def parse() -> argparse.Namespace:
     rows = WORKLOADS | TASKS
     entrants = list(dict.fromkeys(entrant for row in rows.values() for entrant in row.entrants))
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser = make_parser(__doc__)
+    add_names(parser, "part", PARTS)
     parser.add_argument(
         "--only", nargs="+", metavar="ROW", choices=list(rows), help=f"of {', '.join(rows)}"
     )
@@ -69,8 +68,6 @@ def parse() -> argparse.Namespace:
     arguments = parser.parse_args()
     if any(value is not None and value <= 0 for value in (arguments.rounds, arguments.seconds)):
         parser.error("--rounds and --seconds must be positive")
-    if unknown := [part for part in arguments.parts if part not in PARTS]:
-        parser.error(f"there is no part {unknown[0]!r}; there are {', '.join(PARTS)}")
     if arguments.only:
         holding = [part for part, held in CHOOSABLE.items() if held.keys() & arguments.only]
         if stray := [part for part in holding if part not in (arguments.parts or holding)]:

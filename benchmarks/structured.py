@@ -6,7 +6,6 @@ python benchmarks/structured.py [dispatch] [paths] [mission] [--seeds 3]
 import itertools
 import time
 from functools import partial
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -17,7 +16,6 @@ import rlkit
 from parts import run_parts
 from rlkit.env import Pick, make_envs
 
-RESULTS = Path(__file__).with_name("results") / "structured.json"
 STEPS = {"dispatch": 200_000, "paths": 100_000, "mission": 800_000}
 EPISODES = 1000
 FETCH = "MiniGrid-Fetch-5x5-N2-v0"
@@ -242,4 +240,4 @@ def mission(seeds):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, (dispatch, paths, mission), 3, RESULTS)
+    run_parts(__doc__, (dispatch, paths, mission), 3, "structured.json")

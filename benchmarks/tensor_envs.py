@@ -10,7 +10,6 @@ percentage won of 1,000 games against `wary_moves`, half of them as the second p
 one JSON file under benchmarks/results/tensor/; finished seeds are kept, unless its preset changed.
 """
 
-import json
 import statistics
 import time
 from collections.abc import Sequence
@@ -22,15 +21,15 @@ import numpy as np
 import torch
 
 import rlkit
-from doc_tables import DOCS, markdown, publish
+from doc_tables import markdown, publish
+from files import DOCS, RESULTS
 from rlkit.env import TensorEnv, make_envs, tensor_env
 from rlkit.spaces import tree_map
 from scores.catalogue import Row
 from scores.command import run_rows
 from scores.report import CURVE_POINTS, curves
-from scores.results import is_outdated, read, write
+from scores.results import add_run, describe, read, seeds_to_run
 
-HERE = Path(__file__).resolve().parent
 EPISODES, GAMES = 100, 1000
 GAME = "tensor:ConnectFour-v0"
 UNTUNED = {"preset": "default"}
@@ -127,20 +126,12 @@ def train(row: Row, trainer: rlkit.Trainer) -> dict[str, Any]:
 
 
 def run(row: Row, results: Path) -> None:
-    result = read(row, results)
-    for seed in range(row.seeds):
+    with start(row, 0) as trainer:
+        settings = describe(trainer, row.steps)
+    for seed in seeds_to_run(row, results, settings, range(row.seeds)):
         with start(row, seed) as trainer:
-            policy = trainer.policy["shared"] if row.env == GAME else trainer.policy
-            settings = {"steps": row.steps, "num_envs": trainer.collector.env_num}
-            settings |= policy.settings() | trainer.scheduler.describe()
-            if is_outdated(result, settings := json.loads(json.dumps(settings, default=str))):
-                result = {"settings": settings, "runs": {}}
-            if str(seed) not in result["runs"]:
-                done = result["runs"][str(seed)] = train(row, trainer)
-                write(row, results, result)
-                print(
-                    f"{row.name}, seed {seed}: {done['score']} in {done['seconds']} s", flush=True
-                )
+            add_run(row, results, seed, done := train(row, trainer))
+        print(f"{row.name}, seed {seed}: {done['score']} in {done['seconds']} s", flush=True)
 
 
 def table(rows: Sequence[Row], results: Path) -> str:
@@ -170,4 +161,4 @@ def write_docs(rows: Sequence[Row], results: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_rows(__doc__, ROWS, run, table, write_docs, results=HERE / "results" / "tensor")
+    run_rows(__doc__, ROWS, run, table, write_docs, results=RESULTS / "tensor")

@@ -7,8 +7,6 @@ under a minute, and writes benchmarks/results/workers.json and the tables in doc
 learning scores of A3C, IMPALA and Ape-X come from benchmarks/learning.py.
 """
 
-import argparse
-import json
 import multiprocessing
 import os
 import statistics
@@ -17,7 +15,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -26,16 +23,16 @@ import torch
 from gymnasium import spaces
 
 import rlkit
-from doc_tables import DOCS, filled, markdown
+from command_line import add_names, make_parser
+from doc_tables import markdown, publish
+from files import RESULTS, read_json, write_json
 from rlkit.capture.exchanges import among
 from rlkit.distributed import RolloutWorkers, WorkerCollector
 from rlkit.distributed.group import Group, Link
 from rlkit.policy import PPO
 from scaling_model import MOST_CORES, Network, Split, Workload, best_split, estimate, saturation
 
-HERE = Path(__file__).resolve().parent
-RESULTS = HERE / "results" / "workers.json"
-PAGE = DOCS / "workers.md"
+SAVED = RESULTS / "workers.json"
 REPEATS = 7
 WARM_UP = 3
 """The first calls of a step trace it and check it."""
@@ -310,9 +307,9 @@ def _rounded(rate: float) -> str:
     return f"{float(f'{rate:.2g}'):,.0f}"
 
 
-def with_tables(page: str, results: dict[str, Any]) -> str:
-    page = filled(page, "measured", measured_tables(results))
-    return filled(page, "estimated", estimated_tables(results))
+def tables(results: dict[str, Any]) -> dict[str, str]:
+    """By their marks in docs/workers.md."""
+    return {"measured": measured_tables(results), "estimated": estimated_tables(results)}
 
 
 def measure_costs() -> dict[str, Any]:
@@ -342,22 +339,20 @@ def measure_speed_ups() -> dict[str, Any]:
 
 def main() -> None:
     parts = {"costs": measure_costs, "timings": measure_timings, "speed-ups": measure_speed_ups}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("parts", nargs="*", help="by default all")
+    parser = make_parser(__doc__)
+    add_names(parser, "part", parts)
     parser.add_argument("--dry-run", action="store_true", help="print, and write no file")
     options = parser.parse_args()
-    if unknown := set(options.parts) - parts.keys():
-        parser.error(f"there is no part {unknown.pop()!r}")
     torch.set_num_threads(1)
-    results = json.loads(RESULTS.read_text())
+    results = read_json(SAVED)
     for part in options.parts or parts:
         results |= parts[part]()
     if not options.dry_run:
-        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-        PAGE.write_text(with_tables(PAGE.read_text("utf-8"), results), "utf-8")
-    print(measured_tables(results), estimated_tables(results), sep="\n\n")
+        write_json(SAVED, results)
+    for mark, text in tables(results).items():
+        print(text, end="\n\n")
+        if not options.dry_run:
+            publish("workers.md", mark, text)
 
 
 if __name__ == "__main__":

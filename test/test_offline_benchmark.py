@@ -23,7 +23,7 @@ def test_a_second_run_keeps_the_dataset_and_the_finished_seeds(offline, tmp_path
     monkeypatch.setattr(offline, "SEEDS", 1)
     row = offline.Row("bc", "tiny", 1)
     offline.run(row, tmp_path, tmp_path)
-    offline.write(row, tmp_path, offline.read(row, tmp_path) | {"runs": {"0": {"score": -1}}})
+    offline.add_run(row, tmp_path, 0, {"score": -1})
     monkeypatch.setattr(offline, "SEEDS", 2)
     monkeypatch.delattr(offline, "record")
     offline.run(row, tmp_path, tmp_path)

@@ -8,6 +8,7 @@ import pytest
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
+from files import read_json
 from timing import pages, report, results, solving
 from timing.chart import chart
 from timing.rich_env import RichCartPole
@@ -30,7 +31,7 @@ def saved_rates(path, row, rates):
         for name, each in rates.items()
     }
     results.merge(path, row, figures)
-    return results.read(path)
+    return read_json(path)
 
 
 def test_a_ratio_is_that_of_the_median_round_against_the_fastest_peer(tmp_path):

@@ -60,5 +60,8 @@ def test_an_update_is_split_into_what_learners_share_and_what_each_pays(model):
 
 def test_the_page_shows_the_results(model):
     workers = importlib.import_module("workers")
-    page = workers.PAGE.read_text("utf-8")
-    assert workers.with_tables(page, json.loads(workers.RESULTS.read_text())) == page
+    page = (ROOT / "docs" / "workers.md").read_text("utf-8")
+    tables = workers.tables(json.loads(workers.SAVED.read_text()))
+    assert list(tables) == ["measured", "estimated"]
+    for mark, text in tables.items():
+        assert f"<!-- {mark} -->\n{text}\n<!-- end -->" in page

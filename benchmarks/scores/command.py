@@ -1,11 +1,11 @@
 """The command line `run|table|docs` of a benchmark whose rows each have a file of results."""
 
-import argparse
 import fnmatch
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+from command_line import make_parser, resumable
 
 
 def run_rows(
@@ -20,20 +20,16 @@ def run_rows(
 
     Each of `folders`, among which is `results`, is a flag's default and a keyword of `run`.
     """
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(description)
     parser.add_argument("command", choices=["run", "table", "docs"])
     parser.add_argument("rows", nargs="*", help="algorithms, or patterns of the rows' names")
     for name, default in folders.items():
         parser.add_argument(f"--{name}", type=Path, default=default)
     options = parser.parse_args()
     chosen = _select(rows, options.rows, parser.error)
-    try:
+    with resumable():
         for row in chosen if options.command == "run" else ():
             run(row, **{name: getattr(options, name) for name in folders})
-    except KeyboardInterrupt:
-        sys.exit("Stopped. The same command goes on from here.")
     if options.command == "docs":
         write_docs(chosen, options.results)
     print(table(chosen, options.results))

@@ -17,12 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from files import ROOT
 from rlkit.capture import CapturedStep
 from rlkit.nn import Adam
 from timing import results
 from timing.ratios import ratio
 
-sys.path.append(str(Path(__file__).resolve().parents[2]))
+sys.path.append(str(ROOT))
 from examples import compiled_ppo, compiled_sac
 
 _WARM_UP = 20  # updates, to be past tracing and the first checks against eager PyTorch

@@ -28,15 +28,15 @@ def measure(
         for i, entrant in enumerate(entrants):
             # Warm-up is not timed, so it is spread over the machine.
             first = [available[i % len(available)]] if len(cores[entrant]) == 1 else cores[entrant]
-            process = Process(workload.name, entrant, first)
+            process = _start(workload, entrant, first)
             processes[entrant] = stack.enter_context(closing(process))
         figures = {}
         for entrant, process in processes.items():
             process.read()
             figures[entrant] = _describe(workload, process)
             process.move(cores[entrant])
-        for entrant in _turns(entrants, rounds):
-            stretch = processes[entrant].time(seconds)
+        for entrant in turns(entrants, rounds):
+            stretch = processes[entrant].ask(seconds)
             _check_counts(workload, entrant, stretch)
             figures[entrant]["note"] = stretch.pop("note")
             figures[entrant]["rounds"].append(stretch)
@@ -50,7 +50,7 @@ def _measure_startup(
         with TemporaryDirectory() as empty:
             caches = ("NUMBA_CACHE_DIR", "RLKIT_CACHE_DIR") if workload.startup == "cold" else ()
             began = perf_counter()
-            process = Process(workload.name, entrant, cores, dict.fromkeys(caches, empty))
+            process = _start(workload, entrant, cores, **dict.fromkeys(caches, empty))
             with closing(process):
                 first = process.read()
                 elapsed = perf_counter() - began
@@ -59,12 +59,16 @@ def _measure_startup(
 
     # Once untimed, to fill the caches: for a cold start, only the operating system's.
     figures = {entrant: start(entrant)[1] for entrant in entrants}
-    for entrant in _turns(entrants, rounds):
+    for entrant in turns(entrants, rounds):
         figures[entrant]["rounds"].append({"work": 1, "seconds": start(entrant)[0]})
     return figures
 
 
-def _turns(entrants: Sequence[str], rounds: int) -> Iterator[str]:
+def _start(workload: Workload, entrant: str, cores: Sequence[int], **variables: str) -> Process:
+    return Process(entrant, ["timing.worker", workload.name, entrant], cores, variables)
+
+
+def turns(entrants: Sequence[str], rounds: int) -> Iterator[str]:
     """Every other round runs backwards, so that a drift in the machine favours nobody."""
     for number in range(rounds):
         yield from reversed(entrants) if number % 2 else entrants

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from doc_tables import filled
-from timing import report, results
+from files import DOCS, ROOT, read_json
+from timing import report
 from timing.chart import chart
-from timing.venvs import ROOT
 
 # By mark: the results file, and what makes a table of it.
 TABLES = {
@@ -28,14 +28,14 @@ TABLES = {
 
 def table(name: str, folder: Path) -> str:
     file, make = TABLES[name]
-    return make(results.read(folder / f"{file}.json")) or "Not measured."
+    return make(read_json(folder / f"{file}.json")) or "Not measured."
 
 
 def render(folder: Path) -> dict[Path, str]:
     """What each file should hold, given the results in `folder`."""
-    pages = {path: path.read_text("utf-8") for path in (ROOT / "README.md", ROOT / "docs/speed.md")}
+    pages = {path: path.read_text("utf-8") for path in (ROOT / "README.md", DOCS / "speed.md")}
     for path, page in pages.items():
         for name in (name for name in TABLES if f"<!-- {name} -->" in page):
             pages[path] = filled(pages[path], name, table(name, folder) + "\n")
-    image = chart(results.read(folder / "rows.json"))
-    return {**pages, ROOT / "docs" / "images" / "speed.svg": image}
+    image = chart(read_json(folder / "rows.json"))
+    return {**pages, DOCS / "images" / "speed.svg": image}

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from timing.venvs import ROOT, python_for
+from files import ROOT
+from timing.venvs import python_for
 from timing.workloads import ON_TWO
 
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
@@ -40,13 +41,19 @@ def output_of(command: Sequence[str], cores: Sequence[int] = ()) -> str:
 
 
 class Process:
+    """A module that runs in the entrant's environment, and answers lines of JSON with the same."""
+
     def __init__(
-        self, row: str, entrant: str, cores: Sequence[int], variables: Mapping[str, str] = {}
+        self,
+        entrant: str,
+        words: Sequence[str],
+        cores: Sequence[int],
+        variables: Mapping[str, str] = {},
     ) -> None:
         self.entrant = entrant
         threads = dict.fromkeys(_THREADS, "2") if entrant.endswith(ON_TWO) else {}
         self._child = subprocess.Popen(
-            [python_for(entrant), "-m", "timing.worker", row, entrant],
+            [python_for(entrant), "-m", *words],
             cwd=ROOT / "benchmarks",
             env={**os.environ, **_VARIABLES, **threads, **variables},
             stdin=subprocess.PIPE,
@@ -61,8 +68,8 @@ class Process:
             raise BenchmarkError(f"{self.entrant} ended early; its error is printed above.")
         return json.loads(line)
 
-    def time(self, seconds: float) -> dict[str, Any]:
-        print(seconds, file=self._child.stdin, flush=True)
+    def ask(self, request: object) -> dict[str, Any]:
+        print(json.dumps(request), file=self._child.stdin, flush=True)
         return self.read()
 
     def move(self, cores: Sequence[int]) -> None:

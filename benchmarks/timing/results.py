@@ -1,38 +1,32 @@
 """The results files: figures by row and entrant, with the machine that gave them."""
 
-import json
 import os
 import platform
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-FOLDER = Path(__file__).resolve().parents[1] / "results" / "speed"
+from files import RESULTS, read_json, write_json
+
+FOLDER = RESULTS / "speed"
 
 Figures = dict[str, dict[str, Any]]
 """By entrant. For a workload: `rounds` (each with work, updates and seconds), versions, a note."""
 
 
-def read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_text()) if path.exists() else {}
-
-
 def entrants_here(path: Path, row: str) -> Figures:
     """A row's figures, if this machine gave them."""
-    saved = read(path).get(row, {})
+    saved = read_json(path).get(row, {})
     return saved["entrants"] if saved.get("machine") == machine() else {}
 
 
 def merge(path: Path, row: str, figures: Figures) -> None:
     """Replace these entrants' figures. The others' stay, unless another machine gave them."""
-    results, kept = read(path), entrants_here(path, row)
+    results, kept = read_json(path), entrants_here(path, row)
     taken = datetime.now(UTC).isoformat(timespec="seconds")
     new = {entrant: {"taken": taken, **values} for entrant, values in figures.items()}
     results[row] = {"machine": machine(), "entrants": kept | new}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(results, indent=1) + "\n")
-    partial.replace(path)
+    write_json(path, results)
 
 
 def machine() -> dict[str, Any]:

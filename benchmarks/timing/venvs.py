@@ -3,9 +3,8 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from files import ROOT
 
 # First and alone: any other package that asks for torch would take the newest, a CUDA build.
 _TORCH = "torch==2.13.0"

@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from time import perf_counter, process_time
 from typing import Any
 
@@ -29,14 +30,15 @@ def stretch(job: Job, seconds: float, least_updates: int = 0) -> dict[str, Any]:
             return {**counts, "seconds": elapsed, "cpu_seconds": process_time() - cpu}
 
 
-def main(row: str, entrant: str) -> None:
-    # Whatever a library prints goes to standard error, and cannot be taken for a reply.
+def open_replies() -> Callable[[dict[str, Any]], None]:
+    """What sends a reply. Whatever a library prints then goes to standard error instead."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    return lambda message: print(json.dumps(message), file=replies, flush=True)
 
-    def reply(message: dict[str, Any]) -> None:
-        print(json.dumps(message), file=replies, flush=True)
 
+def main(row: str, entrant: str) -> None:
+    reply = open_replies()
     warnings.filterwarnings("ignore", ".*precision lowered")  # envpool's CartPole declares this
     warnings.filterwarnings("ignore", "Stacking arrays")  # Tianshou, on envpool's info
     workload = WORKLOADS[row]

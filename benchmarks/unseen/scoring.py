@@ -1,13 +1,12 @@
 """Returns on a task's test episodes, which are the same for every policy, and scores from them."""
 
-import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from files import RESULTS, read_json
 from unseen.catalogue import Task
 
-REFERENCES = Path(__file__).resolve().parents[1] / "results" / "defaults" / "references.json"
+REFERENCES = RESULTS / "defaults" / "references.json"
 TEST_SEED = 1_000_000
 RANDOM_PASSES = 5
 
@@ -36,7 +35,7 @@ def measure_references(task: Task) -> dict[str, float]:
 
 
 def read_references() -> dict[str, dict[str, float]]:
-    return json.loads(REFERENCES.read_text("utf-8")) if REFERENCES.exists() else {}
+    return read_json(REFERENCES)
 
 
 def score(value: float, reference: dict[str, float]) -> float:

@@ -1,10 +1,10 @@
 """rlkit, given nothing but the env, the steps and the seed."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
 import rlkit
+from scores.results import describe
 from unseen.catalogue import Row
 
 
@@ -14,16 +14,9 @@ def _train(row: Row, steps: int, seed: int, **keywords: Any) -> rlkit.Trainer:
 
 
 def settings_of(row: Row, keywords: dict[str, Any]) -> dict[str, Any]:
-    """What the defaults and the keywords come to, as JSON would give it back."""
+    """What the defaults and the keywords come to."""
     with _train(row, 0, 0, **{"schedule_steps": row.steps} | keywords) as trainer:
-        settings = {
-            "steps": row.steps,
-            "num_envs": trainer.collector.env_num,
-            **trainer.policy.settings(),
-            **trainer.scheduler.describe(),
-            "keywords": keywords,
-        }
-    return json.loads(json.dumps(settings))
+        return describe(trainer, row.steps)
 
 
 def learn(row: Row, seed: int, keywords: dict[str, Any]) -> tuple[Callable[[Any], Any], int]:

@@ -2,13 +2,11 @@
 
 import importlib
 import json
-import os
-import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
+from timing.process import BenchmarkError, output_of
 from unseen.catalogue import TASKS, Row
 from unseen.scoring import mean_return, rounded
 
@@ -16,12 +14,10 @@ from unseen.scoring import mean_return, rounded
 def launch(python: str, row: Row, seed: int, keywords: dict[str, Any]) -> dict[str, Any] | None:
     """The result; or None if the run failed, whose traceback has then gone to stderr."""
     job = json.dumps([row.library, row.algorithm, row.task.name, row.steps, seed, keywords])
-    paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH", "")]
-    variables = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [python, "-m", "unseen.worker", job], env=os.environ | variables, stdout=subprocess.PIPE
-    )
-    return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
+    try:
+        return json.loads(output_of([python, "-m", "unseen.worker", job]).splitlines()[-1])
+    except BenchmarkError:
+        return None
 
 
 def train(row: Row, seed: int, keywords: dict[str, Any]) -> dict[str, Any]:
