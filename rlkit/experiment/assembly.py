@@ -41,7 +41,7 @@ from rlkit.trainer.envs import (
 from rlkit.trainer.evaluation.on_worker import WorkerEvaluation
 from rlkit.trainer.finding import Found
 from rlkit.trainer.learners.leader import Plan
-from rlkit.trainer.sources.base import Rollouts, Source, source_for
+from rlkit.trainer.sources.base import Source, source_for
 
 
 @contextmanager
@@ -110,12 +110,6 @@ def assemble(
             policy, source, schedules=schedules, resume=resume, recipe=written, **keywords
         )
         on_failure.pop_all()
-    if resume and isinstance(getattr(trainer.source, "online", trainer.source), Rollouts):
-        # The saved buffer was sized for the saved options, and is empty between iterations. It is
-        # replaced, not regrouped, since a policy may make one of any class.
-        roomier = _make_buffer(config, policy, trainer.collector)
-        if roomier.maxsize > trainer.collector.buffer.maxsize:
-            trainer.collector.buffer = roomier
     return trainer
 
 

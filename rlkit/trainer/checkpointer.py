@@ -20,7 +20,7 @@ from rlkit.trainer.learners.leader import Leader
 from rlkit.trainer.learners.saved import KEY, SavedLearners, learners_in
 from rlkit.trainer.ledger import numbered_checkpoints
 from rlkit.trainer.logging.record import Totals
-from rlkit.trainer.resizing import resized
+from rlkit.trainer.resizing import keeping_room, resized
 from rlkit.trainer.scheduler import Scheduler
 from rlkit.trainer.sources.base import Source, saved_parts
 
@@ -151,7 +151,7 @@ class Checkpointer:
         """Returns what callbacks could not take back."""
         meta = found.meta()
         tree = self._tree(meta["has_buffer"] and not found.was_offline)
-        with ExitStack() as around:
+        with keeping_room(self.source), ExitStack() as around:
             if resizes:
                 around.enter_context(resized(self.source, meta["num_envs"], regroups))
             found.checkpoint.restore(tree | ({KEY: []} if KEY in meta else {}))

@@ -1,4 +1,4 @@
-"""Lets a saved run go on with another number of envs."""
+"""Lets a saved run go on with another number of envs, or with longer rollouts."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,20 @@ from rlkit.data import ReplayBuffer
 from rlkit.multiagent.buffers import PolicyBuffers
 from rlkit.policy.families.population import Scores
 from rlkit.trainer.sources.base import Rollouts, Source
+
+
+@contextmanager
+def keeping_room(source: Source) -> Iterator[None]:
+    """Around a restore, after which the buffer of rollouts has at least the size that it had.
+
+    The saved one was sized for the saved options, and others, such as whole episodes, need more.
+    """
+    has_rollouts = isinstance(getattr(source, "online", source), Rollouts)
+    least_size = source.collector.buffer.maxsize if has_rollouts else 0
+    yield
+    buffer = source.collector.buffer if has_rollouts else None
+    if isinstance(buffer, ReplayBuffer) and buffer.maxsize < least_size:
+        buffer.regroup(buffer.buffer_num, least_size)
 
 
 @contextmanager

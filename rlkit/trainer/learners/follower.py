@@ -21,6 +21,7 @@ from rlkit.trainer.envs import assign_attribute
 from rlkit.trainer.learners.callback_copies import CallbackCopies
 from rlkit.trainer.learners.member import Hooked, Member, Parts
 from rlkit.trainer.logging.record import Totals
+from rlkit.trainer.resizing import keeping_room
 from rlkit.trainer.scheduler import Scheduler
 from rlkit.trainer.sources.base import Source, saved_parts
 from rlkit.trainer.warmup import iteration_for
@@ -83,18 +84,14 @@ class Follower(Member):
 
     def restore(self, has_buffer: bool, with_callbacks: bool) -> None:
         """Go on from what this learner saved."""
-        buffer = getattr(self._source.collector, "buffer", None)
-        least_size = getattr(buffer, "maxsize", 0)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", InexactResumeWarning)
-            with checkpoint.read(self._own_delivery()) as saved:
+            with keeping_room(self._source), checkpoint.read(self._own_delivery()) as saved:
                 saved.restore(self._tree(has_buffer))
                 if with_callbacks:
                     self._callback_states.write(saved.meta["callbacks"])
         if not has_buffer:
             self._source.forget_buffer()
-        elif buffer is not None and not self._source.replays and buffer.maxsize < least_size:
-            buffer.regroup(buffer.buffer_num, least_size)  # it was sized for the saved options
         self.group.gather([(each.category, str(each.message)) for each in caught])
 
     def inherit(self, handover: Handover | None, has_buffer: bool) -> None:
