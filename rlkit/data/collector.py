@@ -190,7 +190,8 @@ class Collector:
             ValueError: If an env returns what the policy cannot read, such as NaN.
         """
         if type(n_step) is not int or n_step < 1 or n_episode is not None or equal_share:
-            n_step, n_episode = _check_request(n_step, n_episode, equal_share)
+            count, in_episodes = quotas.check_request(n_step, n_episode, equal_share)
+            n_step, n_episode = (None, count) if in_episodes else (count, None)
         if render is not None or gym_reset_kwargs is not None:
             _check_extras(render, gym_reset_kwargs)
         policy: Any = self.policy
@@ -358,20 +359,6 @@ class AsyncCollector(Collector):
     """
 
     _takes_async_envs = True
-
-
-def _check_request(
-    n_step: object, n_episode: object, equal_share: bool
-) -> tuple[int | None, int | None]:
-    if (n_step is None) == (n_episode is None):
-        raise TypeError(
-            f"Give exactly one of n_step and n_episode; got n_step={n_step}, n_episode={n_episode}."
-        )
-    if n_step is None:
-        return None, check_count("n_episode", n_episode)
-    if equal_share:
-        raise ValueError("equal_share=True divides n_episode among the envs. Drop it with n_step.")
-    return check_count("n_step", n_step), None
 
 
 def _check_extras(render: object, gym_reset_kwargs: object) -> None:

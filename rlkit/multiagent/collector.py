@@ -3,11 +3,11 @@
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
-from rlkit.checks import check_count
 from rlkit.data.collect.hooks import Hooks
 from rlkit.data.collect.inexact_resume import warn_inexact
 from rlkit.data.collect.inputs import CollectorInputs
 from rlkit.data.collect.options import CollectOptions
+from rlkit.data.collect.quotas import check_request, episode_shares
 from rlkit.env.adapting import as_vector_env
 from rlkit.env.agents import has_agents
 from rlkit.env.games import GameEnvs
@@ -121,18 +121,16 @@ class MultiAgentCollector:
         In a turn-based env a step is one move. `random` is True, or the ids of the policies that
         are to act at random. If this raises, the next call cuts the open episodes.
         """
-        if (n_step is None) == (n_episode is None):
-            raise TypeError("Give exactly one of n_step and n_episode.")
-        if n_step is None:
-            whole, rest = divmod(check_count("n_episode", n_episode), self.env_num)
-            quotas = [whole + (env < rest) for env in range(self.env_num)]
+        count, in_episodes = check_request(n_step, n_episode)
+        if in_episodes:
+            quotas = episode_shares(count, self.env_num).tolist()
         else:
-            quotas = [-(-check_count("n_step", n_step) // self.env_num)] * self.env_num
+            quotas = [-(-count // self.env_num)] * self.env_num
         if isinstance(random, str):
             raise TypeError(f"random must be True or a list of ids: write [{random!r}].")
         rollout = self._rollout
         at_random = rollout.store.members if random is True else random or ()
-        stats = rollout.run(quotas, n_step is None, self.exploration_noise, at_random)
+        stats = rollout.run(quotas, in_episodes, self.exploration_noise, at_random)
         self.inputs.moved(stats.n_collected_steps)
         self.collect_step += stats.n_collected_steps
         self.collect_episode += stats.n_collected_episodes

@@ -2,7 +2,27 @@
 
 import numpy as np
 
+from rlkit.checks import check_count
 from rlkit.data.collect.rollout import Rollout
+
+
+def check_request(n_step: object, n_episode: object, equal_share: bool = False) -> tuple[int, bool]:
+    """The count that a `collect` is asked for, and whether it is of episodes."""
+    if (n_step is None) == (n_episode is None):
+        raise TypeError(
+            f"Give exactly one of n_step and n_episode; got n_step={n_step}, n_episode={n_episode}."
+        )
+    if n_step is None:
+        return check_count("n_episode", n_episode), True
+    if equal_share:
+        raise ValueError("equal_share=True divides n_episode among the envs. Drop it with n_step.")
+    return check_count("n_step", n_step), False
+
+
+def episode_shares(count: int, num_envs: int) -> np.ndarray:
+    """Each env's equal share of `count` episodes. The lowest ids play the remainder."""
+    share, remainder = divmod(count, num_envs)
+    return share + (np.arange(num_envs) < remainder)
 
 
 def run_equal_steps(rollout: Rollout, count: int) -> None:
@@ -69,9 +89,8 @@ def run_episodes(rollout: Rollout, count: int) -> None:
 
 
 def run_equal_episodes(rollout: Rollout, count: int) -> None:
-    """An equal share of `count` episodes from each env; the lowest ids play the remainder."""
-    share, remainder = divmod(count, len(rollout.all_envs))
-    owed = share + (rollout.all_envs < remainder)
+    """An equal share of `count` episodes from each env."""
+    owed = episode_shares(count, len(rollout.all_envs))
     plays_all = rollout.has_free_envs()
     while (wanted := owed > 0).any():
         ended = rollout.play_beside(wanted) if plays_all else rollout.play_on(rollout.ready(wanted))
