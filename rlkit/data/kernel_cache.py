@@ -23,12 +23,9 @@ from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.extending import _Intrinsic
 
+from rlkit.methods import with_nested
+
 _LIBRARIES = ("llvmlite", "numba", "numpy")
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))
-    return [*code.co_names, *inner]
 
 
 def _describe(value: object, names: list[str], seen: set[int]) -> Iterator[object]:
@@ -47,7 +44,8 @@ def _describe(value: object, names: list[str], seen: set[int]) -> Iterator[objec
         yield value.__qualname__
         if id(value) not in seen and value.__module__.partition(".")[0] not in _LIBRARIES:
             seen.add(id(value))
-            names, cells = _names(value.__code__), value.__closure__ or ()
+            names = [name for code in with_nested(value.__code__) for name in code.co_names]
+            cells = value.__closure__ or ()
             parts = [value.__code__, value.__defaults__, *(cell.cell_contents for cell in cells)]
             parts += [value.__globals__.get(name) for name in names]
     elif isinstance(value, CodeType):

@@ -158,7 +158,7 @@ class BaseVectorEnv(metaclass=_TracksChanges):
         own = {"env_num", "is_async", "observation_space", "action_space", "is_closed", "_changes"}
         classes = [cls for cls in type(self).__mro__ if kinds.comes_from(cls, ("rlkit",))]
         methods = [x for cls in classes for x in vars(cls).values() if inspect.isfunction(x)]
-        return own.union(*(bytecode.read(method.__code__).assigned for method in methods))
+        return own.union(*(bytecode.assigned_by(method.__code__) for method in methods))
 
     def _snapshot(self) -> dict[str, Any]:
         self._check_open()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from rlkit.env.resuming.kinds import by_class
+from rlkit.methods import uses_of_self, with_nested
 
 ENTRIES = (
     *("step", "reset", "observe", "state", "action_masks", "forward", "__call__"),
@@ -21,34 +22,36 @@ class Reading(NamedTuple):
     """Each global or enclosed variable, followed by the attributes that are read from it."""
     names: set[str]
     imports: set[str]
-    assigned: set[str]
-    """The attributes of `self` that it gives new values."""
 
 
 @functools.lru_cache(maxsize=4096)
 def read(code: types.CodeType) -> Reading:
-    found = Reading([], set(code.co_names), set(), set())
-    in_chain, before = False, None
-    for instruction in dis.get_instructions(code):
-        name, operation = instruction.argval, instruction.opname
-        if operation == "EXTENDED_ARG":
-            continue
-        if in_chain and operation in ("LOAD_ATTR", "LOAD_METHOD"):
-            found.uses[-1] += (name,)
-        elif in_chain := operation in _VARIABLES:
-            found.uses.append((name,))
-        elif operation == "IMPORT_NAME":
-            found.imports.add(name)
-        elif operation == "STORE_ATTR" and before == "self":
-            found.assigned.add(name)
-        before = name[-1] if type(name) is tuple and name else name  # Two loads may be fused.
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            inner = read(constant)
-            found.uses.extend(inner.uses)
-            for ours, theirs in zip(found[1:], inner[1:], strict=True):
-                ours.update(theirs)
+    """Of `code`, and of the functions within it."""
+    found = Reading([], names_in(code), set())
+    for each in with_nested(code):
+        in_chain = False
+        for instruction in dis.get_instructions(each):
+            name, operation = instruction.argval, instruction.opname
+            if operation == "EXTENDED_ARG":
+                continue
+            if in_chain and operation in ("LOAD_ATTR", "LOAD_METHOD"):
+                found.uses[-1] += (name,)
+            elif in_chain := operation in _VARIABLES:
+                found.uses.append((name,))
+            elif operation == "IMPORT_NAME":
+                found.imports.add(name)
     return found
+
+
+def names_in(code: types.CodeType) -> set[str]:
+    """The attributes and globals that `code`, or a function within it, mentions."""
+    return {name for each in with_nested(code) for name in each.co_names}
+
+
+@functools.lru_cache(maxsize=4096)
+def assigned_by(method: types.CodeType) -> frozenset[str]:
+    """The attributes of its first argument that it gives new values."""
+    return frozenset(use.name for use in uses_of_self(method, nested=True) if use.is_assigned)
 
 
 def functions_behind(thing: object) -> Iterator[types.FunctionType]:
@@ -66,20 +69,21 @@ def functions_behind(thing: object) -> Iterator[types.FunctionType]:
 
 def reachable(
     members: Callable[[str], Iterable[object]], entries: Iterable[str], skipped: Iterable[str] = ()
-) -> Iterator[Reading]:
-    """Reads the methods `entries`, and all that they name in turn, apart from those `skipped`."""
+) -> Iterator[types.CodeType]:
+    """The methods `entries`, and all that they name in turn, apart from those `skipped`."""
     waiting = list(entries)
     seen = {*waiting, *skipped}
     while waiting:
         for member in members(waiting.pop()):
             for function in functions_behind(member):
-                yield (reading := read(function.__code__))
-                waiting += reading.names - seen
-                seen |= reading.names
+                yield function.__code__
+                names = names_in(function.__code__)
+                waiting += names - seen
+                seen |= names
 
 
 @by_class
 def assigned_attributes(cls: type) -> frozenset[str]:
     """The attributes that stepping or resetting an object of this class may give new values."""
     found = reachable(lambda name: [vars(b).get(name) for b in cls.__mro__], ENTRIES, ["__init__"])
-    return frozenset(name for reading in found for name in reading.assigned)
+    return frozenset(name for method in found for name in assigned_by(method))

@@ -223,7 +223,7 @@ def _narrowed(space: spaces.Space) -> Any:
 def _mentioned(cls: type, method: str, without: set[str]) -> set[str]:
     """The names in a method, and in those that it calls apart from the ones `without`."""
     found = bytecode.reachable(lambda name: [getattr(cls, name, None)], [method], without)
-    return {name for reading in found for name in reading.names}
+    return {name for code in found for name in bytecode.names_in(code)}
 
 
 def _statistics_by_name(values: dict[str, Any]) -> Iterator[tuple[str, object]]:

@@ -131,7 +131,9 @@ def _stored(function: types.FunctionType) -> set[str]:
     has_scope = any(_is_other_module(x) or (isinstance(x, type) and is_users(x)) for x in named)
     stores = (*_STORES, "STORE_ATTR") if reaches_class or has_scope else _STORES
     names = {each.argval for each in dis.get_instructions(code) if each.opname in stores}
-    return names - {*code.co_cellvars, *reading.assigned}
+    # The first argument of any other function may be a class or a module.
+    own = bytecode.assigned_by(code) if code.co_varnames[:1] == ("self",) else ()
+    return names - {*code.co_cellvars, *own}
 
 
 def _is_other_module(value: object) -> bool:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable
 from types import CodeType
 
+from rlkit.methods import with_nested
 from rlkit.trainer.callbacks import EPISODE_HOOKS, HOOKS, Callback, Hooks, TrainerLike
 
 _READABLE = ("env_steps", "steps", "iteration", "schedule_steps", "result", "config", "run_dir")
@@ -63,9 +64,6 @@ def _measures_episodes(callback: Callback) -> bool:
     names = [name for name in dir(callback) if name in EPISODE_HOOKS or name not in HOOKS]
     members = (inspect.getattr_static(callback, name) for name in names)
     functions = (inspect.unwrap(each) for each in members if callable(each))
-    return _use_metrics(getattr(function, "__code__", None) for function in functions)
-
-
-def _use_metrics(candidates: Iterable[object]) -> bool:
-    codes = (each for each in candidates if isinstance(each, CodeType))
-    return any("metrics" in code.co_names or _use_metrics(code.co_consts) for code in codes)
+    codes = (getattr(function, "__code__", None) for function in functions)
+    methods = (code for code in codes if isinstance(code, CodeType))
+    return any("metrics" in code.co_names for method in methods for code in with_nested(method))
