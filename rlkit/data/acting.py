@@ -24,7 +24,10 @@ class Sink(Protocol):
 
 
 class CollectorBuffer(Sink, Protocol):
-    """A replay buffer, or anything else with a ring for each env."""
+    """A replay buffer, or anything else with a ring for each env.
+
+    If it sets `keeps_unclipped_rewards`, only the policy's previous reward is clipped.
+    """
 
     @property
     def buffer_num(self) -> int: ...

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rlkit.data import Collector
 from rlkit.data.acting import Decision, Previous
-from rlkit.data.collect.options import RewardClip, reward_clipper
-from rlkit.data.transforms import InputTransforms, Transforms, normalized
+from rlkit.data.transforms import InputTransforms, normalized
 from rlkit.env import BaseVectorEnv
 from rlkit.env.agents import has_agents
 from rlkit.env.foreign import is_live
@@ -91,6 +91,8 @@ def record(
 class _LogBuffer:
     """Stands in for a collector's buffer, and never overwrites."""
 
+    keeps_unclipped_rewards = True
+
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
         self.log = Log(Options())
@@ -117,21 +119,18 @@ class _RecordingActor:
 
     bind_acting = None
 
-    def __init__(
-        self, evaluator: ActingStep, clip_rewards: RewardClip, envs: BaseVectorEnv | None
-    ) -> None:
+    def __init__(self, evaluator: ActingStep, envs: BaseVectorEnv | None) -> None:
         """It pads, and applies the normalisers that `envs` lack, so that raw data is stored."""
         self.evaluator = evaluator
         codec, self.widths = evaluator.observation_codec, Widths()
         self.pads = codec is not None and bool(codec.padded)
         self.observation_codec = None if self.pads else codec
         carried = evaluator.input_transforms.present()
-        self.clip = reward_clipper(clip_rewards or carried.clip_rewards)
         lacking = [] if envs is None else EnvStatistics(envs).lacking(carried.of_observations)
         self.normalizers = [each for each in lacking if not each.obstacle()]
         left = carried.of_observations[: len(carried.of_observations) - len(self.normalizers)]
         left += [each for each in carried.learnt if each.changes == "rewards"]
-        self.input_transforms = InputTransforms(Transforms(left, carried.preprocessed))
+        self.input_transforms = InputTransforms(replace(carried, learnt=left))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.evaluator, name)
@@ -145,9 +144,6 @@ class _RecordingActor:
         previous: Previous,
         noise: bool,
     ) -> Decision:
-        # The policy sees its rewards clipped as in training, and the dataset keeps the env's.
-        if previous is not None:
-            previous = previous[0], self.clip(previous[1])
         obs = normalized(obs, self.normalizers)
         evaluator, columns = self.evaluator, {}
         if self.pads:
@@ -192,8 +188,7 @@ class _Recording(Evaluation):
         for name, owner in zip(SPACES, owners, strict=True):
             declared, own = getattr(owner, f"single_{name}", None), getattr(self._policy, name)
             self.buffer.log.spaces[name] = own if declared is None else declared
-        actor = _RecordingActor(evaluator, self.clip_rewards, None if self.preprocess_fn else envs)
-        self.clip_rewards = None
+        actor = _RecordingActor(evaluator, None if self.preprocess_fn else envs)
         return super()._collector(actor, envs, buffer=self.buffer, **options)
 
 

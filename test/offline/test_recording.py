@@ -5,8 +5,10 @@ import pytest
 import rlkit
 from rlkit.cli import main
 from rlkit.offline import read_dataset, record
+from rlkit.policy.acting.step import ActingStep
 from rlkit.testing import RecallEnv
 from test.offline.samples import content
+from test.trainer.toys import Ticks
 
 
 def untrained(env, **options):
@@ -49,6 +51,40 @@ def test_masks_and_dict_observations_of_a_recurrent_policy_are_kept(tmp_path):
     dataset = record(policy, RecallEnv, tmp_path / "a-v0", episodes=3, deterministic=False)
     assert dataset.buffer.mask[np.arange(len(dataset)), dataset.buffer.act].all()
     assert content(read_dataset(tmp_path / "a-v0")) == content(dataset)
+
+
+def test_the_policy_reads_clipped_rewards_but_zero_before_an_episodes_first(monkeypatch):
+    policy, read = untrained(Ticks, previous_reward=True, clip_rewards=(2, 3)).policy, []
+    view = ActingStep.view
+
+    def watched(*arguments):
+        columns, rows = view(*arguments)
+        read.extend(columns["prev_rew"].tolist())
+        return columns, rows
+
+    monkeypatch.setattr(ActingStep, "view", watched)
+    dataset = record(policy, lambda: Ticks(3), steps=6, num_envs=1)
+    assert read == [0, 2, 2, 0, 2, 2] and dataset.buffer.rew.tolist() == [1] * 6
+
+
+class Counts:
+    """A `preprocess_fn` that puts the number of its calls in place of observations."""
+
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, **columns):
+        self.calls += 1
+        key = "obs_next" if "obs_next" in columns else "obs"
+        return {key: np.full_like(columns[key], self.calls)}
+
+
+def test_a_preprocess_fn_goes_on_from_what_it_kept_in_training():
+    trained = Counts()
+    trainer = untrained(Ticks, preprocess_fn=trained, rollout_steps=4, batch_size=4, epochs=1)
+    trainer.step()
+    dataset = record(trainer.policy, Ticks, steps=2, num_envs=1, preprocess_fn=Counts())
+    assert dataset.buffer.obs[:, 0].tolist() == [trained.calls + 1, trained.calls + 2]
 
 
 def test_a_bad_target_is_refused_before_any_step(trainer, tmp_path):

@@ -59,6 +59,7 @@ class Rollout:
         self._preprocessor: Preprocessor | None = None
         self._mask_key: str | None = None
         self._tracks_episodes = options.numbers_episodes
+        self._stores_unclipped = False
         # Envs that reset themselves, and whose next row is a first observation.
         self._waiting = np.zeros(env.num_envs, bool)
         self._in_flight = np.zeros(env.num_envs, bool)
@@ -73,6 +74,7 @@ class Rollout:
 
     def use_buffer(self, buffer: CollectorBuffer | None) -> None:
         self.writer.recorder.buffer, self.writer.recorder.has_written = buffer, False
+        self._stores_unclipped = getattr(buffer, "keeps_unclipped_rewards", False)
         self.writer.unbind()
 
     def use_hooks(self, hooks: Hooks) -> None:
@@ -327,7 +329,7 @@ class Rollout:
                 ended = (terminated | truncated) & steps.stepped if ended is None else ended
                 truncated |= over & ~terminated
                 self.writer.goes_on[:] = over & ~ended & options.soft_horizon
-        if options.clip_rewards is not None:
+        if options.clip_rewards is not None and not self._stores_unclipped:
             rows["rew"] = options.clip(results["rew"].take(envs, 0))
         if "episode_id" in options.extra_columns:
             rows["episode_id"] = stats.ids[envs]
@@ -335,7 +337,7 @@ class Rollout:
             rows["step_index"] = stats.lens[envs]
         if self._reads_previous or options.stores_previous:
             act = rows["act"] if decided is EMPTY else take(decided.columns["act"], envs)
-            rew = rows["rew"] if "rew" in rows else results["rew"].take(envs, 0)
+            rew = rows["rew"] if "rew" in rows else options.clip(results["rew"].take(envs, 0))
             previous = self._now.swap_previous(envs, (act, rew))
             for key, column in zip(("prev_act", "prev_rew"), previous, strict=True):
                 if self._reads_previous or key in options.extra_columns:
