@@ -42,11 +42,11 @@ def transfer(source: BasePolicy, policy: BasePolicy, given: set[str]) -> None:
         _copy(source, policy, "networks")
         return
     old, new = source.actor, policy.actor
-    if type(old.head) is not type(new.head) and not (_outputs(old.head) and _outputs(new.head)):
+    if obstacle := _obstacle(source, policy):
         raise ValueError(
             f"{type(policy).__name__} cannot start from {type(source).__name__}, whose network "
-            "has outputs of another meaning. Record the source with rlkit.offline.record, and "
-            "pass that as dataset= or clone it with bc."
+            f"has {obstacle}. Record the source with rlkit.offline.record, and pass that as "
+            "dataset= or clone it with bc."
         )
     _copy(old.trunk, new.trunk, "encoders")
     _copy(old.body, new.body, "hidden layers")
@@ -66,6 +66,15 @@ def transfer(source: BasePolicy, policy: BasePolicy, given: set[str]) -> None:
         if isinstance(target, Target):
             target.module = nn.Module()  # so that it is copied anew
     policy.refresh()
+
+
+def _obstacle(source: BasePolicy, policy: BasePolicy) -> str | None:
+    """What the source's Actor has that the policy's has no place for, in words."""
+    old, new = source.actor, policy.actor
+    if type(old.head) is not type(new.head) and not (_outputs(old.head) and _outputs(new.head)):
+        return "outputs of another meaning"
+    are_alike = _shapes(old.body).keys() == _shapes(new.body).keys()
+    return None if are_alike or type(source) is type(policy) else "hidden layers of another kind"
 
 
 def _check_spaces(source: BasePolicy, policy: BasePolicy) -> None:

@@ -166,6 +166,14 @@ def test_a_source_that_does_not_fit_is_refused(clone):
         rlkit.load(start("ppo").save(), init_from=clone)
 
 
+@pytest.mark.parametrize("other", ["td7", "crossq"])
+def test_hidden_layers_of_another_kind_are_refused_with_the_way_round(other):
+    small = {"hidden": (8, 8), "buffer_size": 100}
+    for first, second in ((other, "sac"), ("sac", other)):
+        with pytest.raises(ValueError, match=r"hidden layers of another kind\. Record the source"):
+            start(second, init_from=start(first, **small), buffer_size=100)
+
+
 def test_a_run_that_ends_in_its_warm_up_says_so(clone):
     with pytest.warns(UserWarning, match="within its warm-up of 8,000 steps"):
         start("ppo", None, init_from=clone, iterations=1)
