@@ -34,6 +34,7 @@ from rlkit.trainer import Evaluation, Trainer
 from rlkit.trainer.envs import (
     Envs,
     check_actions_fit,
+    check_agents_fit,
     collector_class,
     place_envs,
     seed_envs,
@@ -187,6 +188,7 @@ def _make_source(
 
 def _make_collector(config: RunConfig, envs: Envs, policy: Any) -> Any:
     """A collector with its buffer, or a `Source` that needs none."""
+    check_agents_fit(policy, envs)
     check_actions_fit(policy, envs)
     place_envs(envs, policy)
     if config.hindsight is not None:

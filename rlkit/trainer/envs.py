@@ -13,7 +13,7 @@ from rlkit.env import BaseVectorEnv
 from rlkit.env.adapting import as_columnar, as_vector_env
 from rlkit.env.agents import has_agents
 from rlkit.env.state import is_plain
-from rlkit.multiagent import MultiAgentCollector
+from rlkit.multiagent import MultiAgentCollector, MultiAgentPolicy
 from rlkit.redaction import holds_secret
 from rlkit.spaces import Pick
 
@@ -41,6 +41,21 @@ def place_envs(envs: object, policy: Any) -> None:
     """Tensor envs run on the policy's device, and eagerly if it does."""
     if isinstance(envs, BaseVectorEnv):
         envs._follow(policy.device, getattr(policy, "capture", True))
+
+
+def check_agents_fit(policy: object, envs: object) -> None:
+    """Raise `ValueError` unless a set of policies has many agents to play, and any other one."""
+    if isinstance(policy, MultiAgentPolicy) and not has_agents(envs):
+        raise ValueError(
+            "A set of policies plays an env with many agents, and this has one. Give a PettingZoo "
+            f"env, or num_agents={len(policy.agents)}, which copies an id or a function, but no "
+            "env that is already made. To go on with one member, start a new run with init_from."
+        )
+    if has_agents(envs) and not isinstance(policy, MultiAgentPolicy):
+        raise ValueError(
+            f"This {type(policy).__name__} plays one agent, and the env has many. Give an env with "
+            "one, and no num_agents; or make the policy a member of a set, in policies=."
+        )
 
 
 def check_actions_fit(policy: object, envs: object) -> None:

@@ -321,6 +321,16 @@ def test_rollouts_of_unequal_length_take_equally_many_steps():
         assert trainer.run(iterations=2)["env_steps"] == 2 * (9 + 13)
 
 
+def test_every_learner_of_a_loaded_run_gets_room_for_whole_episodes():
+    def env(vector_index):
+        return Counter(0, vector_index, length=13)
+
+    with two("ppo", env) as trainer:
+        saved = trainer.save()
+    with rlkit.load(saved, env=env, whole_episodes=True, horizon=13, capture=False) as trainer:
+        assert trainer.step()["env_steps"] == 2 * 13
+
+
 class KeepsAverage(DQN):
     pooled = staticmethod(lambda x: x)
 

@@ -84,6 +84,15 @@ def test_an_env_to_evaluate_on_that_cannot_be_copied_is_refused():
         small_run(Ticks, num_agents=2, eval_env=Ticks(), eval_every=14)
 
 
+@pytest.mark.parametrize("use", [rlkit.load, rlkit.evaluate])
+def test_a_saved_run_cannot_change_between_one_agent_and_many(use):
+    many, one = (small_run("CartPole-v1", 0, num_agents=count).save() for count in (3, None))
+    with pytest.raises(ValueError, match=r"this has one\. Give a PettingZoo env, or num_agents=3"):
+        use(many, num_agents=None, capture=False)
+    with pytest.raises(ValueError, match="This PPO plays one agent, and the env has many"):
+        use(one, num_agents=2, capture=False)
+
+
 class OnlySeven(PaysAction):
     def action_masks(self):
         return np.arange(100) == 7

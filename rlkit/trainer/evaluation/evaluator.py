@@ -19,13 +19,13 @@ from rlkit.env.agents import has_agents
 from rlkit.env.foreign import is_live
 from rlkit.env.sharing import check_apart, kept_apart
 from rlkit.env.statistics.access import EnvStatistics
-from rlkit.multiagent import MultiAgentPolicy
 from rlkit.multiagent.against_random import with_games_against_random
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.protocol import Trainable
 from rlkit.seeding import derive_seed
 from rlkit.trainer.envs import (
     check_actions_fit,
+    check_agents_fit,
     collector_class,
     place_envs,
     seed_envs,
@@ -318,13 +318,9 @@ class Evaluation:
         return collector
 
     def _check_kind(self, envs: BaseVectorEnv) -> None:
+        check_agents_fit(self._policy, envs)
         if has_agents(envs):
             return
-        if isinstance(self._policy, MultiAgentPolicy):
-            raise ValueError(
-                "A set of policies plays an env with many agents, and this has one. num_agents "
-                "copies an id or a function, but no env that is already made."
-            )
         if self.against_random:
             raise ValueError(
                 "Games against random play need a PettingZoo env. Leave out eval_against_random, "
