@@ -1,6 +1,5 @@
 """What comes back from a worker, and how its rows get from its buffer into the learner's."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ from numpy.typing import ArrayLike
 from rlkit.data import CollectStats, ReplayBuffer, VectorReplayBuffer
 from rlkit.data.buffers.kernels import LENGTH, START
 from rlkit.data.checks import check_buffer_ids
-from rlkit.data.collect.info_metrics import joined_metrics
 from rlkit.distributed.shipping import TrainerCall
 from rlkit.spaces import Columns, take
 from rlkit.utils import RunningMeanStd
@@ -92,16 +90,3 @@ def store(rows: Rows, buffer: ReplayBuffer, first_ring: int) -> None:
     slots = [buffer.write(take(columns, part), rings[part]) for part in parts]
     if rows.priority is not None and slots:
         buffer.update_weight(np.concatenate(slots), rows.priority)
-
-
-def joined_fields(parts: Sequence[CollectStats], seconds: float) -> tuple[Any, ...]:
-    """The arguments of one `CollectStats` that holds all of these."""
-    ended = [stats for stats in parts if stats.n_collected_episodes]
-    return (
-        sum(stats.n_collected_steps for stats in parts),
-        sum(stats.n_collected_episodes for stats in ended),
-        seconds,
-        [stats.returns for stats in ended],
-        [stats.lens for stats in ended],
-        joined_metrics(parts),
-    )

@@ -7,7 +7,8 @@ import numpy as np
 
 from rlkit.checks import check_number
 from rlkit.data import AsyncCollector, Collector, CollectStats
-from rlkit.distributed.fragments import FragmentBuffer, Rows, joined_fields
+from rlkit.data.collect.info_metrics import joined_metrics
+from rlkit.distributed.fragments import FragmentBuffer, Rows
 from rlkit.distributed.weights import Kinds
 from rlkit.env import BaseVectorEnv
 from rlkit.multiagent.stats import AgentStats
@@ -156,7 +157,15 @@ class Gradient(Transitions):
 def joined(parts: list[CollectStats], seconds: float | None = None) -> CollectStats:
     """All of these as one, which took `seconds` or else as long as they did together."""
     seconds = sum(each.collect_time for each in parts) if seconds is None else seconds
-    stats = CollectStats(*joined_fields(parts, seconds))
+    ended = [each for each in parts if each.n_collected_episodes]
+    stats = CollectStats(
+        sum(each.n_collected_steps for each in parts),
+        sum(each.n_collected_episodes for each in ended),
+        seconds,
+        [each.returns for each in ended],
+        [each.lens for each in ended],
+        joined_metrics(parts),
+    )
     moves = [each.n_agent_steps for each in parts if isinstance(each, AgentStats)]
     return AgentStats(stats, sum(moves), {}) if moves else stats
 
