@@ -10,7 +10,8 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from rlkit.checks import check_count
-from rlkit.spaces import Columns, is_nested, object_array, stack, tree_map, unstack
+from rlkit.errors import NonFiniteError
+from rlkit.spaces import Columns, Fault, is_nested, object_array, stack, tree_map, unstack
 from rlkit.spaces.action import MASK_KEYS
 
 # Info keys that allow something, so that an env which leaves one out forbids nothing.
@@ -176,6 +177,15 @@ def check_ids(ids: ArrayLike | None, num_envs: int) -> list[int]:
     if len(set(listed)) != len(listed):
         raise ValueError(f"Each env may be named only once, got the ids {listed}.")
     return listed
+
+
+def fault_error(fault: Fault, env: int, when: str = "", advice: str = "") -> ValueError:
+    """What a collector raises for a row that no policy can learn from."""
+    kind = NonFiniteError if fault.non_finite else ValueError
+    return kind(
+        f"env {env} returned {fault.message}{when}. That step was not stored and no weights were "
+        f"changed; the next collect restarts the open episodes.{advice}"
+    )
 
 
 def count_error(actions: int, envs: int) -> ValueError:

@@ -12,8 +12,7 @@ from rlkit.data.collect.faults import mask_fault
 from rlkit.data.collect.random_actions import codec_for
 from rlkit.data.collect.rows import check_rows
 from rlkit.env.agents import Event
-from rlkit.env.rows import split_actions, stack_infos
-from rlkit.errors import NonFiniteError
+from rlkit.env.rows import fault_error, split_actions, stack_infos
 from rlkit.policy import BasePolicy
 from rlkit.spaces import (
     Columns,
@@ -58,12 +57,8 @@ class StreamError(Exception):
         self.stream, self.fault = stream, fault
 
     def explained(self, agent: object, step: int) -> ValueError:
-        kind = NonFiniteError if self.fault.non_finite else ValueError
-        return kind(
-            f"env {self.stream.env} returned {self.fault.message} for {agent!r} at step {step} of "
-            "its episode. That step was not stored and no weights were changed; the next collect "
-            "restarts the open episodes."
-        )
+        when = f" for {agent!r} at step {step} of its episode"
+        return fault_error(self.fault, self.stream.env, when)
 
 
 class Batcher:

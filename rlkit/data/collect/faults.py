@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from rlkit.data.buffers.native_table import NativeTable
 from rlkit.data.collect.info_metrics import numbers_in
-from rlkit.errors import NonFiniteError
+from rlkit.env.rows import fault_error
 from rlkit.spaces import ActionCodec, Columns, Fault, ObservationCodec, pick, take
 from rlkit.spaces.columns import range_of_choices, walk
 from rlkit.spaces.leaf import all_finite
@@ -158,10 +158,5 @@ def _cost_error(
 def _error(fault: Fault, envs: np.ndarray, step_numbers: np.ndarray | None) -> ValueError:
     """Steps count from 1; 0 is the reset."""
     env, step = envs[fault.row], 0 if step_numbers is None else step_numbers[fault.row]
-    when = f"at step {step} of its episode" + ("" if step else ", on reset")
-    kind = NonFiniteError if fault.non_finite else ValueError
-    return kind(
-        f"env {env} returned {fault.message} {when}. That step was not stored and no weights were "
-        f"changed; the next collect restarts the open episodes.\n"
-        "Run `rlkit check-env` on the env to find the cause."
-    )
+    when = f" at step {step} of its episode" + ("" if step else ", on reset")
+    return fault_error(fault, env, when, "\nRun `rlkit check-env` on the env to find the cause.")
