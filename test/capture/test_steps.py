@@ -211,6 +211,13 @@ def test_checks_have_no_side_effects():
     assert X["x"][0, 1] == -2
 
 
+def test_tracing_leaves_the_sign_of_a_zero_as_it_was():
+    owner = nn.Module()
+    owner.zero = nn.Buffer(torch.zeros(()))
+    step = CapturedStep(lambda inputs: {"y": inputs["x"][0, 0].copysign(owner.zero.neg_())}, owner)
+    assert [step(X)["y"] for _ in range(5)] == [-1, 1, -1, 1, -1]
+
+
 def test_wrong_native_result_is_never_returned(monkeypatch):
     monkeypatch.setitem(pointwise.ARITHMETIC, "mul", lambda a, b: a + b)
     model = Model()

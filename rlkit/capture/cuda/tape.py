@@ -155,20 +155,18 @@ class TapeRecorder(Tracer):
 
     def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
         super().require(condition, error)
-        self.paused = True
-        view = self._view(condition, True)
+        with self._pausing():
+            view = self._view(condition, True)
         self._segments[-1].check = lambda: require(view.read(), error)
         self._segments.append(_Segment())
-        self.paused = False
 
     def reduce(self, now: Reduce, in_replay: Reduce, tensor: Tensor) -> None:
         super().reduce(now, in_replay, tensor)
-        self.paused = True
-        view = self._view(tensor)
+        with self._pausing():
+            view = self._view(tensor)
         view.memory.upload, self._sources[address_of(tensor)] = None, DATA
         self._segments[-1].check = lambda: in_replay(view.read())
         self._segments.append(_Segment())
-        self.paused = False
 
     def deliver(self, tensor: Tensor, array: np.ndarray) -> None:
         pinned = self._target.pinned_like(tensor)

@@ -60,8 +60,7 @@ class Lowering(Tracer):
         self.graph.require(self._memory.load(condition), error)
 
     def reduce(self, now: Reduce, in_replay: Reduce, tensor: Tensor) -> None:
-        self.paused = True
-        with self._noting_failure():
+        with self._pausing(), self._noting_failure():
             self._before_writing(tensor)
             view = self._memory.view(tensor)
         self.graph.append(Call(calls.REDUCTION, in_replay, ([view], {}), [], [view], large=False))

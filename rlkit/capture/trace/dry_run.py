@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
+from rlkit.capture.trace.backup import Backup
 from rlkit.capture.trace.observer import Observer
 from rlkit.capture.trace.operations import (
     SET_DATA,
@@ -58,7 +59,7 @@ class DryRun:
         self._old_data: dict[int, Tensor] = {}
         self._spent: set[Node] = set()
         self._known: set[int] = set()
-        self._originals: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+        self._backup = Backup()
         self._frozen: dict[int, tuple[Tensor, bool]] = {}
         self._random_state = torch.get_rng_state()
         inputs = [torch.from_numpy(np.array(array, order="C")) for array in arrays]
@@ -86,7 +87,7 @@ class DryRun:
     def accept(self) -> None:
         """Let the run count as the call."""
         self._old_data.clear()
-        self._originals.clear()
+        self._backup = Backup()
         self._gradients.clear()
 
     def undo(self) -> None:
@@ -95,10 +96,7 @@ class DryRun:
         for identity, data in self._old_data.items():
             self.assigned[identity].data = data
         torch.set_rng_state(self._random_state)
-        for storage, original in self._originals:
-            now, before = _as_bytes(storage), _as_bytes(original)
-            if not torch.equal(now, before):  # other processes may be reading it
-                now.copy_(before)
+        self._backup.restore()
         self.accept()
 
     def _found(self, tensor: Tensor) -> None:
@@ -115,8 +113,7 @@ class DryRun:
             elif (address := address_of(tensor)) not in self._known:
                 self._known.add(address)
                 if not made:
-                    storage = tensor.untyped_storage()
-                    self._originals.append((storage, storage.clone()))
+                    self._backup.add(tensor)
 
     def _call(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if not self.observer.refusal:
@@ -203,7 +200,3 @@ def _is_plain(tensor: Tensor) -> bool:
     with torch._C.DisableTorchFunction():
         is_dense = tensor.layout == torch.strided and torch._C._has_storage(tensor)
         return is_dense and tensor.numel() > 0
-
-
-def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

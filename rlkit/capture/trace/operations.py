@@ -90,20 +90,25 @@ class OperationLog(TorchDispatchMode):
         result = REWRITES[func](*args, **kwargs) if func in REWRITES else None
         return func(*args, **kwargs) if result is None else result
 
+    @contextmanager
+    def _pausing(self) -> Iterator[None]:
+        """Within it, operations are no part of the step."""
+        outer, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = outer
+
     def require(self, condition: Tensor, error: Callable[[], Exception]) -> None:
-        self.paused = True
-        holds = bool(condition)
-        self.paused = False
+        with self._pausing():
+            holds = bool(condition)
         if not holds:
             raise error()
 
     def reduce(self, now: Reduce, in_replay: Reduce, tensor: Tensor) -> None:
         """Reduce a tensor of the step's own in place, among its peers."""
-        self.paused = True
-        try:
+        with self._pausing():
             now(tensor)
-        finally:
-            self.paused = False
 
     def _describe(self, value: object) -> Any:
         if isinstance(value, Tensor):

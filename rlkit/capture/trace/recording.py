@@ -14,6 +14,7 @@ from torch._ops import OpOverload
 
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.table import Table
+from rlkit.capture.trace.backup import Backup
 from rlkit.capture.trace.operations import Args, Kwargs, OperationLog, address_of, tensors_in
 
 # Stands for everything but the floats that are inputs, among the things that a value depends on.
@@ -57,7 +58,7 @@ class Tracer(OperationLog):
         """The tensors that the step did not make itself, by address."""
         self.draws: list[Callable[..., Any]] = []
         self.failure: Unsupported | None = None
-        self._originals: list[tuple[Tensor, Tensor]] = []
+        self._backup = Backup()
         self._sources = {address_of(cell): frozenset([name]) for name, cell in floats.items()}
         self._floats = dict(self._sources)
 
@@ -81,18 +82,14 @@ class Tracer(OperationLog):
             self.take_values(tensors_in([arg for arg in args if isinstance(arg, list | tuple)]))
 
     def undo(self) -> None:
-        for memory, original in self._originals:
-            if not torch.equal(memory, original):
-                memory.copy_(original)
+        self._backup.restore()
 
     def _keep(self, tensor: Tensor) -> Tensor:
         """Note a tensor from outside, and its values for `undo`. Returns its whole memory."""
-        paused, self.paused = self.paused, True
-        memory = memory_of(tensor)
-        self._originals.append((memory, memory.clone()))
-        self.paused = paused
         self.external[address_of(tensor)] = tensor
-        return memory
+        with self._pausing():
+            self._backup.add(tensor)
+            return memory_of(tensor)
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
