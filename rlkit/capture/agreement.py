@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlkit.capture.arrays import Arrays
 from rlkit.capture.trace.operations import Args, Kwargs, tensors_in
+from rlkit.capture.trace.schemas import is_view
 from rlkit.spaces import leaves
 
 # How many times further from eager PyTorch than a run with other rounding a native run may be.
@@ -53,7 +54,7 @@ class OtherRounding(TorchDispatchMode):
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_new = not (func.is_view or func._schema.is_mutable or "unsafe" in func._opname)
+        is_new = not (is_view(func) or func._schema.is_mutable)
         for tensor in tensors_in(result) if is_new else ():
             if tensor.is_floating_point() and torch._debug_has_internal_overlap(tensor) != 1:
                 size = torch.finfo(tensor.dtype).eps * (4 if tensor.element_size() > 2 else 0.5)

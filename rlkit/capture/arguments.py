@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 
 from rlkit.capture.cpu.runtime import runtime_function
-from rlkit.capture.ir.expr import Unsupported
+from rlkit.capture.ir.expr import DTYPES, Unsupported
 from rlkit.capture.requirements import active
 from rlkit.capture.table import MEMMOVE, Table
 from rlkit.capture.trace.arrays import ArrayStandIn, is_array
@@ -21,8 +21,6 @@ from rlkit.capture.trace.numbers import Formula, is_number, true_values
 from rlkit.capture.trace.places import Entry, is_equal
 from rlkit.capture.trees import Builder, Form, builder, form_of, tags_of, unpacker
 
-_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-_DTYPES |= {torch.float32, torch.float64}
 _FLAGS = {bool, type(None), str, np.bool_}
 CPU = torch.device("cpu")
 _LAYOUT = attrgetter("shape", "dtype")
@@ -45,7 +43,7 @@ class Call:
         if kind is Tensor:
             is_weight = value.requires_grad and (self.with_grad or value.is_leaf)
             dtype = value.dtype
-            if not is_weight and dtype in _DTYPES and value.layout is torch.strided:
+            if not is_weight and dtype in DTYPES and value.layout is torch.strided:
                 self.tensors.append(value)
                 return "tensor", value.shape, dtype, value.device
         elif kind in _FLAGS:

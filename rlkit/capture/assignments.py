@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.spans import Spans
-from rlkit.capture.trace.operations import address_of
+from rlkit.capture.trace.operations import address_of, placement
 
 _REMEDY = "write in place, with `copy_`"
 
@@ -49,7 +49,7 @@ class Assignments:
         made: set[int] = set()
         for tensor, copy in zip(self.tensors, self._before, strict=True):
             address = address_of(tensor)
-            if tensor.data_ptr() == copy.data_ptr() and _layout(tensor) == _layout(copy):
+            if placement(tensor) == placement(copy):
                 continue
             if address in external or address in made or _layout(tensor) != _layout(copy):
                 what = "that is shared, or has another shape or type"

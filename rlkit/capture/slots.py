@@ -20,17 +20,12 @@ from rlkit.capture.guards.checks import add_field_check
 from rlkit.capture.guards.tensor_words import present_words, reference_words, tensor_words
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.table import Table
-from rlkit.capture.trace.operations import address_of
+from rlkit.capture.trace.operations import address_of, placement
 from rlkit.capture.trace.places import GRAD, Place
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, tensor.device, tensor.layout
-
-
-def _layout(tensor: Tensor) -> tuple[object, ...]:
-    strides = [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
-    return tensor.data_ptr(), tensor.shape, strides
 
 
 class _Store:
@@ -46,7 +41,7 @@ class _Store:
             # With a storage of its own, so that only the user's references to it are counted.
             self.lent = torch.from_dlpack(self.memory)
             self._storage = self.lent.untyped_storage()  # native checks read its count
-            self._alone = self._references()
+            self._placement, self._alone = placement(self.lent), self._references()
 
     def _references(self) -> tuple[int, int, int]:
         """How often Python and PyTorch refer to the lent tensor, and to its memory."""
@@ -56,7 +51,7 @@ class _Store:
 
     def is_moved(self) -> bool:
         """Whether the tensor that was lent has other memory now, as after `grad.data = ...`."""
-        return self.lent is not None and _layout(self.lent) != _layout(self.memory)
+        return self.lent is not None and placement(self.lent) != self._placement
 
     def is_kept(self) -> bool:
         """Whether the user has moved the tensor that was lent, or refers to it."""

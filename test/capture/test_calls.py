@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.nn.utils import rnn
 
 from rlkit.capture import CapturedStep, require
-from rlkit.capture.lower import calls
+from rlkit.capture.trace import schemas
 from rlkit.errors import CaptureWarning
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.CaptureWarning")
@@ -163,7 +163,7 @@ def test_shape_that_depends_on_data_makes_the_step_eager(name):
 
 
 def test_shape_that_changes_without_notice_is_an_error(monkeypatch):
-    monkeypatch.setattr(calls, "shaping_tensors", lambda *args: [])
+    monkeypatch.setattr(schemas, "shaping_tensors", lambda *args: [])
     step = CapturedStep(lambda inputs: {"n": inputs["x"].nonzero().sum()}, nn.Module())
     for _ in range(5):
         assert step({"x": np.float32([0, 1, 1])})["n"] == 3

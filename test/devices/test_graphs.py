@@ -89,6 +89,19 @@ def test_what_a_graph_cannot_hold_runs_eagerly_with_a_warning(function, reason, 
     assert captured.report().startswith("eager")
 
 
+def test_unchecked_indexing_and_running_statistics_are_replayed(graph_device):
+    def results(capture):
+        norm, order = nn.BatchNorm1d(3).to(graph_device), torch.tensor([2, 0]).to(graph_device)
+
+        def function(batch):  # deterministic interpolation indexes in this way
+            return {"y": torch.ops.aten._unsafe_index(norm(batch["x"]), [order])}
+
+        step, x = CapturedStep(function, norm, capture=capture), np.eye(3, dtype=np.float32)
+        return [step({"x": x * n})["y"] for n in (1, 1, 1, 1, -1)], norm.running_mean.cpu()
+
+    torch.testing.assert_close(results(True), results(False))
+
+
 def test_a_float_that_bounds_a_tensor_is_an_input_too(graph_device):
     net, traced = nn.Linear(3, 2).to(graph_device), mock.Mock()
 

@@ -10,7 +10,15 @@ import numpy as np
 import torch
 
 from rlkit.capture.cpu.processor import Processor
-from rlkit.capture.ir.expr import Buffer, Expr, Load, loads
+from rlkit.capture.ir.expr import (
+    COMPARISONS,
+    MATH_FUNCTIONS,
+    ON_BOOLEANS,
+    Buffer,
+    Expr,
+    Load,
+    loads,
+)
 
 TYPES = {
     torch.float32: "float",
@@ -23,9 +31,6 @@ TYPES = {
     torch.bool: "i1",
 }
 _SUFFIXES = {"float": "f32", "double": "f64"}
-_INTRINSICS = {"sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign", "fma"}
-# On booleans, as in PyTorch, a sum is "or" and a product is "and".
-_BOOLEAN = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
 Span = tuple[str, str]
@@ -289,7 +294,7 @@ class Emitter:
             return args[0]
         if op == "call":
             return self._library(node.value, args, node.dtype, width)
-        if op in _INTRINSICS:
+        if op in MATH_FUNCTIONS or op == "fma":
             return self.intrinsic(op, args, node.dtype, width)
         return self.binary(op, args[0], args[1], source, width)
 
@@ -301,7 +306,7 @@ class Emitter:
     def binary(self, op: str, a: str, b: str, dtype: torch.dtype, width: int) -> str:
         kind, floating = vector(dtype, width), dtype.is_floating_point
         sign = "s" if dtype.is_signed else "u"
-        op = _BOOLEAN.get(op, op) if dtype == torch.bool else op
+        op = ON_BOOLEANS.get(op, op) if dtype == torch.bool else op
         if op in ("max", "min"):
             first = self.binary("gt" if op == "max" else "lt", a, b, dtype, width)
             result = self.let(f"select <{width} x i1> {first}, {kind} {a}, {kind} {b}")
@@ -309,7 +314,7 @@ class Emitter:
                 return result
             is_nan = self.let(f"fcmp uno {kind} {a}, {a}")
             return self.let(f"select <{width} x i1> {is_nan}, {kind} {a}, {kind} {result}")
-        if op in ("lt", "le", "gt", "ge", "eq", "ne"):
+        if op in COMPARISONS:
             if floating:
                 op = "fcmp une" if op == "ne" else f"fcmp o{op}"
             else:

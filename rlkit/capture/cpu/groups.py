@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlkit.capture.cpu.order import all_reads, can_fail, dependencies
+from rlkit.capture.cpu.order import all_reads, dependencies
 from rlkit.capture.ir.expr import Buffer, Load, nodes
 from rlkit.capture.ir.graph import Loop, Statement
 
@@ -34,7 +34,7 @@ def _is_plain(loop: Loop) -> bool:
     if loop.reduction or loop.accumulate or math.prod(target.shape) < MIN_ELEMENTS:
         return False
     straight = all(load.strides[-1] in (0, 1) and not load.args for load in (target, *loop.reads()))
-    return straight and all(target.strides) and target.shape[-1] >= 16 and not can_fail(loop)
+    return straight and all(target.strides) and target.shape[-1] >= 16 and not loop.can_fail()
 
 
 def _fit(loops: list[Loop]) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from rlkit.capture.cpu.emitter import Emitter, Span, is_scattered, splat, vector
 from rlkit.capture.cpu.groups import Group
-from rlkit.capture.ir.expr import Ints, Load, apply, loads, neutral, nodes
+from rlkit.capture.ir.expr import Ints, Load, loads, neutral, nodes
 from rlkit.capture.ir.graph import Loop
 
 # An axis of this many parts is long enough to share out, and the outermost such is the best.
@@ -128,8 +128,7 @@ def _is_disjoint(target: Load) -> bool:
 
 
 def _assign(code: Emitter, loop: Loop, shared: bool) -> None:
-    target = loop.target
-    value = apply(loop.combine, target, loop.value) if loop.accumulate else loop.value
+    target, value = loop.target, loop.stored()
     axis, lanes = _vector_axis(loop, _lanes(code))
     if target.args and not loop.accumulate:
         axis = target.rank - 1  # where an index repeats, the last write must win

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol
 
-from rlkit.capture.ir.expr import Buffer, Load, dense, loads, nodes
+from rlkit.capture.ir.expr import Buffer, Load, dense, loads
 from rlkit.capture.ir.graph import Call, Loop, Product
 
 
@@ -24,12 +24,6 @@ def all_reads(work: Work) -> list[Load]:
             found.append(dense(work.right.buffer, [work.right.buffer.size]))
         found += loads(work.epilogue[1]) if work.epilogue else []
     return [load for load in found if load.buffer]
-
-
-def can_fail(work: Work) -> bool:
-    return isinstance(work, Loop) and any(
-        node.op == "checked" for node in nodes(work.value, *work.target.args)
-    )
 
 
 def extent(load: Load) -> tuple[int, int]:
@@ -68,9 +62,10 @@ class _Memory:
 def _effect(work: Work) -> object:
     """Effects that outlast a step keep their order, unless they are equal."""
     lasts = any(load.buffer and load.buffer.address for load in work.writes())
-    if isinstance(work, Loop) and (work.error or (lasts and can_fail(work))):
+    can_fail = isinstance(work, Loop) and work.can_fail()
+    if (isinstance(work, Loop) and work.error) or (lasts and can_fail):
         return object()
-    return "writes" if lasts else "may find a bad index" if can_fail(work) else None
+    return "writes" if lasts else "may find a bad index" if can_fail else None
 
 
 def dependencies(works: Sequence[Work]) -> list[set[int]]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from rlkit.capture.cpu.emitter import Emitter, Span, vector
 from rlkit.capture.cpu.processor import Processor
-from rlkit.capture.ir.expr import Buffer, Load
+from rlkit.capture.ir.expr import Buffer, Expr, Load
 from rlkit.capture.ir.fusion import collapse
 from rlkit.capture.ir.graph import Loop, Product, Statement, scratch
 
@@ -65,14 +65,19 @@ def _needs_packing(product: Product) -> bool:
     return depth * down * product.right.dtype.itemsize > CACHED_BYTES and rows >= 32 and down > 32
 
 
+def _summed(product: Product, total: Load, terms: Expr) -> list[Statement]:
+    """Loops that add `terms` up in `total`, a view of the product's target, and then its addend."""
+    loops = [Loop(total, terms, "add")]
+    if product.addend:
+        loops.append(Loop(product.target, product.target + product.addend))
+    return [collapse(loop) for loop in loops]
+
+
 def _as_dot_products(product: Product) -> list[Statement]:
     shape = (*product.target.shape, product.left.shape[-1])
     left, right = product.left.unsqueeze(-2), _flipped(product.right).unsqueeze(-3)
     total = product.target.unsqueeze(-1).expand(shape)
-    loops = [Loop(total, left.expand(shape) * right.expand(shape), "add")]
-    if product.addend:
-        loops.append(Loop(product.target, product.target + product.addend))
-    return [collapse(loop) for loop in loops]
+    return _summed(product, total, left.expand(shape) * right.expand(shape))
 
 
 def _depth_block(product: Product) -> int | None:
@@ -95,10 +100,7 @@ def _in_depth_blocks(product: Product, block: int) -> tuple[list[Product], list[
     if rest:
         ends = left.narrow(1, depth - rest, rest), right.narrow(0, depth - rest, rest)
         products.append(Product(parts.select(0, count), *ends))
-    loops = [Loop(product.target.expand(parts.shape), parts, "add")]
-    if product.addend:
-        loops.append(Loop(product.target, product.target + product.addend))
-    return products, [collapse(loop) for loop in loops]
+    return products, _summed(product, product.target.expand(parts.shape), parts)
 
 
 def _pack(right: Load, width: int) -> tuple[Load, list[Statement]]:

@@ -9,7 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlkit.capture.ir.expr import Buffer, Expr, Load
-from rlkit.capture.ir.graph import Loop, Product, Statement, covers, scratch
+from rlkit.capture.ir.graph import (
+    Loop,
+    Product,
+    Statement,
+    fills_scratch,
+    scratch,
+)
 
 MIN_TERMS = 3
 
@@ -52,9 +58,9 @@ def _find(statements: Sequence[Statement]) -> list[_Sum]:
         return sums[buffer].seen_as(value) if buffer in sums and uses[buffer] == 2 else None
 
     for number, each in enumerate(statements):
-        if not isinstance(each, Loop | Product) or not covers(each.target):
+        if not isinstance(each, Loop | Product) or not fills_scratch(each.target):
             continue
-        if (buffer := each.target.buffer) is None or buffer.address or buffer in sums:
+        if (buffer := each.target.buffer) in sums:
             continue
         if isinstance(each, Product):
             if _is_shallow(each):

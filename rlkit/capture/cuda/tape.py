@@ -20,10 +20,17 @@ from rlkit.capture.devices import with_numbers_on_device
 from rlkit.capture.exchanges import Reduce
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.requirements import require
-from rlkit.capture.settings import drawing_from
 from rlkit.capture.table import Table
+from rlkit.capture.trace import schemas
 from rlkit.capture.trace.operations import Args, Kwargs, address_of, tensors_in
-from rlkit.capture.trace.recording import DATA, NeedsValues, Replay, Tracer, memory_of
+from rlkit.capture.trace.recording import (
+    DATA,
+    LentGenerator,
+    NeedsValues,
+    Replay,
+    Tracer,
+    memory_of,
+)
 
 Work = Callable[[], Any]
 
@@ -60,19 +67,6 @@ class _Segment:
         self.check: Work | None = None
 
 
-class _Host:
-    """Runs operations on the CPU, with the generator that the present call has lent."""
-
-    generator: torch.Generator | None = None
-
-    def lend(self, generator: torch.Generator | None) -> None:
-        self.generator = generator
-
-    def run(self, operations: list[Work]) -> None:
-        with drawing_from(self.generator):
-            _in_turn(operations)
-
-
 def _in_turn(operations: list[Work]) -> None:
     with torch.no_grad():
         for operation in operations:
@@ -84,8 +78,8 @@ class TapeRecorder(Tracer):
         super().__init__(floats)
         self._target = target
         self._memories: dict[int, _Memory] = {}
-        self._host, self._segments = _Host(), [_Segment()]
-        self.draws.append(self._host.lend)
+        self._noise, self._segments = LentGenerator(), [_Segment()]
+        self.draws.append(self._noise.use)
         self._outputs: list[tuple[_View, Tensor, Tensor]] = []
 
     def _view(self, tensor: Tensor, on_device: bool = False) -> _View:
@@ -110,17 +104,17 @@ class TapeRecorder(Tracer):
     def _trace(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         inputs = tensors_in([*args, *kwargs.values()])
         views = [self._view(tensor) for tensor in inputs]
-        if torch.Tag.data_dependent_output in func.tags or func._opname == "is_nonzero":
+        if schemas.returns_numbers(func):
             self.take_values(inputs)
             return func(*args, **kwargs)
-        if func.is_view or torch.Tag.inplace_view in func.tags or "unsafe_" in func._opname:
+        if schemas.is_view(func):
             return func(*args, **kwargs)
         changed = self._check(func, args, kwargs)
         sources = self._sources_of(inputs)
         result = func(*with_numbers_on_device(func, args), **kwargs)
-        outputs = [] if changed else tensors_in(result)
+        outputs = [] if func._schema.is_mutable else tensors_in(result)
         on_host = all(view.memory.on_host for view in views) and all(t.is_cpu for t in outputs)
-        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        is_random = schemas.is_random(func)
         if not on_host and any(t.device != self._target.device for t in (*outputs, *changed)):
             raise Unsupported("it moves a result to another device")
         if is_random and not on_host:
@@ -139,14 +133,9 @@ class TapeRecorder(Tracer):
 
     def _check(self, func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
         """The tensors that an operation writes to, if a graph can hold it."""
-        indices = tensors_in(args[1]) if func._opname == "index" else None
-        plain_index = indices and all(index.dtype == torch.int64 for index in indices)
-        if torch.Tag.dynamic_output_shape in func.tags and not plain_index:
+        if schemas.shaping_tensors(func, args, kwargs):
             raise Unsupported(f"the shape that `{func}` gives depends on data")
-        declared = func._schema.arguments
-        given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
-        writes = [given.get(each.name) for each in declared if each.is_write]
-        for address in map(address_of, changed := tensors_in(writes)):
+        for address in map(address_of, changed := schemas.changed_tensors(func, args, kwargs)):
             if address in self._floats:
                 raise NeedsValues(self._floats[address])
             if address in self.constants:
@@ -179,7 +168,7 @@ class TapeRecorder(Tracer):
         table, graphs = Table(), 0
         for segment in self._segments:
             if segment.host:
-                table.call(partial(self._host.run, segment.host))
+                table.call(partial(self._noise.call, _in_turn, segment.host))
             if segment.device:
                 table.call(self._target.record(partial(_in_turn, segment.device)))
                 graphs += 1

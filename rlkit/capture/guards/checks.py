@@ -14,17 +14,20 @@ from rlkit.capture.guards.tensor_words import array_words, tensor_words
 from rlkit.capture.settings import torch_settings
 from rlkit.capture.table import Table
 from rlkit.capture.trace import places
+from rlkit.capture.trace.operations import placement
 from rlkit.capture.trace.places import ClassEntry, Elements, Entry, Field, Item, Length, Place
 
 _REQUIRES_GRAD = vars(TensorBase)["requires_grad"]
 MEMORY = "a tensor's memory"
 _TP_DESCR_GET, _TP_ITER = 54, 62
-_GET_SLOT = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
+_get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
+    python_function("PyType_GetSlot")
+)
 
 
 def add_field_check(table: Table, place: Place, expected: int) -> None:
     """A row that stops unless a `Field` holds the object at this address."""
-    get = _GET_SLOT(python_function("PyType_GetSlot"))(type(place.key), _TP_DESCR_GET)
+    get = _get_slot(type(place.key), _TP_DESCR_GET)
     key, holder = table.keep(place.key), table.keep(place.holder)
     table.add(runtime_function("read_field"), get, key, holder, expected=expected)
 
@@ -33,7 +36,6 @@ def _add_comparison(table: Table, place: Place) -> None:
     """A row that stops unless the place holds the very object that it holds now."""
     holder, key, value = table.keep(place.holder), place.key, place.value
     expected = 0 if value is places.MISSING else table.keep(value)
-    slot = _GET_SLOT(python_function("PyType_GetSlot"))
     if isinstance(place, Entry):
         table.add(python_function("PyDict_GetItem"), holder, table.keep(key), expected=expected)
     elif isinstance(place, Item):
@@ -45,15 +47,11 @@ def _add_comparison(table: Table, place: Place) -> None:
         add_field_check(table, place, expected)
     else:
         members = table.block(map(id, value))
-        table.add(runtime_function("members_differ"), slot(key, _TP_ITER), holder, members)
+        table.add(runtime_function("members_differ"), _get_slot(key, _TP_ITER), holder, members)
 
 
 def _first_changed(watched: Iterable[Place]) -> str | None:
     return next((f"`{place.label}`" for place in watched if place.changed()), None)
-
-
-def _layout(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 class Guards:
@@ -77,7 +75,7 @@ class Guards:
     ) -> None:
         by_id, free = {id(tensor): tensor for tensor in tensors}, {*map(id, moving)}
         self._tensors = [tensor for identity, tensor in by_id.items() if identity not in free]
-        self._layouts = list(map(_layout, self._tensors))
+        self._placements = list(map(placement, self._tensors))
         differentiable = by_id.values() if differentiates else []
         self._parameters = [
             t for t in differentiable if isinstance(t, nn.Parameter) or t.requires_grad
@@ -128,7 +126,7 @@ class Guards:
 
     def _changed_value(self) -> str | None:
         """Some object is not the one that was traced, but it may be an equal number or string."""
-        if list(map(_layout, self._tensors)) != self._layouts:
+        if list(map(placement, self._tensors)) != self._placements:
             return MEMORY
         if not self._first_difference():
             return None

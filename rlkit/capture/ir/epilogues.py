@@ -4,8 +4,16 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from rlkit.capture.ir.expr import Buffer, Load, dense, loads, nodes
-from rlkit.capture.ir.graph import Call, Loop, Product, Statement, covers
+from rlkit.capture.ir.expr import Buffer, Load, loads, nodes
+from rlkit.capture.ir.graph import (
+    Call,
+    Loop,
+    Product,
+    Statement,
+    count_writes,
+    fills_scratch,
+    is_dense,
+)
 
 # An activation such as ReLU, or the gradient of one. Longer loops gain nothing, since their time
 # goes on arithmetic, and they would push the product's tile out of the registers.
@@ -42,7 +50,7 @@ def _joined(product: Product, loop: Loop) -> Product | None:
 
 def attach(statements: list[Statement]) -> list[Statement]:
     """Move each product that only one short loop reads down into that loop."""
-    writes = Counter(load.buffer for s in statements for load in s.writes())
+    writes = count_writes(statements)
     readers = Counter(b for s in statements for b in {load.buffer for load in s.reads()})
     waiting: dict[Buffer | None, tuple[int, Product]] = {}
     result: dict[int, Statement] = {}
@@ -62,9 +70,7 @@ def attach(statements: list[Statement]) -> list[Statement]:
             if any(load.buffer is target.buffer for load in product.reads()):
                 del waiting[buffer]
         if isinstance(statement, Product) and target.rank == 2 and min(target.shape) > 1:
-            private = target.buffer is not None and target.buffer.address is None
             once = writes[target.buffer] == readers[target.buffer] == 1
-            whole = covers(target) and target.strides == dense(target.buffer, target.shape).strides
-            if private and once and whole:
+            if once and fills_scratch(target) and is_dense(target):
                 waiting[target.buffer] = number, statement
     return list(result.values())

@@ -11,6 +11,15 @@ import torch
 
 Ints = Sequence[int]
 
+DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+DTYPES |= {torch.float32, torch.float64}
+"""Those that expressions compute in."""
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+MATH_FUNCTIONS = {"sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign"}
+"""The operations that have their names in C and in LLVM too."""
+ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
+"""What arithmetic means for them, as in PyTorch."""
+
 
 class Unsupported(Exception):
     """The step cannot be captured. The message reads on from "it runs eagerly because"."""
@@ -158,7 +167,7 @@ def alike(*operands: Operand) -> tuple[Expr, ...]:
 
 
 def apply(op: str, *operands: Operand) -> Expr:
-    args, compares = alike(*operands), op in ("lt", "le", "gt", "ge", "eq", "ne")
+    args, compares = alike(*operands), op in COMPARISONS
     return Expr(op, torch.bool if compares else args[0].dtype, args)
 
 

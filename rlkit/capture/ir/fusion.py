@@ -6,7 +6,16 @@ from collections import Counter
 import torch
 
 from rlkit.capture.ir.expr import Buffer, Expr, Load, loads, nodes
-from rlkit.capture.ir.graph import Call, Loop, Product, Statement, clashes, covers
+from rlkit.capture.ir.graph import (
+    Call,
+    Loop,
+    Product,
+    Statement,
+    clashes,
+    count_writes,
+    covers,
+    fills_scratch,
+)
 
 # A value with at most this many nodes is computed again by each reader, and not stored.
 CHEAP = 4
@@ -82,7 +91,7 @@ def _seen_through(load: Load, producer: Loop) -> Expr | None:
 
 class _Fuser:
     def __init__(self, statements: list[Statement]) -> None:
-        self.writes = Counter(load.buffer for s in statements for load in s.writes())
+        self.writes = count_writes(statements)
         views = ({load.place[:4] for load in statement.reads()} for statement in statements)
         self.readers = Counter(buffer for distinct in views for buffer, *_ in distinct)
         # A call reads memory, so a loop gains nothing by computing the same values again.
@@ -125,10 +134,9 @@ class _Fuser:
                 statement.value = value
             statement = collapse(statement)
             plain = statement.reduction is None and not statement.accumulate
-            local = target.buffer is not None and target.buffer.address is None
-            if plain and local and covers(target) and self.writes[target.buffer] == 1:
+            if plain and fills_scratch(target) and self.writes[target.buffer] == 1:
                 versions = {load.buffer: self.versions[load.buffer] for load in statement.reads()}
-                if any(node.op == "checked" for node in nodes(statement.value)):
+                if statement.can_fail():
                     versions[_EFFECTS] = self.versions[_EFFECTS]
                 self.producers[target.buffer] = statement, versions
         self.versions[target.buffer] += 1

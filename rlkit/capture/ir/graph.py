@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,10 +15,13 @@ from rlkit.capture.ir.expr import (
     Expr,
     Load,
     Operand,
+    apply,
     checked,
     const,
     dense,
     loads,
+    neutral,
+    nodes,
 )
 
 
@@ -60,6 +64,13 @@ class Loop:
 
     def writes(self) -> list[Load]:
         return [self.target]
+
+    def stored(self) -> Expr:
+        """What each element of the target becomes, unless it is a reduction."""
+        return apply(self.combine, self.target, self.value) if self.accumulate else self.value
+
+    def can_fail(self) -> bool:
+        return any(node.op == "checked" for node in nodes(self.value, *self.target.args))
 
     def map(self, change: Callable[[Load], Expr]) -> Loop:
         return replace(self, target=self.target.rewrite(change), value=self.value.rewrite(change))
@@ -138,6 +149,20 @@ def covers(target: Load) -> bool:
     return not target.args and target.buffer is not None and size == target.buffer.size
 
 
+def fills_scratch(target: Load) -> bool:
+    """Whether it `covers` a buffer that does not outlive the step."""
+    return target.buffer is not None and target.buffer.address is None and covers(target)
+
+
+def is_dense(load: Load) -> bool:
+    """Whether it is a contiguous array from the start of its buffer."""
+    return load.place == dense(load.buffer, load.shape).place
+
+
+def count_writes(statements: Sequence[Statement]) -> Counter[Buffer | None]:
+    return Counter(load.buffer for each in statements for load in each.writes())
+
+
 def clashes(target: Load, value: Expr) -> bool:
     """Whether `value` reads elements of the target's buffer other than the one being written."""
     return any(
@@ -207,7 +232,7 @@ class Graph:
         if known := self._reordered.get(buffer, {}).get(moved.place[1:]):
             return known
         copy = self.copy(moved)
-        if buffer and not buffer.address and covers(x) and x.place == dense(buffer, x.shape).place:
+        if buffer and fills_scratch(x) and is_dense(x):
             back = self.renamed[buffer] = Buffer(buffer.size, buffer.dtype)
             self.assign(dense(back, x.shape).permute(*order), copy)
             buffer = back
@@ -226,7 +251,7 @@ class Graph:
         axes = [axis % len(shape) for axis in axes] if shape else []
         result = scratch([1 if a in axes else n for a, n in enumerate(shape)], value.dtype)
         if 0 in shape:
-            self.assign(result, int(how in ("mul", "min")))
+            self.assign(result, neutral(how, value.dtype))
         elif result.shape == shape:
             self.assign(result, value)
         else:

@@ -3,12 +3,12 @@
 The gradient of a layer's input has such columns wherever frozen features were joined to it.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rlkit.capture.ir.expr import Buffer, Load, dense
-from rlkit.capture.ir.graph import Product, Statement, covers
+from rlkit.capture.ir.expr import Buffer, Load
+from rlkit.capture.ir.graph import Product, Statement, count_writes, fills_scratch, is_dense
 
 # Fewer than these save too little to pay for a result that is no longer contiguous.
 MIN_UNREAD = 64
@@ -34,15 +34,14 @@ def _narrowed(product: Product, reads: Sequence[Load]) -> Product:
 
 
 def narrow_products(statements: list[Statement]) -> list[Statement]:
-    writes = Counter(load.buffer for s in statements for load in s.writes())
+    writes = count_writes(statements)
     reads: dict[Buffer | None, list[Load]] = defaultdict(list)
     for load in (load for s in statements for load in s.reads()):
         reads[load.buffer].append(load)
 
     def is_private(target: Load) -> bool:
-        whole = covers(target) and target.place == dense(target.buffer, target.shape).place
-        scratch = target.buffer is not None and target.buffer.address is None
-        return whole and scratch and writes[target.buffer] == 1 and target.buffer in reads
+        once = writes[target.buffer] == 1 and target.buffer in reads
+        return once and fills_scratch(target) and is_dense(target)
 
     return [
         _narrowed(s, reads[s.target.buffer])

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,78 +12,10 @@ from torch.utils._pytree import tree_map_only
 
 from rlkit.capture.ir.expr import Buffer
 from rlkit.capture.ir.graph import Call, Statement, View
-from rlkit.capture.settings import TORCH_STATE, drawing_from
-from rlkit.capture.trace.operations import Args, Function, Kwargs, tensors_in
+from rlkit.capture.trace.operations import flattened
 
 REDUCTION = "reduction"
 """The name of a call that reduces among learners."""
-# Batch normalisation writes to these, though its schemas do not say so.
-_STATISTICS = ("running_mean", "running_var")
-_METADATA = {"is_same_size", "is_set_to", "_has_same_storage_numel", "_fused_sdp_choice"}
-
-
-@cache
-def _written_arguments(func: OpOverload) -> list[tuple[int, str]]:
-    return [
-        (position, argument.name)
-        for position, argument in enumerate(func._schema.arguments)
-        if argument.is_write or (argument.name in _STATISTICS and "backward" not in func._opname)
-    ]
-
-
-def changed_tensors(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    """The arguments that an operation may write to."""
-    places = _written_arguments(func)
-    return tensors_in([args[n] if n < len(args) else kwargs.get(name) for n, name in places])
-
-
-@cache
-def returns_numbers(func: OpOverload) -> bool:
-    """Whether an operation hands Python something that it has read from a tensor's values."""
-    kinds = [str(result.type) for result in func._schema.returns]
-    return any("Tensor" not in kind for kind in kinds) and func._opname not in _METADATA
-
-
-def shaping_tensors(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    """The arguments whose values decide the shape of an operation's result."""
-    name = func._opname
-    if name == "index":
-        return [index for index in tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]
-    if name == "repeat_interleave" and kwargs.get("output_size") is not None:
-        return []
-    if name == "_pack_padded_sequence":
-        return [args[1]]
-    varies = torch.Tag.dynamic_output_shape in func.tags
-    return tensors_in([*args, *kwargs.values()]) if varies else []
-
-
-def results_in(returned: Any) -> list[Any]:
-    """What an operation has returned, in one list."""
-    if isinstance(returned, list | tuple):
-        return [each for part in returned for each in results_in(part)]
-    return [returned]
-
-
-class Noise:
-    """Gives the generator of a replay to the random operations in the middle of it."""
-
-    def __init__(self) -> None:
-        self._generator: torch.Generator | None = None
-
-    def use(self, generator: torch.Generator | None) -> None:
-        self._generator = generator
-
-    def drawing(self, func: OpOverload) -> Callable[..., object]:
-        """`func`, with its noise from that generator."""
-        takes_one = any(argument.name == "generator" for argument in func._schema.arguments)
-        return partial(self._pass if takes_one else self._lend, func._op)
-
-    def _pass(self, func: Function, /, *args: object, **kwargs: object) -> object:
-        return func(*args, **kwargs | {"generator": self._generator})
-
-    def _lend(self, func: Function, /, *args: object, **kwargs: object) -> object:
-        with TORCH_STATE, drawing_from(self._generator):
-            return func(*args, **kwargs)
 
 
 def _tensor(address: Callable[[Buffer], int], view: View) -> Tensor:
@@ -121,7 +53,7 @@ def bind_call(call: Call, address: Callable[[Buffer], int], threads: int) -> Cal
             torch.set_num_threads(count)
         try:
             returned = compute()
-            results = (returned,) if type(returned) is Tensor else results_in(returned)
+            results = (returned,) if type(returned) is Tensor else flattened(returned)
             for position, target, shape in targets:
                 if results[position].shape != shape:
                     raise _other_shape(call.name, results[position].shape, shape)

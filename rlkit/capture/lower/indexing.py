@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.capture.ir.expr import Expr, Load, Operand, Unsupported, checked, dense, where
+from rlkit.capture.ir.expr import Expr, Load, Operand, Unsupported, checked, dense, neutral, where
 from rlkit.capture.ir.graph import Graph
 from rlkit.capture.lower.rules import RULES, rule
 
 _COMBINE = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
-_INFINITIES = (-math.inf, math.inf)
 
 
 def _offset(x: Load, axis: int, index: Load, wrap: bool = False) -> Expr:
@@ -68,14 +67,11 @@ def _gather_into(
     g: Graph, x: Load, select: Callable[[Load], Load], source: Load, how: str, include_self: bool
 ) -> Expr:
     """`x`, with each element of `source` reduced into the one that `select` pairs it with."""
-    floating = x.dtype.is_floating_point
-    if x.dtype == torch.bool or (how == "mean" and not floating):
+    if x.dtype == torch.bool or (how == "mean" and not x.dtype.is_floating_point):
         raise Unsupported("it reduces booleans, or takes the mean of integers")
     combine, result = _COMBINE[how], g.copy(x)
     if not include_self:
-        limits = _INFINITIES if floating else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
-        start = {"add": 0, "mul": 1, "max": limits[0], "min": limits[1]}[combine]
-        g.assign(select(result), start)
+        g.assign(select(result), neutral(combine, x.dtype))
     g.assign(select(result), source, accumulate=True, combine=combine)
     if how != "mean":
         return result

@@ -8,15 +8,11 @@ from rlkit.capture.ir.expr import Expr, Load, Unsupported, where
 from rlkit.capture.ir.graph import Graph
 from rlkit.capture.lower.elementary import sigmoid, sqrt
 from rlkit.capture.lower.reductions import mean
-from rlkit.capture.lower.rules import RULES, cat, rule
+from rlkit.capture.lower.rules import cat, rule
 
-RULES.update(
-    mm=lambda g, a, b: g.matmul(a, b),
-    bmm=lambda g, a, b: g.matmul(a, b),
-    mv=lambda g, a, b: g.matmul(a, b.unsqueeze(1)).select(1, 0),
-    dot=lambda g, a, b: g.reduce("add", a * b, [0], keep=False),
-    vdot=lambda g, a, b: g.reduce("add", a * b, [0], keep=False),
-)
+rule("mm", "bmm")(lambda g, a, b: g.matmul(a, b))
+rule("mv")(lambda g, a, b: g.matmul(a, b.unsqueeze(1)).select(1, 0))
+rule("dot", "vdot")(lambda g, a, b: g.reduce("add", a * b, [0], keep=False))
 
 
 @rule("addmm", "baddbmm")

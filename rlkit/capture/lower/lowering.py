@@ -13,17 +13,16 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
-from rlkit.capture.cpu.emitter import TYPES
 from rlkit.capture.exchanges import Reduce
-from rlkit.capture.ir.expr import Load, Unsupported
+from rlkit.capture.ir.expr import DTYPES, Load, Unsupported
 from rlkit.capture.ir.graph import Call, Graph, Statement
 from rlkit.capture.lower import calls
 from rlkit.capture.lower.memory import Memory
 from rlkit.capture.lower.operators import plain_name, values_of
-from rlkit.capture.trace.operations import Args, Kwargs, address_of, tensors_in
-from rlkit.capture.trace.recording import DATA, NeedsValues, Replay, Tracer
+from rlkit.capture.trace import schemas
+from rlkit.capture.trace.operations import Args, Kwargs, address_of, flattened, tensors_in
+from rlkit.capture.trace.recording import DATA, LentGenerator, NeedsValues, Replay, Tracer
 
-_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _FILLS = {"bernoulli_", "exponential_", "normal_", "random_", "uniform_"}
 _FILLS |= {"cauchy_", "geometric_", "log_normal_"}
 
@@ -36,7 +35,7 @@ class Lowering(Tracer):
         self.graph, self._schedule = graph, schedule
         self._memory = Memory(graph, self._keep)
         # Set by the first random operation that PyTorch runs in the middle of the step.
-        self._noise: calls.Noise | None = None
+        self._noise: LentGenerator | None = None
 
     def deliver(self, tensor: Tensor, array: np.ndarray) -> None:
         target = torch.from_numpy(array)
@@ -86,16 +85,15 @@ class Lowering(Tracer):
             raise Unsupported(f"it has more than {self.graph.costs.max_statements:,} operations")
         for tensor in inputs:
             self._memory.buffer(tensor)
-        if calls.returns_numbers(func):
+        if schemas.returns_numbers(func):
             self.take_values(inputs)
-        if shaping := calls.shaping_tensors(func, args, kwargs):
+        if shaping := schemas.shaping_tensors(func, args, kwargs):
             what = "it indexes with a mask" if name == "index" else f"it calls `{name}`"
             self.take_values(shaping, f"{what}, so shapes depend on data; use `torch.where`")
-        reshapes = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
-        if reshapes or func.is_view or name in _UNDECLARED_VIEWS:
+        if schemas.is_view(func):
             return func(*args, **kwargs)
 
-        changed = calls.changed_tensors(func, args, kwargs)
+        changed = schemas.changed_tensors(func, args, kwargs)
         for tensor in changed:
             self._before_writing(tensor)
         shapes = [tensor.shape for tensor in changed]
@@ -108,11 +106,10 @@ class Lowering(Tracer):
                 self._resized(tensor, shape)
         if not name.startswith("resize"):
             self._lower(func, args, kwargs, result, changed)
-        is_random = torch.Tag.nondeterministic_seeded in func.tags
         for tensor in (*tensors_in(result), *changed):
             address = address_of(tensor)
             self._sources[address] = self._sources.get(address, sources) | sources
-            self._sources[address] |= DATA if is_random else frozenset()
+            self._sources[address] |= DATA if schemas.is_random(func) else frozenset()
         return result
 
     def _resized(self, tensor: Tensor, old_shape: torch.Size) -> None:
@@ -128,7 +125,7 @@ class Lowering(Tracer):
         in_place = bool(declared) and declared[0].is_write
         outputs, start = args[0] if in_place else result, len(self.graph.statements)
         try:
-            if torch.Tag.nondeterministic_seeded in func.tags:
+            if schemas.is_random(func):
                 values: list[Any] = [(outputs, self._draw(func, args, kwargs, outputs))]
             else:
                 values = values_of(self.graph, self._memory.load, func, args, kwargs, outputs)
@@ -149,7 +146,7 @@ class Lowering(Tracer):
             raise Unsupported("it must be drawn in its turn")
         noise, kind = torch.empty_like(output), name.removesuffix("_like")
         # How many numbers PyTorch takes from its generator depends on the strides and the type.
-        if noise.stride() != output.stride() or noise.dtype not in TYPES:
+        if noise.stride() != output.stride() or noise.dtype not in DTYPES:
             raise Unsupported("its target has gaps, or a type that kernels lack")
         if name in _FILLS:
             draw = partial(getattr(noise, name), *args[1:])
@@ -169,14 +166,14 @@ class Lowering(Tracer):
     ) -> None:
         """Have PyTorch run the operation in each replay."""
         function: Callable[..., object] = func
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if schemas.is_random(func):
             if any(isinstance(arg, torch.Generator) for arg in (*args, *kwargs.values())):
                 raise Unsupported(f"`{func}` draws from a generator of its own")
             if self._noise is None:
-                self._noise = calls.Noise()
+                self._noise = LentGenerator()
                 self.draws.append(self._noise.use)
             function = self._noise.drawing(func)
-        view, results = self._memory.view, calls.results_in(result)
+        view, results = self._memory.view, flattened(result)
         made = [t for t in tensors_in(result) if t.numel() and not self._memory.holds(t)]
         for tensor in made:
             if torch._debug_has_internal_overlap(tensor) == 1:

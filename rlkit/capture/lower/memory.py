@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rlkit.capture.cpu.emitter import TYPES
-from rlkit.capture.ir.expr import Buffer, Load, Operand, Unsupported, const, dense
+from rlkit.capture.ir.expr import DTYPES, Buffer, Load, Operand, Unsupported, const, dense
 from rlkit.capture.ir.graph import Graph, View, covers
 from rlkit.capture.lower import bfloat16
 from rlkit.capture.trace.operations import address_of
@@ -20,7 +19,7 @@ def _buffer_for(tensor: Tensor, address: int | None = None) -> Buffer:
         raise Unsupported(f"it uses a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}")
     if tensor._is_zerotensor():
         raise Unsupported("it uses a tensor that has no memory")
-    dtype = tensor.dtype if tensor.dtype in TYPES else _INTEGERS[tensor.dtype.itemsize]
+    dtype = tensor.dtype if tensor.dtype in DTYPES else _INTEGERS[tensor.dtype.itemsize]
     return Buffer(tensor.untyped_storage().nbytes() // dtype.itemsize, dtype, address)
 
 

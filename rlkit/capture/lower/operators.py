@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from rlkit.capture.cpu.emitter import TYPES
-from rlkit.capture.ir.expr import Load, Operand, Unsupported
+from rlkit.capture.ir.expr import DTYPES, Load, Operand, Unsupported
 from rlkit.capture.ir.graph import Graph
 from rlkit.capture.lower import bfloat16, convolutions, indexing, layers  # noqa: F401  (add rules)
 from rlkit.capture.lower.pointwise import ARITHMETIC, PREDICATES
 from rlkit.capture.lower.rules import RULES
-from rlkit.capture.trace.operations import Args, Kwargs, tensors_in
+from rlkit.capture.trace.operations import Args, Kwargs, nth_arguments, tensors_in
 
 # Keywords that no rule needs: the real result shows their effect, or they change no value.
 _SETTLED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "out"}
@@ -74,7 +73,7 @@ def values_of(
 
     try:
         if name.startswith("_foreach_"):
-            return [(out, apply(out, _nth(n, args))) for n, out in enumerate(outputs)]
+            return [(out, apply(out, nth_arguments(n, args))) for n, out in enumerate(outputs)]
         if isinstance(outputs, Tensor):
             return [(outputs, apply(outputs, args))]
         return list(zip(outputs, apply(outputs, args), strict=True))
@@ -86,7 +85,7 @@ def _check(name: str, func: OpOverload, args: Args, kwargs: Kwargs, outputs: obj
     if not any(name in table for table in (ARITHMETIC, PREDICATES, RULES)):
         raise Unsupported(f"`{func}` has no rule")
     dtypes = {tensor.dtype for tensor in tensors_in([*args, *kwargs.values(), outputs])}
-    if dtypes - TYPES.keys() - ({torch.bfloat16} if name in bfloat16.OPERATIONS else set()):
+    if dtypes - DTYPES - ({torch.bfloat16} if name in bfloat16.OPERATIONS else set()):
         raise Unsupported(f"`{func}` has no rule for {dtypes}")
     # Rules compute in the type of the result, and PyTorch in that of the operands.
     if "out" in kwargs and name not in PREDICATES and len(dtypes) > 1:
@@ -102,8 +101,3 @@ def _common_type(args: Args) -> torch.dtype:
 
     numbers = [arg for arg in args if isinstance(arg, Tensor | int | float)]
     return reduce(promote, numbers).dtype  # type: ignore[union-attr]
-
-
-def _nth(n: int, args: Args) -> list[Any]:
-    """The arguments with which a `_foreach_` operation treats its nth tensor."""
-    return [arg[n] if isinstance(arg, list | tuple) else arg for arg in args]

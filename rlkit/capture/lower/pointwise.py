@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rlkit.capture.ir.expr import Expr, Operand, alike, apply, checked, const, where
+from rlkit.capture.ir.expr import COMPARISONS, Expr, Operand, alike, apply, checked, const, where
 from rlkit.capture.lower.elementary import (
     erf,
     exp,
@@ -103,7 +103,7 @@ def _shift(to_left: bool, x: Operand, count: Operand) -> Expr:
     return where(fits, x.to(torch.int32) >> count, 0).to(x.dtype)
 
 
-def _clamp(x: Expr, min: Operand | None = None, max: Operand | None = None) -> Expr:
+def clamp(x: Expr, min: Operand | None = None, max: Operand | None = None) -> Expr:
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
@@ -228,7 +228,7 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "round": partial(_round, "rint"),
     "maximum": maximum,
     "minimum": minimum,
-    "clamp": _clamp,
+    "clamp": clamp,
     "clamp_min": maximum,
     "clamp_max": minimum,
     "nan_to_num": _nan_to_num,
@@ -243,11 +243,11 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: where(x < 0, 0, x),
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
     "threshold_backward": lambda grad, x, threshold: where(x <= threshold, 0, grad),
-    "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
+    "hardtanh": lambda x, low=-1, high=1: clamp(x, low, high),
     "hardtanh_backward": lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad),
-    "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
+    "hardsigmoid": lambda x: clamp(x + 3, 0, 6) / 6,
     "hardsigmoid_backward": lambda grad, x: where((x > -3) & (x < 3), grad / 6, 0),
-    "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * clamp(x + 3, 0, 6) / 6,
     "hardswish_backward": lambda grad, x: where(
         x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad)
     ),
@@ -274,7 +274,7 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
 
 # These compute in the common type of their operands, which is not the type of their result.
 PREDICATES: dict[str, Callable[..., Expr]] = {
-    **{name: partial(apply, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **{name: partial(apply, name) for name in COMPARISONS},
     "isnan": lambda x: x.ne(x),
     "isinf": lambda x: abs(x).eq(math.inf) if x.dtype.is_floating_point else x.ne(x),
     "isposinf": lambda x: x.to(torch.float64).eq(math.inf),

@@ -8,10 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlkit.capture.ir.expr import Expr, Load, Operand, Unsupported, apply, checked, positions, where
+from rlkit.capture.ir.expr import (
+    Expr,
+    Load,
+    Operand,
+    Unsupported,
+    apply,
+    checked,
+    neutral,
+    positions,
+    where,
+)
 from rlkit.capture.ir.graph import Graph, scratch
 from rlkit.capture.lower.elementary import exp, log, log1p, sqrt
-from rlkit.capture.lower.pointwise import log_sigmoid, maximum, minimum, power
+from rlkit.capture.lower.pointwise import clamp, log_sigmoid, maximum, power
 from rlkit.capture.lower.rules import RULES, rule
 
 Axes = int | Sequence[int] | None
@@ -166,7 +176,7 @@ def _scan(how: str, g: Graph, out: Tensor, x: Load, axis: int) -> Load:
     others, other, own = _pairs(g, x, axis, g.costs.max_scanned_axis)
     # Like PyTorch's, a product is kept in float64, where a part of it does not overflow so soon.
     wide = torch.float64 if how == "mul" and out.dtype.is_floating_point else out.dtype
-    terms = where(other <= own, others.to(out.dtype).to(wide), int(how == "mul"))
+    terms = where(other <= own, others.to(out.dtype).to(wide), neutral(how, wide))
     return g.reduce(how, terms, [-1], keep=False)
 
 
@@ -225,8 +235,9 @@ def _reduced(g: Graph, loss: Expr, reduction: int) -> Expr:
     """ATen numbers its reductions: none, mean, sum."""
     if reduction == 0:
         return loss
-    total = g.reduce("add", loss, _axes(loss, None), keep=False)
-    return total / _count(loss, None) if reduction == 1 else total
+    if reduction == 1:
+        return mean(g, loss, keep=False)
+    return g.reduce("add", loss, _axes(loss, None), keep=False)
 
 
 def _add_loss(name: str, loss: Callable[..., Expr], slope: Callable[..., Expr]) -> None:
@@ -246,7 +257,7 @@ def _huber(error: Expr, delta: float = 1.0) -> Expr:
 
 
 def _huber_slope(error: Expr, delta: float) -> Expr:
-    return minimum(maximum(error, -delta), delta)
+    return clamp(error, -delta, delta)
 
 
 def _per_width(function: Callable[[Expr, float], Expr]) -> Callable[..., Expr]:

@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.capture.ir.expr import Unsupported
+from rlkit.capture.ir.expr import DTYPES, Unsupported
 from rlkit.capture.trace.numbers import BINARY, UNREFLECTED, Formula, Formulas, Number, is_number
-from rlkit.capture.trace.operations import Args, Function, Intercepting, Kwargs
+from rlkit.capture.trace.operations import Args, Function, Intercepting, Kwargs, flattened
 
-_DTYPES = {*map(np.dtype, ["bool", "u1", "i1", "i2", "i4", "i8", "f4", "f8"])}
+_DTYPES = {np.dtype(str(dtype).removeprefix("torch.")) for dtype in DTYPES}
 _CONVERSIONS = {"as_tensor": False, "asarray": False, "tensor": True}  # and whether they copy
 _METHODS = {"all", "any", "argmax", "argmin", "astype", "clip", "copy", "cumsum", "dot", "flatten"}
 _METHODS |= {"item", "max", "mean", "min", "ravel", "reshape", "round", "squeeze", "std", "sum"}
@@ -38,7 +38,7 @@ def is_array(value: object) -> bool:
     return type(value) is np.ndarray and value.dtype in _DTYPES
 
 
-def layout(array: Any) -> tuple[object, ...]:
+def _layout(array: Any) -> tuple[object, ...]:
     return type(array), array.shape, array.dtype.str
 
 
@@ -58,14 +58,15 @@ class ArrayStandIn(Number):
         super().__init__(value.view(), tensor, formula, formulas)
         self._value.flags.writeable = False
 
-    def _with_fixed_layout(self) -> np.ndarray:
-        formula = Formula(layout, (self._formula,), self._formula.place)
-        self._formulas.conditions.setdefault(formula, layout(self._value))
+    def with_fixed_layout(self) -> np.ndarray:
+        """Its present value. The trace now holds only for arrays of that shape and type."""
+        formula = Formula(_layout, (self._formula,), self._formula.place)
+        self._formulas.conditions.setdefault(formula, _layout(self._value))
         return self._value
 
     def _as_tensor(self) -> Tensor:
         if self._tensor is None:
-            self._tensor = self._formulas.cell(self._formula, np.array(self._with_fixed_layout()))
+            self._tensor = self._formulas.cell(self._formula, np.array(self.with_fixed_layout()))
         return self._tensor
 
     @property  # type: ignore[misc]
@@ -74,7 +75,7 @@ class ArrayStandIn(Number):
 
     def __getattr__(self, name: str) -> Any:
         if name in ("shape", "dtype", "ndim", "size"):
-            return getattr(self._with_fixed_layout(), name)
+            return getattr(self.with_fixed_layout(), name)
         if name in _METHODS:
             return partial(_compute, vars(np.ndarray)[name], self)
         if name == "T":
@@ -84,7 +85,7 @@ class ArrayStandIn(Number):
         raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
 
     def __len__(self) -> int:
-        return len(self._with_fixed_layout())
+        return len(self.with_fixed_layout())
 
     def __iter__(self) -> Iterator[Any]:
         if self.ndim != 1 or self.size > _MAX_ITERATED:
@@ -167,10 +168,8 @@ def _compute(function: Function, /, *operands: Any, **options: Any) -> Any:
     return value
 
 
-def _stand_ins_in(value: Any) -> list[ArrayStandIn]:
-    if type(value) in (list, tuple):
-        return [stand_in for part in value for stand_in in _stand_ins_in(part)]
-    return [value] if type(value) is ArrayStandIn else []
+def _stand_ins_in(values: Args) -> list[ArrayStandIn]:
+    return [each for each in flattened(values) if type(each) is ArrayStandIn]
 
 
 def _as_index(value: Any) -> Any:

@@ -21,6 +21,7 @@ from rlkit.capture.trace.operations import (
     Intercepting,
     Kwargs,
     address_of,
+    placement,
     tensors_in,
 )
 from rlkit.capture.trace.places import GRAD, Field, Place
@@ -160,7 +161,8 @@ class DryRun:
 
     def _before_assigning(self, tensor: Tensor, data: Tensor) -> None:
         """`p.data += 1` also assigns, but the very memory that is there."""
-        is_same = isinstance(data, Tensor) and _is_plain(data) and _view(data) == _view(tensor)
+        is_plain = isinstance(data, Tensor) and _is_plain(data)
+        is_same = is_plain and placement(data) == placement(tensor)
         if not is_same and id(tensor) not in self.assigned:
             self.assigned[id(tensor)], self._old_data[id(tensor)] = tensor, tensor.data
 
@@ -190,10 +192,6 @@ def _graph_of(roots: list[Tensor]) -> Iterator[Any]:
 def _frees_tensors(node: Node) -> bool:
     """Whether a second backward pass through it is an error."""
     return any(name.startswith("_raw_saved_") for name in dir(node))
-
-
-def _view(tensor: Tensor) -> tuple[object, ...]:
-    return address_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from rlkit.capture.requirements import require
-from rlkit.capture.trace.operations import Args, Function, Kwargs, tensors_in
+from rlkit.capture.trace.operations import Args, Function, Kwargs, nth_arguments, tensors_in
 from rlkit.capture.trace.places import Place, is_equal
 from rlkit.capture.trace.source import is_users
 
@@ -336,7 +336,7 @@ def _one_at_a_time(name: str, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """A `_foreach_` function, as a method of each tensor."""
     results = []
     for n in range(len(args[0])):
-        own = [arg[n] if type(arg) in (list, tuple) else arg for arg in args]
+        own = nth_arguments(n, args)
         scale = {"value": own.pop()} if name.startswith("addc") and len(own) == 4 else {}
         results.append(call_with_numbers(getattr(Tensor, name), own, kwargs | scale))
     return results

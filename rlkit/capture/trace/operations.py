@@ -26,10 +26,25 @@ def address_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def tensors_in(value: object) -> list[Tensor]:
+def placement(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for tensors that see the same memory in the same way."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def flattened(value: object) -> list[Any]:
+    """All that nested lists and tuples hold, in one list."""
     if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+        return [each for part in value for each in flattened(part)]
+    return [value]
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    return [each for each in flattened(value) if isinstance(each, Tensor)]
+
+
+def nth_arguments(n: int, args: Args) -> list[Any]:
+    """Those with which a `_foreach_` operation treats its nth tensor."""
+    return [arg[n] if isinstance(arg, list | tuple) else arg for arg in args]
 
 
 def _contents(tensor: Tensor) -> bytes:

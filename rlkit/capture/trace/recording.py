@@ -5,6 +5,7 @@ Tensors are known by their storage, so views and in-place updates need no rules 
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,17 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from rlkit.capture.ir.expr import Unsupported
+from rlkit.capture.settings import TORCH_STATE, drawing_from
 from rlkit.capture.table import Table
 from rlkit.capture.trace.backup import Backup
-from rlkit.capture.trace.operations import Args, Kwargs, OperationLog, address_of, tensors_in
+from rlkit.capture.trace.operations import (
+    Args,
+    Function,
+    Kwargs,
+    OperationLog,
+    address_of,
+    tensors_in,
+)
 
 # Stands for everything but the floats that are inputs, among the things that a value depends on.
 DATA = frozenset([""])
@@ -47,6 +56,29 @@ class Replay(NamedTuple):
 
     table: Table
     description: str
+
+
+class LentGenerator:
+    """Gives the generator of a replay to the random operations in the middle of it."""
+
+    def __init__(self) -> None:
+        self._generator: torch.Generator | None = None
+
+    def use(self, generator: torch.Generator | None) -> None:
+        self._generator = generator
+
+    def drawing(self, func: OpOverload) -> Function:
+        """`func`, with its noise from that generator."""
+        takes_one = any(argument.name == "generator" for argument in func._schema.arguments)
+        return partial(self._pass if takes_one else self.call, func._op)
+
+    def call(self, func: Function, /, *args: object, **kwargs: object) -> object:
+        """Call `func` while that generator stands in for the global one."""
+        with TORCH_STATE, drawing_from(self._generator):
+            return func(*args, **kwargs)
+
+    def _pass(self, func: Function, /, *args: object, **kwargs: object) -> object:
+        return func(*args, **kwargs | {"generator": self._generator})
 
 
 class Tracer(OperationLog):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlkit.capture.requirements import active
 from rlkit.capture.table import Table
-from rlkit.capture.trace.arrays import ArrayStandIn, is_array, layout, taking_arrays
+from rlkit.capture.trace.arrays import ArrayStandIn, is_array, taking_arrays
 from rlkit.capture.trace.numbers import (
     DOUBLES,
     Formula,
@@ -99,11 +99,6 @@ class StandIns:
         formulas = (Formula(tuple.__getitem__, (formula, n), place) for n in range(len(value)))
         return tuple.__new__(type(value), map(self._number, value, formulas))
 
-    def _array(self, value: np.ndarray, formula: Formula) -> ArrayStandIn:
-        form = Formula(layout, (formula,), formula.place)
-        self._formulas.conditions.setdefault(form, layout(value))
-        return ArrayStandIn(value, None, formula, self._formulas)
-
     def converting(self) -> AbstractContextManager[None]:
         """Within it, PyTorch takes the stand-ins for arrays."""
         return taking_arrays() if self.arrays else nullcontext()
@@ -115,7 +110,8 @@ class StandIns:
         for place in self.others:
             formula, cell = Formula(self._readers[place], (), place), self.tensors.get(_name(place))
             if place in self.arrays:
-                stand_ins[place] = self._array(place.read(), formula)
+                stand_ins[place] = array = ArrayStandIn(place.read(), None, formula, self._formulas)
+                array.with_fixed_layout()
             else:
                 stand_ins[place] = self._number(place.read(), formula, cell)
         values = [(place, place.read()) for place in stand_ins]

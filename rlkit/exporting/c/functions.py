@@ -7,7 +7,14 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from rlkit.capture.ir.expr import Expr, Load, Unsupported, apply, neutral
+from rlkit.capture.ir.expr import (
+    MATH_FUNCTIONS,
+    ON_BOOLEANS,
+    Expr,
+    Load,
+    Unsupported,
+    neutral,
+)
 from rlkit.capture.ir.graph import Loop
 from rlkit.exporting.c.loops import buffers_of
 
@@ -24,8 +31,6 @@ TYPES = {
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
 _OPERATORS = {**_WRAPPING, "div": "/", "and": "&", "or": "|", "xor": "^", "ashr": ">>"}
-_BOOLEAN = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
-_OF_MATH_H = {"sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign"}
 
 
 def literal(value: float, dtype: torch.dtype) -> str:
@@ -65,8 +70,7 @@ class Function:
                     self._add(f"all = {self._binary(loop.reduction, 'all', term, target.dtype)};")
                 result = "all"
             else:
-                value = apply(loop.combine, target, loop.value) if loop.accumulate else loop.value
-                result = self._value(value)
+                result = self._value(loop.stored())
             self._add(f"{self._element(target)} = {result};")
 
     def definition(self) -> tuple[str, str]:
@@ -140,13 +144,13 @@ class Function:
             self.can_fail = True
             self._add(f"failed |= !{args[1]};")
             return args[0]
-        if op == "call" or op in _OF_MATH_H:
+        if op == "call" or op in MATH_FUNCTIONS:
             name = node.value if op == "call" else op
             return f"{name}{'f' * (node.dtype == torch.float32)}({', '.join(args)})"
         return self._binary(op, args[0], args[-1], source)
 
     def _binary(self, op: str, a: str, b: str, dtype: torch.dtype) -> str:
-        op = _BOOLEAN.get(op, op) if dtype == torch.bool else op
+        op = ON_BOOLEANS.get(op, op) if dtype == torch.bool else op
         is_float = dtype.is_floating_point
         if not is_float and op in (*_COMPARISONS, "max", "min"):
             b = self._let(b, dtype)  # Compilers warn of `x == x`, and of `x >= 0` for a byte.
