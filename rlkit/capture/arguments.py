@@ -144,7 +144,7 @@ class Site:
 
     def arguments(self, inputs: Iterable[Tensor]) -> tuple[list[Tensor], Any, Any]:
         """The tensors, `args` and `kwargs` of a trace or a check, made of the step's inputs."""
-        remaining, formulas = iter(inputs), getattr(active, "formulas", None)
+        remaining, formulas = iter(inputs), active.formulas
         tensors = [next(remaining) if t.is_cpu else t.detach() for t in self.tensors]
         arrays = [
             ArrayStandIn(place.value, tensor, Formula(place.read, (), place), formulas)

@@ -91,11 +91,14 @@ class CudaBackend(Backend):
 BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "cuda": CudaBackend}
 
 
+def backend_on(device: torch.device, threads: int | None = None) -> Backend:
+    return BACKENDS.get(device.type, Backend)(device, threads)
+
+
 def backend_of(owner: nn.Module, threads: int | None = None) -> Backend:
     """That of the device on which a module's state lives."""
     first = next(chain(owner.parameters(), owner.buffers()), None)
-    device = torch.device("cpu") if first is None else first.device
-    return BACKENDS.get(device.type, Backend)(device, threads)
+    return backend_on(torch.device("cpu") if first is None else first.device, threads)
 
 
 def lacks_optimizer_state(owner: nn.Module) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from rlkit.capture.arguments import CPU, Call, Site, result_builder, result_form
 from rlkit.capture.arrays import Arrays
-from rlkit.capture.backend import BACKENDS, Backend
+from rlkit.capture.backend import Backend, backend_on
 from rlkit.capture.bound import BoundStep
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.program import Program
@@ -199,8 +199,7 @@ class CallStep(CapturedStep):
         return (dry_run.devices | {tensor.device for tensor in self._call.tensors}) - {CPU}
 
     def _backend_for(self, dry_run: DryRun) -> Backend:
-        device = next(iter(self._devices(dry_run)), CPU)
-        return BACKENDS.get(device.type, Backend)(device)
+        return backend_on(next(iter(self._devices(dry_run)), CPU))
 
     def _check_arguments(
         self, call: Call, site: Site, dry_run: DryRun, versions: list[int | None]

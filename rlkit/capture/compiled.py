@@ -31,7 +31,7 @@ class Compiled(Generic[Parameters, Result]):
         self._step = CallStep(function)
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        if getattr(active, "watched", False):  # it is part of another step, which is being traced
+        if active.watched:  # it is part of another step, which is being traced
             return self.__wrapped__(*args, **kwargs)
         return self._step.call(args, kwargs)
 
@@ -42,7 +42,7 @@ class Compiled(Generic[Parameters, Result]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None or type(self.__wrapped__) is not FunctionType:
             return self
-        if getattr(active, "watched", False) or not type(instance).__dictoffset__:
+        if active.watched or not type(instance).__dictoffset__:
             return MethodType(self, instance)
         methods = vars(instance).get("_compiled_methods")
         if methods is None:

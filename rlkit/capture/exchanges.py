@@ -79,7 +79,7 @@ def counting_reductions(rehearse: bool = False) -> Iterator[ReductionCounter]:
 def reducer(how: How) -> Reduce:
     """What reduces in place as part of the present run, on any thread of a backward pass."""
     now = partial(_reduce_with, present.peers, present.counter, how)
-    log = getattr(active, "log", None)
+    log = active.log
     return now if log is None else partial(log.reduce, now, partial(_reduce, how))
 
 
@@ -93,7 +93,7 @@ def _reduce_with(peers: Peers | None, counter: ReductionCounter, how: How, tenso
     counter.reductions += 1
     if counter.is_rehearsal:
         tensor.mul_(peers.count if how == "sum" else 1)
-    elif not getattr(active, "watched", False):
+    elif not active.watched:
         peers.reduce(tensor, how)
     else:  # The transport is no part of the step, and must not be followed as such.
         observer = sys.gettrace()

@@ -7,13 +7,14 @@ import ctypes
 import functools
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Generator, Tensor
 
 from rlkit.capture.cpu.compiler import compiler
+from rlkit.capture.cpu.runtime import function_address
 from rlkit.capture.table import Table
 
 _LARGEST_RANGE = 2**28  # from here on, PyTorch draws two words for an integer
@@ -136,7 +137,7 @@ def add_numpy_draw(
 def _numpy_function(name: str) -> int:
     """The address of a function of NumPy's C API for random numbers."""
     library = ctypes.CDLL(np.random._generator.__file__)
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+    return function_address(library[name])
 
 
 def add_torch_draw(table: Table, draw: Callable[..., object], generator: Generator | None) -> None:
@@ -148,18 +149,26 @@ def add_torch_draw(table: Table, draw: Callable[..., object], generator: Generat
         _add_natively(table, generator, offset, *form)
 
 
-def _form(draw: Callable[..., object]) -> tuple[Tensor, int, int] | None:
-    """The tensor that a draw fills, and the size and start of its range as native code takes it."""
+def fill_of(draw: Callable[..., object]) -> tuple[Tensor, str, tuple[Any, ...]] | None:
+    """If a draw calls a method of a tensor: that tensor, the method's name and its arguments."""
     if not isinstance(draw, partial) or draw.keywords:
         return None
-    target, name = getattr(draw.func, "__self__", None), getattr(draw.func, "__name__", "")
-    if not (isinstance(target, Tensor) and target.is_cpu and target.is_contiguous()):
+    target = getattr(draw.func, "__self__", None)
+    return (target, draw.func.__name__, draw.args) if isinstance(target, Tensor) else None
+
+
+def _form(draw: Callable[..., object]) -> tuple[Tensor, int, int] | None:
+    """The tensor that a draw fills, and the size and start of its range as native code takes it."""
+    if (fill := fill_of(draw)) is None:
         return None
-    if (name, target.dtype) == ("uniform_", torch.float32) and draw.args in ((), (0, 1)):
-        return (target, 0, 0) if target.numel() else None
-    if (name, target.dtype) == ("random_", torch.int64) and draw.args and None not in draw.args:
-        low, high = (0, *draw.args)[-2:]
-        return (target, high - low, low) if target.numel() and high - low < _LARGEST_RANGE else None
+    target, name, args = fill
+    if not (target.is_cpu and target.is_contiguous() and target.numel()):
+        return None
+    if (name, target.dtype) == ("uniform_", torch.float32) and args in ((), (0, 1)):
+        return target, 0, 0
+    if (name, target.dtype) == ("random_", torch.int64) and args and None not in args:
+        low, high = (0, *args)[-2:]
+        return (target, high - low, low) if high - low < _LARGEST_RANGE else None
     return None
 
 

@@ -106,7 +106,7 @@ class CapturedStep:
             if (key := layout_of(arrays)) not in self._bound:
                 outputs, program = self._run_in_python(arrays)
                 if program:
-                    bound, table = self.bind(tree_map(_dense_copy, arrays)), Table()
+                    bound, table = self.bind(tree_map(np.ndarray.copy, arrays)), Table()
                     table.load({"inputs": bound.inputs}, self._argument)
                     self._bound[key] = table.runner(), bound
                 return tree_map(lambda array: array if array.ndim else array.item(), outputs)
@@ -161,7 +161,7 @@ class CapturedStep:
     @contextmanager
     def _watching(self, threads: int | None) -> Iterator[None]:
         """For the runs that trace or check the step. Compiled functions are then part of it."""
-        outer, active.watched = getattr(active, "watched", False), True
+        outer, active.watched = active.watched, True
         try:
             with self._torch_state(threads):
                 yield
@@ -176,7 +176,7 @@ class CapturedStep:
         return None
 
     def _run_eagerly(self, step: Step, arrays: Sequence[np.ndarray]) -> Arrays:
-        return to_numpy(step([torch.from_numpy(_dense_copy(array)) for array in arrays]))
+        return to_numpy(step([torch.from_numpy(array.copy()) for array in arrays]))
 
     def _run_in_python(self, inputs: Arrays) -> tuple[Arrays, Program | None]:
         """One call, with any tracing or checking. Also gives the trace that can serve the next."""
@@ -328,7 +328,3 @@ class CapturedStep:
             self._warned.add(reason)
             message = f"{self.name} runs in eager PyTorch, which is slower, because {reason}."
             warnings.warn(message, CaptureWarning, stacklevel=2)
-
-
-def _dense_copy(array: np.ndarray) -> np.ndarray:
-    return np.array(array, order="C")

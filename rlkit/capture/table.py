@@ -13,10 +13,15 @@ from threading import Lock
 import numpy as np
 
 from rlkit.capture.arrays import Arrays
-from rlkit.capture.cpu.runtime import python_function, runtime_function, table_runner
+from rlkit.capture.cpu.runtime import (
+    function_address,
+    python_function,
+    runtime_function,
+    table_runner,
+)
 
 MakeError = Callable[[], Exception]
-MEMMOVE = ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+MEMMOVE = function_address(ctypes.memmove)
 
 
 class Table:

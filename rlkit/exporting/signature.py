@@ -125,6 +125,9 @@ class Signature:
         self.outputs[f"next_{name}"] = Port(shape, dtype, f"the next step's {name}")
         self.state.append(name)
 
+    def first_state(self, rows: int) -> Arrays:
+        return {name: self.inputs[name].zeros(rows) for name in self.state}
+
     def fix_widths(self, width: int | Mapping[str, int] | None) -> None:
         """Give each axis of a set, graph or text one length: `width`, or that under its name."""
         axes = list(dict.fromkeys(axis for port in self.inputs.values() for axis in port.axes))

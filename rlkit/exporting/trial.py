@@ -29,7 +29,7 @@ def find_difference(run: Runner, policy: BasePolicy, signature: Signature) -> st
     scales = {leaf.name: leaf.scale for leaf in signature.actions.leaves if leaf.kind == "box"}
     near_ties = 0
     for rows, steps in _EPISODES:
-        state = {name: signature.inputs[name].zeros(rows) for name in signature.state}
+        state = signature.first_state(rows)
         own_state = None
         for _ in range(steps):
             inputs = {**_sample(policy, signature, rng, rows), **state}
@@ -64,8 +64,7 @@ def find_difference(run: Runner, policy: BasePolicy, signature: Signature) -> st
 
 def example_inputs(policy: BasePolicy, signature: Signature) -> Arrays:
     """One made-up row, at the start of an episode."""
-    state = {name: signature.inputs[name].zeros(1) for name in signature.state}
-    return _sample(policy, signature, np.random.default_rng(0), 1) | state
+    return _sample(policy, signature, np.random.default_rng(0), 1) | signature.first_state(1)
 
 
 def example_state(policy: BasePolicy, signature: Signature, rows: int) -> object:

@@ -22,7 +22,7 @@ import torch
 
 from rlkit.capture.cpu.compiler import compiler
 from rlkit.capture.cpu.processor import host
-from rlkit.capture.cpu.runtime import python_function
+from rlkit.capture.cpu.runtime import function_address, python_function
 from rlkit.capture.settings import torch_threads
 from rlkit.capture.table import MakeError, Table
 
@@ -397,7 +397,7 @@ thread_pool = functools.cache(ThreadPool)
 def _torch_parallel_for() -> int:
     """Of PyTorch's stable C interface."""
     library = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__)
-    return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0
+    return function_address(library.torch_parallel_for)
 
 
 def _stage(table: Table, tasks: Sequence[Task]) -> int:

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import re
 from collections.abc import Callable
+from typing import Any
 
 from rlkit.capture.cpu.compiler import compiler
 
@@ -564,10 +565,15 @@ define ptr @rlkit_find_counters() nounwind {
 """.replace("DICT_COUNTERS", str(DICT_COUNTERS))
 
 
+def function_address(function: Any) -> int:
+    """Of a function that ctypes has found in a library."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 @functools.cache
 def python_function(name: str) -> int:
     """The address of a function of CPython's C API."""
-    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+    return function_address(getattr(ctypes.pythonapi, name))
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Follows a step's Python code as it runs, to find what it reads and whether it has effects."""
 
 import builtins
-import gc
 import sys
 import threading
 from collections import defaultdict
@@ -19,6 +18,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils.hooks import RemovableHandle
 
+from rlkit._garbage import without_collection
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.trace import purity
 from rlkit.capture.trace.bytecode import Line, Path, listing
@@ -122,10 +122,8 @@ class Observer:
     def watch(self, run: Callable[[], Result]) -> Result:
         """Not a context manager: coverage tools lose track if they resume in another frame."""
         self._note(self._start)
-        with ExitStack() as stack:
-            if gc.isenabled():  # a collection would run code that is no part of the step
-                gc.disable()
-                stack.callback(gc.enable)
+        # A collection would run code that is no part of the step.
+        with without_collection(), ExitStack() as stack:
             if "__getattribute__" not in vars(nn.Module):  # else a step is run inside a step
                 nn.Module.__getattribute__ = self._module_reader()  # type: ignore[method-assign]
                 stack.callback(delattr, nn.Module, "__getattribute__")

@@ -2,17 +2,16 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rlkit.capture.backend import CpuBackend
 from rlkit.capture.ir.expr import Unsupported
 from rlkit.capture.ir.fusion import fuse
 from rlkit.capture.ir.graph import Call, CostRule, Graph
 from rlkit.capture.lower.lowering import Lowering
+from rlkit.capture.noise import fill_of
 from rlkit.capture.trace.recording import memory_of
 from rlkit.exporting.c.validity import require_no_nan, require_valid
 from rlkit.exporting.signature import Arrays, Port, Signature
@@ -92,11 +91,10 @@ class Program:
 
     def _add_noise(self, draw: Callable[..., object]) -> None:
         """C has no generator worth the name, so exploration's noise is an input."""
-        fill = draw.func if isinstance(draw, partial) and not draw.args else None
-        name, meaning = _NOISE.get(getattr(fill, "__name__", ""), (None, ""))
-        if name is None or name in self.inputs or not self.signature.explore:
+        noise, method, args = fill_of(draw) or (None, "", ())
+        name, meaning = _NOISE.get(method, ("", ""))
+        if noise is None or args or not name or name in self.inputs or not self.signature.explore:
             raise Unsupported("it draws noise of its own")
-        noise: Tensor = fill.__self__  # type: ignore[union-attr]
         if noise.shape[:1] != (1,):
             raise Unsupported("it draws noise of its own, with no axis of rows")
         memory = noise.numpy()
