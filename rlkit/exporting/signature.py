@@ -1,12 +1,11 @@
 """The names, shapes and types of an exported file's inputs and outputs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
 from rlkit.checks import check_count
@@ -15,7 +14,8 @@ from rlkit.errors import UnsupportedSpaceError
 from rlkit.nn.trunk import NOISE
 from rlkit.policy import BasePolicy
 from rlkit.spaces import ActionCodec, ObservationCodec, ObservationLeaf, entries, is_nested
-from rlkit.spaces.columns import Path, children
+from rlkit.spaces.columns import Path, leaves_with_paths, pick, replaced
+from rlkit.spaces.masks import show
 from rlkit.spaces.padded import LIMITS, PaddedArray
 from rlkit.spaces.rows import LINKS, PRESENT, VALUE
 
@@ -152,10 +152,15 @@ class Signature:
         zeros = codec.nest([self.inputs[leaf.name].zeros(1) for leaf in codec.leaves])
         if (found := self.actions.masks.locate(zeros)) is None:
             return []
-        path, space = found[0], codec.space
-        for key in path[1:]:
-            space = (children(space) or {})[key]
-        return list(_in_mask_order(space, ".".join(path)))
+        root, mask = found
+
+        def start(path: Path) -> int:
+            """Where the policy's own reading of the mask puts this part."""
+            marked = replaced(mask, path, np.ones_like(pick(mask, path)))
+            return int(self.actions.read_mask(marked, show(root)).argmax())
+
+        paths = [path for path, _ in leaves_with_paths(mask)]
+        return [".".join((*root, *path)) for path in sorted(paths, key=start)]
 
     def describe(self) -> dict[str, Any]:
         """As JSON values."""
@@ -191,13 +196,3 @@ def named_state(state: object) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     map_state(lambda name, array: found.setdefault(name, torch.as_tensor(array)), state)
     return found
-
-
-def _in_mask_order(space: spaces.Space, name: str) -> Iterator[str]:
-    parts = children(space)
-    if parts is None:
-        yield name
-        return
-    positions = [str(position) for position in range(len(parts))]
-    for key in positions if set(positions) == set(parts) else sorted(parts):
-        yield from _in_mask_order(parts[key], f"{name}.{key}")

@@ -109,6 +109,22 @@ def test_mask_in_parts_is_joined_in_the_order_of_the_choices(path):
     assert run(path, {"obs.x": [[0.0, 1.0]], **masks})["action"].tolist() == [legal]
 
 
+@pytest.mark.parametrize(
+    ("keys", "actions"),
+    [
+        (["2", "10"], MultiDiscrete([2, 2])),
+        ([str(n) for n in range(11)], Dict({str(n): Discrete(2) for n in range(11)})),
+    ],
+)
+def test_mask_with_numbers_for_keys_is_joined_as_the_policy_joins_it(path, keys, actions):
+    space = Dict(x=VECTOR, action_mask=Dict({key: MultiBinary(2) for key in keys}))
+    rlkit.export(small(PPO, space, actions), path)
+    masks = {f"obs.action_mask.{key}": np.int8([[key != "10", key == "10"]]) for key in keys}
+    chosen = run(path, {"obs.x": [[0.0, 1.0]], **masks})
+    options = chosen["action"][0] if "action" in chosen else [chosen[f"action.{k}"] for k in keys]
+    assert np.ravel(options).tolist() == [key == "10" for key in keys]
+
+
 def test_previous_action_alone_makes_a_state_that_marks_the_start(path):
     policy = small(PPO, VECTOR, Box(2, 6, (1,)), previous_action=True)
     rlkit.export(policy, path)
