@@ -365,6 +365,19 @@ def test_the_previous_reward_is_clipped_as_in_training(tmp_path):
     rlkit.export(policy, tmp_path / "policy.pt2")  # which checks the file against `act`
 
 
+def test_the_zero_before_an_episodes_first_reward_is_not_clipped():
+    settings = {"previous_reward": True, "clip_rewards": (2, 3), "memory": "gru"}
+    policy = rlkit.train("ppo", Levels, **SHORT, **settings).policy
+
+    def memory(state, **given):
+        return policy.act([0.1], state, **given)[1]["memory"].tolist()
+
+    assert memory(None) == memory(None, prev_rew=0) == memory(None, prev_rew=0, raw=False)
+    assert memory(None) != memory(None, prev_rew=2)
+    state = policy.act([0.1])[1]
+    assert memory(state, prev_rew=0) == memory(state, prev_rew=2, raw=False)
+
+
 def test_evaluation_returns_are_in_the_envs_own_units():
     trainer = train(lambda: wrappers.NormalizeReward(normalized()), num_envs=2)
     assert is_perfect(trainer.evaluate()) and acts_right(trainer.policy)

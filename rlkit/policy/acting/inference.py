@@ -212,7 +212,9 @@ class Request:
             rewards = np.asarray(rew, float).reshape(-1)
             if len(rewards) != self.rows or not np.isfinite(rewards).all():
                 raise ValueError(f"prev_rew must hold {self.rows} finite reward(s), not {rewards}.")
-        return actions, self.transforms.clip(cast(np.ndarray, rewards))
+            # The zero before an episode's first step is no reward, so training does not clip it.
+            rewards = np.where((rewards != 0) | goes_on, self.transforms.clip(rewards), 0.0)
+        return actions, cast(np.ndarray, rewards)
 
     def _own_actions(self, codec: ActionCodec, act: object) -> Columns:
         complaint = f"prev_act must be an action in {codec.space} for each row, not {act!r:.200}."
