@@ -33,6 +33,11 @@ def with_nested(code: CodeType) -> Iterator[CodeType]:
             yield from with_nested(constant)
 
 
+def names_in(code: CodeType) -> set[str]:
+    """The attributes and globals that `code`, or a function within it, mentions."""
+    return {name for each in with_nested(code) for name in each.co_names}
+
+
 def uses_of_self(method: CodeType, nested: bool = False) -> Iterator[Use]:
     """Of its first argument, by any name. With `nested`, also in the functions within it."""
     if not method.co_argcount:

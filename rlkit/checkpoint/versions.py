@@ -11,7 +11,7 @@ from typing import Any
 from rlkit.checkpoint import classes
 from rlkit.checkpoint.paths import Path, show
 from rlkit.errors import CheckpointError
-from rlkit.methods import code_of, uses_of_self, with_nested
+from rlkit.methods import code_of, names_in, uses_of_self
 
 
 def declared(cls: type) -> dict[str, int]:
@@ -118,6 +118,5 @@ def _constructed(cls: type, always: bool = False) -> dict[str, type]:
 def _mentioned(cls: type) -> set[str]:
     """Every attribute name in the code of a class and its bases."""
     members = [member for base in cls.__mro__ for member in vars(base).values()]
-    codes = [each for code in map(code_of, members) if code for each in with_nested(code)]
     fields = getattr(cls, "__dataclass_fields__", ())
-    return {*fields, *(name for code in codes for name in code.co_names)}
+    return {*fields, *(name for code in map(code_of, members) if code for name in names_in(code))}

@@ -1,6 +1,5 @@
 """One rollout worker, wherever it runs: envs, a copy of the policy, and a collector."""
 
-import random
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ from rlkit.env import BaseVectorEnv
 from rlkit.env.state import fingerprint
 from rlkit.env.successors import take_over
 from rlkit.multiagent import MultiAgentPolicy
-from rlkit.policy.global_generators import seeded_globals
+from rlkit.policy.global_generators import reseed, seeded_globals
 from rlkit.policy.placement import available
 from rlkit.process.serving import Server
 from rlkit.process.shipping import Packed
@@ -166,6 +165,4 @@ class RolloutWorker(Server):
 
     def _seed_global_generators(self) -> None:
         """For what runs outside fragments, such as constructors. A fragment seeds its own."""
-        random.seed(self._seed("python"))
-        np.random.seed(self._seed("numpy"))
-        torch.default_generator.manual_seed(self._seed("torch"))
+        reseed(self._seed("globals"), "constructor")

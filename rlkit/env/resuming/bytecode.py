@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from rlkit.env.resuming.kinds import by_class
-from rlkit.methods import uses_of_self, with_nested
+from rlkit.methods import names_in, uses_of_self, with_nested
 
 ENTRIES = (
     *("step", "reset", "observe", "state", "action_masks", "forward", "__call__"),
@@ -41,11 +41,6 @@ def read(code: types.CodeType) -> Reading:
             elif operation == "IMPORT_NAME":
                 found.imports.add(name)
     return found
-
-
-def names_in(code: types.CodeType) -> set[str]:
-    """The attributes and globals that `code`, or a function within it, mentions."""
-    return {name for each in with_nested(code) for name in each.co_names}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -29,6 +29,7 @@ from rlkit.env.state import fingerprint, is_plain
 from rlkit.env.statistics import attributes
 from rlkit.env.statistics.learnt import Affects
 from rlkit.env.statistics.side_effects import has_no_side_effects
+from rlkit.methods import names_in
 from rlkit.spaces import leaves_with_paths, object_array
 
 OF_OBSERVATIONS = (gymnasium.ObservationWrapper, VectorObservationWrapper)
@@ -223,7 +224,7 @@ def _narrowed(space: spaces.Space) -> Any:
 def _mentioned(cls: type, method: str, without: set[str]) -> set[str]:
     """The names in a method, and in those that it calls apart from the ones `without`."""
     found = bytecode.reachable(lambda name: [getattr(cls, name, None)], [method], without)
-    return {name for code in found for name in bytecode.names_in(code)}
+    return {name for code in found for name in names_in(code)}
 
 
 def _statistics_by_name(values: dict[str, Any]) -> Iterator[tuple[str, object]]:
