@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any
 
-from doc_tables import table_row
+from doc_tables import markdown
 from timing.ratios import against, rate, ratio
 from timing.results import Figures
 from timing.tasks import SEEDS, TASKS
@@ -35,7 +35,7 @@ _APART = "† The two were timed in different runs, not in turns."
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]], *notes: str) -> str:
     if not (rows := list(rows)):
         return ""
-    text = "\n".join(map(table_row, [header, ["---"] * len(header), *rows]))
+    text = markdown(header, rows)
     notes = (*[_APART] * ("†" in text), *notes)
     return "\n\n".join(filter(None, [text, "\n".join(f"- {note}" for note in notes)]))
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import gymnasium
 
+from pool_env import PoolEnv
 from unseen.operations import Admission, Inventory, Maintenance
 from unseen.plants import Battery, Reactor, Thermostat
-from unseen.pool import PoolEnv
 from unseen.problem import Problem
 
 SPLITS = ("tuning", "held-out")
