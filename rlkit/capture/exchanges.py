@@ -7,7 +7,7 @@ runs are rehearsals: they reduce as if every other process held the same numbers
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,11 +16,10 @@ from typing import Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from rlkit.capture.requirements import active
+from rlkit.capture.requirements import Reduce, active
 
 T = TypeVar("T")
 How = Literal["sum", "max", "min"]
-Reduce = Callable[[Tensor], None]
 
 
 class Peers(Protocol):

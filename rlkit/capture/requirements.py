@@ -1,23 +1,26 @@
 """`require`: how a step stops on a condition without a branch on data."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from rlkit.capture.trace.numbers import Formulas
-    from rlkit.capture.trace.operations import OperationLog
+Reduce = Callable[[Tensor], None]
+
+
+class _Log(Protocol):
+    """What a step's own code asks of an `OperationLog`."""
+
+    def require(self, condition: Tensor, error: Callable[[], Exception]) -> None: ...
+    def reduce(self, now: Reduce, in_replay: Reduce, tensor: Tensor) -> None: ...
 
 
 class _Active(threading.local):
-    log: OperationLog | None = None
+    log: _Log | None = None
     """Records the operations of the step that is being traced or checked in this thread."""
-    formulas: Formulas | None = None
-    """Those of that trace."""
+    formulas: Any = None
+    """The `Formulas` of that trace, whose module imports this one."""
     watched = False
     """True in all those runs, and in the dry run."""
 

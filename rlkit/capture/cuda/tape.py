@@ -17,9 +17,8 @@ from torch.utils._pytree import tree_map_only
 
 from rlkit.capture.cuda.driver import CudaGraphs
 from rlkit.capture.devices import with_numbers_on_device
-from rlkit.capture.exchanges import Reduce
 from rlkit.capture.ir.expr import Unsupported
-from rlkit.capture.requirements import require
+from rlkit.capture.requirements import Reduce, require
 from rlkit.capture.table import Table
 from rlkit.capture.trace import schemas
 from rlkit.capture.trace.operations import Args, Kwargs, address_of, tensors_in

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
-from rlkit.capture.exchanges import Reduce
 from rlkit.capture.ir.expr import DTYPES, Load, Unsupported
 from rlkit.capture.ir.graph import Call, Graph, Statement
 from rlkit.capture.lower import calls
 from rlkit.capture.lower.memory import Memory
 from rlkit.capture.lower.operators import plain_name, values_of
+from rlkit.capture.requirements import Reduce
 from rlkit.capture.trace import schemas
 from rlkit.capture.trace.operations import Args, Kwargs, address_of, flattened, tensors_in
 from rlkit.capture.trace.recording import DATA, LentGenerator, NeedsValues, Replay, Tracer

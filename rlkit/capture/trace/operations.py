@@ -12,8 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlkit.capture.devices import with_numbers_on_device
-from rlkit.capture.exchanges import Reduce
-from rlkit.capture.requirements import active
+from rlkit.capture.requirements import Reduce, active
 from rlkit.capture.trace.rewrites import REWRITES
 
 Args = Sequence[Any]
