@@ -61,6 +61,13 @@ def check_optional_flag(name: str, value: Any) -> bool | None:
     return None if value is None else bool(value)
 
 
+def parse_flag(text: str) -> bool:
+    """A flag as typed on a command line."""
+    if (word := text.strip().lower()) not in ("true", "yes", "1", "false", "no", "0"):
+        raise ValueError("expected true or false")
+    return word in ("true", "yes", "1")
+
+
 def check_instances(name: str, value: object, cls: type) -> tuple[Any, ...]:
     """One instance of a class that rlkit exports, or several."""
     given = tuple(value) if isinstance(value, Iterable) and type(value) is not str else (value,)

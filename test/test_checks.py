@@ -8,6 +8,8 @@ import pytest
 from rlkit.checks import check_count, check_flag, check_number, check_timeout
 from rlkit.data import ReplayBuffer
 from rlkit.env import make_envs
+from rlkit.experiment.config import OPTIONS
+from rlkit.policy.shared import NETWORK
 from rlkit.testing import RecallEnv, check_env
 from rlkit.trainer import Evaluation
 
@@ -53,3 +55,11 @@ def test_a_refusal_names_the_setting(check, error, values):
     for value in values:
         with pytest.raises(error, match=r"^setting must be"):
             check("setting", value)
+
+
+def test_a_flag_is_typed_alike_for_a_run_and_for_a_policy():
+    for read in (OPTIONS["progress"].read, NETWORK["normalize_obs"].parse):
+        assert [read(text) for text in ("True", "yes", "1")] == [True] * 3
+        assert [read(text) for text in ("False", "no", "0")] == [False] * 3
+        with pytest.raises(ValueError):
+            read("maybe")

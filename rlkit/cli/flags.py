@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from rlkit.checks import check_instances
+from rlkit.checks import check_instances, parse_flag
 from rlkit.cli.parsing import ENV_HELP, Parse, Parser, UsageError
 from rlkit.env import wrapping
 from rlkit.experiment import env_ids, keywords, loading
 from rlkit.experiment.config import GROUPS, OPTIONS
-from rlkit.experiment.options import boolean, json_object, words
+from rlkit.experiment.options import json_object, words
 from rlkit.naming import module_of, resolve_env
 from rlkit.policy.hyperparameters import Hyperparameter
 from rlkit.redaction import hide
@@ -27,7 +27,7 @@ def add_run(parser: Parser, env: bool = True) -> None:
 
 def add_switches(parser: Parser, **docs: str) -> None:
     for name, doc in docs.items():
-        parser.add_flag(name, boolean, doc, is_switch=True)
+        parser.add_flag(name, parse_flag, doc, is_switch=True)
 
 
 def add_options(parser: Parser, names: Iterable[str], prefix: str = "") -> None:
@@ -35,7 +35,7 @@ def add_options(parser: Parser, names: Iterable[str], prefix: str = "") -> None:
     groups = {key: parser.add_argument_group(title) for key, title in GROUPS.items()}
     for name in names:
         if (option := OPTIONS[prefix + name]).parse is not None:
-            is_switch = option.parse is boolean
+            is_switch = option.parse is parse_flag
             parser.add_flag(name, option.read, option.doc, groups[option.group], is_switch)
         elif name == "loggers":
             add = groups[option.group].add_argument

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlkit.checks import check_count, check_flag
+from rlkit.checks import check_count, check_flag, parse_flag
 from rlkit.env.wrapping import Wrappers
-from rlkit.experiment.options import Option, boolean, reward_range, whole, wrapper_list
+from rlkit.experiment.options import Option, reward_range, whole, wrapper_list
 from rlkit.trainer import Callback, Logger
 
 GROUPS = {
@@ -191,6 +191,6 @@ def _checked(name: str, value: object) -> object:
     parse = OPTIONS[name].parse
     if name.endswith("env_kwargs") and not isinstance(value, dict | None):
         raise TypeError(f"{name} must be a dict, not a {type(value).__name__}.")
-    if value is None or parse not in (whole, boolean):
+    if value is None or parse not in (whole, parse_flag):
         return value
-    return check_flag(name, value) if parse is boolean else check_count(name, value, 0)
+    return check_flag(name, value) if parse is parse_flag else check_count(name, value, 0)

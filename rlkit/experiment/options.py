@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from rlkit.checks import parse_flag
+
 
 @dataclass
 class Option:
@@ -40,12 +42,6 @@ def whole(text: str) -> int:
     return int(text) if text.isdigit() else int(value)
 
 
-def boolean(text: str) -> bool:
-    if text.lower() not in ("true", "false"):
-        raise ValueError("expected true or false")
-    return text.lower() == "true"
-
-
 def wrapper_list(text: str) -> object:
     if not text.lstrip().startswith(("[", "{")):
         return [] if text.lower() == "none" else list(words(text))
@@ -74,9 +70,9 @@ def _json(text: str, kind: Any, expected: str) -> object:
 _PARSERS: dict[object, Callable[[str], object]] = {
     int | None: whole,
     float | None: float,
-    bool | None: boolean,
+    bool | None: parse_flag,
     str | None: str,
-    bool | int | None: lambda text: boolean(text) if text.isalpha() else whole(text),
+    bool | int | None: lambda text: parse_flag(text) if text.isalpha() else whole(text),
     tuple[str, ...] | None: words,
     dict[str, Any] | None: json_object,
 }

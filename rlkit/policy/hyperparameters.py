@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol, TypeVar, cast
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.checks import parse_flag
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.policy.saved_defaults import saved_settings
 from rlkit.spaces import ActionCodec, ObservationCodec
@@ -19,7 +20,6 @@ from rlkit.spelling import suggestion
 T = TypeVar("T")
 Space = spaces.Space | None
 
-_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _EXPECTED = {
     float: "a number",
     int: "a whole number",
@@ -99,11 +99,11 @@ class Hyperparameter:
             elif self.kind in (int, float):
                 value = float(word)
             elif self.kind is bool:
-                value = _FLAGS[word]
+                value = parse_flag(word)
             else:
                 value = word if self.choices else text.strip()
             return self.check(value)
-        except (KeyError, TypeError, ValueError) as error:
+        except (TypeError, ValueError) as error:
             if str(error).startswith(f"{self.name} must") and isinstance(error, ValueError):
                 raise
             raise ValueError(self._complaint(_EXPECTED[self.kind], text)) from None
