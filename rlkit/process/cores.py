@@ -5,7 +5,9 @@ import math
 import os
 import sys
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from rlkit.process.control_groups import group_folders
 
 
 def usable_cores() -> int:
@@ -18,16 +20,7 @@ def usable_cores() -> int:
 @functools.cache
 def cpu_quota(root: str = "/") -> float:
     """In cores: the least quota of this process's control groups and their parents, or infinity."""
-    quotas, mounts = [math.inf], Path(root, "sys/fs/cgroup")
-    with suppress(OSError):  # a system need not have control groups
-        for line in Path(root, "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers and "cpu" not in controllers.split(","):
-                continue
-            # A container may see its own group at the top, under the name that it has outside.
-            group = PurePosixPath(name.lstrip("/"))
-            quotas += [_quota(mounts / controllers / each) for each in (group, *group.parents)]
-    return min(quotas)
+    return min(map(_quota, group_folders("cpu", root)), default=math.inf)
 
 
 def _quota(group: Path) -> float:

@@ -15,6 +15,7 @@ from rlkit.data import (
     VectorReplayBuffer,
 )
 from rlkit.data.buffers import memory
+from rlkit.process.control_groups import group_folders
 from rlkit.spaces import object_array
 from test.data.transitions import step, steps
 
@@ -339,11 +340,11 @@ def test_a_buffer_larger_than_memory_is_refused_with_its_size():
     [("0::/jobs/one", "jobs/memory.max"), ("4:memory:/jobs", "memory/memory.limit_in_bytes")],
 )
 def test_a_cgroup_limit_counts_also_when_a_column_widens(tmp_path, monkeypatch, membership, file):
-    (tmp_path / "cgroup").write_text(f"2:cpu:/\n{membership}\n")
-    (tmp_path / file).parent.mkdir()
-    (tmp_path / file).write_text(f"{4 * 2**20}\n")
-    monkeypatch.setattr(memory, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(memory, "CGROUP_MEMBERSHIP", tmp_path / "cgroup")
+    files = {"proc/self/cgroup": f"2:cpu:/\n{membership}", f"sys/fs/cgroup/{file}": 4 * 2**20}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(memory, "group_folders", lambda name: group_folders(name, str(tmp_path)))
     buffer = ReplayBuffer(2**10)
     buffer.add(step(np.ones(2**11, np.uint8)))
     with pytest.raises(MemoryError, match=r"needs 16\.0 MiB, but this process may use 4\.0 MiB"):

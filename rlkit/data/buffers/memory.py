@@ -3,8 +3,7 @@
 import os
 from pathlib import Path
 
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+from rlkit.process.control_groups import group_folders
 
 # Anything smaller is not worth reading the system's limits for.
 _ALWAYS_FITS = 2**20
@@ -29,16 +28,8 @@ def memory_limit() -> int | None:
     limits = []
     if hasattr(os, "sysconf"):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for line in _read(CGROUP_MEMBERSHIP).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            root, name = CGROUP_ROOT, "memory.max"
-        elif "memory" in controllers.split(","):
-            root, name = CGROUP_ROOT / "memory", "memory.limit_in_bytes"
-        else:
-            continue
-        own = Path(group.lstrip("/"))
-        texts = [_read(root / folder / name).strip() for folder in (own, *own.parents)]
+    for folder in group_folders("memory"):
+        texts = [_read(folder / name).strip() for name in ("memory.max", "memory.limit_in_bytes")]
         limits += [int(text) for text in texts if text.isdigit()]
     return min((limit for limit in limits if limit > 0), default=None)
 
