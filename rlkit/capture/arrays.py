@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlkit.spaces import tree_map
+from rlkit.spaces.tensors import array_of, is_wide_unsigned
 
 Arrays: TypeAlias = dict[str, Any]
 """Each value is an array, or another such dict."""
@@ -28,16 +29,11 @@ def as_input(value: object) -> np.ndarray:
         raise TypeError(f"A step takes numeric arrays, not one of dtype {array.dtype}.")
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
-    if array.dtype.kind == "u" and array.itemsize > 1:
+    if is_wide_unsigned(array.dtype):
         return array.astype(np.int64)
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
 def to_numpy(outputs: dict[str, Any]) -> Arrays:
     """What a step has returned, as fresh arrays."""
-
-    def convert(value: object) -> np.ndarray:
-        tensor = torch.as_tensor(value).detach().cpu()
-        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy().copy()
-
-    return tree_map(convert, outputs)
+    return tree_map(lambda value: array_of(torch.as_tensor(value)).copy(), outputs)

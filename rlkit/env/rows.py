@@ -10,7 +10,6 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from rlkit.checks import check_count
-from rlkit.errors import NonFiniteError
 from rlkit.spaces import Columns, Fault, is_nested, object_array, stack, tree_map, unstack
 from rlkit.spaces.action import MASK_KEYS
 
@@ -181,8 +180,7 @@ def check_ids(ids: ArrayLike | None, num_envs: int) -> list[int]:
 
 def fault_error(fault: Fault, env: int, when: str = "", advice: str = "") -> ValueError:
     """What a collector raises for a row that no policy can learn from."""
-    kind = NonFiniteError if fault.non_finite else ValueError
-    return kind(
+    return fault.error_type(
         f"env {env} returned {fault.message}{when}. That step was not stored and no weights were "
         f"changed; the next collect restarts the open episodes.{advice}"
     )

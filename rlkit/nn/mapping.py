@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from rlkit.data import Batch
 from rlkit.nn.precision import KeepsFloat64, beside, in_float64
 from rlkit.nn.readers import OneHot
 from rlkit.spaces import ActionLeaf, Path, pick
+from rlkit.spaces.tensors import torch_dtype
 
 Action = Tensor | Batch | dict[str, Any]
 """A policy's own actions, `[rows, *shape]`, nested as their space is."""
@@ -30,9 +30,7 @@ class LeafMapping(KeepsFloat64):
     def __init__(self, leaf: ActionLeaf) -> None:
         super().__init__()
         self.kind, self.size = leaf.kind, leaf.mask_size or leaf.size
-        # PyTorch can hardly compute in wide unsigned types; callers cast those at the end.
-        wide = leaf.dtype.kind == "u" and leaf.dtype.itemsize > 1
-        self.dtype = torch.int64 if wide else torch.from_numpy(np.zeros(0, leaf.dtype)).dtype
+        self.dtype = torch_dtype(leaf.dtype)  # callers cast to a wide unsigned one at the end
         if leaf.kind == "choice":
             self.one_hot = OneHot(leaf.counts)
         elif leaf.kind == "box":

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from numbers import Real
 
-from rlkit.methods import Use, code_of, uses_of_self, with_nested
+from rlkit.methods import Use, code_of, names_in, uses_of_self
 from rlkit.policy.global_generators import has_users_code
 
 
@@ -35,5 +35,5 @@ def has_own(cls: type, name: str, applier: str) -> bool:
 def _uses(members: Iterable[object], name: str) -> list[Use]:
     """Those of `self.name`. Disassembling is slow, so methods without that word are passed over."""
     codes = filter(None, map(code_of, members))
-    methods = [code for code in codes if any(name in each.co_names for each in with_nested(code))]
+    methods = [code for code in codes if name in names_in(code)]
     return [use for code in methods for use in uses_of_self(code, nested=True) if use.name == name]

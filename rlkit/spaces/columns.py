@@ -117,6 +117,14 @@ def keyed(value: Any, space: spaces.Space | None) -> Any:
     return {str(key): keyed(item, parts.get(str(key))) for key, item in items}
 
 
+def as_space(columns: Columns, space: spaces.Space) -> Any:
+    """The inverse of `keyed`: the same arrays, in tuples and dicts as the space has them."""
+    if (parts := children(space)) is None or not isinstance(columns, dict):
+        return columns
+    values = [as_space(columns[key], part) for key, part in parts.items()]
+    return dict(zip(space, values, strict=True)) if isinstance(space, spaces.Dict) else (*values,)
+
+
 def tree_map(function: Callable[..., object], tree: Columns, *others: Columns) -> Columns:
     """`function(leaf, *other leaves)` for every leaf of nested dicts or Batches, as dicts."""
     if not is_nested(tree):

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.errors import UnsupportedSpaceError
+from rlkit.errors import NonFiniteError, UnsupportedSpaceError
 from rlkit.spaces.columns import Path
 
 MIN_IMAGE_SIDE = 5
@@ -23,6 +23,10 @@ class Fault(NamedTuple):
     row: int
     message: str
     non_finite: bool = False
+
+    @property
+    def error_type(self) -> type[ValueError]:
+        return NonFiniteError if self.non_finite else ValueError
 
 
 class ObservationError(ValueError):

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rlkit.spaces.columns import Columns, as_objects, entries, is_nested, tree_map
+from rlkit.spaces.tensors import is_tensor
 
 Index = np.ndarray | int | slice | list[int] | tuple[np.ndarray | int | slice, ...]
 
@@ -114,7 +115,7 @@ def zero_rows(tree: Columns, index: Index) -> Columns:
         return _like(tree, {key: zero_rows(part, index) for key, part in entries(tree).items()})
     elif isinstance(tree, tuple):
         return tuple(zero_rows(part, index) for part in tree)
-    elif _is_tensor(tree):
+    elif is_tensor(tree):
         tree = tree.detach().clone()
         tree[index] = 0
     return tree
@@ -143,7 +144,7 @@ def put_rows(tree: Columns, index: Index, rows: Columns, size: int) -> Columns:
     if isinstance(rows, tuple):
         olds = (None,) * len(rows) if tree is None else tree
         return tuple(put_rows(a, index, b, size) for a, b in zip(olds, rows, strict=True))
-    if _is_tensor(rows):
+    if is_tensor(rows):
         tree = rows.new_zeros((size, *rows.shape[1:])) if tree is None else tree.detach().clone()
     elif tree is None:
         tree = allocate((size, *rows.shape[1:]), rows.dtype)
@@ -158,7 +159,3 @@ def put_rows(tree: Columns, index: Index, rows: Columns, size: int) -> Columns:
 def _like(model: Columns, parts: dict[str, Columns]) -> Columns:
     """A Batch if `model` is one."""
     return parts if isinstance(model, dict) else type(model)(parts)
-
-
-def _is_tensor(value: object) -> bool:
-    return hasattr(type(value), "detach")  # Env workers import this package, and never torch.

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
+from rlkit.spaces.tensors import array_of
+
 MAX_DEPTH = 100
 
 
@@ -79,8 +81,7 @@ def _plain(value: Any) -> Any:
     # Env workers import this package, and should not pay for torch unless they use it.
     if torch := sys.modules.get("torch"):
         if isinstance(value, torch.Tensor):
-            is_narrow = value.is_floating_point() and value.itemsize < 4  # NumPy has no bfloat16
-            return (value.float() if is_narrow else value).numpy(force=True)
+            return array_of(value)
         if isinstance(value, torch.distributions.Distribution):
             names = [*value.arg_constraints, *({"base_dist", "transforms"} & set(vars(value)))]
             return {"type": type(value), **{name: getattr(value, name) for name in names}}

@@ -10,6 +10,7 @@ import torch
 from torch.distributions import Distribution, Independent, TransformedDistribution
 
 from rlkit.spaces import object_array
+from rlkit.spaces.tensors import array_of
 
 NUMERIC_KINDS = "biufc"
 ARRAYS = (np.ndarray, torch.Tensor)
@@ -165,10 +166,7 @@ def _equal_objects(left: object, right: Any) -> bool:
 
 def as_array(leaf: object) -> object:
     """A tensor as an array, in the same memory where possible; anything else as it is."""
-    if not isinstance(leaf, torch.Tensor):
-        return leaf
-    is_unknown_to_numpy = leaf.dtype == torch.bfloat16
-    return (leaf.float() if is_unknown_to_numpy else leaf).detach().cpu().numpy()
+    return array_of(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
 
 def as_tensor(leaf: object, dtype: torch.dtype | None, device: Device) -> object:

@@ -8,6 +8,7 @@ from gymnasium.vector import VectorEnv
 
 from rlkit.spaces import object_array, unstack
 from rlkit.spaces.columns import keyed, map_parts
+from rlkit.spaces.tensors import array_of, is_tensor
 
 
 class ArrayDriver:
@@ -37,20 +38,16 @@ class ArrayDriver:
         return *results, info
 
     def _note_device(self, value: Any) -> None:
-        if _is_tensor(value):
+        if is_tensor(value):
             self._device = value.device
 
     def _tensor(self, array: object) -> Any:
         return sys.modules["torch"].tensor(array, device=self._device)
 
 
-def _is_tensor(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
 def _array(value: Any) -> Any:
     """A copy, since such envs often fill the same tensors at every step."""
-    if not _is_tensor(value):
+    if not is_tensor(value):
         return value
-    is_narrow = value.is_floating_point() and value.itemsize < 4  # NumPy has no bfloat16.
-    return np.array((value.float() if is_narrow else value).numpy(force=True))
+    array = array_of(value)
+    return np.array(array, np.float32 if array.dtype == np.float16 else None)

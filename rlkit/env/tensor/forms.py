@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.spaces.columns import ArraySpace, children
+from rlkit.spaces.tensors import torch_dtype
 
 
 class Form(NamedTuple):
@@ -35,10 +36,7 @@ def forms_of_space(space: spaces.Space, rows: int, name: str) -> Forms:
             f"{name} holds {space}, but tensors have fixed shapes. Use Box, Discrete, "
             "MultiDiscrete or MultiBinary, or a Dict or Tuple of them. Pad what varies in size."
         )
-    dtype = np.dtype(space.dtype)
-    if dtype.kind == "u" and dtype.itemsize > 1:  # PyTorch has few operations for those.
-        dtype = np.dtype(np.int64)
-    return Form((rows, *(space.shape or ())), torch.from_numpy(np.empty(0, dtype)).dtype)
+    return Form((rows, *(space.shape or ())), torch_dtype(np.dtype(space.dtype)))
 
 
 def forms_of(tree: object, rows: int, said: str) -> Forms:

@@ -5,7 +5,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
@@ -13,7 +12,7 @@ from rlkit.env.tensor.simulator import TURN
 from rlkit.env.tensor.vector import TensorVectorEnv
 from rlkit.errors import CheckpointError
 from rlkit.spaces import Columns, put_rows, stack, tree_map, unstack
-from rlkit.spaces.columns import children, keyed
+from rlkit.spaces.columns import as_space, keyed
 
 _ONLY = np.zeros(1, np.int64)
 
@@ -158,7 +157,7 @@ class VectorView(_Drawn, VectorEnv):
         for ids, obs, info in parts:
             self._obs = put_rows(self._obs, ids, obs, self.num_envs)
             _put_info(infos, info, ids, self.num_envs)
-        return _batched(self._obs, self.single_observation_space), infos
+        return as_space(tree_map(np.ndarray.copy, self._obs), self.single_observation_space), infos
 
     def state_dict(self) -> dict[str, Any]:
         kept = {"turns": self._turns, "finished": self._finished, "obs": self._obs}
@@ -197,11 +196,3 @@ def _put_info(infos: dict[str, Columns], info: Columns, ids: np.ndarray, count: 
             _put_info(infos.setdefault(key, {}), part, ids, count)
         else:
             infos[key] = put_rows(infos.get(key), ids, part, count)
-
-
-def _batched(columns: Columns, space: spaces.Space) -> Any:
-    """Copies, in dicts and tuples as the space has them."""
-    if (parts := children(space)) is None:
-        return columns.copy()
-    values = [_batched(columns[key], part) for key, part in parts.items()]
-    return dict(zip(space, values, strict=True)) if isinstance(space, spaces.Dict) else (*values,)

@@ -22,7 +22,7 @@ from rlkit.spaces import (
     tree_map,
     unstack,
 )
-from rlkit.spaces.columns import entries, keyed, pick, walk
+from rlkit.spaces.columns import as_space, entries, keyed, pick, walk
 from rlkit.spaces.given import as_rows, is_single
 from rlkit.spaces.masks import COUNTED, MASK_KEYS, MASKED
 
@@ -78,7 +78,7 @@ class Request:
             state = take(state, 0) if policy.has_actor else state
             extra = extra and take(extra, 0)
         else:
-            action = _as_space(action, policy.action_space)
+            action = as_space(action, policy.action_space)
         return (action, state) if extra is None else (action, state, wrap(extra))
 
     def _read_obs(self, obs: object) -> None:
@@ -122,9 +122,8 @@ class Request:
         self.rows = len(pick(padded, codec.leaves[0].path))
 
     def _explained(self, fault: Fault) -> ValueError:
-        error_type = NonFiniteError if fault.non_finite else ValueError
         row = "" if self.single else f" in row {fault.row}"
-        return error_type(f"act was given {fault.message}{row}.")
+        return fault.error_type(f"act was given {fault.message}{row}.")
 
     def _with_rows(self, value: object) -> Columns:
         columns = as_columns(value)
@@ -249,12 +248,3 @@ class Request:
         if not all(np.isfinite(state[name]).all() for name in state if name.startswith("memory")):
             raise NonFiniteError("act was given a state that holds NaN or infinity.")
         return {name: state[name].astype(like.dtype) for name, like in expected.items()} or None
-
-
-def _as_space(columns: Columns, space: spaces.Space) -> Any:
-    """A batch of actions as Gymnasium's vector envs take it: tuples and dicts of arrays."""
-    if not isinstance(columns, dict) or not hasattr(space, "spaces"):
-        return columns
-    if isinstance(space.spaces, tuple):
-        return tuple(_as_space(columns[str(n)], part) for n, part in enumerate(space.spaces))
-    return {key: _as_space(columns[str(key)], part) for key, part in space.spaces.items()}

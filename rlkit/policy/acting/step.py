@@ -28,6 +28,7 @@ from rlkit.policy.acting.padding import bucket, call_padded
 from rlkit.policy.global_generators import seeded_globals
 from rlkit.seeding import derive_seed, stream
 from rlkit.spaces import ActionCodec, Columns, ObservationCodec, pick, tree_map
+from rlkit.spaces.tensors import is_wide_unsigned
 
 in_forward: ContextVar[bool] = ContextVar("in_forward", default=False)
 """Whether rlkit is acting through a policy's public methods."""
@@ -117,7 +118,7 @@ class ActingStep:
             self.noise_sizes["normal"] = self.noise_sizes.get("normal", 0) + for_weights
         self._state_names = list(policy.actor.trunk.state_layout)
         self._for_networks = list(policy.actor.trunk.network_state)
-        self.casts = any(d.kind == "u" and d.itemsize > 1 for d in policy.action_codec.dtypes)
+        self.casts = any(map(is_wide_unsigned, policy.action_codec.dtypes))
         """Whether the env's actions have a dtype that a step cannot return."""
 
     @property

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 from types import CodeType
 
-from rlkit.methods import with_nested
+from rlkit.methods import names_in
 from rlkit.trainer.callbacks import EPISODE_HOOKS, HOOKS, Callback, Hooks, TrainerLike
 
 _READABLE = ("env_steps", "steps", "iteration", "schedule_steps", "result", "config", "run_dir")
@@ -65,5 +65,4 @@ def _measures_episodes(callback: Callback) -> bool:
     members = (inspect.getattr_static(callback, name) for name in names)
     functions = (inspect.unwrap(each) for each in members if callable(each))
     codes = (getattr(function, "__code__", None) for function in functions)
-    methods = (code for code in codes if isinstance(code, CodeType))
-    return any("metrics" in code.co_names for method in methods for code in with_nested(method))
+    return any("metrics" in names_in(code) for code in codes if isinstance(code, CodeType))
