@@ -68,6 +68,11 @@ def parse_flag(text: str) -> bool:
     return word in ("true", "yes", "1")
 
 
+def parse_sizes(text: str) -> list[int]:
+    """The sizes of layers as typed on a command line: `64,64`, or `[64, 64]`."""
+    return [int(size) for size in text.strip(" ()[]").replace(",", " ").split()]
+
+
 def check_instances(name: str, value: object, cls: type) -> tuple[Any, ...]:
     """One instance of a class that rlkit exports, or several."""
     given = tuple(value) if isinstance(value, Iterable) and type(value) is not str else (value,)

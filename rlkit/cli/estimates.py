@@ -1,6 +1,7 @@
 """`rlkit estimate`."""
 
 from rlkit import offline
+from rlkit.checks import parse_sizes
 from rlkit.cli import flags
 from rlkit.cli.parsing import Parser
 from rlkit.experiment.options import whole, words
@@ -20,7 +21,7 @@ def estimate(arguments: list[str]) -> None:
     parser.add_flag("confidence", float, "of the intervals (default: 0.9)")
     parser.add_flag("min_effective", float, "the least effective sample size (default: 10)")
     parser.add_flag("fit_steps", whole, "gradient steps of fitted Q evaluation")
-    parser.add_flag("fit_hidden", _sizes, "the sizes of its hidden layers, such as 256,256")
+    parser.add_flag("fit_hidden", parse_sizes, "the sizes of its hidden layers, such as 256,256")
     parser.add_flag("seed", whole, "for resamples, networks and sampled actions (default: 0)")
     flags.add_switches(
         parser,
@@ -32,7 +33,3 @@ def estimate(arguments: list[str]) -> None:
     found = find(values.pop("run"))
     values = flags.with_objects(parser, values, policy_slots(found.meta()))
     print(offline.estimate(found, **values).summary())
-
-
-def _sizes(text: str) -> list[int]:
-    return [whole(size) for size in text.split(",")]

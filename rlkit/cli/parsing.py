@@ -1,13 +1,13 @@
 """The parser of a subcommand, which first imports the user's own modules."""
 
 import argparse
-import difflib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
 from rlkit.naming import import_module
+from rlkit.spelling import suggestion
 
 ENV_HELP = "a Gymnasium id, envpool:Pong-v5, module:Env-v0 or module:function"
 
@@ -103,8 +103,7 @@ class Parser(argparse.ArgumentParser):
         values, extra = self.parse_known_args(self._arguments)
         if extra:
             flag = extra[0].partition("=")[0]
-            near = difflib.get_close_matches(flag, self._option_string_actions, n=1)
-            self.error(f"unknown argument {flag}" + (f" (did you mean {near[0]}?)" if near else ""))
+            self.error(f"unknown argument {flag}.{suggestion(flag, self._option_string_actions)}")
         return {name: value for name, value in vars(values).items() if name != "import"}
 
     def fill_slots(self, slots: Iterable[str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from rlkit.nn.links import atanh
 from rlkit.nn.mapping import Action
 from rlkit.nn.noise import normal_like, uniform_like
 from rlkit.nn.precision import beside, in_float64
@@ -245,7 +246,7 @@ class Squashed(Gaussian):
 
     def log_prob(self, act: Tensor) -> Tensor:
         act = self._flat(act).clamp(-1 + 1e-6, 1 - 1e-6)
-        inner = 0.5 * (act.log1p() - (-act).log1p())
+        inner = atanh(act)
         return super().log_prob(inner) - self._log_slope(inner)
 
     def entropy(self) -> Tensor:

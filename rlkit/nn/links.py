@@ -9,6 +9,10 @@ from torch import Tensor
 _EDGE = 0.99
 
 
+def atanh(x: Tensor) -> Tensor:
+    return 0.5 * (x.log1p() - (-x).log1p())
+
+
 def linked(output: Tensor, link: str | None) -> Tensor:
     """`output` through "tanh" or "atanh", or as it is."""
     if link is None:
@@ -17,4 +21,4 @@ def linked(output: Tensor, link: str | None) -> Tensor:
         return output.tanh()
     # It goes on in a straight line past the edge, so that there is a gradient everywhere.
     inside = output.clamp(-_EDGE, _EDGE)
-    return 0.5 * (inside.log1p() - (-inside).log1p()) + (output - inside)
+    return atanh(inside) + (output - inside)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol, TypeVar, cast
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.checks import parse_flag
+from rlkit.checks import parse_flag, parse_sizes
 from rlkit.errors import UnsupportedSpaceError
 from rlkit.policy.saved_defaults import saved_settings
 from rlkit.spaces import ActionCodec, ObservationCodec
@@ -92,7 +92,7 @@ class Hyperparameter:
             return None
         try:
             if self.kind is tuple:
-                value: Any = [int(n) for n in word.strip("()[]").replace(",", " ").split()]
+                value: Any = parse_sizes(word)
             elif self.kind is list:
                 names = (name.strip(" '\"") for name in text.strip(" ()[]").split(","))
                 value = [name for name in names if name and word != "none"]

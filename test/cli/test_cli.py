@@ -125,7 +125,7 @@ def test_an_own_factory_and_callbacks_are_slots(cli):
         ("train pop CartPole-v1", "Did you mean 'ppo'"),
         ("train own_envs:Mine CartPole-v1", "--import MODULE"),
         ("train ppo CartPol-v1", "Did you mean 'CartPole-v1'"),
-        ("train ppo CartPole-v1 --gama 1", "did you mean --gamma"),
+        ("train ppo CartPole-v1 --gama 1", "Did you mean '--gamma'"),
         ("train ppo CartPole-v1 --steps many", "--steps"),
         ("train ppo CartPole-v1 --steps inf", "whole number"),
         ("train ppo CartPole-v1 --lr linear:1", "not a schedule"),
