@@ -74,7 +74,7 @@ def test_no_two_parts_with_one_seed_share_a_stream(seed):
 
 def test_the_global_generators_of_workers_all_differ():
     def draw(worker):
-        words = random.getstate()[1][1], np.random.get_state()[1][0], torch.initial_seed()
+        words = random.getstate()[1][1], np.random.get_state()[1][1], torch.initial_seed()
         return list(map(int, words))
 
     with RolloutWorkers(Coin, 2, seed=0) as workers:
