@@ -74,11 +74,21 @@ def test_no_two_parts_with_one_seed_share_a_stream(seed):
 
 def test_the_global_generators_of_workers_all_differ():
     def draw(worker):
-        words = random.getstate()[1][1], np.random.get_state()[1][1], torch.initial_seed()
+        words = random.getstate()[1][1], np.random.get_state()[1][0], torch.initial_seed()
         return list(map(int, words))
 
     with RolloutWorkers(Coin, 2, seed=0) as workers:
         assert len(set(np.ravel(workers.foreach_worker(draw)))) == 6
+
+
+def test_a_workers_env_is_built_with_the_numbers_that_stored_runs_had():
+    def env():
+        coin = Coin()
+        coin.drawn = np.random.rand()
+        return coin
+
+    with rlkit.train("ppo", env, 0, seed=0, num_workers=1, num_envs=1, capture=False) as trainer:
+        assert trainer.collector.foreach_env(lambda env: env.drawn) == [0.8478630721280619]
 
 
 class OwnBuffer(DQN):

@@ -1,5 +1,6 @@
 """One rollout worker, wherever it runs: envs, a copy of the policy, and a collector."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from rlkit.env import BaseVectorEnv
 from rlkit.env.state import fingerprint
 from rlkit.env.successors import take_over
 from rlkit.multiagent import MultiAgentPolicy
-from rlkit.policy.global_generators import reseed, seeded_globals
+from rlkit.policy.global_generators import seeded_globals
 from rlkit.policy.placement import available
 from rlkit.process.serving import Server
 from rlkit.process.shipping import Packed
@@ -164,5 +165,10 @@ class RolloutWorker(Server):
         return derive_seed(seed, "worker", place.worker_index, place.restarts, *purpose)
 
     def _seed_global_generators(self) -> None:
-        """For what runs outside fragments, such as constructors. A fragment seeds its own."""
-        reseed(self._seed("globals"), "constructor")
+        """For what runs outside fragments, such as constructors. A fragment seeds its own.
+
+        Stored runs build their envs from these streams again, so they cannot be those of `reseed`.
+        """
+        random.seed(self._seed("python"))
+        np.random.seed(self._seed("numpy"))
+        torch.default_generator.manual_seed(self._seed("torch"))

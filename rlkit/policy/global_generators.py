@@ -44,7 +44,7 @@ def seeded_globals(seed: int | None, purpose: str, *which: int | str) -> Iterato
 
 
 def reseed(seed: int | None, purpose: str, *which: int | str) -> None:
-    """Seed them, and keep no earlier state: inside `seeded_globals`, or in a process of rlkit's."""
+    """Inside `seeded_globals`: go on with another stream, for less than a new block costs."""
     raw = stream(seed, purpose, *which).bit_generator.random_raw(6)
     words = raw.view(np.uint32).reshape(3, 4)
     with TORCH_STATE:
