@@ -28,7 +28,7 @@ def ask(envs: Envs, question: Callable[[BaseVectorEnv], Any]) -> Any:
 
 
 def time_limit(envs: BaseVectorEnv) -> int | None:
-    return None if has_agents(envs) else as_columnar(envs).max_episode_steps
+    return envs._time_limit() if has_agents(envs) else as_columnar(envs).max_episode_steps
 
 
 def collector_class(env: object) -> Any:

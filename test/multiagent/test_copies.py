@@ -38,6 +38,15 @@ def test_a_run_on_an_id_resumes_exactly_and_needs_no_code(keywords):
         assert rlkit.evaluate(run.save(), 2, capture=False).lens.tolist() == [9, 9]
 
 
+def test_evaluation_plays_copies_to_their_own_time_limit(monkeypatch):
+    monkeypatch.setattr("rlkit.trainer.evaluation.evaluator.FALLBACK_HORIZON", 5)
+    wrappers = [{"wrapper": "TimeLimit", "max_episode_steps": 12}]
+    limited = small_run(lambda: Ticks(-1), num_agents=2, wrappers=wrappers)
+    assert limited.evaluate(2).lens.tolist() == [12, 12]
+    with pytest.warns(UserWarning, match="cut after 5 steps"):
+        assert small_run(lambda: Ticks(-1), num_agents=2).evaluate(2).lens.tolist() == [5, 5]
+
+
 def test_copies_have_seeds_of_their_own_and_take_attributes():
     trainer = small_run(Ticks, num_agents=2, env_kwargs={"noise": 1.0}, rollout_steps=6)
     metrics = trainer.evaluate(1).metrics

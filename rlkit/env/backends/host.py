@@ -193,10 +193,8 @@ class EnvHost:
         return [layer for layer in self._layers() if type(layer) is wrappers.TimeLimit]
 
     def time_limit(self) -> int | None:
-        limits = [layer._max_episode_steps for layer in self._time_limits()]
-        limits += [x.settings.max_episode_steps for x in self._layers() if type(x) is AtariGame]
-        own = self.core.max_episode_steps if is_tensor_view(self.core) else None
-        return min(filter(None, [*limits, own]), default=None)
+        limits: list[Any] = [_time_limit_of(part) for part in self.parts()]
+        return None if None in limits else max(limits)
 
     def _outcome(self) -> str:
         """A digest of where the episode has got to."""
@@ -300,6 +298,14 @@ class EnvHost:
                 "episodes, or draws random numbers from somewhere other than self.np_random"
             )
         return None
+
+
+def _time_limit_of(env: object) -> int | None:
+    layers = wrapper_chain(env)
+    limits = [x._max_episode_steps for x in layers if type(x) is wrappers.TimeLimit]
+    limits += [x.settings.max_episode_steps for x in layers if type(x) is AtariGame]
+    own = layers[-1].max_episode_steps if is_tensor_view(layers[-1]) else None
+    return min(filter(None, [*limits, own]), default=None)
 
 
 def check_distinct(hosts: Collection[EnvHost]) -> None:
