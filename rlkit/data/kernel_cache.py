@@ -23,7 +23,7 @@ from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.extending import _Intrinsic
 
-from rlkit.methods import with_nested
+from rlkit.methods import names_in
 
 _LIBRARIES = ("llvmlite", "numba", "numpy")
 
@@ -44,8 +44,7 @@ def _describe(value: object, names: list[str], seen: set[int]) -> Iterator[objec
         yield value.__qualname__
         if id(value) not in seen and value.__module__.partition(".")[0] not in _LIBRARIES:
             seen.add(id(value))
-            names = [name for code in with_nested(value.__code__) for name in code.co_names]
-            cells = value.__closure__ or ()
+            names, cells = sorted(names_in(value.__code__)), value.__closure__ or ()
             parts = [value.__code__, value.__defaults__, *(cell.cell_contents for cell in cells)]
             parts += [value.__globals__.get(name) for name in names]
     elif isinstance(value, CodeType):
